@@ -1,0 +1,86 @@
+"""Sets up all that one target needs inside a supervisor, and takes it down again."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib import metadata
+
+from .errors import UsageError
+from .lab import Lab
+from .learn import Learned, Learner, describe
+from .results import Finding
+from .settings import Place
+from .target import Target
+from .targets import BUNDLED
+from .world import procfs
+from .world.sandbox import Sandbox
+from .world.stage import Stage, StartError
+
+
+class Bench:
+    def __init__(self, target: Target, place: Place, controller: int, import_patience: float) -> None:
+        self.target = target
+        self.place = place
+        with ExitStack() as stack:
+            sandbox = Sandbox(place.folder)
+            stack.callback(sandbox.close)
+            bundled = BUNDLED.get(target.source)
+            source = replace(target, source=bundled.source) if bundled else target
+            stage = Stage(source, sandbox, list(place.sys_path), controller, import_patience)
+            stack.callback(stage.close)
+            self.lab = Lab(stage)
+            facts = self._load(stage, bundled.extra if bundled else "")
+            if stage.needs == "postgres":
+                from .postgres import open_database
+
+                self.lab.database = stack.enter_context(open_database(stage, place))
+            self.learned: Learned = Learner(self.lab, target, facts).learn()
+            self._stack = stack.pop_all()
+        self.version = _version(bundled.distribution if bundled else "")
+        self.file_system = _file_system(sandbox.root)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @property
+    def description(self) -> str:
+        bundled = BUNDLED.get(self.target.source)
+        name = (bundled.source if bundled else self.target.source or self.target.name).rpartition(":")[2]
+        return describe(self.lab, self.learned.attempt, name)
+
+    def blank_finding(self) -> Finding:
+        """One that says only which target it is about, and how to get at that again."""
+        target = self.target
+        given = {"command": target.command, "call": target.call, "acquire": target.acquire, "release": target.release, "busy": target.busy}
+        source = target.source
+        if source.startswith(self.place.working_folder + "/"):
+            source = os.path.relpath(source, self.place.working_folder)
+        return Finding(
+            target=target.name,
+            invariant="",
+            source=source,
+            flags=tuple(word for flag, value in given.items() if value for word in (f"--{flag}", value)),
+            lease_seconds=target.lease,
+            pooler=self.place.pooler and bool(self.lab.traits.needs),
+            schedule=(),
+        )
+
+    def _load(self, stage: Stage, extra: str) -> dict[str, object]:
+        try:
+            return stage.load()
+        except StartError as error:
+            hint = f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.' if extra and error.missing else ""
+            raise UsageError(f"cannot load {self.target.name}: {str(error).rstrip('.')}.{hint}".replace("?.", "?")) from None
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution) if distribution else ""
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _file_system(path: str) -> str:
+    mounts = [line.split()[1:3] for line in procfs.read("/proc/self/mounts").splitlines() if line.count(" ") > 2]
+    inside = [(len(point), kind) for point, kind in mounts if f"{path}/".startswith(point.rstrip("/") + "/")]
+    return sorted(inside, key=lambda each: each[0])[-1][1] if inside else ""

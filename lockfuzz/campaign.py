@@ -1,0 +1,162 @@
+"""Checks one target within a budget: replays what is known, searches, and gives a verdict."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from .bench import Bench
+from .findings import write_up
+from .hazards import HAZARDS
+from .judge import Case
+from .lab import Trial
+from .replayer import Replayer
+from .results import Finding, Key, Result, name_of
+from .settings import Settings
+from .triage import Triage
+from .verdict import with_verdict
+
+TRACING_HELP = (
+    "allow ptrace and seccomp (in Docker: --cap-add=SYS_PTRACE; with Yama: kernel.yama.ptrace_scope of 0 or 1), "
+    "and do not run under strace or a debugger"
+)
+_PROGRESS_SECONDS = 0.25
+
+
+class Campaign:
+    """The arena of one search."""
+
+    def __init__(self, bench: Bench, settings: Settings, began: float, report: Callable[[Result], None]) -> None:
+        self.bench = bench
+        self.lab = bench.lab
+        self.settings = settings
+        self.began = began
+        self.report = report
+        traits = self.lab.traits
+        fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
+        by_default = {"pause", "crash", *(["reenter"] if traits.reentrant else [])} & fitting
+        self.promised = frozenset({*by_default, *traits.promises, *settings.promise} - settings.no_promise)
+        self.asked = fitting if settings.hazards is None else settings.hazards
+        if settings.with_promised:
+            self.asked |= self.promised & fitting
+        self.impossible = dict.fromkeys(self.asked - fitting, "it does not apply to this kind of lock")
+        if denial := self.lab.stage.denial:
+            denied = [name for name in self.asked & fitting if HAZARDS[name].needs_tracer]
+            self.impossible |= dict.fromkeys(denied, f"tracing is denied ({denial})")
+        self.hazards = self.asked - set(self.impossible)
+        self.triage = Triage(self.lab, self.hazards, self.promised, self._time_left, self._confirmed)
+        self.findings: dict[Key, Finding] = {}
+        self.fixed: list[str] = []
+        self.tried: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
+        self.pause_points: set[str] = set()
+        self.covered = ""
+        self.examples: tuple[str, ...] = ()
+        self._reported = 0.0
+
+    def run(self) -> Result:
+        self.report(self.result())
+        self._replay_earlier()
+        if self.lab.can_win:
+            self._search()
+        return self.result()
+
+    def untried(self) -> list[str]:
+        return sorted(self.hazards - set(self.tried))
+
+    def goes_on(self) -> bool:
+        settings = self.settings
+        if settings.until_bug and any(finding.fails for finding in self.findings.values()):
+            return False
+        # A few more schedules are better than a verdict that says a hazard was never tried.
+        limit = settings.schedules * (3 if self.untried() else 1)
+        return not 0 < limit <= self.counts["schedules"] and self._seconds() < settings.budget * 0.97
+
+    def finished(self, trial: Trial) -> None:
+        self.counts["schedules"] += 1
+        self.counts["actions"] += len(trial.history)
+        self.tried.update(trial.hazards or ["none"])
+        for event in trial.history:
+            for reply in event.replies:
+                self.counts[reply.status] += 1
+                if reply.at and len(self.pause_points) < 200:
+                    self.pause_points.add(f"{reply.at.syscall} {reply.at.file}".strip() + f" #{reply.at.nth}" * (reply.at.nth > 1))
+        if trial.cases and not trial.world.traced:  # the careful way from here on, if the quick one misleads
+            careful = self.lab.run(tuple(event.action for event in trial.history))
+            self.lab.needs_tracer |= not careful.cases
+            trial = careful if self.lab.can_trace else trial
+        self.triage.offer(trial.cases)
+        if self._seconds() - self._reported > _PROGRESS_SECONDS:
+            self._reported = self._seconds()
+            self.report(replace(self.result(), findings=()))
+
+    def result(self) -> Result:
+        flaky = [key for key in self.triage.flaky if key not in self.findings]
+        unsure = {key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky}
+        notes = [*self.bench.learned.notes, *(text for key, text in unsure.items() if not key[1] <= self.promised)]
+        if self.lab.stage.denial:
+            notes.append(f"Only whole calls were tried. To try the rest, {TRACING_HELP}.")
+        result = Result(
+            target=self.bench.target.name,
+            verdict="",
+            schedules=self.counts["schedules"],
+            actions=self.counts["actions"],
+            seconds=round(self._seconds(), 2),
+            exhausted=bool(self.covered),
+            covered=self.covered,
+            learned=self.bench.description,
+            version=self.bench.version,
+            promises=tuple(sorted(self.promised)),
+            tried=dict(sorted(self.tried.items())),
+            not_tried=dict.fromkeys(self.untried(), "no schedule had a chance to use it") | self.impossible,
+            wins=self.counts["held"],
+            refusals=self.counts["busy"] + self.counts["waiting"],
+            pause_points=tuple(sorted(self.pause_points)),
+            file_system=self.bench.file_system,
+            doubts=tuple(text for key, text in unsure.items() if key[1] <= self.promised),
+            notes=tuple(notes),
+            fixed=tuple(self.fixed),
+            findings=tuple(self.findings.values()),
+            examples=self.examples,
+        )
+        return with_verdict(result)
+
+    def _search(self) -> None:
+        if self.settings.search == "exhaustive":
+            from .strategies.exhaustive import search as search_exhaustively
+
+            covered = search_exhaustively(self)
+            self.triage.finish()
+            self.covered = covered if self._time_left() > 0 else ""
+        else:
+            from .strategies.machine import search
+
+            self.examples = search(self)
+
+    def _replay_earlier(self) -> None:
+        accepted = {each.key for each in self.settings.accepted}
+        for earlier in self.settings.earlier:
+            if not set(earlier.hazards) <= self.hazards or earlier.key in self.findings or self._time_left() <= 0:
+                continue
+            # It was confirmed when it was first found. That is enough, unless it is to fail this run.
+            would_fail = set(earlier.hazards) <= self.promised and earlier.key not in accepted
+            outcome = Replayer(self.lab, earlier, thorough=would_fail).run()
+            if outcome.case and outcome.verdict == "failed":
+                if outcome.case.key == earlier.key:
+                    self.triage.adopt(outcome.case, minimal=earlier.minimal)
+                else:
+                    self.triage.offer([outcome.case])
+            elif outcome.verdict == "passed":
+                self.fixed.append(name_of(earlier.key))
+
+    def _confirmed(self, case: Case, minimal: bool) -> None:
+        finding = write_up(self.bench.blank_finding(), case, self.promised, self.lab.traits, self.bench.place.working_folder)
+        reason = next((each.reason for each in self.settings.accepted if each.key == case.key), "")
+        self.findings[case.key] = replace(finding, minimal=minimal, accepted=reason)
+        self.report(self.result())
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self.began
+
+    def _time_left(self) -> float:
+        return self.settings.budget - self._seconds()

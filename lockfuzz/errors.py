@@ -1,0 +1,15 @@
+"""The one exception that users see, and the wording that most of its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Wrong input, or a target that cannot be driven. The message names the cause."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
+    known = sorted(choices)
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UsageError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")

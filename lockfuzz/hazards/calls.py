@@ -1,0 +1,150 @@
+"""The actions that are always on: calling the lock, waiting for it, and leaving without it."""
+
+from dataclasses import replace
+
+from ..history import RESOURCES, Action
+from ..invariants import LONG_WAIT, is_free
+from ..model import EXPIRED, LOST, Hold, State
+from ..world.world import World
+from .base import Move
+
+# Between tries after a mishap. Many locks give a half-written marker a moment before they clear it.
+GRACE = 2.5
+_LONGEST_SLEEP = 86400
+_POLLS_BEFORE_SKIPPING = 60
+
+
+def _on_resource(verb: str, action: Action) -> str:
+    return verb + " shared" * action.shared + f" {action.resource}" * (action.resource != RESOURCES[0])
+
+
+def as_holder(kind: str, hold: Hold) -> Action:
+    by = hold.by
+    return Action(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
+
+
+class Acquire(Move):
+    kind = "acquire"
+
+    def applies(self, state: State, action: Action) -> bool:
+        traits = state.traits
+        if state.call_of(action) or (action.shared and not traits.has_shared):
+            return False
+        hold = state.hold_of(action)
+        if hold and (hold.doubt not in ("", LOST) or hold.by.shared != action.shared):
+            return False
+        life = state.living.get(action.worker)
+        if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
+            return False  # only an idle first thread can start the second
+        # A lock object has one path, and keeps it while any thread is using the object.
+        users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
+        return all(
+            other.alias == action.alias and (other.alias != "relative" or bool(life and life.moved) == moved)
+            for other, moved in users
+            if (other.worker, other.slot, other.resource) == (action.worker, action.slot, action.resource)
+        )
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.call("acquire", action)
+        return action
+
+    def label(self, action: Action) -> str:
+        return _on_resource("acquire", action) + f" via {action.alias}" * bool(action.alias)
+
+
+class Probe(Acquire):
+    """An acquire that ought to win. After a mishap it first lets time pass, which is no hazard while nobody holds."""
+
+    kind = "probe"
+
+    def applies(self, state: State, action: Action) -> bool:
+        is_plain = not (action.pause or action.fault or state.hold_of(action))
+        return is_plain and is_free(state, action.resource) and super().applies(state, action)
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        if state.unclean and all(hold.doubt == EXPIRED for hold in state.holds):
+            world.pacer.pass_time(state.traits.lease_seconds + GRACE, until_a_call_ends=True)
+        return super().perform(world, state, action)
+
+
+class Wait(Move):
+    """Lets a waiting call run into its own timeout, if it has one."""
+
+    kind = "wait"
+
+    def applies(self, state: State, action: Action) -> bool:
+        call = state.call_of(action)
+        return call is not None and call.action.resource == action.resource and not state.any_paused
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        sleep = world.pacer.next_wake(world.lane(action.worker, action.thread))
+        seconds = LONG_WAIT + 1 + state.traits.lease_seconds * state.unclean + 3 * min(sleep, _LONGEST_SLEEP)
+        world.pacer.pass_time(seconds, until_a_call_ends=True, exact_polls=_POLLS_BEFORE_SKIPPING)
+        return action
+
+    def label(self, action: Action) -> str:
+        return "keep waiting"
+
+
+class Release(Move):
+    kind = "release"
+
+    def _hold(self, state: State, action: Action) -> Hold | None:
+        life = state.living.get(action.worker)
+        inherited = life.inherited if life and not action.thread else []
+        copies = (each for each in inherited if (each.by.resource, each.by.slot) == (action.resource, action.slot))
+        return state.hold_of(action) or next(copies, None)
+
+    def applies(self, state: State, action: Action) -> bool:
+        return not state.call_of(action) and self._hold(state, action) is not None
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        hold = self._hold(state, action)
+        assert hold
+        if (action.shared, action.alias) != (hold.by.shared, hold.by.alias):
+            action = replace(action, shared=hold.by.shared, alias=hold.by.alias)
+        world.call(self.kind, action)
+        return action
+
+    def label(self, action: Action) -> str:
+        return _on_resource("release", action)
+
+
+class Check(Release):
+    kind = "check"
+
+    def applies(self, state: State, action: Action) -> bool:
+        return state.traits.has_held and state.hold_of(action) is not None and not state.call_of(action)
+
+    def label(self, action: Action) -> str:
+        return _on_resource("held()", action)
+
+
+class Exit(Move):
+    kind = "exit"
+
+    def applies(self, state: State, action: Action) -> bool:
+        name = action.worker
+        return name in state.living and not state.is_holding(name) and not state.is_calling(name)
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.end(action.worker, "exit")
+        return action
+
+
+MOVES = (Acquire(), Probe(), Wait(), Release(), Check(), Exit())
+
+
+def next_calls(state: State, worker: str, resource: str) -> list[Action]:
+    """The calls that a well-behaved worker could make now, on any of its threads and lock objects."""
+    life = state.living.get(worker)
+    holds = [hold for hold in state.holds if hold.by.worker == worker and not state.call_of(hold.by)]
+    calls = [as_holder("release", hold) for hold in holds]
+    if state.traits.has_held:
+        calls += [as_holder("check", hold) for hold in holds]
+    if (worker, 0) not in state.calls:
+        calls += [replace(as_holder("release", hold), worker=worker) for hold in (life.inherited if life else ())]
+        acquire = Action("acquire", worker, resource)
+        if not state.hold_of(acquire):
+            calls += [acquire, replace(acquire, shared=True)] if state.traits.has_shared else [acquire]
+    return calls

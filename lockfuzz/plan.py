@@ -1,0 +1,79 @@
+"""Joins a target, the options given for it and the configuration into something that can be run."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .config import Config
+from .errors import UsageError
+from .locate import command_target, locate, place_here
+from .options import PROFILES, QUICK_SEED, Options
+from .results import Finding
+from .settings import Bounds, Place, Settings
+from .target import Target
+from .targets import BUNDLED
+
+_CALL_FLAGS = ("call", "acquire", "release", "busy")
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    place: Place
+    settings: Settings
+    jobs: int = 1
+
+
+def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    """`what` is None for the command in `given`."""
+    if (what is None) == (given.command is None):
+        raise UsageError("give either a target or a command.")
+    roots = (config.root, *roots)
+    target = command_target(given.command or "") if what is None else locate(what, roots)
+    own = next((each for name, each in config.targets.items() if _is_same(name, target, roots)), Options())
+    options = given.over(own.over(config.options))
+    flags = {name: getattr(options, name) or "" for name in _CALL_FLAGS}
+    if target.command and any(flags.values()):
+        raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
+    shard, shards = options.shard or (1, 1)
+    settings = Settings(
+        hazards=options.hazards,
+        promise=options.promise,
+        no_promise=options.no_promise,
+        budget=options.budget or PROFILES[options.profile or "quick"],
+        schedules=options.schedules or 0,
+        until_bug=bool(options.until_bug),
+        seed=QUICK_SEED if options.seed is None else options.seed,
+        search=options.search or "stateful",
+        bounds=options.bounds or Bounds(),
+        accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
+        share=(shard - 1, shards),
+    )
+    place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
+    jobs = options.jobs or len(os.sched_getaffinity(0))
+    return Plan(replace(target, lease=options.lease or 0, **flags), place, settings, jobs)
+
+
+def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
+    is_own_target = what is None and given.command is None
+    if is_own_target:
+        configured = config.targets.get(finding.target, Options())
+        if configured.command:
+            given = replace(given, command=configured.command)
+        elif "--command" not in finding.flags:
+            what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
+        if what is None and given.command is None:
+            flag = "--command" if "--command" in finding.flags else "--target"
+            raise UsageError(f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}")
+    stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None)
+    plan = plan_check(what, given.over(stored), config, roots)
+    missing = [name for name in _CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)]
+    if is_own_target and missing:
+        raise UsageError(f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}")
+    return replace(plan, target=replace(plan.target, name=finding.target)) if is_own_target else plan
+
+
+def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:
+    return name in (target.name, target.source) or any(os.path.abspath(root / name) == target.source for root in roots)

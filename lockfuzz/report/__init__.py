@@ -1,0 +1,1 @@
+"""Report writers. They read findings and results, and nothing else."""

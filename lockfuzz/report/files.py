@@ -1,0 +1,119 @@
+"""The stored formats: a finding, and a run's summary."""
+
+import hashlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..codec import decode, encode, read_json
+from ..errors import UsageError
+from ..results import FORMAT, Finding, Result, Run
+from ..validate import check_finding
+from ..verdict import EXIT_STATUS
+
+_ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
+_LONGEST_NAME = 60
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, whenever we are killed."""
+    draft = ""
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
+        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
+            os.fchmod(descriptor, 0o644)
+            file.write(text)
+        os.replace(draft, path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def as_json(value: Any, depth: int = 0) -> str:
+    """Indented, but with each small thing, such as an action or a system call, on one line."""
+    compact = json.dumps(value)
+    if not isinstance(value, dict | list) or (depth and len(compact) <= 240 and '[{"' not in compact):
+        return compact
+    indent = "  " * (depth + 1)
+    if isinstance(value, dict):
+        lines = [f"{indent}{json.dumps(key)}: {as_json(item, depth + 1)}" for key, item in value.items()]
+    else:
+        lines = [indent + as_json(item, depth + 1) for item in value]
+    return compact[0] + "\n" + ",\n".join(lines) + "\n" + indent[2:] + compact[-1] + "\n" * (not depth)
+
+
+def finding_data(finding: Finding) -> dict[str, Any]:
+    return {"format": FORMAT, **encode(finding, keep=("hazards", "kind"))}
+
+
+def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
+    try:
+        if data.get("format") != FORMAT:
+            raise UsageError(f"its format is {data.get('format')!r}, and this lockfuzz reads {FORMAT}")
+        finding = decode(Finding, dict(data))
+        check_finding(finding)
+    except UsageError as error:
+        raise UsageError(f"{origin} is not a valid finding: {str(error).rstrip('.')}.") from None
+    return finding
+
+
+def read_finding(path: Path) -> Finding:
+    return parse_finding(read_json(path, FORMAT), path)
+
+
+def slug(target: str) -> str:
+    """A file name. Targets that would share one get a hash."""
+    if re.fullmatch(rf"[\w-]{{1,{_LONGEST_NAME}}}", target, re.ASCII):
+        return target
+    readable = re.sub(r"[^\w]+", "-", target.replace(".py:", ":"), flags=re.ASCII).strip("-")[-_LONGEST_NAME:]
+    return f"{readable.strip('-') or 'target'}-{hashlib.sha256(os.fsencode(target)).hexdigest()[:4]}"
+
+
+def file_of(finding: Finding) -> str:
+    """Relative to the run's folder."""
+    return f"findings/{'-'.join((slug(finding.target), finding.invariant, *finding.hazards))}.json"
+
+
+def summary_data(run: Run) -> dict[str, Any]:
+    return {"format": FORMAT, **encode(replace(run, targets=()), keep=("profile",)), "targets": [_entry(each) for each in run.targets]}
+
+
+def _entry(result: Result) -> dict[str, Any]:
+    findings = [
+        {
+            "invariant": finding.invariant,
+            "hazards": list(finding.hazards),
+            "kind": finding.kind,
+            "steps": len(finding.schedule),
+            "file": file_of(finding),
+            **{name: value for name in ("status", "accepted") if (value := getattr(finding, name))},
+        }
+        for finding in result.findings
+    ]
+    return {**encode(replace(result, findings=(), examples=()), keep=_ALWAYS_IN_A_RESULT), "findings": findings}
+
+
+def read_run(folder: Path) -> Run:
+    path = folder / "summary.json"
+    data = read_json(path, FORMAT)
+    try:
+        entries = data["targets"]
+        run = decode(Run, {**data, "targets": [{**entry, "findings": []} for entry in entries]})
+        if any(result.verdict not in EXIT_STATUS for result in run.targets):
+            raise UsageError("a verdict is none of passed, failed and inconclusive")
+        names = [[Path(each["file"]).name for each in entry["findings"]] for entry in entries]
+    except (UsageError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is not a valid summary: {error}.") from None
+    results = [
+        replace(result, findings=tuple(read_finding(folder / "findings" / name) for name in own))
+        for result, own in zip(run.targets, names, strict=True)
+    ]
+    return replace(run, targets=tuple(results))

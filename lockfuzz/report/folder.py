@@ -1,0 +1,92 @@
+"""One run's folder under `reports/`, kept whole and current as the run goes on."""
+
+import os
+import platform
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ..errors import UsageError
+from ..results import Finding, Result, Run
+from .examples import save_examples
+from .files import as_json, file_of, finding_data, summary_data, write_atomically
+from .junit import junit_xml
+from .markdown import finding_markdown, run_markdown
+from .page import page_html
+
+
+def new_run(seed: int, profile: str, shard: tuple[int, int] | None = None) -> Run:
+    return Run(
+        seed=seed,
+        profile=profile,
+        shards=(f"{shard[0]}/{shard[1]}",) if shard else (),
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        kernel=f"Linux {platform.release()} {platform.machine()}",
+        python=platform.python_version(),
+    )
+
+
+class RunFolder:
+    def __init__(self, reports: Path, run: Run) -> None:
+        self.run = run
+        # The name sorts by time, and two runs that start together still differ.
+        self.path = reports / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+        self._written: dict[str, Finding] = {}
+        self._is_latest = False
+        try:
+            (self.path / "findings").mkdir(parents=True)
+        except OSError as error:
+            raise UsageError(f"cannot write to the reports folder {reports}: {error.strerror}. Try --reports.") from None
+        latest = reports / "latest"
+        if latest.exists() and not latest.is_symlink():
+            self.discard()
+            raise UsageError(f"{latest} is in the way: it should be a symlink to the latest run. Move it, or try --reports.")
+
+    def shown(self, name: str) -> str:
+        """A path to print: through `latest`, unless another run has taken that over."""
+        latest = self.path.parent / "latest"
+        path = (latest if latest.resolve() == self.path.resolve() else self.path) / name
+        return _from_here(path)
+
+    def record(self, result: Result) -> None:
+        """Put in a target's result, in the place of any earlier one."""
+        results = {each.target: each for each in self.run.targets} | {result.target: result}
+        self.run = replace(self.run, targets=tuple(results.values()))
+        self.write()
+
+    def write(self) -> None:
+        """Findings first, so that the summary never names a file that is not there."""
+        for finding in (finding for result in self.run.targets for finding in result.findings):
+            path = self.path / file_of(finding)
+            if self._written.get(path.name) != finding:
+                write_atomically(path, as_json(finding_data(finding)))
+                write_atomically(path.with_suffix(".md"), finding_markdown(finding, _from_here(path)))
+                self._written[path.name] = finding
+        write_atomically(self.path / "summary.json", as_json(summary_data(self.run)))
+        if not self._is_latest:
+            self._is_latest = True
+            link = self.path / ".latest"
+            with suppress(OSError):  # not every file system has symlinks
+                link.symlink_to(self.path.name)
+                link.replace(self.path.parent / "latest")
+
+    def finish(self) -> None:
+        self.write()
+        folder = _from_here(self.path)
+        write_atomically(self.path / "summary.md", run_markdown(self.run, folder))
+        write_atomically(self.path / "junit.xml", junit_xml(self.run, folder))
+        write_atomically(self.path / "index.html", page_html(self.run, folder))
+        for result in self.run.targets:
+            save_examples(self.path, result.target, result.examples)
+
+    def discard(self) -> None:
+        """Only while nothing has been written."""
+        with suppress(OSError):
+            (self.path / "findings").rmdir()
+            self.path.rmdir()
+
+
+def _from_here(path: Path) -> str:
+    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)

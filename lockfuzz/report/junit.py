@@ -1,0 +1,39 @@
+"""A run as JUnit XML: a suite for each target, with a case for its verdict and one for each finding."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ..results import Result, Run, name_of
+from .files import file_of
+from .steps import printable
+from .text import finding_text, verdict_text
+
+
+def junit_xml(run: Run, folder: str) -> str:
+    root = Element("testsuites", name="lockfuzz")
+    root.extend(_suite(result, run.seed, folder) for result in run.targets)
+    _count(root)
+    indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
+
+
+def _suite(result: Result, seed: int, folder: str) -> Element:
+    target = printable(result.target)
+    suite = Element("testsuite", name=target, time=str(result.seconds))
+    SubElement(SubElement(suite, "properties"), "property", name="seed", value=str(seed))
+    search = SubElement(suite, "testcase", classname=target, name="search", time=str(result.seconds))
+    if result.verdict == "inconclusive":
+        SubElement(search, "error", message="inconclusive").text = verdict_text(result)
+    else:
+        SubElement(search, "system-out").text = verdict_text(result)
+    for finding in result.findings:
+        case = SubElement(suite, "testcase", classname=target, name=name_of(finding.key))
+        message = printable(f"{'accepted ' * bool(finding.accepted)}{finding.kind}: {finding.message}")
+        outcome = SubElement(case, "failure" if finding.fails else "skipped", message=message)
+        outcome.text = finding_text(finding, f"{folder}/{file_of(finding)}")
+    _count(suite)
+    return suite
+
+
+def _count(element: Element) -> None:
+    for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        element.set(attribute, str(len(element.findall(f".//{tag}"))))

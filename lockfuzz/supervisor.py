@@ -1,0 +1,174 @@
+"""The process that owns a target's workers: it alone traces and reaps them, and it runs the search.
+
+The caller may have threads, signal handlers and Hypothesis settings of its own, and none of that is
+touched. Whatever ends the caller closes the pipe between the two, and the supervisor then cleans up.
+"""
+
+import os
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import multiprocess
+from multiprocess import resource_tracker
+
+from .errors import UsageError
+from .settings import Place
+from .target import Target
+
+_SECONDS_TO_CLEAN_UP = 20
+
+
+class SupervisorLost(Exception):
+    """It died, or the machine ran out of something. Nothing can be said of the target."""
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Callable[..., Any]  # called with a bench, a way to report progress, and the arguments
+    target: Target
+    place: Place
+    arguments: tuple[Any, ...] = ()
+    import_patience: float = 60.0
+    keep_bench: bool = False  # the next job is likely to be on the same target
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        context = multiprocess.get_context("spawn")
+        self.connection, far_end = context.Pipe()
+        self.is_working = False
+        self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
+        resource_tracker.ensure_running()
+        # Without a main module to see, spawn does not run the user's script a second time.
+        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            self._process.start()
+        finally:
+            sys.modules["__main__"] = main
+            far_end.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def start(self, job: Job) -> None:
+        self.is_working = True
+        with suppress(OSError):  # the next receive will say so
+            self.connection.send(job)
+
+    def receive(self) -> Any:
+        """Progress, or the job's result, after which `is_working` is false."""
+        try:
+            kind, value = self.connection.recv()
+        except (EOFError, OSError):
+            self.close()
+            raise SupervisorLost(f"the supervisor process ended with status {self._process.exitcode}") from None
+        self.is_working = kind == "progress"
+        if kind == "error":
+            raise value
+        return value
+
+    def run(self, job: Job) -> Any:
+        self.start(job)
+        while True:
+            value = self.receive()
+            if not self.is_working:
+                return value
+
+    def close(self) -> None:
+        self.connection.close()
+        self._process.join(_SECONDS_TO_CLEAN_UP)
+        if self._process.is_alive():
+            self._process.kill()
+            self._process.join()
+
+
+class Pool:
+    """Supervisors end with their job, unless a pytest session keeps one for its next test."""
+
+    def __init__(self) -> None:
+        self.keeps = False
+        self._idle: list[Supervisor] = []
+
+    @contextmanager
+    def lease(self) -> Iterator[Supervisor]:
+        supervisor = self._idle.pop() if self._idle else Supervisor()
+        try:
+            yield supervisor
+        finally:
+            if self.keeps and not self._idle and not supervisor.is_working and not supervisor.connection.closed:
+                self._idle.append(supervisor)
+            else:
+                supervisor.close()
+
+    def close(self) -> None:
+        self.keeps = False
+        while self._idle:
+            self._idle.pop().close()
+
+
+POOL = Pool()
+
+
+def _serve(connection: Any) -> None:
+    from .bench import Bench
+    from .world.stage import Stopped
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise Stopped
+
+    def send(kind: str, value: object) -> None:
+        try:
+            connection.send((kind, value))
+        except OSError:
+            raise Stopped from None
+
+    os.setsid()  # Ctrl-C is the caller's to handle
+    os.set_inheritable(connection.fileno(), False)
+    _keep_descriptors_to_ourselves()
+    signal.signal(signal.SIGTERM, stop)
+    bench: Bench | None = None
+    try:
+        while True:
+            job: Job = connection.recv()
+            os.environ.clear()
+            os.environ.update(job.environment)
+            if bench and (bench.target, bench.place) != (job.target, job.place):
+                bench, old = None, bench
+                old.close()
+            try:
+                bench = bench or Bench(job.target, job.place, connection.fileno(), job.import_patience)
+                answer = "result", job.function(bench, lambda progress: send("progress", progress), *job.arguments)
+            except Exception as error:
+                answer = "error", _for_the_caller(error)
+            if bench and (answer[0] == "error" or not job.keep_bench):
+                bench, old = None, bench
+                old.close()
+            send(*answer)
+    except (Stopped, EOFError, ConnectionError):
+        pass
+    finally:
+        if bench:
+            bench.close()
+
+
+def _keep_descriptors_to_ourselves() -> None:
+    """A worker that inherited one of spawn's pipes would hide our death from the caller."""
+    for name in os.listdir("/proc/self/fd"):
+        if int(name) > 2:
+            with suppress(OSError):
+                os.set_inheritable(int(name), False)
+
+
+def _for_the_caller(error: Exception) -> Exception:
+    if isinstance(error, UsageError):
+        return UsageError(str(error))
+    if isinstance(error, OSError | MemoryError):
+        return SupervisorLost(f"the run could not go on: {error}")
+    return SupervisorLost(f"lockfuzz itself failed:\n{traceback.format_exc()}")

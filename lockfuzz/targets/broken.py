@@ -1,0 +1,174 @@
+"""Small locks that are broken on purpose, one for each invariant, and the two sound ones that they start from."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+
+class Flock:
+    """Sound: a non-blocking flock on a file that is never deleted."""
+
+    operation = fcntl.LOCK_EX | fcntl.LOCK_NB
+
+    def __init__(self, path: str) -> None:
+        self.path = path + ".lock"
+        self.descriptor = -1
+
+    def acquire(self) -> bool:
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(descriptor, self.operation)
+        except OSError as error:
+            self.give_up(descriptor)
+            if isinstance(error, BlockingIOError):
+                return False
+            raise
+        self.descriptor = descriptor
+        return True
+
+    def give_up(self, descriptor: int) -> None:
+        os.close(descriptor)
+
+    def release(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        os.close(descriptor)
+
+
+class TimedLease:
+    """Sound: a record with a token and an end, read and written only under a short flock."""
+
+    lease_seconds = 30
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.realpath(path) + ".lease"
+        self.token = os.urandom(8).hex()
+
+    @contextmanager
+    def record(self) -> Iterator[tuple[int, str]]:
+        """The file, and the token of the lease that is still running, if one is."""
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            token = os.pread(descriptor, 16, 0).decode(errors="replace")
+            yield descriptor, token if time.time() < os.fstat(descriptor).st_mtime + self.lease_seconds else ""
+        finally:
+            os.close(descriptor)
+
+    def acquire(self) -> bool:
+        with self.record() as (descriptor, token):
+            if not token:
+                os.pwrite(descriptor, self.token.encode(), 0)
+            return not token
+
+    def release(self) -> None:
+        with self.record() as (descriptor, token):
+            if token == self.token:
+                os.ftruncate(descriptor, 0)
+
+    def held(self) -> bool:
+        with self.record() as (_, token):
+            return token == self.token
+
+
+class UnlinksOnRelease(Flock):
+    """Breaks one-holder: a contender may lock the file that has just been deleted."""
+
+    def release(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+        super().release()
+
+
+class Shared(Flock):
+    """Breaks one-holder-per-inode, and one-holder with it."""
+
+    operation = fcntl.LOCK_SH | fcntl.LOCK_NB
+
+
+class Uncounted(Flock):
+    """Breaks last-release: a nested acquire succeeds, but the first release unlocks."""
+
+    reentrant = True
+
+    def acquire(self) -> bool:
+        return self.descriptor >= 0 or super().acquire()
+
+    def release(self) -> None:
+        if self.descriptor >= 0:
+            super().release()
+
+
+class Marker:
+    """Breaks frees-up: a dead holder's marker stays for ever."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path + ".lock"
+
+    def acquire(self) -> bool:
+        try:
+            os.mkdir(self.path)
+        except FileExistsError:
+            return False
+        return True
+
+    def release(self) -> None:
+        with suppress(FileNotFoundError):
+            os.rmdir(self.path)
+
+
+class WholeFolder(Flock):
+    """Breaks independent: every resource in a folder shares one file."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(os.path.join(os.path.dirname(path), "folder"))
+
+
+class Signed(Flock):
+    """Sound: the winner writes its PID, and a refusal reads it."""
+
+    def acquire(self) -> bool:
+        won = super().acquire()
+        if won:
+            self.sign()
+        return won
+
+    def sign(self) -> None:
+        with open(self.path, "w") as file:
+            file.write(f"{os.getpid()}\n")
+
+    def holder(self) -> int | None:
+        with suppress(OSError, ValueError), open(self.path) as file:
+            return int(file.read())
+        return None
+
+
+class TrustsRecord(Signed):
+    """Breaks clean-calls: a refusal raises when the holder has not written its PID yet."""
+
+    def holder(self) -> int | None:
+        with open(self.path) as file:
+            return int(file.read())
+
+
+class SignsFirst(Signed):
+    """Breaks names-holder: a loser writes its PID too."""
+
+    def acquire(self) -> bool:
+        self.sign()
+        return super().acquire()
+
+
+class Leaky(Flock):
+    """Breaks no-leak: a refusal forgets to close the file."""
+
+    def give_up(self, descriptor: int) -> None:
+        pass
+
+
+class Oblivious(TimedLease):
+    """Breaks knows-loss: it never looks whether the lease is still its own."""
+
+    def held(self) -> bool:
+        return True

@@ -1,0 +1,46 @@
+"""The two leases in the plain form, each guarding a real SQLite database."""
+
+from types import ModuleType
+from typing import Any, ClassVar
+
+from . import lease, lease_anchored
+
+
+class Lease:
+    implementation: ClassVar[ModuleType] = lease
+    reentrant = True
+    holder_is = "process"
+
+    @staticmethod
+    def prepare(path: str) -> None:
+        import sqlite3
+
+        database = sqlite3.connect(path)
+        database.execute("create table if not exists jobs (name text)")
+        database.close()
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.leases: list[Any] = []
+        self.refused_by: int | None = None
+
+    def acquire(self) -> bool:
+        try:
+            self.leases.append(self.implementation.acquire(self.path))
+        except self.implementation.DataDirInUse as refusal:
+            self.refused_by = refusal.pid
+            return False
+        return True
+
+    def release(self) -> None:
+        self.leases.pop().release()
+
+    def holder(self) -> int | None:
+        return self.refused_by
+
+
+class AnchoredLease(Lease):
+    implementation = lease_anchored
+    promises = frozenset(
+        ("crash", "corrupt", "unlink", "reenter", "alias", "pause", "errno", "clock", "fork", "thread", "same-process", "pid-reuse")
+    )

@@ -1,0 +1,215 @@
+"""Published locks in the plain form. Each imports its library when it is looked up, so none needs the others."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ClassVar
+
+
+class _Library:
+    """A lock whose `take` returns when it holds, and raises one of `busy` when it does not."""
+
+    busy: ClassVar[tuple[type[BaseException], ...]] = ()
+    lock: Any
+
+    def take(self) -> object:
+        return self.lock.acquire()
+
+    def acquire(self) -> bool:
+        return self.attempt(self.take)
+
+    def attempt(self, take: Callable[[], object]) -> bool:
+        try:
+            return take() is not False
+        except self.busy:
+            return False
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+def _filelock(name: str) -> type:
+    import filelock
+
+    class Lock(_Library):
+        busy = (filelock.Timeout,)
+
+        def __init__(self, path: str) -> None:
+            self.lock = getattr(filelock, name)(path + ".lock", timeout=0)
+
+    return Lock
+
+
+def _filelock_read_write() -> type:
+    import filelock
+
+    class Lock(_Library):
+        busy = (filelock.Timeout,)
+
+        def __init__(self, path: str) -> None:
+            self.lock = filelock.ReadWriteLock(path + ".lock", blocking=False, is_singleton=False)
+
+        def take(self) -> object:
+            return self.lock.acquire_write(blocking=False)
+
+        def acquire_shared(self) -> bool:
+            return self.attempt(lambda: self.lock.acquire_read(blocking=False))
+
+    return Lock
+
+
+def _portalocker(name: str) -> type:
+    import portalocker
+
+    class Lock(_Library):
+        busy = (portalocker.AlreadyLocked,)
+
+        def __init__(self, path: str) -> None:
+            self.lock = getattr(portalocker, name)(path + ".lock", timeout=0, fail_when_locked=True)
+
+    return Lock
+
+
+def _portalocker_semaphore() -> type:
+    import portalocker
+
+    class Lock(_Library):
+        busy = (portalocker.AlreadyLocked,)
+        capacity = 2
+
+        def __init__(self, path: str) -> None:
+            folder, name = os.path.split(path)
+            self.lock = portalocker.BoundedSemaphore(self.capacity, name, directory=folder or ".", timeout=0)
+
+    return Lock
+
+
+def _fasteners() -> type:
+    import fasteners
+
+    class Lock(_Library):
+        def __init__(self, path: str) -> None:
+            self.lock = fasteners.InterProcessLock(path + ".lock")
+
+        def take(self) -> object:
+            return self.lock.acquire(blocking=False)
+
+    return Lock
+
+
+def _fasteners_read_write() -> type:
+    import fasteners
+
+    class Lock(_Library):
+        def __init__(self, path: str) -> None:
+            self.lock = fasteners.InterProcessReaderWriterLock(path + ".lock")
+
+        def take(self) -> object:
+            return self.lock.acquire_write_lock(blocking=False)
+
+        def release(self) -> None:
+            self.lock.release_write_lock()
+
+        def acquire_shared(self) -> bool:
+            return bool(self.lock.acquire_read_lock(blocking=False))
+
+        def release_shared(self) -> None:
+            self.lock.release_read_lock()
+
+    return Lock
+
+
+def _zc_lockfile() -> type:
+    import zc.lockfile
+
+    class Lock(_Library):
+        busy = (zc.lockfile.LockError,)
+
+        def __init__(self, path: str) -> None:
+            self.path = path + ".lock"
+
+        def take(self) -> object:
+            self.lock = zc.lockfile.LockFile(self.path)
+            return True
+
+        def release(self) -> None:
+            self.lock.close()
+
+    return Lock
+
+
+def _locket() -> type:
+    import locket
+
+    class Lock(_Library):
+        busy = (locket.LockError,)
+
+        def __init__(self, path: str) -> None:
+            self.lock = locket.lock_file(path + ".lock", timeout=0)
+
+    return Lock
+
+
+def _flufl() -> type:
+    import flufl.lock
+
+    class Lock(_Library):
+        busy = (flufl.lock.TimeOutError,)
+        lease_seconds = 15
+
+        def __init__(self, path: str) -> None:
+            self.lock = flufl.lock.Lock(path + ".lock", lifetime=self.lease_seconds)
+
+        def take(self) -> object:
+            # It gives up before it looks for a stale lock, so with no time at all it would never break one.
+            return self.lock.lock(timeout=timedelta(milliseconds=5))
+
+        def release(self) -> None:
+            self.lock.unlock()
+
+        def held(self) -> bool:
+            return bool(self.lock.is_locked)
+
+    return Lock
+
+
+def _pid() -> type:
+    import pid
+
+    class Lock(_Library):
+        busy = (pid.PidFileAlreadyLockedError, pid.PidFileAlreadyRunningError)
+
+        def __init__(self, path: str) -> None:
+            folder, name = os.path.split(path)
+            self.lock = pid.PidFile(name, folder or ".")
+
+        def take(self) -> object:
+            return self.lock.create()
+
+        def release(self) -> None:
+            self.lock.close()
+
+    return Lock
+
+
+_BUILDERS: dict[str, Callable[[], type]] = {
+    "FileLock": lambda: _filelock("FileLock"),
+    "SoftFileLock": lambda: _filelock("SoftFileLock"),
+    "ReadWriteLock": _filelock_read_write,
+    "PortalockerLock": lambda: _portalocker("Lock"),
+    "RLock": lambda: _portalocker("RLock"),
+    "TemporaryFileLock": lambda: _portalocker("TemporaryFileLock"),
+    "BoundedSemaphore": _portalocker_semaphore,
+    "InterProcessLock": _fasteners,
+    "InterProcessReaderWriterLock": _fasteners_read_write,
+    "LockFile": _zc_lockfile,
+    "Locket": _locket,
+    "FluflLock": _flufl,
+    "PidFile": _pid,
+}
+
+
+def __getattr__(name: str) -> type:
+    if name not in _BUILDERS:
+        raise AttributeError(name)
+    return _BUILDERS[name]()

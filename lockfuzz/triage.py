@@ -1,0 +1,120 @@
+"""Turns the many violations that a search meets into a few confirmed cases: one for each invariant and set of hazards.
+
+A violation that no known case can explain is shrunk at once. One that a known case *may* explain could still
+need more hazards, or fewer, so those are shrunk too, but only in a fixed share of the schedules.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+from .history import Schedule
+from .judge import Case
+from .lab import Lab, Trial
+from .reducer import Reducer, size
+from .results import Key
+from .world.stage import Start
+
+_SHARE_OF_SCHEDULES = 0.35
+_SECOND_LOOKS_AT_A_BUG = 3
+_TRIES_AT_A_FLAKY_CASE = 3
+_OVERTIME_FOR_THE_FIRST_BUG = 2.0  # seconds
+
+
+def first_case(trial: Trial, code: str) -> Case | None:
+    return next((case for case in trial.cases if case.code == code), None)
+
+
+class Triage:
+    def __init__(
+        self,
+        lab: Lab,
+        hazards: frozenset[str],
+        promised: frozenset[str],
+        time_left: Callable[[], float],
+        on_confirmed: Callable[[Case, bool], None],
+    ) -> None:
+        self.lab = lab
+        self.hazards = hazards
+        self.promised = promised
+        self.time_left = time_left
+        self.on_confirmed = on_confirmed
+        self.known: dict[Key, Case] = {}
+        self.flaky: Counter[Key] = Counter()
+        self._waiting: dict[Key, Case] = {}
+        self._looks: Counter[Key] = Counter()
+        self._credit = 0.0
+
+    def offer(self, cases: list[Case]) -> None:
+        """Once for each schedule of the search."""
+        self._credit += _SHARE_OF_SCHEDULES
+        for case in cases:
+            if not case.hazards <= self.hazards or self.flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
+                continue
+            if not self._is_explained(case):
+                self._examine(case)
+            elif case.key not in self.known or self._deserves_a_second_look(case.key):
+                rival = self._waiting.get(case.key)
+                self._waiting[case.key] = min(case, rival, key=size) if rival else case
+        if self._waiting and self._credit > 0:
+            before = self.lab.schedules
+            self._examine(self._waiting.pop(min(self._waiting, key=self._urgency)))
+            self._credit -= self.lab.schedules - before
+
+    def finish(self) -> None:
+        """Look at all that still waits, as an exhaustive search must before it claims anything."""
+        while self._waiting and self.time_left() > 0:
+            self._examine(self._waiting.pop(min(self._waiting, key=self._urgency)))
+
+    def adopt(self, case: Case, *, minimal: bool = True) -> None:
+        self.known[case.key] = case
+        self.on_confirmed(case, minimal)
+
+    def confirm(self, case: Case) -> Case | None:
+        """In fresh interpreters. Return the case with source lines and kernel locks."""
+        fresh = self._run(case.schedule, case.code, start=Start.FRESH, detailed=True)
+        repeats = [Start.FRESH, None, None] if case.hazards <= self.promised else [None]
+        if fresh and all(self._run(case.schedule, case.code, start=start) for start in repeats):
+            return fresh
+        if fresh or not self._blame_forking(case):
+            self.flaky[case.key] += 1
+        return None
+
+    def _is_explained(self, case: Case) -> bool:
+        return any(known.code == case.code and known.hazards <= case.hazards for known in self.known.values())
+
+    def _deserves_a_second_look(self, key: Key) -> bool:
+        """It may shrink further than the first, or turn out to need fewer hazards."""
+        return key[1] <= self.promised and self._looks[key] < _SECOND_LOOKS_AT_A_BUG
+
+    def _urgency(self, key: Key) -> tuple[object, ...]:
+        return not key[1] <= self.promised, self._looks[key] + len(key[1]), key[0], sorted(key[1])
+
+    def _examine(self, raw: Case) -> None:
+        is_first_bug = raw.hazards <= self.promised and not any(key[1] <= self.promised for key in self.known)
+        overtime = _OVERTIME_FOR_THE_FIRST_BUG * is_first_bug
+        if self.time_left() <= 0 and not is_first_bug:
+            return
+        self._looks[raw.key] += 1
+        reducer = Reducer(raw, lambda schedule: self._run(schedule, raw.code), lambda: self.time_left() + overtime > 0)
+        reducer.drop_hazards(first=raw.hazards - self.promised)
+        if reducer.best.key in self.known and (reducer.best.key != raw.key or not raw.hazards <= self.promised):
+            return
+        case = reducer.shrink()
+        rival = self.known.get(case.key)
+        if rival and size(rival) <= size(case):
+            return
+        if (reducer.finished or case.hazards <= self.promised) and (confirmed := self.confirm(case)):
+            self.adopt(confirmed, minimal=reducer.finished)
+
+    def _run(self, schedule: Schedule, code: str, *, start: Start | None = None, detailed: bool = False) -> Case | None:
+        return first_case(self.lab.run(schedule, until=code, start=start, detailed=detailed), code)
+
+    def _blame_forking(self, case: Case) -> bool:
+        """Whether the case comes only from workers that share one import. If so, stop sharing it."""
+        lab = self.lab
+        if lab.start is Start.FRESH or not all(self._run(case.schedule, case.code) for _ in range(3)):
+            return False
+        if self._run(case.schedule, case.code, start=Start.FRESH):
+            return False
+        lab.start = Start.FRESH if self._run(case.schedule, case.code, start=Start.LATE) else Start.LATE
+        return True

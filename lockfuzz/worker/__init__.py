@@ -1,0 +1,10 @@
+"""The code that runs inside workers, beside the lock under test.
+
+Every worker is a fork or a fresh start of this code, so it imports as little as it can: neither
+Hypothesis nor pytest, and nothing of lockfuzz outside this package.
+"""
+
+# The tracer leaves these descriptors alone: one channel for each of a worker's two threads.
+CHANNELS = (61, 62)
+MESSAGE_BYTES = 32768
+LINE_BYTES = 256

@@ -1,0 +1,134 @@
+"""Turns every form of target into the same three calls: acquire, release and check."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+    from typing import Any
+
+    from .loading import Loaded
+
+# A lock that refuses with one exception often has a second for the same news, raised only in a race.
+_ALSO_BUSY = (BlockingIOError, FileExistsError, TimeoutError)
+
+
+class Waiter:
+    """Runs one thread's awaitables. Its loop keeps turning between calls, for the lock's own tasks."""
+
+    loop: AbstractEventLoop | None = None
+
+    def result(self, value: Any) -> Any:
+        if not hasattr(type(value), "__await__"):
+            return value
+        return self.start().run_until_complete(value)
+
+    def start(self) -> AbstractEventLoop:
+        if self.loop is None:
+            import asyncio
+
+            self.loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self.loop)
+        return self.loop
+
+    def idle_until_readable(self, descriptor: int) -> None:
+        if self.loop is not None:
+            self.loop.add_reader(descriptor, self.loop.stop)
+            self.loop.run_forever()
+            self.loop.remove_reader(descriptor)
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)[:400]
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class Adapter:
+    """One lock object, as the schedule sees it."""
+
+    def __init__(self, loaded: Loaded, setup: dict[str, Any], path: str) -> None:
+        self.loaded = loaded
+        self.setup = setup
+        self.path = path
+        self.lock: Any = None
+        # For each thread, what its acquires gave: (lock, handle), innermost last.
+        self.holds: tuple[list[tuple[Any, Any]], ...] = ([], [])
+
+    def perform(self, kind: str, shared: bool, thread: int, waiter: Waiter) -> tuple[str, str, str, int]:
+        """Return the status, a detail, the class of the exception, and the PID that a refusal named."""
+        holds = self.holds[thread]
+        try:
+            if kind == "acquire":
+                return self._acquire(shared, holds, waiter)
+            lock, handle = holds[-1] if holds else (self.lock, None)
+            if kind == "check":
+                return "yes" if waiter.result(lock.held()) else "no", "", "", 0
+            if shared and hasattr(lock, "release_shared"):
+                waiter.result(lock.release_shared())
+            else:
+                self.evaluate("release", waiter, lock, handle)
+            del holds[-1:]
+        except BaseException as error:
+            return "raised", describe(error), class_name(type(error)), 0
+        return "released", "", "", 0
+
+    def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None) -> Any:
+        names = {"path": self.path, "lock": lock, "handle": handle}
+        return waiter.result(eval(self.setup[part], self.loaded.names, names))
+
+    def _acquire(self, shared: bool, holds: list[Any], waiter: Waiter) -> tuple[str, str, str, int]:
+        lock = self.lock
+        try:
+            if lock is None:
+                lock = self.evaluate("call", waiter)
+                if self.setup["reusable"]:
+                    # Another thread may have built one while this one was paused.
+                    lock = self.lock = lock if self.lock is None else self.lock
+            if shared:
+                handle = waiter.result(lock.acquire_shared())
+            else:
+                handle = self.evaluate("acquire", waiter, lock) if self.setup["acquire"] else lock
+        except BaseException as error:
+            if not self._means_busy(error):
+                raise
+            return "busy", "", class_name(type(error)), self._holder(lock, waiter)
+        answer = handle[0] if type(handle) is tuple and handle else handle
+        if answer is False or (answer is None and self.setup["none_is_busy"]):
+            return "busy", "", "", self._holder(lock, waiter)
+        holds.append((lock, handle))
+        return "held", repr(answer) if answer is None or answer is True else "handle", "", 0
+
+    def _means_busy(self, error: BaseException) -> bool:
+        busy = self.setup["busy"]
+        if any(kind.__name__ in busy or class_name(kind) in busy for kind in type(error).__mro__):
+            return True
+        if not busy or not self.setup["busy_was_learned"]:
+            return False
+        own = type(error).__module__.partition(".")[0] == self.loaded.package
+        return own or isinstance(error, _ALSO_BUSY)
+
+    def _holder(self, lock: Any, waiter: Waiter) -> int:
+        if not callable(getattr(lock, "holder", None)):
+            return 0
+        pid = waiter.result(lock.holder())
+        return pid if type(pid) is int else 0
+
+
+def expression_names(target: Any, module: Any) -> dict[str, Any]:
+    """What a recipe's expressions can see."""
+
+    def as_path(path: str) -> Any:
+        from pathlib import Path
+
+        return Path(path)
+
+    return {"Path": as_path, **getattr(module, "__dict__", {}), "os": os, "target": target, "module": module}

@@ -1,0 +1,84 @@
+"""A shell command in the plain form: it holds while it is running `{hold}`."""
+
+from __future__ import annotations
+
+import os
+import select
+
+# Reports in, then waits to be told to finish. Each worker has its own two named pipes.
+_HOLD = """#!/bin/sh
+echo >"$LOCKFUZZ_PIPES.holding"
+read -r _ <"$LOCKFUZZ_PIPES.finish"
+exit 0
+"""
+_NOT_RUNNABLE = (126, 127)
+
+
+def expand(command: str) -> str:
+    """Put variables for `{path}` and `{hold}`, so that each stays one word in any kind of quotes."""
+    quote, text, index = "", "", 0
+    while index < len(command):
+        name = next((name for name in ("path", "hold") if command.startswith(f"{{{name}}}", index)), "")
+        if name:
+            variable = f"${{LOCKFUZZ_{name.upper()}}}"
+            text += variable if quote == '"' else f'"{variable}"'
+            index += len(name) + 2
+            continue
+        piece = command[index : index + (2 if command[index] == "\\" and quote != "'" else 1)]
+        if piece in ("'", '"') and quote in ("", piece):
+            quote = "" if quote else piece
+        text += piece
+        index += len(piece)
+    return text
+
+
+def command_lock(command: str, scratch: str) -> type:
+    script = expand(command)
+    hold = os.path.join(scratch, "hold")
+    if not os.path.exists(hold):
+        with open(os.open(hold, os.O_WRONLY | os.O_CREAT, 0o755), "w") as file:
+            file.write(_HOLD)
+
+    class CommandLock:
+        def __init__(self, path: str) -> None:
+            pipes = os.path.join(scratch, "pipes", f"{os.getpid()}-{id(self)}")
+            self.environment = {
+                **os.environ,
+                "LOCKFUZZ_PATH": path,
+                "LOCKFUZZ_HOLD": hold,
+                "LOCKFUZZ_PIPES": pipes,
+            }
+            self.holding, self.finish = (_open_pipe(f"{pipes}.{name}") for name in ("holding", "finish"))
+            self.complaints = f"{pipes}.stderr"
+            self.shell = 0
+
+        def acquire(self) -> bool:
+            stderr = (os.POSIX_SPAWN_OPEN, 2, self.complaints, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            self.shell = os.posix_spawn(
+                "/bin/sh", ["sh", "-c", script], self.environment, file_actions=[stderr], setsigdef=[13]
+            )
+            ended = os.pidfd_open(self.shell)
+            ready = select.select([self.holding, ended], [], [])[0]
+            os.close(ended)
+            if self.holding in ready:
+                os.read(self.holding, 64)
+                return True
+            status = os.waitstatus_to_exitcode(os.waitpid(self.shell, 0)[1])
+            with open(self.complaints, errors="replace") as file:
+                complaint = " ".join(file.read(2000).split())
+            if status in _NOT_RUNNABLE or "Syntax error" in complaint or "syntax error" in complaint:
+                raise SyntaxError(f"the command ended with status {status}: {complaint}")
+            return False
+
+        def release(self) -> None:
+            if self.shell:
+                os.write(self.finish, b"\n")
+                os.waitpid(self.shell, 0)
+                self.shell = 0
+
+    return CommandLock
+
+
+def _open_pipe(path: str) -> int:
+    os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDWR)

@@ -1,0 +1,116 @@
+"""Imports a target, and says in plain data what it is."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .adapter import describe, expression_names
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
+
+
+class Loaded:
+    def __init__(self, target: Any, module: ModuleType | None) -> None:
+        self.names = expression_names(target, module)
+        self.package = str(getattr(target, "__module__", "")).partition(".")[0]
+
+
+class LoadError(Exception):
+    pass
+
+
+def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
+    sys.path[:] = request["sys_path"]
+    try:
+        target, module = _find(request)
+        if not callable(target):
+            raise LoadError(f"it is {type(target).__name__!r}, not a class or a function")
+        facts: dict[str, Any] = {}
+        if request["first"]:
+            from .shapes import inspect_target
+
+            facts = inspect_target(target, module)
+            for path in request["resources"] if facts["has_prepare"] else ():
+                target.prepare(path)
+    except LoadError as error:
+        return None, {"error": str(error)}
+    except BaseException as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        return None, {"error": describe(error) + _place_of(error), "missing": missing}
+    return Loaded(target, module), facts
+
+
+def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
+    target: Any
+    if request["command"]:
+        from .command import command_lock
+
+        return command_lock(request["command"], request["scratch"]), None
+    if request["pickle"]:
+        import dill
+
+        with open(request["pickle"], "rb") as file:
+            target = dill.load(file)
+        return target, None
+    place, _, name = request["source"].rpartition(":")
+    target = module = _import_file(place) if place.endswith(".py") else _import(place)
+    for part in name.split("."):
+        if not hasattr(target, part):
+            import difflib
+
+            close = difflib.get_close_matches(part, dir(target), n=1)
+            raise LoadError(f"it has no {part!r}" + (f". Did you mean {close[0]!r}?" if close else ""))
+        target = getattr(target, part)
+    return target, module
+
+
+def _import(name: str) -> ModuleType:
+    __import__(name)
+    return sys.modules[name]
+
+
+def _import_file(path: str) -> ModuleType:
+    """Import a file under the name that it has in its package, if it is in one."""
+    folder, parts = os.path.dirname(path), [os.path.basename(path).removesuffix(".py")]
+    while os.path.exists(os.path.join(folder, "__init__.py")) and os.path.basename(folder).isidentifier():
+        folder, package = os.path.split(folder)
+        parts.insert(0, package)
+    sys.path.insert(0, folder)
+    if len(parts) > 1:
+        return _import(".".join(parts).removesuffix(".__init__"))
+    try:
+        return _import_alone(path, parts[0])
+    except ImportError as error:
+        package_folder, package = os.path.split(folder)
+        if "relative import" not in str(error) and error.name != package:
+            raise
+        # A package need not have an __init__.py.
+        sys.path[0] = package_folder
+        return _import(f"{package}.{parts[0]}")
+
+
+def _import_alone(path: str, name: str) -> ModuleType:
+    from importlib.machinery import SourceFileLoader
+
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name += "_under_test"
+    module = sys.modules[name] = type(sys)(name)
+    module.__file__ = path
+    # From the source, never a cached copy: a lock is often mended and rerun within one second.
+    loader = SourceFileLoader(name, path)
+    exec(loader.source_to_code(loader.get_data(path), path), module.__dict__)
+    return module
+
+
+def _place_of(error: BaseException) -> str:
+    place, entry = "", error.__traceback__
+    while entry:
+        file = entry.tb_frame.f_code.co_filename
+        if not file.startswith(("<", os.path.dirname(__file__))):
+            place = f" (at {file}, line {entry.tb_lineno})"
+        entry = entry.tb_next
+    return place

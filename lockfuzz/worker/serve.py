@@ -1,0 +1,210 @@
+"""Takes orders from the supervisor, one at a time for each thread."""
+
+from __future__ import annotations
+
+import _socket
+import _thread
+import gc
+import marshal
+import os
+import sys
+
+from . import CHANNELS, MESSAGE_BYTES
+from .adapter import Adapter, Waiter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .loading import Loaded
+
+_DESCRIPTOR_SPACE = _socket.CMSG_SPACE(4)
+
+
+class Process:
+    """What the threads of one worker share."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.setup: dict[str, Any] = {}
+        self.loaded: Loaded | None = None
+        self.locks: dict[tuple[str, int], Adapter] = {}
+        # A lock object that was replaced stays alive, so that no finalizer runs unasked.
+        self.retired: list[object] = []
+
+
+process = Process()
+
+
+class Lane:
+    """One thread of a worker, and its channel."""
+
+    def __init__(self, thread: int) -> None:
+        self.thread = thread
+        self.channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNELS[thread])
+        self.waiter = Waiter()
+        self.received = -1
+
+    def serve(self) -> None:
+        while True:
+            self.waiter.idle_until_readable(self.channel.fileno())
+            message, extra, _, _ = self.channel.recvmsg(MESSAGE_BYTES, _DESCRIPTOR_SPACE)
+            if not message:
+                os._exit(0)
+            if extra:
+                self.received = int.from_bytes(extra[0][2][:4], sys.byteorder)
+            order, *arguments = marshal.loads(message)
+            answer = getattr(self, order)(*arguments)
+            if answer is None:
+                continue
+            if os.getpid() != process.pid:  # the target forked, and its child came back here
+                os._exit(0)
+            self.channel.send(marshal.dumps((answer, self.waiter.loop is None)))
+
+    def load(self, request: dict[str, Any]) -> dict[str, Any]:
+        from .loading import load
+
+        process.loaded, facts = load(request)
+        return facts
+
+    def configure(self, setup: dict[str, Any]) -> bool:
+        process.setup = setup
+        if "guard" in setup:
+            from . import confine  # noqa: F401 (once here, and not in every worker)
+        for name in setup["imports"] if process.loaded else ():
+            try:  # noqa: SIM105
+                __import__(name)
+            except Exception:
+                pass
+        # Frozen objects are never visited again, so a fork copies fewer pages and exits sooner.
+        gc.freeze()
+        return True
+
+    def confine(self, program: bytes) -> str:
+        from .confine import confine
+
+        return confine(program)
+
+    def spawn(self) -> tuple[int, int, int] | None:
+        """Fork a worker from this template."""
+        self.reap(-1)
+        if os.fork():
+            self._close_received()
+            return None
+        self._take_channel(CHANNELS[0])
+        os.chdir(process.setup["folder"])  # the last schedule may have replaced it
+        return self.begin()
+
+    def reap(self, pid: int) -> int:
+        try:
+            if pid > 0:
+                return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            pass
+        return 0
+
+    def begin(self) -> tuple[int, int, int]:
+        """Become a worker."""
+        process.pid = os.getpid()
+        if os.getpgrp() != process.pid:
+            os.setpgid(0, 0)
+        if "guard" in process.setup:
+            from .confine import guard_signals
+
+            guard_signals(*process.setup["guard"])
+        if process.loaded is None:
+            self.load(process.setup["request"])
+        return self._greeting()
+
+    def fork(self) -> Any:
+        """Fork as a daemon does, so that the supervisor reaps the child whatever its parent is doing."""
+        middle = os.fork()
+        if middle:
+            self._close_received()
+            try:  # noqa: SIM105
+                os.waitpid(middle, 0)
+            except ChildProcessError:
+                pass
+            return True
+        if os.fork():
+            os._exit(0)
+        self._take_channel(CHANNELS[0])
+        os.closerange(CHANNELS[1], CHANNELS[1] + 1)
+        process.retired.append(self.waiter.loop)  # its epoll set is the parent's
+        self.waiter.loop = None
+        return self.begin()
+
+    def add_thread(self) -> bool:
+        import threading
+
+        def run() -> None:
+            lane = Lane(1)
+            lane.channel.send(marshal.dumps((lane._greeting(), True)))
+            lane.serve()
+
+        self._take_channel(CHANNELS[1])
+        threading.Thread(target=run, daemon=True).start()
+        return True
+
+    def call(self, kind: str, resource: str, slot: int, path: str, shared: bool) -> tuple[Any, ...]:
+        assert process.loaded
+        lock = process.locks.get((resource, slot))
+        if lock is None or (kind == "acquire" and lock.path != path):
+            process.retired.append(lock)
+            lock = process.locks[resource, slot] = Adapter(process.loaded, process.setup, path)
+        return lock.perform(kind, shared, self.thread, self.waiter)
+
+    def inspect(self, path: str) -> tuple[Any, ...]:
+        from .shapes import inspect_product
+
+        assert process.loaded
+        lock = process.locks["", 0] = Adapter(process.loaded, process.setup, path)
+        return inspect_product(lock, self.waiter)
+
+    def peek(self, path: str) -> bool:
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+        except OSError:
+            return False
+        return True
+
+    def chdir(self, path: str) -> bool:
+        try:
+            os.chdir(path)
+        except OSError:
+            return False
+        return True
+
+    def modules(self) -> list[str]:
+        return list(sys.modules)
+
+    def is_async(self) -> bool:
+        return self.waiter.loop is not None
+
+    def collect(self) -> int:
+        return gc.collect()
+
+    def exit(self) -> None:
+        sys.exit(0)
+
+    def _greeting(self) -> tuple[int, int, int]:
+        address = 0
+        if process.setup["lines"]:
+            from .lines import follow_lines
+
+            address = follow_lines()
+        return process.pid, _thread.get_native_id(), address
+
+    def _take_channel(self, descriptor: int) -> None:
+        os.dup2(self.received, descriptor, inheritable=False)
+        self._close_received()
+
+    def _close_received(self) -> None:
+        os.closerange(self.received, self.received + 1)  # unlike close, not a traced call
+
+
+def main() -> None:
+    os.set_inheritable(CHANNELS[0], False)
+    Lane(0).serve()

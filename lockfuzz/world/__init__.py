@@ -1,0 +1,1 @@
+"""Runs actions on real processes and says what it saw. It judges nothing."""

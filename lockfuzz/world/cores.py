@@ -1,0 +1,25 @@
+"""Keeps a supervisor and its workers on one core.
+
+They only ever take turns, and waking a process on another core costs more than most system calls.
+"""
+
+import os
+import socket
+from contextlib import ExitStack, suppress
+
+from .ptrace import libc
+
+
+def claim_core() -> ExitStack:
+    """Take a core that no other supervisor has; with none left, run anywhere. Close the result to give it back."""
+    allowed, claim = os.sched_getaffinity(0), ExitStack()
+    with suppress(OSError):
+        name = claim.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        current = libc.sched_getcpu()
+        for core in sorted(allowed, key=lambda each: each != current):
+            with suppress(OSError):
+                name.bind(f"\0lockfuzz-core-{core}")  # an abstract name, which goes with its process
+                os.sched_setaffinity(0, {core})
+                claim.callback(os.sched_setaffinity, 0, allowed)
+                break
+    return claim

@@ -1,0 +1,244 @@
+"""Runs the workers until nothing more can happen, and lets their time pass.
+
+A step is over when every thread has answered, is stopped by the tracer, or sleeps in the kernel.
+That is read from the kernel, so a busy machine makes a step slower and never different.
+"""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from . import procfs
+from .clock import SECOND, Clock
+from .parts import Lane, Step, Task, Worker
+from .stage import Stage
+from .watchers import Watcher
+
+_FIRST_LOOK, _SLOWEST_LOOK = 0.0002, 0.004
+_SHORT_SLEEP = 1.0  # seconds; a longer one ends only when a schedule lets time pass
+_MOST_ROUNDS = 30
+_SILENT_ROUNDS = 4
+_MOST_WAKES = 300
+_REAL_POLL, _REAL_WAIT = 0.3, 10.0
+_POLLING = re.compile("sleep|poll|^0$")
+
+
+class Service(Protocol):
+    """Something beyond the workers that takes part in their calls."""
+
+    def descriptors(self) -> list[int]: ...
+
+    def pump(self, ready: list[int]) -> None: ...
+
+    def busy(self) -> bool: ...
+
+
+class Pacer:
+    def __init__(
+        self,
+        stage: Stage,
+        watcher: Watcher,
+        clock: Clock,
+        patience: float,
+        on_readable: Callable[[Lane], None],
+        on_hang: Callable[[Worker], None],
+    ) -> None:
+        self.stage = stage
+        self.watcher = watcher
+        self.clock = clock
+        self.patience = patience
+        self.on_readable = on_readable
+        self.on_hang = on_hang
+        self.service: Service | None = None
+        self.workers: list[Worker] = []
+        self.lanes: dict[int, Lane] = {}  # by descriptor
+        self.calling: list[Lane] = []  # the oldest call first
+        self.ended_calls = 0
+        self.traced = watcher is stage.tracer
+
+    def pump(self, timeout: float) -> bool:
+        """Handle what happens within the timeout, and say whether anything did."""
+        watched = self.watcher.descriptors()
+        serviced = self.service.descriptors() if self.service else []
+        ready = self.stage.wait([*self.lanes, *watched, *serviced], timeout)
+        for descriptor in ready:
+            if descriptor in self.lanes:
+                self.on_readable(self.lanes[descriptor])
+        if self.service and ready:
+            self.service.pump(ready)
+        if not timeout or not set(watched).isdisjoint(ready):
+            return self.watcher.drain() or bool(ready)
+        return bool(ready)
+
+    def run(self) -> None:
+        """Until every thread is at rest, without moving the clock."""
+        delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
+        while (active := self._active()) or (self.service and self.service.busy()):
+            if self.pump(delay):
+                delay = _FIRST_LOOK
+            elif self._asleep(active) and not (self.service and self.service.busy()) and not self.pump(0):
+                return
+            else:
+                delay = min(2 * delay, _SLOWEST_LOOK)
+            if watchdog.is_due():
+                self._check_on(active, watchdog)
+
+    def settle(self) -> None:
+        """Run, then let the waiting calls try again, oldest first, while that gets any of them further."""
+        self.run()
+        if not self.traced:
+            self._wait_really(1, _REAL_POLL)
+            return
+        for _ in range(_MOST_ROUNDS):
+            if not [lane for lane in list(self.calling) if self._retry(lane)]:
+                return
+
+    def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = 3) -> None:
+        """Wake each sleeper in turn. A paused worker sleeps on, as a stopped process does."""
+        if not self.traced:
+            self._wait_really(3, min(seconds, _REAL_WAIT))
+            return
+        end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
+        wakes: dict[Worker, int] = {}
+        for _ in range(_MOST_WAKES):
+            due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
+            moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
+            if task is None or moment > end:
+                self.clock.advance_to(end)
+                return
+            assert task.worker
+            wakes[task.worker] = wakes.get(task.worker, 0) + 1
+            self.clock.advance_to(moment)
+            self.stage.tracer.wake(task)
+            self.run()
+            if until_a_call_ends and self.ended_calls != ended:
+                return
+
+    def next_wake(self, lane: Lane) -> float:
+        """Seconds until this lane's call would look again by itself."""
+        task = self._sleeper_of(lane)
+        return (task.deadline - self.clock.now) / SECOND if task and task.deadline is not None else 0.0
+
+    def _wake_time(self, task: Task, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
+        assert task.worker and task.deadline is not None
+        extra = wakes.get(task.worker, 0) - exact_polls
+        if extra < 0 or task.worker.holds or task.deadline > end:
+            return task.deadline
+        # One that holds nothing keeps no heartbeat, so it may oversleep: a day of polling takes a few rounds.
+        return min(end, max(task.deadline, self.clock.now + (SECOND // 4 << extra)))
+
+    def _sleepers(self) -> list[Task]:
+        awake = (worker for worker in self.workers if not worker.paused)
+        return [task for worker in awake for task in worker.tasks.values() if task.deadline is not None]
+
+    def _sleeper_of(self, lane: Lane) -> Task | None:
+        if lane.task and lane.task.deadline is not None:
+            return lane.task
+        helpers = [t for t in lane.worker.tasks.values() if t.deadline is not None and t.call is lane.call]
+        return min(helpers, key=lambda task: task.deadline or 0, default=None)
+
+    def _retry(self, lane: Lane) -> bool:
+        call = lane.call
+        if call is None or call.paused_at:
+            return False
+        seen, syscalls = len(call.seen), call.syscalls
+        for _ in range(_SILENT_ROUNDS):
+            tasks = lane.worker.tasks.values()
+            blocked = [task for task in tasks if task.stopped is Step.WAIT_FOR_LOCK and task.call is call]
+            sleeper = None if blocked or lane.worker.paused else self._sleeper_of(lane)
+            if sleeper and self.next_wake(lane) <= _SHORT_SLEEP:
+                self._beat_until(sleeper)
+                self._wake_on_time(sleeper)
+            elif not blocked:
+                break
+            for task in blocked:
+                self.stage.tracer.wake(task)
+            self.run()
+            if blocked or lane.call is not call or call.syscalls > syscalls:
+                break
+        return lane.call is not call or len(call.seen) > seen
+
+    def _beat_until(self, task: Task) -> None:
+        """Give the holders' heartbeats the turns that fall before this sleeper's."""
+        for _ in range(_MOST_WAKES):
+            beats = [t for t in self._sleepers() if t.worker and t.worker.holds and not t.call]
+            first = min(beats, key=lambda beat: beat.deadline or 0, default=None)
+            if not first or first.deadline is None or task.deadline is None or first.deadline > task.deadline:
+                return
+            self._wake_on_time(first)
+            self.run()
+
+    def _wake_on_time(self, task: Task) -> None:
+        if task.deadline is not None:
+            self.clock.advance_to(task.deadline)
+            self.stage.tracer.wake(task)
+
+    def _wait_really(self, polls: int, most_seconds: float) -> None:
+        """Without a tracer, a call that polls needs real time to look again."""
+        give_up, ended = time.monotonic() + most_seconds, self.ended_calls
+        for _ in range(polls):
+            tids = [tid for lane in self.calling for tid in self.watcher.awake(lane.worker)]
+            before = {t: procfs.activity(t) for t in tids if _POLLING.search(procfs.read(f"/proc/{t}/wchan"))}
+            while any(procfs.activity(tid) == activity for tid, activity in before.items()):
+                if self.ended_calls != ended or time.monotonic() > give_up:
+                    return
+                self.pump(_SLOWEST_LOOK)
+            self.run()
+
+    def _active(self) -> list[Worker]:
+        return [
+            worker
+            for worker in self.workers
+            if any(not (task.resting or task.stopped) for task in worker.tasks.values())
+        ]
+
+    def _asleep(self, workers: list[Worker]) -> bool:
+        """One thread may wake another that was already looked at, so several are looked at twice."""
+        tids = [tid for worker in workers for tid in self.watcher.awake(worker)]
+        first = []
+        for tid in tids:
+            first.append(activity := procfs.activity(tid))
+            in_vfork = activity[0] == "D" and tid in self.stage.tracer.tasks and self.stage.tracer.tasks[tid].in_vfork
+            if activity[0] not in "SZXT" and not in_vfork:
+                return False
+        if len(tids) < 2:
+            return True
+        same_threads = self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
+        return same_threads and first == [procfs.activity(tid) for tid in tids]
+
+    def _check_on(self, active: list[Worker], watchdog: "_Watchdog") -> None:
+        threads = {worker: self.watcher.awake(worker) for worker in active}
+        # A thread that spins may be waiting for a sleeper, or keeping one from Python's interpreter lock.
+        for task in self._sleepers():
+            if task.worker in threads and (task.deadline or 0) <= self.clock.now + SECOND // 50:
+                self._wake_on_time(task)
+        if watchdog.has_run_out([tid for tids in threads.values() for tid in tids]):
+            for worker in [worker for worker in active if not self._asleep([worker])] or active:
+                self.on_hang(worker)
+            if not active:
+                raise TimeoutError("the database server did not answer")
+            watchdog.restart()
+
+
+class _Watchdog:
+    """Counts processor time, which a busy machine does not stretch. Real time is only the last resort."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.restart()
+
+    def restart(self) -> None:
+        self.began = self.looked = time.monotonic()
+        self.spent = 0.0
+        self.before: dict[int, float] = {}
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self.looked > 0.1
+
+    def has_run_out(self, tids: list[int]) -> bool:
+        self.looked = time.monotonic()
+        now = {0: time.process_time()} | {tid: procfs.cpu_seconds(tid) for tid in tids}
+        self.spent += sum(max(0, used - self.before.get(tid, used)) for tid, used in now.items())
+        self.before = now
+        return self.spent > self.patience or self.looked - self.began > 20 + 4 * self.patience

@@ -1,0 +1,174 @@
+"""ptrace through ctypes, for x86_64 and aarch64. A tracee that has gone raises ProcessLookupError."""
+
+import ctypes
+import os
+import platform
+import struct
+
+MACHINE = platform.machine()
+WAIT_ALL = 0x40000000
+FORK, VFORK, CLONE, EXEC, SECCOMP, STOP = 1, 2, 3, 4, 7, 128
+SYSCALL_STOP = 0x85
+
+_CONT, _SYSCALL = 7, 24
+_GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
+_SEIZE, _INTERRUPT, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x420E
+_EXITKILL = 1 << 20
+_OPTIONS = 1 | _EXITKILL | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, SECCOMP))
+_GENERAL_REGISTERS, _ARM_SYSCALL_NUMBER = 1, 0x404
+_AT_IGNORE, _AT_SYSINFO_EHDR = 1, 33
+_PAGE = 4096
+
+# Indexes into the kernel's user_regs_struct.
+_X86 = MACHINE == "x86_64"
+_ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
+_RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
+_X86_SYSCALL_NUMBER = 15
+
+libc = ctypes.CDLL(None, use_errno=True)
+_word = ctypes.c_long
+libc.ptrace.argtypes = [_word] * 4
+libc.ptrace.restype = _word
+for _function in (libc.process_vm_readv, libc.process_vm_writev):
+    _function.argtypes = [_word] * 6
+    _function.restype = _word
+
+# The supervisor has one thread, so one set of buffers serves every call.
+_info = ctypes.create_string_buffer(88)
+_data = ctypes.create_string_buffer(_PAGE)
+_registers = (_word * 34)()
+_vectors = (_word * 4)()
+_INFO, _DATA, _REGISTERS, _VECTORS = map(ctypes.addressof, (_info, _data, _registers, _vectors))
+_unpack_entry = struct.Struct("24x7q").unpack_from
+_unpack_result = struct.Struct("24xq").unpack_from
+
+
+def _request(request: int, tid: int, address: int = 0, data: int = 0) -> None:
+    if libc.ptrace(request, tid, address, data) < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+
+
+def seize(pid: int) -> None:
+    _request(_SEIZE, pid, 0, _OPTIONS)
+
+
+def resume(tid: int, signal: int = 0, *, until_exit: bool = False) -> None:
+    _request(_SYSCALL if until_exit else _CONT, tid, 0, signal)
+
+
+def interrupt(tid: int) -> None:
+    _request(_INTERRUPT, tid)
+
+
+def event_message(tid: int) -> int:
+    _request(_GETEVENTMSG, tid, 0, _VECTORS)
+    return int(_vectors[0])
+
+
+def syscall_entry(tid: int) -> tuple[int, ...]:
+    """The system call's number, then its six arguments."""
+    _request(_GET_SYSCALL_INFO, tid, len(_info), _INFO)
+    return _unpack_entry(_info)
+
+
+def syscall_result(tid: int) -> int:
+    _request(_GET_SYSCALL_INFO, tid, len(_info), _INFO)
+    return int(_unpack_result(_info)[0])
+
+
+def _transfer(request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 34 * 8) -> None:
+    _vectors[:2] = _REGISTERS, 27 * 8 if _X86 else size
+    _request(request, tid, kind, _VECTORS)
+
+
+def _set_register(tid: int, index: int, value: int) -> None:
+    _transfer(_GETREGSET, tid)
+    _registers[index] = value
+    _transfer(_SETREGSET, tid)
+
+
+def set_argument(tid: int, index: int, value: int) -> None:
+    _set_register(tid, _ARGUMENTS[index], value)
+
+
+def restore_argument(tid: int, index: int, value: int) -> None:
+    """After a call. Programs count on their registers, except the one that now has the result."""
+    if _ARGUMENTS[index] != _RESULT:
+        set_argument(tid, index, value)
+
+
+def set_result(tid: int, result: int) -> None:
+    _set_register(tid, _RESULT, result)
+
+
+def skip(tid: int, result: int) -> None:
+    """Before a call: answer it without running it."""
+    _transfer(_GETREGSET, tid)
+    _registers[_RESULT] = result
+    if _X86:
+        _registers[_X86_SYSCALL_NUMBER] = -1
+    _transfer(_SETREGSET, tid)
+    if not _X86:
+        _registers[0] = -1
+        _transfer(_SETREGSET, tid, _ARM_SYSCALL_NUMBER, 4)
+
+
+def rewind(tid: int, number: int, first_argument: int) -> None:
+    """After a call: make the thread issue it again."""
+    _transfer(_GETREGSET, tid)
+    _registers[_COUNTER] -= 2 if _X86 else 4
+    _registers[_RESULT] = number if _X86 else first_argument
+    _transfer(_SETREGSET, tid)
+
+
+def stack_pointer(tid: int) -> int:
+    _transfer(_GETREGSET, tid)
+    return int(_registers[_STACK])
+
+
+def read(tid: int, address: int, size: int) -> bytes:
+    """Up to a page of the tracee's memory; less, or nothing, where it is not mapped."""
+    _vectors[:] = _DATA, size, address, size
+    return ctypes.string_at(_DATA, max(0, libc.process_vm_readv(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)))
+
+
+def write(tid: int, address: int, data: bytes) -> None:
+    ctypes.memmove(_DATA, data, len(data))
+    _vectors[:] = _DATA, len(data), address, len(data)
+    libc.process_vm_writev(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
+
+
+def read_text(tid: int, address: int) -> str:
+    text = b""
+    while len(text) < _PAGE:
+        piece = read(tid, address, min(256, _PAGE - address % _PAGE))
+        start, end, _ = piece.partition(b"\0")
+        text += start
+        if end or not piece:
+            break
+        address += len(piece)
+    return os.fsdecode(text)
+
+
+def read_pair(tid: int, address: int) -> tuple[int, int]:
+    """Two words, as in a timespec."""
+    first, second = struct.unpack("qq", read(tid, address, 16).ljust(16, b"\0"))
+    return first, second
+
+
+def hide_vdso(tid: int) -> None:
+    """Just after exec: drop the vDSO from the auxiliary vector, so that reading a clock is a system call."""
+    address = stack_pointer(tid)
+    address += 8 * (read_pair(tid, address)[0] + 2)  # past argc and argv
+    while True:
+        words = memoryview(read(tid, address, _PAGE - address % _PAGE)).cast("q").tolist()
+        if 0 in words or not words:
+            break
+        address += 8 * len(words)
+    address += 8 * (words.index(0) + 1) if words else 0  # past the environment
+    while key := read_pair(tid, address)[0]:
+        if key == _AT_SYSINFO_EHDR:
+            write(tid, address, struct.pack("q", _AT_IGNORE))
+            return
+        address += 16

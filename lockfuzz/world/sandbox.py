@@ -1,0 +1,224 @@
+"""The folder in which a lock lives, emptied before each schedule.
+
+    box/locks/   the resources, and the workers' working folder
+    box/home/    HOME, TMPDIR and the XDG folders
+    box/via, box/app.db, ...   symlinks, for naming a resource another way
+    scratch/     our own files, out of the lock's sight
+
+The path stays the same from one schedule to the next, because a target may remember it from its import.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import stat
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ..errors import UsageError
+from ..history import RESOURCES
+
+_PREFIX = "lockfuzz-"
+_MARKER = ".lockfuzz-sandbox"
+_MOST_FILES = 2000
+# PIDs, timestamps, tokens and tempfile's names differ from run to run.
+_VOLATILE = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
+_FOLDER_VARIABLES = (
+    *("HOME", "TMPDIR", "TEMP", "TMP"),
+    *(f"XDG_{name}" for name in ("CACHE_HOME", "CONFIG_HOME", "DATA_HOME", "STATE_HOME", "RUNTIME_DIR")),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    mode: int
+    content: bytes
+    stamp: tuple[int, int]
+
+
+class Sandbox:
+    def __init__(self, parent: str) -> None:
+        parent = os.path.realpath(parent or tempfile.gettempdir())
+        try:
+            clear_leftovers(parent)
+            self.root, self._claim = claim_folder(parent)
+        except OSError as error:
+            raise UsageError(f"cannot make a sandbox in {parent}: {error.strerror}. Try --dir.") from None
+        self.box = f"{self.root}/box"
+        self.locks = f"{self.box}/locks"
+        self.home = f"{self.box}/home"
+        self.scratch = f"{self.root}/scratch"
+        self.pipes = f"{self.scratch}/pipes"
+        self.fixed_folders = frozenset((self.box, self.locks, self.home))
+        for folder in (self.locks, self.home, self.pipes):
+            os.makedirs(folder, 0o700)
+        self._links = {f"{self.box}/via": "locks", **{f"{self.box}/{r}": f"locks/{r}" for r in RESOURCES}}
+        for link, destination in self._links.items():
+            os.symlink(destination, link)
+        self._baseline: dict[str, _Saved] = {}
+        self._names: dict[str, str] = {}
+        self.remember()
+
+    def environment(self) -> dict[str, str]:
+        return dict.fromkeys(_FOLDER_VARIABLES, self.home) | {"PWD": self.locks}
+
+    def spell(self, resource: str, alias: str, working_folder: str) -> str:
+        if alias == "relative":
+            return os.path.relpath(f"{self.locks}/{resource}", working_folder)
+        folder = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}[alias]
+        return f"{self.box}{folder}/{resource}"
+
+    def contains(self, path: str) -> bool:
+        return path.startswith(self.box) and not path.endswith(".log")
+
+    def name_of(self, path: str) -> str:
+        """A short name that is the same in every run."""
+        name = self._names.get(path)
+        if name is None:
+            if len(self._names) > _MOST_FILES:
+                self._names.clear()
+            short = os.path.relpath(path, self.locks).replace("../home", "~", 1)
+            name = self._names[path] = _VOLATILE.sub("*", short)
+        return name
+
+    def shorten(self, text: str) -> str:
+        return text.replace(self.locks + "/", "").replace(self.home, "~").replace(self.box, "..")
+
+    def files(self) -> list[tuple[str, os.stat_result]]:
+        """All that a lock may own."""
+        fixed = self.fixed_folders
+        return [
+            (path, status)
+            for path, status in self._walk().items()
+            if path not in fixed and self.contains(path) and not self._is_ours(path, status)
+        ]
+
+    def remember(self, path_is: str = "missing", *, usual_folders: bool = False) -> None:
+        """Make what is there now, and the resources as the target wants them, the start of each schedule."""
+        for path in (f"{self.locks}/{resource}" for resource in RESOURCES):
+            if path_is == "folder":
+                os.makedirs(path, exist_ok=True)
+            elif path_is == "file" and not os.path.lexists(path):
+                os.close(os.open(path, os.O_CREAT, 0o644))
+        for folder in (".cache", ".config", ".local/share", ".local/state") if usual_folders else ():
+            os.makedirs(f"{self.home}/{folder}", exist_ok=True)
+        self._baseline = {}
+        for path, status in self._walk().items():
+            if stat.S_ISREG(status.st_mode):
+                with open(path, "rb") as file:
+                    self._baseline[path] = _Saved(status.st_mode, file.read(), _backdate(path))
+            elif stat.S_ISLNK(status.st_mode):
+                self._baseline[path] = _Saved(status.st_mode, os.fsencode(os.readlink(path)), _stamp(status))
+            elif stat.S_ISDIR(status.st_mode):
+                self._baseline[path] = _Saved(status.st_mode, b"", (0, 0))
+
+    def forget_resources(self) -> None:
+        for resource in RESOURCES:
+            self._baseline.pop(f"{self.locks}/{resource}", None)
+        self.reset()
+
+    def reset(self) -> None:
+        os.makedirs(self.box, exist_ok=True)
+        present = self._walk()
+        for path, status in list(present.items()):
+            saved = self._baseline.get(path)
+            if not saved or saved.mode != status.st_mode or saved.stamp != _stamp(status):
+                # A folder stays if it can: it may be the template's working folder.
+                if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
+                    os.chmod(path, stat.S_IMODE(saved.mode))
+                    continue
+                remove(path)
+                del present[path]
+        for path in [path for path in self._baseline if path not in present]:
+            self._restore(path, self._baseline[path])
+        for name in os.listdir(self.pipes):
+            os.unlink(f"{self.pipes}/{name}")
+
+    def close(self) -> None:
+        remove(self.root)
+        os.close(self._claim)
+
+    def _is_ours(self, path: str, status: os.stat_result) -> bool:
+        if stat.S_ISDIR(status.st_mode):
+            return path in self._baseline
+        return path in self._links and stat.S_ISLNK(status.st_mode)
+
+    def _restore(self, path: str, saved: _Saved) -> None:
+        if stat.S_ISDIR(saved.mode):
+            os.mkdir(path, stat.S_IMODE(saved.mode))
+            return
+        if stat.S_ISLNK(saved.mode):
+            os.symlink(os.fsdecode(saved.content), path)
+        else:
+            with open(path, "xb") as file:
+                file.write(saved.content)
+            os.chmod(path, stat.S_IMODE(saved.mode))
+        self._baseline[path] = _Saved(saved.mode, saved.content, _backdate(path))
+
+    def _walk(self) -> dict[str, os.stat_result]:
+        """Parents first, and never through a symlink."""
+        found: dict[str, os.stat_result] = {}
+        folders = [self.box]
+        while folders:
+            with suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    status = found[entry.path] = entry.stat(follow_symlinks=False)
+                    if stat.S_ISDIR(status.st_mode):
+                        folders.append(entry.path)
+        return found
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return (0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_mtime_ns)
+
+
+def _backdate(path: str) -> tuple[int, int]:
+    """File times are coarse. With an older one, any write shows."""
+    earlier = os.lstat(path).st_mtime_ns - 10**9
+    os.utime(path, ns=(earlier, earlier), follow_symlinks=False)
+    return _stamp(os.lstat(path))
+
+
+def remove(path: str) -> None:
+    """Remove a file or a tree, whatever its permissions, without following symlinks."""
+    try:
+        os.unlink(path)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except IsADirectoryError:
+        os.chmod(path, 0o700)
+        for parent, folders, _ in os.walk(path):
+            for folder in (f"{parent}/{name}" for name in folders):
+                if not os.path.islink(folder):
+                    os.chmod(folder, 0o700)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def claim_folder(parent: str) -> tuple[str, int]:
+    """A new folder, and the descriptor whose lock tells other runs that it is in use."""
+    root = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
+    claim = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(claim, fcntl.LOCK_EX)
+        os.close(os.open(f"{root}/{_MARKER}", os.O_CREAT, 0o600))
+    except OSError:
+        os.close(claim)
+        os.rmdir(root)
+        raise
+    return root, claim
+
+
+def clear_leftovers(parent: str) -> None:
+    """Remove the folders of runs that were killed."""
+    for name in os.listdir(parent):
+        root = f"{parent}/{name}"
+        if name.startswith(_PREFIX) and os.path.exists(f"{root}/{_MARKER}"):
+            with suppress(OSError):
+                claim = os.open(root, os.O_RDONLY | os.O_NOFOLLOW)
+                try:
+                    fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    remove(root)
+                finally:
+                    os.close(claim)

@@ -1,0 +1,211 @@
+"""Two ways to follow the workers' threads: with ptrace, or from outside where that is denied or not needed."""
+
+import ctypes
+import os
+import select
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from . import procfs, ptrace
+from .parts import Script, Step, Task, Worker
+
+_STOPS_AT_A_TIME = 64
+
+
+class Watcher(Protocol):
+    dead: list[Worker]
+
+    def descriptors(self) -> list[int]:
+        """Readable when `drain` has work."""
+
+    def drain(self) -> bool:
+        """Handle what has happened, and say whether anything had."""
+
+    def adopt(self, worker: Worker, tid: int) -> Task: ...
+
+    def awake(self, worker: Worker) -> list[int]:
+        """The worker's threads that we have not stopped."""
+
+    def processes(self, worker: Worker) -> list[int]: ...
+
+
+class Tracer:
+    """Runs a script for each system call that the seccomp filter sends here."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[int, Task] = {}
+        self.dead: list[Worker] = []
+        self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
+        self._early: set[int] = set()  # children that stopped before their parent's fork was reported
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        mask = (ctypes.c_ulong * 16)(1 << (signal.SIGCHLD - 1))
+        self._signals: int = ptrace.libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def close(self) -> None:
+        os.close(self._signals)
+
+    def seize(self, pid: int) -> None:
+        ptrace.seize(pid)
+        self.tasks[pid] = Task(pid, pid)
+
+    def descriptors(self) -> list[int]:
+        return [self._signals]
+
+    def drain(self) -> bool:
+        try:  # noqa: SIM105 (the hottest path)
+            os.read(self._signals, 128)
+        except BlockingIOError:
+            pass
+        for handled in range(_STOPS_AT_A_TIME):
+            try:
+                tid, status = os.waitpid(-1, os.WNOHANG | ptrace.WAIT_ALL)
+            except ChildProcessError:
+                tid = 0
+            if not tid:
+                return handled > 0
+            try:  # noqa: SIM105
+                self._handle(tid, status)
+            except ProcessLookupError:
+                pass  # killed meanwhile; its death is the next thing that we hear of it
+        os.kill(os.getpid(), signal.SIGCHLD)  # there may be more
+        return True
+
+    def adopt(self, worker: Worker, tid: int) -> Task:
+        for task in self.tasks.values():
+            if task.pid == worker.pid and task.worker is not worker:
+                if task.worker:
+                    del task.worker.tasks[task.tid]
+                task.worker = worker
+                worker.tasks[task.tid] = task
+        if tid not in worker.tasks:
+            worker.status = -signal.SIGKILL
+            self.dead.append(worker)
+        return worker.tasks.get(tid) or Task(tid, worker.pid)
+
+    def awake(self, worker: Worker) -> list[int]:
+        return [task.tid for task in worker.tasks.values() if not task.stopped]
+
+    def processes(self, worker: Worker) -> list[int]:
+        return list(dict.fromkeys(task.pid for task in worker.tasks.values()))
+
+    def wake(self, task: Task, *, by_signal: bool = False) -> None:
+        """End a pause, a sleep, a timeout or a wait for a lock."""
+        task.deadline = None
+        with suppress(ProcessLookupError):
+            if task.stopped:
+                task.stopped = None
+                self._advance(task, by_signal)
+            elif task.script and not by_signal:
+                task.timed_out = True
+                ptrace.interrupt(task.tid)
+
+    def _handle(self, tid: int, status: int) -> None:
+        task = self.tasks.get(tid)
+        if not os.WIFSTOPPED(status):
+            self._early.discard(tid)
+            if task:
+                self._forget(task, os.waitstatus_to_exitcode(status))
+            return
+        if task is None:
+            self._early.add(tid)
+            return
+        event, number = status >> 16, os.WSTOPSIG(status)
+        task.in_vfork = event == ptrace.VFORK
+        if event == ptrace.SECCOMP:
+            task.script = self.intercept(task, ptrace.syscall_entry(tid))
+            if task.script:
+                self._advance(task, None)
+                return
+        elif number == ptrace.SYSCALL_STOP and task.script:
+            self._advance(task, ptrace.syscall_result(tid))
+            return
+        elif event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
+            self._add_child(task, ptrace.event_message(tid), event)
+        elif event == ptrace.EXEC:
+            former = ptrace.event_message(tid)
+            if former != tid and former in self.tasks:
+                self._forget(self.tasks[former], 0)
+                task.script = task.stopped = task.deadline = None
+            ptrace.hide_vdso(tid)
+        is_signal = event == 0 and number != ptrace.SYSCALL_STOP
+        ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
+
+    def _advance(self, task: Task, value: int | None) -> None:
+        assert task.script
+        try:
+            step = task.script.send(value)  # type: ignore[arg-type]
+        except StopIteration:
+            task.script = None
+            ptrace.resume(task.tid)
+            return
+        if step is Step.RUN:
+            ptrace.resume(task.tid, until_exit=True)
+        else:
+            task.stopped = step
+
+    def _add_child(self, parent: Task, tid: int, event: int) -> None:
+        pid = procfs.process_of(tid) if event == ptrace.CLONE else tid
+        child = self.tasks[tid] = Task(tid, pid, parent.worker)
+        if parent.worker:
+            parent.worker.tasks[tid] = child
+        if tid in self._early:
+            self._early.remove(tid)
+            with suppress(ProcessLookupError):
+                ptrace.resume(tid)
+
+    def _forget(self, task: Task, status: int) -> None:
+        del self.tasks[task.tid]
+        task.script = task.stopped = task.deadline = None
+        if worker := task.worker:
+            del worker.tasks[task.tid]
+            if task.tid == worker.pid:
+                worker.status = status
+                self.dead.append(worker)
+
+    def strays(self) -> list[int]:
+        """Children whose parent was killed in the middle of forking them."""
+        return list(self._early)
+
+
+class Onlooker:
+    """Sees deaths through pidfds and threads through /proc, and stops nothing."""
+
+    def __init__(self, reap: Callable[[int], int]) -> None:
+        self.dead: list[Worker] = []
+        self._reap = reap
+        self._living: dict[int, Worker] = {}
+
+    def descriptors(self) -> list[int]:
+        return list(self._living)
+
+    def drain(self) -> bool:
+        ended = select.select(self._living, [], [], 0)[0] if self._living else []
+        for descriptor in ended:
+            worker = self._living.pop(descriptor)
+            os.close(descriptor)
+            worker.tasks.clear()
+            worker.status = self._reap(worker.pid)
+            self.dead.append(worker)
+        return bool(ended)
+
+    def adopt(self, worker: Worker, tid: int) -> Task:
+        if tid == worker.pid:
+            self._living[os.pidfd_open(tid)] = worker
+        task = worker.tasks[tid] = Task(tid, worker.pid, worker)
+        return task
+
+    def awake(self, worker: Worker) -> list[int]:
+        return [tid for pid in self.processes(worker) for tid in procfs.threads(pid)]
+
+    def processes(self, worker: Worker) -> list[int]:
+        return procfs.family(worker.pid) if worker.status is None else []
+
+    def forget_all(self) -> None:
+        """Wait until every worker, already killed, has gone. The template reaps them before its next fork."""
+        for descriptor in self._living:
+            select.select([descriptor], [], [])
+            os.close(descriptor)
+        self._living.clear()
+        self.dead.clear()

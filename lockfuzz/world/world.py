@@ -1,0 +1,316 @@
+"""One schedule's workers, in a fresh sandbox."""
+
+import os
+import signal
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+from ..history import Action, Death, Event, File, KernelLock, Reply
+from . import procfs
+from .clock import Clock
+from .intercept import intercept
+from .pacer import Pacer, Service
+from .parts import Channel, Lane, OpenCall, Step, Worker
+from .recorder import Recorder
+from .signals import guard_bystanders
+from .stage import Stage, Start
+from .watchers import Watcher
+
+_SECONDS_TO_OBEY = 30
+
+
+class Database(Service, Protocol):
+    """The server side of a lock that lives in a database."""
+
+    def address(self, worker: str) -> str: ...
+
+    def disrupt(self, how: str, worker: str) -> bool: ...
+
+    def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The workers whose session was lost since the last look, and those that have a lock."""
+
+    def reset(self) -> None: ...
+
+
+class World:
+    def __init__(
+        self, stage: Stage, start: Start, database: Database | None, *, traced: bool, lines: bool, patience: float
+    ) -> None:
+        self.stage = stage
+        self.sandbox = stage.sandbox
+        self.start = start
+        self.database = database
+        self.traced = traced
+        self.lines = lines and traced
+        self.clock = Clock()
+        self.recorder = Recorder(self.sandbox, self.clock)
+        self.watcher: Watcher = stage.tracer if traced else stage.onlooker
+        self.pacer = Pacer(stage, self.watcher, self.clock, patience, self._receive, self._hung)
+        self.pacer.service = database
+        self.living: dict[str, Worker] = {}
+        self._replies: list[Reply] = []
+        self._ended: list[tuple[Lane, int]] = []
+        self._deaths: list[Death] = []
+        self._files: tuple[File, ...] | None = None
+        self.sandbox.reset()
+        stage.tracer.intercept = partial(intercept, stage.tracer, self.recorder)
+
+    def close(self) -> None:
+        self.stage.tracer.intercept = guard_bystanders
+        for worker in self.pacer.workers:
+            self._signal(worker, signal.SIGKILL, whole_family=True)
+            for lane in worker.lanes.values():
+                lane.channel.close()
+        self.stage.sweep()
+        if self.database:
+            self.database.reset()
+
+    def lane(self, name: str, thread: int = 0) -> Lane:
+        """The worker and its thread are started if need be."""
+        worker = self.living.get(name)
+        if worker is None:
+            channel, greeting = self.stage.new_worker(self.start, traced=self.traced, lines=self.lines)
+            worker = Worker(name, self.sandbox.locks)
+            self._welcome(self._add_lane(worker, 0, channel), greeting)
+        if thread not in worker.lanes:
+            self._branch(worker.lanes[0], "add_thread", self._add_lane(worker, thread, Channel()))
+        return worker.lanes[thread]
+
+    def call(self, kind: str, action: Action) -> None:
+        lane = self.lane(action.worker, action.thread)
+        if self.database:
+            path = self.database.address(action.worker)
+        else:
+            path = self.sandbox.spell(action.resource, action.alias, lane.worker.folder)
+        lane.call = OpenCall(kind, action.pause, action.fault)
+        self.pacer.calling.append(lane)
+        self._send(lane, "call", kind, action.resource, action.slot, path, action.shared)
+
+    def resume(self, action: Action) -> None:
+        lane = self.lane(action.worker, action.thread)
+        assert lane.call
+        lane.call.paused_at = lane.call.reported = None
+        lane.call.pause, lane.call.fault = action.pause, action.fault or lane.call.fault
+        for task in list(lane.worker.tasks.values()):
+            if task.stopped is Step.PAUSE and task.lane in (lane, None):
+                self.stage.tracer.wake(task)
+
+    def order(self, name: str, *order: object) -> Any:
+        """Have a worker do something other than call the lock. None if it did not."""
+        lane = self.lane(name)
+        self._send(lane, *order)
+        return self._answer(lane)
+
+    def fork(self, parent: str, child: str) -> None:
+        lane = self.lane(parent)
+        worker = Worker(child, lane.worker.folder)
+        self._branch(lane, "fork", self._add_lane(worker, 0, Channel()))
+
+    def end(self, name: str, how: str, *, whole_family: bool = False) -> None:
+        """By SIGKILL, SIGTERM or a normal exit. One that outlasts the gentler ways is killed."""
+        worker = self.living[name]
+        worker.doomed = True
+        untraced_family = self.watcher.processes(worker) if whole_family and not self.traced else []
+        if how == "SIGTERM":
+            self._signal(worker, signal.SIGTERM, whole_family=whole_family)
+            for task in list(worker.tasks.values()):
+                task.resting = False
+                self.stage.tracer.wake(task, by_signal=True)
+            self.pacer.run()
+        if how != "SIGKILL" and worker.status is None:
+            self._send(worker.lanes[0], "exit")
+            self._wait_for(worker.lanes[0], lambda: worker.status is not None)
+        self._kill(worker, whole_family=whole_family)
+        for pid in untraced_family:
+            _kill_orphan(pid)
+
+    def files(self) -> tuple[File, ...]:
+        if self._files is None:
+            self._files = tuple(
+                sorted(
+                    (
+                        File(self.sandbox.name_of(path), self.recorder.label(status.st_ino), _kind(status))
+                        for path, status in self.sandbox.files()
+                    ),
+                    key=lambda file: (file.name, file.inode),
+                )
+            )
+        return self._files
+
+    def files_changed(self) -> None:
+        self._files = None
+
+    def kernel_locks(self) -> tuple[KernelLock, ...]:
+        return tuple(
+            dict.fromkeys(
+                KernelLock(worker.name, self.recorder.label(inode), kind)
+                for worker in self.living.values()
+                for pid in self.watcher.processes(worker)
+                for kind, inode in procfs.locks(pid)
+            )
+        )
+
+    def observe(self, action: Action) -> Event:
+        """Let everything come to rest, and say what happened since the last time."""
+        self.pacer.settle()
+        while self.watcher.dead:
+            self._bury()
+            self.pacer.settle()
+        for lane in self.pacer.calling:
+            self._report_progress(lane, action)
+        syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
+        if not self.traced or any(each.writes or each.name == "bind" for each in syscalls):
+            self.files_changed()
+        lost, granted = self.database.observe() if self.database else ((), ())
+        replies = self._with_descriptors()
+        deaths, self._deaths = tuple(self._deaths), []
+        return Event(action, self.clock.seconds, replies, syscalls, deaths, self.files(), (), lost, granted)
+
+    def _add_lane(self, worker: Worker, thread: int, channel: Channel) -> Lane:
+        lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
+        if thread == 0:
+            self.living[worker.name] = worker
+            self.pacer.workers.append(worker)
+        return lane
+
+    def _welcome(self, lane: Lane, greeting: tuple[int, int, int]) -> None:
+        lane.worker.pid, tid, lane.line_address = greeting
+        lane.worker.born = time.monotonic()
+        self.recorder.workers[lane.worker.pid] = lane.worker
+        lane.task = self.watcher.adopt(lane.worker, tid)
+        lane.task.lane, lane.task.resting = lane, True
+
+    def _branch(self, lane: Lane, order: str, new: Lane) -> None:
+        """Have a worker start a thread or a child, which greets us on a channel of its own."""
+        lane.answer = None
+        if lane.task:
+            lane.task.resting = False
+        lane.channel.hand_over(order, new.channel)
+        self._answer(lane)
+        if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
+            self.stage.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
+            self.pacer.pump(0)
+        self._wait_for(lane, lambda: new.answer is not None)
+        if new.answer:
+            self._welcome(new, new.answer)
+        elif new.worker is not lane.worker:
+            new.worker.status = -signal.SIGKILL
+            self.watcher.dead.append(new.worker)
+
+    def _send(self, lane: Lane, *order: object) -> None:
+        lane.answer = None
+        if lane.task:
+            lane.task.resting = False
+        lane.channel.send(*order)
+
+    def _wait_for(self, lane: Lane, done: Callable[[], bool]) -> None:
+        self.pacer.run()
+        for _ in range(50):
+            if done() or not 0 < (seconds := self.pacer.next_wake(lane)) <= 2:
+                return
+            self.pacer.pass_time(seconds + 1e-9)
+
+    def _answer(self, lane: Lane) -> Any:
+        self._wait_for(lane, lambda: lane.answer is not None)
+        if lane.answer is None:
+            self._kill(lane.worker)
+        return lane.answer
+
+    def _receive(self, lane: Lane) -> None:
+        received = lane.channel.receive()
+        if received is None:
+            del self.pacer.lanes[lane.channel.descriptor]
+            received = None, False
+        lane.answer, rests = received
+        if lane.task:
+            lane.task.resting = rests
+        if lane.call and lane.answer:
+            status, detail, error, pid = lane.answer
+            lane.worker.holds += {"held": 1, "released": -1}.get(status, 0)
+            names = self.recorder.name_of_process(pid) if pid else ""
+            detail = self.sandbox.shorten(detail)
+            self._end_call(lane, Reply(lane.worker.name, status, lane.thread, detail, error, names, lane.call.faulted))
+
+    def _end_call(self, lane: Lane, reply: Reply | None) -> None:
+        lane.call = None
+        self.pacer.calling.remove(lane)
+        self.pacer.ended_calls += 1
+        if reply:
+            self._ended.append((lane, len(self._replies)))
+            self._replies.append(reply)
+
+    def _report_progress(self, lane: Lane, action: Action) -> None:
+        call = lane.call
+        assert call
+        progress = call.paused_at or "waiting"
+        if progress != call.reported or (action.worker, action.thread) == (lane.worker.name, lane.thread):
+            call.reported = progress
+            status, line = ("paused", call.line) if call.paused_at else ("waiting", "")
+            self._replies.append(
+                Reply(lane.worker.name, status, lane.thread, faulted=call.faulted, at=call.paused_at, line=line)
+            )
+
+    def _with_descriptors(self) -> tuple[Reply, ...]:
+        """Count each worker's descriptors now that it is at rest."""
+        replies, ended, self._replies, self._ended = self._replies, self._ended, [], []
+        for lane, position in ended:
+            worker = lane.worker
+            if worker.status is not None:
+                continue
+            count = procfs.descriptor_count(worker.pid)
+            worker.fewest_descriptors = min(count, worker.fewest_descriptors or count)
+            if count > worker.fewest_descriptors + 1 and not any(each.call for each in worker.lanes.values()):
+                self.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
+                count = procfs.descriptor_count(worker.pid)
+            replies[position] = replace(replies[position], descriptors=count)
+        return tuple(replies)
+
+    def _hung(self, worker: Worker) -> None:
+        for lane in worker.lanes.values():
+            if lane.call and not worker.doomed:
+                self._end_call(lane, Reply(worker.name, "hung", lane.thread))
+                worker.doomed = True
+        self._signal(worker, signal.SIGKILL, whole_family=True)
+
+    def _signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
+        alive = [worker.pid] if worker.pid and worker.status is None else []
+        for pid in self.watcher.processes(worker) if whole_family else alive:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _kill(self, worker: Worker, *, whole_family: bool = False) -> None:
+        while worker.status is None or (whole_family and worker.tasks):
+            self._signal(worker, signal.SIGKILL, whole_family=whole_family)
+            self.pacer.pump(0.05)
+        self._bury()
+
+    def _bury(self) -> None:
+        while self.watcher.dead:
+            worker = self.watcher.dead.pop(0)
+            if self.traced and worker.pid:
+                self.stage.reap(worker.pid)
+            for lane in worker.lanes.values():
+                if lane.call:
+                    self._end_call(lane, None)
+                self.pacer.lanes.pop(lane.channel.descriptor, None)
+                lane.channel.close()
+            del self.living[worker.name]
+            worker.holds = 0
+            self._deaths.append(Death(worker.name, worker.status or 0, stray=not worker.doomed))
+
+
+def _kill_orphan(pid: int) -> None:
+    """With its parents dead it is our child, unless one of them reaped it."""
+    with suppress(ChildProcessError):
+        if not os.waitpid(pid, os.WNOHANG)[0]:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _kind(status: os.stat_result) -> str:
+    return "folder" if stat.S_ISDIR(status.st_mode) else "file" if stat.S_ISREG(status.st_mode) else "link"

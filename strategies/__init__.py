@@ -1,0 +1,1 @@
+"""How schedules are chosen. Installed as `lockfuzz.strategies`."""

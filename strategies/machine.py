@@ -1,0 +1,130 @@
+"""The stateful search: a Hypothesis state machine picks the moves and who makes them.
+
+A broken invariant is handed to the arena and never raised. That lets the search go on past it, within
+the example too, and leaves shrinking to our own reducer, which needs far fewer runs than Hypothesis's.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from random import Random
+
+from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
+from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from lockfuzz.hazards import HAZARDS
+
+from . import corpus
+from .arena import Arena
+from .steering import Steering
+from .themes import choose_theme
+from .walk import Walk
+
+# Every setting is spelled out: with CI set, Hypothesis's defaults would repeat the same examples each night.
+_SETTINGS = settings(
+    max_examples=40,  # a batch; Hypothesis remembers every example of one, so memory stays flat
+    stateful_step_count=9,
+    phases=[Phase.generate],
+    database=None,
+    derandomize=False,
+    deadline=None,
+    verbosity=Verbosity.quiet,
+    suppress_health_check=list(HealthCheck),
+)
+_WORKER = st.sampled_from(range(12))  # a fixed list, which 2, 3 and 4 all divide
+
+
+class Search:
+    """What the examples of one search share."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self.steering = Steering(arena.promised, enabled=arena.settings.steer)
+        self.random = Random(arena.settings.seed)
+        self.error: BaseException | None = None
+
+    def goes_on(self) -> bool:
+        return self.error is None and self.arena.goes_on()
+
+    def attempt(self, work: Callable[..., object], *arguments: object) -> None:
+        """Hypothesis would take an exception for a failing example. So it is kept, and the batch runs out idle."""
+        try:
+            work(*arguments)
+        except BaseException as error:
+            self.error = self.error or error
+
+
+class LockMachine(RuleBasedStateMachine):
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self.search = search
+        self.world = ExitStack()
+        self.walk: Walk | None = None
+
+    @initialize(workers=st.sampled_from((3, 2, 3, 3, 2, 4)))
+    def begin(self, workers: int) -> None:
+        if self.search.goes_on():
+            self.search.attempt(self._open, workers)
+
+    @rule(worker=_WORKER, other=_WORKER)
+    def call(self, worker: int, other: int) -> None:
+        self._move(Walk.call, worker)
+        self._move(Walk.call, other)
+
+    @rule(worker=_WORKER)
+    def race(self, worker: int) -> None:
+        self._move(Walk.race, worker)
+
+    @rule(worker=_WORKER)
+    def disturb(self, worker: int) -> None:
+        self._move(Walk.disturb, worker)
+
+    def teardown(self) -> None:
+        search, walk = self.search, self.walk
+        if walk and not search.error:
+            search.attempt(walk.wrap_up)
+        search.attempt(self.world.close)
+        if walk and not search.error:
+            search.attempt(search.arena.finished, walk.trial)
+
+    def _open(self, workers: int) -> None:
+        arena, random, steering = self.search.arena, self.search.random, self.search.steering
+        theme = choose_theme(arena, random, workers)
+        inside = [name for name in ("pause", "pause", "errno") if name in arena.hazards]
+        opening = steering.next_opening(random, arena.hazards) if inside and random.random() < 0.5 else None
+        if opening:
+            hazard = random.choice([name for name in inside if name in theme.hazards] or inside)
+            theme = replace(theme, hazards=tuple(sorted({*theme.hazards, *opening.hazards, hazard})))
+        quick = not any(HAZARDS[name].needs_tracer for name in arena.hazards)
+        self.walk = Walk(self.world.enter_context(arena.lab.trial(quick=quick)), theme, steering, random)
+        if opening:
+            self.walk.open_with(opening, hazard)
+        if theme.first:
+            self.walk.disturb(theme.workers[0], theme.first)
+
+    def _move(self, move: Callable[[Walk, str], None], worker: int) -> None:
+        walk = self.walk
+        if walk and not walk.is_over and self.search.goes_on():
+            self.search.attempt(move, walk, walk.workers[worker % len(walk.workers)])
+
+
+def _ignore_local_constants() -> None:
+    """Hypothesis would parse our source for numbers to try. That is slow, and ties a seed to how we are installed."""
+    if hasattr(providers, "_get_local_constants") and hasattr(providers, "_local_constants"):
+        providers._get_local_constants = lambda: providers._local_constants
+
+
+def search(arena: Arena) -> tuple[str, ...]:
+    """Return the examples that are worth keeping."""
+    _ignore_local_constants()
+    configuration.set_hypothesis_home_dir(f"{arena.lab.stage.sandbox.scratch}/hypothesis")
+    shared, earlier = Search(arena), arena.settings.examples
+    corpus.load(shared.steering, earlier or ())
+    while shared.goes_on():
+        factory = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))
+        run_state_machine_as_test(factory, settings=_SETTINGS)
+    if shared.error:
+        raise shared.error
+    return () if earlier is None else corpus.dump(shared.steering)

@@ -1,0 +1,268 @@
+"""One example: the moves that the state machine's rules make, each a few actions long.
+
+The moves know nothing of any lock. They follow from what any bug needs: something at stake, a mishap,
+and then a contender to show the damage.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.base import Change
+from lockfuzz.hazards.calls import as_holder, next_calls
+from lockfuzz.hazards.disconnect import unstalls
+from lockfuzz.hazards.inside import resumes
+from lockfuzz.history import Action, Event, Point
+from lockfuzz.invariants import TRIES, is_free
+from lockfuzz.lab import Trial
+from lockfuzz.model import CALL_KINDS, State
+
+from .steering import Opening, Steering, Trace, context_of
+from .themes import Theme
+
+_MOST_ACTIONS = 48
+_MOST_POINTS = 60
+_ORDINARY = (*CALL_KINDS, "resume", "wait")
+
+
+@dataclass(slots=True)
+class _Tracked:
+    """A call under way, as far as it has come."""
+
+    context: tuple[Hashable, ...]
+    position: int
+    expected: Trace
+    hazards: frozenset[str]
+    points: list[tuple[Point, str]] = field(default_factory=list)
+    path: list[tuple[str, str]] = field(default_factory=list)
+
+
+class Walk:
+    def __init__(self, trial: Trial, theme: Theme, steering: Steering, random: Random) -> None:
+        self.trial = trial
+        self.state: State = trial.state
+        self.theme = theme
+        self.workers = theme.workers
+        self.steering = steering
+        self.random = random
+        self._trail: tuple[Hashable, ...] = ()
+        self._tracked: dict[tuple[str, int], _Tracked] = {}
+        self._stuck = False
+        self._changers = [name for name in theme.hazards if HAZARDS[name].plain]
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.trial.history) >= _MOST_ACTIONS
+
+    def points(self, call: Action) -> Trace:
+        if tracked := self._tracked.get((call.worker, call.thread)):
+            return tuple(point for point in tracked.expected if point not in tracked.points)[1:]
+        return self.steering.expect(context_of(self.state, call, self._trail))
+
+    def call(self, worker: str) -> None:
+        """The worker does what comes naturally, now and then with a twist."""
+        action = self._natural(worker)
+        if action is None:
+            return
+        if self._changers and self._chance(0.3):
+            action = self._changed(action, self.random.choice(self._changers))
+        self._take(action)
+        if not self.state.is_holding(action.worker) and self._chance(0.03):
+            self._take(Action("exit", action.worker))
+
+    def race(self, worker: str, depth: int = 0) -> None:
+        """One call stops halfway, others act, and it goes on."""
+        action = self._natural(worker)
+        if action is None or "pause" not in self.theme.hazards:
+            self.call(worker)
+        else:
+            self._interleave(self._changed(action, "pause"), depth)
+
+    def disturb(self, worker: str, hazard: str = "") -> None:
+        """A hazard strikes, and a contender looks at what is left."""
+        names = [hazard] if hazard else [name for name in self.theme.hazards if name != "pause"]
+        if not self.state.holds and not self.state.calls and self._chance(0.6):
+            self.call(worker)
+        if not self._strike(worker, names):
+            self.call(worker)
+        elif self._chance(0.45):
+            self._challenge()
+        elif self._chance(0.5):
+            self._strike(worker, names)
+
+    def repeat(self, worker: str) -> None:
+        """The same call, again while it seems to leak."""
+        acquire = Action("acquire", worker)
+        if self.state.is_holding(worker):
+            self.call(worker)
+            return
+        if "errno" in self.theme.hazards and self._chance(0.5):
+            acquire = self._changed(acquire, "errno")
+        before = None
+        for _ in range(TRIES + 1 + self.state.traits.capacity):
+            event = self._step(acquire)
+            if event is None or not event.replies:
+                return
+            self._step(Action("release", worker))
+            now = event.replies[-1].descriptors + len(event.files)
+            if before is not None and now <= before:
+                return
+            before = now
+
+    def open_with(self, opening: Opening, hazard: str) -> None:
+        *prefix, call = opening.schedule
+        for action in prefix:
+            self._step(action)
+        self.steering.saw(context_of(self.state, call, self._trail), opening.trace)
+        self._interleave(self._changed(replace(call, kind=CALL_KINDS[call.kind]), hazard), 0)
+
+    def wrap_up(self) -> None:
+        """Let everything end, and see that the lock can still be had."""
+        state = self.state
+        if self._chance(0.2):
+            self.repeat(self.random.choice(self.workers))
+        for _ in range(2 * len(self.workers) + 4):
+            ending = resumes(state) + unstalls(state) + [as_holder("release", hold) for hold in state.holds]
+            if not any(self._step(action) for action in ending):
+                break
+        for call in list(state.calls.values()):
+            self._step(_on_lane("wait", call.action))
+        self._challenge()
+
+    def _chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def _natural(self, worker: str) -> Action | None:
+        state, random = self.state, self.random
+        resource = random.choice(self.theme.resources)
+        for name in (worker, *random.sample(self.workers, len(self.workers))):
+            options = [action for action in resumes(state) if action.worker == name]
+            options += next_calls(state, name, resource)
+            if options:
+                return random.choice(options)
+            if (call := state.calls.get((name, 0))) and not state.any_paused and self._chance(0.04):
+                return _on_lane("wait", call.action)
+        return None
+
+    def _changed(self, call: Action, hazard: str) -> Action:
+        changes = HAZARDS[hazard].changes(self, call) if call.kind != "wait" else []
+        if not changes:
+            return call
+        context = context_of(self.state, call, self._trail)
+
+        def key(change: Change) -> Hashable:
+            return context, *change.values()
+
+        return replace(call, **self.steering.choose(self.random, changes, key))
+
+    def _strike(self, worker: str, names: Sequence[str]) -> bool:
+        for name in self.random.sample(names, len(names)):
+            if actions := HAZARDS[name].actions(self):
+                situation = self._trail, bool(self.state.holds)
+                action = self.steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
+                if self._take(action):
+                    return True
+            elif (call := self._natural(worker)) and (changed := self._changed(call, name)) is not call:
+                return self._take(changed) is not None
+        return False
+
+    def _interleave(self, action: Action, depth: int) -> None:
+        random, lane = self.random, _on_lane("resume", action)
+        self._take(action)
+        others = [name for name in self.workers if name != action.worker]
+        for _ in range(random.choice((1, 1, 2, 2, 3))):
+            holders = [name for name in others if self.state.is_holding(name)]
+            other, draw = random.choice(holders or others), random.random()
+            if draw < 0.25 and self._strike(other, [name for name in self.theme.hazards if name != "pause"]):
+                continue
+            if draw < 0.4 and depth == 0 and self.state.any_paused:
+                self.race(random.choice(others), depth + 1)
+            elif draw < 0.55:
+                self._challenge()
+            else:
+                self.call(other)
+        if depth == 0 or self._chance(0.5):
+            self._take(self._changed(lane, "pause") if self._chance(0.15) and self.state.call_of(lane) else lane)
+        self._challenge()
+
+    def _challenge(self) -> None:
+        """Someone who has no part in it tries the lock."""
+        state = self.state
+        free = [name for name in self.workers if not state.is_holding(name) and not state.is_calling(name)]
+        if free:
+            resource = state.holds[-1].by.resource if state.holds else self.theme.resources[0]
+            self._take(Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource))
+
+    def _take(self, action: Action) -> Event | None:
+        """Take a step, and follow up a refusal that looks odd."""
+        event = self._step(action)
+        state = self.state
+        if event is None:
+            return None
+        refused = [call.action for call, reply in state.ended if reply.status == "busy"]
+        waiting = [call.action for call in state.calls.values()]
+        for contender in (refused + waiting)[:1]:
+            if is_free(state, contender.resource) and not self._stuck:
+                self._probe(contender)
+            elif refused and any(s.writes and s.name != "write" and s.name != "open" for s in event.syscalls):
+                self._step(replace(contender, pause=None, fault=None))  # it cleared something away
+        return event
+
+    def _probe(self, contender: Action) -> None:
+        probe = replace(contender, kind="probe", pause=None, fault=None)
+        for _ in range(TRIES):
+            self._step(probe)
+            self._step(_on_lane("wait", probe))
+            if not is_free(self.state, probe.resource) or self.state.call_of(probe):
+                break
+        self._stuck = is_free(self.state, probe.resource)
+
+    def _step(self, action: Action) -> Event | None:
+        state, trial = self.state, self.trial
+        tracks = trial.world.traced
+        context = context_of(state, action, self._trail) if tracks and action.kind in CALL_KINDS else ()
+        mishap = self._mishap(action) if action.kind not in _ORDINARY or action.fault or action.alias else None
+        event = trial.step(action)
+        if event is None:
+            return None
+        if context:
+            tracked = _Tracked(context, len(trial.history), self.steering.expect(context), trial.hazards)
+            self._tracked[action.worker, action.thread] = tracked
+        if tracks:
+            self._learn_from(event)
+        if state.entered:
+            self._trail, self._stuck = (), False
+        if mishap:
+            self._trail = (*self._trail[-1:], mishap)
+        return event
+
+    def _mishap(self, action: Action) -> Hashable:
+        """An action, told by the part that its worker plays and not by its name."""
+        call = self.state.call_of(action)
+        part = call.paused_at if call else self.state.is_holding(action.worker)
+        return action.kind, part, action.file, action.how, action.seconds, action.fault, action.alias, action.slot
+
+    def _learn_from(self, event: Event) -> None:
+        for syscall in event.syscalls:
+            tracked = self._tracked.get((syscall.worker, syscall.thread))
+            if tracked and syscall.nth and len(tracked.points) < _MOST_POINTS:
+                point = Point(syscall.name, syscall.nth), syscall.detail
+                tracked.points += [point] if point not in tracked.points[-1:] else []
+                tracked.path.append((syscall.name, "ok" if syscall.result[0].isdigit() else syscall.result))
+        for call, reply in self.state.ended:
+            tracked = self._tracked.pop((reply.worker, reply.thread), None)
+            if tracked is None or call.action.fault:
+                continue
+            trace = tuple(tracked.points)
+            self.steering.saw(tracked.context, trace)
+            if not call.action.pause and not any(len(case.history) <= tracked.position for case in self.trial.cases):
+                schedule = tuple(each.action for each in self.trial.history[: tracked.position])
+                path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
+                self.steering.offer(path, Opening(schedule, tracked.hazards, trace))
+        for death in event.deaths:
+            self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}
+
+
+def _on_lane(kind: str, action: Action) -> Action:
+    return Action(kind, action.worker, action.resource if kind == "wait" else Action("").resource, action.thread)
