@@ -14,11 +14,11 @@ from .target import Target
 from .targets import BUNDLED
 from .world import procfs
 from .world.sandbox import Sandbox
-from .world.stage import Stage, StartError
+from .world.stage import Controller, Stage, StartError
 
 
 class Bench:
-    def __init__(self, target: Target, place: Place, controller: int, import_patience: float) -> None:
+    def __init__(self, target: Target, place: Place, controller: Controller, import_patience: float) -> None:
         self.target = target
         self.place = place
         with ExitStack() as stack:

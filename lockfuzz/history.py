@@ -92,6 +92,7 @@ class File:
     name: str
     inode: int
     kind: str = "file"  # or folder, or link
+    empty: bool = False
 
 
 @dataclass(frozen=True, slots=True)

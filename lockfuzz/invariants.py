@@ -1,7 +1,7 @@
 """What must stay true of a lock. Each invariant reads the model after a step, and never acts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .history import Action, Event
 from .model import EXPIRED, LOST, Call, Hold, State
@@ -174,7 +174,7 @@ class Growth:
         self.caller = action
         call, reply = state.ended[0]
         depth = sum(hold.depth for hold in state.holds)
-        self.samples.append(((replace(action, kind=call.kind), reply.status, depth), reply.descriptors, len(event.files)))
+        self.samples.append(((call.kind, action.shared, action.fault, reply.status, depth), reply.descriptors, len(event.files)))
         # A semaphore may fill one slot after another.
         needed = _GROWTHS + state.traits.capacity - 1
         for column, what in ((1, f"{action.worker}'s descriptors"), (2, "the folder's files")):

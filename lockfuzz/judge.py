@@ -2,12 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from . import invariants
-from .hazards import HAZARDS, MOVES
-from .history import Event, History, KernelLock, Schedule
+from .hazards import HAZARDS, MOVES, Hazard
+from .history import Action, Event, History, KernelLock, Schedule
 from .model import State
 from .target import Traits
+
+# Most hazards show in the action alone, and actions repeat, so that answer is kept.
+_BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is not Hazard.is_used]
+
+
+@lru_cache(maxsize=4096)
+def _hazards_in(action: Action) -> frozenset[str]:
+    return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +62,7 @@ class Judge:
         state.finish(event)
         if kernel_locks and any(state.overlap(hold.by.resource) for hold in state.entered):
             event = replace(event, locks=kernel_locks())
-        used = frozenset(name for name, hazard in HAZARDS.items() if hazard.is_used(state, event))
+        used = _hazards_in(action) | {hazard.name for hazard in _BY_OUTCOME if hazard.is_used(state, event)}
         self.history.append(event)
         self.uses.append(used)
         self.hazards |= used

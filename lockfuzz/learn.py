@@ -77,7 +77,7 @@ class Learner:
         if best.outcome is Outcome.WORKS:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
-        lab.needs_tracer = best.waits or best.outcome < Outcome.WORKS or bool(lab.traits.lease_seconds or notes)
+        lab.needs_tracer = best.waits or best.outcome < Outcome.WORKS or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
         began = time.monotonic()
         self._experiment(best.recipe)
         lab.patience = min(FULL_PATIENCE, 0.4 + 10 * (time.monotonic() - began))
@@ -106,7 +106,7 @@ class Learner:
         context = f" (path is a {path_is})" if path_is != "missing" else ""
         with self.lab.trial() as trial:
             world = trial.world
-            path = world.database.address("A") if world.database else world.sandbox.spell(RESOURCES[0], "", "")
+            path = world.database.address if world.database else world.sandbox.spell(RESOURCES[0], "", "")
             answer = world.order("A", "inspect", path)
             self._refuse_if_outside(trial)
         if answer is None:
@@ -114,7 +114,7 @@ class Learner:
             raise self._cannot_drive()
         status, detail, _, self.product = answer
         if status == "raised":
-            self.tried.append(f"{call}{context}: raised {world.sandbox.shorten(detail)}")
+            self.tried.append(f"{call}{context}: raised {world.shareable(detail)}")
             return
         recipes = list(guess.recipes(self.target, self.facts, call, self.product, path_is))
         if not recipes:

@@ -35,6 +35,7 @@ class Call:
     moved: bool
     excused: bool  # it may raise, or wait for ever
     after_loss: bool = False
+    lost_midway: bool = False
     overlapped: bool = False
     paused_at: Point | None = None
     wrote: float | None = None
@@ -203,7 +204,8 @@ class State:
         hold = call.hold
         if hold is None:
             if reply.status == "held":
-                self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote))
+                doubt = LOST * (call.lost_midway and reply.worker not in event.granted)
+                self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt))
         elif reply.status in ("held", "yes"):
             hold.depth += reply.status == "held"
             if call.wrote is not None:
@@ -229,6 +231,8 @@ class State:
         for hold in self.holds:
             if hold.by.worker == worker:
                 hold.doubt = LOST
+        for call in self.calls.values():
+            call.lost_midway |= call.action.worker == worker
 
     def _note_death(self, worker: str) -> None:
         self.unclean |= self.is_holding(worker) or self.is_calling(worker)

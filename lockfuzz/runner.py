@@ -10,7 +10,7 @@ from multiprocess.connection import wait
 
 from . import jobs
 from .plan import Plan
-from .results import Result, name_of
+from .results import Key, Result, name_of
 from .settings import Settings, derived_seed
 from .supervisor import POOL, Job, Supervisor, SupervisorLost
 from .verdict import merge, with_doubt
@@ -24,6 +24,7 @@ def run_check(plan: Plan, *, keep_bench: bool = False, on_progress: Callable[[Re
     began = time.monotonic()
     shard, shards = settings.share
     latest: dict[Supervisor, Result] = {}
+    shared: set[Key] = set()
     with ExitStack() as stack:
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())
@@ -42,6 +43,11 @@ def run_check(plan: Plan, *, keep_bench: bool = False, on_progress: Callable[[Re
                     del working[connection]
             so_far = merge(list(latest.values()))
             on_progress(so_far)
+            # With a count and not a time to fill, each search stays as it would be alone, so that a run repeats.
+            for key in {each.key for each in so_far.limits} - shared if not settings.schedules else ():
+                shared.add(key)
+                for supervisor in working.values() if job_count > 1 else ():
+                    supervisor.tell(key)
             if settings.until_bug and so_far.verdict == "failed":
                 break
     return so_far

@@ -5,6 +5,7 @@ touched. Whatever ends the caller closes the pipe between the two, and the super
 """
 
 import os
+import re
 import signal
 import sys
 import traceback
@@ -58,8 +59,11 @@ class Supervisor:
 
     def start(self, job: Job) -> None:
         self.is_working = True
+        self.tell(job)
+
+    def tell(self, message: object) -> None:
         with suppress(OSError):  # the next receive will say so
-            self.connection.send(job)
+            self.connection.send(message)
 
     def receive(self) -> Any:
         """Progress, or the job's result, after which `is_working` is false."""
@@ -117,7 +121,7 @@ POOL = Pool()
 
 def _serve(connection: Any) -> None:
     from .bench import Bench
-    from .world.stage import Stopped
+    from .world.stage import Controller, Stopped
 
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -134,16 +138,20 @@ def _serve(connection: Any) -> None:
     _keep_descriptors_to_ourselves()
     signal.signal(signal.SIGTERM, stop)
     bench: Bench | None = None
+    controller = Controller(connection)
     try:
         while True:
-            job: Job = connection.recv()
+            job = connection.recv()
+            controller.news.clear()
+            if not isinstance(job, Job):  # news that came too late
+                continue
             os.environ.clear()
-            os.environ.update(job.environment)
+            os.environ.update({name: value for name, value in job.environment.items() if not _is_ambient(name)})
             if bench and (bench.target, bench.place) != (job.target, job.place):
                 bench, old = None, bench
                 old.close()
             try:
-                bench = bench or Bench(job.target, job.place, connection.fileno(), job.import_patience)
+                bench = bench or Bench(job.target, job.place, controller, job.import_patience)
                 answer = "result", job.function(bench, lambda progress: send("progress", progress), *job.arguments)
             except Exception as error:
                 answer = "error", _for_the_caller(error)
@@ -172,3 +180,8 @@ def _for_the_caller(error: Exception) -> Exception:
     if isinstance(error, OSError | MemoryError):
         return SupervisorLost(f"the run could not go on: {error}")
     return SupervisorLost(f"lockfuzz itself failed:\n{traceback.format_exc()}")
+
+
+def _is_ambient(variable: str) -> bool:
+    """Neither we nor a target may end up on a database that nobody named for this run."""
+    return variable == "DATABASE_URL" or re.fullmatch("PG[A-Z]+", variable) is not None

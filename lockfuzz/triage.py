@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from .history import Schedule
+from .invariants import reported_as
 from .judge import Case
 from .lab import Lab, Trial
 from .reducer import Reducer, size
@@ -52,7 +53,7 @@ class Triage:
                 continue
             if not self._is_explained(case):
                 self._examine(case)
-            elif case.key not in self.known or self._deserves_a_second_look(case.key):
+            elif not self._is_known(case.key) or self._deserves_a_second_look(case.key):
                 rival = self._waiting.get(case.key)
                 self._waiting[case.key] = min(case, rival, key=size) if rival else case
         if self._waiting and self._credit > 0:
@@ -80,7 +81,12 @@ class Triage:
         return None
 
     def _is_explained(self, case: Case) -> bool:
-        return any(known.code == case.code and known.hazards <= case.hazards for known in self.known.values())
+        keys = (*self.known, *self.lab.stage.controller.news)
+        return any(hazards <= case.hazards and reported_as(case.code, hazards) == name for name, hazards in keys)
+
+    def _is_known(self, key: Key) -> bool:
+        """To this search, or to another beside it."""
+        return key in self.known or key in self.lab.stage.controller.news
 
     def _deserves_a_second_look(self, key: Key) -> bool:
         """It may shrink further than the first, or turn out to need fewer hazards."""
@@ -97,11 +103,11 @@ class Triage:
         self._looks[raw.key] += 1
         reducer = Reducer(raw, lambda schedule: self._run(schedule, raw.code), lambda: self.time_left() + overtime > 0)
         reducer.drop_hazards(first=raw.hazards - self.promised)
-        if reducer.best.key in self.known and (reducer.best.key != raw.key or not raw.hazards <= self.promised):
+        if self._is_known(reducer.best.key) and (reducer.best.key != raw.key or not raw.hazards <= self.promised):
             return
         case = reducer.shrink()
         rival = self.known.get(case.key)
-        if rival and size(rival) <= size(case):
+        if size(rival) <= size(case) if rival else self._is_known(case.key):
             return
         if (reducer.finished or case.hazards <= self.promised) and (confirmed := self.confirm(case)):
             self.adopt(confirmed, minimal=reducer.finished)

@@ -4,6 +4,7 @@ A broken invariant is handed to the arena and never raised. That lets the search
 the example too, and leaves shrinking to our own reducer, which needs far fewer runs than Hypothesis's.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,6 +34,7 @@ _SETTINGS = settings(
     verbosity=Verbosity.quiet,
     suppress_health_check=list(HealthCheck),
 )
+_MOVES_AFTER_AN_OPENING = 1
 _WORKER = st.sampled_from(range(12))  # a fixed list, which 2, 3 and 4 all divide
 
 
@@ -62,6 +64,7 @@ class LockMachine(RuleBasedStateMachine):
         self.search = search
         self.world = ExitStack()
         self.walk: Walk | None = None
+        self.moves_left = math.inf
 
     @initialize(workers=st.sampled_from((3, 2, 3, 3, 2, 4)))
     def begin(self, workers: int) -> None:
@@ -93,20 +96,27 @@ class LockMachine(RuleBasedStateMachine):
         arena, random, steering = self.search.arena, self.search.random, self.search.steering
         theme = choose_theme(arena, random, workers)
         inside = [name for name in ("pause", "pause", "errno") if name in arena.hazards]
-        opening = steering.next_opening(random, arena.hazards) if inside and random.random() < 0.5 else None
+        draw = random.random()
+        opening = None
+        if draw < 0.3 or (draw < 0.8 and inside):
+            opening = steering.next_opening(random, arena.hazards, situation=draw < 0.3)
+        hazard = random.choice(inside) if opening and opening.trace else ""
         if opening:
-            hazard = random.choice([name for name in inside if name in theme.hazards] or inside)
-            theme = replace(theme, hazards=tuple(sorted({*theme.hazards, *opening.hazards, hazard})))
+            theme = replace(theme, hazards=tuple(sorted({*theme.hazards, *opening.hazards, hazard} - {""})))
+            self.moves_left = _MOVES_AFTER_AN_OPENING
         quick = not any(HAZARDS[name].needs_tracer for name in arena.hazards)
         self.walk = Walk(self.world.enter_context(arena.lab.trial(quick=quick)), theme, steering, random)
-        if opening:
+        if opening and hazard:
             self.walk.open_with(opening, hazard)
+        elif opening:
+            self.walk.revisit(opening, sorted(arena.hazards))
         if theme.first:
             self.walk.disturb(theme.workers[0], theme.first)
 
     def _move(self, move: Callable[[Walk, str], None], worker: int) -> None:
         walk = self.walk
-        if walk and not walk.is_over and self.search.goes_on():
+        self.moves_left -= 1
+        if walk and self.moves_left >= 0 and not walk.is_over and self.search.goes_on():
             self.search.attempt(move, walk, walk.workers[worker % len(walk.workers)])
 
 

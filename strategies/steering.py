@@ -2,7 +2,8 @@
 
 A call that makes system calls in an order not seen before is on a new path through the lock's code.
 The schedule that led there is kept as an *opening*, and later examples start from it, to pause and fail
-that call at each of its points in turn.
+that call at each of its points in turn. A *situation* not seen before (who holds, who is paused, what the
+files look like) is kept too, and later examples return to it to try each hazard there.
 """
 
 from collections import Counter
@@ -18,16 +19,16 @@ Option = TypeVar("Option")
 Trace = tuple[tuple[Point, str], ...]
 
 _CANDIDATES = 4
-_LONGEST_OPENING = 9
+LONGEST_OPENING = 8
 _MOST_OPENINGS = 400
 _MOST_REMEMBERED = 200_000
 
 
 @dataclass(slots=True)
 class Opening:
-    schedule: Schedule  # its last action starts the call
+    schedule: Schedule
     hazards: frozenset[str]
-    trace: Trace
+    trace: Trace = ()  # of the call that its last action starts; none for a situation
     picks: int = 0
 
 
@@ -36,6 +37,7 @@ class Steering:
         self.promised = promised
         self.enabled = enabled
         self.openings: dict[Hashable, Opening] = {}
+        self.situations: dict[Hashable, Opening] = {}
         self._traces: dict[Hashable, Trace] = {}
         self._tried: Counter[int] = Counter()
 
@@ -52,29 +54,37 @@ class Steering:
         for length in range(1, len(context) + 1):
             self._traces[context[:length]] = trace
 
-    def offer(self, path: Hashable, opening: Opening) -> None:
-        if not self.enabled or len(opening.schedule) > _LONGEST_OPENING or not opening.trace:
+    def offer(self, novelty: Hashable, opening: Opening) -> None:
+        """Keep the simplest way to each path and each situation."""
+        if not self.enabled or len(opening.schedule) > LONGEST_OPENING or len(opening.hazards - self.promised) > 1:
             return
-        known = self.openings.get(path)
+        kept = self.openings if opening.trace else self.situations
+        known = kept.get(novelty)
         if known and self._cost(opening) < self._cost(known):
             opening.picks = known.picks if opening.hazards == known.hazards else 0
-            self.openings[path] = opening
-        elif not known and len(self.openings) < _MOST_OPENINGS:
-            self.openings[path] = opening
+            kept[novelty] = opening
+        elif not known and len(kept) < _MOST_OPENINGS:
+            kept[novelty] = opening
 
-    def next_opening(self, random: Random, allowed: frozenset[str]) -> Opening | None:
-        """The one with most points left to try, those that could show a bug before the others."""
-        openings = [each for each in self.openings.values() if each.hazards <= allowed]
-        if not openings:
-            return None
+    def next_opening(self, random: Random, allowed: frozenset[str], *, situation: bool) -> Opening | None:
+        """The one with most left to try, those that could show a bug before the others."""
 
         def wear(opening: Opening) -> float:
-            price = 1 + 0.5 * len(opening.hazards) + 4 * len(opening.hazards - self.promised)
-            return (opening.picks + 1) / min(20, len(opening.trace)) * price * (0.5 + random.random())
+            price = 1 + len(opening.hazards) + (1 if situation else 6) * len(opening.hazards - self.promised)
+            return (opening.picks + 1) / min(16, len(opening.trace) or 1) * price * (0.7 + random.random())
 
-        chosen = min(openings, key=wear)
-        chosen.picks += 1
+        kept = self.situations if situation else self.openings
+        chosen = min((each for each in kept.values() if each.hazards <= allowed), key=wear, default=None)
+        if chosen:
+            chosen.picks += 1
         return chosen
+
+    def least_tried_first(self, random: Random, hazards: Sequence[str], situation: Hashable) -> list[str]:
+        shuffled = random.sample(hazards, len(hazards))
+        return sorted(shuffled, key=lambda name: self._tried[hash((situation, name))]) if self.enabled else shuffled
+
+    def struck(self, hazard: str, situation: Hashable) -> None:
+        self._tried[hash((situation, hazard))] += 1
 
     def choose(self, random: Random, options: Sequence[Option], key: Callable[[Option], Hashable]) -> Option:
         """Of a few random options, the one that was taken least often."""
@@ -97,3 +107,12 @@ def context_of(state: State, call: Action, trail: Hashable) -> tuple[Hashable, .
     rivals = len(state.holds_on(call.resource)) - bool(hold)
     kind = "acquire" if call.kind == "probe" else call.kind
     return kind, (hold.depth if hold else 0, rivals, call.shared), len(state.files), trail
+
+
+def situation_of(state: State) -> Hashable:
+    """What can be seen of the lock, whatever led there. Not where a call is paused: its files tell enough."""
+    holds = sorted((h.depth, h.doubt, h.by.alias, h.moved, h.by.shared, h.releasing) for h in state.holds)
+    calls = sorted((call.kind, call.paused_at is not None) for call in state.calls.values())
+    files = tuple((file.name, file.empty) for file in state.files)
+    has_child = any(life.is_child for life in state.living.values())
+    return tuple(holds), tuple(calls), files, has_child, not holds and bool(state.dead), bool(state.stalled)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from random import Random
 
-from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards import HAZARDS, MOVES
 from lockfuzz.hazards.base import Change
 from lockfuzz.hazards.calls import as_holder, next_calls
 from lockfuzz.hazards.disconnect import unstalls
@@ -18,11 +18,12 @@ from lockfuzz.invariants import TRIES, is_free
 from lockfuzz.lab import Trial
 from lockfuzz.model import CALL_KINDS, State
 
-from .steering import Opening, Steering, Trace, context_of
+from .steering import LONGEST_OPENING, Opening, Steering, Trace, context_of, situation_of
 from .themes import Theme
 
 _MOST_ACTIONS = 48
 _MOST_POINTS = 60
+_MOST_BLOWS = 5
 _ORDINARY = (*CALL_KINDS, "resume", "wait")
 
 
@@ -115,7 +116,18 @@ class Walk:
         for action in prefix:
             self._step(action)
         self.steering.saw(context_of(self.state, call, self._trail), opening.trace)
-        self._interleave(self._changed(replace(call, kind=CALL_KINDS[call.kind]), hazard), 0)
+        call = self._changed(replace(call, kind=CALL_KINDS[call.kind]), hazard)
+        if call.pause:
+            self._interleave(call, 0)
+        else:
+            self._take(call)
+            self._challenge()
+
+    def revisit(self, situation: Opening, hazards: Sequence[str]) -> None:
+        """Go back to a situation, and try hazard after hazard for as long as it lasts."""
+        for action in situation.schedule:
+            self._step(action)
+        self._batter(hazards)
 
     def wrap_up(self) -> None:
         """Let everything end, and see that the lock can still be had."""
@@ -128,6 +140,22 @@ class Walk:
                 break
         for call in list(state.calls.values()):
             self._step(_on_lane("wait", call.action))
+        self._challenge()
+
+    def _batter(self, hazards: Sequence[str]) -> None:
+        state = self.state
+        stakes = list(state.holds), list(state.calls)
+        for _ in range(_MOST_BLOWS):
+            if not self._strike(self.workers[0], hazards, own_actions_only=True):
+                return
+            if state.holds or state.calls or self._chance(0.5):
+                self._challenge()
+            if self.trial.cases or state.entered or stakes != (state.holds, list(state.calls)):
+                break
+        for action in resumes(state):
+            self._take(action)
+        for hold in list(state.holds):
+            self._take(as_holder("release", hold))
         self._challenge()
 
     def _chance(self, probability: float) -> bool:
@@ -156,15 +184,17 @@ class Walk:
 
         return replace(call, **self.steering.choose(self.random, changes, key))
 
-    def _strike(self, worker: str, names: Sequence[str]) -> bool:
-        for name in self.random.sample(names, len(names)):
-            if actions := HAZARDS[name].actions(self):
-                situation = self._trail, bool(self.state.holds)
-                action = self.steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
-                if self._take(action):
-                    return True
-            elif (call := self._natural(worker)) and (changed := self._changed(call, name)) is not call:
-                return self._take(changed) is not None
+    def _strike(self, worker: str, names: Sequence[str], *, own_actions_only: bool = False) -> bool:
+        steering, situation = self.steering, situation_of(self.state)
+        for name in steering.least_tried_first(self.random, names, situation):
+            action = None
+            if actions := [each for each in HAZARDS[name].actions(self) if MOVES[each.kind].applies(self.state, each)]:
+                action = steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
+            elif not own_actions_only and (call := self._natural(worker)) and (changed := self._changed(call, name)) != call:
+                action = changed
+            if action and self._take(action):
+                steering.struck(name, situation)
+                return True
         return False
 
     def _interleave(self, action: Action, depth: int) -> None:
@@ -231,6 +261,9 @@ class Walk:
             self._tracked[action.worker, action.thread] = tracked
         if tracks:
             self._learn_from(event)
+        if len(trial.history) <= LONGEST_OPENING and not trial.cases and (state.holds or state.calls or state.unclean):
+            schedule = tuple(each.action for each in trial.history)
+            self.steering.offer(situation_of(state), Opening(schedule, trial.hazards))
         if state.entered:
             self._trail, self._stuck = (), False
         if mishap:
@@ -256,7 +289,7 @@ class Walk:
                 continue
             trace = tuple(tracked.points)
             self.steering.saw(tracked.context, trace)
-            if not call.action.pause and not any(len(case.history) <= tracked.position for case in self.trial.cases):
+            if trace and not call.action.pause and not any(len(case.history) <= tracked.position for case in self.trial.cases):
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
                 self.steering.offer(path, Opening(schedule, tracked.hazards, trace))

@@ -46,7 +46,7 @@ def class_name(kind: type) -> str:
 
 def describe(error: BaseException) -> str:
     try:
-        text = str(error)[:400]
+        text = str(error)[:2000]
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

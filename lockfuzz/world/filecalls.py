@@ -29,12 +29,12 @@ _BELOW_RED_ZONE = 1024
 def file_call(recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """A script, or None for a call that is none of our business."""
     sandbox, arguments = recorder.sandbox, entry[1:]
-    places = [_locate(task.tid, place, arguments) for place in spec.places]
-    path, handle = places[0]
-    if sandbox.contains(path) or sandbox.contains(places[-1][0]):
+    path, handle = _locate(task.tid, spec.places[0], arguments)
+    destination = _locate(task.tid, spec.places[1], arguments)[0] if len(spec.places) > 1 else path
+    if sandbox.contains(path) or sandbox.contains(destination):
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and handle == path:
             return None  # only resolving a path
-        return _in_sandbox(recorder, task, spec, entry, path, handle, places[-1][0])
+        return _in_sandbox(recorder, task, spec, entry, path, handle, destination)
     if handle == path and (found := _OF_A_PROCESS.match(path)):
         return _about_process(recorder, task, spec, arguments, int(found[1]), path[found.end() :])
     if path.endswith((".py", ".pyc", ".so")):

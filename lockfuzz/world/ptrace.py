@@ -10,7 +10,7 @@ WAIT_ALL = 0x40000000
 FORK, VFORK, CLONE, EXEC, SECCOMP, STOP = 1, 2, 3, 4, 7, 128
 SYSCALL_STOP = 0x85
 
-_CONT, _SYSCALL = 7, 24
+_POKEUSER, _CONT, _SYSCALL = 6, 7, 24
 _GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
 _SEIZE, _INTERRUPT, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x420E
 _EXITKILL = 1 << 20
@@ -25,7 +25,7 @@ _ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
 _RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
 _X86_SYSCALL_NUMBER = 15
 
-libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.PyDLL(None, use_errno=True)  # none of these calls blocks, so none need give up Python's lock
 _word = ctypes.c_long
 libc.ptrace.argtypes = [_word] * 4
 libc.ptrace.restype = _word
@@ -36,15 +36,18 @@ for _function in (libc.process_vm_readv, libc.process_vm_writev):
 # The supervisor has one thread, so one set of buffers serves every call.
 _info = ctypes.create_string_buffer(88)
 _data = ctypes.create_string_buffer(_PAGE)
+_view = memoryview(_data).cast("B")
 _registers = (_word * 34)()
 _vectors = (_word * 4)()
 _INFO, _DATA, _REGISTERS, _VECTORS = map(ctypes.addressof, (_info, _data, _registers, _vectors))
 _unpack_entry = struct.Struct("24x7q").unpack_from
+_pack_vectors = struct.Struct("4q").pack_into
+_ptrace, _read, _write = libc.ptrace, libc.process_vm_readv, libc.process_vm_writev
 _unpack_result = struct.Struct("24xq").unpack_from
 
 
 def _request(request: int, tid: int, address: int = 0, data: int = 0) -> None:
-    if libc.ptrace(request, tid, address, data) < 0:
+    if _ptrace(request, tid, address, data) < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))
 
@@ -68,21 +71,24 @@ def event_message(tid: int) -> int:
 
 def syscall_entry(tid: int) -> tuple[int, ...]:
     """The system call's number, then its six arguments."""
-    _request(_GET_SYSCALL_INFO, tid, len(_info), _INFO)
+    _request(_GET_SYSCALL_INFO, tid, 88, _INFO)
     return _unpack_entry(_info)
 
 
 def syscall_result(tid: int) -> int:
-    _request(_GET_SYSCALL_INFO, tid, len(_info), _INFO)
+    _request(_GET_SYSCALL_INFO, tid, 88, _INFO)
     return int(_unpack_result(_info)[0])
 
 
-def _transfer(request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 34 * 8) -> None:
-    _vectors[:2] = _REGISTERS, 27 * 8 if _X86 else size
+def _transfer(request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 8 * (27 if _X86 else 34)) -> None:
+    _pack_vectors(_vectors, 0, _REGISTERS, size, 0, 0)
     _request(request, tid, kind, _VECTORS)
 
 
 def _set_register(tid: int, index: int, value: int) -> None:
+    if _X86:
+        _request(_POKEUSER, tid, 8 * index, value)
+        return
     _transfer(_GETREGSET, tid)
     _registers[index] = value
     _transfer(_SETREGSET, tid)
@@ -104,12 +110,10 @@ def set_result(tid: int, result: int) -> None:
 
 def skip(tid: int, result: int) -> None:
     """Before a call: answer it without running it."""
-    _transfer(_GETREGSET, tid)
-    _registers[_RESULT] = result
+    _set_register(tid, _RESULT, result)
     if _X86:
-        _registers[_X86_SYSCALL_NUMBER] = -1
-    _transfer(_SETREGSET, tid)
-    if not _X86:
+        _set_register(tid, _X86_SYSCALL_NUMBER, -1)
+    else:
         _registers[0] = -1
         _transfer(_SETREGSET, tid, _ARM_SYSCALL_NUMBER, 4)
 
@@ -129,14 +133,16 @@ def stack_pointer(tid: int) -> int:
 
 def read(tid: int, address: int, size: int) -> bytes:
     """Up to a page of the tracee's memory; less, or nothing, where it is not mapped."""
-    _vectors[:] = _DATA, size, address, size
-    return ctypes.string_at(_DATA, max(0, libc.process_vm_readv(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)))
+    _pack_vectors(_vectors, 0, _DATA, size, address, size)
+    count = _read(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
+    return _view[:count].tobytes() if count > 0 else b""
 
 
 def write(tid: int, address: int, data: bytes) -> None:
-    ctypes.memmove(_DATA, data, len(data))
-    _vectors[:] = _DATA, len(data), address, len(data)
-    libc.process_vm_writev(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
+    size = len(data)
+    _view[:size] = data
+    _pack_vectors(_vectors, 0, _DATA, size, address, size)
+    _write(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
 
 
 def read_text(tid: int, address: int) -> str:
@@ -148,7 +154,7 @@ def read_text(tid: int, address: int) -> str:
         if end or not piece:
             break
         address += len(piece)
-    return os.fsdecode(text)
+    return text.decode(errors="surrogateescape")
 
 
 def read_pair(tid: int, address: int) -> tuple[int, int]:

@@ -46,6 +46,21 @@ class Stopped(BaseException):
     """The controller asked us to stop, or has gone."""
 
 
+class Controller:
+    """The supervisor's end of its pipe. During a job, all that comes is news from the other searches, or the end."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.fileno: Callable[[], int] = connection.fileno
+        self.news: list[Any] = []
+
+    def hear(self) -> None:
+        try:
+            self.news.append(self.connection.recv())
+        except (EOFError, OSError):
+            raise Stopped from None
+
+
 class StartError(UsageError):
     def __init__(self, message: str, missing: str | None = None) -> None:
         super().__init__(message)
@@ -61,7 +76,7 @@ class _Interpreter:
 
 class Stage:
     def __init__(
-        self, target: Target, sandbox: Sandbox, sys_path: list[str], controller: int, patience: float
+        self, target: Target, sandbox: Sandbox, sys_path: list[str], controller: Controller, patience: float
     ) -> None:
         self.sandbox = sandbox
         self.controller = controller
@@ -70,7 +85,7 @@ class Stage:
         self.busy_was_learned = False
         self.late_imports: tuple[str, ...] = ()  # what the target imports only when it is called
         self.needs = ""
-        self.spared: Callable[[], list[int]] = list
+        self.spared: set[int] = set()  # our children that are no workers
         self.tracer = Tracer()
         self.tracer.intercept = guard_bystanders
         self.onlooker = Onlooker(self.reap)
@@ -135,14 +150,15 @@ class Stage:
         return 0
 
     def wait(self, descriptors: list[int], timeout: float) -> list[int]:
-        ready = select.select([self.controller, *descriptors], [], [], timeout)[0]
-        if self.controller in ready:
-            raise Stopped
+        ready = select.select([self.controller.fileno(), *descriptors], [], [], timeout)[0]
+        if self.controller.fileno() in ready:
+            self.controller.hear()
+            ready.remove(self.controller.fileno())
         return ready
 
     def sweep(self) -> None:
         """End every process of the run but the templates, and wait until each has gone."""
-        keep = {template.pid for template in self._templates.values()} | set(self.spared())
+        keep = {template.pid for template in self._templates.values()} | self.spared
         self.onlooker.forget_all()
         while True:
             traced = {task.pid for task in self.tracer.tasks.values()}

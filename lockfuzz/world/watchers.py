@@ -11,7 +11,8 @@ from typing import Protocol
 from . import procfs, ptrace
 from .parts import Script, Step, Task, Worker
 
-_STOPS_AT_A_TIME = 64
+_STOPS_AT_A_TIME = 200
+_ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
 
 
 class Watcher(Protocol):
@@ -58,17 +59,23 @@ class Tracer:
             os.read(self._signals, 128)
         except BlockingIOError:
             pass
-        for handled in range(_STOPS_AT_A_TIME):
+        handled, may_follow = 0, False
+        while handled < _STOPS_AT_A_TIME:
             try:
-                tid, status = os.waitpid(-1, os.WNOHANG | ptrace.WAIT_ALL)
+                tid, status = os.waitpid(-1, _ANY_READY)
             except ChildProcessError:
                 tid = 0
-            if not tid:
+            if tid:
+                handled, may_follow = handled + 1, True
+                try:  # noqa: SIM105
+                    self._handle(tid, status)
+                except ProcessLookupError:
+                    pass  # killed meanwhile; its death is the next thing that we hear of it
+            elif may_follow:  # stops come in runs, and this is the cheapest way to the next
+                may_follow = False
+                os.sched_yield()
+            else:
                 return handled > 0
-            try:  # noqa: SIM105
-                self._handle(tid, status)
-            except ProcessLookupError:
-                pass  # killed meanwhile; its death is the next thing that we hear of it
         os.kill(os.getpid(), signal.SIGCHLD)  # there may be more
         return True
 

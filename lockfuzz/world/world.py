@@ -22,12 +22,18 @@ from .stage import Stage, Start
 from .watchers import Watcher
 
 _SECONDS_TO_OBEY = 30
+_LONGEST_DETAIL = 300
 
 
 class Database(Service, Protocol):
     """The server side of a lock that lives in a database."""
 
-    def address(self, worker: str) -> str: ...
+    @property
+    def address(self) -> str: ...
+
+    def begin(self, owner_of: Callable[[int], str]) -> None: ...
+
+    def without_secrets(self, text: str) -> str: ...
 
     def disrupt(self, how: str, worker: str) -> bool: ...
 
@@ -59,6 +65,8 @@ class World:
         self._files: tuple[File, ...] | None = None
         self.sandbox.reset()
         stage.tracer.intercept = partial(intercept, stage.tracer, self.recorder)
+        if database:
+            database.begin(self._owner_of)
 
     def close(self) -> None:
         self.stage.tracer.intercept = guard_bystanders
@@ -84,7 +92,7 @@ class World:
     def call(self, kind: str, action: Action) -> None:
         lane = self.lane(action.worker, action.thread)
         if self.database:
-            path = self.database.address(action.worker)
+            path = self.database.address
         else:
             path = self.sandbox.spell(action.resource, action.alias, lane.worker.folder)
         lane.call = OpenCall(kind, action.pause, action.fault)
@@ -134,7 +142,7 @@ class World:
             self._files = tuple(
                 sorted(
                     (
-                        File(self.sandbox.name_of(path), self.recorder.label(status.st_ino), _kind(status))
+                        File(self.sandbox.name_of(path), self.recorder.label(status.st_ino), _kind(status), not status.st_size)
                         for path, status in self.sandbox.files()
                     ),
                     key=lambda file: (file.name, file.inode),
@@ -170,6 +178,13 @@ class World:
         replies = self._with_descriptors()
         deaths, self._deaths = tuple(self._deaths), []
         return Event(action, self.clock.seconds, replies, syscalls, deaths, self.files(), (), lost, granted)
+
+    def shareable(self, text: str) -> str:
+        """A target's words, without the sandbox's path or a password."""
+        return self.sandbox.shorten(self.database.without_secrets(text) if self.database else text)[:_LONGEST_DETAIL]
+
+    def _owner_of(self, pid: int) -> str:
+        return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
 
     def _add_lane(self, worker: Worker, thread: int, channel: Channel) -> Lane:
         lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
@@ -233,7 +248,7 @@ class World:
             status, detail, error, pid = lane.answer
             lane.worker.holds += {"held": 1, "released": -1}.get(status, 0)
             names = self.recorder.name_of_process(pid) if pid else ""
-            detail = self.sandbox.shorten(detail)
+            detail = self.shareable(detail)
             self._end_call(lane, Reply(lane.worker.name, status, lane.thread, detail, error, names, lane.call.faulted))
 
     def _end_call(self, lane: Lane, reply: Reply | None) -> None:

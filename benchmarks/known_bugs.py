@@ -1,0 +1,86 @@
+"""Bugs in published locks, and how to install the versions that have them."""
+
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lockfuzz.config import Config
+from lockfuzz.options import Options
+from lockfuzz.plan import Plan, plan_check
+
+HERE = Path(__file__).parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockfuzz" / "known-bugs"
+
+
+@dataclass(frozen=True)
+class Bug:
+    """The search is given `target` alone. The rest says when the bug counts as found."""
+
+    row: int
+    lock: str
+    target: str
+    package: str
+    broken: str
+    fixed: str
+    hazards: str
+    invariant: str
+
+
+def _adapter(name: str) -> str:
+    return f"{HERE / 'known_locks.py'}:{name}"
+
+
+_FILE = "filelock FileLock", "filelock", "filelock"
+_SOFT = "filelock SoftFileLock", "filelock-soft", "filelock"
+_FASTENERS = "fasteners InterProcessLock", "fasteners", "fasteners"
+_NODE = f"node {shlex.quote(str(HERE / 'proper_lockfile.js'))} {{path}} {{hold}}"
+
+BUGS = (
+    Bug(1, *_FILE, "3.0.0", "3.0.2", "pause", "one-holder"),
+    Bug(2, "portalocker TemporaryFileLock", _adapter("TemporaryFileLock"), "portalocker", "3.2.0", "4.0.0", "pause", "one-holder"),
+    Bug(3, "pid PidFile", "pid", "pid", "2.2.4", "2.2.5", "", "one-holder"),
+    Bug(4, "gunicorn Pidfile", _adapter("GunicornPidfile"), "gunicorn", "27.0.1", "", "pause", "one-holder"),
+    Bug(5, "celery create_pidlock", _adapter("CeleryPidlock"), "celery", "5.7.0", "", "crash pause", "one-holder"),
+    Bug(6, *_SOFT, "3.21.2", "3.22.0", "crash", "frees-up"),
+    Bug(7, *_SOFT, "4.0.12", "4.1.0", "crash pause", "one-holder"),
+    Bug(8, *_SOFT, "4.2.0", "4.2.1", "pause clock", "one-holder"),
+    Bug(9, *_SOFT, "3.29.7", "3.30.0", "crash pid-reuse", "frees-up"),
+    Bug(10, *_SOFT, "3.29.2", "3.29.3", "crash corrupt", "clean-calls"),
+    Bug(11, *_SOFT, "3.29.7", "3.30.0", "errno clock", "one-holder"),
+    Bug(12, *_SOFT, "4.2.0", "4.2.1", "alias same-process", "frees-up"),
+    Bug(13, *_FILE, "3.29.7", "3.30.0", "errno", "frees-up"),
+    Bug(14, *_FILE, "3.29.7", "3.30.0", "fork", "one-holder"),
+    Bug(15, *_FILE, "3.10.7", "3.11.0", "thread", "one-holder"),
+    Bug(16, "zc.lockfile LockFile", "zc-lockfile", "zc.lockfile", "1.2.0", "1.2.1", "fork", "frees-up"),
+    Bug(17, *_FASTENERS, "0.20", "", "same-process", "one-holder"),
+    Bug(18, *_FASTENERS, "0.20", "", "reenter", "last-release"),
+    Bug(19, "npm proper-lockfile", _NODE, "proper-lockfile", "4.1.2", "", "crash clock pause", "one-holder"),
+    Bug(20, "shell flock, then rm", "flock {path} sh -c '{hold}; rm {path}'", "", "", "", "", "one-holder"),
+    # Reported upstream, with no schedule known before.
+    Bug(21, "filelock StrictSoftFileLock", _adapter("StrictSoftFileLock"), "filelock", "3.30.3", "3.31.0", "pause", "one-holder"),
+    Bug(22, *_SOFT, "4.2.5", "4.2.6", "crash pause", "one-holder"),
+)
+
+
+def install(bug: Bug, version: str) -> Path:
+    is_npm = bug.target == _NODE
+    requirement = f"{bug.package}{'@' if is_npm else '=='}{version}"
+    folder = CACHE / requirement
+    if bug.package and not folder.is_dir():
+        draft = CACHE / f"{requirement}.{os.getpid()}"
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target"]
+        subprocess.run([*(["npm", "install", "--silent", "--prefix"] if is_npm else pip), draft, requirement], check=True)
+        draft.rename(folder)
+    return folder
+
+
+def plan_for(bug: Bug, version: str, options: Options) -> Plan:
+    folder = install(bug, version)
+    if "{hold}" in bug.target:
+        prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " * bool(bug.package)
+        return plan_check(None, replace(options, command=prefix + bug.target), Config())
+    plan = plan_check(bug.target, options, Config())
+    return replace(plan, place=replace(plan.place, sys_path=(str(folder), *plan.place.sys_path)))

@@ -1,0 +1,96 @@
+"""Does the ordinary search, with all hazards on, find known bugs unaided? Prints a Markdown table.
+
+python benchmarks/scoreboard.py [--rows 1,7] [--seeds 5] [--budget 60] [--stress] [--no-steering]
+"""
+
+import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from statistics import median
+
+from known_bugs import BUGS, Bug, install, plan_for
+from stress import stress
+
+from lockfuzz.api import replay_with
+from lockfuzz.options import Options
+from lockfuzz.results import Finding, Result
+from lockfuzz.runner import run_check
+
+
+@dataclass
+class Found(Exception):
+    finding: Finding
+    schedules: int
+    seconds: float
+
+
+def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
+    plan = plan_for(bug, bug.broken, Options(seed=seed, budget=arguments.budget, jobs=arguments.jobs))
+    plan = replace(plan, settings=replace(plan.settings, steer=not arguments.no_steering))
+    began = time.monotonic()
+
+    def look(result: Result) -> None:
+        for finding in result.findings:
+            if finding.invariant == bug.invariant and set(finding.hazards) <= set(bug.hazards.split()):
+                raise Found(finding, result.schedules, time.monotonic() - began)
+
+    try:
+        run_check(plan, on_progress=look)
+    except Found as found:
+        return found
+    return None
+
+
+def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
+    if not bug.fixed or not finds:
+        return "-"
+    plan = plan_for(bug, bug.fixed, Options())
+    distinct = {found.finding.schedule: found.finding for found in finds}
+    gone = {schedule for schedule, finding in distinct.items() if replay_with(finding, plan).passed}
+    count = sum(found.finding.schedule in gone for found in finds)
+    return f"{bug.fixed}: gone" + f" for {count} of {len(finds)}" * (count < len(finds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", default=",".join(str(bug.row) for bug in BUGS))
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--budget", type=float, default=60)
+    parser.add_argument("--jobs", type=int, default=2, help="for each search")
+    parser.add_argument("--at-once", type=int, default=1, help="searches side by side")
+    parser.add_argument("--stress", action="store_true", help="also run a stress loop with random kills")
+    parser.add_argument("--no-steering", action="store_true")
+    parser.add_argument("--show", action="store_true", help="print the findings")
+    arguments = parser.parse_args()
+
+    print("| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop |")
+    print("| --- " * 10 + "|")
+    medians = []
+    for bug in (each for each in BUGS if str(each.row) in arguments.rows.split(",")):
+        install(bug, bug.broken)
+        with ThreadPoolExecutor(arguments.at_once) as pool:
+            seeds = range(1, arguments.seeds + 1)
+            runs = list(pool.map(search, [bug] * len(seeds), seeds, [arguments] * len(seeds)))
+        finds = [found for found in runs if found]
+        cells = [str(bug.row), f"{bug.lock} {bug.broken}".strip(), f"{len(finds)}/{len(runs)}"]
+        medians.append(median([found.seconds if found else arguments.budget for found in runs] or [0]))
+        if finds:
+            steps = sorted(len(found.finding.schedule) for found in finds)
+            cells += [
+                f"{median(found.schedules for found in finds):.0f}",
+                f"{median(found.seconds for found in finds):.1f}",
+                f"{max(found.seconds for found in finds):.1f}",
+                f"{steps[0]}-{steps[-1]}" if steps[0] != steps[-1] else str(steps[0]),
+                ", ".join(min((found.finding.hazards for found in finds), key=len)) or "none",
+            ]
+        cells += ["-"] * (8 - len(cells))
+        cells += [on_fixed_version(bug, finds), stress(bug, arguments.budget) if arguments.stress else "-"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        for finding in {found.finding.schedule: found.finding for found in finds if arguments.show}.values():
+            print(finding)
+    print(f"\nMedian over the rows, from the start of the check to a shrunk, confirmed finding: {median(medians):.1f} s")
+
+
+if __name__ == "__main__":
+    main()

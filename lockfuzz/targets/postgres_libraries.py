@@ -1,0 +1,46 @@
+"""Published PostgreSQL locks in the plain form."""
+
+from typing import Any
+
+import sqlalchemy
+
+
+def _url(dsn: str) -> str:
+    return dsn.replace("postgresql://", "postgresql+psycopg://", 1)
+
+
+class SadLock:
+    needs = "postgres"
+
+    def __init__(self, dsn: str) -> None:
+        import sqlalchemy_dlock
+
+        connection = sqlalchemy.create_engine(_url(dsn), poolclass=sqlalchemy.NullPool).connect()
+        self.lock: Any = sqlalchemy_dlock.create_sadlock(connection, "scheduler")
+
+    def acquire(self) -> bool:
+        return bool(self.lock.acquire(block=False))
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+class PalsLock:
+    needs = "postgres"
+
+    def __init__(self, dsn: str) -> None:
+        import pals
+
+        self.locker = pals.Locker("lockfuzz", _url(dsn))
+        self.lock: Any = None
+
+    def acquire(self) -> bool:
+        lock = self.locker.lock("scheduler")
+        if not lock.acquire(blocking=False):
+            lock.release()  # gives the connection back
+            return False
+        self.lock = lock
+        return True
+
+    def release(self) -> None:
+        self.lock.release()
