@@ -31,18 +31,20 @@ class _Story:
             if action.kind in (*CALL_KINDS, "exit", "crash"):
                 doing[action.worker] = CALL_KINDS.get(action.kind, "exit")
             self.calls += [(doing.get(syscall.worker, ""), syscall) for syscall in event.syscalls]
-        self.makers: dict[int, str] = {}
-        for _, syscall in self.calls:
-            if syscall.writes and syscall.name not in _REMOVALS:
-                self.makers.setdefault(syscall.inode, syscall.worker)
 
     def removes(self, *during: str) -> list[Syscall]:
         return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
 
     def removes_a_rivals(self, *during: str) -> bool:
+        """Whether a worker removes a file that a living rival was the last to write."""
         dead = {death.worker for event in self.case.history for death in event.deaths}
-        makers = ((each.worker, self.makers.get(each.inode, each.worker)) for each in self.removes(*during))
-        return any(maker != remover and maker not in dead for remover, maker in makers)
+        removals, writers = self.removes(*during), {}
+        for _, each in self.calls:
+            if each.writes and each.name not in _REMOVALS:
+                writers[each.inode] = each.worker
+            elif each in removals and writers.get(each.inode, each.worker) not in (each.worker, *dead):
+                return True
+        return False
 
     def has(self, name: str, detail: str = "") -> bool:
         return any(each.name == name and detail in each.detail for _, each in self.calls)

@@ -81,11 +81,7 @@ class Campaign:
                 self.counts[reply.status] += 1
                 if reply.at and len(self.pause_points) < 200:
                     self.pause_points.add(f"{reply.at.syscall} {reply.at.file}".strip() + f" #{reply.at.nth}" * (reply.at.nth > 1))
-        if trial.cases and not trial.world.traced:  # the careful way from here on, if the quick one misleads
-            careful = self.lab.run(tuple(event.action for event in trial.history))
-            self.lab.needs_tracer |= not careful.cases
-            trial = careful if self.lab.can_trace else trial
-        self.triage.offer(trial.cases)
+        self.triage.offer(self._traced_cases(trial))
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
             self._reported = self._seconds()
             self.report(replace(self.result(), findings=()))
@@ -94,6 +90,8 @@ class Campaign:
         flaky = [key for key in self.triage.flaky if key not in self.findings]
         unsure = {key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky}
         notes = [*self.bench.learned.notes, *(text for key, text in unsure.items() if not key[1] <= self.promised)]
+        if self.settings.search == "exhaustive" and not self.covered:
+            notes.append("The exhaustive search did not finish, so it claims nothing. Raise --budget, or lower --bounds or --hazards.")
         if self.lab.stage.denial:
             notes.append(f"Only whole calls were tried. To try the rest, {TRACING_HELP}.")
         result = Result(
@@ -120,6 +118,17 @@ class Campaign:
             examples=self.examples,
         )
         return with_verdict(result)
+
+    def _traced_cases(self, trial: Trial) -> list[Case]:
+        """If leaving the tracer out is what broke it, the tracer stays in from here on."""
+        if not trial.cases or trial.world.traced or not self.lab.can_trace or self.triage.explains(trial.cases):
+            return trial.cases
+        schedule = tuple(event.action for event in trial.history)
+        traced = self.lab.run(schedule).cases
+        if not traced and not self.lab.run(schedule, quick=True).cases:
+            return trial.cases  # it does not repeat either way, which triage will report
+        self.lab.needs_tracer |= not traced
+        return traced
 
     def _search(self) -> None:
         if self.settings.search == "exhaustive":

@@ -100,6 +100,7 @@ class KernelLock:
     worker: str
     inode: int
     kind: str  # FLOCK, POSIX or OFDLCK
+    extent: str = ""  # READ or WRITE, and the range of bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,9 +60,9 @@ class Lab:
         finally:
             world.close()
 
-    def run(self, schedule: Schedule, *, until: str = "", start: Start | None = None, detailed: bool = False) -> Trial:
+    def run(self, schedule: Schedule, *, until: str = "", start: Start | None = None, detailed: bool = False, quick: bool = False) -> Trial:
         """Run a whole schedule, or stop once the invariant `until` has broken."""
-        with self.trial(start=start, detailed=detailed) as trial:
+        with self.trial(start=start, detailed=detailed, quick=quick) as trial:
             for action in schedule:
                 trial.step(action)
                 if until and any(case.code == until for case in trial.cases):

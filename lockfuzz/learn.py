@@ -72,15 +72,15 @@ class Learner:
             best = self._choose()
         if best.outcome is Outcome.FAILS:
             raise self._cannot_drive()
+        began = time.monotonic()
+        self._experiment(best.recipe)
+        lab.patience = min(FULL_PATIENCE, 0.4 + 10 * (time.monotonic() - began))
         lab.can_win = best.outcome is not Outcome.NEVER_WINS
         notes: list[str] = []
         if best.outcome is Outcome.WORKS:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
         lab.needs_tracer = best.waits or best.outcome < Outcome.WORKS or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
-        began = time.monotonic()
-        self._experiment(best.recipe)
-        lab.patience = min(FULL_PATIENCE, 0.4 + 10 * (time.monotonic() - began))
         return Learned(best, tuple(notes))
 
     def _choose(self) -> Attempt:
@@ -124,7 +124,9 @@ class Learner:
             self.tried.append(f"{'; '.join(filter(None, (call, recipe.acquire, recipe.release)))}{context}: {attempt.story}")
             if attempt.story == _HANGS:
                 raise self._cannot_drive()
-            yield attempt
+            # Merely making a lock object lets everyone in. That is no bug where there is something to call.
+            if recipe.acquire or attempt.outcome is Outcome.WORKS or not any(each.acquire for each in recipes if each.reusable):
+                yield attempt
 
     def _takes_path(self, *code: str) -> bool:
         return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))

@@ -51,7 +51,7 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
         share=(shard - 1, shards),
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
-    jobs = options.jobs or len(os.sched_getaffinity(0))
+    jobs = 1 if settings.search == "exhaustive" else options.jobs or len(os.sched_getaffinity(0))
     return Plan(replace(target, lease=options.lease or 0, **flags), place, settings, jobs)
 
 

@@ -103,6 +103,9 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
         if action.pause and action.kind == "resume":  # pause there in the first place
             earlier = max(n for n, each in steps[:position] if each.worker == action.worker and each.pause)
             yield changed(earlier, replace(schedule[earlier], pause=action.pause))[:position] + schedule[position + 1 :]
+        if action.seconds and (jumps := [n for n, each in steps[:position] if each.seconds]):  # two jumps as one
+            together = replace(action, seconds=round(action.seconds + schedule[jumps[-1]].seconds, 3))
+            yield tuple(each for n, each in enumerate(changed(position, together)) if n != jumps[-1])
         if action.how and action.kind in ("crash", "unlink"):
             yield changed(position, replace(action, how="SIGKILL" if action.kind == "crash" else ""))
     if any(action.resource != _PLAIN.resource for action in schedule):

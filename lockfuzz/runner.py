@@ -48,14 +48,14 @@ def run_check(plan: Plan, *, keep_bench: bool = False, on_progress: Callable[[Re
                 shared.add(key)
                 for supervisor in working.values() if job_count > 1 else ():
                     supervisor.tell(key)
-            if settings.until_bug and so_far.verdict == "failed":
+            if settings.until_bug and so_far.verdict == "failed" and job_count > 1:
                 break
     return so_far
 
 
-def run_job(function: Callable[..., Answer], plan: Plan, *arguments: object) -> Answer:
+def run_job(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_bench: bool = False) -> Answer:
     with POOL.lease() as supervisor:
-        answer: Answer = supervisor.run(Job(function, plan.target, plan.place, arguments))
+        answer: Answer = supervisor.run(Job(function, plan.target, plan.place, arguments, keep_bench=keep_bench))
         return answer
 
 

@@ -36,7 +36,7 @@ class Job:
     place: Place
     arguments: tuple[Any, ...] = ()
     import_patience: float = 60.0
-    keep_bench: bool = False  # the next job is likely to be on the same target
+    keep_bench: bool = False  # share the target's import with neighbouring jobs that also say so
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
 
@@ -147,7 +147,7 @@ def _serve(connection: Any) -> None:
                 continue
             os.environ.clear()
             os.environ.update({name: value for name, value in job.environment.items() if not _is_ambient(name)})
-            if bench and (bench.target, bench.place) != (job.target, job.place):
+            if bench and not (job.keep_bench and (bench.target, bench.place) == (job.target, job.place)):
                 bench, old = None, bench
                 old.close()
             try:

@@ -61,6 +61,9 @@ class Triage:
             self._examine(self._waiting.pop(min(self._waiting, key=self._urgency)))
             self._credit -= self.lab.schedules - before
 
+    def explains(self, cases: list[Case]) -> bool:
+        return all(self._is_known(case.key) for case in cases)
+
     def finish(self) -> None:
         """Look at all that still waits, as an exhaustive search must before it claims anything."""
         while self._waiting and self.time_left() > 0:

@@ -133,7 +133,7 @@ class Cluster(_Server):
         super().__init__(folder, stage, "initdb")
         self.dsn = f"host='{self.home}' port={PORT} user=lockfuzz dbname=postgres"
 
-    def start(self) -> None:
+    def start(self, *settings: str) -> None:
         data = f"{self.home}/data"
         if not os.path.exists(data):
             self._launch(self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data)
@@ -141,7 +141,7 @@ class Cluster(_Server):
             if self._reap():
                 raise self._failure()
         postgres = os.path.join(os.path.dirname(self.program), "postgres")
-        self._launch(postgres, "-D", data, "-k", self.home, "-p", str(PORT), *(f"--{each}" for each in _SETTINGS))
+        self._launch(postgres, "-D", data, "-k", self.home, "-p", str(PORT), *(f"--{each}" for each in _SETTINGS), *settings)
         wait_until(self.stage, self._connects, "PostgreSQL to start")
 
     def restart(self) -> None:

@@ -62,14 +62,14 @@ def descriptor_count(pid: int) -> int:
         return 0
 
 
-def locks(pid: int) -> list[tuple[str, int]]:
-    """The kind and inode of each lock that the process has through one of its descriptors."""
+def locks(pid: int) -> list[tuple[str, int, str]]:
+    """The kind, inode and extent of each lock that the process has through one of its descriptors."""
     found = []
     for descriptor in _listing(f"/proc/{pid}/fd"):
         for line in read(f"/proc/{pid}/fdinfo/{descriptor}").splitlines():
             if line.startswith("lock:"):
                 fields = line.split()
-                found.append((fields[2], int(fields[6].rpartition(":")[2])))
+                found.append((fields[2], int(fields[6].rpartition(":")[2]), " ".join((fields[4], *fields[7:]))))
     return found
 
 

@@ -156,10 +156,10 @@ class World:
     def kernel_locks(self) -> tuple[KernelLock, ...]:
         return tuple(
             dict.fromkeys(
-                KernelLock(worker.name, self.recorder.label(inode), kind)
+                KernelLock(worker.name, self.recorder.label(inode), kind, extent)
                 for worker in self.living.values()
                 for pid in self.watcher.processes(worker)
-                for kind, inode in procfs.locks(pid)
+                for kind, inode, extent in procfs.locks(pid)
             )
         )
 

@@ -1,0 +1,57 @@
+"""Each piece of advice fits its broken lock, and following it mends the lock."""
+
+import pytest
+
+from helpers import acquire, kill, lock, play, probes, release, step
+from lockfuzz.advice import ADVICE
+
+A, B, C = map(acquire, "ABC")
+UNLINK, FORK = step("unlink", file="app.db.lock"), step("fork", "A", child="B")
+CASES = {
+    "deleted-under-holder": ("flock", ":LocksTheFolder", [A, UNLINK, B]),
+    "marker-deleted": ("broken-frees-up", ":LocksTheFolder", [A, UNLINK, B]),
+    "dead-holders-marker": ("broken-frees-up", "flock", [A, kill("A"), *probes("B")]),
+    "release-unlinks": (
+        "broken-one-holder",
+        ":UnlinksAndChecks",
+        [A, acquire("B", pause="flock"), release("A"), step("resume", "B"), C],
+    ),
+    "loser-cleans-up": (":CleansUpAtExit", ":CleansUpItsOwn", [A, B, step("exit", "B"), C]),
+    "stale-marker-race": (
+        ":PidMarker",
+        ":GuardedPidMarker",
+        [A, kill("A"), acquire("B", pause="unlink"), C, step("resume", "B")],
+    ),
+    "empty-marker": (":CreatesThenWrites", ":PidMarker", [acquire("A", pause="write"), B, step("resume", "A")]),
+    "check-then-create": (":ChecksThenCreates", ":CreatesExclusively", [acquire("A", pause="open"), B, step("resume", "A")]),
+    "recycled-pid": (":GuardedPidMarker", ":KnowsStartTime", [A, kill("A"), step("reuse-pid", "A"), *probes("B")]),
+    "inherited-descriptor": ("flock", ":ClosesInChild", [A, FORK, release("A"), *probes("C")]),
+    "child-unlocks": (":Unlocks", ":UnlocksInOwnProcess", [A, FORK, release("B"), C]),
+    "record-lock-dropped": (":RecordLock", "flock", [A, step("peek", "A", file="app.db.lock"), B]),
+    "relative-path": (
+        "broken-frees-up",
+        ":AbsoluteMarker",
+        [acquire("A", alias="relative"), step("chdir", "A"), release("A"), *probes("B")],
+    ),
+    "unresolved-symlink": ("flock", ":Resolves", [A, acquire("B", alias="symlink")]),
+    "uncounted-nesting": ("broken-last-release", ":Counted", [A, A, release("A"), B]),
+    "threads-share-count": (":Counted", ":CountedForEachThread", [A, acquire("A", thread=1)]),
+    "shared-lock": ("broken-one-holder-per-inode", "flock", [A, B]),
+    "expired-holder-releases": (":RemovesAnyLease", "timed-lease", [A, step("clock", seconds=40), B, release("A"), C]),
+}
+
+
+def named(target):
+    return lock(f"twins{target}") if target.startswith(":") else target
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_advice(name):
+    broken, mended, schedule = CASES[name]
+    assert play(named(broken), *schedule).findings[0].why == ADVICE[name].why
+    assert play(named(mended), *schedule).broken == []
+
+
+def test_no_advice_where_no_pattern_fits():
+    [finding] = play("broken-independent", A, *probes("B", resource="other.db")).findings
+    assert (finding.invariant, finding.why, finding.fix) == ("independent", "", "")

@@ -1,0 +1,110 @@
+"""A lock of any shape is driven with no adapter."""
+
+import fcntl
+import re
+
+import pytest
+
+import lockfuzz
+from helpers import acquire, lock, play, release, step
+
+ROUND = acquire("A"), acquire("B"), release("A"), acquire("B")
+REFUSES = ["A held", "B busy", "A released", "B held"]
+WAITS = ["A held", "B waiting", "A released, B held"]
+
+
+@pytest.mark.parametrize(
+    ("target", "said"),
+    [
+        ("shapes:descriptor_or_none", REFUSES),
+        ("shapes:file_or_exit", REFUSES),
+        ("shapes:AcquiresWhenMade", REFUSES),
+        ("shapes:in_a_folder", REFUSES),
+        ("shapes:on_an_existing_file", REFUSES),
+        ("shapes:in_the_home_folder", REFUSES),
+        ("shapes:blocking_context", WAITS),
+        ("shapes:async_context", WAITS),
+    ],
+)
+def test_shapes(target, said):
+    assert play(lock(target), *ROUND).said[: len(said)] == said
+
+
+@pytest.mark.parametrize(
+    ("target", "said"),
+    [
+        ("lockfuzz.targets.lease:acquire", REFUSES),
+        ("filelock:FileLock", REFUSES),
+        ("portalocker:Lock", REFUSES),
+        ("fasteners:InterProcessLock", REFUSES),
+        ("zc.lockfile:LockFile", REFUSES),
+        ("locket:lock_file", WAITS),
+    ],
+)
+def test_libraries(target, said):
+    pytest.importorskip(target.partition(":")[0])
+    played = play(target, *ROUND)
+    assert played.said[: len(said)] == said
+    assert played.traits.reentrant == target.startswith(("lockfuzz", "filelock"))
+    assert played.traits.process_wide == target.startswith("lockfuzz")
+
+
+def test_a_late_timeout_is_learned_to_mean_busy():
+    played = play(lock("shapes:PollsThenGivesUp"), acquire("A"), acquire("B"), step("clock", seconds=400))
+    assert (played.said[-1], played.broken) == ("B busy", [])
+
+
+def test_flags_cover_an_odd_signature():
+    flags = {"acquire": "begin(os.getpid())", "release": "end", "busy": "KeyError"}
+    assert play(lock("shapes:OddlyNamed"), *ROUND, **flags).said == REFUSES
+
+
+def test_letting_a_second_one_in_is_a_bug_and_no_set_up_error():
+    result = lockfuzz.check(lock("shapes:locks_nothing"), hazards=[], until_bug=True, jobs=1)
+    assert [(bug.invariant, len(bug.schedule)) for bug in result.bugs] == [("one-holder", 2)]
+
+
+def test_what_cannot_be_driven_says_what_was_tried():
+    with pytest.raises(lockfuzz.UsageError, match=r"(?s)cannot drive.*no known way to acquire.*--acquire"):
+        lockfuzz.check(lock("shapes:OddlyNamed"), jobs=1)
+
+
+def test_a_lock_outside_the_sandbox_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTSIDE", str(tmp_path / "app"))
+    with pytest.raises(lockfuzz.UsageError, match=re.escape(f"outside the sandbox, at {tmp_path}/app.lock")):
+        lockfuzz.check(lock("awkward:LivesOutside"), jobs=1)
+
+
+def test_a_file_is_imported_as_part_of_its_package(tmp_path):
+    package = tmp_path / "src" / "app"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("from lockfuzz.targets.broken import Flock\n")
+    (package / "lock.py").write_text("import app\nfrom . import Flock as Lock\n")
+    assert play(f"{package}/lock.py:Lock", *ROUND).said == REFUSES
+
+
+def test_a_class_and_a_closure_from_inside_a_test():
+    operation = fcntl.LOCK_SH
+
+    class Local:
+        def __init__(self, path):
+            self.path = path
+
+        def acquire(self):
+            self.file = open(self.path, "w")  # noqa: SIM115
+            fcntl.flock(self.file, operation)
+            return True
+
+        def release(self):
+            self.file.close()
+
+    result = lockfuzz.check(Local, hazards=[], until_bug=True, jobs=1)
+    assert result.bugs[0].invariant == "one-holder"
+    operation = fcntl.LOCK_EX
+    assert lockfuzz.replay(result.bugs[0], Local).passed
+
+
+def test_a_wrong_declaration_is_named(tmp_path):
+    (tmp_path / "odd.py").write_text("from lockfuzz.targets.broken import Flock\nclass Odd(Flock):\n    promises = {'frok'}\n")
+    with pytest.raises(lockfuzz.UsageError, match="Did you mean 'fork'"):
+        lockfuzz.check(f"{tmp_path}/odd.py:Odd", jobs=1)

@@ -1,0 +1,117 @@
+"""Advisory locks on a real server: a throwaway one, and one that stands for a user's own."""
+
+import select
+import signal
+import socket
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import lockfuzz
+from helpers import acquire, keys, kill, lock, play, release, step
+from requirements import needs_pgbouncer, needs_postgres, needs_program
+
+pytestmark = needs_postgres
+PASSWORD = "s3cret p@ss/word"
+
+
+def disconnect(how, worker="A"):
+    return step("disconnect", worker, how=how)
+
+
+@pytest.fixture(scope="module")
+def own_server():
+    """With a password, and with TLS on loopback."""
+    from lockfuzz.postgres.servers import Cluster
+    from lockfuzz.world.sandbox import claim_folder, remove
+
+    folder, _ = claim_folder("/tmp")
+    stage = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
+    with Cluster(folder, stage) as cluster:
+        data = Path(cluster.home, "data")
+        request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        request += ["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.crt"]
+        subprocess.run(request, cwd=data, check=True, capture_output=True, **cluster._as_user)
+        cluster.connection.execute(f"create role app login password '{PASSWORD}'")
+        (data / "pg_hba.conf").write_text("local all lockfuzz trust\nhostssl all app 127.0.0.1/32 scram-sha-256\n")
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        cluster.stop(signal.SIGINT)
+        cluster.dsn = cluster.dsn.replace("port=5432", f"port={port}")
+        settings = ["--ssl=on", "--listen_addresses=127.0.0.1", f"--port={port}"]
+        cluster.start(*settings)
+        yield SimpleNamespace(cluster=cluster, dsn=f"host=127.0.0.1 port={port} user=app dbname=postgres password='{PASSWORD}'")
+    remove(folder)
+
+
+@pytest.mark.parametrize("how", ["terminate", "cut", "idle-timeout", "restart"])
+def test_the_standby_takes_over_and_the_old_leader_finds_out(how):
+    loss = disconnect(how, "" if how == "restart" else "A")
+    played = play("scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A"))
+    assert played.said == ["A held", "B busy", "", "B held", "A no", "A busy"]
+    assert [event.granted for event in played.history[1:4]] == [("A",), (), ("B",)]
+    assert played.broken == []
+
+
+def test_the_standby_takes_over_from_a_dead_leader():
+    assert play("scheduler-lock", acquire("A"), kill("A"), acquire("B")).said[-1] == "B held"
+
+
+def test_a_stalled_session_keeps_its_lock_until_the_server_hears():
+    schedule = acquire("A"), disconnect("stall"), step("check", "A"), kill("A"), acquire("B"), disconnect("flow"), acquire("B")
+    assert play("scheduler-lock", *schedule).said == ["A held", "", "A waiting", "", "B busy", "", "B held"]
+
+
+def test_a_call_pauses_between_statements():
+    played = play("scheduler-lock", acquire("A", pause="send"), acquire("B"), step("resume", "A"))
+    assert played.said == ["A paused", "B held", "A busy"]
+    assert "pg_try_advisory_lock" in played.history[1].syscalls[-1].detail
+
+
+@needs_pgbouncer
+def test_two_leaders_behind_transaction_pooling():
+    result = lockfuzz.check("scheduler-lock", pooler=True, hazards=[], until_bug=True, jobs=1, budget=300)
+    assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [("one-holder", 2, True)]
+
+
+@needs_program("openssl")
+class TestOnAUsersServer:
+    @pytest.mark.parametrize(
+        ("name", "found"),
+        [
+            ("ReturnsItLocked", ("frees-up",)),
+            ("CachesTheFlag", ("knows-loss", "disconnect")),
+            ("ReconnectsSilently", ("knows-loss", "disconnect")),
+            ("StacksHeartbeats", ("frees-up",)),
+            ("LocksForATransaction", ("one-holder",)),
+            ("SaysYesOnError", ("one-holder", "disconnect")),
+        ],
+    )
+    def test_a_broken_election_is_found(self, own_server, name, found):
+        options = {"dsn": own_server.dsn, "hazards": found[1:], "until_bug": True, "jobs": 1, "budget": 300}
+        assert keys(lockfuzz.check(lock(f"leaders:{name}"), **options)) == {found}
+
+    def test_a_backend_that_waits_for_the_lock_is_waiting(self, own_server):
+        played = play(lock("leaders:Waits"), acquire("A"), acquire("B"), release("A"), dsn=own_server.dsn)
+        assert played.said[1] == "B waiting"
+        assert sorted(played.said[2].split(", ")) == ["A released", "B held"]
+
+    def test_an_async_driver(self, own_server):
+        pytest.importorskip("asyncpg")
+        played = play(lock("leaders:WithAsyncpg"), acquire("A"), acquire("B"), disconnect("cut"), acquire("B"), dsn=own_server.dsn)
+        assert played.said == ["A held", "B busy", "", "B held"]
+
+    def test_only_our_sessions_end_and_no_password_is_reported(self, own_server):
+        schedule = acquire("A"), disconnect("restart", ""), step("check", "A"), disconnect("terminate")
+        played = play(lock("leaders:TellsItsPassword"), *schedule, dsn=own_server.dsn)
+        assert [event.action.how for event in played.history] == ["", "", "terminate"]
+        assert "***" in played.findings[0].message
+        assert "s3cret" not in repr(played.findings)
+        assert own_server.cluster.connection.execute("select 1").fetchone() == (1,)
+
+    def test_a_wrong_password_is_not_repeated(self, own_server):
+        with pytest.raises(lockfuzz.UsageError, match="cannot connect with --dsn") as raised:
+            lockfuzz.check("scheduler-lock", dsn=own_server.dsn.replace("s3cret", "wr0ng"), jobs=1)
+        assert "wr0ng" not in str(raised.value)

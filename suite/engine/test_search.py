@@ -1,0 +1,131 @@
+"""The search, unaided: it trips every broken lock, and no sound one."""
+
+import pytest
+
+import lockfuzz
+from helpers import keys, lock
+
+
+def check(target, **options):
+    return lockfuzz.check(target, **{"jobs": 1, "budget": 300, "schedules": 1500, **options})
+
+
+@pytest.mark.parametrize(
+    ("target", "hazards", "invariant", "steps"),
+    [
+        ("broken-one-holder", ["pause"], "one-holder", 5),
+        ("broken-last-release", ["reenter"], "last-release", 4),
+        ("broken-frees-up", ["crash"], "frees-up", 5),
+        ("broken-independent", [], "independent", 4),
+        ("broken-clean-calls", ["pause"], "clean-calls", 2),
+        ("broken-names-holder", [], "names-holder", 2),
+        ("broken-no-leak", [], "no-leak", 5),
+        ("broken-knows-loss", ["clock"], "knows-loss", 4),
+        (lock("twins:CleansUpAtExit"), [], "one-holder", 4),
+        (lock("twins:ChecksThenCreates"), ["pause"], "one-holder", 3),
+        (lock("twins:ForgetsBeforeUnlocking"), ["errno"], "frees-up", 6),
+        (lock("twins:Unlocks"), ["fork"], "one-holder", 4),
+        (lock("twins:Counted"), ["thread"], "one-holder", 2),
+        (lock("awkward:OneSlotTooMany"), [], "one-holder", 3),
+        (lock("awkward:ReadersIgnoreTheWriter"), [], "one-holder", 2),
+        (lock("awkward:FileForEachImport"), [], "one-holder", 2),
+    ],
+    ids=lambda value: value.rpartition(":")[2] if isinstance(value, str) else "",
+)
+def test_a_broken_lock_is_found_and_shrunk(target, hazards, invariant, steps):
+    result = check(target, hazards=hazards, promise=hazards, until_bug=True)
+    assert result.verdict == "failed"
+    assert [(bug.invariant, list(bug.hazards), len(bug.schedule)) for bug in result.bugs] == [(invariant, hazards, steps)]
+
+
+@pytest.mark.parametrize(
+    ("name", "hazards"),
+    [
+        ("PidMarker", ["crash", "pause"]),
+        ("GivesEmptyMarkersTime", ["clock", "pause"]),
+        ("IgnoresFailedWrite", ["clock", "errno"]),
+        ("GuardedPidMarker", ["crash", "pid-reuse"]),
+    ],
+)
+def test_a_break_that_takes_two_hazards_is_found(name, hazards):
+    others = [lockfuzz.Accepted(code, hazards[1:], "another break") for code in ("one-holder", "frees-up", "no-leak")]
+    result = check(lock(f"twins:{name}"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)
+    [bug] = [bug for bug in result.bugs if bug.fails]
+    assert (list(bug.hazards), len(bug.schedule) <= 8) == (hazards, True)
+
+
+def test_one_step_can_break_two_invariants():
+    result = check("broken-one-holder-per-inode", hazards=[], schedules=3)
+    assert keys(result) == {("one-holder",), ("one-holder-per-inode",)}
+
+
+def test_an_easy_limit_hides_no_bug():
+    result = check("broken-one-holder", hazards=["unlink", "pause"], schedules=40)
+    assert {("limit", "unlink"), ("bug", "pause")} <= {(each.kind, *each.hazards) for each in result.findings}
+
+
+def test_the_lease_splits_in_three_steps_and_that_is_only_a_limit():
+    result = check("lease", hazards=["unlink"], schedules=10)
+    assert (result.verdict, keys(result)) == ("passed", {("one-holder", "unlink")})
+    assert [action.kind for action in result.limits[0].schedule] == ["acquire", "unlink", "acquire"]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "flock",
+        "timed-lease",
+        *map(lock, ("twins:UnlinksAndChecks", "twins:Counted", "awkward:Blocking", "awkward:Polling")),
+        *map(lock, ("awkward:Heartbeat", "awkward:TwoSlots", "awkward:ReadWrite")),
+    ],
+    ids=lambda target: target.rpartition(":")[2],
+)
+def test_a_sound_lock_passes(target):
+    result = check(target, hazards=["crash", "pause", "clock"], schedules=20)
+    assert (result.verdict, result.findings, result.not_tried) == ("passed", (), {}), str(result)
+
+
+def test_what_workers_would_share_from_the_import_is_no_alarm():
+    result = check(lock("awkward:OwnsByToken"), hazards=[], schedules=3)
+    assert result.passed
+    assert "before the target's import" in result.learned
+
+
+def test_a_lock_that_nobody_gets_is_not_a_pass():
+    result = check(lock("awkward:NeverWins"))
+    assert (result.verdict, result.findings) == ("inconclusive", ())
+    assert "Nobody ever acquired" in str(result)
+
+
+def test_what_does_not_reproduce_is_inconclusive(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTSIDE", str(tmp_path / "once"))
+    result = check(lock("awkward:RaisesOnce"), hazards=[], schedules=10)
+    assert (result.verdict, result.findings) == ("inconclusive", ())
+    assert "not every time" in str(result)
+
+
+def test_a_lock_that_prints_reads_and_stops_itself_confuses_nothing():
+    assert check(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
+
+
+@pytest.mark.parametrize(("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")])
+def test_a_lock_that_runs_amok_gets_a_verdict(name, words):
+    [bug] = check(lock(f"awkward:{name}"), hazards=[], until_bug=True).bugs
+    assert (bug.invariant, words in bug.message) == ("clean-calls", True)
+
+
+def test_a_waiter_on_a_command_that_removes_its_file_is_found():
+    result = check(None, command="flock {path} sh -c '{hold}; rm {path}'", hazards=[], until_bug=True)
+    assert keys(result) == {("one-holder",)}
+
+
+def test_a_plain_flock_command_passes():
+    assert check(None, command="flock -n {path} {hold}", hazards=["crash", "pause"], schedules=8).passed
+
+
+def test_the_same_seed_repeats_a_search_and_another_does_not():
+    def counts(seed):
+        result = check("lease-anchored", schedules=10, seed=seed, hazards=["pause", "crash", "errno", "unlink", "clock"])
+        return result.actions, result.wins, result.refusals, result.tried, result.pause_points
+
+    assert counts(1) == counts(1) != counts(2)

@@ -1,0 +1,148 @@
+"""Scripted schedules on real processes: pausing, failing, waiting and the clock."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from helpers import acquire, kill, lock, play, probes, release, step
+from lockfuzz.world.syscalls import MACHINES, SPECS
+
+
+def calls(event):
+    return [(each.name, each.result) for each in event.syscalls]
+
+
+def test_a_call_pauses_resumes_and_pauses_again():
+    played = play("flock", acquire("A", pause="open"), step("resume", "A", pause="flock"), acquire("B"), step("resume", "A"))
+    assert played.said == ["A paused", "A paused", "B held", "A busy"]
+    assert [calls(event) for event in played.history[:2]] == [[], [("open", "ok")]]
+    assert "broken.py" in played.history[1].replies[0].line
+
+
+def test_a_history_has_paths_results_and_inodes():
+    played = play("flock", acquire("A"), step("unlink", file="app.db.lock"), acquire("B"))
+    first, second = (event.syscalls[1] for event in played.history[::2])
+    assert (first.name, first.file, first.detail, first.result) == ("flock", "app.db.lock", "LOCK_EX|LOCK_NB", "ok")
+    assert 0 != first.inode != second.inode != 0
+
+
+def test_a_failed_call_leaves_the_kernel_as_it_was_but_a_failed_close_closes():
+    played = play("flock", acquire("A", fail="flock ENOLCK"), acquire("B"), release("B", fail="close EIO"), acquire("C"))
+    assert played.said == ["A raised", "B held", "B raised", "C held"]
+    assert played.broken == []
+
+
+def test_an_error_that_the_call_cannot_give_is_not_injected():
+    assert play("flock", acquire("A", fail="flock ENOSPC")).said == ["A held"]
+
+
+def test_calls_through_ctypes_are_seen():
+    assert play(lock("awkward:ThroughCtypes"), acquire("A", pause="flock")).said == ["A paused"]
+
+
+def test_a_worker_dies_between_create_and_write():
+    played = play(lock("twins:CreatesThenWrites"), acquire("A", pause="write"), kill("A"))
+    assert [(file.name, file.empty) for file in played.history[-1].files] == [("app.db.pid", True)]
+
+
+def test_a_write_comes_up_short():
+    played = play(lock("twins:CreatesThenWrites"), acquire("A", fail="write short"))
+    assert [name for name, _ in calls(played.history[0])].count("write") == 2
+
+
+@pytest.mark.parametrize("name", ["Blocking", "Polling", "Spinning"])
+def test_waiters_are_known_to_wait_and_win_in_turn(name):
+    played = play(lock(f"awkward:{name}"), *map(acquire, "ACB"), step("wait", "B"), release("A"), kill("C"))
+    assert played.said == ["A held", "C waiting", "B waiting", "B waiting", "A released, C held", "B held"]
+    assert played.broken == []
+
+
+def test_a_timeout_runs_out_without_any_hazard():
+    played = play(lock("awkward:HoldsAfterItsTimeout"), acquire("A"), acquire("B"), step("wait", "B"))
+    assert played.broken == [("one-holder",)]
+    assert 10 <= played.history[-1].time < 12
+
+
+def test_the_clocks_and_file_times_agree_after_a_jump():
+    played = play(lock("awkward:ComparesClocks"), acquire("A"), step("clock", seconds=86400), release("A"))
+    assert played.said[-1] == "A released"
+    assert played.history[-1].time > 86400
+
+
+def test_a_lease_runs_out_and_its_holder_may_overlap_the_next():
+    jump = step("clock", seconds=20)
+    played = play("timed-lease", acquire("A"), jump, acquire("B"), jump, acquire("B"), step("check", "A"))
+    assert played.said == ["A held", "", "B busy", "", "B held", "A no"]
+    assert played.broken == []
+
+
+def test_a_dead_holders_lease_is_waited_out():
+    assert play("timed-lease", acquire("A"), kill("A"), step("probe", "B")).said[-1] == "B held"
+
+
+def test_a_heartbeat_keeps_a_lease_unless_its_worker_is_paused():
+    jump, target = step("clock", seconds=100), lock("awkward:Heartbeat")
+    assert play(target, acquire("A"), jump, acquire("B")).said[-1] == "B busy"
+    paused = play(target, acquire("A"), step("check", "A", pause="open"), jump, acquire("B"))
+    assert (paused.said[-1], paused.broken) == ("B held", [])
+
+
+def test_no_signal_reaches_a_process_outside_the_run(monkeypatch):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
+        monkeypatch.setenv("STRANGER", str(stranger.pid))
+        assert play(lock("awkward:SignalsAStranger"), acquire("A"), release("A")).said[-1] == "A released"
+    assert stranger.returncode == 0
+
+
+def test_tampering_never_follows_a_symlink_out(tmp_path, monkeypatch):
+    precious = tmp_path / "precious"
+    precious.write_text("keep me")
+    monkeypatch.setenv("OUTSIDE", str(precious))
+    tampering = [
+        step(kind, file=file, how=how)
+        for file in ("app.db.folder/precious", "app.db.link", "app.db.folder")
+        for kind, how in (("corrupt", "empty"), ("unlink", "replace"), ("unlink", ""))
+    ]
+    played = play(lock("awkward:LeadsOutside"), acquire("A"), *tampering)
+    assert [file.name for file in played.history[-1].files] == ["app.db.lock"]
+    assert precious.read_text() == "keep me"
+
+
+def test_nothing_is_left_from_the_last_schedule():
+    play("broken-frees-up", acquire("A"), acquire("B", resource="other.db"), step("fork", "A", child="C"))
+    played = play("broken-frees-up", acquire("B"))
+    assert (played.said, len(played.history[0].files)) == (["B held"], 1)
+
+
+def test_a_forked_child_is_no_holder_and_is_reaped():
+    played = play("flock", acquire("A"), step("fork", "A", child="B"), release("A"), step("exit", "B"), *probes("C"))
+    assert [(death.worker, death.status) for death in played.history[3].deaths] == [("B", 0)]
+    assert (played.said[-1], played.broken) == ("C held", [])
+
+
+def test_threads_and_objects_of_a_process_wide_lock_share_one_count():
+    holds = [{}, {"thread": 1}, {"slot": 1}]
+    releases = [each for hold in holds for each in (release("A", **hold), acquire("B"))]
+    played = play("lease", *(acquire("A", **hold) for hold in holds), *releases)
+    assert (played.said[4::2], played.broken) == (["B busy", "B busy", "B held"], [])
+
+
+def test_a_command_is_paused_and_killed_as_a_whole(tmp_path):
+    folder = tmp_path / """it's "odd" $HOME"""
+    folder.mkdir()
+    schedule = acquire("A"), acquire("B"), kill("A"), acquire("B", pause="flock"), step("resume", "B")
+    played = play(None, *schedule, command="""flock -n "{path}" sh -c '{hold}; test -f {path}'""", dir=folder)
+    assert played.said == ["A held", "B busy", "", "B paused", "B held"]
+
+
+@pytest.mark.parametrize(("machine", "header"), [("x86_64", "*/asm/unistd_64.h"), ("aarch64", "asm-generic/unistd.h")])
+def test_system_call_numbers_are_the_kernels(machine, header):
+    text = "".join(path.read_text() for path in Path("/usr/include").glob(header))
+    if not text:
+        pytest.skip("the kernel's headers are not installed")
+    numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
+    numbers.setdefault("newfstatat", numbers.get("fstatat"))
+    ours = {spec.kernel_name: spec.numbers[MACHINES.index(machine)] for spec in SPECS}
+    assert {name: numbers.get(name) for name, number in ours.items() if number} == {n: v for n, v in ours.items() if v}

@@ -1,0 +1,102 @@
+"""Shared by the tests. A supervisor imports this file too, to run `_play`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from lockfuzz.api import options_from
+from lockfuzz.config import Config
+from lockfuzz.findings import write_up
+from lockfuzz.history import Action, Fault, Point
+from lockfuzz.plan import plan_check
+from lockfuzz.runner import run_job
+
+SUITE = Path(__file__).parent
+
+
+def lock(name):
+    """`twins:Counted` is that class in suite/locks/twins.py."""
+    file, _, inside = name.partition(":")
+    return f"{SUITE / 'locks' / file}.py:{inside}"
+
+
+def _point(text):
+    name, _, nth = text.partition("#")
+    return Point(name, int(nth or 1))
+
+
+def step(kind, worker="", *, pause=None, fail=None, **fields):
+    """`pause="open#2"`; `fail="write ENOSPC"`."""
+    fault = fail and Fault(_point(fail.split()[0]), fail.split()[1])
+    return Action(kind, worker, pause=pause and _point(pause), fault=fault, **fields)
+
+
+def acquire(worker, **fields):
+    return step("acquire", worker, **fields)
+
+
+def release(worker, **fields):
+    return step("release", worker, **fields)
+
+
+def kill(worker, how="SIGKILL"):
+    return step("crash", worker, how=how)
+
+
+def probes(worker, **fields):
+    return [step("probe", worker, **fields)] * 3
+
+
+class Played:
+    def __init__(self, history, findings, traits):
+        self.history = history
+        self.findings = findings
+        self.traits = traits
+
+    @property
+    def broken(self):
+        return [(finding.invariant, *finding.hazards) for finding in self.findings]
+
+    @property
+    def said(self):
+        """For each step, its replies, as in "A released, B held"."""
+        return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
+
+
+def _play(bench, report, schedule):
+    trial = bench.lab.run(schedule, detailed=True)
+    blank, traits = bench.blank_finding(), bench.lab.traits
+    findings = [write_up(blank, case, frozenset(), traits, bench.place.working_folder) for case in trial.cases]
+    return Played(trial.history, findings, traits)
+
+
+def play(target, *schedule, **options):
+    """Run one schedule on real workers."""
+    return run_job(_play, plan_check(target, options_from(**options), Config()), schedule, keep_bench=True)
+
+
+def keys(result):
+    return {(finding.invariant, *finding.hazards) for finding in result.findings}
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "lockfuzz", *map(str, arguments)]
+
+
+def cli(folder, *arguments, prefix=(), **environment):
+    done = subprocess.run(
+        [*prefix, *command_line(*arguments)],
+        cwd=folder,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+    )
+    assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
+    return done
+
+
+def summary(folder, reports="reports"):
+    return json.loads((folder / reports / "latest" / "summary.json").read_text())

@@ -1,0 +1,221 @@
+"""Locks that wait, keep time, or behave badly."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from lockfuzz.targets.broken import Flock, TimedLease
+
+TOKEN_OF_THE_IMPORT = os.urandom(8).hex()
+PID_OF_THE_IMPORT = os.getpid()
+
+
+class Blocking(Flock):
+    operation = fcntl.LOCK_EX
+
+
+class Polling(Flock):
+    def acquire(self):
+        while not super().acquire():
+            time.sleep(0.5)
+        return True
+
+
+class Spinning(Flock):
+    def acquire(self):
+        while not super().acquire():
+            pass
+        return True
+
+
+class HoldsAfterItsTimeout(Flock):
+    def acquire(self):
+        give_up = time.monotonic() + 10
+        while not super().acquire() and time.monotonic() < give_up:
+            time.sleep(1)
+        return True
+
+    def release(self):
+        if self.descriptor >= 0:
+            super().release()
+
+
+class ThroughCtypes(Flock):
+    def acquire(self):
+        self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT)
+        if ctypes.CDLL(None).flock(self.descriptor, self.operation):
+            self.release()
+            return False
+        return True
+
+
+class Heartbeat(TimedLease):
+    def acquire(self):
+        won = super().acquire()
+        if won:
+            self.stop = threading.Event()
+            threading.Thread(target=self.beat, args=[self.stop], daemon=True).start()
+        return won
+
+    def beat(self, stop):
+        while not stop.wait(self.lease_seconds / 3):
+            with self.record() as (descriptor, token):
+                if token == self.token:
+                    os.utime(descriptor)
+
+    def release(self):
+        self.stop.set()
+        super().release()
+
+
+class ComparesClocks(Flock):
+    """Raises if the wall clock, the monotonic clock and a file's time disagree."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.offset = time.time() - time.monotonic()
+
+    def release(self):
+        os.write(self.descriptor, b"x")
+        assert abs(time.time() - time.monotonic() - self.offset) < 0.01
+        assert 0 <= time.time() - os.stat(self.path).st_mtime < 0.01
+        super().release()
+
+
+class SignalsAStranger(Flock):
+    def release(self):
+        stranger = int(os.environ["STRANGER"])
+        for send in (os.kill, os.killpg, lambda pid, number: signal.pidfd_send_signal(os.pidfd_open(pid), number)):
+            with suppress(PermissionError):
+                send(stranger, signal.SIGKILL)
+                raise AssertionError("the signal went out")
+        super().release()
+
+
+class _OnceRefused(Flock):
+    """Behaves at first, so that it can be driven at all."""
+
+    refusals = 0
+
+    def give_up(self, descriptor):
+        super().give_up(descriptor)
+        self.refusals += 1
+        if self.refusals == 2:
+            self.misbehave()
+
+
+class SpinsForEver(_OnceRefused):
+    def misbehave(self):
+        while True:
+            pass
+
+
+class Floods(_OnceRefused):
+    def misbehave(self):
+        while True:
+            print("x" * 1000)
+
+
+class EatsMemory(_OnceRefused):
+    def misbehave(self):
+        hoard = []
+        while True:
+            hoard.append(bytes(2**28))
+
+
+class KillsItself(_OnceRefused):
+    def misbehave(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Chatters(Flock):
+    def acquire(self):
+        print("hello" * 10000)
+        print("trouble", file=sys.stderr)
+        assert sys.stdin.read() == ""
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return super().acquire()
+
+
+class NeverWins(Flock):
+    def acquire(self):
+        return False
+
+
+class LivesOutside(Flock):
+    def __init__(self, path):
+        super().__init__(os.environ["OUTSIDE"])
+
+
+class LeadsOutside(Flock):
+    def __init__(self, path):
+        super().__init__(path)
+        with suppress(FileExistsError):
+            os.symlink(os.environ["OUTSIDE"], path + ".link")
+            os.symlink(os.path.dirname(os.environ["OUTSIDE"]), path + ".folder")
+
+
+class OwnsByToken(TimedLease):
+    """Sound, but workers forked after the import would all have the same token."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.token = TOKEN_OF_THE_IMPORT
+
+    def acquire(self):
+        return self.held() or super().acquire()
+
+
+class FileForEachImport(Flock):
+    """Broken, but workers forked after the import would all agree on the file."""
+
+    def __init__(self, path):
+        super().__init__(f"{path}.{PID_OF_THE_IMPORT}")
+
+
+class RaisesOnce(_OnceRefused):
+    """Only the first time in the whole run, so it can never be reproduced."""
+
+    def misbehave(self):
+        with suppress(FileExistsError):
+            os.mkdir(os.environ["OUTSIDE"])
+            raise ValueError("just this once")
+
+
+class TwoSlots(Flock):
+    capacity = 2
+    slots = 2
+
+    def acquire(self):
+        self.stem = getattr(self, "stem", self.path)
+        for slot in range(self.slots):
+            self.path = f"{self.stem}{slot}"
+            if super().acquire():
+                return True
+        return False
+
+
+class OneSlotTooMany(TwoSlots):
+    slots = 3
+
+
+class ReadWrite(Flock):
+    def acquire_shared(self):
+        self.operation = fcntl.LOCK_SH | fcntl.LOCK_NB
+        try:
+            return self.acquire()
+        finally:
+            del self.operation
+
+
+class ReadersIgnoreTheWriter(ReadWrite):
+    def acquire_shared(self):
+        return True
+
+    def release_shared(self):
+        pass

@@ -1,0 +1,22 @@
+"""Marks for tests that need a program which pip cannot install."""
+
+import shutil
+from importlib.util import find_spec
+
+import pytest
+
+
+def _server(name):
+    if not find_spec("psycopg"):
+        return pytest.mark.skip(reason="psycopg is not installed")
+    from lockfuzz.postgres.servers import find_program, missing_program
+
+    return pytest.mark.skipif(not find_program(name), reason=missing_program(name))
+
+
+def needs_program(name):
+    return pytest.mark.skipif(not shutil.which(name), reason=f"{name} is not installed")
+
+
+needs_postgres = _server("initdb")
+needs_pgbouncer = _server("pgbouncer")
