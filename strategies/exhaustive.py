@@ -39,7 +39,7 @@ class _OutOfTime(Exception):
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Node:
     schedule: Schedule
     own: dict[str, str]  # each worker's state; empty for one that has not started
@@ -107,7 +107,7 @@ class Explorer:
     def _children(self, node: Node) -> Iterator[Node]:
         if any(self._key(node, actor) not in self._offers for actor in self._actors(node)):
             self._run(node, None)
-        for action in self._plain_actions(node):
+        for action in list(self._plain_actions(node)):
             effect, child = self._take(node, action)
             yield child
             yield from (self._take(node, variant)[1] for variant in self._variants(node, action, effect))
@@ -166,12 +166,11 @@ class Explorer:
         return node.view_of(action.worker, action.child).text, replace(action, worker="", child="")
 
     def _take(self, node: Node, action: Action) -> tuple[Effect, Node]:
-        key = self._effect_key(node, action)
-        effect = self._effects.get(key)
+        effect = self._effects.get(self._effect_key(node, action))
         # A break is shown for real under each set of hazards that leads to it.
         if effect is None or (effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown):
             self._run(node, action)
-            effect = self._effects[key]
+            effect = self._effects[self._effect_key(node, action)]
         context = f"{node.shared}{''.join(node.own.values())}{sign_of(WORKERS[-1])}"
         shared, *lines = node.view_of(action.worker, action.child).undo(effect.after, context).split("\n")
         changed = {name: line[1:] for line in lines for name in self.workers if line[0] == sign_of(name)}
@@ -197,18 +196,19 @@ class Explorer:
     def _most_faults(self) -> int:
         return self.bounds.faults if self.arena.hazards - {"pause"} else 0
 
-    def _run(self, predicted: Node, action: Action | None) -> None:
+    def _run(self, node: Node, action: Action | None) -> None:
         """Go to a state for real and take a step, then any further steps that nothing is known of yet."""
         if not self.arena.goes_on():
             raise _OutOfTime
         with self.arena.lab.trial() as trial:
             fingerprint = Fingerprint(trial)
-            for earlier in predicted.schedule:
+            for earlier in node.schedule:
                 if event := trial.step(earlier):
                     fingerprint.add(event)
-            node = replace(predicted, own={name: fingerprint.local(name) for name in self.workers}, shared=fingerprint.shared())
-            if self.reduce and any(self._key(node, actor) != self._key(predicted, actor) for actor in self._actors(predicted)):
+            own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
+            if self.reduce and _outline(own, shared) != _outline(node.own, node.shared):
                 raise _Unpredictable
+            node.own, node.shared = own, shared  # the same, but perhaps listed in another order
             self._note_offers(node, trial.state)
             action = action or self._unknown_step(node)
             while action:
@@ -254,6 +254,10 @@ class Explorer:
                 if is_free(state, RESOURCES[0]):
                     trial.step(Action(kind, newcomer))
         return True
+
+
+def _outline(own: dict[str, str], shared: str) -> object:
+    return [anonymous(text) for text in own.values()], sorted(anonymous(shared).split("|"))
 
 
 def _is_at_stake(state: State, worker: str) -> bool:

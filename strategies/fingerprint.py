@@ -105,10 +105,11 @@ class Fingerprint:
         deleted = sorted(in_use & set(self._writers) - {file.inode for file in state.files})
         # A call that waits goes on by itself when another acts, so it is part of what they share.
         waiting = [lane[0] for lane, call in state.calls.items() if not call.paused_at]
+        locks = sorted(self.trial.world.kernel_locks(), key=lambda lock: lock.inode)
         parts = [
             *(f"{file.name}{_inode(file.inode)}{self._seen_in(file.inode)}" for file in state.files),
             *(f"{_inode(inode)}{self._seen_in(inode)}" for inode in deleted),
-            *(f"{sign_of(k.worker)}{_inode(k.inode)}{k.kind}{k.extent}" for k in self.trial.world.kernel_locks()),
+            *(f"{sign_of(k.worker)}{_inode(k.inode)}{k.kind}{k.extent}" for k in locks),
             *(f"{sign_of(h.by.worker)}{h.depth}{h.doubt}{h.by.shared}{h.releasing}" for h in state.holds),
             *sorted(f"{call.kind}{bool(call.paused_at)}" for call in state.calls.values()),
             *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in waiting),

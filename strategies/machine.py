@@ -34,6 +34,7 @@ _SETTINGS = settings(
     verbosity=Verbosity.quiet,
     suppress_health_check=list(HealthCheck),
 )
+_SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
 _MOVES_AFTER_AN_OPENING = 1
 _WORKER = st.sampled_from(range(12))  # a fixed list, which 2, 3 and 4 all divide
 
@@ -97,17 +98,16 @@ class LockMachine(RuleBasedStateMachine):
         theme = choose_theme(arena, random, workers)
         inside = [name for name in ("pause", "pause", "errno") if name in arena.hazards]
         draw = random.random()
-        opening = None
-        if draw < 0.3 or (draw < 0.8 and inside):
-            opening = steering.next_opening(random, arena.hazards, situation=draw < 0.3)
-        hazard = random.choice(inside) if opening and opening.trace else ""
+        hazard = random.choice(inside) if inside and draw >= _SHARE_OF_SITUATIONS else ""
+        returns = draw < _SHARE_OF_SITUATIONS + _SHARE_OF_OPENINGS * bool(inside)
+        opening = steering.next_opening(random, arena.hazards, hazard) if returns else None
         if opening:
             theme = replace(theme, hazards=tuple(sorted({*theme.hazards, *opening.hazards, hazard} - {""})))
             self.moves_left = _MOVES_AFTER_AN_OPENING
         quick = not any(HAZARDS[name].needs_tracer for name in arena.hazards)
         self.walk = Walk(self.world.enter_context(arena.lab.trial(quick=quick)), theme, steering, random)
         if opening and hazard:
-            self.walk.open_with(opening, hazard)
+            self.walk.open_with(opening, hazard, sorted(arena.hazards))
         elif opening:
             self.walk.revisit(opening, sorted(arena.hazards))
         if theme.first:

@@ -8,7 +8,7 @@ files look like) is kept too, and later examples return to it to try each hazard
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import TypeVar
 
@@ -29,7 +29,8 @@ class Opening:
     schedule: Schedule
     hazards: frozenset[str]
     trace: Trace = ()  # of the call that its last action starts; none for a situation
-    picks: int = 0
+    changes_hands: bool = False  # the call won or released, so a fault in it leaves something behind
+    picks: Counter[str] = field(default_factory=Counter)  # by hazard
 
 
 class Steering:
@@ -61,22 +62,24 @@ class Steering:
         kept = self.openings if opening.trace else self.situations
         known = kept.get(novelty)
         if known and self._cost(opening) < self._cost(known):
-            opening.picks = known.picks if opening.hazards == known.hazards else 0
+            opening.picks = known.picks if opening.hazards == known.hazards else Counter()
             kept[novelty] = opening
         elif not known and len(kept) < _MOST_OPENINGS:
             kept[novelty] = opening
 
-    def next_opening(self, random: Random, allowed: frozenset[str], *, situation: bool) -> Opening | None:
-        """The one with most left to try, those that could show a bug before the others."""
+    def next_opening(self, random: Random, allowed: frozenset[str], hazard: str) -> Opening | None:
+        """For pausing or failing its call; without a hazard, a situation. The one with most left to try."""
 
         def wear(opening: Opening) -> float:
-            price = 1 + len(opening.hazards) + (1 if situation else 6) * len(opening.hazards - self.promised)
-            return (opening.picks + 1) / min(16, len(opening.trace) or 1) * price * (0.7 + random.random())
+            price = 1 + len(opening.hazards) + (6 if hazard else 1) * len(opening.hazards - self.promised)
+            if hazard == "errno":
+                price *= len(opening.schedule) * (1 if opening.changes_hands else 4)
+            return (opening.picks[hazard] + 1) / min(16, len(opening.trace) or 1) * price * (0.7 + random.random())
 
-        kept = self.situations if situation else self.openings
+        kept = self.openings if hazard else self.situations
         chosen = min((each for each in kept.values() if each.hazards <= allowed), key=wear, default=None)
         if chosen:
-            chosen.picks += 1
+            chosen.picks[hazard] += 1
         return chosen
 
     def least_tried_first(self, random: Random, hazards: Sequence[str], situation: Hashable) -> list[str]:

@@ -111,7 +111,7 @@ class Walk:
                 return
             before = now
 
-    def open_with(self, opening: Opening, hazard: str) -> None:
+    def open_with(self, opening: Opening, hazard: str, others: Sequence[str]) -> None:
         *prefix, call = opening.schedule
         for action in prefix:
             self._step(action)
@@ -121,7 +121,10 @@ class Walk:
             self._interleave(call, 0)
         else:
             self._take(call)
-            self._challenge()
+            if self.state.entered:  # it holds in spite of the fault
+                self._batter(others)
+            else:
+                self._challenge()
 
     def revisit(self, situation: Opening, hazards: Sequence[str]) -> None:
         """Go back to a situation, and try hazard after hazard for as long as it lasts."""
@@ -150,13 +153,16 @@ class Walk:
                 return
             if state.holds or state.calls or self._chance(0.5):
                 self._challenge()
-            if self.trial.cases or state.entered or stakes != (state.holds, list(state.calls)):
+            if self.trial.cases or stakes != (state.holds, list(state.calls)):
                 break
         for action in resumes(state):
             self._take(action)
         for hold in list(state.holds):
             self._take(as_holder("release", hold))
         self._challenge()
+
+    def _situation(self) -> Hashable:
+        return situation_of(self.state), tuple(sorted(self.trial.hazards - self.steering.promised))
 
     def _chance(self, probability: float) -> bool:
         return self.random.random() < probability
@@ -185,7 +191,7 @@ class Walk:
         return replace(call, **self.steering.choose(self.random, changes, key))
 
     def _strike(self, worker: str, names: Sequence[str], *, own_actions_only: bool = False) -> bool:
-        steering, situation = self.steering, situation_of(self.state)
+        steering, situation = self.steering, self._situation()
         for name in steering.least_tried_first(self.random, names, situation):
             action = None
             if actions := [each for each in HAZARDS[name].actions(self) if MOVES[each.kind].applies(self.state, each)]:
@@ -263,7 +269,7 @@ class Walk:
             self._learn_from(event)
         if len(trial.history) <= LONGEST_OPENING and not trial.cases and (state.holds or state.calls or state.unclean):
             schedule = tuple(each.action for each in trial.history)
-            self.steering.offer(situation_of(state), Opening(schedule, trial.hazards))
+            self.steering.offer(self._situation(), Opening(schedule, trial.hazards))
         if state.entered:
             self._trail, self._stuck = (), False
         if mishap:
@@ -292,7 +298,7 @@ class Walk:
             if trace and not call.action.pause and not any(len(case.history) <= tracked.position for case in self.trial.cases):
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
-                self.steering.offer(path, Opening(schedule, tracked.hazards, trace))
+                self.steering.offer(path, Opening(schedule, tracked.hazards, trace, reply.status in ("held", "released")))
         for death in event.deaths:
             self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}
 
