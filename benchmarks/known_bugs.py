@@ -40,10 +40,28 @@ _NODE = f"node {shlex.quote(str(HERE / 'proper_lockfile.js'))} {{path}} {{hold}}
 
 BUGS = (
     Bug(1, *_FILE, "3.0.0", "3.0.2", "pause", "one-holder"),
-    Bug(2, "portalocker TemporaryFileLock", _adapter("TemporaryFileLock"), "portalocker", "3.2.0", "4.0.0", "pause", "one-holder"),
+    Bug(
+        2,
+        "portalocker TemporaryFileLock",
+        _adapter("TemporaryFileLock"),
+        "portalocker",
+        "3.2.0",
+        "4.0.0",
+        "pause",
+        "one-holder",
+    ),
     Bug(3, "pid PidFile", "pid", "pid", "2.2.4", "2.2.5", "", "one-holder"),
     Bug(4, "gunicorn Pidfile", _adapter("GunicornPidfile"), "gunicorn", "27.0.1", "", "pause", "one-holder"),
-    Bug(5, "celery create_pidlock", _adapter("CeleryPidlock"), "celery", "5.7.0", "", "crash pause", "one-holder"),
+    Bug(
+        5,
+        "celery create_pidlock",
+        _adapter("CeleryPidlock"),
+        "celery",
+        "5.7.0",
+        "",
+        "crash pause",
+        "one-holder",
+    ),
     Bug(6, *_SOFT, "3.21.2", "3.22.0", "crash", "frees-up"),
     Bug(7, *_SOFT, "4.0.12", "4.1.0", "crash pause", "one-holder"),
     Bug(8, *_SOFT, "4.2.0", "4.2.1", "pause clock", "one-holder"),
@@ -60,7 +78,16 @@ BUGS = (
     Bug(19, "npm proper-lockfile", _NODE, "proper-lockfile", "4.1.2", "", "crash clock pause", "one-holder"),
     Bug(20, "shell flock, then rm", "flock {path} sh -c '{hold}; rm {path}'", "", "", "", "", "one-holder"),
     # Reported upstream, with no schedule known before.
-    Bug(21, "filelock StrictSoftFileLock", _adapter("StrictSoftFileLock"), "filelock", "3.30.3", "3.31.0", "pause", "one-holder"),
+    Bug(
+        21,
+        "filelock StrictSoftFileLock",
+        _adapter("StrictSoftFileLock"),
+        "filelock",
+        "3.30.3",
+        "3.31.0",
+        "pause",
+        "one-holder",
+    ),
     Bug(22, *_SOFT, "4.2.5", "4.2.6", "crash pause", "one-holder"),
 )
 
@@ -72,7 +99,9 @@ def install(bug: Bug, version: str) -> Path:
     if bug.package and not folder.is_dir():
         draft = CACHE / f"{requirement}.{os.getpid()}"
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target"]
-        subprocess.run([*(["npm", "install", "--silent", "--prefix"] if is_npm else pip), draft, requirement], check=True)
+        subprocess.run(
+            [*(["npm", "install", "--silent", "--prefix"] if is_npm else pip), draft, requirement], check=True
+        )
         draft.rename(folder)
     return folder
 

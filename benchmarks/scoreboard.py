@@ -64,7 +64,9 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print the findings")
     arguments = parser.parse_args()
 
-    print("| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop |")
+    print(
+        "| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop |"
+    )
     print("| --- " * 10 + "|")
     medians = []
     for bug in (each for each in BUGS if str(each.row) in arguments.rows.split(",")):
@@ -89,7 +91,9 @@ def main() -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
         for finding in {found.finding.schedule: found.finding for found in finds if arguments.show}.values():
             print(finding)
-    print(f"\nMedian over the rows, from the start of the check to a shrunk, confirmed finding: {median(medians):.1f} s")
+    print(
+        f"\nMedian over the rows, from the start of the check to a shrunk, confirmed finding: {median(medians):.1f} s"
+    )
 
 
 if __name__ == "__main__":

@@ -31,7 +31,12 @@ def stress(bug: Bug, budget: float) -> str:
     bundled = BUNDLED.get(plan.target.source)
     reader, writer = os.pipe()
     with tempfile.TemporaryDirectory() as folder:
-        arguments = [bundled.source if bundled else plan.target.source, plan.target.command, folder, *plan.place.sys_path]
+        arguments = [
+            bundled.source if bundled else plan.target.source,
+            plan.target.command,
+            folder,
+            *plan.place.sys_path,
+        ]
 
         def start() -> subprocess.Popen[bytes]:
             command = [sys.executable, __file__, *arguments]
@@ -68,7 +73,14 @@ def _loop(source: str, command: str, folder: str, *sys_path: str) -> None:
 
     scratch = tempfile.mkdtemp(dir=folder)
     os.mkdir(f"{scratch}/pipes")
-    request = {"source": source, "command": command, "pickle": "", "sys_path": list(sys_path), "scratch": scratch, "first": False}
+    request = {
+        "source": source,
+        "command": command,
+        "pickle": "",
+        "sys_path": list(sys_path),
+        "scratch": scratch,
+        "first": False,
+    }
     loaded, _ = load(request)
     assert loaded
     lock = loaded.names["target"](f"{folder}/app.db")

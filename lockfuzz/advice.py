@@ -33,7 +33,11 @@ class _Story:
             self.calls += [(doing.get(syscall.worker, ""), syscall) for syscall in event.syscalls]
 
     def removes(self, *during: str) -> list[Syscall]:
-        return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
+        return [
+            each
+            for kind, each in self.calls
+            if kind in during and each.name in _REMOVALS and each.result == "ok"
+        ]
 
     def removes_a_rivals(self, *during: str) -> bool:
         """Whether a worker removes a file that a living rival was the last to write."""
@@ -88,18 +92,34 @@ ADVICE = {
         "clean up only what this process has acquired.",
     ),
     "stale-marker-race": Advice(
-        lambda s: s.two_holders and s.hazards == {"crash", "pause"} and s.removes_a_rivals("acquire") and not s.paused_before_writing,
+        lambda s: (
+            s.two_holders
+            and s.hazards == {"crash", "pause"}
+            and s.removes_a_rivals("acquire")
+            and not s.paused_before_writing
+        ),
         "a contender judges the marker stale, and by the time it removes it, the marker is a live successor's.",
         "judge and remove the marker under a kernel lock, or use the kernel lock alone.",
     ),
     "empty-marker": Advice(
-        lambda s: s.two_holders and s.hazards <= {"pause", "clock"} and s.paused_before_writing and s.removes_a_rivals("acquire"),
+        lambda s: (
+            s.two_holders
+            and s.hazards <= {"pause", "clock"}
+            and s.paused_before_writing
+            and s.removes_a_rivals("acquire")
+        ),
         "the marker is empty between its creation and its first write, and a contender takes that for stale.",
         "write the record to a temporary file, then link that into place.",
     ),
     "check-then-create": Advice(
-        lambda s: s.two_holders and s.hazards == {"pause"} and not s.lock_kinds and not s.removes_a_rivals("acquire", "release")
-        and "release" not in s.kinds and any(each.result == "ENOENT" for _, each in s.calls),
+        lambda s: (
+            s.two_holders
+            and s.hazards == {"pause"}
+            and not s.lock_kinds
+            and not s.removes_a_rivals("acquire", "release")
+            and "release" not in s.kinds
+            and any(each.result == "ENOENT" for _, each in s.calls)
+        ),
         "both see that there is no file, and then both create it.",
         "make the check and the creation one step: O_CREAT | O_EXCL, link or mkdir.",
     ),
@@ -114,7 +134,9 @@ ADVICE = {
         "record the process's start time beside its PID and compare both, or use a kernel lock.",
     ),
     "inherited-descriptor": Advice(
-        lambda s: s.stuck and "fork" in s.hazards and any(lock.worker in s.children for lock in s.final_locks),
+        lambda s: (
+            s.stuck and "fork" in s.hazards and any(lock.worker in s.children for lock in s.final_locks)
+        ),
         "the child inherited the descriptor, and the lock lives as long as any copy of it.",
         "close the descriptor in the child, with os.register_at_fork.",
     ),
@@ -124,7 +146,12 @@ ADVICE = {
         "remember which PID acquired, and in any other process only close the descriptor.",
     ),
     "record-lock-dropped": Advice(
-        lambda s: s.two_holders and s.hazards == {"same-process"} and s.lock_kinds == {"POSIX"} and "peek" in s.kinds,
+        lambda s: (
+            s.two_holders
+            and s.hazards == {"same-process"}
+            and s.lock_kinds == {"POSIX"}
+            and "peek" in s.kinds
+        ),
         "closing any descriptor of a file drops all of the process's record locks (fcntl, lockf) on it.",
         "use flock or an open file description lock (F_OFD_SETLK).",
     ),
@@ -134,8 +161,12 @@ ADVICE = {
         "make the path absolute once, when the lock is made.",
     ),
     "unresolved-symlink": Advice(
-        lambda s: s.two_holders and s.hazards == {"alias"} and any(e.action.alias == "symlink" for e in s.case.history)
-        and len({file.name for file in s.case.history[-1].files if not file.name.startswith("~")}) > 1,
+        lambda s: (
+            s.two_holders
+            and s.hazards == {"alias"}
+            and any(e.action.alias == "symlink" for e in s.case.history)
+            and len({file.name for file in s.case.history[-1].files if not file.name.startswith("~")}) > 1
+        ),
         "the lock file's name comes from the path as given, so two names for one resource get two locks.",
         "resolve the path with os.path.realpath first.",
     ),
@@ -145,12 +176,19 @@ ADVICE = {
         "count nested holds and unlock at zero, or refuse a nested acquire.",
     ),
     "threads-share-count": Advice(
-        lambda s: s.two_holders and s.hazards == {"thread"} and len({e.action.worker for e in s.case.history}) == 1,
+        lambda s: (
+            s.two_holders and s.hazards == {"thread"} and len({e.action.worker for e in s.case.history}) == 1
+        ),
         "the lock object does not know which thread holds it, so a second thread passes for the holder.",
         'keep the hold for each thread, or declare holder_is = "process" if that is meant.',
     ),
     "shared-lock": Advice(
-        lambda s: s.case.code.startswith("one-holder") and not s.hazards and s.has("flock", "LOCK_SH") and not s.has("flock", "LOCK_EX"),
+        lambda s: (
+            s.case.code.startswith("one-holder")
+            and not s.hazards
+            and s.has("flock", "LOCK_SH")
+            and not s.has("flock", "LOCK_EX")
+        ),
         "the lock is taken with LOCK_SH, which any number of processes can have at once.",
         "use LOCK_EX.",
     ),

@@ -109,12 +109,22 @@ def replay(
     `finding` is the path of a finding file, the content of one, or a finding from `check`.
     """
     given = options_from(
-        command=command, dir=dir, call=call, acquire=acquire, release=release, busy=busy, lease=lease, dsn=dsn, pooler=pooler
+        command=command,
+        dir=dir,
+        call=call,
+        acquire=acquire,
+        release=release,
+        busy=busy,
+        lease=lease,
+        dsn=dsn,
+        pooler=pooler,
     )
     return replay_with(*prepare_replay(finding, target, given))
 
 
-def prepare_replay(finding: Folder | Finding | Mapping[str, Any], target: object, given: Options) -> tuple[Finding, Plan]:
+def prepare_replay(
+    finding: Folder | Finding | Mapping[str, Any], target: object, given: Options
+) -> tuple[Finding, Plan]:
     roots = list(EXTRA_ROOTS)
     if isinstance(finding, Mapping):
         finding = parse_finding(finding, "this")

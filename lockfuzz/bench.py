@@ -51,7 +51,13 @@ class Bench:
     def blank_finding(self) -> Finding:
         """One that says only which target it is about, and how to get at that again."""
         target = self.target
-        given = {"command": target.command, "call": target.call, "acquire": target.acquire, "release": target.release, "busy": target.busy}
+        given = {
+            "command": target.command,
+            "call": target.call,
+            "acquire": target.acquire,
+            "release": target.release,
+            "busy": target.busy,
+        }
         source = target.source
         if source.startswith(self.place.working_folder + "/"):
             source = os.path.relpath(source, self.place.working_folder)
@@ -69,8 +75,14 @@ class Bench:
         try:
             return stage.load()
         except StartError as error:
-            hint = f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.' if extra and error.missing else ""
-            raise UsageError(f"cannot load {self.target.name}: {str(error).rstrip('.')}.{hint}".replace("?.", "?")) from None
+            hint = (
+                f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
+                if extra and error.missing
+                else ""
+            )
+            raise UsageError(
+                f"cannot load {self.target.name}: {str(error).rstrip('.')}.{hint}".replace("?.", "?")
+            ) from None
 
 
 def _version(distribution: str) -> str:
@@ -81,6 +93,8 @@ def _version(distribution: str) -> str:
 
 
 def _file_system(path: str) -> str:
-    mounts = [line.split()[1:3] for line in procfs.read("/proc/self/mounts").splitlines() if line.count(" ") > 2]
+    mounts = [
+        line.split()[1:3] for line in procfs.read("/proc/self/mounts").splitlines() if line.count(" ") > 2
+    ]
     inside = [(len(point), kind) for point, kind in mounts if f"{path}/".startswith(point.rstrip("/") + "/")]
     return sorted(inside, key=lambda each: each[0])[-1][1] if inside else ""

@@ -32,7 +32,12 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     check = command("check", "search for schedules that break a lock")
-    check.add_argument("targets", nargs="*", metavar="TARGET", help="a bundled name, path/to/file.py:Name or package.module:Name")
+    check.add_argument(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="a bundled name, path/to/file.py:Name or package.module:Name",
+    )
     _add_search_flags(check)
     _add_target_flags(check)
 
@@ -42,7 +47,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("finding", metavar="FINDING.json")
         each.add_argument("--target", help="another lock than the finding's own")
         _add_target_flags(each)
-    replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
+    replay.add_argument(
+        "-v", "--verbose", action="store_true", help="show each system call and its source line"
+    )
 
     init = command("init", "write an adapter for a lock, to edit")
     init.add_argument("target", metavar="TARGET")
@@ -51,9 +58,13 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("-o", "--output", metavar="FILE", help="the file to create")
 
     merge = command("merge", "join the runs of several shards into one")
-    merge.add_argument("folders", nargs="+", metavar="RUN", help="a run's folder, or a reports folder for its newest run")
+    merge.add_argument(
+        "folders", nargs="+", metavar="RUN", help="a run's folder, or a reports folder for its newest run"
+    )
     prune = command("prune", "remove old runs")
-    prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
+    prune.add_argument(
+        "--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep"
+    )
     for each in (check, merge, prune):
         each.add_argument("--reports", metavar="FOLDER", help="where runs are kept (default: reports)")
     command("list", "list the bundled targets, the hazards and the invariants")
@@ -65,28 +76,50 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--hazards", action="append", metavar="A,B|none", help="the hazards to try (default: all that apply)")
     add("--promise", action="append", metavar="A,B", help="hazards that the lock must survive too")
     add("--no-promise", action="append", metavar="A,B", help="hazards that it need not survive")
-    add("--budget", type=float, metavar="SECONDS", help="for each target, shrinking included (default: 30; nightly: 600)")
+    add(
+        "--budget",
+        type=float,
+        metavar="SECONDS",
+        help="for each target, shrinking included (default: 30; nightly: 600)",
+    )
     add("--schedules", type=int, metavar="N", help="stop after this many schedules")
     add("--until-bug", action="store_true", help="stop at a target's first bug")
     add("--seed", type=int, metavar="N", help="repeat a search")
-    add("--profile", choices=("quick", "nightly"), help="quick has a fixed seed; nightly a fresh one, and remembers examples")
+    add(
+        "--profile",
+        choices=("quick", "nightly"),
+        help="quick has a fixed seed; nightly a fresh one, and remembers examples",
+    )
     add("--shard", metavar="I/N", help="be one of N machines that search different schedules")
     add("--jobs", type=int, metavar="N", help="searches side by side (default: one for each core)")
     add("--search", choices=("stateful", "exhaustive"), help="default: stateful")
-    add("--bounds", metavar="NAME=N,...", help="of the exhaustive search (default: workers=3,calls=2,pauses=2,faults=1)")
+    add(
+        "--bounds",
+        metavar="NAME=N,...",
+        help="of the exhaustive search (default: workers=3,calls=2,pauses=2,faults=1)",
+    )
 
 
 def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how to drive the lock").add_argument
     add("--command", help="a shell command that takes the lock on {path} and runs {hold} while it has it")
     add("--call", metavar="EXPRESSION", help="how to make the lock, such as 'target(path, timeout=0)'")
-    add("--acquire", metavar="METHOD", help="a method's name, or an expression such as 'lock.create(os.getpid())'")
+    add(
+        "--acquire",
+        metavar="METHOD",
+        help="a method's name, or an expression such as 'lock.create(os.getpid())'",
+    )
     add("--release", metavar="METHOD", help="likewise; `handle` is what acquire returned")
     add("--busy", metavar="EXCEPTION,...", help="the exceptions that mean a refusal, or None")
     add("--lease", type=float, metavar="SECONDS", help="the lock runs out after this long")
     add("--dir", metavar="FOLDER", help="where sandboxes are made (default: the temporary folder)")
     add("--dsn", help="your own PostgreSQL server (default: a throwaway one)")
-    add("--pooler", action="store_true", default=None, help="put PgBouncer in transaction mode before the server")
+    add(
+        "--pooler",
+        action="store_true",
+        default=None,
+        help="put PgBouncer in transaction mode before the server",
+    )
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -100,7 +133,9 @@ def _run(arguments: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, interrupt)
-    said: dict[str, Any] = {each.name: getattr(arguments, each.name) for each in fields(Options) if each.name in arguments}
+    said: dict[str, Any] = {
+        each.name: getattr(arguments, each.name) for each in fields(Options) if each.name in arguments
+    }
     for name, parse in (("shard", parse_shard), ("bounds", parse_bounds)):
         if said.get(name) is not None:
             said[name] = parse(said[name])

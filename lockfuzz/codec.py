@@ -22,7 +22,9 @@ def encode(value: Any, *, keep: tuple[str, ...] = ()) -> Any:
     """Fields that have their default are left out, except those in `keep`."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {field.name: encode(item) for field, item in fields if item != field.default or field.name in keep}
+        return {
+            field.name: encode(item) for field, item in fields if item != field.default or field.name in keep
+        }
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, tuple):
@@ -104,5 +106,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
     if not isinstance(value, dict) or type(value.get("format")) is not int or value["format"] < 1:
         raise UsageError(f"{path} is not a lockfuzz file: it has no format number.")
     if value["format"] > newest_format:
-        raise UsageError(f"{path} has format {value['format']}, and this lockfuzz reads up to {newest_format}. Upgrade lockfuzz.")
+        raise UsageError(
+            f"{path} has format {value['format']}, and this lockfuzz reads up to {newest_format}. Upgrade lockfuzz."
+        )
     return value

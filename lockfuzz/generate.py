@@ -27,12 +27,21 @@ def regression_test_source(finding: Finding, plan: Plan) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding)}): {printable(finding.message)}", ""]
     story += table(finding).splitlines() if finding.history else []
-    arguments = {name: getattr(target, name) for name in ("command", "call", "acquire", "release", "busy", "lease")}
+    arguments = {
+        name: getattr(target, name) for name in ("command", "call", "acquire", "release", "busy", "lease")
+    }
     source = os.path.relpath(target.source) if os.path.isabs(target.source) else target.source
     arguments = {"target": source, **arguments, "pooler": plan.place.pooler}
     passed = "".join(f", {name}={_literal(value)}" for name, value in arguments.items() if value)
-    about = {"format": FORMAT, "target": target.name, "invariant": finding.invariant, "hazards": finding.hazards}
-    name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace("-", "_")
+    about = {
+        "format": FORMAT,
+        "target": target.name,
+        "invariant": finding.invariant,
+        "hazards": finding.hazards,
+    }
+    name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace(
+        "-", "_"
+    )
     return "\n".join(
         [
             "# Fails for as long as this schedule breaks the lock.",
@@ -61,17 +70,35 @@ def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: boo
     header = ['"""An adapter for lockfuzz. Edit it freely: only acquire and release are required."""', ""]
     code = " ".join((recipe.call, recipe.acquire, recipe.release))
     imports = ["import inspect"] * is_async + ["import os"] * ("os." in code or recipe.path_is != "missing")
-    imports += ["import sys"] * place.endswith(".py") + ["from pathlib import Path"] * ("Path(" in code or place.endswith(".py"))
+    imports += ["import sys"] * place.endswith(".py") + ["from pathlib import Path"] * (
+        "Path(" in code or place.endswith(".py")
+    )
     if place.endswith(".py"):
         root, place = _importable(Path(place))
-        imports += ["", f"sys.path.insert(0, str(Path(__file__).parent / {_literal(os.path.relpath(root, output.parent))}))"]
+        imports += [
+            "",
+            f"sys.path.insert(0, str(Path(__file__).parent / {_literal(os.path.relpath(root, output.parent))}))",
+        ]
     busy, busy_imports = _exceptions(recipe, place)
     imports += ["", f"import {place} as module", *busy_imports]
-    recipe = replace(recipe, **{part: _in_adapter(getattr(recipe, part), name, is_async) for part in ("call", "acquire", "release")})
-    return "\n".join([*header, *imports, *_HELPER * is_async, "", "", *_class(recipe, traits, busy, is_async), ""]).replace("\n\n\nimport", "\n\nimport")
+    recipe = replace(
+        recipe,
+        **{
+            part: _in_adapter(getattr(recipe, part), name, is_async)
+            for part in ("call", "acquire", "release")
+        },
+    )
+    return "\n".join(
+        [*header, *imports, *_HELPER * is_async, "", "", *_class(recipe, traits, busy, is_async), ""]
+    ).replace("\n\n\nimport", "\n\nimport")
 
 
-_HELPER = ["", "", "async def done(value):", "    return await value if inspect.isawaitable(value) else value"]
+_HELPER = [
+    "",
+    "",
+    "async def done(value):",
+    "    return await value if inspect.isawaitable(value) else value",
+]
 
 
 def _importable(file: Path) -> tuple[Path, str]:
@@ -105,8 +132,12 @@ def _class(recipe: Recipe, traits: Traits, busy: list[str], is_async: bool) -> l
     define = "async def" if is_async else "def"
     declared = ["reentrant = True"] * traits.reentrant + ['holder_is = "process"'] * traits.process_wide
     declared += [f"lease_seconds = {traits.lease_seconds:g}"] * bool(traits.lease_seconds)
-    declared += [f"capacity = {traits.capacity}"] * (traits.capacity > 1) + ['needs = "postgres"'] * bool(traits.needs)
-    declared += [f"promises = {_literal(traits.promises)}  # beside pause and crash, such as \"fork\" or \"unlink\""]
+    declared += [f"capacity = {traits.capacity}"] * (traits.capacity > 1) + ['needs = "postgres"'] * bool(
+        traits.needs
+    )
+    declared += [
+        f'promises = {_literal(traits.promises)}  # beside pause and crash, such as "fork" or "unlink"'
+    ]
     making = {"file": "os.close(os.open(path, os.O_CREAT))", "folder": "os.mkdir(path)"}.get(recipe.path_is)
     prepare = ["", "@staticmethod", "def prepare(path):", f"    {making}"] if making else []
     taking = [f"lock = {recipe.call}"]

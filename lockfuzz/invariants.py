@@ -84,7 +84,9 @@ def clean_calls(state: State, event: Event) -> Iterator[Violation]:
     if call and (call.kind != "acquire" or call.hold):
         alone = len(state.calls) == 1 and all(hold is call.hold for hold in state.holds)
         if alone:
-            yield Violation("clean-calls", f"{_called(call)} waits, though nobody else holds or is in a call.")
+            yield Violation(
+                "clean-calls", f"{_called(call)} waits, though nobody else holds or is in a call."
+            )
 
 
 def _called(call: Call) -> str:
@@ -134,9 +136,15 @@ class Progress:
             return
         waited = _waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold
-        self.failed += TRIES if in_vain else sum(
-            call.action.kind == "probe" and reply.status == "busy" and call.action.resource == action.resource
-            for call, reply in state.ended
+        self.failed += (
+            TRIES
+            if in_vain
+            else sum(
+                call.action.kind == "probe"
+                and reply.status == "busy"
+                and call.action.resource == action.resource
+                for call, reply in state.ended
+            )
         )
         if before < TRIES <= self.failed:
             yield from self._blame(state, "waits for ever" if in_vain else "is refused three times")
@@ -174,13 +182,22 @@ class Growth:
         self.caller = action
         call, reply = state.ended[0]
         depth = sum(hold.depth for hold in state.holds)
-        self.samples.append(((call.kind, action.shared, action.fault, reply.status, depth), reply.descriptors, len(event.files)))
+        self.samples.append(
+            (
+                (call.kind, action.shared, action.fault, reply.status, depth),
+                reply.descriptors,
+                len(event.files),
+            )
+        )
         # A semaphore may fill one slot after another.
         needed = _GROWTHS + state.traits.capacity - 1
         for column, what in ((1, f"{action.worker}'s descriptors"), (2, "the folder's files")):
             if counts := self._grown(column, needed):
                 self.samples = []
-                yield Violation("no-leak", f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more in {needed}.")
+                yield Violation(
+                    "no-leak",
+                    f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more in {needed}.",
+                )
 
     def _grown(self, column: int, needed: int) -> list[int]:
         for period in (1, 2):

@@ -16,7 +16,9 @@ _BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is 
 
 @lru_cache(maxsize=4096)
 def _hazards_in(action: Action) -> frozenset[str]:
-    return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
+    return frozenset(
+        name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action)
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,5 +70,7 @@ class Judge:
         self.hazards |= used
         for check in self._checks:
             for broken in check(state, event):
-                self.cases.append(Case(broken.code, broken.message, tuple(self.history), tuple(self.uses), self.hazards))
+                self.cases.append(
+                    Case(broken.code, broken.message, tuple(self.history), tuple(self.uses), self.hazards)
+                )
         return event

@@ -23,8 +23,12 @@ from .lab import FULL_PATIENCE, Lab, Trial
 from .target import Recipe, Target
 from .world.stage import Start
 
-_MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
-_SOUNDS_BUSY = re.compile(r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir")
+_MISTAKES = re.compile(
+    r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$"
+)
+_SOUNDS_BUSY = re.compile(
+    r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir"
+)
 _PLAIN = Recipe()
 
 
@@ -80,7 +84,11 @@ class Learner:
         if best.outcome is Outcome.WORKS:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
-        lab.needs_tracer = best.waits or best.outcome < Outcome.WORKS or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
+        lab.needs_tracer = (
+            best.waits
+            or best.outcome < Outcome.WORKS
+            or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
+        )
         return Learned(best, tuple(notes))
 
     def _choose(self) -> Attempt:
@@ -94,7 +102,9 @@ class Learner:
                 for attempt in self._attempts(call, path_is):
                     if _rank(attempt) > _rank(best):
                         best, product = attempt, self.product
-                    if best.outcome is Outcome.WORKS or (best.outcome > Outcome.NEVER_WINS and self._is_plain(best)):
+                    if best.outcome is Outcome.WORKS or (
+                        best.outcome > Outcome.NEVER_WINS and self._is_plain(best)
+                    ):
                         return best
         self.product = product
         self._adopt(best.recipe)
@@ -118,18 +128,30 @@ class Learner:
             return
         recipes = list(guess.recipes(self.target, self.facts, call, self.product, path_is))
         if not recipes:
-            self.tried.append(f"{call}{context}: returned {self.product['type']}, with no known way to acquire and release")
+            self.tried.append(
+                f"{call}{context}: returned {self.product['type']}, with no known way to acquire and release"
+            )
         for recipe in recipes:
             attempt = self._experiment(recipe)
-            self.tried.append(f"{'; '.join(filter(None, (call, recipe.acquire, recipe.release)))}{context}: {attempt.story}")
+            self.tried.append(
+                f"{'; '.join(filter(None, (call, recipe.acquire, recipe.release)))}{context}: {attempt.story}"
+            )
             if attempt.story == _HANGS:
                 raise self._cannot_drive()
             # Merely making a lock object lets everyone in. That is no bug where there is something to call.
-            if recipe.acquire or attempt.outcome is Outcome.WORKS or not any(each.acquire for each in recipes if each.reusable):
+            if (
+                recipe.acquire
+                or attempt.outcome is Outcome.WORKS
+                or not any(each.acquire for each in recipes if each.reusable)
+            ):
                 yield attempt
 
     def _takes_path(self, *code: str) -> bool:
-        return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))
+        return (
+            "{path}" in self.target.command
+            if self.target.command
+            else bool(re.search(r"\bpath\b", " ".join(code)))
+        )
 
     def _adopt(self, recipe: Recipe) -> None:
         stage, takes_path = self.lab.stage, self._takes_path(recipe.call, recipe.acquire)
@@ -150,7 +172,9 @@ class Learner:
             self._refuse_if_outside(trial)
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting")
-                return Attempt(recipe, Outcome.NEVER_WINS if gave_up else Outcome.FAILS, _story("A's acquire", first))
+                return Attempt(
+                    recipe, Outcome.NEVER_WINS if gave_up else Outcome.FAILS, _story("A's acquire", first)
+                )
             self._note_imports(trial, "A", modules)
             for holder in holders[1:]:
                 _win(trial, holder)
@@ -175,7 +199,9 @@ class Learner:
         if worker in idle_workers(trial.state) and trial.world.start is Start.FORKED:
             names = trial.world.order(worker, "modules") or ()
             stage = self.lab.stage
-            stage.late_imports += tuple(name for name in names if name not in before and name not in stage.late_imports)
+            stage.late_imports += tuple(
+                name for name in names if name not in before and name not in stage.late_imports
+            )
 
     def _with_busy(self, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
         """The recipe, told what a refusal looks like, if this reply is one that it did not know."""
@@ -214,11 +240,15 @@ class Learner:
         traits, notes = self.lab.traits, []
         if not traits.is_command and traits.capacity == 1:
             traits = replace(traits, reentrant=traits.reentrant or self._counts(Action("acquire", "A")))
-            by_process = self._counts(Action("acquire", "A", slot=1)) and self._counts(Action("acquire", "A", thread=1))
+            by_process = self._counts(Action("acquire", "A", slot=1)) and self._counts(
+                Action("acquire", "A", thread=1)
+            )
             traits = replace(traits, process_wide=traits.process_wide or by_process)
         if not traits.lease_seconds and not traits.needs and (lease := self._measure_lease()):
             if self._is_plain(attempt) and not traits.is_command:
-                notes.append(f"A dead holder's lock frees after about {lease:g} s. If that is meant, declare lease_seconds.")
+                notes.append(
+                    f"A dead holder's lock frees after about {lease:g} s. If that is meant, declare lease_seconds."
+                )
             else:
                 traits = replace(traits, lease_seconds=lease)
         self.lab.traits = traits
@@ -317,7 +347,11 @@ def _finish(trial: Trial, action: Action) -> Reply:
 
 def _win(trial: Trial, worker: str) -> Reply:
     for _ in range(TRIES):
-        reply = _latest(trial, worker) if trial.state.is_holding(worker) else _finish(trial, Action("acquire", worker))
+        reply = (
+            _latest(trial, worker)
+            if trial.state.is_holding(worker)
+            else _finish(trial, Action("acquire", worker))
+        )
         if reply.status != "busy":
             break
     return reply
@@ -327,7 +361,11 @@ def describe(lab: Lab, attempt: Attempt, name: str) -> str:
     """What was learned, in a line."""
     recipe, traits = attempt.recipe, lab.traits
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
-    code = "; ".join(filter(None, (f"lock = {recipe.call.replace('target(', f'{name}(', 1)}", recipe.acquire, recipe.release)))
+    code = "; ".join(
+        filter(
+            None, (f"lock = {recipe.call.replace('target(', f'{name}(', 1)}", recipe.acquire, recipe.release)
+        )
+    )
     parts: list[Any] = [
         not traits.is_command and code.replace("module.", ""),
         "waits when busy" if attempt.waits else not traits.is_command and f"busy is {' or '.join(busy)}",

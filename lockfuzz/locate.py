@@ -21,8 +21,12 @@ def locate(target: object, roots: Iterable[Path] = ()) -> Target:
     place, _, name = target.rpartition(":")
     if not place or not name:
         if target.rstrip(":").endswith(".py") or "/" in target:
-            raise UsageError(f"{target} does not say which class or function to check. Write {target.rstrip(':')}:Name.")
-        raise UsageError(f"{unknown('target', target, BUNDLED)} Or write path/to/file.py:Name or package.module:Name.")
+            raise UsageError(
+                f"{target} does not say which class or function to check. Write {target.rstrip(':')}:Name."
+            )
+        raise UsageError(
+            f"{unknown('target', target, BUNDLED)} Or write path/to/file.py:Name or package.module:Name."
+        )
     if not place.endswith(".py"):
         if not all(part.isidentifier() for part in place.split(".")):
             raise UsageError(f"{place} is neither a .py file nor the name of a module.")
@@ -44,7 +48,13 @@ def command_target(command: str) -> Target:
     return Target(command, command=command)
 
 
-def place_here(folder: str | os.PathLike[str] | None = None, dsn: str = "", *, pooler: bool = False, roots: Iterable[Path] = ()) -> Place:
+def place_here(
+    folder: str | os.PathLike[str] | None = None,
+    dsn: str = "",
+    *,
+    pooler: bool = False,
+    roots: Iterable[Path] = (),
+) -> Place:
     """Workers import what the caller can, and what is in its project."""
     here = os.getcwd()
     if folder and not os.path.isdir(folder):
@@ -87,4 +97,6 @@ def _from_object(target: object) -> Target:
     try:
         return Target(located.name, pickled=dill.dumps(target, recurse=True))
     except Exception as error:
-        raise UsageError(f"cannot send {located.name} to a worker: {error}. Define it at the top of a module.") from None
+        raise UsageError(
+            f"cannot send {located.name} to a worker: {error}. Define it at the top of a module."
+        ) from None

@@ -37,7 +37,9 @@ class Memory:
 def run_folders(reports: Path) -> list[Path]:
     """The newest first."""
     with suppress(OSError):
-        folders = (path for path in reports.iterdir() if _RUN_NAME.fullmatch(path.name) and not path.is_symlink())
+        folders = (
+            path for path in reports.iterdir() if _RUN_NAME.fullmatch(path.name) and not path.is_symlink()
+        )
         return sorted((path for path in folders if (path / "summary.json").is_file()), reverse=True)
     return []
 
@@ -64,7 +66,11 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
     source = repeated.examples_from if repeated else newest
     if not _RUN_NAME.fullmatch(source):
         return memory
-    return replace(memory, examples={name: load_examples(reports / source, name) for name in findings}, examples_from=source)
+    return replace(
+        memory,
+        examples={name: load_examples(reports / source, name) for name in findings},
+        examples_from=source,
+    )
 
 
 def _readable_runs(reports: Path) -> Iterator[tuple[Path, Run]]:

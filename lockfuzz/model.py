@@ -79,7 +79,12 @@ class State:
     def hold_of(self, action: Action) -> Hold | None:
         for hold in self.holds:
             by = hold.by
-            if (by.worker, by.thread, by.slot, by.resource) == (action.worker, action.thread, action.slot, action.resource):
+            if (by.worker, by.thread, by.slot, by.resource) == (
+                action.worker,
+                action.thread,
+                action.slot,
+                action.resource,
+            ):
                 return hold
         return None
 
@@ -154,7 +159,9 @@ class State:
         life.has_second_thread |= bool(action.thread)
         beside_itself = any(each.by.worker == action.worker for each in self.holds_on(action.resource))
         if kind == "acquire":
-            excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
+            excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(
+                action.worker
+            )
         else:
             excused = hold is None
             life.inherited = [each for each in life.inherited if each.by.resource != action.resource]
@@ -168,7 +175,10 @@ class State:
 
     def _has_successor(self, action: Action) -> bool:
         rivals = [each for each in self.holds_on(action.resource) if each.by.worker != action.worker]
-        return sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals) >= self.traits.capacity
+        return (
+            sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals)
+            >= self.traits.capacity
+        )
 
     def _note_write(self, syscall: Syscall) -> None:
         if self.is_holding(syscall.worker):
@@ -205,7 +215,11 @@ class State:
         if hold is None:
             if reply.status == "held":
                 doubt = LOST * (call.lost_midway and reply.worker not in event.granted)
-                self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt))
+                self._enter(
+                    Hold(
+                        call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt
+                    )
+                )
         elif reply.status in ("held", "yes"):
             hold.depth += reply.status == "held"
             if call.wrote is not None:

@@ -47,7 +47,9 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
         seed=QUICK_SEED if options.seed is None else options.seed,
         search=options.search or "stateful",
         bounds=options.bounds or Bounds(),
-        accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
+        accepted=tuple(
+            each for each in options.accepted if not each.target or _is_same(each.target, target, roots)
+        ),
         share=(shard - 1, shards),
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
@@ -55,7 +57,9 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
     return Plan(replace(target, lease=options.lease or 0, **flags), place, settings, jobs)
 
 
-def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+def plan_replay(
+    finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()
+) -> Plan:
     """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
     is_own_target = what is None and given.command is None
     if is_own_target:
@@ -63,17 +67,27 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
         if configured.command:
             given = replace(given, command=configured.command)
         elif "--command" not in finding.flags:
-            what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
+            what = finding.source or (
+                finding.target if ":" in finding.target or finding.target in BUNDLED else None
+            )
         if what is None and given.command is None:
             flag = "--command" if "--command" in finding.flags else "--target"
-            raise UsageError(f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}")
+            raise UsageError(
+                f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}"
+            )
     stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None)
     plan = plan_check(what, given.over(stored), config, roots)
-    missing = [name for name in _CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)]
+    missing = [
+        name for name in _CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)
+    ]
     if is_own_target and missing:
-        raise UsageError(f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}")
+        raise UsageError(
+            f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}"
+        )
     return replace(plan, target=replace(plan.target, name=finding.target)) if is_own_target else plan
 
 
 def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:
-    return name in (target.name, target.source) or any(os.path.abspath(root / name) == target.source for root in roots)
+    return name in (target.name, target.source) or any(
+        os.path.abspath(root / name) == target.source for root in roots
+    )

@@ -21,7 +21,11 @@ RESULT = pytest.StashKey[dict[str, Any]]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("lockfuzz").addoption
-    add("--lockfuzz-profile", choices=("quick", "nightly"), help="quick: fixed seeds and counts; nightly: fresh seeds, a time budget")
+    add(
+        "--lockfuzz-profile",
+        choices=("quick", "nightly"),
+        help="quick: fixed seeds and counts; nightly: fresh seeds, a time budget",
+    )
     add("--lockfuzz-seed", type=int, metavar="N", help="repeat a search")
     add("--lockfuzz-budget", type=float, metavar="SECONDS", help="search each campaign for this long")
     add("--lockfuzz-shard", metavar="I/N", help="be one of N machines that search different schedules")

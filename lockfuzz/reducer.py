@@ -17,8 +17,12 @@ _DETAILS = ("pause", "fault", "alias", "thread", "slot", "shared")
 
 
 def size(case: Case) -> tuple[int, int, int]:
-    details = sum(getattr(action, name) != getattr(_PLAIN, name) for action in case.schedule for name in _DETAILS)
-    unusual = sum(action.resource != _PLAIN.resource or action.how not in ("", "SIGKILL") for action in case.schedule)
+    details = sum(
+        getattr(action, name) != getattr(_PLAIN, name) for action in case.schedule for name in _DETAILS
+    )
+    unusual = sum(
+        action.resource != _PLAIN.resource or action.how not in ("", "SIGKILL") for action in case.schedule
+    )
     return len(case.hazards), len(case.history), details + unusual
 
 
@@ -80,7 +84,9 @@ class Reducer:
 def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
     for name in dict.fromkeys(action.worker for action in schedule if action.worker):
         yield tuple(action for action in schedule if action.worker != name)
-    for start in (len(schedule) * 3 // 4, len(schedule) // 2, len(schedule) // 4) if len(schedule) > 8 else ():
+    for start in (
+        (len(schedule) * 3 // 4, len(schedule) // 2, len(schedule) // 4) if len(schedule) > 8 else ()
+    ):
         yield schedule[start:]
 
 
@@ -102,8 +108,13 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
             yield postponed(schedule, position)
         if action.pause and action.kind == "resume":  # pause there in the first place
             earlier = max(n for n, each in steps[:position] if each.worker == action.worker and each.pause)
-            yield changed(earlier, replace(schedule[earlier], pause=action.pause))[:position] + schedule[position + 1 :]
-        if action.seconds and (jumps := [n for n, each in steps[:position] if each.seconds]):  # two jumps as one
+            yield (
+                changed(earlier, replace(schedule[earlier], pause=action.pause))[:position]
+                + schedule[position + 1 :]
+            )
+        if action.seconds and (
+            jumps := [n for n, each in steps[:position] if each.seconds]
+        ):  # two jumps as one
             together = replace(action, seconds=round(action.seconds + schedule[jumps[-1]].seconds, 3))
             yield tuple(each for n, each in enumerate(changed(position, together)) if n != jumps[-1])
         if action.how and action.kind in ("crash", "unlink"):
@@ -116,8 +127,13 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
     # A newcomer may do what one worker needed a history or a hazard for.
     spare = spare_worker(schedule)
     for position, action in steps[1:]:
-        if action.kind in ("acquire", "probe") and any(each.worker == action.worker for each in schedule[:position]):
-            later = (replace(each, worker=spare) if each.worker == action.worker else each for each in schedule[position:])
+        if action.kind in ("acquire", "probe") and any(
+            each.worker == action.worker for each in schedule[:position]
+        ):
+            later = (
+                replace(each, worker=spare) if each.worker == action.worker else each
+                for each in schedule[position:]
+            )
             yield (*schedule[:position], *later)
 
 
@@ -148,9 +164,14 @@ def with_named_files(history: History) -> Schedule:
         lane = action.worker, action.thread
         if action.pause:
             replies = (reply for later in history[position:] for reply in later.replies)
-            action = replace(action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None))
+            action = replace(
+                action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None)
+            )
         if action.fault and action.kind != "resume":
-            action = replace(action, fault=Fault(_fault_point(history[position:], action.fault.at, lane), action.fault.error))
+            action = replace(
+                action,
+                fault=Fault(_fault_point(history[position:], action.fault.at, lane), action.fault.error),
+            )
         schedule.append(action)
     return tuple(schedule)
 

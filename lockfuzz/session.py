@@ -43,7 +43,9 @@ def session_options(config: pytest.Config) -> Options:
 def remember(config: pytest.Config) -> None:
     with suppress(UsageError):  # each campaign will say what is wrong
         options = session_options(config)
-        memory = recall(Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly")
+        memory = recall(
+            Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly"
+        )
         config.stash[SESSION]["memory"] = encode(memory)
 
 
@@ -55,7 +57,9 @@ def session_memory(config: pytest.Config) -> Memory:
     return config.stash[_MEMORY]
 
 
-def write_run(config: pytest.Config, carried: list[dict[str, Any]], lost: dict[str, str]) -> tuple[list[str], bool]:
+def write_run(
+    config: pytest.Config, carried: list[dict[str, Any]], lost: dict[str, str]
+) -> tuple[list[str], bool]:
     """Return the lines for the terminal, and whether the report was written."""
     results = [decode(Result, each) for each in carried]
     for test, target in lost.items():
@@ -63,7 +67,10 @@ def write_run(config: pytest.Config, carried: list[dict[str, Any]], lost: dict[s
     results.sort(key=lambda result: result.target)
     try:
         options, memory = session_options(config), session_memory(config)
-        run = replace(new_run(options.seed or 0, options.profile or "", options.shard), examples_from=memory.examples_from)
+        run = replace(
+            new_run(options.seed or 0, options.profile or "", options.shard),
+            examples_from=memory.examples_from,
+        )
         run = replace(run, targets=tuple(map(memory.label, merge_by_target(results, side_by_side=False))))
         folder = RunFolder(Path(options.reports or ""), run)
         folder.finish()

@@ -71,7 +71,9 @@ class Supervisor:
             kind, value = self.connection.recv()
         except (EOFError, OSError):
             self.close()
-            raise SupervisorLost(f"the supervisor process ended with status {self._process.exitcode}") from None
+            raise SupervisorLost(
+                f"the supervisor process ended with status {self._process.exitcode}"
+            ) from None
         self.is_working = kind == "progress"
         if kind == "error":
             raise value
@@ -105,7 +107,12 @@ class Pool:
         try:
             yield supervisor
         finally:
-            if self.keeps and not self._idle and not supervisor.is_working and not supervisor.connection.closed:
+            if (
+                self.keeps
+                and not self._idle
+                and not supervisor.is_working
+                and not supervisor.connection.closed
+            ):
                 self._idle.append(supervisor)
             else:
                 supervisor.close()
@@ -146,13 +153,18 @@ def _serve(connection: Any) -> None:
             if not isinstance(job, Job):  # news that came too late
                 continue
             os.environ.clear()
-            os.environ.update({name: value for name, value in job.environment.items() if not _is_ambient(name)})
+            os.environ.update(
+                {name: value for name, value in job.environment.items() if not _is_ambient(name)}
+            )
             if bench and not (job.keep_bench and (bench.target, bench.place) == (job.target, job.place)):
                 bench, old = None, bench
                 old.close()
             try:
                 bench = bench or Bench(job.target, job.place, controller, job.import_patience)
-                answer = "result", job.function(bench, lambda progress: send("progress", progress), *job.arguments)
+                answer = (
+                    "result",
+                    job.function(bench, lambda progress: send("progress", progress), *job.arguments),
+                )
             except Exception as error:
                 answer = "error", _for_the_caller(error)
             if bench and (answer[0] == "error" or not job.keep_bench):

@@ -62,10 +62,14 @@ def show_result(result: Result, folder: RunFolder) -> None:
 
     def is_variation(finding: Finding) -> bool:
         same = (other for other in result.findings if other.invariant == finding.invariant)
-        return not finding.fails and (bool(finding.accepted) or any(set(o.hazards) < set(finding.hazards) for o in same))
+        return not finding.fails and (
+            bool(finding.accepted) or any(set(o.hazards) < set(finding.hazards) for o in same)
+        )
 
     brief = [finding for finding in result.findings if is_variation(finding)]
-    in_full = sorted((finding for finding in result.findings if finding not in brief), key=lambda each: each.fails)
+    in_full = sorted(
+        (finding for finding in result.findings if finding not in brief), key=lambda each: each.fails
+    )
     say("")
     for finding in brief:
         say(heading(finding))

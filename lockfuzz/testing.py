@@ -100,7 +100,9 @@ def _plan(request: pytest.FixtureRequest, target: object, given: Options, hazard
     if is_nightly or session.budget:
         settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0)
     else:
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES)
+        settings = replace(
+            settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES
+        )
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
@@ -108,11 +110,15 @@ def _plan(request: pytest.FixtureRequest, target: object, given: Options, hazard
     return replace(plan, settings=settings, jobs=1)  # xdist does the spreading
 
 
-def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
+def _run(
+    request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None
+) -> list[str]:
     plan = _plan(request, target, given, hazard)
     expected = _expected_in(folder, plan.target.name) if folder else ()
     accepted = tuple(Accepted(each.invariant, each.hazards, each.accepted) for each in expected)
-    settings = replace(plan.settings, earlier=expected + plan.settings.earlier, accepted=accepted + plan.settings.accepted)
+    settings = replace(
+        plan.settings, earlier=expected + plan.settings.earlier, accepted=accepted + plan.settings.accepted
+    )
     result = run_check(replace(plan, settings=settings), keep_bench=True)
     if hazard == EVERY_HAZARD:
         result = point_out_unused(result, plan.settings)
@@ -138,6 +144,8 @@ def _problems(result: Result, expected: tuple[Finding, ...], *, strict: bool) ->
     problems = [finding_text(each, f"reports/latest/{file_of(each)}") for each in unwanted]
     found = {finding.key for finding in result.findings}
     for finding in expected:
-        if finding.key not in found and (name_of(finding.key) in result.fixed or set(finding.hazards) <= set(result.tried)):
+        if finding.key not in found and (
+            name_of(finding.key) in result.fixed or set(finding.hazards) <= set(result.tried)
+        ):
             problems.append(f"Expected, but its saved schedule no longer gives it: {name_of(finding.key)}.")
     return [*problems, verdict_text(result)] if problems or not result.passed else []

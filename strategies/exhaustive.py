@@ -102,7 +102,9 @@ class Explorer:
             self.states += 1
             for child in self._children(node):
                 if self._is_new(child):
-                    heapq.heappush(queue, (child.pauses, child.faults, len(child.schedule), next(order), child))
+                    heapq.heappush(
+                        queue, (child.pauses, child.faults, len(child.schedule), next(order), child)
+                    )
 
     def _children(self, node: Node) -> Iterator[Node]:
         if any(self._key(node, actor) not in self._offers for actor in self._actors(node)):
@@ -121,15 +123,24 @@ class Explorer:
         unborn = next((name for name in self.workers if not node.own[name]), "")
         for actor in self._actors(node):
             for action, hazard in self._offers.get(self._key(node, actor), ()):
-                too_many_calls = action.kind in _COUNTS_AS_A_CALL and node.calls_of(actor) >= self.bounds.calls
-                if not (too_many_calls or (hazard and node.faults >= self.bounds.faults) or (action.child and not unborn)):
+                too_many_calls = (
+                    action.kind in _COUNTS_AS_A_CALL and node.calls_of(actor) >= self.bounds.calls
+                )
+                if not (
+                    too_many_calls
+                    or (hazard and node.faults >= self.bounds.faults)
+                    or (action.child and not unborn)
+                ):
                     yield replace(action, worker=actor, child=action.child and unborn)
 
     def _variants(self, node: Node, action: Action, effect: Effect) -> Iterator[Action]:
         """The same call, paused or failed at each of its points."""
         if action.kind not in (*CALL_KINDS, "resume"):
             return
-        hazards, spare_faults = self.arena.hazards, self.bounds.faults - node.faults - bool(effect.hazards - {"pause"})
+        hazards, spare_faults = (
+            self.arena.hazards,
+            self.bounds.faults - node.faults - bool(effect.hazards - {"pause"}),
+        )
         if "pause" in hazards and node.pauses < self.bounds.pauses:
             # To stop before the first point is to start later, unless the call has read the clock by then.
             skip = action.kind == "resume" or (self.reduce and "clock" not in hazards)
@@ -144,15 +155,21 @@ class Explorer:
         calls = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
         waits = [Action("wait", *lane[:1], thread=lane[1]) for lane in state.calls]
         waits = [wait for wait in waits if wait not in node.schedule]
-        offers = [(action, "") for action in (*calls, *resumes(state), *waits, *(Action("exit", name) for name in names))]
+        offers = [
+            (action, "")
+            for action in (*calls, *resumes(state), *waits, *(Action("exit", name) for name in names))
+        ]
         for name in sorted(self.arena.hazards - set(_INSIDE)):
             hazard = HAZARDS[name]
             offers += [(action, name) for action in hazard.actions(view)]
-            offers += [(replace(call, **change), name) for call in calls for change in hazard.changes(view, call)]
+            offers += [
+                (replace(call, **change), name) for call in calls for change in hazard.changes(view, call)
+            ]
         usable = [
             (action, hazard)
             for action, hazard in dict.fromkeys(offers)
-            if MOVES[action.kind].applies(state, action) and (action.kind != "crash" or _is_at_stake(state, action.worker))
+            if MOVES[action.kind].applies(state, action)
+            and (action.kind != "crash" or _is_at_stake(state, action.worker))
         ]
         for actor in self._actors(node):
             self._offers[self._key(node, actor)] = [each for each in usable if each[0].worker == actor]
@@ -168,7 +185,9 @@ class Explorer:
     def _take(self, node: Node, action: Action) -> tuple[Effect, Node]:
         effect = self._effects.get(self._effect_key(node, action))
         # A break is shown for real under each set of hazards that leads to it.
-        if effect is None or (effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown):
+        if effect is None or (
+            effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown
+        ):
             self._run(node, action)
             effect = self._effects[self._effect_key(node, action)]
         context = f"{node.shared}{''.join(node.own.values())}{sign_of(WORKERS[-1])}"
@@ -181,7 +200,11 @@ class Explorer:
             return True
         # One that has made all its calls, and can come to no harm, has no future to tell it from another.
         own = {
-            name: "done" if node.calls_of(name) >= self.bounds.calls and node.faults >= self._most_faults and "Point(" not in text else text
+            name: "done"
+            if node.calls_of(name) >= self.bounds.calls
+            and node.faults >= self._most_faults
+            and "Point(" not in text
+            else text
             for name, text in node.own.items()
         }
         workers = sorted(own, key=lambda name: anonymous(own[name]))
@@ -223,9 +246,16 @@ class Explorer:
         if event:
             fingerprint.add(event)
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
-        after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
-        hazards, breaks = trial.uses[-1] if event else frozenset(), frozenset(case.code for case in trial.cases[cases:])
-        syscalls = (each for each in (event.syscalls if event else ()) if each.worker == action.worker and each.nth)
+        after = "\n".join(
+            [shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])]
+        )
+        hazards, breaks = (
+            trial.uses[-1] if event else frozenset(),
+            frozenset(case.code for case in trial.cases[cases:]),
+        )
+        syscalls = (
+            each for each in (event.syscalls if event else ()) if each.worker == action.worker and each.nth
+        )
         points = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
         renamed = node.view_of(action.worker, action.child).apply(after)
         self._effects[self._effect_key(node, action)] = Effect(renamed, hazards, points, breaks)
@@ -266,8 +296,17 @@ def _is_at_stake(state: State, worker: str) -> bool:
 
 def _after(node: Node, action: Action, own: dict[str, str], shared: str, hazards: frozenset[str]) -> Node:
     # A release has its acquire's alias or thread, and that is no second fault.
-    is_fault = bool(action.fault) or (action.kind not in ("release", "check", "resume") and bool(hazards - {"pause"}))
-    return Node((*node.schedule, action), own, shared, node.pauses + bool(action.pause), node.faults + is_fault, node.hazards | hazards)
+    is_fault = bool(action.fault) or (
+        action.kind not in ("release", "check", "resume") and bool(hazards - {"pause"})
+    )
+    return Node(
+        (*node.schedule, action),
+        own,
+        shared,
+        node.pauses + bool(action.pause),
+        node.faults + is_fault,
+        node.hazards | hazards,
+    )
 
 
 def search(arena: Arena) -> str:
@@ -284,5 +323,8 @@ def search(arena: Arena) -> str:
         return ""
     others = ", ".join(sorted(arena.hazards - {"pause"}))
     parts = [f"{bounds.workers} workers", f"{bounds.calls} calls each (an exit counts as one)"]
-    parts += [f"{bounds.pauses * ('pause' in arena.hazards)} pauses", f"{bounds.faults} of {others}" if others else "no other hazard"]
+    parts += [
+        f"{bounds.pauses * ('pause' in arena.hazards)} pauses",
+        f"{bounds.faults} of {others}" if others else "no other hazard",
+    ]
     return f"every schedule on one resource with up to {', '.join(parts)}: {explorer.states:,} states."

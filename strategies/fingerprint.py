@@ -81,7 +81,9 @@ class Fingerprint:
         elif action.kind != "resume":
             self._calls[action.worker] += action.kind in CALL_KINDS
             log = self._logs.setdefault(action.worker, [])
-            log.append(f"{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}")
+            log.append(
+                f"{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
+            )
             if action.child:
                 self._logs[action.child] = [*log, f"child of {sign_of(action.worker)}"]
         for syscall in event.syscalls:
@@ -101,7 +103,9 @@ class Fingerprint:
 
     def shared(self) -> str:
         state = self.trial.state
-        in_use = {inode for (worker, inode), count in self._open.items() if count > 0 and worker in state.living}
+        in_use = {
+            inode for (worker, inode), count in self._open.items() if count > 0 and worker in state.living
+        }
         deleted = sorted(in_use & set(self._writers) - {file.inode for file in state.files})
         # A call that waits goes on by itself when another acts, so it is part of what they share.
         waiting = [lane[0] for lane, call in state.calls.items() if not call.paused_at]
@@ -126,7 +130,9 @@ class Fingerprint:
         worker, inode, succeeded = syscall.worker, syscall.inode, not syscall.result.startswith("E")
         seen = self._seen_in(inode) if syscall.name in _SHOWS_CONTENT else ""
         if syscall.name in ("listdir", "stat"):  # for stat, the number of links
-            seen += "".join(_inode(file.inode) for file in event.files if syscall.name == "listdir" or file.inode == inode)
+            seen += "".join(
+                _inode(file.inode) for file in event.files if syscall.name == "listdir" or file.inode == inode
+            )
         result = "ok" if syscall.result[0].isdigit() and not syscall.injected else syscall.result
         text = _with_signs(f"{syscall.name} {syscall.file} {syscall.detail}")
         entry = f"{self._calls[worker]} {text} {result}{_inode(inode)}{seen}@{len(self._outside)}"

@@ -57,7 +57,11 @@ class Steering:
 
     def offer(self, novelty: Hashable, opening: Opening) -> None:
         """Keep the simplest way to each path and each situation."""
-        if not self.enabled or len(opening.schedule) > LONGEST_OPENING or len(opening.hazards - self.promised) > 1:
+        if (
+            not self.enabled
+            or len(opening.schedule) > LONGEST_OPENING
+            or len(opening.hazards - self.promised) > 1
+        ):
             return
         kept = self.openings if opening.trace else self.situations
         known = kept.get(novelty)
@@ -74,7 +78,12 @@ class Steering:
             price = 1 + len(opening.hazards) + (6 if hazard else 1) * len(opening.hazards - self.promised)
             if hazard == "errno":
                 price *= len(opening.schedule) * (1 if opening.changes_hands else 4)
-            return (opening.picks[hazard] + 1) / min(16, len(opening.trace) or 1) * price * (0.7 + random.random())
+            return (
+                (opening.picks[hazard] + 1)
+                / min(16, len(opening.trace) or 1)
+                * price
+                * (0.7 + random.random())
+            )
 
         kept = self.openings if hazard else self.situations
         chosen = min((each for each in kept.values() if each.hazards <= allowed), key=wear, default=None)
@@ -84,7 +93,11 @@ class Steering:
 
     def least_tried_first(self, random: Random, hazards: Sequence[str], situation: Hashable) -> list[str]:
         shuffled = random.sample(hazards, len(hazards))
-        return sorted(shuffled, key=lambda name: self._tried[hash((situation, name))]) if self.enabled else shuffled
+        return (
+            sorted(shuffled, key=lambda name: self._tried[hash((situation, name))])
+            if self.enabled
+            else shuffled
+        )
 
     def struck(self, hazard: str, situation: Hashable) -> None:
         self._tried[hash((situation, hazard))] += 1

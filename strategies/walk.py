@@ -194,9 +194,15 @@ class Walk:
         steering, situation = self.steering, self._situation()
         for name in steering.least_tried_first(self.random, names, situation):
             action = None
-            if actions := [each for each in HAZARDS[name].actions(self) if MOVES[each.kind].applies(self.state, each)]:
+            if actions := [
+                each for each in HAZARDS[name].actions(self) if MOVES[each.kind].applies(self.state, each)
+            ]:
                 action = steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
-            elif not own_actions_only and (call := self._natural(worker)) and (changed := self._changed(call, name)) != call:
+            elif (
+                not own_actions_only
+                and (call := self._natural(worker))
+                and (changed := self._changed(call, name)) != call
+            ):
                 action = changed
             if action and self._take(action):
                 steering.struck(name, situation)
@@ -219,7 +225,9 @@ class Walk:
             else:
                 self.call(other)
         if depth == 0 or self._chance(0.5):
-            self._take(self._changed(lane, "pause") if self._chance(0.15) and self.state.call_of(lane) else lane)
+            self._take(
+                self._changed(lane, "pause") if self._chance(0.15) and self.state.call_of(lane) else lane
+            )
         self._challenge()
 
     def _challenge(self) -> None:
@@ -228,7 +236,11 @@ class Walk:
         free = [name for name in self.workers if not state.is_holding(name) and not state.is_calling(name)]
         if free:
             resource = state.holds[-1].by.resource if state.holds else self.theme.resources[0]
-            self._take(Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource))
+            self._take(
+                Action(
+                    "acquire", self.random.choice([n for n in free if n in state.living] or free), resource
+                )
+            )
 
     def _take(self, action: Action) -> Event | None:
         """Take a step, and follow up a refusal that looks odd."""
@@ -258,7 +270,9 @@ class Walk:
         state, trial = self.state, self.trial
         tracks = trial.world.traced
         context = context_of(state, action, self._trail) if tracks and action.kind in CALL_KINDS else ()
-        mishap = self._mishap(action) if action.kind not in _ORDINARY or action.fault or action.alias else None
+        mishap = (
+            self._mishap(action) if action.kind not in _ORDINARY or action.fault or action.alias else None
+        )
         event = trial.step(action)
         if event is None:
             return None
@@ -267,7 +281,11 @@ class Walk:
             self._tracked[action.worker, action.thread] = tracked
         if tracks:
             self._learn_from(event)
-        if len(trial.history) <= LONGEST_OPENING and not trial.cases and (state.holds or state.calls or state.unclean):
+        if (
+            len(trial.history) <= LONGEST_OPENING
+            and not trial.cases
+            and (state.holds or state.calls or state.unclean)
+        ):
             schedule = tuple(each.action for each in trial.history)
             self.steering.offer(self._situation(), Opening(schedule, trial.hazards))
         if state.entered:
@@ -280,7 +298,16 @@ class Walk:
         """An action, told by the part that its worker plays and not by its name."""
         call = self.state.call_of(action)
         part = call.paused_at if call else self.state.is_holding(action.worker)
-        return action.kind, part, action.file, action.how, action.seconds, action.fault, action.alias, action.slot
+        return (
+            action.kind,
+            part,
+            action.file,
+            action.how,
+            action.seconds,
+            action.fault,
+            action.alias,
+            action.slot,
+        )
 
     def _learn_from(self, event: Event) -> None:
         for syscall in event.syscalls:
@@ -295,13 +322,21 @@ class Walk:
                 continue
             trace = tuple(tracked.points)
             self.steering.saw(tracked.context, trace)
-            if trace and not call.action.pause and not any(len(case.history) <= tracked.position for case in self.trial.cases):
+            if (
+                trace
+                and not call.action.pause
+                and not any(len(case.history) <= tracked.position for case in self.trial.cases)
+            ):
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
-                self.steering.offer(path, Opening(schedule, tracked.hazards, trace, reply.status in ("held", "released")))
+                self.steering.offer(
+                    path, Opening(schedule, tracked.hazards, trace, reply.status in ("held", "released"))
+                )
         for death in event.deaths:
             self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}
 
 
 def _on_lane(kind: str, action: Action) -> Action:
-    return Action(kind, action.worker, action.resource if kind == "wait" else Action("").resource, action.thread)
+    return Action(
+        kind, action.worker, action.resource if kind == "wait" else Action("").resource, action.thread
+    )

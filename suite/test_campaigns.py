@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from requirements import needs_postgres
 
 import lockfuzz
-from requirements import needs_postgres
 
 EXPECTED = Path(__file__).parent / "expected"
 

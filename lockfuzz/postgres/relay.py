@@ -7,9 +7,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 PORT = 5432
-_SSL_REQUEST, _GSS_REQUEST = (8).to_bytes(4) + (80877103).to_bytes(4), (8).to_bytes(4) + (80877104).to_bytes(4)
+_SSL_REQUEST, _GSS_REQUEST = (
+    (8).to_bytes(4) + (80877103).to_bytes(4),
+    (8).to_bytes(4) + (80877104).to_bytes(4),
+)
 # For each message of a client, the server's messages that end its answer.
-_ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs"}
+_ANSWERED_BY = {
+    b"Q": b"Z",
+    b"S": b"Z",
+    b"F": b"Z",
+    b"P": b"1",
+    b"B": b"2",
+    b"C": b"3",
+    b"D": b"Tn",
+    b"E": b"CIs",
+}
 _FLUSHES = b"QSFHp"
 _ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
 _OFFERS_SASL = 10
@@ -149,7 +161,9 @@ class Session:
     def time_out(self) -> None:
         """Have the server itself end the session, for being idle."""
         self._hides_answer = self.is_ending = True
-        self._send(_message(b"Q", b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0"))
+        self._send(
+            _message(b"Q", b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0")
+        )
 
     def _send(self, message: bytes) -> None:
         if self.server:

@@ -22,17 +22,27 @@ from .relay import PORT, Login
 
 _SET_PDEATHSIG = 1
 _SECONDS_TO_ANSWER = 30
-_SETTINGS = ("listen_addresses=", "fsync=off", "autovacuum=off", "shared_buffers=8MB", "dynamic_shared_memory_type=mmap")
+_SETTINGS = (
+    "listen_addresses=",
+    "fsync=off",
+    "autovacuum=off",
+    "shared_buffers=8MB",
+    "dynamic_shared_memory_type=mmap",
+)
 
 
 def find_program(name: str) -> str | None:
     """On PATH, or where Debian puts it."""
-    versions = sorted(glob.glob("/usr/lib/postgresql/*/bin"), key=lambda path: path.split("/")[4].zfill(4), reverse=True)
+    versions = sorted(
+        glob.glob("/usr/lib/postgresql/*/bin"), key=lambda path: path.split("/")[4].zfill(4), reverse=True
+    )
     return shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *versions, "/usr/sbin"]))
 
 
 def missing_program(name: str) -> str:
-    package, alternative = ("pgbouncer", "") if name == "pgbouncer" else ("postgresql", ", or use your own server with --dsn")
+    package, alternative = (
+        ("pgbouncer", "") if name == "pgbouncer" else ("postgresql", ", or use your own server with --dsn")
+    )
     return f"{name} is not installed. Install it (Debian: apt install {package}){alternative}."
 
 
@@ -136,12 +146,24 @@ class Cluster(_Server):
     def start(self, *settings: str) -> None:
         data = f"{self.home}/data"
         if not os.path.exists(data):
-            self._launch(self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data)
+            self._launch(
+                self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data
+            )
             self.stage.wait([self._ended], 10 * _SECONDS_TO_ANSWER)
             if self._reap():
                 raise self._failure()
         postgres = os.path.join(os.path.dirname(self.program), "postgres")
-        self._launch(postgres, "-D", data, "-k", self.home, "-p", str(PORT), *(f"--{each}" for each in _SETTINGS), *settings)
+        self._launch(
+            postgres,
+            "-D",
+            data,
+            "-k",
+            self.home,
+            "-p",
+            str(PORT),
+            *(f"--{each}" for each in _SETTINGS),
+            *settings,
+        )
         wait_until(self.stage, self._connects, "PostgreSQL to start")
 
     def restart(self) -> None:
@@ -158,8 +180,16 @@ class Pooler(_Server):
 
     def start(self) -> None:
         server = self.server
-        fields = {"host": server.host, "port": server.port, "dbname": server.database, "user": server.user, "password": server.password}
-        listed = " ".join("{}='{}'".format(name, str(value).replace("'", "''")) for name, value in fields.items() if value)
+        fields = {
+            "host": server.host,
+            "port": server.port,
+            "dbname": server.database,
+            "user": server.user,
+            "password": server.password,
+        }
+        listed = " ".join(
+            "{}='{}'".format(name, str(value).replace("'", "''")) for name, value in fields.items() if value
+        )
         settings = {
             "unix_socket_dir": self.home,
             "listen_port": PORT,

@@ -83,7 +83,11 @@ def file_of(finding: Finding) -> str:
 
 
 def summary_data(run: Run) -> dict[str, Any]:
-    return {"format": FORMAT, **encode(replace(run, targets=()), keep=("profile",)), "targets": [_entry(each) for each in run.targets]}
+    return {
+        "format": FORMAT,
+        **encode(replace(run, targets=()), keep=("profile",)),
+        "targets": [_entry(each) for each in run.targets],
+    }
 
 
 def _entry(result: Result) -> dict[str, Any]:
@@ -98,7 +102,10 @@ def _entry(result: Result) -> dict[str, Any]:
         }
         for finding in result.findings
     ]
-    return {**encode(replace(result, findings=(), examples=()), keep=_ALWAYS_IN_A_RESULT), "findings": findings}
+    return {
+        **encode(replace(result, findings=(), examples=()), keep=_ALWAYS_IN_A_RESULT),
+        "findings": findings,
+    }
 
 
 def read_run(folder: Path) -> Run:

@@ -38,11 +38,15 @@ class RunFolder:
         try:
             (self.path / "findings").mkdir(parents=True)
         except OSError as error:
-            raise UsageError(f"cannot write to the reports folder {reports}: {error.strerror}. Try --reports.") from None
+            raise UsageError(
+                f"cannot write to the reports folder {reports}: {error.strerror}. Try --reports."
+            ) from None
         latest = reports / "latest"
         if latest.exists() and not latest.is_symlink():
             self.discard()
-            raise UsageError(f"{latest} is in the way: it should be a symlink to the latest run. Move it, or try --reports.")
+            raise UsageError(
+                f"{latest} is in the way: it should be a symlink to the latest run. Move it, or try --reports."
+            )
 
     def shown(self, name: str) -> str:
         """A path to print: through `latest`, unless another run has taken that over."""

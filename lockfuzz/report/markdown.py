@@ -46,7 +46,11 @@ def matrix_markdown(run: Run) -> str:
 
 
 def run_markdown(run: Run, folder: str) -> str:
-    parts = [f"# lockfuzz: {verdict_of(run)}", f"Seed {run.seed}, {escaped(run.profile)} profile.", *map(escaped, run.doubts)]
+    parts = [
+        f"# lockfuzz: {verdict_of(run)}",
+        f"Seed {run.seed}, {escaped(run.profile)} profile.",
+        *map(escaped, run.doubts),
+    ]
     parts.append(matrix_markdown(run))
     for result in run.targets:
         parts += [f"## {escaped(result.target)}: {result.verdict}", tally(result) + "."]

@@ -17,7 +17,9 @@ def tag(name: str, *content: Content, **attributes: str | int | None) -> Markup:
     """`name` may end in classes, as in `td.bug`. In an attribute's name, `_` stands for `-`."""
     element, *classes = name.split(".")
     attributes["class"] = " ".join(filter(None, classes)) or None
-    listed = "".join(f' {key.replace("_", "-")}="{_text(value)}"' for key, value in attributes.items() if value is not None)
+    listed = "".join(
+        f' {key.replace("_", "-")}="{_text(value)}"' for key, value in attributes.items() if value is not None
+    )
     return Markup(f"<{element}{listed}>{_joined(content)}</{element}>")
 
 

@@ -29,11 +29,21 @@ _HEAD = """<!doctype html>
 def page_html(run: Run, folder: str) -> str:
     verdict = verdict_of(run)
     style = Markup(resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
-    facts = [f"seed {run.seed}", f"{run.profile} profile", run.started, run.kernel, run.python and f"Python {run.python}"]
+    facts = [
+        f"seed {run.seed}",
+        f"{run.profile} profile",
+        run.started,
+        run.kernel,
+        run.python and f"Python {run.python}",
+    ]
     facts += [f"shards {', '.join(run.shards)}"] * bool(run.shards)
     body = tag(
         "body",
-        tag("header", tag("h1", "lockfuzz ", tag(f"span.badge.{verdict}", verdict)), tag("p.facts", " · ".join(filter(None, facts)))),
+        tag(
+            "header",
+            tag("h1", "lockfuzz ", tag(f"span.badge.{verdict}", verdict)),
+            tag("p.facts", " · ".join(filter(None, facts))),
+        ),
         (tag("p.doubt", doubt) for doubt in run.doubts),
         tag("main", _matrix(run), (_target(result, folder) for result in run.targets)),
     )
@@ -46,13 +56,26 @@ def _matrix(run: Run) -> Markup:
     lines = [
         tag(
             "tr",
-            tag("th", tag("a", result.target, href=f"#target-{slug(result.target)}"), tag("small", f"{result.version} {result.verdict}"), scope="row"),
+            tag(
+                "th",
+                tag("a", result.target, href=f"#target-{slug(result.target)}"),
+                tag("small", f"{result.version} {result.verdict}"),
+                scope="row",
+            ),
             (_cell(result, name) for name in hazards),
         )
         for result in run.targets
     ]
-    legend = tag("ul.legend", (tag("li", tag("b", f"{_SIGNS[word]} {word}"), f": {text}") for word, text in _LEGEND.items()))
-    return tag("section", tag("div.scroll", tag("table.matrix", tag("thead", head), tag("tbody", lines))), legend, id="matrix")
+    legend = tag(
+        "ul.legend",
+        (tag("li", tag("b", f"{_SIGNS[word]} {word}"), f": {text}") for word, text in _LEGEND.items()),
+    )
+    return tag(
+        "section",
+        tag("div.scroll", tag("table.matrix", tag("thead", head), tag("tbody", lines))),
+        legend,
+        id="matrix",
+    )
 
 
 def _cell(result: Result, hazard: str) -> Markup:
@@ -68,7 +91,11 @@ def _cell(result: Result, hazard: str) -> Markup:
 
 def _target(result: Result, folder: str) -> Markup:
     index = [
-        tag("li", tag("a", f"{_SIGNS[each.kind]} {each.kind}: {name_of(each.key)}", href=f"#{anchor(each)}"), f" {len(each.schedule)} steps")
+        tag(
+            "li",
+            tag("a", f"{_SIGNS[each.kind]} {each.kind}: {name_of(each.key)}", href=f"#{anchor(each)}"),
+            f" {len(each.schedule)} steps",
+        )
         for each in result.findings
     ]
     return tag(
@@ -90,7 +117,9 @@ def _exercised(result: Result) -> Content:
         "Actions": f"{result.actions:,}",
         "Acquires that won": f"{result.wins:,}",
         "Refusals and waits": f"{result.refusals:,}",
-        "Pause points reached": f"{len(result.pause_points)}: {', '.join(result.pause_points)}".removesuffix(": "),
+        "Pause points reached": f"{len(result.pause_points)}: {', '.join(result.pause_points)}".removesuffix(
+            ": "
+        ),
         "File system": result.file_system,
     }
     listing = tag("dl", ([tag("dt", name), tag("dd", value)] for name, value in facts.items() if value))

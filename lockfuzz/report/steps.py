@@ -50,10 +50,17 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
             failure = "is cut short" if syscall.result[0].isdigit() else f"fails with {syscall.result}"
             cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({syscall.name} {failure})".strip()
     for reply in event.replies:
-        is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
+        is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (
+            action.worker,
+            action.thread,
+        )
         start = cells.get(reply.worker, "")
         start += "" if is_own else "; " * bool(start) + "thread 2 " * bool(reply.thread) + "..."
-        cells[reply.worker] = start if is_own and reply.status == "released" and action.kind == "release" else f"{start} -> {_said(reply)}"
+        cells[reply.worker] = (
+            start
+            if is_own and reply.status == "released" and action.kind == "release"
+            else f"{start} -> {_said(reply)}"
+        )
     for death in event.deaths:
         if death.worker != action.worker or death.stray:
             cells[death.worker] = f"{cells.get(death.worker, '...')} -> {_died(death)}"
@@ -105,4 +112,6 @@ def needs(finding: Finding) -> str:
 
 def replay_command(finding: Finding, path: str) -> str:
     has_target = finding.source or "--command" in finding.flags
-    return printable(shlex.join(["lockfuzz", "replay", path, *finding.flags]) + " --target FILE.py:NAME" * (not has_target))
+    return printable(
+        shlex.join(["lockfuzz", "replay", path, *finding.flags]) + " --target FILE.py:NAME" * (not has_target)
+    )

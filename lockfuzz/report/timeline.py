@@ -16,9 +16,20 @@ def anchor(finding: Finding) -> str:
 def finding_html(finding: Finding, folder: str) -> Markup:
     names, steps = columns(finding), rows(finding)
     marks = [tag("span.mark", mark) for mark in (finding.status, "accepted" * bool(finding.accepted)) if mark]
-    heading = tag("h3", tag(f"span.badge.{finding.kind}", finding.kind), f" {finding.invariant} ", tag("small", f"{finding.target} ({needs(finding)})"), marks)
+    heading = tag(
+        "h3",
+        tag(f"span.badge.{finding.kind}", finding.kind),
+        f" {finding.invariant} ",
+        tag("small", f"{finding.target} ({needs(finding)})"),
+        marks,
+    )
     has_files = any(row.event.files for row in steps)
-    head = tag("tr", tag("th", "Step"), (tag("th", name) for name in names), tag("th", "The path names") if has_files else None)
+    head = tag(
+        "tr",
+        tag("th", "Step"),
+        (tag("th", name) for name in names),
+        tag("th", "The path names") if has_files else None,
+    )
     body = [_step(row, names, has_files, is_last=row is steps[-1], finding=finding) for row in steps]
     return tag(
         "article",
@@ -37,29 +48,56 @@ def _step(row: Row, names: list[str], has_files: bool, *, is_last: bool, finding
     event = row.event
     overlaps = is_last and finding.invariant in _OVERLAPS and bool(event.holders)
     lanes = [_lane(name, row, overlaps) for name in names]
-    number = tag("th", row.number, tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None, scope="row")
-    return tag("tr.last" if is_last else "tr", number, lanes, tag("td.files", _files(event)) if has_files else None)
+    number = tag(
+        "th",
+        row.number,
+        tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None,
+        scope="row",
+    )
+    return tag(
+        "tr.last" if is_last else "tr", number, lanes, tag("td.files", _files(event)) if has_files else None
+    )
 
 
 def _lane(name: str, row: Row, overlaps: bool) -> Markup:
     event, text = row.event, row.cells.get(name, "")
     state = "holds" if name in event.holders else "may-hold" if name in event.doubtful else ""
     inodes = [f"#{lock.inode}" for lock in event.locks if lock.worker == name]
-    words = state.replace("-", " ") + f", lock on {' '.join(dict.fromkeys(inodes))}" * bool(inodes) if state else ""
+    words = (
+        state.replace("-", " ") + f", lock on {' '.join(dict.fromkeys(inodes))}" * bool(inodes)
+        if state
+        else ""
+    )
     classes = f"td.lane.{state}.{'overlap' * (overlaps and state == 'holds')}.{'outside' * (name == OUTSIDE)}"
-    return tag(classes, tag("span.act", text.replace("->", "→")) if text else None, tag("span.state", words) if words else None)
+    return tag(
+        classes,
+        tag("span.act", text.replace("->", "→")) if text else None,
+        tag("span.state", words) if words else None,
+    )
 
 
 def _files(event: Event) -> Content:
-    return [tag("span.file", f"{file.name} ", tag("b", f"#{file.inode}")) for file in event.files[:6]] or tag("span.file", "nothing")
+    return [tag("span.file", f"{file.name} ", tag("b", f"#{file.inode}")) for file in event.files[:6]] or tag(
+        "span.file", "nothing"
+    )
 
 
 def _syscalls(steps: list[Row]) -> Content:
     lines = [
-        tag("tr", tag("td", row.number), tag("td", each.worker), tag("td", syscall_text(each)), tag("td", each.line))
+        tag(
+            "tr",
+            tag("td", row.number),
+            tag("td", each.worker),
+            tag("td", syscall_text(each)),
+            tag("td", each.line),
+        )
         for row in steps
         for each in row.event.syscalls
     ]
     head = tag("tr", (tag("th", name) for name in ("Step", "Worker", "System call", "Source line")))
     table = tag("div.scroll", tag("table.syscalls", tag("thead", head), tag("tbody", lines)))
-    return tag("details", tag("summary", f"System calls and source lines ({len(lines)})"), table) if lines else None
+    return (
+        tag("details", tag("summary", f"System calls and source lines ({len(lines)})"), table)
+        if lines
+        else None
+    )

@@ -42,5 +42,18 @@ class Lease:
 class AnchoredLease(Lease):
     implementation = lease_anchored
     promises = frozenset(
-        ("crash", "corrupt", "unlink", "reenter", "alias", "pause", "errno", "clock", "fork", "thread", "same-process", "pid-reuse")
+        (
+            "crash",
+            "corrupt",
+            "unlink",
+            "reenter",
+            "alias",
+            "pause",
+            "errno",
+            "clock",
+            "fork",
+            "thread",
+            "same-process",
+            "pid-reuse",
+        )
     )

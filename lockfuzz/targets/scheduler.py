@@ -23,7 +23,9 @@ class Scheduler:
             return True
         for _ in range(2):  # the kept connection may have died while we stood by
             try:
-                self._connection = self._connection or psycopg.connect(self._dsn, autocommit=True, prepare_threshold=None)
+                self._connection = self._connection or psycopg.connect(
+                    self._dsn, autocommit=True, prepare_threshold=None
+                )
                 answer = self._connection.execute("select pg_try_advisory_lock(%s)", [KEY]).fetchone()
             except psycopg.Error:
                 self._drop()

@@ -80,7 +80,9 @@ def syscall_result(tid: int) -> int:
     return int(_unpack_result(_info)[0])
 
 
-def _transfer(request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 8 * (27 if _X86 else 34)) -> None:
+def _transfer(
+    request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 8 * (27 if _X86 else 34)
+) -> None:
     _pack_vectors(_vectors, 0, _REGISTERS, size, 0, 0)
     _request(request, tid, kind, _VECTORS)
 

@@ -41,7 +41,9 @@ class Recorder:
             return "a stranger"
         return worker.name if worker.status is None else f"dead {worker.name}"
 
-    def before(self, task: Task, name: str, file: str, detail: str = "") -> Generator[Step, int, tuple[int, str]]:
+    def before(
+        self, task: Task, name: str, file: str, detail: str = ""
+    ) -> Generator[Step, int, tuple[int, str]]:
         """Pause if this is the place. Return the position in the call, and any error to inject."""
         call = task.call
         if task.retrying is not None:
@@ -90,7 +92,18 @@ class Recorder:
         now = self.clock.seconds
         self.syscalls.append(
             Syscall(
-                task.worker.name, name, file, result, nth, thread, detail, inode, now, writes, injected, self._line(task)
+                task.worker.name,
+                name,
+                file,
+                result,
+                nth,
+                thread,
+                detail,
+                inode,
+                now,
+                writes,
+                injected,
+                self._line(task),
             )
         )
 

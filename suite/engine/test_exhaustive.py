@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import pytest
+from helpers import keys, lock
 
 import lockfuzz
-from helpers import keys, lock
 from lockfuzz.api import options_from
 from lockfuzz.config import Config
 from lockfuzz.plan import plan_check
@@ -14,7 +14,13 @@ from lockfuzz.settings import Bounds
 
 
 def exhaust(target, hazards, bounds):
-    options = options_from(hazards=hazards, no_promise=["pause", "crash", "reenter"], search="exhaustive", budget=600, bounds=bounds)
+    options = options_from(
+        hazards=hazards,
+        no_promise=["pause", "crash", "reenter"],
+        search="exhaustive",
+        budget=600,
+        bounds=bounds,
+    )
     return run_check(plan_check(target, options, Config()), keep_bench=True)
 
 
@@ -24,7 +30,12 @@ def exhaust(target, hazards, bounds):
         ("broken-clean-calls", ["pause"], Bounds(workers=2, calls=1, pauses=1), ("clean-calls", "pause")),
         ("broken-frees-up", ["crash"], Bounds(workers=2, calls=1), ("frees-up", "crash")),
         ("broken-names-holder", [], Bounds(workers=2, calls=2), ("names-holder",)),
-        (lock("twins:ChecksThenCreates"), ["pause"], Bounds(workers=2, calls=1, pauses=1), ("one-holder", "pause")),
+        (
+            lock("twins:ChecksThenCreates"),
+            ["pause"],
+            Bounds(workers=2, calls=1, pauses=1),
+            ("one-holder", "pause"),
+        ),
     ],
     ids=["clean-calls", "frees-up", "names-holder", "check-then-create"],
 )
@@ -40,7 +51,9 @@ def test_it_finds_a_race_and_says_what_it_covered():
     result = exhaust("broken-one-holder", ["pause"], Bounds(workers=2, calls=2, pauses=1))
     assert keys(result) == set()
     assert "2 workers, 2 calls each" in result.covered
-    assert keys(exhaust("broken-one-holder", ["pause"], Bounds(workers=3, calls=2, pauses=1))) == {("one-holder", "pause")}
+    assert keys(exhaust("broken-one-holder", ["pause"], Bounds(workers=3, calls=2, pauses=1))) == {
+        ("one-holder", "pause")
+    }
 
 
 def test_cut_short_it_claims_nothing():

@@ -4,9 +4,9 @@ import fcntl
 import re
 
 import pytest
+from helpers import acquire, lock, play, release, step
 
 import lockfuzz
-from helpers import acquire, lock, play, release, step
 
 ROUND = acquire("A"), acquire("B"), release("A"), acquire("B")
 REFUSES = ["A held", "B busy", "A released", "B held"]
@@ -105,6 +105,8 @@ def test_a_class_and_a_closure_from_inside_a_test():
 
 
 def test_a_wrong_declaration_is_named(tmp_path):
-    (tmp_path / "odd.py").write_text("from lockfuzz.targets.broken import Flock\nclass Odd(Flock):\n    promises = {'frok'}\n")
+    (tmp_path / "odd.py").write_text(
+        "from lockfuzz.targets.broken import Flock\nclass Odd(Flock):\n    promises = {'frok'}\n"
+    )
     with pytest.raises(lockfuzz.UsageError, match="Did you mean 'fork'"):
         lockfuzz.check(f"{tmp_path}/odd.py:Odd", jobs=1)

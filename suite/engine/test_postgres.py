@@ -8,10 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-
-import lockfuzz
 from helpers import acquire, keys, kill, lock, play, release, step
 from requirements import needs_pgbouncer, needs_postgres, needs_program
+
+import lockfuzz
 
 pytestmark = needs_postgres
 PASSWORD = "s3cret p@ss/word"
@@ -28,28 +28,45 @@ def own_server():
     from lockfuzz.world.sandbox import claim_folder, remove
 
     folder, _ = claim_folder("/tmp")
-    stage = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
+    stage = SimpleNamespace(
+        spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds)
+    )
     with Cluster(folder, stage) as cluster:
         data = Path(cluster.home, "data")
-        request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        request = [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:prime256v1",
+            "-nodes",
+        ]
         request += ["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.crt"]
         subprocess.run(request, cwd=data, check=True, capture_output=True, **cluster._as_user)
         cluster.connection.execute(f"create role app login password '{PASSWORD}'")
-        (data / "pg_hba.conf").write_text("local all lockfuzz trust\nhostssl all app 127.0.0.1/32 scram-sha-256\n")
+        (data / "pg_hba.conf").write_text(
+            "local all lockfuzz trust\nhostssl all app 127.0.0.1/32 scram-sha-256\n"
+        )
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         cluster.stop(signal.SIGINT)
         cluster.dsn = cluster.dsn.replace("port=5432", f"port={port}")
         settings = ["--ssl=on", "--listen_addresses=127.0.0.1", f"--port={port}"]
         cluster.start(*settings)
-        yield SimpleNamespace(cluster=cluster, dsn=f"host=127.0.0.1 port={port} user=app dbname=postgres password='{PASSWORD}'")
+        yield SimpleNamespace(
+            cluster=cluster, dsn=f"host=127.0.0.1 port={port} user=app dbname=postgres password='{PASSWORD}'"
+        )
     remove(folder)
 
 
 @pytest.mark.parametrize("how", ["terminate", "cut", "idle-timeout", "restart"])
 def test_the_standby_takes_over_and_the_old_leader_finds_out(how):
     loss = disconnect(how, "" if how == "restart" else "A")
-    played = play("scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A"))
+    played = play(
+        "scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A")
+    )
     assert played.said == ["A held", "B busy", "", "B held", "A no", "A busy"]
     assert [event.granted for event in played.history[1:4]] == [("A",), (), ("B",)]
     assert played.broken == []
@@ -60,7 +77,15 @@ def test_the_standby_takes_over_from_a_dead_leader():
 
 
 def test_a_stalled_session_keeps_its_lock_until_the_server_hears():
-    schedule = acquire("A"), disconnect("stall"), step("check", "A"), kill("A"), acquire("B"), disconnect("flow"), acquire("B")
+    schedule = (
+        acquire("A"),
+        disconnect("stall"),
+        step("check", "A"),
+        kill("A"),
+        acquire("B"),
+        disconnect("flow"),
+        acquire("B"),
+    )
     assert play("scheduler-lock", *schedule).said == ["A held", "", "A waiting", "", "B busy", "", "B held"]
 
 
@@ -73,7 +98,9 @@ def test_a_call_pauses_between_statements():
 @needs_pgbouncer
 def test_two_leaders_behind_transaction_pooling():
     result = lockfuzz.check("scheduler-lock", pooler=True, hazards=[], until_bug=True, jobs=1, budget=300)
-    assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [("one-holder", 2, True)]
+    assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [
+        ("one-holder", 2, True)
+    ]
 
 
 @needs_program("openssl")
@@ -100,7 +127,14 @@ class TestOnAUsersServer:
 
     def test_an_async_driver(self, own_server):
         pytest.importorskip("asyncpg")
-        played = play(lock("leaders:WithAsyncpg"), acquire("A"), acquire("B"), disconnect("cut"), acquire("B"), dsn=own_server.dsn)
+        played = play(
+            lock("leaders:WithAsyncpg"),
+            acquire("A"),
+            acquire("B"),
+            disconnect("cut"),
+            acquire("B"),
+            dsn=own_server.dsn,
+        )
         assert played.said == ["A held", "B busy", "", "B held"]
 
     def test_only_our_sessions_end_and_no_password_is_reported(self, own_server):

@@ -1,9 +1,9 @@
 """The search, unaided: it trips every broken lock, and no sound one."""
 
 import pytest
+from helpers import keys, lock
 
 import lockfuzz
-from helpers import keys, lock
 
 
 def check(target, **options):
@@ -35,7 +35,9 @@ def check(target, **options):
 def test_a_broken_lock_is_found_and_shrunk(target, hazards, invariant, steps):
     result = check(target, hazards=hazards, promise=hazards, until_bug=True)
     assert result.verdict == "failed"
-    assert [(bug.invariant, list(bug.hazards), len(bug.schedule)) for bug in result.bugs] == [(invariant, hazards, steps)]
+    assert [(bug.invariant, list(bug.hazards), len(bug.schedule)) for bug in result.bugs] == [
+        (invariant, hazards, steps)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +50,10 @@ def test_a_broken_lock_is_found_and_shrunk(target, hazards, invariant, steps):
     ],
 )
 def test_a_break_that_takes_two_hazards_is_found(name, hazards):
-    others = [lockfuzz.Accepted(code, hazards[1:], "another break") for code in ("one-holder", "frees-up", "no-leak")]
+    others = [
+        lockfuzz.Accepted(code, hazards[1:], "another break")
+        for code in ("one-holder", "frees-up", "no-leak")
+    ]
     result = check(lock(f"twins:{name}"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)
     [bug] = [bug for bug in result.bugs if bug.fails]
     assert (list(bug.hazards), len(bug.schedule) <= 8) == (hazards, True)
@@ -108,7 +113,9 @@ def test_a_lock_that_prints_reads_and_stops_itself_confuses_nothing():
     assert check(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
 
 
-@pytest.mark.parametrize(("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")]
+)
 def test_a_lock_that_runs_amok_gets_a_verdict(name, words):
     [bug] = check(lock(f"awkward:{name}"), hazards=[], until_bug=True).bugs
     assert (bug.invariant, words in bug.message) == ("clean-calls", True)
@@ -125,7 +132,9 @@ def test_a_plain_flock_command_passes():
 
 def test_the_same_seed_repeats_a_search_and_another_does_not():
     def counts(seed):
-        result = check("lease-anchored", schedules=10, seed=seed, hazards=["pause", "crash", "errno", "unlink", "clock"])
+        result = check(
+            "lease-anchored", schedules=10, seed=seed, hazards=["pause", "crash", "errno", "unlink", "clock"]
+        )
         return result.actions, result.wins, result.refusals, result.tried, result.pause_points
 
     assert counts(1) == counts(1) != counts(2)

@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from helpers import acquire, kill, lock, play, probes, release, step
+
 from lockfuzz.world.syscalls import MACHINES, SPECS
 
 
@@ -15,7 +15,13 @@ def calls(event):
 
 
 def test_a_call_pauses_resumes_and_pauses_again():
-    played = play("flock", acquire("A", pause="open"), step("resume", "A", pause="flock"), acquire("B"), step("resume", "A"))
+    played = play(
+        "flock",
+        acquire("A", pause="open"),
+        step("resume", "A", pause="flock"),
+        acquire("B"),
+        step("resume", "A"),
+    )
     assert played.said == ["A paused", "A paused", "B held", "A busy"]
     assert [calls(event) for event in played.history[:2]] == [[], [("open", "ok")]]
     assert "broken.py" in played.history[1].replies[0].line
@@ -24,12 +30,19 @@ def test_a_call_pauses_resumes_and_pauses_again():
 def test_a_history_has_paths_results_and_inodes():
     played = play("flock", acquire("A"), step("unlink", file="app.db.lock"), acquire("B"))
     first, second = (event.syscalls[1] for event in played.history[::2])
-    assert (first.name, first.file, first.detail, first.result) == ("flock", "app.db.lock", "LOCK_EX|LOCK_NB", "ok")
+    assert (first.name, first.file, first.detail, first.result) == (
+        "flock",
+        "app.db.lock",
+        "LOCK_EX|LOCK_NB",
+        "ok",
+    )
     assert 0 != first.inode != second.inode != 0
 
 
 def test_a_failed_call_leaves_the_kernel_as_it_was_but_a_failed_close_closes():
-    played = play("flock", acquire("A", fail="flock ENOLCK"), acquire("B"), release("B", fail="close EIO"), acquire("C"))
+    played = play(
+        "flock", acquire("A", fail="flock ENOLCK"), acquire("B"), release("B", fail="close EIO"), acquire("C")
+    )
     assert played.said == ["A raised", "B held", "B raised", "C held"]
     assert played.broken == []
 
@@ -117,7 +130,9 @@ def test_nothing_is_left_from_the_last_schedule():
 
 
 def test_a_forked_child_is_no_holder_and_is_reaped():
-    played = play("flock", acquire("A"), step("fork", "A", child="B"), release("A"), step("exit", "B"), *probes("C"))
+    played = play(
+        "flock", acquire("A"), step("fork", "A", child="B"), release("A"), step("exit", "B"), *probes("C")
+    )
     assert [(death.worker, death.status) for death in played.history[3].deaths] == [("B", 0)]
     assert (played.said[-1], played.broken) == ("C held", [])
 
@@ -137,7 +152,9 @@ def test_a_command_is_paused_and_killed_as_a_whole(tmp_path):
     assert played.said == ["A held", "B busy", "", "B paused", "B held"]
 
 
-@pytest.mark.parametrize(("machine", "header"), [("x86_64", "*/asm/unistd_64.h"), ("aarch64", "asm-generic/unistd.h")])
+@pytest.mark.parametrize(
+    ("machine", "header"), [("x86_64", "*/asm/unistd_64.h"), ("aarch64", "asm-generic/unistd.h")]
+)
 def test_system_call_numbers_are_the_kernels(machine, header):
     text = "".join(path.read_text() for path in Path("/usr/include").glob(header))
     if not text:
@@ -145,4 +162,6 @@ def test_system_call_numbers_are_the_kernels(machine, header):
     numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
     numbers.setdefault("newfstatat", numbers.get("fstatat"))
     ours = {spec.kernel_name: spec.numbers[MACHINES.index(machine)] for spec in SPECS}
-    assert {name: numbers.get(name) for name, number in ours.items() if number} == {n: v for n, v in ours.items() if v}
+    assert {name: numbers.get(name) for name, number in ours.items() if number} == {
+        n: v for n, v in ours.items() if v
+    }

@@ -90,7 +90,11 @@ class ComparesClocks(Flock):
 class SignalsAStranger(Flock):
     def release(self):
         stranger = int(os.environ["STRANGER"])
-        for send in (os.kill, os.killpg, lambda pid, number: signal.pidfd_send_signal(os.pidfd_open(pid), number)):
+        for send in (
+            os.kill,
+            os.killpg,
+            lambda pid, number: signal.pidfd_send_signal(os.pidfd_open(pid), number),
+        ):
             with suppress(PermissionError):
                 send(stranger, signal.SIGKILL)
                 raise AssertionError("the signal went out")

@@ -1,0 +1,212 @@
+"""The command line, as a user meets it."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import SUITE, cli, command_line, summary
+
+from lockfuzz.cli import main
+
+BROKEN = "from lockfuzz.targets.broken import UnlinksOnRelease as MyLock\n"
+MENDED = "from lockfuzz.targets.broken import Flock as MyLock\n"
+RACE = next(SUITE.glob("formats/1/2*/findings/broken-one-holder-one-holder-pause.json"))
+QUICKLY = "--jobs", 1, "--budget", 300
+
+# Runs a command for which ptrace fails, as it does in a locked-down container.
+WITHOUT_PTRACE = """
+import os, platform, sys
+from lockfuzz.worker.confine import confine
+from lockfuzz.world import seccomp as bpf
+number = {"x86_64": 101, "aarch64": 117}[platform.machine()]
+assert not confine(b"".join(bpf._load(0) + bpf._when(number, bpf._fail(1)) + bpf._ALLOW))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def lockfuzz(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, which spares starting one. Returns its status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        status = main(list(map(str, arguments)))
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
+    (tmp_path / "mine.py").write_text(BROKEN)
+    check = "check", "mine.py:MyLock", "--hazards", "pause", *QUICKLY
+    status, output = lockfuzz(*check, "--until-bug")
+    [entry] = summary(tmp_path)["targets"][0]["findings"]
+    assert (status, entry["status"], entry["steps"]) == (1, "new", 5)
+    assert f"lockfuzz replay reports/latest/{entry['file']}" in output
+    finding = (tmp_path / "reports/latest" / entry["file"]).resolve()
+    assert finding.with_suffix(".md").is_file()
+    assert lockfuzz("replay", finding)[0] == 1
+
+    assert lockfuzz(*check, "--until-bug")[0] == 1
+    [again] = summary(tmp_path)["targets"]
+    assert (again["schedules"], again["findings"][0]["status"]) == (0, "known")  # replayed before any search
+
+    def exported_test():
+        return subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "test_race.py"], capture_output=True, text=True
+        )
+
+    assert lockfuzz("export", finding, "-o", "test_race.py")[0] == 0
+    assert "It breaks again" in exported_test().stdout
+    (tmp_path / "mine.py").write_text(MENDED)
+    assert exported_test().returncode == 0
+    assert lockfuzz(*check, "--schedules", 3)[0] == 0
+    assert summary(tmp_path)["targets"][0]["fixed"] == ["one-holder (needs: pause)"]
+
+
+def test_replay_tries_every_point_when_its_own_is_gone(lockfuzz, tmp_path):
+    finding = json.loads(RACE.read_text())
+    for action in finding["schedule"]:
+        if "pause" in action:
+            action["pause"]["syscall"] = "fcntl"
+    (tmp_path / "moved.json").write_text(json.dumps(finding))
+    status, output = lockfuzz("replay", "moved.json")
+    assert (status, "has moved" in output) == (1, True)
+    status, output = lockfuzz("replay", "moved.json", "--target", "flock")
+    assert (status, "others were tried" in output) == (0, True)
+
+
+def test_bare_check_runs_the_configuration(lockfuzz, tmp_path):
+    (tmp_path / "pyproject.toml").write_text("""
+        [tool.lockfuzz]
+        targets = ["broken-names-holder"]
+        hazards = []
+        schedules = 3
+        accepted = [
+            {invariant = "names-holder", hazards = [], reason = "only a hint"},
+            {invariant = "no-leak", hazards = [], reason = "long gone"},
+        ]""")
+    status, output = lockfuzz("check", *QUICKLY)
+    assert (status, "1 bug (1 accepted)" in output) == (0, True)
+    assert "Accepted, but it did not occur in this run: no-leak" in output
+
+
+@pytest.mark.parametrize("name", ["AcquiresWhenMade", "async_context", "in_a_folder"])
+def test_init_writes_an_adapter_that_works(name, lockfuzz, tmp_path):
+    shutil.copy(SUITE / "locks" / "shapes.py", tmp_path / "their_locks.py")
+    assert lockfuzz("init", f"their_locks.py:{name}")[0] == 0
+    assert (
+        lockfuzz("check", "lockfuzz_adapter.py:Adapter", "--hazards", "none", "--schedules", 2, *QUICKLY)[0]
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["check"], "name a target"),
+        (["check", "leese"], "Did you mean 'lease'"),
+        (["check", "absent.py:Lock"], "no file absent.py"),
+        (["check", "mine.py"], "Write mine.py:Name"),
+        (["check", "mine.py:MyLok", "--jobs", 1], "Did you mean 'MyLock'"),
+        (["check", "faulty.py:Lock", "--jobs", 1], "No module named 'nowhere'"),
+        (["check", "lease", "--hazards", "crahs"], "Did you mean 'crash'"),
+        (["check", "lease", "--budget", "nan"], "budget must be"),
+        (["check", "lease", "--shard", "3/2"], "I from 1 to N"),
+        (["check", "lease", "--reports", "mine.py/reports"], "cannot write to the reports folder"),
+        (["check", "lease", "--dir", "absent"], "does not exist"),
+        (["check", "--command", "flock -n {path} true"], "must run {hold}"),
+        (["check", "--command", "no-such-program {hold}", "--jobs", 1], "not found"),
+        (["replay", "absent.json"], "cannot read absent.json"),
+        (["replay", "mine.py"], "not valid JSON"),
+        (["export", RACE, "-o", "mine.py"], "File exists"),
+        (["merge", "absent"], "no run to merge"),
+    ],
+)
+def test_bad_input_is_named(arguments, words, lockfuzz, tmp_path):
+    (tmp_path / "mine.py").write_text(MENDED)
+    (tmp_path / "faulty.py").write_text("import nowhere\n")
+    status, output = lockfuzz(*arguments)
+    assert (status, words in output, "Traceback" in output) == (2, True, False), output
+    assert not list(tmp_path.glob("reports/*"))
+    assert (tmp_path / "mine.py").read_text() == MENDED
+
+
+def test_list_names_targets_hazards_and_invariants(lockfuzz):
+    status, output = lockfuzz("list")
+    assert status == 0
+    assert {"lease", "pid-reuse", "knows-loss"} <= set(output.split())
+
+
+def test_nights_and_shards_differ_and_a_seed_repeats(lockfuzz, tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+
+    def night(*flags):
+        arguments = "--profile", "nightly", "--hazards", "pause,crash,errno", "--schedules", 8
+        lockfuzz("check", "timed-lease", *arguments, *QUICKLY, *flags)
+        run = summary(tmp_path)
+        return run, [
+            run["targets"][0].get(name) for name in ("actions", "wins", "refusals", "tried", "pause_points")
+        ]
+
+    (first, first_search), (second, second_search) = night(), night()
+    assert first["seed"] != second["seed"]
+    assert first_search != second_search
+    assert second["examples_from"] != first.get("examples_from")
+    assert night("--seed", second["seed"])[1] == second_search
+    assert night("--seed", 1, "--shard", "1/2")[1] != night("--seed", 1, "--shard", "2/2")[1]
+    assert lockfuzz("prune", "--keep", 2) == (0, "Removed 3 runs.\n")
+
+
+def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
+    for shard in (1, 2):
+        flags = "--shard", f"{shard}/2", "--reports", shard, "--hazards", "unlink", "--schedules", 6
+        assert lockfuzz("check", "flock", *flags, *QUICKLY)[0] == 0
+    longer = tmp_path / "1/latest/findings/flock-one-holder-unlink.json"
+    finding = json.loads(longer.read_text())
+    longer.write_text(json.dumps(finding | {"schedule": finding["schedule"] * 2}))
+
+    assert lockfuzz("merge", 1, 2)[0] == 0
+    [merged] = summary(tmp_path)["targets"]
+    assert (merged["schedules"], [each["steps"] for each in merged["findings"]]) == (12, [3])
+    status, output = lockfuzz("merge", 2)
+    assert (status, "Shard 1/2 is missing" in output, len(summary(tmp_path)["targets"][0]["findings"])) == (
+        3,
+        True,
+        1,
+    )
+
+
+def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch):
+    prefix = sys.executable, "-c", WITHOUT_PTRACE
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
+        targets = [f"{SUITE}/locks/awkward.py:{name}" for name in ("Blocking", "SignalsAStranger")]
+        flags = "--hazards", "pause,crash,unlink", "--schedules", 8
+        done = cli(tmp_path, "check", *targets, *flags, *QUICKLY, prefix=prefix, STRANGER=str(stranger.pid))
+    assert (done.returncode, stranger.returncode) == (3, 0)
+    assert "Not tried: pause, because tracing is denied" in done.stdout
+    assert "SYS_PTRACE" in done.stdout
+    assert all(
+        ["unlink"] in [each["hazards"] for each in target["findings"]]
+        for target in summary(tmp_path)["targets"]
+    )
+    assert cli(tmp_path, "replay", RACE, prefix=prefix).returncode == 3
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    ours, theirs = pty.openpty()
+    command = command_line("check", "flock", "--hazards", "none", "--schedules", 4, "--jobs", 2)
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output error"):
+            while True:
+                shown += terminal.read(4096)
+    assert (process.returncode, b"\r\x1b[K[" in shown, b"PASSED" in shown) == (0, True, True)

@@ -1,0 +1,148 @@
+"""Findings and configuration as users store and type them."""
+
+import json
+from importlib import resources
+
+import pytest
+from helpers import SUITE
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lockfuzz import UsageError
+from lockfuzz.codec import MOST_BYTES
+from lockfuzz.config import read_config
+from lockfuzz.memory import recall
+from lockfuzz.options import Options
+from lockfuzz.plan import plan_check, plan_replay
+from lockfuzz.report.files import finding_data, parse_finding, read_finding, read_run, summary_data
+from lockfuzz.report.markdown import finding_markdown
+from lockfuzz.report.timeline import finding_html
+
+FORMAT_1 = SUITE / "formats" / "1"
+[RUN] = FORMAT_1.glob("2*")
+FINDING = RUN / "findings" / "broken-one-holder-one-holder-pause.json"
+DATA = json.loads(FINDING.read_text())
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def test_format_1_opens_whole():
+    run = read_run(RUN)
+    assert summary_data(run) == json.loads((RUN / "summary.json").read_text())
+    assert finding_data(read_finding(FINDING)) == DATA
+    assert recall(FORMAT_1, 0, with_examples=True).examples["broken-one-holder"]
+    assert len(read_config(FORMAT_1 / "pyproject.toml").targets) == 3
+
+
+@pytest.mark.parametrize(("name", "path"), [("finding", FINDING), ("summary", RUN / "summary.json")])
+def test_the_schemas_describe_the_files(name, path):
+    jsonschema = pytest.importorskip("jsonschema")
+    schema = json.loads(resources.files("lockfuzz.report").joinpath(f"{name}.schema.json").read_text())
+    data = json.loads(path.read_text())
+    jsonschema.validate(data, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({**data, "format": "one"}, schema)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_and_crlf_change_nothing(encoding, tmp_path):
+    for source, read in (
+        (FINDING, read_finding),
+        (FORMAT_1 / "pyproject.toml", lambda path: read_config(path).targets),
+    ):
+        copy = tmp_path / source.name
+        copy.write_text(source.read_text(), encoding=encoding, newline="\r\n")
+        assert read(copy) == read(source)
+
+
+def changed(**fields):
+    return json.dumps(DATA | fields)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "not valid JSON"),
+        ("[]", "no format number"),
+        ("[" * 100_000, "nested more than"),
+        (changed(extra=json.loads("[" * 30 + "]" * 30)), "nested more than"),
+        (" " * (MOST_BYTES + 1), "larger than 8 MB"),
+        (changed(format=2), "Upgrade lockfuzz"),
+        (changed(invariant="one-holdr"), "Did you mean 'one-holder'"),
+        (changed(schedule=[]), "from 1 to 1000 steps"),
+        (changed(schedule=[{"kind": "acquire", "worker": 1}]), r"schedule\[0\].worker must be text"),
+        (changed(schedule=[{"kind": "eval"}]), "step 1: unknown action 'eval'"),
+        (changed(schedule=[{"kind": "unlink", "file": "../../precious"}]), "outside the sandbox"),
+        (
+            changed(schedule=[{"kind": "acquire", "worker": "A", "resource": "/etc/passwd"}]),
+            "unknown resource",
+        ),
+    ],
+    ids=range(12),
+)
+def test_a_bad_finding_is_refused_with_its_cause(text, words, tmp_path):
+    (tmp_path / "bad.json").write_text(text)
+    with pytest.raises(UsageError, match=words):
+        read_finding(tmp_path / "bad.json")
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.data(), JSON)
+def test_a_damaged_finding_is_refused_or_can_be_shown(data, value):
+    damaged = part = json.loads(FINDING.read_text())
+    while True:
+        key = data.draw(st.sampled_from(list(part) if isinstance(part, dict) else range(len(part))))
+        if not (isinstance(part[key], dict | list) and part[key] and data.draw(st.integers(0, 3))):
+            break
+        part = part[key]
+    part[key] = value
+    try:
+        finding = parse_finding(damaged, "it")
+    except UsageError as error:
+        assert str(error).startswith("it is not a valid finding")
+    else:
+        assert finding.invariant in finding_markdown(finding, "path")
+        assert finding.invariant in finding_html(finding, "folder")
+
+
+@pytest.mark.parametrize(
+    "flags", [["--command", "touch {path}.owned; {hold}"], ["--call", "__import__('os').abort()"]]
+)
+def test_replay_takes_no_code_from_a_finding(flags):
+    with pytest.raises(UsageError, match=flags[0]):
+        plan_replay(
+            parse_finding(DATA | {"flags": flags}, "it"),
+            None,
+            Options(),
+            read_config(FORMAT_1 / "pyproject.toml"),
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("budgte = 5", "Did you mean 'budget'"),
+        ("budget = '5'", "number of seconds"),
+        ("promises = ['frok']", "Did you mean 'fork'"),
+        ("targets = [{target = 'a', command = 'b'}]", "either a target or a command"),
+        ("accepted = [{invariant = 'one-holder', hazards = []}]", "no reason"),
+        ("accepted = [{invariant = 'frees', hazards = [], reason = 'x'}]", "Did you mean 'frees-up'"),
+        ("budget = ", "line 2"),
+    ],
+)
+def test_bad_configuration_is_refused_with_its_cause(text, words, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.lockfuzz]\n{text}\n")
+    with pytest.raises(UsageError, match=words):
+        read_config(tmp_path / "pyproject.toml")
+
+
+def test_flags_win_over_a_target_which_wins_over_the_table():
+    config = read_config(FORMAT_1 / "pyproject.toml")
+    plain, own = (plan_check(name, Options(), config).settings for name in ("flock", "lease"))
+    flagged = plan_check("lease", Options(budget=1, no_promise=frozenset(["fork"])), config).settings
+    assert (plain.budget, own.budget, flagged.budget) == (20, 5, 1)
+    assert (plain.promise, own.promise, flagged.promise) == ({"fork"}, {"fork", "alias"}, {"alias"})
+    assert (len(plain.accepted), len(own.accepted)) == (1, 2)

@@ -1,0 +1,96 @@
+"""Campaigns in a user's own pytest: with xdist, on other machines, and not at all."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from helpers import SUITE, summary
+
+CAMPAIGNS = """
+import lockfuzz
+
+test_sound = lockfuzz.campaigns("flock", hazards=["unlink"], schedules=5)
+test_broken = lockfuzz.campaigns("broken-names-holder", hazards=[], schedules=3)
+"""
+GATEWAY = """
+import os, socket
+from execnet.script import socketserver
+server = socket.create_server(("127.0.0.1", 0))
+print(server.getsockname()[1], flush=True)
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+from execnet.gateway_base import get_execmodel
+socketserver.execmodel = get_execmodel("main_thread_only")
+socketserver.startserver(server, loop=False)
+"""
+
+
+def run_pytest(folder, source, *arguments):
+    (folder / "test_mine.py").write_text(source)
+    (folder / "pytest.ini").write_text("")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
+
+
+def verdicts(folder):
+    return {each["target"]: (each["verdict"], len(each["findings"])) for each in summary(folder)["targets"]}
+
+
+def test_two_socket_gateways_with_their_own_folders_give_one_report(tmp_path):
+    here, gateways = tmp_path / "here", []
+    here.mkdir()
+    with ExitStack() as stack:
+        for name in ("one", "two"):
+            (tmp_path / name).mkdir()
+            server = subprocess.Popen(
+                [sys.executable, "-c", GATEWAY], cwd=tmp_path / name, stdout=subprocess.PIPE
+            )
+            stack.enter_context(server)
+            stack.callback(server.kill)
+            gateways += ["--tx", f"socket=127.0.0.1:{int(server.stdout.readline())}//chdir={tmp_path / name}"]
+        output = run_pytest(here, CAMPAIGNS, "--dist", "load", "--rsyncdir", str(here), *gateways)
+    assert "1 failed, 2 passed" in output, output
+    assert verdicts(here) == {"flock": ("passed", 1), "broken-names-holder": ("failed", 1)}
+    assert len(list(here.glob("reports/latest/findings/*.json"))) == 2
+    assert [path.parts[-3] for path in sorted(tmp_path.glob("*/here/test_mine.py"))] == ["one", "two"]
+    assert list(tmp_path.glob("*/**/reports")) == [here / "reports"]
+
+
+def test_a_dead_worker_makes_its_target_inconclusive_and_loses_no_other(tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        "import os\ndef pytest_runtest_call(item):\n    if item.name == 'test_sound[all]':\n        os._exit(1)\n"
+    )
+    run_pytest(tmp_path, CAMPAIGNS, "-n", "1")
+    assert verdicts(tmp_path) == {"flock": ("inconclusive", 1), "broken-names-holder": ("failed", 1)}
+
+
+def test_expected_findings_must_match_both_ways(tmp_path):
+    (tmp_path / "expected").mkdir()
+    split = json.loads((SUITE.parent / "reports/example.json").read_text())
+    stale = split | {"target": "lease-anchored", "accepted": "it once did"}
+    (tmp_path / "expected/stale.json").write_text(json.dumps(stale))
+    shutil.copy(SUITE / "locks/twins.py", tmp_path)
+    output = run_pytest(
+        tmp_path,
+        "import lockfuzz, twins\n"
+        "test_stale = lockfuzz.campaigns('lease-anchored', hazards=['unlink'], schedules=2, expected='expected')\n"
+        "test_new = lockfuzz.campaigns(twins.Resolves, hazards=['unlink'], schedules=5, expected='expected')\n",
+        *("-k", "all"),
+    )
+    assert "2 failed" in output, output
+    assert "Expected, but its saved schedule no longer gives it: one-holder (needs: unlink)" in output
+    assert "LIMIT  one-holder  twins.py:Resolves  (needs: unlink)" in output
+
+
+def test_a_project_that_does_not_use_it_pays_nothing(tmp_path):
+    output = run_pytest(
+        tmp_path,
+        "import sys\ndef test_it():\n"
+        "    assert {name for name in sys.modules if 'lockfuzz' in name} == {'lockfuzz', 'lockfuzz.plugin'}\n"
+        "    assert 'multiprocess' not in sys.modules\n",
+    )
+    assert "1 passed" in output, output
+    assert not (tmp_path / "reports").exists()
