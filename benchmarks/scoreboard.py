@@ -64,9 +64,7 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print the findings")
     arguments = parser.parse_args()
 
-    print(
-        "| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop |"
-    )
+    print("| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop |")
     print("| --- " * 10 + "|")
     medians = []
     for bug in (each for each in BUGS if str(each.row) in arguments.rows.split(",")):

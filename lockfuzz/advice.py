@@ -33,11 +33,7 @@ class _Story:
             self.calls += [(doing.get(syscall.worker, ""), syscall) for syscall in event.syscalls]
 
     def removes(self, *during: str) -> list[Syscall]:
-        return [
-            each
-            for kind, each in self.calls
-            if kind in during and each.name in _REMOVALS and each.result == "ok"
-        ]
+        return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
 
     def removes_a_rivals(self, *during: str) -> bool:
         """Whether a worker removes a file that a living rival was the last to write."""
@@ -134,9 +130,7 @@ ADVICE = {
         "record the process's start time beside its PID and compare both, or use a kernel lock.",
     ),
     "inherited-descriptor": Advice(
-        lambda s: (
-            s.stuck and "fork" in s.hazards and any(lock.worker in s.children for lock in s.final_locks)
-        ),
+        lambda s: s.stuck and "fork" in s.hazards and any(lock.worker in s.children for lock in s.final_locks),
         "the child inherited the descriptor, and the lock lives as long as any copy of it.",
         "close the descriptor in the child, with os.register_at_fork.",
     ),
@@ -146,12 +140,7 @@ ADVICE = {
         "remember which PID acquired, and in any other process only close the descriptor.",
     ),
     "record-lock-dropped": Advice(
-        lambda s: (
-            s.two_holders
-            and s.hazards == {"same-process"}
-            and s.lock_kinds == {"POSIX"}
-            and "peek" in s.kinds
-        ),
+        lambda s: s.two_holders and s.hazards == {"same-process"} and s.lock_kinds == {"POSIX"} and "peek" in s.kinds,
         "closing any descriptor of a file drops all of the process's record locks (fcntl, lockf) on it.",
         "use flock or an open file description lock (F_OFD_SETLK).",
     ),
@@ -176,9 +165,7 @@ ADVICE = {
         "count nested holds and unlock at zero, or refuse a nested acquire.",
     ),
     "threads-share-count": Advice(
-        lambda s: (
-            s.two_holders and s.hazards == {"thread"} and len({e.action.worker for e in s.case.history}) == 1
-        ),
+        lambda s: s.two_holders and s.hazards == {"thread"} and len({e.action.worker for e in s.case.history}) == 1,
         "the lock object does not know which thread holds it, so a second thread passes for the holder.",
         'keep the hold for each thread, or declare holder_is = "process" if that is meant.',
     ),

@@ -93,8 +93,6 @@ def _version(distribution: str) -> str:
 
 
 def _file_system(path: str) -> str:
-    mounts = [
-        line.split()[1:3] for line in procfs.read("/proc/self/mounts").splitlines() if line.count(" ") > 2
-    ]
+    mounts = [line.split()[1:3] for line in procfs.read("/proc/self/mounts").splitlines() if line.count(" ") > 2]
     inside = [(len(point), kind) for point, kind in mounts if f"{path}/".startswith(point.rstrip("/") + "/")]
     return sorted(inside, key=lambda each: each[0])[-1][1] if inside else ""

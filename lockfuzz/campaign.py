@@ -26,9 +26,7 @@ _PROGRESS_SECONDS = 0.25
 class Campaign:
     """The arena of one search."""
 
-    def __init__(
-        self, bench: Bench, settings: Settings, began: float, report: Callable[[Result], None]
-    ) -> None:
+    def __init__(self, bench: Bench, settings: Settings, began: float, report: Callable[[Result], None]) -> None:
         self.bench = bench
         self.lab = bench.lab
         self.settings = settings
@@ -83,8 +81,7 @@ class Campaign:
                 self.counts[reply.status] += 1
                 if reply.at and len(self.pause_points) < 200:
                     self.pause_points.add(
-                        f"{reply.at.syscall} {reply.at.file}".strip()
-                        + f" #{reply.at.nth}" * (reply.at.nth > 1)
+                        f"{reply.at.syscall} {reply.at.file}".strip() + f" #{reply.at.nth}" * (reply.at.nth > 1)
                     )
         self.triage.offer(self._traced_cases(trial))
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
@@ -93,16 +90,14 @@ class Campaign:
 
     def result(self) -> Result:
         flaky = [key for key in self.triage.flaky if key not in self.findings]
-        unsure = {
-            key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky
-        }
+        unsure = {key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky}
         notes = [
             *self.bench.learned.notes,
             *(text for key, text in unsure.items() if not key[1] <= self.promised),
         ]
         if self.settings.search == "exhaustive" and not self.covered:
             notes.append(
-                "The exhaustive search did not finish, so it claims nothing. Raise --budget, or lower --bounds or --hazards."
+                "The exhaustive search did not finish, so it claims nothing. Raise --budget, or lower --bounds."
             )
         if self.lab.stage.denial:
             notes.append(f"Only whole calls were tried. To try the rest, {TRACING_HELP}.")
@@ -133,12 +128,7 @@ class Campaign:
 
     def _traced_cases(self, trial: Trial) -> list[Case]:
         """If leaving the tracer out is what broke it, the tracer stays in from here on."""
-        if (
-            not trial.cases
-            or trial.world.traced
-            or not self.lab.can_trace
-            or self.triage.explains(trial.cases)
-        ):
+        if not trial.cases or trial.world.traced or not self.lab.can_trace or self.triage.explains(trial.cases):
             return trial.cases
         schedule = tuple(event.action for event in trial.history)
         traced = self.lab.run(schedule).cases
@@ -162,11 +152,7 @@ class Campaign:
     def _replay_earlier(self) -> None:
         accepted = {each.key for each in self.settings.accepted}
         for earlier in self.settings.earlier:
-            if (
-                not set(earlier.hazards) <= self.hazards
-                or earlier.key in self.findings
-                or self._time_left() <= 0
-            ):
+            if not set(earlier.hazards) <= self.hazards or earlier.key in self.findings or self._time_left() <= 0:
                 continue
             # It was confirmed when it was first found. That is enough, unless it is to fail this run.
             would_fail = set(earlier.hazards) <= self.promised and earlier.key not in accepted

@@ -47,9 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("finding", metavar="FINDING.json")
         each.add_argument("--target", help="another lock than the finding's own")
         _add_target_flags(each)
-    replay.add_argument(
-        "-v", "--verbose", action="store_true", help="show each system call and its source line"
-    )
+    replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
 
     init = command("init", "write an adapter for a lock, to edit")
     init.add_argument("target", metavar="TARGET")
@@ -62,9 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         "folders", nargs="+", metavar="RUN", help="a run's folder, or a reports folder for its newest run"
     )
     prune = command("prune", "remove old runs")
-    prune.add_argument(
-        "--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep"
-    )
+    prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
     for each in (check, merge, prune):
         each.add_argument("--reports", metavar="FOLDER", help="where runs are kept (default: reports)")
     command("list", "list the bundled targets, the hazards and the invariants")

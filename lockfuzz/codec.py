@@ -22,9 +22,7 @@ def encode(value: Any, *, keep: tuple[str, ...] = ()) -> Any:
     """Fields that have their default are left out, except those in `keep`."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {
-            field.name: encode(item) for field, item in fields if item != field.default or field.name in keep
-        }
+        return {field.name: encode(item) for field, item in fields if item != field.default or field.name in keep}
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, tuple):

@@ -48,11 +48,9 @@ def check(targets: list[str], given: Options) -> int:
     if targets or given.command is not None:
         wanted = [(name, None) for name in dict.fromkeys(targets)] + [(None, given.command)] * (
             given.command is not None
-        )  # type: ignore[operator]
+        )
     else:
-        wanted = [
-            (None, own.command) if own.command else (name, None) for name, own in config.targets.items()
-        ]
+        wanted = [(None, own.command) if own.command else (name, None) for name, own in config.targets.items()]
     if not wanted:
         raise UsageError(
             "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
@@ -61,9 +59,7 @@ def check(targets: list[str], given: Options) -> int:
 
     reports, profile, seed = Path(options.reports or "reports"), options.profile or "quick", options.seed or 0
     memory = recall(reports, seed, with_examples=profile == "nightly")
-    folder = RunFolder(
-        reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from)
-    )
+    folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
     say(
         f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}"
         + "".join(f", shard {s}" for s in folder.run.shards)
@@ -124,9 +120,7 @@ def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> 
 def export(path: str, target: str | None, given: Options, output: str | None) -> int:
     finding, plan = prepare_replay(path, target, given)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
-    return _create(
-        Path(output or f"test_{name}.py"), regression_test_source(finding, plan), "Run it with: pytest {}"
-    )
+    return _create(Path(output or f"test_{name}.py"), regression_test_source(finding, plan), "Run it with: pytest {}")
 
 
 def init(target: str, given: Options, output: str | None) -> int:
@@ -145,9 +139,7 @@ def init(target: str, given: Options, output: str | None) -> int:
             "It is only a guess. Edit it, then: lockfuzz check {}:Adapter",
         )
         return WRONG_USAGE
-    return _create(
-        path, adapter_source(plan.target, *learned, path), "Check it with: lockfuzz check {}:Adapter"
-    )
+    return _create(path, adapter_source(plan.target, *learned, path), "Check it with: lockfuzz check {}:Adapter")
 
 
 def _create(path: Path, source: str, next_step: str) -> int:
@@ -185,8 +177,7 @@ def _reports(given: str | None) -> Path:
 def list_all() -> int:
     sections = {
         "Targets": {
-            name: bundled.summary + f" [{bundled.extra}]" * bool(bundled.extra)
-            for name, bundled in BUNDLED.items()
+            name: bundled.summary + f" [{bundled.extra}]" * bool(bundled.extra) for name, bundled in BUNDLED.items()
         },
         "Hazards": {name: hazard.summary for name, hazard in HAZARDS.items()},
         "Invariants": INVARIANTS,

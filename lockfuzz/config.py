@@ -39,9 +39,7 @@ def read_config(path: Path) -> Config:
         options = _options(table, {**_ANYWHERE, **_FOR_THE_RUN, "targets": _list})
     except (UsageError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
-    folders = {
-        name: str(path.parent / value) for name in ("dir", "reports") if (value := getattr(options, name))
-    }
+    folders = {name: str(path.parent / value) for name in ("dir", "reports") if (value := getattr(options, name))}
     return Config(path.parent, replace(options, **folders), targets)  # type: ignore[arg-type]
 
 
@@ -72,9 +70,7 @@ def _text(key: str, value: object) -> Any:
 
 
 def _seconds(key: str, value: Any) -> Any:
-    return _expect(
-        type(value) in (int, float) and 0 < value < math.inf, key, "a number of seconds above 0", value
-    )
+    return _expect(type(value) in (int, float) and 0 < value < math.inf, key, "a number of seconds above 0", value)
 
 
 def _count(key: str, value: Any) -> Any:
@@ -100,9 +96,7 @@ def _accepted(key: str, value: Any) -> tuple[Accepted, ...]:
         )
         for name in ("invariant", "hazards", "reason"):
             if name not in fields:
-                raise UsageError(
-                    f"an accepted finding has no {name}. Each needs invariant, hazards and reason."
-                )
+                raise UsageError(f"an accepted finding has no {name}. Each needs invariant, hazards and reason.")
         accepted.append(check_accepted(Accepted(**fields)))
     return tuple(accepted)
 

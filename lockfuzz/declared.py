@@ -25,13 +25,9 @@ def declared_traits(declared: dict[str, Any], methods: Container[str], target: T
         promises = hazard_names(promises)
     except UsageError as error:
         raise UsageError(f"{target.name} promises an {error}") from None
-    holder_is = checked(
-        "holder_is", "", declared.get("holder_is") in ("process", "thread"), '"process" or "thread"'
-    )
+    holder_is = checked("holder_is", "", declared.get("holder_is") in ("process", "thread"), '"process" or "thread"')
     return Traits(
-        reentrant=bool(
-            checked("reentrant", False, declared.get("reentrant") in (True, False), "True or False")
-        ),
+        reentrant=bool(checked("reentrant", False, declared.get("reentrant") in (True, False), "True or False")),
         lease_seconds=target.lease or checked("lease_seconds", 0.0, is_duration, "a number of seconds"),
         capacity=checked("capacity", 1, is_count, f"a whole number from 1 to {MOST_HOLDERS}"),
         has_shared="acquire_shared" in methods,

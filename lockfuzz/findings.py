@@ -23,9 +23,7 @@ def with_history(finding: Finding, history: History, traits: Traits, working_fol
     )
 
 
-def write_up(
-    blank: Finding, case: Case, promised: frozenset[str], traits: Traits, working_folder: str
-) -> Finding:
+def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Traits, working_folder: str) -> Finding:
     """`blank` says which target it is about."""
     why, fix = explain(case)
     finding = replace(
@@ -49,15 +47,10 @@ def _evidence(case: Case) -> str:
     seen |= {syscall.inode for event in case.history for syscall in event.syscalls if syscall.writes}
     locks = dict.fromkeys((lock.worker, lock.inode) for lock in last.locks)
     parts = [
-        f"{worker} {'on' if position else 'has a lock on'} inode #{inode}"
-        + " (deleted)" * (inode in seen - named)
+        f"{worker} {'on' if position else 'has a lock on'} inode #{inode}" + " (deleted)" * (inode in seen - named)
         for position, (worker, inode) in enumerate(locks)
     ]
-    return (
-        ", ".join(parts) + "."
-        if parts and case.code in ("one-holder", "one-holder-per-inode", "frees-up")
-        else ""
-    )
+    return ", ".join(parts) + "." if parts and case.code in ("one-holder", "one-holder-per-inode", "frees-up") else ""
 
 
 def _with_holders(history: History, traits: Traits) -> Iterator[Event]:

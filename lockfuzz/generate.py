@@ -27,9 +27,7 @@ def regression_test_source(finding: Finding, plan: Plan) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding)}): {printable(finding.message)}", ""]
     story += table(finding).splitlines() if finding.history else []
-    arguments = {
-        name: getattr(target, name) for name in ("command", "call", "acquire", "release", "busy", "lease")
-    }
+    arguments = {name: getattr(target, name) for name in ("command", "call", "acquire", "release", "busy", "lease")}
     source = os.path.relpath(target.source) if os.path.isabs(target.source) else target.source
     arguments = {"target": source, **arguments, "pooler": plan.place.pooler}
     passed = "".join(f", {name}={_literal(value)}" for name, value in arguments.items() if value)
@@ -39,9 +37,7 @@ def regression_test_source(finding: Finding, plan: Plan) -> str:
         "invariant": finding.invariant,
         "hazards": finding.hazards,
     }
-    name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace(
-        "-", "_"
-    )
+    name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace("-", "_")
     return "\n".join(
         [
             "# Fails for as long as this schedule breaks the lock.",
@@ -81,13 +77,10 @@ def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: boo
         ]
     busy, busy_imports = _exceptions(recipe, place)
     imports += ["", f"import {place} as module", *busy_imports]
-    recipe = replace(
-        recipe,
-        **{
-            part: _in_adapter(getattr(recipe, part), name, is_async)
-            for part in ("call", "acquire", "release")
-        },
+    call, acquire, release = (
+        _in_adapter(each, name, is_async) for each in (recipe.call, recipe.acquire, recipe.release)
     )
+    recipe = replace(recipe, call=call, acquire=acquire, release=release)
     return "\n".join(
         [*header, *imports, *_HELPER * is_async, "", "", *_class(recipe, traits, busy, is_async), ""]
     ).replace("\n\n\nimport", "\n\nimport")
@@ -132,12 +125,8 @@ def _class(recipe: Recipe, traits: Traits, busy: list[str], is_async: bool) -> l
     define = "async def" if is_async else "def"
     declared = ["reentrant = True"] * traits.reentrant + ['holder_is = "process"'] * traits.process_wide
     declared += [f"lease_seconds = {traits.lease_seconds:g}"] * bool(traits.lease_seconds)
-    declared += [f"capacity = {traits.capacity}"] * (traits.capacity > 1) + ['needs = "postgres"'] * bool(
-        traits.needs
-    )
-    declared += [
-        f'promises = {_literal(traits.promises)}  # beside pause and crash, such as "fork" or "unlink"'
-    ]
+    declared += [f"capacity = {traits.capacity}"] * (traits.capacity > 1) + ['needs = "postgres"'] * bool(traits.needs)
+    declared += [f'promises = {_literal(traits.promises)}  # beside pause and crash, such as "fork" or "unlink"']
     making = {"file": "os.close(os.open(path, os.O_CREAT))", "folder": "os.mkdir(path)"}.get(recipe.path_is)
     prepare = ["", "@staticmethod", "def prepare(path):", f"    {making}"] if making else []
     taking = [f"lock = {recipe.call}"]

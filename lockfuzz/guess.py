@@ -40,11 +40,7 @@ def calls(target: Target, facts: Facts) -> list[str]:
     if target.call:
         return [_expression(target.call, "--call")]
     parameters: Parameters = facts["parameters"]
-    if (
-        not parameters
-        or parameters[0][0] in _ONLY_TRY
-        or not (parameters[0][1] or _PATH_LIKE.search(parameters[0][0]))
-    ):
+    if not parameters or parameters[0][0] in _ONLY_TRY or not (parameters[0][1] or _PATH_LIKE.search(parameters[0][0])):
         return [f"target({extra})" for extra in _extras(parameters)]
     paths = ["path"] if facts["declared"].get("needs") else ["path", "Path(path)"]
     if "Path" in parameters[0][2] and "str" not in parameters[0][2]:
@@ -73,9 +69,7 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
             for acquire in acquires
         ]
 
-    acquires = [
-        f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _extras(methods[name])
-    ]
+    acquires = [f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _extras(methods[name])]
     if target.acquire:
         acquires = [_method(target.acquire, "--acquire")]
     by_methods = pairs(acquires, own + closes, reusable=True)
@@ -96,9 +90,7 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
 def _extras(parameters: Parameters) -> list[str]:
     """Arguments that ask a lock to try only once, then none at all."""
     required = [f"{name}={_ONLY_TRY[name]}" for name, needed, _ in parameters if needed and name in _ONLY_TRY]
-    optional = [
-        name for name in _ONLY_TRY if any(name == each and not needed for each, needed, _ in parameters)
-    ]
+    optional = [name for name in _ONLY_TRY if any(name == each and not needed for each, needed, _ in parameters)]
     return [", ".join([*required, f"{name}={_ONLY_TRY[name]}"]) for name in optional] + [", ".join(required)]
 
 
@@ -111,9 +103,7 @@ def _release_functions(facts: Facts, call: str) -> list[str]:
             by_path = bool(parameters) and re.search("path|file|name|dir", parameters[0][0]) is not None
             singles = [path, "lock"] if by_path else ["lock", path]
             arguments = [singles * bool(parameters) + [""], singles, [f"lock, {path}", f"{path}, lock"]]
-            found += [
-                f"module.{name}({each})" for choices in arguments[len(required) :][:1] for each in choices
-            ]
+            found += [f"module.{name}({each})" for choices in arguments[len(required) :][:1] for each in choices]
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from .history import Action, Event
 from .model import EXPIRED, LOST, Call, Hold, State
@@ -77,16 +78,13 @@ def clean_calls(state: State, event: Event) -> Iterator[Violation]:
             yield Violation("clean-calls", f"{_called(call)} raises {reply.detail}")
     for death in event.deaths:
         if death.stray:
-            call = next((each for each in state.killed_calls if each.action.worker == death.worker), None)
-            where = f"in its {call.kind}" if call else "between calls"
+            kinds = [each.kind for each in state.killed_calls if each.action.worker == death.worker]
+            where = f"in its {kinds[0]}" if kinds else "between calls"
             yield Violation("clean-calls", f"{death.worker} dies {where}, with status {death.status}.")
-    call = _waited_in_vain(state, event)
-    if call and (call.kind != "acquire" or call.hold):
-        alone = len(state.calls) == 1 and all(hold is call.hold for hold in state.holds)
-        if alone:
-            yield Violation(
-                "clean-calls", f"{_called(call)} waits, though nobody else holds or is in a call."
-            )
+    stuck = _waited_in_vain(state, event)
+    is_alone = stuck and len(state.calls) == 1 and all(hold is stuck.hold for hold in state.holds)
+    if stuck and is_alone and (stuck.kind != "acquire" or stuck.hold):
+        yield Violation("clean-calls", f"{_called(stuck)} waits, though nobody else holds or is in a call.")
 
 
 def _called(call: Call) -> str:
@@ -140,9 +138,7 @@ class Progress:
             TRIES
             if in_vain
             else sum(
-                call.action.kind == "probe"
-                and reply.status == "busy"
-                and call.action.resource == action.resource
+                call.action.kind == "probe" and reply.status == "busy" and call.action.resource == action.resource
                 for call, reply in state.ended
             )
         )
@@ -205,7 +201,7 @@ class Growth:
             if len(window) <= needed * period:
                 break
             counts = [sample[1] if column == 1 else sample[2] for sample in window[::period]]
-            grows = all(earlier < later for earlier, later in zip(counts, counts[1:], strict=False))
+            grows = all(earlier < later for earlier, later in pairwise(counts))
             if grows and all(a[0] == b[0] for a, b in zip(window, window[period:], strict=False)):
                 return counts
         return []

@@ -23,9 +23,7 @@ def replay(bench: Bench, report: Report, finding: Finding) -> Replay:
     outcome = Replayer(bench.lab, finding).run()
     traits, folder = bench.lab.traits, bench.place.working_folder
     if outcome.case:
-        again = replace(
-            write_up(bench.blank_finding(), outcome.case, frozenset(), traits, folder), kind=finding.kind
-        )
+        again = replace(write_up(bench.blank_finding(), outcome.case, frozenset(), traits, folder), kind=finding.kind)
     else:
         again = with_history(replace(finding, target=bench.target.name), outcome.history, traits, folder)
     return Replay(verdict=outcome.verdict, reason=outcome.reason, finding=again)

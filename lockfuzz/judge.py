@@ -16,9 +16,7 @@ _BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is 
 
 @lru_cache(maxsize=4096)
 def _hazards_in(action: Action) -> frozenset[str]:
-    return frozenset(
-        name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action)
-    )
+    return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,15 +49,11 @@ class Lab:
         return not self.stage.denial
 
     @contextmanager
-    def trial(
-        self, *, start: Start | None = None, detailed: bool = False, quick: bool = False
-    ) -> Iterator[Trial]:
+    def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
         """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
         traced = self.can_trace and (self.needs_tracer or not quick)
         patience = FULL_PATIENCE if detailed else self.patience
-        world = World(
-            self.stage, start or self.start, self.database, traced=traced, lines=detailed, patience=patience
-        )
+        world = World(self.stage, start or self.start, self.database, traced=traced, lines=detailed, patience=patience)
         self.schedules += 1
         try:
             yield Trial(world, self.traits if traced else replace(self.traits, virtual_time=False))

@@ -17,15 +17,13 @@ from .declared import declared_traits
 from .errors import UsageError
 from .hazards.base import idle_workers
 from .hazards.passing_time import JUMPS
-from .history import RESOURCES, Action, Reply
+from .history import RESOURCES, WORKERS, Action, Reply
 from .invariants import TRIES
 from .lab import FULL_PATIENCE, Lab, Trial
 from .target import Recipe, Target
 from .world.stage import Start
 
-_MISTAKES = re.compile(
-    r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$"
-)
+_MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
 _SOUNDS_BUSY = re.compile(
     r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir"
 )
@@ -85,9 +83,7 @@ class Learner:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
         lab.needs_tracer = (
-            best.waits
-            or best.outcome < Outcome.WORKS
-            or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
+            best.waits or best.outcome < Outcome.WORKS or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
         )
         return Learned(best, tuple(notes))
 
@@ -102,9 +98,7 @@ class Learner:
                 for attempt in self._attempts(call, path_is):
                     if _rank(attempt) > _rank(best):
                         best, product = attempt, self.product
-                    if best.outcome is Outcome.WORKS or (
-                        best.outcome > Outcome.NEVER_WINS and self._is_plain(best)
-                    ):
+                    if best.outcome is Outcome.WORKS or (best.outcome > Outcome.NEVER_WINS and self._is_plain(best)):
                         return best
         self.product = product
         self._adopt(best.recipe)
@@ -147,11 +141,7 @@ class Learner:
                 yield attempt
 
     def _takes_path(self, *code: str) -> bool:
-        return (
-            "{path}" in self.target.command
-            if self.target.command
-            else bool(re.search(r"\bpath\b", " ".join(code)))
-        )
+        return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))
 
     def _adopt(self, recipe: Recipe) -> None:
         stage, takes_path = self.lab.stage, self._takes_path(recipe.call, recipe.acquire)
@@ -166,15 +156,13 @@ class Learner:
     def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
         self._adopt(recipe)
         with self.lab.trial(start=start) as trial:
-            *holders, contender = "ABCDEFGHI"[: self.lab.traits.capacity + 1]
+            *holders, contender = WORKERS[: self.lab.traits.capacity + 1]
             modules = set(trial.world.order("A", "modules") or ())
             first = _win(trial, holders[0])
             self._refuse_if_outside(trial)
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting")
-                return Attempt(
-                    recipe, Outcome.NEVER_WINS if gave_up else Outcome.FAILS, _story("A's acquire", first)
-                )
+                return Attempt(recipe, Outcome.NEVER_WINS if gave_up else Outcome.FAILS, _story("A's acquire", first))
             self._note_imports(trial, "A", modules)
             for holder in holders[1:]:
                 _win(trial, holder)
@@ -199,9 +187,7 @@ class Learner:
         if worker in idle_workers(trial.state) and trial.world.start is Start.FORKED:
             names = trial.world.order(worker, "modules") or ()
             stage = self.lab.stage
-            stage.late_imports += tuple(
-                name for name in names if name not in before and name not in stage.late_imports
-            )
+            stage.late_imports += tuple(name for name in names if name not in before and name not in stage.late_imports)
 
     def _with_busy(self, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
         """The recipe, told what a refusal looks like, if this reply is one that it did not know."""
@@ -240,9 +226,7 @@ class Learner:
         traits, notes = self.lab.traits, []
         if not traits.is_command and traits.capacity == 1:
             traits = replace(traits, reentrant=traits.reentrant or self._counts(Action("acquire", "A")))
-            by_process = self._counts(Action("acquire", "A", slot=1)) and self._counts(
-                Action("acquire", "A", thread=1)
-            )
+            by_process = self._counts(Action("acquire", "A", slot=1)) and self._counts(Action("acquire", "A", thread=1))
             traits = replace(traits, process_wide=traits.process_wide or by_process)
         if not traits.lease_seconds and not traits.needs and (lease := self._measure_lease()):
             if self._is_plain(attempt) and not traits.is_command:
@@ -347,11 +331,7 @@ def _finish(trial: Trial, action: Action) -> Reply:
 
 def _win(trial: Trial, worker: str) -> Reply:
     for _ in range(TRIES):
-        reply = (
-            _latest(trial, worker)
-            if trial.state.is_holding(worker)
-            else _finish(trial, Action("acquire", worker))
-        )
+        reply = _latest(trial, worker) if trial.state.is_holding(worker) else _finish(trial, Action("acquire", worker))
         if reply.status != "busy":
             break
     return reply
@@ -362,9 +342,7 @@ def describe(lab: Lab, attempt: Attempt, name: str) -> str:
     recipe, traits = attempt.recipe, lab.traits
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
     code = "; ".join(
-        filter(
-            None, (f"lock = {recipe.call.replace('target(', f'{name}(', 1)}", recipe.acquire, recipe.release)
-        )
+        filter(None, (f"lock = {recipe.call.replace('target(', f'{name}(', 1)}", recipe.acquire, recipe.release))
     )
     parts: list[Any] = [
         not traits.is_command and code.replace("module.", ""),

@@ -24,9 +24,7 @@ def locate(target: object, roots: Iterable[Path] = ()) -> Target:
             raise UsageError(
                 f"{target} does not say which class or function to check. Write {target.rstrip(':')}:Name."
             )
-        raise UsageError(
-            f"{unknown('target', target, BUNDLED)} Or write path/to/file.py:Name or package.module:Name."
-        )
+        raise UsageError(f"{unknown('target', target, BUNDLED)} Or write path/to/file.py:Name or package.module:Name.")
     if not place.endswith(".py"):
         if not all(part.isidentifier() for part in place.split(".")):
             raise UsageError(f"{place} is neither a .py file nor the name of a module.")

@@ -37,9 +37,7 @@ class Memory:
 def run_folders(reports: Path) -> list[Path]:
     """The newest first."""
     with suppress(OSError):
-        folders = (
-            path for path in reports.iterdir() if _RUN_NAME.fullmatch(path.name) and not path.is_symlink()
-        )
+        folders = (path for path in reports.iterdir() if _RUN_NAME.fullmatch(path.name) and not path.is_symlink())
         return sorted((path for path in folders if (path / "summary.json").is_file()), reverse=True)
     return []
 

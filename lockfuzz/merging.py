@@ -33,17 +33,13 @@ def merge_runs(folders: Sequence[Path]) -> Run:
     if not runs:
         raise UsageError(f"there is no run to merge. {doubts[0]}")
     shards = list(dict.fromkeys(shard for run in runs for shard in run.shards))
-    totals = {
-        int(total) for shard in shards if (total := shard.partition("/")[2]).isdecimal() and len(total) < 6
-    }
+    totals = {int(total) for shard in shards if (total := shard.partition("/")[2]).isdecimal() and len(total) < 6}
     expected = [f"{number}/{total}" for total in sorted(totals) for number in range(1, total + 1)]
     doubts += [f"Shard {shard} is missing." for shard in expected if shard not in shards]
     doubts += [doubt for run in runs for doubt in run.doubts]
     merged = []
     for result in merge_by_target((each for run in runs for each in run.targets), side_by_side=True):
-        absent = [
-            run for run in runs if run.shards and all(each.target != result.target for each in run.targets)
-        ]
+        absent = [run for run in runs if run.shards and all(each.target != result.target for each in run.targets)]
         for doubt in doubts + [f"Shard {run.shards[0]} did not check this target." for run in absent]:
             result = with_doubt(result, doubt)
         merged.append(result)

@@ -134,8 +134,8 @@ class State:
             call.overlapped = True
         if action.kind in CALL_KINDS:
             self._start_call(action)
-        elif call := self.call_of(action):
-            call.paused_at = None if action.kind == "resume" else call.paused_at
+        elif action.kind == "resume":
+            self.calls[action.worker, action.thread].paused_at = None
 
     def finish(self, event: Event) -> None:
         self.elapsed, self.time, self.files = event.time - self.time, event.time, event.files
@@ -159,9 +159,7 @@ class State:
         life.has_second_thread |= bool(action.thread)
         beside_itself = any(each.by.worker == action.worker for each in self.holds_on(action.resource))
         if kind == "acquire":
-            excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(
-                action.worker
-            )
+            excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
         else:
             excused = hold is None
             life.inherited = [each for each in life.inherited if each.by.resource != action.resource]
@@ -175,10 +173,7 @@ class State:
 
     def _has_successor(self, action: Action) -> bool:
         rivals = [each for each in self.holds_on(action.resource) if each.by.worker != action.worker]
-        return (
-            sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals)
-            >= self.traits.capacity
-        )
+        return sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals) >= self.traits.capacity
 
     def _note_write(self, syscall: Syscall) -> None:
         if self.is_holding(syscall.worker):
@@ -215,11 +210,7 @@ class State:
         if hold is None:
             if reply.status == "held":
                 doubt = LOST * (call.lost_midway and reply.worker not in event.granted)
-                self._enter(
-                    Hold(
-                        call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt
-                    )
-                )
+                self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt))
         elif reply.status in ("held", "yes"):
             hold.depth += reply.status == "held"
             if call.wrote is not None:

@@ -70,8 +70,6 @@ def parse_bounds(text: str) -> Bounds:
         if name not in limits:
             raise unknown("bound", name, limits)
         if not value.isdecimal() or int(value) not in limits[name]:
-            raise UsageError(
-                f"the bound {name} must be from {limits[name][0]} to {limits[name][-1]}, not {value!r}."
-            )
+            raise UsageError(f"the bound {name} must be from {limits[name][0]} to {limits[name][-1]}, not {value!r}.")
         bounds[name] = int(value)
     return replace(Bounds(), **bounds)  # type: ignore[arg-type]

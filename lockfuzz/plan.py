@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from .config import Config
 from .errors import UsageError
@@ -33,7 +34,7 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
     target = command_target(given.command or "") if what is None else locate(what, roots)
     own = next((each for name, each in config.targets.items() if _is_same(name, target, roots)), Options())
     options = given.over(own.over(config.options))
-    flags = {name: getattr(options, name) or "" for name in _CALL_FLAGS}
+    flags: dict[str, Any] = {name: getattr(options, name) or "" for name in _CALL_FLAGS}
     if target.command and any(flags.values()):
         raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
     shard, shards = options.shard or (1, 1)
@@ -47,9 +48,7 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
         seed=QUICK_SEED if options.seed is None else options.seed,
         search=options.search or "stateful",
         bounds=options.bounds or Bounds(),
-        accepted=tuple(
-            each for each in options.accepted if not each.target or _is_same(each.target, target, roots)
-        ),
+        accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
         share=(shard - 1, shards),
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
@@ -57,9 +56,7 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
     return Plan(replace(target, lease=options.lease or 0, **flags), place, settings, jobs)
 
 
-def plan_replay(
-    finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()
-) -> Plan:
+def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
     """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
     is_own_target = what is None and given.command is None
     if is_own_target:
@@ -67,9 +64,7 @@ def plan_replay(
         if configured.command:
             given = replace(given, command=configured.command)
         elif "--command" not in finding.flags:
-            what = finding.source or (
-                finding.target if ":" in finding.target or finding.target in BUNDLED else None
-            )
+            what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
         if what is None and given.command is None:
             flag = "--command" if "--command" in finding.flags else "--target"
             raise UsageError(
@@ -77,9 +72,7 @@ def plan_replay(
             )
     stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None)
     plan = plan_check(what, given.over(stored), config, roots)
-    missing = [
-        name for name in _CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)
-    ]
+    missing = [name for name in _CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)]
     if is_own_target and missing:
         raise UsageError(
             f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}"
@@ -88,6 +81,4 @@ def plan_replay(
 
 
 def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:
-    return name in (target.name, target.source) or any(
-        os.path.abspath(root / name) == target.source for root in roots
-    )
+    return name in (target.name, target.source) or any(os.path.abspath(root / name) == target.source for root in roots)

@@ -17,12 +17,8 @@ _DETAILS = ("pause", "fault", "alias", "thread", "slot", "shared")
 
 
 def size(case: Case) -> tuple[int, int, int]:
-    details = sum(
-        getattr(action, name) != getattr(_PLAIN, name) for action in case.schedule for name in _DETAILS
-    )
-    unusual = sum(
-        action.resource != _PLAIN.resource or action.how not in ("", "SIGKILL") for action in case.schedule
-    )
+    details = sum(getattr(action, name) != getattr(_PLAIN, name) for action in case.schedule for name in _DETAILS)
+    unusual = sum(action.resource != _PLAIN.resource or action.how not in ("", "SIGKILL") for action in case.schedule)
     return len(case.hazards), len(case.history), details + unusual
 
 
@@ -84,9 +80,7 @@ class Reducer:
 def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
     for name in dict.fromkeys(action.worker for action in schedule if action.worker):
         yield tuple(action for action in schedule if action.worker != name)
-    for start in (
-        (len(schedule) * 3 // 4, len(schedule) // 2, len(schedule) // 4) if len(schedule) > 8 else ()
-    ):
+    for start in (len(schedule) * 3 // 4, len(schedule) // 2, len(schedule) // 4) if len(schedule) > 8 else ():
         yield schedule[start:]
 
 
@@ -109,12 +103,9 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
         if action.pause and action.kind == "resume":  # pause there in the first place
             earlier = max(n for n, each in steps[:position] if each.worker == action.worker and each.pause)
             yield (
-                changed(earlier, replace(schedule[earlier], pause=action.pause))[:position]
-                + schedule[position + 1 :]
+                changed(earlier, replace(schedule[earlier], pause=action.pause))[:position] + schedule[position + 1 :]
             )
-        if action.seconds and (
-            jumps := [n for n, each in steps[:position] if each.seconds]
-        ):  # two jumps as one
+        if action.seconds and (jumps := [n for n, each in steps[:position] if each.seconds]):  # two jumps as one
             together = replace(action, seconds=round(action.seconds + schedule[jumps[-1]].seconds, 3))
             yield tuple(each for n, each in enumerate(changed(position, together)) if n != jumps[-1])
         if action.how and action.kind in ("crash", "unlink"):
@@ -127,12 +118,9 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
     # A newcomer may do what one worker needed a history or a hazard for.
     spare = spare_worker(schedule)
     for position, action in steps[1:]:
-        if action.kind in ("acquire", "probe") and any(
-            each.worker == action.worker for each in schedule[:position]
-        ):
+        if action.kind in ("acquire", "probe") and any(each.worker == action.worker for each in schedule[:position]):
             later = (
-                replace(each, worker=spare) if each.worker == action.worker else each
-                for each in schedule[position:]
+                replace(each, worker=spare) if each.worker == action.worker else each for each in schedule[position:]
             )
             yield (*schedule[:position], *later)
 
@@ -164,9 +152,7 @@ def with_named_files(history: History) -> Schedule:
         lane = action.worker, action.thread
         if action.pause:
             replies = (reply for later in history[position:] for reply in later.replies)
-            action = replace(
-                action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None)
-            )
+            action = replace(action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None))
         if action.fault and action.kind != "resume":
             action = replace(
                 action,

@@ -31,9 +31,7 @@ class Replayer:
         self.lab = lab
         self.finding = finding
         self.thorough = thorough
-        self.codes = (
-            ("one-holder", "frees-up") if finding.invariant == "last-release" else (finding.invariant,)
-        )
+        self.codes = ("one-holder", "frees-up") if finding.invariant == "last-release" else (finding.invariant,)
 
     def run(self) -> Outcome:
         schedule = self.finding.schedule
@@ -65,23 +63,17 @@ class Replayer:
 
     def _repeat(self, schedule: Schedule) -> Outcome:
         start = Start.FRESH if self.thorough else None
-        trials = [
-            self.lab.run(schedule, start=start, detailed=not n) for n in range(_RUNS if self.thorough else 1)
-        ]
+        trials = [self.lab.run(schedule, start=start, detailed=not n) for n in range(_RUNS if self.thorough else 1)]
         cases = [case for trial in trials if (case := self._case(trial))]
         history = tuple(trials[0].history)
         if len(cases) == len(trials):
             return Outcome("failed", "It breaks again.", cases[0].history, cases[0])
         if cases:
-            return Outcome(
-                "inconclusive", f"It broke in only {len(cases)} of {len(trials)} runs.", cases[0].history
-            )
+            return Outcome("inconclusive", f"It broke in only {len(cases)} of {len(trials)} runs.", cases[0].history)
         if not history or not self.lab.can_win:
             return Outcome("inconclusive", "The schedule cannot run: nobody can acquire this lock.", history)
         others = ", ".join(dict.fromkeys(name_of(case.key) for case in trials[0].cases))
-        return Outcome(
-            "passed", "It no longer breaks." + f" The schedule does break {others}." * bool(others), history
-        )
+        return Outcome("passed", "It no longer breaks." + f" The schedule does break {others}." * bool(others), history)
 
     def _variants(self, schedule: Schedule, start: int) -> Iterator[Schedule]:
         """The schedule with each point that is gone put at every other point of its call."""
@@ -105,8 +97,7 @@ class Replayer:
                 trial.step(earlier)
             for step, later in enumerate(schedule[position:]):
                 if step and (
-                    trial.state.call_of(action) is None
-                    or (later.kind in CALL_KINDS and later.worker == lane[0])
+                    trial.state.call_of(action) is None or (later.kind in CALL_KINDS and later.worker == lane[0])
                 ):
                     break
                 event = trial.step(later)
@@ -124,8 +115,4 @@ def _moves(action: Action, points: list[tuple[Point, str]]) -> list[Action]:
     if action.pause or not action.fault:
         return [replace(action, pause=point) for point, _ in points]
     error = action.fault.error
-    return [
-        replace(action, fault=Fault(at, error))
-        for at, detail in points
-        if error in errors_for(at.syscall, detail)
-    ]
+    return [replace(action, fault=Fault(at, error)) for at, detail in points if error in errors_for(at.syscall, detail)]

@@ -55,13 +55,9 @@ def run_check(
     return so_far
 
 
-def run_job(
-    function: Callable[..., Answer], plan: Plan, *arguments: object, keep_bench: bool = False
-) -> Answer:
+def run_job(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_bench: bool = False) -> Answer:
     with POOL.lease() as supervisor:
-        answer: Answer = supervisor.run(
-            Job(function, plan.target, plan.place, arguments, keep_bench=keep_bench)
-        )
+        answer: Answer = supervisor.run(Job(function, plan.target, plan.place, arguments, keep_bench=keep_bench))
         return answer
 
 
@@ -76,8 +72,6 @@ def _next_word(supervisor: Supervisor, before: Result) -> Result:
 def point_out_unused(result: Result, settings: Settings) -> Result:
     """Note the accepted findings that were looked for and did not occur."""
     found = {finding.key for finding in result.findings}
-    unused = [
-        each for each in settings.accepted if each.key not in found and set(each.hazards) <= set(result.tried)
-    ]
+    unused = [each for each in settings.accepted if each.key not in found and set(each.hazards) <= set(result.tried)]
     notes = (f"Accepted, but it did not occur in this run: {name_of(each.key)}." for each in unused)
     return replace(result, notes=(*result.notes, *notes))

@@ -43,9 +43,7 @@ def session_options(config: pytest.Config) -> Options:
 def remember(config: pytest.Config) -> None:
     with suppress(UsageError):  # each campaign will say what is wrong
         options = session_options(config)
-        memory = recall(
-            Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly"
-        )
+        memory = recall(Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly")
         config.stash[SESSION]["memory"] = encode(memory)
 
 
@@ -57,9 +55,7 @@ def session_memory(config: pytest.Config) -> Memory:
     return config.stash[_MEMORY]
 
 
-def write_run(
-    config: pytest.Config, carried: list[dict[str, Any]], lost: dict[str, str]
-) -> tuple[list[str], bool]:
+def write_run(config: pytest.Config, carried: list[dict[str, Any]], lost: dict[str, str]) -> tuple[list[str], bool]:
     """Return the lines for the terminal, and whether the report was written."""
     results = [decode(Result, each) for each in carried]
     for test, target in lost.items():
@@ -76,5 +72,5 @@ def write_run(
         folder.finish()
     except UsageError as error:
         return [f"No report was written: {error}"], False
-    again = f"Seed {run.seed}, {run.profile} profile. To repeat it: --lockfuzz-profile {run.profile} --lockfuzz-seed {run.seed}"
+    again = f"To repeat this search: --lockfuzz-profile {run.profile} --lockfuzz-seed {run.seed}"
     return [*map(verdict_text, run.targets), again, f"Report: {folder.shown('index.html')}"], True

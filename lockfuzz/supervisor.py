@@ -71,9 +71,7 @@ class Supervisor:
             kind, value = self.connection.recv()
         except (EOFError, OSError):
             self.close()
-            raise SupervisorLost(
-                f"the supervisor process ended with status {self._process.exitcode}"
-            ) from None
+            raise SupervisorLost(f"the supervisor process ended with status {self._process.exitcode}") from None
         self.is_working = kind == "progress"
         if kind == "error":
             raise value
@@ -107,12 +105,7 @@ class Pool:
         try:
             yield supervisor
         finally:
-            if (
-                self.keeps
-                and not self._idle
-                and not supervisor.is_working
-                and not supervisor.connection.closed
-            ):
+            if self.keeps and not self._idle and not supervisor.is_working and not supervisor.connection.closed:
                 self._idle.append(supervisor)
             else:
                 supervisor.close()
@@ -130,6 +123,8 @@ def _serve(connection: Any) -> None:
     from .bench import Bench
     from .world.stage import Controller, Stopped
 
+    bench: Bench | None = None
+
     def stop(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise Stopped
@@ -140,11 +135,16 @@ def _serve(connection: Any) -> None:
         except OSError:
             raise Stopped from None
 
+    def close_bench() -> None:
+        nonlocal bench
+        old, bench = bench, None
+        if old:
+            old.close()
+
     os.setsid()  # Ctrl-C is the caller's to handle
     os.set_inheritable(connection.fileno(), False)
     _keep_descriptors_to_ourselves()
     signal.signal(signal.SIGTERM, stop)
-    bench: Bench | None = None
     controller = Controller(connection)
     try:
         while True:
@@ -153,12 +153,9 @@ def _serve(connection: Any) -> None:
             if not isinstance(job, Job):  # news that came too late
                 continue
             os.environ.clear()
-            os.environ.update(
-                {name: value for name, value in job.environment.items() if not _is_ambient(name)}
-            )
+            os.environ.update({name: value for name, value in job.environment.items() if not _is_ambient(name)})
             if bench and not (job.keep_bench and (bench.target, bench.place) == (job.target, job.place)):
-                bench, old = None, bench
-                old.close()
+                close_bench()
             try:
                 bench = bench or Bench(job.target, job.place, controller, job.import_patience)
                 answer = (
@@ -168,14 +165,12 @@ def _serve(connection: Any) -> None:
             except Exception as error:
                 answer = "error", _for_the_caller(error)
             if bench and (answer[0] == "error" or not job.keep_bench):
-                bench, old = None, bench
-                old.close()
+                close_bench()
             send(*answer)
     except (Stopped, EOFError, ConnectionError):
         pass
     finally:
-        if bench:
-            bench.close()
+        close_bench()
 
 
 def _keep_descriptors_to_ourselves() -> None:

@@ -67,9 +67,7 @@ def show_result(result: Result, folder: RunFolder) -> None:
         )
 
     brief = [finding for finding in result.findings if is_variation(finding)]
-    in_full = sorted(
-        (finding for finding in result.findings if finding not in brief), key=lambda each: each.fails
-    )
+    in_full = sorted((finding for finding in result.findings if finding not in brief), key=lambda each: each.fails)
     say("")
     for finding in brief:
         say(heading(finding))

@@ -100,9 +100,7 @@ def _plan(request: pytest.FixtureRequest, target: object, given: Options, hazard
     if is_nightly or session.budget:
         settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0)
     else:
-        settings = replace(
-            settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES
-        )
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES)
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
@@ -110,9 +108,7 @@ def _plan(request: pytest.FixtureRequest, target: object, given: Options, hazard
     return replace(plan, settings=settings, jobs=1)  # xdist does the spreading
 
 
-def _run(
-    request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None
-) -> list[str]:
+def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
     plan = _plan(request, target, given, hazard)
     expected = _expected_in(folder, plan.target.name) if folder else ()
     accepted = tuple(Accepted(each.invariant, each.hazards, each.accepted) for each in expected)

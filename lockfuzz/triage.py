@@ -85,9 +85,7 @@ class Triage:
 
     def _is_explained(self, case: Case) -> bool:
         keys = (*self.known, *self.lab.stage.controller.news)
-        return any(
-            hazards <= case.hazards and reported_as(case.code, hazards) == name for name, hazards in keys
-        )
+        return any(hazards <= case.hazards and reported_as(case.code, hazards) == name for name, hazards in keys)
 
     def _is_known(self, key: Key) -> bool:
         """To this search, or to another beside it."""
@@ -106,13 +104,9 @@ class Triage:
         if self.time_left() <= 0 and not is_first_bug:
             return
         self._looks[raw.key] += 1
-        reducer = Reducer(
-            raw, lambda schedule: self._run(schedule, raw.code), lambda: self.time_left() + overtime > 0
-        )
+        reducer = Reducer(raw, lambda schedule: self._run(schedule, raw.code), lambda: self.time_left() + overtime > 0)
         reducer.drop_hazards(first=raw.hazards - self.promised)
-        if self._is_known(reducer.best.key) and (
-            reducer.best.key != raw.key or not raw.hazards <= self.promised
-        ):
+        if self._is_known(reducer.best.key) and (reducer.best.key != raw.key or not raw.hazards <= self.promised):
             return
         case = reducer.shrink()
         rival = self.known.get(case.key)
@@ -121,9 +115,7 @@ class Triage:
         if (reducer.finished or case.hazards <= self.promised) and (confirmed := self.confirm(case)):
             self.adopt(confirmed, minimal=reducer.finished)
 
-    def _run(
-        self, schedule: Schedule, code: str, *, start: Start | None = None, detailed: bool = False
-    ) -> Case | None:
+    def _run(self, schedule: Schedule, code: str, *, start: Start | None = None, detailed: bool = False) -> Case | None:
         return first_case(self.lab.run(schedule, until=code, start=start, detailed=detailed), code)
 
     def _blame_forking(self, case: Case) -> bool:

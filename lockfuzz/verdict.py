@@ -41,9 +41,7 @@ def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     kept: dict[Key, Finding] = {}
     for finding in sorted(findings, key=lambda each: (not each.fails, not each.minimal, len(each.schedule))):
         kept.setdefault(finding.key, finding)
-    return tuple(
-        sorted(kept.values(), key=lambda each: (each.kind, len(each.hazards), each.hazards, each.invariant))
-    )
+    return tuple(sorted(kept.values(), key=lambda each: (each.kind, len(each.hazards), each.hazards, each.invariant)))
 
 
 def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
@@ -68,10 +66,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         promises=tuple(sorted(union("promises"))),
         tried=dict(sorted(tried.items())),
         not_tried={
-            name: why
-            for result in results
-            for name, why in sorted(result.not_tried.items())
-            if name not in tried
+            name: why for result in results for name, why in sorted(result.not_tried.items()) if name not in tried
         },
         wins=sum(result.wins for result in results),
         refusals=sum(result.refusals for result in results),

@@ -102,9 +102,7 @@ class Explorer:
             self.states += 1
             for child in self._children(node):
                 if self._is_new(child):
-                    heapq.heappush(
-                        queue, (child.pauses, child.faults, len(child.schedule), next(order), child)
-                    )
+                    heapq.heappush(queue, (child.pauses, child.faults, len(child.schedule), next(order), child))
 
     def _children(self, node: Node) -> Iterator[Node]:
         if any(self._key(node, actor) not in self._offers for actor in self._actors(node)):
@@ -123,13 +121,9 @@ class Explorer:
         unborn = next((name for name in self.workers if not node.own[name]), "")
         for actor in self._actors(node):
             for action, hazard in self._offers.get(self._key(node, actor), ()):
-                too_many_calls = (
-                    action.kind in _COUNTS_AS_A_CALL and node.calls_of(actor) >= self.bounds.calls
-                )
+                too_many_calls = action.kind in _COUNTS_AS_A_CALL and node.calls_of(actor) >= self.bounds.calls
                 if not (
-                    too_many_calls
-                    or (hazard and node.faults >= self.bounds.faults)
-                    or (action.child and not unborn)
+                    too_many_calls or (hazard and node.faults >= self.bounds.faults) or (action.child and not unborn)
                 ):
                     yield replace(action, worker=actor, child=action.child and unborn)
 
@@ -156,15 +150,12 @@ class Explorer:
         waits = [Action("wait", *lane[:1], thread=lane[1]) for lane in state.calls]
         waits = [wait for wait in waits if wait not in node.schedule]
         offers = [
-            (action, "")
-            for action in (*calls, *resumes(state), *waits, *(Action("exit", name) for name in names))
+            (action, "") for action in (*calls, *resumes(state), *waits, *(Action("exit", name) for name in names))
         ]
         for name in sorted(self.arena.hazards - set(_INSIDE)):
             hazard = HAZARDS[name]
             offers += [(action, name) for action in hazard.actions(view)]
-            offers += [
-                (replace(call, **change), name) for call in calls for change in hazard.changes(view, call)
-            ]
+            offers += [(replace(call, **change), name) for call in calls for change in hazard.changes(view, call)]
         usable = [
             (action, hazard)
             for action, hazard in dict.fromkeys(offers)
@@ -185,9 +176,7 @@ class Explorer:
     def _take(self, node: Node, action: Action) -> tuple[Effect, Node]:
         effect = self._effects.get(self._effect_key(node, action))
         # A break is shown for real under each set of hazards that leads to it.
-        if effect is None or (
-            effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown
-        ):
+        if effect is None or (effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown):
             self._run(node, action)
             effect = self._effects[self._effect_key(node, action)]
         context = f"{node.shared}{''.join(node.own.values())}{sign_of(WORKERS[-1])}"
@@ -201,9 +190,7 @@ class Explorer:
         # One that has made all its calls, and can come to no harm, has no future to tell it from another.
         own = {
             name: "done"
-            if node.calls_of(name) >= self.bounds.calls
-            and node.faults >= self._most_faults
-            and "Point(" not in text
+            if node.calls_of(name) >= self.bounds.calls and node.faults >= self._most_faults and "Point(" not in text
             else text
             for name, text in node.own.items()
         }
@@ -246,16 +233,12 @@ class Explorer:
         if event:
             fingerprint.add(event)
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
-        after = "\n".join(
-            [shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])]
-        )
+        after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
         hazards, breaks = (
             trial.uses[-1] if event else frozenset(),
             frozenset(case.code for case in trial.cases[cases:]),
         )
-        syscalls = (
-            each for each in (event.syscalls if event else ()) if each.worker == action.worker and each.nth
-        )
+        syscalls = (each for each in (event.syscalls if event else ()) if each.worker == action.worker and each.nth)
         points = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
         renamed = node.view_of(action.worker, action.child).apply(after)
         self._effects[self._effect_key(node, action)] = Effect(renamed, hazards, points, breaks)
@@ -296,9 +279,7 @@ def _is_at_stake(state: State, worker: str) -> bool:
 
 def _after(node: Node, action: Action, own: dict[str, str], shared: str, hazards: frozenset[str]) -> Node:
     # A release has its acquire's alias or thread, and that is no second fault.
-    is_fault = bool(action.fault) or (
-        action.kind not in ("release", "check", "resume") and bool(hazards - {"pause"})
-    )
+    is_fault = bool(action.fault) or (action.kind not in ("release", "check", "resume") and bool(hazards - {"pause"}))
     return Node(
         (*node.schedule, action),
         own,

@@ -103,9 +103,7 @@ class Fingerprint:
 
     def shared(self) -> str:
         state = self.trial.state
-        in_use = {
-            inode for (worker, inode), count in self._open.items() if count > 0 and worker in state.living
-        }
+        in_use = {inode for (worker, inode), count in self._open.items() if count > 0 and worker in state.living}
         deleted = sorted(in_use & set(self._writers) - {file.inode for file in state.files})
         # A call that waits goes on by itself when another acts, so it is part of what they share.
         waiting = [lane[0] for lane, call in state.calls.items() if not call.paused_at]

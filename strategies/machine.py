@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
 from hypothesis import strategies as st
@@ -133,7 +134,7 @@ def search(arena: Arena) -> tuple[str, ...]:
     shared, earlier = Search(arena), arena.settings.examples
     corpus.load(shared.steering, earlier or ())
     while shared.goes_on():
-        factory = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))
+        factory: Any = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))
         run_state_machine_as_test(factory, settings=_SETTINGS)
     if shared.error:
         raise shared.error

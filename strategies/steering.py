@@ -41,6 +41,7 @@ class Steering:
         self.situations: dict[Hashable, Opening] = {}
         self._traces: dict[Hashable, Trace] = {}
         self._tried: Counter[int] = Counter()
+        self._harshness: Counter[Hashable] = Counter()
 
     def expect(self, context: tuple[Hashable, ...]) -> Trace:
         """The trace last seen in this context, or in the nearest one. A context runs from coarse to fine."""
@@ -57,11 +58,7 @@ class Steering:
 
     def offer(self, novelty: Hashable, opening: Opening) -> None:
         """Keep the simplest way to each path and each situation."""
-        if (
-            not self.enabled
-            or len(opening.schedule) > LONGEST_OPENING
-            or len(opening.hazards - self.promised) > 1
-        ):
+        if not self.enabled or len(opening.schedule) > LONGEST_OPENING or len(opening.hazards - self.promised) > 1:
             return
         kept = self.openings if opening.trace else self.situations
         known = kept.get(novelty)
@@ -76,14 +73,9 @@ class Steering:
 
         def wear(opening: Opening) -> float:
             price = 1 + len(opening.hazards) + (6 if hazard else 1) * len(opening.hazards - self.promised)
-            if hazard == "errno":
+            if hazard != "pause":
                 price *= len(opening.schedule) * (1 if opening.changes_hands else 4)
-            return (
-                (opening.picks[hazard] + 1)
-                / min(16, len(opening.trace) or 1)
-                * price
-                * (0.7 + random.random())
-            )
+            return (opening.picks[hazard] + 1) / min(16, len(opening.trace) or 1) * price * (0.7 + random.random())
 
         kept = self.openings if hazard else self.situations
         chosen = min((each for each in kept.values() if each.hazards <= allowed), key=wear, default=None)
@@ -91,16 +83,19 @@ class Steering:
             chosen.picks[hazard] += 1
         return chosen
 
-    def least_tried_first(self, random: Random, hazards: Sequence[str], situation: Hashable) -> list[str]:
-        shuffled = random.sample(hazards, len(hazards))
-        return (
-            sorted(shuffled, key=lambda name: self._tried[hash((situation, name))])
-            if self.enabled
-            else shuffled
-        )
+    def least_tried_first(self, random: Random, blows: Sequence[Option], situation: Hashable) -> list[Option]:
+        shuffled = random.sample(blows, len(blows))
+        return sorted(shuffled, key=lambda blow: self._tried[hash((situation, blow))]) if self.enabled else shuffled
 
-    def struck(self, hazard: str, situation: Hashable) -> None:
-        self._tried[hash((situation, hazard))] += 1
+    def struck(self, blow: Hashable, situation: Hashable) -> None:
+        self._tried[hash((situation, blow))] += 1
+
+    def note_harshness(self, blow: Hashable, *, ended_it: bool) -> None:
+        self._harshness[blow] += 3 if ended_it else -1
+
+    def is_harsh(self, blow: Hashable) -> bool:
+        """Whether it ends more than a quarter of the situations in which it strikes."""
+        return self._harshness[blow] > 0
 
     def choose(self, random: Random, options: Sequence[Option], key: Callable[[Option], Hashable]) -> Option:
         """Of a few random options, the one that was taken least often."""

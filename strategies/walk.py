@@ -146,14 +146,26 @@ class Walk:
         self._challenge()
 
     def _batter(self, hazards: Sequence[str]) -> None:
-        state = self.state
+        """Blow after blow. Half the time only those that seldom end a situation, so that their effects add up."""
+        state, steering, gently = self.state, self.steering, self._chance(0.5)
         stakes = list(state.holds), list(state.calls)
         for _ in range(_MOST_BLOWS):
-            if not self._strike(self.workers[0], hazards, own_actions_only=True):
-                return
+            sorts: dict[Hashable, list[Action]] = {}
+            for action in (each for name in hazards for each in self._actions(name)):
+                sort = action.kind, action.thread, action.slot
+                if not (gently and steering.is_harsh(sort)):
+                    sorts.setdefault(sort, []).append(action)
+            if not sorts:
+                break
+            situation = self._situation()
+            chosen = steering.least_tried_first(self.random, list(sorts), situation)[0]
+            self._take(self._least_tried(sorts[chosen], situation))
             if state.holds or state.calls or self._chance(0.5):
                 self._challenge()
-            if self.trial.cases or stakes != (state.holds, list(state.calls)):
+            is_over = bool(self.trial.cases) or stakes != (state.holds, list(state.calls))
+            steering.struck(chosen, situation)
+            steering.note_harshness(chosen, ended_it=is_over)
+            if is_over:
                 break
         for action in resumes(state):
             self._take(action)
@@ -190,22 +202,22 @@ class Walk:
 
         return replace(call, **self.steering.choose(self.random, changes, key))
 
-    def _strike(self, worker: str, names: Sequence[str], *, own_actions_only: bool = False) -> bool:
-        steering, situation = self.steering, self._situation()
-        for name in steering.least_tried_first(self.random, names, situation):
+    def _actions(self, hazard: str) -> list[Action]:
+        return [each for each in HAZARDS[hazard].actions(self) if MOVES[each.kind].applies(self.state, each)]
+
+    def _least_tried(self, actions: list[Action], situation: Hashable) -> Action:
+        return self.steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
+
+    def _strike(self, worker: str, names: Sequence[str]) -> bool:
+        situation = self._situation()
+        for name in self.steering.least_tried_first(self.random, names, situation):
             action = None
-            if actions := [
-                each for each in HAZARDS[name].actions(self) if MOVES[each.kind].applies(self.state, each)
-            ]:
-                action = steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
-            elif (
-                not own_actions_only
-                and (call := self._natural(worker))
-                and (changed := self._changed(call, name)) != call
-            ):
+            if actions := self._actions(name):
+                action = self._least_tried(actions, situation)
+            elif (call := self._natural(worker)) and (changed := self._changed(call, name)) != call:
                 action = changed
             if action and self._take(action):
-                steering.struck(name, situation)
+                self.steering.struck(name, situation)
                 return True
         return False
 
@@ -225,9 +237,7 @@ class Walk:
             else:
                 self.call(other)
         if depth == 0 or self._chance(0.5):
-            self._take(
-                self._changed(lane, "pause") if self._chance(0.15) and self.state.call_of(lane) else lane
-            )
+            self._take(self._changed(lane, "pause") if self._chance(0.15) and self.state.call_of(lane) else lane)
         self._challenge()
 
     def _challenge(self) -> None:
@@ -236,11 +246,7 @@ class Walk:
         free = [name for name in self.workers if not state.is_holding(name) and not state.is_calling(name)]
         if free:
             resource = state.holds[-1].by.resource if state.holds else self.theme.resources[0]
-            self._take(
-                Action(
-                    "acquire", self.random.choice([n for n in free if n in state.living] or free), resource
-                )
-            )
+            self._take(Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource))
 
     def _take(self, action: Action) -> Event | None:
         """Take a step, and follow up a refusal that looks odd."""
@@ -270,9 +276,7 @@ class Walk:
         state, trial = self.state, self.trial
         tracks = trial.world.traced
         context = context_of(state, action, self._trail) if tracks and action.kind in CALL_KINDS else ()
-        mishap = (
-            self._mishap(action) if action.kind not in _ORDINARY or action.fault or action.alias else None
-        )
+        mishap = self._mishap(action) if action.kind not in _ORDINARY or action.fault or action.alias else None
         event = trial.step(action)
         if event is None:
             return None
@@ -281,11 +285,7 @@ class Walk:
             self._tracked[action.worker, action.thread] = tracked
         if tracks:
             self._learn_from(event)
-        if (
-            len(trial.history) <= LONGEST_OPENING
-            and not trial.cases
-            and (state.holds or state.calls or state.unclean)
-        ):
+        if len(trial.history) <= LONGEST_OPENING and not trial.cases and (state.holds or state.calls or state.unclean):
             schedule = tuple(each.action for each in trial.history)
             self.steering.offer(self._situation(), Opening(schedule, trial.hazards))
         if state.entered:
@@ -337,6 +337,4 @@ class Walk:
 
 
 def _on_lane(kind: str, action: Action) -> Action:
-    return Action(
-        kind, action.worker, action.resource if kind == "wait" else Action("").resource, action.thread
-    )
+    return Action(kind, action.worker, action.resource if kind == "wait" else Action("").resource, action.thread)

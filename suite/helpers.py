@@ -62,17 +62,13 @@ class Played:
     @property
     def said(self):
         """For each step, its replies, as in "A released, B held"."""
-        return [
-            ", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history
-        ]
+        return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
 
 
 def _play(bench, report, schedule):
     trial = bench.lab.run(schedule, detailed=True)
     blank, traits = bench.blank_finding(), bench.lab.traits
-    findings = [
-        write_up(blank, case, frozenset(), traits, bench.place.working_folder) for case in trial.cases
-    ]
+    findings = [write_up(blank, case, frozenset(), traits, bench.place.working_folder) for case in trial.cases]
     return Played(trial.history, findings, traits)
 
 

@@ -24,9 +24,7 @@ def test_another_database_in_the_folder_is_acquired():
     assert play("lease", acquire("A"), acquire("B", resource="other.db")).said == ["A held", "B held"]
 
 
-@pytest.mark.parametrize(
-    "how", ["empty", "cut-off", "binary", "json-list", "json-wrong-types", "deep-nesting"]
-)
+@pytest.mark.parametrize("how", ["empty", "cut-off", "binary", "json-list", "json-wrong-types", "deep-nesting"])
 def test_a_corrupt_record_still_refuses_but_names_nobody(how):
     played = play("lease", acquire("A"), step("corrupt", file=FILE, how=how), acquire("B"))
     assert answers(played) == [("held", ""), ("busy", "")]

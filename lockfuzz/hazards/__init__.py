@@ -32,18 +32,13 @@ _ALL = (
 )
 HAZARDS: dict[str, Hazard] = {kind.name: kind() for kind in _ALL}
 MOVES: dict[str, Move] = {
-    move.kind: move
-    for move in (*calls.MOVES, *(move for hazard in HAZARDS.values() for move in hazard.moves))
+    move.kind: move for move in (*calls.MOVES, *(move for hazard in HAZARDS.values() for move in hazard.moves))
 }
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:
     """From a list, or from text such as `crash,pause` or `none`."""
-    parts = [
-        part.strip()
-        for name in ([names] if isinstance(names, str) else names)
-        for part in str(name).split(",")
-    ]
+    parts = [part.strip() for name in ([names] if isinstance(names, str) else names) for part in str(name).split(",")]
     for part in parts:
         if part and part != "none" and part not in HAZARDS:
             raise unknown("hazard", part, [*HAZARDS, "none"])

@@ -37,9 +37,7 @@ class Acquire(Move):
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
             return False  # only an idle first thread can start the second
         # A lock object has one path, and keeps it while any thread is using the object.
-        users = [(each.by, each.moved) for each in state.holds] + [
-            (c.action, c.moved) for c in state.calls.values()
-        ]
+        users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
         return all(
             other.alias == action.alias and (other.alias != "relative" or bool(life and life.moved) == moved)
             for other, moved in users
@@ -94,9 +92,7 @@ class Release(Move):
     def _hold(self, state: State, action: Action) -> Hold | None:
         life = state.living.get(action.worker)
         inherited = life.inherited if life and not action.thread else []
-        copies = (
-            each for each in inherited if (each.by.resource, each.by.slot) == (action.resource, action.slot)
-        )
+        copies = (each for each in inherited if (each.by.resource, each.by.slot) == (action.resource, action.slot))
         return state.hold_of(action) or next(copies, None)
 
     def applies(self, state: State, action: Action) -> bool:
@@ -147,9 +143,7 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
     if state.traits.has_held:
         calls += [as_holder("check", hold) for hold in holds]
     if (worker, 0) not in state.calls:
-        calls += [
-            replace(as_holder("release", hold), worker=worker) for hold in (life.inherited if life else ())
-        ]
+        calls += [replace(as_holder("release", hold), worker=worker) for hold in (life.inherited if life else ())]
         acquire = Action("acquire", worker, resource)
         if not state.hold_of(acquire):
             calls += [acquire, replace(acquire, shared=True)] if state.traits.has_shared else [acquire]

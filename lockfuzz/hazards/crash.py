@@ -41,9 +41,7 @@ class Crash(Hazard):
         gently = [Action("crash", name, how=how) for name in at_stake for how in Die.hows]
         # Only a signal handler can make the death of a bystander matter.
         bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in at_stake]
-        return (
-            gently + [Action("crash", name, how="SIGKILL") for name in at_stake] + bystanders[: len(at_stake)]
-        )
+        return gently + [Action("crash", name, how="SIGKILL") for name in at_stake] + bystanders[: len(at_stake)]
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)
@@ -51,11 +49,7 @@ class Crash(Hazard):
 
 
 def _orderly(action: Action) -> Schedule:
-    return (
-        (Action("release", action.worker), Action("exit", action.worker))
-        if action.kind == "crash"
-        else (action,)
-    )
+    return (Action("release", action.worker), Action("exit", action.worker)) if action.kind == "crash" else (action,)
 
 
 class ReusePid(Move):
@@ -68,11 +62,7 @@ class ReusePid(Move):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         recorder = world.recorder
-        dead = [
-            pid
-            for pid, each in recorder.workers.items()
-            if each.name == action.worker and each.status is not None
-        ]
+        dead = [pid for pid, each in recorder.workers.items() if each.name == action.worker and each.status is not None]
         if not dead or dead[-1] in recorder.stand_ins:
             return None
         recorder.stand_ins[dead[-1]] = _start_bystander(world, recorder.workers[dead[-1]].born)

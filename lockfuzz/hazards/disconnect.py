@@ -25,9 +25,7 @@ class Disrupt(Move):
             return action.worker in state.stalled
         if action.how == "restart":
             return bool(state.living) and not state.stalled
-        return action.worker in state.living and not (
-            action.how == "stall" and action.worker in state.stalled
-        )
+        return action.worker in state.living and not (action.how == "stall" and action.worker in state.stalled)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         return action if world.database and world.database.disrupt(action.how, action.worker) else None

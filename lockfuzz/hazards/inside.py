@@ -72,9 +72,7 @@ class Errno(Hazard):
 
     def changes(self, view: View, call: Action) -> list[Change]:
         points = view.points(call)
-        return [
-            {"fault": Fault(at, error)} for at, detail in points for error in errors_for(at.syscall, detail)
-        ]
+        return [{"fault": Fault(at, error)} for at, detail in points for error in errors_for(at.syscall, detail)]
 
     def is_used(self, state: State, event: Event) -> bool:
         return any(syscall.injected for syscall in event.syscalls)

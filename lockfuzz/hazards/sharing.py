@@ -20,10 +20,7 @@ class _InProcess(Hazard):
         yield from super().removals(schedule, used)
         for name in self.plain:  # another process in the place of the thread or object
             spare = spare_worker(schedule)
-            yield tuple(
-                replace(each, worker=spare, **self.plain) if getattr(each, name) else each
-                for each in schedule
-            )
+            yield tuple(replace(each, worker=spare, **self.plain) if getattr(each, name) else each for each in schedule)
 
 
 class _WhileIdle(Move):
@@ -45,9 +42,7 @@ class ForkChild(_WhileIdle):
 
     def mark(self, state: State, action: Action) -> None:
         held = [hold for hold in state.holds if hold.by.worker == action.worker and not hold.by.thread]
-        state.living[action.child] = Life(
-            state.living[action.worker].moved, shaken=True, is_child=True, inherited=held
-        )
+        state.living[action.child] = Life(state.living[action.worker].moved, shaken=True, is_child=True, inherited=held)
         state.unclean = True
 
     def label(self, action: Action) -> str:
@@ -62,11 +57,7 @@ class Fork(_InProcess):
     def actions(self, view: View) -> list[Action]:
         state = view.state
         child = next((name for name in (*view.workers, "D") if name not in state.living), "")
-        return [
-            Action("fork", name, child=child)
-            for name in idle_workers(state)
-            if child and state.is_holding(name)
-        ]
+        return [Action("fork", name, child=child) for name in idle_workers(state) if child and state.is_holding(name)]
 
 
 class Thread(_InProcess):
@@ -77,18 +68,11 @@ class Thread(_InProcess):
     def actions(self, view: View) -> list[Action]:
         state = view.state
         users = [hold.by for hold in state.holds] + [call.action for call in state.calls.values()]
-        calls = [
-            Action("acquire", by.worker, by.resource, 1 - by.thread, by.slot, by.shared, by.alias)
-            for by in users
-        ]
+        calls = [Action("acquire", by.worker, by.resource, 1 - by.thread, by.slot, by.shared, by.alias) for by in users]
         return [call for call in calls if not state.hold_of(call)]
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        return (
-            [{"thread": 1}]
-            if call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1))
-            else []
-        )
+        return [{"thread": 1}] if call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1)) else []
 
 
 class Peek(_WhileIdle):
@@ -135,8 +119,6 @@ class SameProcess(_InProcess):
         for by in (hold.by for hold in state.holds):
             other = Action("acquire", by.worker, by.resource, by.thread, 1 - by.slot, by.shared)
             actions += [] if state.hold_of(other) else [other]
-            actions += [
-                Action("peek", by.worker, file=file.name) for file in state.files[:4] if file.kind == "file"
-            ]
+            actions += [Action("peek", by.worker, file=file.name) for file in state.files[:4] if file.kind == "file"]
             actions += [Action("chdir", by.worker)]
         return actions

@@ -46,8 +46,7 @@ def find_file(world: World, name: str) -> tuple[str, os.stat_result] | None:
     alike = [
         (other != name, file)
         for other, file in named
-        if len(other) == len(name)
-        and sum(a != b for a, b in zip(other, name, strict=True)) in (0, 5, 6, 7, 8)
+        if len(other) == len(name) and sum(a != b for a, b in zip(other, name, strict=True)) in (0, 5, 6, 7, 8)
     ]
     return min(alike, key=lambda each: each[0])[1] if alike else None
 
@@ -147,8 +146,5 @@ class Unlink(_OnFiles):
     def actions(self, view: View) -> list[Action]:
         files = view.state.files[:8]
         return [
-            Action("unlink", file=f.name, how=how)
-            for f in files
-            for how in Delete.hows
-            if not how or f.kind == "file"
+            Action("unlink", file=f.name, how=how) for f in files for how in Delete.hows if not how or f.kind == "file"
         ]

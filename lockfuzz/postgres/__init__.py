@@ -37,9 +37,7 @@ def open_database(stage: Stage, place: Place) -> Iterator["Postgres"]:
         stack.callback(os.close, claim)
         stack.callback(remove, folder)
         cluster = None if place.dsn else stack.enter_context(Cluster(folder, stage))
-        database = stack.enter_context(
-            Postgres(folder, stage, cluster.dsn if cluster else place.dsn, cluster)
-        )
+        database = stack.enter_context(Postgres(folder, stage, cluster.dsn if cluster else place.dsn, cluster))
         if place.pooler:
             database.put_behind(stack.enter_context(Pooler(folder, stage, database.login)))
         yield database

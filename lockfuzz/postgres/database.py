@@ -70,9 +70,7 @@ class Postgres:
         """On a user's server, all searches meet on the target's own keys, so their schedules take turns."""
         self._owner_of = owner_of
         if self._own:
-            wait_until(
-                self.stage, lambda: self._ask("select pg_try_advisory_lock(%s)", _TURN_KEY)[0], "another run"
-            )
+            wait_until(self.stage, lambda: self._ask("select pg_try_advisory_lock(%s)", _TURN_KEY)[0], "another run")
 
     def reset(self) -> None:
         self._drain()
@@ -110,9 +108,7 @@ class Postgres:
         owing = [each for each in self.sessions if each.awaits_server and not each.is_blocked]
         if owing and time.monotonic() - self._last_heard > _SILENCE_BEFORE_ASKING:
             self._last_heard = time.monotonic()
-            blocked = self._ask(
-                "select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0"
-            )
+            blocked = self._ask("select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0")
             if self.pooler:  # it hides whose backend is whose
                 all_wait = len(set(blocked) & set(self.pooler.backends())) >= len(owing)
                 blocked = [each.backend for each in owing] * all_wait
@@ -126,9 +122,7 @@ class Postgres:
         lost, self._lost = tuple(self._lost), {}
         holders = self._ask("select pid from pg_locks where locktype = 'advisory' and granted")
         is_pooled = self.pooler is not None and not set(holders).isdisjoint(self.pooler.backends())
-        return lost, tuple(
-            dict.fromkeys(each.worker for each in self.sessions if is_pooled or each.backend in holders)
-        )
+        return lost, tuple(dict.fromkeys(each.worker for each in self.sessions if is_pooled or each.backend in holders))
 
     def disrupt(self, how: str, worker: str) -> bool:
         """Say whether there was anything to disrupt."""
@@ -155,13 +149,9 @@ class Postgres:
             return False
         elif how == "terminate":
             self._terminate(self._backends(live))
-            wait_until(
-                self.stage, lambda: self._drain() or not any(each.server for each in live), "a backend to end"
-            )
+            wait_until(self.stage, lambda: self._have_closed(live), "a backend to end")
         elif how == "idle-timeout":
-            if self._admin.info.server_version < _HAS_IDLE_SESSION_TIMEOUT or not all(
-                each.is_idle for each in live
-            ):
+            if self._admin.info.server_version < _HAS_IDLE_SESSION_TIMEOUT or not all(each.is_idle for each in live):
                 return False
             for session in live:
                 session.time_out()
@@ -190,6 +180,10 @@ class Postgres:
     def _terminate(self, backends: list[int]) -> None:
         if backends:
             self._ask("select pg_terminate_backend(pid) from pg_stat_activity where pid = any(%s)", backends)
+
+    def _have_closed(self, sessions: list[Session]) -> bool:
+        self._drain()
+        return not any(each.server for each in sessions)
 
     def _stir(self) -> None:
         self._last_heard = time.monotonic()

@@ -1,4 +1,4 @@
-"""Carries one worker's connection to the server, following PostgreSQL's protocol just enough to know whose turn it is."""
+"""Carries one worker's connection to the server, following the protocol just enough to know whose turn it is."""
 
 import socket
 import ssl
@@ -161,9 +161,7 @@ class Session:
     def time_out(self) -> None:
         """Have the server itself end the session, for being idle."""
         self._hides_answer = self.is_ending = True
-        self._send(
-            _message(b"Q", b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0")
-        )
+        self._send(_message(b"Q", b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0"))
 
     def _send(self, message: bytes) -> None:
         if self.server:

@@ -146,9 +146,7 @@ class Cluster(_Server):
     def start(self, *settings: str) -> None:
         data = f"{self.home}/data"
         if not os.path.exists(data):
-            self._launch(
-                self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data
-            )
+            self._launch(self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data)
             self.stage.wait([self._ended], 10 * _SECONDS_TO_ANSWER)
             if self._reap():
                 raise self._failure()

@@ -25,6 +25,4 @@ def save_examples(run: Path, target: str, examples: Sequence[str]) -> None:
 def load_examples(run: Path, target: str) -> tuple[str, ...]:
     if not (run / "examples").is_dir():
         return ()
-    return tuple(
-        sorted(value.decode(errors="replace") for value in _database(run).fetch(os.fsencode(target)))
-    )
+    return tuple(sorted(value.decode(errors="replace") for value in _database(run).fetch(os.fsencode(target))))

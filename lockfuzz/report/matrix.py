@@ -28,9 +28,7 @@ def cell(result: Result, hazard: str) -> Cell:
         blamed = [name for name in finding.hazards if finding.kind == "bug" or name not in result.promises]
         return hazard in (blamed or finding.hazards or [NO_HAZARD])
 
-    findings = tuple(
-        sorted(filter(is_here, result.findings), key=lambda each: (each.kind, len(each.hazards)))
-    )
+    findings = tuple(sorted(filter(is_here, result.findings), key=lambda each: (each.kind, len(each.hazards))))
     schedules = result.schedules if hazard == NO_HAZARD else result.tried.get(hazard, 0)
     if findings:
         return Cell(findings[0].kind, schedules, findings)

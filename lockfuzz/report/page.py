@@ -117,9 +117,7 @@ def _exercised(result: Result) -> Content:
         "Actions": f"{result.actions:,}",
         "Acquires that won": f"{result.wins:,}",
         "Refusals and waits": f"{result.refusals:,}",
-        "Pause points reached": f"{len(result.pause_points)}: {', '.join(result.pause_points)}".removesuffix(
-            ": "
-        ),
+        "Pause points reached": f"{len(result.pause_points)}: {', '.join(result.pause_points)}".removesuffix(": "),
         "File system": result.file_system,
     }
     listing = tag("dl", ([tag("dt", name), tag("dd", value)] for name, value in facts.items() if value))

@@ -20,21 +20,15 @@ def table(finding: Finding, *, detailed: bool = False) -> str:
     for row in steps:
         lines.append(line(row.number, [row.cells.get(name, "") for name in names]))
         for syscall in row.event.syscalls if detailed else ():
-            lines.append(
-                f"       {syscall.worker}  {syscall_text(syscall):<66}  {printable(syscall.line)}".rstrip()
-            )
+            lines.append(f"       {syscall.worker}  {syscall_text(syscall):<66}  {printable(syscall.line)}".rstrip())
     return "\n".join(lines)
 
 
 def heading(finding: Finding) -> str:
     marks = "".join(
-        f"  [{mark}]"
-        for mark in ("known" * (finding.status == "known"), "accepted" * bool(finding.accepted))
-        if mark
+        f"  [{mark}]" for mark in ("known" * (finding.status == "known"), "accepted" * bool(finding.accepted)) if mark
     )
-    return printable(
-        f"{finding.kind.upper()}  {finding.invariant}  {finding.target}  ({needs(finding)}){marks}"
-    )
+    return printable(f"{finding.kind.upper()}  {finding.invariant}  {finding.target}  ({needs(finding)}){marks}")
 
 
 def finding_text(finding: Finding, path: str = "", *, detailed: bool = False) -> str:
@@ -54,16 +48,16 @@ def count(number: int, noun: str) -> str:
 def tally(result: Result) -> str:
     accepted = sum(bool(finding.accepted) for finding in result.bugs)
     bugs = count(len(result.bugs), "bug") + f" ({accepted} accepted)" * bool(accepted)
-    return f"{bugs}, {count(len(result.limits), 'limit')}; {count(result.schedules, 'schedule')} in {result.seconds:.1f} s"
+    return (
+        f"{bugs}, {count(len(result.limits), 'limit')}; {count(result.schedules, 'schedule')} in {result.seconds:.1f} s"
+    )
 
 
 def remarks(result: Result) -> list[str]:
     by_reason = defaultdict(list)
     for name, reason in result.not_tried.items():
         by_reason[reason].append(name)
-    lines = [
-        f"Not tried: {', '.join(sorted(names))}, because {reason}." for reason, names in by_reason.items()
-    ]
+    lines = [f"Not tried: {', '.join(sorted(names))}, because {reason}." for reason, names in by_reason.items()]
     lines += reasons_to_doubt(result) if result.verdict == "inconclusive" else result.doubts
     lines += [f"Fixed: {name}." for name in result.fixed]
     lines += [f"Exhausted: {result.covered}"] * result.exhausted

@@ -54,20 +54,14 @@ def _step(row: Row, names: list[str], has_files: bool, *, is_last: bool, finding
         tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None,
         scope="row",
     )
-    return tag(
-        "tr.last" if is_last else "tr", number, lanes, tag("td.files", _files(event)) if has_files else None
-    )
+    return tag("tr.last" if is_last else "tr", number, lanes, tag("td.files", _files(event)) if has_files else None)
 
 
 def _lane(name: str, row: Row, overlaps: bool) -> Markup:
     event, text = row.event, row.cells.get(name, "")
     state = "holds" if name in event.holders else "may-hold" if name in event.doubtful else ""
     inodes = [f"#{lock.inode}" for lock in event.locks if lock.worker == name]
-    words = (
-        state.replace("-", " ") + f", lock on {' '.join(dict.fromkeys(inodes))}" * bool(inodes)
-        if state
-        else ""
-    )
+    words = state.replace("-", " ") + f", lock on {' '.join(dict.fromkeys(inodes))}" * bool(inodes) if state else ""
     classes = f"td.lane.{state}.{'overlap' * (overlaps and state == 'holds')}.{'outside' * (name == OUTSIDE)}"
     return tag(
         classes,
@@ -96,8 +90,4 @@ def _syscalls(steps: list[Row]) -> Content:
     ]
     head = tag("tr", (tag("th", name) for name in ("Step", "Worker", "System call", "Source line")))
     table = tag("div.scroll", tag("table.syscalls", tag("thead", head), tag("tbody", lines)))
-    return (
-        tag("details", tag("summary", f"System calls and source lines ({len(lines)})"), table)
-        if lines
-        else None
-    )
+    return tag("details", tag("summary", f"System calls and source lines ({len(lines)})"), table) if lines else None

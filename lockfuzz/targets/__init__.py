@@ -37,9 +37,7 @@ BUNDLED = {
     "locket": _library("Locket", "locket", "lock_file"),
     "flufl-lock": _library("FluflLock", "flufl.lock", "Lock"),
     "pid": _library("PidFile", "pid", "PidFile"),
-    "scheduler-lock": _own(
-        "scheduler:SchedulerLock", "leader election by a PostgreSQL advisory lock", "postgres"
-    ),
+    "scheduler-lock": _own("scheduler:SchedulerLock", "leader election by a PostgreSQL advisory lock", "postgres"),
     "sqlalchemy-dlock": _postgres_library("SadLock", "sqlalchemy-dlock"),
     "pals": _postgres_library("PalsLock", "pals"),
     "broken-one-holder": _own("broken:UnlinksOnRelease", "deletes its file on release"),

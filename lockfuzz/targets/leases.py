@@ -40,7 +40,7 @@ class Lease:
 
 
 class AnchoredLease(Lease):
-    implementation = lease_anchored
+    implementation: ClassVar[ModuleType] = lease_anchored
     promises = frozenset(
         (
             "crash",

@@ -13,10 +13,10 @@ class SadLock:
     needs = "postgres"
 
     def __init__(self, dsn: str) -> None:
-        import sqlalchemy_dlock
+        from sqlalchemy_dlock.factory import create_sadlock
 
         connection = sqlalchemy.create_engine(_url(dsn), poolclass=sqlalchemy.NullPool).connect()
-        self.lock: Any = sqlalchemy_dlock.create_sadlock(connection, "scheduler")
+        self.lock: Any = create_sadlock(connection, "scheduler")
 
     def acquire(self) -> bool:
         return bool(self.lock.acquire(block=False))

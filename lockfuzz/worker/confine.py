@@ -16,9 +16,7 @@ def confine(program: bytes) -> str:
     """Filter this thread and all that it starts. Return what went wrong, if anything."""
     code = ctypes.create_string_buffer(program)
     header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
-    if _prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _prctl(
-        _SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header), 0, 0
-    ):
+    if _prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _prctl(_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header), 0, 0):
         return f"seccomp: {os.strerror(ctypes.get_errno())}"
     return ""
 

@@ -23,9 +23,7 @@ def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
         "is_class": inspect.isclass(target),
         "parameters": _parameters(target),
         "declared": _declared(target),
-        "has_prepare": isinstance(
-            inspect.getattr_static(target, "prepare", None), staticmethod | classmethod
-        ),
+        "has_prepare": isinstance(inspect.getattr_static(target, "prepare", None), staticmethod | classmethod),
         "functions": {
             name: _parameters(function)
             for name, function in list(vars(module).items() if module else ())[:500]

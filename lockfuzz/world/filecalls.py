@@ -93,11 +93,7 @@ def _in_sandbox(
     if spec.kernel_name == "unlinkat" and arguments[2] & _AT_REMOVEDIR:
         name = "rmdir"
     file = recorder.sandbox.name_of(path if recorder.sandbox.contains(path) else destination)
-    detail = (
-        f"to {recorder.sandbox.name_of(destination)}"
-        if destination != path
-        else _detail(tid, spec, arguments)
-    )
+    detail = f"to {recorder.sandbox.name_of(destination)}" if destination != path else _detail(tid, spec, arguments)
     nth, error = yield from recorder.before(task, name, file, detail)
     was_retry, task.retrying = task.retrying is not None, None
     inode = _inode(path, handle)
@@ -168,9 +164,7 @@ def _keep_times(
     return False
 
 
-def _about_process(
-    recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str
-) -> Script:
+def _about_process(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str) -> Script:
     file = f"/proc/{recorder.name_of_process(pid)}{rest}"
     nth, error = yield from recorder.before(task, spec.name, file)
     path_at = spec.places[0][1]

@@ -199,18 +199,12 @@ class Pacer:
         first = []
         for tid in tids:
             first.append(activity := procfs.activity(tid))
-            in_vfork = (
-                activity[0] == "D"
-                and tid in self.stage.tracer.tasks
-                and self.stage.tracer.tasks[tid].in_vfork
-            )
+            in_vfork = activity[0] == "D" and tid in self.stage.tracer.tasks and self.stage.tracer.tasks[tid].in_vfork
             if activity[0] not in "SZXT" and not in_vfork:
                 return False
         if len(tids) < 2:
             return True
-        same_threads = self.traced or tids == [
-            tid for worker in workers for tid in self.watcher.awake(worker)
-        ]
+        same_threads = self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
         return same_threads and first == [procfs.activity(tid) for tid in tids]
 
     def _check_on(self, active: list[Worker], watchdog: "_Watchdog") -> None:

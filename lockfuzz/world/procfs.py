@@ -69,9 +69,7 @@ def locks(pid: int) -> list[tuple[str, int, str]]:
         for line in read(f"/proc/{pid}/fdinfo/{descriptor}").splitlines():
             if line.startswith("lock:"):
                 fields = line.split()
-                found.append(
-                    (fields[2], int(fields[6].rpartition(":")[2]), " ".join((fields[4], *fields[7:])))
-                )
+                found.append((fields[2], int(fields[6].rpartition(":")[2]), " ".join((fields[4], *fields[7:]))))
     return found
 
 

@@ -39,7 +39,12 @@ _data = ctypes.create_string_buffer(_PAGE)
 _view = memoryview(_data).cast("B")
 _registers = (_word * 34)()
 _vectors = (_word * 4)()
-_INFO, _DATA, _REGISTERS, _VECTORS = map(ctypes.addressof, (_info, _data, _registers, _vectors))
+_INFO, _DATA, _REGISTERS, _VECTORS = (
+    ctypes.addressof(_info),
+    ctypes.addressof(_data),
+    ctypes.addressof(_registers),
+    ctypes.addressof(_vectors),
+)
 _unpack_entry = struct.Struct("24x7q").unpack_from
 _pack_vectors = struct.Struct("4q").pack_into
 _ptrace, _read, _write = libc.ptrace, libc.process_vm_readv, libc.process_vm_writev
@@ -80,9 +85,7 @@ def syscall_result(tid: int) -> int:
     return int(_unpack_result(_info)[0])
 
 
-def _transfer(
-    request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 8 * (27 if _X86 else 34)
-) -> None:
+def _transfer(request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 8 * (27 if _X86 else 34)) -> None:
     _pack_vectors(_vectors, 0, _REGISTERS, size, 0, 0)
     _request(request, tid, kind, _VECTORS)
 

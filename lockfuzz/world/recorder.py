@@ -41,9 +41,7 @@ class Recorder:
             return "a stranger"
         return worker.name if worker.status is None else f"dead {worker.name}"
 
-    def before(
-        self, task: Task, name: str, file: str, detail: str = ""
-    ) -> Generator[Step, int, tuple[int, str]]:
+    def before(self, task: Task, name: str, file: str, detail: str = "") -> Generator[Step, int, tuple[int, str]]:
         """Pause if this is the place. Return the position in the call, and any error to inject."""
         call = task.call
         if task.retrying is not None:

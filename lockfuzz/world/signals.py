@@ -44,9 +44,7 @@ def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
         owner: Worker | None = leader.worker if leader else recorder.workers.get(-pid)
         return list(owner.tasks.values()) if owner else []
     task = tracer.tasks.get(pid)
-    return (
-        [each for each in task.worker.tasks.values() if each.pid == task.pid] if task and task.worker else []
-    )
+    return [each for each in task.worker.tasks.values() if each.pid == task.pid] if task and task.worker else []
 
 
 def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:

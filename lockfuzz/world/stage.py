@@ -261,7 +261,7 @@ class Stage:
             return
         interpreter.setup = recipe, self.busy_was_learned, self.late_imports, lines
         parts = {"call": recipe.call, "acquire": recipe.acquire, "release": recipe.release}
-        setup = {
+        setup: dict[str, object] = {
             **{part: code and compile(code, f"<{part}>", "eval") for part, code in parts.items()},
             "reusable": recipe.reusable,
             "busy": recipe.busy,

@@ -47,9 +47,7 @@ def sleep(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
     absolute = spec.name == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME
     if absolute and not clock.controls(as_int(arguments[0])):
         return
-    deadline = task.deadline = (
-        clock.since_start(as_int(arguments[0]), amount) if absolute else clock.now + amount
-    )
+    deadline = task.deadline = clock.since_start(as_int(arguments[0]), amount) if absolute else clock.now + amount
     by_signal = yield Step.SLEEP
     if by_signal and not absolute:
         _write_time(task.tid, arguments[spec.argument + 1], max(0, deadline - clock.now))

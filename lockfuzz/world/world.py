@@ -193,14 +193,10 @@ class World:
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a password."""
-        return self.sandbox.shorten(self.database.without_secrets(text) if self.database else text)[
-            :_LONGEST_DETAIL
-        ]
+        return self.sandbox.shorten(self.database.without_secrets(text) if self.database else text)[:_LONGEST_DETAIL]
 
     def _owner_of(self, pid: int) -> str:
-        return next(
-            (name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), ""
-        )
+        return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
 
     def _add_lane(self, worker: Worker, thread: int, channel: Channel) -> Lane:
         lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
@@ -265,9 +261,7 @@ class World:
             lane.worker.holds += {"held": 1, "released": -1}.get(status, 0)
             names = self.recorder.name_of_process(pid) if pid else ""
             detail = self.shareable(detail)
-            self._end_call(
-                lane, Reply(lane.worker.name, status, lane.thread, detail, error, names, lane.call.faulted)
-            )
+            self._end_call(lane, Reply(lane.worker.name, status, lane.thread, detail, error, names, lane.call.faulted))
 
     def _end_call(self, lane: Lane, reply: Reply | None) -> None:
         lane.call = None
@@ -285,9 +279,7 @@ class World:
             call.reported = progress
             status, line = ("paused", call.line) if call.paused_at else ("waiting", "")
             self._replies.append(
-                Reply(
-                    lane.worker.name, status, lane.thread, faulted=call.faulted, at=call.paused_at, line=line
-                )
+                Reply(lane.worker.name, status, lane.thread, faulted=call.faulted, at=call.paused_at, line=line)
             )
 
     def _with_descriptors(self) -> tuple[Reply, ...]:

@@ -57,9 +57,7 @@ def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
     assert (again["schedules"], again["findings"][0]["status"]) == (0, "known")  # replayed before any search
 
     def exported_test():
-        return subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "test_race.py"], capture_output=True, text=True
-        )
+        return subprocess.run([sys.executable, "-m", "pytest", "-q", "test_race.py"], capture_output=True, text=True)
 
     assert lockfuzz("export", finding, "-o", "test_race.py")[0] == 0
     assert "It breaks again" in exported_test().stdout
@@ -100,10 +98,7 @@ def test_bare_check_runs_the_configuration(lockfuzz, tmp_path):
 def test_init_writes_an_adapter_that_works(name, lockfuzz, tmp_path):
     shutil.copy(SUITE / "locks" / "shapes.py", tmp_path / "their_locks.py")
     assert lockfuzz("init", f"their_locks.py:{name}")[0] == 0
-    assert (
-        lockfuzz("check", "lockfuzz_adapter.py:Adapter", "--hazards", "none", "--schedules", 2, *QUICKLY)[0]
-        == 0
-    )
+    assert lockfuzz("check", "lockfuzz_adapter.py:Adapter", "--hazards", "none", "--schedules", 2, *QUICKLY)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -150,9 +145,7 @@ def test_nights_and_shards_differ_and_a_seed_repeats(lockfuzz, tmp_path, monkeyp
         arguments = "--profile", "nightly", "--hazards", "pause,crash,errno", "--schedules", 8
         lockfuzz("check", "timed-lease", *arguments, *QUICKLY, *flags)
         run = summary(tmp_path)
-        return run, [
-            run["targets"][0].get(name) for name in ("actions", "wins", "refusals", "tried", "pause_points")
-        ]
+        return run, [run["targets"][0].get(name) for name in ("actions", "wins", "refusals", "tried", "pause_points")]
 
     (first, first_search), (second, second_search) = night(), night()
     assert first["seed"] != second["seed"]
@@ -192,8 +185,7 @@ def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch
     assert "Not tried: pause, because tracing is denied" in done.stdout
     assert "SYS_PTRACE" in done.stdout
     assert all(
-        ["unlink"] in [each["hazards"] for each in target["findings"]]
-        for target in summary(tmp_path)["targets"]
+        ["unlink"] in [each["hazards"] for each in target["findings"]] for target in summary(tmp_path)["targets"]
     )
     assert cli(tmp_path, "replay", RACE, prefix=prefix).returncode == 3
 
@@ -201,9 +193,7 @@ def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = command_line("check", "flock", "--hazards", "none", "--schedules", 4, "--jobs", 2)
-    with subprocess.Popen(
-        command, cwd=tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"}
-    ) as process:
+    with subprocess.Popen(command, cwd=tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
         with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output error"):

@@ -23,7 +23,8 @@ from {module} import {name}
 
 class Lock({name}):
     def acquire(self):
-        if any("findings/" in open(path).read() or os.environ["WHEN"] == "begun" for path in glob.glob(os.environ["SUMMARY"])):
+        summaries = [open(path).read() for path in glob.glob(os.environ["SUMMARY"])]
+        if any("findings/" in summary or os.environ["WHEN"] == "begun" for summary in summaries):
             os.write(os.open(os.environ["TELL"], os.O_WRONLY | os.O_NONBLOCK), b"x")
         return super().acquire()
 """
@@ -80,18 +81,16 @@ def end(process, tell, number, *, supervisor_too=False):
     return family
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
-)
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_leaves_no_process_or_sandbox_and_keeps_the_findings(number, status, tmp_path):
     process, tell = start(tmp_path, "broken", "Flock", "found")
     assert len(end(process, tell, number)) > 3
     assert (process.returncode, os.listdir(tmp_path / "sandboxes")) == (status, [])
     [target] = summary(tmp_path)["targets"]
     assert target["verdict"] == "inconclusive"
-    assert json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())[
-        "hazards"
-    ] == ["unlink"]
+    assert json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())["hazards"] == [
+        "unlink"
+    ]
 
 
 def test_the_next_run_clears_a_leftover_sandbox_but_not_one_in_use(tmp_path):
@@ -100,11 +99,7 @@ def test_the_next_run_clears_a_leftover_sandbox_but_not_one_in_use(tmp_path):
     [leftover] = folder.iterdir()
     (folder / "lockfuzz-notes").mkdir()
     first, second = Sandbox(str(folder)), Sandbox(str(folder))
-    assert (
-        set(folder.iterdir())
-        == {Path(first.root), Path(second.root), folder / "lockfuzz-notes"}
-        != {leftover}
-    )
+    assert set(folder.iterdir()) == {Path(first.root), Path(second.root), folder / "lockfuzz-notes"} != {leftover}
     first.close()
     second.close()
 
@@ -125,7 +120,7 @@ def test_a_call_that_never_ends_is_a_finding(name):
 
 def test_a_full_disk_is_named(tmp_path):
     # Files may be created, but hardly written: what a full disk does, without needing one.
-    full = "import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99)); os.execv(sys.argv[1], sys.argv[1:])"
+    full = "import os, resource as r, sys; r.setrlimit(r.RLIMIT_FSIZE, (99, 99)); os.execv(sys.argv[1], sys.argv[1:])"
     done = cli(tmp_path, "check", "flock", "--schedules", 1, "--jobs", 1, prefix=(sys.executable, "-c", full))
     assert (done.returncode, "cannot write" in done.stderr) == (2, True)
     assert not list(tmp_path.glob("reports/*/*.*"))

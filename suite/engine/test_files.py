@@ -108,9 +108,7 @@ def test_a_damaged_finding_is_refused_or_can_be_shown(data, value):
         assert finding.invariant in finding_html(finding, "folder")
 
 
-@pytest.mark.parametrize(
-    "flags", [["--command", "touch {path}.owned; {hold}"], ["--call", "__import__('os').abort()"]]
-)
+@pytest.mark.parametrize("flags", [["--command", "touch {path}.owned; {hold}"], ["--call", "__import__('os').abort()"]])
 def test_replay_takes_no_code_from_a_finding(flags):
     with pytest.raises(UsageError, match=flags[0]):
         plan_replay(

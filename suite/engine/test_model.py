@@ -115,9 +115,7 @@ def test_a_lease_counts_from_the_last_write_and_must_be_breakable_after():
     assert judged(A_HOLDS, jump, *REFUSALS, lease_seconds=30) == ["frees-up"]
 
 
-@pytest.mark.parametrize(
-    ("inode", "codes"), [(2, ["one-holder"]), (1, ["one-holder", "one-holder-per-inode"])]
-)
+@pytest.mark.parametrize(("inode", "codes"), [(2, ["one-holder"]), (1, ["one-holder", "one-holder-per-inode"])])
 def test_the_kernel_decides_whether_it_is_one_inode(inode, codes):
     locks = KernelLock("A", 1, "FLOCK"), KernelLock("B", inode, "FLOCK")
     assert judged(A_HOLDS, replace(B_HOLDS, locks=locks)) == codes
@@ -147,7 +145,4 @@ def test_only_steady_growth_is_a_leak(counts, codes):
 @pytest.mark.parametrize(("granted", "codes"), [((), ["knows-loss"]), (("A",), [])])
 def test_yes_after_a_lost_session_is_right_only_if_the_server_agrees(granted, codes):
     loss = Event(step("disconnect", "A", how="cut"), lost=("A",))
-    assert (
-        judged(A_HOLDS, loss, replace(said(step("check", "A"), "yes"), granted=granted), has_held=True)
-        == codes
-    )
+    assert judged(A_HOLDS, loss, replace(said(step("check", "A"), "yes"), granted=granted), has_held=True) == codes

@@ -45,9 +45,7 @@ def test_two_socket_gateways_with_their_own_folders_give_one_report(tmp_path):
     with ExitStack() as stack:
         for name in ("one", "two"):
             (tmp_path / name).mkdir()
-            server = subprocess.Popen(
-                [sys.executable, "-c", GATEWAY], cwd=tmp_path / name, stdout=subprocess.PIPE
-            )
+            server = subprocess.Popen([sys.executable, "-c", GATEWAY], cwd=tmp_path / name, stdout=subprocess.PIPE)
             stack.enter_context(server)
             stack.callback(server.kill)
             gateways += ["--tx", f"socket=127.0.0.1:{int(server.stdout.readline())}//chdir={tmp_path / name}"]

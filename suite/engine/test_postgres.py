@@ -28,9 +28,7 @@ def own_server():
     from lockfuzz.world.sandbox import claim_folder, remove
 
     folder, _ = claim_folder("/tmp")
-    stage = SimpleNamespace(
-        spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds)
-    )
+    stage = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
     with Cluster(folder, stage) as cluster:
         data = Path(cluster.home, "data")
         request = [
@@ -46,9 +44,7 @@ def own_server():
         request += ["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.crt"]
         subprocess.run(request, cwd=data, check=True, capture_output=True, **cluster._as_user)
         cluster.connection.execute(f"create role app login password '{PASSWORD}'")
-        (data / "pg_hba.conf").write_text(
-            "local all lockfuzz trust\nhostssl all app 127.0.0.1/32 scram-sha-256\n"
-        )
+        (data / "pg_hba.conf").write_text("local all lockfuzz trust\nhostssl all app 127.0.0.1/32 scram-sha-256\n")
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         cluster.stop(signal.SIGINT)
@@ -64,9 +60,7 @@ def own_server():
 @pytest.mark.parametrize("how", ["terminate", "cut", "idle-timeout", "restart"])
 def test_the_standby_takes_over_and_the_old_leader_finds_out(how):
     loss = disconnect(how, "" if how == "restart" else "A")
-    played = play(
-        "scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A")
-    )
+    played = play("scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A"))
     assert played.said == ["A held", "B busy", "", "B held", "A no", "A busy"]
     assert [event.granted for event in played.history[1:4]] == [("A",), (), ("B",)]
     assert played.broken == []
@@ -98,9 +92,7 @@ def test_a_call_pauses_between_statements():
 @needs_pgbouncer
 def test_two_leaders_behind_transaction_pooling():
     result = lockfuzz.check("scheduler-lock", pooler=True, hazards=[], until_bug=True, jobs=1, budget=300)
-    assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [
-        ("one-holder", 2, True)
-    ]
+    assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [("one-holder", 2, True)]
 
 
 @needs_program("openssl")

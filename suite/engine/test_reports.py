@@ -26,12 +26,9 @@ def hostile_run():
     result = RUN.targets[0]
     finding = result.findings[0]
     history = tuple(
-        replace(event, files=tuple(replace(file, name=HOSTILE) for file in event.files))
-        for event in finding.history
+        replace(event, files=tuple(replace(file, name=HOSTILE) for file in event.files)) for event in finding.history
     )
-    finding = replace(
-        finding, target=HOSTILE, message=HOSTILE, labels=(HOSTILE,) * len(history), history=history
-    )
+    finding = replace(finding, target=HOSTILE, message=HOSTILE, labels=(HOSTILE,) * len(history), history=history)
     hostile = replace(result, target=HOSTILE, learned=HOSTILE, notes=(HOSTILE,), findings=(finding,))
     return replace(RUN, targets=(*RUN.targets, hostile))
 
@@ -66,9 +63,7 @@ def test_markdown_keeps_text_as_text():
     text = run_markdown(hostile_run(), "run")
     outside_code = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", text)
     assert not re.search(r"(?<!\\)<img|\x1b|\x00", outside_code)
-    assert (
-        len({len(re.findall(r"(?<!\\)\|", line)) for line in text.splitlines() if line.startswith("|")}) == 1
-    )
+    assert len({len(re.findall(r"(?<!\\)\|", line)) for line in text.splitlines() if line.startswith("|")}) == 1
 
 
 def test_targets_never_share_a_file_name():
@@ -105,14 +100,10 @@ def test_the_page_in_a_browser(scheme, paper, tmp_path):
     (tmp_path / "index.html").write_text(page_html(hostile_run(), "run"))
     (tmp_path / "probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += (
-        f" disable-sync allow-file-access-from-files dump-dom blink-settings=preferredColorScheme={scheme}"
-    )
+    flags += f" disable-sync allow-file-access-from-files dump-dom blink-settings=preferredColorScheme={scheme}"
     flags += " no-sandbox" * (os.geteuid() == 0)
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/profile"]
-    dump = subprocess.run(
-        [*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True
-    )
+    dump = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True)
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dump.stdout)[1]))
     wanted = {"fits": True, "foreign": 0, "requests": 0, "deadLinks": 0, "overlapping": 2, "paper": paper}
     assert seen == dict.fromkeys(["380", "1300"], wanted | {"cell": "✕ bug\none-holder"})

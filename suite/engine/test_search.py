@@ -50,10 +50,7 @@ def test_a_broken_lock_is_found_and_shrunk(target, hazards, invariant, steps):
     ],
 )
 def test_a_break_that_takes_two_hazards_is_found(name, hazards):
-    others = [
-        lockfuzz.Accepted(code, hazards[1:], "another break")
-        for code in ("one-holder", "frees-up", "no-leak")
-    ]
+    others = [lockfuzz.Accepted(code, hazards[1:], "another break") for code in ("one-holder", "frees-up", "no-leak")]
     result = check(lock(f"twins:{name}"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)
     [bug] = [bug for bug in result.bugs if bug.fails]
     assert (list(bug.hazards), len(bug.schedule) <= 8) == (hazards, True)
@@ -113,9 +110,7 @@ def test_a_lock_that_prints_reads_and_stops_itself_confuses_nothing():
     assert check(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
 
 
-@pytest.mark.parametrize(
-    ("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")]
-)
+@pytest.mark.parametrize(("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")])
 def test_a_lock_that_runs_amok_gets_a_verdict(name, words):
     [bug] = check(lock(f"awkward:{name}"), hazards=[], until_bug=True).bugs
     assert (bug.invariant, words in bug.message) == ("clean-calls", True)

@@ -130,9 +130,7 @@ def test_nothing_is_left_from_the_last_schedule():
 
 
 def test_a_forked_child_is_no_holder_and_is_reaped():
-    played = play(
-        "flock", acquire("A"), step("fork", "A", child="B"), release("A"), step("exit", "B"), *probes("C")
-    )
+    played = play("flock", acquire("A"), step("fork", "A", child="B"), release("A"), step("exit", "B"), *probes("C"))
     assert [(death.worker, death.status) for death in played.history[3].deaths] == [("B", 0)]
     assert (played.said[-1], played.broken) == ("C held", [])
 
@@ -152,9 +150,7 @@ def test_a_command_is_paused_and_killed_as_a_whole(tmp_path):
     assert played.said == ["A held", "B busy", "", "B paused", "B held"]
 
 
-@pytest.mark.parametrize(
-    ("machine", "header"), [("x86_64", "*/asm/unistd_64.h"), ("aarch64", "asm-generic/unistd.h")]
-)
+@pytest.mark.parametrize(("machine", "header"), [("x86_64", "*/asm/unistd_64.h"), ("aarch64", "asm-generic/unistd.h")])
 def test_system_call_numbers_are_the_kernels(machine, header):
     text = "".join(path.read_text() for path in Path("/usr/include").glob(header))
     if not text:
@@ -162,6 +158,4 @@ def test_system_call_numbers_are_the_kernels(machine, header):
     numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
     numbers.setdefault("newfstatat", numbers.get("fstatat"))
     ours = {spec.kernel_name: spec.numbers[MACHINES.index(machine)] for spec in SPECS}
-    assert {name: numbers.get(name) for name, number in ours.items() if number} == {
-        n: v for n, v in ours.items() if v
-    }
+    assert {name: numbers.get(name) for name, number in ours.items() if number} == {n: v for n, v in ours.items() if v}
