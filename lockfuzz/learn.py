@@ -187,6 +187,7 @@ class Learner:
         if worker in idle_workers(trial.state) and trial.world.start is Start.FORKED:
             names = trial.world.order(worker, "modules") or ()
             stage = self.lab.stage
+            stage.uses_random |= "random" in names
             stage.late_imports += tuple(name for name in names if name not in before and name not in stage.late_imports)
 
     def _with_busy(self, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:

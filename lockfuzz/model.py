@@ -124,6 +124,9 @@ class State:
         self.unclean = True
         if worker in self.living:
             self.living[worker].shaken = True
+        self.excuse_calls(worker)
+
+    def excuse_calls(self, worker: str) -> None:
         for call in self.calls.values():
             call.excused |= call.action.worker == worker
 

@@ -16,7 +16,8 @@ EXPECTED = Path(__file__).parent / "expected"
 
 
 def campaigns(target, module="lockfuzz", schedules=3):
-    test = lockfuzz.campaigns(target, expected=EXPECTED / target, schedules=schedules)
+    folder = EXPECTED / target  # none for a lock that is expected to show nothing
+    test = lockfuzz.campaigns(target, expected=folder if folder.is_dir() else EXPECTED, schedules=schedules)
     return pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed")(test)
 
 

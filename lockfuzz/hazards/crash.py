@@ -26,6 +26,9 @@ class Die(Move):
         world.end(action.worker, action.how, whole_family=state.traits.is_command)
         return action
 
+    def mark(self, state: State, action: Action) -> None:
+        state.excuse_calls(action.worker)  # a signal handler may raise in them
+
     def label(self, action: Action) -> str:
         return "exit without releasing" if action.how == "exit" else action.how
 

@@ -177,6 +177,11 @@ class Lane:
             return False
         return True
 
+    def seed(self, number: int) -> None:
+        """A lock that backs off at random then does the same in every run of a schedule."""
+        if random := sys.modules.get("random"):
+            random.seed(number)
+
     def modules(self) -> list[str]:
         return list(sys.modules)
 

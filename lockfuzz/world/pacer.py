@@ -112,7 +112,7 @@ class Pacer:
             self.clock.advance_to(moment)
             self.stage.tracer.wake(task)
             self.run()
-            if until_a_call_ends and self.ended_calls != ended:
+            if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
 
     def next_wake(self, lane: Lane) -> float:

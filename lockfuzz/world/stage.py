@@ -84,6 +84,7 @@ class Stage:
         self.recipe = Recipe()
         self.busy_was_learned = False
         self.late_imports: tuple[str, ...] = ()  # what the target imports only when it is called
+        self.uses_random = False
         self.needs = ""
         self.spared: set[int] = set()  # our children that are no workers
         self.tracer = Tracer()

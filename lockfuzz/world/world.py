@@ -92,6 +92,8 @@ class World:
             channel, greeting = self.stage.new_worker(self.start, traced=self.traced, lines=self.lines)
             worker = Worker(name, self.sandbox.locks)
             self._welcome(self._add_lane(worker, 0, channel), greeting)
+            if self.stage.uses_random:
+                channel.send("seed", len(self.pacer.workers))
         if thread not in worker.lanes:
             self._branch(worker.lanes[0], "add_thread", self._add_lane(worker, thread, Channel()))
         return worker.lanes[thread]
