@@ -21,6 +21,7 @@ TRACING_HELP = (
     "and do not run under strace or a debugger"
 )
 _PROGRESS_SECONDS = 0.25
+_MOST_EXTRA_SCHEDULES = 25
 
 
 class Campaign:
@@ -68,8 +69,9 @@ class Campaign:
         settings = self.settings
         if settings.until_bug and any(finding.fails for finding in self.findings.values()):
             return False
-        # A few more schedules are better than a verdict that says a hazard was never tried.
-        limit = settings.schedules * (3 if self.untried() else 1)
+        # A few more schedules are better than a verdict that says something was never tried.
+        is_short = self.untried() or not (self.counts["busy"] or self.counts["waiting"])
+        limit = settings.schedules + (_MOST_EXTRA_SCHEDULES if is_short and settings.schedules else 0)
         return not 0 < limit <= self.counts["schedules"] and self._seconds() < settings.budget * 0.97
 
     def finished(self, trial: Trial) -> None:

@@ -19,7 +19,7 @@ _DETAILS = ("pause", "fault", "alias", "thread", "slot", "shared")
 def size(case: Case) -> tuple[int, int, int]:
     details = sum(getattr(action, name) != getattr(_PLAIN, name) for action in case.schedule for name in _DETAILS)
     unusual = sum(action.resource != _PLAIN.resource or action.how not in ("", "SIGKILL") for action in case.schedule)
-    return len(case.hazards), len(case.history), details + unusual
+    return len(case.hazards), len(case.history), details + unusual + sum(a.kind == "probe" for a in case.schedule)
 
 
 class Reducer:
@@ -105,6 +105,8 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
             yield (
                 changed(earlier, replace(schedule[earlier], pause=action.pause))[:position] + schedule[position + 1 :]
             )
+        if action.kind == "probe":
+            yield changed(position, replace(action, kind="acquire"))
         if action.seconds and (jumps := [n for n, each in steps[:position] if each.seconds]):  # two jumps as one
             together = replace(action, seconds=round(action.seconds + schedule[jumps[-1]].seconds, 3))
             yield tuple(each for n, each in enumerate(changed(position, together)) if n != jumps[-1])

@@ -36,6 +36,7 @@ _SETTINGS = settings(
     suppress_health_check=list(HealthCheck),
 )
 _SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
+_CHANGES_TO_AN_OPENING = (*["pause"] * 4, "errno", "errno", "alias")
 _MOVES_AFTER_AN_OPENING = 1
 _WORKER = st.sampled_from(range(12))  # a fixed list, which 2, 3 and 4 all divide
 
@@ -97,7 +98,7 @@ class LockMachine(RuleBasedStateMachine):
     def _open(self, workers: int) -> None:
         arena, random, steering = self.search.arena, self.search.random, self.search.steering
         theme = choose_theme(arena, random, workers)
-        inside = [name for name in ("pause", "pause", "errno") if name in arena.hazards]
+        inside = [name for name in _CHANGES_TO_AN_OPENING if name in arena.hazards]
         draw = random.random()
         hazard = random.choice(inside) if inside and draw >= _SHARE_OF_SITUATIONS else ""
         returns = draw < _SHARE_OF_SITUATIONS + _SHARE_OF_OPENINGS * bool(inside)
@@ -118,7 +119,8 @@ class LockMachine(RuleBasedStateMachine):
         walk = self.walk
         self.moves_left -= 1
         if walk and self.moves_left >= 0 and not walk.is_over and self.search.goes_on():
-            self.search.attempt(move, walk, walk.workers[worker % len(walk.workers)])
+            # Hypothesis favours zero, and one worker alone meets no contention.
+            self.search.attempt(move, walk, walk.workers[(worker + len(walk.trial.history)) % len(walk.workers)])
 
 
 def _ignore_local_constants() -> None:

@@ -69,7 +69,7 @@ class Steering:
             kept[novelty] = opening
 
     def next_opening(self, random: Random, allowed: frozenset[str], hazard: str) -> Opening | None:
-        """For pausing or failing its call; without a hazard, a situation. The one with most left to try."""
+        """For changing its call by this hazard; without a hazard, a situation. The one with most left to try."""
 
         def wear(opening: Opening) -> float:
             price = 1 + len(opening.hazards) + (6 if hazard else 1) * len(opening.hazards - self.promised)

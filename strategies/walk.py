@@ -121,7 +121,7 @@ class Walk:
             self._interleave(call, 0)
         else:
             self._take(call)
-            if self.state.entered:  # it holds in spite of the fault
+            if self.state.entered:  # it holds, but not in the ordinary way
                 self._batter(others)
             else:
                 self._challenge()
@@ -137,6 +137,8 @@ class Walk:
         state = self.state
         if self._chance(0.2):
             self.repeat(self.random.choice(self.workers))
+        if state.holds:
+            self._challenge()
         for _ in range(2 * len(self.workers) + 4):
             ending = resumes(state) + unstalls(state) + [as_holder("release", hold) for hold in state.holds]
             if not any(self._step(action) for action in ending):

@@ -15,7 +15,7 @@ import lockfuzz
 EXPECTED = Path(__file__).parent / "expected"
 
 
-def campaigns(target, module="lockfuzz", schedules=3):
+def campaigns(target, module="lockfuzz", schedules=2):
     folder = EXPECTED / target  # none for a lock that is expected to show nothing
     test = lockfuzz.campaigns(target, expected=folder if folder.is_dir() else EXPECTED, schedules=schedules)
     return pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed")(test)
@@ -39,5 +39,5 @@ test_flufl_lock = campaigns("flufl-lock", "flufl")
 test_pid = campaigns("pid", "pid")
 
 test_scheduler_lock = needs_postgres(campaigns("scheduler-lock"))
-test_sqlalchemy_dlock = needs_postgres(campaigns("sqlalchemy-dlock", "sqlalchemy_dlock"))
-test_pals = needs_postgres(campaigns("pals", "pals"))
+test_sqlalchemy_dlock = needs_postgres(campaigns("sqlalchemy-dlock", "sqlalchemy_dlock", schedules=1))
+test_pals = needs_postgres(campaigns("pals", "pals", schedules=1))

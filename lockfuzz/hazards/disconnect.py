@@ -56,7 +56,7 @@ class Disconnect(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        names = [name for name in state.living if state.is_holding(name)] or list(state.living)
+        names = list(state.living)
         ends = [Action("disconnect", name, how=how) for name in names for how in Disrupt.hows[:4]]
         # A restart takes as long as ten schedules, so it comes only while there is a holder to lose.
         restart = [Action("disconnect", how="restart")] * (len(state.holds) == 1 and not state.unclean)

@@ -1,5 +1,7 @@
 """The two leases in the plain form, each guarding a real SQLite database."""
 
+from collections import defaultdict
+from threading import get_ident
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -21,19 +23,19 @@ class Lease:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.leases: list[Any] = []
+        self.leases: defaultdict[int, list[Any]] = defaultdict(list)  # each thread releases its own
         self.refused_by: int | None = None
 
     def acquire(self) -> bool:
         try:
-            self.leases.append(self.implementation.acquire(self.path))
+            self.leases[get_ident()].append(self.implementation.acquire(self.path))
         except self.implementation.DataDirInUse as refusal:
             self.refused_by = refusal.pid
             return False
         return True
 
     def release(self) -> None:
-        self.leases.pop().release()
+        self.leases[get_ident()].pop().release()
 
     def holder(self) -> int | None:
         return self.refused_by

@@ -65,17 +65,14 @@ class Lane:
         from .loading import load
 
         process.loaded, facts = load(request)
+        self._import(request.get("imports", ()))
         return facts
 
     def configure(self, setup: dict[str, Any]) -> bool:
         process.setup = setup
         if "guard" in setup:
             from . import confine  # noqa: F401 (once here, and not in every worker)
-        for name in setup["imports"] if process.loaded else ():
-            try:  # noqa: SIM105
-                __import__(name)
-            except Exception:
-                pass
+        self._import(setup["imports"])
         # Frozen objects are never visited again, so a fork copies fewer pages and exits sooner.
         gc.freeze()
         return True
@@ -193,6 +190,14 @@ class Lane:
 
     def exit(self) -> None:
         sys.exit(0)
+
+    def _import(self, names: tuple[str, ...]) -> None:
+        """Now, what the target would import in its first call."""
+        for name in names if process.loaded else ():
+            try:  # noqa: SIM105
+                __import__(name)
+            except Exception:
+                pass
 
     def _greeting(self) -> tuple[int, int, int]:
         address = 0

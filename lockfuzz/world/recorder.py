@@ -60,8 +60,8 @@ class Recorder:
             return nth, fault.error
         return nth, ""
 
-    def rest_if_spinning(self, task: Task, call: OpenCall) -> Script:
-        call.turns_left -= 1
+    def rest_if_spinning(self, task: Task, call: OpenCall, turns: float = 1) -> Script:
+        call.turns_left -= turns
         if call.turns_left < 0:
             call.turns_left = _TURNS_WHILE_SPINNING
             task.deadline = self.clock.now + _SPIN_SLEEP

@@ -125,13 +125,13 @@ class Stage:
         """A worker's channel, and its greeting: PID, thread ID and the address of its source line."""
         if start is Start.FRESH:
             fresh = self._prepare(traced=traced, imports=True)
-            self._configure(fresh, traced, lines, is_template=False)
+            self._configure(fresh, traced, lines)
             return fresh.channel, self._ask(fresh, "begin")
         template = self._templates.get((start, traced))
         if template is None:
             template = self._prepare(traced=traced, imports=start is Start.FORKED)
             self._templates[start, traced] = template
-        self._configure(template, traced, lines, is_template=True)
+        self._configure(template, traced, lines)
         channel = Channel()
         template.channel.hand_over("spawn", channel)
         try:
@@ -251,12 +251,14 @@ class Stage:
             self.denial = self._ask(interpreter, "confine", program)
 
     def _import(self, interpreter: _Interpreter, *, first: bool = False) -> dict[str, Any]:
-        facts: dict[str, Any] = self._ask(interpreter, "load", {**self._request, "first": first})
+        facts: dict[str, Any] = self._ask(
+            interpreter, "load", {**self._request, "first": first, "imports": self.late_imports}
+        )
         if "error" in facts:
             raise StartError(facts["error"], facts.get("missing"))
         return facts
 
-    def _configure(self, interpreter: _Interpreter, traced: bool, lines: bool, *, is_template: bool) -> None:
+    def _configure(self, interpreter: _Interpreter, traced: bool, lines: bool) -> None:
         recipe = self.recipe
         if interpreter.setup == (recipe, self.busy_was_learned, self.late_imports, lines):
             return
@@ -271,7 +273,7 @@ class Stage:
             "request": self._request,
             "folder": self.sandbox.locks,
             "lines": lines,
-            "imports": self.late_imports if is_template else (),
+            "imports": self.late_imports,
         }
         if not traced:
             setup["guard"] = seccomp.signal_guard_filter(), seccomp.OWN_PID_PLACEHOLDER

@@ -30,7 +30,7 @@ def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> 
     if spec.name == "clock_gettime" and not clock.controls(as_int(arguments[0])):
         return
     if call := task.call:
-        yield from recorder.rest_if_spinning(task, call)
+        yield from recorder.rest_if_spinning(task, call, 0.2)  # Python reads it at every lock of its own
     if spec.name == "clock_gettime":
         _write_time(tid, arguments[1], clock.read(as_int(arguments[0])))
     elif spec.name == "gettimeofday":

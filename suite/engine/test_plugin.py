@@ -87,7 +87,7 @@ def test_a_project_that_does_not_use_it_pays_nothing(tmp_path):
     output = run_pytest(
         tmp_path,
         "import sys\ndef test_it():\n"
-        "    assert {name for name in sys.modules if 'lockfuzz' in name} == {'lockfuzz', 'lockfuzz.plugin'}\n"
+        "    assert {name for name in sys.modules if name[:8] == 'lockfuzz'} == {'lockfuzz', 'lockfuzz.plugin'}\n"
         "    assert 'multiprocess' not in sys.modules\n",
     )
     assert "1 passed" in output, output

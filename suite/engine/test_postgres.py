@@ -109,7 +109,7 @@ class TestOnAUsersServer:
         ],
     )
     def test_a_broken_election_is_found(self, own_server, name, found):
-        options = {"dsn": own_server.dsn, "hazards": found[1:], "until_bug": True, "jobs": 1, "budget": 300}
+        options = {"dsn": own_server.cluster.dsn, "hazards": found[1:], "until_bug": True, "jobs": 1, "budget": 300}
         assert keys(lockfuzz.check(lock(f"leaders:{name}"), **options)) == {found}
 
     def test_a_backend_that_waits_for_the_lock_is_waiting(self, own_server):

@@ -90,14 +90,16 @@ class ComparesClocks(Flock):
 class SignalsAStranger(Flock):
     def release(self):
         stranger = int(os.environ["STRANGER"])
+        handle = os.pidfd_open(stranger)
         for send in (
             os.kill,
             os.killpg,
-            lambda pid, number: signal.pidfd_send_signal(os.pidfd_open(pid), number),
+            lambda pid, number: signal.pidfd_send_signal(handle, number),
         ):
             with suppress(PermissionError):
                 send(stranger, signal.SIGKILL)
                 raise AssertionError("the signal went out")
+        os.close(handle)
         super().release()
 
 
