@@ -26,7 +26,6 @@ from .walk import Walk
 
 # Every setting is spelled out: with CI set, Hypothesis's defaults would repeat the same examples each night.
 _SETTINGS = settings(
-    max_examples=40,  # a batch; Hypothesis remembers every example of one, so memory stays flat
     stateful_step_count=9,
     phases=[Phase.generate],
     database=None,
@@ -38,6 +37,9 @@ _SETTINGS = settings(
 _SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
 _CHANGES_TO_AN_OPENING = (*["pause"] * 4, "errno", "errno", "alias")
 _MOVES_AFTER_AN_OPENING = 1
+# Hypothesis remembers every example of a batch, and runs it to its end. So batches start small and stay modest.
+_BATCHES = (2, 2, 4, 8, 16)
+_LARGEST_BATCH = 40
 _WORKER = st.sampled_from(range(12))  # a fixed list, which 2, 3 and 4 all divide
 
 
@@ -135,9 +137,10 @@ def search(arena: Arena) -> tuple[str, ...]:
     configuration.set_hypothesis_home_dir(f"{arena.lab.stage.sandbox.scratch}/hypothesis")
     shared, earlier = Search(arena), arena.settings.examples
     corpus.load(shared.steering, earlier or ())
+    batches = iter(_BATCHES)
     while shared.goes_on():
         factory: Any = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))
-        run_state_machine_as_test(factory, settings=_SETTINGS)
+        run_state_machine_as_test(factory, settings=settings(_SETTINGS, max_examples=next(batches, _LARGEST_BATCH)))
     if shared.error:
         raise shared.error
     return () if earlier is None else corpus.dump(shared.steering)

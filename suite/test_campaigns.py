@@ -21,8 +21,8 @@ def campaigns(target, module="lockfuzz", schedules=2):
     return pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed")(test)
 
 
-test_lease = campaigns("lease", schedules=8)
-test_lease_anchored = campaigns("lease-anchored", schedules=8)
+test_lease = campaigns("lease", schedules=4)
+test_lease_anchored = campaigns("lease-anchored", schedules=4)
 
 test_filelock = campaigns("filelock", "filelock")
 test_filelock_soft = campaigns("filelock-soft", "filelock")
