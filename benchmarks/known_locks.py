@@ -3,13 +3,7 @@
 import os
 
 
-class TemporaryFileLock:
-    def __init__(self, path: str) -> None:
-        import portalocker
-
-        self.busy = portalocker.LockException
-        self.lock = portalocker.TemporaryFileLock(path + ".lock", timeout=0, fail_when_locked=True)
-
+class _RaisesWhenBusy:
     def acquire(self) -> bool:
         try:
             self.lock.acquire()
@@ -19,6 +13,14 @@ class TemporaryFileLock:
 
     def release(self) -> None:
         self.lock.release()
+
+
+class TemporaryFileLock(_RaisesWhenBusy):
+    def __init__(self, path: str) -> None:
+        import portalocker
+
+        self.busy = portalocker.LockException
+        self.lock = portalocker.TemporaryFileLock(path + ".lock", timeout=0, fail_when_locked=True)
 
 
 class GunicornPidfile:
@@ -55,19 +57,9 @@ class CeleryPidlock:
         self.lock.release()
 
 
-class StrictSoftFileLock:
+class StrictSoftFileLock(_RaisesWhenBusy):
     def __init__(self, path: str) -> None:
         import filelock
 
         self.busy = filelock.Timeout
         self.lock = filelock.StrictSoftFileLock(path + ".lock", timeout=0)
-
-    def acquire(self) -> bool:
-        try:
-            self.lock.acquire()
-        except self.busy:
-            return False
-        return True
-
-    def release(self) -> None:
-        self.lock.release()

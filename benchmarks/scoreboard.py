@@ -13,9 +13,12 @@ from known_bugs import BUGS, Bug, install, plan_for
 from stress import stress
 
 from lockfuzz.api import replay_with
+from lockfuzz.bench import Bench
 from lockfuzz.options import Options
+from lockfuzz.replayer import Replayer
 from lockfuzz.results import Finding, Result
-from lockfuzz.runner import run_check
+from lockfuzz.runner import run_check, run_job
+from lockfuzz.world.stage import Start
 
 
 @dataclass
@@ -42,6 +45,23 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
     return None
 
 
+def _count_replays(bench: Bench, report: object, finding: Finding, times: int) -> int:
+    codes = Replayer(bench.lab, finding).codes
+    trials = (bench.lab.run(finding.schedule, start=Start.FRESH) for _ in range(times))
+    return sum(any(case.code in codes for case in trial.cases) for trial in trials)
+
+
+def replays(bug: Bug, finding: Finding, times: int) -> str:
+    """In fresh interpreters, three at once so that every core is busy."""
+    import scoreboard  # by a name that a supervisor can import, which __main__ is not
+
+    plan, shares = plan_for(bug, bug.broken, Options()), [len(range(n, times, 3)) for n in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        return (
+            f"{sum(pool.map(lambda share: run_job(scoreboard._count_replays, plan, finding, share), shares))}/{times}"
+        )
+
+
 def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
     if not bug.fixed or not finds:
         return "-"
@@ -60,12 +80,15 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2, help="for each search")
     parser.add_argument("--at-once", type=int, default=1, help="searches side by side")
     parser.add_argument("--stress", action="store_true", help="also run a stress loop with random kills")
+    parser.add_argument("--replays", type=int, default=0, help="also replay a finding of each row so often")
     parser.add_argument("--no-steering", action="store_true")
     parser.add_argument("--show", action="store_true", help="print the findings")
     arguments = parser.parse_args()
 
-    print("| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop |")
-    print("| --- " * 10 + "|")
+    print(
+        "| Row | Lock | Found | Schedules | Seconds | Slowest | Steps | Needs | Fixed version | Stress loop | Replays |"
+    )
+    print("| --- " * 11 + "|")
     medians = []
     for bug in (each for each in BUGS if str(each.row) in arguments.rows.split(",")):
         install(bug, bug.broken)
@@ -86,6 +109,7 @@ def main() -> None:
             ]
         cells += ["-"] * (8 - len(cells))
         cells += [on_fixed_version(bug, finds), stress(bug, arguments.budget) if arguments.stress else "-"]
+        cells += [replays(bug, finds[0].finding, arguments.replays) if finds and arguments.replays else "-"]
         print(f"| {' | '.join(cells)} |", flush=True)
         for finding in {found.finding.schedule: found.finding for found in finds if arguments.show}.values():
             print(finding)

@@ -1,6 +1,8 @@
 """Sets up all that one target needs inside a supervisor, and takes it down again."""
 
 import os
+import re
+import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib import metadata
@@ -16,6 +18,8 @@ from .world import procfs
 from .world.sandbox import Sandbox
 from .world.stage import Controller, Stage, StartError
 
+_SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
+
 
 class Bench:
     def __init__(self, target: Target, place: Place, controller: Controller, import_patience: float) -> None:
@@ -26,6 +30,7 @@ class Bench:
             stack.callback(sandbox.close)
             bundled = BUNDLED.get(target.source)
             source = replace(target, source=bundled.source) if bundled else target
+            source = replace(source, command=_with_absolute_scripts(target.command, place.working_folder))
             stage = Stage(source, sandbox, list(place.sys_path), controller, import_patience)
             stack.callback(stage.close)
             self.lab = Lab(stage)
@@ -83,6 +88,17 @@ class Bench:
             raise UsageError(
                 f"cannot load {self.target.name}: {str(error).rstrip('.')}.{hint}".replace("?.", "?")
             ) from None
+
+
+def _with_absolute_scripts(command: str, folder: str) -> str:
+    """A command runs in the sandbox, where the user's `./lock.sh` is not."""
+
+    def absolute(word: re.Match[str]) -> str:
+        path = os.path.abspath(os.path.join(folder, word[0]))
+        is_program = word[0].endswith(_SCRIPTS) or ("/" in word[0] and os.access(path, os.X_OK))
+        return shlex.quote(path) if is_program and os.path.isfile(path) else word[0]
+
+    return re.sub(r"(?<!\S)[\w.][\w./-]*(?!\S)", absolute, command)
 
 
 def _version(distribution: str) -> str:

@@ -156,6 +156,8 @@ class Campaign:
         for earlier in self.settings.earlier:
             if not set(earlier.hazards) <= self.hazards or earlier.key in self.findings or self._time_left() <= 0:
                 continue
+            if earlier.pooler != self.bench.blank_finding().pooler:  # not fixed, only not tried
+                continue
             # It was confirmed when it was first found. That is enough, unless it is to fail this run.
             would_fail = set(earlier.hazards) <= self.promised and earlier.key not in accepted
             outcome = Replayer(self.lab, earlier, thorough=would_fail).run()

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from .settings import Place
 from .target import Target
 
 _SECONDS_TO_CLEAN_UP = 20
+_STARTING = threading.Lock()
 
 
 class SupervisorLost(Exception):
@@ -48,14 +50,15 @@ class Supervisor:
         self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
         resource_tracker.ensure_running()
         # Without a main module to see, spawn does not run the user's script a second time.
-        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            self._process.start()
-        finally:
-            sys.modules["__main__"] = main
-            far_end.close()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with _STARTING:
+            main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                self._process.start()
+            finally:
+                sys.modules["__main__"] = main
+                far_end.close()
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def start(self, job: Job) -> None:
         self.is_working = True

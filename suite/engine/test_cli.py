@@ -132,6 +132,12 @@ def test_bad_input_is_named(arguments, words, lockfuzz, tmp_path):
     assert (tmp_path / "mine.py").read_text() == MENDED
 
 
+def test_a_commands_script_is_found_in_the_users_folder(lockfuzz, tmp_path):
+    (tmp_path / "lock.sh").write_text('flock -n "$1" "$2"')
+    command = "sh lock.sh {path} {hold}"
+    assert lockfuzz("check", "--command", command, "--hazards", "none", "--schedules", 1, *QUICKLY)[0] == 0
+
+
 def test_list_names_targets_hazards_and_invariants(lockfuzz):
     status, output = lockfuzz("list")
     assert status == 0

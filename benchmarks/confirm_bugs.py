@@ -1,0 +1,59 @@
+"""Shows, without lockfuzz, the bugs that it reports in current versions of published locks."""
+
+import fcntl
+import os
+import signal
+import tempfile
+from unittest import mock
+
+import filelock
+import pid
+
+
+def soft_file_lock_stays_stuck() -> bool:
+    """A holder dies between creating its marker and writing it."""
+    if not (child := os.fork()):
+        with mock.patch("os.write", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
+            filelock.SoftFileLock("soft.lock").acquire()
+        os._exit(1)
+    os.waitpid(child, 0)
+    os.utime("soft.lock", (0, 0))  # decades later
+    try:
+        filelock.SoftFileLock("soft.lock").acquire(timeout=3)
+    except filelock.Timeout:
+        return True
+    return False
+
+
+def pid_file_has_two_holders() -> bool:
+    """The holder releases and exits after a contender has opened the file, and before it locks it."""
+    (has_lock, tell_has_lock), (may_go, tell_may_go) = os.pipe(), os.pipe()
+    if not (holder := os.fork()):
+        with pid.PidFile("app", "."):
+            os.write(tell_has_lock, b"x")
+            os.read(may_go, 1)
+        os._exit(0)
+    os.read(has_lock, 1)
+
+    def late_flock(*arguments: int, flock=fcntl.flock) -> None:
+        os.write(tell_may_go, b"x")
+        os.waitpid(holder, 0)
+        flock(*arguments)
+
+    contender = pid.PidFile("app", ".", register_atexit=False)
+    with mock.patch("fcntl.flock", late_flock):
+        contender.create()
+    if not (newcomer := os.fork()):
+        try:
+            pid.PidFile("app", ".").create()
+        except pid.PidFileError:
+            os._exit(1)
+        os._exit(0)
+    return os.waitpid(newcomer, 0)[1] == 0
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for bug in (soft_file_lock_stays_stuck, pid_file_has_two_holders):
+            print(f"{bug.__name__}: {bug()}")
