@@ -14,6 +14,7 @@ from typing import Any
 
 from . import guess
 from .declared import declared_traits
+from .errands import finish, latest_reply, reply_to, win
 from .errors import UsageError
 from .hazards.base import idle_workers
 from .hazards.passing_time import JUMPS
@@ -158,25 +159,25 @@ class Learner:
         with self.lab.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.lab.traits.capacity + 1]
             modules = set(trial.world.order("A", "modules") or ())
-            first = _win(trial, holders[0])
+            first = win(trial, holders[0])
             self._refuse_if_outside(trial)
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting")
                 return Attempt(recipe, Outcome.NEVER_WINS if gave_up else Outcome.FAILS, _story("A's acquire", first))
             self._note_imports(trial, "A", modules)
             for holder in holders[1:]:
-                _win(trial, holder)
-            second = _reply(trial, Action("acquire", contender))
+                win(trial, holder)
+            second = reply_to(trial, Action("acquire", contender))
             result = partial(Attempt, waits=second.status == "waiting", returns_true=first.detail == "True")
             better = self._with_busy(recipe, first, second)
             if not better:
                 if second.status not in ("busy", "waiting"):
                     outcome = Outcome.LETS_BOTH_IN if second.status == "held" else Outcome.MISBEHAVES
                     return result(recipe, outcome, _story("B's acquire beside A", second))
-                released = _finish(trial, Action("release", "A"))
+                released = finish(trial, Action("release", "A"))
                 if released.status != "released":
                     return result(recipe, Outcome.MISBEHAVES, _story("A's release", released))
-                third = _win(trial, contender)
+                third = win(trial, contender)
                 self._note_imports(trial, contender, modules)
                 outcome = Outcome.WORKS if third.status == "held" else Outcome.MISBEHAVES
                 return result(recipe, outcome, _story("B's acquire after A's release", third))
@@ -205,11 +206,11 @@ class Learner:
         if not attempt.waits or not self.lab.can_trace or self.lab.traits.capacity > 1:
             return attempt
         with self.lab.trial() as trial:
-            won = _win(trial, "A")
-            refused = _finish(trial, Action("acquire", "B"))
+            won = win(trial, "A")
+            refused = finish(trial, Action("acquire", "B"))
             if refused.status == "waiting":
                 trial.step(Action("clock", seconds=JUMPS[-1]))
-                refused = _latest(trial, "B")
+                refused = latest_reply(trial, "B")
         recipe = self._with_busy(attempt.recipe, won, refused) or attempt.recipe
         self._adopt(recipe)
         return replace(attempt, recipe=recipe)
@@ -242,11 +243,11 @@ class Learner:
     def _counts(self, again: Action) -> bool:
         """Whether this second acquire succeeds, and its release leaves the first in force."""
         with self.lab.trial() as trial:
-            _win(trial, "A")
-            if _reply(trial, again).status != "held":
+            win(trial, "A")
+            if reply_to(trial, again).status != "held":
                 return False
-            released = _finish(trial, replace(again, kind="release")).status == "released"
-            return released and _reply(trial, Action("acquire", "B")).status in ("busy", "waiting")
+            released = finish(trial, replace(again, kind="release")).status == "released"
+            return released and reply_to(trial, Action("acquire", "B")).status in ("busy", "waiting")
 
     def _measure_lease(self) -> float:
         if not self.lab.can_trace or self._frees_after(0) or not self._frees_after(JUMPS[-1]):
@@ -261,7 +262,7 @@ class Learner:
 
     def _frees_after(self, seconds: float) -> bool:
         with self.lab.trial() as trial:
-            _win(trial, "A")
+            win(trial, "A")
             trial.step(Action("crash", "A", how="SIGKILL"))
             trial.step(Action("clock", seconds=seconds))
             for _ in range(TRIES):
@@ -308,34 +309,6 @@ def _story(call: str, reply: Reply) -> str:
         "busy": "was refused",
     }
     return f"{call} {endings.get(reply.status, 'succeeded')}"
-
-
-def _latest(trial: Trial, worker: str) -> Reply:
-    for event in reversed(trial.history):
-        for reply in reversed(event.replies):
-            if reply.worker == worker:
-                return reply
-        if any(death.worker == worker for death in event.deaths):
-            break
-    return Reply(worker, "died")
-
-
-def _reply(trial: Trial, action: Action) -> Reply:
-    trial.step(action)
-    return _latest(trial, action.worker)
-
-
-def _finish(trial: Trial, action: Action) -> Reply:
-    trial.step(action)
-    return _reply(trial, Action("wait", action.worker, thread=action.thread))
-
-
-def _win(trial: Trial, worker: str) -> Reply:
-    for _ in range(TRIES):
-        reply = _latest(trial, worker) if trial.state.is_holding(worker) else _finish(trial, Action("acquire", worker))
-        if reply.status != "busy":
-            break
-    return reply
 
 
 def describe(lab: Lab, attempt: Attempt, name: str) -> str:
