@@ -115,7 +115,7 @@ class Campaign:
             version=self.bench.version,
             promises=tuple(sorted(self.promised)),
             tried=dict(sorted(self.tried.items())),
-            not_tried=dict.fromkeys(self.untried(), "no schedule had a chance to use it") | self.impossible,
+            not_tried=dict.fromkeys(self.untried(), "the search ended before any schedule used it") | self.impossible,
             wins=self.counts["held"],
             refusals=self.counts["busy"] + self.counts["waiting"],
             pause_points=tuple(sorted(self.pause_points)),
@@ -156,8 +156,9 @@ class Campaign:
         for earlier in self.settings.earlier:
             if not set(earlier.hazards) <= self.hazards or earlier.key in self.findings or self._time_left() <= 0:
                 continue
-            if earlier.pooler != self.bench.blank_finding().pooler:  # not fixed, only not tried
-                continue
+            now = self.bench.blank_finding()
+            if (earlier.pooler, earlier.flags, earlier.lease_seconds) != (now.pooler, now.flags, now.lease_seconds):
+                continue  # driven another way, it would not be fixed but only not tried
             # It was confirmed when it was first found. That is enough, unless it is to fail this run.
             would_fail = set(earlier.hazards) <= self.promised and earlier.key not in accepted
             outcome = Replayer(self.lab, earlier, thorough=would_fail).run()

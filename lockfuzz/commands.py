@@ -120,7 +120,8 @@ def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> 
 def export(path: str, target: str | None, given: Options, output: str | None) -> int:
     finding, plan = prepare_replay(path, target, given)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
-    return _create(Path(output or f"test_{name}.py"), regression_test_source(finding, plan), "Run it with: pytest {}")
+    file = Path(output or f"test_{name}.py")
+    return _create(file, regression_test_source(finding, plan, file), "Run it with: pytest {}")
 
 
 def init(target: str, given: Options, output: str | None) -> int:

@@ -23,12 +23,16 @@ def _literal(value: object) -> str:
     return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
 
 
-def regression_test_source(finding: Finding, plan: Plan) -> str:
+def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding)}): {printable(finding.message)}", ""]
     story += table(finding).splitlines() if finding.history else []
     arguments = {name: getattr(target, name) for name in ("command", "call", "acquire", "release", "busy", "lease")}
-    source = os.path.relpath(target.source) if os.path.isabs(target.source) else target.source
+    is_file = os.path.isabs(target.source)
+    source = "" if is_file else target.source
+    beside = (
+        f", str(Path(__file__).parent / {_literal(os.path.relpath(target.source, output.parent))})" if is_file else ""
+    )
     arguments = {"target": source, **arguments, "pooler": plan.place.pooler}
     passed = "".join(f", {name}={_literal(value)}" for name, value in arguments.items() if value)
     about = {
@@ -43,6 +47,7 @@ def regression_test_source(finding: Finding, plan: Plan) -> str:
             "# Fails for as long as this schedule breaks the lock.",
             *(f"# {line}".rstrip() for line in ["", *story]),
             "",
+            *["from pathlib import Path", ""] * is_file,
             "import lockfuzz",
             "",
             "FINDING = {",
@@ -54,7 +59,7 @@ def regression_test_source(finding: Finding, plan: Plan) -> str:
             "",
             "",
             f"def test_{name}():",
-            f"    replay = lockfuzz.replay(FINDING{passed})",
+            f"    replay = lockfuzz.replay(FINDING{beside}{passed})",
             "    assert replay.passed, str(replay)",
             "",
         ]

@@ -45,7 +45,9 @@ def calls(target: Target, facts: Facts) -> list[str]:
     paths = ["path"] if facts["declared"].get("needs") else ["path", "Path(path)"]
     if "Path" in parameters[0][2] and "str" not in parameters[0][2]:
         paths.reverse()
-    return [f"target({path}{extra and ', '}{extra})" for path in paths for extra in _extras(parameters[1:])]
+    return [f"target({path}{extra and ', '}{extra})" for path in paths for extra in _extras(parameters[1:])] + [
+        "target()"
+    ] * (not parameters[0][1])
 
 
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from . import guess
 from .declared import declared_traits
-from .errands import finish, latest_reply, reply_to, win
+from .errands import finish, reply_to, win
 from .errors import UsageError
 from .hazards.base import idle_workers
 from .hazards.passing_time import JUMPS
@@ -48,6 +48,7 @@ class Attempt:
     story: str
     waits: bool = False
     returns_true: bool = False
+    touches_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,10 @@ class Learner:
             return
         recipes = list(guess.recipes(self.target, self.facts, call, self.product, path_is))
         if not recipes:
+            methods = "" if self.product["type"] in ("bool", "int", "str") else ", ".join(self.product["methods"])[:99]
             self.tried.append(
                 f"{call}{context}: returned {self.product['type']}, with no known way to acquire and release"
+                + f" among its methods {methods}" * bool(methods)
             )
         for recipe in recipes:
             attempt = self._experiment(recipe)
@@ -133,12 +136,9 @@ class Learner:
             )
             if attempt.story == _HANGS:
                 raise self._cannot_drive()
-            # Merely making a lock object lets everyone in. That is no bug where there is something to call.
-            if (
-                recipe.acquire
-                or attempt.outcome is Outcome.WORKS
-                or not any(each.acquire for each in recipes if each.reusable)
-            ):
+            # A call that did nothing to any file, or whose result has a method to call, was not the acquire.
+            may_be_right = attempt.touches_files and not any(each.reusable for each in recipes)
+            if recipe.acquire or may_be_right or attempt.outcome is Outcome.WORKS:
                 yield attempt
 
     def _takes_path(self, *code: str) -> bool:
@@ -168,7 +168,13 @@ class Learner:
             for holder in holders[1:]:
                 win(trial, holder)
             second = reply_to(trial, Action("acquire", contender))
-            result = partial(Attempt, waits=second.status == "waiting", returns_true=first.detail == "True")
+            touches_files = any(event.syscalls for event in trial.history) or not trial.world.traced
+            result = partial(
+                Attempt,
+                touches_files=touches_files,
+                waits=second.status == "waiting",
+                returns_true=first.detail == "True",
+            )
             better = self._with_busy(recipe, first, second)
             if not better:
                 if second.status not in ("busy", "waiting"):
@@ -203,16 +209,16 @@ class Learner:
 
     def _learn_timeout(self, attempt: Attempt) -> Attempt:
         """A lock that waits may give up in the end, and how it does is its way to say busy."""
-        if not attempt.waits or not self.lab.can_trace or self.lab.traits.capacity > 1:
+        traits = self.lab.traits
+        if not attempt.waits or not self.lab.can_trace or traits.capacity > 1:
             return attempt
+        self.lab.traits = replace(traits, timeout_seconds=JUMPS[-1])
         with self.lab.trial() as trial:
-            won = win(trial, "A")
-            refused = finish(trial, Action("acquire", "B"))
-            if refused.status == "waiting":
-                trial.step(Action("clock", seconds=JUMPS[-1]))
-                refused = latest_reply(trial, "B")
+            won, refused = win(trial, "A"), finish(trial, Action("acquire", "B"))
         recipe = self._with_busy(attempt.recipe, won, refused) or attempt.recipe
         self._adopt(recipe)
+        if refused.status != "waiting":
+            self.lab.traits = replace(self.lab.traits, timeout_seconds=trial.state.time)
         return replace(attempt, recipe=recipe)
 
     def _start_that_agrees(self, attempt: Attempt) -> Start:

@@ -37,6 +37,7 @@ class Traits:
 
     reentrant: bool = False
     lease_seconds: float = 0.0
+    timeout_seconds: float = 0.0  # after which a call that waits ends by itself
     capacity: int = 1
     has_shared: bool = False
     has_held: bool = False

@@ -303,7 +303,7 @@ def search(arena: Arena) -> str:
     except _OutOfTime:
         return ""
     others = ", ".join(sorted(arena.hazards - {"pause"}))
-    parts = [f"{bounds.workers} workers", f"{bounds.calls} calls each (an exit counts as one)"]
+    parts = [f"{bounds.workers} workers", f"{bounds.calls} call{'s' * (bounds.calls > 1)} each (an exit counts as one)"]
     parts += [
         f"{bounds.pauses * ('pause' in arena.hazards)} pauses",
         f"{bounds.faults} of {others}" if others else "no other hazard",

@@ -78,7 +78,7 @@ class Walk:
         if action is None or "pause" not in self.theme.hazards:
             self.call(worker)
         else:
-            self._interleave(self._changed(action, "pause"), depth)
+            self._interleave(self._changed(self._after_the_lease(action), "pause"), depth)
 
     def disturb(self, worker: str, hazard: str = "") -> None:
         """A hazard strikes, and a contender looks at what is left."""
@@ -116,7 +116,8 @@ class Walk:
         for action in prefix:
             self._step(action)
         self.steering.saw(context_of(self.state, call, self._trail), opening.trace)
-        call = self._changed(replace(call, kind=CALL_KINDS[call.kind]), hazard)
+        call = replace(call, kind=CALL_KINDS[call.kind])
+        call = self._changed(self._after_the_lease(call) if hazard == "pause" else call, hazard)
         if call.pause:
             self._interleave(call, 0)
         else:
@@ -177,6 +178,12 @@ class Walk:
 
     def _situation(self) -> Hashable:
         return situation_of(self.state), tuple(sorted(self.trial.hazards - self.steering.promised))
+
+    def _after_the_lease(self, call: Action) -> Action:
+        """A dead holder's lease runs out by itself, and the race to take it over comes after that."""
+        state = self.state
+        is_abandoned = state.traits.lease_seconds and state.unclean and not state.holds and not state.calls
+        return replace(call, kind="probe") if is_abandoned and call.kind == "acquire" else call
 
     def _chance(self, probability: float) -> bool:
         return self.random.random() < probability

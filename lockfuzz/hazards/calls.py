@@ -11,7 +11,8 @@ from .base import Move
 # Between tries after a mishap. Many locks give a half-written marker a moment before they clear it.
 GRACE = 2.5
 _LONGEST_SLEEP = 86400
-_POLLS_BEFORE_SKIPPING = 60
+_POLLS_BEFORE_SKIPPING = 10
+MOST_POLLS = 700  # a timeout may be a count of tries, which skipping ahead would never reach
 
 
 def _on_resource(verb: str, action: Action) -> str:
@@ -58,7 +59,7 @@ class Probe(Acquire):
     kind = "probe"
 
     def applies(self, state: State, action: Action) -> bool:
-        is_plain = not (action.pause or action.fault or state.hold_of(action))
+        is_plain = not (action.fault or state.hold_of(action))
         return is_plain and is_free(state, action.resource) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
@@ -79,7 +80,9 @@ class Wait(Move):
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.lane(action.worker, action.thread))
         seconds = LONG_WAIT + 1 + state.traits.lease_seconds * state.unclean + 3 * min(sleep, _LONGEST_SLEEP)
-        world.pacer.pass_time(seconds, until_a_call_ends=True, exact_polls=_POLLS_BEFORE_SKIPPING)
+        timeout = state.traits.timeout_seconds
+        polls = MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING
+        world.pacer.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
         return action
 
     def label(self, action: Action) -> str:

@@ -10,7 +10,7 @@ from .parts import Entry, Script, Step, Task
 from .recorder import Recorder, outcome
 from .signals import guard_bystanders, process_call
 from .syscalls import BY_NUMBER, Spec
-from .timecalls import read_clock, sleep, wait_with_timeout
+from .timecalls import read_clock, set_alarm, sleep, wait_with_timeout
 from .watchers import Tracer
 
 # PostgreSQL's Query, Parse and Bind messages: a letter, then a length whose first byte is zero.
@@ -30,6 +30,9 @@ def intercept(tracer: Tracer, recorder: Recorder, task: Task, entry: Entry) -> S
             return sleep(recorder.clock, task, spec, arguments)
         case "timeout":
             return wait_with_timeout(recorder.clock, task, spec, arguments)
+        case "alarm":
+            set_alarm(recorder.clock, task, spec, arguments)
+            return None
         case "process":
             return process_call(tracer, recorder, task, spec, arguments)
         case "socket":

@@ -101,7 +101,7 @@ class Pacer:
             return
         end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
-        for _ in range(_MOST_WAKES):
+        for _ in range(_MOST_WAKES + exact_polls):
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
             if task is None or moment > end:
@@ -130,7 +130,8 @@ class Pacer:
 
     def _sleepers(self) -> list[Task]:
         awake = (worker for worker in self.workers if not worker.paused)
-        return [task for worker in awake for task in worker.tasks.values() if task.deadline is not None]
+        tasks = (task for worker in awake for task in (*worker.tasks.values(), *worker.alarms.values()))
+        return [task for task in tasks if task.deadline is not None]
 
     def _sleeper_of(self, lane: Lane) -> Task | None:
         if lane.task and lane.task.deadline is not None:

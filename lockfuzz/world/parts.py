@@ -108,6 +108,7 @@ class Task:
     retrying: int | None = None  # the position in its call of the lock that it is trying again
     resting: bool = False
     in_vfork: bool = False
+    alarm: tuple[int, int] | None = None  # a signal and its interval, if this is a timer and no thread
 
     @property
     def call(self) -> OpenCall | None:
@@ -145,6 +146,7 @@ class Worker:
     fewest_descriptors: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
+    alarms: dict[tuple[int, int], Task] = field(default_factory=dict)  # by PID and timer
 
     @property
     def paused(self) -> bool:

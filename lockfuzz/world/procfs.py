@@ -1,6 +1,9 @@
 """What the kernel says about a process. One that has gone gives empty answers."""
 
 import os
+import re
+import signal
+import time
 
 TICK = 1 / os.sysconf("SC_CLK_TCK")
 
@@ -76,3 +79,9 @@ def locks(pid: int) -> list[tuple[str, int, str]]:
 def pidfd_target(tid: int, descriptor: int) -> int:
     info = read(f"/proc/{tid}/fdinfo/{descriptor}")
     return int(info.partition("\nPid:")[2].partition("\n")[0] or -1)
+
+
+def timer(pid: int, number: int) -> tuple[int, int]:
+    """The signal and the clock of a POSIX timer. Where the kernel does not list them, the usual ones."""
+    found = re.search(rf"ID: {number}\nsignal: (\d+)/.*\n.*\nClockID: (-?\d+)", read(f"/proc/{pid}/timers"))
+    return (int(found[1]), int(found[2])) if found else (signal.SIGALRM, time.CLOCK_MONOTONIC)

@@ -24,6 +24,7 @@ _X86 = MACHINE == "x86_64"
 _ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
 _RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
 _X86_SYSCALL_NUMBER = 15
+_RT_SIGQUEUEINFO, _SI_TIMER = 129 if _X86 else 138, -2
 
 libc = ctypes.PyDLL(None, use_errno=True)  # none of these calls blocks, so none need give up Python's lock
 _word = ctypes.c_long
@@ -166,6 +167,12 @@ def read_pair(tid: int, address: int) -> tuple[int, int]:
     """Two words, as in a timespec."""
     first, second = struct.unpack("qq", read(tid, address, 16).ljust(16, b"\0"))
     return first, second
+
+
+def send_as_timer(pid: int, number: int) -> None:
+    """A signal that says it comes from a timer, which some handlers check."""
+    _view[:128] = struct.pack("3i116x", number, 0, _SI_TIMER)
+    libc.syscall(*map(_word, (_RT_SIGQUEUEINFO, pid, number, _DATA)))
 
 
 def hide_vdso(tid: int) -> None:

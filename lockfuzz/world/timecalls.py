@@ -1,9 +1,10 @@
 """Handles the system calls that read the clock, sleep, or wait with a timeout."""
 
 import errno
+import signal
 import struct
 
-from . import ptrace
+from . import procfs, ptrace
 from .clock import SECOND, Clock
 from .parts import Entry, Script, Step, Task, run_with
 from .recorder import Recorder
@@ -52,6 +53,29 @@ def sleep(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
     if by_signal and not absolute:
         _write_time(task.tid, arguments[spec.argument + 1], max(0, deadline - clock.now))
     ptrace.skip(task.tid, -errno.EINTR if by_signal else 0)
+
+
+def set_alarm(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
+    """Keep a timer that fires by signal ourselves. `flock -w` and `signal.alarm` time out by one."""
+    assert task.worker
+    timer, number, interval, delay = -1, int(signal.SIGALRM), 0, as_int(arguments[0]) * SECOND
+    if spec.name == "setitimer" and arguments[0] != signal.ITIMER_REAL:
+        return
+    if spec.name == "timer_settime":
+        timer = as_int(arguments[0])
+        number, clock_id = procfs.timer(task.pid, timer)
+        if not clock.controls(clock_id):
+            return
+    if spec.name != "alarm":
+        setting, unit = arguments[spec.argument], 1000 if spec.name == "setitimer" else 1
+        interval, delay = (_read_time(task.tid, setting + offset, unit) for offset in (0, 16))
+        if delay and spec.name == "timer_settime" and arguments[1] & _TIMER_ABSTIME:
+            delay = max(1, clock.since_start(clock_id, delay) - clock.now)
+        if earlier := arguments[spec.argument + 1]:
+            ptrace.write(task.tid, earlier, bytes(32))
+    alarm = Task(task.pid, task.pid, task.worker, deadline=clock.now + delay if delay else None)
+    alarm.alarm, task.worker.alarms[task.pid, timer] = (number, interval), alarm
+    ptrace.skip(task.tid, 0)
 
 
 def wait_with_timeout(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:

@@ -99,6 +99,9 @@ class Tracer:
 
     def wake(self, task: Task, *, by_signal: bool = False) -> None:
         """End a pause, a sleep, a timeout or a wait for a lock."""
+        if task.alarm:
+            self._ring(task, *task.alarm)
+            return
         task.deadline = None
         with suppress(ProcessLookupError):
             if task.stopped:
@@ -107,6 +110,14 @@ class Tracer:
             elif task.script and not by_signal:
                 task.timed_out = True
                 ptrace.interrupt(task.tid)
+
+    def _ring(self, alarm: Task, number: int, interval: int) -> None:
+        alarm.deadline = alarm.deadline + interval if interval and alarm.deadline is not None else None
+        ptrace.send_as_timer(alarm.pid, number)
+        for task in [task for task in self.tasks.values() if task.pid == alarm.pid]:
+            task.resting = False
+            if task.tid == alarm.pid and task.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
+                self.wake(task, by_signal=True)
 
     def _handle(self, tid: int, status: int) -> None:
         task = self.tasks.get(tid)
@@ -167,6 +178,7 @@ class Tracer:
         task.script = task.stopped = task.deadline = None
         if worker := task.worker:
             del worker.tasks[task.tid]
+            worker.alarms = {key: alarm for key, alarm in worker.alarms.items() if alarm.pid != task.tid}
             if task.tid == worker.pid:
                 worker.status = status
                 self.dead.append(worker)

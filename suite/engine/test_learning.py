@@ -54,6 +54,26 @@ def test_a_late_timeout_is_learned_to_mean_busy():
     assert (played.said[-1], played.broken) == ("B busy", [])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": lock("shapes:goes_ahead_after_many_tries")},
+        {"target": None, "command": "(flock -w 90 9; {hold}) 9>{path}"},
+    ],
+    ids=["count", "alarm"],
+)
+def test_a_late_timeout_is_reached(options):
+    options = dict(options)
+    played = play(options.pop("target"), acquire("A"), acquire("B"), step("wait", "B"), **options)
+    assert played.broken == [("one-holder",)]
+
+
+@pytest.mark.parametrize("name", ["decorator", "is_no_lock"])
+def test_a_wrong_guess_is_no_bug(name):
+    with pytest.raises(lockfuzz.UsageError, match="cannot drive"):
+        lockfuzz.check(lock(f"shapes:{name}"), jobs=1)
+
+
 def test_flags_cover_an_odd_signature():
     flags = {"acquire": "begin(os.getpid())", "release": "end", "busy": "KeyError"}
     assert play(lock("shapes:OddlyNamed"), *ROUND, **flags).said == REFUSES

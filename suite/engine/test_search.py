@@ -43,6 +43,7 @@ def test_a_broken_lock_is_found_and_shrunk(target, hazards, invariant, steps):
     ("name", "hazards"),
     [
         ("PidMarker", ["crash", "pause"]),
+        ("TakesOverByAge", ["crash", "pause"]),
         ("GivesEmptyMarkersTime", ["clock", "pause"]),
         ("IgnoresFailedWrite", ["clock", "errno"]),
         ("GuardedPidMarker", ["crash", "pid-reuse"]),

@@ -109,3 +109,18 @@ def locks_nothing(path):
 
 def is_no_lock(path):
     return len(path)
+
+
+def decorator(path):
+    return lambda function: function
+
+
+@contextmanager
+def goes_ahead_after_many_tries(path):
+    for _ in range(300):
+        if (descriptor := _try(path + ".lock")) is not None:
+            break
+        time.sleep(1)
+    yield
+    if descriptor is not None:
+        os.close(descriptor)

@@ -247,3 +247,13 @@ class RemovesAnyLease(TimedLease):
     def release(self):
         with self.record(), suppress(FileNotFoundError):
             os.unlink(self.path)
+
+
+class TakesOverByAge(CreatesExclusively):
+    lease_seconds = 3600
+
+    def acquire(self):
+        with suppress(FileNotFoundError):
+            if time.time() - os.path.getmtime(self.path) > self.lease_seconds:
+                os.unlink(self.path)
+        return super().acquire()
