@@ -122,7 +122,8 @@ class Pacer:
 
     def _wake_time(self, task: Task, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
         assert task.worker and task.deadline is not None
-        extra = wakes.get(task.worker, 0) - exact_polls
+        is_spinning = task.call is not None and task.call.is_spinning
+        extra = wakes.get(task.worker, 0) - (0 if is_spinning else exact_polls)
         if extra < 0 or task.worker.holds or task.deadline > end:
             return task.deadline
         # One that holds nothing keeps no heartbeat, so it may oversleep: a day of polling takes a few rounds.

@@ -80,6 +80,7 @@ class OpenCall:
     # A round of polling that adds nothing to `seen` shows that the call is only waiting.
     seen: set[tuple[str, str, str, str]] = field(default_factory=set)
     syscalls: int = 0
+    is_spinning: bool = False
     turns_left: float = TURNS_BEFORE_SPINNING
 
     def count(self, name: str, file: str) -> int:

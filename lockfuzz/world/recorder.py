@@ -63,7 +63,7 @@ class Recorder:
     def rest_if_spinning(self, task: Task, call: OpenCall, turns: float = 1) -> Script:
         call.turns_left -= turns
         if call.turns_left < 0:
-            call.turns_left = _TURNS_WHILE_SPINNING
+            call.turns_left, call.is_spinning = _TURNS_WHILE_SPINNING, True
             task.deadline = self.clock.now + _SPIN_SLEEP
             yield Step.SLEEP
 
