@@ -7,6 +7,7 @@ import tempfile
 from unittest import mock
 
 import filelock
+import flufl.lock
 import pid
 
 
@@ -52,8 +53,27 @@ def pid_file_has_two_holders() -> bool:
     return os.waitpid(newcomer, 0)[1] == 0
 
 
+def flufl_lock_has_two_holders() -> bool:
+    """A contender judges a dead holder's lock stale, and a rival takes it over before the contender removes it."""
+    if not (dead := os.fork()):
+        flufl.lock.Lock("flufl.lock", lifetime=0).lock()
+        os._exit(0)
+    os.waitpid(dead, 0)
+    contender, rival = flufl.lock.Lock("flufl.lock", lifetime=60), flufl.lock.Lock("flufl.lock", lifetime=60)
+    break_it, rival_won = contender._break, []
+
+    def late_break() -> None:
+        rival.lock(timeout=10)
+        rival_won.append(rival.is_locked)
+        break_it()
+
+    with mock.patch.object(contender, "_break", late_break):
+        contender.lock(timeout=10)
+    return rival_won == [True] and contender.is_locked
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for bug in (soft_file_lock_stays_stuck, pid_file_has_two_holders):
+        for bug in (soft_file_lock_stays_stuck, pid_file_has_two_holders, flufl_lock_has_two_holders):
             print(f"{bug.__name__}: {bug()}")

@@ -85,7 +85,12 @@ class Walk:
         names = [hazard] if hazard else [name for name in self.theme.hazards if name != "pause"]
         if not self.state.holds and not self.state.calls and self._chance(0.6):
             self.call(worker)
-        if not self._strike(worker, names):
+        struck = self._strike(worker, names)
+        if hazard and not struck:  # perhaps it needs a worker that has gone
+            for leaving in (Action("release", worker), Action("exit", worker)):
+                self._step(leaving)
+            struck = self._strike(worker, names)
+        if not struck:
             self.call(worker)
         elif self._chance(0.45):
             self._challenge()

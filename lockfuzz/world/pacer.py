@@ -77,7 +77,8 @@ class Pacer:
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
                 delay = _FIRST_LOOK
-            elif self._asleep(active) and not (self.service and self.service.busy()) and not self.pump(0):
+            # In this order: asking the service may pass on an answer, which wakes a worker.
+            elif not (self.service and self.service.busy()) and self._asleep(active) and not self.pump(0):
                 return
             else:
                 delay = min(2 * delay, _SLOWEST_LOOK)

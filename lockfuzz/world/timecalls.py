@@ -6,7 +6,7 @@ import struct
 
 from . import procfs, ptrace
 from .clock import SECOND, Clock
-from .parts import Entry, Script, Step, Task, run_with
+from .parts import TURNS_BEFORE_SPINNING, Entry, Script, Step, Task, run_with
 from .recorder import Recorder
 from .syscalls import FUTEX_COMMAND, FUTEX_WAIT_BITSET, MILLISECOND_TIMEOUTS, Spec, as_int
 
@@ -24,6 +24,11 @@ def _read_time(tid: int, address: int, unit: int = 1) -> int:
 def _write_time(tid: int, address: int, moment: int, unit: int = 1) -> None:
     if address:
         ptrace.write(tid, address, struct.pack("qq", moment // SECOND, moment % SECOND // unit))
+
+
+def _is_no_spin(task: Task) -> None:
+    if call := task.call:
+        call.turns_left = TURNS_BEFORE_SPINNING
 
 
 def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
@@ -49,6 +54,7 @@ def sleep(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
     if absolute and not clock.controls(as_int(arguments[0])):
         return
     deadline = task.deadline = clock.since_start(as_int(arguments[0]), amount) if absolute else clock.now + amount
+    _is_no_spin(task)
     by_signal = yield Step.SLEEP
     if by_signal and not absolute:
         _write_time(task.tid, arguments[spec.argument + 1], max(0, deadline - clock.now))
@@ -91,6 +97,7 @@ def wait_with_timeout(clock: Clock, task: Task, spec: Spec, arguments: Entry) ->
         deadline = clock.now + _read_time(tid, timeout, 1000 if spec.name == "select" else 1)
     if deadline <= clock.now:
         return
+    _is_no_spin(task)
     task.deadline, task.timed_out = deadline, False
     result = yield from run_with(tid, spec.argument, -1 if in_milliseconds else 0, arguments)
     task.deadline = None
