@@ -12,7 +12,7 @@ from statistics import median
 from known_bugs import BUGS, Bug, install, plan_for
 from stress import stress
 
-from lockfuzz.api import replay_with
+from lockfuzz.api import options_from, replay_with
 from lockfuzz.bench import Bench
 from lockfuzz.options import Options
 from lockfuzz.replayer import Replayer
@@ -29,7 +29,11 @@ class Found(Exception):
 
 
 def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
-    plan = plan_for(bug, bug.broken, Options(seed=seed, budget=arguments.budget, jobs=arguments.jobs))
+    plan = plan_for(
+        bug,
+        bug.broken,
+        options_from(seed=seed, budget=arguments.budget, jobs=arguments.jobs, hazards=arguments.hazards),
+    )
     plan = replace(plan, settings=replace(plan.settings, steer=not arguments.no_steering))
     began = time.monotonic()
 
@@ -75,6 +79,7 @@ def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", default=",".join(str(bug.row) for bug in BUGS))
+    parser.add_argument("--hazards", help="only these, in place of all")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--jobs", type=int, default=2, help="for each search")
