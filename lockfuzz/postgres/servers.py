@@ -101,6 +101,7 @@ class _Server:
     def _launch(self, *command: str) -> None:
         def tie_to_us() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # a shell's background job inherits it ignored
             libc.prctl(_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGQUIT))
 
         with open(f"{self.home}/log", "wb") as log:
