@@ -178,15 +178,12 @@ class Growth:
         self.caller = action
         call, reply = state.ended[0]
         depth = sum(hold.depth for hold in state.holds)
-        self.samples.append(
-            (
-                (call.kind, action.shared, action.fault, reply.status, depth),
-                reply.descriptors,
-                len(event.files),
-            )
-        )
+        what_happened = call.kind, action.shared, action.fault, reply.status, depth
+        self.samples.append((what_happened, reply.descriptors, len(event.files)))
         # A semaphore may fill one slot after another.
         needed = _GROWTHS + state.traits.capacity - 1
+        if len(self.samples) <= needed:
+            return
         for column, what in ((1, f"{action.worker}'s descriptors"), (2, "the folder's files")):
             if counts := self._grown(column, needed):
                 self.samples = []

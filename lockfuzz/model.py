@@ -5,12 +5,14 @@ After a failed release, a lost session or a lease that ran out, it only *may* ho
 """
 
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
 from .history import RESOURCES, Action, Event, File, Point, Reply, Syscall
 from .target import Traits
 
 CALL_KINDS = {"acquire": "acquire", "probe": "acquire", "release": "release", "check": "check"}
 EXPIRED, LOST, RELEASE_FAILED = "expired", "lost", "release failed"
+_caller = attrgetter("thread", "slot", "resource")
 
 
 @dataclass(eq=False, slots=True)
@@ -79,12 +81,7 @@ class State:
     def hold_of(self, action: Action) -> Hold | None:
         for hold in self.holds:
             by = hold.by
-            if (by.worker, by.thread, by.slot, by.resource) == (
-                action.worker,
-                action.thread,
-                action.slot,
-                action.resource,
-            ):
+            if by.worker == action.worker and _caller(by) == _caller(action):
                 return hold
         return None
 

@@ -4,6 +4,7 @@ The caller may have threads, signal handlers and Hypothesis settings of its own,
 touched. Whatever ends the caller closes the pipe between the two, and the supervisor then cleans up.
 """
 
+import gc
 import os
 import re
 import signal
@@ -144,6 +145,7 @@ def _serve(connection: Any) -> None:
         if old:
             old.close()
 
+    gc.set_threshold(20_000)  # a search makes many small objects, and few cycles
     os.setsid()  # Ctrl-C is the caller's to handle
     os.set_inheritable(connection.fileno(), False)
     _keep_descriptors_to_ourselves()

@@ -1,20 +1,21 @@
 """The stateful search: a Hypothesis state machine picks the moves and who makes them.
 
-A broken invariant is handed to the arena and never raised. That lets the search go on past it, within
-the example too, and leaves shrinking to our own reducer, which needs far fewer runs than Hypothesis's.
+A broken invariant is handed to the arena and never raised. That lets the search go on past it, and leaves
+shrinking to our own reducer, which needs far fewer runs than Hypothesis's. Since Hypothesis shrinks nothing,
+one example can run schedule after schedule, and they share what it costs to set up.
 """
 
-import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from random import Random
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Flaky
 from hypothesis.internal.conjecture import providers
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from lockfuzz.hazards import HAZARDS
 
@@ -26,7 +27,8 @@ from .walk import Walk
 
 # Every setting is spelled out: with CI set, Hypothesis's defaults would repeat the same examples each night.
 _SETTINGS = settings(
-    stateful_step_count=9,
+    stateful_step_count=40,
+    max_examples=50,  # it remembers every example of a batch
     phases=[Phase.generate],
     database=None,
     derandomize=False,
@@ -36,11 +38,12 @@ _SETTINGS = settings(
 )
 _SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
 _CHANGES_TO_AN_OPENING = (*["pause"] * 4, "errno", "errno", "alias")
-_MOVES_AFTER_AN_OPENING = 1
-# Hypothesis remembers every example of a batch, and runs it to its end. So batches start small and stay modest.
-_BATCHES = (2, 2, 4, 8, 16)
-_LARGEST_BATCH = 40
-_WORKER = st.sampled_from(range(12))  # a fixed list, which 2, 3 and 4 all divide
+_RULES_IN_A_WALK, _RULES_WITHOUT_HAZARDS, _RULES_AFTER_A_RETURN = 8, 3, 1
+_TURNS = st.binary(min_size=9, max_size=9)  # a worker for each byte
+
+
+class _Halt(BaseException):
+    """Ends the search. Hypothesis would take an ordinary exception for a failing example, and run it again."""
 
 
 class Search:
@@ -48,81 +51,88 @@ class Search:
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
-        self.steering = Steering(arena.promised, enabled=arena.settings.steer)
+        self.steering = Steering(arena.promised, enabled=arena.settings.steer and bool(arena.hazards))
         self.random = Random(arena.settings.seed)
-        self.error: BaseException | None = None
+        self.ended_by: BaseException | None = None
 
-    def goes_on(self) -> bool:
-        return self.error is None and self.arena.goes_on()
-
-    def attempt(self, work: Callable[..., object], *arguments: object) -> None:
-        """Hypothesis would take an exception for a failing example. So it is kept, and the batch runs out idle."""
+    @contextmanager
+    def halting(self) -> Iterator[None]:
+        """The cause is kept here, because Hypothesis may raise something else when an example breaks off."""
         try:
-            work(*arguments)
-        except BaseException as error:
-            self.error = self.error or error
+            yield
+        except BaseException as cause:
+            self.ended_by = self.ended_by or cause
+            raise _Halt from None
 
 
 class LockMachine(RuleBasedStateMachine):
     def __init__(self, search: Search) -> None:
         super().__init__()
         self.search = search
+        self.arena = search.arena
         self.world = ExitStack()
         self.walk: Walk | None = None
-        self.moves_left = math.inf
+        self.rules_left = 0
 
-    @initialize(workers=st.sampled_from((3, 2, 3, 3, 2, 4)))
-    def begin(self, workers: int) -> None:
-        if self.search.goes_on():
-            self.search.attempt(self._open, workers)
+    @rule(turns=_TURNS)
+    def call(self, turns: bytes) -> None:
+        self._apply(Walk.call, turns, times=2)
 
-    @rule(worker=_WORKER, other=_WORKER)
-    def call(self, worker: int, other: int) -> None:
-        self._move(Walk.call, worker)
-        self._move(Walk.call, other)
+    @rule(turns=_TURNS)
+    def race(self, turns: bytes) -> None:
+        self._apply(Walk.race, turns)
 
-    @rule(worker=_WORKER)
-    def race(self, worker: int) -> None:
-        self._move(Walk.race, worker)
-
-    @rule(worker=_WORKER)
-    def disturb(self, worker: int) -> None:
-        self._move(Walk.disturb, worker)
+    @rule(turns=_TURNS)
+    def disturb(self, turns: bytes) -> None:
+        self._apply(Walk.disturb, turns)
 
     def teardown(self) -> None:
-        search, walk = self.search, self.walk
-        if walk and not search.error:
-            search.attempt(walk.wrap_up)
-        search.attempt(self.world.close)
-        if walk and not search.error:
-            search.attempt(search.arena.finished, walk.trial)
+        with self.search.halting(), self.world:
+            self._finish()
 
-    def _open(self, workers: int) -> None:
-        arena, random, steering = self.search.arena, self.search.random, self.search.steering
-        theme = choose_theme(arena, random, workers)
+    def _apply(self, move: Callable[[Walk, str], None], turns: bytes, times: int = 1) -> None:
+        walk, self.walk = self.walk, None  # one that is cut off by an error is not to be finished
+        with self.search.halting():
+            walk = walk or self._open()
+            if not walk.theme.hazards:  # calls are all that there is, and many of them cost less than one rule
+                move, times = Walk.call, len(turns)
+            for turn in turns[:times]:
+                # Hypothesis favours zero, and one worker alone meets no contention.
+                move(walk, walk.workers[(turn + len(walk.trial.history)) % len(walk.workers)])
+            self.walk, self.rules_left = walk, self.rules_left - 1
+            if not self.rules_left or walk.is_over or not self.arena.goes_on():
+                self._finish()
+
+    def _open(self) -> Walk:
+        arena, random, steering = self.arena, self.search.random, self.search.steering
+        if not arena.goes_on():
+            raise _Halt
+        theme = choose_theme(arena, random)
         inside = [name for name in _CHANGES_TO_AN_OPENING if name in arena.hazards]
         draw = random.random()
         hazard = random.choice(inside) if inside and draw >= _SHARE_OF_SITUATIONS else ""
         returns = draw < _SHARE_OF_SITUATIONS + _SHARE_OF_OPENINGS * bool(inside)
         opening = steering.next_opening(random, arena.hazards, hazard) if returns else None
+        self.rules_left = _RULES_IN_A_WALK if theme.hazards else _RULES_WITHOUT_HAZARDS
         if opening:
             theme = replace(theme, hazards=tuple(sorted({*theme.hazards, *opening.hazards, hazard} - {""})))
-            self.moves_left = _MOVES_AFTER_AN_OPENING
+            self.rules_left = _RULES_AFTER_A_RETURN
         quick = not any(HAZARDS[name].needs_tracer for name in arena.hazards)
-        self.walk = Walk(self.world.enter_context(arena.lab.trial(quick=quick)), theme, steering, random)
+        walk = Walk(self.world.enter_context(arena.lab.trial(quick=quick)), theme, steering, random)
         if opening and hazard:
-            self.walk.open_with(opening, hazard, sorted(arena.hazards))
+            walk.open_with(opening, hazard, sorted(arena.hazards))
         elif opening:
-            self.walk.revisit(opening, sorted(arena.hazards))
+            walk.revisit(opening, sorted(arena.hazards))
         if theme.first:
-            self.walk.disturb(theme.workers[0], theme.first)
+            walk.disturb(theme.workers[0], theme.first)
+        return walk
 
-    def _move(self, move: Callable[[Walk, str], None], worker: int) -> None:
-        walk = self.walk
-        self.moves_left -= 1
-        if walk and self.moves_left >= 0 and not walk.is_over and self.search.goes_on():
-            # Hypothesis favours zero, and one worker alone meets no contention.
-            self.search.attempt(move, walk, walk.workers[(worker + len(walk.trial.history)) % len(walk.workers)])
+    def _finish(self) -> None:
+        walk, self.walk = self.walk, None
+        if walk:
+            walk.wrap_up()
+            self.world.close()
+            self.arena.finished(walk.trial)
 
 
 def _ignore_local_constants() -> None:
@@ -137,10 +147,13 @@ def search(arena: Arena) -> tuple[str, ...]:
     configuration.set_hypothesis_home_dir(f"{arena.lab.stage.sandbox.scratch}/hypothesis")
     shared, earlier = Search(arena), arena.settings.examples
     corpus.load(shared.steering, earlier or ())
-    batches = iter(_BATCHES)
-    while shared.goes_on():
+    while not shared.ended_by:
         factory: Any = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))
-        run_state_machine_as_test(factory, settings=settings(_SETTINGS, max_examples=next(batches, _LARGEST_BATCH)))
-    if shared.error:
-        raise shared.error
+        try:
+            run_state_machine_as_test(factory, settings=_SETTINGS)
+        except (_Halt, Flaky):
+            if not shared.ended_by:
+                raise
+    if not isinstance(shared.ended_by, _Halt):
+        raise shared.ended_by
     return () if earlier is None else corpus.dump(shared.steering)

@@ -1,9 +1,9 @@
 """What the search has learned of a target: which system calls its calls make, and what has been tried.
 
 A call that makes system calls in an order not seen before is on a new path through the lock's code.
-The schedule that led there is kept as an *opening*, and later examples start from it, to pause and fail
+The schedule that led there is kept as an *opening*, and later schedules start from it, to pause and fail
 that call at each of its points in turn. A *situation* not seen before (who holds, who is paused, what the
-files look like) is kept too, and later examples return to it to try each hazard there.
+files look like) is kept too, and later schedules return to it to try each hazard there.
 """
 
 from collections import Counter
@@ -112,12 +112,12 @@ class Steering:
         return len(opening.hazards - self.promised), len(opening.hazards), len(opening.schedule)
 
 
-def context_of(state: State, call: Action, trail: Hashable) -> tuple[Hashable, ...]:
-    """What decides which path a call takes. `trail` is what has gone wrong since the last win."""
+def context_of(state: State, call: Action, mishaps: Hashable) -> tuple[Hashable, ...]:
+    """What decides which path a call takes. `mishaps` are what has gone wrong since the last win."""
     hold = state.hold_of(call)
     rivals = len(state.holds_on(call.resource)) - bool(hold)
     kind = "acquire" if call.kind == "probe" else call.kind
-    return kind, (hold.depth if hold else 0, rivals, call.shared), len(state.files), trail
+    return kind, (hold.depth if hold else 0, rivals, call.shared), len(state.files), mishaps
 
 
 def situation_of(state: State) -> Hashable:

@@ -1,4 +1,4 @@
-"""Each example uses only a few hazards, so that they meet each other often and an easy one hides nothing."""
+"""Each schedule uses only a few hazards, so that they meet each other often and an easy one hides nothing."""
 
 from dataclasses import dataclass
 from random import Random
@@ -10,6 +10,7 @@ from .arena import Arena
 _UNPROMISED = (0, 1, 2, 3, 99)
 _UNPROMISED_WEIGHTS = (38, 22, 20, 16, 4)
 _MOST_PROMISED = 3
+_WORKER_COUNTS = (2, 2, 3, 3, 3, 3, 4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Theme:
     first: str = ""  # a hazard that is overdue
 
 
-def choose_theme(arena: Arena, random: Random, workers: int) -> Theme:
+def choose_theme(arena: Arena, random: Random) -> Theme:
     promised, others = sorted(arena.hazards & arena.promised), sorted(arena.hazards - arena.promised)
     if len(promised) > _MOST_PROMISED and random.random() < 0.9:
         hazards = random.sample(promised, random.randint(1, _MOST_PROMISED + 1))
@@ -33,7 +34,7 @@ def choose_theme(arena: Arena, random: Random, workers: int) -> Theme:
     traits = arena.lab.traits
     return Theme(
         tuple(sorted({*hazards, first} - {""})),
-        WORKERS[: max(workers, traits.capacity + 1)],
+        WORKERS[: max(random.choice(_WORKER_COUNTS), traits.capacity + 1)],
         RESOURCES[: 2 if traits.takes_path and random.random() < 0.15 else 1],
         first,
     )

@@ -1,11 +1,11 @@
-"""One example: the moves that the state machine's rules make, each a few actions long.
+"""One schedule: the moves that the state machine's rules make, each a few actions long.
 
 The moves know nothing of any lock. They follow from what any bug needs: something at stake, a mishap,
 and then a contender to show the damage.
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from random import Random
 
 from lockfuzz.hazards import HAZARDS, MOVES
@@ -13,30 +13,17 @@ from lockfuzz.hazards.base import Change
 from lockfuzz.hazards.calls import as_holder, next_calls
 from lockfuzz.hazards.disconnect import unstalls
 from lockfuzz.hazards.inside import resumes
-from lockfuzz.history import Action, Event, Point
+from lockfuzz.history import Action, Event
 from lockfuzz.invariants import TRIES, is_free
 from lockfuzz.lab import Trial
 from lockfuzz.model import CALL_KINDS, State
 
-from .steering import LONGEST_OPENING, Opening, Steering, Trace, context_of, situation_of
+from .steering import Opening, Steering, Trace
 from .themes import Theme
+from .trail import Trail
 
 _MOST_ACTIONS = 48
-_MOST_POINTS = 60
 _MOST_BLOWS = 5
-_ORDINARY = (*CALL_KINDS, "resume", "wait")
-
-
-@dataclass(slots=True)
-class _Tracked:
-    """A call under way, as far as it has come."""
-
-    context: tuple[Hashable, ...]
-    position: int
-    expected: Trace
-    hazards: frozenset[str]
-    points: list[tuple[Point, str]] = field(default_factory=list)
-    path: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Walk:
@@ -47,8 +34,7 @@ class Walk:
         self.workers = theme.workers
         self.steering = steering
         self.random = random
-        self._trail: tuple[Hashable, ...] = ()
-        self._tracked: dict[tuple[str, int], _Tracked] = {}
+        self.trail = Trail(trial, steering)
         self._stuck = False
         self._changers = [name for name in theme.hazards if HAZARDS[name].plain]
 
@@ -57,9 +43,7 @@ class Walk:
         return len(self.trial.history) >= _MOST_ACTIONS
 
     def points(self, call: Action) -> Trace:
-        if tracked := self._tracked.get((call.worker, call.thread)):
-            return tuple(point for point in tracked.expected if point not in tracked.points)[1:]
-        return self.steering.expect(context_of(self.state, call, self._trail))
+        return self.trail.points(call)
 
     def call(self, worker: str) -> None:
         """The worker does what comes naturally, now and then with a twist."""
@@ -69,7 +53,8 @@ class Walk:
         if self._changers and self._chance(0.3):
             action = self._changed(action, self.random.choice(self._changers))
         self._take(action)
-        if not self.state.is_holding(action.worker) and self._chance(0.03):
+        # A real exit costs as much as thirty calls, and a schedule without hazards has that many.
+        if self._chance(0.03 if self.theme.hazards else 0.01) and not self.state.is_holding(action.worker):
             self._take(Action("exit", action.worker))
 
     def race(self, worker: str, depth: int = 0) -> None:
@@ -120,7 +105,7 @@ class Walk:
         *prefix, call = opening.schedule
         for action in prefix:
             self._step(action)
-        self.steering.saw(context_of(self.state, call, self._trail), opening.trace)
+        self.steering.saw(self.trail.context(call), opening.trace)
         call = replace(call, kind=CALL_KINDS[call.kind])
         call = self._changed(self._after_the_lease(call) if hazard == "pause" else call, hazard)
         if call.pause:
@@ -165,7 +150,7 @@ class Walk:
                     sorts.setdefault(sort, []).append(action)
             if not sorts:
                 break
-            situation = self._situation()
+            situation = self.trail.situation()
             chosen = steering.least_tried_first(self.random, list(sorts), situation)[0]
             self._take(self._least_tried(sorts[chosen], situation))
             if state.holds or state.calls or self._chance(0.5):
@@ -181,9 +166,6 @@ class Walk:
             self._take(as_holder("release", hold))
         self._challenge()
 
-    def _situation(self) -> Hashable:
-        return situation_of(self.state), tuple(sorted(self.trial.hazards - self.steering.promised))
-
     def _after_the_lease(self, call: Action) -> Action:
         """A dead holder's lease runs out by itself, and the race to take it over comes after that."""
         state = self.state
@@ -196,7 +178,8 @@ class Walk:
     def _natural(self, worker: str) -> Action | None:
         state, random = self.state, self.random
         resource = random.choice(self.theme.resources)
-        for name in (worker, *random.sample(self.workers, len(self.workers))):
+        first = self.workers.index(worker)
+        for name in self.workers[first:] + self.workers[:first]:
             options = [action for action in resumes(state) if action.worker == name]
             options += next_calls(state, name, resource)
             if options:
@@ -209,7 +192,7 @@ class Walk:
         changes = HAZARDS[hazard].changes(self, call) if call.kind != "wait" else []
         if not changes:
             return call
-        context = context_of(self.state, call, self._trail)
+        context = self.trail.context(call)
 
         def key(change: Change) -> Hashable:
             return context, *change.values()
@@ -220,10 +203,10 @@ class Walk:
         return [each for each in HAZARDS[hazard].actions(self) if MOVES[each.kind].applies(self.state, each)]
 
     def _least_tried(self, actions: list[Action], situation: Hashable) -> Action:
-        return self.steering.choose(self.random, actions, lambda each: (situation, self._mishap(each)))
+        return self.steering.choose(self.random, actions, lambda each: (situation, self.trail.mishap(each)))
 
     def _strike(self, worker: str, names: Sequence[str]) -> bool:
-        situation = self._situation()
+        situation = self.trail.situation()
         for name in self.steering.least_tried_first(self.random, names, situation):
             action = None
             if actions := self._actions(name):
@@ -287,67 +270,10 @@ class Walk:
         self._stuck = is_free(self.state, probe.resource)
 
     def _step(self, action: Action) -> Event | None:
-        state, trial = self.state, self.trial
-        tracks = trial.world.traced
-        context = context_of(state, action, self._trail) if tracks and action.kind in CALL_KINDS else ()
-        mishap = self._mishap(action) if action.kind not in _ORDINARY or action.fault or action.alias else None
-        event = trial.step(action)
-        if event is None:
-            return None
-        if context:
-            tracked = _Tracked(context, len(trial.history), self.steering.expect(context), trial.hazards)
-            self._tracked[action.worker, action.thread] = tracked
-        if tracks:
-            self._learn_from(event)
-        if len(trial.history) <= LONGEST_OPENING and not trial.cases and (state.holds or state.calls or state.unclean):
-            schedule = tuple(each.action for each in trial.history)
-            self.steering.offer(self._situation(), Opening(schedule, trial.hazards))
-        if state.entered:
-            self._trail, self._stuck = (), False
-        if mishap:
-            self._trail = (*self._trail[-1:], mishap)
+        event = self.trail.step(action)
+        if event and self.state.entered:
+            self._stuck = False
         return event
-
-    def _mishap(self, action: Action) -> Hashable:
-        """An action, told by the part that its worker plays and not by its name."""
-        call = self.state.call_of(action)
-        part = call.paused_at if call else self.state.is_holding(action.worker)
-        return (
-            action.kind,
-            part,
-            action.file,
-            action.how,
-            action.seconds,
-            action.fault,
-            action.alias,
-            action.slot,
-        )
-
-    def _learn_from(self, event: Event) -> None:
-        for syscall in event.syscalls:
-            tracked = self._tracked.get((syscall.worker, syscall.thread))
-            if tracked and syscall.nth and len(tracked.points) < _MOST_POINTS:
-                point = Point(syscall.name, syscall.nth), syscall.detail
-                tracked.points += [point] if point not in tracked.points[-1:] else []
-                tracked.path.append((syscall.name, "ok" if syscall.result[0].isdigit() else syscall.result))
-        for call, reply in self.state.ended:
-            tracked = self._tracked.pop((reply.worker, reply.thread), None)
-            if tracked is None or call.action.fault:
-                continue
-            trace = tuple(tracked.points)
-            self.steering.saw(tracked.context, trace)
-            if (
-                trace
-                and not call.action.pause
-                and not any(len(case.history) <= tracked.position for case in self.trial.cases)
-            ):
-                schedule = tuple(each.action for each in self.trial.history[: tracked.position])
-                path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
-                self.steering.offer(
-                    path, Opening(schedule, tracked.hazards, trace, reply.status in ("held", "released"))
-                )
-        for death in event.deaths:
-            self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}
 
 
 def _on_lane(kind: str, action: Action) -> Action:

@@ -1,6 +1,7 @@
 """The actions that are always on: calling the lock, waiting for it, and leaving without it."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from ..history import RESOURCES, Action
 from ..invariants import LONG_WAIT, is_free
@@ -13,6 +14,7 @@ GRACE = 2.5
 _LONGEST_SLEEP = 86400
 _POLLS_BEFORE_SKIPPING = 10
 MOST_POLLS = 700  # a timeout may be a count of tries, which skipping ahead would never reach
+_call = lru_cache(maxsize=4096)(Action)  # the same few come up at every step
 
 
 def _on_resource(verb: str, action: Action) -> str:
@@ -21,7 +23,7 @@ def _on_resource(verb: str, action: Action) -> str:
 
 def as_holder(kind: str, hold: Hold) -> Action:
     by = hold.by
-    return Action(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
+    return _call(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
 
 
 class Acquire(Move):
@@ -37,6 +39,8 @@ class Acquire(Move):
         life = state.living.get(action.worker)
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
             return False  # only an idle first thread can start the second
+        if not (state.is_holding(action.worker) or state.is_calling(action.worker)):
+            return True
         # A lock object has one path, and keeps it while any thread is using the object.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
         return all(
@@ -147,7 +151,7 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
         calls += [as_holder("check", hold) for hold in holds]
     if (worker, 0) not in state.calls:
         calls += [replace(as_holder("release", hold), worker=worker) for hold in (life.inherited if life else ())]
-        acquire = Action("acquire", worker, resource)
+        acquire = _call("acquire", worker, resource)
         if not state.hold_of(acquire):
             calls += [acquire, replace(acquire, shared=True)] if state.traits.has_shared else [acquire]
     return calls

@@ -25,8 +25,7 @@ class Resume(Move):
 
 
 def resumes(state: State) -> list[Action]:
-    paused = (call.action for call in state.calls.values() if call.paused_at)
-    return [Action("resume", action.worker, thread=action.thread) for action in paused]
+    return [Action("resume", name, thread=thread) for (name, thread), call in state.calls.items() if call.paused_at]
 
 
 class Pause(Hazard):

@@ -88,6 +88,8 @@ class Pacer:
     def settle(self) -> None:
         """Run, then let the waiting calls try again, oldest first, while that gets any of them further."""
         self.run()
+        if not self.calling:
+            return
         if not self.traced:
             self._wait_really(1, _REAL_POLL)
             return
@@ -190,11 +192,13 @@ class Pacer:
             self.run()
 
     def _active(self) -> list[Worker]:
-        return [
-            worker
-            for worker in self.workers
-            if any(not (task.resting or task.stopped) for task in worker.tasks.values())
-        ]
+        active = []
+        for worker in self.workers:  # spelled out, since this runs at every turn
+            for task in worker.tasks.values():
+                if not (task.resting or task.stopped):
+                    active.append(worker)
+                    break
+        return active
 
     def _asleep(self, workers: list[Worker]) -> bool:
         """One thread may wake another that was already looked at, so several are looked at twice."""

@@ -14,6 +14,7 @@ import re
 import shutil
 import stat
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -86,12 +87,12 @@ class Sandbox:
     def shorten(self, text: str) -> str:
         return text.replace(self.locks + "/", "").replace(self.home, "~").replace(self.box, "..")
 
-    def files(self) -> list[tuple[str, os.stat_result]]:
-        """All that a lock may own."""
+    def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
+        """All that a lock may own. `on_folder` hears of each folder before it is listed."""
         fixed = self.fixed_folders
         return [
             (path, status)
-            for path, status in self._walk().items()
+            for path, status in self._walk(on_folder).items()
             if path not in fixed and self.contains(path) and not self._is_ours(path, status)
         ]
 
@@ -157,11 +158,13 @@ class Sandbox:
             os.chmod(path, stat.S_IMODE(saved.mode))
         self._baseline[path] = _Saved(saved.mode, saved.content, _backdate(path))
 
-    def _walk(self) -> dict[str, os.stat_result]:
+    def _walk(self, on_folder: Callable[[str], None] | None = None) -> dict[str, os.stat_result]:
         """Parents first, and never through a symlink."""
         found: dict[str, os.stat_result] = {}
         folders = [self.box]
         while folders:
+            if on_folder:
+                on_folder(folders[-1])
             with suppress(OSError), os.scandir(folders.pop()) as entries:
                 for entry in entries:
                     status = found[entry.path] = entry.stat(follow_symlinks=False)

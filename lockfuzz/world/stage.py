@@ -19,6 +19,7 @@ from ..history import RESOURCES
 from ..target import Recipe, Target
 from ..worker import CHANNELS
 from . import procfs, ptrace, seccomp
+from .changes import Changes
 from .cores import claim_core
 from .parts import Channel
 from .sandbox import Sandbox
@@ -94,6 +95,7 @@ class Stage:
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self._parents: dict[int, _Interpreter] = {}
         self._filters_first = False
+        self._changes: Changes | None = None
         self._request = {
             "source": target.source,
             "command": target.command,
@@ -105,6 +107,12 @@ class Stage:
         }
         self._core = claim_core()
         ptrace.libc.prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+    @property
+    def changes(self) -> Changes:
+        """Made only when needed, since closing it takes the kernel some milliseconds."""
+        self._changes = self._changes or Changes()
+        return self._changes
 
     def load(self) -> dict[str, Any]:
         """Import the target for the first time, and return what it says of itself."""
@@ -182,6 +190,8 @@ class Stage:
         self._templates.clear()
         self.sweep()
         self.tracer.close()
+        if self._changes:
+            self._changes.close()
         self._core.close()
 
     def _store(self, pickled: bytes) -> str:
@@ -195,7 +205,11 @@ class Stage:
         interpreter = self._launch(traced=traced)
         try:
             filters_first = self._filters_first or not imports
-            if traced and not filters_first:
+            if not traced:
+                # A filter costs each worker as much as its fork. This one lets no signal pass, not even a worker's
+                # to itself, and a lock that minds is run again with the tracer.
+                self._confine(interpreter, seccomp.signal_guard_filter())
+            elif not filters_first:
                 self._confine(interpreter, seccomp.signal_trace_filter())
             if imports and not filters_first:
                 self._import(interpreter)
@@ -276,7 +290,7 @@ class Stage:
             "imports": self.late_imports,
         }
         if not traced:
-            setup["guard"] = seccomp.signal_guard_filter(), seccomp.OWN_PID_PLACEHOLDER
+            setup["guard"] = seccomp.signal_guard_filter() if self.denial else b"", seccomp.OWN_PID_PLACEHOLDER
         self._ask(interpreter, "configure", setup)
 
     def _ask(self, interpreter: _Interpreter, *order: object) -> Any:

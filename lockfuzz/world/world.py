@@ -78,7 +78,7 @@ class World:
     def close(self) -> None:
         self.stage.tracer.intercept = guard_bystanders
         for worker in self.pacer.workers:
-            self._signal(worker, signal.SIGKILL, whole_family=True)
+            self._signal(worker, signal.SIGKILL, whole_family=self.traced)  # the sweep finds any orphans
             for lane in worker.lanes.values():
                 lane.channel.close()
         self.stage.sweep()
@@ -148,20 +148,11 @@ class World:
 
     def files(self) -> tuple[File, ...]:
         if self._files is None:
-            self._files = tuple(
-                sorted(
-                    (
-                        File(
-                            self.sandbox.name_of(path),
-                            self.recorder.label(status.st_ino),
-                            _kind(status),
-                            not status.st_size,
-                        )
-                        for path, status in self.sandbox.files()
-                    ),
-                    key=lambda file: (file.name, file.inode),
-                )
+            files = (
+                File(self.sandbox.name_of(path), self.recorder.label(status.st_ino), _kind(status), not status.st_size)
+                for path, status in self.sandbox.files(None if self.traced else self.stage.changes.watch)
             )
+            self._files = tuple(sorted(files, key=lambda file: (file.name, file.inode)))
         return self._files
 
     def files_changed(self) -> None:
@@ -186,7 +177,8 @@ class World:
         for lane in self.pacer.calling:
             self._report_progress(lane, action)
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
-        if not self.traced or any(each.writes or each.name == "bind" for each in syscalls):
+        wrote = any(each.writes or each.name == "bind" for each in syscalls)
+        if wrote if self.traced else self.stage.changes.happened():
             self.files_changed()
         lost, granted = self.database.observe() if self.database else ((), ())
         replies = self._with_descriptors()
@@ -262,7 +254,7 @@ class World:
             status, detail, error, pid = lane.answer
             lane.worker.holds += {"held": 1, "released": -1}.get(status, 0)
             names = self.recorder.name_of_process(pid) if pid else ""
-            detail = self.shareable(detail)
+            detail = self.shareable(detail) if status == "raised" else detail
             self._end_call(lane, Reply(lane.worker.name, status, lane.thread, detail, error, names, lane.call.faulted))
 
     def _end_call(self, lane: Lane, reply: Reply | None) -> None:
