@@ -72,7 +72,7 @@ class Campaign:
         # A few more schedules are better than a verdict that says something was never tried.
         is_short = self.untried() or not (self.counts["busy"] or self.counts["waiting"])
         limit = settings.schedules + (_MOST_EXTRA_SCHEDULES if is_short and settings.schedules else 0)
-        return not 0 < limit <= self.counts["schedules"] and self._seconds() < settings.budget * 0.97
+        return not 0 < limit <= self.counts["schedules"] and self._time_left() > settings.budget * 0.02
 
     def finished(self, trial: Trial) -> None:
         self.counts["schedules"] += 1
@@ -124,7 +124,7 @@ class Campaign:
             notes=tuple(notes),
             fixed=tuple(self.fixed),
             findings=tuple(self.findings.values()),
-            examples=self.examples,
+            _examples=self.examples,
         )
         return with_verdict(result)
 
@@ -182,4 +182,6 @@ class Campaign:
         return time.monotonic() - self.began
 
     def _time_left(self) -> float:
-        return self.settings.budget - self._seconds()
+        """For starting another run, which may take as long as the slowest so far."""
+        budget = self.settings.budget
+        return budget - self._seconds() - min(self.lab.slowest, budget / 4)

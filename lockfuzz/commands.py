@@ -8,7 +8,7 @@ from pathlib import Path
 from . import jobs
 from .api import prepare_replay, replay_with
 from .config import load_config
-from .errors import UsageError
+from .errors import CannotDrive, UsageError
 from .generate import adapter_source, regression_test_source
 from .hazards import HAZARDS
 from .invariants import INVARIANTS
@@ -130,15 +130,10 @@ def init(target: str, given: Options, output: str | None) -> int:
         raise UsageError(f"{target} is bundled, and needs no adapter.")
     try:
         learned = run_job(jobs.learn, plan)
-    except UsageError as error:
-        if not str(error).startswith("cannot drive"):
-            raise
+    except CannotDrive as error:
         complain(UsageError(str(error).rpartition("\n")[0]))
-        _create(
-            path,
-            adapter_source(plan.target, Recipe(), Traits(), False, path),
-            "It is only a guess. Edit it, then: lockfuzz check {}:Adapter",
-        )
+        guess = adapter_source(plan.target, Recipe(), Traits(), False, path)
+        _create(path, guess, "It is only a guess. Edit it, then: lockfuzz check {}:Adapter")
         return WRONG_USAGE
     return _create(path, adapter_source(plan.target, *learned, path), "Check it with: lockfuzz check {}:Adapter")
 

@@ -1,4 +1,4 @@
-"""The one exception that users see, and the wording that most of its messages share."""
+"""The exception that users see, and the wording that most of its messages share."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UsageError(Exception):
     """Wrong input, or a target that cannot be driven. The message names the cause."""
+
+
+class CannotDrive(UsageError):
+    """No way to call the target worked. The last line of the message is advice."""
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:

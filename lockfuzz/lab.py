@@ -1,5 +1,6 @@
 """Runs schedules on one target. The searches, the reducer and replay all come through here."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from .world.stage import Stage, Start
 from .world.world import Database, World
 
 FULL_PATIENCE = 3.0  # processor seconds before a call is called hung
+SHORT_PATIENCE = 0.4  # enough to suspect it
 
 
 class Trial(Judge):
@@ -20,6 +22,7 @@ class Trial(Judge):
     def __init__(self, world: World, traits: Traits) -> None:
         super().__init__(traits)
         self.world = world
+        self.has_hung = False
 
     def step(self, action: Action) -> Event | None:
         """None if the action does not apply here."""
@@ -28,6 +31,7 @@ class Trial(Judge):
         if done is None:
             return None
         event = world.observe(done)
+        self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
         if world.lines:
             return self.add(replace(event, locks=world.kernel_locks()))
         return self.add(event, world.kernel_locks)
@@ -42,7 +46,9 @@ class Lab:
         self.patience = FULL_PATIENCE
         self.needs_tracer = True  # whether even whole calls do
         self.can_win = True
+        self.hangs = False  # once that is proven, nobody need sit through it again
         self.schedules = 0
+        self.slowest = 0.0  # the seconds of the longest schedule
 
     @property
     def can_trace(self) -> bool:
@@ -52,13 +58,16 @@ class Lab:
     def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
         """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
         traced = self.can_trace and (self.needs_tracer or not quick)
-        patience = FULL_PATIENCE if detailed else self.patience
+        patience = SHORT_PATIENCE if self.hangs else FULL_PATIENCE if detailed else self.patience
         world = World(self.stage, start or self.start, self.database, traced=traced, lines=detailed, patience=patience)
         self.schedules += 1
+        began = time.monotonic()
         try:
-            yield Trial(world, self.traits if traced else replace(self.traits, virtual_time=False))
+            yield (trial := Trial(world, self.traits if traced else replace(self.traits, virtual_time=False)))
+            self.hangs |= trial.has_hung and patience == FULL_PATIENCE
         finally:
             world.close()
+            self.slowest = max(self.slowest, time.monotonic() - began)
 
     def run(
         self,

@@ -15,12 +15,12 @@ from typing import Any
 from . import guess
 from .declared import declared_traits
 from .errands import finish, reply_to, win
-from .errors import UsageError
+from .errors import CannotDrive, UsageError
 from .hazards.base import idle_workers
 from .hazards.passing_time import JUMPS
 from .history import RESOURCES, WORKERS, Action, Reply
 from .invariants import TRIES
-from .lab import FULL_PATIENCE, Lab, Trial
+from .lab import FULL_PATIENCE, SHORT_PATIENCE, Lab, Trial
 from .target import Recipe, Target
 from .world.stage import Start
 
@@ -29,6 +29,7 @@ _SOUNDS_BUSY = re.compile(
     r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir"
 )
 _PLAIN = Recipe()
+_HUNG = "ran on without ending or sleeping"
 
 
 class Outcome(IntEnum):
@@ -76,9 +77,10 @@ class Learner:
             best = self._choose()
         if best.outcome is Outcome.FAILS:
             raise self._cannot_drive()
-        began = time.monotonic()
-        self._experiment(best.recipe)
-        lab.patience = min(FULL_PATIENCE, 0.4 + 10 * (time.monotonic() - began))
+        if not lab.hangs:
+            began = time.monotonic()
+            self._experiment(best.recipe)
+            lab.patience = min(FULL_PATIENCE, SHORT_PATIENCE + 10 * (time.monotonic() - began))
         lab.can_win = best.outcome is not Outcome.NEVER_WINS
         notes: list[str] = []
         if best.outcome is Outcome.WORKS:
@@ -134,7 +136,7 @@ class Learner:
             self.tried.append(
                 f"{'; '.join(filter(None, (call, recipe.acquire, recipe.release)))}{context}: {attempt.story}"
             )
-            if attempt.story == _HANGS:
+            if attempt.story == f"A's acquire {_HUNG}":
                 raise self._cannot_drive()
             # A call that did nothing to any file, or whose result has a method to call, was not the acquire.
             may_be_right = attempt.touches_files and not any(each.reusable for each in recipes)
@@ -295,10 +297,7 @@ class Learner:
         advice = "The command must run {hold} while it has the lock."
         if not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
-        return UsageError(f"cannot drive {self.target.name}. Tried:{tried}\n{advice}")
-
-
-_HANGS = "A's acquire ran on without ending or sleeping"
+        return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}\n{advice}")
 
 
 def _rank(attempt: Attempt) -> tuple[Outcome, bool]:
@@ -309,7 +308,7 @@ def _rank(attempt: Attempt) -> tuple[Outcome, bool]:
 def _story(call: str, reply: Reply) -> str:
     endings = {
         "raised": f"raised {reply.detail}",
-        "hung": "ran on without ending or sleeping",
+        "hung": _HUNG,
         "died": "ended its process",
         "waiting": "waited for ever",
         "busy": "was refused",

@@ -28,7 +28,7 @@ def merge_runs(folders: Sequence[Path]) -> Run:
         except UsageError as error:
             doubts.append(f"A run was lost: {error}")
             continue
-        results = (replace(each, examples=load_examples(folder, each.target)) for each in run.targets)
+        results = (replace(each, _examples=load_examples(folder, each.target)) for each in run.targets)
         runs.append(replace(run, targets=tuple(results)))
     if not runs:
         raise UsageError(f"there is no run to merge. {doubts[0]}")

@@ -7,7 +7,7 @@ from itertools import combinations
 from .hazards import HAZARDS
 from .hazards.base import spare_worker
 from .hazards.inside import postponed
-from .history import RESOURCES, WORKERS, Action, Fault, History, Point, Schedule
+from .history import RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from .judge import Case
 
 # Runs a schedule, and returns the first case of the invariant that is being shrunk.
@@ -29,6 +29,16 @@ class Reducer:
         self._has_time = has_time
         self._seen = {case.schedule}
         self.finished = True
+
+    def drop_refusals(self) -> None:
+        """A search is full of contenders that changed nothing. Without them, every later run is shorter."""
+        history = self.best.history
+        idle = [n for n, event in enumerate(history[:-1]) if _is_plain_refusal(event)]
+        if len(idle) > 2:
+            self._try_each(
+                tuple(event.action for n, event in enumerate(history) if n not in dropped)
+                for dropped in (idle, idle[1:-1])
+            )
 
     def drop_hazards(self, first: Iterable[str] = ()) -> None:
         """Those in `first` go first, so that a bug beside an easy limit does not shrink into the limit."""
@@ -75,6 +85,11 @@ class Reducer:
             self.best = case
             return True
         return False
+
+
+def _is_plain_refusal(event: Event) -> bool:
+    refused = [reply.status for reply in event.replies] == ["busy"]
+    return refused and event.action.kind == "acquire" and not any(syscall.writes for syscall in event.syscalls)
 
 
 def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:

@@ -84,7 +84,7 @@ class Result:
     notes: tuple[str, ...] = ()
     fixed: tuple[str, ...] = ()  # findings of an earlier run that no longer break the lock
     findings: tuple[Finding, ...] = ()
-    examples: tuple[str, ...] = field(default=(), repr=False)  # for the next night's search
+    _examples: tuple[str, ...] = field(default=(), repr=False)  # internal: for the next night's search
 
     @property
     def passed(self) -> bool:

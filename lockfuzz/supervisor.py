@@ -20,7 +20,7 @@ from typing import Any
 import multiprocess
 from multiprocess import resource_tracker
 
-from .errors import UsageError
+from .errors import CannotDrive, UsageError
 from .settings import Place
 from .target import Target
 
@@ -188,7 +188,7 @@ def _keep_descriptors_to_ourselves() -> None:
 
 def _for_the_caller(error: Exception) -> Exception:
     if isinstance(error, UsageError):
-        return UsageError(str(error))
+        return (CannotDrive if isinstance(error, CannotDrive) else UsageError)(str(error))
     if isinstance(error, OSError | MemoryError):
         return SupervisorLost(f"the run could not go on: {error}")
     return SupervisorLost(f"lockfuzz itself failed:\n{traceback.format_exc()}")

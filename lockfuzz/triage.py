@@ -105,6 +105,7 @@ class Triage:
             return
         self._looks[raw.key] += 1
         reducer = Reducer(raw, lambda schedule: self._run(schedule, raw.code), lambda: self.time_left() + overtime > 0)
+        reducer.drop_refusals()
         reducer.drop_hazards(first=raw.hazards - self.promised)
         if self._is_known(reducer.best.key) and (reducer.best.key != raw.key or not raw.hazards <= self.promised):
             return
@@ -112,7 +113,8 @@ class Triage:
         rival = self.known.get(case.key)
         if size(rival) <= size(case) if rival else self._is_known(case.key):
             return
-        if (reducer.finished or case.hazards <= self.promised) and (confirmed := self.confirm(case)):
+        is_worth_it = is_first_bug or (reducer.finished and self.time_left() > 0)
+        if is_worth_it and (confirmed := self.confirm(case)):
             self.adopt(confirmed, minimal=reducer.finished)
 
     def _run(self, schedule: Schedule, code: str, *, start: Start | None = None, detailed: bool = False) -> Case | None:

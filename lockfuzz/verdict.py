@@ -75,6 +75,6 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         notes=union("notes"),
         fixed=union("fixed"),
         findings=findings,
-        examples=union("examples"),
+        _examples=union("_examples"),
     )
     return with_verdict(merged)

@@ -37,7 +37,6 @@ _SETTINGS = settings(
     suppress_health_check=list(HealthCheck),
 )
 _SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
-_CHANGES_TO_AN_OPENING = (*["pause"] * 4, "errno", "errno", "alias")
 _RULES_IN_A_WALK, _RULES_WITHOUT_HAZARDS, _RULES_AFTER_A_RETURN = 8, 3, 1
 _TURNS = st.binary(min_size=9, max_size=9)  # a worker for each byte
 
@@ -108,10 +107,9 @@ class LockMachine(RuleBasedStateMachine):
         if not arena.goes_on():
             raise _Halt
         theme = choose_theme(arena, random)
-        inside = [name for name in _CHANGES_TO_AN_OPENING if name in arena.hazards]
         draw = random.random()
-        hazard = random.choice(inside) if inside and draw >= _SHARE_OF_SITUATIONS else ""
-        returns = draw < _SHARE_OF_SITUATIONS + _SHARE_OF_OPENINGS * bool(inside)
+        hazard = steering.next_change(random, arena.hazards) if draw < _SHARE_OF_OPENINGS else ""
+        returns = hazard or draw > 1 - _SHARE_OF_SITUATIONS
         opening = steering.next_opening(random, arena.hazards, hazard) if returns else None
         self.rules_left = _RULES_IN_A_WALK if theme.hazards else _RULES_WITHOUT_HAZARDS
         if opening:

@@ -12,13 +12,17 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import TypeVar
 
-from lockfuzz.history import Action, Point, Schedule
-from lockfuzz.model import State
+from lockfuzz.history import RESOURCES, Action, Point, Schedule
+from lockfuzz.model import CALL_KINDS, State
 
 Option = TypeVar("Option")
 Trace = tuple[tuple[Point, str], ...]
+Blow = tuple[str, Hashable]  # a hazard, and a sort of its actions
+STOP: Blow = "", None
 
-_CANDIDATES = 4
+_CHANGES = {"pause": 8, "errno": 4, "alias": 2, "thread": 1}  # and their shares
+_EARLY_TURNS = 5
+_CANDIDATES = 6
 LONGEST_OPENING = 8
 _MOST_OPENINGS = 400
 _MOST_REMEMBERED = 200_000
@@ -29,7 +33,8 @@ class Opening:
     schedule: Schedule
     hazards: frozenset[str]
     trace: Trace = ()  # of the call that its last action starts; none for a situation
-    changes_hands: bool = False  # the call won or released, so a fault in it leaves something behind
+    has_effect: bool = False  # the call won, released or wrote, so a mishap in it leaves something behind
+    looks: Hashable = None  # of a situation: what can be seen of it
     picks: Counter[str] = field(default_factory=Counter)  # by hazard
 
 
@@ -41,7 +46,11 @@ class Steering:
         self.situations: dict[Hashable, Opening] = {}
         self._traces: dict[Hashable, Trace] = {}
         self._tried: Counter[int] = Counter()
-        self._harshness: Counter[Hashable] = Counter()
+        self._plainest: dict[Hashable, tuple[int, int, int]] = {}  # the lowest cost of each look
+        self._turns: Counter[str] = Counter()
+        self._blamed: set[str] = set()
+        self._struck: Counter[Hashable] = Counter()
+        self._ended: Counter[Hashable] = Counter()
 
     def expect(self, context: tuple[Hashable, ...]) -> Trace:
         """The trace last seen in this context, or in the nearest one. A context runs from coarse to fine."""
@@ -60,42 +69,72 @@ class Steering:
         """Keep the simplest way to each path and each situation."""
         if not self.enabled or len(opening.schedule) > LONGEST_OPENING or len(opening.hazards - self.promised) > 1:
             return
+        if any(action.resource != RESOURCES[0] for action in opening.schedule):
+            return
         kept = self.openings if opening.trace else self.situations
-        known = kept.get(novelty)
-        if known and self._cost(opening) < self._cost(known):
+        known, cost = kept.get(novelty), self._cost(opening)
+        if known and cost < self._cost(known):
             opening.picks = known.picks if opening.hazards == known.hazards else Counter()
             kept[novelty] = opening
         elif not known and len(kept) < _MOST_OPENINGS:
             kept[novelty] = opening
+        else:
+            return
+        self._plainest[opening.looks] = min(cost, self._plainest.get(opening.looks, cost))
+
+    def next_change(self, random: Random, allowed: frozenset[str]) -> str:
+        """The hazard to change an opening by, if any can. Each gets its first few turns early."""
+        names = [name for name in _CHANGES if name in allowed]
+        if not names:
+            return ""
+        weights = [_CHANGES[name] if self._turns[name] >= _EARLY_TURNS else 8 for name in names]
+        [name] = random.choices(names, weights)
+        self._turns[name] += 1
+        return name
 
     def next_opening(self, random: Random, allowed: frozenset[str], hazard: str) -> Opening | None:
         """For changing its call by this hazard; without a hazard, a situation. The one with most left to try."""
 
         def wear(opening: Opening) -> float:
             price = 1 + len(opening.hazards) + (6 if hazard else 1) * len(opening.hazards - self.promised)
-            if hazard != "pause":
-                price *= len(opening.schedule) * (1 if opening.changes_hands else 4)
-            return (opening.picks[hazard] + 1) / min(16, len(opening.trace) or 1) * price * (0.7 + random.random())
+            if not hazard and self._cost(opening) > self._plainest[opening.looks]:
+                price *= 3  # its hazard left no mark
+            if hazard == "pause":
+                price *= 1 if opening.has_effect else 2
+            else:
+                price *= len(opening.schedule) * (1 if opening.has_effect else 4)
+            points = min(16, len(opening.trace)) if hazard in ("pause", "errno") else 1
+            return (opening.picks[hazard] + 1) / points * price * (0.7 + random.random())
 
         kept = self.openings if hazard else self.situations
-        chosen = min((each for each in kept.values() if each.hazards <= allowed), key=wear, default=None)
+        usable = (each for each in kept.values() if each.hazards <= allowed)
+        if hazard == "alias":
+            usable = (each for each in usable if CALL_KINDS[each.schedule[-1].kind] == "acquire")
+        chosen = min(usable, key=wear, default=None)
         if chosen:
             chosen.picks[hazard] += 1
         return chosen
 
-    def least_tried_first(self, random: Random, blows: Sequence[Option], situation: Hashable) -> list[Option]:
-        shuffled = random.sample(blows, len(blows))
-        return sorted(shuffled, key=lambda blow: self._tried[hash((situation, blow))]) if self.enabled else shuffled
+    def least_tried_first(self, random: Random, blows: Sequence[Blow], situation: Hashable) -> list[Blow]:
+        """Among equals, those first that seldom end a situation, so that their effects add up."""
 
-    def struck(self, blow: Hashable, situation: Hashable) -> None:
+        def rank(blow: Blow) -> tuple[int, float]:
+            harshness = 0.5 if blow == STOP else (self._ended[blow] + 0.5) / (self._struck[blow] + 2)
+            return self._tried[hash((situation, blow))], harshness + (blow[0] in self._blamed) + 0.3 * random.random()
+
+        return sorted(blows, key=rank) if self.enabled else random.sample(blows, len(blows))
+
+    def struck(self, blow: Blow, situation: Hashable) -> None:
         self._tried[hash((situation, blow))] += 1
 
-    def note_harshness(self, blow: Hashable, *, ended_it: bool) -> None:
-        self._harshness[blow] += 3 if ended_it else -1
+    def note_break(self, hazards: frozenset[str]) -> None:
+        """A hazard that breaks the lock by itself would hide what the others do, so from now on it comes last."""
+        if len(beyond := hazards - self.promised) == 1:
+            self._blamed |= beyond
 
-    def is_harsh(self, blow: Hashable) -> bool:
-        """Whether it ends more than a quarter of the situations in which it strikes."""
-        return self._harshness[blow] > 0
+    def note_harshness(self, blow: Blow, *, ended_it: bool) -> None:
+        self._struck[blow] += 1
+        self._ended[blow] += ended_it
 
     def choose(self, random: Random, options: Sequence[Option], key: Callable[[Option], Hashable]) -> Option:
         """Of a few random options, the one that was taken least often."""
@@ -103,7 +142,8 @@ class Steering:
             return random.choice(options)
         if len(self._tried) > _MOST_REMEMBERED:
             self._tried.clear()
-        candidates = [(hash(key(option)), option) for option in random.choices(options, k=_CANDIDATES)]
+        some = random.sample(options, min(len(options), _CANDIDATES))
+        candidates = [(hash(key(option)), option) for option in some]
         chosen, option = min(candidates, key=lambda candidate: self._tried[candidate[0]])
         self._tried[chosen] += 1
         return option

@@ -49,7 +49,10 @@ class Trail:
         is_early = self.steering.enabled and len(trial.history) <= LONGEST_OPENING and not trial.cases
         if is_early and (state.holds or state.calls or state.unclean):
             schedule = tuple(each.action for each in trial.history)
-            self.steering.offer(self.situation(), Opening(schedule, trial.hazards))
+            situation = self.situation()
+            self.steering.offer(situation, Opening(schedule, trial.hazards, looks=situation[0]))
+        if trial.cases:
+            self.steering.note_break(trial.cases[0].hazards)
         if state.entered:
             self._mishaps = ()
         if mishap:
@@ -65,7 +68,7 @@ class Trail:
     def context(self, call: Action) -> tuple[Hashable, ...]:
         return context_of(self.state, call, self._mishaps)
 
-    def situation(self) -> Hashable:
+    def situation(self) -> tuple[Hashable, Hashable]:
         return situation_of(self.state), tuple(sorted(self.trial.hazards - self.steering.promised))
 
     def mishap(self, action: Action) -> Hashable:
@@ -91,7 +94,7 @@ class Trail:
             if trace and not call.action.pause and not was_broken:
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
-                changes_hands = reply.status in ("held", "released")
-                self.steering.offer(path, Opening(schedule, tracked.hazards, trace, changes_hands))
+                has_effect = reply.status in ("held", "released") or call.wrote is not None
+                self.steering.offer(path, Opening(schedule, tracked.hazards, trace, has_effect))
         for death in event.deaths:
             self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}

@@ -18,12 +18,11 @@ from lockfuzz.invariants import TRIES, is_free
 from lockfuzz.lab import Trial
 from lockfuzz.model import CALL_KINDS, State
 
-from .steering import Opening, Steering, Trace
+from .steering import STOP, Blow, Opening, Steering, Trace
 from .themes import Theme
 from .trail import Trail
 
 _MOST_ACTIONS = 48
-_MOST_BLOWS = 5
 
 
 class Walk:
@@ -40,7 +39,7 @@ class Walk:
 
     @property
     def is_over(self) -> bool:
-        return len(self.trial.history) >= _MOST_ACTIONS
+        return len(self.trial.history) >= _MOST_ACTIONS or self.trial.has_hung
 
     def points(self, call: Action) -> Trace:
         return self.trail.points(call)
@@ -102,16 +101,21 @@ class Walk:
             before = now
 
     def open_with(self, opening: Opening, hazard: str, others: Sequence[str]) -> None:
+        """Take a known path again, and pause it, fail it, or reach it by another name or from another thread."""
         *prefix, call = opening.schedule
+        if hazard == "thread":  # that leaves the first thread free to act while the call is paused
+            *prefix, call = (replace(each, thread=1) if _is_by(each, call) else each for each in opening.schedule)
         for action in prefix:
             self._step(action)
         self.steering.saw(self.trail.context(call), opening.trace)
         call = replace(call, kind=CALL_KINDS[call.kind])
-        call = self._changed(self._after_the_lease(call) if hazard == "pause" else call, hazard)
-        if call.pause:
-            self._interleave(call, 0)
+        if hazard == "pause":
+            self._interleave(self._changed(self._after_the_lease(call), hazard), 0)
+        elif hazard == "thread":
+            self._take(self._changed(call, "pause") if "pause" in others else call)
+            self._batter(others)
         else:
-            self._take(call)
+            self._take(self._changed(call, hazard))
             if self.state.entered:  # it holds, but not in the ordinary way
                 self._batter(others)
             else:
@@ -139,32 +143,42 @@ class Walk:
         self._challenge()
 
     def _batter(self, hazards: Sequence[str]) -> None:
-        """Blow after blow. Half the time only those that seldom end a situation, so that their effects add up."""
-        state, steering, gently = self.state, self.steering, self._chance(0.5)
-        stakes = list(state.holds), list(state.calls)
-        for _ in range(_MOST_BLOWS):
-            sorts: dict[Hashable, list[Action]] = {}
-            for action in (each for name in hazards for each in self._actions(name)):
-                sort = action.kind, action.thread, action.slot
-                if not (gently and steering.is_harsh(sort)):
-                    sorts.setdefault(sort, []).append(action)
-            if not sorts:
+        """Blow after blow, each sort once, until the situation gives way. To stop and end in order is one choice."""
+        state, steering, situation = self.state, self.steering, self.trail.situation()
+        if state.files and self._chance(0.7):  # a contender may remember what it saw before
+            self._challenge()
+        stakes, used = self._stakes(), list[Blow]()
+        while True:
+            sorts: dict[Blow, list[Action]] = {}
+            for name in hazards:
+                for action in self._actions(name):
+                    sorts.setdefault((name, (action.kind, action.thread, action.slot)), []).append(action)
+            choices = [sort for sort in sorts if sort not in used]
+            choices += [STOP] if used or not choices else []
+            chosen = steering.least_tried_first(self.random, choices, situation)[0]
+            used.append(chosen)
+            if chosen == STOP:
                 break
-            situation = self.trail.situation()
-            chosen = steering.least_tried_first(self.random, list(sorts), situation)[0]
             self._take(self._least_tried(sorts[chosen], situation))
             if state.holds or state.calls or self._chance(0.5):
                 self._challenge()
-            is_over = bool(self.trial.cases) or stakes != (state.holds, list(state.calls))
-            steering.struck(chosen, situation)
+            is_over = stakes != self._stakes()
             steering.note_harshness(chosen, ended_it=is_over)
             if is_over:
+                used = [chosen]  # what the others would have led to is still unknown
                 break
+        for blow in used:
+            steering.struck(blow, situation)
         for action in resumes(state):
             self._take(action)
         for hold in list(state.holds):
-            self._take(as_holder("release", hold))
+            for _ in range(hold.depth):
+                self._take(as_holder("release", hold))
         self._challenge()
+
+    def _stakes(self) -> object:
+        state = self.state
+        return list(state.holds), list(state.calls), state.tampered, len(self.trial.cases)
 
     def _after_the_lease(self, call: Action) -> Action:
         """A dead holder's lease runs out by itself, and the race to take it over comes after that."""
@@ -207,14 +221,14 @@ class Walk:
 
     def _strike(self, worker: str, names: Sequence[str]) -> bool:
         situation = self.trail.situation()
-        for name in self.steering.least_tried_first(self.random, names, situation):
+        for name, _ in self.steering.least_tried_first(self.random, [(name, None) for name in names], situation):
             action = None
             if actions := self._actions(name):
                 action = self._least_tried(actions, situation)
             elif (call := self._natural(worker)) and (changed := self._changed(call, name)) != call:
                 action = changed
             if action and self._take(action):
-                self.steering.struck(name, situation)
+                self.steering.struck((name, None), situation)
                 return True
         return False
 
@@ -242,7 +256,8 @@ class Walk:
         state = self.state
         free = [name for name in self.workers if not state.is_holding(name) and not state.is_calling(name)]
         if free:
-            resource = state.holds[-1].by.resource if state.holds else self.theme.resources[0]
+            users = [*(call.action for call in state.calls.values()), *(hold.by for hold in state.holds)]
+            resource = users[-1].resource if users else self.theme.resources[0]
             self._take(Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource))
 
     def _take(self, action: Action) -> Event | None:
@@ -270,10 +285,14 @@ class Walk:
         self._stuck = is_free(self.state, probe.resource)
 
     def _step(self, action: Action) -> Event | None:
-        event = self.trail.step(action)
+        event = None if self.trial.has_hung else self.trail.step(action)  # each hang costs real time
         if event and self.state.entered:
             self._stuck = False
         return event
+
+
+def _is_by(action: Action, call: Action) -> bool:
+    return action.worker == call.worker and action.kind in (*CALL_KINDS, "resume", "wait")
 
 
 def _on_lane(kind: str, action: Action) -> Action:

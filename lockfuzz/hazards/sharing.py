@@ -28,13 +28,20 @@ class _WhileIdle(Move):
         return action.worker in idle_workers(state)
 
 
-class ForkChild(_WhileIdle):
-    """The child is a worker like any other. What it inherits does not make it a holder."""
+class ForkChild(Move):
+    """The child is a worker like any other. What it inherits does not make it a holder.
+
+    The parent's other thread may be paused in a release. If the fork waits for that, the release goes on.
+    """
 
     kind = "fork"
 
     def applies(self, state: State, action: Action) -> bool:
-        return bool(action.child) and action.child not in state.living and super().applies(state, action)
+        if not action.child or action.child in state.living:
+            return False
+        other = state.calls.get((action.worker, 1))
+        is_releasing = other and other.kind == "release" and other.paused_at and len(state.calls) == 1
+        return bool(is_releasing) or action.worker in idle_workers(state)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.fork(action.worker, action.child)
@@ -57,7 +64,7 @@ class Fork(_InProcess):
     def actions(self, view: View) -> list[Action]:
         state = view.state
         child = next((name for name in (*view.workers, "D") if name not in state.living), "")
-        return [Action("fork", name, child=child) for name in idle_workers(state) if child and state.is_holding(name)]
+        return [Action("fork", name, child=child) for name in state.living if child and state.is_holding(name)]
 
 
 class Thread(_InProcess):

@@ -103,7 +103,7 @@ def _entry(result: Result) -> dict[str, Any]:
         for finding in result.findings
     ]
     return {
-        **encode(replace(result, findings=(), examples=()), keep=_ALWAYS_IN_A_RESULT),
+        **encode(replace(result, findings=(), _examples=()), keep=_ALWAYS_IN_A_RESULT),
         "findings": findings,
     }
 

@@ -83,7 +83,7 @@ class RunFolder:
         write_atomically(self.path / "junit.xml", junit_xml(self.run, folder))
         write_atomically(self.path / "index.html", page_html(self.run, folder))
         for result in self.run.targets:
-            save_examples(self.path, result.target, result.examples)
+            save_examples(self.path, result.target, result._examples)
 
     def discard(self) -> None:
         """Only while nothing has been written."""

@@ -118,6 +118,13 @@ class Pacer:
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
 
+    def unpause(self, lane: Lane) -> None:
+        if lane.call and lane.call.paused_at:
+            lane.call.paused_at = lane.call.reported = None
+            for task in list(lane.worker.tasks.values()):
+                if task.stopped is Step.PAUSE and task.lane in (lane, None):
+                    self.stage.tracer.wake(task)
+
     def next_wake(self, lane: Lane) -> float:
         """Seconds until this lane's call would look again by itself."""
         task = self._sleeper_of(lane)

@@ -15,7 +15,7 @@ from . import procfs
 from .clock import Clock
 from .intercept import intercept
 from .pacer import Pacer, Service
-from .parts import Channel, Lane, OpenCall, Step, Worker
+from .parts import Channel, Lane, OpenCall, Worker
 from .recorder import Recorder
 from .signals import guard_bystanders
 from .stage import Stage, Start
@@ -111,11 +111,8 @@ class World:
     def resume(self, action: Action) -> None:
         lane = self.lane(action.worker, action.thread)
         assert lane.call
-        lane.call.paused_at = lane.call.reported = None
         lane.call.pause, lane.call.fault = action.pause, action.fault or lane.call.fault
-        for task in list(lane.worker.tasks.values()):
-            if task.stopped is Step.PAUSE and task.lane in (lane, None):
-                self.stage.tracer.wake(task)
+        self.pacer.unpause(lane)
 
     def order(self, name: str, *order: object) -> Any:
         """Have a worker do something other than call the lock. None if it did not."""
@@ -212,6 +209,9 @@ class World:
         if lane.task:
             lane.task.resting = False
         lane.channel.hand_over(order, new.channel)
+        self.pacer.run()
+        for other in lane.worker.lanes.values() if lane.answer is None else ():
+            self.pacer.unpause(other)  # it has a mutex that the fork waits for
         self._answer(lane)
         if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
             self.stage.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
