@@ -13,3 +13,10 @@ def pytest_runtest_makereport():
             f"Skipped, though LOCKFUZZ_NO_SKIPS is set: {report.longrepr}",
         )
     return report
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that take minutes belong to the nightly profile."""
+    if config.getoption("lockfuzz_profile") != "nightly":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("nightly")])
+        items[:] = [item for item in items if not item.get_closest_marker("nightly")]

@@ -223,7 +223,7 @@ class Explorer:
             action = action or self._unknown_step(node)
             while action:
                 node = self._step(trial, fingerprint, node, action)
-                if self._probe(trial, node):
+                if self._probe(trial, node):  # which leaves the explored states
                     break
                 action = self._unknown_step(node) if self.reduce else None
         self.arena.finished(trial)
@@ -256,16 +256,18 @@ class Explorer:
         return None
 
     def _probe(self, trial: Trial, node: Node) -> bool:
-        """Where nobody holds, a newcomer must win. It comes on top of the bounds, and ends the run."""
+        """A newcomer must win where nobody holds, or else on another resource. That is on top of the bounds."""
         state, key = trial.state, f"{Renaming(node.shared).text}{sorted(node.hazards)}"
-        if not is_free(state, RESOURCES[0]) or (self.reduce and key in self._probed):
+        is_calm = state.traits.takes_path and not (state.unclean or state.calls)
+        resource = RESOURCES[1] if is_calm and state.holds else RESOURCES[0]
+        if not is_free(state, resource) or (self.reduce and key in self._probed):
             return False
         self._probed.add(key)
         newcomer = WORKERS[len(self.workers)]
         for _ in range(TRIES):
             for kind in ("probe", "wait"):
-                if is_free(state, RESOURCES[0]):
-                    trial.step(Action(kind, newcomer))
+                if is_free(state, resource):
+                    trial.step(Action(kind, newcomer, resource))
         return True
 
 

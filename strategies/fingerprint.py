@@ -19,6 +19,7 @@ _NAMES = re.compile("[\ue000-\uf8ff]")
 _WORKER_IN_TEXT = re.compile(r"\b[A-Z]\b")
 _VOLATILE = re.compile(r"[0-9a-f]{8,}|\d[\d.]{2,}")
 _SHOWS_CONTENT = ("read", "stat", "readlink")
+_REACHES_BEYOND_FILES = ("send", "bind", "connect")
 
 
 def sign_of(worker: str) -> str:
@@ -71,6 +72,7 @@ class Fingerprint:
         self._contents: dict[int, str] = {}
         self._open: Counter[tuple[str, int]] = Counter()
         self._outside: list[str] = []
+        self._sent: list[str] = []  # what a server or a socket keeps is out of sight, so all that led to it counts
 
     def add(self, event: Event) -> None:
         action = event.action
@@ -86,6 +88,9 @@ class Fingerprint:
             )
             if action.child:
                 self._logs[action.child] = [*log, f"child of {sign_of(action.worker)}"]
+                for (worker, inode), count in list(self._open.items()):
+                    if worker == action.worker:
+                        self._open[action.child, inode] = count
         for syscall in event.syscalls:
             self._add_syscall(syscall, event)
         for reply in event.replies:
@@ -103,20 +108,27 @@ class Fingerprint:
 
     def shared(self) -> str:
         state = self.trial.state
-        in_use = {inode for (worker, inode), count in self._open.items() if count > 0 and worker in state.living}
-        deleted = sorted(in_use & set(self._writers) - {file.inode for file in state.files})
+        # Whether a deleted file still matters depends on everyone's descriptors, so their number is shared too.
+        users: Counter[int] = Counter()
+        for (worker, inode), count in self._open.items():
+            users[inode] += count * (worker in state.living and inode in self._writers)
+        deleted = sorted(set(+users) - {file.inode for file in state.files})
         # A call that waits goes on by itself when another acts, so it is part of what they share.
         waiting = [lane[0] for lane, call in state.calls.items() if not call.paused_at]
         locks = sorted(self.trial.world.kernel_locks(), key=lambda lock: lock.inode)
         parts = [
-            *(f"{file.name}{_inode(file.inode)}{self._seen_in(file.inode)}" for file in state.files),
-            *(f"{_inode(inode)}{self._seen_in(inode)}" for inode in deleted),
+            *(
+                f"{file.name}{_inode(file.inode)}{self._seen_in(file.inode)}#{users[file.inode]}"
+                for file in state.files
+            ),
+            *(f"{_inode(inode)}{self._seen_in(inode)}#{users[inode]}" for inode in deleted),
             *(f"{sign_of(k.worker)}{_inode(k.inode)}{k.kind}{k.extent}" for k in locks),
             *(f"{sign_of(h.by.worker)}{h.depth}{h.doubt}{h.by.shared}{h.releasing}" for h in state.holds),
             *sorted(f"{call.kind}{bool(call.paused_at)}" for call in state.calls.values()),
             *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in waiting),
             *(f"dead{sign_of(worker)}" for worker in state.dead),
             *self._outside,
+            *self._sent,
             str(state.tampered),
         ]
         return "|".join(parts)
@@ -139,6 +151,8 @@ class Fingerprint:
             log.append(entry)
         if syscall.writes and syscall.name not in ("unlink", "rmdir", "rename", "link"):
             self._writers[inode] = f"{sign_of(worker)}{self._calls[worker]}@{len(self._outside)}"
+        if syscall.name in _REACHES_BEYOND_FILES:
+            self._sent.append(f"{sign_of(worker)}{syscall.name} {syscall.file} {syscall.detail} {result}")
         if succeeded and syscall.name in ("open", "close"):
             self._open[worker, inode] += 1 if syscall.name == "open" else -1
 

@@ -1,4 +1,4 @@
-"""Handles the system calls that touch the sandbox, or look at another process through /proc."""
+"""Handles the system calls that touch the sandbox, or look at a worker through /proc."""
 
 import errno
 import fcntl
@@ -36,6 +36,8 @@ def file_call(recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Scrip
             return None  # only resolving a path
         return _in_sandbox(recorder, task, spec, entry, path, handle, destination)
     if handle == path and (found := _OF_A_PROCESS.match(path)):
+        if int(found[1]) not in recorder.workers:
+            return None  # a scan of /proc meets other processes on every machine, and a schedule must repeat
         return _about_process(recorder, task, spec, arguments, int(found[1]), path[found.end() :])
     if path.endswith((".py", ".pyc", ".so")):
         if call := task.call:  # an import reads the clock a great deal, and is no spin

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from helpers import keys, lock
+from requirements import needs_postgres
 
 import lockfuzz
 from lockfuzz.api import options_from
@@ -18,29 +19,67 @@ def exhaust(target, hazards, bounds):
         hazards=hazards,
         no_promise=["pause", "crash", "reenter"],
         search="exhaustive",
-        budget=600,
+        budget=1800,
         bounds=bounds,
     )
     return run_check(plan_check(target, options, Config()), keep_bench=True)
 
 
-@pytest.mark.parametrize(
-    ("target", "hazards", "bounds", "found"),
-    [
-        ("broken-clean-calls", ["pause"], Bounds(workers=2, calls=1, pauses=1), ("clean-calls", "pause")),
-        ("broken-frees-up", ["crash"], Bounds(workers=2, calls=1), ("frees-up", "crash")),
-        ("broken-names-holder", [], Bounds(workers=2, calls=2), ("names-holder",)),
-        (
-            lock("twins:ChecksThenCreates"),
-            ["pause"],
-            Bounds(workers=2, calls=1, pauses=1),
-            ("one-holder", "pause"),
-        ),
-    ],
-    ids=["clean-calls", "frees-up", "names-holder", "check-then-create"],
-)
+def case(target, found, workers, calls, *, quick=False):
+    """`found` is an invariant and its hazards, each of which the search may use once."""
+    invariant, *hazards = found.split()
+    bounds = Bounds(workers=workers, calls=calls, pauses=1, faults=len(set(hazards) - {"pause"}))
+    marks = [needs_postgres] * target.startswith("leaders:") + [pytest.mark.nightly] * (not quick)
+    named = lock(target) if ":" in target else target
+    return pytest.param(named, hazards, bounds, (invariant, *hazards), id=target.rpartition(":")[2], marks=marks)
+
+
+BROKEN_LOCKS = [
+    case("broken-one-holder", "one-holder pause", 3, 2),
+    case("broken-one-holder-per-inode", "one-holder-per-inode", 2, 2, quick=True),
+    case("broken-last-release", "last-release reenter", 2, 3),
+    case("broken-frees-up", "frees-up crash", 2, 1, quick=True),
+    case("broken-independent", "independent", 2, 1, quick=True),
+    case("broken-clean-calls", "clean-calls pause", 2, 1, quick=True),
+    case("broken-names-holder", "names-holder", 2, 2, quick=True),
+    case("broken-no-leak", "no-leak", 2, 4),
+    case("broken-knows-loss", "knows-loss clock", 2, 2),
+    case("flock", "one-holder unlink", 2, 1, quick=True),
+    case("twins:CleansUpAtExit", "one-holder", 3, 2),
+    case("twins:PidMarker", "one-holder crash pause", 3, 1),
+    case("twins:GuardedPidMarker", "frees-up crash pid-reuse", 2, 1),
+    case("twins:CreatesThenWrites", "one-holder pause", 2, 1),
+    case("twins:GivesEmptyMarkersTime", "one-holder clock pause", 2, 1),
+    case("twins:IgnoresFailedWrite", "one-holder clock errno", 2, 1),
+    case("twins:ChecksThenCreates", "one-holder pause", 2, 1, quick=True),
+    case("twins:Unlocks", "one-holder fork", 3, 1),
+    case("twins:ForgetsBeforeUnlocking", "frees-up errno", 2, 3),
+    case("twins:RecordLock", "one-holder same-process", 2, 1),
+    case("twins:Counted", "one-holder thread", 2, 2),
+    case("twins:RemovesAnyLease", "one-holder clock", 3, 2),
+    case("twins:TakesOverByAge", "one-holder clock pause", 3, 1),
+    case("awkward:HoldsAfterItsTimeout", "one-holder", 2, 1),
+    case("awkward:SpinsForEver", "clean-calls", 2, 2),
+    case("awkward:Floods", "clean-calls", 2, 2),
+    case("awkward:EatsMemory", "clean-calls", 2, 2),
+    case("awkward:KillsItself", "clean-calls", 2, 2),
+    case("awkward:FileForEachImport", "one-holder", 2, 2),
+    case("awkward:OneSlotTooMany", "one-holder", 3, 2),
+    case("awkward:ReadersIgnoreTheWriter", "one-holder", 2, 2),
+    case("leaders:ReturnsItLocked", "frees-up", 2, 2),
+    case("leaders:CachesTheFlag", "knows-loss disconnect", 2, 2),
+    case("leaders:ReconnectsSilently", "knows-loss disconnect", 2, 2),
+    case("leaders:StacksHeartbeats", "frees-up", 2, 3),
+    case("leaders:LocksForATransaction", "one-holder", 2, 2),
+    case("leaders:SaysYesOnError", "one-holder disconnect", 2, 2),
+    case("leaders:TellsItsPassword", "clean-calls", 2, 2),
+]
+
+
+@pytest.mark.parametrize(("target", "hazards", "bounds", "found"), BROKEN_LOCKS)
 def test_the_reduction_finds_the_same_from_fewer_schedules(target, hazards, bounds, found):
     reduced, unreduced = (exhaust(target, hazards, replace(bounds, reduce=each)) for each in (True, False))
+    print(f"{reduced.schedules} schedules against {unreduced.schedules}")  # shown by -rP
     assert reduced.exhausted
     assert unreduced.exhausted
     assert found in keys(reduced) == keys(unreduced)

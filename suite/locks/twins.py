@@ -137,6 +137,9 @@ class GivesEmptyMarkersTime(CreatesThenWrites):
 
 
 class IgnoresFailedWrite(Guarded, GivesEmptyMarkersTime):
+    def signature(self, pid):
+        return f"{pid} is the holder"  # half of a bare PID would name a process of this machine
+
     def publish(self):
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         with suppress(OSError):
