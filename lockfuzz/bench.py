@@ -80,14 +80,10 @@ class Bench:
         try:
             return stage.load()
         except StartError as error:
-            hint = (
-                f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
-                if extra and error.missing
-                else ""
-            )
-            raise UsageError(
-                f"cannot load {self.target.name}: {str(error).rstrip('.')}.{hint}".replace("?.", "?")
-            ) from None
+            cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+            if extra and error.missing:
+                cause += f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
+            raise UsageError(f"cannot load {self.target.name}: {cause}") from None
 
 
 def _with_absolute_scripts(command: str, folder: str) -> str:

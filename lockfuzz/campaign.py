@@ -22,6 +22,7 @@ TRACING_HELP = (
 )
 _PROGRESS_SECONDS = 0.25
 _MOST_EXTRA_SCHEDULES = 25
+_MOST_PAUSE_POINTS = 200
 
 
 class Campaign:
@@ -81,10 +82,9 @@ class Campaign:
         for event in trial.history:
             for reply in event.replies:
                 self.counts[reply.status] += 1
-                if reply.at and len(self.pause_points) < 200:
-                    self.pause_points.add(
-                        f"{reply.at.syscall} {reply.at.file}".strip() + f" #{reply.at.nth}" * (reply.at.nth > 1)
-                    )
+                if reply.at and len(self.pause_points) < _MOST_PAUSE_POINTS:
+                    nth = f" #{reply.at.nth}" if reply.at.nth > 1 else ""
+                    self.pause_points.add(f"{reply.at.syscall} {reply.at.file}".strip() + nth)
         self.triage.offer(self._traced_cases(trial))
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
             self._reported = self._seconds()
@@ -93,10 +93,7 @@ class Campaign:
     def result(self) -> Result:
         flaky = [key for key in self.triage.flaky if key not in self.findings]
         unsure = {key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky}
-        notes = [
-            *self.bench.learned.notes,
-            *(text for key, text in unsure.items() if not key[1] <= self.promised),
-        ]
+        notes = [*self.bench.learned.notes, *(text for key, text in unsure.items() if not key[1] <= self.promised)]
         if self.settings.search == "exhaustive" and not self.covered:
             notes.append(
                 "The exhaustive search did not finish, so it claims nothing. Raise --budget, or lower --bounds."

@@ -33,10 +33,7 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", "search for schedules that break a lock")
     check.add_argument(
-        "targets",
-        nargs="*",
-        metavar="TARGET",
-        help="a bundled name, path/to/file.py:Name or package.module:Name",
+        "targets", nargs="*", metavar="TARGET", help="a bundled name, path/to/file.py:Name or package.module:Name"
     )
     _add_search_flags(check)
     _add_target_flags(check)
@@ -90,9 +87,7 @@ def _add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=int, metavar="N", help="searches side by side (default: one for each core)")
     add("--search", choices=("stateful", "exhaustive"), help="default: stateful")
     add(
-        "--bounds",
-        metavar="NAME=N,...",
-        help="of the exhaustive search (default: workers=3,calls=2,pauses=2,faults=1)",
+        "--bounds", metavar="NAME=N,...", help="of the exhaustive search (default: workers=3,calls=2,pauses=2,faults=1)"
     )
 
 
@@ -100,22 +95,13 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how to drive the lock").add_argument
     add("--command", help="a shell command that takes the lock on {path} and runs {hold} while it has it")
     add("--call", metavar="EXPRESSION", help="how to make the lock, such as 'target(path, timeout=0)'")
-    add(
-        "--acquire",
-        metavar="METHOD",
-        help="a method's name, or an expression such as 'lock.create(os.getpid())'",
-    )
+    add("--acquire", metavar="METHOD", help="a method's name, or an expression such as 'lock.create(os.getpid())'")
     add("--release", metavar="METHOD", help="likewise; `handle` is what acquire returned")
     add("--busy", metavar="EXCEPTION,...", help="the exceptions that mean a refusal, or None")
     add("--lease", type=float, metavar="SECONDS", help="the lock runs out after this long")
     add("--dir", metavar="FOLDER", help="where sandboxes are made (default: the temporary folder)")
     add("--dsn", help="your own PostgreSQL server (default: a throwaway one)")
-    add(
-        "--pooler",
-        action="store_true",
-        default=None,
-        help="put PgBouncer in transaction mode before the server",
-    )
+    add("--pooler", action="store_true", default=None, help="put PgBouncer in transaction mode before the server")
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import jobs
 from .api import prepare_replay, replay_with
-from .config import load_config
+from .config import Config, load_config
 from .errors import CannotDrive, UsageError
 from .generate import adapter_source, regression_test_source
 from .hazards import HAZARDS
@@ -45,25 +45,12 @@ def check(targets: list[str], given: Options) -> int:
     config = load_config()
     options = given.over(config.options).with_seed()
     given = replace(given, seed=options.seed, profile=options.profile)
-    if targets or given.command is not None:
-        wanted = [(name, None) for name in dict.fromkeys(targets)] + [(None, given.command)] * (
-            given.command is not None
-        )
-    else:
-        wanted = [(None, own.command) if own.command else (name, None) for name, own in config.targets.items()]
-    if not wanted:
-        raise UsageError(
-            "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
-        )
-    plans = [plan_check(name, replace(given, command=command), config) for name, command in wanted]
-
+    plans = _plans(targets, given, config)
     reports, profile, seed = Path(options.reports or "reports"), options.profile or "quick", options.seed or 0
     memory = recall(reports, seed, with_examples=profile == "nightly")
     folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
-    say(
-        f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}"
-        + "".join(f", shard {s}" for s in folder.run.shards)
-    )
+    shards = "".join(f", shard {shard}" for shard in folder.run.shards)
+    say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
     undriven: list[Result] = []
     try:
         for plan in plans:
@@ -78,6 +65,19 @@ def check(targets: list[str], given: Options) -> int:
             signal.signal(number, signal.SIG_IGN)
         _finish(folder, undriven)
     return WRONG_USAGE if undriven else EXIT_STATUS[verdict_of(folder.run)]
+
+
+def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
+    """For the targets and the command that were given, or else for those of the configuration."""
+    wanted: list[tuple[str | None, str | None]] = [(name, None) for name in dict.fromkeys(targets)]
+    if given.command is not None:
+        wanted.append((None, given.command))
+    wanted = wanted or [(None, own.command) if own.command else (name, None) for name, own in config.targets.items()]
+    if not wanted:
+        raise UsageError(
+            "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
+        )
+    return [plan_check(name, replace(given, command=command), config) for name, command in wanted]
 
 
 def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
@@ -171,17 +171,10 @@ def _reports(given: str | None) -> Path:
 
 
 def list_all() -> int:
-    sections = {
-        "Targets": {
-            name: bundled.summary + f" [{bundled.extra}]" * bool(bundled.extra) for name, bundled in BUNDLED.items()
-        },
-        "Hazards": {name: hazard.summary for name, hazard in HAZARDS.items()},
-        "Invariants": INVARIANTS,
-    }
-    say(
-        "\n\n".join(
-            "\n".join([title, *(f"  {name:<29}{text}" for name, text in rows.items())])
-            for title, rows in sections.items()
-        )
-    )
+    def section(title: str, rows: dict[str, str]) -> str:
+        return "\n".join([title, *(f"  {name:<29}{text}" for name, text in rows.items())])
+
+    targets = {name: each.summary + (f" [{each.extra}]" if each.extra else "") for name, each in BUNDLED.items()}
+    hazards = {name: hazard.summary for name, hazard in HAZARDS.items()}
+    say("\n\n".join([section("Targets", targets), section("Hazards", hazards), section("Invariants", INVARIANTS)]))
     return 0

@@ -91,8 +91,7 @@ def _accepted(key: str, value: Any) -> tuple[Accepted, ...]:
     accepted = []
     for entry in _list(key, value):
         fields = _fields(
-            _table(f"each of {key}", entry),
-            {"invariant": _text, "hazards": _hazards, "reason": _text, "target": _text},
+            _table(f"each of {key}", entry), {"invariant": _text, "hazards": _hazards, "reason": _text, "target": _text}
         )
         for name in ("invariant", "hazards", "reason"):
             if name not in fields:

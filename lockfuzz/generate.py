@@ -35,12 +35,7 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     )
     arguments = {"target": source, **arguments, "pooler": plan.place.pooler}
     passed = "".join(f", {name}={_literal(value)}" for name, value in arguments.items() if value)
-    about = {
-        "format": FORMAT,
-        "target": target.name,
-        "invariant": finding.invariant,
-        "hazards": finding.hazards,
-    }
+    about = {"format": FORMAT, "target": target.name, "invariant": finding.invariant, "hazards": finding.hazards}
     name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace("-", "_")
     return "\n".join(
         [
@@ -71,10 +66,9 @@ def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: boo
     header = ['"""An adapter for lockfuzz. Edit it freely: only acquire and release are required."""', ""]
     code = " ".join((recipe.call, recipe.acquire, recipe.release))
     imports = ["import inspect"] * is_async + ["import os"] * ("os." in code or recipe.path_is != "missing")
-    imports += ["import sys"] * place.endswith(".py") + ["from pathlib import Path"] * (
-        "Path(" in code or place.endswith(".py")
-    )
-    if place.endswith(".py"):
+    is_file = place.endswith(".py")
+    imports += ["import sys"] * is_file + ["from pathlib import Path"] * (is_file or "Path(" in code)
+    if is_file:
         root, place = _importable(Path(place))
         imports += [
             "",
@@ -91,12 +85,7 @@ def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: boo
     ).replace("\n\n\nimport", "\n\nimport")
 
 
-_HELPER = [
-    "",
-    "",
-    "async def done(value):",
-    "    return await value if inspect.isawaitable(value) else value",
-]
+_HELPER = ["", "", "async def done(value):", "    return await value if inspect.isawaitable(value) else value"]
 
 
 def _importable(file: Path) -> tuple[Path, str]:

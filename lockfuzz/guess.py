@@ -10,17 +10,7 @@ from .target import Recipe, Target
 Parameters = list[tuple[str, bool, str]]  # name, whether it is required, annotation
 Facts = dict[str, Any]
 
-_ACQUIRES = (
-    "acquire",
-    "try_acquire",
-    "acquire_lock",
-    "try_lock",
-    "trylock",
-    "lock",
-    "obtain",
-    "claim",
-    "take",
-)
+_ACQUIRES = ("acquire", "try_acquire", "acquire_lock", "try_lock", "trylock", "lock", "obtain", "claim", "take")
 _RELEASES = ("release", "unlock", "release_lock", "free")
 _CLOSES = ("close", "aclose", "remove", "cleanup")
 _ONLY_TRY = {
@@ -45,9 +35,8 @@ def calls(target: Target, facts: Facts) -> list[str]:
     paths = ["path"] if facts["declared"].get("needs") else ["path", "Path(path)"]
     if "Path" in parameters[0][2] and "str" not in parameters[0][2]:
         paths.reverse()
-    return [f"target({path}{extra and ', '}{extra})" for path in paths for extra in _extras(parameters[1:])] + [
-        "target()"
-    ] * (not parameters[0][1])
+    with_path = [f"target({path}{extra and ', '}{extra})" for path in paths for extra in _extras(parameters[1:])]
+    return with_path if parameters[0][1] else [*with_path, "target()"]
 
 
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:

@@ -134,14 +134,9 @@ class Progress:
             return
         waited = _waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold
-        self.failed += (
-            TRIES
-            if in_vain
-            else sum(
-                call.action.kind == "probe" and reply.status == "busy" and call.action.resource == action.resource
-                for call, reply in state.ended
-            )
-        )
+        refused = [call.action for call, reply in state.ended if reply.status == "busy"]
+        tries = sum(each.kind == "probe" and each.resource == action.resource for each in refused)
+        self.failed += TRIES if in_vain else tries
         if before < TRIES <= self.failed:
             yield from self._blame(state, "waits for ever" if in_vain else "is refused three times")
 
@@ -188,8 +183,7 @@ class Growth:
             if counts := self._grown(column, needed):
                 self.samples = []
                 yield Violation(
-                    "no-leak",
-                    f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more in {needed}.",
+                    "no-leak", f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more in {needed}."
                 )
 
     def _grown(self, column: int, needed: int) -> list[int]:

@@ -47,11 +47,7 @@ def command_target(command: str) -> Target:
 
 
 def place_here(
-    folder: str | os.PathLike[str] | None = None,
-    dsn: str = "",
-    *,
-    pooler: bool = False,
-    roots: Iterable[Path] = (),
+    folder: str | os.PathLike[str] | None = None, dsn: str = "", *, pooler: bool = False, roots: Iterable[Path] = ()
 ) -> Place:
     """Workers import what the caller can, and what is in its project."""
     here = os.getcwd()

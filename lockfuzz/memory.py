@@ -65,9 +65,7 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
     if not _RUN_NAME.fullmatch(source):
         return memory
     return replace(
-        memory,
-        examples={name: load_examples(reports / source, name) for name in findings},
-        examples_from=source,
+        memory, examples={name: load_examples(reports / source, name) for name in findings}, examples_from=source
     )
 
 

@@ -37,7 +37,6 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in _CALL_FLAGS}
     if target.command and any(flags.values()):
         raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
-    shard, shards = options.shard or (1, 1)
     settings = Settings(
         hazards=options.hazards,
         promise=options.promise,
@@ -49,7 +48,7 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
         search=options.search or "stateful",
         bounds=options.bounds or Bounds(),
         accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
-        share=(shard - 1, shards),
+        shard=options.shard[0] - 1 if options.shard else 0,
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
     jobs = 1 if settings.search == "exhaustive" else options.jobs or len(os.sched_getaffinity(0))

@@ -172,8 +172,7 @@ def with_named_files(history: History) -> Schedule:
             action = replace(action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None))
         if action.fault and action.kind != "resume":
             action = replace(
-                action,
-                fault=Fault(_fault_point(history[position:], action.fault.at, lane), action.fault.error),
+                action, fault=Fault(_fault_point(history[position:], action.fault.at, lane), action.fault.error)
             )
         schedule.append(action)
     return tuple(schedule)

@@ -1,5 +1,6 @@
 """The caller's side of a check: starts supervisors, follows them, and joins what they find."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,15 +25,13 @@ def run_check(
 ) -> Result:
     target, place, settings, job_count = plan.target, plan.place, plan.settings, plan.jobs
     began = time.monotonic()
-    shard, shards = settings.share
     latest: dict[Supervisor, Result] = {}
     shared: set[Key] = set()
     with ExitStack() as stack:
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())
-            share = shard * job_count + number, shards * job_count
-            own = replace(settings, seed=derived_seed(settings.seed, shard, number), share=share)
-            own = replace(own, schedules=-(-settings.schedules // job_count))
+            seed = derived_seed(settings.seed, settings.shard, number)
+            own = replace(settings, seed=seed, schedules=math.ceil(settings.schedules / job_count))
             patience = max(settings.budget, _SHORTEST_IMPORT_PATIENCE)
             supervisor.start(Job(jobs.check, target, place, (own, began), patience, keep_bench))
             latest[supervisor] = Result(target=target.name, verdict="inconclusive")

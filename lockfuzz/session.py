@@ -64,8 +64,7 @@ def write_run(config: pytest.Config, carried: list[dict[str, Any]], lost: dict[s
     try:
         options, memory = session_options(config), session_memory(config)
         run = replace(
-            new_run(options.seed or 0, options.profile or "", options.shard),
-            examples_from=memory.examples_from,
+            new_run(options.seed or 0, options.profile or "", options.shard), examples_from=memory.examples_from
         )
         run = replace(run, targets=tuple(map(memory.label, merge_by_target(results, side_by_side=False))))
         folder = RunFolder(Path(options.reports or ""), run)

@@ -46,7 +46,7 @@ class Settings:
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # replayed before the search
     examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none
-    share: tuple[int, int] = (0, 1)  # which of how many parallel searches this is
+    shard: int = 0  # which of several machines this is
 
 
 def derived_seed(*parts: object) -> int:

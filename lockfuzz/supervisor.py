@@ -4,13 +4,10 @@ The caller may have threads, signal handlers and Hypothesis settings of its own,
 touched. Whatever ends the caller closes the pipe between the two, and the supervisor then cleans up.
 """
 
-import gc
 import os
-import re
 import signal
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +17,6 @@ from typing import Any
 import multiprocess
 from multiprocess import resource_tracker
 
-from .errors import CannotDrive, UsageError
 from .settings import Place
 from .target import Target
 
@@ -124,76 +120,6 @@ POOL = Pool()
 
 
 def _serve(connection: Any) -> None:
-    from .bench import Bench
-    from .world.stage import Controller, Stopped
+    from .serving import Server  # here, so that the caller never imports the engine for it
 
-    bench: Bench | None = None
-
-    def stop(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise Stopped
-
-    def send(kind: str, value: object) -> None:
-        try:
-            connection.send((kind, value))
-        except OSError:
-            raise Stopped from None
-
-    def close_bench() -> None:
-        nonlocal bench
-        old, bench = bench, None
-        if old:
-            old.close()
-
-    gc.set_threshold(20_000)  # a search makes many small objects, and few cycles
-    os.setsid()  # Ctrl-C is the caller's to handle
-    os.set_inheritable(connection.fileno(), False)
-    _keep_descriptors_to_ourselves()
-    signal.signal(signal.SIGTERM, stop)
-    controller = Controller(connection)
-    try:
-        while True:
-            job = connection.recv()
-            controller.news.clear()
-            if not isinstance(job, Job):  # news that came too late
-                continue
-            os.environ.clear()
-            os.environ.update({name: value for name, value in job.environment.items() if not _is_ambient(name)})
-            if bench and not (job.keep_bench and (bench.target, bench.place) == (job.target, job.place)):
-                close_bench()
-            try:
-                bench = bench or Bench(job.target, job.place, controller, job.import_patience)
-                answer = (
-                    "result",
-                    job.function(bench, lambda progress: send("progress", progress), *job.arguments),
-                )
-            except Exception as error:
-                answer = "error", _for_the_caller(error)
-            if bench and (answer[0] == "error" or not job.keep_bench):
-                close_bench()
-            send(*answer)
-    except (Stopped, EOFError, ConnectionError):
-        pass
-    finally:
-        close_bench()
-
-
-def _keep_descriptors_to_ourselves() -> None:
-    """A worker that inherited one of spawn's pipes would hide our death from the caller."""
-    for name in os.listdir("/proc/self/fd"):
-        if int(name) > 2:
-            with suppress(OSError):
-                os.set_inheritable(int(name), False)
-
-
-def _for_the_caller(error: Exception) -> Exception:
-    if isinstance(error, UsageError):
-        return (CannotDrive if isinstance(error, CannotDrive) else UsageError)(str(error))
-    if isinstance(error, OSError | MemoryError):
-        return SupervisorLost(f"the run could not go on: {error}")
-    return SupervisorLost(f"lockfuzz itself failed:\n{traceback.format_exc()}")
-
-
-def _is_ambient(variable: str) -> bool:
-    """Neither we nor a target may end up on a database that nobody named for this run."""
-    return variable == "DATABASE_URL" or re.fullmatch("PG[A-Z]+", variable) is not None
+    Server(connection).serve()

@@ -12,9 +12,9 @@ is searched again without either shortcut.
 """
 
 import heapq
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 
 from lockfuzz.hazards import HAZARDS, MOVES
 from lockfuzz.hazards.calls import next_calls
@@ -23,9 +23,10 @@ from lockfuzz.history import RESOURCES, WORKERS, Action, Point, Schedule
 from lockfuzz.invariants import TRIES, is_free
 from lockfuzz.lab import Trial
 from lockfuzz.model import CALL_KINDS, State
+from lockfuzz.report.text import count
 
 from .arena import Arena
-from .fingerprint import Fingerprint, Renaming, anonymous, sign_of
+from .fingerprint import PAUSED, Fingerprint, Renaming, anonymous, sign_of
 
 _COUNTS_AS_A_CALL = (*CALL_KINDS, "exit")
 _INSIDE = ("pause", "errno")
@@ -93,7 +94,7 @@ class Explorer:
         with self.arena.lab.trial() as trial:
             start = Node((), dict.fromkeys(self.workers, ""), Fingerprint(trial).shared())
             self._note_offers(start, trial.state)
-        order = count()
+        order = itertools.count()
         queue = [(0, 0, 0, next(order), start)]
         while queue:
             node = heapq.heappop(queue)[-1]
@@ -122,19 +123,16 @@ class Explorer:
         for actor in self._actors(node):
             for action, hazard in self._offers.get(self._key(node, actor), ()):
                 too_many_calls = action.kind in _COUNTS_AS_A_CALL and node.calls_of(actor) >= self.bounds.calls
-                if not (
-                    too_many_calls or (hazard and node.faults >= self.bounds.faults) or (action.child and not unborn)
-                ):
+                too_many_faults = hazard and node.faults >= self.bounds.faults
+                if not (too_many_calls or too_many_faults or (action.child and not unborn)):
                     yield replace(action, worker=actor, child=action.child and unborn)
 
     def _variants(self, node: Node, action: Action, effect: Effect) -> Iterator[Action]:
         """The same call, paused or failed at each of its points."""
         if action.kind not in (*CALL_KINDS, "resume"):
             return
-        hazards, spare_faults = (
-            self.arena.hazards,
-            self.bounds.faults - node.faults - bool(effect.hazards - {"pause"}),
-        )
+        hazards = self.arena.hazards
+        spare_faults = self.bounds.faults - node.faults - bool(effect.hazards - {"pause"})
         if "pause" in hazards and node.pauses < self.bounds.pauses:
             # To stop before the first point is to start later, unless the call has read the clock by then.
             skip = action.kind == "resume" or (self.reduce and "clock" not in hazards)
@@ -187,13 +185,7 @@ class Explorer:
     def _is_new(self, node: Node) -> bool:
         if not self.reduce:
             return True
-        # One that has made all its calls, and can come to no harm, has no future to tell it from another.
-        own = {
-            name: "done"
-            if node.calls_of(name) >= self.bounds.calls and node.faults >= self._most_faults and "Point(" not in text
-            else text
-            for name, text in node.own.items()
-        }
+        own = {name: "done" if self._is_done(node, name) else text for name, text in node.own.items()}
         workers = sorted(own, key=lambda name: anonymous(own[name]))
         text = Renaming("\n".join([*(sign_of(name) + own[name] for name in workers), node.shared])).text
         earlier = self._reached.setdefault((hash(text), node.hazards - {"pause"}), [])
@@ -202,9 +194,10 @@ class Explorer:
         earlier.append((node.pauses, node.faults))
         return True
 
-    @property
-    def _most_faults(self) -> int:
-        return self.bounds.faults if self.arena.hazards - {"pause"} else 0
+    def _is_done(self, node: Node, worker: str) -> bool:
+        """One that has made all its calls, and can come to no harm, has no future to tell it from another."""
+        is_safe = node.faults >= self.bounds.faults or self.arena.hazards <= {"pause"}
+        return is_safe and node.calls_of(worker) >= self.bounds.calls and PAUSED not in node.own[worker]
 
     def _run(self, node: Node, action: Action | None) -> None:
         """Go to a state for real and take a step, then any further steps that nothing is known of yet."""
@@ -234,10 +227,8 @@ class Explorer:
             fingerprint.add(event)
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
         after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
-        hazards, breaks = (
-            trial.uses[-1] if event else frozenset(),
-            frozenset(case.code for case in trial.cases[cases:]),
-        )
+        hazards = trial.uses[-1] if event else frozenset()
+        breaks = frozenset(case.code for case in trial.cases[cases:])
         syscalls = (each for each in (event.syscalls if event else ()) if each.worker == action.worker and each.nth)
         points = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
         renamed = node.view_of(action.worker, action.child).apply(after)
@@ -305,9 +296,10 @@ def search(arena: Arena) -> str:
     except _OutOfTime:
         return ""
     others = ", ".join(sorted(arena.hazards - {"pause"}))
-    parts = [f"{bounds.workers} workers", f"{bounds.calls} call{'s' * (bounds.calls > 1)} each (an exit counts as one)"]
-    parts += [
-        f"{bounds.pauses * ('pause' in arena.hazards)} pauses",
+    parts = [
+        f"{bounds.workers} workers",
+        f"{count(bounds.calls, 'call')} each (an exit counts as one)",
+        count(bounds.pauses if "pause" in arena.hazards else 0, "pause"),
         f"{bounds.faults} of {others}" if others else "no other hazard",
     ]
     return f"every schedule on one resource with up to {', '.join(parts)}: {explorer.states:,} states."

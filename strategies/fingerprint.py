@@ -14,6 +14,7 @@ from lockfuzz.history import WORKERS, Event, Syscall
 from lockfuzz.lab import Trial
 from lockfuzz.model import CALL_KINDS
 
+PAUSED = "paused before"
 _FIRST_WORKER, _FIRST_INODE = 0xE000, 0xE100
 _NAMES = re.compile("[\ue000-\uf8ff]")
 _WORKER_IN_TEXT = re.compile(r"\b[A-Z]\b")
@@ -103,7 +104,11 @@ class Fingerprint:
         state = self.trial.state
         if worker not in state.living:
             return "dead" * (worker in state.dead)
-        paused = [str(call.paused_at) for lane, call in state.calls.items() if lane[0] == worker]
+        paused = [
+            f"{PAUSED} {call.paused_at}" if call.paused_at else "waits"
+            for lane, call in state.calls.items()
+            if lane[0] == worker
+        ]
         return ";".join([*self._logs[worker], *paused])
 
     def shared(self) -> str:

@@ -15,21 +15,7 @@ from .tamper import Corrupt, Unlink
 
 __all__ = ["HAZARDS", "MOVES", "Hazard", "Move", "View", "hazard_names"]
 
-_ALL = (
-    Crash,
-    Corrupt,
-    Unlink,
-    Reenter,
-    Alias,
-    Pause,
-    Errno,
-    Clock,
-    Fork,
-    Thread,
-    SameProcess,
-    PidReuse,
-    Disconnect,
-)
+_ALL = (Crash, Corrupt, Unlink, Reenter, Alias, Pause, Errno, Clock, Fork, Thread, SameProcess, PidReuse, Disconnect)
 HAZARDS: dict[str, Hazard] = {kind.name: kind() for kind in _ALL}
 MOVES: dict[str, Move] = {
     move.kind: move for move in (*calls.MOVES, *(move for hazard in HAZARDS.values() for move in hazard.moves))

@@ -7,21 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 PORT = 5432
-_SSL_REQUEST, _GSS_REQUEST = (
-    (8).to_bytes(4) + (80877103).to_bytes(4),
-    (8).to_bytes(4) + (80877104).to_bytes(4),
-)
+_SSL_REQUEST, _GSS_REQUEST = ((8).to_bytes(4) + (80877103).to_bytes(4), (8).to_bytes(4) + (80877104).to_bytes(4))
 # For each message of a client, the server's messages that end its answer.
-_ANSWERED_BY = {
-    b"Q": b"Z",
-    b"S": b"Z",
-    b"F": b"Z",
-    b"P": b"1",
-    b"B": b"2",
-    b"C": b"3",
-    b"D": b"Tn",
-    b"E": b"CIs",
-}
+_ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs"}
 _FLUSHES = b"QSFHp"
 _ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
 _OFFERS_SASL = 10

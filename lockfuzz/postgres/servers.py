@@ -153,15 +153,7 @@ class Cluster(_Server):
                 raise self._failure()
         postgres = os.path.join(os.path.dirname(self.program), "postgres")
         self._launch(
-            postgres,
-            "-D",
-            data,
-            "-k",
-            self.home,
-            "-p",
-            str(PORT),
-            *(f"--{each}" for each in _SETTINGS),
-            *settings,
+            postgres, "-D", data, "-k", self.home, "-p", str(PORT), *(f"--{each}" for each in _SETTINGS), *settings
         )
         wait_until(self.stage, self._connects, "PostgreSQL to start")
 

@@ -102,10 +102,7 @@ def _entry(result: Result) -> dict[str, Any]:
         }
         for finding in result.findings
     ]
-    return {
-        **encode(replace(result, findings=(), _examples=()), keep=_ALWAYS_IN_A_RESULT),
-        "findings": findings,
-    }
+    return {**encode(replace(result, findings=(), _examples=()), keep=_ALWAYS_IN_A_RESULT), "findings": findings}
 
 
 def read_run(folder: Path) -> Run:

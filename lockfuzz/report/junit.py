@@ -35,10 +35,5 @@ def _suite(result: Result, seed: int, folder: str) -> Element:
 
 
 def _count(element: Element) -> None:
-    for attribute, tag in (
-        ("tests", "testcase"),
-        ("failures", "failure"),
-        ("errors", "error"),
-        ("skipped", "skipped"),
-    ):
+    for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         element.set(attribute, str(len(element.findall(f".//{tag}"))))

@@ -67,14 +67,10 @@ def _matrix(run: Run) -> Markup:
         for result in run.targets
     ]
     legend = tag(
-        "ul.legend",
-        (tag("li", tag("b", f"{_SIGNS[word]} {word}"), f": {text}") for word, text in _LEGEND.items()),
+        "ul.legend", (tag("li", tag("b", f"{_SIGNS[word]} {word}"), f": {text}") for word, text in _LEGEND.items())
     )
     return tag(
-        "section",
-        tag("div.scroll", tag("table.matrix", tag("thead", head), tag("tbody", lines))),
-        legend,
-        id="matrix",
+        "section", tag("div.scroll", tag("table.matrix", tag("thead", head), tag("tbody", lines))), legend, id="matrix"
     )
 
 

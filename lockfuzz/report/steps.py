@@ -50,10 +50,7 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
             failure = "is cut short" if syscall.result[0].isdigit() else f"fails with {syscall.result}"
             cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({syscall.name} {failure})".strip()
     for reply in event.replies:
-        is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (
-            action.worker,
-            action.thread,
-        )
+        is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
         start = cells.get(reply.worker, "")
         start += "" if is_own else "; " * bool(start) + "thread 2 " * bool(reply.thread) + "..."
         cells[reply.worker] = (

@@ -25,10 +25,7 @@ def finding_html(finding: Finding, folder: str) -> Markup:
     )
     has_files = any(row.event.files for row in steps)
     head = tag(
-        "tr",
-        tag("th", "Step"),
-        (tag("th", name) for name in names),
-        tag("th", "The path names") if has_files else None,
+        "tr", tag("th", "Step"), (tag("th", name) for name in names), tag("th", "The path names") if has_files else None
     )
     body = [_step(row, names, has_files, is_last=row is steps[-1], finding=finding) for row in steps]
     return tag(
@@ -49,10 +46,7 @@ def _step(row: Row, names: list[str], has_files: bool, *, is_last: bool, finding
     overlaps = is_last and finding.invariant in _OVERLAPS and bool(event.holders)
     lanes = [_lane(name, row, overlaps) for name in names]
     number = tag(
-        "th",
-        row.number,
-        tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None,
-        scope="row",
+        "th", row.number, tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None, scope="row"
     )
     return tag("tr.last" if is_last else "tr", number, lanes, tag("td.files", _files(event)) if has_files else None)
 
@@ -64,9 +58,7 @@ def _lane(name: str, row: Row, overlaps: bool) -> Markup:
     words = state.replace("-", " ") + f", lock on {' '.join(dict.fromkeys(inodes))}" * bool(inodes) if state else ""
     classes = f"td.lane.{state}.{'overlap' * (overlaps and state == 'holds')}.{'outside' * (name == OUTSIDE)}"
     return tag(
-        classes,
-        tag("span.act", text.replace("->", "→")) if text else None,
-        tag("span.state", words) if words else None,
+        classes, tag("span.act", text.replace("->", "→")) if text else None, tag("span.state", words) if words else None
     )
 
 
@@ -78,13 +70,7 @@ def _files(event: Event) -> Content:
 
 def _syscalls(steps: list[Row]) -> Content:
     lines = [
-        tag(
-            "tr",
-            tag("td", row.number),
-            tag("td", each.worker),
-            tag("td", syscall_text(each)),
-            tag("td", each.line),
-        )
+        tag("tr", tag("td", row.number), tag("td", each.worker), tag("td", syscall_text(each)), tag("td", each.line))
         for row in steps
         for each in row.event.syscalls
     ]

@@ -52,10 +52,7 @@ class TimedLease:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             token = os.pread(descriptor, 16, 0).decode(errors="replace")
-            yield (
-                descriptor,
-                token if time.time() < os.fstat(descriptor).st_mtime + self.lease_seconds else "",
-            )
+            yield (descriptor, token if time.time() < os.fstat(descriptor).st_mtime + self.lease_seconds else "")
         finally:
             os.close(descriptor)
 

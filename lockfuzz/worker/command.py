@@ -42,12 +42,7 @@ def command_lock(command: str, scratch: str) -> type:
     class CommandLock:
         def __init__(self, path: str) -> None:
             pipes = os.path.join(scratch, "pipes", f"{os.getpid()}-{id(self)}")
-            self.environment = {
-                **os.environ,
-                "LOCKFUZZ_PATH": path,
-                "LOCKFUZZ_HOLD": hold,
-                "LOCKFUZZ_PIPES": pipes,
-            }
+            self.environment = {**os.environ, "LOCKFUZZ_PATH": path, "LOCKFUZZ_HOLD": hold, "LOCKFUZZ_PIPES": pipes}
             self.holding, self.finish = (_open_pipe(f"{pipes}.{name}") for name in ("holding", "finish"))
             self.complaints = f"{pipes}.stderr"
             self.shell = 0

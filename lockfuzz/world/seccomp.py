@@ -9,14 +9,7 @@ from collections.abc import Callable
 
 from ..worker import CHANNELS
 from .ptrace import MACHINE
-from .syscalls import (
-    BY_NUMBER,
-    FCNTL_COMMANDS,
-    FUTEX_COMMAND,
-    FUTEX_WAIT,
-    FUTEX_WAIT_BITSET,
-    Spec,
-)
+from .syscalls import BY_NUMBER, FCNTL_COMMANDS, FUTEX_COMMAND, FUTEX_WAIT, FUTEX_WAIT_BITSET, Spec
 
 _ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(MACHINE, 0)
 _OWN_PID = 0x7EEDBEEF

@@ -116,14 +116,7 @@ SPECS = (
 )
 
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
-FCNTL_COMMANDS = {
-    5: "F_GETLK",
-    6: "F_SETLK",
-    7: "F_SETLKW",
-    36: "F_OFD_GETLK",
-    37: "F_OFD_SETLK",
-    38: "F_OFD_SETLKW",
-}
+FCNTL_COMMANDS = {5: "F_GETLK", 6: "F_SETLK", 7: "F_SETLKW", 36: "F_OFD_GETLK", 37: "F_OFD_SETLK", 38: "F_OFD_SETLKW"}
 FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_COMMAND = 0, 9, 0x7F
 
 

@@ -45,14 +45,7 @@ class Database(Service, Protocol):
 
 class World:
     def __init__(
-        self,
-        stage: Stage,
-        start: Start,
-        database: Database | None,
-        *,
-        traced: bool,
-        lines: bool,
-        patience: float,
+        self, stage: Stage, start: Start, database: Database | None, *, traced: bool, lines: bool, patience: float
     ) -> None:
         self.stage = stage
         self.sandbox = stage.sandbox

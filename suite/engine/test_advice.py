@@ -22,21 +22,13 @@ CASES = {
         ":GuardedPidMarker",
         [A, kill("A"), acquire("B", pause="unlink"), C, step("resume", "B")],
     ),
-    "empty-marker": (
-        ":CreatesThenWrites",
-        ":PidMarker",
-        [acquire("A", pause="write"), B, step("resume", "A")],
-    ),
+    "empty-marker": (":CreatesThenWrites", ":PidMarker", [acquire("A", pause="write"), B, step("resume", "A")]),
     "check-then-create": (
         ":ChecksThenCreates",
         ":CreatesExclusively",
         [acquire("A", pause="open"), B, step("resume", "A")],
     ),
-    "recycled-pid": (
-        ":GuardedPidMarker",
-        ":KnowsStartTime",
-        [A, kill("A"), step("reuse-pid", "A"), *probes("B")],
-    ),
+    "recycled-pid": (":GuardedPidMarker", ":KnowsStartTime", [A, kill("A"), step("reuse-pid", "A"), *probes("B")]),
     "inherited-descriptor": ("flock", ":ClosesInChild", [A, FORK, release("A"), *probes("C")]),
     "child-unlocks": (":Unlocks", ":UnlocksInOwnProcess", [A, FORK, release("B"), C]),
     "record-lock-dropped": (":RecordLock", "flock", [A, step("peek", "A", file="app.db.lock"), B]),
@@ -49,11 +41,7 @@ CASES = {
     "uncounted-nesting": ("broken-last-release", ":Counted", [A, A, release("A"), B]),
     "threads-share-count": (":Counted", ":CountedForEachThread", [A, acquire("A", thread=1)]),
     "shared-lock": ("broken-one-holder-per-inode", "flock", [A, B]),
-    "expired-holder-releases": (
-        ":RemovesAnyLease",
-        "timed-lease",
-        [A, step("clock", seconds=40), B, release("A"), C],
-    ),
+    "expired-holder-releases": (":RemovesAnyLease", "timed-lease", [A, step("clock", seconds=40), B, release("A"), C]),
 }
 
 

@@ -174,11 +174,7 @@ def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
     [merged] = summary(tmp_path)["targets"]
     assert (merged["schedules"], [each["steps"] for each in merged["findings"]]) == (12, [3])
     status, output = lockfuzz("merge", 2)
-    assert (status, "Shard 1/2 is missing" in output, len(summary(tmp_path)["targets"][0]["findings"])) == (
-        3,
-        True,
-        1,
-    )
+    assert (status, "Shard 1/2 is missing" in output, len(summary(tmp_path)["targets"][0]["findings"])) == (3, True, 1)
 
 
 def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch):

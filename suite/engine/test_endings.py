@@ -35,16 +35,7 @@ def start(folder, module, name, when):
     (folder / "sandboxes").mkdir()
     os.mkfifo(folder / "tell")
     command = command_line(
-        "check",
-        "tells.py:Lock",
-        "--hazards",
-        "unlink,pause",
-        "--budget",
-        300,
-        "--jobs",
-        1,
-        "--dir",
-        "sandboxes",
+        "check", "tells.py:Lock", "--hazards", "unlink,pause", "--budget", 300, "--jobs", 1, "--dir", "sandboxes"
     )
     environment = os.environ | {
         "TELL": str(folder / "tell"),
@@ -53,12 +44,7 @@ def start(folder, module, name, when):
     }
     tell = os.open(folder / "tell", os.O_RDWR)
     process = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        process_group=0,
+        command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, process_group=0
     )
     os.read(tell, 1)
     return process, tell

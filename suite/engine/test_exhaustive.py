@@ -16,11 +16,7 @@ from lockfuzz.settings import Bounds
 
 def exhaust(target, hazards, bounds):
     options = options_from(
-        hazards=hazards,
-        no_promise=["pause", "crash", "reenter"],
-        search="exhaustive",
-        budget=1800,
-        bounds=bounds,
+        hazards=hazards, no_promise=["pause", "crash", "reenter"], search="exhaustive", budget=1800, bounds=bounds
     )
     return run_check(plan_check(target, options, Config()), keep_bench=True)
 

@@ -76,10 +76,7 @@ def changed(**fields):
         (changed(schedule=[{"kind": "acquire", "worker": 1}]), r"schedule\[0\].worker must be text"),
         (changed(schedule=[{"kind": "eval"}]), "step 1: unknown action 'eval'"),
         (changed(schedule=[{"kind": "unlink", "file": "../../precious"}]), "outside the sandbox"),
-        (
-            changed(schedule=[{"kind": "acquire", "worker": "A", "resource": "/etc/passwd"}]),
-            "unknown resource",
-        ),
+        (changed(schedule=[{"kind": "acquire", "worker": "A", "resource": "/etc/passwd"}]), "unknown resource"),
     ],
     ids=range(12),
 )
@@ -112,10 +109,7 @@ def test_a_damaged_finding_is_refused_or_can_be_shown(data, value):
 def test_replay_takes_no_code_from_a_finding(flags):
     with pytest.raises(UsageError, match=flags[0]):
         plan_replay(
-            parse_finding(DATA | {"flags": flags}, "it"),
-            None,
-            Options(),
-            read_config(FORMAT_1 / "pyproject.toml"),
+            parse_finding(DATA | {"flags": flags}, "it"), None, Options(), read_config(FORMAT_1 / "pyproject.toml")
         )
 
 

@@ -31,16 +31,7 @@ def own_server():
     stage = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
     with Cluster(folder, stage) as cluster:
         data = Path(cluster.home, "data")
-        request = [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "ec",
-            "-pkeyopt",
-            "ec_paramgen_curve:prime256v1",
-            "-nodes",
-        ]
+        request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
         request += ["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.crt"]
         subprocess.run(request, cwd=data, check=True, capture_output=True, **cluster._as_user)
         cluster.connection.execute(f"create role app login password '{PASSWORD}'")
@@ -120,12 +111,7 @@ class TestOnAUsersServer:
     def test_an_async_driver(self, own_server):
         pytest.importorskip("asyncpg")
         played = play(
-            lock("leaders:WithAsyncpg"),
-            acquire("A"),
-            acquire("B"),
-            disconnect("cut"),
-            acquire("B"),
-            dsn=own_server.dsn,
+            lock("leaders:WithAsyncpg"), acquire("A"), acquire("B"), disconnect("cut"), acquire("B"), dsn=own_server.dsn
         )
         assert played.said == ["A held", "B busy", "", "B held"]
 

@@ -16,11 +16,7 @@ def calls(event):
 
 def test_a_call_pauses_resumes_and_pauses_again():
     played = play(
-        "flock",
-        acquire("A", pause="open"),
-        step("resume", "A", pause="flock"),
-        acquire("B"),
-        step("resume", "A"),
+        "flock", acquire("A", pause="open"), step("resume", "A", pause="flock"), acquire("B"), step("resume", "A")
     )
     assert played.said == ["A paused", "A paused", "B held", "A busy"]
     assert [calls(event) for event in played.history[:2]] == [[], [("open", "ok")]]
@@ -30,12 +26,7 @@ def test_a_call_pauses_resumes_and_pauses_again():
 def test_a_history_has_paths_results_and_inodes():
     played = play("flock", acquire("A"), step("unlink", file="app.db.lock"), acquire("B"))
     first, second = (event.syscalls[1] for event in played.history[::2])
-    assert (first.name, first.file, first.detail, first.result) == (
-        "flock",
-        "app.db.lock",
-        "LOCK_EX|LOCK_NB",
-        "ok",
-    )
+    assert (first.name, first.file, first.detail, first.result) == ("flock", "app.db.lock", "LOCK_EX|LOCK_NB", "ok")
     assert 0 != first.inode != second.inode != 0
 
 

@@ -91,11 +91,7 @@ class SignalsAStranger(Flock):
     def release(self):
         stranger = int(os.environ["STRANGER"])
         handle = os.pidfd_open(stranger)
-        for send in (
-            os.kill,
-            os.killpg,
-            lambda pid, number: signal.pidfd_send_signal(handle, number),
-        ):
+        for send in (os.kill, os.killpg, lambda pid, number: signal.pidfd_send_signal(handle, number)):
             with suppress(PermissionError):
                 send(stranger, signal.SIGKILL)
                 raise AssertionError("the signal went out")
