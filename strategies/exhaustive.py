@@ -134,8 +134,9 @@ class Explorer:
         hazards = self.arena.hazards
         spare_faults = self.bounds.faults - node.faults - bool(effect.hazards - {"pause"})
         if "pause" in hazards and node.pauses < self.bounds.pauses:
-            # To stop before the first point is to start later, unless the call has read the clock by then.
-            skip = action.kind == "resume" or (self.reduce and "clock" not in hazards)
+            # To stop before the first point is to start later, unless the call has read the clock by then,
+            # or changed what another thread can see.
+            skip = action.kind == "resume" or (self.reduce and hazards.isdisjoint(("clock", "thread")))
             yield from (replace(action, pause=point) for point, _ in effect.points[skip:])
         if "errno" in hazards and spare_faults > 0:
             view = _View(State(self.arena.lab.traits), self.workers, effect.points[action.kind == "resume" :])

@@ -65,16 +65,16 @@ class Played:
         return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
 
 
-def _play(bench, report, schedule):
-    trial = bench.lab.run(schedule, detailed=True)
+def _play(bench, report, schedule, quick):
+    trial = bench.lab.run(schedule, detailed=True, quick=quick)
     blank, traits = bench.blank_finding(), bench.lab.traits
     findings = [write_up(blank, case, frozenset(), traits, bench.place.working_folder) for case in trial.cases]
     return Played(trial.history, findings, traits)
 
 
-def play(target, *schedule, **options):
+def play(target, *schedule, quick=False, **options):
     """Run one schedule on real workers."""
-    return run_job(_play, plan_check(target, options_from(**options), Config()), schedule, keep_bench=True)
+    return run_job(_play, plan_check(target, options_from(**options), Config()), schedule, quick, keep_bench=True)
 
 
 def keys(result):

@@ -6,13 +6,17 @@ import select
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from random import Random
 
 import pytest
-from helpers import acquire, cli, command_line, lock, play, summary
+from helpers import acquire, cli, command_line, keys, lock, play, summary
 from requirements import needs_postgres
 
+from lockfuzz.memory import run_folders
+from lockfuzz.report.files import read_finding, read_run
 from lockfuzz.world import procfs
 from lockfuzz.world.sandbox import Sandbox
 
@@ -77,6 +81,41 @@ def test_a_signal_leaves_no_process_or_sandbox_and_keeps_the_findings(number, st
     assert json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())["hazards"] == [
         "unlink"
     ]
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("seed", range(15))
+def test_a_signal_at_a_random_moment_leaves_only_whole_findings(number, seed, tmp_path):
+    (tmp_path / "sandboxes").mkdir()
+    command = command_line("check", "lease", "--seed", seed, "--dir", "sandboxes")
+    # Every process of the run inherits the mark, whenever it is started.
+    marked = os.environ | {"MARK_OF_THE_RUN": str(tmp_path)}
+    process = subprocess.Popen(command, cwd=tmp_path, env=marked, stdout=subprocess.DEVNULL)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(Random(f"{number} {seed}").uniform(0.1, 4))
+    process.send_signal(number)
+    assert process.wait() in (128 + number, -number)
+    while survivors := [pid for pid in os.listdir("/proc") if f"={tmp_path}\0" in procfs.read(f"/proc/{pid}/environ")]:
+        with suppress(ProcessLookupError, ValueError), open(os.pidfd_open(int(survivors[0]))) as watched:
+            assert select.select([watched], [], [], 60)[0], "a process outlived its run"
+    for path in tmp_path.glob("reports/*/findings/*.json"):
+        assert read_finding(path).schedule
+    assert cli(tmp_path, "check", "flock", "--schedules", 1, "--jobs", 1, "--dir", "sandboxes").returncode == 0
+    assert os.listdir(tmp_path / "sandboxes") == []
+
+
+def test_two_runs_at_once_in_one_folder_do_not_collide(tmp_path):
+    def check(target):
+        options = "--hazards", "unlink", "--schedules", 6, "--jobs", 1, "--budget", 300, "--dir", "."
+        return cli(tmp_path, "check", target, *options).returncode
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(check, ["flock", "lease"])) == [0, 0]
+    results = [result for path in run_folders(tmp_path / "reports") for result in read_run(path).targets]
+    split = {("one-holder", "unlink")}
+    assert {result.target: keys(result) for result in results} == {"flock": split, "lease": split}
+    assert os.listdir(tmp_path) == ["reports"]
 
 
 def test_the_next_run_clears_a_leftover_sandbox_but_not_one_in_use(tmp_path):

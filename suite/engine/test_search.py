@@ -26,6 +26,7 @@ def check(target, **options):
         (lock("twins:ForgetsBeforeUnlocking"), ["errno"], "frees-up", 6),
         (lock("twins:Unlocks"), ["fork"], "one-holder", 4),
         (lock("twins:Counted"), ["thread"], "one-holder", 2),
+        (lock("awkward:LeavesAFileAtEachRefusal"), [], "no-leak", 5),
         (lock("awkward:OneSlotTooMany"), [], "one-holder", 3),
         (lock("awkward:ReadersIgnoreTheWriter"), [], "one-holder", 2),
         (lock("awkward:FileForEachImport"), [], "one-holder", 2),
@@ -91,6 +92,12 @@ def test_what_workers_would_share_from_the_import_is_no_alarm():
     result = check(lock("awkward:OwnsByToken"), hazards=[], schedules=3)
     assert result.passed
     assert "before the target's import" in result.learned
+
+
+@pytest.mark.parametrize("hazards", [[], ["pause"]], ids=["untraced", "traced"])
+def test_no_schedule_meets_what_an_earlier_one_left_in_memory(hazards):
+    result = check(lock("awkward:LeavesTraces"), hazards=hazards, schedules=5)
+    assert (result.verdict, "each worker is" in result.learned) == ("passed", False)
 
 
 def test_a_lock_that_nobody_gets_is_not_a_pass():

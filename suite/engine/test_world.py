@@ -96,7 +96,9 @@ def test_a_heartbeat_keeps_a_lease_unless_its_worker_is_paused():
 def test_no_signal_reaches_a_process_outside_the_run(monkeypatch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
         monkeypatch.setenv("STRANGER", str(stranger.pid))
-        assert play(lock("awkward:SignalsAStranger"), acquire("A"), release("A")).said[-1] == "A released"
+        for quick in (False, True):
+            played = play(lock("awkward:SignalsAStranger"), acquire("A"), release("A"), quick=quick)
+            assert (played.said[-1], bool(played.history[0].syscalls)) == ("A released", not quick)
     assert stranger.returncode == 0
 
 
@@ -124,6 +126,20 @@ def test_a_forked_child_is_no_holder_and_is_reaped():
     played = play("flock", acquire("A"), step("fork", "A", child="B"), release("A"), step("exit", "B"), *probes("C"))
     assert [(death.worker, death.status) for death in played.history[3].deaths] == [("B", 0)]
     assert (played.said[-1], played.broken) == ("C held", [])
+
+
+def test_a_fork_beside_a_paused_release_happens_there_unless_the_lock_holds_it_off():
+    fork = step("fork", "A", child="B")
+    schedule = acquire("A", thread=1), release("A", thread=1, pause="close"), fork, step("resume", "A", thread=1)
+    unguarded = play(lock("twins:ClosesInChild"), *schedule, *probes("C"))
+    assert (unguarded.said[2], unguarded.broken) == ("", [("frees-up", "fork", "pause", "thread")])
+    guarded = play(lock("twins:HoldsOffForks"), *schedule, *probes("C"))
+    assert (guarded.said[2:], guarded.broken) == (["A released", "C held"], [])
+
+
+def test_other_processes_of_the_machine_are_no_part_of_a_history():
+    played = play(lock("awkward:ScansProcesses"), acquire("A"))
+    assert [each.file for each in played.history[0].syscalls] == ["/proc/A/fd", "app.db.lock", "app.db.lock"]
 
 
 def test_threads_and_objects_of_a_process_wide_lock_share_one_count():

@@ -5,6 +5,7 @@ import fcntl
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -141,6 +142,29 @@ class Chatters(Flock):
         print("trouble", file=sys.stderr)
         assert sys.stdin.read() == ""
         os.kill(os.getpid(), signal.SIGSTOP)
+        return super().acquire()
+
+
+class LeavesTraces(Flock):
+    """Marks its process, and raises if it finds the mark of another."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        pid = str(os.getpid())
+        assert os.environ.setdefault("TRACE", pid) == vars(sys).setdefault("trace", pid) == pid
+
+
+class LeavesAFileAtEachRefusal(Flock):
+    def give_up(self, descriptor):
+        super().give_up(descriptor)
+        os.makedirs(self.path + ".d", exist_ok=True)
+        os.close(tempfile.mkstemp(dir=self.path + ".d")[0])
+
+
+class ScansProcesses(Flock):
+    def acquire(self):
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            os.path.exists(f"/proc/{pid}/fd")
         return super().acquire()
 
 

@@ -181,6 +181,18 @@ class ClosesInChild(Flock):
             super().release()
 
 
+class HoldsOffForks(ClosesInChild):
+    def __init__(self, path):
+        self.guard = threading.Lock()
+        undo = self.guard.release
+        os.register_at_fork(before=self.guard.acquire, after_in_parent=undo, after_in_child=undo)
+        super().__init__(path)
+
+    def release(self):
+        with self.guard:
+            super().release()
+
+
 class Unlocks(Flock):
     def release(self):
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)

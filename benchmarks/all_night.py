@@ -1,0 +1,75 @@
+"""Runs one long check, and prints what it uses in each tenth of its time. Each figure is the highest of that tenth.
+
+python benchmarks/all_night.py [--minutes 30] [--target lease-anchored]
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from lockfuzz.world import procfs
+
+_SECONDS_BETWEEN_SAMPLES = 2
+_COLUMNS = "Minute", "Schedules", "Controller, MB", "With supervisors, MB", "Descriptors", "Processes", "Disk, kB"
+
+
+def megabytes(pid: int) -> float:
+    found = re.search(r"VmRSS:\s*(\d+)", procfs.read(f"/proc/{pid}/status"))
+    return int(found[1]) / 1024 if found else 0
+
+
+def kilobytes_in(folder: Path) -> float:
+    total = 0
+    with suppress(OSError):  # the sandbox changes as we look
+        for path in folder.rglob("*"):
+            with suppress(OSError):
+                total += path.lstat().st_size
+    return total / 1024
+
+
+def sample(controller: int, folder: Path) -> list[float]:
+    lasting = [controller, *procfs.children(controller)]
+    descriptors = sum(map(procfs.descriptor_count, lasting))
+    processes = len(procfs.family(controller))
+    return [megabytes(controller), sum(map(megabytes, lasting)), descriptors, processes, kilobytes_in(folder)]
+
+
+def schedules_by(seconds: float, output: str) -> float:
+    """From the progress line that is nearest in time, at that line's rate."""
+    lines = re.findall(r"([\d,]+) schedules in ([\d.]+) s", output)
+    count, at = min(lines, key=lambda line: abs(float(line[1]) - seconds))
+    return int(count.replace(",", "")) * seconds / float(at)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--target", default="lease-anchored")
+    arguments = parser.parse_args()
+    budget = 60 * arguments.minutes
+    tenths: list[list[list[float]]] = [[] for _ in range(10)]
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        places = ["--dir", folder, "--reports", f"{folder}/reports"]
+        command = [sys.executable, "-m", "lockfuzz", "check", arguments.target, "--budget", str(budget), *places]
+        run, began = subprocess.Popen([*command, "--profile", "nightly"], stdout=log), time.monotonic()
+        while run.poll() is None:
+            tenths[min(9, int(10 * (time.monotonic() - began) / budget))].append(sample(run.pid, Path(folder)))
+            time.sleep(_SECONDS_BETWEEN_SAMPLES)
+        log.seek(0)
+        output = log.read()
+        summary = Path(folder, "reports/latest/summary.md").read_text()
+    print(f"| {' | '.join(_COLUMNS)} |\n{'| --- ' * len(_COLUMNS)}|")
+    for number, samples in enumerate(tenths, 1):
+        seconds = budget * number / 10
+        cells = [seconds / 60, schedules_by(seconds, output), *map(max, zip(*samples, strict=True))]
+        print(f"| {' | '.join(f'{cell:,.0f}' for cell in cells)} |")
+    print(f"\n{output.splitlines()[0]}\n\n{summary}")
+
+
+if __name__ == "__main__":
+    main()
