@@ -29,11 +29,8 @@ class Found(Exception):
 
 
 def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
-    plan = plan_for(
-        bug,
-        bug.broken,
-        options_from(seed=seed, budget=arguments.budget, jobs=arguments.jobs, hazards=arguments.hazards),
-    )
+    given = {name: getattr(arguments, name) for name in ("budget", "jobs", "hazards", "search")}
+    plan = plan_for(bug, bug.broken, options_from(seed=seed, **given))
     plan = replace(plan, settings=replace(plan.settings, steer=not arguments.no_steering))
     began = time.monotonic()
 
@@ -87,6 +84,7 @@ def main() -> None:
     parser.add_argument("--stress", action="store_true", help="also run a stress loop with random kills")
     parser.add_argument("--replays", type=int, default=0, help="also replay a finding of each row so often")
     parser.add_argument("--no-steering", action="store_true")
+    parser.add_argument("--search", help="stateful or exhaustive")
     parser.add_argument("--show", action="store_true", help="print the findings")
     arguments = parser.parse_args()
 

@@ -54,6 +54,10 @@ class _Story:
         return any(r.at and r.at.syscall == "write" for event in self.case.history for r in event.replies)
 
     @property
+    def child_has_it(self) -> bool:
+        return any(lock.worker in self.children for lock in self.final_locks)
+
+    @property
     def child_let_go(self) -> bool:
         by_child = (each for _, each in self.calls if each.worker in self.children)
         return any("LOCK_UN" in each.detail or each.name in _REMOVALS for each in by_child)
@@ -129,8 +133,13 @@ ADVICE = {
         "the recorded PID is alive, but it is no longer the holder's.",
         "record the process's start time beside its PID and compare both, or use a kernel lock.",
     ),
+    "fork-during-release": Advice(
+        lambda s: s.stuck and s.hazards == {"fork", "pause", "thread"} and s.child_has_it,
+        "one thread forks while another is releasing, so the child keeps a descriptor that it no longer knows of.",
+        "release under a mutex, and have os.register_at_fork take that mutex before a fork.",
+    ),
     "inherited-descriptor": Advice(
-        lambda s: s.stuck and "fork" in s.hazards and any(lock.worker in s.children for lock in s.final_locks),
+        lambda s: s.stuck and "fork" in s.hazards and s.child_has_it,
         "the child inherited the descriptor, and the lock lives as long as any copy of it.",
         "close the descriptor in the child, with os.register_at_fork.",
     ),

@@ -68,7 +68,7 @@ class Campaign:
 
     def goes_on(self) -> bool:
         settings = self.settings
-        if settings.until_bug and any(finding.fails for finding in self.findings.values()):
+        if self._has_its_bug():
             return False
         # A few more schedules are better than a verdict that says something was never tried.
         is_short = self.untried() or not (self.counts["busy"] or self.counts["waiting"])
@@ -95,9 +95,8 @@ class Campaign:
         unsure = {key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky}
         notes = [*self.bench.learned.notes, *(text for key, text in unsure.items() if not key[1] <= self.promised)]
         if self.settings.search == "exhaustive" and not self.covered:
-            notes.append(
-                "The exhaustive search did not finish, so it claims nothing. Raise --budget, or lower --bounds."
-            )
+            advice = "" if self._has_its_bug() else " Raise --budget, or lower --bounds."
+            notes.append(f"The exhaustive search did not finish, so it claims nothing.{advice}")
         if self.lab.stage.denial:
             notes.append(f"Only whole calls were tried. To try the rest, {TRACING_HELP}.")
         result = Result(
@@ -174,6 +173,9 @@ class Campaign:
         reason = next((each.reason for each in self.settings.accepted if each.key == case.key), "")
         self.findings[case.key] = replace(finding, minimal=minimal, accepted=reason)
         self.report(self.result())
+
+    def _has_its_bug(self) -> bool:
+        return self.settings.until_bug and any(finding.fails for finding in self.findings.values())
 
     def _seconds(self) -> float:
         return time.monotonic() - self.began

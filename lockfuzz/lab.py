@@ -43,10 +43,10 @@ class Lab:
         self.traits = Traits()
         self.database: Database | None = None
         self.start = Start.FORKED
-        self.patience = FULL_PATIENCE
+        self.patience = FULL_PATIENCE  # a search may use less, since every finding is confirmed with all of it
+        self.longest_call = 0.0  # processor seconds, of the calls that did end
         self.needs_tracer = True  # whether even whole calls do
         self.can_win = True
-        self.hangs = False  # once that is proven, nobody need sit through it again
         self.schedules = 0
         self.slowest = 0.0  # the seconds of the longest schedule
 
@@ -58,13 +58,15 @@ class Lab:
     def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
         """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
         traced = self.can_trace and (self.needs_tracer or not quick)
-        patience = SHORT_PATIENCE if self.hangs else FULL_PATIENCE if detailed else self.patience
+        patience = FULL_PATIENCE if detailed else self.patience
         world = World(self.stage, start or self.start, self.database, traced=traced, lines=detailed, patience=patience)
         self.schedules += 1
         began = time.monotonic()
         try:
             yield (trial := Trial(world, self.traits if traced else replace(self.traits, virtual_time=False)))
-            self.hangs |= trial.has_hung and patience == FULL_PATIENCE
+            if not trial.has_hung:
+                self.longest_call = max(self.longest_call, world.pacer.longest_run)
+                self.patience = min(FULL_PATIENCE, max(self.patience, 3 * self.longest_call))
         finally:
             world.close()
             self.slowest = max(self.slowest, time.monotonic() - began)

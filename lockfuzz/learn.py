@@ -20,7 +20,7 @@ from .hazards.base import idle_workers
 from .hazards.passing_time import JUMPS
 from .history import RESOURCES, WORKERS, Action, Reply
 from .invariants import TRIES
-from .lab import FULL_PATIENCE, SHORT_PATIENCE, Lab, Trial
+from .lab import SHORT_PATIENCE, Lab, Trial
 from .target import Recipe, Target
 from .world.stage import Start
 
@@ -77,15 +77,15 @@ class Learner:
             best = self._choose()
         if best.outcome is Outcome.FAILS:
             raise self._cannot_drive()
-        if not lab.hangs:
-            began = time.monotonic()
-            self._experiment(best.recipe)
-            lab.patience = min(FULL_PATIENCE, SHORT_PATIENCE + 10 * (time.monotonic() - began))
+        began = time.monotonic()
+        self._experiment(best.recipe)
+        enough = SHORT_PATIENCE + 10 * (time.monotonic() - began)
         lab.can_win = best.outcome is not Outcome.NEVER_WINS
         notes: list[str] = []
         if best.outcome is Outcome.WORKS:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
+        lab.patience = min(lab.patience, max(enough, 3 * lab.longest_call))
         lab.needs_tracer = (
             best.waits or best.outcome < Outcome.WORKS or bool(lab.traits.lease_seconds or lab.traits.needs or notes)
         )
@@ -138,6 +138,8 @@ class Learner:
             )
             if attempt.story == f"A's acquire {_HUNG}":
                 raise self._cannot_drive()
+            if attempt.story.endswith(_HUNG):  # no need to sit through that again and again
+                self.lab.patience = SHORT_PATIENCE
             # A call that did nothing to any file, or whose result has a method to call, was not the acquire.
             may_be_right = attempt.touches_files and not any(each.reusable for each in recipes)
             if recipe.acquire or may_be_right or attempt.outcome is Outcome.WORKS:

@@ -75,7 +75,10 @@ class Triage:
 
     def confirm(self, case: Case) -> Case | None:
         """In fresh interpreters. Return the case with source lines and kernel locks."""
+        patience = self.lab.patience
         fresh = self._run(case.schedule, case.code, start=Start.FRESH, detailed=True)
+        if not fresh and self.lab.patience > patience:
+            return None  # the call was only slow, and the search now knows to wait for it
         repeats = [Start.FRESH, None, None] if case.hazards <= self.promised else [None]
         if fresh and all(self._run(case.schedule, case.code, start=start) for start in repeats):
             return fresh

@@ -7,8 +7,8 @@ Two things make that affordable (see `fingerprint` for what a state is):
   So each such step runs once on real processes, and is looked up from then on. Orders that differ only in
   independent system calls thereby cost no run at all.
 
-Each real run checks the state that was predicted for it. A target that turns out not to be deterministic
-is searched again without either shortcut.
+Each real run checks the state that was predicted for it, though a step that is only looked up is not checked.
+A target that turns out not to be deterministic is searched again without either shortcut.
 """
 
 import heapq
@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from lockfuzz.hazards import HAZARDS, MOVES
+from lockfuzz.hazards.base import idle_workers
 from lockfuzz.hazards.calls import next_calls
 from lockfuzz.hazards.inside import resumes
 from lockfuzz.history import RESOURCES, WORKERS, Action, Point, Schedule
@@ -87,7 +88,7 @@ class Explorer:
         self._offers: dict[object, list[tuple[Action, str]]] = {}
         self._effects: dict[object, Effect] = {}
         self._reached: dict[object, list[tuple[int, int]]] = {}
-        self._probed: set[str] = set()
+        self._probed: set[object] = set()
         self._shown: set[object] = set()
 
     def explore(self) -> None:
@@ -159,7 +160,7 @@ class Explorer:
             (action, hazard)
             for action, hazard in dict.fromkeys(offers)
             if MOVES[action.kind].applies(state, action)
-            and (action.kind != "crash" or _is_at_stake(state, action.worker))
+            and (action.kind != "crash" or action.how == "SIGTERM" or _is_at_stake(state, action.worker))
         ]
         for actor in self._actors(node):
             self._offers[self._key(node, actor)] = [each for each in usable if each[0].worker == actor]
@@ -178,6 +179,7 @@ class Explorer:
         if effect is None or (effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown):
             self._run(node, action)
             effect = self._effects[self._effect_key(node, action)]
+        # The effect is in the names of its view. Put this state's own names back, and new ones for new inodes.
         context = f"{node.shared}{''.join(node.own.values())}{sign_of(WORKERS[-1])}"
         shared, *lines = node.view_of(action.worker, action.child).undo(effect.after, context).split("\n")
         changed = {name: line[1:] for line in lines for name in self.workers if line[0] == sign_of(name)}
@@ -201,7 +203,10 @@ class Explorer:
         return is_safe and node.calls_of(worker) >= self.bounds.calls and PAUSED not in node.own[worker]
 
     def _run(self, node: Node, action: Action | None) -> None:
-        """Go to a state for real and take a step, then any further steps that nothing is known of yet."""
+        """Go to a state for real and take the step, if one is given.
+
+        While the workers are there, go on with steps that nothing is known of yet, which saves a run for each.
+        """
         if not self.arena.goes_on():
             raise _OutOfTime
         with self.arena.lab.trial() as trial:
@@ -214,12 +219,10 @@ class Explorer:
                 raise _Unpredictable
             node.own, node.shared = own, shared  # the same, but perhaps listed in another order
             self._note_offers(node, trial.state)
-            action = action or self._unknown_step(node)
-            while action:
+            if action:
                 node = self._step(trial, fingerprint, node, action)
-                if self._probe(trial, node):  # which leaves the explored states
-                    break
-                action = self._unknown_step(node) if self.reduce else None
+            while not self._probe(trial, node) and self.reduce and (action := self._unknown_step(node)):
+                node = self._step(trial, fingerprint, node, action)
         self.arena.finished(trial)
 
     def _step(self, trial: Trial, fingerprint: Fingerprint, node: Node, action: Action) -> Node:
@@ -248,19 +251,28 @@ class Explorer:
         return None
 
     def _probe(self, trial: Trial, node: Node) -> bool:
-        """A newcomer must win where nobody holds, or else on another resource. That is on top of the bounds."""
-        state, key = trial.state, f"{Renaming(node.shared).text}{sorted(node.hazards)}"
+        """Where nobody holds, anyone must win; where someone does, a newcomer must win another resource.
+
+        These tries come on top of the bounds. Return whether any was made, after which the run is off the map.
+        """
+        state, newcomer = trial.state, WORKERS[len(self.workers)]
         is_calm = state.traits.takes_path and not (state.unclean or state.calls)
         resource = RESOURCES[1] if is_calm and state.holds else RESOURCES[0]
-        if not is_free(state, resource) or (self.reduce and key in self._probed):
-            return False
-        self._probed.add(key)
-        newcomer = WORKERS[len(self.workers)]
-        for _ in range(TRIES):
-            for kind in ("probe", "wait"):
-                if is_free(state, resource):
-                    trial.step(Action(kind, newcomer, resource))
-        return True
+        veterans = [] if state.holds else idle_workers(state)
+        keys = {name: (self._key(node, name), node.hazards) for name in (*veterans, "")}
+        due = [name for name, key in keys.items() if key not in self._probed] if is_free(state, resource) else []
+        self._probed.update(keys[name] for name in due)
+        for name in due:
+            _insist(trial, name or newcomer, resource)
+        return bool(due)
+
+
+def _insist(trial: Trial, worker: str, resource: str) -> None:
+    for _ in range(TRIES):
+        for kind in ("probe", "wait"):
+            if is_free(trial.state, resource):
+                trial.step(Action(kind, worker, resource))
+    trial.step(Action("release", worker, resource))
 
 
 def _outline(own: dict[str, str], shared: str) -> object:

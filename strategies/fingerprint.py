@@ -71,6 +71,7 @@ class Fingerprint:
         self._calls: Counter[str] = Counter()
         self._writers: dict[int, str] = {}  # who last wrote each inode, and in which of its calls
         self._contents: dict[int, str] = {}
+        self._modes: dict[int, str] = {}
         self._open: Counter[tuple[str, int]] = Counter()
         self._outside: list[str] = []
         self._sent: list[str] = []  # what a server or a socket keeps is out of sight, so all that led to it counts
@@ -92,12 +93,14 @@ class Fingerprint:
                 for (worker, inode), count in list(self._open.items()):
                     if worker == action.worker:
                         self._open[action.child, inode] = count
+        if action.kind == "wait":  # time passes for everyone
+            self._outside.append("wait")
         for syscall in event.syscalls:
             self._add_syscall(syscall, event)
         for reply in event.replies:
             if reply.status not in ("paused", "waiting"):
                 self._logs[reply.worker].append(f"={reply.status} {_with_signs(reply.names)}")
-        if not action.worker or any(syscall.writes for syscall in event.syscalls):
+        if not action.worker or any(syscall.writes or syscall.name == "chmod" for syscall in event.syscalls):
             self._read_contents()
 
     def local(self, worker: str) -> str:
@@ -139,7 +142,7 @@ class Fingerprint:
         return "|".join(parts)
 
     def _seen_in(self, inode: int) -> str:
-        return self._writers.get(inode, "") + self._contents.get(inode, "")
+        return "".join(facts.get(inode, "") for facts in (self._writers, self._modes, self._contents))
 
     def _add_syscall(self, syscall: Syscall, event: Event) -> None:
         worker, inode, succeeded = syscall.worker, syscall.inode, not syscall.result.startswith("E")
@@ -174,3 +177,5 @@ class Fingerprint:
                 for pid, worker in world.recorder.workers.items():
                     text = re.sub(rf"(?<![\d.]){pid}(?!\d)", sign_of(worker.name), text)
                 self._contents[label] = _VOLATILE.sub("*", text).replace("\n", " ")
+            if label in self._writers:
+                self._modes[label] = stat.filemode(status.st_mode)

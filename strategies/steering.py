@@ -96,6 +96,7 @@ class Steering:
         """For changing its call by this hazard; without a hazard, a situation. The one with most left to try."""
 
         def wear(opening: Opening) -> float:
+            """Turns taken for each point, times a price that favours what is simple and could show a bug."""
             price = 1 + len(opening.hazards) + (6 if hazard else 1) * len(opening.hazards - self.promised)
             if not hazard and self._cost(opening) > self._plainest[opening.looks]:
                 price *= 3  # its hazard left no mark

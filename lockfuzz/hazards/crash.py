@@ -44,7 +44,7 @@ class Crash(Hazard):
         gently = [Action("crash", name, how=how) for name in at_stake for how in Die.hows]
         # Only a signal handler can make the death of a bystander matter.
         bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in at_stake]
-        return gently + [Action("crash", name, how="SIGKILL") for name in at_stake] + bystanders[: len(at_stake)]
+        return gently + [Action("crash", name, how="SIGKILL") for name in at_stake] + bystanders * bool(at_stake)
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)

@@ -10,27 +10,36 @@ from . import LINE_BYTES
 
 _STANDARD = os.path.dirname(os.__file__)
 _OURS = os.path.dirname(__file__)
+_MOST_EVENTS = 100_000  # in one call. Following every line of a long one would make it look hung
 
 
-def follow_lines() -> int:
-    """Start on this thread, and return the buffer's address."""
-    buffer = array("B", bytes(LINE_BYTES))
-    view = memoryview(buffer)
+class Lines:
+    def __init__(self) -> None:
+        self._buffer = array("B", bytes(LINE_BYTES))
+        self._view = memoryview(self._buffer)
+        self._left = 0
+        self.address = self._buffer.buffer_info()[0]
 
-    def on_line(frame: FrameType, event: str, _: Any) -> Any:
+    def follow(self) -> None:
+        """On this thread, for the next call."""
+        self._left = _MOST_EVENTS
+        sys.settrace(self._on_event)
+
+    def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            sys.settrace(None)
+            self._view[0] = 0
+            return None
+        if event == "call":
+            return self._on_event if _is_targets(frame.f_code.co_filename) else None
         current = frame.f_back if event == "return" else frame
         while current and not _is_targets(current.f_code.co_filename):
             current = current.f_back
         place = f"{current.f_code.co_filename}:{current.f_lineno}" if current else ""
         text = os.fsencode(place)[1 - LINE_BYTES :] + b"\0"
-        view[: len(text)] = text
-        return on_line
-
-    def on_call(frame: FrameType, event: str, _: Any) -> Any:
-        return on_line if _is_targets(frame.f_code.co_filename) else None
-
-    sys.settrace(on_call)
-    return buffer.buffer_info()[0]
+        self._view[: len(text)] = text
+        return self._on_event
 
 
 def _is_targets(file: str) -> bool:

@@ -16,6 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .lines import Lines
     from .loading import Loaded
 
 _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(4)
@@ -44,6 +45,7 @@ class Lane:
         self.channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNELS[thread])
         self.waiter = Waiter()
         self.received = -1
+        self.lines: Lines | None = None
 
     def serve(self) -> None:
         while True:
@@ -151,6 +153,8 @@ class Lane:
         if lock is None or (kind == "acquire" and lock.path != path):
             process.retired.append(lock)
             lock = process.locks[resource, slot] = Adapter(process.loaded, process.setup, path)
+        if self.lines:
+            self.lines.follow()
         return lock.perform(kind, shared, self.thread, self.waiter)
 
     def inspect(self, path: str) -> tuple[Any, ...]:
@@ -189,6 +193,8 @@ class Lane:
         return gc.collect()
 
     def exit(self) -> None:
+        if self.lines:
+            self.lines.follow()
         sys.exit(0)
 
     def _import(self, names: tuple[str, ...]) -> None:
@@ -200,12 +206,12 @@ class Lane:
                 pass
 
     def _greeting(self) -> tuple[int, int, int]:
-        address = 0
         if process.setup["lines"]:
-            from .lines import follow_lines
+            from .lines import Lines
 
-            address = follow_lines()
-        return process.pid, _thread.get_native_id(), address
+            self.lines = Lines()
+            self.lines.follow()
+        return process.pid, _thread.get_native_id(), self.lines.address if self.lines else 0
 
     def _take_channel(self, descriptor: int) -> None:
         os.dup2(self.received, descriptor, inheritable=False)

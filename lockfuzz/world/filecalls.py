@@ -36,7 +36,7 @@ def file_call(recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Scrip
             return None  # only resolving a path
         return _in_sandbox(recorder, task, spec, entry, path, handle, destination)
     if handle == path and (found := _OF_A_PROCESS.match(path)):
-        if int(found[1]) not in recorder.workers:
+        if not recorder.is_of_the_run(int(found[1])):
             return None  # a scan of /proc meets other processes on every machine, and a schedule must repeat
         return _about_process(recorder, task, spec, arguments, int(found[1]), path[found.end() :])
     if path.endswith((".py", ".pyc", ".so")):

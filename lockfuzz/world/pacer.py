@@ -55,6 +55,7 @@ class Pacer:
         self.lanes: dict[int, Lane] = {}  # by descriptor
         self.calling: list[Lane] = []  # the oldest call first
         self.ended_calls = 0
+        self.longest_run = 0.0  # processor seconds
         self.traced = watcher is stage.tracer
 
     def pump(self, timeout: float) -> bool:
@@ -233,6 +234,7 @@ class Pacer:
             if not active:
                 raise TimeoutError("the database server did not answer")
             watchdog.restart()
+        self.longest_run = max(self.longest_run, watchdog.spent)
 
 
 class _Watchdog:

@@ -147,6 +147,7 @@ class Worker:
     fewest_descriptors: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
+    helpers: set[int] = field(default_factory=set)  # every process that it has started, the dead too
     alarms: dict[tuple[int, int], Task] = field(default_factory=dict)  # by PID and timer
 
     @property

@@ -35,6 +35,9 @@ class Recorder:
             self._labels[inode] = self._last_label
         return self._labels.get(inode, 0)
 
+    def is_of_the_run(self, pid: int) -> bool:
+        return pid in self.workers or any(pid in worker.helpers for worker in self.workers.values())
+
     def name_of_process(self, pid: int) -> str:
         worker = self.workers.get(pid)
         if worker is None:

@@ -168,6 +168,7 @@ class Tracer:
         child = self.tasks[tid] = Task(tid, pid, parent.worker)
         if parent.worker:
             parent.worker.tasks[tid] = child
+            parent.worker.helpers.add(pid)
         if tid in self._early:
             self._early.remove(tid)
             with suppress(ProcessLookupError):

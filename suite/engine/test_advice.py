@@ -30,6 +30,17 @@ CASES = {
     ),
     "recycled-pid": (":GuardedPidMarker", ":KnowsStartTime", [A, kill("A"), step("reuse-pid", "A"), *probes("B")]),
     "inherited-descriptor": ("flock", ":ClosesInChild", [A, FORK, release("A"), *probes("C")]),
+    "fork-during-release": (
+        ":ClosesInChild",
+        ":HoldsOffForks",
+        [
+            acquire("A", thread=1),
+            release("A", thread=1, pause="close"),
+            FORK,
+            step("resume", "A", thread=1),
+            *probes("C"),
+        ],
+    ),
     "child-unlocks": (":Unlocks", ":UnlocksInOwnProcess", [A, FORK, release("B"), C]),
     "record-lock-dropped": (":RecordLock", "flock", [A, step("peek", "A", file="app.db.lock"), B]),
     "relative-path": (

@@ -100,6 +100,11 @@ def test_no_schedule_meets_what_an_earlier_one_left_in_memory(hazards):
     assert (result.verdict, "each worker is" in result.learned) == ("passed", False)
 
 
+def test_a_slow_call_is_not_taken_for_a_hang():
+    result = check(lock("awkward:SlowToRefuse"), hazards=[], schedules=2)
+    assert (result.verdict, result.findings) == ("passed", ()), str(result)
+
+
 def test_a_lock_that_nobody_gets_is_not_a_pass():
     result = check(lock("awkward:NeverWins"))
     assert (result.verdict, result.findings) == ("inconclusive", ())

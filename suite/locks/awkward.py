@@ -168,6 +168,29 @@ class ScansProcesses(Flock):
         return super().acquire()
 
 
+class SlowToRefuse(_OnceRefused):
+    """Sound. It takes longer than a search waits at first."""
+
+    def misbehave(self):
+        end = time.process_time() + 0.9
+        while time.process_time() < end:
+            sum(number for number in range(50_000))
+
+
+class StaysRefused(Flock):
+    refused = False
+
+    def acquire(self):
+        self.refused = self.refused or not super().acquire()
+        return not self.refused
+
+
+class CleansUpOnSigterm(Flock):
+    def __init__(self, path):
+        super().__init__(path)
+        signal.signal(signal.SIGTERM, lambda *_: (os.unlink(self.path), os._exit(1)))
+
+
 class NeverWins(Flock):
     def acquire(self):
         return False
