@@ -6,19 +6,22 @@ They only ever take turns, and waking a process on another core costs more than 
 import os
 import socket
 from contextlib import ExitStack, suppress
+from itertools import product
 
 from .ptrace import libc
 
+_SEATS = 4  # on each core; with all of them taken, a supervisor runs anywhere
+
 
 def claim_core() -> ExitStack:
-    """Take a core that no other supervisor has; with none left, run anywhere. Close the result to give it back."""
+    """Take the core that the fewest supervisors have. Close the result to give it back."""
     allowed, claim = os.sched_getaffinity(0), ExitStack()
     with suppress(OSError):
         name = claim.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         current = libc.sched_getcpu()
-        for core in sorted(allowed, key=lambda each: each != current):
+        for seat, core in product(range(_SEATS), sorted(allowed, key=lambda each: each != current)):
             with suppress(OSError):
-                name.bind(f"\0lockfuzz-core-{core}")  # an abstract name, which goes with its process
+                name.bind(f"\0lockfuzz-core-{core}-{seat}")  # an abstract name, which goes with its process
                 os.sched_setaffinity(0, {core})
                 claim.callback(os.sched_setaffinity, 0, allowed)
                 break

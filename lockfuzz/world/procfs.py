@@ -35,7 +35,12 @@ def _stat(tid: int) -> list[str]:
 def activity(tid: int) -> tuple[str, str]:
     """The thread's state (R can run, S sleeps, X has gone), and text that changes whenever it has run."""
     status = read(f"/proc/{tid}/task/{tid}/status")
-    return status.partition("\nState:\t")[2][:1] or "X", status[status.find("\nvoluntary_ctxt") :]
+    state = status.partition("\nState:\t")[2][:1] or "X"
+    # A thread is marked S before it checks whether it need sleep at all, and may be preempted in between.
+    # Only this file waits until it has really left the run queue.
+    if state == "S" and read(f"/proc/{tid}/task/{tid}/syscall").startswith("running"):
+        state = "R"
+    return state, status[status.find("\nvoluntary_ctxt") :]
 
 
 def cpu_seconds(tid: int) -> float:

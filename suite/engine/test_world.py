@@ -2,11 +2,13 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from helpers import acquire, kill, lock, play, probes, release, step
 
+from lockfuzz.world import procfs
 from lockfuzz.world.syscalls import MACHINES, SPECS
 
 
@@ -61,6 +63,16 @@ def test_waiters_are_known_to_wait_and_win_in_turn(name):
     played = play(lock(f"awkward:{name}"), *map(acquire, "ACB"), step("wait", "B"), release("A"), kill("C"))
     assert played.said == ["A held", "C waiting", "B waiting", "B waiting", "A released, C held", "B held"]
     assert played.broken == []
+
+
+def test_a_process_that_only_prepares_to_sleep_is_not_at_rest():
+    """The kernel marks it S at each of these calls, though none of them waits."""
+    busy = "import os, sys; os.fork() or os._exit(len(sys.stdin.read())); print(flush=True)\nwhile 1: os.waitpid(-1, 1)"
+    with subprocess.Popen([sys.executable, "-c", busy], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        states = {procfs.activity(process.pid)[0] for _ in range(3000)}
+        process.kill()
+    assert "S" not in states
 
 
 def test_a_timeout_runs_out_without_any_hazard():
