@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import select
 import signal
 import tempfile
 from unittest import mock
@@ -44,9 +45,40 @@ def pid_file_has_two_holders() -> bool:
     contender = pid.PidFile("app", ".", register_atexit=False)
     with mock.patch("fcntl.flock", late_flock):
         contender.create()
+    return newcomer_gets_pid_file("app")
+
+
+def pid_file_has_two_holders_after_sigterm() -> bool:
+    """The holder is terminated halfway through its release, while a contender is asking whether it lives."""
+    has_unlocked, tell_has_unlocked = os.pipe()
+    if not (holder := os.fork()):
+        held = pid.PidFile("job", ".")
+        held.create()
+        try:
+            with mock.patch(
+                "os.path.isfile", lambda _: (os.write(tell_has_unlocked, b"x"), select.select([], [], [], 9))
+            ):
+                held.close()
+        finally:
+            held.close()  # as its exit handler does
+            os._exit(0)
+    os.read(has_unlocked, 1)
+
+    def late_kill(*arguments: int, kill=os.kill) -> None:
+        kill(holder, signal.SIGTERM)
+        os.waitpid(holder, 0)
+        kill(*arguments)
+
+    contender = pid.PidFile("job", ".", register_atexit=False)
+    with mock.patch("os.kill", late_kill):
+        contender.create()
+    return newcomer_gets_pid_file("job")
+
+
+def newcomer_gets_pid_file(name: str) -> bool:
     if not (newcomer := os.fork()):
         try:
-            pid.PidFile("app", ".").create()
+            pid.PidFile(name, ".").create()
         except pid.PidFileError:
             os._exit(1)
         os._exit(0)
@@ -72,8 +104,15 @@ def flufl_lock_has_two_holders() -> bool:
     return rival_won == [True] and contender.is_locked
 
 
+BUGS = (
+    soft_file_lock_stays_stuck,
+    pid_file_has_two_holders,
+    pid_file_has_two_holders_after_sigterm,
+    flufl_lock_has_two_holders,
+)
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for bug in (soft_file_lock_stays_stuck, pid_file_has_two_holders, flufl_lock_has_two_holders):
+        for bug in BUGS:
             print(f"{bug.__name__}: {bug()}")

@@ -34,6 +34,15 @@ jobs:
           name: shard-${{ matrix.shard }}
           path: reports/latest/
 
+  tests:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: .ci/nightly tests
+
   report:
     needs: search
     if: ${{ !cancelled() }}
