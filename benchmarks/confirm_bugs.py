@@ -91,6 +91,7 @@ def flufl_lock_has_two_holders() -> bool:
         flufl.lock.Lock("flufl.lock", lifetime=0).lock()
         os._exit(0)
     os.waitpid(dead, 0)
+    os.utime("flufl.lock", (0, 0))  # well past its end, and the allowance for clocks that differ
     contender, rival = flufl.lock.Lock("flufl.lock", lifetime=60), flufl.lock.Lock("flufl.lock", lifetime=60)
     break_it, rival_won = contender._break, []
 
