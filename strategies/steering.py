@@ -25,7 +25,7 @@ _EARLY_TURNS = 5
 _CANDIDATES = 6
 LONGEST_OPENING = 8
 _MOST_OPENINGS = 400
-_MOST_REMEMBERED = 200_000
+_MOST_TRACES, _MOST_TRIES = 3000, 15_000  # then they are forgotten, so that memory stays flat all night
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class Steering:
         return ()
 
     def saw(self, context: tuple[Hashable, ...], trace: Trace) -> None:
-        if len(self._traces) > _MOST_REMEMBERED // 20:
+        if len(self._traces) > _MOST_TRACES:
             self._traces.clear()
         for length in range(1, len(context) + 1):
             self._traces[context[:length]] = trace
@@ -141,7 +141,7 @@ class Steering:
         """Of a few random options, the one that was taken least often."""
         if not self.enabled or len(options) == 1:
             return random.choice(options)
-        if len(self._tried) > _MOST_REMEMBERED:
+        if len(self._tried) > _MOST_TRIES:
             self._tried.clear()
         some = random.sample(options, min(len(options), _CANDIDATES))
         candidates = [(hash(key(option)), option) for option in some]
