@@ -83,6 +83,10 @@ def test_a_signal_leaves_no_process_or_sandbox_and_keeps_the_findings(number, st
     ]
 
 
+def heed_sigint():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
+
+
 @pytest.mark.nightly
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("seed", range(15))
@@ -91,11 +95,11 @@ def test_a_signal_at_a_random_moment_leaves_only_whole_findings(number, seed, tm
     command = command_line("check", "lease", "--seed", seed, "--dir", "sandboxes")
     # Every process of the run inherits the mark, whenever it is started.
     marked = os.environ | {"MARK_OF_THE_RUN": str(tmp_path)}
-    process = subprocess.Popen(command, cwd=tmp_path, env=marked, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, cwd=tmp_path, env=marked, stdout=subprocess.DEVNULL, preexec_fn=heed_sigint)
     with suppress(subprocess.TimeoutExpired):
         process.wait(Random(f"{number} {seed}").uniform(0.1, 4))
     process.send_signal(number)
-    assert process.wait() in (128 + number, -number)
+    assert process.wait() in (128 + number, -number, 1)  # the last two while Python itself is still starting
     while survivors := [pid for pid in os.listdir("/proc") if f"={tmp_path}\0" in procfs.read(f"/proc/{pid}/environ")]:
         with suppress(ProcessLookupError, ValueError), open(os.pidfd_open(int(survivors[0]))) as watched:
             assert select.select([watched], [], [], 60)[0], "a process outlived its run"
