@@ -5,6 +5,7 @@ shrinking to our own reducer, which needs far fewer runs than Hypothesis's. Sinc
 one example can run schedule after schedule, and they share what it costs to set up.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -152,6 +153,8 @@ def search(arena: Arena) -> tuple[str, ...]:
         except (_Halt, Flaky):
             if not shared.ended_by:
                 raise
+        if not shared.ended_by:
+            gc.collect()  # the batch's examples, which would otherwise pile up for many minutes
     if not isinstance(shared.ended_by, _Halt):
         raise shared.ended_by
     return () if earlier is None else corpus.dump(shared.steering)
