@@ -63,7 +63,7 @@ BROKEN_LOCKS = [
     case("awkward:FileForEachImport", "one-holder", 2, 2),
     case("awkward:LeavesAFileAtEachRefusal", "no-leak", 2, 4),
     case("awkward:StaysRefused", "frees-up", 2, 2, quick=True),
-    case("awkward:CleansUpOnSigterm", "one-holder crash", 2, 2),
+    case("awkward:CleansUpOnSigterm", "one-holder crash", 3, 1),
     case("awkward:OneSlotTooMany", "one-holder", 3, 2),
     case("awkward:ReadersIgnoreTheWriter", "one-holder", 2, 2),
     case("leaders:ReturnsItLocked", "frees-up", 2, 2),
