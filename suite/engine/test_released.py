@@ -1,0 +1,171 @@
+"""What programs written against a release count on. Entries are added here, and never changed or removed."""
+
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass
+from importlib import metadata
+
+import pytest
+from helpers import SUITE, cli
+
+import lockfuzz
+from lockfuzz.cli import main
+
+DRIVING = "command call acquire release busy lease dsn pooler"
+CHOOSING = "hazards promise no_promise accepted schedules"
+# The arguments that may be given by position, in order, and those that are given by name.
+SIGNATURES = {
+    "check": ("target", f"{DRIVING} {CHOOSING} budget until_bug seed jobs search dir reports"),
+    "replay": ("finding target", f"{DRIVING} dir"),
+    "campaigns": ("target", f"{DRIVING} {CHOOSING} expected"),
+    "Accepted": ("invariant hazards reason target", ""),
+}
+ATTRIBUTES = {
+    "Accepted": "invariant hazards reason target key",
+    "Finding": "target invariant hazards kind message evidence why fix source flags lease_seconds pooler accepted"
+    " status minimal schedule labels history key fails",
+    "Result": "target verdict schedules actions seconds exhausted covered learned version promises tried not_tried wins"
+    " refusals pause_points file_system doubts notes fixed findings passed bugs limits",
+    "Replay": "verdict reason finding passed",
+}
+DRIVING_FLAGS = "--command --call --acquire --release --busy --lease --dir --dsn --pooler"
+FLAGS = {
+    "": "--version",
+    "check": f"{DRIVING_FLAGS} --reports --hazards --promise --no-promise --budget --schedules --until-bug --seed"
+    " --profile --shard --jobs --search --bounds",
+    "replay": f"{DRIVING_FLAGS} --target -v --verbose",
+    "export": f"{DRIVING_FLAGS} --target -o --output",
+    "init": f"{DRIVING_FLAGS} -o --output",
+    "merge": "--reports",
+    "prune": "--keep --reports",
+    "list": "",
+}
+NAMES = """
+    crash corrupt unlink reenter alias pause errno clock fork thread same-process pid-reuse disconnect
+    one-holder one-holder-per-inode last-release frees-up independent clean-calls names-holder no-leak knows-loss
+    lease lease-anchored flock timed-lease filelock filelock-soft filelock-rw portalocker portalocker-rlock
+    portalocker-temporary portalocker-semaphore fasteners fasteners-rw zc-lockfile locket flufl-lock pid
+    scheduler-lock sqlalchemy-dlock pals broken-one-holder broken-one-holder-per-inode broken-last-release
+    broken-frees-up broken-independent broken-clean-calls broken-names-holder broken-no-leak broken-knows-loss
+"""
+EITHER_PLACE = """
+hazards = ["pause"]
+promises = ["fork"]
+no-promises = ["crash"]
+budget = 20
+schedules = 1
+pooler = false
+accepted = [{invariant = "one-holder", hazards = ["fork"], reason = "never forks", target = "flock"}]
+"""
+EVERY_KEY = f"""
+[tool.lockfuzz]
+seed = 7
+jobs = 1
+profile = "quick"
+dir = "."
+reports = "out"
+{EITHER_PLACE}
+[[tool.lockfuzz.targets]]
+target = "flock"
+call = "target(path)"
+acquire = "acquire"
+release = "release"
+busy = "KeyError"
+lease = 30
+{EITHER_PLACE}
+[[tool.lockfuzz.targets]]
+command = "flock -n {{path}} {{hold}}"
+"""
+
+
+def test_public_names():
+    names = {*SIGNATURES, *ATTRIBUTES, "UsageError"}
+    assert names <= set(lockfuzz.__all__)
+    assert all(callable(getattr(lockfuzz, name)) for name in lockfuzz.__all__ if name in names)
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_arguments(name):
+    by_position, by_name = (text.split() for text in SIGNATURES[name])
+    signature = inspect.signature(getattr(lockfuzz, name))
+    assert list(signature.parameters)[: len(by_position)] == by_position
+    assert set(signature.bind(*by_position, **dict.fromkeys(by_name)).arguments) == {*by_position, *by_name}
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_fields_of_results(name):
+    assert set(ATTRIBUTES[name].split()) <= set(dir(getattr(lockfuzz, name)))
+
+
+def test_fields_of_schedules_and_histories():
+    """Every key of a stored finding is an attribute of the finding that is read from it."""
+
+    def compare(stored, value):
+        if isinstance(stored, dict):
+            assert is_dataclass(value)
+            assert set(stored) <= {field.name for field in fields(value)}
+            for key, item in stored.items():
+                compare(item, getattr(value, key))
+        elif isinstance(stored, list) and stored and value:
+            compare(stored[0], value[0])
+
+    path = next(SUITE.glob("formats/1/2*/findings/broken-one-holder-one-holder-pause.json"))
+    stored = json.loads(path.read_text())
+    compare({key: stored[key] for key in ("schedule", "history")}, lockfuzz.replay(path).finding)
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_commands_and_flags(command, capsys):
+    with pytest.raises(SystemExit) as ended:
+        main([*command.split(), "--help"])
+    shown = {word.strip(",") for word in capsys.readouterr().out.split()}
+    assert (ended.value.code, set(FLAGS[command].split()) - shown) == (0, set())
+
+
+def test_hazards_invariants_and_bundled_targets(tmp_path):
+    assert set(NAMES.split()) <= set(cli(tmp_path, "list").stdout.split())
+
+
+def test_configuration_keys(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(EVERY_KEY)
+    assert cli(tmp_path, "check", "flock", "--hazards", "none").returncode == 0
+    assert json.loads((tmp_path / "out/latest/summary.json").read_text())["seed"] == 7
+
+
+@pytest.mark.parametrize(
+    ("target", "status"),
+    [("flock", 0), ("broken-names-holder", 1), ("leese", 2), (f"{SUITE}/locks/awkward.py:NeverWins", 3)],
+    ids=["passed", "failed", "usage", "inconclusive"],
+)
+def test_exit_statuses(target, status, tmp_path):
+    assert cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 3, "--jobs", 1).returncode == status
+
+
+def test_entry_points(pytestconfig):
+    entries = {(each.group, each.name): each.value for each in metadata.distribution("lockfuzz").entry_points}
+    assert entries["console_scripts", "lockfuzz"] == "lockfuzz.cli:main"
+    assert entries["pytest11", "lockfuzz"] == "lockfuzz.plugin"
+    assert pytestconfig.pluginmanager.has_plugin("lockfuzz")
+    for name in ("profile", "seed", "budget", "shard", "reports"):
+        assert pytestconfig.getoption(f"--lockfuzz-{name}", "absent") != "absent"
+
+
+@pytest.mark.parametrize("release", sorted(SUITE.glob("released/*")), ids=lambda path: path.name)
+class TestFilesThatAReleaseWrote:
+    def test_an_exported_test_fails_until_the_lock_is_mended(self, release, tmp_path):
+        def run():
+            command = [sys.executable, "-m", "pytest", "-q", "exported.py"]
+            return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+        shutil.copytree(release, tmp_path, dirs_exist_ok=True)
+        assert "It breaks again" in run().stdout
+        source = tmp_path / "their_lock.py"
+        source.write_text(source.read_text().replace("os.unlink(self.path)", "pass"))
+        assert run().returncode == 0
+
+    def test_an_adapter_drives_its_lock(self, release):
+        result = lockfuzz.check(f"{release}/adapter.py:Adapter", hazards=["pause"], until_bug=True, jobs=1, budget=300)
+        assert [(bug.invariant, bug.hazards) for bug in result.bugs] == [("one-holder", ("pause",))]
