@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from lockfuzz.world import procfs
+from lockfuzz.world.kernel import procfs
 
 _SECONDS_BETWEEN_SAMPLES = 2
 _COLUMNS = "Minute", "Schedules", "Controller, MB", "With supervisors, MB", "Descriptors", "Processes", "Disk, kB"

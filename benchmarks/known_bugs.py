@@ -7,9 +7,10 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lockfuzz.config import Config
-from lockfuzz.options import Options
-from lockfuzz.plan import Plan, plan_check
+from lockfuzz.config.options import Options
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.settings import Plan
 
 HERE = Path(__file__).parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockfuzz" / "known-bugs"
@@ -100,7 +101,7 @@ def install(bug: Bug, version: str) -> Path:
 def plan_for(bug: Bug, version: str, options: Options) -> Plan:
     folder = install(bug, version)
     if "{hold}" in bug.target:
-        prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " * bool(bug.package)
+        prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
         return plan_check(None, replace(options, command=prefix + bug.target), Config())
     plan = plan_check(bug.target, options, Config())
     return replace(plan, place=replace(plan.place, sys_path=(str(folder), *plan.place.sys_path)))

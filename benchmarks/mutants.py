@@ -11,11 +11,12 @@ import time
 from pathlib import Path
 
 import lockfuzz.targets
-from lockfuzz.config import Config
-from lockfuzz.options import Options
-from lockfuzz.plan import plan_check
-from lockfuzz.results import Result, name_of
-from lockfuzz.runner import run_check
+from lockfuzz.campaign.parallel import run_check
+from lockfuzz.config.options import Options
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.finding import name_of
+from lockfuzz.data.results import Result
 
 TARGETS = Path(lockfuzz.targets.__file__).parent
 # `lease` has limits under the other hazards, and its mutants must not be caught by those.

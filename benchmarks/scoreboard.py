@@ -12,13 +12,14 @@ from statistics import median
 from known_bugs import BUGS, Bug, install, plan_for
 from stress import stress
 
-from lockfuzz.api import options_from, replay_with
-from lockfuzz.bench import Bench
-from lockfuzz.options import Options
-from lockfuzz.replayer import Replayer
-from lockfuzz.results import Finding, Result
-from lockfuzz.runner import run_check, run_job
-from lockfuzz.world.stage import Start
+from lockfuzz.api import replay_with
+from lockfuzz.campaign.fixture import Fixture
+from lockfuzz.campaign.parallel import run_check, run_request
+from lockfuzz.config.options import Options, options_from
+from lockfuzz.data.finding import Finding
+from lockfuzz.data.results import Result
+from lockfuzz.triage.replayer import Replayer
+from lockfuzz.world.launcher import Start
 
 
 @dataclass
@@ -46,9 +47,9 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
     return None
 
 
-def _count_replays(bench: Bench, report: object, finding: Finding, times: int) -> int:
-    codes = Replayer(bench.lab, finding).codes
-    trials = (bench.lab.run(finding.schedule, start=Start.FRESH) for _ in range(times))
+def _count_replays(fixture: Fixture, report: object, finding: Finding, times: int) -> int:
+    codes = Replayer(fixture.executor, finding).codes
+    trials = (fixture.executor.run(finding.schedule, start=Start.FRESH) for _ in range(times))
     return sum(any(case.code in codes for case in trial.cases) for trial in trials)
 
 
@@ -58,9 +59,8 @@ def replays(bug: Bug, finding: Finding, times: int) -> str:
 
     plan, shares = plan_for(bug, bug.broken, Options()), [len(range(n, times, 3)) for n in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        return (
-            f"{sum(pool.map(lambda share: run_job(scoreboard._count_replays, plan, finding, share), shares))}/{times}"
-        )
+        counts = pool.map(lambda share: run_request(scoreboard._count_replays, plan, finding, share), shares)
+        return f"{sum(counts)}/{times}"
 
 
 def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
@@ -70,7 +70,7 @@ def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
     distinct = {found.finding.schedule: found.finding for found in finds}
     gone = {schedule for schedule, finding in distinct.items() if replay_with(finding, plan).passed}
     count = sum(found.finding.schedule in gone for found in finds)
-    return f"{bug.fixed}: gone" + f" for {count} of {len(finds)}" * (count < len(finds))
+    return f"{bug.fixed}: gone" if count == len(finds) else f"{bug.fixed}: gone for {count} of {len(finds)}"
 
 
 def main() -> None:

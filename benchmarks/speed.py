@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-from lockfuzz.api import options_from
-from lockfuzz.config import Config
-from lockfuzz.plan import plan_check
-from lockfuzz.results import Result
-from lockfuzz.runner import run_check
-from lockfuzz.settings import Bounds
+from lockfuzz.campaign.parallel import run_check
+from lockfuzz.config.options import options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.results import Result
+from lockfuzz.data.settings import Bounds
 
 WORKERS, ACTIONS = 3, 30
 WHOLE_CALLS, TRACED = [], ["pause"]

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from known_bugs import Bug, plan_for
 
-from lockfuzz.options import Options
+from lockfuzz.config.options import Options
 from lockfuzz.targets import BUNDLED
 
 _SECONDS_BETWEEN_KILLS = 0.5

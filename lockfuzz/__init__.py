@@ -6,14 +6,24 @@ because each worker process, and each pytest run on the machine, imports this fi
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .api import check, replay
-    from .errors import UsageError
-    from .results import Accepted, Finding, Replay, Result
-    from .testing import campaigns
+    from lockfuzz.api import check, replay
+    from lockfuzz.data.errors import UsageError
+    from lockfuzz.data.finding import Accepted, Finding
+    from lockfuzz.data.results import Replay, Result
+    from lockfuzz.plugin.campaigns import campaigns
 
 __all__ = ["Accepted", "Finding", "Replay", "Result", "UsageError", "campaigns", "check", "replay"]
 
-_HOMES = {"check": "api", "replay": "api", "campaigns": "testing", "UsageError": "errors"}
+_HOMES = {
+    "Accepted": "data.finding",
+    "Finding": "data.finding",
+    "Replay": "data.results",
+    "Result": "data.results",
+    "UsageError": "data.errors",
+    "campaigns": "plugin.campaigns",
+    "check": "api",
+    "replay": "api",
+}
 
 if not TYPE_CHECKING:
 
@@ -22,4 +32,4 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'lockfuzz' has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module(f".{_HOMES.get(name, 'results')}", __name__), name)
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)

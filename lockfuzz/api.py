@@ -1,27 +1,28 @@
 """`lockfuzz.check` and `lockfuzz.replay`."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import jobs
-from .config import check_accepted, load_config
-from .errors import UsageError, unknown
-from .hazards import hazard_names
-from .options import Options
-from .plan import Plan, plan_check, plan_replay
-from .report.files import parse_finding, read_finding
-from .report.folder import RunFolder, new_run
-from .results import Accepted, Finding, Replay, Result
-from .runner import point_out_unused, run_check, run_job
-from .settings import SEARCHES
-from .supervisor import POOL, SupervisorLost
+from lockfuzz.campaign import requests
+from lockfuzz.campaign.messages import SupervisorLost
+from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
+from lockfuzz.campaign.pool import POOL
+from lockfuzz.config.options import Options, options_among
+from lockfuzz.config.planning import plan_check, plan_replay
+from lockfuzz.config.pyproject import load_config
+from lockfuzz.data.finding import Accepted, Finding
+from lockfuzz.data.results import Replay, Result
+from lockfuzz.data.settings import Plan
+from lockfuzz.report.files import parse_finding, read_finding
+from lockfuzz.report.folder import RunFolder, new_run
 
 Lock = str | Callable[..., object]
 Names = str | Iterable[str]
 Folder = str | os.PathLike[str]
+
+_DEPTH_OF_A_FINDING = 4
 
 # Where else a target's file may be: the root of the pytest session, if there is one.
 EXTRA_ROOTS: list[Path] = []
@@ -56,27 +57,7 @@ def check(
     The arguments are those of `lockfuzz check`. Nothing is written unless `reports` names a folder.
     Raises UsageError for wrong input, or a target that cannot be driven.
     """
-    given = options_from(
-        command=command,
-        hazards=hazards,
-        promise=promise,
-        no_promise=no_promise,
-        accepted=accepted,
-        budget=budget,
-        schedules=schedules,
-        until_bug=until_bug,
-        seed=seed,
-        jobs=jobs,
-        search=search,
-        dir=dir,
-        call=call,
-        acquire=acquire,
-        release=release,
-        busy=busy,
-        lease=lease,
-        dsn=dsn,
-        pooler=pooler,
-    )
+    given = options_among(locals())
     plan = plan_check(target, given, load_config(), EXTRA_ROOTS)
     folder = RunFolder(Path(reports), new_run(plan.settings.seed, "quick")) if reports else None
     try:
@@ -108,17 +89,7 @@ def replay(
 
     `finding` is the path of a finding file, the content of one, or a finding from `check`.
     """
-    given = options_from(
-        command=command,
-        dir=dir,
-        call=call,
-        acquire=acquire,
-        release=release,
-        busy=busy,
-        lease=lease,
-        dsn=dsn,
-        pooler=pooler,
-    )
+    given = options_among(locals())
     return replay_with(*prepare_replay(finding, target, given))
 
 
@@ -129,14 +100,16 @@ def prepare_replay(
     if isinstance(finding, Mapping):
         finding = parse_finding(finding, "this")
     elif not isinstance(finding, Finding):
-        roots += Path(os.path.abspath(finding)).parents[:4]  # reports/<run>/findings/ is in the project
+        roots += Path(os.path.abspath(finding)).parents[
+            :_DEPTH_OF_A_FINDING
+        ]  # reports/<run>/findings/ is in the project
         finding = read_finding(Path(finding))
     return finding, plan_replay(finding, target, given, load_config(), roots)
 
 
 def replay_with(finding: Finding, plan: Plan) -> Replay:
     try:
-        return run_job(jobs.replay, plan, finding)
+        return run_request(requests.replay, plan, finding)
     except SupervisorLost as lost:
         return Replay(verdict="inconclusive", reason=f"The replay was lost: {lost}", finding=finding)
 
@@ -149,19 +122,3 @@ def serve_session(root: Path) -> None:
 def end_session() -> None:
     EXTRA_ROOTS.clear()
     POOL.close()
-
-
-def options_from(**given: Any) -> Options:
-    """Check a caller's arguments, and put them as the engine wants them."""
-    for name in ("budget", "lease", "schedules", "jobs"):
-        kinds = (int,) if name in ("schedules", "jobs") else (int, float)
-        if (value := given.get(name)) is not None and not (type(value) in kinds and 0 < value < math.inf):
-            raise UsageError(f"{name} must be a {'whole ' * (kinds == (int,))}number above 0, not {value!r}.")
-    if given.get("search") not in (*SEARCHES, None):
-        raise unknown("search", given["search"], SEARCHES)
-    for name in ("hazards", "promise", "no_promise"):
-        if given.get(name) is not None:
-            given[name] = hazard_names(given[name])
-    given["accepted"] = tuple(map(check_accepted, given.get("accepted", ())))
-    given["dir"] = os.fspath(given["dir"]) if given.get("dir") else None
-    return Options(**{name: value for name, value in given.items() if value is not None})

@@ -1,6 +1,6 @@
 """The stateful search: a Hypothesis state machine picks the moves and who makes them.
 
-A broken invariant is handed to the arena and never raised. That lets the search go on past it, and leaves
+A broken invariant is handed to the search and never raised. That lets the search go on past it, and leaves
 shrinking to our own reducer, which needs far fewer runs than Hypothesis's. Since Hypothesis shrinks nothing,
 one example can run schedule after schedule, and they share what it costs to set up.
 """
@@ -19,12 +19,11 @@ from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 from lockfuzz.hazards import HAZARDS
-
-from . import corpus
-from .arena import Arena
-from .steering import Steering
-from .themes import choose_theme
-from .walk import Walk
+from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.steered import corpus
+from lockfuzz.strategies.steered.generator import ScheduleGenerator
+from lockfuzz.strategies.steered.steering import Steering
+from lockfuzz.strategies.steered.swarm import choose_swarm
 
 # Every setting is spelled out: with CI set, Hypothesis's defaults would repeat the same examples each night.
 _SETTINGS = settings(
@@ -37,8 +36,10 @@ _SETTINGS = settings(
     verbosity=Verbosity.quiet,
     suppress_health_check=list(HealthCheck),
 )
+# Of all schedules. Returning finds deep bugs sooner, and the fresh rest is what finds new places to return to.
 _SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
-_RULES_IN_A_WALK, _RULES_WITHOUT_HAZARDS, _RULES_AFTER_A_RETURN = 8, 3, 1
+# More rules share one start of the workers, and make what fails longer to shrink.
+_RULES_IN_A_SCHEDULE, _RULES_WITHOUT_HAZARDS, _RULES_AFTER_A_RETURN = 8, 3, 1
 _TURNS = st.binary(min_size=9, max_size=9)  # a worker for each byte
 
 
@@ -49,10 +50,10 @@ class _Halt(BaseException):
 class Search:
     """What the examples of one search share."""
 
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
-        self.steering = Steering(arena.promised, enabled=arena.settings.steer and bool(arena.hazards))
-        self.random = Random(arena.settings.seed)
+    def __init__(self, context: SearchContext) -> None:
+        self.context = context
+        self.steering = Steering(context.promised, enabled=context.settings.steer and bool(context.hazards))
+        self.random = Random(context.settings.seed)
         self.ended_by: BaseException | None = None
 
     @contextmanager
@@ -68,70 +69,72 @@ class Search:
 class LockMachine(RuleBasedStateMachine):
     def __init__(self, search: Search) -> None:
         super().__init__()
-        self.search = search
-        self.arena = search.arena
+        self.shared = search
+        self.search = search.context
         self.world = ExitStack()
-        self.walk: Walk | None = None
+        self.generator: ScheduleGenerator | None = None
         self.rules_left = 0
 
     @rule(turns=_TURNS)
     def call(self, turns: bytes) -> None:
-        self._apply(Walk.call, turns, times=2)
+        self._apply(ScheduleGenerator.call, turns, times=2)
 
     @rule(turns=_TURNS)
     def race(self, turns: bytes) -> None:
-        self._apply(Walk.race, turns)
+        self._apply(ScheduleGenerator.race, turns)
 
     @rule(turns=_TURNS)
     def disturb(self, turns: bytes) -> None:
-        self._apply(Walk.disturb, turns)
+        self._apply(ScheduleGenerator.disturb, turns)
 
     def teardown(self) -> None:
-        with self.search.halting(), self.world:
+        with self.shared.halting(), self.world:
             self._finish()
 
-    def _apply(self, move: Callable[[Walk, str], None], turns: bytes, times: int = 1) -> None:
-        walk, self.walk = self.walk, None  # one that is cut off by an error is not to be finished
-        with self.search.halting():
-            walk = walk or self._open()
-            if not walk.theme.hazards:  # calls are all that there is, and many of them cost less than one rule
-                move, times = Walk.call, len(turns)
+    def _apply(self, move: Callable[[ScheduleGenerator, str], None], turns: bytes, times: int = 1) -> None:
+        generator, self.generator = self.generator, None  # one that is cut off by an error is not to be finished
+        with self.shared.halting():
+            generator = generator or self._open()
+            if not generator.swarm.hazards:  # calls are all that there is, and many of them cost less than one rule
+                move, times = ScheduleGenerator.call, len(turns)
             for turn in turns[:times]:
                 # Hypothesis favours zero, and one worker alone meets no contention.
-                move(walk, walk.workers[(turn + len(walk.trial.history)) % len(walk.workers)])
-            self.walk, self.rules_left = walk, self.rules_left - 1
-            if not self.rules_left or walk.is_over or not self.arena.goes_on():
+                move(generator, generator.workers[(turn + len(generator.trial.history)) % len(generator.workers)])
+            self.generator, self.rules_left = generator, self.rules_left - 1
+            if not self.rules_left or generator.is_over or not self.search.goes_on():
                 self._finish()
 
-    def _open(self) -> Walk:
-        arena, random, steering = self.arena, self.search.random, self.search.steering
-        if not arena.goes_on():
+    def _open(self) -> ScheduleGenerator:
+        search, random, steering = self.search, self.shared.random, self.shared.steering
+        if not search.goes_on():
             raise _Halt
-        theme = choose_theme(arena, random)
+        swarm = choose_swarm(search, random)
         draw = random.random()
-        hazard = steering.next_change(random, arena.hazards) if draw < _SHARE_OF_OPENINGS else ""
+        hazard = steering.next_change(random, search.hazards) if draw < _SHARE_OF_OPENINGS else ""
         returns = hazard or draw > 1 - _SHARE_OF_SITUATIONS
-        opening = steering.next_opening(random, arena.hazards, hazard) if returns else None
-        self.rules_left = _RULES_IN_A_WALK if theme.hazards else _RULES_WITHOUT_HAZARDS
+        opening = steering.next_opening(random, search.hazards, hazard) if returns else None
+        self.rules_left = _RULES_IN_A_SCHEDULE if swarm.hazards else _RULES_WITHOUT_HAZARDS
         if opening:
-            theme = replace(theme, hazards=tuple(sorted({*theme.hazards, *opening.hazards, hazard} - {""})))
+            swarm = replace(swarm, hazards=tuple(sorted({*swarm.hazards, *opening.hazards, hazard} - {""})))
             self.rules_left = _RULES_AFTER_A_RETURN
-        quick = not any(HAZARDS[name].needs_tracer for name in arena.hazards)
-        walk = Walk(self.world.enter_context(arena.lab.trial(quick=quick)), theme, steering, random)
+        quick = not any(HAZARDS[name].needs_tracer for name in search.hazards)
+        generator = ScheduleGenerator(
+            self.world.enter_context(search.executor.trial(quick=quick)), swarm, steering, random
+        )
         if opening and hazard:
-            walk.open_with(opening, hazard, sorted(arena.hazards))
+            generator.open_with(opening, hazard, sorted(search.hazards))
         elif opening:
-            walk.revisit(opening, sorted(arena.hazards))
-        if theme.first:
-            walk.disturb(theme.workers[0], theme.first)
-        return walk
+            generator.revisit(opening, sorted(search.hazards))
+        if swarm.first:
+            generator.disturb(swarm.workers[0], swarm.first)
+        return generator
 
     def _finish(self) -> None:
-        walk, self.walk = self.walk, None
-        if walk:
-            walk.wrap_up()
+        generator, self.generator = self.generator, None
+        if generator:
+            generator.wrap_up()
             self.world.close()
-            self.arena.finished(walk.trial)
+            self.search.finished(generator.trial)
 
 
 def _ignore_local_constants() -> None:
@@ -140,11 +143,11 @@ def _ignore_local_constants() -> None:
         providers._get_local_constants = lambda: providers._local_constants
 
 
-def search(arena: Arena) -> tuple[str, ...]:
+def run_search(search: SearchContext) -> tuple[str, ...]:
     """Return the examples that are worth keeping."""
     _ignore_local_constants()
-    configuration.set_hypothesis_home_dir(f"{arena.lab.stage.sandbox.scratch}/hypothesis")
-    shared, earlier = Search(arena), arena.settings.examples
+    configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
+    shared, earlier = Search(search), search.settings.examples
     corpus.load(shared.steering, earlier or ())
     while not shared.ended_by:
         factory: Any = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))

@@ -4,14 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
-from lockfuzz.api import options_from
-from lockfuzz.config import Config
-from lockfuzz.findings import write_up
-from lockfuzz.history import Action, Fault, Point
-from lockfuzz.plan import plan_check
-from lockfuzz.runner import run_job
+from lockfuzz.campaign.parallel import run_request
+from lockfuzz.config.options import Options, options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.history import Action, Fault, Point
+from lockfuzz.triage.write_up import write_up
+from lockfuzz.trial.executor import Trial
+from lockfuzz.world.launcher import Calling, Launcher, Start
+from lockfuzz.world.world import World
 
 SUITE = Path(__file__).parent
 
@@ -65,16 +69,36 @@ class Played:
         return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
 
 
-def _play(bench, report, schedule, quick):
-    trial = bench.lab.run(schedule, detailed=True, quick=quick)
-    blank, traits = bench.blank_finding(), bench.lab.traits
-    findings = [write_up(blank, case, frozenset(), traits, bench.place.working_folder) for case in trial.cases]
+def _play(fixture, report, schedule, quick):
+    trial = fixture.executor.run(schedule, detailed=True, quick=quick)
+    blank, traits = fixture.blank_finding(), fixture.executor.traits
+    findings = [write_up(blank, case, frozenset(), traits, fixture.place.working_folder) for case in trial.cases]
     return Played(trial.history, findings, traits)
 
 
 def play(target, *schedule, quick=False, **options):
     """Run one schedule on real workers."""
-    return run_job(_play, plan_check(target, options_from(**options), Config()), schedule, quick, keep_bench=True)
+    return run_request(_play, plan_check(target, options_from(**options), Config()), schedule, quick, keep_fixture=True)
+
+
+def _meet(fixture, report, other, schedule):
+    executor = fixture.executor
+    with closing(Launcher(executor.host, other, list(fixture.place.sys_path), 60)) as second:
+        second.load()
+
+        def start_worker(name, number):
+            launcher = executor.launcher if name == "A" else second
+            return launcher.start_worker(Calling(), Start.FORKED, number, traced=True, lines=False)
+
+        with closing(World(executor.host, start_worker, None, traced=True, patience=3)) as world:
+            trial = Trial(world, executor.traits)
+            return [reply for action in schedule for reply in trial.step(action).replies]
+
+
+def meet(first, second, *schedule):
+    """The replies when A runs the first target, and every other worker the second."""
+    plan, other = (plan_check(target, Options(), Config()) for target in (first, second))
+    return run_request(_meet, plan, other.target, schedule)
 
 
 def keys(result):

@@ -9,7 +9,7 @@ import pytest
 def _server(name):
     if not find_spec("psycopg"):
         return pytest.mark.skip(reason="psycopg is not installed")
-    from lockfuzz.postgres.servers import find_program, missing_program
+    from lockfuzz.services.postgres.servers import find_program, missing_program
 
     return pytest.mark.skipif(not find_program(name), reason=missing_program(name))
 

@@ -1,25 +1,56 @@
-"""Every kind of action, grouped into hazards. To add a hazard, write its module and list it here."""
+"""Every kind of action, grouped into hazards. A module here that sets `HAZARD` is one, and nothing else lists it."""
 
+import pkgutil
 from collections.abc import Iterable
+from functools import lru_cache
+from importlib import import_module
+from itertools import chain
 
-from ..errors import unknown
-from . import calls
-from .base import Hazard, Move, View
-from .crash import Crash, PidReuse
-from .disconnect import Disconnect
-from .inside import Errno, Pause
-from .naming import Alias, Reenter
-from .passing_time import Clock
-from .sharing import Fork, SameProcess, Thread
-from .tamper import Corrupt, Unlink
+from lockfuzz.data.errors import unknown
+from lockfuzz.data.history import Action, Event
+from lockfuzz.hazards import calls
+from lockfuzz.hazards.base import Hazard, Operation
+from lockfuzz.oracle.checker import Semantics
+from lockfuzz.oracle.model import State
 
-__all__ = ["HAZARDS", "MOVES", "Hazard", "Move", "View", "hazard_names"]
 
-_ALL = (Crash, Corrupt, Unlink, Reenter, Alias, Pause, Errno, Clock, Fork, Thread, SameProcess, PidReuse, Disconnect)
-HAZARDS: dict[str, Hazard] = {kind.name: kind() for kind in _ALL}
-MOVES: dict[str, Move] = {
-    move.kind: move for move in (*calls.MOVES, *(move for hazard in HAZARDS.values() for move in hazard.moves))
+def _discover() -> list[Hazard]:
+    modules = (import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
+    return sorted((module.HAZARD for module in modules if hasattr(module, "HAZARD")), key=lambda each: each.name)
+
+
+HAZARDS: dict[str, Hazard] = {hazard.name: hazard for hazard in _discover()}
+OPERATIONS: dict[str, Operation] = {
+    operation.kind: operation
+    for operation in chain(calls.OPERATIONS, *(hazard.operations for hazard in HAZARDS.values()))
 }
+# Those that change a call, the one that searches favour most first.
+CALL_CHANGERS = sorted((hazard for hazard in HAZARDS.values() if hazard.plain), key=lambda each: -each.weight)
+
+# Most hazards show in the action alone, and actions repeat, so that answer is kept.
+_BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is not Hazard.is_used]
+
+
+@lru_cache(maxsize=4096)
+def _shown_by(action: Action) -> frozenset[str]:
+    return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
+
+
+class _HazardSemantics:
+    def mark(self, state: State, action: Action) -> None:
+        OPERATIONS[action.kind].mark(state, action)
+
+    def used_in(self, state: State, event: Event) -> frozenset[str]:
+        return _shown_by(event.action) | {hazard.name for hazard in _BY_OUTCOME if hazard.is_used(state, event)}
+
+
+SEMANTICS: Semantics = _HazardSemantics()
+
+
+def endings(state: State) -> list[Action]:
+    """The actions that end what hazards have left in force."""
+    by_weight = sorted(HAZARDS.values(), key=lambda each: -each.weight)
+    return [action for hazard in by_weight for action in hazard.endings(state)]
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:

@@ -3,22 +3,25 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from ..history import RESOURCES, Action
-from ..invariants import LONG_WAIT, is_free
-from ..model import EXPIRED, LOST, Hold, State
-from ..world.world import World
-from .base import Move
+from lockfuzz.data.history import RESOURCES, Action
+from lockfuzz.data.words import joined
+from lockfuzz.hazards.base import Operation, Reach
+from lockfuzz.oracle.invariants.base import LONG_WAIT
+from lockfuzz.oracle.model import EXPIRED, LOST, Hold, State
+from lockfuzz.world.world import World
 
 # Between tries after a mishap. Many locks give a half-written marker a moment before they clear it.
 GRACE = 2.5
-_LONGEST_SLEEP = 86400
-_POLLS_BEFORE_SKIPPING = 10
+_LONGEST_SLEEP = 86400  # a call that sleeps longer between looks is not waited for
+_SLEEPS_IN_A_WAIT = 3  # a waiting call gets at least so many looks
+_POLLS_BEFORE_SKIPPING = 10  # each costs real time, so after these a waiter oversleeps
 MOST_POLLS = 700  # a timeout may be a count of tries, which skipping ahead would never reach
 _call = lru_cache(maxsize=4096)(Action)  # the same few come up at every step
 
 
 def _on_resource(verb: str, action: Action) -> str:
-    return verb + " shared" * action.shared + f" {action.resource}" * (action.resource != RESOURCES[0])
+    resource = "" if action.resource == RESOURCES[0] else action.resource
+    return joined(" ", (verb, "shared" if action.shared else "", resource))
 
 
 def as_holder(kind: str, hold: Hold) -> Action:
@@ -26,8 +29,9 @@ def as_holder(kind: str, hold: Hold) -> Action:
     return _call(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
 
 
-class Acquire(Move):
+class Acquire(Operation):
     kind = "acquire"
+    reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
         traits = state.traits
@@ -39,7 +43,7 @@ class Acquire(Move):
         life = state.living.get(action.worker)
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
             return False  # only an idle first thread can start the second
-        if not (state.is_holding(action.worker) or state.is_calling(action.worker)):
+        if not state.is_at_stake(action.worker):
             return True
         # A lock object has one path, and keeps it while any thread is using the object.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
@@ -54,7 +58,8 @@ class Acquire(Move):
         return action
 
     def label(self, action: Action) -> str:
-        return _on_resource("acquire", action) + f" via {action.alias}" * bool(action.alias)
+        label = _on_resource("acquire", action)
+        return f"{label} via {action.alias}" if action.alias else label
 
 
 class Probe(Acquire):
@@ -64,7 +69,7 @@ class Probe(Acquire):
 
     def applies(self, state: State, action: Action) -> bool:
         is_plain = not (action.fault or state.hold_of(action))
-        return is_plain and is_free(state, action.resource) and super().applies(state, action)
+        return is_plain and state.is_free(action.resource) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if state.unclean and all(hold.doubt == EXPIRED for hold in state.holds):
@@ -72,7 +77,7 @@ class Probe(Acquire):
         return super().perform(world, state, action)
 
 
-class Wait(Move):
+class Wait(Operation):
     """Lets a waiting call run into its own timeout, if it has one."""
 
     kind = "wait"
@@ -83,7 +88,8 @@ class Wait(Move):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.lane(action.worker, action.thread))
-        seconds = LONG_WAIT + 1 + state.traits.lease_seconds * state.unclean + 3 * min(sleep, _LONGEST_SLEEP)
+        lease = state.traits.lease_seconds if state.unclean else 0
+        seconds = LONG_WAIT + 1 + lease + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
         polls = MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING
         world.pacer.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
@@ -93,8 +99,9 @@ class Wait(Move):
         return "keep waiting"
 
 
-class Release(Move):
+class Release(Operation):
     kind = "release"
+    reach = Reach.WORKER
 
     def _hold(self, state: State, action: Action) -> Hold | None:
         life = state.living.get(action.worker)
@@ -127,19 +134,19 @@ class Check(Release):
         return _on_resource("held()", action)
 
 
-class Exit(Move):
+class Exit(Operation):
     kind = "exit"
+    reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
-        name = action.worker
-        return name in state.living and not state.is_holding(name) and not state.is_calling(name)
+        return action.worker in state.living and not state.is_at_stake(action.worker)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.end(action.worker, "exit")
         return action
 
 
-MOVES = (Acquire(), Probe(), Wait(), Release(), Check(), Exit())
+OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Exit())
 
 
 def next_calls(state: State, worker: str, resource: str) -> list[Action]:

@@ -1,10 +1,10 @@
-"""A database session ends or stalls under its holder."""
+"""A session with a service ends or stalls under its holder."""
 
-from ..history import Action
-from ..model import State
-from ..target import Traits
-from ..world.world import World
-from .base import Hazard, Move, View
+from lockfuzz.data.history import Action
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.oracle.model import State
+from lockfuzz.world.world import World
 
 _LABELS = {
     "terminate": "its backend is terminated",
@@ -14,11 +14,13 @@ _LABELS = {
     "flow": "its connection flows again",
     "restart": "the server restarts",
 }
+_FOR_ONE_WORKER = ("terminate", "cut", "idle-timeout", "stall")
 
 
-class Disrupt(Move):
+class Disrupt(Operation):
     kind = "disconnect"
     hows = tuple(_LABELS)
+    needs_worker = False
 
     def applies(self, state: State, action: Action) -> bool:
         if action.how == "flow":
@@ -28,7 +30,7 @@ class Disrupt(Move):
         return action.worker in state.living and not (action.how == "stall" and action.worker in state.stalled)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        return action if world.database and world.database.disrupt(action.how, action.worker) else None
+        return action if world.service and world.service.disrupt(action.how, action.worker) else None
 
     def mark(self, state: State, action: Action) -> None:
         state.unclean = True
@@ -36,28 +38,30 @@ class Disrupt(Move):
             state.stalled.discard(action.worker)
         elif action.how == "stall":
             state.stalled.add(action.worker)
-            state.shake(action.worker)
+            state.excuse_worker(action.worker)
 
     def label(self, action: Action) -> str:
         return _LABELS[action.how]
 
 
-def unstalls(state: State) -> list[Action]:
-    return [Action("disconnect", name, how="flow") for name in sorted(state.stalled)]
-
-
 class Disconnect(Hazard):
     name = "disconnect"
     summary = "a database session ends or stalls under its holder"
-    moves = (Disrupt(),)
+    operations = (Disrupt(),)
 
     def fits(self, traits: Traits) -> bool:
-        return bool(traits.needs)
+        return traits.medium.sessions
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        names = list(state.living)
-        ends = [Action("disconnect", name, how=how) for name in names for how in Disrupt.hows[:4]]
+        actions = [Action("disconnect", name, how=how) for name in state.living for how in _FOR_ONE_WORKER]
         # A restart takes as long as ten schedules, so it comes only while there is a holder to lose.
-        restart = [Action("disconnect", how="restart")] * (len(state.holds) == 1 and not state.unclean)
-        return ends + restart + unstalls(state)
+        if len(state.holds) == 1 and not state.unclean:
+            actions.append(Action("disconnect", how="restart"))
+        return actions + self.endings(state)
+
+    def endings(self, state: State) -> list[Action]:
+        return [Action("disconnect", name, how="flow") for name in sorted(state.stalled)]
+
+
+HAZARD = Disconnect()

@@ -1,1 +1,1 @@
-"""Report writers. They read findings and results, and nothing else."""
+"""A run's folder: writes it from findings and results alone, and reads earlier ones."""

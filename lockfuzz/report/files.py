@@ -7,18 +7,33 @@ import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..codec import decode, encode, read_json
-from ..errors import UsageError
-from ..results import FORMAT, Finding, Result, Run
-from ..validate import check_finding
-from ..verdict import EXIT_STATUS
+from lockfuzz.data.codec import decode, encode, read_json
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.finding import FORMAT, Finding
+from lockfuzz.data.results import Result, Run
+from lockfuzz.data.verdict import EXIT_STATUS
+from lockfuzz.trial.validate import check_finding
 
-_ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
+ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
 _LONGEST_NAME = 60
+_LONGEST_LINE = 240
+
+
+@dataclass(frozen=True)
+class FindingEntry:
+    """What a summary says of a finding."""
+
+    invariant: str
+    hazards: tuple[str, ...]
+    kind: str
+    steps: int
+    file: str  # relative to the run's folder
+    status: str = ""
+    accepted: str = ""
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -40,14 +55,15 @@ def write_atomically(path: Path, text: str) -> None:
 def as_json(value: Any, depth: int = 0) -> str:
     """Indented, but with each small thing, such as an action or a system call, on one line."""
     compact = json.dumps(value)
-    if not isinstance(value, dict | list) or (depth and len(compact) <= 240 and '[{"' not in compact):
+    if not isinstance(value, dict | list) or (depth and len(compact) <= _LONGEST_LINE and '[{"' not in compact):
         return compact
     indent = "  " * (depth + 1)
     if isinstance(value, dict):
         lines = [f"{indent}{json.dumps(key)}: {as_json(item, depth + 1)}" for key, item in value.items()]
     else:
         lines = [indent + as_json(item, depth + 1) for item in value]
-    return compact[0] + "\n" + ",\n".join(lines) + "\n" + indent[2:] + compact[-1] + "\n" * (not depth)
+    text = compact[0] + "\n" + ",\n".join(lines) + "\n" + indent[2:] + compact[-1]
+    return text if depth else text + "\n"
 
 
 def finding_data(finding: Finding) -> dict[str, Any]:
@@ -92,17 +108,14 @@ def summary_data(run: Run) -> dict[str, Any]:
 
 def _entry(result: Result) -> dict[str, Any]:
     findings = [
-        {
-            "invariant": finding.invariant,
-            "hazards": list(finding.hazards),
-            "kind": finding.kind,
-            "steps": len(finding.schedule),
-            "file": file_of(finding),
-            **{name: value for name in ("status", "accepted") if (value := getattr(finding, name))},
-        }
-        for finding in result.findings
+        encode(
+            FindingEntry(
+                each.invariant, each.hazards, each.kind, len(each.schedule), file_of(each), each.status, each.accepted
+            )
+        )
+        for each in result.findings
     ]
-    return {**encode(replace(result, findings=(), _examples=()), keep=_ALWAYS_IN_A_RESULT), "findings": findings}
+    return {**encode(replace(result, findings=(), _examples=()), keep=ALWAYS_IN_A_RESULT), "findings": findings}
 
 
 def read_run(folder: Path) -> Run:

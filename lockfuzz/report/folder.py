@@ -8,13 +8,14 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ..errors import UsageError
-from ..results import Finding, Result, Run
-from .examples import save_examples
-from .files import as_json, file_of, finding_data, summary_data, write_atomically
-from .junit import junit_xml
-from .markdown import finding_markdown, run_markdown
-from .page import page_html
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.finding import Finding
+from lockfuzz.data.results import Result, Run
+from lockfuzz.report.examples import save_examples
+from lockfuzz.report.files import as_json, file_of, finding_data, summary_data, write_atomically
+from lockfuzz.report.junit import junit_xml
+from lockfuzz.report.markdown import finding_markdown, run_markdown
+from lockfuzz.report.page import page_html
 
 
 def new_run(seed: int, profile: str, shard: tuple[int, int] | None = None) -> Run:
@@ -45,7 +46,7 @@ class RunFolder:
         if latest.exists() and not latest.is_symlink():
             self.discard()
             raise UsageError(
-                f"{latest} is in the way: it should be a symlink to the latest run. Move it, or try --reports."
+                f"{latest} is in the way: it should be a symlink to the latest run. Operation it, or try --reports."
             )
 
     def shown(self, name: str) -> str:

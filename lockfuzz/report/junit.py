@@ -2,10 +2,10 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ..results import Result, Run, name_of
-from .files import file_of
-from .steps import printable
-from .text import finding_text, verdict_text
+from lockfuzz.data.finding import finding_text, name_of
+from lockfuzz.data.results import Result, Run, verdict_text
+from lockfuzz.data.words import printable
+from lockfuzz.report.files import file_of
 
 
 def junit_xml(run: Run, folder: str) -> str:
@@ -27,7 +27,8 @@ def _suite(result: Result, seed: int, folder: str) -> Element:
         SubElement(search, "system-out").text = verdict_text(result)
     for finding in result.findings:
         case = SubElement(suite, "testcase", classname=target, name=name_of(finding.key))
-        message = printable(f"{'accepted ' * bool(finding.accepted)}{finding.kind}: {finding.message}")
+        kind = f"accepted {finding.kind}" if finding.accepted else finding.kind
+        message = printable(f"{kind}: {finding.message}")
         outcome = SubElement(case, "failure" if finding.fails else "skipped", message=message)
         outcome.text = finding_text(finding, f"{folder}/{file_of(finding)}")
     _count(suite)

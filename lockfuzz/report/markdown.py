@@ -2,12 +2,12 @@
 
 import re
 
-from ..results import Finding, Run
-from ..verdict import verdict_of
-from .files import file_of
-from .matrix import cell, hazard_columns
-from .steps import explanation, needs, printable, replay_command
-from .text import remarks, table, tally
+from lockfuzz.data.finding import Finding, explanation, needs, replay_command, timeline
+from lockfuzz.data.results import Run, remarks, tally
+from lockfuzz.data.verdict import verdict_of
+from lockfuzz.data.words import joined, printable
+from lockfuzz.report.files import file_of
+from lockfuzz.report.matrix import cell, hazard_columns
 
 
 def escaped(text: str) -> str:
@@ -20,19 +20,26 @@ def _block(text: str, language: str = "text") -> str:
 
 
 def _finding(finding: Finding, path: str, level: str) -> list[str]:
+    title = f"{finding.invariant} in {escaped(finding.target)} ({needs(finding.hazards)})"
     return [
-        f"{level} {finding.kind.capitalize()}: {finding.invariant} in {escaped(finding.target)} ({needs(finding)})",
+        f"{level} {finding.kind.capitalize()}: {title}",
         escaped(finding.message),
-        _block(table(finding)),
+        _block(timeline(finding)),
         *map(escaped, explanation(finding)),
         _block(replay_command(finding, path), "sh"),
     ]
 
 
 def finding_markdown(finding: Finding, path: str) -> str:
-    details = ["## System calls", _block(table(finding, detailed=True))]
-    has_details = any(event.syscalls for event in finding.history)
-    return "\n\n".join(_finding(finding, path, "#") + details * has_details) + "\n"
+    parts = _finding(finding, path, "#")
+    if any(event.syscalls for event in finding.history):
+        parts += ["## System calls", _block(timeline(finding, detailed=True))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _in_brief(finding: Finding) -> str:
+    about = f"{finding.kind}: {finding.invariant} ({needs(finding.hazards)}), {len(finding.schedule)} steps"
+    return joined(", ", (about, escaped(finding.status), "accepted" if finding.accepted else ""))
 
 
 def matrix_markdown(run: Run) -> str:
@@ -54,12 +61,7 @@ def run_markdown(run: Run, folder: str) -> str:
     parts.append(matrix_markdown(run))
     for result in run.targets:
         parts += [f"## {escaped(result.target)}: {result.verdict}", tally(result) + "."]
-        listed = [
-            f"{each.kind}: {each.invariant} ({needs(each)}), {len(each.schedule)} steps"
-            + f", {escaped(each.status)}" * bool(each.status)
-            + ", accepted" * bool(each.accepted)
-            for each in result.findings
-        ]
+        listed = map(_in_brief, result.findings)
         parts.append("\n".join(f"- {line}" for line in [*listed, *map(escaped, remarks(result))]))
         for finding in (each for each in result.findings if each.fails):
             parts += _finding(finding, f"{folder}/{file_of(finding)}", "###")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from .steps import printable
+from lockfuzz.data.words import printable
 
 
 class Markup(str):

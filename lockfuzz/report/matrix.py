@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..results import Finding, Result, Run
+from lockfuzz.data.finding import Finding
+from lockfuzz.data.results import Result, Run
 
 NO_HAZARD = "none"
 _ORDER = (NO_HAZARD, "crash", "pause", "reenter")

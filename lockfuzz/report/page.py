@@ -2,13 +2,14 @@
 
 from importlib import resources
 
-from ..results import Result, Run, name_of
-from ..verdict import verdict_of
-from .files import slug
-from .markup import Content, Markup, tag
-from .matrix import cell, hazard_columns
-from .text import count, remarks, tally
-from .timeline import anchor, finding_html
+from lockfuzz.data.finding import name_of
+from lockfuzz.data.results import Result, Run, remarks, tally
+from lockfuzz.data.verdict import verdict_of
+from lockfuzz.data.words import count
+from lockfuzz.report.files import slug
+from lockfuzz.report.markup import Content, Markup, tag
+from lockfuzz.report.matrix import cell, hazard_columns
+from lockfuzz.report.timeline import anchor, finding_html
 
 # Each outcome has a sign of its own, for readers and printers without colour.
 _SIGNS = {"held": "✓", "limit": "△", "bug": "✕", "not tried": "·"}
@@ -36,7 +37,8 @@ def page_html(run: Run, folder: str) -> str:
         run.kernel,
         run.python and f"Python {run.python}",
     ]
-    facts += [f"shards {', '.join(run.shards)}"] * bool(run.shards)
+    if run.shards:
+        facts.append(f"shards {', '.join(run.shards)}")
     body = tag(
         "body",
         tag(
@@ -79,7 +81,7 @@ def _cell(result: Result, hazard: str) -> Markup:
     word, classes = f"{_SIGNS[here.word]} {here.word}", f"td.{here.word.replace(' ', '-')}"
     if here.findings:
         first, more = here.findings[0], len(here.findings) - 1
-        note = tag("small", first.invariant + f" +{more}" * bool(more))
+        note = tag("small", f"{first.invariant} +{more}" if more else first.invariant)
         return tag(classes, tag("a", word, note, href=f"#{anchor(first)}", title=name_of(first.key)))
     note = tag("small", f"{here.schedules:,}" if here.word == "held" else "")
     return tag(classes, word, note, title=result.not_tried.get(hazard, count(here.schedules, "schedule")))

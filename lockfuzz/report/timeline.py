@@ -1,12 +1,11 @@
 """One finding as a timeline: a lane for each worker, with a bar while it holds."""
 
-from ..history import Event
-from ..results import Finding
-from .files import file_of
-from .markup import Content, Markup, tag
-from .steps import OUTSIDE, Row, columns, explanation, needs, replay_command, rows, syscall_text
-
-_OVERLAPS = ("one-holder", "one-holder-per-inode", "last-release")
+from lockfuzz.data.finding import Finding, explanation, needs, replay_command
+from lockfuzz.data.history import Event
+from lockfuzz.data.table import OUTSIDE, Row, columns, rows, syscall_text
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.report.files import file_of
+from lockfuzz.report.markup import Content, Markup, tag
 
 
 def anchor(finding: Finding) -> str:
@@ -14,13 +13,13 @@ def anchor(finding: Finding) -> str:
 
 
 def finding_html(finding: Finding, folder: str) -> Markup:
-    names, steps = columns(finding), rows(finding)
-    marks = [tag("span.mark", mark) for mark in (finding.status, "accepted" * bool(finding.accepted)) if mark]
+    names, steps = columns(finding.history), rows(finding.labels, finding.history)
+    marks = [tag("span.mark", mark) for mark in (finding.status, "accepted" if finding.accepted else "") if mark]
     heading = tag(
         "h3",
         tag(f"span.badge.{finding.kind}", finding.kind),
         f" {finding.invariant} ",
-        tag("small", f"{finding.target} ({needs(finding)})"),
+        tag("small", f"{finding.target} ({needs(finding.hazards)})"),
         marks,
     )
     has_files = any(row.event.files for row in steps)
@@ -43,7 +42,7 @@ def finding_html(finding: Finding, folder: str) -> Markup:
 
 def _step(row: Row, names: list[str], has_files: bool, *, is_last: bool, finding: Finding) -> Markup:
     event = row.event
-    overlaps = is_last and finding.invariant in _OVERLAPS and bool(event.holders)
+    overlaps = is_last and INVARIANTS[finding.invariant].is_overlap and bool(event.holders)
     lanes = [_lane(name, row, overlaps) for name in names]
     number = tag(
         "th", row.number, tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None, scope="row"
@@ -55,8 +54,14 @@ def _lane(name: str, row: Row, overlaps: bool) -> Markup:
     event, text = row.event, row.cells.get(name, "")
     state = "holds" if name in event.holders else "may-hold" if name in event.doubtful else ""
     inodes = [f"#{lock.inode}" for lock in event.locks if lock.worker == name]
-    words = state.replace("-", " ") + f", lock on {' '.join(dict.fromkeys(inodes))}" * bool(inodes) if state else ""
-    classes = f"td.lane.{state}.{'overlap' * (overlaps and state == 'holds')}.{'outside' * (name == OUTSIDE)}"
+    words = state.replace("-", " ")
+    if state and inodes:
+        words += f", lock on {' '.join(dict.fromkeys(inodes))}"
+    classes = f"td.lane.{state}"
+    if overlaps and state == "holds":
+        classes += ".overlap"
+    if name == OUTSIDE:
+        classes += ".outside"
     return tag(
         classes, tag("span.act", text.replace("->", "→")) if text else None, tag("span.state", words) if words else None
     )

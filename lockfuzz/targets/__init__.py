@@ -3,11 +3,11 @@
 # Every worker of a bundled target imports this file, so it imports next to nothing itself.
 from collections import namedtuple
 
-Bundled = namedtuple("Bundled", "source summary distribution extra", defaults=("", ""))
+Bundled = namedtuple("Bundled", "source summary distribution extra needs", defaults=("", "", ""))
 
 
-def _own(place: str, summary: str, extra: str = "") -> Bundled:
-    return Bundled(f"{__name__}.{place}", summary, "", extra)
+def _own(place: str, summary: str, needs: str = "") -> Bundled:
+    return Bundled(f"{__name__}.{place}", summary, "", needs, needs)  # a service's extra has its name
 
 
 def _library(name: str, distribution: str, what: str) -> Bundled:
@@ -16,7 +16,7 @@ def _library(name: str, distribution: str, what: str) -> Bundled:
 
 def _postgres_library(name: str, distribution: str) -> Bundled:
     source = f"{__name__}.postgres_libraries:{name}"
-    return Bundled(source, f"{distribution}, on PostgreSQL", distribution, "postgres-libraries")
+    return Bundled(source, f"{distribution}, on PostgreSQL", distribution, "postgres-libraries", "postgres")
 
 
 BUNDLED = {

@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from typing import Any
 
-    from .loading import Loaded
 
 # A lock that refuses with one exception often has a second for the same news, raised only in a race.
 _ALSO_BUSY = (BlockingIOError, FileExistsError, TimeoutError)
@@ -50,6 +49,14 @@ def describe(error: BaseException) -> str:
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class Loaded:
+    """An imported target."""
+
+    def __init__(self, target: Any, module: Any) -> None:
+        self.names = _expression_names(target, module)
+        self.package = str(getattr(target, "__module__", "")).partition(".")[0]
 
 
 class Adapter:
@@ -123,7 +130,7 @@ class Adapter:
         return pid if type(pid) is int else 0
 
 
-def expression_names(target: Any, module: Any) -> dict[str, Any]:
+def _expression_names(target: Any, module: Any) -> dict[str, Any]:
     """What a recipe's expressions can see."""
 
     def as_path(path: str) -> Any:

@@ -12,6 +12,7 @@ read -r _ <"$LOCKFUZZ_PIPES.finish"
 exit 0
 """
 _NOT_RUNNABLE = (126, 127)
+_MISUSE = 2  # a shell's status for a syntax error, though a lock may use it for busy
 
 
 def expand(command: str) -> str:
@@ -61,7 +62,7 @@ def command_lock(command: str, scratch: str) -> type:
             status = os.waitstatus_to_exitcode(os.waitpid(self.shell, 0)[1])
             with open(self.complaints, errors="replace") as file:
                 complaint = " ".join(file.read(2000).split())
-            if status in _NOT_RUNNABLE or "Syntax error" in complaint or "syntax error" in complaint:
+            if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
                 raise SyntaxError(f"the command ended with status {status}: {complaint}")
             return False
 
@@ -72,6 +73,11 @@ def command_lock(command: str, scratch: str) -> type:
                 self.shell = 0
 
     return CommandLock
+
+
+def _parses(script: str) -> bool:
+    checker = os.posix_spawn("/bin/sh", ["sh", "-n", "-c", script], {})
+    return os.waitpid(checker, 0)[1] == 0
 
 
 def _open_pipe(path: str) -> int:

@@ -5,18 +5,12 @@ from __future__ import annotations
 import os
 import sys
 
-from .adapter import describe, expression_names
+from .adapter import Loaded, describe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
-
-
-class Loaded:
-    def __init__(self, target: Any, module: ModuleType | None) -> None:
-        self.names = expression_names(target, module)
-        self.package = str(getattr(target, "__module__", "")).partition(".")[0]
 
 
 class LoadError(Exception):
@@ -86,7 +80,7 @@ def _import_file(path: str) -> ModuleType:
         return _import_alone(path, parts[0])
     except ImportError as error:
         package_folder, package = os.path.split(folder)
-        if "relative import" not in str(error) and error.name != package:
+        if error.name not in (None, package):  # a relative import outside a package names no module
             raise
         # A package need not have an __init__.py.
         sys.path[0] = package_folder

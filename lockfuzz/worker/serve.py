@@ -10,14 +10,13 @@ import os
 import sys
 
 from . import CHANNELS, MESSAGE_BYTES
-from .adapter import Adapter, Waiter
+from .adapter import Adapter, Loaded, Waiter
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from .lines import Lines
-    from .loading import Loaded
 
 _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(4)
 
@@ -37,7 +36,7 @@ class Process:
 process = Process()
 
 
-class Lane:
+class OrderLoop:
     """One thread of a worker, and its channel."""
 
     def __init__(self, thread: int) -> None:
@@ -139,9 +138,9 @@ class Lane:
         import threading
 
         def run() -> None:
-            lane = Lane(1)
-            lane.channel.send(marshal.dumps((lane._greeting(), True)))
-            lane.serve()
+            loop = OrderLoop(1)
+            loop.channel.send(marshal.dumps((loop._greeting(), True)))
+            loop.serve()
 
         self._take_channel(CHANNELS[1])
         threading.Thread(target=run, daemon=True).start()
@@ -223,4 +222,4 @@ class Lane:
 
 def main() -> None:
     os.set_inheritable(CHANNELS[0], False)
-    Lane(0).serve()
+    OrderLoop(0).serve()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .adapter import Adapter, Waiter
 
 _DECLARED = ("reentrant", "lease_seconds", "needs", "promises", "capacity", "holder_is")
+_MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300  # so that the answer fits one message
 _CONTEXT = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
@@ -26,7 +27,7 @@ def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
         "has_prepare": isinstance(inspect.getattr_static(target, "prepare", None), staticmethod | classmethod),
         "functions": {
             name: _parameters(function)
-            for name, function in list(vars(module).items() if module else ())[:500]
+            for name, function in list(vars(module).items() if module else ())[:_MOST_MODULE_NAMES]
             if inspect.isfunction(function) and function.__module__ == target.__module__
         },
         "has_threads": threading is not None and threading.active_count() > 1,
@@ -38,7 +39,7 @@ def inspect_product(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str, di
         lock = adapter.lock = adapter.evaluate("call", waiter)
     except BaseException as error:
         return "raised", describe(error), class_name(type(error)), {}
-    names = [name for name in dir(lock) if not name.startswith("_") or name in _CONTEXT][:300]
+    names = [name for name in dir(lock) if not name.startswith("_") or name in _CONTEXT][:_MOST_MEMBERS]
     methods = [name for name in names if _is_method(lock, name)]
     facts = {
         "type": type(lock).__name__,

@@ -7,44 +7,41 @@ That is read from the kernel, so a busy machine makes a step slower and never di
 import re
 import time
 from collections.abc import Callable
-from typing import Protocol
 
-from . import procfs
-from .clock import SECOND, Clock
-from .parts import Lane, Step, Task, Worker
-from .stage import Stage
-from .watchers import Watcher
+from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.host import Host
+from lockfuzz.world.kernel import procfs
+from lockfuzz.world.service import Service
+from lockfuzz.world.tasks import Lane, Step, Task, Worker
+from lockfuzz.world.watchers import Watcher
 
+# Seconds between looks at /proc. Sooner finds a sleeper earlier, and takes the core from one that still runs.
 _FIRST_LOOK, _SLOWEST_LOOK = 0.0002, 0.004
 _SHORT_SLEEP = 1.0  # seconds; a longer one ends only when a schedule lets time pass
-_MOST_ROUNDS = 30
-_SILENT_ROUNDS = 4
-_MOST_WAKES = 300
-_REAL_POLL, _REAL_WAIT = 0.3, 10.0
+_MOST_ROUNDS = 30  # of waiters that keep getting further, so that two that chase each other let a step end
+_SILENT_ROUNDS = 4  # sleeps in a row without a system call of interest, before a call counts as only waiting
+_MOST_WAKES = 300  # while time passes. Each costs real time, and with fewer a fast heartbeat ends a jump early
+_EXACT_POLLS = 3  # of a waiter while time passes, before it oversleeps
+_FIRST_OVERSLEEP = SECOND // 4  # it doubles each time
+_NEARLY_DUE = SECOND // 50  # a sleeper this close to waking is woken for a thread that spins beside it
+_REAL_POLL, _REAL_WAIT = 0.3, 10.0  # without a tracer: the real seconds for a waiter's next look, and for a wait
+_SECONDS_BETWEEN_CHECKS = 0.1  # of the watchdog
+# A call that uses no processor time, and does not sleep either, is hung after so many real seconds and patiences.
+_LAST_RESORT_SECONDS, _LAST_RESORT_PATIENCES = 20, 4
 _POLLING = re.compile("sleep|poll|^0$")
-
-
-class Service(Protocol):
-    """Something beyond the workers that takes part in their calls."""
-
-    def descriptors(self) -> list[int]: ...
-
-    def pump(self, ready: list[int]) -> None: ...
-
-    def busy(self) -> bool: ...
 
 
 class Pacer:
     def __init__(
         self,
-        stage: Stage,
+        host: Host,
         watcher: Watcher,
         clock: Clock,
         patience: float,
         on_readable: Callable[[Lane], None],
         on_hang: Callable[[Worker], None],
     ) -> None:
-        self.stage = stage
+        self.host = host
         self.watcher = watcher
         self.clock = clock
         self.patience = patience
@@ -56,13 +53,13 @@ class Pacer:
         self.calling: list[Lane] = []  # the oldest call first
         self.ended_calls = 0
         self.longest_run = 0.0  # processor seconds
-        self.traced = watcher is stage.tracer
+        self.traced = watcher is host.tracer
 
     def pump(self, timeout: float) -> bool:
         """Handle what happens within the timeout, and say whether anything did."""
         watched = self.watcher.descriptors()
         serviced = self.service.descriptors() if self.service else []
-        ready = self.stage.wait([*self.lanes, *watched, *serviced], timeout)
+        ready = self.host.wait([*self.lanes, *watched, *serviced], timeout)
         for descriptor in ready:
             if descriptor in self.lanes:
                 self.on_readable(self.lanes[descriptor])
@@ -98,10 +95,10 @@ class Pacer:
             if not [lane for lane in list(self.calling) if self._retry(lane)]:
                 return
 
-    def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = 3) -> None:
+    def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = _EXACT_POLLS) -> None:
         """Wake each sleeper in turn. A paused worker sleeps on, as a stopped process does."""
         if not self.traced:
-            self._wait_really(3, min(seconds, _REAL_WAIT))
+            self._wait_really(_EXACT_POLLS, min(seconds, _REAL_WAIT))
             return
         end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
@@ -114,7 +111,7 @@ class Pacer:
             assert task.worker
             wakes[task.worker] = wakes.get(task.worker, 0) + 1
             self.clock.advance_to(moment)
-            self.stage.tracer.wake(task)
+            self.host.tracer.wake(task)
             self.run()
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
@@ -124,7 +121,7 @@ class Pacer:
             lane.call.paused_at = lane.call.reported = None
             for task in list(lane.worker.tasks.values()):
                 if task.stopped is Step.PAUSE and task.lane in (lane, None):
-                    self.stage.tracer.wake(task)
+                    self.host.tracer.wake(task)
 
     def next_wake(self, lane: Lane) -> float:
         """Seconds until this lane's call would look again by itself."""
@@ -138,7 +135,7 @@ class Pacer:
         if extra < 0 or task.worker.holds or task.deadline > end:
             return task.deadline
         # One that holds nothing keeps no heartbeat, so it may oversleep: a day of polling takes a few rounds.
-        return min(end, max(task.deadline, self.clock.now + (SECOND // 4 << extra)))
+        return min(end, max(task.deadline, self.clock.now + (_FIRST_OVERSLEEP << extra)))
 
     def _sleepers(self) -> list[Task]:
         awake = (worker for worker in self.workers if not worker.paused)
@@ -166,7 +163,7 @@ class Pacer:
             elif not blocked:
                 break
             for task in blocked:
-                self.stage.tracer.wake(task)
+                self.host.tracer.wake(task)
             self.run()
             if blocked or lane.call is not call or call.syscalls > syscalls:
                 break
@@ -185,7 +182,7 @@ class Pacer:
     def _wake_on_time(self, task: Task) -> None:
         if task.deadline is not None:
             self.clock.advance_to(task.deadline)
-            self.stage.tracer.wake(task)
+            self.host.tracer.wake(task)
 
     def _wait_really(self, polls: int, most_seconds: float) -> None:
         """Without a tracer, a call that polls needs real time to look again."""
@@ -214,7 +211,7 @@ class Pacer:
         first = []
         for tid in tids:
             first.append(activity := procfs.activity(tid))
-            in_vfork = activity[0] == "D" and tid in self.stage.tracer.tasks and self.stage.tracer.tasks[tid].in_vfork
+            in_vfork = activity[0] == "D" and tid in self.host.tracer.tasks and self.host.tracer.tasks[tid].in_vfork
             if activity[0] not in "SZXT" and not in_vfork:
                 return False
         if len(tids) < 2:
@@ -226,13 +223,13 @@ class Pacer:
         threads = {worker: self.watcher.awake(worker) for worker in active}
         # A thread that spins may be waiting for a sleeper, or keeping one from Python's interpreter lock.
         for task in self._sleepers():
-            if task.worker in threads and (task.deadline or 0) <= self.clock.now + SECOND // 50:
+            if task.worker in threads and (task.deadline or 0) <= self.clock.now + _NEARLY_DUE:
                 self._wake_on_time(task)
         if watchdog.has_run_out([tid for tids in threads.values() for tid in tids]):
             for worker in [worker for worker in active if not self._asleep([worker])] or active:
                 self.on_hang(worker)
             if not active:
-                raise TimeoutError("the database server did not answer")
+                raise TimeoutError("the server did not answer")
             watchdog.restart()
         self.longest_run = max(self.longest_run, watchdog.spent)
 
@@ -250,11 +247,14 @@ class _Watchdog:
         self.before: dict[int, float] = {}
 
     def is_due(self) -> bool:
-        return time.monotonic() - self.looked > 0.1
+        return time.monotonic() - self.looked > _SECONDS_BETWEEN_CHECKS
 
     def has_run_out(self, tids: list[int]) -> bool:
         self.looked = time.monotonic()
         now = {0: time.process_time()} | {tid: procfs.cpu_seconds(tid) for tid in tids}
         self.spent += sum(max(0, used - self.before.get(tid, used)) for tid, used in now.items())
         self.before = now
-        return self.spent > self.patience or self.looked - self.began > 20 + 4 * self.patience
+        return (
+            self.spent > self.patience
+            or self.looked - self.began > _LAST_RESORT_SECONDS + _LAST_RESORT_PATIENCES * self.patience
+        )

@@ -4,17 +4,17 @@ import errno
 import os
 from collections.abc import Generator
 
-from ..history import Point, Syscall
-from ..worker import LINE_BYTES
-from . import ptrace
-from .clock import SECOND, Clock
-from .faults import errors_for
-from .parts import OpenCall, Script, Step, Task, Worker
-from .sandbox import Sandbox
+from lockfuzz.data.history import Point, Syscall
+from lockfuzz.worker import LINE_BYTES
+from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Worker
+from lockfuzz.world.triggers import FIRING_ORDER
 
-_SPIN_SLEEP = SECOND // 100
-_TURNS_WHILE_SPINNING = 40
-_MOST_PER_STEP = 600
+# A busy loop is made to sleep so long after so many system calls. A longer sleep may miss a short timeout.
+_SPIN_SLEEP, _TURNS_WHILE_SPINNING = SECOND // 100, 40
+_MOST_PER_STEP = 600  # system calls kept, so that a long wait does not fill a finding
 
 
 class Recorder:
@@ -24,7 +24,7 @@ class Recorder:
         self.syscalls: list[Syscall] = []
         self.workers: dict[int, Worker] = {}  # by PID, the dead too
         self.stand_ins: dict[int, int] = {}  # for a dead worker's PID, the live process that answers to it
-        self.outside: list[str] = []  # files beyond the sandbox that were used as a lock is
+        self.outside = ""  # the first file beyond the sandbox that was used as a lock is
         self._labels: dict[int, int] = {}
         self._last_label = 0
 
@@ -45,7 +45,7 @@ class Recorder:
         return worker.name if worker.status is None else f"dead {worker.name}"
 
     def before(self, task: Task, name: str, file: str, detail: str = "") -> Generator[Step, int, tuple[int, str]]:
-        """Pause if this is the place. Return the position in the call, and any error to inject."""
+        """Fire the call's triggers for this point. Return the position in the call, and any error to inject."""
         call = task.call
         if task.retrying is not None:
             return task.retrying, ""
@@ -53,15 +53,14 @@ class Recorder:
             return 0, ""
         yield from self.rest_if_spinning(task, call)
         nth = call.count(name, file)
-        if call.pause and call.is_at(call.pause, name, file):
-            call.paused_at = Point(name, call.counts[name, file], file)
-            call.pause, call.line = None, self._line(task)
-            yield Step.PAUSE
-        fault = call.fault
-        if fault and call.is_at(fault.at, name, file) and fault.error in errors_for(name, detail):
-            call.fault, call.faulted = None, True
-            return nth, fault.error
-        return nth, ""
+        error = ""
+        for kind in FIRING_ORDER if call.triggers else ():
+            trigger = call.triggers.get(kind)
+            if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name, detail):
+                del call.triggers[kind]
+                site = Site(Point(name, call.counts[name, file], file), self._line(task))
+                error = (yield from trigger.fire(call, site)) or error
+        return nth, error
 
     def rest_if_spinning(self, task: Task, call: OpenCall, turns: float = 1) -> Script:
         call.turns_left -= turns

@@ -18,12 +18,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ..errors import UsageError
-from ..history import RESOURCES
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import RESOURCES
 
 _PREFIX = "lockfuzz-"
 _MARKER = ".lockfuzz-sandbox"
-_MOST_FILES = 2000
+_MOST_NAMES = 2000  # then they are forgotten, so that memory stays flat
+_USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
 # PIDs, timestamps, tokens and tempfile's names differ from run to run.
 _VOLATILE = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
 _FOLDER_VARIABLES = (
@@ -60,6 +61,7 @@ class Sandbox:
             os.symlink(destination, link)
         self._baseline: dict[str, _Saved] = {}
         self._names: dict[str, str] = {}
+        self._layout = "missing", False
         self.remember()
 
     def environment(self) -> dict[str, str]:
@@ -78,7 +80,7 @@ class Sandbox:
         """A short name that is the same in every run."""
         name = self._names.get(path)
         if name is None:
-            if len(self._names) > _MOST_FILES:
+            if len(self._names) > _MOST_NAMES:
                 self._names.clear()
             short = os.path.relpath(path, self.locks).replace("../home", "~", 1)
             name = self._names[path] = _VOLATILE.sub("*", short)
@@ -96,15 +98,26 @@ class Sandbox:
             if path not in fixed and self.contains(path) and not self._is_ours(path, status)
         ]
 
-    def remember(self, path_is: str = "missing", *, usual_folders: bool = False) -> None:
-        """Make what is there now, and the resources as the target wants them, the start of each schedule."""
-        for path in (f"{self.locks}/{resource}" for resource in RESOURCES):
+    def lay_out(self, path_is: str, *, usual_folders: bool) -> None:
+        """Start each schedule with the resources as the target wants them: missing, files or folders."""
+        if self._layout == (path_is, usual_folders):
+            return
+        self._layout = path_is, usual_folders
+        paths = [f"{self.locks}/{resource}" for resource in RESOURCES]
+        for path in paths:
+            self._baseline.pop(path, None)
+        self.reset()
+        for path in paths:
             if path_is == "folder":
-                os.makedirs(path, exist_ok=True)
-            elif path_is == "file" and not os.path.lexists(path):
+                os.mkdir(path)
+            elif path_is == "file":
                 os.close(os.open(path, os.O_CREAT, 0o644))
-        for folder in (".cache", ".config", ".local/share", ".local/state") if usual_folders else ():
+        for folder in _USUAL_FOLDERS if usual_folders else ():
             os.makedirs(f"{self.home}/{folder}", exist_ok=True)
+        self.remember()
+
+    def remember(self) -> None:
+        """Make what is there now the start of each schedule."""
         self._baseline = {}
         for path, status in self._walk().items():
             if stat.S_ISREG(status.st_mode):
@@ -114,11 +127,6 @@ class Sandbox:
                 self._baseline[path] = _Saved(status.st_mode, os.fsencode(os.readlink(path)), _stamp(status))
             elif stat.S_ISDIR(status.st_mode):
                 self._baseline[path] = _Saved(status.st_mode, b"", (0, 0))
-
-    def forget_resources(self) -> None:
-        for resource in RESOURCES:
-            self._baseline.pop(f"{self.locks}/{resource}", None)
-        self.reset()
 
     def reset(self) -> None:
         os.makedirs(self.box, exist_ok=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from . import procfs, ptrace
-from .parts import Script, Step, Task, Worker
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.tasks import Script, Step, Task, Worker
 
 _STOPS_AT_A_TIME = 200
 _ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
@@ -189,7 +189,7 @@ class Tracer:
         return list(self._early)
 
 
-class Onlooker:
+class Observer:
     """Sees deaths through pidfds and threads through /proc, and stops nothing."""
 
     def __init__(self, reap: Callable[[int], int]) -> None:

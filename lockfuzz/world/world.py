@@ -8,103 +8,92 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from ..history import Action, Death, Event, File, KernelLock, Reply
-from . import procfs
-from .clock import Clock
-from .intercept import intercept
-from .pacer import Pacer, Service
-from .parts import Channel, Lane, OpenCall, Worker
-from .recorder import Recorder
-from .signals import guard_bystanders
-from .stage import Stage, Start
-from .watchers import Watcher
+from lockfuzz.data.history import Action, Death, Event, File, KernelLock, Reply, Syscall
+from lockfuzz.world.clock import Clock
+from lockfuzz.world.host import Host
+from lockfuzz.world.intercept.dispatch import intercept
+from lockfuzz.world.intercept.signals import guard_bystanders
+from lockfuzz.world.kernel import procfs
+from lockfuzz.world.launcher import Greeting
+from lockfuzz.world.pacer import Pacer
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.service import Service
+from lockfuzz.world.tasks import Channel, Lane, OpenCall, Worker
+from lockfuzz.world.triggers import triggers_of
+from lockfuzz.world.watchers import Watcher
 
 _SECONDS_TO_OBEY = 30
 _LONGEST_DETAIL = 300
+_SECONDS_BETWEEN_KILLS = 0.05
+# A worker that is told to exit or fork may take so many naps, each so many seconds at most, before it is killed.
+_MOST_NAPS, _LONGEST_NAP = 50, 2
 
-
-class Database(Service, Protocol):
-    """The server side of a lock that lives in a database."""
-
-    @property
-    def address(self) -> str: ...
-
-    def begin(self, owner_of: Callable[[int], str]) -> None: ...
-
-    def without_secrets(self, text: str) -> str: ...
-
-    def disrupt(self, how: str, worker: str) -> bool: ...
-
-    def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The workers whose session was lost since the last look, and those that have a lock."""
-
-    def reset(self) -> None: ...
+# Given a worker's name and its number in the schedule. Workers of different targets can so meet in one world.
+StartWorker = Callable[[str, int], tuple[Channel, Greeting]]
 
 
 class World:
     def __init__(
-        self, stage: Stage, start: Start, database: Database | None, *, traced: bool, lines: bool, patience: float
+        self, host: Host, start_worker: StartWorker, service: Service | None, *, traced: bool, patience: float
     ) -> None:
-        self.stage = stage
-        self.sandbox = stage.sandbox
-        self.start = start
-        self.database = database
+        self.host = host
+        self.sandbox = host.sandbox
+        self.start_worker = start_worker
+        self.service = service
         self.traced = traced
-        self.lines = lines and traced
         self.clock = Clock()
         self.recorder = Recorder(self.sandbox, self.clock)
-        self.watcher: Watcher = stage.tracer if traced else stage.onlooker
-        self.pacer = Pacer(stage, self.watcher, self.clock, patience, self._receive, self._hung)
-        self.pacer.service = database
+        self.watcher: Watcher = host.tracer if traced else host.observer
+        self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._hung)
+        self.pacer.service = service
         self.living: dict[str, Worker] = {}
         self._replies: list[Reply] = []
         self._ended: list[tuple[Lane, int]] = []
         self._deaths: list[Death] = []
         self._files: tuple[File, ...] | None = None
         self.sandbox.reset()
-        stage.tracer.intercept = partial(intercept, stage.tracer, self.recorder)
-        if database:
-            database.begin(self._owner_of)
+        host.tracer.intercept = partial(intercept, host.tracer, self.recorder, service)
+        if service:
+            service.begin(self._owner_of)
 
     def close(self) -> None:
-        self.stage.tracer.intercept = guard_bystanders
+        self.host.tracer.intercept = guard_bystanders
         for worker in self.pacer.workers:
-            self._signal(worker, signal.SIGKILL, whole_family=self.traced)  # the sweep finds any orphans
+            self._signal(worker, signal.SIGKILL, whole_family=self.traced)  # the host finds any orphans
             for lane in worker.lanes.values():
                 lane.channel.close()
-        self.stage.sweep()
-        if self.database:
-            self.database.reset()
+        self.host.end_processes()
+        if self.service:
+            self.service.reset()
 
     def lane(self, name: str, thread: int = 0) -> Lane:
         """The worker and its thread are started if need be."""
         worker = self.living.get(name)
         if worker is None:
-            channel, greeting = self.stage.new_worker(self.start, traced=self.traced, lines=self.lines)
+            channel, greeting = self.start_worker(name, len(self.pacer.workers) + 1)
             worker = Worker(name, self.sandbox.locks)
             self._welcome(self._add_lane(worker, 0, channel), greeting)
-            if self.stage.uses_random:
-                channel.send("seed", len(self.pacer.workers))
         if thread not in worker.lanes:
             self._branch(worker.lanes[0], "add_thread", self._add_lane(worker, thread, Channel()))
         return worker.lanes[thread]
 
     def call(self, kind: str, action: Action) -> None:
         lane = self.lane(action.worker, action.thread)
-        if self.database:
-            path = self.database.address
-        else:
-            path = self.sandbox.spell(action.resource, action.alias, lane.worker.folder)
-        lane.call = OpenCall(kind, action.pause, action.fault)
+        path = self.address_of(action.resource, action.alias, lane.worker.folder)
+        lane.call = OpenCall(kind, triggers_of(action))
         self.pacer.calling.append(lane)
         self._send(lane, "call", kind, action.resource, action.slot, path, action.shared)
+
+    def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
+        """What a target is given for this resource."""
+        return self.service.address if self.service else self.sandbox.spell(resource, alias, working_folder)
 
     def resume(self, action: Action) -> None:
         lane = self.lane(action.worker, action.thread)
         assert lane.call
-        lane.call.pause, lane.call.fault = action.pause, action.fault or lane.call.fault
+        lane.call.triggers |= triggers_of(action)
         self.pacer.unpause(lane)
 
     def order(self, name: str, *order: object) -> Any:
@@ -127,7 +116,7 @@ class World:
             self._signal(worker, signal.SIGTERM, whole_family=whole_family)
             for task in list(worker.tasks.values()):
                 task.resting = False
-                self.stage.tracer.wake(task, by_signal=True)
+                self.host.tracer.wake(task, by_signal=True)
             self.pacer.run()
         if how != "SIGKILL" and worker.status is None:
             self._send(worker.lanes[0], "exit")
@@ -140,7 +129,7 @@ class World:
         if self._files is None:
             files = (
                 File(self.sandbox.name_of(path), self.recorder.label(status.st_ino), _kind(status), not status.st_size)
-                for path, status in self.sandbox.files(None if self.traced else self.stage.changes.watch)
+                for path, status in self.sandbox.files(None if self.traced else self.host.changes.watch)
             )
             self._files = tuple(sorted(files, key=lambda file: (file.name, file.inode)))
         return self._files
@@ -167,17 +156,21 @@ class World:
         for lane in self.pacer.calling:
             self._report_progress(lane, action)
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
-        wrote = any(each.writes or each.name == "bind" for each in syscalls)
-        if wrote if self.traced else self.stage.changes.happened():
+        if self._may_have_changed_files(syscalls):
             self.files_changed()
-        lost, granted = self.database.observe() if self.database else ((), ())
+        lost, granted = self.service.observe() if self.service else ((), ())
         replies = self._with_descriptors()
         deaths, self._deaths = tuple(self._deaths), []
         return Event(action, self.clock.seconds, replies, syscalls, deaths, self.files(), (), lost, granted)
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a password."""
-        return self.sandbox.shorten(self.database.without_secrets(text) if self.database else text)[:_LONGEST_DETAIL]
+        return self.sandbox.shorten(self.service.without_secrets(text) if self.service else text)[:_LONGEST_DETAIL]
+
+    def _may_have_changed_files(self, syscalls: tuple[Syscall, ...]) -> bool:
+        if not self.traced:
+            return self.host.changes.happened()
+        return any(each.writes or each.name == "bind" for each in syscalls)
 
     def _owner_of(self, pid: int) -> str:
         return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
@@ -207,7 +200,7 @@ class World:
             self.pacer.unpause(other)  # it has a mutex that the fork waits for
         self._answer(lane)
         if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
-            self.stage.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
+            self.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
             self.pacer.pump(0)
         self._wait_for(lane, lambda: new.answer is not None)
         if new.answer:
@@ -224,8 +217,8 @@ class World:
 
     def _wait_for(self, lane: Lane, done: Callable[[], bool]) -> None:
         self.pacer.run()
-        for _ in range(50):
-            if done() or not 0 < (seconds := self.pacer.next_wake(lane)) <= 2:
+        for _ in range(_MOST_NAPS):
+            if done() or not 0 < (seconds := self.pacer.next_wake(lane)) <= _LONGEST_NAP:
                 return
             self.pacer.pass_time(seconds + 1e-9)
 
@@ -300,14 +293,14 @@ class World:
     def _kill(self, worker: Worker, *, whole_family: bool = False) -> None:
         while worker.status is None or (whole_family and worker.tasks):
             self._signal(worker, signal.SIGKILL, whole_family=whole_family)
-            self.pacer.pump(0.05)
+            self.pacer.pump(_SECONDS_BETWEEN_KILLS)
         self._bury()
 
     def _bury(self) -> None:
         while self.watcher.dead:
             worker = self.watcher.dead.pop(0)
             if self.traced and worker.pid:
-                self.stage.reap(worker.pid)
+                self.host.reap(worker.pid)
             for lane in worker.lanes.values():
                 if lane.call:
                     self._end_call(lane, None)

@@ -3,7 +3,7 @@
 import pytest
 from helpers import acquire, kill, lock, play, probes, release, step
 
-from lockfuzz.advice import ADVICE
+from lockfuzz.triage.advice import ADVICE
 
 A, B, C = map(acquire, "ABC")
 UNLINK, FORK = step("unlink", file="app.db.lock"), step("fork", "A", child="B")

@@ -21,7 +21,7 @@ QUICKLY = "--jobs", 1, "--budget", 300
 WITHOUT_PTRACE = """
 import os, platform, sys
 from lockfuzz.worker.confine import confine
-from lockfuzz.world import seccomp as bpf
+from lockfuzz.world.kernel import seccomp as bpf
 number = {"x86_64": 101, "aarch64": 117}[platform.machine()]
 assert not confine(b"".join(bpf._load(0) + bpf._when(number, bpf._fail(1)) + bpf._ALLOW))
 os.execv(sys.argv[1], sys.argv[1:])

@@ -15,9 +15,9 @@ import pytest
 from helpers import acquire, cli, command_line, keys, lock, play, summary
 from requirements import needs_postgres
 
-from lockfuzz.memory import run_folders
 from lockfuzz.report.files import read_finding, read_run
-from lockfuzz.world import procfs
+from lockfuzz.report.memory import run_folders
+from lockfuzz.world.kernel import procfs
 from lockfuzz.world.sandbox import Sandbox
 
 # Says so, through a named pipe, once the run has begun, or has written its first finding.

@@ -7,25 +7,27 @@ from helpers import keys, lock
 from requirements import needs_postgres
 
 import lockfuzz
-from lockfuzz.api import options_from
-from lockfuzz.config import Config
-from lockfuzz.plan import plan_check
-from lockfuzz.runner import run_check
-from lockfuzz.settings import Bounds
+from lockfuzz.campaign.parallel import run_check
+from lockfuzz.config.options import options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.settings import Bounds
 
 
 def exhaust(target, hazards, bounds):
     options = options_from(
         hazards=hazards, no_promise=["pause", "crash", "reenter"], search="exhaustive", budget=1800, bounds=bounds
     )
-    return run_check(plan_check(target, options, Config()), keep_bench=True)
+    return run_check(plan_check(target, options, Config()), keep_fixture=True)
 
 
 def case(target, found, workers, calls, *, quick=False):
     """`found` is an invariant and its hazards, each of which the search may use once."""
     invariant, *hazards = found.split()
     bounds = Bounds(workers=workers, calls=calls, pauses=1, faults=len(set(hazards) - {"pause"}))
-    marks = [needs_postgres] * target.startswith("leaders:") + [pytest.mark.nightly] * (not quick)
+    marks = [] if quick else [pytest.mark.nightly]
+    if target.startswith("leaders:"):
+        marks.append(needs_postgres)
     named = lock(target) if ":" in target else target
     return pytest.param(named, hazards, bounds, (invariant, *hazards), id=target.rpartition(":")[2], marks=marks)
 

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockfuzz import UsageError
-from lockfuzz.codec import MOST_BYTES
-from lockfuzz.config import read_config
-from lockfuzz.memory import recall
-from lockfuzz.options import Options
-from lockfuzz.plan import plan_check, plan_replay
+from lockfuzz.config.options import Options
+from lockfuzz.config.planning import plan_check, plan_replay
+from lockfuzz.config.pyproject import read_config
+from lockfuzz.data.codec import MOST_BYTES
 from lockfuzz.report.files import finding_data, parse_finding, read_finding, read_run, summary_data
 from lockfuzz.report.markdown import finding_markdown
+from lockfuzz.report.memory import recall
 from lockfuzz.report.timeline import finding_html
 
 FORMAT_1 = SUITE / "formats" / "1"

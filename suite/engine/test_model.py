@@ -7,11 +7,11 @@ from helpers import acquire, kill, probes, release, step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockfuzz.hazards import MOVES
-from lockfuzz.history import Death, Event, KernelLock, Point, Reply, Syscall
-from lockfuzz.judge import Judge
-from lockfuzz.reducer import Reducer
-from lockfuzz.target import Traits
+from lockfuzz.data.history import Death, Event, KernelLock, Point, Reply, Syscall
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.oracle.checker import Checker
+from lockfuzz.triage.reducer import Reducer
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 WORKER = st.sampled_from("ABC")
@@ -26,9 +26,9 @@ UNLINK = step("unlink", file="lock")
 
 def simulate(schedule):
     """A counting flock on a file that can be deleted. Also return whether two ever held it."""
-    judge, inode, holders, overlapped = Judge(Traits(reentrant=True)), 0, {}, False
+    checker, inode, holders, overlapped = Checker(Traits(reentrant=True), SEMANTICS), 0, {}, False
     for action in schedule:
-        if not MOVES[action.kind].applies(judge.state, action):
+        if not OPERATIONS[action.kind].applies(checker.state, action):
             continue
         name, event = action.worker, Event(action)
         if action.kind in ("acquire", "probe"):
@@ -46,11 +46,11 @@ def simulate(schedule):
             event = Event(action, deaths=(Death(name, -9),))
         holders = {name: held for name, held in holders.items() if held}
         overlapped |= len(holders) > 1
-        judge.add(event)
-        assert {hold.by.worker: hold.depth for hold in judge.state.holds} == {
+        checker.add(event)
+        assert {hold.by.worker: hold.depth for hold in checker.state.holds} == {
             n: len(held) for n, held in holders.items()
         }
-    return judge, overlapped
+    return checker, overlapped
 
 
 @seeded
@@ -62,8 +62,8 @@ def test_a_sound_lock_breaks_nothing(schedule):
 @seeded
 @given(st.lists(CALLS | st.just(UNLINK), max_size=40))
 def test_two_holders_are_seen_exactly_when_there_are_two(schedule):
-    judge, overlapped = simulate(schedule)
-    assert {case.code for case in judge.cases} == ({"one-holder"} if overlapped else set())
+    checker, overlapped = simulate(schedule)
+    assert {case.code for case in checker.cases} == ({"one-holder"} if overlapped else set())
 
 
 @seeded
@@ -79,10 +79,10 @@ def test_every_split_shrinks_to_the_same_three_steps(before, between):
 
 
 def judged(*events, **traits):
-    judge = Judge(Traits(**traits))
+    checker = Checker(Traits(**traits), SEMANTICS)
     for event in events:
-        judge.add(event)
-    return [case.key[0] for case in judge.cases]
+        checker.add(event)
+    return [case.key[0] for case in checker.cases]
 
 
 def said(action, status, time=0.0, **fields):

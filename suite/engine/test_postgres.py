@@ -24,12 +24,12 @@ def disconnect(how, worker="A"):
 @pytest.fixture(scope="module")
 def own_server():
     """With a password, and with TLS on loopback."""
-    from lockfuzz.postgres.servers import Cluster
+    from lockfuzz.services.postgres.servers import Cluster
     from lockfuzz.world.sandbox import claim_folder, remove
 
     folder, _ = claim_folder("/tmp")
-    stage = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
-    with Cluster(folder, stage) as cluster:
+    host = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
+    with Cluster(folder, host) as cluster:
         data = Path(cluster.home, "data")
         request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
         request += ["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.crt"]

@@ -12,11 +12,11 @@ import pytest
 from helpers import SUITE
 from requirements import needs_program
 
+from lockfuzz.data.finding import finding_text
 from lockfuzz.report.files import read_finding, read_run, slug
 from lockfuzz.report.junit import junit_xml
 from lockfuzz.report.markdown import run_markdown
 from lockfuzz.report.page import page_html
-from lockfuzz.report.text import finding_text
 
 RUN = read_run(next(SUITE.glob("formats/1/2*")))
 HOSTILE = '<img src=x onerror="alert(1)">]]>&|```\x1b[31m\x00\udcff' + "w" * 200
@@ -101,7 +101,8 @@ def test_the_page_in_a_browser(scheme, paper, tmp_path):
     (tmp_path / "probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += f" disable-sync allow-file-access-from-files dump-dom blink-settings=preferredColorScheme={scheme}"
-    flags += " no-sandbox" * (os.geteuid() == 0)
+    if os.geteuid() == 0:
+        flags += " no-sandbox"
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/profile"]
     dump = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True)
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dump.stdout)[1]))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import acquire, kill, lock, play, probes, release, step
 
-from lockfuzz.world import procfs
-from lockfuzz.world.syscalls import MACHINES, SPECS
+from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.syscalls import MACHINES, SPECS
 
 
 def calls(event):

@@ -1,0 +1,1 @@
+"""Checks one target within a budget, in supervisor processes."""

@@ -1,0 +1,80 @@
+"""The caller's side of a check: starts supervisors, follows them, and joins what they find."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TypeVar
+
+from multiprocess.connection import wait
+
+from lockfuzz.campaign import requests
+from lockfuzz.campaign.messages import Request, SupervisorLost
+from lockfuzz.campaign.pool import POOL, Supervisor
+from lockfuzz.data.finding import Key, name_of
+from lockfuzz.data.results import Result
+from lockfuzz.data.settings import Plan, Settings, derived_seed
+from lockfuzz.data.verdict import merge, with_doubt
+
+Answer = TypeVar("Answer")
+_SHORTEST_IMPORT_PATIENCE = 10.0
+
+
+def run_check(
+    plan: Plan, *, keep_fixture: bool = False, on_progress: Callable[[Result], None] = lambda result: None
+) -> Result:
+    target, place, settings, job_count = plan.target, plan.place, plan.settings, plan.jobs
+    began = time.monotonic()
+    latest: dict[Supervisor, Result] = {}
+    shared: set[Key] = set()
+    with ExitStack() as stack:
+        for number in range(job_count):
+            supervisor = stack.enter_context(POOL.lease())
+            seed = derived_seed(settings.seed, settings.shard, number)
+            own = replace(settings, seed=seed, schedules=math.ceil(settings.schedules / job_count))
+            patience = max(settings.budget, _SHORTEST_IMPORT_PATIENCE)
+            supervisor.start(Request(requests.check, target, place, (own, began), patience, keep_fixture))
+            latest[supervisor] = Result(target=target.name, verdict="inconclusive")
+        working = {supervisor.connection: supervisor for supervisor in latest}
+        while working:
+            for connection in wait(list(working)):
+                supervisor = working[connection]
+                latest[supervisor] = _next_word(supervisor, latest[supervisor])
+                if not supervisor.is_working or connection.closed:
+                    del working[connection]
+            so_far = merge(list(latest.values()))
+            on_progress(so_far)
+            # With a count and not a time to fill, each search stays as it would be alone, so that a run repeats.
+            if job_count > 1 and not settings.schedules:
+                for key in {each.key for each in so_far.limits} - shared:
+                    shared.add(key)
+                    for supervisor in working.values():
+                        supervisor.tell(key)
+            if settings.until_bug and so_far.verdict == "failed" and job_count > 1:
+                break
+    return so_far
+
+
+def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:
+    with POOL.lease() as supervisor:
+        answer: Answer = supervisor.run(
+            Request(function, plan.target, plan.place, arguments, keep_fixture=keep_fixture)
+        )
+        return answer
+
+
+def _next_word(supervisor: Supervisor, before: Result) -> Result:
+    try:
+        result: Result = supervisor.receive()
+    except SupervisorLost as lost:
+        return with_doubt(before, f"A search was lost: {lost}")
+    return result if result.findings else replace(result, findings=before.findings)
+
+
+def point_out_unused(result: Result, settings: Settings) -> Result:
+    """Note the accepted findings that were looked for and did not occur."""
+    found = {finding.key for finding in result.findings}
+    unused = [each for each in settings.accepted if each.key not in found and set(each.hazards) <= set(result.tried)]
+    notes = (f"Accepted, but it did not occur in this run: {name_of(each.key)}." for each in unused)
+    return replace(result, notes=(*result.notes, *notes))

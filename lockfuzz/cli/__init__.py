@@ -1,0 +1,5 @@
+"""The `lockfuzz` command."""
+
+from lockfuzz.cli.arguments import main
+
+__all__ = ["main"]

@@ -1,0 +1,130 @@
+"""Reads the command line."""
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from lockfuzz.cli.terminal import complain
+from lockfuzz.config.options import Where, declared_for, options_among
+from lockfuzz.data.errors import UsageError
+
+_EXIT_STATUSES = """exit status:
+  0  no bug (replay: it no longer breaks)
+  1  a bug (replay: it breaks again)
+  2  wrong usage, or a target that cannot be driven
+  3  inconclusive"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lockfuzz",
+        description="Finds the shortest sequence of events that breaks an inter-process lock.",
+        epilog=_EXIT_STATUSES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="name", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # Without abbreviations, a later flag cannot break a script that relied on one.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    check = command("check", "search for schedules that break a lock")
+    check.add_argument(
+        "targets", nargs="*", metavar="TARGET", help="a bundled name, path/to/file.py:Name or package.module:Name"
+    )
+    _add_flags(check.add_argument_group("what to search"), Where.SEARCH_FLAGS)
+    _add_target_flags(check)
+
+    replay = command("replay", "run a finding's schedule again")
+    export = command("export", "turn a finding into a pytest file")
+    for each in (replay, export):
+        each.add_argument("finding", metavar="FINDING.json")
+        each.add_argument("--target", help="another lock than the finding's own")
+        _add_target_flags(each)
+    replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
+
+    init = command("init", "write an adapter for a lock, to edit")
+    init.add_argument("target", metavar="TARGET")
+    _add_target_flags(init)
+    for each in (export, init):
+        each.add_argument("-o", "--output", metavar="FILE", help="the file to create")
+
+    merge = command("merge", "join the runs of several shards into one")
+    merge.add_argument(
+        "folders", nargs="+", metavar="RUN", help="a run's folder, or a reports folder for its newest run"
+    )
+    prune = command("prune", "remove old runs")
+    prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
+    for each in (check, merge, prune):
+        _add_flags(each, Where.REPORT_FLAGS)
+    command("list", "list the bundled targets, the hazards and the invariants")
+    return parser
+
+
+def _add_flags(group: Any, where: Where) -> None:
+    for name, option in declared_for(where).items():
+        flag = option.kind.flag | {"metavar": option.metavar} if option.metavar else option.kind.flag
+        group.add_argument(f"--{name.replace('_', '-')}", help=option.help, **flag)
+
+
+def _add_target_flags(parser: argparse.ArgumentParser) -> None:
+    _add_flags(parser.add_argument_group("how to drive the lock"), Where.DRIVE_FLAGS)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from lockfuzz.cli import commands
+
+    def interrupt(number: int, _: object) -> None:
+        raise commands.Interrupted(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, interrupt)
+    given = options_among(vars(arguments))
+    match arguments.name:
+        case "check":
+            return commands.check(arguments.targets, given)
+        case "replay":
+            return commands.replay(arguments.finding, arguments.target, given, detailed=arguments.verbose)
+        case "export":
+            return commands.export(arguments.finding, arguments.target, given, arguments.output)
+        case "init":
+            return commands.init(arguments.target, given, arguments.output)
+        case "merge":
+            return commands.merge(arguments.folders, arguments.reports)
+        case "prune":
+            return commands.remove_old_runs(arguments.reports, arguments.keep)
+    return commands.list_all()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, extra = parser.parse_known_args(argv)
+    if extra and (arguments.name != "check" or any(word.startswith("-") for word in extra)):
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    if extra:  # targets may stand after flags too
+        arguments.targets += extra
+    if arguments.version:
+        from importlib.metadata import version
+
+        print(f"lockfuzz {version('lockfuzz')}")
+        return 0
+    if not arguments.name:
+        parser.print_help(sys.stderr)
+        return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        if sys.platform != "linux":
+            raise UsageError("only Linux is supported.")
+        return _run(arguments)
+    except UsageError as error:
+        complain(error)
+        return 2
+    except KeyboardInterrupt as interruption:
+        print("lockfuzz: interrupted.", file=sys.stderr)
+        return getattr(interruption, "status", 128 + signal.SIGINT)

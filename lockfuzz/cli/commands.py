@@ -1,0 +1,175 @@
+"""What each command does, once its arguments have been read."""
+
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+from lockfuzz.api import prepare_replay, replay_with
+from lockfuzz.campaign import requests
+from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
+from lockfuzz.cli.generate import adapter_source, regression_test_source
+from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result
+from lockfuzz.config.options import Options
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config, load_config
+from lockfuzz.data.errors import CannotDrive, UsageError
+from lockfuzz.data.results import Result, replay_text
+from lockfuzz.data.settings import Plan
+from lockfuzz.data.target import Recipe, Traits
+from lockfuzz.data.verdict import EXIT_STATUS, verdict_of, with_doubt
+from lockfuzz.data.words import count
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.report.files import slug
+from lockfuzz.report.folder import RunFolder, new_run
+from lockfuzz.report.memory import Memory, prune, recall
+from lockfuzz.report.merging import merge_runs
+from lockfuzz.targets import BUNDLED
+
+WRONG_USAGE = 2
+_UNFINISHED = "The run was interrupted."
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
+
+
+def check(targets: list[str], given: Options) -> int:
+    config = load_config()
+    options = given.over(config.options).with_seed()
+    given = replace(given, seed=options.seed, profile=options.profile)
+    plans = _plans(targets, given, config)
+    reports, profile, seed = Path(options.reports or "reports"), options.profile or "quick", options.seed or 0
+    memory = recall(reports, seed, with_examples=profile == "nightly")
+    folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
+    shards = "".join(f", shard {shard}" for shard in folder.run.shards)
+    say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
+    undriven: list[Result] = []
+    try:
+        for plan in plans:
+            settings = memory.into(plan.settings, plan.target.name, nightly=profile == "nightly")
+            try:
+                _check_one(replace(plan, settings=settings), memory, folder)
+            except UsageError as error:
+                complain(error)
+                undriven.append(Result(target=plan.target.name, verdict="inconclusive", doubts=(str(error),)))
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        _finish(folder, undriven)
+    return WRONG_USAGE if undriven else EXIT_STATUS[verdict_of(folder.run)]
+
+
+def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
+    """For the targets and the command that were given, or else for those of the configuration."""
+    wanted: list[tuple[str | None, str | None]] = [(name, None) for name in dict.fromkeys(targets)]
+    if given.command is not None:
+        wanted.append((None, given.command))
+    wanted = wanted or [(None, own.command) if own.command else (name, None) for name, own in config.targets.items()]
+    if not wanted:
+        raise UsageError(
+            "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
+        )
+    return [plan_check(name, replace(given, command=command), config) for name, command in wanted]
+
+
+def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
+    progress = ProgressLine(plan.settings.budget)
+    latest = recorded = None
+
+    def on_progress(result: Result) -> None:
+        nonlocal latest, recorded
+        progress.show(result)
+        latest = with_doubt(memory.label(result), _UNFINISHED)  # true of the summary, should we be killed now
+        if latest.findings != recorded:
+            recorded = latest.findings
+            folder.record(latest)
+
+    try:
+        latest = point_out_unused(memory.label(run_check(plan, on_progress=on_progress)), plan.settings)
+    finally:
+        if latest:
+            folder.record(latest)
+            show_result(latest, folder)
+
+
+def _finish(folder: RunFolder, undriven: list[Result]) -> None:
+    if not folder.run.targets:
+        folder.discard()
+        return
+    for result in undriven:
+        if all(each.target != result.target for each in folder.run.targets):
+            folder.record(result)
+    folder.finish()
+    say(f"\nReport: {folder.shown('index.html')}")
+
+
+def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> int:
+    outcome = replay_with(*prepare_replay(path, target, given))
+    say(replay_text(outcome, detailed=detailed), outcome.finding.kind if outcome.verdict == "failed" else "")
+    return EXIT_STATUS[outcome.verdict]
+
+
+def export(path: str, target: str | None, given: Options, output: str | None) -> int:
+    finding, plan = prepare_replay(path, target, given)
+    name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
+    file = Path(output or f"test_{name}.py")
+    return _create(file, regression_test_source(finding, plan, file), "Run it with: pytest {}")
+
+
+def init(target: str, given: Options, output: str | None) -> int:
+    plan, path = plan_check(target, given, load_config()), Path(output or "lockfuzz_adapter.py")
+    if target in BUNDLED:
+        raise UsageError(f"{target} is bundled, and needs no adapter.")
+    try:
+        learned = run_request(requests.learn, plan)
+    except CannotDrive as error:
+        complain(error.tried)
+        guess = adapter_source(plan.target, Recipe(), Traits(), False, path)
+        _create(path, guess, "It is only a guess. Edit it, then: lockfuzz check {}:Adapter")
+        return WRONG_USAGE
+    return _create(path, adapter_source(plan.target, *learned, path), "Check it with: lockfuzz check {}:Adapter")
+
+
+def _create(path: Path, source: str, next_step: str) -> int:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(source)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}. Choose another with --output.") from None
+    say(f"Wrote {path}. {next_step.format(path)}")
+    return 0
+
+
+def merge(folders: list[str], reports: str | None) -> int:
+    run = merge_runs([Path(folder) for folder in folders])
+    folder = RunFolder(_reports(reports), run)
+    folder.finish()
+    for result in run.targets:
+        show_result(result, folder)
+    say(f"\nReport: {folder.shown('index.html')}")
+    return EXIT_STATUS[verdict_of(run)]
+
+
+def remove_old_runs(reports: str | None, keep: int) -> int:
+    if keep < 1:
+        raise UsageError("--keep must be at least 1.")
+    say(f"Removed {count(prune(_reports(reports), keep), 'run')}.")
+    return 0
+
+
+def _reports(given: str | None) -> Path:
+    return Path(given or load_config().options.reports or "reports")
+
+
+def list_all() -> int:
+    def section(title: str, rows: dict[str, str]) -> str:
+        return "\n".join([title, *(f"  {name:<29}{text}" for name, text in rows.items())])
+
+    targets = {name: each.summary + (f" [{each.extra}]" if each.extra else "") for name, each in BUNDLED.items()}
+    hazards = {name: hazard.summary for name, hazard in HAZARDS.items()}
+    invariants = {name: invariant.summary for name, invariant in INVARIANTS.items()}
+    say("\n\n".join([section("Targets", targets), section("Hazards", hazards), section("Invariants", invariants)]))
+    return 0

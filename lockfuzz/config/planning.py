@@ -1,0 +1,73 @@
+"""Joins a target, the options given for it and the configuration into something that can be run."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lockfuzz.config.locate import command_target, locate, place_here
+from lockfuzz.config.options import PROFILES, QUICK_SEED, Options
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.finding import Finding
+from lockfuzz.data.settings import Bounds, Plan, Settings
+from lockfuzz.data.target import CALL_FLAGS, Target
+from lockfuzz.targets import BUNDLED
+
+
+def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    """`what` is None for the command in `given`."""
+    if (what is None) == (given.command is None):
+        raise UsageError("give either a target or a command.")
+    roots = (config.root, *roots)
+    target = command_target(given.command or "") if what is None else locate(what, roots)
+    own = next((each for name, each in config.targets.items() if _is_same(name, target, roots)), Options())
+    options = given.over(own.over(config.options))
+    flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
+    if target.command and any(flags.values()):
+        raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
+    settings = Settings(
+        hazards=options.hazards,
+        promise=options.promise,
+        no_promise=options.no_promise,
+        budget=options.budget or PROFILES[options.profile or "quick"],
+        schedules=options.schedules or 0,
+        until_bug=bool(options.until_bug),
+        seed=QUICK_SEED if options.seed is None else options.seed,
+        search=options.search or "stateful",
+        bounds=options.bounds or Bounds(),
+        accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
+        shard=options.shard[0] - 1 if options.shard else 0,
+    )
+    place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
+    jobs = 1 if settings.search == "exhaustive" else options.jobs or len(os.sched_getaffinity(0))
+    return Plan(replace(target, lease=options.lease or 0, **flags), place, settings, jobs)
+
+
+def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
+    is_own_target = what is None and given.command is None
+    if is_own_target:
+        configured = config.targets.get(finding.target, Options())
+        if configured.command:
+            given = replace(given, command=configured.command)
+        elif "--command" not in finding.flags:
+            what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
+        if what is None and given.command is None:
+            flag = "--command" if "--command" in finding.flags else "--target"
+            raise UsageError(
+                f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}"
+            )
+    stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None)
+    plan = plan_check(what, given.over(stored), config, roots)
+    missing = [name for name in CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)]
+    if is_own_target and missing:
+        raise UsageError(
+            f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}"
+        )
+    return replace(plan, target=replace(plan.target, name=finding.target)) if is_own_target else plan
+
+
+def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:
+    return name in (target.name, target.source) or any(os.path.abspath(root / name) == target.source for root in roots)

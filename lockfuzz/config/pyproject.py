@@ -1,0 +1,65 @@
+"""Reads `[tool.lockfuzz]` from the nearest pyproject.toml."""
+
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for
+from lockfuzz.config.values import FOLDER, list_in, read_table, table_in, text_in
+from lockfuzz.data.codec import read_text
+from lockfuzz.data.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Config:
+    root: Path = field(default_factory=Path.cwd)
+    options: Options = field(default_factory=Options)
+    targets: dict[str, Options] = field(default_factory=dict)  # by target or command
+
+
+def load_config() -> Config:
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "pyproject.toml").is_file():
+            return read_config(folder / "pyproject.toml")
+    return Config()
+
+
+def read_config(path: Path) -> Config:
+    text = read_text(path)
+    try:
+        tools = tomllib.loads(text).get("tool", {})
+        table = dict(table_in("[tool.lockfuzz]", tools.get("lockfuzz", {}) if isinstance(tools, dict) else {}))
+        options, others = _options(table, Where.TABLE, {"targets": _targets})
+    except (UsageError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    folders: dict[str, Any] = {
+        name: str(path.parent / value)
+        for name, each in DECLARATIONS.items()
+        if each.kind is FOLDER and (value := getattr(options, name))
+    }
+    return Config(path.parent, replace(options, **folders), others.get("targets", {}))
+
+
+def _options(
+    table: dict[str, Any], where: Where, other_readers: dict[str, Callable[[str, Any], Any]]
+) -> tuple[Options, dict[str, Any]]:
+    """The options in a table, and what else it has."""
+    names = {each.key or name.replace("_", "-"): name for name, each in declared_for(where).items()}
+    kinds = {key: DECLARATIONS[name].kind for key, name in names.items()}
+    said = read_table(table, {key: kind.from_config or kind.check for key, kind in kinds.items()} | other_readers)
+    options = Options(**{names[key]: value for key, value in said.items() if key in names})
+    return options, {key: value for key, value in said.items() if key not in names}
+
+
+def _targets(key: str, entries: object) -> dict[str, Options]:
+    return dict(map(_target, [entries] if isinstance(entries, str) else list_in(key, entries)))
+
+
+def _target(entry: object) -> tuple[str, Options]:
+    table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
+    options, others = _options(table, Where.TARGET, {"target": text_in})
+    if bool(others.get("target")) == bool(options.command):
+        raise UsageError("each of targets needs either a target or a command.")
+    return options.command or others["target"], options

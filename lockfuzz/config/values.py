@@ -1,0 +1,138 @@
+"""The kinds of value that an option can have: how each is checked, and read from a flag or the configuration."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from lockfuzz.data.errors import UsageError, check_among, unknown
+from lockfuzz.data.finding import Accepted
+from lockfuzz.data.settings import Bounds
+from lockfuzz.hazards import hazard_names
+from lockfuzz.oracle.invariants import INVARIANTS
+
+_MOST_SHARDS = 10_000
+_BOUNDS = {"workers": range(2, 9), "calls": range(1, 9), "pauses": range(9), "faults": range(9)}
+
+
+@dataclass(frozen=True)
+class ValueKind:
+    check: Callable[[str, Any], Any]  # given the option's name; returns the value as the engine wants it
+    flag: dict[str, Any] = field(default_factory=dict)  # what argparse needs
+    from_config: Callable[[str, Any], Any] | None = None  # where the configuration is stricter than Python
+
+
+def expect(is_right: bool, name: str, wanted: str, value: Any) -> Any:
+    if not is_right:
+        raise UsageError(f"{name} must be {wanted}, not {value!r}.")
+    return value
+
+
+def table_in(name: str, value: Any) -> Any:
+    return expect(isinstance(value, dict), name, "a table", value)
+
+
+def list_in(name: str, value: Any) -> Any:
+    return expect(isinstance(value, list), name, "a list", value)
+
+
+def text_in(name: str, value: Any) -> Any:
+    return _text(name, value).strip()
+
+
+def read_table(table: dict[str, Any], readers: Mapping[str, Callable[[str, Any], Any]]) -> dict[str, Any]:
+    for key in table:
+        if key not in readers:
+            raise unknown("key", key, readers)
+    return {key: readers[key](key, value) for key, value in table.items()}
+
+
+def _text(name: str, value: Any) -> Any:
+    return expect(isinstance(value, str), name, "text in quotes", value)
+
+
+def _seconds(name: str, value: Any) -> Any:
+    return expect(type(value) in (int, float) and 0 < value < math.inf, name, "a number of seconds above 0", value)
+
+
+def _count(name: str, value: Any) -> Any:
+    return expect(type(value) is int and value > 0, name, "a whole number above 0", value)
+
+
+def _whole_number(name: str, value: Any) -> int:
+    is_whole = type(value) is not bool and isinstance(value, numbers.Integral)
+    return int(expect(is_whole, name, "a whole number", value))
+
+
+def _true_or_false(name: str, value: Any) -> Any:
+    return expect(isinstance(value, bool), name, "true or false", value)
+
+
+def _folder(name: str, value: Any) -> str | None:
+    return os.fspath(expect(isinstance(value, str | os.PathLike), name, "a folder's path", value)) or None
+
+
+def _hazards_in(name: str, value: Any) -> frozenset[str]:
+    return hazard_names(value if isinstance(value, str) else [text_in(name, each) for each in list_in(name, value)])
+
+
+def _shard(name: str, text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]) <= _MOST_SHARDS:
+        raise UsageError(f"a shard is I/N with I from 1 to N, such as 2/4, not {text!r}.")
+    return int(found[1]), int(found[2])
+
+
+def _bounds(_: str, given: str | Bounds) -> Bounds:
+    if isinstance(given, Bounds):
+        return given
+    bounds: dict[str, Any] = {}
+    for part in given.split(","):
+        name, _, value = (word.strip() for word in part.partition("="))
+        check_among("bound", name, _BOUNDS)
+        if not value.isdecimal() or int(value) not in _BOUNDS[name]:
+            raise UsageError(f"the bound {name} must be from {_BOUNDS[name][0]} to {_BOUNDS[name][-1]}, not {value!r}.")
+        bounds[name] = int(value)
+    return Bounds(**bounds)
+
+
+def _checked(accepted: Accepted) -> Accepted:
+    check_among("invariant", accepted.invariant, INVARIANTS)
+    if not accepted.reason.strip():
+        raise UsageError(f"the accepted {accepted.invariant} finding needs a reason.")
+    return replace(accepted, hazards=tuple(sorted(hazard_names(accepted.hazards))))
+
+
+def _accepted_in(name: str, value: Any) -> tuple[Accepted, ...]:
+    readers = {each.name: text_in for each in fields(Accepted)} | {"hazards": _hazards_in}
+    accepted = []
+    for entry in list_in(name, value):
+        said = read_table(table_in(f"each of {name}", entry), readers)
+        for key in ("invariant", "hazards", "reason"):
+            if key not in said:
+                raise UsageError(f"an accepted finding has no {key}. Each needs invariant, hazards and reason.")
+        accepted.append(_checked(Accepted(**said)))
+    return tuple(accepted)
+
+
+def one_of(choices: Collection[str]) -> ValueKind:
+    def check(name: str, value: Any) -> Any:
+        check_among(name, _text(name, value), choices)
+        return value
+
+    return ValueKind(check, {"choices": tuple(choices)})
+
+
+TEXT = ValueKind(_text, from_config=text_in)
+FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, text_in)
+SECONDS = ValueKind(_seconds, {"type": float, "metavar": "SECONDS"})
+COUNT = ValueKind(_count, {"type": int, "metavar": "N"})
+WHOLE_NUMBER = ValueKind(_whole_number, {"type": int, "metavar": "N"})
+SWITCH = ValueKind(lambda _, value: bool(value), {"action": "store_true", "default": None}, _true_or_false)
+HAZARD_LIST = ValueKind(lambda _, value: hazard_names(value), {"action": "append", "metavar": "A,B"}, _hazards_in)
+SHARD = ValueKind(_shard, {"metavar": "I/N"})
+BOUNDS = ValueKind(_bounds, {"metavar": "NAME=N,..."})
+ACCEPTED_LIST = ValueKind(lambda _, value: tuple(map(_checked, value)), from_config=_accepted_in)

@@ -1,0 +1,1 @@
+"""Plain data that every other package speaks, and how it reads as text."""

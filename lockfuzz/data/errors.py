@@ -1,0 +1,32 @@
+"""The exception that users see, and the wording that most of its messages share."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class UsageError(Exception):
+    """Wrong input, or a target that cannot be driven. The message names the cause."""
+
+
+class CannotDrive(UsageError):
+    """No way to call the target worked."""
+
+    def __init__(self, tried: str, advice: str) -> None:
+        super().__init__(tried, advice)
+        self.tried = tried
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.tried}\n{self.advice}"
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
+    known = sorted(choices)
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UsageError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def check_among(what: str, name: str, choices: Collection[str]) -> None:
+    if name not in choices:
+        raise unknown(what, name, [choice or '""' for choice in choices])

@@ -1,0 +1,114 @@
+"""A finding, and how it reads in a terminal."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from lockfuzz.data.history import History, Schedule
+from lockfuzz.data.table import table
+from lockfuzz.data.words import joined, printable
+
+FORMAT = 1
+Key = tuple[str, frozenset[str]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finding:
+    """A broken invariant, a shrunk schedule, and the hazards that this schedule needs."""
+
+    target: str
+    invariant: str
+    hazards: tuple[str, ...] = ()
+    kind: str = "bug"  # or limit
+    message: str = ""
+    evidence: str = ""
+    why: str = ""
+    fix: str = ""
+    source: str = ""  # where replay finds the target; empty if it has to be told
+    flags: tuple[str, ...] = ()  # shown in the replay command, and never taken from here
+    lease_seconds: float = 0.0
+    pooler: bool = False
+    accepted: str = ""  # the reason, if the configuration accepts it
+    status: str = ""  # new or known, against an earlier run
+    minimal: bool = True  # false if the budget ended while it was shrinking
+    schedule: Schedule
+    labels: tuple[str, ...] = ()
+    history: History = ()
+
+    @property
+    def key(self) -> Key:
+        return self.invariant, frozenset(self.hazards)
+
+    @property
+    def fails(self) -> bool:
+        return self.kind == "bug" and not self.accepted
+
+    def __str__(self) -> str:
+        return finding_text(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """A finding that is known, and is not to fail a run."""
+
+    invariant: str
+    hazards: Sequence[str]
+    reason: str
+    target: str = ""  # empty for every target
+
+    @property
+    def key(self) -> Key:
+        return self.invariant, frozenset(self.hazards)
+
+
+def name_of(key: Key) -> str:
+    invariant, hazards = key
+    return f"{invariant} ({needs(sorted(hazards))})"
+
+
+def needs(hazards: Iterable[str]) -> str:
+    return f"needs: {', '.join(hazards) or 'no hazard'}"
+
+
+def heading(finding: Finding) -> str:
+    text = f"{finding.kind.upper()}  {finding.invariant}  {finding.target}  ({needs(finding.hazards)})"
+    if finding.status == "known":
+        text += "  [known]"
+    if finding.accepted:
+        text += "  [accepted]"
+    return printable(text)
+
+
+def timeline(finding: Finding, *, detailed: bool = False) -> str:
+    return table(finding.labels, finding.history, detailed=detailed) if finding.history else ""
+
+
+def explanation(finding: Finding) -> list[str]:
+    lines = [
+        f"Step {number}: {reply.worker} pauses at {reply.line}"
+        for number, event in enumerate(finding.history, 1)
+        for reply in event.replies
+        if reply.line
+    ]
+    labelled = {"Why": finding.why, "Fix": finding.fix, "Accepted": finding.accepted}
+    lines += [finding.evidence, *(f"{label}: {text}" for label, text in labelled.items() if text)]
+    if not finding.minimal:
+        lines.append("The budget ended before this schedule was fully shrunk.")
+    return [printable(line) for line in lines if line]
+
+
+def replay_command(finding: Finding, path: str) -> str:
+    command = shlex.join(["lockfuzz", "replay", path, *finding.flags])
+    if not finding.source and "--command" not in finding.flags:
+        command += " --target FILE.py:NAME"
+    return printable(command)
+
+
+def finding_text(finding: Finding, path: str = "", *, detailed: bool = False) -> str:
+    parts = [
+        f"{heading(finding)}\n{printable(finding.message)}",
+        timeline(finding, detailed=detailed),
+        "\n".join(f"  {line}" for line in explanation(finding)),
+        f"  {replay_command(finding, path)}" if path else "",
+    ]
+    return joined("\n\n", parts)

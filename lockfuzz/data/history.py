@@ -1,0 +1,131 @@
+"""Actions, and what they did, as plain data.
+
+No PID, real inode number or absolute path is kept here, so two runs of one schedule give equal histories.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+RESOURCES = ("app.db", "other.db")
+WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """The nth `syscall` of one call: on `file`, or on any file if that is empty."""
+
+    syscall: str
+    nth: int = 1
+    file: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    at: Point
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    kind: str
+    worker: str = ""
+    resource: str = RESOURCES[0]
+    thread: int = 0
+    slot: int = 0  # which of the worker's lock objects
+    shared: bool = False
+    alias: str = ""
+    pause: Point | None = None
+    fault: Fault | None = None
+    file: str = ""
+    how: str = ""
+    seconds: float = 0.0
+    child: str = ""
+
+
+Schedule = tuple[Action, ...]
+Change = dict[str, Any]  # fields of an action
+
+
+@dataclass(frozen=True, slots=True)
+class Syscall:
+    worker: str
+    name: str
+    file: str
+    result: str
+    nth: int = 0  # among the calls of this name within a lock call; 0 outside one
+    thread: int = 0
+    detail: str = ""
+    inode: int = 0
+    time: float = 0.0
+    writes: bool = False
+    injected: bool = False
+    line: str = ""
+
+    @property
+    def outcome(self) -> str:
+        """The result, with `ok` for any count of bytes."""
+        return "ok" if self.result[:1].isdigit() else self.result
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """How a call came back.
+
+    A call under way is `waiting` or `paused`. One that ended is `held`, `busy`, `released`, `yes`, `no`
+    or `raised`. One that would neither end nor sleep is `hung`.
+    """
+
+    worker: str
+    status: str
+    thread: int = 0
+    detail: str = ""
+    error: str = ""  # the exception's class, with its module
+    names: str = ""  # whom a refusal named
+    faulted: bool = False
+    at: Point | None = None
+    line: str = ""
+    descriptors: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Death:
+    worker: str
+    status: int  # negative for a signal
+    stray: bool = False  # neither the schedule nor another worker ended it
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    name: str
+    inode: int
+    kind: str = "file"  # or folder, or link
+    empty: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class KernelLock:
+    worker: str
+    inode: int
+    kind: str  # FLOCK, POSIX or OFDLCK
+    extent: str = ""  # READ or WRITE, and the range of bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One step of a history."""
+
+    action: Action
+    time: float = 0.0
+    replies: tuple[Reply, ...] = ()
+    syscalls: tuple[Syscall, ...] = ()
+    deaths: tuple[Death, ...] = ()
+    files: tuple[File, ...] = ()
+    locks: tuple[KernelLock, ...] = ()
+    lost: tuple[str, ...] = ()  # workers whose database session was ended under them
+    granted: tuple[str, ...] = ()  # workers that have a lock, by the database server's account
+    # Filled in for a report, from the model.
+    holders: tuple[str, ...] = ()
+    doubtful: tuple[str, ...] = ()
+
+
+History = tuple[Event, ...]

@@ -1,0 +1,140 @@
+"""What comes of a check, a replay and a whole run, and how each reads in a terminal."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from lockfuzz.data.finding import Finding, Key, finding_text, heading, needs, timeline
+from lockfuzz.data.words import count, joined, printable
+
+
+@dataclass(frozen=True, slots=True)
+class Unconfirmed:
+    """A violation that did not become a finding. Another search may yet confirm it."""
+
+    invariant: str
+    hazards: tuple[str, ...]
+    remark: str  # what stands for it among the doubts or the notes
+
+    @property
+    def key(self) -> Key:
+        return self.invariant, frozenset(self.hazards)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """What came of checking one target."""
+
+    target: str
+    verdict: str  # passed, failed or inconclusive
+    schedules: int = 0
+    actions: int = 0
+    seconds: float = 0.0
+    exhausted: bool = False
+    covered: str = ""  # what an exhaustive search that finished has tried
+    learned: str = ""
+    version: str = ""
+    promises: tuple[str, ...] = ()
+    tried: dict[str, int] = field(default_factory=dict)  # schedules that used each hazard
+    not_tried: dict[str, str] = field(default_factory=dict)  # and why not
+    wins: int = 0
+    refusals: int = 0
+    pause_points: tuple[str, ...] = ()
+    file_system: str = ""
+    doubts: tuple[str, ...] = ()  # each makes a run without bugs inconclusive
+    notes: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = ()  # findings of an earlier run that no longer break the lock
+    unconfirmed: tuple[Unconfirmed, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    _examples: tuple[str, ...] = field(default=(), repr=False)  # internal: for the next night's search
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+    @property
+    def bugs(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.kind == "bug")
+
+    @property
+    def limits(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.kind == "limit")
+
+    def __str__(self) -> str:
+        shown = [finding_text(each) if each.fails else heading(each) for each in self.findings]
+        return "\n\n".join([*shown, verdict_text(self)])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Replay:
+    """What came of replaying a finding."""
+
+    verdict: str  # passed if it no longer breaks the lock, failed if it does, or inconclusive
+    reason: str
+    finding: Finding  # with the history of this replay
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+    def __str__(self) -> str:
+        return replay_text(self)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    seed: int
+    profile: str = "quick"
+    shards: tuple[str, ...] = ()  # such as 2/4
+    started: str = ""
+    examples_from: str = ""  # the run whose examples this one began with
+    kernel: str = ""
+    python: str = ""
+    doubts: tuple[str, ...] = ()
+    targets: tuple[Result, ...] = ()
+
+
+def reasons_to_doubt(result: Result) -> list[str]:
+    """Why a run without a bug is still not a pass."""
+    reasons = list(result.doubts)
+    if not result.wins:
+        reasons.append("Nobody ever acquired the lock.")
+    elif not result.refusals:
+        reasons.append("Nobody was ever refused or left waiting.")
+    if promised := [name for name in result.not_tried if name in result.promises]:
+        reasons.append(f"Promised, but not tried: {', '.join(sorted(promised))}.")
+    return reasons
+
+
+def tally(result: Result) -> str:
+    bugs = count(len(result.bugs), "bug")
+    if accepted := sum(bool(finding.accepted) for finding in result.bugs):
+        bugs += f" ({accepted} accepted)"
+    effort = f"{count(result.schedules, 'schedule')} in {result.seconds:.1f} s"
+    return f"{bugs}, {count(len(result.limits), 'limit')}; {effort}"
+
+
+def remarks(result: Result) -> list[str]:
+    by_reason = defaultdict(list)
+    for name, reason in result.not_tried.items():
+        by_reason[reason].append(name)
+    lines = [f"Not tried: {', '.join(sorted(names))}, because {reason}." for reason, names in by_reason.items()]
+    lines += reasons_to_doubt(result) if result.verdict == "inconclusive" else result.doubts
+    lines += [f"Fixed: {name}." for name in result.fixed]
+    if result.exhausted:
+        lines.append(f"Exhausted: {result.covered}")
+    return [printable(line) for line in (*lines, *result.notes)]
+
+
+def verdict_text(result: Result) -> str:
+    first = f"{result.verdict.upper()}  {printable(result.target)}  {tally(result)}"
+    return "\n  ".join([first, *remarks(result)])
+
+
+def replay_text(replay: Replay, *, detailed: bool = False) -> str:
+    finding = replay.finding
+    if replay.verdict == "failed":
+        body = finding_text(finding, detailed=detailed)
+    else:
+        title = printable(f"{finding.invariant}  {finding.target}  ({needs(finding.hazards)})")
+        body = joined("\n\n", [title, timeline(finding, detailed=detailed)])
+    return f"{body}\n\n{replay.verdict.upper()}  {printable(replay.reason)}"

@@ -1,0 +1,65 @@
+"""How to search. Every way in (the command line, the configuration, the Python functions) ends here."""
+
+import hashlib
+from dataclasses import dataclass
+
+from lockfuzz.data.finding import Accepted, Finding
+from lockfuzz.data.target import Target
+
+SEARCHES = ("stateful", "exhaustive")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Place:
+    """Where a target runs."""
+
+    folder: str = ""
+    sys_path: tuple[str, ...] = ()
+    working_folder: str = ""
+    dsn: str = ""
+    pooler: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Bounds:
+    """Of the exhaustive search."""
+
+    workers: int = 3
+    calls: int = 2  # for each worker
+    pauses: int = 2
+    faults: int = 1  # uses of any hazard but pause
+    reduce: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    hazards: frozenset[str] | None = None  # None for all that apply
+    with_promised: bool = False  # try the promised hazards beside those named
+    promise: frozenset[str] = frozenset()
+    no_promise: frozenset[str] = frozenset()
+    budget: float = 30.0
+    schedules: int = 0  # stop after so many; 0 for no limit
+    until_bug: bool = False
+    seed: int = 0
+    search: str = "stateful"
+    bounds: Bounds = Bounds()
+    steer: bool = True
+    accepted: tuple[Accepted, ...] = ()
+    earlier: tuple[Finding, ...] = ()  # replayed before the search
+    examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none
+    shard: int = 0  # which of several machines this is
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a campaign needs."""
+
+    target: Target
+    place: Place
+    settings: Settings
+    jobs: int = 1
+
+
+def derived_seed(*parts: object) -> int:
+    """A seed of its own for each job, shard and campaign."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:6], "big")

@@ -1,0 +1,113 @@
+"""A history as rows of short phrases, for every report to lay out its own way, and as a table for a terminal."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from signal import Signals
+
+from lockfuzz.data.history import Action, Death, Event, History, Point, Reply, Syscall
+from lockfuzz.data.words import joined, printable
+
+OUTSIDE = "outside"
+_STARTS_A_CALL = ("acquire", "probe", "release", "check", "resume", "wait")
+_NARROWEST_COLUMN = 19
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    cells: dict[str, str]  # by column
+    event: Event
+
+
+def columns(history: History) -> list[str]:
+    names = {name for event in history for name in (event.action.worker, event.action.child)}
+    names |= {reply.worker for event in history for reply in event.replies}
+    names |= {death.worker for event in history for death in event.deaths}
+    workers = sorted(names - {""})
+    return workers if all(event.action.worker for event in history) else [*workers, OUTSIDE]
+
+
+def rows(labels: Sequence[str], history: History) -> list[Row]:
+    result, before = [], 0.0
+    for number, (label, event) in enumerate(zip(labels, history, strict=True), 1):
+        result.append(Row(number, _cells(label, event, event.time - before), event))
+        before = event.time
+    return result
+
+
+def table(labels: Sequence[str], history: History, *, detailed: bool = False) -> str:
+    """A column for each worker."""
+    names, steps = columns(history), rows(labels, history)
+    widths = [max(_NARROWEST_COLUMN, *(len(row.cells.get(name, "")) for row in steps)) + 2 for name in names]
+
+    def line(number: object, cells: list[str]) -> str:
+        return f"{number:>3}  {''.join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))}".rstrip()
+
+    lines = [line("", names)]
+    for row in steps:
+        lines.append(line(row.number, [row.cells.get(name, "") for name in names]))
+        for syscall in row.event.syscalls if detailed else ():
+            lines.append(f"       {syscall.worker}  {syscall_text(syscall):<66}  {printable(syscall.line)}".rstrip())
+    return "\n".join(lines)
+
+
+def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
+    action = event.action
+    cells = {action.worker or OUTSIDE: _in_full(label, action, elapsed)}
+    for syscall in event.syscalls:
+        if syscall.injected:
+            failure = "is cut short" if syscall.outcome == "ok" else f"fails with {syscall.result}"
+            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({syscall.name} {failure})".strip()
+    for reply in event.replies:
+        cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
+    for death in event.deaths:
+        if death.worker != action.worker or death.stray:
+            cells[death.worker] = f"{cells.get(death.worker, '...')} -> {_died(death)}"
+    return {column: printable(text) for column, text in cells.items()}
+
+
+def _in_full(label: str, action: Action, elapsed: float) -> str:
+    if action.slot:
+        label = f"object 2: {label}"
+    if action.thread:
+        label = f"thread 2: {label}"
+    if action.kind == "probe" and elapsed >= 1:
+        return f"{elapsed:.0f} s later, {label}"
+    if action.kind == "wait" and elapsed >= 1:
+        return f"{label} for {elapsed:.0f} s"
+    return label
+
+
+def _with_reply(cell: str, action: Action, reply: Reply) -> str:
+    is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
+    if not is_own:
+        cell = joined("; ", (cell, "thread 2 ..." if reply.thread else "..."))
+    elif action.kind == "release" and reply.status == "released":
+        return cell
+    return f"{cell} -> {_said(reply)}"
+
+
+def _said(reply: Reply) -> str:
+    if reply.at:
+        return f"paused before {point_text(reply.at)}"
+    if reply.status == "raised":
+        return f"raises {reply.error.rpartition('.')[2]}"
+    return f"{reply.status}, names {reply.names}" if reply.names else reply.status
+
+
+def _died(death: Death) -> str:
+    known = {-each.value: each.name for each in Signals}
+    return f"killed by {known[death.status]}" if death.status in known else f"exits with {death.status}"
+
+
+def point_text(point: Point) -> str:
+    return f"{point.syscall} #{point.nth}" if point.nth > 1 else point.syscall
+
+
+def syscall_text(syscall: Syscall) -> str:
+    text = f"{syscall.name}({joined(', ', (syscall.file, syscall.detail))}) = {syscall.result}"
+    if syscall.inode:
+        text += f"  inode #{syscall.inode}"
+    if syscall.injected:
+        text += "  (injected)"
+    return printable(text)

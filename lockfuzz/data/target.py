@@ -1,0 +1,61 @@
+"""What is known about a lock under test: where it is, how to call it, and what it claims."""
+
+from dataclasses import dataclass
+
+CALL_FLAGS = ("call", "acquire", "release", "busy")  # the fields of a target that say how to call it
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What the user asked for."""
+
+    name: str
+    source: str = ""  # a bundled name, file.py:Name or package.module:Name
+    command: str = ""
+    pickled: bytes = b""  # a class or closure that no import can reach
+    call: str = ""
+    acquire: str = ""
+    release: str = ""
+    busy: str = ""
+    lease: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """How to call a target, as Python expressions over `target`, `path`, `lock` and `handle`."""
+
+    call: str = "target(path)"
+    acquire: str = "lock.acquire()"  # empty if the call itself acquires
+    release: str = "lock.release()"
+    reusable: bool = True  # one lock object serves many acquires
+    busy: tuple[str, ...] = ()  # exception classes that mean a refusal
+    none_is_busy: bool = False
+    path_is: str = "missing"  # or file, or folder
+
+
+@dataclass(frozen=True, slots=True)
+class Medium:
+    """What the place where a lock is kept offers to a schedule. The default is the sandbox."""
+
+    clock: bool = True  # it keeps the workers' virtual time
+    files: bool = True  # the lock is files of the sandbox, and processes that they name
+    sessions: bool = False  # workers have connections to it, which can end or stall
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a target declares, or was seen to do."""
+
+    reentrant: bool = False
+    lease_seconds: float = 0.0
+    timeout_seconds: float = 0.0  # after which a call that waits ends by itself
+    capacity: int = 1
+    has_shared: bool = False
+    has_held: bool = False
+    process_wide: bool = False  # all threads and objects of a process are one holder
+    takes_path: bool = True
+    is_command: bool = False
+    needs: str = ""  # the name of a service
+    medium: Medium = Medium()
+    promises: tuple[str, ...] = ()
+    virtual_time: bool = True  # false where the workers' clock cannot be controlled

@@ -1,0 +1,75 @@
+"""Gives a result its verdict, and joins the results of parallel searches."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from lockfuzz.data.finding import Finding, Key, name_of
+from lockfuzz.data.results import Result, Run, reasons_to_doubt
+
+EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
+
+
+def with_verdict(result: Result) -> Result:
+    if any(finding.fails for finding in result.findings):
+        return replace(result, verdict="failed")
+    return replace(result, verdict="inconclusive" if reasons_to_doubt(result) else "passed")
+
+
+def with_doubt(result: Result, doubt: str) -> Result:
+    doubts = tuple(dict.fromkeys((*result.doubts, doubt)))
+    return with_verdict(replace(result, doubts=doubts, exhausted=False, covered=""))
+
+
+def verdict_of(run: Run) -> str:
+    verdicts = [result.verdict for result in run.targets]
+    if run.doubts:
+        verdicts.append("inconclusive")
+    return max(verdicts, key=["passed", "inconclusive", "failed"].index, default="inconclusive")
+
+
+def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Bugs first, then by how few hazards they need."""
+    kept: dict[Key, Finding] = {}
+    for finding in sorted(findings, key=lambda each: (not each.fails, not each.minimal, len(each.schedule))):
+        kept.setdefault(finding.key, finding)
+    return tuple(sorted(kept.values(), key=lambda each: (each.kind, len(each.hazards), each.hazards, each.invariant)))
+
+
+def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
+    """Of one target. `side_by_side` says that the searches ran at the same time."""
+    tried: Counter[str] = sum((Counter(result.tried) for result in results), Counter())
+    findings = shortest_of_each(finding for result in results for finding in result.findings)
+    found = {finding.key for finding in findings}
+    unconfirmed = dict.fromkeys(each for result in results for each in result.unconfirmed)
+    settled = {each.remark for each in unconfirmed if each.key in found}  # by another search
+
+    def union(name: str) -> tuple[str, ...]:
+        texts = dict.fromkeys(text for result in results for text in getattr(result, name))
+        return tuple(text for text in texts if text not in settled)
+
+    exhausted = all(result.exhausted for result in results)
+    first = max(results, key=lambda result: bool(result.learned))
+    merged = replace(
+        first,
+        schedules=sum(result.schedules for result in results),
+        actions=sum(result.actions for result in results),
+        seconds=round((max if side_by_side else sum)(result.seconds for result in results), 2),
+        exhausted=exhausted,
+        covered=first.covered if exhausted else "",
+        promises=tuple(sorted(union("promises"))),
+        tried=dict(sorted(tried.items())),
+        not_tried={
+            name: why for result in results for name, why in sorted(result.not_tried.items()) if name not in tried
+        },
+        wins=sum(result.wins for result in results),
+        refusals=sum(result.refusals for result in results),
+        pause_points=tuple(sorted(union("pause_points"))),
+        doubts=union("doubts"),
+        notes=union("notes"),
+        fixed=tuple(name for name in union("fixed") if name not in map(name_of, found)),
+        unconfirmed=tuple(each for each in unconfirmed if each.key not in found),
+        findings=findings,
+        _examples=union("_examples"),
+    )
+    return with_verdict(merged)

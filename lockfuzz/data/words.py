@@ -1,0 +1,17 @@
+"""Small pieces of wording that messages and reports share."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """A target's words, on one line, with nothing that a terminal or an XML parser would act on."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def joined(separator: str, parts: Iterable[str]) -> str:
+    """Without the empty parts."""
+    return separator.join(part for part in parts if part)

@@ -1,0 +1,69 @@
+"""Time passes, whoever holds and whatever is paused."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import Action, Event, Schedule
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.oracle.model import State
+from lockfuzz.world.world import World
+
+# Just past the thresholds that people choose: a moment, a minute, an hour, a day.
+JUMPS = (6.0, 70.0, 4000.0, 100000.0)
+LONGEST_JUMP = 10**8
+# Two that each leave a lease running and together end it, and two that end it, with some seconds to spare.
+_WITHIN_A_LEASE, _PAST_A_LEASE, _SPARE_SECONDS = (0.4, 0.7), (1, 3), 2
+
+
+class Jump(Operation):
+    kind = "clock"
+    needs_worker = False
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.pacer.pass_time(action.seconds)
+        return action
+
+    def mark(self, state: State, action: Action) -> None:
+        state.unclean = True
+
+    def label(self, action: Action) -> str:
+        return f"{action.seconds:g} s pass"
+
+
+class ClockJump(Hazard):
+    name = "clock"
+    summary = "time passes"
+    operations = (Jump(),)
+    needs_tracer = True
+
+    def fits(self, traits: Traits) -> bool:
+        return traits.medium.clock
+
+    def validate(self, action: Action) -> None:
+        if not 0 <= action.seconds <= LONGEST_JUMP:
+            raise UsageError(f"seconds must be from 0 to {LONGEST_JUMP}")
+
+    def actions(self, view: View) -> list[Action]:
+        jumps = list(JUMPS)
+        if lease := view.state.traits.lease_seconds:
+            jumps = [share * lease for share in _WITHIN_A_LEASE]
+            jumps += [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
+        return [Action("clock", seconds=round(seconds, 3)) for seconds in jumps if view.state.living]
+
+    def is_used(self, state: State, event: Event) -> bool:
+        """Also when a lease ran out while another call was waiting."""
+        return event.action.kind == "clock" or state.expired_now
+
+    def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
+        """Two jumps as one."""
+        action = schedule[position]
+        earlier = [n for n, each in enumerate(schedule[:position]) if each.seconds]
+        if action.seconds and earlier:
+            last = earlier[-1]
+            together = replace(action, seconds=round(action.seconds + schedule[last].seconds, 3))
+            yield (*schedule[:last], *schedule[last + 1 : position], together, *schedule[position + 1 :])
+
+
+HAZARD = ClockJump()

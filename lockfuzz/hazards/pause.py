@@ -1,0 +1,86 @@
+"""A call stops at one of its system calls, while others go on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from lockfuzz.data.history import Action, Change, Event, Schedule
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards.base import Hazard, Operation, Reach, View
+from lockfuzz.oracle.model import State
+from lockfuzz.world.world import World
+
+# The one hazard that the searches know by name, since to interleave calls is what they are for.
+PAUSE = "pause"
+
+
+class Resume(Operation):
+    kind = "resume"
+    reach = Reach.NOBODY
+
+    def applies(self, state: State, action: Action) -> bool:
+        call = state.call_of(action)
+        return call is not None and call.paused_at is not None
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.resume(action)
+        return action
+
+
+def resumes(state: State) -> list[Action]:
+    return [Action("resume", name, thread=thread) for (name, thread), call in state.calls.items() if call.paused_at]
+
+
+class Pause(Hazard):
+    name = PAUSE
+    summary = "a call stops before a system call while others go on"
+    operations = (Resume(),)
+    plain: ClassVar[Change] = {"pause": None}
+    needs_tracer = True
+    weight = 8
+    at_points = True
+
+    def is_promised(self, traits: Traits) -> bool:
+        return True
+
+    def endings(self, state: State) -> list[Action]:
+        return resumes(state)
+
+    def changes(self, view: View, call: Action) -> list[Change]:
+        return [{"pause": point} for point, _ in view.points(call)]
+
+    def is_used(self, state: State, event: Event) -> bool:
+        return any(reply.at for reply in event.replies)
+
+    def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
+        action = schedule[position]
+        if not action.pause:
+            return
+        if action.kind != "resume":
+            yield postponed(schedule, position)
+            return
+        # Pause there in the first place.
+        earlier = max(n for n, each in enumerate(schedule[:position]) if each.worker == action.worker and each.pause)
+        moved = replace(schedule[earlier], pause=action.pause)
+        yield (*schedule[:earlier], moved, *schedule[earlier + 1 : position], *schedule[position + 1 :])
+
+    def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
+        yield from super().removals(schedule, used)
+        late = schedule
+        for position in reversed(range(len(schedule))):
+            if late[position].pause and late[position].kind != "resume":
+                late = postponed(late, position)
+        yield late
+
+
+def postponed(schedule: Schedule, position: int) -> Schedule:
+    """The paused call at this position runs whole, where it was resumed. If it never was, it never starts."""
+    call, rest = schedule[position], list(schedule[position + 1 :])
+    for later, action in enumerate(rest):
+        if action.kind == "resume" and (action.worker, action.thread) == (call.worker, call.thread):
+            rest[later] = replace(call, pause=action.pause, fault=call.fault or action.fault)
+            break
+    return (*schedule[:position], *rest)
+
+
+HAZARD = Pause()

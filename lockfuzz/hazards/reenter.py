@@ -1,0 +1,48 @@
+"""A holder asks for the same resource again."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from lockfuzz.data.history import Action, Event, Schedule
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards.base import Hazard, View, spare_worker
+from lockfuzz.hazards.calls import as_holder
+from lockfuzz.oracle.model import State
+
+_DEEPEST = 3  # enough to tell a count from a flag
+
+
+class Reenter(Hazard):
+    name = "reenter"
+    summary = "a holder acquires again; a lock that is not reentrant may refuse, raise or wait"
+
+    def fits(self, traits: Traits) -> bool:
+        return not traits.is_command
+
+    def is_promised(self, traits: Traits) -> bool:
+        return traits.reentrant
+
+    def actions(self, view: View) -> list[Action]:
+        return [as_holder("acquire", hold) for hold in view.state.holds if hold.depth < _DEEPEST]
+
+    def is_used(self, state: State, event: Event) -> bool:
+        return state.started is not None and state.started.is_nested
+
+    def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
+        steps = list(zip(schedule, used, strict=True))
+        yield tuple(action for action, nested in steps if not nested)
+        kept, extra = [], []
+        for action, nested in steps:
+            caller = action.worker, action.thread, action.slot, action.resource
+            if nested:
+                extra.append(caller)
+            elif action.kind == "release" and caller in extra:
+                extra.remove(caller)
+            else:
+                kept.append(action)
+        yield tuple(kept)
+        spare = spare_worker(schedule)
+        yield tuple(replace(action, worker=spare) if nested else action for action, nested in steps)
+
+
+HAZARD = Reenter()

@@ -1,0 +1,78 @@
+"""Other code of the holder's own process gets in the lock's way."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import Action, Change
+from lockfuzz.hazards.base import InProcessHazard, Operation, Reach, View
+from lockfuzz.hazards.files import find_file
+from lockfuzz.oracle.model import State
+from lockfuzz.world.world import World
+
+_MOST_PEEKED = 4  # of a lock's files. More would crowd out the other actions
+
+
+class _WhileIdle(Operation):
+    reach = Reach.WORKER
+
+    def applies(self, state: State, action: Action) -> bool:
+        return action.worker in state.idle_workers
+
+
+class Peek(_WhileIdle):
+    kind = "peek"
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        found = find_file(world, action.file)
+        if found is None:
+            return None
+        world.order(action.worker, "peek", found[0])
+        return replace(action, file=world.sandbox.name_of(found[0]))
+
+    def label(self, action: Action) -> str:
+        return f"open and close {action.file}"
+
+
+class ChangeDirectory(_WhileIdle):
+    kind = "chdir"
+
+    def applies(self, state: State, action: Action) -> bool:
+        return super().applies(state, action) and not state.living[action.worker].moved
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        worker = world.living[action.worker]
+        if world.order(action.worker, "chdir", world.sandbox.home):
+            worker.folder = world.sandbox.home
+        return action
+
+    def mark(self, state: State, action: Action) -> None:
+        state.living[action.worker].moved = True
+
+    def label(self, action: Action) -> str:
+        return "change directory"
+
+
+class SameProcess(InProcessHazard):
+    name = "same-process"
+    summary = "a worker makes a second lock object, opens and closes the lock's file, or changes directory"
+    operations = (Peek(), ChangeDirectory())
+    plain: ClassVar[Change] = {"slot": 0}
+
+    def validate(self, action: Action) -> None:
+        if action.slot not in (0, 1):
+            raise UsageError("slot must be 0 or 1")
+
+    def actions(self, view: View) -> list[Action]:
+        state, actions = view.state, []
+        for by in (hold.by for hold in state.holds):
+            other = Action("acquire", by.worker, by.resource, by.thread, 1 - by.slot, by.shared)
+            if not state.hold_of(other):
+                actions.append(other)
+            files = [file.name for file in state.files[:_MOST_PEEKED] if file.kind == "file"]
+            actions += [Action("peek", by.worker, file=name) for name in files]
+            actions.append(Action("chdir", by.worker))
+        return actions
+
+
+HAZARD = SameProcess()

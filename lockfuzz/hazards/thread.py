@@ -1,0 +1,32 @@
+"""A second thread uses a worker's lock object."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import Action, Change
+from lockfuzz.hazards.base import InProcessHazard, View
+
+
+class Thread(InProcessHazard):
+    name = "thread"
+    summary = "a second thread of a worker uses the same lock object"
+    plain: ClassVar[Change] = {"thread": 0}
+    weight = 1
+    changes_caller: ClassVar[Change] = {"thread": 1}
+
+    def validate(self, action: Action) -> None:
+        if action.thread not in (0, 1):
+            raise UsageError("thread must be 0 or 1")
+
+    def actions(self, view: View) -> list[Action]:
+        state = view.state
+        users = [hold.by for hold in state.holds] + [call.action for call in state.calls.values()]
+        calls = [Action("acquire", by.worker, by.resource, 1 - by.thread, by.slot, by.shared, by.alias) for by in users]
+        return [call for call in calls if not state.hold_of(call)]
+
+    def changes(self, view: View, call: Action) -> list[Change]:
+        return [{"thread": 1}] if call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1)) else []
+
+
+HAZARD = Thread()

@@ -1,0 +1,44 @@
+"""Checks what a target says of itself."""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.target import Target, Traits
+from lockfuzz.hazards import hazard_names
+from lockfuzz.services import PROVIDERS, medium_of
+
+MOST_HOLDERS = 8
+_LONGEST_LEASE = 10**7  # seconds
+
+
+def declared_traits(declared: dict[str, Any], methods: Container[str], target: Target) -> Traits:
+    def checked(name: str, default: Any, is_valid: bool, wanted: str) -> Any:
+        if name in declared and not is_valid:
+            raise UsageError(f"{target.name}: {name} is {declared[name]!r}, but must be {wanted}.")
+        return declared.get(name, default)
+
+    lease, capacity = declared.get("lease_seconds"), declared.get("capacity")
+    is_duration = isinstance(lease, int | float) and math.isfinite(lease) and 0 <= lease <= _LONGEST_LEASE
+    is_count = isinstance(capacity, int) and 1 <= capacity <= MOST_HOLDERS
+    promises = checked("promises", [], isinstance(declared.get("promises"), list | str), "a set of hazards")
+    try:
+        promises = hazard_names(promises)
+    except UsageError as error:
+        raise UsageError(f"{target.name} promises an {error}") from None
+    holder_is = checked("holder_is", "", declared.get("holder_is") in ("process", "thread"), '"process" or "thread"')
+    services = list(PROVIDERS)
+    needs = checked("needs", "", declared.get("needs") in services, " or ".join(f'"{name}"' for name in services))
+    return Traits(
+        reentrant=bool(checked("reentrant", False, declared.get("reentrant") in (True, False), "True or False")),
+        lease_seconds=target.lease or checked("lease_seconds", 0.0, is_duration, "a number of seconds"),
+        capacity=checked("capacity", 1, is_count, f"a whole number from 1 to {MOST_HOLDERS}"),
+        has_shared="acquire_shared" in methods,
+        has_held="held" in methods,
+        process_wide=holder_is == "process",
+        is_command=bool(target.command),
+        needs=needs,
+        medium=medium_of(needs),
+        promises=tuple(sorted(promises)),
+    )

@@ -1,0 +1,26 @@
+"""What was learned of a target, in a line."""
+
+from lockfuzz.data.words import joined
+from lockfuzz.trial.executor import Setup
+from lockfuzz.world.launcher import Start
+
+
+def describe(setup: Setup, name: str, *, waits: bool) -> str:
+    recipe, traits = setup.calling.recipe, setup.traits
+    busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
+    code = joined("; ", (f"lock = {recipe.call.replace('target(', f'{name}(', 1)}", recipe.acquire, recipe.release))
+    in_python = not traits.is_command
+    facts = [
+        (in_python, code.replace("module.", "")),
+        (waits, "waits when busy"),
+        (in_python and not waits, f"busy is {' or '.join(busy)}"),
+        (in_python, "reentrant" if traits.reentrant else "not reentrant"),
+        (traits.process_wide, "held by the whole process"),
+        (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
+        (traits.capacity > 1, f"{traits.capacity} holders at a time"),
+        (traits.has_shared, "readers or one writer"),
+        (recipe.path_is != "missing", f"wants an existing {recipe.path_is}"),
+        (traits.medium.files and not traits.takes_path, "takes no path"),
+        (setup.start is not Start.FORKED, f"each worker is {setup.start.value}"),
+    ]
+    return "; ".join(text for is_so, text in facts if is_so) or "ends without running {hold} when busy"

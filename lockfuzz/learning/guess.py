@@ -1,0 +1,119 @@
+"""Ways in which a target might be called, the likeliest first. Experiments decide between them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.target import Medium, Recipe, Target
+from lockfuzz.data.words import joined
+
+Parameters = list[tuple[str, bool, str]]  # name, whether it is required, annotation
+Facts = dict[str, Any]
+
+_ACQUIRES = ("acquire", "try_acquire", "acquire_lock", "try_lock", "trylock", "lock", "obtain", "claim", "take")
+_RELEASES = ("release", "unlock", "release_lock", "free")
+_CLOSES = ("close", "aclose", "remove", "cleanup")
+_ONLY_TRY = {
+    "blocking": False,
+    "block": False,
+    "wait": False,
+    "nonblocking": True,
+    "non_blocking": True,
+    "nowait": True,
+    "fail_when_locked": True,
+    "timeout": 0,
+}
+_PATH_LIKE = re.compile(r"path|file|name|dir|folder|lock|db|data|url|dsn|conn|\*", re.IGNORECASE)
+
+
+def calls(target: Target, facts: Facts, medium: Medium) -> list[str]:
+    if target.call:
+        return [_expression(target.call, "--call")]
+    parameters: Parameters = facts["parameters"]
+    if not parameters or parameters[0][0] in _ONLY_TRY or not (parameters[0][1] or _PATH_LIKE.search(parameters[0][0])):
+        return [f"target({extra})" for extra in _extras(parameters)]
+    paths = ["path", "Path(path)"] if medium.files else ["path"]
+    if "Path" in parameters[0][2] and "str" not in parameters[0][2]:
+        paths.reverse()
+    with_path = [f"target({joined(', ', (path, extra))})" for path in paths for extra in _extras(parameters[1:])]
+    return with_path if parameters[0][1] else [*with_path, "target()"]
+
+
+def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:
+    """`product` describes what `call` returned."""
+    methods: dict[str, Parameters] = product["methods"]
+    busy = tuple(name.strip() for name in target.busy.split(",") if name.strip() not in ("", "False", "None"))
+    none_is_busy = "None" in target.busy
+    own = [f"lock.{name}()" for name in _RELEASES if name in methods]
+    closes = [f"lock.{name}()" for name in _CLOSES if name in methods]
+    contexts = [
+        (f"lock.{enter}()", f"lock.{leave}(None, None, None)")
+        for enter, leave in (("__enter__", "__exit__"), ("__aenter__", "__aexit__"))
+        if enter in methods and leave in methods
+    ]
+    chosen = [_method(target.release, "--release")] if target.release else []
+
+    def pairs(acquires: list[str], releases: list[str], *, reusable: bool) -> list[Recipe]:
+        return [
+            Recipe(call, acquire, release, reusable, busy, none_is_busy, path_is)
+            for release in chosen or releases
+            for acquire in acquires
+        ]
+
+    acquires = [f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _extras(methods[name])]
+    if target.acquire:
+        acquires = [_method(target.acquire, "--acquire")]
+    by_methods = pairs(acquires, own + closes, reusable=True)
+    if target.acquire:
+        yield from by_methods
+        return
+    bare = ["os.close(lock)"] if product["type"] == "int" else []
+    if product["callable"]:
+        bare.append("lock()")
+    leaves = [leave for _, leave in contexts]
+    by_call = pairs([""], own + _release_functions(facts, call) + closes + leaves + bare, reusable=False)
+    by_context = [recipe for enter, leave in contexts for recipe in pairs([enter], [leave], reusable=False)]
+    yield from (
+        by_methods + by_call[: len(own)] + by_context + by_call[len(own) :]
+        if facts["is_class"]
+        else by_call + by_methods + by_context
+    )
+
+
+def _extras(parameters: Parameters) -> list[str]:
+    """Arguments that ask a lock to try only once, then none at all."""
+    required = [f"{name}={_ONLY_TRY[name]}" for name, needed, _ in parameters if needed and name in _ONLY_TRY]
+    optional = [name for name in _ONLY_TRY if any(name == each and not needed for each, needed, _ in parameters)]
+    return [", ".join([*required, f"{name}={_ONLY_TRY[name]}"]) for name in optional] + [", ".join(required)]
+
+
+def _release_functions(facts: Facts, call: str) -> list[str]:
+    path = "Path(path)" if "Path(path)" in call else "path"
+    found = []
+    for name, parameters in facts["functions"].items():
+        if re.search("release|unlock", name) and not name.startswith("_"):
+            required = [each for each, needed, _ in parameters if needed]
+            by_path = bool(parameters) and re.search("path|file|name|dir", parameters[0][0]) is not None
+            singles = [path, "lock"] if by_path else ["lock", path]
+            by_count = {0: [*singles, ""] if parameters else [""], 1: singles, 2: [f"lock, {path}", f"{path}, lock"]}
+            found += [f"module.{name}({arguments})" for arguments in by_count.get(len(required), ())]
+    return found
+
+
+def _method(text: str, flag: str) -> str:
+    """`close`, `acquire(timeout=0)` and `lock.create(os.getpid())` are all accepted."""
+    text = text.strip().removeprefix(".")
+    if text.isidentifier():
+        text += "()"
+    is_bare = re.match(r"\w+\(", text) and not re.search(r"\b(lock|handle)\b", text.partition("(")[2])
+    return _expression(f"lock.{text}" if is_bare else text, flag)
+
+
+def _expression(text: str, flag: str) -> str:
+    text = text.strip().replace("{path}", "path")
+    try:
+        compile(text, flag, "eval")
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{flag} {text!r} is not a Python expression: {error.args[0]}.") from None
+    return text

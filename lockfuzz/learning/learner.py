@@ -1,0 +1,295 @@
+"""Finds out by experiment how to call a target, and what kind of lock it is.
+
+The first experiment is always the same: A acquires, B is refused or waits, A releases, B acquires.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from functools import partial
+from typing import Any
+
+from lockfuzz.data.errors import CannotDrive, UsageError
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Reply
+from lockfuzz.data.target import Recipe, Target, Traits
+from lockfuzz.data.words import joined
+from lockfuzz.hazards.clock import JUMPS
+from lockfuzz.learning import guess
+from lockfuzz.learning.declared import declared_traits
+from lockfuzz.learning.steps import finish, reply_to, win
+from lockfuzz.learning.traits import counts, measure_lease
+from lockfuzz.trial.executor import Executor, Setup, Trial
+from lockfuzz.world.launcher import Start
+
+_MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
+_SOUNDS_BUSY = re.compile(
+    r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir"
+)
+_PLAIN = Recipe()
+_MOST_TRIES_SHOWN = 10
+_ENDINGS = {
+    "hung": "ran on without ending or sleeping",
+    "died": "ended its process",
+    "waiting": "waited for ever",
+    "busy": "was refused",
+}
+
+
+class Grade(IntEnum):
+    """Of the first experiment. With no better way to call it, a lock that fails it is searched as it is."""
+
+    FAILS = 0
+    NEVER_WINS = 1
+    LETS_BOTH_IN = 2
+    MISBEHAVES = 3
+    WORKS = 4
+
+
+@dataclass(frozen=True)
+class Attempt:
+    recipe: Recipe
+    grade: Grade
+    last_call: str = ""  # where the experiment ended, in words
+    last_reply: Reply = field(default_factory=lambda: Reply("", ""))
+    waits: bool = False
+    returns_true: bool = False
+    touches_files: bool = False
+
+    @property
+    def story(self) -> str:
+        reply = self.last_reply
+        ending = f"raised {reply.detail}" if reply.status == "raised" else _ENDINGS.get(reply.status, "succeeded")
+        return f"{self.last_call} {ending}"
+
+
+@dataclass(frozen=True)
+class Learned:
+    setup: Setup
+    waits: bool  # a call waits while the lock is busy
+    notes: tuple[str, ...]
+
+
+class Learner:
+    """Keeps its best guess at the setup, and runs each experiment with an executor for that guess."""
+
+    def __init__(self, executor: Executor, target: Target, facts: guess.Facts) -> None:
+        self._base = executor
+        self.target = target
+        self.facts = facts
+        self.tried: list[str] = []
+        self.product: guess.Facts = {}
+        start = Start.LATE if facts["has_threads"] else Start.FORKED  # threads would not survive a fork
+        self.setup = Setup(declared_traits(facts["declared"], {}, target), start=start)
+
+    @property
+    def executor(self) -> Executor:
+        return self._base.with_setup(self.setup)
+
+    @property
+    def traits(self) -> Traits:
+        return self.setup.traits
+
+    def learn(self) -> Learned:
+        best = self._choose()
+        if (start := self._start_that_agrees(best)) is not self.setup.start:
+            self.setup = replace(self.setup, start=start)
+            best = self._choose()
+        if best.grade is Grade.FAILS:
+            raise self._cannot_drive()
+        began = time.monotonic()
+        self._experiment(best.recipe)
+        seconds = time.monotonic() - began
+        notes: list[str] = []
+        if best.grade is Grade.WORKS:
+            best = self._learn_timeout(best)
+            notes = self._learn_traits(best)
+        self._base.timing.calibrate(seconds)
+        keeps_time = bool(best.waits or self.traits.lease_seconds or notes)
+        needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
+        setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
+        return Learned(setup, best.waits, tuple(notes))
+
+    def _choose(self) -> Attempt:
+        best, product = Attempt(_PLAIN, Grade.FAILS), {}
+        self.tried = []
+        may_vary = self.traits.medium.files and not self.facts["has_prepare"]
+        for path_is in ("missing", "file", "folder") if may_vary else ("missing",):
+            for call in guess.calls(self.target, self.facts, self.traits.medium):
+                if path_is != "missing" and not self._takes_path(call):
+                    continue
+                for attempt in self._attempts(call, path_is):
+                    if _rank(attempt) > _rank(best):
+                        best, product = attempt, self.product
+                    if best.grade is Grade.WORKS or (best.grade > Grade.NEVER_WINS and self._is_plain(best)):
+                        return best
+        self.product = product
+        self._adopt(best.recipe)
+        return best
+
+    def _attempts(self, call: str, path_is: str) -> Iterator[Attempt]:
+        context = f" (path is a {path_is})" if path_is != "missing" else ""
+        recipes = self._recipes(call, path_is, context)
+        for recipe in recipes:
+            attempt = self._experiment(recipe)
+            self.tried.append(f"{joined('; ', (call, recipe.acquire, recipe.release))}{context}: {attempt.story}")
+            if attempt.last_reply.status == "hung":
+                if attempt.grade is Grade.FAILS:
+                    raise self._cannot_drive()
+                self._base.timing.saw_hang()
+            # A call that did nothing to any file, or whose result has a method to call, was not the acquire.
+            may_be_right = attempt.touches_files and not any(each.reusable for each in recipes)
+            if recipe.acquire or may_be_right or attempt.grade is Grade.WORKS:
+                yield attempt
+
+    def _recipes(self, call: str, path_is: str, context: str) -> list[Recipe]:
+        """Make the call once, and guess from what it returns."""
+        self.product = {}
+        self._adopt(Recipe(call, path_is=path_is))
+        with self.executor.trial() as trial:
+            answer = trial.world.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
+            self._refuse_if_outside(trial)
+        if answer is None:
+            self.tried.append(f"{call}{context}: did not return, or ended its process")
+            raise self._cannot_drive()
+        status, detail, _, self.product = answer
+        if status == "raised":
+            self.tried.append(f"{call}{context}: raised {trial.world.shareable(detail)}")
+            return []
+        recipes = list(guess.recipes(self.target, self.facts, call, self.product, path_is))
+        if not recipes:
+            story = f"{call}{context}: returned {self.product['type']}, with no known way to acquire and release"
+            if self.product["methods"] and self.product["type"] not in ("bool", "int", "str"):
+                story += f" among its methods {', '.join(self.product['methods'])[:99]}"
+            self.tried.append(story)
+        return recipes
+
+    def _takes_path(self, *code: str) -> bool:
+        return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))
+
+    def _adopt(self, recipe: Recipe) -> None:
+        declared = self.facts["declared"] | self.product.get("declared", {})
+        traits = declared_traits(declared, self.product.get("methods", {}), self.target)
+        traits = replace(traits, takes_path=traits.medium.files and self._takes_path(recipe.call, recipe.acquire))
+        calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
+        self.setup = replace(self.setup, traits=traits, calling=calling)
+
+    def _assume(self, **traits: Any) -> None:
+        self.setup = replace(self.setup, traits=replace(self.traits, **traits))
+
+    def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
+        self._adopt(recipe)
+        is_forked = (start or self.setup.start) is Start.FORKED
+        with self.executor.trial(start=start) as trial:
+            *holders, contender = WORKERS[: self.traits.capacity + 1]
+            modules = set(trial.world.order("A", "modules") or ())
+            first = win(trial, holders[0])
+            self._refuse_if_outside(trial)
+            if first.status != "held":
+                gave_up = first.status in ("busy", "waiting")
+                return Attempt(recipe, Grade.NEVER_WINS if gave_up else Grade.FAILS, "A's acquire", first)
+            if is_forked:
+                self._note_imports(trial, "A", modules)
+            for holder in holders[1:]:
+                win(trial, holder)
+            second = reply_to(trial, Action("acquire", contender))
+            touches_files = any(event.syscalls for event in trial.history) or not trial.world.traced
+            result = partial(
+                Attempt,
+                touches_files=touches_files,
+                waits=second.status == "waiting",
+                returns_true=first.detail == "True",
+            )
+            better = self._with_busy(recipe, first, second)
+            if not better:
+                if second.status not in ("busy", "waiting"):
+                    grade = Grade.LETS_BOTH_IN if second.status == "held" else Grade.MISBEHAVES
+                    return result(recipe, grade, "B's acquire beside A", second)
+                released = finish(trial, Action("release", "A"))
+                if released.status != "released":
+                    return result(recipe, Grade.MISBEHAVES, "A's release", released)
+                third = win(trial, contender)
+                if is_forked:
+                    self._note_imports(trial, contender, modules)
+                grade = Grade.WORKS if third.status == "held" else Grade.MISBEHAVES
+                return result(recipe, grade, "B's acquire after A's release", third)
+        return self._experiment(better, start)
+
+    def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
+        """What a call imports, every forked worker would import again. The template can do it once."""
+        if worker in trial.state.idle_workers:
+            names, calling = trial.world.order(worker, "modules") or (), self.setup.calling
+            late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
+            calling = replace(calling, late_imports=tuple(late), uses_random=calling.uses_random or "random" in names)
+            self.setup = replace(self.setup, calling=calling)
+
+    def _with_busy(self, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
+        """The recipe, told what a refusal looks like, if this reply is one that it did not know."""
+        if refused.status == "held" and refused.detail == "None" != won.detail and not recipe.none_is_busy:
+            return replace(recipe, none_is_busy=True)
+        if refused.status != "raised" or recipe.busy or self.target.busy or _MISTAKES.search(refused.error):
+            return None
+        if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):  # it could have said False
+            return None
+        return replace(recipe, busy=(refused.error,))
+
+    def _learn_timeout(self, attempt: Attempt) -> Attempt:
+        """A lock that waits may give up in the end, and how it does is its way to say busy."""
+        if not attempt.waits or not self._base.can_trace or self.traits.capacity > 1:
+            return attempt
+        self._assume(timeout_seconds=JUMPS[-1])
+        with self.executor.trial() as trial:
+            won, refused = win(trial, "A"), finish(trial, Action("acquire", "B"))
+        recipe = self._with_busy(attempt.recipe, won, refused) or attempt.recipe
+        self._adopt(recipe)
+        if refused.status != "waiting":
+            self._assume(timeout_seconds=trial.state.time)
+        return replace(attempt, recipe=recipe)
+
+    def _start_that_agrees(self, attempt: Attempt) -> Start:
+        """Forked workers share what the import computed. Where that shows, start them a slower way."""
+        if attempt.grade is Grade.FAILS:
+            return self.setup.start
+        truth = self._experiment(attempt.recipe, Start.FRESH).grade
+        if truth is attempt.grade:
+            return self.setup.start
+        return Start.LATE if self._experiment(attempt.recipe, Start.LATE).grade is truth else Start.FRESH
+
+    def _learn_traits(self, attempt: Attempt) -> list[str]:
+        traits, executor, again = self.traits, self.executor, Action("acquire", "A")
+        if not traits.is_command and traits.capacity == 1:
+            self._assume(reentrant=traits.reentrant or counts(executor, again))
+            if counts(executor, replace(again, slot=1)) and counts(executor, replace(again, thread=1)):
+                self._assume(process_wide=True)
+        if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
+            return []
+        if self._is_plain(attempt) and not traits.is_command:
+            return [f"A dead holder's lock frees after about {lease:g} s. If that is meant, declare lease_seconds."]
+        self._assume(lease_seconds=lease)
+        return []
+
+    def _is_plain(self, attempt: Attempt) -> bool:
+        return attempt.recipe == _PLAIN and attempt.returns_true
+
+    def _refuse_if_outside(self, trial: Trial) -> None:
+        recorder = trial.world.recorder
+        inside = recorder.syscalls or any(event.syscalls for event in trial.history)
+        if recorder.outside and not inside and self.traits.medium.files:
+            trial.step(Action("release", "A"))
+            raise UsageError(
+                f"{self.target.name} keeps its lock outside the sandbox, at {recorder.outside}. "
+                "Let it take a path, or have it use HOME, TMPDIR, an XDG folder or the working folder."
+            )
+
+    def _cannot_drive(self) -> UsageError:
+        tried = "".join(f"\n  {line}" for line in list(dict.fromkeys(self.tried))[:_MOST_TRIES_SHOWN])
+        advice = "The command must run {hold} while it has the lock."
+        if not self.target.command:
+            advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
+        return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)
+
+
+def _rank(attempt: Attempt) -> tuple[Grade, bool]:
+    """Making a lock object lets everyone in, so among those that do, prefer one that calls something."""
+    return attempt.grade, attempt.grade is Grade.LETS_BOTH_IN and bool(attempt.recipe.acquire)

@@ -1,0 +1,47 @@
+"""Experiments that show what kind of lock a target is, once it can be called."""
+
+import math
+from dataclasses import replace
+
+from lockfuzz.data.history import Action
+from lockfuzz.hazards.clock import JUMPS
+from lockfuzz.learning.steps import finish, reply_to, win
+from lockfuzz.oracle.invariants.progress import TRIES
+from lockfuzz.trial.executor import Executor
+
+_JUST_PAST = 0.01  # seconds
+
+
+def counts(executor: Executor, again: Action) -> bool:
+    """Whether this second acquire succeeds, and its release leaves the first in force."""
+    with executor.trial() as trial:
+        win(trial, "A")
+        if reply_to(trial, again).status != "held":
+            return False
+        released = finish(trial, replace(again, kind="release")).status == "released"
+        return released and reply_to(trial, Action("acquire", "B")).status in ("busy", "waiting")
+
+
+def measure_lease(executor: Executor) -> float:
+    """The whole seconds after which a dead holder's lock frees. 0 if it does so at once, or never."""
+    if not executor.can_trace or _frees_after(executor, 0) or not _frees_after(executor, JUMPS[-1]):
+        return 0
+    low, high = 0, 1
+    while high < JUMPS[-1] and not _frees_after(executor, high + _JUST_PAST):
+        low, high = high, high * 4
+    while high - low > 1:
+        middle = math.ceil((low + high) / 2)
+        low, high = (low, middle) if _frees_after(executor, middle + _JUST_PAST) else (middle, high)
+    return high
+
+
+def _frees_after(executor: Executor, seconds: float) -> bool:
+    with executor.trial() as trial:
+        win(trial, "A")
+        trial.step(Action("crash", "A", how="SIGKILL"))
+        trial.step(Action("clock", seconds=seconds))
+        for _ in range(TRIES):
+            trial.step(Action("acquire", "B"))
+            if trial.state.holds:
+                return True
+        return False

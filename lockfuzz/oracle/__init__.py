@@ -1,0 +1,1 @@
+"""Says what a history breaks. Pure functions: nothing here touches a process or a file."""

@@ -1,0 +1,56 @@
+"""A call ends properly, and what it says is true."""
+
+from collections.abc import Iterator
+
+from lockfuzz.data.history import Event
+from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain, who
+from lockfuzz.oracle.model import LOST, Call, State
+
+
+def _clean_calls(state: State, event: Event) -> Iterator[str]:
+    for call, reply in state.ended:
+        if reply.status == "hung":
+            yield f"{_called(call)} runs on without ending or sleeping."
+        elif reply.status == "raised" and not (reply.faulted or call.excused):
+            yield f"{_called(call)} raises {reply.detail}"
+    for death in event.deaths:
+        if death.stray:
+            kinds = [each.kind for each in state.killed_calls if each.action.worker == death.worker]
+            where = f"in its {kinds[0]}" if kinds else "between calls"
+            yield f"{death.worker} dies {where}, with status {death.status}."
+    stuck = waited_in_vain(state, event)
+    is_alone = stuck and len(state.calls) == 1 and all(hold is stuck.hold for hold in state.holds)
+    if stuck and is_alone and (stuck.kind != "acquire" or stuck.hold):
+        yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
+
+
+def _called(call: Call) -> str:
+    return f"The {'held()' if call.kind == 'check' else call.kind} of {who(call.action)}"
+
+
+def _names_holder(state: State, event: Event) -> Iterator[str]:
+    for call, reply in state.ended:
+        if reply.names and not (call.overlapped or state.tampered):
+            holds = state.holds_on(call.action.resource)
+            if all(hold.by.worker != reply.names for hold in holds):
+                truth = f"the holder is {listed(holds)}" if holds else "nobody holds"
+                yield f"A refusal names {reply.names}, but {truth}."
+
+
+def _knows_loss(state: State, event: Event) -> Iterator[str]:
+    for call, reply in state.ended:
+        hold = call.hold
+        if reply.status == "yes" and call.after_loss and hold in state.holds and hold and hold.doubt:
+            cause = "its session ended" if hold.doubt == LOST else "its lease ran out and another took over"
+            yield f"{who(call.action)} says that it still holds, after {cause}."
+
+
+INVARIANTS = (
+    Invariant(
+        "clean-calls",
+        "a call succeeds, says busy, waits for a reason, or passes on an injected error",
+        lambda: _clean_calls,
+    ),
+    Invariant("names-holder", "an undisturbed refusal names a live holder or nobody", lambda: _names_holder),
+    Invariant("knows-loss", "after a lock is lost, the holder's next held() is false", lambda: _knows_loss),
+)

@@ -1,0 +1,64 @@
+"""No more hold than may."""
+
+from collections.abc import Iterator
+
+from lockfuzz.data.history import Event
+from lockfuzz.oracle.invariants.base import Invariant, listed
+from lockfuzz.oracle.model import Hold, State
+
+
+def _one_holder(state: State, event: Event) -> Iterator[str]:
+    for resource, holders in _new_overlaps(state):
+        allowed = f", which allows {state.traits.capacity}" if state.traits.capacity > 1 else ""
+        writing = ", one of them as a writer" if any(hold.by.shared for hold in holders) else ""
+        yield f"{listed(holders)} hold {resource} at once{allowed}{writing}."
+
+
+def _one_holder_per_inode(state: State, event: Event) -> Iterator[str]:
+    for resource, holders in _new_overlaps(state):
+        if pair := _on_one_inode(state, event, holders):
+            yield f"{listed(pair)} both hold {resource}, with their kernel locks on the same inode."
+
+
+def _new_overlaps(state: State) -> Iterator[tuple[str, list[Hold]]]:
+    for resource in dict.fromkeys(hold.by.resource for hold in state.entered):
+        if holders := state.overlap(resource):
+            yield resource, holders
+
+
+def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]:
+    # The kernel does not say what each of a process's locks is for, or whether it is only a parent's.
+    simple = [h for h in holders if sum(other.by.worker == h.by.worker for other in state.holds) == 1]
+    simple = [hold for hold in simple if not state.living[hold.by.worker].is_child]
+    inodes = {h: {lock.inode for lock in event.locks if lock.worker == h.by.worker} for h in simple}
+    for first in simple:
+        for second in simple:
+            both_read = first.by.shared and second.by.shared
+            if first is not second and not both_read and inodes[first] and inodes[first] <= inodes[second]:
+                return [first, second]
+    return []
+
+
+INVARIANTS = (
+    Invariant(
+        "one-holder",
+        "a resource has at most one holder (N for a semaphore; readers or one writer)",
+        lambda: _one_holder,
+        is_overlap=True,
+        shows_locks=True,
+    ),
+    Invariant(
+        "one-holder-per-inode",
+        "no two rival holders have their kernel lock on the same inode",
+        lambda: _one_holder_per_inode,
+        is_overlap=True,
+        shows_locks=True,
+    ),
+    Invariant(
+        "last-release",
+        "nested holds keep the lock until the last release, and that release frees it",
+        is_overlap=True,
+        stands_for=("one-holder", "frees-up"),
+        under="reenter",
+    ),
+)

@@ -1,0 +1,58 @@
+"""A lock that should be free can be had."""
+
+from collections.abc import Callable, Iterator
+
+from lockfuzz.data.history import Event
+from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain
+from lockfuzz.oracle.model import EXPIRED, State
+
+# A sound lock may refuse once to clear a stale marker, and once more for luck. Each further try lengthens every probe.
+TRIES = 3
+
+
+class _FailedTries:
+    """Counts the tries that fail for no reason, and has `blame` say what that breaks."""
+
+    def __init__(self, blame: Callable[[State, str, str], Iterator[str]]) -> None:
+        self.blame = blame
+        self.resource = ""
+        self.failed = 0
+
+    def __call__(self, state: State, event: Event) -> Iterator[str]:
+        action, before = event.action, self.failed
+        if action.kind not in ("probe", "wait") or state.entered or not state.is_free(action.resource):
+            self.failed = 0
+            return
+        if action.resource != self.resource:
+            self.resource, self.failed, before = action.resource, 0, 0
+        if state.unclean and state.time - state.last_change < state.traits.lease_seconds:
+            return
+        waited = waited_in_vain(state, event)
+        in_vain = waited is not None and waited.kind == "acquire" and not waited.hold
+        refused = [call.action for call, reply in state.ended if reply.status == "busy"]
+        tries = sum(each.kind == "probe" and each.resource == action.resource for each in refused)
+        self.failed += TRIES if in_vain else tries
+        if before < TRIES <= self.failed:
+            yield from self.blame(state, self.resource, "waits for ever" if in_vain else "is refused three times")
+
+
+def _frees_up(state: State, resource: str, fate: str) -> Iterator[str]:
+    if all(hold.doubt == EXPIRED for hold in state.holds):
+        yield f"Nobody holds {resource}, yet a contender {fate}."
+
+
+def _independent(state: State, resource: str, fate: str) -> Iterator[str]:
+    others = [hold for hold in state.holds if hold.is_sure]
+    if others and resource not in state.ever_won and not state.unclean:
+        yield f"While {listed(others)} holds {others[0].by.resource}, a contender for {resource} {fate}."
+
+
+INVARIANTS = (
+    Invariant(
+        "frees-up",
+        "with no holder, no call under way and any lease run out, a contender wins within three tries",
+        lambda: _FailedTries(_frees_up),
+        shows_locks=True,
+    ),
+    Invariant("independent", "holding one resource never blocks another", lambda: _FailedTries(_independent)),
+)

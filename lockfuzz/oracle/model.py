@@ -1,0 +1,264 @@
+"""Who holds what, and which calls are under way, worked out from a history alone.
+
+A worker holds from the return of its acquire to the start of its last release, or its death.
+After a failed release, a lost session or a lease that ran out, it only *may* hold.
+"""
+
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+
+from lockfuzz.data.history import RESOURCES, Action, Event, File, Point, Reply, Syscall
+from lockfuzz.data.target import Traits
+
+CALL_KINDS = {"acquire": "acquire", "probe": "acquire", "release": "release", "check": "check"}
+EXPIRED, LOST, RELEASE_FAILED = "expired", "lost", "release failed"
+# A lease is taken to end this much early, since a lock may round its times, and reads the clock before it writes.
+# More would hide real overlaps near the end of a lease.
+_MOST_SLACK, _SHARE_OF_SLACK = 1.0, 0.25
+_caller = attrgetter("thread", "slot", "resource")
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    by: Action  # the acquire that began it
+    moved: bool  # whether the worker had changed directory by then
+    renewed: float
+    depth: int = 1
+    doubt: str = ""
+    releasing: bool = False
+
+    @property
+    def is_sure(self) -> bool:
+        return not self.doubt and not self.releasing
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    action: Action
+    kind: str
+    hold: Hold | None  # the caller's own, if it has one
+    moved: bool
+    excused: bool  # it may raise, or wait for ever
+    after_loss: bool = False
+    lost_midway: bool = False
+    overlapped: bool = False
+    paused_at: Point | None = None
+    wrote: float | None = None
+
+    @property
+    def is_nested(self) -> bool:
+        return self.kind == "acquire" and self.hold is not None
+
+
+@dataclass(slots=True)
+class Life:
+    moved: bool = False
+    may_raise: bool = False  # it was forked or lost a session, so its lock objects may rightly complain
+    is_child: bool = False
+    has_second_thread: bool = False
+    inherited: list[Hold] = field(default_factory=list)
+
+
+class State:
+    def __init__(self, traits: Traits) -> None:
+        self.traits = traits
+        self.time = 0.0
+        self.living: dict[str, Life] = {}
+        self.dead: list[str] = []
+        self.holds: list[Hold] = []
+        self.calls: dict[tuple[str, int], Call] = {}
+        self.files: tuple[File, ...] = ()
+        self.stalled: set[str] = set()
+        self.tampered = False
+        self.unclean = False  # something happened that a lock may need time to get over
+        self.last_change = 0.0
+        self.ever_won: set[str] = set()
+        # About the latest step only.
+        self.elapsed = 0.0
+        self.started: Call | None = None
+        self.ended: list[tuple[Call, Reply]] = []
+        self.entered: list[Hold] = []
+        self.killed_calls: list[Call] = []
+        self.expired_now = False
+
+    def hold_of(self, action: Action) -> Hold | None:
+        for hold in self.holds:
+            by = hold.by
+            if by.worker == action.worker and _caller(by) == _caller(action):
+                return hold
+        return None
+
+    def call_of(self, action: Action) -> Call | None:
+        return self.calls.get((action.worker, action.thread))
+
+    def holds_on(self, resource: str) -> list[Hold]:
+        return [hold for hold in self.holds if hold.by.resource == resource]
+
+    def is_holding(self, worker: str) -> bool:
+        return any(hold.by.worker == worker for hold in self.holds)
+
+    def is_calling(self, worker: str) -> bool:
+        return any(name == worker for name, _ in self.calls)
+
+    def is_at_stake(self, worker: str) -> bool:
+        return self.is_holding(worker) or self.is_calling(worker)
+
+    @property
+    def idle_workers(self) -> list[str]:
+        return [name for name in self.living if not self.is_calling(name)]
+
+    def is_free(self, resource: str) -> bool:
+        """Whether a contender for this resource has nobody to lose to."""
+        if self.stalled or any(call.paused_at or call.kind != "acquire" for call in self.calls.values()):
+            return False
+        return all(hold.doubt == EXPIRED for hold in self.holds_on(resource))
+
+    @property
+    def any_paused(self) -> bool:
+        return any(call.paused_at for call in self.calls.values())
+
+    def holder(self, hold: Hold) -> object:
+        """Holds that give the same answer are not rivals."""
+        by = hold.by
+        return by.worker if self.traits.process_wide else (by.worker, by.thread, by.slot)
+
+    def overlap(self, resource: str) -> list[Hold]:
+        """The sure holders of a resource, if there are more than it allows."""
+        sure = [hold for hold in self.holds_on(resource) if hold.is_sure]
+        if len(sure) < 2:
+            return []
+        writers = {self.holder(hold) for hold in sure if not hold.by.shared}
+        readers = {self.holder(hold) for hold in sure if hold.by.shared}
+        too_many = len(writers) > self.traits.capacity or (writers and readers - writers)
+        return sure if too_many else []
+
+    def excuse_worker(self, worker: str) -> None:
+        """From now on, this worker's calls may pass on what happened to its connection."""
+        self.unclean = True
+        if worker in self.living:
+            self.living[worker].may_raise = True
+        self.excuse_calls(worker)
+
+    def excuse_calls(self, worker: str) -> None:
+        for call in self.calls.values():
+            call.excused |= call.action.worker == worker
+
+    def begin(self, action: Action) -> None:
+        self.started, self.ended, self.entered, self.killed_calls = None, [], [], []
+        self.expired_now = False
+        for call in self.calls.values():
+            call.overlapped = True
+        if action.kind in CALL_KINDS:
+            self._start_call(action)
+        elif action.kind == "resume":
+            self.calls[action.worker, action.thread].paused_at = None
+
+    def finish(self, event: Event) -> None:
+        self.elapsed, self.time, self.files = event.time - self.time, event.time, event.files
+        for name in event.lost:
+            self._lose_session(name)
+        for syscall in event.syscalls:
+            if syscall.writes:
+                self._note_write(syscall)
+        for reply in event.replies:
+            self._note_reply(reply, event)
+        for death in event.deaths:
+            self._note_death(death.worker)
+        for hold in self.holds:
+            self._expire(hold, self.time)
+        if event.action.kind not in ("probe", "wait") or self.entered:
+            self.last_change = self.time
+
+    def _start_call(self, action: Action) -> None:
+        kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
+        life = self.living.setdefault(action.worker, Life())
+        life.has_second_thread |= bool(action.thread)
+        beside_itself = any(each.by.worker == action.worker for each in self.holds_on(action.resource))
+        if kind == "acquire":
+            excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
+        else:
+            excused = hold is None
+            life.inherited = [each for each in life.inherited if each.by.resource != action.resource]
+        doubt = hold.doubt if hold else ""
+        call = Call(action, kind, hold, life.moved, excused or life.may_raise or bool(doubt))
+        call.overlapped = bool(self.calls)
+        call.after_loss = doubt == LOST or (doubt == EXPIRED and self._has_successor(action))
+        if hold and kind == "release" and hold.depth == 1:
+            hold.releasing = True
+        self.started = self.calls[action.worker, action.thread] = call
+
+    def _has_successor(self, action: Action) -> bool:
+        rivals = [each for each in self.holds_on(action.resource) if each.by.worker != action.worker]
+        return sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals) >= self.traits.capacity
+
+    def _note_write(self, syscall: Syscall) -> None:
+        if self.is_holding(syscall.worker):
+            self.last_change = syscall.time
+        if syscall.nth:
+            if call := self.calls.get((syscall.worker, syscall.thread)):
+                call.wrote = syscall.time
+            return
+        named = [name for name in RESOURCES if name.partition(".")[0] in syscall.file] or RESOURCES
+        for hold in self.holds:  # a heartbeat
+            if hold.by.worker == syscall.worker and hold.by.resource in named:
+                self._renew(hold, syscall.time)
+
+    def _renew(self, hold: Hold, time: float) -> None:
+        self._expire(hold, time)
+        hold.renewed = max(hold.renewed, time)
+
+    def _expire(self, hold: Hold, time: float) -> None:
+        lease = self.traits.lease_seconds
+        slack = min(_MOST_SLACK, lease * _SHARE_OF_SLACK)
+        if lease and hold.doubt in ("", RELEASE_FAILED) and time - hold.renewed > lease - slack:
+            hold.doubt = EXPIRED
+            self.expired_now = self.unclean = True
+
+    def _note_reply(self, reply: Reply, event: Event) -> None:
+        call = self.calls[reply.worker, reply.thread]
+        self.unclean |= reply.faulted or reply.status in ("paused", "raised", "hung")
+        if reply.status in ("paused", "waiting"):
+            call.paused_at = reply.at
+            return
+        del self.calls[reply.worker, reply.thread]
+        self.ended.append((call, reply))
+        hold = call.hold
+        if hold is None:
+            if reply.status == "held":
+                doubt = LOST if call.lost_midway and reply.worker not in event.granted else ""
+                self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt))
+        elif reply.status in ("held", "yes"):
+            if reply.status == "held":
+                hold.depth += 1
+            if call.wrote is not None:
+                self._renew(hold, call.wrote)
+            if hold.doubt == LOST and reply.worker in event.granted:
+                self.holds.remove(hold)
+                self._enter(replace(hold, doubt="", depth=1))
+        elif reply.status == "no" or (reply.status == "released" and hold.depth == 1):
+            self.unclean |= reply.status == "no"
+            self.holds.remove(hold)
+        elif reply.status == "released":
+            hold.depth -= 1
+        elif call.kind == "release":
+            hold.doubt, hold.releasing = hold.doubt or RELEASE_FAILED, False
+
+    def _enter(self, hold: Hold) -> None:
+        self.holds.append(hold)
+        self.entered.append(hold)
+        self.ever_won.add(hold.by.resource)
+
+    def _lose_session(self, worker: str) -> None:
+        self.excuse_worker(worker)
+        for hold in self.holds:
+            if hold.by.worker == worker:
+                hold.doubt = LOST
+        for call in self.calls.values():
+            call.lost_midway |= call.action.worker == worker
+
+    def _note_death(self, worker: str) -> None:
+        self.unclean |= self.is_at_stake(worker)
+        self.killed_calls += [self.calls.pop(lane) for lane in list(self.calls) if lane[0] == worker]
+        self.holds = [hold for hold in self.holds if hold.by.worker != worker]
+        self.living.pop(worker, None)
+        self.dead.append(worker)

@@ -1,0 +1,112 @@
+"""The pytest plugin. It is loaded by every pytest run on the machine, so it imports and does next to nothing.
+
+A campaign's result rides on its test report. That reaches the controlling process from any xdist worker,
+on any machine, and only that process writes the run's folder.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_MARK = "lockfuzz"
+SESSION = pytest.StashKey[dict[str, Any]]()  # what the controlling process tells its workers
+_SHARED_RUN = pytest.StashKey[Any]()
+RESULT = pytest.StashKey[dict[str, Any]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("lockfuzz").addoption
+    add(
+        "--lockfuzz-profile",
+        choices=("quick", "nightly"),
+        help="quick: fixed seeds and counts; nightly: fresh seeds, a time budget",
+    )
+    add("--lockfuzz-seed", type=int, metavar="N", help="repeat a search")
+    add("--lockfuzz-budget", type=float, metavar="SECONDS", help="search each campaign for this long")
+    add("--lockfuzz-shard", metavar="I/N", help="be one of N machines that search different schedules")
+    add("--lockfuzz-reports", metavar="FOLDER", help="where runs are kept (default: reports)")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{_MARK}(target): a campaign made by lockfuzz.campaigns")
+    if hasattr(config, "workerinput"):
+        config.stash[SESSION] = config.workerinput.get(_MARK, {})
+    else:
+        config.stash[SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2}
+        config.pluginmanager.register(_Collector(config))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    """A worker may be on another machine, so it is told what earlier runs found."""
+    config: pytest.Config = node.config
+    if "memory" not in config.stash[SESSION] and _may_have_runs(config):
+        shared_run(config).remember()
+    node.workerinput[_MARK] = config.stash[SESSION]
+
+
+def shared_run(config: pytest.Config) -> Any:
+    """Made on first use, since it imports the engine."""
+    if _SHARED_RUN not in config.stash:
+        from lockfuzz.plugin.shared import SharedRun
+
+        config.stash[_SHARED_RUN] = SharedRun(config, config.stash[SESSION])
+    return config.stash[_SHARED_RUN]
+
+
+def _may_have_runs(config: pytest.Config) -> bool:
+    if config.getoption("lockfuzz_reports") or (config.rootpath / "reports/latest/findings").is_dir():
+        return True
+    project = Path(config.rootpath / "pyproject.toml")
+    return project.is_file() and b"[tool.lockfuzz" in project.read_bytes()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    report = yield
+    if call.when != "teardown" and (mark := item.get_closest_marker(_MARK)):
+        report.lockfuzz = {"target": mark.args[0], "result": item.stash.get(RESULT, None)}
+    return report
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # Only if the tests use it: one supervisor then serves test after test.
+    if api := sys.modules.get("lockfuzz.api"):
+        api.serve_session(item.config.rootpath)
+
+
+def pytest_unconfigure() -> None:
+    if api := sys.modules.get("lockfuzz.api"):
+        api.end_session()
+
+
+class _Collector:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.under_way: dict[str, str] = {}
+        self.results: list[dict[str, Any]] = []
+        self.lines: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if carried := getattr(report, _MARK, None):
+            self.under_way[report.nodeid] = carried["target"]
+            if carried["result"] or report.skipped:
+                del self.under_way[report.nodeid]
+                self.results += [carried["result"]] if carried["result"] else []
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.results or self.under_way:
+            self.lines, is_whole = shared_run(self.config).write(self.results, self.under_way)
+            if not is_whole and session.exitstatus == pytest.ExitCode.OK:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.lines:
+            terminalreporter.section("lockfuzz")
+            terminalreporter.write_line("\n".join(self.lines))

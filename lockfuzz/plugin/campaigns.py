@@ -1,0 +1,134 @@
+"""`lockfuzz.campaigns`: one line in a test file that stands for a test for each hazard."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from lockfuzz.api import Folder, Lock, Names
+from lockfuzz.campaign.parallel import point_out_unused, run_check
+from lockfuzz.config.locate import target_name
+from lockfuzz.config.options import Options, options_among
+from lockfuzz.config.planning import plan_check
+from lockfuzz.data.codec import encode
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.finding import Accepted, Finding, finding_text, name_of
+from lockfuzz.data.results import Result, verdict_text
+from lockfuzz.data.settings import Plan, derived_seed
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.plugin import RESULT, shared_run
+from lockfuzz.report.files import file_of, read_finding
+from lockfuzz.services import medium_of
+from lockfuzz.targets import BUNDLED
+
+EVERY_HAZARD = "all"
+_QUICK_SCHEDULES = 100
+_QUICK_TIME_LIMIT = 300.0  # a count ends a quick campaign, so that a slow machine tests the same schedules
+_NIGHTLY_SECONDS = 60.0
+
+
+def campaigns(
+    target: Lock | None = None,
+    *,
+    command: str | None = None,
+    hazards: Names | None = None,
+    promise: Names = (),
+    no_promise: Names = (),
+    accepted: Iterable[Accepted] = (),
+    expected: Folder | None = None,
+    schedules: int | None = None,
+    call: str | None = None,
+    acquire: str | None = None,
+    release: str | None = None,
+    busy: str | None = None,
+    lease: float | None = None,
+    dsn: str | None = None,
+    pooler: bool | None = None,
+) -> Callable[..., None]:
+    """A test to assign to a name that pytest collects: `test_my_lock = lockfuzz.campaigns(MyLock)`.
+
+    It runs a campaign for each hazard together with the promised ones, and one with all of them.
+    Each fails on a bug, or if it is inconclusive. `schedules` is the length of each in the quick profile.
+
+    `expected` is a folder of finding files, each with its reason under "accepted". With it, a campaign
+    also fails on any limit that is not there, and on any of them that no longer breaks the lock.
+    """
+    given = options_among(locals())
+    names = sorted(given.hazards) if given.hazards is not None else _likely_hazards(target, command)
+
+    @pytest.mark.lockfuzz(command or target_name(target))
+    @pytest.mark.parametrize("hazard", [*names, EVERY_HAZARD])
+    def test(request: pytest.FixtureRequest, hazard: str) -> None:
+        try:
+            problems = _run(request, target, given, hazard, Path(expected) if expected else None)
+        except UsageError as error:
+            problems = [f"lockfuzz: {error}"]
+        if problems:
+            pytest.fail("\n\n".join(problems), pytrace=False)
+
+    return test
+
+
+def _likely_hazards(target: object, command: str | None) -> list[str]:
+    """As far as can be told without loading the target. The last campaign has any that this misses."""
+    bundled = BUNDLED.get(target) if isinstance(target, str) else None
+    medium = medium_of(getattr(bundled or target, "needs", ""))
+    traits = Traits(medium=medium, is_command=command is not None)
+    return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
+
+
+def _plan(request: pytest.FixtureRequest, target: object, given: Options, hazard: str) -> Plan:
+    run = shared_run(request.config)
+    session = run.options()
+    plan = plan_check(target, session.over(given), run.project(), [request.path.parent])
+    settings, is_nightly = plan.settings, session.profile == "nightly"
+    if is_nightly or session.budget:
+        settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0)
+    else:
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES)
+    if hazard != EVERY_HAZARD:
+        settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
+    settings = replace(settings, seed=derived_seed(settings.seed, hazard))
+    settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
+    return replace(plan, settings=settings, jobs=1)  # xdist does the spreading
+
+
+def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
+    plan = _plan(request, target, given, hazard)
+    expected = _expected_in(folder, plan.target.name) if folder else ()
+    accepted = tuple(Accepted(each.invariant, each.hazards, each.accepted) for each in expected)
+    settings = replace(
+        plan.settings, earlier=expected + plan.settings.earlier, accepted=accepted + plan.settings.accepted
+    )
+    result = run_check(replace(plan, settings=settings), keep_fixture=True)
+    if hazard == EVERY_HAZARD:
+        result = point_out_unused(result, plan.settings)
+    request.node.stash[RESULT] = encode(result)
+    problems = _problems(result, expected, strict=folder is not None)
+    if not problems and hazard in result.not_tried:
+        pytest.skip(f"{hazard} was not tried, because {result.not_tried[hazard]}")
+    return problems
+
+
+def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
+    if not folder.is_dir():
+        raise UsageError(f"the folder of expected findings, {folder}, does not exist.")
+    findings = {path: read_finding(path) for path in sorted(folder.glob("*.json"))}
+    for path, finding in findings.items():
+        if not finding.accepted.strip():
+            raise UsageError(f'{path} is expected, so it needs a reason: add "accepted": "why this is so".')
+    return tuple(finding for finding in findings.values() if finding.target == target)
+
+
+def _problems(result: Result, expected: tuple[Finding, ...], *, strict: bool) -> list[str]:
+    unwanted = [each for each in result.findings if each.fails or (strict and not each.accepted)]
+    problems = [finding_text(each, f"reports/latest/{file_of(each)}") for each in unwanted]
+    found = {finding.key for finding in result.findings}
+    for finding in expected:
+        if finding.key not in found and (
+            name_of(finding.key) in result.fixed or set(finding.hazards) <= set(result.tried)
+        ):
+            problems.append(f"Expected, but its saved schedule no longer gives it: {name_of(finding.key)}.")
+    return [*problems, verdict_text(result)] if problems or not result.passed else []

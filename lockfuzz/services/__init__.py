@@ -1,0 +1,24 @@
+"""Servers that a target can ask for with `needs`. Each implements `world.service.Service`, and is listed here."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from lockfuzz.data.settings import Place
+from lockfuzz.data.target import Medium
+from lockfuzz.services import postgres
+from lockfuzz.world.host import Host
+from lockfuzz.world.service import Service
+
+
+@dataclass(frozen=True)
+class Provider:
+    medium: Medium  # what the service offers, which decides the hazards that apply
+    open: Callable[[Host, Place], AbstractContextManager[Service]]
+
+
+PROVIDERS = {"postgres": Provider(Medium(clock=False, files=False, sessions=True), postgres.open_service)}
+
+
+def medium_of(needs: object) -> Medium:
+    return PROVIDERS[needs].medium if isinstance(needs, str) and needs in PROVIDERS else Medium()

@@ -1,0 +1,197 @@
+"""Carries one worker's connection to the server, following the protocol just enough to know whose turn it is."""
+
+import re
+import socket
+import ssl
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+PORT = 5432
+_SSL_REQUEST, _GSS_REQUEST = ((8).to_bytes(4) + (80877103).to_bytes(4), (8).to_bytes(4) + (80877104).to_bytes(4))
+# For each message of a client, the server's messages that end its answer.
+_ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs"}
+_FLUSHES = b"QSFHp"
+_ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
+_OFFERS_SASL = 10
+# Query, Parse and Bind: a letter, then a length whose first byte is zero.
+_STATEMENT = re.compile(rb"[QPB]\0")
+
+
+@dataclass(frozen=True)
+class Login:
+    host: str  # or the folder of a Unix socket
+    port: int
+    user: str
+    database: str
+    password: str = field(default="", repr=False)
+    sslmode: str = "disable"
+    root_certificate: str = ""
+
+
+def connect(login: Login) -> socket.socket:
+    if login.host.startswith("/"):
+        server = socket.socket(socket.AF_UNIX)
+        try:
+            server.connect(f"{login.host}/.s.PGSQL.{login.port}")
+        except OSError:
+            server.close()
+            raise
+        return server
+    server = socket.create_connection((login.host, login.port), timeout=30)
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if login.sslmode == "disable":
+        return server
+    server.sendall(_SSL_REQUEST)
+    if server.recv(1) != b"S":
+        server.close()
+        raise ConnectionError("the server refused TLS")
+    context = ssl.create_default_context(cafile=login.root_certificate or None)
+    context.check_hostname = login.sslmode == "verify-full"
+    if not login.sslmode.startswith("verify"):
+        context.verify_mode = ssl.CERT_NONE
+    return context.wrap_socket(server, server_hostname=login.host)
+
+
+def statement_in(message: bytes) -> str | None:
+    if not _STATEMENT.match(message):
+        return None
+    text = max(message[5:].split(b"\0")[:2], key=len) if message[:1] != b"B" else b"a prepared statement"
+    return " ".join(text.decode(errors="replace").split())
+
+
+def _message(kind: bytes, body: bytes) -> bytes:
+    return kind + (len(body) + 4).to_bytes(4) + body
+
+
+def _take(buffer: bytearray, header: int) -> bytes:
+    """One whole message off the front, or nothing. `header` is the number of bytes before its length."""
+    size = header + max(4, int.from_bytes(buffer[header : header + 4]))
+    if len(buffer) < size:
+        return b""
+    message = bytes(buffer[:size])
+    del buffer[:size]
+    return message
+
+
+class Session:
+    def __init__(self, worker: str, client: socket.socket, server: socket.socket) -> None:
+        self.worker = worker
+        self.client: socket.socket | None = client
+        self.server: socket.socket | None = server
+        self.backend = 0
+        self.is_stalled = False
+        self.is_ending = False  # the server is about to close it
+        self.is_blocked = False  # its backend waits for a lock
+        self.is_idle = False
+        self._client_has_gone = False
+        self._has_started = False
+        self._servers_turn = False
+        self._hides_answer = False
+        self._owed: deque[bytes] = deque()
+        self._from_client = bytearray()
+        self._from_server = bytearray()
+        self._to_client = bytearray()
+
+    @property
+    def is_over(self) -> bool:
+        return self.client is None and self.server is None
+
+    @property
+    def awaits_server(self) -> bool:
+        return self.server is not None and (self.is_ending or (self._servers_turn and bool(self._owed)))
+
+    def readable(self) -> list[socket.socket]:
+        return [end for end in (None if self._client_has_gone else self.client, self.server) if end]
+
+    def receive(self, end: socket.socket) -> None:
+        try:
+            data = end.recv(65536)
+            while isinstance(end, ssl.SSLSocket) and end.pending():
+                data += end.recv(65536)
+        except (ssl.SSLWantReadError, BlockingIOError):
+            return
+        except OSError:
+            data = b""
+        if end is self.client:
+            self._from_client += data
+            self._client_has_gone = not data
+        elif data:
+            self._from_server += data
+            while message := _take(self._from_server, 1):
+                self._to_client += self._on_server_message(message)
+        else:
+            end.close()
+            self.server = None
+        self.flow()
+
+    def flow(self) -> None:
+        """Pass on what has come, a hang-up included."""
+        if self.is_stalled:
+            return
+        while message := _take(self._from_client, int(self._has_started)):
+            self._on_client_message(message)
+        if self.client and self._to_client:
+            with suppress(OSError):
+                self.client.sendall(self._to_client)
+        self._to_client.clear()
+        if self._client_has_gone or self.server is None:
+            self.cut()
+
+    def cut(self) -> None:
+        """The client learns at once. The lock goes only when the server has noticed, which closes its end."""
+        self.is_stalled = False
+        self._from_client.clear()
+        if self.client:
+            self.client.close()
+            self.client = None
+            self.is_ending = True
+            if self.server:
+                with suppress(OSError):
+                    socket.socket.shutdown(self.server, socket.SHUT_WR)  # beneath any TLS
+
+    def close(self) -> None:
+        self.cut()
+        if self.server:
+            self.server.close()
+            self.server = None
+
+    def time_out(self) -> None:
+        """Have the server itself end the session, for being idle."""
+        self._hides_answer = self.is_ending = True
+        self._send(_message(b"Q", b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0"))
+
+    def _send(self, message: bytes) -> None:
+        if self.server:
+            with suppress(OSError):
+                self.server.sendall(message)
+
+    def _on_client_message(self, message: bytes) -> None:
+        if message in (_SSL_REQUEST, _GSS_REQUEST):  # the way from the worker to here is private
+            self._to_client += b"N"
+            return
+        kind = message[:1] if self._has_started else b"Q"  # a login is answered as a query is
+        self._has_started, self._servers_turn, self.is_idle = True, kind in _FLUSHES, False
+        self.is_ending |= kind == b"X"
+        if kind in _ANSWERED_BY:
+            self._owed.append(_ANSWERED_BY[kind])
+        self._send(message)
+
+    def _on_server_message(self, message: bytes) -> bytes:
+        kind, number = message[:1], int.from_bytes(message[5:9])
+        if self._hides_answer:
+            self._hides_answer = kind != b"Z"
+            return b""
+        if kind == b"K":
+            self.backend = number
+        elif kind == b"R" and number in _ASKS_FOR_A_PASSWORD:
+            self._servers_turn = False
+            if number == _OFFERS_SASL:  # channel binding needs the TLS that ends here
+                return _message(kind, message[5:].replace(b"SCRAM-SHA-256-PLUS\0", b""))
+        elif kind == b"E":  # the server skips all up to the next Sync
+            while self._owed and self._owed[0] != b"Z":
+                self._owed.popleft()
+        if self._owed and kind in self._owed[0]:
+            self._owed.popleft()
+        self.is_idle = kind == b"Z" and message[5:6] != b"E" and not self._owed
+        return message

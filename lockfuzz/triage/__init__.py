@@ -1,0 +1,1 @@
+"""From the violations that a search meets to findings: shrunk, confirmed, explained and replayable."""

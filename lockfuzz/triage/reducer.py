@@ -1,0 +1,186 @@
+"""Shrinks a schedule that breaks an invariant: first its hazards, then its steps, then their details."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import combinations
+
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
+from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
+from lockfuzz.hazards.base import spare_worker
+from lockfuzz.oracle.checker import Case
+
+# Runs a schedule, and returns the first case of the invariant that is being shrunk.
+Runner = Callable[[Schedule], Case | None]
+_PLAIN = Action("")
+_DETAILS = (*(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
+_SHORT_SCHEDULE = 8  # for a longer one, it pays to try its later part alone
+
+
+def size(case: Case) -> tuple[int, int, int]:
+    return len(case.hazards), len(case.history), sum(map(_oddities, case.schedule))
+
+
+def _oddities(action: Action) -> int:
+    details = sum(getattr(action, name) != getattr(_PLAIN, name) for name in _DETAILS)
+    is_unusual = action.resource != _PLAIN.resource or action.how != OPERATIONS[action.kind].usual_how
+    return details + int(is_unusual) + int(action.kind == "probe")
+
+
+class Reducer:
+    def __init__(self, case: Case, run: Runner, has_time: Callable[[], bool] = lambda: True) -> None:
+        self.best = case
+        self._run = run
+        self._has_time = has_time
+        self._seen = {case.schedule}
+        self.finished = True
+
+    def drop_refusals(self) -> None:
+        """A search is full of contenders that changed nothing. Without them, every later run is shorter."""
+        history = self.best.history
+        idle = [n for n, event in enumerate(history[:-1]) if _is_plain_refusal(event)]
+        if len(idle) > 2:
+            self._try_each(
+                tuple(event.action for n, event in enumerate(history) if n not in dropped)
+                for dropped in (idle, idle[1:-1])
+            )
+
+    def drop_hazards(self, first: Iterable[str] = ()) -> None:
+        """Those in `first` go first, so that a bug beside an easy limit does not shrink into the limit."""
+        for name in sorted(self.best.hazards, key=lambda name: (name not in first, name)):
+            if name in self.best.hazards:
+                used = [name in hazards for hazards in self.best.uses]
+                self._try_each(HAZARDS[name].removals(self.best.schedule, used))
+
+    def shrink(self) -> Case:
+        """Until no action, and no two actions, can be dropped."""
+        while True:
+            while self._try_each(_without_a_worker(self.best.schedule)):
+                pass
+            self._drop_singles()
+            before = self.best
+            self.drop_hazards()
+            if self.best is before and not self._try_each(_simpler(self.best.schedule)):
+                break
+        for tidy in (renamed, with_named_files):
+            self._try(tidy(self.best.history), as_large=True)
+        return self.best
+
+    def _drop_singles(self) -> None:
+        position = len(self.best.history) - 1
+        while position >= 0:
+            schedule = self.best.schedule
+            dropped = self._try(schedule[:position] + schedule[position + 1 :])
+            position = min(position, len(self.best.history) if dropped else position) - 1
+
+    def _try_each(self, schedules: Iterable[Schedule]) -> bool:
+        return any(self._try(schedule) for schedule in schedules)
+
+    def _try(self, schedule: Schedule, *, as_large: bool = False) -> bool:
+        if not schedule or (schedule in self._seen and not as_large) or schedule == self.best.schedule:
+            return False
+        if not as_large and not self._has_time():
+            self.finished = False
+            return False
+        self._seen.add(schedule)
+        case = self._run(schedule)
+        if case is None or not case.hazards <= self.best.hazards:
+            return False
+        if size(case) < size(self.best) or (as_large and size(case) == size(self.best)):
+            self.best = case
+            return True
+        return False
+
+
+def _is_plain_refusal(event: Event) -> bool:
+    refused = [reply.status for reply in event.replies] == ["busy"]
+    return refused and event.action.kind == "acquire" and not any(syscall.writes for syscall in event.syscalls)
+
+
+def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
+    for name in dict.fromkeys(action.worker for action in schedule if action.worker):
+        yield tuple(action for action in schedule if action.worker != name)
+    if len(schedule) > _SHORT_SCHEDULE:
+        for quarters in (3, 2, 1):
+            yield schedule[len(schedule) * quarters // 4 :]
+
+
+def _simpler(schedule: Schedule) -> Iterator[Schedule]:
+    def changed(position: int, *actions: Action) -> Schedule:
+        return (*schedule[:position], *actions, *schedule[position + 1 :])
+
+    def dropping(*positions: int) -> Schedule:
+        return tuple(action for position, action in enumerate(schedule) if position not in positions)
+
+    steps = list(enumerate(schedule))
+    for position, _ in steps:
+        yield dropping(position)
+    for position, action in steps:
+        for name in _DETAILS:
+            if getattr(action, name):
+                yield changed(position, replace(action, **{name: getattr(_PLAIN, name)}))
+        for hazard in HAZARDS.values():
+            yield from hazard.simplifications(schedule, position)
+        if action.kind == "probe":
+            yield changed(position, replace(action, kind="acquire"))
+        operation = OPERATIONS[action.kind]
+        if action.how != operation.usual_how and operation.usual_how in operation.hows:
+            yield changed(position, replace(action, how=operation.usual_how))
+    if any(action.resource != _PLAIN.resource for action in schedule):
+        yield tuple(_on_first_resource(action) for action in schedule)
+    pairs = sorted(combinations(steps, 2), key=lambda pair: pair[0][1].worker != pair[1][1].worker)
+    for (first, _), (second, _) in pairs:
+        yield dropping(first, second)
+    # A newcomer may do what one worker needed a history or a hazard for.
+    spare = spare_worker(schedule)
+    for position, action in steps[1:]:
+        if action.kind in ("acquire", "probe") and any(each.worker == action.worker for each in schedule[:position]):
+            later = (
+                replace(each, worker=spare) if each.worker == action.worker else each for each in schedule[position:]
+            )
+            yield (*schedule[:position], *later)
+
+
+def _on_first_resource(action: Action) -> Action:
+    first, second = (name.partition(".")[0] for name in RESOURCES)
+    return replace(action, resource=RESOURCES[0], file=action.file.replace(second, first))
+
+
+def renamed(history: History) -> Schedule:
+    """A, B, C in order of appearance, and a new letter for each new process."""
+    letters, names, dead, schedule = iter(WORKERS), {"": ""}, set(), []
+    for event in history:
+        action = event.action
+        for name, is_born in ((action.worker, action.kind in ("acquire", "probe")), (action.child, True)):
+            if name not in names or (name in dead and is_born):
+                names[name] = next(letters, name)
+                dead.discard(name)
+        schedule.append(replace(action, worker=names[action.worker], child=names[action.child]))
+        dead.update(death.worker for death in event.deaths)
+    return tuple(schedule)
+
+
+def with_named_files(history: History) -> Schedule:
+    """Name each point by its file, so that it survives edits elsewhere in the call."""
+    schedule = []
+    for position, event in enumerate(history):
+        action = event.action
+        lane = action.worker, action.thread
+        if action.pause:
+            replies = (reply for later in history[position:] for reply in later.replies)
+            action = replace(action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None))
+        if action.fault and action.kind != "resume":
+            action = replace(
+                action, fault=Fault(_fault_point(history[position:], action.fault.at, lane), action.fault.error)
+            )
+        schedule.append(action)
+    return tuple(schedule)
+
+
+def _fault_point(history: History, at: Point, lane: tuple[str, int]) -> Point:
+    files = []
+    for syscall in (each for event in history for each in event.syscalls):
+        if (syscall.worker, syscall.thread) == lane and syscall.name == at.syscall and syscall.nth:
+            files.append(syscall.file)
+            if syscall.injected:
+                return Point(at.syscall, files.count(syscall.file), syscall.file)
+    return at

@@ -1,0 +1,129 @@
+"""Runs a finding's schedule again, on a lock that may have been mended since."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from lockfuzz.data.finding import Finding, name_of
+from lockfuzz.data.history import Action, Fault, History, Point, Schedule
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.invariants import codes_of
+from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.trial.executor import Executor, Trial
+from lockfuzz.world.kernel.faults import errors_for
+from lockfuzz.world.launcher import Start
+
+_RUNS = 3
+_MOST_VARIANTS = 400
+
+
+@dataclass(frozen=True)
+class ReplayOutcome:
+    verdict: str
+    reason: str
+    history: History = ()
+    case: Case | None = None
+
+
+class Replayer:
+    def __init__(self, executor: Executor, finding: Finding, *, thorough: bool = True) -> None:
+        """`thorough` runs it several times, in fresh interpreters."""
+        self.executor = executor
+        self.finding = finding
+        self.thorough = thorough
+        self.codes = codes_of(finding.invariant)
+
+    def run(self) -> ReplayOutcome:
+        schedule = self.finding.schedule
+        if obstacle := self._obstacle():
+            return ReplayOutcome("inconclusive", f"The schedule cannot run: {obstacle}.")
+        outcome = self._repeat(schedule)
+        if outcome.verdict != "passed":
+            return outcome
+        variants = 0
+        for variant in islice(self._variants(schedule, 0), _MOST_VARIANTS):
+            variants += 1
+            if self._case(self.executor.run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
+                return replace(moved, reason=f"{moved.reason} Its point inside the call has moved.")
+        if not variants:
+            return outcome
+        return replace(
+            outcome, reason=f"{outcome.reason} Its point inside the call is gone, so {variants} others were tried."
+        )
+
+    def _obstacle(self) -> str:
+        needed = {*self.finding.hazards}
+        needed |= {name for name, hazard in HAZARDS.items() if any(map(hazard.is_in, self.finding.schedule))}
+        for name in sorted(needed):
+            if HAZARDS[name].needs_tracer and not self.executor.can_trace:
+                return f"it needs {name}, and tracing is denied ({self.executor.host.denial})"
+            if not HAZARDS[name].fits(self.executor.traits):
+                return f"it needs {name}, which does not apply to this kind of lock"
+        return ""
+
+    def _case(self, trial: Trial) -> Case | None:
+        return trial.first_case(self.codes)
+
+    def _repeat(self, schedule: Schedule) -> ReplayOutcome:
+        start = Start.FRESH if self.thorough else None
+        trials = [
+            self.executor.run(schedule, start=start, detailed=not n) for n in range(_RUNS if self.thorough else 1)
+        ]
+        cases = [case for trial in trials if (case := self._case(trial))]
+        history = tuple(trials[0].history)
+        if len(cases) == len(trials):
+            return ReplayOutcome("failed", "It breaks again.", cases[0].history, cases[0])
+        if cases:
+            return ReplayOutcome(
+                "inconclusive", f"It broke in only {len(cases)} of {len(trials)} runs.", cases[0].history
+            )
+        if not history or not self.executor.setup.can_win:
+            return ReplayOutcome("inconclusive", "The schedule cannot run: nobody can acquire this lock.", history)
+        reason = "It no longer breaks."
+        if others := ", ".join(dict.fromkeys(name_of(case.key) for case in trials[0].cases)):
+            reason += f" The schedule does break {others}."
+        return ReplayOutcome("passed", reason, history)
+
+    def _variants(self, schedule: Schedule, start: int) -> Iterator[Schedule]:
+        """The schedule with each point that is gone put at every other point of its call."""
+        for position in range(start, len(schedule)):
+            action = schedule[position]
+            if not (action.pause or action.fault):
+                continue
+            points = self._points_if_gone(schedule, position)
+            for change in _moves(action, points):
+                variant = (*schedule[:position], change, *schedule[position + 1 :])
+                yield variant
+                yield from self._variants(variant, position + 1)
+            if points:
+                return
+
+    def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, str]]:
+        action, points = schedule[position], []
+        lane = action.worker, action.thread
+        with self.executor.trial() as trial:
+            for earlier in schedule[:position]:
+                trial.step(earlier)
+            for step, later in enumerate(schedule[position:]):
+                if step and (
+                    trial.state.call_of(action) is None or (later.kind in CALL_KINDS and later.worker == lane[0])
+                ):
+                    break
+                event = trial.step(later)
+                if event is None:
+                    continue
+                own = [each for each in event.syscalls if (each.worker, each.thread) == lane and each.nth]
+                paused = any(reply.at and (reply.worker, reply.thread) == lane for reply in event.replies)
+                was_reached = paused if action.pause else any(each.injected for each in own)
+                if was_reached:
+                    return []
+                points += [(Point(each.name, each.nth), each.detail) for each in own]
+        return list(dict.fromkeys(points))
+
+
+def _moves(action: Action, points: list[tuple[Point, str]]) -> list[Action]:
+    if action.pause or not action.fault:
+        return [replace(action, pause=point) for point, _ in points]
+    error = action.fault.error
+    return [replace(action, fault=Fault(at, error)) for at, detail in points if error in errors_for(at.syscall, detail)]

@@ -1,0 +1,87 @@
+"""Writes up a confirmed case."""
+
+import linecache
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lockfuzz.data.finding import Finding
+from lockfuzz.data.history import Event, History
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.oracle.checker import Case, Checker
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.triage.advice import explain
+
+
+def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
+    """Add what a reader needs and a report writer cannot work out."""
+    linecache.clearcache()
+    return replace(
+        finding,
+        labels=tuple(OPERATIONS[event.action.kind].label(event.action) for event in history),
+        history=tuple(_with_source(event, working_folder) for event in _with_holders(history, traits)),
+    )
+
+
+def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Traits, working_folder: str) -> Finding:
+    """`blank` says which target it is about."""
+    why, fix = explain(case)
+    finding = replace(
+        blank,
+        invariant=case.key[0],
+        hazards=tuple(sorted(case.hazards)),
+        kind="bug" if case.hazards <= promised else "limit",
+        message=case.message,
+        evidence=_evidence(case),
+        why=why,
+        fix=fix,
+        schedule=case.schedule,
+    )
+    return with_history(finding, case.history, traits, working_folder)
+
+
+def _evidence(case: Case) -> str:
+    last = case.history[-1]
+    named = {file.inode for file in last.files}
+    seen = {file.inode for event in case.history for file in event.files}
+    seen |= {syscall.inode for event in case.history for syscall in event.syscalls if syscall.writes}
+    locks = dict.fromkeys((lock.worker, lock.inode) for lock in last.locks)
+    if not locks or not INVARIANTS[case.code].shows_locks:
+        return ""
+    parts: list[str] = []
+    for worker, inode in locks:
+        part = f"{worker} {'on' if parts else 'has a lock on'} inode #{inode}"
+        parts.append(f"{part} (deleted)" if inode in seen - named else part)
+    return ", ".join(parts) + "."
+
+
+def _with_holders(history: History, traits: Traits) -> Iterator[Event]:
+    checker = Checker(traits, SEMANTICS)
+    for event in history:
+        checker.add(event)
+        holds = checker.state.holds
+        holders = tuple(dict.fromkeys(hold.by.worker for hold in holds if hold.is_sure))
+        yield replace(event, holders=holders, doubtful=tuple(hold.by.worker for hold in holds if hold.doubt))
+
+
+def _with_source(event: Event, working_folder: str) -> Event:
+    def quoted(place: str) -> str:
+        path, _, number = place.rpartition(":")
+        if not number.isdigit():
+            return ""
+        return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()
+
+    return replace(
+        event,
+        syscalls=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.syscalls),
+        replies=tuple(replace(reply, line=quoted(reply.line)) for reply in event.replies),
+    )
+
+
+def _short(path: str, working_folder: str) -> str:
+    if "-packages/" in path:
+        return path.rpartition("-packages/")[2]
+    if path.startswith(working_folder + "/"):
+        return os.path.relpath(path, working_folder)
+    return "/".join(path.split("/")[-2:])

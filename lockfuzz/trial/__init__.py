@@ -1,0 +1,1 @@
+"""Runs a schedule: joins the world, the hazards and the oracle."""

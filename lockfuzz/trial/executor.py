@@ -1,0 +1,151 @@
+"""Runs schedules on one target. The searches, the reducer and replay all come through here."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from lockfuzz.data.history import Action, Event, Schedule
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.oracle.checker import Case, Checker
+from lockfuzz.trial.timing import FULL_PATIENCE, Timing
+from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
+from lockfuzz.world.service import Service
+from lockfuzz.world.tasks import Channel
+from lockfuzz.world.world import World
+
+_RUNS_TO_BLAME_FORKING = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """How to run a target, as far as it has been learned."""
+
+    traits: Traits = field(default_factory=Traits)
+    calling: Calling = field(default_factory=Calling)
+    start: Start = Start.FORKED
+    needs_tracer: bool = True  # whether even whole calls do
+    can_win: bool = True
+
+
+class Trial(Checker):
+    """A schedule under way."""
+
+    def __init__(self, world: World, traits: Traits, *, with_locks: bool = False) -> None:
+        super().__init__(traits, SEMANTICS)
+        self.world = world
+        self.with_locks = with_locks
+        self.has_hung = False
+
+    @property
+    def schedule(self) -> Schedule:
+        return tuple(event.action for event in self.history)
+
+    def step(self, action: Action) -> Event | None:
+        """None if the action does not apply here."""
+        operation, world = OPERATIONS[action.kind], self.world
+        done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
+        if done is None:
+            return None
+        event = world.observe(done)
+        self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
+        if self.with_locks:
+            return self.add(replace(event, locks=world.kernel_locks()))
+        return self.add(event, world.kernel_locks)
+
+
+class Executor:
+    """Only it changes its own setup, and only when a run shows that a shortcut changes what a lock does."""
+
+    def __init__(self, launcher: Launcher, service: Service | None, setup: Setup, timing: Timing) -> None:
+        self.launcher = launcher
+        self.host = launcher.host
+        self.service = service
+        self.timing = timing
+        self.schedules = 0
+        self._setup = setup
+
+    @property
+    def setup(self) -> Setup:
+        return self._setup
+
+    @property
+    def traits(self) -> Traits:
+        return self._setup.traits
+
+    @property
+    def can_trace(self) -> bool:
+        return not self.host.denial
+
+    def with_setup(self, setup: Setup) -> "Executor":
+        return Executor(self.launcher, self.service, setup, self.timing)
+
+    @contextmanager
+    def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
+        """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
+        setup, traits = self._setup, self.traits
+        traced = self.can_trace and (setup.needs_tracer or not quick)
+        lines = detailed and traced
+
+        def start_worker(name: str, number: int) -> tuple[Channel, Greeting]:
+            return self.launcher.start_worker(setup.calling, start or setup.start, number, traced=traced, lines=lines)
+
+        if not self.launcher.has_prepare:
+            finds_its_own_place = traits.medium.files and not traits.takes_path
+            self.host.sandbox.lay_out(setup.calling.recipe.path_is, usual_folders=finds_its_own_place)
+        patience = FULL_PATIENCE if detailed else self.timing.patience
+        world = World(self.host, start_worker, self.service, traced=traced, patience=patience)
+        self.schedules += 1
+        began = time.monotonic()
+        try:
+            trial = Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
+            yield trial
+            if not trial.has_hung:
+                self.timing.saw_call(world.pacer.longest_run)
+        finally:
+            world.close()
+            self.timing.saw_schedule(time.monotonic() - began)
+
+    def run(
+        self,
+        schedule: Schedule,
+        *,
+        until: str = "",
+        start: Start | None = None,
+        detailed: bool = False,
+        quick: bool = False,
+    ) -> Trial:
+        """Run a whole schedule, or stop once the invariant `until` has broken."""
+        with self.trial(start=start, detailed=detailed, quick=quick) as trial:
+            for action in schedule:
+                trial.step(action)
+                if until and trial.first_case([until]):
+                    break
+        return trial
+
+    def reproduce(
+        self, schedule: Schedule, code: str, *, start: Start | None = None, detailed: bool = False
+    ) -> Case | None:
+        return self.run(schedule, until=code, start=start, detailed=detailed).first_case([code])
+
+    def traced_cases(self, untraced: Trial) -> list[Case]:
+        """If leaving the tracer out is what broke it, the tracer stays in from here on."""
+        traced = self.run(untraced.schedule).cases
+        if traced:
+            return traced
+        if not self.run(untraced.schedule, quick=True).cases:
+            return untraced.cases  # it does not repeat either way, which triage will report
+        self._setup = replace(self._setup, needs_tracer=True)
+        return []
+
+    def blames_forking(self, case: Case) -> bool:
+        """Whether the case comes only from workers that share one import. If so, they stop sharing it."""
+        again = partial(self.reproduce, case.schedule, case.code)
+        if self._setup.start is Start.FRESH or not all(again() for _ in range(_RUNS_TO_BLAME_FORKING)):
+            return False
+        if again(start=Start.FRESH):
+            return False
+        self._setup = replace(self._setup, start=Start.FRESH if again(start=Start.LATE) else Start.LATE)
+        return True

@@ -1,0 +1,88 @@
+"""What all workers share, whichever target they run, and what outlasts a schedule: the sandbox and the tracer."""
+
+import ctypes
+import os
+import select
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from lockfuzz.world.intercept.signals import guard_bystanders
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.cores import claim_core
+from lockfuzz.world.kernel.inotify import Changes
+from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.watchers import Observer, Tracer
+
+_SET_CHILD_SUBREAPER = 36
+_SECONDS_BETWEEN_KILLS = 0.05
+
+
+class Listener(Protocol):
+    """Something outside the world that must be heard whenever the world waits. It may raise to end the run."""
+
+    def fileno(self) -> int: ...
+
+    def hear(self) -> None: ...
+
+
+class Host:
+    def __init__(self, sandbox: Sandbox, listener: Listener) -> None:
+        self.sandbox = sandbox
+        self.listener = listener
+        self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers
+        self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID
+        self.tracer = Tracer()
+        self.tracer.intercept = guard_bystanders
+        self.observer = Observer(self.reap)
+        self.denial = "" if BY_NUMBER else f"there is no system call table for {ptrace.MACHINE}"
+        self._changes: Changes | None = None
+        self._core = claim_core()
+        ptrace.libc.prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+    @property
+    def changes(self) -> Changes:
+        """Made only when needed, since closing it takes the kernel some milliseconds."""
+        self._changes = self._changes or Changes()
+        return self._changes
+
+    def reap(self, pid: int) -> int:
+        """A zombie is alive to `kill(pid, 0)`, so a death is not over before this."""
+        if reaper := self.reapers.pop(pid, None):
+            return reaper(pid)
+        with suppress(ChildProcessError):
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return 0
+
+    def wait(self, descriptors: list[int], timeout: float) -> list[int]:
+        ready = select.select([self.listener.fileno(), *descriptors], [], [], timeout)[0]
+        if self.listener.fileno() in ready:
+            self.listener.hear()
+            ready.remove(self.listener.fileno())
+        return ready
+
+    def end_processes(self) -> None:
+        """End every process of the run that is not spared, and wait until each has gone."""
+        self.observer.forget_all()
+        while True:
+            traced = {task.pid for task in self.tracer.tasks.values()}
+            doomed = {*traced, *self.tracer.strays(), *procfs.children(os.getpid())} - self.spared
+            if not doomed:
+                break
+            for pid in doomed:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            while not self.tracer.drain():
+                if not select.select(self.tracer.descriptors(), [], [], _SECONDS_BETWEEN_KILLS)[0]:
+                    break
+        self.tracer.dead.clear()
+        self.reapers.clear()
+
+    def close(self) -> None:
+        self.end_processes()
+        self.tracer.close()
+        if self._changes:
+            self._changes.close()
+        self._core.close()

@@ -1,0 +1,74 @@
+"""Handles the system calls that name a process. No signal gets out of the run."""
+
+import errno
+import os
+
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.syscalls import BY_NUMBER, Spec, as_int
+from lockfuzz.world.recorder import Recorder, outcome
+from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
+from lockfuzz.world.watchers import Tracer
+
+
+def _addressee(task: Task, spec: Spec, arguments: Entry) -> int:
+    """A PID, or minus a process group."""
+    pid = as_int(arguments[0])
+    if spec.name == "pidfd_send_signal":
+        return procfs.pidfd_target(task.tid, pid)
+    return -os.getpgid(task.pid) if pid == 0 and spec.name == "kill" else pid
+
+
+def _signal(spec: Spec, arguments: Entry) -> int:
+    return as_int(arguments[spec.argument]) if spec.family == "process" and spec.argument >= 0 else 0
+
+
+def _refuse(task: Task, pid: int) -> int:
+    """Answer as the kernel does for another user's process, or for none."""
+    result = -errno.EPERM if pid < 0 or os.path.exists(f"/proc/{pid}") else -errno.ESRCH
+    ptrace.skip(task.tid, result)
+    return result
+
+
+def guard_bystanders(task: Task, entry: Entry) -> Script | None:
+    """For a process that is not a worker yet: it may signal only itself."""
+    spec = BY_NUMBER[entry[0]]
+    if _signal(spec, entry[1:]) and (pid := _addressee(task, spec, entry[1:])) != task.pid:
+        _refuse(task, pid)
+    return None
+
+
+def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
+    """The threads of the run that a signal is for. Each worker leads its own process group."""
+    if pid < -1:
+        leader = tracer.tasks.get(-pid)
+        owner: Worker | None = leader.worker if leader else recorder.workers.get(-pid)
+        return list(owner.tasks.values()) if owner else []
+    task = tracer.tasks.get(pid)
+    return [each for each in task.worker.tasks.values() if each.pid == task.pid] if task and task.worker else []
+
+
+def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
+    pid, number = _addressee(task, spec, arguments), _signal(spec, arguments)
+    about_itself = pid in (0, task.pid, task.tid)
+    whom, nth, error = recorder.name_of_process(pid), 0, ""
+    if not about_itself:
+        nth, error = yield from recorder.before(task, spec.name, "")
+    reached = _reached(tracer, recorder, pid) if number else []
+    if error:
+        ptrace.skip(task.tid, result := -getattr(errno, error))
+    elif number and not reached:
+        result = _refuse(task, recorder.stand_ins.get(pid, pid))
+    elif pid in recorder.stand_ins:
+        result = yield from run_with(task.tid, 0, recorder.stand_ins[pid], arguments)
+    else:
+        for other in reached:
+            if other.worker and other.worker is not task.worker:
+                other.worker.doomed = True
+        result = yield Step.RUN
+        for other in reached:
+            other.resting = False
+            if other.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
+                tracer.wake(other, by_signal=True)
+    if not about_itself:
+        detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
+        recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, injected=bool(error))

@@ -1,0 +1,175 @@
+"""The live things of one schedule: workers, their threads, and the calls under way."""
+
+import marshal
+import socket
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from lockfuzz.data.history import Point
+from lockfuzz.worker import MESSAGE_BYTES
+from lockfuzz.world.kernel import ptrace
+
+# A call that makes so many system calls without sleeping is taken to be a busy loop, and made to sleep.
+TURNS_BEFORE_SPINNING = 600
+
+
+class Step(Enum):
+    """What a script asks of the tracer. RUN lets the system call run; the others leave the thread stopped."""
+
+    RUN = auto()
+    PAUSE = auto()
+    SLEEP = auto()
+    WAIT_FOR_LOCK = auto()
+
+
+# Handles one system call. After RUN it is sent the result; after a stop, whether a signal woke it.
+Script = Generator[Step, int, None]
+Entry = tuple[int, ...]
+
+
+def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[Step, int, int]:
+    """Run the system call with one argument changed."""
+    ptrace.set_argument(tid, index, value)
+    result = yield Step.RUN
+    ptrace.restore_argument(tid, index, arguments[index])
+    return result
+
+
+class Channel:
+    """The supervisor's end of the socket to one thread of a worker."""
+
+    def __init__(self) -> None:
+        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.descriptor = self.socket.fileno()
+
+    def send(self, *order: object) -> None:
+        with suppress(OSError):  # a death is noticed elsewhere
+            self.socket.send(marshal.dumps(order))  # type: ignore[arg-type]
+
+    def hand_over(self, order: str, channel: "Channel") -> None:
+        with suppress(OSError):
+            socket.send_fds(self.socket, [marshal.dumps((order,))], [channel.far_end.fileno()])
+        channel.far_end.close()
+
+    def receive(self) -> tuple[Any, bool] | None:
+        """An answer, and whether the thread now does nothing but wait for the next order."""
+        try:
+            answer, rests = marshal.loads(self.socket.recv(8 * MESSAGE_BYTES))
+        except (OSError, EOFError, ValueError, TypeError):
+            return None
+        return answer, rests
+
+    def close(self) -> None:
+        self.socket.close()
+        self.far_end.close()
+
+
+class Site(NamedTuple):
+    """The system call at which a trigger fires."""
+
+    point: Point
+    line: str
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    """Something to do at one point of a call. Its kinds are in `triggers.py`."""
+
+    at: Point
+
+    def can_fire(self, name: str, detail: str) -> bool:
+        return True
+
+    def fire(self, call: "OpenCall", site: Site) -> Generator[Step, int, str]:
+        """Return the error that the system call is to give, if any."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False, slots=True)
+class OpenCall:
+    kind: str
+    triggers: dict[type[Trigger], Trigger]  # those that have yet to fire
+    faulted: bool = False
+    paused_at: Point | None = None
+    line: str = ""
+    reported: object = None
+    counts: dict[object, int] = field(default_factory=dict)
+    # A round of polling that adds nothing to `seen` shows that the call is only waiting.
+    seen: set[tuple[str, str, str, str]] = field(default_factory=set)
+    syscalls: int = 0
+    is_spinning: bool = False
+    turns_left: float = TURNS_BEFORE_SPINNING
+
+    def count(self, name: str, file: str) -> int:
+        self.counts[name, file] = self.counts.get((name, file), 0) + 1
+        nth = self.counts[name] = self.counts.get(name, 0) + 1
+        return nth
+
+    def is_at(self, point: Point, name: str, file: str) -> bool:
+        if point.syscall != name or point.file not in ("", file):
+            return False
+        return point.nth == self.counts[(name, file) if point.file else name]
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One thread, as the kernel counts them."""
+
+    tid: int
+    pid: int
+    worker: "Worker | None" = None
+    lane: "Lane | None" = None
+    script: Script | None = None
+    stopped: Step | None = None
+    deadline: int | None = None
+    timed_out: bool = False
+    retrying: int | None = None  # the position in its call of the lock that it is trying again
+    resting: bool = False
+    in_vfork: bool = False
+    alarm: tuple[int, int] | None = None  # a signal and its interval, if this is a timer and no thread
+
+    @property
+    def call(self) -> OpenCall | None:
+        """The call that this thread works for. A helper thread or child works for its worker's."""
+        if self.lane:
+            return self.lane.call
+        for lane in self.worker.lanes.values() if self.worker else ():
+            if lane.call and not lane.call.paused_at:
+                return lane.call
+        return None
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """A thread that takes orders."""
+
+    worker: "Worker"
+    thread: int
+    channel: Channel
+    task: Task | None = None
+    line_address: int = 0
+    call: OpenCall | None = None
+    answer: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    name: str
+    folder: str
+    born: float = 0.0  # real time, no earlier than its start
+    pid: int = 0
+    status: int | None = None
+    doomed: bool = False
+    holds: int = 0
+    fewest_descriptors: int = 0
+    lanes: dict[int, Lane] = field(default_factory=dict)
+    tasks: dict[int, Task] = field(default_factory=dict)
+    helpers: set[int] = field(default_factory=set)  # every process that it has started, the dead too
+    alarms: dict[tuple[int, int], Task] = field(default_factory=dict)  # by PID and timer
+
+    @property
+    def paused(self) -> bool:
+        return any(lane.call and lane.call.paused_at for lane in self.lanes.values())

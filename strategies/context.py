@@ -1,0 +1,29 @@
+"""What a search is given."""
+
+from typing import Protocol
+
+from lockfuzz.data.settings import Settings
+from lockfuzz.trial.executor import Executor, Trial
+
+
+class SearchContext(Protocol):
+    @property
+    def executor(self) -> Executor: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def hazards(self) -> frozenset[str]:
+        """Those that the search may use."""
+
+    @property
+    def promised(self) -> frozenset[str]: ...
+
+    def untried(self) -> list[str]:
+        """The hazards that no schedule has used yet."""
+
+    def goes_on(self) -> bool: ...
+
+    def finished(self, trial: Trial) -> None:
+        """Hand in a schedule, after its workers have gone."""

@@ -1,0 +1,1 @@
+"""The exhaustive search: every schedule within bounds."""

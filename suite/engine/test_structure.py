@@ -1,0 +1,85 @@
+"""The seams of the code, each shown by using it. The order of the packages is held by `lint-imports`."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from graphlib import TopologicalSorter
+from importlib import import_module
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+from helpers import SUITE, acquire, cli, lock, meet, release, summary
+
+import lockfuzz
+
+PACKAGE = Path(lockfuzz.__file__).parent
+
+
+def sources():
+    for folder, _, names in os.walk(PACKAGE, followlinks=True):
+        for path in (Path(folder, name) for name in names if name.endswith(".py")):
+            parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+            yield ".".join(parts).removesuffix(".__init__"), path, ast.parse(path.read_text())
+
+
+def test_no_import_cycle_even_a_lazy_one():
+    """lint-imports does not count a cycle through a package's own __init__."""
+    graph = {name: set() for name, _, _ in sources()}
+    for name, path, tree in sources():
+        package = name if path.stem == "__init__" else name.rpartition(".")[0]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                home = resolve_name("." * node.level + (node.module or ""), package)
+                graph[name] |= {
+                    f"{home}.{each.name}" if f"{home}.{each.name}" in graph else home for each in node.names
+                }
+    assert "lockfuzz.strategies.machine" in TopologicalSorter(graph).static_order()
+
+
+def test_each_class_has_a_name_of_its_own():
+    engine = (tree for name, _, tree in sources() if not name.startswith("lockfuzz.targets"))
+    names = Counter(node.name.lstrip("_") for tree in engine for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_oracle_loads_nothing_that_touches_a_process():
+    code = "import sys, lockfuzz.oracle.checker; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert {name.split(".")[1] for name in loaded if name.startswith("lockfuzz.")} == {"data", "oracle"}
+    assert loaded.isdisjoint(("ctypes", "subprocess", "socket"))
+
+
+def test_the_schemas_follow_from_the_code():
+    pytest.importorskip("msgspec")
+    for path, text in import_module("schemas").texts().items():
+        assert path.read_text() == text, "Run: ./dev python suite/schemas.py"
+
+
+@pytest.mark.parametrize("search", ["stateful", "exhaustive"])
+def test_a_hazard_is_one_file(search, tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "lockfuzz")
+    shutil.copy(SUITE / "locks/toy_hazard.py", copy / "hazards/restore.py")
+    options = "--hazards", "restore", "--promise", "restore", "--search", search, "--until-bug", "--jobs", 1
+    assert cli(tmp_path, "check", lock("twins:TakesOverByAge"), *options, "--budget", 300).returncode == 1
+    [entry] = summary(tmp_path)["targets"][0]["findings"]
+    path = tmp_path / "reports/latest" / entry["file"]
+    assert entry["hazards"] == ["restore"]
+    assert [action["kind"] for action in json.loads(path.read_text())["schedule"]] == ["acquire", "backdate", "acquire"]
+    assert cli(tmp_path, "replay", path).returncode == 1
+    with pytest.raises(lockfuzz.UsageError, match="unknown hazard 'restore'"):
+        lockfuzz.replay(path)
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [("awkward:Blocking", ["waiting", "held"]), ("twins:RecordLock", ["held"])],
+    ids=["flock", "lockf"],
+)
+def test_two_targets_meet_in_one_world(other, said):
+    replies = meet("flock", lock(other), acquire("A"), acquire("B"), release("A"))
+    assert [reply.status for reply in replies if reply.worker == "B"] == said

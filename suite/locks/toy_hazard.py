@@ -1,0 +1,32 @@
+"""A hazard that lockfuzz does not have. A test copies this one file into `hazards/`."""
+
+import os
+
+from lockfuzz.data.history import Action
+from lockfuzz.hazards.base import Hazard, Operation
+from lockfuzz.hazards.files import find_file
+
+
+class Backdate(Operation):
+    kind = "backdate"
+    needs_worker = False
+
+    def perform(self, world, state, action):
+        found = find_file(world, action.file)
+        if found is None:
+            return None
+        os.utime(found[0], (0, 0))
+        world.clock.set_explicitly(found[1].st_ino)
+        return action
+
+
+class Restore(Hazard):
+    name = "restore"
+    summary = "a restore from a backup gives a file an old time"
+    operations = (Backdate(),)
+
+    def actions(self, view):
+        return [Action("backdate", file=file.name) for file in view.state.files]
+
+
+HAZARD = Restore()

@@ -1,0 +1,65 @@
+"""Writes the JSON schemas from the classes and the registries: `./dev python suite/schemas.py`."""
+
+import json
+from importlib import resources
+from pathlib import Path
+
+import msgspec
+
+from lockfuzz.data.finding import FORMAT, Finding
+from lockfuzz.data.results import Run
+from lockfuzz.data.verdict import EXIT_STATUS
+from lockfuzz.hazards import OPERATIONS
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.report.files import ALWAYS_IN_A_RESULT, FindingEntry, as_json
+from lockfuzz.trial.validate import MOST_STEPS
+
+FOLDER = Path(str(resources.files("lockfuzz.report")))
+
+
+def _schema(kind, title):
+    definitions = msgspec.json.schema(kind)["$defs"]
+    for definition in definitions.values():
+        del definition["title"]
+        definition["properties"] = {name: each for name, each in definition["properties"].items() if name[0] != "_"}
+    top = definitions.pop(kind.__name__)
+    top["properties"] = {"format": {"const": FORMAT}, **top["properties"]}
+    top["required"] = ["format", *top["required"]]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": title, **top, "$defs": definitions}
+
+
+def finding_schema():
+    schema = _schema(Finding, "lockfuzz finding")
+    schema["properties"] |= {"invariant": {"enum": list(INVARIANTS)}, "kind": {"enum": ["bug", "limit"]}}
+    schema["properties"]["schedule"] |= {"minItems": 1, "maxItems": MOST_STEPS}
+    schema["$defs"]["Action"]["properties"]["kind"] = {"enum": list(OPERATIONS)}
+    return schema
+
+
+def summary_schema():
+    """A summary has an entry for each finding, where a result has the finding itself."""
+    schema, entry = _schema(Run, "lockfuzz run summary"), _schema(FindingEntry, "")
+    schema["required"].append("targets")
+    result = schema["$defs"]["Result"]
+    result["required"] += [*ALWAYS_IN_A_RESULT, "findings"]
+    result["properties"]["verdict"] = {"enum": list(EXIT_STATUS)}
+    result["properties"]["findings"]["items"] = {"$ref": "#/$defs/FindingEntry"}
+    del entry["properties"]["format"]
+    of_findings = {"Finding", *finding_schema()["$defs"]}
+    schema["$defs"] = {name: each for name, each in schema["$defs"].items() if name not in of_findings}
+    schema["$defs"]["FindingEntry"] = {
+        "type": "object",
+        "properties": entry["properties"],
+        "required": entry["required"][1:],
+    }
+    return schema
+
+
+def texts():
+    schemas = {"finding": finding_schema(), "summary": summary_schema()}
+    return {FOLDER / f"{name}.schema.json": as_json(json.loads(json.dumps(schema))) for name, schema in schemas.items()}
+
+
+if __name__ == "__main__":
+    for path, text in texts().items():
+        path.write_text(text)
