@@ -28,6 +28,7 @@ class Bug:
     fixed: str
     hazards: str
     invariant: str
+    at_least: str = ""  # a hazard that tells it from another bug of the same version
 
 
 def _adapter(name: str) -> str:
@@ -81,6 +82,7 @@ BUGS = (
         "one-holder",
     ),
     Bug(22, *_SOFT, "4.2.5", "4.2.6", "crash pause", "one-holder"),
+    Bug(23, *_SOFT, "4.0.12", "4.1.0", "errno pause", "one-holder", "errno"),
 )
 
 

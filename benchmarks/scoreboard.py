@@ -37,7 +37,8 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
 
     def look(result: Result) -> None:
         for finding in result.findings:
-            if finding.invariant == bug.invariant and set(finding.hazards) <= set(bug.hazards.split()):
+            has_its_hazards = set(bug.at_least.split()) <= set(finding.hazards) <= set(bug.hazards.split())
+            if finding.invariant == bug.invariant and has_its_hazards:
                 raise Found(finding, result.schedules, time.monotonic() - began)
 
     try:

@@ -83,7 +83,7 @@ def _loop(source: str, command: str, folder: str, *sys_path: str) -> None:
     }
     loaded, _ = load(request)
     assert loaded
-    lock = loaded.names["target"](f"{folder}/app.db")
+    lock = loaded.target(f"{folder}/app.db")
     while True:
         try:
             if lock.acquire():

@@ -10,11 +10,12 @@ from lockfuzz.campaign.messages import SupervisorLost
 from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
 from lockfuzz.campaign.pool import POOL
 from lockfuzz.config.options import Options, options_among
-from lockfuzz.config.planning import plan_check, plan_replay
+from lockfuzz.config.planning import plan_checks, plan_replay
 from lockfuzz.config.pyproject import load_config
 from lockfuzz.data.finding import Accepted, Finding
 from lockfuzz.data.results import Replay, Result
 from lockfuzz.data.settings import Plan
+from lockfuzz.data.verdict import merge
 from lockfuzz.report.files import parse_finding, read_finding
 from lockfuzz.report.folder import RunFolder, new_run
 
@@ -58,17 +59,18 @@ def check(
     Raises UsageError for wrong input, or a target that cannot be driven.
     """
     given = options_among(locals())
-    plan = plan_check(target, given, load_config(), EXTRA_ROOTS)
-    folder = RunFolder(Path(reports), new_run(plan.settings.seed, "quick")) if reports else None
+    plans = plan_checks(target, given, load_config(), EXTRA_ROOTS)
+    folder = RunFolder(Path(reports), new_run(plans[0].settings.seed, "quick")) if reports else None
     try:
-        result = point_out_unused(run_check(plan), plan.settings)
+        results = [point_out_unused(run_check(plan), plan.settings) for plan in plans]
         if folder:
-            folder.record(result)
+            for result in results:
+                folder.record(result)
             folder.finish()
     finally:
         if folder and not folder.run.targets:
             folder.discard()
-    return result
+    return results[0] if len(results) == 1 else merge(results, side_by_side=False)
 
 
 def replay(

@@ -25,5 +25,8 @@ class SearchContext(Protocol):
 
     def goes_on(self) -> bool: ...
 
+    def discovered(self, trial: Trial) -> None:
+        """Hand in a run that only looked at the lock, and does not count as a schedule."""
+
     def finished(self, trial: Trial) -> None:
         """Hand in a schedule, after its workers have gone."""

@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import lockfuzz
 from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.planning import plan_check
@@ -18,6 +19,20 @@ from lockfuzz.world.launcher import Calling, Launcher, Start
 from lockfuzz.world.world import World
 
 SUITE = Path(__file__).parent
+# Runs a command for which one system call fails, as it does in a locked-down container.
+_DENYING = """
+import os, platform, sys
+from lockfuzz.worker.confine import confine
+from lockfuzz.world.kernel import numbers, seccomp as bpf
+number = numbers.NUMBERS[platform.machine()][sys.argv[1]]
+assert not confine(b"".join(bpf._load(0) + bpf._when(number, bpf._fail(1)) + bpf._ALLOW))
+os.execv(sys.argv[2], sys.argv[2:])
+"""
+
+
+def denying(system_call):
+    """A prefix for `cli`."""
+    return sys.executable, "-c", _DENYING, system_call
 
 
 def lock(name):
@@ -84,6 +99,7 @@ def play(target, *schedule, quick=False, **options):
 def _meet(fixture, report, other, schedule):
     executor = fixture.executor
     with closing(Launcher(executor.host, other, list(fixture.place.sys_path), 60)) as second:
+        executor.host.sandbox.reset()
         second.load()
 
         def start_worker(name, number):
@@ -99,6 +115,11 @@ def meet(first, second, *schedule):
     """The replies when A runs the first target, and every other worker the second."""
     plan, other = (plan_check(target, Options(), Config()) for target in (first, second))
     return run_request(_meet, plan, other.target, schedule)
+
+
+def check(target, **options):
+    """A count ends it, so that a slow machine tries the same schedules."""
+    return lockfuzz.check(target, **{"jobs": 1, "budget": 300, "schedules": 1500, **options})
 
 
 def keys(result):

@@ -1,35 +1,37 @@
-"""Checks one target within a budget: replays what is known, searches, and gives a verdict."""
+"""Checks one target within a budget: replays what is known, sweeps, searches, and gives a verdict."""
 
+import math
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
+from lockfuzz.campaign.choice import HazardChoice
+from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
-from lockfuzz.data.finding import Finding, Key, name_of
-from lockfuzz.data.results import Result, Unconfirmed
+from lockfuzz.data.finding import Finding, name_of
+from lockfuzz.data.results import NOBODY_WON, Result, SweepCount
 from lockfuzz.data.settings import Settings
-from lockfuzz.data.verdict import with_verdict
-from lockfuzz.hazards import HAZARDS
-from lockfuzz.oracle.checker import Case
+from lockfuzz.data.verdict import shortest_of_each, with_verdict
+from lockfuzz.strategies.exhaustive.explorer import explore
+from lockfuzz.strategies.sweep import Plot, Sweep
+from lockfuzz.triage.known import Confirmed, Known
+from lockfuzz.triage.ledger import Why
 from lockfuzz.triage.replayer import Replayer
 from lockfuzz.triage.triage import Triage
 from lockfuzz.triage.write_up import write_up
 from lockfuzz.trial.executor import Trial
+from lockfuzz.world.kernel.requirements import TRACING_HELP
 
-TRACING_HELP = (
-    "allow ptrace and seccomp (in Docker: --cap-add=SYS_PTRACE; with Yama: kernel.yama.ptrace_scope of 0 or 1), "
-    "and do not run under strace or a debugger"
-)
 _PROGRESS_SECONDS = 0.25
 _MOST_EXTRA_SCHEDULES = 25  # past a count that was asked for, while a hazard is untried
-_MOST_PAUSE_POINTS = 200  # named in a report
 _SHARE_KEPT_BACK = 0.02  # of the budget, for ending and writing the report
-_MOST_KEPT_BACK = 0.25  # of the budget, for one more schedule as slow as the slowest
+_MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, what waits in triage, and the sweep
+_SWEEP_MARGIN = 2  # its schedules are about so much longer than the looks that it is planned from
 
 
 class Campaign:
-    """It is the context of its search."""
+    """It is the context of its searches."""
 
     def __init__(self, fixture: Fixture, settings: Settings, began: float, report: Callable[[Result], None]) -> None:
         self.fixture = fixture
@@ -37,145 +39,181 @@ class Campaign:
         self.settings = settings
         self.began = began
         self.report = report
-        traits = self.executor.traits
-        fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
-        by_default = {name for name in fitting if HAZARDS[name].is_promised(traits)}
-        self.promised = frozenset({*by_default, *traits.promises, *settings.promise} - settings.no_promise)
-        self.asked = fitting if settings.hazards is None else settings.hazards
-        if settings.with_promised:
-            self.asked |= self.promised & fitting
-        self.impossible = dict.fromkeys(self.asked - fitting, "it does not apply to this kind of lock")
-        if denial := self.executor.host.denial:
-            denied = [name for name in self.asked & fitting if HAZARDS[name].needs_tracer]
-            self.impossible |= dict.fromkeys(denied, f"tracing is denied ({denial})")
-        self.hazards = self.asked - set(self.impossible)
-        self.triage = Triage(
-            self.executor, self.hazards, self.promised, self._time_left, self._confirmed, fixture.inbox.news
-        )
-        self.findings: dict[Key, Finding] = {}
+        self.choice = HazardChoice(settings, self.executor.traits, self.executor.host.denial)
+        self.hazards, self.promised = self.choice.usable, self.choice.promised
+        self.known = Known(self.promised, settings.accepted, fixture.inbox.news)
+        self.triage = Triage(self.executor, self.hazards, self.known, self._time_left, self._confirmed)
+        self.counts = Counts(self.executor.setup.calling)
+        self.findings: dict[Confirmed, Finding] = {}
         self.fixed: list[str] = []
-        self.tried: Counter[str] = Counter()
-        self.counts: Counter[str] = Counter()
-        self.pause_points: set[str] = set()
+        self.doubts: list[str] = []
+        self.sweep = SweepCount(0, 0)
         self.covered = ""
         self.examples: tuple[str, ...] = ()
+        self._kept_for_the_sweep = 0.0
         self._reported = 0.0
 
     def run(self) -> Result:
         self.report(self.result())
+        learning = self._seconds()
         self._replay_earlier()
-        if self.executor.setup.can_win:
-            self._search()
+        if not self.executor.setup.can_win:
+            self.doubts.append(NOBODY_WON)
+        elif (plots := (sweep := Sweep(self)).plan()) is not None:
+            self.choice.have_nothing_to_act_on(self.hazards - sweep.applicable)
+            self._search(sweep, plots)
+        elif not self._has_its_bug():
+            self.doubts.append(
+                f"The budget of {self.settings.budget:g} s ended before the first schedule: learning how to call the"
+                f" lock took {math.ceil(learning)} s. Raise --budget."
+            )
+        if not self._has_its_bug():
+            self.triage.finish()
         return self.result()
 
     def untried(self) -> list[str]:
-        return sorted(self.hazards - set(self.tried))
+        return sorted(self.hazards - set(self.counts.tried) - self.choice.inapplicable)
 
     def goes_on(self) -> bool:
-        settings = self.settings
-        if self._has_its_bug():
-            return False
-        # A few more schedules are better than a verdict that says something was never tried.
-        is_short = self.untried() or not (self.counts["busy"] or self.counts["waiting"])
-        limit = settings.schedules + (_MOST_EXTRA_SCHEDULES if is_short and settings.schedules else 0)
-        return not 0 < limit <= self.counts["schedules"] and self._time_left() > settings.budget * _SHARE_KEPT_BACK
+        return not self._has_its_bug() and not self._has_its_count() and self._has_time()
+
+    def discovered(self, trial: Trial) -> None:
+        self.triage.offer(trial)
 
     def finished(self, trial: Trial) -> None:
-        self.counts["schedules"] += 1
-        self.counts["actions"] += len(trial.history)
-        self.tried.update(trial.hazards or ["none"])
-        for event in trial.history:
-            for reply in event.replies:
-                self.counts[reply.status] += 1
-                if reply.at and len(self.pause_points) < _MOST_PAUSE_POINTS:
-                    nth = f" #{reply.at.nth}" if reply.at.nth > 1 else ""
-                    self.pause_points.add(f"{reply.at.syscall} {reply.at.file}".strip() + nth)
-        self.triage.offer(self._traced_cases(trial))
+        self.counts.add(trial)
+        self.triage.offer(trial)
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
             self._reported = self._seconds()
             self.report(replace(self.result(), findings=()))
 
     def result(self) -> Result:
-        flaky = [key for key in self.triage.flaky if key not in self.findings]
-        unsure = {key: f"{name_of(key)} broke once, but not every time its schedule was run again." for key in flaky}
-        notes = [*self.fixture.learned.notes, *(text for key, text in unsure.items() if not key[1] <= self.promised)]
-        if self.settings.search == "exhaustive" and not self.covered:
-            advice = "" if self._has_its_bug() else " Raise --budget, or lower --bounds."
-            notes.append(f"The exhaustive search did not finish, so it claims nothing.{advice}")
-        if self.executor.host.denial:
-            notes.append(f"Only whole calls were tried. To try the rest, {TRACING_HELP}.")
+        counts, spots = self.counts, tuple(spot.name for spot in self.executor.blind_spots)
+        blind = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset." for name in spots]
+        covered = "" if spots else self.covered
         result = Result(
             target=self.fixture.target.name,
             verdict="",
-            schedules=self.counts["schedules"],
-            actions=self.counts["actions"],
+            schedules=counts.schedules,
+            actions=counts.actions,
             seconds=round(self._seconds(), 2),
-            exhausted=bool(self.covered),
-            covered=self.covered,
+            exhausted=bool(covered),
+            covered=covered,
             learned=self.fixture.description,
             version=self.fixture.version,
             promises=tuple(sorted(self.promised)),
-            tried=dict(sorted(self.tried.items())),
-            not_tried=dict.fromkeys(self.untried(), "the search ended before any schedule used it") | self.impossible,
-            wins=self.counts["held"],
-            refusals=self.counts["busy"] + self.counts["waiting"],
-            pause_points=tuple(sorted(self.pause_points)),
+            tried=dict(sorted(counts.tried.items())),
+            not_tried=self.choice.not_tried(counts.tried),
+            inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
+            sweep=self.sweep,
+            blind_spots=spots,
+            wins=counts.wins,
+            refusals=counts.refusals,
+            pause_points=tuple(sorted(counts.pause_points)),
             file_system=self.fixture.file_system,
-            doubts=tuple(text for key, text in unsure.items() if key[1] <= self.promised),
-            notes=tuple(notes),
+            doubts=(*self.doubts, *blind),
+            notes=tuple(self._notes()),
             fixed=tuple(self.fixed),
-            findings=tuple(self.findings.values()),
-            unconfirmed=tuple(Unconfirmed(key[0], tuple(sorted(key[1])), text) for key, text in unsure.items()),
+            findings=shortest_of_each(self.findings.values()),
             _examples=self.examples,
         )
-        return with_verdict(result)
+        return with_verdict(self.triage.ledger.stated_in(result))
 
-    def _traced_cases(self, trial: Trial) -> list[Case]:
-        if not trial.cases or trial.world.traced or not self.executor.can_trace or self.triage.explains(trial.cases):
-            return trial.cases
-        return self.executor.traced_cases(trial)
+    def _notes(self) -> Iterator[str]:
+        yield from self.fixture.learned.notes
+        yield from self.counts.notes()
+        if self.settings.search == "exhaustive" and not self.covered:
+            advice = "" if self._has_its_bug() else " Raise --budget, or lower --bounds."
+            yield f"The exhaustive search did not finish, so it claims nothing.{advice}"
+        if self.executor.host.denial:
+            yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 
-    def _search(self) -> None:
-        if self.settings.search == "exhaustive":
-            from lockfuzz.strategies.exhaustive.explorer import run_search as search_exhaustively
-
-            covered = search_exhaustively(self)
-            self.triage.finish()
-            self.covered = covered if self._time_left() > 0 else ""
-        else:
+    def _search(self, sweep: Sweep, plots: list[Plot]) -> None:
+        part, parts = self.settings.sweep_part or (0, 1)
+        plots = plots[part::parts] if self.settings.sweep_part else []
+        self.sweep = SweepCount(0, len(plots))
+        if self.settings.search != "exhaustive":
             from lockfuzz.strategies.machine import run_search
 
+            self._sweep(sweep, plots)
             self.examples = run_search(self)
+            return
+        # Bounds that were asked for may leave out what the sweep has. It runs only if they are not exhausted.
+        self._kept_for_the_sweep = _SWEEP_MARGIN * len(plots) * self.executor.timing.mean_schedule
+        covered = explore(self)
+        self._kept_for_the_sweep = 0
+        if covered and self.triage.finish(everything=True):
+            self.covered = covered
+        else:
+            self._sweep(sweep, plots)
+
+    def _sweep(self, sweep: Sweep, plots: list[Plot]) -> None:
+        count, began = self.settings.schedules, self._seconds()
+        # A count that the sweep would use up is shared with the search.
+        for plot in plots[: count // 2] if 0 < count <= len(plots) else plots:
+            if self._has_its_bug() or self._has_its_count():
+                return
+            if self._time_left() <= 0:
+                each = (
+                    (self._seconds() - began) / self.sweep.done
+                    if self.sweep.done
+                    else self.executor.timing.mean_schedule * _SWEEP_MARGIN
+                )
+                self.sweep = replace(self.sweep, more_seconds=each * (self.sweep.of - self.sweep.done))
+                return
+            sweep.run(plot)
+            self.sweep = replace(self.sweep, done=self.sweep.done + 1)
 
     def _replay_earlier(self) -> None:
-        accepted = {each.key for each in self.settings.accepted}
+        now = self.fixture.blank_finding()
         for earlier in self.settings.earlier:
-            if not set(earlier.hazards) <= self.hazards or earlier.key in self.findings or self._time_left() <= 0:
+            if not set(earlier.hazards) <= self.hazards or any(map(partial(_is_same, earlier), self.findings.values())):
                 continue
-            now = self.fixture.blank_finding()
             if (earlier.pooler, earlier.flags, earlier.lease_seconds) != (now.pooler, now.flags, now.lease_seconds):
                 continue  # driven another way, it would not be fixed but only not tried
+            is_accepted = any(
+                each.key == earlier.key and each.place in ("", earlier.place) for each in self.settings.accepted
+            )
+            would_fail = set(earlier.hazards) <= self.promised and not is_accepted
+            if self._time_left() <= 0:
+                if would_fail:
+                    self.triage.ledger.enter(earlier.key, Why.NOT_REPLAYED, earlier.place)
+                continue
             # It was confirmed when it was first found. That is enough, unless it is to fail this run.
-            would_fail = set(earlier.hazards) <= self.promised and earlier.key not in accepted
             outcome = Replayer(self.executor, earlier, thorough=would_fail).run()
-            if outcome.case and outcome.verdict == "failed":
-                if outcome.case.key == earlier.key:
-                    self.triage.adopt(outcome.case, minimal=earlier.minimal)
-                else:
-                    self.triage.offer([outcome.case])
-            elif outcome.verdict == "passed":
+            if outcome.verdict == "passed":
                 self.fixed.append(name_of(earlier.key))
+            elif not outcome.case:
+                self.triage.ledger.enter(earlier.key, Why.UNSURE_REPLAY, earlier.place)
+            elif outcome.case.key == earlier.key:
+                self.triage.adopt(outcome.case, minimal=earlier.minimal)
+            else:
+                self.triage.consider(outcome.case)
 
-    def _confirmed(self, case: Case, minimal: bool) -> None:
-        finding = write_up(
-            self.fixture.blank_finding(), case, self.promised, self.executor.traits, self.fixture.place.working_folder
-        )
-        reason = next((each.reason for each in self.settings.accepted if each.key == case.key), "")
-        self.findings[case.key] = replace(finding, minimal=minimal, accepted=reason)
+    def _confirmed(self) -> None:
+        self.findings = {each: self.findings.get(each) or self._write_up(each) for each in self.known.confirmed}
         self.report(self.result())
 
+    def _write_up(self, confirmed: Confirmed) -> Finding:
+        blank, folder = self.fixture.blank_finding(), self.fixture.place.working_folder
+        finding = write_up(blank, confirmed.case, self.promised, self.executor.traits, folder)
+        reason = confirmed.acceptance.reason if confirmed.acceptance else ""
+        return replace(finding, minimal=confirmed.minimal, accepted=reason)
+
     def _has_its_bug(self) -> bool:
-        return self.settings.until_bug and any(finding.fails for finding in self.findings.values())
+        return self.settings.until_bug and self.known.fails
+
+    def _has_its_count(self) -> bool:
+        count = self.settings.schedules
+        # A few more schedules are better than a verdict that says something was never tried.
+        if count and (self.untried() or not self.counts.refusals):
+            count += _MOST_EXTRA_SCHEDULES
+        return 0 < count <= self.counts.schedules
+
+    def _has_time(self) -> bool:
+        most = self.settings.budget * _MOST_KEPT_BACK
+        kept = min(self.triage.seconds_to_finish(), most) + min(self._kept_for_the_sweep, most)
+        return self._time_left() > self.settings.budget * _SHARE_KEPT_BACK + kept
 
     def _seconds(self) -> float:
         return time.monotonic() - self.began
@@ -184,3 +222,7 @@ class Campaign:
         """For starting another run, which may take as long as the slowest so far."""
         budget = self.settings.budget
         return budget - self._seconds() - min(self.executor.timing.slowest_schedule, budget * _MOST_KEPT_BACK)
+
+
+def _is_same(earlier: Finding, finding: Finding) -> bool:
+    return earlier.key == finding.key and earlier.place in ("", finding.place)

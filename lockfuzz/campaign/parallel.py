@@ -13,9 +13,10 @@ from lockfuzz.campaign import requests
 from lockfuzz.campaign.messages import Request, SupervisorLost
 from lockfuzz.campaign.pool import POOL, Supervisor
 from lockfuzz.data.finding import Key, name_of
-from lockfuzz.data.results import Result
+from lockfuzz.data.results import Result, SweepCount
 from lockfuzz.data.settings import Plan, Settings, derived_seed
 from lockfuzz.data.verdict import merge, with_doubt
+from lockfuzz.data.words import joined
 
 Answer = TypeVar("Answer")
 _SHORTEST_IMPORT_PATIENCE = 10.0
@@ -33,6 +34,8 @@ def run_check(
             supervisor = stack.enter_context(POOL.lease())
             seed = derived_seed(settings.seed, settings.shard, number)
             own = replace(settings, seed=seed, schedules=math.ceil(settings.schedules / job_count))
+            if settings.sweep_part:
+                own = replace(own, sweep_part=(number, job_count))
             patience = max(settings.budget, _SHORTEST_IMPORT_PATIENCE)
             supervisor.start(Request(requests.check, target, place, (own, began), patience, keep_fixture))
             latest[supervisor] = Result(target=target.name, verdict="inconclusive")
@@ -43,7 +46,7 @@ def run_check(
                 latest[supervisor] = _next_word(supervisor, latest[supervisor])
                 if not supervisor.is_working or connection.closed:
                     del working[connection]
-            so_far = merge(list(latest.values()))
+            so_far = merge(list(latest.values()), share_sweep=True)
             on_progress(so_far)
             # With a count and not a time to fill, each search stays as it would be alone, so that a run repeats.
             if job_count > 1 and not settings.schedules:
@@ -53,7 +56,16 @@ def run_check(
                         supervisor.tell(key)
             if settings.until_bug and so_far.verdict == "failed" and job_count > 1:
                 break
-    return so_far
+    return with_sweep_doubt(so_far)
+
+
+def with_sweep_doubt(result: Result) -> Result:
+    sweep = result.sweep
+    if not sweep or not sweep.more_seconds:
+        return result
+    more = math.ceil(sweep.more_seconds)
+    doubt = f"The budget ended inside the sweep, after {sweep.done} of {sweep.of}. Raise --budget by about {more} s."
+    return with_doubt(replace(result, sweep=SweepCount(sweep.done, sweep.of)), doubt)
 
 
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:
@@ -74,7 +86,14 @@ def _next_word(supervisor: Supervisor, before: Result) -> Result:
 
 def point_out_unused(result: Result, settings: Settings) -> Result:
     """Note the accepted findings that were looked for and did not occur."""
+    used = {(finding.key, finding.accepted) for finding in result.findings}
     found = {finding.key for finding in result.findings}
-    unused = [each for each in settings.accepted if each.key not in found and set(each.hazards) <= set(result.tried)]
-    notes = (f"Accepted, but it did not occur in this run: {name_of(each.key)}." for each in unused)
+    looked_for = (each for each in settings.accepted if set(each.hazards) <= set(result.tried))
+    unused = [
+        each for each in looked_for if each.key not in found or (each.place and (each.key, each.reason) not in used)
+    ]
+    notes = (
+        f"Accepted, but it did not occur in this run: {joined(', ', (name_of(each.key), each.place))}."
+        for each in unused
+    )
     return replace(result, notes=(*result.notes, *notes))

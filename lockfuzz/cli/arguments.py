@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lockfuzz.cli.terminal import complain
+from lockfuzz.cli.terminal import complain, flush, open_closed_streams, say
 from lockfuzz.config.options import Where, declared_for, options_among
 from lockfuzz.data.errors import UsageError
 
@@ -102,6 +102,14 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    open_closed_streams()
+    try:
+        return _main(argv)
+    finally:
+        flush()  # argparse's help, which would otherwise fail as Python exits
+
+
+def _main(argv: Sequence[str] | None) -> int:
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)
     if extra and (arguments.name != "check" or any(word.startswith("-") for word in extra)):
@@ -111,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.version:
         from importlib.metadata import version
 
-        print(f"lockfuzz {version('lockfuzz')}")
+        say(f"lockfuzz {version('lockfuzz')}")
         return 0
     if not arguments.name:
         parser.print_help(sys.stderr)
@@ -126,5 +134,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(error)
         return 2
     except KeyboardInterrupt as interruption:
-        print("lockfuzz: interrupted.", file=sys.stderr)
+        complain("interrupted.")
         return getattr(interruption, "status", 128 + signal.SIGINT)

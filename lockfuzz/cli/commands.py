@@ -10,7 +10,7 @@ from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
 from lockfuzz.cli.generate import adapter_source, regression_test_source
 from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result
 from lockfuzz.config.options import Options
-from lockfuzz.config.planning import plan_check
+from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
 from lockfuzz.config.pyproject import Config, load_config
 from lockfuzz.data.errors import CannotDrive, UsageError
 from lockfuzz.data.results import Result, replay_text
@@ -66,12 +66,13 @@ def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
     wanted: list[tuple[str | None, str | None]] = [(name, None) for name in dict.fromkeys(targets)]
     if given.command is not None:
         wanted.append((None, given.command))
-    wanted = wanted or [(None, own.command) if own.command else (name, None) for name, own in config.targets.items()]
-    if not wanted:
+    if wanted:
+        return [plan for name, command in wanted for plan in plan_checks(name, replace(given, command=command), config)]
+    if not config.targets:
         raise UsageError(
             "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
         )
-    return [plan_check(name, replace(given, command=command), config) for name, command in wanted]
+    return [plan_entry(entry, given, config) for entry in config.targets]
 
 
 def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:

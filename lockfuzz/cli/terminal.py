@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from typing import TextIO
 
 from lockfuzz.data.finding import Finding, finding_text, heading
 from lockfuzz.data.results import Result, tally, verdict_text
@@ -21,7 +22,17 @@ def is_terminal() -> bool:
 
 
 def complain(error: object) -> None:
-    print("lockfuzz: " + "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+    _write_to(sys.stderr, "lockfuzz: " + "\n".join(map(printable, str(error).splitlines())) + "\n")
+
+
+def open_closed_streams() -> None:
+    """Otherwise the next file to be opened would get a standard stream's number, and what is printed."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            if nowhere == number:
+                os.set_inheritable(nowhere, True)
+            setattr(sys, name, os.fdopen(nowhere, "w" if number else "r"))
 
 
 def say(text: str, status: str = "") -> None:
@@ -34,12 +45,25 @@ def say(text: str, status: str = "") -> None:
     _write(text + "\n")
 
 
+def flush() -> None:
+    _write("")
+
+
 def _write(text: str) -> None:
+    error = _write_to(sys.stdout, text)
+    if error and not isinstance(error, BrokenPipeError):  # that only means that the reader has seen enough
+        complain(f"cannot write to standard output: {error.strerror}.")
+
+
+def _write_to(stream: TextIO, text: str) -> OSError | None:
+    """After an error the rest goes nowhere, and the run and its reports go on."""
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader has seen enough, and the run and its reports go on
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return error
+    return None
 
 
 class ProgressLine:

@@ -1,14 +1,14 @@
 """Joins a target, the options given for it and the configuration into something that can be run."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lockfuzz.config.locate import command_target, locate, place_here
 from lockfuzz.config.options import PROFILES, QUICK_SEED, Options
-from lockfuzz.config.pyproject import Config
+from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.settings import Bounds, Plan, Settings
@@ -16,13 +16,34 @@ from lockfuzz.data.target import CALL_FLAGS, Target
 from lockfuzz.targets import BUNDLED
 
 
-def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """`what` is None for the command in `given`."""
+def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
+    """One for each entry that the configuration has for this target. `what` is None for the command in `given`."""
     if (what is None) == (given.command is None):
         raise UsageError("give either a target or a command.")
     roots = (config.root, *roots)
     target = command_target(given.command or "") if what is None else locate(what, roots)
-    own = next((each for name, each in config.targets.items() if _is_same(name, target, roots)), Options())
+    entries = [each for each in config.targets if _is_same(each.target, target, roots)]
+    plans = [_plan(target, given, each.options, config, roots) for each in entries]
+    plans = list(dict.fromkeys(plans)) or [_plan(target, given, Options(), config, roots)]
+    return [plans[0], *(_renamed(plan, f"{target.name} #{number}") for number, plan in enumerate(plans[1:], 2))]
+
+
+def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    """With the first of those entries."""
+    return plan_checks(what, given, config, roots)[0]
+
+
+def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    roots = (config.root, *roots)
+    target = command_target(entry.target) if entry.options.command else locate(entry.target, roots)
+    return _renamed(_plan(target, given, entry.options, config, roots), entry.name)
+
+
+def _renamed(plan: Plan, name: str) -> Plan:
+    return replace(plan, target=replace(plan.target, name=name))
+
+
+def _plan(target: Target, given: Options, own: Options, config: Config, roots: Sequence[Path]) -> Plan:
     options = given.over(own.over(config.options))
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
     if target.command and any(flags.values()):
@@ -48,25 +69,28 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
     """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
     is_own_target = what is None and given.command is None
-    if is_own_target:
-        configured = config.targets.get(finding.target, Options())
-        if configured.command:
-            given = replace(given, command=configured.command)
-        elif "--command" not in finding.flags:
+    entry = next((each for each in config.targets if is_own_target and each.name == finding.target), None)
+    if is_own_target and not entry:
+        if "--command" not in finding.flags:
             what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
-        if what is None and given.command is None:
+        if what is None:
             flag = "--command" if "--command" in finding.flags else "--target"
             raise UsageError(
                 f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}"
             )
     stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None)
-    plan = plan_check(what, given.over(stored), config, roots)
+    if entry:
+        plan = plan_entry(entry, given.over(stored), config, roots)
+    else:
+        # A finding of a target's second entry has that entry's number.
+        plans = plan_checks(what, given.over(stored), config, roots)
+        plan = next((each for each in plans if each.target.name == finding.target), plans[0])
     missing = [name for name in CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)]
     if is_own_target and missing:
         raise UsageError(
             f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}"
         )
-    return replace(plan, target=replace(plan.target, name=finding.target)) if is_own_target else plan
+    return _renamed(plan, finding.target) if is_own_target else plan
 
 
 def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:

@@ -1,6 +1,7 @@
 """Reads `[tool.lockfuzz]` from the nearest pyproject.toml."""
 
 import tomllib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,15 +9,22 @@ from typing import Any
 
 from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for
 from lockfuzz.config.values import FOLDER, list_in, read_table, table_in, text_in
-from lockfuzz.data.codec import read_text
+from lockfuzz.data.codec import loosely, read_text
 from lockfuzz.data.errors import UsageError
+
+
+@dataclass(frozen=True)
+class TargetEntry:
+    target: str  # or its command
+    options: Options
+    name: str  # in reports: a second entry for one target has a number
 
 
 @dataclass(frozen=True)
 class Config:
     root: Path = field(default_factory=Path.cwd)
     options: Options = field(default_factory=Options)
-    targets: dict[str, Options] = field(default_factory=dict)  # by target or command
+    targets: tuple[TargetEntry, ...] = ()
 
 
 def load_config() -> Config:
@@ -29,8 +37,7 @@ def load_config() -> Config:
 def read_config(path: Path) -> Config:
     text = read_text(path)
     try:
-        tools = tomllib.loads(text).get("tool", {})
-        table = dict(table_in("[tool.lockfuzz]", tools.get("lockfuzz", {}) if isinstance(tools, dict) else {}))
+        table = table_in("[tool.lockfuzz]", _our_table(tomllib.loads(text)))
         options, others = _options(table, Where.TABLE, {"targets": _targets})
     except (UsageError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
@@ -39,7 +46,18 @@ def read_config(path: Path) -> Config:
         for name, each in DECLARATIONS.items()
         if each.kind is FOLDER and (value := getattr(options, name))
     }
-    return Config(path.parent, replace(options, **folders), others.get("targets", {}))
+    return Config(path.parent, replace(options, **folders), others.get("targets", ()))
+
+
+def _our_table(project: dict[str, Any]) -> object:
+    found: object = {}
+    for outer, tools in project.items():
+        for inner in tools if loosely(outer) == "tool" and isinstance(tools, dict) else ():
+            if (outer, inner) == ("tool", "lockfuzz"):
+                found = tools[inner]
+            elif loosely(inner) == "lockfuzz":
+                raise UsageError(f"[{outer}.{inner}] would be ignored. Write [tool.lockfuzz].")
+    return found
 
 
 def _options(
@@ -53,8 +71,15 @@ def _options(
     return options, {key: value for key, value in said.items() if key not in names}
 
 
-def _targets(key: str, entries: object) -> dict[str, Options]:
-    return dict(map(_target, [entries] if isinstance(entries, str) else list_in(key, entries)))
+def _targets(key: str, entries: object) -> tuple[TargetEntry, ...]:
+    counts: Counter[str] = Counter()
+    found = []
+    for target, options in dict.fromkeys(
+        map(_target, [entries] if isinstance(entries, str) else list_in(key, entries))
+    ):
+        counts[target] += 1
+        found.append(TargetEntry(target, options, target if counts[target] == 1 else f"{target} #{counts[target]}"))
+    return tuple(found)
 
 
 def _target(entry: object) -> tuple[str, Options]:

@@ -5,6 +5,7 @@ import json
 import math
 import types
 import typing
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,6 +63,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return value
     expect(isinstance(value, dict), "an object")
     fields = {}
+    _refuse_miscased(value, _hints(kind), where)
     for field in dataclasses.fields(kind):
         place = f"{where}.{field.name}".removeprefix(".")
         if field.name in value:
@@ -69,6 +71,19 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{place} is missing")
     return kind(**fields)
+
+
+def loosely(key: object) -> str:
+    """A key as it may have been meant, whatever its case or its dashes."""
+    return str(key).strip().casefold().replace("-", "").replace("_", "")
+
+
+def _refuse_miscased(value: dict[str, Any], names: Collection[str], where: str) -> None:
+    """Other keys are the user's own. One that is ours but for its case would be dropped without a word."""
+    for key in value.keys() - names:
+        for name in names:
+            if loosely(key) == loosely(name) and name not in value:
+                raise UsageError(f"{where or 'it'} has the key {key!r}. Write {name!r}")
 
 
 def read_text(path: Path) -> str:

@@ -20,6 +20,8 @@ class Finding:
     invariant: str
     hazards: tuple[str, ...] = ()
     kind: str = "bug"  # or limit
+    place: str = ""  # where in a call it pauses or fails, which tells it from others with its invariant and hazards
+    nth: int = 1  # among those others
     message: str = ""
     evidence: str = ""
     why: str = ""
@@ -55,6 +57,7 @@ class Accepted:
     hazards: Sequence[str]
     reason: str
     target: str = ""  # empty for every target
+    place: str = ""  # empty for every place
 
     @property
     def key(self) -> Key:
@@ -90,7 +93,7 @@ def explanation(finding: Finding) -> list[str]:
         for reply in event.replies
         if reply.line
     ]
-    labelled = {"Why": finding.why, "Fix": finding.fix, "Accepted": finding.accepted}
+    labelled = {"Place": finding.place, "Why": finding.why, "Fix": finding.fix, "Accepted": finding.accepted}
     lines += [finding.evidence, *(f"{label}: {text}" for label, text in labelled.items() if text)]
     if not finding.minimal:
         lines.append("The budget ended before this schedule was fully shrunk.")

@@ -98,7 +98,7 @@ class Death:
 class File:
     name: str
     inode: int
-    kind: str = "file"  # or folder, or link
+    kind: str = "file"  # or folder, pipe, or link
     empty: bool = False
 
 
@@ -108,6 +108,14 @@ class KernelLock:
     inode: int
     kind: str  # FLOCK, POSIX or OFDLCK
     extent: str = ""  # READ or WRITE, and the range of bytes
+
+
+@dataclass(frozen=True, slots=True)
+class BlindSpot:
+    """A way to share state or to wait that lockfuzz cannot pause, time or reset."""
+
+    name: str
+    outlasts: bool = False  # it keeps state from one schedule to the next, and between jobs
 
 
 @dataclass(frozen=True, slots=True)

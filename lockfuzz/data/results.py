@@ -3,8 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from lockfuzz.data.finding import Finding, Key, finding_text, heading, needs, timeline
+from lockfuzz.data.finding import Finding, finding_text, heading, needs, timeline
 from lockfuzz.data.words import count, joined, printable
+
+NOBODY_WON = "Nobody ever acquired the lock."
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,10 +16,23 @@ class Unconfirmed:
     invariant: str
     hazards: tuple[str, ...]
     remark: str  # what stands for it among the doubts or the notes
+    place: str = ""
 
-    @property
-    def key(self) -> Key:
-        return self.invariant, frozenset(self.hazards)
+    def is_settled_by(self, finding: Finding) -> bool:
+        if finding.invariant != self.invariant:
+            return False
+        if finding.fails:
+            return set(finding.hazards) <= set(self.hazards)
+        return finding.hazards == self.hazards and self.place in ("", finding.place)
+
+
+@dataclass(frozen=True, slots=True)
+class SweepCount:
+    """How much of the sweep, which is the floor of a pass, has run."""
+
+    done: int
+    of: int
+    more_seconds: float = 0.0  # that the rest would take, if the budget is what ended it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +51,9 @@ class Result:
     promises: tuple[str, ...] = ()
     tried: dict[str, int] = field(default_factory=dict)  # schedules that used each hazard
     not_tried: dict[str, str] = field(default_factory=dict)  # and why not
+    inapplicable: tuple[str, ...] = ()  # those of them that have nothing to act on, which is no reason for doubt
+    sweep: SweepCount | None = None
+    blind_spots: tuple[str, ...] = ()  # what the lock uses that could not be paused, timed or reset
     wins: int = 0
     refusals: int = 0
     pause_points: tuple[str, ...] = ()
@@ -96,11 +114,13 @@ class Run:
 def reasons_to_doubt(result: Result) -> list[str]:
     """Why a run without a bug is still not a pass."""
     reasons = list(result.doubts)
+    if reasons and not result.schedules:  # they say why there was none
+        return reasons
     if not result.wins:
-        reasons.append("Nobody ever acquired the lock.")
+        reasons.append(NOBODY_WON)
     elif not result.refusals:
         reasons.append("Nobody was ever refused or left waiting.")
-    if promised := [name for name in result.not_tried if name in result.promises]:
+    if promised := [name for name in result.not_tried if name in result.promises and name not in result.inapplicable]:
         reasons.append(f"Promised, but not tried: {', '.join(sorted(promised))}.")
     return reasons
 
@@ -110,6 +130,8 @@ def tally(result: Result) -> str:
     if accepted := sum(bool(finding.accepted) for finding in result.bugs):
         bugs += f" ({accepted} accepted)"
     effort = f"{count(result.schedules, 'schedule')} in {result.seconds:.1f} s"
+    if result.sweep and result.sweep.of and not result.exhausted:
+        effort += f"; sweep {result.sweep.done} of {result.sweep.of}"
     return f"{bugs}, {count(len(result.limits), 'limit')}; {effort}"
 
 

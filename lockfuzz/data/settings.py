@@ -48,6 +48,7 @@ class Settings:
     earlier: tuple[Finding, ...] = ()  # replayed before the search
     examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none
     shard: int = 0  # which of several machines this is
+    sweep_part: tuple[int, int] | None = (0, 1)  # which of how many parts of the sweep to run; None leaves it to others
 
 
 @dataclass(frozen=True)

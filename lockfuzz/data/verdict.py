@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from lockfuzz.data.finding import Finding, Key, name_of
-from lockfuzz.data.results import Result, Run, reasons_to_doubt
+from lockfuzz.data.results import Result, Run, SweepCount, reasons_to_doubt
 
 EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
 
@@ -29,20 +29,33 @@ def verdict_of(run: Run) -> str:
 
 
 def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Bugs first, then by how few hazards they need."""
-    kept: dict[Key, Finding] = {}
-    for finding in sorted(findings, key=lambda each: (not each.fails, not each.minimal, len(each.schedule))):
-        kept.setdefault(finding.key, finding)
-    return tuple(sorted(kept.values(), key=lambda each: (each.kind, len(each.hazards), each.hazards, each.invariant)))
+    """One for each place. Bugs first, then by how few hazards they need."""
+    kept: dict[Key, dict[str, Finding]] = {}
+    for finding in sorted(
+        findings, key=lambda each: (not each.fails, not each.minimal, len(each.schedule), each.place)
+    ):
+        kept.setdefault(finding.key, {}).setdefault(finding.place, finding)
+    numbered = (replace(each, nth=nth) for places in kept.values() for nth, each in enumerate(places.values(), 1))
+    return tuple(sorted(numbered, key=lambda each: (each.kind, len(each.hazards), each.hazards, each.invariant)))
 
 
-def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
-    """Of one target. `side_by_side` says that the searches ran at the same time."""
+def _joined_sweep(results: Sequence[Result], *, shared: bool) -> SweepCount | None:
+    parts = [result.sweep for result in results if result.sweep]
+    if not parts or not shared:
+        return max(parts, key=lambda part: (part.done, part.of), default=None)
+    return SweepCount(
+        sum(part.done for part in parts), sum(part.of for part in parts), max(part.more_seconds for part in parts)
+    )
+
+
+def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: bool = False) -> Result:
+    """Of one target. The searches may have run at the same time, and may each have had a part of one sweep."""
     tried: Counter[str] = sum((Counter(result.tried) for result in results), Counter())
     findings = shortest_of_each(finding for result in results for finding in result.findings)
     found = {finding.key for finding in findings}
-    unconfirmed = dict.fromkeys(each for result in results for each in result.unconfirmed)
-    settled = {each.remark for each in unconfirmed if each.key in found}  # by another search
+    seen = dict.fromkeys(each for result in results for each in result.unconfirmed)
+    unconfirmed = tuple(each for each in seen if not any(map(each.is_settled_by, findings)))
+    settled = {each.remark for each in seen} - {each.remark for each in unconfirmed}  # by another search
 
     def union(name: str) -> tuple[str, ...]:
         texts = dict.fromkeys(text for result in results for text in getattr(result, name))
@@ -68,7 +81,10 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         doubts=union("doubts"),
         notes=union("notes"),
         fixed=tuple(name for name in union("fixed") if name not in map(name_of, found)),
-        unconfirmed=tuple(each for each in unconfirmed if each.key not in found),
+        unconfirmed=unconfirmed,
+        inapplicable=tuple(sorted(name for name in union("inapplicable") if name not in tried)),
+        sweep=_joined_sweep(results, shared=share_sweep),
+        blind_spots=union("blind_spots"),
         findings=findings,
         _examples=union("_examples"),
     )

@@ -1,7 +1,7 @@
 """What the engine asks of a kind of action, and of a hazard."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import ClassVar, Protocol
 
@@ -33,6 +33,18 @@ class View(Protocol):
         """The system calls that this call is expected to make, each with its flags."""
 
 
+@dataclass
+class PlainView:
+    """For a search that knows the points of just the call that it asks about."""
+
+    state: State
+    workers: Sequence[str]
+    trace: Sequence[tuple[Point, str]] = ()
+
+    def points(self, call: Action) -> Sequence[tuple[Point, str]]:
+        return self.trace
+
+
 class Operation:
     """One kind of action."""
 
@@ -40,6 +52,7 @@ class Operation:
     hows: ClassVar[tuple[str, ...]] = ("",)
     usual_how: ClassVar[str] = ""  # what a finding shows, unless it needs another
     needs_worker: ClassVar[bool] = True
+    kills: ClassVar[bool] = False  # its worker
     reach: ClassVar[Reach] = Reach.EVERYONE  # less lets the exhaustive search merge more states
 
     def applies(self, state: State, action: Action) -> bool:
@@ -73,6 +86,10 @@ class Hazard:
 
     def fits(self, traits: Traits) -> bool:
         return True
+
+    def is_out_of_reach(self, traits: Traits) -> bool:
+        """For a lock that it does not fit: whether it could matter all the same."""
+        return False
 
     def is_promised(self, traits: Traits) -> bool:
         """Without anyone's saying so."""

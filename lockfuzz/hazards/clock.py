@@ -41,6 +41,9 @@ class ClockJump(Hazard):
     def fits(self, traits: Traits) -> bool:
         return traits.medium.clock
 
+    def is_out_of_reach(self, traits: Traits) -> bool:
+        return True  # time passes for a server too
+
     def validate(self, action: Action) -> None:
         if not 0 <= action.seconds <= LONGEST_JUMP:
             raise UsageError(f"seconds must be from 0 to {LONGEST_JUMP}")

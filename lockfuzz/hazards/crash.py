@@ -13,6 +13,7 @@ class Die(Operation):
     kind = "crash"
     hows = ("SIGKILL", "SIGTERM", "exit")
     usual_how = "SIGKILL"
+    kills = True
     reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:

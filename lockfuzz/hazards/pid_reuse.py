@@ -1,7 +1,6 @@
 """A dead worker's PID is given to another process."""
 
 import os
-import time
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
@@ -9,6 +8,8 @@ from lockfuzz.hazards.base import Hazard, Operation, View
 from lockfuzz.oracle.model import State
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.world import World
+
+_SECONDS_UNTIL_REUSE = 2 / procfs.TICKS_IN_A_SECOND
 
 
 class ReusePid(Operation):
@@ -24,7 +25,7 @@ class ReusePid(Operation):
         dead = [pid for pid, each in recorder.workers.items() if each.name == action.worker and each.status is not None]
         if not dead or dead[-1] in recorder.stand_ins:
             return None
-        recorder.stand_ins[dead[-1]] = _start_bystander(world, recorder.workers[dead[-1]].born)
+        recorder.stand_ins[dead[-1]] = _start_bystander(world)
         return action
 
     def mark(self, state: State, action: Action) -> None:
@@ -34,12 +35,12 @@ class ReusePid(Operation):
         return "its PID is reused"
 
 
-def _start_bystander(world: World, after: float) -> int:
-    """Start times count in ticks, and a lock may tell a PID's owners apart by them."""
-    while (wait := after + 2 * procfs.TICK - time.monotonic()) > 0:
-        world.host.wait([], wait)
+def _start_bystander(world: World) -> int:
+    # Start times count in ticks, and a lock may tell a PID's owners apart by them.
+    world.pacer.pass_time(_SECONDS_UNTIL_REUSE)
     pid = os.posix_spawnp("sleep", ["sleep", "86400"], {}, setpgroup=0)
     world.host.tracer.seize(pid)  # so that it cannot outlive us
+    world.note_start(pid)
     return pid
 
 

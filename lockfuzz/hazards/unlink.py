@@ -23,7 +23,7 @@ class Delete(Tamper):
             os.rename(copy.name, path)
             inode = os.lstat(path).st_ino
             world.recorder.label(inode, new=True)
-            world.clock.modified(inode)
+            world.clock.created(inode)
         else:
             return False
         world.clock.modified(os.lstat(os.path.dirname(path)).st_ino)

@@ -1,7 +1,7 @@
 """Ways in which a target might be called, the likeliest first. Experiments decide between them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
@@ -52,7 +52,7 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
         for enter, leave in (("__enter__", "__exit__"), ("__aenter__", "__aexit__"))
         if enter in methods and leave in methods
     ]
-    chosen = [_method(target.release, "--release")] if target.release else []
+    chosen = _meanings(target.release, "--release", methods, facts, call) if target.release else []
 
     def pairs(acquires: list[str], releases: list[str], *, reusable: bool) -> list[Recipe]:
         return [
@@ -63,7 +63,7 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
 
     acquires = [f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _extras(methods[name])]
     if target.acquire:
-        acquires = [_method(target.acquire, "--acquire")]
+        acquires = _meanings(target.acquire, "--acquire", methods, facts, call)
     by_methods = pairs(acquires, own + closes, reusable=True)
     if target.acquire:
         yield from by_methods
@@ -89,25 +89,35 @@ def _extras(parameters: Parameters) -> list[str]:
 
 
 def _release_functions(facts: Facts, call: str) -> list[str]:
-    path = "Path(path)" if "Path(path)" in call else "path"
-    found = []
-    for name, parameters in facts["functions"].items():
-        if re.search("release|unlock", name) and not name.startswith("_"):
-            required = [each for each, needed, _ in parameters if needed]
-            by_path = bool(parameters) and re.search("path|file|name|dir", parameters[0][0]) is not None
-            singles = [path, "lock"] if by_path else ["lock", path]
-            by_count = {0: [*singles, ""] if parameters else [""], 1: singles, 2: [f"lock, {path}", f"{path}, lock"]}
-            found += [f"module.{name}({arguments})" for arguments in by_count.get(len(required), ())]
-    return found
+    names = (name for name in facts["functions"] if re.search("release|unlock", name) and not name.startswith("_"))
+    return [each for name in names for each in _function_calls(name, facts, call)]
 
 
-def _method(text: str, flag: str) -> str:
-    """`close`, `acquire(timeout=0)` and `lock.create(os.getpid())` are all accepted."""
+def _function_calls(name: str, facts: Facts, call: str) -> list[str]:
+    """The ways to give a function of the target's module the lock, or its path."""
+    path, parameters = "Path(path)" if "Path(path)" in call else "path", facts["functions"][name]
+    required = [each for each, needed, _ in parameters if needed]
+    by_path = bool(parameters) and re.search("path|file|name|dir", parameters[0][0]) is not None
+    singles = [path, "lock"] if by_path else ["lock", path]
+    by_count = {0: [*singles, ""] if parameters else [""], 1: singles, 2: [f"lock, {path}", f"{path}, lock"]}
+    return [f"module.{name}({arguments})" for arguments in by_count.get(len(required), ())]
+
+
+def _meanings(text: str, flag: str, methods: Container[str], facts: Facts, call: str) -> list[str]:
+    """`close`, `acquire(timeout=0)`, `drop(path)` and `lock.create(os.getpid())` are all accepted."""
     text = text.strip().removeprefix(".")
     if text.isidentifier():
+        is_function = text not in methods and text in facts["functions"]
+        return _function_calls(text, facts, call) if is_function else [_expression(f"lock.{text}()", flag)]
+    if all(part.isidentifier() for part in text.split(".")):  # it names what is to be called
         text += "()"
-    is_bare = re.match(r"\w+\(", text) and not re.search(r"\b(lock|handle)\b", text.partition("(")[2])
-    return _expression(f"lock.{text}" if is_bare else text, flag)
+    called = re.match(r"(\w+)\(", text)
+    if not called:
+        return [_expression(text, flag)]
+    as_function, as_method = _expression(text, flag), _expression(f"lock.{text}", flag)
+    if re.search(r"\b(lock|handle)\b", text[called.end() :]):
+        return [as_function]
+    return [as_method] if called[1] in methods else [as_function, as_method]
 
 
 def _expression(text: str, flag: str) -> str:

@@ -21,6 +21,7 @@ from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.learning.traits import counts, measure_lease
 from lockfuzz.trial.executor import Executor, Setup, Trial
+from lockfuzz.worker.adapter import ExpressionError, class_name
 from lockfuzz.world.launcher import Start
 
 _MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
@@ -29,6 +30,7 @@ _SOUNDS_BUSY = re.compile(
 )
 _PLAIN = Recipe()
 _MOST_TRIES_SHOWN = 10
+_SHORTEST_SLEEP = 0.0005  # seconds. Reading the clock moves it far less
 _ENDINGS = {
     "hung": "ran on without ending or sleeping",
     "died": "ended its process",
@@ -56,6 +58,7 @@ class Attempt:
     waits: bool = False
     returns_true: bool = False
     touches_files: bool = False
+    sleeps: bool = False
 
     @property
     def story(self) -> str:
@@ -106,7 +109,7 @@ class Learner:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
         self._base.timing.calibrate(seconds)
-        keeps_time = bool(best.waits or self.traits.lease_seconds or notes)
+        keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
         setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
         return Learned(setup, best.waits, tuple(notes))
@@ -203,18 +206,31 @@ class Learner:
             )
             better = self._with_busy(recipe, first, second)
             if not better:
+                self._check_busy_names(trial, second)
+                released = finish(trial, Action("release", "A"))
+                # With a release that the user gave, the first plain use is far likelier to show a mistake than a bug.
+                is_given_and_raises = self.target.release and released.status == "raised" and second.status != "held"
+                if _is_mistake(released) or is_given_and_raises:
+                    return result(recipe, Grade.FAILS, "A's release", released)
                 if second.status not in ("busy", "waiting"):
                     grade = Grade.LETS_BOTH_IN if second.status == "held" else Grade.MISBEHAVES
-                    return result(recipe, grade, "B's acquire beside A", second)
-                released = finish(trial, Action("release", "A"))
+                    return result(recipe, Grade.FAILS if _is_mistake(second) else grade, "B's acquire beside A", second)
                 if released.status != "released":
                     return result(recipe, Grade.MISBEHAVES, "A's release", released)
                 third = win(trial, contender)
                 if is_forked:
                     self._note_imports(trial, contender, modules)
                 grade = Grade.WORKS if third.status == "held" else Grade.MISBEHAVES
-                return result(recipe, grade, "B's acquire after A's release", third)
+                return result(
+                    recipe, grade, "B's acquire after A's release", third, sleeps=trial.state.time > _SHORTEST_SLEEP
+                )
         return self._experiment(better, start)
+
+    def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
+        if refused.status == "raised" and self.target.busy:
+            names = trial.world.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
+            if names:
+                raise UsageError(f"--busy names {names[0]!r}, which is no exception. A refusal raises {refused.error}.")
 
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
         """What a call imports, every forked worker would import again. The template can do it once."""
@@ -229,6 +245,8 @@ class Learner:
         if refused.status == "held" and refused.detail == "None" != won.detail and not recipe.none_is_busy:
             return replace(recipe, none_is_busy=True)
         if refused.status != "raised" or recipe.busy or self.target.busy or _MISTAKES.search(refused.error):
+            return None
+        if self.traits.is_command or _is_mistake(refused):  # a command's refusal is never an exception
             return None
         if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):  # it could have said False
             return None
@@ -288,6 +306,10 @@ class Learner:
         if not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)
+
+
+def _is_mistake(reply: Reply) -> bool:
+    return reply.error == class_name(ExpressionError)
 
 
 def _rank(attempt: Attempt) -> tuple[Grade, bool]:

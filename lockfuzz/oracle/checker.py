@@ -28,6 +28,7 @@ class Case:
     history: History
     uses: tuple[frozenset[str], ...]  # each step's hazards
     hazards: frozenset[str]
+    rests_on: str = ""  # a blind spot that may be all there is to it
 
     @property
     def schedule(self) -> Schedule:

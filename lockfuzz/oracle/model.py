@@ -42,6 +42,7 @@ class Call:
     after_loss: bool = False
     lost_midway: bool = False
     overlapped: bool = False
+    was_waited_for: bool = False
     paused_at: Point | None = None
     wrote: float | None = None
 
@@ -152,6 +153,8 @@ class State:
             self._start_call(action)
         elif action.kind == "resume":
             self.calls[action.worker, action.thread].paused_at = None
+        elif action.kind == "wait":
+            self.calls[action.worker, action.thread].was_waited_for = True
 
     def finish(self, event: Event) -> None:
         self.elapsed, self.time, self.files = event.time - self.time, event.time, event.files

@@ -17,7 +17,7 @@ import pytest
 _MARK = "lockfuzz"
 SESSION = pytest.StashKey[dict[str, Any]]()  # what the controlling process tells its workers
 _SHARED_RUN = pytest.StashKey[Any]()
-RESULT = pytest.StashKey[dict[str, Any]]()
+RESULTS = pytest.StashKey[list[dict[str, Any]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -71,8 +71,14 @@ def _may_have_runs(config: pytest.Config) -> bool:
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
     if call.when != "teardown" and (mark := item.get_closest_marker(_MARK)):
-        report.lockfuzz = {"target": mark.args[0], "result": item.stash.get(RESULT, None)}
+        report.lockfuzz = {"target": mark.args[0], "results": item.stash.get(RESULTS, [])}
     return report
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Which campaigns there are can depend on the configuration, which is not known where they are declared."""
+    if list_hazards := getattr(metafunc.function, "lockfuzz_hazards", None):
+        metafunc.parametrize("hazard", list_hazards(metafunc.config, metafunc.definition.path))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -96,9 +102,9 @@ class _Collector:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if carried := getattr(report, _MARK, None):
             self.under_way[report.nodeid] = carried["target"]
-            if carried["result"] or report.skipped:
+            if carried["results"] or report.skipped:
                 del self.under_way[report.nodeid]
-                self.results += [carried["result"]] if carried["result"] else []
+                self.results += carried["results"]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.results or self.under_way:

@@ -10,7 +10,7 @@ from lockfuzz.api import Folder, Lock, Names
 from lockfuzz.campaign.parallel import point_out_unused, run_check
 from lockfuzz.config.locate import target_name
 from lockfuzz.config.options import Options, options_among
-from lockfuzz.config.planning import plan_check
+from lockfuzz.config.planning import plan_checks
 from lockfuzz.data.codec import encode
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Accepted, Finding, finding_text, name_of
@@ -18,7 +18,7 @@ from lockfuzz.data.results import Result, verdict_text
 from lockfuzz.data.settings import Plan, derived_seed
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
-from lockfuzz.plugin import RESULT, shared_run
+from lockfuzz.plugin import RESULTS, shared_run
 from lockfuzz.report.files import file_of, read_finding
 from lockfuzz.services import medium_of
 from lockfuzz.targets import BUNDLED
@@ -56,10 +56,16 @@ def campaigns(
     also fails on any limit that is not there, and on any of them that no longer breaks the lock.
     """
     given = options_among(locals())
-    names = sorted(given.hazards) if given.hazards is not None else _likely_hazards(target, command)
+
+    def list_hazards(config: pytest.Config, path: Path) -> list[str]:
+        try:
+            chosen = [plan.settings.hazards for plan in _plans(config, path, target, given)]
+        except UsageError:  # each campaign will say what is wrong
+            chosen = [given.hazards]
+        names = {name for each in chosen for name in (_likely_hazards(target, command) if each is None else each)}
+        return [*sorted(names), EVERY_HAZARD]
 
     @pytest.mark.lockfuzz(command or target_name(target))
-    @pytest.mark.parametrize("hazard", [*names, EVERY_HAZARD])
     def test(request: pytest.FixtureRequest, hazard: str) -> None:
         try:
             problems = _run(request, target, given, hazard, Path(expected) if expected else None)
@@ -68,6 +74,7 @@ def campaigns(
         if problems:
             pytest.fail("\n\n".join(problems), pytrace=False)
 
+    vars(test)["lockfuzz_hazards"] = list_hazards
     return test
 
 
@@ -79,37 +86,52 @@ def _likely_hazards(target: object, command: str | None) -> list[str]:
     return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
 
 
-def _plan(request: pytest.FixtureRequest, target: object, given: Options, hazard: str) -> Plan:
-    run = shared_run(request.config)
+def _plans(config: pytest.Config, path: Path, target: object, given: Options) -> list[Plan]:
+    run = shared_run(config)
+    return plan_checks(target, run.options().over(given), run.project(), [path.parent])
+
+
+def _for_hazard(config: pytest.Config, plan: Plan, hazard: str) -> Plan:
+    run = shared_run(config)
     session = run.options()
-    plan = plan_check(target, session.over(given), run.project(), [request.path.parent])
     settings, is_nightly = plan.settings, session.profile == "nightly"
     if is_nightly or session.budget:
         settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0)
     else:
         settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES)
     if hazard != EVERY_HAZARD:
-        settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
+        settings = replace(
+            settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None, sweep_part=None
+        )
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
     return replace(plan, settings=settings, jobs=1)  # xdist does the spreading
 
 
 def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
-    plan = _plan(request, target, given, hazard)
-    expected = _expected_in(folder, plan.target.name) if folder else ()
-    accepted = tuple(Accepted(each.invariant, each.hazards, each.accepted) for each in expected)
+    results, problems = [], []
+    for plan in _plans(request.config, request.path, target, given):
+        if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
+            expected = _expected_in(folder, plan.target.name) if folder else ()
+            results.append(_check(_for_hazard(request.config, plan, hazard), expected, hazard))
+            problems += _problems(results[-1], expected, strict=folder is not None)
+    request.node.stash[RESULTS] = [encode(result) for result in results]
+    if not problems and all(hazard in result.not_tried for result in results):
+        pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
+    return problems
+
+
+def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
+    # An expected bug that names its place is accepted only there, so that it hides no other.
+    accepted = tuple(
+        Accepted(each.invariant, each.hazards, each.accepted, place=each.place if each.kind == "bug" else "")
+        for each in expected
+    )
     settings = replace(
         plan.settings, earlier=expected + plan.settings.earlier, accepted=accepted + plan.settings.accepted
     )
     result = run_check(replace(plan, settings=settings), keep_fixture=True)
-    if hazard == EVERY_HAZARD:
-        result = point_out_unused(result, plan.settings)
-    request.node.stash[RESULT] = encode(result)
-    problems = _problems(result, expected, strict=folder is not None)
-    if not problems and hazard in result.not_tried:
-        pytest.skip(f"{hazard} was not tried, because {result.not_tried[hazard]}")
-    return problems
+    return point_out_unused(result, plan.settings) if hazard == EVERY_HAZARD else result
 
 
 def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:

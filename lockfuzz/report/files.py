@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lockfuzz.data.codec import decode, encode, read_json
+from lockfuzz.data.codec import decode, encode, loosely, read_json
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import FORMAT, Finding
 from lockfuzz.data.results import Result, Run
@@ -19,6 +19,7 @@ from lockfuzz.data.verdict import EXIT_STATUS
 from lockfuzz.trial.validate import check_finding
 
 ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
+_ONLY_DESCRIBE = ("message", "evidence", "why", "fix", "status", "minimal", "labels", "history", "place", "nth")
 _LONGEST_NAME = 60
 _LONGEST_LINE = 240
 
@@ -34,6 +35,7 @@ class FindingEntry:
     file: str  # relative to the run's folder
     status: str = ""
     accepted: str = ""
+    place: str = ""
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -74,11 +76,18 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
     try:
         if data.get("format") != FORMAT:
             raise UsageError(f"its format is {data.get('format')!r}, and this lockfuzz reads {FORMAT}")
-        finding = decode(Finding, dict(data))
+        # A user's own note, such as "Status", may be spelled like a key that only describes.
+        notes = [key for key in data if loosely(key) in _ONLY_DESCRIBE and key not in _ONLY_DESCRIBE]
+        finding = decode(Finding, {key: value for key, value in data.items() if key not in notes + _foreign(data)})
         check_finding(finding)
     except UsageError as error:
         raise UsageError(f"{origin} is not a valid finding: {str(error).rstrip('.')}.") from None
     return finding
+
+
+def _foreign(data: Mapping[str, Any]) -> list[str]:
+    """Files of the first release had neither of these keys, so there a user may have given them another meaning."""
+    return [key for key, kind in (("place", str), ("nth", int)) if key in data and type(data[key]) is not kind]
 
 
 def read_finding(path: Path) -> Finding:
@@ -95,7 +104,8 @@ def slug(target: str) -> str:
 
 def file_of(finding: Finding) -> str:
     """Relative to the run's folder."""
-    return f"findings/{'-'.join((slug(finding.target), finding.invariant, *finding.hazards))}.json"
+    name = "-".join((slug(finding.target), finding.invariant, *finding.hazards))
+    return f"findings/{name}.json" if finding.nth == 1 else f"findings/{name}-{finding.nth}.json"
 
 
 def summary_data(run: Run) -> dict[str, Any]:
@@ -108,14 +118,11 @@ def summary_data(run: Run) -> dict[str, Any]:
 
 def _entry(result: Result) -> dict[str, Any]:
     findings = [
-        encode(
-            FindingEntry(
-                each.invariant, each.hazards, each.kind, len(each.schedule), file_of(each), each.status, each.accepted
-            )
-        )
-        for each in result.findings
+        encode(FindingEntry(f.invariant, f.hazards, f.kind, len(f.schedule), file_of(f), f.status, f.accepted, f.place))
+        for f in result.findings
     ]
-    return {**encode(replace(result, findings=(), _examples=()), keep=ALWAYS_IN_A_RESULT), "findings": findings}
+    keep = (*ALWAYS_IN_A_RESULT, "blind_spots") if result.sweep else ALWAYS_IN_A_RESULT
+    return {**encode(replace(result, findings=(), _examples=()), keep=keep), "findings": findings}
 
 
 def read_run(folder: Path) -> Run:

@@ -63,13 +63,19 @@ class RunFolder:
 
     def write(self) -> None:
         """Findings first, so that the summary never names a file that is not there."""
+        current = set()
         for finding in (finding for result in self.run.targets for finding in result.findings):
             path = self.path / file_of(finding)
+            current.add(path.name)
             if self._written.get(path.name) != finding:
                 write_atomically(path, as_json(finding_data(finding)))
                 write_atomically(path.with_suffix(".md"), finding_markdown(finding, _from_here(path)))
                 self._written[path.name] = finding
         write_atomically(self.path / "summary.json", as_json(summary_data(self.run)))
+        for name in self._written.keys() - current:  # one that another has since explained or outranked
+            del self._written[name]
+            for suffix in (".json", ".md"):
+                (self.path / "findings" / name).with_suffix(suffix).unlink(missing_ok=True)
         if not self._is_latest:
             self._is_latest = True
             link = self.path / ".latest"

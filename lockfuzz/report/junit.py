@@ -26,7 +26,8 @@ def _suite(result: Result, seed: int, folder: str) -> Element:
     else:
         SubElement(search, "system-out").text = verdict_text(result)
     for finding in result.findings:
-        case = SubElement(suite, "testcase", classname=target, name=name_of(finding.key))
+        name = name_of(finding.key) if finding.nth == 1 else printable(f"{name_of(finding.key)}, {finding.place}")
+        case = SubElement(suite, "testcase", classname=target, name=name)
         kind = f"accepted {finding.kind}" if finding.accepted else finding.kind
         message = printable(f"{kind}: {finding.message}")
         outcome = SubElement(case, "failure" if finding.fails else "skipped", message=message)

@@ -26,8 +26,13 @@ class Memory:
 
     def label(self, result: Result) -> Result:
         """Labels only: a known bug fails the run as a new one does."""
-        known = {finding.key for finding in self.findings.get(result.target, ())}
-        findings = (replace(each, status="known" if each.key in known else "new") for each in result.findings)
+        earlier = self.findings.get(result.target, ())
+
+        def status(finding: Finding) -> str:
+            is_known = any(each.key == finding.key and each.place in ("", finding.place) for each in earlier)
+            return "known" if is_known else "new"
+
+        findings = (replace(each, status=status(each)) for each in result.findings)
         return replace(result, findings=tuple(findings))
 
     def into(self, settings: Settings, target: str, *, nightly: bool) -> Settings:
@@ -53,7 +58,7 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
             for finding in result.findings:
                 # A newer run speaks for the hazards that it tried, if it ran to its end.
                 if not any(set(finding.hazards) <= tried for tried in newer):
-                    kept.setdefault(finding.key, replace(finding, history=(), labels=()))
+                    kept.setdefault((finding.key, finding.place), replace(finding, history=(), labels=()))
             if result.schedules and not result.doubts:
                 newer.append(set(result.tried))
     memory = Memory({target: tuple(kept.values()) for target, kept in findings.items()})

@@ -1,11 +1,23 @@
 """The two leases in the plain form, each guarding a real SQLite database."""
 
 from collections import defaultdict
+from functools import cache
 from threading import get_ident
 from types import ModuleType
 from typing import Any, ClassVar
 
 from . import lease, lease_anchored
+
+
+@cache
+def _empty_database() -> bytes:
+    import sqlite3
+
+    database = sqlite3.connect(":memory:")
+    database.execute("create table jobs (name text)")
+    content = database.serialize()
+    database.close()
+    return content
 
 
 class Lease:
@@ -15,11 +27,8 @@ class Lease:
 
     @staticmethod
     def prepare(path: str) -> None:
-        import sqlite3
-
-        database = sqlite3.connect(path)
-        database.execute("create table if not exists jobs (name text)")
-        database.close()
+        with open(path, "wb") as file:
+            file.write(_empty_database())
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -1,5 +1,6 @@
 """Published locks in the plain form. Each imports its library when it is looked up, so none needs the others."""
 
+import errno
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -28,6 +29,16 @@ class _Library:
         self.lock.release()
 
 
+def _resolved(path: str) -> str:
+    """What a symlink names, since the lock is named after that. A relative path is left for the library."""
+    try:
+        return _resolved(os.path.join(os.path.dirname(path), os.readlink(path)))
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT):
+            raise
+    return path
+
+
 def _filelock(name: str) -> type:
     import filelock
 
@@ -35,7 +46,7 @@ def _filelock(name: str) -> type:
         busy = (filelock.Timeout,)
 
         def __init__(self, path: str) -> None:
-            self.lock = getattr(filelock, name)(path + ".lock", timeout=0)
+            self.lock = getattr(filelock, name)(_resolved(path) + ".lock", timeout=0)
 
     return Lock
 
@@ -47,7 +58,7 @@ def _filelock_read_write() -> type:
         busy = (filelock.Timeout,)
 
         def __init__(self, path: str) -> None:
-            self.lock = filelock.ReadWriteLock(path + ".lock", blocking=False, is_singleton=False)
+            self.lock = filelock.ReadWriteLock(_resolved(path) + ".lock", blocking=False, is_singleton=False)
 
         def take(self) -> object:
             return self.lock.acquire_write(blocking=False)
@@ -65,7 +76,7 @@ def _portalocker(name: str) -> type:
         busy = (portalocker.AlreadyLocked,)
 
         def __init__(self, path: str) -> None:
-            self.lock = getattr(portalocker, name)(path + ".lock", timeout=0, fail_when_locked=True)
+            self.lock = getattr(portalocker, name)(_resolved(path) + ".lock", timeout=0, fail_when_locked=True)
 
     return Lock
 
@@ -78,7 +89,7 @@ def _portalocker_semaphore() -> type:
         capacity = 2
 
         def __init__(self, path: str) -> None:
-            folder, name = os.path.split(path)
+            folder, name = os.path.split(_resolved(path))
             self.lock = portalocker.BoundedSemaphore(self.capacity, name, directory=folder or ".", timeout=0)
 
     return Lock
@@ -89,7 +100,7 @@ def _fasteners() -> type:
 
     class Lock(_Library):
         def __init__(self, path: str) -> None:
-            self.lock = fasteners.InterProcessLock(path + ".lock")
+            self.lock = fasteners.InterProcessLock(_resolved(path) + ".lock")
 
         def take(self) -> object:
             return self.lock.acquire(blocking=False)
@@ -102,7 +113,7 @@ def _fasteners_read_write() -> type:
 
     class Lock(_Library):
         def __init__(self, path: str) -> None:
-            self.lock = fasteners.InterProcessReaderWriterLock(path + ".lock")
+            self.lock = fasteners.InterProcessReaderWriterLock(_resolved(path) + ".lock")
 
         def take(self) -> object:
             return self.lock.acquire_write_lock(blocking=False)
@@ -126,7 +137,7 @@ def _zc_lockfile() -> type:
         busy = (zc.lockfile.LockError,)
 
         def __init__(self, path: str) -> None:
-            self.path = path + ".lock"
+            self.path = _resolved(path) + ".lock"
 
         def take(self) -> object:
             self.lock = zc.lockfile.LockFile(self.path)
@@ -145,7 +156,7 @@ def _locket() -> type:
         busy = (locket.LockError,)
 
         def __init__(self, path: str) -> None:
-            self.lock = locket.lock_file(path + ".lock", timeout=0)
+            self.lock = locket.lock_file(_resolved(path) + ".lock", timeout=0)
 
     return Lock
 
@@ -158,7 +169,7 @@ def _flufl() -> type:
         lease_seconds = 15
 
         def __init__(self, path: str) -> None:
-            self.lock = flufl.lock.Lock(path + ".lock", lifetime=self.lease_seconds)
+            self.lock = flufl.lock.Lock(_resolved(path) + ".lock", lifetime=self.lease_seconds)
 
         def take(self) -> object:
             # It gives up before it looks for a stale lock, so with no time at all it would never break one.
@@ -180,8 +191,8 @@ def _pid() -> type:
         busy = (pid.PidFileAlreadyLockedError, pid.PidFileAlreadyRunningError)
 
         def __init__(self, path: str) -> None:
-            folder, name = os.path.split(path)
-            self.lock = pid.PidFile(name, folder or ".")
+            folder, name = os.path.split(_resolved(path))
+            self.lock = pid.PidFile(name, folder or ".", register_term_signal_handler=False)  # only a main thread may
 
         def take(self) -> object:
             return self.lock.create()

@@ -1,5 +1,6 @@
 """Why a lock broke and how to mend it, read from the history. Where no pattern fits, there is no advice."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -45,6 +46,27 @@ class _Story:
             elif each in removals and writers.get(each.inode, each.worker) not in (each.worker, *dead):
                 return True
         return False
+
+    @property
+    def creates_what_it_missed(self) -> bool:
+        """Whether two workers each find no such file, and then make it."""
+        missed, makers = set(), defaultdict(set)
+        for _, each in self.calls:
+            if each.result == "ENOENT":
+                missed.add((each.worker, each.file))
+            elif each.result == "ok":
+                made = each.detail.removeprefix("to ") if each.name == "rename" else each.file
+                is_careless = each.name == "rename" or ("O_CREAT" in each.detail and "O_EXCL" not in each.detail)
+                if is_careless and (each.worker, made) in missed:
+                    makers[made].add(each.worker)
+        return any(len(workers) > 1 for workers in makers.values())
+
+    @property
+    def dead_workers_file_stays(self) -> bool:
+        dead = {death.worker for event in self.case.history for death in event.deaths}
+        made = {each.inode for _, each in self.calls if each.worker in dead and each.writes}
+        is_untraced = not self.calls and bool(self.case.history[-1].files)
+        return is_untraced or any(file.inode in made for file in self.case.history[-1].files)
 
     def has(self, name: str, detail: str = "") -> bool:
         return any(each.name == name and detail in each.detail for _, each in self.calls)
@@ -118,13 +140,13 @@ ADVICE = {
             and not s.lock_kinds
             and not s.removes_a_rivals("acquire", "release")
             and "release" not in s.kinds
-            and any(each.result == "ENOENT" for _, each in s.calls)
+            and s.creates_what_it_missed
         ),
         "both see that there is no file, and then both create it.",
         "make the check and the creation one step: O_CREAT | O_EXCL, link or mkdir.",
     ),
     "dead-holders-marker": Advice(
-        lambda s: s.stuck and s.hazards == {"crash"} and not s.lock_kinds and s.case.history[-1].files,
+        lambda s: s.stuck and s.hazards == {"crash"} and not s.lock_kinds and s.dead_workers_file_stays,
         "the holder died, and nothing removes its marker.",
         "use a kernel lock, which dies with its process.",
     ),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from lockfuzz.data.finding import Finding, name_of
 from lockfuzz.data.history import Action, Fault, History, Point, Schedule
@@ -10,12 +9,13 @@ from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import codes_of
 from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.triage.growth import is_bounded
 from lockfuzz.trial.executor import Executor, Trial
 from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.launcher import Start
 
 _RUNS = 3
-_MOST_VARIANTS = 400
+_MOST_VARIANTS = 400  # each is a run. With more than these left untried, a replay is inconclusive
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Replayer:
         self.executor = executor
         self.finding = finding
         self.thorough = thorough
+        self._has_lost_a_point = False
         self.codes = codes_of(finding.invariant)
 
     def run(self) -> ReplayOutcome:
@@ -42,10 +43,17 @@ class Replayer:
         if outcome.verdict != "passed":
             return outcome
         variants = 0
-        for variant in islice(self._variants(schedule, 0), _MOST_VARIANTS):
+        for variant in self._variants(schedule, 0):
+            if variants == _MOST_VARIANTS:
+                reason = f"Its points inside the calls are gone. {variants} others were tried, and more are left."
+                return ReplayOutcome("inconclusive", reason, outcome.history)
             variants += 1
             if self._case(self.executor.run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
                 return replace(moved, reason=f"{moved.reason} Its point inside the call has moved.")
+        spots = [spot for spot in self.executor.blind_spots if spot.outlasts or self._has_lost_a_point]
+        if spots:
+            reason = f"It did not break, but the lock uses {spots[0].name}, which lockfuzz cannot pause, time or reset."
+            return ReplayOutcome("inconclusive", reason, outcome.history)
         if not variants:
             return outcome
         return replace(
@@ -72,6 +80,10 @@ class Replayer:
         ]
         cases = [case for trial in trials if (case := self._case(trial))]
         history = tuple(trials[0].history)
+        if cases and is_bounded(self.executor, cases[0]):
+            return ReplayOutcome("passed", "It grows at first, but only up to a bound.", history)
+        if blind := next((case.rests_on for case in cases if case.rests_on), ""):
+            return ReplayOutcome("inconclusive", f"It broke, but that may come only from {blind}.", history)
         if len(cases) == len(trials):
             return ReplayOutcome("failed", "It breaks again.", cases[0].history, cases[0])
         if cases:
@@ -119,6 +131,7 @@ class Replayer:
                 if was_reached:
                     return []
                 points += [(Point(each.name, each.nth), each.detail) for each in own]
+        self._has_lost_a_point = True
         return list(dict.fromkeys(points))
 
 

@@ -1,24 +1,35 @@
-"""Turns the many violations that a search meets into a few confirmed cases: one for each invariant and set of hazards.
+"""Turns the many violations that a search meets into a few confirmed cases. None is dropped.
 
-A violation that no known case can explain is shrunk at once. One that a known case *may* explain could still
-need more hazards, or fewer, so those are shrunk too, but only in a fixed share of the schedules.
+A violation that no known case can explain is shrunk at once. One that a known case *may* explain could still need
+other hazards, or be another race, so those are shrunk too, but only in a fixed share of the schedules. In the end
+each is confirmed, explained by one that is, or in the ledger.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 
 from lockfuzz.data.finding import Key
+from lockfuzz.data.history import Schedule
+from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.invariants import reported_as
+from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.triage.growth import is_bounded
+from lockfuzz.triage.known import Known
+from lockfuzz.triage.ledger import Ledger, Why
+from lockfuzz.triage.places import Location, location_of, with_latest_pauses
 from lockfuzz.triage.reducer import Reducer, size
-from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.executor import Executor, Trial
 from lockfuzz.world.launcher import Start
 
 _SHARE_OF_SCHEDULES = 0.35  # more tells variants apart sooner, and leaves less for the search
 _SECOND_LOOKS_AT_A_BUG = 3
 _TRIES_AT_A_FLAKY_CASE = 3
-_OVERTIME_FOR_THE_FIRST_BUG = 2.0  # seconds
+_OVERTIME = 2.0  # seconds past the budget for what could be the run's first failing bug
+_RUNS_FOR_A_SUSPECT = 20  # about what it takes to shrink one
+_MOST_WAITING = 300
+
+Slot = tuple[Key, frozenset[str]]  # what waiting cases are told apart by: with their one site, if they have just one
 
 
 class Triage:
@@ -26,97 +37,200 @@ class Triage:
         self,
         executor: Executor,
         hazards: frozenset[str],
-        promised: frozenset[str],
+        known: Known,
         time_left: Callable[[], float],
-        on_confirmed: Callable[[Case, bool], None],
-        known_elsewhere: Collection[Key],
+        on_confirmed: Callable[[], None],
     ) -> None:
-        self.known_elsewhere = known_elsewhere  # to the searches beside this one. It grows as they go
         self.executor = executor
         self.hazards = hazards
-        self.promised = promised
+        self.known = known
+        self.promised = known.promised
         self.time_left = time_left
         self.on_confirmed = on_confirmed
-        self.known: dict[Key, Case] = {}
-        self.flaky: Counter[Key] = Counter()
-        self._waiting: dict[Key, Case] = {}
+        self.ledger = Ledger(known.promised, known.accepted)
+        self._flaky: Counter[Key] = Counter()
+        self._waiting: dict[Slot, Case] = {}
         self._looks: Counter[Key] = Counter()
+        self._examined: set[Slot] = set()
+        self._stated: set[tuple[str, Why]] = set()
         self._credit = 0.0
 
-    def offer(self, cases: list[Case]) -> None:
+    def offer(self, trial: Trial) -> None:
         """Once for each schedule of the search."""
         self._credit += _SHARE_OF_SCHEDULES
-        for case in cases:
-            if not case.hazards <= self.hazards or self.flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
-                continue
-            if not self._is_explained(case):
-                self._examine(case)
-            elif not self._is_known(case.key) or self._deserves_a_second_look(case.key):
-                rival = self._waiting.get(case.key)
-                self._waiting[case.key] = min(case, rival, key=size) if rival else case
-        if self._waiting and self._credit > 0:
+        for case in self._traced(trial):
+            self.consider(case)
+        if self._waiting and self._credit > 0 and self.time_left() > 0:
             before = self.executor.schedules
-            self._examine(self._waiting.pop(min(self._waiting, key=self._urgency)))
+            self._examine(self._most_urgent())
             self._credit -= self.executor.schedules - before
 
-    def explains(self, cases: list[Case]) -> bool:
-        return all(self._is_known(case.key) for case in cases)
+    def consider(self, case: Case) -> None:
+        if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
+            return
+        if case.rests_on:
+            self._state_once(case, Why.BLIND)
+        elif not case.hazards <= self.hazards:
+            self._without_unasked(case)
+        elif not self.known.may_explain(case):
+            self._examine(case)
+        elif self._is_worth_a_look(case):
+            slot = self._slot(case)
+            self._waiting[slot] = min(case, self._waiting.get(slot, case), key=size)
 
-    def finish(self) -> None:
-        """Look at all that still waits, as an exhaustive search must before it claims anything."""
-        while self._waiting and self.time_left() > 0:
-            self._examine(self._waiting.pop(min(self._waiting, key=self._urgency)))
+    def seconds_to_finish(self) -> float:
+        runs = sum(_RUNS_FOR_A_SUSPECT if self._could_be_a_new_bug(case) else 1 for case in self._waiting.values())
+        return runs * self.executor.timing.mean_schedule
 
-    def adopt(self, case: Case, *, minimal: bool = True) -> None:
-        self.known[case.key] = case
-        self.on_confirmed(case, minimal)
+    def finish(self, *, everything: bool = False) -> bool:
+        """Settle what still waits. `everything` also shrinks what is explained. Say whether there was time for that."""
+        is_whole = True
+        while self._waiting:
+            case = self._most_urgent()
+            if self.time_left() > 0 and everything:
+                self._examine(case)
+                continue
+            is_whole = False
+            if self._could_be_a_new_bug(case):
+                if self._has_time():
+                    self._examine(case)
+                else:
+                    self.ledger.enter(case.key, Why.NO_TIME, location_of(case).place)
+            elif self.time_left() > 0 and not self.known.fails and not case.hazards <= self.promised:
+                stripped = self._without(case, case.hazards - self.promised)  # a limit may have hidden a bug
+                if stripped and stripped.hazards <= self.promised:
+                    self.consider(stripped)
+        return is_whole
 
-    def confirm(self, case: Case) -> Case | None:
+    def adopt(self, case: Case, location: Location | None = None, *, minimal: bool = True) -> None:
+        self.known.add(case, location or location_of(case), minimal=minimal)
+        self.on_confirmed()
+
+    def _traced(self, trial: Trial) -> list[Case]:
+        if trial.world.traced or not self.executor.can_trace or all(self.known.has(case.key) for case in trial.cases):
+            return trial.cases
+        cases, only_untraced = self.executor.retrace(trial)
+        for case in only_untraced:
+            if not self.known.may_explain(case):
+                self.ledger.enter(case.key, Why.UNTRACED)
+        return cases
+
+    def _state_once(self, case: Case, why: Why) -> None:
+        """Such a case is not shrunk, so the first of each invariant stands for the rest."""
+        if (case.code, why) not in self._stated:
+            self._stated.add((case.code, why))
+            repeats = why is not Why.BLIND or not self._has_time() or self.executor.reproduce(case.schedule, case.code)
+            self.ledger.enter(case.key, why if repeats else Why.FLAKY)
+
+    def _without_unasked(self, case: Case) -> None:
+        """A lease can run out while a call waits, though nobody asked for time to pass."""
+        if self.known.may_explain(case):
+            return
+        stripped = self._without(case, case.hazards - self.hazards) if self.time_left() > 0 else None
+        if stripped and stripped.hazards <= self.hazards:
+            self.consider(stripped)
+        else:
+            self._state_once(case, Why.NOT_ASKED)
+
+    def _without(self, case: Case, hazards: frozenset[str]) -> Case | None:
+        """In one run, with all of these hazards taken out."""
+        kept = [
+            action
+            for action, used in zip(case.schedule, case.uses, strict=True)
+            if not used & hazards or action.kind in CALL_KINDS
+        ]
+        schedule = tuple(kept)
+        for name in sorted(hazards):
+            schedule = next(HAZARDS[name].removals(schedule, [False] * len(schedule)))
+        return self._reproduce(schedule, case.code)
+
+    def _slot(self, case: Case) -> Slot:
+        sites = location_of(case).sites
+        is_told_apart = len(sites) == 1 and len(self._waiting) < _MOST_WAITING and case.hazards <= self.promised
+        return case.key, sites if is_told_apart else frozenset()
+
+    def _is_worth_a_look(self, case: Case) -> bool:
+        """It may be another race, shrink further than the first, or turn out to need other hazards."""
+        if not self.known.explains(case):
+            return True
+        if self.known.has(case.key):
+            return case.hazards <= self.promised and self._looks[case.key] < _SECOND_LOOKS_AT_A_BUG
+        slot = self._slot(case)
+        return not slot[1] or slot not in self._examined
+
+    def _could_be_a_new_bug(self, case: Case) -> bool:
+        """One that would fail a run which, so far, has only accepted bugs."""
+        if not case.hazards <= self.promised or self.known.fails or self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
+            return False
+        return not self.known.explains(case) or not (self.known.has(case.key) or self._looks[case.key])
+
+    def _most_urgent(self) -> Case:
+        def urgency(slot: Slot) -> tuple[object, ...]:
+            (invariant, hazards), sites = slot
+            turns = self._looks[slot[0]] + len(hazards)
+            return not hazards <= self.promised, turns, invariant, sorted(hazards), sorted(sites)
+
+        return self._waiting.pop(min(self._waiting, key=urgency))
+
+    def _has_time(self, case: Case | None = None) -> bool:
+        may_fail_the_run = not self.known.fails and (case is None or case.hazards <= self.promised)
+        return self.time_left() + (_OVERTIME if may_fail_the_run else 0) > 0
+
+    def _reproduce(self, schedule: Schedule, code: str) -> Case | None:
+        case = self.executor.reproduce(schedule, code)
+        return None if case and case.rests_on else case
+
+    def _examine(self, raw: Case) -> None:
+        known = self.known
+        self._looks[raw.key] += 1
+        self._examined.add(self._slot(raw))
+        if is_bounded(self.executor, raw):
+            return
+        reducer = Reducer(raw, partial(self._reproduce, code=raw.code), lambda: self._has_time(reducer.best))
+        reducer.drop_refusals()
+        reducer.drop_hazards(first=raw.hazards - self.promised)
+        best = reducer.best
+        if known.has(best.key) and known.explains(best) and (best.key != raw.key or not raw.hazards <= self.promised):
+            return
+        if not reducer.finished and not known.fails and not best.hazards <= self.promised:
+            # Out of time or not, a bug must not pass for a limit.
+            stripped = self._without(best, best.hazards - self.promised)
+            if stripped and stripped.hazards <= self.promised:
+                self._examine(stripped)
+                return
+        shrunk = reducer.shrink()
+        case, location = with_latest_pauses(self.executor, shrunk, partial(self._has_time, shrunk))
+        if self._is_news(case, location):
+            self._settle(case, location, is_minimal=reducer.finished)
+
+    def _is_news(self, case: Case, location: Location) -> bool:
+        rival = self.known.at(case.key, location)
+        if rival is None:
+            return self.known.has_room_for(case.key)
+        rival.location = rival.location.widened(location.window)
+        return size(case) < size(rival.case)
+
+    def _settle(self, case: Case, location: Location, *, is_minimal: bool) -> None:
+        may_be_the_first_bug = case.hazards <= self.promised and not self.known.fails
+        if not may_be_the_first_bug and not (is_minimal and self.time_left() > 0):
+            self.ledger.enter(case.key, Why.NO_TIME, location.place)
+        elif confirmed := self._confirm(case, location):
+            self.adopt(confirmed, location, minimal=is_minimal)
+
+    def _confirm(self, case: Case, location: Location) -> Case | None:
         """In fresh interpreters. Return the case with source lines and kernel locks."""
         executor, again = self.executor, partial(self.executor.reproduce, case.schedule, case.code)
         patience = executor.timing.patience
         fresh = again(start=Start.FRESH, detailed=True)
         if not fresh and executor.timing.patience > patience:
             return None  # the call was only slow, and the search now knows to wait for it
+        if fresh and fresh.rests_on:
+            self._state_once(fresh, Why.BLIND)
+            return None
         repeats = [Start.FRESH, None, None] if case.hazards <= self.promised else [None]
         if fresh and all(again(start=start) for start in repeats):
-            return fresh
+            return None if is_bounded(executor, fresh) else fresh
         if fresh or not executor.blames_forking(case):
-            self.flaky[case.key] += 1
+            self._flaky[case.key] += 1
+            self.ledger.enter(case.key, Why.FLAKY, location.place)
         return None
-
-    def _is_explained(self, case: Case) -> bool:
-        keys = (*self.known, *self.known_elsewhere)
-        return any(hazards <= case.hazards and reported_as(case.code, hazards) == name for name, hazards in keys)
-
-    def _is_known(self, key: Key) -> bool:
-        """To this search, or to another beside it."""
-        return key in self.known or key in self.known_elsewhere
-
-    def _deserves_a_second_look(self, key: Key) -> bool:
-        """It may shrink further than the first, or turn out to need fewer hazards."""
-        return key[1] <= self.promised and self._looks[key] < _SECOND_LOOKS_AT_A_BUG
-
-    def _urgency(self, key: Key) -> tuple[object, ...]:
-        return not key[1] <= self.promised, self._looks[key] + len(key[1]), key[0], sorted(key[1])
-
-    def _examine(self, raw: Case) -> None:
-        is_first_bug = raw.hazards <= self.promised and not any(key[1] <= self.promised for key in self.known)
-        overtime = _OVERTIME_FOR_THE_FIRST_BUG if is_first_bug else 0
-        if self.time_left() <= 0 and not is_first_bug:
-            return
-        self._looks[raw.key] += 1
-        reducer = Reducer(raw, partial(self.executor.reproduce, code=raw.code), lambda: self.time_left() + overtime > 0)
-        reducer.drop_refusals()
-        reducer.drop_hazards(first=raw.hazards - self.promised)
-        if self._is_known(reducer.best.key) and (reducer.best.key != raw.key or not raw.hazards <= self.promised):
-            return
-        case = reducer.shrink()
-        rival = self.known.get(case.key)
-        if rival and size(rival) <= size(case):
-            return
-        if not rival and case.key in self.known_elsewhere:
-            return
-        is_worth_it = is_first_bug or (reducer.finished and self.time_left() > 0)
-        if is_worth_it and (confirmed := self.confirm(case)):
-            self.adopt(confirmed, minimal=reducer.finished)

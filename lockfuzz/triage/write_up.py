@@ -12,6 +12,7 @@ from lockfuzz.hazards import OPERATIONS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.triage.advice import explain
+from lockfuzz.triage.places import location_of
 
 
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
@@ -32,6 +33,7 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         invariant=case.key[0],
         hazards=tuple(sorted(case.hazards)),
         kind="bug" if case.hazards <= promised else "limit",
+        place=location_of(case).place,
         message=case.message,
         evidence=_evidence(case),
         why=why,

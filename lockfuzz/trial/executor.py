@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from lockfuzz.data.history import Action, Event, Schedule
+from lockfuzz.data.history import Action, BlindSpot, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import OPERATIONS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
+from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.timing import FULL_PATIENCE, Timing
 from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
 from lockfuzz.world.service import Service
@@ -51,9 +52,19 @@ class Trial(Checker):
             return None
         event = world.observe(done)
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
+        known = len(self.cases)
         if self.with_locks:
-            return self.add(replace(event, locks=world.kernel_locks()))
-        return self.add(event, world.kernel_locks)
+            event = self.add(replace(event, locks=world.kernel_locks()))
+        else:
+            event = self.add(event, world.kernel_locks)
+        if world.host.tracer.blind_spots:
+            self.cases[known:] = [replace(case, rests_on=self._blind_spot_under(case)) for case in self.cases[known:]]
+        return event
+
+    def _blind_spot_under(self, case: Case) -> str:
+        """What keeps state can explain any break. What only escapes the clock can explain one that took time."""
+        took_time = any(action.kind == "wait" or action.seconds for action in case.schedule)
+        return next((spot.name for spot in self.world.host.tracer.blind_spots if spot.outlasts or took_time), "")
 
 
 class Executor:
@@ -79,6 +90,10 @@ class Executor:
     def can_trace(self) -> bool:
         return not self.host.denial
 
+    @property
+    def blind_spots(self) -> tuple[BlindSpot, ...]:
+        return tuple(self.host.tracer.blind_spots)
+
     def with_setup(self, setup: Setup) -> "Executor":
         return Executor(self.launcher, self.service, setup, self.timing)
 
@@ -86,17 +101,16 @@ class Executor:
     def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
         """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
         setup, traits = self._setup, self.traits
-        traced = self.can_trace and (setup.needs_tracer or not quick)
+        traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
         def start_worker(name: str, number: int) -> tuple[Channel, Greeting]:
             return self.launcher.start_worker(setup.calling, start or setup.start, number, traced=traced, lines=lines)
 
-        if not self.launcher.has_prepare:
-            finds_its_own_place = traits.medium.files and not traits.takes_path
-            self.host.sandbox.lay_out(setup.calling.recipe.path_is, usual_folders=finds_its_own_place)
+        self._reset_sandbox()
         patience = FULL_PATIENCE if detailed else self.timing.patience
-        world = World(self.host, start_worker, self.service, traced=traced, patience=patience)
+        real_starts = self.launcher.keeps_real_start
+        world = World(self.host, start_worker, self.service, traced=traced, patience=patience, real_starts=real_starts)
         self.schedules += 1
         began = time.monotonic()
         try:
@@ -130,15 +144,22 @@ class Executor:
     ) -> Case | None:
         return self.run(schedule, until=code, start=start, detailed=detailed).first_case([code])
 
-    def traced_cases(self, untraced: Trial) -> list[Case]:
-        """If leaving the tracer out is what broke it, the tracer stays in from here on."""
-        traced = self.run(untraced.schedule).cases
-        if traced:
-            return traced
-        if not self.run(untraced.schedule, quick=True).cases:
-            return untraced.cases  # it does not repeat either way, which triage will report
+    def retrace(self, untraced: Trial) -> tuple[list[Case], list[Case]]:
+        """Run again with the tracer. Return the cases for triage, and those that show only without it.
+
+        If leaving the tracer out changes what the lock does, it stays in from here on.
+        """
+        traced = self.run(untraced.schedule)
+        codes = {case.code for case in traced.cases}
+        missing = [case for case in untraced.cases if case.code not in codes]
+        if not missing:
+            return traced.cases, []
         self._setup = replace(self._setup, needs_tracer=True)
-        return []
+        # Untraced, a worker may send no signal, and a call that sleeps is not waited for.
+        if traced.world.recorder.has_signalled:
+            return traced.cases, []
+        has_slept = any(reply.status == "waiting" for event in untraced.history for reply in event.replies)
+        return traced.cases, [case for case in missing if INVARIANTS[case.code].is_overlap or not has_slept]
 
     def blames_forking(self, case: Case) -> bool:
         """Whether the case comes only from workers that share one import. If so, they stop sharing it."""
@@ -149,3 +170,15 @@ class Executor:
             return False
         self._setup = replace(self._setup, start=Start.FRESH if again(start=Start.LATE) else Start.LATE)
         return True
+
+    def _can_do_without_tracer(self) -> bool:
+        return not (self._setup.needs_tracer or self.host.machine_wide_names or self.blind_spots)
+
+    def _reset_sandbox(self) -> None:
+        sandbox, traits = self.host.sandbox, self.traits
+        if not self.launcher.has_prepare:
+            finds_its_own_place = traits.medium.files and not traits.takes_path
+            sandbox.lay_out(self._setup.calling.recipe.path_is, usual_folders=finds_its_own_place)
+        sandbox.reset()
+        if self.launcher.has_prepare:
+            self.launcher.prepare()

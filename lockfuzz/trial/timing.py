@@ -12,6 +12,12 @@ class Timing:
         self.patience = FULL_PATIENCE  # a search may use less, since every finding is confirmed with all of it
         self.longest_call = 0.0  # processor seconds, of the calls that did end
         self.slowest_schedule = 0.0  # real seconds
+        self._schedules = 0
+        self._seconds = 0.0
+
+    @property
+    def mean_schedule(self) -> float:
+        return self._seconds / max(1, self._schedules)
 
     def saw_call(self, seconds: float) -> None:
         self.longest_call = max(self.longest_call, seconds)
@@ -19,6 +25,8 @@ class Timing:
 
     def saw_schedule(self, seconds: float) -> None:
         self.slowest_schedule = max(self.slowest_schedule, seconds)
+        self._schedules += 1
+        self._seconds += seconds
 
     def saw_hang(self) -> None:
         """No need to sit through that again and again."""

@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 _ALSO_BUSY = (BlockingIOError, FileExistsError, TimeoutError)
 
 
+_MISTAKES = (AttributeError, NameError, TypeError)
+
+
+class ExpressionError(Exception):
+    """An expression of the recipe is wrong in itself. The lock's own code has raised nothing."""
+
+
 class Waiter:
     """Runs one thread's awaitables. Its loop keeps turning between calls, for the lock's own tasks."""
 
@@ -55,7 +62,8 @@ class Loaded:
     """An imported target."""
 
     def __init__(self, target: Any, module: Any) -> None:
-        self.names = _expression_names(target, module)
+        self.target = target
+        self.module = module
         self.package = str(getattr(target, "__module__", "")).partition(".")[0]
 
 
@@ -89,8 +97,24 @@ class Adapter:
         return "released", "", "", 0
 
     def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None) -> Any:
-        names = {"path": self.path, "lock": lock, "handle": handle}
-        return waiter.result(eval(self.setup[part], self.loaded.names, names))
+        code, module = self.setup[part], self.loaded.module
+        own = {
+            "os": os,
+            "target": self.loaded.target,
+            "module": module,
+            "path": self.path,
+            "lock": lock,
+            "handle": handle,
+        }
+        # The module's names as they are now, since its calls may rebind them.
+        names = {"Path": _as_path, **getattr(module, "__dict__", {}), **own}
+        try:
+            value = eval(code, names)
+        except _MISTAKES as error:
+            if _is_raised_in(code, error):
+                raise ExpressionError(f"{describe(error)}, in the expression for {part}") from None
+            raise
+        return waiter.result(value)
 
     def _acquire(self, shared: bool, holds: list[Any], waiter: Waiter) -> tuple[str, str, str, int]:
         lock = self.lock
@@ -116,6 +140,8 @@ class Adapter:
 
     def _means_busy(self, error: BaseException) -> bool:
         busy = self.setup["busy"]
+        if isinstance(error, ExpressionError):
+            return False
         if any(kind.__name__ in busy or class_name(kind) in busy for kind in type(error).__mro__):
             return True
         if not busy or not self.setup["busy_was_learned"]:
@@ -130,12 +156,14 @@ class Adapter:
         return pid if type(pid) is int else 0
 
 
-def _expression_names(target: Any, module: Any) -> dict[str, Any]:
-    """What a recipe's expressions can see."""
+def _is_raised_in(code: Any, error: BaseException) -> bool:
+    entry = error.__traceback__
+    while entry and entry.tb_next:
+        entry = entry.tb_next
+    return entry is not None and entry.tb_frame.f_code.co_filename == code.co_filename
 
-    def as_path(path: str) -> Any:
-        from pathlib import Path
 
-        return Path(path)
+def _as_path(path: str) -> Any:
+    from pathlib import Path
 
-    return {"Path": as_path, **getattr(module, "__dict__", {}), "os": os, "target": target, "module": module}
+    return Path(path)

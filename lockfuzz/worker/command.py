@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import select
 
+from .pidfd import open_process
+
 # Reports in, then waits to be told to finish. Each worker has its own two named pipes.
 _HOLD = """#!/bin/sh
 echo >"$LOCKFUZZ_PIPES.holding"
@@ -12,6 +14,7 @@ read -r _ <"$LOCKFUZZ_PIPES.finish"
 exit 0
 """
 _NOT_RUNNABLE = (126, 127)
+_CHILD_WAS_KILLED = range(129, 160)  # a shell's status is then 128 and the signal's number
 _MISUSE = 2  # a shell's status for a syntax error, though a lock may use it for busy
 
 
@@ -53,7 +56,7 @@ def command_lock(command: str, scratch: str) -> type:
             self.shell = os.posix_spawn(
                 "/bin/sh", ["sh", "-c", script], self.environment, file_actions=[stderr], setsigdef=[13]
             )
-            ended = os.pidfd_open(self.shell)
+            ended = open_process(self.shell)
             ready = select.select([self.holding, ended], [], [])[0]
             os.close(ended)
             if self.holding in ready:
@@ -64,6 +67,8 @@ def command_lock(command: str, scratch: str) -> type:
                 complaint = " ".join(file.read(2000).split())
             if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
                 raise SyntaxError(f"the command ended with status {status}: {complaint}")
+            if status < 0 or status in _CHILD_WAS_KILLED:
+                raise ChildProcessError(f"the command died of signal {abs(status) % 128} before it ran {{hold}}")
             return False
 
         def release(self) -> None:

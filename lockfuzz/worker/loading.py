@@ -28,14 +28,22 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
             from .shapes import inspect_target
 
             facts = inspect_target(target, module)
-            for path in request["resources"] if facts["has_prepare"] else ():
-                target.prepare(path)
     except LoadError as error:
         return None, {"error": str(error)}
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         return None, {"error": describe(error) + _place_of(error), "missing": missing}
     return Loaded(target, module), facts
+
+
+def prepare(target: Any, paths: list[str]) -> str:
+    """Return what it raised, if anything."""
+    try:
+        for path in paths:
+            target.prepare(path)
+    except BaseException as error:
+        return describe(error) + _place_of(error)
+    return ""
 
 
 def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:

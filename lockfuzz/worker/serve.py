@@ -10,7 +10,7 @@ import os
 import sys
 
 from . import CHANNELS, MESSAGE_BYTES
-from .adapter import Adapter, Loaded, Waiter
+from .adapter import Adapter, Loaded, Waiter, class_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -68,6 +68,21 @@ class OrderLoop:
         process.loaded, facts = load(request)
         self._import(request.get("imports", ()))
         return facts
+
+    def prepare(self, paths: list[str]) -> str:
+        from .loading import prepare
+
+        assert process.loaded
+        os.chdir(os.path.dirname(paths[0]))  # the last schedule may have replaced it
+        return prepare(process.loaded.target, paths)
+
+    def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:
+        known, kinds = set[str](), [BaseException]
+        while kinds:
+            kind = kinds.pop()
+            known |= {kind.__name__, class_name(kind)}
+            kinds += type.__subclasses__(kind)
+        return [name for name in names if name not in known]
 
     def configure(self, setup: dict[str, Any]) -> bool:
         process.setup = setup

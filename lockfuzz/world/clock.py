@@ -1,21 +1,25 @@
 """The workers' time. It moves only when they read it, write a file or sleep, or when a schedule says so.
 
-The kernel stamps files with real time, so each inode's times are kept here and put into what `stat` returns.
+The kernel stamps files and processes with real time, so their times are kept here and put into what it returns.
 """
 
 import struct
 import time
+
+from lockfuzz.world.kernel import procfs
 
 SECOND = 10**9
 _TICK = 1000
 # Ahead of real time, so that no process of the schedule seems to have started in the future.
 _HEAD_START = 5
 _WALL_CLOCKS = (0, 5, 8, 11)
-_MONOTONIC_CLOCKS = (1, 4, 6, 7, 9)
+_MONOTONIC_CLOCKS = (1, 4, 6)
+_BOOT_CLOCKS = (7, 9)
 
 # Offsets of the inode number, and of the access, change and modification times.
 _STAT_LAYOUT = (8, 72, 104, 88)
 _STATX_LAYOUT = (32, 64, 96, 112)
+_STATX_BIRTH = 80
 STAT_BYTES = 128
 
 
@@ -24,6 +28,11 @@ class Clock:
         self.now = 0  # nanoseconds since the schedule began
         wall, monotonic = ((int(read()) + _HEAD_START) * SECOND for read in (time.time, time.monotonic))
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
+        # Programs get a process's age from its start since the boot, and the second of the boot in /proc/stat.
+        booted = int(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) * SECOND
+        self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - booted)
+        self.process_starts: dict[int, int] = {}  # by PID, as `now` was then
+        self._born: dict[int, int] = {}
         self._modified: dict[int, int] = {}
         self._changed: dict[int, int] = {}
 
@@ -38,11 +47,22 @@ class Clock:
         self.now += _TICK
         return self._origins[clock_id] + self.now
 
+    def at(self, clock_id: int, moment: int) -> int:
+        """What this clock showed at a moment of the schedule."""
+        return self._origins[clock_id] + moment
+
+    def ticks_since_boot(self, moment: int) -> int:
+        return self.at(time.CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
+
     def since_start(self, clock_id: int, moment: int) -> int:
         return moment - self._origins[clock_id]
 
     def advance_to(self, moment: int) -> None:
         self.now = max(self.now, moment)
+
+    def created(self, inode: int, moment: int | None = None) -> None:
+        stamp = self.read() if moment is None else self.at(time.CLOCK_REALTIME, moment)
+        self._born[inode] = self._modified[inode] = self._changed[inode] = stamp
 
     def modified(self, inode: int) -> None:
         self._modified[inode] = self._changed[inode] = self.read()
@@ -64,6 +84,7 @@ class Clock:
             (accessed_at, modified),
             (modified_at, modified),
             (changed_at, self._changed.get(inode)),
+            (_STATX_BIRTH, self._born.get(inode) if statx else None),
         ):
             if moment is not None:
                 struct.pack_into("qq", result, offset, *divmod(moment, SECOND))

@@ -12,7 +12,9 @@ from lockfuzz.world.intercept.signals import guard_bystanders
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.cores import claim_core
 from lockfuzz.world.kernel.inotify import Changes
+from lockfuzz.world.kernel.requirements import check_machine
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.outside import Outside
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.watchers import Observer, Tracer
 
@@ -30,7 +32,10 @@ class Listener(Protocol):
 
 class Host:
     def __init__(self, sandbox: Sandbox, listener: Listener) -> None:
+        check_machine()
         self.sandbox = sandbox
+        self.machine_wide_names: set[str] = set()  # the ports and abstract sockets that workers have bound
+        self.outside = Outside(sandbox.root)
         self.listener = listener
         self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers
         self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID

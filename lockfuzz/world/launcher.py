@@ -18,7 +18,9 @@ from lockfuzz.data.history import RESOURCES
 from lockfuzz.data.target import Recipe, Target
 from lockfuzz.worker import CHANNELS
 from lockfuzz.world.host import Host
+from lockfuzz.world.intercept.imports import watching_import
 from lockfuzz.world.kernel import seccomp
+from lockfuzz.world.kernel.requirements import why_unreadable
 from lockfuzz.world.tasks import Channel
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
@@ -72,6 +74,7 @@ class Launcher:
         sandbox = self.sandbox = host.sandbox
         self.import_patience = patience
         self.has_prepare = False
+        self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self._filters_first = False
         self._traces_sends = False
@@ -81,25 +84,36 @@ class Launcher:
             "pickle": self._store(target.pickled),
             "sys_path": sys_path,
             "scratch": sandbox.scratch,
-            "resources": [sandbox.spell(name, "", "") for name in RESOURCES],
             "first": False,
         }
 
     def load(self) -> dict[str, Any]:
         """Import the target for the first time, and return what it says of itself."""
         first = self._launch(traced=not self.host.denial)
-        self._confine(first, seccomp.signal_trace_filter())
+        self._confine(first, seccomp.first_import_filter())
+        self.host.denial = self.host.denial or why_unreadable(first.pid)
         if self.host.denial:  # only now known
             self._end(first)
             first = self._launch(traced=False)
-        facts = self._import(first, (), first=True)
+        with watching_import(self.host, first.pid) as seen:
+            facts = self._import(first, (), first=True)
+        self.keeps_real_start = seen.reads_own_start
         self.has_prepare = facts["has_prepare"]
         self._traces_sends = "needs" in facts["declared"]
         self._filters_first = facts["has_threads"]
         self._confine(first, seccomp.trace_filter(sends=self._traces_sends))
         self._keep(first, Start.FORKED, traced=not self.host.denial)
         self.sandbox.remember()
+        if self.has_prepare:
+            self.prepare()
+            self.sandbox.note_prepared()
         return facts
+
+    def prepare(self) -> None:
+        """Have the target make what must be in the sandbox when a schedule starts."""
+        first = next(iter(self._templates.values()))
+        if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
+            raise StartError(f"its prepare raised {error}")
 
     def start_worker(
         self, calling: Calling, start: Start, number: int, *, traced: bool, lines: bool

@@ -12,7 +12,7 @@ from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Lane, Step, Task, Worker
+from lockfuzz.world.tasks import Lane, Step, Task, Timer, Worker
 from lockfuzz.world.watchers import Watcher
 
 # Seconds between looks at /proc. Sooner finds a sleeper earlier, and takes the core from one that still runs.
@@ -111,7 +111,7 @@ class Pacer:
             assert task.worker
             wakes[task.worker] = wakes.get(task.worker, 0) + 1
             self.clock.advance_to(moment)
-            self.host.tracer.wake(task)
+            self._wake(task)
             self.run()
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
@@ -128,7 +128,7 @@ class Pacer:
         task = self._sleeper_of(lane)
         return (task.deadline - self.clock.now) / SECOND if task and task.deadline is not None else 0.0
 
-    def _wake_time(self, task: Task, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
+    def _wake_time(self, task: Task | Timer, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
         assert task.worker and task.deadline is not None
         is_spinning = task.call is not None and task.call.is_spinning
         extra = wakes.get(task.worker, 0) - (0 if is_spinning else exact_polls)
@@ -137,15 +137,13 @@ class Pacer:
         # One that holds nothing keeps no heartbeat, so it may oversleep: a day of polling takes a few rounds.
         return min(end, max(task.deadline, self.clock.now + (_FIRST_OVERSLEEP << extra)))
 
-    def _sleepers(self) -> list[Task]:
-        awake = (worker for worker in self.workers if not worker.paused)
-        tasks = (task for worker in awake for task in (*worker.tasks.values(), *worker.alarms.values()))
-        return [task for task in tasks if task.deadline is not None]
+    def _sleepers(self) -> list[Task | Timer]:
+        return [each for worker in self.workers if not worker.paused for each in worker.sleepers]
 
-    def _sleeper_of(self, lane: Lane) -> Task | None:
-        if lane.task and lane.task.deadline is not None:
-            return lane.task
-        helpers = [t for t in lane.worker.tasks.values() if t.deadline is not None and t.call is lane.call]
+    def _sleeper_of(self, lane: Lane) -> Task | Timer | None:
+        helpers = [each for each in lane.worker.sleepers if each.call is lane.call]
+        if lane.task and lane.task.deadline is not None:  # only a timer can cut its own sleep short
+            helpers = [lane.task, *(each for each in helpers if isinstance(each, Timer))]
         return min(helpers, key=lambda task: task.deadline or 0, default=None)
 
     def _retry(self, lane: Lane) -> bool:
@@ -169,7 +167,7 @@ class Pacer:
                 break
         return lane.call is not call or len(call.seen) > seen
 
-    def _beat_until(self, task: Task) -> None:
+    def _beat_until(self, task: Task | Timer) -> None:
         """Give the holders' heartbeats the turns that fall before this sleeper's."""
         for _ in range(_MOST_WAKES):
             beats = [t for t in self._sleepers() if t.worker and t.worker.holds and not t.call]
@@ -179,10 +177,16 @@ class Pacer:
             self._wake_on_time(first)
             self.run()
 
-    def _wake_on_time(self, task: Task) -> None:
+    def _wake_on_time(self, task: Task | Timer) -> None:
         if task.deadline is not None:
             self.clock.advance_to(task.deadline)
-            self.host.tracer.wake(task)
+            self._wake(task)
+
+    def _wake(self, sleeper: Task | Timer) -> None:
+        if isinstance(sleeper, Timer):
+            sleeper.fire(self.clock.now)
+        else:
+            self.host.tracer.wake(sleeper)
 
     def _wait_really(self, polls: int, most_seconds: float) -> None:
         """Without a tracer, a call that polls needs real time to look again."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 from collections.abc import Generator
 
 from lockfuzz.data.history import Point, Syscall
@@ -25,6 +26,10 @@ class Recorder:
         self.workers: dict[int, Worker] = {}  # by PID, the dead too
         self.stand_ins: dict[int, int] = {}  # for a dead worker's PID, the live process that answers to it
         self.outside = ""  # the first file beyond the sandbox that was used as a lock is
+        self.bound: dict[str, str] = {}  # the name or port of each socket that was bound
+        self.turn: socket.socket | None = None  # at the names that are the whole machine's
+        self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
+        self.has_signalled = False
         self._labels: dict[int, int] = {}
         self._last_label = 0
 
@@ -38,13 +43,25 @@ class Recorder:
     def is_of_the_run(self, pid: int) -> bool:
         return pid in self.workers or any(pid in worker.helpers for worker in self.workers.values())
 
+    def is_stopped_by_signal(self, pid: int) -> bool:
+        tasks = (worker.tasks.get(pid) for worker in self.workers.values())
+        return any(task and task.stopped is Step.WAIT_FOR_SIGCONT for task in tasks)
+
+    def as_point(self, task: Task, name: str, file: str, detail: str = "") -> Script:
+        """Let a system call run as it is, as a pause point."""
+        nth, _ = yield from self.before(task, name, file, can_fail=False)
+        result = yield Step.RUN
+        self.record(task, name, file, outcome(result), nth, detail=detail)
+
     def name_of_process(self, pid: int) -> str:
         worker = self.workers.get(pid)
         if worker is None:
             return "a stranger"
         return worker.name if worker.status is None else f"dead {worker.name}"
 
-    def before(self, task: Task, name: str, file: str, detail: str = "") -> Generator[Step, int, tuple[int, str]]:
+    def before(
+        self, task: Task, name: str, file: str, detail: str = "", *, can_fail: bool = True
+    ) -> Generator[Step, int, tuple[int, str]]:
         """Fire the call's triggers for this point. Return the position in the call, and any error to inject."""
         call = task.call
         if task.retrying is not None:
@@ -56,7 +73,7 @@ class Recorder:
         error = ""
         for kind in FIRING_ORDER if call.triggers else ():
             trigger = call.triggers.get(kind)
-            if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name, detail):
+            if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name if can_fail else "", detail):
                 del call.triggers[kind]
                 site = Site(Point(name, call.counts[name, file], file), self._line(task))
                 error = (yield from trigger.fire(call, site)) or error

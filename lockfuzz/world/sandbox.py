@@ -62,6 +62,7 @@ class Sandbox:
         self._baseline: dict[str, _Saved] = {}
         self._names: dict[str, str] = {}
         self._layout = "missing", False
+        self._prepared: set[str] = set()
         self.remember()
 
     def environment(self) -> dict[str, str]:
@@ -74,7 +75,18 @@ class Sandbox:
         return f"{self.box}{folder}/{resource}"
 
     def contains(self, path: str) -> bool:
-        return path.startswith(self.box) and not path.endswith(".log")
+        return path.startswith(self.box)
+
+    def stand_in_file(self, text: str) -> str:
+        """The path of a new file, out of the lock's sight, that lasts for this schedule."""
+        descriptor, path = tempfile.mkstemp(dir=self.pipes)
+        with open(descriptor, "w") as file:
+            file.write(text)
+        return path
+
+    def note_prepared(self) -> None:
+        """Folders that `prepare` has made are no more the lock's than those of the start."""
+        self._prepared = {path for path, status in self._walk().items() if stat.S_ISDIR(status.st_mode)}
 
     def name_of(self, path: str) -> str:
         """A short name that is the same in every run."""
@@ -95,7 +107,7 @@ class Sandbox:
         return [
             (path, status)
             for path, status in self._walk(on_folder).items()
-            if path not in fixed and self.contains(path) and not self._is_ours(path, status)
+            if path not in fixed and not is_log(path) and not self._is_ours(path, status)
         ]
 
     def lay_out(self, path_is: str, *, usual_folders: bool) -> None:
@@ -142,6 +154,8 @@ class Sandbox:
                 del present[path]
         for path in [path for path in self._baseline if path not in present]:
             self._restore(path, self._baseline[path])
+        for path in present:
+            _clear_attributes(path)
         for name in os.listdir(self.pipes):
             os.unlink(f"{self.pipes}/{name}")
 
@@ -151,7 +165,7 @@ class Sandbox:
 
     def _is_ours(self, path: str, status: os.stat_result) -> bool:
         if stat.S_ISDIR(status.st_mode):
-            return path in self._baseline
+            return path in self._baseline or path in self._prepared
         return path in self._links and stat.S_ISLNK(status.st_mode)
 
     def _restore(self, path: str, saved: _Saved) -> None:
@@ -179,6 +193,20 @@ class Sandbox:
                     if stat.S_ISDIR(status.st_mode):
                         folders.append(entry.path)
         return found
+
+
+def is_log(path: str) -> bool:
+    return path.endswith(".log")
+
+
+def _clear_attributes(path: str) -> None:
+    """Setting one changes nothing else that `reset` looks at."""
+    try:
+        for name in os.listxattr(path, follow_symlinks=False):
+            if name.startswith(("user.", "trusted.")):
+                os.removexattr(path, name, follow_symlinks=False)
+    except OSError:
+        pass  # a file system without them
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

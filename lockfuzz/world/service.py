@@ -9,6 +9,9 @@ class Service(Protocol):
     def address(self) -> str:
         """What a target gets in place of a path."""
 
+    def is_at(self, socket_name: str) -> bool:
+        """Whether a worker that connects there reaches this service."""
+
     def begin(self, owner_of: Callable[[int], str]) -> None:
         """A schedule starts. `owner_of` names the worker that a PID belongs to."""
 

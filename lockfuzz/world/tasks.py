@@ -2,7 +2,7 @@
 
 import marshal
 import socket
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -23,6 +23,7 @@ class Step(Enum):
     PAUSE = auto()
     SLEEP = auto()
     WAIT_FOR_LOCK = auto()
+    WAIT_FOR_SIGCONT = auto()  # no script asks for this: a stop signal has stopped the thread
 
 
 # Handles one system call. After RUN it is sent the result; after a stop, whether a signal woke it.
@@ -129,7 +130,10 @@ class Task:
     retrying: int | None = None  # the position in its call of the lock that it is trying again
     resting: bool = False
     in_vfork: bool = False
-    alarm: tuple[int, int] | None = None  # a signal and its interval, if this is a timer and no thread
+
+    def is_no_spin(self) -> None:
+        if call := self.call:
+            call.turns_left = TURNS_BEFORE_SPINNING
 
     @property
     def call(self) -> OpenCall | None:
@@ -140,6 +144,29 @@ class Task:
             if lane.call and not lane.call.paused_at:
                 return lane.call
         return None
+
+
+@dataclass(eq=False, slots=True)
+class Timer:
+    """One that a process has set, and that we keep in the kernel's place."""
+
+    worker: "Worker"
+    call: OpenCall | None  # the one that set it
+    deadline: int | None
+    interval: int
+    ring: Callable[[int], None]  # given how often it has run out
+
+    def fire(self, now: int) -> None:
+        assert self.deadline is not None
+        times = 1 + max(0, now - self.deadline) // self.interval if self.interval else 1
+        self.deadline = self.deadline + times * self.interval if self.interval else None
+        self.ring(times)
+
+
+class TimerName(NamedTuple):
+    pid: int
+    kind: str  # itimer, timer or timerfd
+    number: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -159,7 +186,6 @@ class Lane:
 class Worker:
     name: str
     folder: str
-    born: float = 0.0  # real time, no earlier than its start
     pid: int = 0
     status: int | None = None
     doomed: bool = False
@@ -168,7 +194,12 @@ class Worker:
     lanes: dict[int, Lane] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
     helpers: set[int] = field(default_factory=set)  # every process that it has started, the dead too
-    alarms: dict[tuple[int, int], Task] = field(default_factory=dict)  # by PID and timer
+    timers: dict[TimerName, Timer] = field(default_factory=dict)
+
+    @property
+    def sleepers(self) -> list[Task | Timer]:
+        everything: list[Task | Timer] = [*self.tasks.values(), *self.timers.values()]
+        return [each for each in everything if each.deadline is not None]
 
     @property
     def paused(self) -> bool:

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from lockfuzz.data.history import BlindSpot
+from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.tasks import Script, Step, Task, Worker
+from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
 
-_STOPS_AT_A_TIME = 200
+_UNREADABLE = BlindSpot("a process whose memory lockfuzz may not read", outlasts=True)
+_STOPS_AT_A_TIME = 200  # before the pacer gets a turn, so that a flood of calls cannot hide a hang
 _ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
 
 
@@ -39,6 +42,8 @@ class Tracer:
         self.tasks: dict[int, Task] = {}
         self.dead: list[Worker] = []
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
+        self.on_new_process: Callable[[int], None] = lambda pid: None
+        self.blind_spots: dict[BlindSpot, None] = {}  # all that any schedule has met
         self._early: set[int] = set()  # children that stopped before their parent's fork was reported
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         mask = (ctypes.c_ulong * 16)(1 << (signal.SIGCHLD - 1))
@@ -67,10 +72,12 @@ class Tracer:
                 tid = 0
             if tid:
                 handled, may_follow = handled + 1, True
-                try:  # noqa: SIM105
+                try:
                     self._handle(tid, status)
                 except ProcessLookupError:
                     pass  # killed meanwhile; its death is the next thing that we hear of it
+                except PermissionError:
+                    self._let_go(tid)
             elif may_follow:  # stops come in runs, and this is the cheapest way to the next
                 may_follow = False
                 os.sched_yield()
@@ -99,8 +106,7 @@ class Tracer:
 
     def wake(self, task: Task, *, by_signal: bool = False) -> None:
         """End a pause, a sleep, a timeout or a wait for a lock."""
-        if task.alarm:
-            self._ring(task, *task.alarm)
+        if task.stopped is Step.WAIT_FOR_SIGCONT:
             return
         task.deadline = None
         with suppress(ProcessLookupError):
@@ -111,13 +117,32 @@ class Tracer:
                 task.timed_out = True
                 ptrace.interrupt(task.tid)
 
-    def _ring(self, alarm: Task, number: int, interval: int) -> None:
-        alarm.deadline = alarm.deadline + interval if interval and alarm.deadline is not None else None
-        ptrace.send_as_timer(alarm.pid, number)
-        for task in [task for task in self.tasks.values() if task.pid == alarm.pid]:
+    def addressee(self, threads: list[Task], number: int) -> Task | None:
+        """The thread of one process that the kernel would choose, were it not that we have stopped some."""
+        first_thread_first = sorted(threads, key=lambda task: task.tid != task.pid)
+        return next((task for task in first_thread_first if procfs.heeds(task.tid, number)), None)
+
+    def send(self, pid: int, number: int, *, tid: int = 0, timer_value: int | None = None) -> None:
+        """A signal of our own, for a process or for one of its threads."""
+        threads = [task for task in self.tasks.values() if task.pid == pid and tid in (0, task.tid)]
+        if not tid and len(threads) > 1 and (chosen := self.addressee(threads, number)):
+            tid = chosen.tid
+        ptrace.send_signal(pid, tid, number, timer_value)
+        self.deliver(threads, number)
+
+    def deliver(self, threads: list[Task], number: int) -> None:
+        """After a signal was sent to these threads' processes: wake the one of each that the kernel would choose."""
+        for task in threads:
             task.resting = False
-            if task.tid == alarm.pid and task.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
-                self.wake(task, by_signal=True)
+            if number == signal.SIGKILL or (number == signal.SIGCONT and task.stopped is Step.WAIT_FOR_SIGCONT):
+                task.stopped = None
+        for pid in dict.fromkeys(task.pid for task in threads if task.stopped):
+            chosen = self.addressee([task for task in threads if task.pid == pid], number)
+            if chosen and chosen.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
+                self.wake(chosen, by_signal=True)
+
+    def note(self, spot: BlindSpot) -> None:
+        self.blind_spots[spot] = None
 
     def _handle(self, tid: int, status: int) -> None:
         task = self.tasks.get(tid)
@@ -131,6 +156,12 @@ class Tracer:
             return
         event, number = status >> 16, os.WSTOPSIG(status)
         task.in_vfork = event == ptrace.VFORK
+        if event == ptrace.STOP and number in procfs.STOP_SIGNALS:
+            task.stopped = Step.WAIT_FOR_SIGCONT
+            ptrace.listen(tid)
+            return
+        if task.stopped is Step.WAIT_FOR_SIGCONT:
+            task.stopped = None
         if event == ptrace.SECCOMP:
             task.script = self.intercept(task, ptrace.syscall_entry(tid))
             if task.script:
@@ -146,9 +177,18 @@ class Tracer:
             if former != tid and former in self.tasks:
                 self._forget(self.tasks[former], 0)
                 task.script = task.stopped = task.deadline = None
+            if task.worker:  # an alarm outlasts exec, and a POSIX timer does not
+                _end_timers(task.worker, lambda name: name.pid == tid and name.kind == "timer")
             ptrace.hide_vdso(tid)
         is_signal = event == 0 and number != ptrace.SYSCALL_STOP
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
+
+    def _let_go(self, tid: int) -> None:
+        """The thread has made itself unreadable, so its call runs unseen."""
+        self.note(_UNREADABLE)
+        self.tasks[tid].script = None
+        with suppress(ProcessLookupError):
+            ptrace.resume(tid)
 
     def _advance(self, task: Task, value: int | None) -> None:
         assert task.script
@@ -169,6 +209,8 @@ class Tracer:
         if parent.worker:
             parent.worker.tasks[tid] = child
             parent.worker.helpers.add(pid)
+            if pid == tid:
+                self.on_new_process(pid)
         if tid in self._early:
             self._early.remove(tid)
             with suppress(ProcessLookupError):
@@ -179,7 +221,7 @@ class Tracer:
         task.script = task.stopped = task.deadline = None
         if worker := task.worker:
             del worker.tasks[task.tid]
-            worker.alarms = {key: alarm for key, alarm in worker.alarms.items() if alarm.pid != task.tid}
+            _end_timers(worker, lambda name: name.pid == task.tid)
             if task.tid == worker.pid:
                 worker.status = status
                 self.dead.append(worker)
@@ -187,6 +229,10 @@ class Tracer:
     def strays(self) -> list[int]:
         """Children whose parent was killed in the middle of forking them."""
         return list(self._early)
+
+
+def _end_timers(worker: Worker, ends: Callable[[TimerName], bool]) -> None:
+    worker.timers = {name: timer for name, timer in worker.timers.items() if not ends(name)}
 
 
 class Observer:
@@ -212,7 +258,7 @@ class Observer:
 
     def adopt(self, worker: Worker, tid: int) -> Task:
         if tid == worker.pid:
-            self._living[os.pidfd_open(tid)] = worker
+            self._living[open_process(tid)] = worker
         task = worker.tasks[tid] = Task(tid, worker.pid, worker)
         return task
 

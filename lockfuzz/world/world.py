@@ -3,8 +3,7 @@
 import os
 import signal
 import stat
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,7 +19,7 @@ from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Channel, Lane, OpenCall, Worker
+from lockfuzz.world.tasks import Channel, Lane, OpenCall, Step, Worker
 from lockfuzz.world.triggers import triggers_of
 from lockfuzz.world.watchers import Watcher
 
@@ -36,7 +35,14 @@ StartWorker = Callable[[str, int], tuple[Channel, Greeting]]
 
 class World:
     def __init__(
-        self, host: Host, start_worker: StartWorker, service: Service | None, *, traced: bool, patience: float
+        self,
+        host: Host,
+        start_worker: StartWorker,
+        service: Service | None,
+        *,
+        traced: bool,
+        patience: float,
+        real_starts: bool = False,
     ) -> None:
         self.host = host
         self.sandbox = host.sandbox
@@ -53,8 +59,10 @@ class World:
         self._ended: list[tuple[Lane, int]] = []
         self._deaths: list[Death] = []
         self._files: tuple[File, ...] | None = None
-        self.sandbox.reset()
-        host.tracer.intercept = partial(intercept, host.tracer, self.recorder, service)
+        self._real_starts = real_starts
+        self.clock_readers: tuple[str, ...] = ()  # the workers that read the clock in the latest step
+        host.tracer.on_new_process = self.note_start
+        host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
             service.begin(self._owner_of)
 
@@ -65,8 +73,13 @@ class World:
             for lane in worker.lanes.values():
                 lane.channel.close()
         self.host.end_processes()
+        if self.recorder.turn:
+            self.recorder.turn.close()
         if self.service:
             self.service.reset()
+
+    def note_start(self, pid: int) -> None:
+        self.clock.process_starts[pid] = self.clock.now
 
     def lane(self, name: str, thread: int = 0) -> Lane:
         """The worker and its thread are started if need be."""
@@ -113,11 +126,7 @@ class World:
         worker.doomed = True
         untraced_family = self.watcher.processes(worker) if whole_family and not self.traced else []
         if how == "SIGTERM":
-            self._signal(worker, signal.SIGTERM, whole_family=whole_family)
-            for task in list(worker.tasks.values()):
-                task.resting = False
-                self.host.tracer.wake(task, by_signal=True)
-            self.pacer.run()
+            self._terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
             self._send(worker.lanes[0], "exit")
             self._wait_for(worker.lanes[0], lambda: worker.status is not None)
@@ -147,6 +156,13 @@ class World:
             )
         )
 
+    def open_inodes(self) -> Iterator[int]:
+        """The label of a file in the sandbox, for each descriptor of a worker that leads to one."""
+        for pid in (pid for worker in self.living.values() for pid in self.watcher.processes(worker)):
+            for descriptor, path in procfs.open_files(pid).items():
+                if self.sandbox.contains(path):
+                    yield self.recorder.label(os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino)
+
     def observe(self, action: Action) -> Event:
         """Let everything come to rest, and say what happened since the last time."""
         self.pacer.settle()
@@ -158,6 +174,7 @@ class World:
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
         if self._may_have_changed_files(syscalls):
             self.files_changed()
+        self.clock_readers, self.recorder.clock_readers = tuple(self.recorder.clock_readers), {}
         lost, granted = self.service.observe() if self.service else ((), ())
         replies = self._with_descriptors()
         deaths, self._deaths = tuple(self._deaths), []
@@ -170,7 +187,7 @@ class World:
     def _may_have_changed_files(self, syscalls: tuple[Syscall, ...]) -> bool:
         if not self.traced:
             return self.host.changes.happened()
-        return any(each.writes or each.name == "bind" for each in syscalls)
+        return any(each.writes for each in syscalls)
 
     def _owner_of(self, pid: int) -> str:
         return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
@@ -184,7 +201,8 @@ class World:
 
     def _welcome(self, lane: Lane, greeting: tuple[int, int, int]) -> None:
         lane.worker.pid, tid, lane.line_address = greeting
-        lane.worker.born = time.monotonic()
+        if not lane.thread and not self._real_starts:
+            self.note_start(lane.worker.pid)
         self.recorder.workers[lane.worker.pid] = lane.worker
         lane.task = self.watcher.adopt(lane.worker, tid)
         lane.task.lane, lane.task.resting = lane, True
@@ -284,6 +302,18 @@ class World:
                 worker.doomed = True
         self._signal(worker, signal.SIGKILL, whole_family=True)
 
+    def _terminate(self, worker: Worker, *, whole_family: bool) -> None:
+        paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
+        if self.traced:
+            for pid in self.watcher.processes(worker) if whole_family else [worker.pid]:
+                self.host.tracer.send(pid, signal.SIGTERM)
+        else:
+            self._signal(worker, signal.SIGTERM, whole_family=whole_family)
+            self.host.tracer.deliver(list(worker.tasks.values()), signal.SIGTERM)
+        for task in paused:
+            self.host.tracer.wake(task)
+        self.pacer.run()
+
     def _signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
         alive = [worker.pid] if worker.pid and worker.status is None else []
         for pid in self.watcher.processes(worker) if whole_family else alive:
@@ -320,4 +350,5 @@ def _kill_orphan(pid: int) -> None:
 
 
 def _kind(status: os.stat_result) -> str:
-    return "folder" if stat.S_ISDIR(status.st_mode) else "file" if stat.S_ISREG(status.st_mode) else "link"
+    kinds = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFIFO: "pipe"}
+    return kinds.get(stat.S_IFMT(status.st_mode), "link")

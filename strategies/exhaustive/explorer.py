@@ -13,21 +13,33 @@ A target that turns out not to be deterministic is searched again without either
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from lockfuzz.data.history import RESOURCES, WORKERS, Action, Point, Schedule
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event
 from lockfuzz.data.words import count
-from lockfuzz.hazards import HAZARDS, OPERATIONS
+from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
+from lockfuzz.hazards.base import PlainView
 from lockfuzz.hazards.calls import next_calls
-from lockfuzz.hazards.pause import PAUSE, resumes
-from lockfuzz.oracle.invariants.progress import TRIES
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, State
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.exhaustive.fingerprint import PAUSED, Fingerprint, Renaming, anonymous, sign_of
+from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Senses, senses_in
+from lockfuzz.strategies.exhaustive.moves import (
+    COUNTS_AS_A_CALL,
+    Arm,
+    Move,
+    Node,
+    Passed,
+    armed,
+    carrier_of,
+    points_passed,
+)
+from lockfuzz.strategies.exhaustive.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
+from lockfuzz.strategies.probes import insist, repeat, wait_for
 from lockfuzz.trial.executor import Trial
-
-_COUNTS_AS_A_CALL = (*CALL_KINDS, "exit")
 
 
 class _Unpredictable(Exception):
@@ -38,59 +50,48 @@ class _OutOfTime(Exception):
     pass
 
 
-@dataclass(slots=True)
-class Node:
-    schedule: Schedule
-    own: dict[str, str]  # each worker's state; empty for one that has not started
-    shared: str
-    pauses: int = 0
-    faults: int = 0
-    hazards: frozenset[str] = frozenset()
-
-    def calls_of(self, worker: str) -> int:
-        return sum(action.worker == worker and action.kind in _COUNTS_AS_A_CALL for action in self.schedule)
-
-    def view_of(self, worker: str, child: str = "") -> Renaming:
-        """All that a step of this worker can depend on."""
-        return Renaming(f"{sign_of(worker)}{sign_of(child)}{self.own.get(worker, '')}\n{self.shared}")
+@dataclass
+class _SensesMore(Exception):
+    senses: Senses
 
 
 @dataclass(frozen=True, slots=True)
 class Effect:
-    """What one step did, in the names of the view that it was taken from."""
+    """What one move did, in the names of the view that it was taken from."""
 
     after: str  # the shared state, then a line for each worker that changed
     hazards: frozenset[str]
-    points: tuple[tuple[Point, str], ...]
+    points: tuple[Passed, ...]
     breaks: frozenset[str]
 
 
-@dataclass(slots=True)
-class _PointsView:
-    state: State
-    workers: Sequence[str]
-    known_points: Sequence[tuple[Point, str]] = field(default_factory=tuple)
+class Offer(NamedTuple):
+    """What one actor can do in a state."""
 
-    def points(self, call: Action) -> Sequence[tuple[Point, str]]:
-        return self.known_points
+    actions: list[tuple[Action, str]]  # each with the hazard that it is a use of
+    ought_to_win: str  # the resource that it should get if it tried, if there is one
 
 
 class Explorer:
-    def __init__(self, search: SearchContext, *, reduce: bool) -> None:
+    def __init__(self, search: SearchContext, senses: Senses, *, reduce: bool) -> None:
         self.search = search
         self.bounds = search.settings.bounds
+        self.senses = senses
         self.reduce = reduce
         self.workers = WORKERS[: self.bounds.workers]
         self.states = 0
-        self._offers: dict[object, list[tuple[Action, str]]] = {}
+        self._in_order = Senses.PIDS in senses
+        self._short = Abbreviations(workers_in_order=self._in_order)
+        self._offers: dict[object, Offer] = {}
         self._effects: dict[object, Effect] = {}
         self._reached: dict[object, list[tuple[int, int]]] = {}
-        self._probed: set[object] = set()
+        self._probed: defaultdict[object, list[frozenset[str]]] = defaultdict(list)
+        self._repeated: set[object] = set()
         self._shown: set[object] = set()
 
     def explore(self) -> None:
         with self.search.executor.trial() as trial:
-            start = Node((), dict.fromkeys(self.workers, ""), Fingerprint(trial).shared())
+            start = Node((), dict.fromkeys(self.workers, ""), Fingerprint(trial, self.senses, self._short).shared())
             self._note_offers(start, trial.state)
         order = itertools.count()
         queue = [(0, 0, 0, next(order), start)]
@@ -104,88 +105,116 @@ class Explorer:
                     heapq.heappush(queue, (child.pauses, child.faults, len(child.schedule), next(order), child))
 
     def _children(self, node: Node) -> Iterator[Node]:
-        if any(self._key(node, actor) not in self._offers for actor in self._actors(node)):
+        while any(self._key(node, actor) not in self._offers for actor in self._actors(node)) or self._unprobed(node):
             self._run(node, None)
-        for action in list(self._plain_actions(node)):
-            effect, child = self._take(node, action)
+        moves = deque(map(Move, self._plain_actions(node)))
+        seen = set(moves)
+        while moves:
+            move = moves.popleft()
+            effect, child = self._take(node, move)
             yield child
-            yield from (self._take(node, variant)[1] for variant in self._variants(node, action, effect))
+            variants = [each for each in self._variants(node, move, effect) if each not in seen]
+            seen.update(variants)
+            moves += variants
 
     def _actors(self, node: Node) -> list[str]:
-        """Workers that have not started are all alike, so one of them stands for the rest."""
+        """Workers that have not started are all alike, so one of them stands for the rest. "" is no worker."""
         started = [name for name in self.workers if node.own[name]]
         return ["", *started, *[name for name in self.workers if name not in started][:1]]
 
     def _plain_actions(self, node: Node) -> Iterator[Action]:
         unborn = next((name for name in self.workers if not node.own[name]), "")
         for actor in self._actors(node):
-            for action, hazard in self._offers.get(self._key(node, actor), ()):
-                too_many_calls = action.kind in _COUNTS_AS_A_CALL and node.calls_of(actor) >= self.bounds.calls
+            has_calls_left = node.calls_of(actor) < self.bounds.calls
+            for action, hazard in self._offers[self._key(node, actor)].actions:
+                too_many_calls = action.kind in COUNTS_AS_A_CALL and not has_calls_left
                 too_many_faults = hazard and node.faults >= self.bounds.faults
                 if not (too_many_calls or too_many_faults or (action.child and not unborn)):
                     yield replace(action, worker=actor, child=action.child and unborn)
 
-    def _variants(self, node: Node, action: Action, effect: Effect) -> Iterator[Action]:
-        """The same call, paused or failed at each of its points."""
-        if action.kind not in (*CALL_KINDS, "resume"):
-            return
-        hazards = self.search.hazards
-        spare_faults = self.bounds.faults - node.faults - bool(effect.hazards - {PAUSE})
-        if PAUSE in hazards and node.pauses < self.bounds.pauses:
-            skip = int(action.kind == "resume")  # its first point is where it is
-            yield from (replace(action, pause=point) for point, _ in effect.points[skip:])
-        view = _PointsView(State(self.search.executor.traits), self.workers, effect.points[action.kind == "resume" :])
-        for name in sorted(hazards - {PAUSE}) if spare_faults > 0 else ():
-            if HAZARDS[name].at_points:
-                yield from (replace(action, **change) for change in HAZARDS[name].changes(view, action))
+    def _variants(self, node: Node, move: Move, effect: Effect) -> Iterator[Move]:
+        """The same move, with one more pause or fault at a point that some call passed in it."""
+        spent = node.after(move, {}, "", effect.hazards)
+        has_room = {True: spent.pauses < self.bounds.pauses, False: spent.faults < self.bounds.faults}
+        hazards = [HAZARDS[name] for name in sorted(self.search.hazards) if has_room[name == PAUSE]]
+        hazards = [hazard for hazard in hazards if hazard.at_points]
+        view = self._view(node, move.action.worker, move.action.child)
+        for sign, thread in dict.fromkeys(passed[:2] for passed in effect.points) if hazards else ():
+            worker = worker_of(view.undo(sign, ""))
+            call = spent.schedule[carrier_of(Arm(worker, thread, "", None), spent.schedule)]
+            points = [each for each in effect.points if each[:2] == (sign, thread)]
+            for hazard in hazards if not call.pause else ():
+                if hazard.is_in(call):
+                    continue
+                # A pause before the fault is another move's.
+                first = max((number + 1 for number, each in enumerate(points) if each.injected), default=0)
+                is_own = (worker, thread) == (move.action.worker, move.action.thread)
+                if hazard.name == PAUSE and is_own and self._has_no_first_point(move.action):
+                    first = max(first, 1)
+                trace = tuple((each.point, each.detail) for each in points[first:])
+                for change in hazard.changes(PlainView(State(self.search.executor.traits), self.workers, trace), call):
+                    yield Move(move.action, move.arms | {Arm(worker, thread, *item) for item in change.items()})
+
+    def _has_no_first_point(self, action: Action) -> bool:
+        """A call that resumes is already there. And to stop before anything is done or seen is only to start later."""
+        has_no_past = self.reduce and self.senses in Senses.FILE_TIMES and self.search.hazards == {PAUSE}
+        return action.kind == "resume" or (has_no_past and action.kind in CALL_KINDS)
 
     def _note_offers(self, node: Node, state: State) -> None:
-        view = _PointsView(state, self.workers)
+        view = PlainView(state, self.workers)
         names = [name for name in self._actors(node) if name and name not in state.dead]
         calls = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
-        waits = [Action("wait", *lane[:1], thread=lane[1]) for lane in state.calls]
-        waits = [wait for wait in waits if wait not in node.schedule]
-        offers = [
-            (action, "") for action in (*calls, *resumes(state), *waits, *(Action("exit", name) for name in names))
-        ]
+        if state.unclean and Senses.CLOCK in self.senses:  # after a lease has run out, or a moment's grace
+            calls += [replace(call, kind="probe") for call in calls if call.kind == "acquire"]
+        waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
+        offers = [(each, "") for each in (*calls, *endings(state), *waits, *(Action("exit", name) for name in names))]
         for name in sorted(self.search.hazards):
             hazard = HAZARDS[name]
             offers += [(action, name) for action in hazard.actions(view)]
             offers += [(replace(call, **change), name) for call in calls for change in hazard.changes(view, call)]
-        usable = [
-            (action, hazard)
-            for action, hazard in dict.fromkeys(offers)
-            if OPERATIONS[action.kind].applies(state, action)
-        ]
+        usable = [each for each in dict.fromkeys(offers) if OPERATIONS[each[0].kind].applies(state, each[0])]
         for actor in self._actors(node):
-            self._offers[self._key(node, actor)] = [each for each in usable if each[0].worker == actor]
+            actions = [each for each in usable if each[0].worker == actor]
+            self._offers[self._key(node, actor)] = Offer(actions, _ought_to_win(state, actor))
+
+    def _view(self, node: Node, worker: str, child: str = "") -> Renaming:
+        """All that a step of this worker can depend on."""
+        if (worker, child) not in node.views:
+            text = f"{sign_of(worker)}{sign_of(child)}{node.own.get(worker, '')}\n{node.shared}"
+            node.views[worker, child] = Renaming(text, workers_in_order=self._in_order)
+        return node.views[worker, child]
 
     def _key(self, node: Node, actor: str) -> object:
-        return node.view_of(actor).text if self.reduce else (node.schedule, actor)
+        return self._view(node, actor).text if self.reduce else (node.schedule, actor)
 
-    def _effect_key(self, node: Node, action: Action) -> object:
+    def _effect_key(self, node: Node, move: Move) -> object:
         if not self.reduce:
-            return node.schedule, action
-        return node.view_of(action.worker, action.child).text, replace(action, worker="", child="")
+            return node.schedule, move
+        view = self._view(node, move.action.worker, move.action.child)
+        arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
+        return view.text, replace(move.action, worker="", child=""), arms
 
-    def _take(self, node: Node, action: Action) -> tuple[Effect, Node]:
-        effect = self._effects.get(self._effect_key(node, action))
-        # A break is shown for real under each set of hazards that leads to it.
-        if effect is None or (effect.breaks and (effect.breaks, node.hazards | effect.hazards) not in self._shown):
-            self._run(node, action)
-            effect = self._effects[self._effect_key(node, action)]
-        # The effect is in the names of its view. Put this state's own names back, and new ones for new inodes.
-        context = f"{node.shared}{''.join(node.own.values())}{sign_of(WORKERS[-1])}"
-        shared, *lines = node.view_of(action.worker, action.child).undo(effect.after, context).split("\n")
-        changed = {name: line[1:] for line in lines for name in self.workers if line[0] == sign_of(name)}
-        return effect, _after(node, action, node.own | changed, shared, effect.hazards)
+    def _take(self, node: Node, move: Move) -> tuple[Effect, Node]:
+        effect = self._effects.get(self._effect_key(node, move))
+        # A break is shown for real under each set of hazards and of pauses that leads to it.
+        if effect is None or (
+            effect.breaks and _sight(effect, node.after(move, {}, "", effect.hazards)) not in self._shown
+        ):
+            self._run(node, move)
+            effect = self._effects[self._effect_key(node, move)]
+        # The effect is in the names of its view. Put this state's own names back, and new ones for what is new.
+        view = self._view(node, move.action.worker, move.action.child)
+        shared, *lines = view.undo(effect.after, node.shared + "".join(node.own.values())).split("\n")
+        changed = {worker_of(line[0]): line[1:] for line in lines}
+        return effect, node.after(move, node.own | changed, shared, effect.hazards)
 
     def _is_new(self, node: Node) -> bool:
         if not self.reduce:
             return True
         own = {name: "done" if self._is_done(node, name) else text for name, text in node.own.items()}
-        workers = sorted(own, key=lambda name: anonymous(own[name]))
-        text = Renaming("\n".join([*(sign_of(name) + own[name] for name in workers), node.shared])).text
+        workers = list(own) if self._in_order else sorted(own, key=lambda name: anonymous(own[name]))
+        lines = [*(sign_of(name) + own[name] for name in workers), node.shared]
+        text = Renaming("\n".join(lines), workers_in_order=self._in_order).text
         earlier = self._reached.setdefault((hash(text), node.hazards - {PAUSE}), [])
         if any(pauses <= node.pauses and faults <= node.faults for pauses, faults in earlier):
             return False
@@ -195,115 +224,125 @@ class Explorer:
     def _is_done(self, node: Node, worker: str) -> bool:
         """One that has made all its calls, and can come to no harm, has no future to tell it from another."""
         is_safe = node.faults >= self.bounds.faults or self.search.hazards <= {PAUSE}
-        return is_safe and node.calls_of(worker) >= self.bounds.calls and PAUSED not in node.own[worker]
+        return is_safe and node.calls_of(worker) >= self.bounds.calls and not node.own[worker].startswith(MID_CALL)
 
-    def _run(self, node: Node, action: Action | None) -> None:
-        """Go to a state for real and take the step, if one is given.
+    def _run(self, node: Node, move: Move | None) -> None:
+        """Go to a state for real, and make the move or a probe.
 
-        While the workers are there, go on with steps that nothing is known of yet, which saves a run for each.
+        While the workers are there, go on with moves that nothing is known of yet, which saves a run for each.
         """
         if not self.search.goes_on():
             raise _OutOfTime
         with self.search.executor.trial() as trial:
-            fingerprint = Fingerprint(trial)
-            for earlier in node.schedule:
-                if event := trial.step(earlier):
-                    fingerprint.add(event)
+            fingerprint = Fingerprint(trial, self.senses, self._short)
+            for action in armed(node.schedule, move)[:-1] if move else node.schedule:
+                self._observed(trial, fingerprint, action)
             own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
             if self.reduce and _outline(own, shared) != _outline(node.own, node.shared):
                 raise _Unpredictable
-            node.own, node.shared = own, shared  # the same, but perhaps listed in another order
+            node.own, node.shared, node.views = own, shared, {}  # the same, but perhaps listed in another order
             self._note_offers(node, trial.state)
-            if action:
-                node = self._step(trial, fingerprint, node, action)
-            while not self._probe(trial, node) and self.reduce and (action := self._unknown_step(node)):
-                node = self._step(trial, fingerprint, node, action)
+            while move:
+                node = self._step(trial, fingerprint, node, move)
+                move = self._unknown_move(node) if self.reduce and not trial.has_hung else None
+            self._probe(trial, node)
         self.search.finished(trial)
 
-    def _step(self, trial: Trial, fingerprint: Fingerprint, node: Node, action: Action) -> Node:
-        cases, event = len(trial.cases), trial.step(action)
+    def _observed(self, trial: Trial, fingerprint: Fingerprint, action: Action) -> Event | None:
+        event = trial.step(action)
         if event:
+            if (senses := senses_in(event, trial.world.clock_readers)) not in self.senses:
+                raise _SensesMore(senses)
             fingerprint.add(event)
+        return event
+
+    def _step(self, trial: Trial, fingerprint: Fingerprint, node: Node, move: Move) -> Node:
+        cases, event = len(trial.cases), self._observed(trial, fingerprint, armed(node.schedule, move)[-1])
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
         after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
-        hazards = trial.uses[-1] if event else frozenset()
-        breaks = frozenset(case.code for case in trial.cases[cases:])
-        syscalls = (each for each in (event.syscalls if event else ()) if each.worker == action.worker and each.nth)
-        points = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
-        renamed = node.view_of(action.worker, action.child).apply(after)
-        self._effects[self._effect_key(node, action)] = Effect(renamed, hazards, points, breaks)
-        child = _after(node, action, own, shared, hazards)
-        self._shown.add((breaks, child.hazards))
+        key, view = self._effect_key(node, move), self._view(node, move.action.worker, move.action.child)
+        node.views = {}  # this one is about to learn the names that are new
+        effect = self._effects[key] = Effect(
+            view.apply(after),
+            trial.uses[-1] if event else frozenset(),
+            tuple(each._replace(sign=view.apply(each.sign)) for each in points_passed(trial.history)) if event else (),
+            frozenset(case.code for case in trial.cases[cases:]),
+        )
+        child = node.after(move, own, shared, effect.hazards)
+        self._shown.add(_sight(effect, child))
         self._note_offers(child, trial.state)
         return child
 
-    def _unknown_step(self, node: Node) -> Action | None:
-        for action in self._plain_actions(node):
-            effect = self._effects.get(self._effect_key(node, action))
-            for step in self._variants(node, action, effect) if effect else [action]:
-                if self._effect_key(node, step) not in self._effects:
-                    return step
+    def _unknown_move(self, node: Node) -> Move | None:
+        for move in map(Move, self._plain_actions(node)):
+            effect = self._effects.get(self._effect_key(node, move))
+            for each in self._variants(node, move, effect) if effect else [move]:
+                if not each.is_late and self._effect_key(node, each) not in self._effects:
+                    return each
         return None
 
-    def _probe(self, trial: Trial, node: Node) -> bool:
-        """Where nobody holds, anyone must win; where someone does, a newcomer must win another resource.
+    def _unprobed(self, node: Node) -> list[str]:
+        """The actors that ought to win here, and have not tried. "" stands for a newcomer."""
+        keys = {actor: self._key(node, actor) for actor in self._actors(node)}
+        due = (actor for actor, key in keys.items() if self._offers[key].ought_to_win)
+        return [actor for actor in due if not any(hazards <= node.hazards for hazards in self._probed[keys[actor]])]
 
-        These tries come on top of the bounds. Return whether any was made, after which the run is off the map.
-        """
+    def _probe(self, trial: Trial, node: Node) -> None:
+        """These tries come on top of the bounds, and after them the run is off the map."""
         state, newcomer = trial.state, WORKERS[len(self.workers)]
-        is_calm = state.traits.takes_path and not (state.unclean or state.calls)
-        resource = RESOURCES[1] if is_calm and state.holds else RESOURCES[0]
-        veterans = [] if state.holds else state.idle_workers
-        keys = {name: (self._key(node, name), node.hazards) for name in (*veterans, "")}
-        due = [name for name, key in keys.items() if key not in self._probed] if state.is_free(resource) else []
-        self._probed.update(keys[name] for name in due)
-        for name in due:
-            _insist(trial, name or newcomer, resource)
-        return bool(due)
+        for actor in self._unprobed(node)[:1]:
+            key = self._key(node, actor)
+            self._probed[key].append(node.hazards)
+            probe = Action("probe", actor or newcomer, self._offers[key].ought_to_win)
+            insist(state, trial.step, probe)
+            trial.step(replace(probe, kind="release"))
+        situation = len(state.holds), tuple(file.name for file in state.files), node.hazards
+        is_plain = not (node.pauses or state.calls or trial.cases) and (not state.holds or len(node.schedule) == 1)
+        if is_plain and situation not in self._repeated:
+            self._repeated.add(situation)
+            repeat(state, trial.step, Action("acquire", newcomer))
 
 
-def _insist(trial: Trial, worker: str, resource: str) -> None:
-    for _ in range(TRIES):
-        for kind in ("probe", "wait"):
-            if trial.state.is_free(resource):
-                trial.step(Action(kind, worker, resource))
-    trial.step(Action("release", worker, resource))
+def _ought_to_win(state: State, actor: str) -> str:
+    """Where nobody holds, anyone must win; where someone does, a newcomer must win another resource."""
+    if actor and (state.holds or actor not in state.idle_workers):
+        return ""
+    is_calm = state.traits.takes_path and not (state.unclean or state.calls)
+    resource = RESOURCES[1] if is_calm and state.holds else RESOURCES[0]
+    return resource if state.is_free(resource) else ""
+
+
+def _sight(effect: Effect, node: Node) -> object:
+    return effect.breaks, node.hazards, frozenset(action.pause for action in node.schedule)
 
 
 def _outline(own: dict[str, str], shared: str) -> object:
     return [anonymous(text) for text in own.values()], sorted(anonymous(shared).split("|"))
 
 
-def _after(node: Node, action: Action, own: dict[str, str], shared: str, hazards: frozenset[str]) -> Node:
-    # A release has its acquire's alias or thread, and that is no second fault.
-    is_fault = bool(action.fault) or (action.kind not in ("release", "check", "resume") and bool(hazards - {PAUSE}))
-    return Node(
-        (*node.schedule, action),
-        own,
-        shared,
-        node.pauses + bool(action.pause),
-        node.faults + is_fault,
-        node.hazards | hazards,
-    )
-
-
-def run_search(search: SearchContext) -> str:
+def explore(search: SearchContext) -> str:
     """Say what was covered. If the budget ended first, say nothing."""
-    bounds = search.settings.bounds
-    explorer = Explorer(search, reduce=bounds.reduce)
-    try:
+    bounds, senses = search.settings.bounds, Senses(0)
+    reduce = bounds.reduce
+    while True:
+        explorer = Explorer(search, senses, reduce=reduce)
         try:
             explorer.explore()
+            break
+        except _SensesMore as more:
+            senses |= more.senses
         except _Unpredictable:
-            explorer = Explorer(search, reduce=False)
-            explorer.explore()
-    except _OutOfTime:
-        return ""
+            reduce = False
+        except _OutOfTime:
+            return ""
     others = ", ".join(sorted(search.hazards - {PAUSE}))
     parts = [
         f"{bounds.workers} workers",
         f"{count(bounds.calls, 'call')} each (an exit counts as one)",
-        count(bounds.pauses if PAUSE in search.hazards else 0, PAUSE),
+        count(bounds.pauses if PAUSE in search.hazards else 0, "pause"),
         f"{bounds.faults} of {others}" if others else "no other hazard",
     ]
-    return f"every schedule on one resource with up to {', '.join(parts)}: {explorer.states:,} states."
+    covered = f"every schedule on one resource with up to {', '.join(parts)}: {explorer.states:,} states."
+    return (
+        covered if reduce == bounds.reduce else f"{covered} The lock acts by chance, and each schedule ran only once."
+    )

@@ -1,183 +1,243 @@
 """The state of a run as text, so that the exhaustive search can tell when it has been here before.
 
-A worker is taken to be deterministic: its state is all that it was asked and all that it saw. What the
-workers share is the files, the kernel's locks, who is dead, and who holds. Workers and inodes are written
-as single characters, so that states that differ only in names can be made equal by renaming.
+A worker is taken to be deterministic: its state is all that it was asked and all that it saw. What the workers
+share is the files, the kernel's locks, the time, who is dead, and who holds.
+
+Nothing is masked or cut off. What differs from run to run, such as a token or a time, is stood for by how it came
+to be: all that its writer had seen when it wrote. Each reading of the clock is a named moment, which keeps its order.
 """
 
+import itertools
 import os
 import re
 import stat
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Flag, auto
+from itertools import chain
 
-from lockfuzz.data.history import WORKERS, Event, Syscall
+from lockfuzz.data.history import Action, Event, File, Syscall
 from lockfuzz.hazards import OPERATIONS
 from lockfuzz.hazards.base import Reach
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.model import Call, Hold
+from lockfuzz.strategies.exhaustive.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
 from lockfuzz.trial.executor import Trial
 
-PAUSED = "paused before"
-_FIRST_WORKER, _FIRST_INODE = 0xE000, 0xE100
-_NAMES = re.compile("[\ue000-\uf8ff]")
+MID_CALL = "!"  # starts the state of a worker that is in a call
+_LARGEST_CONTENT = 65536
 _WORKER_IN_TEXT = re.compile(r"\b[A-Z]\b")
-_VOLATILE = re.compile(r"[0-9a-f]{8,}|\d[\d.]{2,}")
-_SHOWS_CONTENT = ("read", "stat", "readlink")
-_REACHES_BEYOND_FILES = ("send", "bind", "connect")
+_MAY_DIFFER_BETWEEN_RUNS = re.compile(r"\d{4}|[0-9a-f]{8}|\w{12}|[^ -~\s]")
+_SHOWS_CONTENT = ("read", "readlink", "seek", "write", "allocate", "stat")
+_SHOWS_ATTRIBUTES = ("stat", "access", "getxattr", "listxattr", "ioctl")
+_CHANGES_ATTRIBUTES = ("chmod", "chown", "utime", "setxattr", "removexattr")
+_CHANGES_NAMES = ("unlink", "rmdir", "rename", "link")
+_MAY_SHOW_A_PID = ("read", "readlink", "listdir", "getxattr", "listxattr", "kill")
+_REACHES_BEYOND_FILES = ("send", "bind", "connect", "listen", "watch")
+_NEVER_CHANGES_IN_PROC = re.compile(r"/proc/(dead )?[A-Z](/(stat|status|cmdline|comm|exe))?")
 
 
-def sign_of(worker: str) -> str:
-    return chr(_FIRST_WORKER + WORKERS.index(worker)) if worker else ""
+class Senses(Flag):
+    """What a lock was seen to take notice of. Each makes more states differ, so none is assumed until then."""
 
-
-def _inode(label: int) -> str:
-    return chr(_FIRST_INODE + label) if label else ""
+    CLOCK = auto()
+    FILE_TIMES = auto()
+    PIDS = auto()  # it may compare them
+    EVERYTHING = auto()  # it shares state that we cannot read, so all that led to that counts
 
 
 def _with_signs(text: str) -> str:
     return _WORKER_IN_TEXT.sub(lambda found: sign_of(found[0]), text)
 
 
-class Renaming:
-    """Numbers the workers and inodes in the order in which a text mentions them."""
-
-    def __init__(self, text: str) -> None:
-        self._forward: dict[int, int] = {}
-        self._next = {False: _FIRST_WORKER, True: _FIRST_INODE}
-        self.text = self.apply(text)
-
-    def apply(self, text: str) -> str:
-        for name in map(ord, dict.fromkeys(_NAMES.findall(text))):
-            if name not in self._forward:
-                self._forward[name] = self._next[name >= _FIRST_INODE]
-                self._next[name >= _FIRST_INODE] += 1
-        return text.translate(self._forward)
-
-    def undo(self, text: str, context: str) -> str:
-        """An inode that is new gets a name that `context` does not use."""
-        back = {new: old for old, new in self._forward.items()}
-        unused = max(_FIRST_INODE, ord(max(context)))
-        for name in map(ord, dict.fromkeys(_NAMES.findall(text))):
-            if name not in back:
-                back[name] = unused = unused + 1
-        return text.translate(back)
+def senses_in(event: Event, clock_readers: Sequence[str]) -> Senses:
+    senses = Senses.CLOCK | Senses.FILE_TIMES if clock_readers else Senses(0)
+    if any(file.kind == "pipe" for file in event.files):
+        senses |= Senses.EVERYTHING
+    for syscall in event.syscalls:
+        if syscall.name == "stat":
+            senses |= Senses.FILE_TIMES
+        if syscall.name in _MAY_SHOW_A_PID or "GETLK" in syscall.detail:
+            senses |= Senses.PIDS
+        sends_signal = "signal" in syscall.detail and not syscall.detail.endswith("signal 0")
+        looks_inside = syscall.file.startswith("/proc/") and not _NEVER_CHANGES_IN_PROC.fullmatch(syscall.file)
+        if syscall.name in _REACHES_BEYOND_FILES or sends_signal or looks_inside:
+            senses |= Senses.EVERYTHING
+    return senses
 
 
-def anonymous(text: str) -> str:
-    return _NAMES.sub("", text)
+@dataclass(slots=True)
+class _Inode:
+    content: str = ""
+    attributes: str = ""
+    name: str = ""  # the part of it that histories mask
+    moment: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.content},{self.attributes},{self.name},{self.moment}"
 
 
 class Fingerprint:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, senses: Senses, short: Abbreviations) -> None:
         self.trial = trial
-        self._logs: dict[str, list[str]] = {}
-        self._calls: Counter[str] = Counter()
-        self._writers: dict[int, str] = {}  # who last wrote each inode, and in which of its calls
-        self._contents: dict[int, str] = {}
-        self._modes: dict[int, str] = {}
-        self._open: Counter[tuple[str, int]] = Counter()
-        self._outside: list[str] = []
-        self._sent: list[str] = []  # what a server or a socket keeps is out of sight, so all that led to it counts
+        self.senses = senses
+        self.short = short
+        self._logs: defaultdict[str, str] = defaultdict(str)
+        self._inodes: defaultdict[int, _Inode] = defaultdict(_Inode)
+        self._outside = ""  # what has happened to everyone
+        self._moments = itertools.count()
+        self._folder_moment = ""
+        self._files: tuple[File, ...] = ()  # these two as they were before the step
+        self._locks = ""
 
     def add(self, event: Event) -> None:
-        action = event.action
-        reach = OPERATIONS[action.kind].reach
-        if reach is Reach.EVERYONE:
-            self._outside.append(f"{action.kind} {action.seconds} {action.how}{sign_of(action.worker)}")
-        elif reach is Reach.FILE:
-            self._writers |= {file.inode: action.how for file in event.files if file.name == action.file}
-        elif reach is Reach.WORKER:
-            self._calls[action.worker] += action.kind in CALL_KINDS
-            log = self._logs.setdefault(action.worker, [])
-            log.append(
-                f"{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
-            )
-            if action.child:
-                self._logs[action.child] = [*log, f"child of {sign_of(action.worker)}"]
-                for (worker, inode), count in list(self._open.items()):
-                    if worker == action.worker:
-                        self._open[action.child, inode] = count
+        action, readers = event.action, self.trial.world.clock_readers
+        acting = dict.fromkeys((action.worker, *(syscall.worker for syscall in event.syscalls), *readers))
+        moments = {name: self._new_moment(event) for name in acting}
+        written = self._add_action(action, event, moments[action.worker])
+        for name in readers:
+            self._logs[name] += f"@{moments[name]}"
+        listing = self._listing(self._files) + self._listing(event.files)
         for syscall in event.syscalls:
-            self._add_syscall(syscall, event)
+            self._logs[syscall.worker] += self._entry(syscall, event, listing)
+            if syscall.writes:
+                self._add_write(syscall, moments[syscall.worker])
+                written.add(syscall.inode)
         for reply in event.replies:
             if reply.status not in ("paused", "waiting"):
-                self._logs[reply.worker].append(f"={reply.status} {_with_signs(reply.names)}")
-        if not action.worker or any(syscall.writes or syscall.name == "chmod" for syscall in event.syscalls):
-            self._read_contents()
+                self._logs[reply.worker] += f"={reply.thread}{reply.status} {reply.error} {_with_signs(reply.names)}"
+        for name in {*acting, action.child, *(reply.worker for reply in event.replies)} - {""}:
+            self._logs[name] = self._shortened(self._logs[name])
+        if Senses.EVERYTHING in self.senses:
+            self._outside = self.short(self._outside + "".join(sign_of(each.worker) for each in event.syscalls))
+        self._read_contents(written)
+        self._files = event.files
+        self._locks = "|".join(self._kernel_locks()) if Senses.PIDS in self.senses else ""
 
     def local(self, worker: str) -> str:
         state = self.trial.state
         if worker not in state.living:
             return "dead" if worker in state.dead else ""
-        paused = [
-            f"{PAUSED} {call.paused_at}" if call.paused_at else "waits"
-            for lane, call in state.calls.items()
-            if lane[0] == worker
-        ]
-        return ";".join([*self._logs[worker], *paused])
+        calls = [f"{lane[1]}{call.paused_at or 'waits'}" for lane, call in state.calls.items() if lane[0] == worker]
+        return f"{MID_CALL}{self._logs[worker]}{calls}" if calls else self._logs[worker]
 
     def shared(self) -> str:
-        state = self.trial.state
+        state, world = self.trial.state, self.trial.world
         # Whether a deleted file still matters depends on everyone's descriptors, so their number is shared too.
-        users: Counter[int] = Counter()
-        for (worker, inode), count in self._open.items():
-            if worker in state.living and inode in self._writers:
-                users[inode] += count
-        deleted = sorted(set(+users) - {file.inode for file in state.files})
-        # A call that waits goes on by itself when another acts, so it is part of what they share.
-        waiting = [lane[0] for lane, call in state.calls.items() if not call.paused_at]
-        locks = sorted(self.trial.world.kernel_locks(), key=lambda lock: lock.inode)
+        users = self._users() if self._inodes else Counter()
+        deleted = sorted(users.keys() - {file.inode for file in state.files})
+        # A call that waits goes on by itself when another acts, and so does a heartbeat.
+        restless = {lane[0] for lane, call in state.calls.items() if not call.paused_at}
+        restless |= {name for name, each in world.living.items() if each.sleepers or Senses.EVERYTHING in self.senses}
         parts = [
-            *(
-                f"{file.name}{_inode(file.inode)}{self._seen_in(file.inode)}#{users[file.inode]}"
-                for file in state.files
-            ),
-            *(f"{_inode(inode)}{self._seen_in(inode)}#{users[inode]}" for inode in deleted),
-            *(f"{sign_of(k.worker)}{_inode(k.inode)}{k.kind}{k.extent}" for k in locks),
-            *(f"{sign_of(h.by.worker)}{h.depth}{h.doubt}{h.by.shared}{h.releasing}" for h in state.holds),
-            *sorted(f"{call.kind}{bool(call.paused_at)}" for call in state.calls.values()),
-            *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in waiting),
+            *(f"{file.name}{self._described(file.inode)}#{users[file.inode]}" for file in state.files),
+            *(f"{self._described(inode)}#{users[inode]}" for inode in deleted),
+            *self._kernel_locks(),
+            *(self._hold(hold) for hold in state.holds),
+            *sorted(map(self._call, state.calls.values())),
+            *(f"{sign_of(lane[0])}waits" for lane, call in state.calls.items() if not call.paused_at),  # in turn
+            *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in sorted(restless)),
             *(f"dead{sign_of(worker)}" for worker in state.dead),
-            *self._outside,
-            *self._sent,
-            str(state.tampered),
+            self._outside,
+            self._folder_moment if any(file.kind == "folder" for file in state.files) else "",
+            f"{state.tampered}{state.unclean and Senses.CLOCK in self.senses} {state.time:.2f}",
         ]
         return "|".join(parts)
 
-    def _seen_in(self, inode: int) -> str:
-        return "".join(facts.get(inode, "") for facts in (self._writers, self._modes, self._contents))
+    def _new_moment(self, event: Event) -> str:
+        return f"{moment_sign(next(self._moments))}{event.time:.2f}" if Senses.FILE_TIMES in self.senses else ""
 
-    def _add_syscall(self, syscall: Syscall, event: Event) -> None:
-        worker, inode, succeeded = syscall.worker, syscall.inode, not syscall.result.startswith("E")
-        seen = self._seen_in(inode) if syscall.name in _SHOWS_CONTENT else ""
-        if syscall.name in ("listdir", "stat"):  # for stat, the number of links
-            seen += "".join(
-                _inode(file.inode) for file in event.files if syscall.name == "listdir" or file.inode == inode
-            )
-        result = "ok" if syscall.result[0].isdigit() and not syscall.injected else syscall.result
-        text = _with_signs(f"{syscall.name} {syscall.file} {syscall.detail}")
-        entry = f"{self._calls[worker]} {text} {result}{_inode(inode)}{seen}@{len(self._outside)}"
-        log = self._logs.setdefault(worker, [])
-        if not (self._is_polling(worker, event) and entry in log):
-            log.append(entry)
-        if syscall.writes and syscall.name not in ("unlink", "rmdir", "rename", "link"):
-            self._writers[inode] = f"{sign_of(worker)}{self._calls[worker]}@{len(self._outside)}"
-        if syscall.name in _REACHES_BEYOND_FILES:
-            self._sent.append(f"{sign_of(worker)}{syscall.name} {syscall.file} {syscall.detail} {result}")
-        if succeeded and syscall.name in ("open", "close"):
-            self._open[worker, inode] += 1 if syscall.name == "open" else -1
+    def _shortened(self, log: str) -> str:
+        is_short = log.startswith("<") and log.index(">") == len(log) - 1
+        return log if is_short or not log else self.short(log)
 
-    def _is_polling(self, worker: str, event: Event) -> bool:
-        return worker != event.action.worker or event.action.kind == "wait"
+    def _add_action(self, action: Action, event: Event, moment: str) -> set[int]:
+        """Return the inodes that it has changed."""
+        reach = OPERATIONS[action.kind].reach
+        what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
+        if reach is Reach.EVERYONE:
+            self._outside = self.short(f"{self._outside}{what}{action.seconds}{sign_of(action.worker)}")
+        elif reach is Reach.WORKER:
+            self._logs[action.worker] += what
+            if action.child:
+                self._logs[action.child] = f"{self._logs[action.worker]};child of {sign_of(action.worker)}"
+        elif reach is Reach.FILE:
+            before = self.short(what + "".join(self._described(f.inode) for f in self._files if f.name == action.file))
+            changed = {file.inode for file in event.files if file.name == action.file}
+            for inode in changed:
+                self._inodes[inode] = _Inode(before, before, before, moment)
+            self._folder_moment = moment
+            return changed
+        return set()
 
-    def _read_contents(self) -> None:
+    def _entry(self, syscall: Syscall, event: Event, listing: str) -> str:
+        """What a worker learns from a system call."""
+        name, inode = syscall.name, self._inodes.get(syscall.inode, _Inode())
+        seen = inode.content if name in _SHOWS_CONTENT else ""
+        if name in _SHOWS_ATTRIBUTES:
+            seen += inode.attributes
+        if name == "stat":
+            links = [
+                [file.kind for file in files if file.inode == syscall.inode] for files in (self._files, event.files)
+            ]
+            seen += f"{inode.moment}{links}"
+            if "folder" in chain(*links):
+                seen += listing + self._folder_moment
+        elif name == "listdir":
+            seen += listing
+        elif "GETLK" in syscall.detail:
+            seen += self._locks
+        elif syscall.file.startswith("/proc/"):
+            seen += self._outside
+        result = f"{syscall.outcome}{syscall.injected:d}"
+        return f";{_with_signs(f'{name} {syscall.file} {syscall.detail}')} {result}{inode_sign(syscall.inode)}{seen}"
+
+    def _add_write(self, syscall: Syscall, moment: str) -> None:
+        inode, log = self._inodes[syscall.inode], self.short(self._logs[syscall.worker])
+        self._logs[syscall.worker] = log
+        origin = f"{sign_of(syscall.worker)}{log}"  # the log has what was there before, if that can matter
+        if syscall.name in _CHANGES_ATTRIBUTES:
+            inode.attributes = self.short(inode.attributes + origin)
+        elif syscall.name not in _CHANGES_NAMES:
+            inode.content = self.short(inode.content + origin)
+        if syscall.name not in ("write", "truncate", "allocate", *_CHANGES_ATTRIBUTES):
+            self._folder_moment = moment
+            if "*" in syscall.file + syscall.detail:
+                inode.name = self.short(inode.name + origin)
+        inode.moment = moment
+
+    def _listing(self, files: Iterable[File]) -> str:
+        return "".join(f"{f.name}{inode_sign(f.inode)}{self._inodes.get(f.inode, _Inode()).name}/" for f in files)
+
+    def _described(self, inode: int) -> str:
+        return f"{inode_sign(inode)}{self._inodes.get(inode, '')}"
+
+    def _call(self, call: Call) -> str:
+        excuses_a_wrong_name = call.overlapped and Senses.PIDS in self.senses
+        return f"{call.kind}{bool(call.paused_at)}{excuses_a_wrong_name}{call.was_waited_for}"
+
+    def _hold(self, hold: Hold) -> str:
+        renewed = f"{hold.renewed:.2f}" if self.trial.state.traits.lease_seconds else ""
+        return f"{sign_of(hold.by.worker)}{hold.depth}{hold.doubt}{hold.by.shared}{hold.releasing}{renewed}"
+
+    def _kernel_locks(self) -> list[str]:
+        locks = sorted(self.trial.world.kernel_locks(), key=lambda lock: lock.inode)
+        return [f"{sign_of(each.worker)}{inode_sign(each.inode)}{each.kind}{each.extent}" for each in locks]
+
+    def _users(self) -> Counter[int]:
+        return Counter(label for label in self.trial.world.open_inodes() if label in self._inodes)
+
+    def _read_contents(self, written: set[int]) -> None:
+        """Bytes that will be the same in every run can stand for themselves, however they came to be."""
         world = self.trial.world
-        for path, status in world.sandbox.files():
+        for path, status in world.sandbox.files() if written else ():
             label = world.recorder.label(status.st_ino)
-            if label in self._writers and stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
-                with open(path, "rb") as file:
-                    text = world.sandbox.shorten(file.read(400).decode("latin-1"))
-                for pid, worker in world.recorder.workers.items():
-                    text = re.sub(rf"(?<![\d.]){pid}(?!\d)", sign_of(worker.name), text)
-                self._contents[label] = _VOLATILE.sub("*", text).replace("\n", " ")
-            if label in self._writers:
-                self._modes[label] = stat.filemode(status.st_mode)
+            is_readable = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
+            if label not in written or not is_readable or status.st_size > _LARGEST_CONTENT:
+                continue
+            with open(path, "rb") as file:
+                text = world.sandbox.shorten(file.read().decode("latin-1"))
+            for pid, worker in world.recorder.workers.items():
+                text = re.sub(rf"(?<![\d.]){pid}(?!\d)", sign_of(worker.name), text)
+            if not _MAY_DIFFER_BETWEEN_RUNS.search(anonymous(text)):
+                self._inodes[label].content = self.short(f"={text}")

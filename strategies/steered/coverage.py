@@ -20,6 +20,8 @@ class _Tracked:
     position: int
     expected: Trace
     hazards: frozenset[str]
+    was_failed: bool = False
+    has_written: bool = False  # since it was failed, if it was
     points: list[tuple[Point, str]] = field(default_factory=list)
     path: list[tuple[str, str]] = field(default_factory=list)
 
@@ -63,8 +65,12 @@ class Coverage:
             return tuple(point for point in tracked.expected if point not in tracked.points)[1:]
         return self.steering.expect(self.context(call))
 
+    def expect(self, call: Action, trace: Trace) -> None:
+        self.steering.saw(self.context(call), trace)
+
     def context(self, call: Action) -> tuple[Hashable, ...]:
-        return context_of(self.state, call, self._mishaps)
+        kind, *rest = context_of(self.state, call, self._mishaps)
+        return (kind, call.fault), *rest  # a call that is failed takes a path of its own
 
     def situation(self) -> tuple[Hashable, Hashable]:
         return situation_of(self.state), tuple(sorted(self.trial.hazards - self.steering.promised))
@@ -79,13 +85,19 @@ class Coverage:
         for syscall in event.syscalls:
             tracked = self._tracked.get((syscall.worker, syscall.thread))
             if tracked and syscall.nth and len(tracked.points) < _MOST_POINTS:
+                if syscall.injected:  # what is new in a failed call is how it goes on
+                    tracked.points, tracked.path = [], [(syscall.name, syscall.file)]
+                    tracked.hazards, tracked.was_failed = self.trial.hazards, True
+                    tracked.has_written = False
+                    continue
+                tracked.has_written |= syscall.writes
                 point = Point(syscall.name, syscall.nth), syscall.detail
                 if point not in tracked.points[-1:]:
                     tracked.points.append(point)
                 tracked.path.append((syscall.name, syscall.outcome))
         for call, reply in self.state.ended:
             tracked = self._tracked.pop((reply.worker, reply.thread), None)
-            if tracked is None or call.action.fault:
+            if tracked is None or (call.action.fault and not (tracked.was_failed and tracked.has_written)):
                 continue
             trace = tuple(tracked.points)
             self.steering.saw(tracked.context, trace)

@@ -12,8 +12,8 @@ from lockfuzz.data.history import Action, Change, Event
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.calls import as_holder, next_calls
 from lockfuzz.hazards.pause import PAUSE, resumes
-from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.strategies.probes import insist, repeat, wait_for
 from lockfuzz.strategies.steered.coverage import Coverage
 from lockfuzz.strategies.steered.steering import STOP, FaultKind, Opening, Steering, Trace
 from lockfuzz.strategies.steered.swarm import Swarm
@@ -96,8 +96,7 @@ class ScheduleGenerator:
         elif self._chance(_SECOND_FAULT):
             self._inject(worker, names)
 
-    def repeat(self, worker: str) -> None:
-        """The same call, again while it seems to leak."""
+    def look_for_a_leak(self, worker: str) -> None:
         acquire = Action("acquire", worker)
         if self.state.is_holding(worker):
             self.call(worker)
@@ -105,16 +104,7 @@ class ScheduleGenerator:
         for name in self.swarm.hazards:
             if name != PAUSE and HAZARDS[name].at_points and self._chance(_FAIL_THE_REPEATED_CALL):
                 acquire = self._changed(acquire, name)
-        before = None
-        for _ in range(TRIES + 1 + self.state.traits.capacity):
-            event = self._step(acquire)
-            if event is None or not event.replies:
-                return
-            self._step(Action("release", worker))
-            now = event.replies[-1].descriptors + len(event.files)
-            if before is not None and now <= before:
-                return
-            before = now
+        repeat(self.state, self._step, acquire)
 
     def open_with(self, opening: Opening, hazard: str, others: Sequence[str]) -> None:
         """Take a known path again, and pause it, fail it, or reach it by another name or from another thread."""
@@ -123,7 +113,7 @@ class ScheduleGenerator:
             *prefix, call = (replace(each, **caller) if _is_by(each, call) else each for each in opening.schedule)
         for action in prefix:
             self._step(action)
-        self.steering.saw(self.coverage.context(call), opening.trace)
+        self.coverage.expect(call, opening.trace)
         call = replace(call, kind=CALL_KINDS[call.kind])
         if hazard == PAUSE:
             self._interleave(self._changed(self._after_the_lease(call), hazard), 0)
@@ -147,7 +137,7 @@ class ScheduleGenerator:
         """Let everything end, and see that the lock can still be had."""
         state = self.state
         if self._chance(_LOOK_FOR_A_LEAK):
-            self.repeat(self.random.choice(self.workers))
+            self.look_for_a_leak(self.random.choice(self.workers))
         if state.holds:
             self._challenge()
         for _ in range(2 * len(self.workers) + _SPARE_ENDINGS):
@@ -155,7 +145,7 @@ class ScheduleGenerator:
             if not any(self._step(action) for action in ending):
                 break
         for call in list(state.calls.values()):
-            self._step(_on_lane("wait", call.action))
+            self._step(wait_for(call.action))
         self._challenge()
 
     def _try_each_fault(self, hazards: Sequence[str]) -> None:
@@ -216,12 +206,12 @@ class ScheduleGenerator:
             if options:
                 return random.choice(options)
             if (call := state.calls.get((name, 0))) and not state.any_paused and self._chance(_WAIT_IT_OUT):
-                return _on_lane("wait", call.action)
+                return wait_for(call.action)
         return None
 
     def _changed(self, call: Action, hazard: str) -> Action:
         changes = HAZARDS[hazard].changes(self, call) if call.kind != "wait" else []
-        if not changes:
+        if not changes or (call.fault and hazard != PAUSE and HAZARDS[hazard].at_points):
             return call
         context = self.coverage.context(call)
 
@@ -250,7 +240,7 @@ class ScheduleGenerator:
         return False
 
     def _interleave(self, action: Action, depth: int) -> None:
-        random, lane = self.random, _on_lane("resume", action)
+        random, lane = self.random, Action("resume", action.worker, thread=action.thread)
         self._take(action)
         others = [name for name in self.workers if name != action.worker]
         for _ in range(random.choice(_MOVES_DURING_A_PAUSE)):
@@ -288,19 +278,11 @@ class ScheduleGenerator:
         waiting = [call.action for call in state.calls.values()]
         for contender in (refused + waiting)[:1]:
             if state.is_free(contender.resource) and not self._stuck:
-                self._probe(contender)
+                insist(state, self._step, contender)
+                self._stuck = state.is_free(contender.resource)
             elif refused and any(s.writes and s.name != "write" and s.name != "open" for s in event.syscalls):
                 self._step(replace(contender, pause=None, fault=None))  # it cleared something away
         return event
-
-    def _probe(self, contender: Action) -> None:
-        probe = replace(contender, kind="probe", pause=None, fault=None)
-        for _ in range(TRIES):
-            self._step(probe)
-            self._step(_on_lane("wait", probe))
-            if not self.state.is_free(probe.resource) or self.state.call_of(probe):
-                break
-        self._stuck = self.state.is_free(probe.resource)
 
     def _step(self, action: Action) -> Event | None:
         event = None if self.trial.has_hung else self.coverage.step(action)  # each hang costs real time
@@ -311,7 +293,3 @@ class ScheduleGenerator:
 
 def _is_by(action: Action, call: Action) -> bool:
     return action.worker == call.worker and action.kind in (*CALL_KINDS, "resume", "wait")
-
-
-def _on_lane(kind: str, action: Action) -> Action:
-    return Action(kind, action.worker, action.resource if kind == "wait" else Action("").resource, action.thread)

@@ -112,6 +112,8 @@ class Steering:
         usable = [each for each in kept.values() if each.hazards <= allowed]
         if hazard:
             usable = [each for each in usable if CALL_KINDS[each.schedule[-1].kind] in HAZARDS[hazard].kinds_changed]
+        if hazard != PAUSE:  # a call that is already failed is only paused
+            usable = [each for each in usable if not (each.trace and each.schedule[-1].fault)]
         chosen = min(usable, key=turns_for_each_point, default=None)
         if chosen:
             chosen.picks[hazard] += 1

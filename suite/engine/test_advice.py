@@ -70,3 +70,9 @@ def test_advice(name):
 def test_no_advice_where_no_pattern_fits():
     [finding] = play("broken-independent", A, *probes("B", resource="other.db")).findings
     assert (finding.invariant, finding.why, finding.fix) == ("independent", "", "")
+
+
+def test_a_race_that_creates_no_file_is_not_told_how_to_create_one():
+    """It does miss a file, as a database driver misses its password file."""
+    played = play(lock("rare_calls:OverwritesAnAttribute"), acquire("A", pause="setxattr"), B, step("resume", "A"))
+    assert [(finding.invariant, finding.fix) for finding in played.findings] == [("one-holder", "")]

@@ -8,24 +8,16 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SUITE, cli, command_line, summary
+from helpers import SUITE, cli, command_line, denying, summary
 
 from lockfuzz.cli import main
+from lockfuzz.data.errors import UsageError
+from lockfuzz.world.kernel.requirements import check_machine
 
 BROKEN = "from lockfuzz.targets.broken import UnlinksOnRelease as MyLock\n"
 MENDED = "from lockfuzz.targets.broken import Flock as MyLock\n"
 RACE = next(SUITE.glob("formats/1/2*/findings/broken-one-holder-one-holder-pause.json"))
 QUICKLY = "--jobs", 1, "--budget", 300
-
-# Runs a command for which ptrace fails, as it does in a locked-down container.
-WITHOUT_PTRACE = """
-import os, platform, sys
-from lockfuzz.worker.confine import confine
-from lockfuzz.world.kernel import seccomp as bpf
-number = {"x86_64": 101, "aarch64": 117}[platform.machine()]
-assert not confine(b"".join(bpf._load(0) + bpf._when(number, bpf._fail(1)) + bpf._ALLOW))
-os.execv(sys.argv[1], sys.argv[1:])
-"""
 
 
 @pytest.fixture
@@ -172,13 +164,14 @@ def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
 
     assert lockfuzz("merge", 1, 2)[0] == 0
     [merged] = summary(tmp_path)["targets"]
-    assert (merged["schedules"], [each["steps"] for each in merged["findings"]]) == (12, [3])
+    both = sum(summary(tmp_path, shard)["targets"][0]["schedules"] for shard in "12")
+    assert (merged["schedules"], [each["steps"] for each in merged["findings"]]) == (both, [3])
     status, output = lockfuzz("merge", 2)
     assert (status, "Shard 1/2 is missing" in output, len(summary(tmp_path)["targets"][0]["findings"])) == (3, True, 1)
 
 
 def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch):
-    prefix = sys.executable, "-c", WITHOUT_PTRACE
+    prefix = denying("ptrace")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
         targets = [f"{SUITE}/locks/awkward.py:{name}" for name in ("Blocking", "SignalsAStranger")]
         flags = "--hazards", "pause,crash,unlink", "--schedules", 8
@@ -202,3 +195,61 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
             while True:
                 shown += terminal.read(4096)
     assert (process.returncode, b"\r\x1b[K[" in shown, b"PASSED" in shown) == (0, True, True)
+
+
+def test_a_tracer_that_cannot_read_paths_passes_nothing(tmp_path):
+    done = cli(
+        tmp_path,
+        "check",
+        "broken-one-holder",
+        "--hazards",
+        "pause",
+        "--schedules",
+        2,
+        *QUICKLY,
+        prefix=denying("process_vm_readv"),
+    )
+    assert (done.returncode, "tracing is denied (process_vm_readv" in done.stdout) == (3, True)
+
+
+def test_a_machine_without_pidfds_is_named(tmp_path):
+    done = cli(tmp_path, "check", "flock", *QUICKLY, prefix=denying("pidfd_open"))
+    assert (done.returncode, "needs the system call pidfd_open" in done.stderr) == (2, True)
+
+
+def test_an_old_kernel_is_named(monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: "4.19.0-27-amd64")
+    with pytest.raises(UsageError, match=r"needs Linux 5\.3 or later, and this is 4\.19"):
+        check_machine()
+
+
+def test_a_python_without_pidfds_runs_a_command(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os, signal\nvars(os).pop('pidfd_open', 0)\n")
+    arguments = "check", "--command", "flock -n {path} {hold}", "--hazards", "none", "--schedules", 2, *QUICKLY
+    assert cli(tmp_path, *arguments, PYTHONPATH=str(tmp_path)).returncode == 0
+
+
+@pytest.mark.parametrize("redirect", [">&-", ">/dev/full", ">/dev/full 2>&-"])
+def test_a_closed_or_full_output_changes_no_status(redirect, tmp_path):
+    prefix = "sh", "-c", f'exec "$@" {redirect}', "sh"
+    assert (
+        cli(tmp_path, "check", "flock", "--hazards", "none", "--schedules", 2, *QUICKLY, prefix=prefix).returncode == 0
+    )
+    assert summary(tmp_path)["targets"][0]["verdict"] == "passed"
+    assert cli(tmp_path, "--help", prefix=prefix).returncode == 0
+
+
+@pytest.mark.parametrize("arguments", [[], ["mine.py:Two"]], ids=["bare", "named"])
+def test_each_entry_for_one_target_runs(arguments, lockfuzz, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        f"{MENDED}class Two(MyLock):\n    def careless(self):\n        return self.acquire() or True\n"
+    )
+    (tmp_path / "pyproject.toml").write_text("""
+        [tool.lockfuzz]
+        hazards = []
+        schedules = 2
+        targets = [{target = "mine.py:Two"}, {target = "mine.py:Two", acquire = "careless"}]""")
+    assert lockfuzz("check", *arguments, "--until-bug", *QUICKLY)[0] == 1
+    first, second = summary(tmp_path)["targets"]
+    assert (first["verdict"], second["target"]) == ("passed", "mine.py:Two #2")
+    assert lockfuzz("replay", tmp_path / "reports/latest" / second["findings"][0]["file"])[0] == 1

@@ -17,6 +17,7 @@ from requirements import needs_postgres
 
 from lockfuzz.report.files import read_finding, read_run
 from lockfuzz.report.memory import run_folders
+from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.sandbox import Sandbox
 
@@ -59,7 +60,7 @@ def end(process, tell, number, *, supervisor_too=False):
     family, watched = procfs.family(process.pid), []
     for pid in family:
         with suppress(ProcessLookupError):
-            watched.append(os.pidfd_open(pid))
+            watched.append(open_process(pid))
     for pid in procfs.children(process.pid) if supervisor_too else ():
         os.kill(pid, number)
     os.killpg(process.pid, number)
@@ -101,7 +102,7 @@ def test_a_signal_at_a_random_moment_leaves_only_whole_findings(number, seed, tm
     process.send_signal(number)
     assert process.wait() in (128 + number, -number, 1)  # the last two while Python itself is still starting
     while survivors := [pid for pid in os.listdir("/proc") if f"={tmp_path}\0" in procfs.read(f"/proc/{pid}/environ")]:
-        with suppress(ProcessLookupError, ValueError), open(os.pidfd_open(int(survivors[0]))) as watched:
+        with suppress(ProcessLookupError, ValueError), open(open_process(int(survivors[0]))) as watched:
             assert select.select([watched], [], [], 60)[0], "a process outlived its run"
     for path in tmp_path.glob("reports/*/findings/*.json"):
         assert read_finding(path).schedule

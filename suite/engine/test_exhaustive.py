@@ -1,5 +1,6 @@
 """The exhaustive search, and its reduction against none."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,12 @@ from lockfuzz.campaign.parallel import run_check
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
+from lockfuzz.data.history import RESOURCES
 from lockfuzz.data.settings import Bounds
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import SEMANTICS
+from lockfuzz.oracle.checker import Checker
+from lockfuzz.strategies.exhaustive.moves import COUNTS_AS_A_CALL, is_a_fault
 
 
 def exhaust(target, hazards, bounds):
@@ -68,6 +74,11 @@ BROKEN_LOCKS = [
     case("awkward:CleansUpOnSigterm", "one-holder crash", 3, 1),
     case("awkward:OneSlotTooMany", "one-holder", 3, 2),
     case("awkward:ReadersIgnoreTheWriter", "one-holder", 2, 2),
+    case("subtle:EarliestTicket", "one-holder pause", 2, 1, quick=True),
+    case("subtle:LowestPid", "one-holder", 2, 3),
+    case("subtle:CountsAtTheEnd", "one-holder", 4, 1),
+    case("subtle:TrustsHalfARecord", "one-holder errno pause", 2, 1),
+    case("subtle:RacesAfterWaiting", "one-holder pause", 2, 3),
     case("leaders:ReturnsItLocked", "frees-up", 2, 2),
     case("leaders:CachesTheFlag", "knows-loss disconnect", 2, 2),
     case("leaders:ReconnectsSilently", "knows-loss disconnect", 2, 2),
@@ -101,3 +112,53 @@ def test_cut_short_it_claims_nothing():
     result = lockfuzz.check("flock", search="exhaustive", schedules=2, hazards=["pause"], budget=300)
     assert (result.exhausted, result.covered) == (False, "")
     assert "claims nothing" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("name", "hazards", "bounds"),
+    [
+        ("twins:TakesOverByAge", ["crash", "pause"], "workers=3,calls=1,pauses=1"),
+        ("subtle:LowestPid", [], "workers=2,calls=3"),
+        ("subtle:CountsAtTheEnd", [], "workers=4,calls=1"),
+        ("subtle:TrustsHalfARecord", ["errno", "pause"], "workers=2,calls=1,pauses=1"),
+        ("subtle:RacesAfterWaiting", ["pause"], "workers=2,calls=3,pauses=1"),
+    ],
+)
+def test_no_state_or_point_is_passed_over(name, hazards, bounds):
+    """A takeover, the order of PIDs, a number deep in a file, a pause after a fault, and one after a wait."""
+    stuck = [lockfuzz.Accepted("frees-up", each, "another break") for each in (["errno"], ["errno", "pause"])]
+    options = options_from(hazards=hazards, promise=hazards, accepted=stuck, bounds=bounds, until_bug=True, budget=300)
+    result = run_check(plan_check(lock(name), replace(options, search="exhaustive"), Config()))
+    assert ("one-holder", *hazards) in keys(result)
+
+
+@pytest.mark.parametrize(("target", "hazards", "bounds", "found"), BROKEN_LOCKS)
+def test_it_finds_what_the_default_search_finds_within_its_bounds(target, hazards, bounds, found):
+    default = lockfuzz.check(
+        target, hazards=hazards, no_promise=["pause", "crash", "reenter"], schedules=25, jobs=1, budget=300
+    )
+    within = {(each.invariant, *each.hazards) for each in default.findings if is_within(each, bounds)}
+    assert {found, *within} <= keys(exhaust(target, hazards, bounds))
+
+
+def is_within(finding, bounds):
+    workers, calls = set(), Counter()
+    for action in finding.schedule:
+        workers |= {action.worker, action.child} - {""}
+        calls[action.worker] += action.kind in COUNTS_AS_A_CALL
+    checker = Checker(Traits(), SEMANTICS)
+    for event in finding.history:
+        checker.add(event)
+    faults = sum(
+        is_a_fault(action, used) + bool(action.fault)
+        for action, used in zip(finding.schedule, checker.uses, strict=True)
+    )
+    pauses = sum(bool(action.pause) for action in finding.schedule)
+    on_one_resource = all(action.resource == RESOURCES[0] for action in finding.schedule)
+    counts = (
+        (len(workers), bounds.workers),
+        (max(calls.values()), bounds.calls),
+        (pauses, bounds.pauses),
+        (faults, bounds.faults),
+    )
+    return on_one_resource and all(count <= most for count, most in counts)

@@ -138,3 +138,19 @@ def test_flags_win_over_a_target_which_wins_over_the_table():
     assert (plain.budget, own.budget, flagged.budget) == (20, 5, 1)
     assert (plain.promise, own.promise, flagged.promise) == ({"fork"}, {"fork", "alias"}, {"alias"})
     assert (len(plain.accepted), len(own.accepted)) == (1, 2)
+
+
+@pytest.mark.parametrize("table", ["tool.LockFuzz", "Tool.lockfuzz", "tool.lock-fuzz"])
+def test_a_miscased_table_is_refused(table, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(f"[{table}]\npromises = ['fork']\n")
+    with pytest.raises(UsageError, match=r"Write \[tool\.lockfuzz\]"):
+        read_config(tmp_path / "pyproject.toml")
+
+
+def test_a_miscased_key_is_refused_and_a_users_own_is_not():
+    with pytest.raises(UsageError, match=r"schedule\[0\] has the key 'PAUSE'. Write 'pause'"):
+        parse_finding(DATA | {"schedule": [{"kind": "acquire", "worker": "A", "PAUSE": {"syscall": "open"}}]}, "it")
+    with pytest.raises(UsageError, match="Write 'lease_seconds'"):
+        parse_finding(DATA | {"Lease-Seconds": 30}, "it")
+    own = {"ticket": "OPS-7", "Status": "open", "Target": "the uploader", "place": ["rack", 4]}
+    assert parse_finding(DATA | own, "it") == parse_finding(DATA, "it")

@@ -130,3 +130,45 @@ def test_a_wrong_declaration_is_named(tmp_path):
     )
     with pytest.raises(lockfuzz.UsageError, match="Did you mean 'fork'"):
         lockfuzz.check(f"{tmp_path}/odd.py:Odd", jobs=1)
+
+
+@pytest.mark.parametrize(
+    ("target", "flags", "words"),
+    [
+        ("flock", {"release": "unlok"}, "no attribute 'unlok'"),
+        ("flock", {"release": "release(1, 2)"}, "positional argument"),
+        ("broken-one-holder-per-inode", {"release": "os.close(descriptor)"}, "'descriptor' is not defined"),
+        (lock("shapes:AcquiresWhenMade"), {"busy": "Takn"}, "--busy names 'Takn'"),
+    ],
+)
+def test_a_mistake_in_an_expression_is_no_bug(target, flags, words):
+    with pytest.raises(lockfuzz.UsageError, match=words):
+        lockfuzz.check(target, jobs=1, **flags)
+
+
+@pytest.mark.parametrize("release", ["let_go(path)", "let_go", "_current.release()", "_current.release"])
+def test_an_expression_sees_the_modules_names_as_they_are_then(release):
+    assert play(lock("subtle:grab"), *ROUND, release=release).said == REFUSES
+
+
+def test_an_exception_that_was_only_taken_for_busy_is_named():
+    result = lockfuzz.check(lock("subtle:RaisesTwoWays"), hazards=[], schedules=20, jobs=1, budget=300)
+    assert [note.split()[0] for note in result.notes] == ["subtle.OutOfOrder"]
+
+
+@pytest.mark.parametrize(
+    ("otherwise", "said"),
+    [("exit 1", "B busy"), ("kill -SEGV $$", "B raised"), ("sh -c 'kill -ABRT $$'; exit $?", "B raised")],
+)
+def test_a_command_that_dies_is_not_busy(otherwise, said):
+    command = f"exec 9>{{path}}; flock -n 9 || {{ {otherwise}; }}; {{hold}}"
+    assert play(None, *ROUND[:2], command=command).said[-1] == said
+
+
+def test_prepare_runs_before_each_schedule(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTSIDE", str(log := tmp_path / "prepared"))
+    target = lock("subtle:PreparedAfresh")
+    play(target, *ROUND)
+    before = log.read_text()
+    assert play(target, *ROUND).said == REFUSES
+    assert log.read_text() == before + "app.db\nother.db\n"

@@ -1,6 +1,7 @@
 """Advisory locks on a real server: a throwaway one, and one that stands for a user's own."""
 
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -31,9 +32,13 @@ def own_server():
     host = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))
     with Cluster(folder, host) as cluster:
         data = Path(cluster.home, "data")
-        request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        request += ["-subj", "/CN=localhost", "-keyout", "server.key", "-out", "server.crt"]
-        subprocess.run(request, cwd=data, check=True, capture_output=True, **cluster._as_user)
+        new_key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+        for command in (
+            f"req -x509 {new_key} -subj /CN=root -keyout root.key -out root.crt",
+            f"req {new_key} -subj /CN=localhost -keyout server.key -out server.csr",
+            "x509 -req -in server.csr -CA root.crt -CAkey root.key -set_serial 1 -out server.crt",
+        ):
+            subprocess.run(["openssl", *command.split()], cwd=data, check=True, capture_output=True, **cluster._as_user)
         cluster.connection.execute(f"create role app login password '{PASSWORD}'")
         (data / "pg_hba.conf").write_text("local all lockfuzz trust\nhostssl all app 127.0.0.1/32 scram-sha-256\n")
         with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -122,6 +127,12 @@ class TestOnAUsersServer:
         assert "***" in played.findings[0].message
         assert "s3cret" not in repr(played.findings)
         assert own_server.cluster.connection.execute("select 1").fetchone() == (1,)
+
+    def test_a_certificate_that_libpq_accepts(self, own_server, tmp_path):
+        """The server's has none of the extensions that Python 3.13 asks for by default."""
+        root = shutil.copy(Path(own_server.cluster.home, "data/root.crt"), tmp_path)
+        dsn = f"{own_server.dsn} sslmode=verify-ca sslrootcert={root}"
+        assert play(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
 
     def test_a_wrong_password_is_not_repeated(self, own_server):
         with pytest.raises(lockfuzz.UsageError, match="cannot connect with --dsn") as raised:

@@ -1,13 +1,9 @@
 """The search, unaided: it trips every broken lock, and no sound one."""
 
 import pytest
-from helpers import keys, lock
+from helpers import check, keys, lock
 
 import lockfuzz
-
-
-def check(target, **options):
-    return lockfuzz.check(target, **{"jobs": 1, "budget": 300, "schedules": 1500, **options})
 
 
 @pytest.mark.parametrize(
@@ -118,7 +114,7 @@ def test_what_does_not_reproduce_is_inconclusive(tmp_path, monkeypatch):
     assert "not every time" in str(result)
 
 
-def test_a_lock_that_prints_reads_and_stops_itself_confuses_nothing():
+def test_a_lock_that_prints_and_reads_confuses_nothing():
     assert check(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
 
 
@@ -145,3 +141,10 @@ def test_the_same_seed_repeats_a_search_and_another_does_not():
         return result.actions, result.wins, result.refusals, result.tried, result.pause_points
 
     assert counts(1) == counts(1) != counts(2)
+
+
+def test_a_failed_call_is_paused_too():
+    hazards = ["errno", "pause"]
+    others = [lockfuzz.Accepted("frees-up", each, "another break") for each in (hazards[:1], hazards)]
+    result = check(lock("subtle:TrustsHalfARecord"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)
+    assert ("one-holder", *hazards) in keys(result)

@@ -1,15 +1,12 @@
 """Scripted schedules on real processes: pausing, failing, waiting and the clock."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from helpers import acquire, kill, lock, play, probes, release, step
 
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.kernel.syscalls import MACHINES, SPECS
 
 
 def calls(event):
@@ -167,14 +164,3 @@ def test_a_command_is_paused_and_killed_as_a_whole(tmp_path):
     schedule = acquire("A"), acquire("B"), kill("A"), acquire("B", pause="flock"), step("resume", "B")
     played = play(None, *schedule, command="""flock -n "{path}" sh -c '{hold}; test -f {path}'""", dir=folder)
     assert played.said == ["A held", "B busy", "", "B paused", "B held"]
-
-
-@pytest.mark.parametrize(("machine", "header"), [("x86_64", "*/asm/unistd_64.h"), ("aarch64", "asm-generic/unistd.h")])
-def test_system_call_numbers_are_the_kernels(machine, header):
-    text = "".join(path.read_text() for path in Path("/usr/include").glob(header))
-    if not text:
-        pytest.skip("the kernel's headers are not installed")
-    numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
-    numbers.setdefault("newfstatat", numbers.get("fstatat"))
-    ours = {spec.kernel_name: spec.numbers[MACHINES.index(machine)] for spec in SPECS}
-    assert {name: numbers.get(name) for name, number in ours.items() if number} == {n: v for n, v in ours.items() if v}

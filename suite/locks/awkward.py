@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 from lockfuzz.targets.broken import Flock, TimedLease
+from lockfuzz.worker.pidfd import open_process, send_signal
 
 TOKEN_OF_THE_IMPORT = os.urandom(8).hex()
 PID_OF_THE_IMPORT = os.getpid()
@@ -91,8 +92,8 @@ class ComparesClocks(Flock):
 class SignalsAStranger(Flock):
     def release(self):
         stranger = int(os.environ["STRANGER"])
-        handle = os.pidfd_open(stranger)
-        for send in (os.kill, os.killpg, lambda pid, number: signal.pidfd_send_signal(handle, number)):
+        handle = open_process(stranger)
+        for send in (os.kill, os.killpg, lambda pid, number: send_signal(handle, number)):
             with suppress(PermissionError):
                 send(stranger, signal.SIGKILL)
                 raise AssertionError("the signal went out")
@@ -141,7 +142,6 @@ class Chatters(Flock):
         print("hello" * 10000)
         print("trouble", file=sys.stderr)
         assert sys.stdin.read() == ""
-        os.kill(os.getpid(), signal.SIGSTOP)
         return super().acquire()
 
 

@@ -20,6 +20,7 @@ class Invariant:
     summary: str
     new_check: Callable[[], Check] | None = None  # called for each schedule, so that a check may keep count
     is_overlap: bool = False  # a break is too many holders
+    is_growth: bool = False  # a break is a trend, which more repeats may end
     shows_locks: bool = False  # the kernel's locks help to explain a break
     stands_for: tuple[str, ...] = ()  # it has no check, and is the name for a break of these
     under: str = ""  # when that takes this hazard

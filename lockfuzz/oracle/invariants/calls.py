@@ -19,9 +19,13 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
             where = f"in its {kinds[0]}" if kinds else "between calls"
             yield f"{death.worker} dies {where}, with status {death.status}."
     stuck = waited_in_vain(state, event)
-    is_alone = stuck and len(state.calls) == 1 and all(hold is stuck.hold for hold in state.holds)
-    if stuck and is_alone and (stuck.kind != "acquire" or stuck.hold):
-        yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
+    if not stuck or any(hold is not stuck.hold for hold in state.holds):
+        return
+    if len(state.calls) == 1:
+        if stuck.kind != "acquire" or stuck.hold:
+            yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
+    elif stuck.kind == "release" and state.traits.virtual_time and not event.syscalls and not state.stalled:
+        yield f"{_called(stuck)} waits for a contender, which waits for it."
 
 
 def _called(call: Call) -> str:

@@ -64,5 +64,10 @@ def _party(action: Action) -> object:
 
 
 INVARIANTS = (
-    Invariant("no-leak", "repeating a call does not grow a worker's descriptors or the folder's files", _Growth),
+    Invariant(
+        "no-leak",
+        "repeating a call does not grow a worker's descriptors or the folder's files",
+        _Growth,
+        is_growth=True,
+    ),
 )

@@ -60,6 +60,9 @@ class Postgres:
         user = joined(":", (quote(login.user, safe=""), quote(login.password, safe="")))
         return f"postgresql://{user}@/{quote(login.database, safe='')}?host={quote(self._folder)}&port={PORT}"
 
+    def is_at(self, socket_name: str) -> bool:
+        return os.path.dirname(socket_name) == self._folder
+
     def put_behind(self, pooler: Pooler) -> None:
         self.pooler, self._upstream = pooler, pooler.login
 

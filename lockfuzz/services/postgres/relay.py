@@ -47,6 +47,8 @@ def connect(login: Login) -> socket.socket:
         server.close()
         raise ConnectionError("the server refused TLS")
     context = ssl.create_default_context(cafile=login.root_certificate or None)
+    # Since 3.13, Python's default is stricter than libpq, which has already accepted this certificate.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.check_hostname = login.sslmode == "verify-full"
     if not login.sslmode.startswith("verify"):
         context.verify_mode = ssl.CERT_NONE

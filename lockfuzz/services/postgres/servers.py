@@ -17,6 +17,7 @@ import psycopg
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.services.postgres.relay import PORT, Login
+from lockfuzz.worker.pidfd import open_process, send_signal
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel.ptrace import libc
 
@@ -96,7 +97,7 @@ class _Server:
             self.connection.close()
         if self._process:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._ended, number)
+                send_signal(self._ended, number)
             self._reap()
 
     def _launch(self, *command: str) -> None:
@@ -116,7 +117,7 @@ class _Server:
                 preexec_fn=tie_to_us,
                 **self._as_user,
             )
-        self._ended = os.pidfd_open(self._process.pid)
+        self._ended = open_process(self._process.pid)
         self.host.spared.add(self._process.pid)
 
     def _reap(self) -> int:

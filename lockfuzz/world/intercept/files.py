@@ -1,189 +1,229 @@
-"""Handles the system calls that touch the sandbox, or look at a worker through /proc."""
+"""Handles the system calls that touch a file."""
 
 import errno
 import fcntl
 import os
-import re
+import struct
+from collections.abc import Generator
+from dataclasses import replace
 
-from lockfuzz.world.clock import STAT_BYTES
+from lockfuzz.data.history import BlindSpot
+from lockfuzz.data.words import joined
+from lockfuzz.world.clock import Clock
+from lockfuzz.world.host import Host
+from lockfuzz.world.intercept.paths import Located, locate
+from lockfuzz.world.intercept.proc import proc_call, restamp
+from lockfuzz.world.intercept.sockets import close_socket
+from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks
-from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, FileArguments, Spec, as_int
+from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
 from lockfuzz.world.recorder import Recorder, outcome
-from lockfuzz.world.tasks import TURNS_BEFORE_SPINNING, Entry, Script, Step, Task, run_with
+from lockfuzz.world.sandbox import is_log
+from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 
-_AT_FDCWD, _AT_REMOVEDIR = -100, 0x200
+_AT_REMOVEDIR, _AT_SYMLINK_NOFOLLOW = 0x200, 0x100
 _UTIME_NOW, _UTIME_OMIT = 2**30 - 1, 2**30 - 2
-_OF_A_PROCESS = re.compile(r"/proc/(\d+)(?=/|$)")
-_DELETED = " (deleted)"
-_OPEN_FLAGS = {os.O_CREAT: "O_CREAT", os.O_EXCL: "O_EXCL", os.O_TRUNC: "O_TRUNC"}
+_IOCTL_WRITES = 1 << 30
+_OPEN_FLAGS = {os.O_CREAT: "O_CREAT", os.O_EXCL: "O_EXCL", os.O_TRUNC: "O_TRUNC", os.O_TMPFILE: "O_TMPFILE"}
 _ACCESS_MODES = ("O_RDONLY", "O_WRONLY", "O_RDWR", "O_ACCMODE")
 _FLOCK_FLAGS = {1: "LOCK_SH", 2: "LOCK_EX", 8: "LOCK_UN", 4: "LOCK_NB"}
 _RECORD_LOCKS = {0: "F_RDLCK", 1: "F_WRLCK", 2: "F_UNLCK"}
 _CREATES = ("mkdir", "symlink", "mknod")
 _CHANGES_NAMES = ("unlink", "rmdir", "rename", "link")
+_CHANGES_CONTENT = ("write", "truncate", "allocate")
+_CHANGES_ATTRIBUTES = ("chmod", "chown", "setxattr", "removexattr")
 _ONLY_LOOKS = ("stat", "readlink", "access")
-_BELOW_RED_ZONE = 1024
+_LOGGING = ("write", "close", "fsync", "seek", "dup")
+_MAPPED_FILE = BlindSpot("a mapped file")
+_SHARED_MEMORY = BlindSpot("memory shared through a file outside the sandbox", outlasts=True)
+_OUTSIDE_FILE = BlindSpot("a file outside the sandbox", outlasts=True)
+_KERNEL_LEASE = BlindSpot("a kernel lease or notice on a file (F_SETLEASE, F_NOTIFY)")
+_IOCTL = BlindSpot("an ioctl that changes a file")
 
 
-def file_call(recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
+def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """A script, or None for a call that is none of our business."""
     sandbox, arguments = recorder.sandbox, entry[1:]
-    path, handle = _locate(task.tid, spec.places[0], arguments)
-    destination = _locate(task.tid, spec.places[1], arguments)[0] if len(spec.places) > 1 else path
+    file = locate(task.tid, spec.places[0], arguments)
+    path = file.path
+    destination = locate(task.tid, spec.places[1], arguments).path if len(spec.places) > 1 else path
     if sandbox.contains(path) or sandbox.contains(destination):
-        if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and handle == path:
-            return None  # only resolving a path
-        return _in_sandbox(recorder, task, spec, entry, path, handle, destination)
-    if handle == path and (found := _OF_A_PROCESS.match(path)):
-        if not recorder.is_of_the_run(int(found[1])):
-            return None  # a scan of /proc meets other processes on every machine, and a schedule must repeat
-        return _about_process(recorder, task, spec, arguments, int(found[1]), path[found.end() :])
+        if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name:
+            return _only_restamp(recorder.clock, task, spec, arguments)  # it resolves a path
+        if is_log(path) and _is_logging(task.tid, spec, arguments, file):
+            return None
+        return _in_sandbox(host, recorder, task, spec, entry, file, destination)
+    if path.startswith("/proc/"):
+        return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
+    if spec.name == "close":
+        if path == TIMERFD:
+            close_timerfd(host.tracer, task, as_int(arguments[0]))
+        return close_socket(recorder, task, path)
     if path.endswith((".py", ".pyc", ".so")):
-        if call := task.call:  # an import reads the clock a great deal, and is no spin
-            call.turns_left = TURNS_BEFORE_SPINNING
-    elif spec.name in ("flock", "fcntl", "link", "symlink", "mkdir", "open"):
-        _note_outside(recorder, task, spec, arguments, path)
-    return None
+        task.is_no_spin()  # an import reads the clock a great deal
+        return None
+    return _outside(host, recorder, task, spec, arguments, destination) if host.outside.matters(destination) else None
 
 
-def _locate(tid: int, place: FileArguments, arguments: Entry) -> tuple[str, str]:
-    """The file's absolute path, and a path through which we reach that very file."""
-    descriptor_at, path_at = place
-    path = "" if path_at is None or not arguments[path_at] else ptrace.read_text(tid, arguments[path_at])
-    if not path.startswith("/"):
-        descriptor = _AT_FDCWD if descriptor_at is None else as_int(arguments[descriptor_at])
-        handle = f"/proc/{tid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{tid}/fd/{descriptor}"
-        try:
-            base = os.readlink(handle).removesuffix(_DELETED)
-        except OSError:
-            return "", handle
-        if not path:
-            return base, handle
-        path = f"{base}/{path}"
-    path = os.path.normpath(path)
-    return path, path
+def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
+    """From one descriptor to another: a write if the second is the lock's, and otherwise a read."""
+    source, destination = spec.places
+    writes = recorder.sandbox.contains(locate(task.tid, destination, entry[1:]).path)
+    simple = replace(spec, name="write" if writes else "read", places=(destination if writes else source,))
+    return file_call(host, recorder, task, simple, entry)
 
 
-def _inode(path: str, handle: str) -> int:
-    try:
-        return os.stat(handle, follow_symlinks=handle != path).st_ino
-    except OSError:
-        return 0
+def note_mapping(host: Host, path: str, *, is_writable: bool) -> None:
+    if host.sandbox.contains(path):
+        host.tracer.note(_MAPPED_FILE)
+    elif is_writable and host.outside.matters(path) and not path.startswith(("/memfd:", "/secretmem")):
+        host.tracer.note(_SHARED_MEMORY)
+
+
+def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
+    if spec.kernel_name == "creat":
+        return os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    if spec.kernel_name == "openat2":
+        return ptrace.read_pair(tid, arguments[spec.argument])[0]
+    return as_int(arguments[spec.argument]) if spec.name == "open" else 0
+
+
+def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
+    """Appending to a log is no part of a lock. Anything else that is done to such a file may be."""
+    if spec.name == "open":
+        return open_flags(tid, spec, arguments) & (os.O_APPEND | os.O_EXCL) == os.O_APPEND
+    return spec.name in _LOGGING or (spec.name == "stat" and not file.is_by_name)
 
 
 def _detail(tid: int, spec: Spec, arguments: Entry) -> str:
-    value = as_int(arguments[spec.argument])
     if spec.name == "open":
-        if spec.kernel_name == "creat":
-            value = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        elif spec.kernel_name == "openat2":
-            value = ptrace.read_pair(tid, arguments[spec.argument])[0]
-        return "|".join([_ACCESS_MODES[value & 3], *(n for flag, n in _OPEN_FLAGS.items() if value & flag)])
+        flags = open_flags(tid, spec, arguments)
+        return "|".join([_ACCESS_MODES[flags & os.O_ACCMODE], *(n for f, n in _OPEN_FLAGS.items() if flags & f == f)])
+    value = as_int(arguments[spec.argument])
     if spec.name == "flock":
         return "|".join(name for flag, name in _FLOCK_FLAGS.items() if value & flag)
     if spec.name == "fcntl":
-        kind = ptrace.read_pair(tid, arguments[2])[0] & 0xFFFF
-        return f"{FCNTL_COMMANDS[value]} {_RECORD_LOCKS.get(kind, '')}"
+        kind = ptrace.read(tid, arguments[2], 2)  # the first field of a struct flock
+        return joined(" ", (FCNTL_COMMANDS[value], _RECORD_LOCKS.get(kind[0], "") if kind else ""))
     return ""
 
 
+def _only_restamp(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+    if spec.name == "stat" and (yield Step.RUN) >= 0:
+        restamp(clock, task.tid, spec, arguments)
+
+
 def _in_sandbox(
-    recorder: Recorder, task: Task, spec: Spec, entry: Entry, path: str, handle: str, destination: str
+    host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry, file: Located, destination: str
 ) -> Script:
-    tid, arguments, name = task.tid, entry[1:], spec.name
+    tid, arguments, name, sandbox = task.tid, entry[1:], spec.name, recorder.sandbox
     if spec.kernel_name == "unlinkat" and arguments[2] & _AT_REMOVEDIR:
         name = "rmdir"
-    file = recorder.sandbox.name_of(path if recorder.sandbox.contains(path) else destination)
-    detail = f"to {recorder.sandbox.name_of(destination)}" if destination != path else _detail(tid, spec, arguments)
-    nth, error = yield from recorder.before(task, name, file, detail)
+    shown = sandbox.name_of(file.path if sandbox.contains(file.path) else destination)
+    detail = f"to {sandbox.name_of(destination)}" if destination != file.path else _detail(tid, spec, arguments)
+    nth, error = yield from recorder.before(task, name, shown, detail)
     was_retry, task.retrying = task.retrying is not None, None
-    inode = _inode(path, handle)
+    inode = file.inode(follow=_follows_links(spec, arguments))
 
-    if error == SHORT_WRITE and spec.argument >= 0:
-        result = yield from run_with(tid, spec.argument, (arguments[spec.argument] + 1) // 2, arguments)
-    elif error and name == "close":  # a failing close still closes
-        yield Step.RUN
-        ptrace.set_result(tid, result := -getattr(errno, error))
-    elif (error and error != SHORT_WRITE) or name == "fsync":  # no schedule cuts the power
-        ptrace.skip(tid, result := -getattr(errno, error, 0))
-    elif blocks(name, detail):
+    if error or not blocks(name, detail):
+        result = yield from _run(tid, spec, arguments, error)
+    else:
         # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
         at_once = arguments[1] | fcntl.LOCK_NB if name == "flock" else arguments[1] - 1
         result = yield from run_with(tid, 1, at_once, arguments)
         if result in (-errno.EAGAIN, -errno.EACCES):
             if not was_retry:
-                recorder.record(task, name, file, "waits", nth, detail=detail, inode=recorder.label(inode))
+                recorder.record(task, name, shown, "waits", nth, detail=detail, inode=recorder.label(inode))
             if (yield Step.WAIT_FOR_LOCK):
-                ptrace.set_result(tid, -errno.EINTR)
+                ptrace.end_by_signal(tid)
             else:
                 task.retrying = nth
                 ptrace.rewind(tid, entry[0], arguments[0])
             return
-    else:
-        result = yield Step.RUN
 
-    created = False
-    if result >= 0 and (name == "open" or name in _CREATES):
-        created = name != "open" or ("O_CREAT" in detail and not inode)
-        inode = _inode(path, f"/proc/{tid}/fd/{result}" if name == "open" else path)
-    writes = result >= 0 and _keep_times(recorder, tid, spec, arguments, inode, detail, created)
-    if result >= 0 and (created or name in _CHANGES_NAMES):
-        for folder in {os.path.dirname(path), os.path.dirname(destination)}:
-            recorder.clock.modified(_inode(folder, folder))
-    recorder.record(
-        task,
-        name,
-        file,
-        f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result),
-        nth,
-        detail=detail,
-        inode=recorder.label(inode, new=created),
-        writes=writes,
-        injected=bool(error),
-    )
+    created = writes = False
+    if result >= 0:
+        if name == "open" or name in _CREATES:
+            created = name != "open" or ("O_CREAT" in detail and not inode) or "O_TMPFILE" in detail
+            inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
+        writes = _keep_times(recorder.clock, tid, spec, arguments, inode, detail, created)
+        if created or name in _CHANGES_NAMES:
+            for folder in {os.path.dirname(file.path), os.path.dirname(destination)}:
+                recorder.clock.modified(Located(folder, folder).inode())
+        if name == "fcntl" and "LK" not in detail:
+            host.tracer.note(_KERNEL_LEASE)
+        elif name == "ioctl" and arguments[1] & _IOCTL_WRITES:
+            host.tracer.note(_IOCTL)
+    said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
+    label = recorder.label(inode, new=created)
+    recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, injected=bool(error))
 
 
-def _keep_times(
-    recorder: Recorder, tid: int, spec: Spec, arguments: Entry, inode: int, detail: str, created: bool
-) -> bool:
+def _follows_links(spec: Spec, arguments: Entry) -> bool:
+    if spec.kernel_name == "utimensat":
+        return not arguments[3] & _AT_SYMLINK_NOFOLLOW
+    return spec.name in ("utime", "truncate", "chmod") or spec.kernel_name in ("setxattr", "getxattr")
+
+
+def _run(tid: int, spec: Spec, arguments: Entry, error: str) -> Generator[Step, int, int]:
+    """Let the system call run, or fail it. Return its result."""
+    if error == SHORT_WRITE:
+        return (yield from _write_half(tid, spec, arguments))
+    if error and spec.name == "close":  # a failing close still closes
+        yield Step.RUN
+        ptrace.set_result(tid, result := -int(getattr(errno, error)))
+        return result
+    if error or spec.name == "fsync":  # no schedule cuts the power
+        ptrace.skip(tid, result := -int(getattr(errno, error, 0)))
+        return result
+    return (yield Step.RUN)
+
+
+def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, int]:
+    count_at = spec.argument if spec.argument >= 0 else 2  # of bytes, or of a vectored write's pieces
+    if spec.argument >= 0 or arguments[count_at] != 1:
+        return (yield from run_with(tid, count_at, (arguments[count_at] + 1) // 2, arguments))
+    start, length = ptrace.read_pair(tid, arguments[1])
+    ptrace.write(tid, arguments[1], struct.pack("qq", start, (length + 1) // 2))
+    result = yield Step.RUN
+    ptrace.write(tid, arguments[1], struct.pack("qq", start, length))
+    return result
+
+
+def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int, detail: str, created: bool) -> bool:
     """Keep file times in step with the workers' clock. Say whether the call wrote anything."""
-    clock, name = recorder.clock, spec.name
+    name = spec.name
     if name == "stat":
-        buffer = ptrace.read(tid, arguments[spec.argument], STAT_BYTES)
-        ptrace.write(tid, arguments[spec.argument], clock.restamp(buffer, statx=spec.kernel_name == "statx"))
+        restamp(clock, tid, spec, arguments)
+        return False
+    if created:
+        clock.created(inode)
     elif name == "utime":
-        times = arguments[spec.argument]
-        nanoseconds = ptrace.read_pair(tid, times + 16)[1] if times else _UTIME_NOW
-        {_UTIME_NOW: clock.modified, _UTIME_OMIT: clock.changed}.get(nanoseconds, clock.set_explicitly)(inode)
-        return True
-    elif created or name in ("write", "truncate") or "O_TRUNC" in detail:
+        _set_times(clock, tid, spec, arguments[spec.argument], inode)
+    elif name in _CHANGES_CONTENT or "O_TRUNC" in detail:
         clock.modified(inode)
-        return True
-    elif name in _CHANGES_NAMES or name == "chmod":
+    elif name in _CHANGES_NAMES or name in _CHANGES_ATTRIBUTES:
         clock.changed(inode)
-        return name != "chmod"
-    return False
-
-
-def _about_process(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str) -> Script:
-    file = f"/proc/{recorder.name_of_process(pid)}{rest}"
-    nth, error = yield from recorder.before(task, spec.name, file)
-    path_at = spec.places[0][1]
-    if error:
-        ptrace.skip(task.tid, result := -getattr(errno, error))
-    elif pid in recorder.stand_ins and path_at is not None:
-        spare = ptrace.stack_pointer(task.tid) - _BELOW_RED_ZONE
-        ptrace.write(task.tid, spare, os.fsencode(f"/proc/{recorder.stand_ins[pid]}{rest[:200]}\0"))
-        result = yield from run_with(task.tid, path_at, spare, arguments)
     else:
-        result = yield Step.RUN
-    recorder.record(task, spec.name, file, outcome(result), nth, injected=bool(error))
+        return False
+    return True
 
 
-def _note_outside(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> None:
-    if not path.startswith("/") or path.startswith((recorder.sandbox.root, "/proc/", "/dev/null")):
-        return
-    claims = spec.name != "open" or "O_CREAT" in _detail(task.tid, spec, arguments)
-    if claims and "__pycache__" not in path and not path.endswith(".log") and not recorder.outside:
-        recorder.outside = path
+def _set_times(clock: Clock, tid: int, spec: Spec, times: int, inode: int) -> None:
+    if not times:
+        clock.modified(inode)
+    elif spec.kernel_name == "utimensat":
+        nanoseconds = ptrace.read_pair(tid, times + 16)[1]  # of the second time, which is the modification's
+        {_UTIME_NOW: clock.modified, _UTIME_OMIT: clock.changed}.get(nanoseconds, clock.set_explicitly)(inode)
+    else:
+        clock.set_explicitly(inode)
+
+
+def _outside(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script:
+    flags = open_flags(task.tid, spec, arguments)
+    is_claim = host.outside.is_claim(spec.name, flags)
+    if (is_claim or flags & os.O_CREAT) and not is_log(path):
+        recorder.outside = recorder.outside or path
+    if host.outside.is_read_back(spec.name, flags, path) or (is_claim and (yield Step.RUN) >= 0):
+        host.tracer.note(_OUTSIDE_FILE)

@@ -2,12 +2,15 @@
 
 import errno
 import os
+import signal
 
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import BY_NUMBER, Spec, as_int
 from lockfuzz.world.recorder import Recorder, outcome
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
 from lockfuzz.world.watchers import Tracer
+
+_TO_A_THREAD = {"tkill": 0, "tgkill": 1, "rt_tgsigqueueinfo": 1}  # and the argument that names it
 
 
 def _addressee(task: Task, spec: Spec, arguments: Entry) -> int:
@@ -31,8 +34,8 @@ def _refuse(task: Task, pid: int) -> int:
 
 def guard_bystanders(task: Task, entry: Entry) -> Script | None:
     """For a process that is not a worker yet: it may signal only itself."""
-    spec = BY_NUMBER[entry[0]]
-    if _signal(spec, entry[1:]) and (pid := _addressee(task, spec, entry[1:])) != task.pid:
+    spec = BY_NUMBER.get(entry[0])
+    if spec and _signal(spec, entry[1:]) and (pid := _addressee(task, spec, entry[1:])) != task.pid:
         _refuse(task, pid)
     return None
 
@@ -65,10 +68,10 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
             if other.worker and other.worker is not task.worker:
                 other.worker.doomed = True
         result = yield Step.RUN
-        for other in reached:
-            other.resting = False
-            if other.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
-                tracer.wake(other, by_signal=True)
+        to_one_thread = spec.name in _TO_A_THREAD and number not in (signal.SIGKILL, signal.SIGCONT)
+        tids = [as_int(arguments[_TO_A_THREAD[spec.name]])] if to_one_thread else [each.tid for each in reached]
+        tracer.deliver([each for each in reached if each.tid in tids], number)
+    recorder.has_signalled |= bool(number)
     if not about_itself:
         detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
         recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, injected=bool(error))

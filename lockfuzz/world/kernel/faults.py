@@ -24,6 +24,8 @@ _ERRORS = {
     "link": ("ENOSPC", "EIO"),
     "symlink": ("ENOSPC", "EIO"),
     "chmod": ("EIO",),
+    "allocate": ("ENOSPC",),
+    "setxattr": ("ENOSPC",),
     "pidfd_open": ("EMFILE",),
 }
 
@@ -39,7 +41,7 @@ def errors_for(name: str, detail: str) -> tuple[str, ...]:
     errors = _ERRORS.get(name, ())
     if name == "open" and "O_CREAT" in detail:
         return (*errors, "ENOSPC")
-    if name == "fcntl" and "GETLK" in detail:
+    if name == "fcntl" and "SETLK" not in detail:
         return ()
     return (*errors, "EINTR") if blocks(name, detail) else errors
 

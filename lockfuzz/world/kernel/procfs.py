@@ -3,9 +3,12 @@
 import os
 import re
 import signal
-import time
+from contextlib import suppress
+from typing import NamedTuple
 
-TICK = 1 / os.sysconf("SC_CLK_TCK")
+TICKS_IN_A_SECOND = os.sysconf("SC_CLK_TCK")
+STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_HARMLESS_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *STOP_SIGNALS)
 
 
 def read(path: str) -> str:
@@ -44,7 +47,7 @@ def activity(tid: int) -> tuple[str, str]:
 
 
 def cpu_seconds(tid: int) -> float:
-    return sum(map(int, _stat(tid)[11:13])) * TICK
+    return sum(map(int, _stat(tid)[11:13])) / TICKS_IN_A_SECOND
 
 
 def process_of(tid: int) -> int:
@@ -86,7 +89,51 @@ def pidfd_target(tid: int, descriptor: int) -> int:
     return int(info.partition("\nPid:")[2].partition("\n")[0] or -1)
 
 
-def timer(pid: int, number: int) -> tuple[int, int]:
-    """The signal and the clock of a POSIX timer. Where the kernel does not list them, the usual ones."""
-    found = re.search(rf"ID: {number}\nsignal: (\d+)/.*\n.*\nClockID: (-?\d+)", read(f"/proc/{pid}/timers"))
-    return (int(found[1]), int(found[2])) if found else (signal.SIGALRM, time.CLOCK_MONOTONIC)
+class TimerSettings(NamedTuple):
+    number: int  # of its signal; 0 if it sends none
+    value: int
+    tid: int  # 0 if the signal is for any thread
+    clock_id: int
+
+
+def timer(pid: int, number: int) -> TimerSettings | None:
+    """Of a POSIX timer. None if there is no such timer, or the kernel does not list them."""
+    pattern = rf"ID: {number}\nsignal: (\d+)/(\w+)\nnotify: (\w+)/(\w+)\.(\d+)\nClockID: (-?\d+)"
+    found = re.search(pattern, read(f"/proc/{pid}/timers"))
+    if not found:
+        return None
+    sent = 0 if found[3] == "none" else int(found[1])
+    return TimerSettings(sent, int(found[2], 16), int(found[5]) if found[4] == "tid" else 0, int(found[6]))
+
+
+def heeds(tid: int, number: int) -> bool:
+    """Whether this signal would run a handler in the thread, or end it."""
+    status = read(f"/proc/{tid}/task/{tid}/status")
+    masks = {name: int(mask, 16) >> (number - 1) & 1 for name, mask in re.findall(r"Sig(Blk|Ign|Cgt):\t(\w+)", status)}
+    if not masks or masks["Blk"] or masks["Ign"]:
+        return False
+    return bool(masks["Cgt"]) or number not in _HARMLESS_BY_DEFAULT
+
+
+def open_files(pid: int) -> dict[int, str]:
+    """What each descriptor of the process leads to."""
+    found = {}
+    for descriptor in _listing(f"/proc/{pid}/fd"):
+        with suppress(OSError):
+            found[descriptor] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    return found
+
+
+def shared_mappings(pid: int) -> list[tuple[str, bool]]:
+    """The path of each file that the process shares through memory, and whether it may write there."""
+    with open(f"/proc/{pid}/maps", errors="replace") as maps:
+        rows = [line.rstrip("\n").split(maxsplit=5) for line in maps]
+    return [(row[5], row[1][1] == "w") for row in rows if row[1][3] == "s" and len(row) > 5]
+
+
+def protocol_of(tid: int, descriptor: int) -> str:
+    """Of a socket, such as TCP, UDPv6 or UNIX-STREAM."""
+    try:
+        return os.getxattr(f"/proc/{tid}/fd/{descriptor}", "system.sockprotoname").rstrip(b"\0").decode()
+    except OSError:
+        return ""

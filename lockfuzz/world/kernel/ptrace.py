@@ -1,18 +1,22 @@
 """ptrace through ctypes, for x86_64 and aarch64. A tracee that has gone raises ProcessLookupError."""
 
 import ctypes
+import errno
 import os
 import platform
 import struct
 
 MACHINE = platform.machine()
+ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(MACHINE, 0)
+FOREIGN_CALL = -2  # stands for the number of any call of another architecture
 WAIT_ALL = 0x40000000
 FORK, VFORK, CLONE, EXEC, SECCOMP, STOP = 1, 2, 3, 4, 7, 128
 SYSCALL_STOP = 0x85
 
 _POKEUSER, _CONT, _SYSCALL = 6, 7, 24
 _GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
-_SEIZE, _INTERRUPT, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x420E
+_SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x4208, 0x420E
+_RESTART_UNLESS_HANDLED = -512  # ERESTARTSYS
 _EXITKILL = 1 << 20
 _OPTIONS = 1 | _EXITKILL | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, SECCOMP))
 _GENERAL_REGISTERS, _ARM_SYSCALL_NUMBER = 1, 0x404
@@ -24,7 +28,8 @@ _X86 = MACHINE == "x86_64"
 _ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
 _RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
 _X86_SYSCALL_NUMBER = 15
-_RT_SIGQUEUEINFO, _SI_TIMER = 129 if _X86 else 138, -2
+_RT_SIGQUEUEINFO, _RT_TGSIGQUEUEINFO = (129, 297) if _X86 else (138, 240)
+_SI_QUEUE, _SI_TIMER = -1, -2
 
 libc = ctypes.PyDLL(None, use_errno=True)  # none of these calls blocks, so none need give up Python's lock
 _word = ctypes.c_long
@@ -46,7 +51,7 @@ _INFO, _DATA, _REGISTERS, _VECTORS = (
     ctypes.addressof(_registers),
     ctypes.addressof(_vectors),
 )
-_unpack_entry = struct.Struct("24x7q").unpack_from
+_unpack_entry = struct.Struct("4xI16x7q").unpack_from
 _pack_vectors = struct.Struct("4q").pack_into
 _ptrace, _read, _write = libc.ptrace, libc.process_vm_readv, libc.process_vm_writev
 _unpack_result = struct.Struct("24xq").unpack_from
@@ -70,6 +75,17 @@ def interrupt(tid: int) -> None:
     _request(_INTERRUPT, tid)
 
 
+def listen(tid: int) -> None:
+    """Leave a thread that a signal has stopped as it is, until another continues it."""
+    _request(_LISTEN, tid)
+
+
+def end_by_signal(tid: int) -> None:
+    """After a call: have the kernel fail it with EINTR, or restart it, as the signal's handler asks."""
+    set_result(tid, _RESTART_UNLESS_HANDLED)
+    interrupt(tid)  # so that the kernel looks at that result, even if another thread takes the signal
+
+
 def event_message(tid: int) -> int:
     _request(_GETEVENTMSG, tid, 0, _VECTORS)
     return int(_vectors[0])
@@ -78,7 +94,8 @@ def event_message(tid: int) -> int:
 def syscall_entry(tid: int) -> tuple[int, ...]:
     """The system call's number, then its six arguments."""
     _request(_GET_SYSCALL_INFO, tid, 88, _INFO)
-    return _unpack_entry(_info)
+    entry = _unpack_entry(_info)
+    return entry[1:] if entry[0] == ARCHITECTURE else (FOREIGN_CALL, *entry[2:])
 
 
 def syscall_result(tid: int) -> int:
@@ -141,7 +158,11 @@ def read(tid: int, address: int, size: int) -> bytes:
     """Up to a page of the tracee's memory; less, or nothing, where it is not mapped."""
     _pack_vectors(_vectors, 0, _DATA, size, address, size)
     count = _read(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
-    return _view[:count].tobytes() if count > 0 else b""
+    if count > 0:
+        return _view[:count].tobytes()
+    if count < 0 and (number := ctypes.get_errno()) in (errno.EPERM, errno.ENOSYS):
+        raise PermissionError(number, os.strerror(number))
+    return b""
 
 
 def write(tid: int, address: int, data: bytes) -> None:
@@ -169,10 +190,11 @@ def read_pair(tid: int, address: int) -> tuple[int, int]:
     return first, second
 
 
-def send_as_timer(pid: int, number: int) -> None:
-    """A signal that says it comes from a timer, which some handlers check."""
-    _view[:128] = struct.pack("3i116x", number, 0, _SI_TIMER)
-    libc.syscall(*map(_word, (_RT_SIGQUEUEINFO, pid, number, _DATA)))
+def send_signal(pid: int, tid: int, number: int, timer_value: int | None) -> None:
+    """With a `tid`, to that thread. With a value, it says that it comes from a timer, which some handlers check."""
+    _view[:128] = struct.pack("3i12xQ96x", number, 0, _SI_QUEUE if timer_value is None else _SI_TIMER, timer_value or 0)
+    call = (_RT_TGSIGQUEUEINFO, pid, tid) if tid else (_RT_SIGQUEUEINFO, pid)
+    libc.syscall(*map(_word, (*call, number, _DATA)))
 
 
 def hide_vdso(tid: int) -> None:

@@ -4,14 +4,30 @@ The programs are small enough to assemble here, which spares users a system libr
 """
 
 import errno
+import socket
 import struct
 from collections.abc import Callable
+from functools import cache
 
 from lockfuzz.worker import CHANNELS
-from lockfuzz.world.kernel.ptrace import MACHINE
-from lockfuzz.world.kernel.syscalls import BY_NUMBER, FCNTL_COMMANDS, FUTEX_COMMAND, FUTEX_WAIT, FUTEX_WAIT_BITSET, Spec
+from lockfuzz.world.kernel.ptrace import ARCHITECTURE
+from lockfuzz.world.kernel.syscalls import (
+    BY_NUMBER,
+    FCNTL_COMMANDS,
+    FUTEX_COMMAND,
+    FUTEX_WAIT,
+    FUTEX_WAIT_BITSET,
+    HANDLED,
+    HARMLESS,
+    NAMES,
+    Spec,
+)
 
-_ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(MACHINE, 0)
+_MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
+_SEEK_SET, _SEEK_CUR = 0, 1
+_TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0x5400, 0x8900
+_SOCKET_TIMEOUTS = (20, 21, 66, 67)  # SO_RCVTIMEO and SO_SNDTIMEO, old and new
+_TIMED_FUTEX_LOCKS = (6, 11, 13)  # those with priority inheritance
 _OWN_PID = 0x7EEDBEEF
 OWN_PID_PLACEHOLDER = struct.pack("I", _OWN_PID)
 
@@ -34,6 +50,14 @@ def _when(value: int, then: Code) -> Code:
     return _instruction(0x15, value, 0, len(then)) + then
 
 
+def _masked(index: int, mask: int) -> Code:
+    return _load_argument(index) + _instruction(0x54, mask)
+
+
+def _between(low: int, high: int, then: Code) -> Code:
+    return _instruction(0x35, low, 0, len(then) + 1) + _instruction(0x25, high, len(then), 0) + then
+
+
 def _among(values: tuple[int, ...], then: Code) -> Code:
     return [line for value in values for line in _when(value, then)]
 
@@ -46,8 +70,13 @@ def _fail(number: int) -> Code:
     return _instruction(0x06, 0x00050000 | number)
 
 
+def _head(foreign: Code) -> Code:
+    """Leaves the call's number loaded. `foreign` is for the calls of another architecture."""
+    return _load(4) + _instruction(0x15, ARCHITECTURE, 1, 0) + foreign + _load(0)
+
+
 def _program(rule: Callable[[Spec], Code]) -> bytes:
-    code = _load(4) + _instruction(0x15, _ARCHITECTURE, 1, 0) + _ALLOW + _load(0)
+    code = _head(_ALLOW)
     for number, spec in BY_NUMBER.items():
         if body := rule(spec):
             code += _when(number, body)
@@ -58,26 +87,48 @@ def _sends_signal(spec: Spec) -> bool:
     return spec.family == "process" and spec.argument >= 0
 
 
-def _traced(spec: Spec, *, sends: bool) -> Code:
-    if spec.family == "unseen":  # programs fall back to the calls that can be seen
-        return _fail(errno.ENOSYS)
-    if spec.family == "send" and not sends:
-        return []
-    if spec.kernel_name == "fcntl":
-        return _load_argument(1) + _among(tuple(FCNTL_COMMANDS), _TRACE) + _ALLOW
-    if spec.kernel_name == "futex":
-        untimed = _load_argument(spec.argument) + _when(0, _ALLOW)
-        command = _load_argument(1) + _instruction(0x54, FUTEX_COMMAND)
-        return untimed + command + _among((FUTEX_WAIT, FUTEX_WAIT_BITSET), _TRACE) + _ALLOW
-    if spec.family == "timeout":
-        return _load_argument(spec.argument) + _among((0, 0xFFFFFFFF), _ALLOW) + _TRACE
-    if spec.family == "send":
-        return _load_argument(0) + _among(CHANNELS, _ALLOW) + _TRACE
-    return _TRACE
+def _exceptions(*, sends: bool) -> dict[str, Code]:
+    """The calls that stop a worker only with some arguments, or never run."""
+    rules = {
+        "fcntl": _load_argument(1) + _among(tuple(FCNTL_COMMANDS), _TRACE) + _ALLOW,
+        "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
+        "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,  # the others tell the size
+        "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + _TRACE,
+        "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
+        "setsockopt": (
+            _load_argument(1) + _when(socket.SOL_SOCKET, _load_argument(2) + _among(_SOCKET_TIMEOUTS, _TRACE)) + _ALLOW
+        ),
+    }
+    for name, spec in HANDLED.items():
+        if name == "futex":
+            timed = _masked(1, FUTEX_COMMAND) + _among((FUTEX_WAIT, FUTEX_WAIT_BITSET, *_TIMED_FUTEX_LOCKS), _TRACE)
+            rules[name] = _load_argument(spec.argument) + _when(0, _ALLOW) + timed + _ALLOW
+        elif spec.family == "timeout":
+            rules[name] = _load_argument(spec.argument) + _among((0, 0xFFFFFFFF), _ALLOW) + _TRACE
+        elif spec.family == "send":
+            rules[name] = _load_argument(0) + _among(CHANNELS, _ALLOW) + _TRACE if sends else _ALLOW
+        elif spec.family == "refused":
+            rules[name] = _fail(errno.ENOSYS)
+    return rules
 
 
+@cache
 def trace_filter(*, sends: bool) -> bytes:
-    return _program(lambda spec: _traced(spec, sends=sends))
+    """Stops a worker at every call that is not known to be harmless."""
+    code, exceptions = _head(_TRACE), _exceptions(sends=sends)
+    for number, name in NAMES.items():
+        if name in exceptions:
+            code += _when(number, exceptions[name])
+    harmless = {number for number, name in NAMES.items() if name in HARMLESS}
+    firsts, lasts = (sorted(number for number in harmless if number + side not in harmless) for side in (-1, 1))
+    for first, last in zip(firsts, lasts, strict=True):
+        code += _between(first, last, _ALLOW)
+    return b"".join(code + _TRACE)
+
+
+def first_import_filter() -> bytes:
+    """Also shows what the import opens and connects to."""
+    return _program(lambda spec: _TRACE if _sends_signal(spec) or spec.name in ("open", "connect") else [])
 
 
 def signal_trace_filter() -> bytes:

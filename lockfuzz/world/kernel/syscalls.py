@@ -1,10 +1,10 @@
-"""The system calls that the tracer sees, and where each keeps its arguments."""
+"""Every system call is handled, known to be harmless, or a blind spot. So is one that this table has never heard of."""
 
 from dataclasses import dataclass
 
-from lockfuzz.world.kernel.ptrace import MACHINE
-
-MACHINES = ("x86_64", "aarch64")
+from lockfuzz.data.history import BlindSpot
+from lockfuzz.world.kernel.numbers import NUMBERS
+from lockfuzz.world.kernel.ptrace import FOREIGN_CALL, MACHINE
 
 # A file is named by (the argument with a descriptor, the argument with a path). Either may be missing.
 FileArguments = tuple[int | None, int | None]
@@ -18,116 +18,175 @@ _TWO_AT: tuple[FileArguments, ...] = ((0, 1), (2, 3))
 @dataclass(frozen=True, slots=True)
 class Spec:
     kernel_name: str
-    numbers: tuple[int | None, int | None]
     name: str  # the same for every variant, so that a pause point means the same on any machine
     family: str
     places: tuple[FileArguments, ...] = ()
-    argument: int = -1  # the one that matters to its handler: flags, a buffer, a signal or a timeout
+    argument: int = -1  # the one that matters to its handler: flags, a buffer, a length, a signal or a timeout
 
 
-def _file(
-    kernel_name: str, x86: int, arm: int | None, name: str, places: tuple[FileArguments, ...], argument: int = -1
-) -> Spec:
-    return Spec(kernel_name, (x86, arm), name, "file", places, argument)
+def _file(kernel_names: str, name: str, places: tuple[FileArguments, ...], argument: int = -1) -> list[Spec]:
+    return [Spec(each, name, "file", places, argument) for each in kernel_names.split()]
 
 
-def _other(family: str, kernel_name: str, x86: int, arm: int | None, argument: int = -1) -> Spec:
-    return Spec(kernel_name, (x86, arm), kernel_name, family, (), argument)
+def _copy(kernel_name: str, source: int, destination: int, length: int) -> list[Spec]:
+    return [Spec(kernel_name, "copy", "copy", ((source, None), (destination, None)), length)]
 
 
-SPECS = (
-    _file("open", 2, None, "open", _PATH, 1),
-    _file("creat", 85, None, "open", _PATH),
-    _file("openat", 257, 56, "open", _AT, 2),
-    _file("openat2", 437, 437, "open", _AT, 2),
-    _file("close", 3, 57, "close", _FD),
-    _file("read", 0, 63, "read", _FD),
-    _file("pread64", 17, 67, "read", _FD),
-    _file("readv", 19, 65, "read", _FD),
-    _file("write", 1, 64, "write", _FD, 2),
-    _file("pwrite64", 18, 68, "write", _FD, 2),
-    _file("writev", 20, 66, "write", _FD),
-    _file("sendfile", 40, 71, "write", _FD, 3),
-    _file("stat", 4, None, "stat", _PATH, 1),
-    _file("lstat", 6, None, "stat", _PATH, 1),
-    _file("fstat", 5, 80, "stat", _FD, 1),
-    _file("newfstatat", 262, 79, "stat", _AT, 2),
-    _file("statx", 332, 291, "stat", _AT, 4),
-    _file("access", 21, None, "access", _PATH),
-    _file("faccessat", 269, 48, "access", _AT),
-    _file("faccessat2", 439, 439, "access", _AT),
-    _file("readlink", 89, None, "readlink", _PATH),
-    _file("readlinkat", 267, 78, "readlink", _AT),
-    _file("getdents64", 217, 61, "listdir", _FD),
-    _file("flock", 73, 32, "flock", _FD, 1),
-    _file("fcntl", 72, 25, "fcntl", _FD, 1),
-    _file("fsync", 74, 82, "fsync", _FD),
-    _file("fdatasync", 75, 83, "fsync", _FD),
-    _file("truncate", 76, 45, "truncate", _PATH),
-    _file("ftruncate", 77, 46, "truncate", _FD),
-    _file("unlink", 87, None, "unlink", _PATH),
-    _file("unlinkat", 263, 35, "unlink", _AT, 2),
-    _file("rmdir", 84, None, "rmdir", _PATH),
-    _file("mkdir", 83, None, "mkdir", _PATH),
-    _file("mkdirat", 258, 34, "mkdir", _AT),
-    _file("rename", 82, None, "rename", _TWO_PATHS),
-    _file("renameat", 264, 38, "rename", _TWO_AT),
-    _file("renameat2", 316, 276, "rename", _TWO_AT),
-    _file("link", 86, None, "link", _TWO_PATHS),
-    _file("linkat", 265, 37, "link", _TWO_AT),
-    _file("symlink", 88, None, "symlink", ((None, 1),)),
-    _file("symlinkat", 266, 36, "symlink", ((1, 2),)),
-    _file("mknod", 133, None, "mknod", _PATH),
-    _file("mknodat", 259, 33, "mknod", _AT),
-    _file("chmod", 90, None, "chmod", _PATH),
-    _file("fchmod", 91, 52, "chmod", _FD),
-    _file("fchmodat", 268, 53, "chmod", _AT),
-    _file("utimensat", 280, 88, "utime", _AT, 2),
-    _other("socket", "bind", 49, 200),
-    _other("socket", "connect", 42, 203),
-    _other("send", "sendto", 44, 206),
-    _other("send", "sendmsg", 46, 211),
-    _other("process", "kill", 62, 129, 1),
-    _other("process", "tkill", 200, 130, 1),
-    _other("process", "tgkill", 234, 131, 2),
-    _other("process", "rt_sigqueueinfo", 129, 138, 1),
-    _other("process", "rt_tgsigqueueinfo", 297, 240, 2),
-    _other("process", "pidfd_send_signal", 424, 424, 1),
-    _other("process", "pidfd_open", 434, 434),
-    _other("process", "getpgid", 121, 155),
-    _other("process", "getsid", 124, 156),
-    _other("clock", "clock_gettime", 228, 113),
-    _other("clock", "gettimeofday", 96, 169),
-    _other("clock", "time", 201, None),
-    _other("sleep", "nanosleep", 35, 101, 0),
-    _other("sleep", "clock_nanosleep", 230, 115, 2),
-    _other("alarm", "alarm", 37, None),
-    _other("alarm", "setitimer", 38, 103, 1),
-    _other("alarm", "timer_settime", 223, 110, 2),
-    _other("timeout", "futex", 202, 98, 3),
-    _other("timeout", "poll", 7, None, 2),
-    _other("timeout", "ppoll", 271, 73, 2),
-    _other("timeout", "select", 23, None, 4),
-    _other("timeout", "pselect6", 270, 72, 4),
-    _other("timeout", "epoll_wait", 232, None, 3),
-    _other("timeout", "epoll_pwait", 281, 22, 3),
-    _other("timeout", "epoll_pwait2", 441, 441, 3),
-    _other("unseen", "io_uring_setup", 425, 425),
+def _other(family: str, kernel_names: str, argument: int = -1) -> list[Spec]:
+    return [Spec(each, each, family, (), argument) for each in kernel_names.split()]
+
+
+_HANDLED = (
+    _file("open", "open", _PATH, 1),
+    _file("creat", "open", _PATH),
+    _file("openat openat2", "open", _AT, 2),
+    _file("close", "close", _FD),
+    _file("dup2 dup3", "dup", ((1, None),)),  # it closes what had that number
+    _file("read pread64 readv preadv preadv2", "read", _FD),
+    _file("write pwrite64", "write", _FD, 2),
+    _file("writev pwritev pwritev2 vmsplice", "write", _FD),
+    _file("lseek", "seek", _FD),
+    _file("fallocate", "allocate", _FD),
+    _file("stat lstat", "stat", _PATH, 1),
+    _file("fstat", "stat", _FD, 1),
+    _file("newfstatat", "stat", _AT, 2),
+    _file("statx", "stat", _AT, 4),
+    _file("access", "access", _PATH),
+    _file("faccessat faccessat2", "access", _AT),
+    _file("readlink", "readlink", _PATH),
+    _file("readlinkat", "readlink", _AT),
+    _file("getdents getdents64", "listdir", _FD),
+    _file("flock", "flock", _FD, 1),
+    _file("fcntl", "fcntl", _FD, 1),
+    _file("ioctl", "ioctl", _FD, 1),
+    _file("fsync fdatasync", "fsync", _FD),
+    _file("truncate", "truncate", _PATH),
+    _file("ftruncate", "truncate", _FD),
+    _file("unlink", "unlink", _PATH),
+    _file("unlinkat", "unlink", _AT, 2),
+    _file("rmdir", "rmdir", _PATH),
+    _file("mkdir", "mkdir", _PATH),
+    _file("mkdirat", "mkdir", _AT),
+    _file("rename", "rename", _TWO_PATHS),
+    _file("renameat renameat2", "rename", _TWO_AT),
+    _file("link", "link", _TWO_PATHS),
+    _file("linkat", "link", _TWO_AT),
+    _file("symlink", "symlink", ((None, 1),)),
+    _file("symlinkat", "symlink", ((1, 2),)),
+    _file("mknod", "mknod", _PATH),
+    _file("mknodat", "mknod", _AT),
+    _file("chmod", "chmod", _PATH),
+    _file("fchmod", "chmod", _FD),
+    _file("fchmodat fchmodat2", "chmod", _AT),
+    _file("chown lchown", "chown", _PATH),
+    _file("fchown", "chown", _FD),
+    _file("fchownat", "chown", _AT),
+    _file("utime utimes", "utime", _PATH, 1),
+    _file("futimesat utimensat", "utime", _AT, 2),
+    *(
+        specs
+        for name in ("getxattr", "listxattr", "setxattr", "removexattr")
+        for specs in (
+            _file(f"{name} l{name}", name, _PATH),
+            _file(f"f{name}", name, _FD),
+            _file(f"{name}at", name, _AT),
+        )
+    ),
+    _file("inotify_add_watch", "watch", ((None, 1),)),
+    _copy("sendfile", 1, 0, 3),
+    _copy("copy_file_range", 0, 2, 4),
+    _copy("splice", 0, 2, 4),
+    _copy("tee", 0, 1, 2),
+    _other("mapping", "mmap", 3),
+    _other("socket", "bind connect listen"),
+    _other("send", "sendto sendmsg"),
+    _other("process", "kill tkill rt_sigqueueinfo pidfd_send_signal", 1),
+    _other("process", "tgkill rt_tgsigqueueinfo", 2),
+    _other("process", "pidfd_open getpgid getsid"),
+    _other("clock", "clock_gettime gettimeofday time"),
+    _other("uptime", "sysinfo times"),
+    _other("sleep", "nanosleep", 0),
+    _other("sleep", "clock_nanosleep", 2),
+    _other(
+        "timer", "alarm setitimer getitimer timer_settime timer_gettime timer_delete timerfd_settime timerfd_gettime"
+    ),
+    _other("timeout", "poll ppoll rt_sigtimedwait", 2),
+    _other("timeout", "futex epoll_wait epoll_pwait epoll_pwait2", 3),
+    _other("timeout", "select pselect6", 4),
+    _other("refused", "io_uring_setup"),  # programs fall back to the calls that can be seen
 )
+HANDLED = {spec.kernel_name: spec for specs in _HANDLED for spec in specs}
+
+# Each keeps to the process and its own children, only reads what no lock changes, or needs what a call above made.
+_HARMLESS = {
+    "memory": """
+        brk mprotect munmap mremap msync mincore madvise mlock mlock2 munlock mlockall munlockall mbind set_mempolicy
+        get_mempolicy set_mempolicy_home_node migrate_pages move_pages remap_file_pages membarrier memfd_create
+        memfd_secret userfaultfd pkey_mprotect pkey_alloc pkey_free mseal map_shadow_stack""",
+    "its own signals": """
+        rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend sigaltstack pause signalfd signalfd4
+        restart_syscall timer_create timer_getoverrun timerfd_create""",
+    "threads and children": """
+        clone clone3 fork vfork execve execveat exit exit_group wait4 waitid set_tid_address set_robust_list
+        get_robust_list set_thread_area get_thread_area arch_prctl modify_ldt rseq futex_wake futex_requeue""",
+    "its own settings": """
+        getpid getppid gettid getpgrp setpgid setsid getuid geteuid getgid getegid getresuid getresgid getgroups setuid
+        setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset umask getcwd chdir fchdir
+        getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set personality prctl seccomp
+        sched_yield sched_setparam sched_getparam sched_setscheduler sched_getscheduler sched_get_priority_max
+        sched_get_priority_min sched_rr_get_interval sched_setaffinity sched_getaffinity sched_setattr sched_getattr
+        landlock_create_ruleset landlock_add_rule landlock_restrict_self lsm_get_self_attr lsm_set_self_attr""",
+    "descriptors": """
+        dup close_range pipe pipe2 eventfd eventfd2 epoll_create epoll_create1 epoll_ctl inotify_init inotify_init1
+        inotify_rm_watch io_uring_enter io_uring_register""",
+    "sockets that are bound or connected": """
+        socket socketpair accept accept4 recvfrom recvmsg sendmmsg shutdown getsockname getpeername getsockopt""",
+    "the machine": """
+        uname getcpu getrandom clock_getres statfs fstatfs ustat sysfs statmount listmount lsm_list_modules
+        name_to_handle_at sync syncfs sync_file_range readahead fadvise64 cachestat perf_event_open uretprobe uprobe""",
+    "not implemented by any kernel": """
+        _sysctl afs_syscall create_module epoll_ctl_old epoll_wait_old get_kernel_syms getpmsg lookup_dcookie nfsservctl
+        putpmsg query_module security tuxcall uselib vserver""",
+}
+HARMLESS = frozenset(name for names in _HARMLESS.values() for name in names.split())
+
+UNTIMED_WAIT = BlindSpot("a timeout that the kernel keeps in real time")
+_BLIND = {
+    BlindSpot("a System V semaphore", outlasts=True): "semget semop semtimedop semctl",
+    BlindSpot("System V shared memory", outlasts=True): "shmget shmat shmdt shmctl",
+    BlindSpot("a message queue", outlasts=True): """
+        msgget msgsnd msgrcv msgctl mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr""",
+    BlindSpot("a kernel keyring", outlasts=True): "add_key request_key keyctl",
+    BlindSpot("a setting of the whole machine", outlasts=True): """
+        acct bpf clock_settime delete_module finit_module init_module ioperm iopl kexec_file_load kexec_load quotactl
+        quotactl_fd reboot setdomainname sethostname settimeofday swapoff swapon syslog vhangup""",
+    BlindSpot("mounts or namespaces of its own", outlasts=True): """
+        chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree open_tree_attr pivot_root setns
+        umount2 unshare""",
+    BlindSpot("the inside of another process"): """
+        kcmp pidfd_getfd process_madvise process_mrelease process_vm_readv process_vm_writev ptrace""",
+    BlindSpot("asynchronous file I/O"): "io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents",
+    BlindSpot("a file reached without its path"): "open_by_handle_at fanotify_init fanotify_mark",
+    BlindSpot("a file's flags"): "file_getattr file_setattr",
+    BlindSpot("the kernel's own clock"): "adjtimex clock_adjtime",
+    UNTIMED_WAIT: "futex_wait futex_waitv recvmmsg setsockopt",  # the last two only with a timeout
+}
+BLIND = {name: spot for spot, names in _BLIND.items() for name in names.split()}
 
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
-FCNTL_COMMANDS = {5: "F_GETLK", 6: "F_SETLK", 7: "F_SETLKW", 36: "F_OFD_GETLK", 37: "F_OFD_SETLK", 38: "F_OFD_SETLKW"}
+_RECORD_LOCKS = {5: "F_GETLK", 6: "F_SETLK", 7: "F_SETLKW", 36: "F_OFD_GETLK", 37: "F_OFD_SETLK", 38: "F_OFD_SETLKW"}
+FCNTL_COMMANDS = _RECORD_LOCKS | {1024: "F_SETLEASE", 1026: "F_NOTIFY"}
 FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_COMMAND = 0, 9, 0x7F
 
-
-def numbered(machine: str) -> dict[int, Spec]:
-    if machine not in MACHINES:
-        return {}
-    numbers = ((spec.numbers[MACHINES.index(machine)], spec) for spec in SPECS)
-    return {number: spec for number, spec in numbers if number is not None}
+NAMES = {number: name for name, number in NUMBERS.get(MACHINE, {}).items()}
+BY_NUMBER = {number: HANDLED[name] for number, name in NAMES.items() if name in HANDLED}
 
 
-BY_NUMBER = numbered(MACHINE)
+def blind_spot_of(number: int) -> BlindSpot:
+    """For a call that is not handled."""
+    if number in NAMES:
+        return BLIND[NAMES[number]]
+    return BlindSpot("32-bit system calls" if number == FOREIGN_CALL else f"system call {number}", outlasts=True)
 
 
 def as_int(argument: int) -> int:

@@ -1,0 +1,32 @@
+"""Which hazards a campaign may use, which of them the lock promises to survive, and why any is not tried."""
+
+from collections.abc import Container
+
+from lockfuzz.data.settings import Settings
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import HAZARDS
+
+
+class HazardChoice:
+    def __init__(self, settings: Settings, traits: Traits, denial: str) -> None:
+        fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
+        by_default = {name for name in fitting if HAZARDS[name].is_promised(traits)}
+        self.promised = frozenset({*by_default, *traits.promises, *settings.promise} - settings.no_promise)
+        self._asked = fitting if settings.hazards is None else settings.hazards
+        if settings.with_promised:
+            self._asked |= self.promised & fitting
+        unfit = self._asked - fitting
+        self._why_not = dict.fromkeys(unfit, "it does not apply to this kind of lock")
+        if denial:
+            denied = [name for name in self._asked & fitting if HAZARDS[name].needs_tracer]
+            self._why_not |= dict.fromkeys(denied, f"tracing is denied ({denial})")
+        self.usable = self._asked - set(self._why_not)
+        self.inapplicable = {name for name in unfit if not HAZARDS[name].is_out_of_reach(traits)}
+
+    def have_nothing_to_act_on(self, names: frozenset[str]) -> None:
+        self.inapplicable |= names
+        self._why_not |= dict.fromkeys(names, "this lock gives it nothing to act on")
+
+    def not_tried(self, tried: Container[str]) -> dict[str, str]:
+        untried = (name for name in sorted(self._asked) if name not in tried)
+        return {name: self._why_not.get(name, "the search ended before any schedule used it") for name in untried}

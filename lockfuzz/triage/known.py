@@ -1,0 +1,73 @@
+"""The cases that have been confirmed, and what they explain."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from lockfuzz.data.finding import Accepted, Key
+from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.invariants import reported_as
+from lockfuzz.triage.places import Location, location_of
+
+# Places kept for one invariant and set of hazards. More would fill a report with the faces of one mistake.
+_MOST_PLACES_OF_A_BUG, _MOST_PLACES_OF_A_LIMIT = 3, 2
+
+
+@dataclass(eq=False)
+class Confirmed:
+    case: Case
+    location: Location
+    minimal: bool
+    acceptance: Accepted | None
+
+
+class Known:
+    def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted], elsewhere: Collection[Key]) -> None:
+        """`elsewhere` has the limits that the searches beside this one have confirmed. It grows as they go."""
+        self.promised = promised
+        self.accepted = accepted
+        self.elsewhere = elsewhere
+        self.confirmed: list[Confirmed] = []
+
+    def add(self, case: Case, location: Location, *, minimal: bool) -> None:
+        if rival := self.at(case.key, location):
+            self.confirmed.remove(rival)
+            location = location.widened(rival.location.window)
+        fitting = (each for each in self.accepted if each.key == case.key)
+        acceptance = next((each for each in fitting if not each.place or location.is_called(each.place)), None)
+        self.confirmed.append(Confirmed(case, location, minimal, acceptance))
+
+    def at(self, key: Key, location: Location) -> Confirmed | None:
+        return next((each for each in self._of(key) if each.location.is_same(location)), None)
+
+    def has(self, key: Key) -> bool:
+        return bool(self._of(key)) or key in self.elsewhere
+
+    def has_room_for(self, key: Key) -> bool:
+        """A place that is accepted by name takes none, or it could crowd out one that is not."""
+        places = [each for each in self._of(key) if not (each.acceptance and each.acceptance.place)]
+        most = _MOST_PLACES_OF_A_BUG if key[1] <= self.promised else _MOST_PLACES_OF_A_LIMIT
+        return len(places) < most and (bool(places) or key not in self.elsewhere)
+
+    @property
+    def fails(self) -> bool:
+        return any(each.case.hazards <= self.promised and not each.acceptance for each in self.confirmed)
+
+    def may_explain(self, case: Case) -> bool:
+        """Whether the case has the invariant of a known one, and at least its hazards."""
+        return any(_fits(key, case) for key in (*(each.case.key for each in self.confirmed), *self.elsewhere))
+
+    def explains(self, case: Case) -> bool:
+        """Whether it also pauses or fails where that one does, or no further place of that one is wanted."""
+        sites = location_of(case).sites
+        return any(_fits(key, case) for key in self.elsewhere) or any(
+            _fits(each.case.key, case) and (each.location.is_among(sites) or not self.has_room_for(each.case.key))
+            for each in self.confirmed
+        )
+
+    def _of(self, key: Key) -> list[Confirmed]:
+        return [each for each in self.confirmed if each.case.key == key]
+
+
+def _fits(key: Key, case: Case) -> bool:
+    invariant, hazards = key
+    return hazards <= case.hazards and reported_as(case.code, hazards) == invariant

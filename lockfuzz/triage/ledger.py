@@ -1,0 +1,41 @@
+"""The violations that are neither a finding nor explained by one. Each is stated: as a doubt, if it would be a bug."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import Enum
+
+from lockfuzz.data.finding import Accepted, Key, name_of
+from lockfuzz.data.results import Result, Unconfirmed
+
+
+class Why(Enum):
+    FLAKY = "broke once, but not every time its schedule was run again."
+    UNTRACED = "broke once without the tracer, but not every time: with the tracer, its schedule does not break."
+    NO_TIME = "broke, but the budget ended before that could be confirmed. Raise --budget."
+    NOT_REPLAYED = "is known from an earlier run, but the budget ended before it was replayed. Raise --budget."
+    UNSURE_REPLAY = "is known from an earlier run, and its replay can neither show it every time nor rule it out."
+    BLIND = "broke, but that may come only from a blind spot."
+    NOT_ASKED = "broke, but not all of these hazards were asked for."
+
+
+class Ledger:
+    def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted]) -> None:
+        self._promised = promised
+        self._accepted_anywhere = {each.key for each in accepted if not each.place}
+        self._entries: dict[Unconfirmed, bool] = {}  # and whether each is a doubt
+
+    def enter(self, key: Key, why: Why, place: str = "") -> None:
+        invariant, hazards = key
+        is_doubt = hazards <= self._promised and why is not Why.NOT_ASKED
+        if key in self._accepted_anywhere or not is_doubt:
+            place = ""  # so that a finding at any place settles it
+        self._entries[Unconfirmed(invariant, tuple(sorted(hazards)), f"{name_of(key)} {why.value}", place)] = is_doubt
+
+    def stated_in(self, result: Result) -> Result:
+        """With the entries that its findings do not settle."""
+        entries = [each for each in self._entries if not any(map(each.is_settled_by, result.findings))]
+        doubts = dict.fromkeys(each.remark for each in entries if self._entries[each])
+        notes = dict.fromkeys(each.remark for each in entries if not self._entries[each])
+        return replace(
+            result, unconfirmed=tuple(entries), doubts=(*result.doubts, *doubts), notes=(*result.notes, *notes)
+        )

@@ -1,0 +1,104 @@
+"""Where in its calls a case pauses or fails. That tells apart two races with one invariant and the same hazards.
+
+A race is open from one system call to a later one, and a pause anywhere between them shows it. So each pause is
+moved as late as it can go, to the call that acts on what is out of date, and all that it passes is one place.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from lockfuzz.data.history import Action, Point
+from lockfuzz.data.table import point_text
+from lockfuzz.data.words import joined
+from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.trial.executor import Executor
+
+_MOST_MOVES = 20  # of one pause. Each costs a run
+_SEPARATOR = "; "
+
+
+@dataclass(frozen=True)
+class Location:
+    sites: frozenset[str]  # each pause and each failed system call, in words
+    window: frozenset[str]  # those, and all others that are known to show the same race
+
+    @property
+    def place(self) -> str:
+        return _SEPARATOR.join(sorted(self.sites))
+
+    def is_among(self, sites: frozenset[str]) -> bool:
+        return len(self.window & sites) >= len(self.sites)
+
+    def is_same(self, other: "Location") -> bool:
+        return len(self.sites) == len(other.sites) and self.is_among(other.window)
+
+    def is_called(self, place: str) -> bool:
+        sites = frozenset(" ".join(site.split()) for site in place.split(_SEPARATOR.strip()))
+        return self.is_same(Location(sites, sites))
+
+    def widened(self, sites: frozenset[str]) -> "Location":
+        return replace(self, window=self.window | sites)
+
+
+def location_of(case: Case) -> Location:
+    sites, doing = set(), {}
+    for event in case.history:
+        action = event.action
+        if action.kind in CALL_KINDS:
+            doing[action.worker, action.thread] = CALL_KINDS[action.kind]
+        for reply in event.replies:
+            if reply.at:
+                sites.add(f"{doing[reply.worker, reply.thread]} paused before {_named(reply.at)}")
+        for syscall in event.syscalls:
+            if syscall.injected:
+                call = doing.get((syscall.worker, syscall.thread), "a call")
+                sites.add(f"{call} failed at {_named(Point(syscall.name, 1, syscall.file))}")
+    return Location(frozenset(sites), frozenset(sites))
+
+
+def _named(point: Point) -> str:
+    file = re.sub(r"^/proc/(dead )?[A-Z]\b", "/proc/PID", point.file)  # whose it is depends on the schedule
+    return joined(" ", (point_text(point), file))
+
+
+def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bool]) -> tuple[Case, Location]:
+    window = location_of(case).window
+    for position in range(len(case.schedule)):
+        for point in _later_points(executor, case, position) if has_time() else ():
+            schedule = list(case.schedule)
+            schedule[position] = replace(schedule[position], pause=point)
+            moved = executor.reproduce(tuple(schedule), case.code) if has_time() else None
+            if not moved or moved.rests_on or (moved.hazards, len(moved.history)) != (case.hazards, len(case.history)):
+                break
+            case, window = moved, window | location_of(moved).window
+    return case, location_of(case).widened(window)
+
+
+def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
+    """Where the call would go from its pause, if nobody came between."""
+    action, schedule = case.schedule[position], case.schedule
+    lane = action.worker, action.thread
+    replies = ((n, each) for n in range(position, len(schedule)) for each in case.history[n].replies)
+    paused = next((n for n, each in replies if each.at and (each.worker, each.thread) == lane), None)
+    if not action.pause or paused is None:
+        return []
+    history = executor.run((*schedule[: paused + 1], Action("resume", action.worker, thread=action.thread))).history
+    if len(history) != paused + 2:
+        return []
+    start = max(n for n, each in enumerate(schedule[: position + 1]) if _starts_call(each, lane))
+    counts: Counter[tuple[str, str]] = Counter()
+    points = []
+    for number in range(start, len(history)):
+        for each in history[number].syscalls:
+            if (each.worker, each.thread) == lane and each.nth:
+                counts[each.name, each.file] += 1
+                if number > paused:
+                    points.append(Point(each.name, counts[each.name, each.file] if each.file else each.nth, each.file))
+    return points[1 : 1 + _MOST_MOVES]
+
+
+def _starts_call(action: Action, lane: tuple[str, int]) -> bool:
+    return action.kind in CALL_KINDS and (action.worker, action.thread) == lane

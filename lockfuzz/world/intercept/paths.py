@@ -1,0 +1,50 @@
+"""Which file a system call means."""
+
+import os
+import re
+from typing import NamedTuple
+
+from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.syscalls import FileArguments, as_int
+from lockfuzz.world.tasks import Entry
+
+_AT_FDCWD = -100
+_DELETED = " (deleted)"
+_OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/(\d+)")
+
+
+class Located(NamedTuple):
+    path: str  # absolute, or what /proc calls a pipe or a socket
+    handle: str  # a path through which we reach that very file
+
+    @property
+    def is_by_name(self) -> bool:
+        return self.handle == self.path
+
+    def inode(self, *, follow: bool = False) -> int:
+        try:
+            return os.stat(self.handle, follow_symlinks=follow or not self.is_by_name).st_ino
+        except OSError:
+            return 0
+
+
+def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
+    descriptor_at, path_at = place
+    path = "" if path_at is None or not arguments[path_at] else ptrace.read_text(tid, arguments[path_at])
+    if not path.startswith("/"):
+        descriptor = _AT_FDCWD if descriptor_at is None else as_int(arguments[descriptor_at])
+        base = _behind(f"/proc/{tid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{tid}/fd/{descriptor}")
+        if not path or not base.path:
+            return base
+        path = f"{base.path}/{path}"
+    elif own := _OWN_DESCRIPTOR.fullmatch(path):  # as when a file without a name is linked into place
+        return _behind(f"/proc/{tid}/fd/{own[1]}")
+    path = os.path.normpath(path)
+    return Located(path, path)
+
+
+def _behind(handle: str) -> Located:
+    try:
+        return Located(os.readlink(handle).removesuffix(_DELETED), handle)
+    except (FileNotFoundError, ProcessLookupError):
+        return Located("", handle)

@@ -1,0 +1,97 @@
+"""Handles looks at /proc: who answers to a PID, and the times that the kernel shows there."""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Generator
+
+from lockfuzz.world.clock import SECOND, STAT_BYTES, Clock
+from lockfuzz.world.intercept.paths import Located
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.recorder import Recorder, outcome
+from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
+
+_OF_A_PROCESS = re.compile(r"/proc/(\d+|self|thread-self)(?=/|$)")
+_STATUS_LINE = re.compile(r"(/task/\d+)?/stat")
+_LISTS_OF_LOCKS = ("/proc/locks", "/proc/net/unix", "/proc/net/tcp", "/proc/net/tcp6")
+_START_TIME = 19  # among the fields after a process's name
+_BELOW_RED_ZONE = 1024  # on the stack, where a path of ours can go
+_LONGEST_REST = 200
+
+
+def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script | None:
+    if path == "/proc/uptime" and spec.name == "open":
+        seconds = recorder.clock.read(time.CLOCK_BOOTTIME) / SECOND
+        return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(f"{seconds:.2f} 0.00\n"))
+    if path in _LISTS_OF_LOCKS:
+        return recorder.as_point(task, spec.name, path)
+    if not (found := _OF_A_PROCESS.match(path)):
+        return None
+    pid, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
+    if found[1].isdecimal() and recorder.is_of_the_run(pid):
+        return _about_process(recorder, task, spec, arguments, pid, rest)
+    # No pause point: a scan of /proc meets other processes on every machine, and a schedule must repeat.
+    if spec.name == "open" and (copy := _with_start_time(recorder, pid, rest)):
+        return _unrecorded(task, spec, arguments, copy)
+    return None
+
+
+def restamp(clock: Clock, tid: int, spec: Spec, arguments: Entry) -> None:
+    """Put the workers' times into what a `stat` has returned."""
+    buffer = ptrace.read(tid, arguments[spec.argument], STAT_BYTES)
+    if len(buffer) == STAT_BYTES:
+        ptrace.write(tid, arguments[spec.argument], clock.restamp(buffer, statx=spec.kernel_name == "statx"))
+
+
+def reads_own_start(pid: int, path: str) -> bool:
+    found = _OF_A_PROCESS.match(path)
+    return found is not None and found[1] in ("self", "thread-self", str(pid)) and path[found.end() :] == "/stat"
+
+
+def _about_process(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str) -> Script:
+    file = f"/proc/{recorder.name_of_process(pid)}{rest}"
+    nth, error = yield from recorder.before(task, spec.name, file)
+    real = recorder.stand_ins.get(pid, pid)
+    copy = _with_start_time(recorder, real, rest, shown_pid=pid) if spec.name == "open" else ""
+    if error:
+        ptrace.skip(task.tid, result := -getattr(errno, error))
+    elif copy or real != pid:
+        result = yield from _run_on(task, spec, arguments, copy or f"/proc/{real}{rest[:_LONGEST_REST]}")
+    else:
+        result = yield Step.RUN
+    if spec.name == "stat" and not rest and result >= 0 and real in recorder.clock.process_starts:
+        folder = f"/proc/{real}"  # its times are taken for the process's start
+        recorder.clock.created(Located(folder, folder).inode(), recorder.clock.process_starts[real])
+        restamp(recorder.clock, task.tid, spec, arguments)
+    recorder.record(task, spec.name, file, outcome(result), nth, injected=bool(error))
+
+
+def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0) -> str:
+    """A file like the process's `stat`, with its start by the workers' clock. None for any other file."""
+    started = recorder.clock.process_starts.get(pid)
+    if started is None or not _STATUS_LINE.fullmatch(rest) or not (line := procfs.read(f"/proc/{pid}{rest}")):
+        return ""
+    name, _, others = line.rpartition(") ")
+    if shown_pid and rest == "/stat":
+        name = f"{shown_pid} {name.partition(' ')[2]}"
+    values = others.split(" ")
+    values[_START_TIME] = str(recorder.clock.ticks_since_boot(started))
+    if values[0] == "t":  # that we have stopped it is our own affair
+        values[0] = "T" if recorder.is_stopped_by_signal(pid) else "S"
+    return recorder.sandbox.stand_in_file(f"{name}) {' '.join(values)}")
+
+
+def _run_on(task: Task, spec: Spec, arguments: Entry, path: str) -> Generator[Step, int, int]:
+    """Run the system call on another path."""
+    path_at = spec.places[0][1]
+    assert path_at is not None
+    text = os.fsencode(path) + b"\0"
+    spare = ptrace.stack_pointer(task.tid) - _BELOW_RED_ZONE - len(text)
+    ptrace.write(task.tid, spare, text)
+    return (yield from run_with(task.tid, path_at, spare, arguments))
+
+
+def _unrecorded(task: Task, spec: Spec, arguments: Entry, path: str) -> Script:
+    yield from _run_on(task, spec, arguments, path)

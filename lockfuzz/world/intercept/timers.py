@@ -1,0 +1,141 @@
+"""Keeps the workers' timers by their clock: alarm, setitimer, POSIX timers and timerfd. The kernel's are never set."""
+
+import fcntl
+import math
+import re
+import signal
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+
+from lockfuzz.worker.pidfd import copy_descriptor
+from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.intercept.times import read_time, write_time
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.syscalls import UNTIMED_WAIT, Spec, as_int
+from lockfuzz.world.tasks import Entry, Task, Timer, TimerName, Worker
+from lockfuzz.world.watchers import Tracer
+
+TIMERFD = "anon_inode:[timerfd]"
+_ABSOLUTE = 1
+_SET_TICKS = 0x40085400  # TFD_IOC_SET_TICKS
+_MICROSECOND = 1000
+_SECOND_TIME = 16  # where a timer's value stands, after its interval
+
+Ring = Callable[[int], None]
+
+
+def timer_call(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
+    assert task.worker
+    timers, number = task.worker.timers, as_int(arguments[0])
+    if spec.name == "alarm" or (spec.name.endswith("itimer") and number == signal.ITIMER_REAL):
+        _itimer(tracer, clock, task, spec, arguments)
+    elif spec.name == "timer_delete":
+        timers.pop(TimerName(task.pid, "timer", number), None)
+    elif spec.name.startswith("timer"):
+        kind, _, verb = spec.name.partition("_")
+        name = TimerName(task.pid, kind, number)
+        if verb == "settime":
+            _set_time(tracer, clock, task, name, arguments)
+        elif name in timers:
+            _tell(clock, task.tid, arguments[1], timers[name])
+            ptrace.skip(task.tid, 0)
+
+
+def close_timerfd(tracer: Tracer, task: Task, descriptor: int) -> None:
+    assert task.worker
+    timer = task.worker.timers.pop(TimerName(task.pid, "timerfd", descriptor), None)
+    if timer and timer.deadline is not None:
+        others = {number for number, what in procfs.open_files(task.pid).items() if what == TIMERFD} - {descriptor}
+        if any(TimerName(task.pid, "timerfd", number) not in task.worker.timers for number in others):
+            tracer.note(UNTIMED_WAIT)  # it may live on in a copy of the descriptor
+
+
+def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
+    assert task.worker
+    name, tid = TimerName(task.pid, "itimer"), task.tid
+    earlier, ring = task.worker.timers.get(name), partial(_send, tracer, task.pid, 0, signal.SIGALRM, 0)
+    if spec.name == "alarm":
+        ptrace.skip(tid, math.ceil(_left(clock, earlier) / SECOND))
+        _start(clock, task, name, as_int(arguments[0]) * SECOND, 0, ring)
+        return
+    if spec.name == "setitimer":
+        interval, delay = (read_time(tid, arguments[1] + offset, _MICROSECOND) for offset in (0, _SECOND_TIME))
+        _start(clock, task, name, delay, interval, ring)
+    _tell(clock, tid, arguments[2 if spec.name == "setitimer" else 1], earlier, _MICROSECOND)
+    ptrace.skip(tid, 0)
+
+
+def _set_time(tracer: Tracer, clock: Clock, task: Task, name: TimerName, arguments: Entry) -> None:
+    assert task.worker
+    found = _posix_timer(tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
+    if found is None or not clock.controls(found[0]):
+        tracer.note(UNTIMED_WAIT)
+        return
+    clock_id, ring = found
+    interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _SECOND_TIME))
+    if delay and arguments[1] & _ABSOLUTE:
+        delay = max(1, clock.since_start(clock_id, delay) - clock.now)
+    _tell(clock, task.tid, arguments[3], task.worker.timers.get(name))
+    _start(clock, task, name, delay, interval, ring)
+    ptrace.skip(task.tid, 0)
+
+
+def _start(clock: Clock, task: Task, name: TimerName, delay: int, interval: int, ring: Ring) -> None:
+    assert task.worker
+    task.worker.timers[name] = Timer(task.worker, task.call, clock.now + delay if delay else None, interval, ring)
+
+
+def _left(clock: Clock, timer: Timer | None) -> int:
+    return max(_MICROSECOND, timer.deadline - clock.now) if timer and timer.deadline is not None else 0
+
+
+def _tell(clock: Clock, tid: int, address: int, timer: Timer | None, unit: int = 1) -> None:
+    if address:
+        write_time(tid, address, timer.interval if timer else 0, unit)
+        write_time(tid, address + _SECOND_TIME, _left(clock, timer), unit)
+
+
+def _posix_timer(tracer: Tracer, name: TimerName) -> tuple[int, Ring] | None:
+    found = procfs.timer(name.pid, name.number)
+    return (found.clock_id, partial(_send, tracer, name.pid, found.tid, found.number, found.value)) if found else None
+
+
+def _send(tracer: Tracer, pid: int, tid: int, number: int, value: int, times: int) -> None:
+    if number:
+        tracer.send(pid, number, tid=tid, timer_value=value)
+
+
+def _timerfd(worker: Worker, name: TimerName) -> tuple[int, Ring] | None:
+    """Also clears its count, as setting it does. None where the kernel does not let us reach it."""
+    try:
+        with open(copy_descriptor(name.pid, name.number), "rb", buffering=0) as timer:
+            clock_id = _about_timerfd(name, "clockid")
+            if not _can_set_ticks() or ptrace.libc.timerfd_settime(timer.fileno(), 0, bytes(32), None):
+                return None
+    except OSError:
+        return None
+    return clock_id, partial(_add_ticks, worker, name)
+
+
+def _add_ticks(worker: Worker, name: TimerName, times: int) -> None:
+    if procfs.open_files(name.pid).get(name.number) != TIMERFD:  # closed by exec
+        del worker.timers[name]
+        return
+    with suppress(OSError), open(copy_descriptor(name.pid, name.number), "rb", buffering=0) as timer:
+        fcntl.ioctl(timer, _SET_TICKS, struct.pack("Q", _about_timerfd(name, "ticks") + times))
+
+
+def _about_timerfd(name: TimerName, what: str) -> int:
+    found = re.search(rf"{what}: (\d+)", procfs.read(f"/proc/{name.pid}/fdinfo/{name.number}"))
+    return int(found[1]) if found else 0
+
+
+@cache
+def _can_set_ticks() -> bool:
+    with suppress(OSError), open(ptrace.libc.timerfd_create(time.CLOCK_MONOTONIC, 0), "rb", buffering=0) as timer:
+        fcntl.ioctl(timer, _SET_TICKS, struct.pack("Q", 1))
+        return True
+    return False

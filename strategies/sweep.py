@@ -1,0 +1,234 @@
+"""The floor of a pass: the same schedules for every lock, with no chance in them.
+
+For each path through a call, the sweep takes each pause point. There it lets a rival acquire, lets the holder leave
+and a newcomer come, and kills the caller. It also has each plain way to end, and each single use of a promised
+hazard. After every schedule it lets all end, and tries the lock.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event, Point, Schedule, Syscall
+from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
+from lockfuzz.hazards.base import PlainView
+from lockfuzz.hazards.calls import as_holder
+from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.model import CALL_KINDS, Hold, Life, State
+from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.probes import insist, repeat, wait_for
+from lockfuzz.trial.executor import Trial
+
+_CAST = CALLER, RIVAL, NEWCOMER = WORKERS[:3]
+_HOLDERS = WORKERS[len(_CAST) :]
+_LOOKS_OF_A_WAITER = 2  # at one thing, with one result. Further polls are no new pause points
+_MOST_CHALLENGES, _MOST_ENDINGS = 3, 40  # enough for nested holds, and for a semaphore's holders and waiters
+
+Plot = Callable[[Trial], None]
+
+
+@dataclass(frozen=True)
+class CallPath:
+    """One way through a call."""
+
+    before: Schedule
+    call: Action
+    carry_on: Schedule = ()  # what takes a call that waits further
+    holder: str = ""  # who is in the caller's way
+    others_share: bool = False
+
+
+class Sweep:
+    def __init__(self, search: SearchContext) -> None:
+        self.search = search
+        self.traits = search.executor.traits
+        self.hazards = search.hazards & search.promised
+        self.applicable: set[str] = set()  # of all that were asked for, the hazards that have something to act on
+        self._plain: list[Plot] = []
+        self._single: list[Plot] = []
+        self._paused: list[Plot] = []
+        self._traces: set[object] = set()
+
+    def plan(self) -> list[Plot] | None:
+        """Look at the lock, and list the schedules. None if the search ended first."""
+        self._plan_plain_ways()
+        looks = [partial(self._plan_hazards, each) for each in self._situations()]
+        for look in (*looks, *(partial(self._plan_path, each) for each in self._paths())):
+            if not self.search.goes_on():
+                return None
+            look()
+        return [*self._plain, *self._paused, *self._single]
+
+    def run(self, plot: Plot) -> None:
+        with self.search.executor.trial() as trial:
+            plot(trial)
+            _conclude(trial)
+        self.search.finished(trial)
+
+    def _fill(self, places: int, *, shared: bool = False) -> Schedule:
+        return tuple(step for name in _HOLDERS[:places] for step in _acquires(name, shared=shared))
+
+    def _death(self, worker: str) -> Schedule:
+        """As sudden as the promises allow. Empty if none allows one."""
+        sight = State(self.traits)
+        sight.living[worker], sight.holds = Life(), [Hold(Action("acquire", worker), False, 0)]
+        actions = (action for name in sorted(self.hazards) for action in HAZARDS[name].actions(PlainView(sight, _CAST)))
+        return tuple(islice((action for action in actions if OPERATIONS[action.kind].kills), 1))
+
+    def _plan_plain_ways(self) -> None:
+        full, holder = self._fill(self.traits.capacity), _HOLDERS[0]
+        refused, leaves = (*full, *_acquires(CALLER)), (Action("release", holder), Action("exit", holder))
+        schedules = [refused, (*refused, Action("exit", CALLER)), (*full, *leaves)]
+        if self.traits.has_held:
+            schedules.append((*refused, Action("check", holder), Action("wait", holder), Action("check", holder)))
+        if self.traits.has_shared:
+            schedules += [(*self._fill(1, shared=True), *_acquires(CALLER)), (*full, *_acquires(CALLER, shared=True))]
+        self._plain += [partial(_play, schedule) for schedule in schedules]
+        self._plain += [partial(_look_for_a_leak, before) for before in ((), full)]
+        if self.traits.takes_path:
+            self._plain.append(partial(_try_another_resource, full))
+
+    def _situations(self) -> Iterator[Schedule]:
+        """In which a hazard may strike between calls."""
+        full, holder = self._fill(self.traits.capacity), _HOLDERS[0]
+        yield (*full, Action("acquire", CALLER))
+        yield (*full, *(self._death(holder) or (Action("release", holder), Action("exit", holder))))
+
+    def _plan_hazards(self, situation: Schedule) -> None:
+        with self.search.executor.trial() as trial:
+            _play(situation, trial)
+            for name in sorted(self.search.hazards):
+                offered = dict.fromkeys(HAZARDS[name].actions(PlainView(trial.state, _CAST)))
+                actions = [each for each in offered if OPERATIONS[each.kind].applies(trial.state, each)]
+                if actions:
+                    self.applicable.add(name)
+                for action in actions if name in self.hazards else ():
+                    plots = self._plain if OPERATIONS[action.kind].kills else self._single
+                    plots.append(partial(_play, (*situation, action)))
+        self.search.discovered(trial)
+
+    def _paths(self) -> Iterator[CallPath]:
+        sides = [(False, False), (True, False), (False, True)] if self.traits.has_shared else [(False, False)]
+        for shared, others_share in sides:
+            acquire = Action("acquire", CALLER, shared=shared)
+            wait, capacity = wait_for(acquire), self.traits.capacity
+            nearly_full, full = (self._fill(places, shared=others_share) for places in (capacity - 1, capacity))
+            holder = _HOLDERS[capacity - 1]
+            release, death = Action("release", holder), self._death(holder)
+            path = partial(CallPath, others_share=others_share)
+            yield path(nearly_full, acquire, (wait,))
+            yield path((*full, release), acquire, (wait,))
+            for kind in ("release", "check") if self.traits.has_held else ("release",):
+                yield path((*nearly_full, acquire, wait), Action(kind, CALLER), (wait,))
+            yield path(full, acquire, (wait,), holder)
+            yield path(full, acquire, (release, wait))
+            if death:
+                yield path((*full, *death), replace(acquire, kind="probe" if capacity == 1 else "acquire"), (wait,))
+                yield path(full, acquire, (*death, wait))
+
+    def _plan_path(self, path: CallPath) -> None:
+        with self.search.executor.trial() as trial:
+            _play(path.before, trial)
+            before_the_call = deepcopy(trial.state)
+            at_once, later = _trace(trial, path)
+        self.search.discovered(trial)
+        # Where others carry the call on, its first part is that of the path beside a holder.
+        syscalls = later if any(action.worker != CALLER for action in path.carry_on) else at_once + later
+        novelty = (
+            path.call.kind,
+            path.call.shared,
+            path.others_share,
+            tuple((s.name, s.file, s.outcome) for s in syscalls),
+        )
+        if novelty in self._traces:
+            return
+        self._traces.add(novelty)
+        trace = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
+        call = replace(path.call, kind=CALL_KINDS[path.call.kind])
+        for name in sorted(self.search.hazards):
+            changes = HAZARDS[name].changes(PlainView(before_the_call, _CAST, trace), call)
+            if changes:
+                self.applicable.add(name)
+            for change in changes if name in self.hazards else ():
+                start = (*path.before, replace(path.call, **change), *path.carry_on)
+                if name == PAUSE:
+                    self._paused += [partial(_play, (*start, *rest)) for rest in self._during_a_pause(path)]
+                else:
+                    self._single.append(partial(_play, start))
+
+    def _during_a_pause(self, path: CallPath) -> Iterator[Schedule]:
+        rival, newcomer = (Action("acquire", name, shared=path.others_share) for name in (RIVAL, NEWCOMER))
+        yield (rival,)
+        if path.holder:
+            yield (Action("release", path.holder),)
+            yield (Action("release", path.holder), newcomer)
+        else:
+            yield (rival, Action("release", RIVAL), newcomer)
+        if death := self._death(CALLER):
+            yield death
+
+
+def _acquires(worker: str, *, shared: bool = False) -> Schedule:
+    acquire = Action("acquire", worker, shared=shared)
+    return acquire, wait_for(acquire)
+
+
+def _take(trial: Trial, action: Action) -> Event | None:
+    """What follows a break says nothing new, and a hang costs real time."""
+    return None if trial.cases else trial.step(action)
+
+
+def _play(schedule: Schedule, trial: Trial) -> None:
+    for action in schedule:
+        _take(trial, action)
+
+
+def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
+    """The call's system calls: those of its first step, and those after it has had to wait."""
+    parts: tuple[list[Syscall], list[Syscall]] = [], []
+    looks: Counter[object] = Counter()
+    for number, action in enumerate((path.call, *path.carry_on)):
+        if number and not trial.state.is_calling(CALLER):
+            break
+        event = trial.step(action)
+        has_waited = number > 0 or trial.state.is_calling(CALLER)
+        for each in event.syscalls if event else ():
+            if each.worker == CALLER and each.nth:
+                look = each.name, each.file, each.detail, each.outcome
+                looks[look] += 1
+                if not has_waited or looks[look] <= _LOOKS_OF_A_WAITER:
+                    parts[number > 0].append(each)
+    return parts
+
+
+def _look_for_a_leak(before: Schedule, trial: Trial) -> None:
+    _play(before, trial)
+    repeat(trial.state, partial(_take, trial), Action("acquire", CALLER))
+
+
+def _try_another_resource(before: Schedule, trial: Trial) -> None:
+    _play(before, trial)
+    insist(trial.state, partial(_take, trial), Action("probe", CALLER, RESOURCES[1]))
+
+
+def _conclude(trial: Trial) -> None:
+    """Let everything end, with a contender at the door, and see that the lock can still be had."""
+    state, take, challenges = trial.state, partial(_take, trial), 0
+    for _ in range(_MOST_ENDINGS):
+        if any(take(action) for action in endings(state)):
+            continue
+        idle = [name for name in (RIVAL, NEWCOMER) if not state.is_at_stake(name)]
+        if state.holds and idle and challenges < _MOST_CHALLENGES:
+            challenges += 1
+            take(Action("acquire", idle[0]))
+        releases = [as_holder("release", hold) for hold in state.holds]
+        waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
+        if not any(take(action) for action in (*releases, *waits)):
+            break
+    # The caller's own lock object may be what is stuck, or may be the only one that is not.
+    for name in dict.fromkeys((CALLER if CALLER in state.living else RIVAL, RIVAL)):
+        insist(state, take, Action("probe", name))
+        take(Action("release", name))

@@ -1,0 +1,116 @@
+"""Every violation ends as confirmed, explained or a doubt."""
+
+import time
+from dataclasses import replace
+
+import pytest
+from helpers import acquire, check, cli, keys, lock, step, summary
+
+import lockfuzz
+from lockfuzz.campaign.campaign import Campaign
+from lockfuzz.campaign.parallel import run_check, run_request
+from lockfuzz.config.options import options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.finding import Accepted, Finding
+
+RACE = Accepted("one-holder", ["pause"], "known")
+CREATES, REMOVES = "acquire paused before open app.db.lock", "release paused before unlink #2 app.db.lock"
+
+
+def _offer_late(fixture, report, settings, early, late, seconds_left):
+    """Some schedules are offered in good time, and others as the budget ends."""
+    campaign = Campaign(fixture, settings, time.monotonic(), report)
+    for schedule in early:
+        campaign.finished(fixture.executor.run(schedule))
+    trials = [fixture.executor.run(schedule) for schedule in late]
+    campaign.triage.time_left = lambda: seconds_left
+    for trial in trials:
+        campaign.finished(trial)
+    campaign.triage.finish()
+    return campaign.result()
+
+
+def offer_late(target, early, late, *, seconds_left=0, **options):
+    plan = plan_check(target, options_from(budget=300, **options), Config())
+    return run_request(_offer_late, plan, plan.settings, early, late, seconds_left, keep_fixture=True)
+
+
+STUCK = acquire("A"), acquire("C"), step("crash", "A", how="SIGKILL"), *[step("probe", "B")] * 3
+CREATE_RACE = acquire("A", pause="open"), acquire("B"), acquire("C"), step("resume", "A")
+REMOVE_RACE = acquire("A"), step("release", "A", pause="unlink#2"), acquire("B"), step("resume", "A"), acquire("C")
+
+
+@pytest.mark.parametrize("seconds_left", [0, -100])
+def test_a_second_bug_at_the_deadline_fails_a_run_whose_first_is_accepted(seconds_left):
+    options = {"hazards": ["pause", "crash"], "accepted": [Accepted("frees-up", ["crash"], "known")]}
+    result = offer_late(lock("subtle:TwoRaces"), [STUCK], [CREATE_RACE], seconds_left=seconds_left, **options)
+    assert (result.verdict, keys(result)) == ("failed", {("frees-up", "crash"), ("one-holder", "pause")})
+
+
+@pytest.mark.parametrize(("seconds_left", "verdict"), [(0, "failed"), (-100, "inconclusive")])
+def test_what_still_waits_is_examined_or_doubted(seconds_left, verdict):
+    options = {"hazards": ["pause"], "accepted": [replace(RACE, place=CREATES)]}
+    result = offer_late(lock("subtle:TwoRaces"), [CREATE_RACE], [REMOVE_RACE], seconds_left=seconds_left, **options)
+    assert result.verdict == verdict, str(result)
+
+
+def test_the_same_race_again_is_explained():
+    options = {"hazards": ["pause"], "accepted": [replace(RACE, place=CREATES)]}
+    assert offer_late(lock("subtle:TwoRaces"), [CREATE_RACE], [CREATE_RACE], seconds_left=-100, **options).passed
+
+
+def test_a_limit_at_the_deadline_is_stated_and_is_no_doubt():
+    split = acquire("A"), acquire("C"), step("unlink", file="app.db.lock"), acquire("B")
+    result = offer_late("flock", [], [split], hazards=["unlink"], seconds_left=-100)
+    assert (result.verdict, [each.hazards for each in result.unconfirmed]) == ("passed", [("unlink",)])
+
+
+def test_a_bug_at_the_deadline_does_not_pass_for_a_limit():
+    with_a_limit = acquire("D"), step("corrupt", file="app.db.lock", how="text"), step("release", "D"), *CREATE_RACE
+    result = offer_late(lock("subtle:TwoRaces"), [], [with_a_limit], hazards=["pause", "corrupt"], seconds_left=-100)
+    assert (result.verdict, keys(result)) == ("failed", {("one-holder", "pause")})
+
+
+def test_two_races_are_two_findings_and_each_can_be_accepted(tmp_path):
+    def run(*places):
+        entries = (f'{{invariant = "one-holder", hazards = ["pause"], reason = "known"{place}}}' for place in places)
+        (tmp_path / "pyproject.toml").write_text(f"[tool.lockfuzz]\naccepted = [{', '.join(entries)}]")
+        flags = "--hazards", "pause", "--schedules", 30, "--jobs", 1, "--budget", 300
+        return cli(tmp_path, "check", lock("subtle:TwoRaces"), *flags).returncode
+
+    assert run(f', place = "{CREATES}"') == 1
+    findings = summary(tmp_path)["targets"][0]["findings"]
+    assert {each["place"]: "accepted" in each for each in findings} == {CREATES: True, REMOVES: False}
+    assert len(list(tmp_path.glob("reports/latest/findings/*.json"))) == 2
+    assert run("") == 0
+
+
+def test_one_race_is_one_finding_wherever_it_is_paused():
+    """Three system calls lie between its look at the marker and its removal."""
+    result = check(lock("twins:PidMarker"), hazards=["pause", "crash"], schedules=150)
+    assert [each.place for each in result.bugs if each.hazards == ("crash", "pause")] == [
+        "acquire paused before unlink app.db.pid"
+    ]
+
+
+def test_a_break_that_shows_only_untraced_is_a_doubt():
+    result = check(lock("subtle:BreaksOnlyUntraced"), hazards=[], schedules=12)
+    assert (result.verdict, "without the tracer" in str(result)) == ("inconclusive", True), str(result)
+
+
+def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTSIDE", str(tmp_path / "tally"))
+    plan = plan_check(lock("subtle:BreaksEveryOtherTime"), options_from(hazards=[], schedules=1, jobs=1), Config())
+    known = Finding(target=plan.target.name, invariant="clean-calls", schedule=(acquire("A"), acquire("B")))
+    result = run_check(replace(plan, settings=replace(plan.settings, earlier=(known,))))
+    assert (result.verdict, result.fixed, "known from an earlier run" in str(result)) == ("inconclusive", (), True)
+
+
+@pytest.mark.nightly
+def test_a_replay_with_variants_left_is_no_pass():
+    schedule = [{"kind": "acquire", "worker": name, "pause": {"syscall": "rename"}} for name in "AB"]
+    finding = {"format": 1, "target": "it", "invariant": "one-holder", "schedule": schedule}
+    assert lockfuzz.replay(finding | {"schedule": schedule[:1]}, lock("subtle:ManyPoints")).passed
+    replay = lockfuzz.replay(finding, lock("subtle:ManyPoints"))
+    assert (replay.verdict, "more are left" in replay.reason) == ("inconclusive", True)

@@ -1,0 +1,157 @@
+"""Every system call is handled, harmless or a blind spot, and what is handled agrees with the manual pages."""
+
+import os
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from helpers import acquire, check, keys, lock, play, step
+
+from lockfuzz.world.kernel.numbers import NUMBERS
+from lockfuzz.world.kernel.syscalls import BLIND, HANDLED, HARMLESS
+
+
+def numbers_in_the_headers(machine):
+    pattern = {"x86_64": "*/asm/unistd_64.h", "aarch64": "asm-generic/unistd.h"}[machine]
+    text = "".join(path.read_text() for path in Path("/usr/include").glob(pattern))
+    if not text or (machine == "x86_64" and "__NR_arch_prctl" not in text):
+        pytest.skip("the kernel's headers are not installed")
+    numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
+    if machine == "aarch64":  # the generic table also has calls for 32-bit machines, and marks of its own
+        numbers["newfstatat"] = numbers.pop("fstatat")
+        other = r"\w+time64|(syscalls|arch_specific_syscall|sync_file_range2|stat|lstat)"
+        numbers = {
+            name: number
+            for name, number in numbers.items()
+            if not re.fullmatch(other, name) and not 403 <= number <= 423
+        }
+    return numbers
+
+
+@pytest.mark.parametrize("machine", NUMBERS)
+def test_the_table_is_the_kernels(machine):
+    """Headers that are newer than the table may have more. Those calls are blind spots."""
+    ours, theirs = NUMBERS[machine], numbers_in_the_headers(machine)
+    last_in_both = min(max(ours.values()), max(theirs.values()))
+    assert {name: number for name, number in theirs.items() if number <= last_in_both}.items() <= ours.items()
+    assert {name for name, number in ours.items() if number <= last_in_both} - set(theirs) <= {"uretprobe", "uprobe"}
+
+
+def test_each_call_is_of_exactly_one_kind():
+    every_name = {name for numbers in NUMBERS.values() for name in numbers}
+    assert sorted([*HANDLED, *HARMLESS, *BLIND]) == sorted(every_name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("pwritev", "fallocate", "splice", "copy_file_range", "utimes", "birth_time", "start_time", "sigtimedwait"),
+        *(
+            "timerfd",
+            "timer_delete",
+            "execve",
+            "time_left",
+            "ignored_signal",
+            "sa_restart",
+            "no_sa_restart",
+            "stop_signal",
+        ),
+    ],
+)
+def test_the_virtual_world_agrees_with_the_manual(name):
+    schedule = acquire("A"), step("check", "A"), step("clock", seconds=1000), step("wait", "A")
+    played = play(lock("rare_calls:Checks"), *schedule, call=f"target(path, {name!r})")
+    replies = [reply for event in played.history for reply in event.replies]
+    assert (replies[-1].status, replies[-1].detail) == ("yes", "")
+
+
+@pytest.mark.parametrize("name", ["OverwritesAnAttribute", "GrowsAFile", "LocksALog"])
+def test_a_race_between_rare_calls_is_found(name):
+    assert keys(check(lock(f"rare_calls:{name}"), hazards=["pause"], until_bug=True)) == {("one-holder", "pause")}
+
+
+def test_an_attribute_does_not_outlast_its_schedule():
+    assert [play(lock("rare_calls:SetsAnAttribute"), acquire("A")).said for _ in range(2)] == [["A held"]] * 2
+    assert check(lock("rare_calls:SetsAnAttribute"), hazards=["pause"], schedules=25).passed
+
+
+@pytest.fixture
+def free_port():
+    """Below the ports that the kernel hands out, so that no other test is given it meanwhile."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
+@pytest.mark.parametrize("kind", ["port", "abstract"])
+def test_jobs_do_not_meet_on_a_name_of_the_whole_machine(kind, free_port, monkeypatch):
+    monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
+    result = check(lock("rare_calls:Binds"), hazards=["pause", "crash"], jobs=2, schedules=40)
+    assert (result.verdict, result.findings, result.pause_points) == ("passed", (), ("bind", "close")), str(result)
+
+
+def test_a_race_on_a_port_is_found(free_port, monkeypatch):
+    monkeypatch.setenv("NAME", str(free_port))
+    assert keys(check(lock("rare_calls:OnlyTriesThePort"), hazards=["pause"], until_bug=True)) == {
+        ("one-holder", "pause")
+    }
+
+
+def test_a_port_that_a_stranger_has_is_named(free_port, monkeypatch):
+    monkeypatch.setenv("NAME", str(free_port))
+    with socket.create_server(("127.0.0.1", free_port)):
+        result = check(lock("rare_calls:Binds"))
+    assert (result.verdict, result.blind_spots) == (
+        "inconclusive",
+        ("a port or socket name that something outside the run has",),
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "hazard", "spot"),
+    [
+        ("MapsAFlag", "pause", "a mapped file"),
+        ("WaitsInRealTime", "pause", "a timeout that the kernel keeps in real time"),
+        ("LeavesAMarkOutside", "crash", "a file outside the sandbox"),
+        ("MakesAnUnknownCall", "crash", "system call 999"),
+    ],
+)
+def test_a_blind_spot_is_named_and_no_verdict_rests_on_it(name, hazard, spot, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTSIDE", str(tmp_path / "mark"))
+    result = check(lock(f"rare_calls:{name}"), hazards=[hazard], schedules=12)
+    assert (result.verdict, result.findings, result.blind_spots) == ("inconclusive", (), (spot,)), str(result)
+    assert spot in str(result)
+
+
+def test_nothing_is_exhausted_beside_a_blind_spot():
+    result = check(lock("rare_calls:MapsAFlag"), hazards=[], search="exhaustive")
+    assert (result.verdict, result.exhausted) == ("inconclusive", False)
+
+
+@pytest.mark.parametrize("listens", [True, False])
+def test_only_a_server_that_answers_is_a_blind_spot(listens, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVER", str(tmp_path / "server"))
+    with socket.socket(socket.AF_UNIX) as server:
+        if listens:
+            server.bind(os.environ["SERVER"])
+            server.listen(1000)
+        result = check(lock("rare_calls:AsksAServer"), hazards=[], schedules=2)
+    assert (result.passed, bool(result.blind_spots)) == (not listens, listens)
+
+
+def test_a_log_outside_is_no_blind_spot(tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTSIDE", str(tmp_path / "messages"))
+    assert check(lock("rare_calls:LogsOutside"), hazards=[], schedules=2).passed
+
+
+@pytest.mark.parametrize(("name", "found"), [("KeepsARing", set()), ("KeepsEverything", {("no-leak",)})])
+def test_a_ring_of_files_is_no_leak(name, found):
+    assert keys(check(lock(f"rare_calls:{name}"), hazards=[], schedules=8, until_bug=True)) == found
+
+
+def test_a_younger_process_with_a_dead_holders_pid_is_younger():
+    schedule = acquire("A"), step("crash", "A", how="SIGKILL"), step("reuse-pid", "A"), acquire("B")
+    assert play(lock("twins:KnowsStartTime"), *schedule).said[-1] == "B held"

@@ -1,0 +1,1 @@
+"""Generated locks, and a judge for them that knows nothing of lockfuzz."""

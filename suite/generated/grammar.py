@@ -1,0 +1,98 @@
+"""Small locks, made from a seed. Each is a list of instructions, and each instruction is at most one system call.
+
+This file and `interleaver.py` share no code with the engine.
+"""
+
+from random import Random
+from typing import NamedTuple
+
+BUSY, GO_ON = -1, 0  # after an instruction fails. A number above 0 skips so many
+
+
+class Instruction(NamedTuple):
+    name: str
+    file: str = ""
+    on_failure: int = GO_ON
+
+
+class Program(NamedTuple):
+    acquire: tuple
+    refusal: tuple  # runs before an acquire says busy
+    release: tuple
+
+
+def parse(text):
+    """As in "create f, trylock f!, read f>2": `!` is busy on failure, and `>2` skips two."""
+    code = []
+    for words in filter(None, map(str.strip, text.split(","))):
+        words, _, skip = words.partition(">")
+        code.append(Instruction(*words.rstrip("!").split(), on_failure=BUSY if "!" in words else int(skip or 0)))
+    return code
+
+
+def _kernel_lock(pick):
+    acquire = (
+        f"create f, {pick('trylock f!', 'trylock f!', 'lock f')}, {pick('', 'fstat f, same f!')}, {pick('', 'sign f')}"
+    )
+    return acquire, pick("", "unlock f", "unlink f", "unlock f, unlink f", "unlink f, unlock f", "close f, unlink f")
+
+
+def _marker(pick):
+    return pick(
+        ("exclusive f!, close f", "unlink f"),
+        ("mkdir d!", "rmdir d"),
+        ("absent f!, create f, close f", "unlink f"),
+        ("absent d!, exclusive f!, mkdir d, unlink f, close f", "rmdir d"),
+    )
+
+
+def _link_with_a_pid(pick):
+    clear = pick("dead!, unlink l", "dead!, rename l!", "dead!, readlink l, dead!, unlink l")
+    acquire = f"readlink l>{clear.count(',') + 1}, {clear}, symlink l!, {pick('', 'readlink l!, mine!')}"
+    return acquire, pick("unlink l", "readlink l>2, mine>1, unlink l")
+
+
+def _file_with_a_pid(pick):
+    return pick(
+        (f"create f, read f>1, dead!, sign f, {pick('', 'read f!, mine!')}", "clear f"),
+        ("open f>4, read f!, dead!, unlink f, close f, exclusive f!, sign f", "unlink f"),
+        ("open f>4, read f>1, dead!, unlink f, close f, exclusive f!, sign f", "unlink f"),
+    )
+
+
+_STRAYS = parse("unlink f, close f, unlock f, absent f!, trylock f!, clear f, unlink l, rmdir d, close g, unlink g")
+
+
+def _mutated(random, code):
+    at, how = random.randrange(len(code)), random.choice(("drop", "swap", "ignore", "insert"))
+    if how == "drop":
+        del code[at]
+    elif how == "swap":
+        code[at : at + 2] = reversed(code[at : at + 2])
+    elif how == "ignore":
+        code[at] = code[at]._replace(on_failure=GO_ON)
+    else:
+        code.insert(at, random.choice(_STRAYS))
+
+
+def program(seed):
+    random = Random(seed)
+
+    def pick(*choices):
+        return random.choice(choices)
+
+    acquire, release = pick(_kernel_lock, _marker, _link_with_a_pid, _file_with_a_pid)(pick)
+    if guard := pick("", "", "lock g", "trylock g!"):
+        acquire = f"create g, {guard}, {acquire}, close g"
+        release = pick(release, f"create g, lock g, {release}")
+    acquire, refusal, release = parse(acquire), parse(pick(*[""] * 12, "unlink f", "unlink l")), parse(release)
+    for _ in range(pick(0, 0, 1, 1, 2)):
+        if code := pick(acquire, acquire, release):
+            _mutated(random, code)
+    closes = parse("close f, close g")
+    return Program(tuple(acquire), (*refusal, *closes), (*release, *closes))
+
+
+def source(lock):
+    parts = (f"    {name}_code = {[tuple(each) for each in code]}\n" for name, code in lock._asdict().items())
+    return "from generated.runtime import Runtime\n\nclass Lock(Runtime):\n" + "".join(parts)

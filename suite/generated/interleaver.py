@@ -1,0 +1,252 @@
+"""Tries every interleaving of a generated lock on a made-up file system, with no process and no shortcut."""
+
+from typing import NamedTuple
+
+DEAD = -1  # the PID of any process that has gone
+_ON_A_DESCRIPTOR = ("close", "lock", "trylock", "unlock", "fstat", "sign", "clear", "read")
+_OPENS = ("open", "create", "exclusive")
+
+
+class Limits(NamedTuple):
+    """None is no limit. With no limit on calls, a new process takes the place of each that ends."""
+
+    workers: int
+    calls: int | None
+    pauses: int | None
+    crashes: int | None
+
+
+class Broken(Exception):
+    pass
+
+
+class Process:
+    def __init__(self):
+        self.status = "unborn"  # idle, holds, paused, blocked or gone
+        self.part, self.at, self.calls = "", 0, 0
+        self.descriptors, self.pid, self.inode = {}, None, None
+
+    def copy(self):
+        other = Process()
+        vars(other).update(vars(self), descriptors=dict(self.descriptors))
+        return other
+
+
+class Machine:
+    def __init__(self, lock, limits):
+        self.lock, self.limits = lock, limits
+        self.processes = [Process() for _ in range(limits.workers + 1)]  # the last only probes
+        self.names, self.contents, self.owners = {}, {}, {}  # name -> inode -> PID in it, PID that has locked it
+        self.callers = ()  # the oldest call first
+        self.pauses = self.crashes = self.inodes = 0
+
+    def copy(self):
+        other = Machine.__new__(Machine)
+        vars(other).update(vars(self), processes=[each.copy() for each in self.processes])
+        other.names, other.contents, other.owners = dict(self.names), dict(self.contents), dict(self.owners)
+        return other
+
+    def key(self):
+        numbers = {None: None}
+
+        def inode(old):
+            return numbers.setdefault(old, len(numbers)), self.contents.get(old), self.owners.get(old)
+
+        names = tuple((name, inode(each)) for name, each in sorted(self.names.items()))
+        processes = tuple(
+            (
+                p.status,
+                p.part,
+                p.at,
+                p.calls,
+                p.pid,
+                inode(p.inode),
+                *((f, inode(i)) for f, i in sorted(p.descriptors.items())),
+            )
+            for p in self.processes
+        )
+        return names, processes, self.callers, self.pauses, self.crashes
+
+    def successors(self):
+        limits, processes = self.limits, self.processes[:-1]
+        is_at_stake = any(each.status in ("holds", "paused", "blocked") for each in processes)
+        for pid, process in enumerate(processes):
+            may_call = limits.calls is None or process.calls < limits.calls
+            if process.status in ("unborn", "idle", "holds") and may_call:
+                yield from self.copy().call(pid)
+            if process.status == "idle" and may_call:
+                yield from self.copy().end(pid)
+            if process.status == "paused":
+                yield from self.copy().run(pid, may_pause_here=False)
+            if process.status not in ("unborn", "gone") and is_at_stake and self.crashes != limits.crashes:
+                crashed = self.copy()
+                crashed.crashes += limits.crashes is not None
+                yield from crashed.end(pid)
+            if process.status == "unborn":
+                break
+
+    def call(self, pid):
+        process = self.processes[pid]
+        process.calls += self.limits.calls is not None
+        self.callers += (pid,)
+        self.begin(process, "release" if process.status == "holds" else "acquire")
+        process.status = "running"
+        return self.run(pid, may_pause_here=True)
+
+    def begin(self, process, part):
+        process.part, process.at, process.pid, process.inode = part, 0, None, None
+
+    def end(self, pid):
+        calls = self.processes[pid].calls
+        process = self.processes[pid] = Process()
+        process.status, process.calls = "unborn" if self.limits.calls is None else "gone", calls
+        self.callers = tuple(each for each in self.callers if each != pid)
+        self.owners = {inode: owner for inode, owner in self.owners.items() if owner != pid}
+        self.contents = {inode: DEAD if named == pid else named for inode, named in self.contents.items()}
+        for other in self.processes:
+            other.pid = DEAD if other.pid == pid else other.pid
+        return self.settle()
+
+    def run(self, pid, *, may_pause_here):
+        """Every way in which this process can go on until it is at rest, and then those that waited for it."""
+        process = self.processes[pid]
+        while process.part:
+            code = getattr(self.lock, process.part)
+            if process.at >= len(code):
+                self.finish(pid, process)
+                break
+            name, file, on_failure = code[process.at]
+            if self.is_system_call(pid, name, file):
+                if may_pause_here and self.pauses != self.limits.pauses:
+                    paused = self.copy()
+                    paused.processes[pid].status = "paused"
+                    paused.pauses += self.limits.pauses is not None
+                    yield from paused.settle()
+                    if self.limits.pauses is None and all(each.status != "blocked" for each in self.processes):
+                        return  # to go on is to resume, at no cost
+                may_pause_here = True
+                if name == "lock" and not self.can_lock(pid, file):
+                    process.status = "blocked"
+                    break
+            if self.do(pid, name, file):
+                process.at += 1
+            elif on_failure >= 0:
+                process.at += 1 + on_failure
+            elif process.part == "acquire":
+                self.begin(process, "refusal")
+            else:
+                process.at = len(code)
+        yield from self.settle()
+
+    def finish(self, pid, process):
+        if process.part == "acquire" and any(each.status == "holds" for each in self.processes):
+            raise Broken("two holders")
+        process.status = "holds" if process.part == "acquire" else "idle"
+        self.begin(process, "")
+        self.callers = tuple(each for each in self.callers if each != pid)
+
+    def settle(self):
+        for pid in self.callers:
+            process = self.processes[pid]
+            if process.status == "blocked" and self.can_lock(pid, getattr(self.lock, process.part)[process.at][1]):
+                process.status = "running"
+                return self.run(pid, may_pause_here=False)
+        return [self]
+
+    def can_lock(self, pid, file):
+        return self.owners.get(self.processes[pid].descriptors[file], pid) == pid
+
+    def is_system_call(self, pid, name, file):
+        process = self.processes[pid]
+        if name in _ON_A_DESCRIPTOR or name in _OPENS:
+            return (file in process.descriptors) == (name in _ON_A_DESCRIPTOR)
+        return name != "mine" and (name != "dead" or process.pid not in (None, pid))
+
+    def do(self, pid, name, file):
+        """Say whether the instruction succeeds."""
+        process, there = self.processes[pid], self.names.get(file)
+        if name in _ON_A_DESCRIPTOR:
+            return file in process.descriptors and self.do_with(pid, name, file, process.descriptors[file])
+        if name in _OPENS:
+            if file not in process.descriptors:
+                if (name == "exclusive" and there) or (name == "open" and not there):
+                    return False
+                process.descriptors[file] = there or self.make(file)
+            return True
+        if name in ("mkdir", "symlink"):
+            if not there:
+                self.contents[self.make(file)] = pid if name == "symlink" else None
+            return not there
+        if name in ("unlink", "rmdir", "rename"):  # nothing reads what was renamed away
+            return self.names.pop(file, None) is not None
+        if name == "readlink":
+            process.pid = self.contents[there] if there else process.pid
+            return bool(there)
+        answers = {
+            "absent": not there,
+            "same": bool(there) and there == process.inode,
+            "mine": process.pid == pid,
+            "dead": process.pid in (None, DEAD),
+        }
+        return answers[name]
+
+    def do_with(self, pid, name, file, inode):
+        process = self.processes[pid]
+        if name in ("lock", "trylock"):
+            return self.owners.setdefault(inode, pid) == pid
+        if name in ("close", "unlock") and self.owners.get(inode) == pid:
+            del self.owners[inode]
+        if name == "close":
+            del process.descriptors[file]
+        elif name == "fstat":
+            process.inode = inode
+        elif name in ("sign", "clear"):
+            self.contents[inode] = pid if name == "sign" else None
+        elif name == "read":
+            process.pid = self.contents.get(inode)
+            return process.pid is not None
+        return True
+
+    def make(self, file):
+        self.inodes += 1
+        self.names[file] = self.inodes
+        return self.inodes
+
+    def check_progress(self):
+        statuses = {each.status for each in self.processes}
+        if statuses & {"holds", "paused"}:
+            return
+        if "blocked" in statuses:
+            raise Broken("a call waits for ever")
+        for pid, process in enumerate(self.processes):
+            if (process.status == "idle" or process is self.processes[-1]) and not self.wins(pid):
+                raise Broken("nobody can have it")
+
+    def wins(self, pid, tries=3):
+        machine = self.copy()
+        machine.limits = self.limits._replace(pauses=machine.pauses)
+        for _ in range(tries):
+            [machine] = machine.call(pid)
+            if machine.processes[pid].status != "idle":
+                return machine.processes[pid].status == "holds"
+        return False
+
+
+def can_be_acquired(lock):
+    return Machine(lock, Limits(1, 1, 0, 0)).wins(0, tries=1)
+
+
+def fault_of(lock, limits):
+    """What breaks within the limits, if anything does."""
+    start = Machine(lock, limits)
+    seen, queue = {start.key()}, [start]
+    try:
+        for machine in queue:
+            machine.check_progress()
+            for successor in machine.successors():
+                if (key := successor.key()) not in seen:
+                    seen.add(key)
+                    queue.append(successor)
+    except Broken as broken:
+        return str(broken)
+    return ""

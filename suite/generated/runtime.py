@@ -1,0 +1,84 @@
+"""Runs a generated lock's instructions for real."""
+
+import fcntl
+import os
+
+_OPENS = {"open": 0, "create": os.O_CREAT, "exclusive": os.O_CREAT | os.O_EXCL}
+_FLOCKS = {"lock": fcntl.LOCK_EX, "trylock": fcntl.LOCK_EX | fcntl.LOCK_NB, "unlock": fcntl.LOCK_UN}
+
+
+class Runtime:
+    def __init__(self, path):
+        self.path = path
+        self.descriptors = {}
+
+    def acquire(self):
+        won = self._run(self.acquire_code)
+        if not won:
+            self._run(self.refusal_code)
+        return won
+
+    def release(self):
+        self._run(self.release_code)
+
+    def _run(self, code):
+        self.pid = self.inode = None
+        at = 0
+        while at < len(code):
+            name, file, on_failure = code[at]
+            try:
+                succeeded = self._do(name, file, f"{self.path}.{file}") is not False
+            except OSError:
+                succeeded = False
+            if not succeeded and on_failure < 0:
+                return False
+            at += 1 if succeeded else 1 + on_failure
+        return True
+
+    def _do(self, name, file, path):
+        if name in _OPENS:
+            if file not in self.descriptors:
+                self.descriptors[file] = os.open(path, os.O_RDWR | _OPENS[name])
+        elif name in ("mkdir", "rmdir", "unlink"):
+            getattr(os, name)(path)
+        elif name == "rename":
+            os.rename(path, path + "x")
+        elif name == "symlink":
+            os.symlink(str(os.getpid()), path)
+        elif name == "readlink":
+            self.pid = int(os.readlink(path))
+        elif name == "absent":
+            return not os.path.lexists(path)
+        elif name == "same":
+            return os.lstat(path).st_ino == self.inode
+        elif name == "mine":
+            return self.pid == os.getpid()
+        elif name == "dead":
+            return self.pid is None or (self.pid != os.getpid() and not _is_alive(self.pid))
+        else:
+            return file in self.descriptors and self._do_with(name, file, self.descriptors[file])
+        return True
+
+    def _do_with(self, name, file, descriptor):
+        if name == "close":
+            os.close(self.descriptors.pop(file))
+        elif name in _FLOCKS:
+            fcntl.flock(descriptor, _FLOCKS[name])
+        elif name == "fstat":
+            self.inode = os.fstat(descriptor).st_ino
+        elif name == "sign":
+            os.pwrite(descriptor, b"%-10d" % os.getpid(), 0)
+        elif name == "clear":
+            os.ftruncate(descriptor, 0)
+        else:
+            self.pid = int(os.pread(descriptor, 10, 0) or 0) or None
+            return self.pid is not None
+        return True
+
+
+def _is_alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True

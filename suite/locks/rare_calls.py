@@ -1,0 +1,312 @@
+"""Locks that use the kernel in ways that few do."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import signal
+import socket
+import struct
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+from lockfuzz.targets.broken import Flock
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+class SetsAnAttribute:
+    flags = os.XATTR_CREATE
+
+    def __init__(self, path):
+        self.folder, self.name = os.path.dirname(path), f"user.{os.path.basename(path)}"
+
+    def acquire(self):
+        with suppress(OSError):
+            if self.name not in os.listxattr(self.folder):
+                os.setxattr(self.folder, self.name, b"mine", self.flags)
+                return True
+        return False
+
+    def release(self):
+        with suppress(OSError):
+            os.removexattr(self.folder, self.name)
+
+
+class OverwritesAnAttribute(SetsAnAttribute):
+    flags = 0
+
+    def acquire(self):
+        os.path.exists(os.path.expanduser("~/.settings"))
+        return super().acquire()
+
+
+class GrowsAFile(Flock):
+    """Broken: held means not empty. It looks with lseek, and then grows the file with fallocate."""
+
+    def acquire(self):
+        self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT)
+        if os.lseek(self.descriptor, 0, os.SEEK_END):
+            super().release()
+            return False
+        os.posix_fallocate(self.descriptor, 0, 1)
+        return True
+
+    def release(self):
+        os.ftruncate(self.descriptor, 0)
+        super().release()
+
+
+class LocksALog(Flock):
+    """Broken as any lock that deletes its file is, whatever that file is called."""
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.path = path + ".log"
+
+    def release(self):
+        os.unlink(self.path)
+        super().release()
+
+
+class Checks(Flock):
+    """Its `held` raises if the world that it sees disagrees with the manual pages."""
+
+    def __init__(self, path, check):
+        super().__init__(path)
+        self.check = getattr(self, check)
+
+    def held(self):
+        self.check()
+        return True
+
+    def _is_touched_by(self, touch):
+        time.sleep(30)
+        touch()
+        assert 0 <= time.time() - os.stat(self.path).st_mtime < 0.01
+
+    def pwritev(self):
+        self._is_touched_by(lambda: os.pwritev(self.descriptor, [b"a", b"b"], 0))
+
+    def fallocate(self):
+        self._is_touched_by(lambda: os.posix_fallocate(self.descriptor, 0, 9))
+
+    def splice(self):
+        reader, writer = os.pipe()
+        os.write(writer, b"x")
+        self._is_touched_by(lambda: os.splice(reader, self.descriptor, 1))
+
+    def copy_file_range(self):
+        with open(self.path + ".source", "w+b", buffering=0) as source:
+            source.write(b"x")
+            self._is_touched_by(lambda: os.copy_file_range(source.fileno(), self.descriptor, 1, 0))
+
+    def utimes(self):
+        by_number = os.uname().machine == "x86_64"  # the C library would turn it into utimensat
+        path = os.fsencode(self.path)
+        self._is_touched_by(lambda: libc.syscall(235, path, None) if by_number else libc.utimes(path, None))
+
+    def birth_time(self):
+        time.sleep(500)
+        os.mkdir(self.path + ".d")
+        born = int(subprocess.check_output(["stat", "-c", "%W", self.path + ".d"]))
+        assert not born or 0 <= time.time() - born < 1  # not every file system keeps one
+
+    def start_time(self):
+        time.sleep(500)
+        line = subprocess.check_output(["cat", "/proc/self/stat"], text=True)
+        started = int(line.rpartition(") ")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        with open("/proc/stat") as machine, open("/proc/uptime") as uptime:
+            [booted] = (int(row.split()[1]) for row in machine if row.startswith("btime"))
+            assert 0 <= time.time() - booted - started < 0.1
+            assert abs(float(uptime.read().split()[0]) - started) < 0.1
+
+    def sigtimedwait(self):
+        began = time.monotonic()
+        assert signal.sigtimedwait([signal.SIGUSR2], 20) is None
+        assert 20 <= time.monotonic() - began < 20.1
+
+    def timerfd(self):
+        began, timer = time.monotonic(), libc.timerfd_create(time.CLOCK_MONOTONIC, 0)
+        libc.timerfd_settime(timer, 0, struct.pack("4q", 2, 0, 5, 0), None)
+        assert struct.unpack("Q", os.read(timer, 8)) == (1,)
+        assert 5 <= time.monotonic() - began < 5.1
+        time.sleep(7)
+        assert struct.unpack("Q", os.read(timer, 8)) == (3,)
+        os.close(timer)
+
+    def _posix_timer(self, seconds):
+        timer = ctypes.c_void_p()
+        assert not libc.timer_create(time.CLOCK_MONOTONIC, None, ctypes.byref(timer))
+        assert not libc.timer_settime(timer, 0, struct.pack("4q", 0, 0, seconds, 0), None)
+        return timer
+
+    def timer_delete(self):
+        libc.timer_delete(self._posix_timer(2))
+        time.sleep(5)
+
+    def _status_after_exec(self, set_a_timer):
+        if not (child := os.fork()):
+            set_a_timer(2)
+            os.execvp("sleep", ["sleep", "5"])
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def execve(self):
+        assert self._status_after_exec(self._posix_timer) == 0
+        assert self._status_after_exec(signal.alarm) == -signal.SIGALRM
+
+    def time_left(self):
+        signal.alarm(30)
+        time.sleep(10.5)
+        assert 19 < signal.getitimer(signal.ITIMER_REAL)[0] < 20
+        assert signal.alarm(0) == 20
+
+    def ignored_signal(self):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.alarm(1)
+        assert libc.nanosleep(struct.pack("2q", 3, 0), None) == 0
+
+    def _flock_under_an_alarm(self, *, restarts):
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.siginterrupt(signal.SIGALRM, not restarts)
+        second = os.open(self.path, os.O_RDWR)
+        signal.alarm(1)
+        threading.Timer(3, fcntl.flock, [self.descriptor, fcntl.LOCK_UN]).start()
+        return libc.flock(second, fcntl.LOCK_EX)
+
+    def sa_restart(self):
+        assert self._flock_under_an_alarm(restarts=True) == 0
+
+    def no_sa_restart(self):
+        assert self._flock_under_an_alarm(restarts=False) == -1
+
+    def stop_signal(self):
+        if not (child := os.fork()):
+            os.kill(os.getpid(), signal.SIGSTOP)
+            os._exit(7)
+        assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
+        time.sleep(1)
+        assert os.waitpid(child, os.WNOHANG) == (0, 0)
+        os.kill(child, signal.SIGCONT)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+class Binds:
+    """Sound. NAME is a port, or else an abstract socket."""
+
+    def __init__(self):
+        name = os.environ["NAME"]
+        self.address = ("127.0.0.1", int(name)) if name.isdecimal() else f"\0{name}"
+        self.family = socket.AF_INET if name.isdecimal() else socket.AF_UNIX
+
+    def acquire(self):
+        attempt = socket.socket(self.family)
+        try:
+            attempt.bind(self.address)
+        except OSError:
+            attempt.close()
+            return False
+        self.socket = attempt
+        return True
+
+    def release(self):
+        self.socket.close()
+
+
+class OnlyTriesThePort(Binds):
+    """Broken: it binds to see whether the port is free, and takes it in a second step that may fail."""
+
+    def acquire(self):
+        if not super().acquire():
+            return False
+        self.release()
+        super().acquire()
+        return True
+
+
+class MapsAFlag(Flock):
+    """Broken, with no system call between looking and taking."""
+
+    def __init__(self, path):
+        with open(path + ".flag", "a+b") as file:
+            file.truncate(8)
+            self.memory = mmap.mmap(file.fileno(), 8)
+
+    def acquire(self):
+        if any(self.memory[:]):
+            return False
+        self.memory[:1] = b"x"
+        return True
+
+    def release(self):
+        self.memory[:1] = b"\0"
+
+
+class WaitsInRealTime(Flock):
+    """Sound. Between tries it waits out a socket's own timeout."""
+
+    def acquire(self):
+        first, second = socket.socketpair()
+        with first, second:
+            first.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("2q", 30, 0))
+            while not super().acquire():
+                with suppress(BlockingIOError):
+                    first.recv(1)
+        return True
+
+
+class AsksAServer(Flock):
+    def acquire(self):
+        with socket.socket(socket.AF_UNIX) as connection, suppress(FileNotFoundError):
+            connection.connect(os.environ["SERVER"])
+        return super().acquire()
+
+
+class LeavesAMarkOutside(Flock):
+    """Its second, outer marker outlives a crash, and so a schedule."""
+
+    def acquire(self):
+        if not super().acquire():
+            return False
+        try:
+            os.mkdir(os.environ["OUTSIDE"])
+        except FileExistsError:
+            super().release()
+            return False
+        return True
+
+    def release(self):
+        os.rmdir(os.environ["OUTSIDE"])
+        super().release()
+
+
+class LogsOutside(Flock):
+    def acquire(self):
+        with open(os.environ["OUTSIDE"], "a") as log:
+            log.write("trying\n")
+        return super().acquire()
+
+
+class MakesAnUnknownCall(Flock):
+    def acquire(self):
+        libc.syscall(999)
+        return super().acquire()
+
+
+class KeepsARing(Flock):
+    """Sound: it keeps a note of its last dozen holds."""
+
+    size = 12
+
+    def release(self):
+        notes = sorted(int(name) for name in os.listdir(os.path.dirname(self.path)) if name.isdecimal())
+        os.close(os.open(os.path.join(os.path.dirname(self.path), str(max(notes, default=0) + 1)), os.O_CREAT))
+        for old in notes[: -self.size]:
+            os.unlink(os.path.join(os.path.dirname(self.path), str(old)))
+        super().release()
+
+
+class KeepsEverything(KeepsARing):
+    size = 10**6
