@@ -58,11 +58,12 @@ class Known:
 
     def explains(self, case: Case) -> bool:
         """Whether it also pauses or fails where that one does, or no further place of that one is wanted."""
+        full = (each.case.key for each in self.confirmed if not self.has_room_for(each.case.key))
+        return self.has_its_place(case) or any(_fits(key, case) for key in (*self.elsewhere, *full))
+
+    def has_its_place(self, case: Case) -> bool:
         sites = location_of(case).sites
-        return any(_fits(key, case) for key in self.elsewhere) or any(
-            _fits(each.case.key, case) and (each.location.is_among(sites) or not self.has_room_for(each.case.key))
-            for each in self.confirmed
-        )
+        return any(_fits(each.case.key, case) and each.location.is_among(sites) for each in self.confirmed)
 
     def _of(self, key: Key) -> list[Confirmed]:
         return [each for each in self.confirmed if each.case.key == key]

@@ -8,6 +8,7 @@ each is confirmed, explained by one that is, or in the ledger.
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from lockfuzz.data.finding import Key
 from lockfuzz.data.history import Schedule
@@ -29,7 +30,13 @@ _OVERTIME = 2.0  # seconds past the budget for what could be the run's first fai
 _RUNS_FOR_A_SUSPECT = 20  # about what it takes to shrink one
 _MOST_WAITING = 300
 
-Slot = tuple[Key, frozenset[str]]  # what waiting cases are told apart by: with their one site, if they have just one
+
+class Slot(NamedTuple):
+    """Of the cases that wait in one slot, only the smallest is kept."""
+
+    key: Key
+    site: frozenset[str]  # of what would be a bug, if it has just one
+    has_a_known_place: bool
 
 
 class Triage:
@@ -147,7 +154,7 @@ class Triage:
     def _slot(self, case: Case) -> Slot:
         sites = location_of(case).sites
         is_told_apart = len(sites) == 1 and len(self._waiting) < _MOST_WAITING and case.hazards <= self.promised
-        return case.key, sites if is_told_apart else frozenset()
+        return Slot(case.key, sites if is_told_apart else frozenset(), self.known.has_its_place(case))
 
     def _is_worth_a_look(self, case: Case) -> bool:
         """It may be another race, shrink further than the first, or turn out to need other hazards."""
@@ -156,7 +163,7 @@ class Triage:
         if self.known.has(case.key):
             return case.hazards <= self.promised and self._looks[case.key] < _SECOND_LOOKS_AT_A_BUG
         slot = self._slot(case)
-        return not slot[1] or slot not in self._examined
+        return not slot.site or slot not in self._examined
 
     def _could_be_a_new_bug(self, case: Case) -> bool:
         """One that would fail a run which, so far, has only accepted bugs."""
@@ -166,9 +173,10 @@ class Triage:
 
     def _most_urgent(self) -> Case:
         def urgency(slot: Slot) -> tuple[object, ...]:
-            (invariant, hazards), sites = slot
-            turns = self._looks[slot[0]] + len(hazards)
-            return not hazards <= self.promised, turns, invariant, sorted(hazards), sorted(sites)
+            invariant, hazards = slot.key
+            turns = self._looks[slot.key] + len(hazards)
+            is_a_limit = not hazards <= self.promised
+            return slot.has_a_known_place, is_a_limit, turns, invariant, sorted(hazards), sorted(slot.site)
 
         return self._waiting.pop(min(self._waiting, key=urgency))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from lockfuzz.world.intercept.signals import guard_bystanders
+from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.cores import claim_core
 from lockfuzz.world.kernel.inotify import Changes

@@ -11,9 +11,9 @@ from typing import Any
 
 from lockfuzz.data.history import Action, Death, Event, File, KernelLock, Reply, Syscall
 from lockfuzz.world.clock import Clock
+from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
-from lockfuzz.world.intercept.signals import guard_bystanders
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer

@@ -179,8 +179,10 @@ class ScheduleGenerator:
         for action in resumes(state):
             self._take(action)
         for hold in list(state.holds):
-            for _ in range(hold.depth):
+            for inner in reversed(range(hold.depth)):
                 self._take(as_holder("release", hold))
+                if inner:  # only the last release may free it
+                    self._challenge()
         self._challenge()
 
     def _stakes(self) -> object:

@@ -26,6 +26,7 @@ _EARLY_TURNS, _EARLY_WEIGHT = 5, 8  # each hazard's first turns come as often as
 _CANDIDATES = 6  # looked at for the least tried. More steer harder, and cost time at every step
 LONGEST_OPENING = 8  # longer ones reach deeper, and each return to them costs more
 _MOST_OPENINGS = 400
+_FIRST_LOOKS_AT_A_RECOVERY = 2  # pauses in what a call does after a fault, before it is priced as any other
 _MOST_POINTS_COUNTED = 16  # a longer call gets no more turns, or it would starve the rest
 # An opening gets turns in inverse proportion to its price. These multiply the price, or add to it.
 _PRICE_OF_AN_UNPROMISED_HAZARD = 6  # what it leads to can only be a limit
@@ -105,6 +106,10 @@ class Steering:
 
         def turns_for_each_point(opening: Opening) -> float:
             points = min(_MOST_POINTS_COUNTED, len(opening.trace)) if hazard and HAZARDS[hazard].at_points else 1
+            if opening.schedule[-1].fault and opening.picks[hazard] < min(
+                len(opening.trace), _FIRST_LOOKS_AT_A_RECOVERY
+            ):
+                return 0  # few points follow a fault, so by price alone such a call would wait for long
             price = self._price(opening, hazard)
             return (opening.picks[hazard] + 1) / points * price * (_LEAST_JITTER + random.random())
 

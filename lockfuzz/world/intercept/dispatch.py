@@ -2,10 +2,11 @@
 
 import mmap
 
+from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
 from lockfuzz.world.intercept.paths import locate
-from lockfuzz.world.intercept.signals import guard_bystanders, process_call
+from lockfuzz.world.intercept.signals import process_call
 from lockfuzz.world.intercept.sockets import request_call, socket_call
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout

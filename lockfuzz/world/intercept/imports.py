@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lockfuzz.worker import CHANNELS
+from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import note_mapping
 from lockfuzz.world.intercept.paths import locate
 from lockfuzz.world.intercept.proc import reads_own_start
-from lockfuzz.world.intercept.signals import guard_bystanders
 from lockfuzz.world.intercept.sockets import FOREIGN_SERVER, address_in, may_be_a_server
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import BY_NUMBER

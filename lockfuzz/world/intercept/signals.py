@@ -1,43 +1,16 @@
 """Handles the system calls that name a process. No signal gets out of the run."""
 
 import errno
-import os
 import signal
 
-from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.kernel.syscalls import BY_NUMBER, Spec, as_int
+from lockfuzz.world.guard import addressee_in, refuse_signal, signal_in
+from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.recorder import Recorder, outcome
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
 from lockfuzz.world.watchers import Tracer
 
 _TO_A_THREAD = {"tkill": 0, "tgkill": 1, "rt_tgsigqueueinfo": 1}  # and the argument that names it
-
-
-def _addressee(task: Task, spec: Spec, arguments: Entry) -> int:
-    """A PID, or minus a process group."""
-    pid = as_int(arguments[0])
-    if spec.name == "pidfd_send_signal":
-        return procfs.pidfd_target(task.tid, pid)
-    return -os.getpgid(task.pid) if pid == 0 and spec.name == "kill" else pid
-
-
-def _signal(spec: Spec, arguments: Entry) -> int:
-    return as_int(arguments[spec.argument]) if spec.family == "process" and spec.argument >= 0 else 0
-
-
-def _refuse(task: Task, pid: int) -> int:
-    """Answer as the kernel does for another user's process, or for none."""
-    result = -errno.EPERM if pid < 0 or os.path.exists(f"/proc/{pid}") else -errno.ESRCH
-    ptrace.skip(task.tid, result)
-    return result
-
-
-def guard_bystanders(task: Task, entry: Entry) -> Script | None:
-    """For a process that is not a worker yet: it may signal only itself."""
-    spec = BY_NUMBER.get(entry[0])
-    if spec and _signal(spec, entry[1:]) and (pid := _addressee(task, spec, entry[1:])) != task.pid:
-        _refuse(task, pid)
-    return None
 
 
 def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
@@ -51,7 +24,7 @@ def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
 
 
 def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    pid, number = _addressee(task, spec, arguments), _signal(spec, arguments)
+    pid, number = addressee_in(task, spec, arguments), signal_in(spec, arguments)
     about_itself = pid in (0, task.pid, task.tid)
     whom, nth, error = recorder.name_of_process(pid), 0, ""
     if not about_itself:
@@ -60,7 +33,7 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
     if error:
         ptrace.skip(task.tid, result := -getattr(errno, error))
     elif number and not reached:
-        result = _refuse(task, recorder.stand_ins.get(pid, pid))
+        result = refuse_signal(task, recorder.stand_ins.get(pid, pid))
     elif pid in recorder.stand_ins:
         result = yield from run_with(task.tid, 0, recorder.stand_ins[pid], arguments)
     else:
