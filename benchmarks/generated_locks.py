@@ -45,7 +45,7 @@ def main() -> int:
     with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
         for batch in pool.map(compare_all, batches):
             results += batch
-            print(f"{len(results)} of {len(seeds)}", file=sys.stderr)
+            print(f"{len(results)} of {len(seeds)}", file=sys.stderr, flush=True)
     broken = [each for each in results if each.fault]
     in_bounds = sum(bool(each.fault_in_bounds) for each in broken)
     print(f"{len(results)} locks, {len(broken)} broken, {in_bounds} of them within the bounds of the search")

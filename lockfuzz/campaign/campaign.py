@@ -90,7 +90,7 @@ class Campaign:
     def result(self) -> Result:
         counts, spots = self.counts, tuple(spot.name for spot in self.executor.blind_spots)
         blind = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset." for name in spots]
-        covered = "" if spots else self.covered
+        covered = "" if spots or self.triage.ledger.has_doubts else self.covered
         result = Result(
             target=self.fixture.target.name,
             verdict="",

@@ -16,14 +16,14 @@ class Unconfirmed:
     invariant: str
     hazards: tuple[str, ...]
     remark: str  # what stands for it among the doubts or the notes
-    place: str = ""
+    place: str | None = None  # None if a finding at any place would settle it
 
     def is_settled_by(self, finding: Finding) -> bool:
         if finding.invariant != self.invariant:
             return False
-        if finding.fails:
+        if finding.fails and not self.place:
             return set(finding.hazards) <= set(self.hazards)
-        return finding.hazards == self.hazards and self.place in ("", finding.place)
+        return finding.hazards == self.hazards and self.place in (None, finding.place)
 
 
 @dataclass(frozen=True, slots=True)

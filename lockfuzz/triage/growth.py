@@ -6,9 +6,8 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.executor import Executor, Trial
 
-_MOST_REPEATS = (
-    120  # a larger ring is taken for a leak. Each repeat costs a real call, for every leak that is confirmed
-)
+# A larger ring is taken for a leak. Each repeat costs a real call, for every leak that is confirmed.
+_MOST_REPEATS = 300
 _REPEATS_WITHOUT_GROWTH = 4
 
 

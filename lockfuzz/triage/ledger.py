@@ -27,9 +27,13 @@ class Ledger:
     def enter(self, key: Key, why: Why, place: str = "") -> None:
         invariant, hazards = key
         is_doubt = hazards <= self._promised and why is not Why.NOT_ASKED
-        if key in self._accepted_anywhere or not is_doubt:
-            place = ""  # so that a finding at any place settles it
-        self._entries[Unconfirmed(invariant, tuple(sorted(hazards)), f"{name_of(key)} {why.value}", place)] = is_doubt
+        anywhere = key in self._accepted_anywhere or not is_doubt
+        remark = f"{name_of(key)} {why.value}" + (f" Place: {place}." if place and not anywhere else "")
+        self._entries[Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place)] = is_doubt
+
+    @property
+    def has_doubts(self) -> bool:
+        return any(self._entries.values())
 
     def stated_in(self, result: Result) -> Result:
         """With the entries that its findings do not settle."""

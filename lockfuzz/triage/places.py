@@ -5,19 +5,21 @@ moved as late as it can go, to the call that acts on what is out of date, and al
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
-from lockfuzz.data.history import Action, Point
+from lockfuzz.data.history import Action, History, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.triage.reducer import size, with_named_files
 from lockfuzz.trial.executor import Executor
 
 _MOST_MOVES = 20  # of one pause. Each costs a run
 _SEPARATOR = "; "
+_LONG_WORD = re.compile(r"\w{6}")
 
 
 @dataclass(frozen=True)
@@ -45,27 +47,39 @@ class Location:
 
 def location_of(case: Case) -> Location:
     sites, doing = set(), {}
+    named = partial(_named, history=case.history)
     for event in case.history:
         action = event.action
         if action.kind in CALL_KINDS:
             doing[action.worker, action.thread] = CALL_KINDS[action.kind]
         for reply in event.replies:
             if reply.at:
-                sites.add(f"{doing[reply.worker, reply.thread]} paused before {_named(reply.at)}")
+                sites.add(f"{doing[reply.worker, reply.thread]} paused before {named(reply.at)}")
         for syscall in event.syscalls:
             if syscall.injected:
                 call = doing.get((syscall.worker, syscall.thread), "a call")
-                sites.add(f"{call} failed at {_named(Point(syscall.name, 1, syscall.file))}")
+                sites.add(f"{call} failed at {named(Point(syscall.name, 1, syscall.file))}")
     return Location(frozenset(sites), frozenset(sites))
 
 
-def _named(point: Point) -> str:
+def _has_a_name_by_chance(file: str, history: History) -> bool:
+    """As one from mkstemp has: it must be new, and nobody else knows of it."""
+    if not _LONG_WORD.search(file) or file.startswith("/proc/"):
+        return False
+    uses = [each for event in history for each in event.syscalls if each.file == file]
+    is_new = not uses or uses[0].name == "mkdir" or "O_EXCL" in uses[0].detail
+    return is_new and len({each.worker for each in uses}) < 2
+
+
+def _named(point: Point, history: History) -> str:
+    if _has_a_name_by_chance(point.file, history):
+        return f"{point_text(point)} of a new file"
     file = re.sub(r"^/proc/(dead )?[A-Z]\b", "/proc/PID", point.file)  # whose it is depends on the schedule
     return joined(" ", (point_text(point), file))
 
 
 def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bool]) -> tuple[Case, Location]:
-    window = location_of(case).window
+    first, window = case, location_of(case).window
     for position in range(len(case.schedule)):
         for point in _later_points(executor, case, position) if has_time() else ():
             schedule = list(case.schedule)
@@ -74,6 +88,9 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
             if not moved or moved.rests_on or (moved.hazards, len(moved.history)) != (case.hazards, len(case.history)):
                 break
             case, window = moved, window | location_of(moved).window
+    if case is not first:  # name the new points by their files, unless those have other names in each run
+        named = executor.reproduce(with_named_files(case.history), case.code)
+        case = named if named and size(named) == size(case) else case
     return case, location_of(case).widened(window)
 
 
@@ -88,17 +105,5 @@ def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
     history = executor.run((*schedule[: paused + 1], Action("resume", action.worker, thread=action.thread))).history
     if len(history) != paused + 2:
         return []
-    start = max(n for n, each in enumerate(schedule[: position + 1]) if _starts_call(each, lane))
-    counts: Counter[tuple[str, str]] = Counter()
-    points = []
-    for number in range(start, len(history)):
-        for each in history[number].syscalls:
-            if (each.worker, each.thread) == lane and each.nth:
-                counts[each.name, each.file] += 1
-                if number > paused:
-                    points.append(Point(each.name, counts[each.name, each.file] if each.file else each.nth, each.file))
-    return points[1 : 1 + _MOST_MOVES]
-
-
-def _starts_call(action: Action, lane: tuple[str, int]) -> bool:
-    return action.kind in CALL_KINDS and (action.worker, action.thread) == lane
+    later = [each for each in history[-1].syscalls if (each.worker, each.thread) == lane and each.nth]
+    return [Point(each.name, each.nth) for each in later[1 : 1 + _MOST_MOVES]]

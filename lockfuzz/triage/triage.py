@@ -103,7 +103,7 @@ class Triage:
                     self._examine(case)
                 else:
                     self.ledger.enter(case.key, Why.NO_TIME, location_of(case).place)
-            elif self.time_left() > 0 and not self.known.fails and not case.hazards <= self.promised:
+            elif self._has_time() and not self.known.fails and not case.hazards <= self.promised:
                 stripped = self._without(case, case.hazards - self.promised)  # a limit may have hidden a bug
                 if stripped and stripped.hazards <= self.promised:
                     self.consider(stripped)
@@ -133,7 +133,7 @@ class Triage:
         """A lease can run out while a call waits, though nobody asked for time to pass."""
         if self.known.may_explain(case):
             return
-        stripped = self._without(case, case.hazards - self.hazards) if self.time_left() > 0 else None
+        stripped = self._without(case, case.hazards - self.hazards)
         if stripped and stripped.hazards <= self.hazards:
             self.consider(stripped)
         else:
@@ -166,10 +166,12 @@ class Triage:
         return not slot.site or slot not in self._examined
 
     def _could_be_a_new_bug(self, case: Case) -> bool:
-        """One that would fail a run which, so far, has only accepted bugs."""
-        if not case.hazards <= self.promised or self.known.fails or self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
+        """One at a new place. Or, while every bug so far is accepted, one with hazards that were never looked at."""
+        if not case.hazards <= self.promised or self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return False
-        return not self.known.explains(case) or not (self.known.has(case.key) or self._looks[case.key])
+        return not self.known.explains(case) or not (
+            self.known.fails or self.known.has(case.key) or self._looks[case.key]
+        )
 
     def _most_urgent(self) -> Case:
         def urgency(slot: Slot) -> tuple[object, ...]:

@@ -22,7 +22,13 @@ def signal_in(spec: Spec, arguments: Entry) -> int:
 
 def refuse_signal(task: Task, pid: int) -> int:
     """Answer as the kernel does for another user's process, or for none."""
-    result = -errno.EPERM if pid < 0 or os.path.exists(f"/proc/{pid}") else -errno.ESRCH
+    result = -errno.EPERM
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        result = -errno.ESRCH
+    except PermissionError:
+        pass
     ptrace.skip(task.tid, result)
     return result
 

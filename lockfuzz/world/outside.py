@@ -3,7 +3,7 @@
 import os
 import re
 
-_CLAIMS = ("flock", "fcntl", "link", "symlink", "mkdir", "mknod", "setxattr")
+_CLAIMS = ("flock", "fcntl", "link", "rename", "symlink", "mkdir", "mknod", "setxattr")
 _LOOKS = ("stat", "access", "readlink")
 # What any program may touch, lock or no lock.
 _NOBODYS_LOCK = re.compile(r"^/(proc|sys|var/lib/libuuid)/|^/dev/(?!shm/|mqueue/)|/__pycache__(/|$)")
@@ -13,7 +13,7 @@ _MOST_REMEMBERED = 1000
 class Outside:
     def __init__(self, root: str) -> None:
         self._root = root
-        self._written: set[str] = set()
+        self._written: dict[str, bool] = {}  # and whether it was only appended to
 
     def matters(self, path: str) -> bool:
         return path.startswith("/") and not path.startswith(self._root) and not _NOBODYS_LOCK.search(path)
@@ -24,7 +24,12 @@ class Outside:
 
     def is_read_back(self, name: str, flags: int, path: str) -> bool:
         """A file that is only ever written, such as a log, shares nothing."""
-        was_written = path in self._written
-        if flags & os.O_CREAT and not flags & os.O_APPEND and len(self._written) < _MOST_REMEMBERED:
-            self._written.add(path)
-        return was_written and (name in _LOOKS or (name == "open" and flags & os.O_ACCMODE != os.O_WRONLY))
+        mode = flags & os.O_ACCMODE
+        if name == "open":
+            is_read_back = path in self._written and mode != os.O_WRONLY
+        else:  # a logger looks at its file's size
+            is_read_back = name in _LOOKS and self._written.get(path) is False
+        writes = name == "truncate" or (name == "open" and (mode != os.O_RDONLY or flags & os.O_CREAT))
+        if writes and len(self._written) < _MOST_REMEMBERED:
+            self._written[path] = bool(flags & os.O_APPEND) and self._written.get(path, True)
+        return is_read_back

@@ -63,6 +63,7 @@ class Sandbox:
         self._names: dict[str, str] = {}
         self._layout = "missing", False
         self._prepared: set[str] = set()
+        self._used_logs: set[str] = set()
         self.remember()
 
     def environment(self) -> dict[str, str]:
@@ -76,6 +77,13 @@ class Sandbox:
 
     def contains(self, path: str) -> bool:
         return path.startswith(self.box)
+
+    def is_only_a_log(self, path: str) -> bool:
+        return is_log(path) and self.name_of(path) not in self._used_logs
+
+    def note_used(self, log: str) -> None:
+        """A log that is read, locked or looked at is one of the lock's files, in this and every later schedule."""
+        self._used_logs.add(self.name_of(log))
 
     def stand_in_file(self, text: str) -> str:
         """The path of a new file, out of the lock's sight, that lasts for this schedule."""
@@ -107,7 +115,7 @@ class Sandbox:
         return [
             (path, status)
             for path, status in self._walk(on_folder).items()
-            if path not in fixed and not is_log(path) and not self._is_ours(path, status)
+            if path not in fixed and not self.is_only_a_log(path) and not self._is_ours(path, status)
         ]
 
     def lay_out(self, path_is: str, *, usual_folders: bool) -> None:

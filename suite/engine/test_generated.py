@@ -7,7 +7,7 @@ from generated import grammar, interleaver
 from generated.compare import compare, lock_for
 from helpers import SUITE
 
-QUICK, NIGHTLY = range(24), range(24, 200)
+QUICK, NIGHTLY = range(24), range(24, 300)
 
 
 @pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.nightly) for seed in NIGHTLY)])

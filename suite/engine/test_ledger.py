@@ -86,6 +86,12 @@ def test_two_races_are_two_findings_and_each_can_be_accepted(tmp_path):
     assert run("") == 0
 
 
+def test_a_random_name_is_no_new_place_and_a_second_race_is_not_left_waiting():
+    result = check(lock("subtle:TwoRacesWithADraft"), hazards=["pause"], schedules=32)
+    assert {each.place for each in result.bugs} == {"acquire paused before rename of a new file", REMOVES}
+
+
+@pytest.mark.nightly
 def test_one_race_is_one_finding_wherever_it_is_paused():
     """Three system calls lie between its look at the marker and its removal."""
     result = check(lock("twins:PidMarker"), hazards=["pause", "crash"], schedules=150)

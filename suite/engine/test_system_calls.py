@@ -57,6 +57,7 @@ def test_each_call_is_of_exactly_one_kind():
             "sa_restart",
             "no_sa_restart",
             "stop_signal",
+            "zombie",
         ),
     ],
 )
@@ -67,7 +68,7 @@ def test_the_virtual_world_agrees_with_the_manual(name):
     assert (replies[-1].status, replies[-1].detail) == ("yes", "")
 
 
-@pytest.mark.parametrize("name", ["OverwritesAnAttribute", "GrowsAFile", "LocksALog"])
+@pytest.mark.parametrize("name", ["OverwritesAnAttribute", "GrowsAFile", "LocksALog", "KeepsAJournal"])
 def test_a_race_between_rare_calls_is_found(name):
     assert keys(check(lock(f"rare_calls:{name}"), hazards=["pause"], until_bug=True)) == {("one-holder", "pause")}
 
@@ -116,11 +117,13 @@ def test_a_port_that_a_stranger_has_is_named(free_port, monkeypatch):
         ("MapsAFlag", "pause", "a mapped file"),
         ("WaitsInRealTime", "pause", "a timeout that the kernel keeps in real time"),
         ("LeavesAMarkOutside", "crash", "a file outside the sandbox"),
+        ("RewritesAFileOutside", "crash", "a file outside the sandbox"),
         ("MakesAnUnknownCall", "crash", "system call 999"),
     ],
 )
 def test_a_blind_spot_is_named_and_no_verdict_rests_on_it(name, hazard, spot, tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(tmp_path / "mark"))
+    (tmp_path / "mark.there").touch()
     result = check(lock(f"rare_calls:{name}"), hazards=[hazard], schedules=12)
     assert (result.verdict, result.findings, result.blind_spots) == ("inconclusive", (), (spot,)), str(result)
     assert spot in str(result)

@@ -71,6 +71,27 @@ class LocksALog(Flock):
         super().release()
 
 
+class KeepsAJournal(Flock):
+    """Broken: it reads the last line of a log, and then appends its own."""
+
+    def __init__(self, path):
+        self.path = path + ".log"
+
+    def note(self, word):
+        with open(self.path, "a") as journal:
+            journal.write(f"{word}\n")
+
+    def acquire(self):
+        with suppress(FileNotFoundError), open(self.path) as journal:
+            if journal.read().endswith("taken\n"):
+                return False
+        self.note("taken")
+        return True
+
+    def release(self):
+        self.note("freed")
+
+
 class Checks(Flock):
     """Its `held` raises if the world that it sees disagrees with the manual pages."""
 
@@ -182,6 +203,13 @@ class Checks(Flock):
     def no_sa_restart(self):
         assert self._flock_under_an_alarm(restarts=False) == -1
 
+    def zombie(self):
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+        os.kill(child, signal.SIGTERM)
+        os.waitpid(child, 0)
+
     def stop_signal(self):
         if not (child := os.fork()):
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -280,6 +308,12 @@ class LeavesAMarkOutside(Flock):
     def release(self):
         os.rmdir(os.environ["OUTSIDE"])
         super().release()
+
+
+class RewritesAFileOutside(Flock):
+    def acquire(self):
+        open(os.environ["OUTSIDE"] + ".there", "r+").close()
+        return super().acquire()
 
 
 class LogsOutside(Flock):

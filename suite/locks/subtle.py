@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import tempfile
 import time
 from contextlib import suppress
 
@@ -35,6 +36,16 @@ class TwoRaces:
         for _ in range(2):
             with suppress(FileNotFoundError):
                 os.unlink(self.path)
+
+
+class TwoRacesWithADraft(TwoRaces):
+    def acquire(self):
+        if os.path.lexists(self.path):
+            return False
+        descriptor, draft = tempfile.mkstemp(prefix="draft.", dir=os.path.dirname(self.path))
+        os.close(descriptor)
+        os.rename(draft, self.path)
+        return True
 
 
 class EarliestTicket:

@@ -51,8 +51,10 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if sandbox.contains(path) or sandbox.contains(destination):
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name:
             return _only_restamp(recorder.clock, task, spec, arguments)  # it resolves a path
-        if is_log(path) and _is_logging(task.tid, spec, arguments, file):
-            return None
+        if sandbox.is_only_a_log(path):
+            if _is_logging(task.tid, spec, arguments, file):
+                return None
+            sandbox.note_used(path)
         return _in_sandbox(host, recorder, task, spec, entry, file, destination)
     if path.startswith("/proc/"):
         return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
@@ -90,9 +92,9 @@ def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
 
 
 def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
-    """Appending to a log is no part of a lock. Anything else that is done to such a file may be."""
+    """Writing to a log is no part of a lock. Anything else that is done to such a file may be."""
     if spec.name == "open":
-        return open_flags(tid, spec, arguments) & (os.O_APPEND | os.O_EXCL) == os.O_APPEND
+        return open_flags(tid, spec, arguments) & (os.O_ACCMODE | os.O_EXCL) == os.O_WRONLY
     return spec.name in _LOGGING or (spec.name == "stat" and not file.is_by_name)
 
 

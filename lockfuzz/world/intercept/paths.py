@@ -10,7 +10,7 @@ from lockfuzz.world.tasks import Entry
 
 _AT_FDCWD = -100
 _DELETED = " (deleted)"
-_OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/(\d+)")
+_OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/(\d+)(/.+)?")
 
 
 class Located(NamedTuple):
@@ -38,7 +38,10 @@ def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
             return base
         path = f"{base.path}/{path}"
     elif own := _OWN_DESCRIPTOR.fullmatch(path):  # as when a file without a name is linked into place
-        return _behind(f"/proc/{tid}/fd/{own[1]}")
+        base = _behind(f"/proc/{tid}/fd/{own[1]}")
+        if not own[2] or not base.path:
+            return base
+        path = base.path + own[2]
     path = os.path.normpath(path)
     return Located(path, path)
 

@@ -4,7 +4,7 @@ import errno
 import signal
 
 from lockfuzz.world.guard import addressee_in, refuse_signal, signal_in
-from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.recorder import Recorder, outcome
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
@@ -32,6 +32,8 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
     reached = _reached(tracer, recorder, pid) if number else []
     if error:
         ptrace.skip(task.tid, result := -getattr(errno, error))
+    elif number and not reached and recorder.is_of_the_run(abs(pid)) and procfs.activity(abs(pid))[0] == "Z":
+        ptrace.skip(task.tid, result := 0)  # it has ended, and its parent has yet to ask how
     elif number and not reached:
         result = refuse_signal(task, recorder.stand_ins.get(pid, pid))
     elif pid in recorder.stand_ins:
