@@ -19,6 +19,7 @@ from lockfuzz.strategies.sweep import Sweep
 # Workers, calls and pauses, from small to large. A broken lock is searched within the first that it breaks in, which
 # leaves the search nothing to spare. Any other gets one of the first few.
 BOUNDS = ((2, 1, 0), (2, 2, 0), (3, 2, 0), (2, 1, 1), (3, 1, 1), (2, 1, 2), (2, 2, 1), (3, 2, 1), (2, 2, 2))
+TOO_LARGE_FOR_A_CRASH = BOUNDS[-2:]  # with one, a search takes minutes
 SCHEDULES_AFTER_THE_SWEEP = 5
 
 
@@ -70,8 +71,9 @@ def _limits(lock, crashes, seed):
     """Those for the search, what breaks within them, and what breaks at all."""
     fault = interleaver.fault_of(lock, Limits(3, None, None, None if crashes else 0))
     for bounds in BOUNDS if fault else ():
-        if in_bounds := interleaver.fault_of(lock, Limits(*bounds, crashes)):
-            return Limits(*bounds, crashes), in_bounds, fault
+        limits = Limits(*bounds, 0 if bounds in TOO_LARGE_FOR_A_CRASH else crashes)
+        if in_bounds := interleaver.fault_of(lock, limits):
+            return limits, in_bounds, fault
     smallest = (BOUNDS[1], BOUNDS[3]) if crashes else BOUNDS[1:6]
     return Limits(*smallest[seed // 2 % len(smallest)], crashes), "", fault
 
@@ -85,9 +87,10 @@ def compare(seed, folder):
         options = options_from(hazards=hazards, until_bug=True, jobs=1, budget=600, seed=seed, dir=folder, **options)
         return plan_check(f"{path}:Lock", options, Config(SUITE))
 
-    hazards = frozenset(["pause", "crash"] if limits.crashes else ["pause"])
+    hazards = frozenset(["pause", "crash"] if crashes else ["pause"])
     bounds = Bounds(workers=limits.workers, calls=limits.calls, pauses=limits.pauses, faults=limits.crashes)
-    exhaustive = run_check(plan(hazards, search="exhaustive", bounds=bounds), keep_fixture=True)
+    within = hazards if limits.crashes else ["pause"]
+    exhaustive = run_check(plan(within, search="exhaustive", bounds=bounds), keep_fixture=True)
     default, disagreement, swept = plan(hazards), "", False
     if in_bounds and not exhaustive.bugs:
         disagreement = f"the exhaustive search missed it: {in_bounds}\n{exhaustive}"
