@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 
 from lockfuzz.targets.broken import Flock
+from lockfuzz.world.kernel.numbers import NUMBERS
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -122,7 +123,10 @@ class Checks(Flock):
     def copy_file_range(self):
         with open(self.path + ".source", "w+b", buffering=0) as source:
             source.write(b"x")
-            self._is_touched_by(lambda: os.copy_file_range(source.fileno(), self.descriptor, 1, 0))
+            source.seek(0)
+            number = NUMBERS[os.uname().machine]["copy_file_range"]  # not every build of Python has it
+            arguments = [ctypes.c_long(each) for each in (number, source.fileno(), 0, self.descriptor, 0, 1, 0)]
+            self._is_touched_by(lambda: libc.syscall(*arguments))
 
     def utimes(self):
         by_number = os.uname().machine == "x86_64"  # the C library would turn it into utimensat
