@@ -177,8 +177,8 @@ def _acquires(worker: str, *, shared: bool = False) -> Schedule:
 
 
 def _take(trial: Trial, action: Action) -> Event | None:
-    """What follows a break says nothing new, and a hang costs real time."""
-    return None if trial.cases else trial.step(action)
+    """It goes on past a break, which may be an accepted one. But each hang costs real time."""
+    return None if trial.has_hung else trial.step(action)
 
 
 def _play(schedule: Schedule, trial: Trial) -> None:

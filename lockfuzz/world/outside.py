@@ -6,7 +6,9 @@ import re
 _CLAIMS = ("flock", "fcntl", "link", "rename", "symlink", "mkdir", "mknod", "setxattr")
 _LOOKS = ("stat", "access", "readlink")
 # What any program may touch, lock or no lock.
-_NOBODYS_LOCK = re.compile(r"^/(proc|sys|var/lib/libuuid)/|^/dev/(?!shm/|mqueue/)|/__pycache__(/|$)")
+_NOBODYS_LOCK = re.compile(
+    r"^/(proc|sys|var/lib/libuuid)/|^/dev/(?!shm/|mqueue/)|/__pycache__(/|$)|\.pyc\.\d+$|^/tmp/hsperfdata_"
+)
 _MOST_REMEMBERED = 1000
 
 

@@ -51,11 +51,13 @@ class TwoRacesWithADraft(TwoRaces):
 class EarliestTicket:
     """The earliest ticket wins, but a ticket's time is read before the ticket is there."""
 
+    number = staticmethod(time.monotonic_ns)
+
     def __init__(self, path):
         self.folder, self.prefix = os.path.dirname(path), os.path.basename(path)
 
     def acquire(self):
-        self.ticket = f"{self.prefix}-{time.monotonic_ns():020}"
+        self.ticket = f"{self.prefix}-{self.number():020}"
         os.mkdir(f"{self.folder}/{self.ticket}")
         if self.ticket == min(name for name in os.listdir(self.folder) if name.startswith(self.prefix)):
             return True
@@ -69,13 +71,7 @@ class EarliestTicket:
 class LowestPid(EarliestTicket):
     """The lowest PID wins, even if it comes later."""
 
-    def acquire(self):
-        self.ticket = f"{self.prefix}-{os.getpid():010}"
-        os.mkdir(f"{self.folder}/{self.ticket}")
-        if self.ticket == min(name for name in os.listdir(self.folder) if name.startswith(self.prefix)):
-            return True
-        self.release()
-        return False
+    number = staticmethod(os.getpid)
 
 
 class CountsAtTheEnd(Flock):
