@@ -68,7 +68,8 @@ class LocksALog(Flock):
         self.path = path + ".log"
 
     def release(self):
-        os.unlink(self.path)
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
         super().release()
 
 
