@@ -10,19 +10,34 @@ if TYPE_CHECKING:
     from lockfuzz.data.errors import UsageError
     from lockfuzz.data.finding import Accepted, Finding
     from lockfuzz.data.results import Replay, Result
+    from lockfuzz.machine import LockMachine
     from lockfuzz.plugin.campaigns import campaigns
+    from lockfuzz.strategies.draws import workers
 
-__all__ = ["Accepted", "Finding", "Replay", "Result", "UsageError", "campaigns", "check", "replay"]
+__all__ = [
+    "Accepted",
+    "Finding",
+    "LockMachine",
+    "Replay",
+    "Result",
+    "UsageError",
+    "campaigns",
+    "check",
+    "replay",
+    "workers",
+]
 
 _HOMES = {
     "Accepted": "data.finding",
     "Finding": "data.finding",
+    "LockMachine": "machine",
     "Replay": "data.results",
     "Result": "data.results",
     "UsageError": "data.errors",
     "campaigns": "plugin.campaigns",
     "check": "api",
     "replay": "api",
+    "workers": "strategies.draws",
 }
 
 if not TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from lockfuzz.data.settings import Settings
+from lockfuzz.hazards import HAZARDS
 from lockfuzz.trial.executor import Executor, Trial
 
 
@@ -30,3 +31,8 @@ class SearchContext(Protocol):
 
     def finished(self, trial: Trial) -> None:
         """Hand in a schedule, after its workers have gone."""
+
+
+def can_be_quick(search: SearchContext) -> bool:
+    """Whether its schedules could do without the tracer."""
+    return not any(HAZARDS[name].needs_tracer for name in search.hazards)

@@ -1,163 +1,147 @@
-"""The stateful search: a Hypothesis state machine picks the moves and who makes them.
+"""The Hypothesis state machine: a rule for each thing that can happen to a lock, and an invariant for each promise.
 
-A broken invariant is handed to the search and never raised. That lets the search go on past it, and leaves
-shrinking to our own reducer, which needs far fewer runs than Hypothesis's. Since Hypothesis shrinks nothing,
-one example can run schedule after schedule, and they share what it costs to set up.
+`lockfuzz.LockMachine` is this machine with its workers in a supervisor. The default search runs it too.
 """
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from random import Random
+from collections.abc import Callable
 from typing import Any
 
-from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
-from hypothesis import strategies as st
-from hypothesis.errors import Flaky
-from hypothesis.internal.conjecture import providers
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from lockfuzz.hazards import HAZARDS
-from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.steered import corpus
-from lockfuzz.strategies.steered.generator import ScheduleGenerator
-from lockfuzz.strategies.steered.steering import Steering
-from lockfuzz.strategies.steered.swarm import choose_swarm
-
-# Every setting is spelled out: with CI set, Hypothesis's defaults would repeat the same examples each night.
-_SETTINGS = settings(
-    stateful_step_count=40,
-    max_examples=50,  # it remembers every example of a batch
-    phases=[Phase.generate],
-    database=None,
-    derandomize=False,
-    deadline=None,
-    verbosity=Verbosity.quiet,
-    suppress_health_check=list(HealthCheck),
-)
-# Of all schedules. Returning finds deep bugs sooner, and the fresh rest is what finds new places to return to.
-_SHARE_OF_SITUATIONS, _SHARE_OF_OPENINGS = 0.3, 0.5
-# More rules share one start of the workers, and make what fails longer to shrink.
-_RULES_IN_A_SCHEDULE, _RULES_WITHOUT_HAZARDS, _RULES_AFTER_A_RETURN = 8, 3, 1
-_TURNS = st.binary(min_size=9, max_size=9)  # a worker for each byte
+from lockfuzz.hazards.base import Hazard
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.strategies.draws import change_for, field_for, worker_for, workers
+from lockfuzz.strategies.offers import Moves
 
 
-class _Halt(BaseException):
-    """Ends the search. Hypothesis would take an ordinary exception for a failing example, and run it again."""
+def _when(name: str) -> Callable[[Any], Any]:
+    def is_possible(machine: "LockRules") -> bool:
+        return bool(machine.moves.offered(name))
+
+    return precondition(is_possible)
 
 
-class Search:
-    """What the examples of one search share."""
+class LockRules(RuleBasedStateMachine):
+    moves: Moves
 
-    def __init__(self, context: SearchContext) -> None:
-        self.context = context
-        self.steering = Steering(context.promised, enabled=context.settings.steer and bool(context.hazards))
-        self.random = Random(context.settings.seed)
-        self.ended_by: BaseException | None = None
+    @_when("acquire")
+    @rule(worker=worker_for("acquire"))
+    def acquire(self, worker: str) -> None:
+        self.moves.make("acquire", worker=worker)
 
-    @contextmanager
-    def halting(self) -> Iterator[None]:
-        """The cause is kept here, because Hypothesis may raise something else when an example breaks off."""
-        try:
-            yield
-        except BaseException as cause:
-            self.ended_by = self.ended_by or cause
-            raise _Halt from None
+    @_when("acquire-shared")
+    @rule(worker=worker_for("acquire-shared"))
+    def acquire_shared(self, worker: str) -> None:
+        self.moves.make("acquire-shared", worker=worker)
 
+    @_when("acquire-other")
+    @rule(worker=worker_for("acquire-other"))
+    def acquire_other(self, worker: str) -> None:
+        """A second resource, in the same folder."""
+        self.moves.make("acquire-other", worker=worker)
 
-class LockMachine(RuleBasedStateMachine):
-    def __init__(self, search: Search) -> None:
-        super().__init__()
-        self.shared = search
-        self.search = search.context
-        self.world = ExitStack()
-        self.generator: ScheduleGenerator | None = None
-        self.rules_left = 0
+    @_when("work")
+    @rule(worker=worker_for("work"))
+    def work(self, worker: str) -> None:
+        self.moves.make("work", worker=worker)
 
-    @rule(turns=_TURNS)
-    def call(self, turns: bytes) -> None:
-        self._apply(ScheduleGenerator.call, turns, times=2)
+    @_when("check")
+    @rule(worker=worker_for("check"))
+    def held(self, worker: str) -> None:
+        self.moves.make("check", worker=worker)
 
-    @rule(turns=_TURNS)
-    def race(self, turns: bytes) -> None:
-        self._apply(ScheduleGenerator.race, turns)
+    @_when("release")
+    @rule(worker=worker_for("release"))
+    def release(self, worker: str) -> None:
+        self.moves.make("release", worker=worker)
 
-    @rule(turns=_TURNS)
-    def disturb(self, turns: bytes) -> None:
-        self._apply(ScheduleGenerator.disturb, turns)
+    @_when("wait")
+    @rule(worker=worker_for("wait"))
+    def wait(self, worker: str) -> None:
+        self.moves.make("wait", worker=worker)
 
-    def teardown(self) -> None:
-        with self.shared.halting(), self.world:
-            self._finish()
+    @_when("resume")
+    @rule(worker=worker_for("resume"))
+    def resume(self, worker: str) -> None:
+        self.moves.make("resume", worker=worker)
 
-    def _apply(self, move: Callable[[ScheduleGenerator, str], None], turns: bytes, times: int = 1) -> None:
-        generator, self.generator = self.generator, None  # one that is cut off by an error is not to be finished
-        with self.shared.halting():
-            generator = generator or self._open()
-            if not generator.swarm.hazards:  # calls are all that there is, and many of them cost less than one rule
-                move, times = ScheduleGenerator.call, len(turns)
-            for turn in turns[:times]:
-                # Hypothesis favours zero, and one worker alone meets no contention.
-                move(generator, generator.workers[(turn + len(generator.trial.history)) % len(generator.workers)])
-            self.generator, self.rules_left = generator, self.rules_left - 1
-            if not self.rules_left or generator.is_over or not self.search.goes_on():
-                self._finish()
+    @_when("exit")
+    @rule(worker=worker_for("exit"))
+    def exit(self, worker: str) -> None:
+        self.moves.make("exit", worker=worker)
 
-    def _open(self) -> ScheduleGenerator:
-        search, random, steering = self.search, self.shared.random, self.shared.steering
-        if not search.goes_on():
-            raise _Halt
-        swarm = choose_swarm(search, random)
-        draw = random.random()
-        hazard = steering.next_change(random, search.hazards) if draw < _SHARE_OF_OPENINGS else ""
-        returns = hazard or draw > 1 - _SHARE_OF_SITUATIONS
-        opening = steering.next_opening(random, search.hazards, hazard) if returns else None
-        self.rules_left = _RULES_IN_A_SCHEDULE if swarm.hazards else _RULES_WITHOUT_HAZARDS
-        if opening:
-            swarm = replace(swarm, hazards=tuple(sorted({*swarm.hazards, *opening.hazards, hazard} - {""})))
-            self.rules_left = _RULES_AFTER_A_RETURN
-        quick = not any(HAZARDS[name].needs_tracer for name in search.hazards)
-        generator = ScheduleGenerator(
-            self.world.enter_context(search.executor.trial(quick=quick)), swarm, steering, random
-        )
-        if opening and hazard:
-            generator.open_with(opening, hazard, sorted(search.hazards))
-        elif opening:
-            generator.revisit(opening, sorted(search.hazards))
-        if swarm.first:
-            generator.disturb(swarm.workers[0], swarm.first)
-        return generator
+    @_when("crash")
+    @rule(worker=worker_for("crash"), how=field_for("crash", "how"))
+    def crash(self, worker: str, how: str) -> None:
+        self.moves.make("crash", worker=worker, how=how)
 
-    def _finish(self) -> None:
-        generator, self.generator = self.generator, None
-        if generator:
-            generator.wrap_up()
-            self.world.close()
-            self.search.finished(generator.trial)
+    @_when("corrupt")
+    @rule(file=field_for("corrupt", "file"), how=field_for("corrupt", "how"))
+    def corrupt(self, file: str, how: str) -> None:
+        self.moves.make("corrupt", file=file, how=how)
+
+    @_when("unlink")
+    @rule(file=field_for("unlink", "file"), how=field_for("unlink", "how"))
+    def unlink(self, file: str, how: str) -> None:
+        self.moves.make("unlink", file=file, how=how)
+
+    def is_broken(self, code: str) -> bool:
+        """Whether the latest rule broke this invariant, in a way that is to fail the example."""
+        return False
+
+    def fail_for(self, code: str) -> None:
+        raise NotImplementedError
 
 
-def _ignore_local_constants() -> None:
-    """Hypothesis would parse our source for numbers to try. That is slow, and ties a seed to how we are installed."""
-    if hasattr(providers, "_get_local_constants") and hasattr(providers, "_local_constants"):
-        providers._get_local_constants = lambda: providers._local_constants
+def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:
+    function.__name__ = name.replace("-", "_")
+    function.__qualname__ = f"{LockRules.__name__}.{function.__name__}"
+    for decorator in decorators:
+        function = decorator(function)
+    setattr(LockRules, function.__name__, function)
 
 
-def run_search(search: SearchContext) -> tuple[str, ...]:
-    """Return the examples that are worth keeping."""
-    _ignore_local_constants()
-    configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
-    shared, earlier = Search(search), search.settings.examples
-    corpus.load(shared.steering, earlier or ())
-    while not shared.ended_by:
-        factory: Any = seed(shared.random.getrandbits(64))(lambda: LockMachine(shared))
-        try:
-            run_state_machine_as_test(factory, settings=_SETTINGS)
-        except (_Halt, Flaky):
-            if not shared.ended_by:
-                raise
-        if not shared.ended_by:
-            gc.collect()  # the batch's examples, which would otherwise pile up for many minutes
-    if not isinstance(shared.ended_by, _Halt):
-        raise shared.ended_by
-    return () if earlier is None else corpus.dump(shared.steering)
+def _add_actions_of(hazard: Hazard, name: str) -> None:
+    def strike(self: LockRules, **fields: object) -> None:
+        self.moves.make(hazard.name, **fields)
+
+    arguments: dict[str, Any] = {field: field_for(hazard.name, field) for field in hazard.drawn}
+    _add(name, strike, rule(**arguments), _when(hazard.name))
+
+
+def _add_changes_by(hazard: Hazard) -> None:
+    def call_with_a_change(self: LockRules, worker: str, how: str) -> None:
+        self.moves.make_changed(hazard.name, worker, how)
+
+    def is_possible(self: LockRules) -> bool:
+        return any(self.moves.can_change(hazard.name, how) for how in self.moves.changes.get(hazard.name, ()))
+
+    _add(hazard.name, call_with_a_change, rule(worker=workers, how=change_for(hazard.name)), precondition(is_possible))
+
+
+def _add_invariant(code: str) -> None:
+    def check(self: LockRules) -> None:
+        self.fail_for(code)
+
+    # Hypothesis prints each invariant that it checks. With a precondition, a program shows only the one that broke.
+    def is_broken(self: LockRules) -> bool:
+        return self.is_broken(code)
+
+    _add(code, check, invariant(), precondition(is_broken))
+
+
+def _add_the_rest() -> None:
+    """A hazard and an invariant are each declared in one place, and get their rule from that."""
+    for hazard in HAZARDS.values():
+        has_changes = type(hazard).changes is not Hazard.changes and not hazard.changes_caller
+        if has_changes:
+            _add_changes_by(hazard)
+        if type(hazard).actions is not Hazard.actions and (has_changes or not hasattr(LockRules, hazard.name)):
+            _add_actions_of(hazard, f"{hazard.name}-between-calls" if has_changes else hazard.name)
+    for each in INVARIANTS.values():
+        if each.new_check:
+            _add_invariant(each.name)
+
+
+_add_the_rest()

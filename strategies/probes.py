@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lockfuzz.data.history import Action, Event
+from lockfuzz.hazards.calls import as_holder
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.oracle.model import State
 
@@ -21,8 +22,16 @@ def insist(state: State, take: Take, contender: Action) -> None:
     for _ in range(TRIES):
         if not state.is_free(probe.resource) or state.call_of(probe):
             return
-        take(probe)
-        take(wait_for(probe))
+        for action in (probe, wait_for(probe)):
+            if take(action) and state.has_won:
+                return
+
+
+def use(state: State, take: Take) -> None:
+    """Each holder that has not yet changed the guarded data does so."""
+    for hold in list(state.holds) if state.traits.has_work else ():
+        if not hold.works:
+            take(as_holder("work", hold))
 
 
 def repeat(state: State, take: Take, acquire: Action) -> None:

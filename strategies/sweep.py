@@ -3,6 +3,9 @@
 For each path through a call, the sweep takes each pause point. There it lets a rival acquire, lets the holder leave
 and a newcomer come, and kills the caller. It also has each plain way to end, and each single use of a promised
 hazard. After every schedule it lets all end, and tries the lock.
+
+One schedule may stand for several. If the caller only looks at files between two pause points, and the others
+write nothing during the pause, then it makes no difference at which of the two it waits.
 """
 
 from collections import Counter
@@ -12,14 +15,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
-from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event, Point, Schedule, Syscall
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.base import PlainView
 from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, Hold, Life, State
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.probes import insist, repeat, wait_for
+from lockfuzz.strategies.probes import insist, repeat, use, wait_for
 from lockfuzz.trial.executor import Trial
 
 _CAST = CALLER, RIVAL, NEWCOMER = WORKERS[:3]
@@ -27,7 +30,12 @@ _HOLDERS = WORKERS[len(_CAST) :]
 _LOOKS_OF_A_WAITER = 2  # at one thing, with one result. Further polls are no new pause points
 _MOST_CHALLENGES, _MOST_ENDINGS = 3, 40  # enough for nested holds, and for a semaphore's holders and waiters
 
-Plot = Callable[[Trial], None]
+_LOOKS = ("stat", "access", "readlink", "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
+_NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
+
+# Plays one schedule, and says whether that stands for those after it in its plot.
+Play = Callable[[Trial], bool]
+Plot = tuple[Play, ...]
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,9 @@ class Sweep:
         self.traits = search.executor.traits
         self.hazards = search.hazards & search.promised
         self.applicable: set[str] = set()  # of all that were asked for, the hazards that have something to act on
-        self._plain: list[Plot] = []
-        self._single: list[Plot] = []
+        self.points: dict[str, dict[tuple[Point, str], None]] = {}  # each kind of call's system calls, on any path
+        self._plain: list[Play] = []
+        self._single: list[Play] = []
         self._paused: list[Plot] = []
         self._traces: set[object] = set()
 
@@ -60,16 +69,22 @@ class Sweep:
             if not self.search.goes_on():
                 return None
             look()
-        return [*self._plain, *self._paused, *self._single]
+        return [*((play,) for play in self._plain), *self._paused, *((play,) for play in self._single)]
 
-    def run(self, plot: Plot) -> None:
+    def run(self, plot: Plot) -> int:
+        """Play its first schedule. Return how many of its schedules that settles."""
         with self.search.executor.trial() as trial:
-            plot(trial)
+            stands_for_all = plot[0](trial)
             _conclude(trial)
         self.search.finished(trial)
+        return len(plot) if stands_for_all else 1
 
     def _fill(self, places: int, *, shared: bool = False) -> Schedule:
-        return tuple(step for name in _HOLDERS[:places] for step in _acquires(name, shared=shared))
+        names = _HOLDERS[:places]
+        return tuple(step for name in names for step in (*_acquires(name, shared=shared), *self._work(name)))
+
+    def _work(self, holder: str) -> Schedule:
+        return (Action("work", holder),) if self.traits.has_work and not self.traits.locks_for_itself else ()
 
     def _death(self, worker: str) -> Schedule:
         """As sudden as the promises allow. Empty if none allows one."""
@@ -106,8 +121,8 @@ class Sweep:
                 if actions:
                     self.applicable.add(name)
                 for action in actions if name in self.hazards else ():
-                    plots = self._plain if OPERATIONS[action.kind].kills else self._single
-                    plots.append(partial(_play, (*situation, action)))
+                    plays = self._plain if OPERATIONS[action.kind].kills else self._single
+                    plays.append(partial(_play, (*situation, action)))
         self.search.discovered(trial)
 
     def _paths(self) -> Iterator[CallPath]:
@@ -122,7 +137,10 @@ class Sweep:
             yield path(nearly_full, acquire, (wait,))
             yield path((*full, release), acquire, (wait,))
             for kind in ("release", "check") if self.traits.has_held else ("release",):
-                yield path((*nearly_full, acquire, wait), Action(kind, CALLER), (wait,))
+                yield path((*nearly_full, acquire, wait, *self._work(CALLER)), Action(kind, CALLER), (wait,))
+            for work in self._work(CALLER):
+                yield path((*nearly_full, acquire, wait), work, (wait,))
+                yield path((*full, release, acquire, wait), work, (wait,))
             yield path(full, acquire, (wait,), holder)
             yield path(full, acquire, (release, wait))
             if death:
@@ -148,27 +166,56 @@ class Sweep:
         self._traces.add(novelty)
         trace = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
         call = replace(path.call, kind=CALL_KINDS[path.call.kind])
+        self.points.setdefault(call.kind, {}).update(dict.fromkeys(trace))
         for name in sorted(self.search.hazards):
             changes = HAZARDS[name].changes(PlainView(before_the_call, _CAST, trace), call)
             if changes:
                 self.applicable.add(name)
-            for change in changes if name in self.hazards else ():
-                start = (*path.before, replace(path.call, **change), *path.carry_on)
-                if name == PAUSE:
-                    self._paused += [partial(_play, (*start, *rest)) for rest in self._during_a_pause(path)]
-                else:
-                    self._single.append(partial(_play, start))
+            if name == PAUSE and name in self.hazards:
+                self._plan_pauses(path, syscalls)
+            elif name in self.hazards:
+                self._single += [partial(_play, _with_change(path, change)) for change in changes]
+
+    def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
+        for points in _with_only_looks_between(syscalls):
+            starts = [_with_change(path, {"pause": point}) for point in points]
+            for rest in self._during_a_pause(path):
+                self._paused.append(tuple(partial(_play_a_pause, start, rest) for start in starts))
 
     def _during_a_pause(self, path: CallPath) -> Iterator[Schedule]:
-        rival, newcomer = (Action("acquire", name, shared=path.others_share) for name in (RIVAL, NEWCOMER))
-        yield (rival,)
+        rival, newcomer = (
+            (Action("acquire", name, shared=path.others_share), *self._work(name)) for name in (RIVAL, NEWCOMER)
+        )
+        yield rival
         if path.holder:
             yield (Action("release", path.holder),)
-            yield (Action("release", path.holder), newcomer)
+            yield (Action("release", path.holder), *newcomer)
         else:
-            yield (rival, Action("release", RIVAL), newcomer)
+            yield (*rival, Action("release", RIVAL), *newcomer)
         if death := self._death(CALLER):
             yield death
+
+
+def _with_change(path: CallPath, change: Change) -> Schedule:
+    return (*path.before, replace(path.call, **change), *path.carry_on)
+
+
+def _with_only_looks_between(syscalls: list[Syscall]) -> list[list[Point]]:
+    runs: list[list[Point]] = []
+    seen, last = set(), None
+    for each in syscalls:
+        point = Point(each.name, each.nth)
+        if not (last and _is_a_look(last) and each.time - last.time < _NO_SLEEP):
+            runs.append([])
+        if point not in seen:  # a lock that is tried again is the point that it was
+            runs[-1].append(point)
+        seen.add(point)
+        last = each
+    return [run for run in runs if run]
+
+
+def _is_a_look(syscall: Syscall) -> bool:
+    return syscall.name in _LOOKS and not syscall.writes and not syscall.file.startswith("/proc/")
 
 
 def _acquires(worker: str, *, shared: bool = False) -> Schedule:
@@ -181,9 +228,20 @@ def _take(trial: Trial, action: Action) -> Event | None:
     return None if trial.has_hung else trial.step(action)
 
 
-def _play(schedule: Schedule, trial: Trial) -> None:
+def _play(schedule: Schedule, trial: Trial) -> bool:
     for action in schedule:
         _take(trial, action)
+    return False
+
+
+def _play_a_pause(start: Schedule, rest: Schedule, trial: Trial) -> bool:
+    state = trial.state
+    _play(start, trial)
+    has_paused, steps, began = state.any_paused, len(trial.history), state.time
+    _play(rest, trial)
+    others_wrote = any(each.writes for event in trial.history[steps:] for each in event.syscalls)
+    reading_takes_away = any(file.kind == "pipe" for file in state.files)
+    return has_paused and not others_wrote and not reading_takes_away and state.time - began < _NO_SLEEP
 
 
 def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
@@ -204,14 +262,16 @@ def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
     return parts
 
 
-def _look_for_a_leak(before: Schedule, trial: Trial) -> None:
+def _look_for_a_leak(before: Schedule, trial: Trial) -> bool:
     _play(before, trial)
     repeat(trial.state, partial(_take, trial), Action("acquire", CALLER))
+    return False
 
 
-def _try_another_resource(before: Schedule, trial: Trial) -> None:
+def _try_another_resource(before: Schedule, trial: Trial) -> bool:
     _play(before, trial)
     insist(trial.state, partial(_take, trial), Action("probe", CALLER, RESOURCES[1]))
+    return False
 
 
 def _conclude(trial: Trial) -> None:
@@ -224,6 +284,7 @@ def _conclude(trial: Trial) -> None:
         if state.holds and idle and challenges < _MOST_CHALLENGES:
             challenges += 1
             take(Action("acquire", idle[0]))
+        use(state, take)
         releases = [as_holder("release", hold) for hold in state.holds]
         waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
         if not any(take(action) for action in (*releases, *waits)):

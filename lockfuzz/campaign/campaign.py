@@ -2,9 +2,9 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.counts import Counts
@@ -50,6 +50,8 @@ class Campaign:
         self.sweep = SweepCount(0, 0)
         self.covered = ""
         self.examples: tuple[str, ...] = ()
+        self._budget_began = math.inf if settings.sweep_is_extra else began
+        self._not_counted = math.inf if settings.sweep_is_extra else 0  # schedules
         self._kept_for_the_sweep = 0.0
         self._reported = 0.0
 
@@ -109,6 +111,7 @@ class Campaign:
             blind_spots=spots,
             wins=counts.wins,
             refusals=counts.refusals,
+            overlaps=counts.overlaps,
             pause_points=tuple(sorted(counts.pause_points)),
             file_system=self.fixture.file_system,
             doubts=(*self.doubts, *blind),
@@ -125,21 +128,26 @@ class Campaign:
         if self.settings.search == "exhaustive" and not self.covered:
             advice = "" if self._has_its_bug() else " Raise --budget, or lower --bounds."
             yield f"The exhaustive search did not finish, so it claims nothing.{advice}"
+        if self.settings.search == "machine":
+            yield "The machine ran alone, without the sweep."
         if self.executor.host.denial:
             yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 
     def _search(self, sweep: Sweep, plots: list[Plot]) -> None:
         part, parts = self.settings.sweep_part or (0, 1)
         plots = plots[part::parts] if self.settings.sweep_part else []
-        self.sweep = SweepCount(0, len(plots))
+        self.sweep = SweepCount(0, sum(map(len, plots)))
         if self.settings.search != "exhaustive":
-            from lockfuzz.strategies.machine import run_search
+            from lockfuzz.strategies.stateful import run_search
 
-            self._sweep(sweep, plots)
-            self.examples = run_search(self)
+            if self.settings.search == "stateful":
+                self._sweep(sweep, plots)
+            if self.settings.sweep_is_extra:
+                self._budget_began, self._not_counted = time.monotonic(), self.counts.schedules
+            self.examples = run_search(self, sweep.points)
             return
         # Bounds that were asked for may leave out what the sweep has. It runs only if they are not exhausted.
-        self._kept_for_the_sweep = _SWEEP_MARGIN * len(plots) * self.executor.timing.mean_schedule
+        self._kept_for_the_sweep = _SWEEP_MARGIN * self.sweep.of * self.executor.timing.mean_schedule
         covered = explore(self)
         self._kept_for_the_sweep = 0
         if covered and self.triage.finish(everything=True):
@@ -149,25 +157,27 @@ class Campaign:
 
     def _sweep(self, sweep: Sweep, plots: list[Plot]) -> None:
         count, began = self.settings.schedules, self._seconds()
-        # A count that the sweep would use up is shared with the search.
-        for plot in plots[: count // 2] if 0 < count <= len(plots) else plots:
-            if self._has_its_bug() or self._has_its_count():
+        # A count that the sweep could use up is shared with the search.
+        is_shared = 0 < count <= self.sweep.of and not self.settings.sweep_is_extra
+        left = deque(plots)
+        while left and not (self._has_its_bug() or self._has_its_count()):
+            done, of = self.sweep.done, self.sweep.of
+            if is_shared and self.counts.schedules >= count // 2:
                 return
             if self._time_left() <= 0:
-                each = (
-                    (self._seconds() - began) / self.sweep.done
-                    if self.sweep.done
-                    else self.executor.timing.mean_schedule * _SWEEP_MARGIN
-                )
-                self.sweep = replace(self.sweep, more_seconds=each * (self.sweep.of - self.sweep.done))
+                each = (self._seconds() - began) / done if done else self.executor.timing.mean_schedule * _SWEEP_MARGIN
+                self.sweep = SweepCount(done, of, each * (of - done))
                 return
-            sweep.run(plot)
-            self.sweep = replace(self.sweep, done=self.sweep.done + 1)
+            plot = left.popleft()
+            settled = sweep.run(plot)
+            if plot[settled:]:
+                left.appendleft(plot[settled:])
+            self.sweep = SweepCount(done + settled, of)
 
     def _replay_earlier(self) -> None:
         now = self.fixture.blank_finding()
         for earlier in self.settings.earlier:
-            if not set(earlier.hazards) <= self.hazards or any(map(partial(_is_same, earlier), self.findings.values())):
+            if not set(earlier.hazards) <= self.hazards or any(map(earlier.stands_for, self.findings.values())):
                 continue
             if (earlier.pooler, earlier.flags, earlier.lease_seconds) != (now.pooler, now.flags, now.lease_seconds):
                 continue  # driven another way, it would not be fixed but only not tried
@@ -206,9 +216,9 @@ class Campaign:
     def _has_its_count(self) -> bool:
         count = self.settings.schedules
         # A few more schedules are better than a verdict that says something was never tried.
-        if count and (self.untried() or not self.counts.refusals):
+        if count and (self.untried() or not (self.counts.refusals or self.counts.overlaps)):
             count += _MOST_EXTRA_SCHEDULES
-        return 0 < count <= self.counts.schedules
+        return 0 < count <= self.counts.schedules - self._not_counted
 
     def _has_time(self) -> bool:
         most = self.settings.budget * _MOST_KEPT_BACK
@@ -221,8 +231,5 @@ class Campaign:
     def _time_left(self) -> float:
         """For starting another run, which may take as long as the slowest so far."""
         budget = self.settings.budget
-        return budget - self._seconds() - min(self.executor.timing.slowest_schedule, budget * _MOST_KEPT_BACK)
-
-
-def _is_same(earlier: Finding, finding: Finding) -> bool:
-    return earlier.key == finding.key and earlier.place in ("", finding.place)
+        spent = time.monotonic() - self._budget_began
+        return budget - spent - min(self.executor.timing.slowest_schedule, budget * _MOST_KEPT_BACK)

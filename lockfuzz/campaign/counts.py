@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from lockfuzz.data.words import ordinal
 from lockfuzz.trial.executor import Trial
 from lockfuzz.world.launcher import Calling
 
@@ -12,6 +13,7 @@ class Counts:
     def __init__(self, calling: Calling) -> None:
         self.schedules = 0
         self.actions = 0
+        self.overlaps = 0
         self.tried: Counter[str] = Counter()
         self.pause_points: set[str] = set()
         self._replies: Counter[str] = Counter()
@@ -20,7 +22,7 @@ class Counts:
 
     @property
     def wins(self) -> int:
-        return self._replies["held"]
+        return self._replies["held"] or self._replies["worked"]
 
     @property
     def refusals(self) -> int:
@@ -30,11 +32,13 @@ class Counts:
         self.schedules += 1
         self.actions += len(trial.history)
         self.tried.update(trial.hazards or ["none"])
+        if trial.state.traits.locks_for_itself:
+            self.overlaps += any(reply.at for event in trial.history for reply in event.replies)
         for event in trial.history:
             for reply in event.replies:
                 self._replies[reply.status] += 1
                 if reply.at and len(self.pause_points) < _MOST_PAUSE_POINTS:
-                    nth = f" #{reply.at.nth}" if reply.at.nth > 1 else ""
+                    nth = f" ({ordinal(reply.at.nth)})" if reply.at.nth > 1 else ""
                     self.pause_points.add(f"{reply.at.syscall} {reply.at.file}".strip() + nth)
                 if reply.status == "busy" and reply.error and not reply.faulted:
                     self._also_busy.add(reply.error)

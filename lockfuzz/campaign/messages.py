@@ -38,6 +38,12 @@ class Inbox:
     def fileno(self) -> int:
         return int(self.connection.fileno())
 
+    def next_order(self) -> Any:
+        """For a request that its caller drives. The first order may have come while the target was loading."""
+        if not self.news:
+            self.hear()
+        return self.news.pop(0)
+
     def hear(self) -> None:
         try:
             self.news.append(self.connection.recv())

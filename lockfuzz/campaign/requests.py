@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from lockfuzz.campaign.campaign import Campaign
+from lockfuzz.campaign.driven import Driven
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.history import Action
@@ -18,6 +20,10 @@ Report = Callable[[Result], None]
 
 def check(fixture: Fixture, report: Report, settings: Settings, began: float) -> Result:
     return Campaign(fixture, settings, began, report).run()
+
+
+def drive(fixture: Fixture, report: Callable[[Any], None], settings: Settings) -> Result:
+    return Driven(fixture, settings).serve(fixture.inbox.next_order, report)
 
 
 def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:

@@ -82,7 +82,7 @@ class Options:
         values.SHARD, _SEARCH, "be one of N machines that search different schedules"
     )
     jobs: int | None = _option(values.COUNT, _SEARCH_OR_TABLE, "searches side by side (default: one for each core)")
-    search: str | None = _option(values.one_of(SEARCHES), _SEARCH, "default: stateful")
+    search: str | None = _option(values.one_of(SEARCHES), _SEARCH, "default: stateful; machine is Hypothesis alone")
     bounds: Bounds | None = _option(  # noqa: RUF009 (it returns a field)
         values.BOUNDS, _SEARCH, "of the exhaustive search (default: workers=3,calls=2,pauses=2,faults=1)"
     )

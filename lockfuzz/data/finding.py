@@ -45,6 +45,10 @@ class Finding:
     def fails(self) -> bool:
         return self.kind == "bug" and not self.accepted
 
+    def stands_for(self, later: "Finding") -> bool:
+        """One that names no place stands for every place."""
+        return self.key == later.key and self.place in ("", later.place)
+
     def __str__(self) -> str:
         return finding_text(self)
 

@@ -71,8 +71,8 @@ class Syscall:
 class Reply:
     """How a call came back.
 
-    A call under way is `waiting` or `paused`. One that ended is `held`, `busy`, `released`, `yes`, `no`
-    or `raised`. One that would neither end nor sleep is `hung`.
+    A call under way is `waiting` or `paused`. One that ended is `held`, `busy`, `released`, `yes`, `no`, `worked`,
+    `refused` or `raised`. One that would neither end nor sleep is `hung`.
     """
 
     worker: str
@@ -131,6 +131,7 @@ class Event:
     locks: tuple[KernelLock, ...] = ()
     lost: tuple[str, ...] = ()  # workers whose database session was ended under them
     granted: tuple[str, ...] = ()  # workers that have a lock, by the database server's account
+    complaint: str = ""  # of the target's `verify`, if it ran after this step and failed
     # Filled in for a report, from the model.
     holders: tuple[str, ...] = ()
     doubtful: tuple[str, ...] = ()

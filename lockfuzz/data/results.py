@@ -56,6 +56,7 @@ class Result:
     blind_spots: tuple[str, ...] = ()  # what the lock uses that could not be paused, timed or reset
     wins: int = 0
     refusals: int = 0
+    overlaps: int = 0  # schedules that let others act in the middle of a `work` that locks for itself
     pause_points: tuple[str, ...] = ()
     file_system: str = ""
     doubts: tuple[str, ...] = ()  # each makes a run without bugs inconclusive
@@ -68,6 +69,10 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.verdict == "passed"
+
+    @property
+    def met_contention(self) -> bool:
+        return bool(self.refusals or self.overlaps)
 
     @property
     def bugs(self) -> tuple[Finding, ...]:
@@ -118,7 +123,7 @@ def reasons_to_doubt(result: Result) -> list[str]:
         return reasons
     if not result.wins:
         reasons.append(NOBODY_WON)
-    elif not result.refusals:
+    elif not result.met_contention:
         reasons.append("Nobody was ever refused or left waiting.")
     if promised := [name for name in result.not_tried if name in result.promises and name not in result.inapplicable]:
         reasons.append(f"Promised, but not tried: {', '.join(sorted(promised))}.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lockfuzz.data.finding import Accepted, Finding
 from lockfuzz.data.target import Target
 
-SEARCHES = ("stateful", "exhaustive")
+SEARCHES = ("stateful", "machine", "exhaustive")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,6 +48,7 @@ class Settings:
     earlier: tuple[Finding, ...] = ()  # replayed before the search
     examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none
     shard: int = 0  # which of several machines this is
+    sweep_is_extra: bool = False  # the budget and the count begin only after it
     sweep_part: tuple[int, int] | None = (0, 1)  # which of how many parts of the sweep to run; None leaves it to others
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from signal import Signals
 
 from lockfuzz.data.history import Action, Death, Event, History, Point, Reply, Syscall
-from lockfuzz.data.words import joined, printable
+from lockfuzz.data.words import joined, ordinal, printable
 
 OUTSIDE = "outside"
-_STARTS_A_CALL = ("acquire", "probe", "release", "check", "resume", "wait")
+_STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "resume", "wait")
 _NARROWEST_COLUMN = 19
 
 
@@ -82,7 +82,7 @@ def _with_reply(cell: str, action: Action, reply: Reply) -> str:
     is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
     if not is_own:
         cell = joined("; ", (cell, "thread 2 ..." if reply.thread else "..."))
-    elif action.kind == "release" and reply.status == "released":
+    elif (action.kind, reply.status) in (("release", "released"), ("work", "worked")):
         return cell
     return f"{cell} -> {_said(reply)}"
 
@@ -101,7 +101,7 @@ def _died(death: Death) -> str:
 
 
 def point_text(point: Point) -> str:
-    return f"{point.syscall} #{point.nth}" if point.nth > 1 else point.syscall
+    return f"its {ordinal(point.nth)} {point.syscall}" if point.nth > 1 else point.syscall
 
 
 def syscall_text(syscall: Syscall) -> str:

@@ -31,6 +31,7 @@ class Recipe:
     busy: tuple[str, ...] = ()  # exception classes that mean a refusal
     none_is_busy: bool = False
     path_is: str = "missing"  # or file, or folder
+    work: str = ""  # changes what the lock guards. With no release, it locks for itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,8 @@ class Traits:
     capacity: int = 1
     has_shared: bool = False
     has_held: bool = False
+    has_work: bool = False
+    locks_for_itself: bool = False  # it has work and no acquire, so nobody holds between calls
     process_wide: bool = False  # all threads and objects of a process are one holder
     takes_path: bool = True
     is_command: bool = False

@@ -77,6 +77,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         },
         wins=sum(result.wins for result in results),
         refusals=sum(result.refusals for result in results),
+        overlaps=sum(result.overlaps for result in results),
         pause_points=tuple(sorted(union("pause_points"))),
         doubts=union("doubts"),
         notes=union("notes"),

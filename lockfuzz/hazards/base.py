@@ -78,10 +78,11 @@ class Hazard:
     operations: ClassVar[tuple[Operation, ...]] = ()
     plain: ClassVar[Change] = {}  # the fields of a call without this hazard
     needs_tracer: ClassVar[bool] = False
+    drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # the fields of its actions that its rule takes
     # For one that changes calls:
     weight: ClassVar[int] = 0  # its share of the steered search's returns to a known call
     at_points: ClassVar[bool] = False  # it acts at one system call of the call
-    kinds_changed: ClassVar[tuple[str, ...]] = ("acquire", "release", "check")
+    kinds_changed: ClassVar[tuple[str, ...]] = ("acquire", "release", "check", "work")
     changes_caller: ClassVar[Change] = {}  # it changes who calls, so that worker's other calls must change too
 
     def fits(self, traits: Traits) -> bool:

@@ -15,6 +15,7 @@ GRACE = 2.5
 _LONGEST_SLEEP = 86400  # a call that sleeps longer between looks is not waited for
 _SLEEPS_IN_A_WAIT = 3  # a waiting call gets at least so many looks
 _POLLS_BEFORE_SKIPPING = 10  # each costs real time, so after these a waiter oversleeps
+MOST_WORKS = 2  # in one hold: enough to show what the first leaves to the second
 MOST_POLLS = 700  # a timeout may be a count of tries, which skipping ahead would never reach
 _call = lru_cache(maxsize=4096)(Action)  # the same few come up at every step
 
@@ -30,6 +31,8 @@ def as_holder(kind: str, hold: Hold) -> Action:
 
 
 class Acquire(Operation):
+    """Where `work` locks for itself, to contend for the lock is to call that."""
+
     kind = "acquire"
     reach = Reach.WORKER
 
@@ -55,7 +58,7 @@ class Acquire(Operation):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.call("acquire", action)
-        return action
+        return replace(action, kind="work") if state.traits.locks_for_itself and action.kind == "acquire" else action
 
     def label(self, action: Action) -> str:
         label = _on_resource("acquire", action)
@@ -134,6 +137,37 @@ class Check(Release):
         return _on_resource("held()", action)
 
 
+class Work(Release):
+    kind = "work"
+
+    def applies(self, state: State, action: Action) -> bool:
+        if state.traits.locks_for_itself:
+            return Acquire().applies(state, action)
+        hold = state.hold_of(action)
+        return state.traits.has_work and hold is not None and not hold.by.shared and not state.call_of(action)
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        if state.traits.locks_for_itself:
+            return Acquire().perform(world, state, action)
+        return super().perform(world, state, action)
+
+    def label(self, action: Action) -> str:
+        return _on_resource("work", action)
+
+
+class Observe(Operation):
+    """Takes note of what a user's own rule has set off. Run again without that rule, it does nothing."""
+
+    kind = "observe"
+    needs_worker = False
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        return action
+
+    def label(self, action: Action) -> str:
+        return "a rule of your own"
+
+
 class Exit(Operation):
     kind = "exit"
     reach = Reach.WORKER
@@ -146,7 +180,7 @@ class Exit(Operation):
         return action
 
 
-OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Exit())
+OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Observe(), Exit())
 
 
 def next_calls(state: State, worker: str, resource: str) -> list[Action]:
@@ -156,6 +190,8 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
     calls = [as_holder("release", hold) for hold in holds]
     if state.traits.has_held:
         calls += [as_holder("check", hold) for hold in holds]
+    if state.traits.has_work:
+        calls += [as_holder("work", hold) for hold in holds if hold.works < MOST_WORKS and not hold.by.shared]
     if (worker, 0) not in state.calls:
         calls += [replace(as_holder("release", hold), worker=worker) for hold in (life.inherited if life else ())]
         acquire = _call("acquire", worker, resource)

@@ -36,6 +36,7 @@ class ClockJump(Hazard):
     name = "clock"
     summary = "time passes"
     operations = (Jump(),)
+    drawn = ("seconds",)
     needs_tracer = True
 
     def fits(self, traits: Traits) -> bool:

@@ -48,6 +48,7 @@ class Disconnect(Hazard):
     name = "disconnect"
     summary = "a database session ends or stalls under its holder"
     operations = (Disrupt(),)
+    drawn = ("worker", "how")
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.sessions

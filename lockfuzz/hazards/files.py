@@ -53,7 +53,8 @@ class Tamper(Operation):
         raise NotImplementedError
 
     def mark(self, state: State, action: Action) -> None:
-        state.tampered = state.unclean = True
+        state.tampered.add(action.file)
+        state.unclean = True
 
 
 class FileHazard(Hazard):

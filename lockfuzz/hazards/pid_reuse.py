@@ -48,6 +48,7 @@ class PidReuse(Hazard):
     name = "pid-reuse"
     summary = "a dead holder's PID belongs to an unrelated live process"
     operations = (ReusePid(),)
+    drawn = ("worker",)
     needs_tracer = True
 
     def fits(self, traits: Traits) -> bool:

@@ -15,6 +15,7 @@ _DEEPEST = 3  # enough to tell a count from a flag
 class Reenter(Hazard):
     name = "reenter"
     summary = "a holder acquires again; a lock that is not reentrant may refuse, raise or wait"
+    drawn = ("worker",)
 
     def fits(self, traits: Traits) -> bool:
         return not traits.is_command

@@ -57,6 +57,7 @@ class SameProcess(InProcessHazard):
     name = "same-process"
     summary = "a worker makes a second lock object, opens and closes the lock's file, or changes directory"
     operations = (Peek(), ChangeDirectory())
+    drawn = ("worker", "kind", "file")
     plain: ClassVar[Change] = {"slot": 0}
 
     def validate(self, action: Action) -> None:

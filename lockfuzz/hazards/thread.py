@@ -12,6 +12,7 @@ class Thread(InProcessHazard):
     name = "thread"
     summary = "a second thread of a worker uses the same lock object"
     plain: ClassVar[Change] = {"thread": 0}
+    drawn = ("worker",)
     weight = 1
     changes_caller: ClassVar[Change] = {"thread": 1}
 

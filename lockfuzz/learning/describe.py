@@ -8,13 +8,15 @@ from lockfuzz.world.launcher import Start
 def describe(setup: Setup, name: str, *, waits: bool) -> str:
     recipe, traits = setup.calling.recipe, setup.traits
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
-    code = joined("; ", (f"lock = {recipe.call.replace('target(', f'{name}(', 1)}", recipe.acquire, recipe.release))
+    making = "" if recipe.call == "target" else f"lock = {recipe.call}"
+    code = joined("; ", (making, recipe.acquire, recipe.work, recipe.release)).replace("target(", f"{name}(", 1)
     in_python = not traits.is_command
     facts = [
         (in_python, code.replace("module.", "")),
         (waits, "waits when busy"),
         (in_python and not waits, f"busy is {' or '.join(busy)}"),
-        (in_python, "reentrant" if traits.reentrant else "not reentrant"),
+        (traits.locks_for_itself, "it locks for itself"),
+        (in_python and not traits.locks_for_itself, "reentrant" if traits.reentrant else "not reentrant"),
         (traits.process_wide, "held by the whole process"),
         (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
         (traits.capacity > 1, f"{traits.capacity} holders at a time"),

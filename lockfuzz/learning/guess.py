@@ -40,10 +40,15 @@ def calls(target: Target, facts: Facts, medium: Medium) -> list[str]:
     return with_path if parameters[0][1] else [*with_path, "target()"]
 
 
+def has_acquire(target: Target, product: Facts) -> bool:
+    ways = (*_ACQUIRES, *_RELEASES, "__enter__", "__aenter__")
+    return bool(target.acquire or target.release) or any(name in product["methods"] for name in ways)
+
+
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:
     """`product` describes what `call` returned."""
     methods: dict[str, Parameters] = product["methods"]
-    busy = tuple(name.strip() for name in target.busy.split(",") if name.strip() not in ("", "False", "None"))
+    busy = busy_names(target)
     none_is_busy = "None" in target.busy
     own = [f"lock.{name}()" for name in _RELEASES if name in methods]
     closes = [f"lock.{name}()" for name in _CLOSES if name in methods]
@@ -79,6 +84,10 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
         if facts["is_class"]
         else by_call + by_methods + by_context
     )
+
+
+def busy_names(target: Target) -> tuple[str, ...]:
+    return tuple(name.strip() for name in target.busy.split(",") if name.strip() not in ("", "False", "None"))
 
 
 def _extras(parameters: Parameters) -> list[str]:

@@ -18,6 +18,7 @@ from lockfuzz.data.words import joined
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning import guess
 from lockfuzz.learning.declared import declared_traits
+from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.learning.traits import counts, measure_lease
 from lockfuzz.trial.executor import Executor, Setup, Trial
@@ -83,6 +84,7 @@ class Learner:
         self.facts = facts
         self.tried: list[str] = []
         self.product: guess.Facts = {}
+        self.work = work_of(target, facts)
         start = Start.LATE if facts["has_threads"] else Start.FORKED  # threads would not survive a fork
         self.setup = Setup(declared_traits(facts["declared"], {}, target), start=start)
 
@@ -108,9 +110,14 @@ class Learner:
         if best.grade is Grade.WORKS:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
+        if self.work:
+            self._try_work()
         self._base.timing.calibrate(seconds)
         keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
+        needs_tracer |= bool(self.work)
+        if not self.work and (unused := unused_work(self.facts)):
+            notes.append(unused)
         setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
         return Learned(setup, best.waits, tuple(notes))
 
@@ -149,6 +156,9 @@ class Learner:
     def _recipes(self, call: str, path_is: str, context: str) -> list[Recipe]:
         """Make the call once, and guess from what it returns."""
         self.product = {}
+        alone = Recipe(call, "", "", True, guess.busy_names(self.target), False, path_is, self.work)
+        if self.work and not self.facts["is_class"]:
+            return [replace(alone, call="target", work=call)]
         self._adopt(Recipe(call, path_is=path_is))
         with self.executor.trial() as trial:
             answer = trial.world.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
@@ -160,7 +170,10 @@ class Learner:
         if status == "raised":
             self.tried.append(f"{call}{context}: raised {trial.world.shareable(detail)}")
             return []
-        recipes = list(guess.recipes(self.target, self.facts, call, self.product, path_is))
+        if self.work and not guess.has_acquire(self.target, self.product):
+            return [alone]
+        guesses = guess.recipes(self.target, self.facts, call, self.product, path_is)
+        recipes = [replace(each, work=self.work) for each in guesses]
         if not recipes:
             story = f"{call}{context}: returned {self.product['type']}, with no known way to acquire and release"
             if self.product["methods"] and self.product["type"] not in ("bool", "int", "str"):
@@ -174,7 +187,8 @@ class Learner:
     def _adopt(self, recipe: Recipe) -> None:
         declared = self.facts["declared"] | self.product.get("declared", {})
         traits = declared_traits(declared, self.product.get("methods", {}), self.target)
-        traits = replace(traits, takes_path=traits.medium.files and self._takes_path(recipe.call, recipe.acquire))
+        takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
+        traits = replace(traits, takes_path=takes_path, locks_for_itself=not recipe.release)
         calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
         self.setup = replace(self.setup, traits=traits, calling=calling)
 
@@ -183,6 +197,8 @@ class Learner:
 
     def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
         self._adopt(recipe)
+        if self.traits.locks_for_itself:
+            return self._experiment_with_work(recipe, start)
         is_forked = (start or self.setup.start) is Start.FORKED
         with self.executor.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
@@ -225,6 +241,26 @@ class Learner:
                     recipe, grade, "B's acquire after A's release", third, sleeps=trial.state.time > _SHORTEST_SLEEP
                 )
         return self._experiment(better, start)
+
+    def _experiment_with_work(self, recipe: Recipe, start: Start | None) -> Attempt:
+        with self.executor.trial(start=start) as trial:
+            reply = finish(trial, Action("work", "A"))
+            self._refuse_if_outside(trial)
+        return Attempt(recipe, Grade.WORKS if reply.status == "worked" else Grade.FAILS, "A's work", reply)
+
+    def _try_work(self) -> None:
+        """One plain use must pass. If it does not, that is a mistake in work or verify, and no race."""
+        self._assume(has_work=True)
+        with self.executor.trial() as trial:
+            if not self.traits.locks_for_itself:
+                win(trial, "A")
+            reply = finish(trial, Action("work", "A"))
+        if reply.status == "raised":
+            raise UsageError(f"{self.target.name}: with no rival and no hazard, its work raises {reply.detail}")
+        refused = rivals_reply(self.executor) if self.traits.locks_for_itself else None
+        recipe = self.setup.calling.recipe
+        if refused and (better := self._with_busy(recipe, Reply("A", "worked", detail="True"), refused)):
+            self.setup = replace(self.setup, calling=replace(self.setup.calling, recipe=better))
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
         if refused.status == "raised" and self.target.busy:
@@ -276,6 +312,8 @@ class Learner:
 
     def _learn_traits(self, attempt: Attempt) -> list[str]:
         traits, executor, again = self.traits, self.executor, Action("acquire", "A")
+        if traits.locks_for_itself:
+            return []
         if not traits.is_command and traits.capacity == 1:
             self._assume(reentrant=traits.reentrant or counts(executor, again))
             if counts(executor, replace(again, slot=1)) and counts(executor, replace(again, thread=1)):
@@ -288,7 +326,7 @@ class Learner:
         return []
 
     def _is_plain(self, attempt: Attempt) -> bool:
-        return attempt.recipe == _PLAIN and attempt.returns_true
+        return replace(attempt.recipe, work="") == _PLAIN and attempt.returns_true
 
     def _refuse_if_outside(self, trial: Trial) -> None:
         recorder = trial.world.recorder
@@ -305,6 +343,8 @@ class Learner:
         advice = "The command must run {hold} while it has the lock."
         if not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
+        if not self.work and (unused := unused_work(self.facts)):
+            advice = f"{unused} {advice}"
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)
 
 

@@ -1,10 +1,10 @@
 """Reads a history step by step, and says what it breaks and which hazards that took. No process is involved."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
-from lockfuzz.data.history import Action, Event, History, KernelLock, Schedule
+from lockfuzz.data.history import Action, Event, History, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.invariants import INVARIANTS, reported_as
 from lockfuzz.oracle.model import State
@@ -49,14 +49,14 @@ class Checker:
         self.cases: list[Case] = []
         self._checks = [(name, each.new_check()) for name, each in INVARIANTS.items() if each.new_check]
 
-    def add(self, event: Event, kernel_locks: Callable[[], tuple[KernelLock, ...]] | None = None) -> Event:
-        """The kernel's locks cost time to read, so they are asked for only where holders overlap."""
+    def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
+        """`complete` adds what costs time to see. It is called once the model can tell whether that is needed."""
         state, action = self.state, event.action
         state.begin(action)
         self.semantics.mark(state, action)
         state.finish(event)
-        if kernel_locks and any(state.overlap(hold.by.resource) for hold in state.entered):
-            event = replace(event, locks=kernel_locks())
+        if complete:
+            event = complete(event)
         used = self.semantics.used_in(state, event)
         self.history.append(event)
         self.uses.append(used)

@@ -4,13 +4,14 @@ A worker holds from the return of its acquire to the start of its last release, 
 After a failed release, a lost session or a lease that ran out, it only *may* hold.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
 from lockfuzz.data.history import RESOURCES, Action, Event, File, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
 
-CALL_KINDS = {"acquire": "acquire", "probe": "acquire", "release": "release", "check": "check"}
+CALL_KINDS = {"acquire": "acquire", "probe": "acquire", "release": "release", "check": "check", "work": "work"}
 EXPIRED, LOST, RELEASE_FAILED = "expired", "lost", "release failed"
 # A lease is taken to end this much early, since a lock may round its times, and reads the clock before it writes.
 # More would hide real overlaps near the end of a lease.
@@ -26,6 +27,8 @@ class Hold:
     depth: int = 1
     doubt: str = ""
     releasing: bool = False
+    works: int = 0  # the calls of `work` that it has begun
+    worked: int = 0  # those that returned and did not refuse. They are done once it has released
 
     @property
     def is_sure(self) -> bool:
@@ -70,7 +73,9 @@ class State:
         self.calls: dict[tuple[str, int], Call] = {}
         self.files: tuple[File, ...] = ()
         self.stalled: set[str] = set()
-        self.tampered = False
+        self.tampered: set[str] = set()  # the files that something outside the lock has changed
+        self.begun: Counter[str] = Counter()  # calls of `work`, by resource
+        self.done: Counter[str] = Counter()
         self.unclean = False  # something happened that a lock may need time to get over
         self.last_change = 0.0
         self.ever_won: set[str] = set()
@@ -113,6 +118,11 @@ class State:
         if self.stalled or any(call.paused_at or call.kind != "acquire" for call in self.calls.values()):
             return False
         return all(hold.doubt == EXPIRED for hold in self.holds_on(resource))
+
+    @property
+    def has_won(self) -> bool:
+        """Whether anyone got the lock in the latest step."""
+        return bool(self.entered) or any(reply.status == "worked" and not call.hold for call, reply in self.ended)
 
     @property
     def any_paused(self) -> bool:
@@ -169,16 +179,23 @@ class State:
             self._note_death(death.worker)
         for hold in self.holds:
             self._expire(hold, self.time)
-        if event.action.kind not in ("probe", "wait") or self.entered:
+        if event.action.kind not in ("probe", "wait") or self.has_won:
             self.last_change = self.time
 
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
         life = self.living.setdefault(action.worker, Life())
         life.has_second_thread |= bool(action.thread)
+        if self.traits.locks_for_itself:
+            kind = "work"
         beside_itself = any(each.by.worker == action.worker for each in self.holds_on(action.resource))
         if kind == "acquire":
             excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
+        elif kind == "work":
+            excused = bool(self.tampered) or self.is_calling(action.worker)
+            self.begun[action.resource] += 1
+            if hold:
+                hold.works += 1
         else:
             excused = hold is None
             life.inherited = [each for each in life.inherited if each.by.resource != action.resource]
@@ -226,7 +243,9 @@ class State:
         del self.calls[reply.worker, reply.thread]
         self.ended.append((call, reply))
         hold = call.hold
-        if hold is None:
+        if call.kind == "work":
+            self._note_work(call, reply)
+        elif hold is None:
             if reply.status == "held":
                 doubt = LOST if call.lost_midway and reply.worker not in event.granted else ""
                 self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt))
@@ -240,11 +259,20 @@ class State:
                 self._enter(replace(hold, doubt="", depth=1))
         elif reply.status == "no" or (reply.status == "released" and hold.depth == 1):
             self.unclean |= reply.status == "no"
+            if reply.status == "released":
+                self.done[hold.by.resource] += hold.worked
             self.holds.remove(hold)
         elif reply.status == "released":
             hold.depth -= 1
         elif call.kind == "release":
             hold.doubt, hold.releasing = hold.doubt or RELEASE_FAILED, False
+
+    def _note_work(self, call: Call, reply: Reply) -> None:
+        if reply.status == "worked" and call.hold:
+            call.hold.worked += 1
+        elif reply.status == "worked":
+            self.done[call.action.resource] += 1
+            self.ever_won.add(call.action.resource)
 
     def _enter(self, hold: Hold) -> None:
         self.holds.append(hold)

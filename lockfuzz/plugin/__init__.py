@@ -72,6 +72,11 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     report = yield
     if call.when != "teardown" and (mark := item.get_closest_marker(_MARK)):
         report.lockfuzz = {"target": mark.args[0], "results": item.stash.get(RESULTS, [])}
+    elif call.when == "call" and (machines := sys.modules.get("lockfuzz.machine")):
+        from lockfuzz.data.codec import encode
+
+        if results := machines.take_results():
+            report.lockfuzz = {"target": results[0].target, "results": [encode(each) for each in results]}
     return report
 
 

@@ -27,6 +27,7 @@ EVERY_HAZARD = "all"
 _QUICK_SCHEDULES = 100
 _QUICK_TIME_LIMIT = 300.0  # a count ends a quick campaign, so that a slow machine tests the same schedules
 _NIGHTLY_SECONDS = 60.0
+_DIFFERS = "found no bug, but fails because its findings are not those of its `expected` folder."
 
 
 def campaigns(
@@ -51,6 +52,7 @@ def campaigns(
 
     It runs a campaign for each hazard together with the promised ones, and one with all of them.
     Each fails on a bug, or if it is inconclusive. `schedules` is the length of each in the quick profile.
+    Without it, the last campaign has the whole sweep on top of its length.
 
     `expected` is a folder of finding files, each with its reason under "accepted". With it, a campaign
     also fails on any limit that is not there, and on any of them that no longer breaks the lock.
@@ -96,9 +98,11 @@ def _for_hazard(config: pytest.Config, plan: Plan, hazard: str) -> Plan:
     session = run.options()
     settings, is_nightly = plan.settings, session.profile == "nightly"
     if is_nightly or session.budget:
-        settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0)
+        settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0, sweep_is_extra=True)
+    elif settings.schedules:
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT)
     else:
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=settings.schedules or _QUICK_SCHEDULES)
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=_QUICK_SCHEDULES, sweep_is_extra=True)
     if hazard != EVERY_HAZARD:
         settings = replace(
             settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None, sweep_part=None
@@ -113,8 +117,12 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
-            results.append(_check(_for_hazard(request.config, plan, hazard), expected, hazard))
-            problems += _problems(results[-1], expected, strict=folder is not None)
+            result = _check(_for_hazard(request.config, plan, hazard), expected, hazard)
+            own = _problems(result, expected, strict=folder is not None)
+            if own and result.passed:
+                result = replace(result, notes=(*result.notes, f"The test {request.node.name} {_DIFFERS}"))
+            results.append(result)
+            problems += own
     request.node.stash[RESULTS] = [encode(result) for result in results]
     if not problems and all(hazard in result.not_tried for result in results):
         pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
@@ -153,4 +161,6 @@ def _problems(result: Result, expected: tuple[Finding, ...], *, strict: bool) ->
             name_of(finding.key) in result.fixed or set(finding.hazards) <= set(result.tried)
         ):
             problems.append(f"Expected, but its saved schedule no longer gives it: {name_of(finding.key)}.")
-    return [*problems, verdict_text(result)] if problems or not result.passed else []
+    if not result.passed:
+        return [*problems, verdict_text(result)]
+    return [*problems, f"This test {_DIFFERS}"] if problems else []

@@ -46,7 +46,7 @@ class RunFolder:
         if latest.exists() and not latest.is_symlink():
             self.discard()
             raise UsageError(
-                f"{latest} is in the way: it should be a symlink to the latest run. Operation it, or try --reports."
+                f"{latest} is in the way: it should be a symlink to the latest run. Move it, or try --reports."
             )
 
     def shown(self, name: str) -> str:

@@ -33,4 +33,4 @@ def cell(result: Result, hazard: str) -> Cell:
     schedules = result.schedules if hazard == NO_HAZARD else result.tried.get(hazard, 0)
     if findings:
         return Cell(findings[0].kind, schedules, findings)
-    return Cell("held" if schedules and result.wins and result.refusals else "not tried", schedules)
+    return Cell("held" if schedules and result.wins and result.met_contention else "not tried", schedules)

@@ -29,8 +29,7 @@ class Memory:
         earlier = self.findings.get(result.target, ())
 
         def status(finding: Finding) -> str:
-            is_known = any(each.key == finding.key and each.place in ("", finding.place) for each in earlier)
-            return "known" if is_known else "new"
+            return "known" if any(each.stands_for(finding) for each in earlier) else "new"
 
         findings = (replace(each, status=status(each)) for each in result.findings)
         return replace(result, findings=tuple(findings))

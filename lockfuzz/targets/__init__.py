@@ -24,6 +24,7 @@ BUNDLED = {
     "lease-anchored": _own("leases:AnchoredLease", "the same, on a lock that cannot be deleted"),
     "flock": _own("broken:Flock", "a plain non-blocking flock"),
     "timed-lease": _own("broken:TimedLease", "a lease that runs out after 30 s"),
+    "counter": _own("broken:Counter", "a flock that guards a number in a file"),
     "filelock": _library("FileLock", "filelock", "FileLock"),
     "filelock-soft": _library("SoftFileLock", "filelock", "SoftFileLock"),
     "filelock-rw": _library("ReadWriteLock", "filelock", "ReadWriteLock"),
@@ -49,4 +50,5 @@ BUNDLED = {
     "broken-names-holder": _own("broken:SignsFirst", "writes its PID before it has won"),
     "broken-no-leak": _own("broken:Leaky", "leaks a descriptor at each refusal"),
     "broken-knows-loss": _own("broken:Oblivious", "never notices that its lease was taken over"),
+    "broken-guarded-data": _own("broken:WritesInPlace", "empties its data file before it writes"),
 }

@@ -1,4 +1,4 @@
-"""Small locks that are broken on purpose, one for each invariant, and the two sound ones that they start from."""
+"""Small locks that are broken on purpose, one for each invariant, and the sound ones that they start from."""
 
 import fcntl
 import os
@@ -172,3 +172,36 @@ class Oblivious(TimedLease):
 
     def held(self) -> bool:
         return True
+
+
+class Counter(Flock):
+    """Sound: it guards a number, and changes that by renaming a new file over the old."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.data = path
+
+    @staticmethod
+    def read(path: str) -> int:
+        with suppress(FileNotFoundError), open(path) as file:
+            return int(file.read() or 0)
+        return 0
+
+    def work(self) -> None:
+        with open(self.data + ".new", "w") as file:
+            file.write(str(self.read(self.data) + 1))
+        os.replace(self.data + ".new", self.data)
+
+    @staticmethod
+    def verify(path: str, done: int, begun: int) -> None:
+        count = Counter.read(path)
+        assert done <= count <= begun, f"the count is {count}, after {done} done and {begun} begun"
+
+
+class WritesInPlace(Counter):
+    """Breaks guarded-data: a holder that dies between emptying the file and writing it loses the count."""
+
+    def work(self) -> None:
+        count = self.read(self.data)
+        with open(self.data, "w") as file:
+            file.write(str(count + 1))

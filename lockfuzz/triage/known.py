@@ -54,21 +54,21 @@ class Known:
 
     def may_explain(self, case: Case) -> bool:
         """Whether the case has the invariant of a known one, and at least its hazards."""
-        return any(_fits(key, case) for key in (*(each.case.key for each in self.confirmed), *self.elsewhere))
+        return any(fits(key, case) for key in (*(each.case.key for each in self.confirmed), *self.elsewhere))
 
     def explains(self, case: Case) -> bool:
         """Whether it also pauses or fails where that one does, or no further place of that one is wanted."""
         full = (each.case.key for each in self.confirmed if not self.has_room_for(each.case.key))
-        return self.has_its_place(case) or any(_fits(key, case) for key in (*self.elsewhere, *full))
+        return self.has_its_place(case) or any(fits(key, case) for key in (*self.elsewhere, *full))
 
     def has_its_place(self, case: Case) -> bool:
         sites = location_of(case).sites
-        return any(_fits(each.case.key, case) and each.location.is_among(sites) for each in self.confirmed)
+        return any(fits(each.case.key, case) and each.location.is_among(sites) for each in self.confirmed)
 
     def _of(self, key: Key) -> list[Confirmed]:
         return [each for each in self.confirmed if each.case.key == key]
 
 
-def _fits(key: Key, case: Case) -> bool:
+def fits(key: Key, case: Case) -> bool:
     invariant, hazards = key
     return hazards <= case.hazards and reported_as(case.code, hazards) == invariant

@@ -150,7 +150,7 @@ def renamed(history: History) -> Schedule:
     letters, names, dead, schedule = iter(WORKERS), {"": ""}, set(), []
     for event in history:
         action = event.action
-        for name, is_born in ((action.worker, action.kind in ("acquire", "probe")), (action.child, True)):
+        for name, is_born in ((action.worker, action.kind in ("acquire", "probe", "work")), (action.child, True)):
             if name not in names or (name in dead and is_born):
                 names[name] = next(letters, name)
                 dead.discard(name)

@@ -18,9 +18,12 @@ from lockfuzz.triage.places import location_of
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
     """Add what a reader needs and a report writer cannot work out."""
     linecache.clearcache()
+    actions = [event.action for event in history]
+    if traits.locks_for_itself:
+        actions = [replace(each, kind="work") if each.kind == "probe" else each for each in actions]
     return replace(
         finding,
-        labels=tuple(OPERATIONS[event.action.kind].label(event.action) for event in history),
+        labels=tuple(OPERATIONS[action.kind].label(action) for action in actions),
         history=tuple(_with_source(event, working_folder) for event in _with_holders(history, traits)),
     )
 

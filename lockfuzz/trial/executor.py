@@ -12,6 +12,7 @@ from lockfuzz.hazards import OPERATIONS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.timing import FULL_PATIENCE, Timing
+from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Channel
@@ -39,6 +40,7 @@ class Trial(Checker):
         self.world = world
         self.with_locks = with_locks
         self.has_hung = False
+        self._verifier = Verifier(world, self.state) if traits.has_work else None
 
     @property
     def schedule(self) -> Schedule:
@@ -53,12 +55,17 @@ class Trial(Checker):
         event = world.observe(done)
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
         known = len(self.cases)
-        if self.with_locks:
-            event = self.add(replace(event, locks=world.kernel_locks()))
-        else:
-            event = self.add(event, world.kernel_locks)
+        event = self.add(event, self._complete)
         if world.host.tracer.blind_spots:
             self.cases[known:] = [replace(case, rests_on=self._blind_spot_under(case)) for case in self.cases[known:]]
+        return event
+
+    def _complete(self, event: Event) -> Event:
+        state = self.state
+        if self.with_locks or any(state.overlap(hold.by.resource) for hold in state.entered):
+            event = replace(event, locks=self.world.kernel_locks())
+        if self._verifier and (complaint := self._verifier.after(event)):
+            event = replace(event, complaint=complaint)
         return event
 
     def _blind_spot_under(self, case: Case) -> str:

@@ -1,4 +1,4 @@
-"""Turns every form of target into the same three calls: acquire, release and check."""
+"""Turns every form of target into the same calls: acquire, release, check and work."""
 
 from __future__ import annotations
 
@@ -83,10 +83,12 @@ class Adapter:
         holds = self.holds[thread]
         try:
             if kind == "acquire":
-                return self._acquire(shared, holds, waiter)
+                return self._acquire(shared, holds, waiter) if self.setup["release"] else self._work_alone(waiter)
             lock, handle = holds[-1] if holds else (self.lock, None)
             if kind == "check":
                 return "yes" if waiter.result(lock.held()) else "no", "", "", 0
+            if kind == "work":
+                return "refused" if self.evaluate("work", waiter, lock, handle) is False else "worked", "", "", 0
             if shared and hasattr(lock, "release_shared"):
                 waiter.result(lock.release_shared())
             else:
@@ -116,14 +118,29 @@ class Adapter:
             raise
         return waiter.result(value)
 
+    def lock_object(self, waiter: Waiter) -> Any:
+        if self.lock is not None:
+            return self.lock
+        lock = self.evaluate("call", waiter)
+        if not self.setup["reusable"]:
+            return lock
+        if self.lock is None:  # another thread may have built one while this one was paused
+            self.lock = lock
+        return self.lock
+
+    def _work_alone(self, waiter: Waiter) -> tuple[str, str, str, int]:
+        try:
+            answer = self.evaluate("work", waiter, self.lock_object(waiter))
+        except BaseException as error:
+            if not self._means_busy(error):
+                raise
+            return "busy", "", class_name(type(error)), 0
+        return "busy" if answer is False else "worked", "", "", 0
+
     def _acquire(self, shared: bool, holds: list[Any], waiter: Waiter) -> tuple[str, str, str, int]:
         lock = self.lock
         try:
-            if lock is None:
-                lock = self.evaluate("call", waiter)
-                if self.setup["reusable"]:
-                    # Another thread may have built one while this one was paused.
-                    lock = self.lock = lock if self.lock is None else self.lock
+            lock = self.lock_object(waiter)
             if shared:
                 handle = waiter.result(lock.acquire_shared())
             else:

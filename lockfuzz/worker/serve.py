@@ -88,6 +88,8 @@ class OrderLoop:
         process.setup = setup
         if "guard" in setup:
             from . import confine  # noqa: F401 (once here, and not in every worker)
+        if setup["work"]:
+            from . import extras  # noqa: F401 (likewise)
         self._import(setup["imports"])
         # Frozen objects are never visited again, so a fork copies fewer pages and exits sooner.
         gc.freeze()
@@ -170,6 +172,20 @@ class OrderLoop:
         if self.lines:
             self.lines.follow()
         return lock.perform(kind, shared, self.thread, self.waiter)
+
+    def verify(self, path: str, done: int, begun: int) -> str:
+        from .extras import verify
+
+        assert process.loaded
+        return verify(process.loaded.target, self.waiter, path, done, begun)
+
+    def invoke(self, resource: str, path: str, request: bytes) -> tuple[str, bytes, str]:
+        from .extras import invoke
+
+        assert process.loaded
+        adapter = process.locks.setdefault((resource, 0), Adapter(process.loaded, process.setup, path))
+        holds = adapter.holds[0]
+        return invoke(lambda: holds[-1][0] if holds else adapter.lock_object(self.waiter), self.waiter, request)
 
     def inspect(self, path: str) -> tuple[Any, ...]:
         from .shapes import inspect_product

@@ -25,6 +25,8 @@ def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
         "parameters": _parameters(target),
         "declared": _declared(target),
         "has_prepare": isinstance(inspect.getattr_static(target, "prepare", None), staticmethod | classmethod),
+        "has_work": _is_method(target, "work"),
+        "verify": _parameters(target.verify) if _is_method(target, "verify") else None,
         "functions": {
             name: _parameters(function)
             for name, function in list(vars(module).items() if module else ())[:_MOST_MODULE_NAMES]

@@ -241,7 +241,7 @@ class Launcher:
         if interpreter.setup == (calling, lines):
             return
         interpreter.setup, recipe = (calling, lines), calling.recipe
-        parts = {"call": recipe.call, "acquire": recipe.acquire, "release": recipe.release}
+        parts = {"call": recipe.call, "acquire": recipe.acquire, "release": recipe.release, "work": recipe.work}
         setup: dict[str, object] = {
             **{part: code and compile(code, f"<{part}>", "eval") for part, code in parts.items()},
             "reusable": recipe.reusable,

@@ -25,6 +25,7 @@ from lockfuzz.world.watchers import Watcher
 
 _SECONDS_TO_OBEY = 30
 _LONGEST_DETAIL = 300
+_VERIFIER = "verify"
 _SECONDS_BETWEEN_KILLS = 0.05
 # A worker that is told to exit or fork may take so many naps, each so many seconds at most, before it is killed.
 _MOST_NAPS, _LONGEST_NAP = 50, 2
@@ -114,6 +115,19 @@ class World:
         lane = self.lane(name)
         self._send(lane, *order)
         return self._answer(lane)
+
+    def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
+        """In a new process, of which the history has no trace. Return the complaint, and the files that it used."""
+        recorder, worker = self.recorder, self.lane(_VERIFIER).worker
+        complaint = self.order(_VERIFIER, "verify", self.address_of(resource), done, begun)
+        self._kill(worker, whole_family=True)
+        files = {each.file for each in recorder.syscalls if each.worker == _VERIFIER}
+        recorder.syscalls = [each for each in recorder.syscalls if each.worker != _VERIFIER]
+        recorder.clock_readers.pop(_VERIFIER, None)
+        del recorder.workers[worker.pid]
+        self._deaths = [each for each in self._deaths if each.worker != _VERIFIER]
+        self.files_changed()
+        return "verify did not return." if complaint is None else self.shareable(complaint), files
 
     def fork(self, parent: str, child: str) -> None:
         lane = self.lane(parent)

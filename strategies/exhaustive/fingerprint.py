@@ -140,7 +140,8 @@ class Fingerprint:
             *(f"dead{sign_of(worker)}" for worker in state.dead),
             self._outside,
             self._folder_moment if any(file.kind == "folder" for file in state.files) else "",
-            f"{state.tampered}{state.unclean and Senses.CLOCK in self.senses} {state.time:.2f}",
+            f"{state.done.total()}/{state.begun.total()}",
+            f"{bool(state.tampered)}{state.unclean and Senses.CLOCK in self.senses} {state.time:.2f}",
         ]
         return "|".join(parts)
 
@@ -217,8 +218,9 @@ class Fingerprint:
         return f"{call.kind}{bool(call.paused_at)}{excuses_a_wrong_name}{call.was_waited_for}"
 
     def _hold(self, hold: Hold) -> str:
+        work = f" {hold.worked}/{hold.works}" if hold.works else ""
         renewed = f"{hold.renewed:.2f}" if self.trial.state.traits.lease_seconds else ""
-        return f"{sign_of(hold.by.worker)}{hold.depth}{hold.doubt}{hold.by.shared}{hold.releasing}{renewed}"
+        return f"{sign_of(hold.by.worker)}{hold.depth}{hold.doubt}{hold.by.shared}{hold.releasing}{renewed}{work}"
 
     def _kernel_locks(self) -> list[str]:
         locks = sorted(self.trial.world.kernel_locks(), key=lambda lock: lock.inode)

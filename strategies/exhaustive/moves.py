@@ -10,7 +10,7 @@ from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.strategies.exhaustive.naming import Renaming, sign_of
 
-COUNTS_AS_A_CALL = (*CALL_KINDS, "exit")
+COUNTS_AS_A_CALL = (*(kind for kind in CALL_KINDS if kind != "work"), "exit")  # a holder's work has its own bound
 _SHORTEST_SLEEP = 0.005  # seconds. Reading the clock moves it far less
 _LOOKS_KEPT = 2  # of a waiter's identical looks in one step, the first so many and the last are points
 
@@ -67,7 +67,9 @@ class Node:
 
 def is_a_fault(action: Action, hazards: frozenset[str]) -> bool:
     """A release has its acquire's alias or thread, and that is no second fault."""
-    return action.kind not in ("release", "check", "resume") and any(not HAZARDS[name].at_points for name in hazards)
+    return action.kind not in ("release", "check", "work", "resume") and any(
+        not HAZARDS[name].at_points for name in hazards
+    )
 
 
 def is_on(arm: Arm, action: Action) -> bool:

@@ -53,7 +53,7 @@ class Coverage:
             self.steering.offer(situation, Opening(trial.schedule, trial.hazards, looks=situation[0]))
         if trial.cases:
             self.steering.note_break(trial.cases[0].hazards)
-        if state.entered:
+        if state.has_won:
             self._mishaps = ()
         if mishap:
             self._mishaps = (*self._mishaps[-1:], mishap)
@@ -105,7 +105,7 @@ class Coverage:
             if trace and not call.action.pause and not was_broken:
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
-                has_effect = reply.status in ("held", "released") or call.wrote is not None
+                has_effect = reply.status in ("held", "released", "worked") or call.wrote is not None
                 self.steering.offer(path, Opening(schedule, tracked.hazards, trace, has_effect))
         for death in event.deaths:
             self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}

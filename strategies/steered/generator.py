@@ -1,4 +1,4 @@
-"""One schedule: the moves that the state machine's rules make, each a few actions long.
+"""One schedule of the steered search, made of moves that are each a few actions long.
 
 The moves know nothing of any lock. They follow from what any bug needs: something at stake, a mishap,
 and then a contender to show the damage.
@@ -13,7 +13,7 @@ from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.calls import as_holder, next_calls
 from lockfuzz.hazards.pause import PAUSE, resumes
 from lockfuzz.oracle.model import CALL_KINDS, State
-from lockfuzz.strategies.probes import insist, repeat, wait_for
+from lockfuzz.strategies.probes import insist, repeat, use, wait_for
 from lockfuzz.strategies.steered.coverage import Coverage
 from lockfuzz.strategies.steered.steering import STOP, FaultKind, Opening, Steering, Trace
 from lockfuzz.strategies.steered.swarm import Swarm
@@ -87,7 +87,7 @@ class ScheduleGenerator:
         injected = self._inject(worker, names)
         if hazard and not injected:  # perhaps it needs a worker that has gone
             for leaving in (Action("release", worker), Action("exit", worker)):
-                self._step(leaving)
+                self.step(leaving)
             injected = self._inject(worker, names)
         if not injected:
             self.call(worker)
@@ -104,7 +104,7 @@ class ScheduleGenerator:
         for name in self.swarm.hazards:
             if name != PAUSE and HAZARDS[name].at_points and self._chance(_FAIL_THE_REPEATED_CALL):
                 acquire = self._changed(acquire, name)
-        repeat(self.state, self._step, acquire)
+        repeat(self.state, self.step, acquire)
 
     def open_with(self, opening: Opening, hazard: str, others: Sequence[str]) -> None:
         """Take a known path again, and pause it, fail it, or reach it by another name or from another thread."""
@@ -112,7 +112,7 @@ class ScheduleGenerator:
         if caller := HAZARDS[hazard].changes_caller:  # that leaves the usual caller free to act during a pause
             *prefix, call = (replace(each, **caller) if _is_by(each, call) else each for each in opening.schedule)
         for action in prefix:
-            self._step(action)
+            self.step(action)
         self.coverage.expect(call, opening.trace)
         call = replace(call, kind=CALL_KINDS[call.kind])
         if hazard == PAUSE:
@@ -130,7 +130,7 @@ class ScheduleGenerator:
     def revisit(self, situation: Opening, hazards: Sequence[str]) -> None:
         """Go back to a situation, and try hazard after hazard for as long as it lasts."""
         for action in situation.schedule:
-            self._step(action)
+            self.step(action)
         self._try_each_fault(hazards)
 
     def wrap_up(self) -> None:
@@ -140,12 +140,13 @@ class ScheduleGenerator:
             self.look_for_a_leak(self.random.choice(self.workers))
         if state.holds:
             self._challenge()
+        use(state, self.step)
         for _ in range(2 * len(self.workers) + _SPARE_ENDINGS):
             ending = endings(state) + [as_holder("release", hold) for hold in state.holds]
-            if not any(self._step(action) for action in ending):
+            if not any(self.step(action) for action in ending):
                 break
         for call in list(state.calls.values()):
-            self._step(wait_for(call.action))
+            self.step(wait_for(call.action))
         self._challenge()
 
     def _try_each_fault(self, hazards: Sequence[str]) -> None:
@@ -269,10 +270,11 @@ class ScheduleGenerator:
             users = [*(call.action for call in state.calls.values()), *(hold.by for hold in state.holds)]
             resource = users[-1].resource if users else self.swarm.resources[0]
             self._take(Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource))
+            use(state, self.step)
 
     def _take(self, action: Action) -> Event | None:
         """Take a step, and follow up a refusal that looks odd."""
-        event = self._step(action)
+        event = self.step(action)
         state = self.state
         if event is None:
             return None
@@ -280,15 +282,15 @@ class ScheduleGenerator:
         waiting = [call.action for call in state.calls.values()]
         for contender in (refused + waiting)[:1]:
             if state.is_free(contender.resource) and not self._stuck:
-                insist(state, self._step, contender)
-                self._stuck = state.is_free(contender.resource)
+                insist(state, self.step, contender)
+                self._stuck = state.is_free(contender.resource) and not state.has_won
             elif refused and any(s.writes and s.name != "write" and s.name != "open" for s in event.syscalls):
-                self._step(replace(contender, pause=None, fault=None))  # it cleared something away
+                self.step(replace(contender, pause=None, fault=None))  # it cleared something away
         return event
 
-    def _step(self, action: Action) -> Event | None:
+    def step(self, action: Action) -> Event | None:
         event = None if self.trial.has_hung else self.coverage.step(action)  # each hang costs real time
-        if event and self.state.entered:
+        if event and self.state.has_won:
             self._stuck = False
         return event
 

@@ -20,7 +20,7 @@ class _FailedTries:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action, before = event.action, self.failed
-        if action.kind not in ("probe", "wait") or state.entered or not state.is_free(action.resource):
+        if action.kind not in ("probe", "wait") or state.has_won or not state.is_free(action.resource):
             self.failed = 0
             return
         if action.resource != self.resource:

@@ -1,0 +1,201 @@
+"""`lockfuzz.LockMachine`: the state machine for users to subclass."""
+
+import atexit
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hypothesis import HealthCheck, reject, settings
+
+from lockfuzz.api import EXTRA_ROOTS, Lock
+from lockfuzz.campaign.driven import Judgement
+from lockfuzz.campaign.remote import Remote, RemoteSchedule
+from lockfuzz.config.options import Where, declared_for, options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import load_config
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.finding import finding_text
+from lockfuzz.data.history import RESOURCES, WORKERS, Action
+from lockfuzz.data.results import Result
+from lockfuzz.data.settings import Plan
+from lockfuzz.report.files import file_of
+from lockfuzz.report.folder import RunFolder, new_run
+from lockfuzz.strategies.machine import LockRules
+from lockfuzz.strategies.offers import Moves
+
+_OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
+# Real processes are slow, and the first example starts them. An example whose break proves harmless is rejected.
+_NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
+
+_remotes: dict[type["LockMachine"], Remote] = {}
+_for_pytest: list[Result] = []
+
+
+class LockMachine(LockRules):
+    """A Hypothesis state machine that drives a real lock in real processes.
+
+    Subclass it, and set `target` or `command`. `hazards`, `promise`, `accepted` and the keywords that say how to
+    drive a lock are class attributes, as for `check`. Without `hazards`, it uses those that the lock promises.
+    """
+
+    target: ClassVar[Lock | None] = None
+    _options: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        given = {name: vars(cls)[name] for name in _OPTIONS if name in vars(cls) and not callable(vars(cls)[name])}
+        cls._options = cls._options | given
+        for name in given:
+            if hasattr(LockMachine, name):  # acquire, release and call are also a rule or a method
+                delattr(cls, name)
+        cls.TestCase = _test_case(cls, super().TestCase)
+
+    def __init__(self) -> None:
+        super().__init__()
+        machine = type(self)
+        if machine not in _remotes or not _remotes[machine].is_usable:
+            end_machines()  # each would keep a supervisor, and perhaps its turn at a server
+            _remotes[machine] = Remote(_plan_of(machine))
+        self._remote = _remotes[machine]
+        self._schedule = RemoteSchedule(self._remote)
+        self.moves = Moves(self._schedule, self._remote.briefing.hazards, self._remote.briefing.changes)
+
+    @property
+    def path(self) -> Path:
+        """The resource."""
+        if not self.moves.state.traits.medium.files:
+            raise UsageError("this lock is kept in a server, so it has no path. Use self.address.")
+        return Path(self.address)
+
+    @property
+    def address(self) -> str:
+        """What the target is given: the resource's path, or the server's address."""
+        return self._remote.briefing.address
+
+    @property
+    def holders(self) -> tuple[str, ...]:
+        """The names of the workers that surely hold the resource."""
+        holds = self.moves.state.holds_on(RESOURCES[0])
+        return tuple(dict.fromkeys(hold.by.worker for hold in holds if hold.is_sure))
+
+    @property
+    def depths(self) -> dict[str, int]:
+        """For each living worker, its acquires less its releases, of either resource."""
+        depths = dict.fromkeys(self.moves.state.living, 0)
+        for hold in self.moves.state.holds:
+            depths[hold.by.worker] += hold.depth
+        return depths
+
+    @property
+    def kernel_locks(self) -> list[tuple[str, int]]:
+        """A worker and an inode, for each lock that the kernel has granted. Inodes are numbered as they appear."""
+        return list(dict.fromkeys((lock.worker, lock.inode) for lock in self._remote.ask("kernel_locks")))
+
+    def call(self, worker: str, method: str, /, *arguments: object, **keywords: object) -> Any:
+        """Call a method of that worker's lock object, and return or raise as it does."""
+        if worker not in WORKERS:
+            raise UsageError(f"{worker!r} is no worker. Draw one from lockfuzz.workers, or take one of self.holders.")
+        state, recipe = self.moves.state, self._remote.briefing.recipe
+        if (worker, 0) in state.calls or not (recipe.reusable or state.is_holding(worker)):
+            reject()  # it is in a call, or has no lock object
+        # The model must hear of the calls that it keeps count of.
+        for kind, code in (("acquire", recipe.acquire), ("release", recipe.release), ("work", recipe.work)):
+            is_counted = kind == "acquire" or state.is_holding(worker) or state.traits.locks_for_itself
+            if code.startswith(f"lock.{method}(") and is_counted:
+                return self._call_as(Action(kind, worker), has_arguments=bool(arguments or keywords))
+        answer = self._remote.ask("invoke", worker, pickle.dumps((method, arguments, keywords)))
+        if answer is None and (state.calls or state.stalled):
+            reject()  # it waits for a call that the schedule has stopped
+        if answer is None:
+            raise AssertionError(f"The {method}() of {worker} does not return.")
+        self.moves.take(Action("observe", worker))
+        return _outcome(*answer)
+
+    def teardown(self) -> None:
+        if self._remote.is_usable and self._remote in _remotes.values():
+            self._remote.ask("end")
+
+    def is_broken(self, code: str) -> bool:
+        return code in self._schedule.broken
+
+    def fail_for(self, code: str) -> None:
+        __tracebackhide__ = True
+        judgement: Judgement = self._remote.ask("judge", code)
+        message = f"{code}: {self._schedule.broken[code]}"
+        if finding := judgement.finding:
+            reports = self._options.get("reports", "reports")
+            message += f"\n\nShrunk and confirmed:\n{finding_text(finding, f'{reports}/latest/{file_of(finding)}')}"
+        elif not judgement.needs_own_rules:
+            reject()  # triage has explained it, or has a doubt that the test states at its end
+        raise AssertionError(message)
+
+    def _call_as(self, action: Action, *, has_arguments: bool) -> bool:
+        if has_arguments:
+            raise UsageError(f"self.call cannot give arguments to the lock's {action.kind}. Set `{action.kind}`.")
+        self.moves.take(action)
+        return any(reply.status in ("held", "released", "worked") for _, reply in self.moves.state.ended)
+
+
+def _outcome(how: str, pickled: bytes, words: str) -> Any:
+    """What cannot be brought here stands as its text."""
+    value: Any = RuntimeError(words) if how == "raised" else words
+    with suppress(Exception):
+        value = pickle.loads(pickled)
+    if how == "raised":
+        raise value
+    return value
+
+
+def _plan_of(machine: type[LockMachine]) -> Plan:
+    if machine.target is None and "command" not in machine._options:
+        raise UsageError(f'{machine.__name__} needs a target, as in target = "lease" or target = MyLock.')
+    plan = plan_check(machine.target, options_from(**machine._options), load_config(), EXTRA_ROOTS)
+    if plan.settings.hazards is not None:
+        return plan
+    return replace(plan, settings=replace(plan.settings, hazards=frozenset(), with_promised=True))
+
+
+def _test_case(machine: type[LockMachine], plain: Any) -> Any:
+    @wraps(plain.runTest)
+    def run_test(self: Any) -> None:
+        __tracebackhide__ = True
+        unchecked = [*dict.fromkeys((*self.settings.suppress_health_check, *_NO_HEALTH_CHECKS))]
+        self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked)
+        try:
+            plain.runTest(self)
+        finally:
+            result = _end(machine)
+        # A bug that a limit hid, or a doubt, shows in no single example.
+        if result and not result.passed:
+            raise AssertionError(str(result))
+
+    return type(plain.__name__, (plain,), {"runTest": run_test, "__module__": machine.__module__})
+
+
+def _end(machine: type[LockMachine]) -> Result | None:
+    result = _remotes.pop(machine).close() if machine in _remotes else None
+    if result and result.findings:
+        reports = machine._options.get("reports")
+        if EXTRA_ROOTS and not reports:
+            _for_pytest.append(result)
+        else:
+            run = replace(new_run(0, "quick"), targets=(result,))
+            RunFolder(Path(reports or load_config().options.reports or "reports"), run).finish()
+    return result
+
+
+@atexit.register
+def end_machines() -> None:
+    """For those that were run without their TestCase."""
+    for machine in list(_remotes):
+        _end(machine)
+
+
+def take_results() -> list[Result]:
+    """Of the machines of the test that has just run, for the pytest session's report."""
+    end_machines()
+    results, _for_pytest[:] = _for_pytest[:], []
+    return results

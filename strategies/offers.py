@@ -1,0 +1,111 @@
+"""What can be done next in one schedule. The machine's preconditions and draws ask here."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Change, Event, Fault, Point
+from lockfuzz.data.table import point_text
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
+from lockfuzz.hazards.base import PlainView
+from lockfuzz.hazards.calls import next_calls
+from lockfuzz.hazards.pause import resumes
+from lockfuzz.oracle.model import State
+from lockfuzz.strategies.probes import insist, wait_for
+
+_FEWEST_WORKERS = 3  # most races need three, and each costs a fork
+
+# For each hazard that changes calls, and each way in words: the kind of call, and the change.
+Changes = Mapping[str, Mapping[str, tuple[str, Change]]]
+
+
+class Driver(Protocol):
+    """One schedule under way, in this process or in a supervisor."""
+
+    @property
+    def state(self) -> State: ...
+
+    def step(self, action: Action) -> Event | None: ...
+
+
+class Moves:
+    def __init__(self, driver: Driver, hazards: frozenset[str], changes: Changes) -> None:
+        self.driver = driver
+        self.state = driver.state
+        self.hazards = hazards
+        self.changes = changes
+        self.workers = WORKERS[: max(_FEWEST_WORKERS, self.state.traits.capacity + 1)]
+        self._offers: dict[str, list[Action]] = {}
+
+    def offered(self, name: str) -> list[Action]:
+        """The actions that could come next, for a hazard or for a rule that is always on."""
+        if name not in self._offers:
+            if name in HAZARDS:
+                actions = HAZARDS[name].actions(PlainView(self.state, self.workers)) if name in self.hazards else []
+                self._offers[name] = self._applicable(actions)
+            else:
+                self._offer_calls()
+        return self._offers.setdefault(name, [])
+
+    def make(self, name: str, **fields: object) -> None:
+        """Each field is drawn by itself, so that it shrinks by itself. Together they may mean no action."""
+        for action in self.offered(name):
+            if all(getattr(action, field) in (value, "") for field, value in fields.items()):
+                self.take(action)
+                return
+
+    def can_change(self, hazard: str, how: str) -> bool:
+        return bool(self.offered(self.changes[hazard][how][0]))
+
+    def make_changed(self, hazard: str, worker: str, how: str) -> None:
+        kind, change = self.changes[hazard][how]
+        if call := next((each for each in self.offered(kind) if each.worker == worker), None):
+            self.take(replace(call, **change))
+
+    def take(self, action: Action) -> None:
+        """A refusal with nobody to lose to is followed up, since one alone proves nothing."""
+        state = self.state
+        self._offers = {}
+        if self.driver.step(action) and action.kind == "acquire" and not state.has_won:
+            insist(state, self.driver.step, action)
+
+    def _offer_calls(self) -> None:
+        state = self.state
+        names = list(dict.fromkeys((*self.workers, *state.living)))
+        actions = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
+        if state.traits.takes_path:
+            actions += [Action("acquire", name, RESOURCES[1]) for name in self.workers if not state.is_at_stake(name)]
+        actions += [*resumes(state), *(wait_for(call.action) for call in state.calls.values())]
+        actions += [Action("exit", name) for name in state.living]
+        by_rule: dict[str, list[Action]] = {}
+        for action in self._applicable(actions):
+            by_rule.setdefault(_rule_of(action), []).append(action)
+        self._offers |= by_rule
+
+    def _applicable(self, actions: Iterable[Action]) -> list[Action]:
+        return [each for each in dict.fromkeys(actions) if OPERATIONS[each.kind].applies(self.state, each)]
+
+
+def _rule_of(action: Action) -> str:
+    if action.kind == "acquire" and action.shared:
+        return "acquire-shared"
+    return "acquire-other" if action.kind == "acquire" and action.resource != RESOURCES[0] else action.kind
+
+
+def changes_for(traits: Traits, hazards: frozenset[str], points: Mapping[str, Iterable[tuple[Point, str]]]) -> Changes:
+    """`points` are each kind of call's system calls. They are fixed, so that a choice means the same in every run."""
+    found: dict[str, dict[str, tuple[str, Change]]] = {}
+    for hazard in (each for each in CALL_CHANGERS if each.name in hazards):
+        for kind, trace in points.items():
+            call = "work" if traits.locks_for_itself else kind
+            for change in hazard.changes(PlainView(State(traits), WORKERS, tuple(trace)), Action(kind, WORKERS[0])):
+                words = ", ".join(map(_in_words, change.values()))
+                found.setdefault(hazard.name, {})[f"{call}: {words}"] = kind, change
+    return found
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, Fault):
+        return f"{value.error} at {point_text(value.at)}"
+    return f"before {point_text(value)}" if isinstance(value, Point) else str(value)

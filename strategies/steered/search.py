@@ -1,0 +1,57 @@
+"""The steered search: each schedule returns to an opening or a situation, and goes on from there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+
+from lockfuzz.strategies.context import SearchContext, can_be_quick
+from lockfuzz.strategies.steered.generator import ScheduleGenerator
+from lockfuzz.strategies.steered.steering import Opening, Steering
+from lockfuzz.strategies.steered.swarm import choose_swarm
+
+# Of its schedules. The rest return to the very start, for a long walk that a single new step would not lead to.
+_SHARE_OF_OPENINGS, _SHARE_OF_SITUATIONS = 0.55, 0.33
+# More moves share one start of the workers, and make what fails longer to shrink.
+_MOVES_OF_A_WALK, _MOVES_AFTER_A_RETURN, _CALLS_WITHOUT_HAZARDS = 8, 1, 27
+
+
+class SteeredSearch:
+    def __init__(self, search: SearchContext, steering: Steering, random: Random) -> None:
+        self.search = search
+        self.steering = steering
+        self.random = random
+
+    def run_one(self) -> None:
+        search, swarm = self.search, choose_swarm(self.search, self.random)
+        opening, hazard = self._choose_a_return()
+        if opening:
+            swarm = replace(swarm, hazards=tuple(sorted({*swarm.hazards, *opening.hazards, hazard} - {""})))
+        with search.executor.trial(quick=can_be_quick(search)) as trial:
+            generator = ScheduleGenerator(trial, swarm, self.steering, self.random)
+            if opening and hazard:
+                generator.open_with(opening, hazard, sorted(search.hazards))
+            elif opening:
+                generator.revisit(opening, sorted(search.hazards))
+            if swarm.first:
+                generator.disturb(swarm.workers[0], swarm.first)
+            self._walk(generator, _MOVES_AFTER_A_RETURN if opening else _MOVES_OF_A_WALK)
+            generator.wrap_up()
+        search.finished(trial)
+
+    def _choose_a_return(self) -> tuple[Opening | None, str]:
+        """And the hazard that is to change its call, if it is an opening."""
+        draw, hazards = self.random.random(), self.search.hazards
+        hazard = self.steering.next_change(self.random, hazards) if draw < _SHARE_OF_OPENINGS else ""
+        if hazard or draw > 1 - _SHARE_OF_SITUATIONS:
+            return self.steering.next_opening(self.random, hazards, hazard), hazard
+        return None, ""
+
+    def _walk(self, generator: ScheduleGenerator, length: int) -> None:
+        moves: list[list[Callable[[str], None]]] = [[generator.call] * 2, [generator.race], [generator.disturb]]
+        if not generator.swarm.hazards:
+            moves, length = [[generator.call]], _CALLS_WITHOUT_HAZARDS
+        for _ in range(length):
+            for move in self.random.choice(moves):
+                move(self.random.choice(generator.workers))
+            if generator.is_over or not self.search.goes_on():
+                return

@@ -1,0 +1,30 @@
+"""The lease as a Hypothesis state machine. To test a lock of your own, copy this file and change `target`."""
+
+from hypothesis import settings
+from hypothesis.stateful import invariant
+
+import lockfuzz
+
+
+@settings(max_examples=30, stateful_step_count=20)
+class LeaseMachine(lockfuzz.LockMachine):
+    """Its rules are acquire, release, crash, corrupt, unlink and reenter, and it has all of lockfuzz's invariants.
+
+    Deleting the lease file splits the lease. That is reported as a limit. With `promise = "unlink"`, it fails.
+    """
+
+    target = "lease"
+    hazards = ("crash", "corrupt", "unlink", "reenter")
+
+    @invariant()
+    def one_holder_per_inode(self):
+        inodes = [inode for _, inode in self.kernel_locks]
+        assert len(inodes) == len(set(inodes))
+
+    @invariant()
+    def released_on_the_last_count(self):
+        """A worker has its kernel lock for exactly as long as it has acquired more often than released."""
+        assert {worker for worker, _ in self.kernel_locks} == {name for name, depth in self.depths.items() if depth}
+
+
+TestLease = LeaseMachine.TestCase
