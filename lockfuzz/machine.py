@@ -8,10 +8,9 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar
 
-from hypothesis import HealthCheck, reject, settings
+from hypothesis import HealthCheck, Phase, reject, settings
 
 from lockfuzz.api import EXTRA_ROOTS, Lock
-from lockfuzz.campaign.driven import Judgement
 from lockfuzz.campaign.remote import Remote, RemoteSchedule
 from lockfuzz.config.options import Where, declared_for, options_from
 from lockfuzz.config.planning import plan_check
@@ -29,6 +28,8 @@ from lockfuzz.strategies.offers import Moves
 _OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
 # Real processes are slow, and the first example starts them. An example whose break proves harmless is rejected.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
+
+_USUAL_STEPS = 16  # most bugs take under eight, and longer examples are slow to shrink
 
 _remotes: dict[type["LockMachine"], Remote] = {}
 _for_pytest: list[Result] = []
@@ -54,14 +55,16 @@ class LockMachine(LockRules):
         cls.TestCase = _test_case(cls, super().TestCase)
 
     def __init__(self) -> None:
-        super().__init__()
         machine = type(self)
         if machine not in _remotes or not _remotes[machine].is_usable:
             end_machines()  # each would keep a supervisor, and perhaps its turn at a server
             _remotes[machine] = Remote(_plan_of(machine))
         self._remote = _remotes[machine]
+        briefing = self._remote.briefing
+        machine.keep_only_rules_for(briefing.traits, briefing.hazards)
+        super().__init__()
         self._schedule = RemoteSchedule(self._remote)
-        self.moves = Moves(self._schedule, self._remote.briefing.hazards, self._remote.briefing.changes)
+        self.moves = Moves(self._schedule, briefing.hazards, briefing.changes, briefing.files)
 
     @property
     def path(self) -> Path:
@@ -73,6 +76,7 @@ class LockMachine(LockRules):
     @property
     def address(self) -> str:
         """What the target is given: the resource's path, or the server's address."""
+        self._schedule.watch()
         return self._remote.briefing.address
 
     @property
@@ -92,6 +96,7 @@ class LockMachine(LockRules):
     @property
     def kernel_locks(self) -> list[tuple[str, int]]:
         """A worker and an inode, for each lock that the kernel has granted. Inodes are numbered as they appear."""
+        self._schedule.watch()
         return list(dict.fromkeys((lock.worker, lock.inode) for lock in self._remote.ask("kernel_locks")))
 
     def call(self, worker: str, method: str, /, *arguments: object, **keywords: object) -> Any:
@@ -106,6 +111,7 @@ class LockMachine(LockRules):
             is_counted = kind == "acquire" or state.is_holding(worker) or state.traits.locks_for_itself
             if code.startswith(f"lock.{method}(") and is_counted:
                 return self._call_as(Action(kind, worker), has_arguments=bool(arguments or keywords))
+        self._schedule.watch()
         answer = self._remote.ask("invoke", worker, pickle.dumps((method, arguments, keywords)))
         if answer is None and (state.calls or state.stalled):
             reject()  # it waits for a call that the schedule has stopped
@@ -123,7 +129,7 @@ class LockMachine(LockRules):
 
     def fail_for(self, code: str) -> None:
         __tracebackhide__ = True
-        judgement: Judgement = self._remote.ask("judge", code)
+        judgement = self._schedule.judge(code)
         message = f"{code}: {self._schedule.broken[code]}"
         if finding := judgement.finding:
             reports = self._options.get("reports", "reports")
@@ -163,7 +169,9 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
     def run_test(self: Any) -> None:
         __tracebackhide__ = True
         unchecked = [*dict.fromkeys((*self.settings.suppress_health_check, *_NO_HEALTH_CHECKS))]
-        self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked)
+        # To explain a failure, Hypothesis would trace our lines, and the lock's run in other processes.
+        phases = [phase for phase in self.settings.phases if phase is not Phase.explain]
+        self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases)
         try:
             plain.runTest(self)
         finally:
@@ -172,7 +180,8 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
         if result and not result.passed:
             raise AssertionError(str(result))
 
-    return type(plain.__name__, (plain,), {"runTest": run_test, "__module__": machine.__module__})
+    defaults = settings(plain.settings, stateful_step_count=_USUAL_STEPS, report_multiple_bugs=False)
+    return type(plain.__name__, (plain,), {"runTest": run_test, "settings": defaults, "__module__": machine.__module__})
 
 
 def _end(machine: type[LockMachine]) -> Result | None:

@@ -1,6 +1,6 @@
 """The Hypothesis strategies of the machine's rules. Each asks the running machine what is possible now.
 
-A choice is an index into a list that does not change with the state, so that it keeps its meaning when the shrinker
+A choice is an index into a list that at most grows with the schedule, so that it keeps its meaning when the shrinker
 drops the steps before it.
 """
 
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from hypothesis import strategies as st
 
 from lockfuzz.data.history import WORKERS
+from lockfuzz.hazards import HAZARDS
 from lockfuzz.strategies.offers import Moves
 
 Value = TypeVar("Value")
@@ -20,7 +21,8 @@ def _given_moves(choose: Callable[[Moves], st.SearchStrategy[Value]]) -> st.Sear
 
 
 def _worker_among(moves: Moves, names: Collection[str]) -> st.SearchStrategy[str]:
-    fixed: Sequence[str] = WORKERS[: len(moves.workers) + 1]  # and one more, for a forked child
+    has_room = any(HAZARDS[name].adds_a_worker for name in moves.hazards)
+    fixed: Sequence[str] = WORKERS[: len(moves.workers) + int(has_room)]
     if not any(name in names for name in fixed):
         return st.just(min(names))
     return st.sampled_from(fixed).filter(names.__contains__)
@@ -43,9 +45,14 @@ def field_for(rule: str, field: str) -> st.SearchStrategy[Any]:
     """Such as the file, the kind of corruption, or the signal."""
     if field == "worker":
         return worker_for(rule)
-    return _given_moves(
-        lambda moves: st.sampled_from(list(dict.fromkeys(getattr(action, field) for action in moves.offered(rule))))
-    )
+
+    def choose(moves: Moves) -> st.SearchStrategy[Any]:
+        possible = dict.fromkeys(getattr(action, field) for action in moves.offered(rule))
+        ever = moves.values_seen.setdefault((rule, field), {})
+        ever |= possible
+        return st.sampled_from(list(ever)).filter(possible.__contains__)
+
+    return _given_moves(choose)
 
 
 def change_for(hazard: str) -> st.SearchStrategy[str]:

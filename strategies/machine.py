@@ -8,11 +8,20 @@ from typing import Any
 
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.base import Hazard
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.strategies.draws import change_for, field_for, worker_for, workers
 from lockfuzz.strategies.offers import Moves
+
+_HAZARD_OF_RULE = {"crash": "crash", "corrupt": "corrupt", "unlink": "unlink"}
+
+
+def _switched_off(machine: object, **fields: object) -> None:
+    raise UsageError("this rule is for a hazard or a method that this machine does not have.")
 
 
 def _when(name: str) -> Callable[[Any], Any]:
@@ -86,6 +95,17 @@ class LockRules(RuleBasedStateMachine):
     def unlink(self, file: str, how: str) -> None:
         self.moves.make("unlink", file=file, how=how)
 
+    @classmethod
+    def keep_only_rules_for(cls, traits: Traits, hazards: frozenset[str]) -> None:
+        """Before the first instance. Among many rules that never apply, Hypothesis draws and shrinks badly."""
+        applies = {name: hazard in hazards for name, hazard in _HAZARD_OF_RULE.items()}
+        applies |= {"acquire_shared": traits.has_shared, "acquire_other": traits.takes_path, "held": traits.has_held}
+        applies |= {"work": traits.has_work and not traits.locks_for_itself, "resume": PAUSE in hazards}
+        for name, does_apply in applies.items():
+            ours = getattr(LockRules, name)
+            if getattr(cls, name) in (ours, _switched_off):
+                setattr(cls, name, ours if does_apply else _switched_off)
+
     def is_broken(self, code: str) -> bool:
         """Whether the latest rule broke this invariant, in a way that is to fail the example."""
         return False
@@ -94,12 +114,13 @@ class LockRules(RuleBasedStateMachine):
         raise NotImplementedError
 
 
-def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:
+def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> str:
     function.__name__ = name.replace("-", "_")
     function.__qualname__ = f"{LockRules.__name__}.{function.__name__}"
     for decorator in decorators:
         function = decorator(function)
     setattr(LockRules, function.__name__, function)
+    return function.__name__
 
 
 def _add_actions_of(hazard: Hazard, name: str) -> None:
@@ -107,7 +128,7 @@ def _add_actions_of(hazard: Hazard, name: str) -> None:
         self.moves.make(hazard.name, **fields)
 
     arguments: dict[str, Any] = {field: field_for(hazard.name, field) for field in hazard.drawn}
-    _add(name, strike, rule(**arguments), _when(hazard.name))
+    _HAZARD_OF_RULE[_add(name, strike, rule(**arguments), _when(hazard.name))] = hazard.name
 
 
 def _add_changes_by(hazard: Hazard) -> None:
@@ -117,7 +138,8 @@ def _add_changes_by(hazard: Hazard) -> None:
     def is_possible(self: LockRules) -> bool:
         return any(self.moves.can_change(hazard.name, how) for how in self.moves.changes.get(hazard.name, ()))
 
-    _add(hazard.name, call_with_a_change, rule(worker=workers, how=change_for(hazard.name)), precondition(is_possible))
+    as_a_rule = rule(worker=workers, how=change_for(hazard.name))
+    _HAZARD_OF_RULE[_add(hazard.name, call_with_a_change, as_a_rule, precondition(is_possible))] = hazard.name
 
 
 def _add_invariant(code: str) -> None:

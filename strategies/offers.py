@@ -15,6 +15,7 @@ from lockfuzz.oracle.model import State
 from lockfuzz.strategies.probes import insist, wait_for
 
 _FEWEST_WORKERS = 3  # most races need three, and each costs a fork
+_MOST_EXITS = 2  # in a schedule. Each costs as much as thirty calls
 
 # For each hazard that changes calls, and each way in words: the kind of call, and the change.
 Changes = Mapping[str, Mapping[str, tuple[str, Change]]]
@@ -30,23 +31,30 @@ class Driver(Protocol):
 
 
 class Moves:
-    def __init__(self, driver: Driver, hazards: frozenset[str], changes: Changes) -> None:
+    def __init__(self, driver: Driver, hazards: frozenset[str], changes: Changes, files: Mapping[str, bool]) -> None:
+        """`files` are those that the lock is known to have, each with whether it ever opens or changes it."""
         self.driver = driver
         self.state = driver.state
         self.hazards = hazards
         self.changes = changes
         self.workers = WORKERS[: max(_FEWEST_WORKERS, self.state.traits.capacity + 1)]
+        self._unused = {name for name in files if not files[name]} if any(files.values()) else set()
+        self.values_seen: dict[tuple[str, str], dict[object, None]] = {
+            (hazard, "file"): {name: None for name in files if name not in self._unused} for hazard in hazards
+        }
         self._offers: dict[str, list[Action]] = {}
 
     def offered(self, name: str) -> list[Action]:
         """The actions that could come next, for a hazard or for a rule that is always on."""
+        if not self._offers:
+            self._offer_calls()
         if name not in self._offers:
-            if name in HAZARDS:
-                actions = HAZARDS[name].actions(PlainView(self.state, self.workers)) if name in self.hazards else []
-                self._offers[name] = self._applicable(actions)
-            else:
-                self._offer_calls()
-        return self._offers.setdefault(name, [])
+            # Before the first call there is nothing to harm. So an example in which Hypothesis has switched
+            # the calls off ends at once.
+            is_on = name in self.hazards and (self.state.living or self.state.dead)
+            actions = HAZARDS[name].actions(PlainView(self.state, self.workers)) if is_on else []
+            self._offers[name] = self._applicable(each for each in actions if self._matters(each.file))
+        return self._offers[name]
 
     def make(self, name: str, **fields: object) -> None:
         """Each field is drawn by itself, so that it shrinks by itself. Together they may mean no action."""
@@ -74,14 +82,19 @@ class Moves:
         state = self.state
         names = list(dict.fromkeys((*self.workers, *state.living)))
         actions = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
-        if state.traits.takes_path:
+        if state.traits.takes_path and state.holds and not state.holds_on(RESOURCES[1]):
             actions += [Action("acquire", name, RESOURCES[1]) for name in self.workers if not state.is_at_stake(name)]
         actions += [*resumes(state), *(wait_for(call.action) for call in state.calls.values())]
-        actions += [Action("exit", name) for name in state.living]
+        if len(state.dead) < _MOST_EXITS:
+            actions += [Action("exit", name) for name in state.living]
         by_rule: dict[str, list[Action]] = {}
         for action in self._applicable(actions):
             by_rule.setdefault(_rule_of(action), []).append(action)
         self._offers |= by_rule
+
+    def _matters(self, file: str) -> bool:
+        """Blind draws would mostly hit the second resource's files, or one that the lock never uses."""
+        return file not in self._unused and RESOURCES[1].partition(".")[0] not in file
 
     def _applicable(self, actions: Iterable[Action]) -> list[Action]:
         return [each for each in dict.fromkeys(actions) if OPERATIONS[each.kind].applies(self.state, each)]

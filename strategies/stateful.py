@@ -5,7 +5,7 @@ shrinking to our own reducer, which needs far fewer runs than Hypothesis's.
 """
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from random import Random
 from typing import Any
@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, setti
 from hypothesis.errors import Flaky, Unsatisfiable
 from hypothesis.stateful import run_state_machine_as_test
 
-from lockfuzz.data.history import Action, Event, Point
+from lockfuzz.data.history import Action, Event
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.machine import LockRules
 from lockfuzz.strategies.offers import Moves, changes_for
@@ -23,6 +23,7 @@ from lockfuzz.strategies.steered.generator import ScheduleGenerator
 from lockfuzz.strategies.steered.search import SteeredSearch
 from lockfuzz.strategies.steered.steering import Steering
 from lockfuzz.strategies.steered.swarm import choose_swarm
+from lockfuzz.strategies.sweep import Sweep
 
 # Every setting is spelled out: with CI set, Hypothesis's defaults would repeat the same examples each night.
 _SETTINGS = settings(
@@ -46,12 +47,13 @@ class _Halt(BaseException):
 class Turns:
     """What the examples of one search share."""
 
-    def __init__(self, search: SearchContext, points: Mapping[str, Iterable[tuple[Point, str]]]) -> None:
+    def __init__(self, search: SearchContext, sweep: Sweep) -> None:
         self.search = search
         self.random = Random(search.settings.seed)
         self.steering = Steering(search.promised, enabled=search.settings.steer and bool(search.hazards))
         self.steered = SteeredSearch(search, self.steering, self.random)
-        self.changes = changes_for(search.executor.traits, search.hazards, points)
+        self.changes = changes_for(search.executor.traits, search.hazards, sweep.points)
+        self.files = sweep.files
         self.ended_by: BaseException | None = None
 
     def let_the_steered_search_run(self) -> None:
@@ -82,7 +84,7 @@ class SearchMachine(LockRules):
         swarm = choose_swarm(search, turns.random)
         self.generator = ScheduleGenerator(trial, swarm, turns.steering, turns.random)
         self.state = trial.state
-        self.moves = Moves(self, search.hazards, turns.changes)
+        self.moves = Moves(self, search.hazards, turns.changes, turns.files)
 
     def step(self, action: Action) -> Event | None:
         with self.turns.halting():
@@ -99,14 +101,16 @@ class SearchMachine(LockRules):
             self.turns.let_the_steered_search_run()
 
 
-def run_search(search: SearchContext, points: Mapping[str, Iterable[tuple[Point, str]]]) -> tuple[str, ...]:
-    """Return the examples that are worth keeping."""
+def run_search(search: SearchContext, sweep: Sweep) -> tuple[str, ...]:
+    """Return the examples that are worth keeping. The sweep's plan tells the machine what there is to draw."""
     configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
-    turns, earlier = Turns(search, points), search.settings.examples
+    turns, earlier = Turns(search, sweep), search.settings.examples
     corpus.load(turns.steering, earlier or ())
     turns.let_the_steered_search_run()
+    machine: Any = type("Machine", (SearchMachine,), {})  # Hypothesis keeps the rules of each class
+    machine.keep_only_rules_for(search.executor.traits, search.hazards)
     while not turns.ended_by:
-        factory: Any = seed(turns.random.getrandbits(64))(lambda: SearchMachine(turns))
+        factory: Any = seed(turns.random.getrandbits(64))(lambda: machine(turns))
         # A lock that acts by chance offers other choices when Hypothesis repeats the start of an example.
         with suppress(_Halt, Flaky, Unsatisfiable):
             run_state_machine_as_test(factory, settings=_SETTINGS)

@@ -30,7 +30,8 @@ _HOLDERS = WORKERS[len(_CAST) :]
 _LOOKS_OF_A_WAITER = 2  # at one thing, with one result. Further polls are no new pause points
 _MOST_CHALLENGES, _MOST_ENDINGS = 3, 40  # enough for nested holds, and for a semaphore's holders and waiters
 
-_LOOKS = ("stat", "access", "readlink", "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
+_FINDS_A_PATH = ("stat", "access", "readlink")
+_LOOKS = (*_FINDS_A_PATH, "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
 _NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
 
 # Plays one schedule, and says whether that stands for those after it in its plot.
@@ -56,6 +57,7 @@ class Sweep:
         self.hazards = search.hazards & search.promised
         self.applicable: set[str] = set()  # of all that were asked for, the hazards that have something to act on
         self.points: dict[str, dict[tuple[Point, str], None]] = {}  # each kind of call's system calls, on any path
+        self.files: dict[str, bool] = {}  # those that were seen, and whether the lock did more than look for each
         self._plain: list[Play] = []
         self._single: list[Play] = []
         self._paused: list[Plot] = []
@@ -115,6 +117,10 @@ class Sweep:
     def _plan_hazards(self, situation: Schedule) -> None:
         with self.search.executor.trial() as trial:
             _play(situation, trial)
+            syscalls = [each for event in trial.history for each in event.syscalls if each.name not in _FINDS_A_PATH]
+            for file in trial.state.files:
+                is_used = not trial.world.traced or any(each.inode == file.inode for each in syscalls)
+                self.files[file.name] = self.files.get(file.name, False) or is_used
             for name in sorted(self.search.hazards):
                 offered = dict.fromkeys(HAZARDS[name].actions(PlainView(trial.state, _CAST)))
                 actions = [each for each in offered if OPERATIONS[each.kind].applies(trial.state, each)]

@@ -143,5 +143,13 @@ def cli(folder, *arguments, prefix=(), **environment):
     return done
 
 
+def run_pytest(folder, source, *arguments):
+    (folder / "test_mine.py").write_text(source)
+    (folder / "pytest.ini").write_text("")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
+
+
 def summary(folder, reports="reports"):
     return json.loads((folder / reports / "latest" / "summary.json").read_text())

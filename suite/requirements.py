@@ -20,3 +20,7 @@ def needs_program(name):
 
 needs_postgres = _server("initdb")
 needs_pgbouncer = _server("pgbouncer")
+
+
+def needs_service(name):
+    return {"postgres": needs_postgres}[name]

@@ -1,9 +1,9 @@
 """Every finding file in regressions/ is a test: it no longer breaks its lock, or it is expected and still does."""
 
-import json
 from pathlib import Path
 
 import pytest
+from bundled import EXPECTED
 
 import lockfuzz
 
@@ -11,9 +11,7 @@ SUITE = Path(__file__).parent
 
 
 def is_expected(finding):
-    files = (json.loads(path.read_text()) for path in SUITE.glob("expected/*/*.json"))
-    wanted = finding.target, finding.invariant, set(finding.hazards)
-    return any((each["target"], each["invariant"], set(each["hazards"])) == wanted for each in files)
+    return any((each.target, each.key) == (finding.target, finding.key) for each in EXPECTED.values())
 
 
 @pytest.mark.parametrize("path", sorted(SUITE.glob("regressions/*.json")), ids=lambda path: path.stem)

@@ -144,7 +144,7 @@ class Campaign:
                 self._sweep(sweep, plots)
             if self.settings.sweep_is_extra:
                 self._budget_began, self._not_counted = time.monotonic(), self.counts.schedules
-            self.examples = run_search(self, sweep.points)
+            self.examples = run_search(self, sweep)
             return
         # Bounds that were asked for may leave out what the sweep has. It runs only if they are not exhausted.
         self._kept_for_the_sweep = _SWEEP_MARGIN * self.sweep.of * self.executor.timing.mean_schedule

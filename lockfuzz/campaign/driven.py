@@ -15,6 +15,7 @@ from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Recipe, Traits
 from lockfuzz.data.verdict import with_verdict
 from lockfuzz.oracle.checker import Case
+from lockfuzz.strategies.context import can_be_quick
 from lockfuzz.strategies.offers import Changes, changes_for
 from lockfuzz.strategies.sweep import Sweep
 from lockfuzz.triage.known import fits
@@ -29,6 +30,7 @@ class Briefing:
     recipe: Recipe
     hazards: frozenset[str]
     changes: Changes
+    files: dict[str, bool]
     address: str
 
 
@@ -46,6 +48,7 @@ class Driven:
         self.executor = fixture.executor
         self._world = ExitStack()
         self._trial: Trial | None = None
+        self._has_signalled = False  # without the tracer, a worker may not
 
     def brief(self) -> Briefing:
         executor, sweep, hazards = self.executor, Sweep(self.campaign), self.campaign.hazards
@@ -53,11 +56,13 @@ class Driven:
         with executor.trial() as trial:
             address = trial.world.address_of(RESOURCES[0])
         changes = changes_for(executor.traits, hazards, sweep.points)
-        return Briefing(trial.state.traits, executor.setup.calling.recipe, hazards, changes, address)
+        return Briefing(trial.state.traits, executor.setup.calling.recipe, hazards, changes, sweep.files, address)
 
     def begin(self) -> None:
         self.end()
-        self._trial = self._world.enter_context(self.executor.trial())
+        # What Hypothesis shrinks has been confirmed with the tracer.
+        quick = self.campaign.known.fails and can_be_quick(self.campaign) and not self._has_signalled
+        self._trial = self._world.enter_context(self.executor.trial(quick=quick))
 
     def step(self, action: Action) -> tuple[Event | None, dict[str, str]]:
         """The event, and a message for each invariant whose break looks like a bug."""
@@ -118,6 +123,7 @@ class Driven:
         return self._trial
 
     def _close(self) -> None:
+        self._has_signalled |= self._trial is not None and self._trial.world.recorder.has_signalled
         self._trial = None
         self._world.close()
 

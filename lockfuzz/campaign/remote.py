@@ -3,8 +3,10 @@
 from contextlib import ExitStack
 from typing import Any
 
+from hypothesis import reject
+
 from lockfuzz.campaign import requests
-from lockfuzz.campaign.driven import Briefing
+from lockfuzz.campaign.driven import Briefing, Judgement
 from lockfuzz.campaign.messages import Request
 from lockfuzz.campaign.pool import POOL
 from lockfuzz.data.history import Action, Event
@@ -21,6 +23,8 @@ class Remote:
             self._supervisor.start(Request(requests.drive, plan.target, plan.place, (plan.settings,)))
             self._owes_an_answer = False
             self.briefing: Briefing = self.ask("brief")
+            # What each schedule led to. It is kept only while Hypothesis shrinks, which repeats itself a great deal.
+            self.answers: dict[object, Any] | None = None
             self._stack = stack.pop_all()
 
     @property
@@ -42,19 +46,59 @@ class Remote:
 
 
 class RemoteSchedule:
-    """The model is worked out from events alone, so the caller keeps one of its own."""
+    """The model is worked out from events alone, so the caller keeps one of its own.
+
+    A step whose answer is known is put off, until one comes that is not known, or the user's code looks at the world.
+    """
 
     def __init__(self, remote: Remote) -> None:
         self.remote = remote
         self._checker = Checker(remote.briefing.traits, SEMANTICS)
         self.state = self._checker.state
         self.broken: dict[str, str] = {}  # a message for each invariant
-        remote.ask("begin")
+        self._orders: tuple[tuple[object, ...], ...] = ()
+        self._put_off: list[tuple[tuple[object, ...], Any]] = [(("begin",), None)]
+        self._is_watched = False
 
     def step(self, action: Action) -> Event | None:
-        answer: tuple[Event | None, dict[str, str]] = self.remote.ask("step", action)
+        answer: tuple[Event | None, dict[str, str]] = self._ask("step", action)
         event, broken = answer
         if event:
             self._checker.add(event)
         self.broken = broken | self.broken
         return event
+
+    def judge(self, code: str) -> Judgement:
+        judgement: Judgement = self._ask("judge", code)
+        if judgement.finding and self.remote.answers is None:
+            self.remote.answers = {}
+        return judgement
+
+    def watch(self) -> None:
+        """From here on the user's code may see or change the world, so every step is real."""
+        self._is_watched = True
+        self._catch_up()
+
+    def _ask(self, *order: object) -> Any:
+        self._orders += (order,)
+        known = None if self._is_watched else self.remote.answers
+        if known is not None and self._orders in known:
+            self._put_off.append((order, known[self._orders]))
+            return known[self._orders]
+        self._catch_up()
+        answer = self.remote.ask(*order)
+        if known is not None:
+            known[self._orders] = answer
+        return answer
+
+    def _catch_up(self) -> None:
+        while self._put_off:
+            order, expected = self._put_off.pop(0)
+            if _outline(self.remote.ask(*order)) != _outline(expected):
+                self.remote.answers = None
+                reject()  # the lock acts by chance
+
+
+def _outline(answer: Any) -> object:
+    event = answer[0] if isinstance(answer, tuple) else None
+    return event and ([(reply.worker, reply.status) for reply in event.replies], event.deaths)

@@ -78,6 +78,7 @@ class Hazard:
     operations: ClassVar[tuple[Operation, ...]] = ()
     plain: ClassVar[Change] = {}  # the fields of a call without this hazard
     needs_tracer: ClassVar[bool] = False
+    adds_a_worker: ClassVar[bool] = False
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # the fields of its actions that its rule takes
     # For one that changes calls:
     weight: ClassVar[int] = 0  # its share of the steered search's returns to a known call

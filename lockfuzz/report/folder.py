@@ -69,7 +69,7 @@ class RunFolder:
             current.add(path.name)
             if self._written.get(path.name) != finding:
                 write_atomically(path, as_json(finding_data(finding)))
-                write_atomically(path.with_suffix(".md"), finding_markdown(finding, _from_here(path)))
+                write_atomically(path.with_suffix(".md"), finding_markdown(finding))
                 self._written[path.name] = finding
         write_atomically(self.path / "summary.json", as_json(summary_data(self.run)))
         for name in self._written.keys() - current:  # one that another has since explained or outranked
@@ -85,10 +85,9 @@ class RunFolder:
 
     def finish(self) -> None:
         self.write()
-        folder = _from_here(self.path)
-        write_atomically(self.path / "summary.md", run_markdown(self.run, folder))
-        write_atomically(self.path / "junit.xml", junit_xml(self.run, folder))
-        write_atomically(self.path / "index.html", page_html(self.run, folder))
+        write_atomically(self.path / "summary.md", run_markdown(self.run))
+        write_atomically(self.path / "junit.xml", junit_xml(self.run))
+        write_atomically(self.path / "index.html", page_html(self.run))
         for result in self.run.targets:
             save_examples(self.path, result.target, result._examples)
 

@@ -8,15 +8,16 @@ from lockfuzz.data.words import printable
 from lockfuzz.report.files import file_of
 
 
-def junit_xml(run: Run, folder: str) -> str:
+def junit_xml(run: Run) -> str:
     root = Element("testsuites", name="lockfuzz")
-    root.extend(_suite(result, run.seed, folder) for result in run.targets)
+    root.extend(_suite(result, run.seed) for result in run.targets)
     _count(root)
+    del root.attrib["skipped"]  # the schema has it only on a suite
     indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"
 
 
-def _suite(result: Result, seed: int, folder: str) -> Element:
+def _suite(result: Result, seed: int) -> Element:
     target = printable(result.target)
     suite = Element("testsuite", name=target, time=str(result.seconds))
     SubElement(SubElement(suite, "properties"), "property", name="seed", value=str(seed))
@@ -31,7 +32,7 @@ def _suite(result: Result, seed: int, folder: str) -> Element:
         kind = f"accepted {finding.kind}" if finding.accepted else finding.kind
         message = printable(f"{kind}: {finding.message}")
         outcome = SubElement(case, "failure" if finding.fails else "skipped", message=message)
-        outcome.text = finding_text(finding, f"{folder}/{file_of(finding)}")
+        outcome.text = finding_text(finding, file_of(finding))
     _count(suite)
     return suite
 

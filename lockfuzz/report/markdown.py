@@ -7,6 +7,7 @@ from lockfuzz.data.results import Run, remarks, tally
 from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import joined, printable
 from lockfuzz.report.files import file_of
+from lockfuzz.report.headline import headline
 from lockfuzz.report.matrix import cell, hazard_columns
 
 
@@ -19,19 +20,20 @@ def _block(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _finding(finding: Finding, path: str, level: str) -> list[str]:
+def _finding(finding: Finding, level: str) -> list[str]:
     title = f"{finding.invariant} in {escaped(finding.target)} ({needs(finding.hazards)})"
     return [
         f"{level} {finding.kind.capitalize()}: {title}",
         escaped(finding.message),
         _block(timeline(finding)),
         *map(escaped, explanation(finding)),
-        _block(replay_command(finding, path), "sh"),
+        "To replay it, in the run's folder:",
+        _block(replay_command(finding, file_of(finding)), "sh"),
     ]
 
 
-def finding_markdown(finding: Finding, path: str) -> str:
-    parts = _finding(finding, path, "#")
+def finding_markdown(finding: Finding) -> str:
+    parts = _finding(finding, "#")
     if any(event.syscalls for event in finding.history):
         parts += ["## System calls", _block(timeline(finding, detailed=True))]
     return "\n\n".join(parts) + "\n"
@@ -39,7 +41,7 @@ def finding_markdown(finding: Finding, path: str) -> str:
 
 def _in_brief(finding: Finding) -> str:
     about = f"{finding.kind}: {finding.invariant} ({needs(finding.hazards)}), {len(finding.schedule)} steps"
-    return joined(", ", (about, escaped(finding.status), "accepted" if finding.accepted else ""))
+    return joined(", ", (about, "accepted" if finding.accepted else escaped(finding.status)))
 
 
 def matrix_markdown(run: Run) -> str:
@@ -52,9 +54,10 @@ def matrix_markdown(run: Run) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def run_markdown(run: Run, folder: str) -> str:
+def run_markdown(run: Run) -> str:
     parts = [
         f"# lockfuzz: {verdict_of(run)}",
+        headline(run),
         f"Seed {run.seed}, {escaped(run.profile)} profile.",
         *map(escaped, run.doubts),
     ]
@@ -64,5 +67,5 @@ def run_markdown(run: Run, folder: str) -> str:
         listed = map(_in_brief, result.findings)
         parts.append("\n".join(f"- {line}" for line in [*listed, *map(escaped, remarks(result))]))
         for finding in (each for each in result.findings if each.fails):
-            parts += _finding(finding, f"{folder}/{file_of(finding)}", "###")
+            parts += _finding(finding, "###")
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -6,35 +6,39 @@ from lockfuzz.data.table import OUTSIDE, Row, columns, rows, syscall_text
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.report.files import file_of
 from lockfuzz.report.markup import Content, Markup, tag
+from lockfuzz.report.matrix import standing
+
+_FILES_SHOWN_AT_ONCE = 6
 
 
 def anchor(finding: Finding) -> str:
     return file_of(finding).removeprefix("findings/").removesuffix(".json")
 
 
-def finding_html(finding: Finding, folder: str) -> Markup:
+def finding_html(finding: Finding) -> Markup:
     names, steps = columns(finding.history), rows(finding.labels, finding.history)
-    marks = [tag("span.mark", mark) for mark in (finding.status, "accepted" if finding.accepted else "") if mark]
+    word = standing(finding)
     heading = tag(
         "h3",
-        tag(f"span.badge.{finding.kind}", finding.kind),
+        tag(f"span.badge.{word}", "accepted bug" if word == "accepted" else word),
         f" {finding.invariant} ",
         tag("small", f"{finding.target} ({needs(finding.hazards)})"),
-        marks,
+        tag("span.mark", finding.status) if finding.status and not finding.accepted else None,
     )
     has_files = any(row.event.files for row in steps)
     head = tag(
-        "tr", tag("th", "Step"), (tag("th", name) for name in names), tag("th", "The path names") if has_files else None
+        "tr", tag("th", "Step"), (tag("th", name) for name in names), tag("th.files", "Files") if has_files else None
     )
     body = [_step(row, names, has_files, is_last=row is steps[-1], finding=finding) for row in steps]
     return tag(
         "article",
         heading,
         tag("p.message", finding.message),
-        tag("div.scroll", tag("table.timeline", tag("thead", head), tag("tbody", body))),
+        tag("table.timeline", tag("thead", head), tag("tbody", body)),
         (tag("p", line) for line in explanation(finding)),
         _syscalls(steps),
-        tag("pre.command", replay_command(finding, f"{folder}/{file_of(finding)}")),
+        tag("p.facts", "To replay it, in the folder of this page (for a lock of your own, put that in your project):"),
+        tag("pre.command", replay_command(finding, file_of(finding))),
         tag("a.back", "Back to the matrix", href="#matrix"),
         id=anchor(finding),
     )
@@ -56,7 +60,7 @@ def _lane(name: str, row: Row, overlaps: bool) -> Markup:
     inodes = [f"#{lock.inode}" for lock in event.locks if lock.worker == name]
     words = state.replace("-", " ")
     if state and inodes:
-        words += f", lock on {' '.join(dict.fromkeys(inodes))}"
+        words += f", lock on inode {' '.join(dict.fromkeys(inodes))}"
     classes = f"td.lane.{state}"
     if overlaps and state == "holds":
         classes += ".overlap"
@@ -68,9 +72,10 @@ def _lane(name: str, row: Row, overlaps: bool) -> Markup:
 
 
 def _files(event: Event) -> Content:
-    return [tag("span.file", f"{file.name} ", tag("b", f"#{file.inode}")) for file in event.files[:6]] or tag(
-        "span.file", "nothing"
-    )
+    files = [tag("span.file", f"{file.name} ", tag("b", f"inode #{file.inode}")) for file in event.files]
+    if rest := files[_FILES_SHOWN_AT_ONCE:]:
+        return [*files[:_FILES_SHOWN_AT_ONCE], tag("details", tag("summary", f"{len(rest)} more"), rest)]
+    return files or tag("span.file", "no files")
 
 
 def _syscalls(steps: list[Row]) -> Content:

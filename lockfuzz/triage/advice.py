@@ -1,93 +1,15 @@
 """Why a lock broke and how to mend it, read from the history. Where no pattern fits, there is no advice."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lockfuzz.data.history import Syscall
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.model import CALL_KINDS
-
-_REMOVALS = ("unlink", "rmdir", "rename")
-
-
-class _Story:
-    """The questions that the patterns ask."""
-
-    def __init__(self, case: Case) -> None:
-        self.case = case
-        self.hazards = case.hazards
-        self.two_holders = case.code == "one-holder"
-        self.stuck = case.code == "frees-up"
-        self.kinds = [event.action.kind for event in case.history]
-        self.final_locks = case.history[-1].locks
-        self.lock_kinds = {lock.kind for event in case.history for lock in event.locks}
-        self.on_two_inodes = len({lock.inode for lock in self.final_locks}) > 1
-        self.children = {event.action.child for event in case.history}
-        # Each system call, with the kind of call or step that its worker was in.
-        self.calls: list[tuple[str, Syscall]] = []
-        doing: dict[str, str] = {}
-        for event in case.history:
-            action = event.action
-            if action.kind in (*CALL_KINDS, "exit", "crash"):
-                doing[action.worker] = CALL_KINDS.get(action.kind, "exit")
-            self.calls += [(doing.get(syscall.worker, ""), syscall) for syscall in event.syscalls]
-
-    def removes(self, *during: str) -> list[Syscall]:
-        return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
-
-    def removes_a_rivals(self, *during: str) -> bool:
-        """Whether a worker removes a file that a living rival was the last to write."""
-        dead = {death.worker for event in self.case.history for death in event.deaths}
-        removals, writers = self.removes(*during), {}
-        for _, each in self.calls:
-            if each.writes and each.name not in _REMOVALS:
-                writers[each.inode] = each.worker
-            elif each in removals and writers.get(each.inode, each.worker) not in (each.worker, *dead):
-                return True
-        return False
-
-    @property
-    def creates_what_it_missed(self) -> bool:
-        """Whether two workers each find no such file, and then make it."""
-        missed, makers = set(), defaultdict(set)
-        for _, each in self.calls:
-            if each.result == "ENOENT":
-                missed.add((each.worker, each.file))
-            elif each.result == "ok":
-                made = each.detail.removeprefix("to ") if each.name == "rename" else each.file
-                is_careless = each.name == "rename" or ("O_CREAT" in each.detail and "O_EXCL" not in each.detail)
-                if is_careless and (each.worker, made) in missed:
-                    makers[made].add(each.worker)
-        return any(len(workers) > 1 for workers in makers.values())
-
-    @property
-    def dead_workers_file_stays(self) -> bool:
-        dead = {death.worker for event in self.case.history for death in event.deaths}
-        made = {each.inode for _, each in self.calls if each.worker in dead and each.writes}
-        is_untraced = not self.calls and bool(self.case.history[-1].files)
-        return is_untraced or any(file.inode in made for file in self.case.history[-1].files)
-
-    def has(self, name: str, detail: str = "") -> bool:
-        return any(each.name == name and detail in each.detail for _, each in self.calls)
-
-    @property
-    def paused_before_writing(self) -> bool:
-        return any(r.at and r.at.syscall == "write" for event in self.case.history for r in event.replies)
-
-    @property
-    def child_has_it(self) -> bool:
-        return any(lock.worker in self.children for lock in self.final_locks)
-
-    @property
-    def child_let_go(self) -> bool:
-        by_child = (each for _, each in self.calls if each.worker in self.children)
-        return any("LOCK_UN" in each.detail or each.name in _REMOVALS for each in by_child)
+from lockfuzz.triage.story import Story
 
 
 @dataclass(frozen=True)
 class Advice:
-    fits: Callable[[_Story], object]
+    fits: Callable[[Story], object]
     why: str
     fix: str
 
@@ -149,6 +71,17 @@ ADVICE = {
         lambda s: s.stuck and s.hazards == {"crash"} and not s.lock_kinds and s.dead_workers_file_stays,
         "the holder died, and nothing removes its marker.",
         "use a kernel lock, which dies with its process.",
+    ),
+    "dead-writers-empty-marker": Advice(
+        lambda s: (
+            s.stuck
+            and s.hazards == {"crash", "pause"}
+            and s.paused_before_writing
+            and not s.lock_kinds
+            and s.reads_an_empty_file
+        ),
+        "a contender died between creating the marker and writing it, and an empty marker is never taken for stale.",
+        "write the record to a temporary file, then link that into place. Or use a kernel lock.",
     ),
     "recycled-pid": Advice(
         lambda s: s.stuck and "pid-reuse" in s.hazards,
@@ -215,9 +148,59 @@ ADVICE = {
         "a holder whose lease ran out removes its successor's marker on release.",
         "write a token into the marker, and under a kernel lock remove only one's own.",
     ),
+    "one-file-for-all": Advice(
+        lambda s: s.case.code == "independent" and s.resources_share_a_file,
+        "both resources use the same lock file.",
+        "make the lock file's name from the resource's whole name.",
+    ),
+    "reads-an-empty-record": Advice(
+        lambda s: (
+            s.case.code == "clean-calls"
+            and s.hazards == {"pause"}
+            and s.paused_before_writing
+            and s.reads_an_empty_file
+        ),
+        "the record is empty until its holder has written it, and a contender that reads it then raises.",
+        "take a record that cannot be parsed to mean that the holder is unknown.",
+    ),
+    "loser-signs": Advice(
+        lambda s: s.case.code == "names-holder" and s.loser_writes,
+        "a contender writes its own PID before it knows that it has won.",
+        "write the record only after winning the lock.",
+    ),
+    "left-open": Advice(
+        lambda s: s.case.code == "no-leak" and s.opens_more_than_it_closes and "release" not in s.kinds,
+        "a call that does not get the lock leaves its file open.",
+        "close the descriptor on every way out but success.",
+    ),
+    "never-looks": Advice(
+        lambda s: s.case.code == "knows-loss" and not s.case.history[-1].syscalls,
+        "held() answers from memory, and does not look at the lock.",
+        "have it check that the lock still has this holder's token, or that its session still answers.",
+    ),
+    "locked-file-replaced": Advice(
+        lambda s: (s.loses_data or s.two_holders) and s.hazards <= {"pause"} and s.replaces_what_it_locks,
+        "the lock is on a file that is then replaced, so one process locks the old file and another the new.",
+        "lock a separate file that is never replaced.",
+    ),
+    "unlock-before-flush": Advice(
+        lambda s: s.loses_data and s.hazards <= {"pause", "crash"} and s.writes_after_unlocking,
+        "the lock is given up while the new data is still in a buffer, so the next holder reads the old.",
+        "flush or close the data file before unlocking.",
+    ),
+    "truncate-in-place": Advice(
+        lambda s: s.loses_data and s.hazards & {"crash", "errno"} and s.leaves_a_file_empty,
+        "the file is emptied and then written, and a death or an error in between loses what it held.",
+        "write a new file, and rename it over the old one.",
+    ),
+    "no-lock": Advice(
+        lambda s: s.loses_data and s.hazards == {"pause"} and s.takes_no_lock,
+        "nothing keeps a second process out between reading the data and writing it back.",
+        "hold a lock, such as flock on a separate file, from before the read until after the write.",
+    ),
 }
 
 
 def explain(case: Case) -> tuple[str, str]:
-    story = _Story(case)
+    story = Story(case)
     return next(((advice.why, advice.fix) for advice in ADVICE.values() if advice.fits(story)), ("", ""))

@@ -1,5 +1,7 @@
 """Each piece of advice fits its broken lock, and following it mends the lock."""
 
+from functools import partial
+
 import pytest
 from helpers import acquire, kill, lock, play, probes, release, step
 
@@ -7,6 +9,8 @@ from lockfuzz.triage.advice import ADVICE
 
 A, B, C = map(acquire, "ABC")
 UNLINK, FORK = step("unlink", file="app.db.lock"), step("fork", "A", child="B")
+SIGNED, LOCKS_FOR_ITSELF = "lockfuzz.targets.broken:Signed", lock("counters:LocksForItself")
+work = partial(step, "work")
 CASES = {
     "deleted-under-holder": ("flock", ":LocksTheFolder", [A, UNLINK, B]),
     "marker-deleted": ("broken-frees-up", ":LocksTheFolder", [A, UNLINK, B]),
@@ -53,6 +57,28 @@ CASES = {
     "threads-share-count": (":Counted", ":CountedForEachThread", [A, acquire("A", thread=1)]),
     "shared-lock": ("broken-one-holder-per-inode", "flock", [A, B]),
     "expired-holder-releases": (":RemovesAnyLease", "timed-lease", [A, step("clock", seconds=40), B, release("A"), C]),
+    "dead-writers-empty-marker": ("filelock-soft", "flock", [acquire("A", pause="write"), kill("A"), *probes("B")]),
+    "one-file-for-all": ("broken-independent", "flock", [A, *probes("B", resource="other.db")]),
+    "reads-an-empty-record": ("broken-clean-calls", SIGNED, [acquire("A", pause="write"), B]),
+    "loser-signs": ("broken-names-holder", SIGNED, [A, B]),
+    "left-open": ("broken-no-leak", "flock", [A, B, B, B, B]),
+    "never-looks": ("broken-knows-loss", "timed-lease", [A, step("clock", seconds=40), B, step("check", "A")]),
+    "locked-file-replaced": (
+        lock("counters:LocksWhatItReplaces"),
+        LOCKS_FOR_ITSELF,
+        [work("A", pause="flock"), work("B"), work("C", pause="rename"), step("resume", "A"), step("resume", "C")],
+    ),
+    "unlock-before-flush": (
+        lock("counters:FlushesLate"),
+        LOCKS_FOR_ITSELF,
+        [work("A", pause="write"), work("B"), step("resume", "A")],
+    ),
+    "truncate-in-place": (
+        "broken-guarded-data",
+        "counter",
+        [A, work("A"), release("A"), B, work("B", pause="write"), kill("B")],
+    ),
+    "no-lock": (lock("counters:NoLock"), LOCKS_FOR_ITSELF, [work("A", pause="rename"), work("B"), step("resume", "A")]),
 }
 
 
@@ -68,8 +94,8 @@ def test_advice(name):
 
 
 def test_no_advice_where_no_pattern_fits():
-    [finding] = play("broken-independent", A, *probes("B", resource="other.db")).findings
-    assert (finding.invariant, finding.why, finding.fix) == ("independent", "", "")
+    [finding] = play(lock("awkward:OneSlotTooMany"), A, B, C).findings
+    assert (finding.invariant, finding.why, finding.fix) == ("one-holder", "", "")
 
 
 def test_a_race_that_creates_no_file_is_not_told_how_to_create_one():

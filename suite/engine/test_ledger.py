@@ -15,7 +15,7 @@ from lockfuzz.config.pyproject import Config
 from lockfuzz.data.finding import Accepted, Finding
 
 RACE = Accepted("one-holder", ["pause"], "known")
-CREATES, REMOVES = "acquire paused before open app.db.lock", "release paused before unlink #2 app.db.lock"
+CREATES, REMOVES = "acquire paused before open app.db.lock", "release paused before its 2nd unlink app.db.lock"
 
 
 def _offer_late(fixture, report, settings, early, late, seconds_left):

@@ -1,13 +1,12 @@
 """Campaigns in a user's own pytest: with xdist, on other machines, and not at all."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 
-from helpers import SUITE, summary
+from helpers import SUITE, run_pytest, summary
 
 CAMPAIGNS = """
 import lockfuzz
@@ -25,14 +24,6 @@ from execnet.gateway_base import get_execmodel
 socketserver.execmodel = get_execmodel("main_thread_only")
 socketserver.startserver(server, loop=False)
 """
-
-
-def run_pytest(folder, source, *arguments):
-    (folder / "test_mine.py").write_text(source)
-    (folder / "pytest.ini").write_text("")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
 
 
 def verdicts(folder):
@@ -81,6 +72,7 @@ def test_expected_findings_must_match_both_ways(tmp_path):
     assert "2 failed" in output, output
     assert "Expected, but its saved schedule no longer gives it: one-holder (needs: unlink)" in output
     assert "LIMIT  one-holder  twins.py:Resolves  (needs: unlink)" in output
+    assert "The test test_new[all] found no bug, but fails because" in output
 
 
 def test_a_project_that_does_not_use_it_pays_nothing(tmp_path):

@@ -9,13 +9,17 @@ from html import unescape
 from xml.etree import ElementTree
 
 import pytest
-from helpers import SUITE
+from helpers import SUITE, cli
 from requirements import needs_program
 
 from lockfuzz.data.finding import finding_text
+from lockfuzz.data.history import File
+from lockfuzz.data.verdict import with_verdict
 from lockfuzz.report.files import read_finding, read_run, slug
+from lockfuzz.report.folder import RunFolder
 from lockfuzz.report.junit import junit_xml
 from lockfuzz.report.markdown import run_markdown
+from lockfuzz.report.matrix import cell
 from lockfuzz.report.page import page_html
 
 RUN = read_run(next(SUITE.glob("formats/1/2*")))
@@ -53,14 +57,15 @@ def test_a_finding_reads_as_a_table():
 
 
 def test_junit_has_a_failure_for_each_bug_and_keeps_text_as_text():
-    root = ElementTree.fromstring(junit_xml(hostile_run(), "run").encode())
+    root = ElementTree.fromstring(junit_xml(hostile_run()).encode())
     bugs = sum(len(result.bugs) for result in hostile_run().targets)
     assert int(root.get("failures")) == len(root.findall(".//failure")) == bugs > 0
+    assert "skipped" not in root.attrib
     assert root[-1].get("name").startswith('<img src=x onerror="alert(1)">]]>&')
 
 
 def test_markdown_keeps_text_as_text():
-    text = run_markdown(hostile_run(), "run")
+    text = run_markdown(hostile_run())
     outside_code = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", text)
     assert not re.search(r"(?<!\\)<img|\x1b|\x00", outside_code)
     assert len({len(re.findall(r"(?<!\\)\|", line)) for line in text.splitlines() if line.startswith("|")}) == 1
@@ -72,13 +77,59 @@ def test_targets_never_share_a_file_name():
     assert all(re.fullmatch(r"[\w-]{1,70}", slug(name)) for name in names)
 
 
+def text_of(html):
+    return unescape(re.sub(r"<[^>]+>", " ", html.partition("</style>")[2]))
+
+
+def with_findings(change):
+    results = (replace(each, findings=tuple(map(change, each.findings))) for each in RUN.targets)
+    return replace(RUN, targets=tuple(map(with_verdict, results)))
+
+
+def test_the_page_opens_with_what_needs_action():
+    header = page_html(RUN).partition("</header>")[0]
+    assert "<h1>1 bug needs action.</h1>" in header
+    assert "broken-one-holder: one-holder (needs: pause)" in header
+
+
+def test_an_accepted_bug_is_neither_red_nor_new():
+    page = page_html(with_findings(lambda each: replace(each, accepted="We know.", status="new")))
+    assert "<h1>Nothing needs action: the run shows only 1 accepted bug and 2 limits.</h1>" in page
+    assert re.findall(r'class="(?:badge )?(bug|accepted|mark)"', page) == ["accepted", "accepted"]
+
+
+def test_a_cell_has_its_own_count_or_a_reason():
+    result = replace(RUN.targets[0], findings=(), tried={"none": 7, "pause": 90}, not_tried={"errno": "it rained"})
+    assert (cell(result, "none").schedules, cell(result, "errno").why_not) == (7, "it rained")
+    assert "Not tried, because it rained." in text_of(page_html(replace(RUN, targets=(result,))))
+
+
+def test_no_file_is_dropped():
+    files = tuple(File(f"file-{number}", number) for number in range(1, 10))
+    run = with_findings(lambda each: replace(each, history=tuple(replace(e, files=files) for e in each.history)))
+    assert "file-9" in page_html(run)
+
+
+def test_a_replay_command_works_in_a_downloaded_copy(tmp_path):
+    folder = RunFolder(tmp_path / "reports", RUN)
+    folder.finish()
+    copy = folder.path.rename(tmp_path / "downloaded")
+    command = re.search(r'class="command">lockfuzz (.*?)<', (copy / "index.html").read_text())[1]
+    assert cli(copy, *command.split()).returncode == 1
+
+
 PROBE = """<script>onload = async () => {
   const seen = {};
   for (const frame of document.querySelectorAll("iframe")) {
     const page = frame.contentDocument, all = (selector) => [...page.querySelectorAll(selector)];
     const cell = page.querySelector(".matrix .bug a");
     const finding = page.getElementById(cell.getAttribute("href").slice(1));
+    const box = page.querySelector(".tall");
+    box.style.maxHeight = "90px";
+    box.scrollTop = 999;
     seen[frame.width] = {
+      heading: page.querySelector(".matrix thead th").getBoundingClientRect().top - box.getBoundingClientRect().top,
+      cutOff: all(".lane").filter((lane) => lane.getBoundingClientRect().right > frame.width).length,
       fits: page.documentElement.scrollWidth <= frame.width,
       foreign: all("img, script").length,
       requests: frame.contentWindow.performance.getEntriesByType("resource").length,
@@ -97,14 +148,14 @@ PROBE = """<script>onload = async () => {
     ("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(17, 21, 26)")], ids=["light", "dark"]
 )
 def test_the_page_in_a_browser(scheme, paper, tmp_path):
-    (tmp_path / "index.html").write_text(page_html(hostile_run(), "run"))
+    (tmp_path / "index.html").write_text(page_html(hostile_run()))
     (tmp_path / "probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += f" disable-sync allow-file-access-from-files dump-dom blink-settings=preferredColorScheme={scheme}"
-    if os.geteuid() == 0:
+    if os.geteuid() == 0 or os.environ.get("GITHUB_ACTIONS"):  # neither root nor that runner can have a sandbox
         flags += " no-sandbox"
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/profile"]
     dump = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True)
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dump.stdout)[1]))
     wanted = {"fits": True, "foreign": 0, "requests": 0, "deadLinks": 0, "overlapping": 2, "paper": paper}
-    assert seen == dict.fromkeys(["380", "1300"], wanted | {"cell": "✕ bug\none-holder"})
+    assert seen == dict.fromkeys(["380", "1300"], wanted | {"heading": 0, "cutOff": 0, "cell": "✕ bug\none-holder"})

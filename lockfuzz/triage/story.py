@@ -1,0 +1,140 @@
+"""The questions that advice asks of a history."""
+
+from collections import defaultdict
+
+from lockfuzz.data.history import Syscall
+from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.model import CALL_KINDS
+
+_REMOVALS = ("unlink", "rmdir", "rename")
+_CLAIMS = ("flock", "fcntl", "mkdir", "link", "symlink", "bind", "send")
+
+
+class Story:
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.hazards = case.hazards
+        self.two_holders = case.code == "one-holder"
+        self.stuck = case.code == "frees-up"
+        self.loses_data = case.code == "guarded-data"
+        self.kinds = [event.action.kind for event in case.history]
+        self.final_locks = case.history[-1].locks
+        self.lock_kinds = {lock.kind for event in case.history for lock in event.locks}
+        self.on_two_inodes = len({lock.inode for lock in self.final_locks}) > 1
+        self.children = {event.action.child for event in case.history}
+        # Each system call, with the kind of call or step that its worker was in.
+        self.calls: list[tuple[str, Syscall]] = []
+        doing: dict[str, str] = {}
+        for event in case.history:
+            action = event.action
+            if action.kind in (*CALL_KINDS, "exit", "crash"):
+                doing[action.worker] = CALL_KINDS.get(action.kind, "exit")
+            self.calls += [(doing.get(syscall.worker, ""), syscall) for syscall in event.syscalls]
+
+    def removes(self, *during: str) -> list[Syscall]:
+        return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
+
+    def removes_a_rivals(self, *during: str) -> bool:
+        """Whether a worker removes a file that a living rival was the last to write."""
+        dead = {death.worker for event in self.case.history for death in event.deaths}
+        removals, writers = self.removes(*during), {}
+        for _, each in self.calls:
+            if each.writes and each.name not in _REMOVALS:
+                writers[each.inode] = each.worker
+            elif each in removals and writers.get(each.inode, each.worker) not in (each.worker, *dead):
+                return True
+        return False
+
+    @property
+    def creates_what_it_missed(self) -> bool:
+        """Whether two workers each find no such file, and then make it."""
+        missed, makers = set(), defaultdict(set)
+        for _, each in self.calls:
+            if each.result == "ENOENT":
+                missed.add((each.worker, each.file))
+            elif each.result == "ok":
+                made = each.detail.removeprefix("to ") if each.name == "rename" else each.file
+                is_careless = each.name == "rename" or ("O_CREAT" in each.detail and "O_EXCL" not in each.detail)
+                if is_careless and (each.worker, made) in missed:
+                    makers[made].add(each.worker)
+        return any(len(workers) > 1 for workers in makers.values())
+
+    @property
+    def dead_workers_file_stays(self) -> bool:
+        dead = {death.worker for event in self.case.history for death in event.deaths}
+        made = {each.inode for _, each in self.calls if each.worker in dead and each.writes}
+        is_untraced = not self.calls and bool(self.case.history[-1].files)
+        return is_untraced or any(file.inode in made for file in self.case.history[-1].files)
+
+    def has(self, name: str, detail: str = "") -> bool:
+        return any(each.name == name and detail in each.detail for _, each in self.calls)
+
+    @property
+    def paused_before_writing(self) -> bool:
+        return any(r.at and r.at.syscall == "write" for event in self.case.history for r in event.replies)
+
+    @property
+    def child_has_it(self) -> bool:
+        return any(lock.worker in self.children for lock in self.final_locks)
+
+    @property
+    def child_let_go(self) -> bool:
+        by_child = (each for _, each in self.calls if each.worker in self.children)
+        return any("LOCK_UN" in each.detail or each.name in _REMOVALS for each in by_child)
+
+    @property
+    def takes_no_lock(self) -> bool:
+        return not any(each.name in _CLAIMS or "O_EXCL" in each.detail for _, each in self.calls)
+
+    @property
+    def replaces_what_it_locks(self) -> bool:
+        locked = {f"to {each.file}" for _, each in self.calls if each.name in ("flock", "fcntl")}
+        return any(each.name == "rename" and each.detail in locked for _, each in self.calls)
+
+    @property
+    def writes_after_unlocking(self) -> bool:
+        """Within one call, whether or not that write was reached."""
+        locked = {each.inode for _, each in self.calls if each.name in ("flock", "fcntl")}
+        has_unlocked: set[str] = set()
+        for event in self.case.history:
+            if event.action.kind in CALL_KINDS:
+                has_unlocked.discard(event.action.worker)
+            for each in event.syscalls:
+                if each.name == "write" and each.worker in has_unlocked:
+                    return True
+                closes_it = each.name == "close" and each.inode in locked
+                removes_it = each in self.removes("release") and each.name != "rename"
+                if "LOCK_UN" in each.detail or "F_UNLCK" in each.detail or closes_it or removes_it:
+                    has_unlocked.add(each.worker)
+            if any(r.at and r.at.syscall == "write" and r.worker in has_unlocked for r in event.replies):
+                return True
+        return False
+
+    @property
+    def leaves_a_file_empty(self) -> bool:
+        """One that `work` has emptied."""
+        works = (each for kind, each in self.calls if kind == "work")
+        emptied = {each.inode for each in works if each.name == "truncate" or "O_TRUNC" in each.detail}
+        return any(file.empty and file.inode in emptied for file in self.case.history[-1].files)
+
+    @property
+    def reads_an_empty_file(self) -> bool:
+        return any(each.name == "read" and each.result == "0 bytes" for each in self.case.history[-1].syscalls)
+
+    @property
+    def loser_writes(self) -> bool:
+        last = self.case.history[-1]
+        refused = {reply.worker for reply in last.replies if reply.names == reply.worker}
+        return any(each.name == "write" and each.worker in refused for each in last.syscalls)
+
+    @property
+    def resources_share_a_file(self) -> bool:
+        used: defaultdict[str, set[str]] = defaultdict(set)
+        for event in self.case.history:
+            used[event.action.resource] |= {each.file for each in event.syscalls if each.name in (*_CLAIMS, "open")}
+        return len(used) > 1 and bool(set.intersection(*used.values()))
+
+    @property
+    def opens_more_than_it_closes(self) -> bool:
+        last = [each.name for each in self.case.history[-1].syscalls if each.result == "ok"]
+        return last.count("open") > last.count("close")

@@ -1,0 +1,83 @@
+"""Guarded data: `work`, `verify`, and what they show."""
+
+import pytest
+from helpers import acquire, check, keys, kill, lock, play, release, step
+
+import lockfuzz
+
+
+def counter(name):
+    return lock(f"counters:{name}")
+
+
+def work(worker, **fields):
+    return step("work", worker, **fields)
+
+
+def complaints(played):
+    return [event.complaint for event in played.history]
+
+
+def test_work_is_done_once_its_holder_has_released():
+    schedule = acquire("A"), work("A"), kill("A"), acquire("B"), work("B"), release("B")
+    assert complaints(play(counter("TellsItsCounts"), *schedule)) == [""] * 5 + ["1 of 2"]
+
+
+def test_work_that_refuses_is_not_done():
+    played = play(counter("Refuses"), acquire("A"), work("A"), release("A"))
+    assert (played.said[1], played.broken) == ("A refused", [])
+
+
+def test_only_a_holder_works():
+    assert play("counter", acquire("A"), acquire("B"), work("B")).said == ["A held", "B busy"]
+
+
+def test_an_assertion_without_a_message_shows_its_line():
+    [finding] = play(counter("SaysNothing"), acquire("A"), work("A"), release("A")).findings
+    assert finding.message == "The guarded data is wrong: assert done < 1"
+
+
+def test_data_that_is_deleted_from_outside_is_not_held_against_the_lock():
+    assert play("counter", acquire("A"), work("A"), step("unlink", file="app.db"), release("A")).broken == []
+
+
+def test_a_function_that_locks_for_itself():
+    [bug] = check(counter("add_one"), hazards=["pause"], until_bug=True).bugs
+    assert (bug.invariant, bug.labels) == ("guarded-data", ("work", "work", "resume"))
+    assert "the count is 1, after 2 done" in bug.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "search", "found"),
+    [
+        ("FlushesLate", "stateful", ("guarded-data", "pause")),
+        ("LocksWhatItReplaces", "stateful", ("guarded-data", "pause")),
+        ("LeavesAMarker", "stateful", ("frees-up", "crash", "pause")),
+        ("NoLock", "machine", ("guarded-data", "pause")),
+        ("FlushesLate", "exhaustive", ("guarded-data", "pause")),
+    ],
+)
+def test_a_lost_update_is_found(name, search, found):
+    assert keys(check(counter(name), hazards=found[1:], search=search, until_bug=True)) == {found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["LocksForItself", "RaisesWhenBusy", "Appends"])
+def test_sound_work_passes(name):
+    result = check(counter(name), hazards=["pause", "crash", "errno", "alias", "thread"], schedules=60)
+    assert (result.verdict, result.bugs) == ("passed", ()), str(result)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("VerifyIsNotStatic", "Write @staticmethod"), ("HasNoWork", "no method work"), ("WorkRaises", "misspelt")],
+)
+def test_a_mistake_is_named(name, words):
+    with pytest.raises(lockfuzz.UsageError, match=words):
+        check(counter(name))
+
+
+def test_a_work_that_means_something_else_is_left_alone():
+    result = check(counter("HasNoVerify"), hazards=[], schedules=2)
+    assert (result.verdict, "It has work(), which is only called if" in str(result)) == ("passed", True)

@@ -1,0 +1,187 @@
+"""`lockfuzz.LockMachine`, as its users subclass it."""
+
+import fcntl
+import json
+import os
+from pathlib import Path
+
+import pytest
+from helpers import lock, run_pytest, summary
+from hypothesis import Phase, seed, settings
+from hypothesis.database import InMemoryExampleDatabase
+from hypothesis.stateful import invariant, rule
+
+import lockfuzz
+from lockfuzz.targets.broken import Flock, Signed
+
+
+def program_of(machine, database=None, **options):
+    """The rules that Hypothesis prints, and the error."""
+    machine.TestCase.settings = settings(
+        machine.TestCase.settings, **{"max_examples": 2000, "derandomize": False, "database": database, **options}
+    )
+    with pytest.raises(Exception) as raised:
+        machine.TestCase().runTest()
+    lines = [line.removeprefix("state.") for line in getattr(raised.value, "__notes__", ()) if line[:6] == "state."]
+    return lines[:-1], raised.value
+
+
+def names(program):
+    return [line.partition("(")[0] for line in program]
+
+
+def splitting(folder):
+    class Split(lockfuzz.LockMachine):
+        target, hazards, promise, reports = "lease", ("crash", "corrupt", "unlink"), "unlink", folder
+
+    return Split
+
+
+@pytest.mark.parametrize("number", [1, *(pytest.param(n, marks=pytest.mark.nightly) for n in range(2, 11))])
+def test_hypothesis_finds_the_split_afresh_and_then_replays_it(number, tmp_path):
+    database = InMemoryExampleDatabase()
+    machine = splitting(tmp_path)
+    program, error = program_of(seed(number)(machine), database)
+    assert names(program) == ["acquire", "unlink", "acquire", "one_holder"]
+    assert "never delete a live lock file" in str(error)
+    assert lockfuzz.replay(tmp_path / "latest/findings/lease-one-holder-unlink.json").verdict == "failed"
+
+    state = machine()
+    for line in program[:-1]:
+        eval(f"state.{line}", {"state": state})
+    assert len(state.holders) == 2
+    state.teardown()
+
+
+@pytest.mark.slow
+def test_the_second_run_replays_from_the_database(tmp_path):
+    database = InMemoryExampleDatabase()
+    first, _ = program_of(splitting(tmp_path), database)
+    assert program_of(splitting(tmp_path), database, phases=[Phase.reuse])[0] == first
+
+
+class EmptiesTheRecord(Signed):
+    def acquire(self):
+        open(self.path, "w").close()
+        return super().acquire()
+
+    def holder(self):
+        return None
+
+
+def keeping_its_record(lock_class):
+    class Machine(lockfuzz.LockMachine):
+        target, hazards = lock_class, ()
+
+        @invariant()
+        def record_is_kept(self):
+            assert not self.holders or self.path.with_name("app.db.lock").stat().st_size, "the record is gone"
+
+    return seed(0)(Machine)
+
+
+def test_an_invariant_of_ones_own():
+    program, error = program_of(keeping_its_record(EmptiesTheRecord))
+    assert [name for name in names(program) if name != "record_is_kept"] == ["acquire", "acquire"]
+    assert (type(error), str(error).splitlines()[0]) == (AssertionError, "the record is gone")
+    settings(max_examples=10, stateful_step_count=10)(machine := keeping_its_record(Signed))
+    machine.TestCase().runTest()
+
+
+class AnyoneCanBreak(Flock):
+    def break_lock(self, politely):
+        if not politely:
+            raise ValueError("say please")
+        Path(self.path).unlink(missing_ok=True)
+        return {"by": os.getpid()}
+
+
+@pytest.mark.slow
+def test_a_rule_of_ones_own_breaks_our_invariant_and_is_no_finding(tmp_path):
+    @seed(0)
+    class Machine(lockfuzz.LockMachine):
+        target, hazards, reports = AnyoneCanBreak, (), tmp_path
+
+        @rule(worker=lockfuzz.workers)
+        def break_lock(self, worker):
+            assert self.call(worker, "break_lock", politely=True)["by"] != os.getpid()
+            with pytest.raises(ValueError, match="say please"):
+                self.call(worker, "break_lock", False)
+
+    program, _ = program_of(Machine)
+    assert names(program) == ["acquire", "break_lock", "acquire", "one_holder"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_model_hears_of_a_release_by_a_rule_of_ones_own():
+    @settings(max_examples=5, stateful_step_count=10)
+    class Machine(lockfuzz.LockMachine):
+        target, hazards, release = Flock, (), "lock.release()"
+
+        @rule(worker=lockfuzz.workers)
+        def take_and_give_back(self, worker):
+            if not self.moves.state.holds and self.call(worker, "acquire"):
+                assert self.holders == (worker,)
+                self.call(worker, "release")
+                with open(f"{self.path}.lock") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                assert self.holders == ()
+
+    Machine.TestCase().runTest()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "hazard", "last"),
+    [
+        (lock("twins:ChecksThenCreates"), "pause", "one_holder"),
+        (lock("twins:ForgetsBeforeUnlocking"), "errno", "frees_up"),
+        (lock("twins:Unlocks"), "fork", "one_holder"),
+        ("flock", "alias", "one_holder"),
+    ],
+    ids=lambda value: value.rpartition(":")[2],
+)
+def test_hypothesis_draws_each_kind_of_hazard(target, hazard, last, tmp_path):
+    attributes = {"target": target, "hazards": hazard, "promise": hazard, "reports": tmp_path}
+    program, _ = program_of(seed(0)(type("Machine", (lockfuzz.LockMachine,), attributes)), report_multiple_bugs=False)
+    assert (hazard in names(program), names(program)[-1]) == (True, last)
+
+
+@pytest.mark.slow
+def test_a_blind_spot_is_no_pass():
+    @settings(max_examples=3, stateful_step_count=5)
+    class Machine(lockfuzz.LockMachine):
+        target = lock("rare_calls:MapsAFlag")
+
+    with pytest.raises(AssertionError, match=r"INCONCLUSIVE(?s:.*)a mapped file"):
+        Machine.TestCase().runTest()
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"), [({}, "needs a target"), ({"target": "flock", "hazards": "x"}, "'x'")]
+)
+def test_a_mistake_is_named(attributes, words):
+    with pytest.raises(lockfuzz.UsageError, match=words):
+        type("Machine", (lockfuzz.LockMachine,), attributes).TestCase().runTest()
+
+
+@pytest.mark.slow
+def test_under_xdist_a_failure_lands_in_the_report(tmp_path):
+    source = """
+import lockfuzz
+from hypothesis import settings
+
+@settings(max_examples=5)
+class Sound(lockfuzz.LockMachine):
+    target = "flock"
+
+class Broken(lockfuzz.LockMachine):
+    target = "broken-names-holder"
+
+TestSound, TestBroken = Sound.TestCase, Broken.TestCase
+"""
+    output = run_pytest(tmp_path, source, "-n", "2")
+    assert "1 failed, 1 passed" in output, output
+    [target] = summary(tmp_path)["targets"]
+    finding = json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())
+    assert (finding["invariant"], "state.names_holder()" in output) == ("names-holder", True)

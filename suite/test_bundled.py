@@ -1,0 +1,54 @@
+"""The whole sweep of every bundled lock, with the hazards that it promises."""
+
+from dataclasses import replace
+
+import pytest
+from bundled import EXPECTED, accepted, marks
+
+import lockfuzz
+from lockfuzz.campaign.parallel import run_check
+from lockfuzz.config.options import options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.data.codec import encode
+from lockfuzz.plugin import RESULTS
+from lockfuzz.targets import BUNDLED
+
+BROKEN = [name for name in BUNDLED if name.startswith("broken-")]
+
+
+def sweep(target, **options):
+    plan = plan_check(target, options_from(hazards=[], schedules=1, jobs=1, budget=300, **options), Config())
+    return run_check(replace(plan, settings=replace(plan.settings, with_promised=True, sweep_is_extra=True)))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=[*marks(name), pytest.mark.lockfuzz(name)]) for name in BUNDLED if name not in BROKEN],
+)
+def test_it_has_no_bug_but_those_expected(target, request):
+    result = sweep(target, accepted=accepted(target))
+    request.node.stash[RESULTS] = [encode(result)]  # for the run's report
+    assert (result.verdict, result.sweep.done) == ("passed", result.sweep.of), str(result)
+
+
+@pytest.mark.parametrize("target", BROKEN)
+def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
+    invariant = target.removeprefix("broken-")
+    result = sweep(target, until_bug=True, promise=["clock"] if invariant == "knows-loss" else [])
+    assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, marks=[*marks(each.target), *([pytest.mark.slow] if each.kind == "limit" else [])])
+        for path, each in EXPECTED.items()
+    ],
+    ids=lambda path: path.stem,
+)
+def test_an_expected_finding_still_breaks_its_lock(path):
+    replay, expected = lockfuzz.replay(path), EXPECTED[path]
+    assert (replay.verdict, replay.finding.key) == ("failed", expected.key)
+    assert expected.accepted
+    assert expected.kind == "limit" or (replay.finding.why and replay.finding.fix)
