@@ -4,8 +4,7 @@ For each path through a call, the sweep takes each pause point. There it lets a 
 and a newcomer come, and kills the caller. It also has each plain way to end, and each single use of a promised
 hazard. After every schedule it lets all end, and tries the lock.
 
-One schedule may stand for several. If the caller only looks at files between two pause points, and the others
-write nothing during the pause, then it makes no difference at which of the two it waits.
+One schedule may stand for several that are sure to go the same way: see `equivalence`.
 """
 
 from collections import Counter
@@ -22,6 +21,13 @@ from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, Hold, Life, State
 from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.equivalence import (
+    FINDS_A_PATH,
+    PauseUnderWay,
+    is_a_look,
+    leaves_nothing_behind,
+    runs_of_points,
+)
 from lockfuzz.strategies.probes import insist, repeat, use, wait_for
 from lockfuzz.trial.executor import Trial
 
@@ -30,12 +36,9 @@ _HOLDERS = WORKERS[len(_CAST) :]
 _LOOKS_OF_A_WAITER = 2  # at one thing, with one result. Further polls are no new pause points
 _MOST_CHALLENGES, _MOST_ENDINGS = 3, 40  # enough for nested holds, and for a semaphore's holders and waiters
 
-_FINDS_A_PATH = ("stat", "access", "readlink")
-_LOOKS = (*_FINDS_A_PATH, "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
-_NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
 
-# Plays one schedule, and says whether that stands for those after it in its plot.
-Play = Callable[[Trial], bool]
+# Plays one schedule, and says for how many of those after it in its plot that stands too.
+Play = Callable[[Trial], int]
 Plot = tuple[Play, ...]
 
 
@@ -76,10 +79,10 @@ class Sweep:
     def run(self, plot: Plot) -> int:
         """Play its first schedule. Return how many of its schedules that settles."""
         with self.search.executor.trial() as trial:
-            stands_for_all = plot[0](trial)
+            more = plot[0](trial)
             _conclude(trial)
         self.search.finished(trial)
-        return len(plot) if stands_for_all else 1
+        return 1 + more
 
     def _fill(self, places: int, *, shared: bool = False) -> Schedule:
         names = _HOLDERS[:places]
@@ -117,7 +120,7 @@ class Sweep:
     def _plan_hazards(self, situation: Schedule) -> None:
         with self.search.executor.trial() as trial:
             _play(situation, trial)
-            syscalls = [each for event in trial.history for each in event.syscalls if each.name not in _FINDS_A_PATH]
+            syscalls = [each for event in trial.history for each in event.syscalls if each.name not in FINDS_A_PATH]
             for file in trial.state.files:
                 is_used = not trial.world.traced or any(each.inode == file.inode for each in syscalls)
                 self.files[file.name] = self.files.get(file.name, False) or is_used
@@ -183,45 +186,36 @@ class Sweep:
                 self._single += [partial(_play, _with_change(path, change)) for change in changes]
 
     def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
-        for points in _with_only_looks_between(syscalls):
-            starts = [_with_change(path, {"pause": point}) for point in points]
-            for rest in self._during_a_pause(path):
-                self._paused.append(tuple(partial(_play_a_pause, start, rest) for start in starts))
-
-    def _during_a_pause(self, path: CallPath) -> Iterator[Schedule]:
         rival, newcomer = (
             (Action("acquire", name, shared=path.others_share), *self._work(name)) for name in (RIVAL, NEWCOMER)
         )
-        yield rival
-        if path.holder:
-            yield (Action("release", path.holder),)
-            yield (Action("release", path.holder), *newcomer)
-        else:
-            yield (*rival, Action("release", RIVAL), *newcomer)
+        leaves = Action("release", path.holder or RIVAL)
+        for points in runs_of_points(syscalls, is_a_look):
+            starts = [_with_change(path, {"pause": point}) for point in points]
+            if path.holder:
+                self._paused += [_plot(starts, rest) for rest in (rival, (leaves,), (leaves, *newcomer))]
+            else:  # a rival that is refused cannot leave, and the newcomer would be just one more rival
+                handover = _plot(starts, (*rival, leaves, *newcomer))
+                self._paused.append(_plot(starts, rival, also_if_refused=len(handover)) + handover)
         if death := self._death(CALLER):
-            yield death
+            for points in runs_of_points(syscalls, leaves_nothing_behind):
+                self._paused.append(_plot([_with_change(path, {"pause": point}) for point in points], death))
+
+
+def _plot(starts: list[Schedule], rest: Schedule, also_if_refused: int = 0) -> Plot:
+    def play(number: int, trial: Trial) -> int:
+        _play(starts[number], trial)
+        pause = PauseUnderWay(trial)
+        _play(rest, trial)
+        if not pause.stands_for_its_run():
+            return 0
+        return len(starts) - 1 - number + (also_if_refused if not number and pause.only_refused() else 0)
+
+    return tuple(partial(play, number) for number in range(len(starts)))
 
 
 def _with_change(path: CallPath, change: Change) -> Schedule:
     return (*path.before, replace(path.call, **change), *path.carry_on)
-
-
-def _with_only_looks_between(syscalls: list[Syscall]) -> list[list[Point]]:
-    runs: list[list[Point]] = []
-    seen, last = set(), None
-    for each in syscalls:
-        point = Point(each.name, each.nth)
-        if not (last and _is_a_look(last) and each.time - last.time < _NO_SLEEP):
-            runs.append([])
-        if point not in seen:  # a lock that is tried again is the point that it was
-            runs[-1].append(point)
-        seen.add(point)
-        last = each
-    return [run for run in runs if run]
-
-
-def _is_a_look(syscall: Syscall) -> bool:
-    return syscall.name in _LOOKS and not syscall.writes and not syscall.file.startswith("/proc/")
 
 
 def _acquires(worker: str, *, shared: bool = False) -> Schedule:
@@ -234,20 +228,10 @@ def _take(trial: Trial, action: Action) -> Event | None:
     return None if trial.has_hung else trial.step(action)
 
 
-def _play(schedule: Schedule, trial: Trial) -> bool:
+def _play(schedule: Schedule, trial: Trial) -> int:
     for action in schedule:
         _take(trial, action)
-    return False
-
-
-def _play_a_pause(start: Schedule, rest: Schedule, trial: Trial) -> bool:
-    state = trial.state
-    _play(start, trial)
-    has_paused, steps, began = state.any_paused, len(trial.history), state.time
-    _play(rest, trial)
-    others_wrote = any(each.writes for event in trial.history[steps:] for each in event.syscalls)
-    reading_takes_away = any(file.kind == "pipe" for file in state.files)
-    return has_paused and not others_wrote and not reading_takes_away and state.time - began < _NO_SLEEP
+    return 0
 
 
 def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
@@ -268,16 +252,16 @@ def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
     return parts
 
 
-def _look_for_a_leak(before: Schedule, trial: Trial) -> bool:
+def _look_for_a_leak(before: Schedule, trial: Trial) -> int:
     _play(before, trial)
     repeat(trial.state, partial(_take, trial), Action("acquire", CALLER))
-    return False
+    return 0
 
 
-def _try_another_resource(before: Schedule, trial: Trial) -> bool:
+def _try_another_resource(before: Schedule, trial: Trial) -> int:
     _play(before, trial)
     insist(trial.state, partial(_take, trial), Action("probe", CALLER, RESOURCES[1]))
-    return False
+    return 0
 
 
 def _conclude(trial: Trial) -> None:

@@ -17,8 +17,9 @@ from lockfuzz.targets import BUNDLED
 BROKEN = [name for name in BUNDLED if name.startswith("broken-")]
 
 
-def sweep(target, **options):
-    plan = plan_check(target, options_from(hazards=[], schedules=1, jobs=1, budget=300, **options), Config())
+def sweep(target, schedules=1, **options):
+    """And then so many schedules of the search."""
+    plan = plan_check(target, options_from(hazards=[], schedules=schedules, jobs=1, budget=300, **options), Config())
     return run_check(replace(plan, settings=replace(plan.settings, with_promised=True, sweep_is_extra=True)))
 
 
@@ -35,7 +36,7 @@ def test_it_has_no_bug_but_those_expected(target, request):
 @pytest.mark.parametrize("target", BROKEN)
 def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
     invariant = target.removeprefix("broken-")
-    result = sweep(target, until_bug=True, promise=["clock"] if invariant == "knows-loss" else [])
+    result = sweep(target, 1000, until_bug=True, promise=["clock"] if invariant == "knows-loss" else [])
     assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
 
 

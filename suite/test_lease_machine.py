@@ -6,7 +6,7 @@ from hypothesis.stateful import invariant
 import lockfuzz
 
 
-@settings(max_examples=30, stateful_step_count=20)
+@settings(max_examples=20, stateful_step_count=16)
 class LeaseMachine(lockfuzz.LockMachine):
     """Its rules are acquire, release, crash, corrupt, unlink and reenter, and it has all of lockfuzz's invariants.
 

@@ -129,6 +129,8 @@ class Driven:
 
     def _would_fail(self, case: Case) -> bool:
         """Any other goes to triage when its schedule has ended."""
+        if self._trial and not self._trial.world.traced and self.executor.can_trace and not self._bug_behind(case):
+            return False
         may_be_accepted = any(fits(each.key, case) for each in self.campaign.settings.accepted)
         return case.hazards <= self.campaign.promised and not case.rests_on and not may_be_accepted
 

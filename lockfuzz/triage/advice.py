@@ -73,13 +73,7 @@ ADVICE = {
         "use a kernel lock, which dies with its process.",
     ),
     "dead-writers-empty-marker": Advice(
-        lambda s: (
-            s.stuck
-            and s.hazards == {"crash", "pause"}
-            and s.paused_before_writing
-            and not s.lock_kinds
-            and s.reads_an_empty_file
-        ),
+        lambda s: s.stuck and s.hazards == {"crash", "pause"} and not s.lock_kinds and s.leaves_an_empty_marker,
         "a contender died between creating the marker and writing it, and an empty marker is never taken for stale.",
         "write the record to a temporary file, then link that into place. Or use a kernel lock.",
     ),

@@ -39,7 +39,7 @@ class Story:
         dead = {death.worker for event in self.case.history for death in event.deaths}
         removals, writers = self.removes(*during), {}
         for _, each in self.calls:
-            if each.writes and each.name not in _REMOVALS:
+            if each.writes and each.name not in (*_REMOVALS, "utime"):
                 writers[each.inode] = each.worker
             elif each in removals and writers.get(each.inode, each.worker) not in (each.worker, *dead):
                 return True
@@ -116,6 +116,11 @@ class Story:
         works = (each for kind, each in self.calls if kind == "work")
         emptied = {each.inode for each in works if each.name == "truncate" or "O_TRUNC" in each.detail}
         return any(file.empty and file.inode in emptied for file in self.case.history[-1].files)
+
+    @property
+    def leaves_an_empty_marker(self) -> bool:
+        made = {each.inode for _, each in self.calls if "O_EXCL" in each.detail and each.result == "ok"}
+        return any(file.empty and file.inode in made for file in self.case.history[-1].files)
 
     @property
     def reads_an_empty_file(self) -> bool:

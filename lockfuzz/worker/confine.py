@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import select
 import struct
 import sys
+
+from .pidfd import open_process
 
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_NO_NEW_PRIVS = 1, 22, 38
 _MODE_FILTER = 2
@@ -26,3 +29,13 @@ def guard_signals(program: bytes, placeholder: bytes) -> None:
     _prctl(_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
     if program:
         confine(program.replace(placeholder, os.getpid().to_bytes(4, sys.byteorder)))
+
+
+def outlive(parent: int) -> None:
+    """Wait until the parent has ended, and this process has been handed on."""
+    try:
+        ended = open_process(parent)
+    except ProcessLookupError:
+        return
+    select.select([ended], [], [])
+    os.close(ended)

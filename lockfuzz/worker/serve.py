@@ -143,8 +143,13 @@ class OrderLoop:
             except ChildProcessError:
                 pass
             return True
+        middle = os.getpid()
         if os.fork():
             os._exit(0)
+        if "guard" in process.setup:  # which ties it to its parent's life
+            from .confine import outlive
+
+            outlive(middle)
         self._take_channel(CHANNELS[0])
         os.closerange(CHANNELS[1], CHANNELS[1] + 1)
         process.retired.append(self.waiter.loop)  # its epoll set is the parent's

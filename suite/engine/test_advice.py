@@ -87,6 +87,7 @@ def named(target):
 
 
 @pytest.mark.parametrize("name", ADVICE)
+@pytest.mark.slow
 def test_advice(name):
     broken, mended, schedule = CASES[name]
     assert play(named(broken), *schedule).findings[0].why == ADVICE[name].why

@@ -33,6 +33,7 @@ def lockfuzz(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
     (tmp_path / "mine.py").write_text(BROKEN)
     check = "check", "mine.py:MyLock", "--hazards", "pause", *QUICKLY
@@ -59,6 +60,7 @@ def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
     assert summary(tmp_path)["targets"][0]["fixed"] == ["one-holder (needs: pause)"]
 
 
+@pytest.mark.slow
 def test_replay_tries_every_point_when_its_own_is_gone(lockfuzz, tmp_path):
     finding = json.loads(RACE.read_text())
     for action in finding["schedule"]:
@@ -71,6 +73,7 @@ def test_replay_tries_every_point_when_its_own_is_gone(lockfuzz, tmp_path):
     assert (status, "others were tried" in output) == (0, True)
 
 
+@pytest.mark.slow
 def test_bare_check_runs_the_configuration(lockfuzz, tmp_path):
     (tmp_path / "pyproject.toml").write_text("""
         [tool.lockfuzz]
@@ -87,6 +90,7 @@ def test_bare_check_runs_the_configuration(lockfuzz, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["AcquiresWhenMade", "async_context", "in_a_folder"])
+@pytest.mark.slow
 def test_init_writes_an_adapter_that_works(name, lockfuzz, tmp_path):
     shutil.copy(SUITE / "locks" / "shapes.py", tmp_path / "their_locks.py")
     assert lockfuzz("init", f"their_locks.py:{name}")[0] == 0
@@ -124,6 +128,7 @@ def test_bad_input_is_named(arguments, words, lockfuzz, tmp_path):
     assert (tmp_path / "mine.py").read_text() == MENDED
 
 
+@pytest.mark.slow
 def test_a_commands_script_is_found_in_the_users_folder(lockfuzz, tmp_path):
     (tmp_path / "lock.sh").write_text('flock -n "$1" "$2"')
     command = "sh lock.sh {path} {hold}"
@@ -136,6 +141,7 @@ def test_list_names_targets_hazards_and_invariants(lockfuzz):
     assert {"lease", "pid-reuse", "knows-loss"} <= set(output.split())
 
 
+@pytest.mark.slow
 def test_nights_and_shards_differ_and_a_seed_repeats(lockfuzz, tmp_path, monkeypatch):
     monkeypatch.setenv("CI", "true")
 
@@ -154,6 +160,7 @@ def test_nights_and_shards_differ_and_a_seed_repeats(lockfuzz, tmp_path, monkeyp
     assert lockfuzz("prune", "--keep", 2) == (0, "Removed 3 runs.\n")
 
 
+@pytest.mark.slow
 def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
     for shard in (1, 2):
         flags = "--shard", f"{shard}/2", "--reports", shard, "--hazards", "unlink", "--schedules", 6
@@ -170,6 +177,7 @@ def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
     assert (status, "Shard 1/2 is missing" in output, len(summary(tmp_path)["targets"][0]["findings"])) == (3, True, 1)
 
 
+@pytest.mark.slow
 def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch):
     prefix = denying("ptrace")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
@@ -185,6 +193,7 @@ def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch
     assert cli(tmp_path, "replay", RACE, prefix=prefix).returncode == 3
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     command = command_line("check", "flock", "--hazards", "none", "--schedules", 4, "--jobs", 2)
@@ -197,6 +206,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert (process.returncode, b"\r\x1b[K[" in shown, b"PASSED" in shown) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_a_tracer_that_cannot_read_paths_passes_nothing(tmp_path):
     done = cli(
         tmp_path,
@@ -212,6 +222,7 @@ def test_a_tracer_that_cannot_read_paths_passes_nothing(tmp_path):
     assert (done.returncode, "tracing is denied (process_vm_readv" in done.stdout) == (3, True)
 
 
+@pytest.mark.slow
 def test_a_machine_without_pidfds_is_named(tmp_path):
     done = cli(tmp_path, "check", "flock", *QUICKLY, prefix=denying("pidfd_open"))
     assert (done.returncode, "needs the system call pidfd_open" in done.stderr) == (2, True)
@@ -223,6 +234,7 @@ def test_an_old_kernel_is_named(monkeypatch):
         check_machine()
 
 
+@pytest.mark.slow
 def test_a_python_without_pidfds_runs_a_command(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import os, signal\nvars(os).pop('pidfd_open', 0)\n")
     arguments = "check", "--command", "flock -n {path} {hold}", "--hazards", "none", "--schedules", 2, *QUICKLY
@@ -230,6 +242,7 @@ def test_a_python_without_pidfds_runs_a_command(tmp_path):
 
 
 @pytest.mark.parametrize("redirect", [">&-", ">/dev/full", ">/dev/full 2>&-"])
+@pytest.mark.slow
 def test_a_closed_or_full_output_changes_no_status(redirect, tmp_path):
     prefix = "sh", "-c", f'exec "$@" {redirect}', "sh"
     assert (
@@ -240,6 +253,7 @@ def test_a_closed_or_full_output_changes_no_status(redirect, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [[], ["mine.py:Two"]], ids=["bare", "named"])
+@pytest.mark.slow
 def test_each_entry_for_one_target_runs(arguments, lockfuzz, tmp_path):
     (tmp_path / "mine.py").write_text(
         f"{MENDED}class Two(MyLock):\n    def careless(self):\n        return self.acquire() or True\n"

@@ -21,6 +21,8 @@ from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.sandbox import Sandbox
 
+pytestmark = pytest.mark.slow
+
 # Says so, through a named pipe, once the run has begun, or has written its first finding.
 TELLS = """
 import glob, os

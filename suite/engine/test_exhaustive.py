@@ -19,6 +19,8 @@ from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.strategies.exhaustive.moves import COUNTS_AS_A_CALL, is_a_fault
 
+pytestmark = pytest.mark.slow
+
 
 def exhaust(target, hazards, bounds):
     options = options_from(

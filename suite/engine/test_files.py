@@ -101,7 +101,7 @@ def test_a_damaged_finding_is_refused_or_can_be_shown(data, value):
     except UsageError as error:
         assert str(error).startswith("it is not a valid finding")
     else:
-        assert finding.invariant in finding_markdown(finding, "path")
+        assert finding.invariant in finding_markdown(finding)
         assert finding.invariant in finding_html(finding, "folder")
 
 

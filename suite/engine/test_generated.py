@@ -7,6 +7,8 @@ from generated import grammar, interleaver
 from generated.compare import compare, lock_for
 from helpers import SUITE
 
+pytestmark = pytest.mark.slow
+
 QUICK, NIGHTLY = range(24), range(24, 300)
 
 

@@ -14,6 +14,8 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.finding import Accepted, Finding
 
+pytestmark = pytest.mark.slow
+
 RACE = Accepted("one-holder", ["pause"], "known")
 CREATES, REMOVES = "acquire paused before open app.db.lock", "release paused before its 2nd unlink app.db.lock"
 

@@ -37,11 +37,10 @@ def splitting(folder):
     return Split
 
 
-@pytest.mark.parametrize("number", [1, *(pytest.param(n, marks=pytest.mark.nightly) for n in range(2, 11))])
-def test_hypothesis_finds_the_split_afresh_and_then_replays_it(number, tmp_path):
-    database = InMemoryExampleDatabase()
+@pytest.mark.parametrize("number", [*(pytest.param(n, marks=pytest.mark.nightly) for n in range(1, 10)), 10])
+def test_hypothesis_finds_the_split_afresh_and_prints_a_program_that_runs(number, tmp_path):
     machine = splitting(tmp_path)
-    program, error = program_of(seed(number)(machine), database)
+    program, error = program_of(seed(number)(machine))
     assert names(program) == ["acquire", "unlink", "acquire", "one_holder"]
     assert "never delete a live lock file" in str(error)
     assert lockfuzz.replay(tmp_path / "latest/findings/lease-one-holder-unlink.json").verdict == "failed"
@@ -80,6 +79,7 @@ def keeping_its_record(lock_class):
     return seed(0)(Machine)
 
 
+@pytest.mark.slow
 def test_an_invariant_of_ones_own():
     program, error = program_of(keeping_its_record(EmptiesTheRecord))
     assert [name for name in names(program) if name != "record_is_kept"] == ["acquire", "acquire"]
@@ -130,7 +130,7 @@ def test_the_model_hears_of_a_release_by_a_rule_of_ones_own():
     Machine.TestCase().runTest()
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("target", "hazard", "last"),
     [

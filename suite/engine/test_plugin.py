@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
 from helpers import SUITE, run_pytest, summary
 
 CAMPAIGNS = """
@@ -30,6 +31,7 @@ def verdicts(folder):
     return {each["target"]: (each["verdict"], len(each["findings"])) for each in summary(folder)["targets"]}
 
 
+@pytest.mark.slow
 def test_two_socket_gateways_with_their_own_folders_give_one_report(tmp_path):
     here, gateways = tmp_path / "here", []
     here.mkdir()
@@ -48,6 +50,7 @@ def test_two_socket_gateways_with_their_own_folders_give_one_report(tmp_path):
     assert list(tmp_path.glob("*/**/reports")) == [here / "reports"]
 
 
+@pytest.mark.slow
 def test_a_dead_worker_makes_its_target_inconclusive_and_loses_no_other(tmp_path):
     (tmp_path / "conftest.py").write_text(
         "import os\ndef pytest_runtest_call(item):\n    if item.name == 'test_sound[all]':\n        os._exit(1)\n"
@@ -56,6 +59,7 @@ def test_a_dead_worker_makes_its_target_inconclusive_and_loses_no_other(tmp_path
     assert verdicts(tmp_path) == {"flock": ("inconclusive", 1), "broken-names-holder": ("failed", 1)}
 
 
+@pytest.mark.slow
 def test_expected_findings_must_match_both_ways(tmp_path):
     (tmp_path / "expected").mkdir()
     split = json.loads((SUITE.parent / "reports/example.json").read_text())

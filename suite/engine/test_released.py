@@ -140,6 +140,7 @@ def test_configuration_keys(tmp_path):
     [("flock", 0), ("broken-names-holder", 1), ("leese", 2), (f"{SUITE}/locks/awkward.py:NeverWins", 3)],
     ids=["passed", "failed", "usage", "inconclusive"],
 )
+@pytest.mark.slow
 def test_exit_statuses(target, status, tmp_path):
     assert cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 3, "--jobs", 1).returncode == status
 
@@ -154,6 +155,7 @@ def test_entry_points(pytestconfig):
 
 
 @pytest.mark.parametrize("release", sorted(SUITE.glob("released/*")), ids=lambda path: path.name)
+@pytest.mark.slow
 class TestFilesThatAReleaseWrote:
     def test_an_exported_test_fails_until_the_lock_is_mended(self, release, tmp_path):
         def run():

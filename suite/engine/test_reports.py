@@ -147,6 +147,7 @@ PROBE = """<script>onload = async () => {
 @pytest.mark.parametrize(
     ("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(17, 21, 26)")], ids=["light", "dark"]
 )
+@pytest.mark.slow
 def test_the_page_in_a_browser(scheme, paper, tmp_path):
     (tmp_path / "index.html").write_text(page_html(hostile_run()))
     (tmp_path / "probe.html").write_text(PROBE)

@@ -5,6 +5,8 @@ from helpers import check, keys, lock
 
 import lockfuzz
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("target", "hazards", "invariant", "steps"),

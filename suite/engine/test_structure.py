@@ -61,6 +61,7 @@ def test_the_schemas_follow_from_the_code():
 
 
 @pytest.mark.parametrize("search", ["stateful", "exhaustive"])
+@pytest.mark.slow
 def test_a_hazard_is_one_file(search, tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "lockfuzz")
     shutil.copy(SUITE / "locks/toy_hazard.py", copy / "hazards/restore.py")

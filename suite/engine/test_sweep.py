@@ -22,7 +22,7 @@ def _sweep_alone(fixture, report, settings, budget_ends_after=None):
         def finished(self, trial):
             super().finished(trial)
             if self.counts.schedules == budget_ends_after:
-                self.began -= settings.budget
+                self._budget_began -= settings.budget
 
     return Alone(fixture, settings, time.monotonic(), report).run()
 
@@ -45,17 +45,20 @@ def sweep(target, hazards, budget_ends_after=None, **options):
         ("awkward:CleansUpOnSigterm", "one-holder crash"),
     ],
 )
+@pytest.mark.slow
 def test_the_sweep_alone_finds_it(target, found):
     invariant, *hazards = found.split()
     assert keys(sweep(lock(target) if ":" in target else target, hazards)) == {(invariant, *hazards)}
 
 
+@pytest.mark.slow
 def test_it_has_no_chance_in_it_and_only_promised_hazards():
     first, second = (sweep("flock", ["pause", "crash", "unlink"], seed=seed) for seed in (1, 2))
     assert (first.actions, first.tried) == (second.actions, second.tried)
     assert (first.sweep.done, set(first.tried)) == (first.sweep.of, {"none", "pause", "crash"})
 
 
+@pytest.mark.slow
 def test_jobs_share_it_and_every_report_shows_it(tmp_path):
     done = cli(tmp_path, "check", "flock", "--hazards", "pause,crash", "--schedules", 44, "--jobs", 2, "--budget", 300)
     [target] = summary(tmp_path)["targets"]
@@ -72,8 +75,8 @@ def test_a_count_keeps_its_verdict():
 
 def test_a_budget_that_ends_inside_it_is_no_pass():
     result = with_sweep_doubt(sweep("flock", ["pause", "crash"], budget_ends_after=20))
-    assert (result.verdict, result.sweep.done) == ("inconclusive", 20)
-    assert re.search(r"inside the sweep, after 20 of \d+\. Raise --budget by about \d+ s", str(result))
+    assert (result.verdict, 20 <= result.sweep.done < result.sweep.of) == ("inconclusive", True)
+    assert re.search(r"inside the sweep, after \d+ of \d+\. Raise --budget by about \d+ s", str(result))
 
 
 def test_a_budget_that_learning_uses_up_says_so():

@@ -12,6 +12,8 @@ from helpers import acquire, check, keys, lock, play, step
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.syscalls import BLIND, HANDLED, HARMLESS
 
+pytestmark = pytest.mark.slow
+
 
 def numbers_in_the_headers(machine):
     pattern = {"x86_64": "*/asm/unistd_64.h", "aarch64": "asm-generic/unistd.h"}[machine]

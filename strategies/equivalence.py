@@ -1,0 +1,60 @@
+"""When two pause points of a call are sure to lead to the same, so that one schedule can stand for both.
+
+If the caller only looks at files between them, and the others write nothing during the pause, it sees the same
+wherever it waits. If it is killed during the pause, what it did between them counts only if that outlasts it.
+"""
+
+from collections.abc import Callable, Sequence
+
+from lockfuzz.data.history import Point, Syscall
+from lockfuzz.trial.executor import Trial
+
+FINDS_A_PATH = ("stat", "access", "readlink")
+_LOOKS = (*FINDS_A_PATH, "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
+_END_WITH_THE_PROCESS = ("flock", "fcntl", "close", "fsync")
+_NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
+
+
+def is_a_look(syscall: Syscall) -> bool:
+    return syscall.name in _LOOKS and not syscall.writes and not syscall.file.startswith("/proc/")
+
+
+def leaves_nothing_behind(syscall: Syscall) -> bool:
+    return is_a_look(syscall) or (syscall.name in _END_WITH_THE_PROCESS and not syscall.writes)
+
+
+def runs_of_points(syscalls: Sequence[Syscall], may_lie_between: Callable[[Syscall], bool]) -> list[list[Point]]:
+    runs: list[list[Point]] = []
+    seen, last = set(), None
+    for each in syscalls:
+        point = Point(each.name, each.nth)
+        if not (last and may_lie_between(last) and each.time - last.time < _NO_SLEEP):
+            runs.append([])
+        if point not in seen:  # a lock that is tried again is the point that it was
+            runs[-1].append(point)
+        seen.add(point)
+        last = each
+    return [run for run in runs if run]
+
+
+class PauseUnderWay:
+    """Made when a call has paused, and asked when the others have acted."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self._has_paused = trial.state.any_paused
+        self._steps, self._began = len(trial.history), trial.state.time
+
+    def stands_for_its_run(self) -> bool:
+        trial, state = self.trial, self.trial.state
+        others = [each for event in trial.history[self._steps :] for each in event.syscalls]
+        if not self._has_paused or any(each.writes for each in others) or state.time - self._began >= _NO_SLEEP:
+            return False
+        reading_takes_away = any(file.kind == "pipe" for file in state.files)
+        helpers_may_outlive = any(worker.helpers - {worker.pid} for worker in trial.world.pacer.workers)
+        return not reading_takes_away and not (helpers_may_outlive and state.dead)
+
+    def only_refused(self) -> bool:
+        events = self.trial.history[self._steps :]
+        is_on_files = all(leaves_nothing_behind(each) for event in events for each in event.syscalls)
+        return is_on_files and [reply.status for event in events for reply in event.replies] == ["busy"]
