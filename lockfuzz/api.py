@@ -50,6 +50,7 @@ def check(
     release: str | None = None,
     busy: str | None = None,
     lease: float | None = None,
+    needs: str | None = None,
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Result:
@@ -84,6 +85,7 @@ def replay(
     release: str | None = None,
     busy: str | None = None,
     lease: float | None = None,
+    needs: str | None = None,
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Replay:

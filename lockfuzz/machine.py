@@ -20,12 +20,16 @@ from lockfuzz.data.finding import finding_text
 from lockfuzz.data.history import RESOURCES, WORKERS, Action
 from lockfuzz.data.results import Result
 from lockfuzz.data.settings import Plan
+from lockfuzz.data.target import Recipe
+from lockfuzz.oracle.model import State
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder, new_run
 from lockfuzz.strategies.machine import LockRules
 from lockfuzz.strategies.offers import Moves
+from lockfuzz.worker import MESSAGE_BYTES
 
 _OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
+_MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "hazards"}
 # Real processes are slow, and the first example starts them. An example whose break proves harmless is rejected.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
 
@@ -33,6 +37,7 @@ _USUAL_STEPS = 16  # most bugs take under eight, and longer examples are slow to
 
 _remotes: dict[type["LockMachine"], Remote] = {}
 _for_pytest: list[Result] = []
+_unsaid: list[Result] = []
 
 
 class LockMachine(LockRules):
@@ -47,7 +52,11 @@ class LockMachine(LockRules):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        given = {name: vars(cls)[name] for name in _OPTIONS if name in vars(cls) and not callable(vars(cls)[name])}
+        for wrong, right in _MISSPELT.items():
+            if wrong in vars(cls) and not callable(vars(cls)[wrong]):
+                raise UsageError(f"{cls.__name__}.{wrong} would be ignored. Write {right}.")
+        given = {name: value for name, value in vars(cls).items() if name in _OPTIONS}
+        given = {name: value for name, value in given.items() if not (callable(value) and hasattr(LockMachine, name))}
         cls._options = cls._options | given
         for name in given:
             if hasattr(LockMachine, name):  # acquire, release and call are also a rule or a method
@@ -86,6 +95,11 @@ class LockMachine(LockRules):
         return tuple(dict.fromkeys(hold.by.worker for hold in holds if hold.is_sure))
 
     @property
+    def busy_workers(self) -> tuple[str, ...]:
+        """The names of those that are in a call: paused, or waiting."""
+        return tuple(dict.fromkeys(worker for worker, _ in self.moves.state.calls))
+
+    @property
     def depths(self) -> dict[str, int]:
         """For each living worker, its acquires less its releases, of either resource."""
         depths = dict.fromkeys(self.moves.state.living, 0)
@@ -104,23 +118,28 @@ class LockMachine(LockRules):
         if worker not in WORKERS:
             raise UsageError(f"{worker!r} is no worker. Draw one from lockfuzz.workers, or take one of self.holders.")
         state, recipe = self.moves.state, self._remote.briefing.recipe
-        if (worker, 0) in state.calls or not (recipe.reusable or state.is_holding(worker)):
-            reject()  # it is in a call, or has no lock object
-        # The model must hear of the calls that it keeps count of.
-        for kind, code in (("acquire", recipe.acquire), ("release", recipe.release), ("work", recipe.work)):
-            is_counted = kind == "acquire" or state.is_holding(worker) or state.traits.locks_for_itself
-            if code.startswith(f"lock.{method}(") and is_counted:
-                return self._call_as(Action(kind, worker), has_arguments=bool(arguments or keywords))
+        if self._schedule.has_ended:  # as in a teardown, after a failure
+            return None
+        if state.is_calling(worker):
+            raise UsageError(f"{worker} is in a call. Draw from lockfuzz.workers, or leave out self.busy_workers.")
+        if not (recipe.reusable or state.is_holding(worker)):
+            reject()  # it has no lock object
+        if counted := _as_our_action(state, recipe, worker, method):
+            return self._call_as(counted, has_arguments=bool(arguments or keywords))
+        request = pickle.dumps((method, arguments, keywords))
+        if len(request) >= MESSAGE_BYTES // 2:
+            raise UsageError(f"the arguments of {method}() are too large to send to a worker.")
         self._schedule.watch()
-        answer = self._remote.ask("invoke", worker, pickle.dumps((method, arguments, keywords)))
+        answer = self._remote.ask("invoke", worker, request)
         if answer is None and (state.calls or state.stalled):
             reject()  # it waits for a call that the schedule has stopped
         if answer is None:
-            raise AssertionError(f"The {method}() of {worker} does not return.")
+            raise AssertionError(f"The {method}() of {worker} waits for ever, or ends its process.")
         self.moves.take(Action("observe", worker))
         return _outcome(*answer)
 
     def teardown(self) -> None:
+        self._schedule.has_ended = True
         if self._remote.is_usable and self._remote in _remotes.values():
             self._remote.ask("end")
 
@@ -143,6 +162,16 @@ class LockMachine(LockRules):
             raise UsageError(f"self.call cannot give arguments to the lock's {action.kind}. Set `{action.kind}`.")
         self.moves.take(action)
         return any(reply.status in ("held", "released", "worked") for _, reply in self.moves.state.ended)
+
+
+def _as_our_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:
+    """The model must hear of the calls that it keeps count of."""
+    if recipe.acquire.startswith(f"lock.{method}(") or (method == "acquire_shared" and state.traits.has_shared):
+        return Action("acquire", worker, shared=method == "acquire_shared")
+    if state.is_holding(worker) and (recipe.release.startswith(f"lock.{method}(") or method == "release_shared"):
+        return Action("release", worker)
+    can_work = state.is_holding(worker) or state.traits.locks_for_itself
+    return Action("work", worker) if can_work and recipe.work.startswith(f"lock.{method}(") else None
 
 
 def _outcome(how: str, pickled: bytes, words: str) -> Any:
@@ -186,7 +215,7 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
 
 def _end(machine: type[LockMachine]) -> Result | None:
     result = _remotes.pop(machine).close() if machine in _remotes else None
-    if result and result.findings:
+    if result and (result.findings or not result.passed):
         reports = machine._options.get("reports")
         if EXTRA_ROOTS and not reports:
             _for_pytest.append(result)
@@ -200,11 +229,18 @@ def _end(machine: type[LockMachine]) -> Result | None:
 def end_machines() -> None:
     """For those that were run without their TestCase."""
     for machine in list(_remotes):
-        _end(machine)
+        if (result := _end(machine)) and not result.passed and not any(each.fails for each in result.findings):
+            _unsaid.append(result)
 
 
 def take_results() -> list[Result]:
     """Of the machines of the test that has just run, for the pytest session's report."""
     end_machines()
     results, _for_pytest[:] = _for_pytest[:], []
+    return results
+
+
+def take_unsaid() -> list[Result]:
+    """Those that ended in doubt, with no exception to show it."""
+    results, _unsaid[:] = _unsaid[:], []
     return results

@@ -16,11 +16,16 @@ _NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
 
 
 def is_a_look(syscall: Syscall) -> bool:
-    return syscall.name in _LOOKS and not syscall.writes and not syscall.file.startswith("/proc/")
+    is_on_a_file = syscall.name in _LOOKS and not syscall.file.startswith("/proc/")
+    return syscall.is_private or (is_on_a_file and not syscall.writes)
 
 
 def leaves_nothing_behind(syscall: Syscall) -> bool:
     return is_a_look(syscall) or (syscall.name in _END_WITH_THE_PROCESS and not syscall.writes)
+
+
+def is_private(syscall: Syscall) -> bool:
+    return syscall.is_private
 
 
 def runs_of_points(syscalls: Sequence[Syscall], may_lie_between: Callable[[Syscall], bool]) -> list[list[Point]]:
@@ -48,7 +53,11 @@ class PauseUnderWay:
     def stands_for_its_run(self) -> bool:
         trial, state = self.trial, self.trial.state
         others = [each for event in trial.history[self._steps :] for each in event.syscalls]
-        if not self._has_paused or any(each.writes for each in others) or state.time - self._began >= _NO_SLEEP:
+        if not self._has_paused:
+            return False
+        if not state.traits.medium.files:  # only private requests lie between its points
+            return True
+        if any(each.writes for each in others) or state.time - self._began >= _NO_SLEEP:
             return False
         reading_takes_away = any(file.kind == "pipe" for file in state.files)
         helpers_may_outlive = any(worker.helpers - {worker.pid} for worker in trial.world.pacer.workers)

@@ -123,15 +123,15 @@ def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], 
     return function.__name__
 
 
-def _add_actions_of(hazard: Hazard, name: str) -> None:
+def _add_actions_of(hazard: Hazard) -> None:
     def strike(self: LockRules, **fields: object) -> None:
         self.moves.make(hazard.name, **fields)
 
     arguments: dict[str, Any] = {field: field_for(hazard.name, field) for field in hazard.drawn}
-    _HAZARD_OF_RULE[_add(name, strike, rule(**arguments), _when(hazard.name))] = hazard.name
+    _HAZARD_OF_RULE[_add(hazard.name, strike, rule(**arguments), _when(hazard.name))] = hazard.name
 
 
-def _add_changes_by(hazard: Hazard) -> None:
+def _add_changes_by(hazard: Hazard, name: str) -> None:
     def call_with_a_change(self: LockRules, worker: str, how: str) -> None:
         self.moves.make_changed(hazard.name, worker, how)
 
@@ -139,7 +139,7 @@ def _add_changes_by(hazard: Hazard) -> None:
         return any(self.moves.can_change(hazard.name, how) for how in self.moves.changes.get(hazard.name, ()))
 
     as_a_rule = rule(worker=workers, how=change_for(hazard.name))
-    _HAZARD_OF_RULE[_add(hazard.name, call_with_a_change, as_a_rule, precondition(is_possible))] = hazard.name
+    _HAZARD_OF_RULE[_add(name, call_with_a_change, as_a_rule, precondition(is_possible))] = hazard.name
 
 
 def _add_invariant(code: str) -> None:
@@ -156,11 +156,11 @@ def _add_invariant(code: str) -> None:
 def _add_the_rest() -> None:
     """A hazard and an invariant are each declared in one place, and get their rule from that."""
     for hazard in HAZARDS.values():
-        has_changes = type(hazard).changes is not Hazard.changes and not hazard.changes_caller
-        if has_changes:
-            _add_changes_by(hazard)
-        if type(hazard).actions is not Hazard.actions and (has_changes or not hasattr(LockRules, hazard.name)):
-            _add_actions_of(hazard, f"{hazard.name}-between-calls" if has_changes else hazard.name)
+        has_actions = type(hazard).actions is not Hazard.actions
+        if type(hazard).changes is not Hazard.changes and not hazard.changes_caller:
+            _add_changes_by(hazard, f"{hazard.name}-in-a-call" if has_actions else hazard.name)
+        if has_actions and not hasattr(LockRules, hazard.name):
+            _add_actions_of(hazard)
     for each in INVARIANTS.values():
         if each.new_check:
             _add_invariant(each.name)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from lockfuzz.data.history import RESOURCES, WORKERS, Action, Change, Event, Fault, Point
+from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Change, Event, Fault, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
@@ -85,6 +85,9 @@ class Moves:
         if state.traits.takes_path and state.holds and not state.holds_on(RESOURCES[1]):
             actions += [Action("acquire", name, RESOURCES[1]) for name in self.workers if not state.is_at_stake(name)]
         actions += [*resumes(state), *(wait_for(call.action) for call in state.calls.values())]
+        for name in sorted(self.hazards) if state.traits.has_background else ():
+            offered = HAZARDS[name].actions(PlainView(state, self.workers))
+            actions += [each for each in offered if each.thread == BACKGROUND]
         if len(state.dead) < _MOST_EXITS:
             actions += [Action("exit", name) for name in state.living]
         by_rule: dict[str, list[Action]] = {}

@@ -2,19 +2,20 @@
 
 For each path through a call, the sweep takes each pause point. There it lets a rival acquire, lets the holder leave
 and a newcomer come, and kills the caller. It also has each plain way to end, and each single use of a promised
-hazard. After every schedule it lets all end, and tries the lock.
+hazard. If the lock promises to survive the end of a lease, that comes during each pause too.
+After every schedule it lets all end, and tries the lock.
 
 One schedule may stand for several that are sure to go the same way: see `equivalence`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
-from lockfuzz.data.history import RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
+from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.base import PlainView
 from lockfuzz.hazards.calls import as_holder
@@ -25,6 +26,7 @@ from lockfuzz.strategies.equivalence import (
     FINDS_A_PATH,
     PauseUnderWay,
     is_a_look,
+    is_private,
     leaves_nothing_behind,
     runs_of_points,
 )
@@ -65,6 +67,8 @@ class Sweep:
         self._single: list[Play] = []
         self._paused: list[Plot] = []
         self._traces: set[object] = set()
+        view = PlainView(State(self.traits), _CAST)
+        self._interludes = [each for name in sorted(self.hazards) for each in HAZARDS[name].interludes(view)]
 
     def plan(self) -> list[Plot] | None:
         """Look at the lock, and list the schedules. None if the search ended first."""
@@ -80,7 +84,7 @@ class Sweep:
         """Play its first schedule. Return how many of its schedules that settles."""
         with self.search.executor.trial() as trial:
             more = plot[0](trial)
-            _conclude(trial)
+            _conclude(trial, self._interludes if self.traits.renews else [])
         self.search.finished(trial)
         return 1 + more
 
@@ -104,6 +108,7 @@ class Sweep:
         schedules = [refused, (*refused, Action("exit", CALLER)), (*full, *leaves)]
         if self.traits.has_held:
             schedules.append((*refused, Action("check", holder), Action("wait", holder), Action("check", holder)))
+            schedules += [(*full, each, *_acquires(CALLER), Action("check", holder)) for each in self._interludes]
         if self.traits.has_shared:
             schedules += [(*self._fill(1, shared=True), *_acquires(CALLER)), (*full, *_acquires(CALLER, shared=True))]
         self._plain += [partial(_play, schedule) for schedule in schedules]
@@ -150,6 +155,9 @@ class Sweep:
             for work in self._work(CALLER):
                 yield path((*nearly_full, acquire, wait), work, (wait,))
                 yield path((*full, release, acquire, wait), work, (wait,))
+            beat = Action("beat", CALLER, thread=BACKGROUND)
+            if self.traits.has_background and any(HAZARDS[name].is_in(beat) for name in self.search.hazards):
+                yield path((*nearly_full, acquire, wait), beat)
             yield path(full, acquire, (wait,), holder)
             yield path(full, acquire, (release, wait))
             if death:
@@ -176,13 +184,16 @@ class Sweep:
         trace = tuple(dict.fromkeys((Point(each.name, each.nth), each.detail) for each in syscalls))
         call = replace(path.call, kind=CALL_KINDS[path.call.kind])
         self.points.setdefault(call.kind, {}).update(dict.fromkeys(trace))
+        is_promised = all(name in self.hazards for name, hazard in HAZARDS.items() if hazard.is_in(call))
         for name in sorted(self.search.hazards):
             changes = HAZARDS[name].changes(PlainView(before_the_call, _CAST, trace), call)
             if changes:
                 self.applicable.add(name)
-            if name == PAUSE and name in self.hazards:
+            if name not in self.hazards or not is_promised:
+                continue
+            if name == PAUSE:
                 self._plan_pauses(path, syscalls)
-            elif name in self.hazards:
+            else:
                 self._single += [partial(_play, _with_change(path, change)) for change in changes]
 
     def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
@@ -190,14 +201,17 @@ class Sweep:
             (Action("acquire", name, shared=path.others_share), *self._work(name)) for name in (RIVAL, NEWCOMER)
         )
         leaves = Action("release", path.holder or RIVAL)
-        for points in runs_of_points(syscalls, is_a_look):
+        for points in runs_of_points(syscalls, is_a_look if self.traits.medium.files else is_private):
             starts = [_with_change(path, {"pause": point}) for point in points]
             if path.holder:
                 self._paused += [_plot(starts, rest) for rest in (rival, (leaves,), (leaves, *newcomer))]
             else:  # a rival that is refused cannot leave, and the newcomer would be just one more rival
                 handover = _plot(starts, (*rival, leaves, *newcomer))
                 self._paused.append(_plot(starts, rival, also_if_refused=len(handover)) + handover)
+            after = [rival, (*rival, Action("release", RIVAL))] if self._work(RIVAL) else [rival]
+            self._paused += [_plot(starts, (each, *rest)) for each in self._interludes for rest in after]
         if death := self._death(CALLER):
+            self.applicable |= {name for name in self.hazards if HAZARDS[name].is_in(death[0])}
             for points in runs_of_points(syscalls, leaves_nothing_behind):
                 self._paused.append(_plot([_with_change(path, {"pause": point}) for point in points], death))
 
@@ -264,8 +278,11 @@ def _try_another_resource(before: Schedule, trial: Trial) -> int:
     return 0
 
 
-def _conclude(trial: Trial) -> None:
-    """Let everything end, with a contender at the door, and see that the lock can still be had."""
+def _conclude(trial: Trial, interludes: Sequence[Action]) -> None:
+    """Let everything end, with a contender at the door, and see that the lock can still be had.
+
+    A holder that is still there after the first contender must also outlast the interludes.
+    """
     state, take, challenges = trial.state, partial(_take, trial), 0
     for _ in range(_MOST_ENDINGS):
         if any(take(action) for action in endings(state)):
@@ -274,6 +291,9 @@ def _conclude(trial: Trial) -> None:
         if state.holds and idle and challenges < _MOST_CHALLENGES:
             challenges += 1
             take(Action("acquire", idle[0]))
+            for interlude in interludes if challenges == 1 else ():
+                take(interlude)
+                take(Action("acquire", idle[0]))
         use(state, take)
         releases = [as_holder("release", hold) for hold in state.holds]
         waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from lockfuzz.services.redis.server import MISSING, find_server
+
 
 def _server(name):
     if not find_spec("psycopg"):
@@ -22,5 +24,8 @@ needs_postgres = _server("initdb")
 needs_pgbouncer = _server("pgbouncer")
 
 
+needs_redis = pytest.mark.skipif(not find_server(), reason=MISSING)
+
+
 def needs_service(name):
-    return {"postgres": needs_postgres}[name]
+    return {"postgres": needs_postgres, "redis": needs_redis}[name]

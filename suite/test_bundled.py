@@ -35,8 +35,8 @@ def test_it_has_no_bug_but_those_expected(target, request):
 
 @pytest.mark.parametrize("target", BROKEN)
 def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
-    invariant = target.removeprefix("broken-")
-    result = sweep(target, 1000, until_bug=True, promise=["clock"] if invariant == "knows-loss" else [])
+    invariant = target.removeprefix("broken-").replace("unfenced", "guarded-data")
+    result = sweep(target, 1000, until_bug=True)
     assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
 
 

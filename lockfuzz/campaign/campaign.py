@@ -13,6 +13,7 @@ from lockfuzz.data.finding import Finding, name_of
 from lockfuzz.data.results import NOBODY_WON, Result, SweepCount
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.exhaustive.explorer import explore
 from lockfuzz.strategies.sweep import Plot, Sweep
 from lockfuzz.triage.known import Confirmed, Known
@@ -40,13 +41,13 @@ class Campaign:
         self.began = began
         self.report = report
         self.choice = HazardChoice(settings, self.executor.traits, self.executor.host.denial)
-        self.hazards, self.promised = self.choice.usable, self.choice.promised
+        self.promised = self.choice.promised
         self.known = Known(self.promised, settings.accepted, fixture.inbox.news)
-        self.triage = Triage(self.executor, self.hazards, self.known, self._time_left, self._confirmed)
+        self.triage = Triage(self.executor, self.choice.usable, self.known, self._time_left, self._confirmed)
         self.counts = Counts(self.executor.setup.calling)
         self.findings: dict[Confirmed, Finding] = {}
         self.fixed: list[str] = []
-        self.doubts: list[str] = []
+        self.doubts = list(fixture.learned.doubts)
         self.sweep = SweepCount(0, 0)
         self.covered = ""
         self.examples: tuple[str, ...] = ()
@@ -55,6 +56,11 @@ class Campaign:
         self._kept_for_the_sweep = 0.0
         self._reported = 0.0
 
+    @property
+    def hazards(self) -> frozenset[str]:
+        """They grow if the lock is seen to ask for something new."""
+        return self.choice.that_can_matter(self.executor.traits)
+
     def run(self) -> Result:
         self.report(self.result())
         learning = self._seconds()
@@ -62,7 +68,7 @@ class Campaign:
         if not self.executor.setup.can_win:
             self.doubts.append(NOBODY_WON)
         elif (plots := (sweep := Sweep(self)).plan()) is not None:
-            self.choice.have_nothing_to_act_on(self.hazards - sweep.applicable)
+            self.choice.have_nothing_to_act_on(self.choice.usable - sweep.applicable)
             self._search(sweep, plots)
         elif not self._has_its_bug():
             self.doubts.append(
@@ -91,7 +97,10 @@ class Campaign:
 
     def result(self) -> Result:
         counts, spots = self.counts, tuple(spot.name for spot in self.executor.blind_spots)
-        blind = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset." for name in spots]
+        blind = [
+            f"Blind spot: the lock uses {spot.name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()
+            for spot in self.executor.blind_spots
+        ]
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
         result = Result(
             target=self.fixture.target.name,
@@ -128,6 +137,8 @@ class Campaign:
         if self.settings.search == "exhaustive" and not self.covered:
             advice = "" if self._has_its_bug() else " Raise --budget, or lower --bounds."
             yield f"The exhaustive search did not finish, so it claims nothing.{advice}"
+        if self.executor.traits.locks_for_itself and PAUSE not in self.choice.usable:
+            yield "Calls of a work that locks for itself can meet only under pause."
         if self.settings.search == "machine":
             yield "The machine ran alone, without the sweep."
         if self.executor.host.denial:
@@ -177,7 +188,7 @@ class Campaign:
     def _replay_earlier(self) -> None:
         now = self.fixture.blank_finding()
         for earlier in self.settings.earlier:
-            if not set(earlier.hazards) <= self.hazards or any(map(earlier.stands_for, self.findings.values())):
+            if not set(earlier.hazards) <= self.choice.usable or any(map(earlier.stands_for, self.findings.values())):
                 continue
             if (earlier.pooler, earlier.flags, earlier.lease_seconds) != (now.pooler, now.flags, now.lease_seconds):
                 continue  # driven another way, it would not be fixed but only not tried

@@ -21,7 +21,14 @@ class HazardChoice:
             denied = [name for name in self._asked & fitting if HAZARDS[name].needs_tracer]
             self._why_not |= dict.fromkeys(denied, f"tracing is denied ({denial})")
         self.usable = self._asked - set(self._why_not)
+        self._traits: Traits | None = None
+        self._live = self.usable
         self.inapplicable = {name for name in unfit if not HAZARDS[name].is_out_of_reach(traits)}
+
+    def that_can_matter(self, traits: Traits) -> frozenset[str]:
+        if traits is not self._traits:
+            self._traits, self._live = traits, frozenset(n for n in self.usable if HAZARDS[n].can_matter(traits))
+        return self._live
 
     def have_nothing_to_act_on(self, names: frozenset[str]) -> None:
         self.inapplicable |= names

@@ -13,7 +13,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import CALL_FLAGS, Target
-from lockfuzz.learning.declared import declared_traits
+from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
 from lockfuzz.learning.learner import Learner
 from lockfuzz.services import PROVIDERS
@@ -24,6 +24,7 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Launcher, StartError
 from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.service import Service
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
@@ -44,8 +45,10 @@ class Fixture:
             launcher = Launcher(host, source, list(place.sys_path), import_patience)
             stack.callback(launcher.close)
             facts = self._load(launcher, bundled.extra if bundled else "")
-            provider = PROVIDERS.get(declared_traits(facts["declared"], {}, target).needs)
+            provider = PROVIDERS.get(service_of(facts["declared"], target))
             service = stack.enter_context(provider.open(host, place)) if provider else None
+            if service:
+                self._prepare(launcher, service, has_prepare=facts["has_prepare"])
             unlearned = Executor(launcher, service, Setup(), Timing())
             self.learned = Learner(unlearned, target, facts).learn()
             self.executor = unlearned.with_setup(self.learned.setup)
@@ -75,9 +78,18 @@ class Fixture:
             source=source,
             flags=tuple(word for flag, value in given.items() if value for word in (f"--{flag}", value)),
             lease_seconds=target.lease,
+            service=target.needs,
             pooler=self.place.pooler and self.executor.service is not None,
             schedule=(),
         )
+
+    def _prepare(self, launcher: Launcher, service: Service, *, has_prepare: bool) -> None:
+        try:
+            if has_prepare:
+                launcher.prepare_service(service)
+        except StartError as error:
+            raise UsageError(f"cannot load {self.target.name}: {error}") from None
+        service.remember()
 
     def _load(self, launcher: Launcher, extra: str) -> dict[str, Any]:
         try:

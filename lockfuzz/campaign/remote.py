@@ -59,6 +59,7 @@ class RemoteSchedule:
         self._orders: tuple[tuple[object, ...], ...] = ()
         self._put_off: list[tuple[tuple[object, ...], Any]] = [(("begin",), None)]
         self._is_watched = False
+        self.has_ended = False
 
     def step(self, action: Action) -> Event | None:
         answer: tuple[Event | None, dict[str, str]] = self._ask("step", action)
@@ -70,6 +71,7 @@ class RemoteSchedule:
 
     def judge(self, code: str) -> Judgement:
         judgement: Judgement = self._ask("judge", code)
+        self.has_ended = True
         if judgement.finding and self.remote.answers is None:
             self.remote.answers = {}
         return judgement
@@ -77,7 +79,8 @@ class RemoteSchedule:
     def watch(self) -> None:
         """From here on the user's code may see or change the world, so every step is real."""
         self._is_watched = True
-        self._catch_up()
+        if not self.has_ended:
+            self._catch_up()
 
     def _ask(self, *order: object) -> Any:
         self._orders += (order,)

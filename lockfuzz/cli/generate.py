@@ -27,7 +27,7 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}", ""]
     story += timeline(finding).splitlines()
-    arguments = {name: getattr(target, name) for name in ("command", *CALL_FLAGS, "lease")}
+    arguments = {name: getattr(target, name) for name in ("command", *CALL_FLAGS, "lease", "needs")}
     is_file = os.path.isabs(target.source)
     source = "" if is_file else target.source
     beside = (

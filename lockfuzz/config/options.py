@@ -9,6 +9,7 @@ from typing import Any
 from lockfuzz.config import values
 from lockfuzz.data.finding import Accepted
 from lockfuzz.data.settings import SEARCHES, Bounds
+from lockfuzz.services import PROVIDERS
 
 # Each profile's seconds for one target.
 PROFILES = {"quick": 30.0, "nightly": 600.0}
@@ -108,6 +109,9 @@ class Options:
         values.TEXT, _DRIVE_OR_TARGET, "the exceptions that mean a refusal, or None", metavar="EXCEPTION,..."
     )
     lease: float | None = _option(values.SECONDS, _DRIVE_OR_TARGET, "the lock runs out after this long")
+    needs: str | None = _option(
+        values.one_of(PROVIDERS), _DRIVE_OR_TARGET, "start this server, and give the lock its address for {path}"
+    )
     dir: str | None = _option(
         values.FOLDER, _DRIVE | Where.TABLE, "where sandboxes are made (default: the temporary folder)"
     )

@@ -63,7 +63,7 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
     jobs = 1 if settings.search == "exhaustive" else options.jobs or len(os.sched_getaffinity(0))
-    return Plan(replace(target, lease=options.lease or 0, **flags), place, settings, jobs)
+    return Plan(replace(target, lease=options.lease or 0, needs=options.needs or "", **flags), place, settings, jobs)
 
 
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
@@ -78,7 +78,7 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
             raise UsageError(
                 f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}"
             )
-    stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None)
+    stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None, needs=finding.service or None)
     if entry:
         plan = plan_entry(entry, given.over(stored), config, roots)
     else:

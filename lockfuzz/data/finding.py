@@ -30,6 +30,7 @@ class Finding:
     flags: tuple[str, ...] = ()  # shown in the replay command, and never taken from here
     lease_seconds: float = 0.0
     pooler: bool = False
+    service: str = ""  # that --needs named
     accepted: str = ""  # the reason, if the configuration accepts it
     status: str = ""  # new or known, against an earlier run
     minimal: bool = True  # false if the budget ended while it was shrinking

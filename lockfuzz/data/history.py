@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 RESOURCES = ("app.db", "other.db")
+BACKGROUND = 2  # as a thread's number: whichever of the lock's own threads or tasks runs between calls
 WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 
@@ -60,6 +61,9 @@ class Syscall:
     writes: bool = False
     injected: bool = False
     line: str = ""
+    fault: str = ""  # what was injected, if that was no errno
+    since: float = 0.0  # for a write between calls: when its thread last woke
+    is_private: bool = False  # a request that concerns only its own session
 
     @property
     def outcome(self) -> str:
@@ -72,7 +76,7 @@ class Reply:
     """How a call came back.
 
     A call under way is `waiting` or `paused`. One that ended is `held`, `busy`, `released`, `yes`, `no`, `worked`,
-    `refused` or `raised`. One that would neither end nor sleep is `hung`.
+    `refused`, `rested` (a background thread) or `raised`. One that would neither end nor sleep is `hung`.
     """
 
     worker: str
@@ -116,6 +120,7 @@ class BlindSpot:
 
     name: str
     outlasts: bool = False  # it keeps state from one schedule to the next, and between jobs
+    advice: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +136,7 @@ class Event:
     locks: tuple[KernelLock, ...] = ()
     lost: tuple[str, ...] = ()  # workers whose database session was ended under them
     granted: tuple[str, ...] = ()  # workers that have a lock, by the database server's account
+    called_at: float = 0.0  # when its call began, if time passed before that
     complaint: str = ""  # of the target's `verify`, if it ran after this step and failed
     # Filled in for a report, from the model.
     holders: tuple[str, ...] = ()

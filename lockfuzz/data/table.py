@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from signal import Signals
 
-from lockfuzz.data.history import Action, Death, Event, History, Point, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, Action, Death, Event, History, Point, Reply, Syscall
 from lockfuzz.data.words import joined, ordinal, printable
 
 OUTSIDE = "outside"
-_STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "resume", "wait")
+_THREADS = {1: "thread 2", BACKGROUND: "background"}
+_STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "beat", "resume", "wait")
 _NARROWEST_COLUMN = 19
 
 
@@ -57,7 +58,10 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     for syscall in event.syscalls:
         if syscall.injected:
             failure = "is cut short" if syscall.outcome == "ok" else f"fails with {syscall.result}"
-            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({syscall.name} {failure})".strip()
+            failure = f"meets {syscall.fault}" if syscall.fault else failure
+            cells[syscall.worker] = (
+                f"{cells.get(syscall.worker, '')} ({_called(syscall.name, syscall.file)} {failure})".strip()
+            )
     for reply in event.replies:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
     for death in event.deaths:
@@ -70,7 +74,7 @@ def _in_full(label: str, action: Action, elapsed: float) -> str:
     if action.slot:
         label = f"object 2: {label}"
     if action.thread:
-        label = f"thread 2: {label}"
+        label = f"{_THREADS[action.thread]}: {label}"
     if action.kind == "probe" and elapsed >= 1:
         return f"{elapsed:.0f} s later, {label}"
     if action.kind == "wait" and elapsed >= 1:
@@ -81,18 +85,23 @@ def _in_full(label: str, action: Action, elapsed: float) -> str:
 def _with_reply(cell: str, action: Action, reply: Reply) -> str:
     is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
     if not is_own:
-        cell = joined("; ", (cell, "thread 2 ..." if reply.thread else "..."))
-    elif (action.kind, reply.status) in (("release", "released"), ("work", "worked")):
+        cell = joined("; ", (cell, f"{_THREADS[reply.thread]} ..." if reply.thread else "..."))
+    elif (action.kind, reply.status) in (("release", "released"), ("work", "worked"), ("beat", "rested")):
         return cell
     return f"{cell} -> {_said(reply)}"
 
 
 def _said(reply: Reply) -> str:
     if reply.at:
-        return f"paused before {point_text(reply.at)}"
+        return f"paused before {point_text(reply.at)}" + (f" {reply.at.file}" if reply.at.syscall == "send" else "")
     if reply.status == "raised":
         return f"raises {reply.error.rpartition('.')[2]}"
     return f"{reply.status}, names {reply.names}" if reply.names else reply.status
+
+
+def _called(name: str, file: str) -> str:
+    """A request to a server has its command in the place of a file."""
+    return f"{name} {file}".strip() if name == "send" else name
 
 
 def _died(death: Death) -> str:
@@ -105,9 +114,10 @@ def point_text(point: Point) -> str:
 
 
 def syscall_text(syscall: Syscall) -> str:
-    text = f"{syscall.name}({joined(', ', (syscall.file, syscall.detail))}) = {syscall.result}"
+    file = "" if syscall.name == "send" else syscall.file
+    text = f"{syscall.name}({joined(', ', (file, syscall.detail))}) = {syscall.result}"
     if syscall.inode:
         text += f"  inode #{syscall.inode}"
     if syscall.injected:
-        text += "  (injected)"
+        text += f"  ({syscall.fault or 'injected'})"
     return printable(text)

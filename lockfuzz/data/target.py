@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+WALL_CLOCK = "the wall clock"
 CALL_FLAGS = ("call", "acquire", "release", "busy")  # the fields of a target that say how to call it
 
 
@@ -18,6 +19,7 @@ class Target:
     release: str = ""
     busy: str = ""
     lease: float = 0.0
+    needs: str = ""  # a service, for a target that does not declare it
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class Medium:
     clock: bool = True  # it keeps the workers' virtual time
     files: bool = True  # the lock is files of the sandbox, and processes that they name
     sessions: bool = False  # workers have connections to it, which can end or stall
+    mishaps: tuple[str, ...] = ()  # the ways in which one worker's sessions can
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,10 @@ class Traits:
 
     reentrant: bool = False
     lease_seconds: float = 0.0
+    lease_is_declared: bool = False
+    renews: bool = False  # a holder keeps its lease by itself
+    has_background: bool = False  # a holder has a thread or a task that acts between calls
+    uses: frozenset[str] = frozenset()  # what it was seen to ask the machine, such as WALL_CLOCK
     timeout_seconds: float = 0.0  # after which a call that waits ends by itself
     capacity: int = 1
     has_shared: bool = False

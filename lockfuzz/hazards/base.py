@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import ClassVar, Protocol
 
-from lockfuzz.data.history import WORKERS, Action, Change, Event, Point, Schedule
+from lockfuzz.data.history import WORKERS, Action, Change, Event, Fault, Point, Schedule, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.model import State
+from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.world import World
 
 
@@ -78,12 +79,13 @@ class Hazard:
     operations: ClassVar[tuple[Operation, ...]] = ()
     plain: ClassVar[Change] = {}  # the fields of a call without this hazard
     needs_tracer: ClassVar[bool] = False
+    is_in_every_release: ClassVar[bool] = False  # so a folder of expected findings was written with it in mind
     adds_a_worker: ClassVar[bool] = False
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # the fields of its actions that its rule takes
     # For one that changes calls:
     weight: ClassVar[int] = 0  # its share of the steered search's returns to a known call
     at_points: ClassVar[bool] = False  # it acts at one system call of the call
-    kinds_changed: ClassVar[tuple[str, ...]] = ("acquire", "release", "check", "work")
+    kinds_changed: ClassVar[tuple[str, ...]] = ("acquire", "release", "check", "work", "beat")
     changes_caller: ClassVar[Change] = {}  # it changes who calls, so that worker's other calls must change too
 
     def fits(self, traits: Traits) -> bool:
@@ -92,6 +94,10 @@ class Hazard:
     def is_out_of_reach(self, traits: Traits) -> bool:
         """For a lock that it does not fit: whether it could matter all the same."""
         return False
+
+    def can_matter(self, traits: Traits) -> bool:
+        """By what the lock has been seen to do so far. If not, no search spends time on it."""
+        return True
 
     def is_promised(self, traits: Traits) -> bool:
         """Without anyone's saying so."""
@@ -108,6 +114,10 @@ class Hazard:
         """The ways in which it can change this call."""
         return []
 
+    def interludes(self, view: View) -> list[Action]:
+        """Those of its actions that the sweep tries during each pause."""
+        return []
+
     def endings(self, state: State) -> list[Action]:
         """The actions that end what it has left in force."""
         return []
@@ -115,7 +125,14 @@ class Hazard:
     def is_in(self, action: Action) -> bool:
         if any(action.kind == operation.kind for operation in self.operations):
             return True
-        return any(getattr(action, name) != value for name, value in self.plain.items())
+        return self.changed(action)
+
+    def changed(self, call: Action) -> bool:
+        """Whether this call has a change of its own."""
+        return any(getattr(call, name) != value for name, value in self.plain.items())
+
+    def undone(self, call: Action) -> Action:
+        return replace(call, **self.plain) if self.changed(call) else call
 
     def is_used(self, state: State, event: Event) -> bool:
         """Whether the step that the model has just taken in used this hazard."""
@@ -124,7 +141,7 @@ class Hazard:
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         """Schedules like this one that do without the hazard."""
         kinds = [operation.kind for operation in self.operations]
-        yield tuple(replace(action, **self.plain) for action in schedule if action.kind not in kinds)
+        yield tuple(self.undone(action) for action in schedule if action.kind not in kinds)
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
         """Schedules like this one in which its use at this position, if there is one, is simpler."""
@@ -139,9 +156,32 @@ class InProcessHazard(Hazard):
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)
-        for name in self.plain:  # another process in the place of the thread or object
+        if self.plain:  # another process in the place of the thread or object
             spare = spare_worker(schedule)
-            yield tuple(replace(each, worker=spare, **self.plain) if getattr(each, name) else each for each in schedule)
+            yield tuple(replace(self.undone(each), worker=spare) if self.changed(each) else each for each in schedule)
+
+
+class FaultHazard(Hazard):
+    """One that makes a system call of a call go wrong."""
+
+    errors: ClassVar[frozenset[str]]  # its own, of those in `world.kernel.faults`
+    plain: ClassVar[Change] = {"fault": None}
+    at_points = True
+
+    def changes(self, view: View, call: Action) -> list[Change]:
+        faults = (Fault(at, error) for at, detail in view.points(call) for error in errors_for(at.syscall, detail))
+        return [{"fault": fault} for fault in faults if fault.error in self.errors]
+
+    def changed(self, call: Action) -> bool:
+        return call.fault is not None and call.fault.error in self.errors
+
+    def is_used(self, state: State, event: Event) -> bool:
+        if any(event.action.kind == operation.kind for operation in self.operations):
+            return True
+        return any(each.injected and self.is_behind(each) for each in event.syscalls)
+
+    def is_behind(self, injected: Syscall) -> bool:
+        return injected.fault in self.errors
 
 
 def spare_worker(schedule: Schedule) -> str:

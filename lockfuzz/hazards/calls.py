@@ -7,7 +7,7 @@ from lockfuzz.data.history import RESOURCES, Action
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.base import Operation, Reach
 from lockfuzz.oracle.invariants.base import LONG_WAIT
-from lockfuzz.oracle.model import EXPIRED, LOST, Hold, State
+from lockfuzz.oracle.model import LOST, Hold, State
 from lockfuzz.world.world import World
 
 # Between tries after a mishap. Many locks give a half-written marker a moment before they clear it.
@@ -75,7 +75,7 @@ class Probe(Acquire):
         return is_plain and state.is_free(action.resource) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if state.unclean and all(hold.doubt == EXPIRED for hold in state.holds):
+        if state.unclean and all(map(state.may_be_broken, state.holds)):
             world.pacer.pass_time(state.traits.lease_seconds + GRACE, until_a_call_ends=True)
         return super().perform(world, state, action)
 

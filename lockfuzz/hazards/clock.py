@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.history import Action, Event, Schedule
+from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, View
 from lockfuzz.oracle.model import State
@@ -32,10 +32,28 @@ class Jump(Operation):
         return f"{action.seconds:g} s pass"
 
 
+class Beat(Operation):
+    """Time passes until a holder's background thread has had a turn. That turn is paused and failed as a call is."""
+
+    kind = "beat"
+
+    def applies(self, state: State, action: Action) -> bool:
+        is_idle = state.is_holding(action.worker) and not state.is_calling(action.worker)
+        return state.traits.has_background and is_idle
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.beat(action)
+        return replace(action, thread=BACKGROUND)
+
+    def label(self, action: Action) -> str:
+        return "its next turn comes"
+
+
 class ClockJump(Hazard):
     name = "clock"
     summary = "time passes"
-    operations = (Jump(),)
+    is_in_every_release = True
+    operations = (Jump(), Beat())
     drawn = ("seconds",)
     needs_tracer = True
 
@@ -44,6 +62,9 @@ class ClockJump(Hazard):
 
     def is_out_of_reach(self, traits: Traits) -> bool:
         return True  # time passes for a server too
+
+    def is_promised(self, traits: Traits) -> bool:
+        return traits.lease_is_declared
 
     def validate(self, action: Action) -> None:
         if not 0 <= action.seconds <= LONGEST_JUMP:
@@ -54,17 +75,23 @@ class ClockJump(Hazard):
         if lease := view.state.traits.lease_seconds:
             jumps = [share * lease for share in _WITHIN_A_LEASE]
             jumps += [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
-        return [Action("clock", seconds=round(seconds, 3)) for seconds in jumps if view.state.living]
+        holders = [hold.by.worker for hold in view.state.holds if view.state.traits.has_background]
+        beats = [Action("beat", name, thread=BACKGROUND) for name in holders]
+        return [Action("clock", seconds=round(seconds, 3)) for seconds in jumps if view.state.living] + beats
+
+    def interludes(self, view: View) -> list[Action]:
+        lease = view.state.traits.lease_seconds
+        return [Action("clock", seconds=round(lease + _SPARE_SECONDS, 3))] if lease else []
 
     def is_used(self, state: State, event: Event) -> bool:
         """Also when a lease ran out while another call was waiting."""
-        return event.action.kind == "clock" or state.expired_now
+        return event.action.kind in ("clock", "beat") or state.expired_now
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
         """Two jumps as one."""
         action = schedule[position]
-        earlier = [n for n, each in enumerate(schedule[:position]) if each.seconds]
-        if action.seconds and earlier:
+        earlier = [n for n, each in enumerate(schedule[:position]) if each.kind == "clock"]
+        if action.kind == "clock" and earlier:
             last = earlier[-1]
             together = replace(action, seconds=round(action.seconds + schedule[last].seconds, 3))
             yield (*schedule[:last], *schedule[last + 1 : position], together, *schedule[position + 1 :])

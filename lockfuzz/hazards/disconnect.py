@@ -1,9 +1,10 @@
-"""A session with a service ends or stalls under its holder."""
+"""A session with a service ends or stalls: between calls, or at a request inside one."""
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.base import FaultHazard, Operation, View
 from lockfuzz.oracle.model import State
+from lockfuzz.world.kernel.faults import LOST_REPLY, LOST_REQUEST
 from lockfuzz.world.world import World
 
 _LABELS = {
@@ -14,7 +15,6 @@ _LABELS = {
     "flow": "its connection flows again",
     "restart": "the server restarts",
 }
-_FOR_ONE_WORKER = ("terminate", "cut", "idle-timeout", "stall")
 
 
 class Disrupt(Operation):
@@ -38,25 +38,29 @@ class Disrupt(Operation):
             state.stalled.discard(action.worker)
         elif action.how == "stall":
             state.stalled.add(action.worker)
-            state.excuse_worker(action.worker)
+        for name in [action.worker] if action.worker else state.living:
+            state.excuse_worker(name)
 
     def label(self, action: Action) -> str:
         return _LABELS[action.how]
 
 
-class Disconnect(Hazard):
+class Disconnect(FaultHazard):
     name = "disconnect"
-    summary = "a database session ends or stalls under its holder"
+    summary = "a session with a server ends or stalls, or a request or its reply is lost"
     operations = (Disrupt(),)
+    errors = frozenset((LOST_REQUEST, LOST_REPLY))
     drawn = ("worker", "how")
+    is_in_every_release = True
+    weight = 4
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.sessions
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        actions = [Action("disconnect", name, how=how) for name in state.living for how in _FOR_ONE_WORKER]
-        # A restart takes as long as ten schedules, so it comes only while there is a holder to lose.
+        actions = [Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.mishaps]
+        # A restart may take as long as ten schedules, so it comes only while there is a holder to lose.
         if len(state.holds) == 1 and not state.unclean:
             actions.append(Action("disconnect", how="restart"))
         return actions + self.endings(state)

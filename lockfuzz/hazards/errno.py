@@ -1,22 +1,19 @@
 """A system call fails inside a call."""
 
-from typing import ClassVar
-
 from lockfuzz.data.errors import check_among
-from lockfuzz.data.history import Action, Change, Event, Fault
+from lockfuzz.data.history import Action, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, View
-from lockfuzz.oracle.model import State
-from lockfuzz.world.kernel.faults import EVERY_ERROR, errors_for
+from lockfuzz.hazards.base import FaultHazard
+from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
 
 
-class Errno(Hazard):
+class Errno(FaultHazard):
     name = "errno"
     summary = "a system call fails with a resource or I/O error, or a write comes up short"
-    plain: ClassVar[Change] = {"fault": None}
+    errors = ERRNOS
     needs_tracer = True
+    is_in_every_release = True
     weight = 4
-    at_points = True
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.files
@@ -25,12 +22,8 @@ class Errno(Hazard):
         if action.fault:
             check_among("error", action.fault.error, EVERY_ERROR)
 
-    def changes(self, view: View, call: Action) -> list[Change]:
-        points = view.points(call)
-        return [{"fault": Fault(at, error)} for at, detail in points for error in errors_for(at.syscall, detail)]
-
-    def is_used(self, state: State, event: Event) -> bool:
-        return any(syscall.injected for syscall in event.syscalls)
+    def is_behind(self, injected: Syscall) -> bool:
+        return not injected.fault
 
 
 HAZARD = Errno()

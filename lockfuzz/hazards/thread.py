@@ -4,25 +4,33 @@ from dataclasses import replace
 from typing import ClassVar
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.history import Action, Change
+from lockfuzz.data.history import BACKGROUND, Action, Change
 from lockfuzz.hazards.base import InProcessHazard, View
+
+_IN_THE_BACKGROUND = ((BACKGROUND, "beat"), (BACKGROUND, "resume"))
 
 
 class Thread(InProcessHazard):
     name = "thread"
     summary = "a second thread of a worker uses the same lock object"
+    is_in_every_release = True
     plain: ClassVar[Change] = {"thread": 0}
     drawn = ("worker",)
     weight = 1
+    kinds_changed = ("acquire", "release", "check", "work")
     changes_caller: ClassVar[Change] = {"thread": 1}
 
     def validate(self, action: Action) -> None:
-        if action.thread not in (0, 1):
+        if action.thread not in (0, 1) and (action.thread, action.kind) not in _IN_THE_BACKGROUND:
             raise UsageError("thread must be 0 or 1")
+
+    def changed(self, call: Action) -> bool:
+        return call.thread == 1
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
         users = [hold.by for hold in state.holds] + [call.action for call in state.calls.values()]
+        users = [by for by in users if by.thread != BACKGROUND]
         calls = [Action("acquire", by.worker, by.resource, 1 - by.thread, by.slot, by.shared, by.alias) for by in users]
         return [call for call in calls if not state.hold_of(call)]
 

@@ -5,15 +5,25 @@ from collections.abc import Container
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.target import Target, Traits
+from lockfuzz.data.target import Medium, Target, Traits
 from lockfuzz.hazards import hazard_names
-from lockfuzz.services import PROVIDERS, medium_of
+from lockfuzz.services import PROVIDERS
 
 MOST_HOLDERS = 8
 _LONGEST_LEASE = 10**7  # seconds
 
 
-def declared_traits(declared: dict[str, Any], methods: Container[str], target: Target) -> Traits:
+def service_of(declared: dict[str, Any], target: Target) -> str:
+    needs: str = declared.get("needs", target.needs)
+    if "needs" in declared and needs not in list(PROVIDERS):
+        choices = " or ".join(f'"{name}"' for name in PROVIDERS)
+        raise UsageError(f"{target.name}: needs is {needs!r}, but must be {choices}.")
+    if target.needs not in ("", needs):
+        raise UsageError(f"{target.name} says that it needs {needs}, and --needs says {target.needs}.")
+    return needs
+
+
+def declared_traits(declared: dict[str, Any], methods: Container[str], target: Target, medium: Medium) -> Traits:
     def checked(name: str, default: Any, is_valid: bool, wanted: str) -> Any:
         if name in declared and not is_valid:
             raise UsageError(f"{target.name}: {name} is {declared[name]!r}, but must be {wanted}.")
@@ -28,17 +38,18 @@ def declared_traits(declared: dict[str, Any], methods: Container[str], target: T
     except UsageError as error:
         raise UsageError(f"{target.name} promises an {error}") from None
     holder_is = checked("holder_is", "", declared.get("holder_is") in ("process", "thread"), '"process" or "thread"')
-    services = list(PROVIDERS)
-    needs = checked("needs", "", declared.get("needs") in services, " or ".join(f'"{name}"' for name in services))
+    lease = target.lease or checked("lease_seconds", 0.0, is_duration, "a number of seconds")
     return Traits(
         reentrant=bool(checked("reentrant", False, declared.get("reentrant") in (True, False), "True or False")),
-        lease_seconds=target.lease or checked("lease_seconds", 0.0, is_duration, "a number of seconds"),
+        lease_seconds=lease,
+        lease_is_declared=bool(lease),
+        renews=declared.get("renews") is True,
         capacity=checked("capacity", 1, is_count, f"a whole number from 1 to {MOST_HOLDERS}"),
         has_shared="acquire_shared" in methods,
         has_held="held" in methods,
         process_wide=holder_is == "process",
         is_command=bool(target.command),
-        needs=needs,
-        medium=medium_of(needs),
+        needs=service_of(declared, target),
+        medium=medium,
         promises=tuple(sorted(promises)),
     )

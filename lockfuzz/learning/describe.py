@@ -19,6 +19,8 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (in_python and not traits.locks_for_itself, "reentrant" if traits.reentrant else "not reentrant"),
         (traits.process_wide, "held by the whole process"),
         (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
+        (traits.renews, "a holder keeps it by itself"),
+        (traits.has_background, "a holder acts between calls"),
         (traits.capacity > 1, f"{traits.capacity} holders at a time"),
         (traits.has_shared, "readers or one writer"),
         (recipe.path_is != "missing", f"wants an existing {recipe.path_is}"),

@@ -13,16 +13,18 @@ from typing import Any
 
 from lockfuzz.data.errors import CannotDrive, UsageError
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Reply
-from lockfuzz.data.target import Recipe, Target, Traits
+from lockfuzz.data.target import Medium, Recipe, Target, Traits
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning import guess
 from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
 from lockfuzz.learning.steps import finish, reply_to, win
-from lockfuzz.learning.traits import counts, measure_lease
+from lockfuzz.learning.traits import acts_between_calls, counts, measure_lease, outlasts_its_lease
 from lockfuzz.trial.executor import Executor, Setup, Trial
 from lockfuzz.worker.adapter import ExpressionError, class_name
+from lockfuzz.worker.extras import MISTAKE
+from lockfuzz.world.intercept.sockets import FOREIGN_SERVER
 from lockfuzz.world.launcher import Start
 
 _MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
@@ -73,6 +75,7 @@ class Learned:
     setup: Setup
     waits: bool  # a call waits while the lock is busy
     notes: tuple[str, ...]
+    doubts: tuple[str, ...]
 
 
 class Learner:
@@ -83,10 +86,12 @@ class Learner:
         self.target = target
         self.facts = facts
         self.tried: list[str] = []
+        self.doubts: list[str] = []
         self.product: guess.Facts = {}
         self.work = work_of(target, facts)
         start = Start.LATE if facts["has_threads"] else Start.FORKED  # threads would not survive a fork
-        self.setup = Setup(declared_traits(facts["declared"], {}, target), start=start)
+        medium = executor.service.medium if executor.service else Medium()
+        self.setup = Setup(declared_traits(facts["declared"], {}, target, medium), start=start)
 
     @property
     def executor(self) -> Executor:
@@ -110,16 +115,17 @@ class Learner:
         if best.grade is Grade.WORKS:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
+            self._learn_background()
         if self.work:
             self._try_work()
         self._base.timing.calibrate(seconds)
         keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
-        needs_tracer |= bool(self.work)
+        needs_tracer |= bool(self.work) or self.traits.has_background
         if not self.work and (unused := unused_work(self.facts)):
             notes.append(unused)
         setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
-        return Learned(setup, best.waits, tuple(notes))
+        return Learned(setup, best.waits, tuple(notes), tuple(self.doubts))
 
     def _choose(self) -> Attempt:
         best, product = Attempt(_PLAIN, Grade.FAILS), {}
@@ -186,7 +192,7 @@ class Learner:
 
     def _adopt(self, recipe: Recipe) -> None:
         declared = self.facts["declared"] | self.product.get("declared", {})
-        traits = declared_traits(declared, self.product.get("methods", {}), self.target)
+        traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
         takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
         traits = replace(traits, takes_path=takes_path, locks_for_itself=not recipe.release)
         calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
@@ -255,6 +261,11 @@ class Learner:
             if not self.traits.locks_for_itself:
                 win(trial, "A")
             reply = finish(trial, Action("work", "A"))
+            finish(trial, Action("release", "A"))
+        for complaint in (event.complaint for event in trial.history if event.complaint.startswith(MISTAKE)):
+            raise UsageError(f"{self.target.name}: its {complaint}")
+        if reply.status == "refused":
+            self.doubts.append("Its work refuses even a sole holder, so the guarded data may never have changed.")
         if reply.status == "raised":
             raise UsageError(f"{self.target.name}: with no rival and no hazard, its work raises {reply.detail}")
         refused = rivals_reply(self.executor) if self.traits.locks_for_itself else None
@@ -325,6 +336,15 @@ class Learner:
         self._assume(lease_seconds=lease)
         return []
 
+    def _learn_background(self) -> None:
+        if self.traits.locks_for_itself or not self._base.can_trace:
+            return
+        self._assume(has_background=True)
+        self._assume(has_background=acts_between_calls(self.executor))
+        declared = self.facts["declared"] | self.product.get("declared", {})
+        if self.traits.lease_seconds and self.traits.medium.clock and type(declared.get("renews")) is not bool:
+            self._assume(renews=outlasts_its_lease(self.executor))
+
     def _is_plain(self, attempt: Attempt) -> bool:
         return replace(attempt.recipe, work="") == _PLAIN and attempt.returns_true
 
@@ -343,6 +363,8 @@ class Learner:
         advice = "The command must run {hold} while it has the lock."
         if not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
+        if self._base.host.has_missed_a_server:
+            advice = f"It connects to a server that is not there. {FOREIGN_SERVER.advice}"
         if not self.work and (unused := unused_work(self.facts)):
             advice = f"{unused} {advice}"
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)

@@ -3,12 +3,13 @@
 import math
 from dataclasses import replace
 
-from lockfuzz.data.history import Action
+from lockfuzz.data.history import BACKGROUND, WORKERS, Action
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.executor import Executor
 
+_LEASES_TO_OUTLAST = 3
 _JUST_PAST = 0.01  # seconds
 
 
@@ -33,6 +34,26 @@ def measure_lease(executor: Executor) -> float:
         middle = math.ceil((low + high) / 2)
         low, high = (low, middle) if _frees_after(executor, middle + _JUST_PAST) else (middle, high)
     return high
+
+
+def acts_between_calls(executor: Executor) -> bool:
+    with executor.trial() as trial:
+        win(trial, "A")
+        event = trial.step(Action("beat", "A"))
+        return event is not None and any(each.thread == BACKGROUND for each in event.syscalls)
+
+
+def outlasts_its_lease(executor: Executor) -> bool:
+    """Whether a holder that is left alone keeps the lock."""
+    traits = executor.traits
+    with executor.trial() as trial:
+        *holders, rival = WORKERS[: traits.capacity + 1]
+        for holder in holders:
+            win(trial, holder)
+        # Many leases end some time after they say so. A heartbeat makes each second dear.
+        margin = JUMPS[1] if traits.has_background else JUMPS[-1]
+        trial.step(Action("clock", seconds=_LEASES_TO_OUTLAST * traits.lease_seconds + margin))
+        return win(trial, rival).status in ("busy", "waiting")
 
 
 def _frees_after(executor: Executor, seconds: float) -> bool:

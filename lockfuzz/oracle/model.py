@@ -2,18 +2,23 @@
 
 A worker holds from the return of its acquire to the start of its last release, or its death.
 After a failed release, a lost session or a lease that ran out, it only *may* hold.
+
+A lease counts from the start of the call, or of the background thread's turn, that took or last renewed it.
+One that its holder renews by itself does not run out, unless something held up the renewals.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from lockfuzz.data.history import RESOURCES, Action, Event, File, Point, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, RESOURCES, Action, Event, File, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
 
-CALL_KINDS = {"acquire": "acquire", "probe": "acquire", "release": "release", "check": "check", "work": "work"}
+CALL_KINDS = {kind: kind for kind in ("acquire", "release", "check", "work", "beat")} | {"probe": "acquire"}
 EXPIRED, LOST, RELEASE_FAILED = "expired", "lost", "release failed"
-# A lease is taken to end this much early, since a lock may round its times, and reads the clock before it writes.
+_FAULTS_THAT_LAST = 2  # between two renewals. One is for the lock to get over
+_A_MOMENT = 0.001  # seconds. Reading the clock moves it far less
+# A lease is taken to end this much early, since a lock may round its times.
 # More would hide real overlaps near the end of a lease.
 _MOST_SLACK, _SHARE_OF_SLACK = 1.0, 0.25
 _caller = attrgetter("thread", "slot", "resource")
@@ -27,6 +32,10 @@ class Hold:
     depth: int = 1
     doubt: str = ""
     releasing: bool = False
+    held_up_until: float = -1.0  # when its renewals were last kept back, by something that it cannot help
+    faults: int = 0  # in its background, since it last renewed
+    has_given_up: bool = False  # a release has failed, and may have stopped the renewals
+    is_on_its_last_try: bool = False  # if the next release fails with no cause, there is nothing more that it can do
     works: int = 0  # the calls of `work` that it has begun
     worked: int = 0  # those that returned and did not refuse. They are done once it has released
 
@@ -47,7 +56,9 @@ class Call:
     overlapped: bool = False
     was_waited_for: bool = False
     paused_at: Point | None = None
-    wrote: float | None = None
+    began: float = 0.0
+    held_up_until: float = -1.0
+    has_written: bool = False
 
     @property
     def is_nested(self) -> bool:
@@ -86,6 +97,7 @@ class State:
         self.entered: list[Hold] = []
         self.killed_calls: list[Call] = []
         self.expired_now = False
+        self._was_held_up = False
 
     def hold_of(self, action: Action) -> Hold | None:
         for hold in self.holds:
@@ -117,7 +129,11 @@ class State:
         """Whether a contender for this resource has nobody to lose to."""
         if self.stalled or any(call.paused_at or call.kind != "acquire" for call in self.calls.values()):
             return False
-        return all(hold.doubt == EXPIRED for hold in self.holds_on(resource))
+        return all(map(self.may_be_broken, self.holds_on(resource)))
+
+    def may_be_broken(self, hold: Hold) -> bool:
+        """A lease that has run out, and that its holder will not take up again."""
+        return hold.doubt == EXPIRED and (hold.has_given_up or not self.traits.renews)
 
     @property
     def has_won(self) -> bool:
@@ -148,6 +164,8 @@ class State:
         self.unclean = True
         if worker in self.living:
             self.living[worker].may_raise = True
+        for hold in self.holds:
+            hold.is_on_its_last_try &= hold.by.worker != worker
         self.excuse_calls(worker)
 
     def excuse_calls(self, worker: str) -> None:
@@ -157,6 +175,7 @@ class State:
     def begin(self, action: Action) -> None:
         self.started, self.ended, self.entered, self.killed_calls = None, [], [], []
         self.expired_now = False
+        self._was_held_up = self.any_paused or bool(self.stalled)
         for call in self.calls.values():
             call.overlapped = True
         if action.kind in CALL_KINDS:
@@ -167,10 +186,19 @@ class State:
             self.calls[action.worker, action.thread].was_waited_for = True
 
     def finish(self, event: Event) -> None:
+        if self.started:
+            self.started.began = max(self.time, event.called_at)
         self.elapsed, self.time, self.files = event.time - self.time, event.time, event.files
+        # A call that is paused may have a mutex that anyone's renewal needs.
+        if self.elapsed > _A_MOMENT and (self._was_held_up or any(reply.at for reply in event.replies)):
+            everyone: list[Hold | Call] = [*self.holds, *self.calls.values()]
+            for waiting in everyone:
+                waiting.held_up_until = self.time
         for name in event.lost:
             self._lose_session(name)
         for syscall in event.syscalls:
+            if syscall.injected:
+                self._note_fault(syscall)
             if syscall.writes:
                 self._note_write(syscall)
         for reply in event.replies:
@@ -185,7 +213,7 @@ class State:
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
         life = self.living.setdefault(action.worker, Life())
-        life.has_second_thread |= bool(action.thread)
+        life.has_second_thread |= action.thread == 1
         if self.traits.locks_for_itself:
             kind = "work"
         beside_itself = any(each.by.worker == action.worker for each in self.holds_on(action.resource))
@@ -214,23 +242,35 @@ class State:
     def _note_write(self, syscall: Syscall) -> None:
         if self.is_holding(syscall.worker):
             self.last_change = syscall.time
-        if syscall.nth:
-            if call := self.calls.get((syscall.worker, syscall.thread)):
-                call.wrote = syscall.time
+        if syscall.nth and (call := self.calls.get((syscall.worker, syscall.thread))):
+            call.has_written = True
+        if syscall.nth and syscall.thread != BACKGROUND:
             return
         named = [name for name in RESOURCES if name.partition(".")[0] in syscall.file] or RESOURCES
         for hold in self.holds:  # a heartbeat
             if hold.by.worker == syscall.worker and hold.by.resource in named:
-                self._renew(hold, syscall.time)
+                self._renew(hold, syscall.since or syscall.time, syscall.time)
 
-    def _renew(self, hold: Hold, time: float) -> None:
-        self._expire(hold, time)
-        hold.renewed = max(hold.renewed, time)
+    def _note_fault(self, syscall: Syscall) -> None:
+        if self.traits.medium.sessions:  # its connection has gone
+            self.excuse_worker(syscall.worker)
+        for hold in self.holds:
+            if hold.by.worker == syscall.worker and syscall.thread == BACKGROUND:
+                hold.faults += 1
+                if hold.faults >= _FAULTS_THAT_LAST:
+                    hold.held_up_until = self.time
+
+    def _renew(self, hold: Hold, began: float, written: float) -> None:
+        self._expire(hold, written)
+        hold.renewed = max(hold.renewed, began)
+        if (hold.by.worker, BACKGROUND) not in self.calls:
+            hold.faults = 0
 
     def _expire(self, hold: Hold, time: float) -> None:
         lease = self.traits.lease_seconds
         slack = min(_MOST_SLACK, lease * _SHARE_OF_SLACK)
-        if lease and hold.doubt in ("", RELEASE_FAILED) and time - hold.renewed > lease - slack:
+        has_an_excuse = not self.traits.renews or hold.has_given_up or hold.held_up_until >= hold.renewed
+        if lease and has_an_excuse and hold.doubt in ("", RELEASE_FAILED) and time - hold.renewed > lease - slack:
             hold.doubt = EXPIRED
             self.expired_now = self.unclean = True
 
@@ -248,12 +288,12 @@ class State:
         elif hold is None:
             if reply.status == "held":
                 doubt = LOST if call.lost_midway and reply.worker not in event.granted else ""
-                self._enter(Hold(call.action, call.moved, self.time if call.wrote is None else call.wrote, doubt=doubt))
+                self._enter(Hold(call.action, call.moved, call.began, doubt=doubt, held_up_until=call.held_up_until))
         elif reply.status in ("held", "yes"):
             if reply.status == "held":
                 hold.depth += 1
-            if call.wrote is not None:
-                self._renew(hold, call.wrote)
+            if call.has_written and not self.traits.renews:
+                self._renew(hold, call.began, self.time)
             if hold.doubt == LOST and reply.worker in event.granted:
                 self.holds.remove(hold)
                 self._enter(replace(hold, doubt="", depth=1))
@@ -265,7 +305,15 @@ class State:
         elif reply.status == "released":
             hold.depth -= 1
         elif call.kind == "release":
-            hold.doubt, hold.releasing = hold.doubt or RELEASE_FAILED, False
+            self._note_failed_release(hold, reply)
+
+    def _note_failed_release(self, hold: Hold, reply: Reply) -> None:
+        """After an I/O error, a lock may be past helping. After a lost connection, it must be able to try again."""
+        if hold.is_on_its_last_try and not reply.faulted and not self.stalled:
+            self.holds.remove(hold)
+            return
+        hold.doubt, hold.releasing, hold.has_given_up = hold.doubt or RELEASE_FAILED, False, True
+        hold.is_on_its_last_try = self.traits.medium.sessions and hold.doubt == RELEASE_FAILED and not self.stalled
 
     def _note_work(self, call: Call, reply: Reply) -> None:
         if reply.status == "worked" and call.hold:

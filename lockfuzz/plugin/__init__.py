@@ -77,6 +77,9 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
         if results := machines.take_results():
             report.lockfuzz = {"target": results[0].target, "results": [encode(each) for each in results]}
+        # One that was run without its TestCase has had no way to say so.
+        if (unsaid := machines.take_unsaid()) and report.passed:
+            report.outcome, report.longrepr = "failed", "\n\n".join(map(str, unsaid))
     return report
 
 

@@ -45,6 +45,7 @@ def campaigns(
     release: str | None = None,
     busy: str | None = None,
     lease: float | None = None,
+    needs: str | None = None,
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Callable[..., None]:
@@ -64,7 +65,7 @@ def campaigns(
             chosen = [plan.settings.hazards for plan in _plans(config, path, target, given)]
         except UsageError:  # each campaign will say what is wrong
             chosen = [given.hazards]
-        names = {name for each in chosen for name in (_likely_hazards(target, command) if each is None else each)}
+        names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
         return [*sorted(names), EVERY_HAZARD]
 
     @pytest.mark.lockfuzz(command or target_name(target))
@@ -80,11 +81,11 @@ def campaigns(
     return test
 
 
-def _likely_hazards(target: object, command: str | None) -> list[str]:
+def _likely_hazards(target: object, given: Options) -> list[str]:
     """As far as can be told without loading the target. The last campaign has any that this misses."""
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
-    medium = medium_of(getattr(bundled or target, "needs", ""))
-    traits = Traits(medium=medium, is_command=command is not None)
+    medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
+    traits = Traits(medium=medium, is_command=given.command is not None)
     return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
 
 
@@ -118,13 +119,14 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
             result = _check(_for_hazard(request.config, plan, hazard), expected, hazard)
-            own = _problems(result, expected, strict=folder is not None)
+            own = _problems(result, expected, _strict_about(plan) if folder else None)
             if own and result.passed:
                 result = replace(result, notes=(*result.notes, f"The test {request.node.name} {_DIFFERS}"))
             results.append(result)
             problems += own
     request.node.stash[RESULTS] = [encode(result) for result in results]
-    if not problems and all(hazard in result.not_tried for result in results):
+    # That a lock gives a hazard nothing to act on is an answer.
+    if not problems and all(hazard in result.not_tried and hazard not in result.inapplicable for result in results):
         pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
     return problems
 
@@ -152,8 +154,17 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
     return tuple(finding for finding in findings.values() if finding.target == target)
 
 
-def _problems(result: Result, expected: tuple[Finding, ...], *, strict: bool) -> list[str]:
-    unwanted = [each for each in result.findings if each.fails or (strict and not each.accepted)]
+def _strict_about(plan: Plan) -> frozenset[str]:
+    """A folder of expected findings says nothing about a hazard that came after it, unless that is named."""
+    named = (plan.settings.hazards or frozenset()) | plan.settings.promise
+    return named | {name for name, hazard in HAZARDS.items() if hazard.is_in_every_release}
+
+
+def _problems(result: Result, expected: tuple[Finding, ...], strict_about: frozenset[str] | None) -> list[str]:
+    def is_unwanted(finding: Finding) -> bool:
+        return finding.fails or (strict_about is not None and set(finding.hazards) <= strict_about)
+
+    unwanted = [each for each in result.findings if is_unwanted(each) and not each.accepted]
     problems = [finding_text(each, f"reports/latest/{file_of(each)}") for each in unwanted]
     found = {finding.key for finding in result.findings}
     for finding in expected:

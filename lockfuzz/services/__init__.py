@@ -6,18 +6,21 @@ from dataclasses import dataclass
 
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import Medium
-from lockfuzz.services import postgres
+from lockfuzz.services import postgres, redis
 from lockfuzz.world.host import Host
 from lockfuzz.world.service import Service
 
 
 @dataclass(frozen=True)
 class Provider:
-    medium: Medium  # what the service offers, which decides the hazards that apply
+    medium: Medium  # what a throwaway server offers, which decides the hazards that apply
     open: Callable[[Host, Place], AbstractContextManager[Service]]
 
 
-PROVIDERS = {"postgres": Provider(Medium(clock=False, files=False, sessions=True), postgres.open_service)}
+PROVIDERS = {
+    "postgres": Provider(postgres.MEDIUM, postgres.open_service),
+    "redis": Provider(redis.MEDIUM, redis.open_service),
+}
 
 
 def medium_of(needs: object) -> Medium:

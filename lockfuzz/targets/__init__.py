@@ -19,12 +19,18 @@ def _postgres_library(name: str, distribution: str) -> Bundled:
     return Bundled(source, f"{distribution}, on PostgreSQL", distribution, "postgres-libraries", "postgres")
 
 
+def _redis_library(name: str, distribution: str, what: str) -> Bundled:
+    source = f"{__name__}.redis_libraries:{name}"
+    return Bundled(source, f"{distribution} {what}, on Redis", distribution, "redis-libraries", "redis")
+
+
 BUNDLED = {
     "lease": _own("leases:Lease", "a flock lease beside a SQLite database"),
     "lease-anchored": _own("leases:AnchoredLease", "the same, on a lock that cannot be deleted"),
     "flock": _own("broken:Flock", "a plain non-blocking flock"),
     "timed-lease": _own("broken:TimedLease", "a lease that runs out after 30 s"),
     "counter": _own("broken:Counter", "a flock that guards a number in a file"),
+    "fenced-lease": _own("fencing:Fenced", "a lease whose store refuses an old fencing token"),
     "filelock": _library("FileLock", "filelock", "FileLock"),
     "filelock-soft": _library("SoftFileLock", "filelock", "SoftFileLock"),
     "filelock-rw": _library("ReadWriteLock", "filelock", "ReadWriteLock"),
@@ -41,6 +47,10 @@ BUNDLED = {
     "scheduler-lock": _own("scheduler:SchedulerLock", "leader election by a PostgreSQL advisory lock", "postgres"),
     "sqlalchemy-dlock": _postgres_library("SadLock", "sqlalchemy-dlock"),
     "pals": _postgres_library("PalsLock", "pals"),
+    "lease-row": _own("lease_row:LeaseRow", "a lease in a PostgreSQL row, with a fencing token", "postgres"),
+    "redis-py": _redis_library("RedisPyLock", "redis", "Lock"),
+    "python-redis-lock": _redis_library("PythonRedisLock", "python-redis-lock", "Lock, renewing"),
+    "pottery": _redis_library("PotteryRedlock", "pottery", "Redlock"),
     "broken-one-holder": _own("broken:UnlinksOnRelease", "deletes its file on release"),
     "broken-one-holder-per-inode": _own("broken:Shared", "takes a shared lock"),
     "broken-last-release": _own("broken:Uncounted", "does not count nested holds"),
@@ -51,4 +61,5 @@ BUNDLED = {
     "broken-no-leak": _own("broken:Leaky", "leaks a descriptor at each refusal"),
     "broken-knows-loss": _own("broken:Oblivious", "never notices that its lease was taken over"),
     "broken-guarded-data": _own("broken:WritesInPlace", "empties its data file before it writes"),
+    "broken-unfenced": _own("fencing:Unfenced", "writes after its lease has run out"),
 }

@@ -62,6 +62,7 @@ class AnchoredLease(Lease):
             "pause",
             "errno",
             "clock",
+            "clock-skew",
             "fork",
             "thread",
             "same-process",

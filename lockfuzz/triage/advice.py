@@ -172,6 +172,41 @@ ADVICE = {
         "held() answers from memory, and does not look at the lock.",
         "have it check that the lock still has this holder's token, or that its session still answers.",
     ),
+    "writes-after-its-lease": Advice(
+        lambda s: s.loses_data and "clock" in s.hazards,
+        "a holder's lease runs out before it writes, and nothing stops that write. No check of the lease can.",
+        "give each holder a higher fencing token, and have the store refuse an older one, as fenced-lease does.",
+    ),
+    "heartbeat-ends": Advice(
+        lambda s: s.two_holders and "clock" in s.hazards and s.background_was_failed,
+        "one error ends the renewals, and the holder goes on as if it still had its lease.",
+        "catch the error inside the renewing loop, and try again well before the lease ends.",
+    ),
+    "gap-in-renewal": Advice(
+        lambda s: s.two_holders and s.hazards == {"clock", "pause"} and s.removes("beat"),
+        "a renewal removes the marker before it makes the new one, and a contender gets in between.",
+        "renew in one step: rename a new marker over the old, or change only its time.",
+    ),
+    "trusts-wall-clocks": Advice(
+        lambda s: s.two_holders and s.hazards == {"clock-skew"},
+        "one process's wall clock sets the end of the lease, and another's judges it.",
+        "use one clock: the server's, or on one host the monotonic clock.",
+    ),
+    "expiry-comes-later": Advice(
+        lambda s: s.stuck and s.hazards == {"crash", "pause"} and s.paused_before_sending("EXPIRE", "PEXPIRE"),
+        "the key is set by one command and given its expiry by another, so a death between them leaves it for ever.",
+        "do both in one: SET key token NX PX milliseconds.",
+    ),
+    "deletes-a-successors-key": Advice(
+        lambda s: s.two_holders and "clock" in s.hazards and s.sends("release", "DEL", "UNLINK", "DELETE"),
+        "a holder whose lease ran out deletes what is now its successor's.",
+        "compare the token and delete in one step: in a script, or in the WHERE of one statement.",
+    ),
+    "asks-then-takes": Advice(
+        lambda s: s.two_holders and s.hazards == {"pause"} and s.paused_before_sending("SET", "UPDATE", "INSERT"),
+        "both are told that the lock is free, and then both take it.",
+        "make taking it conditional, and heed the answer: SET with NX, or UPDATE with the condition in its WHERE.",
+    ),
     "locked-file-replaced": Advice(
         lambda s: (s.loses_data or s.two_holders) and s.hazards <= {"pause"} and s.replaces_what_it_locks,
         "the lock is on a file that is then replaced, so one process locks the old file and another the new.",

@@ -51,7 +51,7 @@ def location_of(case: Case) -> Location:
     for event in case.history:
         action = event.action
         if action.kind in CALL_KINDS:
-            doing[action.worker, action.thread] = CALL_KINDS[action.kind]
+            doing[action.worker, action.thread] = "background" if action.kind == "beat" else CALL_KINDS[action.kind]
         for reply in event.replies:
             if reply.at:
                 sites.add(f"{doing[reply.worker, reply.thread]} paused before {named(reply.at)}")
@@ -64,7 +64,7 @@ def location_of(case: Case) -> Location:
 
 def _has_a_name_by_chance(file: str, history: History) -> bool:
     """As one from mkstemp has: it must be new, and nobody else knows of it."""
-    if not _LONG_WORD.search(file) or file.startswith("/proc/"):
+    if not _LONG_WORD.search(file) or file.startswith("/proc/") or file.isupper():  # the last is a server's command
         return False
     uses = [each for event in history for each in event.syscalls if each.file == file]
     is_new = not uses or uses[0].name == "mkdir" or "O_EXCL" in uses[0].detail

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
+from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import spare_worker
 from lockfuzz.oracle.checker import Case
@@ -12,7 +12,7 @@ from lockfuzz.oracle.checker import Case
 # Runs a schedule, and returns the first case of the invariant that is being shrunk.
 Runner = Callable[[Schedule], Case | None]
 _PLAIN = Action("")
-_DETAILS = (*(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
+_DETAILS = (*dict.fromkeys(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
 _SHORT_SCHEDULE = 8  # for a longer one, it pays to try its later part alone
 
 
@@ -116,7 +116,7 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
         yield dropping(position)
     for position, action in steps:
         for name in _DETAILS:
-            if getattr(action, name):
+            if getattr(action, name) and (name, action.thread) != ("thread", BACKGROUND):
                 yield changed(position, replace(action, **{name: getattr(_PLAIN, name)}))
         for hazard in HAZARDS.values():
             yield from hazard.simplifications(schedule, position)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lockfuzz.data.history import Syscall
+from lockfuzz.data.history import BACKGROUND, Syscall
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.model import CALL_KINDS
 
@@ -81,6 +81,17 @@ class Story:
     def child_let_go(self) -> bool:
         by_child = (each for _, each in self.calls if each.worker in self.children)
         return any("LOCK_UN" in each.detail or each.name in _REMOVALS for each in by_child)
+
+    @property
+    def background_was_failed(self) -> bool:
+        return any(each.injected and each.thread == BACKGROUND for _, each in self.calls)
+
+    def paused_before_sending(self, *commands: str) -> bool:
+        points = (reply.at for event in self.case.history for reply in event.replies if reply.at)
+        return any(point.syscall == "send" and point.file in commands for point in points)
+
+    def sends(self, during: str, *commands: str) -> bool:
+        return any(kind == during and each.name == "send" and each.file in commands for kind, each in self.calls)
 
     @property
     def takes_no_lock(self) -> bool:

@@ -70,7 +70,7 @@ class Trial(Checker):
 
     def _blind_spot_under(self, case: Case) -> str:
         """What keeps state can explain any break. What only escapes the clock can explain one that took time."""
-        took_time = any(action.kind == "wait" or action.seconds for action in case.schedule)
+        took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.schedule)
         return next((spot.name for spot in self.world.host.tracer.blind_spots if spot.outlasts or took_time), "")
 
 
@@ -91,6 +91,8 @@ class Executor:
 
     @property
     def traits(self) -> Traits:
+        if len(self.host.uses) != len(self._setup.traits.uses):
+            self._setup = replace(self._setup, traits=replace(self._setup.traits, uses=frozenset(self.host.uses)))
         return self._setup.traits
 
     @property
@@ -107,7 +109,7 @@ class Executor:
     @contextmanager
     def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
         """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
-        setup, traits = self._setup, self.traits
+        traits, setup = self.traits, self._setup
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 

@@ -6,6 +6,7 @@ from lockfuzz.data.history import RESOURCES, WORKERS, Action, Schedule
 from lockfuzz.hazards import HAZARDS, OPERATIONS, hazard_names
 from lockfuzz.hazards.clock import LONGEST_JUMP
 from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.services import PROVIDERS
 
 MOST_STEPS = 1000
 
@@ -13,6 +14,7 @@ MOST_STEPS = 1000
 def check_finding(finding: Finding) -> None:
     check_among("invariant", finding.invariant, INVARIANTS)
     check_among("kind", finding.kind, ("bug", "limit"))
+    check_among("service", finding.service, ("", *PROVIDERS))
     hazard_names(finding.hazards)
     check_schedule(finding.schedule)
     if len(finding.labels) != len(finding.history):

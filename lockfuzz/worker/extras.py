@@ -7,6 +7,8 @@ from typing import Any
 from . import MESSAGE_BYTES
 from .adapter import Waiter, describe
 
+MISTAKE = "verify cannot run: "
+
 
 def verify(target: Any, waiter: Waiter, path: str, done: int, begun: int) -> str:
     """Return its complaint, if it has one."""
@@ -14,6 +16,8 @@ def verify(target: Any, waiter: Waiter, path: str, done: int, begun: int) -> str
         answer = waiter.result(target.verify(path, done, begun))
     except AssertionError as error:
         return str(error)[:2000] or _line_of(error)
+    except (NameError, ImportError) as error:
+        return f"{MISTAKE}{describe(error)}"
     except BaseException as error:
         return f"verify raises {describe(error)}"
     return "verify returns False." if answer is False else ""

@@ -10,6 +10,8 @@ from . import LINE_BYTES
 
 _STANDARD = os.path.dirname(os.__file__)
 _OURS = os.path.dirname(__file__)
+# Their lines say nothing about a lock, unless they are those of a lock that comes with the driver.
+_DRIVERS = ("redis/", "valkey/", "psycopg", "asyncpg/", "pg8000/", "sqlalchemy/", "django/db/", "uvloop/")
 _MOST_EVENTS = 100_000  # in one call. Following every line of a long one would make it look hung
 
 
@@ -43,4 +45,7 @@ class Lines:
 
 
 def _is_targets(file: str) -> bool:
-    return not file.startswith(("<", _OURS)) and ("-packages" in file or not file.startswith(_STANDARD))
+    if "-packages/" in file:
+        inside = file.rpartition("-packages/")[2]
+        return not file.startswith(_OURS) and (not inside.startswith(_DRIVERS) or inside.endswith("/lock.py"))
+    return not file.startswith(("<", _OURS, _STANDARD))

@@ -73,7 +73,8 @@ class OrderLoop:
         from .loading import prepare
 
         assert process.loaded
-        os.chdir(os.path.dirname(paths[0]))  # the last schedule may have replaced it
+        if paths[0].startswith("/"):
+            os.chdir(os.path.dirname(paths[0]))  # the last schedule may have replaced it
         return prepare(process.loaded.target, paths)
 
     def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:

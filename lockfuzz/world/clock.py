@@ -5,8 +5,10 @@ The kernel stamps files and processes with real time, so their times are kept he
 
 import struct
 import time
+from collections import Counter
 
 from lockfuzz.world.kernel import procfs
+from lockfuzz.world.tasks import Worker
 
 SECOND = 10**9
 _TICK = 1000
@@ -31,6 +33,7 @@ class Clock:
         # Programs get a process's age from its start since the boot, and the second of the boot in /proc/stat.
         booted = int(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) * SECOND
         self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - booted)
+        self.skews: Counter[str] = Counter()  # how far each worker's wall clock is ahead
         self.process_starts: dict[int, int] = {}  # by PID, as `now` was then
         self._born: dict[int, int] = {}
         self._modified: dict[int, int] = {}
@@ -47,6 +50,12 @@ class Clock:
         self.now += _TICK
         return self._origins[clock_id] + self.now
 
+    def is_wall(self, clock_id: int) -> bool:
+        return clock_id in _WALL_CLOCKS
+
+    def skew(self, worker: Worker | None, clock_id: int) -> int:
+        return self.skews[worker.name] if worker and self.skews and clock_id in _WALL_CLOCKS else 0
+
     def at(self, clock_id: int, moment: int) -> int:
         """What this clock showed at a moment of the schedule."""
         return self._origins[clock_id] + moment
@@ -54,8 +63,9 @@ class Clock:
     def ticks_since_boot(self, moment: int) -> int:
         return self.at(time.CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
 
-    def since_start(self, clock_id: int, moment: int) -> int:
-        return moment - self._origins[clock_id]
+    def since_start(self, clock_id: int, moment: int, worker: Worker | None) -> int:
+        """For a moment by that worker's own clock."""
+        return moment - self._origins[clock_id] - self.skew(worker, clock_id)
 
     def advance_to(self, moment: int) -> None:
         self.now = max(self.now, moment)

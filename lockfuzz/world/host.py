@@ -35,6 +35,8 @@ class Host:
         check_machine()
         self.sandbox = sandbox
         self.machine_wide_names: set[str] = set()  # the ports and abstract sockets that workers have bound
+        self.uses: set[str] = set()  # what any worker has asked the machine, such as the time of day
+        self.has_missed_a_server = False  # a worker has connected to where nobody listens
         self.outside = Outside(sandbox.root)
         self.listener = listener
         self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers

@@ -21,11 +21,12 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.imports import watching_import
 from lockfuzz.world.kernel import seccomp
 from lockfuzz.world.kernel.requirements import why_unreadable
+from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Channel
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
 _LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 2**28, resource.RLIMIT_DATA: 2**31}
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = "import sys; sys.path.insert(0, sys.argv.pop()); from lockfuzz.worker.serve import main; main()"
 # The shell waits for its input to close, so that the tracer is in place before Python starts.
 _GATE = 'read -r _; exec "$@" </dev/null'
@@ -77,7 +78,7 @@ class Launcher:
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self._filters_first = False
-        self._traces_sends = False
+        self._traces_sends = bool(target.needs)
         self._request = {
             "source": target.source,
             "command": target.command,
@@ -98,12 +99,12 @@ class Launcher:
         with watching_import(self.host, first.pid) as seen:
             facts = self._import(first, (), first=True)
         self.keeps_real_start = seen.reads_own_start
-        self.has_prepare = facts["has_prepare"]
-        self._traces_sends = "needs" in facts["declared"]
+        self._traces_sends |= "needs" in facts["declared"]
         self._filters_first = facts["has_threads"]
         self._confine(first, seccomp.trace_filter(sends=self._traces_sends))
         self._keep(first, Start.FORKED, traced=not self.host.denial)
         self.sandbox.remember()
+        self.has_prepare = facts["has_prepare"] and not self._traces_sends
         if self.has_prepare:
             self.prepare()
             self.sandbox.note_prepared()
@@ -114,6 +115,18 @@ class Launcher:
         first = next(iter(self._templates.values()))
         if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
             raise StartError(f"its prepare raised {error}")
+
+    def prepare_service(self, service: Service) -> None:
+        """Once, and in a process of its own, so that no worker inherits a connection."""
+        service.before_preparing()
+        interpreter = self._launch(traced=False)
+        try:
+            self._import(interpreter, ())
+            interpreter.channel.send("prepare", [service.address])
+            if error := self._answer(interpreter.channel, service):
+                raise StartError(f"its prepare raised {service.without_secrets(error)}")
+        finally:
+            self._end(interpreter)
 
     def start_worker(
         self, calling: Calling, start: Start, number: int, *, traced: bool, lines: bool
@@ -192,7 +205,7 @@ class Launcher:
         os.chdir(self.sandbox.locks)
         pid = os.posix_spawn(
             "/bin/sh",
-            ["sh", "-c", _GATE, "sh", sys.executable, "-P", "-c", _BOOT, _PACKAGE_PARENT],
+            ["sh", "-c", _GATE, "sh", sys.executable, "-P", "-c", _BOOT, PACKAGE_PARENT],
             environment,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, gate, 0),
@@ -261,10 +274,15 @@ class Launcher:
         interpreter.channel.send(*order)
         return self._answer(interpreter.channel)
 
-    def _answer(self, channel: Channel) -> Any:
+    def _answer(self, channel: Channel, service: Service | None = None) -> Any:
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]
-        while channel.descriptor not in self.host.wait(watched, _SECONDS_BETWEEN_LOOKS):
+        while True:
+            ready = self.host.wait([*watched, *(service.descriptors() if service else ())], _SECONDS_BETWEEN_LOOKS)
+            if channel.descriptor in ready:
+                break
+            if service:
+                service.pump(ready)
             self.host.tracer.drain()
             if time.monotonic() > give_up:
                 raise StartError(f"its import did not finish within {self.import_patience:.0f} s")

@@ -12,7 +12,7 @@ from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Lane, Step, Task, Timer, Worker
+from lockfuzz.world.tasks import Lane, OpenCall, Step, Task, Timer, Worker
 from lockfuzz.world.watchers import Watcher
 
 # Seconds between looks at /proc. Sooner finds a sleeper earlier, and takes the core from one that still runs.
@@ -23,6 +23,8 @@ _SILENT_ROUNDS = 4  # sleeps in a row without a system call of interest, before 
 _MOST_WAKES = 300  # while time passes. Each costs real time, and with fewer a fast heartbeat ends a jump early
 _EXACT_POLLS = 3  # of a waiter while time passes, before it oversleeps
 _FIRST_OVERSLEEP = SECOND // 4  # it doubles each time
+_LONGEST_BEAT = 86400  # seconds
+_SECONDS_FOR_A_SERVER = 120  # real ones, for one answer
 _NEARLY_DUE = SECOND // 50  # a sleeper this close to waking is woken for a thread that spins beside it
 _REAL_POLL, _REAL_WAIT = 0.3, 10.0  # without a tracer: the real seconds for a waiter's next look, and for a wait
 _SECONDS_BETWEEN_CHECKS = 0.1  # of the watchdog
@@ -72,6 +74,9 @@ class Pacer:
     def run(self) -> None:
         """Until every thread is at rest, without moving the clock."""
         delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
+        if self.service:
+            self.service.catch_up()
+        began = watchdog.began
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
                 delay = _FIRST_LOOK
@@ -80,12 +85,19 @@ class Pacer:
                 return
             else:
                 delay = min(2 * delay, _SLOWEST_LOOK)
-            if watchdog.is_due():
+            if not watchdog.is_due():
+                continue
+            if not (self.service and self.service.busy() and self._asleep(active)):
                 self._check_on(active, watchdog)
+            elif time.monotonic() - began < _SECONDS_FOR_A_SERVER:
+                watchdog.restart()  # a slow answer is no hang
+            else:
+                raise TimeoutError(f"the server did not answer within {_SECONDS_FOR_A_SERVER} s")
 
     def settle(self) -> None:
         """Run, then let the waiting calls try again, oldest first, while that gets any of them further."""
         self.run()
+        self._retry_backgrounds()
         if not self.calling:
             return
         if not self.traced:
@@ -94,6 +106,7 @@ class Pacer:
         for _ in range(_MOST_ROUNDS):
             if not [lane for lane in list(self.calling) if self._retry(lane)]:
                 return
+            self._retry_backgrounds()
 
     def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = _EXACT_POLLS) -> None:
         """Wake each sleeper in turn. A paused worker sleeps on, as a stopped process does."""
@@ -102,25 +115,41 @@ class Pacer:
             return
         end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
+        server_step = _FIRST_OVERSLEEP
         for _ in range(_MOST_WAKES + exact_polls):
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
-            if task is None or moment > end:
+            # A server does not say when its timeouts end, so it is shown the time ever less often.
+            if self.service and self.service.has_waiters and self.clock.now + server_step < min(moment, end):
+                self.clock.advance_to(self.clock.now + server_step)
+                server_step *= 2
+            elif task is None or moment > end:
                 self.clock.advance_to(end)
                 return
-            assert task.worker
-            wakes[task.worker] = wakes.get(task.worker, 0) + 1
-            self.clock.advance_to(moment)
-            self._wake(task)
+            else:
+                assert task.worker
+                wakes[task.worker] = wakes.get(task.worker, 0) + 1
+                self.clock.advance_to(moment)
+                self._wake(task)
             self.run()
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
 
-    def unpause(self, lane: Lane) -> None:
-        if lane.call and lane.call.paused_at:
-            lane.call.paused_at = lane.call.reported = None
-            for task in list(lane.worker.tasks.values()):
-                if task.stopped is Step.PAUSE and task.lane in (lane, None):
+    def pass_time_until_it_acts(self, worker: Worker, beat: OpenCall) -> None:
+        """Until one of the worker's sleepers makes a system call of interest."""
+        for _ in range(_MOST_WAKES):
+            deadline = min((each.deadline or 0 for each in worker.sleepers), default=None)
+            if deadline is None or beat.syscalls or beat.paused_at:
+                return
+            if (seconds := max(0, deadline - self.clock.now + 1) / SECOND) > _LONGEST_BEAT:
+                return
+            self.pass_time(seconds)
+
+    def unpause(self, worker: Worker, call: OpenCall | None) -> None:
+        if call and call.paused_at:
+            call.paused_at = call.reported = None
+            for task in list(worker.tasks.values()):
+                if task.stopped is Step.PAUSE and task.paused_in is call:
                     self.host.tracer.wake(task)
 
     def next_wake(self, lane: Lane) -> float:
@@ -167,6 +196,16 @@ class Pacer:
                 break
         return lane.call is not call or len(call.seen) > seen
 
+    def _retry_backgrounds(self) -> None:
+        """A thread that works for no call may wait for a kernel lock too."""
+        for worker in self.workers:
+            if len(worker.tasks) == 1 and not worker.holds:
+                continue
+            for task in list(worker.tasks.values()):
+                if task.stopped is Step.WAIT_FOR_LOCK and task.call in (None, worker.beat) and not worker.paused:
+                    self.host.tracer.wake(task)
+                    self.run()
+
     def _beat_until(self, task: Task | Timer) -> None:
         """Give the holders' heartbeats the turns that fall before this sleeper's."""
         for _ in range(_MOST_WAKES):
@@ -184,8 +223,11 @@ class Pacer:
 
     def _wake(self, sleeper: Task | Timer) -> None:
         if isinstance(sleeper, Timer):
+            for task in sleeper.worker.tasks.values():
+                task.woke = task.woke if task.stopped else self.clock.now
             sleeper.fire(self.clock.now)
         else:
+            sleeper.woke = self.clock.now
             self.host.tracer.wake(sleeper)
 
     def _wait_really(self, polls: int, most_seconds: float) -> None:
@@ -232,8 +274,6 @@ class Pacer:
         if watchdog.has_run_out([tid for tids in threads.values() for tid in tids]):
             for worker in [worker for worker in active if not self._asleep([worker])] or active:
                 self.on_hang(worker)
-            if not active:
-                raise TimeoutError("the server did not answer")
             watchdog.restart()
         self.longest_run = max(self.longest_run, watchdog.spent)
 

@@ -5,10 +5,11 @@ import os
 import socket
 from collections.abc import Generator
 
-from lockfuzz.data.history import Point, Syscall
+from lockfuzz.data.history import BACKGROUND, Point, Syscall
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.faults import ERRNOS
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Worker
 from lockfuzz.world.triggers import FIRING_ORDER
@@ -19,7 +20,8 @@ _MOST_PER_STEP = 600  # system calls kept, so that a long wait does not fill a f
 
 
 class Recorder:
-    def __init__(self, sandbox: Sandbox, clock: Clock) -> None:
+    def __init__(self, sandbox: Sandbox, clock: Clock, uses: set[str]) -> None:
+        self.uses = uses
         self.sandbox = sandbox
         self.clock = clock
         self.syscalls: list[Syscall] = []
@@ -27,6 +29,7 @@ class Recorder:
         self.stand_ins: dict[int, int] = {}  # for a dead worker's PID, the live process that answers to it
         self.outside = ""  # the first file beyond the sandbox that was used as a lock is
         self.bound: dict[str, str] = {}  # the name or port of each socket that was bound
+        self.sessions: set[str] = set()  # the sockets that are connected to the service
         self.turn: socket.socket | None = None  # at the names that are the whole machine's
         self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
         self.has_signalled = False
@@ -76,7 +79,9 @@ class Recorder:
             if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name if can_fail else "", detail):
                 del call.triggers[kind]
                 site = Site(Point(name, call.counts[name, file], file), self._line(task))
+                task.paused_in = call
                 error = (yield from trigger.fire(call, site)) or error
+                task.paused_in = None
         return nth, error
 
     def rest_if_spinning(self, task: Task, call: OpenCall, turns: float = 1) -> Script:
@@ -97,7 +102,8 @@ class Recorder:
         detail: str = "",
         inode: int = 0,
         writes: bool = False,
-        injected: bool = False,
+        error: str = "",
+        is_private: bool = False,
     ) -> None:
         assert task.worker
         if call := task.call:
@@ -106,6 +112,9 @@ class Recorder:
         if len(self.syscalls) >= _MOST_PER_STEP and not writes:  # the model needs every write
             return
         thread = task.lane.thread if task.lane else 0
+        if call and call is task.worker.beat:
+            thread = BACKGROUND
+        is_renewal = writes and (not nth or thread == BACKGROUND)
         now = self.clock.seconds
         self.syscalls.append(
             Syscall(
@@ -119,8 +128,11 @@ class Recorder:
                 inode,
                 now,
                 writes,
-                injected,
+                bool(error),
                 self._line(task),
+                "" if error in ERRNOS else error,
+                task.woke / SECOND if is_renewal else 0.0,
+                is_private,
             )
         )
 

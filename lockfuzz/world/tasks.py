@@ -128,6 +128,8 @@ class Task:
     deadline: int | None = None
     timed_out: bool = False
     retrying: int | None = None  # the position in its call of the lock that it is trying again
+    woke: int = 0  # when it last did, by the workers' clock
+    paused_in: "OpenCall | None" = None
     resting: bool = False
     in_vfork: bool = False
 
@@ -138,9 +140,14 @@ class Task:
     @property
     def call(self) -> OpenCall | None:
         """The call that this thread works for. A helper thread or child works for its worker's."""
+        worker = self.worker
+        if worker is None or self.paused_in:
+            return self.paused_in
+        if worker.beat and not worker.beat.paused_at and not (self.lane and self.lane.call):
+            return worker.beat
         if self.lane:
             return self.lane.call
-        for lane in self.worker.lanes.values() if self.worker else ():
+        for lane in worker.lanes.values():
             if lane.call and not lane.call.paused_at:
                 return lane.call
         return None
@@ -190,6 +197,7 @@ class Worker:
     status: int | None = None
     doomed: bool = False
     holds: int = 0
+    beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
     fewest_descriptors: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
@@ -203,4 +211,4 @@ class Worker:
 
     @property
     def paused(self) -> bool:
-        return any(lane.call and lane.call.paused_at for lane in self.lanes.values())
+        return any(call and call.paused_at for call in (self.beat, *(lane.call for lane in self.lanes.values())))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lockfuzz.data.history import Action, Death, Event, File, KernelLock, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, Action, Death, Event, File, KernelLock, Reply, Syscall
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
@@ -51,7 +51,7 @@ class World:
         self.service = service
         self.traced = traced
         self.clock = Clock()
-        self.recorder = Recorder(self.sandbox, self.clock)
+        self.recorder = Recorder(self.sandbox, self.clock, host.uses)
         self.watcher: Watcher = host.tracer if traced else host.observer
         self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._hung)
         self.pacer.service = service
@@ -61,11 +61,13 @@ class World:
         self._deaths: list[Death] = []
         self._files: tuple[File, ...] | None = None
         self._real_starts = real_starts
+        self._called_at = 0.0
+        self._observed_at = 0
         self.clock_readers: tuple[str, ...] = ()  # the workers that read the clock in the latest step
         host.tracer.on_new_process = self.note_start
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
-            service.begin(self._owner_of)
+            service.begin(self._owner_of, self.clock)
 
     def close(self) -> None:
         self.host.tracer.intercept = guard_bystanders
@@ -97,18 +99,25 @@ class World:
         lane = self.lane(action.worker, action.thread)
         path = self.address_of(action.resource, action.alias, lane.worker.folder)
         lane.call = OpenCall(kind, triggers_of(action))
+        self._called_at = self.clock.seconds if self.clock.now > self._observed_at else 0.0
         self.pacer.calling.append(lane)
         self._send(lane, "call", kind, action.resource, action.slot, path, action.shared)
+
+    def beat(self, action: Action) -> None:
+        worker = self.living[action.worker]
+        worker.beat = OpenCall("beat", triggers_of(action))
+        self.pacer.pass_time_until_it_acts(worker, worker.beat)
 
     def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
         """What a target is given for this resource."""
         return self.service.address if self.service else self.sandbox.spell(resource, alias, working_folder)
 
     def resume(self, action: Action) -> None:
-        lane = self.lane(action.worker, action.thread)
-        assert lane.call
-        lane.call.triggers |= triggers_of(action)
-        self.pacer.unpause(lane)
+        worker = self.living[action.worker]
+        call = worker.beat if action.thread == BACKGROUND else worker.lanes[action.thread].call
+        assert call
+        call.triggers |= triggers_of(action)
+        self.pacer.unpause(worker, call)
 
     def order(self, name: str, *order: object) -> Any:
         """Have a worker do something other than call the lock. None if it did not."""
@@ -184,7 +193,11 @@ class World:
             self._bury()
             self.pacer.settle()
         for lane in self.pacer.calling:
-            self._report_progress(lane, action)
+            assert lane.call
+            self._report_progress(lane.worker.name, lane.thread, lane.call, action)
+        for worker in self.living.values():
+            if worker.beat:
+                self._report_beat(worker, worker.beat, action)
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
         if self._may_have_changed_files(syscalls):
             self.files_changed()
@@ -192,7 +205,8 @@ class World:
         lost, granted = self.service.observe() if self.service else ((), ())
         replies = self._with_descriptors()
         deaths, self._deaths = tuple(self._deaths), []
-        return Event(action, self.clock.seconds, replies, syscalls, deaths, self.files(), (), lost, granted)
+        called_at, self._called_at, self._observed_at = self._called_at, 0.0, self.clock.now
+        return Event(action, self.clock.seconds, replies, syscalls, deaths, self.files(), (), lost, granted, called_at)
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a password."""
@@ -229,7 +243,7 @@ class World:
         lane.channel.hand_over(order, new.channel)
         self.pacer.run()
         for other in lane.worker.lanes.values() if lane.answer is None else ():
-            self.pacer.unpause(other)  # it has a mutex that the fork waits for
+            self.pacer.unpause(lane.worker, other.call)  # it has a mutex that the fork waits for
         self._answer(lane)
         if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
             self.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
@@ -244,7 +258,7 @@ class World:
     def _send(self, lane: Lane, *order: object) -> None:
         lane.answer = None
         if lane.task:
-            lane.task.resting = False
+            lane.task.resting, lane.task.woke = False, self.clock.now
         lane.channel.send(*order)
 
     def _wait_for(self, lane: Lane, done: Callable[[], bool]) -> None:
@@ -283,16 +297,19 @@ class World:
             self._ended.append((lane, len(self._replies)))
             self._replies.append(reply)
 
-    def _report_progress(self, lane: Lane, action: Action) -> None:
-        call = lane.call
-        assert call
+    def _report_progress(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
         progress = call.paused_at or "waiting"
-        if progress != call.reported or (action.worker, action.thread) == (lane.worker.name, lane.thread):
+        if progress != call.reported or (action.worker, action.thread) == (worker, thread):
             call.reported = progress
             status, line = ("paused", call.line) if call.paused_at else ("waiting", "")
-            self._replies.append(
-                Reply(lane.worker.name, status, lane.thread, faulted=call.faulted, at=call.paused_at, line=line)
-            )
+            self._replies.append(Reply(worker, status, thread, faulted=call.faulted, at=call.paused_at, line=line))
+
+    def _report_beat(self, worker: Worker, beat: OpenCall, action: Action) -> None:
+        if beat.paused_at:
+            self._report_progress(worker.name, BACKGROUND, beat, action)
+        else:
+            self._replies.append(Reply(worker.name, "rested", BACKGROUND, faulted=beat.faulted))
+            worker.beat = None
 
     def _with_descriptors(self) -> tuple[Reply, ...]:
         """Count each worker's descriptors now that it is at rest."""
@@ -303,7 +320,11 @@ class World:
                 continue
             count = procfs.descriptor_count(worker.pid)
             worker.fewest_descriptors = min(count, worker.fewest_descriptors or count)
-            if count > worker.fewest_descriptors + 1 and not any(each.call for each in worker.lanes.values()):
+            if (
+                count > worker.fewest_descriptors + 1
+                and not worker.beat
+                and not any(each.call for each in worker.lanes.values())
+            ):
                 self.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
                 count = procfs.descriptor_count(worker.pid)
             replies[position] = replace(replies[position], descriptors=count)

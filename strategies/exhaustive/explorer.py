@@ -144,7 +144,7 @@ class Explorer:
             call = spent.schedule[carrier_of(Arm(worker, thread, "", None), spent.schedule)]
             points = [each for each in effect.points if each[:2] == (sign, thread)]
             for hazard in hazards if not call.pause else ():
-                if hazard.is_in(call):
+                if any(getattr(call, field) for field in hazard.plain):
                     continue
                 # A pause before the fault is another move's.
                 first = max((number + 1 for number, each in enumerate(points) if each.injected), default=0)

@@ -215,11 +215,14 @@ class Fingerprint:
 
     def _call(self, call: Call) -> str:
         excuses_a_wrong_name = call.overlapped and Senses.PIDS in self.senses
-        return f"{call.kind}{bool(call.paused_at)}{excuses_a_wrong_name}{call.was_waited_for}"
+        began = f"{call.began:.2f}" if self.trial.state.traits.lease_seconds else ""
+        return f"{call.kind}{bool(call.paused_at)}{excuses_a_wrong_name}{call.was_waited_for}{began}"
 
     def _hold(self, hold: Hold) -> str:
         work = f" {hold.worked}/{hold.works}" if hold.works else ""
-        renewed = f"{hold.renewed:.2f}" if self.trial.state.traits.lease_seconds else ""
+        renewed = (
+            f"{hold.renewed:.2f}{hold.held_up_until >= hold.renewed}" if self.trial.state.traits.lease_seconds else ""
+        )
         return f"{sign_of(hold.by.worker)}{hold.depth}{hold.doubt}{hold.by.shared}{hold.releasing}{renewed}{work}"
 
     def _kernel_locks(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import Action, Change, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.strategies.exhaustive.naming import Renaming, sign_of
 
@@ -67,6 +68,8 @@ class Node:
 
 def is_a_fault(action: Action, hazards: frozenset[str]) -> bool:
     """A release has its acquire's alias or thread, and that is no second fault."""
+    if any(action.kind == each.kind for name in hazards - {PAUSE} for each in HAZARDS[name].operations):
+        return True
     return action.kind not in ("release", "check", "work", "resume") and any(
         not HAZARDS[name].at_points for name in hazards
     )

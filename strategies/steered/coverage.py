@@ -105,7 +105,7 @@ class Coverage:
             if trace and not call.action.pause and not was_broken:
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
-                has_effect = reply.status in ("held", "released", "worked") or call.wrote is not None
+                has_effect = reply.status in ("held", "released", "worked") or call.has_written
                 self.steering.offer(path, Opening(schedule, tracked.hazards, trace, has_effect))
         for death in event.deaths:
             self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from random import Random
 
-from lockfuzz.data.history import Action, Change, Event
+from lockfuzz.data.history import BACKGROUND, Action, Change, Event
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.calls import as_holder, next_calls
 from lockfuzz.hazards.pause import PAUSE, resumes
@@ -122,7 +122,7 @@ class ScheduleGenerator:
             self._try_each_fault(others)
         else:
             self._take(self._changed(call, hazard))
-            if self.state.entered:  # it holds, but not in the ordinary way
+            if self.state.entered or call.thread == BACKGROUND:  # it holds, but not in the ordinary way
                 self._try_each_fault(others)
             else:
                 self._challenge()
@@ -296,4 +296,6 @@ class ScheduleGenerator:
 
 
 def _is_by(action: Action, call: Action) -> bool:
-    return action.worker == call.worker and action.kind in (*CALL_KINDS, "resume", "wait")
+    return (
+        action.worker == call.worker and action.kind in (*CALL_KINDS, "resume", "wait") and action.thread != BACKGROUND
+    )

@@ -165,6 +165,34 @@ def test_a_mistake_is_named(attributes, words):
         type("Machine", (lockfuzz.LockMachine,), attributes).TestCase().runTest()
 
 
+def test_a_call_on_a_busy_worker_is_an_error_and_one_after_the_end_is_nothing():
+    class Machine(lockfuzz.LockMachine):
+        target, hazards = lock("awkward:Blocking"), ()
+
+    state = Machine()
+    state.acquire("A")
+    state.acquire("B")
+    assert (state.holders, state.busy_workers) == (("A",), ("B",))
+    with pytest.raises(lockfuzz.UsageError, match="B is in a call"):
+        state.call("B", "release")
+    state.teardown()
+    assert state.call("A", "release") is None
+
+
+def test_a_reader_by_a_rule_of_ones_own_is_counted():
+    class Machine(lockfuzz.LockMachine):
+        target, hazards = lock("awkward:ReadWrite"), ()
+
+    state = Machine()
+    assert (state.call("A", "acquire_shared"), state.holders, state.call("B", "acquire")) == (True, ("A",), False)
+    state.teardown()
+
+
+def test_a_misspelt_attribute_is_refused():
+    with pytest.raises(lockfuzz.UsageError, match="Write promise"):
+        type("Machine", (lockfuzz.LockMachine,), {"promises": "unlink"})
+
+
 @pytest.mark.slow
 def test_under_xdist_a_failure_lands_in_the_report(tmp_path):
     source = """

@@ -27,7 +27,7 @@ class Invariant:
 
 
 def who(action: Action) -> str:
-    extras = joined(", ", ("second thread" if action.thread else "", "second lock object" if action.slot else ""))
+    extras = joined(", ", ("second thread" if action.thread == 1 else "", "second lock object" if action.slot else ""))
     return f"{action.worker} ({extras})" if extras else action.worker
 
 

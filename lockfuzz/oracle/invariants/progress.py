@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from lockfuzz.data.history import Event
 from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain
-from lockfuzz.oracle.model import EXPIRED, State
+from lockfuzz.oracle.model import State
 
 # A sound lock may refuse once to clear a stale marker, and once more for luck. Each further try lengthens every probe.
 TRIES = 3
@@ -37,7 +37,7 @@ class _FailedTries:
 
 
 def _frees_up(state: State, resource: str, fate: str) -> Iterator[str]:
-    if all(hold.doubt == EXPIRED for hold in state.holds):
+    if all(map(state.may_be_broken, state.holds)):
         yield f"Nobody holds {resource}, yet a contender {fate}."
 
 

@@ -5,43 +5,40 @@
 The relay can cut or stall a connection, and knows when the server still owes an answer.
 """
 
-import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.settings import Place
+from lockfuzz.data.target import Medium
 from lockfuzz.world.host import Host
-from lockfuzz.world.sandbox import claim_folder, clear_leftovers, remove
 from lockfuzz.world.service import Service
 
-_LONGEST_PARENT = 50  # a Unix socket's path has room for about 100 bytes
+MEDIUM = Medium(files=False, sessions=True, mishaps=("terminate", "cut", "idle-timeout", "stall"))
 
 
 @contextmanager
 def open_service(host: Host, place: Place) -> Iterator[Service]:
     if not find_spec("psycopg"):
         raise UsageError('PostgreSQL targets need psycopg: pip install ".[postgres]" in a clone of lockfuzz.')
+    from lockfuzz.services.postgres.backends import OwnServer, Throwaway
     from lockfuzz.services.postgres.database import Postgres
     from lockfuzz.services.postgres.servers import Cluster, Pooler
+    from lockfuzz.services.process import server_folder
+    from lockfuzz.services.timekeeper import ServerClock
 
     with ExitStack() as stack:
-        # Not in the sandbox: a socket's path must be short, and the server's user must be able to get here.
-        parent = tempfile.gettempdir()
-        parent = parent if len(parent) < _LONGEST_PARENT and _is_public(parent) else "/tmp"
-        clear_leftovers(parent)
-        folder, claim = claim_folder(parent)
-        stack.callback(os.close, claim)
-        stack.callback(remove, folder)
-        cluster = None if place.dsn else stack.enter_context(Cluster(folder, host))
-        database = stack.enter_context(Postgres(folder, host, cluster.dsn if cluster else place.dsn, cluster))
+        folder = stack.enter_context(server_folder())
+        server: OwnServer | Throwaway
+        if place.dsn:
+            server = OwnServer(host, place.dsn)
+        else:
+            clock = stack.enter_context(closing(ServerClock()))
+            server = Throwaway(stack.enter_context(Cluster(folder, host, None if host.denial else clock)), clock)
+        stack.enter_context(closing(server))
+        database = stack.enter_context(Postgres(folder, host, server, replace(MEDIUM, clock=not place.dsn)))
         if place.pooler:
-            database.put_behind(stack.enter_context(Pooler(folder, host, database.login)))
+            database.put_behind(stack.enter_context(Pooler(folder, host, server.login)))
         yield database
-
-
-def _is_public(folder: str) -> bool:
-    parent = os.path.dirname(folder)
-    return bool(os.stat(folder).st_mode & 0o001) and (parent == folder or _is_public(parent))

@@ -3,41 +3,58 @@
 Only backends that came through our relay or our pooler are ever ended.
 """
 
+import itertools
 import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, LiteralString, Self
 from urllib.parse import quote
 
 import psycopg
 
-from lockfuzz.data.errors import UsageError
+from lockfuzz.data.target import Medium
 from lockfuzz.data.words import joined
-from lockfuzz.services.postgres.relay import PORT, Login, Session, connect, statement_in
-from lockfuzz.services.postgres.servers import SECONDS_BETWEEN_LOOKS, Cluster, Pooler, wait_until
+from lockfuzz.services.postgres.backends import OwnServer, Throwaway
+from lockfuzz.services.postgres.relay import PORT, Session, connect
+from lockfuzz.services.postgres.servers import Pooler
+from lockfuzz.services.postgres.statements import Statements
+from lockfuzz.services.process import SECONDS_BETWEEN_LOOKS, wait_until
+from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
+from lockfuzz.world.service import ServerRequest
 
-_TURN_KEY = int.from_bytes(b"lockfuzz")
+_FINEST_TIME = SECOND // 1000  # that a timeout can have
+_WAITING = """
+select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0
+union select pid from pg_stat_activity where wait_event = 'PgSleep'"""
+# Locks that end with their session: advisory ones, and those that a transaction has on rows or a table.
+_LOCKING = """
+select pid from pg_locks
+where granted and (locktype in ('advisory', 'transactionid') or locktype = 'relation' and mode !~ '^(Row|AccessSh)')"""
 _SILENCE_BEFORE_ASKING = 0.003  # seconds. Less costs a query for every slow answer; more delays every blocked one
 _HAS_IDLE_SESSION_TIMEOUT = 140000
-_SECONDS_TO_CONNECT = 10
 _SECONDS_TO_SEND = 5  # to a worker that does not read, which would otherwise hold up the run
 
 
 class Postgres:
-    def __init__(self, folder: str, host: Host, dsn: str, cluster: Cluster | None) -> None:
+    def __init__(self, folder: str, host: Host, server: Throwaway | OwnServer, medium: Medium) -> None:
         self.host = host
-        self.cluster = cluster
+        self.server = server
+        self.medium = medium
         self.pooler: Pooler | None = None
         self.sessions: list[Session] = []
         self._owner_of: Callable[[int], str] = str
         self._lost: dict[str, None] = {}
         self._last_heard = 0.0
-        self._own = None if cluster else _connect(dsn)
-        self.login = self._upstream = _login_of(self._admin)
+        self._clock: Clock | None = None
+        self._shown = 0  # the time of which the waiters last heard
+        self._locking: list[int] = []  # backends, at the last look
+        self._statements = Statements()
+        self._upstream = server.login
         self._folder = f"{folder}/relay"
         os.mkdir(self._folder, 0o700)
         self._listener = socket.socket(socket.AF_UNIX)
@@ -51,14 +68,16 @@ class Postgres:
         for session in self.sessions:
             session.close()
         self._listener.close()
-        if self._own:
-            self._own.close()
 
     @property
     def address(self) -> str:
         login = self._upstream
         user = joined(":", (quote(login.user, safe=""), quote(login.password, safe="")))
         return f"postgresql://{user}@/{quote(login.database, safe='')}?host={quote(self._folder)}&port={PORT}"
+
+    @property
+    def has_waiters(self) -> bool:
+        return self.medium.clock and any(each.awaits_server for each in self.sessions)
 
     def is_at(self, socket_name: str) -> bool:
         return os.path.dirname(socket_name) == self._folder
@@ -67,18 +86,34 @@ class Postgres:
         self.pooler, self._upstream = pooler, pooler.login
 
     def without_secrets(self, text: str) -> str:
-        password = self.login.password
+        password = self.server.login.password
         for spelling in (quote(password, safe=""), repr(password)[1:-1], password) if password else ():
             text = text.replace(spelling, "***")
         return text.replace(self._folder, "(relay)")
 
-    def begin(self, owner_of: Callable[[int], str]) -> None:
-        """On a user's server, all searches meet on the target's own keys, so their schedules take turns."""
-        self._owner_of = owner_of
-        if self._own:
-            wait_until(self.host, lambda: self._ask("select pg_try_advisory_lock(%s)", _TURN_KEY)[0], "another run")
+    def before_preparing(self) -> None:
+        self.server.before_preparing()
+
+    def remember(self) -> None:
+        self._end_sessions()
+        with self._asking():
+            self.server.remember()
+
+    def begin(self, owner_of: Callable[[int], str], clock: Clock) -> None:
+        self._owner_of, self._clock, self._shown = owner_of, clock, 0
+        with self._asking():
+            self.server.begin()
 
     def reset(self) -> None:
+        self._end_sessions()
+        self._clock = None
+        with self._asking():
+            self.server.end()
+
+    def expect(self, worker: str) -> None:
+        pass  # a Unix socket tells who is at its other end
+
+    def _end_sessions(self) -> None:
         self._drain()
         backends = self._backends(self.sessions)
         if self.pooler:
@@ -92,28 +127,43 @@ class Postgres:
         alive: LiteralString = "select pid from pg_stat_activity where pid = any(%s)"
         while backends and self._ask(alive, backends):
             select.select([], [], [], SECONDS_BETWEEN_LOOKS / 2)
-        if self._own:
-            self._ask("select pg_advisory_unlock(%s)", _TURN_KEY)
 
     def descriptors(self) -> list[int]:
         return [self._listener.fileno(), *(end.fileno() for each in self.sessions for end in each.readable())]
 
     def pump(self, ready: list[int]) -> None:
         ends = [(each, end) for each in self.sessions for end in each.readable() if end.fileno() in ready]
+        if self._clock and any(end is session.client for session, end in ends):
+            self.server.set_time(self._clock.at(time.CLOCK_REALTIME, self._clock.now))
         for session, end in ends:
+            was_spoiled = session.spoiled
             if end.fileno() >= 0:
                 session.receive(end)
+            if was_spoiled and not session.spoiled:
+                self._note_loss(session)
+                self.spoil(session.worker, "")
         if ends:
             self._stir()
         if self._listener.fileno() in ready:
             self._accept()
 
+    def catch_up(self) -> None:
+        if self._clock and self.has_waiters and self._clock.now - self._shown >= _FINEST_TIME:
+            self._shown = self._clock.now
+            self.server.set_time(self._clock.read())
+            self.server.wake(self._busy_backends())
+            self._stir()
+            self._last_heard = 0  # they are most likely still waiting
+
     def busy(self) -> bool:
         self._drain()
         owing = [each for each in self.sessions if each.awaits_server and not each.is_blocked]
         if owing and time.monotonic() - self._last_heard > _SILENCE_BEFORE_ASKING:
+            # One that has been woken is still listed as waiting, and one that has answered is no longer.
+            if not self.server.are_asleep(self._busy_backends()):
+                return True
             self._last_heard = time.monotonic()
-            blocked = self._ask("select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0")
+            blocked = self._ask(_WAITING)
             if self.pooler:  # it hides whose backend is whose
                 all_wait = len(set(blocked) & set(self.pooler.backends())) >= len(owing)
                 blocked = [each.backend for each in owing] if all_wait else []
@@ -123,12 +173,26 @@ class Postgres:
                 return False
         return bool(owing)
 
-    def request_in(self, sent: bytes) -> str | None:
-        return statement_in(sent)
+    def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
+        found = self._statements.request_in(connection, sent)
+        if found is None:
+            return None
+        request, statement = found
+        self.server.allow(statement)
+        if self._clock:
+            self._clock.read()  # so that no two statements have the same time
+        return request._replace(text=self.without_secrets(request.text))
+
+    def spoil(self, worker: str, how: str) -> None:
+        if how:
+            self._drain()
+        for session in self.sessions:
+            if session.worker == worker:
+                session.spoiled = how
 
     def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         lost, self._lost = tuple(self._lost), {}
-        holders = self._ask("select pid from pg_locks where locktype = 'advisory' and granted")
+        holders = self._locking = self._ask(_LOCKING)
         is_pooled = self.pooler is not None and not set(holders).isdisjoint(self.pooler.backends())
         return lost, tuple(dict.fromkeys(each.worker for each in self.sessions if is_pooled or each.backend in holders))
 
@@ -145,8 +209,18 @@ class Postgres:
             return False
         for session in live:
             session.is_ending = True
-            self._lost[session.worker] = None
+            self._note_loss(session)
         return True
+
+    def _note_loss(self, session: Session) -> None:
+        """A lock that is only a row outlasts the session."""
+        if session.backend in self._locking or (self.pooler and self._locking):
+            self._lost[session.worker] = None
+
+    def _busy_backends(self) -> list[int]:
+        if self.pooler:
+            return [pid for pid in self.pooler.backends() if pid]
+        return self._backends([each for each in self.sessions if each.awaits_server])
 
     def _end(self, how: str, own: list[Session], live: list[Session]) -> bool:
         if how == "cut":
@@ -158,27 +232,37 @@ class Postgres:
             self._terminate(self._backends(live))
             wait_until(self.host, lambda: self._have_closed(live), "a backend to end")
         elif how == "idle-timeout":
-            if self._admin.info.server_version < _HAS_IDLE_SESSION_TIMEOUT or not all(each.is_idle for each in live):
+            if self.server.connection.info.server_version < _HAS_IDLE_SESSION_TIMEOUT or not all(
+                each.is_idle for each in live
+            ):
                 return False
             for session in live:
                 session.time_out()
-        elif self.cluster:
-            self.cluster.restart()
-        else:  # never the user's own server
-            return False
+            self._wait_for_timeouts(live)
+        else:
+            return self.server.restart()
         return True
 
-    @property
-    def _admin(self) -> psycopg.Connection[Any]:
-        connection = self.cluster.connection if self.cluster else self._own
-        assert connection
-        return connection
+    def _wait_for_timeouts(self, sessions: list[Session]) -> None:
+        """For that, the server's clock alone runs on."""
+        moments = itertools.count(self._clock.read() if self._clock else 0, _FINEST_TIME)
 
-    def _ask(self, query: LiteralString, *parameters: object) -> list[Any]:
+        def have_timed_out() -> bool:
+            self.server.set_time(next(moments))
+            return self._have_closed(sessions)
+
+        wait_until(self.host, have_timed_out, "a session to time out")
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
         try:
-            return [row[0] for row in self._admin.execute(query, parameters or None)]
+            yield
         except psycopg.Error as error:
             raise ConnectionError(self.without_secrets(f"PostgreSQL: {error}")) from None
+
+    def _ask(self, query: LiteralString, *parameters: object) -> list[Any]:
+        with self._asking():
+            return [row[0] for row in self.server.connection.execute(query, parameters or None)]
 
     def _backends(self, sessions: list[Session]) -> list[int]:
         """Only of sessions that are still open: the number of one that ended may be a stranger's by now."""
@@ -213,27 +297,3 @@ class Postgres:
             raise ConnectionError(f"cannot reach PostgreSQL: {error}") from None
         server.setblocking(False)
         self.sessions.append(Session(self._owner_of(pid), client, server))
-
-
-def _connect(dsn: str) -> psycopg.Connection[Any]:
-    try:
-        password = str(psycopg.conninfo.conninfo_to_dict(dsn).get("password") or "")
-    except psycopg.Error:  # its message may quote the password
-        raise UsageError("--dsn is not a valid PostgreSQL connection string.") from None
-    try:
-        return psycopg.connect(dsn, autocommit=True, connect_timeout=_SECONDS_TO_CONNECT)
-    except psycopg.Error as error:
-        reason = " ".join(str(error).split())
-        raise UsageError(
-            f"cannot connect with --dsn: {reason.replace(password, '***') if password else reason}"
-        ) from None
-
-
-def _login_of(connection: psycopg.Connection[Any]) -> Login:
-    info, given = connection.info, connection.info.get_parameters()
-    sslmode = "disable"
-    if connection.pgconn.ssl_in_use:
-        sslmode = given["sslmode"] if given.get("sslmode", "").startswith("verify") else "require"
-    root = given.get("sslrootcert", os.path.expanduser("~/.postgresql/root.crt"))
-    root = root if sslmode.startswith("verify") and os.path.exists(root) else ""
-    return Login(info.host, info.port, info.user, info.dbname, info.password, sslmode, root)

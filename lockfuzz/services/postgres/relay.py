@@ -1,11 +1,12 @@
 """Carries one worker's connection to the server, following the protocol just enough to know whose turn it is."""
 
-import re
 import socket
 import ssl
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+
+from lockfuzz.world.kernel.faults import LOST_REQUEST
 
 PORT = 5432
 _SSL_REQUEST, _GSS_REQUEST = ((8).to_bytes(4) + (80877103).to_bytes(4), (8).to_bytes(4) + (80877104).to_bytes(4))
@@ -14,8 +15,6 @@ _ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C"
 _FLUSHES = b"QSFHp"
 _ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
 _OFFERS_SASL = 10
-# Query, Parse and Bind: a letter, then a length whose first byte is zero.
-_STATEMENT = re.compile(rb"[QPB]\0")
 
 
 @dataclass(frozen=True)
@@ -55,13 +54,6 @@ def connect(login: Login) -> socket.socket:
     return context.wrap_socket(server, server_hostname=login.host)
 
 
-def statement_in(message: bytes) -> str | None:
-    if not _STATEMENT.match(message):
-        return None
-    text = max(message[5:].split(b"\0")[:2], key=len) if message[:1] != b"B" else b"a prepared statement"
-    return " ".join(text.decode(errors="replace").split())
-
-
 def _message(kind: bytes, body: bytes) -> bytes:
     return kind + (len(body) + 4).to_bytes(4) + body
 
@@ -86,6 +78,8 @@ class Session:
         self.is_ending = False  # the server is about to close it
         self.is_blocked = False  # its backend waits for a lock
         self.is_idle = False
+        self.spoiled = ""  # how its next request is to be lost
+        self._loses_its_reply = False
         self._client_has_gone = False
         self._has_started = False
         self._servers_turn = False
@@ -131,8 +125,16 @@ class Session:
         """Pass on what has come, a hang-up included."""
         if self.is_stalled:
             return
+        if self._from_client and self.spoiled:
+            how, self.spoiled, self._loses_its_reply = self.spoiled, "", True
+            if how == LOST_REQUEST:
+                self.cut()
         while message := _take(self._from_client, int(self._has_started)):
             self._on_client_message(message)
+        if self._loses_its_reply:
+            self._to_client.clear()
+            if not self.awaits_server:
+                self.cut()
         if self.client and self._to_client:
             with suppress(OSError):
                 self.client.sendall(self._to_client)

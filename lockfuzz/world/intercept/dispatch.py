@@ -6,8 +6,9 @@ from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
 from lockfuzz.world.intercept.paths import locate
+from lockfuzz.world.intercept.requests import SENDS, request_call
 from lockfuzz.world.intercept.signals import process_call
-from lockfuzz.world.intercept.sockets import request_call, socket_call
+from lockfuzz.world.intercept.sockets import socket_call, socket_of
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
 from lockfuzz.world.kernel.syscalls import BY_NUMBER, blind_spot_of
@@ -23,6 +24,8 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
     if spec is None:
         host.tracer.note(blind_spot_of(entry[0]))
         return None
+    if service and spec.kernel_name in SENDS and (socket := socket_of(task, arguments)) in recorder.sessions:
+        return request_call(recorder, service, task, spec, arguments, socket)
     match spec.family:
         case "file":
             return file_call(host, recorder, task, spec, entry)
@@ -47,4 +50,4 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
             return process_call(host.tracer, recorder, task, spec, arguments)
         case "socket":
             return socket_call(host, recorder, service, task, spec, arguments)
-    return request_call(recorder, service, task, spec, arguments) if service else None
+    return None

@@ -159,7 +159,7 @@ def _in_sandbox(
             host.tracer.note(_IOCTL)
     said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
     label = recorder.label(inode, new=created)
-    recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, injected=bool(error))
+    recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, error=error)
 
 
 def _follows_links(spec: Spec, arguments: Entry) -> bool:

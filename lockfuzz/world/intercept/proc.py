@@ -65,7 +65,7 @@ def _about_process(recorder: Recorder, task: Task, spec: Spec, arguments: Entry,
         folder = f"/proc/{real}"  # its times are taken for the process's start
         recorder.clock.created(Located(folder, folder).inode(), recorder.clock.process_starts[real])
         restamp(recorder.clock, task.tid, spec, arguments)
-    recorder.record(task, spec.name, file, outcome(result), nth, injected=bool(error))
+    recorder.record(task, spec.name, file, outcome(result), nth, error=error)
 
 
 def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0) -> str:

@@ -49,4 +49,4 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
     recorder.has_signalled |= bool(number)
     if not about_itself:
         detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
-        recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, injected=bool(error))
+        recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, error=error)

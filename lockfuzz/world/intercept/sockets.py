@@ -18,7 +18,11 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry, Script, Step, Task
 from lockfuzz.world.turns import take_turn
 
-FOREIGN_SERVER = BlindSpot("a socket to a server that lockfuzz did not start", outlasts=True)
+FOREIGN_SERVER = BlindSpot(
+    "a socket to a server that lockfuzz did not start",
+    outlasts=True,
+    advice='With needs = "redis" or "postgres", or --needs, lockfuzz starts one and gives the lock its address.',
+)
 _TAKEN_NAME = BlindSpot("a port or socket name that something outside the run has", outlasts=True)
 # What the C library asks about users and hosts, and where logs go.
 _SYSTEM_SOCKETS = re.compile(
@@ -26,18 +30,20 @@ _SYSTEM_SOCKETS = re.compile(
 )
 _NOBODY_LISTENS = (-errno.ECONNREFUSED, -errno.ENOENT, -errno.ENETUNREACH)
 _LONGEST_ADDRESS = 110
-_START_OF_A_REQUEST = 200  # bytes, enough to show in a history
-_IOVEC_IN_A_MESSAGE = 16
 
 
 def socket_call(
     host: Host, recorder: Recorder, service: Service | None, task: Task, spec: Spec, arguments: Entry
 ) -> Script | None:
     if spec.name == "listen":  # with SO_REUSEADDR, this is where a port is won
-        name = recorder.bound.get(_socket_of(task, arguments))
+        name = recorder.bound.get(socket_of(task, arguments))
         return None if name is None else recorder.as_point(task, spec.name, "", name)
     name, sandbox = address_in(task, arguments), recorder.sandbox
-    if not name or (service and service.is_at(name)):
+    if name and service and service.is_at(name) and task.worker:
+        recorder.sessions.add(socket_of(task, arguments))
+        service.expect(task.worker.name)
+        return None
+    if not name:
         return None
     if sandbox.contains(name):
         return _on_file(recorder, task, spec, arguments, name)
@@ -52,14 +58,6 @@ def socket_call(
 
 def close_socket(recorder: Recorder, task: Task, what: str) -> Script | None:
     return recorder.as_point(task, "close", "", recorder.bound[what]) if what in recorder.bound else None
-
-
-def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, arguments: Entry) -> Script | None:
-    buffer, size = arguments[1], arguments[2]
-    if spec.name == "sendmsg":
-        buffer, size = ptrace.read_pair(task.tid, ptrace.read_pair(task.tid, arguments[1] + _IOVEC_IN_A_MESSAGE)[0])
-    request = service.request_in(ptrace.read(task.tid, buffer, max(0, min(size, _START_OF_A_REQUEST))))
-    return None if request is None else recorder.as_point(task, "send", "", request)
 
 
 def address_in(task: Task, arguments: Entry) -> str:
@@ -81,7 +79,7 @@ def may_be_a_server(task: Task, arguments: Entry, name: str) -> bool:
     return not is_udp and not _SYSTEM_SOCKETS.fullmatch(name)
 
 
-def _socket_of(task: Task, arguments: Entry) -> str:
+def socket_of(task: Task, arguments: Entry) -> str:
     return locate(task.tid, (0, None), arguments).path
 
 
@@ -91,7 +89,7 @@ def _on_file(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path:
     result = yield Step.RUN
     created, inode = spec.name == "bind" and result >= 0, Located(path, path).inode()
     if created:
-        recorder.bound[_socket_of(task, arguments)] = file
+        recorder.bound[socket_of(task, arguments)] = file
         recorder.clock.created(inode)
     recorder.record(
         task, spec.name, file, outcome(result), nth, inode=recorder.label(inode, new=created), writes=created
@@ -108,11 +106,13 @@ def _on_the_machine(host: Host, recorder: Recorder, task: Task, spec: Spec, argu
     if spec.name == "bind":
         host.machine_wide_names.add(name)
         if result >= 0:
-            recorder.bound[_socket_of(task, arguments)] = shown
+            recorder.bound[socket_of(task, arguments)] = shown
         elif result == -errno.EADDRINUSE and not is_ours:
             host.tracer.note(_TAKEN_NAME)
     elif not is_ours and result not in _NOBODY_LISTENS and not _is_refused(task, arguments, result):
         host.tracer.note(FOREIGN_SERVER)
+    else:
+        host.has_missed_a_server |= not is_ours
     recorder.record(task, spec.name, "", outcome(result), nth, detail=shown)
 
 

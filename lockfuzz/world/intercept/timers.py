@@ -77,7 +77,7 @@ def _set_time(tracer: Tracer, clock: Clock, task: Task, name: TimerName, argumen
     clock_id, ring = found
     interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _SECOND_TIME))
     if delay and arguments[1] & _ABSOLUTE:
-        delay = max(1, clock.since_start(clock_id, delay) - clock.now)
+        delay = max(1, clock.since_start(clock_id, delay, task.worker) - clock.now)
     _tell(clock, task.tid, arguments[3], task.worker.timers.get(name))
     _start(clock, task, name, delay, interval, ring)
     ptrace.skip(task.tid, 0)

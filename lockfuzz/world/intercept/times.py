@@ -4,6 +4,7 @@ import errno
 import struct
 import time
 
+from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import (
@@ -38,22 +39,30 @@ def write_time(tid: int, address: int, moment: int, unit: int = 1) -> None:
 
 
 def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    clock, tid, result = recorder.clock, task.tid, 0
-    if spec.name == "clock_gettime" and not clock.controls(as_int(arguments[0])):
+    clock, clock_id = recorder.clock, clock_id_in(spec, arguments)
+    if not clock.controls(clock_id):
         return
     assert task.worker
     recorder.clock_readers[task.worker.name] = None
     if call := task.call:
         yield from recorder.rest_if_spinning(task, call, _TURNS_FOR_A_READING)
+    if clock.is_wall(clock_id):
+        recorder.uses.add(WALL_CLOCK)
+    tell_the_time(task.tid, spec, arguments, clock.read(clock_id) + clock.skew(task.worker, clock_id))
+
+
+def clock_id_in(spec: Spec, arguments: Entry) -> int:
+    return as_int(arguments[0]) if spec.name == "clock_gettime" else _REALTIME
+
+
+def tell_the_time(tid: int, spec: Spec, arguments: Entry, moment: int) -> None:
     if spec.name == "clock_gettime":
-        write_time(tid, arguments[1], clock.read(as_int(arguments[0])))
+        write_time(tid, arguments[1], moment)
     elif spec.name == "gettimeofday":
-        write_time(tid, arguments[0], clock.read(), 1000)
-    else:
-        result = clock.read() // SECOND
-        if arguments[0]:
-            ptrace.write(tid, arguments[0], struct.pack("q", result))
-    ptrace.skip(tid, result)
+        write_time(tid, arguments[0], moment, 1000)
+    elif arguments[0]:
+        ptrace.write(tid, arguments[0], struct.pack("q", moment // SECOND))
+    ptrace.skip(tid, moment // SECOND if spec.name == "time" else 0)
 
 
 def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
@@ -71,7 +80,8 @@ def sleep(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry
     if spec.name == "clock_nanosleep" and not clock.controls(as_int(arguments[0])):
         tracer.note(UNTIMED_WAIT)
         return
-    deadline = task.deadline = clock.since_start(as_int(arguments[0]), amount) if absolute else clock.now + amount
+    deadline = clock.since_start(as_int(arguments[0]), amount, task.worker) if absolute else clock.now + amount
+    task.deadline = deadline
     task.is_no_spin()
     by_signal = yield Step.SLEEP
     if by_signal and not absolute:
@@ -90,7 +100,7 @@ def wait_with_timeout(tracer: Tracer, clock: Clock, task: Task, spec: Spec, argu
         deadline = clock.now + as_int(timeout) * 10**6
     elif spec.name == "futex" and arguments[1] & FUTEX_COMMAND == FUTEX_WAIT_BITSET:
         clock_id = _REALTIME if arguments[1] & _FUTEX_CLOCK_REALTIME else _MONOTONIC
-        deadline = max(clock.now + 1, clock.since_start(clock_id, read_time(tid, timeout)))
+        deadline = max(clock.now + 1, clock.since_start(clock_id, read_time(tid, timeout), task.worker))
     else:
         deadline = clock.now + read_time(tid, timeout, 1000 if spec.name == "select" else 1)
     if deadline <= clock.now:

@@ -4,6 +4,7 @@ None misreports state, as ENOENT, EEXIST, ESRCH, EAGAIN or EBADF would.
 """
 
 SHORT_WRITE = "short"
+LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
 
 _ERRORS = {
     "open": ("EMFILE",),
@@ -38,6 +39,8 @@ def blocks(name: str, detail: str) -> bool:
 
 
 def errors_for(name: str, detail: str) -> tuple[str, ...]:
+    if name == "send":
+        return LOST_REQUEST, LOST_REPLY
     errors = _ERRORS.get(name, ())
     if name == "open" and "O_CREAT" in detail:
         return (*errors, "ENOSPC")
@@ -46,4 +49,5 @@ def errors_for(name: str, detail: str) -> tuple[str, ...]:
     return (*errors, "EINTR") if blocks(name, detail) else errors
 
 
-EVERY_ERROR = frozenset(error for errors in _ERRORS.values() for error in errors)
+ERRNOS = frozenset(error for errors in _ERRORS.values() for error in errors)
+EVERY_ERROR = ERRNOS | {LOST_REQUEST, LOST_REPLY}

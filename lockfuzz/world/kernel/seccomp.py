@@ -28,6 +28,7 @@ _SEEK_SET, _SEEK_CUR = 0, 1
 _TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0x5400, 0x8900
 _SOCKET_TIMEOUTS = (20, 21, 66, 67)  # SO_RCVTIMEO and SO_SNDTIMEO, old and new
 _TIMED_FUTEX_LOCKS = (6, 11, 13)  # those with priority inheritance
+_WALL_CLOCKS = (0, 5)  # CLOCK_REALTIME, and its coarse twin
 _OWN_PID = 0x7EEDBEEF
 OWN_PID_PLACEHOLDER = struct.pack("I", _OWN_PID)
 
@@ -134,6 +135,17 @@ def first_import_filter() -> bytes:
 def signal_trace_filter() -> bytes:
     """For the time of the target's import, which the full filter would slow down."""
     return _program(lambda spec: _TRACE if _sends_signal(spec) else [])
+
+
+def wall_clock_filter() -> bytes:
+    """For a server. Its monotonic clock stays real, and so does its housekeeping."""
+
+    def rule(spec: Spec) -> Code:
+        if spec.name == "clock_gettime":
+            return _load_argument(0) + _among(_WALL_CLOCKS, _TRACE) + _ALLOW
+        return _TRACE if spec.family == "clock" else []
+
+    return _program(rule)
 
 
 def signal_guard_filter() -> bytes:

@@ -1,0 +1,51 @@
+"""One worker's wall clock is wrong. Monotonic clocks, file times and a server's clock stay right."""
+
+from lockfuzz.data.history import Action
+from lockfuzz.data.target import WALL_CLOCK, Traits
+from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.clock import JUMPS
+from lockfuzz.oracle.model import State
+from lockfuzz.world.clock import SECOND
+from lockfuzz.world.world import World
+
+_SPARE_SECONDS = 2
+_NEWCOMERS = 1  # workers that have not started are all alike
+
+
+class Skew(Operation):
+    """Before a worker's first call its clock is off from the start, and later it steps."""
+
+    kind = "skew"
+    hows = ("ahead", "behind")
+    usual_how = "ahead"
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        step = int(action.seconds * SECOND)
+        world.clock.skews[action.worker] += step if action.how == "ahead" else -step
+        return action
+
+    def mark(self, state: State, action: Action) -> None:
+        state.unclean = True
+
+    def label(self, action: Action) -> str:
+        return f"its clock goes {action.seconds:g} s {'ahead' if action.how == 'ahead' else 'back'}"
+
+
+class ClockSkew(Hazard):
+    name = "clock-skew"
+    summary = "one worker's wall clock is ahead or behind, or steps"
+    operations = (Skew(),)
+    drawn = ("worker", "how", "seconds")
+    needs_tracer = True
+
+    def can_matter(self, traits: Traits) -> bool:
+        return WALL_CLOCK in traits.uses
+
+    def actions(self, view: View) -> list[Action]:
+        state, lease = view.state, view.state.traits.lease_seconds
+        amounts = (lease + _SPARE_SECONDS, JUMPS[-1]) if lease else JUMPS[1::2]
+        names = [*state.living, *[name for name in view.workers if name not in state.living][:_NEWCOMERS]]
+        return [Action("skew", name, how=how, seconds=each) for name in names for how in Skew.hows for each in amounts]
+
+
+HAZARD = ClockSkew()

@@ -1,0 +1,145 @@
+"""The two kinds of server behind the relay: one that we started, and a user's own, which is never reset or timed."""
+
+import os
+import re
+import signal
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import psycopg
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import BlindSpot
+from lockfuzz.services.postgres.relay import Login
+from lockfuzz.services.postgres.servers import Cluster
+from lockfuzz.services.postgres.snapshot import DATABASE, Snapshot
+from lockfuzz.services.process import wait_until
+from lockfuzz.services.timekeeper import ServerClock
+from lockfuzz.world.host import Host
+from lockfuzz.world.kernel import procfs
+
+_TURN_KEY = int.from_bytes(b"lockfuzz")
+_SECONDS_TO_CONNECT = 10
+_WRITES = re.compile(r"(?i)(^|[;()]) ?(insert|update|delete|merge|truncate|create|alter|drop|copy)\b")
+_READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
+_REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
+_NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
+
+
+class Throwaway:
+    def __init__(self, cluster: Cluster, clock: ServerClock) -> None:
+        self._cluster = cluster
+        self._clock = clock
+        self._snapshot = Snapshot(cluster)
+        self.login = replace(_login_of(self.connection), database=DATABASE)
+
+    @property
+    def connection(self) -> psycopg.Connection[Any]:
+        assert self._cluster.connection
+        return self._cluster.connection
+
+    def close(self) -> None:
+        self._snapshot.close()
+
+    def before_preparing(self) -> None:
+        pass
+
+    def remember(self) -> None:
+        self._snapshot.remember()
+
+    def begin(self) -> None:
+        pass
+
+    def end(self) -> None:
+        self._clock.set(0)
+        self._snapshot.restore()
+
+    def allow(self, statement: str) -> None:
+        pass
+
+    def set_time(self, moment: int) -> None:
+        self._clock.set(moment)
+
+    def wake(self, backends: list[int]) -> None:
+        """Each looks at the time, and ends the timeouts that are due."""
+        for pid in backends:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGALRM)
+
+    def are_asleep(self, backends: list[int]) -> bool:
+        return all(procfs.activity(pid)[0] in "SZX" for pid in backends)
+
+    def restart(self) -> bool:
+        self._snapshot.close()
+        self._cluster.restart()
+        return True
+
+
+class OwnServer:
+    def __init__(self, host: Host, dsn: str) -> None:
+        self._host = host
+        self._takes_advisory_locks = False
+        self.connection = _connect(dsn)
+        self.login = _login_of(self.connection)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def before_preparing(self) -> None:
+        raise UsageError(f"this lock has a prepare, whose work each schedule must start from. {_NO_RESET}")
+
+    def remember(self) -> None:
+        pass
+
+    def begin(self) -> None:
+        """All searches meet on the target's own keys, so their schedules take turns."""
+        ask = self.connection.execute
+        wait_until(self._host, lambda: ask("select pg_try_advisory_lock(%s)", [_TURN_KEY]).fetchall()[0][0], "a turn")
+
+    def end(self) -> None:
+        self.connection.execute("select pg_advisory_unlock(%s)", [_TURN_KEY])
+
+    def allow(self, statement: str) -> None:
+        """Before it is sent. Beside an advisory lock, a write is taken to be no part of the lock."""
+        self._takes_advisory_locks |= "advisory" in statement.lower()
+        if _WRITES.search(statement) and not self._takes_advisory_locks:
+            raise UsageError(f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}")
+        if _READS_THE_TIME.search(statement):
+            self._host.tracer.note(_REAL_TIME)
+
+    def set_time(self, moment: int) -> None:
+        pass
+
+    def wake(self, backends: list[int]) -> None:
+        pass
+
+    def are_asleep(self, backends: list[int]) -> bool:
+        return True
+
+    def restart(self) -> bool:
+        return False
+
+
+def _connect(dsn: str) -> psycopg.Connection[Any]:
+    try:
+        password = str(psycopg.conninfo.conninfo_to_dict(dsn).get("password") or "")
+    except psycopg.Error:  # its message may quote the password
+        raise UsageError("--dsn is not a valid PostgreSQL connection string.") from None
+    try:
+        return psycopg.connect(dsn, autocommit=True, connect_timeout=_SECONDS_TO_CONNECT)
+    except psycopg.Error as error:
+        reason = " ".join(str(error).split())
+        raise UsageError(
+            f"cannot connect with --dsn: {reason.replace(password, '***') if password else reason}"
+        ) from None
+
+
+def _login_of(connection: psycopg.Connection[Any]) -> Login:
+    info, given = connection.info, connection.info.get_parameters()
+    sslmode = "disable"
+    if connection.pgconn.ssl_in_use:
+        sslmode = given["sslmode"] if given.get("sslmode", "").startswith("verify") else "require"
+    root = given.get("sslrootcert", os.path.expanduser("~/.postgresql/root.crt"))
+    root = root if sslmode.startswith("verify") and os.path.exists(root) else ""
+    return Login(info.host, info.port, info.user, info.dbname, info.password, sslmode, root)

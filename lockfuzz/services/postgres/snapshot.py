@@ -1,0 +1,88 @@
+"""Puts a throwaway database back as `prepare` left it.
+
+Rows are copied back from tables of our own, which takes about a millisecond. Only if a schedule has changed the
+catalogue is the whole database made anew.
+"""
+
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from lockfuzz.services.postgres.servers import Cluster
+
+DATABASE = "app"
+_RESTORES_BETWEEN_VACUUMS = 50
+_CATALOGUE = " || ".join(
+    f"(select count(*) || ' ' || coalesce(sum(xmin::text::bigint), 0) || ' ' from {name} where oid >= 16384)"
+    for name in ("pg_class", "pg_proc", "pg_type", "pg_namespace", "pg_constraint", "pg_trigger", "pg_attrdef")
+)
+_LOOK = f"select txid_snapshot_xmax(txid_current_snapshot()), {_CATALOGUE}"
+_TABLES = """
+select oid::regclass::text, (
+    select string_agg(quote_ident(attname), ', ' order by attnum) from pg_attribute
+    where attrelid = pg_class.oid and attnum > 0 and not attisdropped and attgenerated = ''
+) from pg_class where oid >= 16384 and relkind = 'r' and relpersistence <> 't'"""
+_SEQUENCES = "select oid::regclass::text from pg_class where oid >= 16384 and relkind = 'S' and relpersistence <> 't'"
+
+
+class Snapshot:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._connection: psycopg.Connection[Any] | None = None
+        self._rows: list[str] = []
+        self._sequences: list[str] = []
+        self._last_transaction, self._catalogue = 0, ""
+        self._restores = 0
+        self._on_the_cluster(f"create database {DATABASE}")
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def remember(self) -> None:
+        for number, (table, columns) in enumerate(self._run(_TABLES).fetchall()):
+            copy = f"lockfuzz_saved.copy_{number}"
+            self._run(f"create schema if not exists lockfuzz_saved; create table {copy} as table only {table}")
+            self._rows.append(f"delete from only {table}")
+            if columns:
+                self._rows.append(
+                    f"insert into {table} ({columns}) overriding system value select {columns} from {copy}"
+                )
+        for (name,) in self._run(_SEQUENCES).fetchall():
+            [(value, is_called)] = self._run(f"select last_value, is_called from {name}").fetchall()
+            self._sequences.append(f"select setval({sql.quote(name)}, {value}, {is_called})")
+        self._last_transaction, self._catalogue = self._look()
+        self.close()
+        self._on_the_cluster(f"create database saved template {DATABASE}")
+
+    def restore(self) -> None:
+        last_transaction, catalogue = self._look()
+        if catalogue != self._catalogue:
+            self.close()
+            self._on_the_cluster(f"drop database {DATABASE}")
+            self._on_the_cluster(f"create database {DATABASE} template saved")
+            return
+        # A sequence may move without a transaction.
+        statements = self._sequences + (self._rows if last_transaction != self._last_transaction else [])
+        if statements:
+            self._run("; ".join(statements))
+            self._restores += 1
+            if self._restores % _RESTORES_BETWEEN_VACUUMS == 0:
+                self._run("vacuum")
+            self._last_transaction = self._look()[0]
+
+    def _look(self) -> tuple[int, str]:
+        [(last_transaction, catalogue)] = self._run(_LOOK).fetchall()
+        return last_transaction, catalogue
+
+    def _run(self, statement: str) -> psycopg.Cursor[Any]:
+        """The names in it were quoted by the server. As a replica, this session fires no trigger or foreign key."""
+        if not self._connection or self._connection.closed:
+            options = "-c session_replication_role=replica"
+            self._connection = psycopg.connect(self._cluster.dsn, dbname=DATABASE, options=options, autocommit=True)
+        return self._connection.execute(statement.encode())
+
+    def _on_the_cluster(self, statement: str) -> None:
+        assert self._cluster.connection
+        self._cluster.connection.execute(statement.encode())

@@ -1,0 +1,35 @@
+"""Redis or Valkey for targets that say `needs = "redis"`.
+
+    worker -> our relay, on loopback -> server, on a Unix socket
+
+Old and async clients fail on a Unix socket, so the relay has a port, and the server has a password.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.settings import Place
+from lockfuzz.data.target import Medium
+from lockfuzz.world.host import Host
+from lockfuzz.world.service import Service
+
+MEDIUM = Medium(files=False, sessions=True, mishaps=("cut", "stall"))
+
+
+@contextmanager
+def open_service(host: Host, place: Place) -> Iterator[Service]:
+    from lockfuzz.services.process import server_folder
+    from lockfuzz.services.redis.relay import RedisRelay
+    from lockfuzz.services.redis.server import RedisServer
+    from lockfuzz.services.timekeeper import ServerClock
+
+    if place.dsn or place.pooler:
+        raise UsageError(
+            "--dsn and --pooler are for PostgreSQL. A Redis server must be emptied before each schedule,"
+            " and lockfuzz does that only to one that it has started."
+        )
+    with ExitStack() as stack:
+        clock = stack.enter_context(closing(ServerClock()))
+        server = stack.enter_context(RedisServer(stack.enter_context(server_folder()), host, clock))
+        yield stack.enter_context(closing(RedisRelay(server, clock, MEDIUM)))

@@ -1,0 +1,249 @@
+"""Redis as the world sees it. Each request is answered, or is known to wait, before the next is looked at."""
+
+import select
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from lockfuzz.data.target import Medium
+from lockfuzz.services.redis.protocol import first_command
+from lockfuzz.services.redis.server import RedisServer
+from lockfuzz.services.timekeeper import ServerClock
+from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.kernel.faults import LOST_REPLY, LOST_REQUEST
+from lockfuzz.world.service import ServerRequest
+
+_PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
+_LISTENS = ("SUBSCRIBE", "PSUBSCRIBE", "SSUBSCRIBE")
+_LONGEST_WORD, _LONGEST_TEXT = 60, 200
+_SECONDS_TO_SEND = 5  # to a worker that does not read, which would otherwise hold up the run
+_FINEST_TIME = SECOND // 1000  # that the server tells apart
+_NO_LINGERING = struct.pack("ii", 1, 0)  # or a long run would use up the ports
+
+
+@dataclass(eq=False)
+class Link:
+    """One connection of a worker."""
+
+    worker: str
+    client: socket.socket
+    server: socket.socket
+    to_server: bytearray = field(default_factory=bytearray)
+    to_client: bytearray = field(default_factory=bytearray)
+    is_hung_up: bool = False  # at either end
+    is_stalled: bool = False
+    is_unanswered: bool = False
+    loses_its_reply: bool = False
+
+
+class RedisRelay:
+    def __init__(self, server: RedisServer, server_clock: ServerClock, medium: Medium) -> None:
+        self.medium = medium
+        self._server = server
+        self._server_clock = server_clock
+        self._clock: Clock | None = None
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._port = self._listener.getsockname()[1]
+        self._links: list[Link] = []
+        self._expected: deque[str] = deque()
+        self._spoiled: dict[str, str] = {}
+        self._stalled: set[str] = set()
+        self._lost: tuple[str, ...] = ()
+        self._workers: dict[str, None] = {}
+        self._heard: dict[str, None] = {}  # since the keys were lost
+        self._prepared = bytearray()  # all that `prepare` has sent
+        self._has_listeners = False
+        self._shown = 0  # the time of which the waiters last heard
+
+    def close(self) -> None:
+        self.reset()
+        self._listener.close()
+
+    @property
+    def address(self) -> str:
+        return f"redis://:{self._server.password}@127.0.0.1:{self._port}/0"
+
+    @property
+    def has_waiters(self) -> bool:
+        return self._has_listeners or any(link.is_unanswered for link in self._links)
+
+    def is_at(self, socket_name: str) -> bool:
+        return socket_name == f"port {self._port}"
+
+    def without_secrets(self, text: str) -> str:
+        return text.replace(self._server.password, "***").replace(f":{self._port}", ":PORT")
+
+    def before_preparing(self) -> None:
+        pass
+
+    def remember(self) -> None:
+        self._drain()
+        self._server.remember(_scripts_in(bytes(self._prepared)))
+        self.reset()
+
+    def begin(self, owner_of: Callable[[int], str], clock: Clock) -> None:
+        self._clock, self._shown = clock, 0
+        self._server_clock.set(clock.at(0, clock.now))
+        self._server.restore()
+
+    def reset(self) -> None:
+        while select.select([self._listener], [], [], 0)[0]:
+            self._listener.accept()[0].close()
+        for link in list(self._links):
+            link.client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
+            self._cut(link)
+        for kept in (self._expected, self._spoiled, self._stalled, self._workers, self._heard, self._prepared):
+            kept.clear()
+        self._lost, self._has_listeners = (), False
+
+    def expect(self, worker: str) -> None:
+        self._expected.append(worker)
+        self._workers[worker] = None
+
+    def descriptors(self) -> list[int]:
+        ends = (end for link in self._links if not link.is_hung_up for end in (link.client, link.server))
+        return [self._listener.fileno(), *(end.fileno() for end in ends)]
+
+    def pump(self, ready: list[int]) -> None:
+        has_sent = False
+        for link in list(self._links):
+            for end, buffer in ((link.client, link.to_server), (link.server, link.to_client)):
+                if not link.is_hung_up and end.fileno() in ready:
+                    data = _receive(end)
+                    buffer += data
+                    link.is_hung_up = not data
+            has_sent |= self._flow(link)
+        if self._listener.fileno() in ready:
+            self._accept()
+            has_sent = True
+        if has_sent:
+            self._server.finish_what_it_was_sent()
+
+    def catch_up(self) -> None:
+        if self._clock and self.has_waiters and self._clock.now - self._shown >= _FINEST_TIME:
+            self._shown = self._clock.now
+            self._show_the_time()
+            self._server.expire_keys()
+            self._server.finish_what_it_was_sent()
+
+    def busy(self) -> bool:
+        return self._drain()
+
+    def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
+        words, length = first_command(sent)
+        if not words:
+            return None
+        command, *rest = (_shown(word) for word in words)
+        command = command.upper()
+        self._has_listeners |= command in _LISTENS
+        text = self.without_secrets(" ".join([command, *rest]))[:_LONGEST_TEXT]
+        return ServerRequest(command, text, length if length < len(sent) else 0, command in _PRIVATE)
+
+    def spoil(self, worker: str, how: str) -> None:
+        self._drain()
+        self._spoiled[worker] = how
+
+    def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        lost, self._lost = self._lost, ()
+        return lost, tuple(self._heard)
+
+    def disrupt(self, how: str, worker: str) -> bool:
+        own = [link for link in self._links if worker in ("", link.worker)]
+        if how not in ("cut", "stall", "flow", "restart") or not (own or how in ("flow", "restart")):
+            return False
+        (self._stalled.add if how == "stall" else self._stalled.discard)(worker)
+        for link in own:
+            link.is_stalled = how == "stall"
+            if how in ("cut", "restart"):
+                self._cut(link)
+            else:
+                self._flow(link)
+        if how == "restart":
+            self._server.empty()
+            self._lost, self._heard = tuple(self._workers), {}
+        self._server.finish_what_it_was_sent()
+        return True
+
+    def _drain(self) -> bool:
+        """Say whether there was anything."""
+        has_pumped = False
+        while ready := select.select(self.descriptors(), [], [], 0)[0]:
+            self.pump(ready)
+            has_pumped = True
+        return has_pumped
+
+    def _accept(self) -> None:
+        client, _ = self._listener.accept()
+        client.settimeout(_SECONDS_TO_SEND)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        worker = self._expected.popleft() if self._expected else ""
+        self._links.append(Link(worker, client, self._server.connect(), is_stalled=worker in self._stalled))
+
+    def _flow(self, link: Link) -> bool:
+        """Pass on what has come, a hang-up included. Say whether the server has something new to do."""
+        if link.is_stalled:
+            return False
+        has_sent = bool(link.to_server)
+        if link.to_client:
+            link.is_unanswered = False
+            link.is_hung_up |= link.loses_its_reply
+            if not link.loses_its_reply:
+                _send(link.client, link.to_client)
+        if link.to_server:
+            self._pass_request(link)
+        if link.is_hung_up:
+            self._cut(link)
+        return has_sent or link.is_hung_up
+
+    def _pass_request(self, link: Link) -> None:
+        how = self._spoiled.pop(link.worker, "")
+        if how == LOST_REQUEST:
+            link.is_hung_up = True
+            return
+        link.is_unanswered, link.loses_its_reply = True, link.loses_its_reply or how == LOST_REPLY
+        self._heard[link.worker] = None
+        if self._clock is None:
+            self._prepared += link.to_server
+        self._show_the_time()
+        _send(link.server, link.to_server)
+
+    def _show_the_time(self) -> None:
+        if self._clock:
+            self._server_clock.set(self._clock.read())
+
+    def _cut(self, link: Link) -> None:
+        self._links.remove(link)
+        link.client.close()
+        link.server.close()
+
+
+def _receive(end: socket.socket) -> bytes:
+    try:
+        return end.recv(65536)
+    except OSError:
+        return b""
+
+
+def _send(end: socket.socket, buffer: bytearray) -> None:
+    with suppress(OSError):  # the next receive will say so
+        end.sendall(buffer)
+    buffer.clear()
+
+
+def _shown(word: bytes) -> str:
+    text = " ".join(word.decode(errors="replace").split())
+    return text if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
+
+
+def _scripts_in(sent: bytes) -> list[bytes]:
+    scripts = []
+    while (found := first_command(sent))[1]:
+        (command, *rest), sent = found[0], sent[found[1] :]
+        if command.upper() == b"EVAL" and rest:
+            scripts.append(rest[0])
+        elif command.upper() == b"SCRIPT" and len(rest) == 2 and rest[0].upper() == b"LOAD":
+            scripts.append(rest[1])
+    return scripts

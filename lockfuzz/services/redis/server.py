@@ -1,0 +1,99 @@
+"""A throwaway Redis or Valkey, and our own connection to it."""
+
+import re
+import secrets
+import shutil
+import signal
+import socket
+from contextlib import suppress
+from typing import Any
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.services.process import ServerProcess, wait_until
+from lockfuzz.services.redis.protocol import Refusal, packed, read_reply
+from lockfuzz.services.timekeeper import ServerClock
+from lockfuzz.world.host import Host
+
+MISSING = "Redis is not installed. Install redis-server or valkey-server (Debian: apt install redis-server)."
+_SECONDS_TO_ANSWER = 120
+_KEYS_AT_A_TIME = 1000
+
+
+def find_server() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
+class RedisServer(ServerProcess):
+    def __init__(self, folder: str, host: Host, clock: ServerClock) -> None:
+        program = find_server()
+        if program is None:
+            raise UsageError(MISSING)
+        super().__init__(folder, host, program, may_be_root=True)
+        self.password = secrets.token_hex(16)
+        self._clock = clock
+        self._own = socket.socket(socket.AF_UNIX)
+        self._replies = self._own.makefile("rb")
+        self._restoring: list[bytes] = []
+        self._emptying = [packed("FLUSHALL"), packed("SCRIPT", "FLUSH")]
+
+    def start(self) -> None:
+        # In a file, since anyone can read a command line. A slow script is not to be answered with BUSY.
+        settings = f'port 0\nunixsocket "{self.home}/socket"\nsave ""\nhz 1\nlua-time-limit 600000\n'
+        with open(f"{self.home}/settings", "w") as file:
+            file.write(f"{settings}requirepass {self.password}\n")
+        self._launch(self.program, file.name, clock=None if self.host.denial else self._clock)
+        wait_until(self.host, self._connects, "Redis to start")
+        self._own.settimeout(_SECONDS_TO_ANSWER)
+        self.ask("AUTH", self.password)
+
+    def stop(self, number: int = signal.SIGINT) -> None:
+        self._replies.close()
+        self._own.close()
+        super().stop(signal.SIGQUIT)  # which does not wait for a script to end
+
+    def connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(f"{self.home}/socket")
+        return connection
+
+    def ask(self, *words: bytes | str | int) -> Any:
+        return self._ask_each([packed(*words)])[0]
+
+    def finish_what_it_was_sent(self) -> None:
+        """It has one thread. By the second answer, all that came before the first has been answered too."""
+        for _ in range(2):
+            self.ask("PING")
+
+    def expire_keys(self) -> None:
+        """Now, and not when its housekeeping comes by in real time, since a waiter may listen for that."""
+        self.ask("SCAN", 0, "COUNT", _KEYS_AT_A_TIME)
+
+    def remember(self, scripts: list[bytes]) -> None:
+        """The server cannot list its scripts, so the relay has noted them."""
+        self._restoring = [packed("SCRIPT", "LOAD", script) for script in scripts]
+        with suppress(Refusal):  # older than 7.0
+            libraries = [packed("FUNCTION", "RESTORE", self.ask("FUNCTION", "DUMP"))]
+            self._restoring += libraries if self.ask("FUNCTION", "LIST") else []
+            self._emptying.append(packed("FUNCTION", "FLUSH"))
+        for number in re.findall(rb"db(\d+):", self.ask("INFO", "keyspace")):
+            self.ask("SELECT", number)
+            self._restoring.append(packed("SELECT", number))
+            for key in self.ask("KEYS", "*"):
+                if value := self.ask("DUMP", key):
+                    self._restoring.append(packed("RESTORE", key, max(0, self.ask("PTTL", key)), value))
+            self._restoring.append(packed("SELECT", 0))
+        self.ask("SELECT", 0)
+
+    def empty(self) -> None:
+        self._ask_each(self._emptying)
+
+    def restore(self) -> None:
+        self._ask_each(self._emptying + self._restoring)
+
+    def _ask_each(self, commands: list[bytes]) -> list[Any]:
+        self._own.sendall(b"".join(commands))
+        return [read_reply(self._replies) for _ in commands]
+
+    def _connects(self) -> bool:
+        self._check_alive()
+        return not self._own.connect_ex(f"{self.home}/socket")
