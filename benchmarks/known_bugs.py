@@ -29,6 +29,7 @@ class Bug:
     hazards: str
     invariant: str
     at_least: str = ""  # a hazard that tells it from another bug of the same version
+    cause: str = ""  # or a pattern that its timeline matches, with the system calls
 
 
 def _adapter(name: str) -> str:
@@ -38,6 +39,8 @@ def _adapter(name: str) -> str:
 _FILE = "filelock FileLock", "filelock", "filelock"
 _SOFT = "filelock SoftFileLock", "filelock-soft", "filelock"
 _FASTENERS = "fasteners InterProcessLock", "fasteners", "fasteners"
+_SOFT_RW = "filelock SoftReadWriteLock", _adapter("SoftReadWriteLock"), "filelock"
+_OLD_REDIS = "redis-py Lock", _adapter("RedisLock"), "redis", "2.10.6", "3.0.1"
 _NODE = f"node {shlex.quote(str(HERE / 'proper_lockfile.js'))} {{path}} {{hold}}"
 
 BUGS = (
@@ -83,6 +86,24 @@ BUGS = (
     ),
     Bug(22, *_SOFT, "4.2.5", "4.2.6", "crash pause", "one-holder"),
     Bug(23, *_SOFT, "4.0.12", "4.1.0", "errno pause", "one-holder", "errno"),
+    Bug(24, *_SOFT_RW, "3.29.3", "3.29.4", "errno clock", "one-holder", cause="background.*utime fails"),
+    Bug(25, *_SOFT_RW, "3.29.7", "3.30.0", "errno clock", "one-holder", cause="shared .write is cut short"),
+    Bug(
+        26, *_SOFT_RW, "3.29.4", "3.29.5", "pause clock", "one-holder", cause=r"release.*\n +\w  unlink.\S*write. = ok"
+    ),
+    Bug(27, *_OLD_REDIS, "crash pause", "frees-up", cause="before send PEXPIRE"),
+    Bug(28, *_OLD_REDIS, "pause clock", "one-holder", cause="before send DEL"),
+    Bug(
+        29,
+        "redis-py Lock",
+        _adapter("EndlessRedisLock"),
+        "redis",
+        "8.1.0",
+        "8.2.0",
+        "disconnect",
+        "frees-up",
+        cause="release .*raises ConnectionError",
+    ),
 )
 
 
@@ -92,7 +113,7 @@ def install(bug: Bug, version: str) -> Path:
     folder = CACHE / requirement
     if bug.package and not folder.is_dir():
         draft = CACHE / f"{requirement}.{os.getpid()}"
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target"]
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--target"]
         subprocess.run(
             [*(["npm", "install", "--silent", "--prefix"] if is_npm else pip), draft, requirement], check=True
         )

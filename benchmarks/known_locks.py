@@ -63,3 +63,57 @@ class StrictSoftFileLock(_RaisesWhenBusy):
 
         self.busy = filelock.Timeout
         self.lock = filelock.StrictSoftFileLock(path + ".lock", timeout=0)
+
+
+class SoftReadWriteLock:
+    lease_seconds = 90
+
+    def __init__(self, path: str) -> None:
+        import filelock
+
+        self.busy = filelock.Timeout
+        self.lock = filelock.SoftReadWriteLock(path + ".lock", blocking=False, is_singleton=False)
+
+    def _won(self, take) -> bool:
+        try:
+            take()
+        except self.busy:
+            return False
+        return True
+
+    def acquire(self) -> bool:
+        return self._won(self.lock.acquire_write)
+
+    def acquire_shared(self) -> bool:
+        return self._won(self.lock.acquire_read)
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+class RedisLock:
+    needs, lease_seconds = "redis", 30
+
+    def __init__(self, url: str) -> None:
+        import redis.lock
+
+        self.lock = redis.lock.Lock(redis.StrictRedis.from_url(url), "jobs", timeout=30, blocking=False)
+
+    def acquire(self) -> bool:
+        return self.lock.acquire()
+
+    def release(self) -> None:
+        self.lock.release()
+
+
+class EndlessRedisLock(RedisLock):
+    """With no timeout, and no retries."""
+
+    lease_seconds = 0
+
+    def __init__(self, url: str) -> None:
+        import redis.backoff
+        import redis.retry
+
+        server = redis.Redis.from_url(url, retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0))
+        self.lock = server.lock("jobs", blocking=False)

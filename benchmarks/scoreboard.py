@@ -4,6 +4,7 @@ python benchmarks/scoreboard.py [--rows 1,7] [--seeds 5] [--budget 60] [--stress
 """
 
 import argparse
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from lockfuzz.api import replay_with
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.campaign.parallel import run_check, run_request
 from lockfuzz.config.options import Options, options_from
-from lockfuzz.data.finding import Finding
+from lockfuzz.data.finding import Finding, timeline
 from lockfuzz.data.results import Result
 from lockfuzz.triage.replayer import Replayer
 from lockfuzz.world.launcher import Start
@@ -38,7 +39,8 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
     def look(result: Result) -> None:
         for finding in result.findings:
             has_its_hazards = set(bug.at_least.split()) <= set(finding.hazards) <= set(bug.hazards.split())
-            if finding.invariant == bug.invariant and has_its_hazards:
+            is_like_it = finding.invariant == bug.invariant and has_its_hazards
+            if is_like_it and re.search(bug.cause, timeline(finding, detailed=True)):
                 raise Found(finding, result.schedules, time.monotonic() - began)
 
     try:

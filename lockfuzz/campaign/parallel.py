@@ -12,11 +12,13 @@ from multiprocess.connection import wait
 from lockfuzz.campaign import requests
 from lockfuzz.campaign.messages import Request, SupervisorLost
 from lockfuzz.campaign.pool import POOL, Supervisor
-from lockfuzz.data.finding import Key, name_of
+from lockfuzz.data.finding import name_of
 from lockfuzz.data.results import Result, SweepCount
 from lockfuzz.data.settings import Plan, Settings, derived_seed
 from lockfuzz.data.verdict import merge, with_doubt
 from lockfuzz.data.words import joined
+from lockfuzz.triage.known import Sort
+from lockfuzz.triage.places import faults_in
 
 Answer = TypeVar("Answer")
 _SHORTEST_IMPORT_PATIENCE = 10.0
@@ -28,7 +30,7 @@ def run_check(
     target, place, settings, job_count = plan.target, plan.place, plan.settings, plan.jobs
     began = time.monotonic()
     latest: dict[Supervisor, Result] = {}
-    shared: set[Key] = set()
+    shared: set[Sort] = set()
     with ExitStack() as stack:
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())
@@ -50,10 +52,10 @@ def run_check(
             on_progress(so_far)
             # With a count and not a time to fill, each search stays as it would be alone, so that a run repeats.
             if job_count > 1 and not settings.schedules:
-                for key in {each.key for each in so_far.limits} - shared:
-                    shared.add(key)
+                for sort in {(each.key, faults_in(each.history)) for each in so_far.limits} - shared:
+                    shared.add(sort)
                     for supervisor in working.values():
-                        supervisor.tell(key)
+                        supervisor.tell(sort)
             if settings.until_bug and so_far.verdict == "failed" and job_count > 1:
                 break
     return with_sweep_doubt(so_far)

@@ -2,13 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from lockfuzz.data.finding import Accepted, Key
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import reported_as
-from lockfuzz.triage.places import Location, location_of
+from lockfuzz.triage.places import Faults, Location, faults_in, location_of
 
-# Places kept for one invariant and set of hazards. More would fill a report with the faces of one mistake.
+# Findings of one sort may well be the faces of one mistake.
+Sort = tuple[Key, Faults]
+
+# Places kept for each sort. More would fill a report.
 _MOST_PLACES_OF_A_BUG, _MOST_PLACES_OF_A_LIMIT = 3, 2
 
 
@@ -19,9 +23,13 @@ class Confirmed:
     minimal: bool
     acceptance: Accepted | None
 
+    @cached_property
+    def sort(self) -> Sort:
+        return sort_of(self.case)
+
 
 class Known:
-    def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted], elsewhere: Collection[Key]) -> None:
+    def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted], elsewhere: Collection[Sort]) -> None:
         """`elsewhere` has the limits that the searches beside this one have confirmed. It grows as they go."""
         self.promised = promised
         self.accepted = accepted
@@ -40,13 +48,16 @@ class Known:
         return next((each for each in self._of(key) if each.location.is_same(location)), None)
 
     def has(self, key: Key) -> bool:
-        return bool(self._of(key)) or key in self.elsewhere
+        return bool(self._of(key)) or any(key == other for other, _ in self.elsewhere)
 
-    def has_room_for(self, key: Key) -> bool:
+    def has_room_for(self, sort: Sort) -> bool:
         """A place that is accepted by name takes none, or it could crowd out one that is not."""
-        places = [each for each in self._of(key) if not (each.acceptance and each.acceptance.place)]
+        key, faults = sort
+        places = [e for e in self.confirmed if e.sort == sort and not (e.acceptance and e.acceptance.place)]
         most = _MOST_PLACES_OF_A_BUG if key[1] <= self.promised else _MOST_PLACES_OF_A_LIMIT
-        return len(places) < most and (bool(places) or key not in self.elsewhere)
+        if faults and not key[1] <= self.promised:
+            most = 1  # errors come in many sorts
+        return len(places) < most and (bool(places) or sort not in self.elsewhere)
 
     @property
     def fails(self) -> bool:
@@ -54,12 +65,13 @@ class Known:
 
     def may_explain(self, case: Case) -> bool:
         """Whether the case has the invariant of a known one, and at least its hazards."""
-        return any(fits(key, case) for key in (*(each.case.key for each in self.confirmed), *self.elsewhere))
+        return any(fits(key, case) for key, _ in (*(each.sort for each in self.confirmed), *self.elsewhere))
 
     def explains(self, case: Case) -> bool:
         """Whether it also pauses or fails where that one does, or no further place of that one is wanted."""
-        full = (each.case.key for each in self.confirmed if not self.has_room_for(each.case.key))
-        return self.has_its_place(case) or any(fits(key, case) for key in (*self.elsewhere, *full))
+        full, own = (each.sort for each in self.confirmed if not self.has_room_for(each.sort)), faults_in(case.history)
+        is_full = any(fits(key, case) and faults <= own for key, faults in (*self.elsewhere, *full))
+        return is_full or self.has_its_place(case)
 
     def has_its_place(self, case: Case) -> bool:
         sites = location_of(case).sites
@@ -67,6 +79,10 @@ class Known:
 
     def _of(self, key: Key) -> list[Confirmed]:
         return [each for each in self.confirmed if each.case.key == key]
+
+
+def sort_of(case: Case) -> Sort:
+    return case.key, faults_in(case.history)
 
 
 def fits(key: Key, case: Case) -> bool:

@@ -18,8 +18,13 @@ from lockfuzz.triage.reducer import size, with_named_files
 from lockfuzz.trial.executor import Executor
 
 _MOST_MOVES = 20  # of one pause. Each costs a run
+_ONLY_LOOK = ("open", "stat", "read", "readlink", "close")
 _SEPARATOR = "; "
 _LONG_WORD = re.compile(r"\w{6}")
+
+
+# Of each injected error: the kind of call, whether that was a reader's, and whether the system call only looks.
+Faults = frozenset[tuple[str, bool, bool]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,19 @@ def location_of(case: Case) -> Location:
                 call = doing.get((syscall.worker, syscall.thread), "a call")
                 sites.add(f"{call} failed at {named(Point(syscall.name, 1, syscall.file))}")
     return Location(frozenset(sites), frozenset(sites))
+
+
+def faults_in(history: History) -> Faults:
+    """Errors in one call that only looks tend to share a handler, and those in another call never do."""
+    found, doing = set(), {}
+    for event in history:
+        action = event.action
+        if action.kind in CALL_KINDS:
+            doing[action.worker, action.thread] = CALL_KINDS[action.kind], action.shared
+        for each in event.syscalls:
+            if each.injected and (each.worker, each.thread) in doing:
+                found.add((*doing[each.worker, each.thread], each.name in _ONLY_LOOK))
+    return frozenset(found)
 
 
 def _has_a_name_by_chance(file: str, history: History) -> bool:

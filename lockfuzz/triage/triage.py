@@ -16,9 +16,9 @@ from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
-from lockfuzz.triage.known import Known
+from lockfuzz.triage.known import Known, sort_of
 from lockfuzz.triage.ledger import Ledger, Why
-from lockfuzz.triage.places import Location, location_of, with_latest_pauses
+from lockfuzz.triage.places import Faults, Location, faults_in, location_of, with_latest_pauses
 from lockfuzz.triage.reducer import Reducer, size
 from lockfuzz.trial.executor import Executor, Trial
 from lockfuzz.world.launcher import Start
@@ -37,6 +37,7 @@ class Slot(NamedTuple):
     key: Key
     site: frozenset[str]  # of what would be a bug, if it has just one
     has_a_known_place: bool
+    faults: Faults
 
 
 class Triage:
@@ -154,7 +155,9 @@ class Triage:
     def _slot(self, case: Case) -> Slot:
         sites = location_of(case).sites
         is_told_apart = len(sites) == 1 and len(self._waiting) < _MOST_WAITING and case.hazards <= self.promised
-        return Slot(case.key, sites if is_told_apart else frozenset(), self.known.has_its_place(case))
+        faults = faults_in(case.history)
+        site, known = sites if is_told_apart else frozenset(), self.known.has_its_place(case)
+        return Slot(case.key, site, known, faults if len(faults) == 1 else frozenset())
 
     def _is_worth_a_look(self, case: Case) -> bool:
         """It may be another race, shrink further than the first, or turn out to need other hazards."""
@@ -178,7 +181,15 @@ class Triage:
             invariant, hazards = slot.key
             turns = self._looks[slot.key] + len(hazards)
             is_a_limit = not hazards <= self.promised
-            return slot.has_a_known_place, is_a_limit, turns, invariant, sorted(hazards), sorted(slot.site)
+            return (
+                slot.has_a_known_place,
+                is_a_limit,
+                turns,
+                invariant,
+                sorted(hazards),
+                sorted(slot.site),
+                sorted(slot.faults),
+            )
 
         return self._waiting.pop(min(self._waiting, key=urgency))
 
@@ -216,7 +227,7 @@ class Triage:
     def _is_news(self, case: Case, location: Location) -> bool:
         rival = self.known.at(case.key, location)
         if rival is None:
-            return self.known.has_room_for(case.key)
+            return self.known.has_room_for(sort_of(case))
         rival.location = rival.location.widened(location.window)
         return size(case) < size(rival.case)
 

@@ -1,5 +1,6 @@
 """Keeps the target's current source line in a buffer that the tracer can read from a stopped thread."""
 
+import _thread
 import os
 import sys
 from array import array
@@ -17,7 +18,8 @@ _MOST_EVENTS = 100_000  # in one call. Following every line of a long one would 
 
 class Lines:
     def __init__(self) -> None:
-        self._buffer = array("B", bytes(LINE_BYTES))
+        self._buffer = array("B", bytes(2 * LINE_BYTES))  # the second half is for the threads that the lock starts
+        self._thread = _thread.get_ident()
         self._view = memoryview(self._buffer)
         self._left = 0
         self.address = self._buffer.buffer_info()[0]
@@ -26,12 +28,14 @@ class Lines:
         """On this thread, for the next call."""
         self._left = _MOST_EVENTS
         sys.settrace(self._on_event)
+        if threading := sys.modules.get("threading"):
+            threading.settrace(self._on_event)
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
         self._left -= 1
         if self._left < 0:
             sys.settrace(None)
-            self._view[0] = 0
+            self._view[0] = self._view[LINE_BYTES] = 0
             return None
         if event == "call":
             return self._on_event if _is_targets(frame.f_code.co_filename) else None
@@ -40,7 +44,8 @@ class Lines:
             current = current.f_back
         place = f"{current.f_code.co_filename}:{current.f_lineno}" if current else ""
         text = os.fsencode(place)[1 - LINE_BYTES :] + b"\0"
-        self._view[: len(text)] = text
+        start = 0 if _thread.get_ident() == self._thread else LINE_BYTES
+        self._view[start : start + len(text)] = text
         return self._on_event
 
 

@@ -137,9 +137,12 @@ class Recorder:
         )
 
     def _line(self, task: Task) -> str:
-        if not task.lane or not task.lane.line_address:
+        assert task.worker
+        lane = task.lane or task.worker.lanes[0]
+        if not lane.line_address or task.pid != task.worker.pid:
             return ""
-        return os.fsdecode(ptrace.read(task.tid, task.lane.line_address, LINE_BYTES).partition(b"\0")[0])
+        address = lane.line_address + (0 if task.lane else LINE_BYTES)
+        return os.fsdecode(ptrace.read(task.tid, address, LINE_BYTES).partition(b"\0")[0])
 
 
 def outcome(result: int) -> str:

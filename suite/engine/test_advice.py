@@ -4,13 +4,16 @@ from functools import partial
 
 import pytest
 from helpers import acquire, kill, lock, play, probes, release, step
+from requirements import needs_redis
 
+from lockfuzz.data.history import BACKGROUND, Action, Point
 from lockfuzz.triage.advice import ADVICE
 
 A, B, C = map(acquire, "ABC")
 UNLINK, FORK = step("unlink", file="app.db.lock"), step("fork", "A", child="B")
 SIGNED, LOCKS_FOR_ITSELF = "lockfuzz.targets.broken:Signed", lock("counters:LocksForItself")
-work = partial(step, "work")
+RENEWS, KEY, LATER = lock("renewing:Renews"), lock("kept:Key"), step("clock", seconds=40)
+work, beat = partial(step, "work"), partial(step, "beat", "A", thread=BACKGROUND)
 CASES = {
     "deleted-under-holder": ("flock", ":LocksTheFolder", [A, UNLINK, B]),
     "marker-deleted": ("broken-frees-up", ":LocksTheFolder", [A, UNLINK, B]),
@@ -78,6 +81,33 @@ CASES = {
         "counter",
         [A, work("A"), release("A"), B, work("B", pause="write"), kill("B")],
     ),
+    "writes-after-its-lease": (
+        "broken-unfenced",
+        "fenced-lease",
+        [A, work("A", pause="flock"), LATER, B, work("B"), release("B"), step("resume", "A"), release("A")],
+    ),
+    "heartbeat-ends": (lock("renewing:StopsAtAnError"), RENEWS, [A, beat(fail="rename ENOSPC"), LATER, B]),
+    "gap-in-renewal": (lock("renewing:RemovesThenRenews"), RENEWS, [A, beat(pause="rename"), B]),
+    "trusts-wall-clocks": (
+        lock("renewing:WritesItsExpiry"),
+        lock("renewing:ByTheMonotonicClock"),
+        [A, step("skew", "B", how="ahead", seconds=40), B],
+    ),
+    "expiry-comes-later": (
+        lock("kept:ExpiresInAPipeline"),
+        KEY,
+        [Action("acquire", "A", pause=Point("send", 1, "EXPIRE")), kill("A"), *probes("B")],
+    ),
+    "deletes-a-successors-key": (
+        lock("kept:ComparesThenDeletes"),
+        KEY,
+        [A, Action("release", "A", pause=Point("send", 1, "DEL")), LATER, B, step("resume", "A"), C],
+    ),
+    "asks-then-takes": (
+        lock("kept:AsksFirst"),
+        KEY,
+        [Action("acquire", "A", pause=Point("send", 1, "SET")), B, step("resume", "A")],
+    ),
     "no-lock": (lock("counters:NoLock"), LOCKS_FOR_ITSELF, [work("A", pause="rename"), work("B"), step("resume", "A")]),
 }
 
@@ -86,7 +116,9 @@ def named(target):
     return lock(f"twins{target}") if target.startswith(":") else target
 
 
-@pytest.mark.parametrize("name", ADVICE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_redis] if CASES[name][1] == KEY else []) for name in ADVICE]
+)
 @pytest.mark.slow
 def test_advice(name):
     broken, mended, schedule = CASES[name]

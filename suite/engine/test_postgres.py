@@ -137,6 +137,17 @@ class TestOnAUsersServer:
         dsn = f"{own_server.dsn} sslmode=verify-ca sslrootcert={root}"
         assert play(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
 
+    @pytest.mark.parametrize("target", ["lease-row", lock("kept:Row")], ids=["prepares", "writes"])
+    def test_a_lock_that_would_need_a_reset_is_refused_before_it_writes(self, own_server, target):
+        with pytest.raises(lockfuzz.UsageError, match="never resets a server given by --dsn"):
+            lockfuzz.check(target, dsn=own_server.cluster.dsn, jobs=1)
+        assert own_server.cluster.connection.execute("select from pg_stat_user_tables").rowcount == 0
+
+    def test_its_time_is_a_blind_spot(self, own_server):
+        result = lockfuzz.check(lock("kept:TimesOut"), dsn=own_server.dsn, hazards=[], schedules=3, jobs=1, budget=300)
+        assert (result.verdict, result.findings) == ("inconclusive", ())
+        assert result.blind_spots == ("the clock of a server given by --dsn",)
+
     def test_a_wrong_password_is_not_repeated(self, own_server):
         with pytest.raises(lockfuzz.UsageError, match="cannot connect with --dsn") as raised:
             lockfuzz.check("scheduler-lock", dsn=own_server.dsn.replace("s3cret", "wr0ng"), jobs=1)

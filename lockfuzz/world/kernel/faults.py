@@ -25,6 +25,7 @@ _ERRORS = {
     "link": ("ENOSPC", "EIO"),
     "symlink": ("ENOSPC", "EIO"),
     "chmod": ("EIO",),
+    "utime": ("EIO",),
     "allocate": ("ENOSPC",),
     "setxattr": ("ENOSPC",),
     "pidfd_open": ("EMFILE",),

@@ -1,0 +1,91 @@
+"""Locks that run out, and holders that renew them."""
+
+import pytest
+from helpers import acquire, check, keys, lock, play, step
+
+from lockfuzz.data.history import BACKGROUND
+
+A, B = acquire("A"), acquire("B")
+
+
+def lease(name):
+    return lock(f"renewing:{name}")
+
+
+def clock(seconds):
+    return step("clock", seconds=seconds)
+
+
+def beat(**fields):
+    return step("beat", "A", thread=BACKGROUND, **fields)
+
+
+def test_a_lease_counts_from_the_start_of_its_call():
+    schedule = acquire("A", pause="rename"), clock(8), step("resume", "A"), clock(8), B
+    played = play(lease("WritesItsExpiry"), *schedule)
+    assert (played.said[-1], played.broken) == ("B held", [])
+
+
+@pytest.mark.parametrize(("name", "renews"), [("WritesItsExpiry", False), ("Renews", True), ("RenewsInATask", True)])
+def test_renewing_is_learned(name, renews):
+    played = play(lease(name), A, clock(100), B)
+    assert (played.traits.renews, played.traits.has_background) == (renews, renews)
+    assert (played.said[-1], played.broken) == ("B busy" if renews else "B held", [])
+
+
+def test_one_that_renews_has_no_excuse():
+    assert play(lease("OnlySaysThatItRenews"), A, clock(14), B).broken == [("one-holder", "clock")]
+
+
+@pytest.mark.parametrize("name", ["Renews", "RenewsInATask"])
+def test_but_a_pause_of_its_renewal_is_one(name):
+    schedule = A, beat(pause="rename"), clock(10), step("resume", "A", thread=BACKGROUND), clock(2.5), B
+    played = play(lease(name), *schedule)
+    assert (played.said[1], played.said[3], played.said[-1], played.broken) == ("A paused", "A rested", "B held", [])
+
+
+def test_a_renewal_that_waited_for_a_rivals_mutex_goes_on():
+    schedule = A, acquire("B", pause="read"), clock(4), step("resume", "B"), clock(100), B
+    played = play(lease("Renews"), *schedule)
+    assert (played.said[-1], played.broken) == ("B busy", [])
+
+
+def test_a_background_thread_shows_its_source_line():
+    [finding] = play(lease("RemovesThenRenews"), A, beat(pause="rename"), B).findings
+    assert "os.replace" in finding.history[1].replies[0].line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "hazards"),
+    [
+        ("StopsAtAnError", ["clock", "errno"]),
+        ("RemovesThenRenews", ["clock", "pause"]),
+        ("WritesItsExpiry", ["clock-skew"]),
+    ],
+)
+def test_it_is_found(name, hazards):
+    assert ("one-holder", *hazards) in keys(check(lease(name), hazards=hazards, promise=hazards, until_bug=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "hazards"),
+    [("Renews", "pause,crash,clock"), ("Renews", "errno,clock"), ("ByTheMonotonicClock", "crash,clock,clock-skew")],
+)
+def test_a_sound_one_has_no_second_holder(name, hazards):
+    result = check(lease(name), hazards=hazards, schedules=150)
+    assert (result.verdict, [each for each in result.findings if each.invariant == "one-holder"]) == ("passed", [])
+
+
+@pytest.mark.slow
+def test_a_declared_lease_promises_clock_unless_told_not_to():
+    target, options = lock("twins:RemovesAnyLease"), {"hazards": ["clock"], "schedules": 30}
+    assert check(target, **options).verdict == "failed"
+    result = check(target, no_promise="clock", **options)
+    assert (result.verdict, keys(result)) == ("passed", {("one-holder", "clock")})
+
+
+def test_a_lock_that_never_reads_the_wall_clock_is_not_skewed():
+    result = check("flock", hazards=["clock-skew"], promise="clock-skew", schedules=3)
+    assert (result.verdict, result.inapplicable) == ("passed", ("clock-skew",))

@@ -1,0 +1,136 @@
+"""Locks that are kept in Redis, or in PostgreSQL's rows."""
+
+import shutil
+import socket
+
+import pytest
+from helpers import acquire, check, cli, keys, kill, lock, play, probes, release, step
+from requirements import needs_postgres, needs_program, needs_redis
+
+import lockfuzz
+from lockfuzz.targets.broken import Flock
+
+pytestmark = pytest.mark.slow
+A, B = acquire("A"), acquire("B")
+
+
+def kept(name):
+    return lock(f"kept:{name}")
+
+
+def sent(event):
+    return [each.file for each in event.syscalls if not each.is_private]
+
+
+@needs_redis
+class TestRedis:
+    @pytest.mark.parametrize("name", ["Key", "AsyncKey", "SendsWithWritev"])
+    def test_a_key_runs_out_by_the_workers_time(self, name):
+        played = play(kept(name), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B)
+        assert (played.said[::2], sent(played.history[0])) == (["A held", "B busy", "B held"], ["SET"])
+
+    def test_each_schedule_starts_as_prepare_left_it(self):
+        for _ in range(2):
+            played = play(kept("TakesAPreparedToken"), A, B, release("A"))
+            assert (played.said[:2], sorted(played.said[2].split(", "))) == (
+                ["A held", "B waiting"],
+                ["A released", "B held"],
+            )
+
+    def test_a_blocking_command_times_out(self):
+        played = play(kept("TakesAPreparedToken"), A, B, step("clock", seconds=2.9), step("clock", seconds=0.2))
+        assert played.said[2:] == ["", "B busy"]
+
+    def test_each_command_of_a_pipeline_is_a_point_with_the_users_line(self):
+        [bug] = check(kept("ExpiresInAPipeline"), hazards="pause,crash", no_promise="clock", until_bug=True).bugs
+        assert (bug.invariant, bug.place) == ("frees-up", "acquire paused before send EXPIRE")
+        assert "self.redis.pipeline" in bug.history[0].replies[0].line
+
+    @pytest.mark.parametrize(("how", "then"), [("lost-request", "B held"), ("lost-reply", "B busy")])
+    def test_a_request_or_its_reply_is_lost(self, how, then):
+        played = play(kept("Key"), A, release("A"), acquire("A", fail=f"send {how}"), B)
+        assert (played.said[2:], played.broken) == (["A raised", then], [])
+
+    def test_a_release_that_did_not_arrive_must_work_the_second_time(self):
+        schedule = A, release("A", fail="send lost-request"), release("A"), *probes("B")
+        assert play(kept("ForgetsItsToken"), *schedule).broken == [("frees-up", "disconnect")]
+        assert play(kept("EndlessKey"), *schedule).broken == []
+
+    def test_a_cut_keeps_the_key_and_a_restart_loses_it(self):
+        cut, restart, ask = step("disconnect", "A", how="cut"), step("disconnect", how="restart"), step("check", "A")
+        assert play(kept("RemembersThatItHolds"), A, cut, ask, B).broken == []
+        played = play(kept("RemembersThatItHolds"), A, restart, B, ask)
+        assert (played.said[2], played.broken) == ("B held", [("knows-loss", "disconnect")])
+
+    def test_a_stalled_request_arrives_when_it_flows(self):
+        stall, flow = (step("disconnect", "A", how=how) for how in ("stall", "flow"))
+        played = play(kept("Key"), A, stall, release("A"), B, flow, B)
+        assert played.said[2:] == ["A waiting", "B busy", "A released", "B held"]
+
+    def test_a_slow_answer_is_no_hang(self):
+        assert play(kept("ThinksForLong"), A).said == ["A held"]
+
+    def test_no_password_is_reported(self):
+        [finding] = play(kept("TellsItsAddress"), A, release("A")).findings
+        assert "redis://:***@127.0.0.1:PORT/0" in finding.message
+        assert [each.detail for each in finding.history[0].syscalls if "***" in each.detail]
+
+    @needs_program("redis-cli")
+    def test_a_command(self):
+        redis = "redis-cli --no-auth-warning -u {path}"
+        redis = redis.replace("{path}", '"$(echo {path} | sed s,//:,//default:,)"')
+        command = f'[ -z "$({redis} get job)" ] && {redis} set job 1 && {{hold}} && {redis} del job'
+        result = check(None, command=command, needs="redis", hazards="pause", until_bug=True)
+        assert [(bug.invariant, bug.service) for bug in result.bugs] == [("one-holder", "redis")]
+
+    def test_a_sound_key_passes(self):
+        result = check(kept("Key"), hazards="pause,crash,clock,disconnect", promise="disconnect", schedules=150)
+        assert (result.verdict, result.findings) == ("passed", ()), str(result)
+
+    def test_a_users_own_server_is_refused(self):
+        with pytest.raises(lockfuzz.UsageError, match="only to one that it has started"):
+            check(kept("Key"), dsn="redis://127.0.0.1:1")
+
+
+def test_without_redis_it_says_what_to_install(tmp_path):
+    (tmp_path / "sh").symlink_to(shutil.which("sh"))
+    done = cli(tmp_path, "check", kept("Key"), "--jobs", 1, PATH=str(tmp_path))
+    assert (done.returncode, "apt install redis-server" in done.stderr) == (2, True)
+
+
+@needs_postgres
+class TestRows:
+    def test_a_row_runs_out_by_the_workers_time_and_its_table_is_gone_next_time(self):
+        for _ in range(2):
+            played = play(kept("Row"), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B, kill("B"))
+            assert played.said[::2] == ["A held", "B busy", "B held"]
+
+    def test_a_row_outlasts_its_session(self):
+        played = play(kept("Row"), A, step("disconnect", "A", how="terminate"), B)
+        assert (played.history[1].lost, played.said[2]) == ((), "B busy")
+
+    @pytest.mark.parametrize(("how", "then"), [("lost-request", "B held"), ("lost-reply", "B busy")])
+    def test_a_request_or_its_reply_is_lost(self, how, then):
+        played = play(kept("Row"), acquire("A", fail=f"send#2 {how}"), B)
+        assert (played.said, played.broken) == (["A raised", then], [])
+
+    def test_rows_and_sequences_are_put_back(self):
+        assert [play(kept("TakesTheFirstNumber"), A, B).said for _ in range(2)] == [["A held", "B busy"]] * 2
+
+    @pytest.mark.parametrize("name", ["TimesOut", "StatementTimesOut"])
+    def test_the_servers_timeouts_follow_the_workers_time(self, name):
+        played = play(kept(name), A, B, step("clock", seconds=19.9), step("clock", seconds=0.2))
+        assert played.said[1:] == ["B waiting", "", "B busy"]
+
+
+def test_a_server_that_we_did_not_start_is_pointed_to_needs():
+    with socket.create_server(("127.0.0.1", 0), backlog=1000) as server:
+        port = server.getsockname()[1]
+
+        class Calls(Flock):
+            def acquire(self):
+                socket.create_connection(("127.0.0.1", port)).close()
+                return super().acquire()
+
+        result = check(Calls, hazards=[], schedules=2)
+    assert (result.verdict, keys(result), 'needs = "redis"' in str(result)) == ("inconclusive", set(), True)

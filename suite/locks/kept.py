@@ -1,0 +1,194 @@
+"""Locks that are kept in Redis, or in a row of PostgreSQL."""
+
+import os
+import socket
+from urllib.parse import urlsplit
+
+RELEASE = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[1]) end"
+
+
+class Key:
+    """Sound."""
+
+    needs, lease_seconds = "redis", 10
+
+    def __init__(self, url):
+        import redis
+
+        self.url, self.token = url, os.urandom(4).hex()
+        self.redis = redis.Redis.from_url(url, retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0))
+
+    def acquire(self):
+        return bool(self.redis.set("job", self.token, nx=True, ex=self.lease_seconds or None))
+
+    def release(self):
+        self.redis.eval(RELEASE, 1, "job", self.token)
+
+
+class EndlessKey(Key):
+    lease_seconds = 0
+
+
+class ForgetsItsToken(EndlessKey):
+    def release(self):
+        token, self.token = self.token, None
+        self.redis.eval(RELEASE, 1, "job", token)
+
+
+class AsksFirst(Key):
+    def acquire(self):
+        return not self.redis.exists("job") and self.redis.set("job", self.token, ex=10)
+
+
+class ComparesThenDeletes(Key):
+    def release(self):
+        if self.redis.get("job") == self.token.encode():
+            self.redis.delete("job")
+
+
+class ExpiresInAPipeline(Key):
+    def acquire(self):
+        if self.redis.exists("job"):
+            return False
+        return self.redis.pipeline(transaction=False).setnx("job", self.token).expire("job", 10, nx=True).execute()[0]
+
+
+class RemembersThatItHolds(Key):
+    def held(self):
+        return True
+
+
+class TakesAPreparedToken(Key):
+    """Needs both what prepare has stored and the script that it has loaded. It waits in the server."""
+
+    lease_seconds = 0
+    GIVE_BACK = "return redis.call('rpush', 'tokens', 1)"
+
+    @staticmethod
+    def prepare(url):
+        import redis
+
+        redis.Redis.from_url(url).eval(TakesAPreparedToken.GIVE_BACK, 0)
+
+    def acquire(self):
+        return self.redis.blpop("tokens", timeout=3) is not None
+
+    def release(self):
+        import hashlib
+
+        self.redis.evalsha(hashlib.sha1(self.GIVE_BACK.encode()).hexdigest(), 0)
+
+
+class AsyncKey(Key):
+    def __init__(self, url):
+        import redis.asyncio
+
+        self.redis, self.token = redis.asyncio.Redis.from_url(url), os.urandom(4).hex()
+
+    async def acquire(self):
+        return bool(await self.redis.set("job", self.token, nx=True, ex=10))
+
+    async def release(self):
+        await self.redis.eval(RELEASE, 1, "job", self.token)
+
+
+class SendsWithWritev(Key):
+    """Two commands in three pieces, which end in the middle of each."""
+
+    def acquire(self):
+        from lockfuzz.services.redis.protocol import packed
+
+        url = urlsplit(self.url)
+        self.socket = socket.create_connection((url.hostname, url.port))
+        left = packed("AUTH", url.password) + packed("SET", "job", self.token, "NX", "EX", 10)
+        while left:
+            left = left[os.writev(self.socket.fileno(), [left[:9], left[9:-9], left[-9:]]) :]
+        replies = self.socket.makefile("rb")
+        return [replies.readline(), replies.readline()] == [b"+OK\r\n"] * 2
+
+
+class TellsItsAddress(Key):
+    def release(self):
+        raise ValueError(self.url)
+
+
+class ThinksForLong(Key):
+    def acquire(self):
+        self.redis.eval("local sum = 0 for n = 1, 3e8 do sum = sum + n end", 0)
+        return super().acquire()
+
+
+class Row:
+    """Sound. It makes its own table."""
+
+    needs, lease_seconds = "postgres", 10
+
+    def __init__(self, dsn):
+        import psycopg
+
+        self.database, self.token = psycopg.connect(dsn, autocommit=True), os.urandom(4).hex()
+        self.database.execute("create table if not exists jobs (id int primary key, owner text, until timestamptz)")
+
+    def acquire(self):
+        take = "insert into jobs values (1, %s, now() + '10 s') on conflict (id) do update"
+        take += " set owner = excluded.owner, until = excluded.until where jobs.until < now()"
+        return self.database.execute(take, [self.token]).rowcount == 1
+
+    def held(self):
+        return self.database.execute("select from jobs where owner = %s and until > now()", [self.token]).rowcount == 1
+
+    def release(self):
+        self.database.execute("delete from jobs where owner = %s", [self.token])
+
+
+class TakesTheFirstNumber:
+    """It can be had once, so it shows whether rows and sequences are put back."""
+
+    needs = "postgres"
+
+    @staticmethod
+    def prepare(dsn):
+        import psycopg
+
+        with psycopg.connect(dsn) as database:
+            database.execute(
+                'create table "a b" (id int generated always as identity); insert into "a b" default values'
+            )
+
+    def __init__(self, dsn):
+        import psycopg
+
+        self.database = psycopg.connect(dsn, autocommit=True)
+
+    def acquire(self):
+        self.database.execute('insert into "a b" default values')
+        return self.database.execute('select id from "a b" order by id').fetchall() == [(1,), (2,)]
+
+    def release(self):
+        pass
+
+
+class TimesOut:
+    needs, setting = "postgres", "lock_timeout"
+
+    def __init__(self, dsn):
+        import psycopg
+
+        self.database = psycopg.connect(dsn, autocommit=True)
+        self.database.execute(f"set {self.setting} = '20 s'")
+
+    def acquire(self):
+        import psycopg
+
+        try:
+            self.database.execute("select pg_advisory_lock(1)")
+        except psycopg.OperationalError:
+            return False
+        return True
+
+    def release(self):
+        self.database.execute("select pg_advisory_unlock(1)")
+
+
+class StatementTimesOut(TimesOut):
+    setting = "statement_timeout"

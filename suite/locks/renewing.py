@@ -1,0 +1,108 @@
+"""Leases that keep their own expiry in a file, and holders that renew them."""
+
+import asyncio
+import json
+import os
+import threading
+import time
+from contextlib import suppress
+
+from counters import locked
+
+
+class WritesItsExpiry:
+    """Sound."""
+
+    lease_seconds = 12
+    clock = staticmethod(time.time)
+
+    def __init__(self, path):
+        self.path, self.token = path, os.urandom(4).hex()
+
+    def owner(self):
+        with suppress(FileNotFoundError), open(self.path) as file:
+            token, end = json.load(file)
+            return token if self.clock() < end else None
+        return None
+
+    def sign(self):
+        record = [self.token, self.clock() + self.lease_seconds]
+        with open(self.path + ".new", "w") as file:
+            json.dump(record, file)
+        os.replace(self.path + ".new", self.path)
+
+    def acquire(self):
+        with locked(self.path + ".mutex"):
+            if self.owner():
+                return False
+            self.sign()
+        return True
+
+    def release(self):
+        with locked(self.path + ".mutex"):
+            if self.owner() == self.token:
+                os.unlink(self.path)
+
+
+class ByTheMonotonicClock(WritesItsExpiry):
+    clock = staticmethod(time.monotonic)
+
+
+class Renews(WritesItsExpiry):
+    """Sound."""
+
+    gets_over = OSError
+
+    def acquire(self):
+        if not super().acquire():
+            return False
+        self.done = threading.Event()
+        threading.Thread(target=self.keep, args=[self.done], daemon=True).start()
+        return True
+
+    def keep(self, done):
+        while not done.wait(3):
+            with suppress(self.gets_over):
+                self.renew()
+
+    def renew(self):
+        with locked(self.path + ".mutex"):
+            if self.owner() == self.token:
+                self.sign()
+
+    def release(self):
+        self.done.set()
+        super().release()
+
+
+class StopsAtAnError(Renews):
+    gets_over = ()
+
+
+class RemovesThenRenews(Renews):
+    def renew(self):
+        os.unlink(self.path)
+        self.sign()
+
+
+class OnlySaysThatItRenews(WritesItsExpiry):
+    renews = True
+
+
+class RenewsInATask(Renews):
+    """Sound."""
+
+    async def acquire(self):
+        if not WritesItsExpiry.acquire(self):
+            return False
+        self.task = asyncio.create_task(self.keep())
+        return True
+
+    async def keep(self):
+        while True:
+            await asyncio.sleep(3)
+            self.renew()
+
+    def release(self):
+        self.task.cancel()
+        WritesItsExpiry.release(self)
