@@ -18,6 +18,7 @@ MAY_BREAK = {
     "lease": {"unlink", "fork"},
     "lease-anchored": set(),
     "scheduler-lock": {"fork"},
+    "lease-row": {"fork", "thread"},
 }
 
 
@@ -27,7 +28,8 @@ def promises(target):
 
 
 def accepted(target):
-    bugs = (each for each in EXPECTED.values() if each.target == target and each.kind == "bug")
+    own = (each for each in EXPECTED.values() if each.target == target)
+    bugs = (each for each in own if each.kind == "bug" or set(each.hazards) <= set(promises(target)))
     return [lockfuzz.Accepted(each.invariant, each.hazards, each.accepted) for each in bugs]
 
 

@@ -1,4 +1,8 @@
-"""The night's search: a campaign for each hazard of our own locks, and of each published one."""
+"""The night's search of our own locks, and of each published one.
+
+The night runs each lock's campaign with all hazards, whose schedules each take a few of them. The campaigns for a
+single hazard are for looking closer: `-k "flufl and errno"`.
+"""
 
 import pytest
 from bundled import MAY_BREAK, accepted, marks, promises

@@ -43,7 +43,14 @@ class Campaign:
         self.choice = HazardChoice(settings, self.executor.traits, self.executor.host.denial)
         self.promised = self.choice.promised
         self.known = Known(self.promised, settings.accepted, fixture.inbox.news)
-        self.triage = Triage(self.executor, self.choice.usable, self.known, self._time_left, self._confirmed)
+        self.triage = Triage(
+            self.executor,
+            self.choice.usable,
+            self.known,
+            self._time_left,
+            self._confirmed,
+            is_patient=settings.sweep_is_extra,
+        )
         self.counts = Counts(self.executor.setup.calling)
         self.findings: dict[Confirmed, Finding] = {}
         self.fixed: list[str] = []
@@ -83,7 +90,16 @@ class Campaign:
         return sorted(self.hazards - set(self.counts.tried) - self.choice.inapplicable)
 
     def goes_on(self) -> bool:
-        return not self._has_its_bug() and not self._has_its_count() and self._has_time()
+        if self._has_its_bug() or self._has_its_count():
+            return False
+        may_run_late = (
+            self.settings.sweep_is_extra and self.counts.schedules - self._not_counted < _MOST_EXTRA_SCHEDULES
+        )
+        return self._has_time() or (may_run_late and self._has_gaps())
+
+    def _has_gaps(self) -> bool:
+        """A few more schedules are better than a verdict that says something was never tried."""
+        return bool(self.untried()) or not (self.counts.refusals or self.counts.overlaps)
 
     def discovered(self, trial: Trial) -> None:
         self.triage.offer(trial)
@@ -226,8 +242,7 @@ class Campaign:
 
     def _has_its_count(self) -> bool:
         count = self.settings.schedules
-        # A few more schedules are better than a verdict that says something was never tried.
-        if count and (self.untried() or not (self.counts.refusals or self.counts.overlaps)):
+        if count and self._has_gaps():
             count += _MOST_EXTRA_SCHEDULES
         return 0 < count <= self.counts.schedules - self._not_counted
 

@@ -27,6 +27,7 @@ _SHARE_OF_SCHEDULES = 0.35  # more tells variants apart sooner, and leaves less 
 _SECOND_LOOKS_AT_A_BUG = 3
 _TRIES_AT_A_FLAKY_CASE = 3
 _OVERTIME = 2.0  # seconds past the budget for what could be the run's first failing bug
+_PATIENT_OVERTIME = 120.0  # for a test, which had better take longer than fail for want of time
 _RUNS_FOR_A_SUSPECT = 20  # about what it takes to shrink one
 _MOST_WAITING = 300
 
@@ -48,6 +49,8 @@ class Triage:
         known: Known,
         time_left: Callable[[], float],
         on_confirmed: Callable[[], None],
+        *,
+        is_patient: bool = False,
     ) -> None:
         self.executor = executor
         self.hazards = hazards
@@ -55,6 +58,7 @@ class Triage:
         self.promised = known.promised
         self.time_left = time_left
         self.on_confirmed = on_confirmed
+        self.overtime = _PATIENT_OVERTIME if is_patient else _OVERTIME
         self.ledger = Ledger(known.promised, known.accepted)
         self._flaky: Counter[Key] = Counter()
         self._waiting: dict[Slot, Case] = {}
@@ -195,7 +199,7 @@ class Triage:
 
     def _has_time(self, case: Case | None = None) -> bool:
         may_fail_the_run = not self.known.fails and (case is None or case.hazards <= self.promised)
-        return self.time_left() + (_OVERTIME if may_fail_the_run else 0) > 0
+        return self.time_left() + (self.overtime if may_fail_the_run else 0) > 0
 
     def _reproduce(self, schedule: Schedule, code: str) -> Case | None:
         case = self.executor.reproduce(schedule, code)

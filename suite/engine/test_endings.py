@@ -13,7 +13,7 @@ from random import Random
 
 import pytest
 from helpers import acquire, cli, command_line, keys, lock, play, summary
-from requirements import needs_postgres
+from requirements import needs_postgres, needs_redis
 
 from lockfuzz.report.files import read_finding, read_run
 from lockfuzz.report.memory import run_folders
@@ -136,13 +136,23 @@ def test_the_next_run_clears_a_leftover_sandbox_but_not_one_in_use(tmp_path):
     second.close()
 
 
-@needs_postgres
-def test_ctrl_c_leaves_no_database_server(tmp_path):
-    process, tell = start(tmp_path, "scheduler", "SchedulerLock", "begun")
-    servers = [pid for pid in procfs.family(process.pid) if procfs.read(f"/proc/{pid}/comm") == "postgres\n"]
+@pytest.mark.parametrize("how", ["Ctrl-C", "SIGKILL", "SIGKILL for the supervisor too"])
+@pytest.mark.parametrize(
+    ("module", "name", "program"),
+    [
+        pytest.param("scheduler", "SchedulerLock", "postgres", marks=needs_postgres),
+        pytest.param("redis_libraries", "RedisPyLock", "-server", marks=needs_redis),
+    ],
+)
+def test_no_server_is_left_behind(module, name, program, how, tmp_path):
+    process, tell = start(tmp_path, module, name, "begun")
+    servers = [pid for pid in procfs.family(process.pid) if procfs.read(f"/proc/{pid}/comm").endswith(f"{program}\n")]
     data = os.readlink(f"/proc/{servers[0]}/cwd")
-    end(process, tell, signal.SIGINT)
-    assert not os.path.exists(data)
+    is_sudden = how.endswith("too")
+    assert servers[0] in end(
+        process, tell, signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL, supervisor_too=is_sudden
+    )
+    assert is_sudden or not os.path.exists(data)  # otherwise the next run clears it away
 
 
 @pytest.mark.parametrize("name", ["SpinsForEver", "Floods"])
