@@ -4,12 +4,16 @@ import fcntl
 import os
 import select
 import signal
+import subprocess
 import tempfile
+from contextlib import suppress
 from unittest import mock
 
 import filelock
 import flufl.lock
 import pid
+import redis
+import redis_lock
 
 
 def soft_file_lock_stays_stuck() -> bool:
@@ -105,11 +109,55 @@ def flufl_lock_has_two_holders() -> bool:
     return rival_won == [True] and contender.is_locked
 
 
+def pid_file_release_raises() -> bool:
+    """Two hold, as above, and both release: each sees the file, and only the first can remove it."""
+    first, second = pid.PidFile("both", "."), pid.PidFile("both", ".")
+    first.create()
+    os.unlink(first.filename)  # stands for the race above
+    second.create()
+    remove = os.remove
+
+    def late_remove(path: str) -> None:
+        with mock.patch("os.remove", remove):
+            first.close()
+        remove(path)
+
+    with mock.patch("os.remove", late_remove):
+        try:
+            second.close()
+        except FileNotFoundError:
+            return True
+    return False
+
+
+def python_redis_lock_cannot_be_used_again() -> bool:
+    """Its key runs out once. From then on an acquire takes the key, and raises."""
+    command = ["redis-server", "--port", "0", "--unixsocket", "redis.sock", "--save", ""]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server, mock.patch("threading.excepthook"):
+        try:
+            next(line for line in server.stdout if b"ready to accept" in line.lower())
+            client = redis.Redis(unix_socket_path="redis.sock")
+            lock = redis_lock.Lock(client, "jobs", expire=1, auto_renewal=True)
+            lock.acquire()
+            client.delete("lock:jobs")  # as when its holder was stopped for longer than the lease
+            lock._lock_renewal_thread.join()
+            with suppress(redis_lock.NotAcquired):
+                lock.release()
+            lock.acquire()
+        except redis_lock.AlreadyStarted:
+            return bool(client.exists("lock:jobs"))
+        finally:
+            server.kill()
+    return False
+
+
 BUGS = (
     soft_file_lock_stays_stuck,
     pid_file_has_two_holders,
     pid_file_has_two_holders_after_sigterm,
+    pid_file_release_raises,
     flufl_lock_has_two_holders,
+    python_redis_lock_cannot_be_used_again,
 )
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ shrinking to our own reducer, which needs far fewer runs than Hypothesis's.
 """
 
 import gc
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from random import Random
@@ -38,6 +39,7 @@ _SETTINGS = settings(
 )
 # For each of the machine's schedules. Returning finds deep bugs sooner, and fresh ones find new places to return to.
 _STEERED_TURNS = 5
+_FAULTS_IN_A_TURN = 3  # of the sweep's short list, for as long as that lasts
 
 
 class _Halt(BaseException):
@@ -54,12 +56,17 @@ class Turns:
         self.steered = SteeredSearch(search, self.steering, self.random)
         self.changes = changes_for(search.executor.traits, search.hazards, sweep.points)
         self.files = sweep.files
+        part, parts = search.settings.sweep_part or (0, 1)
+        self.sweep, self.faults = sweep, deque(list(sweep.faults.values())[part::parts])
         self.ended_by: BaseException | None = None
 
     def let_the_steered_search_run(self) -> None:
         for _ in range(0 if self.search.settings.search == "machine" else _STEERED_TURNS):
             if self.search.goes_on():
                 self.steered.run_one()
+            for _ in range(_FAULTS_IN_A_TURN):
+                if self.faults and self.search.goes_on():
+                    self.sweep.try_a_fault(self.faults.popleft())
 
     @contextmanager
     def halting(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 
 from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
@@ -65,10 +65,15 @@ class Sweep:
         self.files: dict[str, bool] = {}  # those that were seen, and whether the lock did more than look for each
         self._plain: list[Play] = []
         self._single: list[Play] = []
-        self._paused: list[Plot] = []
+        self._paused: list[list[Plot]] = []  # for each path
+        # No part of the floor: an error that is not promised, at each system call that changes something.
+        self.faults: dict[object, Play] = {}
         self._traces: set[object] = set()
         view = PlainView(State(self.traits), _CAST)
-        self._interludes = [each for name in sorted(self.hazards) for each in HAZARDS[name].interludes(view)]
+        self._interludes, self._all_interludes = (
+            [each for name in sorted(names) for each in HAZARDS[name].interludes(view)]
+            for names in (self.hazards, search.hazards)
+        )
 
     def plan(self) -> list[Plot] | None:
         """Look at the lock, and list the schedules. None if the search ended first."""
@@ -78,7 +83,15 @@ class Sweep:
             if not self.search.goes_on():
                 return None
             look()
-        return [*((play,) for play in self._plain), *self._paused, *((play,) for play in self._single)]
+        # The paths take turns, so that a sweep that is cut short has seen some of each.
+        paused = [plot for plots in zip_longest(*self._paused) for plot in plots if plot]
+        return [*((play,) for play in self._plain), *paused, *((play,) for play in self._single)]
+
+    def try_a_fault(self, play: Play) -> None:
+        with self.search.executor.trial() as trial:
+            play(trial)
+            _conclude(trial, self._all_interludes if self.traits.renews else [])
+        self.search.finished(trial)
 
     def run(self, plot: Plot) -> int:
         """Play its first schedule. Return how many of its schedules that settles."""
@@ -190,13 +203,22 @@ class Sweep:
             if changes:
                 self.applicable.add(name)
             if name not in self.hazards or not is_promised:
-                continue
-            if name == PAUSE:
+                self._plan_faults(path, syscalls, changes)
+            elif name == PAUSE:
                 self._plan_pauses(path, syscalls)
             else:
                 self._single += [partial(_play, _with_change(path, change)) for change in changes]
 
+    def _plan_faults(self, path: CallPath, syscalls: list[Syscall], changes: list[Change]) -> None:
+        acting = {Point(s.name, s.nth): s for s in syscalls if s.writes or (s.name == "send" and not s.is_private)}
+        for change in changes:
+            if (fault := change.get("fault")) and (syscall := acting.get(fault.at)):
+                sort = path.call.kind, path.call.shared, syscall.name, syscall.file, fault.error
+                self.faults.setdefault(sort, partial(_play, _with_change(path, change)))
+
     def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
+        plots: list[Plot] = []
+        self._paused.append(plots)
         rival, newcomer = (
             (Action("acquire", name, shared=path.others_share), *self._work(name)) for name in (RIVAL, NEWCOMER)
         )
@@ -204,16 +226,16 @@ class Sweep:
         for points in runs_of_points(syscalls, is_a_look if self.traits.medium.files else is_private):
             starts = [_with_change(path, {"pause": point}) for point in points]
             if path.holder:
-                self._paused += [_plot(starts, rest) for rest in (rival, (leaves,), (leaves, *newcomer))]
+                plots += [_plot(starts, rest) for rest in (rival, (leaves,), (leaves, *newcomer))]
             else:  # a rival that is refused cannot leave, and the newcomer would be just one more rival
                 handover = _plot(starts, (*rival, leaves, *newcomer))
-                self._paused.append(_plot(starts, rival, also_if_refused=len(handover)) + handover)
+                plots.append(_plot(starts, rival, also_if_refused=len(handover)) + handover)
             after = [rival, (*rival, Action("release", RIVAL))] if self._work(RIVAL) else [rival]
-            self._paused += [_plot(starts, (each, *rest)) for each in self._interludes for rest in after]
+            plots += [_plot(starts, (each, *rest)) for each in self._interludes for rest in after]
         if death := self._death(CALLER):
             self.applicable |= {name for name in self.hazards if HAZARDS[name].is_in(death[0])}
             for points in runs_of_points(syscalls, leaves_nothing_behind):
-                self._paused.append(_plot([_with_change(path, {"pause": point}) for point in points], death))
+                plots.append(_plot([_with_change(path, {"pause": point}) for point in points], death))
 
 
 def _plot(starts: list[Schedule], rest: Schedule, also_if_refused: int = 0) -> Plot:

@@ -28,6 +28,7 @@ _PROGRESS_SECONDS = 0.25
 _MOST_EXTRA_SCHEDULES = 25  # past a count that was asked for, while a hazard is untried
 _SHARE_KEPT_BACK = 0.02  # of the budget, for ending and writing the report
 _MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, what waits in triage, and the sweep
+_SHARE_OF_A_HOPELESS_SWEEP = 0.4  # of the budget
 _SWEEP_MARGIN = 2  # its schedules are about so much longer than the looks that it is planned from
 
 
@@ -191,8 +192,11 @@ class Campaign:
             done, of = self.sweep.done, self.sweep.of
             if is_shared and self.counts.schedules >= count // 2:
                 return
-            if self._time_left() <= 0:
-                each = (self._seconds() - began) / done if done else self.executor.timing.mean_schedule * _SWEEP_MARGIN
+            each = (self._seconds() - began) / done if done else self.executor.timing.mean_schedule * _SWEEP_MARGIN
+            # One that is far from fitting can give no pass. It has had its share, and leaves the rest to the search.
+            is_hopeless = each * (of - done) > _SWEEP_MARGIN * self._time_left()
+            has_had_its_share = self._time_left() < self.settings.budget * (1 - _SHARE_OF_A_HOPELESS_SWEEP)
+            if self._time_left() <= 0 or (is_hopeless and has_had_its_share):
                 self.sweep = SweepCount(done, of, each * (of - done))
                 return
             plot = left.popleft()

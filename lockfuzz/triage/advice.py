@@ -182,6 +182,16 @@ ADVICE = {
         "one error ends the renewals, and the holder goes on as if it still had its lease.",
         "catch the error inside the renewing loop, and try again well before the lease ends.",
     ),
+    "dead-renewer-lingers": Advice(
+        lambda s: s.case.code == "clean-calls" and "beat" in s.kinds and s.kinds[-2:] == ["release", "acquire"],
+        "the renewing thread has ended by itself, and release leaves what the next acquire trips over.",
+        "have release forget the thread, whether or not it is still alive.",
+    ),
+    "removed-twice": Advice(
+        lambda s: s.case.code == "clean-calls" and s.hazards == {"pause"} and s.misses_what_it_removes,
+        "release deletes a file that another process has deleted first.",
+        "leave the file in place, or delete it only while holding the lock on that very file.",
+    ),
     "gap-in-renewal": Advice(
         lambda s: s.two_holders and s.hazards == {"clock", "pause"} and s.removes("beat"),
         "a renewal removes the marker before it makes the new one, and a contender gets in between.",

@@ -83,6 +83,12 @@ class Story:
         return any("LOCK_UN" in each.detail or each.name in _REMOVALS for each in by_child)
 
     @property
+    def misses_what_it_removes(self) -> bool:
+        return any(
+            kind == "release" and each.name in _REMOVALS and each.result == "ENOENT" for kind, each in self.calls
+        )
+
+    @property
     def background_was_failed(self) -> bool:
         return any(each.injected and each.thread == BACKGROUND for _, each in self.calls)
 

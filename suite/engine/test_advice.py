@@ -3,10 +3,11 @@
 from functools import partial
 
 import pytest
-from helpers import acquire, kill, lock, play, probes, release, step
+from helpers import SUITE, acquire, kill, lock, play, probes, release, step
 from requirements import needs_redis
 
 from lockfuzz.data.history import BACKGROUND, Action, Point
+from lockfuzz.report.files import read_finding
 from lockfuzz.triage.advice import ADVICE
 
 A, B, C = map(acquire, "ABC")
@@ -87,6 +88,16 @@ CASES = {
         [A, work("A", pause="flock"), LATER, B, work("B"), release("B"), step("resume", "A"), release("A")],
     ),
     "heartbeat-ends": (lock("renewing:StopsAtAnError"), RENEWS, [A, beat(fail="rename ENOSPC"), LATER, B]),
+    "dead-renewer-lingers": (
+        "python-redis-lock",
+        KEY,
+        [A, beat(pause="send"), LATER, step("resume", "A", thread=BACKGROUND), release("A"), A],
+    ),
+    "removed-twice": (
+        "pid",
+        "flock",
+        read_finding(SUITE / "expected/pid-clean-calls-pause.json").schedule,
+    ),
     "gap-in-renewal": (lock("renewing:RemovesThenRenews"), RENEWS, [A, beat(pause="rename"), B]),
     "trusts-wall-clocks": (
         lock("renewing:WritesItsExpiry"),

@@ -119,7 +119,7 @@ class TestRows:
 
     @pytest.mark.parametrize("name", ["TimesOut", "StatementTimesOut"])
     def test_the_servers_timeouts_follow_the_workers_time(self, name):
-        played = play(kept(name), A, B, step("clock", seconds=19.9), step("clock", seconds=0.2))
+        played = play(kept(name), A, B, step("clock", seconds=19), step("clock", seconds=2))
         assert played.said[1:] == ["B waiting", "", "B busy"]
 
 

@@ -18,6 +18,8 @@ from lockfuzz.world.service import ServerRequest
 
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
 _LISTENS = ("SUBSCRIBE", "PSUBSCRIBE", "SSUBSCRIBE")
+_MAY_NOT_ANSWER = (b"BL", b"BR", b"BZ", b"XREAD", b"WAIT")
+_SECONDS_FOR_A_PLAIN_ANSWER = 0.1
 _LONGEST_WORD, _LONGEST_TEXT = 60, 200
 _SECONDS_TO_SEND = 5  # to a worker that does not read, which would otherwise hold up the run
 _FINEST_TIME = SECOND // 1000  # that the server tells apart
@@ -186,29 +188,33 @@ class RedisRelay:
         """Pass on what has come, a hang-up included. Say whether the server has something new to do."""
         if link.is_stalled:
             return False
-        has_sent = bool(link.to_server)
         if link.to_client:
             link.is_unanswered = False
             link.is_hung_up |= link.loses_its_reply
             if not link.loses_its_reply:
                 _send(link.client, link.to_client)
-        if link.to_server:
-            self._pass_request(link)
+        has_sent = bool(link.to_server) and self._pass_request(link)
         if link.is_hung_up:
             self._cut(link)
         return has_sent or link.is_hung_up
 
-    def _pass_request(self, link: Link) -> None:
+    def _pass_request(self, link: Link) -> bool:
+        """Say whether the server may still be at it."""
         how = self._spoiled.pop(link.worker, "")
         if how == LOST_REQUEST:
             link.is_hung_up = True
-            return
+            return False
         link.is_unanswered, link.loses_its_reply = True, link.loses_its_reply or how == LOST_REPLY
         self._heard[link.worker] = None
         if self._clock is None:
             self._prepared += link.to_server
         self._show_the_time()
+        words, length = first_command(bytes(link.to_server))
+        is_plain = length == len(link.to_server) and bool(words) and not words[0].upper().startswith(_MAY_NOT_ANSWER)
+        is_alone = is_plain and not self._has_listeners and sum(each.is_unanswered for each in self._links) == 1
         _send(link.server, link.to_server)
+        # Then its answer is all that can come of it, and that is quicker to wait for.
+        return not (is_alone and select.select([link.server], [], [], _SECONDS_FOR_A_PLAIN_ANSWER)[0])
 
     def _show_the_time(self) -> None:
         if self._clock:
