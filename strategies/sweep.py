@@ -69,6 +69,7 @@ class Sweep:
         # No part of the floor: an error that is not promised, at each system call that changes something.
         self.faults: dict[object, Play] = {}
         self._traces: set[object] = set()
+        self._killed: set[object] = set()
         view = PlainView(State(self.traits), _CAST)
         self._interludes, self._all_interludes = (
             [each for name in sorted(names) for each in HAZARDS[name].interludes(view)]
@@ -232,7 +233,10 @@ class Sweep:
                 plots.append(_plot(starts, rival, also_if_refused=len(handover)) + handover)
             after = [rival, (*rival, Action("release", RIVAL))] if self._work(RIVAL) else [rival]
             plots += [_plot(starts, (each, *rest)) for each in self._interludes for rest in after]
-        if death := self._death(CALLER):
+        death = self._death(CALLER)
+        way = path.before, path.call, path.carry_on
+        if death and way not in self._killed:  # who the rivals would be makes no difference to that
+            self._killed.add(way)
             self.applicable |= {name for name in self.hazards if HAZARDS[name].is_in(death[0])}
             for points in runs_of_points(syscalls, leaves_nothing_behind):
                 plots.append(_plot([_with_change(path, {"pause": point}) for point in points], death))

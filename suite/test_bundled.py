@@ -1,5 +1,9 @@
-"""The whole sweep of every bundled lock, with the hazards that it promises."""
+"""The whole sweep of every bundled lock, with the hazards that it promises.
 
+Letting a lease run out at each pause point doubles its sweep, so that part is for `--slow` and the night.
+"""
+
+import os
 from dataclasses import replace
 
 import pytest
@@ -14,12 +18,15 @@ from lockfuzz.data.codec import encode
 from lockfuzz.plugin import RESULTS
 from lockfuzz.targets import BUNDLED
 
+IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # it is faster
 BROKEN = [name for name in BUNDLED if name.startswith("broken-")]
 
 
 def sweep(target, schedules=1, **options):
     """And then so many schedules of the search."""
-    plan = plan_check(target, options_from(hazards=[], schedules=schedules, jobs=1, budget=300, **options), Config())
+    plan = plan_check(
+        target, options_from(hazards=[], schedules=schedules, jobs=1, budget=300, dir=IN_MEMORY, **options), Config()
+    )
     return run_check(replace(plan, settings=replace(plan.settings, with_promised=True, sweep_is_extra=True)))
 
 
@@ -28,9 +35,19 @@ def sweep(target, schedules=1, **options):
     [pytest.param(name, marks=[*marks(name), pytest.mark.lockfuzz(name)]) for name in BUNDLED if name not in BROKEN],
 )
 def test_it_has_no_bug_but_those_expected(target, request):
-    result = sweep(target, accepted=accepted(target))
+    result = sweep(target, accepted=accepted(target), no_promise="clock")
     request.node.stash[RESULTS] = [encode(result)]  # for the run's report
     assert (result.verdict, result.sweep.done) == ("passed", result.sweep.of), str(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=marks(name)) for name in ("timed-lease", "fenced-lease", "lease-row", "redis-py")],
+)
+def test_a_lease_may_run_out_at_any_point(target):
+    result = sweep(target)
+    assert (result.verdict, "clock" in result.promises) == ("passed", True), str(result)
 
 
 @pytest.mark.parametrize("target", BROKEN)
@@ -40,12 +57,10 @@ def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
     assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
-    [
-        pytest.param(path, marks=[*marks(each.target), *([pytest.mark.slow] if each.kind == "limit" else [])])
-        for path, each in EXPECTED.items()
-    ],
+    [pytest.param(path, marks=marks(each.target)) for path, each in EXPECTED.items()],
     ids=lambda path: path.stem,
 )
 def test_an_expected_finding_still_breaks_its_lock(path):

@@ -8,6 +8,8 @@ from helpers import acquire, lock, play, release, step
 
 import lockfuzz
 
+pytestmark = pytest.mark.slow
+
 ROUND = acquire("A"), acquire("B"), release("A"), acquire("B")
 REFUSES = ["A held", "B busy", "A released", "B held"]
 WAITS = ["A held", "B waiting", "A released, B held"]
@@ -26,7 +28,6 @@ WAITS = ["A held", "B waiting", "A released, B held"]
         ("shapes:async_context", WAITS),
     ],
 )
-@pytest.mark.slow
 def test_shapes(target, said):
     assert play(lock(target), *ROUND).said[: len(said)] == said
 
@@ -42,7 +43,6 @@ def test_shapes(target, said):
         ("locket:lock_file", WAITS),
     ],
 )
-@pytest.mark.slow
 def test_libraries(target, said):
     pytest.importorskip(target.partition(":")[0])
     played = play(target, *ROUND)
@@ -51,7 +51,6 @@ def test_libraries(target, said):
     assert played.traits.process_wide == target.startswith("lockfuzz")
 
 
-@pytest.mark.slow
 def test_a_late_timeout_is_learned_to_mean_busy():
     played = play(lock("shapes:PollsThenGivesUp"), acquire("A"), acquire("B"), step("clock", seconds=400))
     assert (played.said[-1], played.broken) == ("B busy", [])
@@ -106,7 +105,6 @@ def test_a_file_is_imported_as_part_of_its_package(tmp_path):
     assert play(f"{package}/lock.py:Lock", *ROUND).said == REFUSES
 
 
-@pytest.mark.slow
 def test_a_class_and_a_closure_from_inside_a_test():
     operation = fcntl.LOCK_SH
 

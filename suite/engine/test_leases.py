@@ -5,6 +5,8 @@ from helpers import acquire, check, keys, lock, play, step
 
 from lockfuzz.data.history import BACKGROUND
 
+pytestmark = pytest.mark.slow
+
 A, B = acquire("A"), acquire("B")
 
 
@@ -55,7 +57,6 @@ def test_a_background_thread_shows_its_source_line():
     assert "os.replace" in finding.history[1].replies[0].line
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "hazards"),
     [
@@ -68,7 +69,6 @@ def test_it_is_found(name, hazards):
     assert ("one-holder", *hazards) in keys(check(lease(name), hazards=hazards, promise=hazards, until_bug=True))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "hazards"),
     [("Renews", "pause,crash,clock"), ("Renews", "errno,clock"), ("ByTheMonotonicClock", "crash,clock,clock-skew")],
@@ -78,7 +78,6 @@ def test_a_sound_one_has_no_second_holder(name, hazards):
     assert (result.verdict, [each for each in result.findings if each.invariant == "one-holder"]) == ("passed", [])
 
 
-@pytest.mark.slow
 def test_a_declared_lease_promises_clock_unless_told_not_to():
     target, options = lock("twins:RemovesAnyLease"), {"hazards": ["clock"], "schedules": 30}
     assert check(target, **options).verdict == "failed"

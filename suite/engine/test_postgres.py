@@ -14,7 +14,7 @@ from requirements import needs_pgbouncer, needs_postgres, needs_program
 
 import lockfuzz
 
-pytestmark = needs_postgres
+pytestmark = [needs_postgres, pytest.mark.slow]
 PASSWORD = "s3cret p@ss/word"
 
 
@@ -54,7 +54,6 @@ def own_server():
 
 
 @pytest.mark.parametrize("how", ["terminate", "cut", "idle-timeout", "restart"])
-@pytest.mark.slow
 def test_the_standby_takes_over_and_the_old_leader_finds_out(how):
     loss = disconnect(how, "" if how == "restart" else "A")
     played = play("scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A"))
@@ -87,14 +86,12 @@ def test_a_call_pauses_between_statements():
 
 
 @needs_pgbouncer
-@pytest.mark.slow
 def test_two_leaders_behind_transaction_pooling():
     result = lockfuzz.check("scheduler-lock", pooler=True, hazards=[], until_bug=True, jobs=1, budget=300)
     assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [("one-holder", 2, True)]
 
 
 @needs_program("openssl")
-@pytest.mark.slow
 class TestOnAUsersServer:
     @pytest.mark.parametrize(
         ("name", "found"),
