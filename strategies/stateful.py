@@ -66,7 +66,7 @@ class Turns:
                 self.steered.run_one()
             for _ in range(_FAULTS_IN_A_TURN):
                 if self.faults and self.search.goes_on():
-                    self.sweep.try_a_fault(self.faults.popleft())
+                    self.faults += self.sweep.try_a_fault(self.faults.popleft())
 
     @contextmanager
     def halting(self) -> Iterator[None]:

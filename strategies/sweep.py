@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import dropwhile, islice, zip_longest
 
 from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
@@ -67,7 +67,7 @@ class Sweep:
         self._single: list[Play] = []
         self._paused: list[list[Plot]] = []  # for each path
         # No part of the floor: an error that is not promised, at each system call that changes something.
-        self.faults: dict[object, Play] = {}
+        self.faults: dict[object, Schedule] = {}
         self._traces: set[object] = set()
         self._killed: set[object] = set()
         view = PlainView(State(self.traits), _CAST)
@@ -88,11 +88,21 @@ class Sweep:
         paused = [plot for plots in zip_longest(*self._paused) for plot in plots if plot]
         return [*((play,) for play in self._plain), *paused, *((play,) for play in self._single)]
 
-    def try_a_fault(self, play: Play) -> None:
+    def try_a_fault(self, schedule: Schedule) -> list[Schedule]:
+        """If the call goes on to repair or undo its work, return schedules that let a rival in before that."""
         with self.search.executor.trial() as trial:
-            play(trial)
+            _play(schedule, trial)
+            own = [each for event in trial.history for each in event.syscalls if each.worker == CALLER]
             _conclude(trial, self._all_interludes if self.traits.renews else [])
         self.search.finished(trial)
+        if PAUSE not in self.search.hazards or any(action.pause for action in schedule):
+            return []
+        after_the_fault = list(dropwhile(lambda each: not each.injected, own))[1:]
+        repairs = [Point(each.name, each.nth) for each in after_the_fault if each.writes and each.nth]
+        return [
+            (*(replace(each, pause=point) if each.fault else each for each in schedule), Action("acquire", RIVAL))
+            for point in repairs[:1]
+        ]
 
     def run(self, plot: Plot) -> int:
         """Play its first schedule. Return how many of its schedules that settles."""
@@ -215,7 +225,7 @@ class Sweep:
         for change in changes:
             if (fault := change.get("fault")) and (syscall := acting.get(fault.at)):
                 sort = path.call.kind, path.call.shared, syscall.name, syscall.file, fault.error
-                self.faults.setdefault(sort, partial(_play, _with_change(path, change)))
+                self.faults.setdefault(sort, _with_change(path, change))
 
     def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
         plots: list[Plot] = []
