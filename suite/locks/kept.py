@@ -127,7 +127,9 @@ class Row:
         import psycopg
 
         self.database, self.token = psycopg.connect(dsn, autocommit=True), os.urandom(4).hex()
-        self.database.execute("create table if not exists jobs (id int primary key, owner text, until timestamptz)")
+        self.database.execute(
+            "-- its own\ncreate table if not exists jobs (id int primary key, owner text, until timestamptz)"
+        )
 
     def acquire(self):
         take = "insert into jobs values (1, %s, now() + '10 s') on conflict (id) do update"

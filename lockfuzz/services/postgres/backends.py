@@ -22,6 +22,7 @@ from lockfuzz.world.kernel import procfs
 _TURN_KEY = int.from_bytes(b"lockfuzz")
 _SECONDS_TO_CONNECT = 10
 _WRITES = re.compile(r"(?i)(^|[;()]) ?(insert|update|delete|merge|truncate|create|alter|drop|copy)\b")
+_TAKES_AN_ADVISORY_LOCK = re.compile(r"(?i)\bpg_(try_)?advisory\w* ?\(")
 _READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
 _REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
 _NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
@@ -102,7 +103,7 @@ class OwnServer:
 
     def allow(self, statement: str) -> None:
         """Before it is sent. Beside an advisory lock, a write is taken to be no part of the lock."""
-        self._takes_advisory_locks |= "advisory" in statement.lower()
+        self._takes_advisory_locks |= _TAKES_AN_ADVISORY_LOCK.search(statement) is not None
         if _WRITES.search(statement) and not self._takes_advisory_locks:
             raise UsageError(f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}")
         if _READS_THE_TIME.search(statement):

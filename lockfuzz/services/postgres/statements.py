@@ -12,6 +12,7 @@ _PRIVATE = re.compile(
     r"(?i)(begin|(show|set|savepoint|deallocate) [^;]*|select (pg_catalog\.)?(version|current_schema)\(\)"
     r"|select typname as name[^;]* from pg_type [^;]*);?"
 )
+_COMMENT = re.compile(r"(?s)('[^']*'|\"[^\"]*\")|--[^\n]*|/\*.*?\*/")
 _LONGEST_TEXT = 200
 _MOST_PREPARED = 1000
 
@@ -30,12 +31,16 @@ class Statements:
                 self._prepared.clear()
             self._prepared[connection, first] = second
         raw = {b"Q": first, b"P": second}.get(sent[:1]) or self._prepared.get((connection, second), b"")
-        text = " ".join(raw.decode(errors="replace").split()) or "a prepared statement"
+        text = " ".join(_COMMENT.sub(_kept_if_quoted, raw.decode(errors="replace")).split()) or "a prepared statement"
         command = re.match(r"\w*", text.lstrip("( "))
         is_private = _PRIVATE.fullmatch(text) is not None
         return ServerRequest(
             command[0].upper() if command else "", text[:_LONGEST_TEXT], _length(sent), is_private
         ), text
+
+
+def _kept_if_quoted(found: re.Match[str]) -> str:
+    return found[1] or " "
 
 
 def _length(sent: bytes) -> int:
