@@ -24,7 +24,7 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Launcher, StartError
 from lockfuzz.world.sandbox import Sandbox
-from lockfuzz.world.service import Service
+from lockfuzz.world.service import BeginAgain, Service
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
@@ -50,7 +50,10 @@ class Fixture:
             if service:
                 self._prepare(launcher, service, has_prepare=facts["has_prepare"])
             unlearned = Executor(launcher, service, Setup(), Timing())
-            self.learned = Learner(unlearned, target, facts).learn()
+            try:
+                self.learned = Learner(unlearned, target, facts).learn()
+            except BeginAgain:
+                self.learned = Learner(unlearned, target, facts).learn()
             self.executor = unlearned.with_setup(self.learned.setup)
             self._stack = stack.pop_all()
         self.version = _version(bundled.distribution if bundled else "")

@@ -40,6 +40,8 @@ class Disrupt(Operation):
             state.stalled.add(action.worker)
         for name in [action.worker] if action.worker else state.living:
             state.excuse_worker(name)
+            if action.how not in ("stall", "flow"):
+                state.hinder_renewals(name)
 
     def label(self, action: Action) -> str:
         return _LABELS[action.how]

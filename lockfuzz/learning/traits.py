@@ -52,7 +52,8 @@ def outlasts_its_lease(executor: Executor) -> bool:
             win(trial, holder)
         # Many leases end some time after they say so. A heartbeat makes each second dear.
         margin = JUMPS[1] if traits.has_background else JUMPS[-1]
-        trial.step(Action("clock", seconds=_LEASES_TO_OUTLAST * traits.lease_seconds + margin))
+        for _ in range(_LEASES_TO_OUTLAST):  # a restless thread may cut a jump short, but not below one lease
+            trial.step(Action("clock", seconds=traits.lease_seconds + margin / _LEASES_TO_OUTLAST))
         return win(trial, rival).status in ("busy", "waiting")
 
 

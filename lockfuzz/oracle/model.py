@@ -33,6 +33,7 @@ class Hold:
     doubt: str = ""
     releasing: bool = False
     held_up_until: float = -1.0  # when its renewals were last kept back, by something that it cannot help
+    needs_its_session: bool = True  # as an advisory lock does, and a row does not
     faults: int = 0  # in its background, since it last renewed
     has_given_up: bool = False  # a release has failed, and may have stopped the renewals
     is_on_its_last_try: bool = False  # if the next release fails with no cause, there is nothing more that it can do
@@ -168,6 +169,14 @@ class State:
             hold.is_on_its_last_try &= hold.by.worker != worker
         self.excuse_calls(worker)
 
+    def hinder_renewals(self, worker: str) -> None:
+        """Its next renewal may fail. One such failure is for the lock to get over."""
+        for hold in self.holds:
+            if hold.by.worker == worker:
+                hold.faults += 1
+                if hold.faults >= _FAULTS_THAT_LAST:
+                    hold.held_up_until = self.time
+
     def excuse_calls(self, worker: str) -> None:
         for call in self.calls.values():
             call.excused |= call.action.worker == worker
@@ -254,11 +263,8 @@ class State:
     def _note_fault(self, syscall: Syscall) -> None:
         if self.traits.medium.sessions:  # its connection has gone
             self.excuse_worker(syscall.worker)
-        for hold in self.holds:
-            if hold.by.worker == syscall.worker and syscall.thread == BACKGROUND:
-                hold.faults += 1
-                if hold.faults >= _FAULTS_THAT_LAST:
-                    hold.held_up_until = self.time
+        if syscall.thread == BACKGROUND or self.traits.medium.sessions:
+            self.hinder_renewals(syscall.worker)
 
     def _renew(self, hold: Hold, began: float, written: float) -> None:
         self._expire(hold, written)
@@ -288,7 +294,9 @@ class State:
         elif hold is None:
             if reply.status == "held":
                 doubt = LOST if call.lost_midway and reply.worker not in event.granted else ""
-                self._enter(Hold(call.action, call.moved, call.began, doubt=doubt, held_up_until=call.held_up_until))
+                hold = Hold(call.action, call.moved, call.began, doubt=doubt, held_up_until=call.held_up_until)
+                hold.needs_its_session = bool(doubt) or reply.worker in event.granted
+                self._enter(hold)
         elif reply.status in ("held", "yes"):
             if reply.status == "held":
                 hold.depth += 1
@@ -330,7 +338,7 @@ class State:
     def _lose_session(self, worker: str) -> None:
         self.excuse_worker(worker)
         for hold in self.holds:
-            if hold.by.worker == worker:
+            if hold.by.worker == worker and hold.needs_its_session:
                 hold.doubt = LOST
         for call in self.calls.values():
             call.lost_midway |= call.action.worker == worker

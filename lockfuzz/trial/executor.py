@@ -9,6 +9,7 @@ from functools import partial
 from lockfuzz.data.history import Action, BlindSpot, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.timing import FULL_PATIENCE, Timing
@@ -40,6 +41,7 @@ class Trial(Checker):
         self.world = world
         self.with_locks = with_locks
         self.has_hung = False
+        world.pacer.seconds_to_expire = traits.lease_seconds and traits.lease_seconds + GRACE
         self._verifier = Verifier(world, self.state) if traits.has_work else None
 
     @property

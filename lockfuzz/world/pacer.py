@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable
 
+from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
@@ -21,6 +22,8 @@ _SHORT_SLEEP = 1.0  # seconds; a longer one ends only when a schedule lets time 
 _MOST_ROUNDS = 30  # of waiters that keep getting further, so that two that chase each other let a step end
 _SILENT_ROUNDS = 4  # sleeps in a row without a system call of interest, before a call counts as only waiting
 _MOST_WAKES = 300  # while time passes. Each costs real time, and with fewer a fast heartbeat ends a jump early
+_MOST_WAKES_IN_A_LEASE = 20_000  # a jump does not end early while a lease runs, up to so many
+_TOO_RESTLESS = BlindSpot("a thread that wakes too often for its lease to be waited out")
 _EXACT_POLLS = 3  # of a waiter while time passes, before it oversleeps
 _FIRST_OVERSLEEP = SECOND // 4  # it doubles each time
 _LONGEST_BEAT = 86400  # seconds
@@ -50,6 +53,7 @@ class Pacer:
         self.on_readable = on_readable
         self.on_hang = on_hang
         self.service: Service | None = None
+        self.seconds_to_expire = 0.0  # that any lease needs
         self.workers: list[Worker] = []
         self.lanes: dict[int, Lane] = {}  # by descriptor
         self.calling: list[Lane] = []  # the oldest call first
@@ -116,7 +120,10 @@ class Pacer:
         end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
         server_step = _FIRST_OVERSLEEP
-        for _ in range(_MOST_WAKES + exact_polls):
+        at_least = self.clock.now + int(self.seconds_to_expire * SECOND)
+        for turn in range(_MOST_WAKES_IN_A_LEASE):
+            if turn >= _MOST_WAKES + exact_polls and self.clock.now >= at_least:
+                return
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
             # A server does not say when its timeouts end, so it is shown the time ever less often.
@@ -134,6 +141,7 @@ class Pacer:
             self.run()
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
+        self.host.tracer.note(_TOO_RESTLESS)
 
     def pass_time_until_it_acts(self, worker: Worker, beat: OpenCall) -> None:
         """Until one of the worker's sleepers makes a system call of interest."""

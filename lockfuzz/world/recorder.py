@@ -4,6 +4,8 @@ import errno
 import os
 import socket
 from collections.abc import Generator
+from dataclasses import replace
+from typing import NamedTuple
 
 from lockfuzz.data.history import BACKGROUND, Point, Syscall
 from lockfuzz.worker import LINE_BYTES
@@ -11,12 +13,21 @@ from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.faults import ERRNOS
 from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Worker
 from lockfuzz.world.triggers import FIRING_ORDER
 
 # A busy loop is made to sleep so long after so many system calls. A longer sleep may miss a short timeout.
 _SPIN_SLEEP, _TURNS_WHILE_SPINNING = SECOND // 100, 40
 _MOST_PER_STEP = 600  # system calls kept, so that a long wait does not fill a finding
+
+
+class _Watched(NamedTuple):
+    """A holder's request to the service. Whether it renews the lease shows only once the server has acted."""
+
+    position: int
+    revision: int
+    since: float
 
 
 class Recorder:
@@ -35,6 +46,17 @@ class Recorder:
         self.has_signalled = False
         self._labels: dict[int, int] = {}
         self._last_label = 0
+        self._watched: _Watched | None = None
+
+    def watch_request(self, task: Task, revision: int) -> None:
+        """The one that is recorded next."""
+        self._watched = _Watched(len(self.syscalls), revision, task.woke / SECOND)
+
+    def settle_request(self, service: Service) -> None:
+        watched, self._watched = self._watched, None
+        if watched and service.revision() != watched.revision:
+            request = self.syscalls[watched.position]
+            self.syscalls[watched.position] = replace(request, writes=True, since=watched.since)
 
     def label(self, inode: int, *, new: bool = False) -> int:
         """Inodes are numbered as they appear, whether or not the file system reuses its numbers."""
@@ -109,7 +131,7 @@ class Recorder:
         if call := task.call:
             call.syscalls += 1
             call.seen.add((name, file, result, detail))
-        if len(self.syscalls) >= _MOST_PER_STEP and not writes:  # the model needs every write
+        if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):  # the model needs every write
             return
         thread = task.lane.thread if task.lane else 0
         if call and call is task.worker.beat:

@@ -3,8 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from lockfuzz.data.errors import UsageError
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
+
+
+class BeginAgain(UsageError):
+    """The service has held back what the lock turns out to need, and no longer does."""
 
 
 class ServerRequest(NamedTuple):
@@ -57,6 +62,9 @@ class Service(Protocol):
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         """The request that these bytes from a worker begin, if they begin one."""
+
+    def revision(self) -> int:
+        """A number that moves when a worker's request changes what the server stores."""
 
     def spoil(self, worker: str, how: str) -> None:
         """Lose the worker's next request, or its reply."""

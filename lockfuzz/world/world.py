@@ -198,6 +198,8 @@ class World:
         for worker in self.living.values():
             if worker.beat:
                 self._report_beat(worker, worker.beat, action)
+        if self.service:
+            self.recorder.settle_request(self.service)
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
         if self._may_have_changed_files(syscalls):
             self.files_changed()

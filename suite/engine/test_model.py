@@ -145,4 +145,6 @@ def test_only_steady_growth_is_a_leak(counts, codes):
 @pytest.mark.parametrize(("granted", "codes"), [((), ["knows-loss"]), (("A",), [])])
 def test_yes_after_a_lost_session_is_right_only_if_the_server_agrees(granted, codes):
     loss = Event(step("disconnect", "A", how="cut"), lost=("A",))
-    assert judged(A_HOLDS, loss, replace(said(step("check", "A"), "yes"), granted=granted), has_held=True) == codes
+    asks = replace(said(step("check", "A"), "yes"), granted=granted)
+    assert judged(replace(A_HOLDS, granted=("A",)), loss, asks, has_held=True) == codes
+    assert judged(A_HOLDS, loss, asks, has_held=True) == []  # what it won was no lock of its session, but a row

@@ -134,11 +134,27 @@ class TestOnAUsersServer:
         dsn = f"{own_server.dsn} sslmode=verify-ca sslrootcert={root}"
         assert play(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
 
-    @pytest.mark.parametrize("target", ["lease-row", lock("kept:Row")], ids=["prepares", "writes"])
+    @pytest.mark.parametrize(
+        "target", ["lease-row", lock("kept:Row"), lock("kept:WritesInAFunction")], ids=["prepares", "writes", "unseen"]
+    )
     def test_a_lock_that_would_need_a_reset_is_refused_before_it_writes(self, own_server, target):
         with pytest.raises(lockfuzz.UsageError, match="never resets a server given by --dsn"):
             lockfuzz.check(target, dsn=own_server.cluster.dsn, jobs=1)
         assert own_server.cluster.connection.execute("select from pg_stat_user_tables").rowcount == 0
+
+    def test_a_write_beside_an_advisory_lock_is_allowed(self, own_server):
+        played = play(lock("kept:CountsItsWins"), acquire("A"), acquire("B"), dsn=own_server.dsn)
+        assert played.said == ["A held", "B busy"]
+
+    def test_the_relay_goes_where_libpq_went(self, own_server):
+        dsn = own_server.dsn.replace("host=127.0.0.1", "host=/nowhere hostaddr=127.0.0.1 sslsni=0")
+        assert play(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
+
+    @pytest.mark.parametrize("password", ["hun/ter2", "hun@%2Fter2"])
+    def test_no_part_of_an_unescaped_password_is_repeated(self, password):
+        with pytest.raises(lockfuzz.UsageError, match="%40") as raised:
+            lockfuzz.check("scheduler-lock", dsn=f"postgresql://%2Fnowhere:{password}@%2Fnowhere/db", jobs=1)
+        assert ("hun" in str(raised.value), "ter2" in str(raised.value)) == (False, False)
 
     def test_its_time_is_a_blind_spot(self, own_server):
         result = lockfuzz.check(lock("kept:TimesOut"), dsn=own_server.dsn, hazards=[], schedules=3, jobs=1, budget=300)

@@ -5,9 +5,10 @@ import socket
 
 import pytest
 from helpers import acquire, check, cli, keys, kill, lock, play, probes, release, step
-from requirements import needs_postgres, needs_program, needs_redis
+from requirements import needs_pgbouncer, needs_postgres, needs_program, needs_redis
 
 import lockfuzz
+from lockfuzz.data.history import BACKGROUND
 from lockfuzz.targets.broken import Flock
 
 pytestmark = pytest.mark.slow
@@ -67,6 +68,23 @@ class TestRedis:
         played = play(kept("Key"), A, stall, release("A"), B, flow, B)
         assert played.said[2:] == ["A waiting", "B busy", "A released", "B held"]
 
+    @pytest.mark.parametrize(("name", "broken"), [("Renews", []), ("TiresOfRenewing", ["one-holder"])])
+    def test_a_renewal_ends_the_excuse_of_an_earlier_pause(self, name, broken):
+        pause = acquire("C", pause="send"), step("clock", seconds=1), step("resume", "C")
+        assert [each[0] for each in play(kept(name), A, *pause, step("clock", seconds=40), B).broken] == broken
+
+    def test_two_lost_renewals_in_a_row_are_an_excuse(self):
+        lost = step("beat", "A", thread=BACKGROUND, fail="send lost-request")
+        played = play(kept("RenewsSeldom"), A, lost, lost, step("clock", seconds=2.5), B)
+        assert (played.said[-1], played.broken) == ("B held", [])
+
+    def test_a_restless_thread_does_not_keep_a_lease_from_ending(self):
+        played = play(kept("OnlyTicks"), A, step("clock", seconds=12), B)
+        assert (played.traits.renews, played.said[-1], played.broken) == (False, "B held", [])
+
+    def test_a_long_request_and_answer_arrive_whole(self):
+        assert play(kept("SendsMuch"), A).said == ["A held"]
+
     def test_a_slow_answer_is_no_hang(self):
         assert play(kept("ThinksForLong"), A).said == ["A held"]
 
@@ -113,6 +131,15 @@ class TestRows:
     def test_a_request_or_its_reply_is_lost(self, how, then):
         played = play(kept("Row"), acquire("A", fail=f"send#2 {how}"), B)
         assert (played.said, played.broken) == (["A raised", then], [])
+
+    @needs_pgbouncer
+    def test_also_behind_a_pooler_while_a_rival_is_in_a_transaction(self):
+        cut, rival = step("disconnect", "A", how="cut"), acquire("B", pause="send#4")
+        played = play(kept("RowInATransaction"), A, rival, cut, step("resume", "B"), step("check", "A"), pooler=True)
+        assert (played.said[1], played.said[-1], played.broken) == ("B paused", "A yes", [])
+
+    def test_a_long_statement_and_answer_arrive_whole(self):
+        assert play(kept("LongRow"), A).said == ["A held"]
 
     def test_rows_and_sequences_are_put_back(self):
         assert [play(kept("TakesTheFirstNumber"), A, B).said for _ in range(2)] == [["A held", "B busy"]] * 2

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import threading
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 RELEASE = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[1]) end"
@@ -118,6 +120,55 @@ class ThinksForLong(Key):
         return super().acquire()
 
 
+class Renews(Key):
+    """Sound."""
+
+    renews, rounds, tick = True, 10**6, 3
+
+    def acquire(self):
+        if not super().acquire():
+            return False
+        self.done = threading.Event()
+        threading.Thread(target=self.keep, args=[self.done], daemon=True).start()
+        return True
+
+    def keep(self, done):
+        for _ in range(self.rounds):
+            if done.wait(self.tick):
+                return
+            with suppress(Exception):
+                self.renew()
+
+    def renew(self):
+        self.redis.eval(RELEASE.replace("'del', KEYS[1]", "'expire', KEYS[1], 10"), 1, "job", self.token)
+
+    def release(self):
+        self.done.set()
+        super().release()
+
+
+class TiresOfRenewing(Renews):
+    rounds = 6
+
+
+class RenewsSeldom(Renews):
+    """Sound, though two failures in a row are too many."""
+
+    tick = 4
+
+
+class OnlyTicks(Renews):
+    renews, tick = None, 0.02
+
+    def renew(self):
+        pass
+
+
+class SendsMuch(Key):
+    def acquire(self):
+        return self.redis.echo(b"x" * 20_000_000).count(b"x") == 20_000_000 and super().acquire()
+
+
 class Row:
     """Sound. It makes its own table."""
 
@@ -126,6 +177,7 @@ class Row:
     def __init__(self, dsn):
         import psycopg
 
+        self.dsn = dsn
         self.database, self.token = psycopg.connect(dsn, autocommit=True), os.urandom(4).hex()
         self.database.execute(
             "-- its own\ncreate table if not exists jobs (id int primary key, owner text, until timestamptz)"
@@ -141,6 +193,55 @@ class Row:
 
     def release(self):
         self.database.execute("delete from jobs where owner = %s", [self.token])
+
+
+class RowInATransaction(Row):
+    """Sound, behind a pooler too."""
+
+    def acquire(self):
+        self.database.prepare_threshold = None
+        with self.database.transaction():
+            return super().acquire()
+
+    def held(self):
+        import psycopg
+
+        self.database = psycopg.connect(self.dsn, autocommit=True)
+        return super().held()
+
+
+class LongRow(Row):
+    def acquire(self):
+        text = "x" * 5_000_000
+        return self.database.execute(f"select '{text}'").fetchone() == (text,) and super().acquire()
+
+
+class WritesInAFunction:
+    needs = "postgres"
+
+    def __init__(self, dsn):
+        import psycopg
+
+        self.database = psycopg.connect(dsn, autocommit=True)
+
+    def acquire(self):
+        self.database.execute("do $$ begin execute 'create table taken ()'; end $$")
+        return True
+
+    def release(self):
+        pass
+
+
+class CountsItsWins(WritesInAFunction):
+    """Sound. What it writes is no part of its lock."""
+
+    def acquire(self):
+        [(has_won,)] = self.database.execute("select pg_try_advisory_lock(5)")
+        self.database.execute("create temporary table if not exists wins (); insert into wins default values")
+        return has_won
+
+    def release(self):
+        self.database.execute("select pg_advisory_unlock(5)")
 
 
 class TakesTheFirstNumber:

@@ -14,21 +14,31 @@ from lockfuzz.data.history import BlindSpot
 from lockfuzz.services.postgres.relay import Login
 from lockfuzz.services.postgres.servers import Cluster
 from lockfuzz.services.postgres.snapshot import DATABASE, Snapshot
+from lockfuzz.services.postgres.statements import plain
 from lockfuzz.services.process import wait_until
 from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
+from lockfuzz.world.service import BeginAgain
 
 _TURN_KEY = int.from_bytes(b"lockfuzz")
 _SECONDS_TO_CONNECT = 10
 _WRITES = re.compile(r"(?i)(^|[;()]) ?(insert|update|delete|merge|truncate|create|alter|drop|copy)\b")
 _TAKES_AN_ADVISORY_LOCK = re.compile(r"(?i)\bpg_(try_)?advisory\w* ?\(")
+_LOCKS_ROWS = re.compile(r"(?i)\bfor (no key |key )?(update|share)\b")
 _READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
 _REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
 _NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
 
 
+_WOULD_OUTLAST = f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}"
+# In a URL, these end the password early, and the rest of it is then taken for a host, a port or a database.
+_UNESCAPED_PASSWORD = re.compile(r"://[^:/@]*:[^@]*[@/?].*@|://[^:/@]*:[^@]*[/?][^@]*@")
+
+
 class Throwaway:
+    is_read_only = False
+
     def __init__(self, cluster: Cluster, clock: ServerClock) -> None:
         self._cluster = cluster
         self._clock = clock
@@ -59,6 +69,9 @@ class Throwaway:
     def allow(self, statement: str) -> None:
         pass
 
+    def on_refused_write(self) -> None:
+        pass
+
     def set_time(self, moment: int) -> None:
         self._clock.set(moment)
 
@@ -83,6 +96,7 @@ class OwnServer:
         self._takes_advisory_locks = False
         self.connection = _connect(dsn)
         self.login = _login_of(self.connection)
+        self.is_read_only = _can_be_read_only(dsn)  # for new sessions of workers
 
     def close(self) -> None:
         self.connection.close()
@@ -103,11 +117,20 @@ class OwnServer:
 
     def allow(self, statement: str) -> None:
         """Before it is sent. Beside an advisory lock, a write is taken to be no part of the lock."""
+        statement = plain(statement)
         self._takes_advisory_locks |= _TAKES_AN_ADVISORY_LOCK.search(statement) is not None
         if _WRITES.search(statement) and not self._takes_advisory_locks:
-            raise UsageError(f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}")
+            raise UsageError(_WOULD_OUTLAST)
+        if self._takes_advisory_locks or _LOCKS_ROWS.search(statement):  # a read-only session cannot lock a row
+            self.is_read_only = False
         if _READS_THE_TIME.search(statement):
             self._host.tracer.note(_REAL_TIME)
+
+    def on_refused_write(self) -> None:
+        """The server has seen one that the statement's text does not show."""
+        if self.is_read_only:
+            raise UsageError(_WOULD_OUTLAST)
+        raise BeginAgain(_WOULD_OUTLAST)
 
     def set_time(self, moment: int) -> None:
         pass
@@ -130,10 +153,21 @@ def _connect(dsn: str) -> psycopg.Connection[Any]:
     try:
         return psycopg.connect(dsn, autocommit=True, connect_timeout=_SECONDS_TO_CONNECT)
     except psycopg.Error as error:
-        reason = " ".join(str(error).split())
-        raise UsageError(
-            f"cannot connect with --dsn: {reason.replace(password, '***') if password else reason}"
-        ) from None
+        if _UNESCAPED_PASSWORD.search(dsn):
+            raise UsageError(
+                "cannot connect with --dsn. If its password has an @, a / or a ?, write those as %40, %2F and %3F."
+            ) from None
+        reason = " ".join(str(error).replace(password or "\0", "***").split())
+        raise UsageError(f"cannot connect with --dsn: {reason}") from None
+
+
+def _can_be_read_only(dsn: str) -> bool:
+    """A pooler of the user's own may refuse that setting."""
+    try:
+        psycopg.connect(dsn, connect_timeout=_SECONDS_TO_CONNECT, options="-c default_transaction_read_only=on").close()
+    except psycopg.Error:
+        return False
+    return True
 
 
 def _login_of(connection: psycopg.Connection[Any]) -> Login:
@@ -143,4 +177,4 @@ def _login_of(connection: psycopg.Connection[Any]) -> Login:
         sslmode = given["sslmode"] if given.get("sslmode", "").startswith("verify") else "require"
     root = given.get("sslrootcert", os.path.expanduser("~/.postgresql/root.crt"))
     root = root if sslmode.startswith("verify") and os.path.exists(root) else ""
-    return Login(info.host, info.port, info.user, info.dbname, info.password, sslmode, root)
+    return Login(info.host, info.port, info.user, info.dbname, info.password, sslmode, root, info.hostaddr)

@@ -5,17 +5,19 @@ Only backends that came through our relay or our pooler are ever ended.
 
 import itertools
 import os
+import re
 import select
 import socket
 import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, LiteralString, Self
 from urllib.parse import quote
 
 import psycopg
 
+from lockfuzz.data.errors import UsageError
 from lockfuzz.data.target import Medium
 from lockfuzz.data.words import joined
 from lockfuzz.services.postgres.backends import OwnServer, Throwaway
@@ -37,7 +39,9 @@ select pid from pg_locks
 where granted and (locktype in ('advisory', 'transactionid') or locktype = 'relation' and mode !~ '^(Row|AccessSh)')"""
 _SILENCE_BEFORE_ASKING = 0.003  # seconds. Less costs a query for every slow answer; more delays every blocked one
 _HAS_IDLE_SESSION_TIMEOUT = 140000
-_SECONDS_TO_SEND = 5  # to a worker that does not read, which would otherwise hold up the run
+_LONGEST_TEXT = 200
+_ONLY_LOCKS = re.compile(r"(?i)\W*(begin|commit|rollback|lock\b|select\b.*\bfor (no key |key )?(update|share)\b)")
+_COMMITTED = "select txid_snapshot_xmax(txid_current_snapshot())"
 
 
 class Postgres:
@@ -54,6 +58,8 @@ class Postgres:
         self._shown = 0  # the time of which the waiters last heard
         self._locking: list[int] = []  # backends, at the last look
         self._statements = Statements()
+        self._may_have_written = False  # since the revision last moved. To lock a row takes a transaction's number too
+        self._committed, self._revision = 0, 0
         self._upstream = server.login
         self._folder = f"{folder}/relay"
         os.mkdir(self._folder, 0o700)
@@ -87,8 +93,10 @@ class Postgres:
 
     def without_secrets(self, text: str) -> str:
         password = self.server.login.password
-        for spelling in (quote(password, safe=""), repr(password)[1:-1], password) if password else ():
-            text = text.replace(spelling, "***")
+        for spelling in (
+            (quote(password, safe=""), repr(password)[1:-1], password, " ".join(password.split())) if password else ()
+        ):
+            text = text.replace(spelling or password, "***")
         return text.replace(self._folder, "(relay)")
 
     def before_preparing(self) -> None:
@@ -114,7 +122,8 @@ class Postgres:
         pass  # a Unix socket tells who is at its other end
 
     def _end_sessions(self) -> None:
-        self._drain()
+        with suppress(UsageError):  # the schedule is over, whatever else it has sent
+            self._drain()
         backends = self._backends(self.sessions)
         if self.pooler:
             backends = self.pooler.backends()
@@ -139,6 +148,9 @@ class Postgres:
             was_spoiled = session.spoiled
             if end.fileno() >= 0:
                 session.receive(end)
+            if session.was_refused_a_write:
+                session.was_refused_a_write = False
+                self.server.on_refused_write()
             if was_spoiled and not session.spoiled:
                 self._note_loss(session)
                 self.spoil(session.worker, "")
@@ -157,6 +169,8 @@ class Postgres:
 
     def busy(self) -> bool:
         self._drain()
+        if [each for each in self.sessions if each.flow()]:
+            return True
         owing = [each for each in self.sessions if each.awaits_server and not each.is_blocked]
         if owing and time.monotonic() - self._last_heard > _SILENCE_BEFORE_ASKING:
             # One that has been woken is still listed as waiting, and one that has answered is no longer.
@@ -174,14 +188,20 @@ class Postgres:
         return bool(owing)
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
-        found = self._statements.request_in(connection, sent)
-        if found is None:
+        request = self._statements.request_in(connection, sent)
+        if request is None:
             return None
-        request, statement = found
-        self.server.allow(statement)
         if self._clock:
             self._clock.read()  # so that no two statements have the same time
-        return request._replace(text=self.without_secrets(request.text))
+        self._may_have_written |= not request.is_private and not _ONLY_LOCKS.match(request.text)
+        return request._replace(text=self.without_secrets(request.text)[:_LONGEST_TEXT])
+
+    def revision(self) -> int:
+        [committed] = self._ask(_COMMITTED) if self.medium.clock else [0]  # on a user's server, others write too
+        if committed != self._committed:
+            self._revision += self._may_have_written
+            self._committed, self._may_have_written = committed, False
+        return self._revision
 
     def spoil(self, worker: str, how: str) -> None:
         if how:
@@ -192,9 +212,8 @@ class Postgres:
 
     def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         lost, self._lost = tuple(self._lost), {}
-        holders = self._locking = self._ask(_LOCKING)
-        is_pooled = self.pooler is not None and not set(holders).isdisjoint(self.pooler.backends())
-        return lost, tuple(dict.fromkeys(each.worker for each in self.sessions if is_pooled or each.backend in holders))
+        self._locking = self._ask(_LOCKING)
+        return lost, tuple(dict.fromkeys(each.worker for each in self.sessions if self._may_have_a_lock(each)))
 
     def disrupt(self, how: str, worker: str) -> bool:
         own = [each for each in self.sessions if worker in ("", each.worker)]
@@ -214,8 +233,14 @@ class Postgres:
 
     def _note_loss(self, session: Session) -> None:
         """A lock that is only a row outlasts the session."""
-        if session.backend in self._locking or (self.pooler and self._locking):
+        if self._may_have_a_lock(session):
             self._lost[session.worker] = None
+
+    def _may_have_a_lock(self, session: Session) -> bool:
+        if not self.pooler:
+            return session.backend in self._locking
+        could = session.is_in_a_transaction or session.has_asked_for_a_session_lock
+        return could and not set(self._locking).isdisjoint(self.pooler.backends())
 
     def _busy_backends(self) -> list[int]:
         if self.pooler:
@@ -289,11 +314,12 @@ class Postgres:
     def _accept(self) -> None:
         client, _ = self._listener.accept()
         pid = struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        client.settimeout(_SECONDS_TO_SEND)
+        client.setblocking(False)
         try:
             server = connect(self._upstream)
         except OSError as error:
             client.close()
             raise ConnectionError(f"cannot reach PostgreSQL: {error}") from None
         server.setblocking(False)
-        self.sessions.append(Session(self._owner_of(pid), client, server))
+        read_only = self.server.is_read_only and not self.pooler  # PgBouncer refuses that setting
+        self.sessions.append(Session(self._owner_of(pid), client, server, self.server.allow, read_only=read_only))

@@ -1,11 +1,14 @@
 """Carries one worker's connection to the server, following the protocol just enough to know whose turn it is."""
 
+import re
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from lockfuzz.services.sending import send_some
 from lockfuzz.world.kernel.faults import LOST_REQUEST
 
 PORT = 5432
@@ -15,6 +18,10 @@ _ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C"
 _FLUSHES = b"QSFHp"
 _ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
 _OFFERS_SASL = 10
+_PROTOCOL_3 = (3).to_bytes(2)
+_READ_ONLY = b"default_transaction_read_only\0on\0"
+_REFUSED_WRITE = b"\0C25006\0"
+_LOCKS_FOR_THE_SESSION = re.compile(rb"(?i)advisory_lock")
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,11 @@ class Login:
     password: str = field(default="", repr=False)
     sslmode: str = "disable"
     root_certificate: str = ""
+    address: str = ""  # the one that libpq reached, which the host's name may not lead to
 
 
 def connect(login: Login) -> socket.socket:
-    if login.host.startswith("/"):
+    if not login.address and login.host.startswith("/"):
         server = socket.socket(socket.AF_UNIX)
         try:
             server.connect(f"{login.host}/.s.PGSQL.{login.port}")
@@ -37,7 +45,7 @@ def connect(login: Login) -> socket.socket:
             server.close()
             raise
         return server
-    server = socket.create_connection((login.host, login.port), timeout=30)
+    server = socket.create_connection((login.address or login.host, login.port), timeout=30)
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if login.sslmode == "disable":
         return server
@@ -69,7 +77,21 @@ def _take(buffer: bytearray, header: int) -> bytes:
 
 
 class Session:
-    def __init__(self, worker: str, client: socket.socket, server: socket.socket) -> None:
+    def __init__(
+        self,
+        worker: str,
+        client: socket.socket,
+        server: socket.socket,
+        allow: Callable[[str], None],
+        *,
+        read_only: bool,
+    ) -> None:
+        """`allow` hears of each statement before the server does, and may raise."""
+        self._allow = allow
+        self._is_read_only = read_only
+        self.was_refused_a_write = False
+        self.is_in_a_transaction = False
+        self.has_asked_for_a_session_lock = False
         self.worker = worker
         self.client: socket.socket | None = client
         self.server: socket.socket | None = server
@@ -88,6 +110,7 @@ class Session:
         self._from_client = bytearray()
         self._from_server = bytearray()
         self._to_client = bytearray()
+        self._to_server = bytearray()
 
     @property
     def is_over(self) -> bool:
@@ -95,7 +118,8 @@ class Session:
 
     @property
     def awaits_server(self) -> bool:
-        return self.server is not None and (self.is_ending or (self._servers_turn and bool(self._owed)))
+        is_owed = self._servers_turn and bool(self._owed)
+        return self.server is not None and (self.is_ending or is_owed or bool(self._to_server))
 
     def readable(self) -> list[socket.socket]:
         return [end for end in (None if self._client_has_gone else self.client, self.server) if end]
@@ -121,31 +145,31 @@ class Session:
             self.server = None
         self.flow()
 
-    def flow(self) -> None:
-        """Pass on what has come, a hang-up included."""
+    def flow(self) -> bool:
+        """Pass on what has come, a hang-up included. Say whether anything was sent."""
         if self.is_stalled:
-            return
+            return False
         if self._from_client and self.spoiled:
             how, self.spoiled, self._loses_its_reply = self.spoiled, "", True
             if how == LOST_REQUEST:
                 self.cut()
         while message := _take(self._from_client, int(self._has_started)):
             self._on_client_message(message)
-        if self._loses_its_reply:
+        has_sent = send_some(self.server, self._to_server)
+        if self._loses_its_reply or not self.client:
             self._to_client.clear()
-            if not self.awaits_server:
-                self.cut()
-        if self.client and self._to_client:
-            with suppress(OSError):
-                self.client.sendall(self._to_client)
-        self._to_client.clear()
-        if self._client_has_gone or self.server is None:
+        if self._loses_its_reply and not self.awaits_server:
             self.cut()
+        has_sent |= send_some(self.client, self._to_client)
+        if (self._client_has_gone and not self._to_server) or (self.server is None and not self._to_client):
+            self.cut()
+        return has_sent
 
     def cut(self) -> None:
         """The client learns at once. The lock goes only when the server has noticed, which closes its end."""
         self.is_stalled = False
         self._from_client.clear()
+        self._to_server.clear()
         if self.client:
             self.client.close()
             self.client = None
@@ -163,23 +187,27 @@ class Session:
     def time_out(self) -> None:
         """Have the server itself end the session, for being idle."""
         self._hides_answer = self.is_ending = True
-        self._send(_message(b"Q", b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0"))
-
-    def _send(self, message: bytes) -> None:
-        if self.server:
-            with suppress(OSError):
-                self.server.sendall(message)
+        settings = b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0"
+        self._to_server += _message(b"Q", settings)
+        send_some(self.server, self._to_server)
 
     def _on_client_message(self, message: bytes) -> None:
         if message in (_SSL_REQUEST, _GSS_REQUEST):  # the way from the worker to here is private
             self._to_client += b"N"
             return
+        if not self._has_started and self._is_read_only and message[4:6] == _PROTOCOL_3:
+            message = _message(b"", message[4:-1] + _READ_ONLY + b"\0")
+        if self._has_started and message[:1] in b"QP":
+            statement = message[5:].split(b"\0")[message[:1] == b"P"]
+            self.has_asked_for_a_session_lock |= _LOCKS_FOR_THE_SESSION.search(statement) is not None
+            self._allow(statement.decode(errors="replace"))
         kind = message[:1] if self._has_started else b"Q"  # a login is answered as a query is
         self._has_started, self._servers_turn, self.is_idle = True, kind in _FLUSHES, False
         self.is_ending |= kind == b"X"
         if kind in _ANSWERED_BY:
             self._owed.append(_ANSWERED_BY[kind])
-        self._send(message)
+        if self.server:
+            self._to_server += message
 
     def _on_server_message(self, message: bytes) -> bytes:
         kind, number = message[:1], int.from_bytes(message[5:9])
@@ -192,7 +220,10 @@ class Session:
             self._servers_turn = False
             if number == _OFFERS_SASL:  # channel binding needs the TLS that ends here
                 return _message(kind, message[5:].replace(b"SCRAM-SHA-256-PLUS\0", b""))
+        elif kind == b"Z":
+            self.is_in_a_transaction = message[5:6] != b"I"
         elif kind == b"E":  # the server skips all up to the next Sync
+            self.was_refused_a_write |= self._is_read_only and _REFUSED_WRITE in message
             while self._owed and self._owed[0] != b"Z":
                 self._owed.popleft()
         if self._owed and kind in self._owed[0]:

@@ -96,7 +96,7 @@ class Pooler(_Server):
     def start(self) -> None:
         server = self.server
         fields = {
-            "host": server.host,
+            "host": server.host if server.sslmode == "verify-full" else server.address or server.host,
             "port": server.port,
             "dbname": server.database,
             "user": server.user,

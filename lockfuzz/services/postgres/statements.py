@@ -13,16 +13,19 @@ _PRIVATE = re.compile(
     r"|select typname as name[^;]* from pg_type [^;]*);?"
 )
 _COMMENT = re.compile(r"(?s)('[^']*'|\"[^\"]*\")|--[^\n]*|/\*.*?\*/")
-_LONGEST_TEXT = 200
 _MOST_PREPARED = 1000
+
+
+def plain(statement: str) -> str:
+    """On one line, and without comments."""
+    return " ".join(_COMMENT.sub(lambda found: found[1] or " ", statement).split())
 
 
 class Statements:
     def __init__(self) -> None:
         self._prepared: dict[tuple[str, bytes], bytes] = {}
 
-    def request_in(self, connection: str, sent: bytes) -> tuple[ServerRequest, str] | None:
-        """And the whole of its text."""
+    def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         if not _STARTS_A_STATEMENT.match(sent):
             return None
         first, second, *_ = *sent[5:].split(b"\0", 2), b""
@@ -31,16 +34,10 @@ class Statements:
                 self._prepared.clear()
             self._prepared[connection, first] = second
         raw = {b"Q": first, b"P": second}.get(sent[:1]) or self._prepared.get((connection, second), b"")
-        text = " ".join(_COMMENT.sub(_kept_if_quoted, raw.decode(errors="replace")).split()) or "a prepared statement"
+        text = plain(raw.decode(errors="replace")) or "a prepared statement"
         command = re.match(r"\w*", text.lstrip("( "))
         is_private = _PRIVATE.fullmatch(text) is not None
-        return ServerRequest(
-            command[0].upper() if command else "", text[:_LONGEST_TEXT], _length(sent), is_private
-        ), text
-
-
-def _kept_if_quoted(found: re.Match[str]) -> str:
-    return found[1] or " "
+        return ServerRequest(command[0].upper() if command else "", text, _length(sent), is_private)
 
 
 def _length(sent: bytes) -> int:

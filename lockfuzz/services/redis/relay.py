@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from lockfuzz.data.target import Medium
 from lockfuzz.services.redis.protocol import first_command
 from lockfuzz.services.redis.server import RedisServer
+from lockfuzz.services.sending import send_some
 from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel.faults import LOST_REPLY, LOST_REQUEST
@@ -21,7 +22,6 @@ _LISTENS = ("SUBSCRIBE", "PSUBSCRIBE", "SSUBSCRIBE")
 _MAY_NOT_ANSWER = (b"BL", b"BR", b"BZ", b"XREAD", b"WAIT")
 _SECONDS_FOR_A_PLAIN_ANSWER = 0.1
 _LONGEST_WORD, _LONGEST_TEXT = 60, 200
-_SECONDS_TO_SEND = 5  # to a worker that does not read, which would otherwise hold up the run
 _FINEST_TIME = SECOND // 1000  # that the server tells apart
 _NO_LINGERING = struct.pack("ii", 1, 0)  # or a long run would use up the ports
 
@@ -132,16 +132,21 @@ class RedisRelay:
             self._server.finish_what_it_was_sent()
 
     def busy(self) -> bool:
-        return self._drain()
+        has_pumped = self._drain()
+        return bool([link for link in self._links if self._answer(link)]) or has_pumped
+
+    def revision(self) -> int:
+        self._drain()
+        return self._server.count_changes()
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         words, length = first_command(sent)
         if not words:
             return None
-        command, *rest = (_shown(word) for word in words)
+        command, *rest = (_shown(self.without_secrets(word.decode(errors="replace"))) for word in words)
         command = command.upper()
         self._has_listeners |= command in _LISTENS
-        text = self.without_secrets(" ".join([command, *rest]))[:_LONGEST_TEXT]
+        text = " ".join([command, *rest])[:_LONGEST_TEXT]
         return ServerRequest(command, text, length if length < len(sent) else 0, command in _PRIVATE)
 
     def spoil(self, worker: str, how: str) -> None:
@@ -179,7 +184,7 @@ class RedisRelay:
 
     def _accept(self) -> None:
         client, _ = self._listener.accept()
-        client.settimeout(_SECONDS_TO_SEND)
+        client.setblocking(False)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         worker = self._expected.popleft() if self._expected else ""
         self._links.append(Link(worker, client, self._server.connect(), is_stalled=worker in self._stalled))
@@ -191,12 +196,14 @@ class RedisRelay:
         if link.to_client:
             link.is_unanswered = False
             link.is_hung_up |= link.loses_its_reply
-            if not link.loses_its_reply:
-                _send(link.client, link.to_client)
+            self._answer(link)
         has_sent = bool(link.to_server) and self._pass_request(link)
         if link.is_hung_up:
             self._cut(link)
         return has_sent or link.is_hung_up
+
+    def _answer(self, link: Link) -> bool:
+        return not (link.is_stalled or link.loses_its_reply) and send_some(link.client, link.to_client)
 
     def _pass_request(self, link: Link) -> bool:
         """Say whether the server may still be at it."""
@@ -239,8 +246,8 @@ def _send(end: socket.socket, buffer: bytearray) -> None:
     buffer.clear()
 
 
-def _shown(word: bytes) -> str:
-    text = " ".join(word.decode(errors="replace").split())
+def _shown(word: str) -> str:
+    text = " ".join(word.split())
     return text if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
 
 

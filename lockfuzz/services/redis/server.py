@@ -68,6 +68,10 @@ class RedisServer(ServerProcess):
         """Now, and not when its housekeeping comes by in real time, since a waiter may listen for that."""
         self.ask("SCAN", 0, "COUNT", _KEYS_AT_A_TIME)
 
+    def count_changes(self) -> int:
+        found = re.search(rb"rdb_changes_since_last_save:(\d+)", self.ask("INFO", "persistence"))
+        return int(found[1]) if found else 0
+
     def remember(self, scripts: list[bytes]) -> None:
         """The server cannot list its scripts, so the relay has noted them."""
         self._restoring = [packed("SCRIPT", "LOAD", script) for script in scripts]

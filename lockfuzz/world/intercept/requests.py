@@ -28,10 +28,15 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, a
         return
     nth, error = yield from recorder.before(task, "send", request.command)
     assert task.worker
+    recorder.settle_request(service)
+    may_renew = task.worker.holds and not request.is_private and not (task.call and task.call.kind == "release")
+    revision = service.revision() if may_renew else None
     if error:
         service.spoil(task.worker.name, error)
     length = request.length if len(pieces) < _MOST_PIECES else 0
     result = yield from _send_only(task.tid, spec, arguments, pieces, length)
+    if revision is not None:
+        recorder.watch_request(task, revision)
     recorder.record(
         task,
         "send",
