@@ -30,6 +30,7 @@ class Bug:
     invariant: str
     at_least: str = ""  # a hazard that tells it from another bug of the same version
     cause: str = ""  # or a pattern that its timeline matches, with the system calls
+    beside: str = ""
 
 
 def _adapter(name: str) -> str:
@@ -104,6 +105,31 @@ BUGS = (
         "frees-up",
         cause="release .*raises ConnectionError",
     ),
+    Bug(
+        30,
+        "redis-py asyncio.Lock",
+        _adapter("AsyncRedisLock"),
+        "redis",
+        "7.1.0",
+        "7.2.1",
+        "interrupt",
+        "frees-up",
+        cause="release .*raises CancelledError",
+    ),
+    Bug(31, *_FILE, "4.0.12", "4.1.0", "errno", "one-holder", cause="always gives ENOSYS"),
+    Bug(
+        32,
+        "filelock SoftFileLease",
+        _adapter("SoftFileLease"),
+        "filelock",
+        "3.32.0",
+        "3.32.2",
+        "errno",
+        "frees-up",
+        cause="thread fails",
+    ),
+    Bug(33, *_FILE, "3.29.4", "3.29.5", "mixed pause", "one-holder", "mixed", beside="flock"),
+    Bug(34, *_SOFT_RW, "3.32.2", "4.0.0", "container crash pause", "frees-up", "container"),
 )
 
 
@@ -126,5 +152,5 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
     if "{hold}" in bug.target:
         prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
         return plan_check(None, replace(options, command=prefix + bug.target), Config())
-    plan = plan_check(bug.target, options, Config())
+    plan = plan_check(bug.target, replace(options, beside=bug.beside or None), Config())
     return replace(plan, place=replace(plan.place, sys_path=(str(folder), *plan.place.sys_path)))

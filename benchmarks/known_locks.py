@@ -117,3 +117,18 @@ class EndlessRedisLock(RedisLock):
 
         server = redis.Redis.from_url(url, retry=redis.retry.Retry(redis.backoff.NoBackoff(), 0))
         self.lock = server.lock("jobs", blocking=False)
+
+
+class AsyncRedisLock(EndlessRedisLock):
+    def __init__(self, url: str) -> None:
+        import redis.asyncio
+
+        self.lock = redis.asyncio.Redis.from_url(url).lock("jobs", blocking=False)
+
+
+class SoftFileLease(_RaisesWhenBusy):
+    def __init__(self, path: str) -> None:
+        import filelock
+
+        self.busy = filelock.Timeout
+        self.lock = filelock.SoftFileLease(path + ".lock", timeout=0)

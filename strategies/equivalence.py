@@ -11,7 +11,7 @@ from lockfuzz.trial.executor import Trial
 
 FINDS_A_PATH = ("stat", "access", "readlink")
 _LOOKS = (*FINDS_A_PATH, "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
-_END_WITH_THE_PROCESS = ("flock", "fcntl", "close", "fsync")
+_END_WITH_THE_PROCESS = ("flock", "fcntl", "close", "fsync", "thread")
 _NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
 
 

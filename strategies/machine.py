@@ -99,7 +99,11 @@ class LockRules(RuleBasedStateMachine):
     def keep_only_rules_for(cls, traits: Traits, hazards: frozenset[str]) -> None:
         """Before the first instance. Among many rules that never apply, Hypothesis draws and shrinks badly."""
         applies = {name: hazard in hazards for name, hazard in _HAZARD_OF_RULE.items()}
-        applies |= {"acquire_shared": traits.has_shared, "acquire_other": traits.takes_path, "held": traits.has_held}
+        applies |= {
+            "acquire_shared": traits.has_shared,
+            "acquire_other": traits.has_second_resource,
+            "held": traits.has_held,
+        }
         applies |= {"work": traits.has_work and not traits.locks_for_itself, "resume": PAUSE in hazards}
         for name, does_apply in applies.items():
             ours = getattr(LockRules, name)

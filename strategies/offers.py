@@ -82,7 +82,7 @@ class Moves:
         state = self.state
         names = list(dict.fromkeys((*self.workers, *state.living)))
         actions = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
-        if state.traits.takes_path and state.holds and not state.holds_on(RESOURCES[1]):
+        if state.traits.has_second_resource and state.holds and not state.holds_on(RESOURCES[1]):
             actions += [Action("acquire", name, RESOURCES[1]) for name in self.workers if not state.is_at_stake(name)]
         actions += [*resumes(state), *(wait_for(call.action) for call in state.calls.values())]
         for name in sorted(self.hazards) if state.traits.has_background else ():
@@ -116,7 +116,7 @@ def changes_for(traits: Traits, hazards: frozenset[str], points: Mapping[str, It
         for kind, trace in points.items():
             call = "work" if traits.locks_for_itself else kind
             for change in hazard.changes(PlainView(State(traits), WORKERS, tuple(trace)), Action(kind, WORKERS[0])):
-                words = ", ".join(map(_in_words, change.values()))
+                words = _in_words(next(iter(change.values())))
                 found.setdefault(hazard.name, {})[f"{call}: {words}"] = kind, change
     return found
 
@@ -124,4 +124,6 @@ def changes_for(traits: Traits, hazards: frozenset[str], points: Mapping[str, It
 def _in_words(value: object) -> str:
     if isinstance(value, Fault):
         return f"{value.error} at {point_text(value.at)}"
-    return f"before {point_text(value)}" if isinstance(value, Point) else str(value)
+    if isinstance(value, Point):
+        return f"before {point_text(value)}"
+    return "with the other lock" if value is True else str(value)

@@ -17,7 +17,7 @@ from itertools import dropwhile, islice, zip_longest
 
 from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
-from lockfuzz.hazards.base import PlainView
+from lockfuzz.hazards.base import Cast, PlainView
 from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, Hold, Life, State
@@ -69,6 +69,7 @@ class Sweep:
         # No part of the floor: an error that is not promised, at each system call that changes something.
         self.faults: dict[object, Schedule] = {}
         self._traces: set[object] = set()
+        self._cast: Cast = {}
         self._killed: set[object] = set()
         view = PlainView(State(self.traits), _CAST)
         self._interludes, self._all_interludes = (
@@ -78,15 +79,29 @@ class Sweep:
 
     def plan(self) -> list[Plot] | None:
         """Look at the lock, and list the schedules. None if the search ended first."""
-        self._plan_plain_ways()
-        looks = [partial(self._plan_hazards, each) for each in self._situations()]
-        for look in (*looks, *(partial(self._plan_path, each) for each in self._paths())):
-            if not self.search.goes_on():
-                return None
-            look()
-        # The paths take turns, so that a sweep that is cut short has seen some of each.
-        paused = [plot for plots in zip_longest(*self._paused) for plot in plots if plot]
-        return [*((play,) for play in self._plain), *paused, *((play,) for play in self._single)]
+        plots: list[Plot] = []
+        others = (RIVAL, *_HOLDERS)
+        for cast in [{}, *(each for name in sorted(self.hazards) for each in HAZARDS[name].casts(CALLER, others))]:
+            self._cast, self._traces, self._killed = cast, set(), set()
+            self._plain, self._paused, self._single = [], [], []
+            self._plan_plain_ways()
+            looks = [partial(self._plan_hazards, each) for each in self._situations()]
+            for look in (*looks, *(partial(self._plan_path, each) for each in self._paths())):
+                if not self.search.goes_on():
+                    return None
+                look()
+            # The paths take turns, so that a sweep that is cut short has seen some of each.
+            paused = [plot for plots in zip_longest(*self._paused) for plot in plots if plot]
+            own = [*((play,) for play in self._plain), *paused, *((play,) for play in self._single)]
+            plots += [tuple(partial(_with_cast, cast, play) for play in plot) for plot in own]
+        for name in sorted(self.search.hazards):
+            if scripts := HAZARDS[name].scripts(self.traits):
+                self.applicable.add(name)
+            if {name, *HAZARDS[name].goes_with} <= self.hazards:
+                plots += [(partial(_play, script),) for script in scripts]
+            elif not HAZARDS[name].goes_with:
+                self.faults |= {script: script for script in scripts}
+        return plots
 
     def try_a_fault(self, schedule: Schedule) -> list[Schedule]:
         """If the call goes on to repair or undo its work, return schedules that let a rival in before that."""
@@ -137,7 +152,7 @@ class Sweep:
             schedules += [(*self._fill(1, shared=True), *_acquires(CALLER)), (*full, *_acquires(CALLER, shared=True))]
         self._plain += [partial(_play, schedule) for schedule in schedules]
         self._plain += [partial(_look_for_a_leak, before) for before in ((), full)]
-        if self.traits.takes_path:
+        if self.traits.has_second_resource:
             self._plain.append(partial(_try_another_resource, full))
 
     def _situations(self) -> Iterator[Schedule]:
@@ -148,6 +163,7 @@ class Sweep:
 
     def _plan_hazards(self, situation: Schedule) -> None:
         with self.search.executor.trial() as trial:
+            trial.cast = self._cast
             _play(situation, trial)
             syscalls = [each for event in trial.history for each in event.syscalls if each.name not in FINDS_A_PATH]
             for file in trial.state.files:
@@ -190,6 +206,7 @@ class Sweep:
 
     def _plan_path(self, path: CallPath) -> None:
         with self.search.executor.trial() as trial:
+            trial.cast = self._cast
             _play(path.before, trial)
             before_the_call = deepcopy(trial.state)
             at_once, later = _trace(trial, path)
@@ -213,6 +230,8 @@ class Sweep:
             changes = HAZARDS[name].changes(PlainView(before_the_call, _CAST, trace), call)
             if changes:
                 self.applicable.add(name)
+            if HAZARDS[name].goes_with:  # that has scripts
+                continue
             if name not in self.hazards or not is_promised:
                 self._plan_faults(path, syscalls, changes)
             elif name == PAUSE:
@@ -262,6 +281,11 @@ def _plot(starts: list[Schedule], rest: Schedule, also_if_refused: int = 0) -> P
         return len(starts) - 1 - number + (also_if_refused if not number and pause.only_refused() else 0)
 
     return tuple(partial(play, number) for number in range(len(starts)))
+
+
+def _with_cast(cast: Cast, play: Play, trial: Trial) -> int:
+    trial.cast = cast
+    return play(trial)
 
 
 def _with_change(path: CallPath, change: Change) -> Schedule:

@@ -4,19 +4,15 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import lockfuzz
 from lockfuzz.campaign.parallel import run_request
-from lockfuzz.config.options import Options, options_from
+from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import Action, Fault, Point
 from lockfuzz.triage.write_up import write_up
-from lockfuzz.trial.executor import Trial
-from lockfuzz.world.launcher import Calling, Launcher, Start
-from lockfuzz.world.world import World
 
 SUITE = Path(__file__).parent
 # Runs a command for which one system call fails, as it does in a locked-down container.
@@ -94,27 +90,6 @@ def _play(fixture, report, schedule, quick):
 def play(target, *schedule, quick=False, **options):
     """Run one schedule on real workers."""
     return run_request(_play, plan_check(target, options_from(**options), Config()), schedule, quick, keep_fixture=True)
-
-
-def _meet(fixture, report, other, schedule):
-    executor = fixture.executor
-    with closing(Launcher(executor.host, other, list(fixture.place.sys_path), 60)) as second:
-        executor.host.sandbox.reset()
-        second.load()
-
-        def start_worker(name, number):
-            launcher = executor.launcher if name == "A" else second
-            return launcher.start_worker(Calling(), Start.FORKED, number, traced=True, lines=False)
-
-        with closing(World(executor.host, start_worker, None, traced=True, patience=3)) as world:
-            trial = Trial(world, executor.traits)
-            return [reply for action in schedule for reply in trial.step(action).replies]
-
-
-def meet(first, second, *schedule):
-    """The replies when A runs the first target, and every other worker the second."""
-    plan, other = (plan_check(target, Options(), Config()) for target in (first, second))
-    return run_request(_meet, plan, other.target, schedule)
 
 
 def check(target, **options):

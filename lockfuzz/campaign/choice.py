@@ -15,6 +15,8 @@ class HazardChoice:
         self._asked = fitting if settings.hazards is None else settings.hazards
         if settings.with_promised:
             self._asked |= self.promised & fitting
+        self._asked |= {name for name in fitting if HAZARDS[name].is_always_on}
+        self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].goes_with}
         unfit = self._asked - fitting
         self._why_not = dict.fromkeys(unfit, "it does not apply to this kind of lock")
         if denial:

@@ -13,12 +13,14 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import CALL_FLAGS, Target
+from lockfuzz.data.words import joined
+from lockfuzz.learning.beside import together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
-from lockfuzz.learning.learner import Learner
+from lockfuzz.learning.learner import Learned, Learner
 from lockfuzz.services import PROVIDERS
 from lockfuzz.targets import BUNDLED
-from lockfuzz.trial.executor import Executor, Setup
+from lockfuzz.trial.executor import Beside, Executor, Setup
 from lockfuzz.trial.timing import Timing
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
@@ -26,6 +28,7 @@ from lockfuzz.world.launcher import Launcher, StartError
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import BeginAgain, Service
 
+_SECRET_NAME, _PASSWORD_IN_A_URL = re.compile("(?i)pass|secret|token|key"), re.compile(r"://[^/]*:[^/]*@|password=")
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
 
@@ -34,28 +37,25 @@ class Fixture:
         self.target = target
         self.place = place
         self.inbox = inbox
+        self._timing = Timing()
         with ExitStack() as stack:
             sandbox = Sandbox(place.folder)
             stack.callback(sandbox.close)
-            bundled = BUNDLED.get(target.source)
-            source = replace(target, source=bundled.source) if bundled else target
-            source = replace(source, command=_with_absolute_scripts(target.command, place.working_folder))
-            host = Host(sandbox, inbox)
-            stack.callback(host.close)
-            launcher = Launcher(host, source, list(place.sys_path), import_patience)
-            stack.callback(launcher.close)
-            facts = self._load(launcher, bundled.extra if bundled else "")
-            provider = PROVIDERS.get(service_of(facts["declared"], target))
-            service = stack.enter_context(provider.open(host, place)) if provider else None
-            if service:
-                self._prepare(launcher, service, has_prepare=facts["has_prepare"])
-            unlearned = Executor(launcher, service, Setup(), Timing())
-            try:
-                self.learned = Learner(unlearned, target, facts).learn()
-            except BeginAgain:
-                self.learned = Learner(unlearned, target, facts).learn()
-            self.executor = unlearned.with_setup(self.learned.setup)
+            self._host = Host(sandbox, inbox)
+            stack.callback(self._host.close)
+            self._stack, self._import_patience = stack, import_patience
+            self._service: Service | None = None
+            launcher, self.learned = self._learn(target, place.sys_path)
+            timing = self._timing
+            self.executor = Executor(launcher, self._service, self.learned.setup, timing)
+            if target.beside:
+                sandbox.reset()
+                folders = (target.beside_path, *place.sys_path) if target.beside_path else place.sys_path
+                other, learned = self._learn(target.beside, folders)
+                setup = together(self.learned.setup, learned.setup)
+                self.executor = Executor(launcher, self._service, setup, timing, Beside(other, learned.setup))
             self._stack = stack.pop_all()
+        bundled = BUNDLED.get(target.source)
         self.version = _version(bundled.distribution if bundled else "")
         self.file_system = _file_system(sandbox.root)
 
@@ -66,25 +66,62 @@ class Fixture:
     def description(self) -> str:
         bundled = BUNDLED.get(self.target.source)
         name = (bundled.source if bundled else self.target.source or self.target.name).rpartition(":")[2]
-        return describe(self.executor.setup, name, waits=self.learned.waits)
+        text = describe(self.learned.setup, name, waits=self.learned.waits)
+        return f"{text}; beside {self.other_lock}" if self.target.beside else text
+
+    @property
+    def other_lock(self) -> str:
+        beside, folder = self.target.beside, self.target.beside_path
+        return joined(" from ", (beside.name if beside else "", self._from_here(folder)))
 
     def blank_finding(self) -> Finding:
         """One that says only which target it is about, and how to get at that again."""
         target = self.target
-        given = {name: getattr(target, name) for name in ("command", *CALL_FLAGS)}
-        source = target.source
-        if source.startswith(self.place.working_folder + "/"):
-            source = os.path.relpath(source, self.place.working_folder)
+        given = [(name, getattr(target, name)) for name in ("command", *CALL_FLAGS, "ready", "setup", "argv")]
+        given += [("env", _without_secrets(each)) for each in target.env]
+        given += [
+            ("beside", target.beside.name if target.beside else ""),
+            ("beside-path", self._from_here(target.beside_path)),
+        ]
+        source = self._from_here(target.source)
         return Finding(
             target=target.name,
             invariant="",
             source=source,
-            flags=tuple(word for flag, value in given.items() if value for word in (f"--{flag}", value)),
+            flags=tuple(word for flag, value in given if value for word in (f"--{flag}", value)),
             lease_seconds=target.lease,
             service=target.needs,
             pooler=self.place.pooler and self.executor.service is not None,
             schedule=(),
         )
+
+    def _from_here(self, path: str) -> str:
+        folder = self.place.working_folder
+        return os.path.relpath(path, folder) if path.startswith(folder + "/") else path
+
+    def _learn(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, Learned]:
+        is_first = target is self.target
+        if target.needs and is_first:
+            self._open_service(target.needs)
+        launcher, facts = self._load(target, sys_path)
+        needs = service_of(facts["declared"], target)
+        if not is_first and needs != self.learned.setup.traits.needs:
+            raise UsageError(f"{self.target.name} and {target.name} are not kept in the same kind of place.")
+        if needs and not self._service:
+            self._open_service(needs)
+            if target.env:  # which may have the server's address
+                launcher.close()
+                launcher, facts = self._load(target, sys_path)
+        if self._service and is_first:
+            self._prepare(launcher, self._service, has_prepare=facts["has_prepare"])
+        unlearned = Executor(launcher, self._service, Setup(), self._timing)
+        try:
+            return launcher, Learner(unlearned, target, facts).learn()
+        except BeginAgain:
+            return launcher, Learner(unlearned, target, facts).learn()
+
+    def _open_service(self, name: str) -> None:
+        self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.place))
 
     def _prepare(self, launcher: Launcher, service: Service, *, has_prepare: bool) -> None:
         try:
@@ -94,14 +131,26 @@ class Fixture:
             raise UsageError(f"cannot load {self.target.name}: {error}") from None
         service.remember()
 
-    def _load(self, launcher: Launcher, extra: str) -> dict[str, Any]:
+    def _load(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, dict[str, Any]]:
+        bundled = BUNDLED.get(target.source)
+        source, extra = (bundled.source, bundled.extra) if bundled else (target.source, "")
+        command = _with_absolute_scripts(target.command, self.place.working_folder)
+        loadable = replace(target, source=source, command=command)
+        launcher = Launcher(self._host, loadable, list(sys_path), self._import_patience, self._service)
+        self._stack.callback(launcher.close)
         try:
-            return launcher.load()
+            return launcher, launcher.load()
         except StartError as error:
             cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
             if extra and error.missing:
                 cause += f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
-            raise UsageError(f"cannot load {self.target.name}: {cause}") from None
+            cause = self._service.without_secrets(cause) if self._service else cause
+            raise UsageError(f"cannot load {target.name}: {cause}") from None
+
+
+def _without_secrets(setting: str) -> str:
+    name, _, value = setting.partition("=")
+    return f"{name}=***" if _SECRET_NAME.search(name) or _PASSWORD_IN_A_URL.search(value) else setting
 
 
 def _with_absolute_scripts(command: str, folder: str) -> str:

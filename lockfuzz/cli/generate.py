@@ -27,7 +27,13 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}", ""]
     story += timeline(finding).splitlines()
-    arguments = {name: getattr(target, name) for name in ("command", *CALL_FLAGS, "lease", "needs")}
+    arguments = {
+        name: getattr(target, name)
+        for name in ("command", *CALL_FLAGS, "lease", "needs", "ready", "env", "setup", "argv")
+    }
+    if target.beside:
+        folder = os.path.relpath(target.beside_path) if target.beside_path else ""
+        arguments |= {"beside": target.beside.name, "beside_path": folder}
     is_file = os.path.isabs(target.source)
     source = "" if is_file else target.source
     beside = (
@@ -172,4 +178,6 @@ def _class(recipe: Recipe, traits: Traits, busy: list[str], is_async: bool) -> l
         f"    {recipe.release}",
         "    self.holds.pop()",
     ]
+    if traits.held_until_exit:  # which is learned again from the lack of a release
+        del methods[methods.index(f"{define} release(self):") - 1 :]
     return ["class Adapter:", *(f"    {line}".rstrip() for line in declared + prepare + methods)]

@@ -41,8 +41,6 @@ def target_name(target: object) -> str:
 
 
 def command_target(command: str) -> Target:
-    if "{hold}" not in command:
-        raise UsageError("the command must run {hold} while it has the lock, as in 'flock -n {path} {hold}'.")
     return Target(command, command=command)
 
 

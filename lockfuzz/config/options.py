@@ -91,7 +91,14 @@ class Options:
         values.FOLDER, Where.REPORT_FLAGS | Where.TABLE, "where runs are kept (default: reports)"
     )
     command: str | None = _option(
-        values.TEXT, _DRIVE_OR_TARGET, "a shell command that takes the lock on {path} and runs {hold} while it has it"
+        values.ONE_TEXT,
+        _DRIVE_OR_TARGET,
+        "a shell command that takes the lock on {path} and runs {hold} while it has it",
+    )
+    ready: str | None = _option(
+        values.PATTERN,
+        _DRIVE_OR_TARGET,
+        "for a command without {hold}: it holds from printing such a line until it ends",
     )
     call: str | None = _option(
         values.TEXT, _DRIVE_OR_TARGET, "how to make the lock, such as 'target(path, timeout=0)'", metavar="EXPRESSION"
@@ -103,7 +110,7 @@ class Options:
         metavar="METHOD",
     )
     release: str | None = _option(
-        values.TEXT, _DRIVE_OR_TARGET, "likewise; `handle` is what acquire returned", metavar="METHOD"
+        values.TEXT, _DRIVE_OR_TARGET, "likewise, with `handle` for what acquire returned; or exit", metavar="METHOD"
     )
     busy: str | None = _option(
         values.TEXT, _DRIVE_OR_TARGET, "the exceptions that mean a refusal, or None", metavar="EXCEPTION,..."
@@ -111,6 +118,15 @@ class Options:
     lease: float | None = _option(values.SECONDS, _DRIVE_OR_TARGET, "the lock runs out after this long")
     needs: str | None = _option(
         values.one_of(PROVIDERS), _DRIVE_OR_TARGET, "start this server, and give the lock its address for {path}"
+    )
+    env: tuple[str, ...] | None = _option(
+        values.ENVIRONMENT, _DRIVE_OR_TARGET, "for the workers; {path} is the resource, or the server's address"
+    )
+    setup: str | None = _option(values.EXPRESSION, _DRIVE_OR_TARGET, "runs once after the import, as django.setup()")
+    argv: str | None = _option(values.WORDS, _DRIVE_OR_TARGET, "the command line that workers show in /proc")
+    beside: object = _option(values.A_LOCK, _DRIVE_OR_TARGET, "a second lock, or a command")
+    beside_path: str | None = _option(
+        values.FOLDER, _DRIVE_OR_TARGET, "comes first on the second lock's import path, for another version"
     )
     dir: str | None = _option(
         values.FOLDER, _DRIVE | Where.TABLE, "where sandboxes are made (default: the temporary folder)"

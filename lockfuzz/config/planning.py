@@ -15,6 +15,10 @@ from lockfuzz.data.settings import Bounds, Plan, Settings
 from lockfuzz.data.target import CALL_FLAGS, Target
 from lockfuzz.targets import BUNDLED
 
+_NEVER_FROM_A_FINDING = [
+    f"--{name}" for name in (*CALL_FLAGS, "ready", "env", "setup", "argv", "beside", "beside-path")
+]
+
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
     """One for each entry that the configuration has for this target. `what` is None for the command in `given`."""
@@ -63,7 +67,49 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
     jobs = 1 if settings.search == "exhaustive" else options.jobs or len(os.sched_getaffinity(0))
-    return Plan(replace(target, lease=options.lease or 0, needs=options.needs or "", **flags), place, settings, jobs)
+    return Plan(_with_beside(_driven(replace(target, **flags), options), options, roots), place, settings, jobs)
+
+
+def _driven(target: Target, options: Options) -> Target:
+    has_hold = "{hold}" in target.command
+    if target.command and not has_hold and not options.ready:
+        raise UsageError(
+            "the command must run {hold} while it has the lock, as in 'flock -n {path} {hold}'."
+            " Or give --ready with what it prints once it has it."
+        )
+    return replace(
+        target,
+        lease=options.lease or 0,
+        needs=options.needs or "",
+        ready=options.ready if options.ready and target.command and not has_hold else "",
+        env=options.env or (),
+        setup=options.setup or "",
+        argv=options.argv or "",
+    )
+
+
+def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Target:
+    """Another version of the same lock is driven by the same flags. Another lock is learned afresh."""
+    given, folder = options.beside, ""
+    if options.beside_path:
+        places = (root / options.beside_path for root in (Path.cwd(), *roots))
+        folder = next((os.path.abspath(place) for place in places if place.is_dir()), "")
+        if not folder:
+            raise UsageError(f"the folder for --beside-path, {options.beside_path}, does not exist.")
+    beside = target if folder else None
+    if given is not None:
+        is_command = isinstance(given, str) and ("{hold}" in given or (bool(options.ready) and " " in given))
+        other = _driven(command_target(str(given)) if is_command else locate(given, roots), options)
+        beside = (
+            target
+            if (other.source, other.command, other.pickled) == (target.source, target.command, target.pickled)
+            else other
+        )
+    if options.ready and not any(each and each.ready for each in (target, beside)):
+        raise UsageError("--ready is for a --command that has no {hold}.")
+    if beside and folder and beside.command:
+        raise UsageError("--beside-path is for a Python lock. Give the other version of a command with --beside.")
+    return replace(target, beside=beside, beside_path=folder)
 
 
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
@@ -85,7 +131,8 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
         # A finding of a target's second entry has that entry's number.
         plans = plan_checks(what, given.over(stored), config, roots)
         plan = next((each for each in plans if each.target.name == finding.target), plans[0])
-    missing = [name for name in CALL_FLAGS if f"--{name}" in finding.flags[::2] and not getattr(plan.target, name)]
+    asked = (flag.removeprefix("--") for flag in finding.flags[::2] if flag in _NEVER_FROM_A_FINDING)
+    missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]
     if is_own_target and missing:
         raise UsageError(
             f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}"

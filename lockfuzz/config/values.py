@@ -1,9 +1,11 @@
 """The kinds of value that an option can have: how each is checked, and read from a flag or the configuration."""
 
+import argparse
 import math
 import numbers
 import os
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -79,6 +81,48 @@ def _hazards_in(name: str, value: Any) -> frozenset[str]:
     return hazard_names(value if isinstance(value, str) else [text_in(name, each) for each in list_in(name, value)])
 
 
+def _pattern(name: str, value: Any) -> Any:
+    try:
+        re.compile(_text(name, value))
+    except re.error as error:
+        raise UsageError(f"{name} {value!r} is not a regular expression: {error}.") from None
+    return expect(bool(value), name, "a regular expression", value)
+
+
+def _expression(name: str, value: Any) -> Any:
+    try:
+        compile(_text(name, value).strip(), name, "eval")
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{name} {value!r} is not a Python expression: {error.args[0]}.") from None
+    return value.strip()
+
+
+def _words(name: str, value: Any) -> Any:
+    try:
+        shlex.split(_text(name, value))
+    except ValueError as error:
+        raise UsageError(f"{name} {value!r} is not a command line: {error}.") from None
+    return value
+
+
+def _environment(name: str, value: Any) -> tuple[str, ...]:
+    """From NAME=VALUE, a list of those, or a table."""
+    if isinstance(value, Mapping):
+        value = [f"{key}={_text(f'{name}.{key}', each)}" for key, each in value.items()]
+    expect(isinstance(value, str | list | tuple), name, "NAME=VALUE, a list of those, or a table", value)
+    settings = (value,) if isinstance(value, str) else tuple(value)
+    for each in settings:
+        expect(re.fullmatch(r"(?s)[^=\0\s]+=[^\0]*", _text(name, each)) is not None, name, "NAME=VALUE", each)
+    return settings
+
+
+class Once(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = "") -> None:
+        if getattr(given, self.dest) is not None:
+            parser.error(f"{flag} is given twice. For two locks on one resource, give the second with --beside.")
+        setattr(given, self.dest, value)
+
+
 def _shard(name: str, text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= _MOST_SHARDS:
@@ -127,6 +171,12 @@ def one_of(choices: Collection[str]) -> ValueKind:
 
 
 TEXT = ValueKind(_text, from_config=text_in)
+ONE_TEXT = ValueKind(_text, {"action": Once}, text_in)
+A_LOCK = ValueKind(lambda _, value: value, {"action": Once, "metavar": "TARGET"}, text_in)
+PATTERN = ValueKind(_pattern, {"metavar": "REGEX"})
+EXPRESSION = ValueKind(_expression, {"metavar": "EXPRESSION"})
+WORDS = ValueKind(_words, {"metavar": "'WORD ...'"})
+ENVIRONMENT = ValueKind(_environment, {"action": "append", "metavar": "NAME=VALUE"})
 FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, text_in)
 SECONDS = ValueKind(_seconds, {"type": float, "metavar": "SECONDS"})
 COUNT = ValueKind(_count, {"type": int, "metavar": "N"})

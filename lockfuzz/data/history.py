@@ -8,6 +8,9 @@ from typing import Any
 
 RESOURCES = ("app.db", "other.db")
 BACKGROUND = 2  # as a thread's number: whichever of the lock's own threads or tasks runs between calls
+LINE = "line"  # in the place of a system call's name: a point between two lines of the lock's Python code
+LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
+CTRL_C, CANCEL = "interrupt", "cancel"
 WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 
@@ -41,6 +44,9 @@ class Action:
     how: str = ""
     seconds: float = 0.0
     child: str = ""
+    # For the call that starts its worker:
+    container: str = ""
+    beside: bool = False  # the worker runs the second lock
 
 
 Schedule = tuple[Action, ...]

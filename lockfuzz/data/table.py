@@ -8,6 +8,12 @@ from lockfuzz.data.history import BACKGROUND, Action, Death, Event, History, Poi
 from lockfuzz.data.words import joined, ordinal, printable
 
 OUTSIDE = "outside"
+_FAULTS = {
+    "lost-request": "is lost",
+    "lost-reply": "loses its reply",
+    "interrupt": "gets Ctrl-C",
+    "cancel": "is where it is cancelled",
+}
 _THREADS = {1: "thread 2", BACKGROUND: "background"}
 _STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "beat", "resume", "wait")
 _NARROWEST_COLUMN = 19
@@ -58,7 +64,7 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     for syscall in event.syscalls:
         if syscall.injected:
             failure = "is cut short" if syscall.outcome == "ok" else f"fails with {syscall.result}"
-            failure = f"meets {syscall.fault}" if syscall.fault else failure
+            failure = _FAULTS.get(syscall.fault, failure)
             cells[syscall.worker] = (
                 f"{cells.get(syscall.worker, '')} ({_called(syscall.name, syscall.file)} {failure})".strip()
             )
@@ -71,6 +77,10 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
 
 
 def _in_full(label: str, action: Action, elapsed: float) -> str:
+    if action.container:
+        label += f" in a container ({action.container})"
+    if action.beside:
+        label += " with the other lock"
     if action.slot:
         label = f"object 2: {label}"
     if action.thread:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-WALL_CLOCK = "the wall clock"
+WALL_CLOCK, IDENTITY, PROBES = "the wall clock", "its PID or host name", "whether a PID is alive"
+BY_EXITING = "exit"  # in the place of a release
 CALL_FLAGS = ("call", "acquire", "release", "busy")  # the fields of a target that say how to call it
 
 
@@ -20,6 +21,12 @@ class Target:
     busy: str = ""
     lease: float = 0.0
     needs: str = ""  # a service, for a target that does not declare it
+    ready: str = ""  # for a command: what it prints once it holds
+    env: tuple[str, ...] = ()  # each NAME=VALUE
+    setup: str = ""
+    argv: str = ""  # the command line that workers show
+    beside: "Target | None" = None  # a second lock on the same resource
+    beside_path: str = ""  # a folder that comes first on that one's import path
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +71,23 @@ class Traits:
     locks_for_itself: bool = False  # it has work and no acquire, so nobody holds between calls
     process_wide: bool = False  # all threads and objects of a process are one holder
     takes_path: bool = True
+    held_until_exit: bool = False  # one for each process, which ends when it releases or is refused
+    is_async: bool = False
+    shares_its_import: bool = True  # its workers are forked after that
+    has_beside: bool = False
+    longest_lease: float = 0.0  # of two locks that differ. `lease_seconds` is then the shorter
+    lines: tuple[tuple[str, int], ...] = ()  # of Python, that each kind of call runs
     is_command: bool = False
     needs: str = ""  # the name of a service
     medium: Medium = Medium()
     promises: tuple[str, ...] = ()
     virtual_time: bool = True  # false where the workers' clock cannot be controlled
+
+    @property
+    def has_second_resource(self) -> bool:
+        return self.takes_path and not self.held_until_exit
+
+    @property
+    def seconds_to_expire(self) -> float:
+        """After which any lease is sure to have run out."""
+        return max(self.lease_seconds, self.longest_lease)

@@ -11,6 +11,8 @@ from lockfuzz.oracle.model import State
 from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.world import World
 
+Cast = dict[str, Change]  # for each of some workers, a change to the call that starts it
+
 
 class Reach(Enum):
     """Whose state an action changes, beyond what the system calls that follow from it show."""
@@ -81,6 +83,8 @@ class Hazard:
     needs_tracer: ClassVar[bool] = False
     is_in_every_release: ClassVar[bool] = False  # so a folder of expected findings was written with it in mind
     adds_a_worker: ClassVar[bool] = False
+    is_always_on: ClassVar[bool] = False  # where it fits, since a flag of its own has asked for it
+    goes_with: ClassVar[tuple[str, ...]] = ()  # the hazards that it cannot happen without
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # the fields of its actions that its rule takes
     # For one that changes calls:
     weight: ClassVar[int] = 0  # its share of the steered search's returns to a known call
@@ -112,6 +116,14 @@ class Hazard:
 
     def changes(self, view: View, call: Action) -> list[Change]:
         """The ways in which it can change this call."""
+        return []
+
+    def scripts(self, traits: Traits) -> list[Schedule]:
+        """Whole openings of its own, for what no single action in the middle of a schedule can bring about."""
+        return []
+
+    def casts(self, caller: str, others: Sequence[str]) -> list[Cast]:
+        """Ways to start the workers, with each of which the sweep is to be run once more."""
         return []
 
     def interludes(self, view: View) -> list[Action]:
@@ -159,6 +171,26 @@ class InProcessHazard(Hazard):
         if self.plain:  # another process in the place of the thread or object
             spare = spare_worker(schedule)
             yield tuple(replace(self.undone(each), worker=spare) if self.changed(each) else each for each in schedule)
+
+
+class BirthHazard(Hazard):
+    """One that changes how a worker is started, and so the first call of that worker."""
+
+    kinds_changed = ("acquire", "work")
+
+    def ways(self, traits: Traits) -> list[Change]:
+        raise NotImplementedError
+
+    def changes(self, view: View, call: Action) -> list[Change]:
+        """A caller that has already started gives its place to a newcomer."""
+        state = view.state
+        is_first_call = call.kind == "acquire" or (call.kind == "work" and state.traits.locks_for_itself)
+        if not is_first_call or call.thread or call.slot or state.is_at_stake(call.worker):
+            return []
+        if call.worker not in state.living:
+            return self.ways(state.traits)
+        newcomers = [name for name in view.workers if name not in state.living][:1]
+        return [change | {"worker": name} for name in newcomers for change in self.ways(state.traits)]
 
 
 class FaultHazard(Hazard):

@@ -40,6 +40,9 @@ class Acquire(Operation):
         traits = state.traits
         if state.call_of(action) or (action.shared and not traits.has_shared):
             return False
+        is_second = state.is_at_stake(action.worker) or action.thread or action.resource != RESOURCES[0]
+        if (traits.held_until_exit and is_second) or (action.beside and not traits.has_beside):
+            return False
         hold = state.hold_of(action)
         if hold and (hold.doubt not in ("", LOST) or hold.by.shared != action.shared):
             return False
@@ -57,6 +60,8 @@ class Acquire(Operation):
         )
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
+        if action.worker in state.living and (action.container or action.beside):  # it has already started
+            action = replace(action, container="", beside=False)
         world.call("acquire", action)
         return replace(action, kind="work") if state.traits.locks_for_itself and action.kind == "acquire" else action
 
@@ -76,7 +81,7 @@ class Probe(Acquire):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if state.unclean and all(map(state.may_be_broken, state.holds)):
-            world.pacer.pass_time(state.traits.lease_seconds + GRACE, until_a_call_ends=True)
+            world.pacer.pass_time(state.traits.seconds_to_expire + GRACE, until_a_call_ends=True)
         return super().perform(world, state, action)
 
 
@@ -91,7 +96,7 @@ class Wait(Operation):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.lane(action.worker, action.thread))
-        lease = state.traits.lease_seconds if state.unclean else 0
+        lease = state.traits.seconds_to_expire if state.unclean else 0
         seconds = LONG_WAIT + 1 + lease + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
         polls = MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING

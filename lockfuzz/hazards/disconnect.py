@@ -1,10 +1,9 @@
 """A session with a service ends or stalls: between calls, or at a request inside one."""
 
-from lockfuzz.data.history import Action
+from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, Action
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, Operation, View
 from lockfuzz.oracle.model import State
-from lockfuzz.world.kernel.faults import LOST_REPLY, LOST_REQUEST
 from lockfuzz.world.world import World
 
 _LABELS = {

@@ -1,15 +1,41 @@
-"""A system call fails inside a call."""
+"""A system call fails inside a call, or a file system has no locks at all."""
 
 from lockfuzz.data.errors import check_among
-from lockfuzz.data.history import Action, Syscall
+from lockfuzz.data.history import WORKERS, Action, Schedule, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import FaultHazard
+from lockfuzz.hazards.base import FaultHazard, Operation
+from lockfuzz.oracle.model import State
 from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
+from lockfuzz.world.world import World
+
+
+class NoLocks(Operation):
+    """A file system does not lose its locks in mid-life, so this comes before anything else."""
+
+    kind = "no-locks"
+    hows = ("ENOSYS", "ENOLCK")
+    needs_worker = False
+
+    def applies(self, state: State, action: Action) -> bool:
+        return not (state.living or state.dead or state.cannot_lock)
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        # A file system without flock may still have record locks. One whose lock service is down has neither.
+        calls = ("flock",) if action.how == "ENOSYS" else ("flock", "fcntl")
+        world.recorder.always_failing = dict.fromkeys(calls, action.how)
+        return action
+
+    def mark(self, state: State, action: Action) -> None:
+        state.cannot_lock = True
+
+    def label(self, action: Action) -> str:
+        return f"locking here always gives {action.how}"
 
 
 class Errno(FaultHazard):
     name = "errno"
-    summary = "a system call fails with a resource or I/O error, or a write comes up short"
+    summary = "a system call fails with a resource or I/O error, a write comes up short, or a thread cannot start"
+    operations = (NoLocks(),)
     errors = ERRNOS
     needs_tracer = True
     is_in_every_release = True
@@ -21,6 +47,10 @@ class Errno(FaultHazard):
     def validate(self, action: Action) -> None:
         if action.fault:
             check_among("error", action.fault.error, EVERY_ERROR)
+
+    def scripts(self, traits: Traits) -> list[Schedule]:
+        contenders = tuple(Action("acquire", name) for name in WORKERS[: traits.capacity + 1])
+        return [(Action("no-locks", how=how), *contenders) for how in NoLocks.hows]
 
     def is_behind(self, injected: Syscall) -> bool:
         return not injected.fault

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from lockfuzz.data.history import Action, Change, Event, Schedule
+from lockfuzz.data.history import LINE, Action, Change, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, Reach, View
 from lockfuzz.oracle.model import State
@@ -51,7 +51,13 @@ class Pause(Hazard):
         return [{"pause": point} for point, _ in view.points(call)]
 
     def is_used(self, state: State, event: Event) -> bool:
-        return any(reply.at for reply in event.replies)
+        return any(reply.at and reply.at.syscall != LINE for reply in event.replies)
+
+    def is_in(self, action: Action) -> bool:
+        return self.changed(action)
+
+    def changed(self, call: Action) -> bool:
+        return call.pause is not None and call.pause.syscall != LINE
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
         action = schedule[position]
@@ -66,7 +72,8 @@ class Pause(Hazard):
         yield (*schedule[:earlier], moved, *schedule[earlier + 1 : position], *schedule[position + 1 :])
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
-        yield from super().removals(schedule, used)
+        undone = tuple(map(self.undone, schedule))
+        yield tuple(each for each in undone if each.kind != "resume" or any(other.pause for other in undone))
         late = schedule
         for position in reversed(range(len(schedule))):
             if late[position].pause and late[position].kind != "resume":

@@ -22,10 +22,10 @@ class ReusePid(Operation):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         recorder = world.recorder
-        dead = [pid for pid, each in recorder.workers.items() if each.name == action.worker and each.status is not None]
-        if not dead or dead[-1] in recorder.stand_ins:
+        pid = recorder.last_pid_of(action.worker)
+        if not pid or pid in recorder.stand_ins:
             return None
-        recorder.stand_ins[dead[-1]] = _start_bystander(world)
+        recorder.stand_ins[pid] = _start_bystander(world)
         return action
 
     def mark(self, state: State, action: Action) -> None:

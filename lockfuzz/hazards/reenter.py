@@ -19,7 +19,7 @@ class Reenter(Hazard):
     drawn = ("worker",)
 
     def fits(self, traits: Traits) -> bool:
-        return not traits.is_command
+        return not traits.is_command and not traits.held_until_exit
 
     def is_promised(self, traits: Traits) -> bool:
         return traits.reentrant

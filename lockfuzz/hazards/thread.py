@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Change
+from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import InProcessHazard, View
 
 _IN_THE_BACKGROUND = ((BACKGROUND, "beat"), (BACKGROUND, "resume"))
@@ -19,6 +20,9 @@ class Thread(InProcessHazard):
     weight = 1
     kinds_changed = ("acquire", "release", "check", "work")
     changes_caller: ClassVar[Change] = {"thread": 1}
+
+    def fits(self, traits: Traits) -> bool:
+        return super().fits(traits) and not traits.held_until_exit
 
     def validate(self, action: Action) -> None:
         if action.thread not in (0, 1) and (action.thread, action.kind) not in _IN_THE_BACKGROUND:

@@ -9,14 +9,20 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
     recipe, traits = setup.calling.recipe, setup.traits
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
     making = "" if recipe.call == "target" else f"lock = {recipe.call}"
-    code = joined("; ", (making, recipe.acquire, recipe.work, recipe.release)).replace("target(", f"{name}(", 1)
+    code = joined(
+        "; ", (making, recipe.acquire, recipe.work, "" if traits.held_until_exit else recipe.release)
+    ).replace("target(", f"{name}(", 1)
     in_python = not traits.is_command
     facts = [
         (in_python, code.replace("module.", "")),
         (waits, "waits when busy"),
         (in_python and not waits, f"busy is {' or '.join(busy)}"),
         (traits.locks_for_itself, "it locks for itself"),
-        (in_python and not traits.locks_for_itself, "reentrant" if traits.reentrant else "not reentrant"),
+        (traits.held_until_exit, "held until its process ends"),
+        (
+            in_python and not traits.locks_for_itself and not traits.held_until_exit,
+            "reentrant" if traits.reentrant else "not reentrant",
+        ),
         (traits.process_wide, "held by the whole process"),
         (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
         (traits.renews, "a holder keeps it by itself"),

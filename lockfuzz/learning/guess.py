@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.target import Medium, Recipe, Target
+from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target
 from lockfuzz.data.words import joined
 
 Parameters = list[tuple[str, bool, str]]  # name, whether it is required, annotation
@@ -58,6 +58,8 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
         if enter in methods and leave in methods
     ]
     chosen = _meanings(target.release, "--release", methods, facts, call) if target.release else []
+    if target.release.strip() == BY_EXITING and BY_EXITING not in methods:
+        chosen = [BY_EXITING]
 
     def pairs(acquires: list[str], releases: list[str], *, reusable: bool) -> list[Recipe]:
         return [
@@ -69,7 +71,8 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
     acquires = [f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _extras(methods[name])]
     if target.acquire:
         acquires = _meanings(target.acquire, "--acquire", methods, facts, call)
-    by_methods = pairs(acquires, own + closes, reusable=True)
+    has_no_release = not (own or closes or contexts or _release_functions(facts, call))
+    by_methods = pairs(acquires, [BY_EXITING] if has_no_release else own + closes, reusable=True)
     if target.acquire:
         yield from by_methods
         return
@@ -77,7 +80,8 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
     if product["callable"]:
         bare.append("lock()")
     leaves = [leave for _, leave in contexts]
-    by_call = pairs([""], own + _release_functions(facts, call) + closes + leaves + bare, reusable=False)
+    releases = own + _release_functions(facts, call) + closes + leaves + bare
+    by_call = pairs([""], releases or [BY_EXITING], reusable=False)
     by_context = [recipe for enter, leave in contexts for recipe in pairs([enter], [leave], reusable=False)]
     yield from (
         by_methods + by_call[: len(own)] + by_context + by_call[len(own) :]

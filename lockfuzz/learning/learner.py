@@ -13,14 +13,14 @@ from typing import Any
 
 from lockfuzz.data.errors import CannotDrive, UsageError
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Reply
-from lockfuzz.data.target import Medium, Recipe, Target, Traits
+from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target, Traits
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning import guess
 from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
 from lockfuzz.learning.steps import finish, reply_to, win
-from lockfuzz.learning.traits import acts_between_calls, counts, measure_lease, outlasts_its_lease
+from lockfuzz.learning.traits import acts_between_calls, counts, look_inside, measure_lease, outlasts_its_lease
 from lockfuzz.trial.executor import Executor, Setup, Trial
 from lockfuzz.worker.adapter import ExpressionError, class_name
 from lockfuzz.worker.extras import MISTAKE
@@ -116,12 +116,15 @@ class Learner:
             best = self._learn_timeout(best)
             notes = self._learn_traits(best)
             self._learn_background()
+        if best.grade > Grade.NEVER_WINS and self._base.can_trace:
+            self._assume(shares_its_import=self.setup.start is Start.FORKED)
+            self._assume(**look_inside(self.executor))
         if self.work:
             self._try_work()
         self._base.timing.calibrate(seconds)
         keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
-        needs_tracer |= bool(self.work) or self.traits.has_background
+        needs_tracer |= bool(self.work or self.target.ready or self.target.argv) or self.traits.has_background
         if not self.work and (unused := unused_work(self.facts)):
             notes.append(unused)
         setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
@@ -195,6 +198,7 @@ class Learner:
         traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
         takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
         traits = replace(traits, takes_path=takes_path, locks_for_itself=not recipe.release)
+        traits = replace(traits, held_until_exit=recipe.release == BY_EXITING or bool(self.target.ready))
         calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
         self.setup = replace(self.setup, traits=traits, calling=calling)
 
@@ -212,7 +216,7 @@ class Learner:
             first = win(trial, holders[0])
             self._refuse_if_outside(trial)
             if first.status != "held":
-                gave_up = first.status in ("busy", "waiting")
+                gave_up = first.status in ("busy", "waiting") and not self.target.ready
                 return Attempt(recipe, Grade.NEVER_WINS if gave_up else Grade.FAILS, "A's acquire", first)
             if is_forked:
                 self._note_imports(trial, "A", modules)
@@ -325,7 +329,7 @@ class Learner:
         traits, executor, again = self.traits, self.executor, Action("acquire", "A")
         if traits.locks_for_itself:
             return []
-        if not traits.is_command and traits.capacity == 1:
+        if not traits.is_command and not traits.held_until_exit and traits.capacity == 1:
             self._assume(reentrant=traits.reentrant or counts(executor, again))
             if counts(executor, replace(again, slot=1)) and counts(executor, replace(again, thread=1)):
                 self._assume(process_wide=True)
@@ -361,7 +365,9 @@ class Learner:
     def _cannot_drive(self) -> UsageError:
         tried = "".join(f"\n  {line}" for line in list(dict.fromkeys(self.tried))[:_MOST_TRIES_SHOWN])
         advice = "The command must run {hold} while it has the lock."
-        if not self.target.command:
+        if self.target.ready:
+            advice = f"The program must print a line that matches {self.target.ready!r}, and flush it."
+        elif not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
         if self._base.host.has_missed_a_server:
             advice = f"It connects to a server that is not there. {FOREIGN_SERVER.advice}"

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
-from lockfuzz.data.history import BACKGROUND, WORKERS, Action
+from lockfuzz.data.history import BACKGROUND, LINE, WORKERS, Action, Point
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.executor import Executor
+from lockfuzz.world.containers import KINDS
 
 _LEASES_TO_OUTLAST = 3
+_BEYOND_THE_LAST_LINE = Point(LINE, 10**6)
 _JUST_PAST = 0.01  # seconds
 
 
@@ -34,6 +37,29 @@ def measure_lease(executor: Executor) -> float:
         middle = math.ceil((low + high) / 2)
         low, high = (low, middle) if _frees_after(executor, middle + _JUST_PAST) else (middle, high)
     return high
+
+
+def look_inside(executor: Executor) -> dict[str, Any]:
+    """Whether its calls are async, and how many lines they run.
+
+    A worker in a container also shows whether the lock asks who it is, or whether a dead holder is alive.
+    """
+    traits, lines, is_async = executor.traits, {}, False
+    if traits.is_command:
+        with executor.trial() as trial:
+            for name in "AB":
+                trial.step(Action("acquire", name, container=next(iter(KINDS))))
+        return {}
+    with executor.trial() as trial:
+        for kind in ("acquire", "release"):
+            finish(trial, Action(kind, "A", pause=_BEYOND_THE_LAST_LINE, container=next(iter(KINDS))))
+            if "A" in trial.state.idle_workers:
+                lines[kind] = trial.world.order("A", "count_lines") or 0
+                is_async |= bool(trial.world.order("A", "is_async"))
+        win(trial, "A")
+        trial.step(Action("crash", "A", how="SIGKILL"))
+        trial.step(Action("acquire", "B", container=next(iter(KINDS))))
+    return {"lines": tuple(lines.items()), "is_async": is_async}
 
 
 def acts_between_calls(executor: Executor) -> bool:

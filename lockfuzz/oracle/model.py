@@ -56,6 +56,7 @@ class Call:
     lost_midway: bool = False
     overlapped: bool = False
     was_waited_for: bool = False
+    was_cut_short: bool = False  # by something that leaves it able to try again
     paused_at: Point | None = None
     began: float = 0.0
     held_up_until: float = -1.0
@@ -71,6 +72,7 @@ class Life:
     moved: bool = False
     may_raise: bool = False  # it was forked or lost a session, so its lock objects may rightly complain
     is_child: bool = False
+    is_beside: bool = False
     has_second_thread: bool = False
     inherited: list[Hold] = field(default_factory=list)
 
@@ -88,6 +90,10 @@ class State:
         self.tampered: set[str] = set()  # the files that something outside the lock has changed
         self.begun: Counter[str] = Counter()  # calls of `work`, by resource
         self.done: Counter[str] = Counter()
+        self.pids_mislead = False  # one number may mean two workers
+        self.cannot_lock = False  # the file system has no locks, so nobody need win
+        self.other_users: set[str] = set()
+        self.just_died: list[str] = []
         self.unclean = False  # something happened that a lock may need time to get over
         self.last_change = 0.0
         self.ever_won: set[str] = set()
@@ -128,6 +134,8 @@ class State:
 
     def is_free(self, resource: str) -> bool:
         """Whether a contender for this resource has nobody to lose to."""
+        if self.cannot_lock:
+            return False
         if self.stalled or any(call.paused_at or call.kind != "acquire" for call in self.calls.values()):
             return False
         return all(map(self.may_be_broken, self.holds_on(resource)))
@@ -212,6 +220,7 @@ class State:
                 self._note_write(syscall)
         for reply in event.replies:
             self._note_reply(reply, event)
+        self.just_died = [death.worker for death in event.deaths]
         for death in event.deaths:
             self._note_death(death.worker)
         for hold in self.holds:
@@ -221,7 +230,8 @@ class State:
 
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
-        life = self.living.setdefault(action.worker, Life())
+        life = self.living.setdefault(action.worker, Life(is_beside=action.beside))
+        self.pids_mislead |= bool(action.container)
         life.has_second_thread |= action.thread == 1
         if self.traits.locks_for_itself:
             kind = "work"
@@ -261,6 +271,8 @@ class State:
                 self._renew(hold, syscall.since or syscall.time, syscall.time)
 
     def _note_fault(self, syscall: Syscall) -> None:
+        if call := self.calls.get((syscall.worker, syscall.thread)):
+            call.was_cut_short |= bool(syscall.fault)
         if self.traits.medium.sessions:  # its connection has gone
             self.excuse_worker(syscall.worker)
         if syscall.thread == BACKGROUND or self.traits.medium.sessions:
@@ -313,15 +325,16 @@ class State:
         elif reply.status == "released":
             hold.depth -= 1
         elif call.kind == "release":
-            self._note_failed_release(hold, reply)
+            self._note_failed_release(call, hold, reply)
 
-    def _note_failed_release(self, hold: Hold, reply: Reply) -> None:
-        """After an I/O error, a lock may be past helping. After a lost connection, it must be able to try again."""
+    def _note_failed_release(self, call: Call, hold: Hold, reply: Reply) -> None:
+        """After an I/O error a lock may be past helping. After Ctrl-C or a lost connection, it must try again."""
         if hold.is_on_its_last_try and not reply.faulted and not self.stalled:
             self.holds.remove(hold)
             return
         hold.doubt, hold.releasing, hold.has_given_up = hold.doubt or RELEASE_FAILED, False, True
-        hold.is_on_its_last_try = self.traits.medium.sessions and hold.doubt == RELEASE_FAILED and not self.stalled
+        may_retry = self.traits.medium.sessions or call.was_cut_short
+        hold.is_on_its_last_try = may_retry and hold.doubt == RELEASE_FAILED and not self.stalled
 
     def _note_work(self, call: Call, reply: Reply) -> None:
         if reply.status == "worked" and call.hold:
@@ -348,4 +361,5 @@ class State:
         self.killed_calls += [self.calls.pop(lane) for lane in list(self.calls) if lane[0] == worker]
         self.holds = [hold for hold in self.holds if hold.by.worker != worker]
         self.living.pop(worker, None)
+        self.other_users.discard(worker)
         self.dead.append(worker)

@@ -1,6 +1,6 @@
 """`lockfuzz.campaigns`: one line in a test file that stands for a test for each hazard."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +46,12 @@ def campaigns(
     busy: str | None = None,
     lease: float | None = None,
     needs: str | None = None,
+    ready: str | None = None,
+    env: Names | Mapping[str, str] | None = None,
+    setup: str | None = None,
+    argv: str | None = None,
+    beside: Lock | None = None,
+    beside_path: Folder | None = None,
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Callable[..., None]:
@@ -85,7 +91,9 @@ def _likely_hazards(target: object, given: Options) -> list[str]:
     """As far as can be told without loading the target. The last campaign has any that this misses."""
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
     medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
-    traits = Traits(medium=medium, is_command=given.command is not None)
+    traits = Traits(
+        medium=medium, is_command=given.command is not None, has_beside=bool(given.beside or given.beside_path)
+    )
     return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
 
 

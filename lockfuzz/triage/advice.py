@@ -26,7 +26,7 @@ ADVICE = {
         "never delete a live lock file, or take a kernel lock on something that cannot be deleted.",
     ),
     "release-unlinks": Advice(
-        lambda s: s.two_holders and s.hazards <= {"pause"} and s.on_two_inodes and s.removes("release"),
+        lambda s: s.two_holders and s.hazards <= {"pause", "mixed"} and s.on_two_inodes and s.removes("release"),
         "release deletes the file, so one contender locks the deleted file while another locks a new one.",
         "leave the file in place. Or delete it before unlocking, and after locking check that the path still names it.",
     ),
@@ -141,6 +141,56 @@ ADVICE = {
         lambda s: s.two_holders and s.hazards == {"clock"} and s.removes_a_rivals("release"),
         "a holder whose lease ran out removes its successor's marker on release.",
         "write a token into the marker, and under a kernel lock remove only one's own.",
+    ),
+    "pid-of-another-namespace": Advice(
+        lambda s: s.two_holders and s.hazards == {"container"},
+        "a PID means nothing in another container: the holder looks dead there, or looks like the contender itself.",
+        "use a kernel lock on a file in the shared volume, which needs no PID.",
+    ),
+    "waits-for-another-host": Advice(
+        lambda s: s.stuck and {"container", "crash"} <= s.hazards,
+        "the dead holder's record has another host name, or a PID that is alive here, so it is never taken for stale.",
+        "use a kernel lock, which dies with its process, or let the record run out.",
+    ),
+    "eperm-means-alive": Advice(
+        lambda s: s.two_holders and "other-user" in s.kinds,
+        "the probe of another user's process fails with EPERM, and that is taken to mean that it is dead.",
+        "take only ESRCH to mean dead.",
+    ),
+    "zombie-holder": Advice(
+        lambda s: s.stuck and "zombie" in s.kinds,
+        "a dead process answers to its PID until its parent has reaped it.",
+        "use a kernel lock, or take the state Z in /proc/PID/stat to mean dead.",
+    ),
+    "cancelled-but-goes-on": Advice(
+        lambda s: s.stuck and s.met("cancel", "acquire"),
+        "the acquire is cancelled, but what it had set going still wins the lock, for nobody.",
+        "shield the attempt. When cancelled, wait for it, and release what it has won.",
+    ),
+    "no-clean-up-when-cut-short": Advice(
+        lambda s: s.stuck and (s.met("interrupt", "acquire") or s.fails_to_start_a_thread),
+        "the acquire is cut short after it has won, and does not give the lock back.",
+        "undo it on every exception: catch BaseException, release, and raise again.",
+    ),
+    "release-cannot-be-repeated": Advice(
+        lambda s: s.stuck and any(s.met(fault, "release") for fault in ("interrupt", "cancel", "lost-request")),
+        "release forgets the lock before it has freed it, so a second try has nothing to free.",
+        "forget the token or the descriptor only after the release has succeeded.",
+    ),
+    "threads-race-in-python": Advice(
+        lambda s: "preempt" in s.hazards,
+        "two threads read and change the lock object's own state, with no mutex around both steps.",
+        "hold a threading.Lock for as long as the count and the lock disagree.",
+    ),
+    "fallback-clears-a-marker": Advice(
+        lambda s: s.two_holders and "no-locks" in s.kinds,
+        "where the file system has no locks, the fallback lets a second process in.",
+        "pass the error on, or fall back to a marker that only its own maker removes.",
+    ),
+    "locks-of-two-kinds": Advice(
+        lambda s: s.two_holders and s.hazards == {"mixed"},
+        "the two locks do not see each other: they use different files, or different kinds of kernel lock.",
+        "have the new version take the old lock too, until no old process is left.",
     ),
     "one-file-for-all": Advice(
         lambda s: s.case.code == "independent" and s.resources_share_a_file,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lockfuzz.data.history import Action, History, Point
+from lockfuzz.data.history import LINE, Action, History, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.checker import Case
@@ -120,6 +120,8 @@ def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
     paused = next((n for n, each in replies if each.at and (each.worker, each.thread) == lane), None)
     if not action.pause or paused is None:
         return []
+    if action.pause.syscall == LINE:
+        return [Point(LINE, action.pause.nth + step) for step in range(1, _MOST_MOVES + 1)]
     history = executor.run((*schedule[: paused + 1], Action("resume", action.worker, thread=action.thread))).history
     if len(history) != paused + 2:
         return []

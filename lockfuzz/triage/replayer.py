@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.history import Action, Fault, History, Point, Schedule
+from lockfuzz.data.history import LINE, Action, Fault, History, Point, Schedule
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import codes_of
@@ -103,7 +103,11 @@ class Replayer:
             action = schedule[position]
             if not (action.pause or action.fault):
                 continue
-            points = self._points_if_gone(schedule, position)
+            if action.pause and action.pause.syscall == LINE:  # any edit of the lock moves its lines
+                count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
+                points = [(Point(LINE, nth), "") for nth in range(1, count + 1)]
+            else:
+                points = self._points_if_gone(schedule, position)
             for change in _moves(action, points):
                 variant = (*schedule[:position], change, *schedule[position + 1 :])
                 yield variant

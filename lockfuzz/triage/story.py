@@ -92,6 +92,13 @@ class Story:
     def background_was_failed(self) -> bool:
         return any(each.injected and each.thread == BACKGROUND for _, each in self.calls)
 
+    def met(self, fault: str, during: str) -> bool:
+        return any(kind == during and each.fault == fault for kind, each in self.calls)
+
+    @property
+    def fails_to_start_a_thread(self) -> bool:
+        return any(each.name == "thread" and each.injected for _, each in self.calls)
+
     def paused_before_sending(self, *commands: str) -> bool:
         points = (reply.at for event in self.case.history for reply in event.replies if reply.at)
         return any(point.syscall == "send" and point.file in commands for point in points)

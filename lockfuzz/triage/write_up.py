@@ -8,6 +8,7 @@ from dataclasses import replace
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.history import Event, History
 from lockfuzz.data.target import Traits
+from lockfuzz.data.words import joined
 from lockfuzz.hazards import OPERATIONS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
@@ -31,6 +32,9 @@ def with_history(finding: Finding, history: History, traits: Traits, working_fol
 def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Traits, working_folder: str) -> Finding:
     """`blank` says which target it is about."""
     why, fix = explain(case)
+    beside = ", ".join(dict.fromkeys(action.worker for action in case.schedule if action.beside))
+    flags = dict(zip(blank.flags[::2], blank.flags[1::2], strict=True))
+    other = joined(" from ", (flags.get("--beside", ""), flags.get("--beside-path", "")))
     finding = replace(
         blank,
         invariant=case.key[0],
@@ -38,7 +42,7 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         kind="bug" if case.hazards <= promised else "limit",
         place=location_of(case).place,
         message=case.message,
-        evidence=_evidence(case),
+        evidence=joined(" ", (f"The other lock, which {beside} ran, is {other}." if beside else "", _evidence(case))),
         why=why,
         fix=fix,
         schedule=case.schedule,

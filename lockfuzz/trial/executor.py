@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from lockfuzz.data.history import Action, BlindSpot, Event, Schedule
-from lockfuzz.data.target import Traits
+from lockfuzz.data.target import BY_EXITING, Traits
 from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.hazards.base import Cast
 from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.timing import FULL_PATIENCE, Timing
 from lockfuzz.trial.verifier import Verifier
-from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
+from lockfuzz.world.launcher import Calling, Launcher, Start
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Channel
-from lockfuzz.world.world import World
+from lockfuzz.world.world import Started, World
 
 _RUNS_TO_BLAME_FORKING = 3
 
@@ -33,6 +33,14 @@ class Setup:
     can_win: bool = True
 
 
+@dataclass(frozen=True, slots=True)
+class Beside:
+    """A second lock, which some workers run."""
+
+    launcher: Launcher
+    setup: Setup
+
+
 class Trial(Checker):
     """A schedule under way."""
 
@@ -41,6 +49,7 @@ class Trial(Checker):
         self.world = world
         self.with_locks = with_locks
         self.has_hung = False
+        self.cast: Cast = {}
         world.pacer.seconds_to_expire = traits.lease_seconds and traits.lease_seconds + GRACE
         self._verifier = Verifier(world, self.state) if traits.has_work else None
 
@@ -51,6 +60,8 @@ class Trial(Checker):
     def step(self, action: Action) -> Event | None:
         """None if the action does not apply here."""
         operation, world = OPERATIONS[action.kind], self.world
+        if action.worker in self.cast and action.worker not in self.state.living:
+            action = replace(action, **self.cast[action.worker])
         done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
         if done is None:
             return None
@@ -79,7 +90,10 @@ class Trial(Checker):
 class Executor:
     """Only it changes its own setup, and only when a run shows that a shortcut changes what a lock does."""
 
-    def __init__(self, launcher: Launcher, service: Service | None, setup: Setup, timing: Timing) -> None:
+    def __init__(
+        self, launcher: Launcher, service: Service | None, setup: Setup, timing: Timing, beside: Beside | None = None
+    ) -> None:
+        self.beside = beside
         self.launcher = launcher
         self.host = launcher.host
         self.service = service
@@ -115,13 +129,27 @@ class Executor:
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
-        def start_worker(name: str, number: int) -> tuple[Channel, Greeting]:
-            return self.launcher.start_worker(setup.calling, start or setup.start, number, traced=traced, lines=lines)
+        def start_worker(name: str, number: int, is_beside: bool) -> Started:
+            launcher, own = (
+                (self.beside.launcher, self.beside.setup) if is_beside and self.beside else (self.launcher, setup)
+            )
+            channel, greeting = launcher.start_worker(
+                own.calling, start or own.start, number, traced=traced, lines=lines
+            )
+            return Started(channel, greeting, own.calling.recipe.release == BY_EXITING)
 
         self._reset_sandbox()
         patience = FULL_PATIENCE if detailed else self.timing.patience
         real_starts = self.launcher.keeps_real_start
-        world = World(self.host, start_worker, self.service, traced=traced, patience=patience, real_starts=real_starts)
+        world = World(
+            self.host,
+            start_worker,
+            self.service,
+            traced=traced,
+            patience=patience,
+            real_starts=real_starts,
+            argv=self.launcher.argv,
+        )
         self.schedules += 1
         began = time.monotonic()
         try:
@@ -179,7 +207,13 @@ class Executor:
             return False
         if again(start=Start.FRESH):
             return False
-        self._setup = replace(self._setup, start=Start.FRESH if again(start=Start.LATE) else Start.LATE)
+        start, traits = (
+            Start.FRESH if again(start=Start.LATE) else Start.LATE,
+            replace(self.traits, shares_its_import=False),
+        )
+        self._setup = replace(self._setup, start=start, traits=traits)
+        if self.beside:
+            self.beside = replace(self.beside, setup=replace(self.beside.setup, start=start))
         return True
 
     def _can_do_without_tracer(self) -> bool:
@@ -193,3 +227,5 @@ class Executor:
         sandbox.reset()
         if self.launcher.has_prepare:
             self.launcher.prepare()
+        elif self.beside and self.beside.launcher.has_prepare:
+            self.beside.launcher.prepare()

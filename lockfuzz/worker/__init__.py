@@ -8,3 +8,5 @@ Hypothesis nor pytest, and nothing of lockfuzz outside this package.
 CHANNELS = (61, 62)
 MESSAGE_BYTES = 32768
 LINE_BYTES = 256
+LINE_MARKER = "/lockfuzz/between-two-lines"  # a thread looks for this file where it is to be preempted
+ENDED_BY_ITSELF = 113  # a worker's status when the program that it runs has ended unasked

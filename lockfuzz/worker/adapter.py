@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 
+from . import ENDED_BY_ITSELF
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from asyncio import AbstractEventLoop, Future
     from typing import Any
 
 
@@ -25,11 +27,16 @@ class Waiter:
     """Runs one thread's awaitables. Its loop keeps turning between calls, for the lock's own tasks."""
 
     loop: AbstractEventLoop | None = None
+    running: Future[Any] | None = None
+    program = -1  # a descriptor that is readable once the program that holds for this worker has ended
 
     def result(self, value: Any) -> Any:
         if not hasattr(type(value), "__await__"):
             return value
-        return self.start().run_until_complete(value)
+        import asyncio
+
+        self.running = asyncio.ensure_future(value, loop=self.start())
+        return self.start().run_until_complete(self.running)
 
     def start(self) -> AbstractEventLoop:
         if self.loop is None:
@@ -40,7 +47,12 @@ class Waiter:
         return self.loop
 
     def idle_until_readable(self, descriptor: int) -> None:
-        if self.loop is not None:
+        if self.program >= 0:
+            import select
+
+            if descriptor not in select.select([descriptor, self.program], [], [])[0]:
+                os._exit(ENDED_BY_ITSELF)
+        elif self.loop is not None:
             self.loop.add_reader(descriptor, self.loop.stop)
             self.loop.run_forever()
             self.loop.remove_reader(descriptor)

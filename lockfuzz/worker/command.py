@@ -64,11 +64,7 @@ def command_lock(command: str, scratch: str) -> type:
                 return True
             status = os.waitstatus_to_exitcode(os.waitpid(self.shell, 0)[1])
             with open(self.complaints, errors="replace") as file:
-                complaint = " ".join(file.read(2000).split())
-            if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
-                raise SyntaxError(f"the command ended with status {status}: {complaint}")
-            if status < 0 or status in _CHILD_WAS_KILLED:
-                raise ChildProcessError(f"the command died of signal {abs(status) % 128} before it ran {{hold}}")
+                raise_unless_busy(status, script, file.read(2000), "ran {hold}")
             return False
 
         def release(self) -> None:
@@ -78,6 +74,14 @@ def command_lock(command: str, scratch: str) -> type:
                 self.shell = 0
 
     return CommandLock
+
+
+def raise_unless_busy(status: int, script: str, said: str, goal: str) -> None:
+    """For a command that has ended without getting the lock."""
+    if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
+        raise SyntaxError(f"the command ended with status {status}: {' '.join(said.split())}")
+    if status < 0 or status in _CHILD_WAS_KILLED:
+        raise ChildProcessError(f"the command died of signal {abs(status) % 128} before it {goal}")
 
 
 def _parses(script: str) -> bool:

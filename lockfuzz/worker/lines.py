@@ -7,7 +7,7 @@ from array import array
 from types import FrameType
 from typing import Any
 
-from . import LINE_BYTES
+from . import LINE_BYTES, LINE_MARKER
 
 _STANDARD = os.path.dirname(os.__file__)
 _OURS = os.path.dirname(__file__)
@@ -22,10 +22,13 @@ class Lines:
         self._thread = _thread.get_ident()
         self._view = memoryview(self._buffer)
         self._left = 0
+        self._stop_at = 0
+        self.count = 0  # of the lines that the latest call has run
         self.address = self._buffer.buffer_info()[0]
 
-    def follow(self) -> None:
-        """On this thread, for the next call."""
+    def follow(self, stop_at: int = 0) -> None:
+        """On this thread, for the next call. Before the line with that count, it gives the tracer a turn."""
+        self._stop_at, self.count = stop_at, 0
         self._left = _MOST_EVENTS
         sys.settrace(self._on_event)
         if threading := sys.modules.get("threading"):
@@ -46,7 +49,17 @@ class Lines:
         text = os.fsencode(place)[1 - LINE_BYTES :] + b"\0"
         start = 0 if _thread.get_ident() == self._thread else LINE_BYTES
         self._view[start : start + len(text)] = text
+        if event == "line" and not start and not _is_in_an_import(frame):
+            self.count += 1
+            if self.count == self._stop_at:
+                os.access(LINE_MARKER, os.F_OK)  # like any blocking call, it lets the other threads run
         return self._on_event
+
+
+def _is_in_an_import(frame: FrameType | None) -> bool:
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _is_targets(file: str) -> bool:

@@ -20,7 +20,9 @@ class LoadError(Exception):
 def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
     sys.path[:] = request["sys_path"]
     try:
-        target, module = _find(request)
+        if request["argv"]:
+            sys.argv = list(request["argv"])
+        target, module = _find_and_set_up(request)
         if not callable(target):
             raise LoadError(f"it is {type(target).__name__!r}, not a class or a function")
         facts: dict[str, Any] = {}
@@ -46,8 +48,39 @@ def prepare(target: Any, paths: list[str]) -> str:
     return ""
 
 
+def _find_and_set_up(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
+    if not request["setup"]:
+        return _find(request)
+    try:
+        target, module = _find(request)
+    except LoadError:
+        raise
+    except Exception:  # some modules, such as Django's models, cannot even be imported before it
+        _set_up(request["setup"], None)
+        return _find(request)
+    _set_up(request["setup"], module)
+    return target, module
+
+
+def _set_up(expression: str, module: ModuleType | None) -> None:
+    class Names(dict[str, object]):
+        def __missing__(self, name: str) -> Any:
+            if hasattr(sys.modules["builtins"], name):
+                raise KeyError(name)
+            return _import(name)
+
+    try:
+        eval(compile(expression, "<setup>", "eval"), {}, Names({**getattr(module, "__dict__", {}), "module": module}))
+    except Exception as error:
+        raise LoadError(f"--setup raised {describe(error)}{_place_of(error)}") from None
+
+
 def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     target: Any
+    if request["ready"]:
+        from .program import program_lock
+
+        return program_lock(request["command"], request["ready"]), None
     if request["command"]:
         from .command import command_lock
 

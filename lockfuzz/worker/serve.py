@@ -44,6 +44,7 @@ class OrderLoop:
         self.channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNELS[thread])
         self.waiter = Waiter()
         self.received = -1
+        self.tid = _thread.get_native_id()
         self.lines: Lines | None = None
 
     def serve(self) -> None:
@@ -58,9 +59,9 @@ class OrderLoop:
             answer = getattr(self, order)(*arguments)
             if answer is None:
                 continue
-            if os.getpid() != process.pid:  # the target forked, and its child came back here
+            if _thread.get_native_id() != self.tid:  # the target forked, and its child came back here
                 os._exit(0)
-            self.channel.send(marshal.dumps((answer, self.waiter.loop is None)))
+            self.channel.send(marshal.dumps((answer, self.waiter.loop is None and self.waiter.program < 0)))
 
     def load(self, request: dict[str, Any]) -> dict[str, Any]:
         from .loading import load
@@ -101,6 +102,13 @@ class OrderLoop:
 
         return confine(program)
 
+    def enter_container(self, program: bytes, host_name: str) -> bool:
+        if platform := sys.modules.get("platform"):
+            vars(platform)["_uname_cache"] = None
+        if host_name:
+            os.environ["HOSTNAME"] = host_name
+        return not self.confine(program)
+
     def spawn(self) -> tuple[int, int, int] | None:
         """Fork a worker from this template."""
         self.reap(-1)
@@ -123,7 +131,7 @@ class OrderLoop:
 
     def begin(self) -> tuple[int, int, int]:
         """Become a worker."""
-        process.pid = os.getpid()
+        process.pid = self.tid = _thread.get_native_id()
         if os.getpgrp() != process.pid:
             os.setpgid(0, 0)
         if "guard" in process.setup:
@@ -169,15 +177,33 @@ class OrderLoop:
         threading.Thread(target=run, daemon=True).start()
         return True
 
-    def call(self, kind: str, resource: str, slot: int, path: str, shared: bool) -> tuple[Any, ...]:
+    def call(
+        self, kind: str, resource: str, slot: int, path: str, shared: bool, line: int, fault: str
+    ) -> tuple[Any, ...]:
+        """It is to stop before that line, unless that is 0, and to meet that fault."""
         assert process.loaded
         lock = process.locks.get((resource, slot))
         if lock is None or (kind == "acquire" and lock.path != path):
             process.retired.append(lock)
             lock = process.locks[resource, slot] = Adapter(process.loaded, process.setup, path)
+        if fault in ("interrupt", "cancel") and not self.thread:
+            from .interrupts import expect_interrupt
+
+            expect_interrupt(self.waiter, cancels=fault == "cancel")
+        if line and not self.lines:
+            from .lines import Lines
+
+            self.lines = Lines()
         if self.lines:
-            self.lines.follow()
-        return lock.perform(kind, shared, self.thread, self.waiter)
+            self.lines.follow(line)
+        if kind == "release" and process.setup["exits"]:
+            sys.exit(0)
+        answer = lock.perform(kind, shared, self.thread, self.waiter)
+        self.waiter.program = getattr(lock.lock, "lockfuzz_ended", -1) if process.setup["request"]["ready"] else -1
+        return answer
+
+    def count_lines(self) -> int:
+        return self.lines.count if self.lines else 0
 
     def verify(self, path: str, done: int, begun: int) -> str:
         from .extras import verify

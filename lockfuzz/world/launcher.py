@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shlex
 import signal
 import site
 import sys
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
-from lockfuzz.data.target import Recipe, Target
+from lockfuzz.data.target import BY_EXITING, Recipe, Target
 from lockfuzz.worker import CHANNELS
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.imports import watching_import
@@ -70,7 +71,15 @@ class _Interpreter:
 
 
 class Launcher:
-    def __init__(self, host: Host, target: Target, sys_path: list[str], patience: float) -> None:
+    def __init__(
+        self, host: Host, target: Target, sys_path: list[str], patience: float, service: Service | None = None
+    ) -> None:
+        """`service` is one that has started before the import, which may then use it."""
+        self.service = service
+        self.argv = tuple(shlex.split(target.argv))
+        address = service.address if service else host.sandbox.spell(RESOURCES[0], "", "")
+        settings = (each.partition("=") for each in target.env)
+        self._environment = {name: value.replace("{path}", address) for name, _, value in settings}
         self.host = host
         sandbox = self.sandbox = host.sandbox
         self.import_patience = patience
@@ -82,6 +91,9 @@ class Launcher:
         self._request = {
             "source": target.source,
             "command": target.command,
+            "ready": target.ready,
+            "setup": target.setup,
+            "argv": self.argv,
             "pickle": self._store(target.pickled),
             "sys_path": sys_path,
             "scratch": sandbox.scratch,
@@ -96,7 +108,7 @@ class Launcher:
         if self.host.denial:  # only now known
             self._end(first)
             first = self._launch(traced=False)
-        with watching_import(self.host, first.pid) as seen:
+        with watching_import(self.host, first.pid, self.service) as seen:
             facts = self._import(first, (), first=True)
         self.keeps_real_start = seen.reads_own_start
         self._traces_sends |= "needs" in facts["declared"]
@@ -123,7 +135,8 @@ class Launcher:
         try:
             self._import(interpreter, ())
             interpreter.channel.send("prepare", [service.address])
-            if error := self._answer(interpreter.channel, service):
+            self.service = service
+            if error := self._answer(interpreter.channel):
                 raise StartError(f"its prepare raised {service.without_secrets(error)}")
         finally:
             self._end(interpreter)
@@ -202,6 +215,7 @@ class Launcher:
         channel = Channel()
         gate, opener = os.pipe()
         environment = {"PYTHONUSERBASE": site.getuserbase(), **os.environ, **self.sandbox.environment()}
+        environment |= self._environment
         os.chdir(self.sandbox.locks)
         pid = os.posix_spawn(
             "/bin/sh",
@@ -257,6 +271,7 @@ class Launcher:
         parts = {"call": recipe.call, "acquire": recipe.acquire, "release": recipe.release, "work": recipe.work}
         setup: dict[str, object] = {
             **{part: code and compile(code, f"<{part}>", "eval") for part, code in parts.items()},
+            "exits": recipe.release == BY_EXITING,
             "reusable": recipe.reusable,
             "busy": recipe.busy,
             "busy_was_learned": calling.busy_was_learned,
@@ -274,7 +289,8 @@ class Launcher:
         interpreter.channel.send(*order)
         return self._answer(interpreter.channel)
 
-    def _answer(self, channel: Channel, service: Service | None = None) -> Any:
+    def _answer(self, channel: Channel) -> Any:
+        service = self.service
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]
         while True:

@@ -77,6 +77,13 @@ class Pacer:
 
     def run(self) -> None:
         """Until every thread is at rest, without moving the clock."""
+        self._run_until_at_rest()
+        while self.host.tracer.giving_way:
+            if (task := self.host.tracer.giving_way.pop()).stopped is Step.GIVE_WAY:
+                self.host.tracer.wake(task)
+                self._run_until_at_rest()
+
+    def _run_until_at_rest(self) -> None:
         delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
         if self.service:
             self.service.catch_up()

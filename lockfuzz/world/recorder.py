@@ -7,15 +7,14 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lockfuzz.data.history import BACKGROUND, Point, Syscall
+from lockfuzz.data.history import BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, Point, Syscall
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.kernel.faults import ERRNOS
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Worker
-from lockfuzz.world.triggers import FIRING_ORDER
+from lockfuzz.world.triggers import FIRING_ORDER, PauseTrigger
 
 # A busy loop is made to sleep so long after so many system calls. A longer sleep may miss a short timeout.
 _SPIN_SLEEP, _TURNS_WHILE_SPINNING = SECOND // 100, 40
@@ -41,6 +40,8 @@ class Recorder:
         self.outside = ""  # the first file beyond the sandbox that was used as a lock is
         self.bound: dict[str, str] = {}  # the name or port of each socket that was bound
         self.sessions: set[str] = set()  # the sockets that are connected to the service
+        self.always_failing: dict[str, str] = {}  # the error that each of these system calls gives
+        self.argv: tuple[str, ...] = ()  # what /proc shows for a worker, if the user has said
         self.turn: socket.socket | None = None  # at the names that are the whole machine's
         self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
         self.has_signalled = False
@@ -65,8 +66,38 @@ class Recorder:
             self._labels[inode] = self._last_label
         return self._labels.get(inode, 0)
 
-    def is_of_the_run(self, pid: int) -> bool:
-        return pid in self.workers or any(pid in worker.helpers for worker in self.workers.values())
+    def owner_of(self, pid: int) -> Worker | None:
+        """The worker that is this process, or has started it."""
+        return self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.helpers), None)
+
+    def last_pid_of(self, name: str) -> int:
+        """Of the last worker with this name that has died."""
+        dead = [pid for pid, each in self.workers.items() if each.name == name and each.status is not None]
+        return dead[-1] if dead else 0
+
+    def real_pid(self, asker: Task, pid: int) -> int:
+        return asker.worker.pid if asker.worker and pid and pid == asker.worker.shown_pid else pid
+
+    def can_see(self, asker: Task, pid: int) -> bool:
+        """A process of another PID namespace has no number in this one."""
+        owner = self.owner_of(pid)
+        return not (owner and asker.worker) or owner.container is asker.worker.container
+
+    def is_another_users(self, asker: Task, pid: int) -> bool:
+        owner = self.owner_of(pid)
+        return owner is not None and owner is not asker.worker and owner.is_other_user and owner.status is None
+
+    def fail_as_always(self, task: Task, name: str) -> str:
+        if call := task.call:
+            call.faulted = True
+        return self.always_failing[name]
+
+    def at_a_line(self, task: Task) -> Script:
+        """The worker has counted the lines itself."""
+        call = task.call
+        if call and (trigger := call.triggers.get(PauseTrigger)) and trigger.at.syscall == LINE:
+            call.counts[LINE] = call.counts[LINE, ""] = trigger.at.nth - 1
+            yield from self.before(task, LINE, "")
 
     def is_stopped_by_signal(self, pid: int) -> bool:
         tasks = (worker.tasks.get(pid) for worker in self.workers.values())
@@ -100,7 +131,7 @@ class Recorder:
             trigger = call.triggers.get(kind)
             if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name if can_fail else "", detail):
                 del call.triggers[kind]
-                site = Site(Point(name, call.counts[name, file], file), self._line(task))
+                site = Site(Point(name, call.counts[name, file], file), self._line(task), task)
                 task.paused_in = call
                 error = (yield from trigger.fire(call, site)) or error
                 task.paused_in = None
@@ -133,6 +164,7 @@ class Recorder:
             call.seen.add((name, file, result, detail))
         if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):  # the model needs every write
             return
+        fault, task.fault = task.fault or (error if error in (LOST_REQUEST, LOST_REPLY) else ""), ""
         thread = task.lane.thread if task.lane else 0
         if call and call is task.worker.beat:
             thread = BACKGROUND
@@ -150,9 +182,9 @@ class Recorder:
                 inode,
                 now,
                 writes,
-                bool(error),
+                bool(error or fault),
                 self._line(task),
-                "" if error in ERRNOS else error,
+                fault,
                 task.woke / SECOND if is_renewal else 0.0,
                 is_private,
             )

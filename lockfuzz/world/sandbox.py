@@ -92,6 +92,14 @@ class Sandbox:
             file.write(text)
         return path
 
+    def stand_in_link(self, name: str) -> str:
+        """The path of a symlink to a file of this name. Both are the same for the whole schedule."""
+        link = f"{self.pipes}/link to {name}"
+        if not os.path.lexists(link):
+            os.close(os.open(f"{self.pipes}/{name}", os.O_CREAT, 0o600))
+            os.symlink(name, link)
+        return link
+
     def note_prepared(self) -> None:
         """Folders that `prepare` has made are no more the lock's than those of the start."""
         self._prepared = {path for path, status in self._walk().items() if stat.S_ISDIR(status.st_mode)}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from lockfuzz.data.history import Point
 from lockfuzz.worker import MESSAGE_BYTES
+from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
 
 # A call that makes so many system calls without sleeping is taken to be a busy loop, and made to sleep.
@@ -23,6 +24,7 @@ class Step(Enum):
     PAUSE = auto()
     SLEEP = auto()
     WAIT_FOR_LOCK = auto()
+    GIVE_WAY = auto()  # until every other thread is at rest
     WAIT_FOR_SIGCONT = auto()  # no script asks for this: a stop signal has stopped the thread
 
 
@@ -73,6 +75,7 @@ class Site(NamedTuple):
 
     point: Point
     line: str
+    task: "Task"
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,7 @@ class Trigger:
 class OpenCall:
     kind: str
     triggers: dict[type[Trigger], Trigger]  # those that have yet to fire
+    ends_its_process: bool = False
     faulted: bool = False
     paused_at: Point | None = None
     line: str = ""
@@ -130,6 +134,7 @@ class Task:
     retrying: int | None = None  # the position in its call of the lock that it is trying again
     woke: int = 0  # when it last did, by the workers' clock
     paused_in: "OpenCall | None" = None
+    fault: str = ""  # that has hit the system call under way, if it is no errno
     resting: bool = False
     in_vfork: bool = False
 
@@ -197,6 +202,11 @@ class Worker:
     status: int | None = None
     doomed: bool = False
     holds: int = 0
+    container: PidNamespace | None = None
+    shown_pid: int = 0  # what it takes for its own, if that is not the real one
+    is_other_user: bool = False
+    has_held: bool = False
+    lives_for_one_hold: bool = False
     beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
     fewest_descriptors: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)

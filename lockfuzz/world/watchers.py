@@ -44,6 +44,7 @@ class Tracer:
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
         self.on_new_process: Callable[[int], None] = lambda pid: None
         self.blind_spots: dict[BlindSpot, None] = {}  # all that any schedule has met
+        self.giving_way: list[Task] = []
         self._early: set[int] = set()  # children that stopped before their parent's fork was reported
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         mask = (ctypes.c_ulong * 16)(1 << (signal.SIGCHLD - 1))
@@ -202,6 +203,8 @@ class Tracer:
             ptrace.resume(task.tid, until_exit=True)
         else:
             task.stopped = step
+            if step is Step.GIVE_WAY:
+                self.giving_way.append(task)
 
     def _add_child(self, parent: Task, tid: int, event: int) -> None:
         pid = procfs.process_of(tid) if event == ptrace.CLONE else tid

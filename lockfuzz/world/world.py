@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from lockfuzz.data.history import BACKGROUND, Action, Death, Event, File, KernelLock, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, LINE, Action, Death, Event, File, KernelLock, Reply, Syscall
+from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.clock import Clock
+from lockfuzz.world.containers import KINDS, PidNamespace
 from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
-from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel import procfs, seccomp
 from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
@@ -30,8 +32,15 @@ _SECONDS_BETWEEN_KILLS = 0.05
 # A worker that is told to exit or fork may take so many naps, each so many seconds at most, before it is killed.
 _MOST_NAPS, _LONGEST_NAP = 50, 2
 
-# Given a worker's name and its number in the schedule. Workers of different targets can so meet in one world.
-StartWorker = Callable[[str, int], tuple[Channel, Greeting]]
+
+class Started(NamedTuple):
+    channel: Channel
+    greeting: Greeting
+    lives_for_one_hold: bool = False  # it ends when it releases, or is refused
+
+
+# Given a worker's name, its number in the schedule, and whether it is to run the second lock.
+StartWorker = Callable[[str, int, bool], Started]
 
 
 class World:
@@ -44,6 +53,7 @@ class World:
         traced: bool,
         patience: float,
         real_starts: bool = False,
+        argv: tuple[str, ...] = (),
     ) -> None:
         self.host = host
         self.sandbox = host.sandbox
@@ -52,6 +62,7 @@ class World:
         self.traced = traced
         self.clock = Clock()
         self.recorder = Recorder(self.sandbox, self.clock, host.uses)
+        self.recorder.argv = argv
         self.watcher: Watcher = host.tracer if traced else host.observer
         self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._hung)
         self.pacer.service = service
@@ -86,22 +97,24 @@ class World:
 
     def lane(self, name: str, thread: int = 0) -> Lane:
         """The worker and its thread are started if need be."""
-        worker = self.living.get(name)
-        if worker is None:
-            channel, greeting = self.start_worker(name, len(self.pacer.workers) + 1)
-            worker = Worker(name, self.sandbox.locks)
-            self._welcome(self._add_lane(worker, 0, channel), greeting)
+        worker = self.living.get(name) or self._start(Action("", name))
         if thread not in worker.lanes:
             self._branch(worker.lanes[0], "add_thread", self._add_lane(worker, thread, Channel()))
         return worker.lanes[thread]
 
     def call(self, kind: str, action: Action) -> None:
+        if action.worker not in self.living:
+            self._start(action)
         lane = self.lane(action.worker, action.thread)
         path = self.address_of(action.resource, action.alias, lane.worker.folder)
         lane.call = OpenCall(kind, triggers_of(action))
         self._called_at = self.clock.seconds if self.clock.now > self._observed_at else 0.0
         self.pacer.calling.append(lane)
-        self._send(lane, "call", kind, action.resource, action.slot, path, action.shared)
+        if kind == "release" and lane.worker.lives_for_one_hold:
+            lane.call.ends_its_process = lane.worker.doomed = True
+        line = action.pause.nth if action.pause and action.pause.syscall == LINE else 0
+        how = action.fault.error if action.fault else ""
+        self._send(lane, "call", kind, action.resource, action.slot, path, action.shared, line, how)
 
     def beat(self, action: Action) -> None:
         worker = self.living[action.worker]
@@ -140,13 +153,17 @@ class World:
 
     def fork(self, parent: str, child: str) -> None:
         lane = self.lane(parent)
-        worker = Worker(child, lane.worker.folder)
+        worker = Worker(child, lane.worker.folder, container=lane.worker.container)
+        worker.lives_for_one_hold = lane.worker.lives_for_one_hold
         self._branch(lane, "fork", self._add_lane(worker, 0, Channel()))
 
     def end(self, name: str, how: str, *, whole_family: bool = False) -> None:
         """By SIGKILL, SIGTERM or a normal exit. One that outlasts the gentler ways is killed."""
         worker = self.living[name]
         worker.doomed = True
+        for lane in worker.lanes.values():
+            if lane.call:
+                lane.call.ends_its_process = False  # so this is no release
         untraced_family = self.watcher.processes(worker) if whole_family and not self.traced else []
         if how == "SIGTERM":
             self._terminate(worker, whole_family=whole_family)
@@ -213,6 +230,21 @@ class World:
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a password."""
         return self.sandbox.shorten(self.service.without_secrets(text) if self.service else text)[:_LONGEST_DETAIL]
+
+    def _start(self, first: Action) -> Worker:
+        number, earlier = len(self.pacer.workers) + 1, list(self.recorder.workers.values())
+        started = self.start_worker(first.worker, number, first.beside)
+        worker = Worker(first.worker, self.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
+        self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
+        if first.container:
+            kind = KINDS[first.container]
+            worker.container = PidNamespace(number, f"container-{number}" if kind.has_own_name else "")
+            # The one before is most likely whoever holds, or held last.
+            before = max(reversed(earlier), key=lambda each: (each.holds, each.has_held), default=None)
+            if kind.reuses_a_pid and before:
+                worker.shown_pid = before.shown_pid or before.pid
+            self.order(worker.name, "enter_container", seccomp.identity_filter(), worker.container.host_name)
+        return worker
 
     def _may_have_changed_files(self, syscalls: tuple[Syscall, ...]) -> bool:
         if not self.traced:
@@ -287,9 +319,13 @@ class World:
         if lane.call and lane.answer:
             status, detail, error, pid = lane.answer
             lane.worker.holds += {"held": 1, "released": -1}.get(status, 0)
+            lane.worker.has_held |= status == "held"
             names = self.recorder.name_of_process(pid) if pid else ""
             detail = self.shareable(detail) if status == "raised" else detail
             self._end_call(lane, Reply(lane.worker.name, status, lane.thread, detail, error, names, lane.call.faulted))
+            if status == "busy" and lane.worker.lives_for_one_hold:
+                lane.worker.doomed = True
+                self._send(lane, "exit")
 
     def _end_call(self, lane: Lane, reply: Reply | None) -> None:
         lane.call = None
@@ -370,12 +406,15 @@ class World:
                 self.host.reap(worker.pid)
             for lane in worker.lanes.values():
                 if lane.call:
-                    self._end_call(lane, None)
+                    has_released = lane.call.ends_its_process and (worker.status or 0) >= 0
+                    reply = Reply(worker.name, "released", faulted=lane.call.faulted)
+                    self._end_call(lane, reply if has_released else None)
                 self.pacer.lanes.pop(lane.channel.descriptor, None)
                 lane.channel.close()
             del self.living[worker.name]
             worker.holds = 0
-            self._deaths.append(Death(worker.name, worker.status or 0, stray=not worker.doomed))
+            is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
+            self._deaths.append(Death(worker.name, worker.status or 0, stray=not is_expected))
 
 
 def _kill_orphan(pid: int) -> None:

@@ -171,7 +171,9 @@ class Explorer:
         for name in sorted(self.search.hazards):
             hazard = HAZARDS[name]
             offers += [(action, name) for action in hazard.actions(view)]
-            offers += [(replace(call, **change), name) for call in calls for change in hazard.changes(view, call)]
+            changes = ((call, change) for call in calls for change in hazard.changes(view, call))
+            offers += [(replace(call, **change), name) for call, change in changes if "worker" not in change]
+            offers += [(script[0], name) for script in hazard.scripts(state.traits) if not script[0].worker]
         usable = [each for each in dict.fromkeys(offers) if OPERATIONS[each[0].kind].applies(state, each[0])]
         for actor in self._actors(node):
             actions = [each for each in usable if each[0].worker == actor]
@@ -307,7 +309,7 @@ def _ought_to_win(state: State, actor: str) -> str:
     """Where nobody holds, anyone must win; where someone does, a newcomer must win another resource."""
     if actor and (state.holds or actor not in state.idle_workers):
         return ""
-    is_calm = state.traits.takes_path and not (state.unclean or state.calls)
+    is_calm = state.traits.has_second_resource and not (state.unclean or state.calls)
     resource = RESOURCES[1] if is_calm and state.holds else RESOURCES[0]
     return resource if state.is_free(resource) else ""
 

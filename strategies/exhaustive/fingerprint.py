@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from itertools import chain
 
-from lockfuzz.data.history import Action, Event, File, Syscall
+from lockfuzz.data.history import LINE, Action, Event, File, Syscall
 from lockfuzz.hazards import OPERATIONS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.oracle.model import Call, Hold
@@ -156,6 +156,10 @@ class Fingerprint:
         """Return the inodes that it has changed."""
         reach = OPERATIONS[action.kind].reach
         what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
+        if action.container or action.beside:
+            self._logs[action.worker] += f"{action.container}{action.beside}"
+        if action.container or (action.pause and action.pause.syscall == LINE):  # what it shares is not in any file
+            reach, what = Reach.EVERYONE, f"{what}{action.container}{action.pause}"
         if reach is Reach.EVERYONE:
             self._outside = self.short(f"{self._outside}{what}{action.seconds}{sign_of(action.worker)}")
         elif reach is Reach.WORKER:

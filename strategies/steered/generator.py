@@ -10,6 +10,7 @@ from random import Random
 
 from lockfuzz.data.history import BACKGROUND, Action, Change, Event
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
+from lockfuzz.hazards.base import BirthHazard
 from lockfuzz.hazards.calls import as_holder, next_calls
 from lockfuzz.hazards.pause import PAUSE, resumes
 from lockfuzz.oracle.model import CALL_KINDS, State
@@ -25,6 +26,8 @@ _MOST_ACTIONS = 48  # longer schedules share one start of the workers, and take 
 _CHANGE_A_CALL = 0.3
 # A real exit costs as much as thirty calls, and a schedule without hazards has that many.
 _EXIT, _EXIT_WITHOUT_HAZARDS = 0.03, 0.01
+_PLAY_A_SCRIPT = 0.5
+_START_A_CHALLENGER_DIFFERENTLY = 0.5
 _CALL_BEFORE_A_FAULT = 0.6  # when nothing is at stake yet
 _CHALLENGE_AFTER_A_FAULT = 0.45
 _SECOND_FAULT = 0.5  # when there was no challenge
@@ -82,6 +85,8 @@ class ScheduleGenerator:
     def disturb(self, worker: str, hazard: str = "") -> None:
         """A hazard strikes, and a contender looks at what is left."""
         names = [hazard] if hazard else [name for name in self.swarm.hazards if name != PAUSE]
+        if self._play_a_script(names, must=bool(hazard)):
+            return
         if not self.state.holds and not self.state.calls and self._chance(_CALL_BEFORE_A_FAULT):
             self.call(worker)
         injected = self._inject(worker, names)
@@ -149,6 +154,15 @@ class ScheduleGenerator:
             self.step(wait_for(call.action))
         self._challenge()
 
+    def _play_a_script(self, names: Sequence[str], *, must: bool) -> bool:
+        """Scripts begin a schedule."""
+        if self.trial.history or not (must or self._chance(_PLAY_A_SCRIPT)):
+            return False
+        scripts = [script for name in names for script in HAZARDS[name].scripts(self.state.traits)]
+        for action in self.steering.choose(self.random, scripts, lambda script: script) if scripts else ():
+            self._take(action)
+        return bool(scripts)
+
     def _try_each_fault(self, hazards: Sequence[str]) -> None:
         """Each kind of fault once, until the situation gives way. To stop and end in order is one choice."""
         state, steering, situation = self.state, self.steering, self.coverage.situation()
@@ -214,6 +228,7 @@ class ScheduleGenerator:
 
     def _changed(self, call: Action, hazard: str) -> Action:
         changes = HAZARDS[hazard].changes(self, call) if call.kind != "wait" else []
+        changes = changes if call.kind != "resume" or HAZARDS[hazard].at_points else []
         if not changes or (call.fault and hazard != PAUSE and HAZARDS[hazard].at_points):
             return call
         context = self.coverage.context(call)
@@ -269,7 +284,11 @@ class ScheduleGenerator:
         if free:
             users = [*(call.action for call in state.calls.values()), *(hold.by for hold in state.holds)]
             resource = users[-1].resource if users else self.swarm.resources[0]
-            self._take(Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource))
+            call = Action("acquire", self.random.choice([n for n in free if n in state.living] or free), resource)
+            births = [name for name in self.swarm.hazards if isinstance(HAZARDS[name], BirthHazard)]
+            if births and self._chance(_START_A_CHALLENGER_DIFFERENTLY):
+                call = self._changed(call, self.random.choice(births))
+            self._take(call)
             use(state, self.step)
 
     def _take(self, action: Action) -> Event | None:

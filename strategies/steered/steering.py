@@ -180,7 +180,9 @@ def context_of(state: State, call: Action, mishaps: Hashable) -> tuple[Hashable,
     hold = state.hold_of(call)
     rivals = len(state.holds_on(call.resource)) - bool(hold)
     kind = "acquire" if call.kind == "probe" else call.kind
-    return kind, (hold.depth if hold else 0, rivals, call.shared), len(state.files), mishaps
+    life = state.living.get(call.worker)
+    is_beside = life.is_beside if life else call.beside
+    return (kind, is_beside), (hold.depth if hold else 0, rivals, call.shared), len(state.files), mishaps
 
 
 def situation_of(state: State) -> Hashable:

@@ -39,6 +39,6 @@ def choose_swarm(search: SearchContext, random: Random) -> Swarm:
     return Swarm(
         tuple(sorted({*hazards, first} - {""})),
         WORKERS[: max(random.choice(_WORKER_COUNTS), traits.capacity + 1)],
-        RESOURCES[: 2 if traits.takes_path and random.random() < _CHANCE_OF_TWO_RESOURCES else 1],
+        RESOURCES[: 2 if traits.has_second_resource and random.random() < _CHANCE_OF_TWO_RESOURCES else 1],
         first,
     )

@@ -15,6 +15,12 @@ UNLINK, FORK = step("unlink", file="app.db.lock"), step("fork", "A", child="B")
 SIGNED, LOCKS_FOR_ITSELF = "lockfuzz.targets.broken:Signed", lock("counters:LocksForItself")
 RENEWS, KEY, LATER = lock("renewing:Renews"), lock("kept:Key"), step("clock", seconds=40)
 work, beat = partial(step, "work"), partial(step, "beat", "A", thread=BACKGROUND)
+
+
+def field(name):
+    return lock(f"in_the_field:{name}")
+
+
 CASES = {
     "deleted-under-holder": ("flock", ":LocksTheFolder", [A, UNLINK, B]),
     "marker-deleted": ("broken-frees-up", ":LocksTheFolder", [A, UNLINK, B]),
@@ -62,6 +68,32 @@ CASES = {
     "shared-lock": ("broken-one-holder-per-inode", "flock", [A, B]),
     "expired-holder-releases": (":RemovesAnyLease", "timed-lease", [A, step("clock", seconds=40), B, release("A"), C]),
     "dead-writers-empty-marker": ("filelock-soft", "flock", [acquire("A", pause="write"), kill("A"), *probes("B")]),
+    "pid-of-another-namespace": (field("PidRecord"), "flock", [A, acquire("B", container="same name")]),
+    "waits-for-another-host": (field("TrustsOtherHosts"), "flock", [A, kill("A"), *probes("B", container="own name")]),
+    "eperm-means-alive": (field("TakesAnyErrorForDeath"), field("PidRecord"), [A, step("other-user", "A"), B]),
+    "zombie-holder": (field("PidRecord"), field("KnowsAZombie"), [A, kill("A"), step("zombie", "A"), *probes("B")]),
+    "cancelled-but-goes-on": (
+        field("AcquiresInAThread"),
+        field("GivesBackWhenCancelled"),
+        [acquire("A", fail="flock cancel"), *probes("B")],
+    ),
+    "no-clean-up-when-cut-short": (
+        field("UndoesOnlyErrors"),
+        field("UndoesEverything"),
+        [acquire("A", fail="write interrupt"), *probes("B")],
+    ),
+    "release-cannot-be-repeated": (
+        field("ForgetsItsMarker"),
+        field("RemembersItsMarker"),
+        [A, release("A", fail="rmdir interrupt"), release("A"), *probes("B")],
+    ),
+    "threads-race-in-python": (
+        field("CountsCarelessly"),
+        field("CountsUnderItsMutex"),
+        [A, acquire("A", thread=1, pause="line#5"), A, step("resume", "A", thread=1), release("A"), release("A"), B],
+    ),
+    "fallback-clears-a-marker": (field("CarriesOnWithoutFlock"), "flock", [step("no-locks", how="ENOSYS"), A, B]),
+    "locks-of-two-kinds": (":RecordLock", field("TakesBothKinds"), [A, acquire("B", beside=True)]),
     "one-file-for-all": ("broken-independent", "flock", [A, *probes("B", resource="other.db")]),
     "reads-an-empty-record": ("broken-clean-calls", SIGNED, [acquire("A", pause="write"), B]),
     "loser-signs": ("broken-names-holder", SIGNED, [A, B]),
@@ -133,8 +165,9 @@ def named(target):
 @pytest.mark.slow
 def test_advice(name):
     broken, mended, schedule = CASES[name]
-    assert play(named(broken), *schedule).findings[0].why == ADVICE[name].why
-    assert play(named(mended), *schedule).broken == []
+    options = {"beside": "flock"} if any(action.beside for action in schedule) else {}
+    assert play(named(broken), *schedule, **options).findings[0].why == ADVICE[name].why
+    assert play(named(mended), *schedule, **options).broken == []
 
 
 def test_no_advice_where_no_pattern_fits():

@@ -13,7 +13,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
-from helpers import SUITE, acquire, cli, lock, meet, release, summary
+from helpers import SUITE, acquire, cli, lock, play, release, summary
 
 import lockfuzz
 
@@ -82,5 +82,6 @@ def test_a_hazard_is_one_file(search, tmp_path):
     ids=["flock", "lockf"],
 )
 def test_two_targets_meet_in_one_world(other, said):
-    replies = meet("flock", lock(other), acquire("A"), acquire("B"), release("A"))
+    played = play("flock", acquire("A"), acquire("B", beside=True), release("A"), beside=lock(other))
+    replies = [reply for event in played.history for reply in event.replies]
     assert [reply.status for reply in replies if reply.worker == "B"] == said

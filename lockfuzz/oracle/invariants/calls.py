@@ -19,7 +19,7 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
             where = f"in its {kinds[0]}" if kinds else "between calls"
             yield f"{death.worker} dies {where}, with status {death.status}."
     stuck = waited_in_vain(state, event)
-    if not stuck or any(hold is not stuck.hold for hold in state.holds):
+    if not stuck or state.cannot_lock or any(hold is not stuck.hold for hold in state.holds):
         return
     if len(state.calls) == 1:
         if stuck.kind != "acquire" or stuck.hold:
@@ -34,7 +34,7 @@ def _called(call: Call) -> str:
 
 def _names_holder(state: State, event: Event) -> Iterator[str]:
     for call, reply in state.ended:
-        if reply.names and not (call.overlapped or state.tampered):
+        if reply.names and not (call.overlapped or state.tampered or state.pids_mislead):
             holds = state.holds_on(call.action.resource)
             if all(hold.by.worker != reply.names for hold in holds):
                 truth = f"the holder is {listed(holds)}" if holds else "nobody holds"

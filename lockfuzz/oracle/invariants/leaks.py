@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from lockfuzz.data.history import Action, Event
+from lockfuzz.data.history import CTRL_C, Action, Event
 from lockfuzz.oracle.invariants.base import Invariant
 from lockfuzz.oracle.model import State
 
@@ -28,7 +28,7 @@ class _Growth:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action = event.action
-        if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths:
+        if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths or _has_ctrl_c(event):
             self.caller = None
             return
         if not self.caller or _party(self.caller) != _party(action):
@@ -57,6 +57,11 @@ class _Growth:
             if grows and all(a.what_happened == b.what_happened for a, b in zip(window, window[period:], strict=False)):
                 return counts
         return []
+
+
+def _has_ctrl_c(event: Event) -> bool:
+    """Nobody presses that often enough for a leak to matter. A timeout does cancel a call again and again."""
+    return any(each.fault == CTRL_C for each in event.syscalls)
 
 
 def _party(action: Action) -> object:

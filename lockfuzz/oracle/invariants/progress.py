@@ -25,7 +25,7 @@ class _FailedTries:
             return
         if action.resource != self.resource:
             self.resource, self.failed, before = action.resource, 0, 0
-        if state.unclean and state.time - state.last_change < state.traits.lease_seconds:
+        if state.unclean and state.time - state.last_change < state.traits.seconds_to_expire:
             return
         waited = waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold

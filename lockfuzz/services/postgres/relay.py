@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from lockfuzz.data.history import LOST_REQUEST
 from lockfuzz.services.sending import send_some
-from lockfuzz.world.kernel.faults import LOST_REQUEST
 
 PORT = 5432
 _SSL_REQUEST, _GSS_REQUEST = ((8).to_bytes(4) + (80877103).to_bytes(4), (8).to_bytes(4) + (80877104).to_bytes(4))

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST
 from lockfuzz.data.target import Medium
 from lockfuzz.services.redis.protocol import first_command
 from lockfuzz.services.redis.server import RedisServer
 from lockfuzz.services.sending import send_some
 from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.kernel.faults import LOST_REPLY, LOST_REQUEST
 from lockfuzz.world.service import ServerRequest
 
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))

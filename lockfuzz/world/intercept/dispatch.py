@@ -5,6 +5,7 @@ import mmap
 from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
+from lockfuzz.world.intercept.identity import clone_call, identity_call
 from lockfuzz.world.intercept.paths import locate
 from lockfuzz.world.intercept.requests import SENDS, request_call
 from lockfuzz.world.intercept.signals import process_call
@@ -37,6 +38,10 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
             return None
         case "clock":
             return read_clock(recorder, task, spec, arguments)
+        case "identity":
+            return identity_call(recorder, task, spec, arguments)
+        case "clone":
+            return clone_call(recorder, task, spec, arguments)
         case "uptime":
             return read_uptime(recorder.clock, task, spec, arguments)
         case "sleep":

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import joined
+from lockfuzz.worker import LINE_MARKER
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.paths import Located, locate
@@ -56,6 +57,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
                 return None
             sandbox.note_used(path)
         return _in_sandbox(host, recorder, task, spec, entry, file, destination)
+    if path == LINE_MARKER:
+        return recorder.at_a_line(task)
     if path.startswith("/proc/"):
         return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
     if spec.name == "close":
@@ -125,6 +128,8 @@ def _in_sandbox(
     shown = sandbox.name_of(file.path if sandbox.contains(file.path) else destination)
     detail = f"to {sandbox.name_of(destination)}" if destination != file.path else _detail(tid, spec, arguments)
     nth, error = yield from recorder.before(task, name, shown, detail)
+    if not error and name in recorder.always_failing and "UN" not in detail:
+        error = recorder.fail_as_always(task, name)
     was_retry, task.retrying = task.retrying is not None, None
     inode = file.inode(follow=_follows_links(spec, arguments))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from lockfuzz.data.history import BlindSpot
 from lockfuzz.worker import CHANNELS
 from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
@@ -14,17 +15,23 @@ from lockfuzz.world.intercept.proc import reads_own_start
 from lockfuzz.world.intercept.sockets import FOREIGN_SERVER, address_in, may_be_a_server
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry, Script, Task
+
+_CONNECTED_AT_IMPORT = BlindSpot(
+    "a connection that its import opened", outlasts=True, advice="Close it there, or connect at the first call."
+)
 
 
 @dataclass
 class SeenAtImport:
     reads_own_start: bool = False
     connects: bool = False
+    reaches_the_service: bool = False
 
 
 @contextmanager
-def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
+def watching_import(host: Host, pid: int, service: Service | None) -> Iterator[SeenAtImport]:
     seen = SeenAtImport()
 
     def intercept(task: Task, entry: Entry) -> Script | None:
@@ -33,6 +40,7 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
             seen.reads_own_start |= reads_own_start(task.pid, locate(task.tid, spec.places[0], arguments).path)
         elif spec.name == "connect" and (name := address_in(task, arguments)):
             seen.connects |= may_be_a_server(task, arguments, name)
+            seen.reaches_the_service |= service is not None and service.is_at(name)
         return guard_bystanders(task, entry)
 
     host.tracer.intercept = intercept
@@ -44,7 +52,7 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
         return
     sockets = [number for number, what in procfs.open_files(pid).items() if what.startswith("socket:")]
     if seen.connects and set(sockets) - set(CHANNELS):
-        host.tracer.note(FOREIGN_SERVER)
+        host.tracer.note(_CONNECTED_AT_IMPORT if seen.reaches_the_service else FOREIGN_SERVER)
     for path, is_writable in procfs.shared_mappings(pid):
         if os.path.exists(path):  # one without a name is shared only with a process's own children
             note_mapping(host, path, is_writable=is_writable)

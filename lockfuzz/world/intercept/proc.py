@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Generator
 
+from lockfuzz.data.target import IDENTITY, PROBES
 from lockfuzz.world.clock import SECOND, STAT_BYTES, Clock
 from lockfuzz.world.intercept.paths import Located
 from lockfuzz.world.kernel import procfs, ptrace
@@ -16,6 +17,7 @@ from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 _OF_A_PROCESS = re.compile(r"/proc/(\d+|self|thread-self)(?=/|$)")
 _STATUS_LINE = re.compile(r"(/task/\d+)?/stat")
 _LISTS_OF_LOCKS = ("/proc/locks", "/proc/net/unix", "/proc/net/tcp", "/proc/net/tcp6")
+_PRIVATE = re.compile(r"/(fd|fdinfo|exe|cwd|root|environ|maps|ns)(/|$)")  # to the process's own user
 _START_TIME = 19  # among the fields after a process's name
 _BELOW_RED_ZONE = 1024  # on the stack, where a path of ours can go
 _LONGEST_REST = 200
@@ -27,15 +29,35 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
         return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(f"{seconds:.2f} 0.00\n"))
     if path in _LISTS_OF_LOCKS:
         return recorder.as_point(task, spec.name, path)
+    assert task.worker
+    container = task.worker.container
+    if path == "/proc/sys/kernel/hostname" and spec.name == "open":
+        recorder.uses.add(IDENTITY)
+        if container and container.host_name:
+            return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(f"{container.host_name}\n"))
     if not (found := _OF_A_PROCESS.match(path)):
         return None
-    pid, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
-    if found[1].isdecimal() and recorder.is_of_the_run(pid):
-        return _about_process(recorder, task, spec, arguments, pid, rest)
+    meant, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
+    pid = recorder.real_pid(task, meant) if found[1].isdecimal() else task.pid
+    if found[1].isdecimal() and recorder.owner_of(pid):
+        return _about_process(recorder, task, spec, arguments, pid, rest, meant)
     # No pause point: a scan of /proc meets other processes on every machine, and a schedule must repeat.
-    if spec.name == "open" and (copy := _with_start_time(recorder, pid, rest)):
+    shown_pid = task.worker.shown_pid if pid == task.worker.pid else 0
+    if copy := _stand_in(recorder, spec, pid, rest, shown_pid):
         return _unrecorded(task, spec, arguments, copy)
     return None
+
+
+def _stand_in(recorder: Recorder, spec: Spec, pid: int, rest: str, shown_pid: int) -> str:
+    """A file to use in the place of this one of the process, if the kernel's would give it away."""
+    owner = recorder.owner_of(pid)
+    if rest == "/ns/pid" and owner and owner.container:
+        return recorder.sandbox.stand_in_link(owner.container.namespace)
+    if spec.name != "open":
+        return ""
+    if rest == "/cmdline" and recorder.argv and owner and owner.pid == pid and owner.status is None:
+        return recorder.sandbox.stand_in_file("".join(f"{word}\0" for word in recorder.argv))
+    return _with_start_time(recorder, pid, rest, shown_pid)
 
 
 def restamp(clock: Clock, tid: int, spec: Spec, arguments: Entry) -> None:
@@ -50,14 +72,23 @@ def reads_own_start(pid: int, path: str) -> bool:
     return found is not None and found[1] in ("self", "thread-self", str(pid)) and path[found.end() :] == "/stat"
 
 
-def _about_process(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str) -> Script:
+def _about_process(
+    recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str, meant: int
+) -> Script:
+    """`meant` is the number that the worker used for the process."""
     file = f"/proc/{recorder.name_of_process(pid)}{rest}"
+    if recorder.owner_of(pid) is not task.worker:
+        recorder.uses.add(PROBES)
     nth, error = yield from recorder.before(task, spec.name, file)
     real = recorder.stand_ins.get(pid, pid)
-    copy = _with_start_time(recorder, real, rest, shown_pid=pid) if spec.name == "open" else ""
+    copy = _stand_in(recorder, spec, real, rest, meant)
     if error:
         ptrace.skip(task.tid, result := -getattr(errno, error))
-    elif copy or real != pid:
+    elif not recorder.can_see(task, pid):
+        ptrace.skip(task.tid, result := -errno.ENOENT)
+    elif _PRIVATE.match(rest) and recorder.is_another_users(task, pid):
+        ptrace.skip(task.tid, result := -errno.EACCES)
+    elif copy or real != meant:
         result = yield from _run_on(task, spec, arguments, copy or f"/proc/{real}{rest[:_LONGEST_REST]}")
     else:
         result = yield Step.RUN

@@ -1,5 +1,6 @@
 """Handles what a worker sends to the service, by whichever system call. Each request is a pause point."""
 
+import errno
 import struct
 from collections.abc import Generator
 from itertools import accumulate
@@ -28,6 +29,10 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, a
         return
     nth, error = yield from recorder.before(task, "send", request.command)
     assert task.worker
+    if error == "EINTR":
+        ptrace.skip(task.tid, -errno.EINTR)
+        recorder.record(task, "send", request.command, error, nth, detail=request.text, error=error)
+        return
     recorder.settle_request(service)
     may_renew = task.worker.holds and not request.is_private and not (task.call and task.call.kind == "release")
     revision = service.revision() if may_renew else None

@@ -2,7 +2,9 @@
 
 import errno
 import signal
+from collections.abc import Generator
 
+from lockfuzz.data.target import PROBES
 from lockfuzz.world.guard import addressee_in, refuse_signal, signal_in
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
@@ -23,16 +25,28 @@ def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
     return [each for each in task.worker.tasks.values() if each.pid == task.pid] if task and task.worker else []
 
 
+def _run() -> Generator[Step, int, int]:
+    return (yield Step.RUN)
+
+
 def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
     pid, number = addressee_in(task, spec, arguments), signal_in(spec, arguments)
+    meant, pid = pid, recorder.real_pid(task, pid)
     about_itself = pid in (0, task.pid, task.tid)
+    owner = recorder.owner_of(abs(pid))
+    if owner is not task.worker and not about_itself:
+        recorder.uses.add(PROBES)
     whom, nth, error = recorder.name_of_process(pid), 0, ""
     if not about_itself:
         nth, error = yield from recorder.before(task, spec.name, "")
     reached = _reached(tracer, recorder, pid) if number else []
     if error:
         ptrace.skip(task.tid, result := -getattr(errno, error))
-    elif number and not reached and recorder.is_of_the_run(abs(pid)) and procfs.activity(abs(pid))[0] == "Z":
+    elif not recorder.can_see(task, abs(pid)):
+        ptrace.skip(task.tid, result := -errno.ESRCH)
+    elif spec.argument >= 0 and recorder.is_another_users(task, abs(pid)):
+        ptrace.skip(task.tid, result := -errno.EPERM)
+    elif number and not reached and owner and procfs.activity(recorder.stand_ins.get(pid, abs(pid)))[0] == "Z":
         ptrace.skip(task.tid, result := 0)  # it has ended, and its parent has yet to ask how
     elif number and not reached:
         result = refuse_signal(task, recorder.stand_ins.get(pid, pid))
@@ -42,7 +56,7 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
         for other in reached:
             if other.worker and other.worker is not task.worker:
                 other.worker.doomed = True
-        result = yield Step.RUN
+        result = yield from run_with(task.tid, 0, pid, arguments) if pid != meant else _run()
         to_one_thread = spec.name in _TO_A_THREAD and number not in (signal.SIGKILL, signal.SIGCONT)
         tids = [as_int(arguments[_TO_A_THREAD[spec.name]])] if to_one_thread else [each.tid for each in reached]
         tracer.deliver([each for each in reached if each.tid in tids], number)

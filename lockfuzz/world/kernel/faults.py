@@ -1,11 +1,17 @@
 """The resource and I/O errors that each system call's manual page allows.
 
-None misreports state, as ENOENT, EEXIST, ESRCH, EAGAIN or EBADF would.
+None misreports state, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a lock.
 """
 
-SHORT_WRITE = "short"
-LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
+from lockfuzz.data.history import CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST
 
+SHORT_WRITE = "short"
+# Where Python raises at once, and nothing has happened yet. No code can be safe at a close, and Python passes over
+# an error of stat or access.
+_INTERRUPTIBLE = (
+    *("open", "read", "write", "readlink", "listdir", "flock", "fcntl", "fsync", "truncate", "unlink", "rmdir"),
+    *("mkdir", "mknod", "rename", "link", "symlink", "chmod", "utime", "allocate", "setxattr", "kill", "send"),
+)
 _ERRORS = {
     "open": ("EMFILE",),
     "close": ("EIO",),
@@ -29,6 +35,7 @@ _ERRORS = {
     "allocate": ("ENOSPC",),
     "setxattr": ("ENOSPC",),
     "pidfd_open": ("EMFILE",),
+    "thread": ("EAGAIN",),
 }
 
 
@@ -40,6 +47,11 @@ def blocks(name: str, detail: str) -> bool:
 
 
 def errors_for(name: str, detail: str) -> tuple[str, ...]:
+    interruptions = (CTRL_C, CANCEL) if name in _INTERRUPTIBLE else (CANCEL,) if name in _ERRORS else ()
+    return (*_failures_of(name, detail), *interruptions)
+
+
+def _failures_of(name: str, detail: str) -> tuple[str, ...]:
     if name == "send":
         return LOST_REQUEST, LOST_REPLY
     errors = _ERRORS.get(name, ())
@@ -51,4 +63,4 @@ def errors_for(name: str, detail: str) -> tuple[str, ...]:
 
 
 ERRNOS = frozenset(error for errors in _ERRORS.values() for error in errors)
-EVERY_ERROR = ERRNOS | {LOST_REQUEST, LOST_REPLY}
+EVERY_ERROR = ERRNOS | {LOST_REQUEST, LOST_REPLY, CTRL_C, CANCEL}

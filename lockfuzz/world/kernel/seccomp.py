@@ -29,6 +29,7 @@ _TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0x5400, 0x8900
 _SOCKET_TIMEOUTS = (20, 21, 66, 67)  # SO_RCVTIMEO and SO_SNDTIMEO, old and new
 _TIMED_FUTEX_LOCKS = (6, 11, 13)  # those with priority inheritance
 _WALL_CLOCKS = (0, 5)  # CLOCK_REALTIME, and its coarse twin
+CLONE_THREAD = 0x10000
 _OWN_PID = 0x7EEDBEEF
 OWN_PID_PLACEHOLDER = struct.pack("I", _OWN_PID)
 
@@ -95,6 +96,7 @@ def _exceptions(*, sends: bool) -> dict[str, Code]:
         "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
         "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,  # the others tell the size
         "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + _TRACE,
+        "clone": _masked(0, CLONE_THREAD) + _when(0, _ALLOW) + _TRACE,
         "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
         "setsockopt": (
             _load_argument(1) + _when(socket.SOL_SOCKET, _load_argument(2) + _among(_SOCKET_TIMEOUTS, _TRACE)) + _ALLOW
@@ -108,6 +110,8 @@ def _exceptions(*, sends: bool) -> dict[str, Code]:
             rules[name] = _load_argument(spec.argument) + _among((0, 0xFFFFFFFF), _ALLOW) + _TRACE
         elif spec.family == "send":
             rules[name] = _load_argument(0) + _among(CHANNELS, _ALLOW) + _TRACE if sends else _ALLOW
+        elif spec.family == "identity":
+            rules[name] = _ALLOW
         elif spec.family == "refused":
             rules[name] = _fail(errno.ENOSYS)
     return rules
@@ -135,6 +139,12 @@ def first_import_filter() -> bytes:
 def signal_trace_filter() -> bytes:
     """For the time of the target's import, which the full filter would slow down."""
     return _program(lambda spec: _TRACE if _sends_signal(spec) else [])
+
+
+@cache
+def identity_filter() -> bytes:
+    """On top of the others, for a worker in a container."""
+    return _program(lambda spec: _TRACE if spec.family == "identity" else [])
 
 
 def wall_clock_filter() -> bytes:

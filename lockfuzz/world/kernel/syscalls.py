@@ -103,6 +103,8 @@ _HANDLED = (
     _other("process", "kill tkill rt_sigqueueinfo pidfd_send_signal", 1),
     _other("process", "tgkill rt_tgsigqueueinfo", 2),
     _other("process", "pidfd_open getpgid getsid"),
+    _other("clone", "clone clone3"),
+    _other("identity", "getpid uname"),  # only a worker in a container is stopped at these
     _other("clock", "clock_gettime gettimeofday time"),
     _other("uptime", "sysinfo times"),
     _other("sleep", "nanosleep", 0),
@@ -127,10 +129,10 @@ _HARMLESS = {
         rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend sigaltstack pause signalfd signalfd4
         restart_syscall timer_create timer_getoverrun timerfd_create""",
     "threads and children": """
-        clone clone3 fork vfork execve execveat exit exit_group wait4 waitid set_tid_address set_robust_list
+        fork vfork execve execveat exit exit_group wait4 waitid set_tid_address set_robust_list
         get_robust_list set_thread_area get_thread_area arch_prctl modify_ldt rseq futex_wake futex_requeue""",
     "its own settings": """
-        getpid getppid gettid getpgrp setpgid setsid getuid geteuid getgid getegid getresuid getresgid getgroups setuid
+        getppid gettid getpgrp setpgid setsid getuid geteuid getgid getegid getresuid getresgid getgroups setuid
         setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset umask getcwd chdir fchdir
         getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set personality prctl seccomp
         sched_yield sched_setparam sched_getparam sched_setscheduler sched_getscheduler sched_get_priority_max
@@ -142,7 +144,7 @@ _HARMLESS = {
     "sockets that are bound or connected": """
         socket socketpair accept accept4 recvfrom recvmsg sendmmsg shutdown getsockname getpeername getsockopt""",
     "the machine": """
-        uname getcpu getrandom clock_getres statfs fstatfs ustat sysfs statmount listmount lsm_list_modules
+        getcpu getrandom clock_getres statfs fstatfs ustat sysfs statmount listmount lsm_list_modules
         name_to_handle_at sync syncfs sync_file_range readahead fadvise64 cachestat perf_event_open uretprobe uprobe""",
     "not implemented by any kernel": """
         _sysctl afs_syscall create_module epoll_ctl_old epoll_wait_old get_kernel_syms getpmsg lookup_dcookie nfsservctl

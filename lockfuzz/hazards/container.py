@@ -1,0 +1,34 @@
+"""A worker shares the folder with the others, but has a PID namespace of its own, and perhaps its own host name.
+
+Real namespaces need privileges on many machines, so the tracer gives the answers that the kernel would.
+"""
+
+from typing import ClassVar
+
+from lockfuzz.data.errors import check_among
+from lockfuzz.data.history import Action, Change
+from lockfuzz.data.target import IDENTITY, PROBES, Traits
+from lockfuzz.hazards.base import BirthHazard
+from lockfuzz.world.containers import KINDS
+
+
+class InAContainer(BirthHazard):
+    name = "container"
+    summary = "a worker has its own PID namespace, perhaps its own host name, and perhaps the PID of the one before"
+    plain: ClassVar[Change] = {"container": ""}
+    needs_tracer = True
+    weight = 2
+
+    def can_matter(self, traits: Traits) -> bool:
+        return not traits.uses.isdisjoint((IDENTITY, PROBES))
+
+    def validate(self, action: Action) -> None:
+        check_among("container", action.container, ("", *KINDS))
+
+    def ways(self, traits: Traits) -> list[Change]:
+        # A PID that was read at the import, or by a command's own processes, is the real one.
+        can_reuse = traits.shares_its_import and not traits.is_command
+        return [{"container": name} for name, kind in KINDS.items() if can_reuse or not kind.reuses_a_pid]
+
+
+HAZARD = InAContainer()

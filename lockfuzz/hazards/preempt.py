@@ -1,0 +1,58 @@
+"""A call stops between two lines of the lock's own Python code, while the worker's other thread goes on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from lockfuzz.data.history import LINE, WORKERS, Action, Change, Event, Point, Schedule
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards.base import Hazard, View
+from lockfuzz.hazards.pause import postponed
+from lockfuzz.oracle.model import State
+
+_MOST_LINES = 150  # of one call. Each is a schedule or two of the sweep, if this hazard is promised
+
+
+def _points(traits: Traits, kind: str) -> list[Point]:
+    return [Point(LINE, nth) for nth in range(1, min(dict(traits.lines).get(kind, 0), _MOST_LINES) + 1)]
+
+
+class Preempt(Hazard):
+    name = "preempt"
+    summary = "with thread: a call stops between two lines of Python, while the other thread goes on"
+    plain: ClassVar[Change] = {"pause": None}
+    goes_with = ("thread",)
+    needs_tracer = True
+
+    def fits(self, traits: Traits) -> bool:
+        return not traits.is_command and not traits.held_until_exit
+
+    def changes(self, view: View, call: Action) -> list[Change]:
+        # Only an idle first thread can start the second, so it is the second that stops first.
+        is_second = call.thread == 1 or (call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1)))
+        return [{"pause": point, "thread": 1} for point in _points(view.state.traits, call.kind) if is_second]
+
+    def scripts(self, traits: Traits) -> list[Schedule]:
+        acquire, release, resume = (Action(kind, WORKERS[0]) for kind in ("acquire", "release", "resume"))
+        second, goes_on = replace(acquire, thread=1), replace(resume, thread=1)
+        scripts: list[Schedule] = []
+        for point in _points(traits, "acquire"):
+            stops = replace(second, pause=point)
+            scripts += [(stops, acquire, goes_on), (acquire, stops, release, goes_on)]
+        for point in _points(traits, "release"):
+            stops = replace(release, thread=1, pause=point)
+            scripts += [(second, stops, acquire, goes_on), (acquire, second, stops, release, goes_on)]
+        return scripts
+
+    def changed(self, call: Action) -> bool:
+        return call.pause is not None and call.pause.syscall == LINE
+
+    def is_used(self, state: State, event: Event) -> bool:
+        return any(reply.at and reply.at.syscall == LINE for reply in event.replies)
+
+    def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
+        yield from super().removals(schedule, used)
+        yield from (postponed(schedule, position) for position, each in enumerate(schedule) if self.changed(each))
+
+
+HAZARD = Preempt()

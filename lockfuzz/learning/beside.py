@@ -1,0 +1,32 @@
+"""What can be asked of two locks that share a resource."""
+
+from dataclasses import replace
+
+from lockfuzz.trial.executor import Setup
+
+
+def together(first: Setup, second: Setup) -> Setup:
+    """The first's setup, with only those claims that both make."""
+    ours, theirs = first.traits, second.traits
+    leases = [each for each in (ours.lease_seconds, theirs.lease_seconds) if each]
+    traits = replace(
+        ours,
+        has_beside=True,
+        reentrant=ours.reentrant and theirs.reentrant,
+        lease_seconds=min(leases, default=0.0),
+        longest_lease=max(leases, default=0.0),
+        renews=bool(leases) and all(each.renews for each in (ours, theirs) if each.lease_seconds),
+        timeout_seconds=max(ours.timeout_seconds, theirs.timeout_seconds),
+        capacity=max(ours.capacity, theirs.capacity),
+        has_shared=ours.has_shared and theirs.has_shared,
+        has_held=ours.has_held and theirs.has_held,
+        has_work=ours.has_work and theirs.has_work,
+        has_background=ours.has_background or theirs.has_background,
+        process_wide=ours.process_wide or theirs.process_wide,
+        takes_path=ours.takes_path and theirs.takes_path,
+        held_until_exit=ours.held_until_exit or theirs.held_until_exit,
+        is_command=ours.is_command or theirs.is_command,
+        shares_its_import=ours.shares_its_import and theirs.shares_its_import,
+    )
+    needs_tracer = first.needs_tracer or second.needs_tracer
+    return replace(first, traits=traits, needs_tracer=needs_tracer, can_win=first.can_win and second.can_win)

@@ -1,0 +1,35 @@
+"""Answers a container's questions about itself, and lets a thread fail to start."""
+
+import errno
+
+from lockfuzz.data.target import IDENTITY
+from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.seccomp import CLONE_THREAD
+from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.tasks import Entry, Script, Step, Task
+
+_NODE_NAME = 65  # its offset in a struct utsname, and its length
+
+
+def identity_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
+    worker = task.worker
+    assert worker
+    if task.call:
+        recorder.uses.add(IDENTITY)
+    if spec.name == "getpid":
+        if task.pid == worker.pid and worker.shown_pid:
+            ptrace.skip(task.tid, worker.shown_pid)
+    elif worker.container and worker.container.host_name and (yield Step.RUN) == 0:
+        ptrace.write(task.tid, arguments[0] + _NODE_NAME, worker.container.host_name.encode().ljust(_NODE_NAME, b"\0"))
+
+
+def clone_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """The threads of a command's runtime are no part of its lock."""
+    flags = arguments[0] if spec.name == "clone" else ptrace.read_pair(task.tid, arguments[0])[0]
+    if not (flags & CLONE_THREAD and task.call and task.worker and task.pid == task.worker.pid):
+        return
+    nth, error = yield from recorder.before(task, "thread", "")
+    if error:
+        ptrace.skip(task.tid, -getattr(errno, error))
+    recorder.record(task, "thread", "", error or "ok", nth, error=error)

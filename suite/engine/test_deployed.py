@@ -1,0 +1,130 @@
+"""Locks as they are deployed: in containers, beside other users and other versions, cut short, or left unedited."""
+
+import sys
+
+import pytest
+from helpers import SUITE, acquire, check, cli, keys, kill, lock, play, release, step, summary
+
+import lockfuzz
+
+pytestmark = pytest.mark.slow
+A, B = acquire("A"), acquire("B")
+NEW_HAZARDS = ["container", "pid-probe", "interrupt", "preempt", "clock-skew"]
+
+
+def field(name):
+    return lock(f"in_the_field:{name}")
+
+
+def program(guard, seconds=10**6):
+    return f"{sys.executable} {SUITE / 'locks/in_the_field.py'} {guard} {{path}} {seconds}"
+
+
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        ("PidRecord", "one-holder container"),
+        ("NeverWaitsForItself", "one-holder container"),
+        ("TakesAnyErrorForDeath", "one-holder pid-probe"),
+        ("PidRecord", "frees-up crash pid-probe"),
+        ("UndoesOnlyErrors", "frees-up interrupt"),
+        ("UndoesOnlyErrors", "frees-up errno"),
+        ("ForgetsItsMarker", "frees-up interrupt"),
+        ("AcquiresInAThread", "frees-up interrupt"),
+        ("CarriesOnWithoutFlock", "one-holder errno"),
+        ("CountsCarelessly", "one-holder preempt thread"),
+    ],
+)
+def test_it_is_found_shrunk_and_replayed(name, found):
+    invariant, *hazards = found.split()
+    result = check(field(name), hazards=hazards, promise=hazards, until_bug=True)
+    [bug] = [each for each in result.bugs if each.key == (invariant, frozenset(hazards))]
+    assert (len(bug.schedule) <= 6, bool(bug.fix)) == (True, True), str(bug)
+    assert lockfuzz.replay(bug).verdict == "failed"
+
+
+@pytest.mark.parametrize("target", ["flock", field("UndoesEverything"), field("GivesBackWhenCancelled")])
+def test_a_sound_lock_survives_them(target):
+    hazards = [name for name in NEW_HAZARDS if name != "preempt"]
+    result = check(target, hazards=[*hazards, "crash"], promise=hazards, schedules=60)
+    assert (result.verdict, result.findings) == ("passed", ()), str(result)
+
+
+def test_a_hazard_that_cannot_matter_is_not_tried():
+    result = check("flock", hazards=NEW_HAZARDS, schedules=20)
+    assert result.inapplicable == ("clock-skew", "container", "pid-probe")
+
+
+def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again(tmp_path):
+    done = cli(tmp_path, "check", lock("twins:RecordLock"), "--beside", "flock", "--hazards", "none", "--until-bug")
+    assert (done.returncode, "acquire with the other lock -> held" in done.stdout) == (1, True)
+    assert "ran, is flock." in done.stdout
+    finding = tmp_path / "reports/latest" / summary(tmp_path)["targets"][0]["findings"][0]["file"]
+    assert "Give --beside again" in cli(tmp_path, "replay", finding).stderr
+    assert cli(tmp_path, "replay", finding, "--beside", "flock").returncode == 1
+
+
+def test_another_version_of_one_package(tmp_path):
+    for folder, suffix in (("", ".lock"), ("old", ".pid")):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "mine.py").write_text(
+            "from lockfuzz.targets.broken import Flock\n"
+            f"class Lock(Flock):\n    def __init__(self, path):\n        super().__init__(path + {suffix!r})\n"
+        )
+    assert cli(tmp_path, "check", "mine:Lock", "--beside-path", "old", "--until-bug").returncode == 1
+
+
+def test_a_second_command_is_not_dropped(tmp_path):
+    done = cli(tmp_path, "check", "--command", "a {hold}", "--command", "b {hold}")
+    assert (done.returncode, "--beside" in done.stderr) == (2, True)
+
+
+def test_a_guard_with_no_release_is_held_until_exit():
+    played = play(field("only_one"), A, B, acquire("A", resource="other.db"), release("A"), B)
+    assert played.said == ["A held", "B busy", "A released", "B held"]
+    assert [[death.worker for death in event.deaths] for event in played.history] == [[], ["B"], ["A"], []]
+
+
+def test_what_it_does_at_exit_is_paused_too():
+    assert keys(check(field("tidies_up_at_exit"), hazards="pause", until_bug=True)) == {("one-holder", "pause")}
+
+
+def test_a_whole_program():
+    played = play(None, A, B, release("A"), B, kill("B"), A, command=program("only_one"), ready="up and")
+    assert (played.said, played.broken) == (["A held", "B busy", "A released", "B held", "", "A held"], [])
+
+
+def test_a_program_that_ends_by_itself_no_longer_holds():
+    played = play(None, A, step("clock", seconds=200), B, command=program("only_one", 100), ready="up and")
+    assert (played.said[-1], played.broken) == ("B held", [])
+
+
+def test_a_program_that_never_says_so_is_a_mistake():
+    with pytest.raises(lockfuzz.UsageError, match="must print a line that matches 'serving'"):
+        check(None, command=program("only_one"), ready="serving")
+
+
+def test_the_environment_and_a_set_up():
+    played = play(field("from_the_environment"), A, B, env="DATA=file:{path}", setup="IS_SET_UP.append(1)")
+    assert played.said == ["A held", "B busy"]
+
+
+def test_the_command_line_that_workers_show():
+    assert play(field("ReadsCommandLines"), A, B, argv="'my server' --now").said == ["A held", "B busy"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"env": "NAME"}, "must be NAME=VALUE"),
+        ({"ready": "("}, "not a regular expression"),
+        ({"ready": "up"}, "--ready is for a --command"),
+        ({"setup": "1 +"}, "not a Python expression"),
+        ({"setup": "no_such_module.go()"}, "--setup raised"),
+        ({"argv": "'"}, "not a command line"),
+        ({"beside_path": "nowhere"}, "does not exist"),
+    ],
+)
+def test_a_mistake_is_named(options, words):
+    with pytest.raises(lockfuzz.UsageError, match=words):
+        check("flock", **options)
