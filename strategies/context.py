@@ -4,7 +4,8 @@ from typing import Protocol
 
 from lockfuzz.data.settings import Settings
 from lockfuzz.hazards import HAZARDS
-from lockfuzz.trial.executor import Executor, Trial
+from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.trial import Trial
 
 
 class SearchContext(Protocol):

@@ -7,7 +7,7 @@ wherever it waits. If it is killed during the pause, what it did between them co
 from collections.abc import Callable, Sequence
 
 from lockfuzz.data.history import Point, Syscall
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 FINDS_A_PATH = ("stat", "access", "readlink")
 _LOOKS = (*FINDS_A_PATH, "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write

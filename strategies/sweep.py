@@ -31,7 +31,7 @@ from lockfuzz.strategies.equivalence import (
     runs_of_points,
 )
 from lockfuzz.strategies.probes import insist, repeat, use, wait_for
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 _CAST = CALLER, RIVAL, NEWCOMER = WORKERS[:3]
 _HOLDERS = WORKERS[len(_CAST) :]

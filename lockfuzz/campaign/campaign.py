@@ -16,12 +16,13 @@ from lockfuzz.data.verdict import shortest_of_each, with_verdict
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.exhaustive.explorer import explore
 from lockfuzz.strategies.sweep import Plot, Sweep
+from lockfuzz.strategies.turns import run_search
 from lockfuzz.triage.known import Confirmed, Known
 from lockfuzz.triage.ledger import Why
 from lockfuzz.triage.replayer import Replayer
 from lockfuzz.triage.triage import Triage
 from lockfuzz.triage.write_up import write_up
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.requirements import TRACING_HELP
 
 _PROGRESS_SECONDS = 0.25
@@ -166,8 +167,6 @@ class Campaign:
         plots = plots[part::parts] if self.settings.sweep_part else []
         self.sweep = SweepCount(0, sum(map(len, plots)))
         if self.settings.search != "exhaustive":
-            from lockfuzz.strategies.stateful import run_search
-
             if self.settings.search == "stateful":
                 self._sweep(sweep, plots)
             if self.settings.sweep_is_extra:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from lockfuzz.data.words import ordinal
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Calling
 
 _MOST_PAUSE_POINTS = 200  # named in a report

@@ -19,7 +19,7 @@ from lockfuzz.strategies.context import can_be_quick
 from lockfuzz.strategies.offers import Changes, changes_for
 from lockfuzz.strategies.sweep import Sweep
 from lockfuzz.triage.known import fits
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ ALIASES = ("symlink", "relative", "dotdot", "parent")
 class Alias(Hazard):
     name = "alias"
     summary = "the resource is named by a symlink, a relative path, .. or a symlinked parent"
+    lingers = False
     is_in_every_release = True
     plain: ClassVar[Change] = {"alias": ""}
     weight = 2

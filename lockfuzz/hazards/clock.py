@@ -52,6 +52,7 @@ class Beat(Operation):
 class ClockJump(Hazard):
     name = "clock"
     summary = "time passes"
+    lingers = False
     is_in_every_release = True
     operations = (Jump(), Beat())
     drawn = ("seconds",)

@@ -35,6 +35,7 @@ class NoLocks(Operation):
 class Errno(FaultHazard):
     name = "errno"
     summary = "a system call fails with a resource or I/O error, a write comes up short, or a thread cannot start"
+    lingers = False
     operations = (NoLocks(),)
     errors = ERRNOS
     needs_tracer = True

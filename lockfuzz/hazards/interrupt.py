@@ -8,6 +8,7 @@ from lockfuzz.hazards.base import FaultHazard, View
 class Interrupt(FaultHazard):
     name = "interrupt"
     summary = "a call gets Ctrl-C in the place of a system call, or is cancelled if it is async"
+    lingers = False
     errors = frozenset((CTRL_C, CANCEL))
     kinds_changed = ("acquire", "release", "work")
     needs_tracer = True

@@ -47,6 +47,7 @@ def _start_bystander(world: World) -> int:
 class PidReuse(Hazard):
     name = "pid-reuse"
     summary = "a dead holder's PID belongs to an unrelated live process"
+    lingers = False
     is_in_every_release = True
     operations = (ReusePid(),)
     drawn = ("worker",)

@@ -15,6 +15,7 @@ _DEEPEST = 3  # enough to tell a count from a flag
 class Reenter(Hazard):
     name = "reenter"
     summary = "a holder acquires again; a lock that is not reentrant may refuse, raise or wait"
+    lingers = False
     is_in_every_release = True
     drawn = ("worker",)
 

@@ -14,6 +14,7 @@ _IN_THE_BACKGROUND = ((BACKGROUND, "beat"), (BACKGROUND, "resume"))
 class Thread(InProcessHazard):
     name = "thread"
     summary = "a second thread of a worker uses the same lock object"
+    lingers = False
     is_in_every_release = True
     plain: ClassVar[Change] = {"thread": 0}
     drawn = ("worker",)

@@ -21,7 +21,8 @@ from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.learning.traits import acts_between_calls, counts, look_inside, measure_lease, outlasts_its_lease
-from lockfuzz.trial.executor import Executor, Setup, Trial
+from lockfuzz.trial.executor import Executor, Setup
+from lockfuzz.trial.trial import Trial
 from lockfuzz.worker.adapter import ExpressionError, class_name
 from lockfuzz.worker.extras import MISTAKE
 from lockfuzz.world.intercept.sockets import FOREIGN_SERVER

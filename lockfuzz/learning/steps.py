@@ -2,7 +2,7 @@
 
 from lockfuzz.data.history import Action, Reply
 from lockfuzz.oracle.invariants.progress import TRIES
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 
 def latest_reply(trial: Trial, worker: str) -> Reply:

@@ -29,6 +29,7 @@ class Case:
     uses: tuple[frozenset[str], ...]  # each step's hazards
     hazards: frozenset[str]
     rests_on: str = ""  # a blind spot that may be all there is to it
+    past: Schedule = ()  # what the same workers did before this history
 
     @property
     def schedule(self) -> Schedule:
@@ -40,6 +41,8 @@ class Case:
 
 
 class Checker:
+    past: Schedule = ()
+
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
         self.semantics = semantics
         self.state = State(traits)
@@ -63,7 +66,8 @@ class Checker:
         self.hazards |= used
         for code, check in self._checks:
             for message in check(state, event):
-                self.cases.append(Case(code, message, tuple(self.history), tuple(self.uses), self.hazards))
+                case = Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, past=self.past)
+                self.cases.append(case)
         return event
 
     def first_case(self, codes: Container[str]) -> Case | None:

@@ -4,7 +4,8 @@ from lockfuzz.data.history import Action, Schedule
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.trial.executor import Executor, Trial
+from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.trial import Trial
 
 # A larger ring is taken for a leak. Each repeat costs a real call, for every leak that is confirmed.
 _MOST_REPEATS = 300

@@ -13,6 +13,7 @@ from lockfuzz.oracle.checker import Case
 Runner = Callable[[Schedule], Case | None]
 _PLAIN = Action("")
 _DETAILS = (*dict.fromkeys(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
+_LONG_SCHEDULE, _MOST_ENDS = 60, 40  # each end that is tried is a run
 _SHORT_SCHEDULE = 8  # for a longer one, it pays to try its later part alone
 
 
@@ -33,6 +34,13 @@ class Reducer:
         self._has_time = has_time
         self._seen = {case.schedule}
         self.finished = True
+
+    def drop_the_start(self) -> None:
+        """Of a long history: keep the shortest end that still breaks, among those that begin after a release."""
+        schedule = self.best.schedule
+        if len(schedule) > _LONG_SCHEDULE:
+            starts = [n for n, action in enumerate(schedule, 1) if action.kind == "release"]
+            self._try_each(schedule[start:] for start in reversed(starts[-_MOST_ENDS:]))
 
     def drop_refusals(self) -> None:
         """A search is full of contenders that changed nothing. Without them, every later run is shorter."""

@@ -10,7 +10,8 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import codes_of
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
-from lockfuzz.trial.executor import Executor, Trial
+from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.launcher import Start
 

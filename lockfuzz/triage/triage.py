@@ -20,7 +20,8 @@ from lockfuzz.triage.known import Known, sort_of
 from lockfuzz.triage.ledger import Ledger, Why
 from lockfuzz.triage.places import Faults, Location, faults_in, location_of, with_latest_pauses
 from lockfuzz.triage.reducer import Reducer, size
-from lockfuzz.trial.executor import Executor, Trial
+from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Start
 
 _SHARE_OF_SCHEDULES = 0.35  # more tells variants apart sooner, and leaves less for the search
@@ -209,10 +210,14 @@ class Triage:
         known = self.known
         self._looks[raw.key] += 1
         self._examined.add(self._slot(raw))
+        if raw.past:
+            self._without_its_past(raw)
+            return
         if is_bounded(self.executor, raw):
             return
         reducer = Reducer(raw, partial(self._reproduce, code=raw.code), lambda: self._has_time(reducer.best))
         reducer.drop_refusals()
+        reducer.drop_the_start()
         reducer.drop_hazards(first=raw.hazards - self.promised)
         best = reducer.best
         if known.has(best.key) and known.explains(best) and (best.key != raw.key or not raw.hazards <= self.promised):
@@ -227,6 +232,17 @@ class Triage:
         case, location = with_latest_pauses(self.executor, shrunk, partial(self._has_time, shrunk))
         if self._is_news(case, location):
             self._settle(case, location, is_minimal=reducer.finished)
+
+    def _without_its_past(self, case: Case) -> None:
+        """Its workers had run other schedules. It needs none of them, or it is one long schedule with them."""
+        if alone := self._reproduce(case.schedule, case.code):
+            self._looks[case.key] -= 1  # the look has yet to come
+            self._examine(alone)
+        elif whole := self._reproduce(case.past + case.schedule, case.code):
+            self.consider(whole)
+        else:
+            self._flaky[case.key] += 1
+            self.ledger.enter(case.key, Why.FLAKY, location_of(case).place)
 
     def _is_news(self, case: Case, location: Location) -> bool:
         rival = self.known.at(case.key, location)

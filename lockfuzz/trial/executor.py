@@ -5,16 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
-from lockfuzz.data.history import Action, BlindSpot, Event, Schedule
+from lockfuzz.data.history import BlindSpot, Schedule
 from lockfuzz.data.target import BY_EXITING, Traits
-from lockfuzz.hazards import OPERATIONS, SEMANTICS
-from lockfuzz.hazards.base import Cast
-from lockfuzz.hazards.calls import GRACE
-from lockfuzz.oracle.checker import Case, Checker
+from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.timing import FULL_PATIENCE, Timing
-from lockfuzz.trial.verifier import Verifier
+from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Calling, Launcher, Start
 from lockfuzz.world.service import Service
 from lockfuzz.world.world import Started, World
@@ -33,58 +31,11 @@ class Setup:
     can_win: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Beside:
+class Beside(NamedTuple):
     """A second lock, which some workers run."""
 
     launcher: Launcher
     setup: Setup
-
-
-class Trial(Checker):
-    """A schedule under way."""
-
-    def __init__(self, world: World, traits: Traits, *, with_locks: bool = False) -> None:
-        super().__init__(traits, SEMANTICS)
-        self.world = world
-        self.with_locks = with_locks
-        self.has_hung = False
-        self.cast: Cast = {}
-        world.pacer.seconds_to_expire = traits.lease_seconds and traits.lease_seconds + GRACE
-        self._verifier = Verifier(world, self.state) if traits.has_work else None
-
-    @property
-    def schedule(self) -> Schedule:
-        return tuple(event.action for event in self.history)
-
-    def step(self, action: Action) -> Event | None:
-        """None if the action does not apply here."""
-        operation, world = OPERATIONS[action.kind], self.world
-        if action.worker in self.cast and action.worker not in self.state.living:
-            action = replace(action, **self.cast[action.worker])
-        done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
-        if done is None:
-            return None
-        event = world.observe(done)
-        self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
-        known = len(self.cases)
-        event = self.add(event, self._complete)
-        if world.host.tracer.blind_spots:
-            self.cases[known:] = [replace(case, rests_on=self._blind_spot_under(case)) for case in self.cases[known:]]
-        return event
-
-    def _complete(self, event: Event) -> Event:
-        state = self.state
-        if self.with_locks or any(state.overlap(hold.by.resource) for hold in state.entered):
-            event = replace(event, locks=self.world.kernel_locks())
-        if self._verifier and (complaint := self._verifier.after(event)):
-            event = replace(event, complaint=complaint)
-        return event
-
-    def _blind_spot_under(self, case: Case) -> str:
-        """What keeps state can explain any break. What only escapes the clock can explain one that took time."""
-        took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.schedule)
-        return next((spot.name for spot in self.world.host.tracer.blind_spots if spot.outlasts or took_time), "")
 
 
 class Executor:
@@ -100,6 +51,7 @@ class Executor:
         self.timing = timing
         self.schedules = 0
         self._setup = setup
+        self._kept: Trial | None = None  # its workers wait for another schedule
 
     @property
     def setup(self) -> Setup:
@@ -123,43 +75,57 @@ class Executor:
         return Executor(self.launcher, self.service, setup, self.timing)
 
     @contextmanager
-    def trial(self, *, start: Start | None = None, detailed: bool = False, quick: bool = False) -> Iterator[Trial]:
-        """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing."""
+    def trial(
+        self, *, start: Start | None = None, detailed: bool = False, quick: bool = False, keep: bool = False
+    ) -> Iterator[Trial]:
+        """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing.
+
+        With `keep`, it goes on with the workers of the last such trial if they were kept, and may keep its own.
+        """
+        began = time.monotonic()
+        if not keep:
+            self.dismiss()
+        kept, self._kept = self._kept, None
+        trial = kept.sequel() if kept else self._begin(start, detailed=detailed, quick=quick)
+        self.schedules += 1
+        try:
+            yield trial
+            if not trial.has_hung:
+                self.timing.saw_call(trial.world.pacer.longest_run)
+            if keep and trial.can_go_on:
+                self._kept = trial
+        finally:
+            if not self._kept:
+                trial.world.close()
+            self.timing.saw_schedule(time.monotonic() - began)
+
+    def dismiss(self) -> None:
+        """End the workers that were kept."""
+        kept, self._kept = self._kept, None
+        if kept:
+            kept.world.close()
+
+    def _begin(self, start: Start | None, *, detailed: bool, quick: bool) -> Trial:
         traits, setup = self.traits, self._setup
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
-        def start_worker(name: str, number: int, is_beside: bool) -> Started:
-            launcher, own = (
-                (self.beside.launcher, self.beside.setup) if is_beside and self.beside else (self.launcher, setup)
-            )
-            channel, greeting = launcher.start_worker(
-                own.calling, start or own.start, number, traced=traced, lines=lines
-            )
-            return Started(channel, greeting, own.calling.recipe.release == BY_EXITING)
+        def start_worker(number: int, is_beside: bool) -> Started:
+            launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
+            started = launcher.start_worker(own.calling, start or own.start, number, traced=traced, lines=lines)
+            return Started(*started, lives_for_one_hold=own.calling.recipe.release == BY_EXITING)
 
         self._reset_sandbox()
-        patience = FULL_PATIENCE if detailed else self.timing.patience
-        real_starts = self.launcher.keeps_real_start
         world = World(
             self.host,
             start_worker,
             self.service,
             traced=traced,
-            patience=patience,
-            real_starts=real_starts,
+            patience=FULL_PATIENCE if detailed else self.timing.patience,
+            real_starts=self.launcher.keeps_real_start,
             argv=self.launcher.argv,
         )
-        self.schedules += 1
-        began = time.monotonic()
-        try:
-            trial = Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
-            yield trial
-            if not trial.has_hung:
-                self.timing.saw_call(world.pacer.longest_run)
-        finally:
-            world.close()
-            self.timing.saw_schedule(time.monotonic() - began)
+        return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
 
     def run(
         self,
@@ -189,6 +155,8 @@ class Executor:
         If leaving the tracer out changes what the lock does, it stays in from here on.
         """
         traced = self.run(untraced.schedule)
+        if untraced.past and not all(traced.first_case([case.code]) for case in untraced.cases):
+            traced = self.run(untraced.past + untraced.schedule)
         codes = {case.code for case in traced.cases}
         missing = [case for case in untraced.cases if case.code not in codes]
         if not missing:
@@ -213,7 +181,7 @@ class Executor:
         )
         self._setup = replace(self._setup, start=start, traits=traits)
         if self.beside:
-            self.beside = replace(self.beside, setup=replace(self.beside.setup, start=start))
+            self.beside = self.beside._replace(setup=replace(self.beside.setup, start=start))
         return True
 
     def _can_do_without_tracer(self) -> bool:

@@ -8,16 +8,14 @@ from lockfuzz.world.world import World
 
 
 class Verifier:
-    def __init__(self, world: World, state: State) -> None:
+    def __init__(self, world: World) -> None:
         self._data: set[str] | None = None  # the files that it used, once it has run
         self.world = world
-        self.state = state
         self._has_news = False
         self._has_complained = False
 
-    def after(self, event: Event) -> str:
+    def after(self, state: State, event: Event) -> str:
         """Its complaint, if it has one. Data that is wrong stays so, and only the first is passed on."""
-        state = self.state
         self._has_news |= self._data is None or not self.world.traced
         self._has_news |= any(call.kind == "work" for call in (*(call for call, _ in state.ended), *state.killed_calls))
         for each in event.syscalls:

@@ -39,8 +39,8 @@ class Started(NamedTuple):
     lives_for_one_hold: bool = False  # it ends when it releases, or is refused
 
 
-# Given a worker's name, its number in the schedule, and whether it is to run the second lock.
-StartWorker = Callable[[str, int, bool], Started]
+# Given a worker's number in the schedule, and whether it is to run the second lock.
+StartWorker = Callable[[int, bool], Started]
 
 
 class World:
@@ -233,7 +233,7 @@ class World:
 
     def _start(self, first: Action) -> Worker:
         number, earlier = len(self.pacer.workers) + 1, list(self.recorder.workers.values())
-        started = self.start_worker(first.worker, number, first.beside)
+        started = self.start_worker(number, first.beside)
         worker = Worker(first.worker, self.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
         self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
         if first.container:

@@ -39,7 +39,7 @@ from lockfuzz.strategies.exhaustive.moves import (
 )
 from lockfuzz.strategies.exhaustive.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
 from lockfuzz.strategies.probes import insist, repeat, wait_for
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 
 class _Unpredictable(Exception):

@@ -22,7 +22,7 @@ from lockfuzz.hazards import OPERATIONS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.oracle.model import Call, Hold
 from lockfuzz.strategies.exhaustive.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 MID_CALL = "!"  # starts the state of a worker that is in a call
 _LARGEST_CONTENT = 65536

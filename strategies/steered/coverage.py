@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from lockfuzz.data.history import Action, Event, Point
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.strategies.steered.steering import LONGEST_OPENING, Opening, Steering, Trace, context_of, situation_of
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 _MOST_POINTS = 60  # of one call. Past these it is most likely polling
 _ORDINARY = (*CALL_KINDS, "resume", "wait")
@@ -50,7 +50,9 @@ class Coverage:
         is_early = self.steering.enabled and len(trial.history) <= LONGEST_OPENING and not trial.cases
         if is_early and (state.holds or state.calls or state.unclean):
             situation = self.situation()
-            self.steering.offer(situation, Opening(trial.schedule, trial.hazards, looks=situation[0]))
+            self.steering.offer(
+                situation, Opening(trial.schedule, trial.hazards, looks=situation[0], had_a_past=bool(trial.past))
+            )
         if trial.cases:
             self.steering.note_break(trial.cases[0].hazards)
         if state.has_won:
@@ -102,10 +104,11 @@ class Coverage:
             trace = tuple(tracked.points)
             self.steering.saw(tracked.context, trace)
             was_broken = any(len(case.history) <= tracked.position for case in self.trial.cases)
-            if trace and not call.action.pause and not was_broken:
+            if trace and not call.action.pause and not was_broken and tracked.position <= LONGEST_OPENING:
                 schedule = tuple(each.action for each in self.trial.history[: tracked.position])
                 path = call.kind, reply.status, tuple(dict.fromkeys(tracked.path)), call.overlapped
                 has_effect = reply.status in ("held", "released", "worked") or call.has_written
-                self.steering.offer(path, Opening(schedule, tracked.hazards, trace, has_effect))
+                opening = Opening(schedule, tracked.hazards, trace, has_effect, had_a_past=bool(self.trial.past))
+                self.steering.offer(path, opening)
         for death in event.deaths:
             self._tracked = {lane: each for lane, each in self._tracked.items() if lane[0] != death.worker}

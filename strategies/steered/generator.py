@@ -18,14 +18,14 @@ from lockfuzz.strategies.probes import insist, repeat, use, wait_for
 from lockfuzz.strategies.steered.coverage import Coverage
 from lockfuzz.strategies.steered.steering import STOP, FaultKind, Opening, Steering, Trace
 from lockfuzz.strategies.steered.swarm import Swarm
-from lockfuzz.trial.executor import Trial
+from lockfuzz.trial.trial import Trial
 
 _MOST_ACTIONS = 48  # longer schedules share one start of the workers, and take longer to shrink
 
 # Chances. Each trades more of what it names against more schedules in the same time.
 _CHANGE_A_CALL = 0.3
-# A real exit costs as much as thirty calls, and a schedule without hazards has that many.
-_EXIT, _EXIT_WITHOUT_HAZARDS = 0.03, 0.01
+# A real exit and a successor cost as much as thirty traced calls, or a hundred whole ones.
+_EXIT, _EXIT_WITHOUT_HAZARDS = 0.01, 0.001
 _PLAY_A_SCRIPT = 0.5
 _START_A_CHALLENGER_DIFFERENTLY = 0.5
 _CALL_BEFORE_A_FAULT = 0.6  # when nothing is at stake yet
@@ -69,9 +69,8 @@ class ScheduleGenerator:
         if self._changers and self._chance(_CHANGE_A_CALL):
             action = self._changed(action, self.random.choice(self._changers))
         self._take(action)
-        if self._chance(_EXIT if self.swarm.hazards else _EXIT_WITHOUT_HAZARDS) and not self.state.is_holding(
-            action.worker
-        ):
+        exits = self._chance(_EXIT if self.swarm.hazards else _EXIT_WITHOUT_HAZARDS)
+        if exits and not self.state.is_holding(action.worker):
             self._take(Action("exit", action.worker))
 
     def race(self, worker: str, depth: int = 0) -> None:
@@ -154,9 +153,15 @@ class ScheduleGenerator:
             self.step(wait_for(call.action))
         self._challenge()
 
+    def let_go(self) -> None:
+        """So that the workers can be kept."""
+        for _ in range(len(self.workers)):
+            if self.trial.cases or not any(self.step(as_holder("release", hold)) for hold in list(self.state.holds)):
+                return
+
     def _play_a_script(self, names: Sequence[str], *, must: bool) -> bool:
         """Scripts begin a schedule."""
-        if self.trial.history or not (must or self._chance(_PLAY_A_SCRIPT)):
+        if self.trial.history or self.trial.past or not (must or self._chance(_PLAY_A_SCRIPT)):
             return False
         scripts = [script for name in names for script in HAZARDS[name].scripts(self.state.traits)]
         for action in self.steering.choose(self.random, scripts, lambda script: script) if scripts else ():

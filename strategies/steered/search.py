@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.base import BirthHazard
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.steered.generator import ScheduleGenerator
 from lockfuzz.strategies.steered.steering import Opening, Steering
@@ -11,6 +13,7 @@ from lockfuzz.strategies.steered.swarm import choose_swarm
 
 # Of its schedules. The rest return to the very start, for a long walk that a single new step would not lead to.
 _SHARE_OF_OPENINGS, _SHARE_OF_SITUATIONS = 0.55, 0.33
+_CHANCE_OF_NEW_WORKERS = 0.04  # where the old ones would do. Some races are only in a lock's first use
 # More moves share one start of the workers, and make what fails longer to shrink.
 _MOVES_OF_A_WALK, _MOVES_AFTER_A_RETURN, _CALLS_WITHOUT_HAZARDS = 8, 1, 27
 
@@ -21,12 +24,16 @@ class SteeredSearch:
         self.steering = steering
         self.random = random
 
-    def run_one(self) -> None:
+    def run_one(self) -> bool:
+        """Say whether it took new workers."""
         search, swarm = self.search, choose_swarm(self.search, self.random)
         opening, hazard = self._choose_a_return()
         if opening:
             swarm = replace(swarm, hazards=tuple(sorted({*swarm.hazards, *opening.hazards, hazard} - {""})))
-        with search.executor.trial(quick=can_be_quick(search)) as trial:
+        needs_newcomers = any(isinstance(HAZARDS[name], BirthHazard) for name in swarm.hazards)
+        if swarm.first or needs_newcomers or (swarm.hazards and self.random.random() < _CHANCE_OF_NEW_WORKERS):
+            search.executor.dismiss()
+        with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:
             generator = ScheduleGenerator(trial, swarm, self.steering, self.random)
             if opening and hazard:
                 generator.open_with(opening, hazard, sorted(search.hazards))
@@ -36,7 +43,9 @@ class SteeredSearch:
                 generator.disturb(swarm.workers[0], swarm.first)
             self._walk(generator, _MOVES_AFTER_A_RETURN if opening else _MOVES_OF_A_WALK)
             generator.wrap_up()
+            generator.let_go()
         search.finished(trial)
+        return not trial.past
 
     def _choose_a_return(self) -> tuple[Opening | None, str]:
         """And the hazard that is to change its call, if it is an opening."""

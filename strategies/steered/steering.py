@@ -44,6 +44,7 @@ class Opening:
     trace: Trace = ()  # of the call that its last action starts; none for a situation
     has_effect: bool = False  # the call won, released or wrote, so a mishap in it leaves something behind
     looks: Hashable = None  # of a situation: what can be seen of it
+    had_a_past: bool = False  # its workers had run other schedules, so it may not lead there from the very start
     picks: Counter[str] = field(default_factory=Counter)  # by hazard
 
 
@@ -172,7 +173,8 @@ class Steering:
         return price if opening.has_effect else price * _PRICE_OF_CHANGING_NO_EFFECT
 
     def _cost(self, opening: Opening) -> tuple[int, int, int]:
-        return len(opening.hazards - self.promised), len(opening.hazards), len(opening.schedule)
+        length = len(opening.schedule) + (LONGEST_OPENING if opening.had_a_past else 0)
+        return len(opening.hazards - self.promised), len(opening.hazards), length
 
 
 def context_of(state: State, call: Action, mishaps: Hashable) -> tuple[Hashable, ...]:
