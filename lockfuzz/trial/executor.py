@@ -125,6 +125,10 @@ class Executor:
             real_starts=self.launcher.keeps_real_start,
             argv=self.launcher.argv,
         )
+        # The threads of a template live in real time, and must not move the workers' clock.
+        world.clock.sees_every_reading = self.launcher.has_threads or bool(
+            self.beside and self.beside.launcher.has_threads
+        )
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
 
     def run(

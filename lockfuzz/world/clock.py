@@ -8,10 +8,11 @@ import time
 from collections import Counter
 
 from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.vdso import TICK, SharedClock
 from lockfuzz.world.tasks import Worker
 
 SECOND = 10**9
-_TICK = 1000
+READINGS_UNSEEN = 200  # of the monotonic clock, before one is seen. A loop that only reads it must be made to sleep
 # Ahead of real time, so that no process of the schedule seems to have started in the future.
 _HEAD_START = 5
 _WALL_CLOCKS = (0, 5, 8, 11)
@@ -26,8 +27,10 @@ STAT_BYTES = 128
 
 
 class Clock:
-    def __init__(self) -> None:
-        self.now = 0  # nanoseconds since the schedule began
+    def __init__(self, shared: SharedClock) -> None:
+        self.shared = shared
+        self.sees_every_reading = False
+        self._own = -shared.taken  # the time that has passed, less what the workers' own readings have taken
         wall, monotonic = ((int(read()) + _HEAD_START) * SECOND for read in (time.time, time.monotonic))
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
         # Programs get a process's age from its start since the boot, and the second of the boot in /proc/stat.
@@ -38,6 +41,19 @@ class Clock:
         self._born: dict[int, int] = {}
         self._modified: dict[int, int] = {}
         self._changed: dict[int, int] = {}
+        self._advance(0)
+
+    @property
+    def now(self) -> int:
+        """Nanoseconds since the schedule began."""
+        return self._own + self.shared.taken
+
+    def allow_readings(self) -> None:
+        self.shared.allow(0 if self.sees_every_reading else READINGS_UNSEEN)
+
+    def _advance(self, nanoseconds: int) -> None:
+        self._own += nanoseconds
+        self.shared.show(self._origins[time.CLOCK_MONOTONIC] + self._own)
 
     @property
     def seconds(self) -> float:
@@ -47,7 +63,7 @@ class Clock:
         return clock_id in self._origins
 
     def read(self, clock_id: int = 0) -> int:
-        self.now += _TICK
+        self._advance(TICK)
         return self._origins[clock_id] + self.now
 
     def is_wall(self, clock_id: int) -> bool:
@@ -68,7 +84,7 @@ class Clock:
         return moment - self._origins[clock_id] - self.skew(worker, clock_id)
 
     def advance_to(self, moment: int) -> None:
-        self.now = max(self.now, moment)
+        self._advance(max(0, moment - self.now))
 
     def created(self, inode: int, moment: int | None = None) -> None:
         stamp = self.read() if moment is None else self.at(time.CLOCK_REALTIME, moment)

@@ -14,6 +14,7 @@ from lockfuzz.world.kernel.cores import claim_core
 from lockfuzz.world.kernel.inotify import Changes
 from lockfuzz.world.kernel.requirements import check_machine
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.kernel.vdso import SharedClock
 from lockfuzz.world.outside import Outside
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.watchers import Observer, Tracer
@@ -43,6 +44,8 @@ class Host:
         self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID
         self.tracer = Tracer()
         self.tracer.intercept = guard_bystanders
+        self.shared_clock = SharedClock()
+        self.tracer.on_exec = self.shared_clock.install
         self.observer = Observer(self.reap)
         self.denial = "" if BY_NUMBER else f"there is no system call table for {ptrace.MACHINE}"
         self._changes: Changes | None = None
@@ -90,6 +93,7 @@ class Host:
     def close(self) -> None:
         self.end_processes()
         self.tracer.close()
+        self.shared_clock.close()
         if self._changes:
             self._changes.close()
         self._core.close()

@@ -86,7 +86,7 @@ class Launcher:
         self.has_prepare = False
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
-        self._filters_first = False
+        self.has_threads = False  # that its import starts. A filter must then be in place before that
         self._traces_sends = bool(target.needs)
         self._request = {
             "source": target.source,
@@ -112,7 +112,7 @@ class Launcher:
             facts = self._import(first, (), first=True)
         self.keeps_real_start = seen.reads_own_start
         self._traces_sends |= "needs" in facts["declared"]
-        self._filters_first = facts["has_threads"]
+        self.has_threads = facts["has_threads"]
         self._confine(first, seccomp.trace_filter(sends=self._traces_sends))
         self._keep(first, Start.FORKED, traced=not self.host.denial)
         self.sandbox.remember()
@@ -145,6 +145,8 @@ class Launcher:
         self, calling: Calling, start: Start, number: int, *, traced: bool, lines: bool
     ) -> tuple[Channel, Greeting]:
         """`number` counts the schedule's workers."""
+        if start is not Start.FORKED or (start, traced) not in self._templates:
+            self.host.shared_clock.allow(0)  # an import runs in real time
         if start is Start.FRESH:
             fresh = self._prepare(calling, traced=traced, imports=True)
             self._configure(fresh, calling, traced, lines)
@@ -193,7 +195,7 @@ class Launcher:
     def _prepare(self, calling: Calling, *, traced: bool, imports: bool) -> _Interpreter:
         interpreter = self._launch(traced=traced)
         try:
-            filters_first = self._filters_first or not imports
+            filters_first = self.has_threads or not imports
             if not traced:
                 # A filter costs each worker as much as its fork. This one lets no signal pass, not even a worker's
                 # to itself, and a lock that minds is run again with the tracer.

@@ -43,6 +43,7 @@ class Tracer:
         self.dead: list[Worker] = []
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
         self.on_new_process: Callable[[int], None] = lambda pid: None
+        self.on_exec: Callable[[int], object] = ptrace.hide_vdso
         self.blind_spots: dict[BlindSpot, None] = {}  # all that any schedule has met
         self.giving_way: list[Task] = []
         self._early: set[int] = set()  # children that stopped before their parent's fork was reported
@@ -180,7 +181,7 @@ class Tracer:
                 task.script = task.stopped = task.deadline = None
             if task.worker:  # an alarm outlasts exec, and a POSIX timer does not
                 _end_timers(task.worker, lambda name: name.pid == tid and name.kind == "timer")
-            ptrace.hide_vdso(tid)
+            self.on_exec(tid)
         is_signal = event == 0 and number != ptrace.SYSCALL_STOP
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
 

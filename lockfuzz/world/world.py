@@ -60,7 +60,7 @@ class World:
         self.start_worker = start_worker
         self.service = service
         self.traced = traced
-        self.clock = Clock()
+        self.clock = Clock(host.shared_clock)
         self.recorder = Recorder(self.sandbox, self.clock, host.uses)
         self.recorder.argv = argv
         self.watcher: Watcher = host.tracer if traced else host.observer
@@ -82,6 +82,7 @@ class World:
 
     def close(self) -> None:
         self.host.tracer.intercept = guard_bystanders
+        self.clock.shared.allow(0)
         for worker in self.pacer.workers:
             self._signal(worker, signal.SIGKILL, whole_family=self.traced)  # the host finds any orphans
             for lane in worker.lanes.values():
@@ -233,6 +234,7 @@ class World:
 
     def _start(self, first: Action) -> Worker:
         number, earlier = len(self.pacer.workers) + 1, list(self.recorder.workers.values())
+        self.clock.allow_readings()
         started = self.start_worker(number, first.beside)
         worker = Worker(first.worker, self.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
         self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
@@ -291,6 +293,7 @@ class World:
 
     def _send(self, lane: Lane, *order: object) -> None:
         lane.answer = None
+        self.clock.allow_readings()
         if lane.task:
             lane.task.resting, lane.task.woke = False, self.clock.now
         lane.channel.send(*order)

@@ -79,6 +79,7 @@ class _Inode:
 
 class Fingerprint:
     def __init__(self, trial: Trial, senses: Senses, short: Abbreviations) -> None:
+        trial.world.clock.sees_every_reading = True
         self.trial = trial
         self.senses = senses
         self.short = short

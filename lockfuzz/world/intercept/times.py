@@ -5,7 +5,7 @@ import struct
 import time
 
 from lockfuzz.data.target import WALL_CLOCK
-from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.clock import READINGS_UNSEEN, SECOND, Clock
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import (
     FUTEX_COMMAND,
@@ -44,8 +44,10 @@ def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> 
         return
     assert task.worker
     recorder.clock_readers[task.worker.name] = None
+    readings = READINGS_UNSEEN if clock.shared.is_used_up else 1
+    clock.allow_readings()
     if call := task.call:
-        yield from recorder.rest_if_spinning(task, call, _TURNS_FOR_A_READING)
+        yield from recorder.rest_if_spinning(task, call, _TURNS_FOR_A_READING * readings)
     if clock.is_wall(clock_id):
         recorder.uses.add(WALL_CLOCK)
     tell_the_time(task.tid, spec, arguments, clock.read(clock_id) + clock.skew(task.worker, clock_id))

@@ -13,7 +13,7 @@ WAIT_ALL = 0x40000000
 FORK, VFORK, CLONE, EXEC, SECCOMP, STOP = 1, 2, 3, 4, 7, 128
 SYSCALL_STOP = 0x85
 
-_POKEUSER, _CONT, _SYSCALL = 6, 7, 24
+_POKETEXT, _POKEUSER, _CONT, _SYSCALL = 4, 6, 7, 24
 _GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
 _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x4208, 0x420E
 _RESTART_UNLESS_HANDLED = -512  # ERESTARTSYS
@@ -28,6 +28,7 @@ _X86 = MACHINE == "x86_64"
 _ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
 _RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
 _X86_SYSCALL_NUMBER = 15
+_X86_REGISTERS = {"r13": 2, "r12": 3, "rbx": 5, "r10": 7, "r9": 8, "rsi": 13, "rdi": 14}
 _RT_SIGQUEUEINFO, _RT_TGSIGQUEUEINFO = (129, 297) if _X86 else (138, 240)
 _SI_QUEUE, _SI_TIMER = -1, -2
 
@@ -149,6 +150,21 @@ def rewind(tid: int, number: int, first_argument: int) -> None:
     _transfer(_SETREGSET, tid)
 
 
+def divert(tid: int, address: int, way_back: str, **registers: int) -> None:
+    """On x86_64: have the thread go on at this address. The register `way_back` gets where it would have gone on."""
+    _transfer(_GETREGSET, tid)
+    for name, value in {**registers, way_back: _registers[_COUNTER]}.items():
+        _registers[_X86_REGISTERS[name]] = value
+    _registers[_COUNTER] = address
+    _transfer(_SETREGSET, tid)
+
+
+def write_code(tid: int, address: int, code: bytes) -> None:
+    """Into the tracee's own copy of a page that it may not write."""
+    for number, word in enumerate(memoryview(code + bytes(-len(code) % 8)).cast("q")):
+        _request(_POKETEXT, tid, address + 8 * number, word)
+
+
 def stack_pointer(tid: int) -> int:
     _transfer(_GETREGSET, tid)
     return int(_registers[_STACK])
@@ -197,8 +213,11 @@ def send_signal(pid: int, tid: int, number: int, timer_value: int | None) -> Non
     libc.syscall(*map(_word, (*call, number, _DATA)))
 
 
-def hide_vdso(tid: int) -> None:
-    """Just after exec: drop the vDSO from the auxiliary vector, so that reading a clock is a system call."""
+def hide_vdso(tid: int) -> tuple[int, int]:
+    """Just after exec: drop the vDSO from the auxiliary vector, so that reading a clock is a system call.
+
+    Return where its entry was, and where it is. Both are 0 if there is none.
+    """
     address = stack_pointer(tid)
     address += 8 * (read_pair(tid, address)[0] + 2)  # past argc and argv
     while True:
@@ -210,5 +229,6 @@ def hide_vdso(tid: int) -> None:
     while key := read_pair(tid, address)[0]:
         if key == _AT_SYSINFO_EHDR:
             write(tid, address, struct.pack("q", _AT_IGNORE))
-            return
+            return address, read_pair(tid, address)[1]
         address += 16
+    return 0, 0

@@ -29,6 +29,7 @@ _TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0x5400, 0x8900
 _SOCKET_TIMEOUTS = (20, 21, 66, 67)  # SO_RCVTIMEO and SO_SNDTIMEO, old and new
 _TIMED_FUTEX_LOCKS = (6, 11, 13)  # those with priority inheritance
 _WALL_CLOCKS = (0, 5)  # CLOCK_REALTIME, and its coarse twin
+_PROCESSOR_CLOCKS = (2, 3)
 CLONE_THREAD = 0x10000
 _OWN_PID = 0x7EEDBEEF
 OWN_PID_PLACEHOLDER = struct.pack("I", _OWN_PID)
@@ -97,6 +98,7 @@ def _exceptions(*, sends: bool) -> dict[str, Code]:
         "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,  # the others tell the size
         "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + _TRACE,
         "clone": _masked(0, CLONE_THREAD) + _when(0, _ALLOW) + _TRACE,
+        "clock_gettime": _load_argument(0) + _among(_PROCESSOR_CLOCKS, _ALLOW) + _TRACE,
         "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
         "setsockopt": (
             _load_argument(1) + _when(socket.SOL_SOCKET, _load_argument(2) + _among(_SOCKET_TIMEOUTS, _TRACE)) + _ALLOW
