@@ -1,9 +1,9 @@
-"""Actions a second on a plain flock, on one core: lockfuzz beside a hand-written harness and beside the floor.
+"""Actions a second on one core: lockfuzz beside a hand-written harness, the floor, and its own first release.
 
 The rows take turns, round after round, and each figure is the median of the rounds. So a machine whose speed
 drifts changes the rates, and hardly the ratios.
 
-python benchmarks/speed.py [--seconds 3] [--rounds 5]
+python benchmarks/speed.py [--seconds 10] [--rounds 3]
 """
 
 import argparse
@@ -13,18 +13,20 @@ import subprocess
 import sys
 import tempfile
 import time
+import venv
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
-from lockfuzz.campaign.parallel import run_check
-from lockfuzz.config.options import options_from
-from lockfuzz.config.planning import plan_check
-from lockfuzz.config.pyproject import Config
-from lockfuzz.data.results import Result
-from lockfuzz.data.settings import Bounds
-
+ROOT, RELEASE = Path(__file__).resolve().parent.parent, "f10e4f7"
 WORKERS, ACTIONS = 3, 30
-WHOLE_CALLS, TRACED = [], ["pause"]
+# The whole of a check counts: starting, learning, the sweep and the search.
+CHECK = """
+import sys, lockfuzz
+target, hazards, seconds, seed, jobs = sys.argv[1:]
+result = lockfuzz.check(target, hazards=hazards, budget=float(seconds), seed=int(seed), jobs=int(jobs))
+print(result.actions / result.seconds, result.actions / result.schedules)
+"""
 # The calls of the bundled `flock`, with nothing to import but what they need.
 WORKER = """
 import fcntl, os, sys
@@ -44,14 +46,14 @@ for line in sys.stdin:
 Measure = Callable[[float], tuple[float, float]]  # actions a second, and actions a schedule
 
 
-def harness(*flags: str, length: int = ACTIONS) -> Measure:
+def harness(python: str, length: int = ACTIONS) -> Measure:
     """Commands over pipes, to a fresh interpreter for each worker of each schedule."""
 
     def measure(seconds: float) -> tuple[float, float]:
         began, actions = time.monotonic(), 0
         while time.monotonic() - began < seconds:
             with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, *flags, "-c", WORKER, f"{folder}/app.db.lock"]
+                command = [python, "-I", "-c", WORKER, f"{folder}/app.db.lock"]
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
                 workers, holder = [subprocess.Popen(command, **pipes) for _ in range(WORKERS)], None
                 for _ in range(length):
@@ -66,50 +68,47 @@ def harness(*flags: str, length: int = ACTIONS) -> Measure:
     return measure
 
 
-def search(hazards: list[str], jobs: int = 1, **options: object) -> Measure:
-    """From the first schedule on: loading the target is paid once, however long the run."""
-
+def search(source: Path, target: str, hazards: str, jobs: int = 1) -> Measure:
     def measure(seconds: float) -> tuple[float, float]:
-        given = options_from(hazards=hazards, budget=seconds + 1, jobs=jobs, seed=random.getrandbits(30), **options)
-        reports: list[Result] = []
-        last = run_check(plan_check("flock", given, Config()), on_progress=reports.append)
-        first = next(each for each in reports if each.schedules >= jobs)
-        return (last.actions - first.actions) / (last.seconds - first.seconds), last.actions / last.schedules
+        arguments = map(str, (target, hazards, seconds, random.getrandbits(30), jobs))
+        rate, length = subprocess.check_output([sys.executable, "-c", CHECK, *arguments], cwd=source).split()
+        return float(rate), float(length)
 
     return measure
 
 
-HARNESS, BARE, ONE_JOB = "hand-written harness", "the same with `python -S`", "stateful search, traced"
-LONG = Bounds(workers=WORKERS, calls=ACTIONS // WORKERS)
-ROWS = {
-    HARNESS: harness(),
-    BARE: harness("-S"),
-    "stateful search, whole calls": search(WHOLE_CALLS),
-    ONE_JOB: search(TRACED),
-    "exhaustive search, whole calls": search(WHOLE_CALLS, search="exhaustive", bounds=LONG),
-    "exhaustive search, traced": search(TRACED, search="exhaustive", bounds=LONG),
-    "floor: workers that stay alive": harness("-S", length=30_000),
-}
+def rows(folder: Path) -> dict[str, Measure]:
+    venv.create(folder / "bare", symlinks=True)  # so that the harness's workers start with nothing installed
+    python, release = str(folder / "bare/bin/python"), folder / "release"
+    release.mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", release], check=True)
+    return {
+        "hand-written harness": harness(python),
+        "`flock`, whole calls": search(ROOT, "flock", "none"),
+        "`flock`, traced, under `pause`": search(ROOT, "flock", "pause"),
+        "`lease`, under `pause` and `crash`": search(ROOT, "lease", "pause,crash"),
+        "the same, with 0.1.0": search(release, "lease", "pause,crash"),
+        "floor: the harness, with workers that stay": harness(python, length=30_000),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    cores, rounds, gains = os.sched_getaffinity(0), [], []
-    for _ in range(arguments.rounds):
-        os.sched_setaffinity(0, {min(cores)})
-        rounds.append({name: measure(arguments.seconds) for name, measure in ROWS.items()})
-        os.sched_setaffinity(0, cores)
-        gains.append(search(TRACED, jobs=2)(arguments.seconds)[0] / search(TRACED)(arguments.seconds)[0])
-    print("| On one core | Actions a schedule | Actions a second | Times the harness | Times `python -S` |")
-    print("| --- " * 5 + "|")
-    for name in ROWS:
-        rate, length = (median(each[name][column] for each in rounds) for column in (0, 1))
-        ratios = (f"{median(each[name][0] / each[base][0] for each in rounds):.1f}" for base in (HARNESS, BARE))
-        print(f"| {name} | {length:,.0f} | {rate:,.0f} | {' | '.join(ratios)} |")
-    print(f"\nTwo jobs against one, traced: {median(gains):.2f}")
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with tempfile.TemporaryDirectory() as folder:
+        measures = rows(Path(folder))
+        rounds = [[measure(arguments.seconds) for measure in measures.values()] for _ in range(arguments.rounds)]
+    print("| On one core | Actions a schedule | Actions a second | Times the harness |")
+    print("| --- " * 4 + "|")
+    for row, name in enumerate(measures):
+        rate, length = (median(each[row][column] for each in rounds) for column in (0, 1))
+        print(f"| {name} | {length:,.0f} | {rate:,.0f} | {median(each[row][0] / each[0][0] for each in rounds):.1f} |")
+    print(f"\n`lease`, against 0.1.0: {median(each[3][0] / each[4][0] for each in rounds):.2f}")
 
 
 if __name__ == "__main__":

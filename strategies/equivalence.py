@@ -60,7 +60,7 @@ class PauseUnderWay:
         if any(each.writes for each in others) or state.time - self._began >= _NO_SLEEP:
             return False
         reading_takes_away = any(file.kind == "pipe" for file in state.files)
-        helpers_may_outlive = any(worker.helpers - {worker.pid} for worker in trial.world.pacer.workers)
+        helpers_may_outlive = any(worker.helpers - {worker.pid} for worker in trial.world.recorder.workers.values())
         return not reading_takes_away and not (helpers_may_outlive and state.dead)
 
     def only_refused(self) -> bool:

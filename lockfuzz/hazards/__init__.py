@@ -36,12 +36,23 @@ def _shown_by(action: Action) -> frozenset[str]:
     return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
 
 
+def _is_uneventful(state: State, event: Event) -> bool:
+    """A plain call that began and ended, with nothing else going on. Most steps are."""
+    call = state.started
+    if not call or call.kind == "beat" or call.is_nested or state.expired_now or state.calls or state.cannot_lock:
+        return False
+    return len(event.replies) == 1 and not event.replies[0].faulted and not event.deaths
+
+
 class _HazardSemantics:
     def mark(self, state: State, action: Action) -> None:
         OPERATIONS[action.kind].mark(state, action)
 
     def used_in(self, state: State, event: Event) -> frozenset[str]:
-        return _shown_by(event.action) | {hazard.name for hazard in _BY_OUTCOME if hazard.is_used(state, event)}
+        shown = _shown_by(event.action)
+        if _is_uneventful(state, event):
+            return shown
+        return shown | {hazard.name for hazard in _BY_OUTCOME if hazard.is_used(state, event)}
 
 
 SEMANTICS: Semantics = _HazardSemantics()

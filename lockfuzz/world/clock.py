@@ -93,6 +93,9 @@ class Clock:
     def modified(self, inode: int) -> None:
         self._modified[inode] = self._changed[inode] = self.read()
 
+    def knows(self, inode: int) -> bool:
+        return inode in self._changed
+
     def changed(self, inode: int) -> None:
         self._changed[inode] = self.read()
 

@@ -54,7 +54,7 @@ class Pacer:
         self.on_hang = on_hang
         self.service: Service | None = None
         self.seconds_to_expire = 0.0  # that any lease needs
-        self.workers: list[Worker] = []
+        self.workers: list[Worker] = []  # without those of which nothing is left
         self.lanes: dict[int, Lane] = {}  # by descriptor
         self.calling: list[Lane] = []  # the oldest call first
         self.ended_calls = 0
@@ -84,9 +84,11 @@ class Pacer:
                 self._run_until_at_rest()
 
     def _run_until_at_rest(self) -> None:
-        delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
         if self.service:
             self.service.catch_up()
+        elif not self._active() or (self.pump(_FIRST_LOOK) and not self._active()):  # as most steps go
+            return
+        delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
         began = watchdog.began
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
@@ -214,7 +216,7 @@ class Pacer:
     def _retry_backgrounds(self) -> None:
         """A thread that works for no call may wait for a kernel lock too."""
         for worker in self.workers:
-            if len(worker.tasks) == 1 and not worker.holds:
+            if len(worker.tasks) == 1 and (not worker.holds or (worker.lanes[0].task and worker.lanes[0].task.resting)):
                 continue
             for task in list(worker.tasks.values()):
                 if task.stopped is Step.WAIT_FOR_LOCK and task.call in (None, worker.beat) and not worker.paused:

@@ -5,7 +5,6 @@ import signal
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -233,7 +232,8 @@ class World:
         return self.sandbox.shorten(self.service.without_secrets(text) if self.service else text)[:_LONGEST_DETAIL]
 
     def _start(self, first: Action) -> Worker:
-        number, earlier = len(self.pacer.workers) + 1, list(self.recorder.workers.values())
+        earlier = list(self.recorder.workers.values())
+        number = len(earlier) + 1
         self.clock.allow_readings()
         started = self.start_worker(number, first.beside)
         worker = Worker(first.worker, self.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
@@ -368,7 +368,17 @@ class World:
             ):
                 self.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
                 count = procfs.descriptor_count(worker.pid)
-            replies[position] = replace(replies[position], descriptors=count)
+            reply = replies[position]
+            replies[position] = Reply(
+                worker.name,
+                reply.status,
+                reply.thread,
+                reply.detail,
+                reply.error,
+                reply.names,
+                reply.faulted,
+                descriptors=count,
+            )
         return tuple(replies)
 
     def _hung(self, worker: Worker) -> None:
@@ -415,6 +425,8 @@ class World:
                 self.pacer.lanes.pop(lane.channel.descriptor, None)
                 lane.channel.close()
             del self.living[worker.name]
+            if not worker.tasks:
+                self.pacer.workers.remove(worker)
             worker.holds = 0
             is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
             self._deaths.append(Death(worker.name, worker.status or 0, stray=not is_expected))

@@ -51,7 +51,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     destination = locate(task.tid, spec.places[1], arguments).path if len(spec.places) > 1 else path
     if sandbox.contains(path) or sandbox.contains(destination):
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name:
-            return _only_restamp(recorder.clock, task, spec, arguments)  # it resolves a path
+            # It resolves a path.
+            return _only_restamp(recorder.clock, task, spec, arguments) if recorder.clock.knows(file.inode()) else None
         if sandbox.is_only_a_log(path):
             if _is_logging(task.tid, spec, arguments, file):
                 return None
