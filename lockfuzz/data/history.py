@@ -1,6 +1,7 @@
 """Actions, and what they did, as plain data.
 
 No PID, real inode number or absolute path is kept here, so two runs of one schedule give equal histories.
+Nothing is changed once it is made. What every step makes is not frozen, which would take three times as long.
 """
 
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ Schedule = tuple[Action, ...]
 Change = dict[str, Any]  # fields of an action
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Syscall:
     worker: str
     name: str
@@ -77,7 +78,7 @@ class Syscall:
         return "ok" if self.result[:1].isdigit() else self.result
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Reply:
     """How a call came back.
 
@@ -104,7 +105,7 @@ class Death:
     stray: bool = False  # neither the schedule nor another worker ended it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class File:
     name: str
     inode: int
@@ -129,7 +130,7 @@ class BlindSpot:
     advice: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Event:
     """One step of a history."""
 

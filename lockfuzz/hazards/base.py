@@ -148,7 +148,7 @@ class Hazard:
         return replace(call, **self.plain) if self.changed(call) else call
 
     def is_used(self, state: State, event: Event) -> bool:
-        """Whether the step that the model has just taken in used this hazard."""
+        """Whether the step that the model has just taken in used this hazard. It is not asked of a plain whole call."""
         return self.is_in(event.action)
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:

@@ -17,6 +17,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
@@ -54,6 +55,7 @@ class Sandbox:
         self.scratch = f"{self.root}/scratch"
         self.pipes = f"{self.scratch}/pipes"
         self.fixed_folders = frozenset((self.box, self.locks, self.home))
+        self.ancestors = frozenset(map(str, PurePath(self.box).parents))
         for folder in (self.locks, self.home, self.pipes):
             os.makedirs(folder, 0o700)
         self._links = {f"{self.box}/via": "locks", **{f"{self.box}/{r}": f"locks/{r}" for r in RESOURCES}}

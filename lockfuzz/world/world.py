@@ -251,7 +251,13 @@ class World:
     def _may_have_changed_files(self, syscalls: tuple[Syscall, ...]) -> bool:
         if not self.traced:
             return self.host.changes.happened()
-        return any(each.writes for each in syscalls)
+        writes = [each for each in syscalls if each.writes]
+        if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
+            return bool(writes)
+        # A write leaves a file that has content as it was, by all that a history shows of it.
+        full = {file.inode for file in self._files if not file.empty}
+        last = {each.inode: each for each in writes}.values()
+        return not all(each.inode in full and each.name == "write" and each.result[0] in "123456789" for each in last)
 
     def _owner_of(self, pid: int) -> str:
         return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")

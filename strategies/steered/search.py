@@ -6,6 +6,7 @@ from random import Random
 
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.base import BirthHazard
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.steered.generator import ScheduleGenerator
 from lockfuzz.strategies.steered.steering import Opening, Steering
@@ -13,7 +14,8 @@ from lockfuzz.strategies.steered.swarm import choose_swarm
 
 # Of its schedules. The rest return to the very start, for a long walk that a single new step would not lead to.
 _SHARE_OF_OPENINGS, _SHARE_OF_SITUATIONS = 0.55, 0.33
-_CHANCE_OF_NEW_WORKERS = 0.04  # where the old ones would do. Some races are only in a lock's first use
+_HAZARDS_FOR_A_FULL_SHARE = 4  # fewer have less to try, and get fewer turns between calls
+_CHANCE_OF_NEW_WORKERS = 0.02  # where the old ones would do. Some races are only in a lock's first use
 # More moves share one start of the workers, and make what fails longer to shrink.
 _MOVES_OF_A_WALK, _MOVES_AFTER_A_RETURN, _CALLS_WITHOUT_HAZARDS = 8, 1, 27
 
@@ -51,16 +53,20 @@ class SteeredSearch:
         """And the hazard that is to change its call, if it is an opening."""
         draw, hazards = self.random.random(), self.search.hazards
         hazard = self.steering.next_change(self.random, hazards) if draw < _SHARE_OF_OPENINGS else ""
-        if hazard or draw > 1 - _SHARE_OF_SITUATIONS:
+        if hazard or draw > 1 - _SHARE_OF_SITUATIONS * self._variety():
             return self.steering.next_opening(self.random, hazards, hazard), hazard
         return None, ""
 
+    def _variety(self) -> float:
+        return min(1, len(self.search.hazards - {PAUSE}) / _HAZARDS_FOR_A_FULL_SHARE)
+
     def _walk(self, generator: ScheduleGenerator, length: int) -> None:
         moves: list[list[Callable[[str], None]]] = [[generator.call] * 2, [generator.race], [generator.disturb]]
+        weights = [1, 1, self._variety()]
         if not generator.swarm.hazards:
-            moves, length = [[generator.call]], _CALLS_WITHOUT_HAZARDS
-        for _ in range(length):
-            for move in self.random.choice(moves):
+            moves, weights, length = [[generator.call]], [1], _CALLS_WITHOUT_HAZARDS
+        for [chosen] in (self.random.choices(moves, weights) for _ in range(length)):
+            for move in chosen:
                 move(self.random.choice(generator.workers))
             if generator.is_over or not self.search.goes_on():
                 return

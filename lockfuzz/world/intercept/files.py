@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import stat
 import struct
 from collections.abc import Generator
 from dataclasses import replace
@@ -35,7 +36,9 @@ _CHANGES_NAMES = ("unlink", "rmdir", "rename", "link")
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
 _CHANGES_ATTRIBUTES = ("chmod", "chown", "setxattr", "removexattr")
 _ONLY_LOOKS = ("stat", "readlink", "access")
+_TELLS_OF_NO_CLAIM = ("read", "write", "listdir", "seek")  # on a file outside the sandbox, whose opening has told all
 _LOGGING = ("write", "close", "fsync", "seek", "dup")
+_CODE = (".py", ".pyc", ".so", ".js", ".mjs", ".cjs", ".rb", ".pm")
 _MAPPED_FILE = BlindSpot("a mapped file")
 _SHARED_MEMORY = BlindSpot("memory shared through a file outside the sandbox", outlasts=True)
 _OUTSIDE_FILE = BlindSpot("a file outside the sandbox", outlasts=True)
@@ -48,6 +51,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     sandbox, arguments = recorder.sandbox, entry[1:]
     file = locate(task.tid, spec.places[0], arguments)
     path = file.path
+    if path in sandbox.ancestors and spec.name in _ONLY_LOOKS:
+        return None
     destination = locate(task.tid, spec.places[1], arguments).path if len(spec.places) > 1 else path
     if sandbox.contains(path) or sandbox.contains(destination):
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name:
@@ -66,10 +71,12 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         if path == TIMERFD:
             close_timerfd(host.tracer, task, as_int(arguments[0]))
         return close_socket(recorder, task, path)
-    if path.endswith((".py", ".pyc", ".so")):
+    if path.endswith(_CODE):
         task.is_no_spin()  # an import reads the clock a great deal
         return None
-    return _outside(host, recorder, task, spec, arguments, destination) if host.outside.matters(destination) else None
+    if spec.name in _TELLS_OF_NO_CLAIM or not host.outside.matters(destination):
+        return None
+    return _outside(host, recorder, task, spec, arguments, destination)
 
 
 def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
@@ -132,7 +139,11 @@ def _in_sandbox(
     if not error and name in recorder.always_failing and "UN" not in detail:
         error = recorder.fail_as_always(task, name)
     was_retry, task.retrying = task.retrying is not None, None
-    inode = file.inode(follow=_follows_links(spec, arguments))
+    status = file.status(follow=_follows_links(spec, arguments))
+    inode = status.st_ino if status else 0
+    if not error and status and _is_sure_to_succeed(recorder.clock, spec, status):
+        recorder.record(task, name, shown, "ok", nth, inode=recorder.label(inode))
+        return
 
     if error or not blocks(name, detail):
         result = yield from _run(tid, spec, arguments, error)
@@ -166,6 +177,13 @@ def _in_sandbox(
     said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
     label = recorder.label(inode, new=created)
     recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, error=error)
+
+
+def _is_sure_to_succeed(clock: Clock, spec: Spec, status: os.stat_result) -> bool:
+    """And to need no change to its answer. The thread is then spared a second stop."""
+    if spec.name == "stat":
+        return not clock.knows(status.st_ino) and not stat.S_ISLNK(status.st_mode)
+    return spec.name == "close"
 
 
 def _follows_links(spec: Spec, arguments: Entry) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from lockfuzz.world.kernel import ptrace
@@ -21,11 +22,14 @@ class Located(NamedTuple):
     def is_by_name(self) -> bool:
         return self.handle == self.path
 
-    def inode(self, *, follow: bool = False) -> int:
+    def status(self, *, follow: bool = False) -> os.stat_result | None:
         try:
-            return os.stat(self.handle, follow_symlinks=follow or not self.is_by_name).st_ino
+            return os.stat(self.handle, follow_symlinks=follow or self.handle != self.path)
         except OSError:
-            return 0
+            return None
+
+    def inode(self) -> int:
+        return status.st_ino if (status := self.status()) else 0
 
 
 def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
@@ -37,11 +41,18 @@ def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
         if not path or not base.path:
             return base
         path = f"{base.path}/{path}"
+    elif not path.startswith(("/proc/", "/dev/")):
+        return _by_name(path)
     elif own := _OWN_DESCRIPTOR.fullmatch(path):  # as when a file without a name is linked into place
         base = _behind(f"/proc/{tid}/fd/{own[1]}")
         if not own[2] or not base.path:
             return base
         path = base.path + own[2]
+    return _by_name(path)
+
+
+@lru_cache(maxsize=4096)
+def _by_name(path: str) -> Located:
     path = os.path.normpath(path)
     return Located(path, path)
 

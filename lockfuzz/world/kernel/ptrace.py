@@ -5,6 +5,7 @@ import errno
 import os
 import platform
 import struct
+from typing import NoReturn
 
 MACHINE = platform.machine()
 ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(MACHINE, 0)
@@ -60,8 +61,12 @@ _unpack_result = struct.Struct("24xq").unpack_from
 
 def _request(request: int, tid: int, address: int = 0, data: int = 0) -> None:
     if _ptrace(request, tid, address, data) < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
+        _fail()
+
+
+def _fail() -> NoReturn:
+    number = ctypes.get_errno()
+    raise OSError(number, os.strerror(number))
 
 
 def seize(pid: int) -> None:
@@ -69,7 +74,8 @@ def seize(pid: int) -> None:
 
 
 def resume(tid: int, signal: int = 0, *, until_exit: bool = False) -> None:
-    _request(_SYSCALL if until_exit else _CONT, tid, 0, signal)
+    if _ptrace(_SYSCALL if until_exit else _CONT, tid, 0, signal) < 0:
+        _fail()
 
 
 def interrupt(tid: int) -> None:
@@ -94,7 +100,8 @@ def event_message(tid: int) -> int:
 
 def syscall_entry(tid: int) -> tuple[int, ...]:
     """The system call's number, then its six arguments."""
-    _request(_GET_SYSCALL_INFO, tid, 88, _INFO)
+    if _ptrace(_GET_SYSCALL_INFO, tid, 88, _INFO) < 0:
+        _fail()
     entry = _unpack_entry(_info)
     return entry[1:] if entry[0] == ARCHITECTURE else (FOREIGN_CALL, *entry[2:])
 
@@ -189,15 +196,13 @@ def write(tid: int, address: int, data: bytes) -> None:
 
 
 def read_text(tid: int, address: int) -> str:
-    text = b""
-    while len(text) < _PAGE:
-        piece = read(tid, address, min(256, _PAGE - address % _PAGE))
-        start, end, _ = piece.partition(b"\0")
-        text += start
-        if end or not piece:
+    text, end, _ = read(tid, address, min(256, _PAGE - address % _PAGE)).partition(b"\0")
+    while not end and len(text) < _PAGE:
+        start = address + len(text)
+        if not (piece := read(tid, start, _PAGE - start % _PAGE)):
             break
-        address += len(piece)
-    return text.decode(errors="surrogateescape")
+        text, end, _ = (text + piece).partition(b"\0")
+    return text.decode("utf-8", "surrogateescape")
 
 
 def read_pair(tid: int, address: int) -> tuple[int, int]:
