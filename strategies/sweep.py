@@ -9,16 +9,15 @@ One schedule may stand for several that are sure to go the same way: see `equiva
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import dropwhile, islice, zip_longest
+from itertools import islice, zip_longest
 
-from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Change, Event, Point, Schedule, Syscall
-from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
+from lockfuzz.data.history import BACKGROUND, RESOURCES, Action, Change, Point, Schedule, Syscall
+from lockfuzz.hazards import HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import Cast, PlainView
-from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, Hold, Life, State
 from lockfuzz.strategies.context import SearchContext
@@ -30,13 +29,13 @@ from lockfuzz.strategies.equivalence import (
     leaves_nothing_behind,
     runs_of_points,
 )
-from lockfuzz.strategies.probes import insist, repeat, use, wait_for
+from lockfuzz.strategies.plays import CALLER, CAST, HOLDERS, NEWCOMER, RIVAL, conclude, play, take_step
+from lockfuzz.strategies.probes import insist, repeat, wait_for
+from lockfuzz.strategies.shortlist import ShortList
 from lockfuzz.trial.trial import Trial
 
-_CAST = CALLER, RIVAL, NEWCOMER = WORKERS[:3]
-_HOLDERS = WORKERS[len(_CAST) :]
+_ACTS = ("send", "thread", "flock")  # though no file is written
 _LOOKS_OF_A_WAITER = 2  # at one thing, with one result. Further polls are no new pause points
-_MOST_CHALLENGES, _MOST_ENDINGS = 3, 40  # enough for nested holds, and for a semaphore's holders and waiters
 
 
 # Plays one schedule, and says for how many of those after it in its plot that stands too.
@@ -66,21 +65,17 @@ class Sweep:
         self._plain: list[Play] = []
         self._single: list[Play] = []
         self._paused: list[list[Plot]] = []  # for each path
-        # No part of the floor: an error that is not promised, at each system call that changes something.
-        self.faults: dict[object, Schedule] = {}
+        self.short_list = ShortList(search)
         self._traces: set[object] = set()
         self._cast: Cast = {}
         self._killed: set[object] = set()
-        view = PlainView(State(self.traits), _CAST)
-        self._interludes, self._all_interludes = (
-            [each for name in sorted(names) for each in HAZARDS[name].interludes(view)]
-            for names in (self.hazards, search.hazards)
-        )
+        view = PlainView(State(self.traits), CAST)
+        self._interludes = [each for name in sorted(self.hazards) for each in HAZARDS[name].interludes(view)]
 
     def plan(self) -> list[Plot] | None:
         """Look at the lock, and list the schedules. None if the search ended first."""
         plots: list[Plot] = []
-        others = (RIVAL, *_HOLDERS)
+        others = (RIVAL, *HOLDERS)
         for cast in [{}, *(each for name in sorted(self.hazards) for each in HAZARDS[name].casts(CALLER, others))]:
             self._cast, self._traces, self._killed = cast, set(), set()
             self._plain, self._paused, self._single = [], [], []
@@ -92,43 +87,29 @@ class Sweep:
                 look()
             # The paths take turns, so that a sweep that is cut short has seen some of each.
             paused = [plot for plots in zip_longest(*self._paused) for plot in plots if plot]
-            own = [*((play,) for play in self._plain), *paused, *((play,) for play in self._single)]
-            plots += [tuple(partial(_with_cast, cast, play) for play in plot) for plot in own]
+            own = [*((each,) for each in self._plain), *paused, *((each,) for each in self._single)]
+            plots += [tuple(partial(_with_cast, cast, each) for each in plot) for plot in own]
         for name in sorted(self.search.hazards):
             if scripts := HAZARDS[name].scripts(self.traits):
                 self.applicable.add(name)
             if {name, *HAZARDS[name].goes_with} <= self.hazards:
-                plots += [(partial(_play, script),) for script in scripts]
+                plots += [(partial(play, script),) for script in scripts]
             elif not HAZARDS[name].goes_with:
-                self.faults |= {script: script for script in scripts}
+                for script in scripts:
+                    self.short_list.add(name, script, script)
+        self.short_list.share_out(*self.search.settings.sweep_part or (0, 1))
         return plots
-
-    def try_a_fault(self, schedule: Schedule) -> list[Schedule]:
-        """If the call goes on to repair or undo its work, return schedules that let a rival in before that."""
-        with self.search.executor.trial() as trial:
-            _play(schedule, trial)
-            own = [each for event in trial.history for each in event.syscalls if each.worker == CALLER]
-            _conclude(trial, self._all_interludes if self.traits.renews else [])
-        self.search.finished(trial)
-        if PAUSE not in self.search.hazards or any(action.pause for action in schedule):
-            return []
-        after_the_fault = list(dropwhile(lambda each: not each.injected, own))[1:]
-        repairs = [Point(each.name, each.nth) for each in after_the_fault if each.writes and each.nth]
-        return [
-            (*(replace(each, pause=point) if each.fault else each for each in schedule), Action("acquire", RIVAL))
-            for point in repairs[:1]
-        ]
 
     def run(self, plot: Plot) -> int:
         """Play its first schedule. Return how many of its schedules that settles."""
         with self.search.executor.trial() as trial:
             more = plot[0](trial)
-            _conclude(trial, self._interludes if self.traits.renews else [])
+            conclude(trial, self._interludes if self.traits.renews else [])
         self.search.finished(trial)
         return 1 + more
 
     def _fill(self, places: int, *, shared: bool = False) -> Schedule:
-        names = _HOLDERS[:places]
+        names = HOLDERS[:places]
         return tuple(step for name in names for step in (*_acquires(name, shared=shared), *self._work(name)))
 
     def _work(self, holder: str) -> Schedule:
@@ -138,11 +119,11 @@ class Sweep:
         """As sudden as the promises allow. Empty if none allows one."""
         sight = State(self.traits)
         sight.living[worker], sight.holds = Life(), [Hold(Action("acquire", worker), False, 0)]
-        actions = (action for name in sorted(self.hazards) for action in HAZARDS[name].actions(PlainView(sight, _CAST)))
+        actions = (action for name in sorted(self.hazards) for action in HAZARDS[name].actions(PlainView(sight, CAST)))
         return tuple(islice((action for action in actions if OPERATIONS[action.kind].kills), 1))
 
     def _plan_plain_ways(self) -> None:
-        full, holder = self._fill(self.traits.capacity), _HOLDERS[0]
+        full, holder = self._fill(self.traits.capacity), HOLDERS[0]
         refused, leaves = (*full, *_acquires(CALLER)), (Action("release", holder), Action("exit", holder))
         schedules = [refused, (*refused, Action("exit", CALLER)), (*full, *leaves)]
         if self.traits.has_held:
@@ -150,33 +131,37 @@ class Sweep:
             schedules += [(*full, each, *_acquires(CALLER), Action("check", holder)) for each in self._interludes]
         if self.traits.has_shared:
             schedules += [(*self._fill(1, shared=True), *_acquires(CALLER)), (*full, *_acquires(CALLER, shared=True))]
-        self._plain += [partial(_play, schedule) for schedule in schedules]
+        self._plain += [partial(play, schedule) for schedule in schedules]
         self._plain += [partial(_look_for_a_leak, before) for before in ((), full)]
         if self.traits.has_second_resource:
             self._plain.append(partial(_try_another_resource, full))
 
     def _situations(self) -> Iterator[Schedule]:
         """In which a hazard may strike between calls."""
-        full, holder = self._fill(self.traits.capacity), _HOLDERS[0]
+        full, holder = self._fill(self.traits.capacity), HOLDERS[0]
         yield (*full, Action("acquire", CALLER))
         yield (*full, *(self._death(holder) or (Action("release", holder), Action("exit", holder))))
 
     def _plan_hazards(self, situation: Schedule) -> None:
         with self.search.executor.trial() as trial:
             trial.cast = self._cast
-            _play(situation, trial)
+            play(situation, trial)
             syscalls = [each for event in trial.history for each in event.syscalls if each.name not in FINDS_A_PATH]
             for file in trial.state.files:
                 is_used = not trial.world.traced or any(each.inode == file.inode for each in syscalls)
                 self.files[file.name] = self.files.get(file.name, False) or is_used
             for name in sorted(self.search.hazards):
-                offered = dict.fromkeys(HAZARDS[name].actions(PlainView(trial.state, _CAST)))
+                offered = dict.fromkeys(HAZARDS[name].actions(PlainView(trial.state, CAST)))
                 actions = [each for each in offered if OPERATIONS[each.kind].applies(trial.state, each)]
                 if actions:
                     self.applicable.add(name)
-                for action in actions if name in self.hazards else ():
+                if name not in self.hazards:
+                    on_holders = (each for each in actions if each.worker not in CAST)
+                    self.short_list.add_actions(name, situation, on_holders, self._death(HOLDERS[0]))
+                    continue
+                for action in actions:
                     plays = self._plain if OPERATIONS[action.kind].kills else self._single
-                    plays.append(partial(_play, (*situation, action)))
+                    plays.append(partial(play, (*situation, action)))
         self.search.discovered(trial)
 
     def _paths(self) -> Iterator[CallPath]:
@@ -185,7 +170,7 @@ class Sweep:
             acquire = Action("acquire", CALLER, shared=shared)
             wait, capacity = wait_for(acquire), self.traits.capacity
             nearly_full, full = (self._fill(places, shared=others_share) for places in (capacity - 1, capacity))
-            holder = _HOLDERS[capacity - 1]
+            holder = HOLDERS[capacity - 1]
             release, death = Action("release", holder), self._death(holder)
             path = partial(CallPath, others_share=others_share)
             yield path(nearly_full, acquire, (wait,))
@@ -207,7 +192,7 @@ class Sweep:
     def _plan_path(self, path: CallPath) -> None:
         with self.search.executor.trial() as trial:
             trial.cast = self._cast
-            _play(path.before, trial)
+            play(path.before, trial)
             before_the_call = deepcopy(trial.state)
             at_once, later = _trace(trial, path)
         self.search.discovered(trial)
@@ -227,24 +212,27 @@ class Sweep:
         self.points.setdefault(call.kind, {}).update(dict.fromkeys(trace))
         is_promised = all(name in self.hazards for name, hazard in HAZARDS.items() if hazard.is_in(call))
         for name in sorted(self.search.hazards):
-            changes = HAZARDS[name].changes(PlainView(before_the_call, _CAST, trace), call)
+            changes = HAZARDS[name].changes(PlainView(before_the_call, CAST, trace), call)
             if changes:
                 self.applicable.add(name)
             if HAZARDS[name].goes_with:  # that has scripts
                 continue
             if name not in self.hazards or not is_promised:
-                self._plan_faults(path, syscalls, changes)
+                self._plan_unpromised(name, path, syscalls, changes)
             elif name == PAUSE:
                 self._plan_pauses(path, syscalls)
             else:
-                self._single += [partial(_play, _with_change(path, change)) for change in changes]
+                self._single += [partial(play, _with_change(path, change)) for change in changes]
 
-    def _plan_faults(self, path: CallPath, syscalls: list[Syscall], changes: list[Change]) -> None:
-        acting = {Point(s.name, s.nth): s for s in syscalls if s.writes or (s.name == "send" and not s.is_private)}
+    def _plan_unpromised(self, hazard: str, path: CallPath, syscalls: list[Syscall], changes: list[Change]) -> None:
+        """Of the faults, those at a system call that changes something."""
+        acting = {Point(s.name, s.nth): s for s in syscalls if s.writes or (s.name in _ACTS and not s.is_private)}
         for change in changes:
             if (fault := change.get("fault")) and (syscall := acting.get(fault.at)):
                 sort = path.call.kind, path.call.shared, syscall.name, syscall.file, fault.error
-                self.faults.setdefault(sort, _with_change(path, change))
+                self.short_list.add(hazard, sort, _with_change(path, change))
+            elif not HAZARDS[hazard].at_points and path.before:
+                self.short_list.add(hazard, (path.before, *change.values()), _with_change(path, change))
 
     def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
         plots: list[Plot] = []
@@ -268,24 +256,37 @@ class Sweep:
             self._killed.add(way)
             self.applicable |= {name for name in self.hazards if HAZARDS[name].is_in(death[0])}
             for points in runs_of_points(syscalls, leaves_nothing_behind):
-                plots.append(_plot([_with_change(path, {"pause": point}) for point in points], death))
+                starts = [_with_change(path, {"pause": point}) for point in points]
+                plots.append(_plot(starts, death))
+                at = next(each for each in syscalls if Point(each.name, each.nth) == points[0])
+                self._plan_successors((path.call.kind, path.call.shared, at.name, at.file), (*starts[0], *death))
+
+    def _plan_successors(self, sort: Hashable, killing: Schedule) -> None:
+        """What a death in a call leaves may stop only a worker that is started in another way."""
+        for name in sorted(self.search.hazards):
+            for change in HAZARDS[name].successors:
+                schedule = (*killing, Action("probe", RIVAL, **change))
+                if name in self.hazards:
+                    self._single.append(partial(play, schedule))
+                else:
+                    self.short_list.add(f"{name}, after a death", (sort, *change.values()), schedule)
 
 
 def _plot(starts: list[Schedule], rest: Schedule, also_if_refused: int = 0) -> Plot:
-    def play(number: int, trial: Trial) -> int:
-        _play(starts[number], trial)
+    def play_one(number: int, trial: Trial) -> int:
+        play(starts[number], trial)
         pause = PauseUnderWay(trial)
-        _play(rest, trial)
+        play(rest, trial)
         if not pause.stands_for_its_run():
             return 0
         return len(starts) - 1 - number + (also_if_refused if not number and pause.only_refused() else 0)
 
-    return tuple(partial(play, number) for number in range(len(starts)))
+    return tuple(partial(play_one, number) for number in range(len(starts)))
 
 
-def _with_cast(cast: Cast, play: Play, trial: Trial) -> int:
+def _with_cast(cast: Cast, plain: Play, trial: Trial) -> int:
     trial.cast = cast
-    return play(trial)
+    return plain(trial)
 
 
 def _with_change(path: CallPath, change: Change) -> Schedule:
@@ -295,17 +296,6 @@ def _with_change(path: CallPath, change: Change) -> Schedule:
 def _acquires(worker: str, *, shared: bool = False) -> Schedule:
     acquire = Action("acquire", worker, shared=shared)
     return acquire, wait_for(acquire)
-
-
-def _take(trial: Trial, action: Action) -> Event | None:
-    """It goes on past a break, which may be an accepted one. But each hang costs real time."""
-    return None if trial.has_hung else trial.step(action)
-
-
-def _play(schedule: Schedule, trial: Trial) -> int:
-    for action in schedule:
-        _take(trial, action)
-    return 0
 
 
 def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
@@ -327,39 +317,12 @@ def _trace(trial: Trial, path: CallPath) -> tuple[list[Syscall], list[Syscall]]:
 
 
 def _look_for_a_leak(before: Schedule, trial: Trial) -> int:
-    _play(before, trial)
-    repeat(trial.state, partial(_take, trial), Action("acquire", CALLER))
+    play(before, trial)
+    repeat(trial.state, partial(take_step, trial), Action("acquire", CALLER))
     return 0
 
 
 def _try_another_resource(before: Schedule, trial: Trial) -> int:
-    _play(before, trial)
-    insist(trial.state, partial(_take, trial), Action("probe", CALLER, RESOURCES[1]))
+    play(before, trial)
+    insist(trial.state, partial(take_step, trial), Action("probe", CALLER, RESOURCES[1]))
     return 0
-
-
-def _conclude(trial: Trial, interludes: Sequence[Action]) -> None:
-    """Let everything end, with a contender at the door, and see that the lock can still be had.
-
-    A holder that is still there after the first contender must also outlast the interludes.
-    """
-    state, take, challenges = trial.state, partial(_take, trial), 0
-    for _ in range(_MOST_ENDINGS):
-        if any(take(action) for action in endings(state)):
-            continue
-        idle = [name for name in (RIVAL, NEWCOMER) if not state.is_at_stake(name)]
-        if state.holds and idle and challenges < _MOST_CHALLENGES:
-            challenges += 1
-            take(Action("acquire", idle[0]))
-            for interlude in interludes if challenges == 1 else ():
-                take(interlude)
-                take(Action("acquire", idle[0]))
-        use(state, take)
-        releases = [as_holder("release", hold) for hold in state.holds]
-        waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
-        if not any(take(action) for action in (*releases, *waits)):
-            break
-    # The caller's own lock object may be what is stuck, or may be the only one that is not.
-    for name in dict.fromkeys((CALLER if CALLER in state.living else RIVAL, RIVAL)):
-        insist(state, take, Action("probe", name))
-        take(Action("release", name))

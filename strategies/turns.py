@@ -1,6 +1,5 @@
-"""The default search, after the sweep: the steered search, a short list of faults and the machine take turns."""
+"""The default search, after the sweep: the steered search, the short list and the machine take turns."""
 
-from collections import deque
 from random import Random
 
 from lockfuzz.strategies.context import SearchContext
@@ -14,7 +13,7 @@ from lockfuzz.strategies.sweep import Sweep
 _STEERED_TURNS = 5
 _FIRST_TURNS = 60  # before the machine's first. Starting Hypothesis takes as long as these
 _SHARE_OF_A_COUNT = 4  # with a count of schedules, no turn has more than one in so many
-_FAULTS_IN_A_TURN = 3  # of the sweep's short list, for as long as that lasts
+_LISTED_IN_A_TURN = 3  # of the short list, for as long as that lasts
 
 
 class Turns:
@@ -24,19 +23,18 @@ class Turns:
         self.random = Random(search.settings.seed)
         self.steering = Steering(search.promised, enabled=search.settings.steer and bool(search.hazards))
         self._steered = SteeredSearch(search, self.steering, self.random)
-        part, parts = search.settings.sweep_part or (0, 1)
-        self._faults = deque(list(sweep.faults.values())[part::parts])
 
     def steer(self, turns: int = _STEERED_TURNS) -> None:
         search, count, schedules = self.search, self.search.settings.schedules, 0
         while turns and search.settings.search != "machine" and search.goes_on():
-            is_new = self._steered.run_one()
-            schedules += 1
-            turns -= is_new
-            for _ in range(_FAULTS_IN_A_TURN):
-                if self._faults and search.goes_on():
-                    self._faults += self.sweep.try_a_fault(self._faults.popleft())
+            short_list = self.sweep.short_list
+            for _ in range(max(_LISTED_IN_A_TURN, 0 if count else len(short_list.first_looks))):
+                if short_list and search.goes_on():
+                    short_list.run_one()
                     schedules += 1
+            if search.goes_on():
+                turns -= self._steered.run_one()
+                schedules += 1
             if 0 < count <= schedules * _SHARE_OF_A_COUNT:
                 return
 

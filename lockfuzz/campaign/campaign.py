@@ -30,6 +30,7 @@ _MOST_EXTRA_SCHEDULES = 25  # past a count that was asked for, while a hazard is
 _SHARE_KEPT_BACK = 0.02  # of the budget, for ending and writing the report
 _MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, what waits in triage, and the sweep
 _SHARE_OF_A_HOPELESS_SWEEP = 0.4  # of the budget
+_EASE = 4  # times what the sweep is expected to take
 _SWEEP_MARGIN = 2  # its schedules are about so much longer than the looks that it is planned from
 
 
@@ -168,6 +169,7 @@ class Campaign:
         self.sweep = SweepCount(0, sum(map(len, plots)))
         if self.settings.search != "exhaustive":
             if self.settings.search == "stateful":
+                self._look_before_the_sweep(sweep, parts)
                 self._sweep(sweep, plots)
             if self.settings.sweep_is_extra:
                 self._budget_began, self._not_counted = time.monotonic(), self.counts.schedules
@@ -181,6 +183,14 @@ class Campaign:
             self.covered = covered
         else:
             self._sweep(sweep, plots)
+
+    def _look_before_the_sweep(self, sweep: Sweep, jobs: int) -> None:
+        """While another job begins the sweep, and only while this one's part of it will fit with ease."""
+        settings, looks = self.settings, sweep.short_list.first_looks
+        if jobs == 1 or settings.schedules or settings.until_bug:
+            return
+        while looks and self._time_left() > _EASE * self.sweep.of * self.executor.timing.mean_schedule:
+            sweep.short_list.run_one()
 
     def _sweep(self, sweep: Sweep, plots: list[Plot]) -> None:
         count, began = self.settings.schedules, self._seconds()

@@ -18,6 +18,7 @@ class InAContainer(BirthHazard):
     plain: ClassVar[Change] = {"container": ""}
     needs_tracer = True
     weight = 2
+    successors = ({"container": "own name"},)
 
     def can_matter(self, traits: Traits) -> bool:
         return not traits.uses.isdisjoint((IDENTITY, PROBES))
