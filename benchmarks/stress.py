@@ -76,7 +76,7 @@ def _loop(source: str, command: str, folder: str, *sys_path: str) -> None:
     request = {
         "source": source,
         "command": command,
-        "pickle": "",
+        **dict.fromkeys(("pickle", "ready", "setup", "argv"), ""),
         "sys_path": list(sys_path),
         "scratch": scratch,
         "first": False,

@@ -10,11 +10,14 @@ permissions:
 
 jobs:
   test:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.machine }}
     strategy:
       fail-fast: false
       matrix:
+        machine: [ubuntu-latest]
         python: ["3.11", "3.12", "3.13"]
+        include:
+          - {machine: ubuntu-24.04-arm, python: "3.12"}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -24,5 +27,5 @@ jobs:
       - uses: actions/upload-artifact@v6
         if: failure()
         with:
-          name: reports-${{ matrix.python }}
+          name: reports-${{ matrix.machine }}-${{ matrix.python }}
           path: reports/latest/

@@ -135,7 +135,7 @@ class Campaign:
             tried=dict(sorted(counts.tried.items())),
             not_tried=self.choice.not_tried(counts.tried),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
-            sweep=self.sweep,
+            sweep=self._sweep_unless_all_are_exhausted() if covered else self.sweep,
             blind_spots=spots,
             wins=counts.wins,
             refusals=counts.refusals,
@@ -149,6 +149,10 @@ class Campaign:
             _examples=self.examples,
         )
         return with_verdict(self.triage.ledger.stated_in(result))
+
+    def _sweep_unless_all_are_exhausted(self) -> SweepCount:
+        """If another job is cut short, this one's part of the sweep is missing."""
+        return SweepCount(0, self.sweep.of, self.sweep.of * self.executor.timing.mean_schedule)
 
     def _notes(self) -> Iterator[str]:
         yield from self.fixture.learned.notes

@@ -1,6 +1,8 @@
 """The caller's side of a check: starts supervisors, follows them, and joins what they find."""
 
 import math
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -32,6 +34,9 @@ def run_check(
     latest: dict[Supervisor, Result] = {}
     shared: set[Sort] = set()
     with ExitStack() as stack:
+        if settings.search == "exhaustive" and job_count > 1:
+            notes = stack.enter_context(tempfile.TemporaryFile())  # it has no name, so nothing can leave it behind
+            settings = replace(settings, shared_notes=f"/proc/{os.getpid()}/fd/{notes.fileno()}")
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())
             seed = derived_seed(settings.seed, settings.shard, number)
@@ -65,9 +70,9 @@ def with_sweep_doubt(result: Result) -> Result:
     sweep = result.sweep
     if not sweep or not sweep.more_seconds:
         return result
-    more = math.ceil(sweep.more_seconds)
+    result, more = replace(result, sweep=SweepCount(sweep.done, sweep.of)), math.ceil(sweep.more_seconds)
     doubt = f"The budget ended inside the sweep, after {sweep.done} of {sweep.of}. Raise --budget by about {more} s."
-    return with_doubt(replace(result, sweep=SweepCount(sweep.done, sweep.of)), doubt)
+    return result if result.exhausted else with_doubt(result, doubt)
 
 
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:

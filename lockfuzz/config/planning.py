@@ -66,7 +66,7 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
         shard=options.shard[0] - 1 if options.shard else 0,
     )
     place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
-    jobs = 1 if settings.search == "exhaustive" else options.jobs or len(os.sched_getaffinity(0))
+    jobs = options.jobs or len(os.sched_getaffinity(0))
     return Plan(_with_beside(_driven(replace(target, **flags), options), options, roots), place, settings, jobs)
 
 

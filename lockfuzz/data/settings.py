@@ -43,6 +43,7 @@ class Settings:
     seed: int = 0
     search: str = "stateful"
     bounds: Bounds = Bounds()
+    shared_notes: str = ""  # the file through which the jobs of an exhaustive search tell each other what they learn
     steer: bool = True
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # replayed before the search

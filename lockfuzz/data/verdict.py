@@ -69,7 +69,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         actions=sum(result.actions for result in results),
         seconds=round((max if side_by_side else sum)(result.seconds for result in results), 2),
         exhausted=exhausted,
-        covered=first.covered if exhausted else "",
+        covered=max((result.covered for result in results), key=len) if exhausted else "",  # with any reservation
         promises=tuple(sorted(union("promises"))),
         tried=dict(sorted(tried.items())),
         not_tried={

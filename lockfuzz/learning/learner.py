@@ -6,8 +6,7 @@ The first experiment is always the same: A acquires, B is refused or waits, A re
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,58 +16,19 @@ from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target, Traits
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning import guess
+from lockfuzz.learning.attempts import Attempt, Grade, is_mistake, with_busy
 from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.learning.traits import acts_between_calls, counts, look_inside, measure_lease, outlasts_its_lease
 from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.trial import Trial
-from lockfuzz.worker.adapter import ExpressionError, class_name
 from lockfuzz.worker.extras import MISTAKE
 from lockfuzz.world.intercept.sockets import FOREIGN_SERVER
 from lockfuzz.world.launcher import Start
 
-_MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
-_SOUNDS_BUSY = re.compile(
-    r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir"
-)
-_PLAIN = Recipe()
 _MOST_TRIES_SHOWN = 10
 _SHORTEST_SLEEP = 0.0005  # seconds. Reading the clock moves it far less
-_ENDINGS = {
-    "hung": "ran on without ending or sleeping",
-    "died": "ended its process",
-    "waiting": "waited for ever",
-    "busy": "was refused",
-}
-
-
-class Grade(IntEnum):
-    """Of the first experiment. With no better way to call it, a lock that fails it is searched as it is."""
-
-    FAILS = 0
-    NEVER_WINS = 1
-    LETS_BOTH_IN = 2
-    MISBEHAVES = 3
-    WORKS = 4
-
-
-@dataclass(frozen=True)
-class Attempt:
-    recipe: Recipe
-    grade: Grade
-    last_call: str = ""  # where the experiment ended, in words
-    last_reply: Reply = field(default_factory=lambda: Reply("", ""))
-    waits: bool = False
-    returns_true: bool = False
-    touches_files: bool = False
-    sleeps: bool = False
-
-    @property
-    def story(self) -> str:
-        reply = self.last_reply
-        ending = f"raised {reply.detail}" if reply.status == "raised" else _ENDINGS.get(reply.status, "succeeded")
-        return f"{self.last_call} {ending}"
 
 
 @dataclass(frozen=True)
@@ -132,7 +92,7 @@ class Learner:
         return Learned(setup, best.waits, tuple(notes), tuple(self.doubts))
 
     def _choose(self) -> Attempt:
-        best, product = Attempt(_PLAIN, Grade.FAILS), {}
+        best, product = Attempt(Recipe(), Grade.FAILS), {}
         self.tried = []
         may_vary = self.traits.medium.files and not self.facts["has_prepare"]
         for path_is in ("missing", "file", "folder") if may_vary else ("missing",):
@@ -140,9 +100,9 @@ class Learner:
                 if path_is != "missing" and not self._takes_path(call):
                     continue
                 for attempt in self._attempts(call, path_is):
-                    if _rank(attempt) > _rank(best):
+                    if attempt.rank > best.rank:
                         best, product = attempt, self.product
-                    if best.grade is Grade.WORKS or (best.grade > Grade.NEVER_WINS and self._is_plain(best)):
+                    if best.grade is Grade.WORKS or (best.grade > Grade.NEVER_WINS and best.is_plain):
                         return best
         self.product = product
         self._adopt(best.recipe)
@@ -231,27 +191,29 @@ class Learner:
                 waits=second.status == "waiting",
                 returns_true=first.detail == "True",
             )
-            better = self._with_busy(recipe, first, second)
+            better = with_busy(self.target, recipe, first, second)
             if not better:
                 self._check_busy_names(trial, second)
-                released = finish(trial, Action("release", "A"))
-                # With a release that the user gave, the first plain use is far likelier to show a mistake than a bug.
-                is_given_and_raises = self.target.release and released.status == "raised" and second.status != "held"
-                if _is_mistake(released) or is_given_and_raises:
-                    return result(recipe, Grade.FAILS, "A's release", released)
-                if second.status not in ("busy", "waiting"):
-                    grade = Grade.LETS_BOTH_IN if second.status == "held" else Grade.MISBEHAVES
-                    return result(recipe, Grade.FAILS if _is_mistake(second) else grade, "B's acquire beside A", second)
-                if released.status != "released":
-                    return result(recipe, Grade.MISBEHAVES, "A's release", released)
-                third = win(trial, contender)
+                grade, last_call, last_reply = self._hand_over(trial, second)
                 if is_forked:
                     self._note_imports(trial, contender, modules)
-                grade = Grade.WORKS if third.status == "held" else Grade.MISBEHAVES
-                return result(
-                    recipe, grade, "B's acquire after A's release", third, sleeps=trial.state.time > _SHORTEST_SLEEP
-                )
+                return result(recipe, grade, last_call, last_reply, sleeps=trial.state.time > _SHORTEST_SLEEP)
         return self._experiment(better, start)
+
+    def _hand_over(self, trial: Trial, second: Reply) -> tuple[Grade, str, Reply]:
+        """The experiment's second half, after the contender's reply. Also say where it ended, and how."""
+        released = finish(trial, Action("release", "A"))
+        # With a release that the user gave, the first plain use is far likelier to show a mistake than a bug.
+        is_given_and_raises = self.target.release and released.status == "raised" and second.status != "held"
+        if is_mistake(released) or is_given_and_raises:
+            return Grade.FAILS, "A's release", released
+        if second.status not in ("busy", "waiting"):
+            grade = Grade.LETS_BOTH_IN if second.status == "held" else Grade.MISBEHAVES
+            return Grade.FAILS if is_mistake(second) else grade, "B's acquire beside A", second
+        if released.status != "released":
+            return Grade.MISBEHAVES, "A's release", released
+        third = win(trial, second.worker)
+        return Grade.WORKS if third.status == "held" else Grade.MISBEHAVES, "B's acquire after A's release", third
 
     def _experiment_with_work(self, recipe: Recipe, start: Start | None) -> Attempt:
         with self.executor.trial(start=start) as trial:
@@ -275,7 +237,7 @@ class Learner:
             raise UsageError(f"{self.target.name}: with no rival and no hazard, its work raises {reply.detail}")
         refused = rivals_reply(self.executor) if self.traits.locks_for_itself else None
         recipe = self.setup.calling.recipe
-        if refused and (better := self._with_busy(recipe, Reply("A", "worked", detail="True"), refused)):
+        if refused and (better := with_busy(self.target, recipe, Reply("A", "worked", detail="True"), refused)):
             self.setup = replace(self.setup, calling=replace(self.setup.calling, recipe=better))
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
@@ -292,18 +254,6 @@ class Learner:
             calling = replace(calling, late_imports=tuple(late), uses_random=calling.uses_random or "random" in names)
             self.setup = replace(self.setup, calling=calling)
 
-    def _with_busy(self, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
-        """The recipe, told what a refusal looks like, if this reply is one that it did not know."""
-        if refused.status == "held" and refused.detail == "None" != won.detail and not recipe.none_is_busy:
-            return replace(recipe, none_is_busy=True)
-        if refused.status != "raised" or recipe.busy or self.target.busy or _MISTAKES.search(refused.error):
-            return None
-        if self.traits.is_command or _is_mistake(refused):  # a command's refusal is never an exception
-            return None
-        if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):  # it could have said False
-            return None
-        return replace(recipe, busy=(refused.error,))
-
     def _learn_timeout(self, attempt: Attempt) -> Attempt:
         """A lock that waits may give up in the end, and how it does is its way to say busy."""
         if not attempt.waits or not self._base.can_trace or self.traits.capacity > 1:
@@ -311,7 +261,7 @@ class Learner:
         self._assume(timeout_seconds=JUMPS[-1])
         with self.executor.trial() as trial:
             won, refused = win(trial, "A"), finish(trial, Action("acquire", "B"))
-        recipe = self._with_busy(attempt.recipe, won, refused) or attempt.recipe
+        recipe = with_busy(self.target, attempt.recipe, won, refused) or attempt.recipe
         self._adopt(recipe)
         if refused.status != "waiting":
             self._assume(timeout_seconds=trial.state.time)
@@ -336,7 +286,7 @@ class Learner:
                 self._assume(process_wide=True)
         if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
             return []
-        if self._is_plain(attempt) and not traits.is_command:
+        if attempt.is_plain and not traits.is_command:
             return [f"A dead holder's lock frees after about {lease:g} s. If that is meant, declare lease_seconds."]
         self._assume(lease_seconds=lease)
         return []
@@ -349,9 +299,6 @@ class Learner:
         declared = self.facts["declared"] | self.product.get("declared", {})
         if self.traits.lease_seconds and self.traits.medium.clock and type(declared.get("renews")) is not bool:
             self._assume(renews=outlasts_its_lease(self.executor))
-
-    def _is_plain(self, attempt: Attempt) -> bool:
-        return replace(attempt.recipe, work="") == _PLAIN and attempt.returns_true
 
     def _refuse_if_outside(self, trial: Trial) -> None:
         recorder = trial.world.recorder
@@ -375,12 +322,3 @@ class Learner:
         if not self.work and (unused := unused_work(self.facts)):
             advice = f"{unused} {advice}"
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)
-
-
-def _is_mistake(reply: Reply) -> bool:
-    return reply.error == class_name(ExpressionError)
-
-
-def _rank(attempt: Attempt) -> tuple[Grade, bool]:
-    """Making a lock object lets everyone in, so among those that do, prefer one that calls something."""
-    return attempt.grade, attempt.grade is Grade.LETS_BOTH_IN and bool(attempt.recipe.acquire)

@@ -50,7 +50,7 @@ ADVICE = {
             s.two_holders
             and s.hazards <= {"pause", "clock"}
             and s.paused_before_writing
-            and s.removes_a_rivals("acquire")
+            and (s.removes_a_rivals("acquire") or s.overwrites_an_empty_marker)
         ),
         "the marker is empty between its creation and its first write, and a contender takes that for stale.",
         "write the record to a temporary file, then link that into place.",

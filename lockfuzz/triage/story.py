@@ -60,6 +60,13 @@ class Story:
         return any(len(workers) > 1 for workers in makers.values())
 
     @property
+    def overwrites_an_empty_marker(self) -> bool:
+        """Whether a worker finds nothing in a rival's file, and makes it its own."""
+        reads = {(each.worker, each.inode): each.result for _, each in reversed(self.calls) if each.name == "read"}
+        emptied = ((each.worker, each.inode) for _, each in self.calls if "O_TRUNC" in each.detail)
+        return not self.lock_kinds and any(reads.get(each) == "0 bytes" for each in emptied)
+
+    @property
     def dead_workers_file_stays(self) -> bool:
         dead = {death.worker for event in self.case.history for death in event.deaths}
         made = {each.inode for _, each in self.calls if each.worker in dead and each.writes}

@@ -2,13 +2,12 @@
 
 import os
 import signal
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from lockfuzz.data.history import BACKGROUND, LINE, Action, Death, Event, File, KernelLock, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, LINE, Action, Death, Event, KernelLock, Reply
 from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.containers import KINDS, PidNamespace
@@ -17,8 +16,10 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
 from lockfuzz.world.kernel import procfs, seccomp
 from lockfuzz.world.launcher import Greeting
+from lockfuzz.world.listing import Listing
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.replies import Replies
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Channel, Lane, OpenCall, Step, Worker
 from lockfuzz.world.triggers import triggers_of
@@ -66,10 +67,9 @@ class World:
         self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._hung)
         self.pacer.service = service
         self.living: dict[str, Worker] = {}
-        self._replies: list[Reply] = []
-        self._ended: list[tuple[Lane, int]] = []
+        self._replies = Replies()
         self._deaths: list[Death] = []
-        self._files: tuple[File, ...] | None = None
+        self._listing = Listing(host, self.recorder, traced=traced)
         self._real_starts = real_starts
         self._called_at = 0.0
         self._observed_at = 0
@@ -174,17 +174,8 @@ class World:
         for pid in untraced_family:
             _kill_orphan(pid)
 
-    def files(self) -> tuple[File, ...]:
-        if self._files is None:
-            files = (
-                File(self.sandbox.name_of(path), self.recorder.label(status.st_ino), _kind(status), not status.st_size)
-                for path, status in self.sandbox.files(None if self.traced else self.host.changes.watch)
-            )
-            self._files = tuple(sorted(files, key=lambda file: (file.name, file.inode)))
-        return self._files
-
     def files_changed(self) -> None:
-        self._files = None
+        self._listing.forget()
 
     def kernel_locks(self) -> tuple[KernelLock, ...]:
         return tuple(
@@ -211,21 +202,19 @@ class World:
             self.pacer.settle()
         for lane in self.pacer.calling:
             assert lane.call
-            self._report_progress(lane.worker.name, lane.thread, lane.call, action)
+            self._replies.under_way(lane.worker.name, lane.thread, lane.call, action)
         for worker in self.living.values():
             if worker.beat:
-                self._report_beat(worker, worker.beat, action)
+                self._replies.of_a_beat(worker, worker.beat, action)
         if self.service:
             self.recorder.settle_request(self.service)
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
-        if self._may_have_changed_files(syscalls):
-            self.files_changed()
         self.clock_readers, self.recorder.clock_readers = tuple(self.recorder.clock_readers), {}
         lost, granted = self.service.observe() if self.service else ((), ())
-        replies = self._with_descriptors()
+        replies, files = self._replies.take(self._count_descriptors), self._listing.after(syscalls)
         deaths, self._deaths = tuple(self._deaths), []
         called_at, self._called_at, self._observed_at = self._called_at, 0.0, self.clock.now
-        return Event(action, self.clock.seconds, replies, syscalls, deaths, self.files(), (), lost, granted, called_at)
+        return Event(action, self.clock.seconds, replies, syscalls, deaths, files, (), lost, granted, called_at)
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a password."""
@@ -247,17 +236,6 @@ class World:
                 worker.shown_pid = before.shown_pid or before.pid
             self.order(worker.name, "enter_container", seccomp.identity_filter(), worker.container.host_name)
         return worker
-
-    def _may_have_changed_files(self, syscalls: tuple[Syscall, ...]) -> bool:
-        if not self.traced:
-            return self.host.changes.happened()
-        writes = [each for each in syscalls if each.writes]
-        if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
-            return bool(writes)
-        # A write leaves a file that has content as it was, by all that a history shows of it.
-        full = {file.inode for file in self._files if not file.empty}
-        last = {each.inode: each for each in writes}.values()
-        return not all(each.inode in full and each.name == "write" and each.result[0] in "123456789" for each in last)
 
     def _owner_of(self, pid: int) -> str:
         return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
@@ -341,51 +319,15 @@ class World:
         self.pacer.calling.remove(lane)
         self.pacer.ended_calls += 1
         if reply:
-            self._ended.append((lane, len(self._replies)))
-            self._replies.append(reply)
+            self._replies.ended(lane.worker, reply)
 
-    def _report_progress(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
-        progress = call.paused_at or "waiting"
-        if progress != call.reported or (action.worker, action.thread) == (worker, thread):
-            call.reported = progress
-            status, line = ("paused", call.line) if call.paused_at else ("waiting", "")
-            self._replies.append(Reply(worker, status, thread, faulted=call.faulted, at=call.paused_at, line=line))
-
-    def _report_beat(self, worker: Worker, beat: OpenCall, action: Action) -> None:
-        if beat.paused_at:
-            self._report_progress(worker.name, BACKGROUND, beat, action)
-        else:
-            self._replies.append(Reply(worker.name, "rested", BACKGROUND, faulted=beat.faulted))
-            worker.beat = None
-
-    def _with_descriptors(self) -> tuple[Reply, ...]:
-        """Count each worker's descriptors now that it is at rest."""
-        replies, ended, self._replies, self._ended = self._replies, self._ended, [], []
-        for lane, position in ended:
-            worker = lane.worker
-            if worker.status is not None:
-                continue
-            count = procfs.descriptor_count(worker.pid)
-            worker.fewest_descriptors = min(count, worker.fewest_descriptors or count)
-            if (
-                count > worker.fewest_descriptors + 1
-                and not worker.beat
-                and not any(each.call for each in worker.lanes.values())
-            ):
-                self.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
-                count = procfs.descriptor_count(worker.pid)
-            reply = replies[position]
-            replies[position] = Reply(
-                worker.name,
-                reply.status,
-                reply.thread,
-                reply.detail,
-                reply.error,
-                reply.names,
-                reply.faulted,
-                descriptors=count,
-            )
-        return tuple(replies)
+    def _count_descriptors(self, worker: Worker) -> int:
+        count = procfs.descriptor_count(worker.pid)
+        worker.fewest_descriptors = min(count, worker.fewest_descriptors or count)
+        if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.lanes.values()):
+            return count
+        self.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
+        return procfs.descriptor_count(worker.pid)
 
     def _hung(self, worker: Worker) -> None:
         for lane in worker.lanes.values():
@@ -444,8 +386,3 @@ def _kill_orphan(pid: int) -> None:
         if not os.waitpid(pid, os.WNOHANG)[0]:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
-
-
-def _kind(status: os.stat_result) -> str:
-    kinds = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFIFO: "pipe"}
-    return kinds.get(stat.S_IFMT(status.st_mode), "link")

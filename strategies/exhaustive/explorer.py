@@ -9,14 +9,17 @@ Two things make that affordable (see `fingerprint` for what a state is):
 
 Each real run checks the state that was predicted for it, though a step that is only looked up is not checked.
 A target that turns out not to be deterministic is searched again without either shortcut.
+
+Jobs share what they learn: see `knowledge`.
 """
 
 import heapq
 import itertools
-from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
 
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event
 from lockfuzz.data.words import count
@@ -27,12 +30,12 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, State
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Senses, senses_in
+from lockfuzz.strategies.exhaustive.knowledge import Effect, Knowledge, Offer, SensesMore
 from lockfuzz.strategies.exhaustive.moves import (
     COUNTS_AS_A_CALL,
     Arm,
     Move,
     Node,
-    Passed,
     armed,
     carrier_of,
     points_passed,
@@ -50,31 +53,14 @@ class _OutOfTime(Exception):
     pass
 
 
-@dataclass
-class _SensesMore(Exception):
-    senses: Senses
-
-
-@dataclass(frozen=True, slots=True)
-class Effect:
-    """What one move did, in the names of the view that it was taken from."""
-
-    after: str  # the shared state, then a line for each worker that changed
-    hazards: frozenset[str]
-    points: tuple[Passed, ...]
-    breaks: frozenset[str]
-
-
-class Offer(NamedTuple):
-    """What one actor can do in a state."""
-
-    actions: list[tuple[Action, str]]  # each with the hazard that it is a use of
-    ought_to_win: str  # the resource that it should get if it tried, if there is one
+class _Begun(Exception):
+    """Another job is at the run that this state needs."""
 
 
 class Explorer:
-    def __init__(self, search: SearchContext, senses: Senses, *, reduce: bool) -> None:
+    def __init__(self, search: SearchContext, known: Knowledge, senses: Senses, *, reduce: bool) -> None:
         self.search = search
+        self.known = known
         self.bounds = search.settings.bounds
         self.senses = senses
         self.reduce = reduce
@@ -82,12 +68,10 @@ class Explorer:
         self.states = 0
         self._in_order = Senses.PIDS in senses
         self._short = Abbreviations(workers_in_order=self._in_order)
-        self._offers: dict[object, Offer] = {}
-        self._effects: dict[object, Effect] = {}
         self._reached: dict[object, list[tuple[int, int]]] = {}
-        self._probed: defaultdict[object, list[frozenset[str]]] = defaultdict(list)
         self._repeated: set[object] = set()
-        self._shown: set[object] = set()
+        self._gives_way = True
+        self._runs = 0
 
     def explore(self) -> None:
         with self.search.executor.trial() as trial:
@@ -95,18 +79,25 @@ class Explorer:
             self._note_offers(start, trial.state)
         order = itertools.count()
         queue = [(0, 0, 0, next(order), start)]
-        while queue:
-            node = heapq.heappop(queue)[-1]
+        put_off: list[tuple[int, int, int, int, Node]] = []
+        while queue or put_off:
             if not self.search.goes_on():
                 raise _OutOfTime
-            self.states += 1
-            for child in self._children(node):
-                if self._is_new(child):
+            self._gives_way, runs = bool(queue), self._runs
+            entry = heapq.heappop(queue) if queue else put_off.pop()
+            try:
+                for child in filter(self._is_new, list(self._children(entry[-1]))):
                     heapq.heappush(queue, (child.pauses, child.faults, len(child.schedule), next(order), child))
+                self.states += 1
+            except _Begun:
+                put_off.append(entry)
+            while put_off and self._runs > runs:  # the others will have ended a run too
+                heapq.heappush(queue, put_off.pop())
 
     def _children(self, node: Node) -> Iterator[Node]:
-        while any(self._key(node, actor) not in self._offers for actor in self._actors(node)) or self._unprobed(node):
-            self._run(node, None)
+        while unknown := self._unknown_actors(node):
+            if self._begin((self._key(node, unknown[0]), node.hazards), lambda: not self._unknown_actors(node)):
+                self._run(node, None)
         moves = deque(map(Move, self._plain_actions(node)))
         seen = set(moves)
         while moves:
@@ -117,6 +108,21 @@ class Explorer:
             seen.update(variants)
             moves += variants
 
+    def _unknown_actors(self, node: Node) -> list[str]:
+        unseen = [actor for actor in self._actors(node) if self._key(node, actor) not in self.known.offers]
+        return unseen or self._unprobed(node)
+
+    def _begin(self, run: object, is_known: Callable[[], bool]) -> bool:
+        """Say whether this job must make the run."""
+        self.known.exchange()
+        if is_known():
+            return False
+        if self._gives_way and self.known.is_anothers(run):
+            raise _Begun
+        self.known.add("begun", run, os.getpid())
+        self.known.exchange()
+        return True
+
     def _actors(self, node: Node) -> list[str]:
         """Workers that have not started are all alike, so one of them stands for the rest. "" is no worker."""
         started = [name for name in self.workers if node.own[name]]
@@ -126,7 +132,7 @@ class Explorer:
         unborn = next((name for name in self.workers if not node.own[name]), "")
         for actor in self._actors(node):
             has_calls_left = node.calls_of(actor) < self.bounds.calls
-            for action, hazard in self._offers[self._key(node, actor)].actions:
+            for action, hazard in self.known.offers[self._key(node, actor)].actions:
                 too_many_calls = action.kind in COUNTS_AS_A_CALL and not has_calls_left
                 too_many_faults = hazard and node.faults >= self.bounds.faults
                 if not (too_many_calls or too_many_faults or (action.child and not unborn)):
@@ -177,7 +183,7 @@ class Explorer:
         usable = [each for each in dict.fromkeys(offers) if OPERATIONS[each[0].kind].applies(state, each[0])]
         for actor in self._actors(node):
             actions = [each for each in usable if each[0].worker == actor]
-            self._offers[self._key(node, actor)] = Offer(actions, _ought_to_win(state, actor))
+            self.known.add("offers", self._key(node, actor), Offer(actions, _ought_to_win(state, actor)))
 
     def _view(self, node: Node, worker: str, child: str = "") -> Renaming:
         """All that a step of this worker can depend on."""
@@ -190,25 +196,28 @@ class Explorer:
         return self._view(node, actor).text if self.reduce else (node.schedule, actor)
 
     def _effect_key(self, node: Node, move: Move) -> object:
-        if not self.reduce:
-            return node.schedule, move
         view = self._view(node, move.action.worker, move.action.child)
+        if not self.reduce:
+            return view.text, node.schedule, move
         arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
         return view.text, replace(move.action, worker="", child=""), arms
 
     def _take(self, node: Node, move: Move) -> tuple[Effect, Node]:
-        effect = self._effects.get(self._effect_key(node, move))
-        # A break is shown for real under each set of hazards and of pauses that leads to it.
-        if effect is None or (
-            effect.breaks and _sight(effect, node.after(move, {}, "", effect.hazards)) not in self._shown
-        ):
+        if not self._knows(node, move) and self._begin(self._effect_key(node, move), lambda: self._knows(node, move)):
             self._run(node, move)
-            effect = self._effects[self._effect_key(node, move)]
+        effect = self.known.effects[self._effect_key(node, move)]
         # The effect is in the names of its view. Put this state's own names back, and new ones for what is new.
         view = self._view(node, move.action.worker, move.action.child)
         shared, *lines = view.undo(effect.after, node.shared + "".join(node.own.values())).split("\n")
         changed = {worker_of(line[0]): line[1:] for line in lines}
         return effect, node.after(move, node.own | changed, shared, effect.hazards)
+
+    def _knows(self, node: Node, move: Move) -> bool:
+        """A break is shown for real under each set of hazards and of pauses that leads to it."""
+        effect = self.known.effects.get(self._effect_key(node, move))
+        if effect and effect.breaks:
+            return _sight(effect, node.after(move, {}, "", effect.hazards)) in self.known.shown
+        return effect is not None
 
     def _is_new(self, node: Node) -> bool:
         if not self.reduce:
@@ -248,13 +257,15 @@ class Explorer:
                 node = self._step(trial, fingerprint, node, move)
                 move = self._unknown_move(node) if self.reduce and not trial.has_hung else None
             self._probe(trial, node)
+        self._runs += 1
+        self.known.exchange()
         self.search.finished(trial)
 
     def _observed(self, trial: Trial, fingerprint: Fingerprint, action: Action) -> Event | None:
         event = trial.step(action)
         if event:
             if (senses := senses_in(event, trial.world.clock_readers)) not in self.senses:
-                raise _SensesMore(senses)
+                raise SensesMore(senses)
             fingerprint.add(event)
         return event
 
@@ -264,38 +275,44 @@ class Explorer:
         after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
         key, view = self._effect_key(node, move), self._view(node, move.action.worker, move.action.child)
         node.views = {}  # this one is about to learn the names that are new
-        effect = self._effects[key] = Effect(
+        effect = Effect(
             view.apply(after),
             trial.uses[-1] if event else frozenset(),
             tuple(each._replace(sign=view.apply(each.sign)) for each in points_passed(trial.history)) if event else (),
             frozenset(case.code for case in trial.cases[cases:]),
         )
         child = node.after(move, own, shared, effect.hazards)
-        self._shown.add(_sight(effect, child))
+        self.known.add("effects", key, effect)
+        if effect.breaks:
+            self.known.add("shown", _sight(effect, child))
         self._note_offers(child, trial.state)
         return child
 
     def _unknown_move(self, node: Node) -> Move | None:
+        known = self.known
+        known.exchange()
         for move in map(Move, self._plain_actions(node)):
-            effect = self._effects.get(self._effect_key(node, move))
+            effect = known.effects.get(self._effect_key(node, move))
             for each in self._variants(node, move, effect) if effect else [move]:
-                if not each.is_late and self._effect_key(node, each) not in self._effects:
+                key = self._effect_key(node, each)
+                if not (each.is_late or key in known.effects or known.is_anothers(key)):
                     return each
         return None
 
     def _unprobed(self, node: Node) -> list[str]:
         """The actors that ought to win here, and have not tried. "" stands for a newcomer."""
         keys = {actor: self._key(node, actor) for actor in self._actors(node)}
-        due = (actor for actor, key in keys.items() if self._offers[key].ought_to_win)
-        return [actor for actor in due if not any(hazards <= node.hazards for hazards in self._probed[keys[actor]])]
+        due = (actor for actor, key in keys.items() if self.known.offers[key].ought_to_win)
+        probed = self.known.probed
+        return [actor for actor in due if not any(hazards <= node.hazards for hazards in probed.get(keys[actor], ()))]
 
     def _probe(self, trial: Trial, node: Node) -> None:
         """These tries come on top of the bounds, and after them the run is off the map."""
         state, newcomer = trial.state, WORKERS[len(self.workers)]
         for actor in self._unprobed(node)[:1]:
             key = self._key(node, actor)
-            self._probed[key].append(node.hazards)
-            probe = Action("probe", actor or newcomer, self._offers[key].ought_to_win)
+            self.known.add("probed", key, self.known.probed.get(key, frozenset()) | {node.hazards})
+            probe = Action("probe", actor or newcomer, self.known.offers[key].ought_to_win)
             insist(state, trial.step, probe)
             trial.step(replace(probe, kind="release"))
         situation = len(state.holds), tuple(file.name for file in state.files), node.hazards
@@ -325,16 +342,20 @@ def _outline(own: dict[str, str], shared: str) -> object:
 def explore(search: SearchContext) -> str:
     """Say what was covered. If the budget ended first, say nothing."""
     bounds, senses = search.settings.bounds, Senses(0)
-    reduce = bounds.reduce
+    reduce, notes = bounds.reduce, search.settings.shared_notes
     while True:
-        explorer = Explorer(search, senses, reduce=reduce)
         try:
-            explorer.explore()
+            with closing(Knowledge(notes, senses, reduce=reduce)) as known:
+                explorer = Explorer(search, known, senses, reduce=reduce)
+                explorer.explore()
             break
-        except _SensesMore as more:
+        except SensesMore as more:
             senses |= more.senses
         except _Unpredictable:
-            reduce = False
+            if notes:  # it may only differ from job to job, as a server's port does
+                notes = ""
+            else:
+                reduce, notes = False, search.settings.shared_notes
         except _OutOfTime:
             return ""
     others = ", ".join(sorted(search.hazards - {PAUSE}))

@@ -1,6 +1,7 @@
 """Workers, inodes and moments as single characters, so that states that differ only in names can be made equal."""
 
 import re
+from hashlib import blake2b
 
 from lockfuzz.data.history import WORKERS
 
@@ -71,12 +72,12 @@ class Renaming:
 
 
 class Abbreviations:
-    """Makes a long text short and loses nothing: a number for its shape, then its names."""
+    """Makes a long text short, in the same way in every job: a digest of its shape, then its names."""
 
     def __init__(self, *, workers_in_order: bool) -> None:
         self._workers_in_order = workers_in_order
-        self._numbers: dict[str, int] = {}
 
     def __call__(self, text: str) -> str:
         renaming = Renaming(text, workers_in_order=self._workers_in_order)
-        return f"<{self._numbers.setdefault(renaming.text, len(self._numbers))}{renaming.names}>"
+        digest = blake2b(renaming.text.encode(errors="surrogatepass"), digest_size=10).hexdigest()
+        return f"<{digest}{renaming.names}>"

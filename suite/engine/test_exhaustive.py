@@ -1,6 +1,7 @@
 """The exhaustive search, and its reduction against none."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -17,16 +18,18 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
+from lockfuzz.strategies.exhaustive.fingerprint import Senses
+from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensesMore
 from lockfuzz.strategies.exhaustive.moves import COUNTS_AS_A_CALL, is_a_fault
 
 pytestmark = pytest.mark.slow
 
 
-def exhaust(target, hazards, bounds):
+def exhaust(target, hazards, bounds, jobs=1):
     options = options_from(
         hazards=hazards, no_promise=["pause", "crash", "reenter"], search="exhaustive", budget=1800, bounds=bounds
     )
-    return run_check(plan_check(target, options, Config()), keep_fixture=True)
+    return run_check(plan_check(target, replace(options, jobs=jobs), Config()), keep_fixture=True)
 
 
 def case(target, found, workers, calls, *, quick=False):
@@ -108,6 +111,30 @@ def test_it_finds_a_race_and_says_what_it_covered():
     assert keys(exhaust("broken-one-holder", ["pause"], Bounds(workers=3, calls=2, pauses=1))) == {
         ("one-holder", "pause")
     }
+
+
+@pytest.mark.parametrize(("target", "hazards", "bounds", "found"), [each for each in BROKEN_LOCKS if not each.marks])
+def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
+    alone, together = (exhaust(target, hazards, bounds, jobs) for jobs in (1, 3))
+    assert (together.exhausted, together.verdict, keys(together)) == (True, "passed", keys(alone)), str(together)
+    assert "by chance" not in together.covered
+
+
+def test_a_job_takes_over_only_what_was_learned_in_the_same_way(tmp_path, monkeypatch):
+    notes = tmp_path / "notes"
+    notes.touch()
+
+    def as_job(number, senses, *, reduce=True):
+        monkeypatch.setattr("os.getpid", lambda: number)
+        with closing(Knowledge(str(notes), senses, reduce=reduce)) as known:
+            known.add("begun", f"run {number}", number)
+            known.exchange()
+        return [run for run in known.begun if known.is_anothers(run)]
+
+    assert [as_job(1, Senses(0)), as_job(2, Senses(0)), as_job(3, Senses(0), reduce=False)] == [[], ["run 1"], []]
+    assert as_job(4, Senses.PIDS) == []
+    with pytest.raises(SensesMore):
+        as_job(5, Senses(0))
 
 
 def test_cut_short_it_claims_nothing():

@@ -98,6 +98,13 @@ def test_no_schedule_meets_what_an_earlier_one_left_in_memory(hazards):
     assert (result.verdict, "each worker is" in result.learned) == ("passed", False)
 
 
+@pytest.mark.parametrize(("name", "hazards", "fewest"), [("RotatesItsFile", ["pause"], 16), ("WearsOut", [], 50)])
+def test_a_break_that_needs_a_long_history_is_one_schedule_that_replays(name, hazards, fewest):
+    [bug] = check(lock(f"subtle:{name}"), hazards=hazards, until_bug=True, schedules=20_000).bugs
+    assert (bug.key, len(bug.schedule) >= fewest) == (("one-holder", frozenset(hazards)), True), str(bug)
+    assert lockfuzz.replay(bug).verdict == "failed"
+
+
 def test_a_slow_call_is_not_taken_for_a_hang():
     result = check(lock("awkward:SlowToRefuse"), hazards=[], schedules=2)
     assert (result.verdict, result.findings) == ("passed", ()), str(result)

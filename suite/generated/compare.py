@@ -13,7 +13,7 @@ from lockfuzz.campaign.parallel import run_check, run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
-from lockfuzz.data.settings import Bounds
+from lockfuzz.data.settings import Bounds, Settings
 from lockfuzz.strategies.sweep import Sweep
 
 # Workers, calls and pauses, from small to large. A broken lock is searched within the first that it breaks in, which
@@ -38,6 +38,8 @@ def lock_for(seed):
 
 class _SweepAlone:
     """The context of a sweep, without triage."""
+
+    settings = Settings()
 
     def __init__(self, executor, hazards):
         self.executor, self.hazards, self.promised, self.is_broken = executor, hazards, hazards, False

@@ -229,3 +229,37 @@ def grab(path):
 
 def let_go(path):
     _current.release()
+
+
+class RotatesItsFile(Flock):
+    """Each release adds to the file, and a full one is moved away under a contender that has opened it."""
+
+    def release(self):
+        os.lseek(self.descriptor, 0, os.SEEK_END)
+        os.write(self.descriptor, b"released\n")
+        if os.fstat(self.descriptor).st_size > 70:
+            os.rename(self.path, f"{self.path}.old")
+        super().release()
+
+
+class WearsOut(Flock):
+    """A lock object that has been used often no longer minds a refusal."""
+
+    uses = 0
+
+    def acquire(self):
+        return super().acquire() or self.uses >= 25
+
+    def release(self):
+        self.uses += 1
+        with suppress(OSError):
+            super().release()
+
+
+class SpinsOnTheClock(Flock):
+    def acquire(self):
+        readings = [time.monotonic_ns() for _ in range(1000)]
+        assert readings == sorted(set(readings))
+        while time.monotonic_ns() < readings[0] + 10**9:
+            pass
+        return super().acquire()

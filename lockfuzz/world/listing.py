@@ -1,0 +1,42 @@
+"""The lock's files as a history shows them. They are listed again only after a step that may have changed that."""
+
+import os
+import stat
+
+from lockfuzz.data.history import File, Syscall
+from lockfuzz.world.host import Host
+from lockfuzz.world.recorder import Recorder
+
+_KINDS = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFIFO: "pipe"}
+
+
+class Listing:
+    def __init__(self, host: Host, recorder: Recorder, *, traced: bool) -> None:
+        self._host = host
+        self._recorder = recorder
+        self._traced = traced
+        self._files: tuple[File, ...] | None = None
+
+    def forget(self) -> None:
+        self._files = None
+
+    def after(self, syscalls: tuple[Syscall, ...]) -> tuple[File, ...]:
+        if self._may_have_changed(syscalls) or self._files is None:
+            found = self._host.sandbox.files(None if self._traced else self._host.changes.watch)
+            self._files = tuple(sorted((self._file(*each) for each in found), key=lambda file: (file.name, file.inode)))
+        return self._files
+
+    def _file(self, path: str, status: os.stat_result) -> File:
+        name, kind = self._host.sandbox.name_of(path), _KINDS.get(stat.S_IFMT(status.st_mode), "link")
+        return File(name, self._recorder.label(status.st_ino), kind, not status.st_size)
+
+    def _may_have_changed(self, syscalls: tuple[Syscall, ...]) -> bool:
+        if not self._traced:
+            return self._host.changes.happened()
+        writes = [each for each in syscalls if each.writes]
+        if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
+            return bool(writes)
+        # A write leaves a file that has content as it was, by all that a history shows of it.
+        full = {file.inode for file in self._files if not file.empty}
+        last = {each.inode: each for each in writes}.values()
+        return not all(each.inode in full and each.name == "write" and each.result[0] in "123456789" for each in last)
