@@ -125,6 +125,9 @@ class AsyncRedisLock(EndlessRedisLock):
 
         self.lock = redis.asyncio.Redis.from_url(url).lock("jobs", blocking=False)
 
+    async def release(self) -> None:
+        await self.lock.release()
+
 
 class SoftFileLease(_RaisesWhenBusy):
     def __init__(self, path: str) -> None:

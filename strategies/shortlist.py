@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import dropwhile, zip_longest
 
 from lockfuzz.data.history import Action, Point, Schedule
-from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards import CALL_CHANGERS, HAZARDS
 from lockfuzz.hazards.base import PlainView
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import State
@@ -26,6 +26,8 @@ class ShortList:
         view = PlainView(State(search.executor.traits), CAST)
         interludes = [each for name in sorted(search.hazards) for each in HAZARDS[name].interludes(view)]
         self._interludes = interludes if view.state.traits.renews else []
+        ways = [each for each in CALL_CHANGERS if each.name in search.hazards and each.is_a_way_to_hold]
+        self._ways = [change for each in ways for change in each.changes(view, Action("acquire", CALLER))]
 
     def add(self, hazard: str, sort: Hashable, schedule: Schedule, *, is_first: bool = False) -> None:
         """Only the first of each sort is kept."""
@@ -35,7 +37,7 @@ class ShortList:
         """`death` is the holder's, if that may come after an action."""
         firsts: dict[Hashable, Action] = {}
         for action in actions:
-            if firsts.setdefault((action.kind, action.thread, action.slot), action) is not action:
+            if firsts.setdefault((action.kind, action.thread, action.slot, action.file), action) is not action:
                 self.add(hazard, (situation, action.kind, action.how, action.seconds), (*situation, action))
                 continue
             sequels: list[Schedule] = [()]
@@ -44,6 +46,10 @@ class ShortList:
             for sequel in sequels:
                 schedule = (*situation, action, *sequel)
                 self.add(hazard, schedule, schedule, is_first=True)
+            if action.worker and situation[-1].kind == "acquire":  # the holder is still there
+                for way in self._ways:
+                    schedule = (replace(situation[0], **way), *situation[1:], action)
+                    self.add(f"{hazard}, held another way", schedule, schedule)
 
     def share_out(self, part: int, parts: int) -> None:
         """The hazards take turns. The last job has all the first looks, since it may take them before its sweep."""

@@ -62,6 +62,7 @@ class Sweep:
         self.applicable: set[str] = set()  # of all that were asked for, the hazards that have something to act on
         self.points: dict[str, dict[tuple[Point, str], None]] = {}  # each kind of call's system calls, on any path
         self.files: dict[str, bool] = {}  # those that were seen, and whether the lock did more than look for each
+        self.plain_count = 0  # of the first plots, which pause nothing
         self._plain: list[Play] = []
         self._single: list[Play] = []
         self._paused: list[list[Plot]] = []  # for each path
@@ -85,6 +86,7 @@ class Sweep:
                 if not self.search.goes_on():
                     return None
                 look()
+            self.plain_count = self.plain_count or len(self._plain)
             # The paths take turns, so that a sweep that is cut short has seen some of each.
             paused = [plot for plots in zip_longest(*self._paused) for plot in plots if plot]
             own = [*((each,) for each in self._plain), *paused, *((each,) for each in self._single)]
@@ -156,7 +158,9 @@ class Sweep:
                 if actions:
                     self.applicable.add(name)
                 if name not in self.hazards:
-                    on_holders = (each for each in actions if each.worker not in CAST)
+                    on_holders = (
+                        each for each in actions if each.worker not in CAST and self.files.get(each.file, True)
+                    )
                     self.short_list.add_actions(name, situation, on_holders, self._death(HOLDERS[0]))
                     continue
                 for action in actions:

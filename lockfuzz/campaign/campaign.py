@@ -173,7 +173,6 @@ class Campaign:
         self.sweep = SweepCount(0, sum(map(len, plots)))
         if self.settings.search != "exhaustive":
             if self.settings.search == "stateful":
-                self._look_before_the_sweep(sweep, parts)
                 self._sweep(sweep, plots)
             if self.settings.sweep_is_extra:
                 self._budget_began, self._not_counted = time.monotonic(), self.counts.schedules
@@ -188,13 +187,16 @@ class Campaign:
         else:
             self._sweep(sweep, plots)
 
-    def _look_before_the_sweep(self, sweep: Sweep, jobs: int) -> None:
-        """While another job begins the sweep, and only while this one's part of it will fit with ease."""
-        settings, looks = self.settings, sweep.short_list.first_looks
-        if jobs == 1 or settings.schedules or settings.until_bug:
-            return
-        while looks and self._time_left() > _EASE * self.sweep.of * self.executor.timing.mean_schedule:
+    def _take_first_looks(self, sweep: Sweep) -> float:
+        """While another job goes on with the sweep, and this one's part will fit with ease. Return the seconds."""
+        settings, began = self.settings, self._seconds()
+        jobs = settings.sweep_part[1] if settings.sweep_part else 1
+        may_look = jobs > 1 and settings.search == "stateful" and not (settings.schedules or settings.until_bug)
+        while may_look and sweep.short_list.first_looks and self.sweep.done >= sweep.plain_count / jobs:
+            if self._time_left() < _EASE * self.sweep.of * self.executor.timing.mean_schedule:
+                break
             sweep.short_list.run_one()
+        return self._seconds() - began
 
     def _sweep(self, sweep: Sweep, plots: list[Plot]) -> None:
         count, began = self.settings.schedules, self._seconds()
@@ -202,6 +204,7 @@ class Campaign:
         is_shared = 0 < count <= self.sweep.of and not self.settings.sweep_is_extra
         left = deque(plots)
         while left and not (self._has_its_bug() or self._has_its_count()):
+            began += self._take_first_looks(sweep)
             done, of = self.sweep.done, self.sweep.of
             if is_shared and self.counts.schedules >= count // 2:
                 return

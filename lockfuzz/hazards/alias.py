@@ -17,6 +17,7 @@ class Alias(Hazard):
     is_in_every_release = True
     plain: ClassVar[Change] = {"alias": ""}
     weight = 2
+    is_a_way_to_hold = True
     kinds_changed = ("acquire",)
 
     def fits(self, traits: Traits) -> bool:

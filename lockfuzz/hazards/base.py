@@ -91,6 +91,7 @@ class Hazard:
     weight: ClassVar[int] = 0  # its share of the steered search's returns to a known call
     at_points: ClassVar[bool] = False  # it acts at one system call of the call
     kinds_changed: ClassVar[tuple[str, ...]] = ("acquire", "release", "check", "work", "beat")
+    is_a_way_to_hold: ClassVar[bool] = False  # it changes a whole acquire, but not who makes it
     successors: ClassVar[tuple[Change, ...]] = ()  # ways to start whoever comes after each death inside a call
     changes_caller: ClassVar[Change] = {}  # it changes who calls, so that worker's other calls must change too
 

@@ -90,6 +90,13 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
     )
 
 
+def no_known_way(product: Facts) -> str:
+    story = f"returned {product['type']}, with no known way to acquire and release"
+    if product["methods"] and product["type"] not in ("bool", "int", "str"):
+        story += f" among its methods {', '.join(product['methods'])[:99]}"
+    return story
+
+
 def busy_names(target: Target) -> tuple[str, ...]:
     return tuple(name.strip() for name in target.busy.split(",") if name.strip() not in ("", "False", "None"))
 

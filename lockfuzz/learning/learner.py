@@ -113,7 +113,11 @@ class Learner:
         recipes = self._recipes(call, path_is, context)
         for recipe in recipes:
             attempt = self._experiment(recipe)
-            self.tried.append(f"{joined('; ', (call, recipe.acquire, recipe.release))}{context}: {attempt.story}")
+            story = f"{joined('; ', (call, recipe.acquire, recipe.release))}{context}: {attempt.story}"
+            is_a_last_resort = (recipe.acquire, recipe.release) == ("", BY_EXITING) and not self.target.release
+            if is_a_last_resort and attempt.grade is Grade.LETS_BOTH_IN and not attempt.touches_files:
+                story = f"{call}{context}: {guess.no_known_way(self.product)}"
+            self.tried.append(story)
             if attempt.last_reply.status == "hung":
                 if attempt.grade is Grade.FAILS:
                     raise self._cannot_drive()
@@ -143,13 +147,7 @@ class Learner:
         if self.work and not guess.has_acquire(self.target, self.product):
             return [alone]
         guesses = guess.recipes(self.target, self.facts, call, self.product, path_is)
-        recipes = [replace(each, work=self.work) for each in guesses]
-        if not recipes:
-            story = f"{call}{context}: returned {self.product['type']}, with no known way to acquire and release"
-            if self.product["methods"] and self.product["type"] not in ("bool", "int", "str"):
-                story += f" among its methods {', '.join(self.product['methods'])[:99]}"
-            self.tried.append(story)
-        return recipes
+        return [replace(each, work=self.work) for each in guesses]
 
     def _takes_path(self, *code: str) -> bool:
         return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))

@@ -116,7 +116,7 @@ def test_it_finds_a_race_and_says_what_it_covered():
 @pytest.mark.parametrize(("target", "hazards", "bounds", "found"), [each for each in BROKEN_LOCKS if not each.marks])
 def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
     alone, together = (exhaust(target, hazards, bounds, jobs) for jobs in (1, 3))
-    assert (together.exhausted, together.verdict, keys(together)) == (True, "passed", keys(alone)), str(together)
+    assert (together.exhausted, together.verdict, keys(together)) == (True, alone.verdict, keys(alone))
     assert "by chance" not in together.covered
 
 
