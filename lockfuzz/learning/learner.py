@@ -267,7 +267,7 @@ class Learner:
 
     def _start_that_agrees(self, attempt: Attempt) -> Start:
         """Forked workers share what the import computed. Where that shows, start them a slower way."""
-        if attempt.grade is Grade.FAILS:
+        if attempt.grade is Grade.FAILS or self.target.command:
             return self.setup.start
         truth = self._experiment(attempt.recipe, Start.FRESH).grade
         if truth is attempt.grade:

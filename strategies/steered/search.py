@@ -17,7 +17,8 @@ _SHARE_OF_OPENINGS, _SHARE_OF_SITUATIONS = 0.55, 0.33
 _HAZARDS_FOR_A_FULL_SHARE = 4  # fewer have less to try, and get fewer turns between calls
 _CHANCE_OF_NEW_WORKERS = 0.02  # where the old ones would do. Some races are only in a lock's first use
 # More moves share one start of the workers, and make what fails longer to shrink.
-_MOVES_OF_A_WALK, _MOVES_AFTER_A_RETURN, _CALLS_WITHOUT_HAZARDS = 8, 1, 27
+_MOVES_OF_A_WALK, _MOVES_AFTER_A_RETURN = 8, 1
+_ROWS_WITHOUT_HAZARDS, _CALLS_IN_A_ROW = 9, 3  # the budget is looked at after each row
 
 
 class SteeredSearch:
@@ -64,7 +65,7 @@ class SteeredSearch:
         moves: list[list[Callable[[str], None]]] = [[generator.call] * 2, [generator.race], [generator.disturb]]
         weights = [1, 1, self._variety()]
         if not generator.swarm.hazards:
-            moves, weights, length = [[generator.call]], [1], _CALLS_WITHOUT_HAZARDS
+            moves, weights, length = [[generator.call] * _CALLS_IN_A_ROW], [1], _ROWS_WITHOUT_HAZARDS
         for [chosen] in (self.random.choices(moves, weights) for _ in range(length)):
             for move in chosen:
                 move(self.random.choice(generator.workers))
