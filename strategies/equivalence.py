@@ -7,12 +7,17 @@ wherever it waits. If it is killed during the pause, what it did between them co
 from collections.abc import Callable, Sequence
 
 from lockfuzz.data.history import Point, Syscall
+from lockfuzz.data.target import Traits
 from lockfuzz.trial.trial import Trial
 
 FINDS_A_PATH = ("stat", "access", "readlink")
 _LOOKS = (*FINDS_A_PATH, "listdir", "getxattr", "seek", "read", "open", "mkdir")  # unless they write
 _END_WITH_THE_PROCESS = ("flock", "fcntl", "close", "fsync", "thread")
-_NO_SLEEP = 0.001  # seconds. Reading the clock moves it far less
+
+
+def _no_sleep(traits: Traits) -> float:
+    """Seconds. Reading the clock moves it less, even as often as a command's runtime does when it starts."""
+    return 0.05 if traits.is_command else 0.001
 
 
 def is_a_look(syscall: Syscall) -> bool:
@@ -28,12 +33,14 @@ def is_private(syscall: Syscall) -> bool:
     return syscall.is_private
 
 
-def runs_of_points(syscalls: Sequence[Syscall], may_lie_between: Callable[[Syscall], bool]) -> list[list[Point]]:
+def runs_of_points(
+    syscalls: Sequence[Syscall], traits: Traits, may_lie_between: Callable[[Syscall], bool]
+) -> list[list[Point]]:
     runs: list[list[Point]] = []
     seen, last = set(), None
     for each in syscalls:
         point = Point(each.name, each.nth)
-        if not (last and may_lie_between(last) and each.time - last.time < _NO_SLEEP):
+        if not (last and may_lie_between(last) and each.time - last.time < _no_sleep(traits)):
             runs.append([])
         if point not in seen:  # a lock that is tried again is the point that it was
             runs[-1].append(point)
@@ -57,10 +64,11 @@ class PauseUnderWay:
             return False
         if not state.traits.medium.files:  # only private requests lie between its points
             return True
-        if any(each.writes for each in others) or state.time - self._began >= _NO_SLEEP:
+        if any(each.writes for each in others) or state.time - self._began >= _no_sleep(state.traits):
             return False
         reading_takes_away = any(file.kind == "pipe" for file in state.files)
-        helpers_may_outlive = any(worker.helpers - {worker.pid} for worker in trial.world.recorder.workers.values())
+        has_helpers = any(worker.helpers - {worker.pid} for worker in trial.world.recorder.workers.values())
+        helpers_may_outlive = has_helpers and not state.traits.is_command  # which dies as a whole
         return not reading_takes_away and not (helpers_may_outlive and state.dead)
 
     def only_refused(self) -> bool:

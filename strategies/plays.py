@@ -46,7 +46,8 @@ def conclude(trial: Trial, interludes: Sequence[Action]) -> None:
         waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
         if not any(take(action) for action in (*releases, *waits)):
             break
-    # The caller's own lock object may be what is stuck, or may be the only one that is not.
-    for name in dict.fromkeys((CALLER if CALLER in state.living else RIVAL, RIVAL)):
+    # The caller's own lock object may be what is stuck, or may be the only one that is not. A command has none.
+    remembers = CALLER in state.living and not state.traits.is_command
+    for name in (CALLER, RIVAL) if remembers else (RIVAL,):
         insist(state, take, Action("probe", name))
         take(Action("release", name))

@@ -202,8 +202,12 @@ class Sweep:
         self.search.discovered(trial)
         # Where others carry the call on, its first part is that of the path beside a holder.
         syscalls = later if any(action.worker != CALLER for action in path.carry_on) else at_once + later
+        # A death that leaves no record and no lease is, to the next caller, like a release.
+        has_no_record = self.traits.medium.files and all(
+            file.empty and file.kind == "file" for file in before_the_call.files
+        )
         novelty = (
-            path.call.kind,
+            CALL_KINDS[path.call.kind] if has_no_record and not self.traits.lease_seconds else path.call.kind,
             path.call.shared,
             path.others_share,
             tuple((s.name, s.file, s.outcome) for s in syscalls),
@@ -245,7 +249,7 @@ class Sweep:
             (Action("acquire", name, shared=path.others_share), *self._work(name)) for name in (RIVAL, NEWCOMER)
         )
         leaves = Action("release", path.holder or RIVAL)
-        for points in runs_of_points(syscalls, is_a_look if self.traits.medium.files else is_private):
+        for points in runs_of_points(syscalls, self.traits, is_a_look if self.traits.medium.files else is_private):
             starts = [_with_change(path, {"pause": point}) for point in points]
             if path.holder:
                 plots += [_plot(starts, rest) for rest in (rival, (leaves,), (leaves, *newcomer))]
@@ -259,7 +263,7 @@ class Sweep:
         if death and way not in self._killed:  # who the rivals would be makes no difference to that
             self._killed.add(way)
             self.applicable |= {name for name in self.hazards if HAZARDS[name].is_in(death[0])}
-            for points in runs_of_points(syscalls, leaves_nothing_behind):
+            for points in runs_of_points(syscalls, self.traits, leaves_nothing_behind):
                 starts = [_with_change(path, {"pause": point}) for point in points]
                 plots.append(_plot(starts, death))
                 at = next(each for each in syscalls if Point(each.name, each.nth) == points[0])

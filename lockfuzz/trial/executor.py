@@ -113,7 +113,7 @@ class Executor:
         def start_worker(number: int, is_beside: bool) -> Started:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
             started = launcher.start_worker(own.calling, start or own.start, number, traced=traced, lines=lines)
-            return Started(*started, lives_for_one_hold=own.calling.recipe.release == BY_EXITING)
+            return Started(*started, own.calling.recipe.release == BY_EXITING, launcher.runs_a_command)
 
         self._reset_sandbox()
         world = World(

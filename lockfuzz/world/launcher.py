@@ -76,6 +76,7 @@ class Launcher:
     ) -> None:
         """`service` is one that has started before the import, which may then use it."""
         self.service = service
+        self.runs_a_command = bool(target.command)
         self.argv = tuple(shlex.split(target.argv))
         address = service.address if service else host.sandbox.spell(RESOURCES[0], "", "")
         settings = (each.partition("=") for each in target.env)

@@ -207,6 +207,7 @@ class Worker:
     is_other_user: bool = False
     has_held: bool = False
     lives_for_one_hold: bool = False
+    runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's
     beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
     fewest_descriptors: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)

@@ -37,6 +37,7 @@ class Started(NamedTuple):
     channel: Channel
     greeting: Greeting
     lives_for_one_hold: bool = False  # it ends when it releases, or is refused
+    runs_a_command: bool = False
 
 
 # Given a worker's number in the schedule, and whether it is to run the second lock.
@@ -226,6 +227,7 @@ class World:
         self.clock.allow_readings()
         started = self.start_worker(number, first.beside)
         worker = Worker(first.worker, self.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
+        worker.runs_a_command = started.runs_a_command
         self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
         if first.container:
             kind = KINDS[first.container]

@@ -37,7 +37,8 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
     if owner is not task.worker and not about_itself:
         recorder.uses.add(PROBES)
     whom, nth, error = recorder.name_of_process(pid), 0, ""
-    if not about_itself:
+    is_ours = task.worker is not None and task.worker.runs_a_command and task.pid == task.worker.pid
+    if not (about_itself or is_ours):
         nth, error = yield from recorder.before(task, spec.name, "")
     reached = _reached(tracer, recorder, pid) if number else []
     if error:
@@ -61,6 +62,6 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
         tids = [as_int(arguments[_TO_A_THREAD[spec.name]])] if to_one_thread else [each.tid for each in reached]
         tracer.deliver([each for each in reached if each.tid in tids], number)
     recorder.has_signalled |= bool(number)
-    if not about_itself:
+    if not (about_itself or is_ours):
         detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
         recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, error=error)
