@@ -86,7 +86,7 @@ def test_the_clocks_and_file_times_agree_after_a_jump():
 
 def test_each_reading_of_the_clock_is_later_and_a_loop_of_them_lets_time_pass():
     played = play(lock("subtle:SpinsOnTheClock"), acquire("A"), step("wait", "A"))
-    assert (played.said[-1], played.broken, played.history[-1].time >= 1) == ("A held", [], True)
+    assert (played.said[-1], played.broken, played.history[-1].time >= 0.05) == ("A held", [], True)
 
 
 def test_a_lease_runs_out_and_its_holder_may_overlap_the_next():

@@ -185,9 +185,11 @@ class Checks(Flock):
 
     def time_left(self):
         signal.alarm(30)
-        time.sleep(10.5)
+        time.sleep(10.25)
         assert 19 < signal.getitimer(signal.ITIMER_REAL)[0] < 20
-        assert signal.alarm(0) == 20
+        assert signal.alarm(5) == 20
+        time.sleep(0.75)
+        assert signal.alarm(0) == 4
 
     def ignored_signal(self):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)

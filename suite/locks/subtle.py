@@ -260,6 +260,6 @@ class SpinsOnTheClock(Flock):
     def acquire(self):
         readings = [time.monotonic_ns() for _ in range(1000)]
         assert readings == sorted(set(readings))
-        while time.monotonic_ns() < readings[0] + 10**9:
+        while time.monotonic_ns() < readings[0] + 5 * 10**7:
             pass
         return super().acquire()

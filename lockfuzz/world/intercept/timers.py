@@ -1,7 +1,6 @@
 """Keeps the workers' timers by their clock: alarm, setitimer, POSIX timers and timerfd. The kernel's are never set."""
 
 import fcntl
-import math
 import re
 import signal
 import struct
@@ -58,7 +57,8 @@ def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Ent
     name, tid = TimerName(task.pid, "itimer"), task.tid
     earlier, ring = task.worker.timers.get(name), partial(_send, tracer, task.pid, 0, signal.SIGALRM, 0)
     if spec.name == "alarm":
-        ptrace.skip(tid, math.ceil(_left(clock, earlier) / SECOND))
+        left = _left(clock, earlier)
+        ptrace.skip(tid, left and max(1, (left + SECOND // 2) // SECOND))  # as the kernel rounds it
         _start(clock, task, name, as_int(arguments[0]) * SECOND, 0, ring)
         return
     if spec.name == "setitimer":
