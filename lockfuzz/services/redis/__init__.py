@@ -32,4 +32,4 @@ def open_service(host: Host, place: Place) -> Iterator[Service]:
     with ExitStack() as stack:
         clock = stack.enter_context(closing(ServerClock()))
         server = stack.enter_context(RedisServer(stack.enter_context(server_folder()), host, clock))
-        yield stack.enter_context(closing(RedisRelay(server, clock, MEDIUM)))
+        yield stack.enter_context(closing(RedisRelay(server, MEDIUM)))

@@ -13,7 +13,6 @@ from lockfuzz.data.target import Medium
 from lockfuzz.services.redis.protocol import first_command
 from lockfuzz.services.redis.server import RedisServer
 from lockfuzz.services.sending import send_some
-from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.service import ServerRequest
 
@@ -42,10 +41,9 @@ class Link:
 
 
 class RedisRelay:
-    def __init__(self, server: RedisServer, server_clock: ServerClock, medium: Medium) -> None:
+    def __init__(self, server: RedisServer, medium: Medium) -> None:
         self.medium = medium
         self._server = server
-        self._server_clock = server_clock
         self._clock: Clock | None = None
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._port = self._listener.getsockname()[1]
@@ -88,7 +86,7 @@ class RedisRelay:
 
     def begin(self, owner_of: Callable[[int], str], clock: Clock) -> None:
         self._clock, self._shown = clock, 0
-        self._server_clock.set(clock.at(0, clock.now))
+        self._server.set_time(clock.at(0, clock.now))
         self._server.restore()
 
     def reset(self) -> None:
@@ -225,7 +223,7 @@ class RedisRelay:
 
     def _show_the_time(self) -> None:
         if self._clock:
-            self._server_clock.set(self._clock.read())
+            self._server.set_time(self._clock.read())
 
     def _cut(self, link: Link) -> None:
         self._links.remove(link)

@@ -17,6 +17,7 @@ from lockfuzz.world.host import Host
 MISSING = "Redis is not installed. Install redis-server or valkey-server (Debian: apt install redis-server)."
 _SECONDS_TO_ANSWER = 120
 _KEYS_AT_A_TIME = 1000
+_CLOSE_ENOUGH = 5 * 10**6  # nanoseconds
 
 
 def find_server() -> str | None:
@@ -64,6 +65,15 @@ class RedisServer(ServerProcess):
         for _ in range(2):
             self.ask("PING")
 
+    def set_time(self, moment: int) -> None:
+        """Valkey counts on from its last reading for a while, so after a jump it is asked until it agrees."""
+        has_jumped = abs(moment - self._clock.get()) > _CLOSE_ENOUGH
+        self._clock.set(moment)
+        if has_jumped and not self.host.denial:
+            wait_until(
+                self.host, lambda: abs(self._time() - moment) <= _CLOSE_ENOUGH, "Redis to take the workers' time"
+            )
+
     def expire_keys(self) -> None:
         """Now, and not when its housekeeping comes by in real time, since a waiter may listen for that."""
         self.ask("SCAN", 0, "COUNT", _KEYS_AT_A_TIME)
@@ -97,6 +107,10 @@ class RedisServer(ServerProcess):
     def _ask_each(self, commands: list[bytes]) -> list[Any]:
         self._own.sendall(b"".join(commands))
         return [read_reply(self._replies) for _ in commands]
+
+    def _time(self) -> int:
+        seconds, microseconds = map(int, self.ask("TIME"))
+        return (seconds * 10**6 + microseconds) * 1000
 
     def _connects(self) -> bool:
         self._check_alive()
