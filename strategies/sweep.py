@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, zip_longest
 
-from lockfuzz.data.history import BACKGROUND, RESOURCES, Action, Change, Point, Schedule, Syscall
+from lockfuzz.data.history import AWAIT, BACKGROUND, RESOURCES, Action, Change, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import Cast, PlainView
 from lockfuzz.hazards.pause import PAUSE
@@ -239,6 +239,8 @@ class Sweep:
             if (fault := change.get("fault")) and (syscall := acting.get(fault.at)):
                 sort = path.call.kind, path.call.shared, syscall.name, syscall.file, fault.error
                 self.short_list.add(hazard, sort, _with_change(path, change))
+            elif fault and fault.at.syscall == AWAIT:
+                self.short_list.add(hazard, (path.call.kind, fault), _with_change(path, change))
             elif not HAZARDS[hazard].at_points and path.before:
                 self.short_list.add(hazard, (path.before, *change.values()), _with_change(path, change))
 

@@ -134,7 +134,9 @@ class Campaign:
             version=self.fixture.version,
             promises=tuple(sorted(self.promised)),
             tried=dict(sorted(counts.tried.items())),
-            not_tried=self.choice.not_tried(counts.tried),
+            not_tried=self.choice.not_tried(
+                {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)}
+            ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
             sweep=self._sweep_unless_all_are_exhausted() if covered else self.sweep,
             blind_spots=spots,

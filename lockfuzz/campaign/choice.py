@@ -11,7 +11,9 @@ class HazardChoice:
     def __init__(self, settings: Settings, traits: Traits, denial: str) -> None:
         fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
         by_default = {name for name in fitting if HAZARDS[name].is_promised(traits)}
-        self.promised = frozenset({*by_default, *traits.promises, *settings.promise} - settings.no_promise)
+        named = {*traits.promises, *settings.promise}
+        implied = {other for name in named - settings.no_promise for other in HAZARDS[name].goes_with}
+        self.promised = frozenset({*by_default, *named, *implied} - settings.no_promise)
         self._asked = fitting if settings.hazards is None else settings.hazards
         if settings.with_promised:
             self._asked |= self.promised & fitting

@@ -14,7 +14,7 @@ from lockfuzz.data.finding import Finding
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import CALL_FLAGS, Target
 from lockfuzz.data.words import joined
-from lockfuzz.learning.beside import together
+from lockfuzz.learning.beside import imports_from, together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
 from lockfuzz.learning.learner import Learned, Learner
@@ -52,6 +52,7 @@ class Fixture:
                 sandbox.reset()
                 folders = (target.beside_path, *place.sys_path) if target.beside_path else place.sys_path
                 other, learned = self._learn(target.beside, folders)
+                self._check_beside_path(Executor(other, self._service, learned.setup, timing))
                 setup = together(self.learned.setup, learned.setup)
                 self.executor = Executor(launcher, self._service, setup, timing, Beside(other, learned.setup))
             self._stack = stack.pop_all()
@@ -119,6 +120,15 @@ class Fixture:
             return launcher, Learner(unlearned, target, facts).learn()
         except BeginAgain:
             return launcher, Learner(unlearned, target, facts).learn()
+
+    def _check_beside_path(self, other: Executor) -> None:
+        """Otherwise the lock would be compared with itself, and pass."""
+        folder = self.target.beside_path
+        if folder and not imports_from(other, folder):
+            raise UsageError(
+                f"{self.target.name} imports nothing from {self._from_here(folder)}. --beside-path must be the folder"
+                " that has the other version's package or file, under the same name."
+            )
 
     def _open_service(self, name: str) -> None:
         self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.place))

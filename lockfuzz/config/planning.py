@@ -1,6 +1,7 @@
 """Joins a target, the options given for it and the configuration into something that can be run."""
 
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -109,7 +110,17 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
         raise UsageError("--ready is for a --command that has no {hold}.")
     if beside and folder and beside.command:
         raise UsageError("--beside-path is for a Python lock. Give the other version of a command with --beside.")
+    if beside and folder and os.path.isabs(beside.source):
+        beside = replace(beside, source=_in_folder(beside.source, folder))
     return replace(target, beside=beside, beside_path=folder)
+
+
+def _in_folder(source: str, folder: str) -> str:
+    """The same file of another version. An adapter may have none, and only import from there."""
+    file, _, name = source.rpartition(":")
+    parts = Path(file).parts
+    copies = (Path(folder, *parts[start:]) for start in range(1, len(parts)))
+    return f"{next((each for each in copies if each.is_file()), file)}:{name}"
 
 
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
@@ -135,7 +146,7 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]
     if is_own_target and missing:
         raise UsageError(
-            f"replay runs no code from a finding. Give --{missing[0]} again. The flags were: {list(finding.flags)}"
+            f"no code is run from a finding. Give --{missing[0]} again. The flags were: {shlex.join(finding.flags)}"
         )
     return _renamed(plan, finding.target) if is_own_target else plan
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from signal import Signals
 
-from lockfuzz.data.history import BACKGROUND, Action, Death, Event, History, Point, Reply, Syscall
+from lockfuzz.data.history import AWAIT, BACKGROUND, Action, Death, Event, History, Point, Reply, Syscall
 from lockfuzz.data.words import joined, ordinal, printable
 
 OUTSIDE = "outside"
@@ -63,17 +63,20 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     cells = {action.worker or OUTSIDE: _in_full(label, action, elapsed)}
     for syscall in event.syscalls:
         if syscall.injected:
-            failure = "is cut short" if syscall.outcome == "ok" else f"fails with {syscall.result}"
-            failure = _FAULTS.get(syscall.fault, failure)
-            cells[syscall.worker] = (
-                f"{cells.get(syscall.worker, '')} ({_called(syscall.name, syscall.file)} {failure})".strip()
-            )
+            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({_mishap(syscall)})".strip()
     for reply in event.replies:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
     for death in event.deaths:
         if death.worker != action.worker or death.stray:
             cells[death.worker] = f"{cells.get(death.worker, '...')} -> {_died(death)}"
     return {column: printable(text) for column, text in cells.items()}
+
+
+def _mishap(injected: Syscall) -> str:
+    if injected.name == AWAIT:
+        return f"cancelled at its {ordinal(injected.nth)} await"
+    failure = "is cut short" if injected.outcome == "ok" else f"fails with {injected.result}"
+    return f"{_called(injected.name, injected.file)} {_FAULTS.get(injected.fault, failure)}"
 
 
 def _in_full(label: str, action: Action, elapsed: float) -> str:

@@ -77,6 +77,7 @@ class Traits:
     has_beside: bool = False
     longest_lease: float = 0.0  # of two locks that differ. `lease_seconds` is then the shorter
     lines: tuple[tuple[str, int], ...] = ()  # of Python, that each kind of call runs
+    awaits: tuple[tuple[str, int], ...] = ()  # how often each kind of call waits for its event loop
     is_command: bool = False
     needs: str = ""  # the name of a service
     medium: Medium = Medium()

@@ -30,6 +30,8 @@ _PATH_LIKE = re.compile(r"path|file|name|dir|folder|lock|db|data|url|dsn|conn|\*
 def calls(target: Target, facts: Facts, medium: Medium) -> list[str]:
     if target.call:
         return [_expression(target.call, "--call")]
+    if target.command:
+        return [Recipe().call]
     parameters: Parameters = facts["parameters"]
     if not parameters or parameters[0][0] in _ONLY_TRY or not (parameters[0][1] or _PATH_LIKE.search(parameters[0][0])):
         return [f"target({extra})" for extra in _extras(parameters)]
@@ -47,6 +49,9 @@ def has_acquire(target: Target, product: Facts) -> bool:
 
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:
     """`product` describes what `call` returned."""
+    if target.command:
+        yield Recipe(path_is=path_is)
+        return
     methods: dict[str, Parameters] = product["methods"]
     busy = busy_names(target)
     none_is_busy = "None" in target.busy

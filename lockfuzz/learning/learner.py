@@ -113,7 +113,8 @@ class Learner:
         recipes = self._recipes(call, path_is, context)
         for recipe in recipes:
             attempt = self._experiment(recipe)
-            story = f"{joined('; ', (call, recipe.acquire, recipe.release))}{context}: {attempt.story}"
+            way = "the command" if self.target.command else joined("; ", (call, recipe.acquire, recipe.release))
+            story = f"{way}{context}: {attempt.story}"
             is_a_last_resort = (recipe.acquire, recipe.release) == ("", BY_EXITING) and not self.target.release
             if is_a_last_resort and attempt.grade is Grade.LETS_BOTH_IN and not attempt.touches_files:
                 story = f"{call}{context}: {guess.no_known_way(self.product)}"
@@ -182,6 +183,11 @@ class Learner:
             for holder in holders[1:]:
                 win(trial, holder)
             second = reply_to(trial, Action("acquire", contender))
+            if self.target.ready and second.status == "held" and contender in trial.state.dead:
+                raise UsageError(
+                    f"a second instance prints a line that matches --ready {self.target.ready!r}, and then ends."
+                    " If that line is its refusal, narrow the pattern, as with ^ for the start of a line."
+                )
             touches_files = any(event.syscalls for event in trial.history) or not trial.world.traced
             result = partial(
                 Attempt,

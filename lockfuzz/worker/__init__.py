@@ -9,4 +9,5 @@ CHANNELS = (61, 62)
 MESSAGE_BYTES = 32768
 LINE_BYTES = 256
 LINE_MARKER = "/lockfuzz/between-two-lines"  # a thread looks for this file where it is to be preempted
+AWAIT_MARKER = "/lockfuzz/at-an-await"  # and for this one where its call is to be cancelled
 ENDED_BY_ITSELF = 113  # a worker's status when the program that it runs has ended unasked

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import ENDED_BY_ITSELF
+from . import AWAIT_MARKER, ENDED_BY_ITSELF
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Waiter:
 
     loop: AbstractEventLoop | None = None
     running: Future[Any] | None = None
+    awaits = cancel_at = 0  # how often the call has waited, and at which of those it is cancelled
     program = -1  # a descriptor that is readable once the program that holds for this worker has ended
 
     def result(self, value: Any) -> Any:
@@ -35,8 +36,17 @@ class Waiter:
             return value
         import asyncio
 
+        if self.cancel_at:
+            from .awaits import watched
+
+            value = watched(value, self._count_an_await)
         self.running = asyncio.ensure_future(value, loop=self.start())
         return self.start().run_until_complete(self.running)
+
+    def _count_an_await(self) -> None:
+        self.awaits += 1
+        if self.awaits == self.cancel_at:
+            os.access(AWAIT_MARKER, os.F_OK)  # the tracer's turn
 
     def start(self) -> AbstractEventLoop:
         if self.loop is None:

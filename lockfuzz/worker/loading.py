@@ -67,7 +67,12 @@ def _set_up(expression: str, module: ModuleType | None) -> None:
         def __missing__(self, name: str) -> Any:
             if hasattr(sys.modules["builtins"], name):
                 raise KeyError(name)
-            return _import(name)
+            try:
+                return _import(name)
+            except ModuleNotFoundError as error:
+                if error.name != name:
+                    raise
+                raise NameError(f"{name!r} is neither a name in the target's module nor a module") from None
 
     try:
         eval(compile(expression, "<setup>", "eval"), {}, Names({**getattr(module, "__dict__", {}), "module": module}))

@@ -178,9 +178,10 @@ class OrderLoop:
         return True
 
     def call(
-        self, kind: str, resource: str, slot: int, path: str, shared: bool, line: int, fault: str
+        self, kind: str, resource: str, slot: int, path: str, shared: bool, line: int, fault: str, cancel_at: int
     ) -> tuple[Any, ...]:
-        """It is to stop before that line, unless that is 0, and to meet that fault."""
+        """It is to stop before that line, unless that is 0, and to meet that fault, perhaps at an await."""
+        self.waiter.awaits, self.waiter.cancel_at = 0, cancel_at
         assert process.loaded
         lock = process.locks.get((resource, slot))
         if lock is None or (kind == "acquire" and lock.path != path):
@@ -204,6 +205,13 @@ class OrderLoop:
 
     def count_lines(self) -> int:
         return self.lines.count if self.lines else 0
+
+    def count_awaits(self) -> int:
+        return self.waiter.awaits
+
+    def has_imported_from(self, folder: str) -> bool:
+        files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        return any(str(file).startswith(folder + "/") for file in files)
 
     def verify(self, path: str, done: int, begun: int) -> str:
         from .extras import verify

@@ -7,14 +7,14 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lockfuzz.data.history import BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, Point, Syscall
+from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, Point, Syscall
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Worker
-from lockfuzz.world.triggers import FIRING_ORDER, PauseTrigger
+from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 
 # A busy loop is made to sleep so long after so many system calls. A longer sleep may miss a short timeout.
 _SPIN_SLEEP, _TURNS_WHILE_SPINNING = SECOND // 100, 40
@@ -98,6 +98,14 @@ class Recorder:
         if call and (trigger := call.triggers.get(PauseTrigger)) and trigger.at.syscall == LINE:
             call.counts[LINE] = call.counts[LINE, ""] = trigger.at.nth - 1
             yield from self.before(task, LINE, "")
+
+    def at_an_await(self, task: Task) -> Script:
+        """The worker has counted these too."""
+        call = task.call
+        if call and (trigger := call.triggers.get(InterruptTrigger)) and trigger.at.syscall == AWAIT:
+            call.counts[AWAIT] = call.counts[AWAIT, ""] = trigger.at.nth - 1
+            nth, _ = yield from self.before(task, AWAIT, "")
+            self.record(task, AWAIT, "", "ok", nth)
 
     def is_stopped_by_signal(self, pid: int) -> bool:
         tasks = (worker.tasks.get(pid) for worker in self.workers.values())

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from lockfuzz.data.history import BACKGROUND, LINE, Action, Death, Event, KernelLock, Reply
+from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, Action, Death, Event, KernelLock, Reply
 from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.containers import KINDS, PidNamespace
@@ -115,7 +115,8 @@ class World:
             lane.call.ends_its_process = lane.worker.doomed = True
         line = action.pause.nth if action.pause and action.pause.syscall == LINE else 0
         how = action.fault.error if action.fault else ""
-        self._send(lane, "call", kind, action.resource, action.slot, path, action.shared, line, how)
+        cancel_at = action.fault.at.nth if action.fault and action.fault.at.syscall == AWAIT else 0
+        self._send(lane, "call", kind, action.resource, action.slot, path, action.shared, line, how, cancel_at)
 
     def beat(self, action: Action) -> None:
         worker = self.living[action.worker]

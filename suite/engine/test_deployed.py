@@ -31,6 +31,8 @@ def program(guard, seconds=10**6):
         ("UndoesOnlyErrors", "frees-up errno"),
         ("ForgetsItsMarker", "frees-up interrupt"),
         ("AcquiresInAThread", "frees-up interrupt"),
+        ("GuardsOneAwait", "frees-up interrupt"),
+        ("ForgetsBeforeItsAwait", "frees-up interrupt"),
         ("CarriesOnWithoutFlock", "one-holder errno"),
         ("CountsCarelessly", "one-holder preempt thread"),
     ],
@@ -43,7 +45,9 @@ def test_it_is_found_shrunk_and_replayed(name, found):
     assert lockfuzz.replay(bug).verdict == "failed"
 
 
-@pytest.mark.parametrize("target", ["flock", field("UndoesEverything"), field("GivesBackWhenCancelled")])
+@pytest.mark.parametrize(
+    "target", ["flock", *map(field, ("UndoesEverything", "GivesBackWhenCancelled", "GuardsEachAwait"))]
+)
 def test_a_sound_lock_survives_them(target):
     hazards = [name for name in NEW_HAZARDS if name != "preempt"]
     result = check(target, hazards=[*hazards, "crash"], promise=hazards, schedules=60)
@@ -64,14 +68,21 @@ def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again(tmp_path
     assert cli(tmp_path, "replay", finding, "--beside", "flock").returncode == 1
 
 
-def test_another_version_of_one_package(tmp_path):
+def test_to_promise_preemption_promises_threads():
+    assert check(field("CountsCarelessly"), hazards="preempt", promise="preempt", until_bug=True).verdict == "failed"
+
+
+@pytest.mark.parametrize("target", ["mine:Lock", "mine.py:Lock"])
+def test_another_version_of_one_package(target, tmp_path):
     for folder, suffix in (("", ".lock"), ("old", ".pid")):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "mine.py").write_text(
             "from lockfuzz.targets.broken import Flock\n"
             f"class Lock(Flock):\n    def __init__(self, path):\n        super().__init__(path + {suffix!r})\n"
         )
-    assert cli(tmp_path, "check", "mine:Lock", "--beside-path", "old", "--until-bug").returncode == 1
+    assert cli(tmp_path, "check", target, "--beside-path", "old", "--until-bug").returncode == 1
+    wrong = cli(tmp_path, "check", target, "--beside-path", "reports")
+    assert (wrong.returncode, "imports nothing from reports" in wrong.stderr) == (2, True)
 
 
 def test_a_second_command_is_not_dropped(tmp_path):
@@ -102,6 +113,11 @@ def test_a_program_that_ends_by_itself_no_longer_holds():
 def test_a_program_that_never_says_so_is_a_mistake():
     with pytest.raises(lockfuzz.UsageError, match="must print a line that matches 'serving'"):
         check(None, command=program("only_one"), ready="serving")
+
+
+def test_a_pattern_that_also_matches_the_refusal_is_a_mistake():
+    with pytest.raises(lockfuzz.UsageError, match="narrow the pattern"):
+        check(None, command=program("only_one"), ready="running")
 
 
 def test_the_environment_and_a_set_up():

@@ -138,6 +138,35 @@ class GivesBackWhenCancelled(Flock):
             raise
 
 
+class GuardsOneAwait(Flock):
+    """After it has won it waits twice, with no system call between."""
+
+    guarded = 1
+
+    async def acquire(self):
+        if not super().acquire():
+            return False
+        for number in range(2):
+            try:
+                await asyncio.sleep(0.01)
+            except asyncio.CancelledError:
+                if number < self.guarded:
+                    self.release()
+                raise
+        return True
+
+
+class GuardsEachAwait(GuardsOneAwait):
+    guarded = 2
+
+
+class ForgetsBeforeItsAwait(Flock):
+    async def release(self):
+        descriptor, self.descriptor = self.descriptor, -1
+        await asyncio.sleep(0)
+        os.close(descriptor)
+
+
 class CountsCarelessly(Flock):
     reentrant, holder_is = True, "process"
 

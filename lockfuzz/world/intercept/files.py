@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import joined
-from lockfuzz.worker import LINE_MARKER
+from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.paths import Located, locate
@@ -65,6 +65,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         return _in_sandbox(host, recorder, task, spec, entry, file, destination)
     if path == LINE_MARKER:
         return recorder.at_a_line(task)
+    if path == AWAIT_MARKER:
+        return recorder.at_an_await(task)
     if path.startswith("/proc/"):
         return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
     if spec.name == "close":

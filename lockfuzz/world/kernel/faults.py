@@ -3,7 +3,7 @@
 None misreports state, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a lock.
 """
 
-from lockfuzz.data.history import CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST
+from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST
 
 SHORT_WRITE = "short"
 # Where Python raises at once, and nothing has happened yet. No code can be safe at a close, and Python passes over
@@ -47,7 +47,7 @@ def blocks(name: str, detail: str) -> bool:
 
 
 def errors_for(name: str, detail: str) -> tuple[str, ...]:
-    interruptions = (CTRL_C, CANCEL) if name in _INTERRUPTIBLE else (CANCEL,) if name in _ERRORS else ()
+    interruptions = (CTRL_C, CANCEL) if name in _INTERRUPTIBLE else (CANCEL,) if name in (*_ERRORS, AWAIT) else ()
     return (*_failures_of(name, detail), *interruptions)
 
 
