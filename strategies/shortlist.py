@@ -6,7 +6,8 @@ What they break is short, and so quick to shrink. It then explains the same brea
 from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from itertools import dropwhile, zip_longest
+from itertools import dropwhile
+from operator import itemgetter
 
 from lockfuzz.data.history import Action, Point, Schedule
 from lockfuzz.hazards import CALL_CHANGERS, HAZARDS
@@ -52,10 +53,14 @@ class ShortList:
                     self.add(f"{hazard}, held another way", schedule, schedule)
 
     def share_out(self, part: int, parts: int) -> None:
-        """The hazards take turns. The last job has all the first looks, since it may take them before its sweep."""
+        """Each hazard's list is spread over the whole.
+
+        The last job has all the first looks, since it may take them in the middle of its sweep.
+        """
         for is_first, queue in ((True, self.first_looks), (False, self.rest)):
             lists = (sorts.values() for sorts in self._planned[is_first].values())
-            schedules = [each for turn in zip_longest(*lists) for each in turn if each]
+            placed = [(number / len(own), each) for own in lists for number, each in enumerate(own)]
+            schedules = [each for _, each in sorted(placed, key=itemgetter(0))]
             queue += (schedules if part == parts - 1 else []) if is_first else schedules[part::parts]
 
     def __bool__(self) -> bool:

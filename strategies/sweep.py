@@ -242,7 +242,8 @@ class Sweep:
             elif fault and fault.at.syscall == AWAIT:
                 self.short_list.add(hazard, (path.call.kind, fault), _with_change(path, change))
             elif not HAZARDS[hazard].at_points and path.before:
-                self.short_list.add(hazard, (path.before, *change.values()), _with_change(path, change))
+                situation = tuple(action.kind for action in path.before)  # whoever reads or writes
+                self.short_list.add(hazard, (situation, *change.values()), _with_change(path, change))
 
     def _plan_pauses(self, path: CallPath, syscalls: list[Syscall]) -> None:
         plots: list[Plot] = []

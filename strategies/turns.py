@@ -13,7 +13,8 @@ from lockfuzz.strategies.sweep import Sweep
 _STEERED_TURNS = 5
 _FIRST_TURNS = 60  # before the machine's first. Starting Hypothesis takes as long as these
 _SHARE_OF_A_COUNT = 4  # with a count of schedules, no turn has more than one in so many
-_LISTED_IN_A_TURN = 3  # of the short list, for as long as that lasts
+# Of the short list, for as long as that lasts. A count of schedules is soon used up, so there the search gets more.
+_LISTED_IN_A_TURN, _LISTED_WITHIN_A_COUNT = 8, 3
 
 
 class Turns:
@@ -28,7 +29,7 @@ class Turns:
         search, count, schedules = self.search, self.search.settings.schedules, 0
         while turns and search.settings.search != "machine" and search.goes_on():
             short_list = self.sweep.short_list
-            for _ in range(max(_LISTED_IN_A_TURN, 0 if count else len(short_list.first_looks))):
+            for _ in range(_LISTED_WITHIN_A_COUNT if count else max(_LISTED_IN_A_TURN, len(short_list.first_looks))):
                 if short_list and search.goes_on():
                     short_list.run_one()
                     schedules += 1

@@ -30,6 +30,7 @@ _MOST_EXTRA_SCHEDULES = 25  # past a count that was asked for, while a hazard is
 _SHARE_KEPT_BACK = 0.02  # of the budget, for ending and writing the report
 _MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, what waits in triage, and the sweep
 _SHARE_OF_A_HOPELESS_SWEEP = 0.4  # of the budget
+_FAR_FROM_FITTING = 1.5  # times what is left. Less would give up on a sweep whose later runs each stand for several
 _FEWEST_FOR_A_SEARCH = 100  # schedules. A slow lock's few go further in the sweep, whose breaks are quick to shrink
 _EASE = 4  # times what the sweep is expected to take
 _SWEEP_MARGIN = 2  # its schedules are about so much longer than the looks that it is planned from
@@ -213,7 +214,7 @@ class Campaign:
                 return
             each = (self._seconds() - began) / done if done else self.executor.timing.mean_schedule * _SWEEP_MARGIN
             # One that is far from fitting can give no pass. It has had its share, and leaves the rest to the search.
-            is_hopeless = each * (of - done) > _SWEEP_MARGIN * self._time_left()
+            is_hopeless = each * (of - done) > _FAR_FROM_FITTING * self._time_left()
             has_had_its_share = self._time_left() < self.settings.budget * (1 - _SHARE_OF_A_HOPELESS_SWEEP)
             search_would_pay = self._time_left() > _FEWEST_FOR_A_SEARCH * self.executor.timing.mean_schedule
             if self._time_left() <= 0 or (is_hopeless and has_had_its_share and search_would_pay):
