@@ -17,8 +17,8 @@ EXPECTED = {path: read_finding(path) for path in sorted(Path(__file__).parent.gl
 MAY_BREAK = {
     "lease": {"unlink", "fork"},
     "lease-anchored": set(),
-    "scheduler-lock": {"fork"},
-    "lease-row": {"fork", "thread"},
+    "scheduler-lock": {"fork", "interrupt", "preempt"},
+    "lease-row": {"fork", "thread", "preempt"},
 }
 
 

@@ -11,6 +11,7 @@ class Scheduler:
     """Call `ensure()` on every tick, and schedule only while it is true.
 
     It needs a direct connection. Behind a pooler in transaction mode, a session is not ours to keep.
+    It is for one thread, in a process that ends at Ctrl-C: an interrupted call may leave the lock with its session.
     """
 
     def __init__(self, dsn: str) -> None:
