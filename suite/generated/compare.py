@@ -56,8 +56,9 @@ class _SweepAlone:
 def _sweep_alone(fixture, report, hazards):
     sweep = Sweep(search := _SweepAlone(fixture.executor, hazards))
     for plot in sweep.plan():
-        if not search.is_broken:
-            sweep.run(plot)
+        done = 0
+        while plot[done:] and not search.is_broken:
+            done += sweep.run(plot[done:])
     return search.is_broken
 
 
