@@ -235,8 +235,10 @@ def test_an_old_kernel_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_python_without_pidfds_runs_a_command(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import os, signal\nvars(os).pop('pidfd_open', 0)\n")
+def test_a_python_built_for_an_old_c_library_runs_a_command(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nvars(os).pop('pidfd_open', 0)\nvars(os).pop('memfd_create', 0)\n"
+    )
     arguments = "check", "--command", "flock -n {path} {hold}", "--hazards", "none", "--schedules", 2, *QUICKLY
     assert cli(tmp_path, *arguments, PYTHONPATH=str(tmp_path)).returncode == 0
 

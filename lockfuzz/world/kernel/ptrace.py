@@ -61,10 +61,10 @@ _unpack_result = struct.Struct("24xq").unpack_from
 
 def _request(request: int, tid: int, address: int = 0, data: int = 0) -> None:
     if _ptrace(request, tid, address, data) < 0:
-        _fail()
+        raise_errno()
 
 
-def _fail() -> NoReturn:
+def raise_errno() -> NoReturn:
     number = ctypes.get_errno()
     raise OSError(number, os.strerror(number))
 
@@ -75,7 +75,7 @@ def seize(pid: int) -> None:
 
 def resume(tid: int, signal: int = 0, *, until_exit: bool = False) -> None:
     if _ptrace(_SYSCALL if until_exit else _CONT, tid, 0, signal) < 0:
-        _fail()
+        raise_errno()
 
 
 def interrupt(tid: int) -> None:
@@ -101,7 +101,7 @@ def event_message(tid: int) -> int:
 def syscall_entry(tid: int) -> tuple[int, ...]:
     """The system call's number, then its six arguments."""
     if _ptrace(_GET_SYSCALL_INFO, tid, 88, _INFO) < 0:
-        _fail()
+        raise_errno()
     entry = _unpack_entry(_info)
     return entry[1:] if entry[0] == ARCHITECTURE else (FOREIGN_CALL, *entry[2:])
 
