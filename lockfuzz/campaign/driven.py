@@ -74,7 +74,7 @@ class Driven:
 
     def invoke(self, worker: str, request: bytes) -> Any:
         world = self._under_way.world
-        return world.order(worker, "invoke", RESOURCES[0], world.address_of(RESOURCES[0]), request)
+        return world.workers.order(worker, "invoke", RESOURCES[0], world.address_of(RESOURCES[0]), request)
 
     def kernel_locks(self) -> tuple[KernelLock, ...]:
         return self._trial.world.kernel_locks() if self._trial else ()

@@ -40,5 +40,5 @@ def learn(fixture: Fixture, report: Report) -> tuple[Recipe, Traits, bool]:
     """How to call the target, what it is, and whether it is asynchronous."""
     with fixture.executor.trial() as trial:
         trial.step(Action("acquire", "A"))
-        is_async = trial.state.is_holding("A") and bool(trial.world.order("A", "is_async"))
+        is_async = trial.state.is_holding("A") and bool(trial.world.workers.order("A", "is_async"))
     return fixture.executor.setup.calling.recipe, fixture.executor.traits, is_async

@@ -95,7 +95,7 @@ class Wait(Operation):
         return call is not None and call.action.resource == action.resource and not state.any_paused
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        sleep = world.pacer.next_wake(world.lane(action.worker, action.thread))
+        sleep = world.pacer.next_wake(world.workers.lane(action.worker, action.thread))
         lease = state.traits.seconds_to_expire if state.unclean else 0
         seconds = LONG_WAIT + 1 + lease + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
@@ -181,7 +181,7 @@ class Exit(Operation):
         return action.worker in state.living and not state.is_at_stake(action.worker)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.end(action.worker, "exit")
+        world.workers.end(action.worker, "exit")
         return action
 
 

@@ -23,7 +23,7 @@ class Die(Operation):
         return action.worker in state.living
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.end(action.worker, action.how, whole_family=state.traits.is_command)
+        world.workers.end(action.worker, action.how, whole_family=state.traits.is_command)
         return action
 
     def mark(self, state: State, action: Action) -> None:

@@ -23,7 +23,7 @@ class ForkChild(Operation):
         return bool(is_releasing) or action.worker in state.idle_workers
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.fork(action.worker, action.child)
+        world.workers.fork(action.worker, action.child)
         return action
 
     def mark(self, state: State, action: Action) -> None:

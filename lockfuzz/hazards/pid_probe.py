@@ -28,7 +28,7 @@ class OtherUser(Operation):
         return action.worker in state.living and action.worker not in state.other_users
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.living[action.worker].is_other_user = True
+        world.workers.living[action.worker].is_other_user = True
         return action
 
     def mark(self, state: State, action: Action) -> None:

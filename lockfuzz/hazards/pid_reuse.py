@@ -40,7 +40,7 @@ def _start_bystander(world: World) -> int:
     world.pacer.pass_time(_SECONDS_UNTIL_REUSE)
     pid = os.posix_spawnp("sleep", ["sleep", "86400"], {}, setpgroup=0)
     world.host.tracer.seize(pid)  # so that it cannot outlive us
-    world.note_start(pid)
+    world.workers.note_start(pid)
     return pid
 
 

@@ -27,7 +27,7 @@ class Peek(_WhileIdle):
         found = find_file(world, action.file)
         if found is None:
             return None
-        world.order(action.worker, "peek", found[0])
+        world.workers.order(action.worker, "peek", found[0])
         return replace(action, file=world.sandbox.name_of(found[0]))
 
     def label(self, action: Action) -> str:
@@ -41,8 +41,8 @@ class ChangeDirectory(_WhileIdle):
         return super().applies(state, action) and not state.living[action.worker].moved
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        worker = world.living[action.worker]
-        if world.order(action.worker, "chdir", world.sandbox.home):
+        worker = world.workers.living[action.worker]
+        if world.workers.order(action.worker, "chdir", world.sandbox.home):
             worker.folder = world.sandbox.home
         return action
 

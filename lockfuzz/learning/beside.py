@@ -10,7 +10,10 @@ def imports_from(executor: Executor, folder: str) -> bool:
     """Whether a worker that has called the lock has any module from there. If that cannot be told, it may."""
     with executor.trial() as trial:
         win(trial, "A")
-        return "A" not in trial.state.idle_workers or trial.world.order("A", "has_imported_from", folder) is not False
+        return (
+            "A" not in trial.state.idle_workers
+            or trial.world.workers.order("A", "has_imported_from", folder) is not False
+        )
 
 
 def together(first: Setup, second: Setup) -> Setup:

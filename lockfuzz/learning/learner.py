@@ -136,7 +136,7 @@ class Learner:
             return [replace(alone, call="target", work=call)]
         self._adopt(Recipe(call, path_is=path_is))
         with self.executor.trial() as trial:
-            answer = trial.world.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
+            answer = trial.world.workers.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
             self._refuse_if_outside(trial)
         if answer is None:
             self.tried.append(f"{call}{context}: did not return, or ended its process")
@@ -172,7 +172,7 @@ class Learner:
         is_forked = (start or self.setup.start) is Start.FORKED
         with self.executor.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
-            modules = set(trial.world.order("A", "modules") or ())
+            modules = set(trial.world.workers.order("A", "modules") or ())
             first = win(trial, holders[0])
             self._refuse_if_outside(trial)
             if first.status != "held":
@@ -246,14 +246,14 @@ class Learner:
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
         if refused.status == "raised" and self.target.busy:
-            names = trial.world.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
+            names = trial.world.workers.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
             if names:
                 raise UsageError(f"--busy names {names[0]!r}, which is no exception. A refusal raises {refused.error}.")
 
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
         """What a call imports, every forked worker would import again. The template can do it once."""
         if worker in trial.state.idle_workers:
-            names, calling = trial.world.order(worker, "modules") or (), self.setup.calling
+            names, calling = trial.world.workers.order(worker, "modules") or (), self.setup.calling
             late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
             calling = replace(calling, late_imports=tuple(late), uses_random=calling.uses_random or "random" in names)
             self.setup = replace(self.setup, calling=calling)

@@ -56,9 +56,9 @@ def look_inside(executor: Executor) -> dict[str, Any]:
             call = Action(kind, "A", pause=_BEYOND_THE_LAST_LINE, fault=_BEYOND_THE_LAST_AWAIT)
             finish(trial, replace(call, container=next(iter(KINDS))))
             if "A" in trial.state.idle_workers:
-                lines[kind] = trial.world.order("A", "count_lines") or 0
-                awaits[kind] = trial.world.order("A", "count_awaits") or 0
-                is_async |= bool(trial.world.order("A", "is_async"))
+                lines[kind] = trial.world.workers.order("A", "count_lines") or 0
+                awaits[kind] = trial.world.workers.order("A", "count_awaits") or 0
+                is_async |= bool(trial.world.workers.order("A", "is_async"))
         win(trial, "A")
         trial.step(Action("crash", "A", how="SIGKILL"))
         trial.step(Action("acquire", "B", container=next(iter(KINDS))))

@@ -15,6 +15,7 @@ from contextlib import suppress
 from lockfuzz.worker.confine import confine
 from lockfuzz.world.intercept.times import tell_the_time
 from lockfuzz.world.kernel import seccomp
+from lockfuzz.world.kernel.memfd import memory_file
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
 from lockfuzz.world.tasks import Entry, Task
 from lockfuzz.world.watchers import Tracer
@@ -26,7 +27,7 @@ class ServerClock:
     """Nanoseconds since 1970, in memory that the supervisor shares with the timekeeper. With 0, time is real."""
 
     def __init__(self, descriptor: int | None = None) -> None:
-        self.descriptor = os.memfd_create("clock") if descriptor is None else descriptor
+        self.descriptor = memory_file("clock") if descriptor is None else descriptor
         os.ftruncate(self.descriptor, _MOMENT.size)
         self._memory = mmap.mmap(self.descriptor, _MOMENT.size)
         self._moment = memoryview(self._memory).cast("q")  # so that it is read and written whole

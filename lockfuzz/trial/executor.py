@@ -15,7 +15,8 @@ from lockfuzz.trial.timing import FULL_PATIENCE, Timing
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Calling, Launcher, Start
 from lockfuzz.world.service import Service
-from lockfuzz.world.world import Started, World
+from lockfuzz.world.workers import Started
+from lockfuzz.world.world import World
 
 _RUNS_TO_BLAME_FORKING = 3
 

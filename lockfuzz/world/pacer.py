@@ -162,6 +162,11 @@ class Pacer:
                 return
             self.pass_time(seconds)
 
+    def end_call(self, lane: Lane) -> None:
+        lane.call = None
+        self.calling.remove(lane)
+        self.ended_calls += 1
+
     def unpause(self, worker: Worker, call: OpenCall | None) -> None:
         if call and call.paused_at:
             call.paused_at = call.reported = None

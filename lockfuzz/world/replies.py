@@ -1,14 +1,15 @@
-"""Collects one step's replies: of the calls that ended in it, and of those that are still under way."""
+"""Collects one step's deaths and replies: of the calls that ended in it, and of those that are still under way."""
 
 from collections.abc import Callable
 
-from lockfuzz.data.history import BACKGROUND, Action, Reply
+from lockfuzz.data.history import BACKGROUND, Action, Death, Reply
 from lockfuzz.world.tasks import OpenCall, Worker
 
 
 class Replies:
     def __init__(self) -> None:
         self._replies: list[tuple[Reply, Worker | None]] = []  # with its worker, if the call has ended
+        self.deaths: list[Death] = []
 
     def ended(self, worker: Worker, reply: Reply) -> None:
         self._replies.append((reply, worker))
@@ -31,14 +32,10 @@ class Replies:
 
     def take(self, count_descriptors: Callable[[Worker], int]) -> tuple[Reply, ...]:
         """Descriptors are counted only now that each worker is at rest."""
-        replies, self._replies = self._replies, []
-        return tuple(
-            _with_descriptors(reply, count_descriptors(worker)) if worker and worker.status is None else reply
-            for reply, worker in replies
-        )
-
-
-def _with_descriptors(reply: Reply, count: int) -> Reply:
-    """Spelled out, since `replace` would be a good part of a step's cost."""
-    fields = reply.worker, reply.status, reply.thread, reply.detail, reply.error, reply.names, reply.faulted
-    return Reply(*fields, descriptors=count)
+        taken, self._replies = self._replies, []
+        replies = []
+        for reply, worker in taken:
+            if worker and worker.status is None:
+                reply.descriptors = count_descriptors(worker)
+            replies.append(reply)
+        return tuple(replies)

@@ -129,7 +129,9 @@ class Fingerprint:
         deleted = sorted(users.keys() - {file.inode for file in state.files})
         # A call that waits goes on by itself when another acts, and so does a heartbeat.
         restless = {lane[0] for lane, call in state.calls.items() if not call.paused_at}
-        restless |= {name for name, each in world.living.items() if each.sleepers or Senses.EVERYTHING in self.senses}
+        restless |= {
+            name for name, each in world.workers.living.items() if each.sleepers or Senses.EVERYTHING in self.senses
+        }
         parts = [
             *(f"{file.name}{self._described(file.inode)}#{users[file.inode]}" for file in state.files),
             *(f"{self._described(inode)}#{users[inode]}" for inode in deleted),

@@ -10,12 +10,12 @@ import struct
 from contextlib import suppress
 
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.memfd import memory_file
 
 TICK = 1000  # nanoseconds that a reading takes. The code below has it too
 _CODE_AT, _CELLS_AT, _SIZE = 0x400, 0x1400, 0x2000
 # The cells: the time that readings have taken, how much they may take before one is a system call, and the rest.
 _TAKEN, _LIMIT, _OFFSET = range(3)
-_CLOSE_ON_EXEC = 1
 
 _CLOCK_GETTIME = bytes.fromhex(
     "83ff01 7405 83ff06 7532"  # if the clock is neither MONOTONIC nor its coarse twin, go to the system call
@@ -64,19 +64,11 @@ def _image() -> bytes:
     return (image.ljust(_CODE_AT, b"\0") + _CLOCK_GETTIME).ljust(_SIZE, b"\0")
 
 
-def _memory_file() -> int:
-    """Some builds of Python, such as conda-forge's, lack `os.memfd_create`."""
-    descriptor: int = ptrace.libc.memfd_create(b"vdso", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        ptrace.raise_errno()
-    return descriptor
-
-
 class SharedClock:
     """Only the workers write what they have taken, and only we write the rest, so no update is lost."""
 
     def __init__(self) -> None:
-        self._descriptor = _memory_file()
+        self._descriptor = memory_file("vdso")
         os.write(self._descriptor, _image())
         self._memory = mmap.mmap(self._descriptor, _SIZE)
         self._cells = memoryview(self._memory)[_CELLS_AT:].cast("q")

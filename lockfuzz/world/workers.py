@@ -1,0 +1,212 @@
+"""Starts one schedule's workers, gives them orders, and ends them."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from lockfuzz.data.history import Action, Death, Reply
+from lockfuzz.worker import ENDED_BY_ITSELF
+from lockfuzz.world.containers import KINDS, PidNamespace
+from lockfuzz.world.kernel import seccomp
+from lockfuzz.world.launcher import Greeting
+from lockfuzz.world.pacer import Pacer
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.replies import Replies
+from lockfuzz.world.tasks import Channel, Lane, Step, Worker
+
+_SECONDS_TO_OBEY = 30
+_SECONDS_BETWEEN_KILLS = 0.05
+# A worker that is told to exit or fork may take so many naps, each so many seconds at most, before it is killed.
+_MOST_NAPS, _LONGEST_NAP = 50, 2
+
+
+class Started(NamedTuple):
+    channel: Channel
+    greeting: Greeting
+    lives_for_one_hold: bool = False  # it ends when it releases, or is refused
+    runs_a_command: bool = False
+
+
+# Given a worker's number in the schedule, and whether it is to run the second lock.
+StartWorker = Callable[[int, bool], Started]
+
+
+class Workers:
+    def __init__(
+        self, start_worker: StartWorker, pacer: Pacer, recorder: Recorder, replies: Replies, *, real_starts: bool
+    ) -> None:
+        self.pacer = pacer
+        self.host, self.watcher, self.clock, self.traced = pacer.host, pacer.watcher, pacer.clock, pacer.traced
+        self.recorder = recorder
+        self.living: dict[str, Worker] = {}
+        self._start_worker = start_worker
+        self._replies = replies
+        self._real_starts = real_starts
+
+    def note_start(self, pid: int) -> None:
+        self.clock.process_starts[pid] = self.clock.now
+
+    def start(self, first: Action) -> Worker:
+        earlier = list(self.recorder.workers.values())
+        number = len(earlier) + 1
+        self.clock.allow_readings()
+        started = self._start_worker(number, first.beside)
+        worker = Worker(first.worker, self.host.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
+        worker.runs_a_command = started.runs_a_command
+        self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
+        if first.container:
+            kind = KINDS[first.container]
+            worker.container = PidNamespace(number, f"container-{number}" if kind.has_own_name else "")
+            # The one before is most likely whoever holds, or held last.
+            before = max(reversed(earlier), key=lambda each: (each.holds, each.has_held), default=None)
+            if kind.reuses_a_pid and before:
+                worker.shown_pid = before.shown_pid or before.pid
+            self.order(worker.name, "enter_container", seccomp.identity_filter(), worker.container.host_name)
+        return worker
+
+    def lane(self, name: str, thread: int = 0) -> Lane:
+        """The worker and its thread are started if need be."""
+        worker = self.living.get(name) or self.start(Action("", name))
+        if thread not in worker.lanes:
+            self._branch(worker.lanes[0], "add_thread", self._add_lane(worker, thread, Channel()))
+        return worker.lanes[thread]
+
+    def order(self, name: str, *order: object) -> Any:
+        """Have a worker do something other than call the lock. None if it did not."""
+        lane = self.lane(name)
+        self.send(lane, *order)
+        return self._answer(lane)
+
+    def send(self, lane: Lane, *order: object) -> None:
+        lane.answer = None
+        self.clock.allow_readings()
+        if lane.task:
+            lane.task.resting, lane.task.woke = False, self.clock.now
+        lane.channel.send(*order)
+
+    def fork(self, parent: str, child: str) -> None:
+        lane = self.lane(parent)
+        worker = Worker(child, lane.worker.folder, container=lane.worker.container)
+        worker.lives_for_one_hold = lane.worker.lives_for_one_hold
+        self._branch(lane, "fork", self._add_lane(worker, 0, Channel()))
+
+    def end(self, name: str, how: str, *, whole_family: bool = False) -> None:
+        """By SIGKILL, SIGTERM or a normal exit. One that outlasts the gentler ways is killed."""
+        worker = self.living[name]
+        worker.doomed = True
+        for lane in worker.lanes.values():
+            if lane.call:
+                lane.call.ends_its_process = False  # so this is no release
+        untraced_family = self.watcher.processes(worker) if whole_family and not self.traced else []
+        if how == "SIGTERM":
+            self._terminate(worker, whole_family=whole_family)
+        if how != "SIGKILL" and worker.status is None:
+            self.send(worker.lanes[0], "exit")
+            self._wait_for(worker.lanes[0], lambda: worker.status is not None)
+        self.kill(worker, whole_family=whole_family)
+        for pid in untraced_family:
+            _kill_orphan(pid)
+
+    def kill(self, worker: Worker, *, whole_family: bool = False) -> None:
+        while worker.status is None or (whole_family and worker.tasks):
+            self.send_signal(worker, signal.SIGKILL, whole_family=whole_family)
+            self.pacer.pump(_SECONDS_BETWEEN_KILLS)
+        self.bury()
+
+    def send_signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
+        alive = [worker.pid] if worker.pid and worker.status is None else []
+        for pid in self.watcher.processes(worker) if whole_family else alive:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def bury(self) -> None:
+        while self.watcher.dead:
+            worker = self.watcher.dead.pop(0)
+            if self.traced and worker.pid:
+                self.host.reap(worker.pid)
+            for lane in worker.lanes.values():
+                if lane.call:
+                    if lane.call.ends_its_process and (worker.status or 0) >= 0:
+                        self._replies.ended(worker, Reply(worker.name, "released", faulted=lane.call.faulted))
+                    self.pacer.end_call(lane)
+                self.pacer.lanes.pop(lane.channel.descriptor, None)
+                lane.channel.close()
+            del self.living[worker.name]
+            if not worker.tasks:
+                self.pacer.workers.remove(worker)
+            worker.holds = 0
+            is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
+            self._replies.deaths.append(Death(worker.name, worker.status or 0, stray=not is_expected))
+
+    def owner_of(self, pid: int) -> str:
+        return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
+
+    def _add_lane(self, worker: Worker, thread: int, channel: Channel) -> Lane:
+        lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
+        if thread == 0:
+            self.living[worker.name] = worker
+            self.pacer.workers.append(worker)
+        return lane
+
+    def _welcome(self, lane: Lane, greeting: tuple[int, int, int]) -> None:
+        lane.worker.pid, tid, lane.line_address = greeting
+        if not lane.thread and not self._real_starts:
+            self.note_start(lane.worker.pid)
+        self.recorder.workers[lane.worker.pid] = lane.worker
+        lane.task = self.watcher.adopt(lane.worker, tid)
+        lane.task.lane, lane.task.resting = lane, True
+
+    def _branch(self, lane: Lane, order: str, new: Lane) -> None:
+        """Have a worker start a thread or a child, which greets us on a channel of its own."""
+        lane.answer = None
+        if lane.task:
+            lane.task.resting = False
+        lane.channel.hand_over(order, new.channel)
+        self.pacer.run()
+        for other in lane.worker.lanes.values() if lane.answer is None else ():
+            self.pacer.unpause(lane.worker, other.call)  # it has a mutex that the fork waits for
+        self._answer(lane)
+        if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
+            self.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
+            self.pacer.pump(0)
+        self._wait_for(lane, lambda: new.answer is not None)
+        if new.answer:
+            self._welcome(new, new.answer)
+        elif new.worker is not lane.worker:
+            new.worker.status = -signal.SIGKILL
+            self.watcher.dead.append(new.worker)
+
+    def _wait_for(self, lane: Lane, done: Callable[[], bool]) -> None:
+        self.pacer.run()
+        for _ in range(_MOST_NAPS):
+            if done() or not 0 < (seconds := self.pacer.next_wake(lane)) <= _LONGEST_NAP:
+                return
+            self.pacer.pass_time(seconds + 1e-9)
+
+    def _answer(self, lane: Lane) -> Any:
+        self._wait_for(lane, lambda: lane.answer is not None)
+        if lane.answer is None:
+            self.kill(lane.worker)
+        return lane.answer
+
+    def _terminate(self, worker: Worker, *, whole_family: bool) -> None:
+        paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
+        if self.traced:
+            for pid in self.watcher.processes(worker) if whole_family else [worker.pid]:
+                self.host.tracer.send(pid, signal.SIGTERM)
+        else:
+            self.send_signal(worker, signal.SIGTERM, whole_family=whole_family)
+            self.host.tracer.deliver(list(worker.tasks.values()), signal.SIGTERM)
+        for task in paused:
+            self.host.tracer.wake(task)
+        self.pacer.run()
+
+
+def _kill_orphan(pid: int) -> None:
+    """With its parents dead it is our child, unless one of them reaped it."""
+    with suppress(ChildProcessError):
+        if not os.waitpid(pid, os.WNOHANG)[0]:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
