@@ -23,7 +23,7 @@ Lock = str | Callable[..., object]
 Names = str | Iterable[str]
 Folder = str | os.PathLike[str]
 
-_DEPTH_OF_A_FINDING = 4
+_DEPTH_OF_A_FINDING = 4  # reports/<run>/findings/ is in the project
 
 # Where else a target's file may be: the root of the pytest session, if there is one.
 EXTRA_ROOTS: list[Path] = []
@@ -116,9 +116,7 @@ def prepare_replay(
     if isinstance(finding, Mapping):
         finding = parse_finding(finding, "this")
     elif not isinstance(finding, Finding):
-        roots += Path(os.path.abspath(finding)).parents[
-            :_DEPTH_OF_A_FINDING
-        ]  # reports/<run>/findings/ is in the project
+        roots += Path(os.path.abspath(finding)).parents[:_DEPTH_OF_A_FINDING]
         finding = read_finding(Path(finding))
     return finding, plan_replay(finding, target, given, load_config(), roots)
 

@@ -1,10 +1,10 @@
 """How the fixed schedules of the sweep and the short list are played, and by whom."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from lockfuzz.data.history import WORKERS, Action, Event, Schedule
-from lockfuzz.hazards import endings
+from lockfuzz.hazards import endings, interludes
 from lockfuzz.hazards.calls import as_holder
 from lockfuzz.strategies.probes import insist, use, wait_for
 from lockfuzz.trial.trial import Trial
@@ -25,10 +25,11 @@ def play(schedule: Schedule, trial: Trial) -> int:
     return 0
 
 
-def conclude(trial: Trial, interludes: Sequence[Action]) -> None:
+def conclude(trial: Trial, hazards: Iterable[str]) -> None:
     """Let everything end, with a contender at the door, and see that the lock can still be had.
 
-    A holder that is still there after the first contender must also outlast the interludes.
+    A holder that renews its lease, and is still there after the first contender, must also outlast these hazards'
+    interludes.
     """
     state, take, challenges = trial.state, partial(take_step, trial), 0
     for _ in range(_MOST_ENDINGS):
@@ -38,7 +39,7 @@ def conclude(trial: Trial, interludes: Sequence[Action]) -> None:
         if state.holds and idle and challenges < _MOST_CHALLENGES:
             challenges += 1
             take(Action("acquire", idle[0]))
-            for interlude in interludes if challenges == 1 else ():
+            for interlude in interludes(hazards, state.traits) if challenges == 1 and state.traits.renews else ():
                 take(interlude)
                 take(Action("acquire", idle[0]))
         use(state, take)

@@ -10,7 +10,7 @@ from itertools import dropwhile
 from operator import itemgetter
 
 from lockfuzz.data.history import Action, Point, Schedule
-from lockfuzz.hazards import CALL_CHANGERS, HAZARDS
+from lockfuzz.hazards import CALL_CHANGERS
 from lockfuzz.hazards.base import PlainView
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import State
@@ -25,8 +25,6 @@ class ShortList:
         self.rest: deque[Schedule] = deque()
         self._planned: dict[bool, dict[str, dict[Hashable, Schedule]]] = {True: {}, False: {}}
         view = PlainView(State(search.executor.traits), CAST)
-        interludes = [each for name in sorted(search.hazards) for each in HAZARDS[name].interludes(view)]
-        self._interludes = interludes if view.state.traits.renews else []
         ways = [each for each in CALL_CHANGERS if each.name in search.hazards and each.is_a_way_to_hold]
         self._ways = [change for each in ways for change in each.changes(view, Action("acquire", CALLER))]
 
@@ -72,7 +70,7 @@ class ShortList:
         with self.search.executor.trial() as trial:
             play(schedule, trial)
             own = [each for event in trial.history for each in event.syscalls if each.worker == CALLER]
-            conclude(trial, self._interludes)
+            conclude(trial, self.search.hazards)
         self.search.finished(trial)
         if PAUSE not in self.search.hazards or any(action.pause for action in schedule):
             return

@@ -16,7 +16,7 @@ from functools import partial
 from itertools import islice, zip_longest
 
 from lockfuzz.data.history import AWAIT, BACKGROUND, RESOURCES, Action, Change, Point, Schedule, Syscall
-from lockfuzz.hazards import HAZARDS, OPERATIONS
+from lockfuzz.hazards import HAZARDS, OPERATIONS, interludes
 from lockfuzz.hazards.base import Cast, PlainView
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, Hold, Life, State
@@ -70,8 +70,7 @@ class Sweep:
         self._traces: set[object] = set()
         self._cast: Cast = {}
         self._killed: set[object] = set()
-        view = PlainView(State(self.traits), CAST)
-        self._interludes = [each for name in sorted(self.hazards) for each in HAZARDS[name].interludes(view)]
+        self._interludes = interludes(self.hazards, self.traits)
 
     def plan(self) -> list[Plot] | None:
         """Look at the lock, and list the schedules. None if the search ended first."""
@@ -106,7 +105,7 @@ class Sweep:
         """Play its first schedule. Return how many of its schedules that settles."""
         with self.search.executor.trial() as trial:
             more = plot[0](trial)
-            conclude(trial, self._interludes if self.traits.renews else [])
+            conclude(trial, self.hazards)
         self.search.finished(trial)
         return 1 + more
 

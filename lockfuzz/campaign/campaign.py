@@ -192,23 +192,23 @@ class Campaign:
             self._sweep(sweep, plots)
 
     def _take_first_looks(self, sweep: Sweep) -> float:
-        """While another job goes on with the sweep, and this one's part will fit with ease. Return the seconds."""
-        settings, began = self.settings, self._seconds()
-        jobs = settings.sweep_part[1] if settings.sweep_part else 1
-        may_look = jobs > 1 and settings.search == "stateful" and not (settings.schedules or settings.until_bug)
-        while may_look and sweep.short_list.first_looks and self.sweep.done >= sweep.plain_count / jobs:
-            if self._time_left() < _EASE * self.sweep.of * self.executor.timing.mean_schedule:
-                break
+        """For as long as this job's part of the sweep will still fit with ease. Return the seconds."""
+        began, timing = self._seconds(), self.executor.timing
+        while sweep.short_list.first_looks and self._time_left() >= _EASE * self.sweep.of * timing.mean_schedule:
             sweep.short_list.run_one()
         return self._seconds() - began
 
     def _sweep(self, sweep: Sweep, plots: list[Plot]) -> None:
-        count, began = self.settings.schedules, self._seconds()
+        settings, count, began = self.settings, self.settings.schedules, self._seconds()
+        _, jobs = settings.sweep_part or (0, 1)
+        # Only while another job goes on with the sweep.
+        may_look = jobs > 1 and settings.search == "stateful" and not (count or settings.until_bug)
         # A count that the sweep could use up is shared with the search.
         is_shared = 0 < count <= self.sweep.of and not self.settings.sweep_is_extra
         left = deque(plots)
         while left and not (self._has_its_bug() or self._has_its_count()):
-            began += self._take_first_looks(sweep)
+            if may_look and self.sweep.done >= sweep.plain_count / jobs:
+                began += self._take_first_looks(sweep)
             done, of = self.sweep.done, self.sweep.of
             if is_shared and self.counts.schedules >= count // 2:
                 return

@@ -10,10 +10,9 @@ from typing import Any
 
 from lockfuzz.campaign.messages import Inbox
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.finding import Finding
+from lockfuzz.data.finding import Finding, other_lock
 from lockfuzz.data.settings import Place
-from lockfuzz.data.target import CALL_FLAGS, Target
-from lockfuzz.data.words import joined
+from lockfuzz.data.target import TEXT_FLAGS, Target
 from lockfuzz.learning.beside import imports_from, together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
@@ -68,17 +67,12 @@ class Fixture:
         bundled = BUNDLED.get(self.target.source)
         name = (bundled.source if bundled else self.target.source or self.target.name).rpartition(":")[2]
         text = describe(self.learned.setup, name, waits=self.learned.waits)
-        return f"{text}; beside {self.other_lock}" if self.target.beside else text
-
-    @property
-    def other_lock(self) -> str:
-        beside, folder = self.target.beside, self.target.beside_path
-        return joined(" from ", (beside.name if beside else "", self._from_here(folder)))
+        return f"{text}; beside {other_lock(self.blank_finding())}" if self.target.beside else text
 
     def blank_finding(self) -> Finding:
         """One that says only which target it is about, and how to get at that again."""
         target = self.target
-        given = [(name, getattr(target, name)) for name in ("command", *CALL_FLAGS, "ready", "setup", "argv")]
+        given = [(name, getattr(target, name)) for name in ("command", *TEXT_FLAGS)]
         given += [("env", _without_secrets(each)) for each in target.env]
         given += [
             ("beside", target.beside.name if target.beside else ""),

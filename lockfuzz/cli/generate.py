@@ -11,7 +11,7 @@ from pathlib import Path
 from lockfuzz.data.codec import encode
 from lockfuzz.data.finding import FORMAT, Finding, needs, timeline
 from lockfuzz.data.settings import Plan
-from lockfuzz.data.target import CALL_FLAGS, Recipe, Target, Traits
+from lockfuzz.data.target import TEXT_FLAGS, Recipe, Target, Traits
 from lockfuzz.data.words import printable
 
 
@@ -27,10 +27,7 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}", ""]
     story += timeline(finding).splitlines()
-    arguments = {
-        name: getattr(target, name)
-        for name in ("command", *CALL_FLAGS, "lease", "needs", "ready", "env", "setup", "argv")
-    }
+    arguments = {name: getattr(target, name) for name in ("command", *TEXT_FLAGS, "lease", "needs", "env")}
     if target.beside:
         folder = os.path.relpath(target.beside_path) if target.beside_path else ""
         arguments |= {"beside": target.beside.name, "beside_path": folder}

@@ -13,12 +13,10 @@ from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.settings import Bounds, Plan, Settings
-from lockfuzz.data.target import CALL_FLAGS, Target
+from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
 from lockfuzz.targets import BUNDLED
 
-_NEVER_FROM_A_FINDING = [
-    f"--{name}" for name in (*CALL_FLAGS, "ready", "env", "setup", "argv", "beside", "beside-path")
-]
+_NEVER_FROM_A_FINDING = [f"--{name}" for name in (*TEXT_FLAGS, "env", "beside", "beside-path")]
 
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:

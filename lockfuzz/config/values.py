@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from lockfuzz.data.errors import UsageError, check_among, unknown
+from lockfuzz.data.errors import UsageError, check_among, check_expression, unknown
 from lockfuzz.data.finding import Accepted
 from lockfuzz.data.settings import Bounds
 from lockfuzz.hazards import hazard_names
@@ -90,10 +90,7 @@ def _pattern(name: str, value: Any) -> Any:
 
 
 def _expression(name: str, value: Any) -> Any:
-    try:
-        compile(_text(name, value).strip(), name, "eval")
-    except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{name} {value!r} is not a Python expression: {error.args[0]}.") from None
+    check_expression(name, text_in(name, value))
     return value.strip()
 
 

@@ -27,6 +27,13 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
     return UsageError(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(known)}.")
 
 
+def check_expression(name: str, text: str) -> None:
+    try:
+        compile(text, name, "eval")
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{name} {text!r} is not a Python expression: {error.args[0]}.") from None
+
+
 def check_among(what: str, name: str, choices: Collection[str]) -> None:
     if name not in choices:
         raise unknown(what, name, [choice or '""' for choice in choices])

@@ -105,6 +105,12 @@ def explanation(finding: Finding) -> list[str]:
     return [printable(line) for line in lines if line]
 
 
+def other_lock(finding: Finding) -> str:
+    """The one that ran beside its target."""
+    flags = dict(zip(finding.flags[::2], finding.flags[1::2], strict=True))
+    return joined(" from ", (flags.get("--beside", ""), flags.get("--beside-path", "")))
+
+
 def replay_command(finding: Finding, path: str) -> str:
     command = shlex.join(["lockfuzz", "replay", path, *finding.flags])
     if not finding.source and "--command" not in finding.flags:

@@ -4,15 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from signal import Signals
 
-from lockfuzz.data.history import AWAIT, BACKGROUND, Action, Death, Event, History, Point, Reply, Syscall
+from lockfuzz.data.history import (
+    AWAIT,
+    BACKGROUND,
+    CANCEL,
+    CTRL_C,
+    LOST_REPLY,
+    LOST_REQUEST,
+    Action,
+    Death,
+    Event,
+    History,
+    Point,
+    Reply,
+    Syscall,
+)
 from lockfuzz.data.words import joined, ordinal, printable
 
 OUTSIDE = "outside"
 _FAULTS = {
-    "lost-request": "is lost",
-    "lost-reply": "loses its reply",
-    "interrupt": "gets Ctrl-C",
-    "cancel": "is where it is cancelled",
+    LOST_REQUEST: "is lost",
+    LOST_REPLY: "loses its reply",
+    CTRL_C: "gets Ctrl-C",
+    CANCEL: "is where it is cancelled",
 }
 _THREADS = {1: "thread 2", BACKGROUND: "background"}
 _STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "beat", "resume", "wait")

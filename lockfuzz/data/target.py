@@ -5,6 +5,7 @@ from dataclasses import dataclass
 WALL_CLOCK, IDENTITY, PROBES = "the wall clock", "its PID or host name", "whether a PID is alive"
 BY_EXITING = "exit"  # in the place of a release
 CALL_FLAGS = ("call", "acquire", "release", "busy")  # the fields of a target that say how to call it
+TEXT_FLAGS = (*CALL_FLAGS, "ready", "setup", "argv")  # each has its value from the flag of that name, as it is
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from itertools import chain
 
 from lockfuzz.data.errors import unknown
 from lockfuzz.data.history import Action, Event
+from lockfuzz.data.target import Traits
 from lockfuzz.hazards import calls
 from lockfuzz.hazards.base import Hazard, Operation
 from lockfuzz.oracle.checker import Semantics
@@ -62,6 +63,11 @@ def endings(state: State) -> list[Action]:
     """The actions that end what hazards have left in force."""
     by_weight = sorted(HAZARDS.values(), key=lambda each: -each.weight)
     return [action for hazard in by_weight for action in hazard.endings(state)]
+
+
+def interludes(hazards: Iterable[str], traits: Traits) -> list[Action]:
+    """The actions of these hazards that are to come during each pause of the sweep."""
+    return [action for name in sorted(hazards) for action in HAZARDS[name].interludes(traits)]
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:

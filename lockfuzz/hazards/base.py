@@ -129,7 +129,7 @@ class Hazard:
         """Ways to start the workers, with each of which the sweep is to be run once more."""
         return []
 
-    def interludes(self, view: View) -> list[Action]:
+    def interludes(self, traits: Traits) -> list[Action]:
         """Those of its actions that the sweep tries during each pause."""
         return []
 

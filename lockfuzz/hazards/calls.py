@@ -40,7 +40,8 @@ class Acquire(Operation):
         traits = state.traits
         if state.call_of(action) or (action.shared and not traits.has_shared):
             return False
-        is_second = state.is_at_stake(action.worker) or action.thread or action.resource != RESOURCES[0]
+        is_at_stake = state.is_at_stake(action.worker)
+        is_second = is_at_stake or action.thread or action.resource != RESOURCES[0]
         if (traits.held_until_exit and is_second) or (action.beside and not traits.has_beside):
             return False
         hold = state.hold_of(action)
@@ -49,7 +50,7 @@ class Acquire(Operation):
         life = state.living.get(action.worker)
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
             return False  # only an idle first thread can start the second
-        if not state.is_at_stake(action.worker):
+        if not is_at_stake:
             return True
         # A lock object has one path, and keeps it while any thread is using the object.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
@@ -112,10 +113,12 @@ class Release(Operation):
     reach = Reach.WORKER
 
     def _hold(self, state: State, action: Action) -> Hold | None:
+        if hold := state.hold_of(action):
+            return hold
         life = state.living.get(action.worker)
         inherited = life.inherited if life and not action.thread else []
         copies = (each for each in inherited if (each.by.resource, each.by.slot) == (action.resource, action.slot))
-        return state.hold_of(action) or next(copies, None)
+        return next(copies, None)
 
     def applies(self, state: State, action: Action) -> bool:
         return not state.call_of(action) and self._hold(state, action) is not None
@@ -191,15 +194,21 @@ OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Observe(),
 def next_calls(state: State, worker: str, resource: str) -> list[Action]:
     """The calls that a well-behaved worker could make now, on any of its threads and lock objects."""
     life = state.living.get(worker)
+    calls = _calls_as_a_holder(state, worker) if state.is_holding(worker) else []
+    if (worker, 0) not in state.calls:
+        if life and life.inherited:
+            calls += [replace(as_holder("release", hold), worker=worker) for hold in life.inherited]
+        acquire = _call("acquire", worker, resource)
+        if not state.hold_of(acquire):
+            calls += [acquire, replace(acquire, shared=True)] if state.traits.has_shared else [acquire]
+    return calls
+
+
+def _calls_as_a_holder(state: State, worker: str) -> list[Action]:
     holds = [hold for hold in state.holds if hold.by.worker == worker and not state.call_of(hold.by)]
     calls = [as_holder("release", hold) for hold in holds]
     if state.traits.has_held:
         calls += [as_holder("check", hold) for hold in holds]
     if state.traits.has_work:
         calls += [as_holder("work", hold) for hold in holds if hold.works < MOST_WORKS and not hold.by.shared]
-    if (worker, 0) not in state.calls:
-        calls += [replace(as_holder("release", hold), worker=worker) for hold in (life.inherited if life else ())]
-        acquire = _call("acquire", worker, resource)
-        if not state.hold_of(acquire):
-            calls += [acquire, replace(acquire, shared=True)] if state.traits.has_shared else [acquire]
     return calls

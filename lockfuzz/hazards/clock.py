@@ -80,8 +80,8 @@ class ClockJump(Hazard):
         beats = [Action("beat", name, thread=BACKGROUND) for name in holders]
         return [Action("clock", seconds=round(seconds, 3)) for seconds in jumps if view.state.living] + beats
 
-    def interludes(self, view: View) -> list[Action]:
-        lease = view.state.traits.lease_seconds
+    def interludes(self, traits: Traits) -> list[Action]:
+        lease = traits.lease_seconds
         return [Action("clock", seconds=round(lease + _SPARE_SECONDS, 3))] if lease else []
 
     def is_used(self, state: State, event: Event) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterator
 from typing import Any
 
-from lockfuzz.data.errors import UsageError
+from lockfuzz.data.errors import check_expression
 from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target
 from lockfuzz.data.words import joined
 
@@ -147,8 +147,5 @@ def _meanings(text: str, flag: str, methods: Container[str], facts: Facts, call:
 
 def _expression(text: str, flag: str) -> str:
     text = text.strip().replace("{path}", "path")
-    try:
-        compile(text, flag, "eval")
-    except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{flag} {text!r} is not a Python expression: {error.args[0]}.") from None
+    check_expression(flag, text)
     return text

@@ -104,6 +104,7 @@ class State:
         self.entered: list[Hold] = []
         self.killed_calls: list[Call] = []
         self.expired_now = False
+        self._has_worked_alone = False
         self._was_held_up = False
 
     def hold_of(self, action: Action) -> Hold | None:
@@ -120,10 +121,13 @@ class State:
         return [hold for hold in self.holds if hold.by.resource == resource]
 
     def is_holding(self, worker: str) -> bool:
-        return any(hold.by.worker == worker for hold in self.holds)
+        for hold in self.holds:  # noqa: SIM110 (every step asks, and a generator costs three times as much)
+            if hold.by.worker == worker:
+                return True
+        return False
 
     def is_calling(self, worker: str) -> bool:
-        return any(name == worker for name, _ in self.calls)
+        return bool(self.calls) and any(name == worker for name, _ in self.calls)
 
     def is_at_stake(self, worker: str) -> bool:
         return self.is_holding(worker) or self.is_calling(worker)
@@ -134,11 +138,12 @@ class State:
 
     def is_free(self, resource: str) -> bool:
         """Whether a contender for this resource has nobody to lose to."""
-        if self.cannot_lock:
+        for hold in self.holds:
+            if hold.by.resource == resource and not self.may_be_broken(hold):
+                return False
+        if self.cannot_lock or self.stalled:
             return False
-        if self.stalled or any(call.paused_at or call.kind != "acquire" for call in self.calls.values()):
-            return False
-        return all(map(self.may_be_broken, self.holds_on(resource)))
+        return not any(call.paused_at or call.kind != "acquire" for call in self.calls.values())
 
     def may_be_broken(self, hold: Hold) -> bool:
         """A lease that has run out, and that its holder will not take up again."""
@@ -147,11 +152,11 @@ class State:
     @property
     def has_won(self) -> bool:
         """Whether anyone got the lock in the latest step."""
-        return bool(self.entered) or any(reply.status == "worked" and not call.hold for call, reply in self.ended)
+        return bool(self.entered) or self._has_worked_alone
 
     @property
     def any_paused(self) -> bool:
-        return any(call.paused_at for call in self.calls.values())
+        return bool(self.calls) and any(call.paused_at for call in self.calls.values())
 
     def holder(self, hold: Hold) -> object:
         """Holds that give the same answer are not rivals."""
@@ -191,7 +196,7 @@ class State:
 
     def begin(self, action: Action) -> None:
         self.started, self.ended, self.entered, self.killed_calls = None, [], [], []
-        self.expired_now = False
+        self.expired_now = self._has_worked_alone = False
         self._was_held_up = self.any_paused or bool(self.stalled)
         for call in self.calls.values():
             call.overlapped = True
@@ -220,23 +225,27 @@ class State:
                 self._note_write(syscall)
         for reply in event.replies:
             self._note_reply(reply, event)
-        self.just_died = [death.worker for death in event.deaths]
+        self.just_died = []
         for death in event.deaths:
             self._note_death(death.worker)
-        for hold in self.holds:
+        for hold in self.holds if self.traits.lease_seconds else ():
             self._expire(hold, self.time)
         if event.action.kind not in ("probe", "wait") or self.has_won:
             self.last_change = self.time
 
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
-        life = self.living.setdefault(action.worker, Life(is_beside=action.beside))
+        if action.worker not in self.living:
+            self.living[action.worker] = Life(is_beside=action.beside)
+        life = self.living[action.worker]
         self.pids_mislead |= bool(action.container)
         life.has_second_thread |= action.thread == 1
         if self.traits.locks_for_itself:
             kind = "work"
-        beside_itself = any(each.by.worker == action.worker for each in self.holds_on(action.resource))
         if kind == "acquire":
+            beside_itself = self.is_holding(action.worker) and any(
+                each.by.worker == action.worker for each in self.holds_on(action.resource)
+            )
             excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
         elif kind == "work":
             excused = bool(self.tampered) or self.is_calling(action.worker)
@@ -245,7 +254,8 @@ class State:
                 hold.works += 1
         else:
             excused = hold is None
-            life.inherited = [each for each in life.inherited if each.by.resource != action.resource]
+            if life.inherited:
+                life.inherited = [each for each in life.inherited if each.by.resource != action.resource]
         doubt = hold.doubt if hold else ""
         call = Call(action, kind, hold, life.moved, excused or life.may_raise or bool(doubt))
         call.overlapped = bool(self.calls)
@@ -342,6 +352,7 @@ class State:
         elif reply.status == "worked":
             self.done[call.action.resource] += 1
             self.ever_won.add(call.action.resource)
+            self._has_worked_alone = True
 
     def _enter(self, hold: Hold) -> None:
         self.holds.append(hold)
@@ -363,3 +374,4 @@ class State:
         self.living.pop(worker, None)
         self.other_users.discard(worker)
         self.dead.append(worker)
+        self.just_died.append(worker)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lockfuzz.data.finding import Finding
+from lockfuzz.data.finding import Finding, other_lock
 from lockfuzz.data.history import Event, History
 from lockfuzz.data.target import Traits
 from lockfuzz.data.words import joined
@@ -33,8 +33,7 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
     """`blank` says which target it is about."""
     why, fix = explain(case)
     beside = ", ".join(dict.fromkeys(action.worker for action in case.schedule if action.beside))
-    flags = dict(zip(blank.flags[::2], blank.flags[1::2], strict=True))
-    other = joined(" from ", (flags.get("--beside", ""), flags.get("--beside-path", "")))
+    about_the_other = f"The other lock, which {beside} ran, is {other_lock(blank)}." if beside else ""
     finding = replace(
         blank,
         invariant=case.key[0],
@@ -42,7 +41,7 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         kind="bug" if case.hazards <= promised else "limit",
         place=location_of(case).place,
         message=case.message,
-        evidence=joined(" ", (f"The other lock, which {beside} ran, is {other}." if beside else "", _evidence(case))),
+        evidence=joined(" ", (about_the_other, _evidence(case))),
         why=why,
         fix=fix,
         schedule=case.schedule,

@@ -40,6 +40,7 @@ class Host:
         self.has_missed_a_server = False  # a worker has connected to where nobody listens
         self.outside = Outside(sandbox.root)
         self.listener = listener
+        self._listening = listener.fileno()
         self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers
         self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID
         self.tracer = Tracer()
@@ -67,10 +68,10 @@ class Host:
         return 0
 
     def wait(self, descriptors: list[int], timeout: float) -> list[int]:
-        ready = select.select([self.listener.fileno(), *descriptors], [], [], timeout)[0]
-        if self.listener.fileno() in ready:
+        ready = select.select([self._listening, *descriptors], [], [], timeout)[0]
+        if self._listening in ready:
             self.listener.hear()
-            ready.remove(self.listener.fileno())
+            ready.remove(self._listening)
         return ready
 
     def end_processes(self) -> None:

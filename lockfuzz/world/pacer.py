@@ -66,14 +66,15 @@ class Pacer:
         watched = self.watcher.descriptors()
         serviced = self.service.descriptors() if self.service else []
         ready = self.host.wait([*self.lanes, *watched, *serviced], timeout)
+        must_drain = not timeout
         for descriptor in ready:
             if descriptor in self.lanes:
                 self.on_readable(self.lanes[descriptor])
+            elif descriptor in watched:
+                must_drain = True
         if self.service and ready:
             self.service.pump(ready)
-        if not timeout or not set(watched).isdisjoint(ready):
-            return self.watcher.drain() or bool(ready)
-        return bool(ready)
+        return (must_drain and self.watcher.drain()) or bool(ready)
 
     def run(self) -> None:
         """Until every thread is at rest, without moving the clock."""

@@ -13,7 +13,7 @@ from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Worker
+from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
 from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 
 # A busy loop is made to sleep so long after so many system calls. A longer sleep may miss a short timeout.
@@ -93,17 +93,11 @@ class Recorder:
         return self.always_failing[name]
 
     def at_a_line(self, task: Task) -> Script:
-        """The worker has counted the lines itself."""
-        call = task.call
-        if call and (trigger := call.triggers.get(PauseTrigger)) and trigger.at.syscall == LINE:
-            call.counts[LINE] = call.counts[LINE, ""] = trigger.at.nth - 1
+        if _has_counted_up_to(task.call, PauseTrigger, LINE):
             yield from self.before(task, LINE, "")
 
     def at_an_await(self, task: Task) -> Script:
-        """The worker has counted these too."""
-        call = task.call
-        if call and (trigger := call.triggers.get(InterruptTrigger)) and trigger.at.syscall == AWAIT:
-            call.counts[AWAIT] = call.counts[AWAIT, ""] = trigger.at.nth - 1
+        if _has_counted_up_to(task.call, InterruptTrigger, AWAIT):
             nth, _ = yield from self.before(task, AWAIT, "")
             self.record(task, AWAIT, "", "ok", nth)
 
@@ -205,6 +199,14 @@ class Recorder:
             return ""
         address = lane.line_address + (0 if task.lane else LINE_BYTES)
         return os.fsdecode(ptrace.read(task.tid, address, LINE_BYTES).partition(b"\0")[0])
+
+
+def _has_counted_up_to(call: OpenCall | None, kind: type[Trigger], name: str) -> bool:
+    """A worker counts its own lines and awaits, and stops only at the one that a trigger names. Take its count."""
+    if not call or kind not in call.triggers or call.triggers[kind].at.syscall != name:
+        return False
+    call.counts[name] = call.counts[name, ""] = call.triggers[kind].at.nth - 1
+    return True
 
 
 def outcome(result: int) -> str:

@@ -25,6 +25,7 @@ from lockfuzz.data.history import RESOURCES
 _PREFIX = "lockfuzz-"
 _MARKER = ".lockfuzz-sandbox"
 _MOST_NAMES = 2000  # then they are forgotten, so that memory stays flat
+_FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
 # PIDs, timestamps, tokens and tempfile's names differ from run to run.
 _VOLATILE = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
@@ -74,8 +75,7 @@ class Sandbox:
     def spell(self, resource: str, alias: str, working_folder: str) -> str:
         if alias == "relative":
             return os.path.relpath(f"{self.locks}/{resource}", working_folder)
-        folder = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}[alias]
-        return f"{self.box}{folder}/{resource}"
+        return f"{self.box}{_FOLDER_BY_ALIAS[alias]}/{resource}"
 
     def contains(self, path: str) -> bool:
         return path.startswith(self.box)

@@ -15,6 +15,7 @@ from lockfuzz.world.kernel import ptrace
 
 # A call that makes so many system calls without sleeping is taken to be a busy loop, and made to sleep.
 TURNS_BEFORE_SPINNING = 600
+_INBOX = memoryview(bytearray(8 * MESSAGE_BYTES))  # the supervisor has one thread
 
 
 class Step(Enum):
@@ -49,8 +50,10 @@ class Channel:
         self.descriptor = self.socket.fileno()
 
     def send(self, *order: object) -> None:
-        with suppress(OSError):  # a death is noticed elsewhere
+        try:  # noqa: SIM105 (every step comes here)
             self.socket.send(marshal.dumps(order))  # type: ignore[arg-type]
+        except OSError:
+            pass  # a death is noticed elsewhere
 
     def hand_over(self, order: str, channel: "Channel") -> None:
         with suppress(OSError):
@@ -60,7 +63,7 @@ class Channel:
     def receive(self) -> tuple[Any, bool] | None:
         """An answer, and whether the thread now does nothing but wait for the next order."""
         try:
-            answer, rests = marshal.loads(self.socket.recv(8 * MESSAGE_BYTES))
+            answer, rests = marshal.loads(_INBOX[: self.socket.recv_into(_INBOX)])
         except (OSError, EOFError, ValueError, TypeError):
             return None
         return answer, rests

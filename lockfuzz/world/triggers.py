@@ -58,10 +58,10 @@ FIRING_ORDER = (PauseTrigger, FaultTrigger, InterruptTrigger)
 
 
 def triggers_of(action: Action) -> dict[type[Trigger], Trigger]:
-    triggers: list[Trigger] = []
+    triggers: dict[type[Trigger], Trigger] = {}
     if action.pause:
-        triggers.append(PauseTrigger(action.pause))
+        triggers[PauseTrigger] = PauseTrigger(action.pause)
     if action.fault:
         kind = InterruptTrigger if action.fault.error in (CTRL_C, CANCEL) else FaultTrigger
-        triggers.append(kind(action.fault.at, action.fault.error))
-    return {type(trigger): trigger for trigger in triggers}
+        triggers[kind] = kind(action.fault.at, action.fault.error)
+    return triggers

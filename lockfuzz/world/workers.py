@@ -81,9 +81,11 @@ class Workers:
 
     def send(self, lane: Lane, *order: object) -> None:
         lane.answer = None
-        self.clock.allow_readings()
         if lane.task:
-            lane.task.resting, lane.task.woke = False, self.clock.now
+            lane.task.resting = False
+        if lane.task and self.traced:
+            self.clock.allow_readings()
+            lane.task.woke = self.clock.now
         lane.channel.send(*order)
 
     def fork(self, parent: str, child: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, Action, Event, KernelLock, Reply
-from lockfuzz.world.clock import Clock
+from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
@@ -77,7 +77,8 @@ class World:
         lane = self.workers.lane(action.worker, action.thread)
         path = self.address_of(action.resource, action.alias, lane.worker.folder)
         lane.call = OpenCall(kind, triggers_of(action))
-        self._called_at = self.clock.seconds if self.clock.now > self._observed_at else 0.0
+        now = self.clock.now
+        self._called_at = now / SECOND if now > self._observed_at else 0.0
         self.pacer.calling.append(lane)
         if kind == "release" and lane.worker.lives_for_one_hold:
             lane.call.ends_its_process = lane.worker.doomed = True
@@ -155,7 +156,7 @@ class World:
         replies, files = self._replies.take(self._count_descriptors), self._listing.after(syscalls)
         deaths, self._replies.deaths = tuple(self._replies.deaths), []
         called_at, self._called_at, self._observed_at = self._called_at, 0.0, self.clock.now
-        return Event(action, self.clock.seconds, replies, syscalls, deaths, files, (), lost, granted, called_at)
+        return Event(action, self._observed_at / SECOND, replies, syscalls, deaths, files, (), lost, granted, called_at)
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a password."""
@@ -188,7 +189,8 @@ class World:
 
     def _count_descriptors(self, worker: Worker) -> int:
         count = procfs.descriptor_count(worker.pid)
-        worker.fewest_descriptors = min(count, worker.fewest_descriptors or count)
+        if count < worker.fewest_descriptors or not worker.fewest_descriptors:
+            worker.fewest_descriptors = count
         if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.lanes.values()):
             return count
         self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak

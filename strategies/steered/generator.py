@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from random import Random
 
-from lockfuzz.data.history import BACKGROUND, Action, Change, Event
+from lockfuzz.data.history import BACKGROUND, Action, Change, Event, Syscall
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.base import BirthHazard
 from lockfuzz.hazards.calls import as_holder, next_calls
@@ -223,7 +223,7 @@ class ScheduleGenerator:
         resource = random.choice(self.swarm.resources)
         first = self.workers.index(worker)
         for name in self.workers[first:] + self.workers[:first]:
-            options = [action for action in resumes(state) if action.worker == name]
+            options = [action for action in resumes(state) if action.worker == name] if state.calls else []
             options += next_calls(state, name, resource)
             if options:
                 return random.choice(options)
@@ -302,14 +302,15 @@ class ScheduleGenerator:
         state = self.state
         if event is None:
             return None
-        refused = [call.action for call, reply in state.ended if reply.status == "busy"]
-        waiting = [call.action for call in state.calls.values()]
-        for contender in (refused + waiting)[:1]:
-            if state.is_free(contender.resource) and not self._stuck:
-                insist(state, self.step, contender)
-                self._stuck = state.is_free(contender.resource) and not state.has_won
-            elif refused and any(s.writes and s.name != "write" and s.name != "open" for s in event.syscalls):
-                self.step(replace(contender, pause=None, fault=None))  # it cleared something away
+        refused = [call for call, reply in state.ended if reply.status == "busy"]
+        if not (refused or state.calls):
+            return event
+        contender = next(iter(refused or state.calls.values())).action
+        if state.is_free(contender.resource) and not self._stuck:
+            insist(state, self.step, contender)
+            self._stuck = state.is_free(contender.resource) and not state.has_won
+        elif refused and event.syscalls and any(map(_clears_something_away, event.syscalls)):
+            self.step(replace(contender, pause=None, fault=None))
         return event
 
     def step(self, action: Action) -> Event | None:
@@ -323,3 +324,7 @@ def _is_by(action: Action, call: Action) -> bool:
     return (
         action.worker == call.worker and action.kind in (*CALL_KINDS, "resume", "wait") and action.thread != BACKGROUND
     )
+
+
+def _clears_something_away(syscall: Syscall) -> bool:
+    return syscall.writes and syscall.name not in ("write", "open")

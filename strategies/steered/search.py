@@ -66,8 +66,8 @@ class SteeredSearch:
         weights = [1, 1, self._variety()]
         if not generator.swarm.hazards:
             moves, weights, length = [[generator.call] * _CALLS_IN_A_ROW], [1], _ROWS_WITHOUT_HAZARDS
-        for [chosen] in (self.random.choices(moves, weights) for _ in range(length)):
-            for move in chosen:
+        for _ in range(length):
+            for move in self.random.choices(moves, weights)[0]:
                 move(self.random.choice(generator.workers))
             if generator.is_over or not self.search.goes_on():
                 return

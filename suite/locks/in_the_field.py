@@ -11,6 +11,7 @@ import threading
 from contextlib import suppress
 
 from counters import locked
+from twins import is_alive
 
 from lockfuzz.targets.broken import Flock
 
@@ -22,13 +23,7 @@ class PidRecord:
         self.path = path
 
     def is_held_by(self, pid, host):
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass
-        return True
+        return is_alive(pid)
 
     def acquire(self):
         with locked(self.path + ".mutex"):

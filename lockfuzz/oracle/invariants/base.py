@@ -38,7 +38,7 @@ def listed(holds: list[Hold]) -> str:
 
 def waited_in_vain(state: State, event: Event) -> Call | None:
     """The call that this step gave all the time it could need."""
-    call = state.call_of(event.action)
-    if event.action.kind != "wait" or call is None or call.excused or state.ended or state.any_paused:
+    call = state.call_of(event.action) if event.action.kind == "wait" else None
+    if call is None or call.excused or state.ended or state.any_paused:
         return None
     return call if state.elapsed >= LONG_WAIT or not state.traits.virtual_time else None

@@ -20,10 +20,11 @@ def _one_holder_per_inode(state: State, event: Event) -> Iterator[str]:
             yield f"{listed(pair)} both hold {resource}, with their kernel locks on the same inode."
 
 
-def _new_overlaps(state: State) -> Iterator[tuple[str, list[Hold]]]:
-    for resource in dict.fromkeys(hold.by.resource for hold in state.entered):
-        if holders := state.overlap(resource):
-            yield resource, holders
+def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
+    if len(state.holds) < 2:
+        return []
+    resources = dict.fromkeys(hold.by.resource for hold in state.entered)
+    return [(resource, holders) for resource in resources if (holders := state.overlap(resource))]
 
 
 def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]:

@@ -1,19 +1,22 @@
 """Repeating a call uses nothing up."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from operator import attrgetter
 
-from lockfuzz.data.history import CTRL_C, Action, Event
+from lockfuzz.data.history import CTRL_C, Event
 from lockfuzz.oracle.invariants.base import Invariant
 from lockfuzz.oracle.model import State
 
 # So many rises in a row are a leak. Fewer would take a cache that fills for one; more lengthen every finding.
 _GROWTHS = 3
 _PERIODS = (1, 2)  # a refused acquire, or an acquire and its release
+_depth = attrgetter("depth")
 
 
-class _Sample(NamedTuple):
+@dataclass(slots=True)
+class _Sample:
     what_happened: object
     descriptors: int
     files: int
@@ -23,7 +26,7 @@ class _Growth:
     """Watches one worker repeat a call, or an acquire and its release."""
 
     def __init__(self) -> None:
-        self.caller: Action | None = None
+        self.caller: object = None
         self.samples: list[_Sample] = []
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
@@ -31,11 +34,11 @@ class _Growth:
         if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths or _has_ctrl_c(event):
             self.caller = None
             return
-        if not self.caller or _party(self.caller) != _party(action):
-            self.samples = []
-        self.caller = action
+        caller = action.worker, action.thread, action.slot, action.resource, action.alias
+        if caller != self.caller:
+            self.caller, self.samples = caller, []
         call, reply = state.ended[0]
-        depth = sum(hold.depth for hold in state.holds)
+        depth = sum(map(_depth, state.holds))
         what_happened = call.kind, action.shared, action.fault, reply.status, depth
         self.samples.append(_Sample(what_happened, reply.descriptors, len(event.files)))
         # A semaphore may fill one slot after another.
@@ -61,11 +64,7 @@ class _Growth:
 
 def _has_ctrl_c(event: Event) -> bool:
     """Nobody presses that often enough for a leak to matter. A timeout does cancel a call again and again."""
-    return any(each.fault == CTRL_C for each in event.syscalls)
-
-
-def _party(action: Action) -> object:
-    return action.worker, action.thread, action.slot, action.resource, action.alias
+    return bool(event.syscalls) and any(each.fault == CTRL_C for each in event.syscalls)
 
 
 INVARIANTS = (

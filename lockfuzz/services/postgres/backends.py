@@ -29,11 +29,9 @@ _LOCKS_ROWS = re.compile(r"(?i)\bfor (no key |key )?(update|share)\b")
 _READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
 _REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
 _NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
-
-
 _WOULD_OUTLAST = f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}"
 # In a URL, these end the password early, and the rest of it is then taken for a host, a port or a database.
-_UNESCAPED_PASSWORD = re.compile(r"://[^:/@]*:[^@]*[@/?].*@|://[^:/@]*:[^@]*[/?][^@]*@")
+_UNESCAPED_PASSWORD = re.compile(r"://[^:/@]*:[^@]*[@/?].*@")
 
 
 class Throwaway:

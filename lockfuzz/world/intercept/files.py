@@ -7,6 +7,7 @@ import stat
 import struct
 from collections.abc import Generator
 from dataclasses import replace
+from functools import lru_cache
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import joined
@@ -113,15 +114,24 @@ def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
 
 def _detail(tid: int, spec: Spec, arguments: Entry) -> str:
     if spec.name == "open":
-        flags = open_flags(tid, spec, arguments)
-        return "|".join([_ACCESS_MODES[flags & os.O_ACCMODE], *(n for f, n in _OPEN_FLAGS.items() if flags & f == f)])
-    value = as_int(arguments[spec.argument])
+        return _open_flags_text(open_flags(tid, spec, arguments))
     if spec.name == "flock":
-        return "|".join(name for flag, name in _FLOCK_FLAGS.items() if value & flag)
+        return _flock_flags_text(arguments[spec.argument] & 0xFF)
     if spec.name == "fcntl":
+        command = FCNTL_COMMANDS[as_int(arguments[spec.argument])]
         kind = ptrace.read(tid, arguments[2], 2)  # the first field of a struct flock
-        return joined(" ", (FCNTL_COMMANDS[value], _RECORD_LOCKS.get(kind[0], "") if kind else ""))
+        return joined(" ", (command, _RECORD_LOCKS.get(kind[0], "") if kind else ""))
     return ""
+
+
+@lru_cache
+def _open_flags_text(flags: int) -> str:
+    return "|".join([_ACCESS_MODES[flags & os.O_ACCMODE], *(n for f, n in _OPEN_FLAGS.items() if flags & f == f)])
+
+
+@lru_cache
+def _flock_flags_text(flags: int) -> str:
+    return "|".join(name for flag, name in _FLOCK_FLAGS.items() if flags & flag)
 
 
 def _only_restamp(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
@@ -143,8 +153,8 @@ def _in_sandbox(
     was_retry, task.retrying = task.retrying is not None, None
     status = file.status(follow=_follows_links(spec, arguments))
     inode = status.st_ino if status else 0
-    if not error and status and _is_sure_to_succeed(recorder.clock, spec, status):
-        recorder.record(task, name, shown, "ok", nth, inode=recorder.label(inode))
+    if not error and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
+        recorder.record(task, name, shown, "ok", nth, detail=detail, inode=recorder.label(inode))
         return
 
     if error or not blocks(name, detail):
@@ -181,11 +191,11 @@ def _in_sandbox(
     recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, error=error)
 
 
-def _is_sure_to_succeed(clock: Clock, spec: Spec, status: os.stat_result) -> bool:
+def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_result) -> bool:
     """And to need no change to its answer. The thread is then spared a second stop."""
     if spec.name == "stat":
         return not clock.knows(status.st_ino) and not stat.S_ISLNK(status.st_mode)
-    return spec.name == "close"
+    return spec.name == "close" or detail == "LOCK_UN"
 
 
 def _follows_links(spec: Spec, arguments: Entry) -> bool:

@@ -1,6 +1,7 @@
 """Says whether any of some folders has changed, through inotify. Without a tracer, that saves a look at every step."""
 
 import os
+import select
 
 from lockfuzz.world.kernel.ptrace import libc
 
@@ -12,16 +13,16 @@ class Changes:
     def __init__(self) -> None:
         self._descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._is_blind = self._descriptor < 0  # as when the user's share of watches is used up
+        self._poll = select.poll()
+        if not self._is_blind:
+            self._poll.register(self._descriptor, select.POLLIN)
 
     def watch(self, folder: str) -> None:
         self._is_blind |= libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS) < 0
 
     def happened(self) -> bool:
         """Since the last time that this was asked. In doubt, yes."""
-        try:
-            return self._is_blind or bool(os.read(self._descriptor, 65536))
-        except BlockingIOError:
-            return False
+        return self._is_blind or bool(self._poll.poll(0) and os.read(self._descriptor, 65536))
 
     def close(self) -> None:
         if self._descriptor >= 0:
