@@ -1,6 +1,6 @@
 """Runs one long check, and prints what it uses in each tenth of its time. Each figure is the highest of that tenth.
 
-python benchmarks/all_night.py [--minutes 30] [--target lease-anchored]
+python benchmarks/all_night.py [--minutes 30] [--schedules N] [--target lease-anchored]
 """
 
 import argparse
@@ -49,24 +49,27 @@ def schedules_by(seconds: float, output: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--schedules", type=int, help="stop after this many, if there is time")
     parser.add_argument("--target", default="lease-anchored")
     arguments = parser.parse_args()
-    budget = 60 * arguments.minutes
-    tenths: list[list[list[float]]] = [[] for _ in range(10)]
+    limits = ["--budget", str(60 * arguments.minutes)]
+    limits += ["--schedules", str(arguments.schedules)] if arguments.schedules else []
+    samples: dict[float, list[float]] = {}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         places = ["--dir", folder, "--reports", f"{folder}/reports"]
-        command = [sys.executable, "-m", "lockfuzz", "check", arguments.target, "--budget", str(budget), *places]
+        command = [sys.executable, "-m", "lockfuzz", "check", arguments.target, *limits, *places]
         run, began = subprocess.Popen([*command, "--profile", "nightly"], stdout=log), time.monotonic()
         while run.poll() is None:
-            tenths[min(9, int(10 * (time.monotonic() - began) / budget))].append(sample(run.pid, Path(folder)))
+            samples[time.monotonic() - began] = sample(run.pid, Path(folder))
             time.sleep(_SECONDS_BETWEEN_SAMPLES)
         log.seek(0)
         output = log.read()
         summary = Path(folder, "reports/latest/summary.md").read_text()
     print(f"| {' | '.join(_COLUMNS)} |\n{'| --- ' * len(_COLUMNS)}|")
-    for number, samples in enumerate(tenths, 1):
-        seconds = budget * number / 10
-        cells = [seconds / 60, schedules_by(seconds, output), *map(max, zip(*samples, strict=True))]
+    tenth = max(samples) / 10
+    for seconds in (tenth * number for number in range(1, 11)):
+        within = [figures for at, figures in samples.items() if seconds - tenth <= at <= seconds]
+        cells = [seconds / 60, schedules_by(seconds, output), *map(max, zip(*within, strict=True))]
         print(f"| {' | '.join(f'{cell:,.0f}' for cell in cells)} |")
     print(f"\n{output.splitlines()[0]}\n\n{summary}")
 
