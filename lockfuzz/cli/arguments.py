@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lockfuzz.cli.terminal import complain, flush, open_closed_streams, say
+from lockfuzz.cli.terminal import complain, open_closed_streams, say
 from lockfuzz.config.options import Where, declared_for, options_among
 from lockfuzz.data.errors import UsageError
 
@@ -18,8 +18,16 @@ _EXIT_STATUSES = """exit status:
   3  inconclusive"""
 
 
+class _Parser(argparse.ArgumentParser):
+    def print_help(self, file: Any = None) -> None:
+        if file:
+            super().print_help(file)
+        else:  # argparse's own way fails if the output is closed or full
+            say(self.format_help().rstrip("\n"))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="lockfuzz",
         description="Finds the shortest sequence of events that breaks an inter-process lock.",
         epilog=_EXIT_STATUSES,
@@ -103,13 +111,6 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     open_closed_streams()
-    try:
-        return _main(argv)
-    finally:
-        flush()  # argparse's help, which would otherwise fail as Python exits
-
-
-def _main(argv: Sequence[str] | None) -> int:
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)
     if extra and (arguments.name != "check" or any(word.startswith("-") for word in extra)):

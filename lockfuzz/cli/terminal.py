@@ -45,10 +45,6 @@ def say(text: str, status: str = "") -> None:
     _write(text + "\n")
 
 
-def flush() -> None:
-    _write("")
-
-
 def _write(text: str) -> None:
     error = _write_to(sys.stdout, text)
     if error and not isinstance(error, BrokenPipeError):  # that only means that the reader has seen enough
