@@ -20,7 +20,7 @@ from lockfuzz.trial.executor import Executor
 _MOST_MOVES = 20  # of one pause. Each costs a run
 _ONLY_LOOK = ("open", "stat", "read", "readlink", "close")
 _SEPARATOR = "; "
-_LONG_WORD = re.compile(r"\w{6}")
+_MAY_BE_RANDOM = re.compile(r"\w{6}|\*")  # the sandbox writes a star for a run of digits
 
 
 # Of each injected error: the kind of call, whether that was a reader's, and whether the system call only looks.
@@ -82,11 +82,11 @@ def faults_in(history: History) -> Faults:
 
 def _has_a_name_by_chance(file: str, history: History) -> bool:
     """As one from mkstemp has: it must be new, and nobody else knows of it."""
-    if not _LONG_WORD.search(file) or file.startswith("/proc/") or file.isupper():  # the last is a server's command
+    if not _MAY_BE_RANDOM.search(file) or file.startswith("/proc/") or file.isupper():  # or a server's command
         return False
     uses = [each for event in history for each in event.syscalls if each.file == file]
     is_new = not uses or uses[0].name == "mkdir" or "O_EXCL" in uses[0].detail
-    return is_new and len({each.worker for each in uses}) < 2
+    return is_new and ("*" in file or len({each.worker for each in uses}) < 2)  # a star can hide two names
 
 
 def _named(point: Point, history: History) -> str:

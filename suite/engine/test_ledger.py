@@ -88,8 +88,9 @@ def test_two_races_are_two_findings_and_each_can_be_accepted(tmp_path):
     assert run("") == 0
 
 
-def test_a_random_name_is_no_new_place_and_a_second_race_is_not_left_waiting():
-    result = check(lock("subtle:TwoRacesWithADraft"), hazards=["pause"], schedules=32)
+@pytest.mark.parametrize("name", ["TwoRacesWithADraft", "TwoRacesWithANumberedDraft"])
+def test_a_random_name_is_no_new_place_and_a_second_race_is_not_left_waiting(name):
+    result = check(lock(f"subtle:{name}"), hazards=["pause"], schedules=32)
     assert {each.place for each in result.bugs} == {"acquire paused before rename of a new file", REMOVES}
 
 

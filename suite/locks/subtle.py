@@ -48,6 +48,18 @@ class TwoRacesWithADraft(TwoRaces):
         return True
 
 
+class TwoRacesWithANumberedDraft(TwoRaces):
+    """A name from mkstemp has digits in a row now and then. This one always has."""
+
+    def acquire(self):
+        if os.path.lexists(self.path):
+            return False
+        draft = f"{os.path.dirname(self.path)}/draft.x{os.getpid():03}y"
+        os.close(os.open(draft, os.O_CREAT | os.O_EXCL))
+        os.rename(draft, self.path)
+        return True
+
+
 class EarliestTicket:
     """The earliest ticket wins, but a ticket's time is read before the ticket is there."""
 
