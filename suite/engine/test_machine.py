@@ -151,7 +151,7 @@ def test_hypothesis_draws_each_kind_of_hazard(target, hazard, last, tmp_path):
 def test_a_blind_spot_is_no_pass(tmp_path):
     @settings(max_examples=3, stateful_step_count=5)
     class Machine(lockfuzz.LockMachine):
-        target, reports = lock("rare_calls:MapsAFlag"), tmp_path
+        target, hazards, reports = lock("rare_calls:MapsAFlag"), (), tmp_path  # a crash would show a real bug
 
     with pytest.raises(AssertionError, match=r"INCONCLUSIVE(?s:.*)a mapped file"):
         Machine.TestCase().runTest()
