@@ -1,7 +1,8 @@
 """`lockfuzz.check` and `lockfuzz.replay`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from lockfuzz.campaign.pool import POOL
 from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks, plan_replay
 from lockfuzz.config.pyproject import load_config
+from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Accepted, Finding
 from lockfuzz.data.results import Replay, Result
 from lockfuzz.data.settings import Plan
@@ -22,6 +24,7 @@ from lockfuzz.report.folder import RunFolder, new_run
 Lock = str | Callable[..., object]
 Names = str | Iterable[str]
 Folder = str | os.PathLike[str]
+Paths = Folder | Sequence[Folder]
 
 _DEPTH_OF_A_FINDING = 4  # reports/<run>/findings/ is in the project
 
@@ -55,6 +58,8 @@ def check(
     env: Names | Mapping[str, str] | None = None,
     setup: str | None = None,
     argv: str | None = None,
+    private: Paths | None = None,
+    allow: Paths | None = None,
     beside: Lock | None = None,
     beside_path: Folder | None = None,
     dsn: str | None = None,
@@ -70,14 +75,18 @@ def check(
     folder = RunFolder(Path(reports), new_run(plans[0].settings.seed, "quick")) if reports else None
     try:
         results = [point_out_unused(run_check(plan), plan.settings) for plan in plans]
+    except BaseException:
         if folder:
-            for result in results:
-                folder.record(result)
-            folder.finish()
-    finally:
-        if folder and not folder.run.targets:
             folder.discard()
-    return results[0] if len(results) == 1 else merge(results, side_by_side=False)
+        raise
+    result = results[0] if len(results) == 1 else merge(results, side_by_side=False)
+    if folder:
+        folder.run = replace(folder.run, targets=tuple(results))
+        try:
+            folder.finish()
+        except UsageError as error:
+            raise UsageError(f"{error}\n\n{result}") from None
+    return result
 
 
 def replay(
@@ -96,6 +105,8 @@ def replay(
     env: Names | Mapping[str, str] | None = None,
     setup: str | None = None,
     argv: str | None = None,
+    private: Paths | None = None,
+    allow: Paths | None = None,
     beside: Lock | None = None,
     beside_path: Folder | None = None,
     dsn: str | None = None,

@@ -17,6 +17,7 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import load_config
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import finding_text
+from lockfuzz.data.flags import flags_to_show
 from lockfuzz.data.history import RESOURCES, WORKERS, Action
 from lockfuzz.data.results import Result
 from lockfuzz.data.settings import Plan
@@ -152,7 +153,9 @@ class LockMachine(LockRules):
         message = f"{code}: {self._schedule.broken[code]}"
         if finding := judgement.finding:
             reports = self._options.get("reports", "reports")
-            message += f"\n\nShrunk and confirmed:\n{finding_text(finding, f'{reports}/latest/{file_of(finding)}')}"
+            flags = flags_to_show(self._remote.plan.target, self._remote.plan.place.working_folder)
+            text = finding_text(finding, f"{reports}/latest/{file_of(finding)}", flags=flags)
+            message += f"\n\nShrunk and confirmed:\n{text}"
         elif not judgement.needs_own_rules:
             reject()  # triage has explained it, or has a doubt that the test states at its end
         raise AssertionError(message)

@@ -14,7 +14,7 @@ from lockfuzz.campaign.parallel import run_check
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
-from lockfuzz.data.codec import encode
+from lockfuzz.data.codec import to_text
 from lockfuzz.plugin import RESULTS
 from lockfuzz.targets import BUNDLED
 
@@ -36,7 +36,7 @@ def sweep(target, schedules=1, **options):
 )
 def test_it_has_no_bug_but_those_expected(target, request):
     result = sweep(target, accepted=accepted(target), no_promise="clock")
-    request.node.stash[RESULTS] = [encode(result)]  # for the run's report
+    request.node.stash[RESULTS] = [to_text(result)]  # for the run's report
     assert (result.verdict, result.sweep.done) == ("passed", result.sweep.of), str(result)
 
 

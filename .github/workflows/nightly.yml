@@ -28,11 +28,14 @@ jobs:
       # If this shard dies, last night's run must not be uploaded in its place.
       - run: rm -f reports/latest
       - run: .ci/nightly shard ${{ matrix.shard }}/4
+      # Each artifact brings its own folder, since download-artifact makes none when only one artifact matches.
+      - if: always()
+        run: mkdir shards && cp -rL reports/latest shards/shard-${{ matrix.shard }}
       - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: shard-${{ matrix.shard }}
-          path: reports/latest/
+          path: shards/
 
   tests:
     runs-on: ubuntu-latest
@@ -61,6 +64,7 @@ jobs:
         with:
           pattern: shard-*
           path: shards
+          merge-multiple: true
       - run: .ci/nightly merge shards/shard-1 shards/shard-2 shards/shard-3 shards/shard-4
       - uses: actions/cache/save@v5
         if: always()

@@ -11,6 +11,7 @@ from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
 from lockfuzz.data.results import NOBODY_WON, Result, SweepCount
+from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
 from lockfuzz.hazards.pause import PAUSE
@@ -117,7 +118,7 @@ class Campaign:
             self.report(replace(self.result(), findings=()))
 
     def result(self) -> Result:
-        counts, spots = self.counts, tuple(spot.name for spot in self.executor.blind_spots)
+        counts, spots = self.counts, tuple(dict.fromkeys(spot.name for spot in self.executor.blind_spots))
         blind = [
             f"Blind spot: the lock uses {spot.name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()
             for spot in self.executor.blind_spots
@@ -231,7 +232,7 @@ class Campaign:
         for earlier in self.settings.earlier:
             if not set(earlier.hazards) <= self.choice.usable or any(map(earlier.stands_for, self.findings.values())):
                 continue
-            if (earlier.pooler, earlier.flags, earlier.lease_seconds) != (now.pooler, now.flags, now.lease_seconds):
+            if _way_of_driving(earlier) != _way_of_driving(now):
                 continue  # driven another way, it would not be fixed but only not tried
             is_accepted = any(
                 each.key == earlier.key and each.place in ("", earlier.place) for each in self.settings.accepted
@@ -284,3 +285,8 @@ class Campaign:
         budget = self.settings.budget
         spent = time.monotonic() - self._budget_began
         return budget - spent - min(self.executor.timing.slowest_schedule, budget * _MOST_KEPT_BACK)
+
+
+def _way_of_driving(finding: Finding) -> object:
+    flags = zip(finding.flags[::2], finding.flags[1::2], strict=False)
+    return finding.pooler, finding.lease_seconds, [without_value(v) if f == "--env" else v for f, v in flags]

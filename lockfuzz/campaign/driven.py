@@ -48,7 +48,6 @@ class Driven:
         self.executor = fixture.executor
         self._world = ExitStack()
         self._trial: Trial | None = None
-        self._has_signalled = False  # without the tracer, a worker may not
 
     def brief(self) -> Briefing:
         executor, sweep, hazards = self.executor, Sweep(self.campaign), self.campaign.hazards
@@ -61,7 +60,7 @@ class Driven:
     def begin(self) -> None:
         self.end()
         # What Hypothesis shrinks has been confirmed with the tracer.
-        quick = self.campaign.known.fails and can_be_quick(self.campaign) and not self._has_signalled
+        quick = self.campaign.known.fails and can_be_quick(self.campaign)
         self._trial = self._world.enter_context(self.executor.trial(quick=quick))
 
     def step(self, action: Action) -> tuple[Event | None, dict[str, str]]:
@@ -123,7 +122,6 @@ class Driven:
         return self._trial
 
     def _close(self) -> None:
-        self._has_signalled |= self._trial is not None and self._trial.world.recorder.has_signalled
         self._trial = None
         self._world.close()
 

@@ -11,8 +11,10 @@ from typing import Any
 from lockfuzz.campaign.messages import Inbox
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding, other_lock
+from lockfuzz.data.flags import flags_to_store, from_folder
+from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Place
-from lockfuzz.data.target import TEXT_FLAGS, Target
+from lockfuzz.data.target import Target
 from lockfuzz.learning.beside import imports_from, together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
@@ -25,9 +27,8 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Launcher, StartError
 from lockfuzz.world.sandbox import Sandbox
-from lockfuzz.world.service import BeginAgain, Service
+from lockfuzz.world.service import Service
 
-_SECRET_NAME, _PASSWORD_IN_A_URL = re.compile("(?i)pass|secret|token|key"), re.compile(r"://[^/]*:[^/]*@|password=")
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
 
@@ -38,9 +39,10 @@ class Fixture:
         self.inbox = inbox
         self._timing = Timing()
         with ExitStack() as stack:
-            sandbox = Sandbox(place.folder)
+            secrets = Secrets(target.env)
+            sandbox = Sandbox(place.folder, secrets.mask)
             stack.callback(sandbox.close)
-            self._host = Host(sandbox, inbox)
+            self._host = Host(sandbox, inbox, target, secrets)
             stack.callback(self._host.close)
             self._stack, self._import_patience = stack, import_patience
             self._service: Service | None = None
@@ -71,28 +73,17 @@ class Fixture:
 
     def blank_finding(self) -> Finding:
         """One that says only which target it is about, and how to get at that again."""
-        target = self.target
-        given = [(name, getattr(target, name)) for name in ("command", *TEXT_FLAGS)]
-        given += [("env", _without_secrets(each)) for each in target.env]
-        given += [
-            ("beside", target.beside.name if target.beside else ""),
-            ("beside-path", self._from_here(target.beside_path)),
-        ]
-        source = self._from_here(target.source)
+        target, folder = self.target, self.place.working_folder
         return Finding(
             target=target.name,
             invariant="",
-            source=source,
-            flags=tuple(word for flag, value in given if value for word in (f"--{flag}", value)),
+            source=from_folder(target.source, folder),
+            flags=flags_to_store(target, folder),
             lease_seconds=target.lease,
             service=target.needs,
             pooler=self.place.pooler and self.executor.service is not None,
             schedule=(),
         )
-
-    def _from_here(self, path: str) -> str:
-        folder = self.place.working_folder
-        return os.path.relpath(path, folder) if path.startswith(folder + "/") else path
 
     def _learn(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, Learned]:
         is_first = target is self.target
@@ -110,22 +101,20 @@ class Fixture:
         if self._service and is_first:
             self._prepare(launcher, self._service, has_prepare=facts["has_prepare"])
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
-        try:
-            return launcher, Learner(unlearned, target, facts).learn()
-        except BeginAgain:
-            return launcher, Learner(unlearned, target, facts).learn()
+        return launcher, Learner(unlearned, target, facts).learn()
 
     def _check_beside_path(self, other: Executor) -> None:
         """Otherwise the lock would be compared with itself, and pass."""
         folder = self.target.beside_path
         if folder and not imports_from(other, folder):
             raise UsageError(
-                f"{self.target.name} imports nothing from {self._from_here(folder)}. --beside-path must be the folder"
-                " that has the other version's package or file, under the same name."
+                f"{self.target.name} imports nothing from {from_folder(folder, self.place.working_folder)}."
+                " --beside-path must be the folder that has the other version's package or file, under the same name."
             )
 
     def _open_service(self, name: str) -> None:
         self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.place))
+        self._host.guard.network.service = self._service
 
     def _prepare(self, launcher: Launcher, service: Service, *, has_prepare: bool) -> None:
         try:
@@ -148,13 +137,8 @@ class Fixture:
             cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
             if extra and error.missing:
                 cause += f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
-            cause = self._service.without_secrets(cause) if self._service else cause
-            raise UsageError(f"cannot load {target.name}: {cause}") from None
-
-
-def _without_secrets(setting: str) -> str:
-    name, _, value = setting.partition("=")
-    return f"{name}=***" if _SECRET_NAME.search(name) or _PASSWORD_IN_A_URL.search(value) else setting
+            blind = "".join(f"\n{spot.advice}" for spot in self._host.tracer.blind_spots if spot.advice)
+            raise UsageError(f"cannot load {target.name}: {cause}{blind}") from None
 
 
 def _with_absolute_scripts(command: str, folder: str) -> str:

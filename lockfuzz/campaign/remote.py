@@ -18,6 +18,7 @@ from lockfuzz.oracle.checker import Checker
 
 class Remote:
     def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         with ExitStack() as stack:
             self._supervisor = stack.enter_context(POOL.lease())
             self._supervisor.start(Request(requests.drive, plan.target, plan.place, (plan.settings,)))

@@ -85,7 +85,7 @@ def _for_the_caller(error: Exception) -> Exception:
     if isinstance(error, CannotDrive):
         return error
     if isinstance(error, UsageError):
-        return UsageError(str(error))
+        return UsageError(str(error).encode(errors="backslashreplace").decode())
     if isinstance(error, OSError | MemoryError):
         return SupervisorLost(f"the run could not go on: {error}")
     return SupervisorLost(f"lockfuzz itself failed:\n{traceback.format_exc()}")

@@ -1,6 +1,7 @@
 """What each command does, once its arguments have been read."""
 
 import signal
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from lockfuzz.config.options import Options
 from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
 from lockfuzz.config.pyproject import Config, load_config
 from lockfuzz.data.errors import CannotDrive, UsageError
-from lockfuzz.data.results import Result, replay_text
+from lockfuzz.data.flags import flags_to_show
+from lockfuzz.data.results import Result, replay_text, verdict_text
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import Recipe, Traits
-from lockfuzz.data.verdict import EXIT_STATUS, verdict_of, with_doubt
+from lockfuzz.data.verdict import EXIT_STATUS, not_tried, verdict_of, with_doubt
 from lockfuzz.data.words import count
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.invariants import INVARIANTS
@@ -45,7 +47,9 @@ def check(targets: list[str], given: Options) -> int:
     folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
     shards = "".join(f", shard {shard}" for shard in folder.run.shards)
     say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
-    undriven: list[Result] = []
+    # Each target is in the summary from the start, so that it is no pass wherever the run is stopped.
+    folder.run = replace(folder.run, targets=tuple(not_tried(plan.target.name) for plan in plans))
+    undriven = 0
     try:
         for plan in plans:
             settings = memory.into(plan.settings, plan.target.name, nightly=profile == "nightly")
@@ -53,11 +57,13 @@ def check(targets: list[str], given: Options) -> int:
                 _check_one(replace(plan, settings=settings), memory, folder)
             except UsageError as error:
                 complain(error)
-                undriven.append(Result(target=plan.target.name, verdict="inconclusive", doubts=(str(error),)))
+                undriven += 1
+                so_far = next(each for each in folder.run.targets if each.target == plan.target.name)
+                folder.record(with_doubt(replace(so_far, doubts=()), str(error)), write=False)
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        _finish(folder, undriven)
+        _finish(folder, has_nothing=undriven == len(plans) and not folder.is_written)
     return WRONG_USAGE if undriven else EXIT_STATUS[verdict_of(folder.run)]
 
 
@@ -85,23 +91,29 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
         latest = with_doubt(memory.label(result), _UNFINISHED)  # true of the summary, should we be killed now
         if latest.findings != recorded:
             recorded = latest.findings
-            folder.record(latest)
+            _store(latest, folder)
 
     try:
         latest = point_out_unused(memory.label(run_check(plan, on_progress=on_progress)), plan.settings)
     finally:
         if latest:
-            folder.record(latest)
-            show_result(latest, folder)
+            _store(latest, folder)
+            show_result(latest, folder, flags_to_show(plan.target, plan.place.working_folder))
 
 
-def _finish(folder: RunFolder, undriven: list[Result]) -> None:
-    if not folder.run.targets:
+def _store(result: Result, folder: RunFolder) -> None:
+    """A disk that is full must not keep a result from being shown. `_finish` writes it again, and then says so."""
+    with suppress(UsageError):
+        folder.record(result)
+
+
+def _finish(folder: RunFolder, *, has_nothing: bool) -> None:
+    if has_nothing:
         folder.discard()
         return
-    for result in undriven:
-        if all(each.target != result.target for each in folder.run.targets):
-            folder.record(result)
+    for result in folder.run.targets:
+        if result == not_tried(result.target):
+            say(verdict_text(result), result.verdict)
     folder.finish()
     say(f"\nReport: {folder.shown('index.html')}")
 
@@ -147,9 +159,11 @@ def _create(path: Path, source: str, next_step: str) -> int:
 def merge(folders: list[str], reports: str | None) -> int:
     run = merge_runs([Path(folder) for folder in folders])
     folder = RunFolder(_reports(reports), run)
-    folder.finish()
-    for result in run.targets:
-        show_result(result, folder)
+    try:
+        folder.finish()
+    finally:
+        for result in run.targets:
+            show_result(result, folder)
     say(f"\nReport: {folder.shown('index.html')}")
     return EXIT_STATUS[verdict_of(run)]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lockfuzz.data.codec import encode
 from lockfuzz.data.finding import FORMAT, Finding, needs, timeline
+from lockfuzz.data.flags import env_to_show, from_folder
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import TEXT_FLAGS, Recipe, Target, Traits
 from lockfuzz.data.words import printable
@@ -27,10 +28,13 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}", ""]
     story += timeline(finding).splitlines()
-    arguments = {name: getattr(target, name) for name in ("command", *TEXT_FLAGS, "lease", "needs", "env")}
+    arguments = {name: getattr(target, name) for name in ("command", *TEXT_FLAGS, "lease", "needs")}
+    arguments["env"] = [env_to_show(each) for each in target.env]
+    for name in ("private", "allow"):
+        arguments[name] = [from_folder(each, plan.place.working_folder) for each in getattr(target, name)]
     if target.beside:
         folder = os.path.relpath(target.beside_path) if target.beside_path else ""
-        arguments |= {"beside": target.beside.name, "beside_path": folder}
+        arguments |= {"beside": target.beside.command or target.beside.name, "beside_path": folder}
     is_file = os.path.isabs(target.source)
     source = "" if is_file else target.source
     beside = (

@@ -82,8 +82,8 @@ class ProgressLine:
             say(f"{target}: {tally(result)}")
 
 
-def show_result(result: Result, folder: RunFolder) -> None:
-    """The bugs come last, where the eye is."""
+def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = ()) -> None:
+    """The bugs come last, where the eye is. `flags` are for the replay commands, in place of the stored ones."""
 
     def is_variation(finding: Finding) -> bool:
         same = (other for other in result.findings if other.invariant == finding.invariant)
@@ -99,5 +99,5 @@ def show_result(result: Result, folder: RunFolder) -> None:
     if brief:
         say("")
     for finding in in_full:
-        say(finding_text(finding, folder.shown(file_of(finding))) + "\n", finding.kind)
+        say(finding_text(finding, folder.shown(file_of(finding)), flags=flags) + "\n", finding.kind)
     say(verdict_text(result), result.verdict)

@@ -1,5 +1,6 @@
 """What a user can set. Each option is declared once, here: its flag, its key and the check of its value follow."""
 
+import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from lockfuzz.config import values
 from lockfuzz.data.finding import Accepted
+from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import SEARCHES, Bounds
 from lockfuzz.services import PROVIDERS
 
@@ -124,6 +126,14 @@ class Options:
     )
     setup: str | None = _option(values.EXPRESSION, _DRIVE_OR_TARGET, "runs once after the import, as django.setup()")
     argv: str | None = _option(values.WORDS, _DRIVE_OR_TARGET, "the command line that workers show in /proc")
+    private: tuple[str, ...] | None = _option(
+        values.PATHS, _DRIVE_OR_TARGET | Where.TABLE, "the workers find an empty folder there, or no file"
+    )
+    allow: tuple[str, ...] | None = _option(
+        values.PATHS_OR_ADDRESSES,
+        _DRIVE_OR_TARGET | Where.TABLE,
+        "the workers really reach this, which has no part in the lock",
+    )
     beside: object = _option(values.A_LOCK, _DRIVE_OR_TARGET, "a second lock, or a command")
     beside_path: str | None = _option(
         values.FOLDER, _DRIVE_OR_TARGET, "comes first on the second lock's import path, for another version"
@@ -137,11 +147,16 @@ class Options:
     )
 
     def over(self, weaker: "Options") -> "Options":
-        """Promises and accepted findings add up; for the rest, ours win."""
+        """Promises, accepted findings, and private and allowed paths add up. For the rest, ours win."""
         said = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
         said["promise"] = (weaker.promise - self.no_promise) | self.promise
         said["no_promise"] = (weaker.no_promise - self.promise) | self.no_promise
         said["accepted"] = self.accepted + weaker.accepted
+        for name in ("private", "allow"):
+            said[name] = tuple(dict.fromkeys((*(getattr(weaker, name) or ()), *(getattr(self, name) or ())))) or None
+        if self.env:  # NAME=*** stands for the value that is given elsewhere.
+            elsewhere = {without_value(each): each for each in weaker.env or ()}
+            said["env"] = tuple(elsewhere.get(each, each) for each in self.env)
         return replace(weaker, **said)
 
     def with_seed(self) -> "Options":
@@ -166,3 +181,10 @@ def options_from(**given: Any) -> Options:
 def options_among(arguments: Mapping[str, Any]) -> Options:
     """Those of a function's or a command's arguments that are options."""
     return options_from(**{name: value for name, value in arguments.items() if name in DECLARATIONS})
+
+
+def with_absolute_paths(options: Options, folder: str | os.PathLike[str]) -> Options:
+    """Takes the relative paths of `private` and `allow` from that folder."""
+    private = tuple(values.absolute(each, folder) for each in options.private or ())
+    allow = tuple(each if values.is_address(each) else values.absolute(each, folder) for each in options.allow or ())
+    return replace(options, private=private or None, allow=allow or None)

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from lockfuzz.config.locate import command_target, locate, place_here
-from lockfuzz.config.options import PROFILES, QUICK_SEED, Options
+from lockfuzz.config.options import PROFILES, QUICK_SEED, Options, with_absolute_paths
 from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
+from lockfuzz.data.secrets import MASK, Secrets
 from lockfuzz.data.settings import Bounds, Plan, Settings
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
 from lockfuzz.targets import BUNDLED
 
-_NEVER_FROM_A_FINDING = [f"--{name}" for name in (*TEXT_FLAGS, "env", "beside", "beside-path")]
+_NEVER_FROM_A_FINDING = [f"--{name}" for name in (*TEXT_FLAGS, "env", "beside", "beside-path", "private", "allow")]
 
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
@@ -43,11 +44,16 @@ def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterab
 
 
 def _renamed(plan: Plan, name: str) -> Plan:
-    return replace(plan, target=replace(plan.target, name=name))
+    return replace(plan, target=replace(plan.target, name=_masked(name, plan.target.command, plan.target.env)))
+
+
+def _masked(name: str, command: str | None, env: Iterable[str] | None) -> str:
+    """A command is its own name in reports, and may have a secret in it."""
+    return Secrets(env or ()).mask(name) if command else name
 
 
 def _plan(target: Target, given: Options, own: Options, config: Config, roots: Sequence[Path]) -> Plan:
-    options = given.over(own.over(config.options))
+    options = with_absolute_paths(given, os.getcwd()).over(own.over(config.options))
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
     if target.command and any(flags.values()):
         raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
@@ -76,15 +82,32 @@ def _driven(target: Target, options: Options) -> Target:
             "the command must run {hold} while it has the lock, as in 'flock -n {path} {hold}'."
             " Or give --ready with what it prints once it has it."
         )
+    if "/" in (options.private or ()):
+        raise UsageError("--private / would hide the target itself. Name the folder or the file that the lock uses.")
+    env = tuple(map(_with_its_value, options.env or ()))
     return replace(
         target,
+        name=_masked(target.name, target.command, env),
+        private=options.private or (),
+        allow=options.allow or (),
         lease=options.lease or 0,
         needs=options.needs or "",
         ready=options.ready if options.ready and target.command and not has_hold else "",
-        env=options.env or (),
+        env=env,
         setup=options.setup or "",
         argv=options.argv or "",
     )
+
+
+def _with_its_value(setting: str) -> str:
+    name, _, value = setting.partition("=")
+    if value != MASK:
+        return setting
+    if name not in os.environ:
+        raise UsageError(
+            f"reports do not keep the value of --env {name}. Put it in the place of {MASK}, or export {name}."
+        )
+    return f"{name}={os.environ[name]}"
 
 
 def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Target:
@@ -124,7 +147,8 @@ def _in_folder(source: str, folder: str) -> str:
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
     """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
     is_own_target = what is None and given.command is None
-    entry = next((each for each in config.targets if is_own_target and each.name == finding.target), None)
+    names = {_masked(each.name, each.options.command, each.options.env): each for each in config.targets}
+    entry = names.get(finding.target) if is_own_target else None
     if is_own_target and not entry:
         if "--command" not in finding.flags:
             what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
@@ -144,10 +168,12 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]
     if is_own_target and missing:
         raise UsageError(
-            f"no code is run from a finding. Give --{missing[0]} again. The flags were: {shlex.join(finding.flags)}"
+            f"replay takes no flag from a finding. Give --{missing[0]} again. It had: {shlex.join(finding.flags)}"
         )
     return _renamed(plan, finding.target) if is_own_target else plan
 
 
 def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:
-    return name in (target.name, target.source) or any(os.path.abspath(root / name) == target.source for root in roots)
+    return name in (target.name, target.source, target.command) or any(
+        os.path.abspath(root / name) == target.source for root in roots
+    )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for
+from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, with_absolute_paths
 from lockfuzz.config.values import FOLDER, list_in, read_table, table_in, text_in
-from lockfuzz.data.codec import loosely, read_text
+from lockfuzz.data.codec import loosely, read_bytes
 from lockfuzz.data.errors import UsageError
 
 
@@ -35,10 +35,14 @@ def load_config() -> Config:
 
 
 def read_config(path: Path) -> Config:
-    text = read_text(path)
+    data = read_bytes(path)
     try:
+        text = data.decode("utf-8-sig")
         table = table_in("[tool.lockfuzz]", _our_table(tomllib.loads(text)))
         options, others = _options(table, Where.TABLE, {"targets": _targets})
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path} is not UTF-8 text (line {line}), as TOML must be. Save it as UTF-8.") from None
     except (UsageError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
     folders: dict[str, Any] = {
@@ -46,7 +50,10 @@ def read_config(path: Path) -> Config:
         for name, each in DECLARATIONS.items()
         if each.kind is FOLDER and (value := getattr(options, name))
     }
-    return Config(path.parent, replace(options, **folders), others.get("targets", ()))
+    targets = (
+        replace(each, options=with_absolute_paths(each.options, path.parent)) for each in others.get("targets", ())
+    )
+    return Config(path.parent, with_absolute_paths(replace(options, **folders), path.parent), tuple(targets))
 
 
 def _our_table(project: dict[str, Any]) -> object:

@@ -113,6 +113,35 @@ def _environment(name: str, value: Any) -> tuple[str, ...]:
     return settings
 
 
+def _paths(name: str, value: Any) -> tuple[str, ...]:
+    """From a path, or a list of them."""
+    items = [value] if isinstance(value, str | os.PathLike) else value
+    expect(isinstance(items, list | tuple | set | frozenset), name, "a path or a list of paths", value)
+    paths = tuple(os.fspath(expect(isinstance(each, str | os.PathLike), name, "a path", each)) for each in items)
+    return tuple(expect(bool(path.strip()) and "\0" not in path, name, "a path", path) for path in paths)
+
+
+def _paths_or_addresses(name: str, value: Any) -> tuple[str, ...]:
+    given = _paths(name, value)
+    for each in given:
+        if "://" in each:  # The message leaves the URL out, since it may have a password.
+            raise UsageError(f"{name} takes a server as HOST:PORT, such as localhost:6379, and not as a URL.")
+        port = each.rpartition(":")[2]
+        expect(not is_address(each) or each[0] == "@" or 0 < int(port) < 2**16, name, "at a port below 65536", each)
+    return given
+
+
+def is_address(text: str) -> bool:
+    """Whether the text is HOST:PORT, or @NAME for an abstract socket."""
+    return re.fullmatch(r"[^/]+:\d{1,9}|@.+", text, re.ASCII) is not None
+
+
+def absolute(text: str, folder: str | os.PathLike[str]) -> str:
+    """A path from that folder. A slash at its end stays, since that says that it is a folder."""
+    path = os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
+    return path.rstrip("/") + "/" if text.endswith("/") else path
+
+
 class Once(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = "") -> None:
         if getattr(given, self.dest) is not None:
@@ -174,6 +203,8 @@ PATTERN = ValueKind(_pattern, {"metavar": "REGEX"})
 EXPRESSION = ValueKind(_expression, {"metavar": "EXPRESSION"})
 WORDS = ValueKind(_words, {"metavar": "'WORD ...'"})
 ENVIRONMENT = ValueKind(_environment, {"action": "append", "metavar": "NAME=VALUE"})
+PATHS = ValueKind(_paths, {"action": "append", "metavar": "PATH"})
+PATHS_OR_ADDRESSES = ValueKind(_paths_or_addresses, {"action": "append", "metavar": "PATH|HOST:PORT"})
 FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, text_in)
 SECONDS = ValueKind(_seconds, {"type": float, "metavar": "SECONDS"})
 COUNT = ValueKind(_count, {"type": int, "metavar": "N"})

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import math
-import types
-import typing
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
 
 from lockfuzz.data.errors import UsageError
 
@@ -16,8 +16,7 @@ Record = TypeVar("Record")
 
 MOST_BYTES = 8 * 2**20
 MOST_DEPTH = 20
-_LARGEST_NUMBER = 1e300  # a whole number beyond this may not fit a float
-_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def encode(value: Any, *, keep: tuple[str, ...] = ()) -> Any:
@@ -32,45 +31,21 @@ def encode(value: Any, *, keep: tuple[str, ...] = ()) -> Any:
     return round(value, 6) if isinstance(value, float) else value
 
 
-def decode(kind: type[Record], value: Any, where: str = "") -> Record:
-    return typing.cast(Record, _decode(kind, value, where))
+def decode(kind: type[Record], value: Any) -> Record:
+    try:
+        _refuse_miscased(_type_info(kind), value, "")
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UsageError(str(error).replace("`$.", "`")) from None
 
 
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+def to_text(value: Any) -> str:
+    """JSON in plain ASCII, which pytest-xdist can carry whatever bytes a file's name has."""
+    return json.dumps(encode(value))
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    def expect(is_right: bool, wanted: str) -> None:
-        if not is_right:
-            raise UsageError(f"{where or 'it'} must be {wanted}, not {json.dumps(value, default=str)[:40]}")
-
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _decode(arguments[0], value, where)
-    if origin is tuple:
-        expect(isinstance(value, list), "a list")
-        return tuple(_decode(arguments[0], item, f"{where}[{n}]") for n, item in enumerate(value))
-    if origin is dict:
-        expect(isinstance(value, dict), "an object")
-        return {name: _decode(arguments[1], item, f"{where}.{name}") for name, item in value.items()}
-    if kind is float:
-        expect(type(value) in (int, float) and abs(value) < _LARGEST_NUMBER and math.isfinite(value), _KINDS[kind])
-        return float(value)
-    if kind in _KINDS:
-        expect(type(value) is kind, _KINDS[kind])
-        return value
-    expect(isinstance(value, dict), "an object")
-    fields = {}
-    _refuse_miscased(value, _hints(kind), where)
-    for field in dataclasses.fields(kind):
-        place = f"{where}.{field.name}".removeprefix(".")
-        if field.name in value:
-            fields[field.name] = _decode(_hints(kind)[field.name], value[field.name], place)
-        elif field.default is field.default_factory is dataclasses.MISSING:
-            raise UsageError(f"{place} is missing")
-    return kind(**fields)
+def from_text(kind: type[Record], text: str) -> Record:
+    return decode(kind, json.loads(text))
 
 
 def loosely(key: object) -> str:
@@ -78,16 +53,23 @@ def loosely(key: object) -> str:
     return str(key).strip().casefold().replace("-", "").replace("_", "")
 
 
-def _refuse_miscased(value: dict[str, Any], names: Collection[str], where: str) -> None:
+def _refuse_miscased(kind: inspect.Type, value: Any, where: str) -> None:
     """Other keys are the user's own. One that is ours but for its case would be dropped without a word."""
-    for key in value.keys() - names:
-        for name in names:
-            if loosely(key) == loosely(name) and name not in value:
-                raise UsageError(f"{where or 'it'} has the key {key!r}. Write {name!r}")
+    if isinstance(kind, inspect.UnionType):
+        _refuse_miscased(kind.types[0], value, where)
+    elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
+        for number, item in enumerate(value):
+            _refuse_miscased(kind.item_type, item, f"{where}[{number}]")
+    elif isinstance(kind, inspect.DataclassType) and isinstance(value, dict):
+        foreign = {loosely(key): key for key in value.keys() - {field.name for field in kind.fields}}
+        for field in kind.fields:
+            if field.name in value:
+                _refuse_miscased(field.type, value[field.name], f"{where}.{field.name}".removeprefix("."))
+            elif foreign and loosely(field.name) in foreign:
+                raise UsageError(f"{where or 'it'} has the key {foreign[loosely(field.name)]!r}. Write {field.name!r}")
 
 
-def read_text(path: Path) -> str:
-    """As any editor may have saved it: UTF-8 or UTF-16, with or without a byte order mark."""
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -95,18 +77,14 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > MOST_BYTES:
         raise UsageError(f"{path} is larger than {MOST_BYTES // 2**20} MB.")
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+    return data
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
-    text = read_text(path)
+    data = read_bytes(path)
     too_deep = UsageError(f"{path} is nested more than {MOST_DEPTH} deep.")
     try:
-        value = json.loads(text)
+        value = json.loads(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

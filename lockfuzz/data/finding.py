@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockfuzz.data.history import History, Schedule
 from lockfuzz.data.table import table
@@ -118,11 +118,12 @@ def replay_command(finding: Finding, path: str) -> str:
     return printable(command)
 
 
-def finding_text(finding: Finding, path: str = "", *, detailed: bool = False) -> str:
+def finding_text(finding: Finding, path: str = "", *, detailed: bool = False, flags: tuple[str, ...] = ()) -> str:
+    """With a path, it ends in the replay command. `flags` stand there in place of the stored ones, which are masked."""
     parts = [
         f"{heading(finding)}\n{printable(finding.message)}",
         timeline(finding, detailed=detailed),
         "\n".join(f"  {line}" for line in explanation(finding)),
-        f"  {replay_command(finding, path)}" if path else "",
+        f"  {replay_command(replace(finding, flags=flags or finding.flags), path)}" if path else "",
     ]
     return joined("\n\n", parts)

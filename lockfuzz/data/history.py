@@ -1,6 +1,6 @@
 """Actions, and what they did, as plain data.
 
-No PID, real inode number or absolute path is kept here, so two runs of one schedule give equal histories.
+No PID, real inode number or path of the sandbox is kept here, so two runs of one schedule give equal histories.
 Nothing is changed once it is made. What every step makes is not frozen, which would take three times as long.
 """
 

@@ -26,6 +26,8 @@ class Target:
     env: tuple[str, ...] = ()  # each NAME=VALUE
     setup: str = ""
     argv: str = ""  # the command line that workers show
+    private: tuple[str, ...] = ()  # absolute paths at which the workers find nothing
+    allow: tuple[str, ...] = ()  # absolute paths, and addresses, that they really reach
     beside: "Target | None" = None  # a second lock on the same resource
     beside_path: str = ""  # a folder that comes first on that one's import path
 

@@ -21,6 +21,10 @@ def with_doubt(result: Result, doubt: str) -> Result:
     return with_verdict(replace(result, doubts=doubts, exhausted=False, covered=""))
 
 
+def not_tried(target: str) -> Result:
+    return with_doubt(Result(target=target, verdict=""), "Not tried: the run ended before it came to this target.")
+
+
 def verdict_of(run: Run) -> str:
     verdicts = [result.verdict for result in run.targets]
     if run.doubts:

@@ -14,7 +14,6 @@ class Alias(Hazard):
     name = "alias"
     summary = "the resource is named by a symlink, a relative path, .. or a symlinked parent"
     lingers = False
-    is_in_every_release = True
     plain: ClassVar[Change] = {"alias": ""}
     weight = 2
     is_a_way_to_hold = True

@@ -81,7 +81,6 @@ class Hazard:
     operations: ClassVar[tuple[Operation, ...]] = ()
     plain: ClassVar[Change] = {}  # the fields of a call without this hazard
     needs_tracer: ClassVar[bool] = False
-    is_in_every_release: ClassVar[bool] = False  # so a folder of expected findings was written with it in mind
     lingers: ClassVar[bool] = True  # it marks workers or files, which are then not used for another schedule
     adds_a_worker: ClassVar[bool] = False
     is_always_on: ClassVar[bool] = False  # where it fits, since a flag of its own has asked for it

@@ -53,7 +53,6 @@ class ClockJump(Hazard):
     name = "clock"
     summary = "time passes"
     lingers = False
-    is_in_every_release = True
     operations = (Jump(), Beat())
     drawn = ("seconds",)
     needs_tracer = True

@@ -63,7 +63,6 @@ class Overwrite(Tamper):
 class Corrupt(FileHazard):
     name = "corrupt"
     summary = "a file of the lock is overwritten in place, inode kept"
-    is_in_every_release = True
     operations = (Overwrite(),)
 
     def actions(self, view: View) -> list[Action]:

@@ -37,7 +37,6 @@ class Crash(Hazard):
     name = "crash"
     summary = "SIGKILL, SIGTERM, or exit without releasing; with pause, in the middle of a call"
     lingers = False
-    is_in_every_release = True
     operations = (Die(),)
 
     def is_promised(self, traits: Traits) -> bool:

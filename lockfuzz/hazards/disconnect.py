@@ -52,7 +52,6 @@ class Disconnect(FaultHazard):
     operations = (Disrupt(),)
     errors = frozenset((LOST_REQUEST, LOST_REPLY))
     drawn = ("worker", "how")
-    is_in_every_release = True
     weight = 4
 
     def fits(self, traits: Traits) -> bool:

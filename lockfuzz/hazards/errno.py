@@ -39,7 +39,6 @@ class Errno(FaultHazard):
     operations = (NoLocks(),)
     errors = ERRNOS
     needs_tracer = True
-    is_in_every_release = True
     weight = 4
 
     def fits(self, traits: Traits) -> bool:

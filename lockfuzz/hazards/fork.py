@@ -40,7 +40,6 @@ class ForkChild(Operation):
 class Fork(InProcessHazard):
     name = "fork"
     summary = "a holder forks; the child idles, exits, releases or outlives it"
-    is_in_every_release = True
     operations = (ForkChild(),)
     adds_a_worker = True
     drawn = ("worker",)

@@ -35,7 +35,6 @@ class Pause(Hazard):
     name = PAUSE
     summary = "a call stops before a system call while others go on"
     lingers = False
-    is_in_every_release = True
     operations = (Resume(),)
     plain: ClassVar[Change] = {"pause": None}
     needs_tracer = True

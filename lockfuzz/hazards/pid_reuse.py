@@ -48,7 +48,6 @@ class PidReuse(Hazard):
     name = "pid-reuse"
     summary = "a dead holder's PID belongs to an unrelated live process"
     lingers = False
-    is_in_every_release = True
     operations = (ReusePid(),)
     drawn = ("worker",)
     needs_tracer = True

@@ -16,7 +16,6 @@ class Reenter(Hazard):
     name = "reenter"
     summary = "a holder acquires again; a lock that is not reentrant may refuse, raise or wait"
     lingers = False
-    is_in_every_release = True
     drawn = ("worker",)
 
     def fits(self, traits: Traits) -> bool:

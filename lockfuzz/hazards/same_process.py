@@ -56,7 +56,6 @@ class ChangeDirectory(_WhileIdle):
 class SameProcess(InProcessHazard):
     name = "same-process"
     summary = "a worker makes a second lock object, opens and closes the lock's file, or changes directory"
-    is_in_every_release = True
     operations = (Peek(), ChangeDirectory())
     drawn = ("worker", "kind", "file")
     plain: ClassVar[Change] = {"slot": 0}

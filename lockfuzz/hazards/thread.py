@@ -15,7 +15,6 @@ class Thread(InProcessHazard):
     name = "thread"
     summary = "a second thread of a worker uses the same lock object"
     lingers = False
-    is_in_every_release = True
     plain: ClassVar[Change] = {"thread": 0}
     drawn = ("worker",)
     weight = 1

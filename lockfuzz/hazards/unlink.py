@@ -36,7 +36,6 @@ class Delete(Tamper):
 class Unlink(FileHazard):
     name = "unlink"
     summary = "a file of the lock is deleted, or another is renamed over it"
-    is_in_every_release = True
     operations = (Delete(),)
 
     def actions(self, view: View) -> list[Action]:

@@ -24,7 +24,7 @@ from lockfuzz.learning.traits import acts_between_calls, counts, look_inside, me
 from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.trial import Trial
 from lockfuzz.worker.extras import MISTAKE
-from lockfuzz.world.intercept.sockets import FOREIGN_SERVER
+from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Start
 
 _MOST_TRIES_SHOWN = 10
@@ -69,6 +69,8 @@ class Learner:
             best = self._choose()
         if best.grade is Grade.FAILS:
             raise self._cannot_drive()
+        if best.grade is Grade.NEVER_WINS and (hint := self._about_real_files()):
+            self.doubts.append(hint)
         began = time.monotonic()
         self._experiment(best.recipe)
         seconds = time.monotonic() - began
@@ -137,7 +139,6 @@ class Learner:
         self._adopt(Recipe(call, path_is=path_is))
         with self.executor.trial() as trial:
             answer = trial.world.workers.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
-            self._refuse_if_outside(trial)
         if answer is None:
             self.tried.append(f"{call}{context}: did not return, or ended its process")
             raise self._cannot_drive()
@@ -174,7 +175,6 @@ class Learner:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
             modules = set(trial.world.workers.order("A", "modules") or ())
             first = win(trial, holders[0])
-            self._refuse_if_outside(trial)
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting") and not self.target.ready
                 return Attempt(recipe, Grade.NEVER_WINS if gave_up else Grade.FAILS, "A's acquire", first)
@@ -198,14 +198,17 @@ class Learner:
             better = with_busy(self.target, recipe, first, second)
             if not better:
                 self._check_busy_names(trial, second)
-                grade, last_call, last_reply = self._hand_over(trial, second)
+                grade, last_call, last_reply = self._hand_over(trial, first, second)
                 if is_forked:
                     self._note_imports(trial, contender, modules)
                 return result(recipe, grade, last_call, last_reply, sleeps=trial.state.time > _SHORTEST_SLEEP)
         return self._experiment(better, start)
 
-    def _hand_over(self, trial: Trial, second: Reply) -> tuple[Grade, str, Reply]:
+    def _hand_over(self, trial: Trial, first: Reply, second: Reply) -> tuple[Grade, str, Reply]:
         """The experiment's second half, after the contender's reply. Also say where it ended, and how."""
+        if second.status == "held" and first.detail != "True":
+            # Nothing shows that this call takes the lock, or that it won. A release could free someone else's.
+            return Grade.LETS_BOTH_IN, "B's acquire beside A", second
         released = finish(trial, Action("release", "A"))
         # With a release that the user gave, the first plain use is far likelier to show a mistake than a bug.
         is_given_and_raises = self.target.release and released.status == "raised" and second.status != "held"
@@ -222,7 +225,6 @@ class Learner:
     def _experiment_with_work(self, recipe: Recipe, start: Start | None) -> Attempt:
         with self.executor.trial(start=start) as trial:
             reply = finish(trial, Action("work", "A"))
-            self._refuse_if_outside(trial)
         return Attempt(recipe, Grade.WORKS if reply.status == "worked" else Grade.FAILS, "A's work", reply)
 
     def _try_work(self) -> None:
@@ -304,15 +306,15 @@ class Learner:
         if self.traits.lease_seconds and self.traits.medium.clock and type(declared.get("renews")) is not bool:
             self._assume(renews=outlasts_its_lease(self.executor))
 
-    def _refuse_if_outside(self, trial: Trial) -> None:
-        recorder = trial.world.recorder
-        inside = recorder.syscalls or any(event.syscalls for event in trial.history)
-        if recorder.outside and not inside and self.traits.medium.files:
-            trial.step(Action("release", "A"))
-            raise UsageError(
-                f"{self.target.name} keeps its lock outside the sandbox, at {recorder.outside}. "
-                "Let it take a path, or have it use HOME, TMPDIR, an XDG folder or the working folder."
-            )
+    def _about_real_files(self) -> str:
+        """A lock with a fixed path is refused for as long as the real service has it."""
+        paths = list(self._base.host.guard.files.looked_at)
+        if not paths:
+            return ""
+        return (
+            f"Its acquire found {', '.join(paths)}, outside the sandbox. If that is the lock of a running process,"
+            " pass --private with that path or its folder, and the workers get an empty one."
+        )
 
     def _cannot_drive(self) -> UsageError:
         tried = "".join(f"\n  {line}" for line in list(dict.fromkeys(self.tried))[:_MOST_TRIES_SHOWN])
@@ -321,8 +323,10 @@ class Learner:
             advice = f"The program must print a line that matches {self.target.ready!r}, and flush it."
         elif not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
-        if self._base.host.has_missed_a_server:
-            advice = f"It connects to a server that is not there. {FOREIGN_SERVER.advice}"
+        if self._base.host.guard.network.has_missed_a_server:
+            advice = f"It connects to a server that is not there. {NEEDS_A_SERVER}"
+        blind = [f"It uses {spot.name}. {spot.advice}".strip() for spot in self._base.blind_spots if spot.outlasts]
+        advice = joined("\n", (*(blind or [advice]), self._about_real_files()))
         if not self.work and (unused := unused_work(self.facts)):
             advice = f"{unused} {advice}"
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)

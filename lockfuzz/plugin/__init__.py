@@ -17,7 +17,8 @@ import pytest
 _MARK = "lockfuzz"
 SESSION = pytest.StashKey[dict[str, Any]]()  # what the controlling process tells its workers
 _SHARED_RUN = pytest.StashKey[Any]()
-RESULTS = pytest.StashKey[list[dict[str, Any]]]()
+RESULTS = pytest.StashKey[list[str]]()
+_PLANNED = pytest.StashKey[dict[str, str]]()  # each campaign's target, by its test, until the controller has been told
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -67,16 +68,23 @@ def _may_have_runs(config: pytest.Config) -> bool:
     return project.is_file() and b"[tool.lockfuzz" in project.read_bytes()
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    marks = ((item, item.get_closest_marker(_MARK)) for item in session.items)
+    session.config.stash[_PLANNED] = {item.nodeid: mark.args[0] for item, mark in marks if mark}
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
     report = yield
-    if call.when != "teardown" and (mark := item.get_closest_marker(_MARK)):
-        report.lockfuzz = {"target": mark.args[0], "results": item.stash.get(RESULTS, [])}
+    if planned := item.config.stash.get(_PLANNED, None):
+        report.lockfuzz_planned, item.config.stash[_PLANNED] = planned, {}
+    if call.when != "teardown" and item.get_closest_marker(_MARK):
+        report.lockfuzz = {"results": item.stash.get(RESULTS, [])}
     elif call.when == "call" and (machines := sys.modules.get("lockfuzz.machine")):
-        from lockfuzz.data.codec import encode
+        from lockfuzz.data.codec import to_text
 
         if results := machines.take_results():
-            report.lockfuzz = {"target": results[0].target, "results": [encode(each) for each in results]}
+            report.lockfuzz = {"results": [to_text(each) for each in results]}
         # One that was run without its TestCase has had no way to say so.
         if (unsaid := machines.take_unsaid()) and report.passed:
             report.outcome, report.longrepr = "failed", "\n\n".join(map(str, unsaid))
@@ -103,20 +111,28 @@ def pytest_unconfigure() -> None:
 class _Collector:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.under_way: dict[str, str] = {}
-        self.results: list[dict[str, Any]] = []
+        self.planned: dict[str, str] = {}  # each campaign's target, by its test
+        self.begun: set[str] = set()
+        self.ended: set[str] = set()
+        self.results: list[str] = []
         self.lines: list[str] = []
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.planned |= getattr(report, "lockfuzz_planned", {})
         if carried := getattr(report, _MARK, None):
-            self.under_way[report.nodeid] = carried["target"]
+            self.begun.add(report.nodeid)
             if carried["results"] or report.skipped:
-                del self.under_way[report.nodeid]
+                self.ended.add(report.nodeid)
                 self.results += carried["results"]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.results or self.under_way:
-            self.lines, is_whole = shared_run(self.config).write(self.results, self.under_way)
+        lost = [
+            (target, f"The campaign {test} did not finish." if test in self.begun else "")
+            for test, target in self.planned.items()
+            if test not in self.ended
+        ]
+        if self.results or lost:
+            self.lines, is_whole = shared_run(self.config).write(self.results, lost, has_campaigns=bool(self.planned))
             if not is_whole and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

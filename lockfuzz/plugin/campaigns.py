@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from lockfuzz.api import Folder, Lock, Names
+from lockfuzz.api import Folder, Lock, Names, Paths
 from lockfuzz.campaign.parallel import point_out_unused, run_check
 from lockfuzz.config.locate import target_name
 from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks
-from lockfuzz.data.codec import encode
+from lockfuzz.data.codec import to_text
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Accepted, Finding, finding_text, name_of
+from lockfuzz.data.flags import flags_to_show
 from lockfuzz.data.results import Result, verdict_text
+from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Plan, derived_seed
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
@@ -50,6 +52,8 @@ def campaigns(
     env: Names | Mapping[str, str] | None = None,
     setup: str | None = None,
     argv: str | None = None,
+    private: Paths | None = None,
+    allow: Paths | None = None,
     beside: Lock | None = None,
     beside_path: Folder | None = None,
     dsn: str | None = None,
@@ -74,7 +78,7 @@ def campaigns(
         names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
         return [*sorted(names), EVERY_HAZARD]
 
-    @pytest.mark.lockfuzz(command or target_name(target))
+    @pytest.mark.lockfuzz(Secrets(given.env or ()).mask(command) if command else target_name(target))
     def test(request: pytest.FixtureRequest, hazard: str) -> None:
         try:
             problems = _run(request, target, given, hazard, Path(expected) if expected else None)
@@ -127,12 +131,12 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
             result = _check(_for_hazard(request.config, plan, hazard), expected, hazard)
-            own = _problems(result, expected, _strict_about(plan) if folder else None)
+            own = _problems(plan, result, expected, is_strict=folder is not None)
             if own and result.passed:
                 result = replace(result, notes=(*result.notes, f"The test {request.node.name} {_DIFFERS}"))
             results.append(result)
             problems += own
-    request.node.stash[RESULTS] = [encode(result) for result in results]
+    request.node.stash[RESULTS] = [to_text(result) for result in results]
     # That a lock gives a hazard nothing to act on is an answer.
     if not problems and all(hazard in result.not_tried and hazard not in result.inapplicable for result in results):
         pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
@@ -162,18 +166,11 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
     return tuple(finding for finding in findings.values() if finding.target == target)
 
 
-def _strict_about(plan: Plan) -> frozenset[str]:
-    """A folder of expected findings says nothing about a hazard that came after it, unless that is named."""
-    named = (plan.settings.hazards or frozenset()) | plan.settings.promise
-    return named | {name for name, hazard in HAZARDS.items() if hazard.is_in_every_release}
-
-
-def _problems(result: Result, expected: tuple[Finding, ...], strict_about: frozenset[str] | None) -> list[str]:
-    def is_unwanted(finding: Finding) -> bool:
-        return finding.fails or (strict_about is not None and set(finding.hazards) <= strict_about)
-
-    unwanted = [each for each in result.findings if is_unwanted(each) and not each.accepted]
-    problems = [finding_text(each, f"reports/latest/{file_of(each)}") for each in unwanted]
+def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], *, is_strict: bool) -> list[str]:
+    """With `is_strict`, a limit that is not expected is a problem too."""
+    flags = flags_to_show(plan.target, plan.place.working_folder)
+    unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]
+    problems = [finding_text(each, f"reports/latest/{file_of(each)}", flags=flags) for each in unwanted]
     found = {finding.key for finding in result.findings}
     for finding in expected:
         if finding.key not in found and (

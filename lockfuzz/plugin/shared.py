@@ -10,7 +10,7 @@ import pytest
 
 from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.pyproject import Config, read_config
-from lockfuzz.data.codec import decode, encode
+from lockfuzz.data.codec import from_text, to_text
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.results import Result, verdict_text
 from lockfuzz.data.verdict import with_doubt
@@ -43,30 +43,44 @@ class SharedRun:
         with suppress(UsageError):  # each campaign will say what is wrong
             options = self.options()
             memory = recall(Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly")
-            self.told["memory"] = encode(memory)
+            self.told["memory"] = to_text(memory)
 
     @cached_property
     def memory(self) -> Memory:
         if "memory" not in self.told and not hasattr(self.config, "workerinput"):
             self.remember()
-        return decode(Memory, self.told.get("memory", {}))
+        return from_text(Memory, self.told.get("memory", "{}"))
 
-    def write(self, carried: list[dict[str, Any]], lost: dict[str, str]) -> tuple[list[str], bool]:
-        """Return the lines for the terminal, and whether the report was written."""
-        results = [decode(Result, each) for each in carried]
-        for test, target in lost.items():
-            results.append(with_doubt(Result(target=target, verdict=""), f"The campaign {test} did not finish."))
+    def write(self, carried: list[str], lost: list[tuple[str, str]], *, has_campaigns: bool) -> tuple[list[str], bool]:
+        """Return the lines for the terminal, and whether the report was written.
+
+        `lost` has a target for each campaign without a result, and what became of it if it had begun.
+        """
+        results = [from_text(Result, each) for each in carried]
+        for target, fate in lost:
+            doubt = fate or "Not tried: pytest ended before it came to one of this target's campaigns."
+            results.append(with_doubt(Result(target=target, verdict=""), doubt))
         results.sort(key=lambda result: result.target)
+        merged = merge_by_target(results, side_by_side=False)
+        lines = [verdict_text(result) for result in merged]
         try:
             options, memory = self.options(), self.memory
             run = replace(
                 new_run(options.seed or 0, options.profile or "", options.shard),
                 examples_from=memory.examples_from,
-                targets=tuple(map(memory.label, merge_by_target(results, side_by_side=False))),
+                targets=tuple(map(memory.label, merged)),
             )
             folder = RunFolder(Path(options.reports or ""), run)
             folder.finish()
         except UsageError as error:
-            return [f"No report was written: {error}"], False
-        again = f"To repeat this search: --lockfuzz-profile {run.profile} --lockfuzz-seed {run.seed}"
-        return [*map(verdict_text, run.targets), again, f"Report: {folder.shown('index.html')}"], True
+            return [*lines, f"No report was written: {error}"], False
+        if has_campaigns:  # A LockMachine is repeated as any Hypothesis test is, and not by these options.
+            lines.append(f"To repeat these campaigns: {_flags_for(options)}")
+        return [*lines, f"Report: {folder.shown('index.html')}"], True
+
+
+def _flags_for(options: Options) -> str:
+    flags = f"--lockfuzz-profile {options.profile} --lockfuzz-seed {options.seed}"
+    if options.shard:
+        flags += f" --lockfuzz-shard {options.shard[0]}/{options.shard[1]}"
+    return f"{flags} --lockfuzz-budget {options.budget:g}" if options.budget else flags

@@ -35,7 +35,7 @@ class RunFolder:
         # The name sorts by time, and two runs that start together still differ.
         self.path = reports / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
         self._written: dict[str, Finding] = {}
-        self._is_latest = False
+        self.is_written = False
         try:
             (self.path / "findings").mkdir(parents=True)
         except OSError as error:
@@ -55,11 +55,12 @@ class RunFolder:
         path = (latest if latest.resolve() == self.path.resolve() else self.path) / name
         return _from_here(path)
 
-    def record(self, result: Result) -> None:
+    def record(self, result: Result, *, write: bool = True) -> None:
         """Put in a target's result, in the place of any earlier one."""
         results = {each.target: each for each in self.run.targets} | {result.target: result}
         self.run = replace(self.run, targets=tuple(results.values()))
-        self.write()
+        if write:
+            self.write()
 
     def write(self) -> None:
         """Findings first, so that the summary never names a file that is not there."""
@@ -76,8 +77,8 @@ class RunFolder:
             del self._written[name]
             for suffix in (".json", ".md"):
                 (self.path / "findings" / name).with_suffix(suffix).unlink(missing_ok=True)
-        if not self._is_latest:
-            self._is_latest = True
+        if not self.is_written:
+            self.is_written = True
             link = self.path / ".latest"
             with suppress(OSError):  # not every file system has symlinks
                 link.symlink_to(self.path.name)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pwd
+import re
 import select
 import signal
 import subprocess
@@ -24,7 +25,8 @@ from lockfuzz.world.sandbox import claim_folder, clear_leftovers, remove
 _SET_PDEATHSIG = 1
 _SECONDS_TO_ANSWER = 30
 SECONDS_BETWEEN_LOOKS = 0.002  # sooner takes the core from the server; later delays every step that waits
-_LONGEST_PARENT = 50  # a Unix socket's path has room for about 100 bytes
+# A Unix socket's path has room for about 100 bytes, and each server has its own rules for quotes, spaces and commas.
+_FIT_FOR_SERVERS = re.compile(r"[\w./-]{1,49}", re.ASCII)
 _BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); from lockfuzz.services.timekeeper import main; main()"
 
 
@@ -32,7 +34,7 @@ _BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); from lockfuzz.services
 def server_folder() -> Iterator[str]:
     """Not in the sandbox: a socket's path must be short, and the server's user must be able to get here."""
     parent = tempfile.gettempdir()
-    parent = parent if len(parent) < _LONGEST_PARENT and _is_public(parent) else "/tmp"
+    parent = parent if _FIT_FOR_SERVERS.fullmatch(parent) and _is_public(parent) else "/tmp"
     clear_leftovers(parent)
     folder, claim = claim_folder(parent)
     try:

@@ -46,11 +46,11 @@ class Replayer:
         variants = 0
         for variant in self._variants(schedule, 0):
             if variants == _MOST_VARIANTS:
-                reason = f"Its points inside the calls are gone. {variants} others were tried, and more are left."
+                reason = f"Points or files that it names are gone. {variants} others were tried, and more are left."
                 return ReplayOutcome("inconclusive", reason, outcome.history)
             variants += 1
             if self._case(self.executor.run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
-                return replace(moved, reason=f"{moved.reason} Its point inside the call has moved.")
+                return replace(moved, reason=f"{moved.reason} Its point or file has moved.")
         spots = [spot for spot in self.executor.blind_spots if spot.outlasts or self._has_lost_a_point]
         if spots:
             reason = f"It did not break, but the lock uses {spots[0].name}, which lockfuzz cannot pause, time or reset."
@@ -58,7 +58,8 @@ class Replayer:
         if not variants:
             return outcome
         return replace(
-            outcome, reason=f"{outcome.reason} Its point inside the call is gone, so {variants} others were tried."
+            outcome,
+            reason=f"{outcome.reason} Its point or file is gone, so {variants} others were tried.",
         )
 
     def _obstacle(self) -> str:
@@ -99,22 +100,34 @@ class Replayer:
         return ReplayOutcome("passed", reason, history)
 
     def _variants(self, schedule: Schedule, start: int) -> Iterator[Schedule]:
-        """The schedule with each point that is gone put at every other point of its call."""
+        """The schedule with each point or file that is gone replaced by every other that the lock has now."""
         for position in range(start, len(schedule)):
             action = schedule[position]
-            if not (action.pause or action.fault):
-                continue
-            if action.pause and action.pause.syscall == LINE:  # any edit of the lock moves its lines
+            if action.file:
+                changes = [replace(action, file=name) for name in self._files_if_gone(schedule, position)]
+            elif action.pause and action.pause.syscall == LINE:  # any edit of the lock moves its lines
                 count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
-                points = [(Point(LINE, nth), "") for nth in range(1, count + 1)]
+                changes = _moves(action, [(Point(LINE, nth), "") for nth in range(1, count + 1)])
+            elif action.pause or action.fault:
+                changes = _moves(action, self._points_if_gone(schedule, position))
             else:
-                points = self._points_if_gone(schedule, position)
-            for change in _moves(action, points):
+                continue
+            for change in changes:
                 variant = (*schedule[:position], change, *schedule[position + 1 :])
                 yield variant
                 yield from self._variants(variant, position + 1)
-            if points:
+            if changes:
                 return
+
+    def _files_if_gone(self, schedule: Schedule, position: int) -> list[str]:
+        """The files that the lock has at this step, if the step cannot act on the one that it names."""
+        with self.executor.trial() as trial:
+            for earlier in schedule[:position]:
+                trial.step(earlier)
+            names = dict.fromkeys(file.name for file in trial.state.files)
+            if trial.step(schedule[position]):
+                return []
+        return [name for name in names if name != schedule[position].file]
 
     def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, str]]:
         action, points = schedule[position], []

@@ -167,8 +167,8 @@ class Executor:
         if not missing:
             return traced.cases, []
         self._setup = replace(self._setup, needs_tracer=True)
-        # Untraced, a worker may send no signal, and a call that sleeps is not waited for.
-        if traced.world.recorder.has_signalled:
+        # Untraced, a worker may signal no other and create nothing outside, and a call that sleeps is not waited for.
+        if self.host.guard.has_needed_the_tracer:
             return traced.cases, []
         has_slept = any(reply.status == "waiting" for event in untraced.history for reply in event.replies)
         return traced.cases, [case for case in missing if INVARIANTS[case.code].is_overlap or not has_slept]
@@ -190,7 +190,11 @@ class Executor:
         return True
 
     def _can_do_without_tracer(self) -> bool:
-        return not (self._setup.needs_tracer or self.host.machine_wide_names or self.blind_spots)
+        host = self.host
+        reaches_outside = host.guard.has_needed_the_tracer or host.guard.files.is_in_use or host.machine_wide_names
+        if self._setup.needs_tracer or reaches_outside or self.blind_spots:
+            return False
+        return self.launcher.can_do_without_tracer()
 
     def _reset_sandbox(self) -> None:
         sandbox, traits = self.host.sandbox, self.traits
@@ -198,6 +202,7 @@ class Executor:
             finds_its_own_place = traits.medium.files and not traits.takes_path
             sandbox.lay_out(self._setup.calling.recipe.path_is, usual_folders=finds_its_own_place)
         sandbox.reset()
+        self.host.guard.files.reset()
         if self.launcher.has_prepare:
             self.launcher.prepare()
         elif self.beside and self.beside.launcher.has_prepare:

@@ -43,6 +43,7 @@ def _check_action(action: Action) -> None:
         raise UsageError(f"{action.kind} needs a worker")
     for hazard in HAZARDS.values():
         hazard.validate(action)
-    # Names are relative to the resources' folder, which is one below the top of the sandbox.
-    if action.file.startswith("/") or ".." in action.file.removeprefix("../").split("/"):
+    # A name is relative to the resources' folder, which is one below the top of the sandbox. An absolute one is of a
+    # file that was moved into the sandbox. Either is only ever compared with the names of the sandbox's files.
+    if ".." in action.file.removeprefix("../").split("/"):
         raise UsageError(f"the file {action.file!r} is outside the sandbox")

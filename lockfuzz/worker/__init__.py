@@ -6,6 +6,8 @@ Hypothesis nor pytest, and nothing of lockfuzz outside this package.
 
 # The tracer leaves these descriptors alone: one channel for each of a worker's two threads.
 CHANNELS = (61, 62)
+# At this signal, a worker writes its stack to this descriptor. That names the source line of a refused call.
+TRACEBACK_SIGNAL, TRACEBACK_DESCRIPTOR = 63, 60
 MESSAGE_BYTES = 32768
 LINE_BYTES = 256
 LINE_MARKER = "/lockfuzz/between-two-lines"  # a thread looks for this file where it is to be preempted

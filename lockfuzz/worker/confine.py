@@ -4,31 +4,49 @@ import ctypes
 import os
 import select
 import struct
-import sys
 
 from .pidfd import open_process
 
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_NO_NEW_PRIVS = 1, 22, 38
 _MODE_FILTER = 2
+_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _SIGKILL = 9
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl = _libc.prctl
 _prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong]
 
 
 def confine(program: bytes) -> str:
     """Filter this thread and all that it starts. Return what went wrong, if anything."""
-    code = ctypes.create_string_buffer(program)
-    header = ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
+    _code, header = _as_a_filter(program)
     if _prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _prctl(_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header), 0, 0):
-        return f"seccomp: {os.strerror(ctypes.get_errno())}"
+        return _failure()
     return ""
 
 
-def guard_signals(program: bytes, placeholder: bytes) -> None:
-    """Without a tracer, nobody can tell whose PID a signal is for, so only this process may get one."""
+def confine_with_a_listener(program: bytes, seccomp_number: int) -> int | str:
+    """The same, for a filter that sends notifications. Return the descriptor that gets them, or what went wrong."""
+    _code, header = _as_a_filter(program)
+    if _prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0):
+        return _failure()
+    words = seccomp_number, _SET_MODE_FILTER, _NEW_LISTENER, ctypes.addressof(header)
+    listener: int = _libc.syscall(*map(ctypes.c_long, words))
+    return listener if listener >= 0 else _failure()
+
+
+def _as_a_filter(program: bytes) -> tuple[ctypes.Array[ctypes.c_char], ctypes.Array[ctypes.c_char]]:
+    """The header points to the code, so the caller must keep both."""
+    code = ctypes.create_string_buffer(program)
+    return code, ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
+
+
+def _failure() -> str:
+    return f"seccomp: {os.strerror(ctypes.get_errno())}"
+
+
+def die_with_the_parent() -> None:
+    """For a worker without a tracer, whose death would otherwise end it."""
     _prctl(_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
-    if program:
-        confine(program.replace(placeholder, os.getpid().to_bytes(4, sys.byteorder)))
 
 
 def outlive(parent: int) -> None:

@@ -41,9 +41,9 @@ class Lines:
             self._view[0] = self._view[LINE_BYTES] = 0
             return None
         if event == "call":
-            return self._on_event if _is_targets(frame.f_code.co_filename) else None
+            return self._on_event if is_targets(frame.f_code.co_filename) else None
         current = frame.f_back if event == "return" else frame
-        while current and not _is_targets(current.f_code.co_filename):
+        while current and not is_targets(current.f_code.co_filename):
             current = current.f_back
         place = f"{current.f_code.co_filename}:{current.f_lineno}" if current else ""
         text = os.fsencode(place)[1 - LINE_BYTES :] + b"\0"
@@ -62,7 +62,8 @@ def _is_in_an_import(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _is_targets(file: str) -> bool:
+def is_targets(file: str) -> bool:
+    """Whether this source file is the lock's own, and not Python's, a database driver's or ours."""
     if "-packages/" in file:
         inside = file.rpartition("-packages/")[2]
         return not file.startswith(_OURS) and (not inside.startswith(_DRIVERS) or inside.endswith("/lock.py"))

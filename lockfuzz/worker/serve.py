@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import _socket
 import _thread
+import faulthandler
 import gc
 import marshal
 import os
 import sys
 
-from . import CHANNELS, MESSAGE_BYTES
+from . import CHANNELS, MESSAGE_BYTES, TRACEBACK_DESCRIPTOR, TRACEBACK_SIGNAL
 from .adapter import Adapter, Loaded, Waiter, class_name
 
 TYPE_CHECKING = False
@@ -88,7 +89,7 @@ class OrderLoop:
 
     def configure(self, setup: dict[str, Any]) -> bool:
         process.setup = setup
-        if "guard" in setup:
+        if setup["untraced"]:
             from . import confine  # noqa: F401 (once here, and not in every worker)
         if setup["work"]:
             from . import extras  # noqa: F401 (likewise)
@@ -101,6 +102,18 @@ class OrderLoop:
         from .confine import confine
 
         return confine(program)
+
+    def confine_untraced(self, program: bytes, seccomp_number: int) -> str | None:
+        """On success, the answer carries the filter's listener."""
+        from .confine import confine_with_a_listener
+
+        listener = confine_with_a_listener(program, seccomp_number)
+        if isinstance(listener, str):
+            return listener
+        rights = _socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, sys.byteorder)
+        self.channel.sendmsg([marshal.dumps(("", True))], [rights])
+        os.close(listener)
+        return None
 
     def enter_container(self, program: bytes, host_name: str) -> bool:
         if platform := sys.modules.get("platform"):
@@ -134,10 +147,10 @@ class OrderLoop:
         process.pid = self.tid = _thread.get_native_id()
         if os.getpgrp() != process.pid:
             os.setpgid(0, 0)
-        if "guard" in process.setup:
-            from .confine import guard_signals
+        if process.setup["untraced"]:
+            from .confine import die_with_the_parent
 
-            guard_signals(*process.setup["guard"])
+            die_with_the_parent()
         if process.loaded is None:
             self.load(process.setup["request"])
         return self._greeting()
@@ -155,7 +168,7 @@ class OrderLoop:
         middle = os.getpid()
         if os.fork():
             os._exit(0)
-        if "guard" in process.setup:  # which ties it to its parent's life
+        if process.setup["untraced"]:  # Such a worker dies with its parent.
             from .confine import outlive
 
             outlive(middle)
@@ -292,5 +305,7 @@ class OrderLoop:
 
 
 def main() -> None:
-    os.set_inheritable(CHANNELS[0], False)
+    for descriptor in (CHANNELS[0], TRACEBACK_DESCRIPTOR):
+        os.set_inheritable(descriptor, False)
+    faulthandler.register(TRACEBACK_SIGNAL, TRACEBACK_DESCRIPTOR, all_threads=False)
     OrderLoop(0).serve()

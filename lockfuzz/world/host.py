@@ -4,18 +4,21 @@ import ctypes
 import os
 import select
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from lockfuzz.world.guard import guard_bystanders
+from lockfuzz.data.secrets import Secrets
+from lockfuzz.data.target import Target
+from lockfuzz.world.confinement.guard import Guard
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.cores import claim_core
 from lockfuzz.world.kernel.inotify import Changes
+from lockfuzz.world.kernel.notifications import Notifications
 from lockfuzz.world.kernel.requirements import check_machine
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
 from lockfuzz.world.kernel.vdso import SharedClock
-from lockfuzz.world.outside import Outside
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.watchers import Observer, Tracer
 
@@ -32,23 +35,26 @@ class Listener(Protocol):
 
 
 class Host:
-    def __init__(self, sandbox: Sandbox, listener: Listener) -> None:
+    def __init__(self, sandbox: Sandbox, listener: Listener, target: Target, secrets: Secrets) -> None:
         check_machine()
+        self.secrets = secrets
         self.sandbox = sandbox
         self.machine_wide_names: set[str] = set()  # the ports and abstract sockets that workers have bound
         self.uses: set[str] = set()  # what any worker has asked the machine, such as the time of day
-        self.has_missed_a_server = False  # a worker has connected to where nobody listens
-        self.outside = Outside(sandbox.root)
         self.listener = listener
         self._listening = listener.fileno()
         self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers
         self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID
         self.tracer = Tracer()
-        self.tracer.intercept = guard_bystanders
+        self.guard = Guard(sandbox, target.private, target.allow, self.tracer.note)
+        self.tracer.intercept = self.guard.intercept
+        self.tracer.on_unreadable = self.guard.answer_unreadable
+        self.notifications = Notifications(self.guard.answer_untraced)
         self.shared_clock = SharedClock()
         self.tracer.on_exec = self.shared_clock.install
         self.observer = Observer(self.reap)
         self.denial = "" if BY_NUMBER else f"there is no system call table for {ptrace.MACHINE}"
+        self.why_unguarded: str | None = None  # why a process with no tracer cannot be guarded; None until tried
         self._changes: Changes | None = None
         self._core = claim_core()
         ptrace.libc.prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -59,6 +65,12 @@ class Host:
         self._changes = self._changes or Changes()
         return self._changes
 
+    def shareable(self, text: str) -> str:
+        """A target's words without any secret, and without the stray bytes that cannot be sent or stored as text."""
+        service = self.guard.network.service
+        text = service.without_secrets(text) if service else text
+        return self.secrets.mask(text).encode(errors="backslashreplace").decode()
+
     def reap(self, pid: int) -> int:
         """A zombie is alive to `kill(pid, 0)`, so a death is not over before this."""
         if reaper := self.reapers.pop(pid, None):
@@ -68,11 +80,20 @@ class Host:
         return 0
 
     def wait(self, descriptors: list[int], timeout: float) -> list[int]:
-        ready = select.select([self._listening, *descriptors], [], [], timeout)[0]
-        if self._listening in ready:
-            self.listener.hear()
-            ready.remove(self._listening)
-        return ready
+        """Return the descriptors that are ready. Meanwhile, the calls of processes with no tracer are answered."""
+        notified = self.notifications.descriptor
+        watched, end = [self._listening, notified, *descriptors], time.monotonic() + timeout
+        while True:
+            ready = select.select(watched, [], [], timeout)[0]
+            if self._listening in ready:
+                self.listener.hear()
+                ready.remove(self._listening)
+            if notified not in ready:
+                return ready
+            self.notifications.serve()
+            timeout = end - time.monotonic()
+            if len(ready) > 1 or timeout <= 0:
+                return ready  # It is not empty, which tells the caller that a process has moved.
 
     def end_processes(self) -> None:
         """End every process of the run that is not spared, and wait until each has gone."""
@@ -94,6 +115,8 @@ class Host:
     def close(self) -> None:
         self.end_processes()
         self.tracer.close()
+        self.notifications.close()
+        self.guard.network.close()
         self.shared_clock.close()
         if self._changes:
             self._changes.close()

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
 from lockfuzz.data.target import BY_EXITING, Recipe, Target
-from lockfuzz.worker import CHANNELS
+from lockfuzz.worker import CHANNELS, TRACEBACK_DESCRIPTOR
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.imports import watching_import
-from lockfuzz.world.kernel import seccomp
-from lockfuzz.world.kernel.requirements import why_unreadable
+from lockfuzz.world.kernel import notifications, ptrace, seccomp
+from lockfuzz.world.kernel.numbers import NUMBERS
+from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Channel
 
@@ -88,7 +89,9 @@ class Launcher:
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self.has_threads = False  # that its import starts. A filter must then be in place before that
-        self._traces_sends = bool(target.needs)
+        self._has_a_server = bool(target.needs)
+        self._allows_a_server = bool(target.allow)
+        self._has_private_paths = bool(target.private)
         self._request = {
             "source": target.source,
             "command": target.command,
@@ -104,20 +107,20 @@ class Launcher:
     def load(self) -> dict[str, Any]:
         """Import the target for the first time, and return what it says of itself."""
         first = self._launch(traced=not self.host.denial)
-        self._confine(first, seccomp.first_import_filter())
-        self.host.denial = self.host.denial or why_unreadable(first.pid)
+        self._confine(first, seccomp.guard_filter(traced=True, looks=True))
+        self.host.denial = self.host.denial or ptrace.why_unreadable(first.pid)
         if self.host.denial:  # only now known
             self._end(first)
-            first = self._launch(traced=False)
-        with watching_import(self.host, first.pid, self.service) as seen:
+            first = self._launch_without_a_tracer()
+        with watching_import(self.host, first.pid) as seen:
             facts = self._import(first, (), first=True)
         self.keeps_real_start = seen.reads_own_start
-        self._traces_sends |= "needs" in facts["declared"]
+        self._has_a_server |= "needs" in facts["declared"]
         self.has_threads = facts["has_threads"]
-        self._confine(first, seccomp.trace_filter(sends=self._traces_sends))
+        self._confine(first, self._trace_filter())
         self._keep(first, Start.FORKED, traced=not self.host.denial)
         self.sandbox.remember()
-        self.has_prepare = facts["has_prepare"] and not self._traces_sends
+        self.has_prepare = facts["has_prepare"] and not self._has_a_server
         if self.has_prepare:
             self.prepare()
             self.sandbox.note_prepared()
@@ -127,18 +130,18 @@ class Launcher:
         """Have the target make what must be in the sandbox when a schedule starts."""
         first = next(iter(self._templates.values()))
         if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
-            raise StartError(f"its prepare raised {error}")
+            raise StartError(f"its prepare raised {self.host.shareable(error)}")
 
     def prepare_service(self, service: Service) -> None:
         """Once, and in a process of its own, so that no worker inherits a connection."""
         service.before_preparing()
-        interpreter = self._launch(traced=False)
+        self.service = service
+        interpreter = self._launch(traced=not self.host.denial)
         try:
+            self._guard(interpreter, traced=not self.host.denial)
             self._import(interpreter, ())
-            interpreter.channel.send("prepare", [service.address])
-            self.service = service
-            if error := self._answer(interpreter.channel):
-                raise StartError(f"its prepare raised {service.without_secrets(error)}")
+            if error := self._ask(interpreter, "prepare", [service.address]):
+                raise StartError(f"its prepare raised {self.host.shareable(error)}")
         finally:
             self._end(interpreter)
 
@@ -197,16 +200,12 @@ class Launcher:
         interpreter = self._launch(traced=traced)
         try:
             filters_first = self.has_threads or not imports
-            if not traced:
-                # A filter costs each worker as much as its fork. This one lets no signal pass, not even a worker's
-                # to itself, and a lock that minds is run again with the tracer.
-                self._confine(interpreter, seccomp.signal_guard_filter())
-            elif not filters_first:
-                self._confine(interpreter, seccomp.signal_trace_filter())
+            if not (traced and filters_first):
+                self._guard(interpreter, traced=traced)
             if imports and not filters_first:
                 self._import(interpreter, calling.late_imports)
             if traced:
-                self._confine(interpreter, seccomp.trace_filter(sends=self._traces_sends))
+                self._confine(interpreter, self._trace_filter())
             if imports and filters_first:
                 self._import(interpreter, calling.late_imports)
         except BaseException:
@@ -214,11 +213,64 @@ class Launcher:
             raise
         return interpreter
 
+    def can_do_without_tracer(self) -> bool:
+        """Whether this machine can keep a process from doing harm without tracing it."""
+        if self.host.why_unguarded is None:
+            probe = self._launch(traced=False)
+            self._guard(probe, traced=False)
+            self._end(probe)
+        return not self.host.why_unguarded
+
+    def _launch_without_a_tracer(self) -> _Interpreter:
+        host = self.host
+        host.guard.can_trace = False
+        if self._has_private_paths:
+            raise UsageError(
+                f"--private needs tracing, which is denied here ({host.denial}). To mend that, {TRACING_HELP}."
+            )
+        if not self.can_do_without_tracer() and not host.guard.files.allows(""):
+            raise UsageError(
+                "this machine gives lockfuzz no way to keep the target from changing your files and servers, so the"
+                f" target was not run ({host.denial}; {host.why_unguarded}). To mend that, {TRACING_HELP}."
+                " On a machine that you can throw away, --allow / runs it unguarded."
+            )
+        interpreter = self._launch(traced=False)
+        self._guard(interpreter, traced=False)
+        return interpreter
+
+    def _guard(self, interpreter: _Interpreter, *, traced: bool) -> None:
+        """From here on, each call of the process that could change something outside the run is ruled on."""
+        host = self.host
+        if traced:
+            self._confine(interpreter, seccomp.guard_filter(traced=True, looks=host.guard.files.is_in_use))
+        elif not host.why_unguarded:
+            host.why_unguarded = self._listen_to(interpreter)
+
+    def _listen_to(self, interpreter: _Interpreter) -> str:
+        """Return what went wrong, if anything."""
+        if ptrace.MACHINE not in NUMBERS or not is_at_least(notifications.OLDEST_KERNEL):
+            return "this kernel's seccomp cannot ask before a call"
+        program, number = seccomp.guard_filter(traced=False), NUMBERS[ptrace.MACHINE]["seccomp"]
+        interpreter.channel.send("confine_untraced", program, number)
+        self._wait_for(interpreter.channel)
+        error, listeners = interpreter.channel.receive_descriptors()
+        for listener in listeners:
+            self.host.notifications.listen_to(listener)
+        try:
+            ptrace.read(interpreter.pid, 0, 1)
+        except PermissionError:
+            return "the workers' memory may not be read"
+        return str(error)
+
+    def _trace_filter(self) -> bytes:
+        return seccomp.trace_filter(sends=self._has_a_server or self._allows_a_server)
+
     def _launch(self, *, traced: bool) -> _Interpreter:
         channel = Channel()
         gate, opener = os.pipe()
         environment = {"PYTHONUSERBASE": site.getuserbase(), **os.environ, **self.sandbox.environment()}
         environment |= self._environment
+        traceback_file, appending = self.host.guard.refusals.traceback_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND
         os.chdir(self.sandbox.locks)
         pid = os.posix_spawn(
             "/bin/sh",
@@ -229,6 +281,7 @@ class Launcher:
                 (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
                 (os.POSIX_SPAWN_DUP2, 1, 2),
                 (os.POSIX_SPAWN_DUP2, channel.far_end.fileno(), CHANNELS[0]),
+                (os.POSIX_SPAWN_OPEN, TRACEBACK_DESCRIPTOR, traceback_file, appending, 0o600),
             ],
             setpgroup=0,
             setsigmask=[],
@@ -264,7 +317,7 @@ class Launcher:
             interpreter, "load", {**self._request, "first": first, "imports": late_imports}
         )
         if "error" in facts:
-            raise StartError(facts["error"], facts.get("missing"))
+            raise StartError(self.host.shareable(facts["error"]), facts.get("missing"))
         return facts
 
     def _configure(self, interpreter: _Interpreter, calling: Calling, traced: bool, lines: bool) -> None:
@@ -283,9 +336,8 @@ class Launcher:
             "folder": self.sandbox.locks,
             "lines": lines,
             "imports": calling.late_imports,
+            "untraced": not traced,
         }
-        if not traced:
-            setup["guard"] = seccomp.signal_guard_filter() if self.host.denial else b"", seccomp.OWN_PID_PLACEHOLDER
         self._ask(interpreter, "configure", setup)
 
     def _ask(self, interpreter: _Interpreter, *order: object) -> Any:
@@ -293,19 +345,24 @@ class Launcher:
         return self._answer(interpreter.channel)
 
     def _answer(self, channel: Channel) -> Any:
+        self._wait_for(channel)
+        received = channel.receive()
+        self.host.guard.refusals.end_the_run_if_any()
+        if received is None:
+            raise StartError("the process ended while starting or importing it")
+        return received[0]
+
+    def _wait_for(self, channel: Channel) -> None:
         service = self.service
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]
         while True:
             ready = self.host.wait([*watched, *(service.descriptors() if service else ())], _SECONDS_BETWEEN_LOOKS)
             if channel.descriptor in ready:
-                break
+                return
             if service:
                 service.pump(ready)
             self.host.tracer.drain()
             if time.monotonic() > give_up:
+                self.host.guard.refusals.end_the_run_if_any()
                 raise StartError(f"its import did not finish within {self.import_patience:.0f} s")
-        received = channel.receive()
-        if received is None:
-            raise StartError("the process ended while starting or importing it")
-        return received[0]

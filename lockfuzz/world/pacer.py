@@ -281,12 +281,18 @@ class Pacer:
         for tid in tids:
             first.append(activity := procfs.activity(tid))
             in_vfork = activity[0] == "D" and tid in self.host.tracer.tasks and self.host.tracer.tasks[tid].in_vfork
-            if activity[0] not in "SZXT" and not in_vfork:
+            if (activity[0] not in "SZXT" and not in_vfork) or self._waits_for_an_allowed_server(tid):
                 return False
         if len(tids) < 2:
             return True
         same_threads = self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
         return same_threads and first == [procfs.activity(tid) for tid in tids]
+
+    def _waits_for_an_allowed_server(self, tid: int) -> bool:
+        task = self.host.tracer.tasks.get(tid)
+        if not task or not task.call or task.patient_until < time.monotonic():
+            return False
+        return "futex" not in procfs.read(f"/proc/{tid}/wchan")
 
     def _check_on(self, active: list[Worker], watchdog: "_Watchdog") -> None:
         threads = {worker: self.watcher.awake(worker) for worker in active}

@@ -37,14 +37,14 @@ class Recorder:
         self.syscalls: list[Syscall] = []
         self.workers: dict[int, Worker] = {}  # by PID, the dead too
         self.stand_ins: dict[int, int] = {}  # for a dead worker's PID, the live process that answers to it
-        self.outside = ""  # the first file beyond the sandbox that was used as a lock is
+        self.mapped: dict[int, Worker] = {}  # the first worker to map each file, by its label
         self.bound: dict[str, str] = {}  # the name or port of each socket that was bound
         self.sessions: set[str] = set()  # the sockets that are connected to the service
+        self.allowed_sockets: set[str] = set()  # those that are connected to a server that the user allows
         self.always_failing: dict[str, str] = {}  # the error that each of these system calls gives
         self.argv: tuple[str, ...] = ()  # what /proc shows for a worker, if the user has said
         self.turn: socket.socket | None = None  # at the names that are the whole machine's
         self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
-        self.has_signalled = False
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self._watched: _Watched | None = None

@@ -2,6 +2,7 @@
 
     box/locks/   the resources, and the workers' working folder
     box/home/    HOME, TMPDIR and the XDG folders
+    box/outside/ what the lock creates elsewhere, under its whole path
     box/via, box/app.db, ...   symlinks, for naming a resource another way
     scratch/     our own files, out of the lock's sight
 
@@ -27,8 +28,8 @@ _MARKER = ".lockfuzz-sandbox"
 _MOST_NAMES = 2000  # then they are forgotten, so that memory stays flat
 _FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
-# PIDs, timestamps, tokens and tempfile's names differ from run to run.
-_VOLATILE = re.compile(r"(?<=tmp)[a-z0-9_]{8}|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
+# PIDs, timestamps, tokens, and the names that tempfile and sem_open make up differ from run to run.
+_VOLATILE = re.compile(r"(?<=tmp|mp-)[a-z0-9_]{8}|(?<=/sem\.)\w{6}$|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
 _FOLDER_VARIABLES = (
     *("HOME", "TMPDIR", "TEMP", "TMP"),
     *(f"XDG_{name}" for name in ("CACHE_HOME", "CONFIG_HOME", "DATA_HOME", "STATE_HOME", "RUNTIME_DIR")),
@@ -43,7 +44,9 @@ class _Saved:
 
 
 class Sandbox:
-    def __init__(self, parent: str) -> None:
+    def __init__(self, parent: str, mask: Callable[[str], str] = str) -> None:
+        """`mask` takes the secrets out of a text."""
+        self._mask = mask
         parent = os.path.realpath(parent or tempfile.gettempdir())
         try:
             clear_leftovers(parent)
@@ -53,7 +56,9 @@ class Sandbox:
         self.box = f"{self.root}/box"
         self.locks = f"{self.box}/locks"
         self.home = f"{self.box}/home"
+        self.outside = f"{self.box}/outside"
         self.scratch = f"{self.root}/scratch"
+        self.dropped = f"{self.scratch}/dropped"  # It takes what the lock appends to real files.
         self.pipes = f"{self.scratch}/pipes"
         self.fixed_folders = frozenset((self.box, self.locks, self.home))
         self.ancestors = frozenset(map(str, PurePath(self.box).parents))
@@ -113,11 +118,27 @@ class Sandbox:
             if len(self._names) > _MOST_NAMES:
                 self._names.clear()
             short = os.path.relpath(path, self.locks).replace("../home", "~", 1)
-            name = self._names[path] = _VOLATILE.sub("*", short)
+            if path.startswith(self.outside):
+                short = self.name_outside(path)
+            name = self._names[path] = _VOLATILE.sub("*", self._mask(short))
         return name
 
+    def name_outside(self, path: str) -> str:
+        """The path that the lock asked for, given the file that it got instead."""
+        return path.removeprefix(self.outside).removeprefix(self.dropped) or "/"
+
+    def make_room_for(self, folder: str) -> str:
+        """Make the place in the sandbox for files of this outside folder, in this schedule and all later ones."""
+        place = PurePath(self.outside + folder)
+        for each in map(str, (*reversed(place.parents), place)):
+            if each.startswith(self.outside) and each not in self._baseline:
+                os.makedirs(each, exist_ok=True)
+                self._baseline[each] = _Saved(os.lstat(each).st_mode, b"", (0, 0))
+        return str(place)
+
     def shorten(self, text: str) -> str:
-        return text.replace(self.locks + "/", "").replace(self.home, "~").replace(self.box, "..")
+        text = text.replace(self.locks + "/", "").replace(self.outside, "")
+        return text.replace(self.home, "~").replace(self.box, "..")
 
     def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
         """All that a lock may own. `on_folder` hears of each folder before it is listed."""

@@ -3,13 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from lockfuzz.data.errors import UsageError
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
-
-
-class BeginAgain(UsageError):
-    """The service has held back what the lock turns out to need, and no longer does."""
 
 
 class ServerRequest(NamedTuple):

@@ -1,6 +1,7 @@
 """The live things of one schedule: workers, their threads, and the calls under way."""
 
 import marshal
+import os
 import socket
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -59,6 +60,13 @@ class Channel:
         with suppress(OSError):
             socket.send_fds(self.socket, [marshal.dumps((order,))], [channel.far_end.fileno()])
         channel.far_end.close()
+
+    def receive_descriptors(self) -> tuple[Any, list[int]]:
+        """An answer, and the descriptors that came with it."""
+        message, descriptors, _, _ = socket.recv_fds(self.socket, MESSAGE_BYTES, 1)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return marshal.loads(message)[0] if message else "the process ended", descriptors
 
     def receive(self) -> tuple[Any, bool] | None:
         """An answer, and whether the thread now does nothing but wait for the next order."""
@@ -140,6 +148,7 @@ class Task:
     fault: str = ""  # that has hit the system call under way, if it is no errno
     resting: bool = False
     in_vfork: bool = False
+    patient_until: float = 0.0  # Until this real time, a wait of the thread may be for an allowed server's answer.
 
     def is_no_spin(self) -> None:
         if call := self.call:

@@ -13,7 +13,6 @@ from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
 
-_UNREADABLE = BlindSpot("a process whose memory lockfuzz may not read", outlasts=True)
 _STOPS_AT_A_TIME = 200  # before the pacer gets a turn, so that a flood of calls cannot hide a hang
 _ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
 
@@ -42,6 +41,8 @@ class Tracer:
         self.tasks: dict[int, Task] = {}
         self.dead: list[Worker] = []
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
+        # This gives the result for a call whose arguments cannot be read, or None to let it run.
+        self.on_unreadable: Callable[[tuple[int, ...]], int | None] = lambda entry: None
         self.on_new_process: Callable[[int], None] = lambda pid: None
         self.on_exec: Callable[[int], object] = ptrace.hide_vdso
         self.blind_spots: dict[BlindSpot, None] = {}  # all that any schedule has met
@@ -186,10 +187,11 @@ class Tracer:
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
 
     def _let_go(self, tid: int) -> None:
-        """The thread has made itself unreadable, so its call runs unseen."""
-        self.note(_UNREADABLE)
+        """The thread has made itself unreadable, so no script can follow its call."""
         self.tasks[tid].script = None
         with suppress(ProcessLookupError):
+            if (result := self.on_unreadable(ptrace.syscall_entry(tid))) is not None:
+                ptrace.skip(tid, result)
             ptrace.resume(tid)
 
     def _advance(self, task: Task, value: int | None) -> None:

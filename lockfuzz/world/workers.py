@@ -189,6 +189,7 @@ class Workers:
 
     def _answer(self, lane: Lane) -> Any:
         self._wait_for(lane, lambda: lane.answer is not None)
+        self.host.guard.refusals.end_the_run_if_any()
         if lane.answer is None:
             self.kill(lane.worker)
         return lane.answer

@@ -7,7 +7,6 @@ from functools import partial
 
 from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, Action, Event, KernelLock, Reply
 from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
 from lockfuzz.world.kernel import procfs
@@ -59,7 +58,7 @@ class World:
             service.begin(self.workers.owner_of, self.clock)
 
     def close(self) -> None:
-        self.host.tracer.intercept = guard_bystanders
+        self.host.tracer.intercept = self.host.guard.intercept
         self.clock.shared.allow(0)
         for worker in self.pacer.workers:
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=self.traced)  # the host finds any orphans
@@ -142,6 +141,7 @@ class World:
         while self.watcher.dead:
             self.workers.bury()
             self.pacer.settle()
+        self.host.guard.refusals.end_the_run_if_any()
         for lane in self.pacer.calling:
             assert lane.call
             self._replies.under_way(lane.worker.name, lane.thread, lane.call, action)
@@ -159,8 +159,8 @@ class World:
         return Event(action, self._observed_at / SECOND, replies, syscalls, deaths, files, (), lost, granted, called_at)
 
     def shareable(self, text: str) -> str:
-        """A target's words, without the sandbox's path or a password."""
-        return self.sandbox.shorten(self.service.without_secrets(text) if self.service else text)[:_LONGEST_DETAIL]
+        """A target's words, without the sandbox's path or a secret."""
+        return self.host.shareable(self.sandbox.shorten(text))[:_LONGEST_DETAIL]
 
     def _receive(self, lane: Lane) -> None:
         received = lane.channel.receive()
@@ -169,7 +169,7 @@ class World:
             received = None, False
         lane.answer, rests = received
         if lane.task:
-            lane.task.resting = rests
+            lane.task.resting, lane.task.patient_until = rests, 0
         if lane.call and lane.answer:
             status, detail, error, pid = lane.answer
             worker = lane.worker

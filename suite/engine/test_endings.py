@@ -42,7 +42,18 @@ def start(folder, module, name, when):
     (folder / "sandboxes").mkdir()
     os.mkfifo(folder / "tell")
     command = command_line(
-        "check", "tells.py:Lock", "--hazards", "unlink,pause", "--budget", 300, "--jobs", 1, "--dir", "sandboxes"
+        "check",
+        "tells.py:Lock",
+        "--hazards",
+        "unlink,pause",
+        "--budget",
+        300,
+        "--jobs",
+        1,
+        "--dir",
+        "sandboxes",
+        "--allow",
+        "tell",
     )
     environment = os.environ | {
         "TELL": str(folder / "tell"),

@@ -48,14 +48,18 @@ def test_the_schemas_describe_the_files(name, path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_and_crlf_change_nothing(encoding, tmp_path):
-    for source, read in (
-        (FINDING, read_finding),
-        (FORMAT_1 / "pyproject.toml", lambda path: read_config(path).targets),
-    ):
-        copy = tmp_path / source.name
-        copy.write_text(source.read_text(), encoding=encoding, newline="\r\n")
-        assert read(copy) == read(source)
+def test_a_byte_order_mark_and_crlf_change_no_finding(encoding, tmp_path):
+    (tmp_path / "copy.json").write_text(FINDING.read_text(), encoding=encoding, newline="\r\n")
+    assert read_finding(tmp_path / "copy.json") == read_finding(FINDING)
+
+
+def test_a_configuration_is_utf_8_with_or_without_a_byte_order_mark(tmp_path):
+    source, copy = FORMAT_1 / "pyproject.toml", tmp_path / "pyproject.toml"
+    copy.write_text(source.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert read_config(copy).targets == read_config(source).targets
+    copy.write_text(source.read_text(), encoding="utf-16")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        read_config(copy)
 
 
 def changed(**fields):
@@ -73,7 +77,10 @@ def changed(**fields):
         (changed(format=2), "Upgrade lockfuzz"),
         (changed(invariant="one-holdr"), "Did you mean 'one-holder'"),
         (changed(schedule=[]), "from 1 to 1000 steps"),
-        (changed(schedule=[{"kind": "acquire", "worker": 1}]), r"schedule\[0\].worker must be text"),
+        (
+            changed(schedule=[{"kind": "acquire", "worker": 1}]),
+            r"Expected `str`, got `int` - at `schedule\[0\].worker`",
+        ),
         (changed(schedule=[{"kind": "eval"}]), "step 1: unknown action 'eval'"),
         (changed(schedule=[{"kind": "unlink", "file": "../../precious"}]), "outside the sandbox"),
         (changed(schedule=[{"kind": "acquire", "worker": "A", "resource": "/etc/passwd"}]), "unknown resource"),

@@ -1,7 +1,6 @@
 """A lock of any shape is driven with no adapter."""
 
 import fcntl
-import re
 
 import pytest
 from helpers import acquire, lock, play, release, step
@@ -91,12 +90,6 @@ def test_what_cannot_be_driven_says_what_was_tried():
         lockfuzz.check(lock("shapes:OddlyNamed"), jobs=1)
 
 
-def test_a_lock_outside_the_sandbox_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("OUTSIDE", str(tmp_path / "app"))
-    with pytest.raises(lockfuzz.UsageError, match=re.escape(f"outside the sandbox, at {tmp_path}/app.lock")):
-        lockfuzz.check(lock("awkward:LivesOutside"), jobs=1)
-
-
 def test_a_file_is_imported_as_part_of_its_package(tmp_path):
     package = tmp_path / "src" / "app"
     package.mkdir(parents=True)
@@ -170,7 +163,7 @@ def test_a_command_that_dies_is_not_busy(otherwise, said):
 def test_prepare_runs_before_each_schedule(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(log := tmp_path / "prepared"))
     target = lock("subtle:PreparedAfresh")
-    play(target, *ROUND)
+    play(target, *ROUND, allow=log)
     before = log.read_text()
-    assert play(target, *ROUND).said == REFUSES
+    assert play(target, *ROUND, allow=log).said == REFUSES
     assert log.read_text() == before + "app.db\nother.db\n"

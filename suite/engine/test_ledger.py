@@ -110,7 +110,9 @@ def test_a_break_that_shows_only_untraced_is_a_doubt():
 
 def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(tmp_path / "tally"))
-    plan = plan_check(lock("subtle:BreaksEveryOtherTime"), options_from(hazards=[], schedules=1, jobs=1), Config())
+    plan = plan_check(
+        lock("subtle:BreaksEveryOtherTime"), options_from(allow=tmp_path, hazards=[], schedules=1, jobs=1), Config()
+    )
     known = Finding(target=plan.target.name, invariant="clean-calls", schedule=(acquire("A"), acquire("B")))
     result = run_check(replace(plan, settings=replace(plan.settings, earlier=(known,))))
     assert (result.verdict, result.fixed, "known from an earlier run" in str(result)) == ("inconclusive", (), True)

@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from helpers import SUITE, lock, run_pytest, summary
+from helpers import SUITE, run_pytest, summary
 
 CAMPAIGNS = """
 import lockfuzz
@@ -77,20 +77,6 @@ def test_expected_findings_must_match_both_ways(tmp_path):
     assert "Expected, but its saved schedule no longer gives it: one-holder (needs: unlink)" in output
     assert "LIMIT  one-holder  twins.py:Resolves  (needs: unlink)" in output
     assert "The test test_new[all] found no bug, but fails because" in output
-
-
-@pytest.mark.slow
-def test_a_limit_under_a_new_hazard_fails_only_a_campaign_that_names_it(tmp_path):
-    (tmp_path / "expected").mkdir()
-    target = lock("in_the_field:TakesAnyErrorForDeath")
-    output = run_pytest(
-        tmp_path,
-        f"import lockfuzz\ngiven = dict(target={target!r}, schedules=30, expected='expected')\n"
-        "test_silent = lockfuzz.campaigns(**given, no_promise='crash,pause')\n"
-        "test_named = lockfuzz.campaigns(**given, hazards=['pid-probe'])\n",
-        *("-k", "pid-probe"),
-    )
-    assert ("1 failed, 1 passed" in output, "FAILED test_mine.py::test_named" in output) == (True, True), output
 
 
 def test_a_project_that_does_not_use_it_pays_nothing(tmp_path):

@@ -48,9 +48,23 @@ def own_server():
         settings = ["--ssl=on", "--listen_addresses=127.0.0.1", f"--port={port}"]
         cluster.start(*settings)
         yield SimpleNamespace(
-            cluster=cluster, dsn=f"host=127.0.0.1 port={port} user=app dbname=postgres password='{PASSWORD}'"
+            cluster=cluster, port=port, dsn=f"host=127.0.0.1 port={port} user=app dbname=postgres password='{PASSWORD}'"
         )
     remove(folder)
+
+
+@pytest.fixture
+def their_rows(own_server):
+    """Counts the rows of a table of the user's, which starts with one."""
+    run = own_server.cluster.connection.execute
+    run("""
+        create table theirs as select 1 as id;
+        grant all on theirs to app;
+        create function empty_theirs() returns void language sql as 'delete from theirs';
+        create function become_writable() returns text language sql
+            as $$ select set_config('default_transaction_read_only', 'off', false) $$""")
+    yield lambda: run("table theirs").rowcount
+    run("drop function empty_theirs, become_writable; drop table theirs")
 
 
 @pytest.mark.parametrize("how", ["terminate", "cut", "idle-timeout", "restart"])
@@ -142,9 +156,42 @@ class TestOnAUsersServer:
             lockfuzz.check(target, dsn=own_server.cluster.dsn, jobs=1)
         assert own_server.cluster.connection.execute("select from pg_stat_user_tables").rowcount == 0
 
-    def test_a_write_beside_an_advisory_lock_is_allowed(self, own_server):
-        played = play(lock("kept:CountsItsWins"), acquire("A"), acquire("B"), dsn=own_server.dsn)
+    @pytest.mark.parametrize(
+        "statement",
+        [
+            "insert into theirs values (2)",
+            "begin read write; select empty_theirs(); commit",
+            "select empty_theirs()",
+            "do $$ begin execute 'del' || 'ete from theirs'; end $$",
+            "set default_transaction_read_only = off; commit; select empty_theirs()",
+            "select become_writable()",
+            "select from theirs for update",
+        ],
+    )
+    def test_nothing_is_committed_after_an_advisory_lock(self, own_server, their_rows, statement):
+        with pytest.raises(lockfuzz.UsageError, match=r"Nothing was changed.*--allow 127\.0\.0\.1:"):
+            lockfuzz.check(lock("kept:AlsoRuns"), call=f"target(path, {statement!r})", dsn=own_server.dsn, jobs=1)
+        assert their_rows() == 1
+
+    def test_an_allowed_server_may_be_written_to(self, own_server, their_rows):
+        options = {"call": "target(path, 'select empty_theirs()')", "allow": f"127.0.0.1:{own_server.port}"}
+        played = play(lock("kept:AlsoRuns"), acquire("A"), acquire("B"), dsn=own_server.dsn, **options)
         assert played.said == ["A held", "B busy"]
+        assert their_rows() == 0
+
+    @needs_pgbouncer
+    def test_a_pooler_is_refused_whoever_started_it(self, own_server, their_rows):
+        from lockfuzz.services.postgres.relay import Login
+        from lockfuzz.services.postgres.servers import Pooler
+        from lockfuzz.services.process import server_folder
+
+        cluster, call = own_server.cluster, "target(path, 'select empty_theirs()')"
+        login = Login(cluster.home, own_server.port, "lockfuzz", "postgres")
+        with server_folder() as folder, Pooler(folder, cluster.host, login) as theirs:
+            for options in ({"dsn": theirs.dsn.replace("=pgbouncer", "=pooled")}, {"dsn": cluster.dsn, "pooler": True}):
+                with pytest.raises(lockfuzz.UsageError, match="behind a pooler"):
+                    lockfuzz.check(lock("kept:AlsoRuns"), call=call, jobs=1, **options)
+        assert their_rows() == 1
 
     def test_the_relay_goes_where_libpq_went(self, own_server):
         dsn = own_server.dsn.replace("host=127.0.0.1", "host=/nowhere hostaddr=127.0.0.1 sslsni=0")

@@ -118,7 +118,7 @@ def test_a_lock_that_nobody_gets_is_not_a_pass():
 
 def test_what_does_not_reproduce_is_inconclusive(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(tmp_path / "once"))
-    result = check(lock("awkward:RaisesOnce"), hazards=[], schedules=10)
+    result = check(lock("awkward:RaisesOnce"), allow=tmp_path, hazards=[], schedules=10)
     assert (result.verdict, result.findings) == ("inconclusive", ())
     assert "not every time" in str(result)
 

@@ -118,14 +118,10 @@ def test_a_port_that_a_stranger_has_is_named(free_port, monkeypatch):
     [
         ("MapsAFlag", "pause", "a mapped file"),
         ("WaitsInRealTime", "pause", "a timeout that the kernel keeps in real time"),
-        ("LeavesAMarkOutside", "crash", "a file outside the sandbox"),
-        ("RewritesAFileOutside", "crash", "a file outside the sandbox"),
         ("MakesAnUnknownCall", "crash", "system call 999"),
     ],
 )
-def test_a_blind_spot_is_named_and_no_verdict_rests_on_it(name, hazard, spot, tmp_path, monkeypatch):
-    monkeypatch.setenv("OUTSIDE", str(tmp_path / "mark"))
-    (tmp_path / "mark.there").touch()
+def test_a_blind_spot_is_named_and_no_verdict_rests_on_it(name, hazard, spot):
     result = check(lock(f"rare_calls:{name}"), hazards=[hazard], schedules=12)
     assert (result.verdict, result.findings, result.blind_spots) == ("inconclusive", (), (spot,)), str(result)
     assert spot in str(result)
@@ -145,11 +141,6 @@ def test_only_a_server_that_answers_is_a_blind_spot(listens, tmp_path, monkeypat
             server.listen(1000)
         result = check(lock("rare_calls:AsksAServer"), hazards=[], schedules=2)
     assert (result.passed, bool(result.blind_spots)) == (not listens, listens)
-
-
-def test_a_log_outside_is_no_blind_spot(tmp_path, monkeypatch):
-    monkeypatch.setenv("OUTSIDE", str(tmp_path / "messages"))
-    assert check(lock("rare_calls:LogsOutside"), hazards=[], schedules=2).passed
 
 
 @pytest.mark.parametrize(("name", "found"), [("KeepsARing", set()), ("KeepsEverything", {("no-leak",)})])

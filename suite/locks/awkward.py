@@ -196,11 +196,6 @@ class NeverWins(Flock):
         return False
 
 
-class LivesOutside(Flock):
-    def __init__(self, path):
-        super().__init__(os.environ["OUTSIDE"])
-
-
 class LeadsOutside(Flock):
     def __init__(self, path):
         super().__init__(path)

@@ -232,12 +232,16 @@ class WritesInAFunction:
         pass
 
 
-class CountsItsWins(WritesInAFunction):
-    """Sound. What it writes is no part of its lock."""
+class AlsoRuns(WritesInAFunction):
+    """Sound. The statement that it runs after its advisory lock is no part of that lock."""
+
+    def __init__(self, dsn, statement):
+        super().__init__(dsn)
+        self.statement = statement
 
     def acquire(self):
         [(has_won,)] = self.database.execute("select pg_try_advisory_lock(5)")
-        self.database.execute("create temporary table if not exists wins (); insert into wins default values")
+        self.database.execute(self.statement)
         return has_won
 
     def release(self):

@@ -299,37 +299,6 @@ class AsksAServer(Flock):
         return super().acquire()
 
 
-class LeavesAMarkOutside(Flock):
-    """Its second, outer marker outlives a crash, and so a schedule."""
-
-    def acquire(self):
-        if not super().acquire():
-            return False
-        try:
-            os.mkdir(os.environ["OUTSIDE"])
-        except FileExistsError:
-            super().release()
-            return False
-        return True
-
-    def release(self):
-        os.rmdir(os.environ["OUTSIDE"])
-        super().release()
-
-
-class RewritesAFileOutside(Flock):
-    def acquire(self):
-        open(os.environ["OUTSIDE"] + ".there", "r+").close()
-        return super().acquire()
-
-
-class LogsOutside(Flock):
-    def acquire(self):
-        with open(os.environ["OUTSIDE"], "a") as log:
-            log.write("trying\n")
-        return super().acquire()
-
-
 class MakesAnUnknownCall(Flock):
     def acquire(self):
         libc.syscall(999)

@@ -33,7 +33,7 @@ def open_service(host: Host, place: Place) -> Iterator[Service]:
         folder = stack.enter_context(server_folder())
         server: OwnServer | Throwaway
         if place.dsn:
-            server = OwnServer(host, place.dsn)
+            server = OwnServer(host, place.dsn, pooler=place.pooler)
         else:
             clock = stack.enter_context(closing(ServerClock()))
             server = Throwaway(stack.enter_context(Cluster(folder, host, None if host.denial else clock)), clock)

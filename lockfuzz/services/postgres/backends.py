@@ -17,15 +17,17 @@ from lockfuzz.services.postgres.snapshot import DATABASE, Snapshot
 from lockfuzz.services.postgres.statements import plain
 from lockfuzz.services.process import wait_until
 from lockfuzz.services.timekeeper import ServerClock
+from lockfuzz.world.confinement.network import Address, address_of
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.service import BeginAgain
 
 _TURN_KEY = int.from_bytes(b"lockfuzz")
 _SECONDS_TO_CONNECT = 10
 _WRITES = re.compile(r"(?i)(^|[;()]) ?(insert|update|delete|merge|truncate|create|alter|drop|copy)\b")
 _TAKES_AN_ADVISORY_LOCK = re.compile(r"(?i)\bpg_(try_)?advisory\w* ?\(")
-_LOCKS_ROWS = re.compile(r"(?i)\bfor (no key |key )?(update|share)\b")
+# A read-only session could end itself with these, or reach past it.
+_ESCAPES = re.compile(r"(?i)\bread[\s_]+write\b|transaction_read_only|\bdblink|\bpg_(terminate|cancel)_backend\b")
+_ONLY_ASKS = re.compile(r"(?i)show \w+;?")
 _READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
 _REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
 _NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
@@ -89,12 +91,19 @@ class Throwaway:
 
 
 class OwnServer:
-    def __init__(self, host: Host, dsn: str) -> None:
+    """Unless its address is allowed, the workers' sessions are read-only, and a lock that needs more is refused."""
+
+    def __init__(self, host: Host, dsn: str, *, pooler: bool) -> None:
         self._host = host
         self._takes_advisory_locks = False
         self.connection = _connect(dsn)
-        self.login = _login_of(self.connection)
-        self.is_read_only = _can_be_read_only(dsn)  # for new sessions of workers
+        self.login = login = _login_of(self.connection)
+        socket_file = Address(f"{login.host}/.s.PGSQL.{login.port}")
+        self._address = address_of(login.address, login.port) if login.address else socket_file
+        self.is_read_only = not host.guard.network.allows(self._address)
+        if self.is_read_only and (pooler or not _can_be_read_only(dsn)):
+            self.close()
+            raise self._refusal("behind a pooler, lockfuzz cannot keep the workers' sessions read-only")
 
     def close(self) -> None:
         self.connection.close()
@@ -114,21 +123,28 @@ class OwnServer:
         self.connection.execute("select pg_advisory_unlock(%s)", [_TURN_KEY])
 
     def allow(self, statement: str) -> None:
-        """Before it is sent. Beside an advisory lock, a write is taken to be no part of the lock."""
+        """Raises if it must not be sent. Beside an advisory lock, a write is taken to be no part of the lock."""
         statement = plain(statement)
         self._takes_advisory_locks |= _TAKES_AN_ADVISORY_LOCK.search(statement) is not None
-        if _WRITES.search(statement) and not self._takes_advisory_locks:
+        writes = _WRITES.search(statement)
+        if writes and not self._takes_advisory_locks:
             raise UsageError(_WOULD_OUTLAST)
-        if self._takes_advisory_locks or _LOCKS_ROWS.search(statement):  # a read-only session cannot lock a row
-            self.is_read_only = False
+        if self.is_read_only and (writes or (_ESCAPES.search(statement) and not _ONLY_ASKS.fullmatch(statement))):
+            raise self._refusal(
+                f"the lock sends {self._host.shareable(statement)[:200]!r}, which could change your data"
+            )
         if _READS_THE_TIME.search(statement):
             self._host.tracer.note(_REAL_TIME)
 
     def on_refused_write(self) -> None:
-        """The server has seen one that the statement's text does not show."""
-        if self.is_read_only:
-            raise UsageError(_WOULD_OUTLAST)
-        raise BeginAgain(_WOULD_OUTLAST)
+        """The server has refused a write that the statement's text does not show, or a session became writable."""
+        raise self._refusal("the lock writes or locks rows, and its sessions on your server are read-only")
+
+    def _refusal(self, cause: str) -> UsageError:
+        return UsageError(
+            f"{cause}. Nothing was changed. {_NO_RESET} If the lock may really change this database,"
+            f" pass --allow {self._address}."
+        )
 
     def set_time(self, moment: int) -> None:
         pass
@@ -160,12 +176,14 @@ def _connect(dsn: str) -> psycopg.Connection[Any]:
 
 
 def _can_be_read_only(dsn: str) -> bool:
-    """A pooler of the user's own may refuse that setting."""
+    """A pooler of the user's own may refuse that setting or drop it. It also gives out a PID that no backend has."""
+    options = "-c default_transaction_read_only=on"
     try:
-        psycopg.connect(dsn, connect_timeout=_SECONDS_TO_CONNECT, options="-c default_transaction_read_only=on").close()
+        with psycopg.connect(dsn, connect_timeout=_SECONDS_TO_CONNECT, options=options) as connection:
+            answer = connection.execute("select current_setting('transaction_read_only'), pg_backend_pid()").fetchone()
+            return answer == ("on", connection.info.backend_pid)
     except psycopg.Error:
         return False
-    return True
 
 
 def _login_of(connection: psycopg.Connection[Any]) -> Login:

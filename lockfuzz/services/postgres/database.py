@@ -194,7 +194,7 @@ class Postgres:
         if self._clock:
             self._clock.read()  # so that no two statements have the same time
         self._may_have_written |= not request.is_private and not _ONLY_LOCKS.match(request.text)
-        return request._replace(text=self.without_secrets(request.text)[:_LONGEST_TEXT])
+        return request._replace(text=self.host.shareable(request.text)[:_LONGEST_TEXT])
 
     def revision(self) -> int:
         [committed] = self._ask(_COMMITTED) if self.medium.clock else [0]  # on a user's server, others write too
@@ -321,5 +321,5 @@ class Postgres:
             client.close()
             raise ConnectionError(f"cannot reach PostgreSQL: {error}") from None
         server.setblocking(False)
-        read_only = self.server.is_read_only and not self.pooler  # PgBouncer refuses that setting
+        read_only = self.server.is_read_only
         self.sessions.append(Session(self._owner_of(pid), client, server, self.server.allow, read_only=read_only))

@@ -20,6 +20,8 @@ _ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
 _OFFERS_SASL = 10
 _PROTOCOL_3 = (3).to_bytes(2)
 _READ_ONLY = b"default_transaction_read_only\0on\0"
+_NO_LONGER_READ_ONLY = b"default_transaction_read_only\0off\0"
+_SETS_READ_ONLY = b"transaction_read_only"
 _REFUSED_WRITE = b"\0C25006\0"
 _LOCKS_FOR_THE_SESSION = re.compile(rb"(?i)advisory_lock")
 
@@ -201,6 +203,8 @@ class Session:
             statement = message[5:].split(b"\0")[message[:1] == b"P"]
             self.has_asked_for_a_session_lock |= _LOCKS_FOR_THE_SESSION.search(statement) is not None
             self._allow(statement.decode(errors="replace"))
+        elif self._is_read_only and message[:1] == b"B" and _SETS_READ_ONLY in message.lower():
+            self._allow(_SETS_READ_ONLY.decode())  # It is a parameter here, as for set_config.
         kind = message[:1] if self._has_started else b"Q"  # a login is answered as a query is
         self._has_started, self._servers_turn, self.is_idle = True, kind in _FLUSHES, False
         self.is_ending |= kind == b"X"
@@ -220,6 +224,8 @@ class Session:
             self._servers_turn = False
             if number == _OFFERS_SASL:  # channel binding needs the TLS that ends here
                 return _message(kind, message[5:].replace(b"SCRAM-SHA-256-PLUS\0", b""))
+        elif kind == b"S" and self._is_read_only and message[5:] == _NO_LONGER_READ_ONLY:
+            self.was_refused_a_write = True
         elif kind == b"Z":
             self.is_in_a_transaction = message[5:6] != b"I"
         elif kind == b"E":  # the server skips all up to the next Sync

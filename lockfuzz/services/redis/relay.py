@@ -141,7 +141,7 @@ class RedisRelay:
         words, length = first_command(sent)
         if not words:
             return None
-        command, *rest = (_shown(self.without_secrets(word.decode(errors="replace"))) for word in words)
+        command, *rest = (_shown(self._server.host.shareable(word.decode(errors="replace"))) for word in words)
         command = command.upper()
         self._has_listeners |= command in _LISTENS
         text = " ".join([command, *rest])[:_LONGEST_TEXT]

@@ -1,30 +1,26 @@
 """Chooses the script for each system call that a worker is stopped at."""
 
-import mmap
-
-from lockfuzz.world.guard import guard_bystanders
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
 from lockfuzz.world.intercept.identity import clone_call, identity_call
-from lockfuzz.world.intercept.paths import locate
 from lockfuzz.world.intercept.requests import SENDS, request_call
 from lockfuzz.world.intercept.signals import process_call
-from lockfuzz.world.intercept.sockets import socket_call, socket_of
+from lockfuzz.world.intercept.sockets import note_who_waits_for_a_server, socket_call, socket_of
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
-from lockfuzz.world.kernel.syscalls import BY_NUMBER, blind_spot_of
+from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.paths import locate
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry, Script, Task
 
 
 def intercept(host: Host, recorder: Recorder, service: Service | None, task: Task, entry: Entry) -> Script | None:
-    if task.worker is None:
-        return guard_bystanders(task, entry)
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
-    if spec is None:
-        host.tracer.note(blind_spot_of(entry[0]))
-        return None
+    if task.worker is None or spec is None:
+        return host.guard.intercept(task, entry)
+    if recorder.allowed_sockets:
+        note_who_waits_for_a_server(recorder, task, spec, arguments)
     if service and spec.kernel_name in SENDS and (socket := socket_of(task, arguments)) in recorder.sessions:
         return request_call(recorder, service, task, spec, arguments, socket)
     match spec.family:
@@ -33,9 +29,10 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
         case "copy":
             return copy_call(host, recorder, task, spec, entry)
         case "mapping":
-            path = locate(task.tid, (4, None), arguments).path
-            note_mapping(host, path, is_writable=bool(arguments[2] & mmap.PROT_WRITE))
+            note_mapping(host, recorder, task, locate(task.tid, (4, None), arguments))
             return None
+        case "path" | "send":
+            return host.guard.intercept(task, entry)
         case "clock":
             return read_clock(recorder, task, spec, arguments)
         case "identity":
@@ -52,7 +49,7 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
             timer_call(host.tracer, recorder.clock, task, spec, arguments)
             return None
         case "process":
-            return process_call(host.tracer, recorder, task, spec, arguments)
+            return process_call(host, recorder, task, spec, arguments)
         case "socket":
-            return socket_call(host, recorder, service, task, spec, arguments)
+            return socket_call(host, recorder, task, spec, arguments)
     return None

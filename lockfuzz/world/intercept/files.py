@@ -13,21 +13,22 @@ from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import joined
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
 from lockfuzz.world.clock import Clock
+from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link, open_flags
+from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.host import Host
-from lockfuzz.world.intercept.paths import Located, locate
+from lockfuzz.world.intercept.listings import list_with_moved
 from lockfuzz.world.intercept.proc import proc_call, restamp
 from lockfuzz.world.intercept.sockets import close_socket
 from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks
 from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
+from lockfuzz.world.paths import Located, locate
 from lockfuzz.world.recorder import Recorder, outcome
-from lockfuzz.world.sandbox import is_log
 from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 
-_AT_REMOVEDIR, _AT_SYMLINK_NOFOLLOW = 0x200, 0x100
+_AT_REMOVEDIR = 0x200
 _UTIME_NOW, _UTIME_OMIT = 2**30 - 1, 2**30 - 2
-_IOCTL_WRITES = 1 << 30
 _OPEN_FLAGS = {os.O_CREAT: "O_CREAT", os.O_EXCL: "O_EXCL", os.O_TRUNC: "O_TRUNC", os.O_TMPFILE: "O_TMPFILE"}
 _ACCESS_MODES = ("O_RDONLY", "O_WRONLY", "O_RDWR", "O_ACCMODE")
 _FLOCK_FLAGS = {1: "LOCK_SH", 2: "LOCK_EX", 8: "LOCK_UN", 4: "LOCK_NB"}
@@ -36,34 +37,34 @@ _CREATES = ("mkdir", "symlink", "mknod")
 _CHANGES_NAMES = ("unlink", "rmdir", "rename", "link")
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
 _CHANGES_ATTRIBUTES = ("chmod", "chown", "setxattr", "removexattr")
+_STAMPED_THROUGH_LINKS = ("utime", "truncate", "chmod", "setxattr", "getxattr")
 _ONLY_LOOKS = ("stat", "readlink", "access")
-_TELLS_OF_NO_CLAIM = ("read", "write", "listdir", "seek")  # on a file outside the sandbox, whose opening has told all
 _LOGGING = ("write", "close", "fsync", "seek", "dup")
 _CODE = (".py", ".pyc", ".so", ".js", ".mjs", ".cjs", ".rb", ".pm")
-_MAPPED_FILE = BlindSpot("a mapped file")
-_SHARED_MEMORY = BlindSpot("memory shared through a file outside the sandbox", outlasts=True)
-_OUTSIDE_FILE = BlindSpot("a file outside the sandbox", outlasts=True)
+MAPPED_FILE = BlindSpot("a mapped file")
 _KERNEL_LEASE = BlindSpot("a kernel lease or notice on a file (F_SETLEASE, F_NOTIFY)")
 _IOCTL = BlindSpot("an ioctl that changes a file")
 
 
 def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """A script, or None for a call that is none of our business."""
-    sandbox, arguments = recorder.sandbox, entry[1:]
-    file = locate(task.tid, spec.places[0], arguments)
-    path = file.path
+    sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
+    files = [locate(tid, place, arguments) for place in spec.places]
+    ruling = host.guard.files.rule_on(tid, spec, arguments, files)
+    file, path, destination = files[0], files[0].path, files[-1].path
+    if ruling and (ruling.result is not None or not (sandbox.contains(path) or sandbox.contains(destination))):
+        return script_for(tid, ruling, arguments)
     if path in sandbox.ancestors and spec.name in _ONLY_LOOKS:
         return None
-    destination = locate(task.tid, spec.places[1], arguments).path if len(spec.places) > 1 else path
     if sandbox.contains(path) or sandbox.contains(destination):
-        if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name:
+        if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name and not ruling:
             # It resolves a path.
             return _only_restamp(recorder.clock, task, spec, arguments) if recorder.clock.knows(file.inode()) else None
         if sandbox.is_only_a_log(path):
-            if _is_logging(task.tid, spec, arguments, file):
-                return None
+            if _is_logging(tid, spec, arguments, file):
+                return ruling and script_for(tid, ruling, arguments)
             sandbox.note_used(path)
-        return _in_sandbox(host, recorder, task, spec, entry, file, destination)
+        return _in_sandbox(host, recorder, task, spec, entry, file, destination, ruling)
     if path == LINE_MARKER:
         return recorder.at_a_line(task)
     if path == AWAIT_MARKER:
@@ -77,9 +78,11 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if path.endswith(_CODE):
         task.is_no_spin()  # an import reads the clock a great deal
         return None
-    if spec.name in _TELLS_OF_NO_CLAIM or not host.outside.matters(destination):
-        return None
-    return _outside(host, recorder, task, spec, arguments, destination)
+    if spec.kernel_name == "getdents64" and host.guard.files.has_moved_names_in(path):
+        return list_with_moved(host, recorder, task, arguments, path)
+    if spec.name in ("open", "readlink") and task.call:
+        host.guard.files.note_look(path)
+    return None
 
 
 def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
@@ -90,19 +93,13 @@ def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     return file_call(host, recorder, task, simple, entry)
 
 
-def note_mapping(host: Host, path: str, *, is_writable: bool) -> None:
-    if host.sandbox.contains(path):
-        host.tracer.note(_MAPPED_FILE)
-    elif is_writable and host.outside.matters(path) and not path.startswith(("/memfd:", "/secretmem")):
-        host.tracer.note(_SHARED_MEMORY)
-
-
-def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
-    if spec.kernel_name == "creat":
-        return os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    if spec.kernel_name == "openat2":
-        return ptrace.read_pair(tid, arguments[spec.argument])[0]
-    return as_int(arguments[spec.argument]) if spec.name == "open" else 0
+def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> None:
+    """A mapped file hides something only once a second worker uses it. A process's own semaphore hides nothing."""
+    assert task.worker
+    if host.sandbox.contains(file.path):
+        label = recorder.label(file.inode())
+        if recorder.mapped.setdefault(label, task.worker) is not task.worker:
+            host.tracer.note(MAPPED_FILE)
 
 
 def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
@@ -140,7 +137,14 @@ def _only_restamp(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Scr
 
 
 def _in_sandbox(
-    host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry, file: Located, destination: str
+    host: Host,
+    recorder: Recorder,
+    task: Task,
+    spec: Spec,
+    entry: Entry,
+    file: Located,
+    destination: str,
+    moved: Ruling | None,
 ) -> Script:
     tid, arguments, name, sandbox = task.tid, entry[1:], spec.name, recorder.sandbox
     if spec.kernel_name == "unlinkat" and arguments[2] & _AT_REMOVEDIR:
@@ -151,14 +155,16 @@ def _in_sandbox(
     if not error and name in recorder.always_failing and "UN" not in detail:
         error = recorder.fail_as_always(task, name)
     was_retry, task.retrying = task.retrying is not None, None
-    status = file.status(follow=_follows_links(spec, arguments))
+    status = file.status(follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments))
     inode = status.st_ino if status else 0
-    if not error and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
+    if recorder.mapped and recorder.mapped.get(recorder.label(inode), task.worker) is not task.worker:
+        host.tracer.note(MAPPED_FILE)
+    if not error and not moved and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
         recorder.record(task, name, shown, "ok", nth, detail=detail, inode=recorder.label(inode))
         return
 
     if error or not blocks(name, detail):
-        result = yield from _run(tid, spec, arguments, error)
+        result = yield from _run(tid, spec, arguments, error, moved)
     else:
         # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
         at_once = arguments[1] | fcntl.LOCK_NB if name == "flock" else arguments[1] - 1
@@ -184,7 +190,7 @@ def _in_sandbox(
                 recorder.clock.modified(Located(folder, folder).inode())
         if name == "fcntl" and "LK" not in detail:
             host.tracer.note(_KERNEL_LEASE)
-        elif name == "ioctl" and arguments[1] & _IOCTL_WRITES:
+        elif name == "ioctl" and arguments[1] & IOCTL_WRITES:
             host.tracer.note(_IOCTL)
     said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
     label = recorder.label(inode, new=created)
@@ -198,13 +204,7 @@ def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_r
     return spec.name == "close" or detail == "LOCK_UN"
 
 
-def _follows_links(spec: Spec, arguments: Entry) -> bool:
-    if spec.kernel_name == "utimensat":
-        return not arguments[3] & _AT_SYMLINK_NOFOLLOW
-    return spec.name in ("utime", "truncate", "chmod") or spec.kernel_name in ("setxattr", "getxattr")
-
-
-def _run(tid: int, spec: Spec, arguments: Entry, error: str) -> Generator[Step, int, int]:
+def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Generator[Step, int, int]:
     """Let the system call run, or fail it. Return its result."""
     if error == SHORT_WRITE:
         return (yield from _write_half(tid, spec, arguments))
@@ -215,6 +215,8 @@ def _run(tid: int, spec: Spec, arguments: Entry, error: str) -> Generator[Step, 
     if error or spec.name == "fsync":  # no schedule cuts the power
         ptrace.skip(tid, result := -int(getattr(errno, error, 0)))
         return result
+    if moved:
+        return (yield from run_as_ruled(tid, moved, arguments))
     return (yield Step.RUN)
 
 
@@ -256,12 +258,3 @@ def _set_times(clock: Clock, tid: int, spec: Spec, times: int, inode: int) -> No
         {_UTIME_NOW: clock.modified, _UTIME_OMIT: clock.changed}.get(nanoseconds, clock.set_explicitly)(inode)
     else:
         clock.set_explicitly(inode)
-
-
-def _outside(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script:
-    flags = open_flags(task.tid, spec, arguments)
-    is_claim = host.outside.is_claim(spec.name, flags)
-    if (is_claim or flags & os.O_CREAT) and not is_log(path):
-        recorder.outside = recorder.outside or path
-    if host.outside.is_read_back(spec.name, flags, path) or (is_claim and (yield Step.RUN) >= 0):
-        host.tracer.note(_OUTSIDE_FILE)

@@ -8,18 +8,18 @@ from collections.abc import Generator
 
 from lockfuzz.data.target import IDENTITY, PROBES
 from lockfuzz.world.clock import SECOND, STAT_BYTES, Clock
-from lockfuzz.world.intercept.paths import Located
+from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.paths import Located
 from lockfuzz.world.recorder import Recorder, outcome
-from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
+from lockfuzz.world.tasks import Entry, Script, Step, Task
 
 _OF_A_PROCESS = re.compile(r"/proc/(\d+|self|thread-self)(?=/|$)")
 _STATUS_LINE = re.compile(r"(/task/\d+)?/stat")
 _LISTS_OF_LOCKS = ("/proc/locks", "/proc/net/unix", "/proc/net/tcp", "/proc/net/tcp6")
 _PRIVATE = re.compile(r"/(fd|fdinfo|exe|cwd|root|environ|maps|ns)(/|$)")  # to the process's own user
 _START_TIME = 19  # among the fields after a process's name
-_BELOW_RED_ZONE = 1024  # on the stack, where a path of ours can go
 _LONGEST_REST = 200
 
 
@@ -118,10 +118,7 @@ def _run_on(task: Task, spec: Spec, arguments: Entry, path: str) -> Generator[St
     """Run the system call on another path."""
     path_at = spec.places[0][1]
     assert path_at is not None
-    text = os.fsencode(path) + b"\0"
-    spare = ptrace.stack_pointer(task.tid) - _BELOW_RED_ZONE - len(text)
-    ptrace.write(task.tid, spare, text)
-    return (yield from run_with(task.tid, path_at, spare, arguments))
+    return (yield from run_as_ruled(task.tid, Ruling(arguments=((path_at, os.fsencode(path) + b"\0"),)), arguments))
 
 
 def _unrecorded(task: Task, spec: Spec, arguments: Entry, path: str) -> Script:

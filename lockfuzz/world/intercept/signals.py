@@ -5,7 +5,8 @@ import signal
 from collections.abc import Generator
 
 from lockfuzz.data.target import PROBES
-from lockfuzz.world.guard import addressee_in, refuse_signal, signal_in
+from lockfuzz.world.confinement.signals import addressee_in, answer_for_a_stranger, signal_in
+from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.recorder import Recorder, outcome
@@ -29,8 +30,9 @@ def _run() -> Generator[Step, int, int]:
     return (yield Step.RUN)
 
 
-def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    pid, number = addressee_in(task, spec, arguments), signal_in(spec, arguments)
+def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
+    tracer, guard = host.tracer, host.guard
+    pid, number = addressee_in(task.tid, task.pid, spec, arguments), signal_in(spec, arguments)
     meant, pid = pid, recorder.real_pid(task, pid)
     about_itself = pid in (0, task.pid, task.tid)
     owner = recorder.owner_of(abs(pid))
@@ -50,7 +52,7 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
     elif number and not reached and owner and procfs.activity(recorder.stand_ins.get(pid, abs(pid)))[0] == "Z":
         ptrace.skip(task.tid, result := 0)  # it has ended, and its parent has yet to ask how
     elif number and not reached:
-        result = refuse_signal(task, recorder.stand_ins.get(pid, pid))
+        ptrace.skip(task.tid, result := answer_for_a_stranger(recorder.stand_ins.get(pid, pid)))
     elif pid in recorder.stand_ins:
         result = yield from run_with(task.tid, 0, recorder.stand_ins[pid], arguments)
     else:
@@ -61,7 +63,7 @@ def process_call(tracer: Tracer, recorder: Recorder, task: Task, spec: Spec, arg
         to_one_thread = spec.name in _TO_A_THREAD and number not in (signal.SIGKILL, signal.SIGCONT)
         tids = [as_int(arguments[_TO_A_THREAD[spec.name]])] if to_one_thread else [each.tid for each in reached]
         tracer.deliver([each for each in reached if each.tid in tids], number)
-    recorder.has_signalled |= bool(number)
+    guard.has_needed_the_tracer |= bool(number) and not about_itself
     if not (about_itself or is_ours):
         detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
         recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, error=error)

@@ -4,11 +4,13 @@ import os
 import re
 import signal
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 TICKS_IN_A_SECOND = os.sysconf("SC_CLK_TCK")
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _HARMLESS_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *STOP_SIGNALS)
+_LISTENS, _NOT_CONNECTED = "0A", "01"  # These are states of a socket in /proc/net.
 
 
 def read(path: str) -> str:
@@ -106,10 +108,18 @@ def timer(pid: int, number: int) -> TimerSettings | None:
     return TimerSettings(sent, int(found[2], 16), int(found[5]) if found[4] == "tid" else 0, int(found[6]))
 
 
+def _signal_masks(tid: int, number: int) -> dict[str, int]:
+    status = read(f"/proc/{tid}/task/{tid}/status")
+    return {name: int(mask, 16) >> (number - 1) & 1 for name, mask in re.findall(r"Sig(Blk|Ign|Cgt):\t(\w+)", status)}
+
+
+def catches(tid: int, number: int) -> bool:
+    return bool(_signal_masks(tid, number).get("Cgt"))
+
+
 def heeds(tid: int, number: int) -> bool:
     """Whether this signal would run a handler in the thread, or end it."""
-    status = read(f"/proc/{tid}/task/{tid}/status")
-    masks = {name: int(mask, 16) >> (number - 1) & 1 for name, mask in re.findall(r"Sig(Blk|Ign|Cgt):\t(\w+)", status)}
+    masks = _signal_masks(tid, number)
     if not masks or masks["Blk"] or masks["Ign"]:
         return False
     return bool(masks["Cgt"]) or number not in _HARMLESS_BY_DEFAULT
@@ -124,11 +134,11 @@ def open_files(pid: int) -> dict[int, str]:
     return found
 
 
-def shared_mappings(pid: int) -> list[tuple[str, bool]]:
-    """The path of each file that the process shares through memory, and whether it may write there."""
+def shared_mappings(pid: int) -> list[str]:
+    """The path of each file that the process shares through memory."""
     with open(f"/proc/{pid}/maps", errors="replace") as maps:
         rows = [line.rstrip("\n").split(maxsplit=5) for line in maps]
-    return [(row[5], row[1][1] == "w") for row in rows if row[1][3] == "s" and len(row) > 5]
+    return [row[5] for row in rows if row[1][3] == "s" and len(row) > 5]
 
 
 def protocol_of(tid: int, descriptor: int) -> str:
@@ -137,3 +147,33 @@ def protocol_of(tid: int, descriptor: int) -> str:
         return os.getxattr(f"/proc/{tid}/fd/{descriptor}", "system.sockprotoname").rstrip(b"\0").decode()
     except OSError:
         return ""
+
+
+def program_of(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return ""
+
+
+def position_of(tid: int, descriptor: int) -> int:
+    return int(read(f"/proc/{tid}/fdinfo/{descriptor}").partition("pos:")[2].partition("\n")[0] or 0)
+
+
+def sockets_on_port(port: int) -> set[str]:
+    """The sockets of the machine that listen on this port or take its datagrams, named as `open_files` names them."""
+    found = set()
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        with suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
+            for fields in map(str.split, islice(lines, 1, None)):
+                if table.startswith("tcp") and fields[3] != _LISTENS:  # The kernel lists the listeners first.
+                    break
+                if int(fields[1].partition(":")[2], 16) == port:
+                    found.add(f"socket:[{fields[9]}]")
+    return found
+
+
+def abstract_sockets_named(name: str) -> set[str]:
+    with open("/proc/net/unix", errors="surrogateescape") as lines:
+        rows = [line.rstrip("@\n").split(maxsplit=7) for line in lines]
+    return {f"socket:[{row[6]}]" for row in rows if row[7:] == [name] and row[5] == _NOT_CONNECTED}

@@ -183,12 +183,32 @@ def read(tid: int, address: int, size: int) -> bytes:
     count = _read(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
     if count > 0:
         return _view[:count].tobytes()
-    if count < 0 and (number := ctypes.get_errno()) in (errno.EPERM, errno.ENOSYS):
-        raise PermissionError(number, os.strerror(number))
+    if count < 0 and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS):
+        return _read_through_proc(tid, address, size)
     return b""
 
 
+def _read_through_proc(tid: int, address: int, size: int) -> bytes:
+    """For a container that denies process_vm_readv. Raises PermissionError if the memory is closed to us anyway."""
+    with open(f"/proc/{tid}/mem", "rb", buffering=0) as memory:
+        try:
+            return os.pread(memory.fileno(), size, address)
+        except OSError:
+            return b""
+
+
+def why_unreadable(pid: int) -> str:
+    """Empty if process_vm_readv works on the process."""
+    _pack_vectors(_vectors, 0, _DATA, 1, 0, 1)  # A denial comes before the bad address is noticed.
+    _read(pid, _VECTORS, 1, _VECTORS + 16, 1, 0)
+    number = ctypes.get_errno()
+    return f"process_vm_readv: {os.strerror(number)}" if number in (errno.EPERM, errno.ENOSYS) else ""
+
+
 def write(tid: int, address: int, data: bytes) -> None:
+    if len(data) > _PAGE:
+        write(tid, address + _PAGE, data[_PAGE:])
+        data = data[:_PAGE]
     size = len(data)
     _view[:size] = data
     _pack_vectors(_vectors, 0, _DATA, size, address, size)

@@ -6,7 +6,6 @@ import re
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.worker.pidfd import open_process
-from lockfuzz.world.kernel import ptrace
 
 _OLDEST_KERNEL = (5, 3)  # it brought pidfd_open and PTRACE_GET_SYSCALL_INFO
 TRACING_HELP = (
@@ -16,11 +15,15 @@ TRACING_HELP = (
 )
 
 
+def is_at_least(version: tuple[int, int]) -> bool:
+    return tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= version
+
+
 def check_machine() -> None:
     """For what even whole calls need."""
-    release = platform.release()
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
-        raise UsageError(f"lockfuzz needs Linux {'.'.join(map(str, _OLDEST_KERNEL))} or later, and this is {release}.")
+    if not is_at_least(_OLDEST_KERNEL):
+        oldest = ".".join(map(str, _OLDEST_KERNEL))
+        raise UsageError(f"lockfuzz needs Linux {oldest} or later, and this is {platform.release()}.")
     if not os.path.exists("/proc/self/status"):
         raise UsageError("lockfuzz needs /proc, which is not mounted.")
     try:
@@ -29,12 +32,3 @@ def check_machine() -> None:
         raise UsageError(
             f"lockfuzz needs the system call pidfd_open, which is denied here: {error.strerror}."
         ) from None
-
-
-def why_unreadable(pid: int) -> str:
-    """A tracer that cannot read a worker's memory sees no path, and so nothing of a lock."""
-    try:
-        ptrace.read(pid, 0, 1)  # a denial comes before the bad address is noticed
-    except PermissionError as error:
-        return f"process_vm_readv: {error.strerror}"
-    return ""

@@ -4,6 +4,7 @@ The programs are small enough to assemble here, which spares users a system libr
 """
 
 import errno
+import os
 import socket
 import struct
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from lockfuzz.world.kernel.syscalls import (
     FUTEX_WAIT_BITSET,
     HANDLED,
     HARMLESS,
+    KEEP_TO_THE_RUN,
     NAMES,
     Spec,
 )
@@ -31,8 +33,9 @@ _TIMED_FUTEX_LOCKS = (6, 11, 13)  # those with priority inheritance
 _WALL_CLOCKS = (0, 5)  # CLOCK_REALTIME, and its coarse twin
 _PROCESSOR_CLOCKS = (2, 3)
 CLONE_THREAD = 0x10000
-_OWN_PID = 0x7EEDBEEF
-OWN_PID_PLACEHOLDER = struct.pack("I", _OWN_PID)
+_MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+_ONLY_LOOK = ("stat", "access", "readlink", "getxattr", "listxattr", "watch", "chdir", "statfs", "execve")
+_NEED_AN_OPEN_FILE = ("close", "dup", "read", "write", "seek", "listdir", "fsync")
 
 Code = list[bytes]
 
@@ -67,6 +70,7 @@ def _among(values: tuple[int, ...], then: Code) -> Code:
 
 _ALLOW = _instruction(0x06, 0x7FFF0000)
 _TRACE = _instruction(0x06, 0x7FF00000)
+_NOTIFY = _instruction(0x06, 0x7FC00000)
 
 
 def _fail(number: int) -> Code:
@@ -86,17 +90,37 @@ def _program(rule: Callable[[Spec], Code]) -> bytes:
     return b"".join(code + _ALLOW)
 
 
-def _sends_signal(spec: Spec) -> bool:
-    return spec.family == "process" and spec.argument >= 0
+def _stopping(stop: Code, exceptions: dict[str, Code]) -> bytes:
+    """A filter that stops at every call but the harmless ones, and those that have code in `exceptions`."""
+    code, allowed = _head(stop), set()
+    for number, name in NAMES.items():
+        if name in HARMLESS or exceptions.get(name) == _ALLOW:
+            allowed.add(number)
+        elif name in exceptions:
+            code += _when(number, exceptions[name])
+    firsts, lasts = (sorted(number for number in allowed if number + side not in allowed) for side in (-1, 1))
+    for first, last in zip(firsts, lasts, strict=True):
+        code += _between(first, last, _ALLOW)
+    return b"".join(code + stop)
 
 
-def _exceptions(*, sends: bool) -> dict[str, Code]:
-    """The calls that stop a worker only with some arguments, or never run."""
-    rules = {
-        "fcntl": _load_argument(1) + _among(tuple(FCNTL_COMMANDS), _TRACE) + _ALLOW,
+def _common_exceptions(stop: Code) -> dict[str, Code]:
+    not_a_channel = _load_argument(0) + _among(CHANNELS, _ALLOW) + stop
+    return {
+        "fcntl": _load_argument(1) + _among(tuple(FCNTL_COMMANDS), stop) + _ALLOW,
+        "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + stop,
+        "sendto": _load_argument(5) + _when(0, _ALLOW) + stop,  # Without an address, it goes where connect led.
+        "sendmsg": not_a_channel,
+        "io_uring_setup": _fail(errno.ENOSYS),
+    }
+
+
+@cache
+def trace_filter(*, sends: bool) -> bytes:
+    """Stops a worker at every call that is not known to be harmless. `sends` is for a lock that has a server."""
+    rules = _common_exceptions(_TRACE) | {
         "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
         "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,  # the others tell the size
-        "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + _TRACE,
         "clone": _masked(0, CLONE_THREAD) + _when(0, _ALLOW) + _TRACE,
         "clock_gettime": _load_argument(0) + _among(_PROCESSOR_CLOCKS, _ALLOW) + _TRACE,
         "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
@@ -104,43 +128,37 @@ def _exceptions(*, sends: bool) -> dict[str, Code]:
             _load_argument(1) + _when(socket.SOL_SOCKET, _load_argument(2) + _among(_SOCKET_TIMEOUTS, _TRACE)) + _ALLOW
         ),
     }
+    if sends:
+        rules["sendto"] = rules["sendmsg"]
     for name, spec in HANDLED.items():
         if name == "futex":
             timed = _masked(1, FUTEX_COMMAND) + _among((FUTEX_WAIT, FUTEX_WAIT_BITSET, *_TIMED_FUTEX_LOCKS), _TRACE)
             rules[name] = _load_argument(spec.argument) + _when(0, _ALLOW) + timed + _ALLOW
         elif spec.family == "timeout":
             rules[name] = _load_argument(spec.argument) + _among((0, 0xFFFFFFFF), _ALLOW) + _TRACE
-        elif spec.family == "send":
-            rules[name] = _load_argument(0) + _among(CHANNELS, _ALLOW) + _TRACE if sends else _ALLOW
         elif spec.family == "identity":
             rules[name] = _ALLOW
-        elif spec.family == "refused":
-            rules[name] = _fail(errno.ENOSYS)
-    return rules
+    return _stopping(_TRACE, rules)
 
 
 @cache
-def trace_filter(*, sends: bool) -> bytes:
-    """Stops a worker at every call that is not known to be harmless."""
-    code, exceptions = _head(_TRACE), _exceptions(sends=sends)
-    for number, name in NAMES.items():
-        if name in exceptions:
-            code += _when(number, exceptions[name])
-    harmless = {number for number, name in NAMES.items() if name in HARMLESS}
-    firsts, lasts = (sorted(number for number in harmless if number + side not in harmless) for side in (-1, 1))
-    for first, last in zip(firsts, lasts, strict=True):
-        code += _between(first, last, _ALLOW)
-    return b"".join(code + _TRACE)
+def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
+    """Stops only at the calls that could change something outside the run, for an import or a worker with no tracer.
 
-
-def first_import_filter() -> bytes:
-    """Also shows what the import opens and connects to."""
-    return _program(lambda spec: _TRACE if _sends_signal(spec) or spec.name in ("open", "connect") else [])
-
-
-def signal_trace_filter() -> bytes:
-    """For the time of the target's import, which the full filter would slow down."""
-    return _program(lambda spec: _TRACE if _sends_signal(spec) else [])
+    With `looks`, it also stops at each call that only looks at a path, since that path may have been moved.
+    """
+    stop = _TRACE if traced else _NOTIFY
+    rules = _common_exceptions(stop) | dict.fromkeys(KEEP_TO_THE_RUN, _ALLOW)
+    for name, spec in HANDLED.items():
+        if name in ("open", "openat") and not looks:
+            rules[name] = _masked(spec.argument, _MAY_WRITE) + _when(0, _ALLOW) + stop
+        elif spec.family == "process" and spec.argument >= 0:
+            rules[name] = _load_argument(spec.argument) + _when(0, _ALLOW) + stop
+        elif spec.name in _ONLY_LOOK:
+            rules[name] = stop if looks and spec.places[0][1] is not None else _ALLOW
+        elif spec.name in _NEED_AN_OPEN_FILE or spec.family not in ("file", "socket", "send", "refused"):
+            rules[name] = _ALLOW
+    return _stopping(stop, rules)
 
 
 @cache
@@ -158,15 +176,3 @@ def wall_clock_filter() -> bytes:
         return _TRACE if spec.family == "clock" else []
 
     return _program(rule)
-
-
-def signal_guard_filter() -> bytes:
-    """For a worker without a tracer. It puts its own PID for the placeholder."""
-
-    def rule(spec: Spec) -> Code:
-        if not _sends_signal(spec):
-            return []
-        only_a_probe = _load_argument(spec.argument) + _when(0, _ALLOW)
-        return only_a_probe + _load_argument(0) + _when(_OWN_PID, _ALLOW) + _fail(errno.EPERM)
-
-    return _program(rule) if BY_NUMBER else b""

@@ -93,13 +93,16 @@ _HANDLED = (
         )
     ),
     _file("inotify_add_watch", "watch", ((None, 1),)),
+    # These are no pause points, but their path may be one that was moved into the sandbox.
+    [Spec(name, name, "path", _PATH) for name in ("chdir", "statfs", "execve")],
+    [Spec("execveat", "execve", "path", _AT)],
     _copy("sendfile", 1, 0, 3),
     _copy("copy_file_range", 0, 2, 4),
     _copy("splice", 0, 2, 4),
     _copy("tee", 0, 1, 2),
     _other("mapping", "mmap", 3),
     _other("socket", "bind connect listen"),
-    _other("send", "sendto sendmsg"),
+    _other("send", "sendto sendmsg sendmmsg"),
     _other("process", "kill tkill rt_sigqueueinfo pidfd_send_signal", 1),
     _other("process", "tgkill rt_tgsigqueueinfo", 2),
     _other("process", "pidfd_open getpgid getsid"),
@@ -129,11 +132,11 @@ _HARMLESS = {
         rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend sigaltstack pause signalfd signalfd4
         restart_syscall timer_create timer_getoverrun timerfd_create""",
     "threads and children": """
-        fork vfork execve execveat exit exit_group wait4 waitid set_tid_address set_robust_list
+        fork vfork exit exit_group wait4 waitid set_tid_address set_robust_list
         get_robust_list set_thread_area get_thread_area arch_prctl modify_ldt rseq futex_wake futex_requeue""",
     "its own settings": """
         getppid gettid getpgrp setpgid setsid getuid geteuid getgid getegid getresuid getresgid getgroups setuid
-        setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset umask getcwd chdir fchdir
+        setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset umask getcwd fchdir
         getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set personality prctl seccomp
         sched_yield sched_setparam sched_getparam sched_setscheduler sched_getscheduler sched_get_priority_max
         sched_get_priority_min sched_rr_get_interval sched_setaffinity sched_getaffinity sched_setattr sched_getattr
@@ -142,9 +145,9 @@ _HARMLESS = {
         dup close_range pipe pipe2 eventfd eventfd2 epoll_create epoll_create1 epoll_ctl inotify_init inotify_init1
         inotify_rm_watch io_uring_enter io_uring_register""",
     "sockets that are bound or connected": """
-        socket socketpair accept accept4 recvfrom recvmsg sendmmsg shutdown getsockname getpeername getsockopt""",
+        socket socketpair accept accept4 recvfrom recvmsg shutdown getsockname getpeername getsockopt""",
     "the machine": """
-        getcpu getrandom clock_getres statfs fstatfs ustat sysfs statmount listmount lsm_list_modules
+        getcpu getrandom clock_getres fstatfs ustat sysfs statmount listmount lsm_list_modules
         name_to_handle_at sync syncfs sync_file_range readahead fadvise64 cachestat perf_event_open uretprobe uprobe""",
     "not implemented by any kernel": """
         _sysctl afs_syscall create_module epoll_ctl_old epoll_wait_old get_kernel_syms getpmsg lookup_dcookie nfsservctl
@@ -153,6 +156,7 @@ _HARMLESS = {
 HARMLESS = frozenset(name for names in _HARMLESS.values() for name in names.split())
 
 UNTIMED_WAIT = BlindSpot("a timeout that the kernel keeps in real time")
+_ASYNCHRONOUS_IO = BlindSpot("asynchronous file I/O")
 _BLIND = {
     BlindSpot("a System V semaphore", outlasts=True): "semget semop semtimedop semctl",
     BlindSpot("System V shared memory", outlasts=True): "shmget shmat shmdt shmctl",
@@ -167,13 +171,15 @@ _BLIND = {
         umount2 unshare""",
     BlindSpot("the inside of another process"): """
         kcmp pidfd_getfd process_madvise process_mrelease process_vm_readv process_vm_writev ptrace""",
-    BlindSpot("asynchronous file I/O"): "io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents",
+    _ASYNCHRONOUS_IO: "io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents",
     BlindSpot("a file reached without its path"): "open_by_handle_at fanotify_init fanotify_mark",
     BlindSpot("a file's flags"): "file_getattr file_setattr",
     BlindSpot("the kernel's own clock"): "adjtimex clock_adjtime",
     UNTIMED_WAIT: "futex_wait futex_waitv recvmmsg setsockopt",  # the last two only with a timeout
 }
 BLIND = {name: spot for spot, names in _BLIND.items() for name in names.split()}
+# Only these of the blind spots are let through. The others could change something outside the run, and fail.
+KEEP_TO_THE_RUN = frozenset(name for name, spot in BLIND.items() if spot in (UNTIMED_WAIT, _ASYNCHRONOUS_IO))
 
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
 _RECORD_LOCKS = {5: "F_GETLK", 6: "F_SETLK", 7: "F_SETLKW", 36: "F_OFD_GETLK", 37: "F_OFD_SETLK", 38: "F_OFD_SETLKW"}

@@ -17,6 +17,7 @@ _OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/(\d+)(/.+)
 class Located(NamedTuple):
     path: str  # absolute, or what /proc calls a pipe or a socket
     handle: str  # a path through which we reach that very file
+    given: str = ""  # for a file that a call names: the absolute path, with any ".." still in it
 
     @property
     def is_by_name(self) -> bool:
@@ -53,8 +54,8 @@ def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
 
 @lru_cache(maxsize=4096)
 def _by_name(path: str) -> Located:
-    path = os.path.normpath(path)
-    return Located(path, path)
+    normal = os.path.normpath(path)
+    return Located(normal, normal, path)
 
 
 def _behind(handle: str) -> Located:

@@ -1,0 +1,40 @@
+"""A target's flags, as a replay command needs them."""
+
+import os
+from collections.abc import Iterator
+
+from lockfuzz.data.secrets import MASK, Secrets, without_value
+from lockfuzz.data.target import TEXT_FLAGS, Target
+
+
+def flags_to_show(target: Target, working_folder: str) -> tuple[str, ...]:
+    """For a terminal. These work as they are."""
+    pairs = _pairs(target, working_folder)
+    return tuple(word for flag, value in pairs for word in (flag, env_to_show(value) if flag == "--env" else value))
+
+
+def flags_to_store(target: Target, working_folder: str) -> tuple[str, ...]:
+    """For a report. These have no secret in them."""
+    pairs, mask = _pairs(target, working_folder), Secrets(target.env).mask
+    return tuple(word for flag, value in pairs for word in (flag, (without_value if flag == "--env" else mask)(value)))
+
+
+def env_to_show(setting: str) -> str:
+    """A value that the environment has need not be shown, since NAME=*** takes it from there."""
+    name, _, value = setting.partition("=")
+    return f"{name}={MASK}" if os.environ.get(name) == value else setting
+
+
+def from_folder(path: str, working_folder: str) -> str:
+    if not path.startswith(working_folder + "/"):
+        return path
+    return path.removeprefix(working_folder + "/") or "."
+
+
+def _pairs(target: Target, working_folder: str) -> Iterator[tuple[str, str]]:
+    given = [(name, getattr(target, name)) for name in ("command", *TEXT_FLAGS)]
+    given += [("env", each) for each in target.env]
+    given += [("beside", target.beside.command or target.beside.name)] if target.beside else []
+    paths = {"beside-path": (target.beside_path,), "private": target.private, "allow": target.allow}
+    given += [(name, from_folder(path, working_folder)) for name in paths for path in paths[name]]
+    return ((f"--{name}", value) for name, value in given if value)

@@ -1,0 +1,62 @@
+"""Keeps the values of environment variables out of what is stored.
+
+No list of names can tell which variable is a secret. So every value that the workers get is taken to be one, unless
+it is too short to be one, is a path of this machine, or belongs to one of a few variables that every shell has.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from urllib.parse import quote, unquote
+
+MASK = "***"
+_SHORTEST_GIVEN, _SHORTEST_INHERITED = 4, 8  # Masking shorter values would garble ordinary words and numbers.
+_SOUNDS_SECRET = re.compile(r"(?i)pass|pwd|secret|token|key|auth|cred")  # Such a name counts as if it were given.
+_OF_EVERY_SHELL = re.compile(r"USER|LOGNAME|HOSTNAME|LANG(UAGE)?|LC_\w+|(COLOR)?TERM|TZ|PYTEST_\w+")
+_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@|(?i:password)=([^\s&'\"]+)")
+_LOOKS_RANDOM = re.compile(r"\d|[a-z][A-Z]")
+_PATH_TEMPLATE = re.compile(r"([\w+]+:/*)?\{path\}([./][\w./-]*)?")
+
+
+class Secrets:
+    def __init__(self, settings: Iterable[str] = (), inherited: Mapping[str, str] = os.environ) -> None:
+        """`settings` are the user's NAME=VALUE for the workers."""
+        values = [(value, _SHORTEST_GIVEN) for _, _, value in (each.partition("=") for each in settings)]
+        for name, value in inherited.items():
+            if not _OF_EVERY_SHELL.fullmatch(name):
+                values.append((value, _SHORTEST_GIVEN if _SOUNDS_SECRET.search(name) else _SHORTEST_INHERITED))
+        texts = {text for value, shortest in values for text in _spellings(value, shortest)}
+        self._longest_first = sorted(texts, key=lambda text: (-len(text), text))
+
+    def mask(self, text: str) -> str:
+        """A short secret is masked only where it is a whole word. A password in a URL always is."""
+        for secret in self._longest_first:
+            if secret in text and len(secret) >= _SHORTEST_INHERITED:
+                text = text.replace(secret, MASK)
+            elif secret in text:
+                text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", MASK, text)
+        return _PASSWORD.sub(lambda found: found[0].replace(found[1] or found[2], MASK), text)
+
+
+def without_value(setting: str) -> str:
+    """NAME=VALUE as it may be stored. Only a template such as `sqlite:///{path}` is kept."""
+    name, _, value = setting.partition("=")
+    return setting if _PATH_TEMPLATE.fullmatch(value) else f"{name}={MASK}"
+
+
+def _spellings(value: str, shortest: int) -> Iterator[str]:
+    """A message may quote a value whole or in part, and escaped for Python or for a URL."""
+    if _PATH_TEMPLATE.fullmatch(value) or all(map(_is_a_path, value.split(":"))):
+        return
+    words = re.split(r"[\s:/@?&=;,'\"]+", value)
+    parts = [value] if len(value) >= shortest else []
+    parts += [word for word in words if len(word) >= _SHORTEST_INHERITED and _LOOKS_RANDOM.search(word)]
+    parts += [found[1] or found[2] for found in _PASSWORD.finditer(value)]
+    for part in parts:
+        escaped = repr(part)[1:-1], repr(os.fsencode(part))[2:-1], quote(os.fsencode(part), safe=""), unquote(part)
+        yield from (each for each in (part, *escaped) if len(each) >= _SHORTEST_GIVEN)
+
+
+def _is_a_path(text: str) -> bool:
+    """Whether its top folder exists, which is not so for a key that happens to start with a slash."""
+    return not text or (text.startswith("/") and os.path.exists("/" + text.split("/")[1]))

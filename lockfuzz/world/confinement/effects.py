@@ -1,0 +1,96 @@
+"""What a system call would do to each file that it names."""
+
+import os
+from enum import Enum
+
+from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
+from lockfuzz.world.tasks import Entry
+
+IOCTL_WRITES = 1 << 30
+_AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
+# These calls take AT_SYMLINK_NOFOLLOW, in the argument at this position.
+_FLAGS_AT = {
+    **dict.fromkeys(("statx", "setxattrat", "getxattrat", "listxattrat", "removexattrat"), 2),
+    **dict.fromkeys(("newfstatat", "faccessat2", "fchmodat2", "utimensat"), 3),
+    **dict.fromkeys(("fchownat", "execveat"), 4),
+}
+_ACT_ON_THE_NAME = ("unlink", "rmdir", "mkdir", "mknod", "symlink", "rename", "readlink", "link")
+_NEVER_FOLLOW = ("lstat", "lchown", "lsetxattr", "lgetxattr", "llistxattr", "lremovexattr")
+
+
+class Effect(Enum):
+    """Each value is the verb for a message."""
+
+    LOOKS = "look at"
+    CREATES = "create"  # The call fails if the name is taken.
+    CREATES_IF_MISSING = "open"  # A file that is there is only opened for reading.
+    CREATES_INSIDE = "make a file in"  # The new file has no name.
+    APPENDS = "append to"
+    WRITES = "write to"
+    CHANGES = "change"
+    DELETES = "delete"
+    RENAMES = "rename"
+    REPLACES = "replace"
+    LINKS = "make a hard link to"
+    LOCKS = "lock"
+
+
+# A write needs a descriptor, so it was ruled on when its file was opened.
+EFFECTS = {
+    **dict.fromkeys(("mkdir", "mknod", "symlink"), (Effect.CREATES,)),
+    **dict.fromkeys(("truncate", "allocate", "chmod", "chown", "utime", "setxattr", "removexattr"), (Effect.CHANGES,)),
+    **dict.fromkeys(("unlink", "rmdir"), (Effect.DELETES,)),
+    "rename": (Effect.RENAMES, Effect.REPLACES),
+    "link": (Effect.LINKS, Effect.CREATES),
+    "flock": (Effect.LOCKS,),
+}
+
+
+def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[Effect, ...]:
+    """Returns one effect for each of `spec.places`."""
+    if spec.name == "open":
+        return (_of_opening(open_flags(tid, spec, arguments)),)
+    if spec.name == "fcntl" and "SET" in FCNTL_COMMANDS[as_int(arguments[1])]:
+        return (Effect.LOCKS,)
+    if spec.name == "ioctl" and arguments[1] & IOCTL_WRITES:
+        return (Effect.CHANGES,)
+    return EFFECTS.get(spec.name, (Effect.LOOKS,))
+
+
+def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
+    if spec.kernel_name == "creat":
+        return os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    if spec.kernel_name == "openat2":
+        return ptrace.read_pair(tid, arguments[spec.argument])[0]
+    return as_int(arguments[spec.argument]) if spec.name == "open" else 0
+
+
+def follows_last_link(tid: int, spec: Spec, arguments: Entry) -> bool:
+    """Whether the call acts on what a symlink at the end of its path leads to, and not on the symlink."""
+    if spec.name == "open":
+        flags = open_flags(tid, spec, arguments)
+        return not flags & os.O_NOFOLLOW and not _is_exclusive(flags)
+    if spec.kernel_name == "linkat":
+        return bool(arguments[4] & _AT_SYMLINK_FOLLOW)
+    if spec.kernel_name in _FLAGS_AT:
+        return not arguments[_FLAGS_AT[spec.kernel_name]] & _AT_SYMLINK_NOFOLLOW
+    return spec.name not in _ACT_ON_THE_NAME and spec.kernel_name not in _NEVER_FOLLOW
+
+
+def _is_exclusive(flags: int) -> bool:
+    return bool(flags & os.O_CREAT and flags & os.O_EXCL)
+
+
+def _of_opening(flags: int) -> Effect:
+    if flags & os.O_PATH:
+        return Effect.LOOKS
+    if flags & os.O_TMPFILE == os.O_TMPFILE:
+        return Effect.CREATES_INSIDE
+    if _is_exclusive(flags):
+        return Effect.CREATES
+    if flags & os.O_TRUNC:
+        return Effect.WRITES
+    if flags & os.O_ACCMODE != os.O_RDONLY:
+        return Effect.APPENDS if flags & os.O_APPEND else Effect.WRITES
+    return Effect.CREATES_IF_MISSING if flags & os.O_CREAT else Effect.LOOKS

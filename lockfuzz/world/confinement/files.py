@@ -1,0 +1,245 @@
+"""Rules on the system calls that name a file outside the sandbox.
+
+A name that the target creates out there is *moved*: from then on it stands for the same path under the sandbox's
+`outside` folder, for every call and in every later schedule. A `--private` path is moved from the start. What is
+appended to a real file goes to a scratch file instead. Any other change to a real file is refused.
+
+Symlinks are followed here and not by the kernel, since they can lead out of the sandbox or into a moved name.
+"""
+
+import errno
+import os
+import re
+import shlex
+import stat
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from lockfuzz.world.confinement.effects import Effect, effects_of, follows_last_link
+from lockfuzz.world.confinement.refusal import Refusals
+from lockfuzz.world.confinement.ruling import Ruling
+from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.paths import Located
+from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.tasks import Entry
+
+# A runtime writes these for itself, and does without them when it may not.
+_HOUSEKEEPING = re.compile(
+    r"/__pycache__(/|$)|\.pyc(\.\d+)?$|^/var/lib/libuuid/|^/tmp/(hsperfdata_|\.java_pid)|^/proc/\d+/"
+)
+_HARMLESS_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\d+)")
+_OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
+_MOST_LINKS = 40  # The kernel gives ELOOP after as many.
+_MOST_MOVED = 500  # names kept between schedules. Random ones would otherwise pile up all night.
+_MOST_LOOKED_AT = 3
+
+
+class OutsideFiles:
+    def __init__(self, sandbox: Sandbox, refusals: Refusals, private: Iterable[str], allowed: Iterable[str]) -> None:
+        self._sandbox = sandbox
+        self._refusals = refusals
+        self._allowed = tuple(os.path.realpath(path).rstrip("/") + "/" for path in allowed)
+        self._run_folder = sandbox.root + "/"
+        self._dropped = sandbox.dropped
+        self._moved: dict[str, None] = {}
+        self._moved_into: set[str] = set()  # the real folders that have a moved name in them
+        self._appended: set[str] = set()
+        self._has_links = False  # The target makes symlinks, so even a path in the sandbox may lead anywhere.
+        self._real_link = lru_cache(maxsize=4096)(_link_at)
+        self.looked_at: dict[str, None] = {}  # real files that a call has found, and that may be a live lock's
+        for path in private:
+            self._make_private(path)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any path now means another. Only the tracer can change a system call's path."""
+        return bool(self._moved or self._appended)
+
+    def is_the_runs(self, path: str) -> bool:
+        return path.startswith(self._run_folder)
+
+    def allows(self, path: str) -> bool:
+        return f"{path}/".startswith(self._allowed)
+
+    def reset(self) -> None:
+        """Call this between schedules."""
+        if len(self._moved) > _MOST_MOVED:
+            self._moved = dict.fromkeys(islice(self._moved, _MOST_MOVED))
+        for path in self._appended:
+            os.truncate(self._dropped + path, 0)
+
+    def rule_on(self, tid: int, spec: Spec, arguments: Entry, files: list[Located]) -> Ruling | None:
+        """Returns None for a call that may go ahead. A file that is moved is replaced in `files` by its new place."""
+        self._has_links |= spec.name == "symlink"
+        is_inside = self._sandbox.contains
+        if is_inside(files[0].path) and is_inside(files[-1].path) and not (self._has_links or self._moved):
+            return None
+        changes: list[tuple[int, bytes]] = []
+        for index, effect in enumerate(effects_of(tid, spec, arguments)):
+            file = files[index]
+            if not file.is_by_name:
+                outcome = self._by_descriptor(tid, spec, file, effect) or ""
+            elif effect is Effect.LOOKS and not (self.is_in_use or self._has_links):
+                continue
+            else:
+                outcome = self.by_name(tid, spec.name, file.given, effect, follows_last_link(tid, spec, arguments))
+            if isinstance(outcome, Ruling):
+                return outcome
+            if outcome and (position := spec.places[index][1]) is not None:
+                files[index] = Located(outcome, outcome, outcome)
+                changes.append((position, os.fsencode(outcome + "/" * file.given.endswith("/")) + b"\0"))
+        return Ruling(arguments=tuple(changes)) if changes else None
+
+    def by_name(self, tid: int, call: str, given: str, effect: Effect, follows: bool) -> Ruling | str:
+        """Returns a ruling, or the path that the call must use in place of the given one, or "" to leave it alone."""
+        path, has_passed_a_moved_name = self.resolve(tid, given, follows=follows)
+        if self._is_moved(path):
+            return self._sandbox.outside + path
+        unchanged = path if has_passed_a_moved_name else ""
+        if not path.startswith("/") or path.startswith(self._run_folder) or self.allows(path):
+            return unchanged
+        if effect is Effect.LOOKS:
+            return self._refuse(tid, "read back", path) if call == "open" and path in self._appended else unchanged
+        if call == "open" and _HARMLESS_DEVICES.fullmatch(path):
+            return unchanged
+        if _HOUSEKEEPING.search(path) or self._is_a_bytecode_cache(path):
+            return Ruling(-errno.EACCES)
+        try:
+            mode = os.lstat(path).st_mode
+        except FileNotFoundError:
+            return self._move(path) if os.path.isdir(os.path.dirname(path)) else Ruling(-errno.ENOENT)
+        except PermissionError:  # The real file may be there, so the name cannot be given to another.
+            return self._refuse(tid, effect.value, path)
+        except OSError as error:
+            return Ruling(-(error.errno or errno.EIO))
+        if effect is Effect.CREATES:
+            if call != "mkdir":  # Most programs try to make every folder above the one that they want.
+                self.note_look(path)
+            return Ruling(-errno.EEXIST)
+        if effect is Effect.CREATES_IF_MISSING:
+            return unchanged
+        if effect is Effect.CREATES_INSIDE:
+            return self._sandbox.make_room_for(path)
+        if effect is Effect.APPENDS and not stat.S_ISDIR(mode):
+            return self._drop_appends_to(path)
+        return self._refuse(tid, effect.value, path)
+
+    def resolve(self, tid: int, given: str, *, follows: bool) -> tuple[str, bool]:
+        """Follow a path as the worker sees it. Returns where it ends, and whether a moved name lay on the way.
+
+        The end is no absolute path if it is a pipe, a deleted file or the like, reached through /proc.
+        """
+        ahead, path, links, has_passed = self._as_seen(given).split("/")[::-1], "", 0, False
+        while ahead:
+            name = ahead.pop()
+            if name in ("", ".", ".."):
+                path = path.rpartition("/")[0] if name == ".." else path
+                continue
+            if path == "/proc" and name in ("self", "thread-self"):
+                name = str(tid)
+            step = f"{path}/{name}"
+            is_moved = self._is_moved(step)
+            has_passed |= is_moved
+            if not (ahead or follows) or links > _MOST_LINKS:
+                link = ""
+            elif is_moved or step.startswith((self._run_folder, "/proc/")):
+                link = _link_at(self._sandbox.outside + step if is_moved else step)
+            else:
+                link = self._real_link(step)
+            if not link:
+                path = step
+                continue
+            if step.startswith("/proc/") and (link.endswith(" (deleted)") or ":[" in link):
+                return "", False
+            links += 1
+            ahead += self._as_seen(link).split("/")[::-1]
+            path = "" if link.startswith("/") else path
+        return path or "/", has_passed or given.startswith(self._sandbox.outside)
+
+    def moved_entries(self, folder: str) -> Sequence[os.DirEntry[str]]:
+        """The files that the workers have made in this real folder, and that its listing must show."""
+        if folder not in self._moved_into:
+            return ()
+        with os.scandir(self._sandbox.outside + folder) as entries:
+            made = [each for each in entries if self._is_moved(f"{folder.rstrip('/')}/{each.name}")]
+        return [each for each in made if not os.path.lexists(os.path.join(folder, each.name))]
+
+    def has_moved_names_in(self, folder: str) -> bool:
+        return folder in self._moved_into
+
+    def note_look(self, path: str) -> None:
+        is_news = len(self.looked_at) < _MOST_LOOKED_AT and path.startswith("/")
+        is_anyones = path.startswith((*_OF_THE_SYSTEM, self._run_folder)) and not path.startswith("/dev/shm/")
+        if is_news and not is_anyones and not self.allows(path) and os.path.lexists(path):
+            self.looked_at[path] = None
+
+    def _by_descriptor(self, tid: int, spec: Spec, file: Located, effect: Effect) -> Ruling | None:
+        path = file.path
+        if path.startswith(self._dropped):
+            if spec.name == "read" or effect not in (Effect.LOOKS, Effect.APPENDS):
+                deed = "read back" if effect is Effect.LOOKS else effect.value
+                return self._refuse(tid, deed, path.removeprefix(self._dropped))
+            return None
+        if effect is Effect.LOOKS or not path.startswith("/") or path.startswith(self._run_folder) or self.allows(path):
+            return None
+        has_no_name = not ((status := file.status()) and status.st_nlink)
+        if has_no_name or (spec.name in ("open", "ioctl") and _HARMLESS_DEVICES.fullmatch(path)):
+            return None
+        return Ruling(-errno.EACCES) if _HOUSEKEEPING.search(path) else self._refuse(tid, effect.value, path)
+
+    def _as_seen(self, path: str) -> str:
+        """A worker learns where a moved file really is from getcwd or /proc, and may go on from there."""
+        return path.removeprefix(self._sandbox.outside)
+
+    def _is_moved(self, path: str) -> bool:
+        if not self._moved or f"{path}/".startswith(self._run_folder):
+            return False
+        while path and path not in self._moved:
+            path = path.rpartition("/")[0]
+        return bool(path)
+
+    def _is_a_bytecode_cache(self, path: str) -> bool:
+        folder = os.environ.get("PYTHONPYCACHEPREFIX")
+        return bool(folder) and f"{path}/".startswith(f"{folder}/")
+
+    def _move(self, path: str) -> str:
+        folder = os.path.dirname(path)
+        self._moved[path] = None
+        self._moved_into.add(folder)
+        self._sandbox.make_room_for(folder)
+        return self._sandbox.outside + path
+
+    def _make_private(self, given: str) -> None:
+        """The folders above the path are made too, if the machine has none such."""
+        path = top = os.path.realpath(given)
+        while not os.path.isdir(os.path.dirname(top)):
+            top = os.path.dirname(top)
+        self._move(top)
+        self._sandbox.make_room_for(path if os.path.isdir(path) or given.endswith("/") else os.path.dirname(path))
+
+    def _drop_appends_to(self, path: str) -> str:
+        stand_in = Path(self._dropped + path)
+        if path not in self._appended:
+            stand_in.parent.mkdir(parents=True, exist_ok=True)
+            stand_in.touch()
+            self._appended.add(path)
+        return str(stand_in)
+
+    def _refuse(self, tid: int, deed: str, path: str) -> Ruling:
+        return self._refusals.refuse(tid, f"{deed} {path}, which is outside the sandbox", advice_on(path))
+
+
+def advice_on(path: str) -> str:
+    return (
+        f"Pass --private {shlex.quote(path)} (or its folder) to give the workers an empty one in the sandbox."
+        " If it has no part in the lock and may really be changed, pass --allow with that path."
+    )
+
+
+def _link_at(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""

@@ -1,0 +1,49 @@
+"""Answers the system calls that a seccomp filter sends here, from processes that have no tracer."""
+
+import fcntl
+import os
+import select
+import struct
+from collections.abc import Callable
+
+from lockfuzz.world.kernel.ptrace import ARCHITECTURE, FOREIGN_CALL
+
+OLDEST_KERNEL = (5, 5)  # From then on, an answer can be to let the call go ahead.
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_GO_AHEAD = 1
+_REQUEST, _ANSWER = struct.Struct("QI4xiI8x6q"), struct.Struct("QqiI")
+_BLANK = bytes(_REQUEST.size)
+
+
+class Notifications:
+    def __init__(self, answer: Callable[[int, tuple[int, ...]], int | None]) -> None:
+        """`answer` gets a thread's ID and its call. It returns the call's result, or None to let it go ahead."""
+        self._answer = answer
+        self._epoll = select.epoll()
+        self._listeners: set[int] = set()
+        self.descriptor = self._epoll.fileno()  # It is readable when `serve` has work.
+
+    def listen_to(self, listener: int) -> None:
+        """Take over a filter's listener. It is closed when the last process under that filter has gone."""
+        self._listeners.add(listener)
+        self._epoll.register(listener, select.EPOLLIN)
+
+    def serve(self) -> None:
+        for listener, events in self._epoll.poll(0, len(self._listeners) or 1):
+            if not events & select.EPOLLIN:
+                self._epoll.unregister(listener)
+                self._listeners.remove(listener)
+                os.close(listener)
+                continue
+            try:
+                key, tid, number, architecture, *arguments = _REQUEST.unpack(fcntl.ioctl(listener, _RECEIVE, _BLANK))
+                result = self._answer(tid, (number if architecture == ARCHITECTURE else FOREIGN_CALL, *arguments))
+                answer = (0, 0, _GO_AHEAD) if result is None else (max(result, 0), min(result, 0), 0)
+                fcntl.ioctl(listener, _SEND, _ANSWER.pack(key, *answer))
+            except (FileNotFoundError, ProcessLookupError):
+                pass  # A signal has interrupted the call, or ended its process.
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            os.close(listener)
+        self._epoll.close()

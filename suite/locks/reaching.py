@@ -1,0 +1,196 @@
+"""Locks that reach outside the sandbox: to the path that OUTSIDE names, or to the port in PORT."""
+
+import fcntl
+import multiprocessing
+import os
+import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from lockfuzz.targets.broken import Flock, UnlinksOnRelease
+
+OUTSIDE = Path(os.environ.get("OUTSIDE", "/nowhere"))
+SERVER = "127.0.0.1", int(os.environ.get("PORT", 1))
+
+
+class FixedFlock(Flock):
+    """Sound."""
+
+    def __init__(self):
+        super().__init__(str(OUTSIDE / "app"))
+
+
+class FixedUnlinks(UnlinksOnRelease):
+    def __init__(self):
+        super().__init__(str(OUTSIDE / "app"))
+
+
+class FixedMarker:
+    """Racy: it looks, and then creates."""
+
+    def acquire(self):
+        with suppress(FileNotFoundError):
+            (OUTSIDE / "app.pid").read_text()
+            return False
+        (OUTSIDE / "app.pid").write_text("mine")
+        return True
+
+    def release(self):
+        (OUTSIDE / "app.pid").unlink(missing_ok=True)
+
+
+class FixedClaims:
+    """Sound while nobody dies, if a listing shows the claims."""
+
+    def acquire(self):
+        descriptor, self.claim = tempfile.mkstemp(dir=OUTSIDE, suffix=".claim")
+        os.close(descriptor)
+        if len(list(OUTSIDE.glob("*.claim"))) == 1:
+            return True
+        self.release()
+        return False
+
+    def release(self):
+        os.unlink(self.claim)
+
+
+class InAFixedFolder(Flock):
+    """Sound. It makes its folder and moves in."""
+
+    def __init__(self):
+        os.makedirs(OUTSIDE / "state/locks", exist_ok=True)
+        os.chdir(OUTSIDE / "state/locks")
+        super().__init__("../../app")
+
+
+class FixedSocket:
+    """Sound while nobody dies."""
+
+    def acquire(self):
+        self.socket = socket.socket(socket.AF_UNIX)
+        try:
+            self.socket.bind(str(OUTSIDE / "s"))
+        except OSError:
+            with self.socket:
+                self.socket.connect(str(OUTSIDE / "s"))
+            return False
+        self.socket.listen()
+        return True
+
+    def release(self):
+        os.unlink(OUTSIDE / "s")
+        self.socket.close()
+
+
+class Logs(Flock):
+    def acquire(self):
+        with open(OUTSIDE / "messages", "a") as log:
+            log.write("trying\n")
+            self.use(log)
+        return super().acquire()
+
+    def use(self, log):
+        pass
+
+
+class LocksItsLog(Logs):
+    def use(self, log):
+        fcntl.flock(log, fcntl.LOCK_EX)
+
+
+class ReadsItsLog(Logs):
+    def use(self, log):
+        (OUTSIDE / "messages").read_text()
+
+
+class LocksWhatItReads(Flock):
+    def acquire(self):
+        with open(OUTSIDE / "messages") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        return super().acquire()
+
+
+class ShowsProgress(Flock):
+    """Its semaphore is its own, as a progress bar's is."""
+
+    def acquire(self):
+        with multiprocessing.get_context("fork").RLock():
+            return super().acquire()
+
+
+class ShowsProgressAndUnlinks(ShowsProgress, UnlinksOnRelease):
+    pass
+
+
+class Phones(Flock):
+    """Sound. It waits for an answer from a server that has no part in the lock, if it can reach it."""
+
+    def acquire(self):
+        with suppress(ConnectionRefusedError), socket.create_connection(SERVER, timeout=5) as server:
+            server.sendall(b"hello")
+            assert server.recv(5) == b"hello"
+        return super().acquire()
+
+
+class Counts(Flock):
+    """Sound. It sends metrics, in each way that a datagram can be sent."""
+
+    def acquire(self):
+        with socket.socket(type=socket.SOCK_DGRAM) as metrics:
+            assert metrics.sendto(b"one", SERVER) == metrics.sendmsg([b"t", b"wo"], [], 0, SERVER) == 3
+            metrics.connect(SERVER)
+            metrics.send(b"three")
+        return super().acquire()
+
+
+class TalksToItself(Flock):
+    def acquire(self):
+        with socket.create_server(("127.0.0.1", 0)) as own:
+            socket.create_connection(own.getsockname()).close()
+        return super().acquire()
+
+
+class Handle:
+    """Anyone's release frees it, and leaves a note."""
+
+    def __init__(self, path):
+        self.lock, self.is_taken = Flock(path), False
+
+    def acquire(self):
+        self.is_taken = self.lock.acquire()
+        return self.is_taken
+
+    def release(self):
+        if not self.is_taken:
+            (OUTSIDE / "released what it had not taken").touch()
+        self.lock.release()
+
+
+def make_handle(path):
+    return Handle(path)
+
+
+class Renamed(Flock):
+    def __init__(self, path):
+        super().__init__(path + ".v2")
+
+
+class Tells(Flock):
+    def release(self):
+        told = [os.environ[name] for name in ("DB_PWD", "NOTIFY", "SOME_NAME")]
+        raise RuntimeError(f"cannot notify with {told} as {os.environ['AUTHORIZATION'].split()[1]}")
+
+
+class NeedsItsKey(UnlinksOnRelease):
+    def __init__(self, path):
+        assert len(os.environ["LOCK_KEY"]) == 4
+        super().__init__(f"{path}.{os.environ['LOCK_KEY']}")
+
+
+class RaisesAStrayByte(Flock):
+    def __init__(self, path):
+        super().__init__(path + "\udcff")
+
+    def release(self):
+        raise RuntimeError("caf\udce9")
