@@ -68,7 +68,7 @@ class Fixture:
     def description(self) -> str:
         bundled = BUNDLED.get(self.target.source)
         name = (bundled.source if bundled else self.target.source or self.target.name).rpartition(":")[2]
-        text = describe(self.learned.setup, name, waits=self.learned.waits)
+        text = self._host.secrets.mask(describe(self.learned.setup, name, waits=self.learned.waits))
         return f"{text}; beside {other_lock(self.blank_finding())}" if self.target.beside else text
 
     def blank_finding(self) -> Finding:

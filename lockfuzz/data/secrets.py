@@ -4,6 +4,7 @@ No list of names can tell which variable is a secret. So every value that the wo
 it is too short to be one, is a path of this machine, or belongs to one of a few variables that every shell has.
 """
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -45,16 +46,18 @@ def without_value(setting: str) -> str:
 
 
 def _spellings(value: str, shortest: int) -> Iterator[str]:
-    """A message may quote a value whole or in part, and escaped for Python or for a URL."""
+    """A message may quote a value whole or in part, and escaped for Python, for JSON or for a URL."""
     if _PATH_TEMPLATE.fullmatch(value) or all(map(_is_a_path, value.split(":"))):
         return
     words = re.split(r"[\s:/@?&=;,'\"]+", value)
     parts = [value] if len(value) >= shortest else []
-    parts += [word for word in words if len(word) >= _SHORTEST_INHERITED and _LOOKS_RANDOM.search(word)]
+    long_words = [word for word in words if len(word) >= _SHORTEST_INHERITED]
+    parts += [word for word in long_words if shortest == _SHORTEST_GIVEN or _LOOKS_RANDOM.search(word)]
     parts += [found[1] or found[2] for found in _PASSWORD.finditer(value)]
     for part in parts:
-        escaped = repr(part)[1:-1], repr(os.fsencode(part))[2:-1], quote(os.fsencode(part), safe=""), unquote(part)
-        yield from (each for each in (part, *escaped) if len(each) >= _SHORTEST_GIVEN)
+        in_python = repr(part)[1:-1], repr(os.fsencode(part))[2:-1], json.dumps(part)[1:-1]
+        in_a_url = quote(os.fsencode(part), safe=""), unquote(part)
+        yield from (each for each in (part, *in_python, *in_a_url) if len(each) >= _SHORTEST_GIVEN)
 
 
 def _is_a_path(text: str) -> bool:

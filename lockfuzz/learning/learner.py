@@ -329,4 +329,4 @@ class Learner:
         advice = joined("\n", (*(blind or [advice]), self._about_real_files()))
         if not self.work and (unused := unused_work(self.facts)):
             advice = f"{unused} {advice}"
-        return CannotDrive(f"cannot drive {self.target.name}. Tried:{tried}", advice)
+        return CannotDrive(f"cannot drive {self.target.name}. Tried:{self._base.host.shareable(tried)}", advice)

@@ -121,6 +121,14 @@ def test_what_is_appended_is_dropped_unless_it_is_allowed(outside):
     assert (outside / "messages").read_text().startswith("old\ntrying\n")
 
 
+@pytest.mark.parametrize("name", ["RotatesItsLog", "KeepsAJournal"])
+def test_an_allowed_file_is_never_split_from_what_belongs_with_it(name, outside):
+    (outside / "messages").write_text("old\n")
+    with pytest.raises(lockfuzz.UsageError, match=f"--allow {outside}, for the whole folder"):
+        check(lock(f"reaching:{name}"), allow=outside / "messages")
+    assert (outside / "messages").read_text().startswith("old\n")
+
+
 @pytest.mark.parametrize("name", ["FixedFlock", "FixedClaims", "InAFixedFolder", "ShowsProgress"])
 def test_a_sound_lock_at_a_fixed_path_passes(name, outside):
     result = check(lock(f"reaching:{name}"), hazards=["pause"], schedules=20)
@@ -137,11 +145,13 @@ def test_a_race_at_a_fixed_path_is_found_and_replays(name, outside):
     assert list(outside.iterdir()) == []
 
 
-def test_a_socket_at_a_fixed_path_lands_in_the_sandbox(monkeypatch):
-    monkeypatch.setenv("OUTSIDE", "/var/tmp")
+def test_a_socket_at_a_fixed_path_lands_in_the_sandbox_though_that_makes_its_path_too_long(outside, monkeypatch):
+    folder = outside / ("x" * (100 - len(str(outside))))
+    folder.mkdir()
+    monkeypatch.setenv("OUTSIDE", str(folder))
     played = play(lock("reaching:FixedSocket"), acquire("A"), acquire("B"), release("A"), acquire("B"))
     assert played.said == ["A held", "B busy", "A released", "B held"]
-    assert not os.path.lexists("/var/tmp/s")
+    assert list(folder.iterdir()) == []
 
 
 @pytest.mark.parametrize("private", ["", "app.pid"], ids=["its folder", "the file"])

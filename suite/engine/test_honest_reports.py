@@ -20,14 +20,15 @@ SPLIT = SUITE.parent / "reports/example.json"
 
 
 def test_no_secret_reaches_any_format(tmp_path):
-    settings = {"DB_PWD": "tr0ub4", "NOTIFY": "https://9f8e7d6c5b4a@errors.test/1", "AUTHORIZATION": "Bearer ey77.abc1"}
+    settings = {"DB_PWD": "tr0ub4", "NOTIFY": "https://9f8e7d6c5b4a@errors.test/1", "AUTHORIZATION": "Bearer eyjhbgcio"}
     flags = [word for name, value in settings.items() for word in ("--env", f"{name}={value}")]
+    flags += ["--call", "target(path or 'tr0ub4')"]
     done = cli(tmp_path, "check", lock("reaching:Tells"), *flags, "--hazards", "none", *QUICKLY, SOME_NAME="wJal/K7MD'")
     assert done.returncode == 1
     files = [path for path in (tmp_path / "reports/latest").rglob("*") if path.is_file()]
     assert len(files) == 6
     for path in files:
-        for secret in ("tr0ub4", "9f8e7d6c5b4a", "ey77", "K7MD"):
+        for secret in ("tr0ub4", "9f8e7d6c5b4a", "eyjh", "K7MD"):
             assert secret not in path.read_text(), path.name
     assert "cannot notify with" in (tmp_path / "reports/latest/junit.xml").read_text()
 

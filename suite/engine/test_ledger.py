@@ -113,7 +113,8 @@ def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):
     plan = plan_check(
         lock("subtle:BreaksEveryOtherTime"), options_from(allow=tmp_path, hazards=[], schedules=1, jobs=1), Config()
     )
-    known = Finding(target=plan.target.name, invariant="clean-calls", schedule=(acquire("A"), acquire("B")))
+    schedule, flags = (acquire("A"), acquire("B")), ("--allow", str(tmp_path))
+    known = Finding(target=plan.target.name, invariant="clean-calls", schedule=schedule, flags=flags)
     result = run_check(replace(plan, settings=replace(plan.settings, earlier=(known,))))
     assert (result.verdict, result.fixed, "known from an earlier run" in str(result)) == ("inconclusive", (), True)
 

@@ -4,10 +4,11 @@ import shutil
 import socket
 
 import pytest
-from helpers import acquire, check, cli, keys, kill, lock, play, probes, release, step
+from helpers import acquire, check, cli, kill, lock, play, probes, release, step
 from requirements import needs_pgbouncer, needs_postgres, needs_program, needs_redis
 
 import lockfuzz
+from lockfuzz.data.errors import CannotDrive
 from lockfuzz.data.history import BACKGROUND
 from lockfuzz.targets.broken import Flock
 
@@ -159,5 +160,5 @@ def test_a_server_that_we_did_not_start_is_pointed_to_needs():
                 socket.create_connection(("127.0.0.1", port)).close()
                 return super().acquire()
 
-        result = check(Calls, hazards=[], schedules=2)
-    assert (result.verdict, keys(result), 'needs = "redis"' in str(result)) == ("inconclusive", set(), True)
+        with pytest.raises(CannotDrive, match=f'needs = "redis".*--allow 127.0.0.1:{port}'):
+            check(Calls, hazards=[], schedules=2)

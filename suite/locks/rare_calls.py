@@ -294,7 +294,7 @@ class WaitsInRealTime(Flock):
 
 class AsksAServer(Flock):
     def acquire(self):
-        with socket.socket(socket.AF_UNIX) as connection, suppress(FileNotFoundError):
+        with socket.socket(socket.AF_UNIX) as connection, suppress(FileNotFoundError, ConnectionError):
             connection.connect(os.environ["SERVER"])
         return super().acquire()
 

@@ -104,6 +104,16 @@ class ReadsItsLog(Logs):
         (OUTSIDE / "messages").read_text()
 
 
+class RotatesItsLog(Logs):
+    def use(self, log):
+        os.rename(OUTSIDE / "messages", OUTSIDE / "yesterday")
+
+
+class KeepsAJournal(Logs):
+    def use(self, log):
+        (OUTSIDE / "messages-journal").touch()
+
+
 class LocksWhatItReads(Flock):
     def acquire(self):
         with open(OUTSIDE / "messages") as file:

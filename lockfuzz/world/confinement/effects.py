@@ -19,7 +19,7 @@ _ACT_ON_THE_NAME = ("unlink", "rmdir", "mkdir", "mknod", "symlink", "rename", "r
 _NEVER_FOLLOW = ("lstat", "lchown", "lsetxattr", "lgetxattr", "llistxattr", "lremovexattr")
 
 
-class Effect(Enum):
+class SideEffect(Enum):
     """Each value is the verb for a message."""
 
     LOOKS = "look at"
@@ -38,24 +38,26 @@ class Effect(Enum):
 
 # A write needs a descriptor, so it was ruled on when its file was opened.
 EFFECTS = {
-    **dict.fromkeys(("mkdir", "mknod", "symlink"), (Effect.CREATES,)),
-    **dict.fromkeys(("truncate", "allocate", "chmod", "chown", "utime", "setxattr", "removexattr"), (Effect.CHANGES,)),
-    **dict.fromkeys(("unlink", "rmdir"), (Effect.DELETES,)),
-    "rename": (Effect.RENAMES, Effect.REPLACES),
-    "link": (Effect.LINKS, Effect.CREATES),
-    "flock": (Effect.LOCKS,),
+    **dict.fromkeys(("mkdir", "mknod", "symlink"), (SideEffect.CREATES,)),
+    **dict.fromkeys(
+        ("truncate", "allocate", "chmod", "chown", "utime", "setxattr", "removexattr"), (SideEffect.CHANGES,)
+    ),
+    **dict.fromkeys(("unlink", "rmdir"), (SideEffect.DELETES,)),
+    "rename": (SideEffect.RENAMES, SideEffect.REPLACES),
+    "link": (SideEffect.LINKS, SideEffect.CREATES),
+    "flock": (SideEffect.LOCKS,),
 }
 
 
-def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[Effect, ...]:
+def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[SideEffect, ...]:
     """Returns one effect for each of `spec.places`."""
     if spec.name == "open":
         return (_of_opening(open_flags(tid, spec, arguments)),)
     if spec.name == "fcntl" and "SET" in FCNTL_COMMANDS[as_int(arguments[1])]:
-        return (Effect.LOCKS,)
+        return (SideEffect.LOCKS,)
     if spec.name == "ioctl" and arguments[1] & IOCTL_WRITES:
-        return (Effect.CHANGES,)
-    return EFFECTS.get(spec.name, (Effect.LOOKS,))
+        return (SideEffect.CHANGES,)
+    return EFFECTS.get(spec.name, (SideEffect.LOOKS,))
 
 
 def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
@@ -82,15 +84,15 @@ def _is_exclusive(flags: int) -> bool:
     return bool(flags & os.O_CREAT and flags & os.O_EXCL)
 
 
-def _of_opening(flags: int) -> Effect:
+def _of_opening(flags: int) -> SideEffect:
     if flags & os.O_PATH:
-        return Effect.LOOKS
+        return SideEffect.LOOKS
     if flags & os.O_TMPFILE == os.O_TMPFILE:
-        return Effect.CREATES_INSIDE
+        return SideEffect.CREATES_INSIDE
     if _is_exclusive(flags):
-        return Effect.CREATES
+        return SideEffect.CREATES
     if flags & os.O_TRUNC:
-        return Effect.WRITES
+        return SideEffect.WRITES
     if flags & os.O_ACCMODE != os.O_RDONLY:
-        return Effect.APPENDS if flags & os.O_APPEND else Effect.WRITES
-    return Effect.CREATES_IF_MISSING if flags & os.O_CREAT else Effect.LOOKS
+        return SideEffect.APPENDS if flags & os.O_APPEND else SideEffect.WRITES
+    return SideEffect.CREATES_IF_MISSING if flags & os.O_CREAT else SideEffect.LOOKS

@@ -17,7 +17,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from lockfuzz.world.confinement.effects import Effect, effects_of, follows_last_link
+from lockfuzz.world.confinement.effects import SideEffect, effects_of, follows_last_link
 from lockfuzz.world.confinement.refusal import Refusals
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel.syscalls import Spec
@@ -41,6 +41,10 @@ class OutsideFiles:
         self._sandbox = sandbox
         self._refusals = refusals
         self._allowed = tuple(os.path.realpath(path).rstrip("/") + "/" for path in allowed)
+        # A journal or a rotated log must be beside its file, and not in the sandbox.
+        self._companions = tuple(
+            path[:-1] + mark for path in self._allowed if os.path.isfile(path[:-1]) for mark in "-."
+        )
         self._run_folder = sandbox.root + "/"
         self._dropped = sandbox.dropped
         self._moved: dict[str, None] = {}
@@ -76,12 +80,16 @@ class OutsideFiles:
         is_inside = self._sandbox.contains
         if is_inside(files[0].path) and is_inside(files[-1].path) and not (self._has_links or self._moved):
             return None
+        if spec.name == "rename" and self._is_allowed(tid, files[0]) and not self.allows(files[1].path):
+            return self._refuse_to_split(
+                tid, f"rename {files[0].path}, which would be lost with the sandbox", files[0].path
+            )
         changes: list[tuple[int, bytes]] = []
         for index, effect in enumerate(effects_of(tid, spec, arguments)):
             file = files[index]
             if not file.is_by_name:
                 outcome = self._by_descriptor(tid, spec, file, effect) or ""
-            elif effect is Effect.LOOKS and not (self.is_in_use or self._has_links):
+            elif effect is SideEffect.LOOKS and not (self.is_in_use or self._has_links):
                 continue
             else:
                 outcome = self.by_name(tid, spec.name, file.given, effect, follows_last_link(tid, spec, arguments))
@@ -92,7 +100,7 @@ class OutsideFiles:
                 changes.append((position, os.fsencode(outcome + "/" * file.given.endswith("/")) + b"\0"))
         return Ruling(arguments=tuple(changes)) if changes else None
 
-    def by_name(self, tid: int, call: str, given: str, effect: Effect, follows: bool) -> Ruling | str:
+    def by_name(self, tid: int, call: str, given: str, effect: SideEffect, follows: bool) -> Ruling | str:
         """Returns a ruling, or the path that the call must use in place of the given one, or "" to leave it alone."""
         path, has_passed_a_moved_name = self.resolve(tid, given, follows=follows)
         if self._is_moved(path):
@@ -100,7 +108,7 @@ class OutsideFiles:
         unchanged = path if has_passed_a_moved_name else ""
         if not path.startswith("/") or path.startswith(self._run_folder) or self.allows(path):
             return unchanged
-        if effect is Effect.LOOKS:
+        if effect is SideEffect.LOOKS:
             return self._refuse(tid, "read back", path) if call == "open" and path in self._appended else unchanged
         if call == "open" and _HARMLESS_DEVICES.fullmatch(path):
             return unchanged
@@ -109,20 +117,22 @@ class OutsideFiles:
         try:
             mode = os.lstat(path).st_mode
         except FileNotFoundError:
+            if path.startswith(self._companions):
+                return self._refuse_to_split(tid, f"create {path}, which belongs with an allowed file", path)
             return self._move(path) if os.path.isdir(os.path.dirname(path)) else Ruling(-errno.ENOENT)
         except PermissionError:  # The real file may be there, so the name cannot be given to another.
             return self._refuse(tid, effect.value, path)
         except OSError as error:
             return Ruling(-(error.errno or errno.EIO))
-        if effect is Effect.CREATES:
+        if effect is SideEffect.CREATES:
             if call != "mkdir":  # Most programs try to make every folder above the one that they want.
                 self.note_look(path)
             return Ruling(-errno.EEXIST)
-        if effect is Effect.CREATES_IF_MISSING:
+        if effect is SideEffect.CREATES_IF_MISSING:
             return unchanged
-        if effect is Effect.CREATES_INSIDE:
+        if effect is SideEffect.CREATES_INSIDE:
             return self._sandbox.make_room_for(path)
-        if effect is Effect.APPENDS and not stat.S_ISDIR(mode):
+        if effect is SideEffect.APPENDS and not stat.S_ISDIR(mode):
             return self._drop_appends_to(path)
         return self._refuse(tid, effect.value, path)
 
@@ -175,19 +185,34 @@ class OutsideFiles:
         if is_news and not is_anyones and not self.allows(path) and os.path.lexists(path):
             self.looked_at[path] = None
 
-    def _by_descriptor(self, tid: int, spec: Spec, file: Located, effect: Effect) -> Ruling | None:
+    def _by_descriptor(self, tid: int, spec: Spec, file: Located, effect: SideEffect) -> Ruling | None:
         path = file.path
         if path.startswith(self._dropped):
-            if spec.name == "read" or effect not in (Effect.LOOKS, Effect.APPENDS):
-                deed = "read back" if effect is Effect.LOOKS else effect.value
+            if spec.name == "read" or effect not in (SideEffect.LOOKS, SideEffect.APPENDS):
+                deed = "read back" if effect is SideEffect.LOOKS else effect.value
                 return self._refuse(tid, deed, path.removeprefix(self._dropped))
             return None
-        if effect is Effect.LOOKS or not path.startswith("/") or path.startswith(self._run_folder) or self.allows(path):
+        if (
+            effect is SideEffect.LOOKS
+            or not path.startswith("/")
+            or path.startswith(self._run_folder)
+            or self.allows(path)
+        ):
             return None
         has_no_name = not ((status := file.status()) and status.st_nlink)
         if has_no_name or (spec.name in ("open", "ioctl") and _HARMLESS_DEVICES.fullmatch(path)):
             return None
         return Ruling(-errno.EACCES) if _HOUSEKEEPING.search(path) else self._refuse(tid, effect.value, path)
+
+    def _is_allowed(self, tid: int, file: Located) -> bool:
+        if not self._allowed:
+            return False
+        path = self.resolve(tid, file.given, follows=False)[0]
+        return self.allows(path) and not self.is_the_runs(path) and not self._is_moved(path)
+
+    def _refuse_to_split(self, tid: int, deed: str, path: str) -> Ruling:
+        folder = shlex.quote(os.path.dirname(path))
+        return self._refusals.refuse(tid, deed, f"Pass --private {folder}, or --allow {folder}, for the whole folder.")
 
     def _as_seen(self, path: str) -> str:
         """A worker learns where a moved file really is from getcwd or /proc, and may go on from there."""
@@ -234,7 +259,7 @@ class OutsideFiles:
 def advice_on(path: str) -> str:
     return (
         f"Pass --private {shlex.quote(path)} (or its folder) to give the workers an empty one in the sandbox."
-        " If it has no part in the lock and may really be changed, pass --allow with that path."
+        " If it has no part in the lock and may really be changed, pass --allow in the same way."
     )
 
 

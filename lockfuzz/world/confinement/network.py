@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
-from lockfuzz.world.confinement.effects import Effect
+from lockfuzz.world.confinement.effects import SideEffect
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
@@ -49,12 +49,15 @@ class Network:
         self._allowed = {address for each in allowed for address in _addresses_of(each)}
         self._note = note
         self._sink: socket.socket | None = None
+        self._long_folder = -1
         self.service: Service | None = None
         self.has_missed_a_server = False  # A worker has connected to where nobody listens.
 
     def close(self) -> None:
         if self._sink:
             self._sink.close()
+        if self._long_folder >= 0:
+            os.close(self._long_folder)
 
     def allows(self, address: Address) -> bool:
         return address in self._allowed or (address.name.startswith("/") and self._files.allows(address.name))
@@ -75,7 +78,7 @@ class Network:
         if spec.name == "bind":
             return self._on_binding(tid, address)
         if moved := self.place_of(tid, address):
-            return _at_path(moved)
+            return self._at_path(moved)
         if self._may_reach(tid, address):
             return None
         protocol = procfs.protocol_of(tid, as_int(arguments[0]))
@@ -87,16 +90,16 @@ class Network:
         """Where in the sandbox a socket file outside it really is. Empty for any other address."""
         if not address.name.startswith("/"):
             return ""
-        place = self._files.by_name(tid, "connect", address.name, Effect.LOOKS, True)
+        place = self._files.by_name(tid, "connect", address.name, SideEffect.LOOKS, True)
         return place if isinstance(place, str) and self._files.is_the_runs(place) else ""
 
     def _on_binding(self, tid: int, address: Address) -> Ruling | None:
         if not address.name.startswith("/"):
             return None
-        outcome = self._files.by_name(tid, "bind", address.name, Effect.CREATES, False)
+        outcome = self._files.by_name(tid, "bind", address.name, SideEffect.CREATES, False)
         if isinstance(outcome, Ruling):
             return Ruling(-errno.EADDRINUSE) if outcome.result == -errno.EEXIST else outcome
-        return _at_path(outcome) if outcome else None
+        return self._at_path(outcome) if outcome else None
 
     def _on_sending(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
         """A datagram for a stranger is dropped, as any datagram may be."""
@@ -136,6 +139,16 @@ class Network:
             )
             self._note(BlindSpot(_FOREIGN_SERVER, outlasts=True, advice=advice))
         return Ruling(-errno.ENOENT if is_a_file and is_absent else -errno.ECONNREFUSED)
+
+    def _at_path(self, path: str) -> Ruling:
+        """A socket's path has little room, so a long one is reached through a descriptor of ours for its folder."""
+        if len(os.fsencode(path)) + 3 > _LONGEST_ADDRESS:
+            folder, name = os.path.split(path)
+            if self._long_folder >= 0:
+                os.close(self._long_folder)
+            self._long_folder = os.open(folder if os.path.isdir(folder) else os.devnull, os.O_PATH)
+            path = f"/proc/{os.getpid()}/fd/{self._long_folder}/{name}"
+        return _at(socket.AF_UNIX, os.fsencode(path) + b"\0")
 
     def _to_the_sink(self, *, is_version_6: bool) -> Ruling:
         """The sink is a socket of ours that nobody reads."""
@@ -182,11 +195,6 @@ def _addresses_of(allowed: str) -> list[Address]:
 
 def _at(family: int, rest: bytes) -> Ruling:
     return Ruling(arguments=((1, struct.pack("H", family) + rest), (2, 2 + len(rest))))
-
-
-def _at_path(path: str) -> Ruling:
-    rest = os.fsencode(path) + b"\0"
-    return _at(socket.AF_UNIX, rest) if len(rest) + 2 <= _LONGEST_ADDRESS else Ruling(-errno.ENAMETOOLONG)
 
 
 def _is_on_this_machine(address: Address) -> bool:

@@ -69,7 +69,8 @@ class SharedClock:
 
     def __init__(self) -> None:
         self._descriptor = memory_file("vdso")
-        os.write(self._descriptor, _image())
+        with open(self._descriptor, "wb", closefd=False) as file:
+            file.write(_image())
         self._memory = mmap.mmap(self._descriptor, _SIZE)
         self._cells = memoryview(self._memory)[_CELLS_AT:].cast("q")
 
