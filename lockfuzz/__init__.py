@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lockfuzz.data.results import Replay, Result
     from lockfuzz.machine import LockMachine
     from lockfuzz.plugin.campaigns import campaigns
-    from lockfuzz.strategies.draws import workers
+    from lockfuzz.strategies.machine import workers
 
 __all__ = [
     "Accepted",
@@ -37,7 +37,7 @@ _HOMES = {
     "campaigns": "plugin.campaigns",
     "check": "api",
     "replay": "api",
-    "workers": "strategies.draws",
+    "workers": "strategies.machine",
 }
 
 if not TYPE_CHECKING:

@@ -25,8 +25,8 @@ from lockfuzz.data.target import Recipe
 from lockfuzz.oracle.model import State
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder, new_run
-from lockfuzz.strategies.machine import LockRules
-from lockfuzz.strategies.offers import Moves
+from lockfuzz.strategies.machine import MOST_WORKERS, LockRules
+from lockfuzz.strategies.walk import Walk
 from lockfuzz.worker import MESSAGE_BYTES
 
 _OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
@@ -34,7 +34,7 @@ _MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "haza
 # Real processes are slow, and the first example starts them. An example whose break proves harmless is rejected.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
 
-_USUAL_STEPS = 16  # most bugs take under eight, and longer examples are slow to shrink
+_USUAL_STEPS, _USUAL_EXAMPLES = 30, 200  # These find a race of six steps nearly every time.
 
 _remotes: dict[type["LockMachine"], Remote] = {}
 _for_pytest: list[Result] = []
@@ -71,15 +71,15 @@ class LockMachine(LockRules):
             _remotes[machine] = Remote(_plan_of(machine))
         self._remote = _remotes[machine]
         briefing = self._remote.briefing
-        machine.keep_only_rules_for(briefing.traits, briefing.hazards)
         super().__init__()
         self._schedule = RemoteSchedule(self._remote)
-        self.moves = Moves(self._schedule, briefing.hazards, briefing.changes, briefing.files)
+        workers = WORKERS[: MOST_WORKERS + briefing.traits.capacity - 1]
+        self.walk = Walk(self._schedule, workers, sorted(briefing.hazards), briefing.paths)
 
     @property
     def path(self) -> Path:
         """The resource."""
-        if not self.moves.state.traits.medium.files:
+        if not self.walk.state.traits.medium.files:
             raise UsageError("this lock is kept in a server, so it has no path. Use self.address.")
         return Path(self.address)
 
@@ -92,19 +92,19 @@ class LockMachine(LockRules):
     @property
     def holders(self) -> tuple[str, ...]:
         """The names of the workers that surely hold the resource."""
-        holds = self.moves.state.holds_on(RESOURCES[0])
+        holds = self.walk.state.holds_on(RESOURCES[0])
         return tuple(dict.fromkeys(hold.by.worker for hold in holds if hold.is_sure))
 
     @property
     def busy_workers(self) -> tuple[str, ...]:
         """The names of those that are in a call: paused, or waiting."""
-        return tuple(dict.fromkeys(worker for worker, _ in self.moves.state.calls))
+        return tuple(dict.fromkeys(worker for worker, _ in self.walk.state.calls))
 
     @property
     def depths(self) -> dict[str, int]:
         """For each living worker, its acquires less its releases, of either resource."""
-        depths = dict.fromkeys(self.moves.state.living, 0)
-        for hold in self.moves.state.holds:
+        depths = dict.fromkeys(self.walk.state.living, 0)
+        for hold in self.walk.state.holds:
             depths[hold.by.worker] += hold.depth
         return depths
 
@@ -118,7 +118,7 @@ class LockMachine(LockRules):
         """Call a method of that worker's lock object, and return or raise as it does."""
         if worker not in WORKERS:
             raise UsageError(f"{worker!r} is no worker. Draw one from lockfuzz.workers, or take one of self.holders.")
-        state, recipe = self.moves.state, self._remote.briefing.recipe
+        state, recipe = self.walk.state, self._remote.briefing.recipe
         if self._schedule.has_ended:  # as in a teardown, after a failure
             return None
         if state.is_calling(worker):
@@ -136,7 +136,7 @@ class LockMachine(LockRules):
             reject()  # it waits for a call that the schedule has stopped
         if answer is None:
             raise AssertionError(f"The {method}() of {worker} waits for ever, or ends its process.")
-        self.moves.take(Action("observe", worker))
+        self.walk.take(Action("observe", worker))
         return _outcome(*answer)
 
     def teardown(self) -> None:
@@ -163,8 +163,8 @@ class LockMachine(LockRules):
     def _call_as(self, action: Action, *, has_arguments: bool) -> bool:
         if has_arguments:
             raise UsageError(f"self.call cannot give arguments to the lock's {action.kind}. Set `{action.kind}`.")
-        self.moves.take(action)
-        return any(reply.status in ("held", "released", "worked") for _, reply in self.moves.state.ended)
+        self.walk.take(action)
+        return any(reply.status in ("held", "released", "worked") for _, reply in self.walk.state.ended)
 
 
 def _as_our_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:
@@ -212,7 +212,9 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
         if result and not result.passed:
             raise AssertionError(str(result))
 
-    defaults = settings(plain.settings, stateful_step_count=_USUAL_STEPS, report_multiple_bugs=False)
+    defaults = settings(
+        plain.settings, stateful_step_count=_USUAL_STEPS, max_examples=_USUAL_EXAMPLES, report_multiple_bugs=False
+    )
     return type(plain.__name__, (plain,), {"runTest": run_test, "settings": defaults, "__module__": machine.__module__})
 
 

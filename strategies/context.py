@@ -17,23 +17,20 @@ class SearchContext(Protocol):
 
     @property
     def hazards(self) -> frozenset[str]:
-        """Those that the search may use."""
+        """The hazards that the search may use."""
 
     @property
     def promised(self) -> frozenset[str]: ...
 
-    def untried(self) -> list[str]:
-        """The hazards that no schedule has used yet."""
+    @property
+    def runs_to_shrink_limits(self) -> int: ...
 
     def goes_on(self) -> bool: ...
 
-    def discovered(self, trial: Trial) -> None:
-        """Hand in a run that only looked at the lock, and does not count as a schedule."""
-
-    def finished(self, trial: Trial) -> None:
-        """Hand in a schedule, after its workers have gone."""
+    def finished(self, trial: Trial, purpose: str) -> None:
+        """Hand in a schedule after its workers have gone. `purpose` is one of `data.results.PURPOSES`."""
 
 
 def can_be_quick(search: SearchContext) -> bool:
-    """Whether its schedules could do without the tracer."""
+    """Whether the search's schedules could do without the tracer."""
     return not any(HAZARDS[name].needs_tracer for name in search.hazards)

@@ -1,114 +1,62 @@
 """The Hypothesis state machine: a rule for each thing that can happen to a lock, and an invariant for each promise.
 
 `lockfuzz.LockMachine` is this machine with its workers in a supervisor. The default search runs it too.
+
+Hypothesis gives rules no weights, and switches about half of them off in each example. A race needs five rules at once,
+so few examples could have one. The machine therefore replaces the strategy that picks the next rule. Each step draws
+three numbers, for a rule, a worker and the rest. A number that means nothing in the present state stands for the next
+one that does, so a step keeps a meaning when the shrinker drops the steps before it.
 """
 
 from collections.abc import Callable
+from functools import cache
+from random import Random
 from typing import Any
 
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis import strategies as st
+from hypothesis.stateful import Rule, RuleBasedStateMachine, invariant, precondition, rule
 
-from lockfuzz.data.errors import UsageError
-from lockfuzz.data.target import Traits
-from lockfuzz.hazards import HAZARDS
-from lockfuzz.hazards.base import Hazard
-from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.data.history import WORKERS
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.strategies.draws import change_for, field_for, worker_for, workers
-from lockfuzz.strategies.offers import Moves
+from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, Walk
 
-_HAZARD_OF_RULE = {"crash": "crash", "corrupt": "corrupt", "unlink": "unlink"}
+MOST_WORKERS = 4  # Beyond a semaphore's further places.
+_CALL_RULES = ("acquire", "acquire_shared", "acquire_other", "work", "held", "release", "wait", "resume", "exit")
+# Any other rule of ours has the weight 1.
+_WEIGHTS = {
+    "acquire": 6,
+    "acquire_shared": 3,
+    "release": 6,
+    "work": 4,
+    "pause": 8,
+    "resume": 4,
+    PAUSE_AGAIN: 3,
+    "exit": 2,
+}
+_WEIGHT_OF_A_USERS_RULE = 4
+_NUMBER = st.integers(0, 2**12 - 1)
 
 
-def _switched_off(machine: object, **fields: object) -> None:
-    raise UsageError("this rule is for a hazard or a method that this machine does not have.")
+def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
+    state = machine.walk.state
+    idle = [name for name in WORKERS if not state.is_calling(name)]
+    return st.sampled_from([name for name in idle if name in machine.walk.workers] or idle[:1])
 
 
-def _when(name: str) -> Callable[[Any], Any]:
-    def is_possible(machine: "LockRules") -> bool:
-        return bool(machine.moves.offered(name))
-
-    return precondition(is_possible)
+# The name of a worker that is not in a call. It may hold, or not have started yet.
+workers = st.runner().flatmap(_idle_worker)
 
 
 class LockRules(RuleBasedStateMachine):
-    moves: Moves
+    walk: Walk
 
-    @_when("acquire")
-    @rule(worker=worker_for("acquire"))
-    def acquire(self, worker: str) -> None:
-        self.moves.make("acquire", worker=worker)
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_valid = self._rules_strategy.is_valid
+        self._rules_strategy = _next_step(self)  # type: ignore[assignment]
 
-    @_when("acquire-shared")
-    @rule(worker=worker_for("acquire-shared"))
-    def acquire_shared(self, worker: str) -> None:
-        self.moves.make("acquire-shared", worker=worker)
-
-    @_when("acquire-other")
-    @rule(worker=worker_for("acquire-other"))
-    def acquire_other(self, worker: str) -> None:
-        """A second resource, in the same folder."""
-        self.moves.make("acquire-other", worker=worker)
-
-    @_when("work")
-    @rule(worker=worker_for("work"))
-    def work(self, worker: str) -> None:
-        self.moves.make("work", worker=worker)
-
-    @_when("check")
-    @rule(worker=worker_for("check"))
-    def held(self, worker: str) -> None:
-        self.moves.make("check", worker=worker)
-
-    @_when("release")
-    @rule(worker=worker_for("release"))
-    def release(self, worker: str) -> None:
-        self.moves.make("release", worker=worker)
-
-    @_when("wait")
-    @rule(worker=worker_for("wait"))
-    def wait(self, worker: str) -> None:
-        self.moves.make("wait", worker=worker)
-
-    @_when("resume")
-    @rule(worker=worker_for("resume"))
-    def resume(self, worker: str) -> None:
-        self.moves.make("resume", worker=worker)
-
-    @_when("exit")
-    @rule(worker=worker_for("exit"))
-    def exit(self, worker: str) -> None:
-        self.moves.make("exit", worker=worker)
-
-    @_when("crash")
-    @rule(worker=worker_for("crash"), how=field_for("crash", "how"))
-    def crash(self, worker: str, how: str) -> None:
-        self.moves.make("crash", worker=worker, how=how)
-
-    @_when("corrupt")
-    @rule(file=field_for("corrupt", "file"), how=field_for("corrupt", "how"))
-    def corrupt(self, file: str, how: str) -> None:
-        self.moves.make("corrupt", file=file, how=how)
-
-    @_when("unlink")
-    @rule(file=field_for("unlink", "file"), how=field_for("unlink", "how"))
-    def unlink(self, file: str, how: str) -> None:
-        self.moves.make("unlink", file=file, how=how)
-
-    @classmethod
-    def keep_only_rules_for(cls, traits: Traits, hazards: frozenset[str]) -> None:
-        """Before the first instance. Among many rules that never apply, Hypothesis draws and shrinks badly."""
-        applies = {name: hazard in hazards for name, hazard in _HAZARD_OF_RULE.items()}
-        applies |= {
-            "acquire_shared": traits.has_shared,
-            "acquire_other": traits.has_second_resource,
-            "held": traits.has_held,
-        }
-        applies |= {"work": traits.has_work and not traits.locks_for_itself, "resume": PAUSE in hazards}
-        for name, does_apply in applies.items():
-            ours = getattr(LockRules, name)
-            if getattr(cls, name) in (ours, _switched_off):
-                setattr(cls, name, ours if does_apply else _switched_off)
+    def make(self, rule: str, arguments: dict[str, object]) -> None:
+        self.walk.make(rule, **arguments)
 
     def is_broken(self, code: str) -> bool:
         """Whether the latest rule broke this invariant, in a way that is to fail the example."""
@@ -118,32 +66,51 @@ class LockRules(RuleBasedStateMachine):
         raise NotImplementedError
 
 
-def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> str:
+@st.composite
+def _next_step(draw: st.DrawFn, machine: LockRules) -> tuple[Rule, dict[str, Any]]:
+    walk, (first_rule, first_worker, variant) = machine.walk, (draw(_NUMBER), draw(_NUMBER), draw(_NUMBER))
+    rules = {each.function.__name__: each for each in machine.rules}
+    table = _weighted(tuple((name, hasattr(each.function, "is_ours")) for name, each in sorted(rules.items())))
+    names = (*walk.workers, *(name for name in walk.state.living if name not in walk.workers))
+    for name in dict.fromkeys(_rotated(table, first_rule)):
+        if not hasattr(rules[name].function, "is_ours"):
+            if machine._is_valid(rules[name]):
+                return rules[name], {key: draw(each) for key, each in rules[name].arguments_strategies.items()}
+            continue
+        for worker in _rotated(names, first_worker):
+            if choices := walk.choices(name, worker):
+                return rules[name], choices[variant % len(choices)].arguments
+    # Every worker waits for ever, or the user has taken rules away. A rule that has nothing to do does nothing.
+    return rules["acquire"], {"worker": names[0]}
+
+
+def _rotated(items: tuple[str, ...], start: int) -> tuple[str, ...]:
+    return items[start % len(items) :] + items[: start % len(items)]
+
+
+@cache
+def _weighted(rules: tuple[tuple[str, bool], ...]) -> tuple[str, ...]:
+    """Each rule comes many times and in a fixed disorder, so that none gains by following one that seldom applies."""
+    weights = {name: _WEIGHTS.get(name, 1) if is_ours else _WEIGHT_OF_A_USERS_RULE for name, is_ours in rules}
+    table = [name for name, weight in weights.items() for _ in range(8 * weight)]
+    Random(0).shuffle(table)
+    return tuple(["acquire"] * ("acquire" in weights) + table)
+
+
+def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:
     function.__name__ = name.replace("-", "_")
     function.__qualname__ = f"{LockRules.__name__}.{function.__name__}"
     for decorator in decorators:
         function = decorator(function)
     setattr(LockRules, function.__name__, function)
-    return function.__name__
 
 
-def _add_actions_of(hazard: Hazard) -> None:
-    def strike(self: LockRules, **fields: object) -> None:
-        self.moves.make(hazard.name, **fields)
+def _add_rule(name: str, fields: tuple[str, ...]) -> None:
+    def make(self: LockRules, *values: object, **named: object) -> None:
+        self.make(name, dict(zip(fields, values, strict=False)) | named)
 
-    arguments: dict[str, Any] = {field: field_for(hazard.name, field) for field in hazard.drawn}
-    _HAZARD_OF_RULE[_add(hazard.name, strike, rule(**arguments), _when(hazard.name))] = hazard.name
-
-
-def _add_changes_by(hazard: Hazard, name: str) -> None:
-    def call_with_a_change(self: LockRules, worker: str, how: str) -> None:
-        self.moves.make_changed(hazard.name, worker, how)
-
-    def is_possible(self: LockRules) -> bool:
-        return any(self.moves.can_change(hazard.name, how) for how in self.moves.changes.get(hazard.name, ()))
-
-    as_a_rule = rule(worker=workers, how=change_for(hazard.name))
-    _HAZARD_OF_RULE[_add(name, call_with_a_change, as_a_rule, precondition(is_possible))] = hazard.name
+    vars(make)["is_ours"] = True
+    _add(name, make, rule())
 
 
 def _add_invariant(code: str) -> None:
@@ -157,17 +124,16 @@ def _add_invariant(code: str) -> None:
     _add(code, check, invariant(), precondition(is_broken))
 
 
-def _add_the_rest() -> None:
+def _add_all() -> None:
     """A hazard and an invariant are each declared in one place, and get their rule from that."""
-    for hazard in HAZARDS.values():
-        has_actions = type(hazard).actions is not Hazard.actions
-        if type(hazard).changes is not Hazard.changes and not hazard.changes_caller:
-            _add_changes_by(hazard, f"{hazard.name}-in-a-call" if has_actions else hazard.name)
-        if has_actions and not hasattr(LockRules, hazard.name):
-            _add_actions_of(hazard)
+    for name in _CALL_RULES:
+        _add_rule(name, ("worker",))
+    _add_rule(PAUSE_AGAIN, ("worker", "after"))
+    for name, (hazard, changes_a_call) in HAZARD_RULES.items():
+        _add_rule(name, ("worker", "how") if changes_a_call else hazard.drawn)
     for each in INVARIANTS.values():
         if each.new_check:
             _add_invariant(each.name)
 
 
-_add_the_rest()
+_add_all()

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,14 +9,13 @@ from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.results import NOBODY_WON, Result, SweepCount
+from lockfuzz.data.results import NOBODY_WON, SWEEP, Result, SweepCount
 from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.strategies.default_search import DefaultSearch
 from lockfuzz.strategies.exhaustive.explorer import explore
-from lockfuzz.strategies.sweep import Plot, Sweep
-from lockfuzz.strategies.turns import run_search
 from lockfuzz.triage.known import Confirmed, Known
 from lockfuzz.triage.ledger import Why
 from lockfuzz.triage.replayer import Replayer
@@ -29,16 +27,14 @@ from lockfuzz.world.kernel.requirements import TRACING_HELP
 _PROGRESS_SECONDS = 0.25
 _MOST_EXTRA_SCHEDULES = 25  # past a count that was asked for, while a hazard is untried
 _SHARE_KEPT_BACK = 0.02  # of the budget, for ending and writing the report
-_MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, what waits in triage, and the sweep
-_SHARE_OF_A_HOPELESS_SWEEP = 0.4  # of the budget
-_FAR_FROM_FITTING = 1.5  # times what is left. Less would give up on a sweep whose later runs each stand for several
-_FEWEST_FOR_A_SEARCH = 100  # schedules. A slow lock's few go further in the sweep, whose breaks are quick to shrink
-_EASE = 4  # times what the sweep is expected to take
-_SWEEP_MARGIN = 2  # its schedules are about so much longer than the looks that it is planned from
+_MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, and what waits in triage
 
 
 class Campaign:
-    """It is the context of its searches."""
+    """Runs the searches on one target until the budget or the count ends, and collects their findings.
+
+    It tells a search when to stop, and never what to try.
+    """
 
     def __init__(self, fixture: Fixture, settings: Settings, began: float, report: Callable[[Result], None]) -> None:
         self.fixture = fixture
@@ -48,7 +44,7 @@ class Campaign:
         self.report = report
         self.choice = HazardChoice(settings, self.executor.traits, self.executor.host.denial)
         self.promised = self.choice.promised
-        self.known = Known(self.promised, settings.accepted, fixture.inbox.news)
+        self.known = Known(self.promised, settings.accepted)
         self.triage = Triage(
             self.executor,
             self.choice.usable,
@@ -61,18 +57,21 @@ class Campaign:
         self.findings: dict[Confirmed, Finding] = {}
         self.fixed: list[str] = []
         self.doubts = list(fixture.learned.doubts)
-        self.sweep = SweepCount(0, 0)
+        self.search = DefaultSearch(self)
+        self.is_swept = False
         self.covered = ""
         self.examples: tuple[str, ...] = ()
         self._budget_began = math.inf if settings.sweep_is_extra else began
-        self._not_counted = math.inf if settings.sweep_is_extra else 0  # schedules
-        self._kept_for_the_sweep = 0.0
         self._reported = 0.0
 
     @property
     def hazards(self) -> frozenset[str]:
-        """They grow if the lock is seen to ask for something new."""
+        """The hazards that can affect this lock. The set grows when the lock first reads a PID or the clock."""
         return self.choice.that_can_matter(self.executor.traits)
+
+    @property
+    def runs_to_shrink_limits(self) -> int:
+        return self.triage.runs_for_limits
 
     def run(self) -> Result:
         self.report(self.result())
@@ -80,10 +79,9 @@ class Campaign:
         self._replay_earlier()
         if not self.executor.setup.can_win:
             self.doubts.append(NOBODY_WON)
-        elif (plots := (sweep := Sweep(self)).plan()) is not None:
-            self.choice.have_nothing_to_act_on(self.choice.usable - sweep.applicable)
-            self._search(sweep, plots)
-        elif not self._has_its_bug():
+        elif self.search.sweep():
+            self._go_beyond_the_sweep()
+        elif not (self._has_its_bug() or self.counts.schedules):
             self.doubts.append(
                 f"The budget of {self.settings.budget:g} s ended before the first schedule: learning how to call the"
                 f" lock took {math.ceil(learning)} s. Raise --budget."
@@ -92,26 +90,22 @@ class Campaign:
             self.triage.finish()
         return self.result()
 
-    def untried(self) -> list[str]:
-        return sorted(self.hazards - set(self.counts.tried) - self.choice.inapplicable)
-
     def goes_on(self) -> bool:
-        if self._has_its_bug() or self._has_its_count():
+        if self._has_its_bug():
             return False
-        may_run_late = (
-            self.settings.sweep_is_extra and self.counts.schedules - self._not_counted < _MOST_EXTRA_SCHEDULES
-        )
+        beyond_the_sweep, count = self.counts.schedules - self.counts.spent[SWEEP], self.settings.schedules
+        if self.is_swept and 0 < count <= beyond_the_sweep - _MOST_EXTRA_SCHEDULES * self._has_gaps():
+            return False
+        may_run_late = self.settings.sweep_is_extra and beyond_the_sweep < _MOST_EXTRA_SCHEDULES
         return self._has_time() or (may_run_late and self._has_gaps())
 
     def _has_gaps(self) -> bool:
         """A few more schedules are better than a verdict that says something was never tried."""
-        return bool(self.untried()) or not (self.counts.refusals or self.counts.overlaps)
+        untried = self.hazards - set(self.counts.tried) - self.choice.inapplicable
+        return bool(untried) or not (self.counts.refusals or self.counts.overlaps)
 
-    def discovered(self, trial: Trial) -> None:
-        self.triage.offer(trial)
-
-    def finished(self, trial: Trial) -> None:
-        self.counts.add(trial)
+    def finished(self, trial: Trial, purpose: str) -> None:
+        self.counts.add(trial, purpose)
         self.triage.offer(trial)
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
             self._reported = self._seconds()
@@ -124,6 +118,7 @@ class Campaign:
             for spot in self.executor.blind_spots
         ]
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
+        swept, by_depth = counts.spent[SWEEP], self.search.by_depth
         result = Result(
             target=self.fixture.target.name,
             verdict="",
@@ -140,7 +135,10 @@ class Campaign:
                 {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)}
             ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
-            sweep=self._sweep_unless_all_are_exhausted() if covered else self.sweep,
+            sweep=SweepCount(swept, swept + (not (self.is_swept and self.settings.sweep_part))),
+            spent=dict(counts.spent),
+            depth=self.search.complete_depth if self.settings.sweep_part else 0,
+            deeper=tuple(by_depth[depth] for depth in range(2, max(by_depth, default=0) + 1)),
             blind_spots=spots,
             wins=counts.wins,
             refusals=counts.refusals,
@@ -155,77 +153,26 @@ class Campaign:
         )
         return with_verdict(self.triage.ledger.stated_in(result))
 
-    def _sweep_unless_all_are_exhausted(self) -> SweepCount:
-        """If another job is cut short, this one's part of the sweep is missing."""
-        return SweepCount(0, self.sweep.of, self.sweep.of * self.executor.timing.mean_schedule)
-
     def _notes(self) -> Iterator[str]:
         yield from self.fixture.learned.notes
         yield from self.counts.notes()
-        if self.settings.search == "exhaustive" and not self.covered:
-            advice = "" if self._has_its_bug() else " Raise --budget, or lower --bounds."
-            yield f"The exhaustive search did not finish, so it claims nothing.{advice}"
         if self.executor.traits.locks_for_itself and PAUSE not in self.choice.usable:
             yield "Calls of a work that locks for itself can meet only under pause."
-        if self.settings.search == "machine":
-            yield "The machine ran alone, without the sweep."
         if self.executor.host.denial:
             yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 
-    def _search(self, sweep: Sweep, plots: list[Plot]) -> None:
-        part, parts = self.settings.sweep_part or (0, 1)
-        plots = plots[part::parts] if self.settings.sweep_part else []
-        self.sweep = SweepCount(0, sum(map(len, plots)))
+    def _go_beyond_the_sweep(self) -> None:
+        self.is_swept = True
+        self.choice.have_nothing_to_act_on(self.choice.usable - self.search.applicable)
+        if self.settings.sweep_is_extra:
+            self._budget_began = time.monotonic()
         if self.settings.search != "exhaustive":
-            if self.settings.search == "stateful":
-                self._sweep(sweep, plots)
-            if self.settings.sweep_is_extra:
-                self._budget_began, self._not_counted = time.monotonic(), self.counts.schedules
-            self.examples = run_search(self, sweep)
-            return
-        # Bounds that were asked for may leave out what the sweep has. It runs only if they are not exhausted.
-        self._kept_for_the_sweep = _SWEEP_MARGIN * self.sweep.of * self.executor.timing.mean_schedule
-        covered = explore(self)
-        self._kept_for_the_sweep = 0
-        if covered and self.triage.finish(everything=True):
+            self.search.go_on()
+            self.examples = () if self.settings.examples is None else self.search.paths.dump()
+        elif (covered := explore(self)) and self.triage.finish(everything=True):
             self.covered = covered
-        else:
-            self._sweep(sweep, plots)
-
-    def _take_first_looks(self, sweep: Sweep) -> float:
-        """For as long as this job's part of the sweep will still fit with ease. Return the seconds."""
-        began, timing = self._seconds(), self.executor.timing
-        while sweep.short_list.first_looks and self._time_left() >= _EASE * self.sweep.of * timing.mean_schedule:
-            sweep.short_list.run_one()
-        return self._seconds() - began
-
-    def _sweep(self, sweep: Sweep, plots: list[Plot]) -> None:
-        settings, count, began = self.settings, self.settings.schedules, self._seconds()
-        _, jobs = settings.sweep_part or (0, 1)
-        # Only while another job goes on with the sweep.
-        may_look = jobs > 1 and settings.search == "stateful" and not (count or settings.until_bug)
-        # A count that the sweep could use up is shared with the search.
-        is_shared = 0 < count <= self.sweep.of and not self.settings.sweep_is_extra
-        left = deque(plots)
-        while left and not (self._has_its_bug() or self._has_its_count()):
-            if may_look and self.sweep.done >= sweep.plain_count / jobs:
-                began += self._take_first_looks(sweep)
-            done, of = self.sweep.done, self.sweep.of
-            if is_shared and self.counts.schedules >= count // 2:
-                return
-            each = (self._seconds() - began) / done if done else self.executor.timing.mean_schedule * _SWEEP_MARGIN
-            # One that is far from fitting can give no pass. It has had its share, and leaves the rest to the search.
-            is_hopeless = each * (of - done) > _FAR_FROM_FITTING * self._time_left()
-            has_had_its_share = self._time_left() < self.settings.budget * (1 - _SHARE_OF_A_HOPELESS_SWEEP)
-            search_would_pay = self._time_left() > _FEWEST_FOR_A_SEARCH * self.executor.timing.mean_schedule
-            if self._time_left() <= 0 or (is_hopeless and has_had_its_share and search_would_pay):
-                self.sweep = SweepCount(done, of, each * (of - done))
-                return
-            plot = left.popleft()
-            settled = sweep.run(plot)
-            if plot[settled:]:
-                left.appendleft(plot[settled:])
-            self.sweep = SweepCount(done + settled, of)
+        elif not self._has_its_bug():
+            self.doubts.append("The exhaustive search did not finish. Raise --budget, or lower --bounds.")
 
     def _replay_earlier(self) -> None:
         now = self.fixture.blank_finding()
@@ -266,15 +213,8 @@ class Campaign:
     def _has_its_bug(self) -> bool:
         return self.settings.until_bug and self.known.fails
 
-    def _has_its_count(self) -> bool:
-        count = self.settings.schedules
-        if count and self._has_gaps():
-            count += _MOST_EXTRA_SCHEDULES
-        return 0 < count <= self.counts.schedules - self._not_counted
-
     def _has_time(self) -> bool:
-        most = self.settings.budget * _MOST_KEPT_BACK
-        kept = min(self.triage.seconds_to_finish(), most) + min(self._kept_for_the_sweep, most)
+        kept = min(self.triage.seconds_to_finish(), self.settings.budget * _MOST_KEPT_BACK)
         return self._time_left() > self.settings.budget * _SHARE_KEPT_BACK + kept
 
     def _seconds(self) -> float:

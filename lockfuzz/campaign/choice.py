@@ -24,6 +24,9 @@ class HazardChoice:
         if denial:
             denied = [name for name in self._asked & fitting if HAZARDS[name].needs_tracer]
             self._why_not |= dict.fromkeys(denied, f"tracing is denied ({denial})")
+        if settings.until_bug:
+            unpromised = self._asked & fitting - self.promised
+            self._why_not |= dict.fromkeys(unpromised, "--until-bug leaves out what is not promised")
         self.usable = self._asked - set(self._why_not)
         self._traits: Traits | None = None
         self._live = self.usable

@@ -12,6 +12,7 @@ _MOST_PAUSE_POINTS = 200  # named in a report
 class Counts:
     def __init__(self, calling: Calling) -> None:
         self.schedules = 0
+        self.spent: Counter[str] = Counter()
         self.actions = 0
         self.overlaps = 0
         self.tried: Counter[str] = Counter()
@@ -28,7 +29,8 @@ class Counts:
     def refusals(self) -> int:
         return self._replies["busy"] + self._replies["waiting"]
 
-    def add(self, trial: Trial) -> None:
+    def add(self, trial: Trial, purpose: str) -> None:
+        self.spent[purpose] += 1
         self.schedules += 1
         self.actions += len(trial.history)
         self.tried.update(trial.hazards or ["none"])

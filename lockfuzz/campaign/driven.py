@@ -10,14 +10,14 @@ from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.history import RESOURCES, Action, Event, KernelLock
-from lockfuzz.data.results import Result
+from lockfuzz.data.results import RANDOM, Result
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Recipe, Traits
 from lockfuzz.data.verdict import with_verdict
 from lockfuzz.oracle.checker import Case
 from lockfuzz.strategies.context import can_be_quick
-from lockfuzz.strategies.offers import Changes, changes_for
-from lockfuzz.strategies.sweep import Sweep
+from lockfuzz.strategies.default_search import learn_paths
+from lockfuzz.strategies.paths import Paths
 from lockfuzz.triage.known import fits
 from lockfuzz.trial.trial import Trial
 
@@ -29,8 +29,7 @@ class Briefing:
     traits: Traits
     recipe: Recipe
     hazards: frozenset[str]
-    changes: Changes
-    files: dict[str, bool]
+    paths: Paths
     address: str
 
 
@@ -44,18 +43,19 @@ class Driven:
     """Each public method is an order that the machine can send."""
 
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
-        self.campaign = Campaign(fixture, replace(settings, sweep_is_extra=True), time.monotonic(), lambda _: None)
+        self.campaign = Campaign(
+            fixture, replace(settings, sweep_is_extra=True, sweep_part=None), time.monotonic(), lambda _: None
+        )
         self.executor = fixture.executor
         self._world = ExitStack()
         self._trial: Trial | None = None
 
     def brief(self) -> Briefing:
-        executor, sweep, hazards = self.executor, Sweep(self.campaign), self.campaign.hazards
-        sweep.plan()
+        executor, campaign = self.executor, self.campaign
+        paths = learn_paths(campaign, campaign.triage.offer)
         with executor.trial() as trial:
             address = trial.world.address_of(RESOURCES[0])
-        changes = changes_for(executor.traits, hazards, sweep.points)
-        return Briefing(trial.state.traits, executor.setup.calling.recipe, hazards, changes, sweep.files, address)
+        return Briefing(trial.state.traits, executor.setup.calling.recipe, campaign.hazards, paths, address)
 
     def begin(self) -> None:
         self.end()
@@ -83,7 +83,7 @@ class Driven:
         trial, campaign = self._under_way, self.campaign
         case = next(each for each in trial.cases if each.code == code and self._would_fail(each))
         self._close()
-        campaign.counts.add(trial)
+        campaign.counts.add(trial, RANDOM)
         has_own_rules = any(action.kind == "observe" for action in case.schedule)
         if has_own_rules or not self._bug_behind(case):
             again = self.executor.reproduce(case.schedule, code)
@@ -97,9 +97,9 @@ class Driven:
         trial = self._trial
         self._close()
         if trial and self.campaign.known.fails:  # Hypothesis is shrinking, and should not have to wait
-            self.campaign.counts.add(trial)
+            self.campaign.counts.add(trial, RANDOM)
         elif trial:
-            self.campaign.finished(trial)
+            self.campaign.finished(trial, RANDOM)
 
     def finish(self) -> Result:
         self.end()

@@ -29,7 +29,7 @@ class Stopped(BaseException):
 
 
 class Inbox:
-    """The supervisor's end of its pipe. During a request, only news from other searches comes, or the end."""
+    """The supervisor's end of its pipe. During a request, only the orders of a machine come, or the end."""
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection

@@ -19,8 +19,6 @@ from lockfuzz.data.results import Result, SweepCount
 from lockfuzz.data.settings import Plan, Settings, derived_seed
 from lockfuzz.data.verdict import merge, with_doubt
 from lockfuzz.data.words import joined
-from lockfuzz.triage.known import Sort
-from lockfuzz.triage.places import faults_in
 
 Answer = TypeVar("Answer")
 _SHORTEST_IMPORT_PATIENCE = 10.0
@@ -32,7 +30,6 @@ def run_check(
     target, place, settings, job_count = plan.target, plan.place, plan.settings, plan.jobs
     began = time.monotonic()
     latest: dict[Supervisor, Result] = {}
-    shared: set[Sort] = set()
     with ExitStack() as stack:
         if settings.search == "exhaustive" and job_count > 1:
             notes = stack.enter_context(tempfile.TemporaryFile())  # it has no name, so nothing can leave it behind
@@ -45,7 +42,7 @@ def run_check(
                 own = replace(own, sweep_part=(number, job_count))
             patience = max(settings.budget, _SHORTEST_IMPORT_PATIENCE)
             supervisor.start(Request(requests.check, target, place, (own, began), patience, keep_fixture))
-            latest[supervisor] = Result(target=target.name, verdict="inconclusive")
+            latest[supervisor] = Result(target=target.name, verdict="inconclusive", sweep=SweepCount(0, 1))
         working = {supervisor.connection: supervisor for supervisor in latest}
         while working:
             for connection in wait(list(working)):
@@ -55,24 +52,9 @@ def run_check(
                     del working[connection]
             so_far = merge(list(latest.values()), share_sweep=True)
             on_progress(so_far)
-            # With a count and not a time to fill, each search stays as it would be alone, so that a run repeats.
-            if job_count > 1 and not settings.schedules:
-                for sort in {(each.key, faults_in(each.history)) for each in so_far.limits} - shared:
-                    shared.add(sort)
-                    for supervisor in working.values():
-                        supervisor.tell(sort)
             if settings.until_bug and so_far.verdict == "failed" and job_count > 1:
                 break
-    return with_sweep_doubt(so_far)
-
-
-def with_sweep_doubt(result: Result) -> Result:
-    sweep = result.sweep
-    if not sweep or not sweep.more_seconds:
-        return result
-    result, more = replace(result, sweep=SweepCount(sweep.done, sweep.of)), math.ceil(sweep.more_seconds)
-    doubt = f"The budget ended inside the sweep, after {sweep.done} of {sweep.of}. Raise --budget by about {more} s."
-    return result if result.exhausted else with_doubt(result, doubt)
+    return so_far
 
 
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:

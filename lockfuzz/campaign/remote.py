@@ -15,6 +15,9 @@ from lockfuzz.data.settings import Plan
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 
+# After so many real steps Hypothesis's shrinker gets no more. The finding beside its program was shrunk by our reducer.
+_MOST_STEPS_TO_SHRINK = 1500
+
 
 class Remote:
     def __init__(self, plan: Plan) -> None:
@@ -26,6 +29,7 @@ class Remote:
             self.briefing: Briefing = self.ask("brief")
             # What each schedule led to. It is kept only while Hypothesis shrinks, which repeats itself a great deal.
             self.answers: dict[object, Any] | None = None
+            self.steps_to_shrink = 0
             self._stack = stack.pop_all()
 
     @property
@@ -89,6 +93,10 @@ class RemoteSchedule:
         if known is not None and self._orders in known:
             self._put_off.append((order, known[self._orders]))
             return known[self._orders]
+        if known is not None:
+            self.remote.steps_to_shrink += 1 + len(self._put_off)
+            if self.remote.steps_to_shrink > _MOST_STEPS_TO_SHRINK:
+                reject()
         self._catch_up()
         answer = self.remote.ask(*order)
         if known is not None:

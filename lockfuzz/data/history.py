@@ -10,6 +10,7 @@ from typing import Any
 RESOURCES = ("app.db", "other.db")
 BACKGROUND = 2  # as a thread's number: whichever of the lock's own threads or tasks runs between calls
 LINE = "line"  # in the place of a system call's name: a point between two lines of the lock's Python code
+ANY = "any"  # likewise, for a system call of any name, counted from where the call began or was last resumed
 AWAIT = "await"  # likewise, for where an async call waits for its event loop
 LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
 CTRL_C, CANCEL = "interrupt", "cancel"

@@ -7,6 +7,11 @@ from lockfuzz.data.finding import Finding, finding_text, heading, needs, timelin
 from lockfuzz.data.words import count, joined, printable
 
 NOBODY_WON = "Nobody ever acquired the lock."
+SWEEP_STEPS = 4  # In the sweep, so many whole steps come before a pause, and so many during it.
+DEEPEST = 9  # The systematic search goes no deeper. The sweep is depth 1.
+SWEEP, DEEPER, LIMITS, RANDOM, EXHAUSTIVE = "sweep", "deeper", "limits", "random", "exhaustive"
+# What a schedule can be run for, and how a report says that.
+PURPOSES = {SWEEP: "in the sweep", DEEPER: "deeper", LIMITS: "for limits", RANDOM: "random", EXHAUSTIVE: "exhaustive"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +33,14 @@ class Unconfirmed:
 
 @dataclass(frozen=True, slots=True)
 class SweepCount:
-    """How much of the sweep, which is the floor of a pass, has run."""
+    """How many schedules of the sweep, which is the floor of a pass, have run."""
 
     done: int
-    of: int
-    more_seconds: float = 0.0  # that the rest would take, if the budget is what ended it
+    of: int  # The sweep finds its schedules as it goes, so until it has ended this says only that there are more.
+
+    @property
+    def is_complete(self) -> bool:
+        return self.done >= self.of
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,6 +61,9 @@ class Result:
     not_tried: dict[str, str] = field(default_factory=dict)  # and why not
     inapplicable: tuple[str, ...] = ()  # those of them that have nothing to act on, which is no reason for doubt
     sweep: SweepCount | None = None
+    spent: dict[str, int] = field(default_factory=dict)  # the schedules for each purpose, which add up to `schedules`
+    depth: int = 0  # every schedule up to this depth was tried
+    deeper: tuple[int, ...] = ()  # the schedules that were run at depth 2, at depth 3, and so on
     blind_spots: tuple[str, ...] = ()  # what the lock uses that could not be paused, timed or reset
     wins: int = 0
     refusals: int = 0
@@ -121,6 +132,9 @@ def reasons_to_doubt(result: Result) -> list[str]:
     reasons = list(result.doubts)
     if reasons and not result.schedules:  # they say why there was none
         return reasons
+    if result.sweep and not result.sweep.is_complete:
+        done = count(result.sweep.done, "schedule")
+        return [*reasons, f"The run ended inside the sweep, after {done}. If its time ran out, raise --budget."]
     if not result.wins:
         reasons.append(NOBODY_WON)
     elif not result.met_contention:
@@ -135,9 +149,25 @@ def tally(result: Result) -> str:
     if accepted := sum(bool(finding.accepted) for finding in result.bugs):
         bugs += f" ({accepted} accepted)"
     effort = f"{count(result.schedules, 'schedule')} in {result.seconds:.1f} s"
-    if result.sweep and result.sweep.of and not result.exhausted:
-        effort += f"; sweep {result.sweep.done} of {result.sweep.of}"
+    if parts := [f"{result.spent[name]} {words}" for name, words in PURPOSES.items() if result.spent.get(name)]:
+        effort += f" ({', '.join(parts)})"
     return f"{bugs}, {count(len(result.limits), 'limit')}; {effort}"
+
+
+def coverage(result: Result) -> str:
+    """What a pass rests on."""
+    if not result.sweep:
+        return "No sweep ran, so nothing is complete: every schedule was random."
+    faults = [name for name in result.promises if name in result.tried and name != "pause"]
+    orders = f"every order of up to {SWEEP_STEPS} steps"
+    if "pause" in result.tried and "pause" in result.promises:
+        orders += f", then of one paused call with up to {SWEEP_STEPS} steps by the others"
+    text = f"Complete: {orders}" + (f", with one use of {' or '.join(faults)}." if faults else ".")
+    if result.depth > 1:
+        text += f" So is all that takes up to {result.depth - 1} more of these pauses, faults or steps."
+    if begun := sum(result.deeper[result.depth - 1 :]):
+        text += f" Of the schedules that take {result.depth} more, {begun} ran."
+    return f"{text} {count(result.spent.get(RANDOM, 0), 'random schedule')} ran."
 
 
 def remarks(result: Result) -> list[str]:
@@ -147,6 +177,8 @@ def remarks(result: Result) -> list[str]:
     lines = [f"Not tried: {', '.join(sorted(names))}, because {reason}." for reason, names in by_reason.items()]
     lines += reasons_to_doubt(result) if result.verdict == "inconclusive" else result.doubts
     lines += [f"Fixed: {name}." for name in result.fixed]
+    if result.passed and result.spent and not result.exhausted:
+        lines.append(coverage(result))
     if result.exhausted:
         lines.append(f"Exhausted: {result.covered}")
     return [printable(line) for line in (*lines, *result.notes)]

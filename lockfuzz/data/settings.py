@@ -28,7 +28,7 @@ class Bounds:
     calls: int = 2  # for each worker
     pauses: int = 2
     faults: int = 1  # uses of any hazard but pause
-    reduce: bool = True
+    reduce: bool = True  # The sweep heeds this one too.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,18 +38,17 @@ class Settings:
     promise: frozenset[str] = frozenset()
     no_promise: frozenset[str] = frozenset()
     budget: float = 30.0
-    schedules: int = 0  # stop after so many; 0 for no limit
+    schedules: int = 0  # stop after so many beyond the sweep; 0 for no limit
     until_bug: bool = False
     seed: int = 0
     search: str = "stateful"
     bounds: Bounds = Bounds()
     shared_notes: str = ""  # the file through which the jobs of an exhaustive search tell each other what they learn
-    steer: bool = True
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # replayed before the search
     examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none
     shard: int = 0  # which of several machines this is
-    sweep_is_extra: bool = False  # the budget and the count begin only after it
+    sweep_is_extra: bool = False  # the budget begins only after it
     sweep_part: tuple[int, int] | None = (0, 1)  # which of how many parts of the sweep to run; None leaves it to others
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from lockfuzz.data.finding import Finding, Key, name_of
 from lockfuzz.data.results import Result, Run, SweepCount, reasons_to_doubt
@@ -46,10 +47,8 @@ def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 def _joined_sweep(results: Sequence[Result], *, shared: bool) -> SweepCount | None:
     parts = [result.sweep for result in results if result.sweep]
     if not parts or not shared:
-        return max(parts, key=lambda part: (part.done, part.of), default=None)
-    return SweepCount(
-        sum(part.done for part in parts), sum(part.of for part in parts), max(part.more_seconds for part in parts)
-    )
+        return max(parts, key=lambda part: (part.is_complete, part.done), default=None)
+    return SweepCount(sum(part.done for part in parts), sum(part.of for part in parts))
 
 
 def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: bool = False) -> Result:
@@ -89,6 +88,9 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         unconfirmed=unconfirmed,
         inapplicable=tuple(sorted(name for name in union("inapplicable") if name not in tried)),
         sweep=_joined_sweep(results, shared=share_sweep),
+        spent=dict(sum((Counter(result.spent) for result in results), Counter())),
+        depth=(min if share_sweep else max)(result.depth for result in results),
+        deeper=tuple(map(sum, zip_longest(*(result.deeper for result in results), fillvalue=0))),
         blind_spots=union("blind_spots"),
         findings=findings,
         _examples=union("_examples"),

@@ -8,7 +8,6 @@ from itertools import chain
 
 from lockfuzz.data.errors import unknown
 from lockfuzz.data.history import Action, Event
-from lockfuzz.data.target import Traits
 from lockfuzz.hazards import calls
 from lockfuzz.hazards.base import Hazard, Operation
 from lockfuzz.oracle.checker import Semantics
@@ -25,8 +24,7 @@ OPERATIONS: dict[str, Operation] = {
     operation.kind: operation
     for operation in chain(calls.OPERATIONS, *(hazard.operations for hazard in HAZARDS.values()))
 }
-# Those that change a call, the one that searches favour most first.
-CALL_CHANGERS = sorted((hazard for hazard in HAZARDS.values() if hazard.plain), key=lambda each: -each.weight)
+CALL_CHANGERS = [hazard for hazard in HAZARDS.values() if hazard.plain]
 
 # Most hazards show in the action alone, and actions repeat, so that answer is kept.
 _BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is not Hazard.is_used]
@@ -61,13 +59,7 @@ SEMANTICS: Semantics = _HazardSemantics()
 
 def endings(state: State) -> list[Action]:
     """The actions that end what hazards have left in force."""
-    by_weight = sorted(HAZARDS.values(), key=lambda each: -each.weight)
-    return [action for hazard in by_weight for action in hazard.endings(state)]
-
-
-def interludes(hazards: Iterable[str], traits: Traits) -> list[Action]:
-    """The actions of these hazards that are to come during each pause of the sweep."""
-    return [action for name in sorted(hazards) for action in HAZARDS[name].interludes(traits)]
+    return [action for hazard in HAZARDS.values() for action in hazard.endings(state)]
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:

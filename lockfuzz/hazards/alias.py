@@ -15,9 +15,6 @@ class Alias(Hazard):
     summary = "the resource is named by a symlink, a relative path, .. or a symlinked parent"
     lingers = False
     plain: ClassVar[Change] = {"alias": ""}
-    weight = 2
-    is_a_way_to_hold = True
-    kinds_changed = ("acquire",)
 
     def fits(self, traits: Traits) -> bool:
         return traits.takes_path and traits.medium.files

@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from lockfuzz.data.history import WORKERS, Action, Change, Event, Fault, Point, Schedule, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.model import State
 from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.world import World
-
-Cast = dict[str, Change]  # for each of some workers, a change to the call that starts it
 
 
 class Reach(Enum):
@@ -20,32 +18,17 @@ class Reach(Enum):
     NOBODY = auto()
     WORKER = auto()
     FILE = auto()
+    TIME = auto()  # It moves the clock that all workers share.
     EVERYONE = auto()
 
 
-class View(Protocol):
-    """What a search knows when it chooses the next action."""
-
-    @property
-    def state(self) -> State: ...
-
-    @property
-    def workers(self) -> Sequence[str]: ...
-
-    def points(self, call: Action) -> Sequence[tuple[Point, str]]:
-        """The system calls that this call is expected to make, each with its flags."""
-
-
-@dataclass
-class PlainView:
-    """For a search that knows the points of just the call that it asks about."""
+@dataclass(frozen=True, slots=True)
+class View:
+    """What a hazard is shown when it is asked what it can do next."""
 
     state: State
-    workers: Sequence[str]
-    trace: Sequence[tuple[Point, str]] = ()
-
-    def points(self, call: Action) -> Sequence[tuple[Point, str]]:
-        return self.trace
+    workers: Sequence[str]  # The names that are in use, whether or not those workers have started.
+    points: Sequence[tuple[Point, str]] = ()  # The system calls of the call that it is asked to change, with flags.
 
 
 class Operation:
@@ -56,7 +39,7 @@ class Operation:
     usual_how: ClassVar[str] = ""  # what a finding shows, unless it needs another
     needs_worker: ClassVar[bool] = True
     kills: ClassVar[bool] = False  # its worker
-    reach: ClassVar[Reach] = Reach.EVERYONE  # less lets the exhaustive search merge more states
+    reach: ClassVar[Reach] = Reach.EVERYONE  # A smaller reach lets a search merge more states.
 
     def applies(self, state: State, action: Action) -> bool:
         """An action that does not apply is skipped, so any list of actions is a schedule."""
@@ -82,17 +65,10 @@ class Hazard:
     plain: ClassVar[Change] = {}  # the fields of a call without this hazard
     needs_tracer: ClassVar[bool] = False
     lingers: ClassVar[bool] = True  # it marks workers or files, which are then not used for another schedule
-    adds_a_worker: ClassVar[bool] = False
     is_always_on: ClassVar[bool] = False  # where it fits, since a flag of its own has asked for it
     goes_with: ClassVar[tuple[str, ...]] = ()  # the hazards that it cannot happen without
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # the fields of its actions that its rule takes
-    # For one that changes calls:
-    weight: ClassVar[int] = 0  # its share of the steered search's returns to a known call
-    at_points: ClassVar[bool] = False  # it acts at one system call of the call
-    kinds_changed: ClassVar[tuple[str, ...]] = ("acquire", "release", "check", "work", "beat")
-    is_a_way_to_hold: ClassVar[bool] = False  # it changes a whole acquire, but not who makes it
-    successors: ClassVar[tuple[Change, ...]] = ()  # ways to start whoever comes after each death inside a call
-    changes_caller: ClassVar[Change] = {}  # it changes who calls, so that worker's other calls must change too
+    at_points: ClassVar[bool] = False  # it changes a call at one of its system calls
 
     def fits(self, traits: Traits) -> bool:
         return True
@@ -118,18 +94,6 @@ class Hazard:
 
     def changes(self, view: View, call: Action) -> list[Change]:
         """The ways in which it can change this call."""
-        return []
-
-    def scripts(self, traits: Traits) -> list[Schedule]:
-        """Whole openings of its own, for what no single action in the middle of a schedule can bring about."""
-        return []
-
-    def casts(self, caller: str, others: Sequence[str]) -> list[Cast]:
-        """Ways to start the workers, with each of which the sweep is to be run once more."""
-        return []
-
-    def interludes(self, traits: Traits) -> list[Action]:
-        """Those of its actions that the sweep tries during each pause."""
         return []
 
     def endings(self, state: State) -> list[Action]:
@@ -178,21 +142,15 @@ class InProcessHazard(Hazard):
 class BirthHazard(Hazard):
     """One that changes how a worker is started, and so the first call of that worker."""
 
-    kinds_changed = ("acquire", "work")
-
     def ways(self, traits: Traits) -> list[Change]:
         raise NotImplementedError
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        """A caller that has already started gives its place to a newcomer."""
         state = view.state
         is_first_call = call.kind == "acquire" or (call.kind == "work" and state.traits.locks_for_itself)
-        if not is_first_call or call.thread or call.slot or state.is_at_stake(call.worker):
+        if not is_first_call or call.thread or call.slot or call.worker in state.living:
             return []
-        if call.worker not in state.living:
-            return self.ways(state.traits)
-        newcomers = [name for name in view.workers if name not in state.living][:1]
-        return [change | {"worker": name} for name in newcomers for change in self.ways(state.traits)]
+        return self.ways(state.traits)
 
 
 class FaultHazard(Hazard):
@@ -203,7 +161,7 @@ class FaultHazard(Hazard):
     at_points = True
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        faults = (Fault(at, error) for at, detail in view.points(call) for error in errors_for(at.syscall, detail))
+        faults = (Fault(at, error) for at, detail in view.points for error in errors_for(at.syscall, detail))
         return [{"fault": fault} for fault in faults if fault.error in self.errors]
 
     def changed(self, call: Action) -> bool:

@@ -90,6 +90,7 @@ class Wait(Operation):
     """Lets a waiting call run into its own timeout, if it has one."""
 
     kind = "wait"
+    reach = Reach.TIME
 
     def applies(self, state: State, action: Action) -> bool:
         call = state.call_of(action)

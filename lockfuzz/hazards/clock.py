@@ -6,7 +6,7 @@ from dataclasses import replace
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.base import Hazard, Operation, Reach, View
 from lockfuzz.oracle.model import State
 from lockfuzz.world.world import World
 
@@ -17,9 +17,19 @@ LONGEST_JUMP = 10**8
 _WITHIN_A_LEASE, _PAST_A_LEASE, _SPARE_SECONDS = (0.4, 0.7), (1, 3), 2
 
 
+CLOCK = "clock"
+
+
+def long_jump(traits: Traits) -> Action:
+    """A jump that just ends the lease, or that passes a minute if the lock has none."""
+    lease = traits.lease_seconds
+    return Action("clock", seconds=round(lease + _SPARE_SECONDS, 3) if lease else JUMPS[1])
+
+
 class Jump(Operation):
     kind = "clock"
     needs_worker = False
+    reach = Reach.TIME
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.pacer.pass_time(action.seconds)
@@ -36,6 +46,7 @@ class Beat(Operation):
     """Time passes until a holder's background thread has had a turn. That turn is paused and failed as a call is."""
 
     kind = "beat"
+    reach = Reach.TIME
 
     def applies(self, state: State, action: Action) -> bool:
         is_idle = state.is_holding(action.worker) and not state.is_calling(action.worker)
@@ -50,7 +61,7 @@ class Beat(Operation):
 
 
 class ClockJump(Hazard):
-    name = "clock"
+    name = CLOCK
     summary = "time passes"
     lingers = False
     operations = (Jump(), Beat())
@@ -78,10 +89,6 @@ class ClockJump(Hazard):
         holders = [hold.by.worker for hold in view.state.holds if view.state.traits.has_background]
         beats = [Action("beat", name, thread=BACKGROUND) for name in holders]
         return [Action("clock", seconds=round(seconds, 3)) for seconds in jumps if view.state.living] + beats
-
-    def interludes(self, traits: Traits) -> list[Action]:
-        lease = traits.lease_seconds
-        return [Action("clock", seconds=round(lease + _SPARE_SECONDS, 3))] if lease else []
 
     def is_used(self, state: State, event: Event) -> bool:
         """Also when a lease ran out while another call was waiting."""

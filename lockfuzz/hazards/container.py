@@ -17,8 +17,6 @@ class InAContainer(BirthHazard):
     summary = "a worker has its own PID namespace, perhaps its own host name, and perhaps the PID of the one before"
     plain: ClassVar[Change] = {"container": ""}
     needs_tracer = True
-    weight = 2
-    successors = ({"container": "own name"},)
 
     def can_matter(self, traits: Traits) -> bool:
         return not traits.uses.isdisjoint((IDENTITY, PROBES))

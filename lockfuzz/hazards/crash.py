@@ -38,6 +38,7 @@ class Crash(Hazard):
     summary = "SIGKILL, SIGTERM, or exit without releasing; with pause, in the middle of a call"
     lingers = False
     operations = (Die(),)
+    drawn = ("worker", "how")
 
     def is_promised(self, traits: Traits) -> bool:
         return True
@@ -48,10 +49,9 @@ class Crash(Hazard):
         if not at_stake:
             return []
         every_way = [Action("crash", name, how=how) for name in at_stake for how in Die.hows]
-        twice_as_often = [Action("crash", name, how="SIGKILL") for name in at_stake]
         # Only a signal handler can make the death of a bystander matter.
         bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in at_stake]
-        return every_way + twice_as_often + bystanders
+        return every_way + bystanders
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)

@@ -52,7 +52,6 @@ class Disconnect(FaultHazard):
     operations = (Disrupt(),)
     errors = frozenset((LOST_REQUEST, LOST_REPLY))
     drawn = ("worker", "how")
-    weight = 4
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.sessions

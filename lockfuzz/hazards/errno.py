@@ -1,9 +1,9 @@
 """A system call fails inside a call, or a file system has no locks at all."""
 
 from lockfuzz.data.errors import check_among
-from lockfuzz.data.history import WORKERS, Action, Schedule, Syscall
+from lockfuzz.data.history import Action, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import FaultHazard, Operation
+from lockfuzz.hazards.base import FaultHazard, Operation, View
 from lockfuzz.oracle.model import State
 from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
 from lockfuzz.world.world import World
@@ -38,8 +38,8 @@ class Errno(FaultHazard):
     lingers = False
     operations = (NoLocks(),)
     errors = ERRNOS
+    drawn = ("how",)
     needs_tracer = True
-    weight = 4
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.files
@@ -48,9 +48,8 @@ class Errno(FaultHazard):
         if action.fault:
             check_among("error", action.fault.error, EVERY_ERROR)
 
-    def scripts(self, traits: Traits) -> list[Schedule]:
-        contenders = tuple(Action("acquire", name) for name in WORKERS[: traits.capacity + 1])
-        return [(Action("no-locks", how=how), *contenders) for how in NoLocks.hows]
+    def actions(self, view: View) -> list[Action]:
+        return [Action("no-locks", how=how) for how in NoLocks.hows]
 
     def is_behind(self, injected: Syscall) -> bool:
         return not injected.fault

@@ -58,5 +58,7 @@ class Tamper(Operation):
 
 
 class FileHazard(Hazard):
+    drawn = ("file", "how")
+
     def fits(self, traits: Traits) -> bool:
         return traits.medium.files

@@ -41,7 +41,6 @@ class Fork(InProcessHazard):
     name = "fork"
     summary = "a holder forks; the child idles, exits, releases or outlives it"
     operations = (ForkChild(),)
-    adds_a_worker = True
     drawn = ("worker",)
 
     def actions(self, view: View) -> list[Action]:

@@ -12,9 +12,7 @@ class Interrupt(FaultHazard):
     summary = "a call gets Ctrl-C in the place of a system call, or is cancelled there or at an await if it is async"
     lingers = False
     errors = frozenset((CTRL_C, CANCEL))
-    kinds_changed = ("acquire", "release", "work")
     needs_tracer = True
-    weight = 2
 
     def fits(self, traits: Traits) -> bool:
         # Ctrl-C ends a program that holds until it exits, and that is a crash.
@@ -22,7 +20,7 @@ class Interrupt(FaultHazard):
 
     def changes(self, view: View, call: Action) -> list[Change]:
         # Only the first thread gets a signal, and it must be ready for that when its call begins.
-        if call.thread or call.kind == "resume":
+        if call.thread or call.kind not in ("acquire", "release", "work"):
             return []
         traits = view.state.traits
         error = CANCEL if traits.is_async else CTRL_C

@@ -1,18 +1,16 @@
 """Some workers run a second lock on the same resource, as old processes do during an upgrade."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 from lockfuzz.data.history import Change
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import BirthHazard, Cast
+from lockfuzz.hazards.base import BirthHazard
 
 
 class Mixed(BirthHazard):
     name = "mixed"
     summary = "some workers run the lock that --beside names"
     plain: ClassVar[Change] = {"beside": False}
-    weight = 4
     is_always_on = True
 
     def fits(self, traits: Traits) -> bool:
@@ -23,9 +21,6 @@ class Mixed(BirthHazard):
 
     def ways(self, traits: Traits) -> list[Change]:
         return [{"beside": True}]
-
-    def casts(self, caller: str, others: Sequence[str]) -> list[Cast]:
-        return [{name: {"beside": True} for name in names} for names in ([caller], others)]
 
 
 HAZARD = Mixed()

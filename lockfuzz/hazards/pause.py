@@ -38,7 +38,6 @@ class Pause(Hazard):
     operations = (Resume(),)
     plain: ClassVar[Change] = {"pause": None}
     needs_tracer = True
-    weight = 8
     at_points = True
 
     def is_promised(self, traits: Traits) -> bool:
@@ -48,7 +47,7 @@ class Pause(Hazard):
         return resumes(state)
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        return [{"pause": point} for point, _ in view.points(call)]
+        return [{"pause": point} for point, _ in view.points]
 
     def is_used(self, state: State, event: Event) -> bool:
         return any(reply.at and reply.at.syscall != LINE for reply in event.replies)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from lockfuzz.data.history import LINE, WORKERS, Action, Change, Event, Point, Schedule
+from lockfuzz.data.history import LINE, Action, Change, Event, Point, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import postponed
@@ -31,18 +31,6 @@ class Preempt(Hazard):
         # Only an idle first thread can start the second, so it is the second that stops first.
         is_second = call.thread == 1 or (call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1)))
         return [{"pause": point, "thread": 1} for point in _points(view.state.traits, call.kind) if is_second]
-
-    def scripts(self, traits: Traits) -> list[Schedule]:
-        acquire, release, resume = (Action(kind, WORKERS[0]) for kind in ("acquire", "release", "resume"))
-        second, goes_on = replace(acquire, thread=1), replace(resume, thread=1)
-        scripts: list[Schedule] = []
-        for point in _points(traits, "acquire"):
-            stops = replace(second, pause=point)
-            scripts += [(stops, acquire, goes_on), (acquire, stops, release, goes_on)]
-        for point in _points(traits, "release"):
-            stops = replace(release, thread=1, pause=point)
-            scripts += [(second, stops, acquire, goes_on), (acquire, second, stops, release, goes_on)]
-        return scripts
 
     def changed(self, call: Action) -> bool:
         return call.pause is not None and call.pause.syscall == LINE

@@ -17,9 +17,6 @@ class Thread(InProcessHazard):
     lingers = False
     plain: ClassVar[Change] = {"thread": 0}
     drawn = ("worker",)
-    weight = 1
-    kinds_changed = ("acquire", "release", "check", "work")
-    changes_caller: ClassVar[Change] = {"thread": 1}
 
     def fits(self, traits: Traits) -> bool:
         return super().fits(traits) and not traits.held_until_exit

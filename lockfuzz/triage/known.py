@@ -1,6 +1,6 @@
 """The cases that have been confirmed, and what they explain."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,11 +29,9 @@ class Confirmed:
 
 
 class Known:
-    def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted], elsewhere: Collection[Sort]) -> None:
-        """`elsewhere` has the limits that the searches beside this one have confirmed. It grows as they go."""
+    def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted]) -> None:
         self.promised = promised
         self.accepted = accepted
-        self.elsewhere = elsewhere
         self.confirmed: list[Confirmed] = []
 
     def add(self, case: Case, location: Location, *, minimal: bool) -> None:
@@ -48,7 +46,7 @@ class Known:
         return next((each for each in self._of(key) if each.location.is_same(location)), None)
 
     def has(self, key: Key) -> bool:
-        return bool(self._of(key)) or any(key == other for other, _ in self.elsewhere)
+        return bool(self._of(key))
 
     def has_room_for(self, sort: Sort) -> bool:
         """A place that is accepted by name takes none, or it could crowd out one that is not."""
@@ -57,7 +55,7 @@ class Known:
         most = _MOST_PLACES_OF_A_BUG if key[1] <= self.promised else _MOST_PLACES_OF_A_LIMIT
         if faults and not key[1] <= self.promised:
             most = 1  # errors come in many sorts
-        return len(places) < most and (bool(places) or sort not in self.elsewhere)
+        return len(places) < most
 
     @property
     def fails(self) -> bool:
@@ -65,12 +63,12 @@ class Known:
 
     def may_explain(self, case: Case) -> bool:
         """Whether the case has the invariant of a known one, and at least its hazards."""
-        return any(fits(key, case) for key, _ in (*(each.sort for each in self.confirmed), *self.elsewhere))
+        return any(fits(each.case.key, case) for each in self.confirmed)
 
     def explains(self, case: Case) -> bool:
         """Whether it also pauses or fails where that one does, or no further place of that one is wanted."""
         full, own = (each.sort for each in self.confirmed if not self.has_room_for(each.sort)), faults_in(case.history)
-        is_full = any(fits(key, case) and faults <= own for key, faults in (*self.elsewhere, *full))
+        is_full = any(fits(key, case) and faults <= own for key, faults in full)
         return is_full or self.has_its_place(case)
 
     def has_its_place(self, case: Case) -> bool:

@@ -67,16 +67,23 @@ class Triage:
         self._examined: set[Slot] = set()
         self._stated: set[tuple[str, Why]] = set()
         self._credit = 0.0
+        self.runs_for_limits = 0
 
     def offer(self, trial: Trial) -> None:
         """Once for each schedule of the search."""
         self._credit += _SHARE_OF_SCHEDULES
+        before = self.executor.schedules
+        is_for_limits = not trial.hazards <= self.promised
         for case in self._traced(trial):
             self.consider(case)
-        if self._waiting and self._credit > 0 and self.time_left() > 0:
-            before = self.executor.schedules
+        # Only a schedule that looked for limits pays for a second look at one.
+        may_look = is_for_limits or any(slot.key[1] <= self.promised for slot in self._waiting)
+        if self._waiting and may_look and self._credit > 0 and self.time_left() > 0:
+            began = self.executor.schedules
             self._examine(self._most_urgent())
-            self._credit -= self.executor.schedules - before
+            self._credit -= self.executor.schedules - began
+        if is_for_limits:
+            self.runs_for_limits += self.executor.schedules - before
 
     def consider(self, case: Case) -> None:
         if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
@@ -187,8 +194,8 @@ class Triage:
             turns = self._looks[slot.key] + len(hazards)
             is_a_limit = not hazards <= self.promised
             return (
-                slot.has_a_known_place,
                 is_a_limit,
+                slot.has_a_known_place,
                 turns,
                 invariant,
                 sorted(hazards),

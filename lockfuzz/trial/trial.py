@@ -5,7 +5,6 @@ from dataclasses import replace
 from lockfuzz.data.history import Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS, OPERATIONS, SEMANTICS
-from lockfuzz.hazards.base import Cast
 from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
@@ -21,7 +20,6 @@ class Trial(Checker):
         self.world = world
         self.with_locks = with_locks
         self.has_hung = False
-        self.cast: Cast = {}
         world.pacer.seconds_to_expire = traits.lease_seconds and traits.lease_seconds + GRACE
         self._verifier = Verifier(world) if traits.has_work else None
 
@@ -48,8 +46,6 @@ class Trial(Checker):
     def step(self, action: Action) -> Event | None:
         """None if the action does not apply here."""
         operation, world = OPERATIONS[action.kind], self.world
-        if action.worker in self.cast and action.worker not in self.state.living:
-            action = replace(action, **self.cast[action.worker])
         done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
         if done is None:
             return None

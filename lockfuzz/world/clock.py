@@ -30,6 +30,7 @@ class Clock:
     def __init__(self, shared: SharedClock) -> None:
         self.shared = shared
         self.sees_every_reading = False
+        self.spent_on_file_times = 0  # Each stamp on a file moves the clock, though no worker has looked at it.
         self._own = -shared.taken  # the time that has passed, less what the workers' own readings have taken
         wall, monotonic = ((int(read()) + _HEAD_START) * SECOND for read in (time.time, time.monotonic))
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
@@ -66,6 +67,10 @@ class Clock:
         self._advance(TICK)
         return self._origins[clock_id] + self.now
 
+    def _stamp(self) -> int:
+        self.spent_on_file_times += TICK
+        return self.read()
+
     def is_wall(self, clock_id: int) -> bool:
         return clock_id in _WALL_CLOCKS
 
@@ -87,17 +92,17 @@ class Clock:
         self._advance(max(0, moment - self.now))
 
     def created(self, inode: int, moment: int | None = None) -> None:
-        stamp = self.read() if moment is None else self.at(time.CLOCK_REALTIME, moment)
+        stamp = self._stamp() if moment is None else self.at(time.CLOCK_REALTIME, moment)
         self._born[inode] = self._modified[inode] = self._changed[inode] = stamp
 
     def modified(self, inode: int) -> None:
-        self._modified[inode] = self._changed[inode] = self.read()
+        self._modified[inode] = self._changed[inode] = self._stamp()
 
     def knows(self, inode: int) -> bool:
         return inode in self._changed
 
     def changed(self, inode: int) -> None:
-        self._changed[inode] = self.read()
+        self._changed[inode] = self._stamp()
 
     def set_explicitly(self, inode: int) -> None:
         """The worker gave the kernel a time of its own, so the kernel's answer is right."""

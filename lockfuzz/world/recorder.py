@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, Point, Syscall
+from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.kernel import ptrace
@@ -48,6 +49,27 @@ class Recorder:
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self._watched: _Watched | None = None
+        self._readings: set[int] = set()
+        self._last_reading = self._moment_of_readings()
+
+    def take_readings(self) -> frozenset[int]:
+        """The positions in this step of the system calls that came after a look at the clock, or after a sleep.
+
+        The position past the last system call stands for the end of the step.
+        """
+        self._note_any_reading()
+        readings, self._readings = frozenset(self._readings), set()
+        return readings
+
+    def _note_any_reading(self) -> None:
+        if (moment := self._moment_of_readings()) != self._last_reading:
+            self._last_reading = moment
+            self._readings.add(len(self.syscalls))
+
+    def _moment_of_readings(self) -> int:
+        """Runtimes read the monotonic clock for their own mutexes, so it counts only if the lock has no other."""
+        monotonic = self.clock.shared.taken if WALL_CLOCK in self.uses else 0
+        return self.clock.now - self.clock.spent_on_file_times - monotonic
 
     def watch_request(self, task: Task, revision: int) -> None:
         """The one that is recorded next."""
@@ -172,6 +194,7 @@ class Recorder:
             thread = BACKGROUND
         is_renewal = writes and (not nth or thread == BACKGROUND)
         now = self.clock.seconds
+        self._note_any_reading()
         self.syscalls.append(
             Syscall(
                 task.worker.name,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from lockfuzz.data.history import Point
+from lockfuzz.data.history import ANY, Point
 from lockfuzz.worker import MESSAGE_BYTES
 from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
@@ -120,14 +120,15 @@ class OpenCall:
     turns_left: float = TURNS_BEFORE_SPINNING
 
     def count(self, name: str, file: str) -> int:
+        self.counts[ANY] = self.counts.get(ANY, 0) + 1
         self.counts[name, file] = self.counts.get((name, file), 0) + 1
         nth = self.counts[name] = self.counts.get(name, 0) + 1
         return nth
 
     def is_at(self, point: Point, name: str, file: str) -> bool:
-        if point.syscall != name or point.file not in ("", file):
+        if point.syscall not in (name, ANY) or point.file not in ("", file):
             return False
-        return point.nth == self.counts[(name, file) if point.file else name]
+        return point.nth == self.counts[(name, file) if point.file else point.syscall]
 
 
 @dataclass(eq=False, slots=True)

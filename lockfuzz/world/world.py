@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator
 from functools import partial
 
-from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, Action, Event, KernelLock, Reply
+from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, LINE, Action, Event, KernelLock, Reply
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
@@ -52,6 +52,7 @@ class World:
         self._called_at = 0.0
         self._observed_at = 0
         self.clock_readers: tuple[str, ...] = ()  # the workers that read the clock in the latest step
+        self.readings: frozenset[int] = frozenset()  # See `Recorder.take_readings`. It is for the latest step.
         host.tracer.on_new_process = self.workers.note_start
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
@@ -100,6 +101,7 @@ class World:
         call = worker.beat if action.thread == BACKGROUND else worker.lanes[action.thread].call
         assert call
         call.triggers |= triggers_of(action)
+        call.counts[ANY] = 0
         self.pacer.unpause(worker, call)
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
@@ -128,9 +130,9 @@ class World:
             )
         )
 
-    def open_inodes(self) -> Iterator[int]:
-        """The label of a file in the sandbox, for each descriptor of a worker that leads to one."""
-        for pid in (pid for worker in self.workers.living.values() for pid in self.watcher.processes(worker)):
+    def open_inodes(self, worker: str) -> Iterator[int]:
+        """The label of a file in the sandbox, for each descriptor of this worker that leads to one."""
+        for pid in self.watcher.processes(self.workers.living[worker]):
             for descriptor, path in procfs.open_files(pid).items():
                 if self.sandbox.contains(path):
                     yield self.recorder.label(os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino)
@@ -150,6 +152,7 @@ class World:
                 self._replies.of_a_beat(worker, worker.beat, action)
         if self.service:
             self.recorder.settle_request(self.service)
+        self.readings = self.recorder.take_readings()
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
         self.clock_readers, self.recorder.clock_readers = tuple(self.recorder.clock_readers), {}
         lost, granted = self.service.observe() if self.service else ((), ())

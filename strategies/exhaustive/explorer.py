@@ -22,26 +22,20 @@ from contextlib import closing
 from dataclasses import replace
 
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event
+from lockfuzz.data.results import EXHAUSTIVE
 from lockfuzz.data.words import count
-from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
-from lockfuzz.hazards.base import PlainView
-from lockfuzz.hazards.calls import next_calls
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.base import View
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.strategies.actions import changed_calls, next_actions, wait_for
 from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.endings import insist, repeat
 from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Senses, senses_in
 from lockfuzz.strategies.exhaustive.knowledge import Effect, Knowledge, Offer, SensesMore
-from lockfuzz.strategies.exhaustive.moves import (
-    COUNTS_AS_A_CALL,
-    Arm,
-    Move,
-    Node,
-    armed,
-    carrier_of,
-    points_passed,
-)
-from lockfuzz.strategies.exhaustive.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
-from lockfuzz.strategies.probes import insist, repeat, wait_for
+from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, Node, points_passed
+from lockfuzz.strategies.moves import Arm, Move, armed, carrier_of
+from lockfuzz.strategies.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
 from lockfuzz.trial.trial import Trial
 
 
@@ -158,7 +152,7 @@ class Explorer:
                 if hazard.name == PAUSE and is_own and self._has_no_first_point(move.action):
                     first = max(first, 1)
                 trace = tuple((each.point, each.detail) for each in points[first:])
-                for change in hazard.changes(PlainView(State(self.search.executor.traits), self.workers, trace), call):
+                for change in hazard.changes(View(State(self.search.executor.traits), self.workers, trace), call):
                     yield Move(move.action, move.arms | {Arm(worker, thread, *item) for item in change.items()})
 
     def _has_no_first_point(self, action: Action) -> bool:
@@ -167,22 +161,21 @@ class Explorer:
         return action.kind == "resume" or (has_no_past and action.kind in CALL_KINDS)
 
     def _note_offers(self, node: Node, state: State) -> None:
-        view = PlainView(state, self.workers)
         names = [name for name in self._actors(node) if name and name not in state.dead]
-        calls = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
-        if state.unclean and Senses.CLOCK in self.senses:  # after a lease has run out, or a moment's grace
-            calls += [replace(call, kind="probe") for call in calls if call.kind == "acquire"]
-        waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
-        offers = [(each, "") for each in (*calls, *endings(state), *waits, *(Action("exit", name) for name in names))]
+        # A probe differs from an acquire only for a lock that looks at the clock.
+        offers = [
+            (action, hazard)
+            for action, hazard in next_actions(state, self.workers, self.search.hazards)
+            if action.resource == RESOURCES[0] and (action.kind != "probe" or Senses.CLOCK in self.senses)
+        ]
+        offers = [each for each in offers if each[0].kind not in CALL_KINDS or each[0].worker in names]
+        waited_for = [wait_for(call.action) for call in state.calls.values() if call.was_waited_for]
+        offers = [each for each in offers if each[0] not in waited_for]
+        calls = [action for action, hazard in offers if action.kind in CALL_KINDS and not hazard]
         for name in sorted(self.search.hazards):
-            hazard = HAZARDS[name]
-            offers += [(action, name) for action in hazard.actions(view)]
-            changes = ((call, change) for call in calls for change in hazard.changes(view, call))
-            offers += [(replace(call, **change), name) for call, change in changes if "worker" not in change]
-            offers += [(script[0], name) for script in hazard.scripts(state.traits) if not script[0].worker]
-        usable = [each for each in dict.fromkeys(offers) if OPERATIONS[each[0].kind].applies(state, each[0])]
+            offers += [(each, name) for call in calls for each in changed_calls(name, View(state, self.workers), call)]
         for actor in self._actors(node):
-            actions = [each for each in usable if each[0].worker == actor]
+            actions = [each for each in dict.fromkeys(offers) if each[0].worker == actor]
             self.known.add("offers", self._key(node, actor), Offer(actions, _ought_to_win(state, actor)))
 
     def _view(self, node: Node, worker: str, child: str = "") -> Renaming:
@@ -259,7 +252,7 @@ class Explorer:
             self._probe(trial, node)
         self._runs += 1
         self.known.exchange()
-        self.search.finished(trial)
+        self.search.finished(trial, EXHAUSTIVE)
 
     def _observed(self, trial: Trial, fingerprint: Fingerprint, action: Action) -> Event | None:
         event = trial.step(action)

@@ -21,7 +21,7 @@ from lockfuzz.data.history import LINE, Action, Event, File, Syscall
 from lockfuzz.hazards import OPERATIONS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.oracle.model import Call, Hold
-from lockfuzz.strategies.exhaustive.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
+from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
 from lockfuzz.trial.trial import Trial
 
 MID_CALL = "!"  # starts the state of a worker that is in a call
@@ -163,7 +163,7 @@ class Fingerprint:
             self._logs[action.worker] += f"{action.container}{action.beside}"
         if action.container or (action.pause and action.pause.syscall == LINE):  # what it shares is not in any file
             reach, what = Reach.EVERYONE, f"{what}{action.container}{action.pause}"
-        if reach is Reach.EVERYONE:
+        if reach in (Reach.EVERYONE, Reach.TIME):
             self._outside = self.short(f"{self._outside}{what}{action.seconds}{sign_of(action.worker)}")
         elif reach is Reach.WORKER:
             self._logs[action.worker] += what
@@ -237,7 +237,9 @@ class Fingerprint:
         return [f"{sign_of(each.worker)}{inode_sign(each.inode)}{each.kind}{each.extent}" for each in locks]
 
     def _users(self) -> Counter[int]:
-        return Counter(label for label in self.trial.world.open_inodes() if label in self._inodes)
+        world = self.trial.world
+        labels = (label for worker in world.workers.living for label in world.open_inodes(worker))
+        return Counter(label for label in labels if label in self._inodes)
 
     def _read_contents(self, written: set[int]) -> None:
         """Bytes that will be the same in every run can stand for themselves, however they came to be."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lockfuzz.data.history import Action
 from lockfuzz.strategies.exhaustive.fingerprint import Senses
-from lockfuzz.strategies.exhaustive.moves import Passed
+from lockfuzz.strategies.exhaustive.nodes import Passed
 
 
 @dataclass

@@ -1,0 +1,125 @@
+"""How every schedule ends: all calls finish, contenders try the lock, and so whatever went wrong shows."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+
+from lockfuzz.data.history import LINE, RESOURCES, WORKERS, Action, Event
+from lockfuzz.hazards import HAZARDS, endings
+from lockfuzz.hazards.calls import as_holder
+from lockfuzz.hazards.clock import CLOCK, long_jump
+from lockfuzz.oracle.invariants.progress import TRIES
+from lockfuzz.oracle.model import State
+from lockfuzz.strategies.actions import keeps_time, wait_for
+from lockfuzz.trial.trial import Trial
+
+Take = Callable[[Action], Event | None]  # Takes one step of the schedule under way.
+
+_MOST_ROUNDS = 40  # This is enough for nested holds, and for the holders and waiters of a semaphore.
+
+
+def take_step(trial: Trial, action: Action) -> Event | None:
+    """A schedule goes on past a break, which may be an accepted one, but not past a hang, which costs real time."""
+    return None if trial.has_hung else trial.step(action)
+
+
+def conclude(trial: Trial, hazards: Collection[str]) -> None:
+    """End the schedule. Of `hazards`, only the passing of time is used."""
+    state, take = trial.state, partial(take_step, trial)
+    last = trial.history[-1].action if trial.history else Action("")
+    if last.kind == "acquire" and not state.is_at_stake(last.worker):
+        if last.fault:
+            repeat(state, take, replace(last, pause=None))
+        elif last.resource != RESOURCES[0]:
+            insist(state, take, last)
+    _run_the_other_thread(state, take)
+    has_challenged = _let_all_end(state, take, jump=_jump_to_outlast(trial, hazards))
+    # The lock object that was used last may be what is stuck, or the only one that is not. A command has none.
+    last_caller = next((each.action.worker for each in reversed(trial.history) if each.action.pause), last.worker)
+    first = last_caller if last_caller in state.living else _contender(state)
+    if state.cannot_lock:
+        take(Action("acquire", first))
+    insist(state, take, Action("probe", first))
+    _let_all_end(state, take, challenges=0 if has_challenged else state.traits.capacity)
+    if not state.traits.is_command:
+        insist(state, take, Action("probe", _contender(state, but=first)))
+
+
+def let_go(trial: Trial) -> None:
+    """Release all holds, so that the same workers can run another schedule."""
+    _let_all_end(trial.state, partial(take_step, trial), challenges=0)
+
+
+def insist(state: State, take: Take, contender: Action) -> None:
+    """Try a lock that ought to be free, as often as a sound one may refuse."""
+    probe = replace(contender, kind="probe", pause=None, fault=None)
+    take(wait_for(probe))  # A call that is already under way is none of the tries.
+    for _ in range(TRIES):
+        if not state.is_free(probe.resource) or state.call_of(probe):
+            return
+        for action in (probe, wait_for(probe)):
+            if take(action) and state.has_won:
+                return
+
+
+def repeat(state: State, take: Take, acquire: Action) -> None:
+    """Make the same call again for as long as it seems to leak."""
+    before = None
+    for _ in range(TRIES + 1 + state.traits.capacity):
+        event = take(acquire)
+        if event is None or not event.replies:
+            return
+        take(Action("release", acquire.worker))
+        now = event.replies[-1].descriptors + len(event.files)
+        if before is not None and now <= before:
+            return
+        before = now
+
+
+def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Action | None = None) -> bool:
+    """Before each release a contender tries the lock, so many times at most. Return whether any did."""
+    left = challenges
+    for _ in range(_MOST_ROUNDS):
+        if any(take(action) for action in endings(state)):
+            continue
+        if state.holds and left:
+            left -= 1
+            challenge = Action("acquire", _contender(state))
+            take(challenge)
+            if state.has_won and left and not state.overlap(challenge.resource):  # A semaphore had room for it.
+                continue
+            if jump and take(jump):
+                take(challenge)
+            jump = None
+            if state.calls:  # Each contender that waits becomes a holder, which would be challenged in its turn.
+                left = 0
+        for hold in list(state.holds):
+            if state.traits.has_work and not hold.works:
+                take(as_holder("work", hold))
+        releases = [as_holder("release", hold) for hold in state.holds]
+        waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
+        if not any(take(action) for action in (*releases, *waits)):
+            break
+    return left < challenges
+
+
+def _contender(state: State, but: str = "") -> str:
+    """A worker that has no part in what is going on. One that has started is cheaper than a new one."""
+    names = (*state.living, *(name for name in WORKERS if name not in state.dead), *WORKERS)
+    return next(name for name in names if name != but and not state.is_at_stake(name))
+
+
+def _run_the_other_thread(state: State, take: Take) -> None:
+    """A stop between two lines can matter only to the worker's other thread, which therefore makes one call."""
+    for (worker, thread), call in list(state.calls.items()):
+        if call.paused_at and call.paused_at.syscall == LINE:
+            other = Action("acquire", worker, thread=1 - thread)
+            take(replace(other, kind="release") if state.hold_of(other) else other)
+
+
+def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
+    """A holder must keep the lock while time passes, unless it has a lease that it does not renew."""
+    traits = trial.state.traits
+    has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
+    may_lose_it = traits.renews or (has_had_a_fault and keeps_time(traits) and not traits.lease_seconds)
+    return long_jump(traits) if CLOCK in hazards and may_lose_it else None

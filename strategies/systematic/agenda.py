@@ -1,0 +1,69 @@
+"""What the systematic search has yet to do, in order, and which part of that falls to this job."""
+
+import heapq
+import itertools
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from lockfuzz.data.results import DEEPEST
+from lockfuzz.strategies.systematic.depth import SWEEP, Cost
+
+Task = Callable[[], None]
+PROMISED = ""  # The name of the queue whose schedules use only promised hazards.
+_SEVERAL = "several"
+
+
+class Agenda:
+    """Each hazard that is not promised has a queue of its own, so that one with many actions starves no other."""
+
+    def __init__(self, promised: frozenset[str], part: tuple[int, int] | None) -> None:
+        self._promised = promised
+        self._part = part
+        self._queues: defaultdict[str, list[tuple[int, int, int, int, Task]]] = defaultdict(list)
+        self._order = itertools.count()
+        self._costs: dict[object, list[tuple[Cost, frozenset[str]]]] = {}
+        self._ranks: Counter[object] = Counter()
+        self.runs: Counter[str] = Counter()  # By queue.
+        self.depth = SWEEP  # That of the latest promised task.
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, sort: object = None) -> None:
+        """Within one depth, the first task of each `sort` comes before the second of any, and then the smallest."""
+        beyond = hazards - self._promised
+        queue = _SEVERAL if len(beyond) > 1 else next(iter(beyond), PROMISED)
+        if depth <= DEEPEST:
+            rank = self._ranks[queue, depth, sort] if sort else 0
+            self._ranks[queue, depth, sort] += 1
+            depth = max(depth, self.depth) if queue == PROMISED else depth
+            heapq.heappush(self._queues[queue], (depth, rank, size, next(self._order), task))
+
+    def next_depth(self, queue: str) -> int:
+        return self._queues[queue][0][0] if self._queues[queue] else DEEPEST + 1
+
+    def next_of_the_limits(self) -> str | None:
+        names = [name for name, tasks in self._queues.items() if name != PROMISED and tasks]
+        return min(names, key=lambda name: (self.next_depth(name), self.runs[name], name), default=None)
+
+    def pop(self, queue: str) -> Task:
+        depth, *_, task = heapq.heappop(self._queues[queue])
+        if queue == PROMISED:
+            self.depth = depth
+        return task
+
+    def is_new(self, key: object, cost: Cost, hazards: frozenset[str]) -> bool:
+        """Whether nothing with this key came before at the same cost or less. If so, it has come now."""
+        earlier, beyond = self._costs.setdefault(key, []), hazards - self._promised
+        if any(other.is_within(cost) and others <= beyond for other, others in earlier):
+            return False
+        earlier.append((cost, beyond))
+        return True
+
+    def is_mine(self, what: object, hazards: frozenset[str]) -> bool:
+        """Jobs split the work without talking, by a checksum of something that reads the same in each of them."""
+        if self._part is None:
+            return not hazards <= self._promised
+        job, jobs = self._part
+        return zlib.crc32(repr(what).encode()) % jobs == job

@@ -1,0 +1,269 @@
+"""Describes the state of a run as text, in which workers and files are known only by the roles that they play.
+
+The description is coarse on purpose, so that a sound lock comes back to states that were seen before. An idle worker is
+known by whether it has held and whether it was refused. A call under way is known by what it has seen. A file's content
+is known by the write that made it, so a counter or a token does not make each state new. The exhaustive search, which
+claims a proof, has a finer description of its own.
+"""
+
+import os
+from bisect import bisect
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lockfuzz.data.history import RESOURCES, Action, Event, Syscall
+from lockfuzz.data.target import PROBES
+from lockfuzz.hazards import CALL_CHANGERS, OPERATIONS
+from lockfuzz.hazards.base import Reach
+from lockfuzz.hazards.clock import JUMPS
+from lockfuzz.oracle.invariants.progress import TRIES
+from lockfuzz.oracle.model import CALL_KINDS, Call, Hold
+from lockfuzz.strategies.actions import keeps_time
+from lockfuzz.strategies.conflicts import reaches_elsewhere, stable_name
+from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, sign_of
+from lockfuzz.trial.trial import Trial
+
+# A worker's description starts with one of these. That of a worker which has not started is empty.
+IDLE, HOLDS, WAITS, PAUSED, GONE = "ihwpx"
+PAUSED_ELSEWHERE = "e"  # It is paused, and has changed something that only its own description shows.
+HAS_HELD, WAS_REFUSED = "+held", "+refused"
+ABANDONED = "abandoned"  # In the shared state: something has gone wrong since the lock was last won.
+
+_END_OF_MEMORY, _SHOWN, _A_HOLDER, _A_WAITER = ";", "=>", "holder ", "waiter "
+_SERVER = 0  # It stands among the files' labels for all that a server stores.
+_CHANGES_ONLY_NAMES = ("unlink", "rmdir", "rename", "link")
+_SHOWS_CONTENT = ("read", "readlink", "stat", "seek", "getxattr", "listxattr")
+_A_LOOK_AT_THE_CLOCK = 0.25  # As a share of a lease. Less than this is no age.
+_shorten = Abbreviations(workers_in_order=False)
+
+
+class _Content(NamedTuple):
+    writer: str = ""
+    origin: str = ""
+    version: int = 0
+
+
+@dataclass
+class _Progress:
+    """What one call under way has done."""
+
+    kind: str
+    seen: dict[str, None] = field(default_factory=dict)
+    writes: Counter[int] = field(default_factory=Counter)
+    has_waited: bool = False
+    has_reached_elsewhere: bool = False
+    requests: int = 0
+
+
+def memory_in(own: str) -> str:
+    return own[1:].partition(_END_OF_MEMORY)[0]
+
+
+def calls_in(own: str) -> str:
+    return own.partition(_END_OF_MEMORY)[2]
+
+
+def path_in(own: str) -> str:
+    """Which system calls a worker's call has made, without what they showed it."""
+    return anonymous(calls_in(own)).partition(">")[0]
+
+
+def without_waiters(shared: str) -> str:
+    return "|".join(part for part in shared.split("|") if not part.startswith(_A_WAITER))
+
+
+def who_is_at_stake(shared: str, caller: str) -> tuple[str, ...]:
+    """The kinds of holder and of waiter that there are beside the caller, and the caller's own hold."""
+    parts = (part for part in shared.split("|") if part.startswith((_A_HOLDER, _A_WAITER)))
+    return tuple(sorted({f"{sign_of(caller) in part:d}{anonymous(part)}" for part in parts}))
+
+
+class Roles:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._state = trial, trial.state
+        self._memory: defaultdict[str, set[str]] = defaultdict(set)
+        self._calls: dict[tuple[str, int], _Progress] = {}
+        self._contents: defaultdict[int, _Content] = defaultdict(_Content)
+        self._signs: dict[object, str] = {}
+        self.server_is_as_it_was = False  # After the latest step.
+        self._versions = 0
+        self._outside = ""
+        self._is_abandoned = False
+        self._failed_probes = 0  # Each lets more time pass, and a sound lock may need several.
+        self._last_write = 0.0
+        self._granted: tuple[str, ...] = ()
+        service = trial.world.service
+        self._revision = service.revision() if service else 0
+
+    def add(self, event: Event) -> None:
+        state, action = self._state, event.action
+        self._add_action(action, event)
+        for syscall in event.syscalls:
+            self._add_syscall(syscall, event)
+        revision, granted = self._revision, tuple(filter(state.is_at_stake, event.granted))
+        self._add_any_change_in_the_server(event)
+        is_unchanged = (revision, self._granted) == (self._revision, granted)
+        self.server_is_as_it_was = self._trial.world.service is not None and is_unchanged
+        for reply in event.replies:
+            if reply.status == "waiting" and (call := self._calls.get((reply.worker, reply.thread))):
+                call.has_waited = True
+                call.writes.clear()
+            elif reply.status == "released":
+                self._memory[reply.worker].discard(WAS_REFUSED)
+                self._memory[reply.worker].add(HAS_HELD)
+            elif reply.status in ("busy", "raised", "no", "refused"):
+                self._memory[reply.worker].add(WAS_REFUSED if reply.status == "busy" else f"+{reply.status}")
+            elif reply.status == "worked" and state.traits.locks_for_itself:
+                self._memory[reply.worker].add(HAS_HELD)
+        self._calls = {lane: call for lane, call in self._calls.items() if lane in state.calls}
+        was_refused = any(reply.status == "busy" for reply in event.replies)
+        has_failed = any(reply.faulted for reply in event.replies) or OPERATIONS[action.kind].kills
+        self._is_abandoned |= has_failed or (was_refused and state.is_free(action.resource))
+        self._failed_probes += was_refused and action.kind == "probe"
+        if state.has_won:
+            self._is_abandoned, self._failed_probes, self._last_write = False, 0, state.time
+        self._granted = granted
+
+    def own(self, worker: str) -> str:
+        state = self._state
+        if worker not in state.living:
+            return GONE if worker in state.dead else ""
+        if state.traits.is_command and not state.is_at_stake(worker):  # The command's process has ended.
+            return GONE
+        calls = [(call, self._calls[lane]) for lane, call in state.calls.items() if lane[0] == worker]
+        status = HOLDS if state.is_holding(worker) else IDLE
+        if any(not call.paused_at for call, _ in calls):
+            status = WAITS
+        elif calls:
+            status = PAUSED_ELSEWHERE if any(each.has_reached_elsewhere for _, each in calls) else PAUSED
+        inodes = dict.fromkeys(map(self._sign, self._trial.world.open_inodes(worker)))
+        progress = "".join(_describe_progress(call, each) for call, each in calls)
+        return f"{status}{''.join(sorted(self._memory[worker]))}{_END_OF_MEMORY}{''.join(inodes)}{progress}"
+
+    def shared(self) -> str:
+        state, world = self._state, self._trial.world
+        files = [
+            f"{stable_name(file.name)} {file.kind}{file.empty:d}{self._sign(file.inode)}{self._content(file.inode)}"
+            for file in state.files
+        ]
+        locks = [
+            f"{sign_of(lock.worker)}{self._sign(lock.inode)}{lock.kind}{lock.extent}" for lock in world.kernel_locks()
+        ]
+        parts = [
+            *sorted(map(self._hold, state.holds), key=anonymous),
+            *(_describe_waiter(call) for call in state.calls.values() if not call.paused_at),
+            *sorted(files, key=anonymous),
+            *sorted(locks, key=anonymous),
+            self._content(_SERVER) + "".join(map(sign_of, self._granted)),
+            self._outside,
+            self._age(self._last_write),
+            "".join(self._age(call.began) for call in state.calls.values() if call.paused_at),
+            f"{ABANDONED}{min(self._failed_probes, TRIES - 1)}"
+            if self._is_abandoned and keeps_time(state.traits)
+            else "",
+        ]
+        return "|".join(parts)
+
+    def _add_action(self, action: Action, event: Event) -> None:
+        reach = OPERATIONS[action.kind].reach
+        what = f"+{action.kind} {action.how} {stable_name(action.file)} {action.seconds:g}"
+        if self._state.started:
+            self._calls[action.worker, action.thread] = _Progress(self._state.started.kind)
+            changers = (each for each in CALL_CHANGERS if "pause" not in each.plain)
+            changes = {name: getattr(action, name) for each in changers if each.changed(action) for name in each.plain}
+            self._memory[action.worker] |= {f"+{name} {value}" for name, value in changes.items()}
+        elif reach is Reach.WORKER:
+            self._memory[action.worker].add(what)
+            if action.child:
+                self._memory[action.child] = {*self._memory[action.worker], "+child"}
+        elif reach is Reach.FILE:
+            self._is_abandoned = True
+            for file in event.files:
+                if file.name == action.file:
+                    self._write(file.inode, "", what)
+        elif reach is Reach.EVERYONE:
+            self._is_abandoned = True
+            self._outside += f"{what}{sign_of(action.worker)}"
+
+    def _add_syscall(self, syscall: Syscall, event: Event) -> None:
+        call = self._calls.get((syscall.worker, syscall.thread)) if syscall.nth else None
+        if call:
+            call.seen[self._what_it_shows(syscall, event)] = None
+            call.has_reached_elsewhere |= reaches_elsewhere(syscall)
+            call.requests += syscall.name == "send" and not call.has_waited
+        if not syscall.writes:
+            return
+        self._last_write = syscall.time
+        if syscall.name not in _CHANGES_ONLY_NAMES and syscall.inode:
+            if call:
+                call.writes[syscall.inode] += 1
+            origin = f"{call.kind}{call.writes[syscall.inode]}" if call else "between calls"
+            is_blank = syscall.name in ("open", "mkdir", "truncate") and "*" not in syscall.file
+            writer = "" if is_blank else syscall.worker
+            self._write(
+                syscall.inode, writer, syscall.name if is_blank else f"{origin}{syscall.name}{syscall.injected:d}"
+            )
+
+    def _add_any_change_in_the_server(self, event: Event) -> None:
+        service = self._trial.world.service
+        requests = [each for each in event.syscalls if each.name == "send" and not each.is_private]
+        if service and requests and (revision := service.revision()) != self._revision:
+            self._revision, self._last_write, last = revision, requests[-1].time, requests[-1]
+            call = self._calls.get((last.worker, last.thread))
+            self._write(_SERVER, last.worker, f"{call.kind if call else ''}{last.file}")
+
+    def _write(self, inode: int, writer: str, origin: str) -> None:
+        self._versions += 1
+        is_beside = writer in self._state.living and self._state.living[writer].is_beside
+        self._contents[inode] = _Content(writer, f"{origin}{is_beside:d}", self._versions)
+
+    def _what_it_shows(self, syscall: Syscall, event: Event) -> str:
+        shown = ""
+        if syscall.name == "listdir":
+            listed = (each for each in event.files if (os.path.dirname(each.name) or ".") == syscall.file)
+            shown = "".join(f"{stable_name(each.name)}{self._maker_of(each.name, each.inode)}" for each in listed)
+        elif syscall.outcome == "ok" and syscall.name in _SHOWS_CONTENT:
+            shown = self._content(syscall.inode, is_remembered=True)
+        return f"{syscall.name} {stable_name(syscall.file)} {syscall.outcome}{_SHOWN}{shown};"
+
+    def _maker_of(self, name: str, inode: int) -> str:
+        """A name with a PID or a token in it tells of the worker that made it."""
+        return self._content(inode) if "*" in stable_name(name) else ""
+
+    def _sign(self, thing: object) -> str:
+        return self._signs.setdefault(thing, inode_sign(len(self._signs) + 1))
+
+    def _content(self, inode: int, *, is_remembered: bool = False) -> str:
+        """Who wrote it matters only while that worker is at stake, or to a lock that asks whether it is alive."""
+        writer, origin, version = self._contents[inode]
+        is_named = PROBES in self._state.traits.uses or (self._state.is_at_stake(writer) and not is_remembered)
+        return f"({origin}{self._sign(('version', version))}{sign_of(writer) if is_named else ''})" if version else ""
+
+    def _hold(self, hold: Hold) -> str:
+        by = hold.by
+        how = f"{by.thread}{by.slot}{by.shared:d}{by.resource != RESOURCES[0]:d}"
+        return f"{_A_HOLDER}{sign_of(by.worker)}{how}{hold.depth}{hold.doubt}{hold.releasing:d}{bool(hold.works):d}"
+
+    def _age(self, moment: float) -> str:
+        traits = self._state.traits
+        lease = traits.lease_seconds
+        thresholds = (lease * _A_LOOK_AT_THE_CLOCK, lease) if lease else JUMPS
+        # A lease that its holder renews is as young as the last renewal, whenever that was.
+        age = bisect(thresholds[traits.renews :], self._state.time - moment)
+        return f"age{age}" if age and keeps_time(traits) else ""
+
+
+def _describe_waiter(call: Call) -> str:
+    action = call.action
+    return f"{_A_WAITER}{sign_of(action.worker)}{CALL_KINDS[action.kind]}{action.thread}{action.shared:d}"
+
+
+def _describe_progress(call: Call, progress: _Progress) -> str:
+    """A call that has waited may have polled any number of times, so its system calls are not counted."""
+    at = call.paused_at
+    where = f"{at.syscall} {stable_name(at.file)} {'' if progress.has_waited else at.nth}" if at else "waits"
+    path = _shorten("".join(dict.fromkeys(each.partition(_SHOWN)[0] for each in progress.seen)))
+    return path + _shorten(
+        f"{call.kind}{call.action.thread}{call.action.shared:d}{where} {progress.requests} {''.join(progress.seen)}"
+    )

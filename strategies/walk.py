@@ -1,0 +1,154 @@
+"""One schedule of the machine. It sorts the list of next actions by the rule that makes each."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from lockfuzz.data.history import ANY, RESOURCES, Action, Event, Fault, Point
+from lockfuzz.data.table import point_text
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.base import Hazard, View
+from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
+from lockfuzz.strategies.endings import insist
+from lockfuzz.strategies.paths import Paths
+
+PAUSE_AGAIN = "pause_again"
+_MOST_PAUSED = 2  # At once. With more, too few workers are left to act.
+_STRIDES = (1, 1, 1, 2, 2, 3, 5, 8)  # How many system calls a call goes on for, before it is paused again.
+
+
+class Driver(Protocol):
+    """One schedule under way, in this process or in a supervisor."""
+
+    @property
+    def state(self) -> State: ...
+
+    def step(self, action: Action) -> Event | None: ...
+
+
+class Choice(NamedTuple):
+    arguments: dict[str, object]  # Those of its rule.
+    action: Action
+
+
+class HazardRule(NamedTuple):
+    hazard: Hazard
+    changes_a_call: bool  # If not, it makes the hazard's own actions.
+
+
+def _hazard_rules() -> dict[str, HazardRule]:
+    """A rule has its hazard's name. A hazard that has both actions and changes has a second rule."""
+    rules = {}
+    for hazard in HAZARDS.values():
+        has_actions, has_changes = (getattr(type(hazard), n) is not getattr(Hazard, n) for n in ("actions", "changes"))
+        own, changing, kinds = hazard.name, hazard.name, [each.kind for each in hazard.operations]
+        if has_actions and has_changes and kinds and own not in kinds:
+            own = kinds[0]
+        elif has_actions:
+            changing = f"{hazard.name}-in-a-call"
+        if has_actions:
+            rules[own.replace("-", "_")] = HazardRule(hazard, changes_a_call=False)
+        if has_changes:
+            rules[changing.replace("-", "_")] = HazardRule(hazard, changes_a_call=True)
+    return rules
+
+
+HAZARD_RULES = _hazard_rules()
+
+
+class Walk:
+    def __init__(self, driver: Driver, workers: Sequence[str], hazards: Collection[str], paths: Paths) -> None:
+        self.driver = driver
+        self.state = driver.state
+        self.workers = workers
+        self.hazards = hazards
+        self._paths = paths
+        self._ordinary: list[Action] | None = None
+
+    def choices(self, rule: str, worker: str) -> list[Choice]:
+        """What this rule can do now, with this worker or with none."""
+        if rule in HAZARD_RULES:
+            hazard, changes_a_call = HAZARD_RULES[rule]
+            if hazard.name not in self.hazards:
+                return []
+            return self._changed_calls(hazard, worker) if changes_a_call else self._own_actions(hazard, worker)
+        actions = [each for each in self._ordinary_actions() if each.worker == worker]
+        if rule == PAUSE_AGAIN:
+            resumes = [each for each in actions if each.kind == "resume" and PAUSE in self.hazards]
+            stops = ((replace(each, pause=Point(ANY, after)), after) for each in resumes for after in _STRIDES)
+            return [Choice({"worker": worker, "after": after}, action) for action, after in stops]
+        return [Choice({"worker": worker}, action) for action in actions if _rule_of(action) == rule]
+
+    def make(self, rule: str, **arguments: object) -> None:
+        """Do nothing if the arguments mean no action here, as they may in a program that was edited."""
+        workers = [str(arguments["worker"])] if "worker" in arguments else self.workers
+        choices = (choice for worker in workers for choice in self.choices(rule, worker))
+        if chosen := next((each for each in choices if each.arguments == arguments), None):
+            self.take(chosen.action)
+
+    def take(self, action: Action) -> None:
+        """A refusal with nobody to lose to is followed up, since one alone proves nothing."""
+        self._ordinary = None
+        if self.driver.step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
+            insist(self.state, self.driver.step, action)
+
+    def _ordinary_actions(self) -> list[Action]:
+        if self._ordinary is None:
+            self._ordinary = ordinary_actions(self.state, self.workers)
+        return self._ordinary
+
+    def _own_actions(self, hazard: Hazard, worker: str) -> list[Choice]:
+        actions = (each for each in actions_of(hazard.name, self.state, self.workers) if each.worker in (worker, ""))
+        return [
+            Choice({name: getattr(each, name) for name in hazard.drawn} | _worker_if_drawn(hazard, worker), each)
+            for each in actions
+            if self._can_matter(each.file)
+        ]
+
+    def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:
+        state, choices = self.state, []
+        if hazard.name == PAUSE and sum(bool(call.paused_at) for call in state.calls.values()) >= _MOST_PAUSED:
+            return []
+        calls = [each for each in self._ordinary_actions() if each.worker == worker and each.kind in CALL_KINDS]
+        if state.traits.has_background:
+            offered = (each for name in self.hazards for each in actions_of(name, state, self.workers))
+            calls += [each for each in offered if each.worker == worker and each.kind == "beat"]
+        for call in calls:
+            if call.resource == RESOURCES[0] and (call.kind != "probe" or keeps_time(state.traits)):
+                view = View(state, self.workers, tuple(self._paths.points[CALL_KINDS[call.kind]].items()))
+                for changed in changed_calls(hazard.name, view, call):
+                    how = f"{self._call_in_words(call)}: {_in_words(getattr(changed, next(iter(hazard.plain))))}"
+                    choices.append(Choice({"worker": worker, "how": how}, changed))
+        return choices
+
+    def _call_in_words(self, call: Action) -> str:
+        if call.kind == "probe":
+            return "acquire, once any lease has run out"
+        return "work" if self.state.traits.locks_for_itself else f"{call.kind}{' shared' if call.shared else ''}"
+
+    def _can_matter(self, file: str) -> bool:
+        """Blind draws would mostly hit the second resource's files, or one that the lock never uses."""
+        used = self._paths.used_files
+        return not file or ((file in used or not used) and RESOURCES[1].partition(".")[0] not in file)
+
+
+def _worker_if_drawn(hazard: Hazard, worker: str) -> dict[str, object]:
+    return {"worker": worker} if "worker" in hazard.drawn else {}
+
+
+def _rule_of(action: Action) -> str:
+    if action.kind == "acquire" and action.shared:
+        return "acquire_shared"
+    if action.kind == "acquire" and action.resource != RESOURCES[0]:
+        return "acquire_other"
+    return "held" if action.kind == "check" else action.kind
+
+
+def _in_words(change: object) -> str:
+    if isinstance(change, Fault):
+        return f"{change.error} at {point_text(change.at)}"
+    if isinstance(change, Point):
+        return f"before {point_text(change)}"
+    return "with the other lock" if change is True else str(change)
