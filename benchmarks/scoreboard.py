@@ -1,13 +1,13 @@
 """Does the ordinary search, with all hazards on, find known bugs unaided? Prints a Markdown table.
 
-python benchmarks/scoreboard.py [--rows 1,7] [--seeds 5] [--budget 60] [--stress] [--no-steering]
+python benchmarks/scoreboard.py [--rows 1,7] [--seeds 5] [--budget 60] [--stress] [--named]
 """
 
 import argparse
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 
 from known_bugs import BUGS, Bug, install, plan_for
@@ -32,8 +32,9 @@ class Found(Exception):
 
 def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
     given = {name: getattr(arguments, name) for name in ("budget", "jobs", "hazards", "search")}
+    if arguments.named:
+        given["hazards"] = bug.hazards.split()
     plan = plan_for(bug, bug.broken, options_from(seed=seed, **given))
-    plan = replace(plan, settings=replace(plan.settings, steer=not arguments.no_steering))
     began = time.monotonic()
 
     def look(result: Result) -> None:
@@ -86,7 +87,7 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=1, help="searches side by side")
     parser.add_argument("--stress", action="store_true", help="also run a stress loop with random kills")
     parser.add_argument("--replays", type=int, default=0, help="also replay a finding of each row so often")
-    parser.add_argument("--no-steering", action="store_true")
+    parser.add_argument("--named", action="store_true", help="only each row's own hazards")
     parser.add_argument("--search", help="stateful or exhaustive")
     parser.add_argument("--show", action="store_true", help="print the findings")
     arguments = parser.parse_args()

@@ -1,5 +1,6 @@
 """How every schedule ends: all calls finish, contenders try the lock, and so whatever went wrong shows."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -9,7 +10,7 @@ from lockfuzz.hazards import HAZARDS, endings
 from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.clock import CLOCK, long_jump
 from lockfuzz.oracle.invariants.progress import TRIES
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.model import Hold, State
 from lockfuzz.strategies.actions import keeps_time, wait_for
 from lockfuzz.trial.trial import Trial
 
@@ -78,7 +79,7 @@ def repeat(state: State, take: Take, acquire: Action) -> None:
 
 def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Action | None = None) -> bool:
     """Before each release a contender tries the lock, so many times at most. Return whether any did."""
-    left = challenges
+    left, failed = challenges, Counter[Hold]()
     for _ in range(_MOST_ROUNDS):
         if any(take(action) for action in endings(state)):
             continue
@@ -96,7 +97,8 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
         for hold in list(state.holds):
             if state.traits.has_work and not hold.works:
                 take(as_holder("work", hold))
-        releases = [as_holder("release", hold) for hold in state.holds]
+        failed.update(hold for hold in state.holds if hold.has_given_up and not state.call_of(hold.by))
+        releases = [as_holder("release", hold) for hold in state.holds if failed[hold] <= TRIES]
         waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
         if not any(take(action) for action in (*releases, *waits)):
             break

@@ -11,6 +11,7 @@ from random import Random
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
+from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS, Action, Event
@@ -73,7 +74,7 @@ class RandomWalks:
             stream = _Stream(walks)
             while not stream.ended_by:
                 factory: Any = seed(self._random.getrandbits(64))(lambda: _StreamMachine(stream))
-                with suppress(_Halt):
+                with suppress(_Halt, Flaky):  # Hypothesis may take an example that was broken off for a flaky one.
                     run_state_machine_as_test(factory, settings=_SETTINGS)
                 gc.collect()  # The batch's examples would otherwise pile up for many minutes.
         self._search.executor.dismiss()

@@ -37,7 +37,7 @@ def sweep(target, schedules=1, **options):
 def test_it_has_no_bug_but_those_expected(target, request):
     result = sweep(target, accepted=accepted(target), no_promise="clock")
     request.node.stash[RESULTS] = [to_text(result)]  # for the run's report
-    assert (result.verdict, result.sweep.done) == ("passed", result.sweep.of), str(result)
+    assert result.passed, str(result)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from lockfuzz.data.results import Result, verdict_text
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Plan, derived_seed
 from lockfuzz.data.target import Traits
+from lockfuzz.data.verdict import with_verdict
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.plugin import RESULTS, shared_run
 from lockfuzz.report.files import file_of, read_finding
@@ -63,7 +64,7 @@ def campaigns(
 
     It runs a campaign for each hazard together with the promised ones, and one with all of them.
     Each fails on a bug, or if it is inconclusive. `schedules` is the length of each in the quick profile.
-    Without it, the last campaign has the whole sweep on top of its length.
+    The last campaign has the sweep on top of that. If it is not among the selected tests, each of the others has.
 
     `expected` is a folder of finding files, each with its reason under "accepted". With it, a campaign
     also fails on any limit that is not there, and on any of them that no longer breaks the lock.
@@ -106,23 +107,29 @@ def _plans(config: pytest.Config, path: Path, target: object, given: Options) ->
     return plan_checks(target, run.options().over(given), run.project(), [path.parent])
 
 
-def _for_hazard(config: pytest.Config, plan: Plan, hazard: str) -> Plan:
-    run = shared_run(config)
+def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan:
+    run = shared_run(request.config)
     session = run.options()
     settings, is_nightly = plan.settings, session.profile == "nightly"
     if is_nightly or session.budget:
         settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0, sweep_is_extra=True)
-    elif settings.schedules:
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT)
     else:
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=_QUICK_SCHEDULES, sweep_is_extra=True)
+        schedules = settings.schedules or _QUICK_SCHEDULES
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, sweep_is_extra=True)
     if hazard != EVERY_HAZARD:
-        settings = replace(
-            settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None, sweep_part=None
-        )
+        settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
+        if _is_the_last_campaign_selected(request):
+            settings = replace(settings, sweep_part=None)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
     return replace(plan, settings=settings, jobs=1)  # xdist does the spreading
+
+
+def _is_the_last_campaign_selected(request: pytest.FixtureRequest) -> bool:
+    own = request.node
+    functions = (each for each in request.session.items if isinstance(each, pytest.Function))
+    siblings = (each for each in functions if (each.parent, each.originalname) == (own.parent, own.originalname))
+    return any(each.callspec.params["hazard"] == EVERY_HAZARD for each in siblings)
 
 
 def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
@@ -130,9 +137,12 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
-            result = _check(_for_hazard(request.config, plan, hazard), expected, hazard)
-            own = _problems(plan, result, expected, is_strict=folder is not None)
-            if own and result.passed:
+            campaign = _for_hazard(request, plan, hazard)
+            result = _check(campaign, expected, hazard)
+            # The run's report still needs the sweep from the campaign that has it, but this test does not.
+            judged = result if campaign.settings.sweep_part else with_verdict(replace(result, sweep=None))
+            own = _problems(plan, judged, expected, is_strict=folder is not None)
+            if own and judged.passed:
                 result = replace(result, notes=(*result.notes, f"The test {request.node.name} {_DIFFERS}"))
             results.append(result)
             problems += own

@@ -179,7 +179,9 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         if is_a_newcomer and (tries_again or at_stake >= traits.capacity + _RIVALS):
             cost = cost.plus(extra=1)
         whole = cost.with_step()
-        return Edge(moves, whole, whole.depth, hazards, cost_if_paused=cost)
+        # To ask held() may renew a lease, so it can race with the paused call. After other steps it is only asked.
+        is_only_asked = action.kind == "check" and cost.raced > 0
+        return Edge(moves, whole.plus(extra=is_only_asked), whole.depth, hazards, cost_if_paused=cost)
     if operation.kills and action.how == operation.usual_how:
         cost, is_fault = cost.with_step().plus(kills=1, extra=bool(visit.stops)), False
     elif traits.lease_seconds and action == long_jump(traits):

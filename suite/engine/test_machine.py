@@ -120,7 +120,7 @@ def test_the_model_hears_of_a_release_by_a_rule_of_ones_own():
 
         @rule(worker=lockfuzz.workers)
         def take_and_give_back(self, worker):
-            if not self.moves.state.holds and self.call(worker, "acquire"):
+            if not self.walk.state.holds and self.call(worker, "acquire"):
                 assert self.holders == (worker,)
                 self.call(worker, "release")
                 with open(f"{self.path}.lock") as file:

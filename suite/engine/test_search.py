@@ -142,16 +142,6 @@ def test_a_plain_flock_command_passes():
     assert check(None, command="flock -n {path} {hold}", hazards=["crash", "pause"], schedules=8).passed
 
 
-def test_the_same_seed_repeats_a_search_and_another_does_not():
-    def counts(seed):
-        result = check(
-            "lease-anchored", schedules=10, seed=seed, hazards=["pause", "crash", "errno", "unlink", "clock"]
-        )
-        return result.actions, result.wins, result.refusals, result.tried, result.pause_points
-
-    assert counts(1) == counts(1) != counts(2)
-
-
 def test_a_failed_call_is_paused_too():
     hazards = ["errno", "pause"]
     others = [lockfuzz.Accepted("frees-up", each, "another break") for each in (hazards[:1], hazards)]

@@ -1,35 +1,44 @@
-"""The floor of a pass."""
+"""The floor of a pass, and the order of what comes after it."""
 
-import re
 import time
+from dataclasses import replace
 
 import pytest
-from helpers import check, cli, keys, lock, summary
+from helpers import check, cli, keys, lock, run_pytest, summary
 
 from lockfuzz.campaign.campaign import Campaign
-from lockfuzz.campaign.parallel import run_request, with_sweep_doubt
+from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
+from lockfuzz.data.settings import Bounds
 
 
-def _sweep_alone(fixture, report, settings, budget_ends_after=None):
-    class Alone(Campaign):
-        def _sweep(self, sweep, plots):
-            super()._sweep(sweep, plots)
-            self.goes_on = lambda: False
+def _recorded(fixture, report, settings, sweep_only, budget_ends_after):
+    """A campaign's result, and each of its schedules with what it was run for."""
+    runs = []
 
-        def finished(self, trial):
-            super().finished(trial)
-            if self.counts.schedules == budget_ends_after:
+    class Recorded(Campaign):
+        def goes_on(self):
+            return not (sweep_only and self.is_swept) and super().goes_on()
+
+        def finished(self, trial, purpose):
+            runs.append((purpose, trial.schedule, trial.hazards))
+            super().finished(trial, purpose)
+            if len(runs) == budget_ends_after:
                 self._budget_began -= settings.budget
 
-    return Alone(fixture, settings, time.monotonic(), report).run()
+    return Recorded(fixture, settings, time.monotonic(), report).run(), runs
 
 
-def sweep(target, hazards, budget_ends_after=None, **options):
-    plan = plan_check(target, options_from(hazards=hazards, until_bug=True, budget=300, **options), Config())
-    return run_request(_sweep_alone, plan, plan.settings, budget_ends_after)
+def record(target, *, sweep_only=False, budget_ends_after=None, reduce=True, **options):
+    plan = plan_check(target, options_from(**{"budget": 300, **options}), Config())
+    settings = replace(plan.settings, bounds=Bounds(reduce=reduce))
+    return run_request(_recorded, plan, settings, sweep_only, budget_ends_after)
+
+
+def sweep(target, hazards, **options):
+    return record(target, hazards=hazards, sweep_only=True, **options)[0]
 
 
 @pytest.mark.parametrize(
@@ -43,49 +52,117 @@ def sweep(target, hazards, budget_ends_after=None, **options):
         ("subtle:RacesAfterWaiting", "one-holder pause"),
         ("subtle:Deadlocks", "clean-calls"),
         ("awkward:CleansUpOnSigterm", "one-holder crash"),
+        ("orders:TrustsOneLook", "one-holder pause"),
+        ("orders:Queue", "one-holder pause"),
+        ("orders:RenewsOnlyItsFirstHold", "one-holder clock"),
+        ("orders:SkipsTheCheckLater", "one-holder pause"),
     ],
 )
 @pytest.mark.slow
 def test_the_sweep_alone_finds_it(target, found):
     invariant, *hazards = found.split()
-    assert keys(sweep(lock(target) if ":" in target else target, hazards)) == {(invariant, *hazards)}
+    result = sweep(lock(target) if ":" in target else target, hazards, until_bug=True)
+    assert keys(result) == {(invariant, *hazards)}
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "broken-one-holder",
+        "broken-clean-calls",
+        "broken-names-holder",
+        *map(lock, ("twins:UnlinksAndChecks", "twins:PidMarker", "orders:TrustsOneLook", "orders:LooksAgain")),
+    ],
+    ids=lambda target: target.rpartition(":")[2],
+)
+@pytest.mark.slow
+def test_it_finds_the_same_with_its_reduction_off(target):
+    reduced, full = (sweep(target, ["pause"], reduce=reduce) for reduce in (True, False))
+    assert keys(reduced) == keys(full)
+    assert reduced.sweep.is_complete
+    assert reduced.sweep.done < full.sweep.done == full.sweep.of
 
 
 @pytest.mark.slow
 def test_it_has_no_chance_in_it_and_only_promised_hazards():
-    first, second = (sweep("flock", ["pause", "crash", "unlink"], seed=seed) for seed in (1, 2))
-    assert (first.actions, first.tried) == (second.actions, second.tried)
-    assert (first.sweep.done, set(first.tried)) == (first.sweep.of, {"none", "pause", "crash"})
+    hazards = ["pause", "crash", "unlink"]
+    (result, first), (_, second) = (record("flock", hazards=hazards, sweep_only=True, seed=seed) for seed in (1, 2))
+    assert first == second
+    assert set(result.tried) == {"none", "pause", "crash"}
+
+
+@pytest.mark.slow
+def test_a_short_run_is_the_beginning_of_a_long_one():
+    _, long = record("lease", seed=5, schedules=150)
+    _, by_count = record("lease", seed=5, schedules=40, budget=200)
+    _, by_time = record("lease", seed=5, budget=1000, budget_ends_after=len(long) - 30)
+    assert {purpose for purpose, *_ in by_count} == {"sweep", "deeper", "limits", "random"}
+    assert by_count == long[: len(by_count)]
+    assert by_time == long[:-30]
+    assert record("lease", seed=6, schedules=40)[1] != by_count
+
+
+@pytest.mark.slow
+def test_after_the_sweep_a_third_is_random_and_most_has_only_promised_hazards():
+    result, runs = record("lease", schedules=200)
+    later = [(purpose, hazards) for purpose, _, hazards in runs if purpose != "sweep"]
+    assert 3 * sum(purpose == "random" for purpose, _ in later) >= len(later)
+    assert 2 * sum(hazards <= set(result.promises) for _, hazards in later) > len(later)
+    assert result.limits
+    assert sum(result.spent.values()) == result.schedules == len(runs)
+
+
+def test_until_bug_spends_nothing_on_limits():
+    result = check("flock", schedules=20, until_bug=True)
+    assert set(result.tried) == {"none", "pause", "crash"}
+    assert "--until-bug" in result.not_tried["unlink"]
+    assert result.passed
 
 
 @pytest.mark.slow
 def test_jobs_share_it_and_every_report_shows_it(tmp_path):
     done = cli(tmp_path, "check", "flock", "--hazards", "pause,crash", "--schedules", 44, "--jobs", 2, "--budget", 300)
     [target] = summary(tmp_path)["targets"]
-    total = sweep("flock", ["pause", "crash"]).sweep.of
-    assert (target["sweep"], target["blind_spots"]) == ({"done": total, "of": total}, [])
-    reports = ((tmp_path / "reports/latest" / name).read_text() for name in ("index.html", "summary.md", "junit.xml"))
-    assert all(f"sweep {total} of {total}" in text for text in (done.stdout, *reports))
+    total, alone = target["spent"]["sweep"], sweep("flock", ["pause", "crash"]).sweep.of
+    assert target["sweep"] == {"done": total, "of": total}
+    assert alone <= total < 2 * alone
+    reports = [(tmp_path / "reports/latest" / name).read_text() for name in ("index.html", "summary.md", "junit.xml")]
+    for text in (done.stdout, *reports):
+        assert f"({total} in the sweep, " in text
+        assert "Complete: every order of up to 4 steps, then of one paused call" in text
 
 
-def test_a_count_keeps_its_verdict():
-    result = check("flock", hazards=["pause", "crash"], schedules=4)
-    assert (result.verdict, 0 < result.sweep.done < result.sweep.of) == ("passed", True)
+@pytest.mark.parametrize("options", [{}, {"search": "machine"}, {"search": "exhaustive", "bounds": Bounds(pauses=0)}])
+def test_no_count_and_no_choice_of_search_waives_it(options):
+    assert check("broken-one-holder", hazards=["pause"], schedules=1, **options).verdict == "failed"
+
+
+@pytest.mark.slow
+def test_no_selection_of_tests_waives_it(tmp_path):
+    source = "import lockfuzz\ntest_it = lockfuzz.campaigns('broken-one-holder', schedules=1)"
+    output = run_pytest(tmp_path, source, "-k", "crash")
+    assert "1 failed" in output, output
+    assert "(needs: pause)" in output
 
 
 def test_a_budget_that_ends_inside_it_is_no_pass():
-    result = with_sweep_doubt(sweep("flock", ["pause", "crash"], budget_ends_after=20))
-    assert (result.verdict, 20 <= result.sweep.done < result.sweep.of) == ("inconclusive", True)
-    assert re.search(r"inside the sweep, after \d+ of \d+\. Raise --budget by about \d+ s", str(result))
+    result = sweep("flock", ["pause", "crash"], budget_ends_after=10)
+    assert result.verdict == "inconclusive"
+    assert "inside the sweep, after 10 schedules" in str(result)
+
+
+def test_an_exhaustive_search_that_is_cut_short_is_no_pass():
+    result, _ = record("flock", hazards=["pause"], search="exhaustive", budget_ends_after=60)
+    assert result.sweep.is_complete
+    assert result.verdict == "inconclusive"
+    assert "The exhaustive search did not finish" in str(result)
 
 
 def test_a_budget_that_learning_uses_up_says_so():
     result = check(lock("subtle:Slow"), budget=0.01)
-    assert (result.verdict, "learning how to call" in str(result), "Nobody" in str(result)) == (
-        "inconclusive",
-        True,
-        False,
-    )
+    assert result.verdict == "inconclusive"
+    assert "learning how to call" in str(result)
+    assert "Nobody" not in str(result)
 
 
 def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
@@ -94,3 +171,22 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
     result = check("broken-frees-up", hazards=hazards, promise=hazards, schedules=3)
     assert (result.verdict, result.inapplicable) == ("passed", tuple(hazards))
     assert "Not tried: corrupt, because this lock gives it nothing to act on." in str(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("ClearsWhatHasGone", {"no_promise": "crash"}), ("GuardsWithASecondMarker", {"schedules": 6000})],
+)
+def test_a_bug_beyond_the_sweep_is_found_after_it(name, options):
+    assert not sweep(lock(f"orders:{name}"), ["pause", "crash"], until_bug=True, **options).bugs
+    [bug] = check(lock(f"orders:{name}"), until_bug=True, **options).bugs
+    assert bug.invariant == "one-holder"
+    assert sum(action.pause is not None for action in bug.schedule) == 2
+
+
+@pytest.mark.slow
+def test_a_lease_in_a_database_row_has_a_small_sweep():
+    result = sweep(lock("orders:RowLease"), ["pause", "crash", "clock"])
+    assert result.passed, str(result)
+    assert result.sweep.of < 600
