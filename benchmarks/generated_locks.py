@@ -1,9 +1,10 @@
 """Holds the searches against a brute-force interleaver, on generated locks.
 
-python benchmarks/generated_locks.py [--count 2000] [--first 0] [--jobs 2]
+python benchmarks/generated_locks.py [--broken 300] [--sound 100] [--exhaustive] [--first 0] [--jobs 2]
 """
 
 import argparse
+import itertools
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -12,45 +13,60 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "suite"))
 
-from generated.compare import Comparison, compare, lock_for
+from generated.compare import Comparison, compare_default_search, compare_exhaustive_search, fault_of, lock_for
 
 from lockfuzz.campaign.pool import POOL
 
 
-def compare_all(seeds: list[int]) -> list[Comparison]:
+def compare_all(seeds: list[int], exhaustive: bool) -> list[Comparison]:
     POOL.keeps = True
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for seed in seeds:
-            results.append(compare(seed, Path(folder)))
-            if results[-1].disagreement:
-                print(results[-1].disagreement, flush=True)
+            result = compare_default_search(seed, Path(folder))
+            if exhaustive:
+                result = result._replace(
+                    disagreement=result.disagreement + compare_exhaustive_search(seed, Path(folder))
+                )
+            if result.disagreement:
+                print(result.disagreement, flush=True)
+            results.append(result)
         POOL.close()
     return results
 
 
+def seeds_of_different_locks(pool: ProcessPoolExecutor, first: int, broken: int, sound: int) -> list[int]:
+    wanted, seen, seeds = {True: broken, False: sound}, set(), []
+    while any(wanted.values()):
+        new = {lock_for(seed): seed for seed in range(first, first + 50) if lock_for(seed) not in seen}
+        seen, first = seen | set(new), first + 50
+        for seed, fault in zip(new.values(), pool.map(fault_of, new.values()), strict=True):
+            if wanted[bool(fault)]:
+                wanted[bool(fault)] -= 1
+                seeds.append(seed)
+    return seeds
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=2000, help="of different locks")
+    parser.add_argument("--broken", type=int, default=300, help="how many different broken locks")
+    parser.add_argument("--sound", type=int, default=100, help="how many different sound locks")
+    parser.add_argument("--exhaustive", action="store_true", help="try the exhaustive search too")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
-    seed_of, seed = {}, arguments.first
-    while len(seed_of) < arguments.count:
-        seed_of.setdefault(lock_for(seed), seed)
-        seed += 1
-    seeds = list(seed_of.values())
-    batches = [seeds[start : start + 50] for start in range(0, len(seeds), 50)]
     results: list[Comparison] = []
     with ProcessPoolExecutor(arguments.jobs, get_context("spawn")) as pool:
-        for batch in pool.map(compare_all, batches):
+        seeds = seeds_of_different_locks(pool, arguments.first, arguments.broken, arguments.sound)
+        batches = [seeds[start : start + 20] for start in range(0, len(seeds), 20)]
+        for batch in pool.map(compare_all, batches, itertools.repeat(arguments.exhaustive)):
             results += batch
             print(f"{len(results)} of {len(seeds)}", file=sys.stderr, flush=True)
     broken = [each for each in results if each.fault]
-    in_bounds = sum(bool(each.fault_in_bounds) for each in broken)
-    print(f"{len(results)} locks, {len(broken)} broken, {in_bounds} of them within the bounds of the search")
-    print(f"Found by the exhaustive search's probes beyond its bounds: {sum(each.beyond_bounds for each in broken)}")
-    print(f"Found by the sweep alone: {sum(each.swept for each in broken)}")
+    in_bounds = [each for each in broken if each.fault_in_the_sweep]
+    print(f"{len(results)} locks, {len(broken)} broken, {len(in_bounds)} of them within the sweep's bounds")
+    print(f"Of those, the sweep found {sum(each.found_by == 'sweep' for each in in_bounds)}")
+    print(f"Of all the broken ones, the default search found {sum(bool(each.found_by) for each in broken)}")
     disagreements = sum(bool(each.disagreement) for each in results)
     print(f"Disagreements: {disagreements}")
     return int(bool(disagreements))

@@ -4,17 +4,26 @@ import re
 
 import pytest
 from generated import grammar, interleaver
-from generated.compare import compare, lock_for
+from generated.compare import compare_default_search, compare_exhaustive_search, fault_in_the_sweep, lock_for
 from helpers import SUITE
 
 pytestmark = pytest.mark.slow
 
-QUICK, NIGHTLY = range(24), range(24, 300)
+QUICK = range(48)
 
 
-@pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.nightly) for seed in NIGHTLY)])
-def test_the_searches_agree_with_brute_force(seed, tmp_path):
-    assert not compare(seed, tmp_path).disagreement
+def seeds(quick):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.nightly) for seed in range(quick, 300))]
+
+
+@pytest.mark.parametrize("seed", seeds(len(QUICK)))
+def test_the_sweep_and_the_default_search_agree_with_brute_force(seed, tmp_path):
+    assert not compare_default_search(seed, tmp_path).disagreement
+
+
+@pytest.mark.parametrize("seed", seeds(16))
+def test_the_exhaustive_search_agrees_with_brute_force(seed, tmp_path):
+    assert not compare_exhaustive_search(seed, tmp_path)
 
 
 def test_the_interleaver_knows_sound_from_broken():
@@ -25,13 +34,21 @@ def test_the_interleaver_knows_sound_from_broken():
     assert fault("create f, trylock f!", "", 3, None, None, None) == ""
     assert fault("create f, trylock f!", "unlink f", 3, 2, 0, 0) == ""
     assert fault("create f, trylock f!", "unlink f", 3, 2, 1, 0) == "two holders"
+    assert fault("create f, trylock f!", "unlink f", 4, None, 1, 0, 4) == "two holders"
+    assert fault("create f, trylock f!, first>2, fstat f, same f!", "unlink f", 3, 2, 1, 0) == ""
+    assert fault("create f, trylock f!, first>2, fstat f, same f!", "unlink f", 3, 3, 1, 0) == "two holders"
+    assert fault("mkdir d~", "rmdir d", 3, None, None, 0) == ""
     assert fault("mkdir d!", "rmdir d", 3, None, None, 0) == ""
     assert fault("mkdir d!", "rmdir d", 2, 1, 0, 1) == "nobody can have it"
 
 
-def test_the_quick_seeds_have_both_kinds():
-    faults = [bool(interleaver.fault_of(lock_for(seed), interleaver.Limits(3, 2, 1, seed % 2))) for seed in QUICK]
-    assert len(QUICK) // 4 < sum(faults) < len(QUICK) * 3 // 4
+def test_the_quick_seeds_have_both_kinds_and_every_feature():
+    assert len(QUICK) // 2 <= sum(bool(fault_in_the_sweep(seed)) for seed in QUICK) <= len(QUICK) - 8
+    locks = [lock_for(seed) for seed in QUICK]
+    instructions = [each for lock in locks for code in lock for each in code]
+    assert {"dead", "lock", "first"} <= {each.name for each in instructions}
+    assert any(each.on_failure == grammar.WAIT for each in instructions)
+    assert any(lock.at_exit for lock in locks)
 
 
 def test_the_interleaver_imports_nothing_of_the_engine():

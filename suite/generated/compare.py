@@ -1,34 +1,32 @@
 """Holds the engine's verdicts on one generated lock against the interleaver's."""
 
 import itertools
-import time
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from helpers import SUITE
 
 from generated import grammar, interleaver
 from generated.interleaver import Limits
-from lockfuzz.campaign.campaign import Campaign
-from lockfuzz.campaign.parallel import run_check, run_request
+from lockfuzz.campaign.parallel import run_check
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
-from lockfuzz.data.settings import Bounds, Settings
-from lockfuzz.strategies.sweep import Sweep
+from lockfuzz.data.settings import Bounds
 
 # Workers, calls and pauses, from small to large. A broken lock is searched within the first that it breaks in, which
 # leaves the search nothing to spare. Any other gets one of the first few.
 BOUNDS = ((2, 1, 0), (2, 2, 0), (3, 2, 0), (2, 1, 1), (3, 1, 1), (2, 1, 2), (2, 2, 1), (3, 2, 1), (2, 2, 2))
 TOO_LARGE_FOR_A_CRASH = BOUNDS[-2:]  # with one, a search takes minutes
-SCHEDULES_AFTER_THE_SWEEP = 5
+SCHEDULES_FOR_A_BROKEN_LOCK, SCHEDULES_FOR_A_SOUND_ONE = 1000, 5  # After the sweep.
 
 
 class Comparison(NamedTuple):
-    fault_in_bounds: str
-    fault: str  # with no bounds
+    fault: str  # What the interleaver breaks with three workers and no other bounds.
+    fault_in_the_sweep: str  # What it breaks within the sweep's stated bounds.
+    found_by: str  # The sweep, the search after it, or neither.
     disagreement: str
-    swept: bool  # whether the sweep alone breaks it
-    beyond_bounds: bool  # the exhaustive search found a real fault by the probes that it adds to its bounds
 
 
 def lock_for(seed):
@@ -36,73 +34,61 @@ def lock_for(seed):
     return next(filter(interleaver.can_be_acquired, (grammar.program(f"{seed} {n}") for n in itertools.count())))
 
 
-class _SweepAlone:
-    """The context of a sweep, without triage."""
-
-    settings = Settings()
-
-    def __init__(self, executor, hazards):
-        self.executor, self.hazards, self.promised, self.is_broken = executor, hazards, hazards, False
-
-    def goes_on(self):
-        return True
-
-    def finished(self, trial):
-        self.is_broken |= bool(trial.cases)
-
-    discovered = finished
+def fault_in_the_sweep(seed):
+    """Every other lock may crash."""
+    return interleaver.fault_of(lock_for(seed), Limits(4, None, 1, seed % 2, steps=4))
 
 
-def _sweep_alone(fixture, report, hazards):
-    sweep = Sweep(search := _SweepAlone(fixture.executor, hazards))
-    for plot in sweep.plan():
-        done = 0
-        while plot[done:] and not search.is_broken:
-            done += sweep.run(plot[done:])
-    return search.is_broken
+@cache
+def fault_of(seed):
+    unbounded = Limits(3, None, None, None if seed % 2 else 0)
+    return fault_in_the_sweep(seed) or interleaver.fault_of(lock_for(seed), unbounded)
 
 
-def _default_search(fixture, report, settings):
-    class Short(Campaign):
-        def goes_on(self):
-            return super().goes_on() and self.counts.schedules < self.sweep.of + SCHEDULES_AFTER_THE_SWEEP
+def _plan(seed, folder, crashes, **options):
+    (path := folder / f"lock_{seed}.py").write_text(grammar.source(lock_for(seed)))
+    hazards = ["pause", "crash"] if crashes else ["pause"]
+    options = options_from(hazards=hazards, until_bug=True, jobs=1, budget=600, seed=seed, dir=folder, **options)
+    return plan_check(f"{path}:Lock", options, Config(SUITE))
 
-    return Short(fixture, settings, time.monotonic(), report).run()
+
+def _described(seed, what, result):
+    return f"Seed {seed}: {what}\n{result}\n{grammar.source(lock_for(seed))}"
 
 
-def _limits(lock, crashes, seed):
-    """Those for the search, what breaks within them, and what breaks at all."""
-    fault = interleaver.fault_of(lock, Limits(3, None, None, None if crashes else 0))
+def compare_default_search(seed, folder):
+    in_the_sweep, fault = fault_in_the_sweep(seed), fault_of(seed)
+    schedules = SCHEDULES_FOR_A_BROKEN_LOCK if fault else SCHEDULES_FOR_A_SOUND_ONE
+    result = run_check(_plan(seed, folder, seed % 2, schedules=schedules))
+    found_by = "" if not result.bugs else "sweep" if set(result.spent) == {"sweep"} else "search"
+    disagreement = ""
+    if in_the_sweep and found_by != "sweep":
+        disagreement = _described(seed, f"the sweep missed it: {in_the_sweep}", result)
+    elif fault and not found_by:
+        disagreement = _described(seed, f"the default search missed it: {fault}", result)
+    elif not fault and not result.passed:
+        disagreement = _described(seed, "it is sound", result)
+    return Comparison(fault, in_the_sweep, found_by, disagreement)
+
+
+def _limits(seed, fault):
+    """Those for the exhaustive search, and what breaks within them."""
+    crashes = seed % 2
     for bounds in BOUNDS if fault else ():
         limits = Limits(*bounds, 0 if bounds in TOO_LARGE_FOR_A_CRASH else crashes)
-        if in_bounds := interleaver.fault_of(lock, limits):
-            return limits, in_bounds, fault
+        if in_bounds := interleaver.fault_of(lock_for(seed), limits):
+            return limits, in_bounds
     smallest = (BOUNDS[1], BOUNDS[3]) if crashes else BOUNDS[1:6]
-    return Limits(*smallest[seed // 2 % len(smallest)], crashes), "", fault
+    return Limits(*smallest[seed // 2 % len(smallest)], crashes), ""
 
 
-def compare(seed, folder):
-    lock, crashes = lock_for(seed), seed % 2
-    (path := folder / f"lock_{seed}.py").write_text(grammar.source(lock))
-    limits, in_bounds, fault = _limits(lock, crashes, seed)
-
-    def plan(hazards, **options):
-        options = options_from(hazards=hazards, until_bug=True, jobs=1, budget=600, seed=seed, dir=folder, **options)
-        return plan_check(f"{path}:Lock", options, Config(SUITE))
-
-    hazards = frozenset(["pause", "crash"] if crashes else ["pause"])
+def compare_exhaustive_search(seed, folder):
+    """Return any disagreement. The sweep's pauses are left out, since they would find most bugs first."""
+    fault = fault_of(seed)
+    limits, in_bounds = _limits(seed, fault)
     bounds = Bounds(workers=limits.workers, calls=limits.calls, pauses=limits.pauses, faults=limits.crashes)
-    within = hazards if limits.crashes else ["pause"]
-    exhaustive = run_check(plan(within, search="exhaustive", bounds=bounds), keep_fixture=True)
-    default, disagreement, swept = plan(hazards), "", False
-    if in_bounds and not exhaustive.bugs:
-        disagreement = f"the exhaustive search missed it: {in_bounds}\n{exhaustive}"
-    elif not fault and (exhaustive.bugs or not exhaustive.exhausted):
-        disagreement = f"it is sound, but the exhaustive search says:\n{exhaustive}"
-    if fault:
-        swept = run_request(_sweep_alone, default, hazards, keep_fixture=True)
-    elif not (result := run_request(_default_search, default, default.settings, keep_fixture=True)).passed:
-        disagreement = f"it is sound, but the default search says:\n{result}"
-    if disagreement:
-        disagreement = f"Seed {seed}, {limits}: {disagreement}\n{grammar.source(lock)}"
-    return Comparison(in_bounds, fault, disagreement, swept, bool(exhaustive.bugs) and not in_bounds)
+    plan = _plan(seed, folder, limits.crashes, search="exhaustive", bounds=bounds)
+    result = run_check(replace(plan, settings=replace(plan.settings, sweep_part=None)))
+    if in_bounds and not result.bugs:
+        return _described(seed, f"the exhaustive search missed it in {limits}: {in_bounds}", result)
+    return _described(seed, "it is sound", result) if not fault and (result.bugs or not result.exhausted) else ""

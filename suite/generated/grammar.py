@@ -6,7 +6,7 @@ This file and `interleaver.py` share no code with the engine.
 from random import Random
 from typing import NamedTuple
 
-BUSY, GO_ON = -1, 0  # after an instruction fails. A number above 0 skips so many
+WAIT, BUSY, GO_ON = -2, -1, 0  # After an instruction fails. A number above 0 skips so many.
 
 
 class Instruction(NamedTuple):
@@ -19,35 +19,48 @@ class Program(NamedTuple):
     acquire: tuple
     refusal: tuple  # runs before an acquire says busy
     release: tuple
+    at_exit: tuple = ()
 
 
 def parse(text):
-    """As in "create f, trylock f!, read f>2": `!` is busy on failure, and `>2` skips two."""
+    """As in "create f, trylock f!, read f>2": on failure `!` is busy, `~` polls, and `>2` skips two."""
     code = []
     for words in filter(None, map(str.strip, text.split(","))):
         words, _, skip = words.partition(">")
-        code.append(Instruction(*words.rstrip("!").split(), on_failure=BUSY if "!" in words else int(skip or 0)))
+        on_failure = BUSY if "!" in words else WAIT if "~" in words else int(skip or 0)
+        code.append(Instruction(*words.rstrip("!~").split(), on_failure=on_failure))
     return code
 
 
 def _kernel_lock(pick):
-    acquire = (
-        f"create f, {pick('trylock f!', 'trylock f!', 'lock f')}, {pick('', 'fstat f, same f!')}, {pick('', 'sign f')}"
+    # `first` fails once the lock object has held, and `unrefused` once it was refused.
+    check = pick(
+        "", "", "fstat f, same f!", "fstat f, same f!", "first>2, fstat f, same f!", "unrefused>2, fstat f, same f!"
     )
+    acquire = f"create f, {pick('trylock f!', 'trylock f!', 'lock f', 'trylock f~')}, {check}, {pick('', 'sign f')}"
     return acquire, pick("", "unlock f", "unlink f", "unlock f, unlink f", "unlink f, unlock f", "close f, unlink f")
 
 
 def _marker(pick):
     return pick(
         ("exclusive f!, close f", "unlink f"),
+        ("exclusive f~, close f", "unlink f"),
         ("mkdir d!", "rmdir d"),
+        ("mkdir d~", "rmdir d"),
         ("absent f!, create f, close f", "unlink f"),
+        ("absent f~, create f, close f", "unlink f"),
         ("absent d!, exclusive f!, mkdir d, unlink f, close f", "rmdir d"),
+        ("first>1, absent f!, exclusive f, close f", "unlink f"),
     )
 
 
 def _link_with_a_pid(pick):
-    clear = pick("dead!, unlink l", "dead!, rename l!", "dead!, readlink l, dead!, unlink l")
+    clear = pick(
+        "dead!, unlink l",
+        "dead!, rename l!",
+        "dead!, readlink l, dead!, unlink l",
+        "dead!, first>2, readlink l, dead!, unlink l",
+    )
     acquire = f"readlink l>{clear.count(',') + 1}, {clear}, symlink l!, {pick('', 'readlink l!, mine!')}"
     return acquire, pick("unlink l", "readlink l>2, mine>1, unlink l")
 
@@ -82,6 +95,7 @@ def program(seed):
         return random.choice(choices)
 
     acquire, release = pick(_kernel_lock, _marker, _link_with_a_pid, _file_with_a_pid)(pick)
+    kept_open = acquire
     if guard := pick("", "", "lock g", "trylock g!"):
         acquire = f"create g, {guard}, {acquire}, close g"
         release = pick(release, f"create g, lock g, {release}")
@@ -90,7 +104,10 @@ def program(seed):
         if code := pick(acquire, acquire, release):
             _mutated(random, code)
     closes = parse("close f, close g")
-    return Program(tuple(acquire), (*refusal, *closes), (*release, *closes))
+    if "trylock f" in kept_open and pick(False, False, True):  # The lock object keeps its file open between calls.
+        closes = parse("unlock f, close g")
+    at_exit = parse(pick(*[""] * 8, "unlink f", "readlink l>2, mine>1, unlink l", "readlink l>2, dead>1, unlink l"))
+    return Program(tuple(acquire), (*refusal, *closes), (*release, *closes), tuple(at_exit))
 
 
 def source(lock):

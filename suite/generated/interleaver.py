@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from generated.grammar import WAIT
+
 DEAD = -1  # the PID of any process that has gone
 _ON_A_DESCRIPTOR = ("close", "lock", "trylock", "unlock", "fstat", "sign", "clear", "read")
 _OPENS = ("open", "create", "exclusive")
@@ -14,6 +16,9 @@ class Limits(NamedTuple):
     calls: int | None
     pauses: int | None
     crashes: int | None
+    # With this, the limits are those that docs/verdicts.md states for the sweep: so many steps before the pause and
+    # during it, a crash only before it, three workers at stake, and no second try after a refusal during the pause.
+    steps: int | None = None
 
 
 class Broken(Exception):
@@ -25,6 +30,7 @@ class Process:
         self.status = "unborn"  # idle, holds, paused, blocked or gone
         self.part, self.at, self.calls = "", 0, 0
         self.descriptors, self.pid, self.inode = {}, None, None
+        self.has_held = self.was_refused = False
 
     def copy(self):
         other = Process()
@@ -35,10 +41,11 @@ class Process:
 class Machine:
     def __init__(self, lock, limits):
         self.lock, self.limits = lock, limits
+        self.uses = {each.name for code in lock for each in code}  # What a lock never asks makes no two states differ.
         self.processes = [Process() for _ in range(limits.workers + 1)]  # the last only probes
         self.names, self.contents, self.owners = {}, {}, {}  # name -> inode -> PID in it, PID that has locked it
         self.callers = ()  # the oldest call first
-        self.pauses = self.crashes = self.inodes = 0
+        self.pauses = self.crashes = self.inodes = self.steps = 0
 
     def copy(self):
         other = Machine.__new__(Machine)
@@ -60,30 +67,51 @@ class Machine:
                 p.at,
                 p.calls,
                 p.pid,
+                p.has_held,
+                p.was_refused,
                 inode(p.inode),
                 *((f, inode(i)) for f, i in sorted(p.descriptors.items())),
             )
             for p in self.processes
         )
-        return names, processes, self.callers, self.pauses, self.crashes
+        return names, processes, self.callers, self.pauses, self.crashes, self.steps
 
     def successors(self):
         limits, processes = self.limits, self.processes[:-1]
-        is_at_stake = any(each.status in ("holds", "paused", "blocked") for each in processes)
+        at_stake = sum(each.status in ("holds", "paused", "blocked") for each in processes)
+        is_sweep, is_paused = limits.steps is not None, any(each.status == "paused" for each in processes)
+        has_steps = not is_sweep or (self.steps < limits.steps and (is_paused or not self.pauses))
         for pid, process in enumerate(processes):
-            may_call = limits.calls is None or process.calls < limits.calls
-            if process.status in ("unborn", "idle", "holds") and may_call:
-                yield from self.copy().call(pid)
+            may_call = has_steps and (limits.calls is None or process.calls < limits.calls)
+            is_beyond_the_sweep = process.status != "holds" and (at_stake >= 3 or (is_paused and process.was_refused))
+            if process.status in ("unborn", "idle", "holds") and may_call and not (is_sweep and is_beyond_the_sweep):
+                yield from self.after_a_step().call(pid)
             if process.status == "idle" and may_call:
-                yield from self.copy().end(pid)
+                yield from self.after_a_step().exit(pid)
             if process.status == "paused":
                 yield from self.copy().run(pid, may_pause_here=False)
-            if process.status not in ("unborn", "gone") and is_at_stake and self.crashes != limits.crashes:
-                crashed = self.copy()
-                crashed.crashes += limits.crashes is not None
-                yield from crashed.end(pid)
+            may_crash = has_steps and self.crashes != limits.crashes and not (is_sweep and self.pauses)
+            if process.status not in ("unborn", "gone") and at_stake and may_crash:
+                for die in (Machine.end, Machine.exit) if process.status == "holds" and not is_sweep else [Machine.end]:
+                    crashed = self.after_a_step()
+                    crashed.crashes += limits.crashes is not None
+                    yield from die(crashed, pid)
             if process.status == "unborn":
                 break
+
+    def after_a_step(self):
+        other = self.copy()
+        other.steps += self.limits.steps is not None
+        return other
+
+    def exit(self, pid):
+        """The code that runs at an exit is no call, so nothing can come between its instructions."""
+        self.begin(self.processes[pid], "at_exit")
+        at = 0
+        while at < len(self.lock.at_exit):
+            name, file, on_failure = self.lock.at_exit[at]
+            at += 1 if self.do(pid, name, file) else 1 + on_failure
+        return self.end(pid)
 
     def call(self, pid):
         process = self.processes[pid]
@@ -121,17 +149,20 @@ class Machine:
                     paused = self.copy()
                     paused.processes[pid].status = "paused"
                     paused.pauses += self.limits.pauses is not None
+                    paused.steps = 0
                     yield from paused.settle()
                     if self.limits.pauses is None and all(each.status != "blocked" for each in self.processes):
                         return  # to go on is to resume, at no cost
                 may_pause_here = True
-                if name == "lock" and not self.can_lock(pid, file):
+                if self.must_wait(pid):
                     process.status = "blocked"
                     break
             if self.do(pid, name, file):
                 process.at += 1
             elif on_failure >= 0:
                 process.at += 1 + on_failure
+            elif on_failure == WAIT:  # The instruction cannot ever succeed, so the call polls for ever.
+                raise Broken("a call waits for ever")
             elif process.part == "acquire":
                 self.begin(process, "refusal")
             else:
@@ -142,25 +173,29 @@ class Machine:
         if process.part == "acquire" and any(each.status == "holds" for each in self.processes):
             raise Broken("two holders")
         process.status = "holds" if process.part == "acquire" else "idle"
+        process.has_held |= process.part == "acquire" and "first" in self.uses
+        process.was_refused |= process.part == "refusal" and ("unrefused" in self.uses or self.limits.steps is not None)
         self.begin(process, "")
         self.callers = tuple(each for each in self.callers if each != pid)
 
     def settle(self):
         for pid in self.callers:
             process = self.processes[pid]
-            if process.status == "blocked" and self.can_lock(pid, getattr(self.lock, process.part)[process.at][1]):
+            if process.status == "blocked" and not self.must_wait(pid):
                 process.status = "running"
                 return self.run(pid, may_pause_here=False)
         return [self]
 
-    def can_lock(self, pid, file):
-        return self.owners.get(self.processes[pid].descriptors[file], pid) == pid
+    def must_wait(self, pid):
+        process = self.processes[pid]
+        name, file, on_failure = getattr(self.lock, process.part)[process.at]
+        return (name == "lock" or on_failure == WAIT) and not self.copy().do(pid, name, file)
 
     def is_system_call(self, pid, name, file):
         process = self.processes[pid]
         if name in _ON_A_DESCRIPTOR or name in _OPENS:
             return (file in process.descriptors) == (name in _ON_A_DESCRIPTOR)
-        return name != "mine" and (name != "dead" or process.pid not in (None, pid))
+        return name not in ("mine", "first", "unrefused") and (name != "dead" or process.pid not in (None, pid))
 
     def do(self, pid, name, file):
         """Say whether the instruction succeeds."""
@@ -184,6 +219,8 @@ class Machine:
             return bool(there)
         answers = {
             "absent": not there,
+            "first": not process.has_held,
+            "unrefused": not process.was_refused,
             "same": bool(there) and there == process.inode,
             "mine": process.pid == pid,
             "dead": process.pid in (None, DEAD),

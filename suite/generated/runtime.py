@@ -1,7 +1,11 @@
 """Runs a generated lock's instructions for real."""
 
+import atexit
 import fcntl
 import os
+import time
+
+from generated.grammar import BUSY, WAIT
 
 _OPENS = {"open": 0, "create": os.O_CREAT, "exclusive": os.O_CREAT | os.O_EXCL}
 _FLOCKS = {"lock": fcntl.LOCK_EX, "trylock": fcntl.LOCK_EX | fcntl.LOCK_NB, "unlock": fcntl.LOCK_UN}
@@ -11,11 +15,15 @@ class Runtime:
     def __init__(self, path):
         self.path = path
         self.descriptors = {}
+        self.has_held = self.was_refused = False
+        atexit.register(self._run, self.at_exit_code)
 
     def acquire(self):
         won = self._run(self.acquire_code)
         if not won:
             self._run(self.refusal_code)
+        self.has_held |= won
+        self.was_refused |= not won
         return won
 
     def release(self):
@@ -30,9 +38,14 @@ class Runtime:
                 succeeded = self._do(name, file, f"{self.path}.{file}") is not False
             except OSError:
                 succeeded = False
-            if not succeeded and on_failure < 0:
+            if succeeded:
+                at += 1
+            elif on_failure == BUSY:
                 return False
-            at += 1 if succeeded else 1 + on_failure
+            elif on_failure == WAIT:
+                time.sleep(0.1)
+            else:
+                at += 1 + on_failure
         return True
 
     def _do(self, name, file, path):
@@ -51,6 +64,8 @@ class Runtime:
             return not os.path.lexists(path)
         elif name == "same":
             return os.lstat(path).st_ino == self.inode
+        elif name in ("first", "unrefused"):
+            return not (self.has_held if name == "first" else self.was_refused)
         elif name == "mine":
             return self.pid == os.getpid()
         elif name == "dead":
