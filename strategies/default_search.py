@@ -16,9 +16,9 @@ from lockfuzz.strategies.systematic.agenda import PROMISED
 from lockfuzz.strategies.systematic.search import SystematicSearch
 from lockfuzz.trial.trial import Trial
 
-_SYSTEMATIC_RUNS_FOR_EACH_WALK = 2  # So at least a third of the schedules after the sweep are random.
+_SYSTEMATIC_TURNS_FOR_EACH_WALK = 2  # So at least a third of the schedules after the sweep are random.
 _SHARE_FOR_LIMITS = 0.45  # Of the runs after the sweep, those that shrink a limit included.
-_MOST_TASKS = 100_000  # The systematic search ends when so many wait, so that memory stays flat all night.
+_MOST_TASKS = 300_000  # The systematic search ends after so many, so that memory stays flat all night.
 
 
 class DefaultSearch:
@@ -31,7 +31,7 @@ class DefaultSearch:
         self._runs: Counter[str] = Counter()
         self._for_limits = 0
         self._systematic = self._start_systematic()
-        self._is_full = False
+        self._turns = 0
 
     @property
     def applicable(self) -> set[str]:
@@ -55,19 +55,19 @@ class DefaultSearch:
         return SystematicSearch(self._search, self._search.hazards, self._hand_in)
 
     def _run_systematic(self, queue: str, deepest: int) -> bool:
-        has_run = self._systematic.run_one(queue, deepest)
+        has_worked = self._systematic.take_a_turn(queue, deepest)
         if self._systematic.traits.uses != self._search.executor.traits.uses:
             # The lock has asked for the time or for a PID at last, so states that were taken for one may differ.
             self._systematic = self._start_systematic()
             return True
         self.complete_depth = max(self.complete_depth, min(deepest, self._systematic.agenda.next_depth(PROMISED) - 1))
-        return has_run
+        return has_worked
 
     def _before_a_walk(self) -> bool:
-        runs, may_run = self._runs, self._search.settings.search != "machine"
-        while may_run and runs[DEEPER] + runs[LIMITS] < _SYSTEMATIC_RUNS_FOR_EACH_WALK * runs[RANDOM]:
-            self._is_full |= len(self._systematic.agenda) > _MOST_TASKS
-            may_run = not self._is_full and self._search.goes_on() and (self._run_for_limits() or self._run_deeper())
+        may_run = self._search.settings.search != "machine"
+        while may_run and self._turns < _SYSTEMATIC_TURNS_FOR_EACH_WALK * self._runs[RANDOM]:
+            self._turns += 1
+            may_run = self._systematic.agenda.tasks < _MOST_TASKS and (self._run_for_limits() or self._run_deeper())
         self._purpose = RANDOM
         return self._is_the_limits_turn()
 
@@ -77,13 +77,9 @@ class DefaultSearch:
 
     def _run_for_limits(self) -> bool:
         self._purpose = LIMITS
-        while self._is_the_limits_turn() and self._search.goes_on():
-            queue = self._systematic.agenda.next_of_the_limits()
-            if queue is None:
-                return False
-            if self._run_systematic(queue, self._systematic.agenda.next_depth(queue)):
-                return True
-        return False
+        agenda = self._systematic.agenda
+        queue = agenda.next_of_the_limits() if self._is_the_limits_turn() else None
+        return queue is not None and self._run_systematic(queue, agenda.next_depth(queue))
 
     def _is_the_limits_turn(self) -> bool:
         shrinking = self._search.runs_to_shrink_limits
@@ -111,6 +107,6 @@ def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths
         on_run(trial)
 
     whole_calls = SystematicSearch(search, search.hazards - {PAUSE}, learn)
-    while whole_calls.run_one(PROMISED, depth.SWEEP):
+    while whole_calls.take_a_turn(PROMISED, depth.SWEEP):
         pass
     return paths

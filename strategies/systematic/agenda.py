@@ -1,7 +1,6 @@
 """What the systematic search has yet to do, in order, and which part of that falls to this job."""
 
 import heapq
-import itertools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -21,14 +20,11 @@ class Agenda:
         self._promised = promised
         self._part = part
         self._queues: defaultdict[str, list[tuple[int, int, int, int, Task]]] = defaultdict(list)
-        self._order = itertools.count()
+        self.tasks = 0  # All that were ever added.
         self._costs: dict[object, list[tuple[Cost, frozenset[str]]]] = {}
         self._ranks: Counter[object] = Counter()
         self.runs: Counter[str] = Counter()  # By queue.
         self.depth = SWEEP  # That of the latest promised task.
-
-    def __len__(self) -> int:
-        return sum(map(len, self._queues.values()))
 
     def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, sort: object = None) -> None:
         """Within one depth, the first task of each `sort` comes before the second of any, and then the smallest."""
@@ -38,7 +34,8 @@ class Agenda:
             rank = self._ranks[queue, depth, sort] if sort else 0
             self._ranks[queue, depth, sort] += 1
             depth = max(depth, self.depth) if queue == PROMISED else depth
-            heapq.heappush(self._queues[queue], (depth, rank, size, next(self._order), task))
+            self.tasks += 1
+            heapq.heappush(self._queues[queue], (depth, rank, size, self.tasks, task))
 
     def next_depth(self, queue: str) -> int:
         return self._queues[queue][0][0] if self._queues[queue] else DEEPEST + 1
