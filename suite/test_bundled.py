@@ -38,6 +38,9 @@ def test_it_has_no_bug_but_those_expected(target, request):
     result = sweep(target, accepted=accepted(target), no_promise="clock")
     request.node.stash[RESULTS] = [to_text(result)]  # for the run's report
     assert result.passed, str(result)
+    # No saved schedule is replayed here, so the sweep has found each known bug afresh.
+    bugs = (each for each in EXPECTED.values() if each.target == target and each.kind == "bug")
+    assert {each.key for each in bugs if "clock" not in each.hazards} <= {each.key for each in result.bugs}
 
 
 @pytest.mark.slow

@@ -31,9 +31,10 @@ def run_check(
     began = time.monotonic()
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
-        if settings.search == "exhaustive" and job_count > 1:
-            notes = stack.enter_context(tempfile.TemporaryFile())  # it has no name, so nothing can leave it behind
-            settings = replace(settings, shared_notes=f"/proc/{os.getpid()}/fd/{notes.fileno()}")
+        if job_count > 1:
+            files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]  # Nothing can leave these behind.
+            notes, claims = (f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files)
+            settings = replace(settings, shared_notes=notes, shared_claims=claims)
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())
             seed = derived_seed(settings.seed, settings.shard, number)

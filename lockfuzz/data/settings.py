@@ -44,6 +44,7 @@ class Settings:
     search: str = "stateful"
     bounds: Bounds = Bounds()
     shared_notes: str = ""  # the file through which the jobs of an exhaustive search tell each other what they learn
+    shared_claims: str = ""  # the file in which jobs agree on who takes which part of the sweep
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # replayed before the search
     examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none

@@ -14,6 +14,7 @@ Runner = Callable[[Schedule], Case | None]
 _PLAIN = Action("")
 _DETAILS = (*dict.fromkeys(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
 _LONG_SCHEDULE, _MOST_ENDS = 60, 40  # each end that is tried is a run
+_LONGEST_FOR_ALL_PAIRS = 20  # In a longer schedule, only two steps that are close are dropped together.
 _SHORT_SCHEDULE = 8  # for a longer one, it pays to try its later part alone
 
 
@@ -64,6 +65,7 @@ class Reducer:
         while True:
             while self._try_each(_without_a_worker(self.best.schedule)):
                 pass
+            self._drop_stretches()
             self._drop_singles()
             before = self.best
             self.drop_hazards()
@@ -72,6 +74,14 @@ class Reducer:
         for tidy in (renamed, with_named_files):
             self._try(tidy(self.best.history), as_large=True)
         return self.best
+
+    def _drop_stretches(self) -> None:
+        """Of a long schedule, try to drop each half, then each quarter, and so on, as delta debugging does."""
+        length = len(self.best.history) // 2
+        while length > 2 and len(self.best.history) > _LONGEST_FOR_ALL_PAIRS:
+            for end in range(len(self.best.history) - 1, length - 1, -length):
+                self._try(self.best.schedule[: end - length] + self.best.schedule[end:])
+            length //= 2
 
     def _drop_singles(self) -> None:
         position = len(self.best.history) - 1
@@ -137,7 +147,8 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
         yield tuple(_on_first_resource(action) for action in schedule)
     pairs = sorted(combinations(steps, 2), key=lambda pair: pair[0][1].worker != pair[1][1].worker)
     for (first, _), (second, _) in pairs:
-        yield dropping(first, second)
+        if len(schedule) <= _LONGEST_FOR_ALL_PAIRS or second - first <= 2:
+            yield dropping(first, second)
     # A newcomer may do what one worker needed a history or a hazard for.
     spare = spare_worker(schedule)
     for position, action in steps[1:]:

@@ -1,7 +1,6 @@
-"""What the systematic search has yet to do, in order, and which part of that falls to this job."""
+"""What the systematic search has yet to do, in order."""
 
 import heapq
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -16,9 +15,8 @@ _SEVERAL = "several"
 class Agenda:
     """Each hazard that is not promised has a queue of its own, so that one with many actions starves no other."""
 
-    def __init__(self, promised: frozenset[str], part: tuple[int, int] | None) -> None:
+    def __init__(self, promised: frozenset[str]) -> None:
         self._promised = promised
-        self._part = part
         self._queues: defaultdict[str, list[tuple[int, int, int, int, Task]]] = defaultdict(list)
         self.tasks = 0  # All that were ever added.
         self._costs: dict[object, list[tuple[Cost, frozenset[str]]]] = {}
@@ -57,10 +55,3 @@ class Agenda:
             return False
         earlier.append((cost, beyond))
         return True
-
-    def is_mine(self, what: object, hazards: frozenset[str]) -> bool:
-        """Jobs split the work without talking, by a checksum of something that reads the same in each of them."""
-        if self._part is None:
-            return not hazards <= self._promised
-        job, jobs = self._part
-        return zlib.crc32(repr(what).encode()) % jobs == job

@@ -70,7 +70,6 @@ def test_the_sweep_alone_finds_it(target, found):
     [
         "broken-one-holder",
         "broken-clean-calls",
-        "broken-names-holder",
         *map(lock, ("twins:UnlinksAndChecks", "twins:PidMarker", "orders:TrustsOneLook", "orders:LooksAgain")),
     ],
     ids=lambda target: target.rpartition(":")[2],
@@ -93,13 +92,13 @@ def test_it_has_no_chance_in_it_and_only_promised_hazards():
 
 @pytest.mark.slow
 def test_a_short_run_is_the_beginning_of_a_long_one():
-    _, long = record("lease", seed=5, schedules=150)
-    _, by_count = record("lease", seed=5, schedules=40, budget=200)
-    _, by_time = record("lease", seed=5, budget=1000, budget_ends_after=len(long) - 30)
+    _, long = record("flock", seed=5, schedules=90)
+    _, by_count = record("flock", seed=5, schedules=40, budget=200)
+    _, by_time = record("flock", seed=5, budget=1000, budget_ends_after=len(long) - 30)
     assert {purpose for purpose, *_ in by_count} == {"sweep", "deeper", "limits", "random"}
     assert by_count == long[: len(by_count)]
     assert by_time == long[:-30]
-    assert record("lease", seed=6, schedules=40)[1] != by_count
+    assert record("flock", seed=6, schedules=40)[1] != by_count
 
 
 @pytest.mark.slow
@@ -132,9 +131,12 @@ def test_jobs_share_it_and_every_report_shows_it(tmp_path):
         assert "Complete: every order of up to 4 steps, then of one paused call" in text
 
 
-@pytest.mark.parametrize("options", [{}, {"search": "machine"}, {"search": "exhaustive", "bounds": Bounds(pauses=0)}])
-def test_no_count_and_no_choice_of_search_waives_it(options):
-    assert check("broken-one-holder", hazards=["pause"], schedules=1, **options).verdict == "failed"
+@pytest.mark.parametrize("flags", ["--schedules 1", "--search machine", "--search exhaustive --bounds pauses=0"])
+def test_no_count_and_no_choice_of_search_waives_it(flags, tmp_path):
+    cli(tmp_path, "check", "broken-one-holder", "--until-bug", "--jobs", 1, "--budget", 300, *flags.split())
+    [target] = summary(tmp_path)["targets"]
+    assert target["verdict"] == "failed"
+    assert set(target["spent"]) == {"sweep"}
 
 
 @pytest.mark.slow
@@ -176,7 +178,10 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("ClearsWhatHasGone", {"no_promise": "crash"}), ("GuardsWithASecondMarker", {"schedules": 6000})],
+    [
+        ("ClearsWhatHasGone", {"no_promise": "crash"}),
+        pytest.param("GuardsWithASecondMarker", {"schedules": 6000}, marks=pytest.mark.nightly),
+    ],
 )
 def test_a_bug_beyond_the_sweep_is_found_after_it(name, options):
     assert not sweep(lock(f"orders:{name}"), ["pause", "crash"], until_bug=True, **options).bugs

@@ -1,0 +1,95 @@
+"""The real runs of the systematic search. One is made only for a move that the graph does not know yet."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from lockfuzz.data.history import WORKERS, Action
+from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.endings import conclude, repeat, take_step
+from lockfuzz.strategies.moves import armed
+from lockfuzz.strategies.systematic.edges import Edge, Visit, edges_of
+from lockfuzz.strategies.systematic.graph import Graph, Node, Outcome, RealRun
+from lockfuzz.trial.trial import Trial
+
+_LOOKAHEAD = 12  # A run looks through so many known states for an unknown move, before it ends.
+
+
+class Runs:
+    def __init__(
+        self, search: SearchContext, graph: Graph, hazards: frozenset[str], on_run: Callable[[Trial], None]
+    ) -> None:
+        self.count = 0
+        self.is_for_limits = False  # If so, a run's ending may use a hazard that is not promised.
+        self._search, self._graph, self._on_run, self._traits = search, graph, on_run, search.executor.traits
+        self._hazards, self._promised = hazards, sorted(hazards & search.promised)
+
+    def take(self, visit: Visit, edge: Edge) -> tuple[Outcome, Node]:
+        return self._follow(visit, edge) or self.run(visit, edge)
+
+    def _follow(self, visit: Visit, edge: Edge) -> tuple[Outcome, Node] | None:
+        followed = self._graph.follow(visit.node, edge.moves[0])
+        for move in edge.moves[1:]:
+            followed = followed and self._graph.follow(followed[1], move)
+        return followed
+
+    def look_for_a_leak(self, holders: int) -> None:
+        with self._search.executor.trial() as trial:
+            for name in WORKERS[:holders]:
+                take_step(trial, Action("acquire", name))
+            repeat(trial.state, partial(take_step, trial), Action("acquire", WORKERS[holders]))
+        self._hand_in(trial)
+
+    def run(self, visit: Visit, edge: Edge | None) -> tuple[Outcome, Node]:
+        """Go to a state for real and take the edge. While the workers are there, go on with other unknown moves."""
+        node = visit.node
+        with self._search.executor.trial() as trial:
+            run = RealRun(self._graph, trial, node, armed(node.schedule, edge.moves[0])[:-1] if edge else node.schedule)
+            depth, taken = edge.depth if edge else visit.cost.depth, []
+            way = deque([edge] if edge else self._way_on(visit, depth))
+            while way:
+                step = way.popleft()
+                for move in step.moves:
+                    outcome, node = run.step(node, move)
+                taken.append((outcome, node))
+                visit = visit.after(step, outcome, node)
+                if _needs_an_ending(trial.state, step, outcome):
+                    break
+                way = way or deque(self._way_on(visit, depth))
+            conclude(trial, self._hazards if self.is_for_limits else self._promised)
+        self._hand_in(trial)
+        return taken[0] if taken else (Outcome("", ()), node)
+
+    def _way_on(self, start: Visit, depth: int) -> list[Edge]:
+        """The shortest way to an unknown move of this depth. A resume ends the run, so it is the last choice."""
+        ways: list[tuple[Visit, list[Edge]]] = [(start, [])]
+        seen = {(start.node.key(), start.stops)}
+        for visit, way in ways:
+            edges = (
+                each for name in ("", *self._promised) for each in edges_of(self._graph, visit, name, self._traits)
+            )
+            usable = [each for each in edges if not each.is_fault and each.depth <= depth]
+            for edge in sorted(usable, key=lambda each: each.moves[0].action.kind == "resume"):
+                followed = self._follow(visit, edge)
+                if followed is None:
+                    return [*way, edge]
+                if len(ways) < _LOOKAHEAD and not followed[0].is_last and edge.moves[0].action.kind != "resume":
+                    child = visit.after(edge, *followed)
+                    if (key := (child.node.key(), child.stops)) not in seen:
+                        seen.add(key)
+                        ways.append((child, [*way, edge]))
+        return []
+
+    def _hand_in(self, trial: Trial) -> None:
+        self.count += 1
+        self._on_run(trial)
+
+
+def _needs_an_ending(state: State, edge: Edge, outcome: Outcome) -> bool:
+    """Whether this step may have done harm that the description of a state does not show."""
+    action = edge.moves[-1].action
+    if outcome.is_last or outcome.breaks or edge.is_fault or (action.kind == "resume" and not edge.stop):
+        return True
+    is_a_try = CALL_KINDS.get(action.kind) == "acquire"
+    return is_a_try and not state.has_won and state.is_free(action.resource)
