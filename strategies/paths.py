@@ -24,7 +24,7 @@ _FINDS_A_PATH = ("stat", "access", "readlink")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedStart:
     """A schedule whose last step takes a call along a path that was new."""
 
     schedule: Schedule
@@ -35,7 +35,7 @@ class Saved:
 class Paths:
     points: defaultdict[str, dict[Point, str]] = field(default_factory=lambda: defaultdict(dict))  # With their flags.
     used_files: set[str] = field(default_factory=set)  # Those that the lock does more with than to look for them.
-    saved: dict[object, Saved] = field(default_factory=dict)
+    saved: dict[object, SavedStart] = field(default_factory=dict)
 
     def learn(self, trial: Trial) -> None:
         kinds: dict[tuple[str, int], str] = {}
@@ -58,13 +58,13 @@ class Paths:
             if looks and position < _LONGEST_SAVED and not trial.past and len(self.saved) < 2 * _MOST_KEPT:
                 path = action.kind, *looks
                 if path not in self.saved:
-                    self.saved[path] = Saved(trial.schedule[: position + 1], tuple(sorted(hazards)))
+                    self.saved[path] = SavedStart(trial.schedule[: position + 1], tuple(sorted(hazards)))
 
-    def load(self, examples: Iterable[str]) -> list[Saved]:
+    def load(self, examples: Iterable[str]) -> list[SavedStart]:
         loaded = []
         for example in islice(examples, _MOST_KEPT):
             with suppress(UsageError, ValueError, RecursionError):  # A damaged example is only a lost hint.
-                saved = decode(Saved, json.loads(example))
+                saved = decode(SavedStart, json.loads(example))
                 check_schedule(saved.schedule)
                 loaded.append(saved)
         return loaded

@@ -18,7 +18,7 @@ from lockfuzz.data.history import WORKERS, Action, Event
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, let_go, take_step
 from lockfuzz.strategies.machine import MOST_WORKERS, LockRules
-from lockfuzz.strategies.paths import Paths, Saved
+from lockfuzz.strategies.paths import Paths, SavedStart
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
 
@@ -112,7 +112,7 @@ class RandomWalks:
         some = random.sample(others, min(len(others), random.randint(1, _MOST_HAZARDS)))
         return [*random.sample(promised, min(len(promised), _MOST_HAZARDS)), *some]
 
-    def _choose_a_start(self, *, with_limits: bool) -> Saved | None:
+    def _choose_a_start(self, *, with_limits: bool) -> SavedStart | None:
         """Each of last night's schedules gets a turn first. After that, a walk now and then starts from tonight's."""
         allowed = self._search.hazards if with_limits else self._search.hazards & self._search.promised
         if start := next((each for each in self._from_last_night if allowed.issuperset(each.hazards)), None):
@@ -122,7 +122,7 @@ class RandomWalks:
         if not usable or self._random.random() >= _CHANCE_OF_A_SAVED_START:
             return None
         start = self._random.choice(usable)
-        return Saved(start.schedule[:-1], start.hazards)
+        return SavedStart(start.schedule[:-1], start.hazards)
 
 
 class _Stream:

@@ -122,7 +122,10 @@ def _entry(result: Result) -> dict[str, Any]:
         for f in result.findings
     ]
     keep = (*ALWAYS_IN_A_RESULT, "blind_spots") if result.sweep else ALWAYS_IN_A_RESULT
-    return {**encode(replace(result, findings=(), _examples=()), keep=keep), "findings": findings}
+    entry = encode(replace(result, findings=(), _examples=()), keep=keep)
+    if not result.spent:
+        del entry["spent"]
+    return {**entry, "findings": findings}
 
 
 def read_run(folder: Path) -> Run:

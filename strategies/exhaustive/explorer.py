@@ -32,8 +32,8 @@ from lockfuzz.strategies.actions import changed_calls, next_actions, wait_for
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import insist, repeat
 from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Senses, senses_in
-from lockfuzz.strategies.exhaustive.knowledge import Effect, Knowledge, Offer, SensesMore
-from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, Node, points_passed
+from lockfuzz.strategies.exhaustive.knowledge import ActorChoices, Effect, Knowledge, SensesMore
+from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, ProofNode, points_passed
 from lockfuzz.strategies.moves import Arm, Move, armed, carrier_of
 from lockfuzz.strategies.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
 from lockfuzz.trial.trial import Trial
@@ -69,11 +69,13 @@ class Explorer:
 
     def explore(self) -> None:
         with self.search.executor.trial() as trial:
-            start = Node((), dict.fromkeys(self.workers, ""), Fingerprint(trial, self.senses, self._short).shared())
+            start = ProofNode(
+                (), dict.fromkeys(self.workers, ""), Fingerprint(trial, self.senses, self._short).shared()
+            )
             self._note_offers(start, trial.state)
         order = itertools.count()
         queue = [(0, 0, 0, next(order), start)]
-        put_off: list[tuple[int, int, int, int, Node]] = []
+        put_off: list[tuple[int, int, int, int, ProofNode]] = []
         while queue or put_off:
             if not self.search.goes_on():
                 raise _OutOfTime
@@ -88,7 +90,7 @@ class Explorer:
             while put_off and self._runs > runs:  # the others will have ended a run too
                 heapq.heappush(queue, put_off.pop())
 
-    def _children(self, node: Node) -> Iterator[Node]:
+    def _children(self, node: ProofNode) -> Iterator[ProofNode]:
         while unknown := self._unknown_actors(node):
             if self._begin((self._key(node, unknown[0]), node.hazards), lambda: not self._unknown_actors(node)):
                 self._run(node, None)
@@ -102,7 +104,7 @@ class Explorer:
             seen.update(variants)
             moves += variants
 
-    def _unknown_actors(self, node: Node) -> list[str]:
+    def _unknown_actors(self, node: ProofNode) -> list[str]:
         unseen = [actor for actor in self._actors(node) if self._key(node, actor) not in self.known.offers]
         return unseen or self._unprobed(node)
 
@@ -117,12 +119,12 @@ class Explorer:
         self.known.exchange()
         return True
 
-    def _actors(self, node: Node) -> list[str]:
+    def _actors(self, node: ProofNode) -> list[str]:
         """Workers that have not started are all alike, so one of them stands for the rest. "" is no worker."""
         started = [name for name in self.workers if node.own[name]]
         return ["", *started, *[name for name in self.workers if name not in started][:1]]
 
-    def _plain_actions(self, node: Node) -> Iterator[Action]:
+    def _plain_actions(self, node: ProofNode) -> Iterator[Action]:
         unborn = next((name for name in self.workers if not node.own[name]), "")
         for actor in self._actors(node):
             has_calls_left = node.calls_of(actor) < self.bounds.calls
@@ -132,7 +134,7 @@ class Explorer:
                 if not (too_many_calls or too_many_faults or (action.child and not unborn)):
                     yield replace(action, worker=actor, child=action.child and unborn)
 
-    def _variants(self, node: Node, move: Move, effect: Effect) -> Iterator[Move]:
+    def _variants(self, node: ProofNode, move: Move, effect: Effect) -> Iterator[Move]:
         """The same move, with one more pause or fault at a point that some call passed in it."""
         spent = node.after(move, {}, "", effect.hazards)
         has_room = {True: spent.pauses < self.bounds.pauses, False: spent.faults < self.bounds.faults}
@@ -160,7 +162,7 @@ class Explorer:
         has_no_past = self.reduce and self.senses in Senses.FILE_TIMES and self.search.hazards == {PAUSE}
         return action.kind == "resume" or (has_no_past and action.kind in CALL_KINDS)
 
-    def _note_offers(self, node: Node, state: State) -> None:
+    def _note_offers(self, node: ProofNode, state: State) -> None:
         names = [name for name in self._actors(node) if name and name not in state.dead]
         # A probe differs from an acquire only for a lock that looks at the clock.
         offers = [
@@ -176,26 +178,26 @@ class Explorer:
             offers += [(each, name) for call in calls for each in changed_calls(name, View(state, self.workers), call)]
         for actor in self._actors(node):
             actions = [each for each in dict.fromkeys(offers) if each[0].worker == actor]
-            self.known.add("offers", self._key(node, actor), Offer(actions, _ought_to_win(state, actor)))
+            self.known.add("offers", self._key(node, actor), ActorChoices(actions, _ought_to_win(state, actor)))
 
-    def _view(self, node: Node, worker: str, child: str = "") -> Renaming:
+    def _view(self, node: ProofNode, worker: str, child: str = "") -> Renaming:
         """All that a step of this worker can depend on."""
         if (worker, child) not in node.views:
             text = f"{sign_of(worker)}{sign_of(child)}{node.own.get(worker, '')}\n{node.shared}"
             node.views[worker, child] = Renaming(text, workers_in_order=self._in_order)
         return node.views[worker, child]
 
-    def _key(self, node: Node, actor: str) -> object:
+    def _key(self, node: ProofNode, actor: str) -> object:
         return self._view(node, actor).text if self.reduce else (node.schedule, actor)
 
-    def _effect_key(self, node: Node, move: Move) -> object:
+    def _effect_key(self, node: ProofNode, move: Move) -> object:
         view = self._view(node, move.action.worker, move.action.child)
         if not self.reduce:
             return view.text, node.schedule, move
         arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
         return view.text, replace(move.action, worker="", child=""), arms
 
-    def _take(self, node: Node, move: Move) -> tuple[Effect, Node]:
+    def _take(self, node: ProofNode, move: Move) -> tuple[Effect, ProofNode]:
         if not self._knows(node, move) and self._begin(self._effect_key(node, move), lambda: self._knows(node, move)):
             self._run(node, move)
         effect = self.known.effects[self._effect_key(node, move)]
@@ -205,14 +207,14 @@ class Explorer:
         changed = {worker_of(line[0]): line[1:] for line in lines}
         return effect, node.after(move, node.own | changed, shared, effect.hazards)
 
-    def _knows(self, node: Node, move: Move) -> bool:
+    def _knows(self, node: ProofNode, move: Move) -> bool:
         """A break is shown for real under each set of hazards and of pauses that leads to it."""
         effect = self.known.effects.get(self._effect_key(node, move))
         if effect and effect.breaks:
             return _sight(effect, node.after(move, {}, "", effect.hazards)) in self.known.shown
         return effect is not None
 
-    def _is_new(self, node: Node) -> bool:
+    def _is_new(self, node: ProofNode) -> bool:
         if not self.reduce:
             return True
         own = {name: "done" if self._is_done(node, name) else text for name, text in node.own.items()}
@@ -225,12 +227,12 @@ class Explorer:
         earlier.append((node.pauses, node.faults))
         return True
 
-    def _is_done(self, node: Node, worker: str) -> bool:
+    def _is_done(self, node: ProofNode, worker: str) -> bool:
         """One that has made all its calls, and can come to no harm, has no future to tell it from another."""
         is_safe = node.faults >= self.bounds.faults or self.search.hazards <= {PAUSE}
         return is_safe and node.calls_of(worker) >= self.bounds.calls and not node.own[worker].startswith(MID_CALL)
 
-    def _run(self, node: Node, move: Move | None) -> None:
+    def _run(self, node: ProofNode, move: Move | None) -> None:
         """Go to a state for real, and make the move or a probe.
 
         While the workers are there, go on with moves that nothing is known of yet, which saves a run for each.
@@ -262,7 +264,7 @@ class Explorer:
             fingerprint.add(event)
         return event
 
-    def _step(self, trial: Trial, fingerprint: Fingerprint, node: Node, move: Move) -> Node:
+    def _step(self, trial: Trial, fingerprint: Fingerprint, node: ProofNode, move: Move) -> ProofNode:
         cases, event = len(trial.cases), self._observed(trial, fingerprint, armed(node.schedule, move)[-1])
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
         after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
@@ -281,7 +283,7 @@ class Explorer:
         self._note_offers(child, trial.state)
         return child
 
-    def _unknown_move(self, node: Node) -> Move | None:
+    def _unknown_move(self, node: ProofNode) -> Move | None:
         known = self.known
         known.exchange()
         for move in map(Move, self._plain_actions(node)):
@@ -292,14 +294,14 @@ class Explorer:
                     return each
         return None
 
-    def _unprobed(self, node: Node) -> list[str]:
+    def _unprobed(self, node: ProofNode) -> list[str]:
         """The actors that ought to win here, and have not tried. "" stands for a newcomer."""
         keys = {actor: self._key(node, actor) for actor in self._actors(node)}
         due = (actor for actor, key in keys.items() if self.known.offers[key].ought_to_win)
         probed = self.known.probed
         return [actor for actor in due if not any(hazards <= node.hazards for hazards in probed.get(keys[actor], ()))]
 
-    def _probe(self, trial: Trial, node: Node) -> None:
+    def _probe(self, trial: Trial, node: ProofNode) -> None:
         """These tries come on top of the bounds, and after them the run is off the map."""
         state, newcomer = trial.state, WORKERS[len(self.workers)]
         for actor in self._unprobed(node)[:1]:
@@ -324,7 +326,7 @@ def _ought_to_win(state: State, actor: str) -> str:
     return resource if state.is_free(resource) else ""
 
 
-def _sight(effect: Effect, node: Node) -> object:
+def _sight(effect: Effect, node: ProofNode) -> object:
     return effect.breaks, node.hazards, frozenset(action.pause for action in node.schedule)
 
 

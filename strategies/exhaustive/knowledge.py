@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lockfuzz.data.history import Action
 from lockfuzz.strategies.exhaustive.fingerprint import Senses
-from lockfuzz.strategies.exhaustive.nodes import Passed
+from lockfuzz.strategies.exhaustive.nodes import ReachedPoint
 
 
 @dataclass
@@ -26,11 +26,11 @@ class Effect:
 
     after: str  # the shared state, then a line for each worker that changed
     hazards: frozenset[str]
-    points: tuple[Passed, ...]
+    points: tuple[ReachedPoint, ...]
     breaks: frozenset[str]
 
 
-class Offer(NamedTuple):
+class ActorChoices(NamedTuple):
     """What one actor can do in a state."""
 
     actions: list[tuple[Action, str]]  # each with the hazard that it is a use of
@@ -40,7 +40,7 @@ class Offer(NamedTuple):
 class Knowledge:
     def __init__(self, path: str, senses: Senses, *, reduce: bool) -> None:
         """With no path, the job is alone."""
-        self.offers: dict[object, Offer] = {}
+        self.offers: dict[object, ActorChoices] = {}
         self.effects: dict[object, Effect] = {}
         self.probed: dict[object, frozenset[frozenset[str]]] = {}  # under these sets of hazards
         self.shown: dict[object, None] = {}  # the breaks that have gone to triage

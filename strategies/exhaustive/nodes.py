@@ -17,7 +17,7 @@ _SHORTEST_SLEEP = 0.005  # seconds. Reading the clock moves it far less
 _LOOKS_KEPT = 2  # of a waiter's identical looks in one step, the first so many and the last are points
 
 
-class Passed(NamedTuple):
+class ReachedPoint(NamedTuple):
     """A point that a call passed during a move."""
 
     sign: str
@@ -28,7 +28,7 @@ class Passed(NamedTuple):
 
 
 @dataclass(slots=True)
-class Node:
+class ProofNode:
     schedule: Schedule
     own: dict[str, str]  # each worker's state; empty for one that has not started
     shared: str
@@ -40,10 +40,10 @@ class Node:
     def calls_of(self, worker: str) -> int:
         return sum(action.worker == worker and action.kind in COUNTS_AS_A_CALL for action in self.schedule)
 
-    def after(self, move: Move, own: dict[str, str], shared: str, hazards: frozenset[str]) -> "Node":
+    def after(self, move: Move, own: dict[str, str], shared: str, hazards: frozenset[str]) -> "ProofNode":
         pauses = sum(arm.field == "pause" for arm in move.arms)
         faults = len(move.arms) - pauses + int(is_a_fault(move.action, hazards))
-        return Node(
+        return ProofNode(
             armed(self.schedule, move), own, shared, self.pauses + pauses, self.faults + faults, self.hazards | hazards
         )
 
@@ -57,14 +57,16 @@ def is_a_fault(action: Action, hazards: frozenset[str]) -> bool:
     )
 
 
-def points_passed(history: Sequence[Event]) -> list[Passed]:
+def points_passed(history: Sequence[Event]) -> list[ReachedPoint]:
     """In the last step, and for the first time."""
     *earlier, event = history
     new = [event.syscalls[position] for position in positions_of_points(history)]
     if earlier and event.time - earlier[-1].time > _SHORTEST_SLEEP:  # someone has slept, and may have polled
         new = _without_repeats(new)
     return list(
-        dict.fromkeys(Passed(sign_of(s.worker), s.thread, Point(s.name, s.nth), s.detail, s.injected) for s in new)
+        dict.fromkeys(
+            ReachedPoint(sign_of(s.worker), s.thread, Point(s.name, s.nth), s.detail, s.injected) for s in new
+        )
     )
 
 

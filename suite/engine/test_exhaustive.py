@@ -20,7 +20,7 @@ from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.strategies.exhaustive.fingerprint import Senses
 from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensesMore
-from lockfuzz.strategies.exhaustive.moves import COUNTS_AS_A_CALL, is_a_fault
+from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, is_a_fault
 
 pytestmark = pytest.mark.slow
 
@@ -140,7 +140,8 @@ def test_a_job_takes_over_only_what_was_learned_in_the_same_way(tmp_path, monkey
 def test_cut_short_it_claims_nothing():
     result = lockfuzz.check("flock", search="exhaustive", schedules=2, hazards=["pause"], budget=300)
     assert (result.exhausted, result.covered) == (False, "")
-    assert "claims nothing" in str(result)
+    assert result.verdict == "inconclusive"
+    assert "The exhaustive search did not finish" in str(result)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +158,10 @@ def test_no_state_or_point_is_passed_over(name, hazards, bounds):
     """A takeover, the order of PIDs, a number deep in a file, a pause after a fault, and one after a wait."""
     stuck = [lockfuzz.Accepted("frees-up", each, "another break") for each in (["errno"], ["errno", "pause"])]
     options = options_from(hazards=hazards, promise=hazards, accepted=stuck, bounds=bounds, until_bug=True, budget=300)
-    result = run_check(plan_check(lock(name), replace(options, search="exhaustive"), Config()))
+    plan = plan_check(lock(name), replace(options, search="exhaustive"), Config())
+    result = run_check(
+        replace(plan, settings=replace(plan.settings, sweep_part=None))
+    )  # The sweep would find it first.
     assert ("one-holder", *hazards) in keys(result)
 
 

@@ -213,3 +213,14 @@ TestSound, TestBroken = Sound.TestCase, Broken.TestCase
     [target] = summary(tmp_path)["targets"]
     finding = json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())
     assert (finding["invariant"], "state.names_holder()" in output) == ("names-holder", True)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("name", "unpromised"), [("TrustsOneLook", ()), ("ClearsWhatHasGone", "crash"), ("Queue", ())], ids=str
+)
+def test_with_no_settings_it_finds_a_race_of_many_steps(name, unpromised, tmp_path):
+    attributes = {"target": lock(f"orders:{name}"), "no_promise": unpromised, "reports": tmp_path}
+    machine = seed(1)(type("Machine", (lockfuzz.LockMachine,), attributes))
+    with pytest.raises(AssertionError, match="Shrunk and confirmed"):
+        machine.TestCase().runTest()

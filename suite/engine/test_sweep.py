@@ -153,13 +153,6 @@ def test_a_budget_that_ends_inside_it_is_no_pass():
     assert "inside the sweep, after 10 schedules" in str(result)
 
 
-def test_an_exhaustive_search_that_is_cut_short_is_no_pass():
-    result, _ = record("flock", hazards=["pause"], search="exhaustive", budget_ends_after=60)
-    assert result.sweep.is_complete
-    assert result.verdict == "inconclusive"
-    assert "The exhaustive search did not finish" in str(result)
-
-
 def test_a_budget_that_learning_uses_up_says_so():
     result = check(lock("subtle:Slow"), budget=0.01)
     assert result.verdict == "inconclusive"
