@@ -31,6 +31,7 @@ HAS_HELD, WAS_REFUSED = "+held", "+refused"
 ABANDONED = "abandoned"  # In the shared state: something has gone wrong since the lock was last won.
 
 _END_OF_MEMORY, _SHOWN, _A_HOLDER, _A_WAITER = ";", "=>", "holder ", "waiter "
+_AGE = "aged "
 _SERVER = 0  # It stands among the files' labels for all that a server stores.
 _CHANGES_ONLY_NAMES = ("unlink", "rmdir", "rename", "link")
 _SHOWS_CONTENT = ("read", "readlink", "stat", "seek", "getxattr", "listxattr")
@@ -67,6 +68,10 @@ def calls_in(own: str) -> str:
 def path_in(own: str) -> str:
     """Which system calls a worker's call has made, without what they showed it."""
     return anonymous(calls_in(own)).partition(">")[0]
+
+
+def has_aged(shared: str) -> bool:
+    return f"|{_AGE}" in shared
 
 
 def without_waiters(shared: str) -> str:
@@ -194,8 +199,8 @@ class Roles:
             call.requests += syscall.name == "send" and not call.has_waited
         if not syscall.writes:
             return
-        self._last_write = syscall.time
-        if syscall.name not in _CHANGES_ONLY_NAMES and syscall.inode:
+        if syscall.name not in _CHANGES_ONLY_NAMES and syscall.inode:  # A file keeps its age under a new name.
+            self._last_write = syscall.time
             if call:
                 call.writes[syscall.inode] += 1
             origin = f"{call.kind}{call.writes[syscall.inode]}" if call else "between calls"
@@ -251,7 +256,7 @@ class Roles:
         thresholds = (lease * _A_LOOK_AT_THE_CLOCK, lease) if lease else JUMPS
         # A lease that its holder renews is as young as the last renewal, whenever that was.
         age = bisect(thresholds[traits.renews :], self._state.time - moment)
-        return f"age{age}" if age and keeps_time(traits) else ""
+        return f"{_AGE}{age}" if age and keeps_time(traits) else ""
 
 
 def _describe_waiter(call: Call) -> str:

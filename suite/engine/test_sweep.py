@@ -55,6 +55,7 @@ def sweep(target, hazards, **options):
         ("orders:TrustsOneLook", "one-holder pause"),
         ("orders:Queue", "one-holder pause"),
         ("orders:RenewsOnlyItsFirstHold", "one-holder clock"),
+        ("orders:LinksAnOldClaim", "one-holder clock pause"),
         ("orders:SkipsTheCheckLater", "one-holder pause"),
     ],
 )

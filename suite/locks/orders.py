@@ -224,3 +224,34 @@ class RowLease:
             with suppress(sqlite3.OperationalError):
                 self.change(("DELETE FROM lease WHERE token = ?", (self.token,)))
                 return
+
+
+class LinksAnOldClaim:
+    """A refusal leaves its claim behind. When that is linked later, the new lease looks old until it is touched."""
+
+    lease_seconds = 20
+
+    def __init__(self, path):
+        self.lock, self.claim = Path(f"{path}.lock"), Path(f"{path}.{os.getpid()}")
+
+    def acquire(self):
+        os.close(os.open(self.claim, os.O_CREAT))
+        with suppress(FileExistsError):
+            return self.link()
+        with _mutex(self.lock), suppress(FileNotFoundError):
+            if time.time() - self.lock.stat().st_mtime > self.lease_seconds:
+                self.lock.unlink()
+        with suppress(FileExistsError):
+            return self.link()
+        return False
+
+    def link(self):
+        os.link(self.claim, self.lock)
+        os.utime(self.claim)
+        return True
+
+    def release(self):
+        with _mutex(self.lock), suppress(FileNotFoundError):
+            if self.lock.samefile(self.claim):
+                self.lock.unlink()
+        self.claim.unlink()
