@@ -9,6 +9,7 @@ from lockfuzz.data.history import LINE, RESOURCES, WORKERS, Action, Event
 from lockfuzz.hazards import HAZARDS, endings
 from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.clock import CLOCK, long_jump
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.oracle.model import Hold, State
 from lockfuzz.strategies.actions import keeps_time, wait_for
@@ -35,15 +36,20 @@ def conclude(trial: Trial, hazards: Collection[str]) -> None:
             insist(state, take, last)
     _run_the_other_thread(state, take)
     has_challenged = _let_all_end(state, take, jump=_jump_to_outlast(trial, hazards))
-    # The lock object that was used last may be what is stuck, or the only one that is not. A command has none.
-    last_caller = next((each.action.worker for each in reversed(trial.history) if each.action.pause), last.worker)
-    first = last_caller if last_caller in state.living else _contender(state)
+    # A rival goes first, since the last caller may be the only one that can still get the lock. Or it may be the only
+    # one that cannot, unless its last call was a plain release. A command has no lock object to be stuck.
+    caller = next((each.action.worker for each in reversed(trial.history) if each.action.pause), last.worker)
+    replies = (reply for event in reversed(trial.history) for reply in event.replies if reply.worker == caller)
+    has_left_cleanly = next((reply.status for reply in replies), "") == "released" and trial.hazards <= {PAUSE, CLOCK}
+    rival = _contender(state, but=caller)
     if state.cannot_lock:
-        take(Action("acquire", first))
-    insist(state, take, Action("probe", first))
+        take(Action("acquire", rival))
+    insist(state, take, Action("probe", rival))
+    if has_challenged and has_left_cleanly:
+        return
     _let_all_end(state, take, challenges=0 if has_challenged else state.traits.capacity)
-    if not state.traits.is_command:
-        insist(state, take, Action("probe", _contender(state, but=first)))
+    if caller in state.living and not state.traits.is_command:
+        insist(state, take, Action("probe", caller))
 
 
 def let_go(trial: Trial) -> None:

@@ -5,6 +5,7 @@ to our own reducer, which needs far fewer runs than Hypothesis's.
 """
 
 import gc
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from random import Random
@@ -84,13 +85,14 @@ class RandomWalks:
     def _walk_of_each_step(self) -> Generator[Walk, None, None]:
         """Yield the walk under way once for each of its steps."""
         search, random = self._search, self._random
-        while search.goes_on():
+        for turn in itertools.count(1):
             is_for_limits = self._before_a_walk()
             search.executor.dismiss()
             hazards = self._choose_hazards(with_limits=is_for_limits)
             workers = WORKERS[: random.randint(2, MOST_WORKERS) + search.executor.traits.capacity - 1]
             start = self._choose_a_start(with_limits=is_for_limits)
-            for _ in range(1 if is_for_limits else random.choice(_WALKS_IN_A_ROW)):
+            # The first rows are short, so that a short run has some of each search.
+            for _ in range(1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))):
                 if not search.goes_on():
                     return
                 with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:

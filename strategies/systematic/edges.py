@@ -21,7 +21,6 @@ from lockfuzz.strategies.systematic.races import Stop
 from lockfuzz.strategies.systematic.roles import (
     ABANDONED,
     GONE,
-    HOLDS,
     IDLE,
     PAUSED,
     PAUSED_ELSEWHERE,
@@ -158,8 +157,7 @@ def _with_jump(visit: Visit, traits: Traits) -> Cost:
     cost = visit.cost.with_step().plus(jumps=1)
     if not visit.stops:
         return cost
-    is_anothers_lease = bool(visit.node.with_status(HOLDS))
-    steps_left = 1 if is_anothers_lease else 2 + traits.has_work
+    steps_left = 1 + 2 * traits.has_work
     is_beyond = visit.cost.raced > 0 or any(stop.is_guarded for stop in visit.stops)
     return cost.with_steps_left(steps_left).plus(extra=is_beyond)
 

@@ -17,6 +17,8 @@ from typing import NamedTuple
 from lockfuzz.strategies.conflicts import Footprint, as_it_could_be_sooner, conflict, is_locked_out
 from lockfuzz.strategies.systematic.graph import Passed
 
+_REPEATED = ("stat", "read", "write")
+
 
 @dataclass(eq=False)
 class Race:
@@ -48,8 +50,10 @@ class Race:
         if stop.is_guarded and not is_guarded and any(conflict(each.footprint, sooner) for each in points):
             self._offer(stop.at, is_guarded=False)
         conflicts = [index for index in range(self.first, stop.at) if conflict(points[index].footprint, sooner)]
-        # If one piece of a long write did not change the rival's mind, the next to try is the first.
-        while is_guarded and len(conflicts) > 1 and _is_alike(points[stop.at], *(points[n] for n in conflicts[-2:])):
+        # Of many looks at one file in a row, only the last and the first are tried. So it is with the pieces of a long
+        # write, if the last did not change the rival's mind.
+        may_skip = is_guarded or not points[stop.at].changes_something
+        while may_skip and len(conflicts) > 1 and _is_alike(points[stop.at], *(points[n] for n in conflicts[-2:])):
             conflicts.pop()
         if conflicts and not self.model:
             self._offer(conflicts[-1], is_guarded=is_guarded)
@@ -106,4 +110,4 @@ class Stop(NamedTuple):
 
 
 def _is_alike(*points: Passed) -> bool:
-    return len({(each.point.syscall, each.file) for each in points}) == 1 and points[0].changes_something
+    return len({(each.point.syscall, each.file) for each in points}) == 1 and points[0].point.syscall in _REPEATED

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lockfuzz.data.history import WORKERS, Action
+from lockfuzz.hazards.pause import PAUSE, resumes
 from lockfuzz.oracle.model import CALL_KINDS, State
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, repeat, take_step
@@ -57,7 +58,11 @@ class Runs:
                 if _needs_an_ending(trial.state, step, outcome):
                     break
                 way = way or deque(self._way_on(visit, depth))
-            conclude(trial, self._hazards if self.is_for_limits else self._promised)
+            if visit.stops and visit.hazards == {PAUSE} and not any(stop.has_changed for stop in visit.stops):
+                for action in resumes(trial.state):  # The others were only refused, so this ends as whole calls do.
+                    take_step(trial, action)
+            else:
+                conclude(trial, self._hazards if self.is_for_limits else self._promised)
         self._hand_in(trial)
         return taken[0] if taken else (Outcome("", ()), node)
 

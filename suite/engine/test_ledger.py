@@ -24,11 +24,11 @@ def _offer_late(fixture, report, settings, early, late, seconds_left):
     """Some schedules are offered in good time, and others as the budget ends."""
     campaign = Campaign(fixture, settings, time.monotonic(), report)
     for schedule in early:
-        campaign.finished(fixture.executor.run(schedule))
+        campaign.finished(fixture.executor.run(schedule), "random")
     trials = [fixture.executor.run(schedule) for schedule in late]
     campaign.triage.time_left = lambda: seconds_left
     for trial in trials:
-        campaign.finished(trial)
+        campaign.finished(trial, "random")
     campaign.triage.finish()
     return campaign.result()
 
