@@ -37,8 +37,8 @@ ADVICE = {
     ),
     "stale-marker-race": Advice(
         lambda s: (
-            s.two_holders
-            and s.hazards == {"crash", "pause"}
+            (s.two_holders or s.case.code == "clean-calls")
+            and s.hazards in ({"crash", "pause"}, {"clock", "pause"})
             and s.removes_a_rivals("acquire")
             and not s.paused_before_writing
         ),

@@ -62,7 +62,7 @@ class Visit:
             conflicts.leaves_a_trace(outcome.footprint)
             or anonymous(without_waiters(self.node.shared)) != anonymous(without_waiters(child.shared))
         )
-        has_come_to_wait = action.worker in child.with_status(WAITS)
+        is_a_try = action.kind == "acquire"
         for stop in self.stops:
             is_resumed = (action.kind, action.worker, action.thread) == ("resume", stop.race.worker, stop.race.thread)
             if not is_paused(child, stop.race.worker):
@@ -72,7 +72,7 @@ class Visit:
                     stop.after(
                         _footprint_for(stop, action, outcome),
                         has_changed=has_changed,
-                        has_come_to_wait=has_come_to_wait,
+                        is_a_try=is_a_try,
                     )
                 )
         if edge.stop and is_paused(child, edge.stop.race.worker):
@@ -146,7 +146,9 @@ def _is_needed(visit: Visit, actor: str, action: Action) -> bool:
     if action.kind == "resume":
         stops = (each for each in visit.stops if (each.race.worker, each.race.thread) == (actor, action.thread))
         return all(
-            stop.is_worth_resuming(visit.surroundings_of(actor), visit.waiters, anonymous(without_waiters(node.shared)))
+            stop.is_worth_resuming(
+                node.key(), visit.surroundings_of(actor), visit.waiters, anonymous(without_waiters(node.shared))
+            )
             for stop in stops
         )
     return action.resource == RESOURCES[0] or not (visit.stops or visit.cost.size)
@@ -173,7 +175,9 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     if not hazard or HAZARDS[hazard].is_always_on or action.kind == "beat":
         is_a_newcomer = action.kind in CALL_KINDS and node.own.get(action.worker, IDLE)[0] == IDLE
         at_stake = len(node.own) - len(node.with_status(IDLE + GONE))
-        tries_again = is_stalled or (visit.stops and WAS_REFUSED in node.own.get(action.worker, ""))
+        tries_again = (is_stalled and not hazard and not traits.has_shared) or (
+            visit.stops and WAS_REFUSED in node.own.get(action.worker, "")
+        )
         if is_a_newcomer and (tries_again or at_stake >= traits.capacity + _RIVALS):
             cost = cost.plus(extra=1)
         whole = cost.with_step()

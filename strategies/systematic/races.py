@@ -82,31 +82,30 @@ class Stop(NamedTuple):
     meets_the_point: bool = False  # If not, a pause at a later point gives the same result.
     meets_the_past: bool = False  # If not, so does the whole call, made after the others' steps.
     has_changed: bool = False  # The others have done more than to fail or to wait.
-    is_stalled: bool = False  # The latest step came to wait and changed nothing, as another newcomer's would.
+    is_stalled: bool = False  # The latest acquire changed nothing, as another newcomer's would.
 
-    def after(self, footprint: Footprint, *, has_changed: bool, has_come_to_wait: bool) -> "Stop":
+    def after(self, footprint: Footprint, *, has_changed: bool, is_a_try: bool) -> "Stop":
         points = self.race.points
         return self._replace(
             meets_the_point=self.meets_the_point or (has_changed and conflict(points[self.at].footprint, footprint)),
             meets_the_past=self.meets_the_past
             or any(conflict(each.footprint, footprint) for each in points[: self.at]),
             has_changed=self.has_changed or has_changed,
-            is_stalled=not has_changed and (self.is_stalled or has_come_to_wait),
+            is_stalled=not has_changed and (self.is_stalled or is_a_try),
         )
 
-    def is_worth_resuming(self, surroundings: str, waiters: frozenset[str], shared: str) -> bool:
+    def is_worth_resuming(self, state: str, surroundings: str, waiters: frozenset[str], shared: str) -> bool:
         """Waiters go on only once the call has ended or paused, so they are not tried with every point."""
-        race = self.race
+        race, one = self.race, (self.at, state)
         if not race.is_reduced:
             return True
         if not self.meets_the_past:
             return False
         if not self.has_changed:
-            return bool(waiters) and race.is_first("only waiters", self.at)
-        return self.meets_the_point and (
-            race.is_first((self.at, surroundings), waiters)
-            or (bool(waiters) and race.is_first((waiters, shared), self.at))
-        )
+            return bool(waiters) and race.is_first("only waiters", one)
+        if not self.meets_the_point:
+            return False
+        return race.is_first((self.at, surroundings), one) or (bool(waiters) and race.is_first((waiters, shared), one))
 
 
 def _is_alike(*points: Passed) -> bool:
