@@ -125,7 +125,7 @@ def test_a_signal_at_a_random_moment_leaves_only_whole_findings(number, seed, tm
 
 def test_two_runs_at_once_in_one_folder_do_not_collide(tmp_path):
     def check(target):
-        options = "--hazards", "unlink", "--schedules", 6, "--jobs", 1, "--budget", 300, "--dir", "."
+        options = "--hazards", "unlink", "--schedules", 15, "--jobs", 1, "--budget", 300, "--dir", "."
         return cli(tmp_path, "check", target, *options).returncode
 
     with ThreadPoolExecutor() as pool:

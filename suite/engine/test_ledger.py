@@ -23,6 +23,7 @@ CREATES, REMOVES = "acquire paused before open app.db.lock", "release paused bef
 def _offer_late(fixture, report, settings, early, late, seconds_left):
     """Some schedules are offered in good time, and others as the budget ends."""
     campaign = Campaign(fixture, settings, time.monotonic(), report)
+    campaign.is_swept = True
     for schedule in early:
         campaign.finished(fixture.executor.run(schedule), "random")
     trials = [fixture.executor.run(schedule) for schedule in late]
