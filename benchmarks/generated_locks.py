@@ -17,6 +17,8 @@ from generated.compare import Comparison, compare_default_search, compare_exhaus
 
 from lockfuzz.campaign.pool import POOL
 
+MOST_STATES = 1500
+
 
 def compare_all(seeds: list[int], exhaustive: bool) -> list[Comparison]:
     POOL.keeps = True
@@ -40,7 +42,9 @@ def seeds_of_different_locks(pool: ProcessPoolExecutor, first: int, broken: int,
     while any(wanted.values()):
         new = {lock_for(seed): seed for seed in range(first, first + 50) if lock_for(seed) not in seen}
         seen, first = seen | set(new), first + 50
-        for seed, fault in zip(new.values(), pool.map(fault_of, new.values()), strict=True):
+        # To be sure that a lock is sound takes seconds, so that is done only while sound ones are wanted.
+        faults = pool.map(fault_of, new.values(), itertools.repeat(None if wanted[False] else MOST_STATES))
+        for seed, fault in zip(new.values(), faults, strict=True):
             if wanted[bool(fault)]:
                 wanted[bool(fault)] -= 1
                 seeds.append(seed)

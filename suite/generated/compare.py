@@ -40,9 +40,9 @@ def fault_in_the_sweep(seed):
 
 
 @cache
-def fault_of(seed):
+def fault_of(seed, most_states=None):
     unbounded = Limits(3, None, None, None if seed % 2 else 0)
-    return fault_in_the_sweep(seed) or interleaver.fault_of(lock_for(seed), unbounded)
+    return fault_in_the_sweep(seed) or interleaver.fault_of(lock_for(seed), unbounded, most_states)
 
 
 def _plan(seed, folder, crashes, **options):

@@ -1,5 +1,6 @@
 """Tries every interleaving of a generated lock on a made-up file system, with no process and no shortcut."""
 
+from itertools import islice
 from typing import NamedTuple
 
 from generated.grammar import WAIT
@@ -273,12 +274,12 @@ def can_be_acquired(lock):
     return Machine(lock, Limits(1, 1, 0, 0)).wins(0, tries=1)
 
 
-def fault_of(lock, limits):
-    """What breaks within the limits, if anything does."""
+def fault_of(lock, limits, most_states=None):
+    """What breaks within the limits, if anything does. With `most_states`, it looks only at the nearest so many."""
     start = Machine(lock, limits)
     seen, queue = {start.key()}, [start]
     try:
-        for machine in queue:
+        for machine in islice(queue, most_states):
             machine.check_progress()
             for successor in machine.successors():
                 if (key := successor.key()) not in seen:
