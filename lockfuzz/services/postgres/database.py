@@ -27,9 +27,11 @@ from lockfuzz.services.postgres.statements import Statements
 from lockfuzz.services.process import SECONDS_BETWEEN_LOOKS, wait_until
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
+from lockfuzz.world.kernel import procfs
 from lockfuzz.world.service import ServerRequest
 
 _FINEST_TIME = SECOND // 1000  # that a timeout can have
+_SLEEPS_OF_A_RESTLESS_BACKEND = 200
 _WAITING = """
 select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0
 union select pid from pg_stat_activity where wait_event = 'PgSleep'"""
@@ -54,6 +56,7 @@ class Postgres:
         self._owner_of: Callable[[int], str] = str
         self._lost: dict[str, None] = {}
         self._last_heard = 0.0
+        self._sleeps_in_this_silence = -1.0, 0  # When it began, and how often the backends had slept by then.
         self._clock: Clock | None = None
         self._shown = 0  # the time of which the waiters last heard
         self._locking: list[int] = []  # backends, at the last look
@@ -174,7 +177,7 @@ class Postgres:
         owing = [each for each in self.sessions if each.awaits_server and not each.is_blocked]
         if owing and time.monotonic() - self._last_heard > _SILENCE_BEFORE_ASKING:
             # One that has been woken is still listed as waiting, and one that has answered is no longer.
-            if not self.server.are_asleep(self._busy_backends()):
+            if not (self.server.are_asleep(self._busy_backends()) or self._only_keep_waking()):
                 return True
             self._last_heard = time.monotonic()
             blocked = self._ask(_WAITING)
@@ -186,6 +189,13 @@ class Postgres:
                     session.is_blocked = True
                 return False
         return bool(owing)
+
+    def _only_keep_waking(self) -> bool:
+        """A backend whose timer is microseconds away by the workers' clock wakes again and again, and does nothing."""
+        sleeps = sum(map(procfs.count_sleeps, self._busy_backends()))
+        if self._sleeps_in_this_silence[0] != self._last_heard:
+            self._sleeps_in_this_silence = self._last_heard, sleeps
+        return sleeps - self._sleeps_in_this_silence[1] > _SLEEPS_OF_A_RESTLESS_BACKEND
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         request = self._statements.request_in(connection, sent)

@@ -48,6 +48,12 @@ def activity(tid: int) -> tuple[str, str]:
     return state, status[status.find("\nvoluntary_ctxt") :]
 
 
+def count_sleeps(tid: int) -> int:
+    """How often the thread has given up the processor by itself."""
+    words = activity(tid)[1].split()
+    return int(words[1]) if len(words) > 1 else 0
+
+
 def cpu_seconds(tid: int) -> float:
     return sum(map(int, _stat(tid)[11:13])) / TICKS_IN_A_SECOND
 
