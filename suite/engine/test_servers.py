@@ -145,6 +145,11 @@ class TestRows:
     def test_rows_and_sequences_are_put_back(self):
         assert [play(kept("TakesTheFirstNumber"), A, B).said for _ in range(2)] == [["A held", "B busy"]] * 2
 
+    def test_a_waiter_whose_timer_is_about_to_fire_is_at_rest(self):
+        """A waiter's polls bring the clock to just before the server's check for a deadlock."""
+        handover = acquire("A"), acquire("B"), release("A"), acquire("A"), acquire("C"), release("B")
+        assert "A held" in play(lock("kept:TimesOut"), *handover).said[-1]
+
     @pytest.mark.parametrize("name", ["TimesOut", "StatementTimesOut"])
     def test_the_servers_timeouts_follow_the_workers_time(self, name):
         played = play(kept(name), A, B, step("clock", seconds=19), step("clock", seconds=2))
