@@ -34,7 +34,7 @@ _MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "haza
 # Real processes are slow, and the first example starts them. An example whose break proves harmless is rejected.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
 
-_USUAL_STEPS, _USUAL_EXAMPLES = 30, 200  # These find a race of six steps nearly every time.
+_USUAL_STEPS, _USUAL_EXAMPLES = 30, 200  # A race of several pauses needs long examples, and many.
 
 _remotes: dict[type["LockMachine"], Remote] = {}
 _for_pytest: list[Result] = []

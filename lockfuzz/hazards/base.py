@@ -18,7 +18,7 @@ class Reach(Enum):
     NOBODY = auto()
     WORKER = auto()
     FILE = auto()
-    TIME = auto()  # It moves the clock that all workers share.
+    TIME = auto()  # The action moves the clock that all workers share.
     EVERYONE = auto()
 
 

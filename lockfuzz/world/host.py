@@ -93,7 +93,7 @@ class Host:
             self.notifications.serve()
             timeout = end - time.monotonic()
             if len(ready) > 1 or timeout <= 0:
-                return ready  # It is not empty, which tells the caller that a process has moved.
+                return ready  # A list that is not empty tells the caller that a process has moved.
 
     def end_processes(self) -> None:
         """End every process of the run that is not spared, and wait until each has gone."""

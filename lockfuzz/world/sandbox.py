@@ -58,7 +58,7 @@ class Sandbox:
         self.home = f"{self.box}/home"
         self.outside = f"{self.box}/outside"
         self.scratch = f"{self.root}/scratch"
-        self.dropped = f"{self.scratch}/dropped"  # It takes what the lock appends to real files.
+        self.dropped = f"{self.scratch}/dropped"  # This folder takes what the lock appends to real files.
         self.pipes = f"{self.scratch}/pipes"
         self.fixed_folders = frozenset((self.box, self.locks, self.home))
         self.ancestors = frozenset(map(str, PurePath(self.box).parents))

@@ -21,7 +21,7 @@ class Notifications:
         self._answer = answer
         self._epoll = select.epoll()
         self._listeners: set[int] = set()
-        self.descriptor = self._epoll.fileno()  # It is readable when `serve` has work.
+        self.descriptor = self._epoll.fileno()  # The descriptor is readable when `serve` has work.
 
     def listen_to(self, listener: int) -> None:
         """Take over a filter's listener. It is closed when the last process under that filter has gone."""

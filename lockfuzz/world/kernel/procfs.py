@@ -10,7 +10,7 @@ from typing import NamedTuple
 TICKS_IN_A_SECOND = os.sysconf("SC_CLK_TCK")
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _HARMLESS_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *STOP_SIGNALS)
-_LISTENS, _NOT_CONNECTED = "0A", "01"  # These are states of a socket in /proc/net.
+_LISTENS, _NOT_CONNECTED = "0A", "01"  # /proc/net gives a socket's state as such a code.
 
 
 def read(path: str) -> str:
