@@ -22,9 +22,6 @@ class SearchContext(Protocol):
     @property
     def promised(self) -> frozenset[str]: ...
 
-    @property
-    def runs_to_shrink_limits(self) -> int: ...
-
     def goes_on(self) -> bool: ...
 
     def finished(self, trial: Trial, purpose: str) -> None:

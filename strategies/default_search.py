@@ -5,7 +5,7 @@ of jobs, a short run is the beginning of a long one.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from lockfuzz.data.results import DEEPER, DEEPEST, LIMITS, RANDOM, SWEEP
 from lockfuzz.hazards.pause import PAUSE
@@ -16,8 +16,9 @@ from lockfuzz.strategies.systematic.agenda import PROMISED
 from lockfuzz.strategies.systematic.search import SystematicSearch
 from lockfuzz.trial.trial import Trial
 
-_SYSTEMATIC_TURNS_FOR_EACH_WALK = 2  # So at least a third of the schedules after the sweep are random.
-_SHARE_FOR_LIMITS = 0.45  # Of the runs after the sweep, those that shrink a limit included.
+_RANDOM_LIMITS = "random walks with hazards that are not promised"
+# These are the shares of the turns after the sweep. Over a third are random, and under half look for limits.
+_SHARES = {RANDOM: 4, DEEPER: 3, LIMITS: 5, _RANDOM_LIMITS: 1}
 _MOST_TASKS = 300_000  # The systematic search ends after so many, so that memory stays flat all night.
 
 
@@ -27,11 +28,9 @@ class DefaultSearch:
         self.complete_depth = 0  # Every schedule up to this depth has been tried.
         self.by_depth: Counter[int] = Counter()  # The systematic runs with only promised hazards.
         self._search = search
-        self._purpose = SWEEP
-        self._runs: Counter[str] = Counter()
-        self._for_limits = 0
+        self._share = SWEEP  # That of the turn under way.
+        self._turns: Counter[str] = Counter()  # By share.
         self._systematic = self._start_systematic()
-        self._turns = 0
 
     @property
     def applicable(self) -> set[str]:
@@ -56,7 +55,7 @@ class DefaultSearch:
 
     def _run_systematic(self, queue: str, deepest: int) -> bool:
         has_worked = self._systematic.take_a_turn(queue, deepest)
-        if self._systematic.traits.uses != self._search.executor.traits.uses:
+        if self._share == SWEEP and self._systematic.traits.uses != self._search.executor.traits.uses:
             # The lock has asked for the time or for a PID at last, so states that were taken for one may differ.
             self._systematic = self._start_systematic()
             return True
@@ -64,38 +63,31 @@ class DefaultSearch:
         return has_worked
 
     def _before_a_walk(self) -> bool:
-        may_run = self._search.settings.search != "machine"
-        while may_run and self._turns < _SYSTEMATIC_TURNS_FOR_EACH_WALK * self._runs[RANDOM]:
-            self._turns += 1
-            may_run = self._systematic.agenda.tasks < _MOST_TASKS and (self._run_for_limits() or self._run_deeper())
-        self._purpose = RANDOM
-        return self._is_the_limits_turn()
+        """Give the systematic search the turns that it is due. Return whether the next walk is to look for limits."""
+        while self._search.goes_on():
+            self._share = min(self._open_shares(), key=lambda share: self._turns[share] / _SHARES[share])
+            if self._share in (RANDOM, _RANDOM_LIMITS):
+                break
+            before = self._turns[self._share]
+            queue = PROMISED if self._share == DEEPER else self._systematic.agenda.next_of_the_limits()
+            self._run_systematic(queue, DEEPEST)
+            self._turns[self._share] = max(self._turns[self._share], before + 1)  # A turn may only look things up.
+        return self._share == _RANDOM_LIMITS
 
-    def _run_deeper(self) -> bool:
-        self._purpose = DEEPER
-        return self._run_systematic(PROMISED, DEEPEST)
-
-    def _run_for_limits(self) -> bool:
-        self._purpose = LIMITS
-        agenda = self._systematic.agenda
-        queue = agenda.next_of_the_limits() if self._is_the_limits_turn() else None
-        return queue is not None and self._run_systematic(queue, agenda.next_depth(queue))
-
-    def _is_the_limits_turn(self) -> bool:
-        shrinking = self._search.runs_to_shrink_limits
-        everything = self._runs.total() - self._runs[SWEEP] + shrinking
-        has_any = not self._search.hazards <= self._search.promised
-        return has_any and self._for_limits + shrinking < _SHARE_FOR_LIMITS * everything
+    def _open_shares(self) -> Iterator[str]:
+        search, agenda = self._search, self._systematic.agenda
+        yield RANDOM
+        if search.settings.search != "machine" and agenda.tasks < _MOST_TASKS:
+            yield from (DEEPER if queue == PROMISED else LIMITS for queue in agenda.open_queues())
+        if not search.hazards <= search.promised:
+            yield _RANDOM_LIMITS
 
     def _hand_in(self, trial: Trial) -> None:
-        self._runs[self._purpose] += 1
-        if self._purpose == DEEPER:
+        self._turns[self._share] += 1
+        if self._share == DEEPER:
             self.by_depth[self._systematic.agenda.depth] += 1
-        self._for_limits += self._purpose == LIMITS or (
-            self._purpose == RANDOM and not trial.hazards <= self._search.promised
-        )
         self.paths.learn(trial)
-        self._search.finished(trial, self._purpose)
+        self._search.finished(trial, RANDOM if self._share == _RANDOM_LIMITS else self._share)
 
 
 def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths:

@@ -11,7 +11,7 @@ from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.clock import CLOCK, long_jump
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants.progress import TRIES
-from lockfuzz.oracle.model import Hold, State
+from lockfuzz.oracle.model import CALL_KINDS, Hold, State
 from lockfuzz.strategies.actions import keeps_time, wait_for
 from lockfuzz.trial.trial import Trial
 
@@ -35,7 +35,10 @@ def conclude(trial: Trial, hazards: Collection[str]) -> None:
         elif last.resource != RESOURCES[0]:
             insist(state, take, last)
     _run_the_other_thread(state, take)
-    has_challenged = _let_all_end(state, take, jump=_jump_to_outlast(trial, hazards))
+    jump = _jump_to_outlast(trial, hazards)
+    if state.any_paused and last.kind not in CALL_KINDS:  # What has just happened may matter only during the pause.
+        _challenge(state, take, jump)
+    has_challenged = _let_all_end(state, take, jump=jump)
     # A rival goes first, since the last caller may be the only one that can still get the lock. Or it may be the only
     # one that cannot, unless its last call was a plain release. A command has no lock object to be stuck.
     caller = next((each.action.worker for each in reversed(trial.history) if each.action.pause), last.worker)
@@ -91,12 +94,8 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
             continue
         if state.holds and left:
             left -= 1
-            challenge = Action("acquire", _contender(state))
-            take(challenge)
-            if state.has_won and left and not state.overlap(challenge.resource):  # A semaphore had room for it.
+            if _challenge(state, take, jump) and left and not state.overlap(RESOURCES[0]):  # A semaphore had room.
                 continue
-            if jump and take(jump):
-                take(challenge)
             jump = None
             if state.calls:  # Each contender that waits becomes a holder, which would be challenged in its turn.
                 left = 0
@@ -109,6 +108,24 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
         if not any(take(action) for action in (*releases, *waits)):
             break
     return left < challenges
+
+
+def _challenge(state: State, take: Take, jump: Action | None) -> bool:
+    """One contender tries the lock, and if it does not win, again after the jump. Return whether it won."""
+    acquire = Action("acquire", _contender(state))
+    _try_while_it_changes_files(state, take, acquire)
+    if not state.has_won and jump and take(jump):
+        _try_while_it_changes_files(state, take, acquire)
+    return state.has_won
+
+
+def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> None:
+    """A refusal that has removed a file may have broken the lock for the next try."""
+    for _ in range(TRIES):
+        before, event = state.files, take(acquire)
+        is_refused = event is not None and any(reply.status == "busy" for reply in event.replies)
+        if not is_refused or set(before) <= set(state.files):
+            return
 
 
 def _contender(state: State, but: str = "") -> str:

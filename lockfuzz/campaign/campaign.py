@@ -69,10 +69,6 @@ class Campaign:
         """The hazards that can affect this lock. The set grows when the lock first reads a PID or the clock."""
         return self.choice.that_can_matter(self.executor.traits)
 
-    @property
-    def runs_to_shrink_limits(self) -> int:
-        return self.triage.runs_for_limits
-
     def run(self) -> Result:
         self.report(self.result())
         learning = self._seconds()

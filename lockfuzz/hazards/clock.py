@@ -88,7 +88,8 @@ class ClockJump(Hazard):
             jumps += [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
         holders = [hold.by.worker for hold in view.state.holds if view.state.traits.has_background]
         beats = [Action("beat", name, thread=BACKGROUND) for name in holders]
-        return [Action("clock", seconds=round(seconds, 3)) for seconds in jumps if view.state.living] + beats
+        actions = [long_jump(view.state.traits), *(Action("clock", seconds=round(seconds, 3)) for seconds in jumps)]
+        return [*dict.fromkeys(actions), *beats] if view.state.living else []
 
     def is_used(self, state: State, event: Event) -> bool:
         """Also when a lease ran out while another call was waiting."""

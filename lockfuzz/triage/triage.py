@@ -6,7 +6,7 @@ each is confirmed, explained by one that is, or in the ledger.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -66,24 +66,20 @@ class Triage:
         self._looks: Counter[Key] = Counter()
         self._examined: set[Slot] = set()
         self._stated: set[tuple[str, Why]] = set()
-        self._credit = 0.0
-        self.runs_for_limits = 0
+        self._credit = dict.fromkeys((False, True), 0.0)  # In runs, for second looks at bugs and at limits.
 
     def offer(self, trial: Trial) -> None:
         """Once for each schedule of the search."""
-        self._credit += _SHARE_OF_SCHEDULES
-        before = self.executor.schedules
-        is_for_limits = not trial.hazards <= self.promised
         for case in self._traced(trial):
             self.consider(case)
-        # Only a schedule that looked for limits pays for a second look at one.
-        may_look = is_for_limits or any(slot.key[1] <= self.promised for slot in self._waiting)
-        if self._waiting and may_look and self._credit > 0 and self.time_left() > 0:
+        # A schedule that looked for limits pays for a second look at one, and any other for a second look at a bug.
+        is_a_limit = not trial.hazards <= self.promised
+        self._credit[is_a_limit] += _SHARE_OF_SCHEDULES
+        slots = [slot for slot in self._waiting if self._is_a_limit(slot) == is_a_limit]
+        if slots and self._credit[is_a_limit] > 0 and self.time_left() > 0:
             began = self.executor.schedules
-            self._examine(self._most_urgent())
-            self._credit -= self.executor.schedules - began
-        if is_for_limits:
-            self.runs_for_limits += self.executor.schedules - before
+            self._examine(self._most_urgent(slots))
+            self._credit[is_a_limit] -= self.executor.schedules - began
 
     def consider(self, case: Case) -> None:
         if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
@@ -106,7 +102,7 @@ class Triage:
         """Settle what still waits. `everything` also shrinks what is explained. Say whether there was time for that."""
         is_whole = True
         while self._waiting:
-            case = self._most_urgent()
+            case = self._most_urgent(self._waiting)
             if self.time_left() > 0 and everything:
                 self._examine(case)
                 continue
@@ -188,13 +184,15 @@ class Triage:
             self.known.fails or self.known.has(case.key) or self._looks[case.key]
         )
 
-    def _most_urgent(self) -> Case:
+    def _is_a_limit(self, slot: Slot) -> bool:
+        return not slot.key[1] <= self.promised
+
+    def _most_urgent(self, slots: Iterable[Slot]) -> Case:
         def urgency(slot: Slot) -> tuple[object, ...]:
             invariant, hazards = slot.key
             turns = self._looks[slot.key] + len(hazards)
-            is_a_limit = not hazards <= self.promised
             return (
-                is_a_limit,
+                self._is_a_limit(slot),
                 slot.has_a_known_place,
                 turns,
                 invariant,
@@ -203,7 +201,7 @@ class Triage:
                 sorted(slot.faults),
             )
 
-        return self._waiting.pop(min(self._waiting, key=urgency))
+        return self._waiting.pop(min(slots, key=urgency))
 
     def _has_time(self, case: Case | None = None) -> bool:
         may_fail_the_run = not self.known.fails and (case is None or case.hazards <= self.promised)

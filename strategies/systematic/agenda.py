@@ -17,15 +17,15 @@ class Agenda:
 
     def __init__(self, promised: frozenset[str]) -> None:
         self._promised = promised
-        self._queues: defaultdict[str, list[tuple[int, int, int, int, Task]]] = defaultdict(list)
+        self._queues: defaultdict[str, list[tuple[int, int, int, Task]]] = defaultdict(list)
         self.tasks = 0  # All that were ever added.
         self._costs: dict[object, list[tuple[Cost, frozenset[str]]]] = {}
         self._ranks: Counter[object] = Counter()
-        self.runs: Counter[str] = Counter()  # By queue.
+        self.turns: Counter[str] = Counter()  # By queue.
         self.depth = SWEEP  # That of the latest promised task.
 
     def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, sort: object = None) -> None:
-        """Within one depth, the first task of each `sort` comes before the second of any, and then the smallest."""
+        """Within one depth the smallest tasks come first. Each earlier task of the same `sort` adds 1 to the size."""
         beyond = hazards - self._promised
         queue = _SEVERAL if len(beyond) > 1 else next(iter(beyond), PROMISED)
         if depth <= DEEPEST:
@@ -33,14 +33,18 @@ class Agenda:
             self._ranks[queue, depth, sort] += 1
             depth = max(depth, self.depth) if queue == PROMISED else depth
             self.tasks += 1
-            heapq.heappush(self._queues[queue], (depth, rank, size, self.tasks, task))
+            heapq.heappush(self._queues[queue], (depth, size + rank, self.tasks, task))
 
     def next_depth(self, queue: str) -> int:
         return self._queues[queue][0][0] if self._queues[queue] else DEEPEST + 1
 
-    def next_of_the_limits(self) -> str | None:
-        names = [name for name, tasks in self._queues.items() if name != PROMISED and tasks]
-        return min(names, key=lambda name: (self.next_depth(name), self.runs[name], name), default=None)
+    def open_queues(self) -> list[str]:
+        return [name for name, tasks in self._queues.items() if tasks]
+
+    def next_of_the_limits(self) -> str:
+        """The deeper a queue has got, the fewer turns it gets."""
+        names = sorted(name for name in self.open_queues() if name != PROMISED)
+        return min(names, key=lambda name: self.turns[name] * self.next_depth(name) ** 2)
 
     def pop(self, queue: str) -> Task:
         depth, *_, task = heapq.heappop(self._queues[queue])

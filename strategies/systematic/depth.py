@@ -33,7 +33,8 @@ class Cost(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.pauses + self.kills + self.jumps + self.faults
+        """Within one depth, smaller schedules are tried first. Steps count only around a fault."""
+        return self.pauses + self.kills + self.jumps + self.faults + (self.steps if self.faults else 0)
 
     def is_within(self, other: "Cost") -> bool:
         return all(map(int.__le__, self, other))

@@ -24,8 +24,16 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
     if len(state.calls) == 1:
         if stuck.kind != "acquire" or stuck.hold:
             yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
-    elif stuck.kind == "release" and state.traits.virtual_time and not event.syscalls and not state.stalled:
+    elif stuck.kind == "release" and state.traits.virtual_time and not state.stalled and _nothing_moves(event):
         yield f"{_called(stuck)} waits for a contender, which waits for it."
+
+
+def _nothing_moves(event: Event) -> bool:
+    """A contender may poll. If it writes or takes a kernel lock, it may have left a gap for the release."""
+    return not any(
+        each.writes or each.name == "send" or (each.name in ("flock", "fcntl") and each.outcome == "ok")
+        for each in event.syscalls
+    )
 
 
 def _called(call: Call) -> str:
