@@ -146,5 +146,6 @@ def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
     """A holder must keep the lock while time passes, unless it has a lease that it does not renew."""
     traits = trial.state.traits
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
-    may_lose_it = traits.renews or (has_had_a_fault and keeps_time(traits) and not traits.lease_seconds)
+    time_may_matter = keeps_time(traits) or CLOCK in trial.hazards
+    may_lose_it = traits.renews or (has_had_a_fault and time_may_matter and not traits.lease_seconds)
     return long_jump(traits) if CLOCK in hazards and may_lose_it else None

@@ -86,6 +86,11 @@ def test_a_sound_lock_passes(target):
     assert (result.verdict, result.findings, result.not_tried) == ("passed", (), {}), str(result)
 
 
+def test_a_release_beside_a_contender_that_polls_is_no_deadlock():
+    result = check(lock("orders:PollsOutsideItsMutex"), hazards=["pause"], schedules=12)
+    assert result.passed, str(result)
+
+
 def test_what_workers_would_share_from_the_import_is_no_alarm():
     result = check(lock("awkward:OwnsByToken"), hazards=[], schedules=3)
     assert result.passed

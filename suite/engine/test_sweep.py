@@ -51,6 +51,7 @@ def sweep(target, hazards, **options):
         ("subtle:PatientMarker", "frees-up crash"),
         ("subtle:RacesAfterWaiting", "one-holder pause"),
         ("subtle:Deadlocks", "clean-calls"),
+        ("orders:PollsInsideItsMutex", "clean-calls"),
         ("awkward:CleansUpOnSigterm", "one-holder crash"),
         ("orders:TrustsOneLook", "one-holder pause"),
         ("orders:Queue", "one-holder pause"),
@@ -110,6 +111,19 @@ def test_after_the_sweep_a_third_is_random_and_most_has_only_promised_hazards():
     assert 2 * sum(hazards <= set(result.promises) for _, hazards in later) > len(later)
     assert result.limits
     assert sum(result.spent.values()) == result.schedules == len(runs)
+
+
+@pytest.mark.slow
+def test_the_states_of_a_large_sweep_do_not_keep_the_other_hazards_waiting():
+    result = check(lock("orders:LooksAgain"), schedules=120)
+    assert 4 * result.spent["limits"] >= result.schedules - result.spent["sweep"]
+    assert not result.not_tried.keys() - set(result.inapplicable)
+
+
+@pytest.mark.slow
+def test_a_contender_that_needs_time_and_several_tries_gets_them_during_a_pause():
+    result = check(lock("orders:ClearsWhatStaysEmpty"), hazards=["pause", "clock"], schedules=80)
+    assert keys(result) == {("one-holder", "clock", "pause")}
 
 
 def test_until_bug_spends_nothing_on_limits():

@@ -255,3 +255,51 @@ class LinksAnOldClaim:
             if self.lock.samefile(self.claim):
                 self.lock.unlink()
         self.claim.unlink()
+
+
+class PollsOutsideItsMutex:
+    """Sound: a contender lets go of the mutex before it sleeps."""
+
+    def __init__(self, path):
+        self.link = Path(f"{path}.pid")
+
+    def acquire(self):
+        while True:
+            with _mutex(self.link):
+                if _sign(self.link):
+                    return True
+            time.sleep(0.1)
+
+    def release(self):
+        with _mutex(self.link):
+            self.link.unlink()
+
+
+class PollsInsideItsMutex(PollsOutsideItsMutex):
+    """A contender keeps the mutex while it polls, and the holder needs that mutex to release."""
+
+    def acquire(self):
+        with _mutex(self.link):
+            while not _sign(self.link):
+                time.sleep(0.1)
+        return True
+
+
+class ClearsWhatStaysEmpty:
+    """A refusal removes a marker that has stayed empty for a while. The next try wins beside the marker's maker."""
+
+    def __init__(self, path):
+        self.marker, self.empty_since = Path(f"{path}.held"), None
+
+    def acquire(self):
+        with suppress(FileExistsError), self.marker.open("x") as file:
+            self.empty_since = None
+            return bool(file.write("held"))
+        with suppress(FileNotFoundError):
+            self.empty_since = None if self.marker.read_text() else self.empty_since or time.monotonic()
+            if self.empty_since and time.monotonic() - self.empty_since > 5:
+                self.marker.unlink()
+        return False
+
+    def release(self):
+        self.marker.unlink(missing_ok=True)
