@@ -25,7 +25,7 @@ from lockfuzz.data.target import Recipe
 from lockfuzz.oracle.model import State
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder, new_run
-from lockfuzz.strategies.machine import MOST_WORKERS, LockRules
+from lockfuzz.strategies.machine import MOST_WORKERS, LockRules, without_near_copies
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.worker import MESSAGE_BYTES
 
@@ -205,7 +205,8 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
         phases = [phase for phase in self.settings.phases if phase is not Phase.explain]
         self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases)
         try:
-            plain.runTest(self)
+            with without_near_copies():
+                plain.runTest(self)
         finally:
             result = _end(machine)
         # A bug that a limit hid, or a doubt, shows in no single example.

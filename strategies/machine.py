@@ -9,11 +9,14 @@ one that does, so a step keeps a meaning when the shrinker drops the steps befor
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from random import Random
 from typing import Any
+from unittest.mock import patch
 
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.stateful import Rule, RuleBasedStateMachine, invariant, precondition, rule
 
 from lockfuzz.data.history import WORKERS
@@ -35,6 +38,14 @@ _WEIGHTS = {
 }
 _WEIGHT_OF_A_USERS_RULE = 4
 _NUMBER = st.integers(0, 2**12 - 1)
+
+
+def without_near_copies() -> AbstractContextManager[object]:
+    """Hypothesis follows each new example with six that differ from it in one step, and has no setting for that.
+
+    On real processes that spends most of the time on schedules that have just run.
+    """
+    return patch.object(ConjectureRunner, "generate_mutations_from", lambda *_, **__: None, create=True)
 
 
 def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:

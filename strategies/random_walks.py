@@ -18,7 +18,7 @@ from hypothesis.stateful import run_state_machine_as_test
 from lockfuzz.data.history import WORKERS, Action, Event
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, let_go, take_step
-from lockfuzz.strategies.machine import MOST_WORKERS, LockRules
+from lockfuzz.strategies.machine import MOST_WORKERS, LockRules, without_near_copies
 from lockfuzz.strategies.paths import Paths, SavedStart
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
@@ -71,7 +71,7 @@ class RandomWalks:
     def run(self) -> None:
         """Until the search ends."""
         configuration.set_hypothesis_home_dir(f"{self._search.executor.host.sandbox.scratch}/hypothesis")
-        with closing(self._walk_of_each_step()) as walks:
+        with closing(self._walk_of_each_step()) as walks, without_near_copies():
             stream = _Stream(walks)
             while not stream.ended_by:
                 factory: Any = seed(self._random.getrandbits(64))(lambda: _StreamMachine(stream))

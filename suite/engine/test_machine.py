@@ -224,3 +224,24 @@ def test_with_no_settings_it_finds_a_race_of_many_steps(name, unpromised, tmp_pa
     machine = seed(1)(type("Machine", (lockfuzz.LockMachine,), attributes))
     with pytest.raises(AssertionError, match="Shrunk and confirmed"):
         machine.TestCase().runTest()
+
+
+@pytest.mark.slow
+def test_its_examples_are_no_near_copies_of_each_other():
+    beginnings = []
+
+    class Machine(lockfuzz.LockMachine):
+        target = "flock"
+
+        def __init__(self):
+            super().__init__()
+            beginnings.append([])
+
+        def make(self, rule, arguments):
+            beginnings[-1].append((rule, *arguments.values()))
+            super().make(rule, arguments)
+
+    case = seed(1)(Machine).TestCase
+    case.settings = settings(case.settings, max_examples=30, stateful_step_count=20, database=None)
+    case().runTest()
+    assert len({tuple(steps[:6]) for steps in beginnings}) >= 27
