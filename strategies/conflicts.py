@@ -11,7 +11,7 @@ from enum import IntEnum
 from functools import lru_cache
 from pathlib import PurePath
 
-from lockfuzz.data.history import File, Syscall
+from lockfuzz.data.history import STORE, File, Syscall
 
 
 class Mode(IntEnum):
@@ -35,6 +35,7 @@ PROCESS_ENDS: Footprint = frozenset({("processes", Mode.WRITE)})
 _AWAITED = "lock-awaited"
 _UNLOCK: tuple[Access, ...] = ("lock-given-up", Mode.ADD), (_AWAITED, Mode.ADD)
 
+REQUESTS = ("send", STORE)
 _NAMES = ("mkdir", "symlink", "mknod", "unlink", "rmdir", "rename", "link")
 _LOCKS = ("flock", "fcntl")
 _CLOSES = ("close", "dup")
@@ -89,7 +90,7 @@ def net_footprint(footprint: Footprint, before: Sequence[File], after: Sequence[
 
 def reaches_elsewhere(syscall: Syscall) -> bool:
     """Whether it may change something that the sandbox's files and locks do not show."""
-    if syscall.name == "send":
+    if syscall.name in REQUESTS:
         return not syscall.is_private
     if syscall.file:
         return syscall.name == "watch"

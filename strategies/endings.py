@@ -34,10 +34,13 @@ def conclude(trial: Trial, hazards: Collection[str]) -> None:
             repeat(state, take, replace(last, pause=None))
         elif last.resource != RESOURCES[0]:
             insist(state, take, last)
+    if last.kind == "acquire" and last.shared and state.holds and not state.is_holding(last.worker):
+        insist(state, take, last)
     _run_the_other_thread(state, take)
     jump = _jump_to_outlast(trial, hazards)
-    if state.any_paused and last.kind not in CALL_KINDS:  # What has just happened may matter only during the pause.
+    if state.stalled or (state.any_paused and last.kind not in CALL_KINDS):  # It may matter only while it lasts.
         _challenge(state, take, jump)
+        _ask_those_in_doubt(state, take)
     has_challenged = _let_all_end(state, take, jump=jump)
     # A rival goes first, since the last caller may be the only one that can still get the lock. Or it may be the only
     # one that cannot, unless its last call was a plain release. A command has no lock object to be stuck.
@@ -65,7 +68,7 @@ def insist(state: State, take: Take, contender: Action) -> None:
     probe = replace(contender, kind="probe", pause=None, fault=None)
     take(wait_for(probe))  # A call that is already under way is none of the tries.
     for _ in range(TRIES):
-        if not state.is_free(probe.resource) or state.call_of(probe):
+        if not state.is_open_to(probe) or state.call_of(probe):
             return
         for action in (probe, wait_for(probe)):
             if take(action) and state.has_won:
@@ -128,6 +131,12 @@ def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> No
             return
 
 
+def _ask_those_in_doubt(state: State, take: Take) -> None:
+    for hold in list(state.holds):
+        if hold.doubt and state.traits.has_held:
+            take(as_holder("check", hold))
+
+
 def _contender(state: State, but: str = "") -> str:
     """A worker that has no part in what is going on. One that has started is cheaper than a new one."""
     names = (*state.living, *(name for name in WORKERS if name not in state.dead), *WORKERS)
@@ -147,5 +156,7 @@ def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
     traits = trial.state.traits
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
     time_may_matter = keeps_time(traits) or CLOCK in trial.hazards
-    may_lose_it = traits.renews or (has_had_a_fault and time_may_matter and not traits.lease_seconds)
+    may_lose_it = (
+        traits.renews or bool(trial.state.stalled) or (has_had_a_fault and time_may_matter and not traits.lease_seconds)
+    )
     return long_jump(traits) if CLOCK in hazards and may_lose_it else None

@@ -24,7 +24,18 @@ from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, Walk
 
 MOST_WORKERS = 4  # Beyond a semaphore's further places.
-_CALL_RULES = ("acquire", "acquire_shared", "acquire_other", "work", "held", "release", "wait", "resume", "exit")
+_CALL_RULES = (
+    "acquire",
+    "acquire_shared",
+    "acquire_other",
+    "work",
+    "held",
+    "release",
+    "raise_in_the_body",
+    "wait",
+    "resume",
+    "exit",
+)
 # Any other rule of ours has the weight 1.
 _WEIGHTS = {
     "acquire": 6,
@@ -140,8 +151,8 @@ def _add_all() -> None:
     for name in _CALL_RULES:
         _add_rule(name, ("worker",))
     _add_rule(PAUSE_AGAIN, ("worker", "after"))
-    for name, (hazard, changes_a_call) in HAZARD_RULES.items():
-        _add_rule(name, ("worker", "how") if changes_a_call else hazard.drawn)
+    for name, hazard_rule in HAZARD_RULES.items():
+        _add_rule(name, hazard_rule.drawn)
     for each in INVARIANTS.values():
         if each.new_check:
             _add_invariant(each.name)

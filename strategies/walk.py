@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from lockfuzz.data.history import ANY, RESOURCES, Action, Event, Fault, Point
+from lockfuzz.data.history import ANY, BODY_RAISES, RESOURCES, Action, Event, Fault, Point
 from lockfuzz.data.table import point_text
-from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards import HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import CALL_KINDS, State
@@ -36,6 +36,7 @@ class Choice(NamedTuple):
 class HazardRule(NamedTuple):
     hazard: Hazard
     changes_a_call: bool  # If not, it makes the hazard's own actions.
+    drawn: tuple[str, ...] = ("worker", "how")
 
 
 def _hazard_rules() -> dict[str, HazardRule]:
@@ -49,7 +50,8 @@ def _hazard_rules() -> dict[str, HazardRule]:
         elif has_actions:
             changing = f"{hazard.name}-in-a-call"
         if has_actions:
-            rules[own.replace("-", "_")] = HazardRule(hazard, changes_a_call=False)
+            rules[own.replace("-", "_")] = HazardRule(hazard, False, hazard.drawn)
+        rules |= {each.kind: HazardRule(hazard, False, each.drawn) for each in hazard.operations if each.drawn}
         if has_changes:
             rules[changing.replace("-", "_")] = HazardRule(hazard, changes_a_call=True)
     return rules
@@ -70,10 +72,10 @@ class Walk:
     def choices(self, rule: str, worker: str) -> list[Choice]:
         """What this rule can do now, with this worker or with none."""
         if rule in HAZARD_RULES:
-            hazard, changes_a_call = HAZARD_RULES[rule]
+            hazard, changes_a_call, _ = HAZARD_RULES[rule]
             if hazard.name not in self.hazards:
                 return []
-            return self._changed_calls(hazard, worker) if changes_a_call else self._own_actions(hazard, worker)
+            return self._changed_calls(hazard, worker) if changes_a_call else self._own_actions(rule, worker)
         actions = [each for each in self._ordinary_actions() if each.worker == worker]
         if rule == PAUSE_AGAIN:
             resumes = [each for each in actions if each.kind == "resume" and PAUSE in self.hazards]
@@ -99,12 +101,13 @@ class Walk:
             self._ordinary = ordinary_actions(self.state, self.workers)
         return self._ordinary
 
-    def _own_actions(self, hazard: Hazard, worker: str) -> list[Choice]:
+    def _own_actions(self, rule: str, worker: str) -> list[Choice]:
+        hazard, _, drawn = HAZARD_RULES[rule]
         actions = (each for each in actions_of(hazard.name, self.state, self.workers) if each.worker in (worker, ""))
         return [
-            Choice({name: getattr(each, name) for name in hazard.drawn} | _worker_if_drawn(hazard, worker), each)
+            Choice({name: worker if name == "worker" else getattr(each, name) for name in drawn}, each)
             for each in actions
-            if self._can_matter(each.file)
+            if self._can_matter(each.file) and (OPERATIONS[each.kind].drawn or hazard.drawn) == drawn
         ]
 
     def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:
@@ -126,6 +129,8 @@ class Walk:
     def _call_in_words(self, call: Action) -> str:
         if call.kind == "probe":
             return "acquire, once any lease has run out"
+        if call.how == BODY_RAISES:
+            return "release, after its body has raised"
         return "work" if self.state.traits.locks_for_itself else f"{call.kind}{' shared' if call.shared else ''}"
 
     def _can_matter(self, file: str) -> bool:
@@ -134,15 +139,13 @@ class Walk:
         return not file or ((file in used or not used) and RESOURCES[1].partition(".")[0] not in file)
 
 
-def _worker_if_drawn(hazard: Hazard, worker: str) -> dict[str, object]:
-    return {"worker": worker} if "worker" in hazard.drawn else {}
-
-
 def _rule_of(action: Action) -> str:
     if action.kind == "acquire" and action.shared:
         return "acquire_shared"
     if action.kind == "acquire" and action.resource != RESOURCES[0]:
         return "acquire_other"
+    if action.how == BODY_RAISES:
+        return "raise_in_the_body"
     return "held" if action.kind == "check" else action.kind
 
 

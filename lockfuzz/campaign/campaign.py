@@ -74,10 +74,10 @@ class Campaign:
         learning = self._seconds()
         self._replay_earlier()
         if not self.executor.setup.can_win:
-            self.doubts.append(NOBODY_WON)
+            self.doubts.insert(0, NOBODY_WON)
         elif self.search.sweep():
             self._go_beyond_the_sweep()
-        elif not (self._has_its_bug() or self.counts.schedules):
+        elif not (self._has_its_bug() or self.counts.schedules or self.executor.blind_spots):
             self.doubts.append(
                 f"The budget of {self.settings.budget:g} s ended before the first schedule: learning how to call the"
                 f" lock took {math.ceil(learning)} s. Raise --budget."
@@ -109,10 +109,9 @@ class Campaign:
 
     def result(self) -> Result:
         counts, spots = self.counts, tuple(dict.fromkeys(spot.name for spot in self.executor.blind_spots))
-        blind = [
-            f"Blind spot: the lock uses {spot.name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()
-            for spot in self.executor.blind_spots
-        ]
+        host = self.executor.host
+        lines = (line for spot in host.blind_spots for line in host.blind_spots.describe(spot))
+        blind = [host.shareable(host.sandbox.shorten(line)) for line in lines]
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
         swept, by_depth = counts.spent[SWEEP], self.search.by_depth
         result = Result(
@@ -168,7 +167,8 @@ class Campaign:
         elif (covered := explore(self)) and self.triage.finish(everything=True):
             self.covered = covered
         elif not self._has_its_bug():
-            self.doubts.append("The exhaustive search did not finish. Raise --budget, or lower --bounds.")
+            advice = "" if self.executor.blind_spots else " Raise --budget, or lower --bounds."
+            self.doubts.append(f"The exhaustive search did not finish.{advice}")
 
     def _replay_earlier(self) -> None:
         now = self.fixture.blank_finding()

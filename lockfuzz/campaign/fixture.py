@@ -101,7 +101,9 @@ class Fixture:
         if self._service and is_first:
             self._prepare(launcher, self._service, has_prepare=facts["has_prepare"])
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
-        return launcher, Learner(unlearned, target, facts).learn()
+        learned = Learner(unlearned, target, facts).learn()
+        launcher.imports_in_containers = not target.command  # Learning does without that, to be quick.
+        return launcher, learned
 
     def _check_beside_path(self, other: Executor) -> None:
         """Otherwise the lock would be compared with itself, and pass."""
@@ -137,7 +139,7 @@ class Fixture:
             cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
             if extra and error.missing:
                 cause += f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
-            blind = "".join(f"\n{spot.advice}" for spot in self._host.tracer.blind_spots if spot.advice)
+            blind = "".join(f"\n{spot.advice}" for spot in self._host.blind_spots if spot.advice)
             raise UsageError(f"cannot load {target.name}: {cause}{blind}") from None
 
 

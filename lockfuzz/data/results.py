@@ -22,6 +22,7 @@ class Unconfirmed:
     hazards: tuple[str, ...]
     remark: str  # what stands for it among the doubts or the notes
     place: str | None = None  # None if a finding at any place would settle it
+    timeline: str = ""  # for one that may come from a blind spot: what broke, and the steps that led to it
 
     def is_settled_by(self, finding: Finding) -> bool:
         if finding.invariant != self.invariant:
@@ -134,7 +135,8 @@ def reasons_to_doubt(result: Result) -> list[str]:
         return reasons
     if result.sweep and not result.sweep.is_complete:
         done = count(result.sweep.done, "schedule")
-        return [*reasons, f"The run ended inside the sweep, after {done}. If its time ran out, raise --budget."]
+        advice = "" if result.blind_spots else " If its time ran out, raise --budget."
+        return [*reasons, f"The run ended inside the sweep, after {done}.{advice}"]
     if not result.wins:
         reasons.append(NOBODY_WON)
     elif not result.met_contention:
@@ -184,9 +186,15 @@ def remarks(result: Result) -> list[str]:
     return [printable(line) for line in (*lines, *result.notes)]
 
 
+def doubtful_timelines(result: Result) -> list[str]:
+    """One for each break that is no finding because it may come from a blind spot."""
+    timelines = {each.remark: each.timeline for each in result.unconfirmed if each.timeline}
+    return [f"IN DOUBT  {printable(remark)}\n{timeline}" for remark, timeline in timelines.items()]
+
+
 def verdict_text(result: Result) -> str:
     first = f"{result.verdict.upper()}  {printable(result.target)}  {tally(result)}"
-    return "\n  ".join([first, *remarks(result)])
+    return "\n\n".join([*doubtful_timelines(result), "\n  ".join([first, *remarks(result)])])
 
 
 def replay_text(replay: Replay, *, detailed: bool = False) -> str:

@@ -11,6 +11,8 @@ from lockfuzz.data.history import (
     CTRL_C,
     LOST_REPLY,
     LOST_REQUEST,
+    OUTAGE,
+    STORE,
     Action,
     Death,
     Event,
@@ -76,7 +78,7 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     action = event.action
     cells = {action.worker or OUTSIDE: _in_full(label, action, elapsed)}
     for syscall in event.syscalls:
-        if syscall.injected:
+        if syscall.injected and syscall.fault != OUTAGE:
             cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({_mishap(syscall)})".strip()
     for reply in event.replies:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
@@ -119,6 +121,8 @@ def _with_reply(cell: str, action: Action, reply: Reply) -> str:
 
 
 def _said(reply: Reply) -> str:
+    if reply.at and reply.at.syscall == STORE:
+        return f"paused inside {reply.at.file}, before {'it writes' if reply.at.nth == 1 else point_text(reply.at)}"
     if reply.at:
         return f"paused before {point_text(reply.at)}" + (f" {reply.at.file}" if reply.at.syscall == "send" else "")
     if reply.status == "raised":

@@ -45,6 +45,12 @@ class Recipe:
     path_is: str = "missing"  # or file, or folder
     work: str = ""  # changes what the lock guards. With no release, it locks for itself
 
+    @property
+    def release_after_an_error(self) -> str:
+        """For a context manager, this is its exit with the name `raised` for what its body has raised."""
+        call, found, rest = self.release.partition("exit__(None, None, None)")
+        return f"{call}exit__(*raised){rest}" if found else ""
+
 
 @dataclass(frozen=True, slots=True)
 class Medium:
@@ -53,6 +59,7 @@ class Medium:
     clock: bool = True  # it keeps the workers' virtual time
     files: bool = True  # the lock is files of the sandbox, and processes that they name
     sessions: bool = False  # workers have connections to it, which can end or stall
+    has_stores: bool = False  # a request can be paused inside the server, before it writes
     mishaps: tuple[str, ...] = ()  # the ways in which one worker's sessions can
 
 
@@ -76,7 +83,7 @@ class Traits:
     takes_path: bool = True
     held_until_exit: bool = False  # one for each process, which ends when it releases or is refused
     is_async: bool = False
-    shares_its_import: bool = True  # its workers are forked after that
+    is_a_context: bool = False  # it is driven as `with` or `async with` would
     has_beside: bool = False
     longest_lease: float = 0.0  # of two locks that differ. `lease_seconds` is then the shorter
     lines: tuple[tuple[str, int], ...] = ()  # of Python, that each kind of call runs

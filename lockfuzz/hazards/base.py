@@ -38,6 +38,7 @@ class Operation:
     hows: ClassVar[tuple[str, ...]] = ("",)
     usual_how: ClassVar[str] = ""  # what a finding shows, unless it needs another
     needs_worker: ClassVar[bool] = True
+    drawn: ClassVar[tuple[str, ...]] = ()  # If it has any, it has a rule of its own, which takes these fields.
     kills: ClassVar[bool] = False  # its worker
     reach: ClassVar[Reach] = Reach.EVERYONE  # A smaller reach lets a search merge more states.
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import ClassVar
 
-from lockfuzz.data.history import RESOURCES, Action
+from lockfuzz.data.history import BODY_RAISES, RESOURCES, Action
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.base import Operation, Reach
 from lockfuzz.oracle.invariants.base import LONG_WAIT
@@ -78,7 +79,7 @@ class Probe(Acquire):
 
     def applies(self, state: State, action: Action) -> bool:
         is_plain = not (action.fault or state.hold_of(action))
-        return is_plain and state.is_free(action.resource) and super().applies(state, action)
+        return is_plain and state.is_open_to(action) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if state.unclean and all(map(state.may_be_broken, state.holds)):
@@ -111,6 +112,7 @@ class Wait(Operation):
 
 class Release(Operation):
     kind = "release"
+    hows: ClassVar[tuple[str, ...]] = ("", BODY_RAISES)
     reach = Reach.WORKER
 
     def _hold(self, state: State, action: Action) -> Hold | None:
@@ -133,11 +135,12 @@ class Release(Operation):
         return action
 
     def label(self, action: Action) -> str:
-        return _on_resource("release", action)
+        return _on_resource("its body raises; release" if action.how else "release", action)
 
 
 class Check(Release):
     kind = "check"
+    hows = ("",)
 
     def applies(self, state: State, action: Action) -> bool:
         return state.traits.has_held and state.hold_of(action) is not None and not state.call_of(action)
@@ -148,6 +151,7 @@ class Check(Release):
 
 class Work(Release):
     kind = "work"
+    hows = ("",)
 
     def applies(self, state: State, action: Action) -> bool:
         if state.traits.locks_for_itself:
@@ -208,6 +212,8 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
 def _calls_as_a_holder(state: State, worker: str) -> list[Action]:
     holds = [hold for hold in state.holds if hold.by.worker == worker and not state.call_of(hold.by)]
     calls = [as_holder("release", hold) for hold in holds]
+    if state.traits.is_a_context:
+        calls += [replace(release, how=BODY_RAISES) for release in calls]
     if state.traits.has_held:
         calls += [as_holder("check", hold) for hold in holds]
     if state.traits.has_work:

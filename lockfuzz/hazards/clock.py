@@ -7,7 +7,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, Reach, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.model import State, sure_seconds
 from lockfuzz.world.world import World
 
 # Just past the thresholds that people choose: a moment, a minute, an hour, a day.
@@ -15,7 +15,7 @@ JUMPS = (6.0, 70.0, 4000.0, 100000.0)
 LONGEST_JUMP = 10**8
 # Two that each leave a lease running and together end it, and two that end it, with some seconds to spare.
 _WITHIN_A_LEASE, _PAST_A_LEASE, _SPARE_SECONDS = (0.4, 0.7), (1, 3), 2
-
+_ALMOST = 0.995  # A lease is tried after this share of the time for which it must hold.
 
 CLOCK = "clock"
 
@@ -36,7 +36,7 @@ class Jump(Operation):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.unclean = True
+        state.had_a_fault = True
 
     def label(self, action: Action) -> str:
         return f"{action.seconds:g} s pass"
@@ -84,7 +84,7 @@ class ClockJump(Hazard):
     def actions(self, view: View) -> list[Action]:
         jumps = list(JUMPS)
         if lease := view.state.traits.lease_seconds:
-            jumps = [share * lease for share in _WITHIN_A_LEASE]
+            jumps = [_ALMOST * sure_seconds(lease), *(share * lease for share in _WITHIN_A_LEASE)]
             jumps += [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
         holders = [hold.by.worker for hold in view.state.holds if view.state.traits.has_background]
         beats = [Action("beat", name, thread=BACKGROUND) for name in holders]

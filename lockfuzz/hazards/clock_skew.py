@@ -25,7 +25,7 @@ class Skew(Operation):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.unclean = True
+        state.had_a_fault = True
 
     def label(self, action: Action) -> str:
         return f"its clock goes {action.seconds:g} s {'ahead' if action.how == 'ahead' else 'back'}"

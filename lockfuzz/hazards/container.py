@@ -19,15 +19,15 @@ class InAContainer(BirthHazard):
     needs_tracer = True
 
     def can_matter(self, traits: Traits) -> bool:
-        return not traits.uses.isdisjoint((IDENTITY, PROBES))
+        """A Python lock may ask who it is in its import, which shows only in a container."""
+        return not traits.is_command or not traits.uses.isdisjoint((IDENTITY, PROBES))
 
     def validate(self, action: Action) -> None:
         check_among("container", action.container, ("", *KINDS))
 
     def ways(self, traits: Traits) -> list[Change]:
-        # A PID that was read at the import, or by a command's own processes, is the real one.
-        can_reuse = traits.shares_its_import and not traits.is_command
-        return [{"container": name} for name, kind in KINDS.items() if can_reuse or not kind.reuses_a_pid]
+        # A command's own processes have their real PIDs.
+        return [{"container": name} for name, kind in KINDS.items() if not (traits.is_command and kind.reuses_a_pid)]
 
 
 HAZARD = InAContainer()

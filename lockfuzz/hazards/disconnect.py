@@ -1,11 +1,12 @@
 """A session with a service ends or stalls: between calls, or at a request inside one."""
 
-from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, Action
+from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, OUTAGE, Action
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, Operation, View
 from lockfuzz.oracle.model import State
 from lockfuzz.world.world import World
 
+_OUTAGE_ENDS = "outage-ends"
 _LABELS = {
     "terminate": "its backend is terminated",
     "cut": "its connection is cut",
@@ -13,6 +14,8 @@ _LABELS = {
     "stall": "its connection stalls",
     "flow": "its connection flows again",
     "restart": "the server restarts",
+    OUTAGE: "all its requests fail from here",
+    _OUTAGE_ENDS: "its requests work again",
 }
 
 
@@ -22,21 +25,33 @@ class Disrupt(Operation):
     needs_worker = False
 
     def applies(self, state: State, action: Action) -> bool:
+        if action.worker in state.in_an_outage or action.how == _OUTAGE_ENDS:
+            return action.worker in state.in_an_outage and action.how == _OUTAGE_ENDS
         if action.how == "flow":
             return action.worker in state.stalled
         if action.how == "restart":
             return bool(state.living) and not state.stalled
-        return action.worker in state.living and not (action.how == "stall" and action.worker in state.stalled)
+        return action.worker in state.living and not (
+            action.how in ("stall", OUTAGE) and action.worker in state.stalled
+        )
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        return action if world.service and world.service.disrupt(action.how, action.worker) else None
+        if not world.service:
+            return None
+        if action.how not in (OUTAGE, _OUTAGE_ENDS):
+            return action if world.service.disrupt(action.how, action.worker) else None
+        world.set_outage(action.worker, lasts=action.how == OUTAGE)
+        world.service.disrupt("cut", action.worker)
+        return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.unclean = True
+        state.had_a_fault = True
         if action.how in ("flow", "cut"):
             state.stalled.discard(action.worker)
         elif action.how == "stall":
             state.stalled.add(action.worker)
+        elif action.how in (OUTAGE, _OUTAGE_ENDS):
+            state.set_outage(action.worker, lasts=action.how == OUTAGE)
         for name in [action.worker] if action.worker else state.living:
             state.excuse_worker(name)
             if action.how not in ("stall", "flow"):
@@ -48,7 +63,7 @@ class Disrupt(Operation):
 
 class Disconnect(FaultHazard):
     name = "disconnect"
-    summary = "a session with a server ends or stalls, or a request or its reply is lost"
+    summary = "a session with a server ends or stalls, a request or its reply is lost, or requests keep failing"
     operations = (Disrupt(),)
     errors = frozenset((LOST_REQUEST, LOST_REPLY))
     drawn = ("worker", "how")
@@ -65,7 +80,10 @@ class Disconnect(FaultHazard):
         return actions + self.endings(state)
 
     def endings(self, state: State) -> list[Action]:
-        return [Action("disconnect", name, how="flow") for name in sorted(state.stalled)]
+        if not state.traits.medium.sessions:
+            return []
+        hows = {name: _OUTAGE_ENDS if name in state.in_an_outage else "flow" for name in sorted(state.stalled)}
+        return [Action("disconnect", name, how=how) for name, how in hows.items()]
 
 
 HAZARD = Disconnect()

@@ -1,7 +1,7 @@
-"""A system call fails inside a call, or a file system has no locks at all."""
+"""A system call fails inside a call, a worker's writes fail for a while, or a file system has no locks at all."""
 
 from lockfuzz.data.errors import check_among
-from lockfuzz.data.history import Action, Syscall
+from lockfuzz.data.history import OUTAGE, Action, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, Operation, View
 from lockfuzz.oracle.model import State
@@ -32,11 +32,34 @@ class NoLocks(Operation):
         return f"locking here always gives {action.how}"
 
 
+class Outage(Operation):
+    """For one worker the file system turns read-only, as a mount does after an error, and later recovers."""
+
+    kind = OUTAGE
+    hows = ("begins", "ends")
+    drawn = ("worker", "how")
+
+    def applies(self, state: State, action: Action) -> bool:
+        if action.how == "ends":
+            return action.worker in state.in_an_outage
+        return action.worker in state.living and action.worker not in state.stalled
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.set_outage(action.worker, lasts=action.how == "begins")
+        return action
+
+    def mark(self, state: State, action: Action) -> None:
+        state.set_outage(action.worker, lasts=action.how == "begins")
+
+    def label(self, action: Action) -> str:
+        return "all its writes fail from here" if action.how == "begins" else "its writes work again"
+
+
 class Errno(FaultHazard):
     name = "errno"
-    summary = "a system call fails with a resource or I/O error, a write comes up short, or a thread cannot start"
+    summary = "a system call fails, a write comes up short, a thread cannot start, or all writes fail for a while"
     lingers = False
-    operations = (NoLocks(),)
+    operations = (NoLocks(), Outage())
     errors = ERRNOS
     drawn = ("how",)
     needs_tracer = True
@@ -49,10 +72,17 @@ class Errno(FaultHazard):
             check_among("error", action.fault.error, EVERY_ERROR)
 
     def actions(self, view: View) -> list[Action]:
-        return [Action("no-locks", how=how) for how in NoLocks.hows]
+        state = view.state
+        outages = [Action(OUTAGE, name, how="begins") for name in state.living if state.is_at_stake(name)]
+        return [*(Action("no-locks", how=how) for how in NoLocks.hows), *outages, *self.endings(state)]
+
+    def endings(self, state: State) -> list[Action]:
+        if not state.traits.medium.files:
+            return []
+        return [Action(OUTAGE, name, how="ends") for name in sorted(state.in_an_outage)]
 
     def is_behind(self, injected: Syscall) -> bool:
-        return not injected.fault
+        return not injected.fault or (injected.fault == OUTAGE and injected.name != "connect")
 
 
 HAZARD = Errno()

@@ -54,7 +54,7 @@ class Tamper(Operation):
 
     def mark(self, state: State, action: Action) -> None:
         state.tampered.add(action.file)
-        state.unclean = True
+        state.had_a_fault = True
 
 
 class FileHazard(Hazard):

@@ -31,7 +31,7 @@ class ForkChild(Operation):
         state.living[action.child] = Life(
             state.living[action.worker].moved, may_raise=True, is_child=True, inherited=held
         )
-        state.unclean = True
+        state.had_a_fault = True
 
     def label(self, action: Action) -> str:
         return f"fork {action.child}"

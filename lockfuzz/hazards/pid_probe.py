@@ -56,7 +56,7 @@ class Zombie(Operation):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.unclean = True
+        state.had_a_fault = True
 
     def label(self, action: Action) -> str:
         return "nobody reaps it"

@@ -29,7 +29,7 @@ class ReusePid(Operation):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.unclean = True
+        state.had_a_fault = True
 
     def label(self, action: Action) -> str:
         return "its PID is reused"

@@ -37,7 +37,7 @@ def together(first: Setup, second: Setup) -> Setup:
         takes_path=ours.takes_path and theirs.takes_path,
         held_until_exit=ours.held_until_exit or theirs.held_until_exit,
         is_command=ours.is_command or theirs.is_command,
-        shares_its_import=ours.shares_its_import and theirs.shares_its_import,
+        is_a_context=ours.is_a_context or theirs.is_a_context,
     )
     needs_tracer = first.needs_tracer or second.needs_tracer
     return replace(first, traits=traits, needs_tracer=needs_tracer, can_win=first.can_win and second.can_win)

@@ -19,6 +19,7 @@ from lockfuzz.learning import guess
 from lockfuzz.learning.attempts import Attempt, Grade, is_mistake, with_busy
 from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
+from lockfuzz.learning.never_wins import what_its_acquire_did
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.learning.traits import acts_between_calls, counts, look_inside, measure_lease, outlasts_its_lease
 from lockfuzz.trial.executor import Executor, Setup
@@ -68,9 +69,11 @@ class Learner:
             self.setup = replace(self.setup, start=start)
             best = self._choose()
         if best.grade is Grade.FAILS:
+            if self.target.command:
+                self.tried += what_its_acquire_did(self.executor)[1:]
             raise self._cannot_drive()
-        if best.grade is Grade.NEVER_WINS and (hint := self._about_real_files()):
-            self.doubts.append(hint)
+        if best.grade is Grade.NEVER_WINS:
+            self.doubts += filter(None, (*what_its_acquire_did(self.executor), self._about_real_files()))
         began = time.monotonic()
         self._experiment(best.recipe)
         seconds = time.monotonic() - began
@@ -80,7 +83,6 @@ class Learner:
             notes = self._learn_traits(best)
             self._learn_background()
         if best.grade > Grade.NEVER_WINS and self._base.can_trace:
-            self._assume(shares_its_import=self.setup.start is Start.FORKED)
             self._assume(**look_inside(self.executor))
         if self.work:
             self._try_work()
@@ -159,6 +161,7 @@ class Learner:
         traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
         takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
         traits = replace(traits, takes_path=takes_path, locks_for_itself=not recipe.release)
+        traits = replace(traits, is_a_context=bool(recipe.release_after_an_error))
         traits = replace(traits, held_until_exit=recipe.release == BY_EXITING or bool(self.target.ready))
         calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
         self.setup = replace(self.setup, traits=traits, calling=calling)

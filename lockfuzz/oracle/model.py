@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from lockfuzz.data.history import BACKGROUND, RESOURCES, Action, Event, File, Point, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, Action, Event, File, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
 
 CALL_KINDS = {kind: kind for kind in ("acquire", "release", "check", "work", "beat")} | {"probe": "acquire"}
@@ -22,6 +22,11 @@ _A_MOMENT = 0.001  # seconds. Reading the clock moves it far less
 # More would hide real overlaps near the end of a lease.
 _MOST_SLACK, _SHARE_OF_SLACK = 1.0, 0.25
 _caller = attrgetter("thread", "slot", "resource")
+
+
+def sure_seconds(lease: float) -> float:
+    """For how long a lease of this length must keep rivals out."""
+    return lease - min(_MOST_SLACK, lease * _SHARE_OF_SLACK)
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +91,8 @@ class State:
         self.holds: list[Hold] = []
         self.calls: dict[tuple[str, int], Call] = {}
         self.files: tuple[File, ...] = ()
-        self.stalled: set[str] = set()
+        self.stalled: set[str] = set()  # These workers cannot get through to the server or the disk.
+        self.in_an_outage: set[str] = set()  # These of them fail at once.
         self.tampered: set[str] = set()  # the files that something outside the lock has changed
         self.begun: Counter[str] = Counter()  # calls of `work`, by resource
         self.done: Counter[str] = Counter()
@@ -94,7 +100,9 @@ class State:
         self.cannot_lock = False  # the file system has no locks, so nobody need win
         self.other_users: set[str] = set()
         self.just_died: list[str] = []
-        self.unclean = False  # something happened that a lock may need time to get over
+        self.had_a_fault = False  # A death, an error, a jump in time or any other hazard but a pause counts as one.
+        self.had_a_pause = False
+        self.has_refused_a_writer = False  # This is since a writer last won. It may have left word that it waits.
         self.last_change = 0.0
         self.ever_won: set[str] = set()
         # About the latest step only.
@@ -145,6 +153,22 @@ class State:
             return False
         return not any(call.paused_at or call.kind != "acquire" for call in self.calls.values())
 
+    def is_open_to(self, contender: Action) -> bool:
+        """Whether this acquire ought to win. A reader has nobody to lose to while there are only other readers."""
+        if not contender.shared or self.is_free(contender.resource):
+            return self.is_free(contender.resource)
+        if self.had_a_fault or self.has_refused_a_writer or self.cannot_lock or self.is_holding(contender.worker):
+            return False
+        only_readers_call = all(
+            call.kind == "acquire" and call.action.shared and not call.paused_at for call in self.calls.values()
+        )
+        return only_readers_call and all(hold.by.shared for hold in self.holds_on(contender.resource))
+
+    @property
+    def unclean(self) -> bool:
+        """Whether something has happened that a lock may need time to get over."""
+        return self.had_a_fault or self.had_a_pause
+
     def may_be_broken(self, hold: Hold) -> bool:
         """A lease that has run out, and that its holder will not take up again."""
         return hold.doubt == EXPIRED and (hold.has_given_up or not self.traits.renews)
@@ -175,12 +199,17 @@ class State:
 
     def excuse_worker(self, worker: str) -> None:
         """From now on, this worker's calls may pass on what happened to its connection."""
-        self.unclean = True
+        self.had_a_fault = True
         if worker in self.living:
             self.living[worker].may_raise = True
         for hold in self.holds:
             hold.is_on_its_last_try &= hold.by.worker != worker
         self.excuse_calls(worker)
+
+    def set_outage(self, worker: str, *, lasts: bool) -> None:
+        self.had_a_fault = True
+        for workers in (self.stalled, self.in_an_outage):
+            (workers.add if lasts else workers.discard)(worker)
 
     def hinder_renewals(self, worker: str) -> None:
         """Its next renewal may fail. One such failure is for the lock to get over."""
@@ -282,7 +311,7 @@ class State:
 
     def _note_fault(self, syscall: Syscall) -> None:
         if call := self.calls.get((syscall.worker, syscall.thread)):
-            call.was_cut_short |= bool(syscall.fault)
+            call.was_cut_short |= syscall.fault not in ("", OUTAGE)
         if self.traits.medium.sessions:  # its connection has gone
             self.excuse_worker(syscall.worker)
         if syscall.thread == BACKGROUND or self.traits.medium.sessions:
@@ -296,15 +325,18 @@ class State:
 
     def _expire(self, hold: Hold, time: float) -> None:
         lease = self.traits.lease_seconds
-        slack = min(_MOST_SLACK, lease * _SHARE_OF_SLACK)
         has_an_excuse = not self.traits.renews or hold.has_given_up or hold.held_up_until >= hold.renewed
-        if lease and has_an_excuse and hold.doubt in ("", RELEASE_FAILED) and time - hold.renewed > lease - slack:
+        is_over = lease and time - hold.renewed > sure_seconds(lease)
+        if is_over and has_an_excuse and hold.doubt in ("", RELEASE_FAILED):
             hold.doubt = EXPIRED
-            self.expired_now = self.unclean = True
+            self.expired_now = self.had_a_fault = True
 
     def _note_reply(self, reply: Reply, event: Event) -> None:
         call = self.calls[reply.worker, reply.thread]
-        self.unclean |= reply.faulted or reply.status in ("paused", "raised", "hung")
+        self.had_a_fault |= reply.faulted or reply.status in ("raised", "hung")
+        self.had_a_pause |= reply.status == "paused"
+        if call.kind == "acquire" and not call.action.shared and reply.status in ("held", "busy"):
+            self.has_refused_a_writer = reply.status == "busy"
         if reply.status in ("paused", "waiting"):
             call.paused_at = reply.at
             return
@@ -328,7 +360,7 @@ class State:
                 self.holds.remove(hold)
                 self._enter(replace(hold, doubt="", depth=1))
         elif reply.status == "no" or (reply.status == "released" and hold.depth == 1):
-            self.unclean |= reply.status == "no"
+            self.had_a_fault |= reply.status == "no"
             if reply.status == "released":
                 self.done[hold.by.resource] += hold.worked
             self.holds.remove(hold)
@@ -368,7 +400,7 @@ class State:
             call.lost_midway |= call.action.worker == worker
 
     def _note_death(self, worker: str) -> None:
-        self.unclean |= self.is_at_stake(worker)
+        self.had_a_fault |= self.is_at_stake(worker)
         self.killed_calls += [self.calls.pop(lane) for lane in list(self.calls) if lane[0] == worker]
         self.holds = [hold for hold in self.holds if hold.by.worker != worker]
         self.living.pop(worker, None)

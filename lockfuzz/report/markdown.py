@@ -3,7 +3,7 @@
 import re
 
 from lockfuzz.data.finding import Finding, explanation, needs, replay_command, timeline
-from lockfuzz.data.results import Run, remarks, tally
+from lockfuzz.data.results import Run, doubtful_timelines, remarks, tally
 from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import joined, printable
 from lockfuzz.report.files import file_of
@@ -66,6 +66,7 @@ def run_markdown(run: Run) -> str:
         parts += [f"## {escaped(result.target)}: {result.verdict}", tally(result) + "."]
         listed = map(_in_brief, result.findings)
         parts.append("\n".join(f"- {line}" for line in [*listed, *map(escaped, remarks(result))]))
+        parts += map(_block, doubtful_timelines(result))
         for finding in (each for each in result.findings if each.fails):
             parts += _finding(finding, "###")
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -3,7 +3,7 @@
 from importlib import resources
 
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.results import Result, Run, reasons_to_doubt, remarks, tally
+from lockfuzz.data.results import Result, Run, doubtful_timelines, reasons_to_doubt, remarks, tally
 from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import count, joined
 from lockfuzz.hazards import HAZARDS
@@ -116,6 +116,7 @@ def _target(result: Result) -> Markup:
         tag("h2", f"{result.target} ", tag(f"span.badge.{result.verdict}", result.verdict)),
         tag("p", tally(result)),
         (tag("p.doubt" if result.verdict == "inconclusive" else "p", line) for line in remarks(result)),
+        (tag("pre.command", text) for text in doubtful_timelines(result)),
         _exercised(result),
         tag("ul.index", index) if len(index) > 1 else None,
         map(finding_html, findings),

@@ -1,7 +1,26 @@
-"""A relay must never wait for room in a socket: whoever would make that room may be waiting for the tracer."""
+"""The sockets of a relay. It must never wait for room in one: whoever would make that room may wait for the tracer."""
 
 import socket
 import ssl
+import struct
+
+_NO_LINGERING = struct.pack("ii", 1, 0)
+
+
+def listen_on_loopback() -> socket.socket:
+    return socket.create_server(("127.0.0.1", 0))
+
+
+def take_connection(listener: socket.socket) -> socket.socket:
+    client, _ = listener.accept()
+    client.setblocking(False)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return client
+
+
+def do_not_linger(client: socket.socket) -> None:
+    """Make its close leave no state behind in the kernel, or a long run would use up the ports."""
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
 
 
 def send_some(end: socket.socket | None, buffer: bytearray) -> bool:

@@ -56,6 +56,7 @@ BUNDLED = {
     "broken-last-release": _own("broken:Uncounted", "does not count nested holds"),
     "broken-frees-up": _own("broken:Marker", "leaves a dead holder's marker for ever"),
     "broken-independent": _own("broken:WholeFolder", "has one lock for the whole folder"),
+    "broken-readers-share": _own("broken:OneReaderAtATime", "takes an exclusive lock for a reader"),
     "broken-clean-calls": _own("broken:TrustsRecord", "raises on a record that is still empty"),
     "broken-names-holder": _own("broken:SignsFirst", "writes its PID before it has won"),
     "broken-no-leak": _own("broken:Leaky", "leaks a descriptor at each refusal"),

@@ -118,6 +118,11 @@ class Marker:
             os.rmdir(self.path)
 
 
+class OneReaderAtATime(Flock):
+    def acquire_shared(self) -> bool:
+        return self.acquire()
+
+
 class WholeFolder(Flock):
     """Breaks independent: every resource in a folder shares one file."""
 

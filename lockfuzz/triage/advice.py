@@ -197,6 +197,11 @@ ADVICE = {
         "both resources use the same lock file.",
         "make the lock file's name from the resource's whole name.",
     ),
+    "readers-exclude": Advice(
+        lambda s: s.case.code == "readers-share" and not s.has("flock", "LOCK_SH") and s.has("flock", "LOCK_EX"),
+        "a reader takes the exclusive kernel lock, and keeps it while it holds.",
+        "let a reader take LOCK_SH.",
+    ),
     "reads-an-empty-record": Advice(
         lambda s: (
             s.case.code == "clean-calls"

@@ -24,12 +24,13 @@ class Ledger:
         self._accepted_anywhere = {each.key for each in accepted if not each.place}
         self._entries: dict[Unconfirmed, bool] = {}  # and whether each is a doubt
 
-    def enter(self, key: Key, why: Why, place: str = "") -> None:
+    def enter(self, key: Key, why: Why, place: str = "", timeline: str = "") -> None:
         invariant, hazards = key
         is_doubt = hazards <= self._promised and why is not Why.NOT_ASKED
         anywhere = key in self._accepted_anywhere or not is_doubt
         remark = f"{name_of(key)} {why.value}" + (f" Place: {place}." if place and not anywhere else "")
-        self._entries[Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place)] = is_doubt
+        entry = Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place, timeline)
+        self._entries[entry] = is_doubt
 
     @property
     def has_doubts(self) -> bool:

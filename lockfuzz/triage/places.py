@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lockfuzz.data.history import LINE, Action, History, Point
+from lockfuzz.data.history import LINE, OUTAGE, Action, History, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.checker import Case
@@ -61,7 +61,7 @@ def location_of(case: Case) -> Location:
             if reply.at:
                 sites.add(f"{doing[reply.worker, reply.thread]} paused before {named(reply.at)}")
         for syscall in event.syscalls:
-            if syscall.injected:
+            if syscall.injected and syscall.fault != OUTAGE:
                 call = doing.get((syscall.worker, syscall.thread), "a call")
                 sites.add(f"{call} failed at {named(Point(syscall.name, 1, syscall.file))}")
     return Location(frozenset(sites), frozenset(sites))
@@ -75,7 +75,7 @@ def faults_in(history: History) -> Faults:
         if action.kind in CALL_KINDS:
             doing[action.worker, action.thread] = CALL_KINDS[action.kind], action.shared
         for each in event.syscalls:
-            if each.injected and (each.worker, each.thread) in doing:
+            if each.injected and each.fault != OUTAGE and (each.worker, each.thread) in doing:
                 found.add((*doing[each.worker, each.thread], each.name in _ONLY_LOOK))
     return frozenset(found)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
+from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import spare_worker
 from lockfuzz.oracle.checker import Case
@@ -200,6 +200,6 @@ def _fault_point(history: History, at: Point, lane: tuple[str, int]) -> Point:
     for syscall in (each for event in history for each in event.syscalls):
         if (syscall.worker, syscall.thread) == lane and syscall.name == at.syscall and syscall.nth:
             files.append(syscall.file)
-            if syscall.injected:
+            if syscall.injected and syscall.fault != OUTAGE:
                 return Point(at.syscall, files.count(syscall.file), syscall.file)
     return at

@@ -12,7 +12,7 @@ from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
-from lockfuzz.world.kernel.faults import errors_for
+from lockfuzz.world.kernel.faults import ERRNOS, errors_for
 from lockfuzz.world.launcher import Start
 
 _RUNS = 3
@@ -156,5 +156,12 @@ class Replayer:
 def _moves(action: Action, points: list[tuple[Point, str]]) -> list[Action]:
     if action.pause or not action.fault:
         return [replace(action, pause=point) for point, _ in points]
-    error = action.fault.error
-    return [replace(action, fault=Fault(at, error)) for at, detail in points if error in errors_for(at.syscall, detail)]
+    # The error is tried at each other point. If its own system call cannot give it, that call's errors are tried too.
+    fault, faults = action.fault, []
+    for at, detail in points:
+        errors = errors_for(at.syscall, detail)
+        if fault.error in errors:
+            faults.append(Fault(at, fault.error))
+        elif at.syscall == fault.at.syscall and fault.error in ERRNOS:
+            faults += [Fault(at, error) for error in errors if error in ERRNOS]
+    return [replace(action, fault=each) for each in faults]

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from lockfuzz.data.finding import Key
 from lockfuzz.data.history import Schedule
-from lockfuzz.hazards import HAZARDS
+from lockfuzz.data.table import table
+from lockfuzz.data.words import printable
+from lockfuzz.hazards import HAZARDS, OPERATIONS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
@@ -65,7 +67,7 @@ class Triage:
         self._waiting: dict[Slot, Case] = {}
         self._looks: Counter[Key] = Counter()
         self._examined: set[Slot] = set()
-        self._stated: set[tuple[str, Why]] = set()
+        self._stated: set[tuple[str, Why, bool]] = set()
         self._credit = dict.fromkeys((False, True), 0.0)  # In runs, for second looks at bugs and at limits.
 
     def offer(self, trial: Trial) -> None:
@@ -132,11 +134,19 @@ class Triage:
         return cases
 
     def _state_once(self, case: Case, why: Why) -> None:
-        """Such a case is not shrunk, so the first of each invariant stands for the rest."""
-        if (case.code, why) not in self._stated:
-            self._stated.add((case.code, why))
-            repeats = why is not Why.BLIND or not self._has_time() or self.executor.reproduce(case.schedule, case.code)
-            self.ledger.enter(case.key, why if repeats else Why.FLAKY)
+        """The first of each invariant stands for the rest. One that may be a bug is not hidden by a limit."""
+        if (kind := (case.code, why, case.hazards <= self.promised)) in self._stated:
+            return
+        self._stated.add(kind)
+        run = partial(self.executor.reproduce, code=case.code)
+        if why is not Why.BLIND:
+            self.ledger.enter(case.key, why)
+        elif self._has_time() and not run(case.schedule):
+            self.ledger.enter(case.key, Why.FLAKY)
+        else:
+            case = Reducer(case, run, self._has_time).shrink()
+            labels = [OPERATIONS[action.kind].label(action) for action in case.schedule]
+            self.ledger.enter(case.key, why, timeline=f"{printable(case.message)}\n\n{table(labels, case.history)}")
 
     def _without_unasked(self, case: Case) -> None:
         """A lease can run out while a call waits, though nobody asked for time to pass."""

@@ -11,10 +11,12 @@ from lockfuzz.data.history import BlindSpot, Schedule
 from lockfuzz.data.target import BY_EXITING, Traits
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.trial.timing import FULL_PATIENCE, Timing
+from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Calling, Launcher, Start
+from lockfuzz.world.pacer import FULL_PATIENCE
 from lockfuzz.world.service import Service
+from lockfuzz.world.tasks import Worker
 from lockfuzz.world.workers import Started
 from lockfuzz.world.world import World
 
@@ -70,7 +72,7 @@ class Executor:
 
     @property
     def blind_spots(self) -> tuple[BlindSpot, ...]:
-        return tuple(self.host.tracer.blind_spots)
+        return tuple(self.host.blind_spots)
 
     def with_setup(self, setup: Setup) -> "Executor":
         return Executor(self.launcher, self.service, setup, self.timing)
@@ -111,9 +113,9 @@ class Executor:
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
-        def start_worker(number: int, is_beside: bool) -> Started:
+        def start_worker(number: int, is_beside: bool, worker: Worker) -> Started:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
-            started = launcher.start_worker(own.calling, start or own.start, number, traced=traced, lines=lines)
+            started = launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
             return Started(*started, own.calling.recipe.release == BY_EXITING, launcher.runs_a_command)
 
         self._reset_sandbox()
@@ -180,11 +182,8 @@ class Executor:
             return False
         if again(start=Start.FRESH):
             return False
-        start, traits = (
-            Start.FRESH if again(start=Start.LATE) else Start.LATE,
-            replace(self.traits, shares_its_import=False),
-        )
-        self._setup = replace(self._setup, start=start, traits=traits)
+        start = Start.FRESH if again(start=Start.LATE) else Start.LATE
+        self._setup = replace(self._setup, start=start)
         if self.beside:
             self.beside = self.beside._replace(setup=replace(self.beside.setup, start=start))
         return True

@@ -1,7 +1,8 @@
 """How long a target's calls take, and so how long to wait before calling one hung."""
 
-FULL_PATIENCE = 3.0  # processor seconds before a call is called hung
-_SHORT_PATIENCE = 0.4  # enough to suspect it
+from lockfuzz.world.pacer import FULL_PATIENCE
+
+_SHORT_PATIENCE = 0.4  # So many processor seconds are enough to suspect a hang.
 # A search waits so many times the longest call that ended. Less would suspect slow calls; more makes each hang dear.
 _MARGIN = 3
 _MARGIN_FOR_AN_EXPERIMENT = 10  # the same, for one first look at a target

@@ -35,7 +35,7 @@ class Trial(Checker):
         is_unmarked = not (self.cases or self.has_hung or any(HAZARDS[name].lingers for name in self.hazards))
         keeps_others_out = world.recorder.turn is not None
         has_room = len(self.past) + len(self.history) < _MOST_ACTIONS
-        return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.tracer.blind_spots)
+        return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.blind_spots)
 
     def sequel(self) -> "Trial":
         """The next part of one long schedule. It has a history of its own, and the same workers and model."""
@@ -53,7 +53,7 @@ class Trial(Checker):
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
         known = len(self.cases)
         event = self.add(event, self._complete)
-        if world.host.tracer.blind_spots:
+        if world.host.blind_spots:
             self.cases[known:] = [replace(case, rests_on=self._blind_spot_under(case)) for case in self.cases[known:]]
         return event
 
@@ -68,4 +68,4 @@ class Trial(Checker):
     def _blind_spot_under(self, case: Case) -> str:
         """What keeps state can explain any break. What only escapes the clock can explain one that took time."""
         took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.past + case.schedule)
-        return next((spot.name for spot in self.world.host.tracer.blind_spots if spot.outlasts or took_time), "")
+        return next((spot.name for spot in self.world.host.blind_spots if spot.outlasts or took_time), "")

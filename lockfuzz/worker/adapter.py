@@ -8,8 +8,10 @@ from . import AWAIT_MARKER, ENDED_BY_ITSELF
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop, Future
+    from asyncio import AbstractEventLoop, Task
     from typing import Any
+
+    from .awaits import OneTask
 
 
 # A lock that refuses with one exception often has a second for the same news, raised only in a race.
@@ -23,25 +25,33 @@ class ExpressionError(Exception):
     """An expression of the recipe is wrong in itself. The lock's own code has raised nothing."""
 
 
+class BodyError(Exception):
+    """The body of a `with` raises this."""
+
+
 class Waiter:
     """Runs one thread's awaitables. Its loop keeps turning between calls, for the lock's own tasks."""
 
     loop: AbstractEventLoop | None = None
-    running: Future[Any] | None = None
+    running: Task[None] | None = None
     awaits = cancel_at = 0  # how often the call has waited, and at which of those it is cancelled
     program = -1  # a descriptor that is readable once the program that holds for this worker has ended
+    caller: object = None  # This names the lock object of the latest call. Each has a task of its own.
+
+    def __init__(self) -> None:
+        self._tasks: dict[object, OneTask] = {}
 
     def result(self, value: Any) -> Any:
         if not hasattr(type(value), "__await__"):
             return value
-        import asyncio
+        from .awaits import OneTask, watched
 
         if self.cancel_at:
-            from .awaits import watched
-
             value = watched(value, self._count_an_await)
-        self.running = asyncio.ensure_future(value, loop=self.start())
-        return self.start().run_until_complete(self.running)
+        if self.caller not in self._tasks or self._tasks[self.caller].task.done():
+            self._tasks[self.caller] = OneTask(self.start())
+        self.running = self._tasks[self.caller].task
+        return self._tasks[self.caller].run(value)
 
     def _count_an_await(self) -> None:
         self.awaits += 1
@@ -100,7 +110,9 @@ class Adapter:
         # For each thread, what its acquires gave: (lock, handle), innermost last.
         self.holds: tuple[list[tuple[Any, Any]], ...] = ([], [])
 
-    def perform(self, kind: str, shared: bool, thread: int, waiter: Waiter) -> tuple[str, str, str, int]:
+    def perform(
+        self, kind: str, shared: bool, thread: int, waiter: Waiter, *, body_raises: bool
+    ) -> tuple[str, str, str, int]:
         """Return the status, a detail, the class of the exception, and the PID that a refusal named."""
         holds = self.holds[thread]
         try:
@@ -113,6 +125,8 @@ class Adapter:
                 return "refused" if self.evaluate("work", waiter, lock, handle) is False else "worked", "", "", 0
             if shared and hasattr(lock, "release_shared"):
                 waiter.result(lock.release_shared())
+            elif body_raises and self.setup["exit"]:
+                self._leave_with_an_error(waiter, lock, handle)
             else:
                 self.evaluate("release", waiter, lock, handle)
             del holds[-1:]
@@ -120,7 +134,7 @@ class Adapter:
             return "raised", describe(error), class_name(type(error)), 0
         return "released", "", "", 0
 
-    def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None) -> Any:
+    def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None, **more: object) -> Any:
         code, module = self.setup[part], self.loaded.module
         own = {
             "os": os,
@@ -131,7 +145,7 @@ class Adapter:
             "handle": handle,
         }
         # The module's names as they are now, since its calls may rebind them.
-        names = {"Path": _as_path, **getattr(module, "__dict__", {}), **own}
+        names = {"Path": _as_path, **getattr(module, "__dict__", {}), **own, **more}
         try:
             value = eval(code, names)
         except _MISTAKES as error:
@@ -149,6 +163,15 @@ class Adapter:
         if self.lock is None:  # another thread may have built one while this one was paused
             self.lock = lock
         return self.lock
+
+    def _leave_with_an_error(self, waiter: Waiter, lock: Any, handle: Any) -> None:
+        try:
+            raise BodyError("the body of the with statement failed")
+        except BodyError as error:
+            try:  # noqa: SIM105
+                self.evaluate("exit", waiter, lock, handle, raised=(BodyError, error, error.__traceback__))
+            except BodyError:
+                pass  # An exit may raise it again.
 
     def _work_alone(self, waiter: Waiter) -> tuple[str, str, str, int]:
         try:

@@ -1,11 +1,53 @@
-"""Lets something happen each time that a call waits for its event loop."""
+"""Runs the awaitables of an async lock."""
 
+from asyncio import AbstractEventLoop, CancelledError, Future
 from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
 from types import coroutine
 from typing import Any
 
 
+class _Job(Future[Awaitable[Any]]):
+    """The next thing to await. A task that is cancelled between two calls goes on waiting for it."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
+
+
+class OneTask:
+    """Awaits all calls of one lock object in one task, and so in one context, as `async with` does."""
+
+    def __init__(self, loop: AbstractEventLoop) -> None:
+        self._loop = loop
+        self._job = _Job(loop=loop)
+        self._outcome: Future[tuple[Any, BaseException | None]] = loop.create_future()
+        self.task = loop.create_task(self._serve())
+
+    def run(self, awaitable: Awaitable[Any]) -> Any:
+        self._outcome = self._loop.create_future()
+        self._job.set_result(awaitable)
+        value, error = self._loop.run_until_complete(self._outcome)
+        if error:
+            raise error
+        return value
+
+    async def _serve(self) -> None:
+        while True:
+            with suppress(CancelledError):
+                await self._job
+            awaitable, self._job = self._job.result(), _Job(loop=self._loop)
+            while self.task.uncancel():  # A cancellation was meant for an earlier call.
+                pass
+            try:
+                self._outcome.set_result((await awaitable, None))
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._outcome.set_result((None, error))
+
+
 async def watched(awaitable: Awaitable[Any], before_waiting: Callable[[], None]) -> Any:
+    """Call `before_waiting` each time that the awaitable waits for its event loop."""
     return await _step_by_step(awaitable.__await__(), before_waiting)
 
 

@@ -36,6 +36,7 @@ def program_lock(command: str, ready: str) -> type:
             self.lockfuzz_ended, said = open_process(self.program), b""
             while piece := self._read():
                 said = said[-_LONGEST_LINE:] + piece
+                os.write(1, piece)  # It is shown if nobody ever acquires.
                 if any(map(pattern.search, said.decode(errors="replace").splitlines())):
                     return True
             raise_unless_busy(self._reap(), script, said[-2000:].decode(errors="replace"), "said that it was ready")

@@ -115,14 +115,7 @@ class OrderLoop:
         os.close(listener)
         return None
 
-    def enter_container(self, program: bytes, host_name: str) -> bool:
-        if platform := sys.modules.get("platform"):
-            vars(platform)["_uname_cache"] = None
-        if host_name:
-            os.environ["HOSTNAME"] = host_name
-        return not self.confine(program)
-
-    def spawn(self) -> tuple[int, int, int] | None:
+    def spawn(self, container: tuple[bytes, str] | None) -> tuple[int, int, int] | None:
         """Fork a worker from this template."""
         self.reap(-1)
         if os.fork():
@@ -130,7 +123,7 @@ class OrderLoop:
             return None
         self._take_channel(CHANNELS[0])
         os.chdir(process.setup["folder"])  # the last schedule may have replaced it
-        return self.begin()
+        return self.begin(container)
 
     def reap(self, pid: int) -> int:
         try:
@@ -142,8 +135,8 @@ class OrderLoop:
             pass
         return 0
 
-    def begin(self) -> tuple[int, int, int]:
-        """Become a worker."""
+    def begin(self, container: tuple[bytes, str] | None = None) -> tuple[int, int, int]:
+        """Become a worker. A container is a filter that lets the tracer answer for it, and its host name."""
         process.pid = self.tid = _thread.get_native_id()
         if os.getpgrp() != process.pid:
             os.setpgid(0, 0)
@@ -151,6 +144,8 @@ class OrderLoop:
             from .confine import die_with_the_parent
 
             die_with_the_parent()
+        if container:
+            self._enter_container(*container)
         if process.loaded is None:
             self.load(process.setup["request"])
         return self._greeting()
@@ -174,8 +169,8 @@ class OrderLoop:
             outlive(middle)
         self._take_channel(CHANNELS[0])
         os.closerange(CHANNELS[1], CHANNELS[1] + 1)
-        process.retired.append(self.waiter.loop)  # its epoll set is the parent's
-        self.waiter.loop = None
+        process.retired.append(self.waiter)  # The epoll set of its loop is the parent's.
+        self.waiter = Waiter()
         return self.begin()
 
     def add_thread(self) -> bool:
@@ -191,10 +186,19 @@ class OrderLoop:
         return True
 
     def call(
-        self, kind: str, resource: str, slot: int, path: str, shared: bool, line: int, fault: str, cancel_at: int
+        self,
+        kind: str,
+        resource: str,
+        slot: int,
+        path: str,
+        shared: bool,
+        line: int,
+        fault: str,
+        cancel_at: int,
+        body_raises: bool,
     ) -> tuple[Any, ...]:
         """It is to stop before that line, unless that is 0, and to meet that fault, perhaps at an await."""
-        self.waiter.awaits, self.waiter.cancel_at = 0, cancel_at
+        self.waiter.awaits, self.waiter.cancel_at, self.waiter.caller = 0, cancel_at, (resource, slot)
         assert process.loaded
         lock = process.locks.get((resource, slot))
         if lock is None or (kind == "acquire" and lock.path != path):
@@ -212,7 +216,7 @@ class OrderLoop:
             self.lines.follow(line)
         if kind == "release" and process.setup["exits"]:
             sys.exit(0)
-        answer = lock.perform(kind, shared, self.thread, self.waiter)
+        answer = lock.perform(kind, shared, self.thread, self.waiter, body_raises=body_raises)
         self.waiter.program = getattr(lock.lock, "lockfuzz_ended", -1) if process.setup["request"]["ready"] else -1
         return answer
 
@@ -261,6 +265,15 @@ class OrderLoop:
             return False
         return True
 
+    def write_output_to(self, path: str) -> bool:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        for number, stream in enumerate((sys.stdout, sys.stderr), 1):
+            os.dup2(descriptor, number)
+            if reconfigure := getattr(stream, "reconfigure", None):
+                reconfigure(line_buffering=True)
+        os.close(descriptor)
+        return True
+
     def seed(self, number: int) -> None:
         """A lock that backs off at random then does the same in every run of a schedule."""
         if random := sys.modules.get("random"):
@@ -279,6 +292,13 @@ class OrderLoop:
         if self.lines:
             self.lines.follow()
         sys.exit(0)
+
+    def _enter_container(self, program: bytes, host_name: str) -> None:
+        if platform := sys.modules.get("platform"):
+            vars(platform)["_uname_cache"] = None
+        if host_name:
+            os.environ["HOSTNAME"] = host_name
+        self.confine(program)
 
     def _import(self, names: tuple[str, ...]) -> None:
         """Now, what the target would import in its first call."""

@@ -3,15 +3,18 @@
 The kernel stamps files and processes with real time, so their times are kept here and put into what it returns.
 """
 
+import os
 import struct
 import time
 from collections import Counter
+from enum import Enum, auto
 
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.vdso import TICK, SharedClock
 from lockfuzz.world.tasks import Worker
 
 SECOND = 10**9
+_DAY = 86400 * SECOND
 READINGS_UNSEEN = 200  # of the monotonic clock, before one is seen. A loop that only reads it must be made to sleep
 # Ahead of real time, so that no process of the schedule seems to have started in the future.
 _HEAD_START = 5
@@ -24,6 +27,14 @@ _STAT_LAYOUT = (8, 72, 104, 88)
 _STATX_LAYOUT = (32, 64, 96, 112)
 _STATX_BIRTH = 80
 STAT_BYTES = 128
+
+
+class Stamp(Enum):
+    """What a call of `utime` does with one of a file's times."""
+
+    NOW = auto()
+    KEPT = auto()
+    GIVEN = auto()
 
 
 class Clock:
@@ -40,6 +51,7 @@ class Clock:
         self.skews: Counter[str] = Counter()  # how far each worker's wall clock is ahead
         self.process_starts: dict[int, int] = {}  # by PID, as `now` was then
         self._born: dict[int, int] = {}
+        self._accessed: dict[int, int] = {}
         self._modified: dict[int, int] = {}
         self._changed: dict[int, int] = {}
         self._advance(0)
@@ -93,7 +105,7 @@ class Clock:
 
     def created(self, inode: int, moment: int | None = None) -> None:
         stamp = self._stamp() if moment is None else self.at(time.CLOCK_REALTIME, moment)
-        self._born[inode] = self._modified[inode] = self._changed[inode] = stamp
+        self._born[inode] = self._accessed[inode] = self._modified[inode] = self._changed[inode] = stamp
 
     def modified(self, inode: int) -> None:
         self._modified[inode] = self._changed[inode] = self._stamp()
@@ -104,19 +116,29 @@ class Clock:
     def changed(self, inode: int) -> None:
         self._changed[inode] = self._stamp()
 
-    def set_explicitly(self, inode: int) -> None:
-        """The worker gave the kernel a time of its own, so the kernel's answer is right."""
-        self._modified.pop(inode, None)
+    def set_times(self, inode: int, accessed: Stamp, modified: Stamp) -> None:
         self.changed(inode)
+        for times, how in ((self._accessed, accessed), (self._modified, modified)):
+            if how is Stamp.NOW:
+                times[inode] = self._changed[inode]
+            elif how is Stamp.GIVEN:  # The kernel has the worker's own time, so its answer is right.
+                times.pop(inode, None)
+
+    def was_read(self, before: os.stat_result) -> None:
+        """Move the time of access as a mount with `relatime` does, which is the default."""
+        inode, now = before.st_ino, self.at(time.CLOCK_REALTIME, self.now)
+        if self.knows(inode):
+            accessed = self._accessed.get(inode, before.st_atime_ns)
+            last_change = max(self._modified.get(inode, before.st_mtime_ns), self._changed[inode])
+            self._accessed[inode] = now if accessed <= max(last_change, now - _DAY) else accessed
 
     def restamp(self, buffer: bytes, *, statx: bool) -> bytes:
         inode_at, accessed_at, changed_at, modified_at = _STATX_LAYOUT if statx else _STAT_LAYOUT
         inode = struct.unpack_from("Q", buffer, inode_at)[0]
         result = bytearray(buffer)
-        modified = self._modified.get(inode)
         for offset, moment in (
-            (accessed_at, modified),
-            (modified_at, modified),
+            (accessed_at, self._accessed.get(inode)),
+            (modified_at, self._modified.get(inode)),
             (changed_at, self._changed.get(inode)),
             (_STATX_BIRTH, self._born.get(inode) if statx else None),
         ):

@@ -46,7 +46,8 @@ class Host:
         self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers
         self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID
         self.tracer = Tracer()
-        self.guard = Guard(sandbox, target.private, target.allow, self.tracer.note)
+        self.guard = Guard(sandbox, target.private, target.allow)
+        self.blind_spots = self.guard.blind_spots
         self.tracer.intercept = self.guard.intercept
         self.tracer.on_unreadable = self.guard.answer_unreadable
         self.notifications = Notifications(self.guard.answer_untraced)

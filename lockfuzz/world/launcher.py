@@ -24,7 +24,7 @@ from lockfuzz.world.kernel import notifications, ptrace, seccomp
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Channel
+from lockfuzz.world.tasks import Channel, Worker
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
 _LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 2**28, resource.RLIMIT_DATA: 2**31}
@@ -87,6 +87,8 @@ class Launcher:
         self.import_patience = patience
         self.has_prepare = False
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
+        # A worker in a container imports the target anew, unless that import was seen not to ask who it is.
+        self.imports_in_containers = False
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self.has_threads = False  # that its import starts. A filter must then be in place before that
         self._has_a_server = bool(target.needs)
@@ -146,19 +148,24 @@ class Launcher:
             self._end(interpreter)
 
     def start_worker(
-        self, calling: Calling, start: Start, number: int, *, traced: bool, lines: bool
+        self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
     ) -> tuple[Channel, Greeting]:
         """`number` counts the schedule's workers."""
+        container = (seccomp.identity_filter(), worker.container.host_name) if worker.container else None
+        if container and start is Start.FORKED and self.imports_in_containers:
+            start = Start.LATE
         if start is not Start.FORKED or (start, traced) not in self._templates:
             self.host.shared_clock.allow(0)  # an import runs in real time
         if start is Start.FRESH:
-            fresh = self._prepare(calling, traced=traced, imports=True)
+            fresh = self._prepare(calling, traced=traced, imports=not container)
             self._configure(fresh, calling, traced, lines)
-            channel, greeting = fresh.channel, Greeting(*self._ask(fresh, "begin"))
+            channel, greeting = fresh.channel, Greeting(*self._ask(fresh, "begin", container))
         else:
             template = self._template(calling, start, traced)
             self._configure(template, calling, traced, lines)
-            channel, greeting = self._fork(template)
+            channel, greeting = self._fork(template, container)
+        if container and start is not Start.FORKED:
+            self.imports_in_containers = worker.has_asked_in_its_import
         if calling.uses_random:
             channel.send("seed", number)
         return channel, greeting
@@ -178,9 +185,9 @@ class Launcher:
         self._templates[start, traced] = template
         self.host.spared.add(template.pid)
 
-    def _fork(self, template: _Interpreter) -> tuple[Channel, Greeting]:
+    def _fork(self, template: _Interpreter, container: tuple[bytes, str] | None) -> tuple[Channel, Greeting]:
         channel = Channel()
-        template.channel.hand_over("spawn", channel)
+        template.channel.hand_over(channel, "spawn", container)
         try:
             greeting = Greeting(*self._answer(channel))
         except BaseException:
@@ -270,7 +277,7 @@ class Launcher:
         gate, opener = os.pipe()
         environment = {"PYTHONUSERBASE": site.getuserbase(), **os.environ, **self.sandbox.environment()}
         environment |= self._environment
-        traceback_file, appending = self.host.guard.refusals.traceback_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        traceback_file, appending = self.host.guard.source_lines.traceback_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND
         os.chdir(self.sandbox.locks)
         pid = os.posix_spawn(
             "/bin/sh",
@@ -325,6 +332,7 @@ class Launcher:
             return
         interpreter.setup, recipe = (calling, lines), calling.recipe
         parts = {"call": recipe.call, "acquire": recipe.acquire, "release": recipe.release, "work": recipe.work}
+        parts["exit"] = recipe.release_after_an_error
         setup: dict[str, object] = {
             **{part: code and compile(code, f"<{part}>", "eval") for part, code in parts.items()},
             "exits": recipe.release == BY_EXITING,

@@ -16,6 +16,7 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Lane, OpenCall, Step, Task, Timer, Worker
 from lockfuzz.world.watchers import Watcher
 
+FULL_PATIENCE = 3.0  # A call is hung after so many processor seconds.
 # Seconds between looks at /proc. Sooner finds a sleeper earlier, and takes the core from one that still runs.
 _FIRST_LOOK, _SLOWEST_LOOK = 0.0002, 0.004
 _SHORT_SLEEP = 1.0  # seconds; a longer one ends only when a schedule lets time pass
@@ -151,7 +152,7 @@ class Pacer:
             self.run()
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
-        self.host.tracer.note(_TOO_RESTLESS)
+        self.host.blind_spots.note(_TOO_RESTLESS)
 
     def pass_time_until_it_acts(self, worker: Worker, beat: OpenCall) -> None:
         """Until one of the worker's sleepers makes a system call of interest."""
@@ -164,13 +165,17 @@ class Pacer:
             self.pass_time(seconds)
 
     def end_call(self, lane: Lane) -> None:
+        """A pause lasts no longer than its call, though a child or a helper thread may outlive the call."""
+        self.unpause(lane.worker, lane.call)
         lane.call = None
         self.calling.remove(lane)
         self.ended_calls += 1
 
     def unpause(self, worker: Worker, call: OpenCall | None) -> None:
         if call and call.paused_at:
-            call.paused_at = call.reported = None
+            on_resuming, call.paused_at, call.reported, call.on_resuming = call.on_resuming, None, None, None
+            if on_resuming:
+                on_resuming()
             for task in list(worker.tasks.values()):
                 if task.stopped is Step.PAUSE and task.paused_in is call:
                     self.host.tracer.wake(task)
@@ -222,7 +227,8 @@ class Pacer:
     def _retry_backgrounds(self) -> None:
         """A thread that works for no call may wait for a kernel lock too."""
         for worker in self.workers:
-            if len(worker.tasks) == 1 and (not worker.holds or (worker.lanes[0].task and worker.lanes[0].task.resting)):
+            main = worker.lanes[0].task
+            if len(worker.tasks) == 1 and worker.status is None and (not worker.holds or (main and main.resting)):
                 continue
             for task in list(worker.tasks.values()):
                 if task.stopped is Step.WAIT_FOR_LOCK and task.call in (None, worker.beat) and not worker.paused:
@@ -300,6 +306,10 @@ class Pacer:
         for task in self._sleepers():
             if task.worker in threads and (task.deadline or 0) <= self.clock.now + _NEARLY_DUE:
                 self._wake_on_time(task)
+        extensions = sum(lane.call.extensions for lane in self.calling if lane.call)
+        if extensions > watchdog.extensions:  # A long call that makes progress is not hung.
+            watchdog.restart()
+        watchdog.extensions = extensions
         if watchdog.has_run_out([tid for tids in threads.values() for tid in tids]):
             for worker in [worker for worker in active if not self._asleep([worker])] or active:
                 self.on_hang(worker)
@@ -312,6 +322,7 @@ class _Watchdog:
 
     def __init__(self, patience: float) -> None:
         self.patience = patience
+        self.extensions = 0  # The calls under way had so many at the last check.
         self.restart()
 
     def restart(self) -> None:

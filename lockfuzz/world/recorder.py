@@ -7,7 +7,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, Point, Syscall
+from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, OUTAGE, Point, Syscall
 from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
@@ -46,6 +46,9 @@ class Recorder:
         self.argv: tuple[str, ...] = ()  # what /proc shows for a worker, if the user has said
         self.turn: socket.socket | None = None  # at the names that are the whole machine's
         self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
+        self.has_a_service = False
+        self.newborn: Worker | None = None  # This worker is being started in a container.
+        self._read_only: set[tuple[int, int]] = set()  # Each is a PID and a descriptor.
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self._watched: _Watched | None = None
@@ -114,6 +117,20 @@ class Recorder:
             call.faulted = True
         return self.always_failing[name]
 
+    def fail_in_an_outage(self, task: Task, error: str) -> str:
+        task.fault = OUTAGE
+        if call := task.call:
+            call.faulted = True
+        return error
+
+    def note_opening(self, task: Task, descriptor: int, *, is_read_only: bool) -> None:
+        (self._read_only.add if is_read_only else self._read_only.discard)((task.pid, descriptor))
+
+    def closes_a_read_only_file(self, task: Task, descriptor: int) -> bool:
+        is_read_only = (task.pid, descriptor) in self._read_only
+        self._read_only.discard((task.pid, descriptor))
+        return is_read_only
+
     def at_a_line(self, task: Task) -> Script:
         if _has_counted_up_to(task.call, PauseTrigger, LINE):
             yield from self.before(task, LINE, "")
@@ -155,7 +172,7 @@ class Recorder:
             trigger = call.triggers.get(kind)
             if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name if can_fail else "", detail):
                 del call.triggers[kind]
-                site = Site(Point(name, call.counts[name, file], file), self._line(task), task)
+                site = Site(Point(name, call.counts[name, file], file), self.line_of(task), task)
                 task.paused_in = call
                 error = (yield from trigger.fire(call, site)) or error
                 task.paused_in = None
@@ -163,7 +180,7 @@ class Recorder:
 
     def rest_if_spinning(self, task: Task, call: OpenCall, turns: float = 1) -> Script:
         call.turns_left -= turns
-        if call.turns_left < 0:
+        if call.turns_left < 0 and not call.extend_if_it_makes_progress():
             call.turns_left, call.is_spinning = _TURNS_WHILE_SPINNING, True
             task.deadline = self.clock.now + _SPIN_SLEEP
             yield Step.SLEEP
@@ -185,7 +202,10 @@ class Recorder:
         assert task.worker
         if call := task.call:
             call.syscalls += 1
-            call.seen.add((name, file, result, detail))
+            sight = name, file, result, detail
+            call.has_made_progress |= writes or sight not in call.seen
+            call.refusals += result in ("EEXIST", "EAGAIN", "EACCES") and name != "mkdir"
+            call.seen.add(sight)
         if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):  # the model needs every write
             return
         fault, task.fault = task.fault or (error if error in (LOST_REQUEST, LOST_REPLY) else ""), ""
@@ -208,14 +228,14 @@ class Recorder:
                 now,
                 writes,
                 bool(error or fault),
-                self._line(task),
+                self.line_of(task),
                 fault,
                 task.woke / SECOND if is_renewal else 0.0,
                 is_private,
             )
         )
 
-    def _line(self, task: Task) -> str:
+    def line_of(self, task: Task) -> str:
         assert task.worker
         lane = task.lane or task.worker.lanes[0]
         if not lane.line_address or task.pid != task.worker.pid:
@@ -233,4 +253,6 @@ def _has_counted_up_to(call: OpenCall | None, kind: type[Trigger], name: str) ->
 
 
 def outcome(result: int) -> str:
+    if result == -errno.EDEADLK:  # Python calls it by its other name.
+        return "EDEADLK"
     return errno.errorcode.get(-result, "interrupted") if result < 0 else "ok"

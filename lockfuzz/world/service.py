@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
 
+LetGo = Callable[[], None]  # It lets a statement go on that is paused inside the server.
+
 
 class ServerRequest(NamedTuple):
     command: str  # one word, which a pause point can name
@@ -35,8 +37,8 @@ class Service(Protocol):
     def remember(self) -> None:
         """Make what the server has now the start of each schedule."""
 
-    def begin(self, owner_of: Callable[[int], str], clock: Clock) -> None:
-        """A schedule starts. `owner_of` names the worker that a PID belongs to."""
+    def begin(self, clock: Clock) -> None:
+        """A schedule starts."""
 
     def reset(self) -> None:
         """The schedule's workers have gone. Leave nothing of them."""
@@ -57,6 +59,9 @@ class Service(Protocol):
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         """The request that these bytes from a worker begin, if they begin one."""
+
+    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
+        """Tell of each store of the worker's next request, and pause it at the one numbered `pause_at`, if any."""
 
     def revision(self) -> int:
         """A number that moves when a worker's request changes what the server stores."""

@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from lockfuzz.data.history import ANY, Point
+from lockfuzz.data.history import ANY, STORE, Point
 from lockfuzz.worker import MESSAGE_BYTES
 from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
 
 # A call that makes so many system calls without sleeping is taken to be a busy loop, and made to sleep.
 TURNS_BEFORE_SPINNING = 600
+# Unless it makes progress: then it gets as many turns again, up to so many times.
+_MOST_EXTENSIONS = 30
+_REFUSALS_OF_A_SPINNER = 3
 _INBOX = memoryview(bytearray(8 * MESSAGE_BYTES))  # the supervisor has one thread
 
 
@@ -56,9 +59,9 @@ class Channel:
         except OSError:
             pass  # a death is noticed elsewhere
 
-    def hand_over(self, order: str, channel: "Channel") -> None:
+    def hand_over(self, channel: "Channel", *order: Any) -> None:
         with suppress(OSError):
-            socket.send_fds(self.socket, [marshal.dumps((order,))], [channel.far_end.fileno()])
+            socket.send_fds(self.socket, [marshal.dumps(order)], [channel.far_end.fileno()])
         channel.far_end.close()
 
     def receive_descriptors(self) -> tuple[Any, list[int]]:
@@ -103,6 +106,19 @@ class Trigger:
         raise NotImplementedError
 
 
+class LockedRange(NamedTuple):
+    """The bytes of a POSIX record lock."""
+
+    inode: int
+    is_exclusive: bool
+    first: int
+    last: int
+
+    def conflicts_with(self, other: "LockedRange") -> bool:
+        overlaps = self.inode == other.inode and self.first <= other.last and other.first <= self.last
+        return overlaps and (self.is_exclusive or other.is_exclusive)
+
+
 @dataclass(eq=False, slots=True)
 class OpenCall:
     kind: str
@@ -118,9 +134,22 @@ class OpenCall:
     syscalls: int = 0
     is_spinning: bool = False
     turns_left: float = TURNS_BEFORE_SPINNING
+    extensions: int = 0
+    # These two are about the system calls since its turns were last extended.
+    has_made_progress: bool = False  # It has written, or has seen something new.
+    refusals: int = 0  # Each is a name or a kernel lock that was taken.
+    on_resuming: Callable[[], None] | None = None  # It is set for a pause inside a server.
+
+    def extend_if_it_makes_progress(self) -> bool:
+        is_working = self.has_made_progress and self.refusals < _REFUSALS_OF_A_SPINNER
+        self.has_made_progress, self.refusals = False, 0
+        if not is_working or self.is_spinning or self.extensions == _MOST_EXTENSIONS:
+            return False
+        self.turns_left, self.extensions = TURNS_BEFORE_SPINNING, self.extensions + 1
+        return True
 
     def count(self, name: str, file: str) -> int:
-        self.counts[ANY] = self.counts.get(ANY, 0) + 1
+        self.counts[ANY] = self.counts.get(ANY, 0) + (name != STORE)
         self.counts[name, file] = self.counts.get((name, file), 0) + 1
         nth = self.counts[name] = self.counts.get(name, 0) + 1
         return nth
@@ -144,6 +173,8 @@ class Task:
     deadline: int | None = None
     timed_out: bool = False
     retrying: int | None = None  # the position in its call of the lock that it is trying again
+    wanted_range: LockedRange | None = None  # While it waits for a lock, this is the record lock, if it is one.
+    partly_sent: tuple[Entry, int] = (), 0  # This is a send that it is to make again, and the bytes that have gone.
     woke: int = 0  # when it last did, by the workers' clock
     paused_in: "OpenCall | None" = None
     fault: str = ""  # that has hit the system call under way, if it is no errno
@@ -217,7 +248,9 @@ class Worker:
     holds: int = 0
     container: PidNamespace | None = None
     shown_pid: int = 0  # what it takes for its own, if that is not the real one
+    has_asked_in_its_import: bool = False  # It read its PID or its host name there.
     is_other_user: bool = False
+    has_an_outage: bool = False
     has_held: bool = False
     lives_for_one_hold: bool = False
     runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
-from lockfuzz.data.history import BlindSpot
 from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
@@ -45,7 +44,6 @@ class Tracer:
         self.on_unreadable: Callable[[tuple[int, ...]], int | None] = lambda entry: None
         self.on_new_process: Callable[[int], None] = lambda pid: None
         self.on_exec: Callable[[int], object] = ptrace.hide_vdso
-        self.blind_spots: dict[BlindSpot, None] = {}  # all that any schedule has met
         self.giving_way: list[Task] = []
         self._early: set[int] = set()  # children that stopped before their parent's fork was reported
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
@@ -143,9 +141,6 @@ class Tracer:
             chosen = self.addressee([task for task in threads if task.pid == pid], number)
             if chosen and chosen.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
                 self.wake(chosen, by_signal=True)
-
-    def note(self, spot: BlindSpot) -> None:
-        self.blind_spots[spot] = None
 
     def _handle(self, tid: int, status: int) -> None:
         task = self.tasks.get(tid)

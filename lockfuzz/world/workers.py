@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from lockfuzz.data.history import Action, Death, Reply
 from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.containers import KINDS, PidNamespace
-from lockfuzz.world.kernel import seccomp
+from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
@@ -29,8 +29,8 @@ class Started(NamedTuple):
     runs_a_command: bool = False
 
 
-# Given a worker's number in the schedule, and whether it is to run the second lock.
-StartWorker = Callable[[int, bool], Started]
+# Given a worker's number in the schedule, whether it is to run the second lock, and the worker itself.
+StartWorker = Callable[[int, bool, Worker], Started]
 
 
 class Workers:
@@ -51,11 +51,7 @@ class Workers:
     def start(self, first: Action) -> Worker:
         earlier = list(self.recorder.workers.values())
         number = len(earlier) + 1
-        self.clock.allow_readings()
-        started = self._start_worker(number, first.beside)
-        worker = Worker(first.worker, self.host.sandbox.locks, lives_for_one_hold=started.lives_for_one_hold)
-        worker.runs_a_command = started.runs_a_command
-        self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
+        worker = Worker(first.worker, self.host.sandbox.locks)
         if first.container:
             kind = KINDS[first.container]
             worker.container = PidNamespace(number, f"container-{number}" if kind.has_own_name else "")
@@ -63,7 +59,12 @@ class Workers:
             before = max(reversed(earlier), key=lambda each: (each.holds, each.has_held), default=None)
             if kind.reuses_a_pid and before:
                 worker.shown_pid = before.shown_pid or before.pid
-            self.order(worker.name, "enter_container", seccomp.identity_filter(), worker.container.host_name)
+            self.recorder.newborn = worker
+        self.clock.allow_readings()
+        started = self._start_worker(number, first.beside, worker)
+        self.recorder.newborn = None
+        worker.lives_for_one_hold, worker.runs_a_command = started.lives_for_one_hold, started.runs_a_command
+        self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
         return worker
 
     def lane(self, name: str, thread: int = 0) -> Lane:
@@ -135,15 +136,14 @@ class Workers:
                     self.pacer.end_call(lane)
                 self.pacer.lanes.pop(lane.channel.descriptor, None)
                 lane.channel.close()
+            self.pacer.unpause(worker, worker.beat)  # A child that it leaves behind goes on.
+            worker.beat = None
             del self.living[worker.name]
             if not worker.tasks:
                 self.pacer.workers.remove(worker)
             worker.holds = 0
             is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
             self._replies.deaths.append(Death(worker.name, worker.status or 0, stray=not is_expected))
-
-    def owner_of(self, pid: int) -> str:
-        return next((name for name, worker in self.living.items() if pid in self.watcher.processes(worker)), "")
 
     def _add_lane(self, worker: Worker, thread: int, channel: Channel) -> Lane:
         lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
@@ -165,7 +165,7 @@ class Workers:
         lane.answer = None
         if lane.task:
             lane.task.resting = False
-        lane.channel.hand_over(order, new.channel)
+        lane.channel.hand_over(new.channel, order)
         self.pacer.run()
         for other in lane.worker.lanes.values() if lane.answer is None else ():
             self.pacer.unpause(lane.worker, other.call)  # it has a mutex that the fork waits for
@@ -198,7 +198,12 @@ class Workers:
         paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
         if self.traced:
             for pid in self.watcher.processes(worker) if whole_family else [worker.pid]:
-                self.host.tracer.send(pid, signal.SIGTERM)
+                # A paused thread would make its system call before it noticed a signal that is to end it at once.
+                is_fatal = procfs.heeds(pid, signal.SIGTERM) and not procfs.catches(pid, signal.SIGTERM)
+                if is_fatal and any(task.pid == pid for task in paused):
+                    os.kill(pid, signal.SIGKILL)
+                else:
+                    self.host.tracer.send(pid, signal.SIGTERM)
         else:
             self.send_signal(worker, signal.SIGTERM, whole_family=whole_family)
             self.host.tracer.deliver(list(worker.tasks.values()), signal.SIGTERM)

@@ -2,16 +2,17 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from functools import partial
 
-from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, LINE, Action, Event, KernelLock, Reply
+from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, BODY_RAISES, LINE, Action, BlindSpot, Event, KernelLock, Reply
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.listing import Listing
-from lockfuzz.world.pacer import Pacer
+from lockfuzz.world.pacer import FULL_PATIENCE, Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
 from lockfuzz.world.service import Service
@@ -22,6 +23,12 @@ from lockfuzz.world.workers import StartWorker, Workers
 
 _LONGEST_DETAIL = 300
 _VERIFIER = "verify"
+_SECONDS_TO_WRITE_A_STACK, _PATIENCE_WITH_A_BUSY_THREAD = 0.1, 0.2
+_BUSY_THREAD = BlindSpot(
+    "a thread that keeps running between calls",
+    outlasts=True,
+    advice="Each step waits until all threads are at rest, so lockfuzz ended that worker. Let the thread sleep.",
+)
 
 
 class World:
@@ -42,8 +49,10 @@ class World:
         self.traced = traced
         self.clock = Clock(host.shared_clock)
         self.recorder = Recorder(self.sandbox, self.clock, host.uses)
-        self.recorder.argv = argv
+        self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer
+        if _BUSY_THREAD in host.blind_spots:  # Each step would otherwise take seconds.
+            patience = min(patience, _PATIENCE_WITH_A_BUSY_THREAD)
         self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._hung)
         self.pacer.service = service
         self._replies = Replies()
@@ -56,7 +65,7 @@ class World:
         host.tracer.on_new_process = self.workers.note_start
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
-            service.begin(self.workers.owner_of, self.clock)
+            service.begin(self.clock)
 
     def close(self) -> None:
         self.host.tracer.intercept = self.host.guard.intercept
@@ -85,12 +94,29 @@ class World:
         line = action.pause.nth if action.pause and action.pause.syscall == LINE else 0
         how = action.fault.error if action.fault else ""
         cancel_at = action.fault.at.nth if action.fault and action.fault.at.syscall == AWAIT else 0
-        self.workers.send(lane, "call", kind, action.resource, action.slot, path, action.shared, line, how, cancel_at)
+        self.workers.send(
+            lane,
+            "call",
+            kind,
+            action.resource,
+            action.slot,
+            path,
+            action.shared,
+            line,
+            how,
+            cancel_at,
+            action.how == BODY_RAISES,
+        )
 
     def beat(self, action: Action) -> None:
         worker = self.workers.living[action.worker]
         worker.beat = OpenCall("beat", triggers_of(action))
         self.pacer.pass_time_until_it_acts(worker, worker.beat)
+
+    def set_outage(self, name: str, *, lasts: bool) -> None:
+        """While it lasts, the worker cannot connect to the service or, if there is none, write to the sandbox."""
+        if worker := self.workers.living.get(name):
+            worker.has_an_outage = lasts
 
     def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
         """What a target is given for this resource."""
@@ -200,6 +226,16 @@ class World:
         return procfs.descriptor_count(worker.pid)
 
     def _hung(self, worker: Worker) -> None:
+        """With less than the full patience, the death is blamed on the lock, so that triage looks again with all."""
+        has_no_call = not any(lane.call for lane in worker.lanes.values())
+        is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
+        if has_no_call and is_sure and not worker.doomed:
+            busy = (tid for tid in self.watcher.awake(worker) if procfs.activity(tid)[0] == "R")
+            self.host.blind_spots.note(_BUSY_THREAD, tid=next(busy, 0))
+            give_up = time.monotonic() + _SECONDS_TO_WRITE_A_STACK
+            while (seconds_left := give_up - time.monotonic()) > 0:
+                self.pacer.pump(seconds_left)
+            worker.doomed = True
         for lane in worker.lanes.values():
             if lane.call and not worker.doomed:
                 self._replies.ended(worker, Reply(worker.name, "hung", lane.thread))

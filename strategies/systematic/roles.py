@@ -20,7 +20,7 @@ from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.oracle.model import CALL_KINDS, Call, Hold
 from lockfuzz.strategies.actions import keeps_time
-from lockfuzz.strategies.conflicts import reaches_elsewhere, stable_name
+from lockfuzz.strategies.conflicts import REQUESTS, reaches_elsewhere, stable_name
 from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, sign_of
 from lockfuzz.trial.trial import Trial
 
@@ -212,7 +212,7 @@ class Roles:
 
     def _add_any_change_in_the_server(self, event: Event) -> None:
         service = self._trial.world.service
-        requests = [each for each in event.syscalls if each.name == "send" and not each.is_private]
+        requests = [each for each in event.syscalls if each.name in REQUESTS and not each.is_private]
         if service and requests and (revision := service.revision()) != self._revision:
             self._revision, self._last_write, last = revision, requests[-1].time, requests[-1]
             call = self._calls.get((last.worker, last.thread))

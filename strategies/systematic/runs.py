@@ -97,4 +97,4 @@ def _needs_an_ending(state: State, edge: Edge, outcome: Outcome) -> bool:
     if outcome.is_last or outcome.breaks or edge.is_fault or (action.kind == "resume" and not edge.stop):
         return True
     is_a_try = CALL_KINDS.get(action.kind) == "acquire"
-    return is_a_try and not state.has_won and state.is_free(action.resource)
+    return is_a_try and not state.has_won and state.is_open_to(action)

@@ -30,6 +30,11 @@ CASES = {
         ":UnlinksAndChecks",
         [A, acquire("B", pause="flock"), release("A"), step("resume", "B"), C],
     ),
+    "readers-exclude": (
+        "broken-readers-share",
+        lock("real_world:Readers"),
+        [acquire("A", shared=True), *probes("B", shared=True)],
+    ),
     "loser-cleans-up": (":CleansUpAtExit", ":CleansUpItsOwn", [A, B, step("exit", "B"), C]),
     "stale-marker-race": (
         ":PidMarker",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from lockfuzz.data.history import Event
+from lockfuzz.data.history import Action, Event
 from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain
 from lockfuzz.oracle.model import State
 
@@ -20,7 +20,7 @@ class _FailedTries:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action, before = event.action, self.failed
-        if action.kind not in ("probe", "wait") or state.has_won or not state.is_free(action.resource):
+        if action.kind not in ("probe", "wait") or state.has_won or not state.is_open_to(_contender(state, action)):
             self.failed = 0
             return
         if action.resource != self.resource:
@@ -34,6 +34,20 @@ class _FailedTries:
         self.failed += TRIES if in_vain else tries
         if before < TRIES <= self.failed:
             yield from self.blame(state, self.resource, "waits for ever" if in_vain else "is refused three times")
+
+
+def _contender(state: State, action: Action) -> Action:
+    """The acquire that this probe or wait is about."""
+    calls = (*state.calls.values(), *(call for call, _ in state.ended))
+    return next(
+        (each.action for each in calls if (each.action.worker, each.action.thread) == (action.worker, action.thread)),
+        action,
+    )
+
+
+def _readers_share(state: State, resource: str, fate: str) -> Iterator[str]:
+    if readers := [hold for hold in state.holds_on(resource) if hold.is_sure]:
+        yield f"While only readers hold {resource} ({listed(readers)}) and no writer wants it, a reader {fate}."
 
 
 def _frees_up(state: State, resource: str, fate: str) -> Iterator[str]:
@@ -52,6 +66,12 @@ INVARIANTS = (
         "frees-up",
         "with no holder, no call under way and any lease run out, a contender wins within three tries",
         lambda: _FailedTries(_frees_up),
+        shows_locks=True,
+    ),
+    Invariant(
+        "readers-share",
+        "while only readers hold, and no writer waits or is in a call, a reader gets in within three tries",
+        lambda: _FailedTries(_readers_share),
         shows_locks=True,
     ),
     Invariant("independent", "holding one resource never blocks another", lambda: _FailedTries(_independent)),

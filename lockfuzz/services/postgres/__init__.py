@@ -1,8 +1,9 @@
 """PostgreSQL for targets that say `needs = "postgres"`.
 
-    worker -> our relay -> (PgBouncer ->) server
+    worker -> our relay, on loopback -> (PgBouncer ->) server
 
-The relay can cut or stall a connection, and knows when the server still owes an answer.
+The relay can cut or stall a connection, and knows when the server still owes an answer. It has a port because
+some drivers, such as JDBC, cannot use a Unix socket, and so it asks for a password of its own.
 """
 
 from collections.abc import Iterator
@@ -11,12 +12,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import OUTAGE
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import Medium
 from lockfuzz.world.host import Host
 from lockfuzz.world.service import Service
 
-MEDIUM = Medium(files=False, sessions=True, mishaps=("terminate", "cut", "idle-timeout", "stall"))
+MEDIUM = Medium(files=False, sessions=True, mishaps=("terminate", "cut", "idle-timeout", "stall", OUTAGE))
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def open_service(host: Host, place: Place) -> Iterator[Service]:
             clock = stack.enter_context(closing(ServerClock()))
             server = Throwaway(stack.enter_context(Cluster(folder, host, None if host.denial else clock)), clock)
         stack.enter_context(closing(server))
-        database = stack.enter_context(Postgres(folder, host, server, replace(MEDIUM, clock=not place.dsn)))
+        medium = replace(MEDIUM, clock=not place.dsn, has_stores=not (place.dsn or place.pooler))
+        database = stack.enter_context(Postgres(host, server, medium))
         if place.pooler:
             database.put_behind(stack.enter_context(Pooler(folder, host, server.login)))
         yield database

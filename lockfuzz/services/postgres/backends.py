@@ -11,6 +11,7 @@ import psycopg
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
+from lockfuzz.services.postgres import stores
 from lockfuzz.services.postgres.relay import Login
 from lockfuzz.services.postgres.servers import Cluster
 from lockfuzz.services.postgres.snapshot import DATABASE, Snapshot
@@ -43,6 +44,7 @@ class Throwaway:
         self._cluster = cluster
         self._clock = clock
         self._snapshot = Snapshot(cluster)
+        self._has_used_a_gate = False
         self.login = replace(_login_of(self.connection), database=DATABASE)
 
     @property
@@ -64,7 +66,14 @@ class Throwaway:
 
     def end(self) -> None:
         self._clock.set(0)
+        if self._has_used_a_gate:
+            self._has_used_a_gate = False
+            self._snapshot.run("select pg_advisory_unlock_all()")
         self._snapshot.restore()
+
+    def set_gate(self, backend: int, nth: int, *, is_closed: bool) -> None:
+        self._has_used_a_gate = True
+        self._snapshot.run(stores.set_gate(backend, nth, is_closed=is_closed))
 
     def allow(self, statement: str) -> None:
         pass
@@ -134,7 +143,7 @@ class OwnServer:
                 f"the lock sends {self._host.shareable(statement)[:200]!r}, which could change your data"
             )
         if _READS_THE_TIME.search(statement):
-            self._host.tracer.note(_REAL_TIME)
+            self._host.blind_spots.note(_REAL_TIME, self._host.shareable(statement)[:200])
 
     def on_refused_write(self) -> None:
         """The server has refused a write that the statement's text does not show, or a session became writable."""

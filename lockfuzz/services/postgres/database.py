@@ -4,31 +4,32 @@ Only backends that came through our relay or our pooler are ever ended.
 """
 
 import itertools
-import os
 import re
+import secrets
 import select
-import socket
-import struct
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, LiteralString, Self
 from urllib.parse import quote
 
 import psycopg
 
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.target import Medium
-from lockfuzz.data.words import joined
 from lockfuzz.services.postgres.backends import OwnServer, Throwaway
-from lockfuzz.services.postgres.relay import PORT, Session, connect
+from lockfuzz.services.postgres.relay import Session, connect
 from lockfuzz.services.postgres.servers import Pooler
 from lockfuzz.services.postgres.statements import Statements
 from lockfuzz.services.process import SECONDS_BETWEEN_LOOKS, wait_until
+from lockfuzz.services.sending import do_not_linger, listen_on_loopback, take_connection
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.service import ServerRequest
+from lockfuzz.world.service import LetGo, ServerRequest
 
 _FINEST_TIME = SECOND // 1000  # that a timeout can have
 _SLEEPS_OF_A_RESTLESS_BACKEND = 200
@@ -43,17 +44,17 @@ _SILENCE_BEFORE_ASKING = 0.003  # seconds. Less costs a query for every slow ans
 _HAS_IDLE_SESSION_TIMEOUT = 140000
 _LONGEST_TEXT = 200
 _ONLY_LOCKS = re.compile(r"(?i)\W*(begin|commit|rollback|lock\b|select\b.*\bfor (no key |key )?(update|share)\b)")
+_GARBLED = BlindSpot("bytes to PostgreSQL that are no message that lockfuzz can read", outlasts=True)
 _COMMITTED = "select txid_snapshot_xmax(txid_current_snapshot())"
 
 
 class Postgres:
-    def __init__(self, folder: str, host: Host, server: Throwaway | OwnServer, medium: Medium) -> None:
+    def __init__(self, host: Host, server: Throwaway | OwnServer, medium: Medium) -> None:
         self.host = host
         self.server = server
         self.medium = medium
         self.pooler: Pooler | None = None
         self.sessions: list[Session] = []
-        self._owner_of: Callable[[int], str] = str
         self._lost: dict[str, None] = {}
         self._last_heard = 0.0
         self._sleeps_in_this_silence = -1.0, 0  # When it began, and how often the backends had slept by then.
@@ -64,11 +65,12 @@ class Postgres:
         self._may_have_written = False  # since the revision last moved. To lock a row takes a transaction's number too
         self._committed, self._revision = 0, 0
         self._upstream = server.login
-        self._folder = f"{folder}/relay"
-        os.mkdir(self._folder, 0o700)
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"{self._folder}/.s.PGSQL.{PORT}")
-        self._listener.listen()
+        self._may_time_out = False  # The lock has set a timeout after which the server ends a session.
+        self._followers: dict[Session, tuple[int, Callable[[LetGo | None], None]]] = {}  # See `follow_stores`.
+        self._expected: deque[str] = deque()
+        self._own_password = secrets.token_hex(16)
+        self._listener = listen_on_loopback()
+        self._port = self._listener.getsockname()[1]
 
     def __enter__(self) -> Self:
         return self
@@ -81,15 +83,20 @@ class Postgres:
     @property
     def address(self) -> str:
         login = self._upstream
-        user = joined(":", (quote(login.user, safe=""), quote(login.password, safe="")))
-        return f"postgresql://{user}@/{quote(login.database, safe='')}?host={quote(self._folder)}&port={PORT}"
+        user, password, database = (quote(each, safe="") for each in (login.user, self._password, login.database))
+        return f"postgresql://{user}:{password}@127.0.0.1:{self._port}/{database}"
 
     @property
     def has_waiters(self) -> bool:
-        return self.medium.clock and any(each.awaits_server for each in self.sessions)
+        return self.medium.clock and any(each.awaits_server or self._may_time_out for each in self.sessions)
+
+    @property
+    def _password(self) -> str:
+        """A client has only one password, for the relay and for a server that asks too."""
+        return self._upstream.password or self._own_password
 
     def is_at(self, socket_name: str) -> bool:
-        return os.path.dirname(socket_name) == self._folder
+        return socket_name == f"port {self._port}"
 
     def put_behind(self, pooler: Pooler) -> None:
         self.pooler, self._upstream = pooler, pooler.login
@@ -100,7 +107,7 @@ class Postgres:
             (quote(password, safe=""), repr(password)[1:-1], password, " ".join(password.split())) if password else ()
         ):
             text = text.replace(spelling or password, "***")
-        return text.replace(self._folder, "(relay)")
+        return re.sub(rf"(?<=[: ]){self._port}\b", "PORT", text.replace(self._own_password, "***"))
 
     def before_preparing(self) -> None:
         self.server.before_preparing()
@@ -110,8 +117,8 @@ class Postgres:
         with self._asking():
             self.server.remember()
 
-    def begin(self, owner_of: Callable[[int], str], clock: Clock) -> None:
-        self._owner_of, self._clock, self._shown = owner_of, clock, 0
+    def begin(self, clock: Clock) -> None:
+        self._clock, self._shown = clock, 0
         with self._asking():
             self.server.begin()
 
@@ -122,7 +129,7 @@ class Postgres:
             self.server.end()
 
     def expect(self, worker: str) -> None:
-        pass  # a Unix socket tells who is at its other end
+        self._expected.append(worker)
 
     def _end_sessions(self) -> None:
         with suppress(UsageError):  # the schedule is over, whatever else it has sent
@@ -133,9 +140,11 @@ class Postgres:
             self.pooler.drop_connections()
         self._terminate(backends)
         for session in self.sessions:
+            if session.client:
+                do_not_linger(session.client)
             session.close()
-        self.sessions.clear()
-        self._lost.clear()
+        for kept in (self.sessions, self._lost, self._followers, self._expected):
+            kept.clear()
         alive: LiteralString = "select pid from pg_stat_activity where pid = any(%s)"
         while backends and self._ask(alive, backends):
             select.select([], [], [], SECONDS_BETWEEN_LOOKS / 2)
@@ -151,9 +160,7 @@ class Postgres:
             was_spoiled = session.spoiled
             if end.fileno() >= 0:
                 session.receive(end)
-            if session.was_refused_a_write:
-                session.was_refused_a_write = False
-                self.server.on_refused_write()
+            self._take_news_of(session)
             if was_spoiled and not session.spoiled:
                 self._note_loss(session)
                 self.spoil(session.worker, "")
@@ -162,11 +169,47 @@ class Postgres:
         if self._listener.fileno() in ready:
             self._accept()
 
+    def _take_news_of(self, session: Session) -> None:
+        self._may_time_out |= session.mentions_a_timeout
+        if session.is_garbled:
+            self.host.blind_spots.note(_GARBLED)
+        if session.was_refused_a_write:
+            session.was_refused_a_write = False
+            self.server.on_refused_write()
+        if session.has_timed_out:
+            session.has_timed_out = False
+            self._note_loss(session)
+        stores, session.stores = session.stores, []
+        for nth in stores if session in self._followers else ():
+            pause_at, on_store = self._followers[session]
+            if nth == pause_at:
+                self._followers[session] = 0, on_store
+            on_store(partial(self._set_gate, session, nth, is_closed=False) if nth == pause_at else None)
+
+    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
+        for session in self.sessions:
+            if self.medium.has_stores and session.worker == worker and session.backend:
+                if unused := self._followers.get(session, (0,))[0]:
+                    self._set_gate(session, unused, is_closed=False)
+                if pause_at:
+                    self._set_gate(session, pause_at, is_closed=True)
+                self._followers[session] = pause_at, on_store
+
+    def _set_gate(self, session: Session, nth: int, *, is_closed: bool) -> None:
+        assert isinstance(self.server, Throwaway)
+        with self._asking():
+            self.server.set_gate(session.backend, nth, is_closed=is_closed)
+        self._stir()
+
     def catch_up(self) -> None:
         if self._clock and self.has_waiters and self._clock.now - self._shown >= _FINEST_TIME:
             self._shown = self._clock.now
             self.server.set_time(self._clock.read())
             self.server.wake(self._busy_backends())
+            if self._may_time_out and not self.pooler:
+                idle = self._backends([each for each in self.sessions if not each.awaits_server])
+                self.server.wake(idle)
+                wait_until(self.host, lambda: self.server.are_asleep(idle), "a session to look at the time")
             self._stir()
             self._last_heard = 0  # they are most likely still waiting
 
@@ -322,9 +365,7 @@ class Postgres:
             self.pump(ready)
 
     def _accept(self) -> None:
-        client, _ = self._listener.accept()
-        pid = struct.unpack("3i", client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-        client.setblocking(False)
+        client, worker = take_connection(self._listener), self._expected.popleft() if self._expected else ""
         try:
             server = connect(self._upstream)
         except OSError as error:
@@ -332,4 +373,6 @@ class Postgres:
             raise ConnectionError(f"cannot reach PostgreSQL: {error}") from None
         server.setblocking(False)
         read_only = self.server.is_read_only
-        self.sessions.append(Session(self._owner_of(pid), client, server, self.server.allow, read_only=read_only))
+        self.sessions.append(
+            Session(worker, client, server, self.server.allow, password=self._password, read_only=read_only)
+        )

@@ -1,6 +1,7 @@
 """Carries one worker's connection to the server, following the protocol just enough to know whose turn it is."""
 
 import re
+import secrets
 import socket
 import ssl
 from collections import deque
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from lockfuzz.data.history import LOST_REQUEST
+from lockfuzz.services.postgres import stores
 from lockfuzz.services.sending import send_some
 
 PORT = 5432
@@ -16,8 +18,14 @@ _SSL_REQUEST, _GSS_REQUEST = ((8).to_bytes(4) + (80877103).to_bytes(4), (8).to_b
 # For each message of a client, the server's messages that end its answer.
 _ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs"}
 _FLUSHES = b"QSFHp"
+_ENDS_A_COPY = b"cf"
+_KNOWN_KINDS = b"QSFPBCDEHpXdcf"
+_END_OF_A_COPY = b""  # It stands among the answers that are owed, where the client has ended a COPY.
+_TIMED_OUT = re.compile(rb"\0C(57P05|25P03|25P04)\0")
+_TIMEOUT_OF_A_SESSION = re.compile(rb"(?i)idle_session_timeout|transaction_session_timeout|transaction_timeout")
 _ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
 _OFFERS_SASL = 10
+_CANCEL_REQUEST = (80877102).to_bytes(4)
 _PROTOCOL_3 = (3).to_bytes(2)
 _READ_ONLY = b"default_transaction_read_only\0on\0"
 _NO_LONGER_READ_ONLY = b"default_transaction_read_only\0off\0"
@@ -86,9 +94,19 @@ class Session:
         server: socket.socket,
         allow: Callable[[str], None],
         *,
+        password: str,
         read_only: bool,
     ) -> None:
-        """`allow` hears of each statement before the server does, and may raise."""
+        """`allow` hears of each statement before the server does, and may raise. The relay asks for the password."""
+        self._password = password
+        self._login = b""  # This is the client's first message, while it has yet to give the password.
+        self.stores: list[int] = []  # These are the numbers of the stores that the server has just told of.
+        self.mentions_a_timeout = False  # It may have set one after which the server ends a session.
+        self.has_timed_out = False
+        self.is_garbled = False
+        self._is_skipping = False  # After an error, the server answers nothing until the next Sync.
+        self._is_copying = False  # The server waits for the data of a COPY, and ignores any Sync.
+        self._last_kind = b""
         self._allow = allow
         self._is_read_only = read_only
         self.was_refused_a_write = False
@@ -155,8 +173,11 @@ class Session:
             how, self.spoiled, self._loses_its_reply = self.spoiled, "", True
             if how == LOST_REQUEST:
                 self.cut()
-        while message := _take(self._from_client, int(self._has_started)):
-            self._on_client_message(message)
+        while message := _take(self._from_client, int(self._has_started or bool(self._login))):
+            if self._has_started or (message := self._let_in(message)):
+                self._on_client_message(message)
+        if self._last_kind == b"E":  # In a pipeline, only a Flush makes the server say when this statement has ended.
+            self._on_client_message(_message(b"H", b""))
         has_sent = send_some(self.server, self._to_server)
         if self._loses_its_reply or not self.client:
             self._to_client.clear()
@@ -193,10 +214,25 @@ class Session:
         self._to_server += _message(b"Q", settings)
         send_some(self.server, self._to_server)
 
-    def _on_client_message(self, message: bytes) -> None:
-        if message in (_SSL_REQUEST, _GSS_REQUEST):  # the way from the worker to here is private
+    def _let_in(self, message: bytes) -> bytes:
+        """Take in a message of a client that the server has not heard from. Return what the server is to get."""
+        if self._login:
+            if secrets.compare_digest(message, _message(b"p", self._password.encode() + b"\0")):
+                return self._login
+            self.cut()
+        elif message in (_SSL_REQUEST, _GSS_REQUEST):  # the way from the worker to here is private
             self._to_client += b"N"
-            return
+        elif message[4:6] == _PROTOCOL_3:
+            self._login = message
+            self._to_client += _message(b"R", _ASKS_FOR_A_PASSWORD[0].to_bytes(4))
+        elif message[4:8] == _CANCEL_REQUEST:  # It has a secret key of its own.
+            return message
+        else:
+            self.cut()
+        return b""
+
+    def _on_client_message(self, message: bytes) -> None:
+        self.mentions_a_timeout |= _TIMEOUT_OF_A_SESSION.search(message) is not None
         if not self._has_started and self._is_read_only and message[4:6] == _PROTOCOL_3:
             message = _message(b"", message[4:-1] + _READ_ONLY + b"\0")
         if self._has_started and message[:1] in b"QP":
@@ -206,19 +242,44 @@ class Session:
         elif self._is_read_only and message[:1] == b"B" and _SETS_READ_ONLY in message.lower():
             self._allow(_SETS_READ_ONLY.decode())  # It is a parameter here, as for set_config.
         kind = message[:1] if self._has_started else b"Q"  # a login is answered as a query is
-        self._has_started, self._servers_turn, self.is_idle = True, kind in _FLUSHES, False
+        self._has_started, self._last_kind, self.is_idle = True, kind, False
         self.is_ending |= kind == b"X"
-        if kind in _ANSWERED_BY:
-            self._owed.append(_ANSWERED_BY[kind])
+        self.is_garbled |= kind not in _KNOWN_KINDS
+        self._is_skipping &= kind != b"S"
+        if kind in _ENDS_A_COPY:
+            self._on_end_of_a_copy()
+        elif not self._is_copying:
+            self._servers_turn = kind in _FLUSHES
+            if kind in _ANSWERED_BY and not self._is_skipping:
+                self._owed.append(_ANSWERED_BY[kind])
         if self.server:
             self._to_server += message
+
+    def _on_end_of_a_copy(self) -> None:
+        if self._is_copying:
+            self._is_copying, self._servers_turn = False, bool(self._owed) and self._owed[0] == b"Z"
+        elif self._owed:  # The client has not waited for the server to ask for the data.
+            self._owed.append(_END_OF_A_COPY)
+
+    def _on_start_of_a_copy(self) -> None:
+        """In the extended protocol, a Sync that was sent before the end of the COPY is never answered."""
+        first, *later = self._owed
+        self._is_copying = _END_OF_A_COPY not in later
+        end = len(later) if self._is_copying else later.index(_END_OF_A_COPY)
+        self._owed = deque([first, *later[end + 1 :]])
+        self._servers_turn &= not self._is_copying
 
     def _on_server_message(self, message: bytes) -> bytes:
         kind, number = message[:1], int.from_bytes(message[5:9])
         if self._hides_answer:
             self._hides_answer = kind != b"Z"
             return b""
-        if kind == b"K":
+        if kind == b"N" and (store := stores.NOTICE.search(message)):
+            self.stores.append(int(store[1]))
+            return b""
+        if kind == b"G" and self._owed:
+            self._on_start_of_a_copy()
+        elif kind == b"K":
             self.backend = number
         elif kind == b"R" and number in _ASKS_FOR_A_PASSWORD:
             self._servers_turn = False
@@ -232,6 +293,9 @@ class Session:
             self.was_refused_a_write |= self._is_read_only and _REFUSED_WRITE in message
             while self._owed and self._owed[0] != b"Z":
                 self._owed.popleft()
+            self._is_skipping, self._is_copying = not self._owed, False
+            if _TIMED_OUT.search(message) and not self.is_ending:
+                self.has_timed_out = self.is_ending = True
         if self._owed and kind in self._owed[0]:
             self._owed.popleft()
         self.is_idle = kind == b"Z" and message[5:6] != b"E" and not self._owed

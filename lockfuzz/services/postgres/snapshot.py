@@ -9,6 +9,7 @@ from typing import Any
 import psycopg
 from psycopg import sql
 
+from lockfuzz.services.postgres import stores
 from lockfuzz.services.postgres.servers import Cluster
 
 DATABASE = "app"
@@ -24,6 +25,16 @@ select oid::regclass::text, (
     where attrelid = pg_class.oid and attnum > 0 and not attisdropped and attgenerated = ''
 ) from pg_class where oid >= 16384 and relkind = 'r' and relpersistence <> 't'"""
 _SEQUENCES = "select oid::regclass::text from pg_class where oid >= 16384 and relkind = 'S' and relpersistence <> 't'"
+_THIS_DATABASE = f"(select oid from pg_database where datname = {sql.quote(DATABASE)})"
+# A copy of a database does not get what ALTER DATABASE has set. This gives the statements that put it back.
+_SETTINGS = f"""
+select format('insert into pg_db_role_setting values (%s, %s, %L)', {sql.quote(_THIS_DATABASE)}, setrole, setconfig)
+from pg_db_role_setting where setdatabase = {_THIS_DATABASE}"""
+# Our own session must not be subject to those settings.
+_OWN_OPTIONS = "-c session_replication_role=replica -c default_transaction_read_only=off"
+_NO_TIMEOUTS = (
+    "select set_config(name, '0', false) from pg_settings where name ~ '^(idle_|statement|lock|transaction).*timeout'"
+)
 
 
 class Snapshot:
@@ -32,6 +43,7 @@ class Snapshot:
         self._connection: psycopg.Connection[Any] | None = None
         self._rows: list[str] = []
         self._sequences: list[str] = []
+        self._settings: list[str] = []
         self._last_transaction, self._catalogue = 0, ""
         self._restores = 0
         self._on_the_cluster(f"create database {DATABASE}")
@@ -41,17 +53,19 @@ class Snapshot:
             self._connection.close()
 
     def remember(self) -> None:
-        for number, (table, columns) in enumerate(self._run(_TABLES).fetchall()):
+        for number, (table, columns) in enumerate(self.run(_TABLES).fetchall()):
             copy = f"lockfuzz_saved.copy_{number}"
-            self._run(f"create schema if not exists lockfuzz_saved; create table {copy} as table only {table}")
+            self.run(f"create schema if not exists lockfuzz_saved; create table {copy} as table only {table}")
             self._rows.append(f"delete from only {table}")
             if columns:
                 self._rows.append(
                     f"insert into {table} ({columns}) overriding system value select {columns} from {copy}"
                 )
-        for (name,) in self._run(_SEQUENCES).fetchall():
-            [(value, is_called)] = self._run(f"select last_value, is_called from {name}").fetchall()
+        for (name,) in self.run(_SEQUENCES).fetchall():
+            [(value, is_called)] = self.run(f"select last_value, is_called from {name}").fetchall()
             self._sequences.append(f"select setval({sql.quote(name)}, {value}, {is_called})")
+        self.run(stores.INSTALL)
+        self._settings = [statement for (statement,) in self.run(_SETTINGS).fetchall()]
         self._last_transaction, self._catalogue = self._look()
         self.close()
         self._on_the_cluster(f"create database saved template {DATABASE}")
@@ -62,25 +76,28 @@ class Snapshot:
             self.close()
             self._on_the_cluster(f"drop database {DATABASE}")
             self._on_the_cluster(f"create database {DATABASE} template saved")
+            for statement in self._settings:
+                self._on_the_cluster(statement)
             return
         # A sequence may move without a transaction.
         statements = self._sequences + (self._rows if last_transaction != self._last_transaction else [])
         if statements:
-            self._run("; ".join(statements))
+            self.run("; ".join(statements))
             self._restores += 1
             if self._restores % _RESTORES_BETWEEN_VACUUMS == 0:
-                self._run("vacuum")
+                self.run("vacuum")
             self._last_transaction = self._look()[0]
 
     def _look(self) -> tuple[int, str]:
-        [(last_transaction, catalogue)] = self._run(_LOOK).fetchall()
+        [(last_transaction, catalogue)] = self.run(_LOOK).fetchall()
         return last_transaction, catalogue
 
-    def _run(self, statement: str) -> psycopg.Cursor[Any]:
+    def run(self, statement: str) -> psycopg.Cursor[Any]:
         """The names in it were quoted by the server. As a replica, this session fires no trigger or foreign key."""
         if not self._connection or self._connection.closed:
-            options = "-c session_replication_role=replica"
-            self._connection = psycopg.connect(self._cluster.dsn, dbname=DATABASE, options=options, autocommit=True)
+            dsn = self._cluster.dsn
+            self._connection = psycopg.connect(dsn, dbname=DATABASE, options=_OWN_OPTIONS, autocommit=True)
+            self._connection.execute(_NO_TIMEOUTS)
         return self._connection.execute(statement.encode())
 
     def _on_the_cluster(self, statement: str) -> None:

@@ -26,6 +26,8 @@ class Statements:
         self._prepared: dict[tuple[str, bytes], bytes] = {}
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
+        if sent.startswith(b"F\0"):
+            return ServerRequest("CALL", "a function call", 0, is_private=False)
         if not _STARTS_A_STATEMENT.match(sent):
             return None
         first, second, *_ = *sent[5:].split(b"\0", 2), b""

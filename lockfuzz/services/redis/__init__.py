@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import OUTAGE
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import Medium
 from lockfuzz.world.host import Host
 from lockfuzz.world.service import Service
 
-MEDIUM = Medium(files=False, sessions=True, mishaps=("cut", "stall"))
+MEDIUM = Medium(files=False, sessions=True, mishaps=("cut", "stall", OUTAGE))
 
 
 @contextmanager

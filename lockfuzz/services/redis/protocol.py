@@ -1,6 +1,7 @@
 """As much of Redis's protocol as it takes to read a command, and to give our own."""
 
 import re
+import shlex
 from io import BufferedReader
 from typing import Any
 
@@ -16,19 +17,43 @@ def packed(*words: bytes | str | int) -> bytes:
     return b"*%d\r\n" % len(texts) + b"".join(b"$%d\r\n%s\r\n" % (len(text), text) for text in texts)
 
 
+class Garbled(ValueError):
+    """Bytes that are no command in either of the protocol's two forms."""
+
+
 def first_command(data: bytes) -> tuple[list[bytes], int]:
     """Its words as far as they are there, and its length if it is whole."""
+    if not data.startswith(b"*"):
+        return _inline_command(data)
     found = _COUNT.match(data)
     if not found:
-        return [], 0
+        return _unless_garbled([], data)
     words, end = list[bytes](), found.end()
     for _ in range(int(found[1])):
         length = _LENGTH.match(data, end)
         if not length:
-            return words, 0
+            return _unless_garbled(words, data[end:])
         words.append(data[length.end() : length.end() + int(length[1])])
         end = length.end() + int(length[1]) + 2
     return words, end if end <= len(data) else 0
+
+
+def _inline_command(data: bytes) -> tuple[list[bytes], int]:
+    """This form is one line of words, quoted much as in a shell."""
+    line, end, _ = data.partition(b"\n")
+    if not end:
+        return line.split()[:1], 0
+    try:
+        return [word.encode("latin-1") for word in shlex.split(line.decode("latin-1"))], len(line) + 1
+    except ValueError:
+        raise Garbled from None
+
+
+def _unless_garbled(words: list[bytes], header: bytes) -> tuple[list[bytes], int]:
+    """A header that does not match may only be unfinished."""
+    if b"\n" in header:
+        raise Garbled
+    return words, 0
 
 
 def read_reply(stream: BufferedReader) -> Any:

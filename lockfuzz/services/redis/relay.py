@@ -1,28 +1,29 @@
 """Redis as the world sees it. Each request is answered, or is known to wait, before the next is looked at."""
 
+import re
 import select
 import socket
-import struct
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST
+from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, BlindSpot
 from lockfuzz.data.target import Medium
-from lockfuzz.services.redis.protocol import first_command
+from lockfuzz.services.redis.protocol import Garbled, first_command
 from lockfuzz.services.redis.server import RedisServer
-from lockfuzz.services.sending import send_some
+from lockfuzz.services.sending import do_not_linger, listen_on_loopback, send_some, take_connection
 from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.service import ServerRequest
+from lockfuzz.world.service import LetGo, ServerRequest
 
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
-_LISTENS = ("SUBSCRIBE", "PSUBSCRIBE", "SSUBSCRIBE")
+_LISTENS = re.compile(r"(?i)[PS]?SUBSCRIBE\b|CLIENT TRACKING\b|MONITOR\b")
+_MAY_NAME_A_COMMAND = re.compile(rb"[A-Za-z_]{3,24}")
+_GARBLED = BlindSpot("bytes to Redis that are no command that lockfuzz can read", outlasts=True)
 _MAY_NOT_ANSWER = (b"BL", b"BR", b"BZ", b"XREAD", b"WAIT")
 _SECONDS_FOR_A_PLAIN_ANSWER = 0.1
 _LONGEST_WORD, _LONGEST_TEXT = 60, 200
 _FINEST_TIME = SECOND // 1000  # that the server tells apart
-_NO_LINGERING = struct.pack("ii", 1, 0)  # or a long run would use up the ports
 
 
 @dataclass(eq=False)
@@ -34,6 +35,7 @@ class Link:
     server: socket.socket
     to_server: bytearray = field(default_factory=bytearray)
     to_client: bytearray = field(default_factory=bytearray)
+    unread: bytearray = field(default_factory=bytearray)  # The server has had this start of a command.
     is_hung_up: bool = False  # at either end
     is_stalled: bool = False
     is_unanswered: bool = False
@@ -45,7 +47,7 @@ class RedisRelay:
         self.medium = medium
         self._server = server
         self._clock: Clock | None = None
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = listen_on_loopback()
         self._port = self._listener.getsockname()[1]
         self._links: list[Link] = []
         self._expected: deque[str] = deque()
@@ -54,7 +56,7 @@ class RedisRelay:
         self._lost: tuple[str, ...] = ()
         self._workers: dict[str, None] = {}
         self._heard: dict[str, None] = {}  # since the keys were lost
-        self._prepared = bytearray()  # all that `prepare` has sent
+        self._scripts: list[bytes] = []  # those that `prepare` has sent
         self._has_listeners = False
         self._shown = 0  # the time of which the waiters last heard
 
@@ -81,10 +83,10 @@ class RedisRelay:
 
     def remember(self) -> None:
         self._drain()
-        self._server.remember(_scripts_in(bytes(self._prepared)))
+        self._server.remember(self._scripts)
         self.reset()
 
-    def begin(self, owner_of: Callable[[int], str], clock: Clock) -> None:
+    def begin(self, clock: Clock) -> None:
         self._clock, self._shown = clock, 0
         self._server.set_time(clock.at(0, clock.now))
         self._server.restore()
@@ -93,9 +95,9 @@ class RedisRelay:
         while select.select([self._listener], [], [], 0)[0]:
             self._listener.accept()[0].close()
         for link in list(self._links):
-            link.client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
+            do_not_linger(link.client)
             self._cut(link)
-        for kept in (self._expected, self._spoiled, self._stalled, self._workers, self._heard, self._prepared):
+        for kept in (self._expected, self._spoiled, self._stalled, self._workers, self._heard, self._scripts):
             kept.clear()
         self._lost, self._has_listeners = (), False
 
@@ -138,14 +140,21 @@ class RedisRelay:
         return self._server.count_changes()
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
-        words, length = first_command(sent)
-        if not words:
+        """A command may be sent in pieces, so bytes that do not start one are taken for the rest of one."""
+        try:
+            words, length = first_command(sent)
+        except Garbled:
             return None
+        if not sent.startswith(b"*") and not (words and self._is_a_command(words[0])):
+            return None
+        words = words or [b""]
         command, *rest = (_shown(self._server.host.shareable(word.decode(errors="replace"))) for word in words)
         command = command.upper()
-        self._has_listeners |= command in _LISTENS
         text = " ".join([command, *rest])[:_LONGEST_TEXT]
         return ServerRequest(command, text, length if length < len(sent) else 0, command in _PRIVATE)
+
+    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
+        """Redis runs each command and each script as one step."""
 
     def spoil(self, worker: str, how: str) -> None:
         self._drain()
@@ -181,9 +190,7 @@ class RedisRelay:
         return has_pumped
 
     def _accept(self) -> None:
-        client, _ = self._listener.accept()
-        client.setblocking(False)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        client = take_connection(self._listener)
         worker = self._expected.popleft() if self._expected else ""
         self._links.append(Link(worker, client, self._server.connect(), is_stalled=worker in self._stalled))
 
@@ -211,15 +218,34 @@ class RedisRelay:
             return False
         link.is_unanswered, link.loses_its_reply = True, link.loses_its_reply or how == LOST_REPLY
         self._heard[link.worker] = None
-        if self._clock is None:
-            self._prepared += link.to_server
         self._show_the_time()
-        words, length = first_command(bytes(link.to_server))
-        is_plain = length == len(link.to_server) and bool(words) and not words[0].upper().startswith(_MAY_NOT_ANSWER)
+        commands = self._read_commands(link)
+        is_plain = len(commands) == 1 and not link.unread and not commands[0][0].upper().startswith(_MAY_NOT_ANSWER)
         is_alone = is_plain and not self._has_listeners and sum(each.is_unanswered for each in self._links) == 1
         _send(link.server, link.to_server)
         # Then its answer is all that can come of it, and that is quicker to wait for.
         return not (is_alone and select.select([link.server], [], [], _SECONDS_FOR_A_PLAIN_ANSWER)[0])
+
+    def _read_commands(self, link: Link) -> list[list[bytes]]:
+        """Those that the bytes for the server complete."""
+        link.unread += link.to_server
+        commands = []
+        try:
+            while (found := first_command(bytes(link.unread)))[1]:
+                commands += [found[0]] if found[0] else []
+                del link.unread[: found[1]]
+        except Garbled:
+            shown = self._server.host.shareable(link.unread.decode(errors="replace"))
+            self._server.host.blind_spots.note(_GARBLED, _shown(shown))
+            link.unread.clear()
+        for words in commands:
+            self._has_listeners |= _LISTENS.match(b" ".join(words[:2]).decode(errors="replace")) is not None
+            if self._clock is None:
+                self._scripts += _scripts_in(words)
+        return commands
+
+    def _is_a_command(self, word: bytes) -> bool:
+        return _MAY_NAME_A_COMMAND.fullmatch(word) is not None and self._server.knows(word.upper())
 
     def _show_the_time(self) -> None:
         if self._clock:
@@ -249,12 +275,7 @@ def _shown(word: str) -> str:
     return text if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
 
 
-def _scripts_in(sent: bytes) -> list[bytes]:
-    scripts = []
-    while (found := first_command(sent))[1]:
-        (command, *rest), sent = found[0], sent[found[1] :]
-        if command.upper() == b"EVAL" and rest:
-            scripts.append(rest[0])
-        elif command.upper() == b"SCRIPT" and len(rest) == 2 and rest[0].upper() == b"LOAD":
-            scripts.append(rest[1])
-    return scripts
+def _scripts_in(words: list[bytes]) -> list[bytes]:
+    if words[0].upper() == b"EVAL":
+        return words[1:2]
+    return words[2:3] if [word.upper() for word in words[:2]] == [b"SCRIPT", b"LOAD"] else []

@@ -34,6 +34,7 @@ class RedisServer(ServerProcess):
         self._clock = clock
         self._own = socket.socket(socket.AF_UNIX)
         self._replies = self._own.makefile("rb")
+        self._commands: dict[bytes, bool] = {}  # Each word says whether it is the name of a command.
         self._restoring: list[bytes] = []
         self._emptying = [packed("FLUSHALL"), packed("SCRIPT", "FLUSH")]
 
@@ -76,7 +77,17 @@ class RedisServer(ServerProcess):
 
     def expire_keys(self) -> None:
         """Now, and not when its housekeeping comes by in real time, since a waiter may listen for that."""
-        self.ask("SCAN", 0, "COUNT", _KEYS_AT_A_TIME)
+        for number in self._databases():
+            self.ask("SELECT", number)
+            cursor = None
+            while cursor != b"0":
+                cursor = self.ask("SCAN", cursor or 0, "COUNT", _KEYS_AT_A_TIME)[0]
+        self.ask("SELECT", 0)
+
+    def knows(self, command: bytes) -> bool:
+        if command not in self._commands:
+            self._commands[command] = bool(self.ask("COMMAND", "INFO", command)[0])
+        return self._commands[command]
 
     def count_changes(self) -> int:
         found = re.search(rb"rdb_changes_since_last_save:(\d+)", self.ask("INFO", "persistence"))
@@ -89,7 +100,7 @@ class RedisServer(ServerProcess):
             libraries = [packed("FUNCTION", "RESTORE", self.ask("FUNCTION", "DUMP"))]
             self._restoring += libraries if self.ask("FUNCTION", "LIST") else []
             self._emptying.append(packed("FUNCTION", "FLUSH"))
-        for number in re.findall(rb"db(\d+):", self.ask("INFO", "keyspace")):
+        for number in self._databases():
             self.ask("SELECT", number)
             self._restoring.append(packed("SELECT", number))
             for key in self.ask("KEYS", "*"):
@@ -103,6 +114,10 @@ class RedisServer(ServerProcess):
 
     def restore(self) -> None:
         self._ask_each(self._emptying + self._restoring)
+
+    def _databases(self) -> list[bytes]:
+        """The numbers of those that have keys."""
+        return re.findall(rb"db(\d+):", self.ask("INFO", "keyspace"))
 
     def _ask_each(self, commands: list[bytes]) -> list[Any]:
         self._own.sendall(b"".join(commands))

@@ -2,9 +2,10 @@
 
 import errno
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lockfuzz.data.history import BlindSpot
+from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.network import Network
 from lockfuzz.world.confinement.refusal import Refusals
@@ -14,29 +15,29 @@ from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import BY_NUMBER, KEEP_TO_THE_RUN, NAMES, blind_spot_of
 from lockfuzz.world.paths import locate
 from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.source_lines import SourceLines
 from lockfuzz.world.tasks import Entry, Script, Task
 
 _UNREADABLE = BlindSpot("a process whose memory lockfuzz may not read", outlasts=True)
 
 
 class Guard:
-    def __init__(
-        self, sandbox: Sandbox, private: Sequence[str], allow: Sequence[str], note: Callable[[BlindSpot], None]
-    ) -> None:
-        """`allow` has absolute paths, and addresses such as HOST:PORT. `note` is told of each blind spot."""
-        self.refusals = Refusals(f"{sandbox.scratch}/traceback")
+    def __init__(self, sandbox: Sandbox, private: Sequence[str], allow: Sequence[str]) -> None:
+        """`allow` has absolute paths, and addresses such as HOST:PORT."""
+        self.source_lines = SourceLines(f"{sandbox.scratch}/traceback")
+        self.blind_spots = BlindSpots(self.source_lines)
+        self.refusals = Refusals(self.source_lines)
         self.files = OutsideFiles(sandbox, self.refusals, private, [each for each in allow if each.startswith("/")])
-        self.network = Network(self.files, [each for each in allow if not each.startswith("/")], note)
+        self.network = Network(self.files, [each for each in allow if not each.startswith("/")], self.blind_spots)
         self.can_trace = True
         self.has_needed_the_tracer = False  # The target has made a call that is denied unless it is traced.
         self._sandbox = sandbox
-        self._note = note
 
     def rule_on(self, tid: int, entry: Entry) -> Ruling | None:
         """For a call that no schedule records. Returns None if it may go ahead."""
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
         if spec is None:
-            self._note(blind_spot_of(entry[0]))
+            self.blind_spots.note(blind_spot_of(entry[0]), NAMES.get(entry[0], ""), tid)
             if NAMES.get(entry[0]) in KEEP_TO_THE_RUN:
                 return None
             return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
@@ -77,7 +78,7 @@ class Guard:
 
     def answer_unreadable(self, entry: Entry) -> int | None:
         """The same, for a process whose memory is closed to us, so that the call could mean any file."""
-        self._note(_UNREADABLE)
+        self.blind_spots.note(_UNREADABLE)
         spec = BY_NUMBER.get(entry[0])
         can_do_harm = spec is None or spec.family == "socket" or any(path is not None for _, path in spec.places)
         return -errno.EACCES if can_do_harm and not self.files.allows("") else None

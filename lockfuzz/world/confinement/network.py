@@ -7,12 +7,13 @@ import re
 import socket
 import struct
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
+from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.effects import SideEffect
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.ruling import Ruling
@@ -44,10 +45,10 @@ class Address(NamedTuple):
 
 
 class Network:
-    def __init__(self, files: OutsideFiles, allowed: Iterable[str], note: Callable[[BlindSpot], None]) -> None:
+    def __init__(self, files: OutsideFiles, allowed: Iterable[str], blind_spots: BlindSpots) -> None:
         self._files = files
         self._allowed = {address for each in allowed for address in _addresses_of(each)}
-        self._note = note
+        self._blind_spots = blind_spots
         self._sink: socket.socket | None = None
         self._long_folder = -1
         self.service: Service | None = None
@@ -84,7 +85,7 @@ class Network:
         protocol = procfs.protocol_of(tid, as_int(arguments[0]))
         if protocol.startswith("UDP"):  # To connect it sends nothing, and is how programs learn their own address.
             return self._to_the_sink(is_version_6=protocol.endswith("6"))
-        return self._refuse_connection(address)
+        return self._refuse_connection(tid, address)
 
     def place_of(self, tid: int, address: Address) -> str:
         """Where in the sandbox a socket file outside it really is. Empty for any other address."""
@@ -125,7 +126,7 @@ class Network:
         listeners = _listeners_at(address)
         return bool(listeners) and listeners <= _sockets_of_the_run()
 
-    def _refuse_connection(self, address: Address) -> Ruling:
+    def _refuse_connection(self, tid: int, address: Address) -> Ruling:
         is_a_file = address.name.startswith("/")
         is_absent = not os.path.exists(address.name) if is_a_file else _is_on_this_machine(address)
         if _OPTIONAL.fullmatch(address.name):
@@ -137,7 +138,7 @@ class Network:
                 f"Its connection to {address} was refused. {NEEDS_A_SERVER}"
                 f" If that server has no part in the lock, pass --allow {address}."
             )
-            self._note(BlindSpot(_FOREIGN_SERVER, outlasts=True, advice=advice))
+            self._blind_spots.note(BlindSpot(_FOREIGN_SERVER, outlasts=True, advice=advice), tid=tid)
         return Ruling(-errno.ENOENT if is_a_file and is_absent else -errno.ECONNREFUSED)
 
     def _at_path(self, path: str) -> Ruling:

@@ -17,12 +17,14 @@ from lockfuzz.world.tasks import Entry, Script, Task
 
 def intercept(host: Host, recorder: Recorder, service: Service | None, task: Task, entry: Entry) -> Script | None:
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
+    if task.worker is None and recorder.newborn and spec and spec.family == "identity":
+        return identity_call(recorder, recorder.newborn, task, spec, arguments)
     if task.worker is None or spec is None:
         return host.guard.intercept(task, entry)
     if recorder.allowed_sockets:
         note_who_waits_for_a_server(recorder, task, spec, arguments)
     if service and spec.kernel_name in SENDS and (socket := socket_of(task, arguments)) in recorder.sessions:
-        return request_call(recorder, service, task, spec, arguments, socket)
+        return request_call(recorder, service, task, spec, entry, socket)
     match spec.family:
         case "file":
             return file_call(host, recorder, task, spec, entry)
@@ -36,17 +38,17 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
         case "clock":
             return read_clock(recorder, task, spec, arguments)
         case "identity":
-            return identity_call(recorder, task, spec, arguments)
+            return identity_call(recorder, task.worker, task, spec, arguments)
         case "clone":
             return clone_call(recorder, task, spec, arguments)
         case "uptime":
             return read_uptime(recorder.clock, task, spec, arguments)
         case "sleep":
-            return sleep(host.tracer, recorder.clock, task, spec, arguments)
+            return sleep(host.blind_spots, recorder.clock, task, spec, arguments)
         case "timeout":
-            return wait_with_timeout(host.tracer, recorder.clock, task, spec, arguments)
+            return wait_with_timeout(host.blind_spots, recorder.clock, task, spec, arguments)
         case "timer":
-            timer_call(host.tracer, recorder.clock, task, spec, arguments)
+            timer_call(host, recorder.clock, task, spec, arguments)
             return None
         case "process":
             return process_call(host, recorder, task, spec, arguments)

@@ -12,16 +12,17 @@ from functools import lru_cache
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import joined
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
-from lockfuzz.world.clock import Clock
+from lockfuzz.world.clock import Clock, Stamp
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link, open_flags
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.listings import list_with_moved
 from lockfuzz.world.intercept.proc import proc_call, restamp
+from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, requested_range, would_deadlock
 from lockfuzz.world.intercept.sockets import close_socket
 from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
-from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks, needs_a_writable_disk
 from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
 from lockfuzz.world.paths import Located, locate
 from lockfuzz.world.recorder import Recorder, outcome
@@ -73,7 +74,7 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
     if spec.name == "close":
         if path == TIMERFD:
-            close_timerfd(host.tracer, task, as_int(arguments[0]))
+            close_timerfd(host, task, as_int(arguments[0]))
         return close_socket(recorder, task, path)
     if path.endswith(_CODE):
         task.is_no_spin()  # an import reads the clock a great deal
@@ -96,10 +97,16 @@ def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
 def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> None:
     """A mapped file hides something only once a second worker uses it. A process's own semaphore hides nothing."""
     assert task.worker
-    if host.sandbox.contains(file.path):
-        label = recorder.label(file.inode())
+    if host.sandbox.contains(file.path) and not _is_sqlites(file.path):
+        label, name = recorder.label(file.inode()), host.sandbox.name_of(file.path)
+        host.blind_spots.note_a_possible_cause(name, task.tid)
         if recorder.mapped.setdefault(label, task.worker) is not task.worker:
-            host.tracer.note(MAPPED_FILE)
+            host.blind_spots.note(MAPPED_FILE, name, task.tid)
+
+
+def _is_sqlites(path: str) -> bool:
+    """SQLite maps a database and the index of its write-ahead log, but guards both with locks that we see."""
+    return procfs.read(path.removesuffix("-shm")).startswith("SQLite format 3\0")
 
 
 def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
@@ -151,14 +158,19 @@ def _in_sandbox(
         name = "rmdir"
     shown = sandbox.name_of(file.path if sandbox.contains(file.path) else destination)
     detail = f"to {sandbox.name_of(destination)}" if destination != file.path else _detail(tid, spec, arguments)
+    if name == "close" and recorder.closes_a_read_only_file(task, as_int(arguments[0])):
+        detail = "O_RDONLY"
     nth, error = yield from recorder.before(task, name, shown, detail)
     if not error and name in recorder.always_failing and "UN" not in detail:
         error = recorder.fail_as_always(task, name)
     was_retry, task.retrying = task.retrying is not None, None
     status = file.status(follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments))
     inode = status.st_ino if status else 0
+    has_an_outage = task.worker and task.worker.has_an_outage and not recorder.has_a_service
+    if has_an_outage and needs_a_writable_disk(name, detail, exists=status is not None):
+        error = recorder.fail_in_an_outage(task, "EROFS")
     if recorder.mapped and recorder.mapped.get(recorder.label(inode), task.worker) is not task.worker:
-        host.tracer.note(MAPPED_FILE)
+        host.blind_spots.note(MAPPED_FILE, shown, tid)
     if not error and not moved and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
         recorder.record(task, name, shown, "ok", nth, detail=detail, inode=recorder.label(inode))
         return
@@ -169,7 +181,13 @@ def _in_sandbox(
         # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
         at_once = arguments[1] | fcntl.LOCK_NB if name == "flock" else arguments[1] - 1
         result = yield from run_with(tid, 1, at_once, arguments)
-        if result in (-errno.EAGAIN, -errno.EACCES):
+        is_taken = result in (-errno.EAGAIN, -errno.EACCES)
+        task.wanted_range = None
+        if is_taken and status and detail.startswith("F_SETLKW"):
+            task.wanted_range = requested_range(task, as_int(arguments[0]), arguments[2], status)
+        if task.wanted_range and would_deadlock(host.tracer, task.pid, task.wanted_range):
+            ptrace.set_result(tid, result := -errno.EDEADLK)
+        elif is_taken:
             if not was_retry:
                 recorder.record(task, name, shown, "waits", nth, detail=detail, inode=recorder.label(inode))
             if (yield Step.WAIT_FOR_LOCK):
@@ -184,14 +202,21 @@ def _in_sandbox(
         if name == "open" or name in _CREATES:
             created = name != "open" or ("O_CREAT" in detail and not inode) or "O_TMPFILE" in detail
             inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
-        writes = _keep_times(recorder.clock, tid, spec, arguments, inode, detail, created)
+        is_empty = name == "write" and not result
+        writes = not is_empty and _keep_times(recorder.clock, tid, spec, arguments, inode, detail, created)
         if created or name in _CHANGES_NAMES:
             for folder in {os.path.dirname(file.path), os.path.dirname(destination)}:
                 recorder.clock.modified(Located(folder, folder).inode())
         if name == "fcntl" and "LK" not in detail:
-            host.tracer.note(_KERNEL_LEASE)
+            host.blind_spots.note(_KERNEL_LEASE, shown, tid)
         elif name == "ioctl" and arguments[1] & IOCTL_WRITES:
-            host.tracer.note(_IOCTL)
+            host.blind_spots.note(_IOCTL, shown, tid)
+        elif "GETLK" in detail:
+            hide_a_foreign_pid(recorder, task, arguments[2])
+        elif name == "open":
+            recorder.note_opening(task, result, is_read_only=detail.startswith("O_RDONLY"))
+        elif name == "read" and status and arguments[2]:
+            recorder.clock.was_read(status)
     said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
     label = recorder.label(inode, new=created)
     recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, error=error)
@@ -251,10 +276,9 @@ def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int
 
 
 def _set_times(clock: Clock, tid: int, spec: Spec, times: int, inode: int) -> None:
-    if not times:
-        clock.modified(inode)
-    elif spec.kernel_name == "utimensat":
-        nanoseconds = ptrace.read_pair(tid, times + 16)[1]  # of the second time, which is the modification's
-        {_UTIME_NOW: clock.modified, _UTIME_OMIT: clock.changed}.get(nanoseconds, clock.set_explicitly)(inode)
-    else:
-        clock.set_explicitly(inode)
+    """Each of the two times is the present, is left as it was, or is one that the worker has given."""
+    hows = [Stamp.GIVEN if times else Stamp.NOW] * 2
+    if times and spec.kernel_name == "utimensat":
+        nanoseconds = (ptrace.read_pair(tid, times + offset)[1] for offset in (0, 16))
+        hows = [{_UTIME_NOW: Stamp.NOW, _UTIME_OMIT: Stamp.KEPT}.get(each, Stamp.GIVEN) for each in nanoseconds]
+    clock.set_times(inode, *hows)

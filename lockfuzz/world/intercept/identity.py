@@ -7,18 +7,19 @@ from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.seccomp import CLONE_THREAD
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.tasks import Entry, Script, Step, Task
+from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker
 
 _NODE_NAME = 65  # its offset in a struct utsname, and its length
 
 
-def identity_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    worker = task.worker
-    assert worker
-    if task.call:
+def identity_call(recorder: Recorder, worker: Worker, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """The thread has no worker yet while it imports the target."""
+    is_importing = task.worker is None
+    if task.call or is_importing:
         recorder.uses.add(IDENTITY)
+    worker.has_asked_in_its_import |= is_importing
     if spec.name == "getpid":
-        if task.pid == worker.pid and worker.shown_pid:
+        if (is_importing or task.pid == worker.pid) and worker.shown_pid:
             ptrace.skip(task.tid, worker.shown_pid)
     elif worker.container and worker.container.host_name and (yield Step.RUN) == 0:
         ptrace.write(task.tid, arguments[0] + _NODE_NAME, worker.container.host_name.encode().ljust(_NODE_NAME, b"\0"))

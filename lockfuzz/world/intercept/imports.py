@@ -48,7 +48,8 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
         return
     sockets = [number for number, what in procfs.open_files(pid).items() if what.startswith("socket:")]
     if seen.reaches_the_service and set(sockets) - set(CHANNELS):
-        host.tracer.note(_CONNECTED_AT_IMPORT)
+        host.blind_spots.note(_CONNECTED_AT_IMPORT)
     # A mapping whose file has no name is shared only with the process's own children.
-    if any(host.sandbox.contains(path) and os.path.exists(path) for path in procfs.shared_mappings(pid)):
-        host.tracer.note(MAPPED_FILE)
+    for path in procfs.shared_mappings(pid):
+        if host.sandbox.contains(path) and os.path.exists(path):
+            host.blind_spots.note(MAPPED_FILE, f"{host.sandbox.name_of(path)}, which its import maps")

@@ -7,7 +7,7 @@ from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.confinement.network import Address, address_at
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.host import Host
-from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located, locate
 from lockfuzz.world.recorder import Recorder, outcome
@@ -27,6 +27,8 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
     if address is None:
         return None
     if network.service and network.is_the_service(address) and task.worker:
+        if task.worker.has_an_outage:
+            return _refuse_in_an_outage(recorder, task)
         recorder.sessions.add(socket_of(task, arguments))
         network.service.expect(task.worker.name)
         return None
@@ -63,6 +65,12 @@ def note_who_waits_for_a_server(recorder: Recorder, task: Task, spec: Spec, argu
         task.patient_until = 0
 
 
+def _refuse_in_an_outage(recorder: Recorder, task: Task) -> Script:
+    nth, _ = yield from recorder.before(task, "connect", "", can_fail=False)
+    ptrace.skip(task.tid, -errno.ECONNREFUSED)
+    recorder.record(task, "connect", "", "ECONNREFUSED", nth, error=recorder.fail_in_an_outage(task, "ECONNREFUSED"))
+
+
 def _on_file(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str, ruling: Ruling) -> Script:
     file = recorder.sandbox.name_of(path)
     nth, _ = yield from recorder.before(task, spec.name, file)
@@ -90,5 +98,5 @@ def _on_the_machine(
         if result >= 0:
             recorder.bound[socket_of(task, arguments)] = shown
         elif result == -errno.EADDRINUSE and shown not in recorder.bound.values():
-            host.tracer.note(_TAKEN_NAME)
+            host.blind_spots.note(_TAKEN_NAME, shown, task.tid)
     recorder.record(task, spec.name, "", outcome(result), nth, detail=shown)

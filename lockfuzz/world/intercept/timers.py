@@ -11,6 +11,7 @@ from functools import cache, partial
 
 from lockfuzz.worker.pidfd import copy_descriptor
 from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.times import read_time, write_time
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import UNTIMED_WAIT, Spec, as_int
@@ -26,30 +27,30 @@ _SECOND_TIME = 16  # where a timer's value stands, after its interval
 Ring = Callable[[int], None]
 
 
-def timer_call(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
+def timer_call(host: Host, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
     assert task.worker
     timers, number = task.worker.timers, as_int(arguments[0])
     if spec.name == "alarm" or (spec.name.endswith("itimer") and number == signal.ITIMER_REAL):
-        _itimer(tracer, clock, task, spec, arguments)
+        _itimer(host.tracer, clock, task, spec, arguments)
     elif spec.name == "timer_delete":
         timers.pop(TimerName(task.pid, "timer", number), None)
     elif spec.name.startswith("timer"):
         kind, _, verb = spec.name.partition("_")
         name = TimerName(task.pid, kind, number)
         if verb == "settime":
-            _set_time(tracer, clock, task, name, arguments)
+            _set_time(host, clock, task, name, arguments)
         elif name in timers:
             _tell(clock, task.tid, arguments[1], timers[name])
             ptrace.skip(task.tid, 0)
 
 
-def close_timerfd(tracer: Tracer, task: Task, descriptor: int) -> None:
+def close_timerfd(host: Host, task: Task, descriptor: int) -> None:
     assert task.worker
     timer = task.worker.timers.pop(TimerName(task.pid, "timerfd", descriptor), None)
     if timer and timer.deadline is not None:
         others = {number for number, what in procfs.open_files(task.pid).items() if what == TIMERFD} - {descriptor}
         if any(TimerName(task.pid, "timerfd", number) not in task.worker.timers for number in others):
-            tracer.note(UNTIMED_WAIT)  # it may live on in a copy of the descriptor
+            host.blind_spots.note(UNTIMED_WAIT, "a timerfd that may live on in a copy of its descriptor", task.tid)
 
 
 def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
@@ -68,11 +69,11 @@ def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Ent
     ptrace.skip(tid, 0)
 
 
-def _set_time(tracer: Tracer, clock: Clock, task: Task, name: TimerName, arguments: Entry) -> None:
+def _set_time(host: Host, clock: Clock, task: Task, name: TimerName, arguments: Entry) -> None:
     assert task.worker
-    found = _posix_timer(tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
+    found = _posix_timer(host.tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
     if found is None or not clock.controls(found[0]):
-        tracer.note(UNTIMED_WAIT)
+        host.blind_spots.note(UNTIMED_WAIT, f"{name.kind}_settime", task.tid)
         return
     clock_id, ring = found
     interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _SECOND_TIME))
@@ -85,6 +86,7 @@ def _set_time(tracer: Tracer, clock: Clock, task: Task, name: TimerName, argumen
 
 def _start(clock: Clock, task: Task, name: TimerName, delay: int, interval: int, ring: Ring) -> None:
     assert task.worker
+    interval = interval if delay or name.kind == "timerfd" else 0  # Only a timerfd keeps its interval while it is off.
     task.worker.timers[name] = Timer(task.worker, task.call, clock.now + delay if delay else None, interval, ring)
 
 

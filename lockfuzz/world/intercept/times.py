@@ -5,6 +5,7 @@ import struct
 import time
 
 from lockfuzz.data.target import WALL_CLOCK
+from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.clock import READINGS_UNSEEN, SECOND, Clock
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import (
@@ -18,13 +19,13 @@ from lockfuzz.world.kernel.syscalls import (
 )
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
-from lockfuzz.world.watchers import Tracer
 
 _TURNS_FOR_A_READING = 0.2  # towards being taken for a busy loop. Python reads the clock at every lock of its own
 _REALTIME, _MONOTONIC = 0, 1
 _TIMER_ABSTIME, _FUTEX_CLOCK_REALTIME = 1, 256
 _RESTART_NO_HANDLER, _RESTART_BLOCK = -514, -516
 _TIMED_OUT = {"futex": -errno.ETIMEDOUT, "rt_sigtimedwait": -errno.EAGAIN}
+_TELL_THE_TIME_LEFT = ("select", "pselect6", "ppoll")
 _INTERRUPTED = (-errno.EINTR, -512, -513, _RESTART_NO_HANDLER, _RESTART_BLOCK)
 
 
@@ -76,11 +77,11 @@ def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Scrip
         ptrace.set_result(task.tid, clock.ticks_since_boot(clock.now))
 
 
-def sleep(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
     amount = read_time(task.tid, arguments[spec.argument])
     absolute = spec.name == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME
     if spec.name == "clock_nanosleep" and not clock.controls(as_int(arguments[0])):
-        tracer.note(UNTIMED_WAIT)
+        blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
         return
     deadline = clock.since_start(as_int(arguments[0]), amount, task.worker) if absolute else clock.now + amount
     task.deadline = deadline
@@ -91,12 +92,12 @@ def sleep(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry
     ptrace.skip(task.tid, -errno.EINTR if by_signal else 0)
 
 
-def wait_with_timeout(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
     """Let the kernel wait for ever, and interrupt it when the workers' clock reaches the deadline."""
     tid, timeout = task.tid, arguments[spec.argument]
     in_milliseconds = spec.name in MILLISECOND_TIMEOUTS
     if spec.name == "futex" and arguments[1] & FUTEX_COMMAND not in (FUTEX_WAIT, FUTEX_WAIT_BITSET):
-        tracer.note(UNTIMED_WAIT)
+        blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
         return
     if in_milliseconds:
         deadline = clock.now + as_int(timeout) * 10**6
@@ -111,6 +112,8 @@ def wait_with_timeout(tracer: Tracer, clock: Clock, task: Task, spec: Spec, argu
     task.deadline, task.timed_out = deadline, False
     result = yield from run_with(tid, spec.argument, -1 if in_milliseconds else 0, arguments)
     task.deadline = None
+    if spec.name in _TELL_THE_TIME_LEFT:
+        write_time(tid, timeout, max(0, deadline - clock.now), 1000 if spec.name == "select" else 1)
     if task.timed_out and result in _INTERRUPTED:
         ptrace.set_result(tid, _TIMED_OUT.get(spec.name, 0))
         for descriptors in arguments[1:4] if "select" in spec.name else ():

@@ -1,0 +1,38 @@
+"""Says what the acquire of a lock that nobody ever gets was doing, and what it printed."""
+
+from pathlib import Path
+
+from lockfuzz.data.table import syscall_text
+from lockfuzz.data.words import joined
+from lockfuzz.learning.steps import win
+from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.trial import Trial
+
+_LINES_SHOWN = 4  # So many of the last system calls are shown, and so many of the last lines of output.
+_LONGEST_LINE = 200
+
+
+def what_its_acquire_did(executor: Executor) -> list[str]:
+    """The lines for a report."""
+    with executor.trial(detailed=True) as trial:
+        # A command's standard error goes to such a file already.
+        folder = Path(trial.world.sandbox.pipes)
+        trial.world.workers.order("A", "write_output_to", str(folder / "worker.stderr"))
+        status = win(trial, "A").status
+        lines = [f"With no rival, its acquire {_ending(trial, status)}."]
+        syscalls = (each for event in reversed(trial.history) for each in reversed(event.syscalls))
+        latest = dict.fromkeys(joined("  at ", (syscall_text(each), each.line)) for each in syscalls)
+        lines += [f"It called: {each}" for each in reversed(list(latest)[:_LINES_SHOWN])]
+        output = "\n".join(file.read_text(errors="replace") for file in sorted(folder.glob("*.stderr")))
+        said = [line for line in dict.fromkeys(executor.host.shareable(output).splitlines()) if line.strip()]
+        lines += [f"It printed: {line[:_LONGEST_LINE]}" for line in said[-_LINES_SHOWN:]]
+    return [trial.world.shareable(line) for line in lines]
+
+
+def _ending(trial: Trial, status: str) -> str:
+    if status != "waiting":
+        return "is refused each time" if status == "busy" else "fails"
+    lane = trial.world.workers.lane("A")
+    doing = "keeps making system calls" if lane.call and lane.call.is_spinning else "waits"
+    line = trial.world.recorder.line_of(lane.task) if lane.task else ""
+    return joined(" ", (f"still {doing} after {trial.state.time:.0f} s", line and f"at {line}"))
