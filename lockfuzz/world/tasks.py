@@ -107,12 +107,13 @@ class Trigger:
 
 
 class LockedRange(NamedTuple):
-    """The bytes of a POSIX record lock."""
+    """The bytes of a record lock."""
 
     inode: int
     is_exclusive: bool
     first: int
     last: int
+    belongs_to_a_process: bool = True  # If it belongs to an open file, the kernel looks for no deadlock.
 
     def conflicts_with(self, other: "LockedRange") -> bool:
         overlaps = self.inode == other.inode and self.first <= other.last and other.first <= self.last

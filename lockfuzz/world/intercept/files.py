@@ -18,7 +18,7 @@ from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.listings import list_with_moved
 from lockfuzz.world.intercept.proc import proc_call, restamp
-from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, requested_range, would_deadlock
+from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_lock
 from lockfuzz.world.intercept.sockets import close_socket
 from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
 from lockfuzz.world.kernel import procfs, ptrace
@@ -175,19 +175,16 @@ def _in_sandbox(
         recorder.record(task, name, shown, "ok", nth, detail=detail, inode=recorder.label(inode))
         return
 
+    task.wanted_range = task.wanted_range if was_retry else None
     if error or not blocks(name, detail):
         result = yield from _run(tid, spec, arguments, error, moved)
     else:
         # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
-        at_once = arguments[1] | fcntl.LOCK_NB if name == "flock" else arguments[1] - 1
-        result = yield from run_with(tid, 1, at_once, arguments)
-        is_taken = result in (-errno.EAGAIN, -errno.EACCES)
-        task.wanted_range = None
-        if is_taken and status and detail.startswith("F_SETLKW"):
-            task.wanted_range = requested_range(task, as_int(arguments[0]), arguments[2], status)
-        if task.wanted_range and would_deadlock(host.tracer, task.pid, task.wanted_range):
-            ptrace.set_result(tid, result := -errno.EDEADLK)
-        elif is_taken:
+        if name == "flock":
+            result = yield from run_with(tid, 1, arguments[1] | fcntl.LOCK_NB, arguments)
+        else:
+            result = yield from try_to_lock(host.tracer, task, arguments, status, was_retry=was_retry)
+        if result in (-errno.EAGAIN, -errno.EACCES):
             if not was_retry:
                 recorder.record(task, name, shown, "waits", nth, detail=detail, inode=recorder.label(inode))
             if (yield Step.WAIT_FOR_LOCK):
