@@ -99,7 +99,7 @@ def reaches_elsewhere(syscall: Syscall) -> bool:
 
 def footprints_of(syscalls: Sequence[Syscall], files: Sequence[File]) -> list[Footprint]:
     """`files` are those of the sandbox around that time. They tell which names lead to the same file."""
-    skipped = _what_a_runtime_adds(syscalls)
+    skipped = _what_a_runtime_adds(syscalls) | _looks_through_a_snapshot(syscalls, files)
     return [
         frozenset((_IS_A_STEP, *(() if position in skipped else _accesses(each, files))))
         for position, each in enumerate(syscalls)
@@ -121,6 +121,17 @@ def _what_a_runtime_adds(syscalls: Sequence[Syscall]) -> set[int]:
             added.add(position)
         last = each
     return added
+
+
+def _looks_through_a_snapshot(syscalls: Sequence[Syscall], files: Sequence[File]) -> set[int]:
+    """In SQLite's WAL mode, what a transaction reads is fixed by the lock on the index with which it begins."""
+    logs = {file.name for file in files if file.name.endswith("-wal")}
+    names = logs | {name.removesuffix("-wal") for name in logs}
+    return {
+        position
+        for position, each in enumerate(syscalls if names else ())
+        if each.file in names and not (each.writes or "WRLCK" in each.detail or each.outcome == "EAGAIN")
+    }
 
 
 def footprint_of_a_death(files: Sequence[File]) -> Footprint:
@@ -149,6 +160,8 @@ def _accesses_to_files(syscall: Syscall, files: Sequence[File]) -> Iterator[Acce
     name, mode = syscall.name, Mode.WRITE if syscall.writes else Mode.READ
     paths = [syscall.file, *([syscall.detail.removeprefix("to ")] if syscall.detail.startswith("to ") else [])]
     aliases = {stable_name(each) for each in (*paths, *(file.name for file in files if file.inode == syscall.inode))}
+    if name == "fcntl" and syscall.file.endswith("-shm"):  # This is where a transaction takes its snapshot.
+        yield f"data {stable_name(syscall.file.removesuffix('-shm') + '-wal')}", Mode.READ
     if name in _LOCKS or name in _CLOSES:
         yield from ((f"{what} {alias}", how) for alias in aliases for what, how in _lock_accesses(syscall))
         return

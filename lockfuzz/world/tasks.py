@@ -106,18 +106,25 @@ class Trigger:
         raise NotImplementedError
 
 
+class LockOwner(NamedTuple):
+    """A record lock belongs to a process, or if a descriptor is given, to that open file."""
+
+    pid: int
+    descriptor: int | None
+
+
 class LockedRange(NamedTuple):
     """The bytes of a record lock."""
 
+    owner: LockOwner
     inode: int
     is_exclusive: bool
     first: int
     last: int
-    belongs_to_a_process: bool = True  # If it belongs to an open file, the kernel looks for no deadlock.
 
     def conflicts_with(self, other: "LockedRange") -> bool:
         overlaps = self.inode == other.inode and self.first <= other.last and other.first <= self.last
-        return overlaps and (self.is_exclusive or other.is_exclusive)
+        return overlaps and self.owner != other.owner and (self.is_exclusive or other.is_exclusive)
 
 
 @dataclass(eq=False, slots=True)

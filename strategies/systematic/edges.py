@@ -8,7 +8,7 @@ from lockfuzz.data.history import RESOURCES, WORKERS, Action
 from lockfuzz.data.results import DEEPEST
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS, OPERATIONS
-from lockfuzz.hazards.base import View
+from lockfuzz.hazards.base import Reach, View
 from lockfuzz.hazards.clock import long_jump
 from lockfuzz.oracle.model import CALL_KINDS
 from lockfuzz.strategies import conflicts
@@ -190,5 +190,7 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         cost, is_fault = _with_jump(visit, traits), False
     else:
         cost, is_fault = cost.plus(faults=1), True
-    depth = fault_on_top(visit, hazard, cost)
+    # Deaths and jumps are steps of the sweep already, so a further one is free only where there has been none.
+    is_a_further_one = visit.cost.size and (operation.kills or operation.reach is Reach.TIME)
+    depth = cost.depth if is_a_further_one else fault_on_top(visit, hazard, cost)
     return Edge(moves, cost, depth, hazards, is_fault or depth < cost.depth, cost_if_paused=cost)

@@ -9,6 +9,7 @@ claims a proof, has a finer description of its own.
 import os
 from bisect import bisect
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -147,19 +148,16 @@ class Roles:
         return f"{status}{''.join(sorted(self._memory[worker]))}{_END_OF_MEMORY}{''.join(inodes)}{progress}"
 
     def shared(self) -> str:
-        state, world = self._state, self._trial.world
+        state = self._state
         files = [
             f"{stable_name(file.name)} {file.kind}{file.empty:d}{self._sign(file.inode)}{self._content(file.inode)}"
             for file in state.files
-        ]
-        locks = [
-            f"{sign_of(lock.worker)}{self._sign(lock.inode)}{lock.kind}{lock.extent}" for lock in world.kernel_locks()
         ]
         parts = [
             *sorted(map(self._hold, state.holds), key=anonymous),
             *(_describe_waiter(call) for call in state.calls.values() if not call.paused_at),
             *sorted(files, key=anonymous),
-            *sorted(locks, key=anonymous),
+            *sorted(self._kernel_locks(), key=anonymous),
             self._content(_SERVER) + "".join(map(sign_of, self._granted)),
             self._outside,
             self._age(self._last_write),
@@ -169,6 +167,21 @@ class Roles:
             else "",
         ]
         return "|".join(parts)
+
+    def _kernel_locks(self) -> Iterator[str]:
+        """Idle workers may all keep a shared lock, as in SQLite's WAL mode.
+
+        They count only as one or as several, and not at all beside a worker at stake that has the same lock.
+        """
+        of_the_idle, of_the_others = Counter[str](), set()
+        for lock in self._trial.world.kernel_locks():
+            text = f"{self._sign(lock.inode)}{lock.kind}{lock.extent}"
+            if self._state.is_at_stake(lock.worker) or not lock.extent.startswith("READ"):
+                of_the_others.add(text)
+                yield sign_of(lock.worker) + text
+            else:
+                of_the_idle[text] += 1
+        yield from (f"{text} {count > 1:d}" for text, count in of_the_idle.items() if text not in of_the_others)
 
     def _add_action(self, action: Action, event: Event) -> None:
         reach = OPERATIONS[action.kind].reach

@@ -41,6 +41,8 @@ class Guard:
             if NAMES.get(entry[0]) in KEEP_TO_THE_RUN:
                 return None
             return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
+        if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.places[0], arguments).path):
+            return Ruling(0)  # It would only make `prepare` slow.
         if spec.family in ("file", "path"):
             return self.files.rule_on(tid, spec, arguments, [locate(tid, place, arguments) for place in spec.places])
         if spec.family in ("socket", "send"):

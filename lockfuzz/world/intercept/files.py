@@ -16,12 +16,13 @@ from lockfuzz.world.clock import Clock, Stamp
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link, open_flags
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.host import Host
+from lockfuzz.world.intercept import sqlite
 from lockfuzz.world.intercept.listings import list_with_moved
 from lockfuzz.world.intercept.proc import proc_call, restamp
 from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_lock
 from lockfuzz.world.intercept.sockets import close_socket
 from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
-from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks, needs_a_writable_disk
 from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
 from lockfuzz.world.paths import Located, locate
@@ -61,6 +62,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name and not ruling:
             # It resolves a path.
             return _only_restamp(recorder.clock, task, spec, arguments) if recorder.clock.knows(file.inode()) else None
+        if path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(tid, spec, arguments, path):
+            return ruling and script_for(tid, ruling, arguments)
         if sandbox.is_only_a_log(path):
             if _is_logging(tid, spec, arguments, file):
                 return ruling and script_for(tid, ruling, arguments)
@@ -97,16 +100,11 @@ def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
 def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> None:
     """A mapped file hides something only once a second worker uses it. A process's own semaphore hides nothing."""
     assert task.worker
-    if host.sandbox.contains(file.path) and not _is_sqlites(file.path):
+    if host.sandbox.contains(file.path) and not sqlite.is_a_database_or_its_index(file.path):
         label, name = recorder.label(file.inode()), host.sandbox.name_of(file.path)
         host.blind_spots.note_a_possible_cause(name, task.tid)
         if recorder.mapped.setdefault(label, task.worker) is not task.worker:
             host.blind_spots.note(MAPPED_FILE, name, task.tid)
-
-
-def _is_sqlites(path: str) -> bool:
-    """SQLite maps a database and the index of its write-ahead log, but guards both with locks that we see."""
-    return procfs.read(path.removesuffix("-shm")).startswith("SQLite format 3\0")
 
 
 def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
@@ -201,6 +199,8 @@ def _in_sandbox(
             inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
         is_empty = name == "write" and not result
         writes = not is_empty and _keep_times(recorder.clock, tid, spec, arguments, inode, detail, created)
+        if name == "chown" and status and (after := file.status()):  # As root, SQLite does that at every open.
+            writes = (after.st_uid, after.st_gid) != (status.st_uid, status.st_gid)
         if created or name in _CHANGES_NAMES:
             for folder in {os.path.dirname(file.path), os.path.dirname(destination)}:
                 recorder.clock.modified(Located(folder, folder).inode())

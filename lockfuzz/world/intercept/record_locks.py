@@ -5,13 +5,13 @@ import fcntl
 import os
 import struct
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.tasks import Entry, LockedRange, Step, Task
+from lockfuzz.world.tasks import Entry, LockedRange, LockOwner, Step, Task
 from lockfuzz.world.watchers import Tracer
 
 _FLOCK = struct.Struct("hhqqi4x")  # Its fields are the type, whence, the start, the length and a PID.
@@ -33,7 +33,7 @@ def try_to_lock(
     if result not in (-errno.EAGAIN, -errno.EACCES) or not status:
         return result
     task.wanted_range = wanted = wanted or _requested_range(task, arguments, status)
-    if not wanted.belongs_to_a_process or not _would_deadlock(tracer, task.pid, wanted):
+    if not _would_deadlock(tracer, wanted):
         return result
     ptrace.set_result(task.tid, -errno.EDEADLK)
     return -errno.EDEADLK
@@ -45,30 +45,34 @@ def _requested_range(task: Task, arguments: Entry, status: os.stat_result) -> Lo
     if whence != os.SEEK_SET:
         start += status.st_size if whence == os.SEEK_END else procfs.position_of(task.tid, descriptor)
     first, last = (start + length, start - 1) if length < 0 else (start, start + length - 1 if length else sys.maxsize)
-    return LockedRange(
-        status.st_ino, kind == fcntl.F_WRLCK, first, last, belongs_to_a_process=command == fcntl.F_SETLKW
-    )
+    owner = LockOwner(task.pid, None if command == fcntl.F_SETLKW else descriptor)
+    return LockedRange(owner, status.st_ino, kind == fcntl.F_WRLCK, first, last)
 
 
-def _would_deadlock(tracer: Tracer, pid: int, wanted: LockedRange) -> bool:
-    """Whether a process that has the wanted range waits, directly or through others, for this process."""
+def _would_deadlock(tracer: Tracer, wanted: LockedRange) -> bool:
+    """Whether the owner of a lock that is in the way waits, directly or through others, for the asking process.
+
+    The kernel does not look when an open file asks, and follows only waits for the lock of a process.
+    """
     stopped = (task for task in tracer.tasks.values() if task.stopped is Step.WAIT_FOR_LOCK)
-    waiting = [
-        (task.pid, task.wanted_range)
-        for task in stopped
-        if task.wanted_range and task.wanted_range.belongs_to_a_process
-    ]
-    if not waiting:
+    waiting = [task.wanted_range for task in stopped if task.wanted_range]
+    if not waiting or wanted.owner.descriptor is not None:
         return False
-    held = {each: _ranges_of(each) for each in {pid, *(waiter for waiter, _ in waiting)}}
-    requests, followed = [(pid, wanted)], set[int]()
-    for asker, request in requests:
-        owners = {each for each, ranges in held.items() if each != asker and any(map(request.conflicts_with, ranges))}
-        if pid in owners:
+    held = [each for owner in {wanted.owner, *(each.owner for each in waiting)} for each in _ranges_of(owner)]
+    requests, followed = [wanted], set[LockOwner]()
+    for request in requests:
+        blockers = (each.owner for each in held if each.conflicts_with(request))
+        owners = {each for each in blockers if request is wanted or each.descriptor is None}
+        if wanted.owner in owners:
             return True
-        requests += [each for each in waiting if each[0] in owners - followed]
+        requests += [each for each in waiting if each.owner in owners - followed]
         followed |= owners
     return False
+
+
+def kind_and_start(tid: int, address: int) -> tuple[int, int]:
+    kind, _, start, *_ = _FLOCK.unpack(ptrace.read(tid, address, _FLOCK.size).ljust(_FLOCK.size, b"\0"))
+    return kind, start
 
 
 def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
@@ -78,10 +82,8 @@ def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
         ptrace.write(task.tid, address + _PID_OFFSET, bytes(4))
 
 
-def _ranges_of(pid: int) -> list[LockedRange]:
-    ranges = []
-    for kind, inode, extent in procfs.locks(pid):
-        if kind == "POSIX":
+def _ranges_of(owner: LockOwner) -> Iterator[LockedRange]:
+    for kind, inode, extent in procfs.locks(owner.pid, owner.descriptor):
+        if kind == ("POSIX" if owner.descriptor is None else "OFDLCK"):
             mode, first, last = extent.split()
-            ranges.append(LockedRange(inode, mode == "WRITE", int(first), sys.maxsize if last == "EOF" else int(last)))
-    return ranges
+            yield LockedRange(owner, inode, mode == "WRITE", int(first), sys.maxsize if last == "EOF" else int(last))

@@ -81,10 +81,10 @@ def descriptor_count(pid: int) -> int:
         return 0
 
 
-def locks(pid: int) -> list[tuple[str, int, str]]:
+def locks(pid: int, only_through: int | None = None) -> list[tuple[str, int, str]]:
     """The kind, inode and extent of each lock that the process has through one of its descriptors."""
     found = []
-    for descriptor in _listing(f"/proc/{pid}/fd"):
+    for descriptor in _listing(f"/proc/{pid}/fd") if only_through is None else [only_through]:
         for line in read(f"/proc/{pid}/fdinfo/{descriptor}").splitlines():
             if line.startswith("lock:"):
                 fields = line.split()

@@ -1,0 +1,31 @@
+"""What lockfuzz takes on trust from SQLite: it shares memory between processes, but guards that with locks.
+
+In WAL mode each connection maps an index, the `-shm` file, and keeps it in order by many short locks on its bytes. An
+application can tell only where a transaction begins and ends, so only those locks are pause points. The offsets are
+from https://www.sqlite.org/walformat.html.
+"""
+
+import fcntl
+import os
+
+from lockfuzz.world.intercept.record_locks import kind_and_start
+from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.tasks import Entry
+
+INDEX_SUFFIX = "-shm"
+_WRITE_LOCK, _READ_LOCKS = 120, range(123, 128)
+
+
+def is_a_database_or_its_index(path: str) -> bool:
+    return procfs.read(path.removesuffix(INDEX_SUFFIX)).startswith("SQLite format 3\0")
+
+
+def is_upkeep_of_an_index(tid: int, spec: Spec, arguments: Entry, path: str) -> bool:
+    """`path` ends in the index's suffix."""
+    if not os.path.exists(f"{path.removesuffix(INDEX_SUFFIX)}-wal"):
+        return False
+    if spec.name != "fcntl":
+        return True
+    kind, start = kind_and_start(tid, arguments[2])
+    return start != _WRITE_LOCK and not (start in _READ_LOCKS and kind == fcntl.F_RDLCK)
