@@ -31,6 +31,8 @@ class Bug:
     at_least: str = ""  # a hazard that tells it from another bug of the same version
     cause: str = ""  # or a pattern that its timeline matches, with the system calls
     beside: str = ""
+    call: str = ""
+    lease: float | None = None
 
 
 def _adapter(name: str) -> str:
@@ -130,6 +132,18 @@ BUGS = (
     ),
     Bug(33, *_FILE, "3.29.4", "3.29.5", "mixed pause", "one-holder", "mixed", beside="flock"),
     Bug(34, *_SOFT_RW, "3.32.2", "4.0.0", "container crash pause", "frees-up", "container"),
+    Bug(
+        35,
+        "diskcache Lock",
+        "diskcache:Lock",
+        "diskcache",
+        "5.6.4",
+        "",
+        "clock",
+        "one-holder",
+        call='Lock(Cache(path), "k", expire=30)',
+        lease=30,
+    ),
 )
 
 
@@ -152,5 +166,6 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
     if "{hold}" in bug.target:
         prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
         return plan_check(None, replace(options, command=prefix + bug.target), Config())
-    plan = plan_check(bug.target, replace(options, beside=bug.beside or None), Config())
+    options = replace(options, beside=bug.beside or None, call=bug.call or None, lease=bug.lease)
+    plan = plan_check(bug.target, options, Config())
     return replace(plan, place=replace(plan.place, sys_path=(str(folder), *plan.place.sys_path)))

@@ -40,6 +40,7 @@ class Attempt:
     returns_true: bool = False
     touches_files: bool = False
     sleeps: bool = False
+    seconds: float = 0.0  # The experiment took so long in real time.
 
     @property
     def story(self) -> str:

@@ -74,9 +74,7 @@ class Learner:
             raise self._cannot_drive()
         if best.grade is Grade.NEVER_WINS:
             self.doubts += filter(None, (*what_its_acquire_did(self.executor), self._about_real_files()))
-        began = time.monotonic()
-        self._experiment(best.recipe)
-        seconds = time.monotonic() - began
+        self._adopt(best.recipe)
         notes: list[str] = []
         if best.grade is Grade.WORKS:
             best = self._learn_timeout(best)
@@ -86,7 +84,7 @@ class Learner:
             self._assume(**look_inside(self.executor))
         if self.work:
             self._try_work()
-        self._base.timing.calibrate(seconds)
+        self._base.timing.calibrate(best.seconds)
         keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
         needs_tracer |= bool(self.work or self.target.ready or self.target.argv) or self.traits.has_background
@@ -116,7 +114,8 @@ class Learner:
         context = f" (path is a {path_is})" if path_is != "missing" else ""
         recipes = self._recipes(call, path_is, context)
         for recipe in recipes:
-            attempt = self._experiment(recipe)
+            began = time.monotonic()
+            attempt = replace(self._experiment(recipe), seconds=time.monotonic() - began)
             way = "the command" if self.target.command else joined("; ", (call, recipe.acquire, recipe.release))
             story = f"{way}{context}: {attempt.story}"
             is_a_last_resort = (recipe.acquire, recipe.release) == ("", BY_EXITING) and not self.target.release

@@ -21,6 +21,7 @@ _SETTINGS = (
     "fsync=off",
     "autovacuum=off",
     "shared_buffers=8MB",
+    "shared_preload_libraries=plpgsql",  # Each backend would otherwise load it for our triggers.
     "dynamic_shared_memory_type=mmap",
 )
 
