@@ -12,6 +12,7 @@ from lockfuzz.data.words import joined
 from lockfuzz.hazards import OPERATIONS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.oracle.invariants.exclusion import telling_locks
 from lockfuzz.triage.advice import explain
 from lockfuzz.triage.places import location_of
 
@@ -54,7 +55,7 @@ def _evidence(case: Case) -> str:
     named = {file.inode for file in last.files}
     seen = {file.inode for event in case.history for file in event.files}
     seen |= {syscall.inode for event in case.history for syscall in event.syscalls if syscall.writes}
-    locks = dict.fromkeys((lock.worker, lock.inode) for lock in last.locks)
+    locks = dict.fromkeys((lock.worker, lock.inode) for lock in telling_locks(last))
     if not locks or not INVARIANTS[case.code].shows_locks:
         return ""
     parts: list[str] = []

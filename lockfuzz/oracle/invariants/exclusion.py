@@ -2,9 +2,16 @@
 
 from collections.abc import Iterator
 
-from lockfuzz.data.history import Event
+from lockfuzz.data.history import Event, KernelLock
 from lockfuzz.oracle.invariants.base import Invariant, listed
 from lockfuzz.oracle.model import Hold, State
+
+
+def telling_locks(event: Event) -> list[KernelLock]:
+    """The kernel locks but those that every connection to a SQLite database in WAL mode keeps, holder or not."""
+    databases = {file.name.removesuffix("-shm") for file in event.files if file.name.endswith("-shm")}
+    always_locked = {file.inode for file in event.files if file.name.removesuffix("-shm") in databases}
+    return [lock for lock in event.locks if lock.inode not in always_locked]
 
 
 def _one_holder(state: State, event: Event) -> Iterator[str]:
@@ -31,10 +38,8 @@ def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]
     # The kernel does not say what each of a process's locks is for, or whether it is only a parent's.
     simple = [h for h in holders if sum(other.by.worker == h.by.worker for other in state.holds) == 1]
     simple = [hold for hold in simple if not state.living[hold.by.worker].is_child]
-    # Each connection to a SQLite database in WAL mode keeps shared locks on it and on its index, holder or not.
-    in_wal = {file.name.removesuffix("-shm") for file in event.files if file.name.endswith("-shm")}
-    always_locked = {file.inode for file in event.files if file.name.removesuffix("-shm") in in_wal}
-    inodes = {h: {lock.inode for lock in event.locks if lock.worker == h.by.worker} - always_locked for h in simple}
+    locks = telling_locks(event)
+    inodes = {h: {lock.inode for lock in locks if lock.worker == h.by.worker} for h in simple}
     for first in simple:
         for second in simple:
             both_read = first.by.shared and second.by.shared
