@@ -56,7 +56,7 @@ def test_a_sound_lock_survives_them(target):
 
 def test_a_hazard_that_cannot_matter_is_not_tried():
     result = check("flock", hazards=NEW_HAZARDS, schedules=20)
-    assert result.inapplicable == ("clock-skew", "container", "pid-probe")
+    assert result.inapplicable == ("clock-skew", "pid-probe")
 
 
 def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again(tmp_path):

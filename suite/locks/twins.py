@@ -212,6 +212,7 @@ class ForgetsBeforeUnlocking(Flock):
     def release(self):
         descriptor, self.descriptor = self.descriptor, -1
         if descriptor >= 0:
+            os.ftruncate(descriptor, 0)
             fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
