@@ -265,7 +265,8 @@ class State:
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
         if action.worker not in self.living:
-            self.living[action.worker] = Life(is_beside=action.beside)
+            # A stall outlasts its worker, and meets the next one of that name.
+            self.living[action.worker] = Life(may_raise=action.worker in self.stalled, is_beside=action.beside)
         life = self.living[action.worker]
         self.pids_mislead |= bool(action.container)
         life.has_second_thread |= action.thread == 1

@@ -69,6 +69,12 @@ class TestRedis:
         played = play(kept("Key"), A, stall, release("A"), B, flow, B)
         assert played.said[2:] == ["A waiting", "B busy", "A released", "B held"]
 
+    def test_a_stall_excuses_the_next_worker_of_that_name(self):
+        stall = step("disconnect", "A", how="stall")
+        played = play(kept("Key"), A, release("A"), stall, step("exit", "A"), A, step("wait", "A"))
+        assert played.said[-1] == "A raised"
+        assert played.broken == []
+
     @pytest.mark.parametrize(("name", "broken"), [("Renews", []), ("TiresOfRenewing", ["one-holder"])])
     def test_a_renewal_ends_the_excuse_of_an_earlier_pause(self, name, broken):
         pause = acquire("C", pause="send"), step("clock", seconds=1), step("resume", "C")

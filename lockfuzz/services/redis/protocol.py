@@ -6,6 +6,7 @@ from io import BufferedReader
 from typing import Any
 
 _COUNT, _LENGTH = re.compile(rb"\*(\d{1,7})\r\n"), re.compile(rb"\$(\d{1,10})\r\n")
+_START_OF_A_WORD = 4096  # In bytes.
 
 
 class Refusal(ConnectionError):
@@ -21,10 +22,13 @@ class Garbled(ValueError):
     """Bytes that are no command in either of the protocol's two forms."""
 
 
-def first_command(data: bytes) -> tuple[list[bytes], int]:
-    """Its words as far as they are there, and its length if it is whole."""
+def first_command(data: bytes | bytearray) -> tuple[list[bytes], int]:
+    """Its words as far as they are there, and its length if it is whole.
+
+    This is called for each piece of a long command, so it copies only the start of a word that is not whole yet.
+    """
     if not data.startswith(b"*"):
-        return _inline_command(data)
+        return _inline_command(bytes(data))
     found = _COUNT.match(data)
     if not found:
         return _unless_garbled([], data)
@@ -33,8 +37,9 @@ def first_command(data: bytes) -> tuple[list[bytes], int]:
         length = _LENGTH.match(data, end)
         if not length:
             return _unless_garbled(words, data[end:])
-        words.append(data[length.end() : length.end() + int(length[1])])
-        end = length.end() + int(length[1]) + 2
+        start, end = length.end(), length.end() + int(length[1])
+        words.append(bytes(data[start : end if end <= len(data) else start + _START_OF_A_WORD]))
+        end += 2
     return words, end if end <= len(data) else 0
 
 
@@ -49,7 +54,7 @@ def _inline_command(data: bytes) -> tuple[list[bytes], int]:
         raise Garbled from None
 
 
-def _unless_garbled(words: list[bytes], header: bytes) -> tuple[list[bytes], int]:
+def _unless_garbled(words: list[bytes], header: bytes | bytearray) -> tuple[list[bytes], int]:
     """A header that does not match may only be unfinished."""
     if b"\n" in header:
         raise Garbled

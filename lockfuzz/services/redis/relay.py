@@ -231,7 +231,7 @@ class RedisRelay:
         link.unread += link.to_server
         commands = []
         try:
-            while (found := first_command(bytes(link.unread)))[1]:
+            while (found := first_command(link.unread))[1]:
                 commands += [found[0]] if found[0] else []
                 del link.unread[: found[1]]
         except Garbled:
