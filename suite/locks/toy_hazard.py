@@ -5,6 +5,7 @@ import os
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import Hazard, Operation
 from lockfuzz.hazards.files import find_file
+from lockfuzz.world.clock import Stamp
 
 
 class Backdate(Operation):
@@ -16,7 +17,7 @@ class Backdate(Operation):
         if found is None:
             return None
         os.utime(found[0], (0, 0))
-        world.clock.set_explicitly(found[1].st_ino)
+        world.clock.set_times(found[1].st_ino, Stamp.GIVEN, Stamp.GIVEN)
         return action
 
 
