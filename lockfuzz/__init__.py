@@ -6,7 +6,7 @@ because each worker process, and each pytest run on the machine, imports this fi
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from lockfuzz.api import check, replay
+    from lockfuzz.api import check, race, replay
     from lockfuzz.data.errors import UsageError
     from lockfuzz.data.finding import Accepted, Finding
     from lockfuzz.data.results import Replay, Result
@@ -23,6 +23,7 @@ __all__ = [
     "UsageError",
     "campaigns",
     "check",
+    "race",
     "replay",
     "workers",
 ]
@@ -36,6 +37,7 @@ _HOMES = {
     "UsageError": "data.errors",
     "campaigns": "plugin.campaigns",
     "check": "api",
+    "race": "api",
     "replay": "api",
     "workers": "strategies.machine",
 }

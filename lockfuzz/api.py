@@ -1,4 +1,4 @@
-"""`lockfuzz.check` and `lockfuzz.replay`."""
+"""`lockfuzz.check`, `lockfuzz.race` and `lockfuzz.replay`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,6 +25,8 @@ Lock = str | Callable[..., object]
 Names = str | Iterable[str]
 Folder = str | os.PathLike[str]
 Paths = Folder | Sequence[Folder]
+Routine = str | Callable[..., object]
+Refusals = str | int | type[BaseException] | Sequence[str | int | type[BaseException]]
 
 _DEPTH_OF_A_FINDING = 4  # reports/<run>/findings/ is in the project
 
@@ -70,9 +72,50 @@ def check(
     The arguments are those of `lockfuzz check`. Nothing is written unless `reports` names a folder.
     Raises UsageError for wrong input, or a target that cannot be driven.
     """
-    given = options_among(locals())
+    return _search(target, options_among(locals()))
+
+
+def race(
+    *operations: Routine,
+    command: str | Sequence[str] = (),
+    prepare: Routine | None = None,
+    observe: Routine | None = None,
+    busy: Refusals | None = None,
+    hazards: Names | None = None,
+    promise: Names = (),
+    no_promise: Names = (),
+    accepted: Iterable[Accepted] = (),
+    budget: float | None = None,
+    schedules: int | None = None,
+    until_bug: bool = False,
+    seed: int | None = None,
+    jobs: int | None = None,
+    search: str = "stateful",
+    dir: Folder | None = None,
+    reports: Folder | None = None,
+    needs: str | None = None,
+    env: Names | Mapping[str, str] | None = None,
+    setup: str | None = None,
+    private: Paths | None = None,
+    allow: Paths | None = None,
+    dsn: str | None = None,
+    pooler: bool | None = None,
+) -> Result:
+    """Search for schedules in which these operations give results that they never give one at a time.
+
+    Each operation is a function, its name as on the command line, or a shell command. The other arguments are those
+    of `lockfuzz race`. Raises UsageError for wrong input, or an operation that fails when it runs alone.
+    """
+    arguments = locals() | {
+        "command": None,
+        "race": (*operations, *([command] if isinstance(command, str) else command)),
+    }
+    return _search(None, options_among(arguments))
+
+
+def _search(target: Lock | None, given: Options) -> Result:
     plans = plan_checks(target, given, load_config(), EXTRA_ROOTS)
-    folder = RunFolder(Path(reports), new_run(plans[0].settings.seed, "quick")) if reports else None
+    folder = RunFolder(Path(given.reports), new_run(plans[0].settings.seed, "quick")) if given.reports else None
     try:
         results = [point_out_unused(run_check(plan), plan.settings) for plan in plans]
     except BaseException:
@@ -94,11 +137,14 @@ def replay(
     target: Lock | None = None,
     *,
     command: str | None = None,
+    race: Routine | Sequence[Routine] | None = None,
+    prepare: Routine | None = None,
+    observe: Routine | None = None,
     dir: Folder | None = None,
     call: str | None = None,
     acquire: str | None = None,
     release: str | None = None,
-    busy: str | None = None,
+    busy: Refusals | None = None,
     lease: float | None = None,
     needs: str | None = None,
     ready: str | None = None,
@@ -114,7 +160,8 @@ def replay(
 ) -> Replay:
     """Run a finding's schedule again. It has `passed` if that no longer breaks the lock.
 
-    `finding` is the path of a finding file, the content of one, or a finding from `check`.
+    `finding` is the path of a finding file, the content of one, or a finding from `check` or `race`.
+    For a race, `race` gives the operations, unless they are the functions that the finding names.
     """
     given = options_among(locals())
     return replay_with(*prepare_replay(finding, target, given))

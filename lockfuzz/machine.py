@@ -22,7 +22,7 @@ from lockfuzz.data.history import RESOURCES, WORKERS, Action
 from lockfuzz.data.results import Result
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import Recipe
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder, new_run
 from lockfuzz.strategies.machine import MOST_WORKERS, LockRules, without_near_copies
@@ -173,7 +173,7 @@ def _as_our_action(state: State, recipe: Recipe, worker: str, method: str) -> Ac
         return Action("acquire", worker, shared=method == "acquire_shared")
     if state.is_holding(worker) and (recipe.release.startswith(f"lock.{method}(") or method == "release_shared"):
         return Action("release", worker)
-    can_work = state.is_holding(worker) or state.traits.locks_for_itself
+    can_work = state.is_holding(worker) or bool(state.traits.operations)
     return Action("work", worker) if can_work and recipe.work.startswith(f"lock.{method}(") else None
 
 

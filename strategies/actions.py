@@ -14,7 +14,7 @@ from lockfuzz.data.target import WALL_CLOCK, Traits
 from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.calls import next_calls
-from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.oracle.state import CALL_KINDS, State
 
 
 class Offer(NamedTuple):

@@ -5,13 +5,13 @@ calls conflict if they access one resource in ways that do not commute. Calls th
 in either order, so a search needs only one of the two orders. When in doubt, this module reports a conflict.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from pathlib import PurePath
 
 from lockfuzz.data.history import STORE, File, Syscall
+from lockfuzz.data.names import stable_name
 
 
 class Mode(IntEnum):
@@ -41,14 +41,6 @@ _LOCKS = ("flock", "fcntl")
 _CLOSES = ("close", "dup")
 _WITHOUT_EFFECT = ("fsync", "thread")
 _ON_A_DESCRIPTOR = ("read", "write", "seek", "allocate")
-_MAY_BE_RANDOM = re.compile(r"[\w*-]{6,}|[\w-]*\*[\w*-]*")
-_WORKER_IN_PROC = re.compile(r"(?<=^/proc/)(dead )?[A-Z]\b")
-
-
-@lru_cache(maxsize=4096)
-def stable_name(file: str) -> str:
-    """The name without the parts that could differ between runs. Two files may thereby get the same one."""
-    return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", file)
 
 
 def conflict(first: Iterable[Access], second: Footprint) -> bool:

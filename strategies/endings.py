@@ -11,8 +11,9 @@ from lockfuzz.hazards.calls import as_holder
 from lockfuzz.hazards.clock import CLOCK, long_jump
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants.progress import TRIES
-from lockfuzz.oracle.model import CALL_KINDS, Hold, State
+from lockfuzz.oracle.state import CALL_KINDS, Hold, State
 from lockfuzz.strategies.actions import keeps_time, wait_for
+from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.trial import Trial
 
 Take = Callable[[Action], Event | None]  # Takes one step of the schedule under way.
@@ -28,6 +29,9 @@ def take_step(trial: Trial, action: Action) -> Event | None:
 def conclude(trial: Trial, hazards: Collection[str]) -> None:
     """End the schedule. Of `hazards`, only the passing of time is used."""
     state, take = trial.state, partial(take_step, trial)
+    if state.traits.is_race:
+        end_the_race(trial)
+        return
     last = trial.history[-1].action if trial.history else Action("")
     if last.kind == "acquire" and not state.is_at_stake(last.worker):
         if last.fault:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lockfuzz.data.history import Action, Change, Event, Schedule
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS
 
 
 class Arm(NamedTuple):

@@ -13,14 +13,20 @@ from itertools import islice
 
 from lockfuzz.data.codec import decode, encode
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.history import Point, Schedule
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.data.history import Action, Point, Schedule
+from lockfuzz.data.target import Traits
+from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.trial.trial import Trial
 from lockfuzz.trial.validate import check_schedule
 
 _MOST_KEPT = 150  # Of the points of one kind of call, and of saved schedules.
 _LONGEST_SAVED = 24  # In steps.
 _FINDS_A_PATH = ("stat", "access", "readlink")
+
+
+def kind_of(call: Action, traits: Traits) -> str:
+    """Calls of one kind share their points."""
+    return f"operation {call.operation}" if traits.operations else CALL_KINDS[call.kind]
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Paths:
             action, looks = event.action, dict[tuple[str, str], None]()
             hazards |= trial.uses[position]
             if action.kind in CALL_KINDS:
-                kinds[action.worker, action.thread] = "acquire" if trial.state.traits.locks_for_itself else action.kind
+                kinds[action.worker, action.thread] = kind_of(action, trial.state.traits)
             for each in event.syscalls:
                 if each.name not in _FINDS_A_PATH:
                     self.used_files.add(each.file)
@@ -52,11 +58,11 @@ class Paths:
                 is_own = (each.worker, each.thread) == (action.worker, action.thread) and action.kind != "wait"
                 if kind and each.nth and (is_own or look not in looks):
                     looks[look] = None
-                    points = self.points[CALL_KINDS[kind]]
+                    points = self.points[kind]
                     if len(points) < _MOST_KEPT:
                         points.setdefault(Point(each.name, each.nth), each.detail)
             if looks and position < _LONGEST_SAVED and not trial.past and len(self.saved) < 2 * _MOST_KEPT:
-                path = action.kind, *looks
+                path = action.kind, action.operation, *looks
                 if path not in self.saved:
                     self.saved[path] = SavedStart(trial.schedule[: position + 1], tuple(sorted(hazards)))
 

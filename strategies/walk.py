@@ -9,10 +9,10 @@ from lockfuzz.data.table import point_text
 from lockfuzz.hazards import HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
-from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
 from lockfuzz.strategies.endings import insist
-from lockfuzz.strategies.paths import Paths
+from lockfuzz.strategies.paths import Paths, kind_of
 
 PAUSE_AGAIN = "pause_again"
 _MOST_PAUSED = 2  # At once. With more, too few workers are left to act.
@@ -81,7 +81,7 @@ class Walk:
             resumes = [each for each in actions if each.kind == "resume" and PAUSE in self.hazards]
             stops = ((replace(each, pause=Point(ANY, after)), after) for each in resumes for after in _STRIDES)
             return [Choice({"worker": worker, "after": after}, action) for action, after in stops]
-        return [Choice({"worker": worker}, action) for action in actions if _rule_of(action) == rule]
+        return [Choice(_arguments_of(action), action) for action in actions if _rule_of(action) == rule]
 
     def make(self, rule: str, **arguments: object) -> None:
         """Do nothing if the arguments mean no action here, as they may in a program that was edited."""
@@ -120,23 +120,29 @@ class Walk:
             calls += [each for each in offered if each.worker == worker and each.kind == "beat"]
         for call in calls:
             if call.resource == RESOURCES[0] and (call.kind != "probe" or keeps_time(state.traits)):
-                view = View(state, self.workers, tuple(self._paths.points[CALL_KINDS[call.kind]].items()))
+                view = View(state, self.workers, tuple(self._paths.points[kind_of(call, state.traits)].items()))
                 for changed in changed_calls(hazard.name, view, call):
                     how = f"{self._call_in_words(call)}: {_in_words(getattr(changed, next(iter(hazard.plain))))}"
                     choices.append(Choice({"worker": worker, "how": how}, changed))
         return choices
 
     def _call_in_words(self, call: Action) -> str:
+        traits = self.state.traits
+        name = traits.operations[call.operation] if traits.operations else call.kind
         if call.kind == "probe":
-            return "acquire, once any lease has run out"
+            return f"{name if traits.is_race else 'acquire'}, once any lease has run out"
         if call.how == BODY_RAISES:
             return "release, after its body has raised"
-        return "work" if self.state.traits.locks_for_itself else f"{call.kind}{' shared' if call.shared else ''}"
+        return f"{name} shared" if call.shared else name
 
     def _can_matter(self, file: str) -> bool:
         """Blind draws would mostly hit the second resource's files, or one that the lock never uses."""
         used = self._paths.used_files
         return not file or ((file in used or not used) and RESOURCES[1].partition(".")[0] not in file)
+
+
+def _arguments_of(action: Action) -> dict[str, object]:
+    return {"worker": action.worker, "operation": action.operation} if action.operation else {"worker": action.worker}
 
 
 def _rule_of(action: Action) -> str:

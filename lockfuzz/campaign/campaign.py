@@ -13,7 +13,9 @@ from lockfuzz.data.results import NOBODY_WON, SWEEP, Result, SweepCount
 from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
+from lockfuzz.data.words import shortened
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.default_search import DefaultSearch
 from lockfuzz.strategies.exhaustive.explorer import explore
 from lockfuzz.triage.known import Confirmed, Known
@@ -80,7 +82,7 @@ class Campaign:
         elif not (self._has_its_bug() or self.counts.schedules or self.executor.blind_spots):
             self.doubts.append(
                 f"The budget of {self.settings.budget:g} s ended before the first schedule: learning how to call the"
-                f" lock took {math.ceil(learning)} s. Raise --budget."
+                f" {model_of(self.executor.traits).noun} took {math.ceil(learning)} s. Raise --budget."
             )
         if not self._has_its_bug():
             self.triage.finish()
@@ -138,6 +140,7 @@ class Campaign:
             wins=counts.wins,
             refusals=counts.refusals,
             overlaps=counts.overlaps,
+            operations=self.executor.traits.operations if self.executor.traits.is_race else (),
             pause_points=tuple(sorted(counts.pause_points)),
             file_system=self.fixture.file_system,
             doubts=(*self.doubts, *blind),
@@ -151,8 +154,16 @@ class Campaign:
     def _notes(self) -> Iterator[str]:
         yield from self.fixture.learned.notes
         yield from self.counts.notes()
-        if self.executor.traits.locks_for_itself and PAUSE not in self.choice.usable:
-            yield "Calls of a work that locks for itself can meet only under pause."
+        traits, serial = self.executor.traits, self.executor.serial
+        for number, example in serial.noise.items():
+            name = "observe" if number is None else traits.operations[number]
+            result = f"{name} {shortened(example, 200)}"
+            yield f"Not compared, since it differs between two serial runs: each * in `{result}`."
+        if serial.unjudged:
+            yield "Some long schedules had too many serial orders to try, and their results were not compared."
+        if traits.operations and PAUSE not in self.choice.usable:
+            calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
+            yield f"{calls} can meet only under pause."
         if self.executor.host.denial:
             yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 

@@ -5,6 +5,7 @@ from collections.abc import Container
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
+from lockfuzz.oracle.model import model_of
 
 
 class HazardChoice:
@@ -19,8 +20,9 @@ class HazardChoice:
             self._asked |= self.promised & fitting
         self._asked |= {name for name in fitting if HAZARDS[name].is_always_on}
         self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].goes_with}
+        self._noun = model_of(traits).noun
         unfit = self._asked - fitting
-        self._why_not = dict.fromkeys(unfit, "it does not apply to this kind of lock")
+        self._why_not = dict.fromkeys(unfit, f"it does not apply to this kind of {self._noun}")
         if denial:
             denied = [name for name in self._asked & fitting if HAZARDS[name].needs_tracer]
             self._why_not |= dict.fromkeys(denied, f"tracing is denied ({denial})")
@@ -39,7 +41,7 @@ class HazardChoice:
 
     def have_nothing_to_act_on(self, names: frozenset[str]) -> None:
         self.inapplicable |= names
-        self._why_not |= dict.fromkeys(names, "this lock gives it nothing to act on")
+        self._why_not |= dict.fromkeys(names, f"this {self._noun} gives it nothing to act on")
 
     def not_tried(self, tried: Container[str]) -> dict[str, str]:
         untried = (name for name in sorted(self._asked) if name not in tried)

@@ -34,7 +34,7 @@ class Counts:
         self.schedules += 1
         self.actions += len(trial.history)
         self.tried.update(trial.hazards or ["none"])
-        if trial.state.traits.locks_for_itself:
+        if trial.state.traits.operations:
             self.overlaps += any(reply.at for event in trial.history for reply in event.replies)
         for event in trial.history:
             for reply in event.replies:

@@ -19,6 +19,7 @@ from lockfuzz.learning.beside import imports_from, together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
 from lockfuzz.learning.learner import Learned, Learner
+from lockfuzz.learning.race import RaceLearner, explained, learn_the_noise
 from lockfuzz.services import PROVIDERS
 from lockfuzz.targets import BUNDLED
 from lockfuzz.trial.executor import Beside, Executor, Setup
@@ -33,22 +34,26 @@ _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
 
 class Fixture:
-    def __init__(self, target: Target, place: Place, inbox: Inbox, import_patience: float) -> None:
+    def __init__(self, target: Target, place: Place, inbox: Inbox, import_patience: float, withheld: list[str]) -> None:
+        """`withheld` names the variables of the user's shell that the workers do not get."""
         self.target = target
         self.place = place
         self.inbox = inbox
         self._timing = Timing()
         with ExitStack() as stack:
             secrets = Secrets(target.env)
-            sandbox = Sandbox(place.folder, secrets.mask)
+            sandbox = Sandbox(place.folder, secrets.mask, is_for_a_race=bool(target.operations))
             stack.callback(sandbox.close)
             self._host = Host(sandbox, inbox, target, secrets)
             stack.callback(self._host.close)
             self._stack, self._import_patience = stack, import_patience
             self._service: Service | None = None
-            launcher, self.learned = self._learn(target, place.sys_path)
             timing = self._timing
-            self.executor = Executor(launcher, self._service, self.learned.setup, timing)
+            if target.operations:
+                self._set_up_a_race(withheld)
+            else:
+                launcher, self.learned = self._learn(target, place.sys_path)
+                self.executor = Executor(launcher, self._service, self.learned.setup, timing)
             if target.beside:
                 sandbox.reset()
                 folders = (target.beside_path, *place.sys_path) if target.beside_path else place.sys_path
@@ -78,6 +83,7 @@ class Fixture:
             target=target.name,
             invariant="",
             source=from_folder(target.source, folder),
+            operations=tuple(from_folder(each.source, folder) for each in target.operations),
             flags=flags_to_store(target, folder),
             lease_seconds=target.lease,
             service=target.needs,
@@ -105,6 +111,26 @@ class Fixture:
         launcher.imports_in_containers = not target.command  # Learning does without that, to be quick.
         return launcher, learned
 
+    def _set_up_a_race(self, withheld: list[str]) -> None:
+        target, sandbox = self.target, self._host.sandbox
+        if target.needs:
+            self._open_service(target.needs)
+        sandbox.lay_out("missing", usual_folders=True)
+        launcher, facts = self._load(target, self.place.sys_path)
+        unlearned = Executor(launcher, self._service, Setup(), self._timing)
+        try:
+            if target.prepare:
+                launcher.prepare_once(self._service)
+        except StartError as error:
+            raise explained(f"cannot race {target.name}: {error}", target, unlearned, withheld) from None
+        self._host.end_processes()
+        sandbox.remember()
+        if self._service:
+            self._service.remember()
+        self.learned, serial_runs = RaceLearner(unlearned, target, facts, withheld).learn()
+        self.executor = unlearned.with_setup(self.learned.setup)
+        learn_the_noise(self.executor, serial_runs)
+
     def _check_beside_path(self, other: Executor) -> None:
         """Otherwise the lock would be compared with itself, and pass."""
         folder = self.target.beside_path
@@ -121,7 +147,7 @@ class Fixture:
     def _prepare(self, launcher: Launcher, service: Service, *, has_prepare: bool) -> None:
         try:
             if has_prepare:
-                launcher.prepare_service(service)
+                launcher.prepare_once(service)
         except StartError as error:
             raise UsageError(f"cannot load {self.target.name}: {error}") from None
         service.remember()
@@ -129,8 +155,7 @@ class Fixture:
     def _load(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, dict[str, Any]]:
         bundled = BUNDLED.get(target.source)
         source, extra = (bundled.source, bundled.extra) if bundled else (target.source, "")
-        command = _with_absolute_scripts(target.command, self.place.working_folder)
-        loadable = replace(target, source=source, command=command)
+        loadable = _with_absolute_scripts(replace(target, source=source), self.place.working_folder)
         launcher = Launcher(self._host, loadable, list(sys_path), self._import_patience, self._service)
         self._stack.callback(launcher.close)
         try:
@@ -143,7 +168,7 @@ class Fixture:
             raise UsageError(f"cannot load {target.name}: {cause}{blind}") from None
 
 
-def _with_absolute_scripts(command: str, folder: str) -> str:
+def _with_absolute_scripts(target: Target, folder: str) -> Target:
     """A command runs in the sandbox, where the user's `./lock.sh` is not."""
 
     def absolute(word: re.Match[str]) -> str:
@@ -151,7 +176,13 @@ def _with_absolute_scripts(command: str, folder: str) -> str:
         is_program = word[0].endswith(_SCRIPTS) or ("/" in word[0] and os.access(path, os.X_OK))
         return shlex.quote(path) if is_program and os.path.isfile(path) else word[0]
 
-    return re.sub(r"(?<!\S)[\w.][\w./-]*(?!\S)", absolute, command)
+    return replace(
+        target,
+        command=re.sub(r"(?<!\S)[\w.][\w./-]*(?!\S)", absolute, target.command),
+        operations=tuple(_with_absolute_scripts(each, folder) for each in target.operations),
+        prepare=target.prepare and _with_absolute_scripts(target.prepare, folder),
+        observe=target.observe and _with_absolute_scripts(target.observe, folder),
+    )
 
 
 def _version(distribution: str) -> str:

@@ -45,7 +45,10 @@ class RequestLoop:
         ):
             self._close_fixture()
         try:
-            self.fixture = self.fixture or Fixture(request.target, request.place, self.inbox, request.import_patience)
+            withheld = list(filter(_is_ambient, request.environment))
+            self.fixture = self.fixture or Fixture(
+                request.target, request.place, self.inbox, request.import_patience, withheld
+            )
             result = request.function(
                 self.fixture, lambda progress: self._send("progress", progress), *request.arguments
             )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lockfuzz.cli.terminal import complain, open_closed_streams, say
-from lockfuzz.config.options import Where, declared_for, options_among
+from lockfuzz.config.options import Options, Where, declared_for, options_among
 from lockfuzz.data.errors import UsageError
 
 _EXIT_STATUSES = """exit status:
@@ -47,12 +47,28 @@ def _parser() -> argparse.ArgumentParser:
     _add_flags(check.add_argument_group("what to search"), Where.SEARCH_FLAGS)
     _add_target_flags(check)
 
+    race = command("race", "search for schedules in which operations give results that they never give one at a time")
+    race.add_argument("targets", nargs="*", metavar="OPERATION", help="path/to/file.py:name or package.module:name")
+    _add_flags(race.add_argument_group("what to search"), Where.SEARCH_FLAGS)
+    group = race.add_argument_group("how to run the operations")
+    _add_commands(group, "an operation in the shell, with {path} and {worker}; give it once for each")
+    _add_flags(group, Where.RACE_FLAGS)
+
     replay = command("replay", "run a finding's schedule again")
     export = command("export", "turn a finding into a pytest file")
     for each in (replay, export):
         each.add_argument("finding", metavar="FINDING.json")
-        each.add_argument("--target", help="another lock than the finding's own")
-        _add_target_flags(each)
+        each.add_argument(
+            "--target",
+            dest="targets",
+            action="append",
+            default=[],
+            metavar="TARGET",
+            help="another lock than the finding's own, or each function of a race",
+        )
+        group = each.add_argument_group("how to drive the lock or the race")
+        _add_commands(group, "the lock's shell command, or each command of a race")
+        _add_flags(group, Where.DRIVE_FLAGS | Where.RACE_FLAGS, but="command")
     replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
 
     init = command("init", "write an adapter for a lock, to edit")
@@ -67,20 +83,37 @@ def _parser() -> argparse.ArgumentParser:
     )
     prune = command("prune", "remove old runs")
     prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
-    for each in (check, merge, prune):
+    for each in (check, race, merge, prune):
         _add_flags(each, Where.REPORT_FLAGS)
     command("list", "list the bundled targets, the hazards and the invariants")
     return parser
 
 
-def _add_flags(group: Any, where: Where) -> None:
+def _add_commands(group: Any, summary: str) -> None:
+    group.add_argument("--command", dest="commands", action="append", default=[], metavar="COMMAND", help=summary)
+
+
+def _add_flags(group: Any, where: Where, but: str = "") -> None:
     for name, option in declared_for(where).items():
+        if name == but:
+            continue
         flag = option.kind.flag | {"metavar": option.metavar} if option.metavar else option.kind.flag
         group.add_argument(f"--{name.replace('_', '-')}", help=option.help, **flag)
 
 
 def _add_target_flags(parser: argparse.ArgumentParser) -> None:
     _add_flags(parser.add_argument_group("how to drive the lock"), Where.DRIVE_FLAGS)
+
+
+def _options_of(arguments: argparse.Namespace) -> tuple[Options, str | None]:
+    """Also return the one target of a replay. Several targets or commands are the operations of a race."""
+    said = vars(arguments)
+    if "commands" not in said:
+        return options_among(said), None
+    operations = [*arguments.targets, *arguments.commands]
+    if arguments.name == "race" or len(operations) > 1:
+        return options_among(said | {"race": operations or None}), None
+    return options_among(said | {"command": next(iter(arguments.commands), None)}), next(iter(arguments.targets), None)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -92,14 +125,16 @@ def _run(arguments: argparse.Namespace) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
             signal.signal(number, interrupt)
-    given = options_among(vars(arguments))
+    given, target = _options_of(arguments)
     match arguments.name:
         case "check":
             return commands.check(arguments.targets, given)
+        case "race":
+            return commands.check([], given, only_races=True)
         case "replay":
-            return commands.replay(arguments.finding, arguments.target, given, detailed=arguments.verbose)
+            return commands.replay(arguments.finding, target, given, detailed=arguments.verbose)
         case "export":
-            return commands.export(arguments.finding, arguments.target, given, arguments.output)
+            return commands.export(arguments.finding, target, given, arguments.output)
         case "init":
             return commands.init(arguments.target, given, arguments.output)
         case "merge":
@@ -113,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     open_closed_streams()
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)
-    if extra and (arguments.name != "check" or any(word.startswith("-") for word in extra)):
+    if extra and (arguments.name not in ("check", "race") or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     if extra:  # targets may stand after flags too
         arguments.targets += extra

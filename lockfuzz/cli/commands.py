@@ -37,11 +37,11 @@ class Interrupted(KeyboardInterrupt):
         self.status = 128 + number
 
 
-def check(targets: list[str], given: Options) -> int:
+def check(targets: list[str], given: Options, *, only_races: bool = False) -> int:
     config = load_config()
     options = given.over(config.options).with_seed()
     given = replace(given, seed=options.seed, profile=options.profile)
-    plans = _plans(targets, given, config)
+    plans = _race_plans(given, config) if only_races else _plans(targets, given, config)
     reports, profile, seed = Path(options.reports or "reports"), options.profile or "quick", options.seed or 0
     memory = recall(reports, seed, with_examples=profile == "nightly")
     folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
@@ -79,6 +79,17 @@ def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
             "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
         )
     return [plan_entry(entry, given, config) for entry in config.targets]
+
+
+def _race_plans(given: Options, config: Config) -> list[Plan]:
+    """For the operations that were given, or else for the races of the configuration."""
+    if given.race:
+        return plan_checks(None, given, config)
+    if entries := [entry for entry in config.targets if entry.options.race]:
+        return [plan_entry(entry, given, config) for entry in entries]
+    raise UsageError(
+        "name an operation, as in `lockfuzz race app.py:update` or `lockfuzz race --command 'tool add {path}'`."
+    )
 
 
 def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:

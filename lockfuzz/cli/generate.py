@@ -24,6 +24,13 @@ def _literal(value: object) -> str:
     return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
 
 
+def _routine(target: Target, output: Path) -> str:
+    """The expression for a function or a command. A file is found from the test's own."""
+    if os.path.isabs(target.source):
+        return f"str(Path(__file__).parent / {_literal(os.path.relpath(target.source, output.parent))})"
+    return _literal(target.command or target.source)
+
+
 def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}", ""]
@@ -37,19 +44,28 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
         arguments |= {"beside": target.beside.command or target.beside.name, "beside_path": folder}
     is_file = os.path.isabs(target.source)
     source = "" if is_file else target.source
-    beside = (
-        f", str(Path(__file__).parent / {_literal(os.path.relpath(target.source, output.parent))})" if is_file else ""
-    )
+    beside = f", {_routine(target, output)}" if is_file else ""
     arguments = {"target": source, **arguments, "pooler": plan.place.pooler}
     passed = "".join(f", {name}={_literal(value)}" for name, value in arguments.items() if value)
-    about = {"format": FORMAT, "target": target.name, "invariant": finding.invariant, "hazards": finding.hazards}
+    routines = {"prepare": target.prepare, "observe": target.observe}
+    passed += f", race=[{', '.join(_routine(each, output) for each in target.operations)}]" if target.operations else ""
+    passed += "".join(f", {name}={_routine(each, output)}" for name, each in routines.items() if each)
+    needs_path = is_file or any(os.path.isabs(each.source) for each in target.routines)
+    about: dict[str, object] = {
+        "format": FORMAT,
+        "target": target.name,
+        "invariant": finding.invariant,
+        "hazards": finding.hazards,
+    }
+    if target.operations:
+        about["operations"] = [""] * len(target.operations)
     name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace("-", "_")
     return "\n".join(
         [
-            "# Fails for as long as this schedule breaks the lock.",
+            f"# Fails for as long as this schedule breaks the {'operations' if target.operations else 'lock'}.",
             *(f"# {line}".rstrip() for line in ["", *story]),
             "",
-            *(["from pathlib import Path", ""] if is_file else []),
+            *(["from pathlib import Path", ""] if needs_path else []),
             "import lockfuzz",
             "",
             "FINDING = {",

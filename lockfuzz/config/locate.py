@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -38,6 +39,15 @@ def locate(target: object, roots: Iterable[Path] = ()) -> Target:
 def target_name(target: object) -> str:
     """Without looking for its file, or packing it."""
     return target if isinstance(target, str) else _by_reference(target).name
+
+
+def race_name(operations: Iterable[object]) -> str:
+    return " + ".join(map(target_name, operations))
+
+
+def is_a_command(text: str) -> bool:
+    """In a race, any text is one unless it looks like `file.py:name`, `package.module:name` or a bare `file.py`."""
+    return re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+|[^\s.]\S*\.py:?", text) is None
 
 
 def command_target(command: str) -> Target:

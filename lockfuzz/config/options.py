@@ -21,8 +21,9 @@ QUICK_SEED = 0
 class Where(Flag):
     """Where an option can be given, beside the Python functions that have a keyword for it."""
 
-    SEARCH_FLAGS = auto()  # of `check`
+    SEARCH_FLAGS = auto()  # of `check` and `race`
     DRIVE_FLAGS = auto()  # of every command that runs a lock
+    RACE_FLAGS = auto()  # of every command that runs a race
     REPORT_FLAGS = auto()  # of every command that keeps runs
     TABLE = auto()  # [tool.lockfuzz]
     TARGET = auto()  # an entry of its targets
@@ -46,8 +47,10 @@ def _option(
 _SEARCH = Where.SEARCH_FLAGS
 _SEARCH_OR_TABLE = _SEARCH | Where.TABLE
 _SEARCH_OR_ANY_KEY = _SEARCH_OR_TABLE | Where.TARGET
-_DRIVE = Where.DRIVE_FLAGS
+_DRIVE = Where.DRIVE_FLAGS | Where.RACE_FLAGS
 _DRIVE_OR_TARGET = _DRIVE | Where.TARGET
+_OF_A_LOCK = Where.DRIVE_FLAGS | Where.TARGET
+_OF_A_RACE = Where.RACE_FLAGS | Where.TARGET
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +63,7 @@ class Options:
     promise: frozenset[str] = _option(
         values.HAZARD_LIST,
         _SEARCH_OR_ANY_KEY,
-        "hazards that the lock must survive too",
+        "hazards that it must survive too",
         key="promises",
         default=frozenset(),
     )
@@ -94,49 +97,57 @@ class Options:
     )
     command: str | None = _option(
         values.ONE_TEXT,
-        _DRIVE_OR_TARGET,
+        _OF_A_LOCK,
         "a shell command that takes the lock on {path} and runs {hold} while it has it",
     )
     ready: str | None = _option(
         values.PATTERN,
-        _DRIVE_OR_TARGET,
+        _OF_A_LOCK,
         "for a command without {hold}: it holds from printing such a line until it ends",
     )
     call: str | None = _option(
-        values.TEXT, _DRIVE_OR_TARGET, "how to make the lock, such as 'target(path, timeout=0)'", metavar="EXPRESSION"
+        values.TEXT, _OF_A_LOCK, "how to make the lock, such as 'target(path, timeout=0)'", metavar="EXPRESSION"
     )
     acquire: str | None = _option(
         values.TEXT,
-        _DRIVE_OR_TARGET,
+        _OF_A_LOCK,
         "a method's name, or an expression such as 'lock.create(os.getpid())'",
         metavar="METHOD",
     )
     release: str | None = _option(
-        values.TEXT, _DRIVE_OR_TARGET, "likewise, with `handle` for what acquire returned; or exit", metavar="METHOD"
+        values.TEXT, _OF_A_LOCK, "likewise, with `handle` for what acquire returned; or exit", metavar="METHOD"
     )
+    race: tuple[object, ...] | None = _option(values.ROUTINES, Where.TARGET)
+    prepare: object = _option(values.A_ROUTINE, _OF_A_RACE, "makes what is there when a race starts; it runs once")
+    observe: object = _option(values.A_ROUTINE, _OF_A_RACE, "shows what the operations of a race have left")
     busy: str | None = _option(
-        values.TEXT, _DRIVE_OR_TARGET, "the exceptions that mean a refusal, or None", metavar="EXCEPTION,..."
+        values.REFUSALS,
+        _DRIVE_OR_TARGET,
+        "the exceptions that mean a refusal, or None; in a race, exit statuses too",
+        metavar="EXCEPTION,...",
     )
-    lease: float | None = _option(values.SECONDS, _DRIVE_OR_TARGET, "the lock runs out after this long")
+    lease: float | None = _option(values.SECONDS, _OF_A_LOCK, "the lock runs out after this long")
     needs: str | None = _option(
-        values.one_of(PROVIDERS), _DRIVE_OR_TARGET, "start this server, and give the lock its address for {path}"
+        values.one_of(PROVIDERS), _DRIVE_OR_TARGET, "start this server, and give its address for {path}"
     )
     env: tuple[str, ...] | None = _option(
-        values.ENVIRONMENT, _DRIVE_OR_TARGET, "for the workers; {path} is the resource, or the server's address"
+        values.ENVIRONMENT,
+        _DRIVE_OR_TARGET,
+        "for the workers; {path} is the resource or the folder, or the server's address",
     )
     setup: str | None = _option(values.EXPRESSION, _DRIVE_OR_TARGET, "runs once after the import, as django.setup()")
-    argv: str | None = _option(values.WORDS, _DRIVE_OR_TARGET, "the command line that workers show in /proc")
+    argv: str | None = _option(values.WORDS, _OF_A_LOCK, "the command line that workers show in /proc")
     private: tuple[str, ...] | None = _option(
         values.PATHS, _DRIVE_OR_TARGET | Where.TABLE, "the workers find an empty folder there, or no file"
     )
     allow: tuple[str, ...] | None = _option(
         values.PATHS_OR_ADDRESSES,
         _DRIVE_OR_TARGET | Where.TABLE,
-        "the workers really reach this, which has no part in the lock",
+        "the workers really reach this, which has no part in what is tested",
     )
-    beside: object = _option(values.A_LOCK, _DRIVE_OR_TARGET, "a second lock, or a command")
+    beside: object = _option(values.A_LOCK, _OF_A_LOCK, "a second lock, or a command")
     beside_path: str | None = _option(
-        values.FOLDER, _DRIVE_OR_TARGET, "comes first on the second lock's import path, for another version"
+        values.FOLDER, _OF_A_LOCK, "comes first on the second lock's import path, for another version"
     )
     dir: str | None = _option(
         values.FOLDER, _DRIVE | Where.TABLE, "where sandboxes are made (default: the temporary folder)"
@@ -169,7 +180,7 @@ DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] 
 
 
 def declared_for(where: Where) -> dict[str, Declaration]:
-    return {name: each for name, each in DECLARATIONS.items() if where in each.where}
+    return {name: each for name, each in DECLARATIONS.items() if where & each.where}
 
 
 def options_from(**given: Any) -> Options:

@@ -10,6 +10,7 @@ from typing import Any
 from lockfuzz.config.locate import command_target, locate, place_here
 from lockfuzz.config.options import PROFILES, QUICK_SEED, Options, with_absolute_paths
 from lockfuzz.config.pyproject import Config, TargetEntry
+from lockfuzz.config.races import operations_to_replay, race_target, with_race_options
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.secrets import MASK, Secrets
@@ -17,16 +18,18 @@ from lockfuzz.data.settings import Bounds, Plan, Settings
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
 from lockfuzz.targets import BUNDLED
 
-_NEVER_FROM_A_FINDING = [f"--{name}" for name in (*TEXT_FLAGS, "env", "beside", "beside-path", "private", "allow")]
+_NEVER_FROM_A_FINDING = [
+    f"--{name}" for name in (*TEXT_FLAGS, "prepare", "observe", "env", "beside", "beside-path", "private", "allow")
+]
 
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
-    """One for each entry that the configuration has for this target. `what` is None for the command in `given`."""
-    if (what is None) == (given.command is None):
+    """One for each entry that the configuration has for this target. `what` is None for a command or a race."""
+    if sum(each is not None for each in (what, given.command, given.race)) != 1:
         raise UsageError("give either a target or a command.")
     roots = (config.root, *roots)
-    target = command_target(given.command or "") if what is None else locate(what, roots)
-    entries = [each for each in config.targets if _is_same(each.target, target, roots)]
+    target = _target(what, given, roots)
+    entries = [each for each in config.targets if _is_its_entry(each, target, roots)]
     plans = [_plan(target, given, each.options, config, roots) for each in entries]
     plans = list(dict.fromkeys(plans)) or [_plan(target, given, Options(), config, roots)]
     return [plans[0], *(_renamed(plan, f"{target.name} #{number}") for number, plan in enumerate(plans[1:], 2))]
@@ -39,21 +42,40 @@ def plan_check(what: object, given: Options, config: Config, roots: Iterable[Pat
 
 def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
     roots = (config.root, *roots)
-    target = command_target(entry.target) if entry.options.command else locate(entry.target, roots)
+    target = _target(entry.target, entry.options, roots)
     return _renamed(_plan(target, given, entry.options, config, roots), entry.name)
 
 
+def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
+    if options.race:
+        return race_target(options.race, roots)
+    return locate(what, roots) if options.command is None else command_target(options.command)
+
+
+def _is_its_entry(entry: TargetEntry, target: Target, roots: Sequence[Path]) -> bool:
+    names = entry.options.race or ()
+    if not (names or target.operations):
+        return _is_same(entry.target, target, roots)
+    pairs = zip(names, target.operations, strict=False)
+    return len(names) == len(target.operations) and all(_is_same(str(name), each, roots) for name, each in pairs)
+
+
 def _renamed(plan: Plan, name: str) -> Plan:
-    return replace(plan, target=replace(plan.target, name=_masked(name, plan.target.command, plan.target.env)))
+    return replace(plan, target=replace(plan.target, name=_masked(name, _has_a_command(plan.target), plan.target.env)))
 
 
-def _masked(name: str, command: str | None, env: Iterable[str] | None) -> str:
+def _has_a_command(target: Target) -> bool:
+    return any(each.command for each in (target, *target.operations))
+
+
+def _masked(name: str, has_a_command: bool, env: Iterable[str] | None) -> str:
     """A command is its own name in reports, and may have a secret in it."""
-    return Secrets(env or ()).mask(name) if command else name
+    return Secrets(env or ()).mask(name) if has_a_command else name
 
 
 def _plan(target: Target, given: Options, own: Options, config: Config, roots: Sequence[Path]) -> Plan:
     options = with_absolute_paths(given, os.getcwd()).over(own.over(config.options))
+    target = with_race_options(target, options, roots)
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
     if target.command and any(flags.values()):
         raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
@@ -87,7 +109,7 @@ def _driven(target: Target, options: Options) -> Target:
     env = tuple(map(_with_its_value, options.env or ()))
     return replace(
         target,
-        name=_masked(target.name, target.command, env),
+        name=_masked(target.name, _has_a_command(target), env),
         private=options.private or (),
         allow=options.allow or (),
         lease=options.lease or 0,
@@ -146,10 +168,18 @@ def _in_folder(source: str, folder: str) -> str:
 
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
     """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
-    is_own_target = what is None and given.command is None
-    names = {_masked(each.name, each.options.command, each.options.env): each for each in config.targets}
+    is_own_target = what is None and given.command is None and given.race is None
+    names = {
+        _masked(each.name, bool(each.options.command or each.options.race), each.options.env): each
+        for each in config.targets
+    }
     entry = names.get(finding.target) if is_own_target else None
-    if is_own_target and not entry:
+    if finding.operations and not entry:
+        again = given.race or [each for each in (what, given.command) if each is not None]
+        what, given = None, replace(given, command=None, race=operations_to_replay(finding, again))
+    elif given.race:
+        raise UsageError("this finding is about one lock. Give it with one --target, or with one --command.")
+    elif is_own_target and not entry:
         if "--command" not in finding.flags:
             what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
         if what is None:
@@ -166,7 +196,7 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
         plan = next((each for each in plans if each.target.name == finding.target), plans[0])
     asked = (flag.removeprefix("--") for flag in finding.flags[::2] if flag in _NEVER_FROM_A_FINDING)
     missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]
-    if is_own_target and missing:
+    if missing and (is_own_target or finding.operations):
         raise UsageError(
             f"replay takes no flag from a finding. Give --{missing[0]} again. It had: {shlex.join(finding.flags)}"
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from lockfuzz.config.locate import race_name
 from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, with_absolute_paths
 from lockfuzz.config.values import FOLDER, list_in, read_table, table_in, text_in
 from lockfuzz.data.codec import loosely, read_bytes
@@ -15,7 +16,7 @@ from lockfuzz.data.errors import UsageError
 
 @dataclass(frozen=True)
 class TargetEntry:
-    target: str  # or its command
+    target: str  # or its command, or the name of its race
     options: Options
     name: str  # in reports: a second entry for one target has a number
 
@@ -92,6 +93,6 @@ def _targets(key: str, entries: object) -> tuple[TargetEntry, ...]:
 def _target(entry: object) -> tuple[str, Options]:
     table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
     options, others = _options(table, Where.TARGET, {"target": text_in})
-    if bool(others.get("target")) == bool(options.command):
-        raise UsageError("each of targets needs either a target or a command.")
-    return options.command or others["target"], options
+    if sum(map(bool, (others.get("target"), options.command, options.race))) != 1:
+        raise UsageError("each of targets needs either a target or a command, or else a race.")
+    return options.command or others.get("target") or race_name(options.race or ()), options

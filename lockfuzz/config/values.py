@@ -16,6 +16,7 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.hazards import hazard_names
 from lockfuzz.oracle.invariants import INVARIANTS
 
+MOST_OPERATIONS = 8
 _MOST_SHARDS = 10_000
 _BOUNDS = {"workers": range(2, 9), "calls": range(1, 9), "pauses": range(9), "faults": range(9)}
 
@@ -75,6 +76,32 @@ def _true_or_false(name: str, value: Any) -> Any:
 
 def _folder(name: str, value: Any) -> str | None:
     return os.fspath(expect(isinstance(value, str | os.PathLike), name, "a folder's path", value)) or None
+
+
+def _routine(name: str, value: Any) -> Any:
+    is_right = callable(value) or (isinstance(value, str) and bool(value.strip()) and "\0" not in value)
+    expect(is_right, name, "a function, FILE.py:NAME or a command", value)
+    return value.strip() if isinstance(value, str) else value
+
+
+def _routines(name: str, value: Any) -> tuple[object, ...]:
+    routines = tuple(_routine(name, each) for each in (value if isinstance(value, list | tuple) else [value]))
+    expect(
+        0 < len(routines) <= MOST_OPERATIONS,
+        f"the number of operations in a {name}",
+        f"from 1 to {MOST_OPERATIONS}",
+        len(routines),
+    )
+    return routines
+
+
+def _refusals(name: str, value: Any) -> str:
+    """From text, an exit status, a class of exception, or a list of those."""
+    if isinstance(value, list | tuple):
+        return ",".join(_refusals(name, each) for each in value)
+    if isinstance(value, type):
+        return value.__name__
+    return str(value) if type(value) is int else str(text_in(name, value))
 
 
 def _hazards_in(name: str, value: Any) -> frozenset[str]:
@@ -199,6 +226,9 @@ def one_of(choices: Collection[str]) -> ValueKind:
 TEXT = ValueKind(_text, from_config=text_in)
 ONE_TEXT = ValueKind(_text, {"action": Once}, text_in)
 A_LOCK = ValueKind(lambda _, value: value, {"action": Once, "metavar": "TARGET"}, text_in)
+A_ROUTINE = ValueKind(_routine, {"metavar": "FUNCTION|COMMAND"})
+ROUTINES = ValueKind(_routines)
+REFUSALS = ValueKind(_refusals)
 PATTERN = ValueKind(_pattern, {"metavar": "REGEX"})
 EXPRESSION = ValueKind(_expression, {"metavar": "EXPRESSION"})
 WORDS = ValueKind(_words, {"metavar": "'WORD ...'"})

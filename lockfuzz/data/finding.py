@@ -27,6 +27,8 @@ class Finding:
     why: str = ""
     fix: str = ""
     source: str = ""  # where replay finds the target; empty if it has to be told
+    operations: tuple[str, ...] = ()  # A race has such a source for each of its operations.
+    comparison: tuple[str, ...] = ()  # These lines show a race's results, those of each serial order, and what raced.
     flags: tuple[str, ...] = ()  # shown in the replay command, and never taken from here
     lease_seconds: float = 0.0
     pooler: bool = False
@@ -92,7 +94,8 @@ def timeline(finding: Finding, *, detailed: bool = False) -> str:
 
 
 def explanation(finding: Finding) -> list[str]:
-    lines = [
+    lines = list(finding.comparison)
+    lines += [
         f"Step {number}: {reply.worker} pauses at {reply.line}"
         for number, event in enumerate(finding.history, 1)
         for reply in event.replies
@@ -113,9 +116,8 @@ def other_lock(finding: Finding) -> str:
 
 def replay_command(finding: Finding, path: str) -> str:
     command = shlex.join(["lockfuzz", "replay", path, *finding.flags])
-    if not finding.source and "--command" not in finding.flags:
-        command += " --target FILE.py:NAME"
-    return printable(command)
+    missing = (finding.operations or (finding.source,)).count("") - finding.flags[::2].count("--command")
+    return printable(command + " --target FILE.py:NAME" * missing)
 
 
 def finding_text(finding: Finding, path: str = "", *, detailed: bool = False, flags: tuple[str, ...] = ()) -> str:

@@ -32,9 +32,16 @@ def from_folder(path: str, working_folder: str) -> str:
 
 
 def _pairs(target: Target, working_folder: str) -> Iterator[tuple[str, str]]:
-    given = [(name, getattr(target, name)) for name in ("command", *TEXT_FLAGS)]
+    given = [("command", each.command) for each in (target, *target.operations)]
+    routines = {"prepare": target.prepare, "observe": target.observe}
+    given += [(name, _to_name(each, working_folder)) for name, each in routines.items() if each]
+    given += [(name, getattr(target, name)) for name in TEXT_FLAGS]
     given += [("env", each) for each in target.env]
     given += [("beside", target.beside.command or target.beside.name)] if target.beside else []
     paths = {"beside-path": (target.beside_path,), "private": target.private, "allow": target.allow}
     given += [(name, from_folder(path, working_folder)) for name in paths for path in paths[name]]
     return ((f"--{name}", value) for name, value in given if value)
+
+
+def _to_name(routine: Target, working_folder: str) -> str:
+    return routine.command or from_folder(routine.source, working_folder) or "FILE.py:NAME"

@@ -14,6 +14,7 @@ ANY = "any"  # likewise, for a system call of any name, counted from where the c
 AWAIT = "await"  # likewise, for where an async call waits for its event loop
 STORE = "store"  # likewise, for where a statement in a server has taken its snapshot and is about to write
 OUTAGE = "outage"
+LOOK = "look"  # This is the kind of action in which the `observe` of a race runs.
 BODY_RAISES = "body-raises"  # as the way to release: the lock's exit gets an exception from the body of its `with`
 LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
 CTRL_C, CANCEL = "interrupt", "cancel"
@@ -53,6 +54,7 @@ class Action:
     # For the call that starts its worker:
     container: str = ""
     beside: bool = False  # the worker runs the second lock
+    operation: int = 0  # In a race, this says which of the operations the worker runs.
 
 
 Schedule = tuple[Action, ...]
@@ -101,6 +103,7 @@ class Reply:
     at: Point | None = None
     line: str = ""
     descriptors: int = 0
+    result: str = ""  # An operation of a race ends with one, such as `returns 3` or `exits with 1`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +153,7 @@ class Event:
     granted: tuple[str, ...] = ()  # workers that have a lock, by the database server's account
     called_at: float = 0.0  # when its call began, if time passed before that
     complaint: str = ""  # of the target's `verify`, if it ran after this step and failed
+    observed: tuple[str, ...] = ()  # The result of `observe`, and then its result without any temporary files.
     # Filled in for a report, from the model.
     holders: tuple[str, ...] = ()
     doubtful: tuple[str, ...] = ()

@@ -68,7 +68,8 @@ class Result:
     blind_spots: tuple[str, ...] = ()  # what the lock uses that could not be paused, timed or reset
     wins: int = 0
     refusals: int = 0
-    overlaps: int = 0  # schedules that let others act in the middle of a `work` that locks for itself
+    overlaps: int = 0  # So many schedules paused an operation, or a `work` that locks for itself.
+    operations: tuple[str, ...] = ()  # A race has their names here.
     pause_points: tuple[str, ...] = ()
     file_system: str = ""
     doubts: tuple[str, ...] = ()  # each makes a run without bugs inconclusive
@@ -137,7 +138,9 @@ def reasons_to_doubt(result: Result) -> list[str]:
         done = count(result.sweep.done, "schedule")
         advice = "" if result.blind_spots else " If its time ran out, raise --budget."
         return [*reasons, f"The run ended inside the sweep, after {done}.{advice}"]
-    if not result.wins:
+    if result.operations and not result.met_contention:
+        reasons.append("No two operations were ever under way at once.")
+    elif not result.wins:
         reasons.append(NOBODY_WON)
     elif not result.met_contention:
         reasons.append("Nobody was ever refused or left waiting.")

@@ -21,7 +21,7 @@ from lockfuzz.data.history import (
     Reply,
     Syscall,
 )
-from lockfuzz.data.words import joined, ordinal, printable
+from lockfuzz.data.words import joined, ordinal, printable, shortened
 
 OUTSIDE = "outside"
 _FAULTS = {
@@ -32,7 +32,9 @@ _FAULTS = {
 }
 _THREADS = {1: "thread 2", BACKGROUND: "background"}
 _STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "beat", "resume", "wait")
+_GOES_WITHOUT_SAYING = ("release", "released"), ("work", "worked"), ("beat", "rested")
 _NARROWEST_COLUMN = 19
+_LONGEST_RESULT = 40
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,11 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
             cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({_mishap(syscall)})".strip()
     for reply in event.replies:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
+    if event.observed:
+        cells[OUTSIDE] += f" -> {shortened(event.observed[0], _LONGEST_RESULT)}"
+    finished = {reply.worker for reply in event.replies if reply.result}  # Such a worker ends with its operation.
     for death in event.deaths:
-        if death.worker != action.worker or death.stray:
+        if (death.worker != action.worker or death.stray) and death.worker not in finished:
             cells[death.worker] = f"{cells.get(death.worker, '...')} -> {_died(death)}"
     return {column: printable(text) for column, text in cells.items()}
 
@@ -115,7 +120,7 @@ def _with_reply(cell: str, action: Action, reply: Reply) -> str:
     is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
     if not is_own:
         cell = joined("; ", (cell, f"{_THREADS[reply.thread]} ..." if reply.thread else "..."))
-    elif (action.kind, reply.status) in (("release", "released"), ("work", "worked"), ("beat", "rested")):
+    elif (action.kind, reply.status) in _GOES_WITHOUT_SAYING and not reply.result:
         return cell
     return f"{cell} -> {_said(reply)}"
 
@@ -125,6 +130,8 @@ def _said(reply: Reply) -> str:
         return f"paused inside {reply.at.file}, before {'it writes' if reply.at.nth == 1 else point_text(reply.at)}"
     if reply.at:
         return f"paused before {point_text(reply.at)}" + (f" {reply.at.file}" if reply.at.syscall == "send" else "")
+    if reply.result:
+        return ("refused: " if reply.status == "busy" else "") + shortened(reply.result, _LONGEST_RESULT)
     if reply.status == "raised":
         return f"raises {reply.error.rpartition('.')[2]}"
     return f"{reply.status}, names {reply.names}" if reply.names else reply.status

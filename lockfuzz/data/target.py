@@ -1,4 +1,4 @@
-"""What is known about a lock under test: where it is, how to call it, and what it claims."""
+"""What is known about a lock or a race under test: where it is, how to call it, and what it claims."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,14 @@ class Target:
     allow: tuple[str, ...] = ()  # absolute paths, and addresses, that they really reach
     beside: "Target | None" = None  # a second lock on the same resource
     beside_path: str = ""  # a folder that comes first on that one's import path
+    # A race has no source or command of its own, but these functions or commands.
+    operations: tuple["Target", ...] = ()
+    prepare: "Target | None" = None
+    observe: "Target | None" = None
+
+    @property
+    def routines(self) -> list["Target"]:
+        return [*self.operations, *filter(None, (self.prepare, self.observe))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +86,12 @@ class Traits:
     has_shared: bool = False
     has_held: bool = False
     has_work: bool = False
-    locks_for_itself: bool = False  # it has work and no acquire, so nobody holds between calls
+    # With any operations, a worker contends by running one of them, and nobody holds between calls. A `work` that
+    # locks for itself is the one operation of its target.
+    operations: tuple[str, ...] = ()
+    is_race: bool = False
+    has_observe: bool = False
+    temporary_names: frozenset[str] = frozenset()  # Its operations were seen to make such files and remove them again.
     process_wide: bool = False  # all threads and objects of a process are one holder
     takes_path: bool = True
     held_until_exit: bool = False  # one for each process, which ends when it releases or is refused
@@ -88,11 +101,16 @@ class Traits:
     longest_lease: float = 0.0  # of two locks that differ. `lease_seconds` is then the shorter
     lines: tuple[tuple[str, int], ...] = ()  # of Python, that each kind of call runs
     awaits: tuple[tuple[str, int], ...] = ()  # how often each kind of call waits for its event loop
-    is_command: bool = False
+    is_command: bool = False  # Each acquire or operation is a program of its own, which nothing else can run inside.
     needs: str = ""  # the name of a service
     medium: Medium = Medium()
     promises: tuple[str, ...] = ()
     virtual_time: bool = True  # false where the workers' clock cannot be controlled
+
+    @property
+    def entry(self) -> str:
+        """The kind of call with which a worker begins to contend."""
+        return "work" if self.operations else "acquire"
 
     @property
     def has_second_resource(self) -> bool:

@@ -20,3 +20,7 @@ def ordinal(number: int) -> str:
 def joined(separator: str, parts: Iterable[str]) -> str:
     """Without the empty parts."""
     return separator.join(part for part in parts if part)
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -8,10 +8,11 @@ from itertools import chain
 
 from lockfuzz.data.errors import unknown
 from lockfuzz.data.history import Action, Event
+from lockfuzz.data.target import Traits
 from lockfuzz.hazards import calls
 from lockfuzz.hazards.base import Hazard, Operation
 from lockfuzz.oracle.checker import Semantics
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 
 
 def _discover() -> list[Hazard]:
@@ -60,6 +61,13 @@ SEMANTICS: Semantics = _HazardSemantics()
 def endings(state: State) -> list[Action]:
     """The actions that end what hazards have left in force."""
     return [action for hazard in HAZARDS.values() for action in hazard.endings(state)]
+
+
+def label_of(action: Action, traits: Traits) -> str:
+    """What a timeline calls this step."""
+    if traits.operations and action.kind in ("acquire", "probe", "work"):
+        return traits.operations[action.operation] if traits.is_race else OPERATIONS["work"].label(action)
+    return OPERATIONS[action.kind].label(action)
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:

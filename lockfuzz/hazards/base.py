@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import WORKERS, Action, Change, Event, Fault, Point, Schedule, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.world import World
 
@@ -148,7 +148,7 @@ class BirthHazard(Hazard):
 
     def changes(self, view: View, call: Action) -> list[Change]:
         state = view.state
-        is_first_call = call.kind == "acquire" or (call.kind == "work" and state.traits.locks_for_itself)
+        is_first_call = call.kind in ("acquire", state.traits.entry)
         if not is_first_call or call.thread or call.slot or call.worker in state.living:
             return []
         return self.ways(state.traits)

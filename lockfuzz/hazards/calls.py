@@ -4,11 +4,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar
 
-from lockfuzz.data.history import BODY_RAISES, RESOURCES, Action
+from lockfuzz.data.history import BODY_RAISES, LOOK, RESOURCES, Action
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.base import Operation, Reach
 from lockfuzz.oracle.invariants.base import LONG_WAIT
-from lockfuzz.oracle.model import LOST, Hold, State
+from lockfuzz.oracle.model import model_of
+from lockfuzz.oracle.state import LOST, Hold, State
 from lockfuzz.world.world import World
 
 # Between tries after a mishap. Many locks give a half-written marker a moment before they clear it.
@@ -32,7 +33,7 @@ def as_holder(kind: str, hold: Hold) -> Action:
 
 
 class Acquire(Operation):
-    """Where `work` locks for itself, to contend for the lock is to call that."""
+    """In a race, or where `work` locks for itself, to contend is to run an operation."""
 
     kind = "acquire"
     reach = Reach.WORKER
@@ -40,6 +41,8 @@ class Acquire(Operation):
     def applies(self, state: State, action: Action) -> bool:
         traits = state.traits
         if state.call_of(action) or (action.shared and not traits.has_shared):
+            return False
+        if not 0 <= action.operation < max(1, len(traits.operations)):
             return False
         is_at_stake = state.is_at_stake(action.worker)
         is_second = is_at_stake or action.thread or action.resource != RESOURCES[0]
@@ -65,7 +68,7 @@ class Acquire(Operation):
         if action.worker in state.living and (action.container or action.beside):  # it has already started
             action = replace(action, container="", beside=False)
         world.call("acquire", action)
-        return replace(action, kind="work") if state.traits.locks_for_itself and action.kind == "acquire" else action
+        return replace(action, kind="work") if state.traits.operations and action.kind == "acquire" else action
 
     def label(self, action: Action) -> str:
         label = _on_resource("acquire", action)
@@ -154,18 +157,39 @@ class Work(Release):
     hows = ("",)
 
     def applies(self, state: State, action: Action) -> bool:
-        if state.traits.locks_for_itself:
+        if state.traits.operations:
             return Acquire().applies(state, action)
         hold = state.hold_of(action)
         return state.traits.has_work and hold is not None and not hold.by.shared and not state.call_of(action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if state.traits.locks_for_itself:
+        if state.traits.operations:
             return Acquire().perform(world, state, action)
         return super().perform(world, state, action)
 
     def label(self, action: Action) -> str:
         return _on_resource("work", action)
+
+
+class Look(Operation):
+    """The `observe` of a race runs, alone."""
+
+    kind = LOOK
+    needs_worker = False
+
+    def applies(self, state: State, action: Action) -> bool:
+        return state.traits.has_observe and not (state.calls or state.stalled or state.journal.owed)
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        result, _, files = world.look()
+        # No program can keep its data right while something outside overwrites it.
+        if state.tampered.isdisjoint(files):
+            temporaries = state.journal.temporaries.among(state.files)
+            world.observed = (result, world.look(without=temporaries)[0]) if temporaries else (result,)
+        return action
+
+    def label(self, action: Action) -> str:
+        return "observe"
 
 
 class Observe(Operation):
@@ -193,7 +217,7 @@ class Exit(Operation):
         return action
 
 
-OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Observe(), Exit())
+OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Look(), Observe(), Exit())
 
 
 def next_calls(state: State, worker: str, resource: str) -> list[Action]:
@@ -203,9 +227,8 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
     if (worker, 0) not in state.calls:
         if life and life.inherited:
             calls += [replace(as_holder("release", hold), worker=worker) for hold in life.inherited]
-        acquire = _call("acquire", worker, resource)
-        if not state.hold_of(acquire):
-            calls += [acquire, replace(acquire, shared=True)] if state.traits.has_shared else [acquire]
+        if not state.hold_of(_call("acquire", worker, resource)):
+            calls += model_of(state.traits).entries(worker, resource)
     return calls
 
 

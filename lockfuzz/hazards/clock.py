@@ -7,7 +7,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, Reach, View
-from lockfuzz.oracle.model import State, sure_seconds
+from lockfuzz.oracle.state import State, sure_seconds
 from lockfuzz.world.world import World
 
 # Just past the thresholds that people choose: a moment, a minute, an hour, a day.

@@ -4,7 +4,7 @@ from lockfuzz.data.history import Action
 from lockfuzz.data.target import WALL_CLOCK, Traits
 from lockfuzz.hazards.base import Hazard, Operation, View
 from lockfuzz.hazards.clock import JUMPS
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.world import World
 

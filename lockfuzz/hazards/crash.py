@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, Reach, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 

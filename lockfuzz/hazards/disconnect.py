@@ -3,7 +3,7 @@
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, OUTAGE, Action
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, Operation, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 _OUTAGE_ENDS = "outage-ends"

@@ -4,7 +4,7 @@ from lockfuzz.data.errors import check_among
 from lockfuzz.data.history import OUTAGE, Action, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, Operation, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
 from lockfuzz.world.world import World
 

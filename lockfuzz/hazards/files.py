@@ -7,7 +7,7 @@ from itertools import chain
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, Reach
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 _LARGEST_READ = 65536

@@ -2,7 +2,7 @@
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import InProcessHazard, Operation, Reach, View
-from lockfuzz.oracle.model import Life, State
+from lockfuzz.oracle.state import Life, State
 from lockfuzz.world.world import World
 
 

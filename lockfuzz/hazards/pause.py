@@ -7,7 +7,7 @@ from typing import ClassVar
 from lockfuzz.data.history import LINE, Action, Change, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, Reach, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 # The one hazard that the searches know by name, since to interleave calls is what they are for.

@@ -6,7 +6,7 @@ import sys
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import PROBES, Traits
 from lockfuzz.hazards.base import Hazard, Operation, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 # Prints the PID of a child that has ended, and never asks how.

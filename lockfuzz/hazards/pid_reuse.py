@@ -5,7 +5,7 @@ import os
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, Operation, View
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.world import World
 

@@ -8,7 +8,7 @@ from lockfuzz.data.history import LINE, Action, Change, Event, Point, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import postponed
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 
 _MOST_LINES = 150  # of one call. Each is a schedule or two of the sweep, if this hazard is promised
 

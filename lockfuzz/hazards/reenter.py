@@ -7,7 +7,7 @@ from lockfuzz.data.history import Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import Hazard, View, spare_worker
 from lockfuzz.hazards.calls import as_holder
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 
 _DEEPEST = 3  # enough to tell a count from a flag
 

@@ -7,7 +7,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import Action, Change
 from lockfuzz.hazards.base import InProcessHazard, Operation, Reach, View
 from lockfuzz.hazards.files import find_file
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 _MOST_PEEKED = 4  # of a lock's files. More would crowd out the other actions

@@ -6,7 +6,7 @@ import stat
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.files import MOST_FILES, FileHazard, Tamper, read_start
-from lockfuzz.world.sandbox import remove
+from lockfuzz.world.baseline import remove
 from lockfuzz.world.world import World
 
 

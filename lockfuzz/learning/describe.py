@@ -7,6 +7,9 @@ from lockfuzz.world.launcher import Start
 
 def describe(setup: Setup, name: str, *, waits: bool) -> str:
     recipe, traits = setup.calling.recipe, setup.traits
+    if traits.is_race:
+        refusal = f"a refusal is {' or '.join(recipe.busy)}" if recipe.busy else ""
+        return joined("; ", (f"each worker is a process that runs {' or '.join(traits.operations)}", refusal))
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
     making = "" if recipe.call == "target" else f"lock = {recipe.call}"
     code = joined(
@@ -17,10 +20,10 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (in_python, code.replace("module.", "")),
         (waits, "waits when busy"),
         (in_python and not waits, f"busy is {' or '.join(busy)}"),
-        (traits.locks_for_itself, "it locks for itself"),
+        (bool(traits.operations), "it locks for itself"),
         (traits.held_until_exit, "held until its process ends"),
         (
-            in_python and not traits.locks_for_itself and not traits.held_until_exit,
+            in_python and not traits.operations and not traits.held_until_exit,
             "reentrant" if traits.reentrant else "not reentrant",
         ),
         (traits.process_wide, "held by the whole process"),

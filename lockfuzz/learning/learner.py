@@ -159,7 +159,7 @@ class Learner:
         declared = self.facts["declared"] | self.product.get("declared", {})
         traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
         takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
-        traits = replace(traits, takes_path=takes_path, locks_for_itself=not recipe.release)
+        traits = replace(traits, takes_path=takes_path, operations=() if recipe.release else ("work",))
         traits = replace(traits, is_a_context=bool(recipe.release_after_an_error))
         traits = replace(traits, held_until_exit=recipe.release == BY_EXITING or bool(self.target.ready))
         calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
@@ -170,7 +170,7 @@ class Learner:
 
     def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
         self._adopt(recipe)
-        if self.traits.locks_for_itself:
+        if self.traits.operations:
             return self._experiment_with_work(recipe, start)
         is_forked = (start or self.setup.start) is Start.FORKED
         with self.executor.trial(start=start) as trial:
@@ -233,7 +233,7 @@ class Learner:
         """One plain use must pass. If it does not, that is a mistake in work or verify, and no race."""
         self._assume(has_work=True)
         with self.executor.trial() as trial:
-            if not self.traits.locks_for_itself:
+            if not self.traits.operations:
                 win(trial, "A")
             reply = finish(trial, Action("work", "A"))
             finish(trial, Action("release", "A"))
@@ -243,7 +243,7 @@ class Learner:
             self.doubts.append("Its work refuses even a sole holder, so the guarded data may never have changed.")
         if reply.status == "raised":
             raise UsageError(f"{self.target.name}: with no rival and no hazard, its work raises {reply.detail}")
-        refused = rivals_reply(self.executor) if self.traits.locks_for_itself else None
+        refused = rivals_reply(self.executor) if self.traits.operations else None
         recipe = self.setup.calling.recipe
         if refused and (better := with_busy(self.target, recipe, Reply("A", "worked", detail="True"), refused)):
             self.setup = replace(self.setup, calling=replace(self.setup.calling, recipe=better))
@@ -286,7 +286,7 @@ class Learner:
 
     def _learn_traits(self, attempt: Attempt) -> list[str]:
         traits, executor, again = self.traits, self.executor, Action("acquire", "A")
-        if traits.locks_for_itself:
+        if traits.operations:
             return []
         if not traits.is_command and not traits.held_until_exit and traits.capacity == 1:
             self._assume(reentrant=traits.reentrant or counts(executor, again))
@@ -300,7 +300,7 @@ class Learner:
         return []
 
     def _learn_background(self) -> None:
-        if self.traits.locks_for_itself or not self._base.can_trace:
+        if self.traits.operations or not self._base.can_trace:
             return
         self._assume(has_background=True)
         self._assume(has_background=acts_between_calls(self.executor))

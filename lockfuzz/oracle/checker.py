@@ -6,8 +6,9 @@ from typing import Protocol
 
 from lockfuzz.data.history import Action, Event, History, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.oracle.invariants import INVARIANTS, reported_as
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.invariants import reported_as
+from lockfuzz.oracle.model import model_of
+from lockfuzz.oracle.state import State
 
 
 class Semantics(Protocol):
@@ -30,6 +31,8 @@ class Case:
     hazards: frozenset[str]
     rests_on: str = ""  # a blind spot that may be all there is to it
     past: Schedule = ()  # what the same workers did before this history
+    operations: tuple[str, ...] = ()  # A race has their names here.
+    comparison: tuple[str, ...] = ()  # These lines say what each serial order gives instead.
 
     @property
     def schedule(self) -> Schedule:
@@ -50,7 +53,7 @@ class Checker:
         self.uses: list[frozenset[str]] = []
         self.hazards: frozenset[str] = frozenset()
         self.cases: list[Case] = []
-        self._checks = [(name, each.new_check()) for name, each in INVARIANTS.items() if each.new_check]
+        self._checks = model_of(traits).new_checks()
 
     def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
         """`complete` adds what costs time to see. It is called once the model can tell whether that is needed."""
@@ -66,9 +69,13 @@ class Checker:
         self.hazards |= used
         for code, check in self._checks:
             for message in check(state, event):
-                case = Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, past=self.past)
-                self.cases.append(case)
+                self.cases.append(self.case_of(code, message))
         return event
+
+    def case_of(self, code: str, message: str) -> Case:
+        """The history so far, as a break of this invariant."""
+        names = self.state.traits.operations if self.state.traits.is_race else ()
+        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", self.past, names)
 
     def first_case(self, codes: Container[str]) -> Case | None:
         return next((case for case in self.cases if case.code in codes), None)

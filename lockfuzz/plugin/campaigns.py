@@ -1,14 +1,14 @@
 """`lockfuzz.campaigns`: one line in a test file that stands for a test for each hazard."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from lockfuzz.api import Folder, Lock, Names, Paths
+from lockfuzz.api import Folder, Lock, Names, Paths, Refusals, Routine
 from lockfuzz.campaign.parallel import point_out_unused, run_check
-from lockfuzz.config.locate import target_name
+from lockfuzz.config.locate import race_name, target_name
 from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks
 from lockfuzz.data.codec import to_text
@@ -37,6 +37,9 @@ def campaigns(
     target: Lock | None = None,
     *,
     command: str | None = None,
+    race: Routine | Sequence[Routine] | None = None,
+    prepare: Routine | None = None,
+    observe: Routine | None = None,
     hazards: Names | None = None,
     promise: Names = (),
     no_promise: Names = (),
@@ -46,7 +49,7 @@ def campaigns(
     call: str | None = None,
     acquire: str | None = None,
     release: str | None = None,
-    busy: str | None = None,
+    busy: Refusals | None = None,
     lease: float | None = None,
     needs: str | None = None,
     ready: str | None = None,
@@ -61,6 +64,8 @@ def campaigns(
     pooler: bool | None = None,
 ) -> Callable[..., None]:
     """A test to assign to a name that pytest collects: `test_my_lock = lockfuzz.campaigns(MyLock)`.
+
+    In the place of a lock, `race` gives the operations of a race, with its `prepare` and `observe`.
 
     It runs a campaign for each hazard together with the promised ones, and one with all of them.
     Each fails on a bug, or if it is inconclusive. `schedules` is the length of each in the quick profile.
@@ -79,7 +84,9 @@ def campaigns(
         names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
         return [*sorted(names), EVERY_HAZARD]
 
-    @pytest.mark.lockfuzz(Secrets(given.env or ()).mask(command) if command else target_name(target))
+    name = race_name(given.race) if given.race else command
+
+    @pytest.mark.lockfuzz(Secrets(given.env or ()).mask(name) if name else target_name(target))
     def test(request: pytest.FixtureRequest, hazard: str) -> None:
         try:
             problems = _run(request, target, given, hazard, Path(expected) if expected else None)
@@ -96,9 +103,8 @@ def _likely_hazards(target: object, given: Options) -> list[str]:
     """As far as can be told without loading the target. The last campaign has any that this misses."""
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
     medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
-    traits = Traits(
-        medium=medium, is_command=given.command is not None, has_beside=bool(given.beside or given.beside_path)
-    )
+    is_command, has_beside = bool(given.command or given.race), bool(given.beside or given.beside_path)
+    traits = Traits(medium=medium, is_command=is_command, has_beside=has_beside, takes_path=not given.race)
     return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
 
 

@@ -19,7 +19,19 @@ from lockfuzz.data.verdict import EXIT_STATUS
 from lockfuzz.trial.validate import check_finding
 
 ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
-_ONLY_DESCRIBE = ("message", "evidence", "why", "fix", "status", "minimal", "labels", "history", "place", "nth")
+_ONLY_DESCRIBE = (
+    "message",
+    "evidence",
+    "why",
+    "fix",
+    "status",
+    "minimal",
+    "labels",
+    "history",
+    "place",
+    "nth",
+    "comparison",
+)
 _LONGEST_NAME = 60
 _LONGEST_LINE = 240
 
@@ -86,8 +98,9 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
 
 
 def _foreign(data: Mapping[str, Any]) -> list[str]:
-    """Files of the first release had neither of these keys, so there a user may have given them another meaning."""
-    return [key for key, kind in (("place", str), ("nth", int)) if key in data and type(data[key]) is not kind]
+    """Files of the first release had none of these keys, so there a user may have given them another meaning."""
+    kinds = {"place": str, "nth": int, "operations": list, "comparison": list}
+    return [key for key, kind in kinds.items() if key in data and type(data[key]) is not kind]
 
 
 def read_finding(path: Path) -> Finding:

@@ -37,7 +37,7 @@ def finding_html(finding: Finding) -> Markup:
         tag("table.timeline", tag("thead", head), tag("tbody", body)),
         (tag("p", line) for line in explanation(finding)),
         _syscalls(steps),
-        tag("p.facts", "To replay it, in the folder of this page (for a lock of your own, put that in your project):"),
+        tag("p.facts", "To replay it, in the folder of this page (for code of your own, put that in your project):"),
         tag("pre.command", replay_command(finding, file_of(finding))),
         tag("a.back", "Back to the matrix", href="#matrix"),
         id=anchor(finding),

@@ -13,7 +13,7 @@ from lockfuzz.data.history import LINE, OUTAGE, Action, History, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.reducer import size, with_named_files
 from lockfuzz.trial.executor import Executor
 
@@ -57,6 +57,8 @@ def location_of(case: Case) -> Location:
         action = event.action
         if action.kind in CALL_KINDS:
             doing[action.worker, action.thread] = "background" if action.kind == "beat" else CALL_KINDS[action.kind]
+            if case.operations:
+                doing[action.worker, action.thread] = case.operations[action.operation].replace(";", ",")
         for reply in event.replies:
             if reply.at:
                 sites.add(f"{doing[reply.worker, reply.thread]} paused before {named(reply.at)}")

@@ -71,8 +71,9 @@ class Reducer:
             self.drop_hazards()
             if self.best is before and not self._try_each(_simpler(self.best.schedule)):
                 break
-        for tidy in (renamed, with_named_files):
-            self._try(tidy(self.best.history), as_large=True)
+        # In a race, an operation that is run again keeps its worker's letter.
+        self._try(renamed(self.best.history, are_reborn=bool(self.best.operations)), as_large=True)
+        self._try(with_named_files(self.best.history), as_large=True)
         return self.best
 
     def _drop_stretches(self) -> None:
@@ -164,13 +165,13 @@ def _on_first_resource(action: Action) -> Action:
     return replace(action, resource=RESOURCES[0], file=action.file.replace(second, first))
 
 
-def renamed(history: History) -> Schedule:
-    """A, B, C in order of appearance, and a new letter for each new process."""
+def renamed(history: History, *, are_reborn: bool) -> Schedule:
+    """A, B, C in order of appearance. A new process gets a new letter, unless workers `are_reborn` with theirs."""
     letters, names, dead, schedule = iter(WORKERS), {"": ""}, set(), []
     for event in history:
         action = event.action
         for name, is_born in ((action.worker, action.kind in ("acquire", "probe", "work")), (action.child, True)):
-            if name not in names or (name in dead and is_born):
+            if name not in names or (name in dead and is_born and not are_reborn):
                 names[name] = next(letters, name)
                 dead.discard(name)
         schedule.append(replace(action, worker=names[action.worker], child=names[action.child]))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.history import LINE, Action, Fault, History, Point, Schedule
+from lockfuzz.data.history import LINE, LOOK, Action, Fault, History, Point, Schedule
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import codes_of
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.model import model_of
+from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
@@ -49,11 +50,11 @@ class Replayer:
                 reason = f"Points or files that it names are gone. {variants} others were tried, and more are left."
                 return ReplayOutcome("inconclusive", reason, outcome.history)
             variants += 1
-            if self._case(self.executor.run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
+            if self._case(self._run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
                 return replace(moved, reason=f"{moved.reason} Its point or file has moved.")
         spots = [spot for spot in self.executor.blind_spots if spot.outlasts or self._has_lost_a_point]
         if spots:
-            reason = f"It did not break, but the lock uses {spots[0].name}, which lockfuzz cannot pause, time or reset."
+            reason = f"It did not break, but it uses {spots[0].name}, which lockfuzz cannot pause, time or reset."
             return ReplayOutcome("inconclusive", reason, outcome.history)
         if not variants:
             return outcome
@@ -69,17 +70,25 @@ class Replayer:
             if HAZARDS[name].needs_tracer and not self.executor.can_trace:
                 return f"it needs {name}, and tracing is denied ({self.executor.host.denial})"
             if not HAZARDS[name].fits(self.executor.traits):
-                return f"it needs {name}, which does not apply to this kind of lock"
+                return f"it needs {name}, which does not apply to this kind of {model_of(self.executor.traits).noun}"
+        if any(action.kind == LOOK for action in self.finding.schedule) and not self.executor.traits.has_observe:
+            return "it needs --observe"
         return ""
+
+    def _run(self, schedule: Schedule, start: Start | None = None, *, detailed: bool = False) -> Trial:
+        """An operation of a mended race may now wait, so that its result would come only after the schedule's end."""
+        trial = self.executor.run(schedule, start=start, detailed=detailed)
+        is_waiting = any(not call.paused_at for call in trial.state.calls.values())
+        if self.executor.traits.is_race and not self._case(trial) and (is_waiting or trial.state.journal.owed):
+            return self.executor.run(schedule, start=start, detailed=detailed, to_its_end=True)
+        return trial
 
     def _case(self, trial: Trial) -> Case | None:
         return trial.first_case(self.codes)
 
     def _repeat(self, schedule: Schedule) -> ReplayOutcome:
         start = Start.FRESH if self.thorough else None
-        trials = [
-            self.executor.run(schedule, start=start, detailed=not n) for n in range(_RUNS if self.thorough else 1)
-        ]
+        trials = [self._run(schedule, start, detailed=not n) for n in range(_RUNS if self.thorough else 1)]
         cases = [case for trial in trials if (case := self._case(trial))]
         history = tuple(trials[0].history)
         if cases and is_bounded(self.executor, cases[0]):

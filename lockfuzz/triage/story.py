@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from lockfuzz.data.history import BACKGROUND, Syscall
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS
 
 _REMOVALS = ("unlink", "rmdir", "rename")
 _CLAIMS = ("flock", "fcntl", "mkdir", "link", "symlink", "bind", "send")
@@ -16,7 +16,7 @@ class Story:
         self.hazards = case.hazards
         self.two_holders = case.code == "one-holder"
         self.stuck = case.code == "frees-up"
-        self.loses_data = case.code == "guarded-data"
+        self.loses_data = case.code in ("guarded-data", "serializable")
         self.kinds = [event.action.kind for event in case.history]
         self.final_locks = case.history[-1].locks
         self.lock_kinds = {lock.kind for event in case.history for lock in event.locks}

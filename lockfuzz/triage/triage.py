@@ -14,9 +14,9 @@ from lockfuzz.data.finding import Key
 from lockfuzz.data.history import Schedule
 from lockfuzz.data.table import table
 from lockfuzz.data.words import printable
-from lockfuzz.hazards import HAZARDS, OPERATIONS
+from lockfuzz.hazards import HAZARDS, label_of
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
 from lockfuzz.triage.known import Known, sort_of
 from lockfuzz.triage.ledger import Ledger, Why
@@ -145,7 +145,7 @@ class Triage:
             self.ledger.enter(case.key, Why.FLAKY)
         else:
             case = Reducer(case, run, self._has_time).shrink()
-            labels = [OPERATIONS[action.kind].label(action) for action in case.schedule]
+            labels = [label_of(action, self.executor.traits) for action in case.schedule]
             self.ledger.enter(case.key, why, timeline=f"{printable(case.message)}\n\n{table(labels, case.history)}")
 
     def _without_unasked(self, case: Case) -> None:
@@ -245,8 +245,12 @@ class Triage:
                 return
         shrunk = reducer.shrink()
         case, location = with_latest_pauses(self.executor, shrunk, partial(self._has_time, shrunk))
-        if self._is_news(case, location):
+        if not self._is_news(case, location):
+            return
+        if not self.executor.acquits(case):
             self._settle(case, location, is_minimal=reducer.finished)
+        elif case.history != raw.history and not self.executor.acquits(raw):  # A real difference shrank into noise.
+            self._examine(raw)
 
     def _without_its_past(self, case: Case) -> None:
         """Its workers had run other schedules. It needs none of them, or it is one long schedule with them."""

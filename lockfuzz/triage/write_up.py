@@ -9,23 +9,22 @@ from lockfuzz.data.finding import Finding, other_lock
 from lockfuzz.data.history import Event, History
 from lockfuzz.data.target import Traits
 from lockfuzz.data.words import joined
-from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.hazards import SEMANTICS, label_of
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.exclusion import telling_locks
+from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.triage.advice import explain
 from lockfuzz.triage.places import location_of
+from lockfuzz.triage.racing import racing_accesses
 
 
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
     """Add what a reader needs and a report writer cannot work out."""
     linecache.clearcache()
-    actions = [event.action for event in history]
-    if traits.locks_for_itself:
-        actions = [replace(each, kind="work") if each.kind == "probe" else each for each in actions]
     return replace(
         finding,
-        labels=tuple(OPERATIONS[action.kind].label(action) for action in actions),
+        labels=tuple(label_of(event.action, traits) for event in history),
         history=tuple(_with_source(event, working_folder) for event in _with_holders(history, traits)),
     )
 
@@ -47,7 +46,10 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         fix=fix,
         schedule=case.schedule,
     )
-    return with_history(finding, case.history, traits, working_folder)
+    finding = with_history(finding, case.history, traits, working_folder)
+    if case.code != SERIALIZABLE:
+        return finding
+    return replace(finding, comparison=(*case.comparison, *racing_accesses(finding.history)))
 
 
 def _evidence(case: Case) -> str:
@@ -77,8 +79,8 @@ def _with_holders(history: History, traits: Traits) -> Iterator[Event]:
 def _with_source(event: Event, working_folder: str) -> Event:
     def quoted(place: str) -> str:
         path, _, number = place.rpartition(":")
-        if not number.isdigit():
-            return ""
+        if not number.isdigit():  # In a race's command, this names the program.
+            return place
         return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()
 
     return replace(

@@ -7,12 +7,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from lockfuzz.data.history import BlindSpot, Schedule
+from lockfuzz.data.history import LOOK, Action, BlindSpot, Schedule
 from lockfuzz.data.target import BY_EXITING, Traits
-from lockfuzz.oracle.checker import Case
+from lockfuzz.hazards import SEMANTICS
+from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.oracle.invariants.operations import SERIALIZABLE
+from lockfuzz.trial.comparison import NO_ORDER, comparison_of, message_for
+from lockfuzz.trial.race_ending import end_the_race
+from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
+from lockfuzz.world.clock import SECOND
 from lockfuzz.world.launcher import Calling, Launcher, Start
 from lockfuzz.world.pacer import FULL_PATIENCE
 from lockfuzz.world.service import Service
@@ -21,6 +27,8 @@ from lockfuzz.world.workers import Started
 from lockfuzz.world.world import World
 
 _RUNS_TO_BLAME_FORKING = 3
+_SEEDS_FOR_A_RUN = 1000
+_LATER_START = 1.5  # A serial run that is to show noise starts so many seconds later, so that a timestamp differs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +61,9 @@ class Executor:
         self.service = service
         self.timing = timing
         self.schedules = 0
+        self.serial = SerialRuns(self._run_serially)
+        # The runs of a race are compared with each other, so each starts at the same time of day.
+        self._epoch = int(time.time()) if setup.traits.is_race else 0
         self._setup = setup
         self._kept: Trial | None = None  # its workers wait for another schedule
 
@@ -79,17 +90,26 @@ class Executor:
 
     @contextmanager
     def trial(
-        self, *, start: Start | None = None, detailed: bool = False, quick: bool = False, keep: bool = False
+        self,
+        *,
+        start: Start | None = None,
+        detailed: bool = False,
+        quick: bool = False,
+        keep: bool = False,
+        judged: bool = True,
+        seeds: int = 0,
     ) -> Iterator[Trial]:
         """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing.
 
         With `keep`, it goes on with the workers of the last such trial if they were kept, and may keep its own.
+        A race is held against serial runs once its workers have gone, unless it is not to be `judged`.
+        `seeds` chooses another set of seeds for the workers' `random`.
         """
         began = time.monotonic()
         if not keep:
             self.dismiss()
         kept, self._kept = self._kept, None
-        trial = kept.sequel() if kept else self._begin(start, detailed=detailed, quick=quick)
+        trial = kept.sequel() if kept else self._begin(start, seeds, detailed=detailed, quick=quick)
         self.schedules += 1
         try:
             yield trial
@@ -101,6 +121,46 @@ class Executor:
             if not self._kept:
                 trial.world.close()
             self.timing.saw_schedule(time.monotonic() - began)
+        if judged and self.traits.is_race and not trial.has_hung:
+            self._judge(trial, thorough=detailed)
+
+    def acquits(self, case: Case) -> bool:
+        """Whether more serial runs show that the results of this race are those of some order after all."""
+        if case.code != SERIALIZABLE:
+            return False
+        checker = Checker(self.traits, SEMANTICS)
+        for event in case.history:
+            checker.add(event)
+        return self.serial.explain(checker.state.journal.steps, checker.state.time, thorough=True)
+
+    def _judge(self, trial: Trial, *, thorough: bool) -> None:
+        journal, seconds = trial.state.journal, trial.state.time
+        if journal.is_serial:
+            self.serial.take_in(journal)
+        elif not self.serial.explain(journal.steps, seconds, thorough=thorough):
+            case = trial.case_of(SERIALIZABLE, NO_ORDER)
+            if thorough:
+                others = list(self.serial.alternatives(journal.steps, seconds))
+                case = replace(
+                    case, message=message_for(others, self.traits), comparison=comparison_of(others, self.traits)
+                )
+            trial.cases.append(replace(case, rests_on=trial.blind_spot_under(case)))
+
+    def _run_serially(self, actions: Schedule, variation: Variation) -> list[str]:
+        results = []
+        with self.trial(
+            start=Start.FRESH if variation.is_fresh else None, judged=False, seeds=variation.number
+        ) as trial:
+            if variation.stretch:
+                clock = trial.world.clock
+                clock.drag = int(variation.stretch * SECOND)
+                clock.advance_to(int((_LATER_START + variation.stretch) * SECOND))
+            for action in actions:
+                events = [each for each in (trial.step(action), trial.step(Action("wait", action.worker))) if each]
+                own = (reply.result for each in events for reply in each.replies if reply.worker == action.worker)
+                said = [text for each in events for text in each.observed[:1]] if action.kind == LOOK else own
+                results.append(next(filter(None, said), "does not end"))
+        return results
 
     def dismiss(self) -> None:
         """End the workers that were kept."""
@@ -108,15 +168,18 @@ class Executor:
         if kept:
             kept.world.close()
 
-    def _begin(self, start: Start | None, *, detailed: bool, quick: bool) -> Trial:
+    def _begin(self, start: Start | None, seeds: int, *, detailed: bool, quick: bool) -> Trial:
         traits, setup = self.traits, self._setup
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
         def start_worker(number: int, is_beside: bool, worker: Worker) -> Started:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
+            number += seeds * _SEEDS_FOR_A_RUN
             started = launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
-            return Started(*started, own.calling.recipe.release == BY_EXITING, launcher.runs_a_command)
+            return Started(
+                *started, own.calling.recipe.release == BY_EXITING, launcher.runs_a_command, launcher.runs_a_race
+            )
 
         self._reset_sandbox()
         world = World(
@@ -127,6 +190,7 @@ class Executor:
             patience=FULL_PATIENCE if detailed else self.timing.patience,
             real_starts=self.launcher.keeps_real_start,
             argv=self.launcher.argv,
+            epoch=self._epoch,
         )
         # The threads of a template live in real time, and must not move the workers' clock.
         world.clock.sees_every_reading = self.launcher.has_threads or bool(
@@ -142,13 +206,16 @@ class Executor:
         start: Start | None = None,
         detailed: bool = False,
         quick: bool = False,
+        to_its_end: bool = False,
     ) -> Trial:
-        """Run a whole schedule, or stop once the invariant `until` has broken."""
-        with self.trial(start=start, detailed=detailed, quick=quick) as trial:
+        """Run a whole schedule, or stop once the invariant `until` has broken. `to_its_end` then finishes a race."""
+        with self.trial(start=start, detailed=detailed, quick=quick, judged=until in ("", SERIALIZABLE)) as trial:
             for action in schedule:
                 trial.step(action)
                 if until and trial.first_case([until]):
                     break
+            if to_its_end:
+                end_the_race(trial)
         return trial
 
     def reproduce(
@@ -197,7 +264,7 @@ class Executor:
 
     def _reset_sandbox(self) -> None:
         sandbox, traits = self.host.sandbox, self.traits
-        if not self.launcher.has_prepare:
+        if not (self.launcher.has_prepare or traits.is_race):
             finds_its_own_place = traits.medium.files and not traits.takes_path
             sandbox.lay_out(self._setup.calling.recipe.path_is, usual_folders=finds_its_own_place)
         sandbox.reset()

@@ -20,7 +20,8 @@ class Trial(Checker):
         self.world = world
         self.with_locks = with_locks
         self.has_hung = False
-        world.pacer.seconds_to_expire = traits.lease_seconds and traits.lease_seconds + GRACE
+        lease = traits.seconds_to_expire if traits.is_race else traits.lease_seconds
+        world.pacer.seconds_to_expire = lease and lease + GRACE
         self._verifier = Verifier(world) if traits.has_work else None
 
     @property
@@ -34,7 +35,8 @@ class Trial(Checker):
         is_at_rest = not (state.holds or state.calls or state.stalled or state.cannot_lock)
         is_unmarked = not (self.cases or self.has_hung or any(HAZARDS[name].lingers for name in self.hazards))
         keeps_others_out = world.recorder.turn is not None
-        has_room = len(self.past) + len(self.history) < _MOST_ACTIONS
+        # The schedules of a race are judged one by one, and matter most from a cold start.
+        has_room = len(self.past) + len(self.history) < _MOST_ACTIONS and not state.traits.is_race
         return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.blind_spots)
 
     def sequel(self) -> "Trial":
@@ -54,7 +56,7 @@ class Trial(Checker):
         known = len(self.cases)
         event = self.add(event, self._complete)
         if world.host.blind_spots:
-            self.cases[known:] = [replace(case, rests_on=self._blind_spot_under(case)) for case in self.cases[known:]]
+            self.cases[known:] = [replace(case, rests_on=self.blind_spot_under(case)) for case in self.cases[known:]]
         return event
 
     def _complete(self, event: Event) -> Event:
@@ -65,7 +67,7 @@ class Trial(Checker):
             event = replace(event, complaint=complaint)
         return event
 
-    def _blind_spot_under(self, case: Case) -> str:
+    def blind_spot_under(self, case: Case) -> str:
         """What keeps state can explain any break. What only escapes the clock can explain one that took time."""
         took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.past + case.schedule)
         return next((spot.name for spot in self.world.host.blind_spots if spot.outlasts or took_time), "")

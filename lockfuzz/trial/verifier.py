@@ -3,7 +3,7 @@
 import os
 
 from lockfuzz.data.history import Event, Syscall
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 

@@ -29,6 +29,10 @@ class BodyError(Exception):
     """The body of a `with` raises this."""
 
 
+class PrepareFailed(Exception):
+    """The `prepare` of a race has failed, as the message says."""
+
+
 class Waiter:
     """Runs one thread's awaitables. Its loop keeps turning between calls, for the lock's own tasks."""
 
@@ -88,6 +92,18 @@ def describe(error: BaseException) -> str:
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def place_of(error: BaseException) -> str:
+    """Where the target's own code raised it, in words that can follow a message."""
+    place, entry = "", error.__traceback__
+    while entry:
+        file = entry.tb_frame.f_code.co_filename
+        is_standard = file.startswith(os.path.dirname(os.__file__)) and "-packages/" not in file
+        if not file.startswith(("<", os.path.dirname(__file__))) and not (place and is_standard):
+            place = f" (at {file}, line {entry.tb_lineno})"
+        entry = entry.tb_next
+    return place
 
 
 class Loaded:

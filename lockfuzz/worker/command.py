@@ -13,19 +13,27 @@ echo >"$LOCKFUZZ_PIPES.holding"
 read -r _ <"$LOCKFUZZ_PIPES.finish"
 exit 0
 """
+_HARMLESS = str.maketrans("", "", "/._-:")
 _NOT_RUNNABLE = (126, 127)
 _CHILD_WAS_KILLED = range(129, 160)  # a shell's status is then 128 and the signal's number
 _MISUSE = 2  # a shell's status for a syntax error, though a lock may use it for busy
 
 
-def expand(command: str) -> str:
-    """Put variables for `{path}` and `{hold}`, so that each stays one word in any kind of quotes."""
+def expand(command: str, values: dict[str, str] | None = None) -> str:
+    """Put variables for `{path}` and the like, so that each stays one word in any kind of quotes.
+
+    A value that needs no quotes is put in as it is, which also works inside a script for another interpreter.
+    """
     quote, text, index = "", "", 0
+    values = values or {"path": "", "hold": ""}
     while index < len(command):
-        name = next((name for name in ("path", "hold") if command.startswith(f"{{{name}}}", index)), "")
+        name = next((name for name in values if command.startswith(f"{{{name}}}", index)), "")
         if name:
             variable = f"${{LOCKFUZZ_{name.upper()}}}"
-            text += variable if quote == '"' else f'"{variable}"'
+            if values[name].translate(_HARMLESS).isalnum():
+                text += values[name]
+            else:
+                text += variable if quote == '"' else f'"{variable}"'
             index += len(name) + 2
             continue
         piece = command[index : index + (2 if command[index] == "\\" and quote != "'" else 1)]

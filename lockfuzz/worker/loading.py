@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .adapter import Loaded, describe
+from .adapter import Loaded, PrepareFailed, describe, place_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,17 +34,19 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
         return None, {"error": str(error)}
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        return None, {"error": describe(error) + _place_of(error), "missing": missing}
+        return None, {"error": describe(error) + place_of(error), "missing": missing}
     return Loaded(target, module), facts
 
 
 def prepare(target: Any, paths: list[str]) -> str:
-    """Return what it raised, if anything."""
+    """Return how it failed, if it did."""
     try:
         for path in paths:
             target.prepare(path)
+    except PrepareFailed as error:
+        return str(error)
     except BaseException as error:
-        return describe(error) + _place_of(error)
+        return f"raised {describe(error)}{place_of(error)}"
     return ""
 
 
@@ -77,11 +79,12 @@ def _set_up(expression: str, module: ModuleType | None) -> None:
     try:
         eval(compile(expression, "<setup>", "eval"), {}, Names({**getattr(module, "__dict__", {}), "module": module}))
     except Exception as error:
-        raise LoadError(f"--setup raised {describe(error)}{_place_of(error)}") from None
+        raise LoadError(f"--setup raised {describe(error)}{place_of(error)}") from None
 
 
 def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
-    target: Any
+    if request["operations"]:
+        return _find_a_race(request)
     if request["ready"]:
         from .program import program_lock
 
@@ -90,6 +93,34 @@ def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
         from .command import command_lock
 
         return command_lock(request["command"], request["scratch"]), None
+    return _find_in_python(request, {})
+
+
+def _find_a_race(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
+    from .operations import RaceTarget, Routine, command_routine, function_routine
+
+    modules: dict[str, ModuleType] = {}
+    folder = os.path.join(request["scratch"], "pipes")
+
+    def routine(place: dict[str, Any]) -> Routine:
+        if place["command"]:
+            return command_routine(place["command"], folder)
+        function, _ = _find_in_python(place, modules)
+        if not callable(function):
+            raise LoadError(f"{place['source']} is {type(function).__name__!r}, not a function")
+        try:
+            return function_routine(function, folder)
+        except TypeError as error:
+            raise LoadError(str(error)) from None
+
+    operations = list(map(routine, request["operations"]))
+    prepare, observe = (request[name] and routine(request[name]) for name in ("prepare", "observe"))
+    return RaceTarget(operations, prepare, observe), next(iter(modules.values()), None)
+
+
+def _find_in_python(request: dict[str, Any], modules: dict[str, ModuleType]) -> tuple[Any, ModuleType | None]:
+    """`modules` has those that were imported before, by their places."""
+    target: Any
     if request["pickle"]:
         import dill
 
@@ -97,7 +128,9 @@ def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
             target = dill.load(file)
         return target, None
     place, _, name = request["source"].rpartition(":")
-    target = module = _import_file(place) if place.endswith(".py") else _import(place)
+    if place not in modules:
+        modules[place] = _import_file(place) if place.endswith(".py") else _import(place)
+    target = module = modules[place]
     for part in name.split("."):
         if not hasattr(target, part):
             import difflib
@@ -144,13 +177,3 @@ def _import_alone(path: str, name: str) -> ModuleType:
     loader = SourceFileLoader(name, path)
     exec(loader.source_to_code(loader.get_data(path), path), module.__dict__)
     return module
-
-
-def _place_of(error: BaseException) -> str:
-    place, entry = "", error.__traceback__
-    while entry:
-        file = entry.tb_frame.f_code.co_filename
-        if not file.startswith(("<", os.path.dirname(__file__))):
-            place = f" (at {file}, line {entry.tb_lineno})"
-        entry = entry.tb_next
-    return place

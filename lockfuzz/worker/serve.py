@@ -122,7 +122,7 @@ class OrderLoop:
             self._close_received()
             return None
         self._take_channel(CHANNELS[0])
-        os.chdir(process.setup["folder"])  # the last schedule may have replaced it
+        self.chdir(process.setup["folder"])  # The last schedule may have replaced it, and this one may remove it.
         return self.begin(container)
 
     def reap(self, pid: int) -> int:
@@ -218,6 +218,19 @@ class OrderLoop:
             sys.exit(0)
         answer = lock.perform(kind, shared, self.thread, self.waiter, body_raises=body_raises)
         self.waiter.program = getattr(lock.lock, "lockfuzz_ended", -1) if process.setup["request"]["ready"] else -1
+        return answer
+
+    def operate(self, number: int, path: str, worker: str) -> tuple[Any, ...]:
+        """Run an operation of a race."""
+        assert process.loaded
+        if self.lines:
+            self.lines.follow()
+        answer: tuple[Any, ...] = process.loaded.target(number, path, worker, self.waiter, process.setup["busy"])
+        return answer
+
+    def look(self, path: str) -> tuple[str, str]:
+        assert process.loaded
+        answer: tuple[str, str] = process.loaded.target.observe(path, self.waiter)
         return answer
 
     def count_lines(self) -> int:

@@ -38,12 +38,14 @@ class Stamp(Enum):
 
 
 class Clock:
-    def __init__(self, shared: SharedClock) -> None:
+    def __init__(self, shared: SharedClock, epoch: int = 0) -> None:
+        """`epoch` is the second at which the wall clock starts. By default that is the present one."""
         self.shared = shared
+        self.drag = 0  # Each system call that is recorded takes so many nanoseconds.
         self.sees_every_reading = False
         self.spent_on_file_times = 0  # Each stamp on a file moves the clock, though no worker has looked at it.
         self._own = -shared.taken  # the time that has passed, less what the workers' own readings have taken
-        wall, monotonic = ((int(read()) + _HEAD_START) * SECOND for read in (time.time, time.monotonic))
+        wall, monotonic = ((int(now) + _HEAD_START) * SECOND for now in (epoch or time.time(), time.monotonic()))
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
         # Programs get a process's age from its start since the boot, and the second of the boot in /proc/stat.
         booted = int(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) * SECOND

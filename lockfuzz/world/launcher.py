@@ -78,6 +78,7 @@ class Launcher:
         """`service` is one that has started before the import, which may then use it."""
         self.service = service
         self.runs_a_command = bool(target.command)
+        self.runs_a_race = bool(target.operations)
         self.argv = tuple(shlex.split(target.argv))
         address = service.address if service else host.sandbox.spell(RESOURCES[0], "", "")
         settings = (each.partition("=") for each in target.env)
@@ -95,12 +96,13 @@ class Launcher:
         self._allows_a_server = bool(target.allow)
         self._has_private_paths = bool(target.private)
         self._request = {
-            "source": target.source,
-            "command": target.command,
+            **self._place_of(target),
+            "operations": [self._place_of(each) for each in target.operations],
+            "prepare": target.prepare and self._place_of(target.prepare),
+            "observe": target.observe and self._place_of(target.observe),
             "ready": target.ready,
             "setup": target.setup,
             "argv": self.argv,
-            "pickle": self._store(target.pickled),
             "sys_path": sys_path,
             "scratch": sandbox.scratch,
             "first": False,
@@ -132,18 +134,20 @@ class Launcher:
         """Have the target make what must be in the sandbox when a schedule starts."""
         first = next(iter(self._templates.values()))
         if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
-            raise StartError(f"its prepare raised {self.host.shareable(error)}")
+            raise StartError(f"its prepare {self.host.shareable(error)}")
 
-    def prepare_service(self, service: Service) -> None:
-        """Once, and in a process of its own, so that no worker inherits a connection."""
-        service.before_preparing()
+    def prepare_once(self, service: Service | None) -> None:
+        """In a process of its own, so that no worker inherits a connection."""
+        if service:
+            service.before_preparing()
         self.service = service
+        address = service.address if service else self.sandbox.spell(RESOURCES[0], "", "")
         interpreter = self._launch(traced=not self.host.denial)
         try:
             self._guard(interpreter, traced=not self.host.denial)
             self._import(interpreter, ())
-            if error := self._ask(interpreter, "prepare", [service.address]):
-                raise StartError(f"its prepare raised {self.host.shareable(error)}")
+            if error := self._ask(interpreter, "prepare", [address], doing="prepare"):
+                raise StartError(f"its prepare {self.host.shareable(error)}")
         finally:
             self._end(interpreter)
 
@@ -195,6 +199,9 @@ class Launcher:
             raise
         self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
         return channel, greeting
+
+    def _place_of(self, target: Target) -> dict[str, str]:
+        return {"source": target.source, "command": target.command, "pickle": self._store(target.pickled)}
 
     def _store(self, pickled: bytes) -> str:
         if not pickled:
@@ -278,7 +285,7 @@ class Launcher:
         environment = {"PYTHONUSERBASE": site.getuserbase(), **os.environ, **self.sandbox.environment()}
         environment |= self._environment
         traceback_file, appending = self.host.guard.source_lines.traceback_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        os.chdir(self.sandbox.locks)
+        os.chdir(self.sandbox.locks if os.path.isdir(self.sandbox.locks) else self.sandbox.scratch)
         pid = os.posix_spawn(
             "/bin/sh",
             ["sh", "-c", _GATE, "sh", sys.executable, "-P", "-c", _BOOT, PACKAGE_PARENT],
@@ -348,19 +355,19 @@ class Launcher:
         }
         self._ask(interpreter, "configure", setup)
 
-    def _ask(self, interpreter: _Interpreter, *order: object) -> Any:
+    def _ask(self, interpreter: _Interpreter, *order: object, doing: str = "import") -> Any:
         interpreter.channel.send(*order)
-        return self._answer(interpreter.channel)
+        return self._answer(interpreter.channel, doing)
 
-    def _answer(self, channel: Channel) -> Any:
-        self._wait_for(channel)
+    def _answer(self, channel: Channel, doing: str = "import") -> Any:
+        self._wait_for(channel, doing)
         received = channel.receive()
         self.host.guard.refusals.end_the_run_if_any()
         if received is None:
             raise StartError("the process ended while starting or importing it")
         return received[0]
 
-    def _wait_for(self, channel: Channel) -> None:
+    def _wait_for(self, channel: Channel, doing: str = "import") -> None:
         service = self.service
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]
@@ -373,4 +380,4 @@ class Launcher:
             self.host.tracer.drain()
             if time.monotonic() > give_up:
                 self.host.guard.refusals.end_the_run_if_any()
-                raise StartError(f"its import did not finish within {self.import_patience:.0f} s")
+                raise StartError(f"its {doing} did not finish within {self.import_patience:.0f} s")

@@ -11,7 +11,7 @@ from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQU
 from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
@@ -200,6 +200,8 @@ class Recorder:
         is_private: bool = False,
     ) -> None:
         assert task.worker
+        if self.clock.drag:
+            self.clock.advance_to(self.clock.now + self.clock.drag)
         if call := task.call:
             call.syscalls += 1
             sight = name, file, result, detail
@@ -238,6 +240,8 @@ class Recorder:
     def line_of(self, task: Task) -> str:
         assert task.worker
         lane = task.lane or task.worker.lanes[0]
+        if lane.line_address and task.pid != task.worker.pid and task.worker.runs_a_race:
+            return f"the program {procfs.read(f'/proc/{task.pid}/comm').strip()}"
         if not lane.line_address or task.pid != task.worker.pid:
             return ""
         address = lane.line_address + (0 if task.lane else LINE_BYTES)

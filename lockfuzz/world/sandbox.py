@@ -12,19 +12,19 @@ The path stays the same from one schedule to the next, because a target may reme
 import fcntl
 import os
 import re
-import shutil
 import stat
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
+from lockfuzz.world.baseline import Baseline, remove, walk
 
 _PREFIX = "lockfuzz-"
 _MARKER = ".lockfuzz-sandbox"
+_MOST_LISTED = 100
 _MOST_NAMES = 2000  # then they are forgotten, so that memory stays flat
 _FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
@@ -36,17 +36,11 @@ _FOLDER_VARIABLES = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class _Saved:
-    mode: int
-    content: bytes
-    stamp: tuple[int, int]
-
-
 class Sandbox:
-    def __init__(self, parent: str, mask: Callable[[str], str] = str) -> None:
-        """`mask` takes the secrets out of a text."""
+    def __init__(self, parent: str, mask: Callable[[str], str] = str, *, is_for_a_race: bool = False) -> None:
+        """`mask` takes the secrets out of a text. A race is given the whole folder in the place of a resource."""
         self._mask = mask
+        self._is_for_a_race = is_for_a_race
         parent = os.path.realpath(parent or tempfile.gettempdir())
         try:
             clear_leftovers(parent)
@@ -67,7 +61,8 @@ class Sandbox:
         self._links = {f"{self.box}/via": "locks", **{f"{self.box}/{r}": f"locks/{r}" for r in RESOURCES}}
         for link, destination in self._links.items():
             os.symlink(destination, link)
-        self._baseline: dict[str, _Saved] = {}
+        self._baseline = Baseline(self.box)
+        self._written: set[str] = set()  # The paths that this schedule has changed, and the baseline's that any has.
         self._names: dict[str, str] = {}
         self._layout = "missing", False
         self._prepared: set[str] = set()
@@ -78,6 +73,8 @@ class Sandbox:
         return dict.fromkeys(_FOLDER_VARIABLES, self.home) | {"PWD": self.locks}
 
     def spell(self, resource: str, alias: str, working_folder: str) -> str:
+        if self._is_for_a_race:
+            return self.locks
         if alias == "relative":
             return os.path.relpath(f"{self.locks}/{resource}", working_folder)
         return f"{self.box}{_FOLDER_BY_ALIAS[alias]}/{resource}"
@@ -107,9 +104,12 @@ class Sandbox:
             os.symlink(name, link)
         return link
 
+    def note_written(self, *paths: str) -> None:
+        self._written.update(paths)
+
     def note_prepared(self) -> None:
         """Folders that `prepare` has made are no more the lock's than those of the start."""
-        self._prepared = {path for path, status in self._walk().items() if stat.S_ISDIR(status.st_mode)}
+        self._prepared = {path for path, status in walk(self.box).items() if stat.S_ISDIR(status.st_mode)}
 
     def name_of(self, path: str) -> str:
         """A short name that is the same in every run."""
@@ -133,21 +133,41 @@ class Sandbox:
         for each in map(str, (*reversed(place.parents), place)):
             if each.startswith(self.outside) and each not in self._baseline:
                 os.makedirs(each, exist_ok=True)
-                self._baseline[each] = _Saved(os.lstat(each).st_mode, b"", (0, 0))
+                self._baseline.add_folder(each)
         return str(place)
 
     def shorten(self, text: str) -> str:
         text = text.replace(self.locks + "/", "").replace(self.outside, "")
+        if self._is_for_a_race:
+            text = text.replace(self.locks, "{path}")
         return text.replace(self.home, "~").replace(self.box, "..")
 
     def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
-        """All that a lock may own. `on_folder` hears of each folder before it is listed."""
+        """All that a lock may own. `on_folder` hears of each folder before it is listed, where no tracer runs.
+
+        Of a large tree that `prepare` has made, only the files that some call has changed are listed.
+        """
         fixed = self.fixed_folders
+        is_large = len(self._baseline) > _MOST_LISTED and not on_folder
         return [
             (path, status)
-            for path, status in self._walk(on_folder).items()
+            for path, status in (self._written_files() if is_large else walk(self.box, on_folder)).items()
             if path not in fixed and not self.is_only_a_log(path) and not self._is_ours(path, status)
         ]
+
+    @contextmanager
+    def hiding(self, paths: list[str]) -> Iterator[None]:
+        """These files and folders are out of the workers' sight meanwhile."""
+        moves = [(path, f"{self.scratch}/hidden-{number}") for number, path in enumerate(sorted(paths, reverse=True))]
+        for path, aside in moves:
+            os.rename(path, aside)
+        try:
+            yield
+        finally:
+            for path, aside in reversed(moves):
+                with suppress(OSError):
+                    os.rename(aside, path)
+                remove(aside)
 
     def lay_out(self, path_is: str, *, usual_folders: bool) -> None:
         """Start each schedule with the resources as the target wants them: missing, files or folders."""
@@ -156,7 +176,7 @@ class Sandbox:
         self._layout = path_is, usual_folders
         paths = [f"{self.locks}/{resource}" for resource in RESOURCES]
         for path in paths:
-            self._baseline.pop(path, None)
+            self._baseline.forget(path)
         self.reset()
         for path in paths:
             if path_is == "folder":
@@ -169,32 +189,11 @@ class Sandbox:
 
     def remember(self) -> None:
         """Make what is there now the start of each schedule."""
-        self._baseline = {}
-        for path, status in self._walk().items():
-            if stat.S_ISREG(status.st_mode):
-                with open(path, "rb") as file:
-                    self._baseline[path] = _Saved(status.st_mode, file.read(), _backdate(path))
-            elif stat.S_ISLNK(status.st_mode):
-                self._baseline[path] = _Saved(status.st_mode, os.fsencode(os.readlink(path)), _stamp(status))
-            elif stat.S_ISDIR(status.st_mode):
-                self._baseline[path] = _Saved(status.st_mode, b"", (0, 0))
+        self._baseline.remember()
 
     def reset(self) -> None:
-        os.makedirs(self.box, exist_ok=True)
-        present = self._walk()
-        for path, status in list(present.items()):
-            saved = self._baseline.get(path)
-            if not saved or saved.mode != status.st_mode or saved.stamp != _stamp(status):
-                # A folder stays if it can: it may be the template's working folder.
-                if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
-                    os.chmod(path, stat.S_IMODE(saved.mode))
-                    continue
-                remove(path)
-                del present[path]
-        for path in [path for path in self._baseline if path not in present]:
-            self._restore(path, self._baseline[path])
-        for path in present:
-            _clear_attributes(path)
+        self._baseline.restore()
+        self._written = {path for path in self._written if path in self._baseline}
         for name in os.listdir(self.pipes):
             os.unlink(f"{self.pipes}/{name}")
 
@@ -202,76 +201,21 @@ class Sandbox:
         remove(self.root)
         os.close(self._claim)
 
+    def _written_files(self) -> dict[str, os.stat_result]:
+        found = {}
+        for path in sorted(filter(self.contains, self._written)):
+            with suppress(OSError):
+                found[path] = os.lstat(path)
+        return found
+
     def _is_ours(self, path: str, status: os.stat_result) -> bool:
         if stat.S_ISDIR(status.st_mode):
             return path in self._baseline or path in self._prepared
         return path in self._links and stat.S_ISLNK(status.st_mode)
 
-    def _restore(self, path: str, saved: _Saved) -> None:
-        if stat.S_ISDIR(saved.mode):
-            os.mkdir(path, stat.S_IMODE(saved.mode))
-            return
-        if stat.S_ISLNK(saved.mode):
-            os.symlink(os.fsdecode(saved.content), path)
-        else:
-            with open(path, "xb") as file:
-                file.write(saved.content)
-            os.chmod(path, stat.S_IMODE(saved.mode))
-        self._baseline[path] = _Saved(saved.mode, saved.content, _backdate(path))
-
-    def _walk(self, on_folder: Callable[[str], None] | None = None) -> dict[str, os.stat_result]:
-        """Parents first, and never through a symlink."""
-        found: dict[str, os.stat_result] = {}
-        folders = [self.box]
-        while folders:
-            if on_folder:
-                on_folder(folders[-1])
-            with suppress(OSError), os.scandir(folders.pop()) as entries:
-                for entry in entries:
-                    status = found[entry.path] = entry.stat(follow_symlinks=False)
-                    if stat.S_ISDIR(status.st_mode):
-                        folders.append(entry.path)
-        return found
-
 
 def is_log(path: str) -> bool:
     return path.endswith(".log")
-
-
-def _clear_attributes(path: str) -> None:
-    """Setting one changes nothing else that `reset` looks at."""
-    try:
-        for name in os.listxattr(path, follow_symlinks=False):
-            if name.startswith(("user.", "trusted.")):
-                os.removexattr(path, name, follow_symlinks=False)
-    except OSError:
-        pass  # a file system without them
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return (0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_mtime_ns)
-
-
-def _backdate(path: str) -> tuple[int, int]:
-    """File times are coarse. With an older one, any write shows."""
-    earlier = os.lstat(path).st_mtime_ns - 10**9
-    os.utime(path, ns=(earlier, earlier), follow_symlinks=False)
-    return _stamp(os.lstat(path))
-
-
-def remove(path: str) -> None:
-    """Remove a file or a tree, whatever its permissions, without following symlinks."""
-    try:
-        os.unlink(path)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    except IsADirectoryError:
-        os.chmod(path, 0o700)
-        for parent, folders, _ in os.walk(path):
-            for folder in (f"{parent}/{name}" for name in folders):
-                if not os.path.islink(folder):
-                    os.chmod(folder, 0o700)
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def claim_folder(parent: str) -> tuple[str, int]:

@@ -261,6 +261,7 @@ class Worker:
     has_an_outage: bool = False
     has_held: bool = False
     lives_for_one_hold: bool = False
+    runs_a_race: bool = False  # It then runs one operation, and ends with it.
     runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's
     beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
     fewest_descriptors: int = 0

@@ -27,6 +27,7 @@ class Started(NamedTuple):
     greeting: Greeting
     lives_for_one_hold: bool = False  # it ends when it releases, or is refused
     runs_a_command: bool = False
+    runs_a_race: bool = False
 
 
 # Given a worker's number in the schedule, whether it is to run the second lock, and the worker itself.
@@ -64,6 +65,7 @@ class Workers:
         started = self._start_worker(number, first.beside, worker)
         self.recorder.newborn = None
         worker.lives_for_one_hold, worker.runs_a_command = started.lives_for_one_hold, started.runs_a_command
+        worker.runs_a_race = started.runs_a_race
         self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
         return worker
 

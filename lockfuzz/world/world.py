@@ -3,8 +3,9 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
+from typing import Any
 
 from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, BODY_RAISES, LINE, Action, BlindSpot, Event, KernelLock, Reply
 from lockfuzz.world.clock import SECOND, Clock
@@ -42,12 +43,13 @@ class World:
         patience: float,
         real_starts: bool = False,
         argv: tuple[str, ...] = (),
+        epoch: int = 0,
     ) -> None:
         self.host = host
         self.sandbox = host.sandbox
         self.service = service
         self.traced = traced
-        self.clock = Clock(host.shared_clock)
+        self.clock = Clock(host.shared_clock, epoch)
         self.recorder = Recorder(self.sandbox, self.clock, host.uses)
         self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer
@@ -58,6 +60,7 @@ class World:
         self._replies = Replies()
         self.workers = Workers(start_worker, self.pacer, self.recorder, self._replies, real_starts=real_starts)
         self._listing = Listing(host, self.recorder, traced=traced)
+        self.observed: tuple[str, ...] = ()  # See `Event.observed`. It is for the step under way.
         self._called_at = 0.0
         self._observed_at = 0
         self.clock_readers: tuple[str, ...] = ()  # the workers that read the clock in the latest step
@@ -89,6 +92,9 @@ class World:
         now = self.clock.now
         self._called_at = now / SECOND if now > self._observed_at else 0.0
         self.pacer.calling.append(lane)
+        if lane.worker.runs_a_race:
+            self.workers.send(lane, "operate", action.operation, path, action.worker)
+            return
         if kind == "release" and lane.worker.lives_for_one_hold:
             lane.call.ends_its_process = lane.worker.doomed = True
         line = action.pause.nth if action.pause and action.pause.syscall == LINE else 0
@@ -131,9 +137,25 @@ class World:
         self.pacer.unpause(worker, call)
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
-        """In a new process, of which the history has no trace. Return the complaint, and the files that it used."""
+        """Return the complaint of the target's `verify`, and the files that it used."""
+        complaint, files = self._aside("verify", self.address_of(resource), done, begun)
+        return "verify did not return." if complaint is None else self.shareable(complaint), files
+
+    def look(self, *, without: Collection[int] = ()) -> tuple[str, str, set[str]]:
+        """Return the result of a race's `observe`, its complaint if it failed, and the files that it used.
+
+        The files with these labels are put out of its sight meanwhile.
+        """
+        listed = self.sandbox.files() if without else []
+        with self.sandbox.hiding([path for path, status in listed if self.recorder.label(status.st_ino) in without]):
+            answer, files = self._aside("look", self.address_of(""))
+        result, complaint = answer or ("does not end", "It waits or runs on, with nothing else under way.")
+        return self._as_a_result(result), self.shareable(complaint), files
+
+    def _aside(self, *order: object) -> tuple[Any, set[str]]:
+        """Give the order to a new process, of which the history has no trace. Also return the files that it used."""
         recorder, worker = self.recorder, self.workers.lane(_VERIFIER).worker
-        complaint = self.workers.order(_VERIFIER, "verify", self.address_of(resource), done, begun)
+        answer = self.workers.order(_VERIFIER, *order)
         self.workers.kill(worker, whole_family=True)
         files = {each.file for each in recorder.syscalls if each.worker == _VERIFIER}
         recorder.syscalls = [each for each in recorder.syscalls if each.worker != _VERIFIER]
@@ -141,7 +163,10 @@ class World:
         del recorder.workers[worker.pid]
         self._replies.deaths = [each for each in self._replies.deaths if each.worker != _VERIFIER]
         self.files_changed()
-        return "verify did not return." if complaint is None else self.shareable(complaint), files
+        return answer, files
+
+    def _as_a_result(self, text: str) -> str:
+        return self.host.shareable(self.sandbox.shorten(text))
 
     def files_changed(self) -> None:
         self._listing.forget()
@@ -185,7 +210,8 @@ class World:
         replies, files = self._replies.take(self._count_descriptors), self._listing.after(syscalls)
         deaths, self._replies.deaths = tuple(self._replies.deaths), []
         called_at, self._called_at, self._observed_at = self._called_at, 0.0, self.clock.now
-        return Event(action, self._observed_at / SECOND, replies, syscalls, deaths, files, (), lost, granted, called_at)
+        now, observed, self.observed = self._observed_at / SECOND, self.observed, ()
+        return Event(action, now, replies, syscalls, deaths, files, (), lost, granted, called_at, observed=observed)
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a secret."""
@@ -200,19 +226,20 @@ class World:
         if lane.task:
             lane.task.resting, lane.task.patient_until = rests, 0
         if lane.call and lane.answer:
-            status, detail, error, pid = lane.answer
+            status, detail, error, pid, *result = lane.answer
             worker = lane.worker
             if status == "held":
                 worker.holds, worker.has_held = worker.holds + 1, True
             elif status == "released":
                 worker.holds -= 1
             names = self.recorder.name_of_process(pid) if pid else ""
-            detail = self.shareable(detail) if status == "raised" else detail
-            self._replies.ended(
-                worker, Reply(worker.name, status, lane.thread, detail, error, names, lane.call.faulted)
-            )
+            detail = self.shareable(detail) if status == "raised" or result else detail
+            reply = Reply(worker.name, status, lane.thread, detail, error, names, lane.call.faulted)
+            if result:
+                reply.result = self._as_a_result(*result)
+            self._replies.ended(worker, reply)
             self.pacer.end_call(lane)
-            if status == "busy" and worker.lives_for_one_hold:
+            if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
                 worker.doomed = True
                 self.workers.send(lane, "exit")
 

@@ -27,7 +27,7 @@ from lockfuzz.data.words import count
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.pause import PAUSE
-from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import changed_calls, next_actions, wait_for
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import insist, repeat

@@ -20,7 +20,7 @@ from itertools import chain
 from lockfuzz.data.history import LINE, Action, Event, File, Syscall
 from lockfuzz.hazards import OPERATIONS
 from lockfuzz.hazards.base import Reach
-from lockfuzz.oracle.model import Call, Hold
+from lockfuzz.oracle.state import Call, Hold
 from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
 from lockfuzz.trial.trial import Trial
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lockfuzz.data.history import Action, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.pause import PAUSE
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.moves import Move, armed, positions_of_points
 from lockfuzz.strategies.naming import Renaming, sign_of
 

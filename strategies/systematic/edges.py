@@ -10,7 +10,7 @@ from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import Reach, View
 from lockfuzz.hazards.clock import long_jump
-from lockfuzz.oracle.model import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies import conflicts
 from lockfuzz.strategies.actions import actions_of, changed_calls, ordinary_actions
 from lockfuzz.strategies.moves import Move

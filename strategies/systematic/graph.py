@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lockfuzz.data.history import WORKERS, Action, Event, File, Point, Schedule
+from lockfuzz.data.names import stable_name
 from lockfuzz.data.target import PROBES, Traits
 from lockfuzz.hazards import OPERATIONS
 from lockfuzz.hazards.base import Reach
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 from lockfuzz.strategies import conflicts
-from lockfuzz.strategies.conflicts import Footprint, stable_name
+from lockfuzz.strategies.conflicts import Footprint
 from lockfuzz.strategies.endings import take_step
 from lockfuzz.strategies.moves import Move, armed, positions_of_points
 from lockfuzz.strategies.naming import Renaming, anonymous, sign_of, worker_of
@@ -292,7 +293,8 @@ def _key(view: Renaming, move: Move) -> object:
     action = move.action
     arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
     how = action.kind, action.resource, action.thread, action.slot, action.shared, action.alias, action.pause
-    return view.text, arms, how, action.fault, action.file, action.how, action.seconds, action.container, action.beside
+    who = action.container, action.beside, action.operation
+    return view.text, arms, how, who, action.fault, action.file, action.how, action.seconds
 
 
 def _sight(outcome: Outcome, node: Node) -> object:

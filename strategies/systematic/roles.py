@@ -14,14 +14,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lockfuzz.data.history import RESOURCES, Action, Event, Syscall
+from lockfuzz.data.names import stable_name
 from lockfuzz.data.target import PROBES
 from lockfuzz.hazards import CALL_CHANGERS, OPERATIONS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.invariants.progress import TRIES
-from lockfuzz.oracle.model import CALL_KINDS, Call, Hold
+from lockfuzz.oracle.state import Call, Hold
 from lockfuzz.strategies.actions import keeps_time
-from lockfuzz.strategies.conflicts import REQUESTS, reaches_elsewhere, stable_name
+from lockfuzz.strategies.conflicts import REQUESTS, reaches_elsewhere
 from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, sign_of
 from lockfuzz.trial.trial import Trial
 
@@ -120,7 +121,7 @@ class Roles:
                 self._memory[reply.worker].add(HAS_HELD)
             elif reply.status in ("busy", "raised", "no", "refused"):
                 self._memory[reply.worker].add(WAS_REFUSED if reply.status == "busy" else f"+{reply.status}")
-            elif reply.status == "worked" and state.traits.locks_for_itself:
+            elif reply.status == "worked" and state.traits.operations:
                 self._memory[reply.worker].add(HAS_HELD)
         self._calls = {lane: call for lane, call in self._calls.items() if lane in state.calls}
         was_refused = any(reply.status == "busy" for reply in event.replies)
@@ -187,7 +188,7 @@ class Roles:
         reach = OPERATIONS[action.kind].reach
         what = f"+{action.kind} {action.how} {stable_name(action.file)} {action.seconds:g}"
         if self._state.started:
-            self._calls[action.worker, action.thread] = _Progress(self._state.started.kind)
+            self._calls[action.worker, action.thread] = _Progress(_kind_of(self._state.started))
             changers = (each for each in CALL_CHANGERS if "pause" not in each.plain)
             changes = {name: getattr(action, name) for each in changers if each.changed(action) for name in each.plain}
             self._memory[action.worker] |= {f"+{name} {value}" for name, value in changes.items()}
@@ -272,9 +273,13 @@ class Roles:
         return f"{_AGE}{age}" if age and keeps_time(traits) else ""
 
 
+def _kind_of(call: Call) -> str:
+    return f"{call.kind} {call.action.operation} " if call.action.operation else call.kind
+
+
 def _describe_waiter(call: Call) -> str:
     action = call.action
-    return f"{_A_WAITER}{sign_of(action.worker)}{CALL_KINDS[action.kind]}{action.thread}{action.shared:d}"
+    return f"{_A_WAITER}{sign_of(action.worker)}{_kind_of(call)}{action.thread}{action.shared:d}"
 
 
 def _describe_progress(call: Call, progress: _Progress) -> str:
@@ -282,6 +287,5 @@ def _describe_progress(call: Call, progress: _Progress) -> str:
     at = call.paused_at
     where = f"{at.syscall} {stable_name(at.file)} {'' if progress.has_waited else at.nth}" if at else "waits"
     path = _shorten("".join(dict.fromkeys(each.partition(_SHOWN)[0] for each in progress.seen)))
-    return path + _shorten(
-        f"{call.kind}{call.action.thread}{call.action.shared:d}{where} {progress.requests} {''.join(progress.seen)}"
-    )
+    kind = f"{_kind_of(call)}{call.action.thread}{call.action.shared:d}"
+    return path + _shorten(f"{kind}{where} {progress.requests} {''.join(progress.seen)}")

@@ -6,7 +6,7 @@ from functools import partial
 
 from lockfuzz.data.history import WORKERS, Action
 from lockfuzz.hazards.pause import PAUSE, resumes
-from lockfuzz.oracle.model import CALL_KINDS, State
+from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, repeat, take_step
 from lockfuzz.strategies.moves import armed

@@ -26,7 +26,8 @@ def disconnect(how, worker="A"):
 def own_server():
     """With a password, and with TLS on loopback."""
     from lockfuzz.services.postgres.servers import Cluster
-    from lockfuzz.world.sandbox import claim_folder, remove
+    from lockfuzz.world.baseline import remove
+    from lockfuzz.world.sandbox import claim_folder
 
     folder, _ = claim_folder("/tmp")
     host = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))

@@ -3,12 +3,12 @@
 To add one, put it in the `INVARIANTS` of one of these modules, or of a new one that is listed here.
 """
 
-from lockfuzz.oracle.invariants import calls, exclusion, guarded, leaks, progress
+from lockfuzz.oracle.invariants import calls, exclusion, guarded, leaks, operations, progress
 from lockfuzz.oracle.invariants.base import Invariant
 
 INVARIANTS: dict[str, Invariant] = {
     invariant.name: invariant
-    for module in (exclusion, calls, progress, leaks, guarded)
+    for module in (exclusion, calls, progress, leaks, guarded, operations)
     for invariant in module.INVARIANTS
 }
 

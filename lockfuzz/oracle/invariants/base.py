@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lockfuzz.data.history import Action, Event
 from lockfuzz.data.words import joined
-from lockfuzz.oracle.model import Call, Hold, State
+from lockfuzz.oracle.state import Call, Hold, State
 
 # Looks at the model after a step, and gives a message for each break.
 Check = Callable[[State, Event], Iterable[str]]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lockfuzz.data.history import Event
 from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain, who
-from lockfuzz.oracle.model import LOST, Call, State
+from lockfuzz.oracle.state import LOST, Call, State
 
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lockfuzz.data.history import Event, KernelLock
 from lockfuzz.oracle.invariants.base import Invariant, listed
-from lockfuzz.oracle.model import Hold, State
+from lockfuzz.oracle.state import Hold, State
 
 
 def telling_locks(event: Event) -> list[KernelLock]:

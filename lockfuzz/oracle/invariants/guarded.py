@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lockfuzz.data.history import Event
 from lockfuzz.oracle.invariants.base import Invariant
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 
 
 def _guarded_data(state: State, event: Event) -> Iterator[str]:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from lockfuzz.data.history import CTRL_C, Event
 from lockfuzz.oracle.invariants.base import Invariant
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 
 # So many rises in a row are a leak. Fewer would take a cache that fills for one; more lengthen every finding.
 _GROWTHS = 3

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from lockfuzz.data.history import Action, Event
 from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain
-from lockfuzz.oracle.model import State
+from lockfuzz.oracle.state import State
 
 # A sound lock may refuse once to clear a stale marker, and once more for luck. Each further try lengthens every probe.
 TRIES = 3

@@ -201,6 +201,8 @@ def _in_sandbox(
         writes = not is_empty and _keep_times(recorder.clock, tid, spec, arguments, inode, detail, created)
         if name == "chown" and status and (after := file.status()):  # As root, SQLite does that at every open.
             writes = (after.st_uid, after.st_gid) != (status.st_uid, status.st_gid)
+        if writes:
+            sandbox.note_written(file.path, destination)
         if created or name in _CHANGES_NAMES:
             for folder in {os.path.dirname(file.path), os.path.dirname(destination)}:
                 recorder.clock.modified(Located(folder, folder).inode())

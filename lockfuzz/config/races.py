@@ -1,0 +1,53 @@
+"""From the operations that a user names or passes, to a race that a worker can load."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lockfuzz.config.locate import command_target, is_a_command, locate, race_name
+from lockfuzz.config.options import Options
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.finding import Finding
+from lockfuzz.data.target import Target
+
+_ONLY_FOR_LOCKS = ("call", "acquire", "release", "ready", "lease", "argv", "beside", "beside_path", "bounds")
+
+
+def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
+    return Target(race_name(operations), operations=tuple(_routine(each, roots) for each in operations))
+
+
+def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -> Target:
+    if not target.operations:
+        if options.prepare is not None or options.observe is not None:
+            raise UsageError("--prepare and --observe are for `lockfuzz race`. A lock has a static method prepare.")
+        return target
+    for name in _ONLY_FOR_LOCKS:
+        if getattr(options, name) is not None:
+            raise UsageError(f"--{name.replace('_', '-')} is for a lock, and not for a race.")
+    if options.search == "exhaustive":
+        raise UsageError("--search exhaustive is for a lock, and not for a race.")
+    prepare, observe = (None if each is None else _routine(each, roots) for each in (options.prepare, options.observe))
+    return replace(target, prepare=prepare, observe=observe)
+
+
+def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[object, ...]:
+    """A finding brings its functions with it. Its commands must be given again, or else all of its operations."""
+    stored, missing = finding.operations, finding.operations.count("")
+    if len(given) == len(stored):
+        return tuple(given)
+    if len(given) != missing:
+        raise UsageError(
+            f"this race has {len(stored)} operation(s), and its finding brings {len(stored) - missing} with it. Give"
+            f" each command with --command, and each function with --target. It was: {finding.target!r}"
+        )
+    others = iter(given)
+    return tuple(source or next(others) for source in stored)
+
+
+def _routine(what: object, roots: Iterable[Path]) -> Target:
+    if isinstance(what, str) and is_a_command(what):
+        if "{hold}" in what:
+            raise UsageError("{hold} is for `lockfuzz check`. An operation of a race runs to its end.")
+        return command_target(what)
+    return locate(what, roots)

@@ -1,0 +1,13 @@
+"""File names that stay the same from one run to the next."""
+
+import re
+from functools import lru_cache
+
+_MAY_BE_RANDOM = re.compile(r"[\w*-]{6,}|[\w-]*\*[\w*-]*")
+_WORKER_IN_PROC = re.compile(r"(?<=^/proc/)(dead )?[A-Z]\b")
+
+
+@lru_cache(maxsize=4096)
+def stable_name(file: str) -> str:
+    """The name without the parts that could differ between runs. Two files may thereby get the same one."""
+    return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", file)

@@ -1,0 +1,173 @@
+"""Runs each operation of a race alone, to see that it works, and what differs between two such runs."""
+
+import os
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.history import LOOK, Action, Reply, Schedule
+from lockfuzz.data.target import Medium, Recipe, Target, Traits
+from lockfuzz.data.words import joined, shortened
+from lockfuzz.hazards.clock import JUMPS
+from lockfuzz.learning.guess import Facts
+from lockfuzz.learning.learner import Learned
+from lockfuzz.learning.steps import finish
+from lockfuzz.oracle import noise
+from lockfuzz.trial.executor import Executor, Setup
+from lockfuzz.trial.serial import Variation
+from lockfuzz.trial.trial import Trial
+from lockfuzz.world.confinement.network import NEEDS_A_SERVER
+from lockfuzz.world.launcher import Calling, Start
+
+# An operation may wait so many seconds, and a killed one's leftovers may keep the others out for as long.
+_PATIENCE = JUMPS[-1]
+_LONGEST_NAME = 36
+_LINES_SHOWN = 12
+_OTHER_RUN = Variation(stretch=0.001, number=1)
+_UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
+_IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
+
+
+class RaceLearner:
+    def __init__(self, executor: Executor, target: Target, facts: Facts, withheld: Collection[str]) -> None:
+        """`withheld` names the variables of the user's shell that the workers do not get."""
+        self._target, self._withheld, self._host = target, withheld, executor.host
+        traits = Traits(
+            operations=_short_names([executor.host.secrets.mask(_name_of(each)) for each in target.operations]),
+            is_race=True,
+            has_observe=target.observe is not None,
+            is_command=True,
+            takes_path=False,
+            timeout_seconds=_PATIENCE,
+            longest_lease=_PATIENCE,
+            needs=target.needs,
+            medium=executor.service.medium if executor.service else Medium(),
+        )
+        busy = tuple(filter(None, map(str.strip, target.busy.split(","))))
+        calling = Calling(Recipe("target", "", "", busy=busy), uses_random=True)
+        self._executor = executor.with_setup(
+            Setup(traits, calling, Start.LATE if facts["has_threads"] else Start.FORKED)
+        )
+        self._temporary_names: set[str] = set()
+        self._observe_failures: list[str] = []
+        self._touches_something = False
+
+    def learn(self) -> tuple[Learned, list[Schedule]]:
+        """Also return, for each operation, the shortest serial run in which it works."""
+        runs = [self._first_success(number) for number in range(len(self._target.operations))]
+        if self._target.observe and len(self._observe_failures) == len(runs):
+            raise self._wrong(f"--observe fails even after one operation alone: it {self._observe_failures[0]}")
+        setup = self._executor.setup
+        traits = replace(setup.traits, temporary_names=frozenset(self._temporary_names))
+        calling = replace(setup.calling, late_imports=self._rehearse())
+        notes = () if self._target.observe else ("With no --observe, only the operations' own results were compared.",)
+        idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
+        doubts = () if self._touches_something or not self._executor.can_trace else (idle,)
+        return Learned(replace(setup, traits=traits, calling=calling), False, notes, doubts), runs
+
+    def _first_success(self, number: int) -> Schedule:
+        """An operation may need another before it, as a read needs a write."""
+        others = [other for other in range(len(self._target.operations)) if other != number]
+        runs: list[Schedule] = [(Action("work", "A", operation=number),)]
+        runs += [(Action("work", "A", operation=other), Action("work", "B", operation=number)) for other in others]
+        failures = []
+        for actions in runs:
+            with self._executor.trial(judged=False) as trial:
+                reply = [finish(trial, action) for action in actions][-1]
+                if reply.status == "worked" and not reply.error:
+                    self._note_success(trial)
+                    return actions
+                failures.append(self._story(trial, reply))
+        name = self._executor.traits.operations[number]
+        after = " It fails after each of the others too." if others else ""
+        raise self._wrong(f"{name} fails when it runs alone.{after} It {failures[0]}")
+
+    def _note_success(self, trial: Trial) -> None:
+        self._temporary_names |= trial.state.journal.temporaries.names
+        self._touches_something |= any(event.syscalls for event in trial.history)
+        if self._target.observe:
+            result, complaint, _ = trial.world.look()
+            if complaint:
+                self._observe_failures.append(f"{result}. {complaint}")
+
+    def _story(self, trial: Trial, reply: Reply) -> str:
+        endings = {
+            "waiting": f"has not ended after {trial.state.time:.0f} s",
+            "hung": "runs on without ending or sleeping",
+            "died": "ends its process without returning",
+            "busy": f"{reply.result}, which --busy calls a refusal",
+        }
+        files = sorted(Path(self._host.sandbox.pipes).glob("*.std*"), key=lambda file: file.suffix, reverse=True)
+        lines = [line for file in files for line in file.read_text(errors="replace").splitlines() if line.strip()]
+        is_raised = not reply.error.lstrip("-").isdigit() or not lines
+        story = joined(" ", (f"{endings.get(reply.status, reply.result)}.", reply.detail if is_raised else ""))
+        return "\n  ".join([story + (" Its output:" if lines else ""), *(each[:300] for each in lines[-_LINES_SHOWN:])])
+
+    def _rehearse(self) -> tuple[str, ...]:
+        """Return the standard modules that the functions import only when they run, for a template to import."""
+        functions = [number for number, each in enumerate(self._target.operations) if not each.command]
+        names: list[str] = []
+        unknown = [
+            each for each in self._executor.setup.calling.recipe.busy if not re.fullmatch(r"\d+|False|None", each)
+        ]
+        for number in functions:
+            with self._executor.trial(judged=False) as trial:
+                workers, path = trial.world.workers, trial.world.address_of("")
+                before = set(workers.order("A", "modules") or ())
+                if workers.order("A", "operate", number, path, "A") is not None:
+                    names += [name for name in workers.order("A", "modules") or () if name not in before]
+                unknown = workers.order("A", "unknown_exceptions", tuple(unknown)) or []
+        if unknown:
+            raise UsageError(f"--busy names {unknown[0]!r}, which is neither an exit status nor a known exception.")
+        return tuple(name for name in dict.fromkeys(names) if name.partition(".")[0] in sys.stdlib_module_names)
+
+    def _wrong(self, story: str) -> UsageError:
+        return explained(story, self._target, self._executor, self._withheld)
+
+
+def learn_the_noise(executor: Executor, runs: list[Schedule]) -> None:
+    """Run each of these twice, so that even a short search can say what it does not compare."""
+    looks = []
+    for actions in runs:
+        whole = (*actions, Action(LOOK)) if executor.traits.has_observe else actions
+        executor.serial.sample(whole, Variation())
+        looks.append(executor.serial.sample(whole, _OTHER_RUN))
+    if executor.traits.has_observe and all(map(noise.is_all_noise, looks)):
+        first, second = (shortened(each, 200) for each in looks[0])
+        raise UsageError(
+            f"--observe gives nothing to compare. After one serial run it {first}, and after the same run again it"
+            f" {second}. Have it show what the operations have stored, without times or random names."
+        )
+
+
+def explained(story: str, target: Target, executor: Executor, withheld: Collection[str]) -> UsageError:
+    """The error for code that fails with no rival, with what the workers lack that the user's shell has."""
+    host = executor.host
+    story = host.shareable(host.sandbox.shorten(story))
+    commands = " ".join(each.command for each in target.routines)
+    given = {each.partition("=")[0] for each in target.env}
+    named = {*_IN_A_COMMAND.findall(commands), *(first or second for first, second in _UNSET.findall(story))}
+    unset = sorted(name for name in named - given - {*withheld, *os.environ} if f"{name}=" not in commands)
+    hints = [f"The workers have no variable {name}. Export it, or pass --env {name}=VALUE." for name in unset]
+    if kept_back := sorted(set(withheld) - given):
+        hints.append(
+            f"The workers do not get your {', '.join(kept_back)}, which could lead to a real server."
+            f" Pass --needs postgres --env '{kept_back[0]}={{path}}', or another value with --env."
+        )
+    if "~" in story or "HOME" in story + commands:
+        hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
+    if host.guard.network.has_missed_a_server:
+        hints.append(f"It connects to a server that is not there. {NEEDS_A_SERVER}")
+    hints += [f"It uses {spot.name}. {spot.advice}".strip() for spot in executor.blind_spots if spot.outlasts]
+    return UsageError("\n".join([story, *hints]))
+
+
+def _name_of(operation: Target) -> str:
+    return shortened(" ".join(operation.command.split()), _LONGEST_NAME) or operation.name.rpartition(":")[2]
+
+
+def _short_names(names: list[str]) -> tuple[str, ...]:
+    return tuple(f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1))

@@ -1,0 +1,60 @@
+"""Puts into words how the results of a race differ from those of each serial order."""
+
+from collections.abc import Sequence
+
+from lockfuzz.data.history import LOOK
+from lockfuzz.data.target import Traits
+from lockfuzz.data.words import joined, shortened
+from lockfuzz.hazards import label_of
+from lockfuzz.oracle.journal import SerialStep
+from lockfuzz.trial.serial import Alternative
+
+NO_ORDER = "No order of these operations gives these results when they run one at a time."
+_LONGEST_RESULT = 160
+_CONTEXT = 30  # So many characters of a long result are shown before its first difference.
+
+
+def message_for(alternatives: Sequence[Alternative], traits: Traits) -> str:
+    """It names a result that no order gives, if there is one."""
+    for step in alternatives[0].differences:
+        if all(step in each.differences for each in alternatives):
+            result = shortened(step.results[0], _LONGEST_RESULT)
+            return joined(" ", (f"{_name(step, traits)} {result}, unlike in any serial order.", step.complaint))
+    return NO_ORDER
+
+
+def comparison_of(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ...]:
+    """A line for the race and one for each order, with only the results that differ."""
+    instead: dict[SerialStep, str] = {}
+    for each in alternatives:
+        instead = each.differences | instead
+    steps = sorted(instead, key=lambda step: step.ended)
+    start = {step: _start_of_the_difference(step.results[0], instead[step]) for step in steps}
+
+    def line(title: str, results: dict[SerialStep, str]) -> str:
+        shown = ((step, results.get(step, step.results[0])) for step in steps)
+        parts = (f"{_name(step, traits)} {_from(start[step], result)}" for step, result in shown)
+        return f"{title}: {'; '.join(parts)}"
+
+    return (line("Side by side", {}), *(line(_title(each, traits), each.differences) for each in alternatives))
+
+
+def _title(alternative: Alternative, traits: Traits) -> str:
+    actions = [step.action for step in alternative.order if step.action.kind != LOOK]
+    names = [each.worker if each.kind == "work" else label_of(each, traits) for each in actions]
+    return f"{names[0]} alone" if len(names) == 1 else ", then ".join(names) or "With no operation"
+
+
+def _name(step: SerialStep, traits: Traits) -> str:
+    action = step.action
+    return label_of(action, traits) + (f" (worker {action.worker})" if action.worker else "")
+
+
+def _start_of_the_difference(first: str, second: str) -> int:
+    same = next((n for n, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), None)
+    same = min(len(first), len(second)) if same is None else same
+    return same - _CONTEXT if same > _LONGEST_RESULT - _CONTEXT else 0
+
+
+def _from(start: int, result: str) -> str:
+    return shortened(f"{result.partition(' ')[0]} ...{result[start:]}" if start else result, _LONGEST_RESULT)

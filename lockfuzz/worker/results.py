@@ -1,0 +1,35 @@
+"""Writes what an operation returns as text that is equal whenever the values are."""
+
+import dataclasses
+import re
+from hashlib import sha256
+from types import GeneratorType
+
+LONGEST_RESULT = 20_000  # In bytes. The rest of a longer result stands as its digest.
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def canonical(value: object) -> str:
+    """This is `repr`, with sets and dictionaries sorted, and without the addresses of objects."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{canonical(key)}: {canonical(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(canonical, value))) + "}"
+    if isinstance(value, list | GeneratorType):
+        return f"[{', '.join(map(canonical, value))}]"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(canonical, value))})"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value) if field.compare)
+        return f"{type(value).__name__}({', '.join(f'{name}={canonical(getattr(value, name))}' for name in names)})"
+    if isinstance(value, bytes | bytearray):  # Random bytes thereby make one word, whatever they are.
+        text = bytes(value).decode("ascii", errors="replace")
+        return f"b{text!r}" if text.isascii() and text.replace("\n", "").isprintable() else f"b'{value.hex()}'"
+    return repr(value) if isinstance(value, str) else _ADDRESS.sub("", repr(value))
+
+
+def bounded(text: str) -> str:
+    data = text.encode(errors="backslashreplace")
+    if len(data) <= LONGEST_RESULT:
+        return data.decode()
+    return f"{data[:LONGEST_RESULT].decode(errors='ignore')} ... {sha256(data[LONGEST_RESULT:]).hexdigest()[:16]}"
