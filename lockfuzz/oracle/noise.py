@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import takewhile
 
 # A number, a time, a name or a path is one token, so that a PID or a random name differs as a whole.
-_WORD = r"[\w.:+/%-]+=*"
+_WORD = r"[\w.:+/%~-]+=*"
 _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
 _ONE_WORD, _ANYTHING = "\0word", "\0anything"
 _OUR_WORDS = ("returns", "prints", "and")

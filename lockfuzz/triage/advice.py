@@ -73,9 +73,19 @@ ADVICE = {
         "use a kernel lock, which dies with its process.",
     ),
     "dead-writers-empty-marker": Advice(
-        lambda s: s.stuck and s.hazards == {"crash", "pause"} and not s.lock_kinds and s.leaves_an_empty_marker,
+        lambda s: (
+            s.stuck
+            and s.hazards == {"crash", "pause"}
+            and not (s.lock_kinds or s.case.operations)
+            and s.leaves_an_empty_marker
+        ),
         "a contender died between creating the marker and writing it, and an empty marker is never taken for stale.",
         "write the record to a temporary file, then link that into place. Or use a kernel lock.",
+    ),
+    "killed-operations-marker": Advice(
+        lambda s: s.stuck and s.case.operations and s.hazards == {"crash", "pause"} and s.dead_workers_file_stays,
+        "an operation was killed, and nothing removes the file with which it kept the others out.",
+        "use a kernel lock, such as flock, which dies with its process.",
     ),
     "recycled-pid": Advice(
         lambda s: s.stuck and "pid-reuse" in s.hazards,
@@ -286,6 +296,11 @@ ADVICE = {
         lambda s: s.loses_data and s.hazards & {"crash", "errno"} and s.leaves_a_file_empty,
         "the file is emptied and then written, and a death or an error in between loses what it held.",
         "write a new file, and rename it over the old one.",
+    ),
+    "read-half-written": Advice(
+        lambda s: s.loses_data and s.hazards <= {"pause", "crash"} and s.reads_what_is_unfinished,
+        "a file gets its name before it has its content, and another process takes it for finished.",
+        "write a temporary file in the same folder, and then rename it into place.",
     ),
     "no-lock": Advice(
         lambda s: s.loses_data and s.hazards == {"pause"} and s.takes_no_lock,

@@ -114,6 +114,18 @@ class Story:
         return any(kind == during and each.name == "send" and each.file in commands for kind, each in self.calls)
 
     @property
+    def reads_what_is_unfinished(self) -> bool:
+        """Whether an operation is paused in a write to a file, and another then reads that file and never writes it."""
+        points = [reply.at for event in self.case.history for reply in event.replies if reply.at]
+        unfinished = {point.file for point in points if point.syscall == "write"}
+        readers = {
+            (each.worker, each.file) for _, each in self.calls if each.name == "read" and each.file in unfinished
+        }
+        last = self.case.history[-1].action.worker
+        writers = {(each.worker, each.file) for each in self.case.history[-1].syscalls if each.name == "write"}
+        return any(worker == last for worker, _ in readers - writers)
+
+    @property
     def takes_no_lock(self) -> bool:
         return not any(each.name in _CLAIMS or "O_EXCL" in each.detail for _, each in self.calls)
 

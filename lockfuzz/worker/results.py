@@ -4,8 +4,10 @@ import dataclasses
 import re
 from hashlib import sha256
 from types import GeneratorType
+from urllib.parse import quote
 
 LONGEST_RESULT = 20_000  # In bytes. The rest of a longer result stands as its digest.
+_TEXT = re.compile(rb"[ -~\n\t]{16,}")  # Fewer bytes could look like text by chance.
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -22,9 +24,8 @@ def canonical(value: object) -> str:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.compare)
         return f"{type(value).__name__}({', '.join(f'{name}={canonical(getattr(value, name))}' for name in names)})"
-    if isinstance(value, bytes | bytearray):  # Random bytes thereby make one word, whatever they are.
-        text = bytes(value).decode("ascii", errors="replace")
-        return f"b{text!r}" if text.isascii() and text.replace("\n", "").isprintable() else f"b'{value.hex()}'"
+    if isinstance(value, bytes | bytearray) and not _TEXT.fullmatch(value):
+        return f"b'{quote(bytes(value), safe='')}'"  # Random bytes thereby make one word, whatever they are.
     return repr(value) if isinstance(value, str) else _ADDRESS.sub("", repr(value))
 
 

@@ -1,10 +1,16 @@
-"""Generated locks, each judged by an interleaver that shares no code with the engine."""
+"""Generated locks and pairs of operations, each judged by an interleaver that shares no code with the engine."""
 
 import re
 
 import pytest
-from generated import grammar, interleaver
-from generated.compare import compare_default_search, compare_exhaustive_search, fault_in_the_sweep, lock_for
+from generated import grammar, interleaver, pairs
+from generated.compare import (
+    compare_default_search,
+    compare_exhaustive_search,
+    compare_race,
+    fault_in_the_sweep,
+    lock_for,
+)
 from helpers import SUITE
 
 pytestmark = pytest.mark.slow
@@ -24,6 +30,26 @@ def test_the_sweep_and_the_default_search_agree_with_brute_force(seed, tmp_path)
 @pytest.mark.parametrize("seed", seeds(16))
 def test_the_exhaustive_search_agrees_with_brute_force(seed, tmp_path):
     assert not compare_exhaustive_search(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", seeds(20))
+def test_a_race_agrees_with_brute_force(seed, tmp_path):
+    _, disagreement = compare_race(seed, tmp_path)
+    assert not disagreement
+
+
+def test_the_interleaver_of_pairs_knows_sound_from_broken():
+    def fault(text, *, may_kill=False):
+        return pairs.fault_of([tuple(grammar.parse(text))], may_kill=may_kill)
+
+    update = "open a>1, read a, mark, create t, write t, rename a"
+    in_place = "extend g, lock g, open a>1, read a, mark, create a, write a, unlock g"
+    assert fault(update) == "not serializable"
+    assert fault(f"extend g, lock g, {update}, unlock g", may_kill=True) == ""
+    assert fault(in_place) == ""
+    assert fault(in_place, may_kill=True) == "not serializable"
+    assert fault(f"mkdir d!, {update}, rmdir d") == ""
+    assert fault(f"mkdir d!, {update}, rmdir d", may_kill=True) == "nobody gets through"
 
 
 def test_the_interleaver_knows_sound_from_broken():
@@ -52,5 +78,5 @@ def test_the_quick_seeds_have_both_kinds_and_every_feature():
 
 
 def test_the_interleaver_imports_nothing_of_the_engine():
-    for name in ("grammar", "interleaver"):
+    for name in ("grammar", "interleaver", "pairs"):
         assert not re.search(r"(?m)^ *(from|import) (lockfuzz|helpers)", (SUITE / f"generated/{name}.py").read_text())

@@ -1,4 +1,4 @@
-"""Holds the engine's verdicts on one generated lock against the interleaver's."""
+"""Holds the engine's verdicts on one generated lock, or one pair of operations, against the interleaver's."""
 
 import itertools
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from helpers import SUITE
 
-from generated import grammar, interleaver
+from generated import grammar, interleaver, pairs
 from generated.interleaver import Limits
 from lockfuzz.campaign.parallel import run_check
 from lockfuzz.config.options import options_from
@@ -92,3 +92,25 @@ def compare_exhaustive_search(seed, folder):
     if in_bounds and not result.bugs:
         return _described(seed, f"the exhaustive search missed it in {limits}: {in_bounds}", result)
     return _described(seed, "it is sound", result) if not fault and (result.bugs or not result.exhausted) else ""
+
+
+def compare_race(seed, folder):
+    """Return what the interleaver breaks in a pair, and any disagreement. In every other pair, one may be killed."""
+    operations = pairs.pair(seed)
+    fault = pairs.fault_of(operations, may_kill=seed % 2)
+    (path := folder / f"pair_{seed}.py").write_text(pairs.source(operations))
+    options = options_from(
+        race=[f"{path}:first", f"{path}:second"],
+        observe=f"{path}:observe",
+        busy="Refused",
+        hazards=["pause", "crash"] if seed % 2 else ["pause"],
+        schedules=SCHEDULES_FOR_A_BROKEN_LOCK if fault else SCHEDULES_FOR_A_SOUND_ONE,
+        until_bug=True,
+        jobs=1,
+        budget=600,
+        seed=seed,
+        dir=folder,
+    )
+    result = run_check(plan_check(None, options, Config(SUITE)))
+    agrees = result.verdict == ("failed" if fault else "passed")
+    return fault, "" if agrees else f"Seed {seed}: {fault or 'it is sound'}\n{result}\n{pairs.source(operations)}"
