@@ -1,0 +1,11 @@
+"""A counter in Django's file cache."""
+
+from django.core.cache.backends.filebased import FileBasedCache
+
+
+def prepare(path):
+    FileBasedCache(path, {}).set("hits", 0)
+
+
+def operation(path):
+    return FileBasedCache(path, {}).incr("hits")
