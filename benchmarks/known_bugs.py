@@ -1,4 +1,4 @@
-"""Bugs in published locks, and how to install the versions that have them."""
+"""Bugs in published locks and races, and how to install the versions that have them."""
 
 import os
 import shlex
@@ -33,10 +33,16 @@ class Bug:
     beside: str = ""
     call: str = ""
     lease: float | None = None
+    has_observe: bool = False
 
 
 def _adapter(name: str) -> str:
     return f"{HERE / 'known_locks.py'}:{name}"
+
+
+def _race(name: str) -> str:
+    """That file has the functions `operation` and `prepare`, and perhaps `observe`."""
+    return str(HERE / "known_races" / f"{name}.py")
 
 
 _FILE = "filelock FileLock", "filelock", "filelock"
@@ -144,6 +150,30 @@ BUGS = (
         call='Lock(Cache(path), "k", expire=30)',
         lease=30,
     ),
+    Bug(
+        36,
+        "fsspec simplecache",
+        _race("fsspec_cache"),
+        "fsspec",
+        "2026.9.0",
+        "",
+        "crash pause",
+        "serializable",
+        "crash",
+    ),
+    Bug(37, "Django FileBasedCache.incr", _race("django_counter"), "django", "5.2.20", "", "pause", "serializable"),
+    Bug(
+        38,
+        "reflex update_json_file",
+        _race("reflex_settings"),
+        "reflex",
+        "0.9.10",
+        "0.10.1",
+        "pause",
+        "serializable",
+        cause="observe -> returns",
+        has_observe=True,
+    ),
 )
 
 
@@ -166,6 +196,9 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
     if "{hold}" in bug.target:
         prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
         return plan_check(None, replace(options, command=prefix + bug.target), Config())
+    if bug.invariant == "serializable":
+        observe = f"{bug.target}:observe" if bug.has_observe else None
+        options = replace(options, race=(f"{bug.target}:operation",), prepare=f"{bug.target}:prepare", observe=observe)
     options = replace(options, beside=bug.beside or None, call=bug.call or None, lease=bug.lease)
-    plan = plan_check(bug.target, options, Config())
+    plan = plan_check(None if options.race else bug.target, options, Config())
     return replace(plan, place=replace(plan.place, sys_path=(str(folder), *plan.place.sys_path)))

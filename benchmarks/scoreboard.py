@@ -115,7 +115,10 @@ def main() -> None:
                 ", ".join(min((found.finding.hazards for found in finds), key=len)) or "none",
             ]
         cells += ["-"] * (8 - len(cells))
-        cells += [on_fixed_version(bug, finds), stress(bug, arguments.budget) if arguments.stress else "-"]
+        cells += [
+            on_fixed_version(bug, finds),
+            stress(bug, arguments.budget) if arguments.stress and bug.invariant != "serializable" else "-",
+        ]
         cells += [replays(bug, finds[0].finding, arguments.replays) if finds and arguments.replays else "-"]
         print(f"| {' | '.join(cells)} |", flush=True)
         for finding in {found.finding.schedule: found.finding for found in finds if arguments.show}.values():

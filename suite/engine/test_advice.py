@@ -156,12 +156,22 @@ CASES = {
         KEY,
         [Action("acquire", "A", pause=Point("send", 1, "SET")), B, step("resume", "A")],
     ),
+    "read-half-written": ("race:download", "race:download_then_rename", [work("A", pause="write"), work("B")]),
+    "killed-operations-marker": (
+        "race:enroll_behind_a_marker",
+        "race:enroll_under_a_lock",
+        [work("A", pause="rename"), kill("A"), *probes("B")],
+    ),
     "no-lock": (lock("counters:NoLock"), LOCKS_FOR_ITSELF, [work("A", pause="rename"), work("B"), step("resume", "A")]),
 }
 
 
-def named(target):
-    return lock(f"twins{target}") if target.startswith(":") else target
+def play_on(target, schedule):
+    if target.startswith("race:"):
+        busy = "Busy" if "marker" in target else None
+        return play(None, *schedule, race=lock(target.replace("race", "operations", 1)), busy=busy)
+    options = {"beside": "flock"} if any(action.beside for action in schedule) else {}
+    return play(lock(f"twins{target}") if target.startswith(":") else target, *schedule, **options)
 
 
 @pytest.mark.parametrize(
@@ -170,9 +180,8 @@ def named(target):
 @pytest.mark.slow
 def test_advice(name):
     broken, mended, schedule = CASES[name]
-    options = {"beside": "flock"} if any(action.beside for action in schedule) else {}
-    assert play(named(broken), *schedule, **options).findings[0].why == ADVICE[name].why
-    assert play(named(mended), *schedule, **options).broken == []
+    assert play_on(broken, schedule).findings[0].why == ADVICE[name].why
+    assert play_on(mended, schedule).broken == []
 
 
 def test_no_advice_where_no_pattern_fits():

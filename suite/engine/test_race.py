@@ -1,0 +1,317 @@
+"""`lockfuzz race`: operations with no lock declared, held against their own serial runs."""
+
+import json
+import shlex
+import shutil
+import time
+from collections import Counter
+
+import pytest
+from helpers import SUITE, cli, kill, lock, play, run_pytest, step, summary
+from requirements import needs_postgres, needs_program, needs_redis
+
+import lockfuzz
+from lockfuzz.campaign.campaign import Campaign
+from lockfuzz.campaign.parallel import run_request
+from lockfuzz.config.options import options_from
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.oracle import noise
+from lockfuzz.oracle.journal import SerialStep
+from lockfuzz.trial.serial import SerialRuns
+from lockfuzz.worker.results import LONGEST_RESULT, bounded, canonical
+
+slow = pytest.mark.slow
+LOOK = step("look")
+COUNT_IN_THE_SHELL = "n=$(cat {path}/n); echo $((n + 1)) > {path}/n"
+
+
+def code(name):
+    return name and lock(f"operations:{name}")
+
+
+def race(*operations, prepare=None, observe=None, **options):
+    defaults = {"jobs": 1, "budget": 300, "schedules": 15, "until_bug": True}
+    return lockfuzz.race(*map(code, operations), prepare=code(prepare), observe=code(observe), **defaults | options)
+
+
+def run(worker, **fields):
+    return step("work", worker, **fields)
+
+
+def played(operation, *schedule, observe=None, **options):
+    return play(None, *schedule, race=[code(operation)], observe=code(observe), **options)
+
+
+@pytest.mark.parametrize(
+    ("operations", "options", "found"),
+    [
+        ("enroll", {"observe": "names"}, "serializable pause"),
+        pytest.param("download", {}, "serializable pause", marks=slow),
+        pytest.param("enroll_later", {"observe": "names"}, "serializable pause", marks=slow),
+        pytest.param("enroll_at_exit", {"observe": "names"}, "serializable pause", marks=slow),
+        pytest.param("enroll_in_place", {"observe": "names"}, "serializable crash pause", marks=slow),
+        pytest.param("upload sweep", {"observe": "missing_parts"}, "serializable pause", marks=slow),
+        pytest.param("chatter_about_a_part", {}, "serializable pause", marks=slow),
+        pytest.param("enroll_behind_a_marker", {}, "serializable pause", marks=slow),
+        pytest.param("enroll_behind_a_marker", {"busy": "Busy"}, "frees-up crash pause", marks=slow),
+        pytest.param("enroll_once_a_marker_has_gone", {}, "frees-up crash pause", marks=slow),
+        pytest.param("one_way the_other_way", {}, "frees-up pause", marks=slow),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_race_is_found_and_replayed(operations, options, found):
+    [bug] = race(*operations.split(), **options).bugs
+    assert [bug.invariant, *bug.hazards] == found.split()
+    again = lockfuzz.replay(bug, observe=code(options.get("observe")), busy=options.get("busy"))
+    assert again.verdict == "failed"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("operations", "options"),
+    [
+        ("enroll_under_a_lock", {"observe": "names"}),
+        ("enroll_in_place", {"observe": "names", "hazards": "pause"}),
+        ("enroll_behind_a_marker", {"observe": "names", "busy": "Busy", "hazards": "pause"}),
+        ("upload_under_a_lock sweep", {"observe": "missing_parts"}),
+        ("take_a_number", {}),
+        ("download_then_rename", {"observe": "everything"}),
+        ("chatter", {}),
+        ("log_with_a_time", {"observe": "print_the_journal"}),
+        ("enroll_under_a_lock first_name", {}),
+        ("one_way", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_sound_operations_pass(operations, options):
+    result = race(*operations.split(), **options)
+    assert result.passed, str(result)
+    assert result.findings == ()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("place", "needs"),
+    [
+        ("", None),
+        pytest.param("_in_redis", "redis", marks=needs_redis),
+        pytest.param("_in_postgres", "postgres", marks=needs_postgres),
+    ],
+    ids=["sqlite", "redis", "postgres"],
+)
+def test_an_update_in_a_database(place, needs):
+    options = {"prepare": f"open{place or '_an_account'}", "observe": f"balance{place}", "needs": needs}
+    [bug] = race(f"deposit_from_memory{place}", **options).bugs
+    assert bug.message == "observe returns 1, unlike in any serial order."
+    sound = race(f"deposit{place}", **options)
+    assert sound.passed, str(sound)
+
+
+def test_a_finding_shows_each_order_and_the_two_accesses():
+    [finding] = played(
+        "enroll", run("A", pause="rename"), run("B"), step("resume", "A"), LOOK, observe="names"
+    ).findings
+    together, *orders, _, read, write = finding.comparison
+    assert together == "Side by side: observe returns ['A']"
+    assert sorted(orders) == ["A, then B: observe returns ['A', 'B']", "B, then A: observe returns ['B', 'A']"]
+    assert read.startswith("  A  open(names, O_RDONLY) = ENOENT  at ")
+    assert read.endswith('return json.loads(Path(path, "names").read_text())')
+    assert write.startswith("  B  rename(B.new, to names) = ok")
+    assert "os.replace" in write
+    assert not [word for word in ("hold", "app.db", "acquire", "work ") if word in str(finding).partition("Why:")[0]]
+
+
+@pytest.mark.parametrize(("point", "names"), [("rename", "['A']"), ("close#2", "['A', 'A']")])
+def test_a_killed_operation_may_count_once_or_twice(point, names):
+    schedule = run("A", pause=point), kill("A"), LOOK, run("A"), LOOK
+    result = played("enroll_under_a_lock", *schedule, observe="names")
+    assert [event.observed[0] for event in result.history if event.observed] == [f"returns {names}"]
+    assert result.broken == []
+
+
+def test_a_temporary_file_that_is_left_behind_is_no_difference():
+    schedule = run("A", pause="rename"), kill("A"), run("A"), LOOK
+    result = played("download_then_rename", *schedule, observe="everything")
+    with_it, without_it = result.history[-1].observed
+    assert "tmp" in with_it
+    assert without_it == "returns ['copy']"
+    assert result.broken == []
+
+
+def test_any_order_will_do_even_against_real_time():
+    def turns(actions, _):
+        return [f"returns {turn}" for turn in range(len(actions))]
+
+    spans = {"A": (1, 4, 1), "B": (2, 2, 2), "C": (3, 3, 0)}  # B has ended before C begins, yet has the later turn.
+    steps = [
+        SerialStep(run(name), 1, began, ended, (f"returns {turn}",), False)
+        for name, (began, ended, turn) in spans.items()
+    ]
+    runs = SerialRuns(turns)
+    assert not runs.explain(steps, 0, thorough=False)
+    assert runs.explain(steps, 0, thorough=True)
+    assert runs.explain(steps, 0, thorough=False)
+    steps[2].batch = 2
+    assert not runs.explain(steps, 0, thorough=True)
+
+
+def _count_serial_runs(fixture, report, settings):
+    serial, runs = fixture.executor.serial, Counter()
+    run_serially = serial._run
+    serial._run = lambda actions, variation: runs.update([actions]) or run_serially(actions, variation)
+    return Campaign(fixture, settings, time.monotonic(), lambda _: None).run().verdict, list(runs.values())
+
+
+@slow
+def test_each_serial_order_is_run_once():
+    options = options_from(
+        race=code("enroll_under_a_lock"), observe=code("names"), hazards="pause", schedules=30, budget=300
+    )
+    plan = plan_check(None, options, Config(SUITE / "engine"))
+    verdict, runs = run_request(_count_serial_runs, plan, plan.settings)
+    assert verdict == "passed"
+    assert set(runs) == {1}
+
+
+@slow
+def test_a_pass_says_what_it_did_not_compare():
+    notes = race("chatter", hazards="pause").notes
+    assert "With no --observe, only the operations' own results were compared." in notes
+    assert [note for note in notes if "`chatter returns ('all of it', *, " in note]
+
+
+@pytest.mark.parametrize(
+    ("samples", "result", "fits"),
+    [
+        (["returns (1, 4711)", "returns (1, 4712)"], "returns (1, 99)", True),
+        (["returns (1, 4711)", "returns (1, 4712)"], "returns (2, 4711)", False),
+        (
+            ["prints 'A 10:00:01\\nB 10:00:02\\n'", "prints 'A 10:00:03\\nB 10:00:04\\n'"],
+            "prints 'B 10:00:05\\n'",
+            False,
+        ),
+        (["returns ['x', 'a!b']", "returns ['x', 'c']"], "returns ['x', 'd;e;f']", True),
+        (["returns ['x', 'a!b']", "returns ['x', 'c']"], "returns ['y', 'c']", False),
+        (["returns 1", "returns 1"], "returns 2", False),
+    ],
+)
+def test_only_what_differs_between_serial_runs_is_left_out(samples, result, fits):
+    assert noise.fits(result, samples) == fits
+
+
+def test_equal_values_have_equal_results():
+    assert canonical({"b": {2, 1}, "a": [object()]}) == "{'a': [<object object>], 'b': {1, 2}}"
+    long = "é" * LONGEST_RESULT
+    assert len(bounded(long).encode()) < LONGEST_RESULT + 30
+    assert bounded(long + "a") != bounded(long + "b")
+
+
+@pytest.mark.parametrize(
+    ("operations", "options", "message"),
+    [
+        (["first_name"], {}, r"first_name fails when it runs alone. It raises IndexError.*operations.py, line \d+"),
+        (["wants_three"], {}, r"wants_three takes \(path, worker, more\), but it is called with"),
+        (["enroll"], {"observe": "the_time"}, "--observe gives nothing to compare"),
+        (["download"], {"observe": "print_the_journal"}, "--observe fails even after one operation.*FileNotFoundError"),
+        (["enroll"], {"prepare": "first_name"}, "its prepare raises IndexError"),
+        (["enroll"], {"busy": "Bussy"}, "--busy names 'Bussy'"),
+        (["enroll"], {"search": "exhaustive"}, "not for a race"),
+        ([], {}, "must be from 1 to 8"),
+        ([], {"command": "echo no luck; exit 3"}, "It exits with 3. Its output:\n  no luck"),
+        ([], {"command": "exit 75", "busy": 75}, "which --busy calls a refusal"),
+        ([], {"command": 'test -n "$APP_MODE"'}, "pass --env APP_MODE=VALUE"),
+        ([], {"command": "flock {path} {hold}"}, "is for `lockfuzz check`"),
+    ],
+)
+@slow
+def test_wrong_usage_names_its_cause(operations, options, message):
+    with pytest.raises(lockfuzz.UsageError, match=message):
+        race(*operations, **options)
+
+
+@slow
+def test_a_variable_that_the_workers_did_not_get_is_named(tmp_path):
+    done = cli(tmp_path, "race", code("wants_a_variable"), "--jobs", 1, DATABASE_URL="postgres://me:hunter22@db/app")
+    assert done.returncode == 2
+    assert "looking for the database" in done.stderr
+    assert "do not get your DATABASE_URL" in done.stderr
+    assert "--env" in done.stderr
+    assert "hunter22" not in done.stderr
+
+
+@slow
+def test_operations_that_cannot_meet_do_not_pass():
+    result = race("stays_at_home")
+    assert result.verdict == "inconclusive"
+    assert "Do they use {path}?" in str(result)
+
+
+@slow
+def test_an_operation_may_remove_the_whole_folder():
+    [bug] = race("download_then_rename", "clear", hazards="pause").bugs
+    assert "FileNotFoundError" in bug.message
+
+
+@slow
+def test_a_large_tree_is_made_once_and_restored(tmp_path):
+    (tally := tmp_path / "plantings").touch()
+    options = {"prepare": "plant_a_forest", "allow": tally, "hazards": "pause"}
+    result = race("fell", env={"PLANTINGS": str(tally)}, **options)
+    assert result.passed, str(result)
+    assert tally.read_text() == "x"
+    with pytest.raises(lockfuzz.UsageError, match="more than 10,000 files or 200 MB"):
+        lockfuzz.race("true", prepare="truncate -s 300M {path}/large", jobs=1)
+
+
+@slow
+@needs_program("flock")
+def test_a_command_is_found_replayed_exported_and_mended(tmp_path):
+    around = "--prepare", "echo 0 > {path}/n", "--observe", "cat {path}/n"
+    done = cli(
+        tmp_path, "race", "--command", COUNT_IN_THE_SHELL, *around, "--hazards", "pause", "--until-bug", "--budget", 300
+    )
+    assert done.returncode == 1
+    assert "at the program cat" in done.stdout
+    [printed] = [shlex.split(line)[2:] for line in done.stdout.splitlines() if "lockfuzz replay" in line]
+    assert cli(tmp_path, "replay", *printed).returncode == 1
+    assert "--command" in cli(tmp_path, "replay", printed[0]).stderr
+    assert "Give --prepare again" in cli(tmp_path, "replay", printed[0], "--command", COUNT_IN_THE_SHELL).stderr
+    mended = f"flock {{path}}/lock sh -c '{COUNT_IN_THE_SHELL}'"
+    assert cli(tmp_path, "replay", printed[0], "--command", mended, *around).returncode == 0
+    assert cli(tmp_path, "export", *printed, "-o", "exported.py").returncode == 0
+    assert "1 failed" in run_pytest(tmp_path, (tmp_path / "exported.py").read_text())
+
+
+@slow
+def test_a_race_in_the_configuration_and_an_exported_test(tmp_path):
+    shutil.copy(SUITE / "locks/operations.py", tmp_path / "app.py")
+    entry = '{ race = ["app.py:upload", "app.py:sweep"], observe = "app.py:missing_parts", hazards = ["pause"] }'
+    (tmp_path / "pyproject.toml").write_text(f'[tool.lockfuzz]\nbudget = 300\ntargets = ["flock", {entry}]')
+    assert cli(tmp_path, "race", "--until-bug").returncode == 1
+    [result] = summary(tmp_path)["targets"]
+    assert result["operations"] == ["upload", "sweep"]
+    path = tmp_path / "reports/latest" / result["findings"][0]["file"]
+    assert json.loads(path.read_text())["operations"] == ["app.py:upload", "app.py:sweep"]
+    assert cli(tmp_path, "replay", path).returncode == 1
+    assert cli(tmp_path, "export", path, "-o", "exported.py").returncode == 0
+    source = (tmp_path / "exported.py").read_text()
+    assert "1 failed" in run_pytest(tmp_path, source)
+    (tmp_path / "app.py").write_text((tmp_path / "app.py").read_text() + "\nupload = upload_under_a_lock\n")
+    assert "1 passed" in run_pytest(tmp_path, source)
+
+
+@slow
+def test_campaigns_race_the_closures_of_a_test_file(tmp_path):
+    source = """
+import os, lockfuzz
+
+def make(flags):
+    return lambda path: os.path.exists(f"{path}/made") or os.close(os.open(f"{path}/made", flags)) or True
+
+test_careless = lockfuzz.campaigns(race=[make(os.O_CREAT | os.O_EXCL)], hazards="pause", schedules=5)
+test_careful = lockfuzz.campaigns(race=[make(os.O_CREAT)], hazards="pause", schedules=5)
+"""
+    output = run_pytest(tmp_path, source, "-k", "all")
+    assert "raises FileExistsError" in output
+    assert "1 failed, 1 passed" in output
