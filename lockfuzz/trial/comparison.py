@@ -1,6 +1,7 @@
 """Puts into words how the results of a race differ from those of each serial order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from lockfuzz.data.history import LOOK
 from lockfuzz.data.target import Traits
@@ -10,11 +11,20 @@ from lockfuzz.oracle.journal import SerialStep
 from lockfuzz.trial.serial import Alternative
 
 NO_ORDER = "No order of these operations gives these results when they run one at a time."
+_MOST_ORDERS = 6
 _LONGEST_RESULT = 160
 _CONTEXT = 30  # So many characters of a long result are shown before its first difference.
 
 
-def message_for(alternatives: Sequence[Alternative], traits: Traits) -> str:
+def compared(alternatives: Iterable[Alternative], traits: Traits) -> tuple[str, tuple[str, ...]]:
+    """Return a finding's message, and its lines about the likeliest few orders."""
+    first = list(islice(alternatives, _MOST_ORDERS + 1))
+    if len(first) > _MOST_ORDERS:
+        return NO_ORDER, (*_lines(first[:-1], traits), "There are more orders.")
+    return _message(first, traits), _lines(first, traits)
+
+
+def _message(alternatives: Sequence[Alternative], traits: Traits) -> str:
     """It names a result that no order gives, if there is one."""
     for step in alternatives[0].differences:
         if all(step in each.differences for each in alternatives):
@@ -23,7 +33,7 @@ def message_for(alternatives: Sequence[Alternative], traits: Traits) -> str:
     return NO_ORDER
 
 
-def comparison_of(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ...]:
+def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ...]:
     """A line for the race and one for each order, with only the results that differ."""
     instead: dict[SerialStep, str] = {}
     for each in alternatives:

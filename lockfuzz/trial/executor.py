@@ -13,7 +13,7 @@ from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
-from lockfuzz.trial.comparison import NO_ORDER, comparison_of, message_for
+from lockfuzz.trial.comparison import NO_ORDER, compared
 from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
@@ -140,10 +140,8 @@ class Executor:
         elif not self.serial.explain(journal.steps, seconds, thorough=thorough):
             case = trial.case_of(SERIALIZABLE, NO_ORDER)
             if thorough:
-                others = list(self.serial.alternatives(journal.steps, seconds))
-                case = replace(
-                    case, message=message_for(others, self.traits), comparison=comparison_of(others, self.traits)
-                )
+                message, lines = compared(self.serial.alternatives(journal.steps, seconds), self.traits)
+                case = replace(case, message=message, comparison=lines)
             trial.cases.append(replace(case, rests_on=trial.blind_spot_under(case)))
 
     def _run_serially(self, actions: Schedule, variation: Variation) -> list[str]:

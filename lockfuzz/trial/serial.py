@@ -6,7 +6,6 @@ noise from a real difference: with other PIDs and seeds, and with a clock that r
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 from lockfuzz.data.history import LOOK, Action, Schedule
@@ -17,7 +16,6 @@ from lockfuzz.oracle.orders import Order, Precedes, TooManyOrders, in_any_order,
 _MOST_NEW_ORDERS = 30  # A schedule that needs more runs than these is not judged. Only a long random one does.
 _MOST_NEW_ORDERS_TO_CONFIRM = 120
 _MOST_KEPT = 50_000  # The results of so many beginnings of orders are kept, so that memory stays flat all night.
-_MOST_SHOWN = 6
 # So many further samples of a result are taken before it counts as different: in the search, and to confirm a finding.
 # The second of each pair is for an operation that has shown noise before.
 _SAMPLES, _SAMPLES_TO_CONFIRM = (0, 3), (2, 12)
@@ -83,9 +81,9 @@ class SerialRuns:
         return False
 
     def alternatives(self, steps: Sequence[SerialStep], seconds: float) -> Iterator[Alternative]:
-        """What the likeliest few orders give in the place of these steps' results."""
+        """What each order gives in the place of these steps' results, the likeliest first."""
         comparison, seen = _Comparison(self, seconds, _SAMPLES), set()
-        for order in islice(orders_of(steps, in_any_order, lambda _: False), _MOST_SHOWN):
+        for order in orders_of(steps, in_any_order, lambda _: False):
             if _actions(order) not in seen:
                 seen.add(_actions(order))
                 self.sample(_actions(order), Variation())

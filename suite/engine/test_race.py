@@ -139,6 +139,15 @@ def test_a_temporary_file_that_is_left_behind_is_no_difference():
     assert result.broken == []
 
 
+def test_the_order_in_which_files_were_made_is_no_difference():
+    """A tmpfs lists its files in that order."""
+    schedule = run("A", pause="open#2"), run("B"), step("resume", "A"), LOOK
+    options = {"race": ": > {worker}1; : > {worker}2", "observe": "ls -U", "dir": "/dev/shm"}
+    result = play(None, *schedule, **options)
+    assert result.said[0] == "A paused"
+    assert result.history[-1].observed == (r"prints 'A1\nA2\nB1\nB2\n'",)
+
+
 def test_any_order_will_do_even_against_real_time():
     def turns(actions, _):
         return [f"returns {turn}" for turn in range(len(actions))]
@@ -250,7 +259,7 @@ def test_operations_that_cannot_meet_do_not_pass():
 @slow
 def test_an_operation_may_remove_the_whole_folder():
     [bug] = race("download_then_rename", "clear", hazards="pause").bugs
-    assert "FileNotFoundError" in bug.message
+    assert "FileNotFoundError" in str(bug.comparison)
 
 
 @slow
@@ -261,7 +270,7 @@ def test_a_large_tree_is_made_once_and_restored(tmp_path):
     assert result.passed, str(result)
     assert tally.read_text() == "x"
     with pytest.raises(lockfuzz.UsageError, match="more than 10,000 files or 200 MB"):
-        lockfuzz.race("true", prepare="truncate -s 300M {path}/large", jobs=1)
+        lockfuzz.race("true", prepare="truncate -s 201M {path}/large", jobs=1)
 
 
 @slow

@@ -17,7 +17,7 @@ from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link, 
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept import sqlite
-from lockfuzz.world.intercept.listings import list_with_moved
+from lockfuzz.world.intercept.listings import list_with_moved, sort_by_name
 from lockfuzz.world.intercept.proc import proc_call, restamp
 from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_lock
 from lockfuzz.world.intercept.sockets import close_socket
@@ -216,6 +216,8 @@ def _in_sandbox(
             recorder.note_opening(task, result, is_read_only=detail.startswith("O_RDONLY"))
         elif name == "read" and status and arguments[2]:
             recorder.clock.was_read(status)
+        elif spec.kernel_name == "getdents64" and result and task.worker and task.worker.runs_a_race:
+            sort_by_name(tid, arguments[1], result)
     said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
     label = recorder.label(inode, new=created)
     recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, error=error)

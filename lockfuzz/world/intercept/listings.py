@@ -1,4 +1,4 @@
-"""Adds the files that workers have created in a real folder to its listing, since they are really in the sandbox."""
+"""Changes the listing of a folder on its way to a worker."""
 
 import os
 import struct
@@ -14,7 +14,10 @@ _TYPE_SHIFT = 12  # An entry's type is the top of the file's mode.
 
 
 def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry, folder: str) -> Script:
-    """For getdents64. The added entries come at the end of the first batch."""
+    """Add the files that workers have created in a real folder, since they are really in the sandbox.
+
+    This is for getdents64. The added entries come at the end of the first batch.
+    """
     tid, buffer, room = task.tid, arguments[1], as_int(arguments[2])
     if procfs.position_of(tid, as_int(arguments[0])):
         return
@@ -29,6 +32,16 @@ def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry
         result += len(entry)
     ptrace.set_result(tid, result)
     recorder.record(task, "listdir", name, outcome(result), nth)
+
+
+def sort_by_name(tid: int, buffer: int, length: int) -> None:
+    """Some file systems list files in the order of their creation, which is no difference between two runs of a race."""
+    data, entries = ptrace.read(tid, buffer, length), []
+    while data:
+        size = _HEADER.unpack_from(data)[2]
+        entries.append(data[:size])
+        data = data[size:]
+    ptrace.write(tid, buffer, b"".join(sorted(entries, key=lambda entry: entry[_HEADER.size :])))
 
 
 def _packed(entry: os.DirEntry[str]) -> bytes:
