@@ -35,7 +35,7 @@ def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry
 
 
 def sort_by_name(tid: int, buffer: int, length: int) -> None:
-    """Some file systems list files in the order of their creation, which is no difference between two runs of a race."""
+    """Some file systems list files in the order of their creation, which must be no difference in a race."""
     data, entries = ptrace.read(tid, buffer, length), []
     while data:
         size = _HEADER.unpack_from(data)[2]
