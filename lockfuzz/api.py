@@ -77,7 +77,7 @@ def check(
 
 def race(
     *operations: Routine,
-    command: str | Sequence[str] = (),
+    command: str | Sequence[str] | None = None,
     prepare: Routine | None = None,
     observe: Routine | None = None,
     busy: Refusals | None = None,
@@ -108,7 +108,7 @@ def race(
     """
     arguments = locals() | {
         "command": None,
-        "race": (*operations, *([command] if isinstance(command, str) else command)),
+        "race": (*operations, *([command] if isinstance(command, str) else command or ())),
     }
     return _search(None, options_among(arguments))
 

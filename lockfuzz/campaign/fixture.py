@@ -10,7 +10,7 @@ from typing import Any
 
 from lockfuzz.campaign.messages import Inbox
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.finding import Finding, other_lock
+from lockfuzz.data.finding import A_COMMAND, Finding, other_lock
 from lockfuzz.data.flags import flags_to_store, from_folder
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Place
@@ -83,7 +83,9 @@ class Fixture:
             target=target.name,
             invariant="",
             source=from_folder(target.source, folder),
-            operations=tuple(from_folder(each.source, folder) for each in target.operations),
+            operations=tuple(
+                A_COMMAND if each.command else from_folder(each.source, folder) for each in target.operations
+            ),
             flags=flags_to_store(target, folder),
             lease_seconds=target.lease,
             service=target.needs,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lockfuzz.data.codec import encode
-from lockfuzz.data.finding import FORMAT, Finding, needs, timeline
+from lockfuzz.data.finding import A_COMMAND, FORMAT, Finding, needs, timeline
 from lockfuzz.data.flags import env_to_show, from_folder
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import TEXT_FLAGS, Recipe, Target, Traits
@@ -58,7 +58,7 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
         "hazards": finding.hazards,
     }
     if target.operations:
-        about["operations"] = [""] * len(target.operations)
+        about["operations"] = [A_COMMAND if each.command else "" for each in target.operations]
     name = "_".join((finding.invariant, *(["under", *finding.hazards] if finding.hazards else []))).replace("-", "_")
     return "\n".join(
         [

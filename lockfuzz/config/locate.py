@@ -45,9 +45,14 @@ def race_name(operations: Iterable[object]) -> str:
     return " + ".join(map(target_name, operations))
 
 
-def is_a_command(text: str) -> bool:
-    """In a race, any text is one unless it looks like `file.py:name`, `package.module:name` or a bare `file.py`."""
-    return re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+|[^\s.]\S*\.py:?", text) is None
+def is_a_command(what: object) -> bool:
+    """In a race, any text is one unless it looks like `file.py:name` or `package.module:name`.
+
+    A bare `file.py` that cannot be executed is taken for a function whose name was left out.
+    """
+    if not isinstance(what, str) or not what or re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", what):
+        return False
+    return not re.fullmatch(r"\S+\.py:?", what) or os.access(what, os.X_OK)
 
 
 def command_target(command: str) -> Target:

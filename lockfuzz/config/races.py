@@ -9,6 +9,7 @@ from lockfuzz.config.options import Options
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.target import Target
+from lockfuzz.data.words import count
 
 _ONLY_FOR_LOCKS = ("call", "acquire", "release", "ready", "lease", "argv", "beside", "beside_path", "bounds")
 
@@ -33,16 +34,19 @@ def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -
 
 def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[object, ...]:
     """A finding brings its functions with it. Its commands must be given again, or else all of its operations."""
-    stored, missing = finding.operations, finding.operations.count("")
-    if len(given) == len(stored):
-        return tuple(given)
-    if len(given) != missing:
+    stored = finding.operations
+    commands = [each for each in given if is_a_command(each)]
+    functions = [each for each in given if not is_a_command(each)] or [
+        each for each in stored if each and not is_a_command(each)
+    ]
+    if (len(commands), len(commands) + len(functions)) == (sum(map(is_a_command, stored)), len(stored)):
+        return tuple((commands if is_a_command(each) else functions).pop(0) for each in stored)
+    if len(given) != len(stored):
         raise UsageError(
-            f"this race has {len(stored)} operation(s), and its finding brings {len(stored) - missing} with it. Give"
-            f" each command with --command, and each function with --target. It was: {finding.target!r}"
+            f"this race has {count(len(stored), 'operation')}, and its finding does not bring them all with it."
+            f" Give each command with --command, and each function with --target. It was: {finding.target!r}"
         )
-    others = iter(given)
-    return tuple(source or next(others) for source in stored)
+    return tuple(given)
 
 
 def _routine(what: object, roots: Iterable[Path]) -> Target:

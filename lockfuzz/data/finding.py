@@ -9,6 +9,7 @@ from lockfuzz.data.table import table
 from lockfuzz.data.words import joined, printable
 
 FORMAT = 1
+A_COMMAND = "(a command)"  # This stands among the operations of a finding for one that is a shell command.
 Key = tuple[str, frozenset[str]]
 
 
@@ -116,7 +117,9 @@ def other_lock(finding: Finding) -> str:
 
 def replay_command(finding: Finding, path: str) -> str:
     command = shlex.join(["lockfuzz", "replay", path, *finding.flags])
-    missing = (finding.operations or (finding.source,)).count("") - finding.flags[::2].count("--command")
+    missing = (
+        finding.operations.count("") if finding.operations else not (finding.source or "--command" in finding.flags)
+    )
     return printable(command + " --target FILE.py:NAME" * missing)
 
 

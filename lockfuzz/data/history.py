@@ -153,7 +153,7 @@ class Event:
     granted: tuple[str, ...] = ()  # workers that have a lock, by the database server's account
     called_at: float = 0.0  # when its call began, if time passed before that
     complaint: str = ""  # of the target's `verify`, if it ran after this step and failed
-    observed: tuple[str, ...] = ()  # The result of `observe`, and then its result without any temporary files.
+    observed: tuple[str, ...] = ()  # The result of `observe`, and then its results without temporary files.
     # Filled in for a report, from the model.
     holders: tuple[str, ...] = ()
     doubtful: tuple[str, ...] = ()

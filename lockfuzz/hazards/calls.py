@@ -85,7 +85,7 @@ class Probe(Acquire):
         return is_plain and state.is_open_to(action) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if state.unclean and all(map(state.may_be_broken, state.holds)):
+        if (state.unclean or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
             world.pacer.pass_time(state.traits.seconds_to_expire + GRACE, until_a_call_ends=True)
         return super().perform(world, state, action)
 
@@ -185,7 +185,7 @@ class Look(Operation):
         # No program can keep its data right while something outside overwrites it.
         if state.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
-            world.observed = (result, world.look(without=temporaries)[0]) if temporaries else (result,)
+            world.observed = (result, *(world.look(without=each)[0] for each in temporaries))
         return action
 
     def label(self, action: Action) -> str:

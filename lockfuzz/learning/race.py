@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.history import LOOK, Action, Reply, Schedule
+from lockfuzz.data.history import LOOK, WORKERS, Action, Reply, Schedule
+from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.target import Medium, Recipe, Target, Traits
 from lockfuzz.data.words import joined, shortened
 from lockfuzz.hazards.clock import JUMPS
@@ -28,6 +29,7 @@ _LONGEST_NAME = 36
 _LINES_SHOWN = 12
 _OTHER_RUN = Variation(stretch=0.001, number=1)
 _UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
+_OPAQUE = re.compile(r"<[\w.<>]+ object>")
 _IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
 
 
@@ -36,7 +38,7 @@ class RaceLearner:
         """`withheld` names the variables of the user's shell that the workers do not get."""
         self._target, self._withheld, self._host = target, withheld, executor.host
         traits = Traits(
-            operations=_short_names([executor.host.secrets.mask(_name_of(each)) for each in target.operations]),
+            operations=_short_names([_name_of(each, executor.host.secrets) for each in target.operations]),
             is_race=True,
             has_observe=target.observe is not None,
             is_command=True,
@@ -52,14 +54,13 @@ class RaceLearner:
             Setup(traits, calling, Start.LATE if facts["has_threads"] else Start.FORKED)
         )
         self._temporary_names: set[str] = set()
-        self._observe_failures: list[str] = []
         self._touches_something = False
 
     def learn(self) -> tuple[Learned, list[Schedule]]:
         """Also return, for each operation, the shortest serial run in which it works."""
         runs = [self._first_success(number) for number in range(len(self._target.operations))]
-        if self._target.observe and len(self._observe_failures) == len(runs):
-            raise self._wrong(f"--observe fails even after one operation alone: it {self._observe_failures[0]}")
+        if self._target.observe:
+            self._check_observe(runs)
         setup = self._executor.setup
         traits = replace(setup.traits, temporary_names=frozenset(self._temporary_names))
         calling = replace(setup.calling, late_imports=self._rehearse())
@@ -88,10 +89,20 @@ class RaceLearner:
     def _note_success(self, trial: Trial) -> None:
         self._temporary_names |= trial.state.journal.temporaries.names
         self._touches_something |= any(event.syscalls for event in trial.history)
-        if self._target.observe:
-            result, complaint, _ = trial.world.look()
-            if complaint:
-                self._observe_failures.append(f"{result}. {complaint}")
+
+    def _check_observe(self, runs: list[Schedule]) -> None:
+        """It may need each operation to have run, but if it always fails, every schedule would pass."""
+        everything = tuple(replace(actions[-1], worker=name) for actions, name in zip(runs, WORKERS, strict=False))
+        for actions in dict.fromkeys([*runs, everything]):
+            with self._executor.trial(judged=False) as trial:
+                for action in actions:
+                    finish(trial, action)
+                result, complaint, _ = trial.world.look()
+            if opaque := _OPAQUE.search(result):
+                raise UsageError(f"--observe returns {opaque[0]}, which shows nothing to compare. Return plain values.")
+            if not complaint:
+                return
+        raise self._wrong(f"--observe fails even after the operations have run one at a time: it {result}. {complaint}")
 
     def _story(self, trial: Trial, reply: Reply) -> str:
         endings = {
@@ -101,7 +112,8 @@ class RaceLearner:
             "busy": f"{reply.result}, which --busy calls a refusal",
         }
         files = sorted(Path(self._host.sandbox.pipes).glob("*.std*"), key=lambda file: file.suffix, reverse=True)
-        lines = [line for file in files for line in file.read_text(errors="replace").splitlines() if line.strip()]
+        output = self._host.shareable("\n".join(file.read_text(errors="replace") for file in files))
+        lines = [line for line in output.splitlines() if line.strip()]
         is_raised = not reply.error.lstrip("-").isdigit() or not lines
         story = joined(" ", (f"{endings.get(reply.status, reply.result)}.", reply.detail if is_raised else ""))
         return "\n  ".join([story + (" Its output:" if lines else ""), *(each[:300] for each in lines[-_LINES_SHOWN:])])
@@ -154,8 +166,8 @@ def explained(story: str, target: Target, executor: Executor, withheld: Collecti
     hints = [f"The workers have no variable {name}. Export it, or pass --env {name}=VALUE." for name in unset]
     if kept_back := sorted(set(withheld) - given):
         hints.append(
-            f"The workers do not get your {', '.join(kept_back)}, which could lead to a real server."
-            f" Pass --needs postgres --env '{kept_back[0]}={{path}}', or another value with --env."
+            f"The workers do not get your {', '.join(kept_back)}, which could lead to a real server. If it needs one,"
+            f" pass --env {kept_back[0]}=VALUE. With --needs postgres, {{path}} there is a throwaway server's URL."
         )
     if "~" in story or "HOME" in story + commands:
         hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
@@ -165,8 +177,9 @@ def explained(story: str, target: Target, executor: Executor, withheld: Collecti
     return UsageError("\n".join([story, *hints]))
 
 
-def _name_of(operation: Target) -> str:
-    return shortened(" ".join(operation.command.split()), _LONGEST_NAME) or operation.name.rpartition(":")[2]
+def _name_of(operation: Target, secrets: Secrets) -> str:
+    command = " ".join(secrets.mask(operation.command).split())
+    return shortened(command, _LONGEST_NAME) or operation.name.rpartition(":")[2]
 
 
 def _short_names(names: list[str]) -> tuple[str, ...]:

@@ -93,9 +93,13 @@ class SerialRuns:
         return self._samples.get(actions, {})
 
     def _keep(self, actions: Schedule, results: list[str], variation: Variation) -> None:
+        """A slower run can end another way, as by a timeout. From there on it shows nothing about noise."""
+        has_diverged = False
         for end, result in enumerate(results, 1):
             samples = self._samples.setdefault(actions[:end], {})
-            samples.setdefault(variation, result)
+            plain = samples.get(Variation(), result)
+            has_diverged |= not noise.ends_alike(plain, result)
+            samples.setdefault(variation, plain if has_diverged else result)
             if len(set(samples.values())) > 1:
                 self.noise.setdefault(_subject(actions[end - 1]), noise.with_stars(samples.values()))
 

@@ -64,14 +64,15 @@ class Baseline:
 
     def restore(self) -> None:
         os.makedirs(self._root, exist_ok=True)
-        present = walk(self._root)
+        present, opened = walk(self._root), []
         for path, status in list(present.items()):
             saved = self._saved.get(path)
-            if not saved or saved.mode != status.st_mode or saved.stamp != _stamp(status):
-                # A folder stays if it can: it may be the template's working folder.
-                if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
-                    os.chmod(path, stat.S_IMODE(saved.mode))
-                    continue
+            # A folder stays if it can: it may be the template's working folder.
+            if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
+                if saved.mode != status.st_mode or not saved.mode & stat.S_IWUSR:
+                    os.chmod(path, stat.S_IRWXU)
+                    opened.append(path)
+            elif not saved or saved.mode != status.st_mode or saved.stamp != _stamp(status):
                 remove(path)
                 del present[path]
         for path in present:
@@ -80,6 +81,9 @@ class Baseline:
         for path in missing:
             _put_back(path, self._saved[path])
         self._set_times(missing)
+        for path in reversed([*opened, *missing]):  # A folder may be read-only, and so gets its mode last.
+            if stat.S_ISDIR(mode := self._saved[path].mode):
+                os.chmod(path, stat.S_IMODE(mode))
 
     def _set_times(self, paths: Iterable[str]) -> None:
         files = {path: self._saved[path] for path in paths if not stat.S_ISDIR(self._saved[path].mode)}
@@ -91,7 +95,7 @@ class Baseline:
 
 def _put_back(path: str, saved: _Saved) -> None:
     if stat.S_ISDIR(saved.mode):
-        os.mkdir(path, stat.S_IMODE(saved.mode))
+        os.mkdir(path, stat.S_IRWXU)
     elif stat.S_ISLNK(saved.mode):
         os.symlink(os.fsdecode(saved.content), path)
     elif saved.twin:

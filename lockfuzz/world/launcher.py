@@ -380,4 +380,6 @@ class Launcher:
             self.host.tracer.drain()
             if time.monotonic() > give_up:
                 self.host.guard.refusals.end_the_run_if_any()
-                raise StartError(f"its {doing} did not finish within {self.import_patience:.0f} s")
+                raise StartError(
+                    f"its {doing} did not finish within {self.import_patience:.0f} s. To give it longer, raise --budget"
+                )

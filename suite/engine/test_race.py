@@ -16,6 +16,8 @@ from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
+from lockfuzz.config.races import operations_to_replay
+from lockfuzz.data.finding import A_COMMAND
 from lockfuzz.oracle import noise
 from lockfuzz.oracle.journal import SerialStep
 from lockfuzz.trial.serial import SerialRuns
@@ -139,6 +141,41 @@ def test_a_temporary_file_that_is_left_behind_is_no_difference():
     assert result.broken == []
 
 
+def test_a_folder_that_stays_is_not_hidden_with_a_temporary_file():
+    command = "mkdir -p outputs; new=$(mktemp -p . XXXXXXXX); mv $new outputs/result"
+    schedule = run("A", pause="rename"), kill("A"), run("A"), LOOK
+    result = play(None, *schedule, race=command, observe="ls -R")
+    assert len(result.history[-1].observed) == 2
+    assert result.broken == []
+
+
+def test_a_slow_run_that_times_out_hides_nothing():
+    def results(actions, variation):
+        return ["raises TimeoutError", "returns 0"] if variation.stretch else ["returns None", "returns 1"]
+
+    steps = [SerialStep(run("A"), 1, 1, 1, ("returns None",), False), SerialStep(LOOK, 2, 2, 2, ("returns 7",), False)]
+    assert not SerialRuns(results).explain(steps, 5, thorough=True)
+
+
+def test_replay_takes_no_command_from_a_finding():
+    finding = {"format": 1, "target": "x", "invariant": "serializable", "schedule": [{"kind": "work", "worker": "A"}]}
+    with pytest.raises(lockfuzz.UsageError, match="Give each command with --command"):
+        lockfuzz.replay(finding | {"operations": ["touch made"]})
+
+
+def test_replay_keeps_each_operation_in_its_place():
+    finding = lockfuzz.Finding(target="x", invariant="serializable", schedule=(), operations=(A_COMMAND, "old.py:put"))
+    assert operations_to_replay(finding, ["tool gc"]) == ("tool gc", "old.py:put")
+    assert operations_to_replay(finding, ["new.py:put", "tool gc"]) == ("tool gc", "new.py:put")
+
+
+def test_a_secret_in_a_command_reaches_no_finding():
+    command = ": a-rather-long-start s3cr3t-t0ken-of-length; mkdir made; rmdir made"
+    schedule = run("A", pause="rmdir"), run("B"), step("resume", "A")
+    [finding] = play(None, *schedule, race=command, env="TOKEN=s3cr3t-t0ken-of-length").findings
+    assert "s3cr3t" not in repr(finding)
+
+
 def test_the_order_in_which_files_were_made_is_no_difference():
     """A tmpfs lists its files in that order."""
     schedule = run("A", pause="open#2"), run("B"), step("resume", "A"), LOOK
@@ -202,6 +239,17 @@ def test_a_pass_says_what_it_did_not_compare():
         ),
         (["returns ['x', 'a!b']", "returns ['x', 'c']"], "returns ['x', 'd;e;f']", True),
         (["returns ['x', 'a!b']", "returns ['x', 'c']"], "returns ['y', 'c']", False),
+        (["prints 'B:2:1700.25'", "prints 'B:2:1701.5'"], "prints 'B:1:1702.75'", False),
+        (
+            ["returns [(5, 1), 'A', 'B', (6, 2)]", "returns [(7), 'A', 'B', (8, 3)]"],
+            "returns [(5, 9), 'B', (6, 9)]",
+            False,
+        ),
+        (
+            ["returns [(5, 1), 'A', 'B', (6, 2)]", "returns [(7), 'A', 'B', (8, 3)]"],
+            "returns [(4), 'A', 'B', (9, 9)]",
+            True,
+        ),
         (["returns 1", "returns 1"], "returns 2", False),
     ],
 )
@@ -211,6 +259,7 @@ def test_only_what_differs_between_serial_runs_is_left_out(samples, result, fits
 
 def test_equal_values_have_equal_results():
     assert canonical({"b": {2, 1}, "a": [object()]}) == "{'a': [<object object>], 'b': {1, 2}}"
+    assert canonical(map(str, {"k": 1}.values())) == "['1']"
     long = "é" * LONGEST_RESULT
     assert len(bounded(long).encode()) < LONGEST_RESULT + 30
     assert bounded(long + "a") != bounded(long + "b")
@@ -222,7 +271,8 @@ def test_equal_values_have_equal_results():
         (["first_name"], {}, r"first_name fails when it runs alone. It raises IndexError.*operations.py, line \d+"),
         (["wants_three"], {}, r"wants_three takes \(path, worker, more\), but it is called with"),
         (["enroll"], {"observe": "the_time"}, "--observe gives nothing to compare"),
-        (["download"], {"observe": "print_the_journal"}, "--observe fails even after one operation.*FileNotFoundError"),
+        (["download"], {"observe": "print_the_journal"}, "--observe fails even after.*FileNotFoundError"),
+        (["enroll"], {"observe": "a_handle"}, "--observe returns <object object>"),
         (["enroll"], {"prepare": "first_name"}, "its prepare raises IndexError"),
         (["enroll"], {"busy": "Bussy"}, "--busy names 'Bussy'"),
         (["enroll"], {"search": "exhaustive"}, "not for a race"),

@@ -153,6 +153,10 @@ def the_time(path):
     return time.time_ns()
 
 
+def a_handle(path):
+    return object()
+
+
 def take_a_number(path):
     """Its result depends on its turn, though not on when it began."""
     with locked(path):
