@@ -150,17 +150,7 @@ BUGS = (
         call='Lock(Cache(path), "k", expire=30)',
         lease=30,
     ),
-    Bug(
-        36,
-        "fsspec simplecache",
-        _race("fsspec_cache"),
-        "fsspec",
-        "2026.9.0",
-        "",
-        "crash pause",
-        "serializable",
-        "crash",
-    ),
+    Bug(36, "fsspec simplecache", _race("fsspec_cache"), "fsspec", "2026.9.0", "", "crash pause", "serializable"),
     Bug(37, "Django FileBasedCache.incr", _race("django_counter"), "django", "5.2.20", "", "pause", "serializable"),
     Bug(
         38,

@@ -18,8 +18,8 @@ def racing_accesses(history: History) -> list[str]:
     pairs = [pair for before, during in _interruptions(history) for pair in product(before, during) if _conflict(*pair)]
     if not pairs:
         return []
-    stale = [(first, second) for first, second in pairs if not _writes(first)]
-    first = stale[0][0] if stale else pairs[-1][0]
+    stale = [first for first, _ in pairs if not _writes(first)]
+    first = min(stale, key=lambda each: each.name != "read") if stale else pairs[-1][0]
     seconds = [second for one, second in pairs if one is first]
     second = seconds[-1] if stale else next((each for each in seconds if not _writes(each)), seconds[0])
     lines = (joined("  at ", (f"  {each.worker}  {syscall_text(each)}", each.line)) for each in (first, second))
@@ -69,7 +69,7 @@ def _is_in_the_listing(listing: Syscall, change: Syscall) -> bool:
 
 
 def _names(syscall: Syscall) -> set[str]:
-    """A name with a star may be another in each worker. It counts only if it was missed, or is a destination."""
-    is_telling = "*" not in syscall.file or syscall.outcome != "ok"
+    """A name with a star may be another in each worker. It counts if it is read or missed, or is a destination."""
+    is_telling = "*" not in syscall.file or syscall.outcome != "ok" or not syscall.writes
     destination = [syscall.detail.removeprefix("to ")] if syscall.detail.startswith("to ") else []
     return {*([syscall.file] if is_telling else []), *destination} - {""}
