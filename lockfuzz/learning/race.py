@@ -29,7 +29,12 @@ _LONGEST_NAME = 36
 _LINES_SHOWN = 12
 _OTHER_RUN = Variation(stretch=0.001, number=1)
 _UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
+_IS_MISSING = re.compile("No such file or directory|Directory nonexistent|FileNotFoundError")
 _OPAQUE = re.compile(r"<[\w.<>]+ object>")
+_NOT_OBSERVED = (
+    "With no --observe, only the operations' own results were compared: what each returns or raises, or its exit"
+    " status. What they print and what they leave in files were not checked."
+)
 _IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
 
 
@@ -64,7 +69,7 @@ class RaceLearner:
         setup = self._executor.setup
         traits = replace(setup.traits, temporary_names=frozenset(self._temporary_names))
         calling = replace(setup.calling, late_imports=self._rehearse())
-        notes = () if self._target.observe else ("With no --observe, only the operations' own results were compared.",)
+        notes = () if self._target.observe else (_NOT_OBSERVED,)
         idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
         doubts = () if self._touches_something or not self._executor.can_trace else (idle,)
         return Learned(replace(setup, traits=traits, calling=calling), False, notes, doubts), runs
@@ -171,6 +176,8 @@ def explained(story: str, target: Target, executor: Executor, withheld: Collecti
         )
     if "~" in story or "HOME" in story + commands:
         hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
+    if _IS_MISSING.search(story) and target.operations:
+        hints.append("Operations run in {path}, a fresh folder, and not in yours. Fill it with --prepare.")
     if host.guard.network.has_missed_a_server:
         hints.append(f"It connects to a server that is not there. {NEEDS_A_SERVER}")
     hints += [f"It uses {spot.name}. {spot.advice}".strip() for spot in executor.blind_spots if spot.outlasts]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lockfuzz.oracle.checker import Case
+from lockfuzz.triage.racing import is_only_a_kill
 from lockfuzz.triage.story import Story
 
 
@@ -301,6 +302,12 @@ ADVICE = {
         lambda s: s.loses_data and s.hazards <= {"pause", "crash"} and s.reads_what_is_unfinished,
         "a file gets its name before it has its content, and another process takes it for finished.",
         "write a temporary file in the same folder, and then rename it into place.",
+    ),
+    "killed-halfway": Advice(
+        lambda s: s.case.code == "serializable" and s.hazards == {"crash", "pause"} and is_only_a_kill(s.case.history),
+        "an operation is killed with half of its changes made, and running it again does not put that right.",
+        "make the changes in one step, such as one rename or transaction. If a kill is no concern, pass"
+        " --no-promise crash.",
     ),
     "no-lock": Advice(
         lambda s: s.loses_data and s.hazards == {"pause"} and s.takes_no_lock,

@@ -18,12 +18,24 @@ def racing_accesses(history: History) -> list[str]:
     pairs = [pair for before, during in _interruptions(history) for pair in product(before, during) if _conflict(*pair)]
     if not pairs:
         return []
-    stale = [first for first, _ in pairs if not _writes(first)]
+    only_a_kill = is_only_a_kill(history)
+    stale = [first for first, _ in pairs if not (_writes(first) or only_a_kill)]
     first = min(stale, key=lambda each: each.name != "read") if stale else pairs[-1][0]
     seconds = [second for one, second in pairs if one is first]
     second = seconds[-1] if stale else next((each for each in seconds if not _writes(each)), seconds[0])
     lines = (joined("  at ", (f"  {each.worker}  {syscall_text(each)}", each.line)) for each in (first, second))
-    return ["These two accesses raced:", *lines]
+    return ["The kill came between these two accesses:" if only_a_kill else "These two accesses raced:", *lines]
+
+
+def is_only_a_kill(history: History) -> bool:
+    """Whether nothing ran side by side: an operation is paused only so that the next step can kill it there."""
+    pauses = [
+        any(death.worker == reply.worker for death in after.deaths)
+        for event, after in zip(history, (*history[1:], history[-1]), strict=True)
+        for reply in event.replies
+        if reply.at
+    ]
+    return bool(pauses) and all(pauses)
 
 
 def _interruptions(history: History) -> Iterator[tuple[list[Syscall], list[Syscall]]]:

@@ -138,6 +138,10 @@ class Story:
     def writes_after_unlocking(self) -> bool:
         """Within one call, whether or not that write was reached."""
         locked = {each.inode for _, each in self.calls if each.name in ("flock", "fcntl")}
+        for event in self.case.history:
+            # A lock that outlives a close has other descriptors, as in a shell's children, so no close tells its end.
+            closed = {(each.worker, each.inode) for each in event.syscalls if each.name == "close"}
+            locked -= {lock.inode for lock in event.locks if (lock.worker, lock.inode) in closed}
         has_unlocked: set[str] = set()
         for event in self.case.history:
             if event.action.kind in CALL_KINDS:
@@ -155,10 +159,13 @@ class Story:
 
     @property
     def leaves_a_file_empty(self) -> bool:
-        """One that `work` has emptied."""
+        """Whether a data file that `work` has emptied is still empty at a death, or at the end."""
         works = (each for kind, each in self.calls if kind == "work")
         emptied = {each.inode for each in works if each.name == "truncate" or "O_TRUNC" in each.detail}
-        return any(file.empty and file.inode in emptied for file in self.case.history[-1].files)
+        only_locked = {each.inode for _, each in self.calls if each.name in ("flock", "fcntl")}
+        only_locked -= {each.inode for _, each in self.calls if each.name in ("read", "write")}
+        last_states = (event for event in self.case.history if event.deaths or event is self.case.history[-1])
+        return any(file.empty and file.inode in emptied - only_locked for event in last_states for file in event.files)
 
     @property
     def leaves_an_empty_marker(self) -> bool:

@@ -13,12 +13,9 @@ def end_the_race(trial: Trial) -> None:
     state, journal = trial.state, trial.state.journal
     if not _let_all_end(trial) or journal.is_serial:
         return
-    numbers, owed = range(len(state.traits.operations)), list(journal.owed)
-    # Another operation goes first, since the second run of one that was cut short may well repair what it left.
-    others = [number for number in numbers if owed and all(number != each.operation for each in owed)]
-    if all(_run_anew(trial, number) for number in others) and all(_run(trial, each) for each in owed):
+    if all(_run(trial, each) for each in list(journal.owed)):
         trial.step(Action(LOOK))
-        all(_run_anew(trial, number) for number in numbers)
+        all(_run_anew(trial, number) for number in range(len(state.traits.operations)))
 
 
 def _run_anew(trial: Trial, operation: int) -> bool:

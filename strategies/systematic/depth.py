@@ -57,9 +57,10 @@ class Cost(NamedTuple):
         """What a race leaves is tried by the schedule's ending, so the sweep takes no step after it."""
         return self._replace(steps=SWEEP_STEPS)
 
-    def with_kill_in_a_call(self) -> "Cost":
-        """What such a death leaves is tried by the schedule's ending, so the sweep takes no step after it."""
-        return self._replace(steps=SWEEP_STEPS, kills=self.kills + 1, kills_in_a_call=self.kills_in_a_call + 1)
+    def with_kill_in_a_call(self, steps_left: int) -> "Cost":
+        """What such a death leaves is tried by the schedule's ending, so the sweep takes few steps after it."""
+        steps = SWEEP_STEPS - steps_left
+        return self._replace(steps=steps, kills=self.kills + 1, kills_in_a_call=self.kills_in_a_call + 1)
 
     def plus(self, **more: int) -> "Cost":
         return self._replace(**{name: getattr(self, name) + amount for name, amount in more.items()})

@@ -162,6 +162,11 @@ CASES = {
         "race:enroll_under_a_lock",
         [work("A", pause="rename"), kill("A"), *probes("B")],
     ),
+    "killed-halfway": (
+        "race:take_two_numbers",
+        "race:take_a_number",
+        [work("A", pause="open#4"), kill("A"), work("A")],
+    ),
     "no-lock": (lock("counters:NoLock"), LOCKS_FOR_ITSELF, [work("A", pause="rename"), work("B"), step("resume", "A")]),
 }
 

@@ -53,6 +53,7 @@ def played(operation, *schedule, observe=None, **options):
         pytest.param("enroll_later", {"observe": "names"}, "serializable pause", marks=slow),
         pytest.param("enroll_at_exit", {"observe": "names"}, "serializable pause", marks=slow),
         pytest.param("enroll_in_place", {"observe": "names"}, "serializable crash pause", marks=slow),
+        pytest.param("append_in_place forget", {"observe": "the_list"}, "serializable crash pause", marks=slow),
         pytest.param("upload sweep", {"observe": "missing_parts"}, "serializable pause", marks=slow),
         pytest.param("chatter_about_a_part", {}, "serializable pause", marks=slow),
         pytest.param("enroll_behind_a_marker", {}, "serializable pause", marks=slow),
@@ -130,6 +131,16 @@ def test_a_killed_operation_may_count_once_or_twice(point, names):
     result = played("enroll_under_a_lock", *schedule, observe="names")
     assert [event.observed[0] for event in result.history if event.observed] == [f"returns {names}"]
     assert result.broken == []
+
+
+@needs_program("flock")
+def test_a_kill_between_two_writes_is_not_called_a_race():
+    """The shell's children close their copies of the lock's descriptor, which unlocks nothing."""
+    command = "exec 9>lock; flock 9; (exec 9>&-); echo x >>orders; mkdir -p done; echo y >>orders"
+    schedule = run("A", pause="mkdir"), kill("A"), run("A"), LOOK
+    [finding] = play(None, *schedule, race=command, observe="cat orders").findings
+    assert "The kill came between these two accesses:" in finding.comparison
+    assert "--no-promise crash" in finding.fix
 
 
 def test_a_temporary_file_that_is_left_behind_is_no_difference():
@@ -223,7 +234,7 @@ def test_each_serial_order_is_run_once():
 @slow
 def test_a_pass_says_what_it_did_not_compare():
     notes = race("chatter", hazards="pause").notes
-    assert "With no --observe, only the operations' own results were compared." in notes
+    assert [note for note in notes if "With no --observe, only the operations' own results were compared" in note]
     assert [note for note in notes if "`chatter returns ('all of it', *, " in note]
 
 
@@ -278,6 +289,7 @@ def test_equal_values_have_equal_results():
         (["enroll"], {"search": "exhaustive"}, "not for a race"),
         ([], {}, "must be from 1 to 8"),
         ([], {"command": "echo no luck; exit 3"}, "It exits with 3. Its output:\n  no luck"),
+        ([], {"command": "cat data/ledger"}, "a fresh folder, and not in yours"),
         ([], {"command": "exit 75", "busy": 75}, "which --busy calls a refusal"),
         ([], {"command": 'test -n "$APP_MODE"'}, "pass --env APP_MODE=VALUE"),
         ([], {"command": "flock {path} {hold}"}, "is for `lockfuzz check`"),

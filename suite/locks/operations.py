@@ -54,6 +54,21 @@ def enroll_in_place(path, worker):
         Path(path, "names").write_text(json.dumps([*names(path), worker]))
 
 
+def the_list(path):
+    return Path(path, "list").read_text() if Path(path, "list").exists() else ""
+
+
+def append_in_place(path, worker):
+    with locked(path):
+        Path(path, "list").write_text(the_list(path) + worker)
+
+
+def forget(path):
+    """After a kill of `append_in_place`, this wipes out the sign that the list was lost."""
+    with locked(path):
+        Path(path, "list").unlink(missing_ok=True)
+
+
 def enroll_behind_a_marker(path, worker):
     try:
         os.close(os.open(f"{path}/marker", os.O_CREAT | os.O_EXCL))
@@ -160,6 +175,13 @@ def a_handle(path):
 def take_a_number(path):
     """Its result depends on its turn, though not on when it began."""
     with locked(path):
+        enroll(path, "x")
+        return len(names(path))
+
+
+def take_two_numbers(path):
+    with locked(path):
+        enroll(path, "x")
         enroll(path, "x")
         return len(names(path))
 
