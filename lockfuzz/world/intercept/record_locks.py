@@ -30,9 +30,10 @@ def try_to_lock(
         kind = fcntl.F_WRLCK if wanted.is_exclusive else fcntl.F_RDLCK
         changes.append((2, _FLOCK.pack(kind, os.SEEK_SET, wanted.first, length, 0)))
     result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), arguments)
-    if result not in (-errno.EAGAIN, -errno.EACCES) or not status:
+    # The kernel looks for a deadlock as a wait begins. A sleeper that nothing has woken does not look again.
+    if result not in (-errno.EAGAIN, -errno.EACCES) or not status or wanted:
         return result
-    task.wanted_range = wanted = wanted or _requested_range(task, arguments, status)
+    task.wanted_range = wanted = _requested_range(task, arguments, status)
     if not _would_deadlock(tracer, wanted):
         return result
     ptrace.set_result(task.tid, -errno.EDEADLK)
