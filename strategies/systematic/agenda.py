@@ -25,11 +25,16 @@ class Agenda:
         self.depth = SWEEP  # That of the latest promised task.
 
     def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, sort: object = None) -> None:
-        """Within one depth the smallest tasks come first. Each earlier task of the same `sort` adds 1 to the size."""
+        """Within one depth the smallest tasks come first. Each earlier task of the same `sort` adds 1 to the size.
+
+        A sort that no shallower depth has had is something new about the lock, so its first task goes to the front.
+        """
         beyond = hazards - self._promised
         queue = _SEVERAL if len(beyond) > 1 else next(iter(beyond), PROMISED)
         if depth <= DEEPEST:
             rank = self._ranks[queue, depth, sort] if sort else 0
+            if sort and depth > SWEEP and not any(self._ranks[queue, each, sort] for each in range(depth + 1)):
+                size = 0
             self._ranks[queue, depth, sort] += 1
             depth = max(depth, self.depth) if queue == PROMISED else depth
             self.tasks += 1

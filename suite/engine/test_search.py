@@ -1,9 +1,13 @@
 """The search, unaided: it trips every broken lock, and no sound one."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from helpers import check, keys, lock
 
 import lockfuzz
+import lockfuzz.targets
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +57,15 @@ def test_a_break_that_takes_two_hazards_is_found(name, hazards):
     result = check(lock(f"twins:{name}"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)
     [bug] = [bug for bug in result.bugs if bug.fails]
     assert (list(bug.hazards), len(bug.schedule) <= 8) == (hazards, True)
+
+
+def test_a_point_that_only_another_hazard_leads_to_is_failed_early(tmp_path):
+    """Only a symlink leads to the stat whose error a lenient realpath swallows."""
+    package = shutil.copytree(Path(lockfuzz.targets.__file__).parent, tmp_path / "lenient")
+    source = package / "lease_anchored.py"
+    source.write_text(source.read_text().replace("realpath(path, strict=True)", "realpath(path)"))
+    result = check(f"{package}/leases.py:AnchoredLease", hazards=["alias", "errno"], schedules=60, until_bug=True)
+    assert keys(result) == {("one-holder", "alias", "errno")}
 
 
 def test_one_step_can_break_two_invariants():
