@@ -29,7 +29,7 @@ _MOST_NAMES = 2000  # then they are forgotten, so that memory stays flat
 _FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
 # PIDs, timestamps, tokens, and the names that tempfile and sem_open make up differ from run to run.
-_VOLATILE = re.compile(r"(?<=tmp|mp-)[a-z0-9_]{8}|(?<=/sem\.)\w{6}$|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
+_VOLATILE = re.compile(r"(?<=tmp|mp-)[a-z0-9_]{8,}|(?<=/sem\.)\w{6}$|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
 _FOLDER_VARIABLES = (
     *("HOME", "TMPDIR", "TEMP", "TMP"),
     *(f"XDG_{name}" for name in ("CACHE_HOME", "CONFIG_HOME", "DATA_HOME", "STATE_HOME", "RUNTIME_DIR")),

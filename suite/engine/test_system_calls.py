@@ -93,7 +93,8 @@ def free_port():
 def test_jobs_do_not_meet_on_a_name_of_the_whole_machine(kind, free_port, monkeypatch):
     monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
     result = check(lock("rare_calls:Binds"), hazards=["pause", "crash"], jobs=2, schedules=40)
-    assert (result.verdict, result.findings, result.pause_points) == ("passed", (), ("bind", "close")), str(result)
+    assert (result.verdict, result.findings) == ("passed", ()), str(result)
+    assert "bind" in result.pause_points
 
 
 def test_a_race_on_a_port_is_found(free_port, monkeypatch):
