@@ -31,6 +31,9 @@ class Story:
                 doing[action.worker] = CALL_KINDS.get(action.kind, "exit")
             self.calls += [(doing.get(syscall.worker, ""), syscall) for syscall in event.syscalls]
 
+    def _inodes_of(self, *names: str) -> set[int]:
+        return {each.inode for _, each in self.calls if each.name in names}
+
     def removes(self, *during: str) -> list[Syscall]:
         return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
 
@@ -137,7 +140,7 @@ class Story:
     @property
     def writes_after_unlocking(self) -> bool:
         """Within one call, whether or not that write was reached."""
-        locked = {each.inode for _, each in self.calls if each.name in ("flock", "fcntl")}
+        locked = self._inodes_of("flock", "fcntl")
         for event in self.case.history:
             # A lock that outlives a close has other descriptors, as in a shell's children, so no close tells its end.
             closed = {(each.worker, each.inode) for each in event.syscalls if each.name == "close"}
@@ -162,10 +165,10 @@ class Story:
         """Whether a data file that `work` has emptied is still empty at a death, or at the end."""
         works = (each for kind, each in self.calls if kind == "work")
         emptied = {each.inode for each in works if each.name == "truncate" or "O_TRUNC" in each.detail}
-        only_locked = {each.inode for _, each in self.calls if each.name in ("flock", "fcntl")}
-        only_locked -= {each.inode for _, each in self.calls if each.name in ("read", "write")}
+        only_locked = self._inodes_of("flock", "fcntl") - self._inodes_of("read", "write")
+        emptied -= only_locked
         last_states = (event for event in self.case.history if event.deaths or event is self.case.history[-1])
-        return any(file.empty and file.inode in emptied - only_locked for event in last_states for file in event.files)
+        return any(file.empty and file.inode in emptied for event in last_states for file in event.files)
 
     @property
     def leaves_an_empty_marker(self) -> bool:
