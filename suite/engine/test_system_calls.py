@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import acquire, check, keys, lock, play, step
+from helpers import acquire, check, keys, lock, play, release, step
 
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.syscalls import BLIND, HANDLED, HARMLESS
@@ -95,6 +95,14 @@ def test_jobs_do_not_meet_on_a_name_of_the_whole_machine(kind, free_port, monkey
     result = check(lock("rare_calls:Binds"), hazards=["pause", "crash"], jobs=2, schedules=40)
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
     assert "bind" in result.pause_points
+
+
+@pytest.mark.parametrize("kind", ["port", "abstract"])
+def test_a_worker_can_be_paused_before_it_gives_up_a_name(kind, free_port, monkeypatch):
+    monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
+    result = play(lock("rare_calls:Binds"), acquire("A"), release("A", pause="close"), acquire("B"))
+    assert [reply.at.syscall for event in result.history for reply in event.replies if reply.at] == ["close"]
+    assert [reply.status for reply in result.history[-1].replies] == ["busy"]
 
 
 def test_a_race_on_a_port_is_found(free_port, monkeypatch):
