@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hypothesis import reject
+from hypothesis.control import current_build_context
 
 from lockfuzz.campaign import requests
 from lockfuzz.campaign.driven import Briefing, Judgement
@@ -96,7 +97,8 @@ class RemoteSchedule:
         if known is not None:
             self.remote.steps_to_shrink += 1 + len(self._put_off)
             if self.remote.steps_to_shrink > _MOST_STEPS_TO_SHRINK:
-                reject()
+                # A rejection would count as flaky wherever an earlier example went on from the same draws.
+                current_build_context().data.mark_overrun()
         self._catch_up()
         answer = self.remote.ask(*order)
         if known is not None:

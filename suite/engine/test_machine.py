@@ -59,6 +59,15 @@ def test_the_second_run_replays_from_the_database(tmp_path):
     assert program_of(splitting(tmp_path), database, phases=[Phase.reuse])[0] == first
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_failure_is_still_the_error_when_shrinking_is_cut_short(number, tmp_path, monkeypatch):
+    monkeypatch.setattr("lockfuzz.campaign.remote._MOST_STEPS_TO_SHRINK", 40)
+    program, error = program_of(seed(number)(splitting(tmp_path)))
+    assert (type(error), names(program)[-1:]) == (AssertionError, ["one_holder"])
+    assert "Shrunk and confirmed" in str(error)
+
+
 class EmptiesTheRecord(Signed):
     def acquire(self):
         open(self.path, "w").close()
