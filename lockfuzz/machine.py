@@ -44,8 +44,8 @@ _unsaid: list[Result] = []
 class LockMachine(LockRules):
     """A Hypothesis state machine that drives a real lock in real processes.
 
-    Subclass it, and set `target` or `command`. `hazards`, `promise`, `accepted` and the keywords that say how to
-    drive a lock are class attributes, as for `check`. Without `hazards`, it uses those that the lock promises.
+    Subclass it, and set `target`, `command` or `driver`. `hazards`, `promise`, `accepted` and the keywords that say
+    how to drive a lock are class attributes, as for `check`. Without `hazards`, it uses those that the lock promises.
     """
 
     target: ClassVar[Lock | None] = None
@@ -188,7 +188,7 @@ def _outcome(how: str, pickled: bytes, words: str) -> Any:
 
 
 def _plan_of(machine: type[LockMachine]) -> Plan:
-    if machine.target is None and "command" not in machine._options:
+    if machine.target is None and machine._options.keys().isdisjoint(("command", "driver")):
         raise UsageError(f'{machine.__name__} needs a target, as in target = "lease" or target = MyLock.')
     plan = plan_check(machine.target, options_from(**machine._options), load_config(), EXTRA_ROOTS)
     if plan.settings.hazards is not None:

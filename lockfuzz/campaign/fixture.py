@@ -15,6 +15,7 @@ from lockfuzz.data.flags import flags_to_store, from_folder
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Place
 from lockfuzz.data.target import Target
+from lockfuzz.learning import driver
 from lockfuzz.learning.beside import imports_from, together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
@@ -98,19 +99,22 @@ class Fixture:
         if target.needs and is_first:
             self._open_service(target.needs)
         launcher, facts = self._load(target, sys_path)
+        if target.is_a_driver:
+            facts = driver.facts_of(Executor(launcher, self._service, Setup(), self._timing))
         needs = service_of(facts["declared"], target)
         if not is_first and needs != self.learned.setup.traits.needs:
             raise UsageError(f"{self.target.name} and {target.name} are not kept in the same kind of place.")
         if needs and not self._service:
             self._open_service(needs)
-            if target.env:  # which may have the server's address
+            if target.env or target.is_a_driver:  # The launcher has yet to hear of the server.
                 launcher.close()
-                launcher, facts = self._load(target, sys_path)
-        if self._service and is_first:
-            self._prepare(launcher, self._service, has_prepare=facts["has_prepare"])
+                launcher, loaded = self._load(replace(target, needs=needs), sys_path)
+                facts = facts if target.is_a_driver else loaded
+        if is_first and (self._service or target.is_a_driver):
+            self._prepare(launcher, has_prepare=facts["has_prepare"])
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
         learned = Learner(unlearned, target, facts).learn()
-        launcher.imports_in_containers = not target.command  # Learning does without that, to be quick.
+        launcher.imports_in_containers = True  # Learning does without that, to be quick.
         return launcher, learned
 
     def _set_up_a_race(self, withheld: list[str]) -> None:
@@ -146,19 +150,25 @@ class Fixture:
         self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.place))
         self._host.guard.network.service = self._service
 
-    def _prepare(self, launcher: Launcher, service: Service, *, has_prepare: bool) -> None:
+    def _prepare(self, launcher: Launcher, *, has_prepare: bool) -> None:
+        """Run the target's `prepare` once, and make what it leaves the start of each schedule."""
         try:
             if has_prepare:
-                launcher.prepare_once(service)
+                launcher.prepare_once(self._service)
         except StartError as error:
             raise UsageError(f"cannot load {self.target.name}: {error}") from None
-        service.remember()
+        if self._service:
+            self._service.remember()
+        elif has_prepare:
+            self._host.end_processes()
+            self._host.sandbox.remember()
 
     def _load(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, dict[str, Any]]:
         bundled = BUNDLED.get(target.source)
         source, extra = (bundled.source, bundled.extra) if bundled else (target.source, "")
         loadable = _with_absolute_scripts(replace(target, source=source), self.place.working_folder)
-        launcher = Launcher(self._host, loadable, list(sys_path), self._import_patience, self._service)
+        place = replace(self.place, sys_path=sys_path)
+        launcher = Launcher(self._host, loadable, place, self._import_patience, self._service)
         self._stack.callback(launcher.close)
         try:
             return launcher, launcher.load()
@@ -171,7 +181,9 @@ class Fixture:
 
 
 def _with_absolute_scripts(target: Target, folder: str) -> Target:
-    """A command runs in the sandbox, where the user's `./lock.sh` is not."""
+    """A command runs in the sandbox, where the user's `./lock.sh` is not. A driver runs in the user's folder."""
+    if target.is_a_driver:
+        return target
 
     def absolute(word: re.Match[str]) -> str:
         path = os.path.abspath(os.path.join(folder, word[0]))

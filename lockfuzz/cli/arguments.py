@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import complain, open_closed_streams, say
 from lockfuzz.config.options import Options, Where, declared_for, options_among
 from lockfuzz.data.errors import UsageError
@@ -71,8 +72,10 @@ def _parser() -> argparse.ArgumentParser:
         _add_flags(group, Where.DRIVE_FLAGS | Where.RACE_FLAGS, but="command")
     replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
 
-    init = command("init", "write an adapter for a lock, to edit")
-    init.add_argument("target", metavar="TARGET")
+    init = command("init", "write an adapter for a Python lock, or a driver for a lock in another language, to edit")
+    what = init.add_mutually_exclusive_group(required=True)
+    what.add_argument("target", nargs="?", metavar="TARGET")
+    what.add_argument("--language", choices=STARTERS, help="write a driver in this language")
     _add_target_flags(init)
     for each in (export, init):
         each.add_argument("-o", "--output", metavar="FILE", help="the file to create")
@@ -135,6 +138,8 @@ def _run(arguments: argparse.Namespace) -> int:
             return commands.replay(arguments.finding, target, given, detailed=arguments.verbose)
         case "export":
             return commands.export(arguments.finding, target, given, arguments.output)
+        case "init" if arguments.language:
+            return commands.init_a_driver(arguments.language, arguments.output)
         case "init":
             return commands.init(arguments.target, given, arguments.output)
         case "merge":

@@ -9,6 +9,7 @@ from lockfuzz.api import prepare_replay, replay_with
 from lockfuzz.campaign import requests
 from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
 from lockfuzz.cli.generate import adapter_source, regression_test_source
+from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result
 from lockfuzz.config.options import Options
 from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
@@ -68,12 +69,13 @@ def check(targets: list[str], given: Options, *, only_races: bool = False) -> in
 
 
 def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
-    """For the targets and the command that were given, or else for those of the configuration."""
-    wanted: list[tuple[str | None, str | None]] = [(name, None) for name in dict.fromkeys(targets)]
-    if given.command is not None:
-        wanted.append((None, given.command))
+    """For the targets, the command and the driver that were given, or else for those of the configuration."""
+    plain = replace(given, command=None, driver=None)
+    wanted: list[tuple[str | None, Options]] = [(name, plain) for name in dict.fromkeys(targets)]
+    programs = replace(plain, command=given.command), replace(plain, driver=given.driver)
+    wanted += [(None, options) for options in programs if options.program is not None]
     if wanted:
-        return [plan for name, command in wanted for plan in plan_checks(name, replace(given, command=command), config)]
+        return [plan for name, options in wanted for plan in plan_checks(name, options, config)]
     if not config.targets:
         raise UsageError(
             "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
@@ -139,7 +141,7 @@ def export(path: str, target: str | None, given: Options, output: str | None) ->
     finding, plan = prepare_replay(path, target, given)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
     file = Path(output or f"test_{name}.py")
-    return _create(file, regression_test_source(finding, plan, file), "Run it with: pytest {}")
+    return _create(file, regression_test_source(finding, plan, file), f"Run it with: pytest {file}")
 
 
 def init(target: str, given: Options, output: str | None) -> int:
@@ -151,9 +153,15 @@ def init(target: str, given: Options, output: str | None) -> int:
     except CannotDrive as error:
         complain(error.tried)
         guess = adapter_source(plan.target, Recipe(), Traits(), False, path)
-        _create(path, guess, "It is only a guess. Edit it, then: lockfuzz check {}:Adapter")
+        _create(path, guess, f"It is only a guess. Edit it, then: lockfuzz check {path}:Adapter")
         return WRONG_USAGE
-    return _create(path, adapter_source(plan.target, *learned, path), "Check it with: lockfuzz check {}:Adapter")
+    return _create(path, adapter_source(plan.target, *learned, path), f"Check it with: lockfuzz check {path}:Adapter")
+
+
+def init_a_driver(language: str, output: str | None) -> int:
+    starter = STARTERS[language]
+    path = Path(output or starter.file)
+    return _create(path, starter.source(path), f"Put your lock in its calls. Check it with: {starter.commands(path)}")
 
 
 def _create(path: Path, source: str, next_step: str) -> int:
@@ -163,7 +171,7 @@ def _create(path: Path, source: str, next_step: str) -> int:
             file.write(source)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another with --output.") from None
-    say(f"Wrote {path}. {next_step.format(path)}")
+    say(f"Wrote {path}. {next_step}")
     return 0
 
 

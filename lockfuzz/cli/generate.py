@@ -35,7 +35,8 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     target = plan.target
     story = [f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}", ""]
     story += timeline(finding).splitlines()
-    arguments = {name: getattr(target, name) for name in ("command", *TEXT_FLAGS, "lease", "needs")}
+    arguments: dict[str, object] = {target.command_flag: target.command}
+    arguments |= {name: getattr(target, name) for name in (*TEXT_FLAGS, "lease", "needs")}
     arguments["env"] = [env_to_show(each) for each in target.env]
     for name in ("private", "allow"):
         arguments[name] = [from_folder(each, plan.place.working_folder) for each in getattr(target, name)]

@@ -55,8 +55,8 @@ def is_a_command(what: object) -> bool:
     return not re.fullmatch(r"\S+\.py:?", what) or os.access(what, os.X_OK)
 
 
-def command_target(command: str) -> Target:
-    return Target(command, command=command)
+def command_target(command: str, *, is_a_driver: bool = False) -> Target:
+    return Target(command, command=command, is_a_driver=is_a_driver)
 
 
 def place_here(

@@ -100,6 +100,12 @@ class Options:
         _OF_A_LOCK,
         "a shell command that takes the lock on {path} and runs {hold} while it has it",
     )
+    driver: str | None = _option(
+        values.ONE_TEXT,
+        _OF_A_LOCK,
+        "a program for the lock on {path} that stays running, and takes one call a line",
+        metavar="COMMAND",
+    )
     ready: str | None = _option(
         values.PATTERN,
         _OF_A_LOCK,
@@ -156,6 +162,11 @@ class Options:
     pooler: bool | None = _option(
         values.SWITCH, _DRIVE_OR_TARGET | Where.TABLE, "put PgBouncer in transaction mode before the server"
     )
+
+    @property
+    def program(self) -> str | None:
+        """The lock's shell command, in either form."""
+        return self.driver if self.command is None else self.command
 
     def over(self, weaker: "Options") -> "Options":
         """Promises, accepted findings, and private and allowed paths add up. For the rest, ours win."""

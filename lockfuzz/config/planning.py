@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockfuzz.config.locate import command_target, locate, place_here
+from lockfuzz.config.locate import command_target, is_a_command, locate, place_here
 from lockfuzz.config.options import PROFILES, QUICK_SEED, Options, with_absolute_paths
 from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.config.races import operations_to_replay, race_target, with_race_options
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.finding import Finding
+from lockfuzz.data.finding import Finding, program_flag
 from lockfuzz.data.secrets import MASK, Secrets
 from lockfuzz.data.settings import Bounds, Plan, Settings
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
@@ -25,8 +25,8 @@ _NEVER_FROM_A_FINDING = [
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
     """One for each entry that the configuration has for this target. `what` is None for a command or a race."""
-    if sum(each is not None for each in (what, given.command, given.race)) != 1:
-        raise UsageError("give either a target or a command.")
+    if sum(each is not None for each in (what, given.command, given.driver, given.race)) != 1:
+        raise UsageError("give either a target or a command, or else a driver.")
     roots = (config.root, *roots)
     target = _target(what, given, roots)
     entries = [each for each in config.targets if _is_its_entry(each, target, roots)]
@@ -49,7 +49,9 @@ def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterab
 def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
     if options.race:
         return race_target(options.race, roots)
-    return locate(what, roots) if options.command is None else command_target(options.command)
+    if options.program is None:
+        return locate(what, roots)
+    return command_target(options.program, is_a_driver=options.command is None)
 
 
 def _is_its_entry(entry: TargetEntry, target: Target, roots: Sequence[Path]) -> bool:
@@ -78,7 +80,9 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
     target = with_race_options(target, options, roots)
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
     if target.command and any(flags.values()):
-        raise UsageError("--call, --acquire, --release and --busy are for Python targets, not for --command.")
+        raise UsageError(
+            f"--call, --acquire, --release and --busy are for Python targets, not for --{target.command_flag}."
+        )
     settings = Settings(
         hazards=options.hazards,
         promise=options.promise,
@@ -99,10 +103,13 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
 
 def _driven(target: Target, options: Options) -> Target:
     has_hold = "{hold}" in target.command
-    if target.command and not has_hold and not options.ready:
+    if target.is_a_driver and (has_hold or not target.command.strip()):
+        raise UsageError("--driver takes a program such as 'node lock.js {path}'. {hold} is for --command.")
+    is_a_program = bool(target.command) and not (has_hold or target.is_a_driver)
+    if is_a_program and not options.ready:
         raise UsageError(
             "the command must run {hold} while it has the lock, as in 'flock -n {path} {hold}'."
-            " Or give --ready with what it prints once it has it."
+            " Or give --ready with what it prints once it has it. A program that takes one call a line is a --driver."
         )
     if "/" in (options.private or ()):
         raise UsageError("--private / would hide the target itself. Name the folder or the file that the lock uses.")
@@ -114,7 +121,7 @@ def _driven(target: Target, options: Options) -> Target:
         allow=options.allow or (),
         lease=options.lease or 0,
         needs=options.needs or "",
-        ready=options.ready if options.ready and target.command and not has_hold else "",
+        ready=options.ready if options.ready and is_a_program else "",
         env=env,
         setup=options.setup or "",
         argv=options.argv or "",
@@ -143,7 +150,10 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
     beside = target if folder else None
     if given is not None:
         is_command = isinstance(given, str) and ("{hold}" in given or (bool(options.ready) and " " in given))
-        other = _driven(command_target(str(given)) if is_command else locate(given, roots), options)
+        is_a_driver = target.is_a_driver and not is_command and given not in BUNDLED and is_a_command(given)
+        is_a_program = is_command or is_a_driver
+        named = command_target(str(given), is_a_driver=is_a_driver) if is_a_program else locate(given, roots)
+        other = _driven(named, options)
         beside = (
             target
             if (other.source, other.command, other.pickled) == (target.source, target.command, target.pickled)
@@ -168,9 +178,9 @@ def _in_folder(source: str, folder: str) -> str:
 
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
     """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
-    is_own_target = what is None and given.command is None and given.race is None
+    is_own_target = what is None and given.program is None and given.race is None
     names = {
-        _masked(each.name, bool(each.options.command or each.options.race), each.options.env): each
+        _masked(each.name, bool(each.options.program or each.options.race), each.options.env): each
         for each in config.targets
     }
     entry = names.get(finding.target) if is_own_target else None
@@ -180,10 +190,10 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     elif given.race:
         raise UsageError("this finding is about one lock. Give it with one --target, or with one --command.")
     elif is_own_target and not entry:
-        if "--command" not in finding.flags:
+        flag = program_flag(finding) or "--target"
+        if flag == "--target":
             what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
         if what is None:
-            flag = "--command" if "--command" in finding.flags else "--target"
             raise UsageError(
                 f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}"
             )

@@ -11,7 +11,7 @@ from lockfuzz.data.finding import Finding
 from lockfuzz.data.target import Target
 from lockfuzz.data.words import count
 
-_ONLY_FOR_LOCKS = ("call", "acquire", "release", "ready", "lease", "argv", "beside", "beside_path", "bounds")
+_ONLY_FOR_LOCKS = ("driver", "call", "acquire", "release", "ready", "lease", "argv", "beside", "beside_path", "bounds")
 
 
 def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:

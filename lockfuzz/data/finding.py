@@ -115,11 +115,14 @@ def other_lock(finding: Finding) -> str:
     return joined(" from ", (flags.get("--beside", ""), flags.get("--beside-path", "")))
 
 
+def program_flag(finding: Finding) -> str:
+    """The flag that gave its lock, if that is a program."""
+    return next((flag for flag in finding.flags[::2] if flag in ("--command", "--driver")), "")
+
+
 def replay_command(finding: Finding, path: str) -> str:
     command = shlex.join(["lockfuzz", "replay", path, *finding.flags])
-    missing = (
-        finding.operations.count("") if finding.operations else not (finding.source or "--command" in finding.flags)
-    )
+    missing = finding.operations.count("") if finding.operations else not (finding.source or program_flag(finding))
     return printable(command + " --target FILE.py:NAME" * missing)
 
 

@@ -32,7 +32,7 @@ def from_folder(path: str, working_folder: str) -> str:
 
 
 def _pairs(target: Target, working_folder: str) -> Iterator[tuple[str, str]]:
-    given = [("command", each.command) for each in (target, *target.operations)]
+    given = [(each.command_flag, each.command) for each in (target, *target.operations)]
     routines = {"prepare": target.prepare, "observe": target.observe}
     given += [(name, _to_name(each, working_folder)) for name, each in routines.items() if each]
     given += [(name, getattr(target, name)) for name in TEXT_FLAGS]

@@ -111,6 +111,7 @@ class Death:
     worker: str
     status: int  # negative for a signal
     stray: bool = False  # neither the schedule nor another worker ended it
+    output: tuple[str, ...] = ()  # These are the last lines that a driver printed before a stray death.
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -15,6 +15,7 @@ class Target:
     name: str
     source: str = ""  # a bundled name, file.py:Name or package.module:Name
     command: str = ""
+    is_a_driver: bool = False  # Its command is started once for each worker, and takes one call a line.
     pickled: bytes = b""  # a class or closure that no import can reach
     call: str = ""
     acquire: str = ""
@@ -34,6 +35,11 @@ class Target:
     operations: tuple["Target", ...] = ()
     prepare: "Target | None" = None
     observe: "Target | None" = None
+
+    @property
+    def command_flag(self) -> str:
+        """The name of the option that gives its command."""
+        return "driver" if self.is_a_driver else "command"
 
     @property
     def routines(self) -> list["Target"]:
@@ -102,6 +108,7 @@ class Traits:
     lines: tuple[tuple[str, int], ...] = ()  # of Python, that each kind of call runs
     awaits: tuple[tuple[str, int], ...] = ()  # how often each kind of call waits for its event loop
     is_command: bool = False  # Each acquire or operation is a program of its own, which nothing else can run inside.
+    is_a_driver: bool = False  # Each worker is one program, which is given its path as it starts.
     needs: str = ""  # the name of a service
     medium: Medium = Medium()
     promises: tuple[str, ...] = ()
@@ -113,8 +120,13 @@ class Traits:
         return "work" if self.operations else "acquire"
 
     @property
+    def is_in_python(self) -> bool:
+        """Whether the lock's calls are made by our own code, which can add threads, objects and forks."""
+        return not (self.is_command or self.is_a_driver)
+
+    @property
     def has_second_resource(self) -> bool:
-        return self.takes_path and not self.held_until_exit
+        return self.takes_path and not (self.held_until_exit or self.is_a_driver)
 
     @property
     def seconds_to_expire(self) -> float:

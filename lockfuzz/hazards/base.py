@@ -131,7 +131,7 @@ class InProcessHazard(Hazard):
     """One that only code in the worker's own process can meet."""
 
     def fits(self, traits: Traits) -> bool:
-        return not traits.is_command
+        return traits.is_in_python
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)

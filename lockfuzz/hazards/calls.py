@@ -52,6 +52,8 @@ class Acquire(Operation):
         if hold and (hold.doubt not in ("", LOST) or hold.by.shared != action.shared):
             return False
         life = state.living.get(action.worker)
+        if traits.is_a_driver and (action.resource != RESOURCES[0] or (life and action.alias and not is_at_stake)):
+            return False  # A driver keeps the path that it was started with.
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
             return False  # only an idle first thread can start the second
         if not is_at_stake:

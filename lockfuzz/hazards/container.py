@@ -20,7 +20,7 @@ class InAContainer(BirthHazard):
 
     def can_matter(self, traits: Traits) -> bool:
         """A Python lock may ask who it is in its import, which shows only in a container."""
-        return not traits.is_command or not traits.uses.isdisjoint((IDENTITY, PROBES))
+        return traits.is_in_python or not traits.uses.isdisjoint((IDENTITY, PROBES))
 
     def validate(self, action: Action) -> None:
         check_among("container", action.container, ("", *KINDS))

@@ -16,7 +16,7 @@ class Interrupt(FaultHazard):
 
     def fits(self, traits: Traits) -> bool:
         # Ctrl-C ends a program that holds until it exits, and that is a crash.
-        return not traits.is_command and not traits.held_until_exit
+        return traits.is_in_python and not traits.held_until_exit
 
     def changes(self, view: View, call: Action) -> list[Change]:
         # Only the first thread gets a signal, and it must be ready for that when its call begins.

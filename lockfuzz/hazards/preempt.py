@@ -25,7 +25,7 @@ class Preempt(Hazard):
     needs_tracer = True
 
     def fits(self, traits: Traits) -> bool:
-        return not traits.is_command and not traits.held_until_exit
+        return traits.is_in_python and not traits.held_until_exit
 
     def changes(self, view: View, call: Action) -> list[Change]:
         # Only an idle first thread can start the second, so it is the second that stops first.

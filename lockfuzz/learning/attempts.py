@@ -41,6 +41,7 @@ class Attempt:
     touches_files: bool = False
     sleeps: bool = False
     seconds: float = 0.0  # The experiment took so long in real time.
+    output: tuple[str, ...] = ()  # These are the last lines that a driver printed before it failed.
 
     @property
     def story(self) -> str:

@@ -37,6 +37,7 @@ def together(first: Setup, second: Setup) -> Setup:
         takes_path=ours.takes_path and theirs.takes_path,
         held_until_exit=ours.held_until_exit or theirs.held_until_exit,
         is_command=ours.is_command or theirs.is_command,
+        is_a_driver=ours.is_a_driver or theirs.is_a_driver,
         is_a_context=ours.is_a_context or theirs.is_a_context,
     )
     needs_tracer = first.needs_tracer or second.needs_tracer

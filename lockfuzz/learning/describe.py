@@ -15,15 +15,16 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
     code = joined(
         "; ", (making, recipe.acquire, recipe.work, "" if traits.held_until_exit else recipe.release)
     ).replace("target(", f"{name}(", 1)
-    in_python = not traits.is_command
+    in_python = traits.is_in_python
     facts = [
         (in_python, code.replace("module.", "")),
+        (traits.is_a_driver, "a driver"),
         (waits, "waits when busy"),
         (in_python and not waits, f"busy is {' or '.join(busy)}"),
         (bool(traits.operations), "it locks for itself"),
         (traits.held_until_exit, "held until its process ends"),
         (
-            in_python and not traits.operations and not traits.held_until_exit,
+            not traits.is_command and not traits.operations and not traits.held_until_exit,
             "reentrant" if traits.reentrant else "not reentrant",
         ),
         (traits.process_wide, "held by the whole process"),

@@ -15,7 +15,7 @@ from lockfuzz.data.history import RESOURCES, WORKERS, Action, Reply
 from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target, Traits
 from lockfuzz.data.words import joined
 from lockfuzz.hazards.clock import JUMPS
-from lockfuzz.learning import guess
+from lockfuzz.learning import driver, guess
 from lockfuzz.learning.attempts import Attempt, Grade, is_mistake, with_busy
 from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
@@ -69,7 +69,7 @@ class Learner:
             self.setup = replace(self.setup, start=start)
             best = self._choose()
         if best.grade is Grade.FAILS:
-            if self.target.command:
+            if self.target.command and not self.target.is_a_driver:
                 self.tried += what_its_acquire_did(self.executor)[1:]
             raise self._cannot_drive()
         if best.grade is Grade.NEVER_WINS:
@@ -84,10 +84,13 @@ class Learner:
             self._assume(**look_inside(self.executor))
         if self.work:
             self._try_work()
+        if self.target.is_a_driver and best.grade is Grade.WORKS:
+            driver.try_each_call(self.executor)
         self._base.timing.calibrate(best.seconds)
         keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
-        needs_tracer |= bool(self.work or self.target.ready or self.target.argv) or self.traits.has_background
+        needs_tracer |= bool(self.work or self.target.ready or self.target.argv or self.target.is_a_driver)
+        needs_tracer |= self.traits.has_background
         if not self.work and (unused := unused_work(self.facts)):
             notes.append(unused)
         setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
@@ -116,12 +119,16 @@ class Learner:
         for recipe in recipes:
             began = time.monotonic()
             attempt = replace(self._experiment(recipe), seconds=time.monotonic() - began)
-            way = "the command" if self.target.command else joined("; ", (call, recipe.acquire, recipe.release))
+            way = (
+                f"the {self.target.command_flag}"
+                if self.target.command
+                else joined("; ", (call, recipe.acquire, recipe.release))
+            )
             story = f"{way}{context}: {attempt.story}"
             is_a_last_resort = (recipe.acquire, recipe.release) == ("", BY_EXITING) and not self.target.release
             if is_a_last_resort and attempt.grade is Grade.LETS_BOTH_IN and not attempt.touches_files:
                 story = f"{call}{context}: {guess.no_known_way(self.product)}"
-            self.tried.append(story)
+            self.tried.append("\n    ".join((story, *attempt.output)))
             if attempt.last_reply.status == "hung":
                 if attempt.grade is Grade.FAILS:
                     raise self._cannot_drive()
@@ -133,6 +140,9 @@ class Learner:
 
     def _recipes(self, call: str, path_is: str, context: str) -> list[Recipe]:
         """Make the call once, and guess from what it returns."""
+        if self.target.is_a_driver:
+            self.product = {"methods": self.facts["methods"]}
+            return [Recipe(path_is=path_is, work=self.work)]
         self.product = {}
         alone = Recipe(call, "", "", True, guess.busy_names(self.target), False, path_is, self.work)
         if self.work and not self.facts["is_class"]:
@@ -172,15 +182,16 @@ class Learner:
         self._adopt(recipe)
         if self.traits.operations:
             return self._experiment_with_work(recipe, start)
-        is_forked = (start or self.setup.start) is Start.FORKED
+        notes_imports = (start or self.setup.start) is Start.FORKED and not self.target.command
         with self.executor.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
-            modules = set(trial.world.workers.order("A", "modules") or ())
+            modules = set((notes_imports and trial.world.workers.order("A", "modules")) or ())
             first = win(trial, holders[0])
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting") and not self.target.ready
-                return Attempt(recipe, Grade.NEVER_WINS if gave_up else Grade.FAILS, "A's acquire", first)
-            if is_forked:
+                failure = Attempt(recipe, Grade.NEVER_WINS if gave_up else Grade.FAILS, "A's acquire", first)
+                return self._checked_as_a_driver(trial, failure)
+            if notes_imports:
                 self._note_imports(trial, "A", modules)
             for holder in holders[1:]:
                 win(trial, holder)
@@ -201,10 +212,14 @@ class Learner:
             if not better:
                 self._check_busy_names(trial, second)
                 grade, last_call, last_reply = self._hand_over(trial, first, second)
-                if is_forked:
+                if notes_imports:
                     self._note_imports(trial, contender, modules)
-                return result(recipe, grade, last_call, last_reply, sleeps=trial.state.time > _SHORTEST_SLEEP)
+                attempt = result(recipe, grade, last_call, last_reply, sleeps=trial.state.time > _SHORTEST_SLEEP)
+                return self._checked_as_a_driver(trial, attempt)
         return self._experiment(better, start)
+
+    def _checked_as_a_driver(self, trial: Trial, attempt: Attempt) -> Attempt:
+        return driver.checked(trial, attempt) if self.target.is_a_driver else attempt
 
     def _hand_over(self, trial: Trial, first: Reply, second: Reply) -> tuple[Grade, str, Reply]:
         """The experiment's second half, after the contender's reply. Also say where it ended, and how."""
@@ -290,7 +305,8 @@ class Learner:
             return []
         if not traits.is_command and not traits.held_until_exit and traits.capacity == 1:
             self._assume(reentrant=traits.reentrant or counts(executor, again))
-            if counts(executor, replace(again, slot=1)) and counts(executor, replace(again, thread=1)):
+            others = replace(again, slot=1), replace(again, thread=1)
+            if traits.is_in_python and all(counts(executor, other) for other in others):
                 self._assume(process_wide=True)
         if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
             return []
@@ -323,6 +339,8 @@ class Learner:
         advice = "The command must run {hold} while it has the lock."
         if self.target.ready:
             advice = f"The program must print a line that matches {self.target.ready!r}, and flush it."
+        elif self.target.is_a_driver:
+            advice = "A driver answers acquire with yes, or with no if the lock is busy. It ends when its input does."
         elif not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
         if self._base.host.guard.network.has_missed_a_server:

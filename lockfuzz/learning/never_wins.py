@@ -15,9 +15,9 @@ _LONGEST_LINE = 200
 def what_its_acquire_did(executor: Executor) -> list[str]:
     """The lines for a report."""
     with executor.trial(detailed=True) as trial:
-        # A command's standard error goes to such a file already.
         folder = Path(trial.world.sandbox.pipes)
-        trial.world.workers.order("A", "write_output_to", str(folder / "worker.stderr"))
+        if executor.traits.is_in_python:  # A program's standard error goes to such a file already.
+            trial.world.workers.order("A", "write_output_to", str(folder / "worker.stderr"))
         status = win(trial, "A").status
         lines = [f"With no rival, its acquire {_ending(trial, status)}."]
         syscalls = (each for event in reversed(trial.history) for each in reversed(event.syscalls))

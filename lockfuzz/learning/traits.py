@@ -46,7 +46,7 @@ def look_inside(executor: Executor) -> dict[str, Any]:
     A worker in a container also shows whether the lock asks who it is, or whether a dead holder is alive.
     """
     traits, lines, awaits, is_async = executor.traits, {}, {}, False
-    if traits.is_command:
+    if not traits.is_in_python:
         with executor.trial() as trial:
             for name in "AB":
                 trial.step(Action("acquire", name, container=next(iter(KINDS))))

@@ -62,6 +62,7 @@ class Call:
     lost_midway: bool = False
     overlapped: bool = False
     was_waited_for: bool = False
+    has_met_a_fault: bool = False
     was_cut_short: bool = False  # by something that leaves it able to try again
     paused_at: Point | None = None
     began: float = 0.0
@@ -113,6 +114,7 @@ class State:
         self.ended: list[tuple[Call, Reply]] = []
         self.entered: list[Hold] = []
         self.killed_calls: list[Call] = []
+        self.may_have_given_up: list[str] = []  # These died with a lock that was in doubt, or in a call that may fail.
         self.expired_now = False
         self._has_worked_alone = False
         self._was_held_up = False
@@ -257,6 +259,7 @@ class State:
         for reply in event.replies:
             self._note_reply(reply, event)
         self.just_died = []
+        self.may_have_given_up = [each.worker for each in event.deaths if self._has_cause_to_end(each.worker)]
         for death in event.deaths:
             self._note_death(death.worker)
         for hold in self.holds if self.traits.lease_seconds else ():
@@ -316,6 +319,7 @@ class State:
 
     def _note_fault(self, syscall: Syscall) -> None:
         if call := self.calls.get((syscall.worker, syscall.thread)):
+            call.has_met_a_fault = True
             call.was_cut_short |= syscall.fault not in ("", OUTAGE)
         if self.traits.medium.sessions:  # its connection has gone
             self.excuse_worker(syscall.worker)
@@ -403,6 +407,14 @@ class State:
                 hold.doubt = LOST
         for call in self.calls.values():
             call.lost_midway |= call.action.worker == worker
+
+    def _has_cause_to_end(self, worker: str) -> bool:
+        """To end its process is a sound answer to losing a lock, and many programs answer any error that way."""
+        holds = [hold for hold in self.holds if hold.by.worker == worker]
+        for hold in holds:
+            self._expire(hold, self.time)
+        calls = (call for call in self.calls.values() if call.action.worker == worker)
+        return any(hold.doubt for hold in holds) or any(call.excused or call.has_met_a_fault for call in calls)
 
     def _note_death(self, worker: str) -> None:
         self.had_a_fault |= self.is_at_stake(worker)

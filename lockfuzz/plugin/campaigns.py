@@ -37,6 +37,7 @@ def campaigns(
     target: Lock | None = None,
     *,
     command: str | None = None,
+    driver: str | None = None,
     race: Routine | Sequence[Routine] | None = None,
     prepare: Routine | None = None,
     observe: Routine | None = None,
@@ -84,7 +85,7 @@ def campaigns(
         names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
         return [*sorted(names), EVERY_HAZARD]
 
-    name = race_name(given.race) if given.race else command
+    name = race_name(given.race) if given.race else given.program
 
     @pytest.mark.lockfuzz(Secrets(given.env or ()).mask(name) if name else target_name(target))
     def test(request: pytest.FixtureRequest, hazard: str) -> None:
@@ -105,6 +106,7 @@ def _likely_hazards(target: object, given: Options) -> list[str]:
     medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
     is_command, has_beside = bool(given.command or given.race), bool(given.beside or given.beside_path)
     traits = Traits(medium=medium, is_command=is_command, has_beside=has_beside, takes_path=not given.race)
+    traits = replace(traits, is_a_driver=bool(given.driver))
     return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
 
 

@@ -243,7 +243,8 @@ class Executor:
     def blames_forking(self, case: Case) -> bool:
         """Whether the case comes only from workers that share one import. If so, they stop sharing it."""
         again = partial(self.reproduce, case.schedule, case.code)
-        if self._setup.start is Start.FRESH or not all(again() for _ in range(_RUNS_TO_BLAME_FORKING)):
+        is_as_good_as_fresh = self._setup.start is Start.FRESH or (self.launcher.runs_only_programs and not self.beside)
+        if is_as_good_as_fresh or not all(again() for _ in range(_RUNS_TO_BLAME_FORKING)):
             return False
         if again(start=Start.FRESH):
             return False

@@ -85,6 +85,10 @@ def _set_up(expression: str, module: ModuleType | None) -> None:
 def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     if request["operations"]:
         return _find_a_race(request)
+    if request["is_a_driver"]:
+        from .driver import driver_starter
+
+        return driver_starter(request["command"], request["scratch"], request["working_folder"]), None
     if request["ready"]:
         from .program import program_lock
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from .lines import Lines
 
-_DESCRIPTOR_SPACE = _socket.CMSG_SPACE(4)
+_DESCRIPTOR_SPACE = _socket.CMSG_SPACE(8)
 
 
 class Process:
@@ -44,7 +44,7 @@ class OrderLoop:
         self.thread = thread
         self.channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNELS[thread])
         self.waiter = Waiter()
-        self.received = -1
+        self.received: list[int] = []  # These descriptors came with the latest order that had any.
         self.tid = _thread.get_native_id()
         self.lines: Lines | None = None
 
@@ -55,7 +55,7 @@ class OrderLoop:
             if not message:
                 os._exit(0)
             if extra:
-                self.received = int.from_bytes(extra[0][2][:4], sys.byteorder)
+                self.received = memoryview(extra[0][2]).cast("i").tolist()
             order, *arguments = marshal.loads(message)
             answer = getattr(self, order)(*arguments)
             if answer is None:
@@ -149,6 +149,10 @@ class OrderLoop:
         if process.loaded is None:
             self.load(process.setup["request"])
         return self._greeting()
+
+    def become_a_driver(self, path: str) -> None:
+        assert process.loaded
+        process.loaded.target(path, *self.received)
 
     def fork(self) -> Any:
         """Fork as a daemon does, so that the supervisor reaps the child whatever its parent is doing."""
@@ -330,11 +334,11 @@ class OrderLoop:
         return process.pid, _thread.get_native_id(), self.lines.address if self.lines else 0
 
     def _take_channel(self, descriptor: int) -> None:
-        os.dup2(self.received, descriptor, inheritable=False)
+        os.dup2(self.received[0], descriptor, inheritable=False)
         self._close_received()
 
     def _close_received(self) -> None:
-        os.closerange(self.received, self.received + 1)  # unlike close, not a traced call
+        os.closerange(self.received[0], self.received[0] + 1)  # unlike close, not a traced call
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from .adapter import Adapter, Waiter
 
-_DECLARED = ("reentrant", "lease_seconds", "renews", "needs", "promises", "capacity", "holder_is")
+DECLARED = ("reentrant", "lease_seconds", "renews", "needs", "promises", "capacity", "holder_is")
 _MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300  # so that the answer fits one message
 _CONTEXT = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
@@ -77,7 +77,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _declared(owner: Any) -> dict[str, Any]:
     declared: dict[str, Any] = {}
-    for name in _DECLARED:
+    for name in DECLARED:
         value = getattr(owner, name, None)
         if isinstance(value, set | frozenset | list | tuple):
             declared[name] = sorted(map(str, value))

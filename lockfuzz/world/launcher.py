@@ -8,7 +8,7 @@ import site
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -16,15 +16,17 @@ from typing import Any, NamedTuple
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
+from lockfuzz.data.settings import Place
 from lockfuzz.data.target import BY_EXITING, Recipe, Target
 from lockfuzz.worker import CHANNELS, TRACEBACK_DESCRIPTOR
+from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.imports import watching_import
 from lockfuzz.world.kernel import notifications, ptrace, seccomp
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Channel, Worker
+from lockfuzz.world.tasks import Channel, Link, Worker
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
 _LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 2**28, resource.RLIMIT_DATA: 2**31}
@@ -73,11 +75,14 @@ class _Interpreter:
 
 class Launcher:
     def __init__(
-        self, host: Host, target: Target, sys_path: list[str], patience: float, service: Service | None = None
+        self, host: Host, target: Target, place: Place, patience: float, service: Service | None = None
     ) -> None:
         """`service` is one that has started before the import, which may then use it."""
         self.service = service
-        self.runs_a_command = bool(target.command)
+        self.runs_a_command = bool(target.command) and not target.is_a_driver
+        self._runs_a_driver = target.is_a_driver
+        # Where each call is a program of its own, a fresh interpreter would differ in nothing from a fork.
+        self.runs_only_programs = all(each.command for each in target.routines or [target])
         self.runs_a_race = bool(target.operations)
         self.argv = tuple(shlex.split(target.argv))
         address = service.address if service else host.sandbox.spell(RESOURCES[0], "", "")
@@ -103,7 +108,9 @@ class Launcher:
             "ready": target.ready,
             "setup": target.setup,
             "argv": self.argv,
-            "sys_path": sys_path,
+            "sys_path": list(place.sys_path),
+            "is_a_driver": target.is_a_driver,
+            "working_folder": place.working_folder,
             "scratch": sandbox.scratch,
             "first": False,
         }
@@ -146,17 +153,32 @@ class Launcher:
         try:
             self._guard(interpreter, traced=not self.host.denial)
             self._import(interpreter, ())
-            if error := self._ask(interpreter, "prepare", [address], doing="prepare"):
+            if error := self._have_it_prepare(interpreter, address):
                 raise StartError(f"its prepare {self.host.shareable(error)}")
         finally:
             self._end(interpreter)
 
+    def _have_it_prepare(self, interpreter: _Interpreter, address: str) -> Any:
+        if not self._runs_a_driver:
+            return self._ask(interpreter, "prepare", [address], doing="prepare")
+        worker = Worker("", self.sandbox.locks, interpreter.pid)
+        with closing(DriverChannel(self.host, worker, interpreter.channel)) as driver:
+            driver.send("prepare", address)
+            try:
+                while (complaint := self._answer(driver, "prepare")) is None:
+                    pass
+            except StartError as error:
+                raise StartError(driver.with_output(f"{error}.")) from None
+        return complaint and f"fails: {complaint}"
+
     def start_worker(
         self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
-    ) -> tuple[Channel, Greeting]:
+    ) -> tuple[Link, Greeting]:
         """`number` counts the schedule's workers."""
         container = (seccomp.identity_filter(), worker.container.host_name) if worker.container else None
-        if container and start is Start.FORKED and self.imports_in_containers:
+        if self.runs_only_programs:
+            start, lines = Start.FORKED, lines and not self._runs_a_driver
+        elif container and start is Start.FORKED and self.imports_in_containers:
             start = Start.LATE
         if start is not Start.FORKED or (start, traced) not in self._templates:
             self.host.shared_clock.allow(0)  # an import runs in real time
@@ -170,6 +192,9 @@ class Launcher:
             channel, greeting = self._fork(template, container)
         if container and start is not Start.FORKED:
             self.imports_in_containers = worker.has_asked_in_its_import
+        if self._runs_a_driver:
+            worker.folder = str(self._request["working_folder"])
+            return DriverChannel(self.host, worker, channel), greeting
         if calling.uses_random:
             channel.send("seed", number)
         return channel, greeting
@@ -359,15 +384,19 @@ class Launcher:
         interpreter.channel.send(*order)
         return self._answer(interpreter.channel, doing)
 
-    def _answer(self, channel: Channel, doing: str = "import") -> Any:
+    def _answer(self, channel: Link, doing: str = "import") -> Any:
         self._wait_for(channel, doing)
         received = channel.receive()
         self.host.guard.refusals.end_the_run_if_any()
         if received is None:
-            raise StartError("the process ended while starting or importing it")
+            raise StartError(
+                "the process ended while starting or importing it"
+                if doing == "import"
+                else f"the process ended in its {doing}"
+            )
         return received[0]
 
-    def _wait_for(self, channel: Channel, doing: str = "import") -> None:
+    def _wait_for(self, channel: Link, doing: str = "import") -> None:
         service = self.service
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]

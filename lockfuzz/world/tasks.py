@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from lockfuzz.data.history import ANY, STORE, Point
 from lockfuzz.worker import MESSAGE_BYTES
@@ -46,8 +46,21 @@ def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[St
     return result
 
 
+class Link(Protocol):
+    """The way to one thread of a worker: a `Channel`, or the pipes of a driver."""
+
+    descriptor: int  # It is readable when `receive` has work.
+
+    def send(self, *order: Any) -> None: ...
+
+    def receive(self) -> tuple[Any, bool] | None:
+        """An answer, and whether the thread now does nothing but wait for the next order. None once it has closed."""
+
+    def close(self) -> None: ...
+
+
 class Channel:
-    """The supervisor's end of the socket to one thread of a worker."""
+    """The supervisor's end of the socket to one thread of a Python worker."""
 
     def __init__(self) -> None:
         self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -60,9 +73,12 @@ class Channel:
             pass  # a death is noticed elsewhere
 
     def hand_over(self, channel: "Channel", *order: Any) -> None:
-        with suppress(OSError):
-            socket.send_fds(self.socket, [marshal.dumps(order)], [channel.far_end.fileno()])
+        self.send_descriptors([channel.far_end.fileno()], *order)
         channel.far_end.close()
+
+    def send_descriptors(self, descriptors: list[int], *order: Any) -> None:
+        with suppress(OSError):
+            socket.send_fds(self.socket, [marshal.dumps(order)], descriptors)
 
     def receive_descriptors(self) -> tuple[Any, list[int]]:
         """An answer, and the descriptors that came with it."""
@@ -72,7 +88,6 @@ class Channel:
         return marshal.loads(message)[0] if message else "the process ended", descriptors
 
     def receive(self) -> tuple[Any, bool] | None:
-        """An answer, and whether the thread now does nothing but wait for the next order."""
         try:
             answer, rests = marshal.loads(_INBOX[: self.socket.recv_into(_INBOX)])
         except (OSError, EOFError, ValueError, TypeError):
@@ -239,7 +254,7 @@ class Lane:
 
     worker: "Worker"
     thread: int
-    channel: Channel
+    channel: Link
     task: Task | None = None
     line_address: int = 0
     call: OpenCall | None = None
@@ -263,12 +278,19 @@ class Worker:
     lives_for_one_hold: bool = False
     runs_a_race: bool = False  # It then runs one operation, and ends with it.
     runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's
+    is_a_driver: bool = False
+    # These are a driver's processes when it printed its first line, such as a wrapper and the program that it runs.
+    program: frozenset[int] = frozenset()
     beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
     fewest_descriptors: int = 0
     lanes: dict[int, Lane] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
     helpers: set[int] = field(default_factory=set)  # every process that it has started, the dead too
     timers: dict[TimerName, Timer] = field(default_factory=dict)
+
+    def dies_with(self, pid: int) -> bool:
+        """Whether a crash takes this process. Any other that the worker has started becomes an orphan."""
+        return pid == self.pid or pid in self.program or (self.is_a_driver and not self.program)
 
     @property
     def sleepers(self) -> list[Task | Timer]:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from lockfuzz.data.history import Action, Death, Reply
 from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.containers import KINDS, PidNamespace
+from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
-from lockfuzz.world.tasks import Channel, Lane, Step, Worker
+from lockfuzz.world.tasks import Channel, Lane, Link, Step, Worker
 
 _SECONDS_TO_OBEY = 30
 _SECONDS_BETWEEN_KILLS = 0.05
@@ -23,7 +24,7 @@ _MOST_NAPS, _LONGEST_NAP = 50, 2
 
 
 class Started(NamedTuple):
-    channel: Channel
+    channel: Link
     greeting: Greeting
     lives_for_one_hold: bool = False  # it ends when it releases, or is refused
     runs_a_command: bool = False
@@ -104,7 +105,7 @@ class Workers:
         for lane in worker.lanes.values():
             if lane.call:
                 lane.call.ends_its_process = False  # so this is no release
-        untraced_family = self.watcher.processes(worker) if whole_family and not self.traced else []
+        untraced_family = [] if self.traced else self._victims(worker, whole_family=whole_family)[1:]
         if how == "SIGTERM":
             self._terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
@@ -115,22 +116,28 @@ class Workers:
             _kill_orphan(pid)
 
     def kill(self, worker: Worker, *, whole_family: bool = False) -> None:
-        while worker.status is None or (whole_family and worker.tasks):
+        while worker.status is None or self._victims(worker, whole_family=whole_family):
             self.send_signal(worker, signal.SIGKILL, whole_family=whole_family)
             self.pacer.pump(_SECONDS_BETWEEN_KILLS)
         self.bury()
 
     def send_signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
-        alive = [worker.pid] if worker.pid and worker.status is None else []
-        for pid in self.watcher.processes(worker) if whole_family else alive:
+        for pid in self._victims(worker, whole_family=whole_family):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
+
+    def _victims(self, worker: Worker, *, whole_family: bool) -> list[int]:
+        if not (whole_family or worker.is_a_driver):
+            return [worker.pid] if worker.pid and worker.status is None else []
+        return [pid for pid in self.watcher.processes(worker) if whole_family or worker.dies_with(pid)]
 
     def bury(self) -> None:
         while self.watcher.dead:
             worker = self.watcher.dead.pop(0)
             if self.traced and worker.pid:
                 self.host.reap(worker.pid)
+            channel = worker.lanes[0].channel
+            said = channel.output() if isinstance(channel, DriverChannel) and not worker.doomed else []
             for lane in worker.lanes.values():
                 if lane.call:
                     if lane.call.ends_its_process and (worker.status or 0) >= 0:
@@ -145,9 +152,9 @@ class Workers:
                 self.pacer.workers.remove(worker)
             worker.holds = 0
             is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
-            self._replies.deaths.append(Death(worker.name, worker.status or 0, stray=not is_expected))
+            self._replies.deaths.append(Death(worker.name, worker.status or 0, not is_expected, tuple(said)))
 
-    def _add_lane(self, worker: Worker, thread: int, channel: Channel) -> Lane:
+    def _add_lane(self, worker: Worker, thread: int, channel: Link) -> Lane:
         lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
         if thread == 0:
             self.living[worker.name] = worker
@@ -167,6 +174,7 @@ class Workers:
         lane.answer = None
         if lane.task:
             lane.task.resting = False
+        assert isinstance(lane.channel, Channel) and isinstance(new.channel, Channel)
         lane.channel.hand_over(new.channel, order)
         self.pacer.run()
         for other in lane.worker.lanes.values() if lane.answer is None else ():
@@ -199,7 +207,7 @@ class Workers:
     def _terminate(self, worker: Worker, *, whole_family: bool) -> None:
         paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
         if self.traced:
-            for pid in self.watcher.processes(worker) if whole_family else [worker.pid]:
+            for pid in self._victims(worker, whole_family=whole_family):
                 # A paused thread would make its system call before it noticed a signal that is to end it at once.
                 is_fatal = procfs.heeds(pid, signal.SIGTERM) and not procfs.catches(pid, signal.SIGTERM)
                 if is_fatal and any(task.pid == pid for task in paused):

@@ -24,6 +24,7 @@ from lockfuzz.world.workers import StartWorker, Workers
 
 _LONGEST_DETAIL = 300
 _VERIFIER = "verify"
+NO_ANSWER_FROM_VERIFY = "verify did not return."
 _SECONDS_TO_WRITE_A_STACK, _PATIENCE_WITH_A_BUSY_THREAD = 0.1, 0.2
 _BUSY_THREAD = BlindSpot(
     "a thread that keeps running between calls",
@@ -139,7 +140,7 @@ class World:
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
         """Return the complaint of the target's `verify`, and the files that it used."""
         complaint, files = self._aside("verify", self.address_of(resource), done, begun)
-        return "verify did not return." if complaint is None else self.shareable(complaint), files
+        return NO_ANSWER_FROM_VERIFY if complaint is None else self.shareable(complaint), files
 
     def look(self, *, without: Collection[int] = ()) -> tuple[str, str, set[str]]:
         """Return the result of a race's `observe`, its complaint if it failed, and the files that it used.
@@ -249,7 +250,8 @@ class World:
             worker.fewest_descriptors = count
         if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.lanes.values()):
             return count
-        self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
+        if not worker.is_a_driver:
+            self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
         return procfs.descriptor_count(worker.pid)
 
     def _hung(self, worker: Worker) -> None:

@@ -14,10 +14,11 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
         elif reply.status == "raised" and not (reply.faulted or call.excused):
             yield f"{_called(call)} raises {reply.detail}"
     for death in event.deaths:
-        if death.stray:
+        if death.stray and death.worker not in state.may_have_given_up:
             kinds = [each.kind for each in state.killed_calls if each.action.worker == death.worker]
             where = f"in its {kinds[0]}" if kinds else "between calls"
-            yield f"{death.worker} dies {where}, with status {death.status}."
+            output = f" Its output: {' | '.join(map(str.strip, death.output))}" if death.output else ""
+            yield f"{death.worker} dies {where}, with status {death.status}.{output}"
     stuck = waited_in_vain(state, event)
     if not stuck or state.cannot_lock or any(hold is not stuck.hold for hold in state.holds):
         return

@@ -26,9 +26,10 @@ def identity_call(recorder: Recorder, worker: Worker, task: Task, spec: Spec, ar
 
 
 def clone_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """The threads of a command's runtime are no part of its lock."""
+    """The threads of a command's or a driver's runtime are no part of its lock."""
     flags = arguments[0] if spec.name == "clone" else ptrace.read_pair(task.tid, arguments[0])[0]
-    if not (flags & CLONE_THREAD and task.call and task.worker and task.pid == task.worker.pid):
+    worker = task.worker
+    if not (flags & CLONE_THREAD and task.call and worker and task.pid == worker.pid) or worker.is_a_driver:
         return
     nth, error = yield from recorder.before(task, "thread", "")
     if error:
