@@ -51,6 +51,7 @@ _FASTENERS = "fasteners InterProcessLock", "fasteners", "fasteners"
 _SOFT_RW = "filelock SoftReadWriteLock", _adapter("SoftReadWriteLock"), "filelock"
 _OLD_REDIS = "redis-py Lock", _adapter("RedisLock"), "redis", "2.10.6", "3.0.1"
 _NODE = f"node {shlex.quote(str(HERE / 'proper_lockfile.js'))} {{path}} {{hold}}"
+_MIGRATE = f"node-pg-migrate up -m {shlex.quote(str(HERE / 'known_races' / 'migrations'))}"
 
 BUGS = (
     Bug(1, *_FILE, "3.0.0", "3.0.2", "pause", "one-holder"),
@@ -164,19 +165,28 @@ BUGS = (
         cause="observe -> returns",
         has_observe=True,
     ),
+    Bug(39, "npm node-pg-migrate up", _MIGRATE, "node-pg-migrate", "5.10.0", "", "pause", "serializable"),
 )
 
 
 def install(bug: Bug, version: str) -> Path:
-    is_npm = bug.target == _NODE
-    requirement = f"{bug.package}{'@' if is_npm else '=='}{version}"
-    folder = CACHE / requirement
-    if bug.package and not folder.is_dir():
-        draft = CACHE / f"{requirement}.{os.getpid()}"
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--target"]
-        subprocess.run(
-            [*(["npm", "install", "--silent", "--prefix"] if is_npm else pip), draft, requirement], check=True
-        )
+    if not bug.package:
+        return CACHE
+    if bug.target in (_NODE, _MIGRATE):
+        return install_from_npm(f"{bug.package}@{version}", *(["pg@8"] if bug.target == _MIGRATE else []))
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--target"]
+    return _install_once(pip, f"{bug.package}=={version}")
+
+
+def install_from_npm(*requirements: str) -> Path:
+    return _install_once(["npm", "install", "--silent", "--prefix"], *requirements)
+
+
+def _install_once(installer: list[str], *requirements: str) -> Path:
+    folder = CACHE / requirements[0]
+    if not folder.is_dir():
+        draft = CACHE / f"{requirements[0]}.{os.getpid()}"
+        subprocess.run([*installer, draft, *requirements], check=True)
         draft.rename(folder)
     return folder
 
@@ -186,6 +196,14 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
     if "{hold}" in bug.target:
         prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
         return plan_check(None, replace(options, command=prefix + bug.target), Config())
+    if bug.target == _MIGRATE:
+        # A run that finds the other's lock taken exits with 1, just as one that fails does. Only its words differ.
+        run = f"{shlex.quote(str(folder / 'node_modules/.bin'))}/{bug.target}"
+        command = (
+            f'said=$({run} 2>&1) && exit; case $said in *"already running"*) exit 75;; esac; echo "$said" >&2; exit 1'
+        )
+        options = replace(options, race=(command,), busy="75", needs="postgres", env=("DATABASE_URL={path}",))
+        return plan_check(None, options, Config())
     if bug.invariant == "serializable":
         observe = f"{bug.target}:observe" if bug.has_observe else None
         options = replace(options, race=(f"{bug.target}:operation",), prepare=f"{bug.target}:prepare", observe=observe)

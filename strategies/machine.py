@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture.engine import ConjectureRunner
+from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.stateful import Rule, RuleBasedStateMachine, invariant, precondition, rule
 
 from lockfuzz.data.history import WORKERS
@@ -48,7 +49,8 @@ _WEIGHTS = {
     "exit": 2,
 }
 _WEIGHT_OF_A_USERS_RULE = 4
-_NUMBER = st.integers(0, 2**12 - 1)
+NUMBER_BITS = 12
+_NUMBER = st.integers(0, 2**NUMBER_BITS - 1)
 
 
 def without_near_copies() -> AbstractContextManager[object]:
@@ -57,6 +59,11 @@ def without_near_copies() -> AbstractContextManager[object]:
     On real processes that spends most of the time on schedules that have just run.
     """
     return patch.object(ConjectureRunner, "generate_mutations_from", lambda *_, **__: None, create=True)
+
+
+def without_constants_from_the_source() -> AbstractContextManager[object]:
+    """Hypothesis parses each local module for numbers worth drawing. That takes seconds, and none means a step."""
+    return patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
 
 
 def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
@@ -76,6 +83,12 @@ class LockRules(RuleBasedStateMachine):
         super().__init__()
         self._is_valid = self._rules_strategy.is_valid
         self._rules_strategy = _next_step(self)  # type: ignore[assignment]
+        self._rules_by_name = {each.function.__name__: each for each in self.rules}
+        kinds = ((name, hasattr(each.function, "is_ours")) for name, each in sorted(self._rules_by_name.items()))
+        self._rule_orders = _orders_of(tuple(kinds))
+
+    def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
+        return draw(_NUMBER), draw(_NUMBER), draw(_NUMBER)
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:
         self.walk.make(rule, **arguments)
@@ -90,11 +103,10 @@ class LockRules(RuleBasedStateMachine):
 
 @st.composite
 def _next_step(draw: st.DrawFn, machine: LockRules) -> tuple[Rule, dict[str, Any]]:
-    walk, (first_rule, first_worker, variant) = machine.walk, (draw(_NUMBER), draw(_NUMBER), draw(_NUMBER))
-    rules = {each.function.__name__: each for each in machine.rules}
-    table = _weighted(tuple((name, hasattr(each.function, "is_ours")) for name, each in sorted(rules.items())))
+    walk, rules, orders = machine.walk, machine._rules_by_name, machine._rule_orders
+    first_rule, first_worker, variant = machine.draw_numbers(draw)
     names = (*walk.workers, *(name for name in walk.state.living if name not in walk.workers))
-    for name in dict.fromkeys(_rotated(table, first_rule)):
+    for name in orders[first_rule % len(orders)]:
         if not hasattr(rules[name].function, "is_ours"):
             if machine._is_valid(rules[name]):
                 return rules[name], {key: draw(each) for key, each in rules[name].arguments_strategies.items()}
@@ -111,12 +123,16 @@ def _rotated(items: tuple[str, ...], start: int) -> tuple[str, ...]:
 
 
 @cache
-def _weighted(rules: tuple[tuple[str, bool], ...]) -> tuple[str, ...]:
-    """Each rule comes many times and in a fixed disorder, so that none gains by following one that seldom applies."""
+def _orders_of(rules: tuple[tuple[str, bool], ...]) -> list[tuple[str, ...]]:
+    """For each number, the order in which the rules are tried.
+
+    Each rule comes many times and in a fixed disorder, so that none gains by following one that seldom applies.
+    """
     weights = {name: _WEIGHTS.get(name, 1) if is_ours else _WEIGHT_OF_A_USERS_RULE for name, is_ours in rules}
     table = [name for name, weight in weights.items() for _ in range(8 * weight)]
     Random(0).shuffle(table)
-    return tuple(["acquire"] * ("acquire" in weights) + table)
+    whole = tuple(["acquire"] * ("acquire" in weights) + table)
+    return [tuple(dict.fromkeys(_rotated(whole, start))) for start in range(len(whole))]
 
 
 def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:

@@ -12,22 +12,31 @@ from random import Random
 from typing import Any
 
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
+from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS, Action, Event
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, let_go, take_step
-from lockfuzz.strategies.machine import MOST_WORKERS, LockRules, without_near_copies
+from lockfuzz.strategies.machine import (
+    MOST_WORKERS,
+    NUMBER_BITS,
+    LockRules,
+    without_constants_from_the_source,
+    without_near_copies,
+)
 from lockfuzz.strategies.paths import Paths, SavedStart
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
 
 _LENGTHS = (6, 12, 24)  # In steps. Some races are only in a lock's first use, and short walks have more of those.
 _WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)  # With the same workers and files, which makes one long history.
+_LONGEST_ROW_WITH_EXITS = 2  # A longer one is for what builds up in a process, and each exit would undo that.
 _CHANCE_OF_A_SAVED_START = 0.25
 _CHANCE_OF_EACH_PROMISED = 0.8  # It is high so that hazards meet, and below 1 so that an easy one hides nothing.
 _MOST_HAZARDS = 4  # In one walk, of each kind: promised and not.
+_SEEDS = st.binary(min_size=8, max_size=8)
 
 # Every setting is spelled out. With CI set, Hypothesis's defaults would repeat the same examples each night.
 _SETTINGS = settings(
@@ -71,7 +80,7 @@ class RandomWalks:
     def run(self) -> None:
         """Until the search ends."""
         configuration.set_hypothesis_home_dir(f"{self._search.executor.host.sandbox.scratch}/hypothesis")
-        with closing(self._walk_of_each_step()) as walks, without_near_copies():
+        with closing(self._walk_of_each_step()) as walks, without_near_copies(), without_constants_from_the_source():
             stream = _Stream(walks)
             while not stream.ended_by:
                 factory: Any = seed(self._random.getrandbits(64))(lambda: _StreamMachine(stream))
@@ -92,13 +101,14 @@ class RandomWalks:
             workers = WORKERS[: random.randint(2, MOST_WORKERS) + search.executor.traits.capacity - 1]
             start = self._choose_a_start(with_limits=is_for_limits)
             # The first rows are short, so that a short run has some of each search.
-            for _ in range(1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))):
+            row = 1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))
+            for _ in range(row):
                 if not search.goes_on():
                     return
                 with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:
                     for action in start.schedule if start and not trial.past else ():
                         take_step(trial, action)
-                    walk = Walk(_Steps(trial), workers, hazards, self._paths)
+                    walk = Walk(_Steps(trial), workers, hazards, self._paths, with_exits=row <= _LONGEST_ROW_WITH_EXITS)
                     for _ in range(random.choice(_LENGTHS)):
                         yield walk
                     conclude(trial, hazards)
@@ -152,7 +162,17 @@ class _Stream:
 class _StreamMachine(LockRules):
     def __init__(self, stream: _Stream) -> None:
         self._stream, self.walk = stream, stream.walk
+        self._random: Random | None = None
         super().__init__()
+
+    def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
+        """Nothing here is shrunk by Hypothesis, so one draw serves a whole example. A draw costs more than a call."""
+        self._random = self._random or Random(draw(_SEEDS))
+        bits = self._random.getrandbits
+        return bits(NUMBER_BITS), bits(NUMBER_BITS), bits(NUMBER_BITS)
+
+    def check_invariants(self, *_: Any, **__: Any) -> None:
+        """The trial has checked each of them already, and keeps what broke for triage."""
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:
         self._stream.do(lambda: self.walk.make(rule, **arguments))

@@ -61,16 +61,26 @@ HAZARD_RULES = _hazard_rules()
 
 
 class Walk:
-    def __init__(self, driver: Driver, workers: Sequence[str], hazards: Collection[str], paths: Paths) -> None:
+    def __init__(
+        self, driver: Driver, workers: Sequence[str], hazards: Collection[str], paths: Paths, *, with_exits: bool = True
+    ) -> None:
         self.driver = driver
         self.state = driver.state
         self.workers = workers
         self.hazards = hazards
         self._paths = paths
+        self._with_exits = with_exits
+        # These two are worked out once in each state.
         self._ordinary: list[Action] | None = None
+        self._choices: dict[tuple[str, str], list[Choice]] = {}
 
     def choices(self, rule: str, worker: str) -> list[Choice]:
         """What this rule can do now, with this worker or with none."""
+        if (rule, worker) not in self._choices:
+            self._choices[rule, worker] = self._work_out(rule, worker) if self._with_exits or rule != "exit" else []
+        return self._choices[rule, worker]
+
+    def _work_out(self, rule: str, worker: str) -> list[Choice]:
         if rule in HAZARD_RULES:
             hazard, changes_a_call, _ = HAZARD_RULES[rule]
             if hazard.name not in self.hazards:
@@ -92,7 +102,7 @@ class Walk:
 
     def take(self, action: Action) -> None:
         """A refusal with nobody to lose to is followed up, since one alone proves nothing."""
-        self._ordinary = None
+        self._ordinary, self._choices = None, {}
         if self.driver.step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
             insist(self.state, self.driver.step, action)
 

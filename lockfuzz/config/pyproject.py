@@ -94,5 +94,5 @@ def _target(entry: object) -> tuple[str, Options]:
     table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
     options, others = _options(table, Where.TARGET, {"target": text_in})
     if sum(map(bool, (others.get("target"), options.command, options.driver, options.race))) != 1:
-        raise UsageError("each of targets needs one of: a target, a command, a driver, a race.")
+        raise UsageError("each of targets needs either a target or a command, or else a driver or a race.")
     return options.program or others.get("target") or race_name(options.race or ()), options

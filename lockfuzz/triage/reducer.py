@@ -34,6 +34,7 @@ class Reducer:
         self._run = run
         self._has_time = has_time
         self._seen = {case.schedule}
+        self._harmless: set[Schedule] = set()  # These are known not to break, and cost no run.
         self.finished = True
 
     def drop_the_start(self) -> None:
@@ -101,13 +102,28 @@ class Reducer:
             self.finished = False
             return False
         self._seen.add(schedule)
+        if _with_workers_in_order(schedule) in self._harmless:
+            return False
         case = self._run(schedule)
+        self._note_harmless(case.schedule[:-1] if case else schedule)
         if case is None or not case.hazards <= self.best.hazards:
             return False
         if size(case) < size(self.best) or (as_large and size(case) == size(self.best)):
             self.best = case
             return True
         return False
+
+    def _note_harmless(self, schedule: Schedule) -> None:
+        """So is every beginning of it, whatever its workers are called. A race is only judged whole, and by name."""
+        if not self.best.operations:
+            schedule = _with_workers_in_order(schedule)
+            self._harmless.update(schedule[:end] for end in range(1, min(len(schedule), _LONG_SCHEDULE) + 1))
+
+
+def _with_workers_in_order(schedule: Schedule) -> Schedule:
+    named = dict.fromkeys(name for action in schedule for name in (action.worker, action.child) if name)
+    names = dict(zip(named, WORKERS, strict=False)) | {"": ""}
+    return tuple(replace(action, worker=names[action.worker], child=names[action.child]) for action in schedule)
 
 
 def _is_plain_refusal(event: Event) -> bool:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 from lockfuzz.data.history import LOOK, Action, BlindSpot, Schedule
-from lockfuzz.data.target import BY_EXITING, Traits
+from lockfuzz.data.target import Traits
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
@@ -19,11 +19,10 @@ from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.clock import SECOND
-from lockfuzz.world.launcher import Calling, Launcher, Start
+from lockfuzz.world.launcher import Calling, Launcher, Start, Started
 from lockfuzz.world.pacer import FULL_PATIENCE
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Worker
-from lockfuzz.world.workers import Started
 from lockfuzz.world.world import World
 
 _RUNS_TO_BLAME_FORKING = 3
@@ -117,6 +116,8 @@ class Executor:
                 self.timing.saw_call(trial.world.pacer.longest_run)
             if keep and trial.can_go_on:
                 self._kept = trial
+            elif trial.leaves_workers_unmarked:
+                trial.world.workers.hand_back()
         finally:
             if not self._kept:
                 trial.world.close()
@@ -164,7 +165,8 @@ class Executor:
         """End the workers that were kept."""
         kept, self._kept = self._kept, None
         if kept:
-            kept.world.close()
+            with closing(kept.world):
+                kept.world.workers.hand_back()
 
     def _begin(self, start: Start | None, seeds: int, *, detailed: bool, quick: bool) -> Trial:
         traits, setup = self.traits, self._setup
@@ -174,10 +176,7 @@ class Executor:
         def start_worker(number: int, is_beside: bool, worker: Worker) -> Started:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
             number += seeds * _SEEDS_FOR_A_RUN
-            started = launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
-            return Started(
-                *started, own.calling.recipe.release == BY_EXITING, launcher.runs_a_command, launcher.runs_a_race
-            )
+            return launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
 
         self._reset_sandbox()
         world = World(

@@ -17,7 +17,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .exits import QuickExit
     from .lines import Lines
+    from .snapshot import ProcessState
 
 _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(8)
 
@@ -32,6 +34,8 @@ class Process:
         self.locks: dict[tuple[str, int], Adapter] = {}
         # A lock object that was replaced stays alive, so that no finalizer runs unasked.
         self.retired: list[object] = []
+        self.quick_exit: QuickExit | None = None
+        self.snapshot: ProcessState | None = None
 
 
 process = Process()
@@ -71,13 +75,17 @@ class OrderLoop:
         self._import(request.get("imports", ()))
         return facts
 
-    def prepare(self, paths: list[str]) -> str:
+    def prepare(self, paths: list[str]) -> tuple[str, bool]:
+        """Return how it failed, and whether a worker that was forked before it is still the same as a new one."""
         from .loading import prepare
 
         assert process.loaded
         if paths[0].startswith("/"):
             os.chdir(os.path.dirname(paths[0]))  # the last schedule may have replaced it
-        return prepare(process.loaded.target, paths)
+        error, snapshot = prepare(process.loaded.target, paths), process.snapshot
+        if snapshot and not snapshot.is_unchanged():
+            process.snapshot = None
+        return error, process.snapshot is not None
 
     def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:
         known, kinds = set[str](), [BaseException]
@@ -87,16 +95,24 @@ class OrderLoop:
             kinds += type.__subclasses__(kind)
         return [name for name in names if name not in known]
 
-    def configure(self, setup: dict[str, Any]) -> bool:
+    def configure(self, setup: dict[str, Any], is_a_template: bool) -> bool:
+        """Return whether its workers may be able to start over."""
         process.setup = setup
         if setup["untraced"]:
             from . import confine  # noqa: F401 (once here, and not in every worker)
         if setup["work"]:
             from . import extras  # noqa: F401 (likewise)
         self._import(setup["imports"])
+        if is_a_template and process.loaded:
+            from .exits import QuickExit
+            from .snapshot import snapshot_of
+
+            gc.unfreeze()
+            process.quick_exit = QuickExit()
+            process.snapshot = snapshot_of(process.loaded.target) if process.quick_exit.is_possible else None
         # Frozen objects are never visited again, so a fork copies fewer pages and exits sooner.
         gc.freeze()
-        return True
+        return process.snapshot is not None
 
     def confine(self, program: bytes) -> str:
         from .confine import confine
@@ -115,7 +131,7 @@ class OrderLoop:
         os.close(listener)
         return None
 
-    def spawn(self, container: tuple[bytes, str] | None) -> tuple[int, int, int] | None:
+    def spawn(self, container: tuple[bytes, str] | None, may_start_over: bool) -> tuple[int, int, int] | None:
         """Fork a worker from this template."""
         self.reap(-1)
         if os.fork():
@@ -123,7 +139,21 @@ class OrderLoop:
             return None
         self._take_channel(CHANNELS[0])
         self.chdir(process.setup["folder"])  # The last schedule may have replaced it, and this one may remove it.
+        if may_start_over and process.snapshot:
+            process.snapshot.take()  # A fork runs hooks that change some modules.
         return self.begin(container)
+
+    def start_over(self) -> bool:
+        """Release every hold, and forget the lock objects. Return whether this process is then as new."""
+        from .exits import has_finalizers
+
+        if self.lines or self.waiter.loop or not process.snapshot or has_finalizers():
+            return False
+        if not all(lock.release_all(self.waiter) for lock in process.locks.values()) or has_finalizers():
+            return False
+        process.locks.clear()
+        process.retired.clear()
+        return self.chdir(process.setup["folder"]) and process.snapshot.is_unchanged()
 
     def reap(self, pid: int) -> int:
         try:
@@ -305,9 +335,11 @@ class OrderLoop:
     def collect(self) -> int:
         return gc.collect()
 
-    def exit(self) -> None:
+    def exit(self, has_descriptors: bool) -> None:
         if self.lines:
             self.lines.follow()
+        elif process.quick_exit and not has_descriptors:
+            process.quick_exit.take_if_it_is_the_same()
         sys.exit(0)
 
     def _enter_container(self, program: bytes, host_name: str) -> None:

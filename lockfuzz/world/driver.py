@@ -59,7 +59,7 @@ class DriverChannel:
                 self._ask(path, "prepare")
             case ("start", path):
                 self._ask(path, "")
-            case ("exit",):
+            case ("exit", _):
                 self._close_input()
             case _:
                 raise UsageError("a driver has no Python object to call. It takes only the calls that it declares.")

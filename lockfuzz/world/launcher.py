@@ -26,7 +26,8 @@ from lockfuzz.world.kernel import notifications, ptrace, seccomp
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Channel, Link, Worker
+from lockfuzz.world.spares import Spares
+from lockfuzz.world.tasks import AnyChannel, Channel, Worker
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
 _LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 2**28, resource.RLIMIT_DATA: 2**31}
@@ -60,6 +61,12 @@ class Greeting(NamedTuple):
     line_address: int  # where the thread keeps its current source line
 
 
+class Started(NamedTuple):
+    channel: AnyChannel
+    greeting: Greeting
+    spares: Spares | None  # It goes back there if it ends its schedule as new.
+
+
 class StartError(UsageError):
     def __init__(self, message: str, missing: str | None = None) -> None:
         super().__init__(message)
@@ -71,6 +78,7 @@ class _Interpreter:
     pid: int
     channel: Channel
     setup: object = None
+    spares: Spares | None = None  # A template has these if its workers can be used again.
 
 
 class Launcher:
@@ -79,11 +87,11 @@ class Launcher:
     ) -> None:
         """`service` is one that has started before the import, which may then use it."""
         self.service = service
-        self.runs_a_command = bool(target.command) and not target.is_a_driver
+        self._runs_a_command = bool(target.command) and not target.is_a_driver
         self._runs_a_driver = target.is_a_driver
         # Where each call is a program of its own, a fresh interpreter would differ in nothing from a fork.
         self.runs_only_programs = all(each.command for each in target.routines or [target])
-        self.runs_a_race = bool(target.operations)
+        self._runs_a_race = bool(target.operations)
         self.argv = tuple(shlex.split(target.argv))
         address = service.address if service else host.sandbox.spell(RESOURCES[0], "", "")
         settings = (each.partition("=") for each in target.env)
@@ -140,7 +148,10 @@ class Launcher:
     def prepare(self) -> None:
         """Have the target make what must be in the sandbox when a schedule starts."""
         first = next(iter(self._templates.values()))
-        if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
+        error, is_unchanged = self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES])
+        if not is_unchanged:
+            self._end_spares(first)
+        if error:
             raise StartError(f"its prepare {self.host.shareable(error)}")
 
     def prepare_once(self, service: Service | None) -> None:
@@ -160,7 +171,7 @@ class Launcher:
 
     def _have_it_prepare(self, interpreter: _Interpreter, address: str) -> Any:
         if not self._runs_a_driver:
-            return self._ask(interpreter, "prepare", [address], doing="prepare")
+            return self._ask(interpreter, "prepare", [address], doing="prepare")[0]
         worker = Worker("", self.sandbox.locks, interpreter.pid)
         with closing(DriverChannel(self.host, worker, interpreter.channel)) as driver:
             driver.send("prepare", address)
@@ -173,7 +184,7 @@ class Launcher:
 
     def start_worker(
         self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
-    ) -> tuple[Link, Greeting]:
+    ) -> Started:
         """`number` counts the schedule's workers."""
         container = (seccomp.identity_filter(), worker.container.host_name) if worker.container else None
         if self.runs_only_programs:
@@ -182,6 +193,8 @@ class Launcher:
             start = Start.LATE
         if start is not Start.FORKED or (start, traced) not in self._templates:
             self.host.shared_clock.allow(0)  # an import runs in real time
+        channel: AnyChannel
+        spares = None
         if start is Start.FRESH:
             fresh = self._prepare(calling, traced=traced, imports=not container)
             self._configure(fresh, calling, traced, lines)
@@ -189,18 +202,24 @@ class Launcher:
         else:
             template = self._template(calling, start, traced)
             self._configure(template, calling, traced, lines)
-            channel, greeting = self._fork(template, container)
+            spares = None if container or lines or calling.recipe.release == BY_EXITING else template.spares
+            channel, greeting = self._fork(template, container, spares)
+            self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
         if container and start is not Start.FORKED:
             self.imports_in_containers = worker.has_asked_in_its_import
         if self._runs_a_driver:
             worker.folder = str(self._request["working_folder"])
-            return DriverChannel(self.host, worker, channel), greeting
-        if calling.uses_random:
+            assert isinstance(channel, Channel)
+            channel = DriverChannel(self.host, worker, channel)
+        elif calling.uses_random:
             channel.send("seed", number)
-        return channel, greeting
+        worker.lives_for_one_hold = calling.recipe.release == BY_EXITING
+        worker.runs_a_command, worker.runs_a_race = self._runs_a_command, self._runs_a_race
+        return Started(channel, greeting, spares)
 
     def close(self) -> None:
         for template in self._templates.values():
+            self._end_spares(template)
             self.host.spared.discard(template.pid)
             self._end(template)
         self._templates.clear()
@@ -214,15 +233,23 @@ class Launcher:
         self._templates[start, traced] = template
         self.host.spared.add(template.pid)
 
-    def _fork(self, template: _Interpreter, container: tuple[bytes, str] | None) -> tuple[Channel, Greeting]:
+    def _end_spares(self, template: _Interpreter) -> None:
+        if template.spares:
+            template.spares.end_all()
+        template.spares = None
+
+    def _fork(
+        self, template: _Interpreter, container: tuple[bytes, str] | None, spares: Spares | None
+    ) -> tuple[AnyChannel, Greeting]:
+        if spares and (spare := spares.take()):
+            return spare[1], Greeting(spare[0], spare[0], 0)
         channel = Channel()
-        template.channel.hand_over(channel, "spawn", container)
+        template.channel.hand_over(channel, "spawn", container, bool(spares and spares.is_worth_asking))
         try:
             greeting = Greeting(*self._answer(channel))
         except BaseException:
             channel.close()
             raise
-        self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
         return channel, greeting
 
     def _place_of(self, target: Target) -> dict[str, str]:
@@ -378,13 +405,16 @@ class Launcher:
             "imports": calling.late_imports,
             "untraced": not traced,
         }
-        self._ask(interpreter, "configure", setup)
+        self._end_spares(interpreter)
+        can_start_over = self._ask(interpreter, "configure", setup, interpreter in self._templates.values())
+        if can_start_over and not (self.runs_only_programs or self._runs_a_race or self._has_a_server):
+            interpreter.spares = Spares(self.host.spared)
 
     def _ask(self, interpreter: _Interpreter, *order: object, doing: str = "import") -> Any:
         interpreter.channel.send(*order)
         return self._answer(interpreter.channel, doing)
 
-    def _answer(self, channel: Link, doing: str = "import") -> Any:
+    def _answer(self, channel: AnyChannel, doing: str = "import") -> Any:
         self._wait_for(channel, doing)
         received = channel.receive()
         self.host.guard.refusals.end_the_run_if_any()
@@ -396,7 +426,7 @@ class Launcher:
             )
         return received[0]
 
-    def _wait_for(self, channel: Link, doing: str = "import") -> None:
+    def _wait_for(self, channel: AnyChannel, doing: str = "import") -> None:
         service = self.service
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]

@@ -7,6 +7,7 @@ That is read from the kernel, so a busy machine makes a step slower and never di
 import re
 import time
 from collections.abc import Callable
+from itertools import cycle
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.clock import SECOND, Clock
@@ -61,6 +62,9 @@ class Pacer:
         self.ended_calls = 0
         self.longest_run = 0.0  # processor seconds
         self.traced = watcher is host.tracer
+        self._seen_asleep: dict[
+            int, tuple[str, str]
+        ] = {}  # This has each thread's last look. The latest to run is last.
 
     def pump(self, timeout: float) -> bool:
         """Handle what happens within the timeout, and say whether anything did."""
@@ -281,18 +285,27 @@ class Pacer:
         return active
 
     def _asleep(self, workers: list[Worker]) -> bool:
-        """One thread may wake another that was already looked at, so several are looked at twice."""
-        tids = [tid for worker in workers for tid in self.watcher.awake(worker)]
-        first = []
-        for tid in tids:
-            first.append(activity := procfs.activity(tid))
+        """Whether all their threads were asleep at one moment.
+
+        One thread may wake another that was already looked at. So after a thread that has run since its last look,
+        each of the others must be seen not to have. Those that ran last are likeliest to have run again, and go first.
+        """
+        tids, known = [tid for worker in workers for tid in self.watcher.awake(worker)], self._seen_asleep
+        order = {tid: place for place, tid in enumerate(known)}
+        looks_left = changes_left = len(tids)
+        for tid in cycle(sorted(tids, key=lambda tid: -order.get(tid, len(order)))):
+            activity = procfs.activity(tid, known.get(tid))
             in_vfork = activity[0] == "D" and tid in self.host.tracer.tasks and self.host.tracer.tasks[tid].in_vfork
             if (activity[0] not in "SZXT" and not in_vfork) or self._waits_for_an_allowed_server(tid):
                 return False
-        if len(tids) < 2:
-            return True
-        same_threads = self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
-        return same_threads and first == [procfs.activity(tid) for tid in tids]
+            if activity != known.get(tid):
+                known.pop(tid, None)
+                known[tid], looks_left, changes_left = activity, len(tids), changes_left - 1
+            if changes_left < 0:
+                return False
+            if not (looks_left := looks_left - 1):
+                break
+        return self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
 
     def _waits_for_an_allowed_server(self, tid: int) -> bool:
         task = self.host.tracer.tasks.get(tid)

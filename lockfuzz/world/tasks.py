@@ -46,7 +46,7 @@ def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[St
     return result
 
 
-class Link(Protocol):
+class AnyChannel(Protocol):
     """The way to one thread of a worker: a `Channel`, or the pipes of a driver."""
 
     descriptor: int  # It is readable when `receive` has work.
@@ -254,7 +254,7 @@ class Lane:
 
     worker: "Worker"
     thread: int
-    channel: Link
+    channel: AnyChannel
     task: Task | None = None
     line_address: int = 0
     call: OpenCall | None = None
@@ -275,7 +275,7 @@ class Worker:
     is_other_user: bool = False
     has_an_outage: bool = False
     has_held: bool = False
-    lives_for_one_hold: bool = False
+    lives_for_one_hold: bool = False  # It ends when it releases, or is refused.
     runs_a_race: bool = False  # It then runs one operation, and ends with it.
     runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's
     is_a_driver: bool = False

@@ -14,6 +14,8 @@ from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
 
 _STOPS_AT_A_TIME = 200  # before the pacer gets a turn, so that a flood of calls cannot hide a hang
 _ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
+# These are what waitpid reports for a thread that has stopped at either end of a system call.
+_BEFORE_A_CALL, _AFTER_A_CALL = ptrace.SECCOMP << 16 | signal.SIGTRAP << 8 | 0x7F, ptrace.SYSCALL_STOP << 8 | 0x7F
 
 
 class Watcher(Protocol):
@@ -26,6 +28,9 @@ class Watcher(Protocol):
         """Handle what has happened, and say whether anything had."""
 
     def adopt(self, worker: Worker, tid: int) -> Task: ...
+
+    def disown(self, worker: Worker) -> None:
+        """Its process lives on, and may be adopted by a worker of another schedule."""
 
     def awake(self, worker: Worker) -> list[int]:
         """The worker's threads that we have not stopped."""
@@ -99,6 +104,10 @@ class Tracer:
             self.dead.append(worker)
         return worker.tasks.get(tid) or Task(tid, worker.pid)
 
+    def disown(self, worker: Worker) -> None:
+        worker.tasks.clear()
+        self.tasks[worker.pid] = Task(worker.pid, worker.pid)
+
     def awake(self, worker: Worker) -> list[int]:
         return [task.tid for task in worker.tasks.values() if not task.stopped]
 
@@ -144,6 +153,18 @@ class Tracer:
 
     def _handle(self, tid: int, status: int) -> None:
         task = self.tasks.get(tid)
+        if task and status == _BEFORE_A_CALL:  # Most stops are of this kind, so it comes first.
+            task.in_vfork, task.stopped = False, None
+            script = task.script = self.intercept(task, ptrace.syscall_entry(tid))
+            if script:
+                self._advance(task, None)
+            else:
+                ptrace.resume(tid)
+            return
+        if task and status == _AFTER_A_CALL and task.script:
+            task.in_vfork = False
+            self._advance(task, ptrace.syscall_result(tid))
+            return
         if not os.WIFSTOPPED(status):
             self._early.discard(tid)
             if task:
@@ -160,15 +181,7 @@ class Tracer:
             return
         if task.stopped is Step.WAIT_FOR_SIGCONT:
             task.stopped = None
-        if event == ptrace.SECCOMP:
-            task.script = self.intercept(task, ptrace.syscall_entry(tid))
-            if task.script:
-                self._advance(task, None)
-                return
-        elif number == ptrace.SYSCALL_STOP and task.script:
-            self._advance(task, ptrace.syscall_result(tid))
-            return
-        elif event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
+        if event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
             self._add_child(task, ptrace.event_message(tid), event)
         elif event == ptrace.EXEC:
             former = ptrace.event_message(tid)
@@ -262,6 +275,11 @@ class Observer:
             self._living[open_process(tid)] = worker
         task = worker.tasks[tid] = Task(tid, worker.pid, worker)
         return task
+
+    def disown(self, worker: Worker) -> None:
+        descriptor = next(each for each, other in self._living.items() if other is worker)
+        del self._living[descriptor]
+        os.close(descriptor)
 
     def awake(self, worker: Worker) -> list[int]:
         return [tid for pid in self.processes(worker) for tid in procfs.threads(pid)]

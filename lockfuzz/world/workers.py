@@ -4,31 +4,25 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from lockfuzz.data.history import Action, Death, Reply
 from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.containers import KINDS, PidNamespace
 from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.launcher import Greeting
+from lockfuzz.world.launcher import Started
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
-from lockfuzz.world.tasks import Channel, Lane, Link, Step, Worker
+from lockfuzz.world.spares import Spares
+from lockfuzz.world.tasks import AnyChannel, Channel, Lane, Step, Worker
 
+_DESCRIPTORS_AT_THE_START = 5  # A worker has its three streams, its channel, and the file for its stack.
 _SECONDS_TO_OBEY = 30
 _SECONDS_BETWEEN_KILLS = 0.05
 # A worker that is told to exit or fork may take so many naps, each so many seconds at most, before it is killed.
 _MOST_NAPS, _LONGEST_NAP = 50, 2
-
-
-class Started(NamedTuple):
-    channel: Link
-    greeting: Greeting
-    lives_for_one_hold: bool = False  # it ends when it releases, or is refused
-    runs_a_command: bool = False
-    runs_a_race: bool = False
 
 
 # Given a worker's number in the schedule, whether it is to run the second lock, and the worker itself.
@@ -44,6 +38,7 @@ class Workers:
         self.recorder = recorder
         self.living: dict[str, Worker] = {}
         self._start_worker = start_worker
+        self._spares: dict[Worker, Spares] = {}
         self._replies = replies
         self._real_starts = real_starts
 
@@ -65,8 +60,8 @@ class Workers:
         self.clock.allow_readings()
         started = self._start_worker(number, first.beside, worker)
         self.recorder.newborn = None
-        worker.lives_for_one_hold, worker.runs_a_command = started.lives_for_one_hold, started.runs_a_command
-        worker.runs_a_race = started.runs_a_race
+        if started.spares:
+            self._spares[worker] = started.spares
         self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
         return worker
 
@@ -109,11 +104,14 @@ class Workers:
         if how == "SIGTERM":
             self._terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
-            self.send(worker.lanes[0], "exit")
+            self.tell_to_exit(worker)
             self._wait_for(worker.lanes[0], lambda: worker.status is not None)
         self.kill(worker, whole_family=whole_family)
         for pid in untraced_family:
             _kill_orphan(pid)
+
+    def tell_to_exit(self, worker: Worker) -> None:
+        self.send(worker.lanes[0], "exit", procfs.descriptor_count(worker.pid) > _DESCRIPTORS_AT_THE_START)
 
     def kill(self, worker: Worker, *, whole_family: bool = False) -> None:
         while worker.status is None or self._victims(worker, whole_family=whole_family):
@@ -130,6 +128,24 @@ class Workers:
         if not (whole_family or worker.is_a_driver):
             return [worker.pid] if worker.pid and worker.status is None else []
         return [pid for pid in self.watcher.processes(worker) if whole_family or worker.dies_with(pid)]
+
+    def hand_back(self) -> None:
+        """Once the schedule is over: keep each worker that can start over and is then as new."""
+        asked = {worker: spares for worker, spares in self._spares.items() if spares.is_worth_asking}
+        for worker in [each for each in self.living.values() if asked and not _is_plain_and_idle(each)]:
+            self.kill(worker, whole_family=True)  # A release might wait for it.
+        for worker, spares in asked.items():
+            if worker.status is not None:
+                continue
+            is_as_new = self.order(worker.name, "start_over") and _is_plain_and_idle(worker)
+            if not is_as_new or procfs.descriptor_count(worker.pid) > _DESCRIPTORS_AT_THE_START:
+                spares.note_refusal()
+                continue
+            channel = worker.lanes[0].channel
+            del self.living[worker.name], self.pacer.lanes[channel.descriptor]
+            self.pacer.workers.remove(worker)
+            self.watcher.disown(worker)
+            spares.add(worker.pid, channel)
 
     def bury(self) -> None:
         while self.watcher.dead:
@@ -154,7 +170,7 @@ class Workers:
             is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
             self._replies.deaths.append(Death(worker.name, worker.status or 0, not is_expected, tuple(said)))
 
-    def _add_lane(self, worker: Worker, thread: int, channel: Link) -> Lane:
+    def _add_lane(self, worker: Worker, thread: int, channel: AnyChannel) -> Lane:
         lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
         if thread == 0:
             self.living[worker.name] = worker
@@ -220,6 +236,11 @@ class Workers:
         for task in paused:
             self.host.tracer.wake(task)
         self.pacer.run()
+
+
+def _is_plain_and_idle(worker: Worker) -> bool:
+    has_more = worker.helpers or worker.timers or worker.beat or len(worker.tasks) > 1
+    return not (has_more or worker.doomed or worker.lanes[0].call)
 
 
 def _kill_orphan(pid: int) -> None:

@@ -242,7 +242,7 @@ class World:
             self.pacer.end_call(lane)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
                 worker.doomed = True
-                self.workers.send(lane, "exit")
+                self.workers.tell_to_exit(worker)
 
     def _count_descriptors(self, worker: Worker) -> int:
         count = procfs.descriptor_count(worker.pid)

@@ -51,7 +51,10 @@ _IOCTL = BlindSpot("an ioctl that changes a file")
 def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """A script, or None for a call that is none of our business."""
     sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
-    files = [locate(tid, place, arguments) for place in spec.places]
+    files = [locate(tid, spec.places[0], arguments)]
+    if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.is_in_use:
+        return None  # It resolves a path. Most calls of some locks do no more, so this comes first.
+    files += [locate(tid, spec.places[1], arguments)] if spec.places[1:] else []
     ruling = host.guard.files.rule_on(tid, spec, arguments, files)
     file, path, destination = files[0], files[0].path, files[-1].path
     if ruling and (ruling.result is not None or not (sandbox.contains(path) or sandbox.contains(destination))):

@@ -37,15 +37,18 @@ def _stat(tid: int) -> list[str]:
     return read(f"/proc/{tid}/task/{tid}/stat").rpartition(") ")[2].split()
 
 
-def activity(tid: int) -> tuple[str, str]:
-    """The thread's state (R can run, S sleeps, X has gone), and text that changes whenever it has run."""
+def activity(tid: int, earlier: tuple[str, str] | None = None) -> tuple[str, str]:
+    """The thread's state (R can run, S sleeps, X has gone), and text that changes whenever it has run.
+
+    An `earlier` answer saves time if it still holds.
+    """
     status = read(f"/proc/{tid}/task/{tid}/status")
-    state = status.partition("\nState:\t")[2][:1] or "X"
+    state, switches = status.partition("\nState:\t")[2][:1] or "X", status[status.find("\nvoluntary_ctxt") :]
     # A thread is marked S before it checks whether it need sleep at all, and may be preempted in between.
     # Only this file waits until it has really left the run queue.
-    if state == "S" and read(f"/proc/{tid}/task/{tid}/syscall").startswith("running"):
+    if state == "S" and (state, switches) != earlier and read(f"/proc/{tid}/task/{tid}/syscall").startswith("running"):
         state = "R"
-    return state, status[status.find("\nvoluntary_ctxt") :]
+    return state, switches
 
 
 def count_sleeps(tid: int) -> int:
