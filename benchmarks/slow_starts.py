@@ -15,7 +15,7 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import Action
 
-_PAIRS = 15
+_PAIRS = 25
 _SMALL_JAVA_PROGRAM = """
 import java.nio.channels.FileChannel;
 import java.nio.file.*;

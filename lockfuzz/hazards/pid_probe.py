@@ -47,12 +47,13 @@ class Zombie(Operation):
         return action.worker in state.just_died and not state.calls and len(state.ended) <= 1
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        pid = world.recorder.last_pid_of(action.worker)
-        if not pid or pid in world.recorder.stand_ins:
+        pids = world.recorder.pids_to_stand_in_for(action.worker)
+        if not pids:
             return None
-        zombie = world.recorder.stand_ins[pid] = _make_a_zombie(world)
-        if pid in world.clock.process_starts:
-            world.clock.process_starts[zombie] = world.clock.process_starts[pid]
+        zombie = _make_a_zombie(world)
+        world.recorder.stand_ins |= dict.fromkeys(pids, zombie)
+        if pids[0] in world.clock.process_starts:
+            world.clock.process_starts[zombie] = world.clock.process_starts[pids[0]]
         return action
 
     def mark(self, state: State, action: Action) -> None:

@@ -21,11 +21,10 @@ class ReusePid(Operation):
         return action.worker in state.dead
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        recorder = world.recorder
-        pid = recorder.last_pid_of(action.worker)
-        if not pid or pid in recorder.stand_ins:
+        pids = world.recorder.pids_to_stand_in_for(action.worker)
+        if not pids:
             return None
-        recorder.stand_ins[pid] = _start_bystander(world)
+        world.recorder.stand_ins |= dict.fromkeys(pids, _start_bystander(world))
         return action
 
     def mark(self, state: State, action: Action) -> None:

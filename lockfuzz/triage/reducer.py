@@ -7,7 +7,10 @@ from itertools import combinations
 from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
 from lockfuzz.hazards.base import spare_worker
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.invariants.operations import SERIALIZABLE
+from lockfuzz.oracle.state import CALL_KINDS
 
 # Runs a schedule, and returns the first case of the invariant that is being shrunk.
 Runner = Callable[[Schedule], Case | None]
@@ -102,7 +105,7 @@ class Reducer:
             self.finished = False
             return False
         self._seen.add(schedule)
-        if _with_workers_in_order(schedule) in self._harmless:
+        if _with_workers_in_order(schedule) in self._harmless or self._is_a_serial_run(schedule):
             return False
         case = self._run(schedule)
         self._note_harmless(case.schedule[:-1] if case else schedule)
@@ -112,6 +115,21 @@ class Reducer:
             self.best = case
             return True
         return False
+
+    def _is_a_serial_run(self, schedule: Schedule) -> bool:
+        """Operations that cannot overlap are what `serializable` compares with, so they cannot break it."""
+        has_waited = any(reply.status == "waiting" for event in self.best.history for reply in event.replies)
+        if self.best.code != SERIALIZABLE or has_waited or not self.best.hazards <= {PAUSE}:
+            return False
+        paused: set[str] = set()
+        for action in schedule:
+            if action.kind in CALL_KINDS and paused - {action.worker}:
+                return False
+            if action.pause:
+                paused.add(action.worker)
+            elif action.kind == "resume":
+                paused.discard(action.worker)
+        return True
 
     def _note_harmless(self, schedule: Schedule) -> None:
         """So is every beginning of it, whatever its workers are called. A race is only judged whole, and by name."""

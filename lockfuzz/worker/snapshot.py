@@ -2,7 +2,7 @@
 
 A worker that has left nothing can stand in for a new one in the next schedule, and no verdict can change. The snapshot
 covers every object that the target's own modules can reach, what Python's modules fill in at their first use, and the
-settings of the process. If one of those objects keeps its state in C, where it cannot be compared, no worker is used twice.
+settings of the process. If one of those objects keeps its state in C, out of sight, no worker is used twice.
 """
 
 import _signal  # type: ignore[import-not-found]

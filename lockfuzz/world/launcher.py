@@ -103,6 +103,8 @@ class Launcher:
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         # A worker in a container imports the target anew, unless that import was seen not to ask who it is.
         self.imports_in_containers = False
+        # To be used again a worker must release, and a way to call the lock that is only a guess might do harm there.
+        self.uses_workers_again = False
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self.has_threads = False  # that its import starts. A filter must then be in place before that
         self._has_a_server = bool(target.needs)
@@ -202,7 +204,8 @@ class Launcher:
         else:
             template = self._template(calling, start, traced)
             self._configure(template, calling, traced, lines)
-            spares = None if container or lines or calling.recipe.release == BY_EXITING else template.spares
+            is_plain = not (container or lines or calling.recipe.release == BY_EXITING)
+            spares = template.spares if is_plain and self.uses_workers_again else None
             channel, greeting = self._fork(template, container, spares)
             self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
         if container and start is not Start.FORKED:
@@ -213,6 +216,7 @@ class Launcher:
             channel = DriverChannel(self.host, worker, channel)
         elif calling.uses_random:
             channel.send("seed", number)
+        worker.runs_programs = self.runs_only_programs
         worker.lives_for_one_hold = calling.recipe.release == BY_EXITING
         worker.runs_a_command, worker.runs_a_race = self._runs_a_command, self._runs_a_race
         return Started(channel, greeting, spares)

@@ -95,10 +95,17 @@ class Recorder:
         """The worker that is this process, or has started it."""
         return self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.helpers), None)
 
-    def last_pid_of(self, name: str) -> int:
-        """Of the last worker with this name that has died."""
-        dead = [pid for pid, each in self.workers.items() if each.name == name and each.status is not None]
-        return dead[-1] if dead else 0
+    def pids_to_stand_in_for(self, name: str) -> list[int]:
+        """Of the last worker with this name that has died, unless a process answers to them already.
+
+        Where the lock is a program, any of its processes may be the one whose PID it has written down.
+        """
+        dead = [each for each in self.workers.values() if each.name == name and each.status is not None]
+        if not dead or dead[-1].pid in self.stand_ins:
+            return []
+        worker = dead[-1]
+        living = {task.pid for task in worker.tasks.values()}
+        return [worker.pid, *(worker.helpers - living - {worker.pid} if worker.runs_programs else ())]
 
     def real_pid(self, asker: Task, pid: int) -> int:
         return asker.worker.pid if asker.worker and pid and pid == asker.worker.shown_pid else pid
@@ -151,7 +158,7 @@ class Recorder:
         self.record(task, name, file, outcome(result), nth, detail=detail)
 
     def name_of_process(self, pid: int) -> str:
-        worker = self.workers.get(pid)
+        worker = self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.program), None)
         if worker is None:
             return "a stranger"
         return worker.name if worker.status is None else f"dead {worker.name}"

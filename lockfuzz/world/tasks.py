@@ -279,6 +279,8 @@ class Worker:
     runs_a_race: bool = False  # It then runs one operation, and ends with it.
     runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's
     is_a_driver: bool = False
+    runs_programs: bool = False  # All of the target's code is in programs that it starts, or becomes.
+    may_have_a_related_descriptor: bool = False  # It has opened one of the lock's files, or used a socket or a timer.
     # These are a driver's processes when it printed its first line, such as a wrapper and the program that it runs.
     program: frozenset[int] = frozenset()
     beat: OpenCall | None = None  # the turn of a background thread that a schedule is following

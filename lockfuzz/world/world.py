@@ -245,13 +245,14 @@ class World:
                 self.workers.tell_to_exit(worker)
 
     def _count_descriptors(self, worker: Worker) -> int:
+        if worker.program:  # Nothing can make a driver collect its garbage.
+            return sum(map(procfs.descriptor_count, worker.program))
         count = procfs.descriptor_count(worker.pid)
         if count < worker.fewest_descriptors or not worker.fewest_descriptors:
             worker.fewest_descriptors = count
         if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.lanes.values()):
             return count
-        if not worker.is_a_driver:
-            self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
+        self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
         return procfs.descriptor_count(worker.pid)
 
     def _hung(self, worker: Worker) -> None:

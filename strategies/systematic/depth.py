@@ -33,8 +33,12 @@ class Cost(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Within one depth, smaller schedules are tried first. Steps count only around a fault."""
-        return self.pauses + self.kills + self.jumps + self.faults + (self.steps if self.faults else 0)
+        """Within one depth, smaller schedules are tried first. Steps count only around a fault.
+
+        A kill inside a call takes a pause as well, so it comes after the races that need no more than the pause.
+        """
+        uses = self.pauses + self.kills + self.kills_in_a_call + self.jumps + self.faults
+        return uses + (self.steps if self.faults else 0)
 
     def is_within(self, other: "Cost") -> bool:
         return all(map(int.__le__, self, other))

@@ -34,6 +34,7 @@ _OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
 _MOST_LINKS = 40  # The kernel gives ELOOP after as many.
 _MOST_MOVED = 500  # names kept between schedules. Random ones would otherwise pile up all night.
 _MOST_LOOKED_AT = 3
+_MOST_UNRELATED = 100_000
 
 
 class OutsideFiles:
@@ -53,6 +54,7 @@ class OutsideFiles:
         self._has_links = False  # The target makes symlinks, so even a path in the sandbox may lead anywhere.
         self._real_link = lru_cache(maxsize=4096)(_link_at)
         self.looked_at: dict[str, None] = {}  # real files that a call has found, and that may be a live lock's
+        self.unrelated: dict[tuple[int, str], bool] = {}  # See `intercept/unrelated.py`.
         for path in private:
             self._make_private(path)
 
@@ -76,7 +78,9 @@ class OutsideFiles:
 
     def rule_on(self, tid: int, spec: Spec, arguments: Entry, files: list[Located]) -> Ruling | None:
         """Returns None for a call that may go ahead. A file that is moved is replaced in `files` by its new place."""
-        self._has_links |= spec.name == "symlink"
+        if spec.name == "symlink":
+            self._has_links = True
+            self.unrelated.clear()
         is_inside = self._sandbox.contains
         if is_inside(files[0].path) and is_inside(files[-1].path) and not (self._has_links or self._moved):
             return None
@@ -179,6 +183,13 @@ class OutsideFiles:
     def has_moved_names_in(self, folder: str) -> bool:
         return folder in self._moved_into
 
+    def note_unrelated(self, number: int, path: str, *, is_code: bool) -> None:
+        """This system call has nothing to do with the lock on this path, until a name is moved or linked."""
+        if len(self.unrelated) < _MOST_UNRELATED and not (
+            self._has_links or self.is_the_runs(path) or self._real_link(path)
+        ):
+            self.unrelated[number, path] = is_code
+
     def note_look(self, path: str) -> None:
         is_news = len(self.looked_at) < _MOST_LOOKED_AT and path.startswith("/")
         is_anyones = path.startswith((*_OF_THE_SYSTEM, self._run_folder)) and not path.startswith("/dev/shm/")
@@ -231,6 +242,7 @@ class OutsideFiles:
 
     def _move(self, path: str) -> str:
         folder = os.path.dirname(path)
+        self.unrelated.clear()
         self._moved[path] = None
         self._moved_into.add(folder)
         self._sandbox.make_room_for(folder)
@@ -250,6 +262,7 @@ class OutsideFiles:
             stand_in.parent.mkdir(parents=True, exist_ok=True)
             stand_in.touch()
             self._appended.add(path)
+            self.unrelated.clear()
         return str(stand_in)
 
     def _refuse(self, tid: int, deed: str, path: str) -> Ruling:

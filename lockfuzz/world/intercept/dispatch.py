@@ -8,6 +8,7 @@ from lockfuzz.world.intercept.signals import process_call
 from lockfuzz.world.intercept.sockets import note_who_waits_for_a_server, socket_call, socket_of
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
+from lockfuzz.world.intercept.unrelated import is_unrelated
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
 from lockfuzz.world.paths import locate
 from lockfuzz.world.recorder import Recorder
@@ -16,11 +17,15 @@ from lockfuzz.world.tasks import Entry, Script, Task
 
 
 def intercept(host: Host, recorder: Recorder, service: Service | None, task: Task, entry: Entry) -> Script | None:
+    if task.worker and task.worker.runs_programs and is_unrelated(host.guard.files.unrelated, task, entry):
+        return None
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
     if task.worker is None and recorder.newborn and spec and spec.family == "identity":
         return identity_call(recorder, recorder.newborn, task, spec, arguments)
     if task.worker is None or spec is None:
         return host.guard.intercept(task, entry)
+    if spec.family in ("socket", "timer"):
+        task.worker.may_have_a_related_descriptor = True
     if recorder.allowed_sockets:
         note_who_waits_for_a_server(recorder, task, spec, arguments)
     if service and spec.kernel_name in SENDS and (socket := socket_of(task, arguments)) in recorder.sessions:

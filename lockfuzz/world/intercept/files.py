@@ -57,6 +57,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     files += [locate(tid, spec.places[1], arguments)] if spec.places[1:] else []
     ruling = host.guard.files.rule_on(tid, spec, arguments, files)
     file, path, destination = files[0], files[0].path, files[-1].path
+    if task.worker and spec.name == "open" and ((ruling and ruling.result is None) or sandbox.contains(path)):
+        task.worker.may_have_a_related_descriptor = True
     if ruling and (ruling.result is not None or not (sandbox.contains(path) or sandbox.contains(destination))):
         return script_for(tid, ruling, arguments)
     if path in sandbox.ancestors and spec.name in _ONLY_LOOKS:
@@ -82,13 +84,14 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         if path == TIMERFD:
             close_timerfd(host, task, as_int(arguments[0]))
         return close_socket(recorder, task, path)
-    if path.endswith(_CODE):
-        task.is_no_spin()  # an import reads the clock a great deal
-        return None
     if spec.kernel_name == "getdents64" and host.guard.files.has_moved_names_in(path):
         return list_with_moved(host, recorder, task, arguments, path)
-    if spec.name in ("open", "readlink") and task.call:
+    if is_code := path.endswith(_CODE):
+        task.is_no_spin()  # an import reads the clock a great deal
+    elif spec.name in ("open", "readlink") and task.call:
         host.guard.files.note_look(path)
+    if task.call and file.is_by_name:
+        host.guard.files.note_unrelated(entry[0], file.given, is_code=is_code)
     return None
 
 

@@ -1,0 +1,36 @@
+"""Recognises, with as little work as can be, a call that only reads a file which is no part of the lock.
+
+A program makes hundreds of those as it starts, for its libraries and modules. A filter cannot see a path, so each of
+them stops the program, and what is done here is most of what that start costs under lockfuzz.
+"""
+
+import os
+
+from lockfuzz.world.kernel.ptrace import read_text
+from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.tasks import Entry, Task
+
+_MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+_READING = ("open", "stat", "access", "readlink", "read", "seek", "close")
+# For each call's number, this has the places in its entry of its path and of its open flags, or 0 for none.
+_READING_CALLS = {
+    number: (0 if spec.places[0][1] is None else spec.places[0][1] + 1, spec.argument + 1 if spec.name == "open" else 0)
+    for number, spec in BY_NUMBER.items()
+    if spec.name in _READING and spec.kernel_name not in ("creat", "openat2")
+}
+
+
+def is_unrelated(known: dict[tuple[int, str], bool], task: Task, entry: Entry) -> bool:
+    """`known` has the calls that were seen to be unrelated, by number and path, and whether each was for code."""
+    if entry[0] not in _READING_CALLS or task.patient_until:
+        return False
+    path_at, flags_at = _READING_CALLS[entry[0]]
+    path = read_text(task.tid, entry[path_at]) if path_at else ""
+    if not path:  # Unless this is the working folder, it is a descriptor.
+        return bool(task.worker and not task.worker.may_have_a_related_descriptor and entry[1] & 2**31 == 0)
+    is_code = known.get((entry[0], path))
+    if is_code is None or (flags_at and entry[flags_at] & _MAY_WRITE):
+        return False
+    if is_code:
+        task.is_no_spin()
+    return True
