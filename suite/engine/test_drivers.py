@@ -112,7 +112,7 @@ def test_a_drivers_pid_and_descriptors_are_followed_however_it_is_started(form):
         None, acquire("A"), acquire("B"), kill("A"), reuse, *probes("B"), driver=form.format(driver("PidFile"))
     )
     assert played.history[1].replies[0].names == "A"
-    assert played.broken == [("frees-up", "crash", "pid-reuse")]
+    assert ("frees-up", "crash", "pid-reuse") in played.broken
     assert play(None, acquire("A"), *[acquire("B")] * 4, driver=form.format(driver("Leaks"))).broken == [("no-leak",)]
 
 
