@@ -115,7 +115,6 @@ class Fixture:
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
         learned = Learner(unlearned, target, facts).learn()
         launcher.imports_in_containers = True  # Learning does without that, to be quick.
-        launcher.uses_workers_again = True
         return launcher, learned
 
     def _set_up_a_race(self, withheld: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,10 +19,10 @@ from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.clock import SECOND
-from lockfuzz.world.launcher import Calling, Launcher, Start, Started
+from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
 from lockfuzz.world.pacer import FULL_PATIENCE
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Worker
+from lockfuzz.world.tasks import AnyChannel, Worker
 from lockfuzz.world.world import World
 
 _RUNS_TO_BLAME_FORKING = 3
@@ -116,8 +116,6 @@ class Executor:
                 self.timing.saw_call(trial.world.pacer.longest_run)
             if keep and trial.can_go_on:
                 self._kept = trial
-            elif trial.leaves_workers_unmarked:
-                trial.world.workers.hand_back()
         finally:
             if not self._kept:
                 trial.world.close()
@@ -165,15 +163,14 @@ class Executor:
         """End the workers that were kept."""
         kept, self._kept = self._kept, None
         if kept:
-            with closing(kept.world):
-                kept.world.workers.hand_back()
+            kept.world.close()
 
     def _begin(self, start: Start | None, seeds: int, *, detailed: bool, quick: bool) -> Trial:
         traits, setup = self.traits, self._setup
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
-        def start_worker(number: int, is_beside: bool, worker: Worker) -> Started:
+        def start_worker(number: int, is_beside: bool, worker: Worker) -> tuple[AnyChannel, Greeting]:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
             number += seeds * _SEEDS_FOR_A_RUN
             return launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)

@@ -29,19 +29,15 @@ class Trial(Checker):
         return tuple(event.action for event in self.history)
 
     @property
-    def leaves_workers_unmarked(self) -> bool:
-        return not (self.has_hung or self.world.host.blind_spots or any(HAZARDS[name].lingers for name in self.hazards))
-
-    @property
     def can_go_on(self) -> bool:
         """Whether all is as good as new, so that the same workers can run another schedule."""
         state, world = self.state, self.world
         is_at_rest = not (state.holds or state.calls or state.stalled or state.cannot_lock)
-        is_unmarked = self.leaves_workers_unmarked and not self.cases
+        is_unmarked = not (self.cases or self.has_hung or any(HAZARDS[name].lingers for name in self.hazards))
         keeps_others_out = world.recorder.turn is not None
         # The schedules of a race are judged one by one, and matter most from a cold start.
         has_room = len(self.past) + len(self.history) < _MOST_ACTIONS and not state.traits.is_race
-        return is_at_rest and is_unmarked and has_room and not keeps_others_out
+        return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.blind_spots)
 
     def sequel(self) -> "Trial":
         """The next part of one long schedule. It has a history of its own, and the same workers and model."""

@@ -125,7 +125,6 @@ class Adapter:
         self.lock: Any = None
         # For each thread, what its acquires gave: (lock, handle), innermost last.
         self.holds: tuple[list[tuple[Any, Any]], ...] = ([], [])
-        self._holds_shared = False
 
     def perform(
         self, kind: str, shared: bool, thread: int, waiter: Waiter, *, body_raises: bool
@@ -150,13 +149,6 @@ class Adapter:
         except BaseException as error:
             return "raised", describe(error), class_name(type(error)), 0
         return "released", "", "", 0
-
-    def release_all(self, waiter: Waiter) -> bool:
-        """Return whether each release of the first thread's holds went well."""
-        while self.holds[0]:
-            if self.perform("release", self._holds_shared, 0, waiter, body_raises=False)[0] != "released":
-                return False
-        return True
 
     def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None, **more: object) -> Any:
         code, module = self.setup[part], self.loaded.module
@@ -222,7 +214,6 @@ class Adapter:
         if answer is False or (answer is None and self.setup["none_is_busy"]):
             return "busy", "", "", self._holder(lock, waiter)
         holds.append((lock, handle))
-        self._holds_shared = shared
         return "held", repr(answer) if answer is None or answer is True else "handle", "", 0
 
     def _means_busy(self, error: BaseException) -> bool:

@@ -9,7 +9,9 @@ from .command import expand
 
 _WORD = r"""(?:[^\s'"\\;&|()`#]|\\.|'[^']*'|"(?:[^"\\`(]|\\.)*")++"""
 # This is one program with its arguments, perhaps after some assignments.
-_SIMPLE_COMMAND = re.compile(rf"\s*((?:\w+=(?:{_WORD})?[ \t]+)*+)(?!(?:exec|eval|command)\s|\.\s|[!{{])({_WORD}(?:[ \t]+{_WORD})*)\s*")
+_SIMPLE_COMMAND = re.compile(
+    rf"\s*((?:\w+=(?:{_WORD})?[ \t]+)*+)(?!(?:exec|eval|command)\s|\.\s|[!{{])({_WORD}(?:[ \t]+{_WORD})*)\s*"
+)
 
 
 def _in_the_place_of_the_shell(script: str) -> str:

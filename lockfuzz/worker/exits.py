@@ -1,7 +1,7 @@
-"""Ends a forked worker without taking its interpreter apart, where that could make no difference.
+"""Ends a worker as a program ends.
 
 Python's own exit frees every object, which copies nearly every page of a forked process and costs as much as fifty
-calls. It matters only if some object acts as it is freed. If any might, the worker exits in the usual way.
+calls. That matters only if some object acts as it is freed. If none can, the worker leaves that part out.
 """
 
 import _socket
@@ -12,24 +12,31 @@ import sys
 from _weakref import ReferenceType
 
 from . import CHANNELS
-from .lines import is_targets
 
+# These callbacks of weak references only take the dead object out of one of Python's own containers.
+_ONLY_FORGET = ("WeakSet.", "WeakKeyDictionary.", "WeakValueDictionary.", "ReferenceType._destroy", "weakref._destroy")
 _exit_as_c_does = ctypes.CDLL(None).exit  # It runs the exit handlers of C libraries.
+
+
+def run_exit_handlers() -> None:
+    """Do what a program does first as it ends: wait for its threads, run its exit handlers, and flush its output."""
+    if threading := sys.modules.get("threading"):
+        threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        if stream and not stream.closed:
+            stream.flush()
 
 
 class QuickExit:
     def __init__(self) -> None:
         """Make this in the template, before its objects are frozen."""
         self._modules = len(sys.modules)
-        self.is_possible = not _has_native_modules() and not has_finalizers()
+        self._is_possible = not _has_native_modules() and not _has_finalizers()
 
     def take_if_it_is_the_same(self) -> None:
         """Return only if the usual exit is needed. The worker must have no descriptor of its own."""
-        threading = sys.modules.get("threading")
-        if not self.is_possible or (threading and threading.active_count() > 1) or has_finalizers():
-            return
-        atexit._run_exitfuncs()
-        if len(sys.modules) == self._modules and not has_finalizers():
+        if self._is_possible and len(sys.modules) == self._modules and not _has_finalizers():
             _exit_as_c_does(0)
 
 
@@ -39,7 +46,7 @@ def _has_native_modules() -> bool:
     return any(file.endswith(".so") and "/lib-dynload/" not in file for file in files)
 
 
-def has_finalizers() -> bool:
+def _has_finalizers() -> bool:
     objects = gc.get_objects()  # It leaves out those that are frozen.
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__") or issubclass(kind, ReferenceType)}
     return any(_acts_when_freed(each) for each in objects if type(each) in kinds)
@@ -47,8 +54,8 @@ def has_finalizers() -> bool:
 
 def _acts_when_freed(thing: object) -> bool:
     if isinstance(thing, ReferenceType):
-        code = getattr(thing.__callback__, "__code__", None)
-        return code is not None and is_targets(code.co_filename)
+        name = getattr(thing.__callback__, "__qualname__", "")
+        return thing.__callback__ is not None and not name.startswith(_ONLY_FORGET)
     if type(thing).__module__ == "_io":  # Any other open file has a descriptor of its own.
         return False
     return not (type(thing) is _socket.socket and thing.fileno() in CHANNELS)

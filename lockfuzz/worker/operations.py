@@ -1,14 +1,13 @@
 """Runs the functions and commands of a race, and gives each one's result as text."""
 
-import atexit
 import inspect
 import os
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .adapter import PrepareFailed, Waiter, class_name, describe, place_of
 from .command import expand
+from .exits import run_exit_handlers
 from .results import bounded, canonical
 
 _LONGEST_COMPLAINT = 2000  # In characters.
@@ -90,7 +89,7 @@ def function_routine(function: Callable[..., Any], folder: str) -> Routine:
             names = tuple(name for kind in type(error).__mro__ for name in (kind.__name__, class_name(kind)))
             text = f"raises {type(error).__name__}"
             result = RoutineResult(text, class_name(type(error)), describe(error) + place_of(error), names)
-        _finish_as_a_program_does()
+        run_exit_handlers()  # They and the threads that an operation leaves running are part of it, and can race too.
         return result._replace(output=_read(files[0]))
 
     return run
@@ -123,16 +122,6 @@ def _way_to_call(function: Callable[..., Any]) -> Callable[[str, str], list[obje
 
         kind = Path
     return lambda path, worker: [kind(path), worker][:count]
-
-
-def _finish_as_a_program_does() -> None:
-    """The threads that an operation leaves running and its exit handlers are part of it, and can race too."""
-    if threading := sys.modules.get("threading"):
-        threading._shutdown()
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        if stream and not stream.closed:
-            stream.flush()
 
 
 def _output_files(folder: str) -> list[str]:

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from .exits import QuickExit
     from .lines import Lines
-    from .snapshot import ProcessState
 
 _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(8)
 
@@ -35,7 +34,6 @@ class Process:
         # A lock object that was replaced stays alive, so that no finalizer runs unasked.
         self.retired: list[object] = []
         self.quick_exit: QuickExit | None = None
-        self.snapshot: ProcessState | None = None
 
 
 process = Process()
@@ -75,17 +73,13 @@ class OrderLoop:
         self._import(request.get("imports", ()))
         return facts
 
-    def prepare(self, paths: list[str]) -> tuple[str, bool]:
-        """Return how it failed, and whether a worker that was forked before it is still the same as a new one."""
+    def prepare(self, paths: list[str]) -> str:
         from .loading import prepare
 
         assert process.loaded
         if paths[0].startswith("/"):
             os.chdir(os.path.dirname(paths[0]))  # the last schedule may have replaced it
-        error, snapshot = prepare(process.loaded.target, paths), process.snapshot
-        if snapshot and not snapshot.is_unchanged():
-            process.snapshot = None
-        return error, process.snapshot is not None
+        return prepare(process.loaded.target, paths)
 
     def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:
         known, kinds = set[str](), [BaseException]
@@ -96,7 +90,6 @@ class OrderLoop:
         return [name for name in names if name not in known]
 
     def configure(self, setup: dict[str, Any], is_a_template: bool) -> bool:
-        """Return whether its workers may be able to start over."""
         process.setup = setup
         if setup["untraced"]:
             from . import confine  # noqa: F401 (once here, and not in every worker)
@@ -105,14 +98,12 @@ class OrderLoop:
         self._import(setup["imports"])
         if is_a_template and process.loaded:
             from .exits import QuickExit
-            from .snapshot import snapshot_of
 
             gc.unfreeze()
             process.quick_exit = QuickExit()
-            process.snapshot = snapshot_of(process.loaded.target) if process.quick_exit.is_possible else None
         # Frozen objects are never visited again, so a fork copies fewer pages and exits sooner.
         gc.freeze()
-        return process.snapshot is not None
+        return True
 
     def confine(self, program: bytes) -> str:
         from .confine import confine
@@ -131,7 +122,7 @@ class OrderLoop:
         os.close(listener)
         return None
 
-    def spawn(self, container: tuple[bytes, str] | None, may_start_over: bool) -> tuple[int, int, int] | None:
+    def spawn(self, container: tuple[bytes, str] | None) -> tuple[int, int, int] | None:
         """Fork a worker from this template."""
         self.reap(-1)
         if os.fork():
@@ -139,21 +130,7 @@ class OrderLoop:
             return None
         self._take_channel(CHANNELS[0])
         self.chdir(process.setup["folder"])  # The last schedule may have replaced it, and this one may remove it.
-        if may_start_over and process.snapshot:
-            process.snapshot.take()  # A fork runs hooks that change some modules.
         return self.begin(container)
-
-    def start_over(self) -> bool:
-        """Release every hold, and forget the lock objects. Return whether this process is then as new."""
-        from .exits import has_finalizers
-
-        if self.lines or self.waiter.loop or not process.snapshot or has_finalizers():
-            return False
-        if not all(lock.release_all(self.waiter) for lock in process.locks.values()) or has_finalizers():
-            return False
-        process.locks.clear()
-        process.retired.clear()
-        return self.chdir(process.setup["folder"]) and process.snapshot.is_unchanged()
 
     def reap(self, pid: int) -> int:
         try:
@@ -249,7 +226,8 @@ class OrderLoop:
         if self.lines:
             self.lines.follow(line)
         if kind == "release" and process.setup["exits"]:
-            sys.exit(0)
+            del lock
+            self.exit(has_descriptors=True)
         answer = lock.perform(kind, shared, self.thread, self.waiter, body_raises=body_raises)
         self.waiter.program = getattr(lock.lock, "lockfuzz_ended", -1) if process.setup["request"]["ready"] else -1
         return answer
@@ -336,10 +314,17 @@ class OrderLoop:
         return gc.collect()
 
     def exit(self, has_descriptors: bool) -> None:
+        from .exits import run_exit_handlers
+
         if self.lines:
             self.lines.follow()
-        elif process.quick_exit and not has_descriptors:
+        run_exit_handlers()
+        if process.quick_exit and not (has_descriptors or self.lines):
             process.quick_exit.take_if_it_is_the_same()
+        # A program's own objects are freed while the modules that their finalizers use are still whole.
+        process.locks.clear()
+        process.retired.clear()
+        gc.unfreeze()
         sys.exit(0)
 
     def _enter_container(self, program: bytes, host_name: str) -> None:

@@ -26,7 +26,6 @@ from lockfuzz.world.kernel import notifications, ptrace, seccomp
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
 from lockfuzz.world.service import Service
-from lockfuzz.world.spares import Spares
 from lockfuzz.world.tasks import AnyChannel, Channel, Worker
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
@@ -61,12 +60,6 @@ class Greeting(NamedTuple):
     line_address: int  # where the thread keeps its current source line
 
 
-class Started(NamedTuple):
-    channel: AnyChannel
-    greeting: Greeting
-    spares: Spares | None  # It goes back there if it ends its schedule as new.
-
-
 class StartError(UsageError):
     def __init__(self, message: str, missing: str | None = None) -> None:
         super().__init__(message)
@@ -78,7 +71,6 @@ class _Interpreter:
     pid: int
     channel: Channel
     setup: object = None
-    spares: Spares | None = None  # A template has these if its workers can be used again.
 
 
 class Launcher:
@@ -103,8 +95,6 @@ class Launcher:
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         # A worker in a container imports the target anew, unless that import was seen not to ask who it is.
         self.imports_in_containers = False
-        # To be used again a worker must release, and a way to call the lock that is only a guess might do harm there.
-        self.uses_workers_again = False
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self.has_threads = False  # that its import starts. A filter must then be in place before that
         self._has_a_server = bool(target.needs)
@@ -150,10 +140,7 @@ class Launcher:
     def prepare(self) -> None:
         """Have the target make what must be in the sandbox when a schedule starts."""
         first = next(iter(self._templates.values()))
-        error, is_unchanged = self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES])
-        if not is_unchanged:
-            self._end_spares(first)
-        if error:
+        if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
             raise StartError(f"its prepare {self.host.shareable(error)}")
 
     def prepare_once(self, service: Service | None) -> None:
@@ -173,7 +160,7 @@ class Launcher:
 
     def _have_it_prepare(self, interpreter: _Interpreter, address: str) -> Any:
         if not self._runs_a_driver:
-            return self._ask(interpreter, "prepare", [address], doing="prepare")[0]
+            return self._ask(interpreter, "prepare", [address], doing="prepare")
         worker = Worker("", self.sandbox.locks, interpreter.pid)
         with closing(DriverChannel(self.host, worker, interpreter.channel)) as driver:
             driver.send("prepare", address)
@@ -186,7 +173,7 @@ class Launcher:
 
     def start_worker(
         self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
-    ) -> Started:
+    ) -> tuple[AnyChannel, Greeting]:
         """`number` counts the schedule's workers."""
         container = (seccomp.identity_filter(), worker.container.host_name) if worker.container else None
         if self.runs_only_programs:
@@ -195,8 +182,6 @@ class Launcher:
             start = Start.LATE
         if start is not Start.FORKED or (start, traced) not in self._templates:
             self.host.shared_clock.allow(0)  # an import runs in real time
-        channel: AnyChannel
-        spares = None
         if start is Start.FRESH:
             fresh = self._prepare(calling, traced=traced, imports=not container)
             self._configure(fresh, calling, traced, lines)
@@ -204,26 +189,20 @@ class Launcher:
         else:
             template = self._template(calling, start, traced)
             self._configure(template, calling, traced, lines)
-            is_plain = not (container or lines or calling.recipe.release == BY_EXITING)
-            spares = template.spares if is_plain and self.uses_workers_again else None
-            channel, greeting = self._fork(template, container, spares)
-            self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
+            channel, greeting = self._fork(template, container)
         if container and start is not Start.FORKED:
             self.imports_in_containers = worker.has_asked_in_its_import
+        worker.runs_programs, worker.lives_for_one_hold = self.runs_only_programs, calling.recipe.release == BY_EXITING
+        worker.runs_a_command, worker.runs_a_race = self._runs_a_command, self._runs_a_race
         if self._runs_a_driver:
             worker.folder = str(self._request["working_folder"])
-            assert isinstance(channel, Channel)
-            channel = DriverChannel(self.host, worker, channel)
-        elif calling.uses_random:
+            return DriverChannel(self.host, worker, channel), greeting
+        if calling.uses_random:
             channel.send("seed", number)
-        worker.runs_programs = self.runs_only_programs
-        worker.lives_for_one_hold = calling.recipe.release == BY_EXITING
-        worker.runs_a_command, worker.runs_a_race = self._runs_a_command, self._runs_a_race
-        return Started(channel, greeting, spares)
+        return channel, greeting
 
     def close(self) -> None:
         for template in self._templates.values():
-            self._end_spares(template)
             self.host.spared.discard(template.pid)
             self._end(template)
         self._templates.clear()
@@ -237,23 +216,15 @@ class Launcher:
         self._templates[start, traced] = template
         self.host.spared.add(template.pid)
 
-    def _end_spares(self, template: _Interpreter) -> None:
-        if template.spares:
-            template.spares.end_all()
-        template.spares = None
-
-    def _fork(
-        self, template: _Interpreter, container: tuple[bytes, str] | None, spares: Spares | None
-    ) -> tuple[AnyChannel, Greeting]:
-        if spares and (spare := spares.take()):
-            return spare[1], Greeting(spare[0], spare[0], 0)
+    def _fork(self, template: _Interpreter, container: tuple[bytes, str] | None) -> tuple[Channel, Greeting]:
         channel = Channel()
-        template.channel.hand_over(channel, "spawn", container, bool(spares and spares.is_worth_asking))
+        template.channel.hand_over(channel, "spawn", container)
         try:
             greeting = Greeting(*self._answer(channel))
         except BaseException:
             channel.close()
             raise
+        self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
         return channel, greeting
 
     def _place_of(self, target: Target) -> dict[str, str]:
@@ -409,10 +380,7 @@ class Launcher:
             "imports": calling.late_imports,
             "untraced": not traced,
         }
-        self._end_spares(interpreter)
-        can_start_over = self._ask(interpreter, "configure", setup, interpreter in self._templates.values())
-        if can_start_over and not (self.runs_only_programs or self._runs_a_race or self._has_a_server):
-            interpreter.spares = Spares(self.host.spared)
+        self._ask(interpreter, "configure", setup, interpreter in self._templates.values())
 
     def _ask(self, interpreter: _Interpreter, *order: object, doing: str = "import") -> Any:
         interpreter.channel.send(*order)

@@ -29,9 +29,6 @@ class Watcher(Protocol):
 
     def adopt(self, worker: Worker, tid: int) -> Task: ...
 
-    def disown(self, worker: Worker) -> None:
-        """Its process lives on, and may be adopted by a worker of another schedule."""
-
     def awake(self, worker: Worker) -> list[int]:
         """The worker's threads that we have not stopped."""
 
@@ -103,10 +100,6 @@ class Tracer:
             worker.status = -signal.SIGKILL
             self.dead.append(worker)
         return worker.tasks.get(tid) or Task(tid, worker.pid)
-
-    def disown(self, worker: Worker) -> None:
-        worker.tasks.clear()
-        self.tasks[worker.pid] = Task(worker.pid, worker.pid)
 
     def awake(self, worker: Worker) -> list[int]:
         return [task.tid for task in worker.tasks.values() if not task.stopped]
@@ -275,11 +268,6 @@ class Observer:
             self._living[open_process(tid)] = worker
         task = worker.tasks[tid] = Task(tid, worker.pid, worker)
         return task
-
-    def disown(self, worker: Worker) -> None:
-        descriptor = next(each for each, other in self._living.items() if other is worker)
-        del self._living[descriptor]
-        os.close(descriptor)
 
     def awake(self, worker: Worker) -> list[int]:
         return [tid for pid in self.processes(worker) for tid in procfs.threads(pid)]

@@ -11,11 +11,10 @@ from lockfuzz.worker import ENDED_BY_ITSELF
 from lockfuzz.world.containers import KINDS, PidNamespace
 from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.launcher import Started
+from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
-from lockfuzz.world.spares import Spares
 from lockfuzz.world.tasks import AnyChannel, Channel, Lane, Step, Worker
 
 _DESCRIPTORS_AT_THE_START = 5  # A worker has its three streams, its channel, and the file for its stack.
@@ -26,7 +25,7 @@ _MOST_NAPS, _LONGEST_NAP = 50, 2
 
 
 # Given a worker's number in the schedule, whether it is to run the second lock, and the worker itself.
-StartWorker = Callable[[int, bool, Worker], Started]
+StartWorker = Callable[[int, bool, Worker], tuple[AnyChannel, Greeting]]
 
 
 class Workers:
@@ -38,7 +37,6 @@ class Workers:
         self.recorder = recorder
         self.living: dict[str, Worker] = {}
         self._start_worker = start_worker
-        self._spares: dict[Worker, Spares] = {}
         self._replies = replies
         self._real_starts = real_starts
 
@@ -58,11 +56,9 @@ class Workers:
                 worker.shown_pid = before.shown_pid or before.pid
             self.recorder.newborn = worker
         self.clock.allow_readings()
-        started = self._start_worker(number, first.beside, worker)
+        channel, greeting = self._start_worker(number, first.beside, worker)
         self.recorder.newborn = None
-        if started.spares:
-            self._spares[worker] = started.spares
-        self._welcome(self._add_lane(worker, 0, started.channel), started.greeting)
+        self._welcome(self._add_lane(worker, 0, channel), greeting)
         return worker
 
     def lane(self, name: str, thread: int = 0) -> Lane:
@@ -128,24 +124,6 @@ class Workers:
         if not (whole_family or worker.is_a_driver):
             return [worker.pid] if worker.pid and worker.status is None else []
         return [pid for pid in self.watcher.processes(worker) if whole_family or worker.dies_with(pid)]
-
-    def hand_back(self) -> None:
-        """Once the schedule is over: keep each worker that can start over and is then as new."""
-        asked = {worker: spares for worker, spares in self._spares.items() if spares.is_worth_asking}
-        for worker in [each for each in self.living.values() if asked and not _is_plain_and_idle(each)]:
-            self.kill(worker, whole_family=True)  # A release might wait for it.
-        for worker, spares in asked.items():
-            if worker.status is not None:
-                continue
-            is_as_new = self.order(worker.name, "start_over") and _is_plain_and_idle(worker)
-            if not is_as_new or procfs.descriptor_count(worker.pid) > _DESCRIPTORS_AT_THE_START:
-                spares.note_refusal()
-                continue
-            channel = worker.lanes[0].channel
-            del self.living[worker.name], self.pacer.lanes[channel.descriptor]
-            self.pacer.workers.remove(worker)
-            self.watcher.disown(worker)
-            spares.add(worker.pid, channel)
 
     def bury(self) -> None:
         while self.watcher.dead:
@@ -236,11 +214,6 @@ class Workers:
         for task in paused:
             self.host.tracer.wake(task)
         self.pacer.run()
-
-
-def _is_plain_and_idle(worker: Worker) -> bool:
-    has_more = worker.helpers or worker.timers or worker.beat or len(worker.tasks) > 1
-    return not (has_more or worker.doomed or worker.lanes[0].call)
 
 
 def _kill_orphan(pid: int) -> None:

@@ -1,33 +1,19 @@
 """The engine's ways to save a process or a stop must change nothing that a lock could notice."""
 
 import pytest
-from helpers import acquire, lock, play, release, step
-from locks.remembers import FAREWELLS, MARKS
+from helpers import acquire, check, keys, lock, play, release, step
+from locks.remembers import FAREWELLS
 
 from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 
-LEAVE_NOTHING = ("nothing", "only its own object")
 
-
-def _pids_of_two_schedules(fixture, report):
-    trials = [fixture.executor.run((acquire("A"), acquire("B"))) for _ in range(2)]
-    assert [each.history[0].replies[0].status for each in trials] == ["held", "held"]
-    return [list(each.world.recorder.workers) for each in trials]
-
-
-@pytest.mark.parametrize(
-    "mark", [each if each in ("nothing", "a global") else pytest.param(each, marks=pytest.mark.slow) for each in MARKS]
-)
-def test_a_worker_is_used_again_only_if_its_calls_have_left_nothing_in_it(mark):
-    plan = plan_check(lock("remembers:Marks"), options_from(env={"MARK": mark}), Config())
-    first, second = run_request(_pids_of_two_schedules, plan)
-    if mark in LEAVE_NOTHING:
-        assert second == first
-    else:
-        assert set(second).isdisjoint(first)
+def test_the_sweep_pauses_the_first_call_of_a_new_process():
+    assert keys(check(lock("remembers:TidiesOnce"), hazards="pause", until_bug=True, schedules=1)) == {
+        ("one-holder", "pause")
+    }
 
 
 def _exit_after_a_hold(fixture, report):
