@@ -156,6 +156,8 @@ def _accesses_to_files(syscall: Syscall, files: Sequence[File]) -> Iterator[Acce
         yield f"data {stable_name(syscall.file.removesuffix('-shm') + '-wal')}", Mode.READ
     if name in _LOCKS or name in _CLOSES:
         yield from ((f"{what} {alias}", how) for alias in aliases for what, how in _lock_accesses(syscall))
+        # On NFS, these calls send the data that their machine has written.
+        yield from ((f"data {alias}", Mode.WRITE) for alias in aliases if syscall.writes)
         return
     is_a_pipe = any(file.kind == "pipe" and file.inode == syscall.inode for file in files)  # A read empties it.
     if syscall.writes or is_a_pipe or name not in ("open", *_NAMES):

@@ -6,7 +6,7 @@ to our own reducer, which needs far fewer runs than Hypothesis's.
 
 import gc
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from random import Random
 from typing import Any
@@ -17,6 +17,8 @@ from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS, Action, Event
+from lockfuzz.hazards import OPERATIONS
+from lockfuzz.strategies.actions import next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, let_go, take_step
 from lockfuzz.strategies.machine import (
@@ -108,6 +110,7 @@ class RandomWalks:
                 with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:
                     for action in start.schedule if start and not trial.past else ():
                         take_step(trial, action)
+                    self._choose_a_setting(trial, workers, hazards)
                     walk = Walk(_Steps(trial), workers, hazards, self._paths, with_exits=row <= _LONGEST_ROW_WITH_EXITS)
                     for _ in range(random.choice(_LENGTHS)):
                         yield walk
@@ -123,6 +126,12 @@ class RandomWalks:
         others = sorted(search.hazards - search.promised) if with_limits else []
         some = random.sample(others, min(len(others), random.randint(1, _MOST_HAZARDS)))
         return [*random.sample(promised, min(len(promised), _MOST_HAZARDS)), *some]
+
+    def _choose_a_setting(self, trial: Trial, workers: Sequence[str], hazards: list[str]) -> None:
+        """A setting can only be a schedule's first action, where a random draw would seldom put it."""
+        offers = next_actions(trial.state, workers, hazards) if not (trial.history or trial.past) else []
+        if found := [each.action for each in offers if OPERATIONS[each.action.kind].is_a_setting]:
+            take_step(trial, self._random.choice(found))
 
     def _choose_a_start(self, *, with_limits: bool) -> SavedStart | None:
         """Each of last night's schedules gets a turn first. After that, a walk now and then starts from tonight's."""

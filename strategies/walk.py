@@ -122,6 +122,8 @@ class Walk:
 
     def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:
         state, choices = self.state, []
+        if hazard.comes_after and not state.mount:
+            return []
         if hazard.name == PAUSE and sum(bool(call.paused_at) for call in state.calls.values()) >= _MOST_PAUSED:
             return []
         calls = [each for each in self._ordinary_actions() if each.worker == worker and each.kind in CALL_KINDS]

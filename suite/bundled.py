@@ -13,7 +13,8 @@ from lockfuzz.targets import BUNDLED
 
 EXPECTED = {path: read_finding(path) for path in sorted(Path(__file__).parent.glob("expected/*.json"))}
 
-# Our own locks promise every hazard but these, so that any new way to break one fails the night.
+LOCAL = {name for name, hazard in HAZARDS.items() if not hazard.is_asked_for_by}
+# Our own locks promise every local hazard but these, so that any new way to break one fails the night.
 MAY_BREAK = {
     "lease": {"unlink", "fork"},
     "lease-anchored": set(),
@@ -24,7 +25,7 @@ MAY_BREAK = {
 
 def promises(target):
     """A published lock promises only the usual. A new limit in one is news in the report, and no failure."""
-    return sorted(set(HAZARDS) - MAY_BREAK[target]) if target in MAY_BREAK else []
+    return sorted(LOCAL - MAY_BREAK[target]) if target in MAY_BREAK else []
 
 
 def accepted(target):

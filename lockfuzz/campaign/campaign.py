@@ -45,6 +45,7 @@ class Campaign:
         self.began = began
         self.report = report
         self.choice = HazardChoice(settings, self.executor.traits, self.executor.host.denial)
+        self.executor.may_use = self.choice.usable
         self.promised = self.choice.promised
         self.known = Known(self.promised, settings.accepted)
         self.triage = Triage(

@@ -15,9 +15,11 @@ class HazardChoice:
         named = {*traits.promises, *settings.promise}
         implied = {other for name in named - settings.no_promise for other in HAZARDS[name].goes_with}
         self.promised = frozenset({*by_default, *named, *implied} - settings.no_promise)
-        self._asked = fitting if settings.hazards is None else settings.hazards
+        usual = frozenset(name for name in fitting if not HAZARDS[name].is_asked_for_by or name in self.promised)
+        self._asked = usual if settings.hazards is None else settings.hazards
         if settings.with_promised:
             self._asked |= self.promised & fitting
+        self._asked |= {name for name in fitting if HAZARDS[name].is_asked_for_by in self._asked}
         self._asked |= {name for name in fitting if HAZARDS[name].is_always_on}
         self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].goes_with}
         self._noun = model_of(traits).noun

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from lockfuzz.data.history import History, Schedule
+from lockfuzz.data.history import History, Schedule, Syscall
 from lockfuzz.data.table import table
 from lockfuzz.data.words import joined, printable
 
@@ -94,6 +94,24 @@ def timeline(finding: Finding, *, detailed: bool = False) -> str:
     return table(finding.labels, finding.history, detailed=detailed) if finding.history else ""
 
 
+def _loss(step: int, lost: Syscall) -> str:
+    is_data = lost.name in ("write", "truncate", "allocate") or (
+        "O_TRUNC" in lost.detail and "O_CREAT" not in lost.detail
+    )
+    what = {"open": "open", "write": "write to"}.get(lost.name, f"{lost.name} of")
+    call = joined(
+        " ",
+        (
+            f"{lost.worker}'s {'open of' if what == 'open' else what} {lost.file}",
+            lost.detail * (lost.detail[:3] == "to "),
+        ),
+    )
+    sync = "An fsync of that file" if is_data else "An fsync of its folder"
+    return printable(
+        joined(" ", (f"Step {step} loses {call}. {sync} would have kept it.", lost.line and f"It is at {lost.line}"))
+    )
+
+
 def explanation(finding: Finding) -> list[str]:
     lines = list(finding.comparison)
     lines += [
@@ -102,6 +120,7 @@ def explanation(finding: Finding) -> list[str]:
         for reply in event.replies
         if reply.line
     ]
+    lines += [_loss(number, each) for number, event in enumerate(finding.history, 1) for each in event.lost_writes]
     labelled = {"Place": finding.place, "Why": finding.why, "Fix": finding.fix, "Accepted": finding.accepted}
     lines += [finding.evidence, *(f"{label}: {text}" for label, text in labelled.items() if text)]
     if not finding.minimal:

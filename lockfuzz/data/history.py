@@ -18,6 +18,8 @@ LOOK = "look"  # This is the kind of action in which the `observe` of a race run
 BODY_RAISES = "body-raises"  # as the way to release: the lock's exit gets an exception from the body of its `with`
 LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
 CTRL_C, CANCEL = "interrupt", "cancel"
+SENT_TWICE = "sent-twice"  # With this fault, an NFS server runs a request twice.
+POWER_LOSS = "power-loss"
 WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 
@@ -55,6 +57,7 @@ class Action:
     container: str = ""
     beside: bool = False  # the worker runs the second lock
     operation: int = 0  # In a race, this says which of the operations the worker runs.
+    undone: int = 0  # A power cut undoes so many of the latest changes to names.
 
 
 Schedule = tuple[Action, ...]
@@ -78,6 +81,7 @@ class Syscall:
     fault: str = ""  # what was injected, if that was no errno
     since: float = 0.0  # for a write between calls: when its thread last woke
     is_private: bool = False  # a request that concerns only its own session
+    truth: str = ""  # If a local disk would have answered otherwise, this says why, and what is really so.
 
     @property
     def outcome(self) -> str:
@@ -155,6 +159,10 @@ class Event:
     called_at: float = 0.0  # when its call began, if time passed before that
     complaint: str = ""  # of the target's `verify`, if it ran after this step and failed
     observed: tuple[str, ...] = ()  # The result of `observe`, and then its results without temporary files.
+    # These three are given only if the power may fail.
+    uncommitted: int = 0  # So many changes to names could be undone.
+    unwritten: tuple[str, ...] = ()  # These files have data that could be lost.
+    lost_writes: tuple[Syscall, ...] = ()  # The power cut of this step has undone these.
     # Filled in for a report, from the model.
     holders: tuple[str, ...] = ()
     doubtful: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ from lockfuzz.data.history import (
     LOST_REPLY,
     LOST_REQUEST,
     OUTAGE,
+    SENT_TWICE,
     STORE,
     Action,
     Death,
@@ -27,6 +28,7 @@ OUTSIDE = "outside"
 _FAULTS = {
     LOST_REQUEST: "is lost",
     LOST_REPLY: "loses its reply",
+    SENT_TWICE: "is sent twice",
     CTRL_C: "gets Ctrl-C",
     CANCEL: "is where it is cancelled",
 }
@@ -35,6 +37,7 @@ _STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "beat", "resum
 _GOES_WITHOUT_SAYING = ("release", "released"), ("work", "worked"), ("beat", "rested")
 _NARROWEST_COLUMN = 19
 _LONGEST_RESULT = 40
+_MOST_SURPRISES = 4
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,15 @@ def table(labels: Sequence[str], history: History, *, detailed: bool = False) ->
     lines = [line("", names)]
     for row in steps:
         lines.append(line(row.number, [row.cells.get(name, "") for name in names]))
-        for syscall in row.event.syscalls if detailed else ():
+        for syscall in row.event.syscalls if detailed else surprises(row.event):
             lines.append(f"       {syscall.worker}  {syscall_text(syscall):<66}  {printable(syscall.line)}".rstrip())
     return "\n".join(lines)
+
+
+def surprises(event: Event) -> list[Syscall]:
+    """The first few system calls that got another answer than a local disk would give."""
+    firsts = {(each.worker, each.name, each.file, each.truth): each for each in reversed(event.syscalls) if each.truth}
+    return list(reversed(firsts.values()))[:_MOST_SURPRISES]
 
 
 def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
@@ -158,4 +167,4 @@ def syscall_text(syscall: Syscall) -> str:
         text += f"  inode #{syscall.inode}"
     if syscall.injected:
         text += f"  ({syscall.fault or 'injected'})"
-    return printable(text)
+    return printable(f"{text}  [{syscall.truth}]" if syscall.truth else text)

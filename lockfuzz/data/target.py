@@ -92,6 +92,7 @@ class Traits:
     has_shared: bool = False
     has_held: bool = False
     has_work: bool = False
+    is_durable: bool = False  # Work that is done must survive a power cut.
     # With any operations, a worker contends by running one of them, and nobody holds between calls. A `work` that
     # locks for itself is the one operation of its target.
     operations: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ class Reach(Enum):
     WORKER = auto()
     FILE = auto()
     TIME = auto()  # The action moves the clock that all workers share.
+    DISK = auto()  # What the action does depends on all that has been written and synced.
     EVERYONE = auto()
 
 
@@ -40,6 +41,7 @@ class Operation:
     needs_worker: ClassVar[bool] = True
     drawn: ClassVar[tuple[str, ...]] = ()  # If it has any, it has a rule of its own, which takes these fields.
     kills: ClassVar[bool] = False  # its worker
+    is_a_setting: ClassVar[bool] = False  # It comes first, and a search goes on from it as from the start.
     reach: ClassVar[Reach] = Reach.EVERYONE  # A smaller reach lets a search merge more states.
 
     def applies(self, state: State, action: Action) -> bool:
@@ -68,6 +70,8 @@ class Hazard:
     lingers: ClassVar[bool] = True  # it marks workers or files, which are then not used for another schedule
     is_always_on: ClassVar[bool] = False  # where it fits, since a flag of its own has asked for it
     goes_with: ClassVar[tuple[str, ...]] = ()  # the hazards that it cannot happen without
+    is_asked_for_by: ClassVar[str] = ""  # If it has this, it is tried only when it or that hazard is named or promised.
+    comes_after: ClassVar[str] = ""  # It changes a call only in a schedule that has used this hazard.
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # the fields of its actions that its rule takes
     at_points: ClassVar[bool] = False  # it changes a call at one of its system calls
 
@@ -85,6 +89,9 @@ class Hazard:
     def is_promised(self, traits: Traits) -> bool:
         """Without anyone's saying so."""
         return False
+
+    def equip(self, world: World) -> None:
+        """Get a new world ready for a schedule that may use this hazard."""
 
     def validate(self, action: Action) -> None:
         """Raise UsageError if a field of its own is wrong in an action from a file."""

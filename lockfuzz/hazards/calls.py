@@ -88,7 +88,9 @@ class Probe(Acquire):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if (state.unclean or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
-            world.pacer.pass_time(state.traits.seconds_to_expire + GRACE, until_a_call_ends=True)
+            world.pacer.pass_time(
+                state.traits.seconds_to_expire + state.seconds_to_be_seen + GRACE, until_a_call_ends=True
+            )
         return super().perform(world, state, action)
 
 
@@ -105,7 +107,7 @@ class Wait(Operation):
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.workers.lane(action.worker, action.thread))
         lease = state.traits.seconds_to_expire if state.unclean else 0
-        seconds = LONG_WAIT + 1 + lease + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
+        seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
         polls = MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING
         world.pacer.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)

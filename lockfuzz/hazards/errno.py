@@ -17,7 +17,7 @@ class NoLocks(Operation):
     needs_worker = False
 
     def applies(self, state: State, action: Action) -> bool:
-        return not (state.living or state.dead or state.cannot_lock)
+        return not (state.living or state.dead or state.cannot_lock or state.mount)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         # A file system without flock may still have record locks. One whose lock service is down has neither.

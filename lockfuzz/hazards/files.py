@@ -40,6 +40,7 @@ class Tamper(Operation):
     reach = Reach.FILE
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.before_tampering()
         found = find_file(world, action.file)
         try:
             if not found or not self.tamper(world, action.how, *found):

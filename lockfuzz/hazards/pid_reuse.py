@@ -24,7 +24,7 @@ class ReusePid(Operation):
         pids = world.recorder.pids_to_stand_in_for(action.worker)
         if not pids:
             return None
-        world.recorder.stand_ins |= dict.fromkeys(pids, _start_bystander(world))
+        world.recorder.stand_ins |= dict.fromkeys(pids, start_a_bystander(world))
         return action
 
     def mark(self, state: State, action: Action) -> None:
@@ -34,7 +34,7 @@ class ReusePid(Operation):
         return "its PID is reused"
 
 
-def _start_bystander(world: World) -> int:
+def start_a_bystander(world: World) -> int:
     # Start times count in ticks, and a lock may tell a PID's owners apart by them.
     world.pacer.pass_time(_SECONDS_UNTIL_REUSE)
     pid = os.posix_spawnp("sleep", ["sleep", "86400"], {}, setpgroup=0)

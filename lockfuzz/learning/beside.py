@@ -32,6 +32,7 @@ def together(first: Setup, second: Setup) -> Setup:
         has_shared=ours.has_shared and theirs.has_shared,
         has_held=ours.has_held and theirs.has_held,
         has_work=ours.has_work and theirs.has_work,
+        is_durable=ours.is_durable and theirs.is_durable,
         has_background=ours.has_background or theirs.has_background,
         process_wide=ours.process_wide or theirs.process_wide,
         takes_path=ours.takes_path and theirs.takes_path,

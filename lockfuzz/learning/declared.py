@@ -45,6 +45,7 @@ def declared_traits(declared: dict[str, Any], methods: Container[str], target: T
         lease_is_declared=bool(lease),
         renews=declared.get("renews") is True,
         capacity=checked("capacity", 1, is_count, f"a whole number from 1 to {MOST_HOLDERS}"),
+        is_durable=bool(checked("durable", False, declared.get("durable") in (True, False), "True or False")),
         has_shared="acquire_shared" in methods,
         has_held="held" in methods,
         process_wide=holder_is == "process",

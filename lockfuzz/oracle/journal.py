@@ -5,12 +5,13 @@
 - One that was killed, or that failed because of an injected fault, is an optional step with no result. Its user would
   run it again, and until that has happened, nobody observes what it left.
 - What came from outside, such as the passing of time, is an optional step too.
+- A power cut may undo any step before it, which thereby becomes optional.
 """
 
 import sys
 from dataclasses import dataclass, replace
 
-from lockfuzz.data.history import LOOK, Action, Event, Reply
+from lockfuzz.data.history import LOOK, POWER_LOSS, Action, Event, Reply
 from lockfuzz.oracle.temporaries import Temporaries
 
 _NEVER = sys.maxsize
@@ -70,6 +71,10 @@ class Journal:
         elif action.kind == LOOK:
             step = self._append(action)
             step.ended, step.results, step.is_optional = self._position, event.observed, False
+        elif action.kind == POWER_LOSS:
+            self.is_serial = False
+            for step in self.steps:
+                step.results, step.is_optional = (), True
         elif action.kind != "wait":
             self.is_serial = False
             if action.file or action.seconds:

@@ -100,6 +100,10 @@ class State:
         self.done: Counter[str] = Counter()
         self.pids_mislead = False  # one number may mean two workers
         self.cannot_lock = False  # the file system has no locks, so nobody need win
+        self.mount = ""  # If the folder is on NFS, this says how it is mounted.
+        self.seconds_to_be_seen = 0.0  # A worker may need so long to see what another has done.
+        self.uncommitted = 0  # This and the next are those of the latest event.
+        self.unwritten: tuple[str, ...] = ()
         self.other_users: set[str] = set()
         self.just_died: list[str] = []
         self.had_a_fault = False  # A death, an error, a jump in time or any other hazard but a pause counts as one.
@@ -244,6 +248,7 @@ class State:
         if self.started:
             self.started.began = max(self.time, event.called_at)
         self.elapsed, self.time, self.files = event.time - self.time, event.time, event.files
+        self.uncommitted, self.unwritten = event.uncommitted, event.unwritten
         # A call that is paused may have a mutex that anyone's renewal needs.
         if self.elapsed > _A_MOMENT and (self._was_held_up or any(reply.at for reply in event.replies)):
             everyone: list[Hold | Call] = [*self.holds, *self.calls.values()]

@@ -107,7 +107,8 @@ def _likely_hazards(target: object, given: Options) -> list[str]:
     is_command, has_beside = bool(given.command or given.race), bool(given.beside or given.beside_path)
     traits = Traits(medium=medium, is_command=is_command, has_beside=has_beside, takes_path=not given.race)
     traits = replace(traits, is_a_driver=bool(given.driver))
-    return [name for name, hazard in HAZARDS.items() if hazard.fits(traits)]
+    fitting = (hazard for hazard in HAZARDS.values() if hazard.fits(traits))
+    return [hazard.name for hazard in fitting if not hazard.is_asked_for_by or hazard.name in given.promise]
 
 
 def _plans(config: pytest.Config, path: Path, target: object, given: Options) -> list[Plan]:

@@ -2,7 +2,7 @@
 
 from lockfuzz.data.finding import Finding, explanation, needs, replay_command
 from lockfuzz.data.history import Event
-from lockfuzz.data.table import OUTSIDE, Row, columns, rows, syscall_text
+from lockfuzz.data.table import OUTSIDE, Row, columns, rows, surprises, syscall_text
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.report.files import file_of
 from lockfuzz.report.markup import Content, Markup, tag
@@ -67,7 +67,10 @@ def _lane(name: str, row: Row, overlaps: bool) -> Markup:
     if name == OUTSIDE:
         classes += ".outside"
     return tag(
-        classes, tag("span.act", text.replace("->", "→")) if text else None, tag("span.state", words) if words else None
+        classes,
+        tag("span.act", text.replace("->", "→")) if text else None,
+        (tag("span.state", syscall_text(each)) for each in surprises(event) if each.worker == name),
+        tag("span.state", words) if words else None,
     )
 
 

@@ -31,6 +31,8 @@ BUNDLED = {
     "timed-lease": _own("broken:TimedLease", "a lease that runs out after 30 s"),
     "counter": _own("broken:Counter", "a flock that guards a number in a file"),
     "fenced-lease": _own("fencing:Fenced", "a lease whose store refuses an old fencing token"),
+    "nfs-lock": _own("storage:NfsLock", "a flock that holds on a default NFS mount"),
+    "durable-counter": _own("storage:DurableCounter", "a counter in a file that survives a power cut"),
     "filelock": _library("FileLock", "filelock", "FileLock"),
     "filelock-soft": _library("SoftFileLock", "filelock", "SoftFileLock"),
     "filelock-rw": _library("ReadWriteLock", "filelock", "ReadWriteLock"),
@@ -62,5 +64,7 @@ BUNDLED = {
     "broken-no-leak": _own("broken:Leaky", "leaks a descriptor at each refusal"),
     "broken-knows-loss": _own("broken:Oblivious", "never notices that its lease was taken over"),
     "broken-guarded-data": _own("broken:WritesInPlace", "empties its data file before it writes"),
+    "broken-nfs": _own("storage:OnTheFolder", "locks a folder, which NFS does on one machine only"),
+    "broken-power-loss": _own("storage:UnsyncedCounter", "renames a file into place before it is on the disk"),
     "broken-unfenced": _own("fencing:Unfenced", "writes after its lease has run out"),
 }

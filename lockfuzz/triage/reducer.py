@@ -28,7 +28,7 @@ def size(case: Case) -> tuple[int, int, int]:
 def _oddities(action: Action) -> int:
     details = sum(getattr(action, name) != getattr(_PLAIN, name) for name in _DETAILS)
     is_unusual = action.resource != _PLAIN.resource or action.how != OPERATIONS[action.kind].usual_how
-    return details + int(is_unusual) + int(action.kind == "probe")
+    return details + action.undone + int(is_unusual) + int(action.kind == "probe")
 
 
 class Reducer:

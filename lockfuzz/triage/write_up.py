@@ -86,6 +86,7 @@ def _with_source(event: Event, working_folder: str) -> Event:
     return replace(
         event,
         syscalls=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.syscalls),
+        lost_writes=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.lost_writes),
         replies=tuple(replace(reply, line=quoted(reply.line)) for reply in event.replies),
     )
 

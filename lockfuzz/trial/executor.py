@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import LOOK, Action, BlindSpot, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import SEMANTICS
+from lockfuzz.hazards import HAZARDS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
@@ -63,6 +63,7 @@ class Executor:
         self.serial = SerialRuns(self._run_serially)
         # The runs of a race are compared with each other, so each starts at the same time of day.
         self._epoch = int(time.time()) if setup.traits.is_race else 0
+        self.may_use: frozenset[str] = frozenset()  # Each world is made ready for these hazards.
         self._setup = setup
         self._kept: Trial | None = None  # its workers wait for another schedule
 
@@ -190,6 +191,8 @@ class Executor:
         world.clock.sees_every_reading = self.launcher.has_threads or bool(
             self.beside and self.beside.launcher.has_threads
         )
+        for name in self.may_use if traced else ():
+            HAZARDS[name].equip(world)
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
 
     def run(
@@ -203,6 +206,9 @@ class Executor:
         to_its_end: bool = False,
     ) -> Trial:
         """Run a whole schedule, or stop once the invariant `until` has broken. `to_its_end` then finishes a race."""
+        self.may_use |= {
+            name for name, hazard in HAZARDS.items() if hazard.is_asked_for_by and any(map(hazard.is_in, schedule))
+        }
         with self.trial(start=start, detailed=detailed, quick=quick, judged=until in ("", SERIALIZABLE)) as trial:
             for action in schedule:
                 trial.step(action)

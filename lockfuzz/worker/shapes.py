@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from .adapter import Adapter, Waiter
 
-DECLARED = ("reentrant", "lease_seconds", "renews", "needs", "promises", "capacity", "holder_is")
+DECLARED = ("reentrant", "lease_seconds", "renews", "needs", "promises", "capacity", "holder_is", "durable")
 _MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300  # so that the answer fits one message
 _CONTEXT = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 

@@ -18,6 +18,7 @@ _DAY = 86400 * SECOND
 READINGS_UNSEEN = 200  # of the monotonic clock, before one is seen. A loop that only reads it must be made to sleep
 # Ahead of real time, so that no process of the schedule seems to have started in the future.
 _HEAD_START = 5
+_SECONDS_OFF, _SECONDS_TO_BOOT = 10, 5
 _WALL_CLOCKS = (0, 5, 8, 11)
 _MONOTONIC_CLOCKS = (1, 4, 6)
 _BOOT_CLOCKS = (7, 9)
@@ -42,6 +43,7 @@ class Clock:
         """`epoch` is the second at which the wall clock starts. By default that is the present one."""
         self.shared = shared
         self.drag = 0  # Each system call that is recorded takes so many nanoseconds.
+        self.boots = 0  # The machine has started anew so often in this schedule.
         self.sees_every_reading = False
         self.spent_on_file_times = 0  # Each stamp on a file moves the clock, though no worker has looked at it.
         self._own = -shared.taken  # the time that has passed, less what the workers' own readings have taken
@@ -111,6 +113,27 @@ class Clock:
 
     def modified(self, inode: int) -> None:
         self._modified[inode] = self._changed[inode] = self._stamp()
+
+    def birth_and_change(self, inode: int) -> tuple[int, int]:
+        """Each is 0 if that was before the schedule began."""
+        return self._born.get(inode, 0), self._changed.get(inode, 0)
+
+    def copy_times(self, old: int, new: int) -> None:
+        for times in (self._born, self._accessed, self._modified, self._changed):
+            times.pop(new, None)
+            times |= {new: times[old]} if old in times else {}
+
+    def restart(self) -> None:
+        """The machine has been off for a while, and has just booted. Only its wall clock has gone on."""
+        self._advance(_SECONDS_OFF * SECOND)
+        self._origins |= dict.fromkeys((*_MONOTONIC_CLOCKS, *_BOOT_CLOCKS), _SECONDS_TO_BOOT * SECOND - self.now)
+        self.boots += 1
+        self._advance(0)
+
+    @property
+    def booted_at(self) -> int:
+        """The second of the wall clock at which the machine booted."""
+        return (self._origins[time.CLOCK_REALTIME] - self._origins[time.CLOCK_BOOTTIME]) // SECOND
 
     def knows(self, inode: int) -> bool:
         return inode in self._changed

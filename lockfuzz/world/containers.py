@@ -23,6 +23,7 @@ KINDS = {
 class PidNamespace:
     number: int  # in its schedule
     host_name: str  # empty for the machine's own
+    is_a_machine: bool = False  # It has a kernel of its own too, as a client of NFS does.
 
     @property
     def namespace(self) -> str:

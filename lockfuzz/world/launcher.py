@@ -95,6 +95,7 @@ class Launcher:
         self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
         # A worker in a container imports the target anew, unless that import was seen not to ask who it is.
         self.imports_in_containers = False
+        self._asks_in_its_import: dict[object, bool] = {}  # For each kind of place where a worker may be.
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
         self.has_threads = False  # that its import starts. A filter must then be in place before that
         self._has_a_server = bool(target.needs)
@@ -175,10 +176,11 @@ class Launcher:
         self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
     ) -> tuple[AnyChannel, Greeting]:
         """`number` counts the schedule's workers."""
-        container = (seccomp.identity_filter(), worker.container.host_name) if worker.container else None
+        host_name = worker.container.host_name if worker.container else ""
+        container = (seccomp.identity_filter(), host_name) if worker.is_elsewhere else None
         if self.runs_only_programs:
             start, lines = Start.FORKED, lines and not self._runs_a_driver
-        elif container and start is Start.FORKED and self.imports_in_containers:
+        elif container and start is Start.FORKED and self._imports_anew(worker):
             start = Start.LATE
         if start is not Start.FORKED or (start, traced) not in self._templates:
             self.host.shared_clock.allow(0)  # an import runs in real time
@@ -191,7 +193,7 @@ class Launcher:
             self._configure(template, calling, traced, lines)
             channel, greeting = self._fork(template, container)
         if container and start is not Start.FORKED:
-            self.imports_in_containers = worker.has_asked_in_its_import
+            self._asks_in_its_import[self._kind_of(worker)] = worker.has_asked_in_its_import
         worker.runs_programs, worker.lives_for_one_hold = self.runs_only_programs, calling.recipe.release == BY_EXITING
         worker.runs_a_command, worker.runs_a_race = self._runs_a_command, self._runs_a_race
         if self._runs_a_driver:
@@ -200,6 +202,12 @@ class Launcher:
         if calling.uses_random:
             channel.send("seed", number)
         return channel, greeting
+
+    def _imports_anew(self, worker: Worker) -> bool:
+        return self.imports_in_containers and self._asks_in_its_import.get(self._kind_of(worker), True)
+
+    def _kind_of(self, worker: Worker) -> object:
+        return worker.container and worker.container.is_a_machine
 
     def close(self) -> None:
         for template in self._templates.values():

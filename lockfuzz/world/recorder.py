@@ -7,10 +7,11 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
 
-from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, OUTAGE, Point, Syscall
+from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, OUTAGE, SENT_TWICE, Point, Syscall
 from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.file_calls import Storage
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import Service
@@ -47,7 +48,8 @@ class Recorder:
         self.turn: socket.socket | None = None  # at the names that are the whole machine's
         self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
         self.has_a_service = False
-        self.newborn: Worker | None = None  # This worker is being started in a container.
+        self.newborn: Worker | None = None  # This worker is being started in a container, or after a restart.
+        self.storage: Storage | None = None  # It is None for a local disk with the power on.
         self._read_only: set[tuple[int, int]] = set()  # Each is a PID and a descriptor.
         self._labels: dict[int, int] = {}
         self._last_label = 0
@@ -112,7 +114,7 @@ class Recorder:
 
     def can_see(self, asker: Task, pid: int) -> bool:
         """A process of another PID namespace has no number in this one."""
-        owner = self.owner_of(pid)
+        owner = None if self.clock.boots and pid in self.stand_ins else self.owner_of(pid)
         return not (owner and asker.worker) or owner.container is asker.worker.container
 
     def is_another_users(self, asker: Task, pid: int) -> bool:
@@ -205,6 +207,7 @@ class Recorder:
         writes: bool = False,
         error: str = "",
         is_private: bool = False,
+        truth: str = "",
     ) -> None:
         assert task.worker
         if self.clock.drag:
@@ -217,7 +220,7 @@ class Recorder:
             call.seen.add(sight)
         if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):  # the model needs every write
             return
-        fault, task.fault = task.fault or (error if error in (LOST_REQUEST, LOST_REPLY) else ""), ""
+        fault, task.fault = task.fault or (error if error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE) else ""), ""
         thread = task.lane.thread if task.lane else 0
         if call and call is task.worker.beat:
             thread = BACKGROUND
@@ -241,8 +244,11 @@ class Recorder:
                 fault,
                 task.woke / SECOND if is_renewal else 0.0,
                 is_private,
+                truth,
             )
         )
+        if self.storage:
+            self.storage.note(self.syscalls[-1])
 
     def line_of(self, task: Task) -> str:
         assert task.worker

@@ -270,6 +270,8 @@ class Worker:
     doomed: bool = False
     holds: int = 0
     container: PidNamespace | None = None
+    is_elsewhere: bool = False  # Its host name, PID or boot differs from what the template's import saw.
+    is_frozen: bool = False  # Its machine is cut off from the server, so its threads get no turn.
     shown_pid: int = 0  # what it takes for its own, if that is not the real one
     has_asked_in_its_import: bool = False  # It read its PID or its host name there.
     is_other_user: bool = False
@@ -301,4 +303,5 @@ class Worker:
 
     @property
     def paused(self) -> bool:
-        return any(call and call.paused_at for call in (self.beat, *(lane.call for lane in self.lanes.values())))
+        calls = self.beat, *(lane.call for lane in self.lanes.values())
+        return self.is_frozen or any(call and call.paused_at for call in calls)

@@ -36,6 +36,7 @@ class Workers:
         self.host, self.watcher, self.clock, self.traced = pacer.host, pacer.watcher, pacer.clock, pacer.traced
         self.recorder = recorder
         self.living: dict[str, Worker] = {}
+        self.are_machines = False  # Each worker has a machine of its own.
         self._start_worker = start_worker
         self._replies = replies
         self._real_starts = real_starts
@@ -47,14 +48,16 @@ class Workers:
         earlier = list(self.recorder.workers.values())
         number = len(earlier) + 1
         worker = Worker(first.worker, self.host.sandbox.locks)
-        if first.container:
-            kind = KINDS[first.container]
-            worker.container = PidNamespace(number, f"container-{number}" if kind.has_own_name else "")
+        if first.container or self.are_machines:
+            kind = KINDS[first.container or "own name"]
+            name = f"{'machine' if self.are_machines else 'container'}-{number}" if kind.has_own_name else ""
+            worker.container = PidNamespace(number, name, self.are_machines)
             # The one before is most likely whoever holds, or held last.
             before = max(reversed(earlier), key=lambda each: (each.holds, each.has_held), default=None)
             if kind.reuses_a_pid and before:
                 worker.shown_pid = before.shown_pid or before.pid
-            self.recorder.newborn = worker
+        worker.is_elsewhere = bool(worker.container or self.clock.boots)
+        self.recorder.newborn = worker if worker.is_elsewhere else None
         self.clock.allow_readings()
         channel, greeting = self._start_worker(number, first.beside, worker)
         self.recorder.newborn = None

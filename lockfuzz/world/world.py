@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,8 @@ from lockfuzz.world.pacer import FULL_PATIENCE, Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
 from lockfuzz.world.service import Service
+from lockfuzz.world.storage.ext4 import Disk
+from lockfuzz.world.storage.nfs.mount import Mount, MountOptions
 from lockfuzz.world.tasks import Lane, OpenCall, Worker
 from lockfuzz.world.triggers import triggers_of
 from lockfuzz.world.watchers import Watcher
@@ -79,6 +81,7 @@ class World:
             for lane in worker.lanes.values():
                 lane.channel.close()
         self.host.end_processes()
+        self._close_the_storage()
         if self.recorder.turn:
             self.recorder.turn.close()
         if self.service:
@@ -124,6 +127,50 @@ class World:
         """While it lasts, the worker cannot connect to the service or, if there is none, write to the sandbox."""
         if worker := self.workers.living.get(name):
             worker.has_an_outage = lasts
+
+    def mount(self, options: MountOptions) -> None:
+        """From here on the sandbox is on NFS, and each new worker has a machine of its own."""
+        self._close_the_storage()
+        self.recorder.storage, self.workers.are_machines = Mount(self.host, self.recorder, options), True
+
+    def cut_off(self, name: str, seconds: float) -> bool:
+        """The worker's machine cannot reach the NFS server for so long. Return False if it has no lock to lose."""
+        storage, worker = self.recorder.storage, self.workers.living[name]
+        if not (isinstance(storage, Mount) and storage.cut_off(worker)):
+            return False
+        worker.is_frozen = True
+        self.pacer.pass_time(seconds)
+        worker.is_frozen = False
+        return True
+
+    def follow_the_disk(self) -> None:
+        """From here on, keep what is needed to cut the power."""
+        self.recorder.storage = Disk(self.recorder)
+
+    def lose_power(self, undone: int, loses_data_of: Callable[[str], bool]) -> list[int] | None:
+        """End every process at once, and boot again. Return their PIDs, or None if the disk was not followed."""
+        if not isinstance(disk := self.recorder.storage, Disk):
+            return None
+        workers = list(self.pacer.workers)
+        for worker in workers:
+            worker.doomed = True
+            for call in filter(None, (lane.call for lane in worker.lanes.values())):
+                call.ends_its_process = False  # So this is no release.
+            self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)
+        for worker in workers:
+            self.workers.kill(worker, whole_family=True)
+        disk.lose_power(undone, loses_data_of)
+        self.clock.restart()
+        self.files_changed()
+        return [pid for worker in self.recorder.workers.values() for pid in (worker.pid, *worker.helpers)]
+
+    def before_tampering(self) -> None:
+        if self.recorder.storage:
+            self.recorder.storage.sync_everything()
+
+    def _close_the_storage(self) -> None:
+        if self.recorder.storage:
+            self.recorder.storage.close()
 
     def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
         """What a target is given for this resource."""
@@ -204,6 +251,9 @@ class World:
                 self._replies.of_a_beat(worker, worker.beat, action)
         if self.service:
             self.recorder.settle_request(self.service)
+        if storage := self.recorder.storage:
+            storage.end_a_step()
+            self.files_changed()
         self.readings = self.recorder.take_readings()
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
         self.clock_readers, self.recorder.clock_readers = tuple(self.recorder.clock_readers), {}
@@ -212,7 +262,10 @@ class World:
         deaths, self._replies.deaths = tuple(self._replies.deaths), []
         called_at, self._called_at, self._observed_at = self._called_at, 0.0, self.clock.now
         now, observed, self.observed = self._observed_at / SECOND, self.observed, ()
-        return Event(action, now, replies, syscalls, deaths, files, (), lost, granted, called_at, observed=observed)
+        event = Event(action, now, replies, syscalls, deaths, files, (), lost, granted, called_at, observed=observed)
+        if storage:
+            storage.complete(event)
+        return event
 
     def shareable(self, text: str) -> str:
         """A target's words, without the sandbox's path or a secret."""

@@ -170,6 +170,8 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     is_stalled = any(stop.is_stalled for stop in visit.stops)
     if action.kind == "resume":
         return Edge(moves, cost.with_resume(), cost.depth, cost_if_paused=cost)
+    if operation.is_a_setting:
+        return Edge(moves, cost, cost.depth, hazards, cost_if_paused=cost)
     if action.resource != RESOURCES[0]:
         return Edge(moves, cost.plus(extra=DEEPEST), cost.depth, is_fault=True, cost_if_paused=cost.plus(extra=1))
     if not hazard or HAZARDS[hazard].is_always_on or action.kind == "beat":
@@ -184,7 +186,7 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         # To ask held() may renew a lease, so it can race with the paused call. After other steps it is only asked.
         is_only_asked = action.kind == "check" and cost.raced > 0
         return Edge(moves, whole.plus(extra=is_only_asked), whole.depth, hazards, cost_if_paused=cost)
-    if operation.kills and action.how == operation.usual_how:
+    if operation.kills and action.how == operation.usual_how and operation.needs_worker:
         cost, is_fault = cost.with_step().plus(kills=1, extra=bool(visit.stops)), False
     elif traits.lease_seconds and action == long_jump(traits):
         cost, is_fault = _with_jump(visit, traits), False

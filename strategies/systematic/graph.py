@@ -241,7 +241,7 @@ class RealRun:
 
     def _beyond_system_calls(self, node: Node, event: Event, files: tuple[File, ...]) -> Footprint:
         accesses = {conflicts.MOVES_TIME} if self._trial.state.elapsed > _A_WHILE else set()
-        if OPERATIONS[event.action.kind].reach in (Reach.FILE, Reach.EVERYONE):
+        if OPERATIONS[event.action.kind].reach in (Reach.FILE, Reach.DISK, Reach.EVERYONE):
             accesses.add(conflicts.CHANGES_ANYTHING)
         for death in event.deaths:
             is_idle = node.own.get(death.worker, IDLE)[0] == IDLE

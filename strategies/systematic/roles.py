@@ -33,7 +33,7 @@ HAS_HELD, WAS_REFUSED = "+held", "+refused"
 ABANDONED = "abandoned"  # In the shared state: something has gone wrong since the lock was last won.
 
 _END_OF_MEMORY, _SHOWN, _A_HOLDER, _A_WAITER = ";", "=>", "holder ", "waiter "
-_AGE = "aged "
+_AGE, _SETTING, _STORAGE = "aged ", "setting ", "storage "
 _SERVER = 0  # It stands among the files' labels for all that a server stores.
 _CHANGES_ONLY_NAMES = ("unlink", "rmdir", "rename", "link")
 _SHOWS_CONTENT = ("read", "readlink", "stat", "seek", "getxattr", "listxattr")
@@ -74,6 +74,10 @@ def path_in(own: str) -> str:
 
 def has_aged(shared: str) -> bool:
     return f"|{_AGE}" in shared
+
+
+def setting_in(shared: str) -> str:
+    return shared.partition(f"|{_SETTING}")[2].partition("|")[0]
 
 
 def without_waiters(shared: str) -> str:
@@ -146,7 +150,9 @@ class Roles:
             status = PAUSED_ELSEWHERE if any(each.has_reached_elsewhere for _, each in calls) else PAUSED
         inodes = dict.fromkeys(map(self._sign, self._trial.world.open_inodes(worker)))
         progress = "".join(_describe_progress(call, each) for call, each in calls)
-        return f"{status}{''.join(sorted(self._memory[worker]))}{_END_OF_MEMORY}{''.join(inodes)}{progress}"
+        storage = self._trial.world.recorder.storage
+        caches = _shorten(text) if storage and (text := storage.describe_machine(worker, self._sign)) else ""
+        return f"{status}{''.join(sorted(self._memory[worker]))}{_END_OF_MEMORY}{''.join(inodes)}{progress}{caches}"
 
     def shared(self) -> str:
         state = self._state
@@ -167,6 +173,9 @@ class Roles:
             if self._is_abandoned and keeps_time(state.traits)
             else "",
         ]
+        if storage := self._trial.world.recorder.storage:
+            description = storage.describe(self._sign)
+            parts += [_SETTING + description.setting, _STORAGE + description.shared]
         return "|".join(parts)
 
     def _kernel_locks(self) -> Iterator[str]:
@@ -186,7 +195,7 @@ class Roles:
 
     def _add_action(self, action: Action, event: Event) -> None:
         reach = OPERATIONS[action.kind].reach
-        what = f"+{action.kind} {action.how} {stable_name(action.file)} {action.seconds:g}"
+        what = f"+{action.kind} {action.how} {stable_name(action.file)} {action.seconds:g} {action.undone}"
         if self._state.started:
             self._calls[action.worker, action.thread] = _Progress(_kind_of(self._state.started))
             changers = (each for each in CALL_CHANGERS if "pause" not in each.plain)
@@ -201,7 +210,7 @@ class Roles:
             for file in event.files:
                 if file.name == action.file:
                     self._write(file.inode, "", what)
-        elif reach is Reach.EVERYONE:
+        elif reach in (Reach.EVERYONE, Reach.DISK) and not OPERATIONS[action.kind].is_a_setting:
             self._is_abandoned = True
             self._outside += f"{what}{sign_of(action.worker)}"
 

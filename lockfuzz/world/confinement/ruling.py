@@ -1,9 +1,11 @@
 """The decision on one system call: answer it without making it, or make it with other arguments."""
 
+import os
 from collections.abc import Generator
 from typing import NamedTuple
 
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.tasks import Entry, Script, Step
 
 _RED_ZONE = 128  # bytes below the stack pointer that a function may be using
@@ -12,6 +14,12 @@ _RED_ZONE = 128  # bytes below the stack pointer that a function may be using
 class Ruling(NamedTuple):
     result: int | None = None  # the call's answer, if it is not to be made
     arguments: tuple[tuple[int, bytes | int], ...] = ()  # by position; bytes are passed as a pointer to them
+
+
+def on_another_path(spec: Spec, path: str, earlier: Ruling | None = None) -> Ruling:
+    """The call is made with this path in the place of its first. What an `earlier` ruling changes besides stays."""
+    changes = dict(earlier.arguments if earlier else ()) | {spec.places[0][1] or 0: os.fsencode(path) + b"\0"}
+    return Ruling(arguments=tuple(changes.items()))
 
 
 def run_as_ruled(tid: int, ruling: Ruling, arguments: Entry, *, is_exec: bool = False) -> Generator[Step, int, int]:

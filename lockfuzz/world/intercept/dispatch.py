@@ -3,12 +3,14 @@
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
 from lockfuzz.world.intercept.identity import clone_call, identity_call
+from lockfuzz.world.intercept.machine import at_import
 from lockfuzz.world.intercept.requests import SENDS, request_call
 from lockfuzz.world.intercept.signals import process_call
 from lockfuzz.world.intercept.sockets import note_who_waits_for_a_server, socket_call, socket_of
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
 from lockfuzz.world.intercept.unrelated import is_unrelated
+from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
 from lockfuzz.world.paths import locate
 from lockfuzz.world.recorder import Recorder
@@ -22,6 +24,8 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
     if task.worker is None and recorder.newborn and spec and spec.family == "identity":
         return identity_call(recorder, recorder.newborn, task, spec, arguments)
+    if task.worker is None and recorder.newborn and spec and (script := at_import(recorder, task, spec, arguments)):
+        return script
     if task.worker is None or spec is None:
         return host.guard.intercept(task, entry)
     if spec.family in ("socket", "timer"):
@@ -37,6 +41,11 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
             return copy_call(host, recorder, task, spec, entry)
         case "mapping":
             note_mapping(host, recorder, task, locate(task.tid, (4, None), arguments))
+            return None
+        case "sync":
+            if recorder.storage:
+                recorder.storage.sync_everything()
+            ptrace.skip(task.tid, 0)
             return None
         case "path" | "send":
             return host.guard.intercept(task, entry)

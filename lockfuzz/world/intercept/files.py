@@ -7,14 +7,15 @@ import stat
 import struct
 from collections.abc import Generator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
-from lockfuzz.data.history import BlindSpot
+from lockfuzz.data.history import SENT_TWICE, BlindSpot
 from lockfuzz.data.words import joined
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
 from lockfuzz.world.clock import Clock, Stamp
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link, open_flags
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
+from lockfuzz.world.file_calls import FileCall, Running
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept import sqlite
 from lockfuzz.world.intercept.listings import list_with_moved, sort_by_name
@@ -41,6 +42,7 @@ _CHANGES_CONTENT = ("write", "truncate", "allocate")
 _CHANGES_ATTRIBUTES = ("chmod", "chown", "setxattr", "removexattr")
 _STAMPED_THROUGH_LINKS = ("utime", "truncate", "chmod", "setxattr", "getxattr")
 _ONLY_LOOKS = ("stat", "readlink", "access")
+_REFUSALS = (-errno.EAGAIN, -errno.EACCES)
 _LOGGING = ("write", "close", "fsync", "seek", "dup")
 _CODE = (".py", ".pyc", ".so", ".js", ".mjs", ".cjs", ".rb", ".pm")
 MAPPED_FILE = BlindSpot("a mapped file")
@@ -168,65 +170,80 @@ def _in_sandbox(
     if not error and name in recorder.always_failing and "UN" not in detail:
         error = recorder.fail_as_always(task, name)
     was_retry, task.retrying = task.retrying is not None, None
-    status = file.status(follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments))
-    inode = status.st_ino if status else 0
+    task.wanted_range = task.wanted_range if was_retry else None
+    call = FileCall(task, spec, arguments, name, detail, file, destination, moved, error)
+    if storage := recorder.storage:
+        result = yield from storage.run(call, partial(_on_the_real_file, host, recorder))
+    else:
+        result = yield from _on_the_real_file(host, recorder, call)
+    label = recorder.label(call.inode, new=call.is_new)
+    if result in _REFUSALS and not call.error and blocks(name, detail):
+        if not was_retry:
+            recorder.record(task, name, shown, "waits", nth, detail=detail, inode=label)
+        if (yield Step.WAIT_FOR_LOCK):
+            ptrace.end_by_signal(tid)
+        else:
+            task.retrying = nth
+            ptrace.rewind(tid, entry[0], arguments[0])
+        return
+    said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
+    recorder.record(
+        task, name, shown, said, nth, detail=detail, inode=label, writes=call.writes, error=call.error, truth=call.truth
+    )
+
+
+def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running:
+    """Make the call, or fail it. A request for a lock that would sleep gives EAGAIN instead."""
+    task, spec, arguments, name, detail = call.task, call.spec, call.arguments, call.name, call.detail
+    tid = task.tid
+    status = call.file.status(follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments))
+    call.inode = status.st_ino if status else 0
     has_an_outage = task.worker and task.worker.has_an_outage and not recorder.has_a_service
     if has_an_outage and needs_a_writable_disk(name, detail, exists=status is not None):
-        error = recorder.fail_in_an_outage(task, "EROFS")
-    if recorder.mapped and recorder.mapped.get(recorder.label(inode), task.worker) is not task.worker:
-        host.blind_spots.note(MAPPED_FILE, shown, tid)
-    if not error and not moved and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
-        recorder.record(task, name, shown, "ok", nth, detail=detail, inode=recorder.label(inode))
-        return
-
-    task.wanted_range = task.wanted_range if was_retry else None
-    if error or not blocks(name, detail):
-        result = yield from _run(tid, spec, arguments, error, moved)
+        call.error = recorder.fail_in_an_outage(task, "EROFS")
+    if recorder.mapped and recorder.mapped.get(recorder.label(call.inode), task.worker) is not task.worker:
+        host.blind_spots.note(MAPPED_FILE, recorder.sandbox.name_of(call.file.path), tid)
+    if not call.error and not call.ruling and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
+        return 0
+    if call.error or not blocks(name, detail):
+        result = yield from _run(tid, spec, arguments, call.error, call.ruling)
+    elif name == "flock":  # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
+        result = yield from run_with(tid, 1, arguments[1] | fcntl.LOCK_NB, arguments)
     else:
-        # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
-        if name == "flock":
-            result = yield from run_with(tid, 1, arguments[1] | fcntl.LOCK_NB, arguments)
-        else:
-            result = yield from try_to_lock(host.tracer, task, arguments, status, was_retry=was_retry)
-        if result in (-errno.EAGAIN, -errno.EACCES):
-            if not was_retry:
-                recorder.record(task, name, shown, "waits", nth, detail=detail, inode=recorder.label(inode))
-            if (yield Step.WAIT_FOR_LOCK):
-                ptrace.end_by_signal(tid)
-            else:
-                task.retrying = nth
-                ptrace.rewind(tid, entry[0], arguments[0])
-            return
-
-    created = writes = False
+        result = yield from try_to_lock(host.tracer, task, arguments, status)
     if result >= 0:
-        if name == "open" or name in _CREATES:
-            created = name != "open" or ("O_CREAT" in detail and not inode) or "O_TMPFILE" in detail
-            inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
-        is_empty = name == "write" and not result
-        writes = not is_empty and _keep_times(recorder.clock, tid, spec, arguments, inode, detail, created)
-        if name == "chown" and status and (after := file.status()):  # As root, SQLite does that at every open.
-            writes = (after.st_uid, after.st_gid) != (status.st_uid, status.st_gid)
-        if writes:
-            sandbox.note_written(file.path, destination)
-        if created or name in _CHANGES_NAMES:
-            for folder in {os.path.dirname(file.path), os.path.dirname(destination)}:
-                recorder.clock.modified(Located(folder, folder).inode())
-        if name == "fcntl" and "LK" not in detail:
-            host.blind_spots.note(_KERNEL_LEASE, shown, tid)
-        elif name == "ioctl" and arguments[1] & IOCTL_WRITES:
-            host.blind_spots.note(_IOCTL, shown, tid)
-        elif "GETLK" in detail:
-            hide_a_foreign_pid(recorder, task, arguments[2])
-        elif name == "open":
-            recorder.note_opening(task, result, is_read_only=detail.startswith("O_RDONLY"))
-        elif name == "read" and status and arguments[2]:
-            recorder.clock.was_read(status)
-        elif spec.kernel_name == "getdents64" and result and task.worker and task.worker.runs_a_race:
-            sort_by_name(tid, arguments[1], result)
-    said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
-    label = recorder.label(inode, new=created)
-    recorder.record(task, name, shown, said, nth, detail=detail, inode=label, writes=writes, error=error)
+        _note_success(host, recorder, call, status, result)
+    return result
+
+
+def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.stat_result | None, result: int) -> None:
+    task, spec, arguments, name, detail, file = call.task, call.spec, call.arguments, call.name, call.detail, call.file
+    tid, clock = task.tid, recorder.clock
+    if name == "open" or name in _CREATES:
+        call.is_new = name != "open" or ("O_CREAT" in detail and not call.inode) or "O_TMPFILE" in detail
+        call.inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
+    if name == "chown" and before and (after := file.status()):  # As root, SQLite does that at every open.
+        clock.changed(call.inode)
+        call.writes |= (after.st_uid, after.st_gid) != (before.st_uid, before.st_gid)
+    elif name != "write" or result:
+        call.writes |= call.is_buffered or _keep_times(clock, tid, spec, arguments, call.inode, detail, call.is_new)
+    if call.writes:
+        recorder.sandbox.note_written(file.path, call.destination)
+    if call.is_new or name in _CHANGES_NAMES:
+        for folder in {os.path.dirname(file.path), os.path.dirname(call.destination)}:
+            clock.modified(Located(folder, folder).inode())
+    if name == "fcntl" and "LK" not in detail:
+        host.blind_spots.note(_KERNEL_LEASE, recorder.sandbox.name_of(file.path), tid)
+    elif name == "ioctl" and arguments[1] & IOCTL_WRITES:
+        host.blind_spots.note(_IOCTL, recorder.sandbox.name_of(file.path), tid)
+    elif "GETLK" in detail:
+        hide_a_foreign_pid(recorder, task, arguments[2])
+    elif name == "open":
+        recorder.note_opening(task, result, is_read_only=detail.startswith("O_RDONLY"))
+    elif name == "read" and before and arguments[2]:
+        clock.was_read(before)
+    elif spec.kernel_name == "getdents64" and result and task.worker and task.worker.runs_a_race:
+        sort_by_name(tid, arguments[1], result)
 
 
 def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_result) -> bool:
@@ -238,13 +255,14 @@ def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_r
 
 def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Generator[Step, int, int]:
     """Let the system call run, or fail it. Return its result."""
+    error = "" if error == SENT_TWICE else error  # The mount adds the second answer.
     if error == SHORT_WRITE:
         return (yield from _write_half(tid, spec, arguments))
     if error and spec.name == "close":  # a failing close still closes
         yield Step.RUN
         ptrace.set_result(tid, result := -int(getattr(errno, error)))
         return result
-    if error or spec.name == "fsync":  # no schedule cuts the power
+    if error or spec.name == "fsync":  # A real sync would only be slow.
         ptrace.skip(tid, result := -int(getattr(errno, error, 0)))
         return result
     if moved:

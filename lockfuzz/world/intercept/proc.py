@@ -1,14 +1,13 @@
 """Handles looks at /proc: who answers to a PID, and the times that the kernel shows there."""
 
 import errno
-import os
 import re
-import time
 from collections.abc import Generator
 
-from lockfuzz.data.target import IDENTITY, PROBES
-from lockfuzz.world.clock import SECOND, STAT_BYTES, Clock
-from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
+from lockfuzz.data.target import PROBES
+from lockfuzz.world.clock import STAT_BYTES, Clock
+from lockfuzz.world.confinement.ruling import on_another_path, run_as_ruled
+from lockfuzz.world.intercept.machine import about_the_machine
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.paths import Located
@@ -24,17 +23,11 @@ _LONGEST_REST = 200
 
 
 def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script | None:
-    if path == "/proc/uptime" and spec.name == "open":
-        seconds = recorder.clock.read(time.CLOCK_BOOTTIME) / SECOND
-        return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(f"{seconds:.2f} 0.00\n"))
     if path in _LISTS_OF_LOCKS:
         return recorder.as_point(task, spec.name, path)
     assert task.worker
-    container = task.worker.container
-    if path == "/proc/sys/kernel/hostname" and spec.name == "open":
-        recorder.uses.add(IDENTITY)
-        if container and container.host_name:
-            return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(f"{container.host_name}\n"))
+    if spec.name == "open" and (text := about_the_machine(recorder, task.worker, path)):
+        return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(text))
     if not (found := _OF_A_PROCESS.match(path)):
         return None
     meant, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
@@ -116,9 +109,7 @@ def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0
 
 def _run_on(task: Task, spec: Spec, arguments: Entry, path: str) -> Generator[Step, int, int]:
     """Run the system call on another path."""
-    path_at = spec.places[0][1]
-    assert path_at is not None
-    return (yield from run_as_ruled(task.tid, Ruling(arguments=((path_at, os.fsencode(path) + b"\0"),)), arguments))
+    return (yield from run_as_ruled(task.tid, on_another_path(spec, path), arguments))
 
 
 def _unrecorded(task: Task, spec: Spec, arguments: Entry, path: str) -> Script:

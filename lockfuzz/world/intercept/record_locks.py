@@ -14,35 +14,35 @@ from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, LockedRange, LockOwner, Step, Task
 from lockfuzz.world.watchers import Tracer
 
-_FLOCK = struct.Struct("hhqqi4x")  # Its fields are the type, whence, the start, the length and a PID.
+FLOCK_STRUCT = struct.Struct("hhqqi4x")  # Its fields are the type, whence, the start, the length and a PID.
 _PID_OFFSET = 24
 _WITHOUT_SLEEPING = {fcntl.F_SETLKW: fcntl.F_SETLK, fcntl.F_OFD_SETLKW: fcntl.F_OFD_SETLK}
 
 
 def try_to_lock(
-    tracer: Tracer, task: Task, arguments: Entry, status: os.stat_result | None, *, was_retry: bool
+    tracer: Tracer, task: Task, arguments: Entry, status: os.stat_result | None
 ) -> Generator[Step, int, int]:
     """Make a request that would sleep as one that does not. Return its result, which is EAGAIN if it is to wait."""
     command, wanted = as_int(arguments[1]), task.wanted_range
     changes: list[tuple[int, bytes | int]] = [(1, _WITHOUT_SLEEPING[command])]
-    if was_retry and wanted:  # A range that was counted from the end of the file does not move with that end.
+    if wanted:  # A range that was counted from the end of the file does not move with that end.
         length = 0 if wanted.last == sys.maxsize else wanted.last - wanted.first + 1
         kind = fcntl.F_WRLCK if wanted.is_exclusive else fcntl.F_RDLCK
-        changes.append((2, _FLOCK.pack(kind, os.SEEK_SET, wanted.first, length, 0)))
+        changes.append((2, FLOCK_STRUCT.pack(kind, os.SEEK_SET, wanted.first, length, 0)))
     result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), arguments)
     # The kernel looks for a deadlock as a wait begins. A sleeper that nothing has woken does not look again.
     if result not in (-errno.EAGAIN, -errno.EACCES) or not status or wanted:
         return result
-    task.wanted_range = wanted = _requested_range(task, arguments, status)
+    task.wanted_range = wanted = requested_range(task, arguments, status)
     if not _would_deadlock(tracer, wanted):
         return result
     ptrace.set_result(task.tid, -errno.EDEADLK)
     return -errno.EDEADLK
 
 
-def _requested_range(task: Task, arguments: Entry, status: os.stat_result) -> LockedRange:
+def requested_range(task: Task, arguments: Entry, status: os.stat_result) -> LockedRange:
     descriptor, command = as_int(arguments[0]), as_int(arguments[1])
-    kind, whence, start, length, _ = _FLOCK.unpack(ptrace.read(task.tid, arguments[2], _FLOCK.size))
+    kind, whence, start, length, _ = FLOCK_STRUCT.unpack(ptrace.read(task.tid, arguments[2], FLOCK_STRUCT.size))
     if whence != os.SEEK_SET:
         start += status.st_size if whence == os.SEEK_END else procfs.position_of(task.tid, descriptor)
     first, last = (start + length, start - 1) if length < 0 else (start, start + length - 1 if length else sys.maxsize)
@@ -72,13 +72,15 @@ def _would_deadlock(tracer: Tracer, wanted: LockedRange) -> bool:
 
 
 def kind_and_start(tid: int, address: int) -> tuple[int, int]:
-    kind, _, start, *_ = _FLOCK.unpack(ptrace.read(tid, address, _FLOCK.size).ljust(_FLOCK.size, b"\0"))
+    kind, _, start, *_ = FLOCK_STRUCT.unpack(
+        ptrace.read(tid, address, FLOCK_STRUCT.size).ljust(FLOCK_STRUCT.size, b"\0")
+    )
     return kind, start
 
 
 def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
     """After F_GETLK, the kernel gives 0 for a holder in another PID namespace."""
-    pid = _FLOCK.unpack(ptrace.read(task.tid, address, _FLOCK.size))[-1]
+    pid = FLOCK_STRUCT.unpack(ptrace.read(task.tid, address, FLOCK_STRUCT.size))[-1]
     if pid > 0 and not recorder.can_see(task, pid):
         ptrace.write(task.tid, address + _PID_OFFSET, bytes(4))
 

@@ -3,7 +3,7 @@
 None misreports state, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a lock.
 """
 
-from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST
+from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST, SENT_TWICE
 
 SHORT_WRITE = "short"
 # Where Python raises at once, and nothing has happened yet. No code can be safe at a close, and Python passes over
@@ -16,6 +16,7 @@ _CHANGE_A_FILE = (
     *("write", "truncate", "allocate", "utime", "chmod", "chown", "setxattr", "removexattr"),
     *("unlink", "rmdir", "rename", "link"),
 )
+_NOT_IDEMPOTENT = ("mkdir", "symlink", "link", "unlink", "rmdir", "rename")
 _ERRORS = {
     "open": ("EMFILE",),
     "close": ("EIO",),
@@ -59,7 +60,7 @@ def needs_a_writable_disk(name: str, detail: str, *, exists: bool) -> bool:
 
 def errors_for(name: str, detail: str) -> tuple[str, ...]:
     interruptions = (CTRL_C, CANCEL) if name in _INTERRUPTIBLE else (CANCEL,) if name in (*_ERRORS, AWAIT) else ()
-    return (*_failures_of(name, detail), *interruptions)
+    return (*_failures_of(name, detail), *interruptions, *[SENT_TWICE] * (name in _NOT_IDEMPOTENT))
 
 
 def _failures_of(name: str, detail: str) -> tuple[str, ...]:
@@ -77,4 +78,4 @@ def _failures_of(name: str, detail: str) -> tuple[str, ...]:
 
 
 ERRNOS = frozenset(error for errors in _ERRORS.values() for error in errors) | {"EINTR"}
-EVERY_ERROR = ERRNOS | {LOST_REQUEST, LOST_REPLY, CTRL_C, CANCEL}
+EVERY_ERROR = ERRNOS | {LOST_REQUEST, LOST_REPLY, CTRL_C, CANCEL, SENT_TWICE}

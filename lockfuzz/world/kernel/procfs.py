@@ -169,6 +169,11 @@ def position_of(tid: int, descriptor: int) -> int:
     return int(read(f"/proc/{tid}/fdinfo/{descriptor}").partition("pos:")[2].partition("\n")[0] or 0)
 
 
+def flags_of(tid: int, descriptor: int) -> int:
+    """Those with which the file was opened."""
+    return int(read(f"/proc/{tid}/fdinfo/{descriptor}").partition("flags:")[2].partition("\n")[0] or "0", 8)
+
+
 def sockets_on_port(port: int) -> set[str]:
     """The sockets of the machine that listen on this port or take its datagrams, named as `open_files` names them."""
     found = set()

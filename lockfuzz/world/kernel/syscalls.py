@@ -100,6 +100,7 @@ _HANDLED = (
     _copy("copy_file_range", 0, 2, 4),
     _copy("splice", 0, 2, 4),
     _copy("tee", 0, 1, 2),
+    _other("sync", "sync syncfs"),
     _other("mapping", "mmap", 3),
     _other("socket", "bind connect listen"),
     _other("send", "sendto sendmsg sendmmsg"),
@@ -148,7 +149,7 @@ _HARMLESS = {
         socket socketpair accept accept4 recvfrom recvmsg shutdown getsockname getpeername getsockopt""",
     "the machine": """
         getcpu getrandom clock_getres fstatfs ustat sysfs statmount listmount lsm_list_modules
-        name_to_handle_at sync syncfs sync_file_range readahead fadvise64 cachestat perf_event_open uretprobe uprobe""",
+        name_to_handle_at sync_file_range readahead fadvise64 cachestat perf_event_open uretprobe uprobe""",
     "not implemented by any kernel": """
         _sysctl afs_syscall create_module epoll_ctl_old epoll_wait_old get_kernel_syms getpmsg lookup_dcookie nfsservctl
         putpmsg query_module security tuxcall uselib vserver""",

@@ -1,0 +1,69 @@
+"""The folder is an NFS mount, and each worker is a machine of its own. `world/storage/nfs` has the model."""
+
+from typing import ClassVar
+
+from lockfuzz.data.history import Action
+from lockfuzz.data.target import Traits
+from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.oracle.state import State
+from lockfuzz.world.storage.nfs.client import LONGEST_DELAY
+from lockfuzz.world.storage.nfs.mount import MountOptions
+from lockfuzz.world.world import World
+
+NFS = "nfs"
+
+
+class MountTheFolder(Operation):
+    """A folder does not become a mount in mid-life, so this comes before anything else."""
+
+    kind = "mount"
+    hows: ClassVar[tuple[str, ...]] = ("4", "3")
+    usual_how = "4"
+    needs_worker = False
+    is_a_setting = True
+
+    def applies(self, state: State, action: Action) -> bool:
+        return not (state.living or state.dead or state.mount or state.had_a_fault) and state.traits.medium.files
+
+    def perform(self, world: World, state: State, action: Action) -> Action | None:
+        world.mount(self.options(action))
+        return action
+
+    def options(self, action: Action) -> MountOptions:
+        return MountOptions(int(action.how))
+
+    def mark(self, state: State, action: Action) -> None:
+        state.mount, state.seconds_to_be_seen = f"{self.kind} {action.how}", LONGEST_DELAY
+        state.had_a_fault = state.pids_mislead = True
+
+    def label(self, action: Action) -> str:
+        return f"the folder is on NFS {action.how}"
+
+
+class Nfs(Hazard):
+    name = NFS
+    summary = "each worker is a machine with a default NFS mount of the folder, of version 3 or 4"
+    operations = (MountTheFolder(),)
+    drawn = ("how",)
+    needs_tracer = True
+    is_asked_for_by = NFS
+
+    def fits(self, traits: Traits) -> bool:
+        return traits.medium.files
+
+    def actions(self, view: View) -> list[Action]:
+        return [Action("mount", how=how) for how in MountTheFolder.hows]
+
+
+class NfsFault(Hazard):
+    """One that a default mount meets only rarely, or not at all. To promise nfs is not to promise it."""
+
+    needs_tracer = True
+    goes_with = (NFS,)
+    is_asked_for_by = NFS
+
+    def fits(self, traits: Traits) -> bool:
+        return traits.medium.files
+
+
+HAZARD = Nfs()

@@ -1,0 +1,37 @@
+"""The folder is on NFS 3 with the mount option nolock, which keeps every kernel lock on its own machine."""
+
+from collections.abc import Iterator, Sequence
+
+from lockfuzz.data.history import Action, Schedule
+from lockfuzz.hazards.base import View
+from lockfuzz.hazards.nfs import MountTheFolder, NfsFault
+from lockfuzz.world.storage.nfs.mount import MountOptions
+
+
+class MountWithoutLocks(MountTheFolder):
+    kind = "mount-nolock"
+    hows = ("",)
+    usual_how = ""
+
+    def options(self, action: Action) -> MountOptions:
+        return MountOptions(3, has_locks=False)
+
+    def label(self, action: Action) -> str:
+        return "the folder is on NFS 3, with nolock"
+
+
+class NoLock(NfsFault):
+    name = "nfs-nolock"
+    summary = "with nfs: the mount has the option nolock, so every kernel lock succeeds on each machine"
+    operations = (MountWithoutLocks(),)
+    drawn = ()
+
+    def actions(self, view: View) -> list[Action]:
+        return [Action(MountWithoutLocks.kind)]
+
+    def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
+        yield from super().removals(schedule, used)
+        yield tuple(Action("mount", how="3") if each.kind == MountWithoutLocks.kind else each for each in schedule)
+
+
+HAZARD = NoLock()

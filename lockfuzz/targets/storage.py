@@ -1,0 +1,81 @@
+"""Twins for shared folders and power cuts. In each pair both are sound on a local disk with the power on."""
+
+import fcntl
+import os
+from contextlib import suppress
+from typing import ClassVar
+
+from .broken import Flock
+
+
+class NfsLock(Flock):
+    """Sound on a default NFS mount: a kernel lock on a regular file that is open for writing and is never deleted.
+
+    The server decides who has it, and no cached name or attribute has a say. No lock of this kind can survive the
+    mount option nolock, or a partition that outlasts the client's lease.
+    """
+
+    promises: ClassVar[set[str]] = {"nfs"}
+
+
+class OnTheFolder(Flock):
+    """Breaks one-holder on NFS, where a lock on a folder never leaves its machine."""
+
+    promises: ClassVar[set[str]] = {"nfs"}
+
+    def acquire(self) -> bool:
+        os.makedirs(self.path, exist_ok=True)
+        self.descriptor = os.open(self.path, os.O_RDONLY)
+        with suppress(BlockingIOError):
+            fcntl.flock(self.descriptor, self.operation)
+            return True
+        self.release()
+        return False
+
+
+def _count(path: str) -> int:
+    with suppress(FileNotFoundError), open(path) as file:
+        return int(file.read())
+    return 0
+
+
+class UnsyncedCounter(Flock):
+    """Breaks guarded-data after a power cut: the file gets its name before its content is on the disk."""
+
+    promises: ClassVar[set[str]] = {"power-loss"}
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.data = os.path.realpath(path)
+
+    def work(self) -> None:
+        with open(self.data + ".new", "w") as file:
+            file.write(str(_count(self.data) + 1))
+            file.flush()
+            self.sync(file.fileno())
+        os.replace(self.data + ".new", self.data)
+
+    def sync(self, descriptor: int) -> None:
+        pass
+
+    @staticmethod
+    def verify(path: str, done: int, begun: int) -> None:
+        count = _count(path)
+        assert done <= count <= begun, f"the count is {count}, after {done} done and {begun} begun"
+
+
+class DurableCounter(UnsyncedCounter):
+    """Sound: it syncs the new file before the rename, and the folder after it."""
+
+    durable = True
+
+    def work(self) -> None:
+        super().work()
+        folder = os.open(os.path.dirname(self.data), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def sync(self, descriptor: int) -> None:
+        os.fsync(descriptor)

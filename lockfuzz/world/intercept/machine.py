@@ -1,0 +1,49 @@
+"""Answers what a worker asks /proc about its machine: its name, when it booted, and which boot this is."""
+
+import re
+import time
+import uuid
+
+from lockfuzz.data.target import IDENTITY
+from lockfuzz.world.clock import SECOND
+from lockfuzz.world.confinement.ruling import on_another_path, script_for
+from lockfuzz.world.intercept.times import clock_id_in, tell_the_time
+from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.paths import locate
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.tasks import Entry, Script, Task, Worker
+
+_HOST_NAME, _BOOT_ID = "/proc/sys/kernel/hostname", "/proc/sys/kernel/random/boot_id"
+
+
+def about_the_machine(recorder: Recorder, worker: Worker, path: str) -> str:
+    """The text that this worker is to find in that file, or nothing if the real one will do."""
+    clock, container = recorder.clock, worker.container
+    if path == _HOST_NAME:
+        recorder.uses.add(IDENTITY)
+        return f"{container.host_name}\n" if container and container.host_name else ""
+    if path == "/proc/uptime":
+        return f"{clock.read(time.CLOCK_BOOTTIME) / SECOND:.2f} 0.00\n"
+    if path == "/proc/stat" and clock.boots:
+        return re.sub(r"(?m)^btime \d+", f"btime {clock.booted_at}", procfs.read(path))
+    machine = container.number if container and container.is_a_machine else 0
+    if path == _BOOT_ID and (machine or clock.boots):
+        return f"{uuid.uuid5(uuid.NAMESPACE_OID, f'{machine} {clock.boots}')}\n"
+    return ""
+
+
+def at_import(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script | None:
+    """For a worker that imports its target on another machine or after a restart, and may keep what it learns."""
+    worker, clock = recorder.newborn, recorder.clock
+    assert worker
+    if spec.family == "clock" and clock.boots and clock.controls(clock_id := clock_id_in(spec, arguments)):
+        tell_the_time(task.tid, spec, arguments, clock.read(clock_id))
+        return script_for(task.tid, None, arguments)
+    if spec.name != "open":
+        return None
+    text = about_the_machine(recorder, worker, locate(task.tid, spec.places[0], arguments).path)
+    if not text:
+        return None
+    worker.has_asked_in_its_import = True
+    return script_for(task.tid, on_another_path(spec, recorder.sandbox.stand_in_file(text)), arguments)

@@ -1,0 +1,274 @@
+"""Keeps what ext4 would not yet have on its disk, and can put the sandbox into a state that a power cut may leave.
+
+The rules are those of ext4's default options. Changes to names go into a journal, of which a beginning survives. The
+journal is committed by a sync, and after five seconds. A file's data reaches the disk apart from that, and may be lost
+while its name survives. It is written by a sync, after 35 seconds, and ahead of the commit if the file is renamed over
+another, or closed after it was truncated to nothing.
+"""
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+
+from lockfuzz.data.history import Event, Syscall
+from lockfuzz.data.names import stable_name
+from lockfuzz.world.baseline import remove, walk
+from lockfuzz.world.clock import SECOND
+from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
+from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.syscalls import as_int
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.storage.real_file import RealFile
+
+_COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
+_RENAME_EXCHANGE = 2
+_CHANGES_CONTENT = ("write", "truncate", "allocate")
+_CHANGES_DESCRIBED = 3  # A search tells states apart by so many of the latest changes.
+_IN_MEMORY = ("/run", "/var/run", "/var/lock", "/dev/shm")  # These folders are empty after a restart.
+
+
+@dataclass(eq=False, slots=True)
+class _Change:
+    """One entry of the journal that is not committed."""
+
+    number: int  # Changes and versions are numbered together, in the order in which they came about.
+    made_at: int
+    undo: Callable[[], None] | None  # It is None for the allocation of a file's blocks, which shows in no name.
+    file: "_File | None"
+    cause: Syscall | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _Version:
+    """What a file has after one write or truncation."""
+
+    number: int
+    made_at: int
+    content: bytes
+    is_a_truncation: bool = False
+    is_written_by: int | None = None  # It is on the disk once the change with this number is.
+    cause: Syscall | None = None
+
+
+@dataclass(eq=False, slots=True)
+class _File:
+    real: RealFile
+    versions: list[_Version] = field(default_factory=list)
+    was_emptied: bool = False  # It has been truncated to nothing, and not closed since.
+
+    def after_a_power_cut(self, first_undone: int, *, loses_data: bool) -> tuple[bytes, Syscall | None]:
+        """Its content, and the last write that is missing from it."""
+        content, lost = b"", None
+        for version in self.versions:
+            is_written = version.is_written_by is not None and version.is_written_by < first_undone
+            if is_written or (version.number < first_undone and not loses_data):
+                content, lost = version.content, None
+            elif version.is_a_truncation and version.number < first_undone:
+                content = content[: len(version.content)].ljust(len(version.content), b"\0")
+            elif not version.is_a_truncation:
+                lost = version.cause
+        return content, lost
+
+    @property
+    def is_unwritten(self) -> bool:
+        return any(each.is_written_by is None and not each.is_a_truncation for each in self.versions)
+
+
+class Disk:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._clock, self._sandbox = recorder, recorder.clock, recorder.sandbox
+        self._numbers = count(1)
+        self._journal: list[_Change] = []
+        self._files: dict[int, _File] = {}  # By inode. Each is open here, so no other file can get its inode.
+        self._without_a_cause: list[_Change | _Version] = []
+        self._lost: tuple[Syscall, ...] = ()
+
+    def run(self, call: FileCall, perform: Perform) -> Running:
+        self.end_a_step()
+        name, path, destination = call.name, call.file.path, call.destination
+        file = None
+        if name in (*_CHANGES_CONTENT, "unlink") or "O_TRUNC" in call.detail:
+            file = self._follow(
+                os.path.realpath(path) if call.file.is_by_name and name != "unlink" else call.file.handle
+            )
+        removed = destination if name == "rename" else path
+        put_back = self._way_to_put_back(removed) if name in ("unlink", "rmdir", "rename") else None
+        result = yield from perform(call)
+        if result < 0:
+            return result
+        if call.is_new and "O_TMPFILE" not in call.detail:
+            made = os.path.realpath(path) if name == "open" else path
+            self._add_a_change(partial(remove, made), self._follow(made))
+        elif name == "link":
+            self._add_a_change(partial(remove, destination), self._follow(destination))
+        elif name == "rename":
+            self._note_a_rename(call, put_back)
+        elif put_back:
+            self._add_a_change(put_back, file)
+        elif file:
+            self._note_new_content(call, file)
+        elif name == "fsync":
+            self._sync(self._files.get(call.inode), is_a_folder=os.path.isdir(call.file.handle))
+        elif name == "close" and (closed := self._files.get(call.inode)) and closed.was_emptied:
+            closed.was_emptied = False
+            self._allocate(closed)
+        return result
+
+    def note(self, syscall: Syscall) -> None:
+        for each in self._without_a_cause:
+            each.cause = syscall
+        self._without_a_cause.clear()
+
+    def end_a_step(self) -> None:
+        now = self._clock.now
+        for file in self._files.values():
+            if any(each.is_written_by is None and now - each.made_at > _WRITE_BACK for each in file.versions):
+                self._sync(file)
+        while self._journal and now - self._journal[0].made_at > _COMMIT:
+            del self._journal[0]
+
+    def complete(self, event: Event) -> None:
+        event.uncommitted = len(self._changes_that_show())
+        event.unwritten = tuple(self._unwritten_files())
+        event.lost_writes, self._lost = self._lost, ()
+
+    def sync_everything(self) -> None:
+        self.close()
+        self._files, self._journal = {}, []
+
+    def describe(self, sign: Sign) -> Description:
+        latest = (each.cause for each in self._changes_that_show()[-_CHANGES_DESCRIBED:])
+        changes = " ".join(f"{cause.name} {stable_name(cause.file)}" for cause in latest if cause)
+        return Description(shared=f"{changes}; {' '.join(map(stable_name, self._unwritten_files()))}")
+
+    def describe_machine(self, worker: str, sign: Sign) -> str:
+        return ""
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.real.close()
+
+    def lose_power(self, undone: int, loses_data_of: Callable[[str], bool]) -> None:
+        """Undo so many of the latest changes to names, and drop the unwritten data of the files that it asks about.
+
+        Every worker must have ended.
+        """
+        self.end_a_step()
+        changes = self._changes_that_show()[-undone:] if undone else []
+        first_undone = changes[0].number if changes else next(self._numbers)
+        lost = [change.cause for change in changes]
+        for change in reversed(changes):
+            with suppress(OSError):  # A user's own rule may have changed the folder.
+                assert change.undo
+                change.undo()
+        for path, status in walk(self._sandbox.box).items():
+            if file := self._files.get(status.st_ino):
+                loses_data = loses_data_of(self._sandbox.name_of(path))
+                content, write = file.after_a_power_cut(first_undone, loses_data=loses_data)
+                file.real.replace_content(content)
+                lost += [replace(write, file=self._sandbox.name_of(path))] if write else []
+        for folder in _IN_MEMORY:
+            for path, status in walk(self._sandbox.outside + folder).items():
+                if not stat.S_ISDIR(status.st_mode):
+                    remove(path)
+        self._lost = tuple(dict.fromkeys(filter(None, lost)))
+        self.sync_everything()
+
+    def _changes_that_show(self) -> list[_Change]:
+        return [each for each in self._journal if each.undo]
+
+    def _unwritten_files(self) -> list[str]:
+        unwritten = {inode for inode, file in self._files.items() if file.is_unwritten}
+        listed = self._sandbox.files() if unwritten else []
+        return sorted(self._sandbox.name_of(path) for path, status in listed if status.st_ino in unwritten)
+
+    def _follow(self, path: str) -> _File | None:
+        """What a regular file has when it is first seen is on the disk already."""
+        try:
+            status = os.stat(path, follow_symlinks=path.startswith("/proc/"))
+        except OSError:
+            return None
+        if status.st_ino not in self._files and stat.S_ISREG(status.st_mode):
+            real = RealFile(path)
+            self._files[status.st_ino] = _File(real, [_Version(0, 0, real.content(), is_written_by=0)])
+        return self._files.get(status.st_ino)
+
+    def _add_a_change(self, undo: Callable[[], None] | None, file: _File | None) -> int:
+        self._journal.append(change := _Change(next(self._numbers), self._clock.now, undo, file))
+        self._without_a_cause.append(change)
+        return change.number
+
+    def _note_new_content(self, call: FileCall, file: _File) -> None:
+        content, is_a_truncation = file.real.content(), call.name != "write"
+        if is_a_truncation and content == file.versions[-1].content:
+            return
+        number = self._add_a_change(_is_undone_with_the_content, file) if is_a_truncation else next(self._numbers)
+        file.versions.append(_Version(number, self._clock.now, content, is_a_truncation))
+        self._without_a_cause.append(file.versions[-1])
+        file.was_emptied |= is_a_truncation and not content
+        descriptor = as_int(call.arguments[call.spec.places[0][0] or 0])
+        if call.name == "write" and procfs.flags_of(call.task.tid, descriptor) & os.O_DSYNC:
+            self._sync(file)
+
+    def _note_a_rename(self, call: FileCall, put_back: Callable[[], None] | None) -> None:
+        source, destination = call.file.path, call.destination
+        is_an_exchange = call.spec.kernel_name == "renameat2" and call.arguments[4] & _RENAME_EXCHANGE
+
+        def undo() -> None:
+            spare = f"{self._sandbox.scratch}/exchanged"
+            moves = [(source, spare), (destination, source), (spare, destination)]
+            for old, new in moves if is_an_exchange else moves[1:2]:
+                os.rename(old, new)
+            if put_back and not is_an_exchange:
+                put_back()
+
+        if (file := self._follow(destination)) and put_back and not is_an_exchange:
+            self._allocate(file)
+        self._add_a_change(undo, file)
+
+    def _way_to_put_back(self, path: str) -> Callable[[], None] | None:
+        """None if nothing has that name."""
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return None
+        if file := self._follow(path):
+            return partial(self._put_back, file, path)
+        if stat.S_ISLNK(status.st_mode):
+            return partial(os.symlink, os.readlink(path), path)
+        return partial(os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod, path, status.st_mode)
+
+    def _put_back(self, file: _File, path: str) -> None:
+        """Give the file this name again. One that has no name left is made anew, with the times that it had."""
+        old = os.stat(file.real.path)
+        if old.st_nlink:
+            os.link(file.real.path, path, follow_symlinks=True)
+            return
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, stat.S_IMODE(old.st_mode)))
+        os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+        gone, file.real, inode = file.real, RealFile(path), os.stat(path).st_ino
+        self._files[inode] = self._files.pop(old.st_ino)
+        self._recorder.label(inode, new=True)
+        self._clock.copy_times(old.st_ino, inode)
+        gone.close()
+
+    def _allocate(self, file: _File) -> None:
+        """The file's data is on its way, and the journal waits for it before it commits anything later."""
+        number = self._add_a_change(None, file)
+        for version in file.versions:
+            version.is_written_by = number if version.is_written_by is None else version.is_written_by
+
+    def _sync(self, file: _File | None, *, is_a_folder: bool = False) -> None:
+        """A commit takes every earlier change with it. A file that has not changed needs none."""
+        if is_a_folder or (file and (file.is_unwritten or any(each.file is file for each in self._journal))):
+            self._journal.clear()
+        if file:
+            file.versions = [replace(file.versions[-1], is_written_by=0)]
+
+
+def _is_undone_with_the_content() -> None:
+    """A truncation is one of its file's versions too, and is undone with those."""

@@ -1,0 +1,149 @@
+"""Decides which kernel locks meet on NFS.
+
+The real kernel still keeps the locks, and so knows when each ends. This adds what NFS does differently: a `flock` is a
+byte range to the server, some locks never leave their machine, and a machine that is cut off can lose its locks.
+"""
+
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from lockfuzz.world.file_calls import FileCall, Perform, Running
+from lockfuzz.world.intercept.record_locks import FLOCK_STRUCT, requested_range
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.syscalls import as_int
+from lockfuzz.world.storage.nfs.client import Client
+from lockfuzz.world.storage.nfs.server import Attributes, Handle
+from lockfuzz.world.tasks import run_with
+
+# Each of these is a client, a PID and a descriptor through which that process has the file open.
+Openers = Callable[[Handle], Iterator[tuple[Client, int, int]]]
+
+
+class NfsLock(NamedTuple):
+    client: Client
+    handle: Handle
+    kind: str  # FLOCK, POSIX or OFDLCK
+    owner: int  # This is a PID for a POSIX lock, and otherwise a descriptor.
+    is_exclusive: bool
+    first: int = 0
+    last: int = sys.maxsize
+
+    def overlaps(self, other: "NfsLock") -> bool:
+        return self.handle == other.handle and self.first <= other.last and other.first <= self.last
+
+    def has_the_owner_of(self, other: "NfsLock") -> bool:
+        return (self.client, self.kind, self.owner) == (other.client, other.kind, other.owner)
+
+
+class LockManager:
+    def __init__(self, openers: Openers, *, is_in_use: bool) -> None:
+        """With the mount option nolock, it is not in use."""
+        self._openers, self._is_in_use = openers, is_in_use
+        # These were granted although the real kernel refused them. Each has the descriptor that it ends with.
+        self.unknown_to_the_kernel: dict[NfsLock, int] = {}
+
+    def is_local(self, file: Attributes) -> bool:
+        return file.is_a_folder or not self._is_in_use
+
+    def forget_the_closed(self) -> None:
+        self.unknown_to_the_kernel = {
+            lock: descriptor
+            for lock, descriptor in self.unknown_to_the_kernel.items()
+            if any((client, number) == (lock.client, descriptor) for client, _, number in self._openers(lock.handle))
+        }
+
+    def run(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        request = _request(call, client, file)
+        if "UN" in call.detail:
+            self._drop(request)
+            client.lost_locks.discard(file.handle)
+            return (yield from perform(call))
+        rivals = self._rivals(request, call)
+        seen = [each for each in rivals if self._meets(each, request, is_local=self.is_local(file))]
+        if "GETLK" in call.detail:
+            if (result := (yield from perform(call))) >= 0:
+                _answer_a_question(call, seen)
+            call.truth = self._why_unseen(file) if rivals and not seen else ""
+            return result
+        for cut_off in [each for each in seen if each.client.is_cut_off and each.client is not client]:
+            cut_off.client.lost_locks.add(file.handle)
+            seen.remove(cut_off)
+        if any(not _is_the_same_sort(each, request) or each in self.unknown_to_the_kernel for each in seen):
+            yield from run_with(call.task.tid, 0, -1, call.arguments)  # The real kernel would grant it.
+            ptrace.set_result(call.task.tid, -errno.EAGAIN)
+            call.inode = file.handle.inode
+            return -errno.EAGAIN
+        result = yield from perform(call)
+        if result in (-errno.EAGAIN, -errno.EACCES) and rivals and not seen:
+            self._drop(request)
+            self.unknown_to_the_kernel[request] = as_int(call.arguments[0])
+            ptrace.set_result(call.task.tid, result := 0)
+        if result >= 0 and rivals:
+            call.truth = self._why_unseen(file)
+        return result
+
+    def _why_unseen(self, file: Attributes) -> str:
+        if file.is_a_folder:
+            return "another machine has it too, since a lock on a folder is local"
+        if not self._is_in_use:
+            return "another machine has it too, since the mount is nolock"
+        return "another machine had it, and was cut off for longer than its lease"
+
+    def _drop(self, request: NfsLock) -> None:
+        for each in list(self.unknown_to_the_kernel):
+            if each.has_the_owner_of(request) and each.overlaps(request):
+                del self.unknown_to_the_kernel[each]
+
+    def _meets(self, held: NfsLock, request: NfsLock, *, is_local: bool) -> bool:
+        if is_local:
+            return held.client is request.client and _is_the_same_sort(held, request)
+        return held.handle not in held.client.lost_locks
+
+    def _rivals(self, request: NfsLock, call: FileCall) -> list[NfsLock]:
+        """The locks of other owners that the request would conflict with, if every lock met every other."""
+        # A copy of a descriptor lists the same locks as the original, and is the same owner.
+        own = {each[2:3] + each[4:] for each in _through(request, call.task.pid, as_int(call.arguments[0]))}
+        held = list(self.unknown_to_the_kernel)
+        for client, pid, descriptor in self._openers(request.handle):
+            for each in _through(request._replace(client=client), pid, descriptor):
+                is_a_copy = client is request.client and each.kind == request.kind != "POSIX"
+                if not (is_a_copy and each[2:3] + each[4:] in own):
+                    held.append(each)
+        others = (each for each in held if each.overlaps(request) and not each.has_the_owner_of(request))
+        return [each for each in others if each.is_exclusive or request.is_exclusive]
+
+
+def _is_the_same_sort(first: NfsLock, second: NfsLock) -> bool:
+    """A local disk keeps flock apart from the two kinds of record lock."""
+    return (first.kind == "FLOCK") == (second.kind == "FLOCK")
+
+
+def _request(call: FileCall, client: Client, file: Attributes) -> NfsLock:
+    descriptor = as_int(call.arguments[0])
+    if call.name == "flock":
+        return NfsLock(client, file.handle, "FLOCK", descriptor, "LOCK_EX" in call.detail)
+    wanted = requested_range(call.task, call.arguments, file.status)
+    kind, owner = ("OFDLCK", descriptor) if "OFD" in call.detail else ("POSIX", call.task.pid)
+    return NfsLock(client, file.handle, kind, owner, wanted.is_exclusive, wanted.first, wanted.last)
+
+
+def _through(like: NfsLock, pid: int, descriptor: int) -> Iterator[NfsLock]:
+    for kind, _, extent in procfs.locks(pid, descriptor):
+        mode, first, last = extent.split()
+        owner, end = pid if kind == "POSIX" else descriptor, sys.maxsize if last == "EOF" else int(last)
+        yield NfsLock(like.client, like.handle, kind, owner, mode == "WRITE", int(first), end)
+
+
+def _answer_a_question(call: FileCall, seen: list[NfsLock]) -> None:
+    """Replace the real kernel's answer to F_GETLK. A holder on another machine has no PID here."""
+    tid, address = call.task.tid, call.arguments[2]
+    _, whence, start, length, pid = FLOCK_STRUCT.unpack(ptrace.read(tid, address, FLOCK_STRUCT.size))
+    answer = fcntl.F_UNLCK, whence, start, length, pid
+    for held in seen[:1]:
+        length = 0 if held.last == sys.maxsize else held.last - held.first + 1
+        answer = fcntl.F_WRLCK if held.is_exclusive else fcntl.F_RDLCK, os.SEEK_SET, held.first, length, pid
+    ptrace.write(tid, address, FLOCK_STRUCT.pack(*answer))

@@ -1,0 +1,264 @@
+"""The mount as a whole: it has a client for each machine, and handles the system calls that give a descriptor."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from lockfuzz.data.history import SENT_TWICE, BlindSpot, Event, Syscall
+from lockfuzz.data.names import stable_name
+from lockfuzz.world.clock import SECOND
+from lockfuzz.world.containers import PidNamespace
+from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
+from lockfuzz.world.host import Host
+from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.faults import SHORT_WRITE
+from lockfuzz.world.kernel.syscalls import as_int
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.storage.nfs.client import CachedFile, Client, UnsentWrites
+from lockfuzz.world.storage.nfs.locks import LockManager
+from lockfuzz.world.storage.nfs.names import NamedCall, answer, answer_a_stat, is_forced_to_ask
+from lockfuzz.world.storage.nfs.server import Attributes, Handle, Server
+from lockfuzz.world.storage.real_file import RealFile
+from lockfuzz.world.tasks import Step, Worker
+
+_WRITE_BACK = 30 * SECOND  # The kernel sends written data by itself once it is so old.
+_AT_AN_OFFSET = ("pwrite64", "pwritev", "pwritev2")
+_WRITES_AT_ONCE = os.O_DSYNC | os.O_DIRECT
+ONLY_ON_ONE_MACHINE = BlindSpot(
+    "a socket, pipe, watch or mapped file under nfs", advice="None of those reaches another machine."
+)
+
+
+class MountOptions(NamedTuple):
+    version: int
+    has_locks: bool = True
+
+
+class Mount:
+    def __init__(self, host: Host, recorder: Recorder, options: MountOptions) -> None:
+        self._host, self._recorder, self._clock, self._options = host, recorder, recorder.clock, options
+        self._server = Server(host.sandbox.box, recorder.clock)
+        self._clients: dict[PidNamespace | None, Client] = {}
+        self._locks = LockManager(self._openers, is_in_use=options.has_locks)
+        self._is_showing = False  # A real file has one client's view of it for content, during one system call.
+
+    def run(self, call: FileCall, perform: Perform) -> Running:
+        assert call.task.worker
+        while self._is_showing:
+            yield Step.GIVE_WAY
+        self.end_a_step()
+        client = self._client_of(call.task.worker)
+        client.is_cut_off = False
+        if call.error not in ("", SHORT_WRITE, SENT_TWICE) and call.name != "close":
+            return (yield from perform(call))
+        if call.file.is_by_name:
+            named = NamedCall(
+                call, client, self._server, self._options.version, lambda file: self._is_open(client, file)
+            )
+            return (yield from named.run(perform))
+        file = self._server.look(call.file.handle)
+        if file and (file.is_a_folder or stat.S_ISREG(file.status.st_mode)):
+            return (yield from self._on_a_descriptor(call, perform, client, file))
+        return (yield from perform(call))
+
+    def note(self, syscall: Syscall) -> None:
+        if syscall.name in ("bind", "watch", "mknod") and syscall.outcome == "ok":
+            self._host.blind_spots.note(ONLY_ON_ONE_MACHINE, syscall.file or syscall.detail)
+
+    def end_a_step(self) -> None:
+        """A descriptor also closes at an exec or a death, where no call of the lock shows it."""
+        self._locks.forget_the_closed()
+        for client in self._clients.values():
+            for handle, unsent in list(client.unsent.items()):
+                is_due = self._clock.now - unsent.since > _WRITE_BACK and not client.is_cut_off
+                if is_due or not self._is_open(client, handle):
+                    client.send_writes(handle)
+            client.lost_locks = {handle for handle in client.lost_locks if self._is_open(client, handle)}
+            for handle in [each for each in client.set_aside if not self._is_open(client, each)]:
+                self._server.remove(client.set_aside.pop(handle))
+
+    def complete(self, event: Event) -> None:
+        if self._recorder.mapped or any(file.name.endswith("-shm") for file in event.files):
+            self._host.blind_spots.note(ONLY_ON_ONE_MACHINE, "a mapped file")
+
+    def sync_everything(self) -> None:
+        for client in self._clients.values():
+            for handle in list(client.unsent):
+                client.send_writes(handle)
+
+    def describe(self, sign: Sign) -> Description:
+        files = (self._server.look(path) for path, _ in sorted(self._host.sandbox.files()))
+        versions = "".join(sign(each[:2]) for each in (self._server.look(self._host.sandbox.locks), *files) if each)
+        return Description(f"nfs {self._options}", versions)
+
+    def describe_machine(self, worker: str, sign: Sign) -> str:
+        owner = next((each for each in reversed(self._recorder.workers.values()) if each.name == worker), None)
+        client = owner and self._clients.get(owner.container)
+        if not client:
+            return ""
+        parts = [f"{client.is_cut_off:d}{len(client.lost_locks)}{len(client.unsent)}"]
+        parts += [each.kind for each in self._locks.unknown_to_the_kernel if each.client is client]
+        for folder in client.files.values():
+            names = {stable_name(self._host.sandbox.name_of(f"/{name}")): each for name, each in folder.names.items()}
+            seen = (name + (sign(client.files[each].attributes[:2]) if each else "") for name, each in names.items())
+            parts += [sign(folder.attributes[:2]), *sorted(seen)] if names else []
+        return " ".join(parts)
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            for unsent in client.unsent.values():
+                unsent.file.close()
+
+    def cut_off(self, worker: Worker) -> bool:
+        """From now until its next call, a rival can take its locks. Return False if it has none on the server."""
+        client = self._client_of(worker)
+        inodes = {inode for pid in self._processes_of(client) for _, inode, _ in procfs.locks(pid)}
+        files = (each.attributes for each in client.files.values() if each.attributes.handle.inode in inodes)
+        client.is_cut_off = not all(map(self._locks.is_local, files))
+        return client.is_cut_off
+
+    def _client_of(self, worker: Worker) -> Client:
+        if worker.container not in self._clients:
+            self._clients[worker.container] = Client(self._server, self._clock, self._options.version)
+        return self._clients[worker.container]
+
+    def _processes_of(self, client: Client) -> set[int]:
+        workers = (each for each in self._recorder.workers.values() if self._clients.get(each.container) is client)
+        return {task.pid for worker in workers for task in worker.tasks.values()}
+
+    def _openers(self, handle: Handle) -> Iterator[tuple[Client, int, int]]:
+        for client in self._clients.values():
+            for pid in sorted(self._processes_of(client)):
+                for descriptor, path in procfs.open_files(pid).items():
+                    file = self._host.sandbox.contains(path) and self._server.look(f"/proc/{pid}/fd/{descriptor}")
+                    if file and file.handle == handle:
+                        yield client, pid, descriptor
+
+    def _is_open(self, client: Client, handle: Handle) -> bool:
+        return any(each is client for each, _, _ in self._openers(handle))
+
+    def _on_a_descriptor(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        if call.name == "flock" or (call.name == "fcntl" and "LK" in call.detail):
+            return (yield from self._lock(call, perform, client, file))
+        if file.is_a_folder and call.name != "stat":
+            return (yield from perform(call))
+        if call.name in ("read", "write", "seek"):
+            return (yield from self._on_the_cached_data(call, perform, client, file))
+        is_a_close = call.name in ("close", "dup")
+        error = 0 if is_a_close and not _flags_of(call) & os.O_ACCMODE else self._send_writes(call, client, file.handle)
+        if is_a_close:
+            if call.name == "close" and error:
+                yield Step.RUN
+                ptrace.set_result(call.task.tid, -error)
+                return -error
+            if call.name == "close" and (self._options.version == 4 or _flags_of(call) & os.O_ACCMODE):
+                client.check(call.file.handle)
+            return (yield from perform(call))
+        if error and call.name == "fsync":
+            return answer(call, -error, call.truth)
+        if call.name == "stat":
+            cached = self._unexpired(client, file)
+            cached = None if is_forced_to_ask(call) or (cached and cached.lacks_an_attribute) else cached
+            if cached and cached.attributes.version != self._version_now(call):
+                return answer_a_stat(call, cached, "from its cache; on the server it has changed")
+            if cached:
+                return (yield from perform(call))
+        if client.is_stale(file) and call.name != "fsync":
+            return answer(call, -errno.ESTALE, "another machine has deleted the file")
+        result = yield from perform(call)
+        client.check(call.file.handle)
+        return result
+
+    def _version_now(self, call: FileCall) -> object:
+        return (file := self._server.look(call.file.handle)) and file.version
+
+    def _unexpired(self, client: Client, file: Attributes) -> CachedFile | None:
+        cached = client.files.get(file.handle)
+        return cached if cached and self._clock.now - cached.checked_at < cached.lasts else None
+
+    def _send_writes(self, call: FileCall, client: Client, handle: Handle) -> int:
+        unsent = client.unsent.get(handle)
+        is_over_newer_data = unsent is not None and unsent.version != self._version_now(call)
+        error = client.send_writes(handle)
+        if error:
+            call.truth = "its lock was lost" if error == errno.EIO else "another machine has deleted the file"
+        elif unsent:
+            call.writes, call.inode = True, handle.inode
+            call.truth = "its write reaches the server only now, after another machine's" if is_over_newer_data else ""
+        return error
+
+    def _lock(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        is_local, is_a_request = self._locks.is_local(file), "UN" not in call.detail and "GETLK" not in call.detail
+        if not is_local and is_a_request:
+            wrong_access = os.O_RDONLY if "LOCK_EX" in call.detail else os.O_WRONLY
+            if call.name == "flock" and self._options.version == 4 and _flags_of(call) & os.O_ACCMODE == wrong_access:
+                return answer(call, -errno.EBADF, "on NFS 4, LOCK_EX needs a file open to write, and LOCK_SH to read")
+            if client.is_stale(file):
+                return answer(call, -errno.ESTALE, "another machine has deleted the file")
+        if "GETLK" not in call.detail:
+            self._send_writes(call, client, file.handle)
+        result = yield from self._locks.run(call, perform, client, file)
+        if result >= 0 and is_a_request and not file.is_a_folder:
+            client.check(call.file.handle)
+        return result
+
+    def _on_the_cached_data(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        """The call runs for real, on a file that has this machine's view for content while it does."""
+        cached = self._unexpired(client, file)
+        if call.name != "write" and client.is_stale(file) and (not cached or cached.content is None):
+            return answer(call, -errno.ESTALE, "another machine has deleted the file")
+        if not cached or (call.name == "read" and cached.content is None):
+            cached = client.check(call.file.handle)
+        assert cached
+        with closing(RealFile(call.file.handle)) as real:
+            true, size = real.content(), cached.attributes.status.st_size
+            if call.name == "read" and cached.content is None:
+                cached.content, cached.lacks_an_attribute = true, self._options.version == 4
+            view = client.view_of(cached, true[:size].ljust(size, b"\0"))
+            if call.name == "read":
+                call.truth = self._what_a_read_misses(client, cached, true)
+            if view == true and call.name != "write":
+                return (yield from perform(call))
+            call.is_buffered, self._is_showing = call.name == "write", True
+            try:
+                with real.showing(view):
+                    result = yield from perform(call)
+                    piece = _piece_written(call, real, result) if call.is_buffered and result > 0 else None
+            finally:
+                self._is_showing = False
+        if piece:
+            if file.handle not in client.unsent:
+                client.unsent[file.handle] = UnsentWrites(
+                    RealFile(call.file.handle), self._clock.now, cached.attributes.version
+                )
+            client.unsent[file.handle].pieces.append(piece)
+            if _flags_of(call) & _WRITES_AT_ONCE and (error := self._send_writes(call, client, file.handle)):
+                ptrace.set_result(call.task.tid, result := -error)
+        return result
+
+    def _what_a_read_misses(self, client: Client, cached: CachedFile, true: bytes) -> str:
+        if cached.content != true:
+            return f"from its cache; the server has {len(true)} other bytes"
+        writers = (each for each in self._clients.values() if each is not client)
+        is_unsent = any(cached.attributes.handle in each.unsent for each in writers)
+        return "another machine has written to it, and has not sent that yet" if is_unsent else ""
+
+
+def _descriptor_of(call: FileCall) -> int:
+    return as_int(call.arguments[call.spec.places[0][0] or 0])
+
+
+def _flags_of(call: FileCall) -> int:
+    return procfs.flags_of(call.task.tid, _descriptor_of(call))
+
+
+def _piece_written(call: FileCall, real: RealFile, length: int) -> tuple[int, bytes]:
+    if call.spec.kernel_name in _AT_AN_OFFSET and call.arguments[3] >= 0:
+        is_an_append = _flags_of(call) & os.O_APPEND
+        offset = len(real.content()) - length if is_an_append else call.arguments[3]
+    else:
+        offset = procfs.position_of(call.task.tid, _descriptor_of(call)) - length
+    return offset, real.content()[offset : offset + length]

@@ -1,0 +1,122 @@
+"""Runs one machine's lines of a script. It is a worker in our world, and a plain process on the real kernel."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import struct
+import time
+from importlib import import_module
+
+_renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
+_FLAGS = {"r": os.O_RDONLY, "w": os.O_WRONLY, "+": os.O_RDWR, "c": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL}
+_FLAGS |= {"a": os.O_APPEND, "t": os.O_TRUNC, "s": os.O_SYNC, "T": os.O_TMPFILE}
+
+
+def opened(name, flags):
+    return os.open(name, sum(_FLAGS[each] for each in flags), 0o644)
+
+
+def put(name, text=""):
+    os.write(descriptor := opened(name, "wct"), text.encode())
+    os.close(descriptor)
+
+
+def read(descriptor):
+    return os.pread(descriptor, 100, 0).decode()
+
+
+def get(name):
+    try:
+        return read(descriptor := opened(name, "r"))
+    finally:
+        if "descriptor" in locals():
+            os.close(descriptor)
+
+
+def write(descriptor, text):
+    os.write(descriptor, text.encode())
+
+
+def flock(descriptor, how="EX"):
+    fcntl.flock(descriptor, getattr(fcntl, f"LOCK_{how}") | fcntl.LOCK_NB)
+
+
+def lockf(descriptor, how="EX", length=0, start=0):
+    fcntl.lockf(descriptor, getattr(fcntl, f"LOCK_{how}") | (how != "UN" and fcntl.LOCK_NB), length, start)
+
+
+def is_locked(descriptor):
+    answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+    return struct.unpack_from("h", answer)[0] != fcntl.F_UNLCK
+
+
+def listing(name="."):
+    return sorted(".nfs*" if each.startswith(".nfs") else each for each in os.listdir(name))
+
+
+def rename_without_replacing(old, new):
+    if _renameat2(-100, old.encode(), -100, new.encode(), 1):
+        raise OSError(ctypes.get_errno(), "")
+
+
+def bundled(name):
+    module, _, inside = import_module("lockfuzz.targets").BUNDLED[name].source.partition(":")
+    return getattr(import_module(module), inside)(os.path.abspath("app.db"))
+
+
+class Answer(Exception):
+    pass
+
+
+class Machine:
+    def __init__(self, path):
+        self.line = ""
+        self.names = {**vars(os), **globals(), "exists": os.path.lexists, "now": time.time}
+
+    def run(self, line):
+        """Return its value in words, or its error. An assignment has no value."""
+        try:
+            if " = " in line:
+                exec(line, self.names)
+                return "ok"
+            value = eval(line, self.names)
+        except OSError as error:
+            return errno.errorcode.get(error.errno, type(error).__name__)
+        except Exception as error:
+            return type(error).__name__
+        return "ok" if value is None else repr(value)
+
+    def next_time(self, line):
+        self.line = line
+
+    def acquire(self):
+        """In our world, a line runs as a call of a lock, and its answer comes back as the exception."""
+        if self.line:
+            raise Answer(self.run(self.line))
+        return True
+
+    def release(self):
+        pass
+
+
+def serve(folder):
+    os.chdir(folder)
+    machine = Machine("")
+    while line := _next_line():
+        print(machine.run(line), flush=True)
+
+
+def _next_line():
+    """It reads one byte at a time, since a parent and its child share the input."""
+    return b"".join(iter(lambda: os.read(0, 1).strip(b"\n"), b"")).decode()
+
+
+if __name__ == "__main__":
+    # Python starts slowly under emulation, so each script gets a fork. An empty line ends it.
+    while folder := _next_line():
+        if not os.fork():
+            serve(folder)
+            os._exit(0)
+        os.wait()
+        print("ended", flush=True)
