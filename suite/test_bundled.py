@@ -20,7 +20,16 @@ from lockfuzz.plugin import RESULTS
 from lockfuzz.targets import BUNDLED
 
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # it is faster
-LARGE = ("filelock-rw", "filelock-soft", "flufl-lock", "lease-anchored", "pals", "portalocker-semaphore")
+LARGE = (
+    "durable-counter",
+    "nfs-lock",
+    "filelock-rw",
+    "filelock-soft",
+    "flufl-lock",
+    "lease-anchored",
+    "pals",
+    "portalocker-semaphore",
+)
 BROKEN = [name for name in BUNDLED if name.startswith("broken-")]
 
 
@@ -61,7 +70,8 @@ def test_a_lease_may_run_out_at_any_point(target):
 
 @pytest.mark.parametrize("target", BROKEN)
 def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
-    invariant = target.removeprefix("broken-").replace("unfenced", "guarded-data")
+    name = target.removeprefix("broken-")
+    invariant = {"unfenced": "guarded-data", "nfs": "one-holder", "power-loss": "guarded-data"}.get(name, name)
     result = sweep(target, 1000, until_bug=True)
     assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
 

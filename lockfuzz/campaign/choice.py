@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from lockfuzz.data.errors import UsageError
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
@@ -22,6 +23,12 @@ class HazardChoice:
         self._asked |= {name for name in fitting if HAZARDS[name].is_asked_for_by in self._asked}
         self._asked |= {name for name in fitting if HAZARDS[name].is_always_on}
         self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].goes_with}
+        if settings.search == "exhaustive" and (
+            unproved := [n for n in self._asked & fitting if HAZARDS[n].is_asked_for_by]
+        ):
+            raise UsageError(
+                f"--search exhaustive cannot prove anything about {min(unproved)}. Use the default search."
+            )
         self._noun = model_of(traits).noun
         unfit = self._asked - fitting
         self._why_not = dict.fromkeys(unfit, f"it does not apply to this kind of {self._noun}")

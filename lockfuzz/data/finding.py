@@ -95,21 +95,12 @@ def timeline(finding: Finding, *, detailed: bool = False) -> str:
 
 
 def _loss(step: int, lost: Syscall) -> str:
-    is_data = lost.name in ("write", "truncate", "allocate") or (
-        "O_TRUNC" in lost.detail and "O_CREAT" not in lost.detail
-    )
-    what = {"open": "open", "write": "write to"}.get(lost.name, f"{lost.name} of")
-    call = joined(
-        " ",
-        (
-            f"{lost.worker}'s {'open of' if what == 'open' else what} {lost.file}",
-            lost.detail * (lost.detail[:3] == "to "),
-        ),
-    )
-    sync = "An fsync of that file" if is_data else "An fsync of its folder"
-    return printable(
-        joined(" ", (f"Step {step} loses {call}. {sync} would have kept it.", lost.line and f"It is at {lost.line}"))
-    )
+    """Say which system call a power cut has undone, and which sync would have kept it."""
+    call = f"{lost.name}({joined(', ', (lost.file, lost.detail))})"
+    is_to_the_content = lost.name in ("write", "truncate", "allocate") or "O_TRUNC" in lost.detail
+    sync = "that file" if is_to_the_content else "its folder"
+    story = f"Step {step} loses {lost.worker}'s {call}, which an fsync of {sync} would have kept."
+    return printable(f"{story} It is at {lost.line}" if lost.line else story)
 
 
 def explanation(finding: Finding) -> list[str]:

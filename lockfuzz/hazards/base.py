@@ -58,6 +58,10 @@ class Operation:
     def label(self, action: Action) -> str:
         return self.kind
 
+    def needs_in_words(self, hows: Sequence[str]) -> str:
+        """For a setting: say that a schedule breaks the lock with these of its `hows`, and with no other."""
+        return ""
+
 
 class Hazard:
     """A named family of actions, or of changes to calls."""

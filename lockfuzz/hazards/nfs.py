@@ -1,5 +1,6 @@
 """The folder is an NFS mount, and each worker is a machine of its own. `world/storage/nfs` has the model."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from lockfuzz.data.history import Action
@@ -38,6 +39,12 @@ class MountTheFolder(Operation):
 
     def label(self, action: Action) -> str:
         return f"the folder is on NFS {action.how}"
+
+    def needs_in_words(self, hows: Sequence[str]) -> str:
+        if len(hows) > 1:
+            return "It happens on a default mount of NFS 3 or 4."
+        [other] = set(self.hows) - set(hows)
+        return f"It happens on a default mount of NFS {hows[0]}. With version {other}, this schedule does not break it."
 
 
 class Nfs(Hazard):

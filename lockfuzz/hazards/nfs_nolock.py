@@ -19,6 +19,9 @@ class MountWithoutLocks(MountTheFolder):
     def label(self, action: Action) -> str:
         return "the folder is on NFS 3, with nolock"
 
+    def needs_in_words(self, hows: Sequence[str]) -> str:
+        return "It needs NFS 3 with the mount option nolock or local_lock=all. Version 4 ignores both."
+
 
 class NoLock(NfsFault):
     name = "nfs-nolock"

@@ -33,6 +33,7 @@ class Case:
     past: Schedule = ()  # what the same workers did before this history
     operations: tuple[str, ...] = ()  # A race has their names here.
     comparison: tuple[str, ...] = ()  # These lines say what each serial order gives instead.
+    setting: str = ""  # If its first action is a setting, this says which of the ways to make it the break needs.
 
     @property
     def schedule(self) -> Schedule:

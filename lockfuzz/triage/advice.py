@@ -15,6 +15,64 @@ class Advice:
     fix: str
 
 
+_AS_NFS_LOCK = "take flock on a regular file that is open for writing and is never deleted, as nfs-lock does."
+_AS_DURABLE_COUNTER = "write a new file, fsync it, rename it into place and fsync the folder, as durable-counter does."
+
+# These come first, and no other advice is given under their hazards, since all the rest is about a local disk.
+STORAGE_ADVICE = {
+    "nolock": Advice(
+        lambda s: "nfs-nolock" in s.hazards and s.was_told("nolock"),
+        "with nolock, a kernel lock is granted on each machine by itself, and no error says so.",
+        "mount without nolock, or make the lock with O_EXCL, link or mkdir, which the server decides.",
+    ),
+    "lost-in-a-partition": Advice(
+        lambda s: "nfs-partition" in s.hazards and s.was_told("cut off"),
+        "the server gives the lock of a machine that is cut off to a rival, and the holder gets no signal.",
+        "no lock can prevent that. Have the guarded store refuse an old fencing token, as fenced-lease does.",
+    ),
+    "fails-for-its-own-success": Advice(
+        lambda s: "nfs-resend" in s.hazards and s.stuck and s.was_told("twice", "mkdir", "link", "symlink"),
+        "the request made the marker and then failed on it, so its maker takes the lock for another's.",
+        "use O_EXCL, which is safe to repeat. After a failed link, see whether your file's link count is 2.",
+    ),
+    "folder-locked-on-nfs": Advice(
+        lambda s: s.was_told("lock on a folder is local"),
+        "on NFS, a lock on a folder never reaches the server, so each machine grants its own.",
+        _AS_NFS_LOCK,
+    ),
+    "wrong-access-on-nfs": Advice(
+        lambda s: s.case.code == "clean-calls" and s.was_told("LOCK_EX needs"),
+        "on NFS 4, flock is a record lock, and needs a descriptor that is open for its kind of access.",
+        "open the file with O_RDWR, as nfs-lock does.",
+    ),
+    "cached-answer": Advice(
+        lambda s: s.two_holders and s.hazards <= {"nfs", "pause", "crash"} and s.was_told("from its cache"),
+        "a machine answers from what it has cached, for up to a minute, and no lock on a file refreshes a name.",
+        f"let the server decide: {_AS_NFS_LOCK}",
+    ),
+    "writes-cross-on-nfs": Advice(
+        lambda s: s.loses_data and "nfs" in s.hazards and s.was_told("after another machine's"),
+        "each machine writes at the size that it has cached, even with O_APPEND, so one overwrites the other.",
+        f"write only under a kernel lock: {_AS_NFS_LOCK}",
+    ),
+    "name-before-content": Advice(
+        lambda s: s.loses_data and "write" in s.lost_writes,
+        "a file's name can reach the disk long before its content does.",
+        _AS_DURABLE_COUNTER,
+    ),
+    "name-not-synced": Advice(
+        lambda s: s.loses_data and s.lost_writes,
+        "a change of a name is not on the disk until its folder is synced, or five seconds have passed.",
+        _AS_DURABLE_COUNTER,
+    ),
+    "marker-outlasts-the-boot": Advice(
+        lambda s: s.stuck and "power-loss" in s.hazards and not s.lock_kinds,
+        "the lock's file is there after the restart, and any PID in it now belongs to another process.",
+        "use a kernel lock, which no restart survives, or keep the file in /run.",
+    ),
+}
+_OF_STORAGE = {"nfs", "nfs-nolock", "power-loss"}
+
 ADVICE = {
     "deleted-under-holder": Advice(
         lambda s: s.two_holders and s.hazards == {"unlink"} and s.on_two_inodes,
@@ -318,5 +376,5 @@ ADVICE = {
 
 
 def explain(case: Case) -> tuple[str, str]:
-    story = Story(case)
-    return next(((advice.why, advice.fix) for advice in ADVICE.values() if advice.fits(story)), ("", ""))
+    story, table = Story(case), ADVICE if case.hazards.isdisjoint(_OF_STORAGE) else STORAGE_ADVICE
+    return next(((advice.why, advice.fix) for advice in table.values() if advice.fits(story)), ("", ""))

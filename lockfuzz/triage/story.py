@@ -34,6 +34,15 @@ class Story:
     def _inodes_of(self, *names: str) -> set[int]:
         return {each.inode for _, each in self.calls if each.name in names}
 
+    def was_told(self, truth: str, *names: str) -> bool:
+        """Whether one of these system calls got an answer that only NFS gives, for this reason."""
+        return any(truth in each.truth and (not names or each.name in names) for _, each in self.calls)
+
+    @property
+    def lost_writes(self) -> set[str]:
+        """The kinds of system call that a power cut has undone."""
+        return {each.name for event in self.case.history for each in event.lost_writes}
+
     def removes(self, *during: str) -> list[Syscall]:
         return [each for kind, each in self.calls if kind in during and each.name in _REMOVALS and each.result == "ok"]
 

@@ -7,6 +7,7 @@ each is confirmed, explained by one that is, or in the ledger.
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from lockfuzz.triage.known import Known, sort_of
 from lockfuzz.triage.ledger import Ledger, Why
 from lockfuzz.triage.places import Faults, Location, faults_in, location_of, with_latest_pauses
 from lockfuzz.triage.reducer import Reducer, size
+from lockfuzz.triage.settings import setting_needed
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Start
@@ -121,6 +123,7 @@ class Triage:
         return is_whole
 
     def adopt(self, case: Case, location: Location | None = None, *, minimal: bool = True) -> None:
+        case = replace(case, setting=setting_needed(self.executor, case))
         self.known.add(case, location or location_of(case), minimal=minimal)
         self.on_confirmed()
 

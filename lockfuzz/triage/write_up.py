@@ -41,7 +41,7 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         kind="bug" if case.hazards <= promised else "limit",
         place=location_of(case).place,
         message=case.message,
-        evidence=joined(" ", (about_the_other, _evidence(case))),
+        evidence=joined(" ", (about_the_other, case.setting, _evidence(case))),
         why=why,
         fix=fix,
         schedule=case.schedule,
@@ -58,7 +58,7 @@ def _evidence(case: Case) -> str:
     seen = {file.inode for event in case.history for file in event.files}
     seen |= {syscall.inode for event in case.history for syscall in event.syscalls if syscall.writes}
     locks = dict.fromkeys((lock.worker, lock.inode) for lock in telling_locks(last))
-    if not locks or not INVARIANTS[case.code].shows_locks:
+    if not locks or case.setting or not INVARIANTS[case.code].shows_locks:
         return ""
     parts: list[str] = []
     for worker, inode in locks:

@@ -16,7 +16,7 @@ class Verifier:
 
     def after(self, state: State, event: Event) -> str:
         """Its complaint, if it has one. Data that is wrong stays so, and only the first is passed on."""
-        self._has_news |= self._data is None or not self.world.traced
+        self._has_news |= self._data is None or not self.world.traced or bool(event.lost_writes)
         self._has_news |= any(call.kind == "work" for call in (*(call for call, _ in state.ended), *state.killed_calls))
         for each in event.syscalls:
             if each.writes and self._data is not None:

@@ -294,7 +294,7 @@ def _key(view: Renaming, move: Move) -> object:
     arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
     how = action.kind, action.resource, action.thread, action.slot, action.shared, action.alias, action.pause
     who = action.container, action.beside, action.operation
-    return view.text, arms, how, who, action.fault, action.file, action.how, action.seconds
+    return view.text, arms, how, who, action.fault, action.file, action.how, action.seconds, action.undone
 
 
 def _sight(outcome: Outcome, node: Node) -> object:

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lockfuzz.world.clock import SECOND, Clock
@@ -35,7 +36,9 @@ class UnsentWrites:
 
 
 class Client:
-    def __init__(self, server: Server, clock: Clock, version: int) -> None:
+    def __init__(self, server: Server, clock: Clock, version: int, kept_open: Callable[[Handle], str]) -> None:
+        """`kept_open` gives a path in /proc to a file that some machine has open."""
+        self._kept_open = kept_open
         self.files: dict[Handle, CachedFile] = {}
         self.unsent: dict[Handle, UnsentWrites] = {}
         self.set_aside: dict[Handle, str] = {}  # These were deleted while open here, and have a name like .nfs1234.
@@ -65,7 +68,12 @@ class Client:
         cached = self.files.get(handle)
         if cached and self._clock.now - cached.checked_at < cached.lasts:
             return cached
-        return self.check(self._server.find(handle, likely))
+        return self.check_by_handle(handle, likely)
+
+    def check_by_handle(self, handle: Handle, likely: str) -> CachedFile | None:
+        """A server of version 4 still knows a deleted file while it is open."""
+        place = self._server.find(handle, likely)
+        return self.check(place or (self._kept_open(handle) if self._version == 4 else ""))
 
     def look_up(self, path: str) -> Handle | None:
         """The file that this machine takes the path to mean. The path has no symlink before its last part."""
@@ -75,7 +83,7 @@ class Client:
         if (handle := self.look_up(folder_path)) is None:
             return None
         folder = self.believed(handle, folder_path)
-        if folder and name in folder.names:
+        if folder and name in folder.names and not self._is_known_to_be_deleted(folder.names[name]):
             return folder.names[name]
         place = folder and self._server.find(handle, folder_path)
         if not folder or not place:  # The server says that the folder is stale, and the kernel walks the path anew.
@@ -86,6 +94,14 @@ class Client:
         if self._version != 3 or self.check(place) is folder:
             folder.names[name] = found
         return found
+
+    def _is_known_to_be_deleted(self, handle: Handle | None) -> bool:
+        return handle is not None and not self.files[handle].attributes.status.st_nlink
+
+    def expire(self, handle: Handle) -> None:
+        """The next use of this file's attributes or data asks the server."""
+        if cached := self.files.get(handle):
+            cached.checked_at, cached.content = self._clock.now - cached.lasts, None
 
     def _handle_at(self, path: str) -> Handle | None:
         return cached.attributes.handle if (cached := self.check(path)) else None

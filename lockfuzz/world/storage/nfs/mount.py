@@ -122,7 +122,7 @@ class Mount:
 
     def _client_of(self, worker: Worker) -> Client:
         if worker.container not in self._clients:
-            self._clients[worker.container] = Client(self._server, self._clock, self._options.version)
+            self._clients[worker.container] = Client(self._server, self._clock, self._options.version, self._kept_open)
         return self._clients[worker.container]
 
     def _processes_of(self, client: Client) -> set[int]:
@@ -136,6 +136,9 @@ class Mount:
                     file = self._host.sandbox.contains(path) and self._server.look(f"/proc/{pid}/fd/{descriptor}")
                     if file and file.handle == handle:
                         yield client, pid, descriptor
+
+    def _kept_open(self, handle: Handle) -> str:
+        return next((f"/proc/{pid}/fd/{descriptor}" for _, pid, descriptor in self._openers(handle)), "")
 
     def _is_open(self, client: Client, handle: Handle) -> bool:
         return any(each is client for each, _, _ in self._openers(handle))
@@ -202,7 +205,7 @@ class Mount:
             self._send_writes(call, client, file.handle)
         result = yield from self._locks.run(call, perform, client, file)
         if result >= 0 and is_a_request and not file.is_a_folder:
-            client.check(call.file.handle)
+            client.expire(file.handle)
         return result
 
     def _on_the_cached_data(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:

@@ -86,7 +86,7 @@ class NamedCall:
         place, true = self._server.find(handle, self._path), self._server.look(self._path)
         cached = client.believed(handle, self._path)
         if cached and call.name == "stat" and (cached.lacks_an_attribute or is_forced_to_ask(call)):
-            cached = client.check(place)
+            cached = client.check_by_handle(handle, self._path)
         if cached and call.name == "readlink" and cached.content is None and place:
             cached.content = os.fsencode(os.readlink(place)) if os.path.islink(place) else None
         is_a_link = cached is not None and stat.S_ISLNK(cached.attributes.status.st_mode)
@@ -136,7 +136,9 @@ class NamedCall:
                 self._set_aside(replaced, self._destination)
         if call.name == "unlink" and self._must_stay(handle, self._path):
             return (yield from self._change_names(lambda _: self._set_aside_for_the_call(handle)))
-        return (yield from self._change_names(perform))
+        result = yield from self._change_names(perform)
+        self._client.expire(handle)
+        return result
 
     def _must_stay(self, handle: Handle, path: str) -> bool:
         true = self._server.look(path)
