@@ -73,12 +73,11 @@ class OrderLoop:
         self._import(request.get("imports", ()))
         return facts
 
-    def prepare(self, paths: list[str]) -> str:
+    def prepare(self, paths: list[str], folder: str) -> str:
         from .loading import prepare
 
         assert process.loaded
-        if paths[0].startswith("/"):
-            os.chdir(os.path.dirname(paths[0]))  # the last schedule may have replaced it
+        self.chdir(folder)  # The last schedule may have replaced it.
         return prepare(process.loaded.target, paths)
 
     def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:

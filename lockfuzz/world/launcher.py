@@ -141,7 +141,8 @@ class Launcher:
     def prepare(self) -> None:
         """Have the target make what must be in the sandbox when a schedule starts."""
         first = next(iter(self._templates.values()))
-        if error := self._ask(first, "prepare", [self.sandbox.spell(name, "", "") for name in RESOURCES]):
+        paths = [self.sandbox.spell(name, "", "") for name in RESOURCES]
+        if error := self._ask(first, "prepare", paths, self.sandbox.locks):
             raise StartError(f"its prepare {self.host.shareable(error)}")
 
     def prepare_once(self, service: Service | None) -> None:
@@ -161,7 +162,7 @@ class Launcher:
 
     def _have_it_prepare(self, interpreter: _Interpreter, address: str) -> Any:
         if not self._runs_a_driver:
-            return self._ask(interpreter, "prepare", [address], doing="prepare")
+            return self._ask(interpreter, "prepare", [address], self.sandbox.locks, doing="prepare")
         worker = Worker("", self.sandbox.locks, interpreter.pid)
         with closing(DriverChannel(self.host, worker, interpreter.channel)) as driver:
             driver.send("prepare", address)

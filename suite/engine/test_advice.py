@@ -8,7 +8,7 @@ from requirements import needs_redis
 
 from lockfuzz.data.history import BACKGROUND, Action, Point
 from lockfuzz.report.files import read_finding
-from lockfuzz.triage.advice import ADVICE
+from lockfuzz.triage.advice import ADVICE, STORAGE_ADVICE
 
 A, B, C = map(acquire, "ABC")
 UNLINK, FORK = step("unlink", file="app.db.lock"), step("fork", "A", child="B")
@@ -187,6 +187,41 @@ def test_advice(name):
     broken, mended, schedule = CASES[name]
     assert play_on(broken, schedule).findings[0].why == ADVICE[name].why
     assert play_on(mended, schedule).broken == []
+
+
+def on_storage(name):
+    return lock(f"on_storage:{name}")
+
+
+V3, V4, CUT = step("mount", how="3"), step("mount", how="4"), partial(step, "power-loss", how="loses-data")
+STORAGE_CASES = {
+    "nolock": ("flock", on_storage("Exclusive"), [step("mount-nolock"), A, B]),
+    "lost-in-a-partition": ("flock", "fenced-lease", [V4, A, step("partition", "A"), B]),
+    "fails-for-its-own-success": (
+        on_storage("Folder"),
+        on_storage("Exclusive"),
+        [V3, acquire("A", fail="mkdir sent-twice"), *probes("B")],
+    ),
+    "folder-locked-on-nfs": ("broken-nfs", "nfs-lock", [V4, A, B]),
+    "wrong-access-on-nfs": (on_storage("ReadOnly"), "nfs-lock", [V4, A]),
+    "cached-answer": (on_storage("LooksUnderAGuard"), "nfs-lock", [V3, A, release("A"), B, A]),
+    "writes-cross-on-nfs": (
+        on_storage("Appends"),
+        LOCKS_FOR_ITSELF,
+        [V4, work("A", pause="close"), work("B"), step("resume", "A")],
+    ),
+    "name-before-content": ("broken-power-loss", "durable-counter", [A, work("A"), CUT()]),
+    "name-not-synced": (on_storage("ClaimsToLast"), "durable-counter", [A, work("A"), release("A"), CUT(undone=1)]),
+    "marker-outlasts-the-boot": (on_storage("PidFile"), "flock", [A, CUT(how="keeps-data"), *probes("B")]),
+}
+
+
+@pytest.mark.parametrize("name", STORAGE_ADVICE)
+@pytest.mark.slow
+def test_advice_on_storage(name):
+    broken, mended, schedule = STORAGE_CASES[name]
+    assert play(broken, *schedule).findings[0].why == STORAGE_ADVICE[name].why
+    assert play(mended, *schedule).broken == []
 
 
 def test_no_advice_where_no_pattern_fits():

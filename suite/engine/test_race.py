@@ -325,6 +325,12 @@ def test_an_operation_may_remove_the_whole_folder():
 
 
 @slow
+def test_prepare_runs_in_the_folder_of_the_operations():
+    [event] = play(None, run("A"), race="test -f made", prepare="touch made").history
+    assert event.replies[0].result == "exits with 0"
+
+
+@slow
 def test_a_large_tree_is_made_once_and_restored(tmp_path):
     (tally := tmp_path / "plantings").touch()
     options = {"prepare": "plant_a_forest", "allow": tally, "hazards": "pause"}

@@ -5,7 +5,10 @@ import errno
 import fcntl
 import os
 import struct
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 _renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
@@ -63,6 +66,25 @@ def rename_without_replacing(old, new):
 def bundled(name):
     module, _, inside = import_module("lockfuzz.targets").BUNDLED[name].source.partition(":")
     return getattr(import_module(module), inside)(os.path.abspath("app.db"))
+
+
+def paused_before(event, call):
+    """Start the call on a thread that stops at that audit event. Return a function that lets it end."""
+    has_stopped, may_go_on = threading.Event(), threading.Event()
+
+    def stop_once(name, arguments):
+        if name == event and not has_stopped.is_set():
+            has_stopped.set()
+            may_go_on.wait()
+
+    def resume():
+        may_go_on.set()
+        return running.result()
+
+    sys.addaudithook(stop_once)
+    running = ThreadPoolExecutor().submit(call)
+    has_stopped.wait()
+    return resume
 
 
 class Answer(Exception):

@@ -101,7 +101,7 @@ class Run:
             shell(f"ip neighbour replace {neighbour} lladdr 02:00:00:00:00:99 nud permanent")  # No reply finds it.
         print(code, file=self.machines[name].stdin)
         if is_sent_twice:  # The server runs the request, and restarts before its reply has got through.
-            time.sleep(1)
+            time.sleep(2)
             shell("rpc.nfsd 0")
             start_nfsd()
             shell(f"ip neighbour delete {neighbour}")

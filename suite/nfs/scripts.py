@@ -20,6 +20,17 @@ class Script(NamedTuple):
         return [line.strip() for part in self.text.strip().splitlines() for line in part.split(";")]
 
 
+_KERNEL_LOCKS = (
+    *("lease", "counter", "filelock", "filelock-rw", "fasteners", "fasteners-rw", "locket", "pid", "zc-lockfile"),
+    *("portalocker", "portalocker-rlock", "portalocker-temporary"),
+)
+
+
+def _both_acquire(name, cut=""):
+    acquires = f"A: l.acquire(); {cut}; B: l.acquire(); mend A" if cut else "A: l.acquire(); B: l.acquire()"
+    return f"A: l = bundled('{name}'); B: l = bundled('{name}'); {acquires}"
+
+
 SCRIPTS = {
     # Names.
     "a first look is true": Script("B: put('f', 'one'); A: get('f'); A: exists('g')"),
@@ -209,7 +220,11 @@ SCRIPTS = {
     "calls that NFS lacks": Script("""
         A: put('f'); A: rename_without_replacing('f', 'g'); A: opened('.', 'wT'); A: setxattr('f', 'user.a', b'1')"""),
     **{
-        f"{name} is sent twice": Script(f"A: put('f'); A: mkdir('d'); twice A: {line}; B: listing()", ("v3",))
+        f"{name} is sent twice": Script(
+            f"""A: put('f'); A: mkdir('d'); A: access('.', 7); A: access('f', 6); A: exists('new')
+            twice A: {line}; B: listing()""",
+            ("v3",),
+        )
         for name, line in {
             "mkdir": "mkdir('new')",
             "link": "link('f', 'new')",
@@ -218,6 +233,28 @@ SCRIPTS = {
             "rmdir": "rmdir('d')",
             "rename": "rename('f', 'new')",
         }.items()
+    },
+    # The breaks that docs/published.md names.
+    "bundled lease-anchored lets two machines in": Script(_both_acquire("lease-anchored")),
+    "bundled filelock-soft stays after a death on another machine": Script("""
+        A: l = bundled('filelock-soft'); B: l = bundled('filelock-soft'); A: l.acquire(); kill A
+        wait 65; B: l.acquire()"""),
+    "bundled pid admits a holder of the deleted file": Script("""
+        A: l = bundled('pid'); B: l = bundled('pid'); A: l.acquire()
+        B: resume = paused_before('fcntl.flock', l.acquire); A: l.release(); B: resume(); A: l.acquire()"""),
+    "bundled pid deletes its successor's file": Script("""
+        A: l = bundled('pid'); B: l = bundled('pid'); A: l.acquire(); A: resume = paused_before('os.remove', l.release)
+        B: l.acquire(); A: resume(); A: l.acquire()"""),
+    "bundled pid raises when its successor has deleted the file": Script("""
+        A: l = bundled('pid'); B: l = bundled('pid'); A: l.acquire(); A: resume = paused_before('os.remove', l.release)
+        B: l.acquire(); B: l.release(); A: resume()"""),
+    "bundled portalocker-temporary raises for a stale handle": Script("""
+        A: l = bundled('portalocker-temporary'); B: l = bundled('portalocker-temporary'); A: l.acquire()
+        B: resume = paused_before('fcntl.flock', l.acquire); A: l.release(); wait 1; B: resume()"""),
+    **{f"bundled {name} with nolock": Script(_both_acquire(name), (*BOTH, "nolock")) for name in _KERNEL_LOCKS},
+    **{
+        f"bundled {name} after a partition": Script(_both_acquire(name, "partition A"), ("v4",))
+        for name in _KERNEL_LOCKS
     },
 }
 

@@ -246,7 +246,7 @@ class Disk:
         """Give the file this name again. One that has no name left is made anew, with the times that it had."""
         old = os.stat(file.real.path)
         if old.st_nlink:
-            os.link(file.real.path, path, follow_symlinks=True)
+            file.real.link_to(path)
             return
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, stat.S_IMODE(old.st_mode)))
         os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))

@@ -21,6 +21,10 @@ class RealFile:
     def close(self) -> None:
         os.close(self._descriptor)
 
+    def link_to(self, path: str) -> None:
+        """Give the file one more name. Python follows the link in /proc only if it is also given a descriptor."""
+        os.link(self.path, path, src_dir_fd=self._descriptor, follow_symlinks=True)
+
     def content(self) -> bytes:
         return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
 

@@ -124,6 +124,12 @@ class Client:
             for path in paths:
                 folder.names[os.path.basename(path)] = self._handle_at(path)
 
+    def note_a_listing(self, folder_path: str) -> None:
+        """A listing brings each file's handle and attributes with it."""
+        if folder := self.check(folder_path):
+            place = os.path.realpath(folder_path)
+            folder.names |= {name: self._handle_at(f"{place}/{name}") for name in os.listdir(folder_path)}
+
     def view_of(self, cached: CachedFile, unread: bytes) -> bytes:
         """The file's content as this machine has it, with its own writes. `unread` stands in if it has read none."""
         view = unread if cached.content is None else cached.content

@@ -147,6 +147,8 @@ class Mount:
         if call.name == "flock" or (call.name == "fcntl" and "LK" in call.detail):
             return (yield from self._lock(call, perform, client, file))
         if file.is_a_folder and call.name != "stat":
+            if call.name == "listdir":
+                client.note_a_listing(call.file.handle)
             return (yield from perform(call))
         if call.name in ("read", "write", "seek"):
             return (yield from self._on_the_cached_data(call, perform, client, file))

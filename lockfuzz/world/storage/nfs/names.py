@@ -169,8 +169,10 @@ class NamedCall:
         for folder in folders:
             if result >= 0 or self._version == 3:
                 client.note_own_change(folder, earlier[folder], *(p for p in paths if os.path.dirname(p) == folder))
-        for path in paths if result < 0 else ():
+        for path in paths if result < 0 else paths[:-1]:  # The old name of a renamed file is not kept as absent.
             client.forget(path)
+        if result == -errno.EEXIST and call.name == "open":
+            client.look_up(self._path)
         if result >= 0 and call.error == SENT_TWICE:
             call.truth = "the server ran it twice, and the first time it worked"
             ptrace.set_result(call.task.tid, result := -errno.ENOENT if call.name in _REMOVE_A_NAME else -errno.EEXIST)

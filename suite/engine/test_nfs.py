@@ -1,0 +1,110 @@
+"""The model of NFS, held against a real kernel's recorded answers, and the verdicts that follow from it."""
+
+import pytest
+from helpers import acquire, check, cli, keys, kill, lock, play, probes, release, step
+from nfs import ours, recorded
+from nfs.scripts import RANDOM_SCRIPTS, SCRIPTS
+
+import lockfuzz
+from lockfuzz.data.finding import explanation, timeline
+
+REAL = recorded.load()
+V3, V4 = step("mount", how="3"), step("mount", how="4")
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "mount"),
+    [(name, mount) for name in SCRIPTS if name not in RANDOM_SCRIPTS for mount in SCRIPTS[name].mounts],
+)
+@slow
+def test_a_script_gets_the_real_kernels_answers(name, mount):
+    assert ours.answers(SCRIPTS[name].lines, mount) == REAL[name][mount], "After changing a script, run .ci/nfs."
+
+
+@pytest.mark.parametrize("name", RANDOM_SCRIPTS)
+@slow
+def test_the_model_is_never_stale_where_the_real_client_is_not(name):
+    lines = SCRIPTS[name].lines
+    local = ours.answers(lines, "")
+    for mount, real in REAL[name].items():
+        for theirs, own, true in zip(real, ours.answers(lines, mount), local, strict=True):
+            if own != theirs:  # From here on, the two may have different files.
+                assert own == true, f"{mount}: {theirs}"
+                break
+
+
+def test_a_finding_shows_the_stale_answer_beside_the_truth():
+    schedule = acquire("A"), release("A"), acquire("B"), acquire("A")
+    assert play(lock("on_storage:LooksUnderAGuard"), *schedule).broken == []
+    [finding] = play(lock("on_storage:LooksUnderAGuard"), V4, *schedule).findings
+    assert finding.key == ("one-holder", {"nfs"})
+    assert "stat(app.db.held) = ENOENT  [from its cache; on the server it is there]" in timeline(finding)
+
+
+@pytest.mark.parametrize(
+    ("target", "found", "needs"),
+    [
+        ("LooksUnderAGuard", ("one-holder", "nfs"), "NFS 3 or 4"),
+        ("ReadOnly", ("clean-calls", "nfs"), "With version 3, this schedule does not break it"),
+        ("Appends", ("guarded-data", "nfs", "pause"), "NFS 3 or 4"),
+        ("ChecksItsInode", ("one-holder", "nfs", "pause"), "NFS 4"),
+    ],
+)
+@slow
+def test_the_sweep_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, found, needs):
+    options = {"hazards": "pause,nfs", "schedules": 1, "until_bug": True}
+    assert check(lock(f"on_storage:{target}"), **options).passed
+    [bug] = check(lock(f"on_storage:{target}"), promise="nfs", **options).bugs
+    assert (bug.invariant, *bug.hazards) == found
+    assert needs in " ".join(explanation(bug))
+    assert lockfuzz.replay(bug, lock(f"on_storage:{target}")).verdict == "failed"
+
+
+@pytest.mark.parametrize("target", ["Exclusive", "PollsForARelease", "LinksAndCounts"])
+@slow
+def test_a_lock_that_lets_the_server_decide_passes_though_it_may_be_late(target):
+    result = check(lock(f"on_storage:{target}"), hazards="pause,nfs", promise="nfs", schedules=60)
+    assert result.passed, str(result)
+
+
+@slow
+def test_to_promise_nfs_is_to_try_its_rare_faults_without_promising_them():
+    result = check("flock", hazards="nfs", promise="nfs", schedules=150)
+    assert result.passed
+    assert keys(result) == {("one-holder", "nfs-nolock"), ("one-holder", "nfs", "nfs-partition")}
+
+
+@slow
+def test_a_request_that_is_sent_twice_is_found_and_a_link_count_gets_over_it():
+    options = {"hazards": "nfs", "promise": "nfs-resend", "until_bug": True, "schedules": 1}
+    assert ("frees-up", "nfs", "nfs-resend") in keys(check(lock("on_storage:Folder"), **options))
+    played = play(lock("on_storage:LinksAndCounts"), V3, acquire("A", fail="link sent-twice"), acquire("B"))
+    assert played.said[1:] == ["A held", "B busy"]
+
+
+@slow
+def test_a_pid_means_nothing_on_another_machine():
+    assert play(lock("twins:PidMarker"), V4, acquire("A"), acquire("B")).broken == [("one-holder", "nfs")]
+
+
+@slow
+def test_a_dead_holders_kernel_lock_is_free_on_every_machine():
+    assert play("flock", V3, acquire("A"), kill("A"), *probes("B")).said[3] == "B held"
+
+
+@slow
+def test_a_lock_that_cannot_reach_another_machine_is_no_pass():
+    result = check(lock("on_storage:AbstractSocket"), hazards="nfs", promise="nfs", schedules=1)
+    assert result.verdict == "inconclusive"
+    assert "None of those reaches another machine" in str(result)
+
+
+@slow
+def test_storage_is_tried_only_when_named_or_promised(tmp_path):
+    assert check("flock", schedules=1).tried.keys().isdisjoint(("nfs", "power-loss"))
+    assert not check("flock", schedules=1).not_tried.keys() & {"nfs", "nfs-nolock", "power-loss"}
+    assert "nfs" in check("nfs-lock", schedules=1).tried
+    done = cli(tmp_path, "check", "flock", "--hazards", "nfs", "--search", "exhaustive")
+    assert done.returncode == 2
+    assert "cannot prove anything about nfs" in done.stderr

@@ -1,0 +1,102 @@
+"""What a power cut on ext4 can leave, and what a restart changes."""
+
+import pytest
+from helpers import acquire, check, keys, lock, play, probes, release, step
+
+import lockfuzz
+from lockfuzz.data.finding import explanation
+
+slow = pytest.mark.slow
+WORK = step("work", "A")
+
+
+def cut(how="loses-data", **fields):
+    return step("power-loss", how=how, **fields)
+
+
+def files_after(command, power_cut, *, seconds=0):
+    """The command starts from a file `old` that has "before". Return the name and content of each file that is left."""
+    show = 'cd {path}; for each in *; do [ -d "$each" ] && echo "$each/" || echo "$each=$(cat "$each")"; done'
+    schedule = WORK, step("clock", seconds=seconds), power_cut, step("look")
+    played = play(None, *schedule, race=f"cd {{path}}; {command}", prepare="echo before >old", observe=show)
+    return played.history[-1].observed[0].removeprefix("prints '").removesuffix("\\n'").split("\\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "power_cut", "left"),
+    [
+        ("echo x >new", cut(), ["new=", "old=before"]),
+        ("echo x >new", cut("keeps-data"), ["new=x", "old=before"]),
+        ("echo x >new", cut(undone=1), ["old=before"]),
+        ("echo x >new; sync new", cut(undone=1), ["new=x", "old=before"]),
+        ("echo x >new; sync .", cut(undone=1), ["new=", "old=before"]),
+        ("echo x >new; sync old", cut(undone=1), ["old=before"]),
+        ("echo x >new; sync", cut(undone=1), ["new=x", "old=before"]),
+        ("echo x >new; mv -f new old", cut(), ["old=x"]),
+        ("echo x >new; mv -f new old", cut(undone=1), ["new=x", "old=before"]),
+        ("echo x >new; mv -f new other", cut(), ["old=before", "other="]),
+        ("echo x >new; ln -f new other; rm new", cut(undone=1), ["new=", "old=before", "other="]),
+        ("echo x >>old", cut(), ["old=before"]),
+        ("exec 3>old; echo x >&3; kill -9 $$ & exit 0", cut(), ["old="]),
+        ("echo x >old", cut(undone=1), ["old=before"]),
+        ("rm old", cut(undone=1), ["old=before"]),
+        ("mkdir -p a b c", cut(undone=2), ["a/", "old=before"]),
+        ("echo x >one; echo y >two", cut(file="one"), ["old=before", "one=", "two=y"]),
+    ],
+)
+@slow
+def test_what_survives(command, power_cut, left):
+    assert files_after(command, power_cut) == left
+
+
+@pytest.mark.parametrize(("seconds", "left"), [(6, "new="), (36, "new=x")])
+@slow
+def test_names_and_data_reach_the_disk_by_themselves_in_time(seconds, left):
+    assert files_after("echo x >new", cut(undone=1), seconds=seconds) == [left, "old=before"]
+
+
+def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
+    [finding] = play("broken-power-loss", acquire("A"), WORK, cut()).findings
+    assert finding.key == ("guarded-data", {"power-loss"})
+    assert explanation(finding)[0].startswith("Step 3 loses A's write(app.db), which an fsync of that file would have")
+    assert explanation(finding)[0].endswith("file.flush()")
+
+
+@pytest.mark.parametrize(
+    ("target", "invariant"),
+    [
+        ("SyncsOnlyTheFile", None),
+        ("ClaimsToLast", "guarded-data"),
+        ("SyncsEverything", None),
+        ("ReplacesAnOldFile", None),
+        ("WritesInPlace", None),
+        ("WritesInPlaceUnsynced", "guarded-data"),
+        ("PidFile", "frees-up"),
+        ("KnowsItsBoot", None),
+        ("EndsByTheMonotonicClock", "frees-up"),
+    ],
+)
+@slow
+def test_the_sweep_gives_the_right_verdict(target, invariant):
+    options = {"hazards": "pause,power-loss", "promise": "power-loss", "schedules": 20, "until_bug": True}
+    result = check(lock(f"on_storage:{target}"), **options)
+    assert keys(result) == ({(invariant, "power-loss")} if invariant else set()), str(result)
+    assert result.verdict == ("failed" if invariant else "passed")
+
+
+@pytest.mark.parametrize("point", ["write#1", "write#5", "fsync#1", "fsync#2", "fsync#3", "unlink"])
+@slow
+def test_sqlite_survives_a_cut_in_the_middle_of_a_commit(point):
+    schedule = acquire("A"), WORK, release("A"), acquire("A"), step("work", "A", pause=point), cut(), *probes("B")
+    played = play(lock("on_storage:CountsInSqlite"), *schedule)
+    assert played.said[4] == "A paused"
+    assert played.broken == []
+
+
+@pytest.mark.parametrize(("operation", "found"), [("add", {("serializable", "power-loss")}), ("add_and_sync", set())])
+@slow
+def test_a_race_may_lose_whole_operations_but_not_half_of_one(operation, found):
+    options = {"hazards": "pause,power-loss", "promise": "power-loss", "until_bug": True, "jobs": 1, "schedules": 10}
+    result = lockfuzz.race(lock(f"on_storage:{operation}"), observe=lock("on_storage:names"), budget=300, **options)
+    assert keys(result) == found, str(result)
+    assert result.verdict == ("failed" if found else "passed")

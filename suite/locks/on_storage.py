@@ -1,0 +1,267 @@
+"""Locks and counters that are sound on a local disk with the power on."""
+
+import fcntl
+import os
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from lockfuzz.targets.broken import Flock
+from lockfuzz.targets.storage import DurableCounter, UnsyncedCounter
+
+
+class Exclusive:
+    def __init__(self, path):
+        self.marker = Path(path + ".held")
+
+    def acquire(self):
+        with suppress(FileExistsError):
+            self.make()
+            return True
+        return False
+
+    def make(self):
+        self.marker.touch(exist_ok=False)
+
+    def release(self):
+        self.marker.unlink()
+
+
+class PollsForARelease(Exclusive):
+    """On NFS it may see a release a minute late."""
+
+    def acquire(self):
+        return not self.marker.exists() and super().acquire()
+
+
+class Folder(Exclusive):
+    def make(self):
+        self.marker.mkdir()
+
+    def release(self):
+        self.marker.rmdir()
+
+
+class LinksAndCounts(Exclusive):
+    def make(self):
+        own = Path(f"{self.marker}.{socket.gethostname()}.{os.getpid()}")
+        own.touch()
+        try:
+            os.link(own, self.marker)
+        except FileExistsError:
+            if own.stat().st_nlink != 2:
+                raise
+        finally:
+            own.unlink()
+
+
+class LooksUnderAGuard(Exclusive):
+    def acquire(self):
+        with open(f"{self.marker}.guard", "a") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            if self.marker.exists():
+                return False
+            self.marker.write_text("")
+            return True
+
+
+class ReadOnly(Flock):
+    def acquire(self):
+        self.descriptor = os.open(self.path, os.O_RDONLY | os.O_CREAT)
+        with suppress(BlockingIOError):
+            fcntl.flock(self.descriptor, self.operation)
+            return True
+        self.release()
+        return False
+
+
+class ChecksItsInode(Flock):
+    """It deletes its file on release, and after locking checks that the path still leads to its own."""
+
+    def acquire(self):
+        if not super().acquire():
+            return False
+        with suppress(FileNotFoundError):
+            if os.stat(self.path).st_ino == os.fstat(self.descriptor).st_ino:
+                return True
+        super().release()
+        return False
+
+    def release(self):
+        os.unlink(self.path)
+        super().release()
+
+
+class Appends:
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def work(self):
+        with self.path.open("a") as log:
+            log.write("x")
+
+    @staticmethod
+    def verify(path, done, begun):
+        assert done <= (len(Path(path).read_text()) if os.path.exists(path) else 0) <= begun
+
+
+class AbstractSocket:
+    def __init__(self, path):
+        self.name = "\0" + path[-100:]
+
+    def acquire(self):
+        self.socket = socket.socket(socket.AF_UNIX)
+        with suppress(OSError):
+            self.socket.bind(self.name)
+            return True
+        self.release()
+        return False
+
+    def release(self):
+        self.socket.close()
+
+
+class SyncsOnlyTheFile(UnsyncedCounter):
+    def sync(self, descriptor):
+        os.fsync(descriptor)
+
+
+class ClaimsToLast(SyncsOnlyTheFile):
+    durable = True
+
+
+class SyncsEverything(UnsyncedCounter):
+    durable = True
+
+    def work(self):
+        super().work()
+        os.sync()
+
+    def sync(self, descriptor):
+        os.sync()
+
+
+class ReplacesAnOldFile(UnsyncedCounter):
+    """ext4 writes a file's data ahead of a rename over another file."""
+
+    @staticmethod
+    def prepare(path):
+        Path(path).write_text("0")
+
+
+class WritesInPlace(DurableCounter):
+    """It overwrites one digit, and with O_SYNC."""
+
+    prepare = ReplacesAnOldFile.__dict__["prepare"]
+    flags = os.O_RDWR | os.O_SYNC
+
+    def work(self):
+        descriptor = os.open(self.data, self.flags)
+        os.pwrite(descriptor, str(int(os.read(descriptor, 9)) + 1).encode(), 0)
+        os.close(descriptor)
+
+
+class WritesInPlaceUnsynced(WritesInPlace):
+    flags = os.O_RDWR
+
+
+class CountsInSqlite(Flock):
+    durable = True
+
+    def __init__(self, path):
+        super().__init__(path)
+        self.data = path
+
+    @staticmethod
+    def prepare(path):
+        CountsInSqlite.ask(path, "create table counts as select 0 as count")
+
+    @staticmethod
+    def ask(path, *statements):
+        import sqlite3
+
+        database = sqlite3.connect(path, isolation_level=None)
+        try:
+            return [database.execute(each).fetchone() for each in ("pragma synchronous = extra", *statements)][-1]
+        finally:
+            database.close()
+
+    def work(self):
+        self.ask(self.data, "update counts set count = count + 1")
+
+    @staticmethod
+    def verify(path, done, begun):
+        assert done <= CountsInSqlite.ask(path, "select count from counts")[0] <= begun
+
+
+def _boot_id():
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class PidFile:
+    """The record is read and written under a flock, so only a reused PID can fool it."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def is_stale(self, record):
+        return not os.path.exists(f"/proc/{record[0]}")
+
+    def record(self):
+        return str(os.getpid())
+
+    def acquire(self):
+        with open(f"{self.path}.guard", "a") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX)
+            record = self.path.read_text().split() if self.path.exists() else []
+            if record and not self.is_stale(record):
+                return False
+            self.path.write_text(self.record())
+            return True
+
+    def release(self):
+        self.path.write_text("")
+
+
+class KnowsItsBoot(PidFile):
+    boot = _boot_id()
+
+    def record(self):
+        return f"{os.getpid()} {self.boot}"
+
+    def is_stale(self, record):
+        return record[1] != self.boot or super().is_stale(record)
+
+
+class EndsByTheMonotonicClock(PidFile):
+    lease_seconds = 30
+
+    def record(self):
+        return str(time.monotonic() + 30)
+
+    def is_stale(self, record):
+        return float(record[0]) < time.monotonic()
+
+
+def add(path, worker, sync=lambda descriptor: None):
+    """An operation for a race. It adds its worker to a list, under a lock."""
+    with open(f"{path}/lock", "a") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        with open(f"{path}/new", "w") as file:
+            file.write(" ".join(sorted({*names(path), worker})) + "\n")
+            file.flush()
+            sync(file.fileno())
+        os.replace(f"{path}/new", f"{path}/list")
+
+
+def add_and_sync(path, worker):
+    add(path, worker, os.fsync)
+
+
+def names(path):
+    with suppress(FileNotFoundError):
+        text = Path(path, "list").read_text()
+        assert text.endswith("\n")
+        return sorted(text.split())
+    return []
