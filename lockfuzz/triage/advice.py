@@ -55,6 +55,11 @@ STORAGE_ADVICE = {
         "each machine writes at the size that it has cached, even with O_APPEND, so one overwrites the other.",
         f"write only under a kernel lock: {_AS_NFS_LOCK}",
     ),
+    "write-not-synced": Advice(
+        lambda s: s.loses_data and "write" in s.lost_writes and not s.has("rename") and not s.has("link"),
+        "written data can stay in memory for half a minute, unless the file is synced.",
+        "fsync the file before the work counts as done.",
+    ),
     "name-before-content": Advice(
         lambda s: s.loses_data and "write" in s.lost_writes,
         "a file's name can reach the disk long before its content does.",

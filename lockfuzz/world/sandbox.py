@@ -1,7 +1,8 @@
 """The folder in which a lock lives, emptied before each schedule.
 
     box/locks/   the resources, and the workers' working folder
-    box/home/    HOME, TMPDIR and the XDG folders
+    box/home/    HOME and the XDG folders
+    box/tmp/, box/run/   TMPDIR and XDG_RUNTIME_DIR. Reports write ~ for these too
     box/outside/ what the lock creates elsewhere, under its whole path
     box/via, box/app.db, ...   symlinks, for naming a resource another way
     scratch/     our own files, out of the lock's sight
@@ -30,10 +31,14 @@ _FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "pa
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
 # PIDs, timestamps, tokens, and the names that tempfile and sem_open make up differ from run to run.
 _VOLATILE = re.compile(r"(?<=tmp|mp-)[a-z0-9_]{8,}|(?<=/sem\.)\w{6}$|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
-_FOLDER_VARIABLES = (
-    *("HOME", "TMPDIR", "TEMP", "TMP"),
-    *(f"XDG_{name}" for name in ("CACHE_HOME", "CONFIG_HOME", "DATA_HOME", "STATE_HOME", "RUNTIME_DIR")),
-)
+_FOLDER_VARIABLES = {
+    "home": ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
+    "tmp": ("TMPDIR", "TEMP", "TMP"),
+    "run": ("XDG_RUNTIME_DIR",),
+}
+_PERSONAL_FOLDER = re.compile(rf"^\.\./({'|'.join(_FOLDER_VARIABLES)})\b")
+_IN_MEMORY = ("run", "outside/run", "outside/var/run", "outside/var/lock", "outside/dev/shm")
+_TEMPORARY = ("tmp", "outside/tmp", "outside/var/tmp")
 
 
 class Sandbox:
@@ -54,9 +59,13 @@ class Sandbox:
         self.scratch = f"{self.root}/scratch"
         self.dropped = f"{self.scratch}/dropped"  # This folder takes what the lock appends to real files.
         self.pipes = f"{self.scratch}/pipes"
-        self.fixed_folders = frozenset((self.box, self.locks, self.home))
+        self._personal_folders = [f"{self.box}/{name}" for name in _FOLDER_VARIABLES]
+        self.fixed_folders = frozenset((self.box, self.locks, *self._personal_folders))
+        # A restart empties the first of these, and two machines share none of the second.
+        self.folders_in_memory = tuple(f"{self.box}/{name}" for name in _IN_MEMORY)
+        self.local_folders = tuple(f"{self.box}/{name}/" for name in (*_IN_MEMORY, *_TEMPORARY))
         self.ancestors = frozenset(map(str, PurePath(self.box).parents))
-        for folder in (self.locks, self.home, self.pipes):
+        for folder in (self.locks, *self._personal_folders, self.pipes):
             os.makedirs(folder, 0o700)
         self._links = {f"{self.box}/via": "locks", **{f"{self.box}/{r}": f"locks/{r}" for r in RESOURCES}}
         for link, destination in self._links.items():
@@ -70,7 +79,8 @@ class Sandbox:
         self.remember()
 
     def environment(self) -> dict[str, str]:
-        return dict.fromkeys(_FOLDER_VARIABLES, self.home) | {"PWD": self.locks}
+        folders = {each: f"{self.box}/{name}" for name, variables in _FOLDER_VARIABLES.items() for each in variables}
+        return folders | {"PWD": self.locks}
 
     def spell(self, resource: str, alias: str, working_folder: str) -> str:
         if self._is_for_a_race:
@@ -117,7 +127,7 @@ class Sandbox:
         if name is None:
             if len(self._names) > _MOST_NAMES:
                 self._names.clear()
-            short = os.path.relpath(path, self.locks).replace("../home", "~", 1)
+            short = _PERSONAL_FOLDER.sub("~", os.path.relpath(path, self.locks))
             if path.startswith(self.outside):
                 short = self.name_outside(path)
             name = self._names[path] = _VOLATILE.sub("*", self._mask(short))
@@ -140,7 +150,9 @@ class Sandbox:
         text = text.replace(self.locks + "/", "").replace(self.outside, "")
         if self._is_for_a_race:
             text = text.replace(self.locks, "{path}")
-        return text.replace(self.home, "~").replace(self.box, "..")
+        for folder in self._personal_folders:
+            text = text.replace(folder, "~")
+        return text.replace(self.box, "..")
 
     def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
         """All that a lock may own. `on_folder` hears of each folder before it is listed, where no tracer runs.

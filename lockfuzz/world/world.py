@@ -145,7 +145,7 @@ class World:
 
     def follow_the_disk(self) -> None:
         """From here on, keep what is needed to cut the power."""
-        self.recorder.storage = Disk(self.recorder)
+        self.recorder.storage = Disk(self.host, self.recorder)
 
     def lose_power(self, undone: int, loses_data_of: Callable[[str], bool]) -> list[int] | None:
         """End every process at once, and boot again. Return their PIDs, or None if the disk was not followed."""

@@ -93,11 +93,21 @@ def test_a_dead_holders_kernel_lock_is_free_on_every_machine():
     assert play("flock", V3, acquire("A"), kill("A"), *probes("B")).said[3] == "B held"
 
 
+@pytest.mark.parametrize(
+    ("target", "reason"),
+    [("AbstractSocket", "None of those reaches another machine"), ("InTheTemporaryFolder", "a folder of its own")],
+)
 @slow
-def test_a_lock_that_cannot_reach_another_machine_is_no_pass():
-    result = check(lock("on_storage:AbstractSocket"), hazards="nfs", promise="nfs", schedules=1)
+def test_a_lock_that_cannot_reach_another_machine_is_no_pass(target, reason):
+    result = check(lock(f"on_storage:{target}"), hazards="nfs", promise="nfs", schedules=1)
     assert result.verdict == "inconclusive"
-    assert "None of those reaches another machine" in str(result)
+    assert reason in str(result)
+
+
+@slow
+def test_a_copy_lands_at_the_offset_that_it_names():
+    played = play(lock("on_storage:CopiesToAnOffset"), V4, acquire("A"), step("work", "A"))
+    assert played.said[-1] == "A worked"
 
 
 @slow

@@ -84,6 +84,21 @@ def test_the_sweep_gives_the_right_verdict(target, invariant):
     assert result.verdict == ("failed" if invariant else "passed")
 
 
+@pytest.mark.parametrize(
+    "target",
+    [
+        *("RunsWhatItWrote", "CopiesToAnOffset", "SyncsByAFlagOfTheWrite", "WritesThroughAMapping"),
+        "PidFileInTheRuntimeFolder",
+    ],
+)
+@slow
+def test_a_sound_lock_with_rare_calls_survives_a_cut(target):
+    hold = (acquire("A"),) if target.startswith("Pid") else (acquire("A"), WORK, release("A"))
+    played = play(lock(f"on_storage:{target}"), *hold, cut(), acquire("B"))
+    assert played.broken == []
+    assert played.said[-1] == "B held"
+
+
 @pytest.mark.parametrize("point", ["write#1", "write#5", "fsync#1", "fsync#2", "fsync#3", "unlink"])
 @slow
 def test_sqlite_survives_a_cut_in_the_middle_of_a_commit(point):

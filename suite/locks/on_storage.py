@@ -1,8 +1,11 @@
 """Locks and counters that are sound on a local disk with the power on."""
 
 import fcntl
+import mmap
 import os
 import socket
+import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -122,6 +125,32 @@ class AbstractSocket:
         self.socket.close()
 
 
+class InTheTemporaryFolder(Flock):
+    def __init__(self, path):
+        super().__init__(f"{tempfile.gettempdir()}/{os.path.basename(os.path.realpath(path))}")
+
+
+class CopiesToAnOffset(Flock):
+    def work(self):
+        Path(self.path + ".source").write_text("x")
+        source, copy = os.open(self.path + ".source", os.O_RDONLY), os.open(self.path + ".copy", os.O_RDWR | os.O_CREAT)
+        os.copy_file_range(source, copy, 1, 0, 2)
+        os.close(source)
+        os.close(copy)
+        assert Path(self.path + ".copy").read_text() == "\0\0x"
+
+    @staticmethod
+    def verify(path, done, begun):
+        pass
+
+
+class RunsWhatItWrote(CopiesToAnOffset):
+    def work(self):
+        (script := Path(self.path + ".sh")).write_text("#!/bin/sh\n")
+        script.chmod(0o755)
+        subprocess.run([script], check=True)
+
+
 class SyncsOnlyTheFile(UnsyncedCounter):
     def sync(self, descriptor):
         os.fsync(descriptor)
@@ -164,6 +193,24 @@ class WritesInPlace(DurableCounter):
 
 class WritesInPlaceUnsynced(WritesInPlace):
     flags = os.O_RDWR
+
+
+class SyncsByAFlagOfTheWrite(WritesInPlace):
+    def work(self):
+        descriptor = os.open(self.data, os.O_RDWR)
+        os.pwritev(descriptor, [str(int(os.read(descriptor, 9)) + 1).encode()], 0, os.RWF_DSYNC)
+        os.close(descriptor)
+
+
+class WritesThroughAMapping(WritesInPlace):
+    def work(self):
+        with open(self.data + ".new", "w+b") as file:
+            file.truncate(1)
+            with mmap.mmap(file.fileno(), 1) as mapping:
+                mapping[:] = str(int(Path(self.data).read_text()) + 1).encode()
+                mapping.flush()
+        os.replace(self.data + ".new", self.data)
+        os.fsync(os.open(os.path.dirname(self.data), os.O_RDONLY))
 
 
 class CountsInSqlite(Flock):
@@ -222,6 +269,11 @@ class PidFile:
 
     def release(self):
         self.path.write_text("")
+
+
+class PidFileInTheRuntimeFolder(PidFile):
+    def __init__(self, path):
+        super().__init__(f"{os.environ['XDG_RUNTIME_DIR']}/{os.path.basename(os.path.realpath(path))}")
 
 
 class KnowsItsBoot(PidFile):

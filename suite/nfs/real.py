@@ -102,7 +102,8 @@ class Run:
         print(code, file=self.machines[name].stdin)
         if is_sent_twice:  # The server runs the request, and restarts before its reply has got through.
             time.sleep(2)
-            shell("rpc.nfsd 0")
+            # With no orphans allowed, the closed socket drops the reply, as it would in a real restart.
+            shell("echo 0 >/proc/sys/net/ipv4/tcp_max_orphans; rpc.nfsd 0")
             start_nfsd()
             shell(f"ip neighbour delete {neighbour}")
         return self.machines[name].stdout.readline().strip()

@@ -251,6 +251,18 @@ SCRIPTS = {
     "bundled portalocker-temporary raises for a stale handle": Script("""
         A: l = bundled('portalocker-temporary'); B: l = bundled('portalocker-temporary'); A: l.acquire()
         B: resume = paused_before('fcntl.flock', l.acquire); A: l.release(); wait 1; B: resume()"""),
+    "bundled portalocker-semaphore with nolock": Script(
+        """
+        A: l = bundled('portalocker-semaphore'); A: m = bundled('portalocker-semaphore'); A: l.acquire()
+        A: m.acquire(); B: l = bundled('portalocker-semaphore'); B: l.acquire()""",
+        (*BOTH, "nolock"),
+    ),
+    "bundled portalocker-semaphore after a partition": Script(
+        """
+        A: l = bundled('portalocker-semaphore'); A: m = bundled('portalocker-semaphore'); A: l.acquire()
+        A: m.acquire(); B: l = bundled('portalocker-semaphore'); partition A; B: l.acquire(); mend A""",
+        ("v4",),
+    ),
     **{f"bundled {name} with nolock": Script(_both_acquire(name), (*BOTH, "nolock")) for name in _KERNEL_LOCKS},
     **{
         f"bundled {name} after a partition": Script(_both_acquire(name, "partition A"), ("v4",))

@@ -14,13 +14,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
-from lockfuzz.data.history import Event, Syscall
+from lockfuzz.data.history import BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.world.baseline import remove, walk
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
-from lockfuzz.world.kernel import procfs
-from lockfuzz.world.kernel.syscalls import as_int
+from lockfuzz.world.host import Host
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.storage.real_file import RealFile
 
@@ -28,14 +27,14 @@ _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
 _CHANGES_DESCRIBED = 3  # A search tells states apart by so many of the latest changes.
-_IN_MEMORY = ("/run", "/var/run", "/var/lock", "/dev/shm")  # These folders are empty after a restart.
+_MAPPED = BlindSpot("a mapped file under power-loss", advice="No system call shows what is written to it.")
 
 
 @dataclass(eq=False, slots=True)
 class _Change:
     """One entry of the journal that is not committed."""
 
-    number: int  # Changes and versions are numbered together, in the order in which they came about.
+    number: int  # Changes and edits are numbered together, in the order in which they came about.
     made_at: int
     undo: Callable[[], None] | None  # It is None for the allocation of a file's blocks, which shows in no name.
     file: "_File | None"
@@ -43,13 +42,13 @@ class _Change:
 
 
 @dataclass(eq=False, slots=True)
-class _Version:
-    """What a file has after one write or truncation."""
+class _Edit:
+    """One write to a file, or one change of its size."""
 
     number: int
     made_at: int
-    content: bytes
-    is_a_truncation: bool = False
+    offset: int  # For a change of size, this is the new size.
+    data: bytes | None  # It is None for a change of size, which goes through the journal.
     is_written_by: int | None = None  # It is on the disk once the change with this number is.
     cause: Syscall | None = None
 
@@ -57,34 +56,38 @@ class _Version:
 @dataclass(eq=False, slots=True)
 class _File:
     real: RealFile
-    versions: list[_Version] = field(default_factory=list)
+    on_the_disk: bytes  # This is its content before the edits.
+    edits: list[_Edit] = field(default_factory=list)
     was_emptied: bool = False  # It has been truncated to nothing, and not closed since.
 
     def after_a_power_cut(self, first_undone: int, *, loses_data: bool) -> tuple[bytes, Syscall | None]:
         """Its content, and the last write that is missing from it."""
-        content, lost = b"", None
-        for version in self.versions:
-            is_written = version.is_written_by is not None and version.is_written_by < first_undone
-            if is_written or (version.number < first_undone and not loses_data):
-                content, lost = version.content, None
-            elif version.is_a_truncation and version.number < first_undone:
-                content = content[: len(version.content)].ljust(len(version.content), b"\0")
-            elif not version.is_a_truncation:
-                lost = version.cause
-        return content, lost
+        content, lost = bytearray(self.on_the_disk), None
+        for edit in self.edits:
+            is_written = edit.is_written_by is not None and edit.is_written_by < first_undone
+            if edit.data is None:
+                if edit.number < first_undone:
+                    content = content[: edit.offset].ljust(edit.offset, b"\0")
+            elif is_written or (edit.number < first_undone and not loses_data):
+                content.extend(bytes(max(0, edit.offset - len(content))))
+                content[edit.offset : edit.offset + len(edit.data)] = edit.data
+            else:
+                lost = edit.cause
+        return bytes(content), lost
 
     @property
     def is_unwritten(self) -> bool:
-        return any(each.is_written_by is None and not each.is_a_truncation for each in self.versions)
+        return any(each.is_written_by is None and each.data is not None for each in self.edits)
 
 
 class Disk:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, host: Host, recorder: Recorder) -> None:
+        self._blind_spots = host.blind_spots
         self._recorder, self._clock, self._sandbox = recorder, recorder.clock, recorder.sandbox
         self._numbers = count(1)
         self._journal: list[_Change] = []
         self._files: dict[int, _File] = {}  # By inode. Each is open here, so no other file can get its inode.
-        self._without_a_cause: list[_Change | _Version] = []
+        self._without_a_cause: list[_Change | _Edit] = []
         self._lost: tuple[Syscall, ...] = ()
 
     def run(self, call: FileCall, perform: Perform) -> Running:
@@ -97,6 +100,7 @@ class Disk:
             )
         removed = destination if name == "rename" else path
         put_back = self._way_to_put_back(removed) if name in ("unlink", "rmdir", "rename") else None
+        old_size = file and file.real.size()
         result = yield from perform(call)
         if result < 0:
             return result
@@ -109,8 +113,10 @@ class Disk:
             self._note_a_rename(call, put_back)
         elif put_back:
             self._add_a_change(put_back, file)
-        elif file:
-            self._note_new_content(call, file)
+        elif file and name == "write":
+            self._note_a_write(call, file, result)
+        elif file and file.real.size() != old_size:
+            self._note_a_new_size(file)
         elif name == "fsync":
             self._sync(self._files.get(call.inode), is_a_folder=os.path.isdir(call.file.handle))
         elif name == "close" and (closed := self._files.get(call.inode)) and closed.was_emptied:
@@ -126,7 +132,7 @@ class Disk:
     def end_a_step(self) -> None:
         now = self._clock.now
         for file in self._files.values():
-            if any(each.is_written_by is None and now - each.made_at > _WRITE_BACK for each in file.versions):
+            if any(each.is_written_by is None and now - each.made_at > _WRITE_BACK for each in file.edits):
                 self._sync(file)
         while self._journal and now - self._journal[0].made_at > _COMMIT:
             del self._journal[0]
@@ -166,13 +172,15 @@ class Disk:
                 assert change.undo
                 change.undo()
         for path, status in walk(self._sandbox.box).items():
-            if file := self._files.get(status.st_ino):
+            if self._recorder.mapped and self._recorder.label(status.st_ino) in self._recorder.mapped:
+                self._blind_spots.note(_MAPPED, self._sandbox.name_of(path))
+            elif file := self._files.get(status.st_ino):
                 loses_data = loses_data_of(self._sandbox.name_of(path))
                 content, write = file.after_a_power_cut(first_undone, loses_data=loses_data)
                 file.real.replace_content(content)
                 lost += [replace(write, file=self._sandbox.name_of(path))] if write else []
-        for folder in _IN_MEMORY:
-            for path, status in walk(self._sandbox.outside + folder).items():
+        for folder in self._sandbox.folders_in_memory:
+            for path, status in walk(folder).items():
                 if not stat.S_ISDIR(status.st_mode):
                     remove(path)
         self._lost = tuple(dict.fromkeys(filter(None, lost)))
@@ -194,7 +202,7 @@ class Disk:
             return None
         if status.st_ino not in self._files and stat.S_ISREG(status.st_mode):
             real = RealFile(path)
-            self._files[status.st_ino] = _File(real, [_Version(0, 0, real.content(), is_written_by=0)])
+            self._files[status.st_ino] = _File(real, real.content())
         return self._files.get(status.st_ino)
 
     def _add_a_change(self, undo: Callable[[], None] | None, file: _File | None) -> int:
@@ -202,17 +210,19 @@ class Disk:
         self._without_a_cause.append(change)
         return change.number
 
-    def _note_new_content(self, call: FileCall, file: _File) -> None:
-        content, is_a_truncation = file.real.content(), call.name != "write"
-        if is_a_truncation and content == file.versions[-1].content:
-            return
-        number = self._add_a_change(_is_undone_with_the_content, file) if is_a_truncation else next(self._numbers)
-        file.versions.append(_Version(number, self._clock.now, content, is_a_truncation))
-        self._without_a_cause.append(file.versions[-1])
-        file.was_emptied |= is_a_truncation and not content
-        descriptor = as_int(call.arguments[call.spec.places[0][0] or 0])
-        if call.name == "write" and procfs.flags_of(call.task.tid, descriptor) & os.O_DSYNC:
+    def _note_a_write(self, call: FileCall, file: _File, length: int) -> None:
+        self._add_an_edit(file, next(self._numbers), *file.real.written_by(call, length))
+        if call.flags() & os.O_DSYNC:
             self._sync(file)
+
+    def _note_a_new_size(self, file: _File) -> None:
+        size = file.real.size()
+        self._add_an_edit(file, self._add_a_change(_is_undone_with_the_content, file), size, None)
+        file.was_emptied |= not size
+
+    def _add_an_edit(self, file: _File, number: int, offset: int, data: bytes | None) -> None:
+        file.edits.append(edit := _Edit(number, self._clock.now, offset, data))
+        self._without_a_cause.append(edit)
 
     def _note_a_rename(self, call: FileCall, put_back: Callable[[], None] | None) -> None:
         source, destination = call.file.path, call.destination
@@ -259,16 +269,16 @@ class Disk:
     def _allocate(self, file: _File) -> None:
         """The file's data is on its way, and the journal waits for it before it commits anything later."""
         number = self._add_a_change(None, file)
-        for version in file.versions:
-            version.is_written_by = number if version.is_written_by is None else version.is_written_by
+        for edit in file.edits:
+            edit.is_written_by = edit.is_written_by or number
 
     def _sync(self, file: _File | None, *, is_a_folder: bool = False) -> None:
         """A commit takes every earlier change with it. A file that has not changed needs none."""
         if is_a_folder or (file and (file.is_unwritten or any(each.file is file for each in self._journal))):
             self._journal.clear()
         if file:
-            file.versions = [replace(file.versions[-1], is_written_by=0)]
+            file.on_the_disk, file.edits = file.real.content(), []
 
 
 def _is_undone_with_the_content() -> None:
-    """A truncation is one of its file's versions too, and is undone with those."""
+    """A truncation is one of its file's edits too, and is undone with those."""

@@ -1,21 +1,18 @@
-"""A regular file of the sandbox that the supervisor itself has open, and so can still reach once it has no name."""
+"""A regular file of the sandbox that the supervisor can still reach once it has no name."""
 
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lockfuzz.world.file_calls import FileCall
+
 
 class RealFile:
+    """It is really open only during each access, since nobody can execute a file that is open for writing."""
+
     def __init__(self, path: str) -> None:
-        """It is opened to read and write, whatever its mode."""
-        mode = stat.S_IMODE(os.stat(path).st_mode)
-        is_open_to_us = os.access(path, os.R_OK | os.W_OK)
-        if not is_open_to_us:
-            os.chmod(path, mode | stat.S_IRUSR | stat.S_IWUSR)
-        self._descriptor = os.open(path, os.O_RDWR)
-        if not is_open_to_us:
-            os.chmod(path, mode)
+        self._descriptor = os.open(path, os.O_PATH)
         self.path = f"/proc/self/fd/{self._descriptor}"
 
     def close(self) -> None:
@@ -25,15 +22,29 @@ class RealFile:
         """Give the file one more name. Python follows the link in /proc only if it is also given a descriptor."""
         os.link(self.path, path, src_dir_fd=self._descriptor, follow_symlinks=True)
 
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._opened(os.O_RDONLY) as descriptor:
+            return os.pread(descriptor, length, offset)
+
     def content(self) -> bytes:
-        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+        return self.read(0, self.size())
+
+    def written_by(self, call: FileCall, length: int) -> tuple[int, bytes]:
+        """The offset and the bytes of a write that has just been made."""
+        offset = call.end_of_its_write(length, self.size()) - length
+        return offset, self.read(offset, length)
 
     def write(self, offset: int, data: bytes) -> None:
-        os.pwrite(self._descriptor, data, offset)
+        with self._opened(os.O_WRONLY) as descriptor:
+            os.pwrite(descriptor, data, offset)
 
     def replace_content(self, content: bytes) -> None:
-        self.write(0, content)
-        os.ftruncate(self._descriptor, len(content))
+        with self._opened(os.O_WRONLY) as descriptor:
+            os.pwrite(descriptor, content, 0)
+            os.ftruncate(descriptor, len(content))
 
     @contextmanager
     def showing(self, content: bytes) -> Iterator[None]:
@@ -44,4 +55,19 @@ class RealFile:
             yield
         finally:
             self.replace_content(real)
-            os.utime(self._descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.utime(self.path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    @contextmanager
+    def _opened(self, flags: int) -> Iterator[int]:
+        """Open the file, even if the lock has taken the permission for that away."""
+        try:
+            descriptor = os.open(self.path, flags)
+        except PermissionError:
+            mode = stat.S_IMODE(os.fstat(self._descriptor).st_mode)
+            os.chmod(self.path, mode | stat.S_IRUSR | stat.S_IWUSR)
+            descriptor = os.open(self.path, flags)
+            os.chmod(self.path, mode)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)

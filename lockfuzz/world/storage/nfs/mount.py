@@ -15,7 +15,6 @@ from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, S
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.faults import SHORT_WRITE
-from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.storage.nfs.client import CachedFile, Client, UnsentWrites
 from lockfuzz.world.storage.nfs.locks import LockManager
@@ -25,10 +24,13 @@ from lockfuzz.world.storage.real_file import RealFile
 from lockfuzz.world.tasks import Step, Worker
 
 _WRITE_BACK = 30 * SECOND  # The kernel sends written data by itself once it is so old.
-_AT_AN_OFFSET = ("pwrite64", "pwritev", "pwritev2")
 _WRITES_AT_ONCE = os.O_DSYNC | os.O_DIRECT
 ONLY_ON_ONE_MACHINE = BlindSpot(
     "a socket, pipe, watch or mapped file under nfs", advice="None of those reaches another machine."
+)
+IN_A_LOCAL_FOLDER = BlindSpot(
+    "a file in a temporary or runtime folder under nfs",
+    advice="Each machine has such a folder of its own, so keep the lock's files in the shared folder.",
 )
 
 
@@ -43,6 +45,7 @@ class Mount:
         self._server = Server(host.sandbox.box, recorder.clock)
         self._clients: dict[PidNamespace | None, Client] = {}
         self._locks = LockManager(self._openers, is_in_use=options.has_locks)
+        self._local_files: dict[str, Client] = {}  # This is the first machine to use each file of a local folder.
         self._is_showing = False  # A real file has one client's view of it for content, during one system call.
 
     def run(self, call: FileCall, perform: Perform) -> Running:
@@ -52,6 +55,7 @@ class Mount:
         self.end_a_step()
         client = self._client_of(call.task.worker)
         client.is_cut_off = False
+        self._note_a_local_file(call, client)
         if call.error not in ("", SHORT_WRITE, SENT_TWICE) and call.name != "close":
             return (yield from perform(call))
         if call.file.is_by_name:
@@ -120,6 +124,12 @@ class Mount:
         client.is_cut_off = not all(map(self._locks.is_local, files))
         return client.is_cut_off
 
+    def _note_a_local_file(self, call: FileCall, client: Client) -> None:
+        """Real machines do not share /tmp, so a lock that meets its rivals there would exclude nobody."""
+        path, sandbox = call.file.path, self._host.sandbox
+        if path.startswith(sandbox.local_folders) and self._local_files.setdefault(path, client) is not client:
+            self._host.blind_spots.note(IN_A_LOCAL_FOLDER, sandbox.name_of(path), call.task.tid)
+
     def _client_of(self, worker: Worker) -> Client:
         if worker.container not in self._clients:
             self._clients[worker.container] = Client(self._server, self._clock, self._options.version, self._kept_open)
@@ -153,13 +163,13 @@ class Mount:
         if call.name in ("read", "write", "seek"):
             return (yield from self._on_the_cached_data(call, perform, client, file))
         is_a_close = call.name in ("close", "dup")
-        error = 0 if is_a_close and not _flags_of(call) & os.O_ACCMODE else self._send_writes(call, client, file.handle)
+        error = 0 if is_a_close and not call.flags() & os.O_ACCMODE else self._send_writes(call, client, file.handle)
         if is_a_close:
             if call.name == "close" and error:
                 yield Step.RUN
                 ptrace.set_result(call.task.tid, -error)
                 return -error
-            if call.name == "close" and (self._options.version == 4 or _flags_of(call) & os.O_ACCMODE):
+            if call.name == "close" and (self._options.version == 4 or call.flags() & os.O_ACCMODE):
                 client.check(call.file.handle)
             return (yield from perform(call))
         if error and call.name == "fsync":
@@ -199,7 +209,7 @@ class Mount:
         is_local, is_a_request = self._locks.is_local(file), "UN" not in call.detail and "GETLK" not in call.detail
         if not is_local and is_a_request:
             wrong_access = os.O_RDONLY if "LOCK_EX" in call.detail else os.O_WRONLY
-            if call.name == "flock" and self._options.version == 4 and _flags_of(call) & os.O_ACCMODE == wrong_access:
+            if call.name == "flock" and self._options.version == 4 and call.flags() & os.O_ACCMODE == wrong_access:
                 return answer(call, -errno.EBADF, "on NFS 4, LOCK_EX needs a file open to write, and LOCK_SH to read")
             if client.is_stale(file):
                 return answer(call, -errno.ESTALE, "another machine has deleted the file")
@@ -231,7 +241,7 @@ class Mount:
             try:
                 with real.showing(view):
                     result = yield from perform(call)
-                    piece = _piece_written(call, real, result) if call.is_buffered and result > 0 else None
+                    piece = real.written_by(call, result) if call.is_buffered and result > 0 else None
             finally:
                 self._is_showing = False
         if piece:
@@ -240,7 +250,7 @@ class Mount:
                     RealFile(call.file.handle), self._clock.now, cached.attributes.version
                 )
             client.unsent[file.handle].pieces.append(piece)
-            if _flags_of(call) & _WRITES_AT_ONCE and (error := self._send_writes(call, client, file.handle)):
+            if call.flags() & _WRITES_AT_ONCE and (error := self._send_writes(call, client, file.handle)):
                 ptrace.set_result(call.task.tid, result := -error)
         return result
 
@@ -250,20 +260,3 @@ class Mount:
         writers = (each for each in self._clients.values() if each is not client)
         is_unsent = any(cached.attributes.handle in each.unsent for each in writers)
         return "another machine has written to it, and has not sent that yet" if is_unsent else ""
-
-
-def _descriptor_of(call: FileCall) -> int:
-    return as_int(call.arguments[call.spec.places[0][0] or 0])
-
-
-def _flags_of(call: FileCall) -> int:
-    return procfs.flags_of(call.task.tid, _descriptor_of(call))
-
-
-def _piece_written(call: FileCall, real: RealFile, length: int) -> tuple[int, bytes]:
-    if call.spec.kernel_name in _AT_AN_OFFSET and call.arguments[3] >= 0:
-        is_an_append = _flags_of(call) & os.O_APPEND
-        offset = len(real.content()) - length if is_an_append else call.arguments[3]
-    else:
-        offset = procfs.position_of(call.task.tid, _descriptor_of(call)) - length
-    return offset, real.content()[offset : offset + length]
