@@ -35,7 +35,7 @@ def stress(bug: Bug, budget: float) -> str:
             bundled.source if bundled else plan.target.source,
             plan.target.command,
             folder,
-            *plan.place.sys_path,
+            *plan.workspace.sys_path,
         ]
 
         def start() -> subprocess.Popen[bytes]:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lockfuzz.data.errors import UsageError
     from lockfuzz.data.finding import Accepted, Finding
     from lockfuzz.data.results import Replay, Result
-    from lockfuzz.machine import LockMachine
+    from lockfuzz.lock_machine import LockMachine
     from lockfuzz.plugin.campaigns import campaigns
     from lockfuzz.strategies.machine import workers
 
@@ -31,7 +31,7 @@ __all__ = [
 _HOMES = {
     "Accepted": "data.finding",
     "Finding": "data.finding",
-    "LockMachine": "machine",
+    "LockMachine": "lock_machine",
     "Replay": "data.results",
     "Result": "data.results",
     "UsageError": "data.errors",

@@ -34,7 +34,7 @@ def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
     if state.unclean:  # A probe is an acquire that first lets a dead holder's lease run out.
         actions += [replace(call, kind="probe") for call in actions if call.kind == "acquire"]
     if state.traits.has_second_resource and state.holds and not state.holds_on(RESOURCES[1]):
-        actions += [Action("acquire", name, RESOURCES[1]) for name in names if not state.is_at_stake(name)]
+        actions += [Action("acquire", name, RESOURCES[1]) for name in names if not state.holds_or_calls(name)]
     actions += endings(state)
     actions += [wait_for(call.action) for call in state.calls.values()]
     actions += [Action("exit", name) for name in state.living]

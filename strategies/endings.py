@@ -33,7 +33,7 @@ def conclude(trial: Trial, hazards: Collection[str]) -> None:
         end_the_race(trial)
         return
     last = trial.history[-1].action if trial.history else Action("")
-    if last.kind == "acquire" and not state.is_at_stake(last.worker):
+    if last.kind == "acquire" and not state.holds_or_calls(last.worker):
         if last.fault:
             repeat(state, take, replace(last, pause=None))
         elif last.resource != RESOURCES[0]:
@@ -144,7 +144,7 @@ def _ask_those_in_doubt(state: State, take: Take) -> None:
 def _contender(state: State, but: str = "") -> str:
     """A worker that has no part in what is going on. One that has started is cheaper than a new one."""
     names = (*state.living, *(name for name in WORKERS if name not in state.dead), *WORKERS)
-    return next(name for name in names if name != but and not state.is_at_stake(name))
+    return next(name for name in names if name != but and not state.holds_or_calls(name))
 
 
 def _run_the_other_thread(state: State, take: Take) -> None:

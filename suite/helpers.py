@@ -1,4 +1,4 @@
-"""Shared by the tests. A supervisor imports this file too, to run `_play`."""
+"""Shared by the tests. A supervisor imports this file too, to run `_run_schedule`."""
 
 import json
 import os
@@ -64,7 +64,7 @@ def probes(worker, **fields):
     return [step("probe", worker, **fields)] * 3
 
 
-class Played:
+class ScheduleRun:
     def __init__(self, history, findings, traits):
         self.history = history
         self.findings = findings
@@ -80,16 +80,18 @@ class Played:
         return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
 
 
-def _play(fixture, report, schedule, quick):
+def _run_schedule(fixture, report, schedule, quick):
     trial = fixture.executor.run(schedule, detailed=True, quick=quick)
     blank, traits = fixture.blank_finding(), fixture.executor.traits
-    findings = [write_up(blank, case, frozenset(), traits, fixture.place.working_folder) for case in trial.cases]
-    return Played(trial.history, findings, traits)
+    findings = [write_up(blank, case, frozenset(), traits, fixture.workspace.working_folder) for case in trial.cases]
+    return ScheduleRun(trial.history, findings, traits)
 
 
-def play(target, *schedule, quick=False, **options):
+def run_schedule(target, *schedule, quick=False, **options):
     """Run one schedule on real workers."""
-    return run_request(_play, plan_check(target, options_from(**options), Config()), schedule, quick, keep_fixture=True)
+    return run_request(
+        _run_schedule, plan_check(target, options_from(**options), Config()), schedule, quick, keep_fixture=True
+    )
 
 
 def check(target, **options):

@@ -1,48 +1,48 @@
 """What the lease is known to do, as schedules for the engine."""
 
 import pytest
-from helpers import acquire, kill, play, release, step
+from helpers import acquire, kill, release, run_schedule, step
 
 from lockfuzz.targets import lease, lease_anchored
 
 FILE = "app.db.backend-lease"
 
 
-def answers(played):
-    return [(reply.status, reply.names) for event in played.history for reply in event.replies]
+def answers(run):
+    return [(reply.status, reply.names) for event in run.history for reply in event.replies]
 
 
 def test_a_second_process_is_refused_and_told_the_live_holder():
-    assert answers(play("lease", acquire("A"), acquire("B"))) == [("held", ""), ("busy", "A")]
+    assert answers(run_schedule("lease", acquire("A"), acquire("B"))) == [("held", ""), ("busy", "A")]
 
 
 def test_so_is_one_that_comes_through_a_symlink():
-    assert answers(play("lease", acquire("A"), acquire("B", alias="symlink")))[-1] == ("busy", "A")
+    assert answers(run_schedule("lease", acquire("A"), acquire("B", alias="symlink")))[-1] == ("busy", "A")
 
 
 def test_another_database_in_the_folder_is_acquired():
-    assert play("lease", acquire("A"), acquire("B", resource="other.db")).said == ["A held", "B held"]
+    assert run_schedule("lease", acquire("A"), acquire("B", resource="other.db")).said == ["A held", "B held"]
 
 
 @pytest.mark.parametrize("how", ["empty", "cut-off", "binary", "json-list", "json-wrong-types", "deep-nesting"])
 def test_a_corrupt_record_still_refuses_but_names_nobody(how):
-    played = play("lease", acquire("A"), step("corrupt", file=FILE, how=how), acquire("B"))
-    assert answers(played) == [("held", ""), ("busy", "")]
-    assert len({file.inode for event in played.history for file in event.files if file.name == FILE}) == 1
+    run = run_schedule("lease", acquire("A"), step("corrupt", file=FILE, how=how), acquire("B"))
+    assert answers(run) == [("held", ""), ("busy", "")]
+    assert len({file.inode for event in run.history for file in event.files if file.name == FILE}) == 1
 
 
 @pytest.mark.parametrize(("how", "status"), [("SIGTERM", -15), ("SIGKILL", -9)])
 def test_after_a_signal_the_record_remains_and_the_next_winner_replaces_it(how, status):
-    played = play("lease", acquire("A"), kill("A", how), acquire("B"), acquire("C"))
-    assert [death.status for death in played.history[1].deaths] == [status]
-    assert [file.empty for file in played.history[1].files if file.name == FILE] == [False]
-    assert answers(played)[1:] == [("held", ""), ("busy", "B")]
+    run = run_schedule("lease", acquire("A"), kill("A", how), acquire("B"), acquire("C"))
+    assert [death.status for death in run.history[1].deaths] == [status]
+    assert [file.empty for file in run.history[1].files if file.name == FILE] == [False]
+    assert answers(run)[1:] == [("held", ""), ("busy", "B")]
 
 
 def test_two_acquires_need_two_releases():
-    played = play("lease", acquire("A"), acquire("A"), release("A"), acquire("B"), release("A"), acquire("B"))
-    assert played.said == ["A held", "A held", "A released", "B busy", "A released", "B held"]
-    assert not any(syscall.name == "open" for syscall in played.history[1].syscalls)
+    run = run_schedule("lease", acquire("A"), acquire("A"), release("A"), acquire("B"), release("A"), acquire("B"))
+    assert run.said == ["A held", "A held", "A released", "B busy", "A released", "B held"]
+    assert not any(syscall.name == "open" for syscall in run.history[1].syscalls)
 
 
 @pytest.mark.parametrize("module", [lease, lease_anchored])
@@ -54,12 +54,12 @@ def test_two_acquires_give_the_same_lease(module, tmp_path):
 
 
 def test_unlinking_the_live_file_splits_the_lease():
-    played = play(
+    run = run_schedule(
         "lease",
         *(acquire("A"), step("unlink", file=FILE), acquire("B"), acquire("C")),
         *(kill("A"), acquire("C"), kill("B"), acquire("C")),
     )
-    assert answers(played) == [("held", ""), ("held", ""), ("busy", "B"), ("busy", "B"), ("held", "")]
-    inodes = {lock.worker: lock.inode for lock in played.history[2].locks}
+    assert answers(run) == [("held", ""), ("held", ""), ("busy", "B"), ("busy", "B"), ("held", "")]
+    inodes = {lock.worker: lock.inode for lock in run.history[2].locks}
     assert inodes["A"] != inodes["B"]
-    assert played.broken == [("one-holder", "unlink")]
+    assert run.broken == [("one-holder", "unlink")]

@@ -19,7 +19,7 @@ from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.default_search import DefaultSearch
 from lockfuzz.strategies.exhaustive.explorer import explore
 from lockfuzz.triage.known import Confirmed, Known
-from lockfuzz.triage.ledger import Why
+from lockfuzz.triage.ledger import Reason
 from lockfuzz.triage.replayer import Replayer
 from lockfuzz.triage.triage import Triage
 from lockfuzz.triage.write_up import write_up
@@ -195,14 +195,14 @@ class Campaign:
             would_fail = set(earlier.hazards) <= self.promised and not is_accepted
             if self._time_left() <= 0:
                 if would_fail:
-                    self.triage.ledger.enter(earlier.key, Why.NOT_REPLAYED, earlier.place)
+                    self.triage.ledger.enter(earlier.key, Reason.NOT_REPLAYED, earlier.place)
                 continue
             # It was confirmed when it was first found. That is enough, unless it is to fail this run.
             outcome = Replayer(self.executor, earlier, thorough=would_fail).run()
             if outcome.verdict == "passed":
                 self.fixed.append(name_of(earlier.key))
             elif not outcome.case:
-                self.triage.ledger.enter(earlier.key, Why.UNSURE_REPLAY, earlier.place)
+                self.triage.ledger.enter(earlier.key, Reason.UNSURE_REPLAY, earlier.place)
             elif outcome.case.key == earlier.key:
                 self.triage.adopt(outcome.case, minimal=earlier.minimal)
             else:
@@ -213,7 +213,7 @@ class Campaign:
         self.report(self.result())
 
     def _write_up(self, confirmed: Confirmed) -> Finding:
-        blank, folder = self.fixture.blank_finding(), self.fixture.place.working_folder
+        blank, folder = self.fixture.blank_finding(), self.fixture.workspace.working_folder
         finding = write_up(blank, confirmed.case, self.promised, self.executor.traits, folder)
         reason = confirmed.acceptance.reason if confirmed.acceptance else ""
         return replace(finding, minimal=confirmed.minimal, accepted=reason)

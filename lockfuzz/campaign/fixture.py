@@ -13,7 +13,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import A_COMMAND, Finding, other_lock
 from lockfuzz.data.flags import flags_to_store, from_folder
 from lockfuzz.data.secrets import Secrets
-from lockfuzz.data.settings import Place
+from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Target
 from lockfuzz.learning import driver
 from lockfuzz.learning.beside import imports_from, together
@@ -35,15 +35,17 @@ _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
 
 class Fixture:
-    def __init__(self, target: Target, place: Place, inbox: Inbox, import_patience: float, withheld: list[str]) -> None:
+    def __init__(
+        self, target: Target, workspace: Workspace, inbox: Inbox, import_patience: float, withheld: list[str]
+    ) -> None:
         """`withheld` names the variables of the user's shell that the workers do not get."""
         self.target = target
-        self.place = place
+        self.workspace = workspace
         self.inbox = inbox
         self._timing = Timing()
         with ExitStack() as stack:
             secrets = Secrets(target.env)
-            sandbox = Sandbox(place.folder, secrets.mask, is_for_a_race=bool(target.operations))
+            sandbox = Sandbox(workspace.folder, secrets.mask, is_for_a_race=bool(target.operations))
             stack.callback(sandbox.close)
             self._host = Host(sandbox, inbox, target, secrets)
             stack.callback(self._host.close)
@@ -53,11 +55,11 @@ class Fixture:
             if target.operations:
                 self._set_up_a_race(withheld)
             else:
-                launcher, self.learned = self._learn(target, place.sys_path)
+                launcher, self.learned = self._learn(target, workspace.sys_path)
                 self.executor = Executor(launcher, self._service, self.learned.setup, timing)
             if target.beside:
                 sandbox.reset()
-                folders = (target.beside_path, *place.sys_path) if target.beside_path else place.sys_path
+                folders = (target.beside_path, *workspace.sys_path) if target.beside_path else workspace.sys_path
                 other, learned = self._learn(target.beside, folders)
                 self._check_beside_path(Executor(other, self._service, learned.setup, timing))
                 setup = together(self.learned.setup, learned.setup)
@@ -79,7 +81,7 @@ class Fixture:
 
     def blank_finding(self) -> Finding:
         """One that says only which target it is about, and how to get at that again."""
-        target, folder = self.target, self.place.working_folder
+        target, folder = self.target, self.workspace.working_folder
         return Finding(
             target=target.name,
             invariant="",
@@ -90,7 +92,7 @@ class Fixture:
             flags=flags_to_store(target, folder),
             lease_seconds=target.lease,
             service=target.needs,
-            pooler=self.place.pooler and self.executor.service is not None,
+            pooler=self.workspace.pooler and self.executor.service is not None,
             schedule=(),
         )
 
@@ -122,7 +124,7 @@ class Fixture:
         if target.needs:
             self._open_service(target.needs)
         sandbox.lay_out("missing", usual_folders=True)
-        launcher, facts = self._load(target, self.place.sys_path)
+        launcher, facts = self._load(target, self.workspace.sys_path)
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
         try:
             if target.prepare:
@@ -142,12 +144,12 @@ class Fixture:
         folder = self.target.beside_path
         if folder and not imports_from(other, folder):
             raise UsageError(
-                f"{self.target.name} imports nothing from {from_folder(folder, self.place.working_folder)}."
+                f"{self.target.name} imports nothing from {from_folder(folder, self.workspace.working_folder)}."
                 " --beside-path must be the folder that has the other version's package or file, under the same name."
             )
 
     def _open_service(self, name: str) -> None:
-        self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.place))
+        self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.workspace))
         self._host.guard.network.service = self._service
 
     def _prepare(self, launcher: Launcher, *, has_prepare: bool) -> None:
@@ -166,9 +168,9 @@ class Fixture:
     def _load(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, dict[str, Any]]:
         bundled = BUNDLED.get(target.source)
         source, extra = (bundled.source, bundled.extra) if bundled else (target.source, "")
-        loadable = _with_absolute_scripts(replace(target, source=source), self.place.working_folder)
-        place = replace(self.place, sys_path=sys_path)
-        launcher = Launcher(self._host, loadable, place, self._import_patience, self._service)
+        loadable = _with_absolute_scripts(replace(target, source=source), self.workspace.working_folder)
+        workspace = replace(self.workspace, sys_path=sys_path)
+        launcher = Launcher(self._host, loadable, workspace, self._import_patience, self._service)
         self._stack.callback(launcher.close)
         try:
             return launcher, launcher.load()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockfuzz.data.settings import Place
+from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Target
 
 
@@ -13,7 +13,7 @@ from lockfuzz.data.target import Target
 class Request:
     function: Callable[..., Any]  # one of `requests.py`: it gets a fixture, a way to report progress, and the arguments
     target: Target
-    place: Place
+    workspace: Workspace
     arguments: tuple[Any, ...] = ()
     import_patience: float = 60.0
     keep_fixture: bool = False  # share the target's import with neighbouring requests that also say so

@@ -27,7 +27,7 @@ _SHORTEST_IMPORT_PATIENCE = 10.0
 def run_check(
     plan: Plan, *, keep_fixture: bool = False, on_progress: Callable[[Result], None] = lambda result: None
 ) -> Result:
-    target, place, settings, job_count = plan.target, plan.place, plan.settings, plan.jobs
+    target, workspace, settings, job_count = plan.target, plan.workspace, plan.settings, plan.jobs
     began = time.monotonic()
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
@@ -42,7 +42,7 @@ def run_check(
             if settings.sweep_part:
                 own = replace(own, sweep_part=(number, job_count))
             patience = max(settings.budget, _SHORTEST_IMPORT_PATIENCE)
-            supervisor.start(Request(requests.check, target, place, (own, began), patience, keep_fixture))
+            supervisor.start(Request(requests.check, target, workspace, (own, began), patience, keep_fixture))
             latest[supervisor] = Result(target=target.name, verdict="inconclusive", sweep=SweepCount(0, 1))
         working = {supervisor.connection: supervisor for supervisor in latest}
         while working:
@@ -61,7 +61,7 @@ def run_check(
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:
     with POOL.lease() as supervisor:
         answer: Answer = supervisor.run(
-            Request(function, plan.target, plan.place, arguments, keep_fixture=keep_fixture)
+            Request(function, plan.target, plan.workspace, arguments, keep_fixture=keep_fixture)
         )
         return answer
 

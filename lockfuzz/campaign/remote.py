@@ -25,7 +25,7 @@ class Remote:
         self.plan = plan
         with ExitStack() as stack:
             self._supervisor = stack.enter_context(POOL.lease())
-            self._supervisor.start(Request(requests.drive, plan.target, plan.place, (plan.settings,)))
+            self._supervisor.start(Request(requests.drive, plan.target, plan.workspace, (plan.settings,)))
             self._owes_an_answer = False
             self.briefing: Briefing = self.ask("brief")
             # What each schedule led to. It is kept only while Hypothesis shrinks, which repeats itself a great deal.

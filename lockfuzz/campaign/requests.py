@@ -28,7 +28,7 @@ def drive(fixture: Fixture, report: Callable[[Any], None], settings: Settings) -
 
 def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:
     outcome = Replayer(fixture.executor, finding).run()
-    traits, folder = fixture.executor.traits, fixture.place.working_folder
+    traits, folder = fixture.executor.traits, fixture.workspace.working_folder
     if outcome.case:
         again = replace(write_up(fixture.blank_finding(), outcome.case, frozenset(), traits, folder), kind=finding.kind)
     else:

@@ -41,13 +41,14 @@ class RequestLoop:
         os.environ.clear()
         os.environ.update({name: value for name, value in request.environment.items() if not _is_ambient(name)})
         if self.fixture and not (
-            request.keep_fixture and (self.fixture.target, self.fixture.place) == (request.target, request.place)
+            request.keep_fixture
+            and (self.fixture.target, self.fixture.workspace) == (request.target, request.workspace)
         ):
             self._close_fixture()
         try:
             withheld = list(filter(_is_ambient, request.environment))
             self.fixture = self.fixture or Fixture(
-                request.target, request.place, self.inbox, request.import_patience, withheld
+                request.target, request.workspace, self.inbox, request.import_patience, withheld
             )
             result = request.function(
                 self.fixture, lambda progress: self._send("progress", progress), *request.arguments

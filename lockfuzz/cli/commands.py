@@ -111,7 +111,7 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
     finally:
         if latest:
             _store(latest, folder)
-            show_result(latest, folder, flags_to_show(plan.target, plan.place.working_folder))
+            show_result(latest, folder, flags_to_show(plan.target, plan.workspace.working_folder))
 
 
 def _store(result: Result, folder: RunFolder) -> None:

@@ -39,14 +39,14 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
     arguments |= {name: getattr(target, name) for name in (*TEXT_FLAGS, "lease", "needs")}
     arguments["env"] = [env_to_show(each) for each in target.env]
     for name in ("private", "allow"):
-        arguments[name] = [from_folder(each, plan.place.working_folder) for each in getattr(target, name)]
+        arguments[name] = [from_folder(each, plan.workspace.working_folder) for each in getattr(target, name)]
     if target.beside:
         folder = os.path.relpath(target.beside_path) if target.beside_path else ""
         arguments |= {"beside": target.beside.command or target.beside.name, "beside_path": folder}
     is_file = os.path.isabs(target.source)
     source = "" if is_file else target.source
     beside = f", {_routine(target, output)}" if is_file else ""
-    arguments = {"target": source, **arguments, "pooler": plan.place.pooler}
+    arguments = {"target": source, **arguments, "pooler": plan.workspace.pooler}
     passed = "".join(f", {name}={_literal(value)}" for name, value in arguments.items() if value)
     routines = {"prepare": target.prepare, "observe": target.observe}
     passed += f", race=[{', '.join(_routine(each, output) for each in target.operations)}]" if target.operations else ""

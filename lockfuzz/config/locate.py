@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lockfuzz.data.errors import UsageError, unknown
-from lockfuzz.data.settings import Place
+from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Target
 from lockfuzz.targets import BUNDLED
 
@@ -59,16 +59,16 @@ def command_target(command: str, *, is_a_driver: bool = False) -> Target:
     return Target(command, command=command, is_a_driver=is_a_driver)
 
 
-def place_here(
+def workspace_here(
     folder: str | os.PathLike[str] | None = None, dsn: str = "", *, pooler: bool = False, roots: Iterable[Path] = ()
-) -> Place:
+) -> Workspace:
     """Workers import what the caller can, and what is in its project."""
     here = os.getcwd()
     if folder and not os.path.isdir(folder):
         raise UsageError(f"the folder for sandboxes, {folder}, does not exist.")
     projects = [here, *map(str, roots)]
     entries = [*projects, *map(os.path.abspath, sys.path), *(f"{project}/src" for project in projects)]
-    return Place(
+    return Workspace(
         folder=os.path.abspath(folder) if folder else "",
         sys_path=tuple(dict.fromkeys(entries)),
         working_folder=here,

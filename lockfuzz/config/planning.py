@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockfuzz.config.locate import command_target, is_a_command, locate, place_here
+from lockfuzz.config.locate import command_target, is_a_command, locate, workspace_here
 from lockfuzz.config.options import PROFILES, QUICK_SEED, Options, with_absolute_paths
 from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.config.races import operations_to_replay, race_target, with_race_options
@@ -96,9 +96,9 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
         accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
         shard=options.shard[0] - 1 if options.shard else 0,
     )
-    place = place_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
+    workspace = workspace_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
     jobs = options.jobs or len(os.sched_getaffinity(0))
-    return Plan(_with_beside(_driven(replace(target, **flags), options), options, roots), place, settings, jobs)
+    return Plan(_with_beside(_driven(replace(target, **flags), options), options, roots), workspace, settings, jobs)
 
 
 def _driven(target: Target, options: Options) -> Target:

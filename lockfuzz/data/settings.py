@@ -10,7 +10,7 @@ SEARCHES = ("stateful", "machine", "exhaustive")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Place:
+class Workspace:
     """Where a target runs."""
 
     folder: str = ""
@@ -58,7 +58,7 @@ class Plan:
     """All that a campaign needs."""
 
     target: Target
-    place: Place
+    workspace: Workspace
     settings: Settings
     jobs: int = 1
 

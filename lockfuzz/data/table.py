@@ -90,7 +90,7 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     cells = {action.worker or OUTSIDE: _in_full(label, action, elapsed)}
     for syscall in event.syscalls:
         if syscall.injected and syscall.fault != OUTAGE:
-            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({_mishap(syscall)})".strip()
+            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({_fault_text(syscall)})".strip()
     for reply in event.replies:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
     if event.observed:
@@ -102,7 +102,7 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     return {column: printable(text) for column, text in cells.items()}
 
 
-def _mishap(injected: Syscall) -> str:
+def _fault_text(injected: Syscall) -> str:
     if injected.name == AWAIT:
         return f"cancelled at its {ordinal(injected.nth)} await"
     failure = "is cut short" if injected.outcome == "ok" else f"fails with {injected.result}"

@@ -74,7 +74,7 @@ class Medium:
     files: bool = True  # the lock is files of the sandbox, and processes that they name
     sessions: bool = False  # workers have connections to it, which can end or stall
     has_stores: bool = False  # a request can be paused inside the server, before it writes
-    mishaps: tuple[str, ...] = ()  # the ways in which one worker's sessions can
+    session_faults: tuple[str, ...] = ()  # the ways in which one worker's sessions can
 
 
 @dataclass(frozen=True, slots=True)

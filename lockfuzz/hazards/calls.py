@@ -12,7 +12,7 @@ from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import LOST, Hold, State
 from lockfuzz.world.world import World
 
-# Between tries after a mishap. Many locks give a half-written marker a moment before they clear it.
+# Between tries after a fault. Many locks give a half-written marker a moment before they clear it.
 GRACE = 2.5
 _LONGEST_SLEEP = 86400  # a call that sleeps longer between looks is not waited for
 _SLEEPS_IN_A_WAIT = 3  # a waiting call gets at least so many looks
@@ -44,19 +44,19 @@ class Acquire(Operation):
             return False
         if not 0 <= action.operation < max(1, len(traits.operations)):
             return False
-        is_at_stake = state.is_at_stake(action.worker)
-        is_second = is_at_stake or action.thread or action.resource != RESOURCES[0]
+        holds_or_calls = state.holds_or_calls(action.worker)
+        is_second = holds_or_calls or action.thread or action.resource != RESOURCES[0]
         if (traits.held_until_exit and is_second) or (action.beside and not traits.has_beside):
             return False
         hold = state.hold_of(action)
         if hold and (hold.doubt not in ("", LOST) or hold.by.shared != action.shared):
             return False
         life = state.living.get(action.worker)
-        if traits.is_a_driver and (action.resource != RESOURCES[0] or (life and action.alias and not is_at_stake)):
+        if traits.is_a_driver and (action.resource != RESOURCES[0] or (life and action.alias and not holds_or_calls)):
             return False  # A driver keeps the path that it was started with.
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
             return False  # only an idle first thread can start the second
-        if not is_at_stake:
+        if not holds_or_calls:
             return True
         # A lock object has one path, and keeps it while any thread is using the object.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
@@ -78,7 +78,7 @@ class Acquire(Operation):
 
 
 class Probe(Acquire):
-    """An acquire that ought to win. After a mishap it first lets time pass, which is no hazard while nobody holds."""
+    """An acquire that ought to win. After a fault it first lets time pass, which is no hazard while nobody holds."""
 
     kind = "probe"
 
@@ -105,7 +105,7 @@ class Wait(Operation):
         return call is not None and call.action.resource == action.resource and not state.any_paused
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        sleep = world.pacer.next_wake(world.workers.lane(action.worker, action.thread))
+        sleep = world.pacer.next_wake(world.workers.thread(action.worker, action.thread))
         lease = state.traits.seconds_to_expire if state.unclean else 0
         seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
@@ -214,7 +214,7 @@ class Exit(Operation):
     reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
-        return action.worker in state.living and not state.is_at_stake(action.worker)
+        return action.worker in state.living and not state.holds_or_calls(action.worker)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.workers.end(action.worker, "exit")

@@ -45,12 +45,12 @@ class Crash(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        at_stake = [name for name in state.living if state.is_at_stake(name)]
-        if not at_stake:
+        active = [name for name in state.living if state.holds_or_calls(name)]
+        if not active:
             return []
-        every_way = [Action("crash", name, how=how) for name in at_stake for how in Die.hows]
+        every_way = [Action("crash", name, how=how) for name in active for how in Die.hows]
         # Only a signal handler can make the death of a bystander matter.
-        bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in at_stake]
+        bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in active]
         return every_way + bystanders
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:

@@ -73,7 +73,9 @@ class Disconnect(FaultHazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        actions = [Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.mishaps]
+        actions = [
+            Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.session_faults
+        ]
         # A restart may take as long as ten schedules, so it comes only while there is a holder to lose.
         if len(state.holds) == 1 and not state.unclean:
             actions.append(Action("disconnect", how="restart"))

@@ -73,7 +73,7 @@ class Errno(FaultHazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        outages = [Action(OUTAGE, name, how="begins") for name in state.living if state.is_at_stake(name)]
+        outages = [Action(OUTAGE, name, how="begins") for name in state.living if state.holds_or_calls(name)]
         return [*(Action("no-locks", how=how) for how in NoLocks.hows), *outages, *self.endings(state)]
 
     def endings(self, state: State) -> list[Action]:

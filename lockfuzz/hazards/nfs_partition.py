@@ -37,7 +37,7 @@ class Partitioned(NfsFault):
     drawn = ("worker",)
 
     def actions(self, view: View) -> list[Action]:
-        return [Action(Partition.kind, name) for name in view.state.living if view.state.is_at_stake(name)]
+        return [Action(Partition.kind, name) for name in view.state.living if view.state.holds_or_calls(name)]
 
 
 HAZARD = Partitioned()

@@ -89,8 +89,8 @@ class PidProbe(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        at_stake = [name for name in state.living if state.is_at_stake(name)]
-        return [Action("other-user", name) for name in at_stake] + [Action("zombie", name) for name in state.just_died]
+        active = [name for name in state.living if state.holds_or_calls(name)]
+        return [Action("other-user", name) for name in active] + [Action("zombie", name) for name in state.just_died]
 
 
 HAZARD = PidProbe()

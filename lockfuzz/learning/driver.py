@@ -99,15 +99,15 @@ def _check_answered(trial: Trial, reply: Reply, call: str) -> None:
 def _first_line(executor: Executor) -> dict[str, Any]:
     with executor.trial() as trial:
         world = trial.world
-        lane = world.workers.lane("A")
-        world.workers.send(lane, "start", world.address_of(RESOURCES[0]))
+        worker_thread = world.workers.thread("A")
+        world.workers.send(worker_thread, "start", world.address_of(RESOURCES[0]))
         world.pacer.run()
-        if lane.answer is None:
+        if worker_thread.answer is None:
             world.pacer.pass_time(LONG_WAIT)
         executor.host.guard.refusals.end_the_run_if_any()
-        if lane.answer is not None:
-            return dict(lane.answer)
-        status = lane.worker.status
+        if worker_thread.answer is not None:
+            return dict(worker_thread.answer)
+        status = worker_thread.worker.status
         ending = "waits without printing" if status is None else f"ends with status {status} before it prints"
         story = f"the driver {ending} its first line, a JSON object such as {{}}."
         if executor.host.guard.network.has_missed_a_server:
@@ -119,6 +119,6 @@ def _first_line(executor: Executor) -> dict[str, Any]:
 
 def _channel(trial: Trial, name: str) -> DriverChannel:
     worker = next(each for each in reversed(trial.world.recorder.workers.values()) if each.name == name)
-    channel = worker.lanes[0].channel
+    channel = worker.threads[0].channel
     assert isinstance(channel, DriverChannel)
     return channel

@@ -32,7 +32,7 @@ def what_its_acquire_did(executor: Executor) -> list[str]:
 def _ending(trial: Trial, status: str) -> str:
     if status != "waiting":
         return "is refused each time" if status == "busy" else "fails"
-    lane = trial.world.workers.lane("A")
-    doing = "keeps making system calls" if lane.call and lane.call.is_spinning else "waits"
-    line = trial.world.recorder.line_of(lane.task) if lane.task else ""
+    worker_thread = trial.world.workers.thread("A")
+    doing = "keeps making system calls" if worker_thread.call and worker_thread.call.is_spinning else "waits"
+    line = trial.world.recorder.line_of(worker_thread.task) if worker_thread.task else ""
     return joined(" ", (f"still {doing} after {trial.state.time:.0f} s", line and f"at {line}"))

@@ -145,7 +145,7 @@ class State:
     def is_calling(self, worker: str) -> bool:
         return bool(self.calls) and any(name == worker for name, _ in self.calls)
 
-    def is_at_stake(self, worker: str) -> bool:
+    def holds_or_calls(self, worker: str) -> bool:
         return self.is_holding(worker) or self.is_calling(worker)
 
     @property
@@ -422,8 +422,8 @@ class State:
         return any(hold.doubt for hold in holds) or any(call.excused or call.has_met_a_fault for call in calls)
 
     def _note_death(self, worker: str) -> None:
-        self.had_a_fault |= self.is_at_stake(worker)
-        self.killed_calls += [self.calls.pop(lane) for lane in list(self.calls) if lane[0] == worker]
+        self.had_a_fault |= self.holds_or_calls(worker)
+        self.killed_calls += [self.calls.pop(thread_key) for thread_key in list(self.calls) if thread_key[0] == worker]
         self.holds = [hold for hold in self.holds if hold.by.worker != worker]
         self.living.pop(worker, None)
         self.other_users.discard(worker)

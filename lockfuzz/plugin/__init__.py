@@ -80,7 +80,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
         report.lockfuzz_planned, item.config.stash[_PLANNED] = planned, {}
     if call.when != "teardown" and item.get_closest_marker(_MARK):
         report.lockfuzz = {"results": item.stash.get(RESULTS, [])}
-    elif call.when == "call" and (machines := sys.modules.get("lockfuzz.machine")):
+    elif call.when == "call" and (machines := sys.modules.get("lockfuzz.lock_machine")):
         from lockfuzz.data.codec import to_text
 
         if results := machines.take_results():

@@ -187,7 +187,7 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
 
 def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], *, is_strict: bool) -> list[str]:
     """With `is_strict`, a limit that is not expected is a problem too."""
-    flags = flags_to_show(plan.target, plan.place.working_folder)
+    flags = flags_to_show(plan.target, plan.workspace.working_folder)
     unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]
     problems = [finding_text(each, f"reports/latest/{file_of(each)}", flags=flags) for each in unwanted]
     found = {finding.key for finding in result.findings}

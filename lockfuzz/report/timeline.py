@@ -1,4 +1,4 @@
-"""One finding as a timeline: a lane for each worker, with a bar while it holds."""
+"""One finding as a timeline: a column for each worker, with a bar while it holds."""
 
 from lockfuzz.data.finding import Finding, explanation, needs, replay_command
 from lockfuzz.data.history import Event
@@ -47,21 +47,21 @@ def finding_html(finding: Finding) -> Markup:
 def _step(row: Row, names: list[str], has_files: bool, *, is_last: bool, finding: Finding) -> Markup:
     event = row.event
     overlaps = is_last and INVARIANTS[finding.invariant].is_overlap and bool(event.holders)
-    lanes = [_lane(name, row, overlaps) for name in names]
+    cells = [_worker_cell(name, row, overlaps) for name in names]
     number = tag(
         "th", row.number, tag("span.breaks", "overlap" if overlaps else "breaks") if is_last else None, scope="row"
     )
-    return tag("tr.last" if is_last else "tr", number, lanes, tag("td.files", _files(event)) if has_files else None)
+    return tag("tr.last" if is_last else "tr", number, cells, tag("td.files", _files(event)) if has_files else None)
 
 
-def _lane(name: str, row: Row, overlaps: bool) -> Markup:
+def _worker_cell(name: str, row: Row, overlaps: bool) -> Markup:
     event, text = row.event, row.cells.get(name, "")
     state = "holds" if name in event.holders else "may-hold" if name in event.doubtful else ""
     inodes = [f"#{lock.inode}" for lock in event.locks if lock.worker == name]
     words = state.replace("-", " ")
     if state and inodes:
         words += f", lock on inode {' '.join(dict.fromkeys(inodes))}"
-    classes = f"td.lane.{state}"
+    classes = f"td.worker.{state}"
     if overlaps and state == "holds":
         classes += ".overlap"
     if name == OUTSIDE:

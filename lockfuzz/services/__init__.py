@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from lockfuzz.data.settings import Place
+from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Medium
 from lockfuzz.services import postgres, redis
 from lockfuzz.world.host import Host
@@ -14,7 +14,7 @@ from lockfuzz.world.service import Service
 @dataclass(frozen=True)
 class Provider:
     medium: Medium  # what a throwaway server offers, which decides the hazards that apply
-    open: Callable[[Host, Place], AbstractContextManager[Service]]
+    open: Callable[[Host, Workspace], AbstractContextManager[Service]]
 
 
 PROVIDERS = {

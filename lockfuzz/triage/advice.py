@@ -1,4 +1,4 @@
-"""Why a lock broke and how to mend it, read from the history. Where no pattern fits, there is no advice."""
+"""Reason a lock broke and how to mend it, read from the history. Where no pattern fits, there is no advice."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

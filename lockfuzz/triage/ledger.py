@@ -8,7 +8,7 @@ from lockfuzz.data.finding import Accepted, Key, name_of
 from lockfuzz.data.results import Result, Unconfirmed
 
 
-class Why(Enum):
+class Reason(Enum):
     FLAKY = "broke once, but not every time its schedule was run again."
     UNTRACED = "broke once without the tracer, but not every time: with the tracer, its schedule does not break."
     NO_TIME = "broke, but the budget ended before that could be confirmed. Raise --budget."
@@ -24,9 +24,9 @@ class Ledger:
         self._accepted_anywhere = {each.key for each in accepted if not each.place}
         self._entries: dict[Unconfirmed, bool] = {}  # and whether each is a doubt
 
-    def enter(self, key: Key, why: Why, place: str = "", timeline: str = "") -> None:
+    def enter(self, key: Key, why: Reason, place: str = "", timeline: str = "") -> None:
         invariant, hazards = key
-        is_doubt = hazards <= self._promised and why is not Why.NOT_ASKED
+        is_doubt = hazards <= self._promised and why is not Reason.NOT_ASKED
         anywhere = key in self._accepted_anywhere or not is_doubt
         remark = f"{name_of(key)} {why.value}" + (f" Place: {place}." if place and not anywhere else "")
         entry = Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place, timeline)

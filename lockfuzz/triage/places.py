@@ -117,9 +117,9 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
 def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
     """Where the call would go from its pause, if nobody came between."""
     action, schedule = case.schedule[position], case.schedule
-    lane = action.worker, action.thread
+    thread_key = action.worker, action.thread
     replies = ((n, each) for n in range(position, len(schedule)) for each in case.history[n].replies)
-    paused = next((n for n, each in replies if each.at and (each.worker, each.thread) == lane), None)
+    paused = next((n for n, each in replies if each.at and (each.worker, each.thread) == thread_key), None)
     if not action.pause or paused is None:
         return []
     if action.pause.syscall == LINE:
@@ -127,5 +127,5 @@ def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
     history = executor.run((*schedule[: paused + 1], Action("resume", action.worker, thread=action.thread))).history
     if len(history) != paused + 2:
         return []
-    later = [each for each in history[-1].syscalls if (each.worker, each.thread) == lane and each.nth]
+    later = [each for each in history[-1].syscalls if (each.worker, each.thread) == thread_key and each.nth]
     return [Point(each.name, each.nth) for each in later[1 : 1 + _MOST_MOVES]]

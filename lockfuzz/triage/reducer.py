@@ -218,22 +218,24 @@ def with_named_files(history: History) -> Schedule:
     schedule = []
     for position, event in enumerate(history):
         action = event.action
-        lane = action.worker, action.thread
+        thread_key = action.worker, action.thread
         if action.pause:
             replies = (reply for later in history[position:] for reply in later.replies)
-            action = replace(action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == lane), None))
+            action = replace(
+                action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == thread_key), None)
+            )
         if action.fault and action.kind != "resume":
             action = replace(
-                action, fault=Fault(_fault_point(history[position:], action.fault.at, lane), action.fault.error)
+                action, fault=Fault(_fault_point(history[position:], action.fault.at, thread_key), action.fault.error)
             )
         schedule.append(action)
     return tuple(schedule)
 
 
-def _fault_point(history: History, at: Point, lane: tuple[str, int]) -> Point:
+def _fault_point(history: History, at: Point, thread_key: tuple[str, int]) -> Point:
     files = []
     for syscall in (each for event in history for each in event.syscalls):
-        if (syscall.worker, syscall.thread) == lane and syscall.name == at.syscall and syscall.nth:
+        if (syscall.worker, syscall.thread) == thread_key and syscall.name == at.syscall and syscall.nth:
             files.append(syscall.file)
             if syscall.injected and syscall.fault != OUTAGE:
                 return Point(at.syscall, files.count(syscall.file), syscall.file)

@@ -140,20 +140,20 @@ class Replayer:
 
     def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, str]]:
         action, points = schedule[position], []
-        lane = action.worker, action.thread
+        thread_key = action.worker, action.thread
         with self.executor.trial() as trial:
             for earlier in schedule[:position]:
                 trial.step(earlier)
             for step, later in enumerate(schedule[position:]):
                 if step and (
-                    trial.state.call_of(action) is None or (later.kind in CALL_KINDS and later.worker == lane[0])
+                    trial.state.call_of(action) is None or (later.kind in CALL_KINDS and later.worker == thread_key[0])
                 ):
                     break
                 event = trial.step(later)
                 if event is None:
                     continue
-                own = [each for each in event.syscalls if (each.worker, each.thread) == lane and each.nth]
-                paused = any(reply.at and (reply.worker, reply.thread) == lane for reply in event.replies)
+                own = [each for each in event.syscalls if (each.worker, each.thread) == thread_key and each.nth]
+                paused = any(reply.at and (reply.worker, reply.thread) == thread_key for reply in event.replies)
                 was_reached = paused if action.pause else any(each.injected for each in own)
                 if was_reached:
                     return []

@@ -20,10 +20,10 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
 from lockfuzz.triage.known import Known, sort_of
-from lockfuzz.triage.ledger import Ledger, Why
+from lockfuzz.triage.ledger import Ledger, Reason
+from lockfuzz.triage.needed_setting import setting_needed
 from lockfuzz.triage.places import Faults, Location, faults_in, location_of, with_latest_pauses
 from lockfuzz.triage.reducer import Reducer, size
-from lockfuzz.triage.settings import setting_needed
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Start
@@ -69,7 +69,7 @@ class Triage:
         self._waiting: dict[Slot, Case] = {}
         self._looks: Counter[Key] = Counter()
         self._examined: set[Slot] = set()
-        self._stated: set[tuple[str, Why, bool]] = set()
+        self._stated: set[tuple[str, Reason, bool]] = set()
         self._credit = dict.fromkeys((False, True), 0.0)  # In runs, for second looks at bugs and at limits.
 
     def offer(self, trial: Trial) -> None:
@@ -89,7 +89,7 @@ class Triage:
         if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return
         if case.rests_on:
-            self._state_once(case, Why.BLIND)
+            self._state_once(case, Reason.BLIND)
         elif not case.hazards <= self.hazards:
             self._without_unasked(case)
         elif not self.known.may_explain(case):
@@ -115,7 +115,7 @@ class Triage:
                 if self._has_time():
                     self._examine(case)
                 else:
-                    self.ledger.enter(case.key, Why.NO_TIME, location_of(case).place)
+                    self.ledger.enter(case.key, Reason.NO_TIME, location_of(case).place)
             elif self._has_time() and not self.known.fails and not case.hazards <= self.promised:
                 stripped = self._without(case, case.hazards - self.promised)  # a limit may have hidden a bug
                 if stripped and stripped.hazards <= self.promised:
@@ -133,19 +133,19 @@ class Triage:
         cases, only_untraced = self.executor.retrace(trial)
         for case in only_untraced:
             if not self.known.may_explain(case):
-                self.ledger.enter(case.key, Why.UNTRACED)
+                self.ledger.enter(case.key, Reason.UNTRACED)
         return cases
 
-    def _state_once(self, case: Case, why: Why) -> None:
+    def _state_once(self, case: Case, why: Reason) -> None:
         """The first of each invariant stands for the rest. One that may be a bug is not hidden by a limit."""
         if (kind := (case.code, why, case.hazards <= self.promised)) in self._stated:
             return
         self._stated.add(kind)
         run = partial(self.executor.reproduce, code=case.code)
-        if why is not Why.BLIND:
+        if why is not Reason.BLIND:
             self.ledger.enter(case.key, why)
         elif self._has_time() and not run(case.schedule):
-            self.ledger.enter(case.key, Why.FLAKY)
+            self.ledger.enter(case.key, Reason.FLAKY)
         else:
             case = Reducer(case, run, self._has_time).shrink()
             labels = [label_of(action, self.executor.traits) for action in case.schedule]
@@ -159,7 +159,7 @@ class Triage:
         if stripped and stripped.hazards <= self.hazards:
             self.consider(stripped)
         else:
-            self._state_once(case, Why.NOT_ASKED)
+            self._state_once(case, Reason.NOT_ASKED)
 
     def _without(self, case: Case, hazards: frozenset[str]) -> Case | None:
         """In one run, with all of these hazards taken out."""
@@ -250,9 +250,11 @@ class Triage:
         case, location = with_latest_pauses(self.executor, shrunk, partial(self._has_time, shrunk))
         if not self._is_news(case, location):
             return
-        if not self.executor.acquits(case):
+        if not self.executor.is_serializable_after_all(case):
             self._settle(case, location, is_minimal=reducer.finished)
-        elif case.history != raw.history and not self.executor.acquits(raw):  # A real difference shrank into noise.
+        elif case.history != raw.history and not self.executor.is_serializable_after_all(
+            raw
+        ):  # A real difference shrank into noise.
             self._examine(raw)
 
     def _without_its_past(self, case: Case) -> None:
@@ -264,7 +266,7 @@ class Triage:
             self.consider(whole)
         else:
             self._flaky[case.key] += 1
-            self.ledger.enter(case.key, Why.FLAKY, location_of(case).place)
+            self.ledger.enter(case.key, Reason.FLAKY, location_of(case).place)
 
     def _is_news(self, case: Case, location: Location) -> bool:
         rival = self.known.at(case.key, location)
@@ -276,7 +278,7 @@ class Triage:
     def _settle(self, case: Case, location: Location, *, is_minimal: bool) -> None:
         may_be_the_first_bug = case.hazards <= self.promised and not self.known.fails
         if not may_be_the_first_bug and not (is_minimal and self.time_left() > 0):
-            self.ledger.enter(case.key, Why.NO_TIME, location.place)
+            self.ledger.enter(case.key, Reason.NO_TIME, location.place)
         elif confirmed := self._confirm(case, location):
             self.adopt(confirmed, location, minimal=is_minimal)
 
@@ -288,12 +290,12 @@ class Triage:
         if not fresh and executor.timing.patience > patience:
             return None  # the call was only slow, and the search now knows to wait for it
         if fresh and fresh.rests_on:
-            self._state_once(fresh, Why.BLIND)
+            self._state_once(fresh, Reason.BLIND)
             return None
         repeats = [Start.FRESH, None, None] if case.hazards <= self.promised else [None]
         if fresh and all(again(start=start) for start in repeats):
             return None if is_bounded(executor, fresh) else fresh
         if fresh or not executor.blames_forking(case):
             self._flaky[case.key] += 1
-            self.ledger.enter(case.key, Why.FLAKY, location.place)
+            self.ledger.enter(case.key, Reason.FLAKY, location.place)
         return None

@@ -124,7 +124,7 @@ class Executor:
         if judged and self.traits.is_race and not trial.has_hung:
             self._judge(trial, thorough=detailed)
 
-    def acquits(self, case: Case) -> bool:
+    def is_serializable_after_all(self, case: Case) -> bool:
         """Whether more serial runs show that the results of this race are those of some order after all."""
         if case.code != SERIALIZABLE:
             return False
@@ -151,7 +151,7 @@ class Executor:
         ) as trial:
             if variation.stretch:
                 clock = trial.world.clock
-                clock.drag = int(variation.stretch * SECOND)
+                clock.delay_per_syscall = int(variation.stretch * SECOND)
                 clock.advance_to(int((_LATER_START + variation.stretch) * SECOND))
             for action in actions:
                 events = [each for each in (trial.step(action), trial.step(Action("wait", action.worker))) if each]

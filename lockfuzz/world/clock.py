@@ -42,7 +42,7 @@ class Clock:
     def __init__(self, shared: SharedClock, epoch: int = 0) -> None:
         """`epoch` is the second at which the wall clock starts. By default that is the present one."""
         self.shared = shared
-        self.drag = 0  # Each system call that is recorded takes so many nanoseconds.
+        self.delay_per_syscall = 0  # Each system call that is recorded takes so many nanoseconds.
         self.boots = 0  # The machine has started anew so often in this schedule.
         self.sees_every_reading = False
         self.spent_on_file_times = 0  # Each stamp on a file moves the clock, though no worker has looked at it.

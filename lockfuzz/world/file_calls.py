@@ -41,7 +41,7 @@ class FileCall:
 
     @property
     def descriptor(self) -> int:
-        return as_int(self.arguments[self.spec.places[0][0] or 0])
+        return as_int(self.arguments[self.spec.files[0][0] or 0])
 
     def flags(self) -> int:
         """The flags with which its file was opened, and those that pwritev2 adds for one write."""

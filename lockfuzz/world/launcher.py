@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
-from lockfuzz.data.settings import Place
+from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import BY_EXITING, Recipe, Target
 from lockfuzz.worker import CHANNELS, TRACEBACK_DESCRIPTOR
 from lockfuzz.world.driver import DriverChannel
@@ -75,7 +75,7 @@ class _Interpreter:
 
 class Launcher:
     def __init__(
-        self, host: Host, target: Target, place: Place, patience: float, service: Service | None = None
+        self, host: Host, target: Target, workspace: Workspace, patience: float, service: Service | None = None
     ) -> None:
         """`service` is one that has started before the import, which may then use it."""
         self.service = service
@@ -109,9 +109,9 @@ class Launcher:
             "ready": target.ready,
             "setup": target.setup,
             "argv": self.argv,
-            "sys_path": list(place.sys_path),
+            "sys_path": list(workspace.sys_path),
             "is_a_driver": target.is_a_driver,
-            "working_folder": place.working_folder,
+            "working_folder": workspace.working_folder,
             "scratch": sandbox.scratch,
             "first": False,
         }

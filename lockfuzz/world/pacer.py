@@ -14,7 +14,7 @@ from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Lane, OpenCall, Step, Task, Timer, Worker
+from lockfuzz.world.tasks import OpenCall, Step, Task, Timer, Worker, WorkerThread
 from lockfuzz.world.watchers import Watcher
 
 FULL_PATIENCE = 3.0  # A call is hung after so many processor seconds.
@@ -45,7 +45,7 @@ class Pacer:
         watcher: Watcher,
         clock: Clock,
         patience: float,
-        on_readable: Callable[[Lane], None],
+        on_readable: Callable[[WorkerThread], None],
         on_hang: Callable[[Worker], None],
     ) -> None:
         self.host = host
@@ -57,8 +57,8 @@ class Pacer:
         self.service: Service | None = None
         self.seconds_to_expire = 0.0  # that any lease needs
         self.workers: list[Worker] = []  # without those of which nothing is left
-        self.lanes: dict[int, Lane] = {}  # by descriptor
-        self.calling: list[Lane] = []  # the oldest call first
+        self.threads: dict[int, WorkerThread] = {}  # by descriptor
+        self.calling: list[WorkerThread] = []  # the oldest call first
         self.ended_calls = 0
         self.longest_run = 0.0  # processor seconds
         self.traced = watcher is host.tracer
@@ -70,11 +70,11 @@ class Pacer:
         """Handle what happens within the timeout, and say whether anything did."""
         watched = self.watcher.descriptors()
         serviced = self.service.descriptors() if self.service else []
-        ready = self.host.wait([*self.lanes, *watched, *serviced], timeout)
+        ready = self.host.wait([*self.threads, *watched, *serviced], timeout)
         must_drain = not timeout
         for descriptor in ready:
-            if descriptor in self.lanes:
-                self.on_readable(self.lanes[descriptor])
+            if descriptor in self.threads:
+                self.on_readable(self.threads[descriptor])
             elif descriptor in watched:
                 must_drain = True
         if self.service and ready:
@@ -123,7 +123,7 @@ class Pacer:
             self._wait_really(1, _REAL_POLL)
             return
         for _ in range(_MOST_ROUNDS):
-            if not [lane for lane in list(self.calling) if self._retry(lane)]:
+            if not [worker_thread for worker_thread in list(self.calling) if self._retry(worker_thread)]:
                 return
             self._retry_backgrounds()
 
@@ -168,11 +168,11 @@ class Pacer:
                 return
             self.pass_time(seconds)
 
-    def end_call(self, lane: Lane) -> None:
+    def end_call(self, worker_thread: WorkerThread) -> None:
         """A pause lasts no longer than its call, though a child or a helper thread may outlive the call."""
-        self.unpause(lane.worker, lane.call)
-        lane.call = None
-        self.calling.remove(lane)
+        self.unpause(worker_thread.worker, worker_thread.call)
+        worker_thread.call = None
+        self.calling.remove(worker_thread)
         self.ended_calls += 1
 
     def unpause(self, worker: Worker, call: OpenCall | None) -> None:
@@ -184,9 +184,9 @@ class Pacer:
                 if task.stopped is Step.PAUSE and task.paused_in is call:
                     self.host.tracer.wake(task)
 
-    def next_wake(self, lane: Lane) -> float:
-        """Seconds until this lane's call would look again by itself."""
-        task = self._sleeper_of(lane)
+    def next_wake(self, worker_thread: WorkerThread) -> float:
+        """Seconds until this thread's call would look again by itself."""
+        task = self._sleeper_of(worker_thread)
         return (task.deadline - self.clock.now) / SECOND if task and task.deadline is not None else 0.0
 
     def _wake_time(self, task: Task | Timer, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
@@ -201,22 +201,22 @@ class Pacer:
     def _sleepers(self) -> list[Task | Timer]:
         return [each for worker in self.workers if not worker.paused for each in worker.sleepers]
 
-    def _sleeper_of(self, lane: Lane) -> Task | Timer | None:
-        helpers = [each for each in lane.worker.sleepers if each.call is lane.call]
-        if lane.task and lane.task.deadline is not None:  # only a timer can cut its own sleep short
-            helpers = [lane.task, *(each for each in helpers if isinstance(each, Timer))]
+    def _sleeper_of(self, worker_thread: WorkerThread) -> Task | Timer | None:
+        helpers = [each for each in worker_thread.worker.sleepers if each.call is worker_thread.call]
+        if worker_thread.task and worker_thread.task.deadline is not None:  # only a timer can cut its own sleep short
+            helpers = [worker_thread.task, *(each for each in helpers if isinstance(each, Timer))]
         return min(helpers, key=lambda task: task.deadline or 0, default=None)
 
-    def _retry(self, lane: Lane) -> bool:
-        call = lane.call
+    def _retry(self, worker_thread: WorkerThread) -> bool:
+        call = worker_thread.call
         if call is None or call.paused_at:
             return False
         seen, syscalls = len(call.seen), call.syscalls
         for _ in range(_SILENT_ROUNDS):
-            tasks = lane.worker.tasks.values()
+            tasks = worker_thread.worker.tasks.values()
             blocked = [task for task in tasks if task.stopped is Step.WAIT_FOR_LOCK and task.call is call]
-            sleeper = None if blocked or lane.worker.paused else self._sleeper_of(lane)
-            if sleeper and self.next_wake(lane) <= _SHORT_SLEEP:
+            sleeper = None if blocked or worker_thread.worker.paused else self._sleeper_of(worker_thread)
+            if sleeper and self.next_wake(worker_thread) <= _SHORT_SLEEP:
                 self._beat_until(sleeper)
                 self._wake_on_time(sleeper)
             elif not blocked:
@@ -224,14 +224,14 @@ class Pacer:
             for task in blocked:
                 self.host.tracer.wake(task)
             self.run()
-            if blocked or lane.call is not call or call.syscalls > syscalls:
+            if blocked or worker_thread.call is not call or call.syscalls > syscalls:
                 break
-        return lane.call is not call or len(call.seen) > seen
+        return worker_thread.call is not call or len(call.seen) > seen
 
     def _retry_backgrounds(self) -> None:
         """A thread that works for no call may wait for a kernel lock too."""
         for worker in self.workers:
-            main = worker.lanes[0].task
+            main = worker.threads[0].task
             if len(worker.tasks) == 1 and worker.status is None and (not worker.holds or (main and main.resting)):
                 continue
             for task in list(worker.tasks.values()):
@@ -267,7 +267,7 @@ class Pacer:
         """Without a tracer, a call that polls needs real time to look again."""
         give_up, ended = time.monotonic() + most_seconds, self.ended_calls
         for _ in range(polls):
-            tids = [tid for lane in self.calling for tid in self.watcher.awake(lane.worker)]
+            tids = [tid for worker_thread in self.calling for tid in self.watcher.awake(worker_thread.worker)]
             before = {t: procfs.activity(t) for t in tids if _POLLING.search(procfs.read(f"/proc/{t}/wchan"))}
             while any(procfs.activity(tid) == activity for tid, activity in before.items()):
                 if self.ended_calls != ended or time.monotonic() > give_up:
@@ -319,7 +319,7 @@ class Pacer:
         for task in self._sleepers():
             if task.worker in threads and (task.deadline or 0) <= self.clock.now + _NEARLY_DUE:
                 self._wake_on_time(task)
-        extensions = sum(lane.call.extensions for lane in self.calling if lane.call)
+        extensions = sum(worker_thread.call.extensions for worker_thread in self.calling if worker_thread.call)
         if extensions > watchdog.extensions:  # A long call that makes progress is not hung.
             watchdog.restart()
         watchdog.extensions = extensions

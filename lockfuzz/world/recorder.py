@@ -210,8 +210,8 @@ class Recorder:
         truth: str = "",
     ) -> None:
         assert task.worker
-        if self.clock.drag:
-            self.clock.advance_to(self.clock.now + self.clock.drag)
+        if self.clock.delay_per_syscall:
+            self.clock.advance_to(self.clock.now + self.clock.delay_per_syscall)
         if call := task.call:
             call.syscalls += 1
             sight = name, file, result, detail
@@ -221,7 +221,7 @@ class Recorder:
         if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):  # the model needs every write
             return
         fault, task.fault = task.fault or (error if error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE) else ""), ""
-        thread = task.lane.thread if task.lane else 0
+        thread = task.worker_thread.number if task.worker_thread else 0
         if call and call is task.worker.beat:
             thread = BACKGROUND
         is_renewal = writes and (not nth or thread == BACKGROUND)
@@ -252,12 +252,12 @@ class Recorder:
 
     def line_of(self, task: Task) -> str:
         assert task.worker
-        lane = task.lane or task.worker.lanes[0]
-        if lane.line_address and task.pid != task.worker.pid and task.worker.runs_a_race:
+        worker_thread = task.worker_thread or task.worker.threads[0]
+        if worker_thread.line_address and task.pid != task.worker.pid and task.worker.runs_a_race:
             return f"the program {procfs.read(f'/proc/{task.pid}/comm').strip()}"
-        if not lane.line_address or task.pid != task.worker.pid:
+        if not worker_thread.line_address or task.pid != task.worker.pid:
             return ""
-        address = lane.line_address + (0 if task.lane else LINE_BYTES)
+        address = worker_thread.line_address + (0 if task.worker_thread else LINE_BYTES)
         return os.fsdecode(ptrace.read(task.tid, address, LINE_BYTES).partition(b"\0")[0])
 
 

@@ -190,7 +190,7 @@ class Task:
     tid: int
     pid: int
     worker: "Worker | None" = None
-    lane: "Lane | None" = None
+    worker_thread: "WorkerThread | None" = None
     script: Script | None = None
     stopped: Step | None = None
     deadline: int | None = None
@@ -215,13 +215,13 @@ class Task:
         worker = self.worker
         if worker is None or self.paused_in:
             return self.paused_in
-        if worker.beat and not worker.beat.paused_at and not (self.lane and self.lane.call):
+        if worker.beat and not worker.beat.paused_at and not (self.worker_thread and self.worker_thread.call):
             return worker.beat
-        if self.lane:
-            return self.lane.call
-        for lane in worker.lanes.values():
-            if lane.call and not lane.call.paused_at:
-                return lane.call
+        if self.worker_thread:
+            return self.worker_thread.call
+        for worker_thread in worker.threads.values():
+            if worker_thread.call and not worker_thread.call.paused_at:
+                return worker_thread.call
         return None
 
 
@@ -249,11 +249,11 @@ class TimerName(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Lane:
+class WorkerThread:
     """A thread that takes orders."""
 
     worker: "Worker"
-    thread: int
+    number: int
     channel: AnyChannel
     task: Task | None = None
     line_address: int = 0
@@ -287,7 +287,7 @@ class Worker:
     program: frozenset[int] = frozenset()
     beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
     fewest_descriptors: int = 0
-    lanes: dict[int, Lane] = field(default_factory=dict)
+    threads: dict[int, WorkerThread] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
     helpers: set[int] = field(default_factory=set)  # every process that it has started, the dead too
     timers: dict[TimerName, Timer] = field(default_factory=dict)
@@ -303,5 +303,5 @@ class Worker:
 
     @property
     def paused(self) -> bool:
-        calls = self.beat, *(lane.call for lane in self.lanes.values())
+        calls = self.beat, *(worker_thread.call for worker_thread in self.threads.values())
         return self.is_frozen or any(call and call.paused_at for call in calls)

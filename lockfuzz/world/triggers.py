@@ -41,7 +41,7 @@ class InterruptTrigger(FaultTrigger):
 
     def fire(self, call: OpenCall, site: Site) -> Generator[Step, int, str]:
         task, worker = site.task, site.task.worker
-        first = worker.lanes[0] if worker else None
+        first = worker.threads[0] if worker else None
         if not first or not first.task or first.call is not call or not procfs.heeds(first.task.tid, signal.SIGINT):
             return ""
         if self.error == CTRL_C and task is not first.task:

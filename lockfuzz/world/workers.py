@@ -15,7 +15,7 @@ from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
-from lockfuzz.world.tasks import AnyChannel, Channel, Lane, Step, Worker
+from lockfuzz.world.tasks import AnyChannel, Channel, Step, Worker, WorkerThread
 
 _DESCRIPTORS_AT_THE_START = 5  # A worker has its three streams, its channel, and the file for its stack.
 _SECONDS_TO_OBEY = 30
@@ -61,56 +61,56 @@ class Workers:
         self.clock.allow_readings()
         channel, greeting = self._start_worker(number, first.beside, worker)
         self.recorder.newborn = None
-        self._welcome(self._add_lane(worker, 0, channel), greeting)
+        self._welcome(self._add_thread(worker, 0, channel), greeting)
         return worker
 
-    def lane(self, name: str, thread: int = 0) -> Lane:
+    def thread(self, name: str, thread: int = 0) -> WorkerThread:
         """The worker and its thread are started if need be."""
         worker = self.living.get(name) or self.start(Action("", name))
-        if thread not in worker.lanes:
-            self._branch(worker.lanes[0], "add_thread", self._add_lane(worker, thread, Channel()))
-        return worker.lanes[thread]
+        if thread not in worker.threads:
+            self._branch(worker.threads[0], "add_thread", self._add_thread(worker, thread, Channel()))
+        return worker.threads[thread]
 
     def order(self, name: str, *order: object) -> Any:
         """Have a worker do something other than call the lock. None if it did not."""
-        lane = self.lane(name)
-        self.send(lane, *order)
-        return self._answer(lane)
+        worker_thread = self.thread(name)
+        self.send(worker_thread, *order)
+        return self._answer(worker_thread)
 
-    def send(self, lane: Lane, *order: object) -> None:
-        lane.answer = None
-        if lane.task:
-            lane.task.resting = False
-        if lane.task and self.traced:
+    def send(self, worker_thread: WorkerThread, *order: object) -> None:
+        worker_thread.answer = None
+        if worker_thread.task:
+            worker_thread.task.resting = False
+        if worker_thread.task and self.traced:
             self.clock.allow_readings()
-            lane.task.woke = self.clock.now
-        lane.channel.send(*order)
+            worker_thread.task.woke = self.clock.now
+        worker_thread.channel.send(*order)
 
     def fork(self, parent: str, child: str) -> None:
-        lane = self.lane(parent)
-        worker = Worker(child, lane.worker.folder, container=lane.worker.container)
-        worker.lives_for_one_hold = lane.worker.lives_for_one_hold
-        self._branch(lane, "fork", self._add_lane(worker, 0, Channel()))
+        worker_thread = self.thread(parent)
+        worker = Worker(child, worker_thread.worker.folder, container=worker_thread.worker.container)
+        worker.lives_for_one_hold = worker_thread.worker.lives_for_one_hold
+        self._branch(worker_thread, "fork", self._add_thread(worker, 0, Channel()))
 
     def end(self, name: str, how: str, *, whole_family: bool = False) -> None:
         """By SIGKILL, SIGTERM or a normal exit. One that outlasts the gentler ways is killed."""
         worker = self.living[name]
         worker.doomed = True
-        for lane in worker.lanes.values():
-            if lane.call:
-                lane.call.ends_its_process = False  # so this is no release
+        for worker_thread in worker.threads.values():
+            if worker_thread.call:
+                worker_thread.call.ends_its_process = False  # so this is no release
         untraced_family = [] if self.traced else self._victims(worker, whole_family=whole_family)[1:]
         if how == "SIGTERM":
             self._terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
             self.tell_to_exit(worker)
-            self._wait_for(worker.lanes[0], lambda: worker.status is not None)
+            self._wait_for(worker.threads[0], lambda: worker.status is not None)
         self.kill(worker, whole_family=whole_family)
         for pid in untraced_family:
             _kill_orphan(pid)
 
     def tell_to_exit(self, worker: Worker) -> None:
-        self.send(worker.lanes[0], "exit", procfs.descriptor_count(worker.pid) > _DESCRIPTORS_AT_THE_START)
+        self.send(worker.threads[0], "exit", procfs.descriptor_count(worker.pid) > _DESCRIPTORS_AT_THE_START)
 
     def kill(self, worker: Worker, *, whole_family: bool = False) -> None:
         while worker.status is None or self._victims(worker, whole_family=whole_family):
@@ -133,15 +133,15 @@ class Workers:
             worker = self.watcher.dead.pop(0)
             if self.traced and worker.pid:
                 self.host.reap(worker.pid)
-            channel = worker.lanes[0].channel
+            channel = worker.threads[0].channel
             said = channel.output() if isinstance(channel, DriverChannel) and not worker.doomed else []
-            for lane in worker.lanes.values():
-                if lane.call:
-                    if lane.call.ends_its_process and (worker.status or 0) >= 0:
-                        self._replies.ended(worker, Reply(worker.name, "released", faulted=lane.call.faulted))
-                    self.pacer.end_call(lane)
-                self.pacer.lanes.pop(lane.channel.descriptor, None)
-                lane.channel.close()
+            for worker_thread in worker.threads.values():
+                if worker_thread.call:
+                    if worker_thread.call.ends_its_process and (worker.status or 0) >= 0:
+                        self._replies.ended(worker, Reply(worker.name, "released", faulted=worker_thread.call.faulted))
+                    self.pacer.end_call(worker_thread)
+                self.pacer.threads.pop(worker_thread.channel.descriptor, None)
+                worker_thread.channel.close()
             self.pacer.unpause(worker, worker.beat)  # A child that it leaves behind goes on.
             worker.beat = None
             del self.living[worker.name]
@@ -151,55 +151,57 @@ class Workers:
             is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
             self._replies.deaths.append(Death(worker.name, worker.status or 0, not is_expected, tuple(said)))
 
-    def _add_lane(self, worker: Worker, thread: int, channel: AnyChannel) -> Lane:
-        lane = worker.lanes[thread] = self.pacer.lanes[channel.descriptor] = Lane(worker, thread, channel)
+    def _add_thread(self, worker: Worker, thread: int, channel: AnyChannel) -> WorkerThread:
+        worker_thread = worker.threads[thread] = self.pacer.threads[channel.descriptor] = WorkerThread(
+            worker, thread, channel
+        )
         if thread == 0:
             self.living[worker.name] = worker
             self.pacer.workers.append(worker)
-        return lane
+        return worker_thread
 
-    def _welcome(self, lane: Lane, greeting: tuple[int, int, int]) -> None:
-        lane.worker.pid, tid, lane.line_address = greeting
-        if not lane.thread and not self._real_starts:
-            self.note_start(lane.worker.pid)
-        self.recorder.workers[lane.worker.pid] = lane.worker
-        lane.task = self.watcher.adopt(lane.worker, tid)
-        lane.task.lane, lane.task.resting = lane, True
+    def _welcome(self, worker_thread: WorkerThread, greeting: tuple[int, int, int]) -> None:
+        worker_thread.worker.pid, tid, worker_thread.line_address = greeting
+        if not worker_thread.number and not self._real_starts:
+            self.note_start(worker_thread.worker.pid)
+        self.recorder.workers[worker_thread.worker.pid] = worker_thread.worker
+        worker_thread.task = self.watcher.adopt(worker_thread.worker, tid)
+        worker_thread.task.worker_thread, worker_thread.task.resting = worker_thread, True
 
-    def _branch(self, lane: Lane, order: str, new: Lane) -> None:
+    def _branch(self, worker_thread: WorkerThread, order: str, new: WorkerThread) -> None:
         """Have a worker start a thread or a child, which greets us on a channel of its own."""
-        lane.answer = None
-        if lane.task:
-            lane.task.resting = False
-        assert isinstance(lane.channel, Channel) and isinstance(new.channel, Channel)
-        lane.channel.hand_over(new.channel, order)
+        worker_thread.answer = None
+        if worker_thread.task:
+            worker_thread.task.resting = False
+        assert isinstance(worker_thread.channel, Channel) and isinstance(new.channel, Channel)
+        worker_thread.channel.hand_over(new.channel, order)
         self.pacer.run()
-        for other in lane.worker.lanes.values() if lane.answer is None else ():
-            self.pacer.unpause(lane.worker, other.call)  # it has a mutex that the fork waits for
-        self._answer(lane)
+        for other in worker_thread.worker.threads.values() if worker_thread.answer is None else ():
+            self.pacer.unpause(worker_thread.worker, other.call)  # it has a mutex that the fork waits for
+        self._answer(worker_thread)
         if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
             self.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
             self.pacer.pump(0)
-        self._wait_for(lane, lambda: new.answer is not None)
+        self._wait_for(worker_thread, lambda: new.answer is not None)
         if new.answer:
             self._welcome(new, new.answer)
-        elif new.worker is not lane.worker:
+        elif new.worker is not worker_thread.worker:
             new.worker.status = -signal.SIGKILL
             self.watcher.dead.append(new.worker)
 
-    def _wait_for(self, lane: Lane, done: Callable[[], bool]) -> None:
+    def _wait_for(self, worker_thread: WorkerThread, done: Callable[[], bool]) -> None:
         self.pacer.run()
         for _ in range(_MOST_NAPS):
-            if done() or not 0 < (seconds := self.pacer.next_wake(lane)) <= _LONGEST_NAP:
+            if done() or not 0 < (seconds := self.pacer.next_wake(worker_thread)) <= _LONGEST_NAP:
                 return
             self.pacer.pass_time(seconds + 1e-9)
 
-    def _answer(self, lane: Lane) -> Any:
-        self._wait_for(lane, lambda: lane.answer is not None)
+    def _answer(self, worker_thread: WorkerThread) -> Any:
+        self._wait_for(worker_thread, lambda: worker_thread.answer is not None)
         self.host.guard.refusals.end_the_run_if_any()
-        if lane.answer is None:
-            self.kill(lane.worker)
-        return lane.answer
+        if worker_thread.answer is None:
+            self.kill(worker_thread.worker)
+        return worker_thread.answer
 
     def _terminate(self, worker: Worker, *, whole_family: bool) -> None:
         paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]

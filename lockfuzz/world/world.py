@@ -19,7 +19,7 @@ from lockfuzz.world.replies import Replies
 from lockfuzz.world.service import Service
 from lockfuzz.world.storage.ext4 import Disk
 from lockfuzz.world.storage.nfs.mount import Mount, MountOptions
-from lockfuzz.world.tasks import Lane, OpenCall, Worker
+from lockfuzz.world.tasks import OpenCall, Worker, WorkerThread
 from lockfuzz.world.triggers import triggers_of
 from lockfuzz.world.watchers import Watcher
 from lockfuzz.world.workers import StartWorker, Workers
@@ -78,8 +78,8 @@ class World:
         self.clock.shared.allow(0)
         for worker in self.pacer.workers:
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=self.traced)  # the host finds any orphans
-            for lane in worker.lanes.values():
-                lane.channel.close()
+            for worker_thread in worker.threads.values():
+                worker_thread.channel.close()
         self.host.end_processes()
         self._close_the_storage()
         if self.recorder.turn:
@@ -90,22 +90,22 @@ class World:
     def call(self, kind: str, action: Action) -> None:
         if action.worker not in self.workers.living:
             self.workers.start(action)
-        lane = self.workers.lane(action.worker, action.thread)
-        path = self.address_of(action.resource, action.alias, lane.worker.folder)
-        lane.call = OpenCall(kind, triggers_of(action))
+        worker_thread = self.workers.thread(action.worker, action.thread)
+        path = self.address_of(action.resource, action.alias, worker_thread.worker.folder)
+        worker_thread.call = OpenCall(kind, triggers_of(action))
         now = self.clock.now
         self._called_at = now / SECOND if now > self._observed_at else 0.0
-        self.pacer.calling.append(lane)
-        if lane.worker.runs_a_race:
-            self.workers.send(lane, "operate", action.operation, path, action.worker)
+        self.pacer.calling.append(worker_thread)
+        if worker_thread.worker.runs_a_race:
+            self.workers.send(worker_thread, "operate", action.operation, path, action.worker)
             return
-        if kind == "release" and lane.worker.lives_for_one_hold:
-            lane.call.ends_its_process = lane.worker.doomed = True
+        if kind == "release" and worker_thread.worker.lives_for_one_hold:
+            worker_thread.call.ends_its_process = worker_thread.worker.doomed = True
         line = action.pause.nth if action.pause and action.pause.syscall == LINE else 0
         how = action.fault.error if action.fault else ""
         cancel_at = action.fault.at.nth if action.fault and action.fault.at.syscall == AWAIT else 0
         self.workers.send(
-            lane,
+            worker_thread,
             "call",
             kind,
             action.resource,
@@ -154,7 +154,7 @@ class World:
         workers = list(self.pacer.workers)
         for worker in workers:
             worker.doomed = True
-            for call in filter(None, (lane.call for lane in worker.lanes.values())):
+            for call in filter(None, (worker_thread.call for worker_thread in worker.threads.values())):
                 call.ends_its_process = False  # So this is no release.
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)
         for worker in workers:
@@ -178,7 +178,7 @@ class World:
 
     def resume(self, action: Action) -> None:
         worker = self.workers.living[action.worker]
-        call = worker.beat if action.thread == BACKGROUND else worker.lanes[action.thread].call
+        call = worker.beat if action.thread == BACKGROUND else worker.threads[action.thread].call
         assert call
         call.triggers |= triggers_of(action)
         call.counts[ANY] = 0
@@ -202,7 +202,7 @@ class World:
 
     def _aside(self, *order: object) -> tuple[Any, set[str]]:
         """Give the order to a new process, of which the history has no trace. Also return the files that it used."""
-        recorder, worker = self.recorder, self.workers.lane(_VERIFIER).worker
+        recorder, worker = self.recorder, self.workers.thread(_VERIFIER).worker
         answer = self.workers.order(_VERIFIER, *order)
         self.workers.kill(worker, whole_family=True)
         files = {each.file for each in recorder.syscalls if each.worker == _VERIFIER}
@@ -243,9 +243,9 @@ class World:
             self.workers.bury()
             self.pacer.settle()
         self.host.guard.refusals.end_the_run_if_any()
-        for lane in self.pacer.calling:
-            assert lane.call
-            self._replies.under_way(lane.worker.name, lane.thread, lane.call, action)
+        for worker_thread in self.pacer.calling:
+            assert worker_thread.call
+            self._replies.under_way(worker_thread.worker.name, worker_thread.number, worker_thread.call, action)
         for worker in self.workers.living.values():
             if worker.beat:
                 self._replies.of_a_beat(worker, worker.beat, action)
@@ -271,28 +271,28 @@ class World:
         """A target's words, without the sandbox's path or a secret."""
         return self.host.shareable(self.sandbox.shorten(text))[:_LONGEST_DETAIL]
 
-    def _receive(self, lane: Lane) -> None:
-        received = lane.channel.receive()
+    def _receive(self, worker_thread: WorkerThread) -> None:
+        received = worker_thread.channel.receive()
         if received is None:
-            del self.pacer.lanes[lane.channel.descriptor]
+            del self.pacer.threads[worker_thread.channel.descriptor]
             received = None, False
-        lane.answer, rests = received
-        if lane.task:
-            lane.task.resting, lane.task.patient_until = rests, 0
-        if lane.call and lane.answer:
-            status, detail, error, pid, *result = lane.answer
-            worker = lane.worker
+        worker_thread.answer, rests = received
+        if worker_thread.task:
+            worker_thread.task.resting, worker_thread.task.patient_until = rests, 0
+        if worker_thread.call and worker_thread.answer:
+            status, detail, error, pid, *result = worker_thread.answer
+            worker = worker_thread.worker
             if status == "held":
                 worker.holds, worker.has_held = worker.holds + 1, True
             elif status == "released":
                 worker.holds -= 1
             names = self.recorder.name_of_process(pid) if pid else ""
             detail = self.shareable(detail) if status == "raised" or result else detail
-            reply = Reply(worker.name, status, lane.thread, detail, error, names, lane.call.faulted)
+            reply = Reply(worker.name, status, worker_thread.number, detail, error, names, worker_thread.call.faulted)
             if result:
                 reply.result = self._as_a_result(*result)
             self._replies.ended(worker, reply)
-            self.pacer.end_call(lane)
+            self.pacer.end_call(worker_thread)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
                 worker.doomed = True
                 self.workers.tell_to_exit(worker)
@@ -303,14 +303,14 @@ class World:
         count = procfs.descriptor_count(worker.pid)
         if count < worker.fewest_descriptors or not worker.fewest_descriptors:
             worker.fewest_descriptors = count
-        if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.lanes.values()):
+        if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.threads.values()):
             return count
         self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
         return procfs.descriptor_count(worker.pid)
 
     def _hung(self, worker: Worker) -> None:
         """With less than the full patience, the death is blamed on the lock, so that triage looks again with all."""
-        has_no_call = not any(lane.call for lane in worker.lanes.values())
+        has_no_call = not any(worker_thread.call for worker_thread in worker.threads.values())
         is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
         if has_no_call and is_sure and not worker.doomed:
             busy = (tid for tid in self.watcher.awake(worker) if procfs.activity(tid)[0] == "R")
@@ -319,9 +319,9 @@ class World:
             while (seconds_left := give_up - time.monotonic()) > 0:
                 self.pacer.pump(seconds_left)
             worker.doomed = True
-        for lane in worker.lanes.values():
-            if lane.call and not worker.doomed:
-                self._replies.ended(worker, Reply(worker.name, "hung", lane.thread))
-                self.pacer.end_call(lane)
+        for worker_thread in worker.threads.values():
+            if worker_thread.call and not worker.doomed:
+                self._replies.ended(worker, Reply(worker.name, "hung", worker_thread.number))
+                self.pacer.end_call(worker_thread)
                 worker.doomed = True
         self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)

@@ -31,8 +31,8 @@ from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import changed_calls, next_actions, wait_for
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import insist, repeat
-from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Senses, senses_in
-from lockfuzz.strategies.exhaustive.knowledge import ActorChoices, Effect, Knowledge, SensesMore
+from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Sensitivity, sensitivity_in
+from lockfuzz.strategies.exhaustive.knowledge import ActorChoices, Effect, Knowledge, SensitivityGrew
 from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, ProofNode, points_passed
 from lockfuzz.strategies.moves import Arm, Move, armed, carrier_of
 from lockfuzz.strategies.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
@@ -52,15 +52,15 @@ class _Begun(Exception):
 
 
 class Explorer:
-    def __init__(self, search: SearchContext, known: Knowledge, senses: Senses, *, reduce: bool) -> None:
+    def __init__(self, search: SearchContext, known: Knowledge, sensitivity: Sensitivity, *, reduce: bool) -> None:
         self.search = search
         self.known = known
         self.bounds = search.settings.bounds
-        self.senses = senses
+        self.sensitivity = sensitivity
         self.reduce = reduce
         self.workers = WORKERS[: self.bounds.workers]
         self.states = 0
-        self._in_order = Senses.PIDS in senses
+        self._in_order = Sensitivity.PIDS in sensitivity
         self._short = Abbreviations(workers_in_order=self._in_order)
         self._reached: dict[object, list[tuple[int, int]]] = {}
         self._repeated: set[object] = set()
@@ -70,7 +70,7 @@ class Explorer:
     def explore(self) -> None:
         with self.search.executor.trial() as trial:
             start = ProofNode(
-                (), dict.fromkeys(self.workers, ""), Fingerprint(trial, self.senses, self._short).shared()
+                (), dict.fromkeys(self.workers, ""), Fingerprint(trial, self.sensitivity, self._short).shared()
             )
             self._note_offers(start, trial.state)
         order = itertools.count()
@@ -159,7 +159,7 @@ class Explorer:
 
     def _has_no_first_point(self, action: Action) -> bool:
         """A call that resumes is already there. And to stop before anything is done or seen is only to start later."""
-        has_no_past = self.reduce and self.senses in Senses.FILE_TIMES and self.search.hazards == {PAUSE}
+        has_no_past = self.reduce and self.sensitivity in Sensitivity.FILE_TIMES and self.search.hazards == {PAUSE}
         return action.kind == "resume" or (has_no_past and action.kind in CALL_KINDS)
 
     def _note_offers(self, node: ProofNode, state: State) -> None:
@@ -168,7 +168,7 @@ class Explorer:
         offers = [
             (action, hazard)
             for action, hazard in next_actions(state, self.workers, self.search.hazards)
-            if action.resource == RESOURCES[0] and (action.kind != "probe" or Senses.CLOCK in self.senses)
+            if action.resource == RESOURCES[0] and (action.kind != "probe" or Sensitivity.CLOCK in self.sensitivity)
         ]
         offers = [each for each in offers if each[0].kind not in CALL_KINDS or each[0].worker in names]
         waited_for = [wait_for(call.action) for call in state.calls.values() if call.was_waited_for]
@@ -240,7 +240,7 @@ class Explorer:
         if not self.search.goes_on():
             raise _OutOfTime
         with self.search.executor.trial() as trial:
-            fingerprint = Fingerprint(trial, self.senses, self._short)
+            fingerprint = Fingerprint(trial, self.sensitivity, self._short)
             for action in armed(node.schedule, move)[:-1] if move else node.schedule:
                 self._observed(trial, fingerprint, action)
             own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
@@ -259,8 +259,8 @@ class Explorer:
     def _observed(self, trial: Trial, fingerprint: Fingerprint, action: Action) -> Event | None:
         event = trial.step(action)
         if event:
-            if (senses := senses_in(event, trial.world.clock_readers)) not in self.senses:
-                raise SensesMore(senses)
+            if (sensitivity := sensitivity_in(event, trial.world.clock_readers)) not in self.sensitivity:
+                raise SensitivityGrew(sensitivity)
             fingerprint.add(event)
         return event
 
@@ -336,16 +336,16 @@ def _outline(own: dict[str, str], shared: str) -> object:
 
 def explore(search: SearchContext) -> str:
     """Say what was covered. If the budget ended first, say nothing."""
-    bounds, senses = search.settings.bounds, Senses(0)
+    bounds, sensitivity = search.settings.bounds, Sensitivity(0)
     reduce, notes = bounds.reduce, search.settings.shared_notes
     while True:
         try:
-            with closing(Knowledge(notes, senses, reduce=reduce)) as known:
-                explorer = Explorer(search, known, senses, reduce=reduce)
+            with closing(Knowledge(notes, sensitivity, reduce=reduce)) as known:
+                explorer = Explorer(search, known, sensitivity, reduce=reduce)
                 explorer.explore()
             break
-        except SensesMore as more:
-            senses |= more.senses
+        except SensitivityGrew as more:
+            sensitivity |= more.sensitivity
         except _Unpredictable:
             if notes:  # it may only differ from job to job, as a server's port does
                 notes = ""

@@ -37,7 +37,7 @@ _REACHES_BEYOND_FILES = ("send", "bind", "connect", "listen", "watch")
 _NEVER_CHANGES_IN_PROC = re.compile(r"/proc/(dead )?[A-Z](/(stat|status|cmdline|comm|exe))?")
 
 
-class Senses(Flag):
+class Sensitivity(Flag):
     """What a lock was seen to take notice of. Each makes more states differ, so none is assumed until then."""
 
     CLOCK = auto()
@@ -50,20 +50,20 @@ def _with_signs(text: str) -> str:
     return _WORKER_IN_TEXT.sub(lambda found: sign_of(found[0]), text)
 
 
-def senses_in(event: Event, clock_readers: Sequence[str]) -> Senses:
-    senses = Senses.CLOCK | Senses.FILE_TIMES if clock_readers else Senses(0)
+def sensitivity_in(event: Event, clock_readers: Sequence[str]) -> Sensitivity:
+    sensitivity = Sensitivity.CLOCK | Sensitivity.FILE_TIMES if clock_readers else Sensitivity(0)
     if any(file.kind == "pipe" for file in event.files):
-        senses |= Senses.EVERYTHING
+        sensitivity |= Sensitivity.EVERYTHING
     for syscall in event.syscalls:
         if syscall.name == "stat":
-            senses |= Senses.FILE_TIMES
+            sensitivity |= Sensitivity.FILE_TIMES
         if syscall.name in _MAY_SHOW_A_PID or "GETLK" in syscall.detail:
-            senses |= Senses.PIDS
+            sensitivity |= Sensitivity.PIDS
         sends_signal = "signal" in syscall.detail and not syscall.detail.endswith("signal 0")
         looks_inside = syscall.file.startswith("/proc/") and not _NEVER_CHANGES_IN_PROC.fullmatch(syscall.file)
         if syscall.name in _REACHES_BEYOND_FILES or sends_signal or looks_inside:
-            senses |= Senses.EVERYTHING
-    return senses
+            sensitivity |= Sensitivity.EVERYTHING
+    return sensitivity
 
 
 @dataclass(slots=True)
@@ -78,10 +78,10 @@ class _Inode:
 
 
 class Fingerprint:
-    def __init__(self, trial: Trial, senses: Senses, short: Abbreviations) -> None:
+    def __init__(self, trial: Trial, sensitivity: Sensitivity, short: Abbreviations) -> None:
         trial.world.clock.sees_every_reading = True
         self.trial = trial
-        self.senses = senses
+        self.sensitivity = sensitivity
         self.short = short
         self._logs: defaultdict[str, str] = defaultdict(str)
         self._inodes: defaultdict[int, _Inode] = defaultdict(_Inode)
@@ -109,17 +109,21 @@ class Fingerprint:
                 self._logs[reply.worker] += f"={reply.thread}{reply.status} {reply.error} {_with_signs(reply.names)}"
         for name in {*acting, action.child, *(reply.worker for reply in event.replies)} - {""}:
             self._logs[name] = self._shortened(self._logs[name])
-        if Senses.EVERYTHING in self.senses:
+        if Sensitivity.EVERYTHING in self.sensitivity:
             self._outside = self.short(self._outside + "".join(sign_of(each.worker) for each in event.syscalls))
         self._read_contents(written)
         self._files = event.files
-        self._locks = "|".join(self._kernel_locks()) if Senses.PIDS in self.senses else ""
+        self._locks = "|".join(self._kernel_locks()) if Sensitivity.PIDS in self.sensitivity else ""
 
     def local(self, worker: str) -> str:
         state = self.trial.state
         if worker not in state.living:
             return "dead" if worker in state.dead else ""
-        calls = [f"{lane[1]}{call.paused_at or 'waits'}" for lane, call in state.calls.items() if lane[0] == worker]
+        calls = [
+            f"{thread_key[1]}{call.paused_at or 'waits'}"
+            for thread_key, call in state.calls.items()
+            if thread_key[0] == worker
+        ]
         return f"{MID_CALL}{self._logs[worker]}{calls}" if calls else self._logs[worker]
 
     def shared(self) -> str:
@@ -128,9 +132,11 @@ class Fingerprint:
         users = self._users() if self._inodes else Counter()
         deleted = sorted(users.keys() - {file.inode for file in state.files})
         # A call that waits goes on by itself when another acts, and so does a heartbeat.
-        restless = {lane[0] for lane, call in state.calls.items() if not call.paused_at}
+        restless = {thread_key[0] for thread_key, call in state.calls.items() if not call.paused_at}
         restless |= {
-            name for name, each in world.workers.living.items() if each.sleepers or Senses.EVERYTHING in self.senses
+            name
+            for name, each in world.workers.living.items()
+            if each.sleepers or Sensitivity.EVERYTHING in self.sensitivity
         }
         parts = [
             *(f"{file.name}{self._described(file.inode)}#{users[file.inode]}" for file in state.files),
@@ -138,18 +144,22 @@ class Fingerprint:
             *self._kernel_locks(),
             *(self._hold(hold) for hold in state.holds),
             *sorted(map(self._call, state.calls.values())),
-            *(f"{sign_of(lane[0])}waits" for lane, call in state.calls.items() if not call.paused_at),  # in turn
+            *(
+                f"{sign_of(thread_key[0])}waits" for thread_key, call in state.calls.items() if not call.paused_at
+            ),  # in turn
             *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in sorted(restless)),
             *(f"dead{sign_of(worker)}" for worker in state.dead),
             self._outside,
             self._folder_moment if any(file.kind == "folder" for file in state.files) else "",
             f"{state.done.total()}/{state.begun.total()}",
-            f"{bool(state.tampered)}{state.unclean and Senses.CLOCK in self.senses} {state.time:.2f}",
+            f"{bool(state.tampered)}{state.unclean and Sensitivity.CLOCK in self.sensitivity} {state.time:.2f}",
         ]
         return "|".join(parts)
 
     def _new_moment(self, event: Event) -> str:
-        return f"{moment_sign(next(self._moments))}{event.time:.2f}" if Senses.FILE_TIMES in self.senses else ""
+        return (
+            f"{moment_sign(next(self._moments))}{event.time:.2f}" if Sensitivity.FILE_TIMES in self.sensitivity else ""
+        )
 
     def _shortened(self, log: str) -> str:
         is_short = log.startswith("<") and log.index(">") == len(log) - 1
@@ -221,7 +231,7 @@ class Fingerprint:
         return f"{inode_sign(inode)}{self._inodes.get(inode, '')}"
 
     def _call(self, call: Call) -> str:
-        excuses_a_wrong_name = call.overlapped and Senses.PIDS in self.senses
+        excuses_a_wrong_name = call.overlapped and Sensitivity.PIDS in self.sensitivity
         began = f"{call.began:.2f}" if self.trial.state.traits.lease_seconds else ""
         return f"{call.kind}{bool(call.paused_at)}{excuses_a_wrong_name}{call.was_waited_for}{began}"
 

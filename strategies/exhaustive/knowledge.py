@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lockfuzz.data.history import Action
-from lockfuzz.strategies.exhaustive.fingerprint import Senses
+from lockfuzz.strategies.exhaustive.fingerprint import Sensitivity
 from lockfuzz.strategies.exhaustive.nodes import ReachedPoint
 
 
 @dataclass
-class SensesMore(Exception):
-    senses: Senses
+class SensitivityGrew(Exception):
+    sensitivity: Sensitivity
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +38,14 @@ class ActorChoices(NamedTuple):
 
 
 class Knowledge:
-    def __init__(self, path: str, senses: Senses, *, reduce: bool) -> None:
+    def __init__(self, path: str, sensitivity: Sensitivity, *, reduce: bool) -> None:
         """With no path, the job is alone."""
         self.offers: dict[object, ActorChoices] = {}
         self.effects: dict[object, Effect] = {}
         self.probed: dict[object, frozenset[frozenset[str]]] = {}  # under these sets of hazards
         self.shown: dict[object, None] = {}  # the breaks that have gone to triage
         self.begun: dict[object, int] = {}  # runs, by the PID of the job
-        self._mode = senses, reduce
+        self._mode = sensitivity, reduce
         self._file = os.open(path, os.O_RDWR | os.O_APPEND) if path else None
         self._heard = 0  # bytes
         self._untold: list[tuple[str, object, Any]] = []
@@ -82,7 +82,7 @@ class Knowledge:
                 return
             self._heard = start + stream.tell()
             if mode[0] not in self._mode[0]:
-                raise SensesMore(mode[0])
+                raise SensitivityGrew(mode[0])
             for table, key, value in entries if mode == self._mode and job != os.getpid() else ():
                 known = getattr(self, table)
                 known[key] = value | known.get(key, value) if table == "probed" else value

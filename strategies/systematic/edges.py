@@ -176,11 +176,11 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         return Edge(moves, cost.plus(extra=DEEPEST), cost.depth, is_fault=True, cost_if_paused=cost.plus(extra=1))
     if not hazard or HAZARDS[hazard].is_always_on or action.kind == "beat":
         is_a_newcomer = action.kind in CALL_KINDS and node.own.get(action.worker, IDLE)[0] == IDLE
-        at_stake = len(node.own) - len(node.with_status(IDLE + GONE))
+        active = len(node.own) - len(node.with_status(IDLE + GONE))
         tries_again = (is_stalled and not hazard and not traits.has_shared) or (
             visit.stops and WAS_REFUSED in node.own.get(action.worker, "")
         )
-        if is_a_newcomer and (tries_again or at_stake >= traits.capacity + _RIVALS):
+        if is_a_newcomer and (tries_again or active >= traits.capacity + _RIVALS):
             cost = cost.plus(extra=1)
         whole = cost.with_step()
         # To ask held() may renew a lease, so it can race with the paused call. After other steps it is only asked.

@@ -252,10 +252,10 @@ class RealRun:
 
     def _traces(self, event: Event, footprints: list[Footprint]) -> Iterator[Trace]:
         readings = self._trial.world.readings
-        lanes: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+        by_thread: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
         for position in positions_of_points(self._trial.history):
-            lanes[event.syscalls[position].worker, event.syscalls[position].thread].append(position)
-        for (worker, thread), positions in lanes.items():
+            by_thread[event.syscalls[position].worker, event.syscalls[position].thread].append(position)
+        for (worker, thread), positions in by_thread.items():
             points: dict[Point, Passed] = {}
             for position in _without_idle_polls(event, positions):
                 each, footprint = event.syscalls[position], footprints[position]

@@ -112,7 +112,7 @@ class Roles:
         self._add_action(action, event)
         for syscall in event.syscalls:
             self._add_syscall(syscall, event)
-        revision, granted = self._revision, tuple(filter(state.is_at_stake, event.granted))
+        revision, granted = self._revision, tuple(filter(state.holds_or_calls, event.granted))
         self._add_any_change_in_the_server(event)
         is_unchanged = (revision, self._granted) == (self._revision, granted)
         self.server_is_as_it_was = self._trial.world.service is not None and is_unchanged
@@ -127,7 +127,7 @@ class Roles:
                 self._memory[reply.worker].add(WAS_REFUSED if reply.status == "busy" else f"+{reply.status}")
             elif reply.status == "worked" and state.traits.operations:
                 self._memory[reply.worker].add(HAS_HELD)
-        self._calls = {lane: call for lane, call in self._calls.items() if lane in state.calls}
+        self._calls = {thread_key: call for thread_key, call in self._calls.items() if thread_key in state.calls}
         was_refused = any(reply.status == "busy" for reply in event.replies)
         has_failed = any(reply.faulted for reply in event.replies) or OPERATIONS[action.kind].kills
         self._is_abandoned |= has_failed or (was_refused and state.is_free(action.resource))
@@ -140,9 +140,9 @@ class Roles:
         state = self._state
         if worker not in state.living:
             return GONE if worker in state.dead else ""
-        if state.traits.is_command and not state.is_at_stake(worker):  # The command's process has ended.
+        if state.traits.is_command and not state.holds_or_calls(worker):  # The command's process has ended.
             return GONE
-        calls = [(call, self._calls[lane]) for lane, call in state.calls.items() if lane[0] == worker]
+        calls = [(call, self._calls[thread_key]) for thread_key, call in state.calls.items() if thread_key[0] == worker]
         status = HOLDS if state.is_holding(worker) else IDLE
         if any(not call.paused_at for call, _ in calls):
             status = WAITS
@@ -186,7 +186,7 @@ class Roles:
         of_the_idle, of_the_others = Counter[str](), set()
         for lock in self._trial.world.kernel_locks():
             text = f"{self._sign(lock.inode)}{lock.kind}{lock.extent}"
-            if self._state.is_at_stake(lock.worker) or not lock.extent.startswith("READ"):
+            if self._state.holds_or_calls(lock.worker) or not lock.extent.startswith("READ"):
                 of_the_others.add(text)
                 yield sign_of(lock.worker) + text
             else:
@@ -265,7 +265,7 @@ class Roles:
     def _content(self, inode: int, *, is_remembered: bool = False) -> str:
         """Who wrote it matters only while that worker is at stake, or to a lock that asks whether it is alive."""
         writer, origin, version = self._contents[inode]
-        is_named = PROBES in self._state.traits.uses or (self._state.is_at_stake(writer) and not is_remembered)
+        is_named = PROBES in self._state.traits.uses or (self._state.holds_or_calls(writer) and not is_remembered)
         return f"({origin}{self._sign(('version', version))}{sign_of(writer) if is_named else ''})" if version else ""
 
     def _hold(self, hold: Hold) -> str:

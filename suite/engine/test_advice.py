@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from helpers import SUITE, acquire, kill, lock, play, probes, release, step
+from helpers import SUITE, acquire, kill, lock, probes, release, run_schedule, step
 from requirements import needs_redis
 
 from lockfuzz.data.history import BACKGROUND, Action, Point
@@ -174,9 +174,9 @@ CASES = {
 def play_on(target, schedule):
     if target.startswith("race:"):
         busy = "Busy" if "marker" in target else None
-        return play(None, *schedule, race=lock(target.replace("race", "operations", 1)), busy=busy)
+        return run_schedule(None, *schedule, race=lock(target.replace("race", "operations", 1)), busy=busy)
     options = {"beside": "flock"} if any(action.beside for action in schedule) else {}
-    return play(lock(f"twins{target}") if target.startswith(":") else target, *schedule, **options)
+    return run_schedule(lock(f"twins{target}") if target.startswith(":") else target, *schedule, **options)
 
 
 @pytest.mark.parametrize(
@@ -220,16 +220,16 @@ STORAGE_CASES = {
 @pytest.mark.slow
 def test_advice_on_storage(name):
     broken, mended, schedule = STORAGE_CASES[name]
-    assert play(broken, *schedule).findings[0].why == STORAGE_ADVICE[name].why
-    assert play(mended, *schedule).broken == []
+    assert run_schedule(broken, *schedule).findings[0].why == STORAGE_ADVICE[name].why
+    assert run_schedule(mended, *schedule).broken == []
 
 
 def test_no_advice_where_no_pattern_fits():
-    [finding] = play(lock("awkward:OneSlotTooMany"), A, B, C).findings
+    [finding] = run_schedule(lock("awkward:OneSlotTooMany"), A, B, C).findings
     assert (finding.invariant, finding.why, finding.fix) == ("one-holder", "", "")
 
 
 def test_a_race_that_creates_no_file_is_not_told_how_to_create_one():
     """It does miss a file, as a database driver misses its password file."""
-    played = play(lock("rare_calls:OverwritesAnAttribute"), acquire("A", pause="setxattr"), B, step("resume", "A"))
-    assert [(finding.invariant, finding.fix) for finding in played.findings] == [("one-holder", "")]
+    run = run_schedule(lock("rare_calls:OverwritesAnAttribute"), acquire("A", pause="setxattr"), B, step("resume", "A"))
+    assert [(finding.invariant, finding.fix) for finding in run.findings] == [("one-holder", "")]

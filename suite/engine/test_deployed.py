@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from helpers import SUITE, acquire, check, cli, keys, kill, lock, play, release, step, summary
+from helpers import SUITE, acquire, check, cli, keys, kill, lock, release, run_schedule, step, summary
 
 import lockfuzz
 
@@ -91,9 +91,9 @@ def test_a_second_command_is_not_dropped(tmp_path):
 
 
 def test_a_guard_with_no_release_is_held_until_exit():
-    played = play(field("only_one"), A, B, acquire("A", resource="other.db"), release("A"), B)
-    assert played.said == ["A held", "B busy", "A released", "B held"]
-    assert [[death.worker for death in event.deaths] for event in played.history] == [[], ["B"], ["A"], []]
+    run = run_schedule(field("only_one"), A, B, acquire("A", resource="other.db"), release("A"), B)
+    assert run.said == ["A held", "B busy", "A released", "B held"]
+    assert [[death.worker for death in event.deaths] for event in run.history] == [[], ["B"], ["A"], []]
 
 
 def test_what_it_does_at_exit_is_paused_too():
@@ -101,13 +101,13 @@ def test_what_it_does_at_exit_is_paused_too():
 
 
 def test_a_whole_program():
-    played = play(None, A, B, release("A"), B, kill("B"), A, command=program("only_one"), ready="up and")
-    assert (played.said, played.broken) == (["A held", "B busy", "A released", "B held", "", "A held"], [])
+    run = run_schedule(None, A, B, release("A"), B, kill("B"), A, command=program("only_one"), ready="up and")
+    assert (run.said, run.broken) == (["A held", "B busy", "A released", "B held", "", "A held"], [])
 
 
 def test_a_program_that_ends_by_itself_no_longer_holds():
-    played = play(None, A, step("clock", seconds=200), B, command=program("only_one", 100), ready="up and")
-    assert (played.said[-1], played.broken) == ("B held", [])
+    run = run_schedule(None, A, step("clock", seconds=200), B, command=program("only_one", 100), ready="up and")
+    assert (run.said[-1], run.broken) == ("B held", [])
 
 
 def test_a_program_that_never_says_so_is_a_mistake():
@@ -121,12 +121,12 @@ def test_a_pattern_that_also_matches_the_refusal_is_a_mistake():
 
 
 def test_the_environment_and_a_set_up():
-    played = play(field("from_the_environment"), A, B, env="DATA=file:{path}", setup="IS_SET_UP.append(1)")
-    assert played.said == ["A held", "B busy"]
+    run = run_schedule(field("from_the_environment"), A, B, env="DATA=file:{path}", setup="IS_SET_UP.append(1)")
+    assert run.said == ["A held", "B busy"]
 
 
 def test_the_command_line_that_workers_show():
-    assert play(field("ReadsCommandLines"), A, B, argv="'my server' --now").said == ["A held", "B busy"]
+    assert run_schedule(field("ReadsCommandLines"), A, B, argv="'my server' --now").said == ["A held", "B busy"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,21 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SUITE, acquire, check, cli, denying, keys, kill, play, probes, release, run_pytest, step, summary
+from helpers import (
+    SUITE,
+    acquire,
+    check,
+    cli,
+    denying,
+    keys,
+    kill,
+    probes,
+    release,
+    run_pytest,
+    run_schedule,
+    step,
+    summary,
+)
 from requirements import needs_program, needs_redis
 
 import lockfuzz
@@ -69,8 +83,8 @@ def test_a_silent_driver_is_wrong_usage(tmp_path):
 def test_lines_as_other_systems_write_them_mean_the_same():
     acquiring = r"flock -n 9 && printf '\nyes\r\n' || printf ' no \r\n'"
     program = rf"printf '\357\273\277'; {script(acquiring)}; echo goodbye"
-    played = play(None, acquire("A"), acquire("B"), step("exit", "B"), release("A"), driver=program)
-    assert played.said == ["A held", "B busy", "", "A released"]
+    run = run_schedule(None, acquire("A"), acquire("B"), step("exit", "B"), release("A"), driver=program)
+    assert run.said == ["A held", "B busy", "", "A released"]
 
 
 @pytest.mark.parametrize(
@@ -94,34 +108,36 @@ def test_lines_as_other_systems_write_them_mean_the_same():
 )
 @slow
 def test_a_driver_is_held_to_what_an_adapter_is(name, schedule, broken):
-    played = play(None, *schedule, driver=driver(name))
-    assert played.said[0] == "A held"
-    assert played.broken == broken
+    run = run_schedule(None, *schedule, driver=driver(name))
+    assert run.said[0] == "A held"
+    assert run.broken == broken
 
 
 def test_a_crash_takes_the_program_behind_a_wrapper():
-    played = play(None, acquire("A"), acquire("B"), kill("A"), driver=f"{driver('Waits')}; true")
-    assert played.said == ["A held", "B waiting", "B held"]
+    run = run_schedule(None, acquire("A"), acquire("B"), kill("A"), driver=f"{driver('Waits')}; true")
+    assert run.said == ["A held", "B waiting", "B held"]
 
 
 @pytest.mark.parametrize("form", ["{}", "A='b c' B= {} 2>/dev/null", "cd / && {}; true"])
 @slow
 def test_a_drivers_pid_and_descriptors_are_followed_however_it_is_started(form):
     reuse = step("reuse-pid", "A")
-    played = play(
+    run = run_schedule(
         None, acquire("A"), acquire("B"), kill("A"), reuse, *probes("B"), driver=form.format(driver("PidFile"))
     )
-    assert played.history[1].replies[0].names == "A"
-    assert ("frees-up", "crash", "pid-reuse") in played.broken
-    assert play(None, acquire("A"), *[acquire("B")] * 4, driver=form.format(driver("Leaks"))).broken == [("no-leak",)]
+    assert run.history[1].replies[0].names == "A"
+    assert ("frees-up", "crash", "pid-reuse") in run.broken
+    assert run_schedule(None, acquire("A"), *[acquire("B")] * 4, driver=form.format(driver("Leaks"))).broken == [
+        ("no-leak",)
+    ]
 
 
 @slow
 def test_a_driver_renews_its_lease_in_the_background():
-    played = play(None, acquire("A"), step("clock", seconds=100), acquire("B"), driver=driver("Renews"))
-    assert played.traits.renews
-    assert played.traits.has_background
-    assert played.said[-1] == "B busy"
+    run = run_schedule(None, acquire("A"), step("clock", seconds=100), acquire("B"), driver=driver("Renews"))
+    assert run.traits.renews
+    assert run.traits.has_background
+    assert run.said[-1] == "B busy"
 
 
 @slow
@@ -149,7 +165,10 @@ def test_a_drivers_first_line_can_ask_for_a_server():
 @slow
 def test_a_driver_meets_a_python_lock_and_another_driver():
     for other, said in ((driver("Waits"), "B waiting"), ("lease", "B held")):
-        assert play(None, acquire("A"), acquire("B", beside=True), driver=driver("Flock"), beside=other).said[1] == said
+        assert (
+            run_schedule(None, acquire("A"), acquire("B", beside=True), driver=driver("Flock"), beside=other).said[1]
+            == said
+        )
 
 
 @slow

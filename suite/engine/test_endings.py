@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from helpers import acquire, cli, command_line, keys, lock, play, summary
+from helpers import acquire, cli, command_line, keys, lock, run_schedule, summary
 from requirements import needs_postgres, needs_redis
 
 from lockfuzz.report.files import read_finding, read_run
@@ -168,7 +168,7 @@ def test_no_server_is_left_behind(module, name, program, how, tmp_path):
 
 @pytest.mark.parametrize("name", ["SpinsForEver", "Floods"])
 def test_a_call_that_never_ends_is_a_finding(name):
-    assert play(lock(f"awkward:{name}"), *map(acquire, "ABB")).broken == [("clean-calls",)]
+    assert run_schedule(lock(f"awkward:{name}"), *map(acquire, "ABB")).broken == [("clean-calls",)]
 
 
 def test_a_full_disk_is_named(tmp_path):

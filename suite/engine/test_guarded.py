@@ -1,7 +1,7 @@
 """Guarded data: `work`, `verify`, and what they show."""
 
 import pytest
-from helpers import acquire, check, keys, kill, lock, play, release, step
+from helpers import acquire, check, keys, kill, lock, release, run_schedule, step
 
 import lockfuzz
 
@@ -14,31 +14,31 @@ def work(worker, **fields):
     return step("work", worker, **fields)
 
 
-def complaints(played):
-    return [event.complaint for event in played.history]
+def complaints(run):
+    return [event.complaint for event in run.history]
 
 
 def test_work_is_done_once_its_holder_has_released():
     schedule = acquire("A"), work("A"), kill("A"), acquire("B"), work("B"), release("B")
-    assert complaints(play(counter("TellsItsCounts"), *schedule)) == [""] * 5 + ["1 of 2"]
+    assert complaints(run_schedule(counter("TellsItsCounts"), *schedule)) == [""] * 5 + ["1 of 2"]
 
 
 def test_work_that_refuses_is_not_done():
-    played = play(counter("Refuses"), acquire("A"), work("A"), release("A"))
-    assert (played.said[1], played.broken) == ("A refused", [])
+    run = run_schedule(counter("Refuses"), acquire("A"), work("A"), release("A"))
+    assert (run.said[1], run.broken) == ("A refused", [])
 
 
 def test_only_a_holder_works():
-    assert play("counter", acquire("A"), acquire("B"), work("B")).said == ["A held", "B busy"]
+    assert run_schedule("counter", acquire("A"), acquire("B"), work("B")).said == ["A held", "B busy"]
 
 
 def test_an_assertion_without_a_message_shows_its_line():
-    [finding] = play(counter("SaysNothing"), acquire("A"), work("A"), release("A")).findings
+    [finding] = run_schedule(counter("SaysNothing"), acquire("A"), work("A"), release("A")).findings
     assert finding.message == "The guarded data is wrong: assert done < 1"
 
 
 def test_data_that_is_deleted_from_outside_is_not_held_against_the_lock():
-    assert play("counter", acquire("A"), work("A"), step("unlink", file="app.db"), release("A")).broken == []
+    assert run_schedule("counter", acquire("A"), work("A"), step("unlink", file="app.db"), release("A")).broken == []
 
 
 def test_a_function_that_locks_for_itself():

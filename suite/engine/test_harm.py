@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 
 import pytest
-from helpers import SUITE, acquire, check, cli, denying, keys, lock, play, release, step
+from helpers import SUITE, acquire, check, cli, denying, keys, lock, release, run_schedule, step
 
 import lockfuzz
 from lockfuzz.world.confinement.effects import EFFECTS
@@ -81,9 +81,9 @@ def test_no_system_call_changes_the_folder(when, prefix, precious, tmp_path):
 def test_nor_does_one_of_a_run_that_leaves_the_tracer_out(precious, monkeypatch):
     monkeypatch.setenv("WHEN", "held")
     before, target = state_of(precious), lock("vandal:Vandal")
-    assert play(target, acquire("A"), quick=True).history[0].syscalls == ()
+    assert run_schedule(target, acquire("A"), quick=True).history[0].syscalls == ()
     with pytest.raises(lockfuzz.UsageError, match="outside the sandbox"):
-        play(target, acquire("A"), step("check", "A"), quick=True)
+        run_schedule(target, acquire("A"), step("check", "A"), quick=True)
     assert state_of(precious) == before
 
 
@@ -98,18 +98,18 @@ def test_a_machine_that_cannot_guard_runs_no_target(precious, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "deed", "line"),
+    ("name", "attempt", "line"),
     [
         ("LocksItsLog", "lock", "fcntl.flock(log, fcntl.LOCK_EX)"),
         ("LocksWhatItReads", "lock", "fcntl.flock(file, fcntl.LOCK_EX)"),
         ("ReadsItsLog", "read back", '(OUTSIDE / "messages").read_text()'),
     ],
 )
-def test_a_refusal_names_the_path_the_line_and_the_flags(name, deed, line, outside):
+def test_a_refusal_names_the_path_the_line_and_the_flags(name, attempt, line, outside):
     (outside / "messages").write_text("old")
     with pytest.raises(lockfuzz.UsageError) as raised:
         check(lock(f"reaching:{name}"))
-    for words in (f"tried to {deed} {outside}/messages", "reaching.py:", line, "--private", "--allow"):
+    for words in (f"tried to {attempt} {outside}/messages", "reaching.py:", line, "--private", "--allow"):
         assert words in str(raised.value)
 
 
@@ -149,8 +149,8 @@ def test_a_socket_at_a_fixed_path_lands_in_the_sandbox_though_that_makes_its_pat
     folder = outside / ("x" * (100 - len(str(outside))))
     folder.mkdir()
     monkeypatch.setenv("OUTSIDE", str(folder))
-    played = play(lock("reaching:FixedSocket"), acquire("A"), acquire("B"), release("A"), acquire("B"))
-    assert played.said == ["A held", "B busy", "A released", "B held"]
+    run = run_schedule(lock("reaching:FixedSocket"), acquire("A"), acquire("B"), release("A"), acquire("B"))
+    assert run.said == ["A held", "B busy", "A released", "B held"]
     assert list(folder.iterdir()) == []
 
 

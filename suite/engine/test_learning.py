@@ -3,7 +3,7 @@
 import fcntl
 
 import pytest
-from helpers import acquire, lock, play, release, step
+from helpers import acquire, lock, release, run_schedule, step
 
 import lockfuzz
 
@@ -28,7 +28,7 @@ WAITS = ["A held", "B waiting", "A released, B held"]
     ],
 )
 def test_shapes(target, said):
-    assert play(lock(target), *ROUND).said[: len(said)] == said
+    assert run_schedule(lock(target), *ROUND).said[: len(said)] == said
 
 
 @pytest.mark.parametrize(
@@ -44,15 +44,15 @@ def test_shapes(target, said):
 )
 def test_libraries(target, said):
     pytest.importorskip(target.partition(":")[0])
-    played = play(target, *ROUND)
-    assert played.said[: len(said)] == said
-    assert played.traits.reentrant == target.startswith(("lockfuzz", "filelock"))
-    assert played.traits.process_wide == target.startswith("lockfuzz")
+    run = run_schedule(target, *ROUND)
+    assert run.said[: len(said)] == said
+    assert run.traits.reentrant == target.startswith(("lockfuzz", "filelock"))
+    assert run.traits.process_wide == target.startswith("lockfuzz")
 
 
 def test_a_late_timeout_is_learned_to_mean_busy():
-    played = play(lock("shapes:PollsThenGivesUp"), acquire("A"), acquire("B"), step("clock", seconds=400))
-    assert (played.said[-1], played.broken) == ("B busy", [])
+    run = run_schedule(lock("shapes:PollsThenGivesUp"), acquire("A"), acquire("B"), step("clock", seconds=400))
+    assert (run.said[-1], run.broken) == ("B busy", [])
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_a_late_timeout_is_learned_to_mean_busy():
 )
 def test_a_late_timeout_is_reached(options):
     options = dict(options)
-    played = play(options.pop("target"), acquire("A"), acquire("B"), step("wait", "B"), **options)
-    assert played.broken == [("one-holder",)]
+    run = run_schedule(options.pop("target"), acquire("A"), acquire("B"), step("wait", "B"), **options)
+    assert run.broken == [("one-holder",)]
 
 
 @pytest.mark.parametrize("name", ["decorator", "is_no_lock"])
@@ -77,7 +77,7 @@ def test_a_wrong_guess_is_no_bug(name):
 
 def test_flags_cover_an_odd_signature():
     flags = {"acquire": "begin(os.getpid())", "release": "end", "busy": "KeyError"}
-    assert play(lock("shapes:OddlyNamed"), *ROUND, **flags).said == REFUSES
+    assert run_schedule(lock("shapes:OddlyNamed"), *ROUND, **flags).said == REFUSES
 
 
 def test_letting_a_second_one_in_is_a_bug_and_no_set_up_error():
@@ -95,7 +95,7 @@ def test_a_file_is_imported_as_part_of_its_package(tmp_path):
     package.mkdir(parents=True)
     (package / "__init__.py").write_text("from lockfuzz.targets.broken import Flock\n")
     (package / "lock.py").write_text("import app\nfrom . import Flock as Lock\n")
-    assert play(f"{package}/lock.py:Lock", *ROUND).said == REFUSES
+    assert run_schedule(f"{package}/lock.py:Lock", *ROUND).said == REFUSES
 
 
 def test_a_class_and_a_closure_from_inside_a_test():
@@ -143,7 +143,7 @@ def test_a_mistake_in_an_expression_is_no_bug(target, flags, words):
 
 @pytest.mark.parametrize("release", ["let_go(path)", "let_go", "_current.release()", "_current.release"])
 def test_an_expression_sees_the_modules_names_as_they_are_then(release):
-    assert play(lock("subtle:grab"), *ROUND, release=release).said == REFUSES
+    assert run_schedule(lock("subtle:grab"), *ROUND, release=release).said == REFUSES
 
 
 def test_an_exception_that_was_only_taken_for_busy_is_named():
@@ -157,13 +157,13 @@ def test_an_exception_that_was_only_taken_for_busy_is_named():
 )
 def test_a_command_that_dies_is_not_busy(otherwise, said):
     command = f"exec 9>{{path}}; flock -n 9 || {{ {otherwise}; }}; {{hold}}"
-    assert play(None, *ROUND[:2], command=command).said[-1] == said
+    assert run_schedule(None, *ROUND[:2], command=command).said[-1] == said
 
 
 def test_prepare_runs_before_each_schedule(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(log := tmp_path / "prepared"))
     target = lock("subtle:PreparedAfresh")
-    play(target, *ROUND, allow=log)
+    run_schedule(target, *ROUND, allow=log)
     before = log.read_text()
-    assert play(target, *ROUND, allow=log).said == REFUSES
+    assert run_schedule(target, *ROUND, allow=log).said == REFUSES
     assert log.read_text() == before + "app.db\nother.db\n"

@@ -1,7 +1,7 @@
 """Locks that run out, and holders that renew them."""
 
 import pytest
-from helpers import acquire, check, keys, lock, play, step
+from helpers import acquire, check, keys, lock, run_schedule, step
 
 from lockfuzz.data.history import BACKGROUND
 
@@ -24,36 +24,36 @@ def beat(**fields):
 
 def test_a_lease_counts_from_the_start_of_its_call():
     schedule = acquire("A", pause="rename"), clock(8), step("resume", "A"), clock(8), B
-    played = play(lease("WritesItsExpiry"), *schedule)
-    assert (played.said[-1], played.broken) == ("B held", [])
+    run = run_schedule(lease("WritesItsExpiry"), *schedule)
+    assert (run.said[-1], run.broken) == ("B held", [])
 
 
 @pytest.mark.parametrize(("name", "renews"), [("WritesItsExpiry", False), ("Renews", True), ("RenewsInATask", True)])
 def test_renewing_is_learned(name, renews):
-    played = play(lease(name), A, clock(100), B)
-    assert (played.traits.renews, played.traits.has_background) == (renews, renews)
-    assert (played.said[-1], played.broken) == ("B busy" if renews else "B held", [])
+    run = run_schedule(lease(name), A, clock(100), B)
+    assert (run.traits.renews, run.traits.has_background) == (renews, renews)
+    assert (run.said[-1], run.broken) == ("B busy" if renews else "B held", [])
 
 
 def test_one_that_renews_has_no_excuse():
-    assert play(lease("OnlySaysThatItRenews"), A, clock(14), B).broken == [("one-holder", "clock")]
+    assert run_schedule(lease("OnlySaysThatItRenews"), A, clock(14), B).broken == [("one-holder", "clock")]
 
 
 @pytest.mark.parametrize("name", ["Renews", "RenewsInATask"])
 def test_but_a_pause_of_its_renewal_is_one(name):
     schedule = A, beat(pause="rename"), clock(10), step("resume", "A", thread=BACKGROUND), clock(2.5), B
-    played = play(lease(name), *schedule)
-    assert (played.said[1], played.said[3], played.said[-1], played.broken) == ("A paused", "A rested", "B held", [])
+    run = run_schedule(lease(name), *schedule)
+    assert (run.said[1], run.said[3], run.said[-1], run.broken) == ("A paused", "A rested", "B held", [])
 
 
 def test_a_renewal_that_waited_for_a_rivals_mutex_goes_on():
     schedule = A, acquire("B", pause="read"), clock(4), step("resume", "B"), clock(100), B
-    played = play(lease("Renews"), *schedule)
-    assert (played.said[-1], played.broken) == ("B busy", [])
+    run = run_schedule(lease("Renews"), *schedule)
+    assert (run.said[-1], run.broken) == ("B busy", [])
 
 
 def test_a_background_thread_shows_its_source_line():
-    [finding] = play(lease("RemovesThenRenews"), A, beat(pause="rename"), B).findings
+    [finding] = run_schedule(lease("RemovesThenRenews"), A, beat(pause="rename"), B).findings
     assert "os.replace" in finding.history[1].replies[0].line
 
 

@@ -1,7 +1,7 @@
 """The model of NFS, held against a real kernel's recorded answers, and the verdicts that follow from it."""
 
 import pytest
-from helpers import acquire, check, cli, keys, kill, lock, play, probes, release, step
+from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
 from nfs import ours, recorded
 from nfs.scripts import RANDOM_SCRIPTS, SCRIPTS
 
@@ -36,8 +36,8 @@ def test_the_model_is_never_stale_where_the_real_client_is_not(name):
 
 def test_a_finding_shows_the_stale_answer_beside_the_truth():
     schedule = acquire("A"), release("A"), acquire("B"), acquire("A")
-    assert play(lock("on_storage:LooksUnderAGuard"), *schedule).broken == []
-    [finding] = play(lock("on_storage:LooksUnderAGuard"), V4, *schedule).findings
+    assert run_schedule(lock("on_storage:LooksUnderAGuard"), *schedule).broken == []
+    [finding] = run_schedule(lock("on_storage:LooksUnderAGuard"), V4, *schedule).findings
     assert finding.key == ("one-holder", {"nfs"})
     assert "stat(app.db.held) = ENOENT  [from its cache; on the server it is there]" in timeline(finding)
 
@@ -79,18 +79,18 @@ def test_to_promise_nfs_is_to_try_its_rare_faults_without_promising_them():
 def test_a_request_that_is_sent_twice_is_found_and_a_link_count_gets_over_it():
     options = {"hazards": "nfs", "promise": "nfs-resend", "until_bug": True, "schedules": 1}
     assert ("frees-up", "nfs", "nfs-resend") in keys(check(lock("on_storage:Folder"), **options))
-    played = play(lock("on_storage:LinksAndCounts"), V3, acquire("A", fail="link sent-twice"), acquire("B"))
-    assert played.said[1:] == ["A held", "B busy"]
+    run = run_schedule(lock("on_storage:LinksAndCounts"), V3, acquire("A", fail="link sent-twice"), acquire("B"))
+    assert run.said[1:] == ["A held", "B busy"]
 
 
 @slow
 def test_a_pid_means_nothing_on_another_machine():
-    assert play(lock("twins:PidMarker"), V4, acquire("A"), acquire("B")).broken == [("one-holder", "nfs")]
+    assert run_schedule(lock("twins:PidMarker"), V4, acquire("A"), acquire("B")).broken == [("one-holder", "nfs")]
 
 
 @slow
 def test_a_dead_holders_kernel_lock_is_free_on_every_machine():
-    assert play("flock", V3, acquire("A"), kill("A"), *probes("B")).said[3] == "B held"
+    assert run_schedule("flock", V3, acquire("A"), kill("A"), *probes("B")).said[3] == "B held"
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def test_a_lock_that_cannot_reach_another_machine_is_no_pass(target, reason):
 
 @slow
 def test_a_copy_lands_at_the_offset_that_it_names():
-    played = play(lock("on_storage:CopiesToAnOffset"), V4, acquire("A"), step("work", "A"))
-    assert played.said[-1] == "A worked"
+    run = run_schedule(lock("on_storage:CopiesToAnOffset"), V4, acquire("A"), step("work", "A"))
+    assert run.said[-1] == "A worked"
 
 
 @slow

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import acquire, keys, kill, lock, play, release, step
+from helpers import acquire, keys, kill, lock, release, run_schedule, step
 from requirements import needs_pgbouncer, needs_postgres, needs_program
 
 import lockfuzz
@@ -71,14 +71,16 @@ def their_rows(own_server):
 @pytest.mark.parametrize("how", ["terminate", "cut", "idle-timeout", "restart"])
 def test_the_standby_takes_over_and_the_old_leader_finds_out(how):
     loss = disconnect(how, "" if how == "restart" else "A")
-    played = play("scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A"))
-    assert played.said == ["A held", "B busy", "", "B held", "A no", "A busy"]
-    assert [event.granted for event in played.history[1:4]] == [("A",), (), ("B",)]
-    assert played.broken == []
+    run = run_schedule(
+        "scheduler-lock", acquire("A"), acquire("B"), loss, acquire("B"), step("check", "A"), acquire("A")
+    )
+    assert run.said == ["A held", "B busy", "", "B held", "A no", "A busy"]
+    assert [event.granted for event in run.history[1:4]] == [("A",), (), ("B",)]
+    assert run.broken == []
 
 
 def test_the_standby_takes_over_from_a_dead_leader():
-    assert play("scheduler-lock", acquire("A"), kill("A"), acquire("B")).said[-1] == "B held"
+    assert run_schedule("scheduler-lock", acquire("A"), kill("A"), acquire("B")).said[-1] == "B held"
 
 
 def test_a_stalled_session_keeps_its_lock_until_the_server_hears():
@@ -91,13 +93,13 @@ def test_a_stalled_session_keeps_its_lock_until_the_server_hears():
         disconnect("flow"),
         acquire("B"),
     )
-    assert play("scheduler-lock", *schedule).said == ["A held", "", "A waiting", "", "B busy", "", "B held"]
+    assert run_schedule("scheduler-lock", *schedule).said == ["A held", "", "A waiting", "", "B busy", "", "B held"]
 
 
 def test_a_call_pauses_between_statements():
-    played = play("scheduler-lock", acquire("A", pause="send"), acquire("B"), step("resume", "A"))
-    assert played.said == ["A paused", "B held", "A busy"]
-    assert "pg_try_advisory_lock" in played.history[1].syscalls[-1].detail
+    run = run_schedule("scheduler-lock", acquire("A", pause="send"), acquire("B"), step("resume", "A"))
+    assert run.said == ["A paused", "B held", "A busy"]
+    assert "pg_try_advisory_lock" in run.history[1].syscalls[-1].detail
 
 
 @needs_pgbouncer
@@ -124,30 +126,30 @@ class TestOnAUsersServer:
         assert keys(lockfuzz.check(lock(f"leaders:{name}"), **options)) == {found}
 
     def test_a_backend_that_waits_for_the_lock_is_waiting(self, own_server):
-        played = play(lock("leaders:Waits"), acquire("A"), acquire("B"), release("A"), dsn=own_server.dsn)
-        assert played.said[1] == "B waiting"
-        assert sorted(played.said[2].split(", ")) == ["A released", "B held"]
+        run = run_schedule(lock("leaders:Waits"), acquire("A"), acquire("B"), release("A"), dsn=own_server.dsn)
+        assert run.said[1] == "B waiting"
+        assert sorted(run.said[2].split(", ")) == ["A released", "B held"]
 
     def test_an_async_driver(self, own_server):
         pytest.importorskip("asyncpg")
-        played = play(
+        run = run_schedule(
             lock("leaders:WithAsyncpg"), acquire("A"), acquire("B"), disconnect("cut"), acquire("B"), dsn=own_server.dsn
         )
-        assert played.said == ["A held", "B busy", "", "B held"]
+        assert run.said == ["A held", "B busy", "", "B held"]
 
     def test_only_our_sessions_end_and_no_password_is_reported(self, own_server):
         schedule = acquire("A"), disconnect("restart", ""), step("check", "A"), disconnect("terminate")
-        played = play(lock("leaders:TellsItsPassword"), *schedule, dsn=own_server.dsn)
-        assert [event.action.how for event in played.history] == ["", "", "terminate"]
-        assert "***" in played.findings[0].message
-        assert "s3cret" not in repr(played.findings)
+        run = run_schedule(lock("leaders:TellsItsPassword"), *schedule, dsn=own_server.dsn)
+        assert [event.action.how for event in run.history] == ["", "", "terminate"]
+        assert "***" in run.findings[0].message
+        assert "s3cret" not in repr(run.findings)
         assert own_server.cluster.connection.execute("select 1").fetchone() == (1,)
 
     def test_a_certificate_that_libpq_accepts(self, own_server, tmp_path):
         """The server's has none of the extensions that Python 3.13 asks for by default."""
         root = shutil.copy(Path(own_server.cluster.home, "data/root.crt"), tmp_path)
         dsn = f"{own_server.dsn} sslmode=verify-ca sslrootcert={root}"
-        assert play(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
+        assert run_schedule(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
 
     @pytest.mark.parametrize(
         "target", ["lease-row", lock("kept:Row"), lock("kept:WritesInAFunction")], ids=["prepares", "writes", "unseen"]
@@ -176,8 +178,8 @@ class TestOnAUsersServer:
 
     def test_an_allowed_server_may_be_written_to(self, own_server, their_rows):
         options = {"call": "target(path, 'select empty_theirs()')", "allow": f"127.0.0.1:{own_server.port}"}
-        played = play(lock("kept:AlsoRuns"), acquire("A"), acquire("B"), dsn=own_server.dsn, **options)
-        assert played.said == ["A held", "B busy"]
+        run = run_schedule(lock("kept:AlsoRuns"), acquire("A"), acquire("B"), dsn=own_server.dsn, **options)
+        assert run.said == ["A held", "B busy"]
         assert their_rows() == 0
 
     @needs_pgbouncer
@@ -196,7 +198,7 @@ class TestOnAUsersServer:
 
     def test_the_relay_goes_where_libpq_went(self, own_server):
         dsn = own_server.dsn.replace("host=127.0.0.1", "host=/nowhere hostaddr=127.0.0.1 sslsni=0")
-        assert play(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
+        assert run_schedule(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
 
     @pytest.mark.parametrize("password", ["hun/ter2", "hun@%2Fter2"])
     def test_no_part_of_an_unescaped_password_is_repeated(self, password):

@@ -1,7 +1,7 @@
 """What a power cut on ext4 can leave, and what a restart changes."""
 
 import pytest
-from helpers import acquire, check, keys, lock, play, probes, release, step
+from helpers import acquire, check, keys, lock, probes, release, run_schedule, step
 
 import lockfuzz
 from lockfuzz.data.finding import explanation
@@ -18,8 +18,8 @@ def files_after(command, power_cut, *, seconds=0):
     """The command starts from a file `old` that has "before". Return the name and content of each file that is left."""
     show = 'cd {path}; for each in *; do [ -d "$each" ] && echo "$each/" || echo "$each=$(cat "$each")"; done'
     schedule = WORK, step("clock", seconds=seconds), power_cut, step("look")
-    played = play(None, *schedule, race=f"cd {{path}}; {command}", prepare="echo before >old", observe=show)
-    return played.history[-1].observed[0].removeprefix("prints '").removesuffix("\\n'").split("\\n")
+    run = run_schedule(None, *schedule, race=f"cd {{path}}; {command}", prepare="echo before >old", observe=show)
+    return run.history[-1].observed[0].removeprefix("prints '").removesuffix("\\n'").split("\\n")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_names_and_data_reach_the_disk_by_themselves_in_time(seconds, left):
 
 
 def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
-    [finding] = play("broken-power-loss", acquire("A"), WORK, cut()).findings
+    [finding] = run_schedule("broken-power-loss", acquire("A"), WORK, cut()).findings
     assert finding.key == ("guarded-data", {"power-loss"})
     assert explanation(finding)[0].startswith("Step 3 loses A's write(app.db), which an fsync of that file would have")
     assert explanation(finding)[0].endswith("file.flush()")
@@ -94,18 +94,18 @@ def test_the_sweep_gives_the_right_verdict(target, invariant):
 @slow
 def test_a_sound_lock_with_rare_calls_survives_a_cut(target):
     hold = (acquire("A"),) if target.startswith("Pid") else (acquire("A"), WORK, release("A"))
-    played = play(lock(f"on_storage:{target}"), *hold, cut(), acquire("B"))
-    assert played.broken == []
-    assert played.said[-1] == "B held"
+    run = run_schedule(lock(f"on_storage:{target}"), *hold, cut(), acquire("B"))
+    assert run.broken == []
+    assert run.said[-1] == "B held"
 
 
 @pytest.mark.parametrize("point", ["write#1", "write#5", "fsync#1", "fsync#2", "fsync#3", "unlink"])
 @slow
 def test_sqlite_survives_a_cut_in_the_middle_of_a_commit(point):
     schedule = acquire("A"), WORK, release("A"), acquire("A"), step("work", "A", pause=point), cut(), *probes("B")
-    played = play(lock("on_storage:CountsInSqlite"), *schedule)
-    assert played.said[4] == "A paused"
-    assert played.broken == []
+    run = run_schedule(lock("on_storage:CountsInSqlite"), *schedule)
+    assert run.said[4] == "A paused"
+    assert run.broken == []
 
 
 @pytest.mark.parametrize(("operation", "found"), [("add", {("serializable", "power-loss")}), ("add_and_sync", set())])

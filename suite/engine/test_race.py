@@ -7,7 +7,7 @@ import time
 from collections import Counter
 
 import pytest
-from helpers import SUITE, cli, kill, lock, play, run_pytest, step, summary
+from helpers import SUITE, cli, kill, lock, run_pytest, run_schedule, step, summary
 from requirements import needs_postgres, needs_program, needs_redis
 
 import lockfuzz
@@ -41,8 +41,8 @@ def run(worker, **fields):
     return step("work", worker, **fields)
 
 
-def played(operation, *schedule, observe=None, **options):
-    return play(None, *schedule, race=[code(operation)], observe=code(observe), **options)
+def run_race(operation, *schedule, observe=None, **options):
+    return run_schedule(None, *schedule, race=[code(operation)], observe=code(observe), **options)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_an_update_in_a_database(place, needs):
 
 
 def test_a_finding_shows_each_order_and_the_two_accesses():
-    [finding] = played(
+    [finding] = run_race(
         "enroll", run("A", pause="rename"), run("B"), step("resume", "A"), LOOK, observe="names"
     ).findings
     together, *orders, _, read, write = finding.comparison
@@ -128,7 +128,7 @@ def test_a_finding_shows_each_order_and_the_two_accesses():
 @pytest.mark.parametrize(("point", "names"), [("rename", "['A']"), ("close#2", "['A', 'A']")])
 def test_a_killed_operation_may_count_once_or_twice(point, names):
     schedule = run("A", pause=point), kill("A"), LOOK, run("A"), LOOK
-    result = played("enroll_under_a_lock", *schedule, observe="names")
+    result = run_race("enroll_under_a_lock", *schedule, observe="names")
     assert [event.observed[0] for event in result.history if event.observed] == [f"returns {names}"]
     assert result.broken == []
 
@@ -138,14 +138,14 @@ def test_a_kill_between_two_writes_is_not_called_a_race():
     """The shell's children close their copies of the lock's descriptor, which unlocks nothing."""
     command = "exec 9>lock; flock 9; (exec 9>&-); echo x >>orders; mkdir -p done; echo y >>orders"
     schedule = run("A", pause="mkdir"), kill("A"), run("A"), LOOK
-    [finding] = play(None, *schedule, race=command, observe="cat orders").findings
+    [finding] = run_schedule(None, *schedule, race=command, observe="cat orders").findings
     assert "The kill came between these two accesses:" in finding.comparison
     assert "--no-promise crash" in finding.fix
 
 
 def test_a_temporary_file_that_is_left_behind_is_no_difference():
     schedule = run("A", pause="rename"), kill("A"), run("A"), LOOK
-    result = played("download_then_rename", *schedule, observe="everything")
+    result = run_race("download_then_rename", *schedule, observe="everything")
     with_it, without_it = result.history[-1].observed
     assert "tmp" in with_it
     assert without_it == "returns ['copy']"
@@ -155,7 +155,7 @@ def test_a_temporary_file_that_is_left_behind_is_no_difference():
 def test_a_folder_that_stays_is_not_hidden_with_a_temporary_file():
     command = "mkdir -p outputs; new=$(mktemp -p . XXXXXXXX); mv $new outputs/result"
     schedule = run("A", pause="rename"), kill("A"), run("A"), LOOK
-    result = play(None, *schedule, race=command, observe="ls -R")
+    result = run_schedule(None, *schedule, race=command, observe="ls -R")
     assert len(result.history[-1].observed) == 2
     assert result.broken == []
 
@@ -183,7 +183,7 @@ def test_replay_keeps_each_operation_in_its_place():
 def test_a_secret_in_a_command_reaches_no_finding():
     command = ": a-rather-long-start s3cr3t-t0ken-of-length; mkdir made; rmdir made"
     schedule = run("A", pause="rmdir"), run("B"), step("resume", "A")
-    [finding] = play(None, *schedule, race=command, env="TOKEN=s3cr3t-t0ken-of-length").findings
+    [finding] = run_schedule(None, *schedule, race=command, env="TOKEN=s3cr3t-t0ken-of-length").findings
     assert "s3cr3t" not in repr(finding)
 
 
@@ -191,7 +191,7 @@ def test_the_order_in_which_files_were_made_is_no_difference():
     """A tmpfs lists its files in that order."""
     schedule = run("A", pause="open#2"), run("B"), step("resume", "A"), LOOK
     options = {"race": ": > {worker}1; : > {worker}2", "observe": "ls -U", "dir": "/dev/shm"}
-    result = play(None, *schedule, **options)
+    result = run_schedule(None, *schedule, **options)
     assert result.said[0] == "A paused"
     assert result.history[-1].observed == (r"prints 'A1\nA2\nB1\nB2\n'",)
 
@@ -326,7 +326,7 @@ def test_an_operation_may_remove_the_whole_folder():
 
 @slow
 def test_prepare_runs_in_the_folder_of_the_operations():
-    [event] = play(None, run("A"), race="test -f made", prepare="touch made").history
+    [event] = run_schedule(None, run("A"), race="test -f made", prepare="touch made").history
     assert event.replies[0].result == "exits with 0"
 
 

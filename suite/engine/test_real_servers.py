@@ -1,7 +1,7 @@
 """Through the relays, Redis and PostgreSQL behave as they do for a real client."""
 
 import pytest
-from helpers import acquire, check, kill, lock, play, probes, release, step
+from helpers import acquire, check, kill, lock, probes, release, run_schedule, step
 from requirements import needs_postgres, needs_redis
 
 from lockfuzz.data.errors import UsageError
@@ -40,24 +40,26 @@ class TestRedis:
         ("name", "then"), [("ListensInDatabase3", "B held"), ("TracksTheKey", "B held")], ids=["keyspace", "tracking"]
     )
     def test_a_waiter_hears_of_an_expiry(self, name, then):
-        assert play(real(name), A, B, kill("A"), step("clock", seconds=12)).said[1::2] == ["B waiting", then]
+        assert run_schedule(real(name), A, B, kill("A"), step("clock", seconds=12)).said[1::2] == ["B waiting", then]
 
     def test_one_that_listens_elsewhere_does_not(self):
-        played = play(real("ListensInTheWrongDatabase"), A, B, kill("A"), step("clock", seconds=12))
-        assert played.said[1::2] == ["B waiting", ""]
+        run = run_schedule(real("ListensInTheWrongDatabase"), A, B, kill("A"), step("clock", seconds=12))
+        assert run.said[1::2] == ["B waiting", ""]
 
     def test_a_holder_must_notice_that_its_renewals_keep_failing(self):
         outage = A, step("disconnect", "A", how="outage"), step("clock", seconds=12), B, step("check", "A")
-        assert play(real("KeyThatMissesAnOutage"), *outage).broken == [("knows-loss", "clock", "disconnect")]
-        assert play(real("KeyThatNoticesAnOutage"), *outage).said[3:] == ["B held", "A no"]
+        assert run_schedule(real("KeyThatMissesAnOutage"), *outage).broken == [("knows-loss", "clock", "disconnect")]
+        assert run_schedule(real("KeyThatNoticesAnOutage"), *outage).said[3:] == ["B held", "A no"]
 
     def test_the_sweep_has_an_outage_and_ends_it(self):
         passes("KeyThatNoticesAnOutage", ["clock", "disconnect"])
         assert bug_of("KeyThatMissesAnOutage", ["clock", "disconnect"]).invariant == "knows-loss"
 
     def test_a_paused_request_is_not_sent_after_sigterm(self):
-        played = play(real("SendsUntilItIsEnded"), A, release("A", pause="send"), kill("A", "SIGTERM"), B, *probes("B"))
-        assert played.said[3:5] == ["B busy", "B held"]
+        run = run_schedule(
+            real("SendsUntilItIsEnded"), A, release("A", pause="send"), kill("A", "SIGTERM"), B, *probes("B")
+        )
+        assert run.said[3:5] == ["B busy", "B held"]
 
 
 @needs_postgres
@@ -80,8 +82,8 @@ class TestPostgres:
         passes(name, ["pause"])
 
     def test_a_statement_whose_client_dies_inside_it_still_commits(self):
-        played = play(real("UniqueRow"), acquire("A", pause="store"), kill("A"), B)
-        assert played.said == ["A paused", "", "B busy"]
+        run = run_schedule(real("UniqueRow"), acquire("A", pause="store"), kill("A"), B)
+        assert run.said == ["A paused", "", "B busy"]
 
     @pytest.mark.parametrize("name", ["NeedsASettingOfItsDatabase", "KnowsOnlyHostAndPort"])
     def test_it_is_reached_as_a_real_server_would_be(self, name):
@@ -92,7 +94,7 @@ class TestPostgres:
             check(real("GuessesThePassword"))
 
     def test_an_idle_session_times_out_by_the_workers_time(self):
-        played = play(real("SessionThatTimesOut"), A, step("clock", seconds=14), B, step("clock", seconds=2), B)
-        assert played.said[::2] == ["A held", "B busy", "B held"]
+        run = run_schedule(real("SessionThatTimesOut"), A, step("clock", seconds=14), B, step("clock", seconds=2), B)
+        assert run.said[::2] == ["A held", "B busy", "B held"]
         passes("SessionThatTimesOut", ["clock"])
         assert bug_of("TransactionThatTimesOutUnnoticed", ["clock"]).invariant == "knows-loss"

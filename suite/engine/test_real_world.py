@@ -1,7 +1,7 @@
 """The workers' world raises no alarm that the real one would not, and has the faults that the real one has."""
 
 import pytest
-from helpers import acquire, check, cli, keys, kill, lock, play, probes, release, step
+from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
 
 from lockfuzz.data.history import BACKGROUND
 from lockfuzz.world.kernel.faults import errors_for
@@ -43,10 +43,10 @@ def test_a_container_has_its_name_and_pid_from_the_import_on():
 
 def test_a_paused_child_goes_on_once_its_parent_is_killed():
     beat = step("beat", "A", thread=BACKGROUND, pause="rename")
-    played = play(real("RenewedByAChild"), A, beat, kill("A"), *probes("B"))
-    assert played.said[1] == "A paused"
-    assert "B held" in played.said
-    assert not played.broken
+    run = run_schedule(real("RenewedByAChild"), A, beat, kill("A"), *probes("B"))
+    assert run.said[1] == "A paused"
+    assert "B held" in run.said
+    assert not run.broken
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,12 @@ def test_a_busy_thread_is_a_blind_spot_and_no_bug():
 
 
 def test_a_long_call_that_makes_progress_goes_on():
-    assert play(real("WritesALongLog"), A, B, release("A"), B).said == ["A held", "B busy", "A released", "B held"]
+    assert run_schedule(real("WritesALongLog"), A, B, release("A"), B).said == [
+        "A held",
+        "B busy",
+        "A released",
+        "B held",
+    ]
 
 
 def test_when_nobody_acquires_the_result_says_what_the_call_did():
@@ -106,8 +111,10 @@ def test_a_break_that_may_come_from_a_blind_spot_is_shown_with_the_place_of_that
 
 
 def test_a_holder_in_another_container_has_no_pid():
-    assert play(real("AsksWhoHolds"), A, B).said[1] == "B busy"
-    assert play(real("AsksWhoHolds"), A, acquire("B", container="own name")).broken == [("one-holder", "container")]
+    assert run_schedule(real("AsksWhoHolds"), A, B).said[1] == "B busy"
+    assert run_schedule(real("AsksWhoHolds"), A, acquire("B", container="own name")).broken == [
+        ("one-holder", "container")
+    ]
 
 
 def test_a_folder_for_bytecode_is_no_blind_spot(tmp_path, monkeypatch):

@@ -129,7 +129,7 @@ PROBE = """<script>onload = async () => {
     box.scrollTop = 999;
     seen[frame.width] = {
       heading: page.querySelector(".matrix thead th").getBoundingClientRect().top - box.getBoundingClientRect().top,
-      cutOff: all(".lane").filter((lane) => lane.getBoundingClientRect().right > frame.width).length,
+      cutOff: all(".worker").filter((cell) => cell.getBoundingClientRect().right > frame.width).length,
       fits: page.documentElement.scrollWidth <= frame.width,
       foreign: all("img, script").length,
       requests: frame.contentWindow.performance.getEntriesByType("resource").length,

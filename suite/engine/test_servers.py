@@ -4,7 +4,7 @@ import shutil
 import socket
 
 import pytest
-from helpers import acquire, check, cli, kill, lock, play, probes, release, step
+from helpers import acquire, check, cli, kill, lock, probes, release, run_schedule, step
 from requirements import needs_pgbouncer, needs_postgres, needs_program, needs_redis
 
 import lockfuzz
@@ -28,20 +28,20 @@ def sent(event):
 class TestRedis:
     @pytest.mark.parametrize("name", ["Key", "AsyncKey", "SendsWithWritev"])
     def test_a_key_runs_out_by_the_workers_time(self, name):
-        played = play(kept(name), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B)
-        assert (played.said[::2], sent(played.history[0])) == (["A held", "B busy", "B held"], ["SET"])
+        run = run_schedule(kept(name), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B)
+        assert (run.said[::2], sent(run.history[0])) == (["A held", "B busy", "B held"], ["SET"])
 
     def test_each_schedule_starts_as_prepare_left_it(self):
         for _ in range(2):
-            played = play(kept("TakesAPreparedToken"), A, B, release("A"))
-            assert (played.said[:2], sorted(played.said[2].split(", "))) == (
+            run = run_schedule(kept("TakesAPreparedToken"), A, B, release("A"))
+            assert (run.said[:2], sorted(run.said[2].split(", "))) == (
                 ["A held", "B waiting"],
                 ["A released", "B held"],
             )
 
     def test_a_blocking_command_times_out(self):
-        played = play(kept("TakesAPreparedToken"), A, B, step("clock", seconds=2.9), step("clock", seconds=0.2))
-        assert played.said[2:] == ["", "B busy"]
+        run = run_schedule(kept("TakesAPreparedToken"), A, B, step("clock", seconds=2.9), step("clock", seconds=0.2))
+        assert run.said[2:] == ["", "B busy"]
 
     def test_each_command_of_a_pipeline_is_a_point_with_the_users_line(self):
         [bug] = check(kept("ExpiresInAPipeline"), hazards="pause,crash", no_promise="clock", until_bug=True).bugs
@@ -50,53 +50,53 @@ class TestRedis:
 
     @pytest.mark.parametrize(("how", "then"), [("lost-request", "B held"), ("lost-reply", "B busy")])
     def test_a_request_or_its_reply_is_lost(self, how, then):
-        played = play(kept("Key"), A, release("A"), acquire("A", fail=f"send {how}"), B)
-        assert (played.said[2:], played.broken) == (["A raised", then], [])
+        run = run_schedule(kept("Key"), A, release("A"), acquire("A", fail=f"send {how}"), B)
+        assert (run.said[2:], run.broken) == (["A raised", then], [])
 
     def test_a_release_that_did_not_arrive_must_work_the_second_time(self):
         schedule = A, release("A", fail="send lost-request"), release("A"), *probes("B")
-        assert play(kept("ForgetsItsToken"), *schedule).broken == [("frees-up", "disconnect")]
-        assert play(kept("EndlessKey"), *schedule).broken == []
+        assert run_schedule(kept("ForgetsItsToken"), *schedule).broken == [("frees-up", "disconnect")]
+        assert run_schedule(kept("EndlessKey"), *schedule).broken == []
 
     def test_a_cut_keeps_the_key_and_a_restart_loses_it(self):
         cut, restart, ask = step("disconnect", "A", how="cut"), step("disconnect", how="restart"), step("check", "A")
-        assert play(kept("RemembersThatItHolds"), A, cut, ask, B).broken == []
-        played = play(kept("RemembersThatItHolds"), A, restart, B, ask)
-        assert (played.said[2], played.broken) == ("B held", [("knows-loss", "disconnect")])
+        assert run_schedule(kept("RemembersThatItHolds"), A, cut, ask, B).broken == []
+        run = run_schedule(kept("RemembersThatItHolds"), A, restart, B, ask)
+        assert (run.said[2], run.broken) == ("B held", [("knows-loss", "disconnect")])
 
     def test_a_stalled_request_arrives_when_it_flows(self):
         stall, flow = (step("disconnect", "A", how=how) for how in ("stall", "flow"))
-        played = play(kept("Key"), A, stall, release("A"), B, flow, B)
-        assert played.said[2:] == ["A waiting", "B busy", "A released", "B held"]
+        run = run_schedule(kept("Key"), A, stall, release("A"), B, flow, B)
+        assert run.said[2:] == ["A waiting", "B busy", "A released", "B held"]
 
     def test_a_stall_excuses_the_next_worker_of_that_name(self):
         stall = step("disconnect", "A", how="stall")
-        played = play(kept("Key"), A, release("A"), stall, step("exit", "A"), A, step("wait", "A"))
-        assert played.said[-1] == "A raised"
-        assert played.broken == []
+        run = run_schedule(kept("Key"), A, release("A"), stall, step("exit", "A"), A, step("wait", "A"))
+        assert run.said[-1] == "A raised"
+        assert run.broken == []
 
     @pytest.mark.parametrize(("name", "broken"), [("Renews", []), ("TiresOfRenewing", ["one-holder"])])
     def test_a_renewal_ends_the_excuse_of_an_earlier_pause(self, name, broken):
         pause = acquire("C", pause="send"), step("clock", seconds=1), step("resume", "C")
-        assert [each[0] for each in play(kept(name), A, *pause, step("clock", seconds=40), B).broken] == broken
+        assert [each[0] for each in run_schedule(kept(name), A, *pause, step("clock", seconds=40), B).broken] == broken
 
     def test_two_lost_renewals_in_a_row_are_an_excuse(self):
         lost = step("beat", "A", thread=BACKGROUND, fail="send lost-request")
-        played = play(kept("RenewsSeldom"), A, lost, lost, step("clock", seconds=2.5), B)
-        assert (played.said[-1], played.broken) == ("B held", [])
+        run = run_schedule(kept("RenewsSeldom"), A, lost, lost, step("clock", seconds=2.5), B)
+        assert (run.said[-1], run.broken) == ("B held", [])
 
     def test_a_restless_thread_does_not_keep_a_lease_from_ending(self):
-        played = play(kept("OnlyTicks"), A, step("clock", seconds=12), B)
-        assert (played.traits.renews, played.said[-1], played.broken) == (False, "B held", [])
+        run = run_schedule(kept("OnlyTicks"), A, step("clock", seconds=12), B)
+        assert (run.traits.renews, run.said[-1], run.broken) == (False, "B held", [])
 
     def test_a_long_request_and_answer_arrive_whole(self):
-        assert play(kept("SendsMuch"), A).said == ["A held"]
+        assert run_schedule(kept("SendsMuch"), A).said == ["A held"]
 
     def test_a_slow_answer_is_no_hang(self):
-        assert play(kept("ThinksForLong"), A).said == ["A held"]
+        assert run_schedule(kept("ThinksForLong"), A).said == ["A held"]
 
     def test_no_password_is_reported(self):
-        [finding] = play(kept("TellsItsAddress"), A, release("A")).findings
+        [finding] = run_schedule(kept("TellsItsAddress"), A, release("A")).findings
         assert "redis://:***@127.0.0.1:PORT/0" in finding.message
         assert [each.detail for each in finding.history[0].syscalls if "***" in each.detail]
 
@@ -127,39 +127,41 @@ def test_without_redis_it_says_what_to_install(tmp_path):
 class TestRows:
     def test_a_row_runs_out_by_the_workers_time_and_its_table_is_gone_next_time(self):
         for _ in range(2):
-            played = play(kept("Row"), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B, kill("B"))
-            assert played.said[::2] == ["A held", "B busy", "B held"]
+            run = run_schedule(kept("Row"), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B, kill("B"))
+            assert run.said[::2] == ["A held", "B busy", "B held"]
 
     def test_a_row_outlasts_its_session(self):
-        played = play(kept("Row"), A, step("disconnect", "A", how="terminate"), B)
-        assert (played.history[1].lost, played.said[2]) == ((), "B busy")
+        run = run_schedule(kept("Row"), A, step("disconnect", "A", how="terminate"), B)
+        assert (run.history[1].lost, run.said[2]) == ((), "B busy")
 
     @pytest.mark.parametrize(("how", "then"), [("lost-request", "B held"), ("lost-reply", "B busy")])
     def test_a_request_or_its_reply_is_lost(self, how, then):
-        played = play(kept("Row"), acquire("A", fail=f"send#2 {how}"), B)
-        assert (played.said, played.broken) == (["A raised", then], [])
+        run = run_schedule(kept("Row"), acquire("A", fail=f"send#2 {how}"), B)
+        assert (run.said, run.broken) == (["A raised", then], [])
 
     @needs_pgbouncer
     def test_also_behind_a_pooler_while_a_rival_is_in_a_transaction(self):
         cut, rival = step("disconnect", "A", how="cut"), acquire("B", pause="send#4")
-        played = play(kept("RowInATransaction"), A, rival, cut, step("resume", "B"), step("check", "A"), pooler=True)
-        assert (played.said[1], played.said[-1], played.broken) == ("B paused", "A yes", [])
+        run = run_schedule(
+            kept("RowInATransaction"), A, rival, cut, step("resume", "B"), step("check", "A"), pooler=True
+        )
+        assert (run.said[1], run.said[-1], run.broken) == ("B paused", "A yes", [])
 
     def test_a_long_statement_and_answer_arrive_whole(self):
-        assert play(kept("LongRow"), A).said == ["A held"]
+        assert run_schedule(kept("LongRow"), A).said == ["A held"]
 
     def test_rows_and_sequences_are_put_back(self):
-        assert [play(kept("TakesTheFirstNumber"), A, B).said for _ in range(2)] == [["A held", "B busy"]] * 2
+        assert [run_schedule(kept("TakesTheFirstNumber"), A, B).said for _ in range(2)] == [["A held", "B busy"]] * 2
 
     def test_a_waiter_whose_timer_is_about_to_fire_is_at_rest(self):
         """A waiter's polls bring the clock to just before the server's check for a deadlock."""
         handover = acquire("A"), acquire("B"), release("A"), acquire("A"), acquire("C"), release("B")
-        assert "A held" in play(lock("kept:TimesOut"), *handover).said[-1]
+        assert "A held" in run_schedule(lock("kept:TimesOut"), *handover).said[-1]
 
     @pytest.mark.parametrize("name", ["TimesOut", "StatementTimesOut"])
     def test_the_servers_timeouts_follow_the_workers_time(self, name):
-        played = play(kept(name), A, B, step("clock", seconds=19), step("clock", seconds=2))
-        assert played.said[1:] == ["B waiting", "", "B busy"]
+        run = run_schedule(kept(name), A, B, step("clock", seconds=19), step("clock", seconds=2))
+        assert run.said[1:] == ["B waiting", "", "B busy"]
 
 
 def test_a_server_that_we_did_not_start_is_pointed_to_needs():

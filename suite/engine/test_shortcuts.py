@@ -1,7 +1,7 @@
 """The engine's ways to save a process or a stop must change nothing that a lock could notice."""
 
 import pytest
-from helpers import acquire, check, keys, lock, play, release, step
+from helpers import acquire, check, keys, lock, release, run_schedule, step
 from locks.remembers import FAREWELLS
 
 from lockfuzz.campaign.parallel import run_request
@@ -32,6 +32,6 @@ def test_a_worker_that_exits_does_all_that_a_program_does_then(farewell):
 def test_a_path_that_was_no_part_of_the_lock_is_followed_once_a_worker_creates_it(tmp_path):
     marker = tmp_path / "marker"
     command = f"test -e {marker} && exit 1; : >{marker}; {{hold}}; rm {marker}"
-    played = play(None, acquire("A"), acquire("B"), release("A"), acquire("B"), command=command)
-    assert played.said == ["A held", "B busy", "A released", "B held"]
+    run = run_schedule(None, acquire("A"), acquire("B"), release("A"), acquire("B"), command=command)
+    assert run.said == ["A held", "B busy", "A released", "B held"]
     assert not marker.exists()

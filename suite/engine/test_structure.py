@@ -13,7 +13,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
-from helpers import SUITE, acquire, cli, lock, play, release, summary
+from helpers import SUITE, acquire, cli, lock, release, run_schedule, summary
 
 import lockfuzz
 
@@ -82,6 +82,6 @@ def test_a_hazard_is_one_file(search, tmp_path):
     ids=["flock", "lockf"],
 )
 def test_two_targets_meet_in_one_world(other, said):
-    played = play("flock", acquire("A"), acquire("B", beside=True), release("A"), beside=lock(other))
-    replies = [reply for event in played.history for reply in event.replies]
+    run = run_schedule("flock", acquire("A"), acquire("B", beside=True), release("A"), beside=lock(other))
+    replies = [reply for event in run.history for reply in event.replies]
     assert [reply.status for reply in replies if reply.worker == "B"] == said

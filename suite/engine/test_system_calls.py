@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import acquire, check, keys, lock, play, release, step
+from helpers import acquire, check, keys, lock, release, run_schedule, step
 
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.syscalls import BLIND, HANDLED, HARMLESS
@@ -65,8 +65,8 @@ def test_each_call_is_of_exactly_one_kind():
 )
 def test_the_virtual_world_agrees_with_the_manual(name):
     schedule = acquire("A"), step("check", "A"), step("clock", seconds=1000), step("wait", "A")
-    played = play(lock("rare_calls:Checks"), *schedule, call=f"target(path, {name!r})")
-    replies = [reply for event in played.history for reply in event.replies]
+    run = run_schedule(lock("rare_calls:Checks"), *schedule, call=f"target(path, {name!r})")
+    replies = [reply for event in run.history for reply in event.replies]
     assert (replies[-1].status, replies[-1].detail) == ("yes", "")
 
 
@@ -76,7 +76,7 @@ def test_a_race_between_rare_calls_is_found(name):
 
 
 def test_an_attribute_does_not_outlast_its_schedule():
-    assert [play(lock("rare_calls:SetsAnAttribute"), acquire("A")).said for _ in range(2)] == [["A held"]] * 2
+    assert [run_schedule(lock("rare_calls:SetsAnAttribute"), acquire("A")).said for _ in range(2)] == [["A held"]] * 2
     assert check(lock("rare_calls:SetsAnAttribute"), hazards=["pause"], schedules=25).passed
 
 
@@ -100,7 +100,7 @@ def test_jobs_do_not_meet_on_a_name_of_the_whole_machine(kind, free_port, monkey
 @pytest.mark.parametrize("kind", ["port", "abstract"])
 def test_a_worker_can_be_paused_before_it_gives_up_a_name(kind, free_port, monkeypatch):
     monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
-    result = play(lock("rare_calls:Binds"), acquire("A"), release("A", pause="close"), acquire("B"))
+    result = run_schedule(lock("rare_calls:Binds"), acquire("A"), release("A", pause="close"), acquire("B"))
     assert [reply.at.syscall for event in result.history for reply in event.replies if reply.at] == ["close"]
     assert [reply.status for reply in result.history[-1].replies] == ["busy"]
 
@@ -159,4 +159,4 @@ def test_a_ring_of_files_is_no_leak(name, found):
 
 def test_a_younger_process_with_a_dead_holders_pid_is_younger():
     schedule = acquire("A"), step("crash", "A", how="SIGKILL"), step("reuse-pid", "A"), acquire("B")
-    assert play(lock("twins:KnowsStartTime"), *schedule).said[-1] == "B held"
+    assert run_schedule(lock("twins:KnowsStartTime"), *schedule).said[-1] == "B held"

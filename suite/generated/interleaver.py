@@ -79,12 +79,12 @@ class Machine:
 
     def successors(self):
         limits, processes = self.limits, self.processes[:-1]
-        at_stake = sum(each.status in ("holds", "paused", "blocked") for each in processes)
+        active = sum(each.status in ("holds", "paused", "blocked") for each in processes)
         is_sweep, is_paused = limits.steps is not None, any(each.status == "paused" for each in processes)
         has_steps = not is_sweep or (self.steps < limits.steps and (is_paused or not self.pauses))
         for pid, process in enumerate(processes):
             may_call = has_steps and (limits.calls is None or process.calls < limits.calls)
-            is_beyond_the_sweep = process.status != "holds" and (at_stake >= 3 or (is_paused and process.was_refused))
+            is_beyond_the_sweep = process.status != "holds" and (active >= 3 or (is_paused and process.was_refused))
             if process.status in ("unborn", "idle", "holds") and may_call and not (is_sweep and is_beyond_the_sweep):
                 yield from self.after_a_step().call(pid)
             if process.status == "idle" and may_call:
@@ -92,7 +92,7 @@ class Machine:
             if process.status == "paused":
                 yield from self.copy().run(pid, may_pause_here=False)
             may_crash = has_steps and self.crashes != limits.crashes and not (is_sweep and self.pauses)
-            if process.status not in ("unborn", "gone") and at_stake and may_crash:
+            if process.status not in ("unborn", "gone") and active and may_crash:
                 for die in (Machine.end, Machine.exit) if process.status == "holds" and not is_sweep else [Machine.end]:
                     crashed = self.after_a_step()
                     crashed.crashes += limits.crashes is not None

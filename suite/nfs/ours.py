@@ -15,7 +15,7 @@ MOUNTS = {"v3": Action("mount", how="3"), "v4": Action("mount", how="4"), "noloc
 
 def answers(lines, mount):
     """With no mount, they are those of a local disk."""
-    plan = plan_check(f"{Path(__file__).with_name('machine.py')}:Machine", options_from(), Config())
+    plan = plan_check(f"{Path(__file__).with_name('script_runner.py')}:Machine", options_from(), Config())
     return run_request(_answers, plan, lines, mount, keep_fixture=True)
 
 

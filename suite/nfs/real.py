@@ -62,7 +62,7 @@ def start_a_client(name):
         ip link set lo up; ip address add 10.0.{number}.2/24 dev out; ip link set out up
         {FOLDERS}; rpcbind; rpc.statd --no-notify; {"; ".join(mounts)}"""
     subprocess.run([*inside, "sh", "-c", setup], check=True)
-    command = [*inside, sys.executable, Path(__file__).with_name("machine.py")]
+    command = [*inside, sys.executable, Path(__file__).with_name("script_runner.py")]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
 
 

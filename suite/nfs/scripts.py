@@ -1,6 +1,6 @@
 """One script for each behaviour of NFS that lockfuzz models. `.ci/nfs` records a real kernel's answers to them.
 
-A line is `A: code` or `B: code`, for two machines that share an empty folder. `machine.py` has the names that the
+A line is `A: code` or `B: code`, for two machines that share an empty folder. `script_runner.py` has the names that the
 code can use. The other lines are `wait SECONDS`, `kill A`, `partition A` for a cut that outlasts the lease, and
 `twice A: code` for a request that the server runs twice.
 """

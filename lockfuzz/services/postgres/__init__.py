@@ -13,16 +13,16 @@ from importlib.util import find_spec
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import OUTAGE
-from lockfuzz.data.settings import Place
+from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Medium
 from lockfuzz.world.host import Host
 from lockfuzz.world.service import Service
 
-MEDIUM = Medium(files=False, sessions=True, mishaps=("terminate", "cut", "idle-timeout", "stall", OUTAGE))
+MEDIUM = Medium(files=False, sessions=True, session_faults=("terminate", "cut", "idle-timeout", "stall", OUTAGE))
 
 
 @contextmanager
-def open_service(host: Host, place: Place) -> Iterator[Service]:
+def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
     if not find_spec("psycopg"):
         raise UsageError('PostgreSQL targets need psycopg: pip install ".[postgres]" in a clone of lockfuzz.')
     from lockfuzz.services.postgres.backends import OwnServer, Throwaway
@@ -34,14 +34,14 @@ def open_service(host: Host, place: Place) -> Iterator[Service]:
     with ExitStack() as stack:
         folder = stack.enter_context(server_folder())
         server: OwnServer | Throwaway
-        if place.dsn:
-            server = OwnServer(host, place.dsn, pooler=place.pooler)
+        if workspace.dsn:
+            server = OwnServer(host, workspace.dsn, pooler=workspace.pooler)
         else:
             clock = stack.enter_context(closing(ServerClock()))
             server = Throwaway(stack.enter_context(Cluster(folder, host, None if host.denial else clock)), clock)
         stack.enter_context(closing(server))
-        medium = replace(MEDIUM, clock=not place.dsn, has_stores=not (place.dsn or place.pooler))
+        medium = replace(MEDIUM, clock=not workspace.dsn, has_stores=not (workspace.dsn or workspace.pooler))
         database = stack.enter_context(Postgres(host, server, medium))
-        if place.pooler:
+        if workspace.pooler:
             database.put_behind(stack.enter_context(Pooler(folder, host, server.login)))
         yield database

@@ -50,7 +50,7 @@ EFFECTS = {
 
 
 def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[SideEffect, ...]:
-    """Returns one effect for each of `spec.places`."""
+    """Returns one effect for each of `spec.files`."""
     if spec.name == "open":
         return (_of_opening(open_flags(tid, spec, arguments)),)
     if spec.name == "fcntl" and "SET" in FCNTL_COMMANDS[as_int(arguments[1])]:

@@ -99,7 +99,7 @@ class OutsideFiles:
                 outcome = self.by_name(tid, spec.name, file.given, effect, follows_last_link(tid, spec, arguments))
             if isinstance(outcome, Ruling):
                 return outcome
-            if outcome and (position := spec.places[index][1]) is not None:
+            if outcome and (position := spec.files[index][1]) is not None:
                 files[index] = Located(outcome, outcome, outcome)
                 changes.append((position, os.fsencode(outcome + "/" * file.given.endswith("/")) + b"\0"))
         return Ruling(arguments=tuple(changes)) if changes else None
@@ -200,8 +200,8 @@ class OutsideFiles:
         path = file.path
         if path.startswith(self._dropped):
             if spec.name == "read" or effect not in (SideEffect.LOOKS, SideEffect.APPENDS):
-                deed = "read back" if effect is SideEffect.LOOKS else effect.value
-                return self._refuse(tid, deed, path.removeprefix(self._dropped))
+                attempt = "read back" if effect is SideEffect.LOOKS else effect.value
+                return self._refuse(tid, attempt, path.removeprefix(self._dropped))
             return None
         if (
             effect is SideEffect.LOOKS
@@ -221,9 +221,11 @@ class OutsideFiles:
         path = self.resolve(tid, file.given, follows=False)[0]
         return self.allows(path) and not self.is_the_runs(path) and not self._is_moved(path)
 
-    def _refuse_to_split(self, tid: int, deed: str, path: str) -> Ruling:
+    def _refuse_to_split(self, tid: int, attempt: str, path: str) -> Ruling:
         folder = shlex.quote(os.path.dirname(path))
-        return self._refusals.refuse(tid, deed, f"Pass --private {folder}, or --allow {folder}, for the whole folder.")
+        return self._refusals.refuse(
+            tid, attempt, f"Pass --private {folder}, or --allow {folder}, for the whole folder."
+        )
 
     def _as_seen(self, path: str) -> str:
         """A worker learns where a moved file really is from getcwd or /proc, and may go on from there."""
@@ -265,8 +267,8 @@ class OutsideFiles:
             self.unrelated.clear()
         return str(stand_in)
 
-    def _refuse(self, tid: int, deed: str, path: str) -> Ruling:
-        return self._refusals.refuse(tid, f"{deed} {path}, which is outside the sandbox", advice_on(path))
+    def _refuse(self, tid: int, attempt: str, path: str) -> Ruling:
+        return self._refusals.refuse(tid, f"{attempt} {path}, which is outside the sandbox", advice_on(path))
 
 
 def advice_on(path: str) -> str:

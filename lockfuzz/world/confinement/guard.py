@@ -41,10 +41,10 @@ class Guard:
             if NAMES.get(entry[0]) in KEEP_TO_THE_RUN:
                 return None
             return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
-        if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.places[0], arguments).path):
+        if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.files[0], arguments).path):
             return Ruling(0)  # It would only make `prepare` slow.
         if spec.family in ("file", "path"):
-            return self.files.rule_on(tid, spec, arguments, [locate(tid, place, arguments) for place in spec.places])
+            return self.files.rule_on(tid, spec, arguments, [locate(tid, place, arguments) for place in spec.files])
         if spec.family in ("socket", "send"):
             return self.network.rule_on(tid, spec, arguments)
         if signal_in(spec, arguments):
@@ -82,5 +82,5 @@ class Guard:
         """The same, for a process whose memory is closed to us, so that the call could mean any file."""
         self.blind_spots.note(_UNREADABLE)
         spec = BY_NUMBER.get(entry[0])
-        can_do_harm = spec is None or spec.family == "socket" or any(path is not None for _, path in spec.places)
+        can_do_harm = spec is None or spec.family == "socket" or any(path is not None for _, path in spec.files)
         return -errno.EACCES if can_do_harm and not self.files.allows("") else None

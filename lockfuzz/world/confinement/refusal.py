@@ -15,13 +15,13 @@ class Refusals:
         self._lines = lines
         self._first: tuple[str, Callable[[], str], str] | None = None
 
-    def refuse(self, tid: int, deed: str, advice: str) -> Ruling:
-        """`deed` completes "it tried to"."""
+    def refuse(self, tid: int, attempt: str, advice: str) -> Ruling:
+        """`attempt` completes "it tried to"."""
         if not self._first:
-            self._first = deed, self._lines.ask(tid), advice
+            self._first = attempt, self._lines.ask(tid), advice
         return Ruling(-errno.EACCES)
 
     def end_the_run_if_any(self) -> None:
         if self._first:
-            deed, source_line, advice = self._first
-            raise UsageError(f"the target tried to {deed}. The call was not made.\n  {source_line()}\n{advice}")
+            attempt, source_line, advice = self._first
+            raise UsageError(f"the target tried to {attempt}. The call was not made.\n  {source_line()}\n{advice}")

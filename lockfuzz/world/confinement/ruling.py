@@ -18,7 +18,7 @@ class Ruling(NamedTuple):
 
 def on_another_path(spec: Spec, path: str, earlier: Ruling | None = None) -> Ruling:
     """The call is made with this path in the place of its first. What an `earlier` ruling changes besides stays."""
-    changes = dict(earlier.arguments if earlier else ()) | {spec.places[0][1] or 0: os.fsencode(path) + b"\0"}
+    changes = dict(earlier.arguments if earlier else ()) | {spec.files[0][1] or 0: os.fsencode(path) + b"\0"}
     return Ruling(arguments=tuple(changes.items()))
 
 

@@ -2,8 +2,8 @@
 
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
+from lockfuzz.world.intercept.host_identity import at_import
 from lockfuzz.world.intercept.identity import clone_call, identity_call
-from lockfuzz.world.intercept.machine import at_import
 from lockfuzz.world.intercept.requests import SENDS, request_call
 from lockfuzz.world.intercept.signals import process_call
 from lockfuzz.world.intercept.sockets import note_who_waits_for_a_server, socket_call, socket_of

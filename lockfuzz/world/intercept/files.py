@@ -53,10 +53,10 @@ _IOCTL = BlindSpot("an ioctl that changes a file")
 def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """A script, or None for a call that is none of our business."""
     sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
-    files = [locate(tid, spec.places[0], arguments)]
+    files = [locate(tid, spec.files[0], arguments)]
     if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.is_in_use:
         return None  # It resolves a path. Most calls of some locks do no more, so this comes first.
-    files += [locate(tid, spec.places[1], arguments)] if spec.places[1:] else []
+    files += [locate(tid, spec.files[1], arguments)] if spec.files[1:] else []
     ruling = host.guard.files.rule_on(tid, spec, arguments, files)
     file, path, destination = files[0], files[0].path, files[-1].path
     if task.worker and spec.name == "open" and ((ruling and ruling.result is None) or sandbox.contains(path)):
@@ -99,9 +99,9 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
 
 def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """From one descriptor to another: a write if the second is the lock's, and otherwise a read."""
-    source, destination = spec.places
+    source, destination = spec.files
     writes = recorder.sandbox.contains(locate(task.tid, destination, entry[1:]).path)
-    simple = replace(spec, name="write" if writes else "read", places=(destination if writes else source,))
+    simple = replace(spec, name="write" if writes else "read", files=(destination if writes else source,))
     return file_call(host, recorder, task, simple, entry)
 
 

@@ -34,7 +34,7 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
     def intercept(task: Task, entry: Entry) -> Script | None:
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
         if spec and spec.name == "open":
-            seen.reads_own_start |= reads_own_start(task.pid, locate(task.tid, spec.places[0], arguments).path)
+            seen.reads_own_start |= reads_own_start(task.pid, locate(task.tid, spec.files[0], arguments).path)
         elif spec and spec.name == "connect" and (address := address_at(task.tid, *arguments[1:3])):
             seen.reaches_the_service |= host.guard.network.is_the_service(address)
         return host.guard.intercept(task, entry)

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from lockfuzz.data.target import PROBES
 from lockfuzz.world.clock import STAT_BYTES, Clock
 from lockfuzz.world.confinement.ruling import on_another_path, run_as_ruled
-from lockfuzz.world.intercept.machine import about_the_machine
+from lockfuzz.world.intercept.host_identity import about_the_machine
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.paths import Located

@@ -14,7 +14,7 @@ _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _READING = ("open", "stat", "access", "readlink", "read", "seek", "close")
 # For each call's number, this has the places in its entry of its path and of its open flags, or 0 for none.
 _READING_CALLS = {
-    number: (0 if spec.places[0][1] is None else spec.places[0][1] + 1, spec.argument + 1 if spec.name == "open" else 0)
+    number: (0 if spec.files[0][1] is None else spec.files[0][1] + 1, spec.argument + 1 if spec.name == "open" else 0)
     for number, spec in BY_NUMBER.items()
     if spec.name in _READING and spec.kernel_name not in ("creat", "openat2")
 }

@@ -155,7 +155,7 @@ def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
         elif spec.family == "process" and spec.argument >= 0:
             rules[name] = _load_argument(spec.argument) + _when(0, _ALLOW) + stop
         elif spec.name in _ONLY_LOOK:
-            rules[name] = stop if looks and spec.places[0][1] is not None else _ALLOW
+            rules[name] = stop if looks and spec.files[0][1] is not None else _ALLOW
         elif spec.name in _NEED_AN_OPEN_FILE or spec.family not in ("file", "socket", "send", "refused"):
             rules[name] = _ALLOW
     return _stopping(stop, rules)

@@ -20,12 +20,12 @@ class Spec:
     kernel_name: str
     name: str  # the same for every variant, so that a pause point means the same on any machine
     family: str
-    places: tuple[FileArguments, ...] = ()
+    files: tuple[FileArguments, ...] = ()
     argument: int = -1  # the one that matters to its handler: flags, a buffer, a length, a signal or a timeout
 
 
-def _file(kernel_names: str, name: str, places: tuple[FileArguments, ...], argument: int = -1) -> list[Spec]:
-    return [Spec(each, name, "file", places, argument) for each in kernel_names.split()]
+def _file(kernel_names: str, name: str, files: tuple[FileArguments, ...], argument: int = -1) -> list[Spec]:
+    return [Spec(each, name, "file", files, argument) for each in kernel_names.split()]
 
 
 def _copy(kernel_name: str, source: int, destination: int, length: int) -> list[Spec]:

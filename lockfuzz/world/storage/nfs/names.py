@@ -102,7 +102,7 @@ class NamedCall:
             return answer(call, 0, truth if true is None else "")
         if not is_a_link:
             return answer(call, -errno.EINVAL, truth)
-        buffer, room = call.arguments[(call.spec.places[0][1] or 0) + 1 :][:2]
+        buffer, room = call.arguments[(call.spec.files[0][1] or 0) + 1 :][:2]
         ptrace.write(call.task.tid, buffer, target := (cached.content or b"")[:room])
         return answer(call, len(target), truth)
 

@@ -153,7 +153,7 @@ class LockMachine(LockRules):
         message = f"{code}: {self._schedule.broken[code]}"
         if finding := judgement.finding:
             reports = self._options.get("reports", "reports")
-            flags = flags_to_show(self._remote.plan.target, self._remote.plan.place.working_folder)
+            flags = flags_to_show(self._remote.plan.target, self._remote.plan.workspace.working_folder)
             text = finding_text(finding, f"{reports}/latest/{file_of(finding)}", flags=flags)
             message += f"\n\nShrunk and confirmed:\n{text}"
         elif not judgement.needs_own_rules:

@@ -42,7 +42,7 @@ def at_import(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> S
         return script_for(task.tid, None, arguments)
     if spec.name != "open":
         return None
-    text = about_the_machine(recorder, worker, locate(task.tid, spec.places[0], arguments).path)
+    text = about_the_machine(recorder, worker, locate(task.tid, spec.files[0], arguments).path)
     if not text:
         return None
     worker.has_asked_in_its_import = True
