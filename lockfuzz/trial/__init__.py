@@ -1,1 +1,1 @@
-"""Runs a schedule: joins the world, the hazards and the oracle."""
+"""Runs schedules, by connecting the real processes of `world/` with the hazards and the oracle."""

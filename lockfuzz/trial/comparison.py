@@ -1,4 +1,4 @@
-"""Puts into words how the results of a race differ from those of each serial order."""
+"""Describes in words how the results of a race differ from the results of each serial order."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -13,11 +13,11 @@ from lockfuzz.trial.serial import Alternative
 NO_ORDER = "No order of these operations gives these results when they run one at a time."
 _MOST_ORDERS = 6
 _LONGEST_RESULT = 160
-_CONTEXT = 30  # So many characters of a long result are shown before its first difference.
+_CONTEXT = 30  # This many characters of a long result are shown before its first difference.
 
 
 def compared(alternatives: Iterable[Alternative], traits: Traits) -> tuple[str, tuple[str, ...]]:
-    """Return a finding's message, and its lines about the likeliest few orders."""
+    """Returns a finding's message, and the lines that compare the race with the few likeliest serial orders."""
     first = list(islice(alternatives, _MOST_ORDERS + 1))
     if len(first) > _MOST_ORDERS:
         return NO_ORDER, (*_lines(first[:-1], traits), "There are more orders.")
@@ -25,7 +25,7 @@ def compared(alternatives: Iterable[Alternative], traits: Traits) -> tuple[str, 
 
 
 def _message(alternatives: Sequence[Alternative], traits: Traits) -> str:
-    """It names a result that no order gives, if there is one."""
+    """Returns a message that names a result which no serial order gives, or a general message if there is none."""
     for step in alternatives[0].differences:
         if all(step in each.differences for each in alternatives):
             result = shortened(step.results[0], _LONGEST_RESULT)
@@ -34,7 +34,7 @@ def _message(alternatives: Sequence[Alternative], traits: Traits) -> str:
 
 
 def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ...]:
-    """A line for the race and one for each order, with only the results that differ."""
+    """Returns one line for the race and one for each serial order, showing only the results that differ."""
     instead: dict[SerialStep, str] = {}
     for each in alternatives:
         instead = each.differences | instead
@@ -43,7 +43,7 @@ def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ..
 
     def line(title: str, results: dict[SerialStep, str]) -> str:
         shown = ((step, results.get(step, step.results[0])) for step in steps)
-        parts = (f"{_name(step, traits)} {_from(start[step], result)}" for step, result in shown)
+        parts = (f"{_name(step, traits)} {_excerpt(start[step], result)}" for step, result in shown)
         return f"{title}: {'; '.join(parts)}"
 
     return (line("Side by side", {}), *(line(_title(each, traits), each.differences) for each in alternatives))
@@ -52,7 +52,9 @@ def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ..
 def _title(alternative: Alternative, traits: Traits) -> str:
     actions = [step.action for step in alternative.order if step.action.kind != LOOK]
     names = [each.worker if each.kind == "work" else label_of(each, traits) for each in actions]
-    return f"{names[0]} alone" if len(names) == 1 else ", then ".join(names) or "With no operation"
+    if len(names) == 1:
+        return f"{names[0]} alone"
+    return ", then ".join(names) or "With no operation"
 
 
 def _name(step: SerialStep, traits: Traits) -> str:
@@ -61,10 +63,12 @@ def _name(step: SerialStep, traits: Traits) -> str:
 
 
 def _start_of_the_difference(first: str, second: str) -> int:
-    same = next((n for n, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), None)
-    same = min(len(first), len(second)) if same is None else same
+    """Returns the index from which to show a result, so that its first difference is not cut off."""
+    differing = (n for n, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    same = next(differing, min(len(first), len(second)))
     return same - _CONTEXT if same > _LONGEST_RESULT - _CONTEXT else 0
 
 
-def _from(start: int, result: str) -> str:
+def _excerpt(start: int, result: str) -> str:
+    """Shortens a result for display. If `start` is not 0, it keeps the first word and the text from `start` on."""
     return shortened(f"{result.partition(' ')[0]} ...{result[start:]}" if start else result, _LONGEST_RESULT)

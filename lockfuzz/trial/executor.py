@@ -1,4 +1,4 @@
-"""Runs schedules on one target. The searches, the reducer and replay all come through here."""
+"""Runs schedules on one target. The searches, the reducer and replay all run their schedules through this module."""
 
 import time
 from collections.abc import Iterator
@@ -25,31 +25,36 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import AnyChannel, Worker
 from lockfuzz.world.world import World
 
-_RUNS_TO_BLAME_FORKING = 3
-_SEEDS_FOR_A_RUN = 1000
-_LATER_START = 1.5  # A serial run that is to show noise starts so many seconds later, so that a timestamp differs.
+_RUNS_TO_BLAME_FORKING = 3  # A violation must recur this often in forked workers before forking can be blamed.
+_SEEDS_FOR_A_RUN = 1000  # Sets of random seeds are this far apart, so that two sets never share a seed.
+# A serial run that looks for noise starts this many seconds later, so that any timestamp in its results differs.
+_LATER_START = 1.5
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """How to run a target, as far as it has been learned."""
+    """What has been learned so far about how to run a target."""
 
     traits: Traits = field(default_factory=Traits)
     calling: Calling = field(default_factory=Calling)
     start: Start = Start.FORKED
-    needs_tracer: bool = True  # whether even whole calls do
-    can_win: bool = True
+    needs_tracer: bool = True  # If true, even a schedule with no pause or fault must be traced.
+    can_win: bool = True  # This is false if no acquire succeeded while lockfuzz learned how to call the target.
 
 
 class Beside(NamedTuple):
-    """A second lock, which some workers run."""
+    """A second lock on the same resource, which some workers run instead of the main target."""
 
     launcher: Launcher
     setup: Setup
 
 
 class Executor:
-    """Only it changes its own setup, and only when a run shows that a shortcut changes what a lock does."""
+    """Runs schedules on one target, each as a `Trial`.
+
+    Only the executor changes its own setup. It gives up a shortcut, such as forking or running without the tracer, only
+    when a run shows that the shortcut changes what the lock does.
+    """
 
     def __init__(
         self, launcher: Launcher, service: Service | None, setup: Setup, timing: Timing, beside: Beside | None = None
@@ -63,9 +68,9 @@ class Executor:
         self.serial = SerialRuns(self._run_serially)
         # The runs of a race are compared with each other, so each starts at the same time of day.
         self._epoch = int(time.time()) if setup.traits.is_race else 0
-        self.may_use: frozenset[str] = frozenset()  # Each world is made ready for these hazards.
+        self.may_use: frozenset[str] = frozenset()  # Each new schedule is prepared for these hazards.
         self._setup = setup
-        self._kept: Trial | None = None  # its workers wait for another schedule
+        self._kept: Trial | None = None  # This is a finished trial whose workers are kept for the next schedule.
 
     @property
     def setup(self) -> Setup:
@@ -99,23 +104,24 @@ class Executor:
         judged: bool = True,
         seeds: int = 0,
     ) -> Iterator[Trial]:
-        """`detailed` adds source lines and kernel locks. `quick` leaves the tracer out, where that changes nothing.
+        """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
-        With `keep`, it goes on with the workers of the last such trial if they were kept, and may keep its own.
-        A race is held against serial runs once its workers have gone, unless it is not to be `judged`.
-        `seeds` chooses another set of seeds for the workers' `random`.
+        `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if that changes
+        nothing. With `keep`, the trial reuses the workers that the previous trial kept, if any, and may keep its own.
+        If `judged` is true, a race is compared with serial runs after its workers have ended. `seeds` chooses the set
+        of seeds for the workers' `random` module.
         """
         began = time.monotonic()
         if not keep:
             self.dismiss()
         kept, self._kept = self._kept, None
-        trial = kept.sequel() if kept else self._begin(start, seeds, detailed=detailed, quick=quick)
+        trial = kept.continuation() if kept else self._begin(start, seeds, detailed=detailed, quick=quick)
         self.schedules += 1
         try:
             yield trial
             if not trial.has_hung:
                 self.timing.saw_call(trial.world.pacer.longest_run)
-            if keep and trial.can_go_on:
+            if keep and trial.can_be_continued:
                 self._kept = trial
         finally:
             if not self._kept:
@@ -125,7 +131,7 @@ class Executor:
             self._judge(trial, thorough=detailed)
 
     def is_serializable_after_all(self, case: Case) -> bool:
-        """Whether more serial runs show that the results of this race are those of some order after all."""
+        """Returns whether further serial runs find an order that explains a race reported as unserializable."""
         if case.code != SERIALIZABLE:
             return False
         checker = Checker(self.traits, SEMANTICS)
@@ -134,9 +140,10 @@ class Executor:
         return self.serial.explain(checker.state.journal.steps, checker.state.time, thorough=True)
 
     def _judge(self, trial: Trial, *, thorough: bool) -> None:
+        """Compares a finished race with serial runs, and adds a violation if no order gives the race's results."""
         journal, seconds = trial.state.journal, trial.state.time
         if journal.is_serial:
-            self.serial.take_in(journal)
+            self.serial.add_serial_schedule(journal)
         elif not self.serial.explain(journal.steps, seconds, thorough=thorough):
             case = trial.case_of(SERIALIZABLE, NO_ORDER)
             if thorough:
@@ -145,6 +152,7 @@ class Executor:
             trial.cases.append(replace(case, rests_on=trial.blind_spot_under(case)))
 
     def _run_serially(self, actions: Schedule, variation: Variation) -> list[str]:
+        """Runs the actions one at a time, each to its end, and returns the result of each."""
         results = []
         with self.trial(
             start=Start.FRESH if variation.is_fresh else None, judged=False, seeds=variation.number
@@ -155,13 +163,15 @@ class Executor:
                 clock.advance_to(int((_LATER_START + variation.stretch) * SECOND))
             for action in actions:
                 events = [each for each in (trial.step(action), trial.step(Action("wait", action.worker))) if each]
-                own = (reply.result for each in events for reply in each.replies if reply.worker == action.worker)
-                said = [text for each in events for text in each.observed[:1]] if action.kind == LOOK else own
+                if action.kind == LOOK:
+                    said = [text for each in events for text in each.observed[:1]]
+                else:
+                    said = [reply.result for each in events for reply in each.replies if reply.worker == action.worker]
                 results.append(next(filter(None, said), "does not end"))
         return results
 
     def dismiss(self) -> None:
-        """End the workers that were kept."""
+        """Ends the workers that were kept for another schedule."""
         kept, self._kept = self._kept, None
         if kept:
             kept.world.close()
@@ -187,12 +197,14 @@ class Executor:
             argv=self.launcher.argv,
             epoch=self._epoch,
         )
-        # The threads of a template live in real time, and must not move the workers' clock.
+        # A template's own threads run in real time, and their readings must not move the workers' clock. So if a
+        # template has threads, every reading goes through the tracer.
         world.clock.sees_every_reading = self.launcher.has_threads or bool(
             self.beside and self.beside.launcher.has_threads
         )
-        for name in self.may_use if traced else ():
-            HAZARDS[name].equip(world)
+        if traced:
+            for name in self.may_use:
+                HAZARDS[name].equip(world)
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
 
     def run(
@@ -205,7 +217,10 @@ class Executor:
         quick: bool = False,
         to_its_end: bool = False,
     ) -> Trial:
-        """Run a whole schedule, or stop once the invariant `until` has broken. `to_its_end` then finishes a race."""
+        """Runs a schedule and returns the finished trial. It stops early once the invariant named `until` has broken.
+
+        With `to_its_end`, the standard ending of a race is run after the schedule.
+        """
         self.may_use |= {
             name for name, hazard in HAZARDS.items() if hazard.is_asked_for_by and any(map(hazard.is_in, schedule))
         }
@@ -224,9 +239,10 @@ class Executor:
         return self.run(schedule, until=code, start=start, detailed=detailed).first_case([code])
 
     def retrace(self, untraced: Trial) -> tuple[list[Case], list[Case]]:
-        """Run again with the tracer. Return the cases for triage, and those that show only without it.
+        """Reruns an untraced trial with the tracer.
 
-        If leaving the tracer out changes what the lock does, it stays in from here on.
+        Returns the violations of the traced run, and the violations that appear only without the tracer. If any
+        violation is missing from the traced run, all later schedules are traced.
         """
         traced = self.run(untraced.schedule)
         if untraced.past and not all(traced.first_case([case.code]) for case in untraced.cases):
@@ -236,14 +252,18 @@ class Executor:
         if not missing:
             return traced.cases, []
         self._setup = replace(self._setup, needs_tracer=True)
-        # Untraced, a worker may signal no other and create nothing outside, and a call that sleeps is not waited for.
+        # Running untraced can itself cause violations, and those are not returned. An untraced worker may not signal
+        # another worker or create files outside the sandbox, and its sleeping calls are not waited for.
         if self.host.guard.has_needed_the_tracer:
             return traced.cases, []
         has_slept = any(reply.status == "waiting" for event in untraced.history for reply in event.replies)
         return traced.cases, [case for case in missing if INVARIANTS[case.code].is_overlap or not has_slept]
 
     def blames_forking(self, case: Case) -> bool:
-        """Whether the case comes only from workers that share one import. If so, they stop sharing it."""
+        """Returns whether the violation occurs only in workers that were forked after one shared import of the target.
+
+        If so, later workers each import the target themselves.
+        """
         again = partial(self.reproduce, case.schedule, case.code)
         is_as_good_as_fresh = self._setup.start is Start.FRESH or (self.launcher.runs_only_programs and not self.beside)
         if is_as_good_as_fresh or not all(again() for _ in range(_RUNS_TO_BLAME_FORKING)):
@@ -266,8 +286,8 @@ class Executor:
     def _reset_sandbox(self) -> None:
         sandbox, traits = self.host.sandbox, self.traits
         if not (self.launcher.has_prepare or traits.is_race):
-            finds_its_own_place = traits.medium.files and not traits.takes_path
-            sandbox.lay_out(self._setup.calling.recipe.path_is, usual_folders=finds_its_own_place)
+            chooses_its_own_path = traits.medium.files and not traits.takes_path
+            sandbox.lay_out(self._setup.calling.recipe.path_is, usual_folders=chooses_its_own_path)
         sandbox.reset()
         self.host.guard.files.reset()
         if self.launcher.has_prepare:

@@ -1,21 +1,27 @@
-"""How every schedule of a race ends, so that whatever went wrong shows in a result."""
+"""Ends each schedule of a race in a standard way, so that any damage shows in the result of an operation."""
 
 from lockfuzz.data.history import LOOK, WORKERS, Action
 from lockfuzz.hazards import endings
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.trial import Trial
 
-_MOST_ROUNDS = 40  # Each resumes a call or lets one end.
+# Calls get this many rounds to end. Each round undoes a hazard, such as a pause, or waits for a call.
+_MOST_ROUNDS = 40
 
 
 def end_the_race(trial: Trial) -> None:
-    """All operations end, those that were cut short run again, `observe` looks, and each operation runs once more."""
+    """Lets all operations end, reruns those that were cut short, runs `observe`, and runs each operation once more.
+
+    A schedule in which the operations ran one at a time, without a fault, needs only the first of these steps.
+    """
     state, journal = trial.state, trial.state.journal
     if not _let_all_end(trial) or journal.is_serial:
         return
     if all(_run(trial, each) for each in list(journal.owed)):
         trial.step(Action(LOOK))
-        all(_run_anew(trial, number) for number in range(len(state.traits.operations)))
+        for number in range(len(state.traits.operations)):
+            if not _run_anew(trial, number):
+                break
 
 
 def _run_anew(trial: Trial, operation: int) -> bool:
@@ -24,7 +30,7 @@ def _run_anew(trial: Trial, operation: int) -> bool:
 
 
 def _run(trial: Trial, action: Action) -> bool:
-    """Try as often as a sound program may refuse. Return whether the operation ran to an end."""
+    """Runs an operation, retrying as often as a correct program may refuse. Returns whether it ran to its end."""
     for kind in ("work", *["probe"] * TRIES):
         trial.step(Action(kind, action.worker, operation=action.operation))
         if not _let_all_end(trial):
@@ -35,6 +41,7 @@ def _run(trial: Trial, action: Action) -> bool:
 
 
 def _let_all_end(trial: Trial) -> bool:
+    """Ends every pause and other hazard in force, and waits for the open calls. Returns whether all calls ended."""
     state = trial.state
     for _ in range(_MOST_ROUNDS):
         if trial.has_hung:
@@ -43,7 +50,8 @@ def _let_all_end(trial: Trial) -> bool:
             continue
         if not state.calls:
             return True
-        trial.step(Action("wait", next(iter(state.calls))[0]))
+        worker, _ = next(iter(state.calls))
+        trial.step(Action("wait", worker))
         if not (state.ended or state.any_paused):
             break
     return False

@@ -1,18 +1,22 @@
-"""How long a target's calls take, and so how long to wait before calling one hung."""
+"""Measures how long a target's calls take, and decides from that how long to wait before a call counts as hung."""
 
 from lockfuzz.world.pacer import FULL_PATIENCE
 
-_SHORT_PATIENCE = 0.4  # So many processor seconds are enough to suspect a hang.
-# A search waits so many times the longest call that ended. Less would suspect slow calls; more makes each hang dear.
+_SHORT_PATIENCE = 0.4  # This many seconds of processor time are enough to suspect a hang.
+# A search waits this many times as long as the longest call that ended. A smaller factor would take slow calls for
+# hangs, and a larger one would make each hang cost more time.
 _MARGIN = 3
-_MARGIN_FOR_AN_EXPERIMENT = 10  # the same, for one first look at a target
+# The first estimate of the time limit rests on a single schedule, so it allows this many times the schedule's duration.
+_MARGIN_FOR_CALIBRATION = 10
 
 
 class Timing:
     def __init__(self) -> None:
-        self.patience = FULL_PATIENCE  # a search may use less, since every finding is confirmed with all of it
-        self.longest_call = 0.0  # processor seconds, of the calls that did end
-        self.slowest_schedule = 0.0  # real seconds
+        # A call counts as hung after this many processor seconds. A search may use less than the full limit, because
+        # every finding is confirmed with the full limit.
+        self.patience = FULL_PATIENCE
+        self.longest_call = 0.0  # This is the most processor time, in seconds, that a call took without hanging.
+        self.slowest_schedule = 0.0  # This is the most real time, in seconds, that a schedule took.
         self._schedules = 0
         self._seconds = 0.0
 
@@ -30,10 +34,10 @@ class Timing:
         self._seconds += seconds
 
     def saw_hang(self) -> None:
-        """No need to sit through that again and again."""
+        """Shortens the time limit after a call has hung, so that further hangs are detected quickly."""
         self.patience = _SHORT_PATIENCE
 
     def calibrate(self, seconds: float) -> None:
-        """From the real time of one ordinary schedule."""
-        enough = _SHORT_PATIENCE + _MARGIN_FOR_AN_EXPERIMENT * seconds
+        """Lowers the time limit for a call, given the real seconds that one ordinary schedule of the target took."""
+        enough = _SHORT_PATIENCE + _MARGIN_FOR_CALIBRATION * seconds
         self.patience = min(self.patience, max(enough, _MARGIN * self.longest_call))

@@ -1,4 +1,4 @@
-"""A schedule under way."""
+"""Runs one schedule step by step, and checks the invariants after each step."""
 
 from dataclasses import replace
 
@@ -10,11 +10,14 @@ from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.world import World
 
-# Of all the schedules that one set of workers runs. A break may need every one of them, and must then be shrunk.
+# One set of workers is reused for about this many actions, over all its schedules. A violation may depend on every one
+# of those actions, and the whole sequence must then be shrunk.
 _MOST_ACTIONS = 800
 
 
 class Trial(Checker):
+    """One run of a schedule: it performs each action on real workers, and collects the history and its violations."""
+
     def __init__(self, world: World, traits: Traits, *, with_locks: bool = False) -> None:
         super().__init__(traits, SEMANTICS)
         self.world = world
@@ -29,24 +32,26 @@ class Trial(Checker):
         return tuple(event.action for event in self.history)
 
     @property
-    def can_go_on(self) -> bool:
-        """Whether all is as good as new, so that the same workers can run another schedule."""
+    def can_be_continued(self) -> bool:
+        """Returns whether the schedule has left no trace, so that the same workers can run another schedule."""
         state, world = self.state, self.world
         is_at_rest = not (state.holds or state.calls or state.stalled or state.cannot_lock)
         is_unmarked = not (self.cases or self.has_hung or any(HAZARDS[name].lingers for name in self.hazards))
         keeps_others_out = world.recorder.turn is not None
-        # The schedules of a race are judged one by one, and matter most from a cold start.
+        # A race never reuses workers, because its schedules are judged one by one and matter most from a cold start.
         has_room = len(self.past) + len(self.history) < _MOST_ACTIONS and not state.traits.is_race
         return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.blind_spots)
 
-    def sequel(self) -> "Trial":
-        """The next part of one long schedule. It has a history of its own, and the same workers and model."""
-        sequel = Trial(self.world, self.state.traits)
-        sequel.state, sequel.past, sequel._verifier = self.state, self.past + self.schedule, self._verifier
-        return sequel
+    def continuation(self) -> "Trial":
+        """Returns a trial that carries on with the same workers and model, but starts with an empty history."""
+        continuation = Trial(self.world, self.state.traits)
+        continuation.state = self.state
+        continuation.past = self.past + self.schedule
+        continuation._verifier = self._verifier
+        return continuation
 
     def step(self, action: Action) -> Event | None:
-        """None if the action does not apply here."""
+        """Performs one action and returns its event, or None if the action does not apply in the current state."""
         operation, world = OPERATIONS[action.kind], self.world
         done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
         if done is None:
@@ -60,6 +65,7 @@ class Trial(Checker):
         return event
 
     def _complete(self, event: Event) -> Event:
+        """Adds the kernel locks and the outcome of `verify` to an event if they are needed. Both are slow to get."""
         state = self.state
         if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in state.entered)):
             event = replace(event, locks=self.world.kernel_locks())
@@ -68,6 +74,10 @@ class Trial(Checker):
         return event
 
     def blind_spot_under(self, case: Case) -> str:
-        """What keeps state can explain any break. What only escapes the clock can explain one that took time."""
+        """Returns the name of a blind spot that could explain the violation, or "" if there is none.
+
+        A blind spot that keeps state between schedules can explain any violation. Any other blind spot only escapes the
+        virtual clock, and can explain only a violation whose schedule let time pass.
+        """
         took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.past + case.schedule)
         return next((spot.name for spot in self.world.host.blind_spots if spot.outlasts or took_time), "")

@@ -1,4 +1,4 @@
-"""Checks a finding that comes from a file, before any of it is run."""
+"""Validates a finding that was loaded from a file, before any of its schedule is run."""
 
 from lockfuzz.data.errors import UsageError, check_among
 from lockfuzz.data.finding import Finding
@@ -43,7 +43,8 @@ def _check_action(action: Action) -> None:
         raise UsageError(f"{action.kind} needs a worker")
     for hazard in HAZARDS.values():
         hazard.validate(action)
-    # A name is relative to the resources' folder, which is one below the top of the sandbox. An absolute one is of a
-    # file that was moved into the sandbox. Either is only ever compared with the names of the sandbox's files.
+    # A file name is relative to the resources' folder, which is one level below the top of the sandbox, so one leading
+    # "../" is allowed. An absolute name refers to a file that was redirected into the sandbox. Both kinds of name are
+    # only ever compared with the names of the sandbox's files.
     if ".." in action.file.removeprefix("../").split("/"):
         raise UsageError(f"the file {action.file!r} is outside the sandbox")

@@ -1,4 +1,4 @@
-"""Has the target's `verify` look at the guarded data, whenever nobody holds or is in a call."""
+"""Runs the target's `verify` on the guarded data, at moments when no worker holds the lock or is in a call."""
 
 import os
 
@@ -9,25 +9,31 @@ from lockfuzz.world.world import World
 
 class Verifier:
     def __init__(self, world: World) -> None:
-        self._data: set[str] | None = None  # the files that it used, once it has run
+        # These are the files that `verify` has used, or None before its first run.
+        self._data_files: set[str] | None = None
         self.world = world
-        self._has_news = False
+        self._may_have_changed = False
         self._has_complained = False
 
     def after(self, state: State, event: Event) -> str:
-        """Its complaint, if it has one. Data that is wrong stays so, and only the first is passed on."""
-        self._has_news |= self._data is None or not self.world.traced or bool(event.lost_writes)
-        self._has_news |= any(call.kind == "work" for call in (*(call for call, _ in state.ended), *state.killed_calls))
+        """Runs `verify` after a step if the data may have changed and the lock is idle.
+
+        Returns the error message of `verify`, or "". Data that is wrong stays wrong, so only the first error of a
+        schedule is returned.
+        """
+        self._may_have_changed |= self._data_files is None or not self.world.traced or bool(event.lost_writes)
+        ended_calls = (call for call, _ in state.ended)
+        self._may_have_changed |= any(call.kind == "work" for call in (*ended_calls, *state.killed_calls))
         for each in event.syscalls:
-            if each.writes and self._data is not None:
-                self._has_news |= _touches(each, self._data)
-        if state.holds or state.calls or state.stalled or not self._has_news or self._has_complained:
+            if each.writes and self._data_files is not None:
+                self._may_have_changed |= _touches(each, self._data_files)
+        if state.holds or state.calls or state.stalled or not self._may_have_changed or self._has_complained:
             return ""
-        self._has_news = False
+        self._may_have_changed = False
         for resource in sorted({*state.ever_won, *state.begun}):
             complaint, files = self.world.verify(resource, state.done[resource], state.begun[resource])
-            self._data = (self._data or set()) | files
-            # No lock can guard data against being overwritten from outside.
+            self._data_files = (self._data_files or set()) | files
+            # The error is ignored if a hazard has tampered with the files, because no lock can prevent that.
             if complaint and state.tampered.isdisjoint({resource, *files}):
                 self._has_complained = True
                 return complaint
@@ -35,6 +41,6 @@ class Verifier:
 
 
 def _touches(write: Syscall, files: set[str]) -> bool:
-    """One of these files, or something in one of these folders."""
+    """Returns whether the write affects one of `files`, or an entry of a folder that is among `files`."""
     names = write.file, write.detail.removeprefix("to ")
     return any(name in files or (os.path.dirname(name) or ".") in files for name in names if name)

@@ -1,1 +1,1 @@
-"""Runs actions on real processes and says what it saw. It judges nothing."""
+"""Runs actions on real processes and reports what happened. Judging the outcome is left to `oracle/`."""

@@ -1,4 +1,4 @@
-"""What a folder has at the start of each schedule. Only what a schedule has changed is put back."""
+"""Saves the contents of a folder and restores them before each schedule, rewriting only the files that changed."""
 
 import os
 import shutil
@@ -10,20 +10,25 @@ from pathlib import Path
 
 from lockfuzz.data.errors import UsageError
 
-# Every file is looked at before each schedule, and its content is kept in memory.
+# The saved folder may not exceed these limits, because every file is checked before each schedule and its content is
+# kept in memory.
 MOST_FILES, MOST_BYTES = 10_000, 200 * 2**20
 
 
 @dataclass(slots=True)
 class _Saved:
+    """The saved state of one file, folder or symlink."""
+
     mode: int
-    content: bytes = b""
-    modified: int = 0
-    twin: str = ""  # An earlier name of the same file, if it has hard links.
-    stamp: tuple[int, ...] = ()  # It is different once the file has been changed or replaced.
+    content: bytes = b""  # This is the content of a regular file, or the destination of a symlink.
+    modified: int = 0  # This is the modification time to restore, in nanoseconds.
+    linked_to: str = ""  # If the file is a hard link to a file that was saved earlier, this is the earlier path.
+    stamp: tuple[int, ...] = ()  # These fields of the file's status differ once the file is changed or replaced.
 
 
 class Baseline:
+    """The saved state of a folder tree, from which each schedule starts."""
+
     def __init__(self, root: str) -> None:
         self._root = root
         self._saved: dict[str, _Saved] = {}
@@ -41,6 +46,7 @@ class Baseline:
         self._saved.pop(path, None)
 
     def remember(self) -> None:
+        """Saves the current contents of the folder as the state that `restore` returns to."""
         present = walk(self._root)
         if len(present) > MOST_FILES or sum(status.st_size for status in present.values()) > MOST_BYTES:
             raise UsageError(
@@ -49,12 +55,13 @@ class Baseline:
             )
         self._saved, first_names = {}, dict[int, str]()
         for path, status in present.items():
-            # File times are coarse, so each file is made a second older. Any write then shows.
+            # File times are coarse, so a quick write might leave the modification time unchanged. Each file is
+            # backdated by a second so that any write is detected.
             saved = _Saved(status.st_mode, modified=status.st_mtime_ns - 10**9)
             if stat.S_ISLNK(status.st_mode):
                 saved.content = os.fsencode(os.readlink(path))
             elif stat.S_ISREG(status.st_mode) and first_names.setdefault(status.st_ino, path) != path:
-                saved.twin = first_names[status.st_ino]
+                saved.linked_to = first_names[status.st_ino]
             elif stat.S_ISREG(status.st_mode):
                 saved.content = Path(path).read_bytes()
             elif not stat.S_ISDIR(status.st_mode):
@@ -63,15 +70,16 @@ class Baseline:
         self._set_times(self._saved)
 
     def restore(self) -> None:
+        """Removes every file that is new or changed, and recreates every saved file that is then missing."""
         os.makedirs(self._root, exist_ok=True)
-        present, opened = walk(self._root), []
+        present, made_writable = walk(self._root), []
         for path, status in list(present.items()):
             saved = self._saved.get(path)
-            # A folder stays if it can: it may be the template's working folder.
+            # An existing folder is kept instead of recreated, because it may be the template's working folder.
             if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
                 if saved.mode != status.st_mode or not saved.mode & stat.S_IWUSR:
                     os.chmod(path, stat.S_IRWXU)
-                    opened.append(path)
+                    made_writable.append(path)
             elif not saved or saved.mode != status.st_mode or saved.stamp != _stamp(status):
                 remove(path)
                 del present[path]
@@ -81,11 +89,13 @@ class Baseline:
         for path in missing:
             _put_back(path, self._saved[path])
         self._set_times(missing)
-        for path in reversed([*opened, *missing]):  # A folder may be read-only, and so gets its mode last.
+        # Folders get their saved modes last, because a read-only folder could not be filled.
+        for path in reversed([*made_writable, *missing]):
             if stat.S_ISDIR(mode := self._saved[path].mode):
                 os.chmod(path, stat.S_IMODE(mode))
 
     def _set_times(self, paths: Iterable[str]) -> None:
+        """Gives the files their saved modification times, and records their status so that a later change shows."""
         files = {path: self._saved[path] for path in paths if not stat.S_ISDIR(self._saved[path].mode)}
         for path, saved in files.items():
             os.utime(path, ns=(saved.modified, saved.modified), follow_symlinks=False)
@@ -98,8 +108,8 @@ def _put_back(path: str, saved: _Saved) -> None:
         os.mkdir(path, stat.S_IRWXU)
     elif stat.S_ISLNK(saved.mode):
         os.symlink(os.fsdecode(saved.content), path)
-    elif saved.twin:
-        os.link(saved.twin, path)
+    elif saved.linked_to:
+        os.link(saved.linked_to, path)
     else:
         with open(path, "xb") as file:
             file.write(saved.content)
@@ -107,7 +117,10 @@ def _put_back(path: str, saved: _Saved) -> None:
 
 
 def walk(root: str, on_folder: Callable[[str], None] | None = None) -> dict[str, os.stat_result]:
-    """Parents first, and never through a symlink. `on_folder` hears of each folder before it is listed."""
+    """Returns the status of every path under `root`, with parents before children. Symlinks are never followed.
+
+    `on_folder` is called with each folder's path before the folder is listed.
+    """
     found: dict[str, os.stat_result] = {}
     folders = [root]
     while folders:
@@ -122,24 +135,27 @@ def walk(root: str, on_folder: Callable[[str], None] | None = None) -> dict[str,
 
 
 def _clear_attributes(path: str) -> None:
-    """Setting one changes nothing else that `restore` looks at."""
+    """Removes a path's user and trusted extended attributes.
+
+    They are always removed, because setting an attribute changes nothing that `restore` could rely on to detect it.
+    """
     try:
         for name in os.listxattr(path, follow_symlinks=False):
             if name.startswith(("user.", "trusted.")):
                 os.removexattr(path, name, follow_symlinks=False)
     except OSError:
-        pass  # a file system without them
+        pass  # The file system may not support extended attributes.
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    is_a_folder = stat.S_ISDIR(status.st_mode)
-    return (
-        () if is_a_folder else (status.st_ino, status.st_nlink, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    )
+    """Returns the fields of a file's status that reveal a change to the file. A folder has no such fields."""
+    if stat.S_ISDIR(status.st_mode):
+        return ()
+    return status.st_ino, status.st_nlink, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def remove(path: str) -> None:
-    """Remove a file or a tree, whatever its permissions, without following symlinks."""
+    """Removes a file or a tree, whatever its permissions, without following symlinks."""
     try:
         os.unlink(path)
     except (FileNotFoundError, NotADirectoryError):

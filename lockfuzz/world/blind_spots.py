@@ -1,4 +1,4 @@
-"""Keeps the blind spots that any schedule has met, each with the place where it was first seen."""
+"""Collects the blind spots that schedules have met, each with the source line at which it was first seen."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,11 +6,13 @@ from typing import NamedTuple
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.source_lines import SourceLines
 
-_MOST_CAUSES = 20  # Files with random names would otherwise pile up.
+_MOST_CAUSES = 20  # Source lines are kept for at most this many files, or files with random names would pile up.
 
 
 class _Sighting(NamedTuple):
-    what: str  # This is a path, an address, a system call or a statement.
+    """The first occurrence of a blind spot."""
+
+    what: str  # This names the path, address, system call or statement that lockfuzz cannot follow.
     source_line: Callable[[], str]
 
 
@@ -27,17 +29,25 @@ class BlindSpots:
         return len(self._sightings)
 
     def note(self, spot: BlindSpot, what: str = "", tid: int = 0) -> None:
-        """`tid` is the thread that is making the system call, if there is one."""
-        if spot not in self._sightings:
-            self._sightings[spot] = _Sighting(what, self._causes.get(what) or (self._lines.ask(tid) if tid else str))
+        """Records a blind spot, unless it is already known.
+
+        `what` names the file, address or system call involved. `tid` is the thread that is making the system call, or
+        0.
+        """
+        if spot in self._sightings:
+            return
+        source_line = self._causes.get(what)
+        if source_line is None:
+            source_line = self._lines.ask(tid) if tid else lambda: ""
+        self._sightings[spot] = _Sighting(what, source_line)
 
     def note_a_possible_cause(self, what: str, tid: int) -> None:
-        """If this file becomes a blind spot later, this thread's source line is the one to show."""
+        """Saves the thread's current source line, to be shown if the file `what` later becomes a blind spot."""
         if what not in self._causes and len(self._causes) < _MOST_CAUSES:
             self._causes[what] = self._lines.ask(tid)
 
     def describe(self, spot: BlindSpot) -> list[str]:
-        """Lines for a report."""
+        """Returns the lines of a report that explain the blind spot and say where the lock ran into it."""
         what, source_line = self._sightings[spot]
         name = f"{spot.name} ({what})" if what else spot.name
         lines = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()]

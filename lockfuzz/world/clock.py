@@ -1,6 +1,8 @@
-"""The workers' time. It moves only when they read it, write a file or sleep, or when a schedule says so.
+"""The virtual clock that workers see instead of real time.
 
-The kernel stamps files and processes with real time, so their times are kept here and put into what it returns.
+The clock moves only when a worker reads it, writes a file or sleeps, or when a schedule lets time pass. The kernel
+stamps files and processes with real time, so their virtual times are kept here and written into the results of system
+calls such as `stat`.
 """
 
 import os
@@ -15,15 +17,21 @@ from lockfuzz.world.tasks import Worker
 
 SECOND = 10**9
 _DAY = 86400 * SECOND
-READINGS_UNSEEN = 200  # of the monotonic clock, before one is seen. A loop that only reads it must be made to sleep
-# Ahead of real time, so that no process of the schedule seems to have started in the future.
+# Workers may read the monotonic clock this many times before one reading becomes a traced system call. Without the
+# limit, a loop that only reads the clock could never be made to sleep.
+READINGS_UNSEEN = 200
+# The virtual clock starts this many seconds ahead of real time, so that no process of the schedule seems to have
+# started in the future.
 _HEAD_START = 5
+# A restart advances the wall clock by the first number of seconds, and sets the uptime to the second.
 _SECONDS_OFF, _SECONDS_TO_BOOT = 10, 5
+# These are Linux's clock IDs, grouped by the kind of time that they tell.
 _WALL_CLOCKS = (0, 5, 8, 11)
 _MONOTONIC_CLOCKS = (1, 4, 6)
 _BOOT_CLOCKS = (7, 9)
 
-# Offsets of the inode number, and of the access, change and modification times.
+# Each layout gives the byte offsets of the inode number and of the access, change and modification times, in `struct
+# stat` or in `struct statx`.
 _STAT_LAYOUT = (8, 72, 104, 88)
 _STATX_LAYOUT = (32, 64, 96, 112)
 _STATX_BIRTH = 80
@@ -31,7 +39,7 @@ STAT_BYTES = 128
 
 
 class Stamp(Enum):
-    """What a call of `utime` does with one of a file's times."""
+    """What a `utime` system call does with one of a file's times: set it to now, keep it, or set a given value."""
 
     NOW = auto()
     KEPT = auto()
@@ -39,21 +47,32 @@ class Stamp(Enum):
 
 
 class Clock:
+    """The virtual time of one schedule, and the virtual timestamps of its files and processes.
+
+    Times are in nanoseconds unless stated otherwise. A `moment` is usually counted from the start of the schedule.
+    """
+
     def __init__(self, shared: SharedClock, epoch: int = 0) -> None:
-        """`epoch` is the second at which the wall clock starts. By default that is the present one."""
+        """Starts the wall clock just after the Unix time `epoch`, or just after the real time if `epoch` is 0."""
         self.shared = shared
-        self.delay_per_syscall = 0  # Each system call that is recorded takes so many nanoseconds.
-        self.boots = 0  # The machine has started anew so often in this schedule.
-        self.sees_every_reading = False
-        self.spent_on_file_times = 0  # Each stamp on a file moves the clock, though no worker has looked at it.
-        self._own = -shared.taken  # the time that has passed, less what the workers' own readings have taken
+        self.delay_per_syscall = 0  # Each recorded system call advances the clock by this many nanoseconds.
+        self.boots = 0  # This counts the simulated restarts of the machine in this schedule.
+        self.sees_every_reading = False  # If true, every reading of the monotonic clock is a traced system call.
+        # This is how far the clock has moved only to give files their timestamps, without any worker reading it.
+        self.spent_on_file_times = 0
+        # This is the elapsed time minus `shared.taken`, which the workers advance themselves by reading the clock
+        # through the vDSO.
+        self._own = -shared.taken
         wall, monotonic = ((int(now) + _HEAD_START) * SECOND for now in (epoch or time.time(), time.monotonic()))
+        # This maps each clock ID to the time that the clock showed at the start of the schedule.
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
-        # Programs get a process's age from its start since the boot, and the second of the boot in /proc/stat.
+        # Programs compute a process's age from its start time since boot and the boot time in /proc/stat, so the boot
+        # clocks must agree with the real boot time.
         booted = int(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) * SECOND
         self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - booted)
-        self.skews: Counter[str] = Counter()  # how far each worker's wall clock is ahead
-        self.process_starts: dict[int, int] = {}  # by PID, as `now` was then
+        self.skews: Counter[str] = Counter()  # This says how far each worker's wall clock is ahead, by worker name.
+        self.process_starts: dict[int, int] = {}  # This maps a PID to the value of `now` when the process started.
+        # These four tables map an inode number to the file's virtual birth, access, modification and change times.
         self._born: dict[int, int] = {}
         self._accessed: dict[int, int] = {}
         self._modified: dict[int, int] = {}
@@ -62,10 +81,11 @@ class Clock:
 
     @property
     def now(self) -> int:
-        """Nanoseconds since the schedule began."""
+        """Returns the nanoseconds of virtual time since the schedule began."""
         return self._own + self.shared.taken
 
     def allow_readings(self) -> None:
+        """Renews the number of times that workers may read the monotonic clock without a traced system call."""
         self.shared.allow(0 if self.sees_every_reading else READINGS_UNSEEN)
 
     def _advance(self, nanoseconds: int) -> None:
@@ -80,10 +100,12 @@ class Clock:
         return clock_id in self._origins
 
     def read(self, clock_id: int = 0) -> int:
+        """Advances the time by one tick, so that no two readings are equal, and returns what the given clock shows."""
         self._advance(TICK)
         return self._origins[clock_id] + self.now
 
     def _stamp(self) -> int:
+        """Returns a wall-clock timestamp for a file. The tick that this takes does not count as a worker's reading."""
         self.spent_on_file_times += TICK
         return self.read()
 
@@ -94,20 +116,21 @@ class Clock:
         return self.skews[worker.name] if worker and self.skews and clock_id in _WALL_CLOCKS else 0
 
     def at(self, clock_id: int, moment: int) -> int:
-        """What this clock showed at a moment of the schedule."""
+        """Returns what the given clock shows `moment` nanoseconds after the start of the schedule."""
         return self._origins[clock_id] + moment
 
     def ticks_since_boot(self, moment: int) -> int:
         return self.at(time.CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
 
     def since_start(self, clock_id: int, moment: int, worker: Worker | None) -> int:
-        """For a moment by that worker's own clock."""
+        """Converts a time on one of the worker's own clocks, skew included, to nanoseconds since the schedule began."""
         return moment - self._origins[clock_id] - self.skew(worker, clock_id)
 
     def advance_to(self, moment: int) -> None:
         self._advance(max(0, moment - self.now))
 
     def created(self, inode: int, moment: int | None = None) -> None:
+        """Sets all four times of a new file, to `moment` if it is given and otherwise to the present."""
         stamp = self._stamp() if moment is None else self.at(time.CLOCK_REALTIME, moment)
         self._born[inode] = self._accessed[inode] = self._modified[inode] = self._changed[inode] = stamp
 
@@ -115,16 +138,17 @@ class Clock:
         self._modified[inode] = self._changed[inode] = self._stamp()
 
     def birth_and_change(self, inode: int) -> tuple[int, int]:
-        """Each is 0 if that was before the schedule began."""
+        """Returns a file's birth time and change time. A time from before the schedule began is returned as 0."""
         return self._born.get(inode, 0), self._changed.get(inode, 0)
 
     def copy_times(self, old: int, new: int) -> None:
         for times in (self._born, self._accessed, self._modified, self._changed):
             times.pop(new, None)
-            times |= {new: times[old]} if old in times else {}
+            if old in times:
+                times[new] = times[old]
 
     def restart(self) -> None:
-        """The machine has been off for a while, and has just booted. Only its wall clock has gone on."""
+        """Simulates a reboot: the wall clock skips the downtime, and the monotonic and boot clocks start again."""
         self._advance(_SECONDS_OFF * SECOND)
         self._origins |= dict.fromkeys((*_MONOTONIC_CLOCKS, *_BOOT_CLOCKS), _SECONDS_TO_BOOT * SECOND - self.now)
         self.boots += 1
@@ -132,25 +156,31 @@ class Clock:
 
     @property
     def booted_at(self) -> int:
-        """The second of the wall clock at which the machine booted."""
+        """Returns the wall-clock time, in seconds, at which the machine booted."""
         return (self._origins[time.CLOCK_REALTIME] - self._origins[time.CLOCK_BOOTTIME]) // SECOND
 
     def knows(self, inode: int) -> bool:
+        """Returns whether the file has virtual times, which it has once the schedule has created or changed it."""
         return inode in self._changed
 
     def changed(self, inode: int) -> None:
         self._changed[inode] = self._stamp()
 
     def set_times(self, inode: int, accessed: Stamp, modified: Stamp) -> None:
+        """Updates a file's virtual times after a `utime` system call."""
         self.changed(inode)
         for times, how in ((self._accessed, accessed), (self._modified, modified)):
             if how is Stamp.NOW:
                 times[inode] = self._changed[inode]
-            elif how is Stamp.GIVEN:  # The kernel has the worker's own time, so its answer is right.
+            # The kernel has stored the time that the worker gave, so `stat` needs no correction.
+            elif how is Stamp.GIVEN:
                 times.pop(inode, None)
 
     def was_read(self, before: os.stat_result) -> None:
-        """Move the time of access as a mount with `relatime` does, which is the default."""
+        """Updates a file's access time after a read, by the rules of `relatime`, which is Linux's default.
+
+        `before` is the file's status from before the read.
+        """
         inode, now = before.st_ino, self.at(time.CLOCK_REALTIME, self.now)
         if self.knows(inode):
             accessed = self._accessed.get(inode, before.st_atime_ns)
@@ -158,6 +188,7 @@ class Clock:
             self._accessed[inode] = now if accessed <= max(last_change, now - _DAY) else accessed
 
     def restamp(self, buffer: bytes, *, statx: bool) -> bytes:
+        """Returns a copy of a `stat` or `statx` result in which virtual times replace the file's real times."""
         inode_at, accessed_at, changed_at, modified_at = _STATX_LAYOUT if statx else _STAT_LAYOUT
         inode = struct.unpack_from("Q", buffer, inode_at)[0]
         result = bytearray(buffer)

@@ -1,30 +1,36 @@
-"""What a worker in a container is shown: its PID, its host name, and which processes there are."""
+"""Describes simulated containers, which change the PID, the host name and the processes that a worker sees."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_FIRST_NAMESPACE = 4026533000  # a number such as the kernel gives
+_FIRST_NAMESPACE = 4026533000  # Simulated PID namespaces are numbered from here, to look like the kernel's own.
 
 
 class ContainerKind(NamedTuple):
+    """Says how a container's host name and PID relate to those of the other workers."""
+
     has_own_name: bool
-    reuses_a_pid: bool  # that of the last worker before it, as when each is its container's first process
+    # If true, the worker sees an earlier worker's PID as its own, as when each is the first process in its container.
+    reuses_a_pid: bool
 
 
 KINDS = {
-    "same name": ContainerKind(False, False),
-    "own name": ContainerKind(True, False),
-    "same name and PID": ContainerKind(False, True),
-    "own name, same PID": ContainerKind(True, True),
+    "same name": ContainerKind(has_own_name=False, reuses_a_pid=False),
+    "own name": ContainerKind(has_own_name=True, reuses_a_pid=False),
+    "same name and PID": ContainerKind(has_own_name=False, reuses_a_pid=True),
+    "own name, same PID": ContainerKind(has_own_name=True, reuses_a_pid=True),
 }
 
 
 @dataclass(frozen=True, eq=False)
 class PidNamespace:
-    number: int  # in its schedule
-    host_name: str  # empty for the machine's own
-    is_a_machine: bool = False  # It has a kernel of its own too, as a client of NFS does.
+    """One simulated container or machine. Its workers cannot see the processes of any other."""
+
+    number: int  # This number identifies the namespace within its schedule.
+    host_name: str  # The name is empty if the container uses the real machine's host name.
+    is_a_machine: bool = False  # If true, the workers also seem to have their own kernel, as an NFS client does.
 
     @property
     def namespace(self) -> str:
+        """Returns the text that the symlink /proc/PID/ns/pid shows for a process in this namespace."""
         return f"pid:[{_FIRST_NAMESPACE + self.number}]"

@@ -1,8 +1,8 @@
-"""Speaks to a driver: a program in any language that takes one call a line, and answers each with one line.
+"""Talks to a driver: a program in any language that reads one call per line, and answers each with one line.
 
-A driver's worker starts as a fork of the Python template, and so gets the same filter, limits and container as any
-other. At its first order it replaces itself with the driver. The driver's start is therefore a part of that call, and
-can be paused like the rest of it.
+A driver's worker starts as a fork of the Python template, and so gets the same seccomp filter, resource limits and
+container as any other worker. On its first call the worker replaces itself with the driver. The driver's startup is
+therefore part of the first call, and can be paused like the rest of that call.
 """
 
 import json
@@ -17,9 +17,10 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.tasks import Channel, Worker
 
-_LONGEST_LINE = 65536  # In bytes.
-_LINES_SHOWN, _CHARACTERS_SHOWN = 8, 300  # These limit how much of a driver's output goes into a message.
-# Each call's status in a history after the answer yes, and after the answer no.
+_LONGEST_LINE = 65536  # A driver may print at most this many bytes in one line.
+# A message shows about this many lines of a driver's output, and this many characters of each line.
+_LINES_SHOWN, _CHARACTERS_SHOWN = 8, 300
+# This maps each call to two statuses for the history: one for the answer `yes`, and one for the answer `no`.
 _STATUSES = {
     "acquire": ("held", "busy"),
     "acquire_shared": ("held", "busy"),
@@ -32,11 +33,11 @@ _ONLY_ANSWERS = "Its standard output is only for its answers. Print anything els
 
 
 class DriverChannel:
-    """Takes the orders that a Python worker takes, and gives its answers in the same form."""
+    """Makes a driver look like a Python worker, by translating orders into lines and lines into answers."""
 
     def __init__(self, host: Host, worker: Worker, starter: Channel) -> None:
-        """`starter` leads to the Python process that is to become the driver."""
-        self.first_line: dict[str, Any] | None = None
+        """Creates the driver's pipes. `starter` is the channel to the Python process that will become the driver."""
+        self.first_line: dict[str, Any] | None = None  # This is the JSON object that the driver prints when it starts.
         self._host, self._worker = host, worker
         worker.is_a_driver = True
         self._starter: Channel | None = starter
@@ -44,7 +45,7 @@ class DriverChannel:
         self.descriptor, far_output = os.pipe()
         self._far_ends = [far_input, far_output]
         os.set_blocking(self.descriptor, False)
-        self._call = ""  # This is the line that the driver has yet to answer.
+        self._call = ""  # This is the call that the driver has yet to answer, or empty if there is none.
         self._unread = b""
 
     def send(self, *order: Any) -> None:
@@ -65,22 +66,26 @@ class DriverChannel:
                 raise UsageError("a driver has no Python object to call. It takes only the calls that it declares.")
 
     def receive(self) -> tuple[Any, bool] | None:
-        """The answer is None until a whole line has come. A driver's threads are never known to be at rest."""
+        """Reads the driver's output and returns `(answer, False)`, or None once the output is closed.
+
+        The answer is None until a whole line has arrived. The second value is always False, because a driver's threads
+        are never known to be idle.
+        """
         data = os.read(self.descriptor, _LONGEST_LINE)
         if not data:
             return None
         *lines, self._unread = (self._unread + data).split(b"\n")
         if len(self._unread) > _LONGEST_LINE:
-            raise self._wrong(f"prints a line of more than {_LONGEST_LINE:,} bytes. {_ONLY_ANSWERS}")
+            raise self._protocol_error(f"prints a line of more than {_LONGEST_LINE:,} bytes. {_ONLY_ANSWERS}")
         answer = None
         for line in filter(None, (each.decode("utf-8-sig", "replace").strip() for each in lines)):
             if self.first_line is None:
                 answer = self._take_the_first_line(line)
             elif self._call and self._is_an_answer(line):
                 answer = self._as_an_answer(line)
-            elif not self._worker.doomed:  # A program may say goodbye as it ends.
+            elif not self._worker.doomed:  # A driver that is being ended may print anything as it exits.
                 when = f"in answer to `{self._call}`" if self._call else "though no call is under way"
-                raise self._wrong(
+                raise self._protocol_error(
                     f"prints {self._quoted(line)} {when}. Each call takes one line: yes, no, or error and a text."
                     f" {_ONLY_ANSWERS}"
                 )
@@ -96,20 +101,23 @@ class DriverChannel:
             self.descriptor = -1
 
     def output(self) -> list[str]:
-        """The last lines of its standard error, and anything on its standard output that was not taken as a line."""
+        """Returns the driver's standard error and any unparsed standard output, cut to a few lines for a message."""
         self._read_the_rest()
         errors = Path(self._host.sandbox.pipes, f"{self._worker.pid}.stderr")
         text = b"\n".join((self._unread, errors.read_bytes() if errors.exists() else b"")).decode(errors="replace")
         lines = [self._shareable(line) for line in text.splitlines() if line.strip()]
-        if len(lines) > _LINES_SHOWN:  # Some runtimes put the cause before the stack, and some after it.
+        # Both ends are kept, because runtimes print an error's cause either before or after the stack trace.
+        if len(lines) > _LINES_SHOWN:
             lines[_LINES_SHOWN - 2 : -2] = ["..."]
         return lines
 
-    def with_output(self, story: str) -> str:
+    def with_output(self, message: str) -> str:
+        """Returns the message followed by the driver's output, if there is any."""
         output = self.output()
-        return "\n  ".join([f"{story} Its output:", *output]) if output else story
+        return "\n  ".join([f"{message} Its output:", *output]) if output else message
 
     def _ask(self, path: str, call: str) -> None:
+        """Sends a call to the driver. The first call starts the driver, and is written once its first line arrives."""
         self._call = call
         if self._starter:
             self._starter.send_descriptors(self._far_ends, "become_a_driver", path)
@@ -118,16 +126,19 @@ class DriverChannel:
             self._write_the_call()
 
     def _write_the_call(self) -> None:
-        with suppress(OSError):  # A death is noticed elsewhere.
+        with suppress(OSError):  # If the driver has died, the code that watches processes reports the death.
             os.write(self._input, f"{self._call}\n".encode())
 
     def _take_the_first_line(self, line: str) -> dict[str, Any] | None:
-        """Return it if it is all that was asked for."""
+        """Parses the JSON object that a driver prints first, and then sends the pending call.
+
+        If no call is pending, only the driver's startup was requested, and the object is returned as the answer.
+        """
         with suppress(ValueError, RecursionError):
             declared = json.loads(line)
             self.first_line = declared if isinstance(declared, dict) else None
         if self.first_line is None:
-            raise self._wrong(
+            raise self._protocol_error(
                 f"prints {self._quoted(line)} as its first line, which must be a JSON object such as {{}}."
                 f" {_ONLY_ANSWERS}"
             )
@@ -142,25 +153,30 @@ class DriverChannel:
         return word.rstrip(":") == "error" or line in ("yes", "no") or (word == "no" and self._may_follow_no(text))
 
     def _may_follow_no(self, text: str) -> bool:
+        """Returns whether `text` may follow `no`: any message for `verify`, or the holder's PID for an acquire."""
         return self._call.startswith("verify") or (self._call.startswith("acquire") and text.isdecimal())
 
     def _as_an_answer(self, line: str) -> Any:
+        """Converts the driver's line into the answer that a Python worker would give to the pending call."""
         call, self._call = self._call.partition(" ")[0], ""
         word, _, text = line.partition(" ")
-        if call not in _STATUSES:  # The answer to verify or prepare is its complaint.
+        if call not in _STATUSES:  # For `verify` and `prepare`, the answer is an error message, or empty on success.
             return "" if word == "yes" else text or f"{call} answers {word}."
         if word not in ("yes", "no"):
             return "raised", line, "error", 0
-        return _STATUSES[call][word == "no"], str(word == "yes"), "", int(text or 0)
+        after_yes, after_no = _STATUSES[call]
+        status = after_yes if word == "yes" else after_no
+        return status, str(word == "yes"), "", int(text or 0)
 
     def _quoted(self, line: str) -> str:
         return repr(self._shareable(line))
 
     def _shareable(self, line: str) -> str:
+        """Makes a line of the driver's output fit for a message: short, printable, and free of secrets."""
         return shortened(printable(self._host.shareable(self._host.sandbox.shorten(line))), _CHARACTERS_SHOWN)
 
-    def _wrong(self, story: str) -> UsageError:
-        return UsageError(self.with_output(f"the driver {story}"))
+    def _protocol_error(self, message: str) -> UsageError:
+        return UsageError(self.with_output(f"the driver {message}"))
 
     def _read_the_rest(self) -> None:
         with suppress(OSError):

@@ -1,4 +1,7 @@
-"""The seam between the tracer and the kinds of storage in `storage/`. Each call on a sandbox's file passes it."""
+"""The interface between the tracer and the storage models in `storage/`, such as NFS.
+
+Each system call on a file in the sandbox is described by a `FileCall`, which a storage model may run in its own way.
+"""
 
 import os
 from collections.abc import Callable, Generator
@@ -16,13 +19,15 @@ _AT_AN_OFFSET = ("pwrite64", "pwritev", "pwritev2")
 _WITH_A_POINTER_TO_THE_OFFSET = ("copy_file_range", "splice")
 _FLAGS_OF_ONE_WRITE = {os.RWF_DSYNC: os.O_DSYNC, os.RWF_SYNC: os.O_SYNC, os.RWF_APPEND: os.O_APPEND}
 
-Running = Generator[Step, int, int]  # It returns the result of the system call.
-Sign = Callable[[object], str]  # It gives a thing a short name, such that states which differ only in names are equal.
+Running = Generator[Step, int, int]  # A generator of this type runs one system call and returns its result.
+# A function of this type gives each distinct value a short name, so that states which differ only in arbitrary
+# identifiers get equal descriptions.
+Sign = Callable[[object], str]
 
 
 @dataclass(slots=True)
 class FileCall:
-    """One system call on a file of the sandbox. The last fields are filled in as it runs."""
+    """One system call on a file in the sandbox. The fields with defaults are filled in as the call runs."""
 
     task: Task
     spec: Spec
@@ -30,29 +35,32 @@ class FileCall:
     name: str
     detail: str
     file: Located
-    destination: str  # This is the second path of a rename or a link, and otherwise the file's own.
-    ruling: Ruling | None  # It is given if the call is to run with other arguments.
-    error: str  # This is the fault that the call is to meet, if any.
+    destination: str  # This is the second path of a rename or a link, and otherwise the path of `file`.
+    ruling: Ruling | None  # A ruling is present if the sandbox makes the call run with other arguments.
+    error: str  # This is the fault to inject into the system call, or empty for none.
     inode: int = 0
-    is_new: bool = False  # The call has created its file.
+    is_new: bool = False  # This is true if the system call created the file.
     writes: bool = False
-    is_buffered: bool = False  # Its write has not reached the file yet, and so changes none of the file's times.
-    truth: str = ""  # If the call got another answer than a local disk would give, this says what is really so.
+    # If true, the written data has not reached the file yet, so the file's times stay unchanged.
+    is_buffered: bool = False
+    # If the call got a different answer than a local disk would give, this text describes the real state.
+    truth: str = ""
 
     @property
     def descriptor(self) -> int:
         return as_int(self.arguments[self.spec.files[0][0] or 0])
 
     def flags(self) -> int:
-        """The flags with which its file was opened, and those that pwritev2 adds for one write."""
+        """Returns the flags with which the file was opened, plus any flags that `pwritev2` adds for this one write."""
         flags = procfs.flags_of(self.task.tid, self.descriptor)
         if self.spec.kernel_name == "pwritev2":
             for given, meaning in _FLAGS_OF_ONE_WRITE.items():
-                flags |= meaning if self.arguments[5] & given else 0
+                if self.arguments[5] & given:
+                    flags |= meaning
         return flags
 
     def end_of_its_write(self, length: int, size: int) -> int:
-        """The offset behind the bytes that the call has just written to a file that now has this size."""
+        """Returns the offset just past the `length` bytes that the call wrote. `size` is the file's size afterwards."""
         name, offset = self.spec.kernel_name, self.arguments[3]
         if self.flags() & os.O_APPEND:
             return size
@@ -63,34 +71,37 @@ class FileCall:
         return procfs.position_of(self.task.tid, self.descriptor)
 
 
-Perform = Callable[[FileCall], Running]  # It makes the call on the real file.
+Perform = Callable[[FileCall], Running]  # A function of this type makes the system call on the real file.
 
 
 class Description(NamedTuple):
-    """A storage's state in words, for a search that tells states apart."""
+    """The state of a storage model as text, which a search uses to tell states apart."""
 
-    setting: str = ""  # No schedule under one setting stands for a schedule under another.
-    shared: str = ""
+    setting: str = ""  # This names the model's options. Schedules under different options are never equivalent.
+    shared: str = ""  # This describes the state that all workers share.
 
 
 class Storage(Protocol):
-    def run(self, call: FileCall, perform: Perform) -> Running: ...
+    """A model of a file system that behaves differently from a local disk with the power on."""
+
+    def run(self, call: FileCall, perform: Perform) -> Running:
+        """Runs a system call under this model and returns its result. `perform` makes the call on the real file."""
 
     def note(self, syscall: Syscall) -> None:
-        """Take in the record of the call that has just run."""
+        """Receives the history's record of the system call that has just run."""
 
     def end_a_step(self) -> None:
-        """All workers are at rest. Do what happens by itself, as time passes or processes end."""
+        """Applies what happens by itself as time passes or processes end. It is called when all workers are at rest."""
 
     def complete(self, event: Event) -> None:
-        """Add to the step's event what a search or a report needs to know of the storage."""
+        """Adds to a step's event what a search or a report needs to know about the storage."""
 
     def sync_everything(self) -> None:
-        """Something outside the workers is about to change a file, or a worker has called sync."""
+        """Writes out all pending changes. It is called on `sync`, and before anything but a worker changes a file."""
 
     def describe(self, sign: Sign) -> Description: ...
 
     def describe_machine(self, worker: str, sign: Sign) -> str:
-        """What only this worker's machine knows."""
+        """Returns a description of the state that only this worker's machine has, such as its caches."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""What all workers share, whichever target they run, and what outlasts a schedule: the sandbox and the tracer."""
+"""Holds what all workers share, whichever target they run, and what outlasts a schedule: the sandbox and the tracer."""
 
 import ctypes
 import os
@@ -27,24 +27,31 @@ _SECONDS_BETWEEN_KILLS = 0.05
 
 
 class Listener(Protocol):
-    """Something outside the world that must be heard whenever the world waits. It may raise to end the run."""
+    """A source of outside messages, which the supervisor must read whenever it waits for workers."""
 
     def fileno(self) -> int: ...
 
-    def hear(self) -> None: ...
+    def hear(self) -> None:
+        """Handles the pending input. It may raise an exception to end the run."""
 
 
 class Host:
+    """The resources of one supervisor that last across schedules, such as the sandbox and the tracer."""
+
     def __init__(self, sandbox: Sandbox, listener: Listener, target: Target, secrets: Secrets) -> None:
         check_machine()
         self.secrets = secrets
         self.sandbox = sandbox
-        self.machine_wide_names: set[str] = set()  # the ports and abstract sockets that workers have bound
-        self.uses: set[str] = set()  # what any worker has asked the machine, such as the time of day
+        self.machine_wide_names: set[str] = set()  # These are the ports and abstract sockets that workers have bound.
+        # These are the kinds of information that any worker has asked the system for, such as the time of day.
+        self.uses: set[str] = set()
         self.listener = listener
         self._listening = listener.fileno()
-        self.spared: set[int] = set()  # our children that outlast a schedule: templates and servers
-        self.reapers: dict[int, Callable[[int], int]] = {}  # for a worker that is a template's child, by its PID
+        # These PIDs are the templates and servers, which are not killed after a schedule.
+        self.spared: set[int] = set()
+        # For each worker that is a template's child, this maps the PID to a function that has the template reap the
+        # worker.
+        self.reapers: dict[int, Callable[[int], int]] = {}
         self.tracer = Tracer()
         self.guard = Guard(sandbox, target.private, target.allow)
         self.blind_spots = self.guard.blind_spots
@@ -54,26 +61,32 @@ class Host:
         self.shared_clock = SharedClock()
         self.tracer.on_exec = self.shared_clock.install
         self.observer = Observer(self.reap)
+        # This is the reason why tracing is impossible, or empty if tracing works.
         self.denial = "" if BY_NUMBER else f"there is no system call table for {ptrace.MACHINE}"
-        self.why_unguarded: str | None = None  # why a process with no tracer cannot be guarded; None until tried
+        # This is the reason why an untraced process cannot be confined to the sandbox. It is empty if confinement
+        # works, and None until confinement has been tried.
+        self.why_unguarded: str | None = None
         self._changes: Changes | None = None
         self._core = claim_core()
         ptrace.libc.prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     @property
     def changes(self) -> Changes:
-        """Made only when needed, since closing it takes the kernel some milliseconds."""
+        """Returns the inotify watcher. It is created on first use, because closing one takes some milliseconds."""
         self._changes = self._changes or Changes()
         return self._changes
 
     def shareable(self, text: str) -> str:
-        """A target's words without any secret, and without the stray bytes that cannot be sent or stored as text."""
+        """Returns text from a target with secrets masked, and with bytes that are not valid text escaped."""
         service = self.guard.network.service
         text = service.without_secrets(text) if service else text
         return self.secrets.mask(text).encode(errors="backslashreplace").decode()
 
     def reap(self, pid: int) -> int:
-        """A zombie is alive to `kill(pid, 0)`, so a death is not over before this."""
+        """Reaps a worker's process and returns its exit status.
+
+        A death is not complete before the process is reaped, because `kill(pid, 0)` reports a zombie as alive.
+        """
         if reaper := self.reapers.pop(pid, None):
             return reaper(pid)
         with suppress(ChildProcessError):
@@ -81,7 +94,10 @@ class Host:
         return 0
 
     def wait(self, descriptors: list[int], timeout: float) -> list[int]:
-        """Return the descriptors that are ready. Meanwhile, the calls of processes with no tracer are answered."""
+        """Waits up to `timeout` seconds and returns the file descriptors that are ready.
+
+        While waiting, it serves the listener and answers the seccomp notifications of untraced processes.
+        """
         notified = self.notifications.descriptor
         watched, end = [self._listening, notified, *descriptors], time.monotonic() + timeout
         while True:
@@ -94,10 +110,10 @@ class Host:
             self.notifications.serve()
             timeout = end - time.monotonic()
             if len(ready) > 1 or timeout <= 0:
-                return ready  # A list that is not empty tells the caller that a process has moved.
+                return ready  # The list includes `notified`, so the caller sees that a process has made progress.
 
     def end_processes(self) -> None:
-        """End every process of the run that is not spared, and wait until each has gone."""
+        """Kills every process of the run except templates and servers, and waits until all of them have gone."""
         self.observer.forget_all()
         while True:
             traced = {task.pid for task in self.tracer.tasks.values()}

@@ -1,4 +1,4 @@
-"""Starts one target's workers: from templates that have imported it, or in fresh interpreters."""
+"""Starts the workers of one target, either by forking a template or in fresh interpreters."""
 
 import os
 import resource
@@ -28,16 +28,16 @@ from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import AnyChannel, Channel, Worker
 
-_SECONDS_BETWEEN_LOOKS = 0.5  # at the time, while an import runs
+_SECONDS_BETWEEN_LOOKS = 0.5  # While an import runs, its time limit is checked at this interval.
 _LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 2**28, resource.RLIMIT_DATA: 2**31}
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = "import sys; sys.path.insert(0, sys.argv.pop()); from lockfuzz.worker.serve import main; main()"
-# The shell waits for its input to close, so that the tracer is in place before Python starts.
+# This shell script waits for its input to close before it runs Python, so that the tracer can attach first.
 _GATE = 'read -r _; exec "$@" </dev/null'
 
 
 class Start(Enum):
-    """How a worker comes to be."""
+    """The way in which a worker's process is started."""
 
     FORKED = "forked after the target's import"
     LATE = "forked before the target's import"
@@ -49,18 +49,22 @@ class Calling:
     """What a worker must be told before it can call the target."""
 
     recipe: Recipe = field(default_factory=Recipe)
-    busy_was_learned: bool = False
-    late_imports: tuple[str, ...] = ()  # what the target imports only when it is called
+    busy_was_learned: bool = False  # If true, lockfuzz guessed which exceptions mean busy, and the user named none.
+    late_imports: tuple[str, ...] = ()  # These are the modules that the target imports only when it is called.
     uses_random: bool = False
 
 
 class Greeting(NamedTuple):
+    """The first message that a new worker thread sends to the supervisor."""
+
     pid: int
     tid: int
-    line_address: int  # where the thread keeps its current source line
+    line_address: int  # This is the address of the buffer in which the thread keeps its current source line, or 0.
 
 
 class StartError(UsageError):
+    """The target could not be started, imported or prepared. `missing` names a module that was not found."""
+
     def __init__(self, message: str, missing: str | None = None) -> None:
         super().__init__(message)
         self.missing = missing
@@ -68,44 +72,54 @@ class StartError(UsageError):
 
 @dataclass(eq=False)
 class _Interpreter:
+    """A Python process that is a template, or that is not yet a worker."""
+
     pid: int
     channel: Channel
-    setup: object = None
+    setup: object = None  # This is the configuration that was last sent to the process, kept to avoid sending it again.
 
 
 class Launcher:
     def __init__(
         self, host: Host, target: Target, workspace: Workspace, patience: float, service: Service | None = None
     ) -> None:
-        """`service` is one that has started before the import, which may then use it."""
+        """Sets up the launcher without starting a process. `patience` is the time limit for an import, in seconds.
+
+        `service` is a server that was started before the import, so that the import may use it.
+        """
         self.service = service
         self._runs_a_command = bool(target.command) and not target.is_a_driver
         self._runs_a_driver = target.is_a_driver
-        # Where each call is a program of its own, a fresh interpreter would differ in nothing from a fork.
+        # If every call runs an external program, a fresh interpreter behaves exactly like a fork of the template.
         self.runs_only_programs = all(each.command for each in target.routines or [target])
         self._runs_a_race = bool(target.operations)
         self.argv = tuple(shlex.split(target.argv))
-        address = service.address if service else host.sandbox.spell(RESOURCES[0], "", "")
+        address = service.address if service else host.sandbox.path_for(RESOURCES[0], "", "")
         settings = (each.partition("=") for each in target.env)
         self._environment = {name: value.replace("{path}", address) for name, _, value in settings}
         self.host = host
         sandbox = self.sandbox = host.sandbox
         self.import_patience = patience
         self.has_prepare = False
-        self.keeps_real_start = False  # its import reads when its process started, and is shown the real time
-        # A worker in a container imports the target anew, unless that import was seen not to ask who it is.
+        # If the import reads its process's start time, it sees the real one, so workers must be shown real start times
+        # too.
+        self.keeps_real_start = False
+        # If true, a worker in a container imports the target again, unless an earlier import in such a container did
+        # not ask for its identity (its PID or host name).
         self.imports_in_containers = False
-        self._asks_in_its_import: dict[object, bool] = {}  # For each kind of place where a worker may be.
+        # For each result of `_kind_of_identity`, this says whether the import asked for the PID or the host name.
+        self._asks_in_its_import: dict[object, bool] = {}
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
-        self.has_threads = False  # that its import starts. A filter must then be in place before that
+        # If the import starts threads, the seccomp filter must be installed first so that they inherit it.
+        self.has_threads = False
         self._has_a_server = bool(target.needs)
         self._allows_a_server = bool(target.allow)
         self._has_private_paths = bool(target.private)
         self._request = {
-            **self._place_of(target),
-            "operations": [self._place_of(each) for each in target.operations],
-            "prepare": target.prepare and self._place_of(target.prepare),
-            "observe": target.observe and self._place_of(target.observe),
+            **self._source_of(target),
+            "operations": [self._source_of(each) for each in target.operations],
+            "prepare": target.prepare and self._source_of(target.prepare),
+            "observe": target.observe and self._source_of(target.observe),
             "ready": target.ready,
             "setup": target.setup,
             "argv": self.argv,
@@ -117,11 +131,11 @@ class Launcher:
         }
 
     def load(self) -> dict[str, Any]:
-        """Import the target for the first time, and return what it says of itself."""
+        """Imports the target for the first time, in what becomes a template, and returns facts about the target."""
         first = self._launch(traced=not self.host.denial)
         self._confine(first, seccomp.guard_filter(traced=True, looks=True))
         self.host.denial = self.host.denial or ptrace.why_unreadable(first.pid)
-        if self.host.denial:  # only now known
+        if self.host.denial:  # This first attempt may have revealed that tracing is denied.
             self._end(first)
             first = self._launch_without_a_tracer()
         with watching_import(self.host, first.pid) as seen:
@@ -139,18 +153,18 @@ class Launcher:
         return facts
 
     def prepare(self) -> None:
-        """Have the target make what must be in the sandbox when a schedule starts."""
+        """Runs the target's `prepare` in a template, to create the files that each schedule starts with."""
         first = next(iter(self._templates.values()))
-        paths = [self.sandbox.spell(name, "", "") for name in RESOURCES]
+        paths = [self.sandbox.path_for(name, "", "") for name in RESOURCES]
         if error := self._ask(first, "prepare", paths, self.sandbox.locks):
             raise StartError(f"its prepare {self.host.shareable(error)}")
 
     def prepare_once(self, service: Service | None) -> None:
-        """In a process of its own, so that no worker inherits a connection."""
+        """Runs the target's `prepare` in its own process, so that no worker inherits a connection that it opens."""
         if service:
             service.before_preparing()
         self.service = service
-        address = service.address if service else self.sandbox.spell(RESOURCES[0], "", "")
+        address = service.address if service else self.sandbox.path_for(RESOURCES[0], "", "")
         interpreter = self._launch(traced=not self.host.denial)
         try:
             self._guard(interpreter, traced=not self.host.denial)
@@ -161,6 +175,7 @@ class Launcher:
             self._end(interpreter)
 
     def _have_it_prepare(self, interpreter: _Interpreter, address: str) -> Any:
+        """Runs `prepare` in the interpreter, or in the driver that it becomes, and returns any error message."""
         if not self._runs_a_driver:
             return self._ask(interpreter, "prepare", [address], self.sandbox.locks, doing="prepare")
         worker = Worker("", self.sandbox.locks, interpreter.pid)
@@ -176,17 +191,20 @@ class Launcher:
     def start_worker(
         self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
     ) -> tuple[AnyChannel, Greeting]:
-        """`number` counts the schedule's workers."""
+        """Starts a worker's process, and returns its channel and its first message.
+
+        `number` is the seed for the worker's `random` module. With `lines`, the worker keeps track of its source line.
+        """
         host_name = worker.container.host_name if worker.container else ""
-        container = (seccomp.identity_filter(), host_name) if worker.is_elsewhere else None
+        container = (seccomp.identity_filter(), host_name) if worker.has_another_identity else None
         if self.runs_only_programs:
             start, lines = Start.FORKED, lines and not self._runs_a_driver
         elif container and start is Start.FORKED and self._imports_anew(worker):
             start = Start.LATE
         if start is not Start.FORKED or (start, traced) not in self._templates:
-            self.host.shared_clock.allow(0)  # an import runs in real time
+            self.host.shared_clock.allow(0)  # An import runs in real time, so it must not read the virtual clock.
         if start is Start.FRESH:
-            fresh = self._prepare(calling, traced=traced, imports=not container)
+            fresh = self._start_interpreter(calling, traced=traced, imports=not container)
             self._configure(fresh, calling, traced, lines)
             channel, greeting = fresh.channel, Greeting(*self._ask(fresh, "begin", container))
         else:
@@ -194,8 +212,9 @@ class Launcher:
             self._configure(template, calling, traced, lines)
             channel, greeting = self._fork(template, container)
         if container and start is not Start.FORKED:
-            self._asks_in_its_import[self._kind_of(worker)] = worker.has_asked_in_its_import
-        worker.runs_programs, worker.lives_for_one_hold = self.runs_only_programs, calling.recipe.release == BY_EXITING
+            self._asks_in_its_import[self._kind_of_identity(worker)] = worker.has_asked_in_its_import
+        worker.runs_programs = self.runs_only_programs
+        worker.lives_for_one_hold = calling.recipe.release == BY_EXITING
         worker.runs_a_command, worker.runs_a_race = self._runs_a_command, self._runs_a_race
         if self._runs_a_driver:
             worker.folder = str(self._request["working_folder"])
@@ -205,9 +224,11 @@ class Launcher:
         return channel, greeting
 
     def _imports_anew(self, worker: Worker) -> bool:
-        return self.imports_in_containers and self._asks_in_its_import.get(self._kind_of(worker), True)
+        """Returns whether a worker in a container, or on a restarted machine, must import the target itself."""
+        return self.imports_in_containers and self._asks_in_its_import.get(self._kind_of_identity(worker), True)
 
-    def _kind_of(self, worker: Worker) -> object:
+    def _kind_of_identity(self, worker: Worker) -> object:
+        """Returns True for a worker on its own machine, False for one in a container, and None for any other."""
         return worker.container and worker.container.is_a_machine
 
     def close(self) -> None:
@@ -218,7 +239,9 @@ class Launcher:
 
     def _template(self, calling: Calling, start: Start, traced: bool) -> _Interpreter:
         if (start, traced) not in self._templates:
-            self._keep(self._prepare(calling, traced=traced, imports=start is Start.FORKED), start, traced=traced)
+            self._keep(
+                self._start_interpreter(calling, traced=traced, imports=start is Start.FORKED), start, traced=traced
+            )
         return self._templates[start, traced]
 
     def _keep(self, template: _Interpreter, start: Start, *, traced: bool) -> None:
@@ -236,7 +259,8 @@ class Launcher:
         self.host.reapers[greeting.pid] = partial(self._ask, template, "reap")
         return channel, greeting
 
-    def _place_of(self, target: Target) -> dict[str, str]:
+    def _source_of(self, target: Target) -> dict[str, str]:
+        """Returns what a worker needs to find the target: its source, its command, or the path of its pickle."""
         return {"source": target.source, "command": target.command, "pickle": self._store(target.pickled)}
 
     def _store(self, pickled: bytes) -> str:
@@ -246,9 +270,12 @@ class Launcher:
             file.write(pickled)
         return file.name
 
-    def _prepare(self, calling: Calling, *, traced: bool, imports: bool) -> _Interpreter:
+    def _start_interpreter(self, calling: Calling, *, traced: bool, imports: bool) -> _Interpreter:
+        """Starts an interpreter and installs its seccomp filters. With `imports`, it also imports the target."""
         interpreter = self._launch(traced=traced)
         try:
+            # The full tracing filter is installed after the import, unless the import starts threads that must inherit
+            # it.
             filters_first = self.has_threads or not imports
             if not (traced and filters_first):
                 self._guard(interpreter, traced=traced)
@@ -264,7 +291,7 @@ class Launcher:
         return interpreter
 
     def can_do_without_tracer(self) -> bool:
-        """Whether this machine can keep a process from doing harm without tracing it."""
+        """Returns whether this machine can confine a process to the sandbox without tracing the process."""
         if self.host.why_unguarded is None:
             probe = self._launch(traced=False)
             self._guard(probe, traced=False)
@@ -289,7 +316,7 @@ class Launcher:
         return interpreter
 
     def _guard(self, interpreter: _Interpreter, *, traced: bool) -> None:
-        """From here on, each call of the process that could change something outside the run is ruled on."""
+        """Installs a seccomp filter that lets the supervisor vet each system call that could reach outside the run."""
         host = self.host
         if traced:
             self._confine(interpreter, seccomp.guard_filter(traced=True, looks=host.guard.files.is_in_use))
@@ -297,7 +324,7 @@ class Launcher:
             host.why_unguarded = self._listen_to(interpreter)
 
     def _listen_to(self, interpreter: _Interpreter) -> str:
-        """Return what went wrong, if anything."""
+        """Makes an untraced interpreter send seccomp notifications to the host. Returns why that failed, or ""."""
         if ptrace.MACHINE not in NUMBERS or not is_at_least(notifications.OLDEST_KERNEL):
             return "this kernel's seccomp cannot ask before a call"
         program, number = seccomp.guard_filter(traced=False), NUMBERS[ptrace.MACHINE]["seccomp"]
@@ -316,11 +343,13 @@ class Launcher:
         return seccomp.trace_filter(sends=self._has_a_server or self._allows_a_server)
 
     def _launch(self, *, traced: bool) -> _Interpreter:
+        """Spawns a Python interpreter that waits for orders. If attaching the tracer fails, sets `host.denial`."""
         channel = Channel()
         gate, opener = os.pipe()
         environment = {"PYTHONUSERBASE": site.getuserbase(), **os.environ, **self.sandbox.environment()}
         environment |= self._environment
-        traceback_file, appending = self.host.guard.source_lines.traceback_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        traceback_file = self.host.guard.source_lines.traceback_file
+        appending = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         os.chdir(self.sandbox.locks if os.path.isdir(self.sandbox.locks) else self.sandbox.scratch)
         pid = os.posix_spawn(
             "/bin/sh",
@@ -341,7 +370,7 @@ class Launcher:
         channel.far_end.close()
         os.close(gate)
         for limit, most in _LIMITS.items():
-            with suppress(OSError, ValueError):  # already lower
+            with suppress(OSError, ValueError):  # Setting a limit fails if the existing hard limit is already lower.
                 resource.prlimit(pid, limit, (most, most))
         try:
             if traced:
@@ -357,6 +386,7 @@ class Launcher:
             os.kill(interpreter.pid, signal.SIGKILL)
 
     def _confine(self, interpreter: _Interpreter, program: bytes) -> None:
+        """Installs a seccomp filter in a traced interpreter. A failure is recorded in `host.denial`."""
         if not self.host.denial:
             self.host.denial = self._ask(interpreter, "confine", program)
 
@@ -371,6 +401,7 @@ class Launcher:
         return facts
 
     def _configure(self, interpreter: _Interpreter, calling: Calling, traced: bool, lines: bool) -> None:
+        """Tells an interpreter how to call the target, unless it already has this configuration."""
         if interpreter.setup == (calling, lines):
             return
         interpreter.setup, recipe = (calling, lines), calling.recipe
@@ -408,6 +439,7 @@ class Launcher:
         return received[0]
 
     def _wait_for(self, channel: AnyChannel, doing: str = "import") -> None:
+        """Waits until the channel is readable, serving the tracer and the server meanwhile. Raises on a timeout."""
         service = self.service
         give_up = time.monotonic() + self.import_patience
         watched = [channel.descriptor, *self.host.tracer.descriptors()]

@@ -1,4 +1,4 @@
-"""The lock's files as a history shows them. They are listed again only after a step that may have changed that."""
+"""Lists the lock's files for the history, reading the sandbox only after a step that may have changed the list."""
 
 import os
 import stat
@@ -21,6 +21,7 @@ class Listing:
         self._files = None
 
     def after(self, syscalls: tuple[Syscall, ...]) -> tuple[File, ...]:
+        """Returns the lock's files as they are after a step that made the given system calls."""
         if self._may_have_changed(syscalls) or self._files is None:
             found = self._host.sandbox.files(None if self._traced else self._host.changes.watch)
             self._files = tuple(sorted((self._file(*each) for each in found), key=lambda file: (file.name, file.inode)))
@@ -36,7 +37,8 @@ class Listing:
         writes = [each for each in syscalls if each.writes]
         if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
             return bool(writes)
-        # A write leaves a file that has content as it was, by all that a history shows of it.
+        # A history shows only whether a file is empty, so writing bytes to a non-empty file leaves the listing as it
+        # is.
         full = {file.inode for file in self._files if not file.empty}
         last = {each.inode: each for each in writes}.values()
         return not all(each.inode in full and each.name == "write" and each.result[0] in "123456789" for each in last)

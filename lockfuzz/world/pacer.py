@@ -1,7 +1,7 @@
-"""Runs the workers until nothing more can happen, and lets their time pass.
+"""Runs the workers until nothing more can happen, and lets their virtual time pass.
 
-A step is over when every thread has answered, is stopped by the tracer, or sleeps in the kernel.
-That is read from the kernel, so a busy machine makes a step slower and never different.
+A step is over when every thread has answered, is stopped by the tracer, or sleeps in the kernel. The threads' states
+are read from the kernel instead of guessed from a timeout, so a busy machine makes a step slower but never different.
 """
 
 import re
@@ -17,28 +17,41 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Step, Task, Timer, Worker, WorkerThread
 from lockfuzz.world.watchers import Watcher
 
-FULL_PATIENCE = 3.0  # A call is hung after so many processor seconds.
-# Seconds between looks at /proc. Sooner finds a sleeper earlier, and takes the core from one that still runs.
+FULL_PATIENCE = 3.0  # A call counts as hung after it has used this many seconds of processor time.
+# These are the shortest and longest intervals, in seconds, between checks of the threads' states in /proc. A shorter
+# interval finds a sleeping thread sooner, but takes processor time from a thread that is still running.
 _FIRST_LOOK, _SLOWEST_LOOK = 0.0002, 0.004
-_SHORT_SLEEP = 1.0  # seconds; a longer one ends only when a schedule lets time pass
-_MOST_ROUNDS = 30  # of waiters that keep getting further, so that two that chase each other let a step end
-_SILENT_ROUNDS = 4  # sleeps in a row without a system call of interest, before a call counts as only waiting
-_MOST_WAKES = 300  # while time passes. Each costs real time, and with fewer a fast heartbeat ends a jump early
-_MOST_WAKES_IN_A_LEASE = 20_000  # a jump does not end early while a lease runs, up to so many
+_SHORT_SLEEP = 1.0  # A sleep of more than this many seconds ends only when the schedule lets time pass.
+# Waiting calls retry for at most this many rounds in a step, so that the step ends even if two calls keep reacting to
+# each other.
+_MOST_ROUNDS = 30
+# A call counts as only waiting after it sleeps this many times in a row without a recorded system call.
+_SILENT_ROUNDS = 4
+# Sleeping threads are woken at most this many times while time passes. Each wake costs real time, but with a lower
+# limit a fast heartbeat would end a clock jump early.
+_MOST_WAKES = 300
+# Until enough time has passed for a lease to expire, this limit on wakes applies instead of `_MOST_WAKES`.
+_MOST_WAKES_IN_A_LEASE = 20_000
 _TOO_RESTLESS = BlindSpot("a thread that wakes too often for its lease to be waited out")
-_EXACT_POLLS = 3  # of a waiter while time passes, before it oversleeps
-_FIRST_OVERSLEEP = SECOND // 4  # it doubles each time
-_LONGEST_BEAT = 86400  # seconds
-_SECONDS_FOR_A_SERVER = 120  # real ones, for one answer
-_NEARLY_DUE = SECOND // 50  # a sleeper this close to waking is woken for a thread that spins beside it
-_REAL_POLL, _REAL_WAIT = 0.3, 10.0  # without a tracer: the real seconds for a waiter's next look, and for a wait
-_SECONDS_BETWEEN_CHECKS = 0.1  # of the watchdog
-# A call that uses no processor time, and does not sleep either, is hung after so many real seconds and patiences.
+_EXACT_POLLS = 3  # While time passes, a waiting worker is woken on time this often, and after that is woken late.
+_FIRST_OVERSLEEP = SECOND // 4  # A worker's first lengthened sleep lasts this long, and each further one doubles.
+_LONGEST_BEAT = 86400  # A background thread that sleeps for more than this many seconds is not waited for.
+_SECONDS_FOR_A_SERVER = 120  # A server may take this many real seconds for one answer.
+# A sleeping thread this close to its deadline is woken if another thread of its worker is spinning.
+_NEARLY_DUE = SECOND // 50
+# Without a tracer, these are the most real seconds spent on waiting for a call's next poll, and on letting time pass.
+_REAL_POLL, _REAL_WAIT = 0.3, 10.0
+_SECONDS_BETWEEN_CHECKS = 0.1  # The watchdog checks for hung calls at this interval.
+# A call that neither uses processor time nor sleeps counts as hung after this many real seconds, plus this multiple of
+# the limit on processor time.
 _LAST_RESORT_SECONDS, _LAST_RESORT_PATIENCES = 20, 4
+# This matches the /proc wchan of a thread that may be sleeping between two polls.
 _POLLING = re.compile("sleep|poll|^0$")
 
 
 class Pacer:
+    """Decides when a step is over, wakes sleeping threads as virtual time passes, and detects hung calls."""
+
     def __init__(
         self,
         host: Host,
@@ -55,19 +68,19 @@ class Pacer:
         self.on_readable = on_readable
         self.on_hang = on_hang
         self.service: Service | None = None
-        self.seconds_to_expire = 0.0  # that any lease needs
-        self.workers: list[Worker] = []  # without those of which nothing is left
-        self.threads: dict[int, WorkerThread] = {}  # by descriptor
-        self.calling: list[WorkerThread] = []  # the oldest call first
+        self.seconds_to_expire = 0.0  # After this many seconds, any lease of the target has expired.
+        # These are the workers that still have a live process, even if only an orphaned child.
+        self.workers: list[Worker] = []
+        self.threads: dict[int, WorkerThread] = {}  # This maps each channel's file descriptor to its thread.
+        self.calling: list[WorkerThread] = []  # These threads have a call under way. The oldest call comes first.
         self.ended_calls = 0
-        self.longest_run = 0.0  # processor seconds
+        self.longest_run = 0.0  # This is the most processor time, in seconds, that workers took to come to rest.
         self.traced = watcher is host.tracer
-        self._seen_asleep: dict[
-            int, tuple[str, str]
-        ] = {}  # This has each thread's last look. The latest to run is last.
+        # This holds the last state read from /proc for each thread ID. The thread that ran most recently comes last.
+        self._seen_asleep: dict[int, tuple[str, str]] = {}
 
     def pump(self, timeout: float) -> bool:
-        """Handle what happens within the timeout, and say whether anything did."""
+        """Waits up to `timeout` seconds for events from workers or the server, and returns whether it handled any."""
         watched = self.watcher.descriptors()
         serviced = self.service.descriptors() if self.service else []
         ready = self.host.wait([*self.threads, *watched, *serviced], timeout)
@@ -82,7 +95,7 @@ class Pacer:
         return (must_drain and self.watcher.drain()) or bool(ready)
 
     def run(self) -> None:
-        """Until every thread is at rest, without moving the clock."""
+        """Runs the workers until every thread is at rest, without letting virtual time pass."""
         self._run_until_at_rest()
         while self.host.tracer.giving_way:
             if (task := self.host.tracer.giving_way.pop()).stopped is Step.GIVE_WAY:
@@ -92,14 +105,16 @@ class Pacer:
     def _run_until_at_rest(self) -> None:
         if self.service:
             self.service.catch_up()
-        elif not self._active() or (self.pump(_FIRST_LOOK) and not self._active()):  # as most steps go
+        # This fast path is enough for most steps.
+        elif not self._active() or (self.pump(_FIRST_LOOK) and not self._active()):
             return
         delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
         began = watchdog.began
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
                 delay = _FIRST_LOOK
-            # In this order: asking the service may pass on an answer, which wakes a worker.
+            # The server must be asked before the threads are checked, because asking it may pass on an answer that
+            # wakes a worker.
             elif not (self.service and self.service.busy()) and self._asleep(active) and not self.pump(0):
                 return
             else:
@@ -109,18 +124,18 @@ class Pacer:
             if not (self.service and self.service.busy() and self._asleep(active)):
                 self._check_on(active, watchdog)
             elif time.monotonic() - began < _SECONDS_FOR_A_SERVER:
-                watchdog.restart()  # a slow answer is no hang
+                watchdog.restart()  # Waiting for a slow server does not count as a hang.
             else:
                 raise TimeoutError(f"the server did not answer within {_SECONDS_FOR_A_SERVER} s")
 
     def settle(self) -> None:
-        """Run, then let the waiting calls try again, oldest first, while that gets any of them further."""
+        """Runs the workers to rest, then lets waiting calls retry, oldest first, as long as any makes progress."""
         self.run()
         self._retry_backgrounds()
         if not self.calling:
             return
         if not self.traced:
-            self._wait_really(1, _REAL_POLL)
+            self._wait_in_real_time(1, _REAL_POLL)
             return
         for _ in range(_MOST_ROUNDS):
             if not [worker_thread for worker_thread in list(self.calling) if self._retry(worker_thread)]:
@@ -128,20 +143,25 @@ class Pacer:
             self._retry_backgrounds()
 
     def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = _EXACT_POLLS) -> None:
-        """Wake each sleeper in turn. A paused worker sleeps on, as a stopped process does."""
+        """Advances the virtual clock by `seconds`, waking each sleeping thread or timer as its deadline comes.
+
+        A paused worker is not woken, just as a stopped process would not be. With `until_a_call_ends`, time stops early
+        when a call ends or a worker is paused. `exact_polls` is how often a waiting worker is woken exactly on time.
+        """
         if not self.traced:
-            self._wait_really(_EXACT_POLLS, min(seconds, _REAL_WAIT))
+            self._wait_in_real_time(_EXACT_POLLS, min(seconds, _REAL_WAIT))
             return
         end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
         server_step = _FIRST_OVERSLEEP
         at_least = self.clock.now + int(self.seconds_to_expire * SECOND)
-        for turn in range(_MOST_WAKES_IN_A_LEASE):
-            if turn >= _MOST_WAKES + exact_polls and self.clock.now >= at_least:
+        for count in range(_MOST_WAKES_IN_A_LEASE):
+            if count >= _MOST_WAKES + exact_polls and self.clock.now >= at_least:
                 return
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
-            # A server does not say when its timeouts end, so it is shown the time ever less often.
+            # A server does not reveal when its timeouts end, so the clock advances in doubling steps and the server
+            # sees each new time.
             if self.service and self.service.has_waiters and self.clock.now + server_step < min(moment, end):
                 self.clock.advance_to(self.clock.now + server_step)
                 server_step *= 2
@@ -159,7 +179,10 @@ class Pacer:
         self.host.blind_spots.note(_TOO_RESTLESS)
 
     def pass_time_until_it_acts(self, worker: Worker, beat: OpenCall) -> None:
-        """Until one of the worker's sleepers makes a system call of interest."""
+        """Lets time pass until a background thread of the worker makes a recorded system call or is paused.
+
+        `beat` is the record of the background thread's activity.
+        """
         for _ in range(_MOST_WAKES):
             deadline = min((each.deadline or 0 for each in worker.sleepers), default=None)
             if deadline is None or beat.syscalls or beat.paused_at:
@@ -169,7 +192,7 @@ class Pacer:
             self.pass_time(seconds)
 
     def end_call(self, worker_thread: WorkerThread) -> None:
-        """A pause lasts no longer than its call, though a child or a helper thread may outlive the call."""
+        """Ends the thread's call, and resumes any child process or helper thread that is still paused in the call."""
         self.unpause(worker_thread.worker, worker_thread.call)
         worker_thread.call = None
         self.calling.remove(worker_thread)
@@ -177,7 +200,8 @@ class Pacer:
 
     def unpause(self, worker: Worker, call: OpenCall | None) -> None:
         if call and call.paused_at:
-            on_resuming, call.paused_at, call.reported, call.on_resuming = call.on_resuming, None, None, None
+            on_resuming = call.on_resuming
+            call.paused_at = call.reported = call.on_resuming = None
             if on_resuming:
                 on_resuming()
             for task in list(worker.tasks.values()):
@@ -185,29 +209,37 @@ class Pacer:
                     self.host.tracer.wake(task)
 
     def next_wake(self, worker_thread: WorkerThread) -> float:
-        """Seconds until this thread's call would look again by itself."""
+        """Returns the seconds until the thread's call would wake up by itself, or 0 if it has no deadline."""
         task = self._sleeper_of(worker_thread)
         return (task.deadline - self.clock.now) / SECOND if task and task.deadline is not None else 0.0
 
     def _wake_time(self, task: Task | Timer, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
+        """Returns when to wake a sleeping thread or timer: at its deadline, or later if its worker only polls."""
         assert task.worker and task.deadline is not None
         is_spinning = task.call is not None and task.call.is_spinning
         extra = wakes.get(task.worker, 0) - (0 if is_spinning else exact_polls)
         if extra < 0 or task.worker.holds or task.deadline > end:
             return task.deadline
-        # One that holds nothing keeps no heartbeat, so it may oversleep: a day of polling takes a few rounds.
+        # A worker that holds no lock has no heartbeat to keep up, so it may be woken ever later. A day of polling then
+        # takes only a few rounds.
         return min(end, max(task.deadline, self.clock.now + (_FIRST_OVERSLEEP << extra)))
 
     def _sleepers(self) -> list[Task | Timer]:
         return [each for worker in self.workers if not worker.paused for each in worker.sleepers]
 
     def _sleeper_of(self, worker_thread: WorkerThread) -> Task | Timer | None:
+        """Returns the sleeping thread or timer that will next wake the thread's call, if there is one."""
         helpers = [each for each in worker_thread.worker.sleepers if each.call is worker_thread.call]
-        if worker_thread.task and worker_thread.task.deadline is not None:  # only a timer can cut its own sleep short
+        # If the calling thread itself sleeps, only a timer can wake it early, so helper threads are ignored.
+        if worker_thread.task and worker_thread.task.deadline is not None:
             helpers = [worker_thread.task, *(each for each in helpers if isinstance(each, Timer))]
         return min(helpers, key=lambda task: task.deadline or 0, default=None)
 
     def _retry(self, worker_thread: WorkerThread) -> bool:
+        """Lets a waiting call try again, by retrying its kernel lock or ending its short sleep.
+
+        Returns whether the call made progress, which means that it ended or saw something new.
+        """
         call = worker_thread.call
         if call is None or call.paused_at:
             return False
@@ -217,7 +249,7 @@ class Pacer:
             blocked = [task for task in tasks if task.stopped is Step.WAIT_FOR_LOCK and task.call is call]
             sleeper = None if blocked or worker_thread.worker.paused else self._sleeper_of(worker_thread)
             if sleeper and self.next_wake(worker_thread) <= _SHORT_SLEEP:
-                self._beat_until(sleeper)
+                self._run_heartbeats_before(sleeper)
                 self._wake_on_time(sleeper)
             elif not blocked:
                 break
@@ -229,7 +261,7 @@ class Pacer:
         return worker_thread.call is not call or len(call.seen) > seen
 
     def _retry_backgrounds(self) -> None:
-        """A thread that works for no call may wait for a kernel lock too."""
+        """Lets each thread that waits for a kernel lock outside any call try to take the lock again."""
         for worker in self.workers:
             main = worker.threads[0].task
             if len(worker.tasks) == 1 and worker.status is None and (not worker.holds or (main and main.resting)):
@@ -239,8 +271,8 @@ class Pacer:
                     self.host.tracer.wake(task)
                     self.run()
 
-    def _beat_until(self, task: Task | Timer) -> None:
-        """Give the holders' heartbeats the turns that fall before this sleeper's."""
+    def _run_heartbeats_before(self, task: Task | Timer) -> None:
+        """Wakes and runs the lock holders' background threads and timers that are due no later than `task`."""
         for _ in range(_MOST_WAKES):
             beats = [t for t in self._sleepers() if t.worker and t.worker.holds and not t.call]
             first = min(beats, key=lambda beat: beat.deadline or 0, default=None)
@@ -257,14 +289,18 @@ class Pacer:
     def _wake(self, sleeper: Task | Timer) -> None:
         if isinstance(sleeper, Timer):
             for task in sleeper.worker.tasks.values():
-                task.woke = task.woke if task.stopped else self.clock.now
+                if not task.stopped:
+                    task.woke = self.clock.now
             sleeper.fire(self.clock.now)
         else:
             sleeper.woke = self.clock.now
             self.host.tracer.wake(sleeper)
 
-    def _wait_really(self, polls: int, most_seconds: float) -> None:
-        """Without a tracer, a call that polls needs real time to look again."""
+    def _wait_in_real_time(self, polls: int, most_seconds: float) -> None:
+        """Waits in real time until each polling call has woken up `polls` times, or until a call ends.
+
+        Without a tracer there is no virtual clock, so a polling call needs real time to try again.
+        """
         give_up, ended = time.monotonic() + most_seconds, self.ended_calls
         for _ in range(polls):
             tids = [tid for worker_thread in self.calling for tid in self.watcher.awake(worker_thread.worker)]
@@ -276,8 +312,9 @@ class Pacer:
             self.run()
 
     def _active(self) -> list[Worker]:
+        """Returns the workers with a thread that is neither waiting for an order nor stopped by the tracer."""
         active = []
-        for worker in self.workers:  # spelled out, since this runs at every turn
+        for worker in self.workers:  # Plain loops are faster than a comprehension here, and this is a hot path.
             for task in worker.tasks.values():
                 if not (task.resting or task.stopped):
                     active.append(worker)
@@ -285,22 +322,26 @@ class Pacer:
         return active
 
     def _asleep(self, workers: list[Worker]) -> bool:
-        """Whether all their threads were asleep at one moment.
+        """Returns whether all threads of the workers were asleep at the same moment.
 
-        One thread may wake another that was already looked at. So after a thread that has run since its last look,
-        each of the others must be seen not to have. Those that ran last are likeliest to have run again, and go first.
+        One thread may wake another that was already checked. So whenever a thread has run since its last check, all the
+        other threads are checked again. The threads that ran most recently are the likeliest to have run again, so they
+        are checked first.
         """
         tids, known = [tid for worker in workers for tid in self.watcher.awake(worker)], self._seen_asleep
-        order = {tid: place for place, tid in enumerate(known)}
+        order = {tid: position for position, tid in enumerate(known)}
         looks_left = changes_left = len(tids)
         for tid in cycle(sorted(tids, key=lambda tid: -order.get(tid, len(order)))):
             activity = procfs.activity(tid, known.get(tid))
-            in_vfork = activity[0] == "D" and tid in self.host.tracer.tasks and self.host.tracer.tasks[tid].in_vfork
-            if (activity[0] not in "SZXT" and not in_vfork) or self._waits_for_an_allowed_server(tid):
+            state, _ = activity
+            in_vfork = state == "D" and tid in self.host.tracer.tasks and self.host.tracer.tasks[tid].in_vfork
+            if (state not in "SZXT" and not in_vfork) or self._waits_for_an_allowed_server(tid):
                 return False
             if activity != known.get(tid):
                 known.pop(tid, None)
-                known[tid], looks_left, changes_left = activity, len(tids), changes_left - 1
+                known[tid] = activity
+                looks_left = len(tids)
+                changes_left -= 1
             if changes_left < 0:
                 return False
             if not (looks_left := looks_left - 1):
@@ -308,19 +349,22 @@ class Pacer:
         return self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
 
     def _waits_for_an_allowed_server(self, tid: int) -> bool:
+        """Returns whether the thread may be waiting for an answer from a real server that the user has allowed."""
         task = self.host.tracer.tasks.get(tid)
         if not task or not task.call or task.patient_until < time.monotonic():
             return False
         return "futex" not in procfs.read(f"/proc/{tid}/wchan")
 
     def _check_on(self, active: list[Worker], watchdog: "_Watchdog") -> None:
+        """Checks on workers that have not come to rest, and reports them as hung if they have used up their time."""
         threads = {worker: self.watcher.awake(worker) for worker in active}
-        # A thread that spins may be waiting for a sleeper, or keeping one from Python's interpreter lock.
+        # A spinning thread may be waiting for a sleeping thread, or keeping it from Python's interpreter lock. So
+        # threads that are nearly due are woken.
         for task in self._sleepers():
             if task.worker in threads and (task.deadline or 0) <= self.clock.now + _NEARLY_DUE:
                 self._wake_on_time(task)
         extensions = sum(worker_thread.call.extensions for worker_thread in self.calling if worker_thread.call)
-        if extensions > watchdog.extensions:  # A long call that makes progress is not hung.
+        if extensions > watchdog.extensions:  # A long call is not hung as long as it keeps making progress.
             watchdog.restart()
         watchdog.extensions = extensions
         if watchdog.has_run_out([tid for tids in threads.values() for tid in tids]):
@@ -331,11 +375,15 @@ class Pacer:
 
 
 class _Watchdog:
-    """Counts processor time, which a busy machine does not stretch. Real time is only the last resort."""
+    """Measures how long workers have run, to detect a hang.
+
+    It counts processor time, the supervisor's included, because a busy machine does not inflate processor time. Real
+    time is only a last resort.
+    """
 
     def __init__(self, patience: float) -> None:
         self.patience = patience
-        self.extensions = 0  # The calls under way had so many at the last check.
+        self.extensions = 0  # This is the sum of `OpenCall.extensions` over the calls under way, as of the last check.
         self.restart()
 
     def restart(self) -> None:

@@ -1,4 +1,4 @@
-"""Which file a system call means."""
+"""Works out which file a system call refers to, from its path and file descriptor arguments."""
 
 import os
 import re
@@ -15,9 +15,11 @@ _OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/(\d+)(/.+)
 
 
 class Located(NamedTuple):
-    path: str  # absolute, or what /proc calls a pipe or a socket
-    handle: str  # a path through which we reach that very file
-    given: str = ""  # for a file that a call names: the absolute path, with any ".." still in it
+    """The file that a system call refers to."""
+
+    path: str  # This is the absolute path, or the name that /proc gives to a pipe or a socket.
+    handle: str  # Through this path the supervisor reaches the same file. For a file descriptor it is in /proc.
+    given: str = ""  # If the call names a path, this is that path made absolute, with any ".." still in it.
 
     @property
     def is_by_name(self) -> bool:
@@ -33,8 +35,12 @@ class Located(NamedTuple):
         return status.st_ino if (status := self.status()) else 0
 
 
-def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
-    descriptor_at, path_at = place
+def locate(tid: int, positions: FileArguments, arguments: Entry) -> Located:
+    """Returns the file that a system call of thread `tid` refers to.
+
+    `positions` says which arguments are the file descriptor and the path.
+    """
+    descriptor_at, path_at = positions
     path = "" if path_at is None or not arguments[path_at] else ptrace.read_text(tid, arguments[path_at])
     if not path.startswith("/"):
         descriptor = _AT_FDCWD if descriptor_at is None else as_int(arguments[descriptor_at])
@@ -44,7 +50,8 @@ def locate(tid: int, place: FileArguments, arguments: Entry) -> Located:
         path = f"{base.path}/{path}"
     elif not path.startswith(("/proc/", "/dev/")):
         return _by_name(path)
-    elif own := _OWN_DESCRIPTOR.fullmatch(path):  # as when a file without a name is linked into place
+    # A process uses a path such as /proc/self/fd/3 to link a nameless file into a folder, for example.
+    elif own := _OWN_DESCRIPTOR.fullmatch(path):
         base = _behind(f"/proc/{tid}/fd/{own[1]}")
         if not own[2] or not base.path:
             return base
@@ -59,6 +66,7 @@ def _by_name(path: str) -> Located:
 
 
 def _behind(handle: str) -> Located:
+    """Returns the file that a symlink in /proc leads to. The path is empty if the symlink has gone."""
     try:
         return Located(os.readlink(handle).removesuffix(_DELETED), handle)
     except (FileNotFoundError, ProcessLookupError):

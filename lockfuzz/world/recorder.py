@@ -1,4 +1,4 @@
-"""Writes down system calls, and stops a call where its action says."""
+"""Records the workers' system calls, and pauses or fails a call at the point that its action names."""
 
 import errno
 import os
@@ -18,39 +18,50 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
 from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 
-# A busy loop is made to sleep so long after so many system calls. A longer sleep may miss a short timeout.
-_SPIN_SLEEP, _TURNS_WHILE_SPINNING = SECOND // 100, 40
-_MOST_PER_STEP = 600  # system calls kept, so that a long wait does not fill a finding
+# A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
+# system calls. With a longer sleep, the call might miss a short timeout.
+_SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
+# After this many system calls in a step, only those that may write are recorded, so that a long wait does not fill a
+# finding.
+_MOST_PER_STEP = 600
 
 
 class _Watched(NamedTuple):
-    """A holder's request to the service. Whether it renews the lease shows only once the server has acted."""
+    """A lock holder's request to the server. Whether the request renews a lease is known only after the server acts."""
 
-    position: int
-    revision: int
-    since: float
+    position: int  # This is the request's index in `Recorder.syscalls`.
+    revision: int  # This is the revision of the server's data before the request.
+    since: float  # This is the time, in seconds, at which the sending thread last woke.
 
 
 class Recorder:
+    """Records the system calls of one schedule, and holds the state that the handlers in `intercept/` share."""
+
     def __init__(self, sandbox: Sandbox, clock: Clock, uses: set[str]) -> None:
         self.uses = uses
         self.sandbox = sandbox
         self.clock = clock
         self.syscalls: list[Syscall] = []
-        self.workers: dict[int, Worker] = {}  # by PID, the dead too
-        self.stand_ins: dict[int, int] = {}  # for a dead worker's PID, the live process that answers to it
-        self.mapped: dict[int, Worker] = {}  # the first worker to map each file, by its label
-        self.bound: dict[str, str] = {}  # the name or port of each socket that was bound
-        self.sessions: set[str] = set()  # the sockets that are connected to the service
-        self.allowed_sockets: set[str] = set()  # those that are connected to a server that the user allows
-        self.always_failing: dict[str, str] = {}  # the error that each of these system calls gives
-        self.argv: tuple[str, ...] = ()  # what /proc shows for a worker, if the user has said
-        self.turn: socket.socket | None = None  # at the names that are the whole machine's
-        self.clock_readers: dict[str, None] = {}  # the workers that have read the clock in this step
+        self.workers: dict[int, Worker] = {}  # This maps a PID to its worker, and includes dead workers.
+        # This maps a dead worker's PID to the unrelated process that appears to have the PID now.
+        self.stand_ins: dict[int, int] = {}
+        # This maps a file's inode label to the first worker that mapped the file into memory.
+        self.mapped: dict[int, Worker] = {}
+        self.bound: dict[str, str] = {}  # This maps each bound socket to its name or port.
+        self.sessions: set[str] = set()  # These sockets are connected to the server that stores the lock.
+        self.allowed_sockets: set[str] = set()  # These sockets are connected to a real server that the user allows.
+        self.always_failing: dict[str, str] = {}  # This maps a system call's name to the error that it always gives.
+        self.argv: tuple[str, ...] = ()  # This is the command line that /proc shows for a worker, if the user gave one.
+        # While open, this socket holds the machine-wide mutex for binding ports and abstract sockets.
+        self.turn: socket.socket | None = None
+        self.clock_readers: dict[str, None] = {}  # The keys are the workers that have read the clock in this step.
         self.has_a_service = False
-        self.newborn: Worker | None = None  # This worker is being started in a container, or after a restart.
-        self.storage: Storage | None = None  # It is None for a local disk with the power on.
-        self._read_only: set[tuple[int, int]] = set()  # Each is a PID and a descriptor.
+        # This is the worker that is now being started, if it is in a container or on a restarted machine.
+        self.newborn: Worker | None = None
+        # This is the storage model, or None for a local disk that never loses power.
+        self.storage: Storage | None = None
+        # Each pair is a PID and a file descriptor that the process opened read-only.
+        self._read_only: set[tuple[int, int]] = set()
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self._watched: _Watched | None = None
@@ -58,9 +69,9 @@ class Recorder:
         self._last_reading = self._moment_of_readings()
 
     def take_readings(self) -> frozenset[int]:
-        """The positions in this step of the system calls that came after a look at the clock, or after a sleep.
+        """Returns and clears the positions of this step's system calls that followed a clock reading or a sleep.
 
-        The position past the last system call stands for the end of the step.
+        The position just past the last system call stands for the end of the step.
         """
         self._note_any_reading()
         readings, self._readings = frozenset(self._readings), set()
@@ -72,48 +83,60 @@ class Recorder:
             self._readings.add(len(self.syscalls))
 
     def _moment_of_readings(self) -> int:
-        """Runtimes read the monotonic clock for their own mutexes, so it counts only if the lock has no other."""
+        """Returns a number that changes whenever a worker reads the clock or sleeps.
+
+        Runtimes read the monotonic clock for their own mutexes, so those readings count only if the lock has never read
+        the wall clock.
+        """
         monotonic = self.clock.shared.taken if WALL_CLOCK in self.uses else 0
         return self.clock.now - self.clock.spent_on_file_times - monotonic
 
     def watch_request(self, task: Task, revision: int) -> None:
-        """The one that is recorded next."""
+        """Marks the next recorded system call as a request that may renew a lease. `settle_request` checks it later."""
         self._watched = _Watched(len(self.syscalls), revision, task.woke / SECOND)
 
     def settle_request(self, service: Service) -> None:
+        """Marks the request from `watch_request` as a write if the server's data has changed since it was sent."""
         watched, self._watched = self._watched, None
         if watched and service.revision() != watched.revision:
             request = self.syscalls[watched.position]
             self.syscalls[watched.position] = replace(request, writes=True, since=watched.since)
 
     def label(self, inode: int, *, new: bool = False) -> int:
-        """Inodes are numbered as they appear, whether or not the file system reuses its numbers."""
+        """Returns the number by which a history refers to an inode. Inodes are numbered in order of appearance.
+
+        With `new`, the inode gets a fresh number, so that it makes no difference whether the file system reuses inodes.
+        """
         if inode and (new or inode not in self._labels):
             self._last_label += 1
             self._labels[inode] = self._last_label
         return self._labels.get(inode, 0)
 
     def owner_of(self, pid: int) -> Worker | None:
-        """The worker that is this process, or has started it."""
+        """Returns the worker that has this PID or that started the process, or None."""
         return self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.helpers), None)
 
     def pids_to_stand_in_for(self, name: str) -> list[int]:
-        """Of the last worker with this name that has died, unless a process answers to them already.
+        """Returns the PIDs of the last dead worker with this name, or none if another process has taken them over.
 
-        Where the lock is a program, any of its processes may be the one whose PID it has written down.
+        If the lock is an external program, it may have stored the PID of any of its processes, so the PIDs of all its
+        dead processes are included.
         """
         dead = [each for each in self.workers.values() if each.name == name and each.status is not None]
         if not dead or dead[-1].pid in self.stand_ins:
             return []
         worker = dead[-1]
+        if not worker.runs_programs:
+            return [worker.pid]
         living = {task.pid for task in worker.tasks.values()}
-        return [worker.pid, *(worker.helpers - living - {worker.pid} if worker.runs_programs else ())]
+        return [worker.pid, *(worker.helpers - living - {worker.pid})]
 
     def real_pid(self, asker: Task, pid: int) -> int:
+        """Returns the real PID for a PID that a thread uses. A worker in a container may see a false PID as its own."""
         return asker.worker.pid if asker.worker and pid and pid == asker.worker.shown_pid else pid
 
     def can_see(self, asker: Task, pid: int) -> bool:
-        """A process of another PID namespace has no number in this one."""
+        """Returns whether the asking thread can see the process. A process in another PID namespace is invisible."""
         owner = None if self.clock.boots and pid in self.stand_ins else self.owner_of(pid)
         return not (owner and asker.worker) or owner.container is asker.worker.container
 
@@ -122,18 +145,23 @@ class Recorder:
         return owner is not None and owner is not asker.worker and owner.is_other_user and owner.status is None
 
     def fail_as_always(self, task: Task, name: str) -> str:
+        """Marks the thread's call as faulted, and returns the error that the named system call always gives."""
         if call := task.call:
             call.faulted = True
         return self.always_failing[name]
 
     def fail_in_an_outage(self, task: Task, error: str) -> str:
+        """Marks the thread's system call as failed by an outage, and returns `error`."""
         task.fault = OUTAGE
         if call := task.call:
             call.faulted = True
         return error
 
     def note_opening(self, task: Task, descriptor: int, *, is_read_only: bool) -> None:
-        (self._read_only.add if is_read_only else self._read_only.discard)((task.pid, descriptor))
+        if is_read_only:
+            self._read_only.add((task.pid, descriptor))
+        else:
+            self._read_only.discard((task.pid, descriptor))
 
     def closes_a_read_only_file(self, task: Task, descriptor: int) -> bool:
         is_read_only = (task.pid, descriptor) in self._read_only
@@ -141,10 +169,12 @@ class Recorder:
         return is_read_only
 
     def at_a_line(self, task: Task) -> Script:
+        """Pauses a call whose worker signals that it has reached the source line at which it was told to stop."""
         if _has_counted_up_to(task.call, PauseTrigger, LINE):
             yield from self.before(task, LINE, "")
 
     def at_an_await(self, task: Task) -> Script:
+        """Cancels an async call whose worker signals that it has reached the await at which it was told to stop."""
         if _has_counted_up_to(task.call, InterruptTrigger, AWAIT):
             nth, _ = yield from self.before(task, AWAIT, "")
             self.record(task, AWAIT, "", "ok", nth)
@@ -154,7 +184,7 @@ class Recorder:
         return any(task and task.stopped is Step.WAIT_FOR_SIGCONT for task in tasks)
 
     def as_point(self, task: Task, name: str, file: str, detail: str = "") -> Script:
-        """Let a system call run as it is, as a pause point."""
+        """Runs a system call unchanged and records it. The system call is a pause point, but no fault can fail it."""
         nth, _ = yield from self.before(task, name, file, can_fail=False)
         result = yield Step.RUN
         self.record(task, name, file, outcome(result), nth, detail=detail)
@@ -168,7 +198,10 @@ class Recorder:
     def before(
         self, task: Task, name: str, file: str, detail: str = "", *, can_fail: bool = True
     ) -> Generator[Step, int, tuple[int, str]]:
-        """Fire the call's triggers for this point. Return the position in the call, and any error to inject."""
+        """Counts a system call that is about to run, and fires any pause or fault that is set for this point.
+
+        Returns the system call's number among those of the same name in the lock call, and the error to inject, if any.
+        """
         call = task.call
         if task.retrying is not None:
             return task.retrying, ""
@@ -176,8 +209,10 @@ class Recorder:
             return 0, ""
         yield from self.rest_if_spinning(task, call)
         nth = call.count(name, file)
+        if not call.triggers:
+            return nth, ""
         error = ""
-        for kind in FIRING_ORDER if call.triggers else ():
+        for kind in FIRING_ORDER:
             trigger = call.triggers.get(kind)
             if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name if can_fail else "", detail):
                 del call.triggers[kind]
@@ -187,10 +222,11 @@ class Recorder:
                 task.paused_in = None
         return nth, error
 
-    def rest_if_spinning(self, task: Task, call: OpenCall, turns: float = 1) -> Script:
-        call.turns_left -= turns
-        if call.turns_left < 0 and not call.extend_if_it_makes_progress():
-            call.turns_left, call.is_spinning = _TURNS_WHILE_SPINNING, True
+    def rest_if_spinning(self, task: Task, call: OpenCall, cost: float = 1) -> Script:
+        """Charges `cost` system calls to the call's budget, and puts the thread to sleep if it is in a busy loop."""
+        call.syscalls_left -= cost
+        if call.syscalls_left < 0 and not call.extend_if_it_makes_progress():
+            call.syscalls_left, call.is_spinning = _SYSCALLS_WHILE_SPINNING, True
             task.deadline = self.clock.now + _SPIN_SLEEP
             yield Step.SLEEP
 
@@ -209,18 +245,22 @@ class Recorder:
         is_private: bool = False,
         truth: str = "",
     ) -> None:
+        """Adds a finished system call to the current step, and updates the progress of the call that made it."""
         assert task.worker
         if self.clock.delay_per_syscall:
             self.clock.advance_to(self.clock.now + self.clock.delay_per_syscall)
         if call := task.call:
             call.syscalls += 1
-            sight = name, file, result, detail
-            call.has_made_progress |= writes or sight not in call.seen
+            summary = name, file, result, detail
+            call.has_made_progress |= writes or summary not in call.seen
             call.refusals += result in ("EEXIST", "EAGAIN", "EACCES") and name != "mkdir"
-            call.seen.add(sight)
-        if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):  # the model needs every write
+            call.seen.add(summary)
+        # Writes are recorded even beyond the limit, because the oracle's model needs every write.
+        if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):
             return
-        fault, task.fault = task.fault or (error if error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE) else ""), ""
+        fault, task.fault = task.fault, ""
+        if not fault and error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE):
+            fault = error
         thread = task.worker_thread.number if task.worker_thread else 0
         if call and call is task.worker.beat:
             thread = BACKGROUND
@@ -251,18 +291,24 @@ class Recorder:
             self.storage.note(self.syscalls[-1])
 
     def line_of(self, task: Task) -> str:
+        """Returns the thread's current source line, or the program's name for a child process in a race, or ""."""
         assert task.worker
         worker_thread = task.worker_thread or task.worker.threads[0]
         if worker_thread.line_address and task.pid != task.worker.pid and task.worker.runs_a_race:
             return f"the program {procfs.read(f'/proc/{task.pid}/comm').strip()}"
         if not worker_thread.line_address or task.pid != task.worker.pid:
             return ""
+        # The second half of the worker's line buffer is for the threads that the lock starts.
         address = worker_thread.line_address + (0 if task.worker_thread else LINE_BYTES)
         return os.fsdecode(ptrace.read(task.tid, address, LINE_BYTES).partition(b"\0")[0])
 
 
 def _has_counted_up_to(call: OpenCall | None, kind: type[Trigger], name: str) -> bool:
-    """A worker counts its own lines and awaits, and stops only at the one that a trigger names. Take its count."""
+    """Returns whether the call has a trigger at a line or an await, and if so advances the call's count to that point.
+
+    A worker counts its own lines and awaits, and stops only at the one that the trigger names. The supervisor never
+    sees the earlier ones, so it takes the count from the trigger.
+    """
     if not call or kind not in call.triggers or call.triggers[kind].at.syscall != name:
         return False
     call.counts[name] = call.counts[name, ""] = call.triggers[kind].at.nth - 1
@@ -270,6 +316,7 @@ def _has_counted_up_to(call: OpenCall | None, kind: type[Trigger], name: str) ->
 
 
 def outcome(result: int) -> str:
-    if result == -errno.EDEADLK:  # Python calls it by its other name.
+    """Returns the name of a system call's errno, or `ok` if the system call succeeded."""
+    if result == -errno.EDEADLK:  # Python's `errno.errorcode` would give the alias EDEADLOCK.
         return "EDEADLK"
     return errno.errorcode.get(-result, "interrupted") if result < 0 else "ok"

@@ -1,4 +1,4 @@
-"""Collects one step's deaths and replies: of the calls that ended in it, and of those that are still under way."""
+"""Collects the deaths and replies of one step, for calls that ended in the step and for calls still under way."""
 
 from collections.abc import Callable
 
@@ -8,14 +8,15 @@ from lockfuzz.world.tasks import OpenCall, Worker
 
 class Replies:
     def __init__(self) -> None:
-        self._replies: list[tuple[Reply, Worker | None]] = []  # with its worker, if the call has ended
+        # A reply is paired with its worker if the call has ended, and otherwise with None.
+        self._replies: list[tuple[Reply, Worker | None]] = []
         self.deaths: list[Death] = []
 
-    def ended(self, worker: Worker, reply: Reply) -> None:
+    def add_ended(self, worker: Worker, reply: Reply) -> None:
         self._replies.append((reply, worker))
 
-    def under_way(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
-        """It is reported if it has got further, or if the step was its own."""
+    def add_under_way(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
+        """Adds a `paused` or `waiting` reply if the call's state has changed, or if the action was for its thread."""
         progress = call.paused_at or "waiting"
         if progress != call.reported or (action.worker, action.thread) == (worker, thread):
             call.reported = progress
@@ -23,15 +24,19 @@ class Replies:
             reply = Reply(worker, status, thread, faulted=call.faulted, at=call.paused_at, line=line)
             self._replies.append((reply, None))
 
-    def of_a_beat(self, worker: Worker, beat: OpenCall, action: Action) -> None:
+    def add_background(self, worker: Worker, beat: OpenCall, action: Action) -> None:
+        """Adds a reply for the worker's background thread, which is either paused or has gone back to sleep."""
         if beat.paused_at:
-            self.under_way(worker.name, BACKGROUND, beat, action)
+            self.add_under_way(worker.name, BACKGROUND, beat, action)
         else:
             self._replies.append((Reply(worker.name, "rested", BACKGROUND, faulted=beat.faulted), None))
             worker.beat = None
 
     def take(self, count_descriptors: Callable[[Worker], int]) -> tuple[Reply, ...]:
-        """Descriptors are counted only now that each worker is at rest."""
+        """Returns the step's replies and clears them.
+
+        Open file descriptors are counted here instead of when a call ends, because by now every worker is at rest.
+        """
         taken, self._replies = self._replies, []
         replies = []
         for reply, worker in taken:

@@ -1,13 +1,13 @@
-"""The folder in which a lock lives, emptied before each schedule.
+"""The sandbox: the temporary folder in which a lock keeps its files, and which is reset before each schedule.
 
-    box/locks/   the resources, and the workers' working folder
-    box/home/    HOME and the XDG folders
-    box/tmp/, box/run/   TMPDIR and XDG_RUNTIME_DIR. Reports write ~ for these too
-    box/outside/ what the lock creates elsewhere, under its whole path
-    box/via, box/app.db, ...   symlinks, for naming a resource another way
-    scratch/     our own files, out of the lock's sight
+    box/locks/           holds the resources, and is the workers' working folder.
+    box/home/            is HOME and the XDG folders.
+    box/tmp/, box/run/   are TMPDIR and XDG_RUNTIME_DIR. Reports write ~ for both, as they do for HOME.
+    box/outside/         holds the files that the lock tries to create elsewhere, each under its full path.
+    box/via, box/app.db  are symlinks that give a resource a second path.
+    scratch/             holds lockfuzz's own files, out of the lock's sight.
 
-The path stays the same from one schedule to the next, because a target may remember it from its import.
+The sandbox's path stays the same from one schedule to the next, because a target may remember it from its import.
 """
 
 import fcntl
@@ -25,11 +25,12 @@ from lockfuzz.world.baseline import Baseline, remove, walk
 
 _PREFIX = "lockfuzz-"
 _MARKER = ".lockfuzz-sandbox"
-_MOST_LISTED = 100
-_MOST_NAMES = 2000  # then they are forgotten, so that memory stays flat
+_MOST_LISTED = 100  # If the saved tree has more entries than this, `Sandbox.files` lists only the changed files.
+_MOST_NAMES = 2000  # The cache of short names is cleared beyond this size, so that memory use stays flat.
 _FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
-# PIDs, timestamps, tokens, and the names that tempfile and sem_open make up differ from run to run.
+# This matches the parts of a name that differ from run to run: PIDs, timestamps, tokens, and the random names that
+# tempfile and sem_open make up.
 _VOLATILE = re.compile(r"(?<=tmp|mp-)[a-z0-9_]{8,}|(?<=/sem\.)\w{6}$|[0-9a-f]{8}(?:-?[0-9a-f])*|\d{3,}")
 _FOLDER_VARIABLES = {
     "home": ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
@@ -43,7 +44,10 @@ _TEMPORARY = ("tmp", "outside/tmp", "outside/var/tmp")
 
 class Sandbox:
     def __init__(self, parent: str, mask: Callable[[str], str] = str, *, is_for_a_race: bool = False) -> None:
-        """`mask` takes the secrets out of a text. A race is given the whole folder in the place of a resource."""
+        """Creates a sandbox in the folder `parent`. `mask` removes secrets from a text.
+
+        The operations of a race are given the whole `locks` folder instead of the path of a resource.
+        """
         self._mask = mask
         self._is_for_a_race = is_for_a_race
         parent = os.path.realpath(parent or tempfile.gettempdir())
@@ -57,12 +61,13 @@ class Sandbox:
         self.home = f"{self.box}/home"
         self.outside = f"{self.box}/outside"
         self.scratch = f"{self.root}/scratch"
-        self.dropped = f"{self.scratch}/dropped"  # This folder takes what the lock appends to real files.
+        self.dropped = f"{self.scratch}/dropped"  # This folder receives what the lock tries to append to real files.
         self.pipes = f"{self.scratch}/pipes"
         self._personal_folders = [f"{self.box}/{name}" for name in _FOLDER_VARIABLES]
         self.fixed_folders = frozenset((self.box, self.locks, *self._personal_folders))
-        # A restart empties the first of these, and two machines share none of the second.
+        # A restart of the machine empties these folders.
         self.folders_in_memory = tuple(f"{self.box}/{name}" for name in _IN_MEMORY)
+        # Each machine has its own copy of these folders, even on NFS.
         self.local_folders = tuple(f"{self.box}/{name}/" for name in (*_IN_MEMORY, *_TEMPORARY))
         self.ancestors = frozenset(map(str, PurePath(self.box).parents))
         for folder in (self.locks, *self._personal_folders, self.pipes):
@@ -71,7 +76,9 @@ class Sandbox:
         for link, destination in self._links.items():
             os.symlink(destination, link)
         self._baseline = Baseline(self.box)
-        self._written: set[str] = set()  # The paths that this schedule has changed, and the baseline's that any has.
+        # These are the paths that this schedule has changed, plus the paths in the baseline that any schedule has
+        # changed.
+        self._written: set[str] = set()
         self._names: dict[str, str] = {}
         self._layout = "missing", False
         self._prepared: set[str] = set()
@@ -82,7 +89,8 @@ class Sandbox:
         folders = {each: f"{self.box}/{name}" for name, variables in _FOLDER_VARIABLES.items() for each in variables}
         return folders | {"PWD": self.locks}
 
-    def spell(self, resource: str, alias: str, working_folder: str) -> str:
+    def path_for(self, resource: str, alias: str, working_folder: str) -> str:
+        """Returns the path that a target is given for a resource. `alias` chooses another path to the same file."""
         if self._is_for_a_race:
             return self.locks
         if alias == "relative":
@@ -93,21 +101,22 @@ class Sandbox:
         return path.startswith(self.box)
 
     def is_only_a_log(self, path: str) -> bool:
+        """Returns whether the path is a log file that the lock has only ever written to."""
         return is_log(path) and self.name_of(path) not in self._used_logs
 
     def note_used(self, log: str) -> None:
-        """A log that is read, locked or looked at is one of the lock's files, in this and every later schedule."""
+        """Notes that a log file was read, locked or examined. From then on it counts as one of the lock's files."""
         self._used_logs.add(self.name_of(log))
 
     def stand_in_file(self, text: str) -> str:
-        """The path of a new file, out of the lock's sight, that lasts for this schedule."""
+        """Writes the text to a new file that the lock cannot see, and returns its path. It lasts for this schedule."""
         descriptor, path = tempfile.mkstemp(dir=self.pipes)
         with open(descriptor, "w") as file:
             file.write(text)
         return path
 
     def stand_in_link(self, name: str) -> str:
-        """The path of a symlink to a file of this name. Both are the same for the whole schedule."""
+        """Returns the path of a symlink to an empty file called `name`. Both stay the same for the whole schedule."""
         link = f"{self.pipes}/link to {name}"
         if not os.path.lexists(link):
             os.close(os.open(f"{self.pipes}/{name}", os.O_CREAT, 0o600))
@@ -118,11 +127,11 @@ class Sandbox:
         self._written.update(paths)
 
     def note_prepared(self) -> None:
-        """Folders that `prepare` has made are no more the lock's than those of the start."""
+        """Notes the folders that exist after `prepare`, so that they are not listed among the lock's files."""
         self._prepared = {path for path, status in walk(self.box).items() if stat.S_ISDIR(status.st_mode)}
 
     def name_of(self, path: str) -> str:
-        """A short name that is the same in every run."""
+        """Returns a short name for the path, which is the same in every run and contains no secret."""
         name = self._names.get(path)
         if name is None:
             if len(self._names) > _MOST_NAMES:
@@ -134,19 +143,20 @@ class Sandbox:
         return name
 
     def name_outside(self, path: str) -> str:
-        """The path that the lock asked for, given the file that it got instead."""
+        """Returns the outside path that the lock asked for, given the sandbox path that it was redirected to."""
         return path.removeprefix(self.outside).removeprefix(self.dropped) or "/"
 
     def make_room_for(self, folder: str) -> str:
-        """Make the place in the sandbox for files of this outside folder, in this schedule and all later ones."""
-        place = PurePath(self.outside + folder)
-        for each in map(str, (*reversed(place.parents), place)):
+        """Creates and returns the sandbox folder that mirrors an outside folder. It is kept for all later schedules."""
+        mirror = PurePath(self.outside + folder)
+        for each in map(str, (*reversed(mirror.parents), mirror)):
             if each.startswith(self.outside) and each not in self._baseline:
                 os.makedirs(each, exist_ok=True)
                 self._baseline.add_folder(each)
-        return str(place)
+        return str(mirror)
 
     def shorten(self, text: str) -> str:
+        """Returns the text with the sandbox's paths replaced by short forms that are the same in every run."""
         text = text.replace(self.locks + "/", "").replace(self.outside, "")
         if self._is_for_a_race:
             text = text.replace(self.locks, "{path}")
@@ -155,9 +165,11 @@ class Sandbox:
         return text.replace(self.box, "..")
 
     def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
-        """All that a lock may own. `on_folder` hears of each folder before it is listed, where no tracer runs.
+        """Returns the path and status of every file and folder that may belong to the lock.
 
-        Of a large tree that `prepare` has made, only the files that some call has changed are listed.
+        If `prepare` has made a large tree, only the files that some call has changed are listed. Without a tracer those
+        changes are unknown, so the caller passes `on_folder`: the whole tree is then read, and `on_folder` is called
+        with each folder before the folder is listed.
         """
         fixed = self.fixed_folders
         is_large = len(self._baseline) > _MOST_LISTED and not on_folder
@@ -169,7 +181,7 @@ class Sandbox:
 
     @contextmanager
     def hiding(self, paths: list[str]) -> Iterator[None]:
-        """These files and folders are out of the workers' sight meanwhile."""
+        """Moves the given files and folders out of the workers' sight for the duration of the `with` block."""
         moves = [(path, f"{self.scratch}/hidden-{number}") for number, path in enumerate(sorted(paths, reverse=True))]
         for path, aside in moves:
             os.rename(path, aside)
@@ -182,7 +194,10 @@ class Sandbox:
                 remove(aside)
 
     def lay_out(self, path_is: str, *, usual_folders: bool) -> None:
-        """Start each schedule with the resources as the target wants them: missing, files or folders."""
+        """Makes each schedule start with the resources missing, as files or as folders, as `path_is` says.
+
+        With `usual_folders`, the home folder also starts with folders such as `.cache`.
+        """
         if self._layout == (path_is, usual_folders):
             return
         self._layout = path_is, usual_folders
@@ -195,12 +210,13 @@ class Sandbox:
                 os.mkdir(path)
             elif path_is == "file":
                 os.close(os.open(path, os.O_CREAT, 0o644))
-        for folder in _USUAL_FOLDERS if usual_folders else ():
-            os.makedirs(f"{self.home}/{folder}", exist_ok=True)
+        if usual_folders:
+            for folder in _USUAL_FOLDERS:
+                os.makedirs(f"{self.home}/{folder}", exist_ok=True)
         self.remember()
 
     def remember(self) -> None:
-        """Make what is there now the start of each schedule."""
+        """Saves the sandbox's current contents as the state that each schedule starts from."""
         self._baseline.remember()
 
     def reset(self) -> None:
@@ -221,6 +237,7 @@ class Sandbox:
         return found
 
     def _is_ours(self, path: str, status: os.stat_result) -> bool:
+        """Returns whether the path is a folder or symlink that was set up beforehand, and so is not the lock's."""
         if stat.S_ISDIR(status.st_mode):
             return path in self._baseline or path in self._prepared
         return path in self._links and stat.S_ISLNK(status.st_mode)
@@ -231,7 +248,7 @@ def is_log(path: str) -> bool:
 
 
 def claim_folder(parent: str) -> tuple[str, int]:
-    """A new folder, and the descriptor whose lock tells other runs that it is in use."""
+    """Creates a folder, and returns its path and a file descriptor whose `flock` tells other runs that it is in use."""
     root = tempfile.mkdtemp(prefix=_PREFIX, dir=parent)
     claim = os.open(root, os.O_RDONLY)
     try:
@@ -245,7 +262,7 @@ def claim_folder(parent: str) -> tuple[str, int]:
 
 
 def clear_leftovers(parent: str) -> None:
-    """Remove the folders of runs that were killed."""
+    """Removes the sandboxes that killed runs have left in `parent`."""
     for name in os.listdir(parent):
         root = f"{parent}/{name}"
         if name.startswith(_PREFIX) and os.path.exists(f"{root}/{_MARKER}"):

@@ -1,4 +1,4 @@
-"""What the world asks of a server that keeps a lock. The servers themselves are in `services/`."""
+"""Defines the interface to a server that stores a lock, such as Redis. The implementations are in `services/`."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -6,14 +6,16 @@ from typing import NamedTuple, Protocol
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
 
-LetGo = Callable[[], None]  # It lets a statement go on that is paused inside the server.
+LetGo = Callable[[], None]  # Calling a function of this type resumes a statement that is paused inside the server.
 
 
 class ServerRequest(NamedTuple):
-    command: str  # one word, which a pause point can name
+    """One request that a worker sends to the server."""
+
+    command: str  # This is the request's one-word name, such as SET, by which a pause point can refer to it.
     text: str
-    length: int  # in bytes, if another request follows it; otherwise 0
-    is_private: bool  # it concerns only its own session
+    length: int  # This is the request's length in bytes if another request follows in the same send, and otherwise 0.
+    is_private: bool  # If true, the request affects only the sender's own session.
 
 
 class Service(Protocol):
@@ -22,57 +24,61 @@ class Service(Protocol):
 
     @property
     def address(self) -> str:
-        """What a target gets in place of a path."""
+        """Returns the server's address, which a target is given instead of a path."""
 
     @property
     def has_waiters(self) -> bool:
-        """Whether a request waits in the server, perhaps with a timeout."""
+        """Returns whether any request is waiting inside the server, possibly with a timeout."""
 
     def is_at(self, socket_name: str) -> bool:
-        """Whether a worker that connects there reaches this service."""
+        """Returns whether a worker that connects to the named socket reaches this server."""
 
     def before_preparing(self) -> None:
-        """Raise UsageError if what the target's `prepare` does could not be restored."""
+        """Raises UsageError if the data that the target's `prepare` creates could not be restored for each schedule."""
 
     def remember(self) -> None:
-        """Make what the server has now the start of each schedule."""
+        """Saves the server's current data as the state that each schedule starts from."""
 
     def begin(self, clock: Clock) -> None:
-        """A schedule starts."""
+        """Gets the server ready for a new schedule that runs on the given clock."""
 
     def reset(self) -> None:
-        """The schedule's workers have gone. Leave nothing of them."""
+        """Clears everything that a schedule's workers left behind. It is called after the workers have ended."""
 
     def expect(self, worker: str) -> None:
-        """The next connection is this worker's."""
+        """Notes that the next connection to the server comes from the given worker."""
 
     def descriptors(self) -> list[int]:
-        """Readable when `pump` has work."""
+        """Returns the file descriptors that become readable when `pump` has work to do."""
 
-    def pump(self, ready: list[int]) -> None: ...
+    def pump(self, ready: list[int]) -> None:
+        """Passes data between the workers and the server, for the file descriptors that are ready."""
 
     def catch_up(self) -> None:
-        """The workers' clock may have moved."""
+        """Tells the server the workers' virtual time, which may have advanced."""
 
     def busy(self) -> bool:
-        """Whether the server is sure to say more without anyone's doing anything."""
+        """Returns whether the server is certain to send more data without any further request."""
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
-        """The request that these bytes from a worker begin, if they begin one."""
+        """Returns the request that starts the bytes a worker sends, or None if the bytes do not start a request."""
 
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
-        """Tell of each store of the worker's next request, and pause it at the one numbered `pause_at`, if any."""
+        """Calls `on_store` each time the worker's next request is about to write inside the server.
+
+        The request is paused before write number `pause_at`, unless `pause_at` is 0.
+        """
 
     def revision(self) -> int:
-        """A number that moves when a worker's request changes what the server stores."""
+        """Returns a number that changes whenever a worker's request changes the server's data."""
 
     def spoil(self, worker: str, how: str) -> None:
-        """Lose the worker's next request, or its reply."""
+        """Drops the worker's next request or the reply to it, as `how` says."""
 
     def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The workers whose lock was lost since the last look, and those that may have one."""
+        """Returns the workers that lost their lock since the last call, and the workers that may hold a lock."""
 
     def disrupt(self, how: str, worker: str) -> bool:
-        """End or stall sessions, and say whether there were any."""
+        """Ends, stalls or resumes the worker's sessions, as `how` says. Returns whether the disruption applied."""
 
     def without_secrets(self, text: str) -> str: ...

@@ -20,7 +20,10 @@ class SourceLines:
         self.traceback_file = Path(traceback_file)
 
     def ask(self, tid: int) -> Callable[[], str]:
-        """Signal the thread to write down its stack. Call the result once the thread has gone on, to get the line."""
+        """Signals the thread to write its stack to a file, and returns a function that gives the thread's source line.
+
+        The thread writes its stack only when it runs again, so call the function after the thread has resumed.
+        """
         pid = procfs.process_of(tid)
         program = procfs.program_of(pid)
         in_the_program = f"in the program {os.path.basename(program)}"
@@ -31,6 +34,7 @@ class SourceLines:
         return partial(self._line_after, offset, in_the_program)
 
     def _line_after(self, offset: int, default: str) -> str:
+        """Returns the target's innermost line in the first stack that was written after `offset`, or else `default`."""
         stacks = self.traceback_file.read_bytes()[offset:].decode(errors="replace").split(_START_OF_A_STACK)
         for file, number in _FRAME.findall("".join(stacks[1:2])):
             if is_targets(file):

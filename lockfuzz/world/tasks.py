@@ -1,4 +1,4 @@
-"""The live things of one schedule: workers, their threads, and the calls under way."""
+"""The mutable state of one schedule: its workers, their threads and channels, and the calls under way."""
 
 import marshal
 import os
@@ -14,32 +14,38 @@ from lockfuzz.worker import MESSAGE_BYTES
 from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
 
-# A call that makes so many system calls without sleeping is taken to be a busy loop, and made to sleep.
-TURNS_BEFORE_SPINNING = 600
-# Unless it makes progress: then it gets as many turns again, up to so many times.
+# A call that makes this many system calls without sleeping is taken to be a busy loop, and is made to sleep.
+SYSCALLS_BEFORE_SPINNING = 600
+# A call that is making progress has its budget of system calls renewed, at most this many times.
 _MOST_EXTENSIONS = 30
+# A call that finds a name or a kernel lock taken this many times within one budget is not making progress.
 _REFUSALS_OF_A_SPINNER = 3
-_INBOX = memoryview(bytearray(8 * MESSAGE_BYTES))  # the supervisor has one thread
+# All channels can share one receive buffer, because the supervisor has only one thread.
+_INBOX = memoryview(bytearray(8 * MESSAGE_BYTES))
 
 
 class Step(Enum):
-    """What a script asks of the tracer. RUN lets the system call run; the others leave the thread stopped."""
+    """What the handler of a system call asks the tracer to do next.
+
+    RUN lets the system call run. Every other value leaves the thread stopped.
+    """
 
     RUN = auto()
     PAUSE = auto()
     SLEEP = auto()
     WAIT_FOR_LOCK = auto()
-    GIVE_WAY = auto()  # until every other thread is at rest
-    WAIT_FOR_SIGCONT = auto()  # no script asks for this: a stop signal has stopped the thread
+    GIVE_WAY = auto()  # The thread stays stopped until every other thread is at rest.
+    WAIT_FOR_SIGCONT = auto()  # A stop signal has stopped the thread. The tracer sets this value, and no handler does.
 
 
-# Handles one system call. After RUN it is sent the result; after a stop, whether a signal woke it.
+# A script is a generator that handles one system call. After it yields RUN, it is sent the system call's result. After
+# it yields any other step, it is sent whether a signal woke the thread.
 Script = Generator[Step, int, None]
-Entry = tuple[int, ...]
+Entry = tuple[int, ...]  # An entry holds a system call's arguments, in some functions preceded by its number.
 
 
 def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[Step, int, int]:
-    """Run the system call with one argument changed."""
+    """Runs the system call with the argument at `index` replaced by `value`, and returns its result."""
     ptrace.set_argument(tid, index, value)
     result = yield Step.RUN
     ptrace.restore_argument(tid, index, arguments[index])
@@ -47,14 +53,14 @@ def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[St
 
 
 class AnyChannel(Protocol):
-    """The way to one thread of a worker: a `Channel`, or the pipes of a driver."""
+    """A connection to one thread of a worker: either a `Channel` or the pipes of a driver."""
 
-    descriptor: int  # It is readable when `receive` has work.
+    descriptor: int  # This file descriptor becomes readable when `receive` has something to read.
 
     def send(self, *order: Any) -> None: ...
 
     def receive(self) -> tuple[Any, bool] | None:
-        """An answer, and whether the thread now does nothing but wait for the next order. None once it has closed."""
+        """Returns the thread's answer and whether the thread is now idle, or None once the channel has closed."""
 
     def close(self) -> None: ...
 
@@ -67,12 +73,13 @@ class Channel:
         self.descriptor = self.socket.fileno()
 
     def send(self, *order: object) -> None:
-        try:  # noqa: SIM105 (every step comes here)
+        try:  # noqa: SIM105 (This is a hot path, and `suppress` is slower.)
             self.socket.send(marshal.dumps(order))  # type: ignore[arg-type]
         except OSError:
-            pass  # a death is noticed elsewhere
+            pass  # If the worker has died, the code that watches processes reports the death.
 
     def hand_over(self, channel: "Channel", *order: Any) -> None:
+        """Sends an order together with the far end of another channel, for a new thread or process to use."""
         self.send_descriptors([channel.far_end.fileno()], *order)
         channel.far_end.close()
 
@@ -81,7 +88,7 @@ class Channel:
             socket.send_fds(self.socket, [marshal.dumps(order)], descriptors)
 
     def receive_descriptors(self) -> tuple[Any, list[int]]:
-        """An answer, and the descriptors that came with it."""
+        """Returns an answer and the file descriptors that came with it."""
         message, descriptors, _, _ = socket.recv_fds(self.socket, MESSAGE_BYTES, 1)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
@@ -109,7 +116,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Trigger:
-    """Something to do at one point of a call. Its kinds are in `triggers.py`."""
+    """Something to do when a call reaches a given point, such as pausing it. The subclasses are in `triggers.py`."""
 
     at: Point
 
@@ -117,19 +124,19 @@ class Trigger:
         return True
 
     def fire(self, call: "OpenCall", site: Site) -> Generator[Step, int, str]:
-        """Return the error that the system call is to give, if any."""
+        """Acts on the call, and returns the error to inject into the system call, or "" for none."""
         raise NotImplementedError
 
 
 class LockOwner(NamedTuple):
-    """A record lock belongs to a process, or if a descriptor is given, to that open file."""
+    """The owner of a record lock: a process, or an open file description if `descriptor` is given."""
 
     pid: int
     descriptor: int | None
 
 
 class LockedRange(NamedTuple):
-    """The bytes of a record lock."""
+    """The range of bytes that a record lock covers, with the lock's owner and mode."""
 
     owner: LockOwner
     inode: int
@@ -144,40 +151,49 @@ class LockedRange(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class OpenCall:
+    """The state of a call to the target, such as an acquire, that has begun and not yet ended."""
+
     kind: str
-    triggers: dict[type[Trigger], Trigger]  # those that have yet to fire
-    ends_its_process: bool = False
+    triggers: dict[type[Trigger], Trigger]  # These are the pauses and faults that have yet to fire.
+    ends_its_process: bool = False  # If true, the call is a release that works by exiting the process.
     faulted: bool = False
     paused_at: Point | None = None
-    line: str = ""
-    reported: object = None
+    line: str = ""  # This is the source line at which the call is paused.
+    reported: object = None  # This is the pause point or the `waiting` state that the history last reported.
+    # This counts the call's system calls by name, by name and file, and in total under the key ANY.
     counts: dict[object, int] = field(default_factory=dict)
-    # A round of polling that adds nothing to `seen` shows that the call is only waiting.
+    # This holds the name, file, result and detail of each system call so far. If a round of polling adds nothing to the
+    # set, the call is only waiting.
     seen: set[tuple[str, str, str, str]] = field(default_factory=set)
     syscalls: int = 0
     is_spinning: bool = False
-    turns_left: float = TURNS_BEFORE_SPINNING
-    extensions: int = 0
-    # These two are about the system calls since its turns were last extended.
-    has_made_progress: bool = False  # It has written, or has seen something new.
-    refusals: int = 0  # Each is a name or a kernel lock that was taken.
-    on_resuming: Callable[[], None] | None = None  # It is set for a pause inside a server.
+    # The call may make this many more system calls without sleeping before it is suspected of being a busy loop.
+    syscalls_left: float = SYSCALLS_BEFORE_SPINNING
+    extensions: int = 0  # This counts how often the budget of system calls was renewed.
+    # This is true if the call has written, or has seen a new result, since its budget of system calls last ran out.
+    has_made_progress: bool = False
+    # This counts how often the call found a name or a kernel lock taken since its budget last ran out.
+    refusals: int = 0
+    on_resuming: Callable[[], None] | None = None  # If the call is paused inside a server, this function resumes it.
 
     def extend_if_it_makes_progress(self) -> bool:
+        """Renews the call's budget of system calls unless it looks like a busy loop. Returns whether it was renewed."""
         is_working = self.has_made_progress and self.refusals < _REFUSALS_OF_A_SPINNER
         self.has_made_progress, self.refusals = False, 0
         if not is_working or self.is_spinning or self.extensions == _MOST_EXTENSIONS:
             return False
-        self.turns_left, self.extensions = TURNS_BEFORE_SPINNING, self.extensions + 1
+        self.syscalls_left, self.extensions = SYSCALLS_BEFORE_SPINNING, self.extensions + 1
         return True
 
     def count(self, name: str, file: str) -> int:
+        """Counts one more system call, and returns how many of that name the call has now made."""
         self.counts[ANY] = self.counts.get(ANY, 0) + (name != STORE)
         self.counts[name, file] = self.counts.get((name, file), 0) + 1
         nth = self.counts[name] = self.counts.get(name, 0) + 1
         return nth
 
     def is_at(self, point: Point, name: str, file: str) -> bool:
+        """Returns whether the system call that was counted last is the one that `point` names."""
         if point.syscall not in (name, ANY) or point.file not in ("", file):
             return False
         return point.nth == self.counts[(name, file) if point.file else point.syscall]
@@ -185,33 +201,37 @@ class OpenCall:
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """One thread, as the kernel counts them."""
+    """One kernel thread, whether it takes orders from the supervisor or was started by the lock."""
 
     tid: int
     pid: int
     worker: "Worker | None" = None
     worker_thread: "WorkerThread | None" = None
-    script: Script | None = None
-    stopped: Step | None = None
-    deadline: int | None = None
+    script: Script | None = None  # This generator handles the system call under way.
+    stopped: Step | None = None  # This is why the thread is stopped, or None if it is not.
+    deadline: int | None = None  # This is the virtual time at which the thread's sleep or timeout ends.
     timed_out: bool = False
-    retrying: int | None = None  # the position in its call of the lock that it is trying again
-    wanted_range: LockedRange | None = None  # While it waits for a lock, this is the record lock, if it is one.
-    partly_sent: tuple[Entry, int] = (), 0  # This is a send that it is to make again, and the bytes that have gone.
-    woke: int = 0  # when it last did, by the workers' clock
-    paused_in: "OpenCall | None" = None
-    fault: str = ""  # that has hit the system call under way, if it is no errno
-    resting: bool = False
+    # While the thread retries a blocking lock request, this is the number that the system call got on its first try.
+    retrying: int | None = None
+    wanted_range: LockedRange | None = None  # This is the record lock that the thread is waiting for, if any.
+    # If a send is being split into several requests, this holds the system call and the number of bytes sent so far.
+    partly_sent: tuple[Entry, int] = (), 0
+    woke: int = 0  # This is the virtual time at which the thread last woke.
+    paused_in: "OpenCall | None" = None  # This is the call whose pause or fault is firing in the thread.
+    fault: str = ""  # This is the fault that hit the system call under way, if the fault is not an errno.
+    resting: bool = False  # If true, the thread is only waiting for its next order.
     in_vfork: bool = False
-    patient_until: float = 0.0  # Until this real time, a wait of the thread may be for an allowed server's answer.
+    # Until this real time, a sleep of the thread may be a wait for an answer from a server that the user allows.
+    patient_until: float = 0.0
 
     def is_no_spin(self) -> None:
+        """Refills the call's budget of system calls, because the thread has shown that it is not in a busy loop."""
         if call := self.call:
-            call.turns_left = TURNS_BEFORE_SPINNING
+            call.syscalls_left = SYSCALLS_BEFORE_SPINNING
 
     @property
     def call(self) -> OpenCall | None:
-        """The call that this thread works for. A helper thread or child works for its worker's."""
+        """Returns the call that this thread works for. A helper thread or a child works for its worker's call."""
         worker = self.worker
         if worker is None or self.paused_in:
             return self.paused_in
@@ -227,13 +247,13 @@ class Task:
 
 @dataclass(eq=False, slots=True)
 class Timer:
-    """One that a process has set, and that we keep in the kernel's place."""
+    """A timer that a process has set, which the supervisor runs on the virtual clock instead of the kernel."""
 
     worker: "Worker"
-    call: OpenCall | None  # the one that set it
+    call: OpenCall | None  # This is the call that set the timer.
     deadline: int | None
     interval: int
-    ring: Callable[[int], None]  # given how often it has run out
+    ring: Callable[[int], None]  # This function notifies the process, and is passed the number of expirations.
 
     def fire(self, now: int) -> None:
         assert self.deadline is not None
@@ -244,13 +264,13 @@ class Timer:
 
 class TimerName(NamedTuple):
     pid: int
-    kind: str  # itimer, timer or timerfd
+    kind: str  # The kind is "itimer", "timer" or "timerfd".
     number: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class WorkerThread:
-    """A thread that takes orders."""
+    """A thread of a worker that takes orders from the supervisor."""
 
     worker: "Worker"
     number: int
@@ -263,37 +283,46 @@ class WorkerThread:
 
 @dataclass(eq=False, slots=True)
 class Worker:
+    """The state of one worker process, and of the threads, child processes and timers that it has started."""
+
     name: str
     folder: str
     pid: int = 0
-    status: int | None = None
-    doomed: bool = False
+    status: int | None = None  # This is the exit status, or None while the process is alive.
+    doomed: bool = False  # If true, the worker is being ended on purpose, so its death is expected.
     holds: int = 0
     container: PidNamespace | None = None
-    is_elsewhere: bool = False  # Its host name, PID or boot differs from what the template's import saw.
-    is_frozen: bool = False  # Its machine is cut off from the server, so its threads get no turn.
-    shown_pid: int = 0  # what it takes for its own, if that is not the real one
-    has_asked_in_its_import: bool = False  # It read its PID or its host name there.
+    # If true, the worker's host name, PID or boot differs from what the template saw when it imported the target.
+    has_another_identity: bool = False
+    # If true, the worker's machine is cut off from the NFS server, so its threads are not woken.
+    is_frozen: bool = False
+    shown_pid: int = 0  # This is the false PID that the worker sees as its own, or 0 if it sees the real one.
+    has_asked_in_its_import: bool = False  # If true, the worker read its PID or host name while it imported the target.
     is_other_user: bool = False
     has_an_outage: bool = False
     has_held: bool = False
-    lives_for_one_hold: bool = False  # It ends when it releases, or is refused.
-    runs_a_race: bool = False  # It then runs one operation, and ends with it.
-    runs_a_command: bool = False  # its own process is then ours, and only those that it starts are the lock's
+    lives_for_one_hold: bool = False  # If true, the worker exits when it releases the lock or is refused it.
+    runs_a_race: bool = False  # If true, the worker runs one operation of a race and then exits.
+    # If true, the worker's own process runs only lockfuzz's code, and the processes that it starts are the lock's.
+    runs_a_command: bool = False
     is_a_driver: bool = False
-    runs_programs: bool = False  # All of the target's code is in programs that it starts, or becomes.
-    may_have_a_related_descriptor: bool = False  # It has opened one of the lock's files, or used a socket or a timer.
-    # These are a driver's processes when it printed its first line, such as a wrapper and the program that it runs.
+    runs_programs: bool = False  # If true, all of the target's code runs in programs that the worker starts or execs.
+    # This is true once the worker has opened one of the lock's files, or has used a socket or a timer.
+    may_have_a_related_descriptor: bool = False
+    # These are the PIDs of a driver's processes at the time it printed its first line, such as a wrapper script and the
+    # program that the script runs.
     program: frozenset[int] = frozenset()
-    beat: OpenCall | None = None  # the turn of a background thread that a schedule is following
-    fewest_descriptors: int = 0
+    # While a schedule follows one round of a background thread, such as a heartbeat, this treats the round as a call.
+    beat: OpenCall | None = None
+    fewest_descriptors: int = 0  # This is the fewest open file descriptors that the worker has had after any call.
     threads: dict[int, WorkerThread] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
-    helpers: set[int] = field(default_factory=set)  # every process that it has started, the dead too
+    # These are the PIDs of all processes that the worker has started, dead or alive.
+    helpers: set[int] = field(default_factory=set)
     timers: dict[TimerName, Timer] = field(default_factory=dict)
 
     def dies_with(self, pid: int) -> bool:
-        """Whether a crash takes this process. Any other that the worker has started becomes an orphan."""
+        """Returns whether a crash of the worker kills this process. The worker's other processes become orphans."""
         return pid == self.pid or pid in self.program or (self.is_a_driver and not self.program)
 
     @property

@@ -1,7 +1,7 @@
-"""At this point of a call, do this.
+"""Triggers pause, fail or interrupt a call when it reaches a given point.
 
-A call carries triggers. Before each of its system calls, those whose point it is fire, each at most once.
-To do something new at a point, subclass `Trigger`, give it a place in `FIRING_ORDER`, and make it in `triggers_of`.
+A call carries its triggers. Before each system call, the triggers for that point fire, and each fires at most once. To
+add a new kind, subclass `Trigger`, add the class to `FIRING_ORDER`, and create the trigger in `triggers_of`.
 """
 
 import signal
@@ -31,13 +31,13 @@ class FaultTrigger(Trigger):
 
     def fire(self, call: OpenCall, site: Site) -> Generator[Step, int, str]:
         call.faulted = True
-        yield from ()
+        yield from ()  # This statement only makes the method a generator.
         return self.error
 
 
 @dataclass(frozen=True, slots=True)
 class InterruptTrigger(FaultTrigger):
-    """The worker's own handler for SIGINT raises KeyboardInterrupt, or cancels the call if it is async."""
+    """Sends SIGINT to the worker, whose handler raises KeyboardInterrupt or, for an async call, cancels the call."""
 
     def fire(self, call: OpenCall, site: Site) -> Generator[Step, int, str]:
         task, worker = site.task, site.task.worker
@@ -48,12 +48,12 @@ class InterruptTrigger(FaultTrigger):
             return ""
         call.faulted, task.fault = True, self.error
         ptrace.send_signal(first.task.pid, first.task.tid, signal.SIGINT, None)
-        if task is not first.task:  # the event loop hears of it before its helper goes on
+        if task is not first.task:  # The event loop must handle the cancellation before its helper thread goes on.
             yield Step.GIVE_WAY
         return "EINTR" if self.error == CTRL_C else ""
 
 
-# A call that is paused at a point can still be failed there, by the action that resumes it.
+# The pause fires first, so that the action that resumes a paused call can still inject a fault at the same point.
 FIRING_ORDER = (PauseTrigger, FaultTrigger, InterruptTrigger)
 
 

@@ -1,6 +1,7 @@
-"""A port or an abstract socket has one name for the whole machine, so schedules that use one take turns.
+"""A machine-wide mutex for schedules that bind a port or an abstract socket.
 
-The turn is itself an abstract socket. It goes with its process, and whoever waits for it hears when it is closed.
+Such a name is shared by the whole machine, so schedules in different jobs must take turns with it. The mutex is itself
+an abstract socket. The kernel releases it when its process dies, and a connected waiter wakes when it is closed.
 """
 
 import errno
@@ -8,11 +9,12 @@ import socket
 from collections.abc import Callable
 
 _NAME = "\0lockfuzz-turn"
-_SECONDS_BETWEEN_TRIES = 0.05  # only if the holder is between binding and listening
+# A waiter needs this timeout only if the holder has bound the socket but is not yet listening.
+_SECONDS_BETWEEN_TRIES = 0.05
 
 
 def take_turn(wait: Callable[[list[int], float], object]) -> socket.socket:
-    """Close the result to give the turn up."""
+    """Waits for the machine-wide mutex and returns the socket that holds it. Close the socket to release the mutex."""
     while True:
         turn = socket.socket(socket.AF_UNIX)
         try:

@@ -1,4 +1,4 @@
-"""Two ways to follow the workers' threads: with ptrace, or from outside where that is denied or not needed."""
+"""Follows the workers' threads: `Tracer` uses ptrace, and `Observer` is for when ptrace is denied or not needed."""
 
 import ctypes
 import os
@@ -12,42 +12,46 @@ from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
 
-_STOPS_AT_A_TIME = 200  # before the pacer gets a turn, so that a flood of calls cannot hide a hang
+# The tracer returns to its caller after this many stops, so that a flood of system calls cannot hide a hang.
+_STOPS_AT_A_TIME = 200
 _ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
-# These are what waitpid reports for a thread that has stopped at either end of a system call.
+# These are the statuses that waitpid reports for a thread that has stopped before or after a system call.
 _BEFORE_A_CALL, _AFTER_A_CALL = ptrace.SECCOMP << 16 | signal.SIGTRAP << 8 | 0x7F, ptrace.SYSCALL_STOP << 8 | 0x7F
 
 
 class Watcher(Protocol):
-    dead: list[Worker]
+    """The interface that `Tracer` and `Observer` share."""
+
+    dead: list[Worker]  # These workers have died, and have yet to be cleaned up.
 
     def descriptors(self) -> list[int]:
-        """Readable when `drain` has work."""
+        """Returns the file descriptors that become readable when `drain` has work to do."""
 
     def drain(self) -> bool:
-        """Handle what has happened, and say whether anything had."""
+        """Handles the pending stops and deaths, and returns whether there were any."""
 
-    def adopt(self, worker: Worker, tid: int) -> Task: ...
+    def adopt(self, worker: Worker, tid: int) -> Task:
+        """Starts to follow a new thread as part of the worker, and returns the thread's task."""
 
     def awake(self, worker: Worker) -> list[int]:
-        """The worker's threads that we have not stopped."""
+        """Returns the IDs of the worker's threads that the supervisor has not stopped."""
 
     def processes(self, worker: Worker) -> list[int]: ...
 
 
 class Tracer:
-    """Runs a script for each system call that the seccomp filter sends here."""
+    """Traces processes with ptrace, and runs a handler for each system call at which the seccomp filter stops them."""
 
     def __init__(self) -> None:
         self.tasks: dict[int, Task] = {}
         self.dead: list[Worker] = []
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
-        # This gives the result for a call whose arguments cannot be read, or None to let it run.
+        # This callback gives the result for a system call whose arguments cannot be read, or None to let it run.
         self.on_unreadable: Callable[[tuple[int, ...]], int | None] = lambda entry: None
         self.on_new_process: Callable[[int], None] = lambda pid: None
         self.on_exec: Callable[[int], object] = ptrace.hide_vdso
-        self.giving_way: list[Task] = []
-        self._early: set[int] = set()  # children that stopped before their parent's fork was reported
+        self.giving_way: list[Task] = []  # These threads stay stopped until every other thread is at rest.
+        self._early: set[int] = set()  # These new children stopped before their parent's fork was reported.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         mask = (ctypes.c_ulong * 16)(1 << (signal.SIGCHLD - 1))
         self._signals: int = ptrace.libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
@@ -63,7 +67,7 @@ class Tracer:
         return [self._signals]
 
     def drain(self) -> bool:
-        try:  # noqa: SIM105 (the hottest path)
+        try:  # noqa: SIM105 (This is the hottest path, and `suppress` is slower.)
             os.read(self._signals, 128)
         except BlockingIOError:
             pass
@@ -78,15 +82,16 @@ class Tracer:
                 try:
                     self._handle(tid, status)
                 except ProcessLookupError:
-                    pass  # killed meanwhile; its death is the next thing that we hear of it
+                    pass  # The thread has just been killed, and waitpid will report its death next.
                 except PermissionError:
                     self._let_go(tid)
-            elif may_follow:  # stops come in runs, and this is the cheapest way to the next
+            # Stops come in bursts, and yielding the processor is the cheapest way to wait for the next stop.
+            elif may_follow:
                 may_follow = False
                 os.sched_yield()
             else:
                 return handled > 0
-        os.kill(os.getpid(), signal.SIGCHLD)  # there may be more
+        os.kill(os.getpid(), signal.SIGCHLD)  # More stops may be pending, so keep the signalfd readable.
         return True
 
     def adopt(self, worker: Worker, tid: int) -> Task:
@@ -96,7 +101,7 @@ class Tracer:
                     del task.worker.tasks[task.tid]
                 task.worker = worker
                 worker.tasks[task.tid] = task
-        if tid not in worker.tasks:
+        if tid not in worker.tasks:  # The thread died before it could be adopted.
             worker.status = -signal.SIGKILL
             self.dead.append(worker)
         return worker.tasks.get(tid) or Task(tid, worker.pid)
@@ -108,7 +113,7 @@ class Tracer:
         return list(dict.fromkeys(task.pid for task in worker.tasks.values()))
 
     def wake(self, task: Task, *, by_signal: bool = False) -> None:
-        """End a pause, a sleep, a timeout or a wait for a lock."""
+        """Resumes a thread that is paused, sleeping or waiting for a lock, or times out its wait in the kernel."""
         if task.stopped is Step.WAIT_FOR_SIGCONT:
             return
         task.deadline = None
@@ -121,12 +126,12 @@ class Tracer:
                 ptrace.interrupt(task.tid)
 
     def addressee(self, threads: list[Task], number: int) -> Task | None:
-        """The thread of one process that the kernel would choose, were it not that we have stopped some."""
+        """Returns the thread of a process that the kernel would give a signal to if the tracer had stopped none."""
         first_thread_first = sorted(threads, key=lambda task: task.tid != task.pid)
         return next((task for task in first_thread_first if procfs.heeds(task.tid, number)), None)
 
     def send(self, pid: int, number: int, *, tid: int = 0, timer_value: int | None = None) -> None:
-        """A signal of our own, for a process or for one of its threads."""
+        """Sends a signal from the supervisor to a process, or to its thread `tid`, and wakes the receiving thread."""
         threads = [task for task in self.tasks.values() if task.pid == pid and tid in (0, task.tid)]
         if not tid and len(threads) > 1 and (chosen := self.addressee(threads, number)):
             tid = chosen.tid
@@ -134,7 +139,7 @@ class Tracer:
         self.deliver(threads, number)
 
     def deliver(self, threads: list[Task], number: int) -> None:
-        """After a signal was sent to these threads' processes: wake the one of each that the kernel would choose."""
+        """Wakes the thread in each process that should receive a signal that has just been sent to the process."""
         for task in threads:
             task.resting = False
             if number == signal.SIGKILL or (number == signal.SIGCONT and task.stopped is Step.WAIT_FOR_SIGCONT):
@@ -145,8 +150,9 @@ class Tracer:
                 self.wake(chosen, by_signal=True)
 
     def _handle(self, tid: int, status: int) -> None:
+        """Handles one status that waitpid has reported for a traced thread."""
         task = self.tasks.get(tid)
-        if task and status == _BEFORE_A_CALL:  # Most stops are of this kind, so it comes first.
+        if task and status == _BEFORE_A_CALL:  # Most stops are system call entries, so they are tested for first.
             task.in_vfork, task.stopped = False, None
             script = task.script = self.intercept(task, ptrace.syscall_entry(tid))
             if script:
@@ -181,14 +187,17 @@ class Tracer:
             if former != tid and former in self.tasks:
                 self._forget(self.tasks[former], 0)
                 task.script = task.stopped = task.deadline = None
-            if task.worker:  # an alarm outlasts exec, and a POSIX timer does not
+            if task.worker:  # An exec deletes POSIX timers, but an alarm survives it.
                 _end_timers(task.worker, lambda name: name.pid == tid and name.kind == "timer")
             self.on_exec(tid)
         is_signal = event == 0 and number != ptrace.SYSCALL_STOP
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
 
     def _let_go(self, tid: int) -> None:
-        """The thread has made itself unreadable, so no script can follow its call."""
+        """Resumes a thread that has made its memory unreadable, so that no handler can follow its system call.
+
+        `on_unreadable` decides whether the system call runs or is given a result without running.
+        """
         self.tasks[tid].script = None
         with suppress(ProcessLookupError):
             if (result := self.on_unreadable(ptrace.syscall_entry(tid))) is not None:
@@ -196,6 +205,7 @@ class Tracer:
             ptrace.resume(tid)
 
     def _advance(self, task: Task, value: int | None) -> None:
+        """Sends `value` to the handler of the thread's system call, and does what the handler asks for next."""
         assert task.script
         try:
             step = task.script.send(value)  # type: ignore[arg-type]
@@ -234,7 +244,7 @@ class Tracer:
                 self.dead.append(worker)
 
     def strays(self) -> list[int]:
-        """Children whose parent was killed in the middle of forking them."""
+        """Returns the children whose parent was killed in the middle of forking them."""
         return list(self._early)
 
 
@@ -243,7 +253,7 @@ def _end_timers(worker: Worker, ends: Callable[[TimerName], bool]) -> None:
 
 
 class Observer:
-    """Sees deaths through pidfds and threads through /proc, and stops nothing."""
+    """Follows workers without stopping them. It sees deaths through pidfds, and threads through /proc."""
 
     def __init__(self, reap: Callable[[int], int]) -> None:
         self.dead: list[Worker] = []
@@ -276,7 +286,10 @@ class Observer:
         return procfs.family(worker.pid) if worker.status is None else []
 
     def forget_all(self) -> None:
-        """Wait until every worker, already killed, has gone. The template reaps them before its next fork."""
+        """Waits until every worker, all of which must have been killed, has exited, and then forgets the workers.
+
+        The workers are not reaped here. The template reaps them before its next fork.
+        """
         for descriptor in self._living:
             select.select([descriptor], [], [])
             os.close(descriptor)

@@ -17,14 +17,17 @@ from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
 from lockfuzz.world.tasks import AnyChannel, Channel, Step, Worker, WorkerThread
 
-_DESCRIPTORS_AT_THE_START = 5  # A worker has its three streams, its channel, and the file for its stack.
+# A new worker has its three standard streams, its channel, and the file for its stack traces.
+_DESCRIPTORS_AT_THE_START = 5
 _SECONDS_TO_OBEY = 30
 _SECONDS_BETWEEN_KILLS = 0.05
-# A worker that is told to exit or fork may take so many naps, each so many seconds at most, before it is killed.
-_MOST_NAPS, _LONGEST_NAP = 50, 2
+# A worker that is given an order, such as to exit or fork, may sleep this many times, for at most this many seconds
+# each, before it is killed.
+_MOST_SLEEPS, _LONGEST_SLEEP = 50, 2
 
 
-# Given a worker's number in the schedule, whether it is to run the second lock, and the worker itself.
+# A function of this type starts a worker's process. Its arguments are the worker's number in the schedule, whether the
+# worker runs the second lock, and the worker itself.
 StartWorker = Callable[[int, bool, Worker], tuple[AnyChannel, Greeting]]
 
 
@@ -36,7 +39,7 @@ class Workers:
         self.host, self.watcher, self.clock, self.traced = pacer.host, pacer.watcher, pacer.clock, pacer.traced
         self.recorder = recorder
         self.living: dict[str, Worker] = {}
-        self.are_machines = False  # Each worker has a machine of its own.
+        self.are_machines = False  # If true, each new worker gets a simulated machine of its own.
         self._start_worker = start_worker
         self._replies = replies
         self._real_starts = real_starts
@@ -45,34 +48,40 @@ class Workers:
         self.clock.process_starts[pid] = self.clock.now
 
     def start(self, first: Action) -> Worker:
+        """Starts the worker that makes the action `first`, in a container if the action asks for one."""
         earlier = list(self.recorder.workers.values())
         number = len(earlier) + 1
         worker = Worker(first.worker, self.host.sandbox.locks)
         if first.container or self.are_machines:
             kind = KINDS[first.container or "own name"]
-            name = f"{'machine' if self.are_machines else 'container'}-{number}" if kind.has_own_name else ""
+            prefix = "machine" if self.are_machines else "container"
+            name = f"{prefix}-{number}" if kind.has_own_name else ""
             worker.container = PidNamespace(number, name, self.are_machines)
-            # The one before is most likely whoever holds, or held last.
+            # The PID to reuse is that of the current holder, or else of the latest worker that has held, or else of the
+            # latest worker.
             before = max(reversed(earlier), key=lambda each: (each.holds, each.has_held), default=None)
             if kind.reuses_a_pid and before:
                 worker.shown_pid = before.shown_pid or before.pid
-        worker.is_elsewhere = bool(worker.container or self.clock.boots)
-        self.recorder.newborn = worker if worker.is_elsewhere else None
+        worker.has_another_identity = bool(worker.container or self.clock.boots)
+        self.recorder.newborn = worker if worker.has_another_identity else None
         self.clock.allow_readings()
         channel, greeting = self._start_worker(number, first.beside, worker)
         self.recorder.newborn = None
-        self._welcome(self._add_thread(worker, 0, channel), greeting)
+        self._register(self._add_thread(worker, 0, channel), greeting)
         return worker
 
     def thread(self, name: str, thread: int = 0) -> WorkerThread:
-        """The worker and its thread are started if need be."""
+        """Returns the given thread of the named worker, starting the worker and the thread if they do not exist."""
         worker = self.living.get(name) or self.start(Action("", name))
         if thread not in worker.threads:
-            self._branch(worker.threads[0], "add_thread", self._add_thread(worker, thread, Channel()))
+            self._start_a_thread_or_child(worker.threads[0], "add_thread", self._add_thread(worker, thread, Channel()))
         return worker.threads[thread]
 
     def order(self, name: str, *order: object) -> Any:
-        """Have a worker do something other than call the lock. None if it did not."""
+        """Has a worker do something other than call the lock, and returns its answer.
+
+        A worker that does not answer is killed, and None is returned.
+        """
         worker_thread = self.thread(name)
         self.send(worker_thread, *order)
         return self._answer(worker_thread)
@@ -90,15 +99,18 @@ class Workers:
         worker_thread = self.thread(parent)
         worker = Worker(child, worker_thread.worker.folder, container=worker_thread.worker.container)
         worker.lives_for_one_hold = worker_thread.worker.lives_for_one_hold
-        self._branch(worker_thread, "fork", self._add_thread(worker, 0, Channel()))
+        self._start_a_thread_or_child(worker_thread, "fork", self._add_thread(worker, 0, Channel()))
 
     def end(self, name: str, how: str, *, whole_family: bool = False) -> None:
-        """By SIGKILL, SIGTERM or a normal exit. One that outlasts the gentler ways is killed."""
+        """Ends a worker by SIGKILL, SIGTERM or a normal exit, as `how` says. A worker that survives is killed.
+
+        With `whole_family`, the processes that the worker has started are ended too.
+        """
         worker = self.living[name]
         worker.doomed = True
         for worker_thread in worker.threads.values():
             if worker_thread.call:
-                worker_thread.call.ends_its_process = False  # so this is no release
+                worker_thread.call.ends_its_process = False  # This exit must not be reported as a release.
         untraced_family = [] if self.traced else self._victims(worker, whole_family=whole_family)[1:]
         if how == "SIGTERM":
             self._terminate(worker, whole_family=whole_family)
@@ -116,7 +128,7 @@ class Workers:
         while worker.status is None or self._victims(worker, whole_family=whole_family):
             self.send_signal(worker, signal.SIGKILL, whole_family=whole_family)
             self.pacer.pump(_SECONDS_BETWEEN_KILLS)
-        self.bury()
+        self.clean_up_the_dead()
 
     def send_signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
         for pid in self._victims(worker, whole_family=whole_family):
@@ -124,11 +136,13 @@ class Workers:
                 os.kill(pid, number)
 
     def _victims(self, worker: Worker, *, whole_family: bool) -> list[int]:
+        """Returns the PIDs of the live processes that a signal to the worker should reach."""
         if not (whole_family or worker.is_a_driver):
             return [worker.pid] if worker.pid and worker.status is None else []
         return [pid for pid in self.watcher.processes(worker) if whole_family or worker.dies_with(pid)]
 
-    def bury(self) -> None:
+    def clean_up_the_dead(self) -> None:
+        """Reaps each worker that has died, ends its calls, closes its channels, and records its death."""
         while self.watcher.dead:
             worker = self.watcher.dead.pop(0)
             if self.traced and worker.pid:
@@ -138,11 +152,13 @@ class Workers:
             for worker_thread in worker.threads.values():
                 if worker_thread.call:
                     if worker_thread.call.ends_its_process and (worker.status or 0) >= 0:
-                        self._replies.ended(worker, Reply(worker.name, "released", faulted=worker_thread.call.faulted))
+                        self._replies.add_ended(
+                            worker, Reply(worker.name, "released", faulted=worker_thread.call.faulted)
+                        )
                     self.pacer.end_call(worker_thread)
                 self.pacer.threads.pop(worker_thread.channel.descriptor, None)
                 worker_thread.channel.close()
-            self.pacer.unpause(worker, worker.beat)  # A child that it leaves behind goes on.
+            self.pacer.unpause(worker, worker.beat)  # A paused child that outlives the worker is resumed.
             worker.beat = None
             del self.living[worker.name]
             if not worker.tasks:
@@ -152,15 +168,15 @@ class Workers:
             self._replies.deaths.append(Death(worker.name, worker.status or 0, not is_expected, tuple(said)))
 
     def _add_thread(self, worker: Worker, thread: int, channel: AnyChannel) -> WorkerThread:
-        worker_thread = worker.threads[thread] = self.pacer.threads[channel.descriptor] = WorkerThread(
-            worker, thread, channel
-        )
+        worker_thread = WorkerThread(worker, thread, channel)
+        worker.threads[thread] = self.pacer.threads[channel.descriptor] = worker_thread
         if thread == 0:
             self.living[worker.name] = worker
             self.pacer.workers.append(worker)
         return worker_thread
 
-    def _welcome(self, worker_thread: WorkerThread, greeting: tuple[int, int, int]) -> None:
+    def _register(self, worker_thread: WorkerThread, greeting: tuple[int, int, int]) -> None:
+        """Records the PID and thread ID that a new thread has reported, and starts to follow the thread."""
         worker_thread.worker.pid, tid, worker_thread.line_address = greeting
         if not worker_thread.number and not self._real_starts:
             self.note_start(worker_thread.worker.pid)
@@ -168,31 +184,35 @@ class Workers:
         worker_thread.task = self.watcher.adopt(worker_thread.worker, tid)
         worker_thread.task.worker_thread, worker_thread.task.resting = worker_thread, True
 
-    def _branch(self, worker_thread: WorkerThread, order: str, new: WorkerThread) -> None:
-        """Have a worker start a thread or a child, which greets us on a channel of its own."""
+    def _start_a_thread_or_child(self, worker_thread: WorkerThread, order: str, new: WorkerThread) -> None:
+        """Has a worker start a thread or a child process, which reports back on a channel of its own."""
         worker_thread.answer = None
         if worker_thread.task:
             worker_thread.task.resting = False
         assert isinstance(worker_thread.channel, Channel) and isinstance(new.channel, Channel)
         worker_thread.channel.hand_over(new.channel, order)
         self.pacer.run()
-        for other in worker_thread.worker.threads.values() if worker_thread.answer is None else ():
-            self.pacer.unpause(worker_thread.worker, other.call)  # it has a mutex that the fork waits for
+        if worker_thread.answer is None:
+            for other in worker_thread.worker.threads.values():
+                # A paused call may hold a mutex that the fork is waiting for.
+                self.pacer.unpause(worker_thread.worker, other.call)
         self._answer(worker_thread)
-        if new.answer is None and not self.traced:  # an orphan is not among the threads that we look at
+        # Without a tracer, the pacer cannot see the orphaned child, so wait for its first message here.
+        if new.answer is None and not self.traced:
             self.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
             self.pacer.pump(0)
         self._wait_for(worker_thread, lambda: new.answer is not None)
         if new.answer:
-            self._welcome(new, new.answer)
+            self._register(new, new.answer)
         elif new.worker is not worker_thread.worker:
             new.worker.status = -signal.SIGKILL
             self.watcher.dead.append(new.worker)
 
     def _wait_for(self, worker_thread: WorkerThread, done: Callable[[], bool]) -> None:
+        """Runs the workers, and lets the thread's short sleeps pass, until `done` is true or the thread is stuck."""
         self.pacer.run()
-        for _ in range(_MOST_NAPS):
-            if done() or not 0 < (seconds := self.pacer.next_wake(worker_thread)) <= _LONGEST_NAP:
+        for _ in range(_MOST_SLEEPS):
+            if done() or not 0 < (seconds := self.pacer.next_wake(worker_thread)) <= _LONGEST_SLEEP:
                 return
             self.pacer.pass_time(seconds + 1e-9)
 
@@ -204,10 +224,12 @@ class Workers:
         return worker_thread.answer
 
     def _terminate(self, worker: Worker, *, whole_family: bool) -> None:
+        """Sends SIGTERM to the worker, resumes its paused threads, and runs the workers to rest."""
         paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
         if self.traced:
             for pid in self._victims(worker, whole_family=whole_family):
-                # A paused thread would make its system call before it noticed a signal that is to end it at once.
+                # A paused thread would make its system call before it noticed a fatal SIGTERM, so SIGKILL is sent
+                # instead.
                 is_fatal = procfs.heeds(pid, signal.SIGTERM) and not procfs.catches(pid, signal.SIGTERM)
                 if is_fatal and any(task.pid == pid for task in paused):
                     os.kill(pid, signal.SIGKILL)
@@ -222,7 +244,10 @@ class Workers:
 
 
 def _kill_orphan(pid: int) -> None:
-    """With its parents dead it is our child, unless one of them reaped it."""
+    """Kills and reaps a process whose ancestors have died.
+
+    The orphan is now a child of the supervisor, unless one of its ancestors has already reaped it.
+    """
     with suppress(ChildProcessError):
         if not os.waitpid(pid, os.WNOHANG)[0]:
             os.kill(pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""One schedule's world: makes the workers' calls in a fresh sandbox, and says what came of each step."""
+"""Runs the actions of one schedule on real workers in a fresh sandbox, and reports each step as an event."""
 
 import os
 import signal
@@ -36,6 +36,8 @@ _BUSY_THREAD = BlindSpot(
 
 
 class World:
+    """The workers, clock and storage of one schedule. A hazard acts on them, and `observe` reports the outcome."""
+
     def __init__(
         self,
         host: Host,
@@ -56,18 +58,19 @@ class World:
         self.recorder = Recorder(self.sandbox, self.clock, host.uses)
         self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer
-        if _BUSY_THREAD in host.blind_spots:  # Each step would otherwise take seconds.
+        if _BUSY_THREAD in host.blind_spots:  # With a thread that never rests, each step would otherwise take seconds.
             patience = min(patience, _PATIENCE_WITH_A_BUSY_THREAD)
-        self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._hung)
+        self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._kill_a_hung_worker)
         self.pacer.service = service
         self._replies = Replies()
         self.workers = Workers(start_worker, self.pacer, self.recorder, self._replies, real_starts=real_starts)
         self._listing = Listing(host, self.recorder, traced=traced)
-        self.observed: tuple[str, ...] = ()  # See `Event.observed`. It is for the step under way.
+        self.observed: tuple[str, ...] = ()  # This becomes `Event.observed` for the step under way.
         self._called_at = 0.0
         self._observed_at = 0
-        self.clock_readers: tuple[str, ...] = ()  # the workers that read the clock in the latest step
-        self.readings: frozenset[int] = frozenset()  # See `Recorder.take_readings`. It is for the latest step.
+        self.clock_readers: tuple[str, ...] = ()  # These workers read the clock in the latest step.
+        # This is the result of `Recorder.take_readings` for the latest step.
+        self.readings: frozenset[int] = frozenset()
         host.tracer.on_new_process = self.workers.note_start
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
@@ -77,7 +80,8 @@ class World:
         self.host.tracer.intercept = self.host.guard.intercept
         self.clock.shared.allow(0)
         for worker in self.pacer.workers:
-            self.workers.send_signal(worker, signal.SIGKILL, whole_family=self.traced)  # the host finds any orphans
+            # Any orphans that this signal misses are killed by `end_processes` below.
+            self.workers.send_signal(worker, signal.SIGKILL, whole_family=self.traced)
             for worker_thread in worker.threads.values():
                 worker_thread.channel.close()
         self.host.end_processes()
@@ -88,6 +92,7 @@ class World:
             self.service.reset()
 
     def call(self, kind: str, action: Action) -> None:
+        """Tells a worker to begin a call, such as an acquire, without waiting for it. Starts the worker if need be."""
         if action.worker not in self.workers.living:
             self.workers.start(action)
         worker_thread = self.workers.thread(action.worker, action.thread)
@@ -119,22 +124,29 @@ class World:
         )
 
     def beat(self, action: Action) -> None:
+        """Lets time pass until a background thread of the worker acts, with the action's pause or fault armed."""
         worker = self.workers.living[action.worker]
         worker.beat = OpenCall("beat", triggers_of(action))
         self.pacer.pass_time_until_it_acts(worker, worker.beat)
 
     def set_outage(self, name: str, *, lasts: bool) -> None:
-        """While it lasts, the worker cannot connect to the service or, if there is none, write to the sandbox."""
+        """Starts or ends an outage for the named worker.
+
+        During an outage the worker cannot connect to the server or, if there is no server, write to the sandbox.
+        """
         if worker := self.workers.living.get(name):
             worker.has_an_outage = lasts
 
     def mount(self, options: MountOptions) -> None:
-        """From here on the sandbox is on NFS, and each new worker has a machine of its own."""
+        """Puts the sandbox on simulated NFS. Each worker that starts afterwards gets a machine of its own."""
         self._close_the_storage()
         self.recorder.storage, self.workers.are_machines = Mount(self.host, self.recorder, options), True
 
     def cut_off(self, name: str, seconds: float) -> bool:
-        """The worker's machine cannot reach the NFS server for so long. Return False if it has no lock to lose."""
+        """Cuts the worker's machine off from the NFS server, and lets `seconds` pass.
+
+        Returns False, and lets no time pass, if the worker has no lock on the server to lose.
+        """
         storage, worker = self.recorder.storage, self.workers.living[name]
         if not (isinstance(storage, Mount) and storage.cut_off(worker)):
             return False
@@ -144,18 +156,21 @@ class World:
         return True
 
     def follow_the_disk(self) -> None:
-        """From here on, keep what is needed to cut the power."""
+        """Starts to track the changes to files that a power cut could undo."""
         self.recorder.storage = Disk(self.host, self.recorder)
 
     def lose_power(self, undone: int, loses_data_of: Callable[[str], bool]) -> list[int] | None:
-        """End every process at once, and boot again. Return their PIDs, or None if the disk was not followed."""
+        """Simulates a power cut: kills every process at once, undoes unsynced changes, and restarts the clock.
+
+        Returns the PIDs of all the schedule's processes, or None if `follow_the_disk` was not called.
+        """
         if not isinstance(disk := self.recorder.storage, Disk):
             return None
         workers = list(self.pacer.workers)
         for worker in workers:
             worker.doomed = True
             for call in filter(None, (worker_thread.call for worker_thread in worker.threads.values())):
-                call.ends_its_process = False  # So this is no release.
+                call.ends_its_process = False  # This exit must not be reported as a release.
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)
         for worker in workers:
             self.workers.kill(worker, whole_family=True)
@@ -165,6 +180,7 @@ class World:
         return [pid for worker in self.recorder.workers.values() for pid in (worker.pid, *worker.helpers)]
 
     def before_tampering(self) -> None:
+        """Writes out the storage model's pending changes, before something other than a worker changes a file."""
         if self.recorder.storage:
             self.recorder.storage.sync_everything()
 
@@ -173,8 +189,8 @@ class World:
             self.recorder.storage.close()
 
     def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
-        """What a target is given for this resource."""
-        return self.service.address if self.service else self.sandbox.spell(resource, alias, working_folder)
+        """Returns the path or the server address that a target is given for the resource."""
+        return self.service.address if self.service else self.sandbox.path_for(resource, alias, working_folder)
 
     def resume(self, action: Action) -> None:
         worker = self.workers.living[action.worker]
@@ -185,23 +201,23 @@ class World:
         self.pacer.unpause(worker, call)
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
-        """Return the complaint of the target's `verify`, and the files that it used."""
-        complaint, files = self._aside("verify", self.address_of(resource), done, begun)
+        """Runs the target's `verify`, and returns its error message, if any, and the files that it used."""
+        complaint, files = self._run_unrecorded("verify", self.address_of(resource), done, begun)
         return NO_ANSWER_FROM_VERIFY if complaint is None else self.shareable(complaint), files
 
     def look(self, *, without: Collection[int] = ()) -> tuple[str, str, set[str]]:
-        """Return the result of a race's `observe`, its complaint if it failed, and the files that it used.
+        """Runs a race's `observe`, and returns its result, its error message if it failed, and the files that it used.
 
-        The files with these labels are put out of its sight meanwhile.
+        The files whose inode labels are in `without` are hidden while `observe` runs.
         """
         listed = self.sandbox.files() if without else []
         with self.sandbox.hiding([path for path, status in listed if self.recorder.label(status.st_ino) in without]):
-            answer, files = self._aside("look", self.address_of(""))
+            answer, files = self._run_unrecorded("look", self.address_of(""))
         result, complaint = answer or ("does not end", "It waits or runs on, with nothing else under way.")
         return self._as_a_result(result), self.shareable(complaint), files
 
-    def _aside(self, *order: object) -> tuple[Any, set[str]]:
-        """Give the order to a new process, of which the history has no trace. Also return the files that it used."""
+    def _run_unrecorded(self, *order: object) -> tuple[Any, set[str]]:
+        """Gives an order to a new worker that is left out of the history. Returns its answer and the files it used."""
         recorder, worker = self.recorder, self.workers.thread(_VERIFIER).worker
         answer = self.workers.order(_VERIFIER, *order)
         self.workers.kill(worker, whole_family=True)
@@ -230,25 +246,25 @@ class World:
         )
 
     def open_inodes(self, worker: str) -> Iterator[int]:
-        """The label of a file in the sandbox, for each descriptor of this worker that leads to one."""
+        """Yields an inode label for each of the worker's file descriptors that refers to a file in the sandbox."""
         for pid in self.watcher.processes(self.workers.living[worker]):
             for descriptor, path in procfs.open_files(pid).items():
                 if self.sandbox.contains(path):
                     yield self.recorder.label(os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino)
 
     def observe(self, action: Action) -> Event:
-        """Let everything come to rest, and say what happened since the last time."""
+        """Lets all workers come to rest, and returns an event with everything that happened since the last event."""
         self.pacer.settle()
         while self.watcher.dead:
-            self.workers.bury()
+            self.workers.clean_up_the_dead()
             self.pacer.settle()
         self.host.guard.refusals.end_the_run_if_any()
         for worker_thread in self.pacer.calling:
             assert worker_thread.call
-            self._replies.under_way(worker_thread.worker.name, worker_thread.number, worker_thread.call, action)
+            self._replies.add_under_way(worker_thread.worker.name, worker_thread.number, worker_thread.call, action)
         for worker in self.workers.living.values():
             if worker.beat:
-                self._replies.of_a_beat(worker, worker.beat, action)
+                self._replies.add_background(worker, worker.beat, action)
         if self.service:
             self.recorder.settle_request(self.service)
         if storage := self.recorder.storage:
@@ -260,18 +276,21 @@ class World:
         lost, granted = self.service.observe() if self.service else ((), ())
         replies, files = self._replies.take(self._count_descriptors), self._listing.after(syscalls)
         deaths, self._replies.deaths = tuple(self._replies.deaths), []
-        called_at, self._called_at, self._observed_at = self._called_at, 0.0, self.clock.now
-        now, observed, self.observed = self._observed_at / SECOND, self.observed, ()
+        called_at, self._called_at = self._called_at, 0.0
+        observed, self.observed = self.observed, ()
+        self._observed_at = self.clock.now
+        now = self._observed_at / SECOND
         event = Event(action, now, replies, syscalls, deaths, files, (), lost, granted, called_at, observed=observed)
         if storage:
             storage.complete(event)
         return event
 
     def shareable(self, text: str) -> str:
-        """A target's words, without the sandbox's path or a secret."""
+        """Returns a target's text without the sandbox's path or any secret, cut to a length that suits a history."""
         return self.host.shareable(self.sandbox.shorten(text))[:_LONGEST_DETAIL]
 
     def _receive(self, worker_thread: WorkerThread) -> None:
+        """Reads a message from the thread's channel. If it answers a call, records the reply and ends the call."""
         received = worker_thread.channel.receive()
         if received is None:
             del self.pacer.threads[worker_thread.channel.descriptor]
@@ -291,25 +310,32 @@ class World:
             reply = Reply(worker.name, status, worker_thread.number, detail, error, names, worker_thread.call.faulted)
             if result:
                 reply.result = self._as_a_result(*result)
-            self._replies.ended(worker, reply)
+            self._replies.add_ended(worker, reply)
             self.pacer.end_call(worker_thread)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
                 worker.doomed = True
                 self.workers.tell_to_exit(worker)
 
     def _count_descriptors(self, worker: Worker) -> int:
-        if worker.program:  # Nothing can make a driver collect its garbage.
+        """Returns how many file descriptors the worker has open, after a garbage collection if the number has grown."""
+        # A driver cannot be told to collect its garbage, so its file descriptors are simply counted.
+        if worker.program:
             return sum(map(procfs.descriptor_count, worker.program))
         count = procfs.descriptor_count(worker.pid)
         if count < worker.fewest_descriptors or not worker.fewest_descriptors:
             worker.fewest_descriptors = count
         if count <= worker.fewest_descriptors + 1 or worker.beat or any(each.call for each in worker.threads.values()):
             return count
-        self.workers.order(worker.name, "collect")  # what only waits for the garbage collector is no leak
+        self.workers.order(worker.name, "collect")  # A file that only awaits garbage collection is not a leak.
         return procfs.descriptor_count(worker.pid)
 
-    def _hung(self, worker: Worker) -> None:
-        """With less than the full patience, the death is blamed on the lock, so that triage looks again with all."""
+    def _kill_a_hung_worker(self, worker: Worker) -> None:
+        """Kills a worker that does not come to rest, and reports its call as hung.
+
+        A worker that keeps running with no call under way is noted as a blind spot, but only if it was given the full
+        time limit. Under a shorter limit its death is blamed on the lock, so that triage reruns the schedule with the
+        full limit.
+        """
         has_no_call = not any(worker_thread.call for worker_thread in worker.threads.values())
         is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
         if has_no_call and is_sure and not worker.doomed:
@@ -321,7 +347,7 @@ class World:
             worker.doomed = True
         for worker_thread in worker.threads.values():
             if worker_thread.call and not worker.doomed:
-                self._replies.ended(worker, Reply(worker.name, "hung", worker_thread.number))
+                self._replies.add_ended(worker, Reply(worker.name, "hung", worker_thread.number))
                 self.pacer.end_call(worker_thread)
                 worker.doomed = True
         self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)
