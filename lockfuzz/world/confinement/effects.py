@@ -1,4 +1,4 @@
-"""What a system call would do to each file that it names."""
+"""Works out what a system call would do to each file that it names."""
 
 import os
 from enum import Enum
@@ -7,9 +7,10 @@ from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
 from lockfuzz.world.tasks import Entry
 
+# This bit is set in an ioctl request that passes data to the kernel, and so may change the file.
 IOCTL_WRITES = 1 << 30
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
-# These calls take AT_SYMLINK_NOFOLLOW, in the argument at this position.
+# This maps each call that takes AT_SYMLINK_NOFOLLOW to the position of its flags argument.
 _FLAGS_AT = {
     **dict.fromkeys(("statx", "setxattrat", "getxattrat", "listxattrat", "removexattrat"), 2),
     **dict.fromkeys(("newfstatat", "faccessat2", "fchmodat2", "utimensat"), 3),
@@ -20,12 +21,12 @@ _NEVER_FOLLOW = ("lstat", "lchown", "lsetxattr", "lgetxattr", "llistxattr", "lre
 
 
 class SideEffect(Enum):
-    """Each value is the verb for a message."""
+    """Says what a system call would do to a file. Each value is the verb by which a message describes the attempt."""
 
     LOOKS = "look at"
-    CREATES = "create"  # The call fails if the name is taken.
-    CREATES_IF_MISSING = "open"  # A file that is there is only opened for reading.
-    CREATES_INSIDE = "make a file in"  # The new file has no name.
+    CREATES = "create"  # The call creates a file, and fails if the name is taken.
+    CREATES_IF_MISSING = "open"  # The call creates a missing file, but opens an existing one only for reading.
+    CREATES_INSIDE = "make a file in"  # The call creates a file without a name in a folder, as O_TMPFILE does.
     APPENDS = "append to"
     WRITES = "write to"
     CHANGES = "change"
@@ -36,7 +37,8 @@ class SideEffect(Enum):
     LOCKS = "lock"
 
 
-# A write needs a descriptor, so it was ruled on when its file was opened.
+# This maps a call's name to its effect on each of its files. `write` is not listed, because it needs a descriptor, and
+# so was already allowed or refused when the file was opened.
 EFFECTS = {
     **dict.fromkeys(("mkdir", "mknod", "symlink"), (SideEffect.CREATES,)),
     **dict.fromkeys(
@@ -50,7 +52,7 @@ EFFECTS = {
 
 
 def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[SideEffect, ...]:
-    """Returns one effect for each of `spec.files`."""
+    """Returns the system call's effect on each file that it names, in the order of `spec.files`."""
     if spec.name == "open":
         return (_of_opening(open_flags(tid, spec, arguments)),)
     if spec.name == "fcntl" and "SET" in FCNTL_COMMANDS[as_int(arguments[1])]:
@@ -69,7 +71,7 @@ def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
 
 
 def follows_last_link(tid: int, spec: Spec, arguments: Entry) -> bool:
-    """Whether the call acts on what a symlink at the end of its path leads to, and not on the symlink."""
+    """Returns whether the call follows a symlink at the end of its path, instead of acting on the symlink itself."""
     if spec.name == "open":
         flags = open_flags(tid, spec, arguments)
         return not flags & os.O_NOFOLLOW and not _is_exclusive(flags)

@@ -1,8 +1,8 @@
-"""Rules on the system calls that name a file outside the sandbox.
+"""Decides what happens to the system calls that name a file outside the sandbox.
 
-A name that the target creates out there is *moved*: from then on it stands for the same path under the sandbox's
-`outside` folder, for every call and in every later schedule. A `--private` path is moved from the start. What is
-appended to a real file goes to a scratch file instead. Any other change to a real file is refused.
+A name that the target creates outside the sandbox is *moved*, or redirected: from then on it stands for the same
+path under the sandbox's `outside` folder, for every call and in every later schedule. A `--private` path is moved from
+the start. What is appended to a real file goes to a scratch file instead. Any other change to a real file is refused.
 
 Symlinks are followed here and not by the kernel, since they can lead out of the sandbox or into a moved name.
 """
@@ -25,59 +25,73 @@ from lockfuzz.world.paths import Located
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.tasks import Entry
 
-# A runtime writes these for itself, and does without them when it may not.
+# A language runtime writes to these paths for its own purposes, and carries on if the write is denied.
 _HOUSEKEEPING = re.compile(
     r"/__pycache__(/|$)|\.pyc(\.\d+)?$|^/var/lib/libuuid/|^/tmp/(hsperfdata_|\.java_pid)|^/proc/\d+/"
 )
 _HARMLESS_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\d+)")
 _OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
-_MOST_LINKS = 40  # The kernel gives ELOOP after as many.
-_MOST_MOVED = 500  # names kept between schedules. Random ones would otherwise pile up all night.
+_MOST_LINKS = 40  # The kernel follows this many symlinks in one path, and then gives ELOOP.
+# At most this many redirected names are kept between schedules. Random names would otherwise pile up in a long run.
+_MOST_MOVED = 500
 _MOST_LOOKED_AT = 3
 _MOST_UNRELATED = 100_000
 
 
 class OutsideFiles:
+    """Redirects, allows or refuses each system call on a file outside the sandbox."""
+
     def __init__(self, sandbox: Sandbox, refusals: Refusals, private: Iterable[str], allowed: Iterable[str]) -> None:
         self._sandbox = sandbox
         self._refusals = refusals
         self._allowed = tuple(os.path.realpath(path).rstrip("/") + "/" for path in allowed)
-        # A journal or a rotated log must be beside its file, and not in the sandbox.
-        self._companions = tuple(
+        # These prefixes match the journals and rotated logs of an allowed file, such as `app.db-wal` or `app.log.1`.
+        # Such a file must be beside the allowed file, so it cannot be redirected into the sandbox.
+        self._companion_prefixes = tuple(
             path[:-1] + mark for path in self._allowed if os.path.isfile(path[:-1]) for mark in "-."
         )
         self._run_folder = sandbox.root + "/"
         self._dropped = sandbox.dropped
+        # These are the outside paths that are redirected into the sandbox, oldest first.
         self._moved: dict[str, None] = {}
-        self._moved_into: set[str] = set()  # the real folders that have a moved name in them
+        self._moved_into: set[str] = set()  # These real folders contain a name that is redirected into the sandbox.
+        # Appends to these real files go to scratch files instead.
         self._appended: set[str] = set()
-        self._has_links = False  # The target makes symlinks, so even a path in the sandbox may lead anywhere.
+        # This turns True once the target makes a symlink. After that, even a path in the sandbox may lead anywhere.
+        self._has_links = False
         self._real_link = lru_cache(maxsize=4096)(_link_at)
-        self.looked_at: dict[str, None] = {}  # real files that a call has found, and that may be a live lock's
-        self.unrelated: dict[tuple[int, str], bool] = {}  # See `intercept/unrelated.py`.
+        # These are real files that the lock has found outside the sandbox. One may be the lock of a running service.
+        self.looked_at: dict[str, None] = {}
+        # This has the calls that are known to be no part of the lock, by number and path. Each value says whether the
+        # file is program code. See `intercept/unrelated.py`.
+        self.unrelated: dict[tuple[int, str], bool] = {}
         for path in private:
             self._make_private(path)
 
     @property
     def is_in_use(self) -> bool:
-        """Whether any path now means another. Only the tracer can change a system call's path."""
+        """Returns whether any path is redirected. If so, workers need the tracer, since only it can change a path."""
         return bool(self._moved or self._appended)
 
-    def is_the_runs(self, path: str) -> bool:
+    def belongs_to_the_run(self, path: str) -> bool:
         return path.startswith(self._run_folder)
 
     def allows(self, path: str) -> bool:
+        """Returns whether the path is at or below one that the user has passed to --allow."""
         return f"{path}/".startswith(self._allowed)
 
     def reset(self) -> None:
-        """Call this between schedules."""
+        """Empties the scratch files that take appends, and forgets excess redirected names, between two schedules."""
         if len(self._moved) > _MOST_MOVED:
             self._moved = dict.fromkeys(islice(self._moved, _MOST_MOVED))
         for path in self._appended:
             os.truncate(self._dropped + path, 0)
 
     def rule_on(self, tid: int, spec: Spec, arguments: Entry, files: list[Located]) -> Ruling | None:
-        """Returns None for a call that may go ahead. A file that is moved is replaced in `files` by its new place."""
+        """Returns the ruling on a system call that names `files`, or None if the call may go ahead.
+
+        Each file that is redirected is replaced in `files` by the file that the call will really use.
+        """
         if spec.name == "symlink":
             self._has_links = True
             self.unrelated.clear()
@@ -105,7 +119,11 @@ class OutsideFiles:
         return Ruling(arguments=tuple(changes)) if changes else None
 
     def by_name(self, tid: int, call: str, given: str, effect: SideEffect, follows: bool) -> Ruling | str:
-        """Returns a ruling, or the path that the call must use in place of the given one, or "" to leave it alone."""
+        """Decides on one path that a system call names.
+
+        Returns a ruling that fails the call, or the path that the call must use instead of the given one, or "" to
+        leave the path alone.
+        """
         path, has_passed_a_moved_name = self.resolve(tid, given, follows=follows)
         if self._is_moved(path):
             return self._sandbox.outside + path
@@ -121,15 +139,17 @@ class OutsideFiles:
         try:
             mode = os.lstat(path).st_mode
         except FileNotFoundError:
-            if path.startswith(self._companions):
+            if path.startswith(self._companion_prefixes):
                 return self._refuse_to_split(tid, f"create {path}, which belongs with an allowed file", path)
             return self._move(path) if os.path.isdir(os.path.dirname(path)) else Ruling(-errno.ENOENT)
-        except PermissionError:  # The real file may be there, so the name cannot be given to another.
+        except PermissionError:  # A real file may have this name, so the name cannot be redirected into the sandbox.
             return self._refuse(tid, effect.value, path)
         except OSError as error:
             return Ruling(-(error.errno or errno.EIO))
         if effect is SideEffect.CREATES:
-            if call != "mkdir":  # Most programs try to make every folder above the one that they want.
+            # A mkdir of an existing folder says nothing about a lock, since most programs try to make every folder
+            # above the one that they want.
+            if call != "mkdir":
                 self.note_look(path)
             return Ruling(-errno.EEXIST)
         if effect is SideEffect.CREATES_IF_MISSING:
@@ -141,9 +161,10 @@ class OutsideFiles:
         return self._refuse(tid, effect.value, path)
 
     def resolve(self, tid: int, given: str, *, follows: bool) -> tuple[str, bool]:
-        """Follow a path as the worker sees it. Returns where it ends, and whether a moved name lay on the way.
+        """Resolves a path as the worker sees it, following symlinks. The last one is followed only with `follows`.
 
-        The end is no absolute path if it is a pipe, a deleted file or the like, reached through /proc.
+        Returns the resolved path, and whether it led through a name that is redirected into the sandbox. The path is
+        empty if it leads through /proc to something without a name, such as a pipe or a deleted file.
         """
         ahead, path, links, has_passed = self._as_seen(given).split("/")[::-1], "", 0, False
         while ahead:
@@ -173,7 +194,7 @@ class OutsideFiles:
         return path or "/", has_passed or given.startswith(self._sandbox.outside)
 
     def moved_entries(self, folder: str) -> Sequence[os.DirEntry[str]]:
-        """The files that the workers have made in this real folder, and that its listing must show."""
+        """Returns the files that workers have created in a real folder. They are in the sandbox, but must be listed."""
         if folder not in self._moved_into:
             return ()
         with os.scandir(self._sandbox.outside + folder) as entries:
@@ -184,19 +205,24 @@ class OutsideFiles:
         return folder in self._moved_into
 
     def note_unrelated(self, number: int, path: str, *, is_code: bool) -> None:
-        """This system call has nothing to do with the lock on this path, until a name is moved or linked."""
+        """Remembers that the system call `number` on `path` has nothing to do with the lock.
+
+        That is forgotten as soon as the target makes a symlink, or another path is redirected.
+        """
         if len(self.unrelated) < _MOST_UNRELATED and not (
-            self._has_links or self.is_the_runs(path) or self._real_link(path)
+            self._has_links or self.belongs_to_the_run(path) or self._real_link(path)
         ):
             self.unrelated[number, path] = is_code
 
     def note_look(self, path: str) -> None:
-        is_news = len(self.looked_at) < _MOST_LOOKED_AT and path.startswith("/")
-        is_anyones = path.startswith((*_OF_THE_SYSTEM, self._run_folder)) and not path.startswith("/dev/shm/")
-        if is_news and not is_anyones and not self.allows(path) and os.path.lexists(path):
+        """Remembers a real file outside the sandbox that the lock has found, so that an error message can name it."""
+        is_wanted = len(self.looked_at) < _MOST_LOOKED_AT and path.startswith("/")
+        is_irrelevant = path.startswith((*_OF_THE_SYSTEM, self._run_folder)) and not path.startswith("/dev/shm/")
+        if is_wanted and not is_irrelevant and not self.allows(path) and os.path.lexists(path):
             self.looked_at[path] = None
 
     def _by_descriptor(self, tid: int, spec: Spec, file: Located, effect: SideEffect) -> Ruling | None:
+        """Returns the ruling on a call that names its file by a descriptor, or None if the call may go ahead."""
         path = file.path
         if path.startswith(self._dropped):
             if spec.name == "read" or effect not in (SideEffect.LOOKS, SideEffect.APPENDS):
@@ -219,19 +245,24 @@ class OutsideFiles:
         if not self._allowed:
             return False
         path = self.resolve(tid, file.given, follows=False)[0]
-        return self.allows(path) and not self.is_the_runs(path) and not self._is_moved(path)
+        return self.allows(path) and not self.belongs_to_the_run(path) and not self._is_moved(path)
 
     def _refuse_to_split(self, tid: int, attempt: str, path: str) -> Ruling:
+        """Refuses a call that would split related files between a real folder and the sandbox."""
         folder = shlex.quote(os.path.dirname(path))
         return self._refusals.refuse(
             tid, attempt, f"Pass --private {folder}, or --allow {folder}, for the whole folder."
         )
 
     def _as_seen(self, path: str) -> str:
-        """A worker learns where a moved file really is from getcwd or /proc, and may go on from there."""
+        """Turns the real path of a redirected file back into the outside path that it stands for.
+
+        A worker can learn the real path from getcwd or /proc, and may build other paths from it.
+        """
         return path.removeprefix(self._sandbox.outside)
 
     def _is_moved(self, path: str) -> bool:
+        """Returns whether the path, or a folder above it, is redirected into the sandbox."""
         if not self._moved or f"{path}/".startswith(self._run_folder):
             return False
         while path and path not in self._moved:
@@ -243,6 +274,7 @@ class OutsideFiles:
         return bool(folder) and f"{path}/".startswith(f"{folder}/")
 
     def _move(self, path: str) -> str:
+        """Redirects an outside path into the sandbox from here on, and returns its path in the sandbox."""
         folder = os.path.dirname(path)
         self.unrelated.clear()
         self._moved[path] = None
@@ -251,7 +283,7 @@ class OutsideFiles:
         return self._sandbox.outside + path
 
     def _make_private(self, given: str) -> None:
-        """The folders above the path are made too, if the machine has none such."""
+        """Redirects a --private path into the sandbox, along with any folders above it that the machine lacks."""
         path = top = os.path.realpath(given)
         while not os.path.isdir(os.path.dirname(top)):
             top = os.path.dirname(top)
@@ -259,6 +291,7 @@ class OutsideFiles:
         self._sandbox.make_room_for(path if os.path.isdir(path) or given.endswith("/") else os.path.dirname(path))
 
     def _drop_appends_to(self, path: str) -> str:
+        """Returns the path of the scratch file that takes what is appended to a real file."""
         stand_in = Path(self._dropped + path)
         if path not in self._appended:
             stand_in.parent.mkdir(parents=True, exist_ok=True)

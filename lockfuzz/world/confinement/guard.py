@@ -1,4 +1,4 @@
-"""Applies the rulings to every process of the run, with the tracer or without it."""
+"""Applies the rules of confinement to every process of the run, whether it is traced or not."""
 
 import errno
 import shlex
@@ -10,7 +10,7 @@ from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.network import Network
 from lockfuzz.world.confinement.refusal import Refusals
 from lockfuzz.world.confinement.ruling import Ruling, script_for
-from lockfuzz.world.confinement.signals import addressee_in, answer_for_a_stranger, signal_in
+from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import BY_NUMBER, KEEP_TO_THE_RUN, NAMES, blind_spot_of
 from lockfuzz.world.paths import locate
@@ -22,19 +22,23 @@ _UNREADABLE = BlindSpot("a process whose memory lockfuzz may not read", outlasts
 
 
 class Guard:
+    """Decides whether a system call may go ahead, so that the target changes nothing outside the run."""
+
     def __init__(self, sandbox: Sandbox, private: Sequence[str], allow: Sequence[str]) -> None:
-        """`allow` has absolute paths, and addresses such as HOST:PORT."""
+        """`private` has the paths given with --private. `allow` has absolute paths, and addresses such as HOST:PORT."""
         self.source_lines = SourceLines(f"{sandbox.scratch}/traceback")
         self.blind_spots = BlindSpots(self.source_lines)
         self.refusals = Refusals(self.source_lines)
         self.files = OutsideFiles(sandbox, self.refusals, private, [each for each in allow if each.startswith("/")])
         self.network = Network(self.files, [each for each in allow if not each.startswith("/")], self.blind_spots)
         self.can_trace = True
-        self.has_needed_the_tracer = False  # The target has made a call that is denied unless it is traced.
+        # This turns True once the target makes a call that works only in a traced worker, such as signalling another
+        # process.
+        self.has_needed_the_tracer = False
         self._sandbox = sandbox
 
     def rule_on(self, tid: int, entry: Entry) -> Ruling | None:
-        """For a call that no schedule records. Returns None if it may go ahead."""
+        """Returns the ruling on a system call that no schedule records, or None if the call may go ahead."""
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
         if spec is None:
             self.blind_spots.note(blind_spot_of(entry[0]), NAMES.get(entry[0], ""), tid)
@@ -42,25 +46,28 @@ class Guard:
                 return None
             return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
         if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.files[0], arguments).path):
-            return Ruling(0)  # It would only make `prepare` slow.
+            return Ruling(0)  # A real fsync in the sandbox would only make `prepare` slow.
         if spec.family in ("file", "path"):
-            return self.files.rule_on(tid, spec, arguments, [locate(tid, place, arguments) for place in spec.files])
+            return self.files.rule_on(tid, spec, arguments, [locate(tid, each, arguments) for each in spec.files])
         if spec.family in ("socket", "send"):
             return self.network.rule_on(tid, spec, arguments)
         if signal_in(spec, arguments):
             own = procfs.process_of(tid)
             if (pid := addressee_in(tid, own, spec, arguments)) != own:
                 self.has_needed_the_tracer = True
-                return Ruling(answer_for_a_stranger(pid))
+                return Ruling(answer_for_an_outside_process(pid))
         return None
 
     def intercept(self, task: Task, entry: Entry) -> Script | None:
-        """The tracer's script for a call that no schedule records, as in an import or a `prepare`."""
+        """Returns the tracer's script for a call that no schedule records, such as one in an import or a `prepare`."""
         ruling = self.rule_on(task.tid, entry)
         return ruling and script_for(task.tid, ruling, entry[1:], is_exec="execve" in NAMES.get(entry[0], ""))
 
     def answer_untraced(self, tid: int, entry: Entry) -> int | None:
-        """The result for a call of a process that has no tracer, or None to let it go ahead."""
+        """Returns the result for a system call of a process that has no tracer, or None to let the call go ahead.
+
+        Only a tracer can change a call's arguments, so a call that would have to be redirected fails with EACCES.
+        """
         try:
             ruling = self.rule_on(tid, entry)
         except PermissionError:
@@ -71,6 +78,7 @@ class Guard:
         path = next((value for _, value in ruling.arguments if isinstance(value, bytes) and b"/" in value), b"")
         if self.can_trace or BY_NUMBER[entry[0]].name == "connect":
             return -errno.EACCES
+        # The path may be part of a socket address, which starts with the two bytes of AF_UNIX.
         shown = self._sandbox.name_outside(path.strip(b"\1\0").decode(errors="replace"))
         advice = (
             "Only the tracer can give it a file in the sandbox instead, and tracing is denied here."
@@ -79,7 +87,11 @@ class Guard:
         return self.refusals.refuse(tid, f"write to {shown}, which is outside the sandbox", advice).result
 
     def answer_unreadable(self, entry: Entry) -> int | None:
-        """The same, for a process whose memory is closed to us, so that the call could mean any file."""
+        """Returns the result for a call of a process whose memory cannot be read, or None to let the call go ahead.
+
+        A path or an address in such a call could lead anywhere. So a call that takes one fails, as does a call that is
+        a blind spot, unless the user has passed `--allow /`.
+        """
         self.blind_spots.note(_UNREADABLE)
         spec = BY_NUMBER.get(entry[0])
         can_do_harm = spec is None or spec.family == "socket" or any(path is not None for _, path in spec.files)

@@ -1,4 +1,7 @@
-"""Rules on connections and datagrams. Only a server that the run started, or that the user allows, is reached."""
+"""Decides what happens to connections and datagrams.
+
+A worker reaches only a server that the run started, or one that the user allows.
+"""
 
 import errno
 import ipaddress
@@ -24,17 +27,17 @@ from lockfuzz.world.tasks import Entry
 
 NEEDS_A_SERVER = 'With needs = "redis" or "postgres", or --needs, lockfuzz starts one and gives the lock its address.'
 _FOREIGN_SERVER = "a socket to a server that lockfuzz did not start"
-# The C library asks these about users and hosts. Asking changes nothing.
+# The C library looks up users and hosts at these addresses. Workers may reach them, because a lookup changes nothing.
 _LOOK_UPS = re.compile(r"(/var)?/run/(nscd|avahi-daemon|systemd/(resolve|userdb))/.*|/var/lib/sss/.*|port 53")
-# Programs do without these when nobody listens there.
+# These are the sockets of optional services, such as syslog. Programs carry on when a connection to one is refused.
 _OPTIONAL = re.compile(r"/dev/log|(/var)?/run/(uuidd/.*|systemd/(notify|journal/.*))")
 _LONGEST_ADDRESS = 110
-_MESSAGE_HEADER = 64  # bytes, in the array that sendmmsg takes
-_MOST_PIECES = 1024  # of one message, as in the kernel
+_MMSGHDR_BYTES = 64  # Each message header in the array that sendmmsg takes has this size.
+_UIO_MAXIOV = 1024  # The kernel takes at most this many buffers in one message, or messages in one sendmmsg.
 
 
 class Address(NamedTuple):
-    name: str  # a path, `@name` for an abstract socket, or `port N`
+    name: str  # The name is a path for a socket file, `@name` for an abstract socket, or `port N` for an IP address.
     host: str = ""
     port: int = 0
 
@@ -45,6 +48,8 @@ class Address(NamedTuple):
 
 
 class Network:
+    """Allows, redirects or refuses each bind, connection and datagram of the run's processes."""
+
     def __init__(self, files: OutsideFiles, allowed: Iterable[str], blind_spots: BlindSpots) -> None:
         self._files = files
         self._allowed = {address for each in allowed for address in _addresses_of(each)}
@@ -52,7 +57,7 @@ class Network:
         self._sink: socket.socket | None = None
         self._long_folder = -1
         self.service: Service | None = None
-        self.has_missed_a_server = False  # A worker has connected to where nobody listens.
+        self.has_missed_a_server = False  # This turns True once a worker connects to an address where nobody listens.
 
     def close(self) -> None:
         if self._sink:
@@ -70,7 +75,7 @@ class Network:
         return self.allows(address) or any(each.fullmatch(address.name) for each in (_LOOK_UPS, _OPTIONAL))
 
     def rule_on(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
-        """Returns None for a call that may go ahead."""
+        """Returns the ruling on a system call on a socket, or None if the call may go ahead."""
         if spec.family == "send":
             return self._on_sending(tid, spec, arguments)
         address = address_at(tid, arguments[1], arguments[2]) if spec.name != "listen" else None
@@ -78,21 +83,22 @@ class Network:
             return None
         if spec.name == "bind":
             return self._on_binding(tid, address)
-        if moved := self.place_of(tid, address):
+        if moved := self.sandbox_path_of(tid, address):
             return self._at_path(moved)
         if self._may_reach(tid, address):
             return None
         protocol = procfs.protocol_of(tid, as_int(arguments[0]))
-        if protocol.startswith("UDP"):  # To connect it sends nothing, and is how programs learn their own address.
+        # Connecting a UDP socket sends nothing, and is how programs learn their own address, so it must succeed.
+        if protocol.startswith("UDP"):
             return self._to_the_sink(is_version_6=protocol.endswith("6"))
         return self._refuse_connection(tid, address)
 
-    def place_of(self, tid: int, address: Address) -> str:
-        """Where in the sandbox a socket file outside it really is. Empty for any other address."""
+    def sandbox_path_of(self, tid: int, address: Address) -> str:
+        """Returns the path in the sandbox to which a socket file's address is redirected, or "" if it is not."""
         if not address.name.startswith("/"):
             return ""
-        place = self._files.by_name(tid, "connect", address.name, SideEffect.LOOKS, True)
-        return place if isinstance(place, str) and self._files.is_the_runs(place) else ""
+        outcome = self._files.by_name(tid, "connect", address.name, SideEffect.LOOKS, True)
+        return outcome if isinstance(outcome, str) and self._files.belongs_to_the_run(outcome) else ""
 
     def _on_binding(self, tid: int, address: Address) -> Ruling | None:
         if not address.name.startswith("/"):
@@ -103,30 +109,34 @@ class Network:
         return self._at_path(outcome) if outcome else None
 
     def _on_sending(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
-        """A datagram for a stranger is dropped, as any datagram may be."""
+        """Returns None if a send may go ahead, and otherwise a ruling that pretends that everything was sent.
+
+        A datagram for an address that workers may not reach is thereby dropped, which can happen to any datagram.
+        """
         if spec.name == "sendto":
             destinations = [(arguments[4], arguments[5])]
         else:
-            count = min(as_int(arguments[2]), _MOST_PIECES) if spec.name == "sendmmsg" else 1
-            destinations = [ptrace.read_pair(tid, arguments[1] + _MESSAGE_HEADER * each) for each in range(count)]
+            count = min(as_int(arguments[2]), _UIO_MAXIOV) if spec.name == "sendmmsg" else 1
+            destinations = [ptrace.read_pair(tid, arguments[1] + _MMSGHDR_BYTES * each) for each in range(count)]
         addresses = [address_at(tid, pointer, length) for pointer, length in destinations if pointer]
         if all(address is None or self._may_reach(tid, address) for address in addresses):
             return None
         if spec.name != "sendmsg":
             return Ruling(as_int(arguments[2]))
         table, count = ptrace.read_pair(tid, arguments[1] + 16)
-        return Ruling(sum(ptrace.read_pair(tid, table + 16 * each)[1] for each in range(min(count, _MOST_PIECES))))
+        return Ruling(sum(ptrace.read_pair(tid, table + 16 * each)[1] for each in range(min(count, _UIO_MAXIOV))))
 
     def _may_reach(self, tid: int, address: Address) -> bool:
         if self.is_the_service(address) or self.allows(address) or _LOOK_UPS.fullmatch(address.name):
             return True
         if address.name.startswith("/"):
             path = self._files.resolve(tid, address.name, follows=True)[0]
-            return self._files.is_the_runs(path) or self._files.allows(path)
+            return self._files.belongs_to_the_run(path) or self._files.allows(path)
         listeners = _listeners_at(address)
         return bool(listeners) and listeners <= _sockets_of_the_run()
 
     def _refuse_connection(self, tid: int, address: Address) -> Ruling:
+        """Returns the ruling that fails a connection, and notes a blind spot if a server may be listening there."""
         is_a_file = address.name.startswith("/")
         is_absent = not os.path.exists(address.name) if is_a_file else _is_on_this_machine(address)
         if _OPTIONAL.fullmatch(address.name):
@@ -142,7 +152,11 @@ class Network:
         return Ruling(-errno.ENOENT if is_a_file and is_absent else -errno.ECONNREFUSED)
 
     def _at_path(self, path: str) -> Ruling:
-        """A socket's path has little room, so a long one is reached through a descriptor of ours for its folder."""
+        """Returns a ruling that makes a bind or connect use the socket file at `path`.
+
+        A socket address has little room, so a long path is reached through a descriptor that the supervisor opens for
+        its folder.
+        """
         if len(os.fsencode(path)) + 3 > _LONGEST_ADDRESS:
             folder, name = os.path.split(path)
             if self._long_folder >= 0:
@@ -152,7 +166,7 @@ class Network:
         return _at(socket.AF_UNIX, os.fsencode(path) + b"\0")
 
     def _to_the_sink(self, *, is_version_6: bool) -> Ruling:
-        """The sink is a socket of ours that nobody reads."""
+        """Returns a ruling that connects a UDP socket to the sink, a socket of the supervisor that nobody reads."""
         if not self._sink:
             self._sink = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
             self._sink.bind(("127.0.0.1", 0))
@@ -163,7 +177,10 @@ class Network:
 
 
 def address_at(tid: int, pointer: int, length: int) -> Address | None:
-    """Returns None for a name that the kernel is to choose, and for a family that leads to no server."""
+    """Reads a socket address from the thread's memory.
+
+    Returns None if the kernel is to choose the name or port, or if the address family cannot lead to a server.
+    """
     raw = ptrace.read(tid, pointer, min(length & 0xFFFF, _LONGEST_ADDRESS))
     family, rest = int.from_bytes(raw[:2], sys.byteorder), raw[2:]
     if family in (socket.AF_INET, socket.AF_INET6) and (port := int.from_bytes(rest[:2])):
@@ -178,12 +195,13 @@ def address_at(tid: int, pointer: int, length: int) -> Address | None:
 
 
 def address_of(host: str | bytes, port: int) -> Address:
-    """`host` is an IP address."""
+    """Returns the address of a port on a host. `host` must be an IP address, as text or as packed bytes."""
     ip = ipaddress.ip_address(host)
     return Address(f"port {port}", str(getattr(ip, "ipv4_mapped", None) or ip), port)
 
 
 def _addresses_of(allowed: str) -> list[Address]:
+    """Returns the addresses that one value of --allow stands for."""
     if allowed.startswith("@"):
         return [Address(allowed)]
     host, _, port = allowed.rpartition(":")
@@ -195,6 +213,7 @@ def _addresses_of(allowed: str) -> list[Address]:
 
 
 def _at(family: int, rest: bytes) -> Ruling:
+    """Returns a ruling that gives a bind or connect another address. `rest` is what follows the family in it."""
     return Ruling(arguments=((1, struct.pack("H", family) + rest), (2, 2 + len(rest))))
 
 
@@ -203,7 +222,7 @@ def _is_on_this_machine(address: Address) -> bool:
         return True
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     with suppress(OSError), socket.socket(family) as probe:
-        probe.bind((address.host, 0))  # Only an address of this machine can be bound.
+        probe.bind((address.host, 0))  # Binding succeeds only for an address of this machine.
         return True
     return False
 

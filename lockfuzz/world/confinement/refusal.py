@@ -1,4 +1,4 @@
-"""Ends the run when the target tries to change something that is not the run's, and says where it tried."""
+"""Ends the run when the target tries to change something outside the run, and says at which source line it tried."""
 
 import errno
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from lockfuzz.world.source_lines import SourceLines
 
 
 class Refusals:
-    """Remembers the first refusal. The run ends on it as soon as the workers are at rest."""
+    """Remembers the first system call that was refused. The run ends with that error once the workers are at rest."""
 
     def __init__(self, lines: SourceLines) -> None:
         self._lines = lines
         self._first: tuple[str, Callable[[], str], str] | None = None
 
     def refuse(self, tid: int, attempt: str, advice: str) -> Ruling:
-        """`attempt` completes "it tried to"."""
+        """Notes a refusal, and returns the ruling that fails the call. `attempt` completes "the target tried to"."""
         if not self._first:
             self._first = attempt, self._lines.ask(tid), advice
         return Ruling(-errno.EACCES)

@@ -1,4 +1,4 @@
-"""The decision on one system call: answer it without making it, or make it with other arguments."""
+"""Defines a ruling, which is the decision on one system call, and carries rulings out in traced threads."""
 
 import os
 from collections.abc import Generator
@@ -8,22 +8,29 @@ from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.tasks import Entry, Script, Step
 
-_RED_ZONE = 128  # bytes below the stack pointer that a function may be using
+_RED_ZONE = 128  # A function may be using this many bytes below the stack pointer, so they must not be overwritten.
 
 
 class Ruling(NamedTuple):
-    result: int | None = None  # the call's answer, if it is not to be made
-    arguments: tuple[tuple[int, bytes | int], ...] = ()  # by position; bytes are passed as a pointer to them
+    """Says that a system call is to be answered without being made, or is to be made with other arguments."""
+
+    result: int | None = None  # If this is not None, the system call is not made and gets this result.
+    # Each pair is the position of an argument and its new value. A value in bytes is copied to the thread's stack, and
+    # passed as a pointer.
+    arguments: tuple[tuple[int, bytes | int], ...] = ()
 
 
 def on_another_path(spec: Spec, path: str, earlier: Ruling | None = None) -> Ruling:
-    """The call is made with this path in the place of its first. What an `earlier` ruling changes besides stays."""
+    """Returns a ruling that makes the call with `path` instead of its first path.
+
+    Any other changes of arguments in an `earlier` ruling are kept.
+    """
     changes = dict(earlier.arguments if earlier else ()) | {spec.files[0][1] or 0: os.fsencode(path) + b"\0"}
     return Ruling(arguments=tuple(changes.items()))
 
 
 def run_as_ruled(tid: int, ruling: Ruling, arguments: Entry, *, is_exec: bool = False) -> Generator[Step, int, int]:
-    """Carry out a ruling in a thread that the tracer has stopped. Returns the result of the system call."""
+    """Carries out a ruling in a thread that the tracer has stopped, and returns the result of the system call."""
     if ruling.result is not None:
         ptrace.skip(tid, ruling.result)
         return ruling.result
@@ -35,13 +42,14 @@ def run_as_ruled(tid: int, ruling: Ruling, arguments: Entry, *, is_exec: bool = 
             value = spare
         ptrace.set_argument(tid, position, value)
     result = yield Step.RUN
-    if not (is_exec and result == 0):  # After an exec, the registers belong to another program.
+    # After a successful exec, the registers belong to another program and must not be restored.
+    if not (is_exec and result == 0):
         for position, _ in ruling.arguments:
             ptrace.restore_argument(tid, position, arguments[position])
     return result
 
 
 def script_for(tid: int, ruling: Ruling | None, arguments: Entry, *, is_exec: bool = False) -> Script:
-    """Carry out a ruling on a system call that no history records."""
+    """Returns a script that carries out a ruling on a system call that is not recorded in the history."""
     if ruling:
         yield from run_as_ruled(tid, ruling, arguments, is_exec=is_exec)

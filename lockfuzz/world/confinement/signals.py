@@ -1,4 +1,4 @@
-"""Reads whom a signal is for, so that none leaves the run."""
+"""Works out which process a signal is for, so that no signal reaches a process outside the run."""
 
 import errno
 import os
@@ -9,7 +9,10 @@ from lockfuzz.world.tasks import Entry
 
 
 def addressee_in(tid: int, sender: int, spec: Spec, arguments: Entry) -> int:
-    """Returns a PID, or minus a process group. `sender` is the process of the thread `tid`."""
+    """Returns the PID that the system call names, or the negated ID of a process group.
+
+    `sender` is the PID of the process to which the calling thread `tid` belongs.
+    """
     pid = as_int(arguments[0])
     if spec.name == "pidfd_send_signal":
         return procfs.pidfd_target(tid, pid)
@@ -17,11 +20,15 @@ def addressee_in(tid: int, sender: int, spec: Spec, arguments: Entry) -> int:
 
 
 def signal_in(spec: Spec, arguments: Entry) -> int:
+    """Returns the number of the signal that the system call sends, or 0 if it sends none."""
     return as_int(arguments[spec.argument]) if spec.family == "process" and spec.argument >= 0 else 0
 
 
-def answer_for_a_stranger(pid: int) -> int:
-    """What the kernel answers to a signal for another user's process, or for none."""
+def answer_for_an_outside_process(pid: int) -> int:
+    """Returns the error for a signal to a process outside the run: ESRCH if there is no such process, or EPERM.
+
+    The kernel gives the same answers for a process of another user.
+    """
     try:
         os.kill(pid, 0)
     except ProcessLookupError:

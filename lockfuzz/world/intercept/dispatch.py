@@ -19,6 +19,7 @@ from lockfuzz.world.tasks import Entry, Script, Task
 
 
 def intercept(host: Host, recorder: Recorder, service: Service | None, task: Task, entry: Entry) -> Script | None:
+    """Returns the script for the system call at which a thread has stopped, or None to just resume the thread."""
     if task.worker and task.worker.runs_programs and is_unrelated(host.guard.files.unrelated, task, entry):
         return None
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]

@@ -51,11 +51,13 @@ _IOCTL = BlindSpot("an ioctl that changes a file")
 
 
 def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
-    """A script, or None for a call that is none of our business."""
+    """Returns the script for a system call on a file, or None if the call is to run as it is and unrecorded."""
     sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
     files = [locate(tid, spec.files[0], arguments)]
+    # A look at a folder above the sandbox is only a step in resolving a path, as realpath does. Most system calls of
+    # some locks are of that kind, so this check comes first.
     if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.is_in_use:
-        return None  # It resolves a path. Most calls of some locks do no more, so this comes first.
+        return None
     files += [locate(tid, spec.files[1], arguments)] if spec.files[1:] else []
     ruling = host.guard.files.rule_on(tid, spec, arguments, files)
     file, path, destination = files[0], files[0].path, files[-1].path
@@ -67,7 +69,7 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         return None
     if sandbox.contains(path) or sandbox.contains(destination):
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name and not ruling:
-            # It resolves a path.
+            # A look at one of the sandbox's own folders is only a step in resolving a path, so it is not a pause point.
             return _only_restamp(recorder.clock, task, spec, arguments) if recorder.clock.knows(file.inode()) else None
         if path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(tid, spec, arguments, path):
             return ruling and script_for(tid, ruling, arguments)
@@ -89,7 +91,7 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if spec.kernel_name == "getdents64" and host.guard.files.has_moved_names_in(path):
         return list_with_moved(host, recorder, task, arguments, path)
     if is_code := path.endswith(_CODE):
-        task.is_no_spin()  # an import reads the clock a great deal
+        task.is_no_spin()  # An import reads the clock very often, and must not be taken for a busy loop.
     elif spec.name in ("open", "readlink") and task.call:
         host.guard.files.note_look(path)
     if task.call and file.is_by_name:
@@ -98,7 +100,10 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
 
 
 def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
-    """From one descriptor to another: a write if the second is the lock's, and otherwise a read."""
+    """Returns the script for a system call that copies from one descriptor to another, such as sendfile.
+
+    The call counts as a write if its destination is in the sandbox, and otherwise as a read of its source.
+    """
     source, destination = spec.files
     writes = recorder.sandbox.contains(locate(task.tid, destination, entry[1:]).path)
     simple = replace(spec, name="write" if writes else "read", files=(destination if writes else source,))
@@ -106,7 +111,10 @@ def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
 
 
 def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> None:
-    """A mapped file hides something only once a second worker uses it. A process's own semaphore hides nothing."""
+    """Notes that a worker maps a file, which becomes a blind spot once a second worker uses the file.
+
+    A file that only one worker uses, such as its own semaphore, hides no communication between workers.
+    """
     assert task.worker
     if host.sandbox.contains(file.path) and not sqlite.is_a_database_or_its_index(file.path):
         label, name = recorder.label(file.inode()), host.sandbox.name_of(file.path)
@@ -116,20 +124,21 @@ def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> N
 
 
 def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
-    """Writing to a log is no part of a lock. Anything else that is done to such a file may be."""
+    """Returns whether a call on a log file is only a part of writing to it, and so is no part of the lock."""
     if spec.name == "open":
         return open_flags(tid, spec, arguments) & (os.O_ACCMODE | os.O_EXCL) == os.O_WRONLY
     return spec.name in _LOGGING or (spec.name == "stat" and not file.is_by_name)
 
 
 def _detail(tid: int, spec: Spec, arguments: Entry) -> str:
+    """Returns the flags or the command of an open, flock or fcntl as text for the history, and otherwise ""."""
     if spec.name == "open":
         return _open_flags_text(open_flags(tid, spec, arguments))
     if spec.name == "flock":
         return _flock_flags_text(arguments[spec.argument] & 0xFF)
     if spec.name == "fcntl":
         command = FCNTL_COMMANDS[as_int(arguments[spec.argument])]
-        kind = ptrace.read(tid, arguments[2], 2)  # the first field of a struct flock
+        kind = ptrace.read(tid, arguments[2], 2)  # The type of the lock is the first field of a struct flock.
         return joined(" ", (command, _RECORD_LOCKS.get(kind[0], "") if kind else ""))
     return ""
 
@@ -145,6 +154,7 @@ def _flock_flags_text(flags: int) -> str:
 
 
 def _only_restamp(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """Lets the call run unrecorded. If it is a stat, puts the file's times by the workers' clock into its answer."""
     if spec.name == "stat" and (yield Step.RUN) >= 0:
         restamp(clock, task.tid, spec, arguments)
 
@@ -159,6 +169,10 @@ def _in_sandbox(
     destination: str,
     moved: Ruling | None,
 ) -> Script:
+    """Runs and records a system call on a file of the sandbox, and pauses or fails it if the schedule says so.
+
+    A request for a lock that has to wait leaves the thread stopped, and is made again when the thread is woken.
+    """
     tid, arguments, name, sandbox = task.tid, entry[1:], spec.name, recorder.sandbox
     if spec.kernel_name == "unlinkat" and arguments[2] & _AT_REMOVEDIR:
         name = "rmdir"
@@ -193,7 +207,10 @@ def _in_sandbox(
 
 
 def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running:
-    """Make the call, or fail it. A request for a lock that would sleep gives EAGAIN instead."""
+    """Runs the system call on the real file, or injects its fault, and returns its result.
+
+    A request for a lock that would sleep returns EAGAIN instead.
+    """
     task, spec, arguments, name, detail = call.task, call.spec, call.arguments, call.name, call.detail
     tid = task.tid
     status = call.file.status(follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments))
@@ -207,7 +224,9 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
         return 0
     if call.error or not blocks(name, detail):
         result = yield from _run(tid, spec, arguments, call.error, call.ruling)
-    elif name == "flock":  # The kernel would wake waiters in any order. Here they try in turn, so a schedule repeats.
+    elif name == "flock":
+        # The kernel would wake the waiters for a lock in any order. So that a schedule is repeatable, each request is
+        # made non-blocking, and the waiters retry in turn.
         result = yield from run_with(tid, 1, arguments[1] | fcntl.LOCK_NB, arguments)
     else:
         result = yield from try_to_lock(host.tracer, task, arguments, status)
@@ -217,12 +236,14 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
 
 
 def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.stat_result | None, result: int) -> None:
+    """Does the bookkeeping after a successful call: fills in `call`, updates file times, and notes blind spots."""
     task, spec, arguments, name, detail, file = call.task, call.spec, call.arguments, call.name, call.detail, call.file
     tid, clock = task.tid, recorder.clock
     if name == "open" or name in _CREATES:
         call.is_new = name != "open" or ("O_CREAT" in detail and not call.inode) or "O_TMPFILE" in detail
         call.inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
-    if name == "chown" and before and (after := file.status()):  # As root, SQLite does that at every open.
+    # A chown counts as a write only if it changes the owner or group, because SQLite as root calls it at every open.
+    if name == "chown" and before and (after := file.status()):
         clock.changed(call.inode)
         call.writes |= (after.st_uid, after.st_gid) != (before.st_uid, before.st_gid)
     elif name != "write" or result:
@@ -247,22 +268,26 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
 
 
 def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_result) -> bool:
-    """And to need no change to its answer. The thread is then spared a second stop."""
+    """Returns whether the call is sure to succeed, with an answer that needs no change.
+
+    Such a call can be recorded before it runs, which spares the thread a second stop when the call returns.
+    """
     if spec.name == "stat":
         return not clock.knows(status.st_ino) and not stat.S_ISLNK(status.st_mode)
     return spec.name == "close" or detail == "LOCK_UN"
 
 
 def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Generator[Step, int, int]:
-    """Let the system call run, or fail it. Return its result."""
-    error = "" if error == SENT_TWICE else error  # The mount adds the second answer.
+    """Lets the system call run, or fails it with `error`, and returns its result."""
+    # A request that is sent twice runs normally here. The NFS model then gives it the server's second answer.
+    error = "" if error == SENT_TWICE else error
     if error == SHORT_WRITE:
         return (yield from _write_half(tid, spec, arguments))
-    if error and spec.name == "close":  # a failing close still closes
+    if error and spec.name == "close":  # A close that fails still closes the descriptor.
         yield Step.RUN
         ptrace.set_result(tid, result := -int(getattr(errno, error)))
         return result
-    if error or spec.name == "fsync":  # A real sync would only be slow.
+    if error or spec.name == "fsync":  # An fsync is never run, because a real sync would only be slow.
         ptrace.skip(tid, result := -int(getattr(errno, error, 0)))
         return result
     if moved:
@@ -271,7 +296,9 @@ def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | Non
 
 
 def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, int]:
-    count_at = spec.argument if spec.argument >= 0 else 2  # of bytes, or of a vectored write's pieces
+    """Runs a write with only the first half of its data, and returns its result."""
+    # The argument at this position counts the bytes to write, or the buffers of a vectored write.
+    count_at = spec.argument if spec.argument >= 0 else 2
     if spec.argument >= 0 or arguments[count_at] != 1:
         return (yield from run_with(tid, count_at, (arguments[count_at] + 1) // 2, arguments))
     start, length = ptrace.read_pair(tid, arguments[1])
@@ -282,7 +309,7 @@ def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, 
 
 
 def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int, detail: str, created: bool) -> bool:
-    """Keep file times in step with the workers' clock. Say whether the call wrote anything."""
+    """Keeps a file's times in step with the workers' clock, and returns whether the call changed the file."""
     name = spec.name
     if name == "stat":
         restamp(clock, tid, spec, arguments)
@@ -301,7 +328,10 @@ def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int
 
 
 def _set_times(clock: Clock, tid: int, spec: Spec, times: int, inode: int) -> None:
-    """Each of the two times is the present, is left as it was, or is one that the worker has given."""
+    """Applies a utime call to a file's times of access and modification, as the workers' clock keeps them.
+
+    Each of the two times is set to the present, left as it was, or set to a value that the worker has given.
+    """
     hows = [Stamp.GIVEN if times else Stamp.NOW] * 2
     if times and spec.kernel_name == "utimensat":
         nanoseconds = (ptrace.read_pair(tid, times + offset)[1] for offset in (0, 16))

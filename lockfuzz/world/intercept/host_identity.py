@@ -1,4 +1,4 @@
-"""Answers what a worker asks /proc about its machine: its name, when it booted, and which boot this is."""
+"""Answers what a worker asks /proc about its machine: the host name, the time of the boot, and the boot ID."""
 
 import re
 import time
@@ -18,7 +18,7 @@ _HOST_NAME, _BOOT_ID = "/proc/sys/kernel/hostname", "/proc/sys/kernel/random/boo
 
 
 def about_the_machine(recorder: Recorder, worker: Worker, path: str) -> str:
-    """The text that this worker is to find in that file, or nothing if the real one will do."""
+    """Returns the text that the worker is to read from the /proc file at `path`, or "" if the real file will do."""
     clock, container = recorder.clock, worker.container
     if path == _HOST_NAME:
         recorder.uses.add(IDENTITY)
@@ -34,11 +34,16 @@ def about_the_machine(recorder: Recorder, worker: Worker, path: str) -> str:
 
 
 def at_import(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script | None:
-    """For a worker that imports its target on another machine or after a restart, and may keep what it learns."""
+    """Returns the script for a call that reads the clock or asks about the machine while the target is imported.
+
+    This is for a worker that starts on another machine or after a restart, because its import may keep what it learns.
+    Returns None for any call that can have the real answer.
+    """
     worker, clock = recorder.newborn, recorder.clock
     assert worker
     if spec.family == "clock" and clock.boots and clock.controls(clock_id := clock_id_in(spec, arguments)):
         tell_the_time(task.tid, spec, arguments, clock.read(clock_id))
+        # The call is already answered. An empty script tells the caller that nothing else is to handle it.
         return script_for(task.tid, None, arguments)
     if spec.name != "open":
         return None

@@ -1,4 +1,4 @@
-"""Answers a container's questions about itself, and lets a thread fail to start."""
+"""Answers getpid and uname for a worker in a container, and lets the start of a thread be paused or failed."""
 
 import errno
 
@@ -9,11 +9,14 @@ from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker
 
-_NODE_NAME = 65  # its offset in a struct utsname, and its length
+_NODE_NAME = 65  # This is both the offset and the length of the host name in a struct utsname.
 
 
 def identity_call(recorder: Recorder, worker: Worker, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """The thread has no worker yet while it imports the target."""
+    """Gives getpid or uname the PID or the host name that the worker is meant to see.
+
+    `worker` is passed separately because `task.worker` is still None while the thread imports the target.
+    """
     is_importing = task.worker is None
     if task.call or is_importing:
         recorder.uses.add(IDENTITY)
@@ -26,7 +29,10 @@ def identity_call(recorder: Recorder, worker: Worker, task: Task, spec: Spec, ar
 
 
 def clone_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """The threads of a command's or a driver's runtime are no part of its lock."""
+    """Makes the start of a thread in a worker's own process a pause point, at which the start can also fail.
+
+    The threads that the runtime of a command or a driver starts are no part of the lock, and are left alone.
+    """
     flags = arguments[0] if spec.name == "clone" else ptrace.read_pair(task.tid, arguments[0])[0]
     worker = task.worker
     if not (flags & CLONE_THREAD and task.call and worker and task.pid == worker.pid) or worker.is_a_driver:

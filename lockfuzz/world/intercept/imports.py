@@ -1,4 +1,4 @@
-"""Watches a target's first import for what its calls will later use unseen."""
+"""Watches a target's first import for things that the lock's calls can later use without a visible system call."""
 
 import os
 from collections.abc import Iterator
@@ -23,12 +23,19 @@ _CONNECTED_AT_IMPORT = BlindSpot(
 
 @dataclass
 class SeenAtImport:
+    # The import has opened its own process's `stat` file in /proc, which has the process's start time.
     reads_own_start: bool = False
+    # The import has connected to the lock's server.
     reaches_the_service: bool = False
 
 
 @contextmanager
 def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
+    """Watches the system calls of process `pid` while it imports the target, and yields what is seen.
+
+    Afterwards, notes a blind spot if the import has left a connection to the lock's server open, or a file of the
+    sandbox mapped.
+    """
     seen = SeenAtImport()
 
     def intercept(task: Task, entry: Entry) -> Script | None:
@@ -49,7 +56,7 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
     sockets = [number for number, what in procfs.open_files(pid).items() if what.startswith("socket:")]
     if seen.reaches_the_service and set(sockets) - set(CHANNELS):
         host.blind_spots.note(_CONNECTED_AT_IMPORT)
-    # A mapping whose file has no name is shared only with the process's own children.
+    # A mapping of a deleted file is no blind spot, because only the process's own children can share it.
     for path in procfs.shared_mappings(pid):
         if host.sandbox.contains(path) and os.path.exists(path):
             host.blind_spots.note(MAPPED_FILE, f"{host.sandbox.name_of(path)}, which its import maps")

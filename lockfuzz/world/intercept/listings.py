@@ -1,4 +1,4 @@
-"""Changes the listing of a folder on its way to a worker."""
+"""Changes the listing of a folder before a worker sees it."""
 
 import os
 import struct
@@ -9,14 +9,16 @@ from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.recorder import Recorder, outcome
 from lockfuzz.world.tasks import Entry, Script, Task, run_with
 
-_HEADER = struct.Struct("QqHB")  # An entry has its inode, the next one's offset, its length and its type.
-_TYPE_SHIFT = 12  # An entry's type is the top of the file's mode.
+# A struct linux_dirent64 starts with the inode, the offset of the next entry, the entry's length and the file's type.
+_HEADER = struct.Struct("QqHB")
+_TYPE_SHIFT = 12  # Shifting a file's mode right by this many bits gives its type in a folder's listing.
 
 
 def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry, folder: str) -> Script:
-    """Add the files that workers have created in a real folder, since they are really in the sandbox.
+    """Runs getdents64 on a real folder, and adds the files that workers have created in that folder.
 
-    This is for getdents64. The added entries come at the end of the first batch.
+    The kernel does not list those files, because they are really in the sandbox. They are added at the end of the first
+    batch of entries.
     """
     tid, buffer, room = task.tid, arguments[1], as_int(arguments[2])
     if procfs.position_of(tid, as_int(arguments[0])):
@@ -27,15 +29,19 @@ def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry
     while sum(map(len, entries)) > room // 2:
         entries.pop()
     result = yield from run_with(tid, 2, room - sum(map(len, entries)), arguments)
-    for entry in entries if result > 0 else ():
-        ptrace.write(tid, buffer + result, entry)
-        result += len(entry)
+    if result > 0:
+        for entry in entries:
+            ptrace.write(tid, buffer + result, entry)
+            result += len(entry)
     ptrace.set_result(tid, result)
     recorder.record(task, "listdir", name, outcome(result), nth)
 
 
 def sort_by_name(tid: int, buffer: int, length: int) -> None:
-    """Some file systems list files in the order of their creation, which must be no difference in a race."""
+    """Sorts the entries that getdents64 has returned by their names.
+
+    Some file systems list files in the order of their creation, and a race must not report that as a difference.
+    """
     data, entries = ptrace.read(tid, buffer, length), []
     while data:
         size = _HEADER.unpack_from(data)[2]
@@ -45,6 +51,7 @@ def sort_by_name(tid: int, buffer: int, length: int) -> None:
 
 
 def _packed(entry: os.DirEntry[str]) -> bytes:
+    """Returns a folder's entry as a struct linux_dirent64."""
     name, status = os.fsencode(entry.name), entry.stat(follow_symlinks=False)
     length = (_HEADER.size + len(name) + 8) & ~7
     return (_HEADER.pack(status.st_ino, 0, length, status.st_mode >> _TYPE_SHIFT) + name).ljust(length, b"\0")

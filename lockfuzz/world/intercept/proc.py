@@ -1,4 +1,4 @@
-"""Handles looks at /proc: who answers to a PID, and the times that the kernel shows there."""
+"""Handles a worker's calls on files in /proc: decides which process a PID leads to, and corrects the times shown."""
 
 import errno
 import re
@@ -17,12 +17,15 @@ from lockfuzz.world.tasks import Entry, Script, Step, Task
 _OF_A_PROCESS = re.compile(r"/proc/(\d+|self|thread-self)(?=/|$)")
 _STATUS_LINE = re.compile(r"(/task/\d+)?/stat")
 _LISTS_OF_LOCKS = ("/proc/locks", "/proc/net/unix", "/proc/net/tcp", "/proc/net/tcp6")
-_PRIVATE = re.compile(r"/(fd|fdinfo|exe|cwd|root|environ|maps|ns)(/|$)")  # to the process's own user
-_START_TIME = 19  # among the fields after a process's name
+# Only a process's own user may look at these entries of its folder in /proc.
+_PRIVATE = re.compile(r"/(fd|fdinfo|exe|cwd|root|environ|maps|ns)(/|$)")
+_START_TIME = 19  # This is the index of the start time among the fields that follow the name in /proc/PID/stat.
+# When a path is redirected to another PID, at most this many characters after /proc/PID are kept.
 _LONGEST_REST = 200
 
 
 def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script | None:
+    """Returns the script for a system call on a path in /proc, or None if the call is to run as it is."""
     if path in _LISTS_OF_LOCKS:
         return recorder.as_point(task, spec.name, path)
     assert task.worker
@@ -30,11 +33,12 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
         return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(text))
     if not (found := _OF_A_PROCESS.match(path)):
         return None
-    meant, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
-    pid = recorder.real_pid(task, meant) if found[1].isdecimal() else task.pid
+    given_pid, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
+    pid = recorder.real_pid(task, given_pid) if found[1].isdecimal() else task.pid
     if found[1].isdecimal() and recorder.owner_of(pid):
-        return _about_process(recorder, task, spec, arguments, pid, rest, meant)
-    # No pause point: a scan of /proc meets other processes on every machine, and a schedule must repeat.
+        return _about_process(recorder, task, spec, arguments, pid, rest, given_pid)
+    # A look at /proc/self or at a process outside the run is not a pause point. A scan of /proc finds different
+    # processes on every machine, and a schedule must be repeatable.
     shown_pid = task.worker.shown_pid if pid == task.worker.pid else 0
     if copy := _stand_in(recorder, spec, pid, rest, shown_pid):
         return _unrecorded(task, spec, arguments, copy)
@@ -42,7 +46,11 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
 
 
 def _stand_in(recorder: Recorder, spec: Spec, pid: int, rest: str, shown_pid: int) -> str:
-    """A file to use in the place of this one of the process, if the kernel's would give it away."""
+    """Returns the path of a file to use instead of a process's file in /proc, or "" if the real file will do.
+
+    `rest` is the part of the path after /proc/PID. A file is replaced if it would contradict what the workers are shown
+    of the process's PID namespace, command line, PID or start time.
+    """
     owner = recorder.owner_of(pid)
     if rest == "/ns/pid" and owner and owner.container:
         return recorder.sandbox.stand_in_link(owner.container.namespace)
@@ -54,46 +62,54 @@ def _stand_in(recorder: Recorder, spec: Spec, pid: int, rest: str, shown_pid: in
 
 
 def restamp(clock: Clock, tid: int, spec: Spec, arguments: Entry) -> None:
-    """Put the workers' times into what a `stat` has returned."""
+    """Puts the file's times by the workers' clock into the buffer that a stat call has just filled."""
     buffer = ptrace.read(tid, arguments[spec.argument], STAT_BYTES)
     if len(buffer) == STAT_BYTES:
         ptrace.write(tid, arguments[spec.argument], clock.restamp(buffer, statx=spec.kernel_name == "statx"))
 
 
 def reads_own_start(pid: int, path: str) -> bool:
+    """Returns whether `path` is the `stat` file of process `pid` in /proc, which has the process's start time."""
     found = _OF_A_PROCESS.match(path)
     return found is not None and found[1] in ("self", "thread-self", str(pid)) and path[found.end() :] == "/stat"
 
 
 def _about_process(
-    recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str, meant: int
+    recorder: Recorder, task: Task, spec: Spec, arguments: Entry, pid: int, rest: str, given_pid: int
 ) -> Script:
-    """`meant` is the number that the worker used for the process."""
+    """Runs and records a call on the /proc folder of one of the run's processes, as a pause point.
+
+    `given_pid` is the PID in the path that the worker gave, and `pid` is the real PID that it stands for. `rest` is the
+    part of the path after /proc/PID.
+    """
     file = f"/proc/{recorder.name_of_process(pid)}{rest}"
     if recorder.owner_of(pid) is not task.worker:
         recorder.uses.add(PROBES)
     nth, error = yield from recorder.before(task, spec.name, file)
     real = recorder.stand_ins.get(pid, pid)
-    copy = _stand_in(recorder, spec, real, rest, meant)
+    copy = _stand_in(recorder, spec, real, rest, given_pid)
     if error:
         ptrace.skip(task.tid, result := -getattr(errno, error))
     elif not recorder.can_see(task, pid):
         ptrace.skip(task.tid, result := -errno.ENOENT)
     elif _PRIVATE.match(rest) and recorder.is_another_users(task, pid):
         ptrace.skip(task.tid, result := -errno.EACCES)
-    elif copy or real != meant:
+    elif copy or real != given_pid:
         result = yield from _run_on(task, spec, arguments, copy or f"/proc/{real}{rest[:_LONGEST_REST]}")
     else:
         result = yield Step.RUN
     if spec.name == "stat" and not rest and result >= 0 and real in recorder.clock.process_starts:
-        folder = f"/proc/{real}"  # its times are taken for the process's start
+        folder = f"/proc/{real}"  # Programs take the times of this folder for the start time of the process.
         recorder.clock.created(Located(folder, folder).inode(), recorder.clock.process_starts[real])
         restamp(recorder.clock, task.tid, spec, arguments)
     recorder.record(task, spec.name, file, outcome(result), nth, error=error)
 
 
 def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0) -> str:
-    """A file like the process's `stat`, with its start by the workers' clock. None for any other file."""
+    """Returns the path of a copy of a process's `stat` file that has its start time by the workers' clock.
+
+    Returns "" if `rest` names any other file of the process, or if the start time is not known.
+    """
     started = recorder.clock.process_starts.get(pid)
     if started is None or not _STATUS_LINE.fullmatch(rest) or not (line := procfs.read(f"/proc/{pid}{rest}")):
         return ""
@@ -102,13 +118,13 @@ def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0
         name = f"{shown_pid} {name.partition(' ')[2]}"
     values = others.split(" ")
     values[_START_TIME] = str(recorder.clock.ticks_since_boot(started))
-    if values[0] == "t":  # that we have stopped it is our own affair
+    if values[0] == "t":  # The state "t" means stopped by a tracer, which the lock must not see.
         values[0] = "T" if recorder.is_stopped_by_signal(pid) else "S"
     return recorder.sandbox.stand_in_file(f"{name}) {' '.join(values)}")
 
 
 def _run_on(task: Task, spec: Spec, arguments: Entry, path: str) -> Generator[Step, int, int]:
-    """Run the system call on another path."""
+    """Runs the system call on `path` instead of the path that it was given, and returns its result."""
     return (yield from run_as_ruled(task.tid, on_another_path(spec, path), arguments))
 
 

@@ -1,4 +1,8 @@
-"""Does for POSIX record locks what the kernel cannot, since no worker really sleeps on one or has a PID namespace."""
+"""Emulates the parts of POSIX record locks that the kernel cannot provide under lockfuzz.
+
+No worker really sleeps on a lock, so the kernel cannot detect a deadlock. No worker really has its own PID namespace,
+so the kernel would show it the PID of a holder in another container.
+"""
 
 import errno
 import fcntl
@@ -14,7 +18,7 @@ from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, LockedRange, LockOwner, Step, Task
 from lockfuzz.world.watchers import Tracer
 
-FLOCK_STRUCT = struct.Struct("hhqqi4x")  # Its fields are the type, whence, the start, the length and a PID.
+FLOCK_STRUCT = struct.Struct("hhqqi4x")  # A struct flock has the lock's type, whence, start, length and PID.
 _PID_OFFSET = 24
 _WITHOUT_SLEEPING = {fcntl.F_SETLKW: fcntl.F_SETLK, fcntl.F_OFD_SETLKW: fcntl.F_OFD_SETLK}
 
@@ -22,15 +26,21 @@ _WITHOUT_SLEEPING = {fcntl.F_SETLKW: fcntl.F_SETLK, fcntl.F_OFD_SETLKW: fcntl.F_
 def try_to_lock(
     tracer: Tracer, task: Task, arguments: Entry, status: os.stat_result | None
 ) -> Generator[Step, int, int]:
-    """Make a request that would sleep as one that does not. Return its result, which is EAGAIN if it is to wait."""
+    """Runs a blocking request for a record lock as a non-blocking one, and returns its result.
+
+    The result is EAGAIN if the thread has to wait, and EDEADLK if waiting would be a deadlock.
+    """
     command, wanted = as_int(arguments[1]), task.wanted_range
     changes: list[tuple[int, bytes | int]] = [(1, _WITHOUT_SLEEPING[command])]
-    if wanted:  # A range that was counted from the end of the file does not move with that end.
+    # A retry asks for the same bytes as the first try. A range that was counted from the end of the file must not move
+    # when the file's size changes.
+    if wanted:
         length = 0 if wanted.last == sys.maxsize else wanted.last - wanted.first + 1
         kind = fcntl.F_WRLCK if wanted.is_exclusive else fcntl.F_RDLCK
         changes.append((2, FLOCK_STRUCT.pack(kind, os.SEEK_SET, wanted.first, length, 0)))
     result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), arguments)
-    # The kernel looks for a deadlock as a wait begins. A sleeper that nothing has woken does not look again.
+    # The kernel looks for a deadlock when a wait begins, and not again while the waiter sleeps. So a retry, for which
+    # `wanted` is set, is not checked.
     if result not in (-errno.EAGAIN, -errno.EACCES) or not status or wanted:
         return result
     task.wanted_range = wanted = requested_range(task, arguments, status)
@@ -41,19 +51,26 @@ def try_to_lock(
 
 
 def requested_range(task: Task, arguments: Entry, status: os.stat_result) -> LockedRange:
+    """Returns the owner, the mode and the absolute range of bytes of the lock that an fcntl call asks for."""
     descriptor, command = as_int(arguments[0]), as_int(arguments[1])
     kind, whence, start, length, _ = FLOCK_STRUCT.unpack(ptrace.read(task.tid, arguments[2], FLOCK_STRUCT.size))
     if whence != os.SEEK_SET:
         start += status.st_size if whence == os.SEEK_END else procfs.position_of(task.tid, descriptor)
-    first, last = (start + length, start - 1) if length < 0 else (start, start + length - 1 if length else sys.maxsize)
+    if length < 0:
+        first, last = start + length, start - 1
+    elif length == 0:
+        first, last = start, sys.maxsize
+    else:
+        first, last = start, start + length - 1
     owner = LockOwner(task.pid, None if command == fcntl.F_SETLKW else descriptor)
     return LockedRange(owner, status.st_ino, kind == fcntl.F_WRLCK, first, last)
 
 
 def _would_deadlock(tracer: Tracer, wanted: LockedRange) -> bool:
-    """Whether the owner of a lock that is in the way waits, directly or through others, for the asking process.
+    """Returns whether the owner of a conflicting lock waits, directly or through others, for the asking process.
 
-    The kernel does not look when an open file asks, and follows only waits for the lock of a process.
+    Like the kernel, this does not check a request for an open file description (OFD) lock, and follows only the waits
+    for locks that a process owns.
     """
     stopped = (task for task in tracer.tasks.values() if task.stopped is Step.WAIT_FOR_LOCK)
     waiting = [task.wanted_range for task in stopped if task.wanted_range]
@@ -72,6 +89,7 @@ def _would_deadlock(tracer: Tracer, wanted: LockedRange) -> bool:
 
 
 def kind_and_start(tid: int, address: int) -> tuple[int, int]:
+    """Returns the lock's type and its start from a struct flock in the thread's memory."""
     kind, _, start, *_ = FLOCK_STRUCT.unpack(
         ptrace.read(tid, address, FLOCK_STRUCT.size).ljust(FLOCK_STRUCT.size, b"\0")
     )
@@ -79,7 +97,7 @@ def kind_and_start(tid: int, address: int) -> tuple[int, int]:
 
 
 def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
-    """After F_GETLK, the kernel gives 0 for a holder in another PID namespace."""
+    """Sets the PID in an answer to F_GETLK to 0 if the holder is in another PID namespace, as the kernel would."""
     pid = FLOCK_STRUCT.unpack(ptrace.read(task.tid, address, FLOCK_STRUCT.size))[-1]
     if pid > 0 and not recorder.can_see(task, pid):
         ptrace.write(task.tid, address + _PID_OFFSET, bytes(4))

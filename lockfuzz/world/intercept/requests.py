@@ -1,7 +1,7 @@
-"""Handles what a worker sends to the service, by whichever system call. Each request is a pause point.
+"""Handles what a worker sends to the lock's server, by whichever system call. Each request is a pause point.
 
-One system call may carry several requests. The thread then makes it again for each of them, and gets the sum of their
-lengths as its result, so that it sees what one plain send would have given.
+One system call may carry several requests. The thread is then made to repeat the call, once for each request. It gets
+the sum of their lengths as its result, so it sees what one plain send would have given.
 """
 
 import errno
@@ -19,29 +19,33 @@ from lockfuzz.world.service import ServerRequest, Service
 from lockfuzz.world.tasks import Entry, Script, Step, Task
 
 SENDS = ("write", "writev", "sendto", "sendmsg")
-_MOST_BYTES = 4096  # that are looked at. What follows a longer request goes with it
-_MOST_PIECES = 64
-_PIECE = 16  # bytes: where it starts, and its length
-_PIECES_IN_A_MESSAGE = 16  # the offset of where they are. Their number follows
+# At most this many bytes are searched for the end of a request. A longer request is sent together with whatever follows
+# it.
+_MOST_BYTES = 4096
+_MOST_BUFFERS = 64
+_IOVEC_BYTES = 16  # A struct iovec has this size. It holds the address and the length of one buffer.
+_MSG_IOV_OFFSET = 16  # At this offset, a struct msghdr has the address of its iovecs, and then their number.
 
-Pieces = list[tuple[int, int]]  # Each has an address and a length.
+Buffers = list[tuple[int, int]]  # Each pair is the address and the length of a buffer in the worker's memory.
 Sending = Generator[Step, int, int]
 
 
 def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, entry: Entry, socket: str) -> Script:
+    """Sends the next request of a system call, and has the thread repeat the call if more requests follow."""
     tid, arguments = task.tid, entry[1:]
     (earlier, sent), task.partly_sent = task.partly_sent, ((), 0)
     sent = sent if earlier == entry else 0
-    pieces = _pieces(tid, spec, arguments)
-    text = b"".join(ptrace.read(tid, *piece) for piece in _part(pieces, sent, _MOST_BYTES) if piece[1])
-    if service.medium.has_stores and service.busy():  # In a pipeline, the server may still be at the last request.
+    buffers = _buffers_of(tid, spec, arguments)
+    text = b"".join(ptrace.read(tid, address, size) for address, size in _slice(buffers, sent, _MOST_BYTES) if size)
+    # If the client pipelines its requests, the server may still be working on the previous one.
+    if service.medium.has_stores and service.busy():
         yield Step.GIVE_WAY
     request = service.request_in(socket, text)
     if request is None and not sent:
         return
-    length = request.length if request and len(pieces) < _MOST_PIECES else 0
-    sending = _send_part(tid, spec, arguments, pieces, _part(pieces, sent, length or sys.maxsize))
-    result = yield from _as_a_point(recorder, service, task, request, sending) if request else sending
+    length = request.length if request and len(buffers) < _MOST_BUFFERS else 0
+    sending = _send_part(tid, spec, arguments, buffers, _slice(buffers, sent, length or sys.maxsize))
+    result = yield from _send_as_a_pause_point(recorder, service, task, request, sending) if request else sending
     if result is None:
         ptrace.skip(tid, sent or -errno.EINTR)
     elif length and result == length:
@@ -51,10 +55,13 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
         ptrace.set_result(tid, sent + max(0, result))
 
 
-def _as_a_point(
+def _send_as_a_pause_point(
     recorder: Recorder, service: Service, task: Task, request: ServerRequest, sending: Sending
 ) -> Generator[Step, int, int | None]:
-    """Return the result of sending, or None if the call is interrupted before that."""
+    """Sends one request as a pause point, and records it.
+
+    Returns the result of the system call, or None if the call is interrupted before it sends anything.
+    """
     nth, error = yield from recorder.before(task, "send", request.command)
     assert task.worker
     if error == "EINTR":
@@ -76,39 +83,41 @@ def _as_a_point(
     return result
 
 
-def _pieces(tid: int, spec: Spec, arguments: Entry) -> Pieces:
+def _buffers_of(tid: int, spec: Spec, arguments: Entry) -> Buffers:
     if spec.kernel_name in ("write", "sendto"):
         return [(arguments[1], arguments[2])]
-    table, count = _table(tid, spec, arguments)
-    return [ptrace.read_pair(tid, table + _PIECE * number) for number in range(min(count, _MOST_PIECES))]
+    table, count = _iovec_array(tid, spec, arguments)
+    return [ptrace.read_pair(tid, table + _IOVEC_BYTES * number) for number in range(min(count, _MOST_BUFFERS))]
 
 
-def _table(tid: int, spec: Spec, arguments: Entry) -> tuple[int, int]:
+def _iovec_array(tid: int, spec: Spec, arguments: Entry) -> tuple[int, int]:
+    """Returns the address of the iovecs that writev or sendmsg was given, and their number."""
     if spec.kernel_name == "writev":
         return arguments[1], arguments[2]
-    return ptrace.read_pair(tid, arguments[1] + _PIECES_IN_A_MESSAGE)
+    return ptrace.read_pair(tid, arguments[1] + _MSG_IOV_OFFSET)
 
 
-def _part(pieces: Pieces, offset: int, length: int) -> Pieces:
-    """The same pieces, cut down to so many bytes from this offset."""
+def _slice(buffers: Buffers, offset: int, length: int) -> Buffers:
+    """Returns the buffers, cut down so that together they cover `length` bytes of their data from `offset` on."""
     part = []
-    for (address, size), start in zip(pieces, accumulate((size for _, size in pieces), initial=0), strict=False):
+    for (address, size), start in zip(buffers, accumulate((size for _, size in buffers), initial=0), strict=False):
         first, end = (max(0, min(size, each - start)) for each in (offset, offset + length))
         part.append((address + first, end - first))
     return part
 
 
-def _send_part(tid: int, spec: Spec, arguments: Entry, pieces: Pieces, part: Pieces) -> Sending:
-    if part == pieces:
+def _send_part(tid: int, spec: Spec, arguments: Entry, buffers: Buffers, part: Buffers) -> Sending:
+    """Runs the system call so that it sends only `part` of its buffers, and returns its result."""
+    if part == buffers:
         return (yield Step.RUN)
     if spec.kernel_name in ("write", "sendto"):
         return (yield from run_as_ruled(tid, Ruling(arguments=tuple(enumerate(part[0], 1))), arguments))
-    table = _table(tid, spec, arguments)[0]
+    table = _iovec_array(tid, spec, arguments)[0]
     ptrace.write(tid, table, _packed(part))
     result = yield Step.RUN
-    ptrace.write(tid, table, _packed(pieces))
+    ptrace.write(tid, table, _packed(buffers))
     return result
 
 
-def _packed(pieces: Pieces) -> bytes:
-    return b"".join(struct.pack("qq", *piece) for piece in pieces)
+def _packed(buffers: Buffers) -> bytes:
+    return b"".join(struct.pack("qq", *buffer) for buffer in buffers)

@@ -1,11 +1,10 @@
-"""Handles the system calls that name a process. No signal gets out of the run."""
+"""Handles the system calls that name a process, such as kill. No signal reaches a process outside the run."""
 
 import errno
 import signal
-from collections.abc import Generator
 
 from lockfuzz.data.target import PROBES
-from lockfuzz.world.confinement.signals import addressee_in, answer_for_a_stranger, signal_in
+from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
@@ -13,11 +12,15 @@ from lockfuzz.world.recorder import Recorder, outcome
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
 from lockfuzz.world.watchers import Tracer
 
-_TO_A_THREAD = {"tkill": 0, "tgkill": 1, "rt_tgsigqueueinfo": 1}  # and the argument that names it
+# These calls signal a single thread. Each is mapped to the position of the argument that names the thread.
+_TO_A_THREAD = {"tkill": 0, "tgkill": 1, "rt_tgsigqueueinfo": 1}
 
 
 def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
-    """The threads of the run that a signal is for. Each worker leads its own process group."""
+    """Returns the threads of the run that a signal to `pid` is for.
+
+    A negative `pid` names a process group. Each worker leads its own group, so that means all threads of one worker.
+    """
     if pid < -1:
         leader = tracer.tasks.get(-pid)
         owner: Worker | None = leader.worker if leader else recorder.workers.get(-pid)
@@ -26,21 +29,19 @@ def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
     return [each for each in task.worker.tasks.values() if each.pid == task.pid] if task and task.worker else []
 
 
-def _run() -> Generator[Step, int, int]:
-    return (yield Step.RUN)
-
-
 def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """Runs or answers a call that signals or probes a process. A call about another process is a pause point."""
     tracer, guard = host.tracer, host.guard
     pid, number = addressee_in(task.tid, task.pid, spec, arguments), signal_in(spec, arguments)
-    meant, pid = pid, recorder.real_pid(task, pid)
+    given_pid, pid = pid, recorder.real_pid(task, pid)
     about_itself = pid in (0, task.pid, task.tid)
     owner = recorder.owner_of(abs(pid))
     if owner is not task.worker and not about_itself:
         recorder.uses.add(PROBES)
     whom, nth, error = recorder.name_of_process(pid), 0, ""
-    is_ours = task.worker is not None and task.worker.runs_a_command and task.pid == task.worker.pid
-    if not (about_itself or is_ours):
+    # A worker that runs a command is lockfuzz's own code. Only the processes that it starts belong to the lock.
+    is_own_code = task.worker is not None and task.worker.runs_a_command and task.pid == task.worker.pid
+    if not (about_itself or is_own_code):
         nth, error = yield from recorder.before(task, spec.name, "")
     reached = _reached(tracer, recorder, pid) if number else []
     if error:
@@ -50,20 +51,23 @@ def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argumen
     elif spec.argument >= 0 and recorder.is_another_users(task, abs(pid)):
         ptrace.skip(task.tid, result := -errno.EPERM)
     elif number and not reached and owner and procfs.activity(recorder.stand_ins.get(pid, abs(pid)))[0] == "Z":
-        ptrace.skip(task.tid, result := 0)  # it has ended, and its parent has yet to ask how
+        ptrace.skip(task.tid, result := 0)  # The process is a zombie, and signalling a zombie succeeds.
     elif number and not reached:
-        ptrace.skip(task.tid, result := answer_for_a_stranger(recorder.stand_ins.get(pid, pid)))
+        ptrace.skip(task.tid, result := answer_for_an_outside_process(recorder.stand_ins.get(pid, pid)))
     elif pid in recorder.stand_ins:
         result = yield from run_with(task.tid, 0, recorder.stand_ins[pid], arguments)
     else:
         for other in reached:
             if other.worker and other.worker is not task.worker:
                 other.worker.doomed = True
-        result = yield from run_with(task.tid, 0, pid, arguments) if pid != meant else _run()
+        if pid == given_pid:
+            result = yield Step.RUN
+        else:
+            result = yield from run_with(task.tid, 0, pid, arguments)
         to_one_thread = spec.name in _TO_A_THREAD and number not in (signal.SIGKILL, signal.SIGCONT)
         tids = [as_int(arguments[_TO_A_THREAD[spec.name]])] if to_one_thread else [each.tid for each in reached]
         tracer.deliver([each for each in reached if each.tid in tids], number)
     guard.has_needed_the_tracer |= bool(number) and not about_itself
-    if not (about_itself or is_ours):
+    if not (about_itself or is_own_code):
         detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
         recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, error=error)

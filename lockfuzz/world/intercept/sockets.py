@@ -1,4 +1,4 @@
-"""Handles sockets: a name or a port can be a lock, and a connection can lead to a server."""
+"""Handles the system calls on sockets. A socket's name or port can be a lock, and a connection can lead to a server."""
 
 import errno
 import time
@@ -19,8 +19,10 @@ _SECONDS_FOR_AN_ALLOWED_SERVER = 10
 
 
 def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script | None:
+    """Returns the script for a bind, connect or listen, or None if the call is to run as it is."""
     network, tid = host.guard.network, task.tid
-    if spec.name == "listen":  # with SO_REUSEADDR, this is where a port is won
+    # With SO_REUSEADDR, several processes can bind one port, and the first to listen wins it.
+    if spec.name == "listen":
         name = recorder.bound.get(socket_of(task, arguments))
         return None if name is None else recorder.as_point(task, spec.name, "", name)
     address = address_at(tid, *arguments[1:3])
@@ -40,24 +42,31 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
     if is_udp or network.is_no_part_of_a_lock(address):
         return script_for(tid, network.rule_on(tid, spec, arguments), arguments)
     if not address.name.startswith("/"):
-        return _on_the_machine(host, recorder, task, spec, arguments, address)
-    ruling = network.rule_on(tid, spec, arguments) or Ruling()  # A bind moves its path, so this comes first.
-    path = network.place_of(tid, address) or address.name
+        return _on_a_machine_wide_name(host, recorder, task, spec, arguments, address)
+    # The ruling on a bind may redirect the socket's path into the sandbox, so it must come before the path is looked
+    # up.
+    ruling = network.rule_on(tid, spec, arguments) or Ruling()
+    path = network.sandbox_path_of(tid, address) or address.name
     if recorder.sandbox.contains(path):
-        return _on_file(recorder, task, spec, arguments, path, ruling)
+        return _on_a_socket_file(recorder, task, spec, arguments, path, ruling)
     return script_for(tid, ruling, arguments)
 
 
 def close_socket(recorder: Recorder, task: Task, what: str) -> Script | None:
+    """Returns a script that makes closing a bound socket a pause point, or None for any other descriptor."""
     return recorder.as_point(task, "close", "", recorder.bound[what]) if what in recorder.bound else None
 
 
 def socket_of(task: Task, arguments: Entry) -> str:
+    """Returns the name that /proc gives to the descriptor in the call's first argument, such as "socket:[123]"."""
     return locate(task.tid, (0, None), arguments).path
 
 
 def note_who_waits_for_a_server(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> None:
-    """An allowed server answers in real time, so a thread that has just used one is not yet idle when it sleeps."""
+    """Notes whether the thread may be waiting for an answer from a server that the user allows.
+
+    Such a server answers in real time, so a thread that has just used one is not yet idle when it sleeps.
+    """
     if spec.family == "send" or spec.name in ("write", "read"):
         if socket_of(task, arguments) in recorder.allowed_sockets:
             task.patient_until = time.monotonic() + _SECONDS_FOR_AN_ALLOWED_SERVER
@@ -71,7 +80,10 @@ def _refuse_in_an_outage(recorder: Recorder, task: Task) -> Script:
     recorder.record(task, "connect", "", "ECONNREFUSED", nth, error=recorder.fail_in_an_outage(task, "ECONNREFUSED"))
 
 
-def _on_file(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str, ruling: Ruling) -> Script:
+def _on_a_socket_file(
+    recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str, ruling: Ruling
+) -> Script:
+    """Runs and records a bind or connect on a socket file in the sandbox."""
     file = recorder.sandbox.name_of(path)
     nth, _ = yield from recorder.before(task, spec.name, file)
     result = yield from run_as_ruled(task.tid, ruling, arguments)
@@ -84,9 +96,13 @@ def _on_file(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path:
     )
 
 
-def _on_the_machine(
+def _on_a_machine_wide_name(
     host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry, address: Address
 ) -> Script:
+    """Runs and records a bind or connect on a port or an abstract socket name.
+
+    The whole machine shares those names, so the schedule first waits until no other schedule is using any.
+    """
     shown = recorder.sandbox.shorten(address.name)
     if recorder.turn is None:
         recorder.turn = take_turn(host.wait)

@@ -1,8 +1,8 @@
-"""What lockfuzz takes on trust from SQLite: it shares memory between processes, but guards that with locks.
+"""Recognises SQLite's shared memory, which lockfuzz trusts SQLite to guard with locks.
 
-In WAL mode each connection maps an index, the `-shm` file, and keeps it in order by many short locks on its bytes. An
-application can tell only where a transaction begins and ends, so only those locks are pause points. The offsets are
-from https://www.sqlite.org/walformat.html.
+In WAL mode each connection maps an index, the `-shm` file, and keeps it consistent by taking many short locks on its
+bytes. An application can tell only where a transaction begins and ends, so only the locks that mark those moments are
+pause points. The offsets are from https://www.sqlite.org/walformat.html.
 """
 
 import fcntl
@@ -22,7 +22,11 @@ def is_a_database_or_its_index(path: str) -> bool:
 
 
 def is_upkeep_of_an_index(tid: int, spec: Spec, arguments: Entry, path: str) -> bool:
-    """`path` ends in the index's suffix."""
+    """Returns whether a call on a `-shm` file is SQLite's own upkeep of its index, and so is not a pause point.
+
+    A call on the write lock is not upkeep, and neither is one that takes a read lock in shared mode. A `-shm` file with
+    no `-wal` file beside it is not taken for an index at all.
+    """
     if not os.path.exists(f"{path.removesuffix(INDEX_SUFFIX)}-wal"):
         return False
     if spec.name != "fcntl":

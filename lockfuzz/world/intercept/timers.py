@@ -1,4 +1,7 @@
-"""Keeps the workers' timers by their clock: alarm, setitimer, POSIX timers and timerfd. The kernel's are never set."""
+"""Runs the workers' timers by the workers' clock: alarm, setitimer, POSIX timers and timerfd.
+
+The supervisor keeps these timers itself, and does not set the kernel's.
+"""
 
 import fcntl
 import re
@@ -20,14 +23,16 @@ from lockfuzz.world.watchers import Tracer
 
 TIMERFD = "anon_inode:[timerfd]"
 _ABSOLUTE = 1
-_SET_TICKS = 0x40085400  # TFD_IOC_SET_TICKS
+_SET_TICKS = 0x40085400  # This is the ioctl TFD_IOC_SET_TICKS, which sets a timerfd's count of expirations.
 _MICROSECOND = 1000
-_SECOND_TIME = 16  # where a timer's value stands, after its interval
+_VALUE_OFFSET = 16  # In a struct itimerspec or itimerval, the time left is at this offset, after the interval.
 
+# A function of this type is called when a timer expires, with the number of expirations.
 Ring = Callable[[int], None]
 
 
 def timer_call(host: Host, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
+    """Handles a system call that sets, reads or deletes a timer."""
     assert task.worker
     timers, number = task.worker.timers, as_int(arguments[0])
     if spec.name == "alarm" or (spec.name.endswith("itimer") and number == signal.ITIMER_REAL):
@@ -40,11 +45,15 @@ def timer_call(host: Host, clock: Clock, task: Task, spec: Spec, arguments: Entr
         if verb == "settime":
             _set_time(host, clock, task, name, arguments)
         elif name in timers:
-            _tell(clock, task.tid, arguments[1], timers[name])
+            _write_setting(clock, task.tid, arguments[1], timers[name])
             ptrace.skip(task.tid, 0)
 
 
 def close_timerfd(host: Host, task: Task, descriptor: int) -> None:
+    """Forgets the timer of a timerfd that is being closed.
+
+    If the timer is running and the process may have a duplicate of the descriptor, notes a blind spot.
+    """
     assert task.worker
     timer = task.worker.timers.pop(TimerName(task.pid, "timerfd", descriptor), None)
     if timer and timer.deadline is not None:
@@ -54,53 +63,59 @@ def close_timerfd(host: Host, task: Task, descriptor: int) -> None:
 
 
 def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
+    """Answers alarm, setitimer or getitimer, which share one real-time timer for each process."""
     assert task.worker
     name, tid = TimerName(task.pid, "itimer"), task.tid
     earlier, ring = task.worker.timers.get(name), partial(_send, tracer, task.pid, 0, signal.SIGALRM, 0)
     if spec.name == "alarm":
-        left = _left(clock, earlier)
-        ptrace.skip(tid, left and max(1, (left + SECOND // 2) // SECOND))  # as the kernel rounds it
+        left = _time_left(clock, earlier)
+        # alarm returns the seconds left, rounded as the kernel rounds them: to the nearest, but never down to 0.
+        ptrace.skip(tid, left and max(1, (left + SECOND // 2) // SECOND))
         _start(clock, task, name, as_int(arguments[0]) * SECOND, 0, ring)
         return
     if spec.name == "setitimer":
-        interval, delay = (read_time(tid, arguments[1] + offset, _MICROSECOND) for offset in (0, _SECOND_TIME))
+        interval, delay = (read_time(tid, arguments[1] + offset, _MICROSECOND) for offset in (0, _VALUE_OFFSET))
         _start(clock, task, name, delay, interval, ring)
-    _tell(clock, tid, arguments[2 if spec.name == "setitimer" else 1], earlier, _MICROSECOND)
+    _write_setting(clock, tid, arguments[2 if spec.name == "setitimer" else 1], earlier, _MICROSECOND)
     ptrace.skip(tid, 0)
 
 
 def _set_time(host: Host, clock: Clock, task: Task, name: TimerName, arguments: Entry) -> None:
+    """Answers timer_settime or timerfd_settime. A timer that the supervisor cannot keep becomes a blind spot."""
     assert task.worker
     found = _posix_timer(host.tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
     if found is None or not clock.controls(found[0]):
         host.blind_spots.note(UNTIMED_WAIT, f"{name.kind}_settime", task.tid)
         return
     clock_id, ring = found
-    interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _SECOND_TIME))
+    interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _VALUE_OFFSET))
     if delay and arguments[1] & _ABSOLUTE:
         delay = max(1, clock.since_start(clock_id, delay, task.worker) - clock.now)
-    _tell(clock, task.tid, arguments[3], task.worker.timers.get(name))
+    _write_setting(clock, task.tid, arguments[3], task.worker.timers.get(name))
     _start(clock, task, name, delay, interval, ring)
     ptrace.skip(task.tid, 0)
 
 
 def _start(clock: Clock, task: Task, name: TimerName, delay: int, interval: int, ring: Ring) -> None:
     assert task.worker
-    interval = interval if delay or name.kind == "timerfd" else 0  # Only a timerfd keeps its interval while it is off.
+    # Only a timerfd keeps its interval while it is disarmed.
+    interval = interval if delay or name.kind == "timerfd" else 0
     task.worker.timers[name] = Timer(task.worker, task.call, clock.now + delay if delay else None, interval, ring)
 
 
-def _left(clock: Clock, timer: Timer | None) -> int:
+def _time_left(clock: Clock, timer: Timer | None) -> int:
     return max(_MICROSECOND, timer.deadline - clock.now) if timer and timer.deadline is not None else 0
 
 
-def _tell(clock: Clock, tid: int, address: int, timer: Timer | None, unit: int = 1) -> None:
+def _write_setting(clock: Clock, tid: int, address: int, timer: Timer | None, unit: int = 1) -> None:
+    """Writes a timer's interval and its time left into the thread's memory, unless `address` is NULL."""
     if address:
         write_time(tid, address, timer.interval if timer else 0, unit)
-        write_time(tid, address + _SECOND_TIME, _left(clock, timer), unit)
+        write_time(tid, address + _VALUE_OFFSET, _time_left(clock, timer), unit)
 
 
 def _posix_timer(tracer: Tracer, name: TimerName) -> tuple[int, Ring] | None:
+    """Returns a POSIX timer's clock ID and a function that sends its signal, or None if /proc does not list it."""
     found = procfs.timer(name.pid, name.number)
     return (found.clock_id, partial(_send, tracer, name.pid, found.tid, found.number, found.value)) if found else None
 
@@ -111,7 +126,10 @@ def _send(tracer: Tracer, pid: int, tid: int, number: int, value: int, times: in
 
 
 def _timerfd(worker: Worker, name: TimerName) -> tuple[int, Ring] | None:
-    """Also clears its count, as setting it does. None where the kernel does not let us reach it."""
+    """Returns a timerfd's clock ID and a function that makes it expire, or None if the kernel denies access to it.
+
+    Also clears the timerfd's count of expirations, as setting the timer would.
+    """
     try:
         with open(copy_descriptor(name.pid, name.number), "rb", buffering=0) as timer:
             clock_id = _about_timerfd(name, "clockid")
@@ -123,7 +141,7 @@ def _timerfd(worker: Worker, name: TimerName) -> tuple[int, Ring] | None:
 
 
 def _add_ticks(worker: Worker, name: TimerName, times: int) -> None:
-    if procfs.open_files(name.pid).get(name.number) != TIMERFD:  # closed by exec
+    if procfs.open_files(name.pid).get(name.number) != TIMERFD:  # An exec has closed the timerfd.
         del worker.timers[name]
         return
     with suppress(OSError), open(copy_descriptor(name.pid, name.number), "rb", buffering=0) as timer:
@@ -131,6 +149,7 @@ def _add_ticks(worker: Worker, name: TimerName, times: int) -> None:
 
 
 def _about_timerfd(name: TimerName, what: str) -> int:
+    """Returns the number in the field `what` of a timerfd's fdinfo file, or 0 if there is no such field."""
     found = re.search(rf"{what}: (\d+)", procfs.read(f"/proc/{name.pid}/fdinfo/{name.number}"))
     return int(found[1]) if found else 0
 

@@ -20,7 +20,9 @@ from lockfuzz.world.kernel.syscalls import (
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 
-_TURNS_FOR_A_READING = 0.2  # towards being taken for a busy loop. Python reads the clock at every lock of its own
+# In the detection of busy loops, a reading of the clock counts as this fraction of a system call. It counts for little
+# because Python reads the clock whenever it takes one of its own locks.
+_TURNS_FOR_A_READING = 0.2
 _REALTIME, _MONOTONIC = 0, 1
 _TIMER_ABSTIME, _FUTEX_CLOCK_REALTIME = 1, 256
 _RESTART_NO_HANDLER, _RESTART_BLOCK = -514, -516
@@ -30,16 +32,19 @@ _INTERRUPTED = (-errno.EINTR, -512, -513, _RESTART_NO_HANDLER, _RESTART_BLOCK)
 
 
 def read_time(tid: int, address: int, unit: int = 1) -> int:
+    """Returns a timespec in the thread's memory as nanoseconds. With `unit` 1000, reads a timeval."""
     seconds, fraction = ptrace.read_pair(tid, address)
     return seconds * SECOND + fraction * unit
 
 
 def write_time(tid: int, address: int, moment: int, unit: int = 1) -> None:
+    """Writes nanoseconds into the thread's memory as a timespec, or as a timeval if `unit` is 1000."""
     if address:
         ptrace.write(tid, address, struct.pack("qq", moment // SECOND, moment % SECOND // unit))
 
 
 def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """Answers a reading of a clock with the workers' time. A call that keeps reading the clock is made to sleep."""
     clock, clock_id = recorder.clock, clock_id_in(spec, arguments)
     if not clock.controls(clock_id):
         return
@@ -59,6 +64,7 @@ def clock_id_in(spec: Spec, arguments: Entry) -> int:
 
 
 def tell_the_time(tid: int, spec: Spec, arguments: Entry, moment: int) -> None:
+    """Answers clock_gettime, gettimeofday or time with `moment`, in nanoseconds, without running the call."""
     if spec.name == "clock_gettime":
         write_time(tid, arguments[1], moment)
     elif spec.name == "gettimeofday":
@@ -69,6 +75,7 @@ def tell_the_time(tid: int, spec: Spec, arguments: Entry, moment: int) -> None:
 
 
 def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """Runs sysinfo or times, and replaces the uptime in its answer with the uptime by the workers' clock."""
     if (yield Step.RUN) < 0:
         return
     if spec.name == "sysinfo":
@@ -78,6 +85,7 @@ def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Scrip
 
 
 def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """Keeps the thread stopped until the workers' clock reaches the end of its sleep, or a signal wakes it."""
     amount = read_time(task.tid, arguments[spec.argument])
     absolute = spec.name == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME
     if spec.name == "clock_nanosleep" and not clock.controls(as_int(arguments[0])):
@@ -93,7 +101,7 @@ def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, argumen
 
 
 def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Let the kernel wait for ever, and interrupt it when the workers' clock reaches the deadline."""
+    """Runs a wait without its timeout, and has it interrupted when the workers' clock reaches the deadline."""
     tid, timeout = task.tid, arguments[spec.argument]
     in_milliseconds = spec.name in MILLISECOND_TIMEOUTS
     if spec.name == "futex" and arguments[1] & FUTEX_COMMAND not in (FUTEX_WAIT, FUTEX_WAIT_BITSET):
@@ -116,8 +124,11 @@ def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: S
         write_time(tid, timeout, max(0, deadline - clock.now), 1000 if spec.name == "select" else 1)
     if task.timed_out and result in _INTERRUPTED:
         ptrace.set_result(tid, _TIMED_OUT.get(spec.name, 0))
-        for descriptors in arguments[1:4] if "select" in spec.name else ():
-            if descriptors:
-                ptrace.write(tid, descriptors, bytes(min(128, (as_int(arguments[0]) + 7) // 8)))
-    elif result == _RESTART_BLOCK:  # that kind of restart would not come back here, and so never time out
+        if "select" in spec.name:  # A select that times out returns its three sets of descriptors empty.
+            for descriptors in arguments[1:4]:
+                if descriptors:
+                    ptrace.write(tid, descriptors, bytes(min(128, (as_int(arguments[0]) + 7) // 8)))
+    # The kernel would resume the wait through restart_syscall, which is not intercepted, so the wait would never time
+    # out. With ERESTARTNOHAND, the thread makes the original call again instead.
+    elif result == _RESTART_BLOCK:
         ptrace.set_result(tid, _RESTART_NO_HANDLER)

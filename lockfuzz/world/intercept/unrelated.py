@@ -1,7 +1,7 @@
-"""Recognises, with as little work as can be, a call that only reads a file which is no part of the lock.
+"""Recognises, as cheaply as possible, a system call that only reads a file which is no part of the lock.
 
-A program makes hundreds of those as it starts, for its libraries and modules. A filter cannot see a path, so each of
-them stops the program, and what is done here is most of what that start costs under lockfuzz.
+A program makes hundreds of such calls as it starts, for its libraries and modules. A seccomp filter cannot see a path,
+so each of them stops the program. The work done here is most of what a program's start costs under lockfuzz.
 """
 
 import os
@@ -12,7 +12,8 @@ from lockfuzz.world.tasks import Entry, Task
 
 _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _READING = ("open", "stat", "access", "readlink", "read", "seek", "close")
-# For each call's number, this has the places in its entry of its path and of its open flags, or 0 for none.
+# This maps the number of each reading call to two indexes into the call's entry: that of its path, and that of its open
+# flags. An index is 0 if the call has no such argument.
 _READING_CALLS = {
     number: (0 if spec.files[0][1] is None else spec.files[0][1] + 1, spec.argument + 1 if spec.name == "open" else 0)
     for number, spec in BY_NUMBER.items()
@@ -21,12 +22,17 @@ _READING_CALLS = {
 
 
 def is_unrelated(known: dict[tuple[int, str], bool], task: Task, entry: Entry) -> bool:
-    """`known` has the calls that were seen to be unrelated, by number and path, and whether each was for code."""
+    """Returns whether the system call only reads a file that is known to be no part of the lock.
+
+    `known` has a key (call number, path) for each call that was found to be unrelated before. The value says whether
+    the file is program code.
+    """
     if entry[0] not in _READING_CALLS or task.patient_until:
         return False
     path_at, flags_at = _READING_CALLS[entry[0]]
     path = read_text(task.tid, entry[path_at]) if path_at else ""
-    if not path:  # Unless this is the working folder, it is a descriptor.
+    # A call without a path is on a descriptor, or on the working folder if the descriptor is negative (AT_FDCWD).
+    if not path:
         return bool(task.worker and not task.worker.may_have_a_related_descriptor and entry[1] & 2**31 == 0)
     is_code = known.get((entry[0], path))
     if is_code is None or (flags_at and entry[flags_at] & _MAY_WRITE):

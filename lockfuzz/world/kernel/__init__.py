@@ -1,1 +1,1 @@
-"""What Linux offers: ptrace, seccomp, /proc, and the table of system calls. Nothing here knows of workers."""
+"""Wraps what Linux offers: ptrace, seccomp, /proc and the system call table. This package knows nothing of workers."""

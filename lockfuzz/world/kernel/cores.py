@@ -1,6 +1,7 @@
 """Keeps a supervisor and its workers on one core.
 
-They only ever take turns, and waking a process on another core costs more than most system calls.
+The supervisor and its workers only ever run in turn, and waking a process on another core costs more than most system
+calls do.
 """
 
 import os
@@ -10,18 +11,20 @@ from itertools import product
 
 from lockfuzz.world.kernel.ptrace import libc
 
-_SEATS = 4  # on each core; with all of them taken, a supervisor runs anywhere
+# At most this many supervisors claim one core. If every core is full, a supervisor is not pinned to any.
+_SLOTS_PER_CORE = 4
 
 
 def claim_core() -> ExitStack:
-    """Take the core that the fewest supervisors have. Close the result to give it back."""
+    """Pins this process to the core that the fewest supervisors have claimed. Closing the result undoes that."""
     allowed, claim = os.sched_getaffinity(0), ExitStack()
     with suppress(OSError):
         name = claim.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         current = libc.sched_getcpu()
-        for seat, core in product(range(_SEATS), sorted(allowed, key=lambda each: each != current)):
+        for slot, core in product(range(_SLOTS_PER_CORE), sorted(allowed, key=lambda each: each != current)):
             with suppress(OSError):
-                name.bind(f"\0lockfuzz-core-{core}-{seat}")  # an abstract name, which goes with its process
+                # The claim is an abstract socket name, which the kernel frees when the process ends.
+                name.bind(f"\0lockfuzz-core-{core}-{slot}")
                 os.sched_setaffinity(0, {core})
                 claim.callback(os.sched_setaffinity, 0, allowed)
                 break

@@ -1,13 +1,15 @@
-"""The resource and I/O errors that each system call can give for a file on a disk.
+"""Lists the faults that can be injected into each system call.
 
-None misreports state, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a lock.
+The errnos are the resource and I/O errors that the call can really give for a file on a disk. None of them misreports
+the state of a file or a process, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a request for a lock.
 """
 
 from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST, SENT_TWICE
 
 SHORT_WRITE = "short"
-# Where Python raises at once, and nothing has happened yet. No code can be safe at a close, and Python passes over
-# an error of stat or access.
+# Ctrl-C can be injected at these calls, where Python raises at once and before the call has had any effect. `close` is
+# left out because no code can be safe from an interrupt there. `stat` and `access` are left out because Python ignores
+# an error from them.
 _INTERRUPTIBLE = (
     *("open", "read", "write", "readlink", "listdir", "flock", "fcntl", "fsync", "truncate", "unlink", "rmdir"),
     *("mkdir", "mknod", "rename", "link", "symlink", "chmod", "utime", "allocate", "setxattr", "kill", "send"),
@@ -45,22 +47,32 @@ _ERRORS = {
 
 
 def blocks(name: str, detail: str) -> bool:
-    """Whether this is a request for a lock that sleeps until it is granted."""
+    """Returns whether the system call is a request for a lock that sleeps until the lock is granted."""
     if name == "flock":
         return detail in ("LOCK_EX", "LOCK_SH")
     return name == "fcntl" and "SETLKW" in detail and "UNLCK" not in detail
 
 
 def needs_a_writable_disk(name: str, detail: str, *, exists: bool) -> bool:
-    """Whether the call gives EROFS once its file system has turned read-only. `exists` is said of its first path."""
+    """Returns whether the system call gives EROFS once its file system has turned read-only.
+
+    `exists` says whether a file exists at the call's first path.
+    """
     if name == "open":
         return not (exists and "O_EXCL" in detail) and (exists or "O_CREAT" in detail) and detail != "O_RDONLY"
     return name in _CHANGE_A_FILE or (name in ("mkdir", "mknod", "symlink") and not exists)
 
 
 def errors_for(name: str, detail: str) -> tuple[str, ...]:
-    interruptions = (CTRL_C, CANCEL) if name in _INTERRUPTIBLE else (CANCEL,) if name in (*_ERRORS, AWAIT) else ()
-    return (*_failures_of(name, detail), *interruptions, *[SENT_TWICE] * (name in _NOT_IDEMPOTENT))
+    """Returns every fault that can be injected into a system call, given its name and its flags as text."""
+    errors = _failures_of(name, detail)
+    if name in _INTERRUPTIBLE:
+        errors += (CTRL_C, CANCEL)
+    elif name in _ERRORS or name == AWAIT:
+        errors += (CANCEL,)
+    if name in _NOT_IDEMPOTENT:
+        errors += (SENT_TWICE,)
+    return errors
 
 
 def _failures_of(name: str, detail: str) -> tuple[str, ...]:
@@ -69,9 +81,10 @@ def _failures_of(name: str, detail: str) -> tuple[str, ...]:
     errors = _ERRORS.get(name, ())
     if name == "open" and "O_CREAT" in detail:
         return (*errors, "ENOSPC")
-    # An unlock needs no new record, and a descriptor that only reads has nothing to write back when it is closed.
+    # Only taking a lock can fail with ENOLCK, because an unlock or a query needs no new lock record in the kernel.
     if (name == "fcntl" and "SETLK" not in detail) or (name in ("flock", "fcntl") and "UN" in detail):
         return ()
+    # Closing a read-only descriptor cannot fail, because it has no data to write back.
     if name == "close" and detail == "O_RDONLY":
         return ()
     return (*errors, "EINTR") if blocks(name, detail) else errors

@@ -1,4 +1,4 @@
-"""Says whether any of some folders has changed, through inotify. Without a tracer, that saves a look at every step."""
+"""Detects changes to folders through inotify. Without a tracer, this saves listing the sandbox after every step."""
 
 import os
 import select
@@ -10,19 +10,22 @@ _EVENTS = _MODIFY | _MOVED | _CREATE | _DELETE | _DELETE_SELF | _MOVE_SELF
 
 
 class Changes:
+    """Watches a set of folders, and says whether anything in them has changed."""
+
     def __init__(self) -> None:
         self._descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._is_blind = self._descriptor < 0  # as when the user's share of watches is used up
+        # inotify can fail, for example when the user's quota of instances or watches is used up.
+        self._may_miss_changes = self._descriptor < 0
         self._poll = select.poll()
-        if not self._is_blind:
+        if not self._may_miss_changes:
             self._poll.register(self._descriptor, select.POLLIN)
 
     def watch(self, folder: str) -> None:
-        self._is_blind |= libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS) < 0
+        self._may_miss_changes |= libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS) < 0
 
     def happened(self) -> bool:
-        """Since the last time that this was asked. In doubt, yes."""
-        return self._is_blind or bool(self._poll.poll(0) and os.read(self._descriptor, 65536))
+        """Returns whether a folder has changed since the previous call. If inotify has failed, always returns True."""
+        return self._may_miss_changes or bool(self._poll.poll(0) and os.read(self._descriptor, 65536))
 
     def close(self) -> None:
         if self._descriptor >= 0:

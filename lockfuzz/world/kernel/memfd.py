@@ -1,4 +1,4 @@
-"""A file that is only in memory. Some builds of Python, such as conda-forge's, lack `os.memfd_create`."""
+"""Creates files that exist only in memory. Some builds of Python, such as conda-forge's, lack `os.memfd_create`."""
 
 from lockfuzz.world.kernel.ptrace import libc, raise_errno
 

@@ -1,4 +1,4 @@
-"""Answers the system calls that a seccomp filter sends here, from processes that have no tracer."""
+"""Answers the system calls of processes that have no tracer, which reach the supervisor as seccomp notifications."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from lockfuzz.world.kernel.ptrace import ARCHITECTURE, FOREIGN_CALL
 
-OLDEST_KERNEL = (5, 5)  # From then on, an answer can be to let the call go ahead.
+OLDEST_KERNEL = (5, 5)  # From Linux 5.5 on, the answer to a notification can let the system call go ahead.
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _GO_AHEAD = 1
 _REQUEST, _ANSWER = struct.Struct("QI4xiI8x6q"), struct.Struct("QqiI")
@@ -17,18 +17,22 @@ _BLANK = bytes(_REQUEST.size)
 
 class Notifications:
     def __init__(self, answer: Callable[[int, tuple[int, ...]], int | None]) -> None:
-        """`answer` gets a thread's ID and its call. It returns the call's result, or None to let it go ahead."""
+        """`answer` is called with a thread's ID, and with the number and arguments of the thread's system call.
+
+        `answer` returns the result to give the system call, or None to let the call go ahead.
+        """
         self._answer = answer
         self._epoll = select.epoll()
         self._listeners: set[int] = set()
-        self.descriptor = self._epoll.fileno()  # The descriptor is readable when `serve` has work.
+        self.descriptor = self._epoll.fileno()  # This descriptor is readable when `serve` has work to do.
 
     def listen_to(self, listener: int) -> None:
-        """Take over a filter's listener. It is closed when the last process under that filter has gone."""
+        """Takes ownership of a filter's listener descriptor, and closes it once no process has that filter."""
         self._listeners.add(listener)
         self._epoll.register(listener, select.EPOLLIN)
 
     def serve(self) -> None:
+        """Answers one waiting system call on each listener that has one."""
         for listener, events in self._epoll.poll(0, len(self._listeners) or 1):
             if not events & select.EPOLLIN:
                 self._epoll.unregister(listener)
@@ -41,7 +45,7 @@ class Notifications:
                 answer = (0, 0, _GO_AHEAD) if result is None else (max(result, 0), min(result, 0), 0)
                 fcntl.ioctl(listener, _SEND, _ANSWER.pack(key, *answer))
             except (FileNotFoundError, ProcessLookupError):
-                pass  # A signal has interrupted the call, or ended its process.
+                pass  # A signal has interrupted the system call or killed its process, so no answer is needed.
 
     def close(self) -> None:
         for listener in self._listeners:

@@ -1,4 +1,8 @@
-"""The number of every system call, as the kernel's headers give it. Each name has the next number, or its own."""
+"""Lists the number of every system call, as the kernel's headers give it.
+
+In the tables, a name that is written as `number:name` has that number. Any other name has the number of the name before
+it, plus one.
+"""
 
 _X86_64 = """
 0:read write open close stat fstat lstat poll lseek mmap mprotect munmap brk rt_sigaction rt_sigprocmask rt_sigreturn
@@ -71,8 +75,8 @@ open_tree_attr file_getattr file_setattr
 def _numbered(names: str) -> dict[str, int]:
     numbers, number = {}, 0
     for word in names.split():
-        own, _, name = word.rpartition(":")
-        number = numbers[name] = int(own) if own else number + 1
+        explicit, _, name = word.rpartition(":")
+        number = numbers[name] = int(explicit) if explicit else number + 1
     return numbers
 
 

@@ -1,4 +1,4 @@
-"""What the kernel says about a process. One that has gone gives empty answers."""
+"""Reads what /proc says about processes and sockets. For a process that has ended, the answers are empty."""
 
 import os
 import re
@@ -10,10 +10,11 @@ from typing import NamedTuple
 TICKS_IN_A_SECOND = os.sysconf("SC_CLK_TCK")
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _HARMLESS_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *STOP_SIGNALS)
-_LISTENS, _NOT_CONNECTED = "0A", "01"  # /proc/net gives a socket's state as such a code.
+_LISTENS, _NOT_CONNECTED = "0A", "01"  # These are two of the codes by which /proc/net gives a socket's state.
 
 
 def read(path: str) -> str:
+    """Returns the first 64 KiB of a file as text, or "" if the file cannot be read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
@@ -38,21 +39,22 @@ def _stat(tid: int) -> list[str]:
 
 
 def activity(tid: int, earlier: tuple[str, str] | None = None) -> tuple[str, str]:
-    """The thread's state (R can run, S sleeps, X has gone), and text that changes whenever it has run.
+    """Returns the thread's state, and its counts of context switches as text that changes whenever the thread has run.
 
-    An `earlier` answer saves time if it still holds.
+    The state is the kernel's letter: R means runnable, S sleeping, and X that the thread has ended. Passing the
+    `earlier` result for the same thread saves a read if nothing has changed since.
     """
     status = read(f"/proc/{tid}/task/{tid}/status")
     state, switches = status.partition("\nState:\t")[2][:1] or "X", status[status.find("\nvoluntary_ctxt") :]
-    # A thread is marked S before it checks whether it need sleep at all, and may be preempted in between.
-    # Only this file waits until it has really left the run queue.
+    # The kernel marks a thread S before it checks whether the thread needs to sleep at all, and the thread may be
+    # preempted in between. Only the `syscall` file in /proc shows whether the thread has really left the run queue.
     if state == "S" and (state, switches) != earlier and read(f"/proc/{tid}/task/{tid}/syscall").startswith("running"):
         state = "R"
     return state, switches
 
 
 def count_sleeps(tid: int) -> int:
-    """How often the thread has given up the processor by itself."""
+    """Returns how often the thread has given up the processor voluntarily."""
     words = activity(tid)[1].split()
     return int(words[1]) if len(words) > 1 else 0
 
@@ -74,18 +76,23 @@ def children(pid: int) -> list[int]:
 
 
 def family(pid: int) -> list[int]:
+    """Returns the PIDs of the process and of all its descendants."""
     return [pid, *(member for child in children(pid) for member in family(child))]
 
 
 def descriptor_count(pid: int) -> int:
     try:
-        return os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))  # size: Linux 6.2
+        # From Linux 6.2 on, the size of this folder is the number of open descriptors.
+        return os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))
     except OSError:
         return 0
 
 
 def locks(pid: int, only_through: int | None = None) -> list[tuple[str, int, str]]:
-    """The kind, inode and extent of each lock that the process has through one of its descriptors."""
+    """Returns the kind, inode and extent of each file lock that the process holds through a descriptor.
+
+    An extent is text such as "WRITE 0 EOF". If `only_through` is given, only that descriptor is looked at.
+    """
     found = []
     for descriptor in _listing(f"/proc/{pid}/fd") if only_through is None else [only_through]:
         for line in read(f"/proc/{pid}/fdinfo/{descriptor}").splitlines():
@@ -96,19 +103,20 @@ def locks(pid: int, only_through: int | None = None) -> list[tuple[str, int, str
 
 
 def pidfd_target(tid: int, descriptor: int) -> int:
+    """Returns the PID of the process that a pidfd refers to, or -1 if there is no such process."""
     info = read(f"/proc/{tid}/fdinfo/{descriptor}")
     return int(info.partition("\nPid:")[2].partition("\n")[0] or -1)
 
 
 class TimerSettings(NamedTuple):
-    number: int  # of its signal; 0 if it sends none
+    number: int  # This is the number of the signal that the timer sends, or 0 if it sends none.
     value: int
-    tid: int  # 0 if the signal is for any thread
+    tid: int  # This is the thread that gets the signal, or 0 if any thread of the process may get it.
     clock_id: int
 
 
 def timer(pid: int, number: int) -> TimerSettings | None:
-    """Of a POSIX timer. None if there is no such timer, or the kernel does not list them."""
+    """Returns a POSIX timer's settings, or None if there is no such timer or the kernel does not list timers."""
     pattern = rf"ID: {number}\nsignal: (\d+)/(\w+)\nnotify: (\w+)/(\w+)\.(\d+)\nClockID: (-?\d+)"
     found = re.search(pattern, read(f"/proc/{pid}/timers"))
     if not found:
@@ -118,6 +126,7 @@ def timer(pid: int, number: int) -> TimerSettings | None:
 
 
 def _signal_masks(tid: int, number: int) -> dict[str, int]:
+    """Returns the signal's bit in the thread's masks of blocked (Blk), ignored (Ign) and caught (Cgt) signals."""
     status = read(f"/proc/{tid}/task/{tid}/status")
     return {name: int(mask, 16) >> (number - 1) & 1 for name, mask in re.findall(r"Sig(Blk|Ign|Cgt):\t(\w+)", status)}
 
@@ -127,7 +136,7 @@ def catches(tid: int, number: int) -> bool:
 
 
 def heeds(tid: int, number: int) -> bool:
-    """Whether this signal would run a handler in the thread, or end it."""
+    """Returns whether the signal would run a handler in the thread, or would terminate the thread."""
     masks = _signal_masks(tid, number)
     if not masks or masks["Blk"] or masks["Ign"]:
         return False
@@ -135,7 +144,7 @@ def heeds(tid: int, number: int) -> bool:
 
 
 def open_files(pid: int) -> dict[int, str]:
-    """What each descriptor of the process leads to."""
+    """Maps each open descriptor of the process to its path, or to a name such as "socket:[123]"."""
     found = {}
     for descriptor in _listing(f"/proc/{pid}/fd"):
         with suppress(OSError):
@@ -144,14 +153,14 @@ def open_files(pid: int) -> dict[int, str]:
 
 
 def shared_mappings(pid: int) -> list[str]:
-    """The path of each file that the process shares through memory."""
+    """Returns the path of each file that the process has mapped as shared memory."""
     with open(f"/proc/{pid}/maps", errors="replace") as maps:
         rows = [line.rstrip("\n").split(maxsplit=5) for line in maps]
     return [row[5] for row in rows if row[1][3] == "s" and len(row) > 5]
 
 
 def protocol_of(tid: int, descriptor: int) -> str:
-    """Of a socket, such as TCP, UDPv6 or UNIX-STREAM."""
+    """Returns a socket's protocol, such as TCP, UDPv6 or UNIX-STREAM, or "" if the descriptor is not a socket."""
     try:
         return os.getxattr(f"/proc/{tid}/fd/{descriptor}", "system.sockprotoname").rstrip(b"\0").decode()
     except OSError:
@@ -170,17 +179,21 @@ def position_of(tid: int, descriptor: int) -> int:
 
 
 def flags_of(tid: int, descriptor: int) -> int:
-    """Those with which the file was opened."""
+    """Returns the flags with which the descriptor's file was opened."""
     return int(read(f"/proc/{tid}/fdinfo/{descriptor}").partition("flags:")[2].partition("\n")[0] or "0", 8)
 
 
 def sockets_on_port(port: int) -> set[str]:
-    """The sockets of the machine that listen on this port or take its datagrams, named as `open_files` names them."""
+    """Returns the sockets of this machine that listen on a TCP port or are bound to the UDP port of that number.
+
+    Each socket is named as `open_files` names it.
+    """
     found = set()
     for table in ("tcp", "tcp6", "udp", "udp6"):
         with suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:
             for fields in map(str.split, islice(lines, 1, None)):
-                if table.startswith("tcp") and fields[3] != _LISTENS:  # The kernel lists the listeners first.
+                # The kernel lists the listening TCP sockets first, so the rest of the table can be skipped.
+                if table.startswith("tcp") and fields[3] != _LISTENS:
                     break
                 if int(fields[1].partition(":")[2], 16) == port:
                     found.add(f"socket:[{fields[9]}]")
@@ -188,6 +201,7 @@ def sockets_on_port(port: int) -> set[str]:
 
 
 def abstract_sockets_named(name: str) -> set[str]:
+    """Returns the unconnected Unix sockets that have this abstract name, each named as `open_files` names it."""
     with open("/proc/net/unix", errors="surrogateescape") as lines:
         rows = [line.rstrip("@\n").split(maxsplit=7) for line in lines]
     return {f"socket:[{row[6]}]" for row in rows if row[7:] == [name] and row[5] == _NOT_CONNECTED}

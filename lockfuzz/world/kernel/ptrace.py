@@ -1,4 +1,7 @@
-"""ptrace through ctypes, for x86_64 and aarch64. A tracee that has gone raises ProcessLookupError."""
+"""Calls ptrace through ctypes, on x86_64 and aarch64.
+
+A request for a tracee that has ended raises ProcessLookupError.
+"""
 
 import ctypes
 import errno
@@ -9,7 +12,7 @@ from typing import NoReturn
 
 MACHINE = platform.machine()
 ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(MACHINE, 0)
-FOREIGN_CALL = -2  # stands for the number of any call of another architecture
+FOREIGN_CALL = -2  # This value replaces the number of any system call of another architecture.
 WAIT_ALL = 0x40000000
 FORK, VFORK, CLONE, EXEC, SECCOMP, STOP = 1, 2, 3, 4, 7, 128
 SYSCALL_STOP = 0x85
@@ -17,15 +20,15 @@ SYSCALL_STOP = 0x85
 _POKETEXT, _POKEUSER, _CONT, _SYSCALL = 4, 6, 7, 24
 _GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
 _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x4208, 0x420E
-_RESTART_UNLESS_HANDLED = -512  # ERESTARTSYS
+_RESTART_UNLESS_HANDLED = -512  # This is the kernel's internal error ERESTARTSYS.
 _EXITKILL = 1 << 20
 _OPTIONS = 1 | _EXITKILL | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, SECCOMP))
 _GENERAL_REGISTERS, _ARM_SYSCALL_NUMBER = 1, 0x404
 _AT_IGNORE, _AT_SYSINFO_EHDR = 1, 33
 _PAGE = 4096
 
-# Indexes into the kernel's user_regs_struct.
 _X86 = MACHINE == "x86_64"
+# The registers below are given by their indexes in the kernel's user_regs_struct.
 _ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
 _RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
 _X86_SYSCALL_NUMBER = 15
@@ -33,7 +36,8 @@ _X86_REGISTERS = {"r13": 2, "r12": 3, "rbx": 5, "r10": 7, "r9": 8, "rsi": 13, "r
 _RT_SIGQUEUEINFO, _RT_TGSIGQUEUEINFO = (129, 297) if _X86 else (138, 240)
 _SI_QUEUE, _SI_TIMER = -1, -2
 
-libc = ctypes.PyDLL(None, use_errno=True)  # none of these calls blocks, so none need give up Python's lock
+# PyDLL keeps Python's interpreter lock during a call, which is safe because none of the calls made through it blocks.
+libc = ctypes.PyDLL(None, use_errno=True)
 _word = ctypes.c_long
 libc.ptrace.argtypes = [_word] * 4
 libc.ptrace.restype = _word
@@ -74,6 +78,7 @@ def seize(pid: int) -> None:
 
 
 def resume(tid: int, signal: int = 0, *, until_exit: bool = False) -> None:
+    """Lets a stopped thread run. With `until_exit`, the thread stops again when its system call returns."""
     if _ptrace(_SYSCALL if until_exit else _CONT, tid, 0, signal) < 0:
         raise_errno()
 
@@ -83,14 +88,17 @@ def interrupt(tid: int) -> None:
 
 
 def listen(tid: int) -> None:
-    """Leave a thread that a signal has stopped as it is, until another continues it."""
+    """Leaves a thread that a stop signal has stopped in that state, until it gets SIGCONT."""
     _request(_LISTEN, tid)
 
 
 def end_by_signal(tid: int) -> None:
-    """After a call: have the kernel fail it with EINTR, or restart it, as the signal's handler asks."""
+    """Makes a system call that has just returned end as if a signal had interrupted it.
+
+    The kernel then fails the call with EINTR or restarts it, depending on how the signal's handler was installed.
+    """
     set_result(tid, _RESTART_UNLESS_HANDLED)
-    interrupt(tid)  # so that the kernel looks at that result, even if another thread takes the signal
+    interrupt(tid)  # The interrupt makes the kernel act on ERESTARTSYS, even if another thread takes the signal.
 
 
 def event_message(tid: int) -> int:
@@ -99,7 +107,7 @@ def event_message(tid: int) -> int:
 
 
 def syscall_entry(tid: int) -> tuple[int, ...]:
-    """The system call's number, then its six arguments."""
+    """Returns the number and then the six arguments of the system call at which the thread is stopped."""
     if _ptrace(_GET_SYSCALL_INFO, tid, 88, _INFO) < 0:
         raise_errno()
     entry = _unpack_entry(_info)
@@ -112,6 +120,7 @@ def syscall_result(tid: int) -> int:
 
 
 def _transfer(request: int, tid: int, kind: int = _GENERAL_REGISTERS, size: int = 8 * (27 if _X86 else 34)) -> None:
+    """Copies a set of registers from the thread into `_registers` (_GETREGSET), or back (_SETREGSET)."""
     _pack_vectors(_vectors, 0, _REGISTERS, size, 0, 0)
     _request(request, tid, kind, _VECTORS)
 
@@ -130,7 +139,10 @@ def set_argument(tid: int, index: int, value: int) -> None:
 
 
 def restore_argument(tid: int, index: int, value: int) -> None:
-    """After a call. Programs count on their registers, except the one that now has the result."""
+    """Puts an argument's register back after a system call, because programs rely on it being preserved.
+
+    The register that holds the call's result is left alone.
+    """
     if _ARGUMENTS[index] != _RESULT:
         set_argument(tid, index, value)
 
@@ -140,7 +152,7 @@ def set_result(tid: int, result: int) -> None:
 
 
 def skip(tid: int, result: int) -> None:
-    """Before a call: answer it without running it."""
+    """Gives a result to the system call that the thread is about to make, without running the call."""
     _set_register(tid, _RESULT, result)
     if _X86:
         _set_register(tid, _X86_SYSCALL_NUMBER, -1)
@@ -150,7 +162,7 @@ def skip(tid: int, result: int) -> None:
 
 
 def rewind(tid: int, number: int, first_argument: int) -> None:
-    """After a call: make the thread issue it again."""
+    """Makes the thread repeat the system call that has just returned."""
     _transfer(_GETREGSET, tid)
     _registers[_COUNTER] -= 2 if _X86 else 4
     _registers[_RESULT] = number if _X86 else first_argument
@@ -158,7 +170,10 @@ def rewind(tid: int, number: int, first_argument: int) -> None:
 
 
 def divert(tid: int, address: int, way_back: str, **registers: int) -> None:
-    """On x86_64: have the thread go on at this address. The register `way_back` gets where it would have gone on."""
+    """Makes the thread continue at `address` with the given registers. This works only on x86_64.
+
+    The register named by `way_back` gets the address at which the thread would otherwise have continued.
+    """
     _transfer(_GETREGSET, tid)
     for name, value in {**registers, way_back: _registers[_COUNTER]}.items():
         _registers[_X86_REGISTERS[name]] = value
@@ -167,7 +182,7 @@ def divert(tid: int, address: int, way_back: str, **registers: int) -> None:
 
 
 def write_code(tid: int, address: int, code: bytes) -> None:
-    """Into the tracee's own copy of a page that it may not write."""
+    """Writes machine code into a read-only page of the tracee, which thereby gets its own copy of the page."""
     for number, word in enumerate(memoryview(code + bytes(-len(code) % 8)).cast("q")):
         _request(_POKETEXT, tid, address + 8 * number, word)
 
@@ -178,7 +193,10 @@ def stack_pointer(tid: int) -> int:
 
 
 def read(tid: int, address: int, size: int) -> bytes:
-    """Up to a page of the tracee's memory; less, or nothing, where it is not mapped."""
+    """Returns `size` bytes of the tracee's memory, or fewer if the memory is not mapped.
+
+    `size` must not be more than a page, which is the size of the buffer that receives the bytes.
+    """
     _pack_vectors(_vectors, 0, _DATA, size, address, size)
     count = _read(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
     if count > 0:
@@ -189,7 +207,10 @@ def read(tid: int, address: int, size: int) -> bytes:
 
 
 def _read_through_proc(tid: int, address: int, size: int) -> bytes:
-    """For a container that denies process_vm_readv. Raises PermissionError if the memory is closed to us anyway."""
+    """Reads the tracee's memory through /proc, for a container that denies process_vm_readv.
+
+    Raises PermissionError if the supervisor may not read the memory in this way either.
+    """
     with open(f"/proc/{tid}/mem", "rb", buffering=0) as memory:
         try:
             return os.pread(memory.fileno(), size, address)
@@ -198,8 +219,9 @@ def _read_through_proc(tid: int, address: int, size: int) -> bytes:
 
 
 def why_unreadable(pid: int) -> str:
-    """Empty if process_vm_readv works on the process."""
-    _pack_vectors(_vectors, 0, _DATA, 1, 0, 1)  # A denial comes before the bad address is noticed.
+    """Returns the reason why process_vm_readv is denied for the process, or "" if it works."""
+    # The address 0 will do, because the kernel reports a denial before it notices a bad address.
+    _pack_vectors(_vectors, 0, _DATA, 1, 0, 1)
     _read(pid, _VECTORS, 1, _VECTORS + 16, 1, 0)
     number = ctypes.get_errno()
     return f"process_vm_readv: {os.strerror(number)}" if number in (errno.EPERM, errno.ENOSYS) else ""
@@ -216,6 +238,7 @@ def write(tid: int, address: int, data: bytes) -> None:
 
 
 def read_text(tid: int, address: int) -> str:
+    """Returns the NUL-terminated string at an address in the tracee's memory."""
     text, end, _ = read(tid, address, min(256, _PAGE - address % _PAGE)).partition(b"\0")
     while not end and len(text) < _PAGE:
         start = address + len(text)
@@ -226,31 +249,35 @@ def read_text(tid: int, address: int) -> str:
 
 
 def read_pair(tid: int, address: int) -> tuple[int, int]:
-    """Two words, as in a timespec."""
+    """Returns the two 64-bit words at an address in the tracee's memory, such as the fields of a timespec."""
     first, second = struct.unpack("qq", read(tid, address, 16).ljust(16, b"\0"))
     return first, second
 
 
 def send_signal(pid: int, tid: int, number: int, timer_value: int | None) -> None:
-    """With a `tid`, to that thread. With a value, it says that it comes from a timer, which some handlers check."""
+    """Sends a signal to the process, or to one of its threads if `tid` is not 0.
+
+    With a `timer_value`, the signal is marked as coming from a timer, which some handlers check.
+    """
     _view[:128] = struct.pack("3i12xQ96x", number, 0, _SI_QUEUE if timer_value is None else _SI_TIMER, timer_value or 0)
     call = (_RT_TGSIGQUEUEINFO, pid, tid) if tid else (_RT_SIGQUEUEINFO, pid)
     libc.syscall(*map(_word, (*call, number, _DATA)))
 
 
 def hide_vdso(tid: int) -> tuple[int, int]:
-    """Just after exec: drop the vDSO from the auxiliary vector, so that reading a clock is a system call.
+    """Drops the vDSO from the auxiliary vector just after an exec, so that reading a clock is a system call.
 
-    Return where its entry was, and where it is. Both are 0 if there is none.
+    Returns the address of the vDSO's entry in the vector, and the address of the vDSO itself. Both are 0 if the process
+    has no vDSO.
     """
     address = stack_pointer(tid)
-    address += 8 * (read_pair(tid, address)[0] + 2)  # past argc and argv
+    address += 8 * (read_pair(tid, address)[0] + 2)  # Skip argc and argv.
     while True:
         words = memoryview(read(tid, address, _PAGE - address % _PAGE)).cast("q").tolist()
         if 0 in words or not words:
             break
         address += 8 * len(words)
-    address += 8 * (words.index(0) + 1) if words else 0  # past the environment
+    address += 8 * (words.index(0) + 1) if words else 0  # Skip the environment.
     while key := read_pair(tid, address)[0]:
         if key == _AT_SYSINFO_EHDR:
             write(tid, address, struct.pack("q", _AT_IGNORE))

@@ -7,7 +7,7 @@ import re
 from lockfuzz.data.errors import UsageError
 from lockfuzz.worker.pidfd import open_process
 
-_OLDEST_KERNEL = (5, 3)  # it brought pidfd_open and PTRACE_GET_SYSCALL_INFO
+_OLDEST_KERNEL = (5, 3)  # Linux 5.3 introduced pidfd_open and PTRACE_GET_SYSCALL_INFO.
 TRACING_HELP = (
     "allow ptrace, seccomp and process_vm_readv, and do not run under strace or a debugger. Current Docker allows them;"
     " an old one, or a profile of your own, needs --cap-add=SYS_PTRACE."
@@ -16,11 +16,12 @@ TRACING_HELP = (
 
 
 def is_at_least(version: tuple[int, int]) -> bool:
+    """Returns whether the running kernel has this version or a later one."""
     return tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= version
 
 
 def check_machine() -> None:
-    """For what even whole calls need."""
+    """Raises UsageError if the machine lacks something that lockfuzz needs even when it runs without tracing."""
     if not is_at_least(_OLDEST_KERNEL):
         oldest = ".".join(map(str, _OLDEST_KERNEL))
         raise UsageError(f"lockfuzz needs Linux {oldest} or later, and this is {platform.release()}.")

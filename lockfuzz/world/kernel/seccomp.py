@@ -1,6 +1,6 @@
-"""Builds the seccomp filters, so that only calls that matter stop a worker.
+"""Builds the seccomp filters, which make a worker stop only at the system calls that matter.
 
-The programs are small enough to assemble here, which spares users a system library.
+The filters are BPF programs. They are small enough to assemble here, so users do not need libseccomp.
 """
 
 import errno
@@ -28,9 +28,9 @@ from lockfuzz.world.kernel.syscalls import (
 _MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
 _SEEK_SET, _SEEK_CUR = 0, 1
 _TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0x5400, 0x8900
-_SOCKET_TIMEOUTS = (20, 21, 66, 67)  # SO_RCVTIMEO and SO_SNDTIMEO, old and new
-_TIMED_FUTEX_LOCKS = (6, 11, 13)  # those with priority inheritance
-_WALL_CLOCKS = (0, 5)  # CLOCK_REALTIME, and its coarse twin
+_SOCKET_TIMEOUTS = (20, 21, 66, 67)  # These are SO_RCVTIMEO and SO_SNDTIMEO, each in its old and its new form.
+_TIMED_FUTEX_LOCKS = (6, 11, 13)  # These are the futex operations with priority inheritance that take a timeout.
+_WALL_CLOCKS = (0, 5)  # These are CLOCK_REALTIME and CLOCK_REALTIME_COARSE.
 _PROCESSOR_CLOCKS = (2, 3)
 CLONE_THREAD = 0x10000
 _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
@@ -49,18 +49,22 @@ def _load(offset: int) -> Code:
 
 
 def _load_argument(index: int) -> Code:
+    """Returns code that loads the low 32 bits of one of the system call's arguments."""
     return _load(16 + 8 * index)
 
 
 def _when(value: int, then: Code) -> Code:
+    """Returns code that runs `then` if the loaded value equals `value`, and skips it otherwise."""
     return _instruction(0x15, value, 0, len(then)) + then
 
 
 def _masked(index: int, mask: int) -> Code:
+    """Returns code that loads an argument and keeps only the bits of `mask`."""
     return _load_argument(index) + _instruction(0x54, mask)
 
 
 def _between(low: int, high: int, then: Code) -> Code:
+    """Returns code that runs `then` if the loaded value is at least `low` and at most `high`."""
     return _instruction(0x35, low, 0, len(then) + 1) + _instruction(0x25, high, len(then), 0) + then
 
 
@@ -77,28 +81,37 @@ def _fail(number: int) -> Code:
     return _instruction(0x06, 0x00050000 | number)
 
 
-def _head(foreign: Code) -> Code:
-    """Leaves the call's number loaded. `foreign` is for the calls of another architecture."""
+def _preamble(foreign: Code) -> Code:
+    """Returns the start of a filter, which checks the architecture and then loads the system call's number.
+
+    The code in `foreign` decides on the calls of any other architecture.
+    """
     return _load(4) + _instruction(0x15, ARCHITECTURE, 1, 0) + foreign + _load(0)
 
 
-def _program(rule: Callable[[Spec], Code]) -> bytes:
-    code = _head(_ALLOW)
+def _allow_by_default(rule: Callable[[Spec], Code]) -> bytes:
+    """Returns a filter that allows every call, except the handled calls for which `rule` returns code."""
+    code = _preamble(_ALLOW)
     for number, spec in BY_NUMBER.items():
         if body := rule(spec):
             code += _when(number, body)
     return b"".join(code + _ALLOW)
 
 
-def _stopping(stop: Code, exceptions: dict[str, Code]) -> bytes:
-    """A filter that stops at every call but the harmless ones, and those that have code in `exceptions`."""
-    code, allowed = _head(stop), set()
+def _stop_by_default(stop: Code, exceptions: dict[str, Code]) -> bytes:
+    """Returns a filter that runs `stop` at every call that is not harmless.
+
+    For a call that is named in `exceptions`, the code given there decides instead.
+    """
+    code, allowed = _preamble(stop), set()
     for number, name in NAMES.items():
         if name in HARMLESS or exceptions.get(name) == _ALLOW:
             allowed.add(number)
         elif name in exceptions:
             code += _when(number, exceptions[name])
-    firsts, lasts = (sorted(number for number in allowed if number + side not in allowed) for side in (-1, 1))
+    # Each range of consecutive allowed numbers needs only one test.
+    firsts = sorted(number for number in allowed if number - 1 not in allowed)
+    lasts = sorted(number for number in allowed if number + 1 not in allowed)
     for first, last in zip(firsts, lasts, strict=True):
         code += _between(first, last, _ALLOW)
     return b"".join(code + stop)
@@ -109,7 +122,8 @@ def _common_exceptions(stop: Code) -> dict[str, Code]:
     return {
         "fcntl": _load_argument(1) + _among(tuple(FCNTL_COMMANDS), stop) + _ALLOW,
         "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + stop,
-        "sendto": _load_argument(5) + _when(0, _ALLOW) + stop,  # Without an address, it goes where connect led.
+        # A sendto without an address is allowed, because it goes to the peer that was already checked at connect.
+        "sendto": _load_argument(5) + _when(0, _ALLOW) + stop,
         "sendmsg": not_a_channel,
         "io_uring_setup": _fail(errno.ENOSYS),
     }
@@ -117,10 +131,14 @@ def _common_exceptions(stop: Code) -> dict[str, Code]:
 
 @cache
 def trace_filter(*, sends: bool) -> bytes:
-    """Stops a worker at every call that is not known to be harmless. `sends` is for a lock that has a server."""
+    """Returns the filter that stops a worker at every call that is not known to be harmless.
+
+    With `sends`, the filter also stops at a sendto on a connected socket. A lock that has a server needs that.
+    """
     rules = _common_exceptions(_TRACE) | {
         "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
-        "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,  # the others tell the size
+        # Only SEEK_SET and SEEK_CUR pass without a stop, because the other kinds of seek reveal the file's size.
+        "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,
         "clone": _masked(0, CLONE_THREAD) + _when(0, _ALLOW) + _TRACE,
         "clock_gettime": _load_argument(0) + _among(_PROCESSOR_CLOCKS, _ALLOW) + _TRACE,
         "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
@@ -138,14 +156,15 @@ def trace_filter(*, sends: bool) -> bytes:
             rules[name] = _load_argument(spec.argument) + _among((0, 0xFFFFFFFF), _ALLOW) + _TRACE
         elif spec.family == "identity":
             rules[name] = _ALLOW
-    return _stopping(_TRACE, rules)
+    return _stop_by_default(_TRACE, rules)
 
 
 @cache
 def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
-    """Stops only at the calls that could change something outside the run, for an import or a worker with no tracer.
+    """Returns a filter that stops only at the calls that could change something outside the run.
 
-    With `looks`, it also stops at each call that only looks at a path, since that path may have been moved.
+    The filter is for a process that imports the target, and for a worker that has no tracer. With `looks`, it also
+    stops at each call that only looks at a path, since that path may have been redirected into the sandbox.
     """
     stop = _TRACE if traced else _NOTIFY
     rules = _common_exceptions(stop) | dict.fromkeys(KEEP_TO_THE_RUN, _ALLOW)
@@ -158,21 +177,24 @@ def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
             rules[name] = stop if looks and spec.files[0][1] is not None else _ALLOW
         elif spec.name in _NEED_AN_OPEN_FILE or spec.family not in ("file", "socket", "send", "refused"):
             rules[name] = _ALLOW
-    return _stopping(stop, rules)
+    return _stop_by_default(stop, rules)
 
 
 @cache
 def identity_filter() -> bytes:
-    """On top of the others, for a worker in a container."""
-    return _program(lambda spec: _TRACE if spec.family == "identity" else [])
+    """Returns a filter that stops at getpid and uname. A worker in a container gets it on top of its other filters."""
+    return _allow_by_default(lambda spec: _TRACE if spec.family == "identity" else [])
 
 
 def wall_clock_filter() -> bytes:
-    """For a server. Its monotonic clock stays real, and so does its housekeeping."""
+    """Returns the filter for a server, which stops only at readings of the wall clock.
+
+    The server's monotonic clock stays real, so its housekeeping runs in real time.
+    """
 
     def rule(spec: Spec) -> Code:
         if spec.name == "clock_gettime":
             return _load_argument(0) + _among(_WALL_CLOCKS, _TRACE) + _ALLOW
         return _TRACE if spec.family == "clock" else []
 
-    return _program(rule)
+    return _allow_by_default(rule)

@@ -1,4 +1,7 @@
-"""Every system call is handled, known to be harmless, or a blind spot. So is one that this table has never heard of."""
+"""Sorts every system call into one of three groups: handled by the supervisor, known to be harmless, or a blind spot.
+
+A system call that these tables do not list at all is a blind spot too.
+"""
 
 from dataclasses import dataclass
 
@@ -6,7 +9,8 @@ from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.ptrace import FOREIGN_CALL, MACHINE
 
-# A file is named by (the argument with a descriptor, the argument with a path). Either may be missing.
+# This pair says how a system call names a file. It holds the position of the descriptor argument and the position of
+# the path argument. Either is None if the call has no such argument.
 FileArguments = tuple[int | None, int | None]
 _FD: tuple[FileArguments, ...] = ((0, None),)
 _PATH: tuple[FileArguments, ...] = ((None, 0),)
@@ -17,11 +21,17 @@ _TWO_AT: tuple[FileArguments, ...] = ((0, 1), (2, 3))
 
 @dataclass(frozen=True, slots=True)
 class Spec:
+    """Describes one system call that the supervisor handles."""
+
     kernel_name: str
-    name: str  # the same for every variant, so that a pause point means the same on any machine
+    # Histories show this name. All variants of a call share it, so that a pause point means the same on any machine.
+    name: str
+    # The family decides which script in `intercept/` handles the call.
     family: str
     files: tuple[FileArguments, ...] = ()
-    argument: int = -1  # the one that matters to its handler: flags, a buffer, a length, a signal or a timeout
+    # This is the position of the argument that the call's handler needs (flags, a buffer, a length, a signal or a
+    # timeout), or -1 if there is none.
+    argument: int = -1
 
 
 def _file(kernel_names: str, name: str, files: tuple[FileArguments, ...], argument: int = -1) -> list[Spec]:
@@ -41,7 +51,7 @@ _HANDLED = (
     _file("creat", "open", _PATH),
     _file("openat openat2", "open", _AT, 2),
     _file("close", "close", _FD),
-    _file("dup2 dup3", "dup", ((1, None),)),  # it closes what had that number
+    _file("dup2 dup3", "dup", ((1, None),)),  # These calls close the file that had the new descriptor's number.
     _file("read pread64 readv preadv preadv2", "read", _FD),
     _file("write pwrite64", "write", _FD, 2),
     _file("writev pwritev pwritev2 vmsplice", "write", _FD),
@@ -93,7 +103,8 @@ _HANDLED = (
         )
     ),
     _file("inotify_add_watch", "watch", ((None, 1),)),
-    # These are no pause points, but their path may be one that was moved into the sandbox.
+    # The calls of the family "path" are not pause points. They are handled because their path may name a file that has
+    # been redirected into the sandbox.
     [Spec(name, name, "path", _PATH) for name in ("chdir", "statfs", "execve")],
     [Spec("execveat", "execve", "path", _AT)],
     _copy("sendfile", 1, 0, 3),
@@ -108,7 +119,7 @@ _HANDLED = (
     _other("process", "tgkill rt_tgsigqueueinfo", 2),
     _other("process", "pidfd_open getpgid getsid"),
     _other("clone", "clone clone3"),
-    _other("identity", "getpid uname"),  # only a worker in a container is stopped at these
+    _other("identity", "getpid uname"),  # Only a worker in a container, or one started after a reboot, stops at these.
     _other("clock", "clock_gettime gettimeofday time"),
     _other("uptime", "sysinfo times"),
     _other("sleep", "nanosleep", 0),
@@ -119,11 +130,12 @@ _HANDLED = (
     _other("timeout", "poll ppoll rt_sigtimedwait", 2),
     _other("timeout", "futex epoll_wait epoll_pwait epoll_pwait2", 3),
     _other("timeout", "select pselect6", 4),
-    _other("refused", "io_uring_setup"),  # programs fall back to the calls that can be seen
+    _other("refused", "io_uring_setup"),  # When io_uring is refused, programs fall back to calls that can be traced.
 )
 HANDLED = {spec.kernel_name: spec for specs in _HANDLED for spec in specs}
 
-# Each keeps to the process and its own children, only reads what no lock changes, or needs what a call above made.
+# A worker is never stopped at these calls. Each of them affects only the process and its own children, or only reads
+# what no lock changes, or needs something that a handled call has made, such as a connected socket.
 _HARMLESS = {
     "memory": """
         brk mprotect munmap mremap msync mincore madvise mlock mlock2 munlock mlockall munlockall mbind set_mempolicy
@@ -176,10 +188,12 @@ _BLIND = {
     BlindSpot("a file reached without its path"): "open_by_handle_at fanotify_init fanotify_mark",
     BlindSpot("a file's flags"): "file_getattr file_setattr",
     BlindSpot("the kernel's own clock"): "adjtimex clock_adjtime",
-    UNTIMED_WAIT: "futex_wait futex_waitv recvmmsg setsockopt",  # the last two only with a timeout
+    # recvmmsg and setsockopt are blind spots only when they are given a timeout.
+    UNTIMED_WAIT: "futex_wait futex_waitv recvmmsg setsockopt",
 }
 BLIND = {name: spot for spot, names in _BLIND.items() for name in names.split()}
-# Only these of the blind spots are let through. The others could change something outside the run, and fail.
+# These calls are blind spots, but are allowed to run because they affect nothing outside the run. A call that is any
+# other blind spot could change something outside the run, so it is made to fail.
 KEEP_TO_THE_RUN = frozenset(name for name, spot in BLIND.items() if spot in (UNTIMED_WAIT, _ASYNCHRONOUS_IO))
 
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
@@ -192,12 +206,12 @@ BY_NUMBER = {number: HANDLED[name] for number, name in NAMES.items() if name in 
 
 
 def blind_spot_of(number: int) -> BlindSpot:
-    """For a call that is not handled."""
+    """Returns the blind spot for a system call that is neither handled nor harmless."""
     if number in NAMES:
         return BLIND[NAMES[number]]
     return BlindSpot("32-bit system calls" if number == FOREIGN_CALL else f"system call {number}", outlasts=True)
 
 
 def as_int(argument: int) -> int:
-    """A C int from its 64-bit register, whose upper half is not defined."""
+    """Returns the C int that a 64-bit register holds. The upper half of the register is undefined, and is ignored."""
     return (argument + 2**31) % 2**32 - 2**31

@@ -1,7 +1,8 @@
-"""A vDSO of our own, through which a process reads the workers' monotonic clock without being stopped.
+"""Provides a replacement vDSO, through which a process reads the workers' monotonic clock without being stopped.
 
-Such readings are most of a runtime's system calls. Every traced process maps one shared image in the place of the
-kernel's. Where that cannot be done, as on aarch64, a process has no vDSO, and each reading is a system call.
+Readings of that clock would otherwise be most of a language runtime's system calls. Every traced process maps one
+shared image instead of the kernel's vDSO. Where that cannot be done, as on aarch64, a process has no vDSO, and each
+reading is a system call.
 """
 
 import mmap
@@ -12,41 +13,47 @@ from contextlib import suppress
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.memfd import memory_file
 
-TICK = 1000  # nanoseconds that a reading takes. The code below has it too
+# Each reading of the clock takes this many nanoseconds. The machine code in `_CLOCK_GETTIME` has the same number.
+TICK = 1000
 _CODE_AT, _CELLS_AT, _SIZE = 0x400, 0x1400, 0x2000
-# The cells: the time that readings have taken, how much they may take before one is a system call, and the rest.
+# These are the indexes of the 64-bit cells that the supervisor shares with the workers. `taken` is the time that all
+# readings have taken. Once `taken` reaches `limit`, a reading is a system call. The clock shows `offset` + `taken`.
 _TAKEN, _LIMIT, _OFFSET = range(3)
 
+# This is the x86_64 machine code of the vDSO's clock_gettime.
 _CLOCK_GETTIME = bytes.fromhex(
-    "83ff01 7405 83ff06 7532"  # if the clock is neither MONOTONIC nor its coarse twin, go to the system call
-    "4c8d05ef0f0000"  # r8 = the cells
-    "498b00 493b4008 7d22"  # if taken >= limit, go to the system call
-    "b8e8030000 f0490fc100"  # rax = taken, and taken += TICK, in one step
-    "49034010"  # rax += offset
-    "31d2 b900ca9a3b 48f7f1"  # rax, rdx = divmod(rax, 10**9)
-    "488906 48895608 31c0 c3"  # store both, and return 0
-    "b8e4000000 0f05 c3"  # the system call
+    "83ff01 7405 83ff06 7532"  # Jump to the system call unless the clock is MONOTONIC or MONOTONIC_COARSE.
+    "4c8d05ef0f0000"  # Load the address of the shared cells into r8.
+    "498b00 493b4008 7d22"  # Jump to the system call if taken >= limit.
+    "b8e8030000 f0490fc100"  # Atomically load the cell `taken` into rax and add TICK to the cell.
+    "49034010"  # Add the cell `offset` to rax.
+    "31d2 b900ca9a3b 48f7f1"  # Split rax into seconds (rax) and nanoseconds (rdx).
+    "488906 48895608 31c0 c3"  # Store the seconds and nanoseconds in the caller's timespec, and return 0.
+    "b8e4000000 0f05 c3"  # Make the real clock_gettime system call, and return its result.
 )
-# A new program runs this first. It is given the arguments of `open` and `mmap`, and where to go on.
+# A new program runs this machine code first, to map the replacement vDSO. `SharedClock.install` fills the registers
+# with the arguments for `open` and `mmap`, and with the address at which the program continues.
 _BOOT = bytes.fromhex(
-    "b802000000 0f05 4989c0"  # r8 = open(rdi, rsi)
-    "31ff 4c89ee ba07000000 b809000000 0f05"  # rax = mmap(0, r13, read | write | execute, r10, r8, 0)
-    "4885c0 780b 48c70321000000 48894308"  # unless that failed, store AT_SYSINFO_EHDR and rax at rbx
-    "4c89c7 b803000000 0f05"  # close(r8)
-    "31d2 41ffe4"  # go to r12, with no exit handler in rdx
+    "b802000000 0f05 4989c0"  # Open the vDSO's image: r8 = open(rdi, rsi).
+    "31ff 4c89ee ba07000000 b809000000 0f05"  # Map the image: rax = mmap(0, r13, rwx, r10, r8, 0).
+    "4885c0 780b 48c70321000000 48894308"  # Unless mmap failed, store AT_SYSINFO_EHDR and rax at the address in rbx.
+    "4c89c7 b803000000 0f05"  # Close the descriptor in r8.
+    "31d2 41ffe4"  # Clear rdx, so that the program has no exit handler, and jump to the address in r12.
 )
-_VERSION_HASH = 0x3AE75F6  # of LINUX_2.6
+_VERSION_HASH = 0x3AE75F6  # This is the ELF hash of the version name LINUX_2.6.
 
 
 def _image() -> bytes:
-    """The least ELF file in which the C libraries and Go find a function."""
+    """Returns the smallest ELF image in which the C libraries and Go can find `__vdso_clock_gettime`."""
     names = b"\0__vdso_clock_gettime\0LINUX_2.6\0"
-    tables = {  # by their tags in the dynamic section
-        4: struct.pack("5I", 1, 2, 1, 0, 0),  # hash: one bucket, for two symbols
+    tables = {  # Each table's key is its tag in the ELF dynamic section.
+        4: struct.pack("5I", 1, 2, 1, 0, 0),  # The hash table has one bucket, for two symbols.
         5: names,
-        6: bytes(24) + struct.pack("IBBHQQ", 1, 0x12, 0, 1, _CODE_AT, len(_CLOCK_GETTIME)),  # a global function
-        0x6FFFFFF0: struct.pack("2H", 0, 2),  # each symbol's version
-        0x6FFFFFFC: struct.pack("4H5I", 1, 0, 2, 1, _VERSION_HASH, 20, 0, names.index(b"LINUX"), 0),  # that version
+        # The symbol table has the null symbol and one global function.
+        6: bytes(24) + struct.pack("IBBHQQ", 1, 0x12, 0, 1, _CODE_AT, len(_CLOCK_GETTIME)),
+        0x6FFFFFF0: struct.pack("2H", 0, 2),  # This table gives the version of each symbol.
+        # This table defines the version LINUX_2.6.
+        0x6FFFFFFC: struct.pack("4H5I", 1, 0, 2, 1, _VERSION_HASH, 20, 0, names.index(b"LINUX"), 0),
     }
     room, dynamic_at, tables_at = 0x40, 0x100, 0x200
     entries = {tag: tables_at + room * n for n, tag in enumerate(tables)} | {
@@ -65,7 +72,10 @@ def _image() -> bytes:
 
 
 class SharedClock:
-    """Only the workers write what they have taken, and only we write the rest, so no update is lost."""
+    """Holds the vDSO's image, and the cells of shared memory from which workers read the monotonic clock.
+
+    Only the workers write the cell `taken`, and only the supervisor writes the other cells, so no update is lost.
+    """
 
     def __init__(self) -> None:
         self._descriptor = memory_file("vdso")
@@ -81,22 +91,27 @@ class SharedClock:
 
     @property
     def taken(self) -> int:
+        """Returns the nanoseconds that all readings through the vDSO have taken."""
         return self._cells[_TAKEN]
 
     @property
     def is_used_up(self) -> bool:
+        """Returns whether the workers have made all the readings that `allow` last granted."""
         return 0 < self._cells[_LIMIT] <= self._cells[_TAKEN]
 
     def allow(self, readings: int) -> None:
-        """After so many, by whichever process, a reading is a system call again."""
+        """Lets the workers together make this many more readings before a reading is a system call again."""
         self._cells[_LIMIT] = readings and self._cells[_TAKEN] + readings * TICK
 
     def show(self, offset: int) -> None:
-        """A reading gives this, and all that readings have taken."""
+        """Sets the clock, so that a reading returns `offset` plus the time that all readings have taken."""
         self._cells[_OFFSET] = offset + TICK
 
     def install(self, tid: int) -> None:
-        """Just after exec. The kernel's own vDSO, which nothing will use, makes room for the code that maps ours."""
+        """Makes a process that has just called exec map the replacement vDSO.
+
+        The code that maps it is written over the kernel's own vDSO, which the process will never use.
+        """
         entry_at, room = ptrace.hide_vdso(tid)
         if not room or ptrace.MACHINE != "x86_64":
             return

@@ -1,9 +1,9 @@
-"""Keeps what ext4 would not yet have on its disk, and can put the sandbox into a state that a power cut may leave.
+"""Tracks what ext4 would not yet have on its disk, and can put the sandbox into a state that a power cut may leave.
 
-The rules are those of ext4's default options. Changes to names go into a journal, of which a beginning survives. The
-journal is committed by a sync, and after five seconds. A file's data reaches the disk apart from that, and may be lost
-while its name survives. It is written by a sync, after 35 seconds, and ahead of the commit if the file is renamed over
-another, or closed after it was truncated to nothing.
+The rules are those of ext4's default options. Changes to names go into a journal, and a power cut keeps only a prefix
+of the uncommitted ones. The journal is committed by a sync, and after five seconds. A file's data reaches the disk
+separately, and may be lost while its name survives. The data is written by a sync, and after 35 seconds. It is also
+written ahead of the commit if the file is renamed over another, or is closed after it was truncated to nothing.
 """
 
 import os
@@ -26,45 +26,54 @@ from lockfuzz.world.storage.real_file import RealFile
 _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
-_CHANGES_DESCRIBED = 3  # A search tells states apart by so many of the latest changes.
+# The description by which a search tells states apart has this many of the latest uncommitted changes.
+_CHANGES_DESCRIBED = 3
 _MAPPED = BlindSpot("a mapped file under power-loss", advice="No system call shows what is written to it.")
 
 
 @dataclass(eq=False, slots=True)
 class _Change:
-    """One entry of the journal that is not committed."""
+    """Describes one uncommitted entry of the journal, such as a create, a rename or a change of a file's size."""
 
-    number: int  # Changes and edits are numbered together, in the order in which they came about.
+    number: int  # Journal entries and edits of files share one numbering, in the order in which they happened.
     made_at: int
-    undo: Callable[[], None] | None  # It is None for the allocation of a file's blocks, which shows in no name.
+    # This function undoes the change. It is None for the allocation of a file's blocks, which no worker can see.
+    undo: Callable[[], None] | None
     file: "_File | None"
     cause: Syscall | None = None
 
 
 @dataclass(eq=False, slots=True)
 class _Edit:
-    """One write to a file, or one change of its size."""
+    """Describes one write to a file, or one change of its size, that may not be on the disk yet."""
 
     number: int
     made_at: int
-    offset: int  # For a change of size, this is the new size.
-    data: bytes | None  # It is None for a change of size, which goes through the journal.
-    is_written_by: int | None = None  # It is on the disk once the change with this number is.
+    offset: int  # This is where a write begins. For a change of size, it is the new size.
+    data: bytes | None  # These are the bytes written, or None for a change of size, which goes through the journal.
+    # If this is set, the edit is on the disk as soon as the journal entry with this number is.
+    written_with_change: int | None = None
     cause: Syscall | None = None
 
 
 @dataclass(eq=False, slots=True)
 class _File:
+    """Tracks the content that one regular file has on the disk, and the edits that were made to it since."""
+
     real: RealFile
-    on_the_disk: bytes  # This is its content before the edits.
+    on_the_disk: bytes  # This is the file's content before any of the edits.
     edits: list[_Edit] = field(default_factory=list)
-    was_emptied: bool = False  # It has been truncated to nothing, and not closed since.
+    was_emptied: bool = False  # This is True if the file was truncated to nothing, and has not been closed since.
 
     def after_a_power_cut(self, first_undone: int, *, loses_data: bool) -> tuple[bytes, Syscall | None]:
-        """Its content, and the last write that is missing from it."""
+        """Returns the file's content after a power cut, and the last write that is missing from that content.
+
+        The journal entries from number `first_undone` on are lost. With `loses_data`, earlier writes are lost too,
+        unless a surviving journal entry has forced them to the disk.
+        """
         content, lost = bytearray(self.on_the_disk), None
         for edit in self.edits:
-            is_written = edit.is_written_by is not None and edit.is_written_by < first_undone
+            is_written = edit.written_with_change is not None and edit.written_with_change < first_undone
             if edit.data is None:
                 if edit.number < first_undone:
                     content = content[: edit.offset].ljust(edit.offset, b"\0")
@@ -77,38 +86,43 @@ class _File:
 
     @property
     def is_unwritten(self) -> bool:
-        return any(each.is_written_by is None and each.data is not None for each in self.edits)
+        return any(each.written_with_change is None and each.data is not None for each in self.edits)
 
 
 class Disk:
+    """Models an ext4 disk: follows each system call on the sandbox's files, and can simulate a power cut."""
+
     def __init__(self, host: Host, recorder: Recorder) -> None:
         self._blind_spots = host.blind_spots
         self._recorder, self._clock, self._sandbox = recorder, recorder.clock, recorder.sandbox
         self._numbers = count(1)
         self._journal: list[_Change] = []
-        self._files: dict[int, _File] = {}  # By inode. Each is open here, so no other file can get its inode.
+        # This maps each tracked inode to its file. The supervisor keeps each file open, so no inode is reused.
+        self._files: dict[int, _File] = {}
+        # These come from the system call under way. `note` gives them its record as their cause.
         self._without_a_cause: list[_Change | _Edit] = []
         self._lost: tuple[Syscall, ...] = ()
 
     def run(self, call: FileCall, perform: Perform) -> Running:
+        """Runs a system call on the real file, and notes what it adds to the journal or to the unwritten data."""
         self.end_a_step()
         name, path, destination = call.name, call.file.path, call.destination
         file = None
         if name in (*_CHANGES_CONTENT, "unlink") or "O_TRUNC" in call.detail:
-            file = self._follow(
+            file = self._track(
                 os.path.realpath(path) if call.file.is_by_name and name != "unlink" else call.file.handle
             )
         removed = destination if name == "rename" else path
-        put_back = self._way_to_put_back(removed) if name in ("unlink", "rmdir", "rename") else None
+        put_back = self._make_restorer(removed) if name in ("unlink", "rmdir", "rename") else None
         old_size = file and file.real.size()
         result = yield from perform(call)
         if result < 0:
             return result
         if call.is_new and "O_TMPFILE" not in call.detail:
             made = os.path.realpath(path) if name == "open" else path
-            self._add_a_change(partial(remove, made), self._follow(made))
+            self._add_a_change(partial(remove, made), self._track(made))
         elif name == "link":
-            self._add_a_change(partial(remove, destination), self._follow(destination))
+            self._add_a_change(partial(remove, destination), self._track(destination))
         elif name == "rename":
             self._note_a_rename(call, put_back)
         elif put_back:
@@ -130,15 +144,16 @@ class Disk:
         self._without_a_cause.clear()
 
     def end_a_step(self) -> None:
+        """Writes back the data, and commits the journal entries, that are old enough by the workers' clock."""
         now = self._clock.now
         for file in self._files.values():
-            if any(each.is_written_by is None and now - each.made_at > _WRITE_BACK for each in file.edits):
+            if any(each.written_with_change is None and now - each.made_at > _WRITE_BACK for each in file.edits):
                 self._sync(file)
         while self._journal and now - self._journal[0].made_at > _COMMIT:
             del self._journal[0]
 
     def complete(self, event: Event) -> None:
-        event.uncommitted = len(self._changes_that_show())
+        event.uncommitted = len(self._undoable_changes())
         event.unwritten = tuple(self._unwritten_files())
         event.lost_writes, self._lost = self._lost, ()
 
@@ -147,7 +162,7 @@ class Disk:
         self._files, self._journal = {}, []
 
     def describe(self, sign: Sign) -> Description:
-        latest = (each.cause for each in self._changes_that_show()[-_CHANGES_DESCRIBED:])
+        latest = (each.cause for each in self._undoable_changes()[-_CHANGES_DESCRIBED:])
         changes = " ".join(f"{cause.name} {stable_name(cause.file)}" for cause in latest if cause)
         return Description(shared=f"{changes}; {' '.join(map(stable_name, self._unwritten_files()))}")
 
@@ -159,16 +174,17 @@ class Disk:
             file.real.close()
 
     def lose_power(self, undone: int, loses_data_of: Callable[[str], bool]) -> None:
-        """Undo so many of the latest changes to names, and drop the unwritten data of the files that it asks about.
+        """Puts the sandbox into a state that a power cut may leave. Every worker must have ended.
 
-        Every worker must have ended.
+        The last `undone` uncommitted changes to names and sizes are undone. A file also loses its unwritten data if
+        `loses_data_of` returns True for its name.
         """
         self.end_a_step()
-        changes = self._changes_that_show()[-undone:] if undone else []
+        changes = self._undoable_changes()[-undone:] if undone else []
         first_undone = changes[0].number if changes else next(self._numbers)
         lost = [change.cause for change in changes]
         for change in reversed(changes):
-            with suppress(OSError):  # A user's own rule may have changed the folder.
+            with suppress(OSError):  # Undoing can fail if a user's own rule in a state machine has changed the folder.
                 assert change.undo
                 change.undo()
         for path, status in walk(self._sandbox.box).items():
@@ -186,7 +202,7 @@ class Disk:
         self._lost = tuple(dict.fromkeys(filter(None, lost)))
         self.sync_everything()
 
-    def _changes_that_show(self) -> list[_Change]:
+    def _undoable_changes(self) -> list[_Change]:
         return [each for each in self._journal if each.undo]
 
     def _unwritten_files(self) -> list[str]:
@@ -194,8 +210,11 @@ class Disk:
         listed = self._sandbox.files() if unwritten else []
         return sorted(self._sandbox.name_of(path) for path, status in listed if status.st_ino in unwritten)
 
-    def _follow(self, path: str) -> _File | None:
-        """What a regular file has when it is first seen is on the disk already."""
+    def _track(self, path: str) -> _File | None:
+        """Returns the record of the regular file at `path`, or None if there is no such file.
+
+        The content that a file has when it is first seen here counts as being on the disk already.
+        """
         try:
             status = os.stat(path, follow_symlinks=path.startswith("/proc/"))
         except OSError:
@@ -217,7 +236,7 @@ class Disk:
 
     def _note_a_new_size(self, file: _File) -> None:
         size = file.real.size()
-        self._add_an_edit(file, self._add_a_change(_is_undone_with_the_content, file), size, None)
+        self._add_an_edit(file, self._add_a_change(_undo_nothing, file), size, None)
         file.was_emptied |= not size
 
     def _add_an_edit(self, file: _File, number: int, offset: int, data: bytes | None) -> None:
@@ -229,31 +248,34 @@ class Disk:
         is_an_exchange = call.spec.kernel_name == "renameat2" and call.arguments[4] & _RENAME_EXCHANGE
 
         def undo() -> None:
-            spare = f"{self._sandbox.scratch}/exchanged"
-            moves = [(source, spare), (destination, source), (spare, destination)]
-            for old, new in moves if is_an_exchange else moves[1:2]:
-                os.rename(old, new)
-            if put_back and not is_an_exchange:
-                put_back()
+            if is_an_exchange:
+                spare = f"{self._sandbox.scratch}/exchanged"
+                os.rename(source, spare)
+                os.rename(destination, source)
+                os.rename(spare, destination)
+            else:
+                os.rename(destination, source)
+                if put_back:
+                    put_back()
 
-        if (file := self._follow(destination)) and put_back and not is_an_exchange:
+        if (file := self._track(destination)) and put_back and not is_an_exchange:
             self._allocate(file)
         self._add_a_change(undo, file)
 
-    def _way_to_put_back(self, path: str) -> Callable[[], None] | None:
-        """None if nothing has that name."""
+    def _make_restorer(self, path: str) -> Callable[[], None] | None:
+        """Returns a function that restores what is at `path` after it has been removed, or None if nothing is there."""
         try:
             status = os.lstat(path)
         except OSError:
             return None
-        if file := self._follow(path):
+        if file := self._track(path):
             return partial(self._put_back, file, path)
         if stat.S_ISLNK(status.st_mode):
             return partial(os.symlink, os.readlink(path), path)
         return partial(os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod, path, status.st_mode)
 
     def _put_back(self, file: _File, path: str) -> None:
-        """Give the file this name again. One that has no name left is made anew, with the times that it had."""
+        """Gives a file the name `path` again. A file that has no name left is created anew, with its former times."""
         old = os.stat(file.real.path)
         if old.st_nlink:
             file.real.link_to(path)
@@ -267,18 +289,22 @@ class Disk:
         gone.close()
 
     def _allocate(self, file: _File) -> None:
-        """The file's data is on its way, and the journal waits for it before it commits anything later."""
+        """Adds a journal entry that forces the file's data to the disk before any later entry is committed."""
         number = self._add_a_change(None, file)
         for edit in file.edits:
-            edit.is_written_by = edit.is_written_by or number
+            edit.written_with_change = edit.written_with_change or number
 
     def _sync(self, file: _File | None, *, is_a_folder: bool = False) -> None:
-        """A commit takes every earlier change with it. A file that has not changed needs none."""
+        """Models an fsync: writes the file's data to the disk, and commits the journal.
+
+        A commit includes every earlier change, also to other files. Syncing a file that has not changed commits
+        nothing.
+        """
         if is_a_folder or (file and (file.is_unwritten or any(each.file is file for each in self._journal))):
             self._journal.clear()
         if file:
             file.on_the_disk, file.edits = file.real.content(), []
 
 
-def _is_undone_with_the_content() -> None:
-    """A truncation is one of its file's edits too, and is undone with those."""
+def _undo_nothing() -> None:
+    """Serves as the `undo` of a change of size, which `_File.after_a_power_cut` undoes with the file's other edits."""

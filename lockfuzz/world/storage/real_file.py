@@ -1,4 +1,4 @@
-"""A regular file of the sandbox that the supervisor can still reach once it has no name."""
+"""Gives the supervisor access to a regular file of the sandbox, even after the file has been deleted."""
 
 import os
 import stat
@@ -9,7 +9,11 @@ from lockfuzz.world.file_calls import FileCall
 
 
 class RealFile:
-    """It is really open only during each access, since nobody can execute a file that is open for writing."""
+    """Refers to one regular file through an O_PATH descriptor, so that renaming or deleting the file does not matter.
+
+    The file is opened for reading or writing only during each access, since nobody can execute a file that is open for
+    writing.
+    """
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_PATH)
@@ -19,7 +23,8 @@ class RealFile:
         os.close(self._descriptor)
 
     def link_to(self, path: str) -> None:
-        """Give the file one more name. Python follows the link in /proc only if it is also given a descriptor."""
+        """Makes a hard link to the file at `path`."""
+        # Python follows the symlink in /proc only if `os.link` is also given a descriptor, such as `src_dir_fd`.
         os.link(self.path, path, src_dir_fd=self._descriptor, follow_symlinks=True)
 
     def size(self) -> int:
@@ -33,7 +38,7 @@ class RealFile:
         return self.read(0, self.size())
 
     def written_by(self, call: FileCall, length: int) -> tuple[int, bytes]:
-        """The offset and the bytes of a write that has just been made."""
+        """Returns the offset and the bytes of the write that `call` has just made."""
         offset = call.end_of_its_write(length, self.size()) - length
         return offset, self.read(offset, length)
 
@@ -48,7 +53,10 @@ class RealFile:
 
     @contextmanager
     def showing(self, content: bytes) -> Iterator[None]:
-        """The file has this content meanwhile. Afterwards it is as it was, whatever has been written to it."""
+        """Gives the file this content for the duration of the `with` block.
+
+        Afterwards the file has its former content and times again, whatever was written to it in the block.
+        """
         status, real = os.fstat(self._descriptor), self.content()
         self.replace_content(content)
         try:
@@ -59,7 +67,7 @@ class RealFile:
 
     @contextmanager
     def _opened(self, flags: int) -> Iterator[int]:
-        """Open the file, even if the lock has taken the permission for that away."""
+        """Opens the file for the `with` block, even if the lock has removed the permission to read or write it."""
         try:
             descriptor = os.open(self.path, flags)
         except PermissionError:

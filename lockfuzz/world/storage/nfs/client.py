@@ -1,4 +1,4 @@
-"""What one machine believes about the server's files, and what it has written and not yet sent."""
+"""Models one machine's NFS client: its caches of the server's files, and the writes that it has not yet sent."""
 
 import errno
 import os
@@ -10,44 +10,61 @@ from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.storage.nfs.server import Attributes, Handle, Server
 from lockfuzz.world.storage.real_file import RealFile
 
-# These are the defaults of acregmin, acdirmin, and both maximums.
+# These limits say how long attributes are cached. They are the defaults of the mount options acregmin, acdirmin, and
+# acregmax and acdirmax.
 _SHORTEST_FOR_A_FILE, _SHORTEST_FOR_A_FOLDER, _LONGEST = 3 * SECOND, 30 * SECOND, 60 * SECOND
-LONGEST_DELAY = 61.0  # After so many seconds, every machine sees what any other has done.
+LONGEST_DELAY = 61.0  # After this many seconds, every machine sees what any other machine has done.
 
 
 @dataclass(slots=True)
 class CachedFile:
+    """Holds what one machine has cached about one file or folder."""
+
     attributes: Attributes
-    answers: tuple[bytes, bytes]  # These are for stat and for statx.
+    answers: tuple[bytes, bytes]  # These are the bytes that stat and statx, in that order, return from the cache.
     checked_at: int
-    lasts: int  # The attributes are believed for so many nanoseconds after each check.
+    lasts: int  # The cached attributes are trusted for this many nanoseconds after each check with the server.
+    # This is when `lasts` was set. Once the file has stayed unchanged for that long, `lasts` doubles, up to a limit.
     lasts_since: int
-    content: bytes | None = None  # This is a file's data or a link's target, once it has been read.
-    lacks_an_attribute: bool = False  # A read or a write has outdated one, so the next stat asks the server.
-    names: dict[str, Handle | None] = field(default_factory=dict)  # A folder has these, present or absent.
+    content: bytes | None = None  # This is a file's data or a symlink's target, or None if it has not been read.
+    # This is True if a read or a write has outdated one of the attributes, so that the next stat must ask the server.
+    lacks_an_attribute: bool = False
+    # For a folder, this maps each cached name to its file, or to None if the name is cached as missing.
+    names: dict[str, Handle | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class UnsentWrites:
+    """Holds the writes to one file that a machine has not yet sent to the server."""
+
     file: RealFile
     since: int
-    version: tuple[int, int]  # The writer took the file to have this version.
-    pieces: list[tuple[int, bytes]] = field(default_factory=list)  # Each has its offset.
+    version: tuple[int, int]  # The machine had cached this version of the file when it made the first of the writes.
+    pieces: list[tuple[int, bytes]] = field(default_factory=list)  # Each piece is the offset and the data of one write.
 
 
 class Client:
+    """Keeps one machine's caches of attributes, names and data, and its unsent writes."""
+
     def __init__(self, server: Server, clock: Clock, version: int, kept_open: Callable[[Handle], str]) -> None:
-        """`kept_open` gives a path in /proc to a file that some machine has open."""
+        """`kept_open` returns a path in /proc to a file that some machine has open, or "" if none has it open."""
         self._kept_open = kept_open
         self.files: dict[Handle, CachedFile] = {}
         self.unsent: dict[Handle, UnsentWrites] = {}
-        self.set_aside: dict[Handle, str] = {}  # These were deleted while open here, and have a name like .nfs1234.
+        # These files were deleted while they were open on this machine. Each is mapped to its temporary path, which
+        # ends in a name like .nfs1234.
+        self.silly_renamed: dict[Handle, str] = {}
+        # A rival has taken this machine's locks on these files while the machine was cut off from the server.
         self.lost_locks: set[Handle] = set()
         self.is_cut_off = False
         self._server, self._clock, self._version = server, clock, version
 
     def check(self, path: str) -> CachedFile | None:
-        """Ask the server for the attributes of the file at this true path, and drop what they show to be old."""
+        """Asks the server for the attributes of the file at `path`, and returns the file's updated entry in the cache.
+
+        `path` is a path on the server. If the file has changed, its cached data and names are dropped. Returns None if
+        there is no such file.
+        """
         attributes, now = self._server.look(path), self._clock.now
         if attributes is None:
             return None
@@ -60,23 +77,33 @@ class Client:
         lasts = _SHORTEST_FOR_A_FOLDER if attributes.is_a_folder else _SHORTEST_FOR_A_FILE
         cached = self.files[attributes.handle] = CachedFile(attributes, answers, now, lasts, now)
         if stat.S_ISREG(attributes.status.st_mode) and not attributes.status.st_size:
-            cached.content = b""  # A read at the end of a file needs no request.
+            cached.content = b""  # An empty file counts as read, since a read at the end of a file needs no request.
         return cached
 
     def believed(self, handle: Handle, likely: str) -> CachedFile | None:
-        """The file's attributes, which are checked only if they have expired. None if that shows it to be gone."""
+        """Returns a file's entry in the cache, and asks the server only if the attributes have expired.
+
+        Returns None if the server is asked and the file is gone. `likely` is the path at which to look for the file
+        first.
+        """
         cached = self.files.get(handle)
         if cached and self._clock.now - cached.checked_at < cached.lasts:
             return cached
         return self.check_by_handle(handle, likely)
 
     def check_by_handle(self, handle: Handle, likely: str) -> CachedFile | None:
-        """A server of version 4 still knows a deleted file while it is open."""
-        place = self._server.find(handle, likely)
-        return self.check(place or (self._kept_open(handle) if self._version == 4 else ""))
+        """Asks the server for a file's attributes by its handle, and returns its cache entry, or None if it is gone.
+
+        A server of version 4 still knows a deleted file for as long as some machine has it open.
+        """
+        real_path = self._server.find(handle, likely)
+        return self.check(real_path or (self._kept_open(handle) if self._version == 4 else ""))
 
     def look_up(self, path: str) -> Handle | None:
-        """The file that this machine takes the path to mean. The path has no symlink before its last part."""
+        """Returns the file that this machine takes the path to name, or None if it takes the file to be missing.
+
+        The path must have no symlink before its last component.
+        """
         if path == self._server.root:
             return self._handle_at(path)
         folder_path, name = os.path.split(path)
@@ -85,13 +112,16 @@ class Client:
         folder = self.believed(handle, folder_path)
         if folder and name in folder.names and not self._is_known_to_be_deleted(folder.names[name]):
             return folder.names[name]
-        place = folder and self._server.find(handle, folder_path)
-        if not folder or not place:  # The server says that the folder is stale, and the kernel walks the path anew.
+        real_path = folder and self._server.find(handle, folder_path)
+        # If the folder is gone, the server calls its handle stale, and the client's kernel looks up the whole path
+        # again.
+        if not folder or not real_path:
             self.forget_the_way_to(folder_path)
             return self.look_up(path)
-        found = self._handle_at(f"{place}/{name}")
-        # With version 3 the answer has the folder's attributes too. If they are news, even this name is not kept.
-        if self._version != 3 or self.check(place) is folder:
+        found = self._handle_at(f"{real_path}/{name}")
+        # With version 3, the answer to a lookup has the folder's attributes too. If they show that the folder has
+        # changed, not even the name that was just looked up is cached.
+        if self._version != 3 or self.check(real_path) is folder:
             folder.names[name] = found
         return found
 
@@ -99,7 +129,7 @@ class Client:
         return handle is not None and not self.files[handle].attributes.status.st_nlink
 
     def expire(self, handle: Handle) -> None:
-        """The next use of this file's attributes or data asks the server."""
+        """Makes the next use of the file's attributes or data ask the server."""
         if cached := self.files.get(handle):
             cached.checked_at, cached.content = self._clock.now - cached.lasts, None
 
@@ -107,39 +137,50 @@ class Client:
         return cached.attributes.handle if (cached := self.check(path)) else None
 
     def forget(self, path: str) -> None:
-        """Drop the last name of this path, from whichever folder the machine takes it to be in."""
+        """Drops the path's last component from the cached names of every folder.
+
+        All folders are searched because the machine may take the path to lead through another folder than the server
+        does.
+        """
         for cached in self.files.values():
             cached.names.pop(os.path.basename(path), None)
 
     def forget_the_way_to(self, path: str) -> None:
-        """After the server has said that a file is stale, the kernel asks about every name of the path anew."""
+        """Drops every component of the path from the cache, as the kernel does after the server calls a file stale."""
         while path != self._server.root:
             self.forget(path)
             path = os.path.dirname(path)
 
     def note_own_change(self, folder_path: str, before: CachedFile | None, *paths: str) -> None:
-        """Its other names stay, since `before` was checked just ahead of the change."""
+        """Updates a cached folder after this machine has itself created, renamed or removed `paths` in it.
+
+        `before` is the folder's cache entry if that was up to date just ahead of the change. Its other names then stay
+        cached.
+        """
         if folder := self.check(folder_path):
             folder.names |= before.names if before else {}
             for path in paths:
                 folder.names[os.path.basename(path)] = self._handle_at(path)
 
     def note_a_listing(self, folder_path: str) -> None:
-        """A listing brings each file's handle and attributes with it."""
+        """Caches the handle and the attributes of every file in a folder, as listing the folder does on NFS."""
         if folder := self.check(folder_path):
-            place = os.path.realpath(folder_path)
-            folder.names |= {name: self._handle_at(f"{place}/{name}") for name in os.listdir(folder_path)}
+            real_path = os.path.realpath(folder_path)
+            folder.names |= {name: self._handle_at(f"{real_path}/{name}") for name in os.listdir(folder_path)}
 
     def view_of(self, cached: CachedFile, unread: bytes) -> bytes:
-        """The file's content as this machine has it, with its own writes. `unread` stands in if it has read none."""
+        """Returns the file's content as this machine sees it, including the machine's own unsent writes.
+
+        If the machine has not read the file, `unread` is used as the content beneath those writes.
+        """
         view = unread if cached.content is None else cached.content
-        unsent = self.unsent.get(cached.attributes.handle)
-        for offset, data in unsent.pieces if unsent else ():
-            view = view[:offset].ljust(offset, b"\0") + data + view[offset + len(data) :]
+        if unsent := self.unsent.get(cached.attributes.handle):
+            for offset, data in unsent.pieces:
+                view = view[:offset].ljust(offset, b"\0") + data + view[offset + len(data) :]
         return view
 
     def send_writes(self, handle: Handle) -> int:
-        """Return the error that the writer is told of, or 0."""
+        """Sends the unsent writes to a file to the server. Returns the errno that the writer gets, or 0 for success."""
         unsent = self.unsent.pop(handle, None)
         if unsent is None:
             return 0
@@ -160,5 +201,8 @@ class Client:
             unsent.file.close()
 
     def is_stale(self, attributes: Attributes) -> bool:
-        """Whether the server no longer knows a file that is open here. With version 4 it keeps such a file."""
+        """Returns whether the server has forgotten a file that is open on this machine, because it was deleted.
+
+        That happens only with version 3. A server of version 4 keeps a deleted file while it is open.
+        """
         return self._version == 3 and not attributes.status.st_nlink

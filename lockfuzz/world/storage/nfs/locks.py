@@ -1,7 +1,8 @@
-"""Decides which kernel locks meet on NFS.
+"""Decides which file locks conflict with each other on NFS.
 
-The real kernel still keeps the locks, and so knows when each ends. This adds what NFS does differently: a `flock` is a
-byte range to the server, some locks never leave their machine, and a machine that is cut off can lose its locks.
+The real kernel still keeps the locks, and so knows when each ends. This module adds what NFS does differently: the
+server treats a `flock` as a byte-range lock, some locks never leave their machine, and a machine that is cut off can
+lose its locks.
 """
 
 import errno
@@ -19,18 +20,24 @@ from lockfuzz.world.storage.nfs.client import Client
 from lockfuzz.world.storage.nfs.server import Attributes, Handle
 from lockfuzz.world.tasks import run_with
 
-# Each of these is a client, a PID and a descriptor through which that process has the file open.
+# A function of this type yields a client, a PID and a descriptor for each descriptor that is open on a file.
 Openers = Callable[[Handle], Iterator[tuple[Client, int, int]]]
 
 
 class NfsLock(NamedTuple):
+    """Describes a lock that a machine holds or asks for on a range of a file's bytes."""
+
     client: Client
     handle: Handle
-    kind: str  # FLOCK, POSIX or OFDLCK
-    owner: int  # This is a PID for a POSIX lock, and otherwise a descriptor.
+    kind: str  # The kind is FLOCK, POSIX or OFDLCK, as /proc names it.
+    owner: int  # The owner is a PID for a POSIX lock, and a descriptor for the other kinds.
     is_exclusive: bool
     first: int = 0
     last: int = sys.maxsize
+
+    @property
+    def kind_and_extent(self) -> tuple[str, bool, int, int]:
+        return self.kind, self.is_exclusive, self.first, self.last
 
     def overlaps(self, other: "NfsLock") -> bool:
         return self.handle == other.handle and self.first <= other.last and other.first <= self.last
@@ -40,16 +47,21 @@ class NfsLock(NamedTuple):
 
 
 class LockManager:
+    """Corrects the real kernel's answers to requests for locks, so that they are the answers of an NFS mount."""
+
     def __init__(self, openers: Openers, *, is_in_use: bool) -> None:
-        """With the mount option nolock, it is not in use."""
+        """`is_in_use` is False with the mount option nolock, which keeps every lock on its own machine."""
         self._openers, self._is_in_use = openers, is_in_use
-        # These were granted although the real kernel refused them. Each has the descriptor that it ends with.
+        # The NFS model granted these locks although the real kernel refused them. Each is mapped to the descriptor
+        # whose closing ends it.
         self.unknown_to_the_kernel: dict[NfsLock, int] = {}
 
     def is_local(self, file: Attributes) -> bool:
+        """Returns whether locks on the file stay on their own machine, and never reach the server."""
         return file.is_a_folder or not self._is_in_use
 
     def forget_the_closed(self) -> None:
+        """Drops each lock that only the model keeps, if its descriptor has been closed."""
         self.unknown_to_the_kernel = {
             lock: descriptor
             for lock, descriptor in self.unknown_to_the_kernel.items()
@@ -57,23 +69,25 @@ class LockManager:
         }
 
     def run(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        """Runs a call that takes, releases or tests a lock, and returns the result that it would have on NFS."""
         request = _request(call, client, file)
         if "UN" in call.detail:
             self._drop(request)
             client.lost_locks.discard(file.handle)
             return (yield from perform(call))
         rivals = self._rivals(request, call)
-        seen = [each for each in rivals if self._meets(each, request, is_local=self.is_local(file))]
+        seen = [each for each in rivals if self._is_visible_to(each, request, is_local=self.is_local(file))]
         if "GETLK" in call.detail:
             if (result := (yield from perform(call))) >= 0:
-                _answer_a_question(call, seen)
+                _answer_getlk(call, seen)
             call.truth = self._why_unseen(file) if rivals and not seen else ""
             return result
         for cut_off in [each for each in seen if each.client.is_cut_off and each.client is not client]:
             cut_off.client.lost_locks.add(file.handle)
             seen.remove(cut_off)
         if any(not _is_the_same_sort(each, request) or each in self.unknown_to_the_kernel for each in seen):
-            yield from run_with(call.task.tid, 0, -1, call.arguments)  # The real kernel would grant it.
+            # The real kernel would grant a lock that NFS refuses, so the call is made on an invalid descriptor.
+            yield from run_with(call.task.tid, 0, -1, call.arguments)
             ptrace.set_result(call.task.tid, -errno.EAGAIN)
             call.inode = file.handle.inode
             return -errno.EAGAIN
@@ -87,6 +101,7 @@ class LockManager:
         return result
 
     def _why_unseen(self, file: Attributes) -> str:
+        """Returns a note for the history on why another machine's lock did not stand in the way of a request."""
         if file.is_a_folder:
             return "another machine has it too, since a lock on a folder is local"
         if not self._is_in_use:
@@ -98,27 +113,28 @@ class LockManager:
             if each.has_the_owner_of(request) and each.overlaps(request):
                 del self.unknown_to_the_kernel[each]
 
-    def _meets(self, held: NfsLock, request: NfsLock, *, is_local: bool) -> bool:
+    def _is_visible_to(self, held: NfsLock, request: NfsLock, *, is_local: bool) -> bool:
+        """Returns whether a held lock can stand in the way of the request on NFS."""
         if is_local:
             return held.client is request.client and _is_the_same_sort(held, request)
         return held.handle not in held.client.lost_locks
 
     def _rivals(self, request: NfsLock, call: FileCall) -> list[NfsLock]:
-        """The locks of other owners that the request would conflict with, if every lock met every other."""
-        # A copy of a descriptor lists the same locks as the original, and is the same owner.
-        own = {each[2:3] + each[4:] for each in _through(request, call.task.pid, as_int(call.arguments[0]))}
+        """Returns the locks of other owners that would conflict with the request, if all machines saw all locks."""
+        # A duplicate of the calling descriptor lists the same locks as the original, and they are not a rival's.
+        own = {each.kind_and_extent for each in _locks_on_descriptor(request, call.task.pid, as_int(call.arguments[0]))}
         held = list(self.unknown_to_the_kernel)
         for client, pid, descriptor in self._openers(request.handle):
-            for each in _through(request._replace(client=client), pid, descriptor):
+            for each in _locks_on_descriptor(request._replace(client=client), pid, descriptor):
                 is_a_copy = client is request.client and each.kind == request.kind != "POSIX"
-                if not (is_a_copy and each[2:3] + each[4:] in own):
+                if not (is_a_copy and each.kind_and_extent in own):
                     held.append(each)
         others = (each for each in held if each.overlaps(request) and not each.has_the_owner_of(request))
         return [each for each in others if each.is_exclusive or request.is_exclusive]
 
 
 def _is_the_same_sort(first: NfsLock, second: NfsLock) -> bool:
-    """A local disk keeps flock apart from the two kinds of record lock."""
+    """Returns whether both locks are flocks or both are record locks. Only then can they conflict on a local disk."""
     return (first.kind == "FLOCK") == (second.kind == "FLOCK")
 
 
@@ -131,19 +147,24 @@ def _request(call: FileCall, client: Client, file: Attributes) -> NfsLock:
     return NfsLock(client, file.handle, kind, owner, wanted.is_exclusive, wanted.first, wanted.last)
 
 
-def _through(like: NfsLock, pid: int, descriptor: int) -> Iterator[NfsLock]:
+def _locks_on_descriptor(like: NfsLock, pid: int, descriptor: int) -> Iterator[NfsLock]:
+    """Yields the locks that a process holds through a descriptor, each with the client and the handle of `like`."""
     for kind, _, extent in procfs.locks(pid, descriptor):
         mode, first, last = extent.split()
         owner, end = pid if kind == "POSIX" else descriptor, sys.maxsize if last == "EOF" else int(last)
         yield NfsLock(like.client, like.handle, kind, owner, mode == "WRITE", int(first), end)
 
 
-def _answer_a_question(call: FileCall, seen: list[NfsLock]) -> None:
-    """Replace the real kernel's answer to F_GETLK. A holder on another machine has no PID here."""
+def _answer_getlk(call: FileCall, seen: list[NfsLock]) -> None:
+    """Replaces the real kernel's answer to F_GETLK with the first lock in `seen`, or with F_UNLCK if there is none.
+
+    The PID in the answer is left as it is, since a holder on another machine has no PID on this one.
+    """
     tid, address = call.task.tid, call.arguments[2]
     _, whence, start, length, pid = FLOCK_STRUCT.unpack(ptrace.read(tid, address, FLOCK_STRUCT.size))
     answer = fcntl.F_UNLCK, whence, start, length, pid
-    for held in seen[:1]:
+    if seen:
+        held = seen[0]
         length = 0 if held.last == sys.maxsize else held.last - held.first + 1
         answer = fcntl.F_WRLCK if held.is_exclusive else fcntl.F_RDLCK, os.SEEK_SET, held.first, length, pid
     ptrace.write(tid, address, FLOCK_STRUCT.pack(*answer))

@@ -1,4 +1,4 @@
-"""The mount as a whole: it has a client for each machine, and handles the system calls that give a descriptor."""
+"""Models the NFS mount as a whole, and handles the system calls that name their file by a descriptor."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ from lockfuzz.world.storage.nfs.server import Attributes, Handle, Server
 from lockfuzz.world.storage.real_file import RealFile
 from lockfuzz.world.tasks import Step, Worker
 
-_WRITE_BACK = 30 * SECOND  # The kernel sends written data by itself once it is so old.
+_WRITE_BACK = 30 * SECOND  # The client's kernel sends written data to the server by itself once the data is this old.
 _WRITES_AT_ONCE = os.O_DSYNC | os.O_DIRECT
 ONLY_ON_ONE_MACHINE = BlindSpot(
     "a socket, pipe, watch or mapped file under nfs", advice="None of those reaches another machine."
@@ -36,17 +36,22 @@ IN_A_LOCAL_FOLDER = BlindSpot(
 
 class MountOptions(NamedTuple):
     version: int
+    # This is False for the mount option nolock, with which each machine grants locks by itself.
     has_locks: bool = True
 
 
 class Mount:
+    """Passes each system call on the sandbox's files through the NFS client of the calling worker's machine."""
+
     def __init__(self, host: Host, recorder: Recorder, options: MountOptions) -> None:
         self._host, self._recorder, self._clock, self._options = host, recorder, recorder.clock, options
         self._server = Server(host.sandbox.box, recorder.clock)
         self._clients: dict[PidNamespace | None, Client] = {}
         self._locks = LockManager(self._openers, is_in_use=options.has_locks)
-        self._local_files: dict[str, Client] = {}  # This is the first machine to use each file of a local folder.
-        self._is_showing = False  # A real file has one client's view of it for content, during one system call.
+        # This maps each file in a folder that machines do not share, such as /tmp, to the first machine that used it.
+        self._local_files: dict[str, Client] = {}
+        # This is True during a system call for which a real file's content is swapped for one machine's cached view.
+        self._is_showing = False
 
     def run(self, call: FileCall, perform: Perform) -> Running:
         assert call.task.worker
@@ -73,7 +78,10 @@ class Mount:
             self._host.blind_spots.note(ONLY_ON_ONE_MACHINE, syscall.file or syscall.detail)
 
     def end_a_step(self) -> None:
-        """A descriptor also closes at an exec or a death, where no call of the lock shows it."""
+        """Sends the writes that are due, and cleans up after files that a machine has closed.
+
+        Closed files are looked for here because an exec or a death also closes descriptors, with no call to `close`.
+        """
         self._locks.forget_the_closed()
         for client in self._clients.values():
             for handle, unsent in list(client.unsent.items()):
@@ -81,8 +89,8 @@ class Mount:
                 if is_due or not self._is_open(client, handle):
                     client.send_writes(handle)
             client.lost_locks = {handle for handle in client.lost_locks if self._is_open(client, handle)}
-            for handle in [each for each in client.set_aside if not self._is_open(client, each)]:
-                self._server.remove(client.set_aside.pop(handle))
+            for handle in [each for each in client.silly_renamed if not self._is_open(client, each)]:
+                self._server.remove(client.silly_renamed.pop(handle))
 
     def complete(self, event: Event) -> None:
         if self._recorder.mapped or any(file.name.endswith("-shm") for file in event.files):
@@ -95,7 +103,8 @@ class Mount:
 
     def describe(self, sign: Sign) -> Description:
         files = (self._server.look(path) for path, _ in sorted(self._host.sandbox.files()))
-        versions = "".join(sign(each[:2]) for each in (self._server.look(self._host.sandbox.locks), *files) if each)
+        folder = self._server.look(self._host.sandbox.locks)
+        versions = "".join(sign(each.handle_and_version) for each in (folder, *files) if each)
         return Description(f"nfs {self._options}", versions)
 
     def describe_machine(self, worker: str, sign: Sign) -> str:
@@ -107,8 +116,12 @@ class Mount:
         parts += [each.kind for each in self._locks.unknown_to_the_kernel if each.client is client]
         for folder in client.files.values():
             names = {stable_name(self._host.sandbox.name_of(f"/{name}")): each for name, each in folder.names.items()}
-            seen = (name + (sign(client.files[each].attributes[:2]) if each else "") for name, each in names.items())
-            parts += [sign(folder.attributes[:2]), *sorted(seen)] if names else []
+            if names:
+                parts.append(sign(folder.attributes.handle_and_version))
+                parts += sorted(
+                    name + (sign(client.files[handle].attributes.handle_and_version) if handle else "")
+                    for name, handle in names.items()
+                )
         return " ".join(parts)
 
     def close(self) -> None:
@@ -117,7 +130,10 @@ class Mount:
                 unsent.file.close()
 
     def cut_off(self, worker: Worker) -> bool:
-        """From now until its next call, a rival can take its locks. Return False if it has none on the server."""
+        """Cuts the worker's machine off from the server until its next file call, so that rivals can take its locks.
+
+        Returns False, and leaves the machine connected, if it holds no lock on the server.
+        """
         client = self._client_of(worker)
         inodes = {inode for pid in self._processes_of(client) for _, inode, _ in procfs.locks(pid)}
         files = (each.attributes for each in client.files.values() if each.attributes.handle.inode in inodes)
@@ -125,7 +141,10 @@ class Mount:
         return client.is_cut_off
 
     def _note_a_local_file(self, call: FileCall, client: Client) -> None:
-        """Real machines do not share /tmp, so a lock that meets its rivals there would exclude nobody."""
+        """Notes a blind spot if a second machine uses a file in a folder that real machines do not share.
+
+        Each real machine has its own /tmp, for example, so a lock file there would exclude no other machine.
+        """
         path, sandbox = call.file.path, self._host.sandbox
         if path.startswith(sandbox.local_folders) and self._local_files.setdefault(path, client) is not client:
             self._host.blind_spots.note(IN_A_LOCAL_FOLDER, sandbox.name_of(path), call.task.tid)
@@ -140,6 +159,7 @@ class Mount:
         return {task.pid for worker in workers for task in worker.tasks.values()}
 
     def _openers(self, handle: Handle) -> Iterator[tuple[Client, int, int]]:
+        """Yields the client, the PID and the descriptor for each descriptor that any worker has open on the file."""
         for client in self._clients.values():
             for pid in sorted(self._processes_of(client)):
                 for descriptor, path in procfs.open_files(pid).items():
@@ -154,6 +174,7 @@ class Mount:
         return any(each is client for each, _, _ in self._openers(handle))
 
     def _on_a_descriptor(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        """Runs or answers a system call on an open file or folder as an NFS client would, and returns its result."""
         if call.name == "flock" or (call.name == "fcntl" and "LK" in call.detail):
             return (yield from self._lock(call, perform, client, file))
         if file.is_a_folder and call.name != "stat":
@@ -195,6 +216,7 @@ class Mount:
         return cached if cached and self._clock.now - cached.checked_at < cached.lasts else None
 
     def _send_writes(self, call: FileCall, client: Client, handle: Handle) -> int:
+        """Sends the machine's unsent writes to a file as a part of `call`, and returns an errno, or 0 for success."""
         unsent = client.unsent.get(handle)
         is_over_newer_data = unsent is not None and unsent.version != self._version_now(call)
         error = client.send_writes(handle)
@@ -206,6 +228,7 @@ class Mount:
         return error
 
     def _lock(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
+        """Handles flock or a record lock. Locking and unlocking send unsent writes, and locking expires the cache."""
         is_local, is_a_request = self._locks.is_local(file), "UN" not in call.detail and "GETLK" not in call.detail
         if not is_local and is_a_request:
             wrong_access = os.O_RDONLY if "LOCK_EX" in call.detail else os.O_WRONLY
@@ -221,7 +244,11 @@ class Mount:
         return result
 
     def _on_the_cached_data(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
-        """The call runs for real, on a file that has this machine's view for content while it does."""
+        """Runs a read, write or seek on the file's content as this machine sees it, and returns its result.
+
+        The call runs on the real file, whose content is swapped for the machine's view while it does. What the call
+        writes is kept as an unsent write.
+        """
         cached = self._unexpired(client, file)
         if call.name != "write" and client.is_stale(file) and (not cached or cached.content is None):
             return answer(call, -errno.ESTALE, "another machine has deleted the file")
@@ -255,6 +282,7 @@ class Mount:
         return result
 
     def _what_a_read_misses(self, client: Client, cached: CachedFile, true: bytes) -> str:
+        """Returns a note for the history on why a read does not see the latest data, or "" if it does."""
         if cached.content != true:
             return f"from its cache; the server has {len(true)} other bytes"
         writers = (each for each in self._clients.values() if each is not client)

@@ -1,4 +1,4 @@
-"""Handles the system calls that give a path, which a machine looks up in its own cache of names first."""
+"""Handles the system calls that name their file by a path, which an NFS client first looks up in its cache of names."""
 
 import errno
 import os
@@ -17,18 +17,24 @@ from lockfuzz.world.storage.nfs.server import Handle, Server
 _MAKE_A_NAME = ("mkdir", "symlink", "mknod")
 _REMOVE_A_NAME = ("unlink", "rmdir", "rename")
 _ONLY_LOOK = ("stat", "access", "readlink")
-_FORCE_SYNC = 0x2000  # With this flag, statx asks the server.
+_FORCE_SYNC = 0x2000  # This is the flag AT_STATX_FORCE_SYNC, with which statx bypasses the cache and asks the server.
 
 
 def answer(call: FileCall, result: int, truth: str = "") -> int:
-    """Give the call this result without making it."""
+    """Gives the call this result without making it, and returns the result.
+
+    `truth` is a note for the history on why the result differs from the one that a local disk would give.
+    """
     ptrace.skip(call.task.tid, result)
     call.truth = truth
     return result
 
 
 def answer_a_stat(call: FileCall, cached: CachedFile, truth: str) -> int:
-    ptrace.write(call.task.tid, call.arguments[call.spec.argument], cached.answers[call.spec.kernel_name == "statx"])
+    """Answers a stat or statx from the cached attributes, without making the call."""
+    for_stat, for_statx = cached.answers
+    buffer = call.arguments[call.spec.argument]
+    ptrace.write(call.task.tid, buffer, for_statx if call.spec.kernel_name == "statx" else for_stat)
     call.inode = cached.attributes.handle.inode
     return answer(call, 0, truth)
 
@@ -38,12 +44,12 @@ def is_forced_to_ask(call: FileCall) -> bool:
 
 
 class NamedCall:
-    """One such call, on one machine."""
+    """Handles one system call that names its file by a path, on one machine's NFS client."""
 
     def __init__(
         self, call: FileCall, client: Client, server: Server, version: int, is_open: Callable[[Handle], bool]
     ) -> None:
-        """`is_open` says whether any process of that machine has a file open."""
+        """`is_open` says whether any process on the client's machine has a given file open."""
         self._call, self._client, self._server, self._version, self._is_open = call, client, server, version, is_open
         follows = follows_last_link(call.task.tid, call.spec, call.arguments)
         self._path = os.path.realpath(call.file.path) if follows else _in_its_real_folder(call.file.path)
@@ -81,20 +87,26 @@ class NamedCall:
         return bool(folder and folder.names.get(name))
 
     def _look(self, handle: Handle, perform: Perform) -> Running:
+        """Handles stat, access or readlink. If the cached attributes are stale, the answer comes from the cache."""
         call, client = self._call, self._client
         call.writes = call.name == "stat" and handle in client.unsent and not client.send_writes(handle)
-        place, true = self._server.find(handle, self._path), self._server.look(self._path)
+        real_path, true = self._server.find(handle, self._path), self._server.look(self._path)
         cached = client.believed(handle, self._path)
         if cached and call.name == "stat" and (cached.lacks_an_attribute or is_forced_to_ask(call)):
             cached = client.check_by_handle(handle, self._path)
-        if cached and call.name == "readlink" and cached.content is None and place:
-            cached.content = os.fsencode(os.readlink(place)) if os.path.islink(place) else None
+        if cached and call.name == "readlink" and cached.content is None and real_path:
+            cached.content = os.fsencode(os.readlink(real_path)) if os.path.islink(real_path) else None
         is_a_link = cached is not None and stat.S_ISLNK(cached.attributes.status.st_mode)
         if cached is None or (call.name == "readlink" and is_a_link and cached.content is None):
-            return (yield from self._again(perform))
-        if true and true[:2] == cached.attributes[:2]:
+            return (yield from self._retry_without_cached_names(perform))
+        if true and true.handle_and_version == cached.attributes.handle_and_version:
             return (yield from perform(call))
-        change = "is gone" if true is None else "has changed" if true.handle == handle else "is another file"
+        if true is None:
+            change = "is gone"
+        elif true.handle == handle:
+            change = "has changed"
+        else:
+            change = "is another file"
         truth = f"from its cache; on the server it {change}"
         if call.name == "stat":
             return answer_a_stat(call, cached, truth)
@@ -102,63 +114,73 @@ class NamedCall:
             return answer(call, 0, truth if true is None else "")
         if not is_a_link:
             return answer(call, -errno.EINVAL, truth)
-        buffer, room = call.arguments[(call.spec.files[0][1] or 0) + 1 :][:2]
+        path_at = call.spec.files[0][1] or 0
+        buffer, room = call.arguments[path_at + 1], call.arguments[path_at + 2]
         ptrace.write(call.task.tid, buffer, target := (cached.content or b"")[:room])
         return answer(call, len(target), truth)
 
     def _use(self, handle: Handle, perform: Perform) -> Running:
-        """The server is asked about the file that the cached name leads to, whatever its name is now."""
+        """Runs the call on the file that the cached name leads to, even if that file has since been renamed."""
         call, client = self._call, self._client
-        place = self._server.find(handle, self._path)
-        if not place:
-            return (yield from self._again(perform))
+        real_path = self._server.find(handle, self._path)
+        if not real_path:
+            return (yield from self._retry_without_cached_names(perform))
         if call.name != "open" or "O_TRUNC" in call.detail:
             call.writes = handle in client.unsent and not client.send_writes(handle)
-        if place != self._path:
-            call.ruling, call.file = on_another_path(call.spec, place, call.ruling), Located(place, place, place)
+        if real_path != self._path:
+            call.ruling, call.file = (
+                on_another_path(call.spec, real_path, call.ruling),
+                Located(real_path, real_path, real_path),
+            )
             call.truth = "its cached name leads to a file that has another name now"
         result = yield from self._change_names(perform) if call.name == "link" else perform(call)
-        client.check(place)
+        client.check(real_path)
         return result
 
-    def _again(self, perform: Perform) -> Running:
-        """The file that the cached name led to is gone. The kernel then looks the path up once more."""
+    def _retry_without_cached_names(self, perform: Perform) -> Running:
+        """Handles the call again with a fresh lookup, as the kernel does when a cached name leads to a deleted file."""
         self._client.forget_the_way_to(self._path)
         return (yield from self.run(perform))
 
     def _remove(self, handle: Handle, perform: Perform) -> Running:
+        """Handles unlink, rmdir or rename. A file that is open on this machine is renamed to .nfs* and not deleted."""
         call = self._call
-        if handle in self._client.set_aside and self._client.set_aside[handle] == self._path:
+        if handle in self._client.silly_renamed and self._client.silly_renamed[handle] == self._path:
             return answer(call, -errno.EBUSY, "it is a deleted file that is still open on this machine")
         if call.name == "rename":
             replaced = self._client.look_up(self._destination)
-            if replaced and replaced != handle and self._must_stay(replaced, self._destination):
-                self._set_aside(replaced, self._destination)
-        if call.name == "unlink" and self._must_stay(handle, self._path):
-            return (yield from self._change_names(lambda _: self._set_aside_for_the_call(handle)))
+            if replaced and replaced != handle and self._needs_a_silly_rename(replaced, self._destination):
+                self._silly_rename(replaced, self._destination)
+        if call.name == "unlink" and self._needs_a_silly_rename(handle, self._path):
+            return (yield from self._change_names(lambda _: self._silly_rename_instead_of_unlink(handle)))
         result = yield from self._change_names(perform)
         self._client.expire(handle)
         return result
 
-    def _must_stay(self, handle: Handle, path: str) -> bool:
+    def _needs_a_silly_rename(self, handle: Handle, path: str) -> bool:
+        """Returns whether the file at `path` is open on this machine, and so must be renamed instead of deleted."""
         true = self._server.look(path)
         is_that_file = true is not None and true.handle == handle and not true.is_a_folder
-        return is_that_file and handle not in self._client.set_aside and self._is_open(handle)
+        return is_that_file and handle not in self._client.silly_renamed and self._is_open(handle)
 
-    def _set_aside(self, handle: Handle, path: str) -> None:
-        """This is the silly rename, by which a client keeps a file that is deleted while it is open there."""
+    def _silly_rename(self, handle: Handle, path: str) -> None:
+        """Renames a file to .nfs*, which is how an NFS client keeps a file that is deleted while it is open there."""
         folder = os.path.dirname(path)
-        aside = self._client.set_aside[handle] = f"{folder}/.nfs{handle.inode:016x}{handle.born % 2**32:08x}"
+        aside = self._client.silly_renamed[handle] = f"{folder}/.nfs{handle.inode:016x}{handle.born % 2**32:08x}"
         self._server.rename(path, aside)
 
-    def _set_aside_for_the_call(self, handle: Handle) -> Running:
-        self._set_aside(handle, self._path)
+    def _silly_rename_instead_of_unlink(self, handle: Handle) -> Running:
+        self._silly_rename(handle, self._path)
         self._call.inode, self._call.writes = handle.inode, True
         yield from ()
         return answer(self._call, 0, "it is still open on this machine, so it is only renamed to .nfs*")
 
     def _change_names(self, perform: Perform) -> Running:
-        """The server decides. Its answer also tells the client whether anyone else has changed the folder."""
+        """Runs a call that creates, links, renames or removes a name, and updates the machine's cache of names.
+
+        The server decides the result of such a call. Its answer also tells the client whether another machine has
+        changed the folder.
+        """
         call, client = self._call, self._client
         paths = [self._destination] if call.name == "link" else list(dict.fromkeys((self._path, self._destination)))
         folders = {os.path.dirname(path): None for path in paths}
@@ -169,7 +191,10 @@ class NamedCall:
         for folder in folders:
             if result >= 0 or self._version == 3:
                 client.note_own_change(folder, earlier[folder], *(p for p in paths if os.path.dirname(p) == folder))
-        for path in paths if result < 0 else paths[:-1]:  # The old name of a renamed file is not kept as absent.
+        # A failed call drops all of its names from the cache. A successful rename drops the old name, which is thus
+        # not cached as missing.
+        forgotten = paths if result < 0 else paths[:-1]
+        for path in forgotten:
             client.forget(path)
         if result == -errno.EEXIST and call.name == "open":
             client.look_up(self._path)
@@ -179,7 +204,7 @@ class NamedCall:
         return result
 
     def _unchanged(self, folder: str) -> CachedFile | None:
-        """The cached folder, if nobody has changed it since."""
+        """Returns the folder's entry in the cache, or None if it has none or the folder has changed since."""
         true = self._server.look(folder)
         cached = true and self._client.files.get(true.handle)
         return cached if true and cached and cached.attributes.version == true.version else None

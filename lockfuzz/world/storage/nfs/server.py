@@ -1,4 +1,4 @@
-"""What the server would say of a file. It is read from the sandbox's real files."""
+"""Models the NFS server, whose files are the sandbox's real files."""
 
 import ctypes
 import os
@@ -16,16 +16,23 @@ _STAT_BYTES, _STATX_BYTES = 144 if MACHINE == "x86_64" else 128, 256
 
 
 class Handle(NamedTuple):
-    """It names one file for good, though the file system may give its inode to another later."""
+    """Identifies one file for good, even if the file system later gives its inode number to another file."""
 
     inode: int
     born: int
 
 
 class Attributes(NamedTuple):
+    """Holds what the server says about a file at one moment."""
+
     handle: Handle
-    version: tuple[int, int]  # It is different once the file has changed in any way.
+    # The version is the time of the last change and the link count. It differs after any change to the file.
+    version: tuple[int, int]
     status: os.stat_result
+
+    @property
+    def handle_and_version(self) -> tuple[Handle, tuple[int, int]]:
+        return self.handle, self.version
 
     @property
     def is_a_folder(self) -> bool:
@@ -33,12 +40,18 @@ class Attributes(NamedTuple):
 
 
 class Server:
+    """Reads and changes the sandbox's real files as the NFS server would, with no cache in between."""
+
     def __init__(self, root: str, clock: Clock) -> None:
         self.root = root
         self._clock = clock
 
     def look(self, path: str) -> Attributes | None:
-        """A path in /proc leads to the file behind that descriptor. Any other symlink is not followed."""
+        """Returns the current attributes of the file at `path`, or None if there is no such file.
+
+        A path in /proc leads to the file behind that descriptor. Any other symlink at the end of the path is not
+        followed.
+        """
         try:
             status = os.stat(path, follow_symlinks=path.startswith("/proc/"))
         except OSError:
@@ -47,14 +60,14 @@ class Server:
         return Attributes(Handle(status.st_ino, born), (changed, status.st_nlink), status)
 
     def find(self, handle: Handle, likely: str) -> str:
-        """A path that leads to the file now, which is `likely` if that does. It is empty if the file has no name."""
+        """Returns a current path of the file, or "" if the file has no name. The path `likely` is tried first."""
         if (found := self.look(likely)) and found.handle == handle:
             return likely
         paths = (path for path, status in walk(self.root).items() if status.st_ino == handle.inode)
         return next((path for path in paths if (found := self.look(path)) and found.handle == handle), "")
 
     def answers_to_stat(self, path: str) -> tuple[bytes, bytes]:
-        """What stat and statx would put into a worker's buffer now."""
+        """Returns the bytes that stat, and those that statx, would put into a worker's buffer for this file."""
         numbers, flags = NUMBERS[MACHINE], 0 if path.startswith("/proc/") else _AT_SYMLINK_NOFOLLOW
         plain, extended = ctypes.create_string_buffer(_STAT_BYTES), ctypes.create_string_buffer(_STATX_BYTES)
         libc.syscall(numbers["newfstatat"], _AT_FDCWD, os.fsencode(path), plain, flags)
@@ -62,6 +75,7 @@ class Server:
         return self._clock.restamp(plain.raw, statx=False), self._clock.restamp(extended.raw, statx=True)
 
     def stamp(self, handle: Handle) -> None:
+        """Sets the file's modification time to the present, by the workers' clock."""
         self._clock.modified(handle.inode)
 
     def rename(self, old: str, new: str) -> None:
@@ -70,7 +84,7 @@ class Server:
         self._clock.modified(os.lstat(os.path.dirname(new)).st_ino)
 
     def remove(self, path: str) -> None:
-        with suppress(OSError):  # Another machine may have removed it first.
+        with suppress(OSError):  # Another machine may have removed the file first.
             self._clock.changed(os.lstat(path).st_ino)
             os.unlink(path)
             self._clock.modified(os.lstat(os.path.dirname(path)).st_ino)
