@@ -1,8 +1,9 @@
-"""The one list of what can happen next in a state. Every search draws from it.
+"""Lists the actions that can come next in a state. Every search chooses its steps from this one list.
 
-A step is an action of `next_actions`, as it is or with one of the changes of `changed_calls`. The list has every call
-that a well-behaved worker could make, whether or not that worker has held before, and whether or not the call will
-have to wait. A pause is a change, and a `resume` can carry one too, which stops the same call again.
+A step is an action from `next_actions`, either unchanged or with one of the changes from `changed_calls`. The list has
+every call that a well-behaved worker could make, whether or not that worker has held the lock before, and whether or
+not the call will have to wait. A pause is not an action, but a change to a call. A `resume` can carry a pause too, and
+then stops the same call again.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,17 +19,20 @@ from lockfuzz.oracle.state import CALL_KINDS, State
 
 
 class Offer(NamedTuple):
+    """An action that can come next, together with the hazard that the action uses."""
+
     action: Action
-    hazard: str = ""  # The hazard that the action is a use of, if it is one.
+    hazard: str = ""  # The name is empty if the action uses no hazard.
 
 
 def next_actions(state: State, workers: Sequence[str], hazards: Iterable[str]) -> list[Offer]:
-    """The actions that need no hazard, and then those of each of these hazards."""
+    """Returns the possible actions that need no hazard, followed by the possible actions of each given hazard."""
     offers = [Offer(action) for action in ordinary_actions(state, workers)]
     return offers + [Offer(action, name) for name in sorted(hazards) for action in actions_of(name, state, workers)]
 
 
 def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
+    """Returns the possible actions that need no hazard: calls, waits, exits, and the ends of pauses and faults."""
     names = dict.fromkeys((*workers, *state.living))
     actions = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
     if state.unclean:  # A probe is an acquire that first lets a dead holder's lease run out.
@@ -42,21 +46,26 @@ def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
 
 
 def actions_of(hazard: str, state: State, workers: Sequence[str]) -> list[Action]:
+    """Returns the named hazard's own actions that are possible in this state."""
     return _applicable(state, HAZARDS[hazard].actions(View(state, workers)))
 
 
 def changed_calls(hazard: str, view: View, call: Action) -> list[Action]:
-    """The call with each change that this hazard can make to it."""
+    """Returns a copy of the call for each change that the hazard can make to it, such as a pause or an error."""
     changes = HAZARDS[hazard].changes(view, replace(call, kind=CALL_KINDS.get(call.kind, call.kind)))
     return _applicable(view.state, (replace(call, **change) for change in changes))
 
 
 def wait_for(call: Action) -> Action:
+    """Returns the action that lets time pass, so that the given waiting call can end or time out."""
     return Action("wait", call.worker, call.resource, call.thread)
 
 
 def keeps_time(traits: Traits) -> bool:
-    """Whether the age of what a holder left behind can matter to the lock."""
+    """Returns whether the age of what a holder left behind can matter to the lock.
+
+    Age can matter if the lock has a lease, reads the wall clock, or is kept in a server.
+    """
     return bool(traits.seconds_to_expire) or WALL_CLOCK in traits.uses or not traits.medium.files
 
 

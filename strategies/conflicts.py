@@ -1,8 +1,10 @@
-"""Which system calls can affect each other, and so where a pause can matter.
+"""Works out which system calls can affect each other, and so where a pause can matter.
 
-Each system call accesses a few resources: a file's name, its data, its kernel lock, a folder's listing, and so on. Two
-calls conflict if they access one resource in ways that do not commute. Calls that do not conflict give the same result
-in either order, so a search needs only one of the two orders. When in doubt, this module reports a conflict.
+Each system call accesses a few resources: a file's name, its data, its kernel lock, a folder's listing, and so on. The
+set of these accesses is the call's footprint. Two calls conflict if they access one resource in ways that do not
+commute. Calls that do not conflict give the same result in either order, so a search needs only one of the two orders.
+This is the dependence relation on which `systematic.races` bases its partial-order reduction. When in doubt, this
+module reports a conflict, because a false conflict costs only time and a missed conflict can hide a bug.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,23 +17,30 @@ from lockfuzz.data.names import stable_name
 
 
 class Mode(IntEnum):
+    """The way in which a system call accesses a resource."""
+
     READ = 0
     WRITE = 1
-    ADD = 2  # A change that commutes with others of its kind, such as two unlocks, or two new names in one folder.
+    # An ADD is a change that commutes with other ADDs, such as two unlocks, or two new names in one folder.
+    ADD = 2
 
 
+# An access is the name of a resource, such as "data app.db", and the mode in which the resource is used.
 Access = tuple[str, Mode]
-Footprint = frozenset[Access]
+Footprint = frozenset[Access]  # A footprint is the set of all accesses of one system call or one step.
 
 _CONFLICTING = {Mode.READ: (Mode.WRITE, Mode.ADD), Mode.WRITE: tuple(Mode), Mode.ADD: (Mode.READ, Mode.WRITE)}
 READS_TIME: Access = "time", Mode.READ
 MOVES_TIME: Access = "time", Mode.WRITE
+# Every system call has this access, so that every system call conflicts with CHANGES_ANYTHING.
 _IS_A_STEP: Access = "anything", Mode.READ
-# An action whose effect no system call shows, such as one by another thread of the paused worker, has this footprint.
+# This access stands for effects that no system call shows, such as those of another thread on a paused worker's memory.
 CHANGES_ANYTHING: Access = "anything", Mode.WRITE
-_ELSEWHERE: Access = "elsewhere", Mode.WRITE  # A server, a port or a signal.
+# This access stands for any effect outside the sandbox's files, such as on a server or a port, or by a signal.
+_ELSEWHERE: Access = "elsewhere", Mode.WRITE
 PROCESS_ENDS: Footprint = frozenset({("processes", Mode.WRITE)})
 
+# A failed attempt on a kernel lock reads this resource and an unlock changes it, which makes the two conflict.
 _AWAITED = "lock-awaited"
 _UNLOCK: tuple[Access, ...] = ("lock-given-up", Mode.ADD), (_AWAITED, Mode.ADD)
 
@@ -44,29 +53,38 @@ _ON_A_DESCRIPTOR = ("read", "write", "seek", "allocate")
 
 
 def conflict(first: Iterable[Access], second: Footprint) -> bool:
+    """Returns whether the two sets of accesses use some resource in ways that do not commute."""
     return any((resource, other) in second for resource, mode in first for other in _CONFLICTING[mode])
 
 
-def leaves_a_trace(footprint: Footprint) -> bool:
-    """Whether it changes more than a kernel lock, which may have been given back."""
+def changes_more_than_locks(footprint: Footprint) -> bool:
+    """Returns whether the footprint changes anything other than kernel locks.
+
+    Kernel locks do not count, because a step that took one may also have released it.
+    """
     return any(mode is not Mode.READ and not resource.startswith("lock") for resource, mode in footprint)
 
 
 def is_locked_out(footprint: Footprint) -> bool:
-    """Whether a step failed to get a kernel lock, and changed nothing."""
+    """Returns whether the step with this footprint failed to get a kernel lock, and changed nothing else."""
     has_failed = any(resource.startswith(_AWAITED) and mode is Mode.READ for resource, mode in footprint)
-    return has_failed and not leaves_a_trace(footprint)
+    return has_failed and not changes_more_than_locks(footprint)
 
 
-def as_it_could_be_sooner(footprint: Footprint) -> Footprint:
-    """What could go another way if it came before more of the other call. A lock that was taken would still be."""
+def without_retry_conflicts(footprint: Footprint) -> Footprint:
+    """Returns the footprint without the accesses that make a failed attempt on a kernel lock conflict with an unlock.
+
+    The search uses the result to ask whether a step could go differently if it ran earlier in a paused call. An attempt
+    that failed after the paused call's unlock would also have failed before that unlock.
+    """
     return frozenset(each for each in footprint if not each[0].startswith(_AWAITED))
 
 
 def net_footprint(footprint: Footprint, before: Sequence[File], after: Sequence[File], *, server: bool) -> Footprint:
-    """A whole step only reads what it puts back as it was, such as a journal that it creates and deletes.
+    """Returns the footprint of a whole step, in which changes that the step itself undid count only as reads.
 
-    `server` says that the step's requests have left the server as it was.
+    An example is a journal file that the step creates and deletes. `before` and `after` are the sandbox's files before
+    and after the step. `server` says that the step's requests have left the server unchanged.
     """
     names = {stable_name(file.name) for file in (*before, *after)}
     is_listed_alike = [file.name for file in before] == [file.name for file in after]
@@ -75,13 +93,15 @@ def net_footprint(footprint: Footprint, before: Sequence[File], after: Sequence[
         what, _, name = resource.partition(" ")
         if what == "listing":
             return is_listed_alike
-        return name not in names if what in ("name", "data") else server and what == _ELSEWHERE[0]
+        if what in ("name", "data"):
+            return name not in names
+        return server and what == _ELSEWHERE[0]
 
     return frozenset((resource, Mode.READ if is_put_back(resource) else mode) for resource, mode in footprint)
 
 
 def reaches_elsewhere(syscall: Syscall) -> bool:
-    """Whether it may change something that the sandbox's files and locks do not show."""
+    """Returns whether the system call may change something that the sandbox's files and kernel locks do not show."""
     if syscall.name in REQUESTS:
         return not syscall.is_private
     if syscall.file:
@@ -90,8 +110,11 @@ def reaches_elsewhere(syscall: Syscall) -> bool:
 
 
 def footprints_of(syscalls: Sequence[Syscall], files: Sequence[File]) -> list[Footprint]:
-    """`files` are those of the sandbox around that time. They tell which names lead to the same file."""
-    skipped = _what_a_runtime_adds(syscalls) | _looks_through_a_snapshot(syscalls, files)
+    """Returns the footprint (the set of resources accessed) of each system call, in order.
+
+    `files` are the sandbox's files around the time of the calls. They tell which names lead to the same inode.
+    """
+    skipped = _what_a_runtime_adds(syscalls) | _snapshot_reads(syscalls, files)
     return [
         frozenset((_IS_A_STEP, *(() if position in skipped else _accesses(each, files))))
         for position, each in enumerate(syscalls)
@@ -99,7 +122,11 @@ def footprints_of(syscalls: Sequence[Syscall], files: Sequence[File]) -> list[Fo
 
 
 def _what_a_runtime_adds(syscalls: Sequence[Syscall]) -> set[int]:
-    """Between opening a file and using it, a runtime sizes its buffer. It also lists a folder until it gets nothing."""
+    """Returns the positions of the system calls that a language runtime makes for itself, and that the lock never sees.
+
+    Between opening a file and using it, a runtime calls stat, seek or ioctl to set up its buffer. A runtime also
+    repeats a folder listing until it gets no more entries.
+    """
     added, looks, last = set(), None, None
     for position, each in enumerate(syscalls):
         is_same_file = last is not None and (last.worker, last.file) == (each.worker, each.file)
@@ -115,18 +142,25 @@ def _what_a_runtime_adds(syscalls: Sequence[Syscall]) -> set[int]:
     return added
 
 
-def _looks_through_a_snapshot(syscalls: Sequence[Syscall], files: Sequence[File]) -> set[int]:
-    """In SQLite's WAL mode, what a transaction reads is fixed by the lock on the index with which it begins."""
+def _snapshot_reads(syscalls: Sequence[Syscall], files: Sequence[File]) -> set[int]:
+    """Returns the positions of the system calls that only read a SQLite database in WAL mode, or its log.
+
+    Such reads conflict with nothing. What a transaction reads is fixed when the transaction begins, by its lock on the
+    WAL index (the `-shm` file).
+    """
     logs = {file.name for file in files if file.name.endswith("-wal")}
+    if not logs:
+        return set()
     names = logs | {name.removesuffix("-wal") for name in logs}
     return {
         position
-        for position, each in enumerate(syscalls if names else ())
+        for position, each in enumerate(syscalls)
         if each.file in names and not (each.writes or "WRLCK" in each.detail or each.outcome == "EAGAIN")
     }
 
 
 def footprint_of_a_death(files: Sequence[File]) -> Footprint:
+    """Returns the accesses of a worker's death, which may release a kernel lock on any file, or end a session."""
     unlocks = ((f"{what} {stable_name(file.name)}", how) for file in files for what, how in _UNLOCK)
     return PROCESS_ENDS | {_ELSEWHERE, *unlocks}
 
@@ -136,10 +170,11 @@ def _is_a_pid_probe(syscall: Syscall) -> bool:
 
 
 def _accesses(syscall: Syscall, files: Sequence[File]) -> Iterator[Access]:
+    """Yields the resources that one system call accesses, whether it acts on a server, on processes or on a file."""
     name = syscall.name
     if reaches_elsewhere(syscall):
         yield _ELSEWHERE
-        if name == "send":  # A server keeps time for its clients.
+        if name == "send":  # A request may depend on the time, because a server keeps time for its clients.
             yield READS_TIME
     elif syscall.file.startswith("/proc/") or _is_a_pid_probe(syscall):
         yield "processes", Mode.READ
@@ -149,17 +184,20 @@ def _accesses(syscall: Syscall, files: Sequence[File]) -> Iterator[Access]:
 
 
 def _accesses_to_files(syscall: Syscall, files: Sequence[File]) -> Iterator[Access]:
+    """Yields the accesses of a system call on a file: to kernel locks, data, names and folder listings."""
     name, mode = syscall.name, Mode.WRITE if syscall.writes else Mode.READ
     paths = [syscall.file, *([syscall.detail.removeprefix("to ")] if syscall.detail.startswith("to ") else [])]
     aliases = {stable_name(each) for each in (*paths, *(file.name for file in files if file.inode == syscall.inode))}
-    if name == "fcntl" and syscall.file.endswith("-shm"):  # This is where a transaction takes its snapshot.
+    # A SQLite transaction takes its snapshot of the write-ahead log when it locks the -shm file.
+    if name == "fcntl" and syscall.file.endswith("-shm"):
         yield f"data {stable_name(syscall.file.removesuffix('-shm') + '-wal')}", Mode.READ
     if name in _LOCKS or name in _CLOSES:
         yield from ((f"{what} {alias}", how) for alias in aliases for what, how in _lock_accesses(syscall))
-        # On NFS, these calls send the data that their machine has written.
+        # On NFS, a lock, an unlock or a close also sends the server the data that the client has cached.
         yield from ((f"data {alias}", Mode.WRITE) for alias in aliases if syscall.writes)
         return
-    is_a_pipe = any(file.kind == "pipe" and file.inode == syscall.inode for file in files)  # A read empties it.
+    # Reading from a pipe consumes its data, so a read of a pipe counts as a write.
+    is_a_pipe = any(file.kind == "pipe" and file.inode == syscall.inode for file in files)
     if syscall.writes or is_a_pipe or name not in ("open", *_NAMES):
         yield from ((f"data {alias}", Mode.WRITE if is_a_pipe else mode) for alias in aliases)
     if name in _ON_A_DESCRIPTOR:
@@ -176,7 +214,11 @@ def _accesses_to_files(syscall: Syscall, files: Sequence[File]) -> Iterator[Acce
 
 
 def _lock_accesses(syscall: Syscall) -> tuple[Access, ...]:
-    """A try that failed is kept apart from one that won, since only a later unlock could change its result."""
+    """Returns the accesses of a system call that takes, tests or releases a kernel lock.
+
+    A failed attempt and a successful one conflict with an unlock through different resources. Only a later unlock could
+    change the result of a failed attempt, so the search must be able to ignore that conflict alone.
+    """
     if syscall.name in _CLOSES or "UN" in syscall.detail:
         return _UNLOCK
     if syscall.outcome != "ok" or "GETLK" in syscall.detail:

@@ -1,4 +1,4 @@
-"""What a search is given."""
+"""Defines the interface between a search and the campaign that runs it."""
 
 from typing import Protocol
 
@@ -9,6 +9,8 @@ from lockfuzz.trial.trial import Trial
 
 
 class SearchContext(Protocol):
+    """Gives a search its executor, settings and hazards, tells it when to stop, and receives its finished schedules."""
+
     @property
     def executor(self) -> Executor: ...
 
@@ -17,7 +19,7 @@ class SearchContext(Protocol):
 
     @property
     def hazards(self) -> frozenset[str]:
-        """The hazards that the search may use."""
+        """Returns the hazards that the search may use."""
 
     @property
     def promised(self) -> frozenset[str]: ...
@@ -25,9 +27,9 @@ class SearchContext(Protocol):
     def goes_on(self) -> bool: ...
 
     def finished(self, trial: Trial, purpose: str) -> None:
-        """Hand in a schedule after its workers have gone. `purpose` is one of `data.results.PURPOSES`."""
+        """Receives a schedule that has ended. `purpose` says why it was run, and is one of `data.results.PURPOSES`."""
 
 
 def can_be_quick(search: SearchContext) -> bool:
-    """Whether the search's schedules could do without the tracer."""
+    """Returns whether the search's schedules could run without the tracer, because none of its hazards needs one."""
     return not any(HAZARDS[name].needs_tracer for name in search.hazards)

@@ -1,4 +1,11 @@
-"""How every schedule ends: all calls finish, contenders try the lock, and so whatever went wrong shows."""
+"""Finishes a schedule in a way that makes any damage to the lock visible.
+
+The steps that a search chooses often leave a lock broken without yet violating an invariant. For example, a deleted
+lock file gives two holders only once somebody else tries to acquire. So the systematic search and the random walks end
+their schedules with `conclude`. A contender tries the lock while it is still held, paused calls resume and faults end,
+the holders release, and finally workers check that the free lock can be acquired. The searches therefore need not spend
+steps of their own on these checks.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -16,61 +23,79 @@ from lockfuzz.strategies.actions import keeps_time, wait_for
 from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.trial import Trial
 
-Take = Callable[[Action], Event | None]  # Takes one step of the schedule under way.
+# A Take runs one step of the current schedule, and returns None if the step was skipped.
+Take = Callable[[Action], Event | None]
 
-_MOST_ROUNDS = 40  # This is enough for nested holds, and for the holders and waiters of a semaphore.
+# Ending all calls and holds takes at most this many rounds, which is enough for nested holds and for a semaphore.
+_MOST_ROUNDS = 40
 
 
 def take_step(trial: Trial, action: Action) -> Event | None:
-    """A schedule goes on past a break, which may be an accepted one, but not past a hang, which costs real time."""
+    """Runs one action and returns its event. Returns None if the action does not apply, or if an earlier call has hung.
+
+    A schedule continues past a violation, which may be an accepted one. It stops at a hang, which costs real time.
+    """
     return None if trial.has_hung else trial.step(action)
 
 
 def conclude(trial: Trial, hazards: Collection[str]) -> None:
-    """End the schedule. Of `hazards`, only the passing of time is used."""
+    """Ends the schedule: finishes all calls, releases all holds, and has contenders try the lock along the way.
+
+    `hazards` only decides whether the ending may let time pass. The ending uses no other hazard.
+    """
     state, take = trial.state, partial(take_step, trial)
     if state.traits.is_race:
         end_the_race(trial)
         return
     last = trial.history[-1].action if trial.history else Action("")
+    # If the last step was a failed acquire, repeat it: to look for a leak if it had a fault, and otherwise to see
+    # whether a second resource stays blocked.
     if last.kind == "acquire" and not state.holds_or_calls(last.worker):
         if last.fault:
-            repeat(state, take, replace(last, pause=None))
+            repeat_while_leaking(state, take, replace(last, pause=None))
         elif last.resource != RESOURCES[0]:
-            insist(state, take, last)
+            probe_until_won(state, take, last)
+    # A reader that was kept out must get in if only other readers hold.
     if last.kind == "acquire" and last.shared and state.holds and not state.is_holding(last.worker):
-        insist(state, take, last)
+        probe_until_won(state, take, last)
     _run_the_other_thread(state, take)
     jump = _jump_to_outlast(trial, hazards)
-    if state.stalled or (state.any_paused and last.kind not in CALL_KINDS):  # It may matter only while it lasts.
+    # A stall, or a fault during a pause, may do harm only while the stall or pause lasts, so test the lock first.
+    if state.stalled or (state.any_paused and last.kind not in CALL_KINDS):
         _challenge(state, take, jump)
         _ask_those_in_doubt(state, take)
     has_challenged = _let_all_end(state, take, jump=jump)
-    # A rival goes first, since the last caller may be the only one that can still get the lock. Or it may be the only
-    # one that cannot, unless its last call was a plain release. A command has no lock object to be stuck.
+    # The caller is the worker that was paused last, or else the one that acted last. A rival probes the free lock
+    # first, since the caller may be the only worker that can still get it. The caller probes afterwards, since it may
+    # instead be the only worker that cannot. The second probe is not needed after a plain release, or for a command,
+    # which has no lock object that could be stuck.
     caller = next((each.action.worker for each in reversed(trial.history) if each.action.pause), last.worker)
     replies = (reply for event in reversed(trial.history) for reply in event.replies if reply.worker == caller)
     has_left_cleanly = next((reply.status for reply in replies), "") == "released" and trial.hazards <= {PAUSE, CLOCK}
     rival = _contender(state, but=caller)
     if state.cannot_lock:
         take(Action("acquire", rival))
-    insist(state, take, Action("probe", rival))
+    probe_until_won(state, take, Action("probe", rival))
     if has_challenged and has_left_cleanly:
         return
     _let_all_end(state, take, challenges=0 if has_challenged else state.traits.capacity)
     if caller in state.living and not state.traits.is_command:
-        insist(state, take, Action("probe", caller))
+        probe_until_won(state, take, Action("probe", caller))
 
 
-def let_go(trial: Trial) -> None:
-    """Release all holds, so that the same workers can run another schedule."""
+def release_all(trial: Trial) -> None:
+    """Releases all holds, so that the same workers can run another schedule."""
     _let_all_end(trial.state, partial(take_step, trial), challenges=0)
 
 
-def insist(state: State, take: Take, contender: Action) -> None:
-    """Try a lock that ought to be free, as often as a sound one may refuse."""
+def probe_until_won(state: State, take: Take, contender: Action) -> None:
+    """Has the contender try a lock that ought to be free, until it wins or has used up the tries that a sound lock
+    gets.
+
+    Makes no try if the contender has somebody to lose to.
+    """
     probe = replace(contender, kind="probe", pause=None, fault=None)
-    take(wait_for(probe))  # A call that is already under way is none of the tries.
+    take(wait_for(probe))  # A call that is already under way ends first, and does not count as one of the tries.
     for _ in range(TRIES):
         if not state.is_open_to(probe) or state.call_of(probe):
             return
@@ -79,8 +104,8 @@ def insist(state: State, take: Take, contender: Action) -> None:
                 return
 
 
-def repeat(state: State, take: Take, acquire: Action) -> None:
-    """Make the same call again for as long as it seems to leak."""
+def repeat_while_leaking(state: State, take: Take, acquire: Action) -> None:
+    """Repeats the acquire and its release for as long as the number of file descriptors and files keeps growing."""
     before = None
     for _ in range(TRIES + 1 + state.traits.capacity):
         event = take(acquire)
@@ -94,17 +119,23 @@ def repeat(state: State, take: Take, acquire: Action) -> None:
 
 
 def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Action | None = None) -> bool:
-    """Before each release a contender tries the lock, so many times at most. Return whether any did."""
+    """Ends pauses, faults, holds and waiting calls, and returns whether any contender tried the lock meanwhile.
+
+    A contender tries the lock before each round of releases, at most `challenges` times in all. `jump` is a clock jump
+    after which a contender that did not win tries again.
+    """
     left, failed = challenges, Counter[Hold]()
     for _ in range(_MOST_ROUNDS):
         if any(take(action) for action in endings(state)):
             continue
         if state.holds and left:
             left -= 1
-            if _challenge(state, take, jump) and left and not state.overlap(RESOURCES[0]):  # A semaphore had room.
+            # If the contender won and that was allowed, as with a semaphore that had room, another contender tries.
+            if _challenge(state, take, jump) and left and not state.overlap(RESOURCES[0]):
                 continue
             jump = None
-            if state.calls:  # Each contender that waits becomes a holder, which would be challenged in its turn.
+            # A contender that waits becomes the next holder. Challenging that holder too would add another waiter.
+            if state.calls:
                 left = 0
         for hold in list(state.holds):
             if state.traits.has_work and not hold.works:
@@ -118,7 +149,7 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
 
 
 def _challenge(state: State, take: Take, jump: Action | None) -> bool:
-    """One contender tries the lock, and if it does not win, again after the jump. Return whether it won."""
+    """Has an idle worker try the lock, and try again after the clock jump if it did not win. Returns whether it won."""
     acquire = Action("acquire", _contender(state))
     _try_while_it_changes_files(state, take, acquire)
     if not state.has_won and jump and take(jump):
@@ -127,7 +158,10 @@ def _challenge(state: State, take: Take, jump: Action | None) -> bool:
 
 
 def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> None:
-    """A refusal that has removed a file may have broken the lock for the next try."""
+    """Runs the acquire, and repeats it a few times for as long as it is refused and removes or changes a file.
+
+    A refused call that has removed a file may have broken the lock for the next try.
+    """
     for _ in range(TRIES):
         before, event = state.files, take(acquire)
         is_refused = event is not None and any(reply.status == "busy" for reply in event.replies)
@@ -136,19 +170,26 @@ def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> No
 
 
 def _ask_those_in_doubt(state: State, take: Take) -> None:
+    """Has each holder that may have lost the lock call `held()`, if the lock has that method."""
     for hold in list(state.holds):
         if hold.doubt and state.traits.has_held:
             take(as_holder("check", hold))
 
 
 def _contender(state: State, but: str = "") -> str:
-    """A worker that has no part in what is going on. One that has started is cheaper than a new one."""
+    """Returns a worker, other than `but`, that neither holds nor is in a call.
+
+    A living worker is preferred, because starting a new one takes longer.
+    """
     names = (*state.living, *(name for name in WORKERS if name not in state.dead), *WORKERS)
     return next(name for name in names if name != but and not state.holds_or_calls(name))
 
 
 def _run_the_other_thread(state: State, take: Take) -> None:
-    """A stop between two lines can matter only to the worker's other thread, which therefore makes one call."""
+    """Has the other thread of a worker make one call, wherever a call is paused between two lines of Python.
+
+    Such a pause can matter only to another thread of the same worker.
+    """
     for (worker, thread), call in list(state.calls.items()):
         if call.paused_at and call.paused_at.syscall == LINE:
             other = Action("acquire", worker, thread=1 - thread)
@@ -156,7 +197,10 @@ def _run_the_other_thread(state: State, take: Take) -> None:
 
 
 def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
-    """A holder must keep the lock while time passes, unless it has a lease that it does not renew."""
+    """Returns a clock jump that the holder must survive, or None if a jump is not allowed or would show nothing.
+
+    A holder must keep the lock while time passes, unless it has a lease that it does not renew.
+    """
     traits = trial.state.traits
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
     time_may_matter = keeps_time(traits) or CLOCK in trial.hazards

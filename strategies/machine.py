@@ -1,11 +1,13 @@
-"""The Hypothesis state machine: a rule for each thing that can happen to a lock, and an invariant for each promise.
+"""Defines the Hypothesis state machine, with a rule for each thing that can happen to a lock and lockfuzz's invariants.
 
-`lockfuzz.LockMachine` is this machine with its workers in a supervisor. The default search runs it too.
+`lockfuzz.LockMachine` is this machine with its workers in a supervisor. The default search runs the machine too,
+through `random_walks`. The rules and invariants are generated at import, from the tables of hazards and invariants.
 
-Hypothesis gives rules no weights, and switches about half of them off in each example. A race needs five rules at once,
-so few examples could have one. The machine therefore replaces the strategy that picks the next rule. Each step draws
-three numbers, for a rule, a worker and the rest. A number that means nothing in the present state stands for the next
-one that does, so a step keeps a meaning when the shrinker drops the steps before it.
+Hypothesis gives rules no weights, and switches about half of them off in each example. A typical race condition needs
+five rules at once, so few examples could have one. The machine therefore replaces the private strategy with which
+Hypothesis picks the next rule. Each step draws three numbers, which choose a rule, a worker and the rule's other
+arguments. If the chosen rule or worker can do nothing in the current state, the next one that can is used instead. A
+step thus keeps a meaning when the shrinker drops the steps before it.
 """
 
 from collections.abc import Callable
@@ -24,7 +26,8 @@ from lockfuzz.data.history import WORKERS
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, Walk
 
-MOST_WORKERS = 4  # Beyond a semaphore's further places.
+# A walk has at most this many workers. A semaphore gets one more for each permit beyond its first.
+MOST_WORKERS = 4
 _CALL_RULES = (
     "acquire",
     "acquire_shared",
@@ -37,7 +40,7 @@ _CALL_RULES = (
     "resume",
     "exit",
 )
-# Any other rule of ours has the weight 1.
+# These weights say how often each built-in rule is drawn. A built-in rule that is not listed has the weight 1.
 _WEIGHTS = {
     "acquire": 6,
     "acquire_shared": 3,
@@ -49,20 +52,24 @@ _WEIGHTS = {
     "exit": 2,
 }
 _WEIGHT_OF_A_USERS_RULE = 4
-NUMBER_BITS = 12
+NUMBER_BITS = 12  # Each of the three numbers that choose a step has this many bits.
 _NUMBER = st.integers(0, 2**NUMBER_BITS - 1)
 
 
 def without_near_copies() -> AbstractContextManager[object]:
-    """Hypothesis follows each new example with six that differ from it in one step, and has no setting for that.
+    """Returns a context in which Hypothesis does not follow each new example with mutated copies of it.
 
-    On real processes that spends most of the time on schedules that have just run.
+    Hypothesis normally runs six copies that differ from the example in one step, and has no setting to prevent that. On
+    real processes, the copies would spend most of the time on schedules that have just run.
     """
     return patch.object(ConjectureRunner, "generate_mutations_from", lambda *_, **__: None, create=True)
 
 
 def without_constants_from_the_source() -> AbstractContextManager[object]:
-    """Hypothesis parses each local module for numbers worth drawing. That takes seconds, and none means a step."""
+    """Returns a context in which Hypothesis does not parse the local modules for constants to draw.
+
+    The parsing takes seconds, and no constant from the source code is useful for choosing a step.
+    """
     return patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
 
 
@@ -72,11 +79,13 @@ def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
     return st.sampled_from([name for name in idle if name in machine.walk.workers] or idle[:1])
 
 
-# The name of a worker that is not in a call. It may hold, or not have started yet.
+# This strategy draws the name of a worker that is not in a call. The worker may hold the lock, or may not have started.
 workers = st.runner().flatmap(_idle_worker)
 
 
 class LockRules(RuleBasedStateMachine):
+    """The base of the state machines. It picks rules by weight, and applies them to the `walk` that a subclass sets."""
+
     walk: Walk
 
     def __init__(self) -> None:
@@ -88,21 +97,25 @@ class LockRules(RuleBasedStateMachine):
         self._rule_orders = _orders_of(tuple(kinds))
 
     def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
+        """Returns three numbers that choose the next step's rule, its worker and its other arguments."""
         return draw(_NUMBER), draw(_NUMBER), draw(_NUMBER)
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:
+        """Runs the named built-in rule with these arguments."""
         self.walk.make(rule, **arguments)
 
     def is_broken(self, code: str) -> bool:
-        """Whether the latest rule broke this invariant, in a way that is to fail the example."""
+        """Returns whether the latest rule broke the named invariant in a way that should fail the example."""
         return False
 
     def fail_for(self, code: str) -> None:
+        """Fails or rejects the current example, because the named invariant is broken."""
         raise NotImplementedError
 
 
 @st.composite
 def _next_step(draw: st.DrawFn, machine: LockRules) -> tuple[Rule, dict[str, Any]]:
+    """Draws the next rule and its arguments, skipping rules and workers that can do nothing in the current state."""
     walk, rules, orders = machine.walk, machine._rules_by_name, machine._rule_orders
     first_rule, first_worker, variant = machine.draw_numbers(draw)
     names = (*walk.workers, *(name for name in walk.state.living if name not in walk.workers))
@@ -114,7 +127,8 @@ def _next_step(draw: st.DrawFn, machine: LockRules) -> tuple[Rule, dict[str, Any
         for worker in _rotated(names, first_worker):
             if choices := walk.choices(name, worker):
                 return rules[name], choices[variant % len(choices)].arguments
-    # Every worker waits for ever, or the user has taken rules away. A rule that has nothing to do does nothing.
+    # No rule applies, because every worker waits for ever or the user has removed rules. Hypothesis still needs a rule,
+    # and an acquire that does not apply does nothing.
     return rules["acquire"], {"worker": names[0]}
 
 
@@ -124,9 +138,11 @@ def _rotated(items: tuple[str, ...], start: int) -> tuple[str, ...]:
 
 @cache
 def _orders_of(rules: tuple[tuple[str, bool], ...]) -> list[tuple[str, ...]]:
-    """For each number, the order in which the rules are tried.
+    """Returns, for each number that can be drawn, the order in which the rules are tried.
 
-    Each rule comes many times and in a fixed disorder, so that none gains by following one that seldom applies.
+    `rules` pairs each rule's name with whether it is built in. Each order is a rotation of one shuffled table, in which
+    a rule appears in proportion to its weight. Every rule appears many times, so that no rule is favoured by always
+    following one that seldom applies.
     """
     weights = {name: _WEIGHTS.get(name, 1) if is_ours else _WEIGHT_OF_A_USERS_RULE for name, is_ours in rules}
     table = [name for name, weight in weights.items() for _ in range(8 * weight)]
@@ -136,6 +152,7 @@ def _orders_of(rules: tuple[tuple[str, bool], ...]) -> list[tuple[str, ...]]:
 
 
 def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:
+    """Adds the function to `LockRules` as a method with this name, after applying the decorators."""
     function.__name__ = name.replace("-", "_")
     function.__qualname__ = f"{LockRules.__name__}.{function.__name__}"
     for decorator in decorators:
@@ -144,6 +161,8 @@ def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], 
 
 
 def _add_rule(name: str, fields: tuple[str, ...]) -> None:
+    """Adds a built-in rule to `LockRules`. `fields` names its arguments, so that they can also be given by position."""
+
     def make(self: LockRules, *values: object, **named: object) -> None:
         self.make(name, dict(zip(fields, values, strict=False)) | named)
 
@@ -163,7 +182,7 @@ def _add_invariant(code: str) -> None:
 
 
 def _add_all() -> None:
-    """A hazard and an invariant are each declared in one place, and get their rule from that."""
+    """Adds the rules and invariants to `LockRules`, generating them from the declarations of hazards and invariants."""
     for name in _CALL_RULES:
         _add_rule(name, ("worker",))
     _add_rule(PAUSE_AGAIN, ("worker", "after"))

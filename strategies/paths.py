@@ -1,7 +1,10 @@
-"""What runs have shown of the paths through a lock's calls. A random walk needs that to name a point before it calls.
+"""Records the paths that runs have taken through a lock's calls, that is, the system calls that each call made.
 
-The schedule that first led to each path is kept, so that later walks, and the next night's, can start from it. They are
-stored as schedules and not as Hypothesis's choices, which another version of Hypothesis would not read.
+A random walk needs this record, because it must name a pause point before it makes the call.
+
+The schedule that first led to each path is kept, so that later walks can start from it, in this run and in the next
+nightly run. These starts are stored as schedules and not as Hypothesis's choices, which another version of Hypothesis
+could not read.
 """
 
 import json
@@ -19,19 +22,20 @@ from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.trial.trial import Trial
 from lockfuzz.trial.validate import check_schedule
 
-_MOST_KEPT = 150  # Of the points of one kind of call, and of saved schedules.
-_LONGEST_SAVED = 24  # In steps.
+# At most this many points are kept for each kind of call, and at most this many schedules are stored between runs.
+_MOST_KEPT = 150
+_LONGEST_SAVED = 24  # A schedule with more steps than this is not saved as a start for later walks.
 _FINDS_A_PATH = ("stat", "access", "readlink")
 
 
 def kind_of(call: Action, traits: Traits) -> str:
-    """Calls of one kind share their points."""
+    """Returns the kind of the call, such as "acquire". All calls of one kind share one list of pause points."""
     return f"operation {call.operation}" if traits.operations else CALL_KINDS[call.kind]
 
 
 @dataclass(frozen=True)
 class SavedStart:
-    """A schedule whose last step takes a call along a path that was new."""
+    """A schedule whose last step took a call along a new path, together with the hazards that the schedule uses."""
 
     schedule: Schedule
     hazards: tuple[str, ...]
@@ -39,11 +43,15 @@ class SavedStart:
 
 @dataclass
 class Paths:
-    points: defaultdict[str, dict[Point, str]] = field(default_factory=lambda: defaultdict(dict))  # With their flags.
-    used_files: set[str] = field(default_factory=set)  # Those that the lock does more with than to look for them.
-    saved: dict[object, SavedStart] = field(default_factory=dict)
+    """Collects from finished runs the pause points of each kind of call, the files in use, and starts for new walks."""
+
+    # For each kind of call, this maps each point that was passed to the flags of its system call.
+    points: defaultdict[str, dict[Point, str]] = field(default_factory=lambda: defaultdict(dict))
+    used_files: set[str] = field(default_factory=set)  # The lock has done more with these files than look them up.
+    saved: dict[object, SavedStart] = field(default_factory=dict)  # This has the first schedule that led to each path.
 
     def learn(self, trial: Trial) -> None:
+        """Records the pause points, the files and the new paths that a finished run has shown."""
         kinds: dict[tuple[str, int], str] = {}
         hazards: frozenset[str] = frozenset()
         for position, event in enumerate(trial.history):
@@ -56,6 +64,8 @@ class Paths:
                     self.used_files.add(each.file)
                 kind, look = kinds.get((each.worker, each.thread)), (each.name, each.outcome)
                 is_own = (each.worker, each.thread) == (action.worker, action.thread) and action.kind != "wait"
+                # A waiting call may poll many times in one step, so only its first system call with each name and
+                # outcome is recorded.
                 if kind and each.nth and (is_own or look not in looks):
                     looks[look] = None
                     points = self.points[kind]
@@ -67,14 +77,16 @@ class Paths:
                     self.saved[path] = SavedStart(trial.schedule[: position + 1], tuple(sorted(hazards)))
 
     def load(self, examples: Iterable[str]) -> list[SavedStart]:
+        """Returns the starting schedules in the examples that an earlier run stored with `dump`."""
         loaded = []
         for example in islice(examples, _MOST_KEPT):
-            with suppress(UsageError, ValueError, RecursionError):  # A damaged example is only a lost hint.
+            # A damaged example is skipped, since an example is only a hint for the search.
+            with suppress(UsageError, ValueError, RecursionError):
                 saved = decode(SavedStart, json.loads(example))
                 check_schedule(saved.schedule)
                 loaded.append(saved)
         return loaded
 
     def dump(self) -> tuple[str, ...]:
-        """The latest are the rarest, so those are kept."""
+        """Returns the saved schedules as JSON texts. The latest ones are kept, because their paths are the rarest."""
         return tuple(dict.fromkeys(json.dumps(encode(each)) for each in list(self.saved.values())[-_MOST_KEPT:]))

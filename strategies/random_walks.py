@@ -1,7 +1,12 @@
-"""The machine as a part of the default search: random walks over the same actions, short ones and long ones.
+"""Runs the state machine as a part of the default search, in short and long random walks.
 
-Here a broken invariant is handed to triage and never raised. That lets the search go on past it, and leaves shrinking
-to our own reducer, which needs far fewer runs than Hypothesis's.
+Each walk gets a random subset of the hazards (as in swarm testing), a random number of workers and a random length.
+Some walks begin with a saved schedule that once reached a new path through the lock's calls. Some run in a row with the
+same workers and files, to reach bugs that need a long history. Walks are independent of Hypothesis's examples:
+Hypothesis supplies one endless stream of steps, which `_Stream` deals out to one walk after another.
+
+A broken invariant is handed to triage and never raised. That lets the search go on past it, and leaves shrinking to
+lockfuzz's own reducer, which needs far fewer runs than Hypothesis's shrinker.
 """
 
 import gc
@@ -20,7 +25,7 @@ from lockfuzz.data.history import WORKERS, Action, Event
 from lockfuzz.hazards import OPERATIONS
 from lockfuzz.strategies.actions import next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
-from lockfuzz.strategies.endings import conclude, let_go, take_step
+from lockfuzz.strategies.endings import conclude, release_all, take_step
 from lockfuzz.strategies.machine import (
     MOST_WORKERS,
     NUMBER_BITS,
@@ -32,18 +37,24 @@ from lockfuzz.strategies.paths import Paths, SavedStart
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
 
-_LENGTHS = (6, 12, 24)  # In steps. Some races are only in a lock's first use, and short walks have more of those.
-_WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)  # With the same workers and files, which makes one long history.
-_LONGEST_ROW_WITH_EXITS = 2  # A longer one is for what builds up in a process, and each exit would undo that.
+# A walk has one of these numbers of steps. Some bugs show only in a lock's first use, which short walks try more often.
+_LENGTHS = (6, 12, 24)
+# One of these numbers of walks run in a row with the same workers and files, which makes one long history.
+_WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)
+# Workers may exit only in rows of up to this many walks. A longer row looks for state that builds up in a process, and
+# an exit would discard that state.
+_LONGEST_ROW_WITH_EXITS = 2
 _CHANCE_OF_A_SAVED_START = 0.25
-_CHANCE_OF_EACH_PROMISED = 0.8  # It is high so that hazards meet, and below 1 so that an easy one hides nothing.
-_MOST_HAZARDS = 4  # In one walk, of each kind: promised and not.
+# Each promised hazard has this chance of being used in a walk. The chance is high so that hazards occur together, and
+# below 1 so that a hazard that breaks the lock easily does not hide the others.
+_CHANCE_OF_EACH_PROMISED = 0.8
+_MOST_HAZARDS = 4  # One walk uses at most this many promised hazards, and at most as many that are not promised.
 _SEEDS = st.binary(min_size=8, max_size=8)
 
-# Every setting is spelled out. With CI set, Hypothesis's defaults would repeat the same examples each night.
+# Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
 _SETTINGS = settings(
     stateful_step_count=100,
-    max_examples=100,  # Hypothesis remembers every example of a batch.
+    max_examples=100,  # Batches are small, because Hypothesis keeps every example of a batch in memory.
     phases=[Phase.generate],
     database=None,
     derandomize=False,
@@ -54,10 +65,15 @@ _SETTINGS = settings(
 
 
 class _Halt(BaseException):
-    """Ends the search. Hypothesis would take an ordinary exception for a failing example, and run it again."""
+    """Ends the search from inside a rule.
+
+    Hypothesis would take an ordinary `Exception` for a failing example, and run the example again.
+    """
 
 
 class _Steps:
+    """Runs a walk's steps on a trial in this process."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial, self.state = trial, trial.state
 
@@ -66,7 +82,11 @@ class _Steps:
 
 
 class RandomWalks:
-    """`before_a_walk` lets the other searches have their turn, and says whether this walk is to look for limits."""
+    """Runs random walks of the state machine, and passes each finished walk to `on_run`.
+
+    `before_a_walk` is called before each row of walks that share their workers. It lets the other searches have their
+    turns, and returns whether the next walk is to look for limits.
+    """
 
     def __init__(
         self,
@@ -77,24 +97,25 @@ class RandomWalks:
     ) -> None:
         self._search, self._paths, self._before_a_walk, self._on_run = search, paths, before_a_walk, on_run
         self._random = Random(search.settings.seed)
-        self._from_last_night = paths.load(search.settings.examples or ())
+        self._stored_starts = paths.load(search.settings.examples or ())
 
     def run(self) -> None:
-        """Until the search ends."""
+        """Runs batches of Hypothesis examples until the campaign says to stop."""
         configuration.set_hypothesis_home_dir(f"{self._search.executor.host.sandbox.scratch}/hypothesis")
         with closing(self._walk_of_each_step()) as walks, without_near_copies(), without_constants_from_the_source():
             stream = _Stream(walks)
             while not stream.ended_by:
                 factory: Any = seed(self._random.getrandbits(64))(lambda: _StreamMachine(stream))
-                with suppress(_Halt, Flaky):  # Hypothesis may take an example that was broken off for a flaky one.
+                # Hypothesis may report an example as flaky when the end of the search has cut the example short.
+                with suppress(_Halt, Flaky):
                     run_state_machine_as_test(factory, settings=_SETTINGS)
-                gc.collect()  # The batch's examples would otherwise pile up for many minutes.
+                gc.collect()  # Without a collection here, the examples of old batches would pile up for many minutes.
         self._search.executor.dismiss()
         if not isinstance(stream.ended_by, StopIteration):
             raise stream.ended_by
 
     def _walk_of_each_step(self) -> Generator[Walk, None, None]:
-        """Yield the walk under way once for each of its steps."""
+        """Sets up one walk after another, yields each walk once for every step that it is to take, and then ends it."""
         search, random = self._search, self._random
         for turn in itertools.count(1):
             is_for_limits = self._before_a_walk()
@@ -102,20 +123,21 @@ class RandomWalks:
             hazards = self._choose_hazards(with_limits=is_for_limits)
             workers = WORKERS[: random.randint(2, MOST_WORKERS) + search.executor.traits.capacity - 1]
             start = self._choose_a_start(with_limits=is_for_limits)
-            # The first rows are short, so that a short run has some of each search.
+            # The first rows of walks are short, so that even a short run has time for each of the searches.
             row = 1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))
             for _ in range(row):
                 if not search.goes_on():
                     return
                 with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:
-                    for action in start.schedule if start and not trial.past else ():
-                        take_step(trial, action)
+                    if start and not trial.past:
+                        for action in start.schedule:
+                            take_step(trial, action)
                     self._choose_a_setting(trial, workers, hazards)
                     walk = Walk(_Steps(trial), workers, hazards, self._paths, with_exits=row <= _LONGEST_ROW_WITH_EXITS)
                     for _ in range(random.choice(_LENGTHS)):
                         yield walk
                     conclude(trial, hazards)
-                    let_go(trial)
+                    release_all(trial)
                 self._on_run(trial)
 
     def _choose_hazards(self, *, with_limits: bool) -> list[str]:
@@ -128,16 +150,25 @@ class RandomWalks:
         return [*random.sample(promised, min(len(promised), _MOST_HAZARDS)), *some]
 
     def _choose_a_setting(self, trial: Trial, workers: Sequence[str], hazards: list[str]) -> None:
-        """A setting can only be a schedule's first action, where a random draw would seldom put it."""
-        offers = next_actions(trial.state, workers, hazards) if not (trial.history or trial.past) else []
+        """Begins a new schedule with a random setting, such as an NFS mount, if one of the walk's hazards offers any.
+
+        A setting can only be a schedule's first action, where a random draw would seldom put it.
+        """
+        if trial.history or trial.past:
+            return
+        offers = next_actions(trial.state, workers, hazards)
         if found := [each.action for each in offers if OPERATIONS[each.action.kind].is_a_setting]:
             take_step(trial, self._random.choice(found))
 
     def _choose_a_start(self, *, with_limits: bool) -> SavedStart | None:
-        """Each of last night's schedules gets a turn first. After that, a walk now and then starts from tonight's."""
+        """Returns a saved schedule for the next walk to begin with, or None if the walk begins from nothing.
+
+        First, each schedule that an earlier run stored is used once. After that, a walk sometimes begins with a
+        schedule that this run has saved, without its last step.
+        """
         allowed = self._search.hazards if with_limits else self._search.hazards & self._search.promised
-        if start := next((each for each in self._from_last_night if allowed.issuperset(each.hazards)), None):
-            self._from_last_night.remove(start)
+        if start := next((each for each in self._stored_starts if allowed.issuperset(each.hazards)), None):
+            self._stored_starts.remove(start)
             return start
         usable = [each for each in self._paths.saved.values() if allowed.issuperset(each.hazards)]
         if not usable or self._random.random() >= _CHANCE_OF_A_SAVED_START:
@@ -157,7 +188,12 @@ class _Stream:
             self.do(lambda: None)
 
     def do(self, step: Callable[[], None]) -> None:
-        """The cause of the end is kept here, because Hypothesis may raise something else when an example breaks off."""
+        """Runs the step and advances `self.walk` to the walk that takes the next one. Raises `_Halt` at the search's
+        end.
+
+        The exception that ended the search is kept in `ended_by`, because Hypothesis may raise a different one when an
+        example is cut short.
+        """
         try:
             if not self.ended_by:
                 step()
@@ -169,19 +205,24 @@ class _Stream:
 
 
 class _StreamMachine(LockRules):
+    """The state machine for one Hypothesis example. It applies each rule to whichever random walk is under way."""
+
     def __init__(self, stream: _Stream) -> None:
         self._stream, self.walk = stream, stream.walk
         self._random: Random | None = None
         super().__init__()
 
     def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
-        """Nothing here is shrunk by Hypothesis, so one draw serves a whole example. A draw costs more than a call."""
+        """Returns the three numbers that choose a step, from a generator that Hypothesis seeds once for each example.
+
+        Hypothesis shrinks nothing here, so it need not see each number, and its draws take longer than a lock's calls.
+        """
         self._random = self._random or Random(draw(_SEEDS))
         bits = self._random.getrandbits
         return bits(NUMBER_BITS), bits(NUMBER_BITS), bits(NUMBER_BITS)
 
     def check_invariants(self, *_: Any, **__: Any) -> None:
-        """The trial has checked each of them already, and keeps what broke for triage."""
+        """Does nothing, because the trial has already checked every invariant and keeps the violations for triage."""
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:
         self._stream.do(lambda: self.walk.make(rule, **arguments))

@@ -1,4 +1,10 @@
-"""One schedule of the machine. It sorts the list of next actions by the rule that makes each."""
+"""Connects the rules of the state machine to the actions of one schedule.
+
+Hypothesis deals in rules with printable arguments, such as `pause(worker='A', how='acquire: before flock')`, while a
+trial deals in actions. A `Walk` groups the possible next actions by the rule that makes each, and gives each action its
+arguments. When a rule is called, the walk finds the action with those arguments and runs it. A failing example that
+Hypothesis has printed can therefore be run again as a program.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,16 +17,16 @@ from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
-from lockfuzz.strategies.endings import insist
+from lockfuzz.strategies.endings import probe_until_won
 from lockfuzz.strategies.paths import Paths, kind_of
 
 PAUSE_AGAIN = "pause_again"
-_MOST_PAUSED = 2  # At once. With more, too few workers are left to act.
-_STRIDES = (1, 1, 1, 2, 2, 3, 5, 8)  # How many system calls a call goes on for, before it is paused again.
+_MOST_PAUSED = 2  # At most this many calls are paused at once. With more, too few workers would be left to act.
+_STRIDES = (1, 1, 1, 2, 2, 3, 5, 8)  # A resumed call is paused again after one of these numbers of system calls.
 
 
-class Driver(Protocol):
-    """One schedule under way, in this process or in a supervisor."""
+class StepRunner(Protocol):
+    """Runs the steps of one schedule, either in this process or in a supervisor."""
 
     @property
     def state(self) -> State: ...
@@ -29,18 +35,27 @@ class Driver(Protocol):
 
 
 class Choice(NamedTuple):
-    arguments: dict[str, object]  # Those of its rule.
+    """An action that a rule can take, together with the arguments of the rule that select the action."""
+
+    arguments: dict[str, object]
     action: Action
 
 
 class HazardRule(NamedTuple):
+    """Describes a rule of the state machine that uses a hazard."""
+
     hazard: Hazard
-    changes_a_call: bool  # If not, it makes the hazard's own actions.
-    drawn: tuple[str, ...] = ("worker", "how")
+    changes_a_call: bool  # If this is false, the rule takes the hazard's own actions instead of changing a call.
+    drawn: tuple[str, ...] = ("worker", "how")  # These are the names of the rule's arguments.
 
 
 def _hazard_rules() -> dict[str, HazardRule]:
-    """A rule has its hazard's name. A hazard that has both actions and changes has a second rule."""
+    """Returns the rules of all hazards, by rule name.
+
+    A rule is normally named after its hazard. A hazard that both has actions and changes calls gets two rules: either
+    the rule for its actions is named after its first kind of action, or the other rule ends in `_in_a_call`. A kind of
+    action that declares its own arguments also gets its own rule.
+    """
     rules = {}
     for hazard in HAZARDS.values():
         has_actions, has_changes = (getattr(type(hazard), n) is not getattr(Hazard, n) for n in ("actions", "changes"))
@@ -61,26 +76,35 @@ HAZARD_RULES = _hazard_rules()
 
 
 class Walk:
+    """One schedule of the state machine. It lists what each rule can do next, and runs the action that is chosen."""
+
     def __init__(
-        self, driver: Driver, workers: Sequence[str], hazards: Collection[str], paths: Paths, *, with_exits: bool = True
+        self,
+        runner: StepRunner,
+        workers: Sequence[str],
+        hazards: Collection[str],
+        paths: Paths,
+        *,
+        with_exits: bool = True,
     ) -> None:
-        self.driver = driver
-        self.state = driver.state
+        self.runner = runner
+        self.state = runner.state
         self.workers = workers
         self.hazards = hazards
         self._paths = paths
         self._with_exits = with_exits
-        # These two are worked out once in each state.
+        # The ordinary actions and each rule's choices are cached until the next step changes the state.
         self._ordinary: list[Action] | None = None
         self._choices: dict[tuple[str, str], list[Choice]] = {}
 
     def choices(self, rule: str, worker: str) -> list[Choice]:
-        """What this rule can do now, with this worker or with none."""
+        """Returns the actions that the rule can take in this state, either by the given worker or by no worker."""
         if (rule, worker) not in self._choices:
             self._choices[rule, worker] = self._work_out(rule, worker) if self._with_exits or rule != "exit" else []
         return self._choices[rule, worker]
 
     def _work_out(self, rule: str, worker: str) -> list[Choice]:
+        """Returns the rule's choices for this worker, computed without the cache that `choices` keeps."""
         if rule in HAZARD_RULES:
             hazard, changes_a_call, _ = HAZARD_RULES[rule]
             if hazard.name not in self.hazards:
@@ -94,17 +118,23 @@ class Walk:
         return [Choice(_arguments_of(action), action) for action in actions if _rule_of(action) == rule]
 
     def make(self, rule: str, **arguments: object) -> None:
-        """Do nothing if the arguments mean no action here, as they may in a program that was edited."""
+        """Runs the action that the rule and its arguments select.
+
+        Does nothing if they select no action in this state, as can happen in a printed program that was edited.
+        """
         workers = [str(arguments["worker"])] if "worker" in arguments else self.workers
         choices = (choice for worker in workers for choice in self.choices(rule, worker))
         if chosen := next((each for each in choices if each.arguments == arguments), None):
             self.take(chosen.action)
 
     def take(self, action: Action) -> None:
-        """A refusal with nobody to lose to is followed up, since one alone proves nothing."""
+        """Runs the action. If an acquire does not win although it has nobody to lose to, the worker tries again.
+
+        One refusal proves nothing, because a sound lock may refuse a few times.
+        """
         self._ordinary, self._choices = None, {}
-        if self.driver.step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
-            insist(self.state, self.driver.step, action)
+        if self.runner.step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
+            probe_until_won(self.state, self.runner.step, action)
 
     def _ordinary_actions(self) -> list[Action]:
         if self._ordinary is None:
@@ -112,6 +142,7 @@ class Walk:
         return self._ordinary
 
     def _own_actions(self, rule: str, worker: str) -> list[Choice]:
+        """Returns the choices of a rule that takes a hazard's own actions, such as a crash."""
         hazard, _, drawn = HAZARD_RULES[rule]
         actions = (each for each in actions_of(hazard.name, self.state, self.workers) if each.worker in (worker, ""))
         return [
@@ -121,6 +152,7 @@ class Walk:
         ]
 
     def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:
+        """Returns a choice for each call that the worker can make and each way in which the hazard can change it."""
         state, choices = self.state, []
         if hazard.comes_after and not state.mount:
             return []
@@ -148,7 +180,10 @@ class Walk:
         return f"{name} shared" if call.shared else name
 
     def _can_matter(self, file: str) -> bool:
-        """Blind draws would mostly hit the second resource's files, or one that the lock never uses."""
+        """Returns whether an action on this file is worth drawing. An action that names no file always is.
+
+        Without this filter, most draws would hit the second resource's files, or a file that the lock never uses.
+        """
         used = self._paths.used_files
         return not file or ((file in used or not used) and RESOURCES[1].partition(".")[0] not in file)
 

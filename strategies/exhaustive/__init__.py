@@ -1,1 +1,1 @@
-"""The exhaustive search: every schedule within bounds."""
+"""The exhaustive search, which tries every schedule within given bounds. `explorer` describes the algorithm."""

@@ -1,14 +1,19 @@
-"""Every schedule within the bounds, those with the fewest pauses, faults and steps first.
+"""Runs the exhaustive search, which tries every schedule within the bounds.
 
-Two things make that affordable (see `fingerprint` for what a state is):
+The search is explicit-state model checking of the real lock. It keeps a priority queue of states, those with the fewest
+pauses, faults and steps first. From each state it takes every possible action, and then the same action with a pause or
+a fault at each system call that was made during it. On top of the bounds, workers probe the lock wherever they ought to
+win it.
+
+Two shortcuts make that affordable (see `fingerprint` for what a state is):
 
 - A state that was already reached, under any naming of the workers, is not explored again.
-- What a step does depends on its worker's own state and on the shared state, and on no other worker's.
-  So each such step runs once on real processes, and is looked up from then on. Orders that differ only in
-  independent system calls thereby cost no run at all.
+- What a step does depends on its worker's own state and on the shared state, and on no other worker's. So each such
+  step runs once on real processes, and is looked up from then on. Orders that differ only in independent system calls
+  thereby cost no run at all. Unlike partial-order reduction, this saves runs but still visits those orders.
 
-Each real run checks the state that was predicted for it, though a step that is only looked up is not checked.
-A target that turns out not to be deterministic is searched again without either shortcut.
+Each real run checks the state that was predicted for it, though a step that is only looked up is not checked. A target
+that turns out not to be deterministic is searched again without either shortcut.
 
 Jobs share what they learn: see `knowledge`.
 """
@@ -30,28 +35,33 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import changed_calls, next_actions, wait_for
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.endings import insist, repeat
+from lockfuzz.strategies.endings import probe_until_won, repeat_while_leaking
 from lockfuzz.strategies.exhaustive.fingerprint import MID_CALL, Fingerprint, Sensitivity, sensitivity_in
 from lockfuzz.strategies.exhaustive.knowledge import ActorChoices, Effect, Knowledge, SensitivityGrew
 from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, ProofNode, points_passed
-from lockfuzz.strategies.moves import Arm, Move, armed, carrier_of
+from lockfuzz.strategies.moves import Move, MoveTrigger, position_of_call, with_move
 from lockfuzz.strategies.naming import Abbreviations, Renaming, anonymous, sign_of, worker_of
 from lockfuzz.trial.trial import Trial
 
 
 class _Unpredictable(Exception):
-    pass
+    """Reports that a real run reached a different state from the one that was predicted for it."""
 
 
 class _OutOfTime(Exception):
     pass
 
 
-class _Begun(Exception):
-    """Another job is at the run that this state needs."""
+class _RunByAnotherJob(Exception):
+    """Reports that another job has already begun the real run that the current state needs."""
 
 
 class Explorer:
+    """Makes one attempt at the exhaustive search, with a fixed way of describing states.
+
+    With `reduce`, it merges equal states and looks up known steps. Without it, every schedule really runs.
+    """
+
     def __init__(self, search: SearchContext, known: Knowledge, sensitivity: Sensitivity, *, reduce: bool) -> None:
         self.search = search
         self.known = known
@@ -62,12 +72,17 @@ class Explorer:
         self.states = 0
         self._in_order = Sensitivity.PIDS in sensitivity
         self._short = Abbreviations(workers_in_order=self._in_order)
+        # For each state that was reached, this lists the numbers of pauses and faults that were used to reach it.
         self._reached: dict[object, list[tuple[int, int]]] = {}
-        self._repeated: set[object] = set()
-        self._gives_way = True
+        self._repeated: set[object] = set()  # A call has been repeated in these situations, to look for a leak.
+        self._defers_to_other_jobs = True  # While this is true, a state is put off if another job is making its run.
         self._runs = 0
 
     def explore(self) -> None:
+        """Expands states until none is left. Raises `_OutOfTime` if the campaign says to stop first.
+
+        A state whose run another job has begun is put off. When only such states are left, this job runs them itself.
+        """
         with self.search.executor.trial() as trial:
             start = ProofNode(
                 (), dict.fromkeys(self.workers, ""), Fingerprint(trial, self.sensitivity, self._short).shared()
@@ -79,18 +94,20 @@ class Explorer:
         while queue or put_off:
             if not self.search.goes_on():
                 raise _OutOfTime
-            self._gives_way, runs = bool(queue), self._runs
+            self._defers_to_other_jobs, runs = bool(queue), self._runs
             entry = heapq.heappop(queue) if queue else put_off.pop()
             try:
                 for child in filter(self._is_new, list(self._children(entry[-1]))):
                     heapq.heappush(queue, (child.pauses, child.faults, len(child.schedule), next(order), child))
                 self.states += 1
-            except _Begun:
+            except _RunByAnotherJob:
                 put_off.append(entry)
-            while put_off and self._runs > runs:  # the others will have ended a run too
+            # This job has finished a run, so the other jobs have probably finished theirs. Retry the states put off.
+            while put_off and self._runs > runs:
                 heapq.heappush(queue, put_off.pop())
 
     def _children(self, node: ProofNode) -> Iterator[ProofNode]:
+        """Yields the state after each move from the node, including the moves with pauses and faults."""
         while unknown := self._unknown_actors(node):
             if self._begin((self._key(node, unknown[0]), node.hazards), lambda: not self._unknown_actors(node)):
                 self._run(node, None)
@@ -105,26 +122,34 @@ class Explorer:
             moves += variants
 
     def _unknown_actors(self, node: ProofNode) -> list[str]:
+        """Returns the actors that need a real run in this node, to list their actions or to probe the lock."""
         unseen = [actor for actor in self._actors(node) if self._key(node, actor) not in self.known.offers]
         return unseen or self._unprobed(node)
 
     def _begin(self, run: object, is_known: Callable[[], bool]) -> bool:
-        """Say whether this job must make the run."""
+        """Claims a run for this job and returns True, or returns False if another job has already shared its result.
+
+        Raises `_RunByAnotherJob` if another job is making the run and this job has other work to do.
+        """
         self.known.exchange()
         if is_known():
             return False
-        if self._gives_way and self.known.is_anothers(run):
-            raise _Begun
+        if self._defers_to_other_jobs and self.known.is_anothers(run):
+            raise _RunByAnotherJob
         self.known.add("begun", run, os.getpid())
         self.known.exchange()
         return True
 
     def _actors(self, node: ProofNode) -> list[str]:
-        """Workers that have not started are all alike, so one of them stands for the rest. "" is no worker."""
+        """Returns "" for actions that have no worker, then the workers that have started, and then one that has not.
+
+        Workers that have not started are all alike, so one of them stands for the rest.
+        """
         started = [name for name in self.workers if node.own[name]]
         return ["", *started, *[name for name in self.workers if name not in started][:1]]
 
     def _plain_actions(self, node: ProofNode) -> Iterator[Action]:
+        """Yields the actions from the node that are within the bounds, before any pause or error is added to them."""
         unborn = next((name for name in self.workers if not node.own[name]), "")
         for actor in self._actors(node):
             has_calls_left = node.calls_of(actor) < self.bounds.calls
@@ -135,34 +160,45 @@ class Explorer:
                     yield replace(action, worker=actor, child=action.child and unborn)
 
     def _variants(self, node: ProofNode, move: Move, effect: Effect) -> Iterator[Move]:
-        """The same move, with one more pause or fault at a point that some call passed in it."""
+        """Yields the move with one more pause or fault at each point that a call passed, as far as the bounds allow."""
         spent = node.after(move, {}, "", effect.hazards)
-        has_room = {True: spent.pauses < self.bounds.pauses, False: spent.faults < self.bounds.faults}
-        hazards = [HAZARDS[name] for name in sorted(self.search.hazards) if has_room[name == PAUSE]]
+        may_pause, may_fail = spent.pauses < self.bounds.pauses, spent.faults < self.bounds.faults
+        hazards = [HAZARDS[name] for name in sorted(self.search.hazards) if (may_pause if name == PAUSE else may_fail)]
         hazards = [hazard for hazard in hazards if hazard.at_points]
         view = self._view(node, move.action.worker, move.action.child)
-        for sign, thread in dict.fromkeys(passed[:2] for passed in effect.points) if hazards else ():
+        if not hazards:
+            return
+        for sign, thread in dict.fromkeys((passed.sign, passed.thread) for passed in effect.points):
             worker = worker_of(view.undo(sign, ""))
-            call = spent.schedule[carrier_of(Arm(worker, thread, "", None), spent.schedule)]
-            points = [each for each in effect.points if each[:2] == (sign, thread)]
-            for hazard in hazards if not call.pause else ():
+            call = spent.schedule[position_of_call(MoveTrigger(worker, thread, "", None), spent.schedule)]
+            if call.pause:
+                continue
+            points = [each for each in effect.points if (each.sign, each.thread) == (sign, thread)]
+            for hazard in hazards:
                 if any(getattr(call, field) for field in hazard.plain):
                     continue
-                # A pause before the fault is another move's.
+                # Points up to an injected fault are skipped. A pause there is a variant of the move without the fault.
                 first = max((number + 1 for number, each in enumerate(points) if each.injected), default=0)
                 is_own = (worker, thread) == (move.action.worker, move.action.thread)
                 if hazard.name == PAUSE and is_own and self._has_no_first_point(move.action):
                     first = max(first, 1)
                 trace = tuple((each.point, each.detail) for each in points[first:])
                 for change in hazard.changes(View(State(self.search.executor.traits), self.workers, trace), call):
-                    yield Move(move.action, move.arms | {Arm(worker, thread, *item) for item in change.items()})
+                    yield Move(
+                        move.action, move.triggers | {MoveTrigger(worker, thread, *item) for item in change.items()}
+                    )
 
     def _has_no_first_point(self, action: Action) -> bool:
-        """A call that resumes is already there. And to stop before anything is done or seen is only to start later."""
+        """Returns whether a pause at the first point that the action's call passes would be redundant.
+
+        A call that resumes is already paused at that point. For a new call that has done and seen nothing, a pause
+        there is the same as starting the call later.
+        """
         has_no_past = self.reduce and self.sensitivity in Sensitivity.FILE_TIMES and self.search.hazards == {PAUSE}
         return action.kind == "resume" or (has_no_past and action.kind in CALL_KINDS)
 
     def _note_offers(self, node: ProofNode, state: State) -> None:
+        """Records what each actor can do in a node that a real run has reached. `state` is the oracle's state there."""
         names = [name for name in self._actors(node) if name and name not in state.dead]
         # A probe differs from an acquire only for a lock that looks at the clock.
         offers = [
@@ -170,51 +206,63 @@ class Explorer:
             for action, hazard in next_actions(state, self.workers, self.search.hazards)
             if action.resource == RESOURCES[0] and (action.kind != "probe" or Sensitivity.CLOCK in self.sensitivity)
         ]
-        offers = [each for each in offers if each[0].kind not in CALL_KINDS or each[0].worker in names]
+        offers = [
+            (action, hazard) for action, hazard in offers if action.kind not in CALL_KINDS or action.worker in names
+        ]
         waited_for = [wait_for(call.action) for call in state.calls.values() if call.was_waited_for]
-        offers = [each for each in offers if each[0] not in waited_for]
+        offers = [(action, hazard) for action, hazard in offers if action not in waited_for]
         calls = [action for action, hazard in offers if action.kind in CALL_KINDS and not hazard]
         for name in sorted(self.search.hazards):
             offers += [(each, name) for call in calls for each in changed_calls(name, View(state, self.workers), call)]
         for actor in self._actors(node):
-            actions = [each for each in dict.fromkeys(offers) if each[0].worker == actor]
+            actions = [(action, hazard) for action, hazard in dict.fromkeys(offers) if action.worker == actor]
             self.known.add("offers", self._key(node, actor), ActorChoices(actions, _ought_to_win(state, actor)))
 
     def _view(self, node: ProofNode, worker: str, child: str = "") -> Renaming:
-        """All that a step of this worker can depend on."""
+        """Returns the canonical text of all that a step of this worker can depend on: its own and the shared state."""
         if (worker, child) not in node.views:
             text = f"{sign_of(worker)}{sign_of(child)}{node.own.get(worker, '')}\n{node.shared}"
             node.views[worker, child] = Renaming(text, workers_in_order=self._in_order)
         return node.views[worker, child]
 
     def _key(self, node: ProofNode, actor: str) -> object:
+        """Returns the key under which the actor's possible actions and its probes in this node are stored."""
         return self._view(node, actor).text if self.reduce else (node.schedule, actor)
 
     def _effect_key(self, node: ProofNode, move: Move) -> object:
         view = self._view(node, move.action.worker, move.action.child)
         if not self.reduce:
             return view.text, node.schedule, move
-        arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
-        return view.text, replace(move.action, worker="", child=""), arms
+        triggers = frozenset(trigger._replace(worker=view.apply(sign_of(trigger.worker))) for trigger in move.triggers)
+        return view.text, replace(move.action, worker="", child=""), triggers
 
     def _take(self, node: ProofNode, move: Move) -> tuple[Effect, ProofNode]:
+        """Returns the move's effect and the node that it leads to, after a real run if the effect is not known yet."""
         if not self._knows(node, move) and self._begin(self._effect_key(node, move), lambda: self._knows(node, move)):
             self._run(node, move)
         effect = self.known.effects[self._effect_key(node, move)]
-        # The effect is in the names of its view. Put this state's own names back, and new ones for what is new.
+        # The stored effect has canonical names. Put this node's own names back, and give new names to what is new.
         view = self._view(node, move.action.worker, move.action.child)
         shared, *lines = view.undo(effect.after, node.shared + "".join(node.own.values())).split("\n")
         changed = {worker_of(line[0]): line[1:] for line in lines}
         return effect, node.after(move, node.own | changed, shared, effect.hazards)
 
     def _knows(self, node: ProofNode, move: Move) -> bool:
-        """A break is shown for real under each set of hazards and of pauses that leads to it."""
+        """Returns whether the move's effect can be looked up instead of run.
+
+        A move that violates an invariant must really run once for each set of hazards and pauses that leads to it.
+        """
         effect = self.known.effects.get(self._effect_key(node, move))
         if effect and effect.breaks:
-            return _sight(effect, node.after(move, {}, "", effect.hazards)) in self.known.shown
+            return _violation_key(effect, node.after(move, {}, "", effect.hazards)) in self.known.shown
         return effect is not None
 
     def _is_new(self, node: ProofNode) -> bool:
+        """Returns whether the node needs exploring, and if so records it as reached.
+
+        It needs none if an equal state was reached with the same hazards, and with no more pauses and no more faults.
+        Only a hash of each state is kept.
+        """
         if not self.reduce:
             return True
         own = {name: "done" if self._is_done(node, name) else text for name, text in node.own.items()}
@@ -228,25 +276,30 @@ class Explorer:
         return True
 
     def _is_done(self, node: ProofNode, worker: str) -> bool:
-        """One that has made all its calls, and can come to no harm, has no future to tell it from another."""
+        """Returns whether the worker has finished all of its calls and no fault can happen to it any more.
+
+        Such a worker will never act again, so its past need not distinguish two states.
+        """
         is_safe = node.faults >= self.bounds.faults or self.search.hazards <= {PAUSE}
         return is_safe and node.calls_of(worker) >= self.bounds.calls and not node.own[worker].startswith(MID_CALL)
 
     def _run(self, node: ProofNode, move: Move | None) -> None:
-        """Go to a state for real, and make the move or a probe.
+        """Runs the node's schedule on real processes, then the move if there is one, and then any probe that is due.
 
-        While the workers are there, go on with moves that nothing is known of yet, which saves a run for each.
+        While the workers are alive, the run goes on with moves that are not known yet, which saves a run for each.
+        Raises `_Unpredictable` if the schedule does not lead to the state that the node describes.
         """
         if not self.search.goes_on():
             raise _OutOfTime
         with self.search.executor.trial() as trial:
             fingerprint = Fingerprint(trial, self.sensitivity, self._short)
-            for action in armed(node.schedule, move)[:-1] if move else node.schedule:
+            for action in with_move(node.schedule, move)[:-1] if move else node.schedule:
                 self._observed(trial, fingerprint, action)
             own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
             if self.reduce and _outline(own, shared) != _outline(node.own, node.shared):
                 raise _Unpredictable
-            node.own, node.shared, node.views = own, shared, {}  # the same, but perhaps listed in another order
+            # The real state matches the prediction, but may list its parts in another order, so use the real one.
+            node.own, node.shared, node.views = own, shared, {}
             self._note_offers(node, trial.state)
             while move:
                 node = self._step(trial, fingerprint, node, move)
@@ -257,6 +310,10 @@ class Explorer:
         self.search.finished(trial, EXHAUSTIVE)
 
     def _observed(self, trial: Trial, fingerprint: Fingerprint, action: Action) -> Event | None:
+        """Runs one action and adds its event to the fingerprint.
+
+        Raises `SensitivityGrew` if the step shows that states need a finer description.
+        """
         event = trial.step(action)
         if event:
             if (sensitivity := sensitivity_in(event, trial.world.clock_readers)) not in self.sensitivity:
@@ -265,11 +322,12 @@ class Explorer:
         return event
 
     def _step(self, trial: Trial, fingerprint: Fingerprint, node: ProofNode, move: Move) -> ProofNode:
-        cases, event = len(trial.cases), self._observed(trial, fingerprint, armed(node.schedule, move)[-1])
+        """Makes one move in a real run, stores its effect, and returns the node that it leads to."""
+        cases, event = len(trial.cases), self._observed(trial, fingerprint, with_move(node.schedule, move)[-1])
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
         after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
         key, view = self._effect_key(node, move), self._view(node, move.action.worker, move.action.child)
-        node.views = {}  # this one is about to learn the names that are new
+        node.views = {}  # Renaming the effect adds names to the cached view, so the cache must not be used again.
         effect = Effect(
             view.apply(after),
             trial.uses[-1] if event else frozenset(),
@@ -279,46 +337,59 @@ class Explorer:
         child = node.after(move, own, shared, effect.hazards)
         self.known.add("effects", key, effect)
         if effect.breaks:
-            self.known.add("shown", _sight(effect, child))
+            self.known.add("shown", _violation_key(effect, child))
         self._note_offers(child, trial.state)
         return child
 
     def _unknown_move(self, node: ProofNode) -> Move | None:
+        """Returns a move from the node that no job has run or begun, and that the current run can still make.
+
+        The run cannot make a move that pauses or fails a call that has already begun.
+        """
         known = self.known
         known.exchange()
         for move in map(Move, self._plain_actions(node)):
             effect = known.effects.get(self._effect_key(node, move))
-            for each in self._variants(node, move, effect) if effect else [move]:
+            candidates = self._variants(node, move, effect) if effect else [move]
+            for each in candidates:
                 key = self._effect_key(node, each)
                 if not (each.is_late or key in known.effects or known.is_anothers(key)):
                     return each
         return None
 
     def _unprobed(self, node: ProofNode) -> list[str]:
-        """The actors that ought to win here, and have not tried. "" stands for a newcomer."""
+        """Returns the actors that ought to win the lock in this node and have not tried. "" stands for a new worker."""
         keys = {actor: self._key(node, actor) for actor in self._actors(node)}
         due = (actor for actor, key in keys.items() if self.known.offers[key].ought_to_win)
         probed = self.known.probed
         return [actor for actor in due if not any(hazards <= node.hazards for hazards in probed.get(keys[actor], ()))]
 
     def _probe(self, trial: Trial, node: ProofNode) -> None:
-        """These tries come on top of the bounds, and after them the run is off the map."""
+        """Ends a real run with a probe by one actor that ought to win, and in simple states with a check for leaks.
+
+        These calls do not count against the bounds. They lead out of the graph, so the run makes no move after them.
+        """
         state, newcomer = trial.state, WORKERS[len(self.workers)]
-        for actor in self._unprobed(node)[:1]:
+        if unprobed := self._unprobed(node):
+            actor = unprobed[0]
             key = self._key(node, actor)
             self.known.add("probed", key, self.known.probed.get(key, frozenset()) | {node.hazards})
             probe = Action("probe", actor or newcomer, self.known.offers[key].ought_to_win)
-            insist(state, trial.step, probe)
+            probe_until_won(state, trial.step, probe)
             trial.step(replace(probe, kind="release"))
         situation = len(state.holds), tuple(file.name for file in state.files), node.hazards
         is_plain = not (node.pauses or state.calls or trial.cases) and (not state.holds or len(node.schedule) == 1)
         if is_plain and situation not in self._repeated:
             self._repeated.add(situation)
-            repeat(state, trial.step, Action("acquire", newcomer))
+            repeat_while_leaking(state, trial.step, Action("acquire", newcomer))
 
 
 def _ought_to_win(state: State, actor: str) -> str:
-    """Where nobody holds, anyone must win; where someone does, a newcomer must win another resource."""
+    """Returns the resource that the actor must get if it tries, or "" if there is none.
+
+    Where nobody holds, any idle worker must win the lock. Where somebody holds, a new worker (the actor "") must win
+    the second resource.
+    """
     if actor and (state.holds or actor not in state.idle_workers):
         return ""
     is_calm = state.traits.has_second_resource and not (state.unclean or state.calls)
@@ -326,16 +397,21 @@ def _ought_to_win(state: State, actor: str) -> str:
     return resource if state.is_free(resource) else ""
 
 
-def _sight(effect: Effect, node: ProofNode) -> object:
+def _violation_key(effect: Effect, node: ProofNode) -> object:
+    """Returns a key for the effect's violations, together with the hazards and pauses that led to them."""
     return effect.breaks, node.hazards, frozenset(action.pause for action in node.schedule)
 
 
 def _outline(own: dict[str, str], shared: str) -> object:
+    """Returns a state without its names or the order of its shared parts, for comparing a run with its prediction."""
     return [anonymous(text) for text in own.values()], sorted(anonymous(shared).split("|"))
 
 
 def explore(search: SearchContext) -> str:
-    """Say what was covered. If the budget ended first, say nothing."""
+    """Runs the exhaustive search, and returns a sentence that says what it covered, or "" if it was cut short.
+
+    The search starts again whenever states turn out to need a finer description, or a run contradicts a prediction.
+    """
     bounds, sensitivity = search.settings.bounds, Sensitivity(0)
     reduce, notes = bounds.reduce, search.settings.shared_notes
     while True:
@@ -347,7 +423,9 @@ def explore(search: SearchContext) -> str:
         except SensitivityGrew as more:
             sensitivity |= more.sensitivity
         except _Unpredictable:
-            if notes:  # it may only differ from job to job, as a server's port does
+            # The lock may only differ from job to job, as a server's port does. So first try again without sharing
+            # results, and only then without the shortcuts.
+            if notes:
                 notes = ""
             else:
                 reduce, notes = False, search.settings.shared_notes

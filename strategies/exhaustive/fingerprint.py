@@ -1,10 +1,12 @@
-"""The state of a run as text, so that the exhaustive search can tell when it has been here before.
+"""Describes the state of a run as text, so that the exhaustive search can tell when it has reached a state before.
 
-A worker is taken to be deterministic: its state is all that it was asked and all that it saw. What the workers
-share is the files, the kernel's locks, the time, who is dead, and who holds.
+A worker is taken to be deterministic, so its state is a log of all that it was asked to do and all that it saw. The
+shared state is the files, the kernel's locks, the time, who is dead, and who holds. Long texts are replaced by digests,
+and workers, inodes and moments are placeholder characters that can be renamed (see `naming`).
 
-Nothing is masked or cut off. What differs from run to run, such as a token or a time, is stood for by how it came
-to be: all that its writer had seen when it wrote. Each reading of the clock is a named moment, which keeps its order.
+Unlike the coarse description in `systematic.roles`, this one drops nothing that the lock was seen to depend on. Data
+that differs from run to run, such as a token or a time, is represented by how it came to be: by the log of its writer
+at the time of the write. Each reading of the clock is a named moment, and moments keep their order.
 """
 
 import itertools
@@ -24,8 +26,8 @@ from lockfuzz.oracle.state import Call, Hold
 from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
 from lockfuzz.trial.trial import Trial
 
-MID_CALL = "!"  # starts the state of a worker that is in a call
-_LARGEST_CONTENT = 65536
+MID_CALL = "!"  # The description of a worker that is in a call starts with this mark.
+_LARGEST_CONTENT = 65536  # A file with more bytes than this is described by its writes, and is never read.
 _WORKER_IN_TEXT = re.compile(r"\b[A-Z]\b")
 _MAY_DIFFER_BETWEEN_RUNS = re.compile(r"\d{4}|[0-9a-f]{8}|\w{12}|[^ -~\s]")
 _SHOWS_CONTENT = ("read", "readlink", "seek", "write", "allocate", "stat")
@@ -38,19 +40,25 @@ _NEVER_CHANGES_IN_PROC = re.compile(r"/proc/(dead )?[A-Z](/(stat|status|cmdline|
 
 
 class Sensitivity(Flag):
-    """What a lock was seen to take notice of. Each makes more states differ, so none is assumed until then."""
+    """The things that a lock was seen to depend on, beyond the contents of its files and its kernel locks.
+
+    Each flag makes more states differ, so a flag is set only once a run has shown that the lock needs it.
+    """
 
     CLOCK = auto()
     FILE_TIMES = auto()
-    PIDS = auto()  # it may compare them
-    EVERYTHING = auto()  # it shares state that we cannot read, so all that led to that counts
+    PIDS = auto()  # The lock may have seen the PIDs of other workers, and may compare them.
+    # The lock shares state that lockfuzz cannot read, so the order of all system calls counts as part of the state.
+    EVERYTHING = auto()
 
 
 def _with_signs(text: str) -> str:
+    """Returns the text with each worker's letter replaced by the placeholder character for that worker."""
     return _WORKER_IN_TEXT.sub(lambda found: sign_of(found[0]), text)
 
 
 def sensitivity_in(event: Event, clock_readers: Sequence[str]) -> Sensitivity:
+    """Returns the things that this step shows the lock to depend on, such as the clock or PIDs."""
     sensitivity = Sensitivity.CLOCK | Sensitivity.FILE_TIMES if clock_readers else Sensitivity(0)
     if any(file.kind == "pipe" for file in event.files):
         sensitivity |= Sensitivity.EVERYTHING
@@ -68,30 +76,35 @@ def sensitivity_in(event: Event, clock_readers: Sequence[str]) -> Sensitivity:
 
 @dataclass(slots=True)
 class _Inode:
+    """Describes one file. Its content, attributes and name are each identified by the writes that made them."""
+
     content: str = ""
     attributes: str = ""
-    name: str = ""  # the part of it that histories mask
-    moment: str = ""
+    name: str = ""  # This identifies the part of the file's name that histories mask with "*", such as a token.
+    moment: str = ""  # This is the moment of the file's last change.
 
     def __str__(self) -> str:
         return f"{self.content},{self.attributes},{self.name},{self.moment}"
 
 
 class Fingerprint:
+    """Follows the events of one real run, and describes each worker's state and the shared state exactly, as text."""
+
     def __init__(self, trial: Trial, sensitivity: Sensitivity, short: Abbreviations) -> None:
         trial.world.clock.sees_every_reading = True
         self.trial = trial
         self.sensitivity = sensitivity
         self.short = short
-        self._logs: defaultdict[str, str] = defaultdict(str)
+        self._logs: defaultdict[str, str] = defaultdict(str)  # Each worker's log has all that it was asked and saw.
         self._inodes: defaultdict[int, _Inode] = defaultdict(_Inode)
-        self._outside = ""  # what has happened to everyone
+        self._outside = ""  # This is a digest of the actions and events that affect every worker.
         self._moments = itertools.count()
-        self._folder_moment = ""
-        self._files: tuple[File, ...] = ()  # these two as they were before the step
-        self._locks = ""
+        self._folder_moment = ""  # This is the moment at which any folder last changed.
+        self._files: tuple[File, ...] = ()  # These are the files as they were before the step being added.
+        self._locks = ""  # This describes the kernel locks as they were before the step being added.
 
     def add(self, event: Event) -> None:
+        """Updates the workers' logs and the descriptions of the files with the event of one more step."""
         action, readers = event.action, self.trial.world.clock_readers
         acting = dict.fromkeys((action.worker, *(syscall.worker for syscall in event.syscalls), *readers))
         moments = {name: self._new_moment(event) for name in acting}
@@ -116,24 +129,24 @@ class Fingerprint:
         self._locks = "|".join(self._kernel_locks()) if Sensitivity.PIDS in self.sensitivity else ""
 
     def local(self, worker: str) -> str:
+        """Returns the description of one worker, which is empty if the worker has not started."""
         state = self.trial.state
         if worker not in state.living:
             return "dead" if worker in state.dead else ""
         calls = [
-            f"{thread_key[1]}{call.paused_at or 'waits'}"
-            for thread_key, call in state.calls.items()
-            if thread_key[0] == worker
+            f"{thread}{call.paused_at or 'waits'}" for (name, thread), call in state.calls.items() if name == worker
         ]
         return f"{MID_CALL}{self._logs[worker]}{calls}" if calls else self._logs[worker]
 
     def shared(self) -> str:
+        """Returns the description of all that the workers share, as parts joined by "|"."""
         state, world = self.trial.state, self.trial.world
-        # Whether a deleted file still matters depends on everyone's descriptors, so their number is shared too.
+        # A deleted file matters for as long as any worker has it open, so each file's count of descriptors is shared.
         users = self._users() if self._inodes else Counter()
         deleted = sorted(users.keys() - {file.inode for file in state.files})
-        # A call that waits goes on by itself when another acts, and so does a heartbeat.
-        restless = {thread_key[0] for thread_key, call in state.calls.items() if not call.paused_at}
-        restless |= {
+        # A waiting call or a heartbeat thread can run during another worker's step, so its worker's state is shared.
+        involved = {worker for (worker, _), call in state.calls.items() if not call.paused_at}
+        involved |= {
             name
             for name, each in world.workers.living.items()
             if each.sleepers or Sensitivity.EVERYTHING in self.sensitivity
@@ -144,10 +157,9 @@ class Fingerprint:
             *self._kernel_locks(),
             *(self._hold(hold) for hold in state.holds),
             *sorted(map(self._call, state.calls.values())),
-            *(
-                f"{sign_of(thread_key[0])}waits" for thread_key, call in state.calls.items() if not call.paused_at
-            ),  # in turn
-            *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in sorted(restless)),
+            # The waiters are listed in the order in which their calls began.
+            *(f"{sign_of(worker)}waits" for (worker, _), call in state.calls.items() if not call.paused_at),
+            *(f"{sign_of(worker)}[{self.local(worker)}]" for worker in sorted(involved)),
             *(f"dead{sign_of(worker)}" for worker in state.dead),
             self._outside,
             self._folder_moment if any(file.kind == "folder" for file in state.files) else "",
@@ -166,12 +178,13 @@ class Fingerprint:
         return log if is_short or not log else self.short(log)
 
     def _add_action(self, action: Action, event: Event, moment: str) -> set[int]:
-        """Return the inodes that it has changed."""
+        """Records the effects of the action that its system calls do not show. Returns the inodes that it changed."""
         reach = OPERATIONS[action.kind].reach
         what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
         if action.container or action.beside:
             self._logs[action.worker] += f"{action.container}{action.beside}"
-        if action.container or (action.pause and action.pause.syscall == LINE):  # what it shares is not in any file
+        # A container, or a pause between two lines, involves state that is in no file, so it affects every worker.
+        if action.container or (action.pause and action.pause.syscall == LINE):
             reach, what = Reach.EVERYONE, f"{what}{action.container}{action.pause}"
         if reach in (Reach.EVERYONE, Reach.TIME):
             self._outside = self.short(f"{self._outside}{what}{action.seconds}{sign_of(action.worker)}")
@@ -189,7 +202,7 @@ class Fingerprint:
         return set()
 
     def _entry(self, syscall: Syscall, event: Event, listing: str) -> str:
-        """What a worker learns from a system call."""
+        """Returns the entry for a worker's log that says what the worker learned from the system call."""
         name, inode = syscall.name, self._inodes.get(syscall.inode, _Inode())
         seen = inode.content if name in _SHOWS_CONTENT else ""
         if name in _SHOWS_ATTRIBUTES:
@@ -211,9 +224,11 @@ class Fingerprint:
         return f";{_with_signs(f'{name} {syscall.file} {syscall.detail}')} {result}{inode_sign(syscall.inode)}{seen}"
 
     def _add_write(self, syscall: Syscall, moment: str) -> None:
+        """Updates the description of the inode that the system call changed."""
         inode, log = self._inodes[syscall.inode], self.short(self._logs[syscall.worker])
         self._logs[syscall.worker] = log
-        origin = f"{sign_of(syscall.worker)}{log}"  # the log has what was there before, if that can matter
+        # The writer's log identifies what it wrote. The log includes the file's earlier state, where that can matter.
+        origin = f"{sign_of(syscall.worker)}{log}"
         if syscall.name in _CHANGES_ATTRIBUTES:
             inode.attributes = self.short(inode.attributes + origin)
         elif syscall.name not in _CHANGES_NAMES:
@@ -247,14 +262,21 @@ class Fingerprint:
         return [f"{sign_of(each.worker)}{inode_sign(each.inode)}{each.kind}{each.extent}" for each in locks]
 
     def _users(self) -> Counter[int]:
+        """Returns the number of open file descriptors for each described inode, over all living workers."""
         world = self.trial.world
         labels = (label for worker in world.workers.living for label in world.open_inodes(worker))
         return Counter(label for label in labels if label in self._inodes)
 
     def _read_contents(self, written: set[int]) -> None:
-        """Bytes that will be the same in every run can stand for themselves, however they came to be."""
+        """Describes each file that was just written by its actual bytes, if those will be the same in every run.
+
+        Files with equal bytes then compare equal, whichever writes made them. A worker's PID is replaced by the
+        worker's placeholder first.
+        """
+        if not written:
+            return
         world = self.trial.world
-        for path, status in world.sandbox.files() if written else ():
+        for path, status in world.sandbox.files():
             label = world.recorder.label(status.st_ino)
             is_readable = stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)
             if label not in written or not is_readable or status.st_size > _LARGEST_CONTENT:

@@ -1,4 +1,9 @@
-"""What the systematic search has yet to do, in order."""
+"""Keeps the tasks that the systematic search has yet to do, in priority queues.
+
+A task is a function that does one small piece of the search, such as taking one move, and that usually adds further
+tasks. Within a queue, tasks run in order of depth, then of size, then of arrival. The agenda also remembers the cost at
+which each state was reached, so that a state is explored again only if a schedule reaches it more cheaply.
+"""
 
 import heapq
 from collections import Counter, defaultdict
@@ -8,46 +13,56 @@ from lockfuzz.data.results import DEEPEST
 from lockfuzz.strategies.systematic.depth import SWEEP, Cost
 
 Task = Callable[[], None]
-PROMISED = ""  # The name of the queue whose schedules use only promised hazards.
-_SEVERAL = "several"
+PROMISED = ""  # This is the name of the queue whose schedules use only promised hazards.
+_SEVERAL = "several"  # This is the name of the queue whose schedules use several hazards that are not promised.
 
 
 class Agenda:
-    """Each hazard that is not promised has a queue of its own, so that one with many actions starves no other."""
+    """Holds the pending tasks of the systematic search, in one queue for the promised hazards and several for the rest.
+
+    Each hazard that is not promised has a queue of its own, so that a hazard with many actions starves no other.
+    """
 
     def __init__(self, promised: frozenset[str]) -> None:
         self._promised = promised
+        # Each queue is a heap of (depth, size, serial number, task).
         self._queues: defaultdict[str, list[tuple[int, int, int, Task]]] = defaultdict(list)
-        self.tasks = 0  # All that were ever added.
+        self.tasks = 0  # This counts all tasks that were ever added, including those that have run.
         self._costs: dict[object, list[tuple[Cost, frozenset[str]]]] = {}
         self._ranks: Counter[object] = Counter()
-        self.turns: Counter[str] = Counter()  # By queue.
-        self.depth = SWEEP  # That of the latest promised task.
+        self.turns: Counter[str] = Counter()  # This counter has the number of turns that each queue has had.
+        self.depth = SWEEP  # This is the depth of the task that was last taken from the queue of promised hazards.
 
-    def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, sort: object = None) -> None:
-        """Within one depth the smallest tasks come first. Each earlier task of the same `sort` adds 1 to the size.
+    def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, group: object = None) -> None:
+        """Queues a task whose schedule uses these hazards, unless the task is deeper than the search ever goes.
 
-        A sort that no shallower depth has had is something new about the lock, so its first task goes to the front.
+        Within one depth the smallest tasks come first. Similar tasks share a `group`, and each earlier task of the same
+        group adds 1 to the size, so that the groups take turns. A group that no shallower depth has had is something
+        new about the lock, so its first task goes to the front of its depth.
         """
         beyond = hazards - self._promised
         queue = _SEVERAL if len(beyond) > 1 else next(iter(beyond), PROMISED)
         if depth <= DEEPEST:
-            rank = self._ranks[queue, depth, sort] if sort else 0
-            if sort and depth > SWEEP and not any(self._ranks[queue, each, sort] for each in range(depth + 1)):
+            rank = self._ranks[queue, depth, group] if group else 0
+            if group and depth > SWEEP and not any(self._ranks[queue, each, group] for each in range(depth + 1)):
                 size = 0
-            self._ranks[queue, depth, sort] += 1
+            self._ranks[queue, depth, group] += 1
             depth = max(depth, self.depth) if queue == PROMISED else depth
             self.tasks += 1
             heapq.heappush(self._queues[queue], (depth, size + rank, self.tasks, task))
 
     def next_depth(self, queue: str) -> int:
+        """Returns the depth of the queue's next task, or a depth beyond the deepest if the queue is empty."""
         return self._queues[queue][0][0] if self._queues[queue] else DEEPEST + 1
 
     def open_queues(self) -> list[str]:
         return [name for name, tasks in self._queues.items() if tasks]
 
     def next_of_the_limits(self) -> str:
-        """The deeper a queue has got, the fewer turns it gets."""
+        """Returns the queue that gets the next turn, among the queues for hazards that are not promised.
+
+        The deeper a queue has got, the fewer turns it gets.
+        """
         names = sorted(name for name in self.open_queues() if name != PROMISED)
         return min(names, key=lambda name: self.turns[name] * self.next_depth(name) ** 2)
 
@@ -58,7 +73,11 @@ class Agenda:
         return task
 
     def is_new(self, key: object, cost: Cost, hazards: frozenset[str]) -> bool:
-        """Whether nothing with this key came before at the same cost or less. If so, it has come now."""
+        """Returns whether the key still needs exploring at this cost, and if so records it as explored.
+
+        The key needs no exploring if it was seen before at no greater cost in any respect, and with no unpromised
+        hazard beyond those given here.
+        """
         earlier, beyond = self._costs.setdefault(key, []), hazards - self._promised
         if any(other.is_within(cost) and others <= beyond for other, others in earlier):
             return False

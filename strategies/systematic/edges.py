@@ -1,4 +1,12 @@
-"""The moves that lead on from a state, each with its cost and the depth at which it is tried."""
+"""Lists the moves that lead on from a state, each with its cost and the depth at which it is tried.
+
+The possible actions come from `strategies.actions`. This module drops those that could show nothing new, such as a
+resume after steps that cannot affect the paused call, and works out the cost of the rest (see `depth`). It thereby
+decides what belongs to the sweep. An edge's depth can be lower than the depth of its cost: a single fault is tried at
+the depth of the state that it starts from, but the steps after the fault are one depth deeper.
+
+Pauses and errors at a call's system calls are not listed here. `search` adds them once it has seen the call's points.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -30,26 +38,31 @@ from lockfuzz.strategies.systematic.roles import (
     without_waiters,
 )
 
-_RIVALS = 2  # In the sweep, so many workers beyond the lock's capacity hold or are in a call at once.
+# In the sweep, the workers that hold or are in a call at once may exceed the lock's capacity by this number.
+_RIVALS = 2
 
 
 @dataclass(slots=True)
 class Visit:
-    """A state, as one schedule has reached it."""
+    """A state of the graph, together with the cost, the pauses and the hazards of one schedule that has reached it."""
 
     node: Node
     cost: Cost
-    stops: tuple[Stop, ...] = ()
-    hazards: frozenset[str] = frozenset()  # Those that the search chose to use on the way.
-    is_owned: bool = False  # No other job comes here, so this job does all that follows.
+    stops: tuple[Stop, ...] = ()  # These are the pauses that are in progress.
+    hazards: frozenset[str] = frozenset()  # The search chose to use these hazards on the way to the state.
+    is_owned: bool = False  # If this is true, no other job makes this visit, so this job must do all that follows.
 
     @property
     def waiters(self) -> frozenset[str]:
-        """The paths by which the calls that wait have come to that."""
+        """Returns, for each waiting call, a digest of the system calls that it has made so far."""
         return frozenset(path_in(self.node.own[name]) for name in self.node.with_status(WAITS))
 
     def surroundings_of(self, worker: str) -> str:
-        """All that a worker can see, but for the calls that wait."""
+        """Returns a canonical text of all that can affect the worker, apart from the calls that are waiting.
+
+        The text has the worker's own state, the shared state, the dead workers that those mention, and the other paused
+        workers.
+        """
         node = self.node
         text = f"{node.own[worker]}{without_waiters(node.shared)}"
         gone = sorted((sign for sign in map(sign_of, node.with_status(GONE)) if sign in text), key=text.find)
@@ -57,15 +70,17 @@ class Visit:
         return Renaming(text + "".join(gone) + others, workers_in_order=False).text
 
     def after(self, edge: "Edge", outcome: Outcome, child: Node) -> "Visit":
+        """Returns the visit that the edge leads to, with each pause in progress updated by what the step did."""
         action, stops, cost = edge.moves[-1].action, [], edge.cost
         has_changed = bool(self.stops) and (
-            conflicts.leaves_a_trace(outcome.footprint)
+            conflicts.changes_more_than_locks(outcome.footprint)
             or anonymous(without_waiters(self.node.shared)) != anonymous(without_waiters(child.shared))
         )
         is_a_try = action.kind == "acquire"
         for stop in self.stops:
-            is_resumed = (action.kind, action.worker, action.thread) == ("resume", stop.race.worker, stop.race.thread)
-            if not is_paused(child, stop.race.worker):
+            paused = stop.call_path
+            is_resumed = (action.kind, action.worker, action.thread) == ("resume", paused.worker, paused.thread)
+            if not is_paused(child, paused.worker):
                 cost = cost if edge.stop else cost.with_resume()
             elif not is_resumed:
                 stops.append(
@@ -75,35 +90,46 @@ class Visit:
                         is_a_try=is_a_try,
                     )
                 )
-        if edge.stop and is_paused(child, edge.stop.race.worker):
+        if edge.stop and is_paused(child, edge.stop.call_path.worker):
             stops.append(edge.stop)
         hazards = self.hazards | edge.hazards
         return Visit(child, cost, tuple(stops), hazards, self.is_owned or edge.is_fault or bool(edge.stop))
 
 
 class Edge(NamedTuple):
-    moves: tuple[Move, ...]
-    cost: Cost  # That of the schedule which ends with it.
+    """A way to go on from a state, with its cost and the depth at which the search tries it."""
+
+    moves: tuple[Move, ...]  # There is one move, except that a kill inside a call is a pause followed by a kill.
+    cost: Cost  # This is the cost of the whole schedule, up to and including this edge.
     depth: int
     hazards: frozenset[str] = frozenset()
-    is_fault: bool = False  # The sweep takes no step after it.
-    stop: Stop | None = None  # The pause that it begins.
+    is_fault: bool = False  # If this is true, the edge is treated as a fault, and the sweep takes no step after it.
+    stop: Stop | None = None  # This is the pause that the edge begins, if it begins one.
+    # This cost applies instead of `cost` when the edge's own call is paused or failed, and so is not a whole step.
     cost_if_paused: Cost = Cost()
 
 
 def _footprint_for(stop: Stop, action: Action, outcome: Outcome) -> conflicts.Footprint:
-    """Two threads of one worker also share its memory, which no system call shows."""
-    is_other_thread = action.worker == stop.race.worker and not OPERATIONS[action.kind].kills
+    """Returns the resources that a step accessed, as far as they can affect the paused call.
+
+    A step by the paused worker's other thread conflicts with everything. The two threads share memory, and no system
+    call shows how they use it.
+    """
+    is_other_thread = action.worker == stop.call_path.worker and not OPERATIONS[action.kind].kills
     return outcome.footprint | {conflicts.CHANGES_ANYTHING} if is_other_thread else outcome.footprint
 
 
 def edges_of(graph: Graph, visit: Visit, hazard: str, traits: Traits) -> Iterator[Edge]:
-    """Those that use this hazard, or no hazard if it is empty. Changes at a call's points are not among them."""
+    """Yields the edges from the visit that use the named hazard, or that use no hazard if the name is empty.
+
+    Pauses and errors at a call's system calls are not among these edges.
+    """
     node = visit.node
     for actor in node.actors():
         situation = graph.situation(node, actor)
         actions = _actions(situation, hazard) if situation else []
-        if not hazard and node.own.get(actor, "")[:1] == IDLE:  # The situation may be that of a newcomer.
+        # An idle worker can always exit, but its actions may be copied from a worker that has not started and cannot.
+        if not hazard and node.own.get(actor, "")[:1] == IDLE:
             actions = [*(each for each in actions if each.kind != "exit"), Action("exit")]
         for action in actions:
             if _is_needed(visit, actor, action):
@@ -111,8 +137,12 @@ def edges_of(graph: Graph, visit: Visit, hazard: str, traits: Traits) -> Iterato
                 yield _edge(visit, named, hazard, traits)
 
 
-def fault_on_top(visit: Visit, hazard: str, cost: Cost) -> int:
-    """The depth of a fault that makes this the cost. Each state with no paused call gets any one fault for free."""
+def depth_of_fault(visit: Visit, hazard: str, cost: Cost) -> int:
+    """Returns the depth at which a fault of this hazard is tried, where `cost` is the cost including the fault.
+
+    During a pause, the fault counts in full. In a state with no paused call, any one fault adds nothing to the depth.
+    Nor does an earlier fault that this hazard cannot happen without, such as the NFS mount before an NFS fault.
+    """
     if visit.stops:
         return cost.depth
     goes_with = visit.hazards.intersection(HAZARDS[hazard].goes_with) if hazard else ()
@@ -120,6 +150,7 @@ def fault_on_top(visit: Visit, hazard: str, cost: Cost) -> int:
 
 
 def _actions(situation: Situation, hazard: str) -> list[Action]:
+    """Returns the actions with this hazard that the situation's worker can take, and caches them in the situation."""
     state, actor, known = situation
     if hazard not in known:
         newcomer = next((name for name in WORKERS if name not in state.living and name not in state.dead), WORKERS[-1])
@@ -136,6 +167,12 @@ def _actions(situation: Situation, hazard: str) -> list[Action]:
 
 
 def _is_needed(visit: Visit, actor: str, action: Action) -> bool:
+    """Returns whether the action is worth trying from this visit.
+
+    A dead worker makes no calls, and nobody probes or waits during a pause. A probe is needed only after something has
+    gone wrong. A resume is needed only if the steps during the pause can affect the paused call. The second resource is
+    tried only in a schedule that has had no pause or fault.
+    """
     node = visit.node
     if node.own.get(actor) == GONE and action.kind in (*CALL_KINDS, "exit"):
         return False
@@ -144,7 +181,9 @@ def _is_needed(visit: Visit, actor: str, action: Action) -> bool:
     if action.kind == "probe":
         return ABANDONED in node.shared
     if action.kind == "resume":
-        stops = (each for each in visit.stops if (each.race.worker, each.race.thread) == (actor, action.thread))
+        stops = (
+            each for each in visit.stops if (each.call_path.worker, each.call_path.thread) == (actor, action.thread)
+        )
         return all(
             stop.is_worth_resuming(
                 node.key(), visit.surroundings_of(actor), visit.waiters, anonymous(without_waiters(node.shared))
@@ -155,7 +194,11 @@ def _is_needed(visit: Visit, actor: str, action: Action) -> bool:
 
 
 def _with_jump(visit: Visit, traits: Traits) -> Cost:
-    """In the sweep, a lease runs out only at the start of a pause, and then a rival takes the lock and uses it."""
+    """Returns the cost after a clock jump that ends the lease.
+
+    During a pause, the sweep lets a lease run out only as the first step. It then leaves just enough steps for a rival
+    to take the lock and use it.
+    """
     cost = visit.cost.with_step().plus(jumps=1)
     if not visit.stops:
         return cost
@@ -165,6 +208,7 @@ def _with_jump(visit: Visit, traits: Traits) -> Cost:
 
 
 def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
+    """Returns the edge for an action, with the cost and the depth that its kind of action has."""
     cost, moves, hazards = visit.cost, (Move(action),), frozenset([hazard] if hazard else [])
     operation, node = OPERATIONS[action.kind], visit.node
     is_stalled = any(stop.is_stalled for stop in visit.stops)
@@ -173,6 +217,7 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     if operation.is_a_setting:
         return Edge(moves, cost, cost.depth, hazards, cost_if_paused=cost)
     if action.resource != RESOURCES[0]:
+        # An acquire of the second resource is tried at once, and its cost is so high that no step follows it.
         return Edge(moves, cost.plus(extra=DEEPEST), cost.depth, is_fault=True, cost_if_paused=cost.plus(extra=1))
     if not hazard or HAZARDS[hazard].is_always_on or action.kind == "beat":
         is_a_newcomer = action.kind in CALL_KINDS and node.own.get(action.worker, IDLE)[0] == IDLE
@@ -180,10 +225,13 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         tries_again = (is_stalled and not hazard and not traits.has_shared) or (
             visit.stops and WAS_REFUSED in node.own.get(action.worker, "")
         )
+        # A call by an idle worker is one depth deeper if it would only repeat a refusal during a pause, or if enough
+        # workers are contending already.
         if is_a_newcomer and (tries_again or active >= traits.capacity + _RIVALS):
             cost = cost.plus(extra=1)
         whole = cost.with_step()
-        # To ask held() may renew a lease, so it can race with the paused call. After other steps it is only asked.
+        # A call of held() may renew a lease, so as the first step of a pause it can race with the paused call. After
+        # other steps, held() is called only to check its answer, and what follows it is one depth deeper.
         is_only_asked = action.kind == "check" and cost.raced > 0
         return Edge(moves, whole.plus(extra=is_only_asked), whole.depth, hazards, cost_if_paused=cost)
     if operation.kills and action.how == operation.usual_how and operation.needs_worker:
@@ -192,7 +240,8 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         cost, is_fault = _with_jump(visit, traits), False
     else:
         cost, is_fault = cost.plus(faults=1), True
-    # Deaths and jumps are steps of the sweep already, so a further one is free only where there has been none.
+    # Kills and jumps are already steps of the sweep. So a fault of those kinds adds nothing to the depth only in a
+    # schedule that has had no pause, kill, jump or fault.
     is_a_further_one = visit.cost.size and (operation.kills or operation.reach is Reach.TIME)
-    depth = cost.depth if is_a_further_one else fault_on_top(visit, hazard, cost)
+    depth = cost.depth if is_a_further_one else depth_of_fault(visit, hazard, cost)
     return Edge(moves, cost, depth, hazards, is_fault or depth < cost.depth, cost_if_paused=cost)

@@ -1,8 +1,13 @@
-"""The graph of a lock's states, as far as real runs have shown it.
+"""Keeps the graph of a lock's states, as far as real runs have shown it.
 
 What a step does depends on the state of its own worker, on the shared state, and on the calls that are waiting. It
-depends on no other worker. So a step runs once on real processes, and wherever else it comes up it is looked up. Most
-orders of steps thereby cost no run at all. If a real run contradicts what was looked up, the real run is believed.
+depends on no other worker. The text of those parts, with workers and inodes renamed canonically (see `naming`), is the
+step's view. A step runs once on real processes, and its outcome is stored under its view and its move. Wherever the
+same view and move come up again, the next state is computed from the stored outcome. Most orders of steps thereby cost
+no run at all.
+
+The descriptions of states are coarse (see `roles`), so a looked-up state can be wrong. If a real run contradicts what
+was looked up, the real run is believed.
 """
 
 from collections import defaultdict
@@ -20,27 +25,30 @@ from lockfuzz.oracle.state import State
 from lockfuzz.strategies import conflicts
 from lockfuzz.strategies.conflicts import Footprint
 from lockfuzz.strategies.endings import take_step
-from lockfuzz.strategies.moves import Move, armed, positions_of_points
+from lockfuzz.strategies.moves import Move, positions_of_points, with_move
 from lockfuzz.strategies.naming import Renaming, anonymous, sign_of, worker_of
 from lockfuzz.strategies.systematic.roles import GONE, HOLDS, IDLE, PAUSED, PAUSED_ELSEWHERE, WAITS, Roles, calls_in
 from lockfuzz.trial.trial import Trial
 
-_SHORTEST_SLEEP = 0.0009  # In seconds. Reading the clock moves it far less.
-_A_WHILE = 1.0  # In seconds. A waiter's poll takes less, and is no passing of time.
+# A gap of more seconds than this between two system calls means a sleep. Reading the clock advances it far less.
+_SHORTEST_SLEEP = 0.0009
+# A step that takes more seconds than this counts as letting time pass. One poll by a waiter takes less.
+_LONGEST_POLL = 1.0
 
 
 @dataclass(slots=True)
 class Node:
-    """A state, with a schedule that leads to it."""
+    """A state of the lock and its workers, together with a schedule that leads to it."""
 
     schedule: Schedule = ()
-    own: dict[str, str] = field(default_factory=dict)  # Each worker that has started has its description here.
-    shared: str = ""
+    own: dict[str, str] = field(default_factory=dict)  # This describes each worker that has started, by name.
+    shared: str = ""  # This describes what the workers share, such as files, kernel locks and holds.
     hazards: frozenset[str] = frozenset()
-    views: dict[object, Renaming] = field(default_factory=dict)
+    views: dict[object, Renaming] = field(default_factory=dict)  # This caches canonical texts of parts of the state.
 
     @property
     def newcomer(self) -> str:
+        """Returns the name of the next worker that has not started."""
         return WORKERS[min(len(self.own), len(WORKERS) - 1)]
 
     @property
@@ -51,7 +59,11 @@ class Node:
         return [name for name, text in self.own.items() if text[0] in statuses]
 
     def actors(self) -> list[str]:
-        """Of workers that are alike, one stands for the rest. The empty name is for actions that have no worker."""
+        """Returns the workers whose actions are worth trying, then a new worker, then "" for actions with no worker.
+
+        Among idle workers that have the same description and that the state does not mention, one stands for the rest.
+        Dead workers that the state does not mention are left out.
+        """
         mentions, kinds = self.shared + "".join(self.own.values()), {}
         for name, text in self.own.items():
             is_unique = sign_of(name) in mentions or text[0] not in (IDLE, GONE)
@@ -60,7 +72,7 @@ class Node:
         return [*kinds.values(), self.newcomer, ""]
 
     def key(self) -> str:
-        """Equal for two states that differ only in names."""
+        """Returns a text that is equal for two states that differ only in the names of workers and inodes."""
         names = Renaming(self.shared, workers_in_order=False)
         actors = sorted(
             self.actors()[:-2], key=lambda name: (anonymous(self.own[name]), self.shared.find(sign_of(name)))
@@ -68,8 +80,8 @@ class Node:
         return names.text + names.apply("".join(sign_of(name) + self.own[name] for name in actors))
 
 
-class Passed(NamedTuple):
-    """A point that a call passed."""
+class PassedPoint(NamedTuple):
+    """A pause point that a call passed, with what the system call at that point did."""
 
     point: Point
     file: str
@@ -77,59 +89,77 @@ class Passed(NamedTuple):
     outcome: str
     footprint: Footprint
     changes_something: bool
-    injected: bool
+    injected: bool  # This says whether the search made the system call fail.
 
 
 class Trace(NamedTuple):
-    """The points that one call passed in one step."""
+    """The pause points that one call passed in one step."""
 
-    sign: str
+    sign: str  # This is the placeholder character for the call's worker.
     thread: int
-    points: tuple[Passed, ...]
-    began_at_the_clock: bool  # It looked at the clock before its first point.
+    points: tuple[PassedPoint, ...]
+    began_at_the_clock: bool  # This says whether the call read the clock or slept before its first point.
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What one move did, in the names of the view that it was taken from."""
+    """Records what one move did. Its workers and inodes have canonical names, so that it applies in similar states."""
 
-    after: str  # The shared state, and then a line for each worker that changed.
-    origin: Schedule
+    after: str  # This is the shared state after the move, followed by a line for each worker that changed.
+    origin: Schedule  # This schedule led to the state in which the move really ran.
     hazards: frozenset[str] = frozenset()
     traces: tuple[Trace, ...] = ()
     footprint: Footprint = frozenset()
-    breaks: frozenset[str] = frozenset()
-    is_last: bool = False  # It did not apply, hung or gave two holders, so nothing after it is worth a try.
+    breaks: frozenset[str] = frozenset()  # These are the invariants that the move violated.
+    # If this is true, the move did not apply, hung or gave too many holders, so nothing after it is worth trying.
+    is_last: bool = False
 
 
 class Situation(NamedTuple):
-    """A model of the lock, and the worker that had a certain role in it. It tells what that role can do."""
+    """A copy of the oracle's state from a real run, and the worker that had a certain role in that state.
+
+    A looked-up state is only text. The search lists a worker's actions there from a situation with the same role.
+    """
 
     state: State
     actor: str
-    actions: dict[str, list[Action]]  # Those that were worked out so far, by hazard.
+    actions: dict[str, list[Action]]  # This caches the worker's possible actions, by hazard.
 
 
 class Graph:
+    """Stores the outcomes of the moves that have really run, and uses them to predict moves in other states."""
+
     def __init__(self, traits: Traits) -> None:
         self._probes = PROBES in traits.uses
         self._outcomes: dict[object, Outcome] = {}
         self._situations: dict[object, Situation] = {}
+        # This set identifies the violations that real runs have shown, each with its hazards, pauses and faults.
         self._shown: set[object] = set()
+        # A worker with one of these descriptions was seen to exit without touching anything, and can do so in any
+        # state.
         self._silent_exits: set[str] = set()
 
     def situation(self, node: Node, actor: str) -> Situation | None:
-        """One in which the actor had this role. A pause or a past changes little of what a worker can do."""
+        """Returns a recorded situation in which a worker had the same role as the actor, or None if there is none.
+
+        Failing an exact match, it returns one for a new worker instead of an idle one, or one with no pause. Another
+        worker's pause, or a worker's own earlier calls, change little of what the worker can do.
+        """
         if is_paused(node, actor):
             return self._situations.get(anonymous(node.own[actor]))
         is_bystander = node.own.get(actor, "")[:1] == IDLE and sign_of(actor) not in node.shared
         roles = [self._role(node, name) for name in ([actor, node.newcomer] if is_bystander else [actor])]
-        keys = [(role, has_a_pause) for has_a_pause in {node.has_a_pause: 0, False: 0} for role in roles]
+        pause_flags = (True, False) if node.has_a_pause else (False,)
+        keys = [(role, has_a_pause) for has_a_pause in pause_flags for role in roles]
         return next((self._situations[key] for key in keys if key in self._situations), None)
 
     def follow(self, node: Node, move: Move) -> tuple[Outcome, Node] | None:
-        """Where the move leads, or None if that takes a real run. So does a break that was not yet shown this way."""
-        worker, schedule = move.action.worker, armed(node.schedule, move)
+        """Returns the move's stored outcome and the state that it leads to, or None if the move needs a real run.
+
+        A move needs a real run if its outcome is unknown. It also needs one if it violates an invariant, and no real
+        run has yet shown that violation with the same hazards, pauses and faults.
+        """
+        worker, schedule = move.action.worker, with_move(node.schedule, move)
         if move.action.kind == "exit" and node.own.get(worker) in self._silent_exits:
             is_known = sign_of(worker) in node.shared + "".join(node.own.values())
             ended = Outcome("", node.schedule, footprint=conflicts.PROCESS_ENDS if is_known else frozenset())
@@ -142,54 +172,63 @@ class Graph:
         shared, *lines = view.undo(outcome.after, context).split("\n")
         own = node.own | {worker_of(line[0]): line[1:] for line in lines}
         child = Node(schedule, own, shared, node.hazards | outcome.hazards)
-        return None if outcome.breaks and _sight(outcome, child) not in self._shown else (outcome, child)
+        return None if outcome.breaks and _violation_key(outcome, child) not in self._shown else (outcome, child)
 
     def worker_in(self, node: Node, move: Move, trace: Trace) -> str:
+        """Returns the name that the worker of a stored trace has in this node."""
         return worker_of(self._view(node, move.action).undo(trace.sign, ""))
 
     def note(self, node: Node, state: State) -> None:
-        """Take in a node that a real run has reached."""
+        """Records a situation for each role that is new in a node that a real run has reached."""
         roles: dict[object, str] = {}
         for actor in node.actors():
-            roles[
-                anonymous(node.own[actor]) if is_paused(node, actor) else (self._role(node, actor), node.has_a_pause)
-            ] = actor
+            if is_paused(node, actor):
+                roles[anonymous(node.own[actor])] = actor
+            else:
+                roles[self._role(node, actor), node.has_a_pause] = actor
         if new := [role for role in roles if role not in self._situations]:
             copy = deepcopy(state, {id(state.traits): state.traits})
             self._situations |= {role: Situation(copy, roles[role], {}) for role in new}
 
     def learn(self, node: Node, move: Move, outcome: Outcome, child: Node) -> Outcome:
-        """Take in a real move, whose outcome has the run's own names."""
+        """Stores the outcome of a real move, and returns it with canonical names instead of the run's own."""
         view, worker = self._view(node, move.action), move.action.worker
-        node.views = {}  # The view is about to learn the names that are new.
+        node.views = {}  # Renaming the outcome adds names to the cached view, so the cache must not be used again.
         key, traces = _key(view, move), tuple(each._replace(sign=view.apply(each.sign)) for each in outcome.traces)
         self._outcomes[key] = outcome = replace(outcome, after=view.apply(outcome.after), traces=traces)
-        self._shown.add(_sight(outcome, child))
+        self._shown.add(_violation_key(outcome, child))
         is_silent = move.action.kind == "exit" and outcome.footprint == conflicts.PROCESS_ENDS and not outcome.is_last
         if is_silent and node.shared == child.shared and anonymous(node.own[worker]) == node.own[worker]:
             self._silent_exits.add(node.own[worker])
         return outcome
 
     def _role(self, node: Node, actor: str) -> str:
+        """Returns a canonical text of the actor's status and the shared state, which decide what the actor can do."""
         if ("role", actor) not in node.views:
             text = f"{sign_of(actor)}{node.own.get(actor, '')[:1]}{bool(node.own)}\n{node.shared}"
             node.views["role", actor] = Renaming(text, workers_in_order=False)
         return node.views["role", actor].text
 
     def _view(self, node: Node, action: Action) -> Renaming:
-        """All that this action can depend on."""
+        """Returns the canonical text of all the parts of the state that the action's outcome can depend on.
+
+        The parts are the acting worker, the shared state, and the workers that can affect the step without acting in
+        it, such as waiters, or holders that renew a lease while time passes.
+        """
         operation, worker = OPERATIONS[action.kind], action.worker
         moves_time = operation.reach is Reach.TIME or action.kind == "probe"
-        is_sudden = operation.kills and action.how == operation.usual_how  # The victim has no say in what follows.
+        # A worker that is killed outright runs no more code, so its own state does not matter.
+        is_sudden = operation.kills and action.how == operation.usual_how
         key = worker, action.child, moves_time, is_sudden
         if key not in node.views:
-            restless = node.with_status(WAITS + PAUSED_ELSEWHERE + (HOLDS if moves_time else ""))
+            involved = node.with_status(WAITS + PAUSED_ELSEWHERE + (HOLDS if moves_time else ""))
             own = "" if is_sudden else node.own.get(worker, "")
             text = f"{sign_of(worker)}{sign_of(action.child)}{own}\n{node.shared}"
-            restless.sort(key=lambda name: text.find(sign_of(name)))
-            for name in restless:  # A paused worker will not act, so only what it has done so far matters.
+            involved.sort(key=lambda name: text.find(sign_of(name)))
+            # A paused worker will not act, so only what its call has done so far matters.
+            for name in involved:
                 text += f"\n{sign_of(name)}{calls_in(node.own[name]) if is_paused(node, name) else node.own[name]}"
-            if moves_time:  # A pause may hold up a renewal.
+            if moves_time:  # The number of paused calls matters, because a pause may hold up the renewal of a lease.
                 text += f"\n{len(node.with_status(PAUSED))}"
             if self._probes:
                 gone = [sign_of(name) for name in node.with_status(GONE) if sign_of(name) in text]
@@ -199,10 +238,10 @@ class Graph:
 
 
 class RealRun:
-    """Takes moves on real processes, and tells the graph what they do."""
+    """Takes moves on real processes, and records their outcomes in the graph."""
 
     def __init__(self, graph: Graph, trial: Trial, node: Node, schedule: Schedule) -> None:
-        """Go to the node by this schedule, and correct its description if the lock turns out to be elsewhere."""
+        """Runs the schedule that leads to the node, and sets the node's description to the state really reached."""
         self._graph, self._trial, self._roles = graph, trial, Roles(trial)
         for action in schedule:
             if event := take_step(trial, action):
@@ -211,7 +250,8 @@ class RealRun:
         graph.note(node, trial.state)
 
     def step(self, node: Node, move: Move) -> tuple[Outcome, Node]:
-        trial, state, schedule = self._trial, self._trial.state, armed(node.schedule, move)
+        """Runs one move from the node, records it in the graph, and returns its outcome and the new node."""
+        trial, state, schedule = self._trial, self._trial.state, with_move(node.schedule, move)
         cases, files = len(trial.cases), state.files
         event = take_step(trial, schedule[-1])
         if event is None:
@@ -240,7 +280,8 @@ class RealRun:
         return {name: self._roles.own(name) for name in sorted({*state.living, *state.dead})}
 
     def _beyond_system_calls(self, node: Node, event: Event, files: tuple[File, ...]) -> Footprint:
-        accesses = {conflicts.MOVES_TIME} if self._trial.state.elapsed > _A_WHILE else set()
+        """Returns the accesses of a step that its system calls do not show: time passing, tampering and deaths."""
+        accesses = {conflicts.MOVES_TIME} if self._trial.state.elapsed > _LONGEST_POLL else set()
         if OPERATIONS[event.action.kind].reach in (Reach.FILE, Reach.DISK, Reach.EVERYONE):
             accesses.add(conflicts.CHANGES_ANYTHING)
         for death in event.deaths:
@@ -251,18 +292,19 @@ class RealRun:
         return frozenset(accesses)
 
     def _traces(self, event: Event, footprints: list[Footprint]) -> Iterator[Trace]:
+        """Yields, for each call that ran in the step, the pause points that the call passed."""
         readings = self._trial.world.readings
         by_thread: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
         for position in positions_of_points(self._trial.history):
             by_thread[event.syscalls[position].worker, event.syscalls[position].thread].append(position)
         for (worker, thread), positions in by_thread.items():
-            points: dict[Point, Passed] = {}
+            points: dict[Point, PassedPoint] = {}
             for position in _without_idle_polls(event, positions):
                 each, footprint = event.syscalls[position], footprints[position]
                 if position + 1 in readings:
                     footprint |= {conflicts.READS_TIME}
                 point, changes = Point(each.name, each.nth), each.writes or conflicts.reaches_elsewhere(each)
-                passed = Passed(
+                passed = PassedPoint(
                     point, stable_name(each.file), each.detail, each.outcome, footprint, changes, each.injected
                 )
                 points.setdefault(point, passed)
@@ -270,7 +312,11 @@ class RealRun:
 
 
 def _without_idle_polls(event: Event, positions: list[int]) -> list[int]:
-    """Between two sleeps lies one round of a call. A round that sees nothing new has no points of its own."""
+    """Returns the positions of system calls without those in polls that saw nothing new.
+
+    A poll, or round, is the system calls that a call makes between two sleeps. A round that only repeats system calls
+    and outcomes of earlier rounds gets no pause points.
+    """
     rounds: list[list[int]] = []
     for position in positions:
         if not rounds or event.syscalls[position].time - event.syscalls[rounds[-1][-1]].time > _SHORTEST_SLEEP:
@@ -290,12 +336,14 @@ def is_paused(node: Node, worker: str) -> bool:
 
 
 def _key(view: Renaming, move: Move) -> object:
+    """Returns the key under which a move's outcome is stored. The key does not depend on the names of the workers."""
     action = move.action
-    arms = frozenset(arm._replace(worker=view.apply(sign_of(arm.worker))) for arm in move.arms)
+    triggers = frozenset(trigger._replace(worker=view.apply(sign_of(trigger.worker))) for trigger in move.triggers)
     how = action.kind, action.resource, action.thread, action.slot, action.shared, action.alias, action.pause
     who = action.container, action.beside, action.operation
-    return view.text, arms, how, who, action.fault, action.file, action.how, action.seconds, action.undone
+    return view.text, triggers, how, who, action.fault, action.file, action.how, action.seconds, action.undone
 
 
-def _sight(outcome: Outcome, node: Node) -> object:
+def _violation_key(outcome: Outcome, node: Node) -> object:
+    """Returns a key for the outcome's violations, together with the hazards, pauses and faults that led to them."""
     return outcome.breaks, node.hazards, frozenset((each.pause, each.fault) for each in node.schedule)

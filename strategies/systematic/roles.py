@@ -1,9 +1,14 @@
-"""Describes the state of a run as text, in which workers and files are known only by the roles that they play.
+"""Describes the state of a run as text, in which workers and files are known only by their roles.
+
+The systematic search treats two states as the same if their texts are equal after renaming (see `naming`). A state has
+one text for each worker, and one for what the workers share. A worker's text is a status letter, marks for what has
+happened to the worker, a semicolon, its open files, and digests of its calls in progress. The shared text is a list of
+parts joined by "|": holders, waiters, files, kernel locks, the server's contents and ages.
 
 The description is coarse on purpose, so that a sound lock comes back to states that were seen before. An idle worker is
 known by whether it has held and whether it was refused. A call under way is known by what it has seen. A file's content
 is known by the write that made it, so a counter or a token does not make each state new. The exhaustive search, which
-claims a proof, has a finer description of its own.
+claims a proof, has a finer description of its own in `exhaustive.fingerprint`.
 """
 
 import os
@@ -26,49 +31,56 @@ from lockfuzz.strategies.conflicts import REQUESTS, reaches_elsewhere
 from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, sign_of
 from lockfuzz.trial.trial import Trial
 
-# A worker's description starts with one of these. That of a worker which has not started is empty.
+# A worker's description starts with one of these status letters. A worker that has not started has an empty one.
 IDLE, HOLDS, WAITS, PAUSED, GONE = "ihwpx"
-PAUSED_ELSEWHERE = "e"  # It is paused, and has changed something that only its own description shows.
+# This status marks a paused worker whose call may have changed something outside the sandbox, such as a server. Only
+# the worker's own description shows that change.
+PAUSED_ELSEWHERE = "e"
 HAS_HELD, WAS_REFUSED = "+held", "+refused"
-ABANDONED = "abandoned"  # In the shared state: something has gone wrong since the lock was last won.
+# The shared state has this mark if a fault, a kill or a needless refusal has happened since the lock was last won.
+ABANDONED = "abandoned"
 
 _END_OF_MEMORY, _SHOWN, _A_HOLDER, _A_WAITER = ";", "=>", "holder ", "waiter "
 _AGE, _SETTING, _STORAGE = "aged ", "setting ", "storage "
-_SERVER = 0  # It stands among the files' labels for all that a server stores.
+_SERVER = 0  # All that a server stores is treated as one file, which has this inode number.
 _CHANGES_ONLY_NAMES = ("unlink", "rmdir", "rename", "link")
 _SHOWS_CONTENT = ("read", "readlink", "stat", "seek", "getxattr", "listxattr")
-_A_LOOK_AT_THE_CLOCK = 0.25  # As a share of a lease. Less than this is no age.
+_NEGLIGIBLE_AGE = 0.25  # An age of less than this fraction of the lease counts as no age at all.
 _shorten = Abbreviations(workers_in_order=False)
 
 
 class _Content(NamedTuple):
+    """Identifies a file's content by the write that made it, instead of by its bytes."""
+
     writer: str = ""
-    origin: str = ""
-    version: int = 0
+    origin: str = ""  # This says which kind of call made the write, and which of that call's writes it was.
+    version: int = 0  # Each write of a run gets its own number, and 0 means that no write was seen.
 
 
 @dataclass
 class _Progress:
-    """What one call under way has done."""
+    """Records what one call under way has done and seen so far."""
 
     kind: str
-    seen: dict[str, None] = field(default_factory=dict)
-    writes: Counter[int] = field(default_factory=Counter)
+    seen: dict[str, None] = field(default_factory=dict)  # This ordered set has each system call and what it showed.
+    writes: Counter[int] = field(default_factory=Counter)  # This counts writes by inode, since the call last waited.
     has_waited: bool = False
     has_reached_elsewhere: bool = False
-    requests: int = 0
+    requests: int = 0  # This counts the requests that the call sent to a server before it first waited.
 
 
 def memory_in(own: str) -> str:
+    """Returns the part of a worker's description that records its past, such as whether it has held or was refused."""
     return own[1:].partition(_END_OF_MEMORY)[0]
 
 
 def calls_in(own: str) -> str:
+    """Returns the part of a worker's description that covers its open files and its calls in progress."""
     return own.partition(_END_OF_MEMORY)[2]
 
 
 def path_in(own: str) -> str:
-    """Which system calls a worker's call has made, without what they showed it."""
+    """Returns a digest of the system calls that a worker's call has made, without the data that they returned."""
     return anonymous(calls_in(own)).partition(">")[0]
 
 
@@ -77,6 +89,7 @@ def has_aged(shared: str) -> bool:
 
 
 def setting_in(shared: str) -> str:
+    """Returns the setting, such as the options of an NFS mount, that a description of the shared state names."""
     return shared.partition(f"|{_SETTING}")[2].partition("|")[0]
 
 
@@ -84,30 +97,34 @@ def without_waiters(shared: str) -> str:
     return "|".join(part for part in shared.split("|") if not part.startswith(_A_WAITER))
 
 
-def who_is_at_stake(shared: str, caller: str) -> tuple[str, ...]:
-    """The kinds of holder and of waiter that there are beside the caller, and the caller's own hold."""
+def holders_and_waiters(shared: str, caller: str) -> tuple[str, ...]:
+    """Returns the distinct kinds of holder and waiter in the shared state, each marked if it is the caller itself."""
     parts = (part for part in shared.split("|") if part.startswith((_A_HOLDER, _A_WAITER)))
     return tuple(sorted({f"{sign_of(caller) in part:d}{anonymous(part)}" for part in parts}))
 
 
 class Roles:
+    """Follows the events of one real run, and describes each worker's state and the shared state as coarse text."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial, self._state = trial, trial.state
         self._memory: defaultdict[str, set[str]] = defaultdict(set)
         self._calls: dict[tuple[str, int], _Progress] = {}
         self._contents: defaultdict[int, _Content] = defaultdict(_Content)
         self._signs: dict[object, str] = {}
-        self.server_is_as_it_was = False  # After the latest step.
+        self.server_is_as_it_was = False  # This says whether there is a server and the latest step left it unchanged.
         self._versions = 0
-        self._outside = ""
+        self._outside = ""  # This lists the actions so far that affect every worker or the whole disk.
         self._is_abandoned = False
-        self._failed_probes = 0  # Each lets more time pass, and a sound lock may need several.
+        # Refused probes are counted, because each probe lets more time pass and a sound lock may need several.
+        self._failed_probes = 0
         self._last_write = 0.0
         self._granted: tuple[str, ...] = ()
         service = trial.world.service
         self._revision = service.revision() if service else 0
 
     def add(self, event: Event) -> None:
+        """Updates the description with the event of one more step."""
         state, action = self._state, event.action
         self._add_action(action, event)
         for syscall in event.syscalls:
@@ -137,6 +154,7 @@ class Roles:
         self._granted = granted
 
     def own(self, worker: str) -> str:
+        """Returns the description of one worker: its status, its past, its open files and its calls in progress."""
         state = self._state
         if worker not in state.living:
             return GONE if worker in state.dead else ""
@@ -155,6 +173,7 @@ class Roles:
         return f"{status}{''.join(sorted(self._memory[worker]))}{_END_OF_MEMORY}{''.join(inodes)}{progress}{caches}"
 
     def shared(self) -> str:
+        """Returns the description of what the workers share: holds, waiters, files, kernel locks, server and ages."""
         state = self._state
         files = [
             f"{stable_name(file.name)} {file.kind}{file.empty:d}{self._sign(file.inode)}{self._content(file.inode)}"
@@ -179,9 +198,10 @@ class Roles:
         return "|".join(parts)
 
     def _kernel_locks(self) -> Iterator[str]:
-        """Idle workers may all keep a shared lock, as in SQLite's WAL mode.
+        """Yields a description of each kernel lock, merging the shared locks of idle workers.
 
-        They count only as one or as several, and not at all beside a worker at stake that has the same lock.
+        Idle workers may all keep a shared lock, as in SQLite's WAL mode. The description says only whether one or
+        several of them have it, and nothing if a worker that holds or is in a call has the same lock.
         """
         of_the_idle, of_the_others = Counter[str](), set()
         for lock in self._trial.world.kernel_locks():
@@ -194,6 +214,7 @@ class Roles:
         yield from (f"{text} {count > 1:d}" for text, count in of_the_idle.items() if text not in of_the_others)
 
     def _add_action(self, action: Action, event: Event) -> None:
+        """Records the effects of the action that its system calls do not show, such as a fork or a damaged file."""
         reach = OPERATIONS[action.kind].reach
         what = f"+{action.kind} {action.how} {stable_name(action.file)} {action.seconds:g} {action.undone}"
         if self._state.started:
@@ -215,6 +236,7 @@ class Roles:
             self._outside += f"{what}{sign_of(action.worker)}"
 
     def _add_syscall(self, syscall: Syscall, event: Event) -> None:
+        """Records what the system call showed to its call, and any content that it wrote."""
         call = self._calls.get((syscall.worker, syscall.thread)) if syscall.nth else None
         if call:
             call.seen[self._what_it_shows(syscall, event)] = None
@@ -222,11 +244,13 @@ class Roles:
             call.requests += syscall.name == "send" and not call.has_waited
         if not syscall.writes:
             return
-        if syscall.name not in _CHANGES_ONLY_NAMES and syscall.inode:  # A file keeps its age under a new name.
+        # A system call that only changes names is not a write, since a file keeps its content and age under a new name.
+        if syscall.name not in _CHANGES_ONLY_NAMES and syscall.inode:
             self._last_write = syscall.time
             if call:
                 call.writes[syscall.inode] += 1
             origin = f"{call.kind}{call.writes[syscall.inode]}" if call else "between calls"
+            # An empty file or folder is the same whoever made it, unless its name has a PID or a token in it.
             is_blank = syscall.name in ("open", "mkdir", "truncate") and "*" not in syscall.file
             writer = "" if is_blank else syscall.worker
             self._write(
@@ -247,6 +271,7 @@ class Roles:
         self._contents[inode] = _Content(writer, f"{origin}{is_beside:d}", self._versions)
 
     def _what_it_shows(self, syscall: Syscall, event: Event) -> str:
+        """Returns a text for the system call, its outcome, and the content or listing that it returned."""
         shown = ""
         if syscall.name == "listdir":
             listed = (each for each in event.files if (os.path.dirname(each.name) or ".") == syscall.file)
@@ -256,14 +281,22 @@ class Roles:
         return f"{syscall.name} {stable_name(syscall.file)} {syscall.outcome}{_SHOWN}{shown};"
 
     def _maker_of(self, name: str, inode: int) -> str:
-        """A name with a PID or a token in it tells of the worker that made it."""
+        """Returns a description of the write that made a file, if the file's name has a PID or a token in it.
+
+        Such a name tells whoever lists the folder which worker made the file.
+        """
         return self._content(inode) if "*" in stable_name(name) else ""
 
     def _sign(self, thing: object) -> str:
+        """Returns the placeholder character for an inode or a version of some content, assigning one on first use."""
         return self._signs.setdefault(thing, inode_sign(len(self._signs) + 1))
 
     def _content(self, inode: int, *, is_remembered: bool = False) -> str:
-        """Who wrote it matters only while that worker is at stake, or to a lock that asks whether it is alive."""
+        """Returns a description of the inode's content. `is_remembered` asks for the content as a call has read it.
+
+        The writer is always named if the lock checks whether PIDs are alive. Otherwise the writer is named only while
+        it holds or is in a call, and never in what a call has read.
+        """
         writer, origin, version = self._contents[inode]
         is_named = PROBES in self._state.traits.uses or (self._state.holds_or_calls(writer) and not is_remembered)
         return f"({origin}{self._sign(('version', version))}{sign_of(writer) if is_named else ''})" if version else ""
@@ -274,10 +307,12 @@ class Roles:
         return f"{_A_HOLDER}{sign_of(by.worker)}{how}{hold.depth}{hold.doubt}{hold.releasing:d}{bool(hold.works):d}"
 
     def _age(self, moment: float) -> str:
+        """Returns a mark for roughly how long ago the moment was, or "" if it is recent or the lock ignores time."""
         traits = self._state.traits
         lease = traits.lease_seconds
-        thresholds = (lease * _A_LOOK_AT_THE_CLOCK, lease) if lease else JUMPS
-        # A lease that its holder renews is as young as the last renewal, whenever that was.
+        thresholds = (lease * _NEGLIGIBLE_AGE, lease) if lease else JUMPS
+        # If the holder renews its lease, the lower threshold is skipped. An age within the lease then shows only when
+        # the last renewal happened to be.
         age = bisect(thresholds[traits.renews :], self._state.time - moment)
         return f"{_AGE}{age}" if age and keeps_time(traits) else ""
 
@@ -292,7 +327,10 @@ def _describe_waiter(call: Call) -> str:
 
 
 def _describe_progress(call: Call, progress: _Progress) -> str:
-    """A call that has waited may have polled any number of times, so its system calls are not counted."""
+    """Returns two digests of a call under way: one of its path, and one of where it stands and all that it has seen.
+
+    A call that has waited may have polled any number of times, so its system calls are not counted.
+    """
     at = call.paused_at
     where = f"{at.syscall} {stable_name(at.file)} {'' if progress.has_waited else at.nth}" if at else "waits"
     path = _shorten("".join(dict.fromkeys(each.partition(_SHOWN)[0] for each in progress.seen)))

@@ -1,4 +1,9 @@
-"""The real runs of the systematic search. One is made only for a move that the graph does not know yet."""
+"""Makes the real runs of the systematic search, which are needed only where the graph cannot look a move up.
+
+A process cannot be copied with its kernel locks, so each run starts new workers and repeats the schedule that leads to
+its state. To get the most from that work, the run then goes on to other unknown moves nearby. It stops when it finds
+none, or after a step that may have done harm, and finishes with the usual ending (see `strategies.endings`).
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,25 +13,30 @@ from lockfuzz.data.history import WORKERS, Action
 from lockfuzz.hazards.pause import PAUSE, resumes
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.endings import conclude, repeat, take_step
-from lockfuzz.strategies.moves import armed
+from lockfuzz.strategies.endings import conclude, repeat_while_leaking, take_step
+from lockfuzz.strategies.moves import with_move
 from lockfuzz.strategies.systematic.edges import Edge, Visit, edges_of
 from lockfuzz.strategies.systematic.graph import Graph, Node, Outcome, RealRun
 from lockfuzz.trial.trial import Trial
 
-_LOOKAHEAD = 12  # A run looks through so many known states for an unknown move, before it ends.
+_LOOKAHEAD = 12  # A run searches at most this many known states for another unknown move before it ends.
 
 
 class Runs:
+    """Takes the edges of the systematic search, by looking them up in the graph or else by running real processes."""
+
     def __init__(
         self, search: SearchContext, graph: Graph, hazards: frozenset[str], on_run: Callable[[Trial], None]
     ) -> None:
         self.count = 0
-        self.is_for_limits = False  # If so, a run's ending may use a hazard that is not promised.
+        self.is_for_limits = False  # If this is true, a run's ending may use a hazard that is not promised.
         self._search, self._graph, self._on_run, self._traits = search, graph, on_run, search.executor.traits
         self._hazards, self._promised = hazards, sorted(hazards & search.promised)
 
     def take(self, visit: Visit, edge: Edge) -> tuple[Outcome, Node]:
+        """Returns the edge's outcome and the node that it leads to, from the graph if possible and else from a real
+        run.
+        """
         return self._follow(visit, edge) or self.run(visit, edge)
 
     def _follow(self, visit: Visit, edge: Edge) -> tuple[Outcome, Node] | None:
@@ -36,19 +46,26 @@ class Runs:
         return followed
 
     def look_for_a_leak(self, holders: int) -> None:
+        """Runs a schedule in which `holders` workers acquire, and one more repeats its acquire to expose a leak."""
         with self._search.executor.trial() as trial:
             for name in WORKERS[:holders]:
                 take_step(trial, Action("acquire", name))
-            repeat(trial.state, partial(take_step, trial), Action("acquire", WORKERS[holders]))
+            repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", WORKERS[holders]))
         self._hand_in(trial)
 
     def run(self, visit: Visit, edge: Edge | None) -> tuple[Outcome, Node]:
-        """Go to a state for real and take the edge. While the workers are there, go on with other unknown moves."""
+        """Runs the visit's schedule and the edge on real processes, and returns the edge's outcome and the new node.
+
+        While the workers are alive, the run goes on with other moves that the graph does not know. With no edge, the
+        purpose of the run is to show the graph the visit's state.
+        """
         node = visit.node
         with self._search.executor.trial() as trial:
-            run = RealRun(self._graph, trial, node, armed(node.schedule, edge.moves[0])[:-1] if edge else node.schedule)
+            run = RealRun(
+                self._graph, trial, node, with_move(node.schedule, edge.moves[0])[:-1] if edge else node.schedule
+            )
             depth, taken = edge.depth if edge else visit.cost.depth, []
-            way = deque([edge] if edge else self._way_on(visit, depth))
+            way = deque([edge] if edge else self._route_to_an_unknown_move(visit, depth))
             while way:
                 step = way.popleft()
                 for move in step.moves:
@@ -57,17 +74,22 @@ class Runs:
                 visit = visit.after(step, outcome, node)
                 if _needs_an_ending(trial.state, step, outcome):
                     break
-                way = way or deque(self._way_on(visit, depth))
+                way = way or deque(self._route_to_an_unknown_move(visit, depth))
             if visit.stops and visit.hazards == {PAUSE} and not any(stop.has_changed for stop in visit.stops):
-                for action in resumes(trial.state):  # The others were only refused, so this ends as whole calls do.
+                # The other workers changed nothing during the pause. The schedule therefore ends as one of whole calls
+                # does, and needs only the resume instead of a full ending.
+                for action in resumes(trial.state):
                     take_step(trial, action)
             else:
                 conclude(trial, self._hazards if self.is_for_limits else self._promised)
         self._hand_in(trial)
         return taken[0] if taken else (Outcome("", ()), node)
 
-    def _way_on(self, start: Visit, depth: int) -> list[Edge]:
-        """The shortest way to an unknown move of this depth. A resume ends the run, so it is the last choice."""
+    def _route_to_an_unknown_move(self, start: Visit, depth: int) -> list[Edge]:
+        """Returns the shortest list of edges that ends in an unknown move within this depth, or [] if none is near.
+
+        The search is breadth-first and takes no faults. A resume ends the run, so it is the last choice in each state.
+        """
         ways: list[tuple[Visit, list[Edge]]] = [(start, [])]
         seen = {(start.node.key(), start.stops)}
         for visit, way in ways:
@@ -92,7 +114,7 @@ class Runs:
 
 
 def _needs_an_ending(state: State, edge: Edge, outcome: Outcome) -> bool:
-    """Whether this step may have done harm that the description of a state does not show."""
+    """Returns whether the run must end here, because the step may have done harm that a state's text does not show."""
     action = edge.moves[-1].action
     if outcome.is_last or outcome.breaks or edge.is_fault or (action.kind == "resume" and not edge.stop):
         return True

@@ -1,7 +1,9 @@
 """Splits the systematic search between jobs.
 
 Every job walks the states that need no pause or fault, and so meets the same pieces of work in the same order. A piece
-is described by something that reads the same in every job, and all that follows from it stays with its job.
+of work is a fault to inject, or a path through a call to pause. Each piece has a description that is the same in every
+job, and the checksum of that description decides which job does it. Everything that follows from a piece stays with the
+same job, so the jobs need to agree only on who takes the large pieces.
 """
 
 import zlib
@@ -12,6 +14,8 @@ from lockfuzz.data.settings import Settings
 
 
 class Shares:
+    """Decides which pieces of the systematic search belong to this job."""
+
     def __init__(self, settings: Settings) -> None:
         self._part = settings.sweep_part
         self._claims = Path(settings.shared_claims)
@@ -19,7 +23,11 @@ class Shares:
         self._loads: Counter[int] = Counter()
 
     def is_mine(self, what: object, *, is_promised: bool = True, weight: int = 0) -> bool:
-        """A small piece goes by its checksum. A large one has a weight, and goes to the job with the least so far."""
+        """Returns whether this job is to do the piece of work that `what` describes.
+
+        A small piece is assigned by its checksum. A large piece has a weight, and goes to the job with the least total
+        weight so far. A job that has no part of the sweep takes exactly the pieces with unpromised hazards.
+        """
         if self._part is None:
             return not is_promised
         (job, jobs), checksum = self._part, zlib.crc32(repr(what).encode())
@@ -31,7 +39,10 @@ class Shares:
         return self._owners[checksum] == job
 
     def _agree_on(self, checksum: int, owner: int) -> int:
-        """With a lock that acts by chance, jobs could each leave a piece to the other. So the first claim stands."""
+        """Proposes an owner for a piece of work in the file that the jobs share, and returns the first owner proposed.
+
+        If the lock is not deterministic, jobs can choose different owners, and each could leave the piece to another.
+        """
         with self._claims.open("a") as file:
             file.write(f"{checksum} {owner}\n")
         claims = (line.split() for line in self._claims.read_text().splitlines())
