@@ -1,4 +1,7 @@
-"""Every kind of action, grouped into hazards. A module here that sets `HAZARD` is one, and nothing else lists it."""
+"""Defines every kind of action that a schedule can contain, grouped into hazards.
+
+Any module in this package that sets `HAZARD` is found at import, so a new hazard need not be listed anywhere.
+"""
 
 import pkgutil
 from collections.abc import Iterable
@@ -25,19 +28,21 @@ OPERATIONS: dict[str, Operation] = {
     operation.kind: operation
     for operation in chain(calls.OPERATIONS, *(hazard.operations for hazard in HAZARDS.values()))
 }
+# These hazards work by changing a field of a call, such as its pause point or its thread.
 CALL_CHANGERS = [hazard for hazard in HAZARDS.values() if hazard.plain]
 
-# Most hazards show in the action alone, and actions repeat, so that answer is kept.
+# Whether a step used one of these hazards depends on what happened in the step, and not only on its action.
 _BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is not Hazard.is_used]
 
 
 @lru_cache(maxsize=4096)
-def _shown_by(action: Action) -> frozenset[str]:
+def _hazards_in(action: Action) -> frozenset[str]:
+    """Returns the hazards that can be told from the action alone. Actions repeat often, so the answer is cached."""
     return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
 
 
 def _is_uneventful(state: State, event: Event) -> bool:
-    """A plain call that began and ended, with nothing else going on. Most steps are."""
+    """Returns whether the step was a single call with no fault and nothing else going on, as most steps are."""
     call = state.started
     if not call or call.kind == "beat" or call.is_nested or state.expired_now or state.calls or state.cannot_lock:
         return False
@@ -45,11 +50,13 @@ def _is_uneventful(state: State, event: Event) -> bool:
 
 
 class _HazardSemantics:
+    """Implements the oracle's `Semantics` by asking the hazards what each action means."""
+
     def mark(self, state: State, action: Action) -> None:
         OPERATIONS[action.kind].mark(state, action)
 
     def used_in(self, state: State, event: Event) -> frozenset[str]:
-        shown = _shown_by(event.action)
+        shown = _hazards_in(event.action)
         if _is_uneventful(state, event):
             return shown
         return shown | {hazard.name for hazard in _BY_OUTCOME if hazard.is_used(state, event)}
@@ -59,19 +66,19 @@ SEMANTICS: Semantics = _HazardSemantics()
 
 
 def endings(state: State) -> list[Action]:
-    """The actions that end what hazards have left in force."""
+    """Returns the actions that end every pause, stall and outage that is still in force."""
     return [action for hazard in HAZARDS.values() for action in hazard.endings(state)]
 
 
 def label_of(action: Action, traits: Traits) -> str:
-    """What a timeline calls this step."""
+    """Returns the text that a timeline shows for this action."""
     if traits.operations and action.kind in ("acquire", "probe", "work"):
         return traits.operations[action.operation] if traits.is_race else OPERATIONS["work"].label(action)
     return OPERATIONS[action.kind].label(action)
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:
-    """From a list, or from text such as `crash,pause` or `none`."""
+    """Parses hazard names from a list, or from text such as `crash,pause` or `none`. Raises for an unknown name."""
     parts = [part.strip() for name in ([names] if isinstance(names, str) else names) for part in str(name).split(",")]
     for part in parts:
         if part and part != "none" and part not in HAZARDS:

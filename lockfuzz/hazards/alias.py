@@ -1,4 +1,4 @@
-"""The resource is asked for by another name."""
+"""The `alias` hazard: a worker asks for the resource by a different path that leads to the same file."""
 
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ ALIASES = ("symlink", "relative", "dotdot", "parent")
 
 class Alias(Hazard):
     name = "alias"
-    summary = "the resource is named by a symlink, a relative path, .. or a symlinked parent"
+    summary = "a worker names the resource by a symlink, a relative path, a path with '..' or a symlinked folder"
     lingers = False
     plain: ClassVar[Change] = {"alias": ""}
 

@@ -1,4 +1,4 @@
-"""The actions that are always on: calling the lock, waiting for it, and leaving without it."""
+"""Defines the ordinary actions, which need no hazard: calling the lock, waiting for it, and exiting normally."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -12,28 +12,39 @@ from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import LOST, Hold, State
 from lockfuzz.world.world import World
 
-# Between tries after a fault. Many locks give a half-written marker a moment before they clear it.
+# After a fault, this many extra seconds pass before each try to acquire. Many locks wait a moment before they clear
+# away a half-written lock file.
 GRACE = 2.5
-_LONGEST_SLEEP = 86400  # a call that sleeps longer between looks is not waited for
-_SLEEPS_IN_A_WAIT = 3  # a waiting call gets at least so many looks
-_POLLS_BEFORE_SKIPPING = 10  # each costs real time, so after these a waiter oversleeps
-MOST_WORKS = 2  # in one hold: enough to show what the first leaves to the second
-MOST_POLLS = 700  # a timeout may be a count of tries, which skipping ahead would never reach
-_call = lru_cache(maxsize=4096)(Action)  # the same few come up at every step
+# A wait lasts longer if the waiting call sleeps between polls, but each sleep counts as at most this many seconds.
+_LONGEST_SLEEP = 86400
+_SLEEPS_IN_A_WAIT = 3  # A wait is long enough for the waiting call to poll at least this many times.
+# A waiting call with no timeout polls on time this many times. Each poll costs real time, so after that the call is
+# woken later and later.
+_POLLS_BEFORE_SKIPPING = 10
+# A holder calls `work` at most this many times in one hold. Two calls are enough to show what the first leaves behind
+# for the second.
+MOST_WORKS = 2
+# A waiting call that has a timeout polls on time up to this many times. The timeout may really be a count of tries,
+# which would never be reached if polls were skipped.
+MOST_POLLS = 700
+# This is a cached constructor of `Action`, since the same few actions come up at every step.
+_call = lru_cache(maxsize=4096)(Action)
 
 
 def _on_resource(verb: str, action: Action) -> str:
+    """Returns a timeline label: the verb, then "shared" for a reader, then the resource unless it is the default."""
     resource = "" if action.resource == RESOURCES[0] else action.resource
     return joined(" ", (verb, "shared" if action.shared else "", resource))
 
 
 def as_holder(kind: str, hold: Hold) -> Action:
+    """Returns a call of this kind by the worker, thread and lock object that own the hold."""
     by = hold.by
     return _call(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
 
 
 class Acquire(Operation):
-    """In a race, or where `work` locks for itself, to contend is to run an operation."""
+    """Tries to take the lock. In a race, or if the target's `work` locks for itself, it runs an operation instead."""
 
     kind = "acquire"
     reach = Reach.WORKER
@@ -55,10 +66,11 @@ class Acquire(Operation):
         if traits.is_a_driver and (action.resource != RESOURCES[0] or (life and action.alias and not holds_or_calls)):
             return False  # A driver keeps the path that it was started with.
         if action.thread and state.is_calling(action.worker) and not (life and life.has_second_thread):
-            return False  # only an idle first thread can start the second
+            return False  # The worker's second thread does not exist yet, and only an idle first thread can start it.
         if not holds_or_calls:
             return True
-        # A lock object has one path, and keeps it while any thread is using the object.
+        # A lock object keeps its path while any thread is using the object, so this acquire must spell the path the
+        # same way. A relative path is the same only if the worker has not changed directory in between.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
         return all(
             other.alias == action.alias and (other.alias != "relative" or bool(life and life.moved) == moved)
@@ -67,7 +79,8 @@ class Acquire(Operation):
         )
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if action.worker in state.living and (action.container or action.beside):  # it has already started
+        if action.worker in state.living and (action.container or action.beside):
+            # These two fields say how to start a worker, and this worker has already started.
             action = replace(action, container="", beside=False)
         world.call("acquire", action)
         return replace(action, kind="work") if state.traits.operations and action.kind == "acquire" else action
@@ -78,7 +91,11 @@ class Acquire(Operation):
 
 
 class Probe(Acquire):
-    """An acquire that ought to win. After a fault it first lets time pass, which is no hazard while nobody holds."""
+    """Makes an acquire that ought to succeed, in order to check that the lock can still be taken.
+
+    After a fault or a pause, and always in a race, a probe first lets enough time pass for any lease to run out. It
+    does so only while nobody holds, so the delay does not count as a use of the `clock` hazard.
+    """
 
     kind = "probe"
 
@@ -95,7 +112,7 @@ class Probe(Acquire):
 
 
 class Wait(Operation):
-    """Lets a waiting call run into its own timeout, if it has one."""
+    """Lets time pass for a waiting call, long enough for the call to reach its own timeout if it has one."""
 
     kind = "wait"
     reach = Reach.TIME
@@ -123,6 +140,7 @@ class Release(Operation):
     reach = Reach.WORKER
 
     def _hold(self, state: State, action: Action) -> Hold | None:
+        """Returns the hold that the action refers to: the caller's own, or else one that it inherited in a fork."""
         if hold := state.hold_of(action):
             return hold
         life = state.living.get(action.worker)
@@ -146,6 +164,8 @@ class Release(Operation):
 
 
 class Check(Release):
+    """Calls the lock's `held()`, which says whether the holder believes that it still has the lock."""
+
     kind = "check"
     hows = ("",)
 
@@ -157,6 +177,8 @@ class Check(Release):
 
 
 class Work(Release):
+    """Calls the target's `work` as a holder. If the target has operations, it runs one just as `Acquire` does."""
+
     kind = "work"
     hows = ("",)
 
@@ -176,7 +198,7 @@ class Work(Release):
 
 
 class Look(Operation):
-    """The `observe` of a race runs, alone."""
+    """Runs the `observe` function or command of a race, while no operation is under way."""
 
     kind = LOOK
     needs_worker = False
@@ -186,7 +208,8 @@ class Look(Operation):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         result, _, files = world.look()
-        # No program can keep its data right while something outside overwrites it.
+        # No program can keep its data right while something outside overwrites it, so the result is recorded only if
+        # `observe` used no file that a hazard has tampered with.
         if state.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
             world.observed = (result, *(world.look(without=each)[0] for each in temporaries))
@@ -197,7 +220,10 @@ class Look(Operation):
 
 
 class Observe(Operation):
-    """Takes note of what a user's own rule has set off. Run again without that rule, it does nothing."""
+    """Records, as a step, whatever a user's own state machine rule has caused.
+
+    When the schedule is replayed without that rule, this action does nothing.
+    """
 
     kind = "observe"
     needs_worker = False
@@ -225,7 +251,7 @@ OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Look(), Ob
 
 
 def next_calls(state: State, worker: str, resource: str) -> list[Action]:
-    """The calls that a well-behaved worker could make now, on any of its threads and lock objects."""
+    """Returns the calls that a well-behaved worker could make next, on any of its threads and lock objects."""
     life = state.living.get(worker)
     calls = _calls_as_a_holder(state, worker) if state.is_holding(worker) else []
     if (worker, 0) not in state.calls:

@@ -1,4 +1,4 @@
-"""Time passes, whoever holds and whatever is paused."""
+"""The `clock` hazard: time jumps forward, even while a worker holds the lock or a call is paused."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,18 +10,22 @@ from lockfuzz.hazards.base import Hazard, Operation, Reach, View
 from lockfuzz.oracle.state import State, sure_seconds
 from lockfuzz.world.world import World
 
-# Just past the thresholds that people choose: a moment, a minute, an hour, a day.
+# These jumps, in seconds, go just past the timeouts that people tend to choose: 5 s, a minute, an hour and a day.
 JUMPS = (6.0, 70.0, 4000.0, 100000.0)
-LONGEST_JUMP = 10**8
-# Two that each leave a lease running and together end it, and two that end it, with some seconds to spare.
-_WITHIN_A_LEASE, _PAST_A_LEASE, _SPARE_SECONDS = (0.4, 0.7), (1, 3), 2
-_ALMOST = 0.995  # A lease is tried after this share of the time for which it must hold.
+LONGEST_JUMP = 10**8  # A schedule from a file may jump by at most this many seconds.
+# These jumps are fractions of a lease. Each alone leaves the lease running, and the two together end it.
+_WITHIN_A_LEASE = (0.4, 0.7)
+_PAST_A_LEASE = (1, 3)  # These jumps are multiples of a lease, so each of them ends it.
+_SPARE_SECONDS = 2  # A jump that is meant to end a lease goes this many seconds further.
+# One jump covers this fraction of the time for which a lease must hold, so that a rival can try the lock just before
+# the lease may end.
+_ALMOST = 0.995
 
 CLOCK = "clock"
 
 
 def long_jump(traits: Traits) -> Action:
-    """A jump that just ends the lease, or that passes a minute if the lock has none."""
+    """Returns a jump to just past the end of the lock's lease, or to just past a minute if it has no lease."""
     lease = traits.lease_seconds
     return Action("clock", seconds=round(lease + _SPARE_SECONDS, 3) if lease else JUMPS[1])
 
@@ -43,7 +47,10 @@ class Jump(Operation):
 
 
 class Beat(Operation):
-    """Time passes until a holder's background thread has had a turn. That turn is paused and failed as a call is."""
+    """Lets time pass until a holder's background thread, such as a heartbeat, has woken and acted once.
+
+    What the thread then does can be paused or given a fault, just like a call.
+    """
 
     kind = "beat"
     reach = Reach.TIME
@@ -62,7 +69,7 @@ class Beat(Operation):
 
 class ClockJump(Hazard):
     name = CLOCK
-    summary = "time passes"
+    summary = "time jumps forward, even while the lock is held, so that leases and timeouts run out"
     lingers = False
     operations = (Jump(), Beat())
     drawn = ("seconds",)
@@ -72,7 +79,7 @@ class ClockJump(Hazard):
         return traits.medium.clock
 
     def is_out_of_reach(self, traits: Traits) -> bool:
-        return True  # time passes for a server too
+        return True  # Time passes for a server too, even if lockfuzz cannot move that server's clock.
 
     def is_promised(self, traits: Traits) -> bool:
         return traits.lease_is_declared
@@ -86,17 +93,18 @@ class ClockJump(Hazard):
         if lease := view.state.traits.lease_seconds:
             jumps = [_ALMOST * sure_seconds(lease), *(share * lease for share in _WITHIN_A_LEASE)]
             jumps += [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
-        holders = [hold.by.worker for hold in view.state.holds if view.state.traits.has_background]
-        beats = [Action("beat", name, thread=BACKGROUND) for name in holders]
+        beats = []
+        if view.state.traits.has_background:
+            beats = [Action("beat", hold.by.worker, thread=BACKGROUND) for hold in view.state.holds]
         actions = [long_jump(view.state.traits), *(Action("clock", seconds=round(seconds, 3)) for seconds in jumps)]
         return [*dict.fromkeys(actions), *beats] if view.state.living else []
 
     def is_used(self, state: State, event: Event) -> bool:
-        """Also when a lease ran out while another call was waiting."""
+        """Returns whether the step let time pass on purpose, or a lease ran out in it, as can happen during a wait."""
         return event.action.kind in ("clock", "beat") or state.expired_now
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
-        """Two jumps as one."""
+        """Yields the schedule with the previous jump merged into the jump at `position`."""
         action = schedule[position]
         earlier = [n for n, each in enumerate(schedule[:position]) if each.kind == "clock"]
         if action.kind == "clock" and earlier:

@@ -1,4 +1,7 @@
-"""One worker's wall clock is wrong. Monotonic clocks, file times and a server's clock stay right."""
+"""The `clock-skew` hazard: one worker's wall clock is wrong.
+
+Monotonic clocks, file times and a server's clock stay right.
+"""
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import WALL_CLOCK, Traits
@@ -8,12 +11,15 @@ from lockfuzz.oracle.state import State
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.world import World
 
-_SPARE_SECONDS = 2
-_NEWCOMERS = 1  # workers that have not started are all alike
+_SPARE_SECONDS = 2  # A skew that is meant to exceed a lease does so by this many seconds.
+_NEWCOMERS = 1  # Skews are offered for only this many of the workers that have not started, since they are all alike.
 
 
 class Skew(Operation):
-    """Before a worker's first call its clock is off from the start, and later it steps."""
+    """Sets one worker's wall clock ahead or back.
+
+    If the worker has not started yet, its clock is wrong from the start. Otherwise the worker sees its clock jump.
+    """
 
     kind = "skew"
     hows = ("ahead", "behind")
@@ -33,7 +39,7 @@ class Skew(Operation):
 
 class ClockSkew(Hazard):
     name = "clock-skew"
-    summary = "one worker's wall clock is ahead or behind, or steps"
+    summary = "one worker's wall clock is wrong from the start, or is suddenly set ahead or back"
     operations = (Skew(),)
     drawn = ("worker", "how", "seconds")
     needs_tracer = True

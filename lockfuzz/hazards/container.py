@@ -1,6 +1,7 @@
-"""A worker shares the folder with the others, but has a PID namespace of its own, and perhaps its own host name.
+"""The `container` hazard: a worker shares the folder with the others, but runs as if in a container.
 
-Real namespaces need privileges on many machines, so the tracer gives the answers that the kernel would.
+The worker has its own PID namespace, and perhaps its own host name. Real namespaces need privileges on many machines,
+so the tracer simulates them by giving the answers that the kernel would give.
 """
 
 from typing import ClassVar
@@ -14,19 +15,23 @@ from lockfuzz.world.containers import KINDS
 
 class InAContainer(BirthHazard):
     name = "container"
-    summary = "a worker has its own PID namespace, perhaps its own host name, and perhaps the PID of the one before"
+    summary = "a worker runs in a container, with its own PID namespace and perhaps a new host name or a reused PID"
     plain: ClassVar[Change] = {"container": ""}
     needs_tracer = True
 
     def can_matter(self, traits: Traits) -> bool:
-        """A Python lock may ask who it is in its import, which shows only in a container."""
+        """Returns whether the lock may depend on PIDs or on the host name.
+
+        A Python lock always may. It can read its PID or host name while it is imported, and lockfuzz sees that only
+        once a worker has run in a container.
+        """
         return traits.is_in_python or not traits.uses.isdisjoint((IDENTITY, PROBES))
 
     def validate(self, action: Action) -> None:
         check_among("container", action.container, ("", *KINDS))
 
     def ways(self, traits: Traits) -> list[Change]:
-        # A command's own processes have their real PIDs.
+        # The processes of a command see their real PIDs, so they cannot be given the PID of an earlier worker.
         return [{"container": name} for name, kind in KINDS.items() if not (traits.is_command and kind.reuses_a_pid)]
 
 

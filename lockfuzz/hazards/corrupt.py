@@ -1,4 +1,4 @@
-"""Something outside the lock overwrites one of its files."""
+"""The `corrupt` hazard: something outside the lock overwrites one of the lock's files, which keeps its inode."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from lockfuzz.world.world import World
 
 
 def _wrong_types(content: bytes) -> bytes:
+    """Returns a JSON object with the same keys as `content` (or else the key "pid"), and values of a wrong type."""
     try:
         fields = json.loads(content)
     except (ValueError, RecursionError):
@@ -20,6 +21,7 @@ def _wrong_types(content: bytes) -> bytes:
     return json.dumps({name: [None] for name in (fields if isinstance(fields, dict) else ["pid"])}).encode()
 
 
+# Each of these functions takes a file's content and returns a corrupted replacement.
 _CONTENTS: dict[str, Callable[[bytes], bytes]] = {
     "empty": lambda content: b"",
     "cut-off": lambda content: content[: len(content) // 2],
@@ -30,7 +32,7 @@ _CONTENTS: dict[str, Callable[[bytes], bytes]] = {
     "json-wrong-types": _wrong_types,
     "deep-nesting": lambda content: b"[" * 50000,
 }
-# No process has the PID 2**22 + 1, which is past the kernel's largest.
+# These odd PIDs replace the workers' PIDs in a file. No process can have 2**22 + 1, which is above the kernel's limit.
 _PIDS = {"pid-zero": 0, "pid-negative": -1, "pid-init": 1, "pid-unused": 2**22 + 1, "pid-huge": 10**20}
 
 
@@ -40,7 +42,8 @@ class Overwrite(Tamper):
 
     def tamper(self, world: World, how: str, path: str, status: os.stat_result) -> bool:
         names_here = sum(other.st_ino == status.st_ino for _, other in world.sandbox.files())
-        if not stat.S_ISREG(status.st_mode) or status.st_nlink > names_here:  # a hard link leads outside
+        # A file that has a hard link outside the sandbox is left alone, since a write would change it there too.
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink > names_here:
             return False
         content = read_start(path)
         if how in _CONTENTS:
@@ -62,7 +65,7 @@ class Overwrite(Tamper):
 
 class Corrupt(FileHazard):
     name = "corrupt"
-    summary = "a file of the lock is overwritten in place, inode kept"
+    summary = "something outside the lock empties one of its files, or overwrites it with garbage or a wrong PID"
     operations = (Overwrite(),)
 
     def actions(self, view: View) -> list[Action]:

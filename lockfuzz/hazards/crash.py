@@ -1,4 +1,4 @@
-"""A worker dies."""
+"""The `crash` hazard: a worker is killed by a signal, or exits without releasing the lock."""
 
 from collections.abc import Iterator, Sequence
 
@@ -27,7 +27,7 @@ class Die(Operation):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.excuse_calls(action.worker)  # a signal handler may raise in them
+        state.excuse_calls(action.worker)  # A signal handler may raise an exception in the worker's calls.
 
     def label(self, action: Action) -> str:
         return "exit without releasing" if action.how == "exit" else action.how
@@ -35,7 +35,7 @@ class Die(Operation):
 
 class Crash(Hazard):
     name = "crash"
-    summary = "SIGKILL, SIGTERM, or exit without releasing; with pause, in the middle of a call"
+    summary = "a worker exits without releasing, or is killed by SIGKILL or SIGTERM, even during a paused call"
     lingers = False
     operations = (Die(),)
     drawn = ("worker", "how")
@@ -49,16 +49,18 @@ class Crash(Hazard):
         if not active:
             return []
         every_way = [Action("crash", name, how=how) for name in active for how in Die.hows]
-        # Only a signal handler can make the death of a bystander matter.
+        # The death of a worker that neither holds nor calls can matter only if a signal handler runs, so such a worker
+        # gets only SIGTERM.
         bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in active]
         return every_way + bystanders
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)
-        yield tuple(step for action in schedule for step in _orderly(action))
+        yield tuple(step for action in schedule for step in _as_a_clean_exit(action))
 
 
-def _orderly(action: Action) -> Schedule:
+def _as_a_clean_exit(action: Action) -> Schedule:
+    """Returns a release and a normal exit to replace a crash. Any other action is kept as it is."""
     return (Action("release", action.worker), Action("exit", action.worker)) if action.kind == "crash" else (action,)
 
 

@@ -1,4 +1,4 @@
-"""A session with a service ends or stalls: between calls, or at a request inside one."""
+"""The `disconnect` hazard: a worker's session with a server ends or stalls, between calls or during a request."""
 
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, OUTAGE, Action
 from lockfuzz.data.target import Traits
@@ -20,6 +20,8 @@ _LABELS = {
 
 
 class Disrupt(Operation):
+    """Ends, stalls or restores one worker's connections, or restarts the server."""
+
     kind = "disconnect"
     hows = tuple(_LABELS)
     needs_worker = False
@@ -63,7 +65,7 @@ class Disrupt(Operation):
 
 class Disconnect(FaultHazard):
     name = "disconnect"
-    summary = "a session with a server ends or stalls, a request or its reply is lost, or requests keep failing"
+    summary = "a worker's connection to the server ends, stalls, loses a request or a reply, or keeps failing"
     operations = (Disrupt(),)
     errors = frozenset((LOST_REQUEST, LOST_REPLY))
     drawn = ("worker", "how")
@@ -76,7 +78,8 @@ class Disconnect(FaultHazard):
         actions = [
             Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.session_faults
         ]
-        # A restart may take as long as ten schedules, so it comes only while there is a holder to lose.
+        # A restart can take as long as ten schedules, so it is offered only when there is exactly one holder to lose
+        # the lock, and no fault or pause has happened yet.
         if len(state.holds) == 1 and not state.unclean:
             actions.append(Action("disconnect", how="restart"))
         return actions + self.endings(state)

@@ -1,4 +1,8 @@
-"""A system call fails inside a call, a worker's writes fail for a while, or a file system has no locks at all."""
+"""The `errno` hazard: system calls fail with the errors that a local disk or a lack of resources can cause.
+
+One system call within a call may fail, all of a worker's writes may fail for a while, or the file system may not
+support locks at all.
+"""
 
 from lockfuzz.data.errors import check_among
 from lockfuzz.data.history import OUTAGE, Action, Syscall
@@ -10,7 +14,10 @@ from lockfuzz.world.world import World
 
 
 class NoLocks(Operation):
-    """A file system does not lose its locks in mid-life, so this comes before anything else."""
+    """Makes the file system refuse kernel locks for the whole schedule.
+
+    A real file system does not lose its support for locks while in use, so this must come before any worker starts.
+    """
 
     kind = "no-locks"
     hows = ("ENOSYS", "ENOLCK")
@@ -20,7 +27,8 @@ class NoLocks(Operation):
         return not (state.living or state.dead or state.cannot_lock or state.mount)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        # A file system without flock may still have record locks. One whose lock service is down has neither.
+        # A file system without flock (ENOSYS) may still have record locks. If its lock service is down (ENOLCK), it has
+        # neither.
         calls = ("flock",) if action.how == "ENOSYS" else ("flock", "fcntl")
         world.recorder.always_failing = dict.fromkeys(calls, action.how)
         return action
@@ -33,7 +41,7 @@ class NoLocks(Operation):
 
 
 class Outage(Operation):
-    """For one worker the file system turns read-only, as a mount does after an error, and later recovers."""
+    """Begins or ends a period in which the file system is read-only for one worker, as a mount is after an error."""
 
     kind = OUTAGE
     hows = ("begins", "ends")
@@ -81,7 +89,8 @@ class Errno(FaultHazard):
             return []
         return [Action(OUTAGE, name, how="ends") for name in sorted(state.in_an_outage)]
 
-    def is_behind(self, injected: Syscall) -> bool:
+    def is_cause_of(self, injected: Syscall) -> bool:
+        # An ordinary errno leaves `fault` empty. A `connect` that fails in an outage is caused by `disconnect` instead.
         return not injected.fault or (injected.fault == OUTAGE and injected.name != "connect")
 
 

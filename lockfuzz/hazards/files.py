@@ -1,4 +1,4 @@
-"""What the hazards that act on a lock's files share."""
+"""Holds the code that is shared by the hazards that tamper with a lock's files."""
 
 import os
 from dataclasses import replace
@@ -11,14 +11,18 @@ from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 _LARGEST_READ = 65536
-# Of a lock's files, only the first so many are tampered with. More would crowd out the other hazards.
+# At most this many of a lock's files are tampered with. More would crowd out the other hazards.
 MOST_FILES = 8
-# Two random names of eight characters, as tempfile makes them, differ in at least five places nearly always.
+# Two random names of eight characters, as tempfile makes them, nearly always differ in five to eight positions.
 _RANDOM_DIFFERENCES = range(5, 9)
 
 
 def find_file(world: World, name: str) -> tuple[str, os.stat_result] | None:
-    """By its short name. Failing that, a file whose name differs as two random names would."""
+    """Returns the path and status of the sandbox's file with this short name, or None if there is none.
+
+    A random name changes from run to run. So if no name matches exactly, a file is accepted whose name differs from
+    `name` only as much as two random names would.
+    """
     files = sorted(world.sandbox.files(), key=lambda file: world.recorder.label(file[1].st_ino))
     named = [(world.sandbox.name_of(path), (path, status)) for path, status in files]
     same = (file for other, file in named if other == name)
@@ -36,6 +40,8 @@ def read_start(path: str) -> bytes:
 
 
 class Tamper(Operation):
+    """Is the base class of actions that change one of the lock's files from outside."""
+
     needs_worker = False
     reach = Reach.FILE
 
@@ -51,6 +57,7 @@ class Tamper(Operation):
         return replace(action, file=world.sandbox.name_of(found[0]))
 
     def tamper(self, world: World, how: str, path: str, status: os.stat_result) -> bool:
+        """Changes the file at `path`. Returns False if this kind of change cannot be made to that file."""
         raise NotImplementedError
 
     def mark(self, state: State, action: Action) -> None:

@@ -1,4 +1,4 @@
-"""A holder forks."""
+"""The `fork` hazard: a holder forks, and the child inherits its lock objects and file descriptors."""
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import InProcessHazard, Operation, Reach, View
@@ -7,9 +7,10 @@ from lockfuzz.world.world import World
 
 
 class ForkChild(Operation):
-    """The child is a worker like any other. What it inherits does not make it a holder.
+    """Forks a worker. The child becomes a worker like any other, but inheriting a lock does not make it a holder.
 
-    The parent's other thread may be paused in a release. If the fork waits for that, the release goes on.
+    The parent must be idle, except that its second thread may be paused in a release. If the fork has to wait for that
+    release, the release is resumed.
     """
 
     kind = "fork"
@@ -39,7 +40,7 @@ class ForkChild(Operation):
 
 class Fork(InProcessHazard):
     name = "fork"
-    summary = "a holder forks; the child idles, exits, releases or outlives it"
+    summary = "a holder forks a child, which then idles, exits, releases the lock or outlives its parent"
     operations = (ForkChild(),)
     drawn = ("worker",)
 

@@ -1,25 +1,28 @@
-"""A call is cut short, and its process lives on: by Ctrl-C, or if it is async, by being cancelled."""
+"""The `interrupt` hazard: a call gets Ctrl-C, or is cancelled if it is async, and its process lives on."""
 
 from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, Action, Change, Fault, Point
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, View
 
-_MOST_AWAITS = 40  # of one call. Past these it is most likely polling
+# A call is cancelled at no more than this many of its first awaits. A call that awaits more often is most likely
+# polling.
+_MOST_AWAITS = 40
 
 
 class Interrupt(FaultHazard):
     name = "interrupt"
-    summary = "a call gets Ctrl-C in the place of a system call, or is cancelled there or at an await if it is async"
+    summary = "a call is interrupted by Ctrl-C, or cancelled if it is async, while its process lives on"
     lingers = False
     errors = frozenset((CTRL_C, CANCEL))
     needs_tracer = True
 
     def fits(self, traits: Traits) -> bool:
-        # Ctrl-C ends a program that holds until it exits, and that is a crash.
+        # Ctrl-C would end a program that holds the lock until it exits, and the `crash` hazard covers that.
         return traits.is_in_python and not traits.held_until_exit
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        # Only the first thread gets a signal, and it must be ready for that when its call begins.
+        # Only a worker's main thread receives signals. It must be told to expect Ctrl-C when its call begins, so an
+        # interrupt cannot be added to a resume.
         if call.thread or call.kind not in ("acquire", "release", "work"):
             return []
         traits = view.state.traits

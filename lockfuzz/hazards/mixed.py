@@ -1,4 +1,4 @@
-"""Some workers run a second lock on the same resource, as old processes do during an upgrade."""
+"""The `mixed` hazard: some workers run a second lock on the same resource, as old processes do during an upgrade."""
 
 from typing import ClassVar
 
@@ -9,7 +9,7 @@ from lockfuzz.hazards.base import BirthHazard
 
 class Mixed(BirthHazard):
     name = "mixed"
-    summary = "some workers run the lock that --beside names"
+    summary = "some workers run a second lock (given by --beside) on the same resource, as during an upgrade"
     plain: ClassVar[Change] = {"beside": False}
     is_always_on = True
 

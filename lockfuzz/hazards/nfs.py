@@ -1,4 +1,7 @@
-"""The folder is an NFS mount, and each worker is a machine of its own. `world/storage/nfs` has the model."""
+"""The `nfs` hazard: the folder is an NFS mount, and each worker runs on a separate machine.
+
+The model of NFS itself is in `world/storage/nfs`.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -15,7 +18,10 @@ NFS = "nfs"
 
 
 class MountTheFolder(Operation):
-    """A folder does not become a mount in mid-life, so this comes before anything else."""
+    """Puts the sandbox on NFS, with `how` as the version.
+
+    A real folder does not turn into a mount while in use, so this must be the first action of a schedule.
+    """
 
     kind = "mount"
     hows: ClassVar[tuple[str, ...]] = ("4", "3")
@@ -49,7 +55,7 @@ class MountTheFolder(Operation):
 
 class Nfs(Hazard):
     name = NFS
-    summary = "each worker is a machine with a default NFS mount of the folder, of version 3 or 4"
+    summary = "each worker runs on its own machine, sharing the folder over NFS 3 or 4 with default mount options"
     operations = (MountTheFolder(),)
     drawn = ("how",)
     needs_tracer = True
@@ -63,7 +69,10 @@ class Nfs(Hazard):
 
 
 class NfsFault(Hazard):
-    """One that a default mount meets only rarely, or not at all. To promise nfs is not to promise it."""
+    """Is the base class of NFS faults that a default mount meets rarely or never.
+
+    A lock that promises `nfs` does not thereby promise these hazards.
+    """
 
     needs_tracer = True
     goes_with = (NFS,)

@@ -1,4 +1,4 @@
-"""The folder is on NFS 3 with the mount option nolock, which keeps every kernel lock on its own machine."""
+"""The `nfs-nolock` hazard: the folder is on NFS 3 with the option nolock, so kernel locks are local to each machine."""
 
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +25,7 @@ class MountWithoutLocks(MountTheFolder):
 
 class NoLock(NfsFault):
     name = "nfs-nolock"
-    summary = "with nfs: the mount has the option nolock, so every kernel lock succeeds on each machine"
+    summary = "the NFS mount has the option nolock, so a kernel lock does not keep out other machines"
     operations = (MountWithoutLocks(),)
     drawn = ()
 

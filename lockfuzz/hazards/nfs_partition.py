@@ -1,4 +1,7 @@
-"""A machine cannot reach its NFS 4 server for longer than its lease, so the server may give its locks to a rival."""
+"""The `nfs-partition` hazard: a machine cannot reach its NFS 4 server for longer than the server's lease.
+
+The server may then give that machine's kernel locks to a rival.
+"""
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import Operation, View
@@ -6,11 +9,14 @@ from lockfuzz.hazards.nfs import NfsFault
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-_SECONDS = 100  # A Linux server's lease lasts 90.
+_SECONDS = 100  # A partition lasts this many seconds, which is longer than the 90 s lease of a Linux server.
 
 
 class Partition(Operation):
-    """The machine is back when it next makes a call. A lock that nobody has asked for by then is still its own."""
+    """Cuts a worker's machine off from the NFS server for longer than the server's lease.
+
+    The machine reconnects when it next makes a call. It keeps any lock that no rival has asked for by then.
+    """
 
     kind = "partition"
 
@@ -32,7 +38,7 @@ class Partition(Operation):
 
 class Partitioned(NfsFault):
     name = "nfs-partition"
-    summary = "with nfs: a machine is cut off for longer than its lease, and loses its kernel locks unawares"
+    summary = "a machine is cut off from its NFS server for long enough to lose its kernel locks without being told"
     operations = (Partition(),)
     drawn = ("worker",)
 

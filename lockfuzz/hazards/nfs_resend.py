@@ -1,4 +1,8 @@
-"""The NFS server runs a request, restarts before it has answered, and runs it again when the client sends it anew."""
+"""The `nfs-resend` hazard: the NFS server runs one request twice.
+
+The server runs the request, restarts before it has answered, and runs the request again when the client resends it. The
+second run fails because the first succeeded, as when a `mkdir` finds its own folder.
+"""
 
 from lockfuzz.data.history import SENT_TWICE
 from lockfuzz.hazards.base import FaultHazard
@@ -7,7 +11,7 @@ from lockfuzz.hazards.nfs import NFS, NfsFault
 
 class SentTwice(NfsFault, FaultHazard):
     name = "nfs-resend"
-    summary = "with nfs: a request that makes or removes a name is run twice, and fails for its own success"
+    summary = "the NFS server runs a request twice, so that a mkdir, link, unlink or rename works but reports an error"
     errors = frozenset([SENT_TWICE])
     comes_after = NFS
 

@@ -1,4 +1,4 @@
-"""A call stops at one of its system calls, while others go on."""
+"""The `pause` hazard: a call is paused just before one of its system calls, while the other workers keep running."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from lockfuzz.hazards.base import Hazard, Operation, Reach, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-# The one hazard that the searches know by name, since to interleave calls is what they are for.
+# The searches refer to this hazard by name, because interleaving calls is their main job.
 PAUSE = "pause"
 
 
@@ -28,12 +28,13 @@ class Resume(Operation):
 
 
 def resumes(state: State) -> list[Action]:
+    """Returns a resume action for each paused call."""
     return [Action("resume", name, thread=thread) for (name, thread), call in state.calls.items() if call.paused_at]
 
 
 class Pause(Hazard):
     name = PAUSE
-    summary = "a call stops before a system call while others go on"
+    summary = "a call is paused just before one of its system calls, while the other workers keep running"
     lingers = False
     operations = (Resume(),)
     plain: ClassVar[Change] = {"pause": None}
@@ -59,19 +60,22 @@ class Pause(Hazard):
         return call.pause is not None and call.pause.syscall != LINE
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
+        """Yields a variant of the schedule that has one pause fewer, if the action at `position` has a pause point."""
         action = schedule[position]
         if not action.pause:
             return
         if action.kind != "resume":
             yield postponed(schedule, position)
             return
-        # Pause there in the first place.
+        # This resume only runs on to a second pause point. Drop it, and pause at the second point from the start.
         earlier = max(n for n, each in enumerate(schedule[:position]) if each.worker == action.worker and each.pause)
         moved = replace(schedule[earlier], pause=action.pause)
         yield (*schedule[:earlier], moved, *schedule[earlier + 1 : position], *schedule[position + 1 :])
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
+        """Yields the schedule with each paused call run whole: first where it began, and then where it was resumed."""
         undone = tuple(map(self.undone, schedule))
+        # The resumes are kept if any call is still paused, which the `preempt` hazard can cause.
         yield tuple(each for each in undone if each.kind != "resume" or any(other.pause for other in undone))
         late = schedule
         for position in reversed(range(len(schedule))):
@@ -81,7 +85,10 @@ class Pause(Hazard):
 
 
 def postponed(schedule: Schedule, position: int) -> Schedule:
-    """The paused call at this position runs whole, where it was resumed. If it never was, it never starts."""
+    """Returns the schedule with the paused call at `position` moved to where it was resumed, without that pause.
+
+    If the call was never resumed, it is dropped.
+    """
     call, rest = schedule[position], list(schedule[position + 1 :])
     for later, action in enumerate(rest):
         if action.kind == "resume" and (action.worker, action.thread) == (call.worker, call.thread):

@@ -1,4 +1,4 @@
-"""A probe of a PID gets a true but unusual answer."""
+"""The `pid-probe` hazard: a lock that checks whether a PID is alive gets a correct but unusual answer."""
 
 import os
 import sys
@@ -9,8 +9,8 @@ from lockfuzz.hazards.base import Hazard, Operation, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-# Prints the PID of a child that has ended, and never asks how.
-_NEGLECTS_A_CHILD = """
+# This program forks a child that exits at once, prints the child's PID, and never reaps the child.
+_ZOMBIE_PARENT = """
 import os, time
 child = os.fork() or os._exit(0)
 os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
@@ -20,7 +20,11 @@ time.sleep(86400)
 
 
 class OtherUser(Operation):
-    """Signals to it get EPERM, and what /proc keeps private gets EACCES. Its files are still open to all."""
+    """Makes a worker appear to belong to another user.
+
+    Signals to the worker then fail with EPERM, and reads of its private /proc entries fail with EACCES. The files that
+    it has made stay open to everyone.
+    """
 
     kind = "other-user"
 
@@ -39,7 +43,10 @@ class OtherUser(Operation):
 
 
 class Zombie(Operation):
-    """A real zombie answers to the dead worker's PID. That must be before anyone has seen the PID gone."""
+    """Makes a dead worker's PID refer to a real zombie process, as if nobody had reaped the worker.
+
+    This must happen right after the death, before any other worker can have seen that the PID is gone.
+    """
 
     kind = "zombie"
 
@@ -65,18 +72,18 @@ class Zombie(Operation):
 
 def _make_a_zombie(world: World) -> int:
     reading, writing = os.pipe()
-    command, output = [sys.executable, "-I", "-S", "-c", _NEGLECTS_A_CHILD], [(os.POSIX_SPAWN_DUP2, writing, 1)]
+    command, output = [sys.executable, "-I", "-S", "-c", _ZOMBIE_PARENT], [(os.POSIX_SPAWN_DUP2, writing, 1)]
     parent = os.posix_spawn(sys.executable, command, os.environ, file_actions=output, setpgroup=0)
     os.close(writing)
     with open(reading) as said:
         zombie = int(said.readline())
-    world.host.tracer.seize(parent)  # so that it cannot outlive us
+    world.host.tracer.seize(parent)  # The kernel kills a traced process when the supervisor ends.
     return zombie
 
 
 class PidProbe(Hazard):
     name = "pid-probe"
-    summary = "a probe gets EPERM for a live holder of another user, or success for a dead one that nobody has reaped"
+    summary = "checking a holder's PID gives EPERM (it belongs to another user) or finds a zombie (dead, not reaped)"
     operations = (OtherUser(), Zombie())
     drawn = ("worker", "kind")
     needs_tracer = True

@@ -1,4 +1,4 @@
-"""A dead worker's PID is given to another process."""
+"""The `pid-reuse` hazard: a dead worker's PID is given to an unrelated process."""
 
 import os
 
@@ -13,7 +13,10 @@ _SECONDS_UNTIL_REUSE = 2 / procfs.TICKS_IN_A_SECOND
 
 
 class ReusePid(Operation):
-    """Choosing a PID takes privileges, so the tracer has a live process answer to the dead one's instead."""
+    """Makes a dead worker's PID refer to an unrelated live process.
+
+    Choosing a new process's PID needs privileges, so the tracer redirects system calls about the dead PID instead.
+    """
 
     kind = "reuse-pid"
 
@@ -35,17 +38,19 @@ class ReusePid(Operation):
 
 
 def start_a_bystander(world: World) -> int:
-    # Start times count in ticks, and a lock may tell a PID's owners apart by them.
+    """Starts a process that only sleeps, to stand in for the new owner of a PID. Returns its real PID."""
+    # A lock may tell two owners of one PID apart by their start times. Those are counted in clock ticks, so the new
+    # process must start at a later tick.
     world.pacer.pass_time(_SECONDS_UNTIL_REUSE)
     pid = os.posix_spawnp("sleep", ["sleep", "86400"], {}, setpgroup=0)
-    world.host.tracer.seize(pid)  # so that it cannot outlive us
+    world.host.tracer.seize(pid)  # The kernel kills a traced process when the supervisor ends.
     world.workers.note_start(pid)
     return pid
 
 
 class PidReuse(Hazard):
     name = "pid-reuse"
-    summary = "a dead holder's PID belongs to an unrelated live process"
+    summary = "a dead holder's PID is given to an unrelated live process"
     lingers = False
     operations = (ReusePid(),)
     drawn = ("worker",)

@@ -1,6 +1,6 @@
-"""The power fails. Every worker dies, what was not synced may be lost, and the machine starts anew.
+"""The `power-loss` hazard: every worker dies, whatever was not synced may be lost, and the machine restarts.
 
-`world/storage/ext4.py` has the rules for what survives.
+The rules for what survives are in `world/storage/ext4.py`.
 """
 
 from collections.abc import Iterator
@@ -15,11 +15,12 @@ from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 _KEEPS_DATA, _LOSES_DATA = "keeps-data", "loses-data"
-_MOST_UNDONE = 6  # Any number of changes up to this may be undone, and so may all of them.
+# A power cut may undo any number of the latest unsynced creates, deletes and renames up to this limit, or all of them.
+_MOST_UNDONE = 6
 
 
 class CutThePower(Operation):
-    """Its `file`, if it has one, is the only file that loses data."""
+    """Cuts the power and restarts the machine. If the action names a `file`, only that file loses unsynced data."""
 
     kind = POWER_LOSS
     hows = (_LOSES_DATA, _KEEPS_DATA)
@@ -35,7 +36,8 @@ class CutThePower(Operation):
         dead = world.lose_power(action.undone, lambda name: action.how == _LOSES_DATA and action.file in ("", name))
         if dead is None:
             return None
-        # PIDs are given out from the start again, so each that the lock may have written down belongs to a stranger.
+        # After a restart, PIDs are given out from the beginning again. So every PID that the lock may have stored is
+        # made to refer to an unrelated process.
         world.recorder.stand_ins = dict.fromkeys(dead, start_a_bystander(world))
         return replace(action, worker="", undone=min(action.undone, state.uncommitted))
 
@@ -50,7 +52,7 @@ class CutThePower(Operation):
 
 class PowerLoss(Hazard):
     name = POWER_LOSS
-    summary = "every worker dies, ext4 may lose what was not synced, and the machine starts anew"
+    summary = "a power cut kills every worker, may lose whatever was not synced to disk, and restarts the machine"
     operations = (CutThePower(),)
     drawn = ("how", "undone", "file")
     needs_tracer = True
@@ -70,10 +72,12 @@ class PowerLoss(Hazard):
         state = view.state
         depths = dict.fromkeys((*range(min(state.uncommitted, _MOST_UNDONE) + 1), state.uncommitted))
         cuts = [Action(POWER_LOSS, how=how, undone=undone) for undone in depths for how in CutThePower.hows]
-        if not state.unwritten:  # With no change undone either, both ways leave the same.
+        if not state.unwritten:
+            # With no unsynced data and no change undone, keeping data and losing data leave the same files.
             cuts.remove(Action(POWER_LOSS, how=_KEEPS_DATA))
-        one_by_one = state.unwritten if len(state.unwritten) > 1 else ()
-        return cuts + [Action(POWER_LOSS, how=_LOSES_DATA, file=name) for name in one_by_one]
+        if len(state.unwritten) > 1:
+            cuts += [Action(POWER_LOSS, how=_LOSES_DATA, file=name) for name in state.unwritten]
+        return cuts
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
         action = schedule[position]

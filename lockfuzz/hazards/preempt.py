@@ -1,4 +1,4 @@
-"""A call stops between two lines of the lock's own Python code, while the worker's other thread goes on."""
+"""The `preempt` hazard: a call is paused between two lines of Python, while the worker's other thread keeps running."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,16 +10,19 @@ from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import postponed
 from lockfuzz.oracle.state import State
 
-_MOST_LINES = 150  # of one call. Each is a schedule or two of the sweep, if this hazard is promised
+# A call is paused at no more than this many of its first lines. If this hazard is promised, each line adds one or two
+# schedules to the sweep.
+_MOST_LINES = 150
 
 
 def _points(traits: Traits, kind: str) -> list[Point]:
+    """Returns a pause point for each line of Python that a call of this kind was seen to run, up to the limit."""
     return [Point(LINE, nth) for nth in range(1, min(dict(traits.lines).get(kind, 0), _MOST_LINES) + 1)]
 
 
 class Preempt(Hazard):
     name = "preempt"
-    summary = "with thread: a call stops between two lines of Python, while the other thread goes on"
+    summary = "one thread of a worker is paused between two lines of Python, while its other thread keeps running"
     plain: ClassVar[Change] = {"pause": None}
     goes_with = ("thread",)
     needs_tracer = True
@@ -28,9 +31,12 @@ class Preempt(Hazard):
         return traits.is_in_python and not traits.held_until_exit
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        # Only an idle first thread can start the second, so it is the second that stops first.
+        # The call that is paused is always on the second thread, because a paused first thread could not start the
+        # second.
         is_second = call.thread == 1 or (call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1)))
-        return [{"pause": point, "thread": 1} for point in _points(view.state.traits, call.kind) if is_second]
+        if not is_second:
+            return []
+        return [{"pause": point, "thread": 1} for point in _points(view.state.traits, call.kind)]
 
     def changed(self, call: Action) -> bool:
         return call.pause is not None and call.pause.syscall == LINE

@@ -1,4 +1,4 @@
-"""A holder asks for the same resource again."""
+"""The `reenter` hazard: a holder acquires the same resource again."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,12 +9,13 @@ from lockfuzz.hazards.base import Hazard, View, spare_worker
 from lockfuzz.hazards.calls import as_holder
 from lockfuzz.oracle.state import State
 
-_DEEPEST = 3  # enough to tell a count from a flag
+# Holds are nested at most this deep, which is enough to tell a lock that counts them from one that only keeps a flag.
+_DEEPEST = 3
 
 
 class Reenter(Hazard):
     name = "reenter"
-    summary = "a holder acquires again; a lock that is not reentrant may refuse, raise or wait"
+    summary = "a holder acquires the same lock again (a lock that is not reentrant may refuse, raise or wait)"
     lingers = False
     drawn = ("worker",)
 
@@ -31,6 +32,11 @@ class Reenter(Hazard):
         return state.started is not None and state.started.is_nested
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
+        """Yields three variants of the schedule that have no nested acquire.
+
+        The first drops the nested acquires, the second also drops their releases, and the third gives the nested
+        acquires to another worker.
+        """
         steps = list(zip(schedule, used, strict=True))
         yield tuple(action for action, nested in steps if not nested)
         kept, extra = [], []

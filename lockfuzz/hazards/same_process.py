@@ -1,4 +1,4 @@
-"""Other code of the holder's own process gets in the lock's way."""
+"""The `same-process` hazard: other code in the holder's own process interferes with the lock."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -10,7 +10,8 @@ from lockfuzz.hazards.files import find_file
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-_MOST_PEEKED = 4  # of a lock's files. More would crowd out the other actions
+# A holder opens and closes at most this many of the lock's files. More would crowd out the other actions.
+_MOST_PEEKED = 4
 
 
 class _WhileIdle(Operation):
@@ -21,6 +22,8 @@ class _WhileIdle(Operation):
 
 
 class Peek(_WhileIdle):
+    """Makes a worker open and close one of the lock's files, which drops its POSIX record locks on that file."""
+
     kind = "peek"
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
@@ -55,7 +58,7 @@ class ChangeDirectory(_WhileIdle):
 
 class SameProcess(InProcessHazard):
     name = "same-process"
-    summary = "a worker makes a second lock object, opens and closes the lock's file, or changes directory"
+    summary = "a holder's process makes a second lock object, opens and closes the lock's file, or changes directory"
     operations = (Peek(), ChangeDirectory())
     drawn = ("worker", "kind", "file")
     plain: ClassVar[Change] = {"slot": 0}

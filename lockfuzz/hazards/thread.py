@@ -1,4 +1,4 @@
-"""A second thread uses a worker's lock object."""
+"""The `thread` hazard: a second thread of a worker uses the same lock object as the first."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -8,6 +8,7 @@ from lockfuzz.data.history import BACKGROUND, Action, Change
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import InProcessHazard, View
 
+# These pairs of thread number and kind of action are the only valid ones for the lock's own background thread.
 _IN_THE_BACKGROUND = ((BACKGROUND, "beat"), (BACKGROUND, "resume"))
 
 

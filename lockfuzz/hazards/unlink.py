@@ -1,4 +1,4 @@
-"""Something outside the lock deletes or replaces one of its files."""
+"""The `unlink` hazard: something outside the lock deletes or replaces one of the lock's files."""
 
 import os
 import stat
@@ -35,7 +35,7 @@ class Delete(Tamper):
 
 class Unlink(FileHazard):
     name = "unlink"
-    summary = "a file of the lock is deleted, or another is renamed over it"
+    summary = "something outside the lock deletes one of its files, or replaces the file with a copy"
     operations = (Delete(),)
 
     def actions(self, view: View) -> list[Action]:

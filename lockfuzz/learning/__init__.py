@@ -1,1 +1,1 @@
-"""Finds out by experiment how to call a target, and what kind of lock it is."""
+"""Finds out by experiment how to call a target, and which traits it has, before any search begins."""

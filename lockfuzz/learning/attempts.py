@@ -1,4 +1,7 @@
-"""What the first experiment showed of one way to call a target, and what its replies say about how it refuses."""
+"""Records how one way to call a target did in the basic experiment, and works out from replies how a lock refuses.
+
+In the basic experiment, A acquires, B is refused or waits, A releases, and B acquires.
+"""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -8,6 +11,7 @@ from lockfuzz.data.history import Reply
 from lockfuzz.data.target import Recipe, Target
 from lockfuzz.worker.adapter import ExpressionError, class_name
 
+# These exception classes point to a programming error, and are never taken to mean that the lock is busy.
 _MISTAKES = re.compile(r"(Name|Type|Attribute|Key|Index|ZeroDivision|UnboundLocal|Import|Syntax|Decode|NotFound)Error$")
 _SOUNDS_BUSY = re.compile(
     r"(?i)busy|lock|held|use|running|already|time|exit|exist|unavailable|taken|own|another|acquir"
@@ -21,7 +25,11 @@ _ENDINGS = {
 
 
 class Grade(IntEnum):
-    """With no better way to call it, a lock that fails the experiment is searched as it is."""
+    """Says how well a recipe did in the basic experiment, from worst to best.
+
+    If no recipe works, the best one is searched anyway, since the lock itself may be broken. Only FAILS means that the
+    target cannot be called at all.
+    """
 
     FAILS = 0
     NEVER_WINS = 1
@@ -32,46 +40,58 @@ class Grade(IntEnum):
 
 @dataclass(frozen=True)
 class Attempt:
+    """Holds the result of the basic experiment for one recipe."""
+
     recipe: Recipe
     grade: Grade
-    last_call: str = ""  # where the experiment ended, in words
+    last_call: str = ""  # This describes the call at which the experiment ended, such as "A's release".
     last_reply: Reply = field(default_factory=lambda: Reply("", ""))
-    waits: bool = False
-    returns_true: bool = False
+    waits: bool = False  # This is true if the contender waited while A held the lock.
+    returns_true: bool = False  # This is true if A's successful acquire returned True.
     touches_files: bool = False
     sleeps: bool = False
-    seconds: float = 0.0  # The experiment took so long in real time.
+    seconds: float = 0.0  # The experiment took this many seconds of real time.
     output: tuple[str, ...] = ()  # These are the last lines that a driver printed before it failed.
 
     @property
-    def story(self) -> str:
+    def outcome(self) -> str:
         reply = self.last_reply
         ending = f"raised {reply.detail}" if reply.status == "raised" else _ENDINGS.get(reply.status, "succeeded")
         return f"{self.last_call} {ending}"
 
     @property
     def rank(self) -> tuple[Grade, bool]:
-        """Making a lock object lets everyone in, so among those that do, prefer one that calls something."""
+        """Gives the key by which attempts are compared, where higher is better.
+
+        Merely constructing a lock object lets both workers in. So among the attempts that let both in, one that calls
+        an acquire method ranks higher.
+        """
         return self.grade, self.grade is Grade.LETS_BOTH_IN and bool(self.recipe.acquire)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the target has the form of an adapter."""
+    def is_an_adapter(self) -> bool:
+        """Says whether the target has the form of an adapter: `target(path)`, `acquire()` giving True, `release()`."""
         return replace(self.recipe, work="") == Recipe() and self.returns_true
 
 
 def is_mistake(reply: Reply) -> bool:
+    """Returns whether the call failed because of an error in the recipe's expression, and not in the lock."""
     return reply.error == class_name(ExpressionError)
 
 
 def with_busy(target: Target, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
-    """The recipe, told what a refusal looks like, if this reply is one that it did not know."""
-    if refused.status == "held" and refused.detail == "None" != won.detail and not recipe.none_is_busy:
+    """Returns the recipe extended to treat the reply `refused` as "busy", or None if the reply teaches nothing new.
+
+    `won` is the reply to a successful acquire, and `refused` is the reply that a contender got while the lock was held.
+    """
+    if refused.status == "held" and refused.detail == "None" and won.detail != "None" and not recipe.none_is_busy:
         return replace(recipe, none_is_busy=True)
     if refused.status != "raised" or recipe.busy or target.busy or _MISTAKES.search(refused.error):
         return None
-    if target.command or is_mistake(refused):  # a command's refusal is never an exception
+    if target.command or is_mistake(refused):  # A command never refuses by raising an exception.
         return None
-    if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):  # it could have said False
+    # An acquire that returns True on success could have refused by returning False. So its exception counts as a
+    # refusal only if the text sounds like one.
+    if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):
         return None
     return replace(recipe, busy=(refused.error,))

@@ -1,4 +1,4 @@
-"""What can be asked of two locks that share a resource."""
+"""Supports `--beside`, which runs two different locks on one resource, by working out what both of them claim."""
 
 from dataclasses import replace
 
@@ -7,7 +7,10 @@ from lockfuzz.trial.executor import Executor, Setup
 
 
 def imports_from(executor: Executor, folder: str) -> bool:
-    """Whether a worker that has called the lock has any module from there. If that cannot be told, it may."""
+    """Returns whether a worker that has called the lock has imported any module from `folder`.
+
+    If the worker cannot be asked, the answer is True.
+    """
     with executor.trial() as trial:
         win(trial, "A")
         return (
@@ -17,7 +20,7 @@ def imports_from(executor: Executor, folder: str) -> bool:
 
 
 def together(first: Setup, second: Setup) -> Setup:
-    """The first's setup, with only those claims that both make."""
+    """Returns the first lock's setup, with traits that claim only what is true of both locks."""
     ours, theirs = first.traits, second.traits
     leases = [each for each in (ours.lease_seconds, theirs.lease_seconds) if each]
     traits = replace(

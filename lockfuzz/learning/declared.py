@@ -1,4 +1,4 @@
-"""Checks what a target says of itself."""
+"""Validates the attributes that a target declares about itself, such as `lease_seconds`, and turns them into traits."""
 
 import math
 from collections.abc import Container
@@ -10,10 +10,11 @@ from lockfuzz.hazards import hazard_names
 from lockfuzz.services import PROVIDERS
 
 MOST_HOLDERS = 8
-_LONGEST_LEASE = 10**7  # seconds
+_LONGEST_LEASE = 10**7  # A declared lease may last at most this many seconds.
 
 
 def service_of(declared: dict[str, Any], target: Target) -> str:
+    """Returns the name of the server that the target needs, by its own declaration or by --needs, or "" for none."""
     needs: str = declared.get("needs", target.needs)
     if "needs" in declared and needs not in list(PROVIDERS):
         choices = " or ".join(f'"{name}"' for name in PROVIDERS)

@@ -1,4 +1,4 @@
-"""What was learned of a target, in a line."""
+"""Describes what was learned about a target in one line, for the user."""
 
 from lockfuzz.data.words import joined
 from lockfuzz.trial.executor import Setup

@@ -1,6 +1,7 @@
 """Reads what a driver declares, and makes sure that it answers each of its calls before any search begins.
 
-A call that is never answered looks like a lock that waits for ever, so it would otherwise be reported as a bug.
+A call that the driver never answers looks like a lock that waits for ever. Without these checks, that mistake in the
+driver would be reported as a bug in the lock.
 """
 
 from dataclasses import replace
@@ -20,13 +21,14 @@ from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.world import NO_ANSWER_FROM_VERIFY
 
 _CALLS = ("acquire", "release", "held", "acquire_shared", "release_shared", "work", "verify", "prepare")
+# A driver that declares one of these calls must also declare the call that it is mapped to.
 _NEEDS_ANOTHER = {"work": "verify", "verify": "work", "release_shared": "acquire_shared"}
 _FLUSH = "End each line with a newline, and flush it."
 _ONE_LINE = f"Each call takes one line: yes, no, or error and a text. {_FLUSH}"
 
 
 def facts_of(executor: Executor) -> Facts:
-    """Start the driver once. Return what its first line says, in the form that a Python target's import gives."""
+    """Starts the driver once, and returns what its first line declares, in the same form as a Python target's facts."""
     declared = _first_line(executor)
     for name in declared:
         check_among("key", name, (*DECLARED, "calls"))
@@ -51,7 +53,7 @@ def facts_of(executor: Executor) -> Facts:
 
 
 def try_each_call(executor: Executor) -> None:
-    """Make each optional call once, with no rival."""
+    """Makes each of the driver's optional calls once with no rival, and raises UsageError if any of them fails."""
     traits = executor.traits
     if not (traits.has_held or traits.has_work or traits.has_shared):
         return
@@ -72,11 +74,15 @@ def try_each_call(executor: Executor) -> None:
 
 
 def checked(trial: Trial, attempt: Attempt) -> Attempt:
-    """Judge the first experiment. To end or fail in it is far likelier a mistake in the driver than a bug."""
+    """Returns the attempt, downgraded to FAILS if a driver exited or answered with an error during the experiment.
+
+    In so simple an experiment, a mistake in the driver is far likelier than a bug in the lock.
+    """
     reply = attempt.last_reply
     _check_answered(trial, reply, "release" if attempt.last_call == "A's release" else "acquire")
     failed = [death.worker for event in trial.history for death in event.deaths]
-    failed += [reply.worker] if reply.status == "raised" else []
+    if reply.status == "raised":
+        failed.append(reply.worker)
     if not failed:
         return attempt
     if failed[0] != reply.worker:
@@ -85,18 +91,19 @@ def checked(trial: Trial, attempt: Attempt) -> Attempt:
 
 
 def _check_answered(trial: Trial, reply: Reply, call: str) -> None:
-    """Raise if the call is still under way, though it neither polls nor waits for a kernel lock or a server."""
+    """Raises UsageError if a call is unanswered, though it neither polls nor waits for a kernel lock or a server."""
     if reply.status != "waiting":
         return
     own = [each for event in trial.history for each in event.syscalls if each.worker == reply.worker and each.nth]
     has_polled = any(each.worker == reply.worker and each.nth for each in trial.history[-1].syscalls)
     is_blocked = bool(own) and (own[-1].outcome == "waits" or own[-1].name in ("send", "watch", "connect"))
     if not (has_polled or is_blocked):
-        story = f"the driver does not answer `{call}`. {_ONE_LINE}"
-        raise UsageError(_channel(trial, reply.worker).with_output(story))
+        message = f"the driver does not answer `{call}`. {_ONE_LINE}"
+        raise UsageError(_channel(trial, reply.worker).with_output(message))
 
 
 def _first_line(executor: Executor) -> dict[str, Any]:
+    """Starts the driver and returns the JSON object that it prints first. Raises UsageError if it prints none."""
     with executor.trial() as trial:
         world = trial.world
         worker_thread = world.workers.thread("A")
@@ -109,12 +116,12 @@ def _first_line(executor: Executor) -> dict[str, Any]:
             return dict(worker_thread.answer)
         status = worker_thread.worker.status
         ending = "waits without printing" if status is None else f"ends with status {status} before it prints"
-        story = f"the driver {ending} its first line, a JSON object such as {{}}."
+        message = f"the driver {ending} its first line, a JSON object such as {{}}."
         if executor.host.guard.network.has_missed_a_server:
-            story += f" It connects to a server that is not there. {NEEDS_A_SERVER}"
+            message += f" It connects to a server that is not there. {NEEDS_A_SERVER}"
         elif status is None:
-            story += f" {_FLUSH} `lockfuzz init --language sh` writes an example."
-        raise UsageError(_channel(trial, "A").with_output(story))
+            message += f" {_FLUSH} `lockfuzz init --language sh` writes an example."
+        raise UsageError(_channel(trial, "A").with_output(message))
 
 
 def _channel(trial: Trial, name: str) -> DriverChannel:

@@ -9,11 +9,14 @@ from lockfuzz.learning.steps import finish, latest_reply
 from lockfuzz.trial.executor import Executor
 
 _SIGNATURE = "@staticmethod def verify(path, done, begun)"
-_MOST_POINTS = 40  # at which a rival is let in, to see how it is refused
+_MOST_POINTS = 40  # To see how a rival is refused, `work` is paused at no more than this many of its system calls.
 
 
 def work_of(target: Target, facts: Facts) -> str:
-    """The expression that calls it, or nothing. Either name alone may mean something else to a lock."""
+    """Returns the expression that calls the target's `work`, or "" if the target has no guarded data.
+
+    A lock may have a method named `work` or `verify` for some other purpose, so the parameters of `verify` decide.
+    """
     names = [name for name, _, _ in facts["verify"] or ()]
     if not {"done", "begun"} & set(names) and not (len(names) == 3 and facts["has_work"] and names[0] != "self"):
         return ""
@@ -25,11 +28,16 @@ def work_of(target: Target, facts: Facts) -> str:
 
 
 def unused_work(facts: Facts) -> str:
+    """Returns a note that explains why the target's `work` is not called, or "" if the target has no `work`."""
     return f"It has work(), which is only called if it also has {_SIGNATURE}." if facts["has_work"] else ""
 
 
 def rivals_reply(executor: Executor) -> Reply | None:
-    """For a `work` that locks for itself: what a rival first meets that is no success, while A is inside."""
+    """Finds out how a `work` that locks for itself refuses a rival.
+
+    Pauses A's `work` at each of its system calls in turn, and lets B call `work` meanwhile. Returns B's first reply
+    that is not a success, or None if there is none.
+    """
     if not executor.can_trace:
         return None
     history = executor.run((Action("work", "A"),)).history
@@ -38,7 +46,8 @@ def rivals_reply(executor: Executor) -> Reply | None:
         with executor.trial() as trial:
             trial.step(Action("work", "A", pause=point))
             reply = finish(trial, Action("work", "B"))
-            if reply.status == "waiting":  # it may give up in the end, though not while a call is paused
+            if reply.status == "waiting":
+                # B may time out in the end. A `wait` action does not apply while A is paused, so the clock jumps.
                 trial.step(Action("clock", seconds=JUMPS[-1]))
                 reply = latest_reply(trial, "B")
         if reply.status != "worked":

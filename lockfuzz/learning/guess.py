@@ -1,4 +1,7 @@
-"""Ways in which a target might be called, the likeliest first. Experiments decide between them."""
+"""Guesses from names and signatures how a target might be called.
+
+Each guess is written as Python expressions. The likeliest guesses come first, and experiments decide between them.
+"""
 
 import re
 from collections.abc import Container, Iterator
@@ -8,12 +11,14 @@ from lockfuzz.data.errors import check_expression
 from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target
 from lockfuzz.data.words import joined
 
-Parameters = list[tuple[str, bool, str]]  # name, whether it is required, annotation
-Facts = dict[str, Any]
+# Each parameter of a function is described by its name, whether it is required, and its annotation.
+Parameters = list[tuple[str, bool, str]]
+Facts = dict[str, Any]  # Facts are what a worker found by inspecting a target or a lock object. See `worker/shapes.py`.
 
 _ACQUIRES = ("acquire", "try_acquire", "acquire_lock", "try_lock", "trylock", "lock", "obtain", "claim", "take")
 _RELEASES = ("release", "unlock", "release_lock", "free")
 _CLOSES = ("close", "aclose", "remove", "cleanup")
+# Passing one of these arguments usually makes a lock try once instead of waiting.
 _ONLY_TRY = {
     "blocking": False,
     "block": False,
@@ -28,27 +33,37 @@ _PATH_LIKE = re.compile(r"path|file|name|dir|folder|lock|db|data|url|dsn|conn|\*
 
 
 def calls(target: Target, facts: Facts, medium: Medium) -> list[str]:
+    """Returns the expressions that might make a lock from the target, such as `target(path)`, the likeliest first."""
     if target.call:
         return [_expression(target.call, "--call")]
     if target.command:
         return [Recipe().call]
     parameters: Parameters = facts["parameters"]
-    if not parameters or parameters[0][0] in _ONLY_TRY or not (parameters[0][1] or _PATH_LIKE.search(parameters[0][0])):
-        return [f"target({extra})" for extra in _extras(parameters)]
+    if not parameters:
+        return ["target()"]
+    name, is_required, annotation = parameters[0]
+    if name in _ONLY_TRY or not (is_required or _PATH_LIKE.search(name)):
+        return [f"target({extra})" for extra in _try_once_arguments(parameters)]
     paths = ["path", "Path(path)"] if medium.files else ["path"]
-    if "Path" in parameters[0][2] and "str" not in parameters[0][2]:
+    if "Path" in annotation and "str" not in annotation:
         paths.reverse()
-    with_path = [f"target({joined(', ', (path, extra))})" for path in paths for extra in _extras(parameters[1:])]
-    return with_path if parameters[0][1] else [*with_path, "target()"]
+    with_path = [
+        f"target({joined(', ', (path, extra))})" for path in paths for extra in _try_once_arguments(parameters[1:])
+    ]
+    return with_path if is_required else [*with_path, "target()"]
 
 
 def has_acquire(target: Target, product: Facts) -> bool:
+    """Returns whether the user's flags or the lock object's methods offer any way to acquire or release."""
     ways = (*_ACQUIRES, *_RELEASES, "__enter__", "__aenter__")
     return bool(target.acquire or target.release) or any(name in product["methods"] for name in ways)
 
 
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:
-    """`product` describes what `call` returned."""
+    """Yields the recipes that begin with the expression `call`, the likeliest first.
+
+    `facts` describes the target, and `product` describes the object that `call` returned.
+    """
     if target.command:
         yield Recipe(path_is=path_is)
         return
@@ -62,7 +77,7 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
         for enter, leave in (("__enter__", "__exit__"), ("__aenter__", "__aexit__"))
         if enter in methods and leave in methods
     ]
-    chosen = _meanings(target.release, "--release", methods, facts, call) if target.release else []
+    chosen = _interpretations(target.release, "--release", methods, facts, call) if target.release else []
     if target.release.strip() == BY_EXITING and BY_EXITING not in methods:
         chosen = [BY_EXITING]
 
@@ -73,9 +88,11 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
             for acquire in acquires
         ]
 
-    acquires = [f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _extras(methods[name])]
+    acquires = [
+        f"lock.{name}({extra})" for name in _ACQUIRES if name in methods for extra in _try_once_arguments(methods[name])
+    ]
     if target.acquire:
-        acquires = _meanings(target.acquire, "--acquire", methods, facts, call)
+        acquires = _interpretations(target.acquire, "--acquire", methods, facts, call)
     has_no_release = not (own or closes or contexts or _release_functions(facts, call))
     by_methods = pairs(acquires, [BY_EXITING] if has_no_release else own + closes, reusable=True)
     if target.acquire:
@@ -88,53 +105,62 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
     releases = own + _release_functions(facts, call) + closes + leaves + bare
     by_call = pairs([""], releases or [BY_EXITING], reusable=False)
     by_context = [recipe for enter, leave in contexts for recipe in pairs([enter], [leave], reusable=False)]
-    yield from (
-        by_methods + by_call[: len(own)] + by_context + by_call[len(own) :]
-        if facts["is_class"]
-        else by_call + by_methods + by_context
-    )
+    if facts["is_class"]:
+        yield from by_methods + by_call[: len(own)] + by_context + by_call[len(own) :]
+    else:
+        yield from by_call + by_methods + by_context
 
 
 def no_known_way(product: Facts) -> str:
-    story = f"returned {product['type']}, with no known way to acquire and release"
+    """Returns the explanation for a call whose result has no recognizable way to acquire and release."""
+    message = f"returned {product['type']}, with no known way to acquire and release"
     if product["methods"] and product["type"] not in ("bool", "int", "str"):
-        story += f" among its methods {', '.join(product['methods'])[:99]}"
-    return story
+        message += f" among its methods {', '.join(product['methods'])[:99]}"
+    return message
 
 
 def busy_names(target: Target) -> tuple[str, ...]:
     return tuple(name.strip() for name in target.busy.split(",") if name.strip() not in ("", "False", "None"))
 
 
-def _extras(parameters: Parameters) -> list[str]:
-    """Arguments that ask a lock to try only once, then none at all."""
+def _try_once_arguments(parameters: Parameters) -> list[str]:
+    """Returns argument lists that ask a lock to try only once, such as `blocking=False`, for these parameters.
+
+    The last list leaves out every optional argument, so it is usually empty.
+    """
     required = [f"{name}={_ONLY_TRY[name]}" for name, needed, _ in parameters if needed and name in _ONLY_TRY]
     optional = [name for name in _ONLY_TRY if any(name == each and not needed for each, needed, _ in parameters)]
     return [", ".join([*required, f"{name}={_ONLY_TRY[name]}"]) for name in optional] + [", ".join(required)]
 
 
 def _release_functions(facts: Facts, call: str) -> list[str]:
+    """Returns the expressions that call a function of the target's module with "release" or "unlock" in its name."""
     names = (name for name in facts["functions"] if re.search("release|unlock", name) and not name.startswith("_"))
     return [each for name in names for each in _function_calls(name, facts, call)]
 
 
 def _function_calls(name: str, facts: Facts, call: str) -> list[str]:
-    """The ways to give a function of the target's module the lock, or its path."""
+    """Returns the ways to call the function `name` of the target's module with the lock, its path, both or neither."""
     path, parameters = "Path(path)" if "Path(path)" in call else "path", facts["functions"][name]
     required = [each for each, needed, _ in parameters if needed]
-    by_path = bool(parameters) and re.search("path|file|name|dir", parameters[0][0]) is not None
+    first_name = next((each for each, _, _ in parameters), "")
+    by_path = re.search("path|file|name|dir", first_name) is not None
     singles = [path, "lock"] if by_path else ["lock", path]
     by_count = {0: [*singles, ""] if parameters else [""], 1: singles, 2: [f"lock, {path}", f"{path}, lock"]}
     return [f"module.{name}({arguments})" for arguments in by_count.get(len(required), ())]
 
 
-def _meanings(text: str, flag: str, methods: Container[str], facts: Facts, call: str) -> list[str]:
-    """`close`, `acquire(timeout=0)`, `drop(path)` and `lock.create(os.getpid())` are all accepted."""
+def _interpretations(text: str, flag: str, methods: Container[str], facts: Facts, call: str) -> list[str]:
+    """Returns the expressions that the text of an --acquire or --release flag might stand for.
+
+    `close`, `acquire(timeout=0)`, `drop(path)` and `lock.create(os.getpid())` are all accepted.
+    """
     text = text.strip().removeprefix(".")
     if text.isidentifier():
         is_function = text not in methods and text in facts["functions"]
         return _function_calls(text, facts, call) if is_function else [_expression(f"lock.{text}()", flag)]
-    if all(part.isidentifier() for part in text.split(".")):  # it names what is to be called
+    # A dotted name without parentheses names the function to call.
+    if all(part.isidentifier() for part in text.split(".")):
         text += "()"
     called = re.match(r"(\w+)\(", text)
     if not called:

@@ -1,6 +1,8 @@
-"""Finds out by experiment how to call a target, and what kind of lock it is.
+"""Finds out by experiment how to call a lock, and what kind of lock it is.
 
-The first experiment is always the same: A acquires, B is refused or waits, A releases, B acquires.
+Each guess at how to call the lock is a `Recipe`, and is graded by the same basic experiment: A acquires, B is refused
+or waits, A releases, and B acquires. Further experiments with the best recipe then find the lock's traits, such as
+whether it is reentrant or has a lease.
 """
 
 import re
@@ -21,7 +23,13 @@ from lockfuzz.learning.declared import declared_traits
 from lockfuzz.learning.guarded import rivals_reply, unused_work, work_of
 from lockfuzz.learning.never_wins import what_its_acquire_did
 from lockfuzz.learning.steps import finish, reply_to, win
-from lockfuzz.learning.traits import acts_between_calls, counts, look_inside, measure_lease, outlasts_its_lease
+from lockfuzz.learning.traits import (
+    acts_between_calls,
+    counts_nested_holds,
+    inspect_calls,
+    measure_lease,
+    outlasts_its_lease,
+)
 from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.trial import Trial
 from lockfuzz.worker.extras import MISTAKE
@@ -29,29 +37,35 @@ from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Start
 
 _MOST_TRIES_SHOWN = 10
-_SHORTEST_SLEEP = 0.0005  # seconds. Reading the clock moves it far less
+# If an experiment takes more than this many virtual seconds, the lock has slept. Merely reading the clock moves it far
+# less.
+_SHORTEST_SLEEP = 0.0005
 
 
 @dataclass(frozen=True)
 class Learned:
+    """Holds everything that the experiments found out about a target."""
+
     setup: Setup
-    waits: bool  # a call waits while the lock is busy
-    notes: tuple[str, ...]
-    doubts: tuple[str, ...]
+    waits: bool  # This is true if an acquire waits while the lock is busy, instead of being refused.
+    notes: tuple[str, ...]  # These remarks are shown to the user with the result.
+    doubts: tuple[str, ...]  # These are reasons why a search that finds nothing might prove nothing.
 
 
 class Learner:
-    """Keeps its best guess at the setup, and runs each experiment with an executor for that guess."""
+    """Runs the experiments on one lock, and keeps its best guess so far at how to run the lock in `setup`."""
 
     def __init__(self, executor: Executor, target: Target, facts: guess.Facts) -> None:
         self._base = executor
         self.target = target
         self.facts = facts
-        self.tried: list[str] = []
+        self.tried: list[str] = []  # This describes each attempt, for the error that is shown if none of them works.
         self.doubts: list[str] = []
-        self.product: guess.Facts = {}
+        self.product: guess.Facts = {}  # These facts describe the object that calling the target returned.
         self.work = work_of(target, facts)
-        start = Start.LATE if facts["has_threads"] else Start.FORKED  # threads would not survive a fork
+        # Threads that the target's import starts would not survive a fork, so each worker must then import the target
+        # itself.
+        start = Start.LATE if facts["has_threads"] else Start.FORKED
         medium = executor.service.medium if executor.service else Medium()
         self.setup = Setup(declared_traits(facts["declared"], {}, target, medium), start=start)
 
@@ -64,6 +78,7 @@ class Learner:
         return self.setup.traits
 
     def learn(self) -> Learned:
+        """Runs all the experiments and returns what they showed. Raises UsageError if the lock cannot be called."""
         best = self._choose()
         if (start := self._start_that_agrees(best)) is not self.setup.start:
             self.setup = replace(self.setup, start=start)
@@ -81,7 +96,7 @@ class Learner:
             notes = self._learn_traits(best)
             self._learn_background()
         if best.grade > Grade.NEVER_WINS and self._base.can_trace:
-            self._assume(**look_inside(self.executor))
+            self._assume(**inspect_calls(self.executor))
         if self.work:
             self._try_work()
         if self.target.is_a_driver and best.grade is Grade.WORKS:
@@ -97,23 +112,26 @@ class Learner:
         return Learned(setup, best.waits, tuple(notes), tuple(self.doubts))
 
     def _choose(self) -> Attempt:
+        """Tries the likely ways to call the target, stopping at one that works. Adopts and returns the best attempt."""
         best, product = Attempt(Recipe(), Grade.FAILS), {}
         self.tried = []
         may_vary = self.traits.medium.files and not self.facts["has_prepare"]
-        for path_is in ("missing", "file", "folder") if may_vary else ("missing",):
+        kinds_of_path = ("missing", "file", "folder") if may_vary else ("missing",)
+        for path_is in kinds_of_path:
             for call in guess.calls(self.target, self.facts, self.traits.medium):
                 if path_is != "missing" and not self._takes_path(call):
                     continue
                 for attempt in self._attempts(call, path_is):
                     if attempt.rank > best.rank:
                         best, product = attempt, self.product
-                    if best.grade is Grade.WORKS or (best.grade > Grade.NEVER_WINS and best.is_plain):
+                    if best.grade is Grade.WORKS or (best.grade > Grade.NEVER_WINS and best.is_an_adapter):
                         return best
         self.product = product
         self._adopt(best.recipe)
         return best
 
     def _attempts(self, call: str, path_is: str) -> Iterator[Attempt]:
+        """Runs the basic experiment with each recipe that begins with `call`, and yields the plausible attempts."""
         context = f" (path is a {path_is})" if path_is != "missing" else ""
         recipes = self._recipes(call, path_is, context)
         for recipe in recipes:
@@ -124,22 +142,23 @@ class Learner:
                 if self.target.command
                 else joined("; ", (call, recipe.acquire, recipe.release))
             )
-            story = f"{way}{context}: {attempt.story}"
+            outcome = f"{way}{context}: {attempt.outcome}"
             is_a_last_resort = (recipe.acquire, recipe.release) == ("", BY_EXITING) and not self.target.release
             if is_a_last_resort and attempt.grade is Grade.LETS_BOTH_IN and not attempt.touches_files:
-                story = f"{call}{context}: {guess.no_known_way(self.product)}"
-            self.tried.append("\n    ".join((story, *attempt.output)))
+                outcome = f"{call}{context}: {guess.no_known_way(self.product)}"
+            self.tried.append("\n    ".join((outcome, *attempt.output)))
             if attempt.last_reply.status == "hung":
                 if attempt.grade is Grade.FAILS:
                     raise self._cannot_drive()
                 self._base.timing.saw_hang()
-            # A call that did nothing to any file, or whose result has a method to call, was not the acquire.
+            # A recipe with no separate acquire assumes that `call` itself takes the lock. That is implausible if the
+            # call touched no file, or if it returned an object that has an acquire method.
             may_be_right = attempt.touches_files and not any(each.reusable for each in recipes)
             if recipe.acquire or may_be_right or attempt.grade is Grade.WORKS:
                 yield attempt
 
     def _recipes(self, call: str, path_is: str, context: str) -> list[Recipe]:
-        """Make the call once, and guess from what it returns."""
+        """Evaluates `call` once in a worker, and returns the recipes that fit the object that it returned."""
         if self.target.is_a_driver:
             self.product = {"methods": self.facts["methods"]}
             return [Recipe(path_is=path_is, work=self.work)]
@@ -166,6 +185,7 @@ class Learner:
         return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))
 
     def _adopt(self, recipe: Recipe) -> None:
+        """Makes `recipe` the current guess, and resets the traits to those that are declared or follow from it."""
         declared = self.facts["declared"] | self.product.get("declared", {})
         traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
         takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
@@ -176,9 +196,14 @@ class Learner:
         self.setup = replace(self.setup, traits=traits, calling=calling)
 
     def _assume(self, **traits: Any) -> None:
+        """Sets the given traits in the current guess."""
         self.setup = replace(self.setup, traits=replace(self.traits, **traits))
 
     def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
+        """Runs the basic experiment with this recipe, and returns the graded attempt.
+
+        If the contender's reply reveals how the lock refuses, the experiment is repeated with that added to the recipe.
+        """
         self._adopt(recipe)
         if self.traits.operations:
             return self._experiment_with_work(recipe, start)
@@ -222,12 +247,18 @@ class Learner:
         return driver.checked(trial, attempt) if self.target.is_a_driver else attempt
 
     def _hand_over(self, trial: Trial, first: Reply, second: Reply) -> tuple[Grade, str, Reply]:
-        """The experiment's second half, after the contender's reply. Also say where it ended, and how."""
+        """Finishes the basic experiment: A releases, and the contender acquires.
+
+        `first` and `second` are the replies to A's acquire and to the contender's. Returns the grade, a description of
+        the call at which the experiment ended, and that call's reply.
+        """
         if second.status == "held" and first.detail != "True":
-            # Nothing shows that this call takes the lock, or that it won. A release could free someone else's.
+            # Both calls succeeded, and A's did not return True, so nothing shows that this call takes the lock or that
+            # A got it. Stop here, since a release could free a lock that belongs to someone else.
             return Grade.LETS_BOTH_IN, "B's acquire beside A", second
         released = finish(trial, Action("release", "A"))
-        # With a release that the user gave, the first plain use is far likelier to show a mistake than a bug.
+        # If a release that the user gave with --release raises on its first plain use, a mistake in the flag is far
+        # likelier than a bug in the lock.
         is_given_and_raises = self.target.release and released.status == "raised" and second.status != "held"
         if is_mistake(released) or is_given_and_raises:
             return Grade.FAILS, "A's release", released
@@ -245,15 +276,20 @@ class Learner:
         return Attempt(recipe, Grade.WORKS if reply.status == "worked" else Grade.FAILS, "A's work", reply)
 
     def _try_work(self) -> None:
-        """One plain use must pass. If it does not, that is a mistake in work or verify, and no race."""
+        """Calls `work` once with no rival, and learns how a `work` that locks for itself refuses a rival.
+
+        A failure with no rival is a mistake in the target's `work` or `verify`, so it raises UsageError instead of
+        becoming a finding.
+        """
         self._assume(has_work=True)
         with self.executor.trial() as trial:
             if not self.traits.operations:
                 win(trial, "A")
             reply = finish(trial, Action("work", "A"))
             finish(trial, Action("release", "A"))
-        for complaint in (event.complaint for event in trial.history if event.complaint.startswith(MISTAKE)):
-            raise UsageError(f"{self.target.name}: its {complaint}")
+        for event in trial.history:
+            if event.complaint.startswith(MISTAKE):
+                raise UsageError(f"{self.target.name}: its {event.complaint}")
         if reply.status == "refused":
             self.doubts.append("Its work refuses even a sole holder, so the guarded data may never have changed.")
         if reply.status == "raised":
@@ -264,13 +300,17 @@ class Learner:
             self.setup = replace(self.setup, calling=replace(self.setup.calling, recipe=better))
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
+        """Raises UsageError if the contender raised an exception and --busy names a class that does not exist."""
         if refused.status == "raised" and self.target.busy:
             names = trial.world.workers.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
             if names:
                 raise UsageError(f"--busy names {names[0]!r}, which is no exception. A refusal raises {refused.error}.")
 
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
-        """What a call imports, every forked worker would import again. The template can do it once."""
+        """Records the modules that the worker's calls have imported, beyond those in `before`.
+
+        The template can then import those modules once, instead of every forked worker importing them again.
+        """
         if worker in trial.state.idle_workers:
             names, calling = trial.world.workers.order(worker, "modules") or (), self.setup.calling
             late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
@@ -278,7 +318,10 @@ class Learner:
             self.setup = replace(self.setup, calling=calling)
 
     def _learn_timeout(self, attempt: Attempt) -> Attempt:
-        """A lock that waits may give up in the end, and how it does is its way to say busy."""
+        """Finds out whether an acquire that waits gives up in the end, and after how long.
+
+        The way in which it gives up, such as an exception, is added to the returned attempt's recipe as meaning "busy".
+        """
         if not attempt.waits or not self._base.can_trace or self.traits.capacity > 1:
             return attempt
         self._assume(timeout_seconds=JUMPS[-1])
@@ -291,33 +334,42 @@ class Learner:
         return replace(attempt, recipe=recipe)
 
     def _start_that_agrees(self, attempt: Attempt) -> Start:
-        """Forked workers share what the import computed. Where that shows, start them a slower way."""
+        """Returns the fastest way to start workers that gives the attempt the same grade as fresh interpreters do.
+
+        Forked workers share whatever the target's import computed, which can change how the lock behaves.
+        """
         if attempt.grade is Grade.FAILS or self.target.command:
             return self.setup.start
-        truth = self._experiment(attempt.recipe, Start.FRESH).grade
-        if truth is attempt.grade:
+        fresh_grade = self._experiment(attempt.recipe, Start.FRESH).grade
+        if fresh_grade is attempt.grade:
             return self.setup.start
-        return Start.LATE if self._experiment(attempt.recipe, Start.LATE).grade is truth else Start.FRESH
+        return Start.LATE if self._experiment(attempt.recipe, Start.LATE).grade is fresh_grade else Start.FRESH
 
     def _learn_traits(self, attempt: Attempt) -> list[str]:
+        """Finds out whether the lock is reentrant, is held by a whole process, or has a lease.
+
+        Returns notes for the user. An adapter must declare its lease, so a lease measured for one is only noted.
+        """
         traits, executor, again = self.traits, self.executor, Action("acquire", "A")
         if traits.operations:
             return []
         if not traits.is_command and not traits.held_until_exit and traits.capacity == 1:
-            self._assume(reentrant=traits.reentrant or counts(executor, again))
+            self._assume(reentrant=traits.reentrant or counts_nested_holds(executor, again))
             others = replace(again, slot=1), replace(again, thread=1)
-            if traits.is_in_python and all(counts(executor, other) for other in others):
+            if traits.is_in_python and all(counts_nested_holds(executor, other) for other in others):
                 self._assume(process_wide=True)
         if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
             return []
-        if attempt.is_plain and not traits.is_command:
+        if attempt.is_an_adapter and not traits.is_command:
             return [f"A dead holder's lock frees after about {lease:g} s. If that is meant, declare lease_seconds."]
         self._assume(lease_seconds=lease)
         return []
 
     def _learn_background(self) -> None:
+        """Finds out whether a holder has a thread that acts between calls, and whether it renews its own lease."""
         if self.traits.operations or not self._base.can_trace:
             return
+        # The experiment uses the `beat` action, which applies only to a lock that is assumed to have this trait.
         self._assume(has_background=True)
         self._assume(has_background=acts_between_calls(self.executor))
         declared = self.facts["declared"] | self.product.get("declared", {})
@@ -325,7 +377,10 @@ class Learner:
             self._assume(renews=outlasts_its_lease(self.executor))
 
     def _about_real_files(self) -> str:
-        """A lock with a fixed path is refused for as long as the real service has it."""
+        """Returns advice about the files outside the sandbox that the lock has looked at, or "" if there are none.
+
+        A lock with a fixed path refuses every worker for as long as a real process on this machine holds it.
+        """
         paths = list(self._base.host.guard.files.looked_at)
         if not paths:
             return ""
@@ -335,6 +390,7 @@ class Learner:
         )
 
     def _cannot_drive(self) -> UsageError:
+        """Returns the error for a target that could not be called, with the attempts made and what to try next."""
         tried = "".join(f"\n  {line}" for line in list(dict.fromkeys(self.tried))[:_MOST_TRIES_SHOWN])
         advice = "The command must run {hold} while it has the lock."
         if self.target.ready:

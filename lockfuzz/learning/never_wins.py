@@ -1,4 +1,4 @@
-"""Says what the acquire of a lock that nobody ever gets was doing, and what it printed."""
+"""Explains a lock that no worker can ever acquire, by showing what its acquire was doing and what it printed."""
 
 from pathlib import Path
 
@@ -8,15 +8,16 @@ from lockfuzz.learning.steps import win
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
-_LINES_SHOWN = 4  # So many of the last system calls are shown, and so many of the last lines of output.
+_LINES_SHOWN = 4  # The report shows this many of the last system calls, and this many of the last lines of output.
 _LONGEST_LINE = 200
 
 
 def what_its_acquire_did(executor: Executor) -> list[str]:
-    """The lines for a report."""
+    """Runs an acquire with no rival, and returns lines that give its outcome, last system calls and last output."""
     with executor.trial(detailed=True) as trial:
         folder = Path(trial.world.sandbox.pipes)
-        if executor.traits.is_in_python:  # A program's standard error goes to such a file already.
+        # Only a Python worker must be told to write its output to a file. A command or a driver does so already.
+        if executor.traits.is_in_python:
             trial.world.workers.order("A", "write_output_to", str(folder / "worker.stderr"))
         status = win(trial, "A").status
         lines = [f"With no rival, its acquire {_ending(trial, status)}."]

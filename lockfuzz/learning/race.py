@@ -1,4 +1,4 @@
-"""Runs each operation of a race alone, to see that it works, and what differs between two such runs."""
+"""Runs each operation of a race alone, to check that it works and to see which parts of the results are noise."""
 
 import os
 import re
@@ -23,24 +23,29 @@ from lockfuzz.trial.trial import Trial
 from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Calling, Start
 
-# An operation may wait so many seconds, and a killed one's leftovers may keep the others out for as long.
-_PATIENCE = JUMPS[-1]
+# An operation may wait for this many seconds. Files that a killed operation left behind may keep the others out for
+# just as long.
+_LONGEST_WAIT = JUMPS[-1]
 _LONGEST_NAME = 36
 _LINES_SHOWN = 12
+# To reveal noise, a serial run is repeated with this variation, which has a slower clock and other random seeds.
 _OTHER_RUN = Variation(stretch=0.001, number=1)
+# This matches the error that Python or a shell gives for an environment variable that is not set.
 _UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
 _IS_MISSING = re.compile("No such file or directory|Directory nonexistent|FileNotFoundError")
-_OPAQUE = re.compile(r"<[\w.<>]+ object>")
+_OPAQUE = re.compile(r"<[\w.<>]+ object>")  # This matches an object that has no `repr` of its own.
 _NOT_OBSERVED = (
     "With no --observe, only the operations' own results were compared: what each returns or raises, or its exit"
     " status. What they print and what they leave in files were not checked."
 )
-_IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
+_IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")  # This matches a variable that a shell command refers to.
 
 
 class RaceLearner:
+    """Checks that the operations of a race work one at a time, and builds the setup with which to search the race."""
+
     def __init__(self, executor: Executor, target: Target, facts: Facts, withheld: Collection[str]) -> None:
-        """`withheld` names the variables of the user's shell that the workers do not get."""
+        """Prepares the experiments. `withheld` names the variables of the user's shell that the workers do not get."""
         self._target, self._withheld, self._host = target, withheld, executor.host
         traits = Traits(
             operations=_short_names([_name_of(each, executor.host.secrets) for each in target.operations]),
@@ -48,8 +53,8 @@ class RaceLearner:
             has_observe=target.observe is not None,
             is_command=True,
             takes_path=False,
-            timeout_seconds=_PATIENCE,
-            longest_lease=_PATIENCE,
+            timeout_seconds=_LONGEST_WAIT,
+            longest_lease=_LONGEST_WAIT,
             needs=target.needs,
             medium=executor.service.medium if executor.service else Medium(),
         )
@@ -62,20 +67,23 @@ class RaceLearner:
         self._touches_something = False
 
     def learn(self) -> tuple[Learned, list[Schedule]]:
-        """Also return, for each operation, the shortest serial run in which it works."""
+        """Returns what was learned, and for each operation the shortest serial run in which that operation succeeds."""
         runs = [self._first_success(number) for number in range(len(self._target.operations))]
         if self._target.observe:
             self._check_observe(runs)
         setup = self._executor.setup
         traits = replace(setup.traits, temporary_names=frozenset(self._temporary_names))
-        calling = replace(setup.calling, late_imports=self._rehearse())
+        calling = replace(setup.calling, late_imports=self._find_late_imports())
         notes = () if self._target.observe else (_NOT_OBSERVED,)
         idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
         doubts = () if self._touches_something or not self._executor.can_trace else (idle,)
         return Learned(replace(setup, traits=traits, calling=calling), False, notes, doubts), runs
 
     def _first_success(self, number: int) -> Schedule:
-        """An operation may need another before it, as a read needs a write."""
+        """Returns the shortest serial run in which the operation succeeds, or raises UsageError if there is none.
+
+        The operation is tried alone, and then after each other operation, since a read may need a write before it.
+        """
         others = [other for other in range(len(self._target.operations)) if other != number]
         runs: list[Schedule] = [(Action("work", "A", operation=number),)]
         runs += [(Action("work", "A", operation=other), Action("work", "B", operation=number)) for other in others]
@@ -86,17 +94,20 @@ class RaceLearner:
                 if reply.status == "worked" and not reply.error:
                     self._note_success(trial)
                     return actions
-                failures.append(self._story(trial, reply))
+                failures.append(self._describe_failure(trial, reply))
         name = self._executor.traits.operations[number]
         after = " It fails after each of the others too." if others else ""
-        raise self._wrong(f"{name} fails when it runs alone.{after} It {failures[0]}")
+        raise self._usage_error(f"{name} fails when it runs alone.{after} It {failures[0]}")
 
     def _note_success(self, trial: Trial) -> None:
         self._temporary_names |= trial.state.journal.temporaries.names
         self._touches_something |= any(event.syscalls for event in trial.history)
 
     def _check_observe(self, runs: list[Schedule]) -> None:
-        """It may need each operation to have run, but if it always fails, every schedule would pass."""
+        """Raises UsageError unless `observe` gives a comparable result after at least one serial run.
+
+        `observe` may fail until every operation has run. But if it always failed, every schedule would pass.
+        """
         everything = tuple(replace(actions[-1], worker=name) for actions, name in zip(runs, WORKERS, strict=False))
         for actions in dict.fromkeys([*runs, everything]):
             with self._executor.trial(judged=False) as trial:
@@ -107,9 +118,12 @@ class RaceLearner:
                 raise UsageError(f"--observe returns {opaque[0]}, which shows nothing to compare. Return plain values.")
             if not complaint:
                 return
-        raise self._wrong(f"--observe fails even after the operations have run one at a time: it {result}. {complaint}")
+        raise self._usage_error(
+            f"--observe fails even after the operations have run one at a time: it {result}. {complaint}"
+        )
 
-    def _story(self, trial: Trial, reply: Reply) -> str:
+    def _describe_failure(self, trial: Trial, reply: Reply) -> str:
+        """Returns a description of how an operation failed, followed by the last lines of its output."""
         endings = {
             "waiting": f"has not ended after {trial.state.time:.0f} s",
             "hung": "runs on without ending or sleeping",
@@ -120,11 +134,16 @@ class RaceLearner:
         output = self._host.shareable("\n".join(file.read_text(errors="replace") for file in files))
         lines = [line for line in output.splitlines() if line.strip()]
         is_raised = not reply.error.lstrip("-").isdigit() or not lines
-        story = joined(" ", (f"{endings.get(reply.status, reply.result)}.", reply.detail if is_raised else ""))
-        return "\n  ".join([story + (" Its output:" if lines else ""), *(each[:300] for each in lines[-_LINES_SHOWN:])])
+        message = joined(" ", (f"{endings.get(reply.status, reply.result)}.", reply.detail if is_raised else ""))
+        return "\n  ".join(
+            [message + (" Its output:" if lines else ""), *(each[:300] for each in lines[-_LINES_SHOWN:])]
+        )
 
-    def _rehearse(self) -> tuple[str, ...]:
-        """Return the standard modules that the functions import only when they run, for a template to import."""
+    def _find_late_imports(self) -> tuple[str, ...]:
+        """Returns the standard modules that the operations import only when they run, for the template to import.
+
+        Also raises UsageError if --busy names an exception that is still unknown after the operations have run.
+        """
         functions = [number for number, each in enumerate(self._target.operations) if not each.command]
         names: list[str] = []
         unknown = [
@@ -141,12 +160,15 @@ class RaceLearner:
             raise UsageError(f"--busy names {unknown[0]!r}, which is neither an exit status nor a known exception.")
         return tuple(name for name in dict.fromkeys(names) if name.partition(".")[0] in sys.stdlib_module_names)
 
-    def _wrong(self, story: str) -> UsageError:
-        return explained(story, self._target, self._executor, self._withheld)
+    def _usage_error(self, message: str) -> UsageError:
+        return explained(message, self._target, self._executor, self._withheld)
 
 
 def learn_the_noise(executor: Executor, runs: list[Schedule]) -> None:
-    """Run each of these twice, so that even a short search can say what it does not compare."""
+    """Makes each serial run twice, to find the parts of results that vary between runs and so are not compared.
+
+    Doing this first lets even a short search report those parts. Raises UsageError if all that `observe` gives varies.
+    """
     looks = []
     for actions in runs:
         whole = (*actions, Action(LOOK)) if executor.traits.has_observe else actions
@@ -160,13 +182,16 @@ def learn_the_noise(executor: Executor, runs: list[Schedule]) -> None:
         )
 
 
-def explained(story: str, target: Target, executor: Executor, withheld: Collection[str]) -> UsageError:
-    """The error for code that fails with no rival, with what the workers lack that the user's shell has."""
+def explained(message: str, target: Target, executor: Executor, withheld: Collection[str]) -> UsageError:
+    """Returns the error for code that fails with no rival, with hints about what the workers' environment lacks.
+
+    The workers may lack variables, files or servers that the code finds when it runs from the user's shell.
+    """
     host = executor.host
-    story = host.shareable(host.sandbox.shorten(story))
+    message = host.shareable(host.sandbox.shorten(message))
     commands = " ".join(each.command for each in target.routines)
     given = {each.partition("=")[0] for each in target.env}
-    named = {*_IN_A_COMMAND.findall(commands), *(first or second for first, second in _UNSET.findall(story))}
+    named = {*_IN_A_COMMAND.findall(commands), *(first or second for first, second in _UNSET.findall(message))}
     unset = sorted(name for name in named - given - {*withheld, *os.environ} if f"{name}=" not in commands)
     hints = [f"The workers have no variable {name}. Export it, or pass --env {name}=VALUE." for name in unset]
     if kept_back := sorted(set(withheld) - given):
@@ -174,14 +199,14 @@ def explained(story: str, target: Target, executor: Executor, withheld: Collecti
             f"The workers do not get your {', '.join(kept_back)}, which could lead to a real server. If it needs one,"
             f" pass --env {kept_back[0]}=VALUE. With --needs postgres, {{path}} there is a throwaway server's URL."
         )
-    if "~" in story or "HOME" in story + commands:
+    if "~" in message or "HOME" in message + commands:
         hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
-    if _IS_MISSING.search(story) and target.operations:
+    if _IS_MISSING.search(message) and target.operations:
         hints.append("Operations run in {path}, a fresh folder, and not in yours. Fill it with --prepare.")
     if host.guard.network.has_missed_a_server:
         hints.append(f"It connects to a server that is not there. {NEEDS_A_SERVER}")
     hints += [f"It uses {spot.name}. {spot.advice}".strip() for spot in executor.blind_spots if spot.outlasts]
-    return UsageError("\n".join([story, *hints]))
+    return UsageError("\n".join([message, *hints]))
 
 
 def _name_of(operation: Target, secrets: Secrets) -> str:
@@ -190,4 +215,5 @@ def _name_of(operation: Target, secrets: Secrets) -> str:
 
 
 def _short_names(names: list[str]) -> tuple[str, ...]:
+    """Returns the names, with a number added to any name that occurs more than once."""
     return tuple(f"{name} #{number}" if names.count(name) > 1 else name for number, name in enumerate(names, 1))

@@ -1,4 +1,4 @@
-"""The steps that the experiments on a new target are built from."""
+"""Provides the small steps from which the experiments on a new target are built."""
 
 from lockfuzz.data.history import Action, Reply
 from lockfuzz.oracle.invariants.progress import TRIES
@@ -6,6 +6,7 @@ from lockfuzz.trial.trial import Trial
 
 
 def latest_reply(trial: Trial, worker: str) -> Reply:
+    """Returns the worker's latest reply, or a reply with the status "died" if it has died since or never replied."""
     for event in reversed(trial.history):
         for reply in reversed(event.replies):
             if reply.worker == worker:
@@ -16,20 +17,24 @@ def latest_reply(trial: Trial, worker: str) -> Reply:
 
 
 def reply_to(trial: Trial, action: Action) -> Reply:
+    """Performs the action, and returns its worker's latest reply."""
     trial.step(action)
     return latest_reply(trial, action.worker)
 
 
 def finish(trial: Trial, action: Action) -> Reply:
+    """Makes the call, lets time pass if it waits, and returns its worker's latest reply."""
     trial.step(action)
     return reply_to(trial, Action("wait", action.worker, thread=action.thread))
 
 
 def win(trial: Trial, worker: str) -> Reply:
+    """Has the worker acquire the lock, trying up to `TRIES` times if it is refused. Returns the last reply."""
     for _ in range(TRIES):
-        reply = (
-            latest_reply(trial, worker) if trial.state.is_holding(worker) else finish(trial, Action("acquire", worker))
-        )
+        if trial.state.is_holding(worker):
+            reply = latest_reply(trial, worker)
+        else:
+            reply = finish(trial, Action("acquire", worker))
         if reply.status != "busy":
             break
     return reply

@@ -1,4 +1,4 @@
-"""Experiments that show what kind of lock a target is, once it can be called."""
+"""Holds the experiments that show what kind of lock a target is, once lockfuzz knows how to call it."""
 
 import math
 from dataclasses import replace
@@ -12,13 +12,15 @@ from lockfuzz.trial.executor import Executor
 from lockfuzz.world.containers import KINDS
 
 _LEASES_TO_OUTLAST = 3
+# No call reaches this pause point or the fault below. Asking for them makes the worker count a call's lines and awaits.
 _BEYOND_THE_LAST_LINE = Point(LINE, 10**6)
 _BEYOND_THE_LAST_AWAIT = Fault(Point(AWAIT, 10**6), CANCEL)
-_JUST_PAST = 0.01  # seconds
+# A lease is tested this many seconds after a whole second, so that one of exactly that length has run out.
+_JUST_PAST = 0.01
 
 
-def counts(executor: Executor, again: Action) -> bool:
-    """Whether this second acquire succeeds, and its release leaves the first in force."""
+def counts_nested_holds(executor: Executor, again: Action) -> bool:
+    """Returns whether the holder's second acquire, `again`, succeeds, and its release leaves the lock still held."""
     with executor.trial() as trial:
         win(trial, "A")
         if reply_to(trial, again).status != "held":
@@ -28,7 +30,7 @@ def counts(executor: Executor, again: Action) -> bool:
 
 
 def measure_lease(executor: Executor) -> float:
-    """The whole seconds after which a dead holder's lock frees. 0 if it does so at once, or never."""
+    """Returns the whole seconds after which a dead holder's lock becomes free, or 0 if it does so at once or never."""
     if not executor.can_trace or _frees_after(executor, 0) or not (tries := _frees_after(executor, JUMPS[-1])):
         return 0
     low, high = 0, 1
@@ -40,10 +42,11 @@ def measure_lease(executor: Executor) -> float:
     return high
 
 
-def look_inside(executor: Executor) -> dict[str, Any]:
-    """Whether its calls are async, and how many lines and awaits they run.
+def inspect_calls(executor: Executor) -> dict[str, Any]:
+    """Returns the traits that say whether the lock's calls are async, and how many lines and awaits they run.
 
-    A worker in a container also shows whether the lock asks who it is, or whether a dead holder is alive.
+    The calls run in containers, where the tracer also sees whether the lock reads its PID or host name, or checks
+    whether a dead holder is alive. For a lock that is not in Python, that is all that the experiment shows.
     """
     traits, lines, awaits, is_async = executor.traits, {}, {}, False
     if not traits.is_in_python:
@@ -66,6 +69,7 @@ def look_inside(executor: Executor) -> dict[str, Any]:
 
 
 def acts_between_calls(executor: Executor) -> bool:
+    """Returns whether a holder has a background thread that makes system calls while no call is under way."""
     with executor.trial() as trial:
         win(trial, "A")
         event = trial.step(Action("beat", "A"))
@@ -73,21 +77,24 @@ def acts_between_calls(executor: Executor) -> bool:
 
 
 def outlasts_its_lease(executor: Executor) -> bool:
-    """Whether a holder that is left alone keeps the lock."""
+    """Returns whether a holder that makes no calls still keeps a rival out after several leases have passed."""
     traits = executor.traits
     with executor.trial() as trial:
         *holders, rival = WORKERS[: traits.capacity + 1]
         for holder in holders:
             win(trial, holder)
-        # Many leases end some time after they say so. A heartbeat makes each second dear.
+        # Many leases end somewhat later than declared, so extra time passes. The margin is small for a lock with a
+        # background thread, because each of its heartbeats costs real time.
         margin = JUMPS[1] if traits.has_background else JUMPS[-1]
-        for _ in range(_LEASES_TO_OUTLAST):  # a restless thread may cut a jump short, but not below one lease
+        # Time passes in several jumps, because a thread that wakes very often may cut a jump short. Each jump still
+        # lasts at least one lease.
+        for _ in range(_LEASES_TO_OUTLAST):
             trial.step(Action("clock", seconds=traits.lease_seconds + margin / _LEASES_TO_OUTLAST))
         return win(trial, rival).status in ("busy", "waiting")
 
 
 def _frees_after(executor: Executor, seconds: float, most_tries: int = TRIES) -> int:
-    """The tries that a contender then needs, or 0."""
+    """Kills a holder, lets `seconds` pass, and returns how many tries a contender then needs, or 0 if all fail."""
     with executor.trial() as trial:
         win(trial, "A")
         trial.step(Action("crash", "A", how="SIGKILL"))

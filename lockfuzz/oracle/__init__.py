@@ -1,1 +1,1 @@
-"""Says what a history breaks. Pure functions: nothing here touches a process or a file."""
+"""Decides which invariants a history breaks. The oracle works on plain data, and never touches a process or a file."""

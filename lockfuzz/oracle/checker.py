@@ -1,4 +1,7 @@
-"""Reads a history step by step, and says what it breaks and which hazards that took. No process is involved."""
+"""Reads a history step by step, and records each broken invariant together with the hazards used up to that step.
+
+No process is involved, so a stored history can be checked in the same way as a running schedule.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -12,28 +15,33 @@ from lockfuzz.oracle.state import State
 
 
 class Semantics(Protocol):
-    """What actions mean beyond their replies and deaths. The hazards know, and the oracle knows no hazard."""
+    """Tells the oracle what actions mean, beyond the replies and deaths that they cause.
+
+    The hazards package implements this protocol, so that the oracle need not know any particular hazard.
+    """
 
     def mark(self, state: State, action: Action) -> None: ...
 
     def used_in(self, state: State, event: Event) -> frozenset[str]:
-        """The hazards of the step that the model has just taken in."""
+        """Returns the names of the hazards that the latest step used. `state` already includes that step."""
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """A history whose last step breaks an invariant."""
+    """Records one violation: a history whose last step breaks an invariant. Triage turns cases into findings."""
 
-    code: str
+    code: str  # This is the name of the broken invariant.
     message: str
     history: History
-    uses: tuple[frozenset[str], ...]  # each step's hazards
+    uses: tuple[frozenset[str], ...]  # For each step of the history, this has the hazards that the step used.
     hazards: frozenset[str]
-    rests_on: str = ""  # a blind spot that may be all there is to it
-    past: Schedule = ()  # what the same workers did before this history
-    operations: tuple[str, ...] = ()  # A race has their names here.
-    comparison: tuple[str, ...] = ()  # These lines say what each serial order gives instead.
-    setting: str = ""  # If its first action is a setting, this says which of the ways to make it the break needs.
+    rests_on: str = ""  # If this names a blind spot, the violation may be caused by that blind spot alone.
+    past: Schedule = ()  # If the workers were reused, these are the actions that they ran before this history.
+    operations: tuple[str, ...] = ()  # If the target is a race, these are the names of its operations.
+    comparison: tuple[str, ...] = ()  # For a race, these lines say which results each serial order gives instead.
+    # If the first action is a setting, such as an NFS mount, this sentence says which of its variants the violation
+    # needs.
+    setting: str = ""
 
     @property
     def schedule(self) -> Schedule:
@@ -45,6 +53,8 @@ class Case:
 
 
 class Checker:
+    """Builds up the history of one schedule, and checks every invariant after each step."""
+
     past: Schedule = ()
 
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
@@ -57,7 +67,11 @@ class Checker:
         self._checks = model_of(traits).new_checks()
 
     def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
-        """`complete` adds what costs time to see. It is called once the model can tell whether that is needed."""
+        """Adds one step to the history, checks the invariants, and returns the event as it was stored.
+
+        `complete` adds details that are slow to collect, such as kernel locks. It is called after the state has been
+        updated, so that it can tell whether those details are needed.
+        """
         state, action = self.state, event.action
         state.begin(action)
         self.semantics.mark(state, action)
@@ -74,7 +88,7 @@ class Checker:
         return event
 
     def case_of(self, code: str, message: str) -> Case:
-        """The history so far, as a break of this invariant."""
+        """Returns a case that reports the history so far as a violation of the invariant named `code`."""
         names = self.state.traits.operations if self.state.traits.is_race else ()
         return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", self.past, names)
 

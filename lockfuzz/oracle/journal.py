@@ -1,11 +1,11 @@
 """Rewrites the history of a race as the steps that a serial run would take, each with the result that it must give.
 
-- An operation that ended is a step that every serial order has.
-- One that was refused counts as not run.
-- One that was killed, or that failed because of an injected fault, is an optional step with no result. Its user would
-  run it again, and until that has happened, nobody observes what it left.
-- What came from outside, such as the passing of time, is an optional step too.
-- A power cut may undo any step before it, which thereby becomes optional.
+- An operation that ran to its end is a required step, which every serial order must contain.
+- An operation that was refused counts as not having run.
+- An operation that was killed, or that failed because of an injected fault, is an optional step with no result. A user
+  would run such an operation again, so `observe` does not run until that has happened.
+- An outside event, such as the passing of time, is also an optional step.
+- A power cut may undo any earlier step, so it makes all earlier steps optional.
 """
 
 import sys
@@ -15,36 +15,51 @@ from lockfuzz.data.history import LOOK, POWER_LOSS, Action, Event, Reply
 from lockfuzz.oracle.temporaries import Temporaries
 
 _NEVER = sys.maxsize
-_A_WHILE = 1.0  # In seconds. Less is what calls take anyway.
+# A wait becomes a step of its own if it lasts at least this many seconds. Calls take shorter times anyway.
+_A_WHILE = 1.0
 
 
 @dataclass(eq=False, slots=True)
 class SerialStep:
+    """Describes one step of a serial run, with the result that the step gave in the race and when it happened."""
+
     action: Action
-    batch: int  # The steps between two moments at which nothing is under way have the same number.
-    began: int  # This and `ended` are positions in the history.
+    batch: int  # Steps have the same batch number unless a moment at which nothing was under way lies between them.
+    began: int  # This is the position in the history at which the step began.
+    # This is the position in the history at which the step ended, or at which its retry did if it was cut short.
     ended: int = _NEVER
-    results: tuple[str, ...] = ()  # A serial run must give one of these, if there are any.
-    is_optional: bool = True
-    took_effect: int = 0  # The position of its last write among all system calls, or else that of its last one.
+    # A serial run must give one of these results. If there are none, any result is accepted.
+    results: tuple[str, ...] = ()
+    is_optional: bool = True  # A serial order may leave out an optional step.
+    # This is the position, among all system calls of the history, of the step's last write. If the step wrote nothing,
+    # it is the position of its last system call.
+    took_effect: int = 0
     has_written: bool = False
-    complaint: str = ""  # What it said, if it failed.
+    complaint: str = ""  # If the operation failed, this is its error message.
 
 
 class Journal:
+    """Collects the serial steps of one race, event by event."""
+
     def __init__(self, temporary_names: frozenset[str]) -> None:
         self.steps: list[SerialStep] = []
-        self.owed: dict[Action, list[SerialStep]] = {}  # These operations were cut short, and have yet to run again.
-        self.is_serial = True  # No operation has met another, a fault or a refusal.
+        # These operations were cut short and have not been run again yet. The key is the action that would retry them.
+        self.owed: dict[Action, list[SerialStep]] = {}
+        # This stays true while no operation has overlapped another, met a hazard or been refused.
+        self.is_serial = True
         self.temporaries = Temporaries(temporary_names)
-        self._open: dict[str, SerialStep] = {}  # By worker.
+        self._open: dict[str, SerialStep] = {}  # This maps each worker to the operation that it has under way.
         self._position = self._syscalls = self._batch = 0
         self._time = 0.0
 
     def add(self, event: Event, excused: set[str]) -> None:
-        """The calls of the `excused` workers may fail because of what a hazard did to them."""
+        """Adds one event of the history.
+
+        `excused` names the workers whose calls are allowed to fail, because of what a hazard did to them.
+        """
         self._position += 1
-        self._batch += not (self._open or self.owed)
+        if not (self._open or self.owed):
+            self._batch += 1
         self._add_action(event)
         for each in event.syscalls:
             self._syscalls += 1
@@ -92,15 +107,16 @@ class Journal:
             self.steps.remove(step)
         else:
             step.results, step.is_optional, step.complaint = (reply.result,), False, reply.detail
-            for each in (step, *self.owed.pop(_as_its_user_runs_it(step), ())):
+            for each in (step, *self.owed.pop(_retry_of(step), ())):
                 each.ended = self._position
         self.temporaries.note_end(reply.worker, is_cut_short=step.is_optional)
 
     def _cut_short(self, step: SerialStep) -> None:
         self.is_serial = False
-        self.owed.setdefault(_as_its_user_runs_it(step), []).append(step)
+        self.owed.setdefault(_retry_of(step), []).append(step)
         self.temporaries.note_end(step.action.worker, is_cut_short=True)
 
 
-def _as_its_user_runs_it(step: SerialStep) -> Action:
+def _retry_of(step: SerialStep) -> Action:
+    """Returns the action that runs the step's operation again: the same action, but not in a container."""
     return replace(step.action, container="")

@@ -1,6 +1,7 @@
-"""A model says what a target's calls mean: how a worker begins to contend, and what must stay true.
+"""Defines the two models of a target, a lock and a race.
 
-The search, the hazards and the reducer are the same for every model.
+A model says which calls a worker uses to begin contending, and which invariants must hold. The searches, the hazards
+and the reducer are the same for both models.
 """
 
 from functools import lru_cache
@@ -15,17 +16,17 @@ from lockfuzz.oracle.invariants.base import Check
 class Model(Protocol):
     @property
     def noun(self) -> str:
-        """What messages call the target."""
+        """Gives the word that messages use for the target: "lock" or "race"."""
 
     def entries(self, worker: str, resource: str) -> list[Action]:
-        """The calls with which a worker can begin to contend. A search knows each of them as an acquire."""
+        """Returns the calls with which a worker can begin to contend. A search treats each of them as an acquire."""
 
     def new_checks(self) -> list[tuple[str, Check]]:
-        """The checks for one schedule, each with the name of its invariant."""
+        """Returns fresh checks for one schedule, each paired with the name of its invariant."""
 
 
 class LockModel:
-    """Workers acquire and release a lock, or call a `work` that does both by itself."""
+    """Models a lock, which workers acquire and release, or use through a `work` that does both by itself."""
 
     noun = "lock"
 
@@ -40,9 +41,10 @@ class LockModel:
 
 
 class RaceModel:
-    """Workers run operations that declare no lock. The same operations, run one at a time, are the specification.
+    """Models a race, in which workers run operations that declare no lock.
 
-    Those serial runs need real processes, so `trial.serial` makes them once a schedule has ended.
+    The specification is what the same operations do when they run one at a time. Those serial runs need real processes,
+    so `trial.serial` makes them after a schedule has ended.
     """
 
     noun = "race"

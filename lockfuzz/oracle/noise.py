@@ -1,4 +1,7 @@
-"""Compares a result with those of several serial runs. What differs between those is noise, and is left out."""
+"""Compares a result of a race with the results of several serial runs, ignoring noise.
+
+Noise is any part of a result that differs between two runs of the same serial order, such as a time or a PID.
+"""
 
 import re
 from collections.abc import Collection
@@ -6,42 +9,51 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import groupby
 
-# A number, a time of day, a name or a path is one token, so that a PID or a random name differs as a whole.
+# This matches a whole number, time of day, name or path as one token, so that a PID or a random name differs as a
+# whole.
 _WORD = r"(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))++=*+"
 _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
+# These wildcards stand for noise in a pattern. The first matches one word, and the second matches any text.
 _ONE_WORD, _ANYTHING = "\0word", "\0anything"
+# These words are added to a result by lockfuzz itself, as in `returns 3`, and do not come from the target.
 _OUR_WORDS = ("returns", "prints", "and")
 
 
 def fits(result: str, samples: Collection[str]) -> bool:
-    if result in samples or len(set(samples)) < 2:
-        return result in samples
+    """Returns whether `result` matches the samples in every part on which the samples agree with each other."""
+    if result in samples:
+        return True
+    if len(set(samples)) < 2:
+        return False
     pieces = "".join(
         {_ONE_WORD: _WORD, _ANYTHING: _ANYTHING}.get(each) or re.escape(each) for each in _pattern(*samples)
     )
     first, *rest = pieces.split(_ANYTHING)
-    # Each piece in the middle is taken where it first fits, so that a mismatch costs no backtracking.
+    # Each piece between two wildcards is matched at its first occurrence, so that a mismatch causes no backtracking.
     pattern = first + "".join(f"(?>.*?{each})" for each in rest[:-1]) + "".join(f".*{each}" for each in rest[-1:])
     return re.fullmatch(pattern, result, re.DOTALL) is not None
 
 
 def ends_alike(first: str, second: str) -> bool:
-    """Whether two results differ at most in what is returned or printed, and not in how the code ended."""
-    return first == second or first.partition(" ")[0] == second.partition(" ")[0] in _OUR_WORDS
+    """Returns whether two results differ at most in the value returned or printed, and not in how the code ended."""
+    verb = first.partition(" ")[0]
+    return first == second or (verb in _OUR_WORDS and verb == second.partition(" ")[0])
 
 
 def with_stars(samples: Collection[str]) -> str:
-    """What the samples have in common, with a star for each part that differs."""
+    """Returns the text that the samples have in common, with a star for each part that differs."""
     return "".join("*" if each in (_ONE_WORD, _ANYTHING) else each for each in _pattern(*samples))
 
 
 def is_all_noise(samples: Collection[str]) -> bool:
+    """Returns whether the samples differ and have no word of the target's in common, leaving nothing to compare."""
     words = (each for each in _pattern(*samples) if re.fullmatch(_WORD, each) and each not in _OUR_WORDS)
     return len(set(samples)) > 1 and not any(words)
 
 
 @lru_cache(maxsize=256)
 def _pattern(first: str, *others: str) -> list[str]:
+    """Returns the tokens of the first sample, with a wildcard wherever any other sample differs from it."""
     tokens: list[str] = _TOKEN.findall(first)
     pattern, gaps = list(tokens), set[int]()
     for other in map(_TOKEN.findall, others):

@@ -1,7 +1,7 @@
 """Lists the orders in which the steps of a race could have run one at a time, the likeliest first.
 
-The likeliest order is that of the operations' last writes, without the optional steps. The others follow by how often
-they depart from it, as in limited discrepancy search (Harvey and Ginsberg, 1995).
+The likeliest order sorts the operations by their last writes, and leaves out the optional steps. The other orders are
+sorted by how often they depart from that one, as in limited discrepancy search (Harvey and Ginsberg, 1995).
 """
 
 import heapq
@@ -13,29 +13,42 @@ from lockfuzz.oracle.journal import SerialStep
 Order = tuple[SerialStep, ...]
 Precedes = Callable[[SerialStep, SerialStep], bool]
 
-_MOST_BEGINNINGS = 20_000  # So many beginnings of orders are looked at, which takes a fraction of a second.
+# At most this many partial orders are examined for one race, which takes a fraction of a second.
+_MOST_PREFIXES = 20_000
 
 
 class TooManyOrders(Exception):
-    """The list was broken off."""
+    """Signals that there were too many serial orders to try them all."""
 
 
 def in_real_time(first: SerialStep, second: SerialStep) -> bool:
-    """With this rule, an operation that ended before another began stays before it. Few orders are left."""
+    """Returns whether `first` must precede `second` under the strict rule: `first` ended before `second` began.
+
+    This rule leaves few orders to try.
+    """
     return first.ended < second.began
 
 
 def in_any_order(first: SerialStep, second: SerialStep) -> bool:
-    """With this rule, only a moment at which nothing was under way keeps two steps in their order."""
+    """Returns whether `first` must precede `second` under the loose rule.
+
+    Two steps keep their order only if there was a moment between them at which nothing was under way.
+    """
     return first.batch < second.batch
 
 
 def orders_of(steps: Sequence[SerialStep], precedes: Precedes, is_refuted: Callable[[Order], bool]) -> Iterator[Order]:
-    """`is_refuted` is asked about the beginning of an order, and may learn between one order and the next."""
+    """Yields the serial orders of the steps that respect `precedes`, the likeliest first.
+
+    `is_refuted` is called with a prefix of an order, and rules out every order that begins that way. Its answers may
+    change between one order and the next, as the caller learns from serial runs.
+    """
     numbers = count()
     likeliest = tuple(sorted(steps, key=lambda step: step.took_effect))
+    # Each entry holds the number of departures from the likeliest order, a key that puts longer prefixes first, a
+    # counter that breaks ties, the prefix itself, and the steps that are left.
     heap: list[tuple[int, int, int, Order, Order]] = [(0, 0, next(numbers), (), likeliest)]
-    for _ in range(_MOST_BEGINNINGS):
+    for _ in range(_MOST_PREFIXES):
         if not heap:
             return
         departures, _, _, order, left = heapq.heappop(heap)

@@ -1,10 +1,10 @@
-"""Who holds what, and which calls are under way, worked out from a history alone.
+"""Works out from a history alone who holds each resource, and which calls are under way.
 
-A worker holds from the return of its acquire to the start of its last release, or its death.
-After a failed release, a lost session or a lease that ran out, it only *may* hold.
+A worker holds from the return of its acquire to the start of its last release, or to its death. After a failed release,
+a lost session or an expired lease, the hold is "in doubt": the worker may or may not still have the lock.
 
-A lease counts from the start of the call, or of the background thread's turn, that took or last renewed it.
-One that its holder renews by itself does not run out, unless something held up the renewals.
+A lease counts from the start of the call, or of the background thread's turn, that took or last renewed it. If the
+holder renews its lease by itself, the lease is not allowed to expire unless something held up the renewals.
 """
 
 from collections import Counter
@@ -15,36 +15,48 @@ from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, Action, Event, 
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.journal import Journal
 
+# This maps each kind of action that starts a call to the kind of call that it starts.
 CALL_KINDS = {kind: kind for kind in ("acquire", "release", "check", "work", "beat")} | {"probe": "acquire"}
+# These are the reasons for which a hold can be in doubt.
 EXPIRED, LOST, RELEASE_FAILED = "expired", "lost", "release failed"
-_FAULTS_THAT_LAST = 2  # between two renewals. One is for the lock to get over
-_A_MOMENT = 0.001  # seconds. Reading the clock moves it far less
-# A lease is taken to end this much early, since a lock may round its times.
-# More would hide real overlaps near the end of a lease.
+# A lock that renews its lease may lose it after this many faults between two renewals. It must survive a single fault.
+_FAULTS_THAT_EXCUSE_EXPIRY = 2
+# A step that takes more than this many seconds has let time pass. Merely reading the clock moves it far less.
+_A_MOMENT = 0.001
+# A lock may round its times, so a lease may end early by this many seconds or this fraction of its length, whichever is
+# less. More slack would hide real overlaps near the end of a lease.
 _MOST_SLACK, _SHARE_OF_SLACK = 1.0, 0.25
 _caller = attrgetter("thread", "slot", "resource")
 
 
 def sure_seconds(lease: float) -> float:
-    """For how long a lease of this length must keep rivals out."""
+    """Returns the number of seconds for which a lease of this length must keep rivals out."""
     return lease - min(_MOST_SLACK, lease * _SHARE_OF_SLACK)
 
 
 @dataclass(eq=False, slots=True)
 class Hold:
-    by: Action  # the acquire that began it
-    moved: bool  # whether the worker had changed directory by then
-    renewed: float
-    depth: int = 1
-    doubt: str = ""
-    releasing: bool = False
-    held_up_until: float = -1.0  # when its renewals were last kept back, by something that it cannot help
-    needs_its_session: bool = True  # as an advisory lock does, and a row does not
-    faults: int = 0  # in its background, since it last renewed
-    has_given_up: bool = False  # a release has failed, and may have stopped the renewals
-    is_on_its_last_try: bool = False  # if the next release fails with no cause, there is nothing more that it can do
-    works: int = 0  # the calls of `work` that it has begun
-    worked: int = 0  # those that returned and did not refuse. They are done once it has released
+    """Describes one caller's possession of a resource, from its acquire to its last release."""
+
+    by: Action  # This is the acquire that began the hold.
+    moved: bool  # This is true if the worker had changed directory before it acquired.
+    renewed: float  # This is the time at which the lease was taken or last renewed.
+    depth: int = 1  # This counts the nested acquires, including the first, that have not been released.
+    doubt: str = ""  # If the hold is in doubt, this is the reason: EXPIRED, LOST or RELEASE_FAILED.
+    releasing: bool = False  # This is true while the hold's last release is under way.
+    # This is the latest time at which something beyond the holder's control, such as a pause, held up its renewals.
+    held_up_until: float = -1.0
+    # This is true if the lock ends with the holder's server session. An advisory lock does, and a row in a table does
+    # not.
+    needs_its_session: bool = True
+    faults: int = 0  # This counts the faults that have hindered the holder's renewals since it last renewed.
+    has_given_up: bool = False  # This is true once a release has failed, which may have stopped the lease's renewals.
+    # This is true after a failed release that the holder must retry. If the retry fails with no fault to blame, the
+    # holder can do nothing more, so the hold ends and the lock is expected to be free.
+    is_on_its_last_try: bool = False
+    works: int = 0  # This counts the calls of `work` that have begun during the hold.
+    # This counts the calls of `work` that returned without refusing. They count as done once the holder has released.
+    worked: int = 0
 
     @property
     def is_sure(self) -> bool:
@@ -53,17 +65,21 @@ class Hold:
 
 @dataclass(eq=False, slots=True)
 class Call:
+    """Describes a call to the target that is under way or has just ended."""
+
     action: Action
     kind: str
-    hold: Hold | None  # the caller's own, if it has one
-    moved: bool
-    excused: bool  # it may raise, or wait for ever
+    hold: Hold | None  # This is the hold that the caller had when the call began, if any.
+    moved: bool  # This is true if the worker had changed directory before the call.
+    excused: bool  # An excused call may raise an exception or wait for ever without breaking an invariant.
+    # This is true if the call began after the caller had lost its session, or had lost its expired lease to a rival.
     after_loss: bool = False
-    lost_midway: bool = False
-    overlapped: bool = False
+    lost_midway: bool = False  # This is true if the caller's session was lost during the call.
+    overlapped: bool = False  # This is true if another call or step took place while the call was under way.
     was_waited_for: bool = False
     has_met_a_fault: bool = False
-    was_cut_short: bool = False  # by something that leaves it able to try again
+    # This is true if the call met a fault after which it can be retried, such as Ctrl-C or a lost connection.
+    was_cut_short: bool = False
     paused_at: Point | None = None
     began: float = 0.0
     held_up_until: float = -1.0
@@ -76,54 +92,73 @@ class Call:
 
 @dataclass(slots=True)
 class Life:
-    moved: bool = False
-    may_raise: bool = False  # it was forked or lost a session, so its lock objects may rightly complain
+    """Holds what the oracle knows about one living worker."""
+
+    moved: bool = False  # This is true once the worker has changed directory.
+    # This is true if the worker is a forked child or has had trouble with its session, so that its lock objects may
+    # rightly raise exceptions.
+    may_raise: bool = False
     is_child: bool = False
-    is_beside: bool = False
+    is_beside: bool = False  # This is true if the worker runs the second lock, which `--beside` names.
     has_second_thread: bool = False
+    # A forked child has its parent's holds here, and may call release on them.
     inherited: list[Hold] = field(default_factory=list)
 
 
 class State:
+    """Tracks the workers, holds and calls of one schedule. Each step updates it through `begin` and `finish`."""
+
     def __init__(self, traits: Traits) -> None:
         self.traits = traits
         self.time = 0.0
         self.living: dict[str, Life] = {}
         self.dead: list[str] = []
         self.holds: list[Hold] = []
-        self.calls: dict[tuple[str, int], Call] = {}
+        self.calls: dict[tuple[str, int], Call] = {}  # The calls under way are keyed by worker and thread.
         self.files: tuple[File, ...] = ()
         self.stalled: set[str] = set()  # These workers cannot get through to the server or the disk.
-        self.in_an_outage: set[str] = set()  # These of them fail at once.
-        self.tampered: set[str] = set()  # the files that something outside the lock has changed
-        self.begun: Counter[str] = Counter()  # calls of `work`, by resource
+        # These are the stalled workers whose requests or writes fail at once, instead of hanging.
+        self.in_an_outage: set[str] = set()
+        self.tampered: set[str] = set()  # These files have been changed by something outside the lock.
+        self.begun: Counter[str] = Counter()  # This counts the calls of `work` that have begun, for each resource.
+        # This counts the calls of `work` that succeeded and whose holder has released, for each resource.
         self.done: Counter[str] = Counter()
-        self.pids_mislead = False  # one number may mean two workers
-        self.cannot_lock = False  # the file system has no locks, so nobody need win
+        self.pids_mislead = False  # This is true once one PID may stand for two different workers, as in containers.
+        self.cannot_lock = False  # This is true if the file system has no locks, so that no acquire has to succeed.
         self.mount = ""  # If the folder is on NFS, this says how it is mounted.
-        self.seconds_to_be_seen = 0.0  # A worker may need so long to see what another has done.
-        self.uncommitted = 0  # This and the next are those of the latest event.
-        self.unwritten: tuple[str, ...] = ()
+        # Because of NFS caches, a worker may need this many seconds to see what another worker has done.
+        self.seconds_to_be_seen = 0.0
+        self.uncommitted = 0  # A power cut could undo this many creates, deletes and renames.
+        self.unwritten: tuple[str, ...] = ()  # These files have data that a power cut could lose.
         self.other_users: set[str] = set()
-        self.just_died: list[str] = []
-        self.had_a_fault = False  # A death, an error, a jump in time or any other hazard but a pause counts as one.
+        self.just_died: list[str] = []  # These workers died in the latest step.
+        # This is true once there has been a fault, such as a death during a hold or a call, an error or a jump in time.
+        # A pause does not count.
+        self.had_a_fault = False
         self.had_a_pause = False
-        self.has_refused_a_writer = False  # This is since a writer last won. It may have left word that it waits.
+        # This is true if a writer has been refused since a writer last acquired. The refused writer may have left a
+        # mark that says it is waiting, which may rightly keep readers out.
+        self.has_refused_a_writer = False
+        # This is the latest time at which a lease could have been taken or renewed. A failed probe or wait does not
+        # move it.
         self.last_change = 0.0
-        self.ever_won: set[str] = set()
-        self.journal = Journal(traits.temporary_names)  # It stays empty unless the target is a race.
-        # About the latest step only.
+        self.ever_won: set[str] = set()  # These resources have been acquired at least once.
+        self.journal = Journal(traits.temporary_names)  # The journal stays empty unless the target is a race.
+        # This many seconds passed in the latest step. The fields below also describe only that step.
         self.elapsed = 0.0
         self.started: Call | None = None
         self.ended: list[tuple[Call, Reply]] = []
-        self.entered: list[Hold] = []
+        self.entered: list[Hold] = []  # These holds began in the latest step.
         self.killed_calls: list[Call] = []
-        self.may_have_given_up: list[str] = []  # These died with a lock that was in doubt, or in a call that may fail.
-        self.expired_now = False
-        self._has_worked_alone = False
-        self._was_held_up = False
+        # These workers died in the latest step while their hold was in doubt, or during a call that was allowed to
+        # fail. They may have ended their process on purpose.
+        self.may_have_given_up: list[str] = []
+        self.expired_now = False  # This is true if a lease ran out in the latest step.
+        self._has_worked_alone = False  # This is true if a `work` that locks for itself succeeded in the latest step.
+        self._was_held_up = False  # This is true if a call was paused or a worker stalled when the latest step began.
 
     def hold_of(self, action: Action) -> Hold | None:
+        """Returns the hold that has the same worker, thread, lock object and resource as the action, if any."""
         for hold in self.holds:
             by = hold.by
             if by.worker == action.worker and _caller(by) == _caller(action):
@@ -131,13 +166,15 @@ class State:
         return None
 
     def call_of(self, action: Action) -> Call | None:
+        """Returns the call that is under way on the action's worker and thread, if any."""
         return self.calls.get((action.worker, action.thread))
 
     def holds_on(self, resource: str) -> list[Hold]:
         return [hold for hold in self.holds if hold.by.resource == resource]
 
     def is_holding(self, worker: str) -> bool:
-        for hold in self.holds:  # noqa: SIM110 (every step asks, and a generator costs three times as much)
+        # This runs at every step, and `any` with a generator would take three times as long as the loop.
+        for hold in self.holds:  # noqa: SIM110
             if hold.by.worker == worker:
                 return True
         return False
@@ -153,7 +190,7 @@ class State:
         return [name for name in self.living if not self.is_calling(name)]
 
     def is_free(self, resource: str) -> bool:
-        """Whether a contender for this resource has nobody to lose to."""
+        """Returns whether no holder, fault or call under way gives the lock a reason to refuse this resource."""
         for hold in self.holds:
             if hold.by.resource == resource and not self.may_be_broken(hold):
                 return False
@@ -162,7 +199,10 @@ class State:
         return not any(call.paused_at or call.kind != "acquire" for call in self.calls.values())
 
     def is_open_to(self, contender: Action) -> bool:
-        """Whether this acquire ought to win. A reader has nobody to lose to while there are only other readers."""
+        """Returns whether this acquire ought to succeed.
+
+        It ought to if the resource is free. A reader also ought to succeed while only other readers hold or call.
+        """
         if not contender.shared or self.is_free(contender.resource):
             return self.is_free(contender.resource)
         if self.had_a_fault or self.has_refused_a_writer or self.cannot_lock or self.is_holding(contender.worker):
@@ -174,16 +214,16 @@ class State:
 
     @property
     def unclean(self) -> bool:
-        """Whether something has happened that a lock may need time to get over."""
+        """Says whether there has been a fault or a pause, from which a lock may need time to recover."""
         return self.had_a_fault or self.had_a_pause
 
     def may_be_broken(self, hold: Hold) -> bool:
-        """A lease that has run out, and that its holder will not take up again."""
+        """Returns whether a rival may take over the hold, because its lease has run out and will not be renewed."""
         return hold.doubt == EXPIRED and (hold.has_given_up or not self.traits.renews)
 
     @property
     def has_won(self) -> bool:
-        """Whether anyone got the lock in the latest step."""
+        """Says whether any worker got the lock in the latest step."""
         return bool(self.entered) or self._has_worked_alone
 
     @property
@@ -191,12 +231,12 @@ class State:
         return bool(self.calls) and any(call.paused_at for call in self.calls.values())
 
     def holder(self, hold: Hold) -> object:
-        """Holds that give the same answer are not rivals."""
+        """Returns a key that identifies the hold's owner. Two holds with the same key are not rivals."""
         by = hold.by
         return by.worker if self.traits.process_wide else (by.worker, by.thread, by.slot)
 
     def overlap(self, resource: str) -> list[Hold]:
-        """The sure holders of a resource, if there are more than it allows."""
+        """Returns the resource's holds that are not in doubt or being released, if there are more than it allows."""
         sure = [hold for hold in self.holds_on(resource) if hold.is_sure]
         if len(sure) < 2:
             return []
@@ -206,7 +246,7 @@ class State:
         return sure if too_many else []
 
     def excuse_worker(self, worker: str) -> None:
-        """From now on, this worker's calls may pass on what happened to its connection."""
+        """Allows the worker's current and future calls to fail, because its connection has been disrupted."""
         self.had_a_fault = True
         if worker in self.living:
             self.living[worker].may_raise = True
@@ -216,22 +256,31 @@ class State:
 
     def set_outage(self, worker: str, *, lasts: bool) -> None:
         self.had_a_fault = True
-        for workers in (self.stalled, self.in_an_outage):
-            (workers.add if lasts else workers.discard)(worker)
+        if lasts:
+            self.stalled.add(worker)
+            self.in_an_outage.add(worker)
+        else:
+            self.stalled.discard(worker)
+            self.in_an_outage.discard(worker)
 
     def hinder_renewals(self, worker: str) -> None:
-        """Its next renewal may fail. One such failure is for the lock to get over."""
+        """Records a fault that may make the worker's next renewal of its lease fail.
+
+        A lock must survive one such fault. After two with no renewal in between, its lease is allowed to run out.
+        """
         for hold in self.holds:
             if hold.by.worker == worker:
                 hold.faults += 1
-                if hold.faults >= _FAULTS_THAT_LAST:
+                if hold.faults >= _FAULTS_THAT_EXCUSE_EXPIRY:
                     hold.held_up_until = self.time
 
     def excuse_calls(self, worker: str) -> None:
+        """Allows the calls that the worker has under way to raise an exception or to wait for ever."""
         for call in self.calls.values():
             call.excused |= call.action.worker == worker
 
     def begin(self, action: Action) -> None:
+        """Starts a new step: clears the fields about the previous step, and records any call that the action starts."""
         self.started, self.ended, self.entered, self.killed_calls = None, [], [], []
         self.expired_now = self._has_worked_alone = False
         self._was_held_up = self.any_paused or bool(self.stalled)
@@ -245,11 +294,13 @@ class State:
             self.calls[action.worker, action.thread].was_waited_for = True
 
     def finish(self, event: Event) -> None:
+        """Completes the step by applying the event's time, system calls, replies and deaths to the state."""
         if self.started:
             self.started.began = max(self.time, event.called_at)
         self.elapsed, self.time, self.files = event.time - self.time, event.time, event.files
         self.uncommitted, self.unwritten = event.uncommitted, event.unwritten
-        # A call that is paused may have a mutex that anyone's renewal needs.
+        # Time that passes during a pause or a stall holds up every worker's renewals, because the paused call may have
+        # a mutex that any renewal needs.
         if self.elapsed > _A_MOMENT and (self._was_held_up or any(reply.at for reply in event.replies)):
             everyone: list[Hold | Call] = [*self.holds, *self.calls.values()]
             for waiting in everyone:
@@ -267,8 +318,9 @@ class State:
         self.may_have_given_up = [each.worker for each in event.deaths if self._has_cause_to_end(each.worker)]
         for death in event.deaths:
             self._note_death(death.worker)
-        for hold in self.holds if self.traits.lease_seconds else ():
-            self._expire(hold, self.time)
+        if self.traits.lease_seconds:
+            for hold in self.holds:
+                self._expire(hold, self.time)
         if event.action.kind not in ("probe", "wait") or self.has_won:
             self.last_change = self.time
         if self.traits.is_race:
@@ -277,7 +329,7 @@ class State:
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
         if action.worker not in self.living:
-            # A stall outlasts its worker, and meets the next one of that name.
+            # A stall outlasts the worker that it hit, and also affects the next worker with the same name.
             self.living[action.worker] = Life(may_raise=action.worker in self.stalled, is_beside=action.beside)
         life = self.living[action.worker]
         self.pids_mislead |= bool(action.container)
@@ -285,10 +337,10 @@ class State:
         if kind == "acquire":
             kind = self.traits.entry
         if kind == "acquire":
-            beside_itself = self.is_holding(action.worker) and any(
+            already_holds = self.is_holding(action.worker) and any(
                 each.by.worker == action.worker for each in self.holds_on(action.resource)
             )
-            excused = (beside_itself and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
+            excused = (already_holds and not (hold and self.traits.reentrant)) or self.is_calling(action.worker)
         elif kind == "work":
             excused = bool(self.tampered) or self.is_calling(action.worker)
             self.begun[action.resource] += 1
@@ -307,18 +359,21 @@ class State:
         self.started = self.calls[action.worker, action.thread] = call
 
     def _has_successor(self, action: Action) -> bool:
+        """Returns whether other workers hold the action's resource, and leave no room for the action's worker."""
         rivals = [each for each in self.holds_on(action.resource) if each.by.worker != action.worker]
         return sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals) >= self.traits.capacity
 
     def _note_write(self, syscall: Syscall) -> None:
+        """Records a write. A holder's write between calls, or from its background thread, renews its lease."""
         if self.is_holding(syscall.worker):
             self.last_change = syscall.time
         if syscall.nth and (call := self.calls.get((syscall.worker, syscall.thread))):
             call.has_written = True
         if syscall.nth and syscall.thread != BACKGROUND:
             return
+        # The write renews the lease on each resource that the file is named after, or on all if the name matches none.
         named = [name for name in RESOURCES if name.partition(".")[0] in syscall.file] or RESOURCES
-        for hold in self.holds:  # a heartbeat
+        for hold in self.holds:
             if hold.by.worker == syscall.worker and hold.by.resource in named:
                 self._renew(hold, syscall.since or syscall.time, syscall.time)
 
@@ -326,18 +381,23 @@ class State:
         if call := self.calls.get((syscall.worker, syscall.thread)):
             call.has_met_a_fault = True
             call.was_cut_short |= syscall.fault not in ("", OUTAGE)
-        if self.traits.medium.sessions:  # its connection has gone
+        if self.traits.medium.sessions:  # For a lock in a server, a fault means that the worker has lost a connection.
             self.excuse_worker(syscall.worker)
         if syscall.thread == BACKGROUND or self.traits.medium.sessions:
             self.hinder_renewals(syscall.worker)
 
     def _renew(self, hold: Hold, began: float, written: float) -> None:
+        """Restarts the hold's lease from the time `began`.
+
+        If the lease had already run out at the time `written`, when the renewal was stored, the hold is put in doubt.
+        """
         self._expire(hold, written)
         hold.renewed = max(hold.renewed, began)
         if (hold.by.worker, BACKGROUND) not in self.calls:
             hold.faults = 0
 
     def _expire(self, hold: Hold, time: float) -> None:
+        """Puts the hold in doubt if its lease has run out by `time` and the holder was not expected to renew it."""
         lease = self.traits.lease_seconds
         has_an_excuse = not self.traits.renews or hold.has_given_up or hold.held_up_until >= hold.renewed
         is_over = lease and time - hold.renewed > sure_seconds(lease)
@@ -346,6 +406,7 @@ class State:
             self.expired_now = self.had_a_fault = True
 
     def _note_reply(self, reply: Reply, event: Event) -> None:
+        """Applies one reply: ends its call unless that is paused or waiting, and begins, deepens or ends a hold."""
         call = self.calls[reply.worker, reply.thread]
         self.had_a_fault |= reply.faulted or reply.status in ("raised", "hung")
         self.had_a_pause |= reply.status == "paused"
@@ -361,6 +422,7 @@ class State:
             self._note_work(call, reply)
         elif hold is None:
             if reply.status == "held":
+                # If the session was lost during the acquire, the hold is in doubt unless the server confirms it.
                 doubt = LOST if call.lost_midway and reply.worker not in event.granted else ""
                 hold = Hold(call.action, call.moved, call.began, doubt=doubt, held_up_until=call.held_up_until)
                 hold.needs_its_session = bool(doubt) or reply.worker in event.granted
@@ -370,6 +432,7 @@ class State:
                 hold.depth += 1
             if call.has_written and not self.traits.renews:
                 self._renew(hold, call.began, self.time)
+            # If the server has granted a lost lock again, a new hold replaces the one that was in doubt.
             if hold.doubt == LOST and reply.worker in event.granted:
                 self.holds.remove(hold)
                 self._enter(replace(hold, doubt="", depth=1))
@@ -384,7 +447,11 @@ class State:
             self._note_failed_release(call, hold, reply)
 
     def _note_failed_release(self, call: Call, hold: Hold, reply: Reply) -> None:
-        """After an I/O error a lock may be past helping. After Ctrl-C or a lost connection, it must try again."""
+        """Puts the hold in doubt after a failed release, or ends the hold if that release was its last try.
+
+        After an I/O error, a lock may be unable to release at all. After Ctrl-C or a lost connection, a second release
+        is expected to free the lock.
+        """
         if hold.is_on_its_last_try and not reply.faulted and not self.stalled:
             self.holds.remove(hold)
             return
@@ -414,7 +481,10 @@ class State:
             call.lost_midway |= call.action.worker == worker
 
     def _has_cause_to_end(self, worker: str) -> bool:
-        """To end its process is a sound answer to losing a lock, and many programs answer any error that way."""
+        """Returns whether the worker had a good reason to end its own process: a hold in doubt, or a failing call.
+
+        Exiting is a sound response to losing a lock, and many programs respond to any error in that way.
+        """
         holds = [hold for hold in self.holds if hold.by.worker == worker]
         for hold in holds:
             self._expire(hold, self.time)

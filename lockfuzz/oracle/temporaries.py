@@ -1,8 +1,11 @@
-"""Tells which files of a race are temporary, so that one which is left behind is no difference.
+"""Works out which files of a race are temporary, so that a leftover one does not count as a different result.
 
-A name is temporary if some call has made a file of that name and then removed or renamed it. The sandbox writes a star
-for most random parts of a name. Where it misses one, a file is temporary if its name has the same form, no other call
-has used it, and it was either made as random names are or its maker was cut short.
+A name is temporary if some call has created a file of that name and then removed or renamed it. That covers most random
+names, because the sandbox replaces their random parts with a star.
+
+If the sandbox misses a random part, a file still counts as temporary when three things are true. Its name has the same
+form as a temporary name. No other call has used the file. And either it was created exclusively (by `mkdir` or with
+O_EXCL), as files with random names are, or the call that created it was cut short.
 """
 
 from collections import defaultdict
@@ -17,31 +20,37 @@ _REMOVALS = ("unlink", "rmdir", "rename")
 class Temporaries:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = set(names)
-        self._made: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)  # By the worker whose call is under way.
-        self._suspects: set[tuple[str, int]] = set()
+        # This maps each worker to the files (name and inode) that its current call has created.
+        self._made: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
+        # These files count as temporary if their name has the same form as a temporary name.
+        self._candidates: set[tuple[str, int]] = set()
 
     def add(self, syscall: Syscall) -> None:
         file, own = (syscall.file, syscall.inode), self._made[syscall.worker]
         if syscall.writes and (syscall.name in ("mkdir", "symlink") or "O_CREAT" in syscall.detail):
             own.add(file)
             if syscall.name == "mkdir" or "O_EXCL" in syscall.detail:
-                self._suspects.add(file)
+                self._candidates.add(file)
         elif file not in own and syscall.name != "stat":
-            self._suspects.discard(file)
+            self._candidates.discard(file)
         elif syscall.writes and syscall.name in _REMOVALS:
             self.names.add(syscall.file)
 
     def note_end(self, worker: str, *, is_cut_short: bool) -> None:
         made = self._made.pop(worker, set())
         if is_cut_short:
-            self._suspects |= made
+            self._candidates |= made
 
     def among(self, files: Iterable[File]) -> list[frozenset[int]]:
-        """The inodes of those with a temporary name, and then also of those that are temporary by their form."""
+        """Returns up to two sets of inodes of temporary files, leaving out a set that is empty or repeats the other.
+
+        The first set has the files whose name is known to be temporary. The second adds the files whose name only has
+        the same form as a temporary name.
+        """
         forms, sure, likely = set(map(stable_name, self.names)), set(), set()
         for each in files:
             if each.name in self.names:
                 sure.add(each.inode)
-            elif (each.name, each.inode) in self._suspects and stable_name(each.name) in forms:
+            elif (each.name, each.inode) in self._candidates and stable_name(each.name) in forms:
                 likely.add(each.inode)
         return [each for each in dict.fromkeys(map(frozenset, (sure, sure | likely))) if each]

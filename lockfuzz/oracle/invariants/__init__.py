@@ -1,6 +1,7 @@
-"""What must stay true of a lock. Each invariant reads the model after a step, and never acts.
+"""Lists the invariants, which say what must stay true of a target.
 
-To add one, put it in the `INVARIANTS` of one of these modules, or of a new one that is listed here.
+An invariant only reads the oracle's state after each step, and never acts. To add one, put it in the `INVARIANTS` of a
+module in this package. A new module must also be listed below.
 """
 
 from lockfuzz.oracle.invariants import calls, exclusion, guarded, leaks, operations, progress
@@ -14,7 +15,11 @@ INVARIANTS: dict[str, Invariant] = {
 
 
 def reported_as(code: str, hazards: frozenset[str]) -> str:
-    """The name for a break of this invariant. Only the hazards of the shrunk schedule can tell."""
+    """Returns the invariant name under which a violation of `code` is reported, given the hazards that it needs.
+
+    For example, `one-holder` is reported as `last-release` if it needs `reenter`. The answer is final only for a shrunk
+    schedule, since an unshrunk one may use hazards that it does not need.
+    """
     for invariant in INVARIANTS.values():
         if code in invariant.stands_for and invariant.under in hazards:
             return invariant.name
@@ -22,5 +27,5 @@ def reported_as(code: str, hazards: frozenset[str]) -> str:
 
 
 def codes_of(name: str) -> tuple[str, ...]:
-    """The invariants whose breaks may be reported under this name."""
+    """Returns the invariants whose violations may be reported under this name."""
     return INVARIANTS[name].stands_for or (name,)

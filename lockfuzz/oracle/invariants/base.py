@@ -1,4 +1,4 @@
-"""What the engine asks of an invariant, and the wording that their messages share."""
+"""Defines the `Invariant` class, and the helpers that several invariants and their messages share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,37 +7,44 @@ from lockfuzz.data.history import Action, Event
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.state import Call, Hold, State
 
-# Looks at the model after a step, and gives a message for each break.
+# A check looks at the state after a step, and returns a message for each violation that it finds.
 Check = Callable[[State, Event], Iterable[str]]
 
-# Seconds after which a call that still waits is taken to wait for ever. Time is virtual, so more would cost only polls.
+# A call that is still waiting after this many seconds is taken to wait for ever. Time is virtual, so a longer wait
+# would cost only the extra polls.
 LONG_WAIT = 60.0
 
 
 @dataclass(frozen=True)
 class Invariant:
     name: str
-    summary: str
-    new_check: Callable[[], Check] | None = None  # called for each schedule, so that a check may keep count
-    is_overlap: bool = False  # a break is too many holders
-    is_growth: bool = False  # a break is a trend, which more repeats may end
-    shows_locks: bool = False  # the kernel's locks help to explain a break
-    stands_for: tuple[str, ...] = ()  # it has no check, and is the name for a break of these
-    under: str = ""  # when that takes this hazard
+    summary: str  # Users see this clause in `lockfuzz list`.
+    # This makes a fresh check for each schedule, so that a check can keep state, such as a count of tries.
+    new_check: Callable[[], Check] | None = None
+    is_overlap: bool = False  # This is true if a violation means that a resource has too many holders.
+    # This is true if a violation is a rising count, which might level off if the call were repeated more often.
+    is_growth: bool = False
+    shows_locks: bool = False  # This is true if a finding should list the kernel's locks, which help to explain it.
+    # An invariant that lists others here has no check of its own. Their violations are reported under its name when
+    # they need the hazard in `under`.
+    stands_for: tuple[str, ...] = ()
+    under: str = ""  # A violation of an invariant in `stands_for` is renamed only if it needs this hazard.
 
 
 def who(action: Action) -> str:
+    """Returns the caller's name for a message, such as "A" or "A (second thread)"."""
     extras = joined(", ", ("second thread" if action.thread == 1 else "", "second lock object" if action.slot else ""))
     return f"{action.worker} ({extras})" if extras else action.worker
 
 
 def listed(holds: list[Hold]) -> str:
+    """Returns the holders' names for a message, such as "A, B and C"."""
     *others, last = dict.fromkeys(who(hold.by) for hold in holds)
     return f"{', '.join(others)} and {last}" if others else last
 
 
 def waited_in_vain(state: State, event: Event) -> Call | None:
-    """The call that this step gave all the time it could need."""
+    """Returns the call that this step waited for, if it had all the time it could need and still has not ended."""
     call = state.call_of(event.action) if event.action.kind == "wait" else None
     if call is None or call.excused or state.ended or state.any_paused:
         return None

@@ -1,4 +1,4 @@
-"""A call ends properly, and what it says is true."""
+"""Defines the invariants which say that a call ends properly, and that what it reports is true."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from lockfuzz.oracle.state import LOST, Call, State
 
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
+    """Yields a message for each call that hangs, raises or waits without a reason, and each unexplained death."""
     for call, reply in state.ended:
         if reply.status == "hung":
             yield f"{_called(call)} runs on without ending or sleeping."
@@ -30,7 +31,11 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
 
 
 def _nothing_moves(event: Event) -> bool:
-    """A contender may poll. If it writes or takes a kernel lock, it may have left a gap for the release."""
+    """Returns whether the step had no write, request to a server or successful `flock` or `fcntl`.
+
+    A contender that merely polls does not end a deadlock. One that writes or takes a kernel lock may have left a gap in
+    which the release could have gone ahead.
+    """
     return not any(
         each.writes or each.name == "send" or (each.name in ("flock", "fcntl") and each.outcome == "ok")
         for each in event.syscalls
@@ -42,6 +47,7 @@ def _called(call: Call) -> str:
 
 
 def _names_holder(state: State, event: Event) -> Iterator[str]:
+    """Yields a message for each refusal that names a worker as the holder when that worker does not hold."""
     for call, reply in state.ended:
         if reply.names and not (call.overlapped or state.tampered or state.pids_mislead):
             holds = state.holds_on(call.action.resource)
@@ -51,6 +57,7 @@ def _names_holder(state: State, event: Event) -> Iterator[str]:
 
 
 def _knows_loss(state: State, event: Event) -> Iterator[str]:
+    """Yields a message for each `held()` that returns true although the caller had already lost the lock."""
     for call, reply in state.ended:
         hold = call.hold
         if reply.status == "yes" and call.after_loss and hold in state.holds and hold and hold.doubt:
@@ -61,9 +68,17 @@ def _knows_loss(state: State, event: Event) -> Iterator[str]:
 INVARIANTS = (
     Invariant(
         "clean-calls",
-        "a call succeeds, says busy, waits for a reason, or passes on an injected error",
+        "a call does not hang, deadlock, end its process or raise an exception without a good reason",
         lambda: _clean_calls,
     ),
-    Invariant("names-holder", "an undisturbed refusal names a live holder or nobody", lambda: _names_holder),
-    Invariant("knows-loss", "after a lock is lost, the holder's next held() is false", lambda: _knows_loss),
+    Invariant(
+        "names-holder",
+        "a refusal that says who holds the lock names a worker that really holds it",
+        lambda: _names_holder,
+    ),
+    Invariant(
+        "knows-loss",
+        "a holder that has lost its session, or its lease to a rival, gets false from its next held()",
+        lambda: _knows_loss,
+    ),
 )

@@ -1,4 +1,4 @@
-"""No more hold than may."""
+"""Defines the invariants of mutual exclusion, which say that a resource never has more holders than it allows."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,10 @@ from lockfuzz.oracle.state import Hold, State
 
 
 def telling_locks(event: Event) -> list[KernelLock]:
-    """The kernel locks but those that every connection to a SQLite database in WAL mode keeps, holder or not."""
+    """Returns the event's kernel locks, except those on a SQLite database in WAL mode.
+
+    Every connection to such a database keeps kernel locks on it, so they do not show who the holder is.
+    """
     databases = {file.name.removesuffix("-shm") for file in event.files if file.name.endswith("-shm")}
     always_locked = {file.inode for file in event.files if file.name.removesuffix("-shm") in databases}
     return [lock for lock in event.locks if lock.inode not in always_locked]
@@ -28,6 +31,7 @@ def _one_holder_per_inode(state: State, event: Event) -> Iterator[str]:
 
 
 def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
+    """Returns each resource that was acquired in the latest step and has too many holders, with their holds."""
     if len(state.holds) < 2:
         return []
     resources = dict.fromkeys(hold.by.resource for hold in state.entered)
@@ -35,7 +39,9 @@ def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
 
 
 def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]:
-    # The kernel does not say what each of a process's locks is for, or whether it is only a parent's.
+    """Returns two rival holds whose workers have kernel locks on the same inode, or an empty list."""
+    # The kernel does not say which hold a lock belongs to, or whether a child has merely inherited it. So workers with
+    # several holds, and forked children, are left out.
     simple = [h for h in holders if sum(other.by.worker == h.by.worker for other in state.holds) == 1]
     simple = [hold for hold in simple if not state.living[hold.by.worker].is_child]
     locks = telling_locks(event)
@@ -51,21 +57,21 @@ def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]
 INVARIANTS = (
     Invariant(
         "one-holder",
-        "a resource has at most one holder (N for a semaphore; readers or one writer)",
+        "a resource has at most one holder at a time (or N for a semaphore, or any number of readers)",
         lambda: _one_holder,
         is_overlap=True,
         shows_locks=True,
     ),
     Invariant(
         "one-holder-per-inode",
-        "no two rival holders have their kernel lock on the same inode",
+        "two workers never hold at once while their kernel locks (flock or fcntl) are on the same file",
         lambda: _one_holder_per_inode,
         is_overlap=True,
         shows_locks=True,
     ),
     Invariant(
         "last-release",
-        "nested holds keep the lock until the last release, and that release frees it",
+        "a lock that its holder has acquired several times stays held until the last release, which frees it",
         is_overlap=True,
         stands_for=("one-holder", "frees-up"),
         under="reenter",

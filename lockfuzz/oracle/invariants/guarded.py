@@ -1,4 +1,4 @@
-"""What the lock guards stays right."""
+"""Defines the invariant which says that the data that the lock guards stays correct."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,8 @@ def _guarded_data(state: State, event: Event) -> Iterator[str]:
 
 INVARIANTS = (
     Invariant(
-        "guarded-data", "whenever nobody holds or is in a call, the target's verify passes", lambda: _guarded_data
+        "guarded-data",
+        "the data that the lock guards passes the target's verify() whenever nobody is using the lock",
+        lambda: _guarded_data,
     ),
 )

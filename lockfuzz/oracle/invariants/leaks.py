@@ -1,4 +1,4 @@
-"""Repeating a call uses nothing up."""
+"""Defines the invariant which says that repeating a call leaks neither file descriptors nor files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,21 +9,24 @@ from lockfuzz.data.history import CTRL_C, Event
 from lockfuzz.oracle.invariants.base import Invariant
 from lockfuzz.oracle.state import State
 
-# So many rises in a row are a leak. Fewer would take a cache that fills for one; more lengthen every finding.
+# A count that rises this many times in a row is a leak. With fewer, a cache that is filling up would look like a leak.
+# With more, every finding would be longer.
 _GROWTHS = 3
-_PERIODS = (1, 2)  # a refused acquire, or an acquire and its release
+_PERIODS = (1, 2)  # A repeated cycle has one call (a refused acquire) or two (an acquire and its release).
 _depth = attrgetter("depth")
 
 
 @dataclass(slots=True)
 class _Sample:
-    what_happened: object
+    """Records the numbers of file descriptors and files after one call."""
+
+    what_happened: object  # Two calls count as repeats of each other only if this value is equal.
     descriptors: int
     files: int
 
 
 class _Growth:
-    """Watches one worker repeat a call, or an acquire and its release."""
+    """Checks whether descriptors or files pile up while one worker repeats a call, or an acquire and its release."""
 
     def __init__(self) -> None:
         self.caller: object = None
@@ -31,6 +34,7 @@ class _Growth:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action = event.action
+        # A series of repeats is broken by any step that is not exactly one call from its start to its end.
         if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths or _has_ctrl_c(event):
             self.caller = None
             return
@@ -41,7 +45,7 @@ class _Growth:
         depth = sum(map(_depth, state.holds))
         what_happened = call.kind, action.shared, action.fault, reply.status, depth
         self.samples.append(_Sample(what_happened, reply.descriptors, len(event.files)))
-        # A semaphore may fill one slot after another.
+        # A semaphore may rightly create one file or descriptor for each of its slots, so it is allowed more rises.
         needed = _GROWTHS + state.traits.capacity - 1
         if len(self.samples) <= needed:
             return
@@ -51,6 +55,7 @@ class _Growth:
                 yield f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more in {needed}."
 
     def _grown(self, measure: str, needed: int) -> list[int]:
+        """Returns the latest counts of `measure` if they rose in `needed` identical cycles in a row, or else []."""
         for period in _PERIODS:
             window = self.samples[-(needed * period + 1) :]
             if len(window) <= needed * period:
@@ -63,14 +68,18 @@ class _Growth:
 
 
 def _has_ctrl_c(event: Event) -> bool:
-    """Nobody presses that often enough for a leak to matter. A timeout does cancel a call again and again."""
+    """Returns whether the step's call was interrupted by Ctrl-C.
+
+    Such a call is not checked for leaks, since nobody presses Ctrl-C often enough for a leak to matter. A cancelled
+    call is checked, because a timeout can cancel a call again and again.
+    """
     return bool(event.syscalls) and any(each.fault == CTRL_C for each in event.syscalls)
 
 
 INVARIANTS = (
     Invariant(
         "no-leak",
-        "repeating a call does not grow a worker's descriptors or the folder's files",
+        "repeating a call does not leave more and more file descriptors open or files in the folder",
         _Growth,
         is_growth=True,
     ),

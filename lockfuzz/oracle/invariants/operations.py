@@ -1,4 +1,4 @@
-"""What must be true of the operations of a race."""
+"""Defines the invariants of a race, and the checks that apply to its operations."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,11 @@ def _named(state: State, action: Action) -> str:
 
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
-    """To raise or to exit with an error is a result like any other, and is compared with the serial runs."""
+    """Yields a message for each operation that hangs, or whose process dies unexpectedly.
+
+    An exception or a failing exit status is not reported here. It is a result like any other, and is compared with the
+    serial runs.
+    """
     for call, reply in state.ended:
         if reply.status == "hung":
             yield f"{_named(state, call.action)} runs on without ending or sleeping."
@@ -25,8 +29,8 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
             yield f"{_named(state, call.action)} dies with status {strays[call.action.worker]}."
 
 
-class _NobodyInTheWay:
-    """With no other operation under way, an operation ends, and is not refused for good."""
+class _FreesUp:
+    """Checks that an operation with nothing in its way neither waits for ever nor keeps being refused."""
 
     def __init__(self) -> None:
         self._refusals = 0
@@ -34,19 +38,25 @@ class _NobodyInTheWay:
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         if state.stalled or state.cannot_lock:
             return
-        if waited_in_vain(state, event) and state.elapsed >= state.traits.timeout_seconds * state.traits.virtual_time:
+        timeout = state.traits.timeout_seconds if state.traits.virtual_time else 0
+        if waited_in_vain(state, event) and state.elapsed >= timeout:
             names = [_named(state, call.action) for call in state.calls.values()]
             yield f"{' and '.join(names)} {'wait' if names[1:] else 'waits'} for ever, with nothing else under way."
         for call, reply in state.ended:
             is_refused_alone = reply.status == "busy" and not (reply.faulted or state.calls)
-            self._refusals = self._refusals + (call.action.kind == "probe") if is_refused_alone else 0
+            if not is_refused_alone:
+                self._refusals = 0
+            elif call.action.kind == "probe":
+                self._refusals += 1
             if self._refusals == TRIES:
                 name = _named(state, call.action)
                 yield f"With nothing else under way, {name} is refused three times. {reply.detail}".strip()
 
 
 def new_checks() -> list[tuple[str, Check]]:
-    return [("clean-calls", _clean_calls), ("frees-up", _NobodyInTheWay())]
+    return [("clean-calls", _clean_calls), ("frees-up", _FreesUp())]
 
 
-INVARIANTS = (Invariant(SERIALIZABLE, "in a race, the results are those of the same operations run one at a time"),)
+INVARIANTS = (
+    Invariant(SERIALIZABLE, "operations that run side by side give results that they could also give one at a time"),
+)

@@ -1,4 +1,4 @@
-"""A lock that should be free can be had."""
+"""Defines the invariants of progress, which say that a lock that ought to be free can be acquired."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,12 +6,17 @@ from lockfuzz.data.history import Action, Event
 from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain
 from lockfuzz.oracle.state import State
 
-# A sound lock may refuse once to clear a stale marker, and once more for luck. Each further try lengthens every probe.
+# A contender gets this many tries. A sound lock may refuse once while it clears a stale lock file, and a second refusal
+# is tolerated as a margin. Each further try would lengthen every check that a lock is free.
 TRIES = 3
 
 
 class _FailedTries:
-    """Counts the tries that fail for no reason, and has `blame` say what that breaks."""
+    """Counts the acquires that fail although they ought to succeed.
+
+    After `TRIES` of them in a row, or one that waits for ever, it calls `blame` with the state, the resource and the
+    outcome in words. `blame` yields a message if its own invariant is the one that is broken.
+    """
 
     def __init__(self, blame: Callable[[State, str, str], Iterator[str]]) -> None:
         self.blame = blame
@@ -37,7 +42,7 @@ class _FailedTries:
 
 
 def _contender(state: State, action: Action) -> Action:
-    """The acquire that this probe or wait is about."""
+    """Returns the action that began the call which this probe or wait refers to."""
     calls = (*state.calls.values(), *(call for call, _ in state.ended))
     return next(
         (each.action for each in calls if (each.action.worker, each.action.thread) == (action.worker, action.thread)),
@@ -45,34 +50,38 @@ def _contender(state: State, action: Action) -> Action:
     )
 
 
-def _readers_share(state: State, resource: str, fate: str) -> Iterator[str]:
+def _readers_share(state: State, resource: str, outcome: str) -> Iterator[str]:
     if readers := [hold for hold in state.holds_on(resource) if hold.is_sure]:
-        yield f"While only readers hold {resource} ({listed(readers)}) and no writer wants it, a reader {fate}."
+        yield f"While only readers hold {resource} ({listed(readers)}) and no writer wants it, a reader {outcome}."
 
 
-def _frees_up(state: State, resource: str, fate: str) -> Iterator[str]:
+def _frees_up(state: State, resource: str, outcome: str) -> Iterator[str]:
     if all(map(state.may_be_broken, state.holds)):
-        yield f"Nobody holds {resource}, yet a contender {fate}."
+        yield f"Nobody holds {resource}, yet a contender {outcome}."
 
 
-def _independent(state: State, resource: str, fate: str) -> Iterator[str]:
+def _independent(state: State, resource: str, outcome: str) -> Iterator[str]:
     others = [hold for hold in state.holds if hold.is_sure]
     if others and resource not in state.ever_won and not state.unclean:
-        yield f"While {listed(others)} holds {others[0].by.resource}, a contender for {resource} {fate}."
+        yield f"While {listed(others)} holds {others[0].by.resource}, a contender for {resource} {outcome}."
 
 
 INVARIANTS = (
     Invariant(
         "frees-up",
-        "with no holder, no call under way and any lease run out, a contender wins within three tries",
+        "a lock that nobody is using can be acquired within three tries, once any lease has run out",
         lambda: _FailedTries(_frees_up),
         shows_locks=True,
     ),
     Invariant(
         "readers-share",
-        "while only readers hold, and no writer waits or is in a call, a reader gets in within three tries",
+        "a reader gets the lock within three tries while only readers hold it and no writer wants it",
         lambda: _FailedTries(_readers_share),
         shows_locks=True,
     ),
-    Invariant("independent", "holding one resource never blocks another", lambda: _FailedTries(_independent)),
+    Invariant(
+        "independent",
+        "holding the lock on one resource never keeps a worker from locking a different resource",
+        lambda: _FailedTries(_independent),
+    ),
 )
