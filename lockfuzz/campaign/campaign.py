@@ -1,4 +1,4 @@
-"""Checks one target within a budget: replays what is known, sweeps, searches, and gives a verdict."""
+"""Checks one target within a budget: replays earlier findings, runs the sweep and the searches, and gives a verdict."""
 
 import math
 import time
@@ -27,15 +27,18 @@ from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.requirements import TRACING_HELP
 
 _PROGRESS_SECONDS = 0.25
-_MOST_EXTRA_SCHEDULES = 25  # past a count that was asked for, while a hazard is untried
-_SHARE_KEPT_BACK = 0.02  # of the budget, for ending and writing the report
-_MOST_KEPT_BACK = 0.25  # of the budget, for each of: one more slow schedule, and what waits in triage
+# A search may run this many schedules past its limit while a hazard is untried or no workers have contended.
+_MOST_EXTRA_SCHEDULES = 25
+_SHARE_KEPT_BACK = 0.02  # This fraction of the budget is reserved for shutting down and writing the report.
+# At most this fraction of the budget is reserved for one more slow schedule, and at most the same again for the
+# violations that wait in triage.
+_MOST_KEPT_BACK = 0.25
 
 
 class Campaign:
-    """Runs the searches on one target until the budget or the count ends, and collects their findings.
+    """Runs the searches on one target until the time or the number of schedules runs out, and collects findings.
 
-    It tells a search when to stop, and never what to try.
+    A campaign tells a search when to stop, but never what to try.
     """
 
     def __init__(self, fixture: Fixture, settings: Settings, began: float, report: Callable[[Result], None]) -> None:
@@ -58,11 +61,11 @@ class Campaign:
         )
         self.counts = Counts(self.executor.setup.calling)
         self.findings: dict[Confirmed, Finding] = {}
-        self.fixed: list[str] = []
+        self.fixed: list[str] = []  # These are the names of the earlier findings that passed when they were replayed.
         self.doubts = list(fixture.learned.doubts)
         self.search = DefaultSearch(self)
         self.is_swept = False
-        self.covered = ""
+        self.covered = ""  # If an exhaustive search has finished, this describes what it covered.
         self.examples: tuple[str, ...] = ()
         self._budget_began = math.inf if settings.sweep_is_extra else began
         self._reported = 0.0
@@ -80,30 +83,37 @@ class Campaign:
             self.doubts.insert(0, NOBODY_WON)
         elif self.search.sweep():
             self._go_beyond_the_sweep()
-        elif not (self._has_its_bug() or self.counts.schedules or self.executor.blind_spots):
+        elif not (self._stops_for_a_bug() or self.counts.schedules or self.executor.blind_spots):
             self.doubts.append(
                 f"The budget of {self.settings.budget:g} s ended before the first schedule: learning how to call the"
                 f" {model_of(self.executor.traits).noun} took {math.ceil(learning)} s. Raise --budget."
             )
-        if not self._has_its_bug():
+        if not self._stops_for_a_bug():
             self.triage.finish()
         return self.result()
 
     def goes_on(self) -> bool:
-        if self._has_its_bug():
+        """Returns whether the search should run another schedule."""
+        if self._stops_for_a_bug():
             return False
         beyond_the_sweep, count = self.counts.schedules - self.counts.spent[SWEEP], self.settings.schedules
-        if self.is_swept and 0 < count <= beyond_the_sweep - _MOST_EXTRA_SCHEDULES * self._has_gaps():
-            return False
+        if self.is_swept and count > 0:
+            extra = _MOST_EXTRA_SCHEDULES if self._has_gaps() else 0
+            if beyond_the_sweep >= count + extra:
+                return False
         may_run_late = self.settings.sweep_is_extra and beyond_the_sweep < _MOST_EXTRA_SCHEDULES
         return self._has_time() or (may_run_late and self._has_gaps())
 
     def _has_gaps(self) -> bool:
-        """A few more schedules are better than a verdict that says something was never tried."""
+        """Returns whether a hazard is still untried, or no two workers have contended yet.
+
+        In either case, a few more schedules are better than a verdict that says something was never tried.
+        """
         untried = self.hazards - set(self.counts.tried) - self.choice.inapplicable
         return bool(untried) or not (self.counts.refusals or self.counts.overlaps)
 
     def finished(self, trial: Trial, purpose: str) -> None:
+        """Counts a schedule that has ended, passes it to triage, and reports progress if a report is due."""
         self.counts.add(trial, purpose)
         self.triage.offer(trial)
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
@@ -111,12 +121,14 @@ class Campaign:
             self.report(replace(self.result(), findings=()))
 
     def result(self) -> Result:
+        """Returns the campaign's result so far, with its verdict."""
         counts, spots = self.counts, tuple(dict.fromkeys(spot.name for spot in self.executor.blind_spots))
         host = self.executor.host
         lines = (line for spot in host.blind_spots for line in host.blind_spots.describe(spot))
         blind = [host.shareable(host.sandbox.shorten(line)) for line in lines]
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
         swept, by_depth = counts.spent[SWEEP], self.search.by_depth
+        has_finished_its_sweep = self.is_swept and self.settings.sweep_part is not None
         result = Result(
             target=self.fixture.target.name,
             verdict="",
@@ -133,7 +145,7 @@ class Campaign:
                 {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)}
             ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
-            sweep=SweepCount(swept, swept + (not (self.is_swept and self.settings.sweep_part))),
+            sweep=SweepCount(swept, swept if has_finished_its_sweep else swept + 1),
             spent=dict(counts.spent),
             depth=self.search.complete_depth if self.settings.sweep_part else 0,
             deeper=tuple(by_depth[depth] for depth in range(2, max(by_depth, default=0) + 1)),
@@ -170,7 +182,7 @@ class Campaign:
 
     def _go_beyond_the_sweep(self) -> None:
         self.is_swept = True
-        self.choice.have_nothing_to_act_on(self.choice.usable - self.search.applicable)
+        self.choice.mark_inapplicable(self.choice.usable - self.search.applicable)
         if self.settings.sweep_is_extra:
             self._budget_began = time.monotonic()
         if self.settings.search != "exhaustive":
@@ -178,17 +190,20 @@ class Campaign:
             self.examples = () if self.settings.examples is None else self.search.paths.dump()
         elif (covered := explore(self)) and self.triage.finish(everything=True):
             self.covered = covered
-        elif not self._has_its_bug():
+        elif not self._stops_for_a_bug():
             advice = "" if self.executor.blind_spots else " Raise --budget, or lower --bounds."
             self.doubts.append(f"The exhaustive search did not finish.{advice}")
 
     def _replay_earlier(self) -> None:
+        """Replays the findings of earlier runs, and records each as fixed, found again, or in doubt."""
         now = self.fixture.blank_finding()
         for earlier in self.settings.earlier:
             if not set(earlier.hazards) <= self.choice.usable or any(map(earlier.stands_for, self.findings.values())):
                 continue
             if _way_of_driving(earlier) != _way_of_driving(now):
-                continue  # driven another way, it would not be fixed but only not tried
+                # The target was called in another way when this finding was made. A replay that passed would not show
+                # that the finding is fixed, but only that it was not tried.
+                continue
             is_accepted = any(
                 each.key == earlier.key and each.place in ("", earlier.place) for each in self.settings.accepted
             )
@@ -197,7 +212,8 @@ class Campaign:
                 if would_fail:
                     self.triage.ledger.enter(earlier.key, Reason.NOT_REPLAYED, earlier.place)
                 continue
-            # It was confirmed when it was first found. That is enough, unless it is to fail this run.
+            # The finding was confirmed when it was first found, so it needs a thorough replay only if it would fail
+            # this run.
             outcome = Replayer(self.executor, earlier, thorough=would_fail).run()
             if outcome.verdict == "passed":
                 self.fixed.append(name_of(earlier.key))
@@ -209,6 +225,7 @@ class Campaign:
                 self.triage.consider(outcome.case)
 
     def _confirmed(self) -> None:
+        """Writes up the violations that triage has newly confirmed as findings, and reports the result so far."""
         self.findings = {each: self.findings.get(each) or self._write_up(each) for each in self.known.confirmed}
         self.report(self.result())
 
@@ -218,10 +235,12 @@ class Campaign:
         reason = confirmed.acceptance.reason if confirmed.acceptance else ""
         return replace(finding, minimal=confirmed.minimal, accepted=reason)
 
-    def _has_its_bug(self) -> bool:
+    def _stops_for_a_bug(self) -> bool:
+        """Returns whether --until-bug was given and a bug has been confirmed."""
         return self.settings.until_bug and self.known.fails
 
     def _has_time(self) -> bool:
+        """Returns whether there is time for another schedule, after reserving time for triage and the report."""
         kept = min(self.triage.seconds_to_finish(), self.settings.budget * _MOST_KEPT_BACK)
         return self._time_left() > self.settings.budget * _SHARE_KEPT_BACK + kept
 
@@ -229,12 +248,13 @@ class Campaign:
         return time.monotonic() - self.began
 
     def _time_left(self) -> float:
-        """For starting another run, which may take as long as the slowest so far."""
+        """Returns the seconds that are left for starting another run, which may be as slow as the slowest so far."""
         budget = self.settings.budget
         spent = time.monotonic() - self._budget_began
         return budget - spent - min(self.executor.timing.slowest_schedule, budget * _MOST_KEPT_BACK)
 
 
 def _way_of_driving(finding: Finding) -> object:
+    """Returns the settings with which a finding's target was called, in a form that can be compared."""
     flags = zip(finding.flags[::2], finding.flags[1::2], strict=False)
     return finding.pooler, finding.lease_seconds, [without_value(v) if f == "--env" else v for f, v in flags]

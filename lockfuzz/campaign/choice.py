@@ -1,4 +1,4 @@
-"""Which hazards a campaign may use, which of them the lock promises to survive, and why any is not tried."""
+"""Decides which hazards a campaign may use and which the lock promises to survive, and says why any is not tried."""
 
 from collections.abc import Container
 
@@ -10,7 +10,10 @@ from lockfuzz.oracle.model import model_of
 
 
 class HazardChoice:
+    """Sorts the hazards for one target into those that are promised, usable and inapplicable."""
+
     def __init__(self, settings: Settings, traits: Traits, denial: str) -> None:
+        """Chooses the hazards. `denial` says why tracing is denied on this machine, and is empty if it is allowed."""
         fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
         by_default = {name for name in fitting if HAZARDS[name].is_promised(traits)}
         named = {*traits.promises, *settings.promise}
@@ -23,9 +26,8 @@ class HazardChoice:
         self._asked |= {name for name in fitting if HAZARDS[name].is_asked_for_by in self._asked}
         self._asked |= {name for name in fitting if HAZARDS[name].is_always_on}
         self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].goes_with}
-        if settings.search == "exhaustive" and (
-            unproved := [n for n in self._asked & fitting if HAZARDS[n].is_asked_for_by]
-        ):
+        unproved = [name for name in self._asked & fitting if HAZARDS[name].is_asked_for_by]
+        if settings.search == "exhaustive" and unproved:
             raise UsageError(
                 f"--search exhaustive cannot prove anything about {min(unproved)}. Use the default search."
             )
@@ -40,18 +42,21 @@ class HazardChoice:
             self._why_not |= dict.fromkeys(unpromised, "--until-bug leaves out what is not promised")
         self.usable = self._asked - set(self._why_not)
         self._traits: Traits | None = None
-        self._live = self.usable
+        self._relevant = self.usable
         self.inapplicable = {name for name in unfit if not HAZARDS[name].is_out_of_reach(traits)}
 
     def that_can_matter(self, traits: Traits) -> frozenset[str]:
+        """Returns the usable hazards that can affect a lock with these traits."""
         if traits is not self._traits:
-            self._traits, self._live = traits, frozenset(n for n in self.usable if HAZARDS[n].can_matter(traits))
-        return self._live
+            self._traits, self._relevant = traits, frozenset(n for n in self.usable if HAZARDS[n].can_matter(traits))
+        return self._relevant
 
-    def have_nothing_to_act_on(self, names: frozenset[str]) -> None:
+    def mark_inapplicable(self, names: frozenset[str]) -> None:
+        """Records that the target gives these hazards nothing to act on."""
         self.inapplicable |= names
         self._why_not |= dict.fromkeys(names, f"this {self._noun} gives it nothing to act on")
 
     def not_tried(self, tried: Container[str]) -> dict[str, str]:
+        """Returns each hazard that was asked for but not tried, with the reason."""
         untried = (name for name in sorted(self._asked) if name not in tried)
         return {name: self._why_not.get(name, "the search ended before any schedule used it") for name in untried}

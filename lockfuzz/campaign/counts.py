@@ -1,4 +1,4 @@
-"""What a campaign's schedules have exercised."""
+"""Counts what a campaign's schedules have exercised, for its result."""
 
 from collections import Counter
 
@@ -6,23 +6,26 @@ from lockfuzz.data.words import ordinal
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Calling
 
-_MOST_PAUSE_POINTS = 200  # named in a report
+_MOST_PAUSE_POINTS = 200  # A report names at most this many pause points.
 
 
 class Counts:
+    """Running totals of one campaign's schedules, steps, hazards, replies and pause points."""
+
     def __init__(self, calling: Calling) -> None:
         self.schedules = 0
-        self.spent: Counter[str] = Counter()
+        self.spent: Counter[str] = Counter()  # This counts the schedules for each purpose, such as the sweep.
         self.actions = 0
-        self.overlaps = 0
-        self.tried: Counter[str] = Counter()
+        self.overlaps = 0  # This counts the schedules that paused an operation, or a `work` that locks for itself.
+        self.tried: Counter[str] = Counter()  # This counts the schedules that used each hazard.
         self.pause_points: set[str] = set()
         self._replies: Counter[str] = Counter()
         self._calling = calling
-        self._also_busy: set[str] = set()
+        self._also_busy: set[str] = set()  # These are the exception classes that were taken to mean busy.
 
     @property
     def wins(self) -> int:
+        """The number of acquires that succeeded or, if there are none, of calls of `work` or operations that did."""
         return self._replies["held"] or self._replies["worked"]
 
     @property
@@ -46,7 +49,10 @@ class Counts:
                     self._also_busy.add(reply.error)
 
     def notes(self) -> list[str]:
-        unlearned = self._also_busy - set(self._calling.recipe.busy) if self._calling.busy_was_learned else ()
+        """Returns a note for each exception that was taken to mean busy, although it was not learned as such."""
+        if not self._calling.busy_was_learned:
+            return []
+        unlearned = self._also_busy - set(self._calling.recipe.busy)
         return [
             f"{name.removeprefix('builtins.')} was taken for busy, though that was not learned."
             " If it is a failure, name the exceptions that do mean busy with --busy."

@@ -1,4 +1,4 @@
-"""The supervisor's side of a user's machine: it takes the steps that the machine sends, and judges what they break."""
+"""The supervisor's side of a user's `LockMachine`. It runs the steps that the machine sends, and judges violations."""
 
 import time
 from collections.abc import Callable
@@ -24,7 +24,7 @@ from lockfuzz.trial.trial import Trial
 
 @dataclass(frozen=True)
 class Briefing:
-    """What a machine must know of its target."""
+    """The facts about a target that a `LockMachine` needs before it can choose steps."""
 
     traits: Traits
     recipe: Recipe
@@ -35,12 +35,19 @@ class Briefing:
 
 @dataclass(frozen=True)
 class Judgement:
-    finding: Finding | None  # the confirmed bug that explains the break
-    needs_own_rules: bool = False  # our actions alone do not break it again
+    """The supervisor's verdict on a violation that one example of a `LockMachine` has caused."""
+
+    finding: Finding | None  # This is the confirmed bug that explains the violation, if there is one.
+    # This is true if lockfuzz's actions alone do not reproduce the violation, so it must depend on the user's own
+    # rules.
+    needs_own_rules: bool = False
 
 
 class Driven:
-    """Each public method is an order that the machine can send."""
+    """Runs schedules one step at a time for a user's `LockMachine`.
+
+    Each public method except `serve` is an order that the machine can send.
+    """
 
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
         self.campaign = Campaign(
@@ -51,6 +58,7 @@ class Driven:
         self._trial: Trial | None = None
 
     def brief(self) -> Briefing:
+        """Runs the sweep's unpaused calls to learn the lock's pause points, and returns what the machine must know."""
         executor, campaign = self.executor, self.campaign
         paths = learn_paths(campaign, campaign.triage.offer)
         with executor.trial() as trial:
@@ -58,20 +66,23 @@ class Driven:
         return Briefing(trial.state.traits, executor.setup.calling.recipe, campaign.hazards, paths, address)
 
     def begin(self) -> None:
+        """Ends the current schedule, if there is one, and starts a new one."""
         self.end()
-        # What Hypothesis shrinks has been confirmed with the tracer.
+        # Once a bug has been confirmed with the tracer, Hypothesis is only shrinking it. Those schedules can run
+        # without the tracer if no hazard needs it.
         quick = self.campaign.known.fails and can_be_quick(self.campaign)
         self._trial = self._world.enter_context(self.executor.trial(quick=quick))
 
     def step(self, action: Action) -> tuple[Event | None, dict[str, str]]:
-        """The event, and a message for each invariant whose break looks like a bug."""
+        """Runs one action. Returns its event, and a message for each invariant whose violation looks like a bug."""
         trial = self._under_way
         known = len(trial.cases)
-        trial.world.files_changed()  # a user's rule may have done that
+        trial.world.files_changed()  # A user's rule may have changed the sandbox's files since the last step.
         event = trial.step(action)
         return event, {case.code: case.message for case in trial.cases[known:] if self._would_fail(case)}
 
     def invoke(self, worker: str, request: bytes) -> Any:
+        """Calls a method of a worker's lock object. `request` has the method's name and arguments, pickled."""
         world = self._under_way.world
         return world.workers.order(worker, "invoke", RESOURCES[0], world.address_of(RESOURCES[0]), request)
 
@@ -79,7 +90,10 @@ class Driven:
         return self._trial.world.kernel_locks() if self._trial else ()
 
     def judge(self, code: str) -> Judgement:
-        """It ends the schedule, since shrinking and confirming need the sandbox."""
+        """Shrinks and confirms the current schedule's violation of the invariant `code`, and returns the verdict.
+
+        This ends the schedule, because shrinking and confirming need the sandbox.
+        """
         trial, campaign = self._under_way, self.campaign
         case = next(each for each in trial.cases if each.code == code and self._would_fail(each))
         self._close()
@@ -94,9 +108,10 @@ class Driven:
         return Judgement(self._bug_behind(case))
 
     def end(self) -> None:
+        """Ends the current schedule, counts it, and passes it to triage unless a bug has already been confirmed."""
         trial = self._trial
         self._close()
-        if trial and self.campaign.known.fails:  # Hypothesis is shrinking, and should not have to wait
+        if trial and self.campaign.known.fails:  # Hypothesis is shrinking, and should not have to wait for triage.
             self.campaign.counts.add(trial, RANDOM)
         elif trial:
             self.campaign.finished(trial, RANDOM)
@@ -105,12 +120,14 @@ class Driven:
         self.end()
         if not self.campaign.known.fails:
             self.campaign.triage.finish()
-        # How much is tried is for the user's settings to say. A missing tracer is not.
+        # The user's Hypothesis settings decide how much is tried, so an untried hazard or an unfinished sweep does not
+        # make the result inconclusive. Hazards that are untried because tracing is denied still do.
         result = self.campaign.result()
         not_tried = result.not_tried if self.executor.host.denial else {}
         return with_verdict(replace(result, not_tried=not_tried, sweep=None))
 
     def serve(self, receive: Callable[[], Any], answer: Callable[[Any], None]) -> Result:
+        """Carries out the machine's orders until it sends "finish", and then returns the result."""
         with self._world:
             while (order := receive())[0] != "finish":
                 answer(getattr(self, order[0])(*order[1:]))
@@ -126,11 +143,15 @@ class Driven:
         self._world.close()
 
     def _would_fail(self, case: Case) -> bool:
-        """Any other goes to triage when its schedule has ended."""
+        """Returns whether a violation looks like a bug, and so should fail the machine's example at once.
+
+        Any other violation goes to triage when its schedule has ended.
+        """
         if self._trial and not self._trial.world.traced and self.executor.can_trace and not self._bug_behind(case):
             return False
         may_be_accepted = any(fits(each.key, case) for each in self.campaign.settings.accepted)
         return case.hazards <= self.campaign.promised and not case.rests_on and not may_be_accepted
 
     def _bug_behind(self, case: Case) -> Finding | None:
+        """Returns the confirmed bug that would explain this violation, or None."""
         return next((each for each in self.campaign.result().findings if each.fails and fits(each.key, case)), None)

@@ -1,4 +1,4 @@
-"""Sets up all that one target needs inside a supervisor, and takes it down again."""
+"""Sets up everything that one target needs inside a supervisor, and tears it down again."""
 
 import os
 import re
@@ -35,10 +35,16 @@ _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
 
 class Fixture:
+    """One target, loaded and ready to run schedules, with its sandbox, its server if any, and its executor."""
+
     def __init__(
         self, target: Target, workspace: Workspace, inbox: Inbox, import_patience: float, withheld: list[str]
     ) -> None:
-        """`withheld` names the variables of the user's shell that the workers do not get."""
+        """Loads the target, and learns how to call it.
+
+        `import_patience` is how many seconds the import may take. `withheld` names the user's environment variables
+        that the workers do not get.
+        """
         self.target = target
         self.workspace = workspace
         self.inbox = inbox
@@ -74,13 +80,14 @@ class Fixture:
 
     @property
     def description(self) -> str:
+        """A line for the user that says what was learned about the target and how it is called."""
         bundled = BUNDLED.get(self.target.source)
         name = (bundled.source if bundled else self.target.source or self.target.name).rpartition(":")[2]
         text = self._host.secrets.mask(describe(self.learned.setup, name, waits=self.learned.waits))
         return f"{text}; beside {other_lock(self.blank_finding())}" if self.target.beside else text
 
     def blank_finding(self) -> Finding:
-        """One that says only which target it is about, and how to get at that again."""
+        """Returns a finding with no schedule, which says only what the target is and how to load it for a replay."""
         target, folder = self.target, self.workspace.working_folder
         return Finding(
             target=target.name,
@@ -97,6 +104,7 @@ class Fixture:
         )
 
     def _learn(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, Learned]:
+        """Loads the main target or the --beside lock, starts the server that it needs, and learns how to call it."""
         is_first = target is self.target
         if target.needs and is_first:
             self._open_service(target.needs)
@@ -108,7 +116,9 @@ class Fixture:
             raise UsageError(f"{self.target.name} and {target.name} are not kept in the same kind of place.")
         if needs and not self._service:
             self._open_service(needs)
-            if target.env or target.is_a_driver:  # The launcher has yet to hear of the server.
+            # The launcher was made before the server existed. A driver or an --env value needs the server's address, so
+            # the target is loaded again.
+            if target.env or target.is_a_driver:
                 launcher.close()
                 launcher, loaded = self._load(replace(target, needs=needs), sys_path)
                 facts = facts if target.is_a_driver else loaded
@@ -116,7 +126,8 @@ class Fixture:
             self._prepare(launcher, has_prepare=facts["has_prepare"])
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
         learned = Learner(unlearned, target, facts).learn()
-        launcher.imports_in_containers = True  # Learning does without that, to be quick.
+        # From here on, a worker in a container may import the target anew. Learning skips that to save time.
+        launcher.imports_in_containers = True
         return launcher, learned
 
     def _set_up_a_race(self, withheld: list[str]) -> None:
@@ -140,7 +151,10 @@ class Fixture:
         learn_the_noise(self.executor, serial_runs)
 
     def _check_beside_path(self, other: Executor) -> None:
-        """Otherwise the lock would be compared with itself, and pass."""
+        """Raises UsageError if the second lock imports nothing from the --beside-path folder.
+
+        Without this check, the lock would be compared with itself, and would pass.
+        """
         folder = self.target.beside_path
         if folder and not imports_from(other, folder):
             raise UsageError(
@@ -153,7 +167,7 @@ class Fixture:
         self._host.guard.network.service = self._service
 
     def _prepare(self, launcher: Launcher, *, has_prepare: bool) -> None:
-        """Run the target's `prepare` once, and make what it leaves the start of each schedule."""
+        """Runs the target's `prepare` once, and makes the state that it leaves the start of each schedule."""
         try:
             if has_prepare:
                 launcher.prepare_once(self._service)
@@ -183,7 +197,11 @@ class Fixture:
 
 
 def _with_absolute_scripts(target: Target, folder: str) -> Target:
-    """A command runs in the sandbox, where the user's `./lock.sh` is not. A driver runs in the user's folder."""
+    """Returns the target with the relative script paths in its commands made absolute.
+
+    A command runs in the sandbox, where the user's `./lock.sh` would not be found. A driver runs in the user's folder,
+    so its command is left alone.
+    """
     if target.is_a_driver:
         return target
 
@@ -209,6 +227,10 @@ def _version(distribution: str) -> str:
 
 
 def _file_system(path: str) -> str:
+    """Returns the type of the file system that the path is on, such as "ext4", or an empty string if unknown."""
     mounts = [line.split()[1:3] for line in procfs.read("/proc/self/mounts").splitlines() if line.count(" ") > 2]
-    inside = [(len(point), kind) for point, kind in mounts if f"{path}/".startswith(point.rstrip("/") + "/")]
-    return sorted(inside, key=lambda each: each[0])[-1][1] if inside else ""
+    longest, file_system = 0, ""
+    for point, kind in mounts:
+        if f"{path}/".startswith(point.rstrip("/") + "/") and len(point) >= longest:
+            longest, file_system = len(point), kind
+    return file_system

@@ -1,4 +1,4 @@
-"""What passes between a caller and its supervisor."""
+"""Defines the messages and errors that pass between a caller and its supervisor process."""
 
 import os
 from collections.abc import Callable
@@ -11,41 +11,54 @@ from lockfuzz.data.target import Target
 
 @dataclass(frozen=True)
 class Request:
-    function: Callable[..., Any]  # one of `requests.py`: it gets a fixture, a way to report progress, and the arguments
+    """Asks a supervisor to load a target and run one function on it."""
+
+    # This is a function from `requests.py`. It is called with the fixture (the loaded target), a callback for progress
+    # reports, and `arguments`.
+    function: Callable[..., Any]
     target: Target
     workspace: Workspace
     arguments: tuple[Any, ...] = ()
-    import_patience: float = 60.0
-    keep_fixture: bool = False  # share the target's import with neighbouring requests that also say so
+    import_patience: float = 60.0  # The target's import may take this many seconds.
+    # If this is set, consecutive requests for the same target that also set it share one import of the target.
+    keep_fixture: bool = False
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
 
 class SupervisorLost(Exception):
-    """It died, or the machine ran out of something. Nothing can be said of the target."""
+    """The supervisor died or failed, or the machine ran out of a resource. This says nothing about the target."""
 
 
 class Stopped(BaseException):
-    """The caller asked the supervisor to stop, or has gone."""
+    """Raised in a supervisor when the caller has asked it to stop, or has gone."""
 
 
 class Inbox:
-    """The supervisor's end of its pipe. During a request, only the orders of a machine come, or the end."""
+    """The supervisor's end of the pipe from its caller.
+
+    While a request is running, the pipe carries only the orders of a `LockMachine`, or closes because the caller has
+    gone.
+    """
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self.news: list[Any] = []
+        self.pending: list[Any] = []
 
     def fileno(self) -> int:
         return int(self.connection.fileno())
 
     def next_order(self) -> Any:
-        """For a request that its caller drives. The first order may have come while the target was loading."""
-        if not self.news:
+        """Returns the next order of a `LockMachine`, and waits for one if none has arrived.
+
+        The first order may already have been queued while the target was loading.
+        """
+        if not self.pending:
             self.hear()
-        return self.news.pop(0)
+        return self.pending.pop(0)
 
     def hear(self) -> None:
+        """Reads one message from the pipe and queues it. Raises Stopped if the caller has closed the pipe."""
         try:
-            self.news.append(self.connection.recv())
+            self.pending.append(self.connection.recv())
         except (EOFError, OSError):
             raise Stopped from None

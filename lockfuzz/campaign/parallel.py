@@ -1,4 +1,4 @@
-"""The caller's side of a check: starts supervisors, follows them, and joins what they find."""
+"""The caller's side of a check. It starts a supervisor for each job, follows their progress, and merges results."""
 
 import math
 import os
@@ -27,12 +27,15 @@ _SHORTEST_IMPORT_PATIENCE = 10.0
 def run_check(
     plan: Plan, *, keep_fixture: bool = False, on_progress: Callable[[Result], None] = lambda result: None
 ) -> Result:
+    """Checks one target in `plan.jobs` supervisors at once, and returns their merged result."""
     target, workspace, settings, job_count = plan.target, plan.workspace, plan.settings, plan.jobs
     began = time.monotonic()
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
         if job_count > 1:
-            files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]  # Nothing can leave these behind.
+            # The files that the jobs share have no names, so nothing can leave them behind. The supervisors open them
+            # through /proc.
+            files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
             notes, claims = (f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files)
             settings = replace(settings, shared_notes=notes, shared_claims=claims)
         for number in range(job_count):
@@ -48,7 +51,7 @@ def run_check(
         while working:
             for connection in wait(list(working)):
                 supervisor = working[connection]
-                latest[supervisor] = _next_word(supervisor, latest[supervisor])
+                latest[supervisor] = _next_result(supervisor, latest[supervisor])
                 if not supervisor.is_working or connection.closed:
                     del working[connection]
             so_far = merge(list(latest.values()), share_sweep=True)
@@ -59,6 +62,7 @@ def run_check(
 
 
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:
+    """Runs `function` on the plan's target in one supervisor, and returns what it returns."""
     with POOL.lease() as supervisor:
         answer: Answer = supervisor.run(
             Request(function, plan.target, plan.workspace, arguments, keep_fixture=keep_fixture)
@@ -66,7 +70,11 @@ def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object,
         return answer
 
 
-def _next_word(supervisor: Supervisor, before: Result) -> Result:
+def _next_result(supervisor: Supervisor, before: Result) -> Result:
+    """Returns a supervisor's next result, or the previous result with a doubt added if the supervisor was lost.
+
+    Most progress reports leave the findings out, so a result without findings keeps those of the previous one.
+    """
     try:
         result: Result = supervisor.receive()
     except SupervisorLost as lost:
@@ -75,7 +83,7 @@ def _next_word(supervisor: Supervisor, before: Result) -> Result:
 
 
 def point_out_unused(result: Result, settings: Settings) -> Result:
-    """Note the accepted findings that were looked for and did not occur."""
+    """Returns the result with a note for each accepted finding that was looked for but did not occur."""
     used = {(finding.key, finding.accepted) for finding in result.findings}
     found = {finding.key for finding in result.findings}
     looked_for = (each for each in settings.accepted if set(each.hazards) <= set(result.tried))

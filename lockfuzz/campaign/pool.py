@@ -1,7 +1,7 @@
-"""The caller's handle on a supervisor process.
+"""Starts supervisor processes, and lets the caller (the command line or a test) talk to them.
 
-The caller may have threads, signal handlers and Hypothesis settings of its own, and none of that is
-touched. Whatever ends the caller closes the pipe between the two, and the supervisor then cleans up.
+The search runs in a separate process so that the caller's own threads, signal handlers and Hypothesis settings are not
+touched. However the caller ends, the pipe between the two closes, and the supervisor then cleans up.
 """
 
 import signal
@@ -22,13 +22,15 @@ _STARTING = threading.Lock()
 
 
 class Supervisor:
+    """The caller's handle on one supervisor process, which carries out one request at a time."""
+
     def __init__(self) -> None:
         context = multiprocess.get_context("spawn")
         self.connection, far_end = context.Pipe()
         self.is_working = False
         self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
         resource_tracker.ensure_running()
-        # Without a main module to see, spawn does not run the user's script a second time.
+        # The main module is hidden while the process starts, so that `spawn` does not run the user's script again.
         with _STARTING:
             main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -44,11 +46,14 @@ class Supervisor:
         self.tell(request)
 
     def tell(self, message: object) -> None:
-        with suppress(OSError):  # the next receive will say so
+        with suppress(OSError):  # If the supervisor has died, the next `receive` will report that.
             self.connection.send(message)
 
     def receive(self) -> Any:
-        """Progress, or the request's result, after which `is_working` is false."""
+        """Returns the supervisor's next progress report or final result, or raises the error that it sent.
+
+        After the final result or an error, `is_working` is false.
+        """
         try:
             kind, value = self.connection.recv()
         except (EOFError, OSError):
@@ -60,6 +65,7 @@ class Supervisor:
         return value
 
     def run(self, request: Request) -> Any:
+        """Sends a request and returns its final result, ignoring any progress reports."""
         self.start(request)
         while True:
             value = self.receive()
@@ -75,10 +81,10 @@ class Supervisor:
 
 
 class Pool:
-    """Supervisors end with their request, unless a pytest session keeps one for its next test."""
+    """Lends out supervisors. Each ends after its request, unless `keeps` is set."""
 
     def __init__(self) -> None:
-        self.keeps = False
+        self.keeps = False  # A pytest session sets this to keep one idle supervisor for its next test.
         self._idle: list[Supervisor] = []
 
     @contextmanager

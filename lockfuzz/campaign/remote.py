@@ -1,4 +1,7 @@
-"""The caller's side of a user's machine: a supervisor that lasts for many examples, and one schedule in it."""
+"""The caller's side of a user's `LockMachine`.
+
+`Remote` keeps one supervisor for many Hypothesis examples, and `RemoteSchedule` runs one example in it.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -16,11 +19,14 @@ from lockfuzz.data.settings import Plan
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 
-# After so many real steps Hypothesis's shrinker gets no more. The finding beside its program was shrunk by our reducer.
+# Hypothesis's shrinker is stopped after this many real steps. That loses little, because the finding that is printed
+# beside Hypothesis's example has been shrunk by lockfuzz's own reducer.
 _MOST_STEPS_TO_SHRINK = 1500
 
 
 class Remote:
+    """A connection to the supervisor that runs the steps of one `LockMachine` class."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         with ExitStack() as stack:
@@ -28,14 +34,18 @@ class Remote:
             self._supervisor.start(Request(requests.drive, plan.target, plan.workspace, (plan.settings,)))
             self._owes_an_answer = False
             self.briefing: Briefing = self.ask("brief")
-            # What each schedule led to. It is kept only while Hypothesis shrinks, which repeats itself a great deal.
+            # This caches the supervisor's answer to each sequence of orders. It is None except while Hypothesis is
+            # shrinking, which repeats the same steps a great deal.
             self.answers: dict[object, Any] | None = None
             self.steps_to_shrink = 0
             self._stack = stack.pop_all()
 
     @property
     def is_usable(self) -> bool:
-        """Not after an error there, or after Ctrl-C in the middle of an order."""
+        """Whether the supervisor can take another order.
+
+        It cannot after it has reported an error, or after Ctrl-C has interrupted an order.
+        """
         return not self._owes_an_answer
 
     def ask(self, *order: object) -> Any:
@@ -52,18 +62,20 @@ class Remote:
 
 
 class RemoteSchedule:
-    """The model is worked out from events alone, so the caller keeps one of its own.
+    """Runs one schedule in the supervisor, step by step, for one example of a `LockMachine`.
 
-    A step whose answer is known is put off, until one comes that is not known, or the user's code looks at the world.
+    The model of who holds the lock is computed from events alone, so the caller keeps its own copy. A step whose answer
+    is cached is deferred. Deferred steps really run only when a step with no cached answer follows, or when the user's
+    code looks at the real files or workers.
     """
 
     def __init__(self, remote: Remote) -> None:
         self.remote = remote
         self._checker = Checker(remote.briefing.traits, SEMANTICS)
         self.state = self._checker.state
-        self.broken: dict[str, str] = {}  # a message for each invariant
+        self.broken: dict[str, str] = {}  # This has a message for each invariant that the schedule has broken.
         self._orders: tuple[tuple[object, ...], ...] = ()
-        self._put_off: list[tuple[tuple[object, ...], Any]] = [(("begin",), None)]
+        self._deferred: list[tuple[tuple[object, ...], Any]] = [(("begin",), None)]
         self._is_watched = False
         self.has_ended = False
 
@@ -83,36 +95,40 @@ class RemoteSchedule:
         return judgement
 
     def watch(self) -> None:
-        """From here on the user's code may see or change the world, so every step is real."""
+        """Runs the deferred steps and stops using cached answers, since user code may see or change real state."""
         self._is_watched = True
         if not self.has_ended:
-            self._catch_up()
+            self._run_deferred()
 
     def _ask(self, *order: object) -> Any:
+        """Returns the answer to an order, from the cache if possible and otherwise from the supervisor."""
         self._orders += (order,)
         known = None if self._is_watched else self.remote.answers
         if known is not None and self._orders in known:
-            self._put_off.append((order, known[self._orders]))
+            self._deferred.append((order, known[self._orders]))
             return known[self._orders]
         if known is not None:
-            self.remote.steps_to_shrink += 1 + len(self._put_off)
+            self.remote.steps_to_shrink += 1 + len(self._deferred)
             if self.remote.steps_to_shrink > _MOST_STEPS_TO_SHRINK:
-                # A rejection would count as flaky wherever an earlier example went on from the same draws.
+                # The example is marked as an overrun instead of being rejected. Hypothesis would call a rejection flaky
+                # wherever an earlier example had continued from the same draws.
                 current_build_context().data.mark_overrun()
-        self._catch_up()
+        self._run_deferred()
         answer = self.remote.ask(*order)
         if known is not None:
             known[self._orders] = answer
         return answer
 
-    def _catch_up(self) -> None:
-        while self._put_off:
-            order, expected = self._put_off.pop(0)
+    def _run_deferred(self) -> None:
+        """Really runs the deferred steps, and rejects the example if an answer differs from the cached one."""
+        while self._deferred:
+            order, expected = self._deferred.pop(0)
             if _outline(self.remote.ask(*order)) != _outline(expected):
                 self.remote.answers = None
-                reject()  # the lock acts by chance
+                reject()  # The lock is not deterministic, so the cached answers cannot be trusted.
 
 
 def _outline(answer: Any) -> object:
+    """Returns the parts of a step's answer that must be the same in every run: the replies' statuses and the deaths."""
     event = answer[0] if isinstance(answer, tuple) else None
     return event and ([(reply.worker, reply.status) for reply in event.replies], event.deaths)

@@ -1,4 +1,7 @@
-"""What a supervisor can be asked to do. Each function gets a fixture, and a way to report as it goes."""
+"""The functions that a caller can ask a supervisor to run.
+
+Each takes a fixture (the loaded target) and a callback for progress reports, and then the request's own arguments.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,6 +26,7 @@ def check(fixture: Fixture, report: Report, settings: Settings, began: float) ->
 
 
 def drive(fixture: Fixture, report: Callable[[Any], None], settings: Settings) -> Result:
+    """Carries out the orders of a user's `LockMachine` until it finishes. Each answer is sent through `report`."""
     return Driven(fixture, settings).serve(fixture.inbox.next_order, report)
 
 
@@ -37,7 +41,7 @@ def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:
 
 
 def learn(fixture: Fixture, report: Report) -> tuple[Recipe, Traits, bool]:
-    """How to call the target, what it is, and whether it is asynchronous."""
+    """Returns how to call the target, its traits, and whether it is asynchronous."""
     with fixture.executor.trial() as trial:
         trial.step(Action("acquire", "A"))
         is_async = trial.state.is_holding("A") and bool(trial.world.workers.order("A", "is_async"))

@@ -1,4 +1,4 @@
-"""The process that owns a target's workers: it alone traces and reaps them, and it runs the search."""
+"""The main loop of a supervisor: the process that runs the search, and alone traces and reaps a target's workers."""
 
 import gc
 import os
@@ -12,25 +12,28 @@ from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.campaign.messages import Inbox, Request, Stopped, SupervisorLost
 from lockfuzz.data.errors import CannotDrive, UsageError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # a search makes many small objects, and few cycles
+# The garbage collector runs only after this many allocations, because a search makes many small objects and few cycles.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 class RequestLoop:
+    """Carries out the caller's requests one at a time, until the caller closes the pipe or sends SIGTERM."""
+
     def __init__(self, connection: Any) -> None:
         self.connection = connection
         self.inbox = Inbox(connection)
         self.fixture: Fixture | None = None
 
     def serve(self) -> None:
-        os.setsid()  # Ctrl-C is the caller's to handle
+        os.setsid()  # A new session keeps Ctrl-C away from the supervisor. The caller handles it.
         _keep_descriptors_to_ourselves()
         signal.signal(signal.SIGTERM, _stop)
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
             while True:
                 request = self.connection.recv()
-                self.inbox.news.clear()
-                if isinstance(request, Request):  # anything else is news that came too late
+                self.inbox.pending.clear()
+                if isinstance(request, Request):  # Any other message is a late order for a request that has ended.
                     self._send(*self._do(request))
         except (Stopped, EOFError, ConnectionError):
             pass
@@ -38,15 +41,16 @@ class RequestLoop:
             self._close_fixture()
 
     def _do(self, request: Request) -> tuple[str, object]:
+        """Runs one request in the caller's environment. Returns "result" and its value, or "error" and an exception."""
         os.environ.clear()
-        os.environ.update({name: value for name, value in request.environment.items() if not _is_ambient(name)})
+        os.environ.update({name: value for name, value in request.environment.items() if not _selects_a_database(name)})
         if self.fixture and not (
             request.keep_fixture
             and (self.fixture.target, self.fixture.workspace) == (request.target, request.workspace)
         ):
             self._close_fixture()
         try:
-            withheld = list(filter(_is_ambient, request.environment))
+            withheld = list(filter(_selects_a_database, request.environment))
             self.fixture = self.fixture or Fixture(
                 request.target, request.workspace, self.inbox, request.import_patience, withheld
             )
@@ -78,7 +82,11 @@ def _stop(*_: object) -> None:
 
 
 def _keep_descriptors_to_ourselves() -> None:
-    """A worker that inherited one of spawn's pipes would hide our death from the caller."""
+    """Marks every file descriptor above standard error as close-on-exec.
+
+    A worker that inherited one of multiprocessing's pipes would keep it open, and so hide the supervisor's death from
+    the caller.
+    """
     for name in os.listdir("/proc/self/fd"):
         if int(name) > 2:
             with suppress(OSError):
@@ -86,6 +94,7 @@ def _keep_descriptors_to_ourselves() -> None:
 
 
 def _for_the_caller(error: Exception) -> Exception:
+    """Returns the exception that the caller is to raise for an error in the supervisor."""
     if isinstance(error, CannotDrive):
         return error
     if isinstance(error, UsageError):
@@ -95,6 +104,10 @@ def _for_the_caller(error: Exception) -> Exception:
     return SupervisorLost(f"lockfuzz itself failed:\n{traceback.format_exc()}")
 
 
-def _is_ambient(variable: str) -> bool:
-    """Neither we nor a target may end up on a database that nobody named for this run."""
+def _selects_a_database(variable: str) -> bool:
+    """Returns whether an environment variable is DATABASE_URL or one of libpq's PG variables.
+
+    These variables are withheld, so that neither lockfuzz nor a target reaches a database that nobody named for this
+    run.
+    """
     return variable == "DATABASE_URL" or re.fullmatch("PG[A-Z]+", variable) is not None

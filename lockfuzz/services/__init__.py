@@ -1,4 +1,4 @@
-"""Servers that a target can ask for with `needs`. Each implements `world.service.Service`, and is listed here."""
+"""The servers that a target can ask for with `needs`. Each implements `world.service.Service` and is listed here."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,9 @@ from lockfuzz.world.service import Service
 
 @dataclass(frozen=True)
 class Provider:
-    medium: Medium  # what a throwaway server offers, which decides the hazards that apply
+    """Describes one kind of server, and says how to start it."""
+
+    medium: Medium  # This says what a throwaway server of this kind supports, which decides the hazards that apply.
     open: Callable[[Host, Workspace], AbstractContextManager[Service]]
 
 
@@ -24,4 +26,5 @@ PROVIDERS = {
 
 
 def medium_of(needs: object) -> Medium:
+    """Returns what the named server supports, or what the sandbox's files support if `needs` names no server."""
     return PROVIDERS[needs].medium if isinstance(needs, str) and needs in PROVIDERS else Medium()

@@ -1,4 +1,7 @@
-"""A throwaway server's process and folder. It listens on a Unix socket only, and dies with us."""
+"""Manages the process and the folder of a throwaway server.
+
+Such a server listens only on a Unix socket, and dies when the supervisor does.
+"""
 
 import ctypes
 import os
@@ -25,15 +28,22 @@ from lockfuzz.world.sandbox import claim_folder, clear_leftovers
 
 _SET_PDEATHSIG = 1
 _SECONDS_TO_ANSWER = 30
-SECONDS_BETWEEN_LOOKS = 0.002  # sooner takes the core from the server; later delays every step that waits
-# A Unix socket's path has room for about 100 bytes, and each server has its own rules for quotes, spaces and commas.
+# A server's state is polled at this interval. A shorter one takes processor time from the server, and a longer one
+# delays every step that waits for it.
+SECONDS_BETWEEN_POLLS = 0.002
+# A server's folder is made only under a short path of plain characters. A Unix socket's path has room for about 100
+# bytes, and each server has its own rules for quotes, spaces and commas.
 _FIT_FOR_SERVERS = re.compile(r"[\w./-]{1,49}", re.ASCII)
 _BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); from lockfuzz.services.timekeeper import main; main()"
 
 
 @contextmanager
 def server_folder() -> Iterator[str]:
-    """Not in the sandbox: a socket's path must be short, and the server's user must be able to get here."""
+    """Yields a temporary folder for the servers' files, and removes it afterwards.
+
+    The folder is outside the sandbox, because a socket's path must be short and the server's user must be able to reach
+    it.
+    """
     parent = tempfile.gettempdir()
     parent = parent if _FIT_FOR_SERVERS.fullmatch(parent) and _is_public(parent) else "/tmp"
     clear_leftovers(parent)
@@ -46,26 +56,35 @@ def server_folder() -> Iterator[str]:
 
 
 def _is_public(folder: str) -> bool:
+    """Returns whether every user may enter this folder and all the folders above it."""
     parent = os.path.dirname(folder)
     return bool(os.stat(folder).st_mode & 0o001) and (parent == folder or _is_public(parent))
 
 
 def wait_until(host: Host, is_so: Callable[[], object], what: str) -> None:
-    """For states of a server that it has no way to announce."""
+    """Polls until `is_so()` is true, or raises a TimeoutError that names `what`.
+
+    This is for changes of state that a server has no way to announce.
+    """
     give_up = time.monotonic() + _SECONDS_TO_ANSWER
     while not is_so():
         if time.monotonic() > give_up:
             raise TimeoutError(f"waited {_SECONDS_TO_ANSWER} s for {what}")
-        host.wait([], SECONDS_BETWEEN_LOOKS)
+        host.wait([], SECONDS_BETWEEN_POLLS)
 
 
 class ServerProcess:
+    """The base class of a throwaway server, which runs for the length of a `with` block.
+
+    When lockfuzz runs as root, the server runs as the user `nobody`, unless `may_be_root` is set.
+    """
+
     def __init__(self, folder: str, host: Host, program: str, *, may_be_root: bool = False) -> None:
         self.program = program
         self.host = host
         self.home = f"{folder}/{os.path.basename(program)}"
         self._process: subprocess.Popen[bytes] | None = None
-        self._ended = -1
+        self._ended = -1  # This is the server's pidfd, which becomes readable when the server has ended.
         os.mkdir(self.home, 0o700)
         self._as_user: dict[str, Any] = {}
         if os.geteuid() == 0 and not may_be_root:
@@ -95,13 +114,18 @@ class ServerProcess:
             self._reap()
 
     def _launch(self, *command: str, clock: ServerClock | None = None) -> None:
-        def tie_to_us() -> None:
+        """Starts the command with its output in a log file. With `clock`, the command runs in virtual time."""
+
+        def die_with_the_supervisor() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # a shell's background job inherits it ignored
+            # SIGQUIT is reset, because a process that a shell starts in the background inherits it as ignored.
+            signal.signal(signal.SIGQUIT, signal.SIG_DFL)
             libc.prctl(_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGQUIT))
 
         options = self._as_user
-        if clock:  # the timekeeper stays ours, since the server's user may not be able to read Python
+        # The timekeeper (the process that traces the server's clock) keeps the supervisor's user and switches user only
+        # for the server, because the server's user may not be able to read the Python installation.
+        if clock:
             numbers = clock.descriptor, options.get("user", os.geteuid()), options.get("group", os.getegid())
             command = (sys.executable, "-P", "-S", "-c", _BOOT, PACKAGE_PARENT, *map(str, numbers), *command)
             options = {"pass_fds": [clock.descriptor]}
@@ -114,7 +138,7 @@ class ServerProcess:
                 stderr=log,
                 cwd=self.home,
                 env={"PATH": os.defpath, "LC_ALL": "C", **libraries},
-                preexec_fn=tie_to_us,
+                preexec_fn=die_with_the_supervisor,
                 **options,
             )
         self._ended = open_process(self._process.pid)

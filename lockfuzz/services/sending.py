@@ -1,4 +1,8 @@
-"""The sockets of a relay. It must never wait for room in one: whoever would make that room may wait for the tracer."""
+"""Socket helpers for the relays that pass traffic between the workers and a server.
+
+A relay runs in the supervisor, so it must never block while it sends to a worker. The worker that would make room by
+reading may itself be waiting for the supervisor, which is its tracer.
+"""
 
 import socket
 import ssl
@@ -19,18 +23,21 @@ def take_connection(listener: socket.socket) -> socket.socket:
 
 
 def do_not_linger(client: socket.socket) -> None:
-    """Make its close leave no state behind in the kernel, or a long run would use up the ports."""
+    """Makes closing the socket reset the connection. Otherwise a long run would use up the ports in TIME_WAIT."""
     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
 
 
 def send_some(end: socket.socket | None, buffer: bytearray) -> bool:
-    """Take what fits off the buffer's front, and say whether anything did. The socket must not block."""
+    """Sends as much of the buffer as the non-blocking socket accepts, and removes those bytes from the buffer.
+
+    Returns whether the buffer became shorter.
+    """
     before = len(buffer)
     try:
         while end and buffer:
             del buffer[: end.send(buffer)]
     except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
         pass
-    except OSError:  # the next receive will say so
+    except OSError:  # The connection is broken, and the next receive will report that.
         buffer.clear()
     return len(buffer) < before

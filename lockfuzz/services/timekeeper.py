@@ -1,7 +1,8 @@
-"""Runs a server whose wall clock is the workers' virtual time. It is a process of its own.
+"""The timekeeper: a separate process that runs a server with the workers' virtual time as its wall clock.
 
-It traces the server as the supervisor traces a worker, but stops it only where it reads the time of day. Were the
-supervisor to do that itself, it could never wait for an answer from the server.
+The timekeeper traces the server as the supervisor traces a worker, but stops it only when it reads the time of day. If
+the supervisor traced the server itself, it could never block for an answer from the server, since the server might be
+stopped and waiting for the supervisor.
 """
 
 import mmap
@@ -24,13 +25,17 @@ _MOMENT = struct.Struct("q")
 
 
 class ServerClock:
-    """Nanoseconds since 1970, in memory that the supervisor shares with the timekeeper. With 0, time is real."""
+    """The time that a server is shown, kept in memory that the supervisor shares with the timekeeper process.
+
+    The value is in nanoseconds since 1970. While it is 0, the server sees the real time.
+    """
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = memory_file("clock") if descriptor is None else descriptor
         os.ftruncate(self.descriptor, _MOMENT.size)
         self._memory = mmap.mmap(self.descriptor, _MOMENT.size)
-        self._moment = memoryview(self._memory).cast("q")  # so that it is read and written whole
+        # The view of one 64-bit integer makes each read and write a single access, so no reader sees half a value.
+        self._moment = memoryview(self._memory).cast("q")
 
     def get(self) -> int:
         return self._moment[0]
@@ -45,7 +50,8 @@ class ServerClock:
 
 
 def _become_the_server(gate: int, user: int, group: int, command: list[str]) -> None:
-    if not os.read(gate, 1):  # the tracer is not in place
+    """Waits for a byte on the pipe `gate`, then switches user, installs the seccomp filter and executes the server."""
+    if not os.read(gate, 1):  # The pipe has closed without a byte, so the timekeeper failed to start tracing.
         os._exit(1)
     if user != os.geteuid():
         os.setgroups([])
@@ -57,6 +63,7 @@ def _become_the_server(gate: int, user: int, group: int, command: list[str]) -> 
 
 
 def main() -> None:
+    """Starts the server as a traced child, and answers its readings of the wall clock until it ends."""
     descriptor, user, group, *command = sys.argv[1:]
     clock = ServerClock(int(descriptor))
     os.set_inheritable(clock.descriptor, False)

@@ -1,15 +1,22 @@
 """The code that runs inside workers, beside the lock under test.
 
-Every worker is a fork or a fresh start of this code, so it imports as little as it can: neither
-Hypothesis nor pytest, and nothing of lockfuzz outside this package.
+Every worker is a fork or a fresh start of this code, so the package imports as little as it can: neither Hypothesis nor
+pytest, and no other part of lockfuzz.
 """
 
-# The tracer leaves these descriptors alone: one channel for each of a worker's two threads.
+# These are the file descriptors of a worker's sockets to the supervisor, one for each of the worker's two threads. The
+# tracer does not intercept system calls on them.
 CHANNELS = (61, 62)
-# At this signal, a worker writes its stack to this descriptor. That names the source line of a refused call.
+# When a worker gets this signal, it writes its Python stack to this file descriptor. The supervisor reads the stack to
+# name the source line of a system call that the sandbox refused.
 TRACEBACK_SIGNAL, TRACEBACK_DESCRIPTOR = 63, 60
-MESSAGE_BYTES = 32768
-LINE_BYTES = 256
-LINE_MARKER = "/lockfuzz/between-two-lines"  # a thread looks for this file where it is to be preempted
-AWAIT_MARKER = "/lockfuzz/at-an-await"  # and for this one where its call is to be cancelled
-ENDED_BY_ITSELF = 113  # a worker's status when the program that it runs has ended unasked
+MESSAGE_BYTES = 32768  # This is the size of the largest message that a worker can receive.
+LINE_BYTES = 256  # This is the size of the buffer in which a thread keeps its current source file and line number.
+# A thread calls access() on this made-up path to tell the tracer that it has reached the line where it is to be
+# preempted.
+LINE_MARKER = "/lockfuzz/between-two-lines"
+# A thread calls access() on this made-up path to tell the tracer that it has reached the await where its call is to be
+# cancelled.
+AWAIT_MARKER = "/lockfuzz/at-an-await"
+# A worker exits with this status when the whole program that it runs as its lock has ended without being asked to.
+ENDED_BY_ITSELF = 113

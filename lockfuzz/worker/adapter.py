@@ -1,4 +1,4 @@
-"""Turns every form of target into the same calls: acquire, release, check and work."""
+"""Gives every form of target the same four calls: acquire, release, check and work."""
 
 from __future__ import annotations
 
@@ -14,38 +14,46 @@ if TYPE_CHECKING:
     from .awaits import OneTask
 
 
-# A lock that refuses with one exception often has a second for the same news, raised only in a race.
+# Once one exception has been learned to mean busy, these exceptions mean busy too. A lock that refuses with one
+# exception often has a second for the same situation, which it raises only in a race.
 _ALSO_BUSY = (BlockingIOError, FileExistsError, TimeoutError)
-
-
+# When an expression for calling the target raises one of these exceptions itself, the expression is wrong.
 _MISTAKES = (AttributeError, NameError, TypeError)
 
 
 class ExpressionError(Exception):
-    """An expression of the recipe is wrong in itself. The lock's own code has raised nothing."""
+    """An expression for calling the target, such as --acquire, is wrong. The lock's own code has raised nothing."""
 
 
 class BodyError(Exception):
-    """The body of a `with` raises this."""
+    """The exception that is passed to a lock's `__exit__`, to simulate a `with` body that fails."""
 
 
 class PrepareFailed(Exception):
-    """The `prepare` of a race has failed, as the message says."""
+    """The `prepare` of a race has failed. The message says how."""
 
 
 class Waiter:
-    """Runs one thread's awaitables. Its loop keeps turning between calls, for the lock's own tasks."""
+    """Runs the awaitables of one worker thread, and waits between calls for the supervisor's next order.
+
+    The event loop keeps running between calls, so that the lock's background tasks make progress.
+    """
 
     loop: AbstractEventLoop | None = None
     running: Task[None] | None = None
-    awaits = cancel_at = 0  # how often the call has waited, and at which of those it is cancelled
-    program = -1  # a descriptor that is readable once the program that holds for this worker has ended
-    caller: object = None  # This names the lock object of the latest call. Each has a task of its own.
+    awaits = 0  # This is how often the current call has yielded to the event loop.
+    cancel_at = 0  # The current call is cancelled when `awaits` reaches this number. 0 means never.
+    # If the target is a whole program that holds the lock for this worker, this is the program's pidfd. Otherwise it is
+    # -1.
+    program = -1
+    # This key identifies the lock object of the latest call. Each lock object has an asyncio task of its own.
+    caller: object = None
 
     def __init__(self) -> None:
         self._tasks: dict[object, OneTask] = {}
 
     def result(self, value: Any) -> Any:
+        """Returns the value itself or, if it is awaitable, the result of awaiting it."""
         if not hasattr(type(value), "__await__"):
             return value
         from .awaits import OneTask, watched
@@ -60,9 +68,10 @@ class Waiter:
     def _count_an_await(self) -> None:
         self.awaits += 1
         if self.awaits == self.cancel_at:
-            os.access(AWAIT_MARKER, os.F_OK)  # the tracer's turn
+            os.access(AWAIT_MARKER, os.F_OK)  # The tracer cancels the call when it sees this system call.
 
     def start(self) -> AbstractEventLoop:
+        """Returns this thread's event loop, which is created on first use."""
         if self.loop is None:
             import asyncio
 
@@ -71,6 +80,10 @@ class Waiter:
         return self.loop
 
     def idle_until_readable(self, descriptor: int) -> None:
+        """Waits for the file descriptor to be readable, while running the event loop or watching the target program.
+
+        The worker exits if the program ends first. With neither a loop nor a program, this returns at once.
+        """
         if self.program >= 0:
             import select
 
@@ -94,20 +107,20 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def place_of(error: BaseException) -> str:
-    """Where the target's own code raised it, in words that can follow a message."""
-    place, entry = "", error.__traceback__
+def location_of(error: BaseException) -> str:
+    """Returns " (at FILE, line N)" for the line of the target's code that raised the error, or an empty string."""
+    location, entry = "", error.__traceback__
     while entry:
         file = entry.tb_frame.f_code.co_filename
         is_standard = file.startswith(os.path.dirname(os.__file__)) and "-packages/" not in file
-        if not file.startswith(("<", os.path.dirname(__file__))) and not (place and is_standard):
-            place = f" (at {file}, line {entry.tb_lineno})"
+        if not file.startswith(("<", os.path.dirname(__file__))) and not (location and is_standard):
+            location = f" (at {file}, line {entry.tb_lineno})"
         entry = entry.tb_next
-    return place
+    return location
 
 
 class Loaded:
-    """An imported target."""
+    """An imported target, with its module and the name of its top-level package."""
 
     def __init__(self, target: Any, module: Any) -> None:
         self.target = target
@@ -116,20 +129,24 @@ class Loaded:
 
 
 class Adapter:
-    """One lock object, as the schedule sees it."""
+    """Wraps one lock object, and makes a schedule's calls on it by evaluating the learned or given expressions."""
 
     def __init__(self, loaded: Loaded, setup: dict[str, Any], path: str) -> None:
         self.loaded = loaded
         self.setup = setup
         self.path = path
         self.lock: Any = None
-        # For each thread, what its acquires gave: (lock, handle), innermost last.
+        # For each of the two threads, this lists the (lock, handle) pairs of its unreleased acquires, innermost last.
         self.holds: tuple[list[tuple[Any, Any]], ...] = ([], [])
 
     def perform(
         self, kind: str, shared: bool, thread: int, waiter: Waiter, *, body_raises: bool
     ) -> tuple[str, str, str, int]:
-        """Return the status, a detail, the class of the exception, and the PID that a refusal named."""
+        """Makes one call of the lock: an acquire, a release, a check or a work.
+
+        Returns the status, a detail such as an error message, the class of any exception, and the PID that the lock
+        named as its holder when it refused (or 0).
+        """
         holds = self.holds[thread]
         try:
             if kind == "acquire":
@@ -151,6 +168,7 @@ class Adapter:
         return "released", "", "", 0
 
     def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None, **more: object) -> Any:
+        """Evaluates the expression for `part`, such as "acquire", and returns its value, awaited if necessary."""
         code, module = self.setup[part], self.loaded.module
         own = {
             "os": os,
@@ -160,7 +178,7 @@ class Adapter:
             "lock": lock,
             "handle": handle,
         }
-        # The module's names as they are now, since its calls may rebind them.
+        # The module's names are read again for each evaluation, because the target's calls may rebind them.
         names = {"Path": _as_path, **getattr(module, "__dict__", {}), **own, **more}
         try:
             value = eval(code, names)
@@ -171,25 +189,28 @@ class Adapter:
         return waiter.result(value)
 
     def lock_object(self, waiter: Waiter) -> Any:
+        """Returns the lock object, which is made on first use. A lock that is not reusable is made anew each time."""
         if self.lock is not None:
             return self.lock
         lock = self.evaluate("call", waiter)
         if not self.setup["reusable"]:
             return lock
-        if self.lock is None:  # another thread may have built one while this one was paused
+        if self.lock is None:  # Another thread may have made a lock object while this thread was paused.
             self.lock = lock
         return self.lock
 
     def _leave_with_an_error(self, waiter: Waiter, lock: Any, handle: Any) -> None:
+        """Releases a context manager as a `with` statement does when its body has raised an exception."""
         try:
             raise BodyError("the body of the with statement failed")
         except BodyError as error:
             try:  # noqa: SIM105
                 self.evaluate("exit", waiter, lock, handle, raised=(BodyError, error, error.__traceback__))
             except BodyError:
-                pass  # An exit may raise it again.
+                pass  # An `__exit__` method may raise the body's exception again.
 
     def _work_alone(self, waiter: Waiter) -> tuple[str, str, str, int]:
+        """Calls a `work` that takes the lock by itself, for a target that has no separate acquire and release."""
         try:
             answer = self.evaluate("work", waiter, self.lock_object(waiter))
         except BaseException as error:
@@ -217,6 +238,7 @@ class Adapter:
         return "held", repr(answer) if answer is None or answer is True else "handle", "", 0
 
     def _means_busy(self, error: BaseException) -> bool:
+        """Returns whether an exception means that the lock was busy, as opposed to a failure."""
         busy = self.setup["busy"]
         if isinstance(error, ExpressionError):
             return False
@@ -228,6 +250,7 @@ class Adapter:
         return own or isinstance(error, _ALSO_BUSY)
 
     def _holder(self, lock: Any, waiter: Waiter) -> int:
+        """Returns the PID that the lock's `holder()` method names, or 0 if there is none."""
         if not callable(getattr(lock, "holder", None)):
             return 0
         pid = waiter.result(lock.holder())
@@ -235,6 +258,7 @@ class Adapter:
 
 
 def _is_raised_in(code: Any, error: BaseException) -> bool:
+    """Returns whether the error was raised by the compiled expression itself, and not by a function that it called."""
     entry = error.__traceback__
     while entry and entry.tb_next:
         entry = entry.tb_next

@@ -7,25 +7,29 @@ from types import coroutine
 from typing import Any
 
 
-class _Job(Future[Awaitable[Any]]):
-    """The next thing to await. A task that is cancelled between two calls goes on waiting for it."""
+class _NextAwaitable(Future[Awaitable[Any]]):
+    """A future that hands a task the next thing to await.
+
+    The future refuses to be cancelled, so a task that is cancelled between two calls of the lock goes on waiting.
+    """
 
     def cancel(self, msg: Any = None) -> bool:
         return False
 
 
 class OneTask:
-    """Awaits all calls of one lock object in one task, and so in one context, as `async with` does."""
+    """Awaits all calls of one lock object in one asyncio task, and so in one context, as `async with` does."""
 
     def __init__(self, loop: AbstractEventLoop) -> None:
         self._loop = loop
-        self._job = _Job(loop=loop)
+        self._next = _NextAwaitable(loop=loop)
         self._outcome: Future[tuple[Any, BaseException | None]] = loop.create_future()
         self.task = loop.create_task(self._serve())
 
     def run(self, awaitable: Awaitable[Any]) -> Any:
+        """Runs the event loop until the task has awaited `awaitable`, and returns its value or raises its exception."""
         self._outcome = self._loop.create_future()
-        self._job.set_result(awaitable)
+        self._next.set_result(awaitable)
         value, error = self._loop.run_until_complete(self._outcome)
         if error:
             raise error
@@ -34,9 +38,9 @@ class OneTask:
     async def _serve(self) -> None:
         while True:
             with suppress(CancelledError):
-                await self._job
-            awaitable, self._job = self._job.result(), _Job(loop=self._loop)
-            while self.task.uncancel():  # A cancellation was meant for an earlier call.
+                await self._next
+            awaitable, self._next = self._next.result(), _NextAwaitable(loop=self._loop)
+            while self.task.uncancel():  # Any pending cancellation was meant for an earlier call, so it is dropped.
                 pass
             try:
                 self._outcome.set_result((await awaitable, None))
@@ -47,7 +51,7 @@ class OneTask:
 
 
 async def watched(awaitable: Awaitable[Any], before_waiting: Callable[[], None]) -> Any:
-    """Call `before_waiting` each time that the awaitable waits for its event loop."""
+    """Awaits `awaitable`, and calls `before_waiting` each time that it yields to the event loop."""
     return await _step_by_step(awaitable.__await__(), before_waiting)
 
 

@@ -1,4 +1,7 @@
-"""A shell command in the plain form: it holds while it is running `{hold}`."""
+"""Wraps a shell command as a lock class with `acquire` and `release`.
+
+The command holds the lock for as long as it is running `{hold}`, a small script that lockfuzz provides.
+"""
 
 from __future__ import annotations
 
@@ -7,22 +10,26 @@ import select
 
 from .pidfd import open_process
 
-# Reports in, then waits to be told to finish. Each worker has its own two named pipes.
+# This is the script that `{hold}` runs. It reports on one named pipe that the lock is held, and then waits for a line
+# on a second pipe. Each lock object has its own two pipes.
 _HOLD = """#!/bin/sh
 echo >"$LOCKFUZZ_PIPES.holding"
 read -r _ <"$LOCKFUZZ_PIPES.finish"
 exit 0
 """
-_HARMLESS = str.maketrans("", "", "/._-:")
-_NOT_RUNNABLE = (126, 127)
-_CHILD_WAS_KILLED = range(129, 160)  # a shell's status is then 128 and the signal's number
-_MISUSE = 2  # a shell's status for a syntax error, though a lock may use it for busy
+_HARMLESS = str.maketrans("", "", "/._-:")  # This table deletes the punctuation that needs no quoting in a shell.
+_NOT_RUNNABLE = (126, 127)  # A shell exits with these statuses when a program cannot be executed or is not found.
+# When a signal kills a shell's child, the shell exits with 128 plus the signal's number.
+_CHILD_WAS_KILLED = range(129, 160)
+_MISUSE = 2  # A shell exits with this status on a syntax error, but a lock may also use it to mean busy.
 
 
 def expand(command: str, values: dict[str, str] | None = None) -> str:
-    """Put variables for `{path}` and the like, so that each stays one word in any kind of quotes.
+    """Returns the command with `{path}` and similar placeholders filled in.
 
-    A value that needs no quotes is put in as it is, which also works inside a script for another interpreter.
+    A placeholder becomes a reference to an environment variable such as `LOCKFUZZ_PATH`, so that it stays one word
+    inside any kind of quotes. A given value that needs no quoting is inserted directly instead, which also works inside
+    a script for another interpreter.
     """
     quote, text, index = "", "", 0
     values = values or {"path": "", "hold": ""}
@@ -45,6 +52,7 @@ def expand(command: str, values: dict[str, str] | None = None) -> str:
 
 
 def command_lock(command: str, scratch: str) -> type:
+    """Returns a lock class whose `acquire` runs the command, and whose `release` lets the command's `{hold}` end."""
     script = expand(command)
     hold = os.path.join(scratch, "hold")
     if not os.path.exists(hold):
@@ -85,7 +93,10 @@ def command_lock(command: str, scratch: str) -> type:
 
 
 def raise_unless_busy(status: int, script: str, said: str, goal: str) -> None:
-    """For a command that has ended without getting the lock."""
+    """Raises an error if a command that ended without getting the lock has failed, as opposed to being refused.
+
+    `said` is the command's output. `goal` ends the sentence "the command died before it ..." in the error message.
+    """
     if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
         raise SyntaxError(f"the command ended with status {status}: {' '.join(said.split())}")
     if status < 0 or status in _CHILD_WAS_KILLED:

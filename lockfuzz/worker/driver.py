@@ -1,4 +1,4 @@
-"""Replaces a worker's process with a driver, which then speaks to the supervisor itself."""
+"""Replaces a worker's process with a driver, which then talks to the supervisor directly."""
 
 import os
 import re
@@ -8,28 +8,38 @@ from collections.abc import Callable
 from .command import expand
 
 _WORD = r"""(?:[^\s'"\\;&|()`#]|\\.|'[^']*'|"(?:[^"\\`(]|\\.)*")++"""
-# This is one program with its arguments, perhaps after some assignments.
+# This matches a simple shell command: optional variable assignments (group 1), and then one program with its arguments
+# (group 2).
 _SIMPLE_COMMAND = re.compile(
     rf"\s*((?:\w+=(?:{_WORD})?[ \t]+)*+)(?!(?:exec|eval|command)\s|\.\s|[!{{])({_WORD}(?:[ \t]+{_WORD})*)\s*"
 )
 
 
-def _in_the_place_of_the_shell(script: str) -> str:
-    """The driver then has its worker's PID, which is what a container or a reused PID acts on."""
+def _with_exec(script: str) -> str:
+    """Returns the script with `exec` before its program if it is a simple command, and otherwise unchanged.
+
+    With `exec`, the driver replaces the shell and keeps the worker's PID. Containers and PID reuse act on that PID.
+    """
     simple = _SIMPLE_COMMAND.fullmatch(script)
     return f"{simple[1]}exec {simple[2]}" if simple else script
 
 
 def driver_starter(command: str, scratch: str, working_folder: str) -> Callable[[str, int, int], None]:
+    """Returns a function that replaces the calling process with the driver.
+
+    The function takes the lock's path, and the file descriptors that become the driver's standard input and output.
+    """
+
     def start(path: str, calls: int, answers: int) -> None:
         errors = os.open(f"{scratch}/pipes/{os.getpid()}.stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         for number, descriptor in enumerate((calls, answers, errors)):
             os.dup2(descriptor, number)
             os.close(descriptor)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
+        # Python ignores SIGPIPE and SIGXFSZ, and the driver would otherwise inherit that setting.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.chdir(working_folder)
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, "LOCKFUZZ_PATH": path, "PWD": working_folder}
-        os.execve("/bin/sh", ["sh", "-c", _in_the_place_of_the_shell(expand(command, {"path": path}))], environment)
+        os.execve("/bin/sh", ["sh", "-c", _with_exec(expand(command, {"path": path}))], environment)
 
     return start

@@ -1,7 +1,8 @@
-"""Ends a worker as a program ends.
+"""Ends a worker in the way that a Python program normally ends.
 
-Python's own exit frees every object, which copies nearly every page of a forked process and costs as much as fifty
-calls. That matters only if some object acts as it is freed. If none can, the worker leaves that part out.
+Python's normal exit frees every object. In a forked process that copies nearly every memory page, which costs as much
+as fifty calls of a lock. Freeing matters only if some object has a finalizer that does something. If no object has one,
+the worker skips that part of the exit.
 """
 
 import _socket
@@ -13,13 +14,19 @@ from _weakref import ReferenceType
 
 from . import CHANNELS
 
-# These callbacks of weak references only take the dead object out of one of Python's own containers.
-_ONLY_FORGET = ("WeakSet.", "WeakKeyDictionary.", "WeakValueDictionary.", "ReferenceType._destroy", "weakref._destroy")
-_exit_as_c_does = ctypes.CDLL(None).exit  # It runs the exit handlers of C libraries.
+# Weak reference callbacks with these names do nothing but remove the dead object from one of Python's own containers.
+_HARMLESS_CALLBACKS = (
+    "WeakSet.",
+    "WeakKeyDictionary.",
+    "WeakValueDictionary.",
+    "ReferenceType._destroy",
+    "weakref._destroy",
+)
+_exit_as_c_does = ctypes.CDLL(None).exit  # Unlike `os._exit`, C's `exit` runs the exit handlers of C libraries.
 
 
 def run_exit_handlers() -> None:
-    """Do what a program does first as it ends: wait for its threads, run its exit handlers, and flush its output."""
+    """Does what Python does first at exit: waits for threads, runs `atexit` handlers, and flushes the output."""
     if threading := sys.modules.get("threading"):
         threading._shutdown()
     atexit._run_exitfuncs()
@@ -29,33 +36,48 @@ def run_exit_handlers() -> None:
 
 
 class QuickExit:
+    """Exits a worker without freeing its objects, in cases where freeing them could have no visible effect."""
+
     def __init__(self) -> None:
-        """Make this in the template, before its objects are frozen."""
+        """Checks the template's modules and objects for finalizers.
+
+        This must run in the template before `gc.freeze`, because frozen objects cannot be listed.
+        """
         self._modules = len(sys.modules)
         self._is_possible = not _has_native_modules() and not _has_finalizers()
 
-    def take_if_it_is_the_same(self) -> None:
-        """Return only if the usual exit is needed. The worker must have no descriptor of its own."""
+    def exit_if_safe(self) -> None:
+        """Exits the process at once if no finalizer would be skipped, and returns if Python's normal exit is needed.
+
+        The caller must have checked that the worker has no open file descriptors beyond those that it started with.
+        """
         if self._is_possible and len(sys.modules) == self._modules and not _has_finalizers():
             _exit_as_c_does(0)
 
 
 def _has_native_modules() -> bool:
-    """The objects of an extension module may do anything as they are freed. Python's own only close descriptors."""
+    """Returns whether an extension module from outside the standard library has been imported.
+
+    The objects of such a module may do anything when they are freed. Those of Python's own extension modules only close
+    file descriptors.
+    """
     files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
     return any(file.endswith(".so") and "/lib-dynload/" not in file for file in files)
 
 
 def _has_finalizers() -> bool:
-    objects = gc.get_objects()  # It leaves out those that are frozen.
+    objects = gc.get_objects()  # This list leaves out the objects that `gc.freeze` has frozen.
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__") or issubclass(kind, ReferenceType)}
     return any(_acts_when_freed(each) for each in objects if type(each) in kinds)
 
 
 def _acts_when_freed(thing: object) -> bool:
+    """Returns whether freeing a weak reference, or an object with a `__del__`, could have a visible effect."""
     if isinstance(thing, ReferenceType):
         name = getattr(thing.__callback__, "__qualname__", "")
-        return thing.__callback__ is not None and not name.startswith(_ONLY_FORGET)
-    if type(thing).__module__ == "_io":  # Any other open file has a descriptor of its own.
+        return thing.__callback__ is not None and not name.startswith(_HARMLESS_CALLBACKS)
+    # File objects are harmless here. An open file other than a standard stream would have a file descriptor of its own,
+    # and a worker with such a descriptor never takes the quick exit.
+    if type(thing).__module__ == "_io":
         return False
     return not (type(thing) is _socket.socket and thing.fileno() in CHANNELS)

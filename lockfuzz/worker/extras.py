@@ -1,4 +1,4 @@
-"""The target's own code that runs outside a lock call: `verify`, and a method that a user's rule calls."""
+"""Runs the target's code outside the lock's usual calls: `verify`, and any method that a `LockMachine` rule calls."""
 
 import linecache
 import pickle
@@ -7,11 +7,12 @@ from typing import Any
 from . import MESSAGE_BYTES
 from .adapter import Waiter, describe
 
+# A message that starts with this text means that `verify` itself is broken, and not the guarded data.
 MISTAKE = "verify cannot run: "
 
 
 def verify(target: Any, waiter: Waiter, path: str, done: int, begun: int) -> str:
-    """Return its complaint, if it has one."""
+    """Runs the target's `verify`. Returns a message that says what is wrong, or an empty string if it passes."""
     try:
         answer = waiter.result(target.verify(path, done, begun))
     except AssertionError as error:
@@ -24,6 +25,7 @@ def verify(target: Any, waiter: Waiter, path: str, done: int, begun: int) -> str
 
 
 def _line_of(error: BaseException) -> str:
+    """Returns the source text of the line that raised the error, for an assertion that has no message."""
     entry = error.__traceback__
     while entry and entry.tb_next:
         entry = entry.tb_next
@@ -32,7 +34,10 @@ def _line_of(error: BaseException) -> str:
 
 
 def invoke(lock: Any, waiter: Waiter, request: bytes) -> tuple[str, bytes, str]:
-    """Whether it `returned` or `raised`, that value pickled if it can be, and the same in words."""
+    """Calls the method that the pickled request names, on the object that `lock()` returns.
+
+    Returns "returned" or "raised", then the pickled value or exception, and then that value or exception as text.
+    """
     try:
         name, arguments, keywords = pickle.loads(request)
         value = waiter.result(getattr(lock(), name)(*arguments, **keywords))
@@ -42,6 +47,7 @@ def invoke(lock: Any, waiter: Waiter, request: bytes) -> tuple[str, bytes, str]:
 
 
 def _pickled(value: object) -> bytes:
+    """Returns the pickled value, or no bytes if it cannot be pickled or is too large for a message."""
     try:
         pickled = pickle.dumps(value)
     except Exception:

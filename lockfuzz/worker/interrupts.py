@@ -1,4 +1,4 @@
-"""The worker's side of Ctrl-C and of a cancellation. The tracer sends SIGINT for both."""
+"""Handles a simulated Ctrl-C or task cancellation inside a worker. The tracer sends SIGINT for both."""
 
 import os
 import signal
@@ -10,13 +10,18 @@ _OURS = os.path.dirname(__file__)
 
 
 def expect_interrupt(waiter: Waiter, *, cancels: bool) -> None:
-    """A handler of the lock's own stays in place."""
+    """Installs a SIGINT handler that raises KeyboardInterrupt or, with `cancels`, cancels the running task.
+
+    If the lock has installed a SIGINT handler of its own, that handler is left in place.
+    """
 
     def handle(number: int, frame: FrameType | None) -> None:
         if cancels and waiter.loop and waiter.running:
             waiter.loop.call_soon_threadsafe(waiter.running.cancel)
         elif not cancels and frame and not frame.f_code.co_filename.startswith((_OURS, "<acquire>", "<release>")):
-            raise KeyboardInterrupt  # in our own code it would be too late for the lock to do anything
+            # KeyboardInterrupt is not raised inside lockfuzz's own code, where it would be too late for the lock to
+            # react.
+            raise KeyboardInterrupt
 
     installed = signal.getsignal(signal.SIGINT)
     if installed is signal.default_int_handler or getattr(installed, "__module__", "") == __name__:

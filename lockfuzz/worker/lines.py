@@ -11,23 +11,33 @@ from . import LINE_BYTES, LINE_MARKER
 
 _STANDARD = os.path.dirname(os.__file__)
 _OURS = os.path.dirname(__file__)
-# Their lines say nothing about a lock, unless they are those of a lock that comes with the driver.
-_DRIVERS = ("redis/", "valkey/", "psycopg", "asyncpg/", "pg8000/", "sqlalchemy/", "django/db/", "uvloop/")
-_MOST_EVENTS = 100_000  # in one call. Following every line of a long one would make it look hung
+# Source lines in these database clients and event loops say nothing about a lock, so they are not followed. The
+# exception is a `lock.py` that comes with such a library.
+_CLIENT_LIBRARIES = ("redis/", "valkey/", "psycopg", "asyncpg/", "pg8000/", "sqlalchemy/", "django/db/", "uvloop/")
+# Tracing stops after this many trace events in one call, because following every line of a long call would make it look
+# hung.
+_MOST_EVENTS = 100_000
 
 
 class Lines:
+    """Follows the target's code with `sys.settrace`, records its current source line, and counts the lines run."""
+
     def __init__(self) -> None:
-        self._buffer = array("B", bytes(2 * LINE_BYTES))  # the second half is for the threads that the lock starts
+        # The first half of the buffer has the current line of the thread that calls the lock. The second half has that
+        # of any thread that the lock starts.
+        self._buffer = array("B", bytes(2 * LINE_BYTES))
         self._thread = _thread.get_ident()
         self._view = memoryview(self._buffer)
-        self._left = 0
+        self._left = 0  # This is how many more trace events are followed in the current call.
         self._stop_at = 0
-        self.count = 0  # of the lines that the latest call has run
+        self.count = 0  # This is the number of source lines that the latest call has run.
         self.address = self._buffer.buffer_info()[0]
 
     def follow(self, stop_at: int = 0) -> None:
-        """On this thread, for the next call. Before the line with that count, it gives the tracer a turn."""
+        """Starts following source lines on this thread, for the next call of the lock.
+
+        If `stop_at` is not 0, the thread lets the tracer pause it before it runs its `stop_at`-th line.
+        """
         self._stop_at, self.count = stop_at, 0
         self._left = _MOST_EVENTS
         sys.settrace(self._on_event)
@@ -45,14 +55,16 @@ class Lines:
         current = frame.f_back if event == "return" else frame
         while current and not is_targets(current.f_code.co_filename):
             current = current.f_back
-        place = f"{current.f_code.co_filename}:{current.f_lineno}" if current else ""
-        text = os.fsencode(place)[1 - LINE_BYTES :] + b"\0"
+        location = f"{current.f_code.co_filename}:{current.f_lineno}" if current else ""
+        text = os.fsencode(location)[1 - LINE_BYTES :] + b"\0"
         start = 0 if _thread.get_ident() == self._thread else LINE_BYTES
         self._view[start : start + len(text)] = text
         if event == "line" and not start and not _is_in_an_import(frame):
             self.count += 1
             if self.count == self._stop_at:
-                os.access(LINE_MARKER, os.F_OK)  # like any blocking call, it lets the other threads run
+                # The tracer can pause the thread in this system call. Like any blocking call, it releases the GIL, so
+                # the worker's other threads can run meanwhile.
+                os.access(LINE_MARKER, os.F_OK)
         return self._on_event
 
 
@@ -63,8 +75,8 @@ def _is_in_an_import(frame: FrameType | None) -> bool:
 
 
 def is_targets(file: str) -> bool:
-    """Whether this source file is the lock's own, and not Python's, a database driver's or ours."""
+    """Returns whether a source file belongs to the target, and not to Python, a database client or lockfuzz."""
     if "-packages/" in file:
         inside = file.rpartition("-packages/")[2]
-        return not file.startswith(_OURS) and (not inside.startswith(_DRIVERS) or inside.endswith("/lock.py"))
+        return not file.startswith(_OURS) and (not inside.startswith(_CLIENT_LIBRARIES) or inside.endswith("/lock.py"))
     return not file.startswith(("<", _OURS, _STANDARD))

@@ -1,11 +1,11 @@
-"""Imports a target, and says in plain data what it is."""
+"""Imports a target inside a worker or template, and describes it to the supervisor in plain data."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from .adapter import Loaded, PrepareFailed, describe, place_of
+from .adapter import Loaded, PrepareFailed, describe, location_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,10 +14,14 @@ if TYPE_CHECKING:
 
 
 class LoadError(Exception):
-    pass
+    """The target cannot be loaded. The message gives the reason in words for the user."""
 
 
 def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
+    """Imports the target that the request names, and returns it with a dictionary of facts about it.
+
+    The facts are gathered only for the first import. On failure, this returns None and a dictionary with an "error".
+    """
     sys.path[:] = request["sys_path"]
     try:
         if request["argv"]:
@@ -34,30 +38,31 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
         return None, {"error": str(error)}
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
-        return None, {"error": describe(error) + place_of(error), "missing": missing}
+        return None, {"error": describe(error) + location_of(error), "missing": missing}
     return Loaded(target, module), facts
 
 
 def prepare(target: Any, paths: list[str]) -> str:
-    """Return how it failed, if it did."""
+    """Calls the target's `prepare` for each path. Returns an error message, or an empty string on success."""
     try:
         for path in paths:
             target.prepare(path)
     except PrepareFailed as error:
         return str(error)
     except BaseException as error:
-        return f"raised {describe(error)}{place_of(error)}"
+        return f"raised {describe(error)}{location_of(error)}"
     return ""
 
 
 def _find_and_set_up(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
+    """Imports the target and evaluates the --setup expression, if any. Returns the target and its module."""
     if not request["setup"]:
         return _find(request)
     try:
         target, module = _find(request)
     except LoadError:
         raise
-    except Exception:  # some modules, such as Django's models, cannot even be imported before it
+    except Exception:  # Some modules, such as Django's models, cannot be imported until --setup has run.
         _set_up(request["setup"], None)
         return _find(request)
     _set_up(request["setup"], module)
@@ -65,6 +70,8 @@ def _find_and_set_up(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
 
 
 def _set_up(expression: str, module: ModuleType | None) -> None:
+    """Evaluates the --setup expression with the module's names. Any unknown name in it is imported as a module."""
+
     class Names(dict[str, object]):
         def __missing__(self, name: str) -> Any:
             if hasattr(sys.modules["builtins"], name):
@@ -79,7 +86,7 @@ def _set_up(expression: str, module: ModuleType | None) -> None:
     try:
         eval(compile(expression, "<setup>", "eval"), {}, Names({**getattr(module, "__dict__", {}), "module": module}))
     except Exception as error:
-        raise LoadError(f"--setup raised {describe(error)}{place_of(error)}") from None
+        raise LoadError(f"--setup raised {describe(error)}{location_of(error)}") from None
 
 
 def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
@@ -106,12 +113,12 @@ def _find_a_race(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     modules: dict[str, ModuleType] = {}
     folder = os.path.join(request["scratch"], "pipes")
 
-    def routine(place: dict[str, Any]) -> Routine:
-        if place["command"]:
-            return command_routine(place["command"], folder)
-        function, _ = _find_in_python(place, modules)
+    def routine(definition: dict[str, Any]) -> Routine:
+        if definition["command"]:
+            return command_routine(definition["command"], folder)
+        function, _ = _find_in_python(definition, modules)
         if not callable(function):
-            raise LoadError(f"{place['source']} is {type(function).__name__!r}, not a function")
+            raise LoadError(f"{definition['source']} is {type(function).__name__!r}, not a function")
         try:
             return function_routine(function, folder)
         except TypeError as error:
@@ -123,7 +130,10 @@ def _find_a_race(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
 
 
 def _find_in_python(request: dict[str, Any], modules: dict[str, ModuleType]) -> tuple[Any, ModuleType | None]:
-    """`modules` has those that were imported before, by their places."""
+    """Returns the Python object that the request names and its module, which is None for a pickled object.
+
+    `modules` caches the modules that have been imported so far, by file path or module name.
+    """
     target: Any
     if request["pickle"]:
         import dill
@@ -131,10 +141,10 @@ def _find_in_python(request: dict[str, Any], modules: dict[str, ModuleType]) -> 
         with open(request["pickle"], "rb") as file:
             target = dill.load(file)
         return target, None
-    place, _, name = request["source"].rpartition(":")
-    if place not in modules:
-        modules[place] = _import_file(place) if place.endswith(".py") else _import(place)
-    target = module = modules[place]
+    location, _, name = request["source"].rpartition(":")
+    if location not in modules:
+        modules[location] = _import_file(location) if location.endswith(".py") else _import(location)
+    target = module = modules[location]
     for part in name.split("."):
         if not hasattr(target, part):
             import difflib
@@ -151,7 +161,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _import_file(path: str) -> ModuleType:
-    """Import a file under the name that it has in its package, if it is in one."""
+    """Imports a source file. A file inside a package is imported under its full name in that package."""
     folder, parts = os.path.dirname(path), [os.path.basename(path).removesuffix(".py")]
     while os.path.exists(os.path.join(folder, "__init__.py")) and os.path.basename(folder).isidentifier():
         folder, package = os.path.split(folder)
@@ -163,21 +173,23 @@ def _import_file(path: str) -> ModuleType:
         return _import_alone(path, parts[0])
     except ImportError as error:
         package_folder, package = os.path.split(folder)
-        if error.name not in (None, package):  # a relative import outside a package names no module
+        if error.name not in (None, package):  # A relative import outside a package fails with no module name.
             raise
-        # A package need not have an __init__.py.
+        # The file's folder may be a package without an __init__.py, so the file is imported again as part of it.
         sys.path[0] = package_folder
         return _import(f"{package}.{parts[0]}")
 
 
 def _import_alone(path: str, name: str) -> ModuleType:
+    """Imports a source file as a top-level module, under another name if its own is already taken."""
     from importlib.machinery import SourceFileLoader
 
     if name in sys.modules or name in sys.stdlib_module_names:
         name += "_under_test"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = path
-    # From the source, never a cached copy: a lock is often mended and rerun within one second.
+    # The source is always compiled and cached bytecode is never used. A lock is often edited and run again within one
+    # second, which Python's check of the cache could miss.
     loader = SourceFileLoader(name, path)
     exec(loader.source_to_code(loader.get_data(path), path), module.__dict__)
     return module

@@ -1,37 +1,43 @@
-"""Runs the functions and commands of a race, and gives each one's result as text."""
+"""Runs the functions and commands of a race, and returns the result of each as text."""
 
 import inspect
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .adapter import PrepareFailed, Waiter, class_name, describe, place_of
+from .adapter import PrepareFailed, Waiter, class_name, describe, location_of
 from .command import expand
 from .exits import run_exit_handlers
 from .results import bounded, canonical
 
-_LONGEST_COMPLAINT = 2000  # In characters.
+_LONGEST_COMPLAINT = 2000  # An operation's error message is cut to this many characters.
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
 class RoutineResult(NamedTuple):
-    text: str
-    failure: str = ""  # The class of the exception, or the exit status, if it failed.
-    complaint: str = ""  # What it said, if it failed.
-    names: tuple[str, ...] = ()  # With any of these in --busy, it was refused.
-    output: str = ""
+    """The result of one function or command of a race: an operation, `prepare` or `observe`."""
+
+    text: str  # This is the result in words, such as "returns 3" or "exits with 1".
+    failure: str = ""  # If the code failed, this is the class of its exception or its exit status.
+    complaint: str = ""  # If the code failed, this is its error message.
+    # These are the names by which --busy can refer to this result, such as an exit status or the classes of an
+    # exception. If --busy lists any of them, the operation counts as refused.
+    names: tuple[str, ...] = ()
+    output: str = ""  # This is what the code wrote to its standard output.
 
 
-Routine = Callable[[str, str, Waiter], RoutineResult]  # It is given the path and the worker's letter.
+# A routine runs one function or command of a race. It takes the path, the worker's letter and the thread's waiter.
+Routine = Callable[[str, str, Waiter], RoutineResult]
 
 
 class RaceTarget:
-    """All the code of a race. It is called with the number of an operation."""
+    """Holds the operations of a race, with its `prepare` and `observe`. Calling it runs one operation by number."""
 
     def __init__(self, operations: list[Routine], prepare: Routine | None, observe: Routine | None) -> None:
         self._operations, self._prepare, self._observe = operations, prepare, observe
 
     def __call__(self, number: int, path: str, worker: str, waiter: Waiter, busy: tuple[str, ...]) -> tuple[Any, ...]:
+        """Runs an operation. Returns the same four values as `Adapter.perform`, followed by the result as text."""
         result = self._operations[number](path, worker, waiter)
         status = "worked" if set(result.names).isdisjoint(busy) else "busy"
         return status, result.complaint, result.failure, 0, bounded(result.text)
@@ -42,7 +48,10 @@ class RaceTarget:
             raise PrepareFailed(f"{result.text}. {result.complaint}".strip())
 
     def observe(self, path: str, waiter: Waiter) -> tuple[str, str]:
-        """Return its result, which includes what it prints, and its complaint if it fails."""
+        """Runs the race's `observe`.
+
+        Returns its result, which includes what it prints, and its error message if any.
+        """
         assert self._observe
         result = self._observe(path, "", waiter)
         parts = [f"prints {result.output!r}"] if result.output else []
@@ -52,7 +61,7 @@ class RaceTarget:
 
 
 def command_routine(command: str, folder: str) -> Routine:
-    """`folder` is for the command's output."""
+    """Returns a function that runs the shell command. The command's output goes to files in `folder`."""
 
     def run(path: str, worker: str, waiter: Waiter) -> RoutineResult:
         values = {"path": path, "worker": worker}
@@ -69,6 +78,7 @@ def command_routine(command: str, folder: str) -> Routine:
 
 
 def function_routine(function: Callable[..., Any], folder: str) -> Routine:
+    """Returns a function that calls `function` as if it were a whole program, with its output in files in `folder`."""
     arguments_for = _way_to_call(function)
 
     def run(path: str, worker: str, waiter: Waiter) -> RoutineResult:
@@ -81,15 +91,17 @@ def function_routine(function: Callable[..., Any], folder: str) -> Routine:
             result = RoutineResult(f"returns {text}", names=(text,) if text in ("False", "None") else ())
         except SystemExit as end:
             code = end.code or 0
-            result = (
-                _exit_result(code, "") if isinstance(code, int) else _exit_result(1, str(code)[:_LONGEST_COMPLAINT])
-            )
+            if isinstance(code, int):
+                result = _exit_result(code, "")
+            else:
+                result = _exit_result(1, str(code)[:_LONGEST_COMPLAINT])
             result = result._replace(names=(*result.names, "SystemExit") if code else ())
         except BaseException as error:
             names = tuple(name for kind in type(error).__mro__ for name in (kind.__name__, class_name(kind)))
             text = f"raises {type(error).__name__}"
-            result = RoutineResult(text, class_name(type(error)), describe(error) + place_of(error), names)
-        run_exit_handlers()  # They and the threads that an operation leaves running are part of it, and can race too.
+            result = RoutineResult(text, class_name(type(error)), describe(error) + location_of(error), names)
+        # An operation's exit handlers and the threads that it leaves running are part of it, and can race too.
+        run_exit_handlers()
         return result._replace(output=_read(files[0]))
 
     return run
@@ -101,15 +113,22 @@ def _exit_result(status: int, complaint: str) -> RoutineResult:
 
 
 def _way_to_call(function: Callable[..., Any]) -> Callable[[str, str], list[object]]:
-    """A second parameter gets the worker's letter, unless it has a default and another name."""
+    """Returns a function that builds the arguments for `function` from the path and the worker's letter.
+
+    A second parameter gets the worker's letter, unless it has a default and is not named `worker`. The path is passed
+    as a `Path` if the first parameter's annotation asks for one.
+    """
     try:
         signature = inspect.signature(function)
-    except ValueError:  # Some of Python's own functions have none.
+    except ValueError:  # Some built-in functions have no signature.
         return lambda path, worker: [path]
     every = signature.parameters.values()
     positional = [each for each in every if each.kind not in (each.KEYWORD_ONLY, each.VAR_KEYWORD)]
-    second = positional[1] if positional[1:] and positional[1].kind is not positional[1].VAR_POSITIONAL else None
-    count = 2 if second and (second.default is second.empty or second.name == "worker") else min(1, len(positional))
+    count = min(1, len(positional))
+    if len(positional) > 1:
+        second = positional[1]
+        if second.kind is not second.VAR_POSITIONAL and (second.default is second.empty or second.name == "worker"):
+            count = 2
     try:
         signature.bind(*[""] * count)
     except TypeError:

@@ -1,8 +1,12 @@
-"""Descriptors for processes. Some builds of Python, such as conda-forge's, lack `os.pidfd_open`."""
+"""Wraps the system calls for pidfds, which are file descriptors that refer to processes.
+
+The calls can go through ctypes because some builds of Python, such as conda-forge's, lack `os.pidfd_open`.
+"""
 
 import os
 
-_SEND_SIGNAL, _OPEN, _GET_DESCRIPTOR = 424, 434, 438  # the same on every machine
+# These are the numbers of pidfd_send_signal, pidfd_open and pidfd_getfd, which are the same on every architecture.
+_SEND_SIGNAL, _OPEN, _GET_DESCRIPTOR = 424, 434, 438
 
 
 def _call(*words: int) -> int:
@@ -15,16 +19,17 @@ def _call(*words: int) -> int:
 
 
 def open_process(pid: int) -> int:
-    """A descriptor that is readable once the process has ended."""
+    """Returns a pidfd for the process. The pidfd becomes readable once the process has ended."""
     return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else _call(_OPEN, pid, 0)
 
 
 def send_signal(process: int, number: int) -> None:
+    """Sends a signal to the process that the pidfd `process` refers to."""
     _call(_SEND_SIGNAL, process, number, 0, 0)
 
 
 def copy_descriptor(pid: int, descriptor: int) -> int:
-    """Needs Linux 5.6, and the right to trace the process."""
+    """Returns a duplicate of another process's file descriptor. This needs Linux 5.6 and the right to trace it."""
     process = open_process(pid)
     try:
         return _call(_GET_DESCRIPTOR, process, descriptor, 0)

@@ -1,4 +1,4 @@
-"""A whole program in the plain form: it holds from printing a certain line until it ends."""
+"""Wraps a whole program as a lock class. The program holds the lock from printing a certain line until it ends."""
 
 import fcntl
 import os
@@ -9,17 +9,24 @@ import signal
 from .command import expand, raise_unless_busy
 from .pidfd import open_process
 
-_PIPE_BYTES = 2**20  # so that a program that goes on printing does not wait for us
+# The output pipe is made this large so that a program that goes on printing does not block while nobody reads it.
+_PIPE_BYTES = 2**20
 _LONGEST_LINE = 65536
 
 
 def program_lock(command: str, ready: str) -> type:
+    """Returns a lock class that starts the program to acquire, and sends it SIGTERM to release.
+
+    `ready` is a regular expression for the line that the program prints once it holds the lock.
+    """
     script, pattern = expand(command), re.compile(ready)
 
     class ProgramLock:
         def __init__(self, path: str) -> None:
             self.environment = {"PYTHONUNBUFFERED": "1", **os.environ, "LOCKFUZZ_PATH": path}
             self.program = 0
+            # `output` is the read end of the program's output pipe. `lockfuzz_ended` is a pidfd for the program, which
+            # the worker also watches between calls.
             self.output = self.lockfuzz_ended = -1
 
         def acquire(self) -> bool:
@@ -36,7 +43,8 @@ def program_lock(command: str, ready: str) -> type:
             self.lockfuzz_ended, said = open_process(self.program), b""
             while piece := self._read():
                 said = said[-_LONGEST_LINE:] + piece
-                os.write(1, piece)  # It is shown if nobody ever acquires.
+                # The program's output is copied to the worker's, which is shown to the user if no worker ever acquires.
+                os.write(1, piece)
                 if any(map(pattern.search, said.decode(errors="replace").splitlines())):
                     return True
             raise_unless_busy(self._reap(), script, said[-2000:].decode(errors="replace"), "said that it was ready")
@@ -47,13 +55,13 @@ def program_lock(command: str, ready: str) -> type:
                 os.killpg(self.program, signal.SIGTERM)
                 while self._read():
                     pass
-                # A shell may end before the program that it started, and the pipe closes only with the last of them.
+                # The shell may end before the program that it started. The pipe closes only when both have ended.
                 while os.read(self.output, _LONGEST_LINE):
                     pass
                 self._reap()
 
         def _read(self) -> bytes:
-            """Nothing, once the program has ended or closed its output."""
+            """Returns the program's next output, or no bytes once the program has ended or closed its output."""
             ready = select.select([self.output, self.lockfuzz_ended], [], [])[0]
             return os.read(self.output, _LONGEST_LINE) if self.output in ready else b""
 

@@ -1,4 +1,4 @@
-"""Writes what an operation returns as text that is equal whenever the values are."""
+"""Turns the value that an operation returns into text, so that equal values give equal text."""
 
 import dataclasses
 import re
@@ -7,31 +7,35 @@ from hashlib import sha256
 from io import IOBase
 from urllib.parse import quote
 
-LONGEST_RESULT = 20_000  # In bytes. The rest of a longer result stands as its digest.
-_TEXT = re.compile(rb"[ -~\n\t]{16,}")  # Fewer bytes could look like text by chance.
-_NO_LISTS = str, bytes, bytearray, memoryview, range, IOBase
+LONGEST_RESULT = 20_000  # A result is cut after this many bytes, and the rest is replaced by its digest.
+# Bytes are shown as text only if there are at least 16 and all are printable. Fewer random bytes could look like text
+# by chance.
+_TEXT = re.compile(rb"[ -~\n\t]{16,}")
+_NOT_SHOWN_AS_LISTS = str, bytes, bytearray, memoryview, range, IOBase
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def canonical(value: object) -> str:
-    """This is `repr`, with sets and dictionaries sorted, iterators as lists, and without the addresses of objects."""
+    """Returns the value's `repr`, with sets and dictionaries sorted, iterators as lists, and no object addresses."""
     if isinstance(value, Mapping):
         return "{" + ", ".join(sorted(f"{canonical(key)}: {canonical(item)}" for key, item in value.items())) + "}"
     if isinstance(value, Set):
         return "{" + ", ".join(sorted(map(canonical, value))) + "}"
     if isinstance(value, tuple):
         return f"({', '.join(map(canonical, value))})"
-    if isinstance(value, Sequence | Iterator | ValuesView) and not isinstance(value, _NO_LISTS):
+    if isinstance(value, Sequence | Iterator | ValuesView) and not isinstance(value, _NOT_SHOWN_AS_LISTS):
         return f"[{', '.join(map(canonical, value))}]"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.compare)
         return f"{type(value).__name__}({', '.join(f'{name}={canonical(getattr(value, name))}' for name in names)})"
     if isinstance(value, bytes | bytearray) and not _TEXT.fullmatch(value):
-        return f"b'{quote(bytes(value), safe='')}'"  # Random bytes thereby make one word, whatever they are.
+        # Percent-encoding makes any random bytes a single word, so the comparison of results can mask them as a whole.
+        return f"b'{quote(bytes(value), safe='')}'"
     return repr(value) if isinstance(value, str) else _ADDRESS.sub("", repr(value))
 
 
 def bounded(text: str) -> str:
+    """Returns the text cut to `LONGEST_RESULT` bytes, followed by a digest of whatever was cut off."""
     data = text.encode(errors="backslashreplace")
     if len(data) <= LONGEST_RESULT:
         return data.decode()

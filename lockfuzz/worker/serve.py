@@ -1,4 +1,8 @@
-"""Takes orders from the supervisor, one at a time for each thread."""
+"""The main loop of a worker or template, which carries out the supervisor's orders.
+
+An order is a marshalled tuple of a method name of `OrderLoop` and its arguments. Each thread of a worker has its own
+socket to the supervisor, and carries out one order at a time.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +28,15 @@ _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(8)
 
 
 class Process:
-    """What the threads of one worker share."""
+    """The state that the threads of one worker share."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.setup: dict[str, Any] = {}
         self.loaded: Loaded | None = None
         self.locks: dict[tuple[str, int], Adapter] = {}
-        # A lock object that was replaced stays alive, so that no finalizer runs unasked.
+        # Lock objects and event loops that have been replaced are kept alive here, so that their finalizers do not run
+        # at a moment that the schedule did not choose.
         self.retired: list[object] = []
         self.quick_exit: QuickExit | None = None
 
@@ -40,13 +45,16 @@ process = Process()
 
 
 class OrderLoop:
-    """One thread of a worker, and its channel."""
+    """Carries out the supervisor's orders on one thread of a worker. Each public method but `serve` is an order.
+
+    A method's return value is sent back as the answer. A method that returns None sends no answer.
+    """
 
     def __init__(self, thread: int) -> None:
         self.thread = thread
         self.channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNELS[thread])
         self.waiter = Waiter()
-        self.received: list[int] = []  # These descriptors came with the latest order that had any.
+        self.received: list[int] = []  # These are the file descriptors from the latest order that carried any.
         self.tid = _thread.get_native_id()
         self.lines: Lines | None = None
 
@@ -62,8 +70,9 @@ class OrderLoop:
             answer = getattr(self, order)(*arguments)
             if answer is None:
                 continue
-            if _thread.get_native_id() != self.tid:  # the target forked, and its child came back here
+            if _thread.get_native_id() != self.tid:  # The target has forked, and its child has returned here.
                 os._exit(0)
+            # The flag tells the supervisor whether this thread does nothing at all until its next order.
             self.channel.send(marshal.dumps((answer, self.waiter.loop is None and self.waiter.program < 0)))
 
     def load(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -77,10 +86,11 @@ class OrderLoop:
         from .loading import prepare
 
         assert process.loaded
-        self.chdir(folder)  # The last schedule may have replaced it.
+        self.chdir(folder)  # The last schedule may have replaced the working folder.
         return prepare(process.loaded.target, paths)
 
     def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:
+        """Returns those of the given names that belong to no exception class in this process."""
         known, kinds = set[str](), [BaseException]
         while kinds:
             kind = kinds.pop()
@@ -89,18 +99,20 @@ class OrderLoop:
         return [name for name in names if name not in known]
 
     def configure(self, setup: dict[str, Any], is_a_template: bool) -> bool:
+        """Stores the settings that say how to call the target, and imports the modules that the calls will need."""
         process.setup = setup
+        # `confine` and `extras` are imported once in the template, so that each forked worker need not import them.
         if setup["untraced"]:
-            from . import confine  # noqa: F401 (once here, and not in every worker)
+            from . import confine  # noqa: F401
         if setup["work"]:
-            from . import extras  # noqa: F401 (likewise)
+            from . import extras  # noqa: F401
         self._import(setup["imports"])
         if is_a_template and process.loaded:
             from .exits import QuickExit
 
             gc.unfreeze()
             process.quick_exit = QuickExit()
-        # Frozen objects are never visited again, so a fork copies fewer pages and exits sooner.
+        # The garbage collector never visits frozen objects, so a forked worker copies fewer pages and exits sooner.
         gc.freeze()
         return True
 
@@ -110,7 +122,11 @@ class OrderLoop:
         return confine(program)
 
     def confine_untraced(self, program: bytes, seccomp_number: int) -> str | None:
-        """On success, the answer carries the filter's listener."""
+        """Installs a seccomp filter that sends notifications, for a process that has no tracer.
+
+        On failure this returns an error message. On success it sends the answer itself, with the filter's listening
+        file descriptor attached.
+        """
         from .confine import confine_with_a_listener
 
         listener = confine_with_a_listener(program, seccomp_number)
@@ -122,16 +138,22 @@ class OrderLoop:
         return None
 
     def spawn(self, container: tuple[bytes, str] | None) -> tuple[int, int, int] | None:
-        """Fork a worker from this template."""
+        """Forks a worker from this template. Only the new worker answers, on the socket that came with the order."""
         self.reap(-1)
         if os.fork():
             self._close_received()
             return None
         self._take_channel(CHANNELS[0])
-        self.chdir(process.setup["folder"])  # The last schedule may have replaced it, and this one may remove it.
+        # The worker enters its working folder afresh and at once, because the last schedule may have replaced the
+        # folder, and the new schedule may remove it.
+        self.chdir(process.setup["folder"])
         return self.begin(container)
 
     def reap(self, pid: int) -> int:
+        """Waits for the given child and returns its exit status.
+
+        With a PID of -1, reaps all children that have ended.
+        """
         try:
             if pid > 0:
                 return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -142,7 +164,11 @@ class OrderLoop:
         return 0
 
     def begin(self, container: tuple[bytes, str] | None = None) -> tuple[int, int, int]:
-        """Become a worker. A container is a filter that lets the tracer answer for it, and its host name."""
+        """Turns this process into a worker, and returns the IDs by which it introduces itself to the supervisor.
+
+        For a worker in a simulated container, `container` has a seccomp filter and a host name. The filter lets the
+        tracer answer the system calls that ask for the worker's identity.
+        """
         process.pid = self.tid = _thread.get_native_id()
         if os.getpgrp() != process.pid:
             os.setpgid(0, 0)
@@ -161,7 +187,11 @@ class OrderLoop:
         process.loaded.target(path, *self.received)
 
     def fork(self) -> Any:
-        """Fork as a daemon does, so that the supervisor reaps the child whatever its parent is doing."""
+        """Forks a new worker from this worker, through an intermediate process that exits at once.
+
+        As with a daemon, the double fork orphans the child. The supervisor adopts it, and can reap it whatever the
+        parent worker is doing.
+        """
         middle = os.fork()
         if middle:
             self._close_received()
@@ -173,17 +203,20 @@ class OrderLoop:
         middle = os.getpid()
         if os.fork():
             os._exit(0)
-        if process.setup["untraced"]:  # Such a worker dies with its parent.
-            from .confine import outlive
+        # An untraced worker asks to be killed when its parent dies, so the intermediate process must end first.
+        if process.setup["untraced"]:
+            from .confine import wait_for_the_end_of
 
-            outlive(middle)
+            wait_for_the_end_of(middle)
         self._take_channel(CHANNELS[0])
         os.closerange(CHANNELS[1], CHANNELS[1] + 1)
-        process.retired.append(self.waiter)  # The epoll set of its loop is the parent's.
+        # The inherited event loop shares its epoll set with the parent, so the child neither uses nor frees it.
+        process.retired.append(self.waiter)
         self.waiter = Waiter()
         return self.begin()
 
     def add_thread(self) -> bool:
+        """Starts the worker's second thread, which takes its orders from the socket that came with this order."""
         import threading
 
         def run() -> None:
@@ -207,7 +240,12 @@ class OrderLoop:
         cancel_at: int,
         body_raises: bool,
     ) -> tuple[Any, ...]:
-        """It is to stop before that line, unless that is 0, and to meet that fault, perhaps at an await."""
+        """Makes one call on the lock object for `resource` and `slot`, and returns what `Adapter.perform` returns.
+
+        If `line` is not 0, the tracer can pause the call before the `line`-th source line that it runs. `fault` names
+        the fault that the tracer will inject, if any. If `cancel_at` is not 0, the call is cancelled at its
+        `cancel_at`-th await.
+        """
         self.waiter.awaits, self.waiter.cancel_at, self.waiter.caller = 0, cancel_at, (resource, slot)
         assert process.loaded
         lock = process.locks.get((resource, slot))
@@ -232,7 +270,7 @@ class OrderLoop:
         return answer
 
     def operate(self, number: int, path: str, worker: str) -> tuple[Any, ...]:
-        """Run an operation of a race."""
+        """Runs one operation of a race."""
         assert process.loaded
         if self.lines:
             self.lines.follow()
@@ -240,6 +278,7 @@ class OrderLoop:
         return answer
 
     def look(self, path: str) -> tuple[str, str]:
+        """Runs the `observe` of a race, and returns its result and its error message."""
         assert process.loaded
         answer: tuple[str, str] = process.loaded.target.observe(path, self.waiter)
         return answer
@@ -261,6 +300,7 @@ class OrderLoop:
         return verify(process.loaded.target, self.waiter, path, done, begun)
 
     def invoke(self, resource: str, path: str, request: bytes) -> tuple[str, bytes, str]:
+        """Calls a method of this worker's lock object, for a rule of a user's `LockMachine`."""
         from .extras import invoke
 
         assert process.loaded
@@ -269,13 +309,14 @@ class OrderLoop:
         return invoke(lambda: holds[-1][0] if holds else adapter.lock_object(self.waiter), self.waiter, request)
 
     def inspect(self, path: str) -> tuple[Any, ...]:
-        from .shapes import inspect_product
+        from .shapes import inspect_lock_object
 
         assert process.loaded
         lock = process.locks["", 0] = Adapter(process.loaded, process.setup, path)
-        return inspect_product(lock, self.waiter)
+        return inspect_lock_object(lock, self.waiter)
 
     def peek(self, path: str) -> bool:
+        """Opens and closes a file, as unrelated code in the process might. Returns whether the file could be opened."""
         try:
             os.close(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
         except OSError:
@@ -299,7 +340,7 @@ class OrderLoop:
         return True
 
     def seed(self, number: int) -> None:
-        """A lock that backs off at random then does the same in every run of a schedule."""
+        """Seeds `random`, so that a lock that backs off at random does the same in every run of a schedule."""
         if random := sys.modules.get("random"):
             random.seed(number)
 
@@ -313,14 +354,19 @@ class OrderLoop:
         return gc.collect()
 
     def exit(self, has_descriptors: bool) -> None:
+        """Ends the worker as a Python program ends normally.
+
+        `has_descriptors` says whether the worker may have open file descriptors beyond those that it started with.
+        """
         from .exits import run_exit_handlers
 
         if self.lines:
             self.lines.follow()
         run_exit_handlers()
         if process.quick_exit and not (has_descriptors or self.lines):
-            process.quick_exit.take_if_it_is_the_same()
-        # A program's own objects are freed while the modules that their finalizers use are still whole.
+            process.quick_exit.exit_if_safe()
+        # The lock objects are freed first, as in a real program, while the modules that their finalizers use are still
+        # intact.
         process.locks.clear()
         process.retired.clear()
         gc.unfreeze()
@@ -334,14 +380,20 @@ class OrderLoop:
         self.confine(program)
 
     def _import(self, names: tuple[str, ...]) -> None:
-        """Now, what the target would import in its first call."""
-        for name in names if process.loaded else ():
+        """Imports in advance the modules that the target would otherwise import during its first call."""
+        if not process.loaded:
+            return
+        for name in names:
             try:  # noqa: SIM105
                 __import__(name)
             except Exception:
                 pass
 
     def _greeting(self) -> tuple[int, int, int]:
+        """Starts following source lines if the settings ask for that, and returns this thread's first message.
+
+        The message has the PID, the thread ID, and the address of the buffer with the current source line (or 0).
+        """
         if process.setup["lines"]:
             from .lines import Lines
 
@@ -350,11 +402,13 @@ class OrderLoop:
         return process.pid, _thread.get_native_id(), self.lines.address if self.lines else 0
 
     def _take_channel(self, descriptor: int) -> None:
+        """Moves the socket that came with the latest order to the given file descriptor."""
         os.dup2(self.received[0], descriptor, inheritable=False)
         self._close_received()
 
     def _close_received(self) -> None:
-        os.closerange(self.received[0], self.received[0] + 1)  # unlike close, not a traced call
+        # `closerange` is used because the tracer stops a worker at `close`, but not at `close_range`.
+        os.closerange(self.received[0], self.received[0] + 1)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Describes a target and the object that it makes, so that the supervisor can guess how to call them."""
+"""Describes a target and the lock object that it makes, so that the supervisor can guess how to call them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,16 @@ if TYPE_CHECKING:
 
     from .adapter import Adapter, Waiter
 
+# A target can set these attributes to declare what kind of lock it is.
 DECLARED = ("reentrant", "lease_seconds", "renews", "needs", "promises", "capacity", "holder_is", "durable")
-_MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300  # so that the answer fits one message
+# Only this many of a module's names and of an object's members are described, so that the answer fits in one message.
+_MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300
 _CONTEXT = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
 def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
     threading = sys.modules.get("threading")
+    module_members = list(vars(module).items()) if module else []
     return {
         "is_class": inspect.isclass(target),
         "parameters": _parameters(target),
@@ -29,14 +32,18 @@ def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
         "verify": _parameters(target.verify) if _is_method(target, "verify") else None,
         "functions": {
             name: _parameters(function)
-            for name, function in list(vars(module).items() if module else ())[:_MOST_MODULE_NAMES]
+            for name, function in module_members[:_MOST_MODULE_NAMES]
             if inspect.isfunction(function) and function.__module__ == target.__module__
         },
         "has_threads": threading is not None and threading.active_count() > 1,
     }
 
 
-def inspect_product(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str, dict[str, Any]]:
+def inspect_lock_object(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str, dict[str, Any]]:
+    """Calls the target to make a lock object, and describes that object.
+
+    Returns a status, the message and the class of the exception if the call raised one, and the facts about the object.
+    """
     try:
         lock = adapter.lock = adapter.evaluate("call", waiter)
     except BaseException as error:
@@ -53,13 +60,13 @@ def inspect_product(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str, di
 
 
 def _is_method(lock: Any, name: str) -> bool:
-    # Statically, because reading a property can do anything.
+    # The member is looked up statically, because reading a property would run arbitrary code.
     member = inspect.getattr_static(lock, name, None)
     return callable(member) or isinstance(member, classmethod)
 
 
 def _parameters(function: Any) -> list[tuple[str, bool, str]]:
-    """Each parameter's name, whether it is required, and its annotation. `*args` is named `*`."""
+    """Returns each parameter's name, whether it is required, and its annotation. `*args` is listed as `*`."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
@@ -76,6 +83,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _declared(owner: Any) -> dict[str, Any]:
+    """Returns the attributes named in `DECLARED` that a class or object has, as values that `marshal` can send."""
     declared: dict[str, Any] = {}
     for name in DECLARED:
         value = getattr(owner, name, None)

@@ -1,9 +1,10 @@
-"""PostgreSQL for targets that say `needs = "postgres"`.
+"""Provides PostgreSQL for targets that say `needs = "postgres"`.
 
-    worker -> our relay, on loopback -> (PgBouncer ->) server
+    worker -> lockfuzz's relay, on loopback -> (PgBouncer ->) server
 
-The relay can cut or stall a connection, and knows when the server still owes an answer. It has a port because
-some drivers, such as JDBC, cannot use a Unix socket, and so it asks for a password of its own.
+The relay can cut or stall a connection, and knows when the server still owes an answer. It listens on a TCP port
+because some clients, such as JDBC, cannot use a Unix socket. Any local user can reach that port, so the relay itself
+asks for a password.
 """
 
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ MEDIUM = Medium(files=False, sessions=True, session_faults=("terminate", "cut", 
 def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
     if not find_spec("psycopg"):
         raise UsageError('PostgreSQL targets need psycopg: pip install ".[postgres]" in a clone of lockfuzz.')
-    from lockfuzz.services.postgres.backends import OwnServer, Throwaway
+    from lockfuzz.services.postgres.backends import Throwaway, UserServer
     from lockfuzz.services.postgres.database import Postgres
     from lockfuzz.services.postgres.servers import Cluster, Pooler
     from lockfuzz.services.process import server_folder
@@ -33,9 +34,9 @@ def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
 
     with ExitStack() as stack:
         folder = stack.enter_context(server_folder())
-        server: OwnServer | Throwaway
+        server: UserServer | Throwaway
         if workspace.dsn:
-            server = OwnServer(host, workspace.dsn, pooler=workspace.pooler)
+            server = UserServer(host, workspace.dsn, pooler=workspace.pooler)
         else:
             clock = stack.enter_context(closing(ServerClock()))
             server = Throwaway(stack.enter_context(Cluster(folder, host, None if host.denial else clock)), clock)

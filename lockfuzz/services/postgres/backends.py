@@ -1,4 +1,7 @@
-"""The two kinds of server behind the relay: one that we started, and a user's own, which is never reset or timed."""
+"""The two kinds of PostgreSQL server behind the relay: a throwaway one, and the user's own from --dsn.
+
+Both classes have the same methods. A user's server is never reset or restarted, and it runs in real time.
+"""
 
 import os
 import re
@@ -22,22 +25,26 @@ from lockfuzz.world.confinement.network import Address, address_of
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 
+# A schedule on a user's server holds the advisory lock with this key, so that only one schedule runs at a time.
 _TURN_KEY = int.from_bytes(b"lockfuzz")
 _SECONDS_TO_CONNECT = 10
 _WRITES = re.compile(r"(?i)(^|[;()]) ?(insert|update|delete|merge|truncate|create|alter|drop|copy)\b")
 _TAKES_AN_ADVISORY_LOCK = re.compile(r"(?i)\bpg_(try_)?advisory\w* ?\(")
-# A read-only session could end itself with these, or reach past it.
+# This matches statements with which a read-only session could make itself writable, or act outside the session.
 _ESCAPES = re.compile(r"(?i)\bread[\s_]+write\b|transaction_read_only|\bdblink|\bpg_(terminate|cancel)_backend\b")
 _ONLY_ASKS = re.compile(r"(?i)show \w+;?")
 _READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
 _REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
 _NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
 _WOULD_OUTLAST = f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}"
-# In a URL, these end the password early, and the rest of it is then taken for a host, a port or a database.
+# This matches a URL whose password has an unescaped @, / or ?. Such a character ends the password early, and the rest
+# of the password is then taken for a host, a port or a database.
 _UNESCAPED_PASSWORD = re.compile(r"://[^:/@]*:[^@]*[@/?].*@")
 
 
 class Throwaway:
+    """A server that lockfuzz has started. It runs in the workers' time, and is restored after each schedule."""
+
     is_read_only = False
 
     def __init__(self, cluster: Cluster, clock: ServerClock) -> None:
@@ -72,10 +79,11 @@ class Throwaway:
         self._snapshot.restore()
 
     def set_gate(self, backend: int, nth: int, *, is_closed: bool) -> None:
+        """Takes or releases the advisory lock that pauses a backend before the `nth` write of its request."""
         self._has_used_a_gate = True
         self._snapshot.run(stores.set_gate(backend, nth, is_closed=is_closed))
 
-    def allow(self, statement: str) -> None:
+    def check_statement(self, statement: str) -> None:
         pass
 
     def on_refused_write(self) -> None:
@@ -85,7 +93,7 @@ class Throwaway:
         self._clock.set(moment)
 
     def wake(self, backends: list[int]) -> None:
-        """Each looks at the time, and ends the timeouts that are due."""
+        """Sends SIGALRM to the backends, so that each reads the clock and fires the timeouts that are due."""
         for pid in backends:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGALRM)
@@ -99,8 +107,12 @@ class Throwaway:
         return True
 
 
-class OwnServer:
-    """Unless its address is allowed, the workers' sessions are read-only, and a lock that needs more is refused."""
+class UserServer:
+    """The user's own server, given by --dsn.
+
+    Unless --allow names the server's address, the workers' sessions are read-only and a lock that needs to write is
+    refused.
+    """
 
     def __init__(self, host: Host, dsn: str, *, pooler: bool) -> None:
         self._host = host
@@ -124,15 +136,22 @@ class OwnServer:
         pass
 
     def begin(self) -> None:
-        """All searches meet on the target's own keys, so their schedules take turns."""
+        """Waits until no other schedule is running on this server.
+
+        All searches use the same lock keys, which the target chooses, so their schedules must take turns.
+        """
         ask = self.connection.execute
         wait_until(self._host, lambda: ask("select pg_try_advisory_lock(%s)", [_TURN_KEY]).fetchall()[0][0], "a turn")
 
     def end(self) -> None:
         self.connection.execute("select pg_advisory_unlock(%s)", [_TURN_KEY])
 
-    def allow(self, statement: str) -> None:
-        """Raises if it must not be sent. Beside an advisory lock, a write is taken to be no part of the lock."""
+    def check_statement(self, statement: str) -> None:
+        """Raises UsageError if a worker's statement must not be sent to the user's server.
+
+        A write is refused if the session is read-only, or if the target has not yet asked for an advisory lock. Once it
+        has asked for one, its writes are taken to be guarded data and not the lock itself.
+        """
         statement = plain(statement)
         self._takes_advisory_locks |= _TAKES_AN_ADVISORY_LOCK.search(statement) is not None
         writes = _WRITES.search(statement)
@@ -146,7 +165,10 @@ class OwnServer:
             self._host.blind_spots.note(_REAL_TIME, self._host.shareable(statement)[:200])
 
     def on_refused_write(self) -> None:
-        """The server has refused a write that the statement's text does not show, or a session became writable."""
+        """Raises UsageError, because the server has refused a write or a read-only session has become writable.
+
+        This catches the writes that the text of a statement does not show.
+        """
         raise self._refusal("the lock writes or locks rows, and its sessions on your server are read-only")
 
     def _refusal(self, cause: str) -> UsageError:
@@ -171,7 +193,7 @@ class OwnServer:
 def _connect(dsn: str) -> psycopg.Connection[Any]:
     try:
         password = str(psycopg.conninfo.conninfo_to_dict(dsn).get("password") or "")
-    except psycopg.Error:  # its message may quote the password
+    except psycopg.Error:  # The error's message is not shown, because it may quote the password.
         raise UsageError("--dsn is not a valid PostgreSQL connection string.") from None
     try:
         return psycopg.connect(dsn, autocommit=True, connect_timeout=_SECONDS_TO_CONNECT)
@@ -185,7 +207,11 @@ def _connect(dsn: str) -> psycopg.Connection[Any]:
 
 
 def _can_be_read_only(dsn: str) -> bool:
-    """A pooler of the user's own may refuse that setting or drop it. It also gives out a PID that no backend has."""
+    """Returns whether a new connection with this DSN can be made read-only, and reaches a backend directly.
+
+    A pooler that the user runs may refuse or drop the read-only setting. A pooler also reports a PID that is not the
+    backend's, which is how one is detected here.
+    """
     options = "-c default_transaction_read_only=on"
     try:
         with psycopg.connect(dsn, connect_timeout=_SECONDS_TO_CONNECT, options=options) as connection:
@@ -196,6 +222,7 @@ def _can_be_read_only(dsn: str) -> bool:
 
 
 def _login_of(connection: psycopg.Connection[Any]) -> Login:
+    """Returns the login with which the relay can reach the same server as this connection, with the same TLS checks."""
     info, given = connection.info, connection.info.get_parameters()
     sslmode = "disable"
     if connection.pgconn.ssl_in_use:

@@ -1,6 +1,7 @@
-"""The server as the world sees it: sessions to disrupt, and `pg_locks` for the truth.
+"""Implements `Service` for PostgreSQL. It relays and disrupts the workers' sessions, and reads `pg_locks`.
 
-Only backends that came through our relay or our pooler are ever ended.
+`pg_locks` is the authority on which session has a lock. Only backends that were reached through lockfuzz's relay or
+lockfuzz's pooler are ever terminated.
 """
 
 import itertools
@@ -20,54 +21,65 @@ import psycopg
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.target import Medium
-from lockfuzz.services.postgres.backends import OwnServer, Throwaway
+from lockfuzz.services.postgres.backends import Throwaway, UserServer
 from lockfuzz.services.postgres.relay import Session, connect
 from lockfuzz.services.postgres.servers import Pooler
 from lockfuzz.services.postgres.statements import Statements
-from lockfuzz.services.process import SECONDS_BETWEEN_LOOKS, wait_until
+from lockfuzz.services.process import SECONDS_BETWEEN_POLLS, wait_until
 from lockfuzz.services.sending import do_not_linger, listen_on_loopback, take_connection
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.service import LetGo, ServerRequest
 
-_FINEST_TIME = SECOND // 1000  # that a timeout can have
-_SLEEPS_OF_A_RESTLESS_BACKEND = 200
+_FINEST_TIME = SECOND // 1000  # PostgreSQL's timeouts are in milliseconds, so a smaller step has no effect.
+_SLEEPS_OF_A_SPINNING_BACKEND = 200
 _WAITING = """
 select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0
 union select pid from pg_stat_activity where wait_event = 'PgSleep'"""
-# Locks that end with their session: advisory ones, and those that a transaction has on rows or a table.
+# This query lists the backends that hold a lock which ends with the session: an advisory lock, or a transaction's lock
+# on rows or on a table.
 _LOCKING = """
 select pid from pg_locks
 where granted and (locktype in ('advisory', 'transactionid') or locktype = 'relation' and mode !~ '^(Row|AccessSh)')"""
-_SILENCE_BEFORE_ASKING = 0.003  # seconds. Less costs a query for every slow answer; more delays every blocked one
-_HAS_IDLE_SESSION_TIMEOUT = 140000
+# After this many seconds without an answer, the server is asked whether its backends are blocked. A shorter time costs
+# a query for every slow answer, and a longer time delays every blocked request.
+_SILENCE_BEFORE_ASKING = 0.003
+_HAS_IDLE_SESSION_TIMEOUT = 140000  # PostgreSQL 14 is the first version that has `idle_session_timeout`.
 _LONGEST_TEXT = 200
+# This matches statements that only take locks or begin or end a transaction, and write no data themselves.
 _ONLY_LOCKS = re.compile(r"(?i)\W*(begin|commit|rollback|lock\b|select\b.*\bfor (no key |key )?(update|share)\b)")
 _GARBLED = BlindSpot("bytes to PostgreSQL that are no message that lockfuzz can read", outlasts=True)
 _COMMITTED = "select txid_snapshot_xmax(txid_current_snapshot())"
 
 
 class Postgres:
-    def __init__(self, host: Host, server: Throwaway | OwnServer, medium: Medium) -> None:
+    """Relays the workers' sessions to a PostgreSQL server, and can end, stall or pause those sessions."""
+
+    def __init__(self, host: Host, server: Throwaway | UserServer, medium: Medium) -> None:
         self.host = host
         self.server = server
         self.medium = medium
         self.pooler: Pooler | None = None
         self.sessions: list[Session] = []
-        self._lost: dict[str, None] = {}
-        self._last_heard = 0.0
-        self._sleeps_in_this_silence = -1.0, 0  # When it began, and how often the backends had slept by then.
+        self._lost: dict[str, None] = {}  # These workers may have lost a lock with a session since the last `observe`.
+        self._last_heard = 0.0  # This is the real time of the latest activity on any session.
+        # This pair has the time at which the server last went silent, and how often its backends had slept by then.
+        self._sleeps_in_this_silence = -1.0, 0
         self._clock: Clock | None = None
-        self._shown = 0  # the time of which the waiters last heard
-        self._locking: list[int] = []  # backends, at the last look
+        self._waiters_time = 0  # This is the virtual time at which waiting backends last had their timeouts checked.
+        self._locking: list[int] = []  # These are the PIDs of the backends that held a lock at the last `observe`.
         self._statements = Statements()
-        self._may_have_written = False  # since the revision last moved. To lock a row takes a transaction's number too
+        # This is true if a worker has sent a statement that may write since the server's transaction counter last
+        # moved. The counter alone is no proof of a write, because locking a row also uses a transaction ID.
+        self._may_have_written = False
         self._committed, self._revision = 0, 0
         self._upstream = server.login
-        self._may_time_out = False  # The lock has set a timeout after which the server ends a session.
-        self._followers: dict[Session, tuple[int, Callable[[LetGo | None], None]]] = {}  # See `follow_stores`.
-        self._expected: deque[str] = deque()
+        self._may_time_out = False  # This is true once the lock may have set a timeout that ends a session.
+        # For each session whose writes are followed, this has the number of the write to pause at (or 0), and the
+        # function to call at each write. See `follow_stores`.
+        self._followers: dict[Session, tuple[int, Callable[[LetGo | None], None]]] = {}
+        self._expected: deque[str] = deque()  # These workers are connecting, in the order of their connections.
         self._own_password = secrets.token_hex(16)
         self._listener = listen_on_loopback()
         self._port = self._listener.getsockname()[1]
@@ -92,7 +104,10 @@ class Postgres:
 
     @property
     def _password(self) -> str:
-        """A client has only one password, for the relay and for a server that asks too."""
+        """The password that the workers use: the server's if it has one, and otherwise a random one.
+
+        A client has only one password, so the relay must accept the same one as a server that also asks for it.
+        """
         return self._upstream.password or self._own_password
 
     def is_at(self, socket_name: str) -> bool:
@@ -103,10 +118,9 @@ class Postgres:
 
     def without_secrets(self, text: str) -> str:
         password = self.server.login.password
-        for spelling in (
-            (quote(password, safe=""), repr(password)[1:-1], password, " ".join(password.split())) if password else ()
-        ):
-            text = text.replace(spelling or password, "***")
+        if password:
+            for spelling in (quote(password, safe=""), repr(password)[1:-1], password, " ".join(password.split())):
+                text = text.replace(spelling or password, "***")
         return re.sub(rf"(?<=[: ]){self._port}\b", "PORT", text.replace(self._own_password, "***"))
 
     def before_preparing(self) -> None:
@@ -114,25 +128,26 @@ class Postgres:
 
     def remember(self) -> None:
         self._end_sessions()
-        with self._asking():
+        with self._translating_errors():
             self.server.remember()
 
     def begin(self, clock: Clock) -> None:
-        self._clock, self._shown = clock, 0
-        with self._asking():
+        self._clock, self._waiters_time = clock, 0
+        with self._translating_errors():
             self.server.begin()
 
     def reset(self) -> None:
         self._end_sessions()
         self._clock = None
-        with self._asking():
+        with self._translating_errors():
             self.server.end()
 
     def expect(self, worker: str) -> None:
         self._expected.append(worker)
 
     def _end_sessions(self) -> None:
-        with suppress(UsageError):  # the schedule is over, whatever else it has sent
+        """Closes all of the workers' sessions, and waits until their backends have gone."""
+        with suppress(UsageError):  # The schedule is over, so a forbidden statement still in transit is no error.
             self._drain()
         backends = self._backends(self.sessions)
         if self.pooler:
@@ -147,7 +162,7 @@ class Postgres:
             kept.clear()
         alive: LiteralString = "select pid from pg_stat_activity where pid = any(%s)"
         while backends and self._ask(alive, backends):
-            select.select([], [], [], SECONDS_BETWEEN_LOOKS / 2)
+            select.select([], [], [], SECONDS_BETWEEN_POLLS / 2)
 
     def descriptors(self) -> list[int]:
         return [self._listener.fileno(), *(end.fileno() for each in self.sessions for end in each.readable())]
@@ -160,16 +175,17 @@ class Postgres:
             was_spoiled = session.spoiled
             if end.fileno() >= 0:
                 session.receive(end)
-            self._take_news_of(session)
+            self._handle_events_of(session)
             if was_spoiled and not session.spoiled:
                 self._note_loss(session)
                 self.spoil(session.worker, "")
         if ends:
-            self._stir()
+            self._note_activity()
         if self._listener.fileno() in ready:
             self._accept()
 
-    def _take_news_of(self, session: Session) -> None:
+    def _handle_events_of(self, session: Session) -> None:
+        """Acts on what a session has just seen: unreadable bytes, a refused write, a timeout, or reported writes."""
         self._may_time_out |= session.mentions_a_timeout
         if session.is_garbled:
             self.host.blind_spots.note(_GARBLED)
@@ -180,7 +196,9 @@ class Postgres:
             session.has_timed_out = False
             self._note_loss(session)
         stores, session.stores = session.stores, []
-        for nth in stores if session in self._followers else ():
+        if session not in self._followers:
+            return
+        for nth in stores:
             pause_at, on_store = self._followers[session]
             if nth == pause_at:
                 self._followers[session] = 0, on_store
@@ -189,42 +207,47 @@ class Postgres:
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
         for session in self.sessions:
             if self.medium.has_stores and session.worker == worker and session.backend:
-                if unused := self._followers.get(session, (0,))[0]:
-                    self._set_gate(session, unused, is_closed=False)
+                unused_pause, _ = self._followers.get(session, (0, None))
+                if unused_pause:
+                    self._set_gate(session, unused_pause, is_closed=False)
                 if pause_at:
                     self._set_gate(session, pause_at, is_closed=True)
                 self._followers[session] = pause_at, on_store
 
     def _set_gate(self, session: Session, nth: int, *, is_closed: bool) -> None:
+        """Takes or releases the advisory lock that pauses the session before the `nth` write of its request."""
         assert isinstance(self.server, Throwaway)
-        with self._asking():
+        with self._translating_errors():
             self.server.set_gate(session.backend, nth, is_closed=is_closed)
-        self._stir()
+        self._note_activity()
 
     def catch_up(self) -> None:
-        if self._clock and self.has_waiters and self._clock.now - self._shown >= _FINEST_TIME:
-            self._shown = self._clock.now
+        if self._clock and self.has_waiters and self._clock.now - self._waiters_time >= _FINEST_TIME:
+            self._waiters_time = self._clock.now
             self.server.set_time(self._clock.read())
             self.server.wake(self._busy_backends())
             if self._may_time_out and not self.pooler:
                 idle = self._backends([each for each in self.sessions if not each.awaits_server])
                 self.server.wake(idle)
                 wait_until(self.host, lambda: self.server.are_asleep(idle), "a session to look at the time")
-            self._stir()
-            self._last_heard = 0  # they are most likely still waiting
+            self._note_activity()
+            # The woken backends are most likely still blocked, so `busy` may ask the server without waiting first.
+            self._last_heard = 0
 
     def busy(self) -> bool:
         self._drain()
-        if [each for each in self.sessions if each.flow()]:
+        sent = [each.flow() for each in self.sessions]
+        if any(sent):
             return True
         owing = [each for each in self.sessions if each.awaits_server and not each.is_blocked]
         if owing and time.monotonic() - self._last_heard > _SILENCE_BEFORE_ASKING:
-            # One that has been woken is still listed as waiting, and one that has answered is no longer.
-            if not (self.server.are_asleep(self._busy_backends()) or self._only_keep_waking()):
+            # The server's list of waiting backends is trusted only while the backends are asleep. A backend that has
+            # just been woken is still on that list, and one that has just answered is not.
+            if not (self.server.are_asleep(self._busy_backends()) or self._backends_are_spinning()):
                 return True
             self._last_heard = time.monotonic()
             blocked = self._ask(_WAITING)
-            if self.pooler:  # it hides whose backend is whose
+            if self.pooler:  # The pooler hides which backend serves which session, so only counts are compared.
                 all_wait = len(set(blocked) & set(self.pooler.backends())) >= len(owing)
                 blocked = [each.backend for each in owing] if all_wait else []
             if all(each.backend in blocked for each in owing):
@@ -233,24 +256,32 @@ class Postgres:
                 return False
         return bool(owing)
 
-    def _only_keep_waking(self) -> bool:
-        """A backend whose timer is microseconds away by the workers' clock wakes again and again, and does nothing."""
+    def _backends_are_spinning(self) -> bool:
+        """Returns whether the backends have woken and slept again many times since the server went silent.
+
+        A backend whose timer is microseconds away on the workers' stopped clock wakes again and again without doing
+        anything. Such a backend counts as asleep.
+        """
         sleeps = sum(map(procfs.count_sleeps, self._busy_backends()))
-        if self._sleeps_in_this_silence[0] != self._last_heard:
+        silent_since, sleeps_before = self._sleeps_in_this_silence
+        if silent_since != self._last_heard:
+            sleeps_before = sleeps
             self._sleeps_in_this_silence = self._last_heard, sleeps
-        return sleeps - self._sleeps_in_this_silence[1] > _SLEEPS_OF_A_RESTLESS_BACKEND
+        return sleeps - sleeps_before > _SLEEPS_OF_A_SPINNING_BACKEND
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         request = self._statements.request_in(connection, sent)
         if request is None:
             return None
         if self._clock:
-            self._clock.read()  # so that no two statements have the same time
+            self._clock.read()  # Reading the clock advances it, so no two statements have the same time.
         self._may_have_written |= not request.is_private and not _ONLY_LOCKS.match(request.text)
         return request._replace(text=self.host.shareable(request.text)[:_LONGEST_TEXT])
 
     def revision(self) -> int:
-        [committed] = self._ask(_COMMITTED) if self.medium.clock else [0]  # on a user's server, others write too
+        # On a user's server, which is the kind with no virtual clock, other clients write too. Its transaction counter
+        # therefore says nothing about the workers, and the revision never moves.
+        [committed] = self._ask(_COMMITTED) if self.medium.clock else [0]
         if committed != self._committed:
             self._revision += self._may_have_written
             self._committed, self._may_have_written = committed, False
@@ -271,7 +302,7 @@ class Postgres:
     def disrupt(self, how: str, worker: str) -> bool:
         own = [each for each in self.sessions if worker in ("", each.worker)]
         live = [each for each in own if each.server and not each.is_ending]
-        self._stir()
+        self._note_activity()
         if how in ("stall", "flow"):
             for session in own:
                 session.is_stalled = how == "stall"
@@ -285,34 +316,45 @@ class Postgres:
         return True
 
     def _note_loss(self, session: Session) -> None:
-        """A lock that is only a row outlasts the session."""
+        """Records that the session's worker has lost its lock, if the session may have held one.
+
+        A lock that is only a row in a table outlasts the session, and so is not lost.
+        """
         if self._may_have_a_lock(session):
             self._lost[session.worker] = None
 
     def _may_have_a_lock(self, session: Session) -> bool:
+        """Returns whether the session may have held a lock at the last `observe`.
+
+        Behind a pooler this is an estimate.
+        """
         if not self.pooler:
             return session.backend in self._locking
         could = session.is_in_a_transaction or session.has_asked_for_a_session_lock
         return could and not set(self._locking).isdisjoint(self.pooler.backends())
 
     def _busy_backends(self) -> list[int]:
+        """Returns the PIDs of the backends that owe an answer or, behind a pooler, of all the pooler's backends."""
         if self.pooler:
             return [pid for pid in self.pooler.backends() if pid]
         return self._backends([each for each in self.sessions if each.awaits_server])
 
     def _end(self, how: str, own: list[Session], live: list[Session]) -> bool:
+        """Ends sessions in the way that `how` names, and returns whether that was possible.
+
+        `own` has all the sessions concerned, and `live` has those of them that are not already ending.
+        """
         if how == "cut":
             for session in own:
                 session.cut()
-        elif self.pooler:  # a backend behind it is nobody's own
+        elif self.pooler:  # Behind a pooler, no backend belongs to one session, so a session can only be cut.
             return False
         elif how == "terminate":
             self._terminate(self._backends(live))
             wait_until(self.host, lambda: self._have_closed(live), "a backend to end")
         elif how == "idle-timeout":
-            if self.server.connection.info.server_version < _HAS_IDLE_SESSION_TIMEOUT or not all(
-                each.is_idle for each in live
-            ):
+            is_too_old = self.server.connection.info.server_version < _HAS_IDLE_SESSION_TIMEOUT
+            if is_too_old or not all(each.is_idle for each in live):
                 return False
             for session in live:
                 session.time_out()
@@ -322,7 +364,7 @@ class Postgres:
         return True
 
     def _wait_for_timeouts(self, sessions: list[Session]) -> None:
-        """For that, the server's clock alone runs on."""
+        """Waits until the server has timed the sessions out, by advancing the server's clock but not the workers'."""
         moments = itertools.count(self._clock.read() if self._clock else 0, _FINEST_TIME)
 
         def have_timed_out() -> bool:
@@ -332,18 +374,23 @@ class Postgres:
         wait_until(self.host, have_timed_out, "a session to time out")
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
+        """Turns a psycopg error inside the `with` block into a ConnectionError whose message has no password."""
         try:
             yield
         except psycopg.Error as error:
             raise ConnectionError(self.without_secrets(f"PostgreSQL: {error}")) from None
 
     def _ask(self, query: LiteralString, *parameters: object) -> list[Any]:
-        with self._asking():
+        """Runs a query on lockfuzz's own connection, and returns the first column of each row."""
+        with self._translating_errors():
             return [row[0] for row in self.server.connection.execute(query, parameters or None)]
 
     def _backends(self, sessions: list[Session]) -> list[int]:
-        """Only of sessions that are still open: the number of one that ended may be a stranger's by now."""
+        """Returns the backend PIDs of the given sessions that are still open.
+
+        Closed sessions are left out, because the PID of an ended backend may have been reused for another client.
+        """
         return [each.backend for each in sessions if each.server and each.backend]
 
     def _terminate(self, backends: list[int]) -> None:
@@ -354,7 +401,8 @@ class Postgres:
         self._drain()
         return not any(each.server for each in sessions)
 
-    def _stir(self) -> None:
+    def _note_activity(self) -> None:
+        """Records that something has just happened, so no session is known to be blocked. Drops ended sessions."""
         self._last_heard = time.monotonic()
         self.sessions = [each for each in self.sessions if not each.is_over]
         for session in self.sessions:
@@ -374,5 +422,5 @@ class Postgres:
         server.setblocking(False)
         read_only = self.server.is_read_only
         self.sessions.append(
-            Session(worker, client, server, self.server.allow, password=self._password, read_only=read_only)
+            Session(worker, client, server, self.server.check_statement, password=self._password, read_only=read_only)
         )

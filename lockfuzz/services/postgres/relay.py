@@ -1,4 +1,7 @@
-"""Carries one worker's connection to the server, following the protocol just enough to know whose turn it is."""
+"""Relays one connection of a worker to PostgreSQL.
+
+The relay follows the wire protocol just far enough to know whether the server still owes the client an answer.
+"""
 
 import re
 import secrets
@@ -15,15 +18,18 @@ from lockfuzz.services.sending import send_some
 
 PORT = 5432
 _SSL_REQUEST, _GSS_REQUEST = ((8).to_bytes(4) + (80877103).to_bytes(4), (8).to_bytes(4) + (80877104).to_bytes(4))
-# For each message of a client, the server's messages that end its answer.
+# This maps each type of client message to the types of server message that complete the answer to it.
 _ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C": b"3", b"D": b"Tn", b"E": b"CIs"}
-_FLUSHES = b"QSFHp"
+_FLUSHES = b"QSFHp"  # After a client message of one of these types, the server sends the answers that it owes.
 _ENDS_A_COPY = b"cf"
 _KNOWN_KINDS = b"QSFPBCDEHpXdcf"
-_END_OF_A_COPY = b""  # It stands among the answers that are owed, where the client has ended a COPY.
+# This marker is queued among the owed answers at the point where the client ended a COPY.
+_END_OF_A_COPY = b""
+# This matches the error codes with which the server ends a session for an idle or transaction timeout.
 _TIMED_OUT = re.compile(rb"\0C(57P05|25P03|25P04)\0")
 _TIMEOUT_OF_A_SESSION = re.compile(rb"(?i)idle_session_timeout|transaction_session_timeout|transaction_timeout")
-_ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)
+_ASKS_FOR_A_PASSWORD = (3, 5, 10, 11)  # These authentication codes mean that the server waits for the client's reply.
+_ASKS_FOR_CLEAR_TEXT = 3
 _OFFERS_SASL = 10
 _CANCEL_REQUEST = (80877102).to_bytes(4)
 _PROTOCOL_3 = (3).to_bytes(2)
@@ -36,17 +42,21 @@ _LOCKS_FOR_THE_SESSION = re.compile(rb"(?i)advisory_lock")
 
 @dataclass(frozen=True)
 class Login:
-    host: str  # or the folder of a Unix socket
+    """Says where a PostgreSQL server is, and how to log in to it."""
+
+    host: str  # This is the server's host name, or the folder of its Unix socket.
     port: int
     user: str
     database: str
     password: str = field(default="", repr=False)
     sslmode: str = "disable"
     root_certificate: str = ""
-    address: str = ""  # the one that libpq reached, which the host's name may not lead to
+    # This is the IP address that libpq reached. Resolving the host name again might give a different one.
+    address: str = ""
 
 
 def connect(login: Login) -> socket.socket:
+    """Returns a socket that is connected to the server, with TLS if the login asks for it, but not yet logged in."""
     if not login.address and login.host.startswith("/"):
         server = socket.socket(socket.AF_UNIX)
         try:
@@ -64,7 +74,8 @@ def connect(login: Login) -> socket.socket:
         server.close()
         raise ConnectionError("the server refused TLS")
     context = ssl.create_default_context(cafile=login.root_certificate or None)
-    # Since 3.13, Python's default is stricter than libpq, which has already accepted this certificate.
+    # Since Python 3.13, the default certificate checks are stricter than those of libpq, which has already accepted
+    # this server's certificate.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.check_hostname = login.sslmode == "verify-full"
     if not login.sslmode.startswith("verify"):
@@ -77,7 +88,10 @@ def _message(kind: bytes, body: bytes) -> bytes:
 
 
 def _take(buffer: bytearray, header: int) -> bytes:
-    """One whole message off the front, or nothing. `header` is the number of bytes before its length."""
+    """Removes one whole message from the front of the buffer and returns it, or returns no bytes if there is none.
+
+    `header` is the number of bytes before the length field: 1 for a type byte, or 0 for a startup message.
+    """
     size = header + max(4, int.from_bytes(buffer[header : header + 4]))
     if len(buffer) < size:
         return b""
@@ -87,27 +101,35 @@ def _take(buffer: bytearray, header: int) -> bytes:
 
 
 class Session:
+    """Relays one connection between a worker and PostgreSQL, and tracks which answers the server still owes."""
+
     def __init__(
         self,
         worker: str,
         client: socket.socket,
         server: socket.socket,
-        allow: Callable[[str], None],
+        check_statement: Callable[[str], None],
         *,
         password: str,
         read_only: bool,
     ) -> None:
-        """`allow` hears of each statement before the server does, and may raise. The relay asks for the password."""
+        """Starts a session in which the client must give `password` to the relay before it reaches the server.
+
+        `check_statement` is called with each statement before the server gets it, and may raise to stop it.
+        """
         self._password = password
-        self._login = b""  # This is the client's first message, while it has yet to give the password.
-        self.stores: list[int] = []  # These are the numbers of the stores that the server has just told of.
-        self.mentions_a_timeout = False  # It may have set one after which the server ends a session.
+        # This is the client's startup message, which is held back until the client has given the password.
+        self._login = b""
+        # These are the numbers, within their request, of the writes that the server's triggers have just reported.
+        self.stores: list[int] = []
+        # This is true if the client may have set a timeout after which the server ends a session.
+        self.mentions_a_timeout = False
         self.has_timed_out = False
         self.is_garbled = False
-        self._is_skipping = False  # After an error, the server answers nothing until the next Sync.
-        self._is_copying = False  # The server waits for the data of a COPY, and ignores any Sync.
+        self._is_skipping = False  # This is true after an error, while the server ignores messages until a Sync.
+        self._is_copying = False  # This is true while the server waits for the data of a COPY and ignores any Sync.
         self._last_kind = b""
-        self._allow = allow
+        self._check_statement = check_statement
         self._is_read_only = read_only
         self.was_refused_a_write = False
         self.is_in_a_transaction = False
@@ -115,17 +137,18 @@ class Session:
         self.worker = worker
         self.client: socket.socket | None = client
         self.server: socket.socket | None = server
-        self.backend = 0
+        self.backend = 0  # This is the backend's PID, once the server has sent it.
         self.is_stalled = False
-        self.is_ending = False  # the server is about to close it
-        self.is_blocked = False  # its backend waits for a lock
+        self.is_ending = False  # This is true when the server is about to close the connection.
+        self.is_blocked = False  # This is true when the session's backend is known to wait for a lock or in pg_sleep.
         self.is_idle = False
-        self.spoiled = ""  # how its next request is to be lost
+        self.spoiled = ""  # If this is set, it says whether the next request or its reply is to be lost.
         self._loses_its_reply = False
         self._client_has_gone = False
         self._has_started = False
         self._servers_turn = False
         self._hides_answer = False
+        # For each answer that the server still owes, this has the message types that would complete the answer.
         self._owed: deque[bytes] = deque()
         self._from_client = bytearray()
         self._from_server = bytearray()
@@ -138,6 +161,7 @@ class Session:
 
     @property
     def awaits_server(self) -> bool:
+        """Whether the session is waiting for the server to read a request, answer one, or close the connection."""
         is_owed = self._servers_turn and bool(self._owed)
         return self.server is not None and (self.is_ending or is_owed or bool(self._to_server))
 
@@ -166,17 +190,20 @@ class Session:
         self.flow()
 
     def flow(self) -> bool:
-        """Pass on what has come, a hang-up included. Say whether anything was sent."""
+        """Passes on the buffered bytes in both directions, and any hang-up. Returns whether anything was sent."""
         if self.is_stalled:
             return False
         if self._from_client and self.spoiled:
             how, self.spoiled, self._loses_its_reply = self.spoiled, "", True
             if how == LOST_REQUEST:
                 self.cut()
+        # A client's messages have a type byte only after its startup message.
         while message := _take(self._from_client, int(self._has_started or bool(self._login))):
-            if self._has_started or (message := self._let_in(message)):
+            if self._has_started or (message := self._authenticate(message)):
                 self._on_client_message(message)
-        if self._last_kind == b"E":  # In a pipeline, only a Flush makes the server say when this statement has ended.
+        # The relay adds a Flush after an Execute, because in a pipeline the server would otherwise not say when the
+        # statement has ended.
+        if self._last_kind == b"E":
             self._on_client_message(_message(b"H", b""))
         has_sent = send_some(self.server, self._to_server)
         if self._loses_its_reply or not self.client:
@@ -189,7 +216,11 @@ class Session:
         return has_sent
 
     def cut(self) -> None:
-        """The client learns at once. The lock goes only when the server has noticed, which closes its end."""
+        """Closes the connection to the client, and shuts down the sending side of the connection to the server.
+
+        The client learns of the cut at once. Its lock is released only when the server has noticed, and the server then
+        closes its own end.
+        """
         self.is_stalled = False
         self._from_client.clear()
         self._to_server.clear()
@@ -199,7 +230,7 @@ class Session:
             self.is_ending = True
             if self.server:
                 with suppress(OSError):
-                    socket.socket.shutdown(self.server, socket.SHUT_WR)  # beneath any TLS
+                    socket.socket.shutdown(self.server, socket.SHUT_WR)  # This shuts the raw socket, beneath any TLS.
 
     def close(self) -> None:
         self.cut()
@@ -208,24 +239,27 @@ class Session:
             self.server = None
 
     def time_out(self) -> None:
-        """Have the server itself end the session, for being idle."""
+        """Makes the server itself end the session for being idle, by setting its idle timeouts to one millisecond."""
         self._hides_answer = self.is_ending = True
         settings = b"set idle_session_timeout = 1; set idle_in_transaction_session_timeout = 1\0"
         self._to_server += _message(b"Q", settings)
         send_some(self.server, self._to_server)
 
-    def _let_in(self, message: bytes) -> bytes:
-        """Take in a message of a client that the server has not heard from. Return what the server is to get."""
+    def _authenticate(self, message: bytes) -> bytes:
+        """Handles a message from a client that has not logged in to the relay yet.
+
+        Returns the bytes that the server is to get, if any. A wrong password or an unknown message cuts the connection.
+        """
         if self._login:
             if secrets.compare_digest(message, _message(b"p", self._password.encode() + b"\0")):
                 return self._login
             self.cut()
-        elif message in (_SSL_REQUEST, _GSS_REQUEST):  # the way from the worker to here is private
+        elif message in (_SSL_REQUEST, _GSS_REQUEST):  # The relay declines encryption on loopback.
             self._to_client += b"N"
         elif message[4:6] == _PROTOCOL_3:
             self._login = message
-            self._to_client += _message(b"R", _ASKS_FOR_A_PASSWORD[0].to_bytes(4))
-        elif message[4:8] == _CANCEL_REQUEST:  # It has a secret key of its own.
+            self._to_client += _message(b"R", _ASKS_FOR_CLEAR_TEXT.to_bytes(4))
+        elif message[4:8] == _CANCEL_REQUEST:  # A cancel request needs no password, since it has a secret key.
             return message
         else:
             self.cut()
@@ -236,12 +270,15 @@ class Session:
         if not self._has_started and self._is_read_only and message[4:6] == _PROTOCOL_3:
             message = _message(b"", message[4:-1] + _READ_ONLY + b"\0")
         if self._has_started and message[:1] in b"QP":
-            statement = message[5:].split(b"\0")[message[:1] == b"P"]
+            fields = message[5:].split(b"\0")
+            statement = fields[1] if message[:1] == b"P" else fields[0]  # A Parse has the statement's name first.
             self.has_asked_for_a_session_lock |= _LOCKS_FOR_THE_SESSION.search(statement) is not None
-            self._allow(statement.decode(errors="replace"))
+            self._check_statement(statement.decode(errors="replace"))
         elif self._is_read_only and message[:1] == b"B" and _SETS_READ_ONLY in message.lower():
-            self._allow(_SETS_READ_ONLY.decode())  # It is a parameter here, as for set_config.
-        kind = message[:1] if self._has_started else b"Q"  # a login is answered as a query is
+            # The name of the read-only setting is a bound parameter here, as it could be in a call of set_config.
+            self._check_statement(_SETS_READ_ONLY.decode())
+        # A startup message is tracked as a Query, because the answers to both end with ReadyForQuery.
+        kind = message[:1] if self._has_started else b"Q"
         self._has_started, self._last_kind, self.is_idle = True, kind, False
         self.is_ending |= kind == b"X"
         self.is_garbled |= kind not in _KNOWN_KINDS
@@ -258,11 +295,14 @@ class Session:
     def _on_end_of_a_copy(self) -> None:
         if self._is_copying:
             self._is_copying, self._servers_turn = False, bool(self._owed) and self._owed[0] == b"Z"
-        elif self._owed:  # The client has not waited for the server to ask for the data.
+        elif self._owed:  # The client has ended the COPY before the server asked for its data.
             self._owed.append(_END_OF_A_COPY)
 
     def _on_start_of_a_copy(self) -> None:
-        """In the extended protocol, a Sync that was sent before the end of the COPY is never answered."""
+        """Updates the owed answers when the server asks for the data of a COPY.
+
+        In the extended protocol, the server never answers a Sync that was sent before the end of the COPY.
+        """
         first, *later = self._owed
         self._is_copying = _END_OF_A_COPY not in later
         end = len(later) if self._is_copying else later.index(_END_OF_A_COPY)
@@ -270,6 +310,7 @@ class Session:
         self._servers_turn &= not self._is_copying
 
     def _on_server_message(self, message: bytes) -> bytes:
+        """Updates the session for a message from the server, and returns the bytes that the client is to get."""
         kind, number = message[:1], int.from_bytes(message[5:9])
         if self._hides_answer:
             self._hides_answer = kind != b"Z"
@@ -283,13 +324,15 @@ class Session:
             self.backend = number
         elif kind == b"R" and number in _ASKS_FOR_A_PASSWORD:
             self._servers_turn = False
-            if number == _OFFERS_SASL:  # channel binding needs the TLS that ends here
+            # Channel binding is removed from the server's offer, because it needs TLS all the way to the client and the
+            # TLS connection ends at the relay.
+            if number == _OFFERS_SASL:
                 return _message(kind, message[5:].replace(b"SCRAM-SHA-256-PLUS\0", b""))
         elif kind == b"S" and self._is_read_only and message[5:] == _NO_LONGER_READ_ONLY:
             self.was_refused_a_write = True
         elif kind == b"Z":
             self.is_in_a_transaction = message[5:6] != b"I"
-        elif kind == b"E":  # the server skips all up to the next Sync
+        elif kind == b"E":  # After an error, the server skips every message up to the next Sync.
             self.was_refused_a_write |= self._is_read_only and _REFUSED_WRITE in message
             while self._owed and self._owed[0] != b"Z":
                 self._owed.popleft()

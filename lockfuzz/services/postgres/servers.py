@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL cluster, and a PgBouncer."""
+"""Runs a throwaway PostgreSQL cluster, and a PgBouncer to put in front of a server."""
 
 import glob
 import os
@@ -21,13 +21,13 @@ _SETTINGS = (
     "fsync=off",
     "autovacuum=off",
     "shared_buffers=8MB",
-    "shared_preload_libraries=plpgsql",  # Each backend would otherwise load it for our triggers.
+    "shared_preload_libraries=plpgsql",  # Each backend would otherwise load PL/pgSQL for lockfuzz's triggers.
     "dynamic_shared_memory_type=mmap",
 )
 
 
 def find_program(name: str) -> str | None:
-    """On PATH, or where Debian puts it."""
+    """Returns the path of a program, looking on PATH and then in the folders where Debian installs it."""
     versions = sorted(
         glob.glob("/usr/lib/postgresql/*/bin"), key=lambda path: path.split("/")[4].zfill(4), reverse=True
     )
@@ -35,13 +35,17 @@ def find_program(name: str) -> str | None:
 
 
 def missing_program(name: str) -> str:
-    package, alternative = (
-        ("pgbouncer", "") if name == "pgbouncer" else ("postgresql", ", or use your own server with --dsn")
-    )
+    """Returns the message that tells the user how to install a missing program."""
+    if name == "pgbouncer":
+        package, alternative = "pgbouncer", ""
+    else:
+        package, alternative = "postgresql", ", or use your own server with --dsn"
     return f"{name} is not installed. Install it (Debian: apt install {package}){alternative}."
 
 
 class _Server(ServerProcess):
+    """A server process that speaks PostgreSQL's protocol, with lockfuzz's own connection to it."""
+
     dsn: str
 
     def __init__(self, folder: str, host: Host, program: str) -> None:
@@ -65,6 +69,8 @@ class _Server(ServerProcess):
 
 
 class Cluster(_Server):
+    """A throwaway PostgreSQL server, whose data folder is made by `initdb` at the first start."""
+
     def __init__(self, folder: str, host: Host, clock: ServerClock | None = None) -> None:
         super().__init__(folder, host, "initdb")
         self._clock = clock
@@ -88,6 +94,8 @@ class Cluster(_Server):
 
 
 class Pooler(_Server):
+    """A throwaway PgBouncer in transaction mode, in front of the given server."""
+
     def __init__(self, folder: str, host: Host, server: Login) -> None:
         super().__init__(folder, host, "pgbouncer")
         self.server = server
@@ -122,6 +130,7 @@ class Pooler(_Server):
         wait_until(self.host, self._connects, "PgBouncer to start")
 
     def backends(self) -> list[int]:
+        """Returns the PIDs of the server's backends that PgBouncer is connected to, with 0 for an unknown PID."""
         servers = self._console("SHOW SERVERS")
         column = next(n for n in range(servers.nfields) if servers.fname(n) == b"remote_pid")
         return [int(servers.get_value(row, column) or 0) for row in range(servers.ntuples)]

@@ -1,13 +1,14 @@
-"""Reads what a client sends to PostgreSQL, as far as a history needs."""
+"""Parses what a client sends to PostgreSQL, far enough to show each statement in a history."""
 
 import re
 
 from lockfuzz.world.service import ServerRequest
 
-# Query, Parse and Bind: a letter, then a length whose first byte is zero.
+# This matches the start of a Query, Parse or Bind message: its letter, and then a length whose first byte is zero.
 _STARTS_A_STATEMENT = re.compile(rb"[QPB]\0")
 _ENDS_A_REQUEST = (b"Q", b"S")
-# What drivers ask when they connect, and what only sets up the session.
+# This matches statements that concern only their own session: those that set the session up, and those that client
+# libraries send when they connect.
 _PRIVATE = re.compile(
     r"(?i)(begin|(show|set|savepoint|deallocate) [^;]*|select (pg_catalog\.)?(version|current_schema)\(\)"
     r"|select typname as name[^;]* from pg_type [^;]*);?"
@@ -17,19 +18,24 @@ _MOST_PREPARED = 1000
 
 
 def plain(statement: str) -> str:
-    """On one line, and without comments."""
+    """Returns the SQL statement on one line, without its comments."""
     return " ".join(_COMMENT.sub(lambda found: found[1] or " ", statement).split())
 
 
 class Statements:
+    """Finds the SQL text of each request, and remembers prepared statements so that a later Bind can be named."""
+
     def __init__(self) -> None:
         self._prepared: dict[tuple[str, bytes], bytes] = {}
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
+        """Returns the request that these bytes from a worker begin, or None if they begin no statement or call."""
         if sent.startswith(b"F\0"):
             return ServerRequest("CALL", "a function call", 0, is_private=False)
         if not _STARTS_A_STATEMENT.match(sent):
             return None
+        # A Query message starts with the SQL text. A Parse has a statement's name and then its text, and a Bind has a
+        # portal's name and then a statement's name.
         first, second, *_ = *sent[5:].split(b"\0", 2), b""
         if sent[:1] == b"P":
             if len(self._prepared) > _MOST_PREPARED:
@@ -43,7 +49,11 @@ class Statements:
 
 
 def _length(sent: bytes) -> int:
-    """Of the first request, if another follows: up to its Sync, or to the next statement of a pipeline."""
+    """Returns the length in bytes of the first request in `sent` if another request follows it, and otherwise 0.
+
+    The first request runs up to the next statement that comes after a Query, an Execute or a Sync, so each statement of
+    a pipeline is a request of its own.
+    """
     end, has_executed = 0, False
     while end + 5 <= len(sent):
         kind = sent[end : end + 1]

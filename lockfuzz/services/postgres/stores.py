@@ -1,9 +1,10 @@
-"""The triggers that let a statement be paused between its reading and its writing.
+"""Defines the triggers that let a SQL statement be paused between its reading and its writing.
 
 A statement reads from a snapshot that it takes when it starts. Each table of a throwaway database has a trigger that
-fires just after that. The trigger tells the relay, by a notice that no client sees, and then passes a gate.
-That is an advisory lock, named by the backend and by the number of this store in its request. To pause the statement,
-lockfuzz takes that lock.
+fires after the snapshot is taken and before a store (an INSERT, UPDATE or DELETE). The trigger reports the store to the
+relay in a notice that no client sees. It then takes and releases an advisory lock, called the gate, whose key is made
+from the backend's PID and the number of the store within its request. To pause the statement, lockfuzz holds that
+advisory lock.
 """
 
 import re
@@ -56,4 +57,5 @@ execute function lockfuzz_saved.after_a_new_table()"""
 
 
 def set_gate(backend: int, nth: int, *, is_closed: bool) -> str:
+    """Returns the SQL that takes or releases the advisory lock which pauses a backend before its `nth` write."""
     return f"select pg_advisory_{'lock' if is_closed else 'unlock'}({-backend}, {-nth})"

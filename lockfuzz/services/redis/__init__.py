@@ -1,8 +1,9 @@
-"""Redis or Valkey for targets that say `needs = "redis"`.
+"""Provides Redis or Valkey for targets that say `needs = "redis"`.
 
-    worker -> our relay, on loopback -> server, on a Unix socket
+    worker -> lockfuzz's relay, on loopback -> server, on a Unix socket
 
-Old and async clients fail on a Unix socket, so the relay has a port, and the server has a password.
+Old clients and async clients fail on a Unix socket, so the relay listens on a TCP port. Any local user can reach that
+port, so the server requires a password.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""As much of Redis's protocol as it takes to read a command, and to give our own."""
+"""Implements enough of Redis's protocol to read a worker's commands, and to send lockfuzz's own."""
 
 import re
 import shlex
@@ -6,26 +6,28 @@ from io import BufferedReader
 from typing import Any
 
 _COUNT, _LENGTH = re.compile(rb"\*(\d{1,7})\r\n"), re.compile(rb"\$(\d{1,10})\r\n")
-_START_OF_A_WORD = 4096  # In bytes.
+_START_OF_A_WORD = 4096  # At most this many bytes are copied from an argument that has not fully arrived.
 
 
 class Refusal(ConnectionError):
-    """The server answered one of our own commands with an error."""
+    """The server answered one of lockfuzz's own commands with an error."""
 
 
 def packed(*words: bytes | str | int) -> bytes:
+    """Returns a command in Redis's wire format, which is an array of bulk strings."""
     texts = [word if isinstance(word, bytes) else str(word).encode() for word in words]
     return b"*%d\r\n" % len(texts) + b"".join(b"$%d\r\n%s\r\n" % (len(text), text) for text in texts)
 
 
 class Garbled(ValueError):
-    """Bytes that are no command in either of the protocol's two forms."""
+    """The bytes are not a Redis command, either as an array or in the inline form."""
 
 
 def first_command(data: bytes | bytearray) -> tuple[list[bytes], int]:
-    """Its words as far as they are there, and its length if it is whole.
+    """Parses the first command in `data`. Returns the words that have arrived, and the command's length in bytes.
 
-    This is called for each piece of a long command, so it copies only the start of a word that is not whole yet.
+    The length is 0 if the command is incomplete. This function is called again for each piece of a long command, so it
+    copies only the start of an incomplete word.
     """
     if not data.startswith(b"*"):
         return _inline_command(bytes(data))
@@ -44,7 +46,7 @@ def first_command(data: bytes | bytearray) -> tuple[list[bytes], int]:
 
 
 def _inline_command(data: bytes) -> tuple[list[bytes], int]:
-    """This form is one line of words, quoted much as in a shell."""
+    """Parses a command in Redis's inline form, which is one line of words that are quoted much as in a shell."""
     line, end, _ = data.partition(b"\n")
     if not end:
         return line.split()[:1], 0
@@ -55,7 +57,10 @@ def _inline_command(data: bytes) -> tuple[list[bytes], int]:
 
 
 def _unless_garbled(words: list[bytes], header: bytes | bytearray) -> tuple[list[bytes], int]:
-    """A header that does not match may only be unfinished."""
+    """Returns the words as an incomplete command, if the header that did not parse may only be unfinished.
+
+    Raises Garbled if the header's line is already complete.
+    """
     if b"\n" in header:
         raise Garbled
     return words, 0

@@ -1,4 +1,7 @@
-"""Redis as the world sees it. Each request is answered, or is known to wait, before the next is looked at."""
+"""Relays the workers' connections to Redis, and implements `Service` for it.
+
+Each request has been answered, or is known to be blocked in the server, before the relay takes the next one.
+"""
 
 import re
 import select
@@ -16,33 +19,40 @@ from lockfuzz.services.sending import do_not_linger, listen_on_loopback, send_so
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.service import LetGo, ServerRequest
 
+# These commands concern only the connection that sends them.
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
+# After one of these commands, the server may send a client messages that it has not asked for.
 _LISTENS = re.compile(r"(?i)[PS]?SUBSCRIBE\b|CLIENT TRACKING\b|MONITOR\b")
 _MAY_NAME_A_COMMAND = re.compile(rb"[A-Za-z_]{3,24}")
 _GARBLED = BlindSpot("bytes to Redis that are no command that lockfuzz can read", outlasts=True)
+# Commands whose names start with these prefixes may block in the server, as BLPOP does.
 _MAY_NOT_ANSWER = (b"BL", b"BR", b"BZ", b"XREAD", b"WAIT")
 _SECONDS_FOR_A_PLAIN_ANSWER = 0.1
 _LONGEST_WORD, _LONGEST_TEXT = 60, 200
-_FINEST_TIME = SECOND // 1000  # that the server tells apart
+_FINEST_TIME = SECOND // 1000  # Redis measures time in milliseconds, so a smaller step has no effect.
 
 
 @dataclass(eq=False)
 class Link:
-    """One connection of a worker."""
+    """One connection of a worker: the relay's sockets to the worker and to the server, and the bytes in transit."""
 
     worker: str
     client: socket.socket
     server: socket.socket
     to_server: bytearray = field(default_factory=bytearray)
     to_client: bytearray = field(default_factory=bytearray)
-    unread: bytearray = field(default_factory=bytearray)  # The server has had this start of a command.
-    is_hung_up: bool = False  # at either end
+    # This is the start of an incomplete command. The server has received these bytes, and the relay keeps them to parse
+    # the command once the rest arrives.
+    unread: bytearray = field(default_factory=bytearray)
+    is_hung_up: bool = False  # This is true once either the worker or the server has closed the connection.
     is_stalled: bool = False
     is_unanswered: bool = False
     loses_its_reply: bool = False
 
 
 class RedisRelay:
+    """Passes the workers' traffic to a throwaway Redis, and can cut, stall or lose that traffic."""
+
     def __init__(self, server: RedisServer, medium: Medium) -> None:
         self.medium = medium
         self._server = server
@@ -50,15 +60,17 @@ class RedisRelay:
         self._listener = listen_on_loopback()
         self._port = self._listener.getsockname()[1]
         self._links: list[Link] = []
-        self._expected: deque[str] = deque()
+        self._expected: deque[str] = deque()  # These workers are connecting, in the order of their connections.
+        # This says, for a worker, whether its next request or the reply is to be lost.
         self._spoiled: dict[str, str] = {}
         self._stalled: set[str] = set()
-        self._lost: tuple[str, ...] = ()
+        self._lost: tuple[str, ...] = ()  # These workers have lost their keys in a restart since the last `observe`.
         self._workers: dict[str, None] = {}
-        self._heard: dict[str, None] = {}  # since the keys were lost
-        self._scripts: list[bytes] = []  # those that `prepare` has sent
+        # These workers have sent a request since the schedule began, or since a restart last emptied the server.
+        self._heard: dict[str, None] = {}
+        self._scripts: list[bytes] = []  # These are the Lua scripts that the target's `prepare` has sent.
         self._has_listeners = False
-        self._shown = 0  # the time of which the waiters last heard
+        self._waiters_time = 0  # This is the virtual time at which blocked clients last had their timeouts checked.
 
     def close(self) -> None:
         self.reset()
@@ -87,7 +99,7 @@ class RedisRelay:
         self.reset()
 
     def begin(self, clock: Clock) -> None:
-        self._clock, self._shown = clock, 0
+        self._clock, self._waiters_time = clock, 0
         self._server.set_time(clock.at(0, clock.now))
         self._server.restore()
 
@@ -125,22 +137,27 @@ class RedisRelay:
             self._server.finish_what_it_was_sent()
 
     def catch_up(self) -> None:
-        if self._clock and self.has_waiters and self._clock.now - self._shown >= _FINEST_TIME:
-            self._shown = self._clock.now
-            self._show_the_time()
+        if self._clock and self.has_waiters and self._clock.now - self._waiters_time >= _FINEST_TIME:
+            self._waiters_time = self._clock.now
+            self._set_the_servers_time()
             self._server.expire_keys()
             self._server.finish_what_it_was_sent()
 
     def busy(self) -> bool:
         has_pumped = self._drain()
-        return bool([link for link in self._links if self._answer(link)]) or has_pumped
+        answered = [self._answer(link) for link in self._links]
+        return any(answered) or has_pumped
 
     def revision(self) -> int:
         self._drain()
         return self._server.count_changes()
 
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
-        """A command may be sent in pieces, so bytes that do not start one are taken for the rest of one."""
+        """Returns the request that these bytes from a worker begin, or None if they begin no command.
+
+        A command may be sent in pieces, so bytes that do not begin a command are taken to be the rest of an earlier
+        one.
+        """
         try:
             words, length = first_command(sent)
         except Garbled:
@@ -148,13 +165,13 @@ class RedisRelay:
         if not sent.startswith(b"*") and not (words and self._is_a_command(words[0])):
             return None
         words = words or [b""]
-        command, *rest = (_shown(self._server.host.shareable(word.decode(errors="replace"))) for word in words)
+        command, *rest = (_abbreviated(self._server.host.shareable(word.decode(errors="replace"))) for word in words)
         command = command.upper()
         text = " ".join([command, *rest])[:_LONGEST_TEXT]
         return ServerRequest(command, text, length if length < len(sent) else 0, command in _PRIVATE)
 
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
-        """Redis runs each command and each script as one step."""
+        """Does nothing, because Redis runs each command and script atomically and so cannot be paused inside one."""
 
     def spoil(self, worker: str, how: str) -> None:
         self._drain()
@@ -168,7 +185,10 @@ class RedisRelay:
         own = [link for link in self._links if worker in ("", link.worker)]
         if how not in ("cut", "stall", "flow", "restart") or not (own or how in ("flow", "restart")):
             return False
-        (self._stalled.add if how == "stall" else self._stalled.discard)(worker)
+        if how == "stall":
+            self._stalled.add(worker)
+        else:
+            self._stalled.discard(worker)
         for link in own:
             link.is_stalled = how == "stall"
             if how in ("cut", "restart"):
@@ -182,7 +202,7 @@ class RedisRelay:
         return True
 
     def _drain(self) -> bool:
-        """Say whether there was anything."""
+        """Relays traffic until no socket is readable. Returns whether there was any traffic."""
         has_pumped = False
         while ready := select.select(self.descriptors(), [], [], 0)[0]:
             self.pump(ready)
@@ -195,7 +215,7 @@ class RedisRelay:
         self._links.append(Link(worker, client, self._server.connect(), is_stalled=worker in self._stalled))
 
     def _flow(self, link: Link) -> bool:
-        """Pass on what has come, a hang-up included. Say whether the server has something new to do."""
+        """Passes on a connection's buffered bytes, and any hang-up. Returns whether the server has new work to do."""
         if link.is_stalled:
             return False
         if link.to_client:
@@ -208,35 +228,50 @@ class RedisRelay:
         return has_sent or link.is_hung_up
 
     def _answer(self, link: Link) -> bool:
+        """Sends the server's buffered reply to the worker, unless a fault holds it back.
+
+        Returns whether any was sent.
+        """
         return not (link.is_stalled or link.loses_its_reply) and send_some(link.client, link.to_client)
 
     def _pass_request(self, link: Link) -> bool:
-        """Say whether the server may still be at it."""
+        """Sends a worker's buffered bytes to the server, unless a fault loses them.
+
+        Returns whether the server may still be working on the request.
+        """
         how = self._spoiled.pop(link.worker, "")
         if how == LOST_REQUEST:
             link.is_hung_up = True
             return False
         link.is_unanswered, link.loses_its_reply = True, link.loses_its_reply or how == LOST_REPLY
         self._heard[link.worker] = None
-        self._show_the_time()
+        self._set_the_servers_time()
         commands = self._read_commands(link)
         is_plain = len(commands) == 1 and not link.unread and not commands[0][0].upper().startswith(_MAY_NOT_ANSWER)
         is_alone = is_plain and not self._has_listeners and sum(each.is_unanswered for each in self._links) == 1
         _send(link.server, link.to_server)
-        # Then its answer is all that can come of it, and that is quicker to wait for.
+        # When one non-blocking command is the only request under way and no client listens for messages, its reply is
+        # all that can come of it. Waiting for that reply is quicker than the two PINGs of `finish_what_it_was_sent`.
         return not (is_alone and select.select([link.server], [], [], _SECONDS_FOR_A_PLAIN_ANSWER)[0])
 
     def _read_commands(self, link: Link) -> list[list[bytes]]:
-        """Those that the bytes for the server complete."""
+        """Returns the commands that are completed by the bytes about to be sent to the server.
+
+        It also notes whether a client starts to listen for messages, and which scripts `prepare` sends.
+        """
         link.unread += link.to_server
         commands = []
         try:
-            while (found := first_command(link.unread))[1]:
-                commands += [found[0]] if found[0] else []
-                del link.unread[: found[1]]
+            while True:
+                words, length = first_command(link.unread)
+                if not length:
+                    break
+                if words:
+                    commands.append(words)
+                del link.unread[:length]
         except Garbled:
             shown = self._server.host.shareable(link.unread.decode(errors="replace"))
-            self._server.host.blind_spots.note(_GARBLED, _shown(shown))
+            self._server.host.blind_spots.note(_GARBLED, _abbreviated(shown))
             link.unread.clear()
         for words in commands:
             self._has_listeners |= _LISTENS.match(b" ".join(words[:2]).decode(errors="replace")) is not None
@@ -247,7 +282,7 @@ class RedisRelay:
     def _is_a_command(self, word: bytes) -> bool:
         return _MAY_NAME_A_COMMAND.fullmatch(word) is not None and self._server.knows(word.upper())
 
-    def _show_the_time(self) -> None:
+    def _set_the_servers_time(self) -> None:
         if self._clock:
             self._server.set_time(self._clock.read())
 
@@ -265,17 +300,18 @@ def _receive(end: socket.socket) -> bytes:
 
 
 def _send(end: socket.socket, buffer: bytearray) -> None:
-    with suppress(OSError):  # the next receive will say so
+    with suppress(OSError):  # If the connection is broken, the next receive will report that.
         end.sendall(buffer)
     buffer.clear()
 
 
-def _shown(word: str) -> str:
+def _abbreviated(word: str) -> str:
     text = " ".join(word.split())
     return text if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
 
 
 def _scripts_in(words: list[bytes]) -> list[bytes]:
+    """Returns the Lua script of an EVAL or SCRIPT LOAD command as a list of one, and otherwise an empty list."""
     if words[0].upper() == b"EVAL":
         return words[1:2]
     return words[2:3] if [word.upper() for word in words[:2]] == [b"SCRIPT", b"LOAD"] else []

@@ -1,4 +1,4 @@
-"""A throwaway Redis or Valkey, and our own connection to it."""
+"""Runs a throwaway Redis or Valkey server, and keeps lockfuzz's own connection to it."""
 
 import re
 import secrets
@@ -17,7 +17,7 @@ from lockfuzz.world.host import Host
 MISSING = "Redis is not installed. Install redis-server or valkey-server (Debian: apt install redis-server)."
 _SECONDS_TO_ANSWER = 120
 _KEYS_AT_A_TIME = 1000
-_CLOSE_ENOUGH = 5 * 10**6  # nanoseconds
+_CLOSE_ENOUGH = 5 * 10**6  # The server's time may differ from the workers' time by this many nanoseconds.
 
 
 def find_server() -> str | None:
@@ -34,12 +34,13 @@ class RedisServer(ServerProcess):
         self._clock = clock
         self._own = socket.socket(socket.AF_UNIX)
         self._replies = self._own.makefile("rb")
-        self._commands: dict[bytes, bool] = {}  # Each word says whether it is the name of a command.
-        self._restoring: list[bytes] = []
+        self._commands: dict[bytes, bool] = {}  # This caches, for each word, whether it is the name of a Redis command.
+        self._restoring: list[bytes] = []  # These commands recreate what the target's `prepare` left in the server.
         self._emptying = [packed("FLUSHALL"), packed("SCRIPT", "FLUSH")]
 
     def start(self) -> None:
-        # In a file, since anyone can read a command line. A slow script is not to be answered with BUSY.
+        # The settings go in a file because any user could read the password on a command line. The long
+        # `lua-time-limit` keeps the server from answering BUSY while a slow script runs.
         settings = f'port 0\nunixsocket "{self.home}/socket"\nsave ""\nhz 1\nlua-time-limit 600000\n'
         with open(f"{self.home}/settings", "w") as file:
             file.write(f"{settings}requirepass {self.password}\n")
@@ -51,7 +52,7 @@ class RedisServer(ServerProcess):
     def stop(self, number: int = signal.SIGINT) -> None:
         self._replies.close()
         self._own.close()
-        super().stop(signal.SIGQUIT)  # which does not wait for a script to end
+        super().stop(signal.SIGQUIT)  # SIGQUIT is always used, because it does not wait for a running script to end.
 
     def connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
@@ -59,15 +60,23 @@ class RedisServer(ServerProcess):
         return connection
 
     def ask(self, *words: bytes | str | int) -> Any:
+        """Sends one command on lockfuzz's own connection, and returns the reply."""
         return self._ask_each([packed(*words)])[0]
 
     def finish_what_it_was_sent(self) -> None:
-        """It has one thread. By the second answer, all that came before the first has been answered too."""
+        """Waits until the server has handled everything that has been sent to it on any connection.
+
+        Redis has one thread, so by its reply to a second PING it has answered all that arrived before the first.
+        """
         for _ in range(2):
             self.ask("PING")
 
     def set_time(self, moment: int) -> None:
-        """Valkey counts on from its last reading for a while, so after a jump it is asked until it agrees."""
+        """Sets the server's wall clock, in nanoseconds since 1970.
+
+        Valkey extrapolates from its last reading of the clock for a while, so after a jump the server is polled until
+        it reports the new time.
+        """
         has_jumped = abs(moment - self._clock.get()) > _CLOSE_ENOUGH
         self._clock.set(moment)
         if has_jumped and not self.host.denial:
@@ -76,7 +85,10 @@ class RedisServer(ServerProcess):
             )
 
     def expire_keys(self) -> None:
-        """Now, and not when its housekeeping comes by in real time, since a waiter may listen for that."""
+        """Makes the server delete its expired keys at once, by scanning all keys.
+
+        Redis's own periodic expiry runs in real time, which is too late for a worker that listens for a key to expire.
+        """
         for number in self._databases():
             self.ask("SELECT", number)
             cursor = None
@@ -85,6 +97,7 @@ class RedisServer(ServerProcess):
         self.ask("SELECT", 0)
 
     def knows(self, command: bytes) -> bool:
+        """Returns whether the server has a command of this name."""
         if command not in self._commands:
             self._commands[command] = bool(self.ask("COMMAND", "INFO", command)[0])
         return self._commands[command]
@@ -94,9 +107,12 @@ class RedisServer(ServerProcess):
         return int(found[1]) if found else 0
 
     def remember(self, scripts: list[bytes]) -> None:
-        """The server cannot list its scripts, so the relay has noted them."""
+        """Records the server's keys and functions, and the given scripts, as the state that `restore` recreates.
+
+        Redis cannot list its scripts, so the caller passes those that it saw being sent.
+        """
         self._restoring = [packed("SCRIPT", "LOAD", script) for script in scripts]
-        with suppress(Refusal):  # older than 7.0
+        with suppress(Refusal):  # Redis before 7.0 has no FUNCTION command.
             libraries = [packed("FUNCTION", "RESTORE", self.ask("FUNCTION", "DUMP"))]
             self._restoring += libraries if self.ask("FUNCTION", "LIST") else []
             self._emptying.append(packed("FUNCTION", "FLUSH"))
@@ -116,7 +132,7 @@ class RedisServer(ServerProcess):
         self._ask_each(self._emptying + self._restoring)
 
     def _databases(self) -> list[bytes]:
-        """The numbers of those that have keys."""
+        """Returns the numbers of the databases that have keys."""
         return re.findall(rb"db(\d+):", self.ask("INFO", "keyspace"))
 
     def _ask_each(self, commands: list[bytes]) -> list[Any]:
