@@ -1,3 +1,5 @@
+"""Chooses which of this project's tests run, and turns skipped tests into failures in CI."""
+
 import os
 
 import pytest
@@ -9,7 +11,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """CI installs everything, so there a skipped test is one that was lost."""
+    """Fails a skipped test if LOCKFUZZ_NO_SKIPS is set. CI installs everything, so no test should be skipped there."""
     report = yield
     if report.skipped and os.environ.get("LOCKFUZZ_NO_SKIPS"):
         report.outcome, report.longrepr = ("failed", f"Skipped, though LOCKFUZZ_NO_SKIPS is set: {report.longrepr}")
@@ -17,7 +19,10 @@ def pytest_runtest_makereport():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests that take seconds are for --slow, and those that take minutes for the nightly profile."""
+    """Deselects the tests marked `nightly`, and also those marked `slow` unless --slow is given.
+
+    Slow tests take seconds, and nightly tests take minutes. The nightly profile runs both kinds.
+    """
     if config.getoption("lockfuzz_profile") != "nightly":
         marks = ("nightly",) if config.getoption("slow") else ("nightly", "slow")
         left_out = {item for item in items if any(map(item.get_closest_marker, marks))}

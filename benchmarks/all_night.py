@@ -1,4 +1,4 @@
-"""Runs one long check, and prints what it uses in each tenth of its time. Each figure is the highest of that tenth.
+"""Runs one long check, and prints its peak use of memory, descriptors, processes and disk in each tenth of the run.
 
 python benchmarks/all_night.py [--minutes 30] [--schedules N] [--target lease-anchored]
 """
@@ -25,7 +25,7 @@ def megabytes(pid: int) -> float:
 
 def kilobytes_in(folder: Path) -> float:
     total = 0
-    with suppress(OSError):  # the sandbox changes as we look
+    with suppress(OSError):  # The workers may delete files and folders during the scan.
         for path in folder.rglob("*"):
             with suppress(OSError):
                 total += path.lstat().st_size
@@ -33,6 +33,7 @@ def kilobytes_in(folder: Path) -> float:
 
 
 def sample(controller: int, folder: Path) -> list[float]:
+    """Returns the current figures for the table's last five columns. `controller` is the PID of `lockfuzz check`."""
     lasting = [controller, *procfs.children(controller)]
     descriptors = sum(map(procfs.descriptor_count, lasting))
     processes = len(procfs.family(controller))
@@ -40,7 +41,7 @@ def sample(controller: int, folder: Path) -> list[float]:
 
 
 def schedules_by(seconds: float, output: str) -> float:
-    """From the progress line that is nearest in time, at that line's rate."""
+    """Estimates how many schedules had run after `seconds`, from the rate in the progress line nearest to that time."""
     lines = re.findall(r"([\d,]+) schedules in ([\d.]+) s", output)
     count, at = min(lines, key=lambda line: abs(float(line[1]) - seconds))
     return int(count.replace(",", "")) * seconds / float(at)
@@ -49,15 +50,15 @@ def schedules_by(seconds: float, output: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--schedules", type=int, help="stop after this many, if there is time")
+    parser.add_argument("--schedules", type=int, help="stop after this many schedules, unless the time runs out first")
     parser.add_argument("--target", default="lease-anchored")
     arguments = parser.parse_args()
     limits = ["--budget", str(60 * arguments.minutes)]
     limits += ["--schedules", str(arguments.schedules)] if arguments.schedules else []
     samples: dict[float, list[float]] = {}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        places = ["--dir", folder, "--reports", f"{folder}/reports"]
-        command = [sys.executable, "-m", "lockfuzz", "check", arguments.target, *limits, *places]
+        folders = ["--dir", folder, "--reports", f"{folder}/reports"]
+        command = [sys.executable, "-m", "lockfuzz", "check", arguments.target, *limits, *folders]
         run, began = subprocess.Popen([*command, "--profile", "nightly"], stdout=log), time.monotonic()
         while run.poll() is None:
             samples[time.monotonic() - began] = sample(run.pid, Path(folder))

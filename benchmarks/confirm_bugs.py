@@ -1,4 +1,7 @@
-"""Shows, without lockfuzz, the bugs that it reports in current versions of published locks."""
+"""Reproduces, without lockfuzz, the bugs that lockfuzz reports in current versions of published locks.
+
+Each function in `BUGS` forces one interleaving by hand, and returns True if the bug occurs.
+"""
 
 import fcntl
 import os
@@ -17,13 +20,13 @@ import redis_lock
 
 
 def soft_file_lock_stays_stuck() -> bool:
-    """A holder dies between creating its marker and writing it."""
+    """Kills a holder between creating its lock file and writing it, and returns whether the lock then stays stuck."""
     if not (child := os.fork()):
         with mock.patch("os.write", lambda *_: os.kill(os.getpid(), signal.SIGKILL)):
             filelock.SoftFileLock("soft.lock").acquire()
         os._exit(1)
     os.waitpid(child, 0)
-    os.utime("soft.lock", (0, 0))  # decades later
+    os.utime("soft.lock", (0, 0))  # This makes the lock file look decades old.
     try:
         filelock.SoftFileLock("soft.lock").acquire(timeout=3)
     except filelock.Timeout:
@@ -32,7 +35,10 @@ def soft_file_lock_stays_stuck() -> bool:
 
 
 def pid_file_has_two_holders() -> bool:
-    """The holder releases and exits after a contender has opened the file, and before it locks it."""
+    """Returns whether two processes hold a pid file after a badly timed release.
+
+    The holder releases and exits after a contender has opened the file, but before the contender locks it.
+    """
     (has_lock, tell_has_lock), (may_go, tell_may_go) = os.pipe(), os.pipe()
     if not (holder := os.fork()):
         with pid.PidFile("app", "."):
@@ -53,7 +59,10 @@ def pid_file_has_two_holders() -> bool:
 
 
 def pid_file_has_two_holders_after_sigterm() -> bool:
-    """The holder is terminated halfway through its release, while a contender is asking whether it lives."""
+    """Returns whether two processes hold a pid file after a badly timed SIGTERM.
+
+    The holder is terminated halfway through its release, while a contender is checking whether the holder is alive.
+    """
     has_unlocked, tell_has_unlocked = os.pipe()
     if not (holder := os.fork()):
         held = pid.PidFile("job", ".")
@@ -64,7 +73,7 @@ def pid_file_has_two_holders_after_sigterm() -> bool:
             ):
                 held.close()
         finally:
-            held.close()  # as its exit handler does
+            held.close()  # The library's exit handler would make this second call.
             os._exit(0)
     os.read(has_unlocked, 1)
 
@@ -90,12 +99,16 @@ def newcomer_gets_pid_file(name: str) -> bool:
 
 
 def flufl_lock_has_two_holders() -> bool:
-    """A contender judges a dead holder's lock stale, and a rival takes it over before the contender removes it."""
+    """Returns whether two contenders both take over a dead holder's lock.
+
+    One contender judges the lock stale. A rival takes the lock over before that contender removes the lock file.
+    """
     if not (dead := os.fork()):
         flufl.lock.Lock("flufl.lock", lifetime=0).lock()
         os._exit(0)
     os.waitpid(dead, 0)
-    os.utime("flufl.lock", (0, 0))  # well past its end, and the allowance for clocks that differ
+    # This dates the lock's expiry so far back that it is stale even with the library's allowance for clock skew.
+    os.utime("flufl.lock", (0, 0))
     contender, rival = flufl.lock.Lock("flufl.lock", lifetime=60), flufl.lock.Lock("flufl.lock", lifetime=60)
     break_it, rival_won = contender._break, []
 
@@ -110,10 +123,13 @@ def flufl_lock_has_two_holders() -> bool:
 
 
 def pid_file_release_raises() -> bool:
-    """Two hold, as above, and both release: each sees the file, and only the first can remove it."""
+    """Returns whether a release raises when two holders of a pid file release at once.
+
+    Each holder sees that the file exists, but only the first can remove it.
+    """
     first, second = pid.PidFile("both", "."), pid.PidFile("both", ".")
     first.create()
-    os.unlink(first.filename)  # stands for the race above
+    os.unlink(first.filename)  # Deleting the file gives two holders, as the race in `pid_file_has_two_holders` does.
     second.create()
     remove = os.remove
 
@@ -131,7 +147,7 @@ def pid_file_release_raises() -> bool:
 
 
 def python_redis_lock_cannot_be_used_again() -> bool:
-    """Its key runs out once. From then on an acquire takes the key, and raises."""
+    """Returns whether a lock object whose key has expired once takes the key and then raises in its next acquire."""
     command = ["redis-server", "--port", "0", "--unixsocket", "redis.sock", "--save", ""]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server, mock.patch("threading.excepthook"):
         try:
@@ -139,7 +155,7 @@ def python_redis_lock_cannot_be_used_again() -> bool:
             client = redis.Redis(unix_socket_path="redis.sock")
             lock = redis_lock.Lock(client, "jobs", expire=1, auto_renewal=True)
             lock.acquire()
-            client.delete("lock:jobs")  # as when its holder was stopped for longer than the lease
+            client.delete("lock:jobs")  # The key vanishes, as if its holder had been paused past the lease.
             lock._lock_renewal_thread.join()
             with suppress(redis_lock.NotAcquired):
                 lock.release()

@@ -1,4 +1,4 @@
-"""Holds the searches against a brute-force interleaver, on generated locks.
+"""Compares lockfuzz's verdicts on generated locks with those of an independent brute-force interleaver.
 
 python benchmarks/generated_locks.py [--broken 300] [--sound 100] [--exhaustive] [--first 0] [--jobs 2]
 """
@@ -17,6 +17,7 @@ from generated.compare import Comparison, compare_default_search, compare_exhaus
 
 from lockfuzz.campaign.pool import POOL
 
+# When only broken locks are still wanted, the interleaver gives up on a lock after this many states.
 MOST_STATES = 1500
 
 
@@ -38,11 +39,13 @@ def compare_all(seeds: list[int], exhaustive: bool) -> list[Comparison]:
 
 
 def seeds_of_different_locks(pool: ProcessPoolExecutor, first: int, broken: int, sound: int) -> list[int]:
+    """Returns seeds, from `first` on, that generate the wanted numbers of distinct broken and sound locks."""
     wanted, seen, seeds = {True: broken, False: sound}, set(), []
     while any(wanted.values()):
         new = {lock_for(seed): seed for seed in range(first, first + 50) if lock_for(seed) not in seen}
         seen, first = seen | set(new), first + 50
-        # To be sure that a lock is sound takes seconds, so that is done only while sound ones are wanted.
+        # Proving a lock sound takes seconds, so the interleaver runs without a limit only while sound locks are still
+        # wanted.
         faults = pool.map(fault_of, new.values(), itertools.repeat(None if wanted[False] else MOST_STATES))
         for seed, fault in zip(new.values(), faults, strict=True):
             if wanted[bool(fault)]:
@@ -53,8 +56,8 @@ def seeds_of_different_locks(pool: ProcessPoolExecutor, first: int, broken: int,
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--broken", type=int, default=300, help="how many different broken locks")
-    parser.add_argument("--sound", type=int, default=100, help="how many different sound locks")
+    parser.add_argument("--broken", type=int, default=300, help="how many different broken locks to generate")
+    parser.add_argument("--sound", type=int, default=100, help="how many different correct locks to generate")
     parser.add_argument("--exhaustive", action="store_true", help="try the exhaustive search too")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=2)

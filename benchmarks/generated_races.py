@@ -1,4 +1,4 @@
-"""Holds `lockfuzz race` against a brute-force interleaver, on generated pairs of operations.
+"""Compares the verdicts of `lockfuzz race` on generated pairs of operations with those of a brute-force interleaver.
 
 python benchmarks/generated_races.py [--pairs 200] [--first 0] [--jobs 2]
 """
@@ -21,6 +21,7 @@ BATCH = 10
 
 
 def compare_all(seeds: range) -> list[tuple[str, str]]:
+    """Returns a pair for each seed: what the interleaver found broken, and how lockfuzz disagrees, if it does."""
     POOL.keeps = True
     with tempfile.TemporaryDirectory() as folder:
         results = [compare_race(seed, Path(folder)) for seed in seeds]

@@ -1,4 +1,4 @@
-"""Bugs in published locks and races, and how to install the versions that have them."""
+"""Lists known bugs in published locks and programs, and installs the versions that have them."""
 
 import os
 import shlex
@@ -18,18 +18,23 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lock
 
 @dataclass(frozen=True)
 class Bug:
-    """The search is given `target` alone. The rest says when the bug counts as found."""
+    """Describes one known bug, which is one row of the scoreboard.
+
+    The search is told only what to run. `hazards`, `invariant`, `at_least` and `cause` decide afterwards whether a
+    finding is this bug.
+    """
 
     row: int
     lock: str
     target: str
     package: str
-    broken: str
-    fixed: str
-    hazards: str
+    broken: str  # This version of the package has the bug.
+    fixed: str  # This version of the package has the fix. It is empty if there is no such version.
+    hazards: str  # A matching finding needs no hazards but these, which are separated by spaces.
     invariant: str
-    at_least: str = ""  # a hazard that tells it from another bug of the same version
-    cause: str = ""  # or a pattern that its timeline matches, with the system calls
+    # A matching finding must need this hazard, which tells the bug from another bug in the same version.
+    at_least: str = ""
+    cause: str = ""  # A matching finding's timeline, with its system calls, must match this regular expression.
     beside: str = ""
     call: str = ""
     lease: float | None = None
@@ -41,7 +46,7 @@ def _adapter(name: str) -> str:
 
 
 def _race(name: str) -> str:
-    """That file has the functions `operation` and `prepare`, and perhaps `observe`."""
+    """Returns the path of a file in known_races/, which defines `operation`, `prepare` and perhaps `observe`."""
     return str(HERE / "known_races" / f"{name}.py")
 
 
@@ -83,7 +88,7 @@ BUGS = (
     Bug(18, *_FASTENERS, "0.20", "", "reenter", "last-release"),
     Bug(19, "npm proper-lockfile", _NODE, "proper-lockfile", "4.1.2", "", "crash clock pause", "one-holder"),
     Bug(20, "shell flock, then rm", "flock {path} sh -c '{hold}; rm {path}'", "", "", "", "", "one-holder"),
-    # Reported upstream, with no schedule known before.
+    # Rows 21 and 22 were reported upstream without a schedule that reproduces them.
     Bug(
         21,
         "filelock StrictSoftFileLock",
@@ -170,6 +175,7 @@ BUGS = (
 
 
 def install(bug: Bug, version: str) -> Path:
+    """Installs a version of the bug's package into the cache, unless it is there already, and returns its folder."""
     if not bug.package:
         return CACHE
     if bug.target in (_NODE, _MIGRATE):
@@ -192,12 +198,14 @@ def _install_once(installer: list[str], *requirements: str) -> Path:
 
 
 def plan_for(bug: Bug, version: str, options: Options) -> Plan:
+    """Installs a version of the bug's package, and returns the plan that checks that version."""
     folder = install(bug, version)
     if "{hold}" in bug.target:
         prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
         return plan_check(None, replace(options, command=prefix + bug.target), Config())
     if bug.target == _MIGRATE:
-        # A run that finds the other's lock taken exits with 1, just as one that fails does. Only its words differ.
+        # node-pg-migrate exits with 1 both when its lock is taken and when it fails. This wrapper tells the two apart
+        # by the message, and exits with 75 when the lock is taken.
         run = f"{shlex.quote(str(folder / 'node_modules/.bin'))}/{bug.target}"
         command = (
             f'said=$({run} 2>&1) && exit; case $said in *"already running"*) exit 75;; esac; echo "$said" >&2; exit 1'

@@ -1,4 +1,4 @@
-"""Adapters for the scoreboard's locks that the bundled ones do not fit: other libraries, or versions too old."""
+"""Defines adapters for the locks in `known_bugs.py` whose library or version no bundled adapter fits."""
 
 import os
 
@@ -107,7 +107,7 @@ class RedisLock:
 
 
 class EndlessRedisLock(RedisLock):
-    """With no timeout, and no retries."""
+    """Adapts a redis-py lock that never expires, on a client that never retries a failed request."""
 
     lease_seconds = 0
 

@@ -1,6 +1,7 @@
-"""Seeds one-line faults into the two leases, and counts how many the search catches. Prints a Markdown table.
+"""Puts one-line faults into the two bundled leases, and prints a Markdown table of those that the search catches.
 
-A mutant is caught by a bug, or by a limit that its original does not have.
+A lease with such a fault is a mutant. It counts as caught if the search finds a bug in it, or a limit that the
+unchanged lease does not have.
 
 python benchmarks/mutants.py [--budget 60] [--only WORDS]
 """
@@ -19,13 +20,15 @@ from lockfuzz.data.finding import name_of
 from lockfuzz.data.results import Result
 
 TARGETS = Path(lockfuzz.targets.__file__).parent
-# `lease` has limits under the other hazards, and its mutants must not be caught by those.
+# The mutants of `lease` are searched with only these hazards. The unchanged lease has limits under other hazards, and
+# such a limit must not count as catching a mutant.
 PLAIN_HAZARDS = frozenset(("crash", "pause", "reenter", "alias", "corrupt", "errno", "thread", "same-process"))
 PLAIN, ANCHORED = "lease", "lease_anchored"
 LOCK = "fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)"
 SET = "    fcntl.fcntl(anchor, fcntl.F_OFD_SETLK"
 
-# The module, what the fault is, the text to find, and what to put for it.
+# Each mutant has the module to change, a description of the fault, the text to find, and its replacement. Only the
+# first occurrence of the text is replaced.
 MUTANTS = (
     (PLAIN, "shared lock", "LOCK_EX |", "LOCK_SH |"),
     (PLAIN, "record lock in place of flock", LOCK, LOCK.replace("flock", "lockf")),
@@ -59,10 +62,11 @@ MUTANTS = (
 
 
 class Caught(Exception):
-    pass
+    """Stops a search at the first finding that catches the mutant. The message is the name of the finding."""
 
 
-def hunt(module: str, before: str, after: str, budget: float) -> str:
+def search_mutant(module: str, before: str, after: str, budget: float) -> str:
+    """Checks a lease with `before` replaced by `after`. Returns the name of the finding that catches it, if any."""
     source = (TARGETS / f"{module}.py").read_text()
     assert before in source, before
     with tempfile.TemporaryDirectory() as folder:
@@ -77,7 +81,8 @@ def hunt(module: str, before: str, after: str, budget: float) -> str:
 
         def look(result: Result) -> None:
             for finding in result.findings:
-                if module == ANCHORED or set(finding.hazards) != {"alias", "errno"}:  # the original's own
+                # The unchanged `lease` has a limit that needs `alias` and `errno`, so that finding does not count.
+                if module == ANCHORED or set(finding.hazards) != {"alias", "errno"}:
                     raise Caught(name_of(finding.key))
 
         try:
@@ -92,11 +97,12 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--only", default="")
     arguments = parser.parse_args()
-    chosen, caught = [mutant for mutant in MUTANTS if arguments.only in mutant[1]], 0
+    chosen = [(module, fault, before, after) for module, fault, before, after in MUTANTS if arguments.only in fault]
+    caught = 0
     print("| Lock | Fault | Caught by | Seconds |\n| --- | --- | --- | --- |")
     for module, fault, before, after in chosen:
         began = time.monotonic()
-        finding = hunt(module, before, after, arguments.budget)
+        finding = search_mutant(module, before, after, arguments.budget)
         caught += bool(finding)
         print(
             f"| {module.replace('_', '-')} | {fault} | {finding or 'MISSED'} | {time.monotonic() - began:.0f} |",

@@ -1,4 +1,4 @@
-// Takes a proper-lockfile lock on the first argument, and runs the second while it has it.
+// Locks the path in the first argument with proper-lockfile, and runs the program in the second while holding the lock.
 const { spawn } = require("child_process");
 const lockfile = require("proper-lockfile");
 

@@ -1,4 +1,4 @@
-// A driver for a proper-lockfile lock on the first argument, with the library's default lease of 10 seconds.
+// This lockfuzz driver locks the path in its first argument with proper-lockfile, whose default lease is 10 seconds.
 const lockfile = require("proper-lockfile");
 
 const path = process.argv[2];

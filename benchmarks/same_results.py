@@ -1,4 +1,4 @@
-"""Runs generated system calls in plain processes and in the workers' world, and prints where the results differ.
+"""Runs generated system calls in plain processes and in lockfuzz's workers, and prints where the results differ.
 
 python benchmarks/same_results.py [--sequences 2000] [--first 0]
 """
@@ -19,7 +19,8 @@ def main() -> int:
     parser.add_argument("--sequences", type=int, default=2000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     arguments = parser.parse_args()
-    POOL.keeps, agreed = True, 0
+    POOL.keeps = True
+    agreed = 0
     for seed in range(arguments.first, arguments.first + arguments.sequences):
         if difference := disagreement(seed):
             print(f"{difference}\n", flush=True)

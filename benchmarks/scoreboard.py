@@ -1,4 +1,4 @@
-"""Does the ordinary search, with all hazards on, find known bugs unaided? Prints a Markdown table.
+"""Measures whether the default search, with all hazards on, finds the known bugs. Prints a Markdown table.
 
 python benchmarks/scoreboard.py [--rows 1,7] [--seeds 5] [--budget 60] [--stress] [--named]
 """
@@ -25,12 +25,15 @@ from lockfuzz.world.launcher import Start
 
 @dataclass
 class Found(Exception):
+    """Stops a search at the finding that matches the known bug, and records how long the search took to find it."""
+
     finding: Finding
     schedules: int
     seconds: float
 
 
 def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
+    """Searches the broken version with one seed. Returns the first finding that matches the bug, or None."""
     given = {name: getattr(arguments, name) for name in ("budget", "jobs", "hazards", "search")}
     if arguments.named:
         given["hazards"] = bug.hazards.split()
@@ -40,8 +43,8 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
     def look(result: Result) -> None:
         for finding in result.findings:
             has_its_hazards = set(bug.at_least.split()) <= set(finding.hazards) <= set(bug.hazards.split())
-            is_like_it = finding.invariant == bug.invariant and has_its_hazards
-            if is_like_it and re.search(bug.cause, timeline(finding, detailed=True)):
+            matches_the_bug = finding.invariant == bug.invariant and has_its_hazards
+            if matches_the_bug and re.search(bug.cause, timeline(finding, detailed=True)):
                 raise Found(finding, result.schedules, time.monotonic() - began)
 
     try:
@@ -52,22 +55,28 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
 
 
 def _count_replays(fixture: Fixture, report: object, finding: Finding, times: int) -> int:
+    """Runs a finding's schedule `times` times in a supervisor, and returns how many of the runs break again."""
     codes = Replayer(fixture.executor, finding).codes
     trials = (fixture.executor.run(finding.schedule, start=Start.FRESH) for _ in range(times))
     return sum(any(case.code in codes for case in trial.cases) for trial in trials)
 
 
 def replays(bug: Bug, finding: Finding, times: int) -> str:
-    """In fresh interpreters, three at once so that every core is busy."""
-    import scoreboard  # by a name that a supervisor can import, which __main__ is not
+    """Replays a finding `times` times in fresh interpreters, and returns the table cell for how many broke again.
 
-    plan, shares = plan_for(bug, bug.broken, Options()), [len(range(n, times, 3)) for n in range(3)]
+    Three replays run at once, so that every core is busy.
+    """
+    import scoreboard  # This file imports itself, because a supervisor cannot import a function from `__main__`.
+
+    plan = plan_for(bug, bug.broken, Options())
+    shares = [len(range(n, times, 3)) for n in range(3)]
     with ThreadPoolExecutor(3) as pool:
         counts = pool.map(lambda share: run_request(scoreboard._count_replays, plan, finding, share), shares)
         return f"{sum(counts)}/{times}"
 
 
 def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
+    """Replays the findings on the fixed version, and returns the table cell that says how many are gone there."""
     if not bug.fixed or not finds:
         return "-"
     plan = plan_for(bug, bug.fixed, Options())
@@ -80,15 +89,15 @@ def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", default=",".join(str(bug.row) for bug in BUGS))
-    parser.add_argument("--hazards", help="only these, in place of all")
+    parser.add_argument("--hazards", help="try only these hazards instead of all")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--budget", type=float, default=60)
-    parser.add_argument("--jobs", type=int, default=2, help="for each search")
-    parser.add_argument("--at-once", type=int, default=1, help="searches side by side")
+    parser.add_argument("--jobs", type=int, default=2, help="how many jobs each search uses")
+    parser.add_argument("--at-once", type=int, default=1, help="how many seeds are searched in parallel")
     parser.add_argument("--stress", action="store_true", help="also run a stress loop with random kills")
-    parser.add_argument("--replays", type=int, default=0, help="also replay a finding of each row so often")
-    parser.add_argument("--named", action="store_true", help="only each row's own hazards")
-    parser.add_argument("--search", help="stateful or exhaustive")
+    parser.add_argument("--replays", type=int, default=0, help="also replay a finding of each row this many times")
+    parser.add_argument("--named", action="store_true", help="try only the hazards that each row's bug needs")
+    parser.add_argument("--search", help="the search to use: stateful or exhaustive")
     parser.add_argument("--show", action="store_true", help="print the findings")
     arguments = parser.parse_args()
 
@@ -121,8 +130,9 @@ def main() -> None:
         ]
         cells += [replays(bug, finds[0].finding, arguments.replays) if finds and arguments.replays else "-"]
         print(f"| {' | '.join(cells)} |", flush=True)
-        for finding in {found.finding.schedule: found.finding for found in finds if arguments.show}.values():
-            print(finding)
+        if arguments.show:
+            for finding in {found.finding.schedule: found.finding for found in finds}.values():
+                print(finding)
     print(
         f"\nMedian over the rows, from the start of the check to a shrunk, confirmed finding: {median(medians):.1f} s"
     )

@@ -1,4 +1,4 @@
-"""What a program's start costs as a worker, beside its plain start. `speed.py` prints these with the other rows."""
+"""Measures how much slower a program starts as a traced worker than by itself. `speed.py` prints the results."""
 
 import shlex
 import subprocess
@@ -15,7 +15,7 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import Action
 
-_PAIRS = 25
+_PAIRS = 25  # Each program is timed this many times by itself, and as many times as a worker.
 _SMALL_JAVA_PROGRAM = """
 import java.nio.channels.FileChannel;
 import java.nio.file.*;
@@ -31,6 +31,7 @@ public class Small {
 
 
 def commands(folder: Path) -> dict[str, str]:
+    """Builds or installs the programs to time, and returns the shell command of each by its name."""
     (folder / "Small.java").write_text(_SMALL_JAVA_PROGRAM)
     subprocess.run(["javac", folder / "Small.java"], check=True)
     modules = install_from_npm("node-pg-migrate@5.10.0", "pg@8") / "node_modules"
@@ -41,7 +42,10 @@ def commands(folder: Path) -> dict[str, str]:
 
 
 def seconds_to_start(command: str, folder: Path) -> tuple[float, float]:
-    """Plainly, and as a whole schedule of one operation. The two take turns, and each figure is a median."""
+    """Returns the median seconds that a command takes by itself, and as the only operation of a schedule.
+
+    The two kinds of run alternate, so that a drift in the machine's speed affects both alike.
+    """
     plan = plan_check(None, options_from(race=[command]), Config())
     return run_request(_time_both, plan, command, folder)
 

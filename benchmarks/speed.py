@@ -1,7 +1,10 @@
-"""Actions a second on one core: lockfuzz beside a hand-written harness, the floor, and an earlier commit of its own.
+"""Measures how many actions a second lockfuzz runs on one core, and prints a Markdown table.
 
-The rows take turns, round after round, and each figure is the median of the rounds. So a machine whose speed
-drifts changes the rates, and hardly the ratios.
+lockfuzz is compared with a hand-written harness, and with an earlier commit of its own. The row named floor is that
+harness with long-lived workers, which shows the cost of the calls alone.
+
+Every row is measured once in each round, and each figure is the median over the rounds. Ratios are taken within a
+round, so a drift in the machine's speed changes the rates but hardly the ratios.
 
 python benchmarks/speed.py [--seconds 30] [--rounds 3]
 """
@@ -19,19 +22,22 @@ import venv
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import slow_starts
 from known_bugs import install_from_npm
 
-ROOT, RELEASE = Path(__file__).resolve().parent.parent, "5923cb5"
-WORKERS, ACTIONS = 3, 30
-# The whole of a check counts: starting, learning, the sweep and the search.
+ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "5923cb5"  # The present code is compared with this earlier commit.
+WORKERS, ACTIONS = 3, 30  # Each schedule of the hand-written harness has this many workers and actions.
+# This program times a whole check, including its start, learning how to call the lock, the sweep and the search.
 CHECK = """
 import json, sys, lockfuzz
 result = lockfuzz.check(jobs=1, **json.loads(sys.argv[1]))
 print(result.actions / result.seconds, result.actions / result.schedules)
 """
-# The calls of the bundled `flock`, with nothing to import but what they need.
+# This program is a worker of the hand-written harness. It makes the same calls as the bundled `flock` target, and
+# imports only what those calls need.
 WORKER = """
 import fcntl, os, sys
 for line in sys.stdin:
@@ -47,13 +53,23 @@ for line in sys.stdin:
         os.close(descriptor)
         print(False, flush=True)
 """
-Measure = Callable[[float], tuple[float, float]]  # actions a second, and actions a schedule
+
+
+class Speed(NamedTuple):
+    actions_a_second: float
+    actions_a_schedule: float
+
+
+Measure = Callable[[float], Speed]  # A measure runs for the given number of seconds, and returns the speed it saw.
 
 
 def harness(python: str, length: int = ACTIONS) -> Measure:
-    """Commands over pipes, to a fresh interpreter for each worker of each schedule."""
+    """Returns the measure of a hand-written harness, which runs schedules of `length` random actions.
 
-    def measure(seconds: float) -> tuple[float, float]:
+    The harness starts a fresh interpreter for each worker of each schedule, and sends it commands over a pipe.
+    """
+
+    def measure(seconds: float) -> Speed:
         began, actions = time.monotonic(), 0
         while time.monotonic() - began < seconds:
             with tempfile.TemporaryDirectory() as folder:
@@ -67,23 +83,26 @@ def harness(python: str, length: int = ACTIONS) -> Measure:
                 actions += length
                 for worker in workers:
                     worker.communicate()
-        return actions / (time.monotonic() - began), length
+        return Speed(actions / (time.monotonic() - began), length)
 
     return measure
 
 
 def search(source: Path, hazards: str, **lock: str) -> Measure:
-    def measure(seconds: float) -> tuple[float, float]:
+    """Returns the measure of a check with one job, run with the copy of lockfuzz in the folder `source`."""
+
+    def measure(seconds: float) -> Speed:
         options = json.dumps({"hazards": hazards, "budget": seconds, "seed": random.getrandbits(30), **lock})
         rate, length = subprocess.check_output([sys.executable, "-c", CHECK, options], cwd=source).split()
-        return float(rate), float(length)
+        return Speed(float(rate), float(length))
 
     return measure
 
 
 def rows(folder: Path) -> dict[str, tuple[Measure, str]]:
-    """Each row has its measure, and the name of the row that it is held against."""
-    venv.create(folder / "bare", symlinks=True)  # so that the harness's workers start with nothing installed
+    """Returns the table's rows by name. Each row has its measure, and the name of the row that it is compared with."""
+    # The harness's workers run in an empty virtual environment, so that no installed package slows their start.
+    venv.create(folder / "bare", symlinks=True)
     python, release = str(folder / "bare/bin/python"), folder / "release"
     release.mkdir()
     archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
@@ -118,14 +137,18 @@ def main() -> None:
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         table = rows(Path(folder))
-        rounds = [{name: row[0](arguments.seconds) for name, row in table.items()} for _ in range(arguments.rounds)]
+        rounds = [
+            {name: measure(arguments.seconds) for name, (measure, _) in table.items()} for _ in range(arguments.rounds)
+        ]
         commands = slow_starts.commands(Path(folder))
         starts = {name: slow_starts.seconds_to_start(command, Path(folder)) for name, command in commands.items()}
     print("| On one core | Actions a schedule | Actions a second | Ratio | Against |")
     print("| --- " * 5 + "|")
     for name, (_, other) in table.items():
-        rate, length = (median(each[name][column] for each in rounds) for column in (0, 1))
-        ratio = f"{median(each[name][0] / each[other][0] for each in rounds):.2f} | {other}" if other != name else "|"
+        rate = median(each[name].actions_a_second for each in rounds)
+        length = median(each[name].actions_a_schedule for each in rounds)
+        ratios = (each[name].actions_a_second / each[other].actions_a_second for each in rounds)
+        ratio = f"{median(ratios):.2f} | {other}" if other != name else "|"
         print(f"| {name} | {length:,.0f} | {rate:,.0f} | {ratio} |")
     print("\n| Start | Plain, in ms | As a worker, in ms | Ratio |")
     print("| --- " * 4 + "|")

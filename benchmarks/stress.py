@@ -1,6 +1,8 @@
-"""The usual alternative: three processes loop on acquire and release, and one is killed now and then.
+"""Runs an ordinary stress test on a lock, for comparison with lockfuzz's search.
 
-A holder also takes a flock on a witness file, which the kernel frees at a kill. Failing to get it is an overlap.
+Three processes acquire and release in a loop, and one of them is killed every half second. A holder also takes a flock
+on a separate witness file, which the kernel frees when the holder is killed. If a holder cannot get that flock, two
+processes hold the lock at once.
 """
 
 import fcntl
@@ -20,13 +22,18 @@ from lockfuzz.config.options import Options
 from lockfuzz.targets import BUNDLED
 
 _SECONDS_BETWEEN_KILLS = 0.5
-_STUCK_AFTER = 10.0
+_STUCK_AFTER = 10.0  # The lock counts as stuck when nobody has acquired it for this many seconds.
+# A process writes one of these bytes to its output when it acquires, meets a second holder, or gets an exception.
 _WON, _OVERLAP, _RAISED = b"w", b"o", b"r"
+# This maps each invariant to the byte that shows that it broke.
 _SIGNS = {"one-holder": _OVERLAP, "last-release": _OVERLAP, "clean-calls": _RAISED}
 
 
 def stress(bug: Bug, budget: float) -> str:
-    """Whether the loop sees this row's invariant break. It may do so for another reason than the row's bug."""
+    """Runs the stress loop on a bug's broken version. Returns the time until the bug's invariant broke, or "no".
+
+    The invariant may break for another reason than this bug.
+    """
     plan = plan_for(bug, bug.broken, Options())
     bundled = BUNDLED.get(plan.target.source)
     reader, writer = os.pipe()
@@ -54,7 +61,8 @@ def stress(bug: Bug, budget: float) -> str:
                 signs = os.read(reader, 65536) if select.select([reader], [], [], 0.1)[0] else b""
                 last_win = now if _WON in signs else last_win
                 is_stuck = now - last_win > _STUCK_AFTER
-                if is_stuck if bug.invariant == "frees-up" else _SIGNS[bug.invariant] in signs:
+                is_broken = is_stuck if bug.invariant == "frees-up" else _SIGNS[bug.invariant] in signs
+                if is_broken:
                     return f"{now - began:.1f} s"
                 if now - last_kill > _SECONDS_BETWEEN_KILLS:
                     kill(workers.pop(random.randrange(len(workers))))
@@ -69,6 +77,7 @@ def stress(bug: Bug, budget: float) -> str:
 
 
 def _loop(source: str, command: str, folder: str, *sys_path: str) -> None:
+    """Acquires and releases the lock for ever. Each process of the stress test runs this function."""
     from lockfuzz.worker.loading import load
 
     scratch = tempfile.mkdtemp(dir=folder)
@@ -93,7 +102,7 @@ def _loop(source: str, command: str, folder: str, *sys_path: str) -> None:
                     except BlockingIOError:
                         os.write(1, _OVERLAP)
                     os.write(1, _WON)
-                    time.sleep(0.0005)  # the work that the lock guards
+                    time.sleep(0.0005)  # This sleep stands for the work that the lock guards.
                 lock.release()
         except Exception:
             os.write(1, _RAISED)

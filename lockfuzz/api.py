@@ -1,4 +1,4 @@
-"""`lockfuzz.check`, `lockfuzz.race` and `lockfuzz.replay`."""
+"""Defines the public functions `check`, `race` and `replay`, which run lockfuzz from Python code."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,16 +21,20 @@ from lockfuzz.data.verdict import merge
 from lockfuzz.report.files import parse_finding, read_finding
 from lockfuzz.report.folder import RunFolder, new_run
 
-Lock = str | Callable[..., object]
+Lock = str | Callable[..., object]  # A lock is given as a class, a function, or its name as on the command line.
 Names = str | Iterable[str]
 Folder = str | os.PathLike[str]
 Paths = Folder | Sequence[Folder]
-Routine = str | Callable[..., object]
+Routine = str | Callable[..., object]  # A part of a race is a function, a function's name, or a shell command.
+# These are the ways to name the exceptions or exit statuses with which a call says that it is busy.
 Refusals = str | int | type[BaseException] | Sequence[str | int | type[BaseException]]
 
-_DEPTH_OF_A_FINDING = 4  # reports/<run>/findings/ is in the project
+# A finding file lies in PROJECT/reports/RUN/findings/, so the project is one of its four nearest parent folders. A
+# replay looks for the target's file in each of those folders.
+_DEPTH_OF_A_FINDING = 4
 
-# Where else a target's file may be: the root of the pytest session, if there is one.
+# This list has further folders in which to look for a target's file. It holds the root folder of the pytest session
+# while tests run, and is otherwise empty.
 EXTRA_ROOTS: list[Path] = []
 
 
@@ -68,10 +72,63 @@ def check(
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Result:
-    """Search for schedules that break a lock: a class, a function, or a name as on the command line.
+    """Searches for schedules that break a lock, and returns the verdict with the findings.
 
-    The arguments are those of `lockfuzz check`. Nothing is written unless `reports` names a folder.
-    Raises UsageError for wrong input, or a target that cannot be driven.
+        result = lockfuzz.check(MyLock, hazards=["pause", "crash"], budget=10)
+        assert result.passed, str(result)
+
+    A hazard is a family of faults, such as "crash" or "unlink". `lockfuzz list` shows them all. A finding is a bug if
+    the lock promises to survive every hazard that the finding needs. Any other finding is a limit, which fails nothing.
+    A bug raises no exception, so look at the result's `passed`, `verdict`, `bugs` and `limits`.
+
+    The keywords are named after the flags of `lockfuzz check`. `[tool.lockfuzz]` in the nearest pyproject.toml applies
+    too, and the keywords take priority over it.
+
+    Give the lock in exactly one of three ways:
+        target: A class, a function, or a name: "path/to/file.py:Name", "package.module:Name" or a bundled lock.
+        command: A shell command that takes the lock on {path}, and runs {hold} while it holds the lock.
+        driver: A shell command that starts a driver, which is a program that reads lock calls from its input.
+
+    These keywords say what to search:
+        hazards: The hazards to try. By default, all that apply are tried, except those of NFS and power loss.
+        promise: Hazards that the lock must survive, in addition to the default ones, such as "pause" and "crash".
+        no_promise: Hazards that the lock need not survive, even if it promises them by default.
+        accepted: Known findings, each a `lockfuzz.Accepted`. They are still reported, but fail nothing.
+        budget: The time limit in seconds, including the time to shrink findings. The default is 30.
+        schedules: Stop after this many schedules beyond the sweep, which is the fixed first part of the search.
+        until_bug: Stop at the first bug, and try only the promised hazards.
+        seed: The seed of the random choices. The default is 0.
+        jobs: How many searches run in parallel. The default is one for each processor core.
+        search: What follows the sweep. "stateful" mixes systematic and random schedules, "machine" runs only
+            random ones, and "exhaustive" tries every schedule within small bounds.
+        reports: The folder in which to write a report. Without this keyword, no report is written.
+
+    lockfuzz works out how to call a Python lock. These keywords tell it what it cannot guess:
+        call: An expression that makes the lock object, such as "target(path, timeout=0)".
+        acquire: The name of the method that acquires, or an expression such as "lock.create(os.getpid())".
+        release: The name of the method that releases, or an expression, in which `handle` is what acquire returned.
+            "exit" says that the lock is held until its process ends.
+        busy: The names of the exceptions that mean that the lock is busy, separated by commas. The text "None"
+            says that a result of None means busy.
+        lease: The number of seconds after which the lock expires.
+        ready: For a command without {hold}, a regular expression for the line that it prints once it holds.
+
+    These keywords set up the worker processes:
+        needs: "redis" or "postgres" starts a throwaway server, and the lock gets its URL instead of a path.
+        dsn: The address of your own PostgreSQL server, to use instead of a throwaway one.
+        pooler: Put PgBouncer, in transaction mode, between the workers and PostgreSQL.
+        env: Environment variables, as a mapping or as "NAME=VALUE". In a value, {path} is the lock's path or URL.
+        setup: An expression to run once after the target is imported, such as "django.setup()".
+        argv: The command line that the workers show in /proc and `sys.argv`.
+        private: Paths outside the sandbox at which the workers find an empty folder, or no file.
+        allow: Paths or "HOST:PORT" addresses that the workers may really use. They must have no part in the lock.
+        dir: The folder in which to make the sandboxes, which decides what file system is tested.
+
+    These keywords test an upgrade, in which some workers run a second lock on the same resource:
+        beside: The second lock, as a class, a function, a name or a command.
+        beside_path: A folder with another version of the lock, which comes first on those workers' import path.
+
+    Raises `UsageError` for wrong input, or if lockfuzz finds no way to call the target.
     """
     return _search(target, options_among(locals()))
 
@@ -102,10 +159,29 @@ def race(
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Result:
-    """Search for schedules in which these operations give results that they never give one at a time.
+    """Searches for schedules in which operations give results that they never give when they run one at a time.
 
-    Each operation is a function, its name as on the command line, or a shell command. The other arguments are those
-    of `lockfuzz race`. Raises UsageError for wrong input, or an operation that fails when it runs alone.
+        result = lockfuzz.race(put, collect, prepare=init, observe=listing)
+        assert result.passed, str(result)
+
+    The operations need no lock and no assertion. Each worker process runs one of them, and lockfuzz pauses and kills
+    the workers at their system calls. An operation's result is what it returns, the class of what it raises, or its
+    exit status. A bug raises no exception, so look at `passed` in the `Result` that this function returns.
+
+    These arguments describe the race:
+        operations: Up to eight operations. Each is a function, a name such as "path/to/file.py:name" or
+            "package.module:name", or a shell command. A single operation races against itself.
+        command: One or more shell commands to add to the operations.
+        prepare: A function or a command that makes the files or data from which every schedule starts.
+        observe: A function or a command that runs after the operations have ended, and returns or prints what
+            they left behind. Without it, only the operations' own results are compared.
+        busy: The exceptions or exit statuses with which an operation refuses to run while another is under way.
+
+    A function takes `(path)` or `(path, worker)`, and a command may contain {path} and {worker}. The path is a fresh
+    folder, or the server's URL if `needs` is given. The worker is a letter that differs for each process.
+
+    The other keywords mean the same as in `lockfuzz.check`, except that `search` cannot be "exhaustive". Raises
+    `UsageError` for wrong input, or for an operation that fails both alone and after each of the others.
     """
     arguments = locals() | {
         "command": None,
@@ -115,6 +191,10 @@ def race(
 
 
 def _search(target: Lock | None, given: Options) -> Result:
+    """Checks the target once for each of its entries in the configuration, and returns the merged result.
+
+    A target with no entry is checked once. A report is written only if the caller named a folder for it.
+    """
     plans = plan_checks(target, given, load_config(), EXTRA_ROOTS)
     folder = RunFolder(Path(given.reports), new_run(plans[0].settings.seed, "quick")) if given.reports else None
     try:
@@ -160,10 +240,25 @@ def replay(
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Replay:
-    """Run a finding's schedule again. It has `passed` if that no longer breaks the lock.
+    """Runs the schedule of a finding again, and returns whether the schedule still breaks the lock or the race.
 
-    `finding` is the path of a finding file, the content of one, or a finding from `check` or `race`.
-    For a race, `race` gives the operations, unless they are the functions that the finding names.
+        replay = lockfuzz.replay("finding.json", MyLock)
+        assert replay.passed, str(replay)
+
+    The `verdict` of the returned `Replay` is "passed" if nothing breaks, and "failed" if the finding occurs again,
+    whether it is a bug or a limit. It is "inconclusive" if the schedule cannot run, or breaks only sometimes.
+
+    These arguments say what to replay:
+        finding: The path of a finding file, the parsed JSON of such a file, or a `Finding` from `check` or `race`.
+        target: The lock to run the schedule on. By default, the lock that the finding names is imported, so pass
+            your own for a finding that you do not trust.
+        race: The operations of a race. Leave them out if they are all functions that the finding names.
+
+    The other keywords mean the same as in `lockfuzz.check` and `lockfuzz.race`. A replay never takes a shell command,
+    an expression or an environment variable from a finding. So pass `command`, `call`, `prepare`, `env` and the like
+    again, unless the configuration has them.
+
+    Raises `UsageError` if the finding is not valid, or if such an argument is missing.
     """
     given = options_among(locals())
     return replay_with(*prepare_replay(finding, target, given))
@@ -172,6 +267,7 @@ def replay(
 def prepare_replay(
     finding: Folder | Finding | Mapping[str, Any], target: object, given: Options
 ) -> tuple[Finding, Plan]:
+    """Loads a finding from its file or its parsed JSON, and returns it with the plan for replaying it."""
     roots = list(EXTRA_ROOTS)
     if isinstance(finding, Mapping):
         finding = parse_finding(finding, "this")
@@ -182,6 +278,7 @@ def prepare_replay(
 
 
 def replay_with(finding: Finding, plan: Plan) -> Replay:
+    """Replays a finding in a supervisor. If the supervisor dies, the replay is inconclusive."""
     try:
         return run_request(requests.replay, plan, finding)
     except SupervisorLost as lost:
@@ -189,10 +286,15 @@ def replay_with(finding: Finding, plan: Plan) -> Replay:
 
 
 def serve_session(root: Path) -> None:
+    """Sets lockfuzz up for a pytest session whose root folder is `root`.
+
+    Targets' files are then also looked for in that folder, and one supervisor is kept from each test to the next.
+    """
     EXTRA_ROOTS[:] = [root]
     POOL.keeps = True
 
 
 def end_session() -> None:
+    """Undoes `serve_session`, and stops the supervisor that was kept between tests."""
     EXTRA_ROOTS.clear()
     POOL.close()

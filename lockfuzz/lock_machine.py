@@ -1,4 +1,8 @@
-"""`lockfuzz.LockMachine`: the state machine for users to subclass."""
+"""Defines `lockfuzz.LockMachine`, the Hypothesis state machine that users subclass.
+
+The machine and the user's rules run in the test's process. The workers belong to a supervisor process, and the machine
+sends each step there through a `Remote`. All the examples of one machine class share one supervisor.
+"""
 
 import atexit
 import pickle
@@ -29,45 +33,80 @@ from lockfuzz.strategies.machine import MOST_WORKERS, LockRules, without_near_co
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.worker import MESSAGE_BYTES
 
+# These are the options that a subclass can set as class attributes.
 _OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
+# This maps likely misspellings of a machine's class attributes to the right names. A misspelt one would be ignored.
 _MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "hazards"}
-# Real processes are slow, and the first example starts them. An example whose break proves harmless is rejected.
+# Hypothesis's health check for slowness is switched off, because real processes are slow and the first example has to
+# start them. Its check for filtering is off because an example is rejected when its violation proves harmless.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
 
-_USUAL_STEPS, _USUAL_EXAMPLES = 30, 200  # A race of several pauses needs long examples, and many.
+# These are the default settings of a machine's test. A bug that takes several pauses needs many long examples.
+_USUAL_STEPS, _USUAL_EXAMPLES = 30, 200
 
-_remotes: dict[type["LockMachine"], Remote] = {}
-_for_pytest: list[Result] = []
-_unsaid: list[Result] = []
+_remotes: dict[type["LockMachine"], Remote] = {}  # Each running machine class has a connection to its supervisor.
+_for_pytest: list[Result] = []  # These results of ended machines wait to be put into the pytest session's report.
+_unreported: list[Result] = []  # These results are inconclusive, but no exception has told the user so.
 
 
 class LockMachine(LockRules):
-    """A Hypothesis state machine that drives a real lock in real processes.
+    """A Hypothesis state machine whose rules run a real lock in real worker processes.
 
-    Subclass it, and set `target`, `command` or `driver`. `hazards`, `promise`, `accepted` and the keywords that say
-    how to drive a lock are class attributes, as for `check`. Without `hazards`, it uses those that the lock promises.
+    The machine has built-in rules that acquire, release, pause and crash, and it checks lockfuzz's own invariants.
+    Subclass it to name your lock, and to add rules and invariants of your own:
+
+        class LeaseMachine(lockfuzz.LockMachine):
+            target = MyLease
+            hazards = ("crash", "clock")
+
+            @rule(worker=lockfuzz.workers)
+            def refresh(self, worker):
+                if worker in self.holders:
+                    self.call(worker, "refresh")
+
+            @invariant()
+            def holder_has_a_record(self):
+                assert not self.holders or self.path.with_name("app.db.lease").exists()
+
+        TestLease = LeaseMachine.TestCase
+
+    Set one of the class attributes `target`, `command` and `driver`. You can also set `hazards`, `promise`,
+    `no_promise`, `accepted`, `reports`, and the keywords that say how to call and run a lock, such as `acquire` or
+    `env`. Each means the same as in `lockfuzz.check`, but without `hazards` only the promised hazards are tried.
+
+    Your rules and invariants can read `holders`, `busy_workers`, `depths`, `kernel_locks`, `path` and `address`. They
+    can run a method of the lock in a worker with `call`. The strategy `lockfuzz.workers` draws an idle worker.
+
+    `TestCase` runs 200 examples of 30 steps, unless you give it other settings. It fails on a bug, on a failure of your
+    own code, or if the result is inconclusive. Limits and accepted bugs go into the report, and fail nothing. A machine
+    does not run the sweep, the fixed first part of the search that `check` and `campaigns` run.
     """
 
     target: ClassVar[Lock | None] = None
     _options: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
+        """Collects the options that a subclass sets as class attributes, and gives the subclass its `TestCase`."""
         super().__init_subclass__()
         for wrong, right in _MISSPELT.items():
             if wrong in vars(cls) and not callable(vars(cls)[wrong]):
                 raise UsageError(f"{cls.__name__}.{wrong} would be ignored. Write {right}.")
         given = {name: value for name, value in vars(cls).items() if name in _OPTIONS}
+        # A function named `acquire`, `release` or `call` overrides that rule or method, and is not an option.
         given = {name: value for name, value in given.items() if not (callable(value) and hasattr(LockMachine, name))}
         cls._options = cls._options | given
         for name in given:
-            if hasattr(LockMachine, name):  # acquire, release and call are also a rule or a method
+            # The options `acquire`, `release` and `call` must not hide the rule or method of the same name.
+            if hasattr(LockMachine, name):
                 delattr(cls, name)
         cls.TestCase = _test_case(cls, super().TestCase)
 
     def __init__(self) -> None:
         machine = type(self)
         if machine not in _remotes or not _remotes[machine].is_usable:
-            end_machines()  # each would keep a supervisor, and perhaps its turn at a server
+            # Earlier machines are ended first. Each would otherwise keep its supervisor running, and might keep this
+            # machine waiting for a server that only one search can use at a time.
+            end_machines()
             _remotes[machine] = Remote(_plan_of(machine))
         self._remote = _remotes[machine]
         briefing = self._remote.briefing
@@ -78,31 +117,37 @@ class LockMachine(LockRules):
 
     @property
     def path(self) -> Path:
-        """The resource."""
+        """Returns the path of the resource that the lock guards. Raises `UsageError` for a lock in a server."""
         if not self.walk.state.traits.medium.files:
             raise UsageError("this lock is kept in a server, so it has no path. Use self.address.")
         return Path(self.address)
 
     @property
     def address(self) -> str:
-        """What the target is given: the resource's path, or the server's address."""
+        """Returns the text that the lock is given: the path of the resource, or the URL of the server."""
         self._schedule.watch()
         return self._remote.briefing.address
 
     @property
     def holders(self) -> tuple[str, ...]:
-        """The names of the workers that surely hold the resource."""
+        """Returns the names of the workers that are certain to hold the resource.
+
+        A worker that may have lost the lock, for example because its lease has run out, is left out.
+        """
         holds = self.walk.state.holds_on(RESOURCES[0])
         return tuple(dict.fromkeys(hold.by.worker for hold in holds if hold.is_sure))
 
     @property
     def busy_workers(self) -> tuple[str, ...]:
-        """The names of those that are in a call: paused, or waiting."""
+        """Returns the names of the workers that are in the middle of a call, either paused or waiting."""
         return tuple(dict.fromkeys(worker for worker, _ in self.walk.state.calls))
 
     @property
     def depths(self) -> dict[str, int]:
-        """For each living worker, its acquires less its releases, of either resource."""
+        """Returns the number of acquires minus the number of releases for each living worker.
+
+        The count includes the holds on the second resource, which the rule `acquire_other` takes.
+        """
         depths = dict.fromkeys(self.walk.state.living, 0)
         for hold in self.walk.state.holds:
             depths[hold.by.worker] += hold.depth
@@ -110,32 +155,45 @@ class LockMachine(LockRules):
 
     @property
     def kernel_locks(self) -> list[tuple[str, int]]:
-        """A worker and an inode, for each lock that the kernel has granted. Inodes are numbered as they appear."""
+        """Returns a `(worker, inode)` pair for each file lock that the kernel has granted to a worker.
+
+        The inodes are numbered in the order in which they first appear, and not as the file system numbers them.
+        """
         self._schedule.watch()
         return list(dict.fromkeys((lock.worker, lock.inode) for lock in self._remote.ask("kernel_locks")))
 
     def call(self, worker: str, method: str, /, *arguments: object, **keywords: object) -> Any:
-        """Call a method of that worker's lock object, and return or raise as it does."""
+        """Calls a method of the worker's lock object, and returns its result or raises its exception.
+
+        The worker must not be in a call already. The method runs as one step, with no pause or injected error.
+        Arguments and results travel by pickle. A result that cannot be pickled, or is over 32 kB, comes back as its
+        `repr`. Hypothesis discards the example if the worker has no lock object, or if the method has to wait for a
+        paused call.
+
+        If the method is the lock's own acquire, or a holder's release or work, it runs as the built-in rule does. It
+        then takes no arguments, and the result says whether the call succeeded.
+        """
         if worker not in WORKERS:
             raise UsageError(f"{worker!r} is no worker. Draw one from lockfuzz.workers, or take one of self.holders.")
         state, recipe = self.walk.state, self._remote.briefing.recipe
-        if self._schedule.has_ended:  # as in a teardown, after a failure
+        if self._schedule.has_ended:  # This happens when a teardown makes a call after a failure.
             return None
         if state.is_calling(worker):
             raise UsageError(f"{worker} is in a call. Draw from lockfuzz.workers, or leave out self.busy_workers.")
         if not (recipe.reusable or state.is_holding(worker)):
-            reject()  # it has no lock object
-        if counted := _as_our_action(state, recipe, worker, method):
-            return self._call_as(counted, has_arguments=bool(arguments or keywords))
+            reject()  # This kind of lock has an object only while it is held, and the worker does not hold it.
+        if action := _as_built_in_action(state, recipe, worker, method):
+            return self._call_as(action, has_arguments=bool(arguments or keywords))
         request = pickle.dumps((method, arguments, keywords))
         if len(request) >= MESSAGE_BYTES // 2:
             raise UsageError(f"the arguments of {method}() are too large to send to a worker.")
         self._schedule.watch()
         answer = self._remote.ask("invoke", worker, request)
         if answer is None and (state.calls or state.stalled):
-            reject()  # it waits for a call that the schedule has stopped
+            reject()  # The method is waiting for a call or a connection that the schedule has stopped.
         if answer is None:
             raise AssertionError(f"The {method}() of {worker} waits for ever, or ends its process.")
+        # This step records in the history that a user's rule has acted on the worker.
         self.walk.take(Action("observe", worker))
         return _outcome(*answer)
 
@@ -148,6 +206,10 @@ class LockMachine(LockRules):
         return code in self._schedule.broken
 
     def fail_for(self, code: str) -> None:
+        """Fails the example because it broke the invariant named `code`, or rejects it if the break is no bug.
+
+        The message includes the shrunk finding, if the built-in rules alone can repeat the break.
+        """
         __tracebackhide__ = True
         judgement = self._schedule.judge(code)
         message = f"{code}: {self._schedule.broken[code]}"
@@ -157,18 +219,24 @@ class LockMachine(LockRules):
             text = finding_text(finding, f"{reports}/latest/{file_of(finding)}", flags=flags)
             message += f"\n\nShrunk and confirmed:\n{text}"
         elif not judgement.needs_own_rules:
-            reject()  # triage has explained it, or has a doubt that the test states at its end
+            # The violation proved to be no bug, or could not be confirmed. The test reports an unconfirmed violation at
+            # its end.
+            reject()
         raise AssertionError(message)
 
     def _call_as(self, action: Action, *, has_arguments: bool) -> bool:
+        """Runs a user's `call` as the given built-in action, and returns whether the action succeeded."""
         if has_arguments:
             raise UsageError(f"self.call cannot give arguments to the lock's {action.kind}. Set `{action.kind}`.")
         self.walk.take(action)
         return any(reply.status in ("held", "released", "worked") for _, reply in self.walk.state.ended)
 
 
-def _as_our_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:
-    """The model must hear of the calls that it keeps count of."""
+def _as_built_in_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:
+    """Returns the acquire, release or work action that a call of `method` amounts to, or None for any other method.
+
+    Those calls must run as actions, or the invariants would lose track of who holds the lock and what work was done.
+    """
     if recipe.acquire.startswith(f"lock.{method}(") or (method == "acquire_shared" and state.traits.has_shared):
         return Action("acquire", worker, shared=method == "acquire_shared")
     if state.is_holding(worker) and (recipe.release.startswith(f"lock.{method}(") or method == "release_shared"):
@@ -178,7 +246,10 @@ def _as_our_action(state: State, recipe: Recipe, worker: str, method: str) -> Ac
 
 
 def _outcome(how: str, pickled: bytes, words: str) -> Any:
-    """What cannot be brought here stands as its text."""
+    """Returns the value or raises the exception that a method produced in a worker.
+
+    A value that cannot be unpickled is replaced by its text, and such an exception by a RuntimeError with its text.
+    """
     value: Any = RuntimeError(words) if how == "raised" else words
     with suppress(Exception):
         value = pickle.loads(pickled)
@@ -188,6 +259,7 @@ def _outcome(how: str, pickled: bytes, words: str) -> Any:
 
 
 def _plan_of(machine: type[LockMachine]) -> Plan:
+    """Returns the plan for a machine class. If no hazards are named, the plan tries only the promised ones."""
     if machine.target is None and machine._options.keys().isdisjoint(("command", "driver")):
         raise UsageError(f'{machine.__name__} needs a target, as in target = "lease" or target = MyLock.')
     plan = plan_check(machine.target, options_from(**machine._options), load_config(), EXTRA_ROOTS)
@@ -197,11 +269,17 @@ def _plan_of(machine: type[LockMachine]) -> Plan:
 
 
 def _test_case(machine: type[LockMachine], plain: Any) -> Any:
+    """Returns a subclass of Hypothesis's `plain` test case with settings that suit real processes.
+
+    After the last example, its test ends the machine's supervisor, and fails unless the overall result is a pass.
+    """
+
     @wraps(plain.runTest)
     def run_test(self: Any) -> None:
         __tracebackhide__ = True
         unchecked = [*dict.fromkeys((*self.settings.suppress_health_check, *_NO_HEALTH_CHECKS))]
-        # To explain a failure, Hypothesis would trace our lines, and the lock's run in other processes.
+        # The explain phase is left out. It would trace only lockfuzz's own lines, since the lock runs in other
+        # processes.
         phases = [phase for phase in self.settings.phases if phase is not Phase.explain]
         self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases)
         try:
@@ -209,7 +287,8 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
                 plain.runTest(self)
         finally:
             result = _end(machine)
-        # A bug that a limit hid, or a doubt, shows in no single example.
+        # The overall result can fail although no example did. It may be inconclusive, or have a bug that came to light
+        # only when lockfuzz shrank what looked like a limit.
         if result and not result.passed:
             raise AssertionError(str(result))
 
@@ -220,6 +299,11 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
 
 
 def _end(machine: type[LockMachine]) -> Result | None:
+    """Ends a machine's supervisor and returns its result, or None if it has none.
+
+    A result that has findings or is no pass is also reported. Under pytest it joins the session's report, unless the
+    machine names its own reports folder.
+    """
     result = _remotes.pop(machine).close() if machine in _remotes else None
     if result and (result.findings or not result.passed):
         reports = machine._options.get("reports")
@@ -233,20 +317,20 @@ def _end(machine: type[LockMachine]) -> Result | None:
 
 @atexit.register
 def end_machines() -> None:
-    """For those that were run without their TestCase."""
+    """Ends every machine that is still running. A machine that is run without its `TestCase` does not end itself."""
     for machine in list(_remotes):
         if (result := _end(machine)) and not result.passed and not any(each.fails for each in result.findings):
-            _unsaid.append(result)
+            _unreported.append(result)
 
 
 def take_results() -> list[Result]:
-    """Of the machines of the test that has just run, for the pytest session's report."""
+    """Ends the machines of the test that has just run, and hands over their results for the pytest session's report."""
     end_machines()
     results, _for_pytest[:] = _for_pytest[:], []
     return results
 
 
-def take_unsaid() -> list[Result]:
-    """Those that ended in doubt, with no exception to show it."""
-    results, _unsaid[:] = _unsaid[:], []
+def take_unreported() -> list[Result]:
+    """Hands over the inconclusive results that no exception has reported, so that the plugin can fail the test."""
+    results, _unreported[:] = _unreported[:], []
     return results

@@ -25,10 +25,11 @@ jobs:
           path: reports
           key: nightly-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: nightly-
-      # If this shard dies, last night's run must not be uploaded in its place.
+      # The link to last night's run is removed, so that the old run is not uploaded if this shard dies.
       - run: rm -f reports/latest
       - run: .ci/nightly shard ${{ matrix.shard }}/4
-      # Each artifact brings its own folder, since download-artifact makes none when only one artifact matches.
+      # Each shard's artifact contains a folder named after the shard, because download-artifact creates no such folder
+      # when only one artifact matches.
       - if: always()
         run: mkdir shards && cp -rL reports/latest shards/shard-${{ matrix.shard }}
       - uses: actions/upload-artifact@v6

@@ -1,4 +1,4 @@
-"""A counter in Django's file cache."""
+"""Races increments of a counter in Django's file-based cache."""
 
 from django.core.cache.backends.filebased import FileBasedCache
 

@@ -1,4 +1,4 @@
-"""A download through fsspec's `simplecache`."""
+"""Races downloads of one file through fsspec's `simplecache`."""
 
 from pathlib import Path
 

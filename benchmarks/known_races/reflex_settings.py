@@ -1,4 +1,4 @@
-"""An update of one of reflex's JSON files."""
+"""Races updates of one of reflex's JSON files."""
 
 import json
 from pathlib import Path

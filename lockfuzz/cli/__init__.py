@@ -1,4 +1,4 @@
-"""The `lockfuzz` command."""
+"""Implements the `lockfuzz` command."""
 
 from lockfuzz.cli.arguments import main
 

@@ -1,4 +1,4 @@
-"""Reads the command line."""
+"""Parses the `lockfuzz` command line, and calls the function in `commands` that does the work."""
 
 import argparse
 import io
@@ -13,17 +13,17 @@ from lockfuzz.config.options import Options, Where, declared_for, options_among
 from lockfuzz.data.errors import UsageError
 
 _EXIT_STATUSES = """exit status:
-  0  no bug (replay: it no longer breaks)
-  1  a bug (replay: it breaks again)
-  2  wrong usage, or a target that cannot be driven
-  3  inconclusive"""
+  0  no bug was found (replay: the schedule no longer breaks the target)
+  1  a bug was found (replay: the schedule breaks the target again)
+  2  wrong usage, or lockfuzz found no way to call the target
+  3  inconclusive, for a reason that the output gives"""
 
 
 class _Parser(argparse.ArgumentParser):
     def print_help(self, file: Any = None) -> None:
         if file:
             super().print_help(file)
-        else:  # argparse's own way fails if the output is closed or full
+        else:  # Unlike `say`, argparse's own printing fails if standard output is closed or full.
             say(self.format_help().rstrip("\n"))
 
 
@@ -38,65 +38,88 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="name", metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        # Without abbreviations, a later flag cannot break a script that relied on one.
+        # Flags cannot be abbreviated, because adding a flag could make the abbreviation in a user's script ambiguous.
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    check = command("check", "search for schedules that break a lock")
+    check = command("check", "search for a schedule (a sequence of calls, pauses and faults) that breaks a lock")
     check.add_argument(
-        "targets", nargs="*", metavar="TARGET", help="a bundled name, path/to/file.py:Name or package.module:Name"
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="the lock: path/to/file.py:Name, package.module:Name, or a name from `lockfuzz list`"
+        " (default: the targets in pyproject.toml)",
     )
     _add_flags(check.add_argument_group("what to search"), Where.SEARCH_FLAGS)
     _add_target_flags(check)
 
-    race = command("race", "search for schedules in which operations give results that they never give one at a time")
-    race.add_argument("targets", nargs="*", metavar="OPERATION", help="path/to/file.py:name or package.module:name")
+    race = command("race", "run operations side by side, and search for results that they never give one at a time")
+    race.add_argument(
+        "targets",
+        nargs="*",
+        metavar="OPERATION",
+        help="a function, as path/to/file.py:name or package.module:name (default: the races in pyproject.toml)",
+    )
     _add_flags(race.add_argument_group("what to search"), Where.SEARCH_FLAGS)
     group = race.add_argument_group("how to run the operations")
-    _add_commands(group, "an operation in the shell, with {path} and {worker}; give it once for each")
+    _add_commands(
+        group,
+        "an operation that is a shell command, in which {path} is a fresh folder and {worker} is a letter"
+        " for each process; repeat the flag for each operation",
+    )
     _add_flags(group, Where.RACE_FLAGS)
 
     replay = command("replay", "run a finding's schedule again")
-    export = command("export", "turn a finding into a pytest file")
+    export = command("export", "write a pytest file that fails for as long as a finding's schedule breaks the target")
     for each in (replay, export):
-        each.add_argument("finding", metavar="FINDING.json")
+        each.add_argument("finding", metavar="FINDING.json", help="a file from the findings folder of a run")
         each.add_argument(
             "--target",
             dest="targets",
             action="append",
             default=[],
             metavar="TARGET",
-            help="another lock than the finding's own, or each function of a race",
+            help="use this lock instead of the finding's own; for a race, repeat the flag for each function",
         )
-        group = each.add_argument_group("how to drive the lock or the race")
-        _add_commands(group, "the lock's shell command, or each command of a race")
+        group = each.add_argument_group("how to run the lock or the race")
+        _add_commands(group, "the lock's shell command; for a race, repeat the flag for each command")
         _add_flags(group, Where.DRIVE_FLAGS | Where.RACE_FLAGS, but="command")
     replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
 
-    init = command("init", "write an adapter for a Python lock, or a driver for a lock in another language, to edit")
+    init = command("init", "write a file for you to edit, through which lockfuzz can call your lock")
     what = init.add_mutually_exclusive_group(required=True)
-    what.add_argument("target", nargs="?", metavar="TARGET")
-    what.add_argument("--language", choices=STARTERS, help="write a driver in this language")
+    what.add_argument("target", nargs="?", metavar="TARGET", help="write an adapter class for this Python lock")
+    what.add_argument(
+        "--language", choices=STARTERS, help="write a driver, which is a program that calls a lock in this language"
+    )
     _add_target_flags(init)
     for each in (export, init):
         each.add_argument("-o", "--output", metavar="FILE", help="the file to create")
 
-    merge = command("merge", "join the runs of several shards into one")
+    merge = command("merge", "merge the reports of several --shard runs into one")
     merge.add_argument(
-        "folders", nargs="+", metavar="RUN", help="a run's folder, or a reports folder for its newest run"
+        "folders",
+        nargs="+",
+        metavar="RUN",
+        help="the folder of one run, or a reports folder, whose newest run is then used",
     )
-    prune = command("prune", "remove old runs")
+    prune = command("prune", "remove old runs from the reports folder")
     prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
     for each in (check, race, merge, prune):
         _add_flags(each, Where.REPORT_FLAGS)
-    command("list", "list the bundled targets, the hazards and the invariants")
+    command(
+        "list",
+        "list the bundled locks, the hazards (faults that are tried) and the invariants (rules that are checked)",
+    )
     return parser
 
 
 def _add_commands(group: Any, summary: str) -> None:
+    """Adds a --command flag that can be repeated, since a race may have several commands."""
     group.add_argument("--command", dest="commands", action="append", default=[], metavar="COMMAND", help=summary)
 
 
 def _add_flags(group: Any, where: Where, but: str = "") -> None:
+    """Adds a flag for each option that is declared for `where`, except the option named by `but`."""
     for name, option in declared_for(where).items():
         if name == but:
             continue
@@ -105,18 +128,23 @@ def _add_flags(group: Any, where: Where, but: str = "") -> None:
 
 
 def _add_target_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser.add_argument_group("how to drive the lock"), Where.DRIVE_FLAGS)
+    _add_flags(parser.add_argument_group("how to run the lock"), Where.DRIVE_FLAGS)
 
 
 def _options_of(arguments: argparse.Namespace) -> tuple[Options, str | None]:
-    """Also return the one target of a replay. Several targets or commands are the operations of a race."""
+    """Returns the options on the command line, and the single --target of `replay` or `export` if there is one.
+
+    If `replay` or `export` is given several targets or commands, they are the operations of a race.
+    """
     said = vars(arguments)
     if "commands" not in said:
         return options_among(said), None
     operations = [*arguments.targets, *arguments.commands]
     if arguments.name == "race" or len(operations) > 1:
         return options_among(said | {"race": operations or None}), None
-    return options_among(said | {"command": next(iter(arguments.commands), None)}), next(iter(arguments.targets), None)
+    command = next(iter(arguments.commands), None)
+    target = next(iter(arguments.targets), None)
+    return options_among(said | {"command": command}), target
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -126,7 +154,8 @@ def _run(arguments: argparse.Namespace) -> int:
         raise commands.Interrupted(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+        # If SIGHUP is ignored, as it is under nohup, it stays ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, interrupt)
     given, target = _options_of(arguments)
     match arguments.name:
@@ -150,12 +179,13 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the `lockfuzz` command, and returns its exit status."""
     open_closed_streams()
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)
     if extra and (arguments.name not in ("check", "race") or any(word.startswith("-") for word in extra)):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
-    if extra:  # targets may stand after flags too
+    if extra:  # Targets may also come after flags, where argparse leaves them unparsed.
         arguments.targets += extra
     if arguments.version:
         from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""What each command does, once its arguments have been read."""
+"""Implements each subcommand of `lockfuzz`. Each public function takes parsed arguments and returns the exit status."""
 
 import signal
 from contextlib import suppress
@@ -34,11 +34,17 @@ _UNFINISHED = "The run was interrupted."
 
 
 class Interrupted(KeyboardInterrupt):
+    """This exception is raised when SIGINT, SIGTERM or SIGHUP arrives. `status` is the exit status for that signal."""
+
     def __init__(self, number: int) -> None:
         self.status = 128 + number
 
 
 def check(targets: list[str], given: Options, *, only_races: bool = False) -> int:
+    """Runs `lockfuzz check`, or `lockfuzz race` if `only_races` is set, and writes the report.
+
+    A target that cannot be run is reported, and the remaining targets are still checked.
+    """
     config = load_config()
     options = given.over(config.options).with_seed()
     given = replace(given, seed=options.seed, profile=options.profile)
@@ -48,9 +54,9 @@ def check(targets: list[str], given: Options, *, only_races: bool = False) -> in
     folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
     shards = "".join(f", shard {shard}" for shard in folder.run.shards)
     say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
-    # Each target is in the summary from the start, so that it is no pass wherever the run is stopped.
+    # Every target starts out in the summary as not tried, so that a run that is stopped early never looks like a pass.
     folder.run = replace(folder.run, targets=tuple(not_tried(plan.target.name) for plan in plans))
-    undriven = 0
+    unusable = 0
     try:
         for plan in plans:
             settings = memory.into(plan.settings, plan.target.name, nightly=profile == "nightly")
@@ -58,18 +64,19 @@ def check(targets: list[str], given: Options, *, only_races: bool = False) -> in
                 _check_one(replace(plan, settings=settings), memory, folder)
             except UsageError as error:
                 complain(error)
-                undriven += 1
+                unusable += 1
                 so_far = next(each for each in folder.run.targets if each.target == plan.target.name)
                 folder.record(with_doubt(replace(so_far, doubts=()), str(error)), write=False)
     finally:
+        # Another interruption must not keep the report from being written.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        _finish(folder, has_nothing=undriven == len(plans) and not folder.is_written)
-    return WRONG_USAGE if undriven else EXIT_STATUS[verdict_of(folder.run)]
+        _finish(folder, has_nothing=unusable == len(plans) and not folder.is_written)
+    return WRONG_USAGE if unusable else EXIT_STATUS[verdict_of(folder.run)]
 
 
 def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
-    """For the targets, the command and the driver that were given, or else for those of the configuration."""
+    """Returns the plans for the given targets, command and driver, or for the configuration's if none was given."""
     plain = replace(given, command=None, driver=None)
     wanted: list[tuple[str | None, Options]] = [(name, plain) for name in dict.fromkeys(targets)]
     programs = replace(plain, command=given.command), replace(plain, driver=given.driver)
@@ -84,7 +91,7 @@ def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
 
 
 def _race_plans(given: Options, config: Config) -> list[Plan]:
-    """For the operations that were given, or else for the races of the configuration."""
+    """Returns the plans for the race of the given operations, or for the configuration's races if none was given."""
     if given.race:
         return plan_checks(None, given, config)
     if entries := [entry for entry in config.targets if entry.options.race]:
@@ -95,13 +102,15 @@ def _race_plans(given: Options, config: Config) -> list[Plan]:
 
 
 def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
+    """Checks one target, shows its progress and its result, and saves each finding as soon as it is confirmed."""
     progress = ProgressLine(plan.settings.budget)
     latest = recorded = None
 
     def on_progress(result: Result) -> None:
         nonlocal latest, recorded
         progress.show(result)
-        latest = with_doubt(memory.label(result), _UNFINISHED)  # true of the summary, should we be killed now
+        # A partial result is marked as interrupted, so that the saved summary is true if this process is killed.
+        latest = with_doubt(memory.label(result), _UNFINISHED)
         if latest.findings != recorded:
             recorded = latest.findings
             _store(latest, folder)
@@ -115,12 +124,16 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
 
 
 def _store(result: Result, folder: RunFolder) -> None:
-    """A disk that is full must not keep a result from being shown. `_finish` writes it again, and then says so."""
+    """Saves a result in the run's folder, and ignores a failure to write.
+
+    A full disk must not keep the result from being shown. `_finish` writes it again, and reports the failure then.
+    """
     with suppress(UsageError):
         folder.record(result)
 
 
 def _finish(folder: RunFolder, *, has_nothing: bool) -> None:
+    """Lists the targets that were not reached, and writes the report. With `has_nothing`, discards the run instead."""
     if has_nothing:
         folder.discard()
         return
@@ -138,6 +151,7 @@ def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> 
 
 
 def export(path: str, target: str | None, given: Options, output: str | None) -> int:
+    """Writes a pytest file that replays the finding at `path`."""
     finding, plan = prepare_replay(path, target, given)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
     file = Path(output or f"test_{name}.py")
@@ -145,6 +159,7 @@ def export(path: str, target: str | None, given: Options, output: str | None) ->
 
 
 def init(target: str, given: Options, output: str | None) -> int:
+    """Writes an adapter for a Python lock. If no way to call the lock works, writes a guess and returns status 2."""
     plan, path = plan_check(target, given, load_config()), Path(output or "lockfuzz_adapter.py")
     if target in BUNDLED:
         raise UsageError(f"{target} is bundled, and needs no adapter.")
@@ -165,6 +180,7 @@ def init_a_driver(language: str, output: str | None) -> int:
 
 
 def _create(path: Path, source: str, next_step: str) -> int:
+    """Writes a new file, and tells the user the next step. An existing file is never overwritten."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:

@@ -1,1 +1,1 @@
-"""From what a user says, in any of the ways in, to a plan that a campaign can run."""
+"""Turns the user's flags, keyword arguments and pyproject.toml into a `Plan`, which says what to check and how."""

@@ -1,4 +1,4 @@
-"""From what a user names or passes, to a target that a worker can load."""
+"""Turns the name, class or function that a user gives into a `Target` that a worker process can load."""
 
 import inspect
 import os
@@ -14,30 +14,33 @@ from lockfuzz.targets import BUNDLED
 
 
 def locate(target: object, roots: Iterable[Path] = ()) -> Target:
-    """A file is looked for in the working folder, then in `roots`."""
+    """Returns the target for a class, a function, a bundled name, `file.py:Name` or `package.module:Name`.
+
+    A file is looked for first in the working folder, and then in each of `roots`.
+    """
     if not isinstance(target, str):
         return _from_object(target)
     if target in BUNDLED:
         return Target(target, target)
-    place, _, name = target.rpartition(":")
-    if not place or not name:
+    location, _, name = target.rpartition(":")
+    if not location or not name:
         if target.rstrip(":").endswith(".py") or "/" in target:
             raise UsageError(
                 f"{target} does not say which class or function to check. Write {target.rstrip(':')}:Name."
             )
         raise UsageError(f"{unknown('target', target, BUNDLED)} Or write path/to/file.py:Name or package.module:Name.")
-    if not place.endswith(".py"):
-        if not all(part.isidentifier() for part in place.split(".")):
-            raise UsageError(f"{place} is neither a .py file nor the name of a module.")
+    if not location.endswith(".py"):
+        if not all(part.isidentifier() for part in location.split(".")):
+            raise UsageError(f"{location} is neither a .py file nor the name of a module.")
         return Target(target, target)
     for root in (Path.cwd(), *roots):
-        if (root / place).is_file():
-            return Target(target, f"{os.path.abspath(root / place)}:{name}")
-    raise UsageError(f"there is no file {place}.")
+        if (root / location).is_file():
+            return Target(target, f"{os.path.abspath(root / location)}:{name}")
+    raise UsageError(f"there is no file {location}.")
 
 
 def target_name(target: object) -> str:
-    """Without looking for its file, or packing it."""
+    """Returns the name that a target has in reports, without looking for its file or pickling it."""
     return target if isinstance(target, str) else _by_reference(target).name
 
 
@@ -46,9 +49,10 @@ def race_name(operations: Iterable[object]) -> str:
 
 
 def is_a_command(what: object) -> bool:
-    """In a race, any text is one unless it looks like `file.py:name` or `package.module:name`.
+    """Returns whether an operation of a race is a shell command, as opposed to a function or a function's name.
 
-    A bare `file.py` that cannot be executed is taken for a function whose name was left out.
+    Any text is a command unless it looks like `file.py:name` or `package.module:name`. A bare `file.py` that is not
+    executable is taken to be a function whose name the user forgot.
     """
     if not isinstance(what, str) or not what or re.fullmatch(r"(.+\.py|[\w.]+):[\w.]+", what):
         return False
@@ -62,7 +66,11 @@ def command_target(command: str, *, is_a_driver: bool = False) -> Target:
 def workspace_here(
     folder: str | os.PathLike[str] | None = None, dsn: str = "", *, pooler: bool = False, roots: Iterable[Path] = ()
 ) -> Workspace:
-    """Workers import what the caller can, and what is in its project."""
+    """Returns the workspace for a run that starts in the working folder. `folder` is where sandboxes are made.
+
+    Workers can import whatever this process can. They can also import from the working folder, from each of `roots`,
+    and from the `src` folder in any of them.
+    """
     here = os.getcwd()
     if folder and not os.path.isdir(folder):
         raise UsageError(f"the folder for sandboxes, {folder}, does not exist.")
@@ -78,7 +86,10 @@ def workspace_here(
 
 
 def _by_reference(target: object) -> Target:
-    """It has no source if no import can reach it."""
+    """Returns a target that names a class or a function by its file or its module.
+
+    The target's `source` is empty if a worker could not import the object, as with a closure or a class in `__main__`.
+    """
     if not callable(target):
         raise UsageError(f"a target is a class, a function or its name, not {type(target).__name__!r}.")
     name = getattr(target, "__qualname__", type(target).__name__)
@@ -96,6 +107,7 @@ def _by_reference(target: object) -> Target:
 
 
 def _from_object(target: object) -> Target:
+    """Returns the target for a class or a function. An object that a worker cannot import is pickled with dill."""
     located = _by_reference(target)
     if located.source:
         return located

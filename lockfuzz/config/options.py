@@ -1,4 +1,8 @@
-"""What a user can set. Each option is declared once, here: its flag, its key and the check of its value follow."""
+"""Declares every option that a user can set.
+
+Each option is declared once, as a field of `Options`. Its command-line flag, its key in pyproject.toml and the
+validation of its value are all derived from that declaration.
+"""
 
 import os
 import secrets
@@ -13,34 +17,40 @@ from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import SEARCHES, Bounds
 from lockfuzz.services import PROVIDERS
 
-# Each profile's seconds for one target.
+# This maps each profile to its default time budget for one target, in seconds.
 PROFILES = {"quick": 30.0, "nightly": 600.0}
 QUICK_SEED = 0
 
 
 class Where(Flag):
-    """Where an option can be given, beside the Python functions that have a keyword for it."""
+    """Says which commands and which parts of the configuration accept an option.
 
-    SEARCH_FLAGS = auto()  # of `check` and `race`
-    DRIVE_FLAGS = auto()  # of every command that runs a lock
-    RACE_FLAGS = auto()  # of every command that runs a race
-    REPORT_FLAGS = auto()  # of every command that keeps runs
-    TABLE = auto()  # [tool.lockfuzz]
-    TARGET = auto()  # an entry of its targets
+    The Python functions are not covered, because each lists its own keywords.
+    """
+
+    SEARCH_FLAGS = auto()  # The option is a flag of `check` and `race`.
+    DRIVE_FLAGS = auto()  # The option is a flag of every command that runs a lock.
+    RACE_FLAGS = auto()  # The option is a flag of every command that runs a race.
+    REPORT_FLAGS = auto()  # The option is a flag of every command that writes to the reports folder.
+    TABLE = auto()  # The option is a key of the [tool.lockfuzz] table.
+    TARGET = auto()  # The option is a key of an entry in the configuration's `targets` list.
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """Describes one option: its kind of value, where it can be given, and how --help shows it."""
+
     kind: values.ValueKind
     where: Where
     help: str
     metavar: str
-    key: str  # in the configuration, if it is not the flag's name
+    key: str  # This is the option's key in the configuration. It is empty if the key has the same name as the flag.
 
 
 def _option(
     kind: values.ValueKind, where: Where, help: str = "", *, metavar: str = "", key: str = "", default: object = None
 ) -> Any:
+    """Returns a dataclass field that carries an option's declaration in its metadata."""
     return field(default=default, metadata={"declaration": Declaration(kind, where, help, metavar, key)})
 
 
@@ -55,133 +65,200 @@ _OF_A_RACE = Where.RACE_FLAGS | Where.TARGET
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """None, or empty, where nothing was said."""
+    """Holds the options from one source, such as the command line. An option that was not given is None or empty."""
 
     hazards: frozenset[str] | None = _option(
-        values.HAZARD_LIST, _SEARCH_OR_ANY_KEY, "the hazards to try (default: all that apply)", metavar="A,B|none"
+        values.HAZARD_LIST,
+        _SEARCH_OR_ANY_KEY,
+        "the hazards to try; `lockfuzz list` shows them (default: all that apply)",
+        metavar="A,B|none",
     )
     promise: frozenset[str] = _option(
         values.HAZARD_LIST,
         _SEARCH_OR_ANY_KEY,
-        "hazards that it must survive too",
+        "more hazards that the target must survive, so that a break under them is a bug",
         key="promises",
         default=frozenset(),
     )
     no_promise: frozenset[str] = _option(
         values.HAZARD_LIST,
         _SEARCH_OR_ANY_KEY,
-        "hazards that it need not survive",
+        "hazards that the target need not survive, so that a break under them fails nothing",
         key="no-promises",
         default=frozenset(),
     )
     accepted: tuple[Accepted, ...] = _option(values.ACCEPTED_LIST, Where.TABLE | Where.TARGET, default=())
     budget: float | None = _option(
-        values.SECONDS, _SEARCH_OR_ANY_KEY, "for each target, shrinking included (default: 30; nightly: 600)"
+        values.SECONDS,
+        _SEARCH_OR_ANY_KEY,
+        "the time limit for each target, including the time to shrink findings (default: 30; nightly: 600)",
     )
-    schedules: int | None = _option(values.COUNT, _SEARCH_OR_ANY_KEY, "stop after this many schedules")
-    until_bug: bool | None = _option(values.SWITCH, _SEARCH, "stop at a target's first bug")
-    seed: int | None = _option(values.WHOLE_NUMBER, _SEARCH_OR_TABLE, "repeat a search")
+    schedules: int | None = _option(
+        values.COUNT,
+        _SEARCH_OR_ANY_KEY,
+        "stop after this many schedules beyond the sweep, the fixed first part of the search",
+    )
+    until_bug: bool | None = _option(
+        values.SWITCH, _SEARCH, "stop at each target's first bug, and try only promised hazards"
+    )
+    seed: int | None = _option(
+        values.WHOLE_NUMBER, _SEARCH_OR_TABLE, "the random seed; give an earlier run's seed to repeat its search"
+    )
     profile: str | None = _option(
-        values.one_of(PROFILES), _SEARCH_OR_TABLE, "quick has a fixed seed; nightly a fresh one, and remembers examples"
+        values.one_of(PROFILES),
+        _SEARCH_OR_TABLE,
+        "quick (the default) uses a fixed seed; nightly uses a fresh seed and a longer budget,"
+        " and starts from the schedules that the last nightly run saved",
     )
     shard: tuple[int, int] | None = _option(
-        values.SHARD, _SEARCH, "be one of N machines that search different schedules"
+        values.SHARD, _SEARCH, "run as machine I of N, where each machine searches different schedules"
     )
-    jobs: int | None = _option(values.COUNT, _SEARCH_OR_TABLE, "searches side by side (default: one for each core)")
-    search: str | None = _option(values.one_of(SEARCHES), _SEARCH, "default: stateful; machine is Hypothesis alone")
-    bounds: Bounds | None = _option(  # noqa: RUF009 (it returns a field)
-        values.BOUNDS, _SEARCH, "of the exhaustive search (default: workers=3,calls=2,pauses=2,faults=1)"
+    jobs: int | None = _option(
+        values.COUNT, _SEARCH_OR_TABLE, "how many searches run in parallel (default: one for each core)"
+    )
+    search: str | None = _option(
+        values.one_of(SEARCHES),
+        _SEARCH,
+        "what follows the sweep: stateful (the default) mixes systematic and random schedules,"
+        " machine runs only random ones, and exhaustive tries every schedule within --bounds",
+    )
+    bounds: Bounds | None = _option(  # noqa: RUF009 (`_option` returns a dataclass field.)
+        values.BOUNDS,
+        _SEARCH,
+        "the maximum size of a schedule in --search exhaustive (default: workers=3,calls=2,pauses=2,faults=1)",
     )
     reports: str | None = _option(
-        values.FOLDER, Where.REPORT_FLAGS | Where.TABLE, "where runs are kept (default: reports)"
+        values.FOLDER, Where.REPORT_FLAGS | Where.TABLE, "the folder that holds each run's report (default: reports)"
     )
     command: str | None = _option(
         values.ONE_TEXT,
         _OF_A_LOCK,
-        "a shell command that takes the lock on {path} and runs {hold} while it has it",
+        "a shell command that takes the lock on {path}, and runs {hold} while it holds the lock",
     )
     driver: str | None = _option(
         values.ONE_TEXT,
         _OF_A_LOCK,
-        "a program for the lock on {path} that stays running, and takes one call a line",
+        "a program that is given {path}, reads calls from its input, and makes them on a lock in any language;"
+        " `lockfuzz init --language` writes such a program",
         metavar="COMMAND",
     )
     ready: str | None = _option(
         values.PATTERN,
         _OF_A_LOCK,
-        "for a command without {hold}: it holds from printing such a line until it ends",
+        "for a --command without {hold}: the program holds the lock from when it prints a matching line until it ends",
     )
     call: str | None = _option(
-        values.TEXT, _OF_A_LOCK, "how to make the lock, such as 'target(path, timeout=0)'", metavar="EXPRESSION"
+        values.TEXT,
+        _OF_A_LOCK,
+        "a Python expression that makes the lock object, such as 'target(path, timeout=0)'",
+        metavar="EXPRESSION",
     )
     acquire: str | None = _option(
         values.TEXT,
         _OF_A_LOCK,
-        "a method's name, or an expression such as 'lock.create(os.getpid())'",
+        "the name of the method that acquires, or an expression such as 'lock.create(os.getpid())'",
         metavar="METHOD",
     )
     release: str | None = _option(
-        values.TEXT, _OF_A_LOCK, "likewise, with `handle` for what acquire returned; or exit", metavar="METHOD"
+        values.TEXT,
+        _OF_A_LOCK,
+        "the name of the method that releases, or an expression in which `handle` is what acquire returned;"
+        " `exit` says that the lock is held until its process ends",
+        metavar="METHOD",
     )
     race: tuple[object, ...] | None = _option(values.ROUTINES, Where.TARGET)
-    prepare: object = _option(values.A_ROUTINE, _OF_A_RACE, "makes what is there when a race starts; it runs once")
-    observe: object = _option(values.A_ROUTINE, _OF_A_RACE, "shows what the operations of a race have left")
+    prepare: object = _option(
+        values.A_ROUTINE,
+        _OF_A_RACE,
+        "a function or command that makes the files or data from which every schedule of a race starts",
+    )
+    observe: object = _option(
+        values.A_ROUTINE,
+        _OF_A_RACE,
+        "a function or command that returns or prints what the operations of a race left behind",
+    )
     busy: str | None = _option(
         values.REFUSALS,
         _DRIVE_OR_TARGET,
-        "the exceptions that mean a refusal, or None; in a race, exit statuses too",
+        "the exceptions with which a call says that it is busy, or None if a lock returns None for that;"
+        " for a race, also exit statuses",
         metavar="EXCEPTION,...",
     )
-    lease: float | None = _option(values.SECONDS, _OF_A_LOCK, "the lock runs out after this long")
+    lease: float | None = _option(values.SECONDS, _OF_A_LOCK, "the time after which the lock expires")
     needs: str | None = _option(
-        values.one_of(PROVIDERS), _DRIVE_OR_TARGET, "start this server, and give its address for {path}"
+        values.one_of(PROVIDERS),
+        _DRIVE_OR_TARGET,
+        "start a throwaway server of this kind, and give the target its URL instead of a path",
     )
     env: tuple[str, ...] | None = _option(
         values.ENVIRONMENT,
         _DRIVE_OR_TARGET,
-        "for the workers; {path} is the resource or the folder, or the server's address",
+        "set an environment variable in the workers; {path} in the value is the path or URL that the target is given",
     )
-    setup: str | None = _option(values.EXPRESSION, _DRIVE_OR_TARGET, "runs once after the import, as django.setup()")
-    argv: str | None = _option(values.WORDS, _OF_A_LOCK, "the command line that workers show in /proc")
+    setup: str | None = _option(
+        values.EXPRESSION,
+        _DRIVE_OR_TARGET,
+        "a Python expression to run once after the target is imported, such as 'django.setup()'",
+    )
+    argv: str | None = _option(values.WORDS, _OF_A_LOCK, "the command line that the workers show in /proc and sys.argv")
     private: tuple[str, ...] | None = _option(
-        values.PATHS, _DRIVE_OR_TARGET | Where.TABLE, "the workers find an empty folder there, or no file"
+        values.PATHS,
+        _DRIVE_OR_TARGET | Where.TABLE,
+        "hide this real path from the workers, which find an empty folder there, or no file",
     )
     allow: tuple[str, ...] | None = _option(
         values.PATHS_OR_ADDRESSES,
         _DRIVE_OR_TARGET | Where.TABLE,
-        "the workers really reach this, which has no part in what is tested",
+        "let the workers really use this path or server outside the sandbox; it must have no part in what is tested",
     )
-    beside: object = _option(values.A_LOCK, _OF_A_LOCK, "a second lock, or a command")
+    beside: object = _option(
+        values.A_LOCK,
+        _OF_A_LOCK,
+        "a second lock or command that some workers run on the same resource, to test an upgrade",
+    )
     beside_path: str | None = _option(
-        values.FOLDER, _OF_A_LOCK, "comes first on the second lock's import path, for another version"
+        values.FOLDER,
+        _OF_A_LOCK,
+        "a folder with another version of the lock, which some workers import instead, to test an upgrade",
     )
     dir: str | None = _option(
-        values.FOLDER, _DRIVE | Where.TABLE, "where sandboxes are made (default: the temporary folder)"
+        values.FOLDER,
+        _DRIVE | Where.TABLE,
+        "the folder in which to make the sandboxes, whose file system is thus tested (default: the temporary folder)",
     )
-    dsn: str | None = _option(values.TEXT, _DRIVE, "your own PostgreSQL server (default: a throwaway one)")
+    dsn: str | None = _option(
+        values.TEXT, _DRIVE, "the address of your own PostgreSQL server (default: start a throwaway server)"
+    )
     pooler: bool | None = _option(
-        values.SWITCH, _DRIVE_OR_TARGET | Where.TABLE, "put PgBouncer in transaction mode before the server"
+        values.SWITCH,
+        _DRIVE_OR_TARGET | Where.TABLE,
+        "put PgBouncer, in transaction mode, between the workers and PostgreSQL",
     )
 
     @property
     def program(self) -> str | None:
-        """The lock's shell command, in either form."""
+        """Returns the shell command that was given as `command` or as `driver`, or None if there is neither."""
         return self.driver if self.command is None else self.command
 
     def over(self, weaker: "Options") -> "Options":
-        """Promises, accepted findings, and private and allowed paths add up. For the rest, ours win."""
+        """Returns these options combined with the `weaker` ones, which have a lower priority.
+
+        Promises, accepted findings, and private and allowed paths are added together. Any other option takes its value
+        from `weaker` only if it is not set here.
+        """
         said = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
         said["promise"] = (weaker.promise - self.no_promise) | self.promise
         said["no_promise"] = (weaker.no_promise - self.promise) | self.no_promise
         said["accepted"] = self.accepted + weaker.accepted
         for name in ("private", "allow"):
             said[name] = tuple(dict.fromkeys((*(getattr(weaker, name) or ()), *(getattr(self, name) or ())))) or None
-        if self.env:  # NAME=*** stands for the value that is given elsewhere.
+        if self.env:  # A setting of the form NAME=*** takes its value from the weaker options, if they have one.
             elsewhere = {without_value(each): each for each in weaker.env or ()}
             said["env"] = tuple(elsewhere.get(each, each) for each in self.env)
         return replace(weaker, **said)
 
     def with_seed(self) -> "Options":
+        """Returns these options with a seed. If none was given, it is random in the nightly profile, or else fixed."""
         if self.seed is not None:
             return self
         return replace(self, seed=secrets.randbelow(2**31) if self.profile == "nightly" else QUICK_SEED)
@@ -195,18 +272,18 @@ def declared_for(where: Where) -> dict[str, Declaration]:
 
 
 def options_from(**given: Any) -> Options:
-    """Check a caller's arguments, and put them as the engine wants them."""
+    """Validates a caller's keyword arguments, and returns them as `Options`. An argument that is None is left out."""
     said = {name: DECLARATIONS[name].kind.check(name, value) for name, value in given.items() if value is not None}
     return Options(**said)
 
 
 def options_among(arguments: Mapping[str, Any]) -> Options:
-    """Those of a function's or a command's arguments that are options."""
+    """Returns the `Options` among a function's or a command's arguments, and ignores the other arguments."""
     return options_from(**{name: value for name, value in arguments.items() if name in DECLARATIONS})
 
 
 def with_absolute_paths(options: Options, folder: str | os.PathLike[str]) -> Options:
-    """Takes the relative paths of `private` and `allow` from that folder."""
+    """Returns the options with each relative path in `private` and `allow` made absolute, starting from `folder`."""
     private = tuple(values.absolute(each, folder) for each in options.private or ())
     allow = tuple(each if values.is_address(each) else values.absolute(each, folder) for each in options.allow or ())
     return replace(options, private=private or None, allow=allow or None)

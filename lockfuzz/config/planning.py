@@ -1,4 +1,8 @@
-"""Joins a target, the options given for it and the configuration into something that can be run."""
+"""Combines a target, the options given for it and the configuration into a `Plan` that can be run.
+
+The caller's options take priority over the target's own entry in the configuration, and that entry takes priority over
+the keys of the [tool.lockfuzz] table.
+"""
 
 import os
 import shlex
@@ -18,13 +22,19 @@ from lockfuzz.data.settings import Bounds, Plan, Settings
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
 from lockfuzz.targets import BUNDLED
 
+# A replay never takes these flags from a finding file, because their values can run code or change what the workers can
+# reach. The user has to give them again.
 _NEVER_FROM_A_FINDING = [
     f"--{name}" for name in (*TEXT_FLAGS, "prepare", "observe", "env", "beside", "beside-path", "private", "allow")
 ]
 
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
-    """One for each entry that the configuration has for this target. `what` is None for a command or a race."""
+    """Returns a plan for each entry that the configuration has for a target, or a single plan if it has no entry.
+
+    `what` is the lock or its name. It is None if `given` has a command, a driver or a race. The second and later plans
+    get a number after the target's name.
+    """
     if sum(each is not None for each in (what, given.command, given.driver, given.race)) != 1:
         raise UsageError("give either a target or a command, or else a driver.")
     roots = (config.root, *roots)
@@ -36,11 +46,12 @@ def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Pa
 
 
 def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """With the first of those entries."""
+    """Returns the first plan of `plan_checks`, which uses the target's first entry in the configuration, if any."""
     return plan_checks(what, given, config, roots)[0]
 
 
 def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+    """Returns the plan for one entry of the configuration's `targets` list."""
     roots = (config.root, *roots)
     target = _target(entry.target, entry.options, roots)
     return _renamed(_plan(target, given, entry.options, config, roots), entry.name)
@@ -55,6 +66,7 @@ def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
 
 
 def _is_its_entry(entry: TargetEntry, target: Target, roots: Sequence[Path]) -> bool:
+    """Returns whether a configuration entry is for this target. A race must have the same operations in order."""
     names = entry.options.race or ()
     if not (names or target.operations):
         return _is_same(entry.target, target, roots)
@@ -71,11 +83,12 @@ def _has_a_command(target: Target) -> bool:
 
 
 def _masked(name: str, has_a_command: bool, env: Iterable[str] | None) -> str:
-    """A command is its own name in reports, and may have a secret in it."""
+    """Returns a target's name for reports. A command serves as its own name, so any secret in it is masked."""
     return Secrets(env or ()).mask(name) if has_a_command else name
 
 
 def _plan(target: Target, given: Options, own: Options, config: Config, roots: Sequence[Path]) -> Plan:
+    """Returns the plan for a target. `given` has the caller's options, and `own` has those of the target's entry."""
     options = with_absolute_paths(given, os.getcwd()).over(own.over(config.options))
     target = with_race_options(target, options, roots)
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
@@ -98,10 +111,12 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
     )
     workspace = workspace_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
     jobs = options.jobs or len(os.sched_getaffinity(0))
-    return Plan(_with_beside(_driven(replace(target, **flags), options), options, roots), workspace, settings, jobs)
+    target = _with_run_options(replace(target, **flags), options)
+    return Plan(_with_beside(target, options, roots), workspace, settings, jobs)
 
 
-def _driven(target: Target, options: Options) -> Target:
+def _with_run_options(target: Target, options: Options) -> Target:
+    """Validates the options that say how workers run a target, and returns the target with those options set."""
     has_hold = "{hold}" in target.command
     if target.is_a_driver and (has_hold or not target.command.strip()):
         raise UsageError("--driver takes a program such as 'node lock.js {path}'. {hold} is for --command.")
@@ -113,7 +128,7 @@ def _driven(target: Target, options: Options) -> Target:
         )
     if "/" in (options.private or ()):
         raise UsageError("--private / would hide the target itself. Name the folder or the file that the lock uses.")
-    env = tuple(map(_with_its_value, options.env or ()))
+    env = tuple(map(_unmasked, options.env or ()))
     return replace(
         target,
         name=_masked(target.name, _has_a_command(target), env),
@@ -128,7 +143,8 @@ def _driven(target: Target, options: Options) -> Target:
     )
 
 
-def _with_its_value(setting: str) -> str:
+def _unmasked(setting: str) -> str:
+    """Returns a NAME=VALUE setting as it is, except that NAME=*** gets its value from this process's environment."""
     name, _, value = setting.partition("=")
     if value != MASK:
         return setting
@@ -140,11 +156,15 @@ def _with_its_value(setting: str) -> str:
 
 
 def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Target:
-    """Another version of the same lock is driven by the same flags. Another lock is learned afresh."""
+    """Returns the target with the second lock that --beside or --beside-path names, if there is one.
+
+    Another version of the same lock is called with the target's own --call, --acquire, --release and --busy. A
+    different lock gets none of those flags, so lockfuzz works out separately how to call it.
+    """
     given, folder = options.beside, ""
     if options.beside_path:
-        places = (root / options.beside_path for root in (Path.cwd(), *roots))
-        folder = next((os.path.abspath(place) for place in places if place.is_dir()), "")
+        candidates = (root / options.beside_path for root in (Path.cwd(), *roots))
+        folder = next((os.path.abspath(each) for each in candidates if each.is_dir()), "")
         if not folder:
             raise UsageError(f"the folder for --beside-path, {options.beside_path}, does not exist.")
     beside = target if folder else None
@@ -153,12 +173,9 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
         is_a_driver = target.is_a_driver and not is_command and given not in BUNDLED and is_a_command(given)
         is_a_program = is_command or is_a_driver
         named = command_target(str(given), is_a_driver=is_a_driver) if is_a_program else locate(given, roots)
-        other = _driven(named, options)
-        beside = (
-            target
-            if (other.source, other.command, other.pickled) == (target.source, target.command, target.pickled)
-            else other
-        )
+        other = _with_run_options(named, options)
+        is_same_lock = (other.source, other.command, other.pickled) == (target.source, target.command, target.pickled)
+        beside = target if is_same_lock else other
     if options.ready and not any(each and each.ready for each in (target, beside)):
         raise UsageError("--ready is for a --command that has no {hold}.")
     if beside and folder and beside.command:
@@ -169,7 +186,11 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
 
 
 def _in_folder(source: str, folder: str) -> str:
-    """The same file of another version. An adapter may have none, and only import from there."""
+    """Returns `source`, a `file.py:Name`, changed to name the copy of its file in another version's `folder`.
+
+    If the folder has no copy, the source is unchanged. The file may be an adapter that both versions share, and that
+    only imports the lock from the folder.
+    """
     file, _, name = source.rpartition(":")
     parts = Path(file).parts
     copies = (Path(folder, *parts[start:]) for start in range(1, len(parts)))
@@ -177,7 +198,11 @@ def _in_folder(source: str, folder: str) -> str:
 
 
 def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """A finding is data: a command or an expression in it is used only if the user or the configuration gives it."""
+    """Returns the plan for replaying a finding, on the finding's own target unless the caller gives another.
+
+    A finding file may come from anyone, so no command or expression is taken from it. The caller or the configuration
+    must give each of those again, or else this function raises `UsageError`.
+    """
     is_own_target = what is None and given.program is None and given.race is None
     names = {
         _masked(each.name, bool(each.options.program or each.options.race), each.options.env): each
@@ -201,7 +226,8 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     if entry:
         plan = plan_entry(entry, given.over(stored), config, roots)
     else:
-        # A finding of a target's second entry has that entry's number.
+        # A finding from a target's second entry in the configuration names its target `NAME #2`, as that entry's plan
+        # does.
         plans = plan_checks(what, given.over(stored), config, roots)
         plan = next((each for each in plans if each.target.name == finding.target), plans[0])
     asked = (flag.removeprefix("--") for flag in finding.flags[::2] if flag in _NEVER_FROM_A_FINDING)
@@ -214,6 +240,7 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
 
 
 def _is_same(name: str, target: Target, roots: Iterable[Path]) -> bool:
+    """Returns whether a name from the configuration refers to this target. A file may be relative to any of `roots`."""
     return name in (target.name, target.source, target.command) or any(
         os.path.abspath(root / name) == target.source for root in roots
     )

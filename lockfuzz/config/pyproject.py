@@ -16,19 +16,24 @@ from lockfuzz.data.errors import UsageError
 
 @dataclass(frozen=True)
 class TargetEntry:
-    target: str  # or its command, or the name of its race
+    """Holds one entry of the configuration's `targets` list."""
+
+    target: str  # This is the lock's name as the user wrote it, or its shell command, or the name of a race.
     options: Options
-    name: str  # in reports: a second entry for one target has a number
+    name: str  # This is the entry's name in reports. A second entry for the same target is named `TARGET #2`.
 
 
 @dataclass(frozen=True)
 class Config:
+    """Holds a project's [tool.lockfuzz] table. `root` is the folder of its pyproject.toml."""
+
     root: Path = field(default_factory=Path.cwd)
     options: Options = field(default_factory=Options)
     targets: tuple[TargetEntry, ...] = ()
 
 
 def load_config() -> Config:
+    """Reads the nearest pyproject.toml at or above the working folder. With no such file, the `Config` is empty."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (folder / "pyproject.toml").is_file():
             return read_config(folder / "pyproject.toml")
@@ -36,10 +41,11 @@ def load_config() -> Config:
 
 
 def read_config(path: Path) -> Config:
+    """Reads and validates [tool.lockfuzz] in a file. Relative folders and paths start from the file's own folder."""
     data = read_bytes(path)
     try:
         text = data.decode("utf-8-sig")
-        table = table_in("[tool.lockfuzz]", _our_table(tomllib.loads(text)))
+        table = table_in("[tool.lockfuzz]", _lockfuzz_table(tomllib.loads(text)))
         options, others = _options(table, Where.TABLE, {"targets": _targets})
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
@@ -57,10 +63,13 @@ def read_config(path: Path) -> Config:
     return Config(path.parent, with_absolute_paths(replace(options, **folders), path.parent), tuple(targets))
 
 
-def _our_table(project: dict[str, Any]) -> object:
+def _lockfuzz_table(project: dict[str, Any]) -> object:
+    """Returns the [tool.lockfuzz] table, or an empty one. A near miss such as [tool.LockFuzz] raises `UsageError`."""
     found: object = {}
     for outer, tools in project.items():
-        for inner in tools if loosely(outer) == "tool" and isinstance(tools, dict) else ():
+        if loosely(outer) != "tool" or not isinstance(tools, dict):
+            continue
+        for inner in tools:
             if (outer, inner) == ("tool", "lockfuzz"):
                 found = tools[inner]
             elif loosely(inner) == "lockfuzz":
@@ -71,7 +80,10 @@ def _our_table(project: dict[str, Any]) -> object:
 def _options(
     table: dict[str, Any], where: Where, other_readers: dict[str, Callable[[str, Any], Any]]
 ) -> tuple[Options, dict[str, Any]]:
-    """The options in a table, and what else it has."""
+    """Validates a table, and returns its options and the values of its other keys.
+
+    `other_readers` has a function that validates each key that is not an option. Any further key is an error.
+    """
     names = {each.key or name.replace("_", "-"): name for name, each in declared_for(where).items()}
     kinds = {key: DECLARATIONS[name].kind for key, name in names.items()}
     said = read_table(table, {key: kind.from_config or kind.check for key, kind in kinds.items()} | other_readers)
@@ -80,17 +92,18 @@ def _options(
 
 
 def _targets(key: str, entries: object) -> tuple[TargetEntry, ...]:
+    """Reads the `targets` list. Identical entries count once, and further entries for one target are numbered."""
     counts: Counter[str] = Counter()
     found = []
-    for target, options in dict.fromkeys(
-        map(_target, [entries] if isinstance(entries, str) else list_in(key, entries))
-    ):
+    listed = [entries] if isinstance(entries, str) else list_in(key, entries)
+    for target, options in dict.fromkeys(map(_target, listed)):
         counts[target] += 1
         found.append(TargetEntry(target, options, target if counts[target] == 1 else f"{target} #{counts[target]}"))
     return tuple(found)
 
 
 def _target(entry: object) -> tuple[str, Options]:
+    """Reads one entry of `targets`, which is a name or a table, and returns the target's name and its options."""
     table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
     options, others = _options(table, Where.TARGET, {"target": text_in})
     if sum(map(bool, (others.get("target"), options.command, options.driver, options.race))) != 1:

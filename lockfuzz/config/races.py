@@ -1,4 +1,4 @@
-"""From the operations that a user names or passes, to a race that a worker can load."""
+"""Turns the operations that a user gives for a race into a `Target` that a worker process can load."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -19,6 +19,10 @@ def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
 
 
 def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -> Target:
+    """Returns a race's target with its `prepare` and `observe` set, or a lock's target unchanged.
+
+    Raises `UsageError` if a race is given an option that is only for locks, or a lock one that is only for races.
+    """
     if not target.operations:
         if options.prepare is not None or options.observe is not None:
             raise UsageError("--prepare and --observe are for `lockfuzz race`. A lock has a static method prepare.")
@@ -33,13 +37,18 @@ def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -
 
 
 def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[object, ...]:
-    """A finding brings its functions with it. Its commands must be given again, or else all of its operations."""
+    """Returns the operations with which to replay a race's finding, in the order that the finding has them.
+
+    A finding names its functions, but a replay takes no command from it. So `given` must have either just the commands,
+    or all of the operations.
+    """
     stored = finding.operations
     commands = [each for each in given if is_a_command(each)]
-    functions = [each for each in given if not is_a_command(each)] or [
-        each for each in stored if each and not is_a_command(each)
-    ]
-    if (len(commands), len(commands) + len(functions)) == (sum(map(is_a_command, stored)), len(stored)):
+    functions = [each for each in given if not is_a_command(each)]
+    if not functions:
+        functions = [each for each in stored if each and not is_a_command(each)]
+    has_every_command = len(commands) == sum(map(is_a_command, stored))
+    if has_every_command and len(commands) + len(functions) == len(stored):
         return tuple((commands if is_a_command(each) else functions).pop(0) for each in stored)
     if len(given) != len(stored):
         raise UsageError(
@@ -50,6 +59,7 @@ def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[obj
 
 
 def _routine(what: object, roots: Iterable[Path]) -> Target:
+    """Returns the target for one function or command of a race: an operation, its `prepare` or its `observe`."""
     if isinstance(what, str) and is_a_command(what):
         if "{hold}" in what:
             raise UsageError("{hold} is for `lockfuzz check`. An operation of a race runs to its end.")

@@ -1,4 +1,8 @@
-"""The kinds of value that an option can have: how each is checked, and read from a flag or the configuration."""
+"""Defines the kinds of value that an option can have, such as a number of seconds or a list of hazards.
+
+Most functions here are validators. A validator takes an option's name and the value that the user gave. It returns the
+value in the form that `Options` stores, or raises a `UsageError` that names the option.
+"""
 
 import argparse
 import math
@@ -16,19 +20,25 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.hazards import hazard_names
 from lockfuzz.oracle.invariants import INVARIANTS
 
-MOST_OPERATIONS = 8
+MOST_OPERATIONS = 8  # A race can have at most this many operations.
 _MOST_SHARDS = 10_000
+# These are the values that --bounds allows for each bound of the exhaustive search.
 _BOUNDS = {"workers": range(2, 9), "calls": range(1, 9), "pauses": range(9), "faults": range(9)}
 
 
 @dataclass(frozen=True)
 class ValueKind:
-    check: Callable[[str, Any], Any]  # given the option's name; returns the value as the engine wants it
-    flag: dict[str, Any] = field(default_factory=dict)  # what argparse needs
-    from_config: Callable[[str, Any], Any] | None = None  # where the configuration is stricter than Python
+    """Says how one kind of option value is validated, and how it is read from the command line."""
+
+    # This function takes the option's name and value, validates the value, and returns it as `Options` stores it.
+    check: Callable[[str, Any], Any]
+    flag: dict[str, Any] = field(default_factory=dict)  # These are the keywords for argparse's `add_argument`.
+    # If this function is set, it replaces `check` for values from pyproject.toml, where the rules are stricter.
+    from_config: Callable[[str, Any], Any] | None = None
 
 
 def expect(is_right: bool, name: str, wanted: str, value: Any) -> Any:
+    """Returns `value` if `is_right` is true. Otherwise raises a `UsageError` that says that `name` must be `wanted`."""
     if not is_right:
         raise UsageError(f"{name} must be {wanted}, not {value!r}.")
     return value
@@ -47,6 +57,7 @@ def text_in(name: str, value: Any) -> Any:
 
 
 def read_table(table: dict[str, Any], readers: Mapping[str, Callable[[str, Any], Any]]) -> dict[str, Any]:
+    """Validates each value of a TOML table with the reader for its key. A key with no reader is an error."""
     for key in table:
         if key not in readers:
             raise unknown("key", key, readers)
@@ -79,6 +90,7 @@ def _folder(name: str, value: Any) -> str | None:
 
 
 def _routine(name: str, value: Any) -> Any:
+    """Validates one part of a race, which is a function, a function's name or a shell command."""
     is_right = callable(value) or (isinstance(value, str) and bool(value.strip()) and "\0" not in value)
     expect(is_right, name, "a function, FILE.py:NAME or a command", value)
     return value.strip() if isinstance(value, str) else value
@@ -96,7 +108,10 @@ def _routines(name: str, value: Any) -> tuple[object, ...]:
 
 
 def _refusals(name: str, value: Any) -> str:
-    """From text, an exit status, a class of exception, or a list of those."""
+    """Returns the value of `busy` as comma-separated text.
+
+    The user may give text, an exit status, an exception class, or a list of any of these.
+    """
     if isinstance(value, list | tuple):
         return ",".join(_refusals(name, each) for each in value)
     if isinstance(value, type):
@@ -130,7 +145,7 @@ def _words(name: str, value: Any) -> Any:
 
 
 def _environment(name: str, value: Any) -> tuple[str, ...]:
-    """From NAME=VALUE, a list of those, or a table."""
+    """Returns environment variables as NAME=VALUE strings. The user may give one such string, a list, or a mapping."""
     if isinstance(value, Mapping):
         value = [f"{key}={_text(f'{name}.{key}', each)}" for key, each in value.items()]
     expect(isinstance(value, str | list | tuple), name, "NAME=VALUE, a list of those, or a table", value)
@@ -141,7 +156,7 @@ def _environment(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _paths(name: str, value: Any) -> tuple[str, ...]:
-    """From a path, or a list of them."""
+    """Returns a tuple of paths as text. The user may give one path or a collection of paths."""
     items = [value] if isinstance(value, str | os.PathLike) else value
     expect(isinstance(items, list | tuple | set | frozenset), name, "a path or a list of paths", value)
     paths = tuple(os.fspath(expect(isinstance(each, str | os.PathLike), name, "a path", each)) for each in items)
@@ -159,17 +174,19 @@ def _paths_or_addresses(name: str, value: Any) -> tuple[str, ...]:
 
 
 def is_address(text: str) -> bool:
-    """Whether the text is HOST:PORT, or @NAME for an abstract socket."""
+    """Returns whether the text is HOST:PORT, or @NAME for an abstract Unix socket."""
     return re.fullmatch(r"[^/]+:\d{1,9}|@.+", text, re.ASCII) is not None
 
 
 def absolute(text: str, folder: str | os.PathLike[str]) -> str:
-    """A path from that folder. A slash at its end stays, since that says that it is a folder."""
+    """Returns the path made absolute, starting from `folder`. A trailing slash is kept, because it marks a folder."""
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
     return path.rstrip("/") + "/" if text.endswith("/") else path
 
 
 class Once(argparse.Action):
+    """An argparse action that refuses a flag that is given twice, where argparse would keep only the last value."""
+
     def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = "") -> None:
         if getattr(given, self.dest) is not None:
             parser.error(f"{flag} is given twice. For two locks on one resource, give the second with --beside.")
@@ -197,6 +214,7 @@ def _bounds(_: str, given: str | Bounds) -> Bounds:
 
 
 def _checked(accepted: Accepted) -> Accepted:
+    """Validates an accepted finding, and returns it with its hazards sorted."""
     check_among("invariant", accepted.invariant, INVARIANTS)
     if not accepted.reason.strip():
         raise UsageError(f"the accepted {accepted.invariant} finding needs a reason.")
@@ -204,6 +222,7 @@ def _checked(accepted: Accepted) -> Accepted:
 
 
 def _accepted_in(name: str, value: Any) -> tuple[Accepted, ...]:
+    """Reads the `accepted` list of the configuration, in which each entry is a table."""
     readers = {each.name: text_in for each in fields(Accepted)} | {"hazards": _hazards_in}
     accepted = []
     for entry in list_in(name, value):

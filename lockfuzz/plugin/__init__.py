@@ -1,7 +1,9 @@
-"""The pytest plugin. It is loaded by every pytest run on the machine, so it imports and does next to nothing.
+"""The pytest plugin, which runs the tests of `lockfuzz.campaigns` and writes one report for the whole session.
 
-A campaign's result rides on its test report. That reaches the controlling process from any xdist worker,
-on any machine, and only that process writes the run's folder.
+Every pytest run on the machine loads this file, so it imports and does next to nothing until a test uses lockfuzz.
+
+A campaign is one test's search. Its result is attached to pytest's report of that test, which reaches pytest's
+controlling process from any xdist worker, on any machine. Only the controlling process writes the run's folder.
 """
 
 from __future__ import annotations
@@ -15,10 +17,14 @@ from typing import Any
 import pytest
 
 _MARK = "lockfuzz"
-SESSION = pytest.StashKey[dict[str, Any]]()  # what the controlling process tells its workers
+# This key holds what pytest's controlling process sends to each xdist worker: a fresh seed, and what earlier runs
+# found.
+SESSION = pytest.StashKey[dict[str, Any]]()
 _SHARED_RUN = pytest.StashKey[Any]()
-RESULTS = pytest.StashKey[list[str]]()
-_PLANNED = pytest.StashKey[dict[str, str]]()  # each campaign's target, by its test, until the controller has been told
+RESULTS = pytest.StashKey[list[str]]()  # A test stores its results under this key, each encoded as JSON.
+# This key maps the ID of each selected lockfuzz test to the name of its target. The map is sent to the controlling
+# process with the first test report, and is then emptied.
+_PLANNED = pytest.StashKey[dict[str, str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,12 +32,25 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--lockfuzz-profile",
         choices=("quick", "nightly"),
-        help="quick: fixed seeds and counts; nightly: fresh seeds, a time budget",
+        help="quick (the default) runs a fixed number of schedules with a fixed seed;"
+        " nightly uses a fresh seed and a time limit",
     )
-    add("--lockfuzz-seed", type=int, metavar="N", help="repeat a search")
-    add("--lockfuzz-budget", type=float, metavar="SECONDS", help="search each campaign for this long")
-    add("--lockfuzz-shard", metavar="I/N", help="be one of N machines that search different schedules")
-    add("--lockfuzz-reports", metavar="FOLDER", help="where runs are kept (default: reports)")
+    add(
+        "--lockfuzz-seed",
+        type=int,
+        metavar="N",
+        help="the random seed; give an earlier run's seed to repeat its search",
+    )
+    add(
+        "--lockfuzz-budget",
+        type=float,
+        metavar="SECONDS",
+        help="let each test of lockfuzz.campaigns search for this long, instead of for a fixed number of schedules",
+    )
+    add(
+        "--lockfuzz-shard", metavar="I/N", help="run as machine I of N, where each machine searches different schedules"
+    )
+    add("--lockfuzz-reports", metavar="FOLDER", help="the folder that holds each run's report (default: reports)")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,7 +64,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    """A worker may be on another machine, so it is told what earlier runs found."""
+    """Sends an xdist worker the session's seed and what earlier runs found.
+
+    The xdist worker may be on another machine, where it could not read the reports folder itself.
+    """
     config: pytest.Config = node.config
     if "memory" not in config.stash[SESSION] and _may_have_runs(config):
         shared_run(config).remember()
@@ -53,7 +75,7 @@ def pytest_configure_node(node: Any) -> None:
 
 
 def shared_run(config: pytest.Config) -> Any:
-    """Made on first use, since it imports the engine."""
+    """Returns the session's `SharedRun`. It is made on first use, because making it imports most of lockfuzz."""
     if _SHARED_RUN not in config.stash:
         from lockfuzz.plugin.shared import SharedRun
 
@@ -62,6 +84,7 @@ def shared_run(config: pytest.Config) -> Any:
 
 
 def _may_have_runs(config: pytest.Config) -> bool:
+    """Returns whether the project may have reports of earlier runs, judging only by signs that are cheap to check."""
     if config.getoption("lockfuzz_reports") or (config.rootpath / "reports/latest/findings").is_dir():
         return True
     project = Path(config.rootpath / "pyproject.toml")
@@ -75,9 +98,11 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    """Attaches a test's lockfuzz results to its pytest report, which carries them to the controlling process."""
     report = yield
     if planned := item.config.stash.get(_PLANNED, None):
-        report.lockfuzz_planned, item.config.stash[_PLANNED] = planned, {}
+        report.lockfuzz_planned = planned
+        item.config.stash[_PLANNED] = {}
     if call.when != "teardown" and item.get_closest_marker(_MARK):
         report.lockfuzz = {"results": item.stash.get(RESULTS, [])}
     elif call.when == "call" and (machines := sys.modules.get("lockfuzz.lock_machine")):
@@ -85,20 +110,25 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
         if results := machines.take_results():
             report.lockfuzz = {"results": [to_text(each) for each in results]}
-        # One that was run without its TestCase has had no way to say so.
-        if (unsaid := machines.take_unsaid()) and report.passed:
-            report.outcome, report.longrepr = "failed", "\n\n".join(map(str, unsaid))
+        # A LockMachine that was run without its TestCase cannot fail the test for an inconclusive result, so the test
+        # is failed here.
+        if (unreported := machines.take_unreported()) and report.passed:
+            report.outcome, report.longrepr = "failed", "\n\n".join(map(str, unreported))
     return report
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Which campaigns there are can depend on the configuration, which is not known where they are declared."""
+    """Expands a test from `lockfuzz.campaigns` into one test for each hazard, and one for all of them.
+
+    The hazards can depend on the project's configuration, which is not known yet when `campaigns` is called.
+    """
     if list_hazards := getattr(metafunc.function, "lockfuzz_hazards", None):
         metafunc.parametrize("hazard", list_hazards(metafunc.config, metafunc.definition.path))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    # Only if the tests use it: one supervisor then serves test after test.
+    # If the tests have imported lockfuzz's API, one supervisor is kept for test after test. Otherwise nothing is
+    # imported.
     if api := sys.modules.get("lockfuzz.api"):
         api.serve_session(item.config.rootpath)
 
@@ -109,13 +139,18 @@ def pytest_unconfigure() -> None:
 
 
 class _Collector:
+    """Gathers the results of all tests in pytest's controlling process, and writes the report when the session ends.
+
+    A lockfuzz test that was selected but gave no result is reported as inconclusive.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.planned: dict[str, str] = {}  # each campaign's target, by its test
+        self.planned: dict[str, str] = {}  # This maps the ID of each selected lockfuzz test to its target's name.
         self.begun: set[str] = set()
         self.ended: set[str] = set()
         self.results: list[str] = []
-        self.lines: list[str] = []
+        self.lines: list[str] = []  # These lines go into pytest's terminal summary.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.planned |= getattr(report, "lockfuzz_planned", {})
@@ -132,8 +167,8 @@ class _Collector:
             if test not in self.ended
         ]
         if self.results or lost:
-            self.lines, is_whole = shared_run(self.config).write(self.results, lost, has_campaigns=bool(self.planned))
-            if not is_whole and session.exitstatus == pytest.ExitCode.OK:
+            self.lines, is_written = shared_run(self.config).write(self.results, lost, has_campaigns=bool(self.planned))
+            if not is_written and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

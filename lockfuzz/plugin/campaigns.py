@@ -1,4 +1,7 @@
-"""`lockfuzz.campaigns`: one line in a test file that stands for a test for each hazard."""
+"""Defines `lockfuzz.campaigns`, which turns one line of a test file into a pytest test for each hazard.
+
+Each of those tests runs one search, which is called a campaign.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,9 +29,11 @@ from lockfuzz.report.files import file_of, read_finding
 from lockfuzz.services import medium_of
 from lockfuzz.targets import BUNDLED
 
-EVERY_HAZARD = "all"
+EVERY_HAZARD = "all"  # This is the parameter of the test that tries all the hazards together.
 _QUICK_SCHEDULES = 100
-_QUICK_TIME_LIMIT = 300.0  # a count ends a quick campaign, so that a slow machine tests the same schedules
+# This time limit, in seconds, is generous on purpose. A test in the quick profile should end by its count of schedules,
+# so that a slow machine tries the same schedules as a fast one.
+_QUICK_TIME_LIMIT = 300.0
 _NIGHTLY_SECONDS = 60.0
 _DIFFERS = "found no bug, but fails because its findings are not those of its `expected` folder."
 
@@ -64,23 +69,34 @@ def campaigns(
     dsn: str | None = None,
     pooler: bool | None = None,
 ) -> Callable[..., None]:
-    """A test to assign to a name that pytest collects: `test_my_lock = lockfuzz.campaigns(MyLock)`.
+    """Returns a pytest test that searches for bugs in a lock or a race. Assign it to a name that pytest collects.
 
-    In the place of a lock, `race` gives the operations of a race, with its `prepare` and `observe`.
+        test_my_lock = lockfuzz.campaigns(MyLock, promise=["fork"])
 
-    It runs a campaign for each hazard together with the promised ones, and one with all of them.
-    Each fails on a bug, or if it is inconclusive. `schedules` is the length of each in the quick profile.
-    The last campaign has the sweep on top of that. If it is not among the selected tests, each of the others has.
+    pytest expands the test into several searches, called campaigns. There is one for each hazard, such as
+    `test_my_lock[crash]`, and `test_my_lock[all]` tries all the hazards together. Unless `hazards` is set, each
+    campaign also tries the promised hazards. A campaign fails on a bug, or if its result is inconclusive. `pytest -n
+    auto` runs the campaigns in parallel, and one merged report is written to the folder `reports`.
 
-    `expected` is a folder of finding files, each with its reason under "accepted". With it, a campaign
-    also fails on any limit that is not there, and on any of them that no longer breaks the lock.
+    The `[all]` campaign also runs the sweep, which is the fixed first part of the search. If that campaign is not among
+    the selected tests, each of the others runs the sweep.
+
+    The keywords mean the same as in `lockfuzz.check`, except for these:
+        race: The operations of a race, to test instead of a lock. They, `prepare`, `observe` and `busy` are
+            given as for `lockfuzz.race`.
+        schedules: How many schedules each campaign runs beyond the sweep. The default is 100.
+        expected: A folder of finding files, each with its reason under the key "accepted". Those findings fail
+            nothing. A campaign then also fails on any other limit, and on an expected finding that no longer occurs.
+
+    The seed and the time limit are pytest options. With `--lockfuzz-budget SECONDS` or `--lockfuzz-profile nightly`,
+    each campaign runs for a length of time, and `schedules` is ignored. `pytest --help` lists the other options.
     """
     given = options_among(locals())
 
     def list_hazards(config: pytest.Config, path: Path) -> list[str]:
         try:
             chosen = [plan.settings.hazards for plan in _plans(config, path, target, given)]
-        except UsageError:  # each campaign will say what is wrong
+        except UsageError:  # Collection goes on, and each test reports the error when it runs.
             chosen = [given.hazards]
         names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
         return [*sorted(names), EVERY_HAZARD]
@@ -101,7 +117,10 @@ def campaigns(
 
 
 def _likely_hazards(target: object, given: Options) -> list[str]:
-    """As far as can be told without loading the target. The last campaign has any that this misses."""
+    """Returns the hazards that seem to apply to a target, as far as can be told without loading it.
+
+    A hazard that this guess misses gets no test of its own, but the test of all hazards still tries it.
+    """
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
     medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
     is_command, has_beside = bool(given.command or given.race), bool(given.beside or given.beside_path)
@@ -117,6 +136,7 @@ def _plans(config: pytest.Config, path: Path, target: object, given: Options) ->
 
 
 def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan:
+    """Returns the plan for one hazard's test, with its own seed, its budget, and the findings of earlier runs."""
     run = shared_run(request.config)
     session = run.options()
     settings, is_nightly = plan.settings, session.profile == "nightly"
@@ -127,14 +147,16 @@ def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan
         settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, sweep_is_extra=True)
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
-        if _is_the_last_campaign_selected(request):
+        if _is_every_hazard_test_selected(request):
+            # The test of all hazards runs the sweep, so this test leaves it out.
             settings = replace(settings, sweep_part=None)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
-    return replace(plan, settings=settings, jobs=1)  # xdist does the spreading
+    return replace(plan, settings=settings, jobs=1)  # Each test uses one job, since xdist runs tests in parallel.
 
 
-def _is_the_last_campaign_selected(request: pytest.FixtureRequest) -> bool:
+def _is_every_hazard_test_selected(request: pytest.FixtureRequest) -> bool:
+    """Returns whether this session runs the `[all]` test of the same `campaigns` call as the requesting test."""
     own = request.node
     functions = (each for each in request.session.items if isinstance(each, pytest.Function))
     siblings = (each for each in functions if (each.parent, each.originalname) == (own.parent, own.originalname))
@@ -142,13 +164,18 @@ def _is_the_last_campaign_selected(request: pytest.FixtureRequest) -> bool:
 
 
 def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
+    """Runs one hazard's test, stores its results for the session's report, and returns the reasons to fail it.
+
+    `folder` is the folder of expected findings, if there is one.
+    """
     results, problems = [], []
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
             campaign = _for_hazard(request, plan, hazard)
             result = _check(campaign, expected, hazard)
-            # The run's report still needs the sweep from the campaign that has it, but this test does not.
+            # A test that leaves the sweep to another test is judged without it. The stored result still shows the sweep
+            # as missing, so that the merged report passes only if the other test completes it.
             judged = result if campaign.settings.sweep_part else with_verdict(replace(result, sweep=None))
             own = _problems(plan, judged, expected, is_strict=folder is not None)
             if own and judged.passed:
@@ -156,14 +183,17 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
             results.append(result)
             problems += own
     request.node.stash[RESULTS] = [to_text(result) for result in results]
-    # That a lock gives a hazard nothing to act on is an answer.
+    # The test is skipped if its hazard could not be tried. It passes if the hazard merely had nothing to act on, as
+    # with `corrupt` for a lock that has no file.
     if not problems and all(hazard in result.not_tried and hazard not in result.inapplicable for result in results):
         pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
     return problems
 
 
 def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
-    # An expected bug that names its place is accepted only there, so that it hides no other.
+    """Runs the search for one test. The expected findings are replayed first, and count as accepted."""
+    # An expected bug that names where it pauses or fails is accepted only at that place, so that it cannot hide another
+    # bug with the same invariant and hazards.
     accepted = tuple(
         Accepted(each.invariant, each.hazards, each.accepted, place=each.place if each.kind == "bug" else "")
         for each in expected
@@ -176,6 +206,7 @@ def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
 
 
 def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
+    """Returns the target's findings in a folder of expected findings. Every file there must give its reason."""
     if not folder.is_dir():
         raise UsageError(f"the folder of expected findings, {folder}, does not exist.")
     findings = {path: read_finding(path) for path in sorted(folder.glob("*.json"))}
@@ -186,7 +217,11 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
 
 
 def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], *, is_strict: bool) -> list[str]:
-    """With `is_strict`, a limit that is not expected is a problem too."""
+    """Returns a message for each reason why a result fails its test, or an empty list if the test passes.
+
+    The reasons are a bug that is not accepted, an inconclusive verdict, and an expected finding that is gone. With
+    `is_strict`, a limit that is not accepted is a reason too.
+    """
     flags = flags_to_show(plan.target, plan.workspace.working_folder)
     unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]
     problems = [finding_text(each, f"reports/latest/{file_of(each)}", flags=flags) for each in unwanted]

@@ -1,4 +1,4 @@
-"""The one run that a pytest session's campaigns share: its options, its memory, and the report at its end."""
+"""Joins all the lockfuzz tests of a pytest session into one run, with one set of options and one report."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -20,41 +20,50 @@ from lockfuzz.report.merging import merge_by_target
 
 
 class SharedRun:
-    def __init__(self, config: pytest.Config, told: dict[str, Any]) -> None:
-        """`told` is what the controlling process hands to every xdist worker."""
+    """Holds what a pytest session's lockfuzz tests share: the options, and the findings of earlier runs."""
+
+    def __init__(self, config: pytest.Config, session_data: dict[str, Any]) -> None:
+        """Keeps `session_data`, the dictionary that pytest's controlling process sends to every xdist worker."""
         self.config = config
-        self.told = told
+        self.session_data = session_data
 
     def project(self) -> Config:
+        """Returns the configuration from the pyproject.toml in pytest's root folder."""
         path = self.config.rootpath / "pyproject.toml"
         return read_config(path) if path.is_file() else Config(self.config.rootpath)
 
     def options(self) -> Options:
-        """With the profile and the seed settled, the same in every worker."""
+        """Returns the options from pytest's command line, with the profile, the seed and the reports folder filled in.
+
+        Every xdist worker gets the same seed, even in the nightly profile, where the seed is random.
+        """
         names = "profile", "seed", "budget", "shard", "reports"
         given = options_from(**{name: self.config.getoption(f"lockfuzz_{name}") for name in names})
         options = given.over(self.project().options)
         if options.seed is None and options.profile == "nightly":
-            options = replace(options, seed=self.told["fresh_seed"])
+            options = replace(options, seed=self.session_data["fresh_seed"])
         reports = options.reports or str(self.config.rootpath / "reports")
         return replace(given, seed=options.with_seed().seed, profile=options.profile or "quick", reports=reports)
 
     def remember(self) -> None:
-        with suppress(UsageError):  # each campaign will say what is wrong
+        """Reads what earlier runs found from the reports folder, and stores it in the data for the xdist workers."""
+        with suppress(UsageError):  # Each test reports a wrong option when it runs.
             options = self.options()
             memory = recall(Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly")
-            self.told["memory"] = to_text(memory)
+            self.session_data["memory"] = to_text(memory)
 
     @cached_property
     def memory(self) -> Memory:
-        if "memory" not in self.told and not hasattr(self.config, "workerinput"):
+        """Returns what earlier runs found. An xdist worker uses only what the controlling process sent to it."""
+        if "memory" not in self.session_data and not hasattr(self.config, "workerinput"):
             self.remember()
-        return from_text(Memory, self.told.get("memory", "{}"))
+        return from_text(Memory, self.session_data.get("memory", "{}"))
 
     def write(self, carried: list[str], lost: list[tuple[str, str]], *, has_campaigns: bool) -> tuple[list[str], bool]:
-        """Return the lines for the terminal, and whether the report was written.
+        """Writes the session's report. Returns the lines for the terminal, and whether the report could be written.
 
-        `lost` has a target for each campaign without a result, and what became of it if it had begun.
+        `carried` has the tests' results, each encoded as JSON. `lost` has a pair for each test that gave no result: the
+        name of its target, and a message that is empty if the test never started.
         """
         results = [from_text(Result, each) for each in carried]
         for target, fate in lost:
@@ -74,12 +83,15 @@ class SharedRun:
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False
-        if has_campaigns:  # A LockMachine is repeated as any Hypothesis test is, and not by these options.
+        # The flags repeat only the tests of `lockfuzz.campaigns`. A LockMachine is repeated like any other Hypothesis
+        # test.
+        if has_campaigns:
             lines.append(f"To repeat these campaigns: {_flags_for(options)}")
         return [*lines, f"Report: {folder.shown('index.html')}"], True
 
 
 def _flags_for(options: Options) -> str:
+    """Returns the pytest flags that repeat a run with these options."""
     flags = f"--lockfuzz-profile {options.profile} --lockfuzz-seed {options.seed}"
     if options.shard:
         flags += f" --lockfuzz-shard {options.shard[0]}/{options.shard[1]}"

@@ -1,38 +1,51 @@
-"""The bundled targets. They use only the public form, and the engine knows none of them by name."""
+"""Lists the bundled targets, which are the locks that a user can check by name.
 
-# Every worker of a bundled target imports this file, so it imports next to nothing itself.
+Each is an adapter such as a user could write, and no other part of lockfuzz treats any of them specially.
+"""
+
+# Every worker that runs a bundled target imports this file, so the file itself imports next to nothing.
 from collections import namedtuple
 
+# In a bundled target, `source` is its adapter as `module:Name`, and `summary` is its line in `lockfuzz list`.
+# `distribution` is the published package that it tests, `extra` is the pip extra of lockfuzz that installs its
+# requirements, and `needs` is the server that it uses. The last three may be empty.
 Bundled = namedtuple("Bundled", "source summary distribution extra needs", defaults=("", "", ""))
 
 
-def _own(place: str, summary: str, needs: str = "") -> Bundled:
-    return Bundled(f"{__name__}.{place}", summary, "", needs, needs)  # a service's extra has its name
+def _own(location: str, summary: str, needs: str = "") -> Bundled:
+    # The pip extra for a server has the same name as the server.
+    return Bundled(f"{__name__}.{location}", summary, "", needs, needs)
 
 
 def _library(name: str, distribution: str, what: str) -> Bundled:
-    return Bundled(f"{__name__}.libraries:{name}", f"{distribution} {what}", distribution, "libraries")
+    return Bundled(f"{__name__}.libraries:{name}", f"{what} from the {distribution} package", distribution, "libraries")
 
 
 def _postgres_library(name: str, distribution: str) -> Bundled:
     source = f"{__name__}.postgres_libraries:{name}"
-    return Bundled(source, f"{distribution}, on PostgreSQL", distribution, "postgres-libraries", "postgres")
+    return Bundled(
+        source, f"a PostgreSQL lock from the {distribution} package", distribution, "postgres-libraries", "postgres"
+    )
 
 
 def _redis_library(name: str, distribution: str, what: str) -> Bundled:
     source = f"{__name__}.redis_libraries:{name}"
-    return Bundled(source, f"{distribution} {what}, on Redis", distribution, "redis-libraries", "redis")
+    return Bundled(
+        source, f"{what} from the {distribution} package, kept in Redis", distribution, "redis-libraries", "redis"
+    )
 
 
 BUNDLED = {
-    "lease": _own("leases:Lease", "a flock lease beside a SQLite database"),
-    "lease-anchored": _own("leases:AnchoredLease", "the same, on a lock that cannot be deleted"),
+    "lease": _own("leases:Lease", "a flock on a file next to a SQLite database"),
+    "lease-anchored": _own(
+        "leases:AnchoredLease", "a lock on a SQLite database's folder, which survives a deleted file"
+    ),
     "flock": _own("broken:Flock", "a plain non-blocking flock"),
-    "timed-lease": _own("broken:TimedLease", "a lease that runs out after 30 s"),
+    "timed-lease": _own("broken:TimedLease", "a lease in a file, which expires after 30 s"),
     "counter": _own("broken:Counter", "a flock that guards a number in a file"),
-    "fenced-lease": _own("fencing:Fenced", "a lease whose store refuses an old fencing token"),
-    "nfs-lock": _own("storage:NfsLock", "a flock that holds on a default NFS mount"),
-    "durable-counter": _own("storage:DurableCounter", "a counter in a file that survives a power cut"),
+    "fenced-lease": _own("fencing:Fenced", "a lease whose data refuses writes with an old fencing token"),
+    "nfs-lock": _own("storage:NfsLock", "a flock that also works on a default NFS mount"),
+    "durable-counter": _own("storage:DurableCounter", "a flock that guards a counter that survives a power cut"),
     "filelock": _library("FileLock", "filelock", "FileLock"),
     "filelock-soft": _library("SoftFileLock", "filelock", "SoftFileLock"),
     "filelock-rw": _library("ReadWriteLock", "filelock", "ReadWriteLock"),
@@ -51,20 +64,22 @@ BUNDLED = {
     "pals": _postgres_library("PalsLock", "pals"),
     "lease-row": _own("lease_row:LeaseRow", "a lease in a PostgreSQL row, with a fencing token", "postgres"),
     "redis-py": _redis_library("RedisPyLock", "redis", "Lock"),
-    "python-redis-lock": _redis_library("PythonRedisLock", "python-redis-lock", "Lock, renewing"),
+    "python-redis-lock": _redis_library("PythonRedisLock", "python-redis-lock", "a self-renewing Lock"),
     "pottery": _redis_library("PotteryRedlock", "pottery", "Redlock"),
-    "broken-one-holder": _own("broken:UnlinksOnRelease", "deletes its file on release"),
-    "broken-one-holder-per-inode": _own("broken:Shared", "takes a shared lock"),
-    "broken-last-release": _own("broken:Uncounted", "does not count nested holds"),
-    "broken-frees-up": _own("broken:Marker", "leaves a dead holder's marker for ever"),
-    "broken-independent": _own("broken:WholeFolder", "has one lock for the whole folder"),
-    "broken-readers-share": _own("broken:OneReaderAtATime", "takes an exclusive lock for a reader"),
-    "broken-clean-calls": _own("broken:TrustsRecord", "raises on a record that is still empty"),
-    "broken-names-holder": _own("broken:SignsFirst", "writes its PID before it has won"),
-    "broken-no-leak": _own("broken:Leaky", "leaks a descriptor at each refusal"),
-    "broken-knows-loss": _own("broken:Oblivious", "never notices that its lease was taken over"),
-    "broken-guarded-data": _own("broken:WritesInPlace", "empties its data file before it writes"),
-    "broken-nfs": _own("storage:OnTheFolder", "locks a folder, which NFS does on one machine only"),
-    "broken-power-loss": _own("storage:UnsyncedCounter", "renames a file into place before it is on the disk"),
-    "broken-unfenced": _own("fencing:Unfenced", "writes after its lease has run out"),
+    "broken-one-holder": _own("broken:UnlinksOnRelease", "a flock that deletes its file on release"),
+    "broken-one-holder-per-inode": _own("broken:Shared", "a flock that is shared where it should be exclusive"),
+    "broken-last-release": _own("broken:Uncounted", "a reentrant lock that does not count nested acquires"),
+    "broken-frees-up": _own("broken:Marker", "a mkdir lock that stays locked for ever if its holder dies"),
+    "broken-independent": _own("broken:WholeFolder", "a flock that uses one file for all resources in a folder"),
+    "broken-readers-share": _own("broken:OneReaderAtATime", "a read-write lock that admits only one reader at a time"),
+    "broken-clean-calls": _own("broken:TrustsRecord", "a flock that raises if the holder has not yet written its PID"),
+    "broken-names-holder": _own("broken:SignsFirst", "a flock that writes its PID before it has the lock"),
+    "broken-no-leak": _own("broken:Leaky", "a flock that leaks a file descriptor whenever the lock is busy"),
+    "broken-knows-loss": _own("broken:Oblivious", "a lease whose holder never notices that it has lost the lease"),
+    "broken-guarded-data": _own(
+        "broken:WritesInPlace", "a counter that empties its file before it writes the new value"
+    ),
+    "broken-nfs": _own("storage:OnTheFolder", "a flock on a folder, which on NFS keeps no other machine out"),
+    "broken-power-loss": _own("storage:UnsyncedCounter", "a counter that renames its new file without syncing it"),
+    "broken-unfenced": _own("fencing:Unfenced", "a lease whose holder can still write after the lease has expired"),
 }

@@ -1,4 +1,4 @@
-"""Small locks that are broken on purpose, one for each invariant, and the sound ones that they start from."""
+"""Defines small locks that each break one invariant on purpose, and the correct locks that they are derived from."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 
 class Flock:
-    """Sound: a non-blocking flock on a file that is never deleted."""
+    """A correct lock that takes a non-blocking flock on a file that is never deleted."""
 
     operation = fcntl.LOCK_EX | fcntl.LOCK_NB
 
@@ -29,6 +29,7 @@ class Flock:
         return True
 
     def give_up(self, descriptor: int) -> None:
+        """Closes the lock file after a failed attempt to lock it."""
         os.close(descriptor)
 
     def release(self) -> None:
@@ -37,7 +38,10 @@ class Flock:
 
 
 class TimedLease:
-    """Sound: a record with a token and an end, read and written only under a short flock."""
+    """A correct lease, kept as the holder's token in a file that is read and written only under a brief flock.
+
+    The lease expires `lease_seconds` after the file was last modified.
+    """
 
     lease_seconds = 30
 
@@ -47,7 +51,7 @@ class TimedLease:
 
     @contextmanager
     def record(self) -> Iterator[tuple[int, str]]:
-        """The file, and the token of the lease that is still running, if one is."""
+        """Locks the lease file, and yields its descriptor and the holder's token, which is empty if no lease runs."""
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -73,7 +77,10 @@ class TimedLease:
 
 
 class UnlinksOnRelease(Flock):
-    """Breaks one-holder: a contender may lock the file that has just been deleted."""
+    """Breaks `one-holder` by deleting its file on release.
+
+    One worker can then lock the deleted file while another locks a new one.
+    """
 
     def release(self) -> None:
         with suppress(FileNotFoundError):
@@ -82,13 +89,13 @@ class UnlinksOnRelease(Flock):
 
 
 class Shared(Flock):
-    """Breaks one-holder-per-inode, and one-holder with it."""
+    """Breaks `one-holder-per-inode` and `one-holder` by taking a shared flock instead of an exclusive one."""
 
     operation = fcntl.LOCK_SH | fcntl.LOCK_NB
 
 
 class Uncounted(Flock):
-    """Breaks last-release: a nested acquire succeeds, but the first release unlocks."""
+    """Breaks `last-release` by not counting nested acquires. They succeed, but the first release unlocks."""
 
     reentrant = True
 
@@ -101,7 +108,7 @@ class Uncounted(Flock):
 
 
 class Marker:
-    """Breaks frees-up: a dead holder's marker stays for ever."""
+    """Breaks `frees-up` by using a folder as its lock. Nothing ever removes the folder of a holder that has died."""
 
     def __init__(self, path: str) -> None:
         self.path = path + ".lock"
@@ -119,19 +126,21 @@ class Marker:
 
 
 class OneReaderAtATime(Flock):
+    """Breaks `readers-share` by taking the exclusive lock for a reader."""
+
     def acquire_shared(self) -> bool:
         return self.acquire()
 
 
 class WholeFolder(Flock):
-    """Breaks independent: every resource in a folder shares one file."""
+    """Breaks `independent` by using one lock file for all the resources in a folder."""
 
     def __init__(self, path: str) -> None:
         super().__init__(os.path.join(os.path.dirname(path), "folder"))
 
 
 class Signed(Flock):
-    """Sound: the winner writes its PID, and a refusal reads it."""
+    """A correct lock whose holder writes its PID to the lock file, so that a refused worker can name the holder."""
 
     def acquire(self) -> bool:
         won = super().acquire()
@@ -150,7 +159,7 @@ class Signed(Flock):
 
 
 class TrustsRecord(Signed):
-    """Breaks clean-calls: a refusal raises when the holder has not written its PID yet."""
+    """Breaks `clean-calls`, because a refused worker raises if the holder has not written its PID yet."""
 
     def holder(self) -> int | None:
         with open(self.path) as file:
@@ -158,7 +167,7 @@ class TrustsRecord(Signed):
 
 
 class SignsFirst(Signed):
-    """Breaks names-holder: a loser writes its PID too."""
+    """Breaks `names-holder` by writing its PID before it locks, so a refused worker overwrites the holder's PID."""
 
     def acquire(self) -> bool:
         self.sign()
@@ -166,21 +175,21 @@ class SignsFirst(Signed):
 
 
 class Leaky(Flock):
-    """Breaks no-leak: a refusal forgets to close the file."""
+    """Breaks `no-leak` by leaving the lock file open after each refused acquire."""
 
     def give_up(self, descriptor: int) -> None:
         pass
 
 
 class Oblivious(TimedLease):
-    """Breaks knows-loss: it never looks whether the lease is still its own."""
+    """Breaks `knows-loss`, because `held` returns True without checking who has the lease."""
 
     def held(self) -> bool:
         return True
 
 
 class Counter(Flock):
-    """Sound: it guards a number, and changes that by renaming a new file over the old."""
+    """A correct lock that guards a number in a file, and updates the number by renaming a new file over the old one."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -204,7 +213,7 @@ class Counter(Flock):
 
 
 class WritesInPlace(Counter):
-    """Breaks guarded-data: a holder that dies between emptying the file and writing it loses the count."""
+    """Breaks `guarded-data`, because a holder that dies between emptying the file and writing it loses the count."""
 
     def work(self) -> None:
         count = self.read(self.data)

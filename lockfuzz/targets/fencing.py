@@ -1,4 +1,8 @@
-"""A lease cannot stop a holder that is paused past its end, and then writes. Only the data's own store can."""
+"""Shows why a lease needs a fencing token, with one lease that lacks a token and one that has it.
+
+A holder can be paused until its lease has expired, and then write. The lease cannot prevent that write. Only the store
+that keeps the data can, by refusing a token that is older than the latest one.
+"""
 
 import fcntl
 import json
@@ -17,7 +21,7 @@ def _load(path: str) -> dict[str, int]:
 
 @contextmanager
 def _store(path: str) -> Iterator[dict[str, int]]:
-    """One step of a store that several processes use: it is read, perhaps changed, and saved."""
+    """Runs one atomic update of the shared data. Yields the data under a flock, and saves it afterwards."""
     with open(path + ".store", "a") as mutex:
         fcntl.flock(mutex, fcntl.LOCK_EX)
         data = _load(path)
@@ -28,7 +32,7 @@ def _store(path: str) -> Iterator[dict[str, int]]:
 
 
 class Unfenced(TimedLease):
-    """Breaks guarded-data: it reads a count, its lease runs out, and it writes over its successor's work."""
+    """Breaks `guarded-data`. A holder reads the count, loses its lease, and then overwrites the next holder's work."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -47,7 +51,7 @@ class Unfenced(TimedLease):
 
 
 class Fenced(Unfenced):
-    """Sound: each holder gets a higher token than the last, and the store takes a write only from the latest."""
+    """A correct lease. Each holder gets a higher token than the last, and the store accepts only the latest token."""
 
     def acquire(self) -> bool:
         if not super().acquire():

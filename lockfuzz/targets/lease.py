@@ -1,11 +1,14 @@
-"""A lease that lets one backend process use a SQLite database. Standard library only.
+"""A lease that lets one backend process use a SQLite database. It needs only the standard library.
 
-    lease = acquire("data/app.db")   # raises DataDirInUse if another process has it
+    lease = acquire("data/app.db")   # raises DataDirInUse if another process holds the lease
     ...
     lease.release()
 
-The kernel's flock decides who holds. The record in the file only makes the refusal helpful.
-Known limit: if someone deletes the file under a holder, the next process locks a new file and holds too.
+A flock on a file next to the database decides who holds the lease. The holder writes its PID and host name to that
+file, but only so that a refused process can say who the holder is.
+
+The lease has a known limit. If someone deletes the file while the lease is held, the next process locks a new file,
+and both processes hold the lease.
 """
 
 import fcntl
@@ -17,12 +20,12 @@ import time
 
 SUFFIX = ".backend-lease"
 
-_leases: dict[str, "Lease"] = {}
+_leases: dict[str, "Lease"] = {}  # This maps each database's real path to the lease that this process holds on it.
 _guard = threading.Lock()
 
 
 class DataDirInUse(RuntimeError):
-    """Another process holds the lease. `pid` is None if its record cannot be read."""
+    """Says that another process holds the lease. `pid` is the holder's PID, or None if that could not be read."""
 
     def __init__(self, database: str, pid: int | None, host: object = None) -> None:
         holder = f"process {pid} on {host}" if pid else "another process"
@@ -31,6 +34,10 @@ class DataDirInUse(RuntimeError):
 
 
 class Lease:
+    """Represents this process's hold on a database. The lease ends when `release` has been called once for each
+    `acquire`.
+    """
+
     def __init__(self, database: str, descriptor: int) -> None:
         self.database = database
         self._descriptor = descriptor
@@ -50,7 +57,10 @@ class Lease:
 
 
 def acquire(database: str | os.PathLike[str]) -> Lease:
-    """Take the lease, or count one more hold of it if this process has it."""
+    """Takes the lease on a database without waiting, or raises `DataDirInUse` if another process holds it.
+
+    If this process already holds the lease, the same `Lease` is returned, and it needs one more `release`.
+    """
     path = os.path.realpath(database)
     with _guard:
         if path in _leases:
@@ -81,6 +91,7 @@ def _write_record(descriptor: int, path: str) -> None:
 
 
 def _refusal(descriptor: int, path: str) -> DataDirInUse:
+    """Returns the exception for a refused acquire, which names the holder if the lease file has a valid record."""
     try:
         record = json.loads(os.pread(descriptor, 8192, 0))
         pid, host = record["pid"], record["host"]

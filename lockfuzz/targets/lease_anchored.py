@@ -1,21 +1,21 @@
-"""A lease on a SQLite database that survives the loss of its own file. Standard library only; Linux only.
+"""A lease on a SQLite database that survives the deletion of its own file. It needs Linux and the standard library.
 
-    lease = acquire("data/app.db")   # raises DataDirInUse if another process has it
+    lease = acquire("data/app.db")   # raises DataDirInUse if another process holds the lease
     ...
     lease.release()
 
-The lock is on the database's *folder*, which cannot be deleted while the database is in it: a read lock
-(an open file description lock) on one byte, chosen by the database's name. A folder cannot be opened for
-writing, so no write lock can be had. Instead each contender takes the read lock and then asks the kernel
-whether a write lock would meet anyone else's. Whoever is alone holds. Taking comes before asking, so two
-can never both find themselves alone.
+The lock is on the database's *folder*, which cannot be deleted while the database is in it. The open descriptor of that
+folder is called the anchor. The lock is a read lock (an open file description lock) on one byte, which is chosen by the
+database's name. A folder cannot be opened for writing, so no write lock can be had. Instead each contender takes the
+read lock, and then asks the kernel whether a write lock would conflict with anyone else's lock. A contender that is
+alone holds the lease. Taking comes before asking, so two can never both find themselves alone.
 
-It does not cover:
-- two contenders at the very same moment, who may both be refused; try again
-- a folder that is renamed, or deleted and made anew, under the holder
-- a hard link to the database, which is another name and so another lease
+The lease does not cover:
+- two contenders at the very same moment, who may both be refused and should try again
+- a folder that is renamed, or deleted and made anew, while the lease is held
+- a hard link to the database, which is another name and so gets another lease
 - network file systems, or a folder that the process may not read
-- a process that uses a plain flock on the lease file, which this one ignores
+- a process that uses a plain flock on the lease file, because this lease ignores that flock
 - a child forked by C code that neither runs Python's fork hooks nor calls exec
 """
 
@@ -31,14 +31,14 @@ import time
 from contextlib import suppress
 
 SUFFIX = ".backend-lease"
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, PID
+_FLOCK = struct.Struct("hhqqi4x")  # This is C's `struct flock`: type, whence, start, length and PID.
 
-_leases: dict[str, "Lease"] = {}
+_leases: dict[str, "Lease"] = {}  # This maps each database's real path to the lease that this process holds on it.
 _guard = threading.Lock()
 
 
 class DataDirInUse(RuntimeError):
-    """Another process holds the lease. `pid` is None if its record cannot be read."""
+    """Says that another process holds the lease. `pid` is the holder's PID, or None if that could not be read."""
 
     def __init__(self, database: str, pid: int | None, host: object = None) -> None:
         holder = f"process {pid} on {host}" if pid else "another process"
@@ -47,6 +47,10 @@ class DataDirInUse(RuntimeError):
 
 
 class Lease:
+    """Represents this process's hold on a database. The lease ends when `release` has been called once for each
+    `acquire`.
+    """
+
     def __init__(self, database: str, anchor: int) -> None:
         self.database = database
         self._anchor = anchor
@@ -63,7 +67,10 @@ class Lease:
 
 
 def acquire(database: str | os.PathLike[str]) -> Lease:
-    """Take the lease, or count one more hold of it if this process has it."""
+    """Takes the lease on a database without waiting, or raises `DataDirInUse` if another process holds it.
+
+    If this process already holds the lease, the same `Lease` is returned, and it needs one more `release`.
+    """
     path = _resolve(os.fspath(database))
     with _guard:
         if path in _leases:
@@ -82,10 +89,14 @@ def acquire(database: str | os.PathLike[str]) -> Lease:
 
 
 def _resolve(path: str) -> str:
-    """Strictly, since the lenient realpath takes any error to mean that a symlink is not one."""
+    """Returns the real path of a database, which need not exist yet.
+
+    `realpath` is called in strict mode. Otherwise it would take any I/O error to mean that a path is not a symlink, and
+    two names for one database could get different leases.
+    """
     try:
         return os.path.realpath(path, strict=True)
-    except FileNotFoundError:  # the database is yet to be made
+    except FileNotFoundError:  # The database does not exist yet, but the path may be a symlink to it.
         folder = os.path.realpath(os.path.dirname(path), strict=True)
     try:
         return _resolve(os.path.join(folder, os.readlink(path)))
@@ -96,6 +107,7 @@ def _resolve(path: str) -> str:
 
 
 def _is_alone(anchor: int, name: str) -> bool:
+    """Takes the read lock on the folder's byte for this database name, and returns whether nobody else has one."""
     byte = int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:7], "big")
     fcntl.fcntl(anchor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0))
     rival = fcntl.fcntl(anchor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
@@ -109,6 +121,7 @@ def _write_record(path: str) -> None:
 
 
 def _refusal(path: str) -> DataDirInUse:
+    """Returns the exception for a refused acquire, which names the holder if the lease file has a valid record."""
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         with open(path + SUFFIX, "rb") as file:
             record = json.loads(file.read(8192))
@@ -118,7 +131,10 @@ def _refusal(path: str) -> DataDirInUse:
 
 
 def _forget_in_child() -> None:
-    """A child's copy of the descriptor would keep the lock alive, and its copy of the count would lie."""
+    """Drops the parent's leases in a forked child.
+
+    The child's copy of a descriptor would keep the lock alive, and its copy of the count would make it act as a holder.
+    """
     for lease in _leases.values():
         lease._count = 0
         with suppress(OSError):

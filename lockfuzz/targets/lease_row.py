@@ -1,7 +1,8 @@
-"""A lease that is a row in PostgreSQL, with a fencing token. It runs out by the server's clock.
+"""A lease that is a row in PostgreSQL, has a fencing token, and expires by the server's clock.
 
-Each holder's token is higher than the last. A holder stamps the data with its token when it reads, and writes only
-while that stamp is still its own. So one that was paused past its lease is refused by the data itself.
+Each holder's token is higher than the last. A holder stamps the data with its token when it reads, and writes only if
+the stamp is still its own. So if a holder is paused past its lease and a later holder reads the data, the late write is
+refused.
 """
 
 import psycopg

@@ -1,4 +1,4 @@
-"""The two leases in the plain form, each guarding a real SQLite database."""
+"""Defines the adapters for `lease.py` and `lease_anchored.py`. Each lease guards a real SQLite database."""
 
 from collections import defaultdict
 from functools import cache
@@ -11,6 +11,7 @@ from . import lease, lease_anchored
 
 @cache
 def _empty_database() -> bytes:
+    """Returns the bytes of a SQLite database file that has one empty table."""
     import sqlite3
 
     database = sqlite3.connect(":memory:")
@@ -32,7 +33,8 @@ class Lease:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.leases: defaultdict[int, list[Any]] = defaultdict(list)  # each thread releases its own
+        # The acquired leases are kept by thread ID, so that each thread releases only what it acquired.
+        self.leases: defaultdict[int, list[Any]] = defaultdict(list)
         self.refused_by: int | None = None
 
     def acquire(self) -> bool:
@@ -51,6 +53,8 @@ class Lease:
 
 
 class AnchoredLease(Lease):
+    """Adapts `lease_anchored.py`, which promises to survive every hazard of a local disk."""
+
     implementation: ClassVar[ModuleType] = lease_anchored
     promises = frozenset(
         (

@@ -1,4 +1,8 @@
-"""Published locks in the plain form. Each imports its library when it is looked up, so none needs the others."""
+"""Defines the adapters for published file locks.
+
+Each adapter class is built when its name is looked up in this module, and only then imports its library. So checking
+one library does not need the others to be installed.
+"""
 
 import errno
 import os
@@ -8,7 +12,11 @@ from typing import Any, ClassVar
 
 
 class _Library:
-    """A lock whose `take` returns when it holds, and raises one of `busy` when it does not."""
+    """The base class of the adapters, which turns a library's way of saying busy into a result of False.
+
+    `take` tries to acquire the library's lock. The lock is busy if `take` returns False or raises an exception in
+    `busy`.
+    """
 
     busy: ClassVar[tuple[type[BaseException], ...]] = ()
     lock: Any
@@ -30,7 +38,10 @@ class _Library:
 
 
 def _resolved(path: str) -> str:
-    """What a symlink names, since the lock is named after that. A relative path is left for the library."""
+    """Returns the path that a symlink finally points to, so that every name of a resource gets the same lock file.
+
+    A relative path stays relative, so that the library's own handling of it is tested.
+    """
     try:
         return _resolved(os.path.join(os.path.dirname(path), os.readlink(path)))
     except OSError as error:
@@ -172,7 +183,8 @@ def _flufl() -> type:
             self.lock = flufl.lock.Lock(_resolved(path) + ".lock", lifetime=self.lease_seconds)
 
         def take(self) -> object:
-            # It gives up before it looks for a stale lock, so with no time at all it would never break one.
+            # flufl.lock checks its timeout before it looks for a stale lock, so with a timeout of zero it would never
+            # remove one.
             return self.lock.lock(timeout=timedelta(milliseconds=5))
 
         def release(self) -> None:
@@ -192,7 +204,8 @@ def _pid() -> type:
 
         def __init__(self, path: str) -> None:
             folder, name = os.path.split(_resolved(path))
-            self.lock = pid.PidFile(name, folder or ".", register_term_signal_handler=False)  # only a main thread may
+            # The SIGTERM handler is switched off, because only a main thread may install a signal handler.
+            self.lock = pid.PidFile(name, folder or ".", register_term_signal_handler=False)
 
         def take(self) -> object:
             return self.lock.create()

@@ -1,4 +1,4 @@
-"""Published PostgreSQL locks in the plain form."""
+"""Defines the adapters for published locks that use PostgreSQL."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import sqlalchemy
 
 
 def _url(dsn: str) -> str:
+    """Returns the server's URL in the form that makes SQLAlchemy use psycopg 3."""
     return dsn.replace("postgresql://", "postgresql+psycopg://", 1)
 
 
@@ -37,7 +38,7 @@ class PalsLock:
     def acquire(self) -> bool:
         lock = self.locker.lock("scheduler")
         if not lock.acquire(blocking=False):
-            lock.release()  # gives the connection back
+            lock.release()  # This returns the failed attempt's connection to the pool.
             return False
         self.lock = lock
         return True

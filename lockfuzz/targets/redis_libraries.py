@@ -1,4 +1,4 @@
-"""Published Redis locks in the plain form, each driven as its own documentation shows."""
+"""Defines the adapters for published Redis locks. Each calls its lock as the library's documentation shows."""
 
 from contextlib import suppress
 from typing import Any
@@ -22,7 +22,7 @@ class RedisPyLock:
         return bool(self.lock.owned())
 
     def release(self) -> None:
-        with suppress(redis.exceptions.LockNotOwnedError):  # it ran out first
+        with suppress(redis.exceptions.LockNotOwnedError):  # The lease may have expired before the release.
             self.lock.release()
 
 
@@ -41,7 +41,7 @@ class PythonRedisLock:
     def release(self) -> None:
         import redis_lock
 
-        with suppress(redis_lock.NotAcquired):  # it ran out first
+        with suppress(redis_lock.NotAcquired):  # The lease may have expired before the release.
             self.lock.release()
 
 
@@ -63,5 +63,5 @@ class PotteryRedlock:
     def release(self) -> None:
         import pottery
 
-        with suppress(pottery.ReleaseUnlockedLock):  # it ran out first
+        with suppress(pottery.ReleaseUnlockedLock):  # The lease may have expired before the release.
             self.lock.release()

@@ -1,4 +1,4 @@
-"""Chooses one scheduler among several backends, by a session-level advisory lock on a connection that it keeps."""
+"""Elects one scheduler among several backend processes, with a session-level advisory lock in PostgreSQL."""
 
 from typing import Any
 
@@ -8,10 +8,13 @@ KEY = 0x5C4ED
 
 
 class Scheduler:
-    """Call `ensure()` on every tick, and schedule only while it is true.
+    """Competes to be the leader. Call `ensure()` on every tick, and schedule jobs only while it returns True.
 
-    It needs a direct connection. Behind a pooler in transaction mode, a session is not ours to keep.
-    It is for one thread, in a process that ends at Ctrl-C: an interrupted call may leave the lock with its session.
+    The class keeps one connection, which must go directly to the server. Behind a pooler in transaction mode, the
+    session that holds the lock is shared with other clients.
+
+    Use it from one thread, in a process that exits on Ctrl-C. After an interrupted call, the session may still hold the
+    lock although this object does not know it.
     """
 
     def __init__(self, dsn: str) -> None:
@@ -20,9 +23,10 @@ class Scheduler:
         self.is_leader = False
 
     def ensure(self) -> bool:
+        """Returns whether this process is the leader, after trying to take the lock if it did not lead already."""
         if self.still_leads():
             return True
-        for _ in range(2):  # the kept connection may have died while we stood by
+        for _ in range(2):  # A second try is needed if the kept connection died while it was idle.
             try:
                 self._connection = self._connection or psycopg.connect(
                     self._dsn, autocommit=True, prepare_threshold=None
@@ -36,7 +40,10 @@ class Scheduler:
         return self.is_leader
 
     def still_leads(self) -> bool:
-        """The lock lives exactly as long as the session, so a session that answers still has it."""
+        """Returns whether this process is still the leader.
+
+        The advisory lock lasts as long as the session, so a session that answers a query still holds the lock.
+        """
         if self.is_leader and self._connection:
             try:
                 self._connection.execute("select 1")
@@ -59,6 +66,8 @@ class Scheduler:
 
 
 class SchedulerLock:
+    """Adapts `Scheduler` for lockfuzz. The leader counts as the holder of the lock."""
+
     needs = "postgres"
     promises = frozenset(["disconnect"])
 
@@ -66,7 +75,7 @@ class SchedulerLock:
         self.scheduler = Scheduler(dsn)
 
     def acquire(self) -> bool:
-        # For a leader, ensure() is a check and not one more hold.
+        # A leader's second acquire is refused, because its `ensure()` would only check the lock and not take it again.
         return not self.scheduler.is_leader and self.scheduler.ensure()
 
     def held(self) -> bool:

@@ -1,4 +1,7 @@
-"""Twins for shared folders and power cuts. In each pair both are sound on a local disk with the power on."""
+"""Defines a correct and a broken lock for NFS, and another such pair for power cuts.
+
+All four locks are correct on a local disk that never loses power.
+"""
 
 import fcntl
 import os
@@ -9,17 +12,17 @@ from .broken import Flock
 
 
 class NfsLock(Flock):
-    """Sound on a default NFS mount: a kernel lock on a regular file that is open for writing and is never deleted.
+    """A lock that is correct on a default NFS mount. It flocks a file that is open for writing and is never deleted.
 
-    The server decides who has it, and no cached name or attribute has a say. No lock of this kind can survive the
-    mount option nolock, or a partition that outlasts the client's lease.
+    The server decides who holds the lock, so no cached name or attribute matters. No lock of this kind can survive the
+    mount option `nolock`, or a network partition that outlasts the NFS client's lease.
     """
 
     promises: ClassVar[set[str]] = {"nfs"}
 
 
 class OnTheFolder(Flock):
-    """Breaks one-holder on NFS, where a lock on a folder never leaves its machine."""
+    """Breaks `one-holder` on NFS by locking a folder. Other machines never see a lock on a folder."""
 
     promises: ClassVar[set[str]] = {"nfs"}
 
@@ -40,7 +43,7 @@ def _count(path: str) -> int:
 
 
 class UnsyncedCounter(Flock):
-    """Breaks guarded-data after a power cut: the file gets its name before its content is on the disk."""
+    """Breaks `guarded-data` after a power cut, because it renames its new file before the content is on the disk."""
 
     promises: ClassVar[set[str]] = {"power-loss"}
 
@@ -56,7 +59,7 @@ class UnsyncedCounter(Flock):
         os.replace(self.data + ".new", self.data)
 
     def sync(self, descriptor: int) -> None:
-        pass
+        pass  # The missing sync is this class's bug. `DurableCounter` syncs the new file here.
 
     @staticmethod
     def verify(path: str, done: int, begun: int) -> None:
@@ -65,7 +68,7 @@ class UnsyncedCounter(Flock):
 
 
 class DurableCounter(UnsyncedCounter):
-    """Sound: it syncs the new file before the rename, and the folder after it."""
+    """A counter that survives a power cut. It syncs the new file before the rename, and the folder after the rename."""
 
     durable = True
 

@@ -1,4 +1,7 @@
-"""The drivers that `lockfuzz init --language` writes. Each is a sound lock, for the user to replace with their own."""
+"""Holds the starter drivers that `lockfuzz init --language` writes.
+
+Each contains a correct lock, which the user replaces with their own.
+"""
 
 import shlex
 from pathlib import Path
@@ -6,18 +9,21 @@ from typing import NamedTuple
 
 
 class Starter(NamedTuple):
+    """Describes the starter driver of one language: its source file, and the commands that build and run it."""
+
     file: str
-    # In these two commands, {file} is the source, {program} is that without its suffix, and {name} is its last part.
+    # In the `build` and `run` commands, {file} is the path of the source file and {program} is that path without its
+    # suffix. {folder} is the file's folder, and {name} is the file's name without its suffix.
     build: str
     run: str
 
     def source(self, output: Path) -> str:
-        """Java wants a class to have the name of its file."""
+        """Returns the driver's source for the file `output`. A Java class is renamed to match that file's name."""
         text = Path(__file__).with_name(self.file).read_text(encoding="utf-8")
         return text.replace("class LockDriver", f"class {output.stem}")
 
     def commands(self, output: Path) -> str:
-        """The shell line that builds the driver and checks it."""
+        """Returns the shell command line that builds the driver in `output` and checks it with lockfuzz."""
         program = output.with_suffix("")
         words = {"file": output, "program": program if program.parent.name else f"./{program}"}
         words |= {"folder": output.parent, "name": output.stem}

@@ -1,5 +1,14 @@
-// A lockfuzz driver. It reads one call a line, and answers each with one line: yes, no, or error and a text.
-// Put your own lock in acquire and release. Print anything else to os.Stderr.
+// This program is a lockfuzz driver, through which lockfuzz tests a lock written in Go.
+// Replace the bodies of acquire and release with your own lock.
+//
+// lockfuzz starts the driver once for each worker, and passes a path in a fresh folder as its argument. lockfuzz then
+// writes one call per line to standard input, and the driver answers each call with one line on standard output:
+//
+//     acquire   Answer "yes" once the lock is held, or "no" if it is busy. The call may also wait for the lock.
+//     release   Answer "yes" once the lock is released.
+//
+// A call that fails answers "error" and a message. Standard output is only for these answers, so print anything else
+// to os.Stderr. lockfuzz's docs/drivers.md describes the optional calls, such as "held" and "work".
 package main
 
 import (
@@ -12,7 +21,7 @@ import (
 var path = os.Args[1] + ".lock"
 var held *os.File
 
-// acquire returns false if the lock is busy.
+// acquire returns true once the lock is held, or false if the lock is busy.
 func acquire() (bool, error) {
 	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o644)
 	if err != nil {
@@ -35,7 +44,8 @@ func release() (bool, error) {
 
 func main() {
 	calls := map[string]func() (bool, error){"acquire": acquire, "release": release}
-	// The first line declares what the lock has, as in {"lease_seconds": 30, "calls": ["held"]}.
+// The first line of output is a JSON object that declares the lock's properties and any optional calls.
+// An empty object declares nothing. A lease might print {"lease_seconds": 30, "calls": ["held"]}.
 	fmt.Println("{}")
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		if ok, err := calls[lines.Text()](); err != nil {

@@ -1,5 +1,14 @@
-// A lockfuzz driver. It reads one call a line, and answers each with one line: yes, no, or error and a text.
-// Put your own lock in acquire and release. Print anything else with eprintln!.
+// This program is a lockfuzz driver, through which lockfuzz tests a lock written in Rust.
+// Replace the bodies of acquire and release with your own lock.
+//
+// lockfuzz starts the driver once for each worker, and passes a path in a fresh folder as its argument. lockfuzz then
+// writes one call per line to standard input, and the driver answers each call with one line on standard output:
+//
+//     acquire   Answer "yes" once the lock is held, or "no" if it is busy. The call may also wait for the lock.
+//     release   Answer "yes" once the lock is released.
+//
+// A call that fails answers "error" and a message. Standard output is only for these answers, so print anything else
+// with eprintln!(). lockfuzz's docs/drivers.md describes the optional calls, such as "held" and "work".
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, ErrorKind};
 use std::os::unix::io::AsRawFd;
@@ -17,7 +26,7 @@ struct Lock {
 }
 
 impl Lock {
-    /// Returns false if the lock is busy.
+    /// Returns true once the lock is held, or false if the lock is busy.
     fn acquire(&mut self) -> io::Result<bool> {
         let file = OpenOptions::new().append(true).create(true).open(&self.path)?;
         if unsafe { flock(file.as_raw_fd(), LOCK_EX | LOCK_NB) } != 0 {
@@ -37,7 +46,8 @@ impl Lock {
 fn main() {
     let path = std::env::args().nth(1).expect("the first argument is the path") + ".lock";
     let mut lock = Lock { path, held: None };
-    // The first line declares what the lock has, as in {"lease_seconds": 30, "calls": ["held"]}.
+    // The first line of output is a JSON object that declares the lock's properties and any optional calls.
+    // An empty object declares nothing. A lease might print {"lease_seconds": 30, "calls": ["held"]}.
     println!("{}", r#"{}"#);
     for line in io::stdin().lock().lines() {
         let answer = match line.expect("a call is text").as_str() {
