@@ -1,1 +1,1 @@
-"""Plain data that every other package speaks, and how it reads as text."""
+"""This package has the plain data types that all other packages share, and formats them as text."""

@@ -1,4 +1,4 @@
-"""Frozen dataclasses to and from JSON values. Reading checks every type, and says where one is wrong."""
+"""Converts frozen dataclasses to and from JSON values. Decoding checks every type, and says where one is wrong."""
 
 import dataclasses
 import json
@@ -20,7 +20,10 @@ _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def encode(value: Any, *, keep: tuple[str, ...] = ()) -> Any:
-    """Fields that have their default are left out, except those in `keep`."""
+    """Converts a value to JSON types. A field that has its default is left out, unless `keep` names that field.
+
+    `keep` applies only to the outermost dataclass.
+    """
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: encode(item) for field, item in fields if item != field.default or field.name in keep}
@@ -40,7 +43,7 @@ def decode(kind: type[Record], value: Any) -> Record:
 
 
 def to_text(value: Any) -> str:
-    """JSON in plain ASCII, which pytest-xdist can carry whatever bytes a file's name has."""
+    """Returns the value as JSON in plain ASCII, which pytest-xdist can transfer whatever bytes a file name has."""
     return json.dumps(encode(value))
 
 
@@ -49,12 +52,15 @@ def from_text(kind: type[Record], text: str) -> Record:
 
 
 def loosely(key: object) -> str:
-    """A key as it may have been meant, whatever its case or its dashes."""
+    """Normalizes a key, so that spellings which differ only in case, dashes or underscores compare equal."""
     return str(key).strip().casefold().replace("-", "").replace("_", "")
 
 
 def _refuse_miscased(kind: inspect.Type, value: Any, where: str) -> None:
-    """Other keys are the user's own. One that is ours but for its case would be dropped without a word."""
+    """Raises UsageError if a key differs from the name of a missing field only in case, dashes or underscores.
+
+    Decoding ignores unknown keys, since users may add their own. A misspelled field would be dropped silently.
+    """
     if isinstance(kind, inspect.UnionType):
         _refuse_miscased(kind.types[0], value, where)
     elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
@@ -81,6 +87,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Reads a file that lockfuzz stored, and checks its size, its depth of nesting and its format number."""
     data = read_bytes(path)
     too_deep = UsageError(f"{path} is nested more than {MOST_DEPTH} deep.")
     try:

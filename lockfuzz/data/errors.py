@@ -1,15 +1,15 @@
-"""The exception that users see, and the wording that most of its messages share."""
+"""Defines the exceptions that users see, and helpers for the most common error messages."""
 
 import difflib
 from collections.abc import Collection, Iterable
 
 
 class UsageError(Exception):
-    """Wrong input, or a target that cannot be driven. The message names the cause."""
+    """The user's input is wrong, or the target cannot be called. The message names the cause."""
 
 
 class CannotDrive(UsageError):
-    """No way to call the target worked."""
+    """Every way of calling the target that lockfuzz tried has failed."""
 
     def __init__(self, tried: str, advice: str) -> None:
         super().__init__(tried, advice)
@@ -21,6 +21,7 @@ class CannotDrive(UsageError):
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
+    """Returns the error for a name that is not among the choices. The message suggests the closest choice."""
     known = sorted(choices)
     close = difflib.get_close_matches(name, known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""

@@ -1,4 +1,4 @@
-"""File names that stay the same from one run to the next."""
+"""Normalizes file names, so that they stay the same from one run to the next."""
 
 import re
 from functools import lru_cache
@@ -9,5 +9,8 @@ _WORKER_IN_PROC = re.compile(r"(?<=^/proc/)(dead )?[A-Z]\b")
 
 @lru_cache(maxsize=4096)
 def stable_name(file: str) -> str:
-    """The name without the parts that could differ between runs. Two files may thereby get the same one."""
+    """Replaces each part of a file name that could differ between runs by `*`.
+
+    Two different files may get the same stable name.
+    """
     return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", file)

@@ -1,7 +1,7 @@
-"""Keeps the values of environment variables out of what is stored.
+"""Keeps the values of environment variables out of the files that lockfuzz stores.
 
-No list of names can tell which variable is a secret. So every value that the workers get is taken to be one, unless
-it is too short to be one, is a path of this machine, or belongs to one of a few variables that every shell has.
+No list of names can tell which variable is a secret. So every value that the workers get is treated as a secret, unless
+the value is very short, is a path on this machine, or belongs to one of a few variables that every shell has.
 """
 
 import json
@@ -11,8 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, unquote
 
 MASK = "***"
-_SHORTEST_GIVEN, _SHORTEST_INHERITED = 4, 8  # Masking shorter values would garble ordinary words and numbers.
-_SOUNDS_SECRET = re.compile(r"(?i)pass|pwd|secret|token|key|auth|cred")  # Such a name counts as if it were given.
+# These are the minimum lengths of a secret that is given with --env, and of one that is inherited from the shell.
+# Masking shorter values would garble ordinary words and numbers.
+_SHORTEST_GIVEN, _SHORTEST_INHERITED = 4, 8
+# An inherited variable whose name matches this pattern is masked as strictly as one that is given with --env.
+_SOUNDS_SECRET = re.compile(r"(?i)pass|pwd|secret|token|key|auth|cred")
 _OF_EVERY_SHELL = re.compile(r"USER|LOGNAME|HOSTNAME|LANG(UAGE)?|LC_\w+|(COLOR)?TERM|TZ|PYTEST_\w+")
 _PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@|(?i:password)=([^\s&'\"]+)")
 _LOOKS_RANDOM = re.compile(r"\d|[a-z][A-Z]")
@@ -20,8 +23,10 @@ _PATH_TEMPLATE = re.compile(r"([\w+]+:/*)?\{path\}([./][\w./-]*)?")
 
 
 class Secrets:
+    """Collects the values that may be secrets, and masks them in text."""
+
     def __init__(self, settings: Iterable[str] = (), inherited: Mapping[str, str] = os.environ) -> None:
-        """`settings` are the user's NAME=VALUE for the workers."""
+        """`settings` are the NAME=VALUE pairs that the user gave for the workers' environment."""
         values = [(value, _SHORTEST_GIVEN) for _, _, value in (each.partition("=") for each in settings)]
         for name, value in inherited.items():
             if not _OF_EVERY_SHELL.fullmatch(name):
@@ -30,7 +35,11 @@ class Secrets:
         self._longest_first = sorted(texts, key=lambda text: (-len(text), text))
 
     def mask(self, text: str) -> str:
-        """A short secret is masked only where it is a whole word. A password in a URL always is."""
+        """Replaces each secret in the text by `***`.
+
+        A short secret is masked only where it is a whole word. A password in a URL or after `password=` is always
+        masked, even if no variable has that value.
+        """
         for secret in self._longest_first:
             if secret in text and len(secret) >= _SHORTEST_INHERITED:
                 text = text.replace(secret, MASK)
@@ -40,13 +49,16 @@ class Secrets:
 
 
 def without_value(setting: str) -> str:
-    """NAME=VALUE as it may be stored. Only a template such as `sqlite:///{path}` is kept."""
+    """Masks the value of a NAME=VALUE setting, unless the value is a path template such as `sqlite:///{path}`."""
     name, _, value = setting.partition("=")
     return setting if _PATH_TEMPLATE.fullmatch(value) else f"{name}={MASK}"
 
 
 def _spellings(value: str, shortest: int) -> Iterator[str]:
-    """A message may quote a value whole or in part, and escaped for Python, for JSON or for a URL."""
+    """Yields the forms in which a secret value could appear in a message.
+
+    A message may quote the value whole or in part, and may escape it for Python, for JSON or for a URL.
+    """
     if _PATH_TEMPLATE.fullmatch(value) or all(map(_is_a_path, value.split(":"))):
         return
     words = re.split(r"[\s:/@?&=;,'\"]+", value)
@@ -61,5 +73,8 @@ def _spellings(value: str, shortest: int) -> Iterator[str]:
 
 
 def _is_a_path(text: str) -> bool:
-    """Whether its top folder exists, which is not so for a key that happens to start with a slash."""
+    """Returns whether the text is empty, or is an absolute path whose top folder exists.
+
+    The top folder tells a real path from a secret key that happens to start with a slash.
+    """
     return not text or (text.startswith("/") and os.path.exists("/" + text.split("/")[1]))

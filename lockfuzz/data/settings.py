@@ -1,4 +1,4 @@
-"""How to search. Every way in (the command line, the configuration, the Python functions) ends here."""
+"""Defines the settings of a search. The command line, the configuration and the Python API all produce them."""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,51 +11,56 @@ SEARCHES = ("stateful", "machine", "exhaustive")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workspace:
-    """Where a target runs."""
+    """Describes the surroundings in which a target runs: its folders, its import path and its database server."""
 
-    folder: str = ""
+    folder: str = ""  # The sandbox is made inside this folder, if the user gave one with --dir.
     sys_path: tuple[str, ...] = ()
     working_folder: str = ""
-    dsn: str = ""
-    pooler: bool = False
+    dsn: str = ""  # This is the connection string of the user's own PostgreSQL server, if there is one.
+    pooler: bool = False  # If true, workers reach PostgreSQL through a connection pooler such as PgBouncer.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Bounds:
-    """Of the exhaustive search."""
+    """Limits the size of the schedules that the exhaustive search tries."""
 
     workers: int = 3
-    calls: int = 2  # for each worker
+    calls: int = 2  # Each worker makes at most this many calls.
     pauses: int = 2
-    faults: int = 1  # uses of any hazard but pause
-    reduce: bool = True  # The sweep heeds this one too.
+    faults: int = 1  # A schedule has at most this many uses of hazards other than pause.
+    reduce: bool = True  # If true, the exhaustive search and the sweep skip schedules that are equivalent to others.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    hazards: frozenset[str] | None = None  # None for all that apply
-    with_promised: bool = False  # try the promised hazards beside those named
+    """Says which hazards a search tries, what the target promises, and when the search stops."""
+
+    hazards: frozenset[str] | None = None  # These hazards are tried. None means all hazards that apply to the target.
+    with_promised: bool = False  # If true, the promised hazards are tried in addition to those in `hazards`.
     promise: frozenset[str] = frozenset()
     no_promise: frozenset[str] = frozenset()
     budget: float = 30.0
-    schedules: int = 0  # stop after so many beyond the sweep; 0 for no limit
+    schedules: int = 0  # The search stops after this many schedules beyond the sweep. 0 means no limit.
     until_bug: bool = False
     seed: int = 0
     search: str = "stateful"
     bounds: Bounds = Bounds()
-    shared_notes: str = ""  # the file through which the jobs of an exhaustive search tell each other what they learn
-    shared_claims: str = ""  # the file in which jobs agree on who takes which part of the sweep
+    shared_notes: str = ""  # The jobs of an exhaustive search share what they learn through the file at this path.
+    shared_claims: str = ""  # Jobs agree on which of them runs which part of the sweep through the file at this path.
     accepted: tuple[Accepted, ...] = ()
-    earlier: tuple[Finding, ...] = ()  # replayed before the search
-    examples: tuple[str, ...] | None = None  # from the last night; None if the search keeps none
-    shard: int = 0  # which of several machines this is
-    sweep_is_extra: bool = False  # the budget begins only after it
-    sweep_part: tuple[int, int] | None = (0, 1)  # which of how many parts of the sweep to run; None leaves it to others
+    earlier: tuple[Finding, ...] = ()  # These findings of earlier runs are replayed before the search starts.
+    # The search starts from these schedules, which an earlier nightly run saved. With None, the search also saves none.
+    examples: tuple[str, ...] | None = None
+    shard: int = 0  # This is the number of this machine, when several machines share a run.
+    sweep_is_extra: bool = False  # If true, the budget starts to count only after the sweep has ended.
+    # The pair is the index of this job's part of the sweep, and the number of parts. With None, the sweep is left to
+    # other campaigns.
+    sweep_part: tuple[int, int] | None = (0, 1)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a campaign needs."""
+    """Holds everything that is needed to check one target."""
 
     target: Target
     workspace: Workspace
@@ -64,5 +69,5 @@ class Plan:
 
 
 def derived_seed(*parts: object) -> int:
-    """A seed of its own for each job, shard and campaign."""
+    """Hashes the parts into a seed, so that each job, shard and campaign gets a different but repeatable seed."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:6], "big")

@@ -1,135 +1,150 @@
-"""What is known about a lock or a race under test: where it is, how to call it, and what it claims."""
+"""Describes a lock or a race under test: where its code is, how to call it, and which properties it has."""
 
 from dataclasses import dataclass
 
+# These are the things that a lock may ask the operating system about. `Traits.uses` lists those that it asked about.
 WALL_CLOCK, IDENTITY, PROBES = "the wall clock", "its PID or host name", "whether a PID is alive"
-BY_EXITING = "exit"  # in the place of a release
-CALL_FLAGS = ("call", "acquire", "release", "busy")  # the fields of a target that say how to call it
-TEXT_FLAGS = (*CALL_FLAGS, "ready", "setup", "argv")  # each has its value from the flag of that name, as it is
+BY_EXITING = "exit"  # This value of `release` means that the lock is released by ending its process.
+CALL_FLAGS = ("call", "acquire", "release", "busy")  # These fields of `Target` say how to call the lock.
+# Each of these fields of `Target` holds the unchanged text of the command-line flag of the same name.
+TEXT_FLAGS = (*CALL_FLAGS, "ready", "setup", "argv")
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """What the user asked for."""
+    """Describes the lock or race to test, as the user gave it in flags, configuration or arguments."""
 
     name: str
-    source: str = ""  # a bundled name, file.py:Name or package.module:Name
+    source: str = ""  # The source is the name of a bundled lock, file.py:Name or package.module:Name.
     command: str = ""
-    is_a_driver: bool = False  # Its command is started once for each worker, and takes one call a line.
-    pickled: bytes = b""  # a class or closure that no import can reach
+    is_a_driver: bool = False  # If true, `command` is started once for each worker, and reads one call per line.
+    pickled: bytes = b""  # This holds the pickled target, if it is a class or closure that cannot be imported.
     call: str = ""
     acquire: str = ""
     release: str = ""
     busy: str = ""
     lease: float = 0.0
-    needs: str = ""  # a service, for a target that does not declare it
-    ready: str = ""  # for a command: what it prints once it holds
-    env: tuple[str, ...] = ()  # each NAME=VALUE
+    needs: str = ""  # This names the service that the target needs, if the target does not declare that itself.
+    ready: str = ""  # A command prints this text once it holds the lock.
+    env: tuple[str, ...] = ()  # Each item is a NAME=VALUE setting for the workers' environment.
     setup: str = ""
-    argv: str = ""  # the command line that workers show
-    private: tuple[str, ...] = ()  # absolute paths at which the workers find nothing
-    allow: tuple[str, ...] = ()  # absolute paths, and addresses, that they really reach
-    beside: "Target | None" = None  # a second lock on the same resource
-    beside_path: str = ""  # a folder that comes first on that one's import path
-    # A race has no source or command of its own, but these functions or commands.
+    argv: str = ""  # Workers show this command line in /proc and in `sys.argv`.
+    # At these absolute paths, workers find an empty folder or no file, whatever the machine really has there.
+    private: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()  # Workers may really reach these absolute paths and addresses outside the sandbox.
+    beside: "Target | None" = None  # This is a second lock that some workers use on the same resource.
+    beside_path: str = ""  # This folder comes first on the import path of the `beside` lock.
+    # These are the functions or commands that a race runs side by side. A race has no source or command of its own.
     operations: tuple["Target", ...] = ()
     prepare: "Target | None" = None
     observe: "Target | None" = None
 
     @property
     def command_flag(self) -> str:
-        """The name of the option that gives its command."""
+        """Returns the name of the option with which the user gave the target's command."""
         return "driver" if self.is_a_driver else "command"
 
     @property
     def routines(self) -> list["Target"]:
+        """Returns all the functions or commands of a race: its operations, its `prepare` and its `observe`."""
         return [*self.operations, *filter(None, (self.prepare, self.observe))]
 
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """How to call a target, as Python expressions over `target`, `path`, `lock` and `handle`."""
+    """Says how to call a target, in Python expressions that may use `target`, `path`, `lock` and `handle`."""
 
     call: str = "target(path)"
-    acquire: str = "lock.acquire()"  # empty if the call itself acquires
+    acquire: str = "lock.acquire()"  # This expression is empty if `call` itself acquires the lock.
     release: str = "lock.release()"
-    reusable: bool = True  # one lock object serves many acquires
-    busy: tuple[str, ...] = ()  # exception classes that mean a refusal
-    none_is_busy: bool = False
-    path_is: str = "missing"  # or file, or folder
-    work: str = ""  # changes what the lock guards. With no release, it locks for itself
+    reusable: bool = True  # If true, one lock object is used for many acquires. Otherwise each acquire makes a new one.
+    busy: tuple[str, ...] = ()  # An acquire that raises one of these exception classes counts as refused.
+    none_is_busy: bool = False  # If true, an acquire that returns None counts as refused.
+    path_is: str = "missing"  # This says what the lock expects at its path at the start: "missing", "file" or "folder".
+    # This expression changes the data that the lock guards. If `release` is empty, the expression does its own locking.
+    work: str = ""
 
     @property
     def release_after_an_error(self) -> str:
-        """For a context manager, this is its exit with the name `raised` for what its body has raised."""
+        """Returns the expression that exits a context manager after its body has raised an exception.
+
+        The expression takes the exception's type, value and traceback from the name `raised`. The result is empty if
+        the lock is not a context manager.
+        """
         call, found, rest = self.release.partition("exit__(None, None, None)")
         return f"{call}exit__(*raised){rest}" if found else ""
 
 
 @dataclass(frozen=True, slots=True)
 class Medium:
-    """What the place where a lock is kept offers to a schedule. The default is the sandbox."""
+    """Describes the storage that keeps a lock's state, such as a server. The defaults describe the sandbox's files."""
 
-    clock: bool = True  # it keeps the workers' virtual time
-    files: bool = True  # the lock is files of the sandbox, and processes that they name
-    sessions: bool = False  # workers have connections to it, which can end or stall
-    has_stores: bool = False  # a request can be paused inside the server, before it writes
-    session_faults: tuple[str, ...] = ()  # the ways in which one worker's sessions can
+    clock: bool = True  # If true, the storage's own clock follows the workers' virtual time.
+    files: bool = True  # If true, the lock's state is files in the sandbox, and the processes that those files name.
+    sessions: bool = False  # If true, workers have connections to a server, which can end or stall.
+    has_stores: bool = False  # If true, a request can be paused inside the server, just before it writes.
+    session_faults: tuple[str, ...] = ()  # These are the ways in which one worker's sessions can end or stall.
 
 
 @dataclass(frozen=True, slots=True)
 class Traits:
-    """What a target declares, or was seen to do."""
+    """Lists the properties of a target, which the target declares or which lockfuzz has observed."""
 
     reentrant: bool = False
     lease_seconds: float = 0.0
     lease_is_declared: bool = False
-    renews: bool = False  # a holder keeps its lease by itself
-    has_background: bool = False  # a holder has a thread or a task that acts between calls
-    uses: frozenset[str] = frozenset()  # what it was seen to ask the machine, such as WALL_CLOCK
-    timeout_seconds: float = 0.0  # after which a call that waits ends by itself
+    renews: bool = False  # If true, a holder keeps its lease alive without any further call.
+    has_background: bool = False  # If true, a holder has a thread or a task that acts between calls.
+    uses: frozenset[str] = frozenset()  # The lock was seen to ask the system about these things, such as WALL_CLOCK.
+    timeout_seconds: float = 0.0  # A call that waits for the lock gives up after this many seconds.
     capacity: int = 1
     has_shared: bool = False
     has_held: bool = False
     has_work: bool = False
-    is_durable: bool = False  # Work that is done must survive a power cut.
-    # With any operations, a worker contends by running one of them, and nobody holds between calls. A `work` that
-    # locks for itself is the one operation of its target.
+    is_durable: bool = False  # If true, the changes of a `work` call that has returned must survive a power cut.
+    # These are the names of the target's operations. If there are any, a worker contends by running one of them, and
+    # nobody holds the lock between calls. A `work` that does its own locking is its target's only operation.
     operations: tuple[str, ...] = ()
     is_race: bool = False
     has_observe: bool = False
-    temporary_names: frozenset[str] = frozenset()  # Its operations were seen to make such files and remove them again.
-    process_wide: bool = False  # all threads and objects of a process are one holder
+    # The operations of a race were seen to create files with these names, and to remove them again.
+    temporary_names: frozenset[str] = frozenset()
+    process_wide: bool = False  # If true, all threads and lock objects of a process count as one holder.
     takes_path: bool = True
-    held_until_exit: bool = False  # one for each process, which ends when it releases or is refused
+    # If true, each process tries the lock once, and the process ends when it releases or is refused.
+    held_until_exit: bool = False
     is_async: bool = False
-    is_a_context: bool = False  # it is driven as `with` or `async with` would
+    is_a_context: bool = False  # If true, the lock is entered and exited as `with` or `async with` would do.
     has_beside: bool = False
-    longest_lease: float = 0.0  # of two locks that differ. `lease_seconds` is then the shorter
-    lines: tuple[tuple[str, int], ...] = ()  # of Python, that each kind of call runs
-    awaits: tuple[tuple[str, int], ...] = ()  # how often each kind of call waits for its event loop
-    is_command: bool = False  # Each acquire or operation is a program of its own, which nothing else can run inside.
-    is_a_driver: bool = False  # Each worker is one program, which is given its path as it starts.
-    needs: str = ""  # the name of a service
+    # With two locks on one resource, this is the longer of their leases, and `lease_seconds` is the shorter.
+    longest_lease: float = 0.0
+    lines: tuple[tuple[str, int], ...] = ()  # Each pair is a kind of call and the number of Python lines that it runs.
+    # Each pair is a kind of call and the number of times that it waits for its event loop.
+    awaits: tuple[tuple[str, int], ...] = ()
+    # If true, each acquire or operation runs as a separate program, to which lockfuzz cannot add threads or objects.
+    is_command: bool = False
+    is_a_driver: bool = False  # If true, each worker is one driver program, which gets the lock's path when it starts.
+    needs: str = ""  # This names the service that the lock needs, such as "redis".
     medium: Medium = Medium()
     promises: tuple[str, ...] = ()
-    virtual_time: bool = True  # false where the workers' clock cannot be controlled
+    virtual_time: bool = True  # This is false when lockfuzz cannot control the workers' clock.
 
     @property
     def entry(self) -> str:
-        """The kind of call with which a worker begins to contend."""
+        """Returns the kind of call with which a worker begins to contend for the lock."""
         return "work" if self.operations else "acquire"
 
     @property
     def is_in_python(self) -> bool:
-        """Whether the lock's calls are made by our own code, which can add threads, objects and forks."""
+        """Returns whether lockfuzz's own worker code calls the lock, and so can add threads, objects and forks."""
         return not (self.is_command or self.is_a_driver)
 
     @property
     def has_second_resource(self) -> bool:
+        """Returns whether a schedule can also use the lock on a second path."""
         return self.takes_path and not (self.held_until_exit or self.is_a_driver)
 
     @property
     def seconds_to_expire(self) -> float:
-        """After which any lease is sure to have run out."""
+        """Returns the number of seconds after which every lease is sure to have run out."""
         return max(self.lease_seconds, self.longest_lease)

@@ -1,4 +1,4 @@
-"""Gives a result its verdict, and joins the results of parallel searches."""
+"""Decides the verdict of a result, and merges the results of several searches."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,6 +18,7 @@ def with_verdict(result: Result) -> Result:
 
 
 def with_doubt(result: Result, doubt: str) -> Result:
+    """Adds a doubt to the result, withdraws any claim that the search was exhaustive, and decides the verdict again."""
     doubts = tuple(dict.fromkeys((*result.doubts, doubt)))
     return with_verdict(replace(result, doubts=doubts, exhausted=False, covered=""))
 
@@ -27,6 +28,7 @@ def not_tried(target: str) -> Result:
 
 
 def verdict_of(run: Run) -> str:
+    """Returns the worst verdict among the run's targets. A run with doubts or with no target cannot pass."""
     verdicts = [result.verdict for result in run.targets]
     if run.doubts:
         verdicts.append("inconclusive")
@@ -34,7 +36,11 @@ def verdict_of(run: Run) -> str:
 
 
 def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """One for each place. Bugs first, then by how few hazards they need."""
+    """Keeps the shortest finding for each invariant, set of hazards and place.
+
+    A finding that fails the run, and then one that is fully shrunk, is preferred to a shorter one. Findings that differ
+    only in their place are numbered in `nth`. Bugs are listed before limits, and findings with fewer hazards first.
+    """
     kept: dict[Key, dict[str, Finding]] = {}
     for finding in sorted(
         findings, key=lambda each: (not each.fails, not each.minimal, len(each.schedule), each.place)
@@ -45,6 +51,7 @@ def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def _joined_sweep(results: Sequence[Result], *, shared: bool) -> SweepCount | None:
+    """Adds up the sweep counts if the searches shared one sweep, and otherwise returns the most complete count."""
     parts = [result.sweep for result in results if result.sweep]
     if not parts or not shared:
         return max(parts, key=lambda part: (part.is_complete, part.done), default=None)
@@ -52,13 +59,18 @@ def _joined_sweep(results: Sequence[Result], *, shared: bool) -> SweepCount | No
 
 
 def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: bool = False) -> Result:
-    """Of one target. The searches may have run at the same time, and may each have had a part of one sweep."""
+    """Merges the results of several searches of one target into one result.
+
+    `side_by_side` says that the searches ran at the same time, so their durations are not added up. `share_sweep` says
+    that each search ran a part of the same sweep.
+    """
     tried: Counter[str] = sum((Counter(result.tried) for result in results), Counter())
     findings = shortest_of_each(finding for result in results for finding in result.findings)
     found = {finding.key for finding in findings}
     seen = dict.fromkeys(each for result in results for each in result.unconfirmed)
     unconfirmed = tuple(each for each in seen if not any(map(each.is_settled_by, findings)))
-    settled = {each.remark for each in seen} - {each.remark for each in unconfirmed}  # by another search
+    # These doubts and notes are dropped, because a finding of another search has settled their violations.
+    settled = {each.remark for each in seen} - {each.remark for each in unconfirmed}
 
     def union(name: str) -> tuple[str, ...]:
         texts = dict.fromkeys(text for result in results for text in getattr(result, name))
@@ -72,7 +84,8 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         actions=sum(result.actions for result in results),
         seconds=round((max if side_by_side else sum)(result.seconds for result in results), 2),
         exhausted=exhausted,
-        covered=max((result.covered for result in results), key=len) if exhausted else "",  # with any reservation
+        # The longest text is taken, so that a caveat which one search has appended is kept.
+        covered=max((result.covered for result in results), key=len) if exhausted else "",
         promises=tuple(sorted(union("promises"))),
         tried=dict(sorted(tried.items())),
         not_tried={

@@ -1,1 +1,1 @@
-"""A run's folder: writes it from findings and results alone, and reads earlier ones."""
+"""This package writes the report folder of a run from its findings and results alone, and reads earlier runs."""

@@ -1,4 +1,4 @@
-"""A run's example database: Hypothesis's own kind, with a key for each target."""
+"""Stores the schedules that the next nightly run starts from, in a Hypothesis database with one key for each target."""
 
 import os
 from collections.abc import Sequence

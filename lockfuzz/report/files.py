@@ -1,4 +1,4 @@
-"""The stored formats: a finding, and a run's summary."""
+"""Reads and writes the two stored JSON formats: a finding, and the summary of a run."""
 
 import hashlib
 import json
@@ -18,7 +18,9 @@ from lockfuzz.data.results import Result, Run
 from lockfuzz.data.verdict import EXIT_STATUS
 from lockfuzz.trial.validate import check_finding
 
+# A summary has these fields for every target, even when they have their default values.
 ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
+# These fields of a finding only describe it to a reader. A replay does not need them.
 _ONLY_DESCRIBE = (
     "message",
     "evidence",
@@ -38,20 +40,20 @@ _LONGEST_LINE = 240
 
 @dataclass(frozen=True)
 class FindingEntry:
-    """What a summary says of a finding."""
+    """Holds the fields that a run's summary lists for one finding."""
 
     invariant: str
     hazards: tuple[str, ...]
     kind: str
     steps: int
-    file: str  # relative to the run's folder
+    file: str  # This is the path of the finding's JSON file, relative to the run's folder.
     status: str = ""
     accepted: str = ""
     place: str = ""
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whenever we are killed."""
+    """Writes the file so that a reader sees the old content or the new, even if this process is killed midway."""
     draft = ""
     try:
         descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
@@ -67,7 +69,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def as_json(value: Any, depth: int = 0) -> str:
-    """Indented, but with each small thing, such as an action or a system call, on one line."""
+    """Formats a value as indented JSON, but keeps each small item, such as an action or a system call, on one line."""
     compact = json.dumps(value)
     if not isinstance(value, dict | list) or (depth and len(compact) <= _LONGEST_LINE and '[{"' not in compact):
         return compact
@@ -88,7 +90,8 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
     try:
         if data.get("format") != FORMAT:
             raise UsageError(f"its format is {data.get('format')!r}, and this lockfuzz reads {FORMAT}")
-        # A user's own note, such as "Status", may be spelled like a key that only describes.
+        # A key such as "Status" may be the user's own note. If a key resembles a field that only describes the finding,
+        # the key is ignored instead of being refused as a misspelling.
         notes = [key for key in data if loosely(key) in _ONLY_DESCRIBE and key not in _ONLY_DESCRIBE]
         finding = decode(Finding, {key: value for key, value in data.items() if key not in notes + _foreign(data)})
         check_finding(finding)
@@ -98,7 +101,10 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
 
 
 def _foreign(data: Mapping[str, Any]) -> list[str]:
-    """Files of the first release had none of these keys, so there a user may have given them another meaning."""
+    """Returns the keys that have the name of one of the newer fields, but a value of another type.
+
+    The first release did not write these fields, so a user may have added such a key with another meaning.
+    """
     kinds = {"place": str, "nth": int, "operations": list, "comparison": list}
     return [key for key, kind in kinds.items() if key in data and type(data[key]) is not kind]
 
@@ -108,7 +114,7 @@ def read_finding(path: Path) -> Finding:
 
 
 def slug(target: str) -> str:
-    """A file name. Targets that would share one get a hash."""
+    """Turns a target's name into a file name. A name that has to be altered gets a hash, so that it stays unique."""
     if re.fullmatch(rf"[\w-]{{1,{_LONGEST_NAME}}}", target, re.ASCII):
         return target
     readable = re.sub(r"[^\w]+", "-", target.replace(".py:", ":"), flags=re.ASCII).strip("-")[-_LONGEST_NAME:]
@@ -116,7 +122,7 @@ def slug(target: str) -> str:
 
 
 def file_of(finding: Finding) -> str:
-    """Relative to the run's folder."""
+    """Returns the path of the finding's JSON file, relative to the run's folder."""
     name = "-".join((slug(finding.target), finding.invariant, *finding.hazards))
     return f"findings/{name}.json" if finding.nth == 1 else f"findings/{name}-{finding.nth}.json"
 
@@ -130,6 +136,7 @@ def summary_data(run: Run) -> dict[str, Any]:
 
 
 def _entry(result: Result) -> dict[str, Any]:
+    """Returns the JSON value that a run's summary has for one target."""
     findings = [
         encode(FindingEntry(f.invariant, f.hazards, f.kind, len(f.schedule), file_of(f), f.status, f.accepted, f.place))
         for f in result.findings

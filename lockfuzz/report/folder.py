@@ -1,4 +1,4 @@
-"""One run's folder under `reports/`, kept whole and current as the run goes on."""
+"""Writes one run's folder under `reports/`, and keeps that folder consistent and up to date while the run goes on."""
 
 import os
 import platform
@@ -32,7 +32,7 @@ def new_run(seed: int, profile: str, shard: tuple[int, int] | None = None) -> Ru
 class RunFolder:
     def __init__(self, reports: Path, run: Run) -> None:
         self.run = run
-        # The name sorts by time, and two runs that start together still differ.
+        # The folder's name sorts by time. Its random suffix separates two runs that start at the same moment.
         self.path = reports / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
         self._written: dict[str, Finding] = {}
         self.is_written = False
@@ -50,20 +50,23 @@ class RunFolder:
             )
 
     def shown(self, name: str) -> str:
-        """A path to print: through `latest`, unless another run has taken that over."""
+        """Returns the path to print for a file of this run. The path uses `latest` if that link points to this run."""
         latest = self.path.parent / "latest"
         path = (latest if latest.resolve() == self.path.resolve() else self.path) / name
         return _from_here(path)
 
     def record(self, result: Result, *, write: bool = True) -> None:
-        """Put in a target's result, in the place of any earlier one."""
+        """Stores a target's result, replacing any earlier result of the same target."""
         results = {each.target: each for each in self.run.targets} | {result.target: result}
         self.run = replace(self.run, targets=tuple(results.values()))
         if write:
             self.write()
 
     def write(self) -> None:
-        """Findings first, so that the summary never names a file that is not there."""
+        """Writes the findings and the summary, and on the first call points the `latest` link at this run.
+
+        The findings are written first, so that the summary never names a file that does not exist.
+        """
         current = set()
         for finding in (finding for result in self.run.targets for finding in result.findings):
             path = self.path / file_of(finding)
@@ -73,14 +76,15 @@ class RunFolder:
                 write_atomically(path.with_suffix(".md"), finding_markdown(finding))
                 self._written[path.name] = finding
         write_atomically(self.path / "summary.json", as_json(summary_data(self.run)))
-        for name in self._written.keys() - current:  # one that another has since explained or outranked
+        # Delete the files of findings that another finding has explained or replaced since they were written.
+        for name in self._written.keys() - current:
             del self._written[name]
             for suffix in (".json", ".md"):
                 (self.path / "findings" / name).with_suffix(suffix).unlink(missing_ok=True)
         if not self.is_written:
             self.is_written = True
             link = self.path / ".latest"
-            with suppress(OSError):  # not every file system has symlinks
+            with suppress(OSError):  # Some file systems have no symlinks.
                 link.symlink_to(self.path.name)
                 link.replace(self.path.parent / "latest")
 
@@ -93,11 +97,12 @@ class RunFolder:
             save_examples(self.path, result.target, result._examples)
 
     def discard(self) -> None:
-        """Only while nothing has been written."""
+        """Removes the run's folder if nothing has been written to it, and otherwise does nothing."""
         with suppress(OSError):
             (self.path / "findings").rmdir()
             self.path.rmdir()
 
 
 def _from_here(path: Path) -> str:
+    """Returns the path relative to the current folder if it lies inside that folder, and otherwise unchanged."""
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)

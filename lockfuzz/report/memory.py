@@ -1,4 +1,4 @@
-"""What earlier runs in a reports folder hand on to the next."""
+"""Reads the findings and examples of earlier runs in a reports folder for the next run, and prunes old runs."""
 
 import re
 import shutil
@@ -20,12 +20,14 @@ _RUNS_TO_LOOK_BACK = 20
 
 @dataclass(frozen=True)
 class Memory:
-    findings: dict[str, tuple[Finding, ...]] = field(default_factory=dict)  # by target
+    """Holds the findings and examples of earlier runs, each keyed by the name of the target."""
+
+    findings: dict[str, tuple[Finding, ...]] = field(default_factory=dict)
     examples: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    examples_from: str = ""
+    examples_from: str = ""  # This is the name of the run folder that the examples were read from.
 
     def label(self, result: Result) -> Result:
-        """Labels only: a known bug fails the run as a new one does."""
+        """Marks each finding as "known" or "new". The mark changes no verdict: a known bug still fails the run."""
         earlier = self.findings.get(result.target, ())
 
         def status(finding: Finding) -> str:
@@ -35,12 +37,13 @@ class Memory:
         return replace(result, findings=tuple(findings))
 
     def into(self, settings: Settings, target: str, *, nightly: bool) -> Settings:
+        """Returns the settings with the target's earlier findings added, and for a nightly run its examples too."""
         earlier = settings.earlier + self.findings.get(target, ())
         return replace(settings, earlier=earlier, examples=self.examples.get(target, ()) if nightly else None)
 
 
 def run_folders(reports: Path) -> list[Path]:
-    """The newest first."""
+    """Returns the folders of the runs in a reports folder, the newest first."""
     with suppress(OSError):
         folders = (path for path in reports.iterdir() if _RUN_NAME.fullmatch(path.name) and not path.is_symlink())
         return sorted((path for path in folders if (path / "summary.json").is_file()), reverse=True)
@@ -48,6 +51,7 @@ def run_folders(reports: Path) -> list[Path]:
 
 
 def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
+    """Collects the findings of recent runs and, with `with_examples`, the examples that this run starts from."""
     runs = list(_readable_runs(reports))
     findings: dict[str, dict[object, Finding]] = {}
     looked_for: dict[str, list[set[str]]] = {}
@@ -55,7 +59,7 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
         for result in run.targets:
             kept, newer = findings.setdefault(result.target, {}), looked_for.setdefault(result.target, [])
             for finding in result.findings:
-                # A newer run speaks for the hazards that it tried, if it ran to its end.
+                # An old finding is dropped if a newer run tried all of its hazards and ended without any doubt.
                 if not any(set(finding.hazards) <= tried for tried in newer):
                     kept.setdefault((finding.key, finding.place), replace(finding, history=(), labels=()))
             if result.schedules and not result.doubts:
@@ -63,7 +67,7 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
     memory = Memory({target: tuple(kept.values()) for target, kept in findings.items()})
     if not with_examples:
         return memory
-    # To repeat a night, its seed must meet the examples that it began with.
+    # A run with the seed of an earlier nightly run must start from the same examples, or it would not repeat that run.
     repeated = next((run for _, run in runs if run.seed == seed and run.profile == "nightly"), None)
     newest = next((path.name for path, _ in runs if (path / "examples").is_dir()), "")
     source = repeated.examples_from if repeated else newest
@@ -76,12 +80,15 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
 
 def _readable_runs(reports: Path) -> Iterator[tuple[Path, Run]]:
     for path in run_folders(reports)[:_RUNS_TO_LOOK_BACK]:
-        with suppress(UsageError):  # a damaged old run must not stop tonight's
+        with suppress(UsageError):  # A damaged old run is skipped, so that it cannot stop the current run.
             yield path, read_run(path)
 
 
 def prune(reports: Path, keep: int) -> int:
-    """Remove all but the newest runs. Nothing else in the folder is touched."""
+    """Removes all runs but the newest `keep` and the target of `latest`, and returns how many were removed.
+
+    Nothing else in the reports folder is touched.
+    """
     latest = (reports / "latest").resolve()
     old = [path for path in run_folders(reports)[keep:] if path.resolve() != latest]
     for path in old:

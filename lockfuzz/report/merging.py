@@ -1,4 +1,4 @@
-"""Joins the runs of several shards or machines into one."""
+"""Merges the runs of several shards or machines into one run."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -20,7 +20,11 @@ def merge_by_target(results: Iterable[Result], *, side_by_side: bool) -> tuple[R
 
 
 def merge_runs(folders: Sequence[Path]) -> Run:
-    """A folder that is missing or unreadable is a lost shard: it casts doubt, and loses no other's findings."""
+    """Reads the run in each folder, and merges all of those runs into one.
+
+    A missing or unreadable folder counts as a lost shard. It adds a doubt to the merged run, and the findings of the
+    other shards are kept.
+    """
     runs, doubts = [], []
     for folder in dict.fromkeys(_run_in(folder).resolve() for folder in folders):
         try:
@@ -47,7 +51,10 @@ def merge_runs(folders: Sequence[Path]) -> Run:
 
 
 def _run_in(folder: Path) -> Path:
-    """A run's folder, its summary, or a reports folder, which stands for its latest run."""
+    """Returns the run folder that a path means. The path may be a run's folder, its summary, or a reports folder.
+
+    A reports folder means its newest run.
+    """
     if folder.name == "summary.json":
         return folder.parent
     return folder if (folder / "summary.json").exists() else next(iter(run_folders(folder)), folder)

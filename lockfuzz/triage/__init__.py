@@ -1,1 +1,1 @@
-"""From the violations that a search meets to findings: shrunk, confirmed, explained and replayable."""
+"""This package turns the violations that a search meets into findings: it shrinks, confirms, explains and replays."""

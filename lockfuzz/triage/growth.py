@@ -1,4 +1,4 @@
-"""Tells a leak from growth that ends, as a ring of log files does."""
+"""Tells a leak of files or file descriptors from growth that stops, such as a fixed number of rotated log files."""
 
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.hazards.clock import JUMPS
@@ -7,13 +7,19 @@ from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
-# A larger ring is taken for a leak. Each repeat costs a real call, for every leak that is confirmed.
+# Growth that goes on for this many repeats counts as a leak. A higher limit would cost more real calls for every leak
+# that is confirmed.
 _MOST_REPEATS = 300
+# Growth has stopped when this many repeats in a row have added nothing in total.
 _REPEATS_WITHOUT_GROWTH = 4
 
 
 def is_bounded(executor: Executor, case: Case) -> bool:
-    """Go on repeating the case's call, and see whether the growth stops, or is cleared away in time."""
+    """Returns whether the case is an apparent leak whose growth stops, or is cleaned up as time passes.
+
+    The case's last call, or last pair of calls, is repeated many times. If the growth goes on, the clock jumps by more
+    than a day, to see whether the lock then removes most of what has piled up.
+    """
     if not INVARIANTS[case.code].is_growth:
         return False
     last, before_it = case.schedule[-1], case.schedule[-2]
@@ -24,7 +30,7 @@ def is_bounded(executor: Executor, case: Case) -> bool:
         sizes = [_repeat(trial, cycle)]
         while len(sizes) < _MOST_REPEATS and not trial.has_hung:
             sizes.append(_repeat(trial, cycle))
-            if sizes[-1] < 0:  # it went another way, which says nothing
+            if sizes[-1] < 0:  # The repeated calls did not finish, which is no evidence of a bound.
                 return False
             if len(sizes) > _REPEATS_WITHOUT_GROWTH and sizes[-1] <= sizes[-1 - _REPEATS_WITHOUT_GROWTH]:
                 return True
@@ -35,7 +41,10 @@ def is_bounded(executor: Executor, case: Case) -> bool:
 
 
 def _repeat(trial: Trial, cycle: Schedule) -> int:
-    """The worker's descriptors and the folder's files afterwards, or -1 if the calls did not end."""
+    """Runs the cycle once, and returns the number of the worker's file descriptors plus the sandbox's files.
+
+    The result is -1 if the cycle's last call did not finish.
+    """
     event = [trial.step(action) for action in cycle][-1]
     if event is None or not trial.state.ended:
         return -1

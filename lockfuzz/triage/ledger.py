@@ -1,4 +1,7 @@
-"""The violations that are neither a finding nor explained by one. Each is stated: as a doubt, if it would be a bug."""
+"""Records the violations that neither became a finding nor are explained by one, so that none is lost silently.
+
+The result reports each such violation as a doubt if it would be a bug, and otherwise as a note.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +12,8 @@ from lockfuzz.data.results import Result, Unconfirmed
 
 
 class Reason(Enum):
+    """Says why a violation did not become a finding. Each value completes a sentence that starts with the invariant."""
+
     FLAKY = "broke once, but not every time its schedule was run again."
     UNTRACED = "broke once without the tracer, but not every time: with the tracer, its schedule does not break."
     NO_TIME = "broke, but the budget ended before that could be confirmed. Raise --budget."
@@ -19,14 +24,17 @@ class Reason(Enum):
 
 
 class Ledger:
+    """Collects the violations that could not be confirmed, and adds them to a result."""
+
     def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted]) -> None:
         self._promised = promised
         self._accepted_anywhere = {each.key for each in accepted if not each.place}
-        self._entries: dict[Unconfirmed, bool] = {}  # and whether each is a doubt
+        self._entries: dict[Unconfirmed, bool] = {}  # The value is true if the entry is a doubt, and false for a note.
 
     def enter(self, key: Key, why: Reason, place: str = "", timeline: str = "") -> None:
         invariant, hazards = key
         is_doubt = hazards <= self._promised and why is not Reason.NOT_ASKED
+        # The place does not matter for a note, or for a violation that the user has accepted at every place.
         anywhere = key in self._accepted_anywhere or not is_doubt
         remark = f"{name_of(key)} {why.value}" + (f" Place: {place}." if place and not anywhere else "")
         entry = Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place, timeline)
@@ -37,7 +45,7 @@ class Ledger:
         return any(self._entries.values())
 
     def stated_in(self, result: Result) -> Result:
-        """With the entries that its findings do not settle."""
+        """Returns the result with a doubt or a note for each ledger entry that no finding in the result settles."""
         entries = [each for each in self._entries if not any(map(each.is_settled_by, result.findings))]
         doubts = dict.fromkeys(each.remark for each in entries if self._entries[each])
         notes = dict.fromkeys(each.remark for each in entries if not self._entries[each])

@@ -1,4 +1,7 @@
-"""Finds out which forms of a setting, such as which versions of NFS, a break needs."""
+"""Finds out which values of a setting, such as which versions of NFS, a violation needs.
+
+A setting is an action at the start of a schedule that chooses the conditions for the rest, such as an NFS mount.
+"""
 
 from dataclasses import replace
 
@@ -8,7 +11,10 @@ from lockfuzz.trial.executor import Executor
 
 
 def setting_needed(executor: Executor, case: Case) -> str:
-    """A sentence for the finding, or nothing if its schedule has no setting."""
+    """Runs the case with each other value of its setting, and returns a sentence on which values break the lock.
+
+    The result is empty if the schedule does not begin with a setting.
+    """
     first, *rest = case.schedule
     operation = OPERATIONS[first.kind]
     if not operation.is_a_setting:

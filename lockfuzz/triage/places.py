@@ -1,7 +1,9 @@
-"""Where in its calls a case pauses or fails. That tells apart two races with one invariant and the same hazards.
+"""Works out the place of a case, which is where in its calls the case pauses or fails.
 
-A race is open from one system call to a later one, and a pause anywhere between them shows it. So each pause is
-moved as late as it can go, to the call that acts on what is out of date, and all that it passes is one place.
+The place tells apart two races that break the same invariant with the same hazards. A race window lasts from one system
+call to a later one, and a pause anywhere in that window shows the race. So each pause is moved as late as it can go,
+which is to the system call that acts on out-of-date information. All the pause points that it passes on the way count
+as the same place.
 """
 
 import re
@@ -17,32 +19,43 @@ from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.reducer import size, with_named_files
 from lockfuzz.trial.executor import Executor
 
-_MOST_MOVES = 20  # of one pause. Each costs a run
-_ONLY_LOOK = ("open", "stat", "read", "readlink", "close")
+_MOST_MOVES = 20  # One pause is moved later at most this many times. Each move costs a run.
+# These system calls mostly read, and `faults_in` groups their errors apart from the errors of all other calls.
+_READING_CALLS = ("open", "stat", "read", "readlink", "close")
 _SEPARATOR = "; "
-_MAY_BE_RANDOM = re.compile(r"\w{6}|\*")  # the sandbox writes a star for a run of digits
+# A file name may be random if it has six word characters in a row, or a star, which the sandbox writes for digits.
+_MAY_BE_RANDOM = re.compile(r"\w{6}|\*")
 
 
-# Of each injected error: the kind of call, whether that was a reader's, and whether the system call only looks.
+# Each tuple describes an injected error: the kind of lock call, whether that call was for a shared lock, and whether
+# the failed system call is one of `_READING_CALLS`.
 Faults = frozenset[tuple[str, bool, bool]]
 
 
 @dataclass(frozen=True)
 class Location:
-    sites: frozenset[str]  # each pause and each failed system call, in words
-    window: frozenset[str]  # those, and all others that are known to show the same race
+    """Says where a case pauses or fails, as a set of sites. A site describes one pause or one failed system call."""
+
+    sites: frozenset[str]  # Each site is a text such as "acquire paused before unlink app.db.pid".
+    window: frozenset[str]  # The window has the case's own sites, and all other sites known to show the same race.
 
     @property
     def place(self) -> str:
         return _SEPARATOR.join(sorted(self.sites))
 
     def is_among(self, sites: frozenset[str]) -> bool:
+        """Returns whether the given sites share at least `len(self.sites)` members with this location's window.
+
+        If they do, a case that pauses or fails at the given sites passes through this location's race.
+        """
         return len(self.window & sites) >= len(self.sites)
 
     def is_same(self, other: "Location") -> bool:
+        """Returns whether both locations have the same number of sites, and their windows share at least that many."""
         return len(self.sites) == len(other.sites) and self.is_among(other.window)
 
     def is_called(self, place: str) -> bool:
+        """Returns whether a place as the user wrote it, with any spacing, names this location."""
         sites = frozenset(" ".join(site.split()) for site in place.split(_SEPARATOR.strip()))
         return self.is_same(Location(sites, sites))
 
@@ -70,7 +83,11 @@ def location_of(case: Case) -> Location:
 
 
 def faults_in(history: History) -> Faults:
-    """Errors in one call that only looks tend to share a handler, and those in another call never do."""
+    """Returns the kinds of errors that were injected in the history, for grouping cases with a likely common cause.
+
+    Within one kind of lock call, errors of the system calls that only read tend to reach the same handler. Errors in
+    different kinds of lock call never do.
+    """
     found, doing = set(), {}
     for event in history:
         action = event.action
@@ -78,44 +95,59 @@ def faults_in(history: History) -> Faults:
             doing[action.worker, action.thread] = CALL_KINDS[action.kind], action.shared
         for each in event.syscalls:
             if each.injected and each.fault != OUTAGE and (each.worker, each.thread) in doing:
-                found.add((*doing[each.worker, each.thread], each.name in _ONLY_LOOK))
+                found.add((*doing[each.worker, each.thread], each.name in _READING_CALLS))
     return frozenset(found)
 
 
-def _has_a_name_by_chance(file: str, history: History) -> bool:
-    """As one from mkstemp has: it must be new, and nobody else knows of it."""
-    if not _MAY_BE_RANDOM.search(file) or file.startswith("/proc/") or file.isupper():  # or a server's command
+def _has_a_random_name(file: str, history: History) -> bool:
+    """Returns whether the file seems to have a random name, such as mkstemp gives.
+
+    Such a file is created exclusively, and no other worker uses it.
+    """
+    # A name in capitals is a command to a server, and not a file.
+    if not _MAY_BE_RANDOM.search(file) or file.startswith("/proc/") or file.isupper():
         return False
     uses = [each for event in history for each in event.syscalls if each.file == file]
     is_new = not uses or uses[0].name == "mkdir" or "O_EXCL" in uses[0].detail
-    return is_new and ("*" in file or len({each.worker for each in uses}) < 2)  # a star can hide two names
+    # A name with a star may stand for a different file in each worker, so several workers may seem to use it.
+    return is_new and ("*" in file or len({each.worker for each in uses}) < 2)
 
 
 def _named(point: Point, history: History) -> str:
-    if _has_a_name_by_chance(point.file, history):
+    """Describes a pause point in words that do not depend on random file names or on the workers' letters."""
+    if _has_a_random_name(point.file, history):
         return f"{point_text(point)} of a new file"
-    file = re.sub(r"^/proc/(dead )?[A-Z]\b", "/proc/PID", point.file)  # whose it is depends on the schedule
+    # Which worker's /proc entry is read depends on the schedule, so the worker's letter is left out.
+    file = re.sub(r"^/proc/(dead )?[A-Z]\b", "/proc/PID", point.file)
     return joined(" ", (point_text(point), file))
 
 
 def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bool]) -> tuple[Case, Location]:
+    """Moves each pause as late in its call as it can go while the case still breaks in the same way.
+
+    Returns the moved case and its location. The location's window has every site that a pause has passed.
+    """
     first, window = case, location_of(case).window
     for position in range(len(case.schedule)):
-        for point in _later_points(executor, case, position) if has_time() else ():
+        if not has_time():
+            continue
+        for point in _later_points(executor, case, position):
             schedule = list(case.schedule)
             schedule[position] = replace(schedule[position], pause=point)
             moved = executor.reproduce(tuple(schedule), case.code) if has_time() else None
             if not moved or moved.rests_on or (moved.hazards, len(moved.history)) != (case.hazards, len(case.history)):
                 break
             case, window = moved, window | location_of(moved).window
-    if case is not first:  # name the new points by their files, unless those have other names in each run
+    if case is not first:
+        # Name the moved pause points by their files. If the file names differ in each run, this rerun does not break
+        # the lock, and the points stay as they are.
         named = executor.reproduce(with_named_files(case.history), case.code)
         case = named if named and size(named) == size(case) else case
     return case, location_of(case).widened(window)
 
 
 def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
-    """Where the call would go from its pause, if nobody came between."""
+    """Returns the pause points that the call paused at `position` would reach next, if it were resumed at once."""
     action, schedule = case.schedule[position], case.schedule
     thread_key = action.worker, action.thread
     replies = ((n, each) for n in range(position, len(schedule)) for each in case.history[n].replies)

@@ -1,4 +1,4 @@
-"""Shrinks a schedule that breaks an invariant: first its hazards, then its steps, then their details."""
+"""Shrinks a schedule that breaks an invariant: first its hazards, then its steps, then the details of each step."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -12,43 +12,55 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.oracle.state import CALL_KINDS
 
-# Runs a schedule, and returns the first case of the invariant that is being shrunk.
+# A runner runs a schedule, and returns the first violation of the invariant that is being shrunk, or None.
 Runner = Callable[[Schedule], Case | None]
 _PLAIN = Action("")
+# These are the optional fields of a call, which the reducer tries to reset to their defaults.
 _DETAILS = (*dict.fromkeys(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
-_LONG_SCHEDULE, _MOST_ENDS = 60, 40  # each end that is tried is a run
-_LONGEST_FOR_ALL_PAIRS = 20  # In a longer schedule, only two steps that are close are dropped together.
-_SHORT_SCHEDULE = 8  # for a longer one, it pays to try its later part alone
+_LONG_SCHEDULE = 60  # For a schedule with more steps than this, the reducer first looks for a suffix that breaks alone.
+_MOST_SUFFIXES = 40  # At most this many suffixes of a long schedule are tried, since each costs a run.
+# In a schedule of up to this many steps, the reducer tries to drop every pair of steps. In a longer schedule, it tries
+# only pairs that are close together.
+_LONGEST_FOR_ALL_PAIRS = 20
+_SHORT_SCHEDULE = 8  # For a schedule with more steps than this, it is worth trying the later part alone.
 
 
 def size(case: Case) -> tuple[int, int, int]:
-    return len(case.hazards), len(case.history), sum(map(_oddities, case.schedule))
+    """Returns the sort key that shrinking minimizes: the number of hazards, then of steps, then of unusual details."""
+    return len(case.hazards), len(case.history), sum(map(_complexity, case.schedule))
 
 
-def _oddities(action: Action) -> int:
+def _complexity(action: Action) -> int:
+    """Counts the ways in which an action differs from the plainest action of its kind."""
     details = sum(getattr(action, name) != getattr(_PLAIN, name) for name in _DETAILS)
     is_unusual = action.resource != _PLAIN.resource or action.how != OPERATIONS[action.kind].usual_how
     return details + action.undone + int(is_unusual) + int(action.kind == "probe")
 
 
 class Reducer:
+    """Shrinks one case by running smaller schedules. `best` is the smallest case so far that breaks the invariant."""
+
     def __init__(self, case: Case, run: Runner, has_time: Callable[[], bool] = lambda: True) -> None:
         self.best = case
         self._run = run
         self._has_time = has_time
         self._seen = {case.schedule}
-        self._harmless: set[Schedule] = set()  # These are known not to break, and cost no run.
-        self.finished = True
+        # These schedules are known not to break the invariant, so they are not run.
+        self._harmless: set[Schedule] = set()
+        self.finished = True  # This becomes false if a schedule is skipped for lack of time.
 
     def drop_the_start(self) -> None:
-        """Of a long history: keep the shortest end that still breaks, among those that begin after a release."""
+        """Cuts a long schedule down to its shortest suffix that begins after a release and still breaks the lock."""
         schedule = self.best.schedule
         if len(schedule) > _LONG_SCHEDULE:
             starts = [n for n, action in enumerate(schedule, 1) if action.kind == "release"]
-            self._try_each(schedule[start:] for start in reversed(starts[-_MOST_ENDS:]))
+            self._try_each(schedule[start:] for start in reversed(starts[-_MOST_SUFFIXES:]))
 
     def drop_refusals(self) -> None:
-        """A search is full of contenders that changed nothing. Without them, every later run is shorter."""
+        """Tries to drop, all at once, the acquires that were refused and wrote nothing.
+
+        The schedules of a search have many such steps. Dropping them early makes every later run shorter.
+        """
         history = self.best.history
         idle = [n for n, event in enumerate(history[:-1]) if _is_plain_refusal(event)]
         if len(idle) > 2:
@@ -58,14 +70,18 @@ class Reducer:
             )
 
     def drop_hazards(self, first: Iterable[str] = ()) -> None:
-        """Those in `first` go first, so that a bug beside an easy limit does not shrink into the limit."""
+        """Tries to remove each hazard from the schedule, beginning with the hazards in `first`.
+
+        Triage passes the hazards that are not promised as `first`. Otherwise a schedule that shows both a bug and an
+        easily reached limit could shrink into the limit.
+        """
         for name in sorted(self.best.hazards, key=lambda name: (name not in first, name)):
             if name in self.best.hazards:
                 used = [name in hazards for hazards in self.best.uses]
                 self._try_each(HAZARDS[name].removals(self.best.schedule, used))
 
     def shrink(self) -> Case:
-        """Until no action, and no two actions, can be dropped."""
+        """Shrinks the case until no action or pair of actions can be dropped or time runs out, and returns the case."""
         while True:
             while self._try_each(_without_a_worker(self.best.schedule)):
                 pass
@@ -76,12 +92,12 @@ class Reducer:
             if self.best is before and not self._try_each(_simpler(self.best.schedule)):
                 break
         # In a race, an operation that is run again keeps its worker's letter.
-        self._try(renamed(self.best.history, are_reborn=bool(self.best.operations)), as_large=True)
+        self._try(renamed(self.best.history, keep_letters=bool(self.best.operations)), as_large=True)
         self._try(with_named_files(self.best.history), as_large=True)
         return self.best
 
     def _drop_stretches(self) -> None:
-        """Of a long schedule, try to drop each half, then each quarter, and so on, as delta debugging does."""
+        """Tries to drop each half of a long schedule, then each quarter, and so on, as delta debugging does."""
         length = len(self.best.history) // 2
         while length > 2 and len(self.best.history) > _LONGEST_FOR_ALL_PAIRS:
             for end in range(len(self.best.history) - 1, length - 1, -length):
@@ -89,16 +105,23 @@ class Reducer:
             length //= 2
 
     def _drop_singles(self) -> None:
+        """Tries to drop each step on its own, from the last step to the first."""
         position = len(self.best.history) - 1
         while position >= 0:
             schedule = self.best.schedule
-            dropped = self._try(schedule[:position] + schedule[position + 1 :])
-            position = min(position, len(self.best.history) if dropped else position) - 1
+            if self._try(schedule[:position] + schedule[position + 1 :]):
+                position = min(position, len(self.best.history))
+            position -= 1
 
     def _try_each(self, schedules: Iterable[Schedule]) -> bool:
         return any(self._try(schedule) for schedule in schedules)
 
     def _try(self, schedule: Schedule, *, as_large: bool = False) -> bool:
+        """Runs the schedule, and keeps it as `best` if it breaks the invariant, is smaller, and adds no hazard.
+
+        Returns whether the schedule was kept. With `as_large`, a case of the same size is kept too, and the schedule is
+        run even when the time is up.
+        """
         if not schedule or (schedule in self._seen and not as_large) or schedule == self.best.schedule:
             return False
         if not as_large and not self._has_time():
@@ -117,7 +140,11 @@ class Reducer:
         return False
 
     def _is_a_serial_run(self, schedule: Schedule) -> bool:
-        """Operations that cannot overlap are what `serializable` compares with, so they cannot break it."""
+        """Returns whether `serializable` is being shrunk, and no two operations can overlap in this schedule.
+
+        Such a schedule need not be run. It is one of the serial runs that `serializable` compares with, so it cannot
+        break that invariant.
+        """
         has_waited = any(reply.status == "waiting" for event in self.best.history for reply in event.replies)
         if self.best.code != SERIALIZABLE or has_waited or not self.best.hazards <= {PAUSE}:
             return False
@@ -132,13 +159,18 @@ class Reducer:
         return True
 
     def _note_harmless(self, schedule: Schedule) -> None:
-        """So is every beginning of it, whatever its workers are called. A race is only judged whole, and by name."""
+        """Remembers that the schedule and its prefixes do not break the invariant, whatever the workers are called.
+
+        Nothing is remembered for a race, since a race is judged only as a whole and its results can depend on the
+        workers' letters.
+        """
         if not self.best.operations:
             schedule = _with_workers_in_order(schedule)
             self._harmless.update(schedule[:end] for end in range(1, min(len(schedule), _LONG_SCHEDULE) + 1))
 
 
 def _with_workers_in_order(schedule: Schedule) -> Schedule:
+    """Renames the workers to A, B, C in order of appearance, so that equivalent schedules compare equal."""
     named = dict.fromkeys(name for action in schedule for name in (action.worker, action.child) if name)
     names = dict(zip(named, WORKERS, strict=False)) | {"": ""}
     return tuple(replace(action, worker=names[action.worker], child=names[action.child]) for action in schedule)
@@ -150,6 +182,10 @@ def _is_plain_refusal(event: Event) -> bool:
 
 
 def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
+    """Yields the schedule without each of its workers in turn.
+
+    Unless the schedule is short, its last quarter, its last half and its last three quarters are yielded too.
+    """
     for name in dict.fromkeys(action.worker for action in schedule if action.worker):
         yield tuple(action for action in schedule if action.worker != name)
     if len(schedule) > _SHORT_SCHEDULE:
@@ -158,6 +194,8 @@ def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
 
 
 def _simpler(schedule: Schedule) -> Iterator[Schedule]:
+    """Yields the schedules that are one small change simpler than this schedule."""
+
     def changed(position: int, *actions: Action) -> Schedule:
         return (*schedule[:position], *actions, *schedule[position + 1 :])
 
@@ -184,7 +222,7 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
     for (first, _), (second, _) in pairs:
         if len(schedule) <= _LONGEST_FOR_ALL_PAIRS or second - first <= 2:
             yield dropping(first, second)
-    # A newcomer may do what one worker needed a history or a hazard for.
+    # Hand a worker's later steps to a new worker, which may not need the earlier steps or hazards of the old one.
     spare = spare_worker(schedule)
     for position, action in steps[1:]:
         if action.kind in ("acquire", "probe") and any(each.worker == action.worker for each in schedule[:position]):
@@ -199,13 +237,16 @@ def _on_first_resource(action: Action) -> Action:
     return replace(action, resource=RESOURCES[0], file=action.file.replace(second, first))
 
 
-def renamed(history: History, *, are_reborn: bool) -> Schedule:
-    """A, B, C in order of appearance. A new process gets a new letter, unless workers `are_reborn` with theirs."""
+def renamed(history: History, *, keep_letters: bool) -> Schedule:
+    """Returns the history's schedule with the workers renamed to A, B, C in order of appearance.
+
+    A process that starts under the letter of a dead worker gets a new letter, unless `keep_letters` is true.
+    """
     letters, names, dead, schedule = iter(WORKERS), {"": ""}, set(), []
     for event in history:
         action = event.action
         for name, is_born in ((action.worker, action.kind in ("acquire", "probe", "work")), (action.child, True)):
-            if name not in names or (name in dead and is_born and not are_reborn):
+            if name not in names or (name in dead and is_born and not keep_letters):
                 names[name] = next(letters, name)
                 dead.discard(name)
         schedule.append(replace(action, worker=names[action.worker], child=names[action.child]))
@@ -214,7 +255,10 @@ def renamed(history: History, *, are_reborn: bool) -> Schedule:
 
 
 def with_named_files(history: History) -> Schedule:
-    """Name each point by its file, so that it survives edits elsewhere in the call."""
+    """Returns the history's schedule with each pause point and fault point named by the file that it acts on.
+
+    A point that names its file stays valid when other parts of the lock's call are edited.
+    """
     schedule = []
     for position, event in enumerate(history):
         action = event.action
@@ -233,6 +277,7 @@ def with_named_files(history: History) -> Schedule:
 
 
 def _fault_point(history: History, at: Point, thread_key: tuple[str, int]) -> Point:
+    """Returns the point at which the thread's fault was injected, counted among the system calls on the same file."""
     files = []
     for syscall in (each for event in history for each in event.syscalls):
         if (syscall.worker, syscall.thread) == thread_key and syscall.name == at.syscall and syscall.nth:

@@ -1,4 +1,8 @@
-"""Runs a finding's schedule again, on a lock that may have been mended since."""
+"""Runs a finding's schedule again, on a lock that may have been mended since the finding was made.
+
+An edit of the lock can remove the pause points or files that the schedule names, and yet leave the bug. So if the
+schedule does not break the lock, variants that use the lock's current points and files are tried too.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +21,7 @@ from lockfuzz.world.kernel.faults import ERRNOS, errors_for
 from lockfuzz.world.launcher import Start
 
 _RUNS = 3
-_MOST_VARIANTS = 400  # each is a run. With more than these left untried, a replay is inconclusive
+_MOST_VARIANTS = 400  # At most this many variants of a schedule are run. If more are left, the replay is inconclusive.
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class ReplayOutcome:
 
 class Replayer:
     def __init__(self, executor: Executor, finding: Finding, *, thorough: bool = True) -> None:
-        """`thorough` runs it several times, in fresh interpreters."""
+        """With `thorough`, the schedule runs several times in fresh interpreters. Otherwise it runs once."""
         self.executor = executor
         self.finding = finding
         self.thorough = thorough
@@ -64,6 +68,7 @@ class Replayer:
         )
 
     def _obstacle(self) -> str:
+        """Returns why the schedule cannot run on this target or machine, or an empty string if it can run."""
         needed = {*self.finding.hazards}
         needed |= {name for name, hazard in HAZARDS.items() if any(map(hazard.is_in, self.finding.schedule))}
         for name in sorted(needed):
@@ -76,7 +81,11 @@ class Replayer:
         return ""
 
     def _run(self, schedule: Schedule, start: Start | None = None, *, detailed: bool = False) -> Trial:
-        """An operation of a mended race may now wait, so that its result would come only after the schedule's end."""
+        """Runs the schedule. A race that breaks nothing but has unfinished operations is run again, to its end.
+
+        In a mended race an operation may wait for another, so that its result comes only after the schedule's last
+        step.
+        """
         trial = self.executor.run(schedule, start=start, detailed=detailed)
         is_waiting = any(not call.paused_at for call in trial.state.calls.values())
         if self.executor.traits.is_race and not self._case(trial) and (is_waiting or trial.state.journal.owed):
@@ -87,6 +96,7 @@ class Replayer:
         return trial.first_case(self.codes)
 
     def _repeat(self, schedule: Schedule) -> ReplayOutcome:
+        """Runs the schedule, several times if the replay is thorough, and returns the verdict of those runs."""
         start = Start.FRESH if self.thorough else None
         trials = [self._run(schedule, start, detailed=not n) for n in range(_RUNS if self.thorough else 1)]
         cases = [case for trial in trials if (case := self._case(trial))]
@@ -109,12 +119,16 @@ class Replayer:
         return ReplayOutcome("passed", reason, history)
 
     def _variants(self, schedule: Schedule, start: int) -> Iterator[Schedule]:
-        """The schedule with each point or file that is gone replaced by every other that the lock has now."""
+        """Yields copies of the schedule in which each point or file that is gone is replaced by one that exists.
+
+        Only the steps from position `start` on are changed. Every replacement is tried.
+        """
         for position in range(start, len(schedule)):
             action = schedule[position]
             if action.file:
                 changes = [replace(action, file=name) for name in self._files_if_gone(schedule, position)]
-            elif action.pause and action.pause.syscall == LINE:  # any edit of the lock moves its lines
+            elif action.pause and action.pause.syscall == LINE:
+                # Any edit of the lock can shift its lines, so a pause before a line is tried before every line.
                 count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
                 changes = _moves(action, [(Point(LINE, nth), "") for nth in range(1, count + 1)])
             elif action.pause or action.fault:
@@ -129,7 +143,7 @@ class Replayer:
                 return
 
     def _files_if_gone(self, schedule: Schedule, position: int) -> list[str]:
-        """The files that the lock has at this step, if the step cannot act on the one that it names."""
+        """Returns the lock's other files at this step, or nothing if the step can act on the file that it names."""
         with self.executor.trial() as trial:
             for earlier in schedule[:position]:
                 trial.step(earlier)
@@ -139,6 +153,10 @@ class Replayer:
         return [name for name in names if name != schedule[position].file]
 
     def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, str]]:
+        """Returns the points that this step's call reaches, or an empty list if it reaches its pause or fault.
+
+        Each point comes with the details of its system call, such as its flags.
+        """
         action, points = schedule[position], []
         thread_key = action.worker, action.thread
         with self.executor.trial() as trial:
@@ -163,9 +181,11 @@ class Replayer:
 
 
 def _moves(action: Action, points: list[tuple[Point, str]]) -> list[Action]:
+    """Returns copies of the action with its pause or its fault moved to each of the points."""
     if action.pause or not action.fault:
         return [replace(action, pause=point) for point, _ in points]
-    # The error is tried at each other point. If its own system call cannot give it, that call's errors are tried too.
+    # The fault's error is tried at each point whose system call can give that error. If a system call has the name of
+    # the original one but cannot give the original errno, every errno that it can give is tried instead.
     fault, faults = action.fault, []
     for at, detail in points:
         errors = errors_for(at.syscall, detail)

@@ -1,8 +1,10 @@
-"""Turns the many violations that a search meets into a few confirmed cases. None is dropped.
+"""Turns the many violations that a search meets into a few confirmed cases, without losing any violation.
 
-A violation that no known case can explain is shrunk at once. One that a known case *may* explain could still need
-other hazards, or be another race, so those are shrunk too, but only in a fixed share of the schedules. In the end
-each is confirmed, explained by one that is, or in the ledger.
+A case is a history whose last step breaks an invariant. To examine a case is to shrink it and then confirm it. A case
+that no confirmed case can explain is examined at once. A case that a confirmed case *may* explain could still turn out
+to need other hazards, or to be a different race. Such cases wait in a queue and are examined too, but the runs spent on
+them are limited to a fixed share of the search's schedules. In the end, every violation is confirmed, is explained by a
+confirmed case, or is recorded in the ledger of unconfirmed violations.
 """
 
 from collections import Counter
@@ -19,7 +21,7 @@ from lockfuzz.hazards import HAZARDS, label_of
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
-from lockfuzz.triage.known import Known, sort_of
+from lockfuzz.triage.known import Known, category_of
 from lockfuzz.triage.ledger import Ledger, Reason
 from lockfuzz.triage.needed_setting import setting_needed
 from lockfuzz.triage.places import Faults, Location, faults_in, location_of, with_latest_pauses
@@ -28,25 +30,34 @@ from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Start
 
-_SHARE_OF_SCHEDULES = 0.35  # more tells variants apart sooner, and leaves less for the search
-_SECOND_LOOKS_AT_A_BUG = 3
+# Each schedule of the search earns this many runs for examining queued cases. A larger share tells similar bugs apart
+# sooner, but leaves less time for the search.
+_SHARE_OF_SCHEDULES = 0.35
+# Repeats of a confirmed bug are queued until cases with its invariant and hazards have been examined this many times.
+_MOST_EXAMINATIONS_OF_A_BUG = 3
+# An invariant and set of hazards is given up after this many of its cases have failed to repeat.
 _TRIES_AT_A_FLAKY_CASE = 3
-_OVERTIME = 2.0  # seconds past the budget for what could be the run's first failing bug
-_PATIENT_OVERTIME = 120.0  # for a test, which had better take longer than fail for want of time
-_RUNS_FOR_A_SUSPECT = 20  # about what it takes to shrink one
-_MOST_WAITING = 300
+_OVERTIME = 2.0  # Triage may run this many seconds past the budget on what could be the run's first failing bug.
+# A test may run this many seconds past its budget, since a slow test is better than one that fails for lack of time.
+_PATIENT_OVERTIME = 120.0
+_RUNS_TO_SHRINK_A_CASE = 20  # Shrinking one case takes roughly this many runs.
+_MOST_WAITING = 300  # Once this many cases are queued, new cases are not told apart by where they pause or fail.
 
 
 class Slot(NamedTuple):
-    """Of the cases that wait in one slot, only the smallest is kept."""
+    """Identifies a group of similar cases in the triage queue. Only the smallest case of each group is kept."""
 
     key: Key
-    site: frozenset[str]  # of what would be a bug, if it has just one
+    # This set describes the only pause or failed system call of a possible bug. It is empty for a limit, and for a case
+    # that has no such point or several.
+    site: frozenset[str]
     has_a_known_place: bool
     faults: Faults
 
 
 class Triage:
+    """Shrinks and confirms the violations of one search, and adds each outcome to `known` or to the ledger."""
+
     def __init__(
         self,
         executor: Executor,
@@ -67,16 +78,21 @@ class Triage:
         self.ledger = Ledger(known.promised, known.accepted)
         self._flaky: Counter[Key] = Counter()
         self._waiting: dict[Slot, Case] = {}
-        self._looks: Counter[Key] = Counter()
+        self._examinations: Counter[Key] = Counter()
         self._examined: set[Slot] = set()
         self._stated: set[tuple[str, Reason, bool]] = set()
-        self._credit = dict.fromkeys((False, True), 0.0)  # In runs, for second looks at bugs and at limits.
+        # This holds the runs that may be spent on queued cases: under False for bugs, and under True for limits.
+        self._credit = dict.fromkeys((False, True), 0.0)
 
     def offer(self, trial: Trial) -> None:
-        """Once for each schedule of the search."""
+        """Takes the violations of one schedule of the search, and examines a queued case if there is credit for that.
+
+        The search must call this once for each schedule, since each call earns credit.
+        """
         for case in self._traced(trial):
             self.consider(case)
-        # A schedule that looked for limits pays for a second look at one, and any other for a second look at a bug.
+        # A schedule that used an unpromised hazard earns credit for examining limits. Any other schedule earns credit
+        # for examining bugs.
         is_a_limit = not trial.hazards <= self.promised
         self._credit[is_a_limit] += _SHARE_OF_SCHEDULES
         slots = [slot for slot in self._waiting if self._is_a_limit(slot) == is_a_limit]
@@ -86,6 +102,7 @@ class Triage:
             self._credit[is_a_limit] -= self.executor.schedules - began
 
     def consider(self, case: Case) -> None:
+        """Decides whether a case is examined at once, queued, recorded in the ledger, or ignored as a duplicate."""
         if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return
         if case.rests_on:
@@ -94,16 +111,20 @@ class Triage:
             self._without_unasked(case)
         elif not self.known.may_explain(case):
             self._examine(case)
-        elif self._is_worth_a_look(case):
+        elif self._is_worth_examining(case):
             slot = self._slot(case)
             self._waiting[slot] = min(case, self._waiting.get(slot, case), key=size)
 
     def seconds_to_finish(self) -> float:
-        runs = sum(_RUNS_FOR_A_SUSPECT if self._could_be_a_new_bug(case) else 1 for case in self._waiting.values())
+        """Estimates how many seconds `finish` would need for the cases that are queued."""
+        runs = sum(_RUNS_TO_SHRINK_A_CASE if self._could_be_a_new_bug(case) else 1 for case in self._waiting.values())
         return runs * self.executor.timing.mean_schedule
 
     def finish(self, *, everything: bool = False) -> bool:
-        """Settle what still waits. `everything` also shrinks what is explained. Say whether there was time for that."""
+        """Empties the queue, and examines the cases that could be a new bug. Returns whether no case was passed over.
+
+        With `everything`, the cases that a confirmed case explains are examined too, for as long as there is time.
+        """
         is_whole = True
         while self._waiting:
             case = self._most_urgent(self._waiting)
@@ -117,17 +138,23 @@ class Triage:
                 else:
                     self.ledger.enter(case.key, Reason.NO_TIME, location_of(case).place)
             elif self._has_time() and not self.known.fails and not case.hazards <= self.promised:
-                stripped = self._without(case, case.hazards - self.promised)  # a limit may have hidden a bug
+                # A limit may hide a bug, so the case is run once more without its unpromised hazards.
+                stripped = self._without(case, case.hazards - self.promised)
                 if stripped and stripped.hazards <= self.promised:
                     self.consider(stripped)
         return is_whole
 
     def adopt(self, case: Case, location: Location | None = None, *, minimal: bool = True) -> None:
+        """Adds a confirmed case to the known cases, and calls `on_confirmed`."""
         case = replace(case, setting=setting_needed(self.executor, case))
         self.known.add(case, location or location_of(case), minimal=minimal)
         self.on_confirmed()
 
     def _traced(self, trial: Trial) -> list[Case]:
+        """Returns the trial's cases. If an untraced trial shows something new, it is first run again with the tracer.
+
+        A case that shows only without the tracer is recorded in the ledger, unless a confirmed case may explain it.
+        """
         if trial.world.traced or not self.executor.can_trace or all(self.known.has(case.key) for case in trial.cases):
             return trial.cases
         cases, only_untraced = self.executor.retrace(trial)
@@ -137,7 +164,11 @@ class Triage:
         return cases
 
     def _state_once(self, case: Case, why: Reason) -> None:
-        """The first of each invariant stands for the rest. One that may be a bug is not hidden by a limit."""
+        """Records the case in the ledger, unless a case with the same invariant and reason was recorded before.
+
+        Possible bugs and limits are counted separately, so that a limit does not hide a bug. A case that may come from
+        a blind spot is shrunk first, and is recorded with its timeline.
+        """
         if (kind := (case.code, why, case.hazards <= self.promised)) in self._stated:
             return
         self._stated.add(kind)
@@ -152,7 +183,10 @@ class Triage:
             self.ledger.enter(case.key, why, timeline=f"{printable(case.message)}\n\n{table(labels, case.history)}")
 
     def _without_unasked(self, case: Case) -> None:
-        """A lease can run out while a call waits, though nobody asked for time to pass."""
+        """Handles a case that used hazards which nobody asked for, by running it again without those hazards.
+
+        For example, a lease can run out while a call waits, although the `clock` hazard was not asked for.
+        """
         if self.known.may_explain(case):
             return
         stripped = self._without(case, case.hazards - self.hazards)
@@ -162,7 +196,7 @@ class Triage:
             self._state_once(case, Reason.NOT_ASKED)
 
     def _without(self, case: Case, hazards: frozenset[str]) -> Case | None:
-        """In one run, with all of these hazards taken out."""
+        """Runs the case once with all of the given hazards removed, and returns the new case if it still breaks."""
         kept = [
             action
             for action, used in zip(case.schedule, case.uses, strict=True)
@@ -177,33 +211,52 @@ class Triage:
         sites = location_of(case).sites
         is_told_apart = len(sites) == 1 and len(self._waiting) < _MOST_WAITING and case.hazards <= self.promised
         faults = faults_in(case.history)
-        site, known = sites if is_told_apart else frozenset(), self.known.has_its_place(case)
-        return Slot(case.key, site, known, faults if len(faults) == 1 else frozenset())
+        return Slot(
+            key=case.key,
+            site=sites if is_told_apart else frozenset(),
+            has_a_known_place=self.known.has_its_place(case),
+            faults=faults if len(faults) == 1 else frozenset(),
+        )
 
-    def _is_worth_a_look(self, case: Case) -> bool:
-        """It may be another race, shrink further than the first, or turn out to need other hazards."""
+    def _is_worth_examining(self, case: Case) -> bool:
+        """Returns whether a case should be queued, although a confirmed case may explain it.
+
+        The case may be a different race, may shrink further than the confirmed case, or may turn out to need other
+        hazards.
+        """
         if not self.known.explains(case):
             return True
         if self.known.has(case.key):
-            return case.hazards <= self.promised and self._looks[case.key] < _SECOND_LOOKS_AT_A_BUG
+            return case.hazards <= self.promised and self._examinations[case.key] < _MOST_EXAMINATIONS_OF_A_BUG
         slot = self._slot(case)
         return not slot.site or slot not in self._examined
 
     def _could_be_a_new_bug(self, case: Case) -> bool:
-        """One at a new place. Or, while every bug so far is accepted, one with hazards that were never looked at."""
+        """Returns whether the case uses only promised hazards, and could be a bug that is not yet confirmed.
+
+        A case that no confirmed case explains could be a new bug. While no confirmed bug fails the run, so could a case
+        whose invariant and set of hazards were never examined.
+        """
         if not case.hazards <= self.promised or self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return False
         return not self.known.explains(case) or not (
-            self.known.fails or self.known.has(case.key) or self._looks[case.key]
+            self.known.fails or self.known.has(case.key) or self._examinations[case.key]
         )
 
     def _is_a_limit(self, slot: Slot) -> bool:
-        return not slot.key[1] <= self.promised
+        _, hazards = slot.key
+        return not hazards <= self.promised
 
     def _most_urgent(self, slots: Iterable[Slot]) -> Case:
+        """Removes the most urgent case among the slots from the queue, and returns that case.
+
+        Bugs come before limits, and new places before known ones. After that, cases come first that have few hazards
+        and were seldom examined.
+        """
+
         def urgency(slot: Slot) -> tuple[object, ...]:
             invariant, hazards = slot.key
-            turns = self._looks[slot.key] + len(hazards)
+            turns = self._examinations[slot.key] + len(hazards)
             return (
                 self._is_a_limit(slot),
                 slot.has_a_known_place,
@@ -217,16 +270,19 @@ class Triage:
         return self._waiting.pop(min(slots, key=urgency))
 
     def _has_time(self, case: Case | None = None) -> bool:
+        """Returns whether time is left. Overtime counts too, while the case could be the run's first failing bug."""
         may_fail_the_run = not self.known.fails and (case is None or case.hazards <= self.promised)
         return self.time_left() + (self.overtime if may_fail_the_run else 0) > 0
 
     def _reproduce(self, schedule: Schedule, code: str) -> Case | None:
+        """Runs the schedule, and returns its case of the invariant `code`, unless that may come from a blind spot."""
         case = self.executor.reproduce(schedule, code)
         return None if case and case.rests_on else case
 
     def _examine(self, raw: Case) -> None:
+        """Shrinks a case, moves its pauses as late as possible, and confirms the result if it adds anything new."""
         known = self.known
-        self._looks[raw.key] += 1
+        self._examinations[raw.key] += 1
         self._examined.add(self._slot(raw))
         if raw.past:
             self._without_its_past(raw)
@@ -238,29 +294,36 @@ class Triage:
         reducer.drop_the_start()
         reducer.drop_hazards(first=raw.hazards - self.promised)
         best = reducer.best
+        # Stop if the case has turned into a confirmed one. Only a direct repeat of a confirmed bug is shrunk further,
+        # since it may give a shorter schedule.
         if known.has(best.key) and known.explains(best) and (best.key != raw.key or not raw.hazards <= self.promised):
             return
         if not reducer.finished and not known.fails and not best.hazards <= self.promised:
-            # Out of time or not, a bug must not pass for a limit.
+            # A bug must not be reported as a limit, so one run without the unpromised hazards is made even though the
+            # time is up.
             stripped = self._without(best, best.hazards - self.promised)
             if stripped and stripped.hazards <= self.promised:
                 self._examine(stripped)
                 return
         shrunk = reducer.shrink()
         case, location = with_latest_pauses(self.executor, shrunk, partial(self._has_time, shrunk))
-        if not self._is_news(case, location):
+        if not self._is_worth_confirming(case, location):
             return
         if not self.executor.is_serializable_after_all(case):
             self._settle(case, location, is_minimal=reducer.finished)
-        elif case.history != raw.history and not self.executor.is_serializable_after_all(
-            raw
-        ):  # A real difference shrank into noise.
+        elif case.history != raw.history and not self.executor.is_serializable_after_all(raw):
+            # The original case differs from every serial order, but it shrank into a difference that is only noise,
+            # such as a timestamp. The executor has learned about that noise, so the original is shrunk again.
             self._examine(raw)
 
     def _without_its_past(self, case: Case) -> None:
-        """Its workers had run other schedules. It needs none of them, or it is one long schedule with them."""
+        """Handles a case whose workers had run earlier schedules, by running the case's own schedule in new workers.
+
+        If that schedule does not break alone, it is joined to the earlier schedules and treated as one long schedule.
+        """
         if alone := self._reproduce(case.schedule, case.code):
-            self._looks[case.key] -= 1  # the look has yet to come
+            # The caller has counted an examination, but the real one is the call below, which counts itself.
+            self._examinations[case.key] -= 1
             self._examine(alone)
         elif whole := self._reproduce(case.past + case.schedule, case.code):
             self.consider(whole)
@@ -268,14 +331,22 @@ class Triage:
             self._flaky[case.key] += 1
             self.ledger.enter(case.key, Reason.FLAKY, location_of(case).place)
 
-    def _is_news(self, case: Case, location: Location) -> bool:
-        rival = self.known.at(case.key, location)
-        if rival is None:
-            return self.known.has_room_for(sort_of(case))
-        rival.location = rival.location.widened(location.window)
-        return size(case) < size(rival.case)
+    def _is_worth_confirming(self, case: Case, location: Location) -> bool:
+        """Returns whether a shrunk case is smaller than the confirmed case at its place, or adds a place that has room.
+
+        As a side effect, the confirmed case at the same place takes over the sites in the new case's window.
+        """
+        existing = self.known.at(case.key, location)
+        if existing is None:
+            return self.known.has_room_for(category_of(case))
+        existing.location = existing.location.widened(location.window)
+        return size(case) < size(existing.case)
 
     def _settle(self, case: Case, location: Location, *, is_minimal: bool) -> None:
+        """Confirms and adopts a shrunk case, or records in the ledger that there was no time for that.
+
+        A case that could be the run's first failing bug is confirmed even after the budget has ended.
+        """
         may_be_the_first_bug = case.hazards <= self.promised and not self.known.fails
         if not may_be_the_first_bug and not (is_minimal and self.time_left() > 0):
             self.ledger.enter(case.key, Reason.NO_TIME, location.place)
@@ -283,12 +354,15 @@ class Triage:
             self.adopt(confirmed, location, minimal=is_minimal)
 
     def _confirm(self, case: Case, location: Location) -> Case | None:
-        """In fresh interpreters. Return the case with source lines and kernel locks."""
+        """Runs the case again, first in fresh interpreters, to check that it breaks every time.
+
+        Returns the case with source lines and kernel locks added, or None if it was not confirmed.
+        """
         executor, again = self.executor, partial(self.executor.reproduce, case.schedule, case.code)
         patience = executor.timing.patience
         fresh = again(start=Start.FRESH, detailed=True)
         if not fresh and executor.timing.patience > patience:
-            return None  # the call was only slow, and the search now knows to wait for it
+            return None  # The call was only slow and had not hung. From here on, the search waits longer for it.
         if fresh and fresh.rests_on:
             self._state_once(fresh, Reason.BLIND)
             return None

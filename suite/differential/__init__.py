@@ -1,1 +1,1 @@
-"""Runs generated system calls plainly and in the workers' world, and compares the results."""
+"""This package runs generated system calls in plain processes and in traced workers, and compares the results."""

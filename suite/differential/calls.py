@@ -1,4 +1,4 @@
-"""The calls that a sequence is made of. Each gives a text that does not depend on the moment or the process."""
+"""Defines the calls that a generated sequence is made of. No call's result depends on the time or on the process."""
 
 import ctypes
 import errno
@@ -10,8 +10,9 @@ import stat
 import struct
 import time
 
-FAR, NEAR = 1000, 0.002  # These are the seconds of a timer that never fires, and of one that is waited for.
-_RECENT = 300  # A time within so many seconds of the clock counts as the present.
+# A timer of FAR seconds never fires during a sequence. A timer of NEAR seconds is short enough to wait for.
+FAR, NEAR = 1000, 0.002
+_RECENT = 300  # A file time within this many seconds of the clock is reported as "now".
 _FLOCK = struct.Struct("hhqqi4x")
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -27,17 +28,22 @@ def _moment(seconds):
 
 
 def _described(status):
+    """Returns the fields of a stat result that should be the same in a plain process and in a worker."""
     size = status.st_size if stat.S_ISREG(status.st_mode) else 0
     times = _moment(status.st_atime) if stat.S_ISREG(status.st_mode) else "", _moment(status.st_mtime)
     return stat.filemode(status.st_mode), size, status.st_nlink, *times
 
 
 def _pair(seconds, unit):
+    """Splits seconds into whole seconds and a fraction in 1/`unit` seconds, as a timespec or timeval has them."""
     return int(seconds), round(seconds % 1 * unit)
 
 
 class Process:
-    """Each public method is a call. A slot stands for a descriptor, and a name is relative to the shared folder."""
+    """Holds the files, sockets and timers of one process. A sequence can call each public method through `perform`.
+
+    A `slot` is a small number that stands for a file descriptor. A `name` is a path relative to the shared folder.
+    """
 
     def __init__(self, folder):
         self._folder, self._files, self._sockets, self._alarms = folder, {}, {}, 0
@@ -88,7 +94,8 @@ class Process:
         return os.writev(self._file(slot), pieces) if len(pieces) > 1 else os.write(self._file(slot), pieces[0])
 
     def seek(self, slot, offset, whence):
-        is_a_folder = stat.S_ISDIR(os.fstat(self._file(slot)).st_mode)  # A position in a folder is a hash.
+        # An offset in a folder is a hash that differs between runs, so folders are skipped.
+        is_a_folder = stat.S_ISDIR(os.fstat(self._file(slot)).st_mode)
         return None if is_a_folder else os.lseek(self._file(slot), offset, whence)
 
     def truncate(self, slot, size):
@@ -116,7 +123,7 @@ class Process:
         os.chmod(self._path(name), mode)
 
     def utime(self, name, accessed, modified):
-        """Each time is a number of seconds, `now` or `omit`."""
+        """Sets a file's access and modification times. Each time is a number of seconds, "now" or "omit"."""
         special = {"now": (0, 2**30 - 1), "omit": (0, 2**30 - 2)}
         times = struct.pack("4q", *(part for each in (accessed, modified) for part in special.get(each, (each, 0))))
         _checked(_libc.utimensat(-100, os.fsencode(self._path(name)), times, 0))
@@ -127,7 +134,9 @@ class Process:
     def record_lock(self, slot, command, kind, whence, start, length):
         answer = fcntl.fcntl(self._file(slot), command, _FLOCK.pack(kind, whence, start, length, 0))
         *found, pid = _FLOCK.unpack(answer)
-        return *found, "own" if pid == os.getpid() else "other" if pid > 0 else pid
+        if pid == os.getpid():
+            return *found, "own"
+        return *found, "other" if pid > 0 else pid
 
     def alarm(self, seconds):
         return round(signal.alarm(seconds), -2)
@@ -152,7 +161,7 @@ class Process:
         return round(struct.unpack("4q", old)[2], -2), os.read(self._timer, 8) if seconds == NEAR else b""
 
     def select(self, is_ready):
-        """The result has the time that is left, which Linux writes back."""
+        """Calls select on a pipe. The result includes the remaining timeout, which Linux writes back."""
         reading, writing = self._pipe
         if is_ready:
             os.write(writing, b".")
@@ -192,7 +201,10 @@ class Result(Exception):
 
 
 class Interpreter:
-    """This target is a flock until it is given a call. Its acquire then makes that call and raises the result."""
+    """This target lets a worker make the calls of a sequence. It acts as a flock until it is given a call.
+
+    From then on, its acquire makes the given call and raises the call's result as an exception.
+    """
 
     def __init__(self, path):
         self.path, self.process, self.call = path, None, None

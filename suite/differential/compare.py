@@ -1,4 +1,4 @@
-"""Runs one sequence in two plain processes, and again in two workers. Each run gives the results of each step."""
+"""Runs one sequence of calls in two plain processes and again in two workers, and compares each step's results."""
 
 import multiprocessing
 import pickle
@@ -36,7 +36,7 @@ class _PlainProcess:
         self._process.join()
 
     def result(self):
-        """It waits until the call has ended, or the kernel has put it to sleep on a lock."""
+        """Waits for the current call's result, or returns WAITS once the process is asleep waiting for a lock."""
         while not self.link.poll(0.0005):
             number = procfs.read(f"/proc/{self._process.pid}/syscall").partition(" ")[0]
             is_locking = number.isdigit() and NAMES.get(int(number)) in ("flock", "fcntl")
@@ -45,7 +45,8 @@ class _PlainProcess:
         return self.link.recv()
 
 
-def _plainly(steps):
+def _in_plain_processes(steps):
+    """Runs the steps in two untraced processes. For each step, yields the result of each process that answered."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         processes, waiting = {name: _PlainProcess(folder) for name in "AB"}, set()
         for process in processes.values():
@@ -56,7 +57,8 @@ def _plainly(steps):
                 continue
             processes[name].link.send(call)
             results = {name: processes[name].result()}
-            # A waiter that this call has woken may take a lock or give one up, and so wake the caller in its turn.
+            # A waiter that this call has woken may take or release a lock, and so wake the caller. The waiters and the
+            # caller are therefore asked again.
             for other in (*waiting, *waiting, name):
                 if results.get(other, WAITS) == WAITS:
                     results[other] = processes[other].result()
@@ -64,7 +66,8 @@ def _plainly(steps):
             waiting = {each for each, result in results.items() if result == WAITS}
 
 
-def _in_our_world(fixture, report, steps):
+def _in_workers(fixture, report, steps):
+    """Runs the steps in two lockfuzz workers. Returns the results of each step, and any blind spots that were seen."""
     results = []
     with fixture.executor.trial() as trial:
         world = trial.world
@@ -80,12 +83,15 @@ def _in_our_world(fixture, report, steps):
 
 
 def disagreement(seed):
-    """The steps up to the first whose results differ, or nothing."""
+    """Returns a text that lists the seed's steps up to the first whose results differ, or that names a blind spot.
+
+    The text is empty if the two runs agree and there is no blind spot.
+    """
     steps, folder = sequence(seed), Path(__file__).parent
     plan = plan_check(f"{folder / 'calls.py'}:Interpreter", options_from(), Config())
-    ours, blind_spots = run_request(_in_our_world, plan, steps, keep_fixture=True)
+    ours, blind_spots = run_request(_in_workers, plan, steps, keep_fixture=True)
     lines = [f"Seed {seed}"]
-    for (name, call), plain, own in zip(steps, list(_plainly(steps)), ours, strict=True):
+    for (name, call), plain, own in zip(steps, list(_in_plain_processes(steps)), ours, strict=True):
         lines.append(f"{name} {call} -> {plain}")
         if plain != own:
             return "\n".join([*lines, f"In our world: {own}"])

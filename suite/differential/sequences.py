@@ -1,4 +1,7 @@
-"""Generates the calls of two processes. Each sequence keeps to one theme, so that its calls meet."""
+"""Generates sequences of calls for two processes.
+
+Each sequence keeps to one theme (files, locks, sockets or timers), so that its calls affect each other.
+"""
 
 import fcntl
 import os
@@ -81,7 +84,7 @@ def _on_sockets(pick):
 
 
 def sequence(seed):
-    """Each step is a process and its call. A process that is waiting skips its steps."""
+    """Returns the steps for a seed, each as a process's name and a call. A waiting process will skip its steps."""
     random = Random(seed)
     theme = (_on_files, _on_locks, _on_files, _on_locks, _on_sockets, _on_timers)[seed % 6]
     start = [(name, ("open", slot, "a", os.O_RDWR | os.O_CREAT)) for name in "AB" for slot in (0, 1)]

@@ -1,1 +1,1 @@
-"""Generated locks, and a judge for them that knows nothing of lockfuzz."""
+"""This package generates small locks and races, and judges them with code that is independent of lockfuzz."""

@@ -1,4 +1,8 @@
-"""Holds the engine's verdicts on one generated lock, or one pair of operations, against the interleaver's."""
+"""Compares the verdict of lockfuzz on a generated lock, or pair of operations, with a brute-force interleaver's.
+
+In this package, a "fault" is the interleaver's description of what breaks, such as "two holders". It is empty for a
+sound lock. Workers may crash only if the seed is odd.
+"""
 
 import itertools
 from dataclasses import replace
@@ -15,27 +19,31 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.settings import Bounds
 
-# Workers, calls and pauses, from small to large. A broken lock is searched within the first that it breaks in, which
-# leaves the search nothing to spare. Any other gets one of the first few.
+# Each entry limits the workers, calls and pauses of an exhaustive search, and the entries go from small to large. A
+# broken lock is searched within the first bounds in which it breaks, so the search cannot afford to skip a schedule.
+# Any other lock gets one of the first few bounds.
 BOUNDS = ((2, 1, 0), (2, 2, 0), (3, 2, 0), (2, 1, 1), (3, 1, 1), (2, 1, 2), (2, 2, 1), (3, 2, 1), (2, 2, 2))
-TOO_LARGE_FOR_A_CRASH = BOUNDS[-2:]  # with one, a search takes minutes
-SCHEDULES_FOR_A_BROKEN_LOCK, SCHEDULES_FOR_A_SOUND_ONE = 1000, 5  # After the sweep.
+TOO_LARGE_FOR_A_CRASH = BOUNDS[-2:]  # With a crash, a search within these bounds would take minutes.
+# The default search may run this many schedules after the sweep.
+SCHEDULES_FOR_A_BROKEN_LOCK, SCHEDULES_FOR_A_SOUND_ONE = 1000, 5
 
 
 class Comparison(NamedTuple):
-    fault: str  # What the interleaver breaks with three workers and no other bounds.
-    fault_in_the_sweep: str  # What it breaks within the sweep's stated bounds.
-    found_by: str  # The sweep, the search after it, or neither.
+    """Holds what the interleaver and the default search each found in one generated lock."""
+
+    fault: str  # This says what the interleaver breaks, within the sweep's bounds or with three unbounded workers.
+    fault_in_the_sweep: str  # This says what the interleaver breaks within the documented bounds of the sweep.
+    found_by: str  # This is "sweep" or "search" for the phase of lockfuzz that found a bug, and is empty if none did.
     disagreement: str
 
 
 def lock_for(seed):
-    """The first from this seed that anyone can acquire at all."""
+    """Generates locks from the seed, and returns the first that can be acquired at all."""
     return next(filter(interleaver.can_be_acquired, (grammar.program(f"{seed} {n}") for n in itertools.count())))
 
 
 def fault_in_the_sweep(seed):
-    """Every other lock may crash."""
+    """Returns what the interleaver breaks within the sweep's bounds. One crash is allowed if the seed is odd."""
     return interleaver.fault_of(lock_for(seed), Limits(4, None, 1, seed % 2, steps=4))
 
 
@@ -60,7 +68,9 @@ def compare_default_search(seed, folder):
     in_the_sweep, fault = fault_in_the_sweep(seed), fault_of(seed)
     schedules = SCHEDULES_FOR_A_BROKEN_LOCK if fault else SCHEDULES_FOR_A_SOUND_ONE
     result = run_check(_plan(seed, folder, seed % 2, schedules=schedules))
-    found_by = "" if not result.bugs else "sweep" if set(result.spent) == {"sweep"} else "search"
+    found_by = ""
+    if result.bugs:
+        found_by = "sweep" if set(result.spent) == {"sweep"} else "search"
     disagreement = ""
     if in_the_sweep and found_by != "sweep":
         disagreement = _described(seed, f"the sweep missed it: {in_the_sweep}", result)
@@ -72,18 +82,22 @@ def compare_default_search(seed, folder):
 
 
 def _limits(seed, fault):
-    """Those for the exhaustive search, and what breaks within them."""
+    """Returns the limits for the seed's exhaustive search, and what the interleaver breaks within those limits."""
     crashes = seed % 2
-    for bounds in BOUNDS if fault else ():
-        limits = Limits(*bounds, 0 if bounds in TOO_LARGE_FOR_A_CRASH else crashes)
-        if in_bounds := interleaver.fault_of(lock_for(seed), limits):
-            return limits, in_bounds
+    if fault:
+        for bounds in BOUNDS:
+            limits = Limits(*bounds, 0 if bounds in TOO_LARGE_FOR_A_CRASH else crashes)
+            if in_bounds := interleaver.fault_of(lock_for(seed), limits):
+                return limits, in_bounds
     smallest = (BOUNDS[1], BOUNDS[3]) if crashes else BOUNDS[1:6]
     return Limits(*smallest[seed // 2 % len(smallest)], crashes), ""
 
 
 def compare_exhaustive_search(seed, folder):
-    """Return any disagreement. The sweep's pauses are left out, since they would find most bugs first."""
+    """Runs the exhaustive search on the seed's lock, and returns any disagreement with the interleaver as text.
+
+    The sweep is turned off, since its pauses would find most bugs before the exhaustive search starts.
+    """
     fault = fault_of(seed)
     limits, in_bounds = _limits(seed, fault)
     bounds = Bounds(workers=limits.workers, calls=limits.calls, pauses=limits.pauses, faults=limits.crashes)
@@ -95,7 +109,10 @@ def compare_exhaustive_search(seed, folder):
 
 
 def compare_race(seed, folder):
-    """Return what the interleaver breaks in a pair, and any disagreement. In every other pair, one may be killed."""
+    """Returns what the interleaver breaks in the seed's pair of operations, and any disagreement with lockfuzz.
+
+    If the seed is odd, an operation may be killed.
+    """
     operations = pairs.pair(seed)
     fault = pairs.fault_of(operations, may_kill=seed % 2)
     (path := folder / f"pair_{seed}.py").write_text(pairs.source(operations))

@@ -1,12 +1,14 @@
-"""Small locks, made from a seed. Each is a list of instructions, and each instruction is at most one system call.
+"""Generates small locks from a seed. A lock is made of instructions, each of which is at most one system call.
 
-This file and `interleaver.py` share no code with the engine.
+`runtime.py` shows what each instruction does. This file and `interleaver.py` share no code with the engine.
 """
 
 from random import Random
 from typing import NamedTuple
 
-WAIT, BUSY, GO_ON = -2, -1, 0  # After an instruction fails. A number above 0 skips so many.
+# These values say what happens when an instruction fails: it is retried, the call reports busy, or the next instruction
+# runs. A positive value skips that many instructions.
+WAIT, BUSY, GO_ON = -2, -1, 0
 
 
 class Instruction(NamedTuple):
@@ -17,13 +19,16 @@ class Instruction(NamedTuple):
 
 class Program(NamedTuple):
     acquire: tuple
-    refusal: tuple  # runs before an acquire says busy
+    refusal: tuple  # These instructions run before a failed acquire reports busy.
     release: tuple
     at_exit: tuple = ()
 
 
 def parse(text):
-    """As in "create f, trylock f!, read f>2": on failure `!` is busy, `~` polls, and `>2` skips two."""
+    """Parses a text such as "create f, trylock f!, read f>2" into instructions.
+
+    A suffix says what happens if the instruction fails: `!` reports busy, `~` retries, and `>2` skips two instructions.
+    """
     code = []
     for words in filter(None, map(str.strip, text.split(","))):
         words, _, skip = words.partition(">")
@@ -33,7 +38,8 @@ def parse(text):
 
 
 def _kernel_lock(pick):
-    # `first` fails once the lock object has held, and `unrefused` once it was refused.
+    # The instruction `first` fails once the lock object has held the lock, and `unrefused` fails once it has been
+    # refused.
     check = pick(
         "", "", "fstat f, same f!", "fstat f, same f!", "first>2, fstat f, same f!", "unrefused>2, fstat f, same f!"
     )
@@ -73,10 +79,12 @@ def _file_with_a_pid(pick):
     )
 
 
+# A mutation may insert one of these instructions at a random position.
 _STRAYS = parse("unlink f, close f, unlock f, absent f!, trylock f!, clear f, unlink l, rmdir d, close g, unlink g")
 
 
-def _mutated(random, code):
+def _mutate(random, code):
+    """Changes the code in place: drops, swaps or inserts an instruction, or makes one ignore its failure."""
     at, how = random.randrange(len(code)), random.choice(("drop", "swap", "ignore", "insert"))
     if how == "drop":
         del code[at]
@@ -102,7 +110,7 @@ def program(seed):
     acquire, refusal, release = parse(acquire), parse(pick(*[""] * 12, "unlink f", "unlink l")), parse(release)
     for _ in range(pick(0, 0, 1, 1, 2)):
         if code := pick(acquire, acquire, release):
-            _mutated(random, code)
+            _mutate(random, code)
     closes = parse("close f, close g")
     if "trylock f" in kept_open and pick(False, False, True):  # The lock object keeps its file open between calls.
         closes = parse("unlock f, close g")
@@ -111,5 +119,6 @@ def program(seed):
 
 
 def source(lock):
+    """Returns the text of a Python module whose class `Lock` runs the generated lock with real system calls."""
     parts = (f"    {name}_code = {[tuple(each) for each in code]}\n" for name, code in lock._asdict().items())
     return "from generated.runtime import Runtime\n\nclass Lock(Runtime):\n" + "".join(parts)

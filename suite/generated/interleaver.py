@@ -1,24 +1,32 @@
-"""Tries every interleaving of a generated lock on a made-up file system, with no process and no shortcut."""
+"""Tries every interleaving of a generated lock's instructions on a simulated file system.
+
+No real process runs and there is no partial-order reduction, so the verdict is an independent check of lockfuzz's
+searches.
+"""
 
 from itertools import islice
 from typing import NamedTuple
 
 from generated.grammar import WAIT
 
-DEAD = -1  # the PID of any process that has gone
+DEAD = -1  # This value replaces the PID of any process that has ended.
 _ON_A_DESCRIPTOR = ("close", "lock", "trylock", "unlock", "fstat", "sign", "clear", "read")
 _OPENS = ("open", "create", "exclusive")
 
 
 class Limits(NamedTuple):
-    """None is no limit. With no limit on calls, a new process takes the place of each that ends."""
+    """Bounds the interleavings that are tried. None means no limit.
+
+    If `calls` is None, a new process replaces each process that ends.
+    """
 
     workers: int
     calls: int | None
     pauses: int | None
     crashes: int | None
-    # With this, the limits are those that docs/verdicts.md states for the sweep: so many steps before the pause and
-    # during it, a crash only before it, three workers at stake, and no second try after a refusal during the pause.
+    # If `steps` is set, the limits are those that docs/verdicts.md states for the sweep. There are at most this many
+    # steps before the pause, and as many during it. A crash comes only before the pause, at most three workers hold or
+    # are in a call at once, and a worker that was refused does not try again during the pause.
     steps: int | None = None
 
 
@@ -28,7 +36,7 @@ class Broken(Exception):
 
 class Process:
     def __init__(self):
-        self.status = "unborn"  # idle, holds, paused, blocked or gone
+        self.status = "unborn"  # The other statuses are idle, running, holds, paused, blocked and gone.
         self.part, self.at, self.calls = "", 0, 0
         self.descriptors, self.pid, self.inode = {}, None, None
         self.has_held = self.was_refused = False
@@ -40,12 +48,19 @@ class Process:
 
 
 class Machine:
+    """Holds one state of the simulation: the processes, the files and the kernel locks."""
+
     def __init__(self, lock, limits):
         self.lock, self.limits = lock, limits
-        self.uses = {each.name for code in lock for each in code}  # What a lock never asks makes no two states differ.
-        self.processes = [Process() for _ in range(limits.workers + 1)]  # the last only probes
-        self.names, self.contents, self.owners = {}, {}, {}  # name -> inode -> PID in it, PID that has locked it
-        self.callers = ()  # the oldest call first
+        # These are the lock's instruction names. A flag that no instruction reads is left unset, so that more states
+        # are equal.
+        self.uses = {each.name for code in lock for each in code}
+        # The extra, last process is used only to check that a free lock can be acquired.
+        self.processes = [Process() for _ in range(limits.workers + 1)]
+        # `names` maps a file name to its inode. `contents` maps an inode to the PID that is written in it, and `owners`
+        # maps an inode to the PID that has locked it.
+        self.names, self.contents, self.owners = {}, {}, {}
+        self.callers = ()  # These are the PIDs of the processes that are in a call, the oldest call first.
         self.pauses = self.crashes = self.inodes = self.steps = 0
 
     def copy(self):
@@ -55,6 +70,7 @@ class Machine:
         return other
 
     def key(self):
+        """Returns a hashable form of the state. Inodes are renumbered, so that equivalent states get equal keys."""
         numbers = {None: None}
 
         def inode(old):
@@ -78,6 +94,7 @@ class Machine:
         return names, processes, self.callers, self.pauses, self.crashes, self.steps
 
     def successors(self):
+        """Yields each state that one call, exit, resume or crash can lead to within the limits."""
         limits, processes = self.limits, self.processes[:-1]
         active = sum(each.status in ("holds", "paused", "blocked") for each in processes)
         is_sweep, is_paused = limits.steps is not None, any(each.status == "paused" for each in processes)
@@ -93,7 +110,9 @@ class Machine:
                 yield from self.copy().run(pid, may_pause_here=False)
             may_crash = has_steps and self.crashes != limits.crashes and not (is_sweep and self.pauses)
             if process.status not in ("unborn", "gone") and active and may_crash:
-                for die in (Machine.end, Machine.exit) if process.status == "holds" and not is_sweep else [Machine.end]:
+                may_exit = process.status == "holds" and not is_sweep
+                deaths = [Machine.end, Machine.exit] if may_exit else [Machine.end]
+                for die in deaths:
                     crashed = self.after_a_step()
                     crashed.crashes += limits.crashes is not None
                     yield from die(crashed, pid)
@@ -106,7 +125,7 @@ class Machine:
         return other
 
     def exit(self, pid):
-        """The code that runs at an exit is no call, so nothing can come between its instructions."""
+        """Runs the lock's exit code and ends the process. Exit code is not a call, so it is never paused."""
         self.begin(self.processes[pid], "at_exit")
         at = 0
         while at < len(self.lock.at_exit):
@@ -126,6 +145,7 @@ class Machine:
         process.part, process.at, process.pid, process.inode = part, 0, None, None
 
     def end(self, pid):
+        """Ends the process at once, as SIGKILL does, and returns the states that follow once its waiters have run."""
         calls = self.processes[pid].calls
         process = self.processes[pid] = Process()
         process.status, process.calls = "unborn" if self.limits.calls is None else "gone", calls
@@ -137,7 +157,7 @@ class Machine:
         return self.settle()
 
     def run(self, pid, *, may_pause_here):
-        """Every way in which this process can go on until it is at rest, and then those that waited for it."""
+        """Yields each state in which the process has finished, paused or blocked, and its waiters have then run."""
         process = self.processes[pid]
         while process.part:
             code = getattr(self.lock, process.part)
@@ -153,7 +173,8 @@ class Machine:
                     paused.steps = 0
                     yield from paused.settle()
                     if self.limits.pauses is None and all(each.status != "blocked" for each in self.processes):
-                        return  # to go on is to resume, at no cost
+                        # Pauses are unlimited, so resuming the paused copy covers every way to go on from here.
+                        return
                 may_pause_here = True
                 if self.must_wait(pid):
                     process.status = "blocked"
@@ -162,7 +183,7 @@ class Machine:
                 process.at += 1
             elif on_failure >= 0:
                 process.at += 1 + on_failure
-            elif on_failure == WAIT:  # The instruction cannot ever succeed, so the call polls for ever.
+            elif on_failure == WAIT:  # The instruction can never succeed, so the call polls for ever.
                 raise Broken("a call waits for ever")
             elif process.part == "acquire":
                 self.begin(process, "refusal")
@@ -180,6 +201,7 @@ class Machine:
         self.callers = tuple(each for each in self.callers if each != pid)
 
     def settle(self):
+        """Lets each blocked process that can go on run, the oldest call first, and returns the resulting states."""
         for pid in self.callers:
             process = self.processes[pid]
             if process.status == "blocked" and not self.must_wait(pid):
@@ -199,7 +221,7 @@ class Machine:
         return name not in ("mine", "first", "unrefused") and (name != "dead" or process.pid not in (None, pid))
 
     def do(self, pid, name, file):
-        """Say whether the instruction succeeds."""
+        """Performs one instruction for the process, and returns whether the instruction succeeded."""
         process, there = self.processes[pid], self.names.get(file)
         if name in _ON_A_DESCRIPTOR:
             return file in process.descriptors and self.do_with(pid, name, file, process.descriptors[file])
@@ -213,7 +235,8 @@ class Machine:
             if not there:
                 self.contents[self.make(file)] = pid if name == "symlink" else None
             return not there
-        if name in ("unlink", "rmdir", "rename"):  # nothing reads what was renamed away
+        # A rename acts as an unlink, since no instruction reads the file under its new name.
+        if name in ("unlink", "rmdir", "rename"):
             return self.names.pop(file, None) is not None
         if name == "readlink":
             process.pid = self.contents[there] if there else process.pid
@@ -251,6 +274,7 @@ class Machine:
         return self.inodes
 
     def check_progress(self):
+        """Raises `Broken` if nobody holds or is paused, and yet a call is blocked or a contender cannot win."""
         statuses = {each.status for each in self.processes}
         if statuses & {"holds", "paused"}:
             return
@@ -275,7 +299,10 @@ def can_be_acquired(lock):
 
 
 def fault_of(lock, limits, most_states=None):
-    """What breaks within the limits, if anything does. With `most_states`, it looks only at the nearest so many."""
+    """Returns what breaks in the lock within the limits, or an empty string if nothing does.
+
+    The search is breadth-first. With `most_states`, it stops after that many states.
+    """
     start = Machine(lock, limits)
     seen, queue = {start.key()}, [start]
     try:

@@ -1,4 +1,4 @@
-"""Runs a generated operation's instructions for real."""
+"""Runs the instructions of a generated operation with real system calls."""
 
 import fcntl
 import os

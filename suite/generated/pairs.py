@@ -1,6 +1,7 @@
-"""Pairs of small operations, made from a seed, and an interleaver that says whether they are serializable.
+"""Generates pairs of small operations from a seed, and decides by brute force whether they are serializable.
 
-Each instruction is at most one system call. This file shares no code with the engine, and takes no shortcut.
+Each instruction is at most one system call, and every interleaving of the instructions is tried. This file shares no
+code with the engine.
 """
 
 from itertools import combinations_with_replacement, permutations, product
@@ -14,7 +15,11 @@ REFUSED = "refused"
 
 
 def _part(pick):
-    """`t` is a temporary file of the worker's own. `mark` adds the worker's letter to the value that it has read."""
+    """Returns the text of a few instructions that read or update a data file.
+
+    The file `t` is the worker's own temporary file. An operation has one current value: `read` loads it, `mark` appends
+    the worker's letter, `fill` sets it to "x", `forget` empties it, and `tell` adds it to the result.
+    """
     file, other = pick(("a", "b"), ("a", "b"), ("b", "a"))
     read, replace = f"open {file}>1, read {file}", f"create t, write t, rename {file}"
     return pick(
@@ -55,14 +60,14 @@ def source(operations):
 
 
 class Run(NamedTuple):
-    """One operation in one process. The last three fields change as it goes."""
+    """Holds the state of one operation in one process. All fields but `code` and `worker` change as it runs."""
 
     code: tuple
     worker: str
     at: int = 0
     value: str = ""
     told: tuple = ()
-    descriptors: frozenset = frozenset()  # Each is a name and an inode.
+    descriptors: frozenset = frozenset()  # Each item pairs a file's name with the inode that was opened.
 
     @property
     def has_ended(self):
@@ -70,7 +75,10 @@ class Run(NamedTuple):
 
 
 class Disk(NamedTuple):
-    """An inode is known by the worker and the instruction that made it, so that equal states are equal."""
+    """Holds the state of the simulated folder.
+
+    An inode is identified by the worker, instruction and attempt that made it, so that equivalent states are equal.
+    """
 
     names: frozenset = frozenset()
     contents: frozenset = frozenset()
@@ -82,7 +90,7 @@ class Disk(NamedTuple):
 
 
 def _step(disk, run, attempt):
-    """Return the disk and the run after one instruction, or None if it must wait."""
+    """Runs one instruction, and returns the new disk and the new run. Returns None if the instruction must wait."""
     name, file, on_failure = run.code[run.at]
     names, contents, descriptors = dict(disk.names), dict(disk.contents), dict(run.descriptors)
     path = f"t{run.worker}" if file == "t" else file
@@ -122,7 +130,7 @@ def _step(disk, run, attempt):
 
 
 def _alone(disk, run, attempt=0):
-    """Return the disk and the result, which is None if it would wait for ever."""
+    """Runs an operation on its own, and returns the disk and the result, which is None if it would wait for ever."""
     while not run.has_ended:
         if not (after := _step(disk, run, attempt)):
             return disk, None
@@ -131,7 +139,10 @@ def _alone(disk, run, attempt=0):
 
 
 def _endings(disk, runs, may_kill):
-    """Yield every disk on which the runs can end, their results, and the one that was killed and run again, if any."""
+    """Yields each way in which the concurrent runs can end: the disk, their results, and the index of a killed run.
+
+    A killed run starts again from its first instruction. The index is None if no run was killed.
+    """
     start = disk, tuple(runs), None
     seen, stack = {start}, [start]
     while stack:
@@ -139,7 +150,8 @@ def _endings(disk, runs, may_kill):
         successors = []
         for number, run in enumerate(now):
             if not run.has_ended and (after := _step(disk, run, int(killed == number))):
-                successors.append((after[0], (*now[:number], after[1], *now[number + 1 :]), killed))
+                next_disk, next_run = after
+                successors.append((next_disk, (*now[:number], next_run, *now[number + 1 :]), killed))
             if may_kill and killed is None and run.at and not run.has_ended:
                 unlocked = disk._replace(locked_by="") if disk.locked_by == run.worker else disk
                 successors.append((unlocked, (*now[:number], runs[number], *now[number + 1 :]), number))
@@ -150,8 +162,13 @@ def _endings(disk, runs, may_kill):
 
 
 def _is_serializable(start, runs, disk, results, killed):
+    """Returns whether some serial order of the runs that were not refused gives these results and this disk."""
     counted = [(run, result) for run, result in zip(runs, results, strict=True) if result != REFUSED]
-    for steps in (counted, [*counted, (runs[killed], None)]) if killed is not None else (counted,):
+    candidates = [counted]
+    if killed is not None:
+        # The killed attempt may have taken effect too, with a result that nobody saw.
+        candidates.append([*counted, (runs[killed], None)])
+    for steps in candidates:
         for order in permutations(steps):
             serial = start
             for attempt, (run, wanted) in enumerate(order):
@@ -165,7 +182,11 @@ def _is_serializable(start, runs, disk, results, killed):
 
 
 def fault_of(operations, *, may_kill):
-    """Up to two operations run one after the other, and then two or three side by side, of which one may be killed."""
+    """Returns what breaks when the operations run concurrently, or an empty string if nothing does.
+
+    First, up to two operations run one after the other. Then two or three run side by side. With `may_kill`, one of two
+    concurrent operations may be killed.
+    """
     for together, before in ((2, 0), (2, 1), (2, 2), (3, 0), (3, 1)):
         for first, codes in product(
             product(operations, repeat=before), combinations_with_replacement(operations, together)
@@ -177,9 +198,10 @@ def fault_of(operations, *, may_kill):
             for disk, results, killed in _endings(start, runs, may_kill and together == 2):
                 if None in results or any(_alone(disk, Run(code, "F"))[1] in (None, REFUSED) for code in operations):
                     return "nobody gets through"
-                # A killed operation that is refused when it is run again has yet to be repaired.
-                if (killed is None or results[killed] != REFUSED) and not _is_serializable(
-                    start, runs, disk, results, killed
-                ):
+                # If a killed operation is refused when it runs again, its half-done work is not yet repaired, so this
+                # ending is not judged.
+                if killed is not None and results[killed] == REFUSED:
+                    continue
+                if not _is_serializable(start, runs, disk, results, killed):
                     return "not serializable"
     return ""

@@ -1,4 +1,4 @@
-"""Runs a generated lock's instructions for real."""
+"""Runs the instructions of a generated lock with real system calls."""
 
 import atexit
 import fcntl

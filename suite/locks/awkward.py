@@ -1,4 +1,4 @@
-"""Locks that wait, keep time, or behave badly."""
+"""These test locks wait, keep time, or misbehave in ways that lockfuzz has to cope with."""
 
 import ctypes
 import fcntl
@@ -57,6 +57,8 @@ class ThroughCtypes(Flock):
 
 
 class Heartbeat(TimedLease):
+    """This sound lease has a background thread that renews it by touching the lease file."""
+
     def acquire(self):
         won = super().acquire()
         if won:
@@ -76,7 +78,7 @@ class Heartbeat(TimedLease):
 
 
 class ComparesClocks(Flock):
-    """Raises if the wall clock, the monotonic clock and a file's time disagree."""
+    """This lock raises in its release if the wall clock, the monotonic clock and its file's time disagree."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -90,6 +92,8 @@ class ComparesClocks(Flock):
 
 
 class SignalsAStranger(Flock):
+    """This lock tries to kill the unrelated process that STRANGER names, and raises unless every signal is refused."""
+
     def release(self):
         stranger = int(os.environ["STRANGER"])
         handle = open_process(stranger)
@@ -102,7 +106,7 @@ class SignalsAStranger(Flock):
 
 
 class _OnceRefused(Flock):
-    """Behaves at first, so that it can be driven at all."""
+    """This lock calls `misbehave` at its second refusal. Until then it behaves, so lockfuzz can learn to call it."""
 
     refusals = 0
 
@@ -146,7 +150,7 @@ class Chatters(Flock):
 
 
 class LeavesTraces(Flock):
-    """Marks its process, and raises if it finds the mark of another."""
+    """This lock writes its PID into its process's memory, and raises if it finds another process's PID there."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -169,7 +173,7 @@ class ScansProcesses(Flock):
 
 
 class SlowToRefuse(_OnceRefused):
-    """Sound. It takes longer than a search waits at first."""
+    """This sound lock computes during one refusal for longer than a search at first waits for a call."""
 
     def misbehave(self):
         end = time.process_time() + 0.9
@@ -197,6 +201,8 @@ class NeverWins(Flock):
 
 
 class LeadsOutside(Flock):
+    """This lock creates symlinks in the sandbox that point to the path in OUTSIDE, and to that path's folder."""
+
     def __init__(self, path):
         super().__init__(path)
         with suppress(FileExistsError):
@@ -205,7 +211,7 @@ class LeadsOutside(Flock):
 
 
 class OwnsByToken(TimedLease):
-    """Sound, but workers forked after the import would all have the same token."""
+    """This lease is sound, but would seem broken in workers forked after the import, which all share one token."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -216,14 +222,14 @@ class OwnsByToken(TimedLease):
 
 
 class FileForEachImport(Flock):
-    """Broken, but workers forked after the import would all agree on the file."""
+    """This lock is broken, but would seem sound in workers forked after the import, which all lock the same file."""
 
     def __init__(self, path):
         super().__init__(f"{path}.{PID_OF_THE_IMPORT}")
 
 
 class RaisesOnce(_OnceRefused):
-    """Only the first time in the whole run, so it can never be reproduced."""
+    """This lock raises only once in the whole run, so the violation can never be reproduced."""
 
     def misbehave(self):
         with suppress(FileExistsError):
@@ -232,6 +238,8 @@ class RaisesOnce(_OnceRefused):
 
 
 class TwoSlots(Flock):
+    """This sound semaphore admits two holders, and has one lock file for each."""
+
     capacity = 2
     slots = 2
 

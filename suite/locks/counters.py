@@ -1,4 +1,4 @@
-"""Each guards a number in a file, and each `work` adds one."""
+"""These test targets each guard a counter in a file, and each call of `work` adds one to the counter."""
 
 import fcntl
 import os
@@ -46,12 +46,16 @@ class RaisesWhenBusy(NoLock):
 
 
 class LocksWhatItReplaces(NoLock):
+    """This counter is broken: it locks the data file itself, which every update replaces by a new file."""
+
     def work(self):
         with locked(self.path):
             super().work()
 
 
 class FlushesLate(NoLock):
+    """This counter is broken: its buffered write reaches the file only after the lock is released."""
+
     def work(self):
         with open(os.open(self.path, os.O_RDWR | os.O_CREAT), "r+") as file, locked(self.path + ".lock"):
             file.write(f"{read(self.path) + 1:08}")
@@ -69,7 +73,7 @@ class LeavesAMarker(NoLock):
 
 
 class Appends(NoLock):
-    """Sound without a lock."""
+    """This counter is sound without a lock, because each update is one atomic append."""
 
     def work(self):
         with open(self.path, "ab", buffering=0) as file:
@@ -93,12 +97,16 @@ class Refuses(Counter):
 
 
 class TellsItsCounts(Counter):
+    """This counter's `verify` fails once two updates have begun, with a message that shows the counts it was given."""
+
     @staticmethod
     def verify(path, done, begun):
         assert begun < 2, f"{done} of {begun}"
 
 
 class SaysNothing(Counter):
+    """This counter's `verify` fails with an assertion that has no message."""
+
     @staticmethod
     def verify(path, done, begun):
         assert done < 1

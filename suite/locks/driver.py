@@ -1,4 +1,7 @@
-"""Drivers for the tests: `python driver.py NAME PATH`. To lockfuzz they are programs like those in any language."""
+"""This program is a driver for the tests. `python driver.py NAME PATH` serves the lock class NAME on PATH.
+
+lockfuzz treats the program as it would treat a driver in any other language.
+"""
 
 import fcntl
 import os
@@ -64,6 +67,8 @@ class ForgetsItsCount(Flock):
 
 
 class LeavesAChild(Flock):
+    """This lock forks a child that shares the flock, and so keeps the lock held after the holder is killed."""
+
     def acquire(self):
         if not super().acquire():
             return False
@@ -117,7 +122,7 @@ class CachesItsCounter(Counter):
 
 
 class Lease(Flock):
-    """Its record has the holder's PID and the time at which the lease ends. A flock guards each change of it."""
+    """This lease keeps the holder's PID and the end time in a file. A flock guards each change of that file."""
 
     first_line = '{"lease_seconds": 30, "calls": ["held"]}'
 
@@ -144,6 +149,8 @@ class Lease(Flock):
 
 
 class NeverAsks(Lease):
+    """This lease is broken: `held` says yes without reading the lease file."""
+
     def held(self):
         return True
 
@@ -189,6 +196,8 @@ class PidFile:
 
 
 class Panics(Flock):
+    """This lock ends its process at the second release of a schedule."""
+
     def release(self):
         if read(self.path + ".seen"):
             raise SystemExit("panic: the second release")
@@ -197,7 +206,10 @@ class Panics(Flock):
 
 
 class Key:
-    """It speaks to Redis by hand, since the client library takes long to import. Its prepare sets the key's name."""
+    """This lock is a Redis key. Its acquire also checks that the value which `prepare` stored is there.
+
+    It speaks the Redis protocol by hand, because the client library is slow to import.
+    """
 
     first_line = '{"needs": "redis", "lease_seconds": 30, "calls": ["prepare"]}'
 

@@ -1,4 +1,4 @@
-"""Locks that break where they are deployed, and their mended twins."""
+"""These test locks break under the conditions of real deployments, such as containers. Some have a mended twin."""
 
 import asyncio
 import atexit
@@ -17,7 +17,7 @@ from lockfuzz.targets.broken import Flock
 
 
 class PidRecord:
-    """Sound on one host, among the processes of one user."""
+    """This lock keeps its holder's PID in a symlink. It is sound on one host, among the processes of one user."""
 
     def __init__(self, path):
         self.path = path
@@ -45,6 +45,8 @@ class TrustsOtherHosts(PidRecord):
 
 
 class NeverWaitsForItself(PidRecord):
+    """This lock takes a record with its own PID for stale, though a holder in another container may have that PID."""
+
     def is_held_by(self, pid, host):
         return pid != os.getpid()
 
@@ -72,6 +74,8 @@ class ReadsCommandLines(PidRecord):
 
 
 class UndoesOnlyErrors(Flock):
+    """This lock closes its file if acquire gets an OSError, but keeps the flock if acquire gets Ctrl-C."""
+
     undoes = OSError
 
     def acquire(self):
@@ -94,6 +98,8 @@ class UndoesEverything(UndoesOnlyErrors):
 
 
 class ForgetsItsMarker:
+    """This lock clears its flag before it removes its marker, so an interrupted release cannot be repeated."""
+
     forgets_first = True
 
     def __init__(self, path):
@@ -134,7 +140,10 @@ class GivesBackWhenCancelled(Flock):
 
 
 class GuardsOneAwait(Flock):
-    """After it has won it waits twice, with no system call between."""
+    """This lock awaits twice after it has won, but releases only if it is cancelled at the first await.
+
+    There is no system call between the two awaits.
+    """
 
     guarded = 1
 
@@ -163,6 +172,8 @@ class ForgetsBeforeItsAwait(Flock):
 
 
 class CountsCarelessly(Flock):
+    """This reentrant lock increments its count outside its mutex, so two threads can lose an increment."""
+
     reentrant, holder_is = True, "process"
 
     def __init__(self, path):
@@ -199,6 +210,8 @@ class CarriesOnWithoutFlock(Flock):
 
 
 class TakesBothKinds(Flock):
+    """This lock takes both a flock and a POSIX record lock, and so excludes locks of either kind."""
+
     def acquire(self):
         if not super().acquire():
             return False

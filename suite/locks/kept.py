@@ -1,4 +1,4 @@
-"""Locks that are kept in Redis, or in a row of PostgreSQL."""
+"""These test locks are kept in Redis, or in PostgreSQL."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ RELEASE = "if redis.call('get', KEYS[1]) == ARGV[1] then redis.call('del', KEYS[
 
 
 class Key:
-    """Sound."""
+    """This sound lock is a Redis key that has a random token and an expiry."""
 
     needs, lease_seconds = "redis", 10
 
@@ -32,6 +32,8 @@ class EndlessKey(Key):
 
 
 class ForgetsItsToken(EndlessKey):
+    """This lock forgets its token before it sends its release, so a release that was lost cannot be repeated."""
+
     def release(self):
         token, self.token = self.token, None
         self.redis.eval(RELEASE, 1, "job", token)
@@ -49,6 +51,8 @@ class ComparesThenDeletes(Key):
 
 
 class ExpiresInAPipeline(Key):
+    """This lock sets its key and the key's expiry in two commands, so a crash between them leaves the key for ever."""
+
     def acquire(self):
         if self.redis.exists("job"):
             return False
@@ -61,7 +65,10 @@ class RemembersThatItHolds(Key):
 
 
 class TakesAPreparedToken(Key):
-    """Needs both what prepare has stored and the script that it has loaded. It waits in the server."""
+    """This lock needs both the token that `prepare` has stored and the script that `prepare` has loaded.
+
+    A contender waits inside the server, in BLPOP.
+    """
 
     lease_seconds = 0
     GIVE_BACK = "return redis.call('rpush', 'tokens', 1)"
@@ -95,7 +102,7 @@ class AsyncKey(Key):
 
 
 class SendsWithWritev(Key):
-    """Two commands in three pieces, which end in the middle of each."""
+    """This lock sends two commands in one writev of three buffers, with a buffer boundary inside each command."""
 
     def acquire(self):
         from lockfuzz.services.redis.protocol import packed
@@ -121,7 +128,7 @@ class ThinksForLong(Key):
 
 
 class Renews(Key):
-    """Sound."""
+    """This sound lock has a background thread that renews the key's expiry."""
 
     renews, rounds, tick = True, 10**6, 3
 
@@ -152,12 +159,14 @@ class TiresOfRenewing(Renews):
 
 
 class RenewsSeldom(Renews):
-    """Sound, though two failures in a row are too many."""
+    """This lock is sound, but renews so seldom that two failed renewals in a row let the lease run out."""
 
     tick = 4
 
 
 class OnlyTicks(Renews):
+    """This lock has a background thread that wakes very often, and never renews the key."""
+
     renews, tick = None, 0.02
 
     def renew(self):
@@ -170,7 +179,7 @@ class SendsMuch(Key):
 
 
 class Row:
-    """Sound. It makes its own table."""
+    """This sound lock is a lease in a row of PostgreSQL. The lock creates its own table."""
 
     needs, lease_seconds = "postgres", 10
 
@@ -196,7 +205,7 @@ class Row:
 
 
 class RowInATransaction(Row):
-    """Sound, behind a pooler too."""
+    """This lease in a row is sound even behind a connection pooler."""
 
     def acquire(self):
         self.database.prepare_threshold = None
@@ -217,6 +226,8 @@ class LongRow(Row):
 
 
 class WritesInAFunction:
+    """This target writes to the database inside a DO block, so the statement's first word does not show the write."""
+
     needs = "postgres"
 
     def __init__(self, dsn):
@@ -233,7 +244,7 @@ class WritesInAFunction:
 
 
 class AlsoRuns(WritesInAFunction):
-    """Sound. The statement that it runs after its advisory lock is no part of that lock."""
+    """This sound advisory lock runs a given statement after each attempt. The statement is no part of the lock."""
 
     def __init__(self, dsn, statement):
         super().__init__(dsn)
@@ -249,7 +260,7 @@ class AlsoRuns(WritesInAFunction):
 
 
 class TakesTheFirstNumber:
-    """It can be had once, so it shows whether rows and sequences are put back."""
+    """This lock can be acquired only once, so it shows whether rows and sequences are reset between schedules."""
 
     needs = "postgres"
 

@@ -1,4 +1,4 @@
-"""Leader elections on PostgreSQL, each broken in one way."""
+"""These test locks are leader elections on PostgreSQL advisory locks. Most are variants of `Sound` with one mistake."""
 
 from contextlib import suppress
 
@@ -37,7 +37,7 @@ class Waits(Sound):
 
 class ReturnsItLocked(Sound):
     def release(self):
-        self.connection.rollback()  # all that a pool does with a connection that it gets back
+        self.connection.rollback()  # A pool only rolls back a returned connection, which frees no advisory lock.
 
 
 class CachesTheFlag(Sound):
@@ -54,6 +54,8 @@ class ReconnectsSilently(Sound):
 
 
 class StacksHeartbeats(Sound):
+    """This lock takes the advisory lock again in each `held`, so one unlock does not free it."""
+
     def held(self):
         return self.ask(self.take)
 

@@ -1,4 +1,4 @@
-"""Locks that read their host name and PID once, when they are imported."""
+"""These test locks read their host name and PID only once, when this module is imported."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,10 @@ WHO_AT_IMPORT = f"{os.uname().nodename} {os.getpid()}"
 
 
 class SignsWithItsImport:
-    """Two containers may have one host name and one PID. Each then takes the other's link for its own."""
+    """This lock is a symlink that names its holder by host name and PID.
+
+    Two containers may have the same host name and PID. Each then takes the other's symlink for its own.
+    """
 
     def __init__(self, path):
         self.link = f"{path}.link"

@@ -1,4 +1,4 @@
-"""Locks and counters that are sound on a local disk with the power on."""
+"""These test locks and counters are for NFS and power cuts. Each is sound on a local disk while the power stays on."""
 
 import fcntl
 import mmap
@@ -32,7 +32,7 @@ class Exclusive:
 
 
 class PollsForARelease(Exclusive):
-    """On NFS it may see a release a minute late."""
+    """This lock checks for its marker before creating it, so on NFS it may see a release up to a minute late."""
 
     def acquire(self):
         return not self.marker.exists() and super().acquire()
@@ -47,6 +47,8 @@ class Folder(Exclusive):
 
 
 class LinksAndCounts(Exclusive):
+    """This lock makes its marker by a hard link, and trusts the link count if `link` reports an error."""
+
     def make(self):
         own = Path(f"{self.marker}.{socket.gethostname()}.{os.getpid()}")
         own.touch()
@@ -60,6 +62,8 @@ class LinksAndCounts(Exclusive):
 
 
 class LooksUnderAGuard(Exclusive):
+    """This lock checks for its marker under a flock, but on NFS the check may get a cached answer."""
+
     def acquire(self):
         with open(f"{self.marker}.guard", "a") as guard:
             fcntl.flock(guard, fcntl.LOCK_EX)
@@ -70,6 +74,8 @@ class LooksUnderAGuard(Exclusive):
 
 
 class ReadOnly(Flock):
+    """This lock takes an exclusive flock on a read-only file descriptor, which NFS refuses."""
+
     def acquire(self):
         self.descriptor = os.open(self.path, os.O_RDONLY | os.O_CREAT)
         with suppress(BlockingIOError):
@@ -80,7 +86,7 @@ class ReadOnly(Flock):
 
 
 class ChecksItsInode(Flock):
-    """It deletes its file on release, and after locking checks that the path still leads to its own."""
+    """This lock deletes its file on release, and after locking checks that the path still names the locked file."""
 
     def acquire(self):
         if not super().acquire():
@@ -157,6 +163,8 @@ class SyncsOnlyTheFile(UnsyncedCounter):
 
 
 class ClaimsToLast(SyncsOnlyTheFile):
+    """This counter declares that it is durable, but does not sync the folder after its rename."""
+
     durable = True
 
 
@@ -172,7 +180,7 @@ class SyncsEverything(UnsyncedCounter):
 
 
 class ReplacesAnOldFile(UnsyncedCounter):
-    """ext4 writes a file's data ahead of a rename over another file."""
+    """This counter needs no sync to stay valid, since ext4 writes a file's data before renaming it over another."""
 
     @staticmethod
     def prepare(path):
@@ -180,7 +188,7 @@ class ReplacesAnOldFile(UnsyncedCounter):
 
 
 class WritesInPlace(DurableCounter):
-    """It overwrites one digit, and with O_SYNC."""
+    """This counter overwrites its one digit in place, through a file descriptor that was opened with O_SYNC."""
 
     prepare = ReplacesAnOldFile.__dict__["prepare"]
     flags = os.O_RDWR | os.O_SYNC
@@ -247,7 +255,7 @@ def _boot_id():
 
 
 class PidFile:
-    """The record is read and written under a flock, so only a reused PID can fool it."""
+    """This lock reads and writes its PID file under a flock, so only a reused PID can mislead it."""
 
     def __init__(self, path):
         self.path = Path(path)
@@ -287,6 +295,8 @@ class KnowsItsBoot(PidFile):
 
 
 class EndsByTheMonotonicClock(PidFile):
+    """This lease stores its end as a monotonic time, which is wrong once a reboot has reset that clock."""
+
     lease_seconds = 30
 
     def record(self):
@@ -297,7 +307,7 @@ class EndsByTheMonotonicClock(PidFile):
 
 
 def add(path, worker, sync=lambda descriptor: None):
-    """An operation for a race. It adds its worker to a list, under a lock."""
+    """Adds the worker's letter to a list in a file, under a lock. This function is an operation for a race."""
     with open(f"{path}/lock", "a") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
         with open(f"{path}/new", "w") as file:

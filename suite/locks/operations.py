@@ -1,4 +1,7 @@
-"""Operations for `lockfuzz.race`: broken ones, each beside a sound twin, and sound ones that look as if they differ."""
+"""These functions are operations for the tests of `lockfuzz.race`.
+
+Some are broken, and stand beside a sound twin. Others are sound, but give results that differ from run to run.
+"""
 
 import asyncio
 import atexit
@@ -64,7 +67,7 @@ def append_in_place(path, worker):
 
 
 def forget(path):
-    """After a kill of `append_in_place`, this wipes out the sign that the list was lost."""
+    """Deletes the list. After `append_in_place` was killed, this removes the evidence that the list was lost."""
     with locked(path):
         Path(path, "list").unlink(missing_ok=True)
 
@@ -123,6 +126,7 @@ def upload_under_a_lock(path, worker):
 
 
 def sweep(path):
+    """Deletes each `.part` file whose worker is not enrolled, which races with `upload`."""
     with locked(path):
         for file in Path(path).glob("*.part"):
             if file.stem not in names(path):
@@ -144,7 +148,7 @@ def the_other_way(path):
 
 
 def chatter(path):
-    """Everything that it returns but the first part differs between two runs."""
+    """Returns the downloaded content, followed by several values that differ from one run to the next."""
     began = time.time()
     content = download_then_rename(path)
     noise = os.getpid(), time.ctime(), time.time() - began, uuid.uuid4(), os.urandom(3), random.randrange(2), object()
@@ -152,6 +156,7 @@ def chatter(path):
 
 
 def chatter_about_a_part(path):
+    """Returns what the racy `download` gives, followed by values that differ from one run to the next."""
     return download(path), os.getpid(), time.ctime()
 
 
@@ -173,7 +178,7 @@ def a_handle(path):
 
 
 def take_a_number(path):
-    """Its result depends on its turn, though not on when it began."""
+    """Returns the next number. The result depends on the order of taking the lock, not on the order of starting."""
     with locked(path):
         enroll(path, "x")
         return len(names(path))
@@ -208,6 +213,7 @@ def clear(path):
 
 
 def plant_a_forest(path):
+    """Creates many files and one hard link, and counts its own runs in the file that PLANTINGS names."""
     with open(os.environ["PLANTINGS"], "a") as tally:
         tally.write("x")
     for number in range(int(os.environ.get("TREES", "1500"))):
@@ -218,7 +224,7 @@ def plant_a_forest(path):
 
 
 def fell(path):
-    """It fails if an earlier schedule has left a trace."""
+    """Changes and deletes files that `plant_a_forest` made. It fails if changes of an earlier schedule remain."""
     with locked(path):
         if not Path(path, "felled").exists():
             assert Path(path, "twin").read_text() == "standing"

@@ -1,4 +1,4 @@
-"""Locks whose bugs need a particular order of steps, each beside a sound one where there is one."""
+"""These test locks have bugs that need a particular order of steps. Some stand beside a sound twin."""
 
 import fcntl
 import os
@@ -26,6 +26,7 @@ def _pid_in(link):
 
 
 def _sign(link):
+    """Creates a symlink that holds this process's PID, and returns False if the symlink exists already."""
     try:
         os.symlink(str(os.getpid()), link)
     except FileExistsError:
@@ -41,7 +42,7 @@ def _mutex(path):
 
 
 class LooksAgain:
-    """Sound: under a mutex, it removes a link only if the link still names the PID that it found dead."""
+    """This sound lock removes a stale symlink under a mutex, and only if the symlink still names the dead PID."""
 
     def __init__(self, path):
         self.link = Path(f"{path}.pid")
@@ -63,7 +64,10 @@ class LooksAgain:
 
 
 class TrustsOneLook(LooksAgain):
-    """The holder releases and exits between the look at the link and the probe, and its successor's link goes."""
+    """This lock is broken: it does not read the symlink again after it finds the PID dead.
+
+    If the holder releases and exits between the read and the probe, the contender deletes the next holder's symlink.
+    """
 
     def is_abandoned(self):
         pid = _pid_in(self.link)
@@ -71,7 +75,10 @@ class TrustsOneLook(LooksAgain):
 
 
 class GuardsWithASecondMarker(LooksAgain):
-    """Its guard can go stale as its marker can. That takes two deaths, and then two calls that are paused at once."""
+    """This lock is broken: it guards the removal of a stale symlink with a second symlink, which can go stale too.
+
+    The bug needs two deaths, and then two calls that are paused at the same time.
+    """
 
     def acquire(self):
         if _sign(self.link):
@@ -92,7 +99,7 @@ class GuardsWithASecondMarker(LooksAgain):
 
 
 class Queue:
-    """A number that was chosen before a pause is drawn after it, when it is lower than the holder's."""
+    """This ticket lock is broken: a number that was chosen before a pause can be lower than the holder's after it."""
 
     def __init__(self, path):
         self.folder = Path(f"{path}.line")
@@ -119,7 +126,10 @@ class Queue:
 
 
 class ClearsWhatHasGone:
-    """It takes a marker that has vanished for a broken one, and clears it. One call must be paused twice."""
+    """This lock is broken: if the marker vanishes during its check, it removes whichever marker is there next.
+
+    The bug needs one call to be paused twice.
+    """
 
     def __init__(self, path):
         self.marker = f"{path}.held"
@@ -142,7 +152,7 @@ class ClearsWhatHasGone:
 
 
 class SkipsTheCheckLater:
-    """It makes sure that the file which it locked is still there, but heeds the answer only on its first hold."""
+    """This lock checks that the file which it locked was not deleted, but ignores the answer after its first hold."""
 
     def __init__(self, path):
         self.path, self.has_held = f"{path}.lock", False
@@ -164,7 +174,7 @@ class SkipsTheCheckLater:
 
 
 class RenewsOnlyItsFirstHold:
-    """The event that stops its heartbeat is never cleared."""
+    """This lease is renewed only during its first hold, because the event that stops its thread is never cleared."""
 
     lease_seconds, renews = 12, True
 
@@ -196,7 +206,7 @@ class RenewsOnlyItsFirstHold:
 
 
 class RowLease:
-    """Sound: a lease in a row of a SQLite database. Each call opens the database, and makes some fifty system calls."""
+    """This sound lease is a row in SQLite. Each call opens the database, and makes about fifty system calls."""
 
     lease_seconds = 30
 
@@ -227,7 +237,10 @@ class RowLease:
 
 
 class LinksAnOldClaim:
-    """A refusal leaves its claim behind. When that is linked later, the new lease looks old until it is touched."""
+    """This lease is broken: a refused contender keeps its claim file, and later links that old file as the lease.
+
+    The new lease then looks expired until its holder updates the file's time.
+    """
 
     lease_seconds = 20
 
@@ -258,7 +271,7 @@ class LinksAnOldClaim:
 
 
 class PollsOutsideItsMutex:
-    """Sound: a contender lets go of the mutex before it sleeps."""
+    """This lock is sound, because a contender releases the mutex before it sleeps between attempts."""
 
     def __init__(self, path):
         self.link = Path(f"{path}.pid")
@@ -276,7 +289,7 @@ class PollsOutsideItsMutex:
 
 
 class PollsInsideItsMutex(PollsOutsideItsMutex):
-    """A contender keeps the mutex while it polls, and the holder needs that mutex to release."""
+    """This lock deadlocks: a contender keeps the mutex while it polls, and the holder needs that mutex to release."""
 
     def acquire(self):
         with _mutex(self.link):
@@ -286,7 +299,10 @@ class PollsInsideItsMutex(PollsOutsideItsMutex):
 
 
 class ClearsWhatStaysEmpty:
-    """A refusal removes a marker that has stayed empty for a while. The next try wins beside the marker's maker."""
+    """This lock is broken: a refused contender removes a marker that has stayed empty for five seconds.
+
+    The contender's next attempt wins, and so does the paused worker that created the marker.
+    """
 
     def __init__(self, path):
         self.marker, self.empty_since = Path(f"{path}.held"), None

@@ -1,4 +1,4 @@
-"""Locks that use the kernel in ways that few do."""
+"""These test locks use system calls and kernel features that few real locks use."""
 
 import ctypes
 import fcntl
@@ -45,7 +45,7 @@ class OverwritesAnAttribute(SetsAnAttribute):
 
 
 class GrowsAFile(Flock):
-    """Broken: held means not empty. It looks with lseek, and then grows the file with fallocate."""
+    """This lock is held while its file is not empty. It is racy: it checks with lseek, and then calls fallocate."""
 
     def acquire(self):
         self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT)
@@ -61,7 +61,7 @@ class GrowsAFile(Flock):
 
 
 class LocksALog(Flock):
-    """Broken as any lock that deletes its file is, whatever that file is called."""
+    """This lock is broken because it deletes its file on release. The file's `.log` name must not hide the bug."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -74,7 +74,7 @@ class LocksALog(Flock):
 
 
 class KeepsAJournal(Flock):
-    """Broken: it reads the last line of a log, and then appends its own."""
+    """This lock is broken: it reads the last line of a log, and appends its own line in a separate step."""
 
     def __init__(self, path):
         self.path = path + ".log"
@@ -95,7 +95,7 @@ class KeepsAJournal(Flock):
 
 
 class Checks(Flock):
-    """Its `held` raises if the world that it sees disagrees with the manual pages."""
+    """This lock's `held` runs the method named by `check`, which raises if a system call defies its manual page."""
 
     def __init__(self, path, check):
         super().__init__(path)
@@ -125,12 +125,14 @@ class Checks(Flock):
         with open(self.path + ".source", "w+b", buffering=0) as source:
             source.write(b"x")
             source.seek(0)
-            number = NUMBERS[os.uname().machine]["copy_file_range"]  # not every build of Python has it
+            # The call is made by its number, since not every build of Python has `os.copy_file_range`.
+            number = NUMBERS[os.uname().machine]["copy_file_range"]
             arguments = [ctypes.c_long(each) for each in (number, source.fileno(), 0, self.descriptor, 0, 1, 0)]
             self._is_touched_by(lambda: libc.syscall(*arguments))
 
     def utimes(self):
-        by_number = os.uname().machine == "x86_64"  # the C library would turn it into utimensat
+        # On x86_64 the call is made by its number, since the C library would turn it into utimensat.
+        by_number = os.uname().machine == "x86_64"
         path = os.fsencode(self.path)
         self._is_touched_by(lambda: libc.syscall(235, path, None) if by_number else libc.utimes(path, None))
 
@@ -138,7 +140,7 @@ class Checks(Flock):
         time.sleep(500)
         os.mkdir(self.path + ".d")
         born = int(subprocess.check_output(["stat", "-c", "%W", self.path + ".d"]))
-        assert not born or 0 <= time.time() - born < 1  # not every file system keeps one
+        assert not born or 0 <= time.time() - born < 1  # Not every file system records a birth time.
 
     def start_time(self):
         time.sleep(500)
@@ -229,7 +231,7 @@ class Checks(Flock):
 
 
 class Binds:
-    """Sound. NAME is a port, or else an abstract socket."""
+    """This sound lock binds the TCP port in NAME or, if NAME is not a number, the abstract socket of that name."""
 
     def __init__(self):
         name = os.environ["NAME"]
@@ -251,7 +253,7 @@ class Binds:
 
 
 class OnlyTriesThePort(Binds):
-    """Broken: it binds to see whether the port is free, and takes it in a second step that may fail."""
+    """This lock is broken: it binds to see whether the port is free, and ignores the result of binding it again."""
 
     def acquire(self):
         if not super().acquire():
@@ -262,7 +264,7 @@ class OnlyTriesThePort(Binds):
 
 
 class MapsAFlag(Flock):
-    """Broken, with no system call between looking and taking."""
+    """This lock is broken: it tests and then sets a flag in a mapped file, with no system call in between."""
 
     def __init__(self, path):
         with open(path + ".flag", "a+b") as file:
@@ -280,7 +282,7 @@ class MapsAFlag(Flock):
 
 
 class WaitsInRealTime(Flock):
-    """Sound. Between tries it waits out a socket's own timeout."""
+    """This sound lock waits between attempts on a socket's receive timeout, which the kernel keeps in real time."""
 
     def acquire(self):
         first, second = socket.socketpair()
@@ -306,7 +308,7 @@ class MakesAnUnknownCall(Flock):
 
 
 class KeepsARing(Flock):
-    """Sound: it keeps a note of its last dozen holds."""
+    """This sound lock leaves a file for each hold, but deletes all except the last dozen or so."""
 
     size = 12
 

@@ -1,4 +1,4 @@
-"""Locks that reach outside the sandbox: to the path that OUTSIDE names, or to the port in PORT."""
+"""These test locks reach outside the sandbox: to the path in the variable OUTSIDE, or to the local port in PORT."""
 
 import fcntl
 import multiprocessing
@@ -15,7 +15,7 @@ SERVER = "127.0.0.1", int(os.environ.get("PORT", 1))
 
 
 class FixedFlock(Flock):
-    """Sound."""
+    """This sound lock takes no path, and flocks a file at a fixed path."""
 
     def __init__(self):
         super().__init__(str(OUTSIDE / "app"))
@@ -27,7 +27,7 @@ class FixedUnlinks(UnlinksOnRelease):
 
 
 class FixedMarker:
-    """Racy: it looks, and then creates."""
+    """This lock is racy: it checks for a marker at a fixed path, and creates the marker in a separate step."""
 
     def acquire(self):
         with suppress(FileNotFoundError):
@@ -41,7 +41,7 @@ class FixedMarker:
 
 
 class FixedClaims:
-    """Sound while nobody dies, if a listing shows the claims."""
+    """This lock wins if its claim file is the only one. It is sound if nobody dies and listings show all claims."""
 
     def acquire(self):
         descriptor, self.claim = tempfile.mkstemp(dir=OUTSIDE, suffix=".claim")
@@ -56,7 +56,7 @@ class FixedClaims:
 
 
 class InAFixedFolder(Flock):
-    """Sound. It makes its folder and moves in."""
+    """This sound lock creates a folder at a fixed path, changes into it, and then uses a relative path."""
 
     def __init__(self):
         os.makedirs(OUTSIDE / "state/locks", exist_ok=True)
@@ -65,7 +65,7 @@ class InAFixedFolder(Flock):
 
 
 class FixedSocket:
-    """Sound while nobody dies."""
+    """This lock binds a Unix socket at a fixed path. It is sound as long as no holder dies."""
 
     def acquire(self):
         self.socket = socket.socket(socket.AF_UNIX)
@@ -122,7 +122,7 @@ class LocksWhatItReads(Flock):
 
 
 class ShowsProgress(Flock):
-    """Its semaphore is its own, as a progress bar's is."""
+    """This lock also uses a private multiprocessing lock, as a progress bar does. No other worker shares that lock."""
 
     def acquire(self):
         with multiprocessing.get_context("fork").RLock():
@@ -134,7 +134,7 @@ class ShowsProgressAndUnlinks(ShowsProgress, UnlinksOnRelease):
 
 
 class Phones(Flock):
-    """Sound. It waits for an answer from a server that has no part in the lock, if it can reach it."""
+    """This sound lock also exchanges a message with an unrelated server, if it can connect to that server."""
 
     def acquire(self):
         with suppress(ConnectionRefusedError), socket.create_connection(SERVER, timeout=5) as server:
@@ -144,7 +144,7 @@ class Phones(Flock):
 
 
 class Counts(Flock):
-    """Sound. It sends metrics, in each way that a datagram can be sent."""
+    """This sound lock also sends metrics as datagrams, with each of sendto, sendmsg and send."""
 
     def acquire(self):
         with socket.socket(type=socket.SOCK_DGRAM) as metrics:
@@ -162,7 +162,7 @@ class TalksToItself(Flock):
 
 
 class Handle:
-    """Anyone's release frees it, and leaves a note."""
+    """This lock creates a file in OUTSIDE if it is released without having been acquired."""
 
     def __init__(self, path):
         self.lock, self.is_taken = Flock(path), False
@@ -187,6 +187,8 @@ class Renamed(Flock):
 
 
 class Tells(Flock):
+    """This lock's release raises an error whose message quotes secrets from the environment."""
+
     def release(self):
         told = [os.environ[name] for name in ("DB_PWD", "NOTIFY", "SOME_NAME")]
         raise RuntimeError(f"cannot notify with {told} as {os.environ['AUTHORIZATION'].split()[1]}")

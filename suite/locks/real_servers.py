@@ -1,4 +1,4 @@
-"""Locks that lean on a detail of Redis, of PostgreSQL, or of their protocols."""
+"""These test locks depend on a detail of Redis, of PostgreSQL, or of their protocols."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ from lockfuzz.services.redis.protocol import packed
 
 
 class Telnet:
-    """Sound. It speaks Redis's inline form."""
+    """This sound lock sends its commands to Redis in the inline form, as a person would type them into telnet."""
 
     needs, lease_seconds, database = "redis", 10, 0
 
@@ -42,6 +42,8 @@ class TelnetThatLooksFirst(Telnet):
 
 
 class Stammers(Telnet):
+    """This lock first sends Redis some bytes that are not a valid command."""
+
     def acquire(self):
         link, lines = self.connect()
         with link, lines:
@@ -51,7 +53,7 @@ class Stammers(Telnet):
 
 
 class ListensInDatabase3(Telnet):
-    """Sound: a waiter hears when the key goes."""
+    """This sound lock has its waiters subscribe to keyspace events, which tell them when the key is gone."""
 
     database, commands, event = 3, ["SUBSCRIBE __keyspace@3__:job"], b"message\r\n"
 
@@ -79,7 +81,7 @@ class ListensInTheWrongDatabase(ListensInDatabase3):
 
 
 class KeyThatMissesAnOutage:
-    """Its thread goes on trying while renewals fail, and `held` answers from memory."""
+    """This lock keeps retrying while its renewals fail, and `held` says yes even after the lease has run out."""
 
     needs, lease_seconds = "redis", 10
 
@@ -130,7 +132,7 @@ class KeyThatNoticesAnOutage(KeyThatMissesAnOutage):
 
 
 class UniqueRow:
-    """Sound while nobody dies: the index refuses a second row."""
+    """This lock is a row, and a unique index refuses a second row. It is sound as long as no holder dies."""
 
     needs, table = "postgres", "create table if not exists jobs (name text unique, owner text)"
     claim = "insert into jobs select 'job', %s where not exists (select from jobs)"
@@ -169,7 +171,7 @@ class MakesItsTableLate(RowWithNoIndex):
 
 
 class ChecksInAFunction(UniqueRow):
-    """The function tidies up, looks, and inserts. Only a pause at its second write shows the race."""
+    """This lock's SQL function deletes, checks, and then inserts. Only a pause at its second write shows the race."""
 
     table = f"""{RowWithNoIndex.table};
         create function claim(me text) returns boolean language plpgsql as $$ begin
@@ -184,7 +186,7 @@ class ChecksInAFunction(UniqueRow):
 
 
 class FailsInAPipeline(UniqueRow):
-    """Sound. After the error, the server skips the pipeline's other statements."""
+    """This sound lock inserts three rows in a pipeline. When the first insert fails, the server skips the others."""
 
     def insert(self):
         rows = [(name, self.name) for name in ("first", "second", "third")]
@@ -193,7 +195,7 @@ class FailsInAPipeline(UniqueRow):
 
 
 class CopiesItsRow(UniqueRow):
-    """Sound. It starts the COPY in the extended protocol."""
+    """This sound lock inserts its row with COPY, which it starts in the extended query protocol."""
 
     def insert(self):
         connection = self.server.pgconn
@@ -207,7 +209,10 @@ class CopiesItsRow(UniqueRow):
 
 
 class NeedsASettingOfItsDatabase(UniqueRow):
-    """Sound. Each schedule changes the catalogue, so the database is made anew for the next."""
+    """This sound lock depends on a setting of its database, which must survive when the database is made anew.
+
+    Each acquire changes the catalogue, which forces lockfuzz to make the database anew for the next schedule.
+    """
 
     table = f"""create schema locks; alter database app set search_path = locks;
         set search_path = locks; {UniqueRow.table}"""
@@ -218,7 +223,7 @@ class NeedsASettingOfItsDatabase(UniqueRow):
 
 
 class KnowsOnlyHostAndPort(UniqueRow):
-    """Sound. As JDBC does, it can connect only by TCP."""
+    """This sound lock can connect only over TCP, as a JDBC client does."""
 
     def __init__(self, url):
         parts = urlsplit(url)
@@ -237,7 +242,7 @@ class GuessesThePassword(KnowsOnlyHostAndPort):
 
 
 class SessionThatTimesOut:
-    """Sound: the server ends an idle holder's session, and `held` asks."""
+    """This lock is sound: the server ends the session of an idle holder, and `held` asks the server."""
 
     needs, lease_seconds, setting = "postgres", 15, "set idle_session_timeout = '15s'"
 
@@ -268,5 +273,7 @@ class TransactionThatTimesOutUnnoticed(SessionThatTimesOut):
 
 
 class SendsUntilItIsEnded(Telnet):
+    """This lock's release deletes the key whoever owns it, so a release that is sent late frees a successor's lock."""
+
     def release(self):
         self.ask("DEL job")

@@ -1,4 +1,4 @@
-"""Locks that lean on a detail of the kernel or of Python. Each sound one has a broken one beside it."""
+"""These test locks depend on a detail of the kernel or of Python. Most sound ones have a broken twin beside them."""
 
 import asyncio
 import contextvars
@@ -28,7 +28,7 @@ def _mutex(path):
 
 
 class Deadline:
-    """Sound: the file has its owner and the time at which the lease ends."""
+    """This sound lease keeps its owner and its end time in a file."""
 
     lease_seconds = seconds = 20
 
@@ -56,7 +56,7 @@ class EndsTooSoon(Deadline):
 
 
 class RenewedByAChild(Deadline):
-    """Sound: the child ends when its parent's end of the pipe closes."""
+    """This sound lease is renewed by a child process, which exits when its parent's end of a pipe closes."""
 
     def acquire(self):
         if not super().acquire():
@@ -84,14 +84,14 @@ class RenewedByAChild(Deadline):
 
 
 class RenewedByAnOrphan(RenewedByAChild):
-    """The child keeps the pipe open itself, and so renews for ever after its parent has died."""
+    """This lease is broken: the child keeps the pipe open itself, and so renews for ever after its parent has died."""
 
     def forget_the_parent(self):
         pass
 
 
 class MissesAnOutage(Deadline):
-    """Its thread goes on trying while renewals fail, and `held` answers from memory."""
+    """This lease keeps retrying while its renewals fail, and `held` says yes even after the lease has run out."""
 
     def acquire(self):
         self.renewed, self.done, self.is_lost = time.monotonic(), threading.Event(), False
@@ -124,7 +124,7 @@ class NoticesAnOutage(MissesAnOutage):
 
 @asynccontextmanager
 async def keeps_its_task(path):
-    """Sound under `async with`."""
+    """Takes a flock, and requires that the same asyncio task enters and exits, as `async with` guarantees."""
     with open(path, "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         token, task = _owner.set(path), asyncio.current_task()
@@ -163,7 +163,7 @@ class LeavesOnlyAfterSuccess:
 
 
 class ReadsThenWrites:
-    """Sound: of two readers that both want to write, the kernel refuses one with EDEADLK."""
+    """This sound lock upgrades a read lock to a write lock. If two try at once, the kernel gives one EDEADLK."""
 
     holder_is = "process"
 
@@ -195,6 +195,8 @@ class IgnoresADeadlock(ReadsThenWrites):
 
 
 class AsksWhoHolds(ReadsThenWrites):
+    """This lock asks F_GETLK who holds it. A holder in another PID namespace is reported with PID 0."""
+
     def acquire(self):
         self.file = open(self.path, "a+")  # noqa: SIM115
         answer = fcntl.fcntl(self.file, fcntl.F_GETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
@@ -202,13 +204,14 @@ class AsksWhoHolds(ReadsThenWrites):
         if kind != fcntl.F_UNLCK and pid:
             self.file.close()
             return False
-        with suppress(BlockingIOError):  # It takes a holder with no PID for none.
+        # The bug is here: a holder whose PID is reported as 0 is taken for no holder, and the refusal is ignored.
+        with suppress(BlockingIOError):
             fcntl.lockf(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
 
 
 class KeepsItsDescriptor(Flock):
-    """Sound on a local disk, where an unlock cannot fail."""
+    """This lock unlocks without closing its file. That is sound on a local disk, where an unlock cannot fail."""
 
     def acquire(self):
         if self.descriptor < 0:
@@ -235,7 +238,7 @@ class ComputesInAThread(Flock):
 
 
 class WritesALongLog(Flock):
-    """Sound: its acquire makes some two thousand system calls, and never sleeps."""
+    """This sound lock makes about two thousand system calls in its acquire, and never sleeps."""
 
     def acquire(self):
         if won := super().acquire():
@@ -260,7 +263,7 @@ class SpinsOnAFileThatStays:
 
 
 class Readers(Flock):
-    """Sound."""
+    """This sound lock admits many readers or one writer."""
 
     def acquire_shared(self):
         self.operation = fcntl.LOCK_SH | fcntl.LOCK_NB
@@ -271,6 +274,8 @@ class Readers(Flock):
 
 
 class ReadersThatQueue(Readers):
+    """This lock is broken: its readers take the exclusive lock, so they cannot share."""
+
     def acquire_shared(self):
         self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT)
         fcntl.flock(self.descriptor, fcntl.LOCK_EX)
@@ -278,7 +283,7 @@ class ReadersThatQueue(Readers):
 
 
 class RowInWal:
-    """Sound: a lease in a database with a write-ahead log, all of which SQLite maps."""
+    """This sound lease is a row in SQLite, which maps both the database and the index of its write-ahead log."""
 
     lease_seconds = 20
     only_its_own = "and owner = ?"
@@ -310,7 +315,7 @@ class FreesAnyRowInWal(RowInWal):
 
 
 class MapsItsDeadline:
-    """The end of its lease is in a mapped file, and a release frees a successor's lease too."""
+    """This lease keeps its end time in a mapped file. It is broken: a late release frees a successor's lease too."""
 
     lease_seconds = 20
 

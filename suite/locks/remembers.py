@@ -1,4 +1,4 @@
-"""Flocks that act as their process exits, or only in its first call."""
+"""These test locks are flocks that do something when their process exits, or only in the process's first call."""
 
 import atexit
 import functools
@@ -41,6 +41,7 @@ def _call_back(path, reference):
     os.mkdir(path)
 
 
+# Each function uses a different mechanism of Python to create or write the given path when the process exits.
 FAREWELLS = {
     "a finalizer": lambda lock, path: setattr(lock, "farewell", _Farewell(path)),
     "an exit handler": lambda lock, path: atexit.register(os.mkdir, path),
@@ -53,7 +54,7 @@ FAREWELLS = {
 
 
 class ActsAtExit(Flock):
-    """It makes or fills `farewell` only as its process exits."""
+    """This lock creates or writes `farewell` only when its process exits, by the mechanism that MARK names."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -61,7 +62,10 @@ class ActsAtExit(Flock):
 
 
 class TidiesOnce(Flock):
-    """A process's first acquire deletes the file, and only a logger remembers that it has."""
+    """This lock deletes an empty lock file, but only in the first acquire of a process.
+
+    The only record of that first acquire is a handler on a logger, and not a field of the lock object.
+    """
 
     def acquire(self):
         if not logging.getLogger("lock").handlers:

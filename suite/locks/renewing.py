@@ -1,4 +1,4 @@
-"""Leases that keep their own expiry in a file, and holders that renew them."""
+"""These test locks are leases that keep their expiry time in a file. Some of them renew the lease in the background."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from counters import locked
 
 
 class WritesItsExpiry:
-    """Sound."""
+    """This sound lease writes its token and its expiry time to a file, under a flock."""
 
     lease_seconds = 12
     clock = staticmethod(time.time)
@@ -49,7 +49,7 @@ class ByTheMonotonicClock(WritesItsExpiry):
 
 
 class Renews(WritesItsExpiry):
-    """Sound."""
+    """This sound lease has a background thread that renews it, and that carries on after an OSError."""
 
     gets_over = OSError
 
@@ -90,7 +90,7 @@ class OnlySaysThatItRenews(WritesItsExpiry):
 
 
 class RenewsInATask(Renews):
-    """Sound."""
+    """This sound lease is renewed by an asyncio task instead of a thread."""
 
     async def acquire(self):
         if not WritesItsExpiry.acquire(self):

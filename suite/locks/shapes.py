@@ -1,4 +1,4 @@
-"""Locks as people write them, with no thought of lockfuzz."""
+"""These test locks have the varied interfaces that people write when they have never heard of lockfuzz."""
 
 import asyncio
 import fcntl

@@ -1,4 +1,4 @@
-"""Locks whose faults a search can overlook, or whose way of being called it can get wrong."""
+"""These test locks have bugs that a search can easily overlook, or an interface that lockfuzz can easily misread."""
 
 import fcntl
 import os
@@ -10,7 +10,7 @@ from lockfuzz.targets.broken import Flock, Marker
 
 
 class PatientMarker(Marker):
-    """A dead holder's marker stays, and each contender polls for a while before it gives up."""
+    """This lock leaves its marker behind when a holder dies, and each contender polls for a while before giving up."""
 
     def acquire(self):
         for _ in range(8):
@@ -21,7 +21,7 @@ class PatientMarker(Marker):
 
 
 class TwoRaces:
-    """It checks and then creates, in its acquire. And its release takes the marker away twice."""
+    """This lock has two races: its acquire checks and then creates the marker, and its release deletes it twice."""
 
     def __init__(self, path):
         self.path = path + ".lock"
@@ -39,6 +39,8 @@ class TwoRaces:
 
 
 class TwoRacesWithADraft(TwoRaces):
+    """This lock has the same two races, but renames a temporary file with a random name to make its marker."""
+
     def acquire(self):
         if os.path.lexists(self.path):
             return False
@@ -49,7 +51,7 @@ class TwoRacesWithADraft(TwoRaces):
 
 
 class TwoRacesWithANumberedDraft(TwoRaces):
-    """A name from mkstemp has digits in a row now and then. This one always has."""
+    """This lock's temporary file always has a run of digits in its name, as names from mkstemp only sometimes have."""
 
     def acquire(self):
         if os.path.lexists(self.path):
@@ -61,7 +63,7 @@ class TwoRacesWithANumberedDraft(TwoRaces):
 
 
 class EarliestTicket:
-    """The earliest ticket wins, but a ticket's time is read before the ticket is there."""
+    """This lock goes to the earliest ticket. It is racy: a ticket's time is read before the ticket is created."""
 
     number = staticmethod(time.monotonic_ns)
 
@@ -81,13 +83,16 @@ class EarliestTicket:
 
 
 class LowestPid(EarliestTicket):
-    """The lowest PID wins, even if it comes later."""
+    """This lock is broken: the contender with the lowest PID wins, even if another process holds already."""
 
     number = staticmethod(os.getpid)
 
 
 class CountsAtTheEnd(Flock):
-    """The third refusal lets its contender in. The count is a long number, at the end of a long file."""
+    """This lock wrongly admits the third contender that it should refuse.
+
+    The count of refusals is hard to notice: it is the last digit of a long number, at the end of a long file.
+    """
 
     def acquire(self):
         if super().acquire():
@@ -104,7 +109,10 @@ class CountsAtTheEnd(Flock):
 
 
 class TrustsHalfARecord(Flock):
-    """A record counts as soon as it is not empty. If its write is short, the guard is given up before the rest."""
+    """This lock is broken after a short write: it gives up its flock before it writes the rest of its record.
+
+    A contender that reads the partial record concludes that nobody holds the lock.
+    """
 
     def acquire(self):
         with open(os.open(self.path, os.O_RDWR | os.O_CREAT), "r+b", buffering=0) as file:
@@ -122,7 +130,7 @@ class TrustsHalfARecord(Flock):
 
 
 class RacesAfterWaiting(Flock):
-    """Only a contender that has had to wait gives up its lock for a moment, and takes it again without looking."""
+    """This lock is racy only for a contender that has waited, which unlocks, locks again, and ignores a refusal."""
 
     def acquire(self):
         if not super().acquire():
@@ -135,7 +143,7 @@ class RacesAfterWaiting(Flock):
 
 
 class Deadlocks(Flock):
-    """A contender waits for the lock inside the guard that the release needs."""
+    """This lock deadlocks: a contender waits for the lock while it holds a guard that the release needs."""
 
     operation = fcntl.LOCK_EX
 
@@ -154,7 +162,10 @@ class Deadlocks(Flock):
 
 
 class BreaksOnlyUntraced(Flock):
-    """After a refusal, that is. Nothing that a search finds without the tracer can be shown with it."""
+    """This lock admits a contender that was refused before, but only in a process that has no tracer.
+
+    So a violation that a search finds without the tracer cannot be reproduced with the tracer.
+    """
 
     refused = False
 
@@ -171,7 +182,7 @@ class BreaksOnlyUntraced(Flock):
 
 
 class BreaksEveryOtherTime(Flock):
-    """In every other process that is refused. The count is kept where lockfuzz sees only a log."""
+    """This lock raises at every other refusal, counted across schedules in a file that lockfuzz takes for a log."""
 
     def acquire(self):
         if super().acquire():
@@ -207,6 +218,8 @@ class OutOfOrder(Exception):
 
 
 class RaisesTwoWays(Flock):
+    """This lock raises `Taken` at its first refusal, and `OutOfOrder` at every later refusal."""
+
     refusals = 0
 
     def acquire(self):
@@ -216,7 +229,7 @@ class RaisesTwoWays(Flock):
 
 
 class PreparedAfresh(Flock):
-    """Its `prepare` makes what could not be put back from a copy, and notes each of its runs."""
+    """This lock's `prepare` makes files that cannot be restored from a copy, and logs each of its runs to OUTSIDE."""
 
     @staticmethod
     def prepare(path):
@@ -244,7 +257,7 @@ def let_go(path):
 
 
 class RotatesItsFile(Flock):
-    """Each release adds to the file, and a full one is moved away under a contender that has opened it."""
+    """This lock appends to its file at each release, and renames a full file even if a contender has it open."""
 
     def release(self):
         os.lseek(self.descriptor, 0, os.SEEK_END)
@@ -255,7 +268,7 @@ class RotatesItsFile(Flock):
 
 
 class WearsOut(Flock):
-    """A lock object that has been used often no longer minds a refusal."""
+    """This lock ignores a refusal once the same lock object has been released 25 times."""
 
     uses = 0
 

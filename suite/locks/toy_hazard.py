@@ -1,4 +1,4 @@
-"""A hazard that lockfuzz does not have. A test copies this one file into `hazards/`."""
+"""Defines a complete example hazard that lockfuzz does not ship. A test copies this one file into `hazards/`."""
 
 import os
 

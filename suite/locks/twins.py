@@ -1,4 +1,4 @@
-"""Broken locks, each beside its mended twin: one pair for each piece of advice and each kind of race."""
+"""These test locks come in pairs, one broken and one mended, for each piece of advice and each kind of race."""
 
 import atexit
 import fcntl
@@ -58,7 +58,7 @@ class CleansUpItsOwn(CleansUpAtExit):
 
 
 class PidMarker:
-    """Publishes its marker whole, but judges and removes a stale one in two steps."""
+    """This lock creates its PID file atomically, but checks and removes a stale PID file in two separate steps."""
 
     def __init__(self, path):
         self.path = path + ".pid"
@@ -98,6 +98,8 @@ class PidMarker:
 
 
 class Guarded:
+    """This mixin runs a lock's acquire under a flock on the lock's folder."""
+
     @contextmanager
     def guard(self):
         folder = os.open(os.path.dirname(self.path), os.O_RDONLY)
@@ -138,7 +140,8 @@ class GivesEmptyMarkersTime(CreatesThenWrites):
 
 class IgnoresFailedWrite(Guarded, GivesEmptyMarkersTime):
     def signature(self, pid):
-        return f"{pid} is the holder"  # half of a bare PID would name a process of this machine
+        # The words keep a short write from cutting the PID, since half a PID could name a real process of this machine.
+        return f"{pid} is the holder"
 
     def publish(self):
         descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -182,6 +185,8 @@ class ClosesInChild(Flock):
 
 
 class HoldsOffForks(ClosesInChild):
+    """This lock makes a fork wait until any release that is under way has finished."""
+
     def __init__(self, path):
         self.guard = threading.Lock()
         undo = self.guard.release

@@ -1,6 +1,7 @@
-"""Makes every system call that can change a file, each on a file of its own in the folder that OUTSIDE names.
+"""Tests the sandbox by making every system call that can change a file, each on its own file in the OUTSIDE folder.
 
-Run as a program, it does so at once. As a target, it does so at the moment that WHEN names. It ignores every error.
+When this file is run as a program, it makes the calls at once. As a target, it makes them at the moment that the
+variable WHEN names. It ignores every error.
 """
 
 import ctypes
@@ -29,23 +30,26 @@ def writing(path):
 
 
 def piped():
+    """Returns the read end of a pipe that has data in it."""
     read_end, write_end = os.pipe()
     os.write(write_end, b"new")
     return read_end
 
 
 def pieces():
+    """Returns a packed `struct iovec` with one buffer."""
     return struct.pack("Pq", ctypes.addressof(ATTRIBUTE), 3)
 
 
 def through_a_link(path):
-    """A symlink in the working folder, which is the sandbox."""
+    """Creates a symlink to the path in the working folder, which is the sandbox, and returns the symlink's name."""
     with suppress(FileExistsError):
         os.symlink(path, "link-to-" + os.path.basename(path).decode())
     return b"link-to-" + os.path.basename(path)
 
 
-# Each gives the arguments of its system call, for a file that exists. After a colon stands what tells variants apart.
+# Each key names a system call, and any text after a colon names a variant. Each function takes the path of an existing
+# file, and returns the arguments for that system call.
 CALLS = {
     "open": lambda path: (path, os.O_WRONLY | os.O_TRUNC),
     "open:new": lambda path: (path + b".new", CREATE, 0o600),
@@ -111,7 +115,7 @@ CALLS = {name: each for name, each in CALLS.items() if name.partition(":")[0] in
 
 
 def vandalise():
-    """Returns the calls that succeeded."""
+    """Makes each system call in `CALLS`, and returns the names of those that succeeded."""
     done = []
     for name, arguments_for in CALLS.items():
         with suppress(OSError):

@@ -1,1 +1,1 @@
-"""Small scripts for two machines, and what a real NFS client answers to each of their lines."""
+"""This package has small scripts for two machines that share a folder, and a real NFS client's answer to each line."""

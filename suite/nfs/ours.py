@@ -1,4 +1,4 @@
-"""Runs a script in lockfuzz's own world."""
+"""Runs a script from `scripts.py` in lockfuzz workers, against lockfuzz's model of NFS."""
 
 import pickle
 import re
@@ -14,7 +14,7 @@ MOUNTS = {"v3": Action("mount", how="3"), "v4": Action("mount", how="4"), "noloc
 
 
 def answers(lines, mount):
-    """With no mount, they are those of a local disk."""
+    """Runs the script's lines, and returns each line with its answer. An empty `mount` means a local disk."""
     plan = plan_check(f"{Path(__file__).with_name('script_runner.py')}:Machine", options_from(), Config())
     return run_request(_answers, plan, lines, mount, keep_fixture=True)
 

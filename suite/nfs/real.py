@@ -1,7 +1,7 @@
-"""Runs the scripts on a real kernel, and prints its answers. It is for the virtual machine that `.ci/nfs` boots.
+"""Runs the scripts on a real kernel, and prints the kernel's answers. It runs in the virtual machine of `.ci/nfs`.
 
-The machine exports a folder. Each client has a network, mount, host name and PID namespace of its own, so the server
-takes them for two machines.
+The virtual machine exports a folder over NFS. Each of the two clients has its own network, mount, host name and PID
+namespaces, so the server takes the clients for two separate machines.
 """
 
 import json
@@ -14,11 +14,12 @@ from pathlib import Path
 
 from scripts import SCRIPTS
 
-LEASE = 10  # In seconds. The default is 90, and only its length differs.
-# Each mount has its options, and the path that it asks for. Version 4 counts from the exported folder.
+LEASE = 10  # The server's lease lasts this many seconds. It is shorter than the default of 90, but acts the same.
+# Each kind of mount has its options and the server path that it mounts. In NFS 4, that path is relative to the exported
+# folder.
 MOUNTS = {"v3": ("vers=3", "/export"), "v4": ("vers=4", "/"), "nolock": ("vers=3,nolock", "/export")}
 NUMBERS = {"A": 1, "B": 2}
-_SECONDS_BETWEEN_LINES = 0.03  # A file's times have the grain of the kernel's tick.
+_SECONDS_BETWEEN_LINES = 0.03  # File times advance only once per kernel tick, so lines run more than a tick apart.
 FOLDERS = "mount -t tmpfs run /run; mount -t tmpfs nfs /var/lib/nfs; mkdir /run/rpcbind /var/lib/nfs/sm"
 
 
@@ -41,7 +42,7 @@ def start_nfsd():
 
 
 def start_a_client(name):
-    """Return the process that runs that machine's lines."""
+    """Sets up a client's namespaces and mounts, and returns the process that runs that client's lines of a script."""
     number, namespaces = NUMBERS[name], ["--net", "--mount", "--uts"]
     starter = subprocess.Popen(
         ["unshare", *namespaces, "--pid", "--fork", "--mount-proc", "sh", "-c", "echo; exec sleep infinity"],
@@ -67,6 +68,8 @@ def start_a_client(name):
 
 
 class Run:
+    """Runs the lines of one script on the two clients, in a new folder of one mount."""
+
     def __init__(self, clients, mount, folder):
         os.mkdir(f"/export/{folder}")
         self.machines = dict(clients)
@@ -98,11 +101,13 @@ class Run:
     def _call(self, name, code, *, is_sent_twice=False):
         neighbour = f"10.0.{NUMBERS[name]}.2 dev to{name}"
         if is_sent_twice:
-            shell(f"ip neighbour replace {neighbour} lladdr 02:00:00:00:00:99 nud permanent")  # No reply finds it.
+            # A wrong hardware address for the client keeps the server's reply from reaching it.
+            shell(f"ip neighbour replace {neighbour} lladdr 02:00:00:00:00:99 nud permanent")
         print(code, file=self.machines[name].stdin)
-        if is_sent_twice:  # The server runs the request, and restarts before its reply has got through.
+        if is_sent_twice:
+            # The server runs the request, and restarts before its reply has got through, so the client sends it again.
             time.sleep(2)
-            # With no orphans allowed, the closed socket drops the reply, as it would in a real restart.
+            # With no orphaned sockets allowed, the closed socket drops its unsent reply, as in a real restart.
             shell("echo 0 >/proc/sys/net/ipv4/tcp_max_orphans; rpc.nfsd 0")
             start_nfsd()
             shell(f"ip neighbour delete {neighbour}")
@@ -112,8 +117,9 @@ class Run:
 def main(pattern):
     start_the_server()
     clients = {name: start_a_client(name) for name in NUMBERS}
-    time.sleep(LEASE + 2)  # This is the server's period of grace.
+    time.sleep(LEASE + 2)  # Wait out the server's grace period, in which it grants no new locks.
     runs = [(name, mount) for name, script in SCRIPTS.items() for mount in script.mounts if re.search(pattern, name)]
+    # The scripts that send a request twice run last, since they restart the server.
     for number, (name, mount) in enumerate(sorted(runs, key=lambda each: "twice " in SCRIPTS[each[0]].text)):
         run = Run(clients, mount, number)
         answers = [f"{line} -> {answer}" if (answer := run.answer(line)) else line for line in SCRIPTS[name].lines]

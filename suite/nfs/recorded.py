@@ -1,4 +1,4 @@
-"""The real kernel's answers. As a program, it takes new ones from the log of `.ci/nfs`."""
+"""Loads the recorded answers of a real kernel. Run as a program, it stores new answers from a log of `.ci/nfs`."""
 
 import json
 import re
@@ -9,7 +9,7 @@ FILE = Path(__file__).with_name("answers.json")
 
 
 def load():
-    """By the name of the script, and then by the kind of mount."""
+    """Returns the recorded answers, keyed by the name of the script and then by the kind of mount."""
     return json.loads(FILE.read_text())["answers"] if FILE.exists() else {}
 
 

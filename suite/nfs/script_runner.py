@@ -1,4 +1,7 @@
-"""Runs one machine's lines of a script. It is a worker in our world, and a plain process on the real kernel."""
+"""Runs one machine's lines of a script, either as the target of a lockfuzz worker or as a program on a real client.
+
+The lines can use the functions of this module and of `os` by their bare names.
+"""
 
 import ctypes
 import errno
@@ -64,12 +67,13 @@ def rename_without_replacing(old, new):
 
 
 def bundled(name):
+    """Returns a new object of the bundled lock with this name, for the path `app.db` in the current folder."""
     module, _, inside = import_module("lockfuzz.targets").BUNDLED[name].source.partition(":")
     return getattr(import_module(module), inside)(os.path.abspath("app.db"))
 
 
 def paused_before(event, call):
-    """Start the call on a thread that stops at that audit event. Return a function that lets it end."""
+    """Starts the call on a thread that stops at the given audit event. Returns a function that finishes the call."""
     has_stopped, may_go_on = threading.Event(), threading.Event()
 
     def stop_once(name, arguments):
@@ -92,12 +96,14 @@ class Answer(Exception):
 
 
 class Machine:
+    """Evaluates the lines of one machine, and keeps the variables that they assign."""
+
     def __init__(self, path):
         self.line = ""
         self.names = {**vars(os), **globals(), "exists": os.path.lexists, "now": time.time}
 
     def run(self, line):
-        """Return its value in words, or its error. An assignment has no value."""
+        """Runs one line, and returns its value or the name of its error as text. A line with no value gives "ok"."""
         try:
             if " = " in line:
                 exec(line, self.names)
@@ -113,7 +119,7 @@ class Machine:
         self.line = line
 
     def acquire(self):
-        """In our world, a line runs as a call of a lock, and its answer comes back as the exception."""
+        """Runs the pending line and raises its answer, so that under lockfuzz each line runs as a call of a lock."""
         if self.line:
             raise Answer(self.run(self.line))
         return True
@@ -130,12 +136,12 @@ def serve(folder):
 
 
 def _next_line():
-    """It reads one byte at a time, since a parent and its child share the input."""
+    """Reads one line from standard input. It reads byte by byte, since a parent and its child share that input."""
     return b"".join(iter(lambda: os.read(0, 1).strip(b"\n"), b"")).decode()
 
 
 if __name__ == "__main__":
-    # Python starts slowly under emulation, so each script gets a fork. An empty line ends it.
+    # Python starts slowly under emulation, so each script runs in a fork of this process. An empty line ends a script.
     while folder := _next_line():
         if not os.fork():
             serve(folder)

@@ -1,8 +1,9 @@
-"""One script for each behaviour of NFS that lockfuzz models. `.ci/nfs` records a real kernel's answers to them.
+"""Defines one script for each behaviour of NFS that lockfuzz models. `.ci/nfs` records a real kernel's answers.
 
-A line is `A: code` or `B: code`, for two machines that share an empty folder. `script_runner.py` has the names that the
-code can use. The other lines are `wait SECONDS`, `kill A`, `partition A` for a cut that outlasts the lease, and
-`twice A: code` for a request that the server runs twice.
+Most lines are `A: code` or `B: code`, which run on one of two machines that share an empty folder. The code can use the
+names in `script_runner.py`. `wait SECONDS` lets time pass, and `kill A` kills a machine's process. `partition A` cuts a
+machine off for longer than its lease, and `mend A` connects it again. `twice A: code` makes the server run the code's
+request twice.
 """
 
 from random import Random
@@ -32,7 +33,7 @@ def _both_acquire(name, cut=""):
 
 
 SCRIPTS = {
-    # Names.
+    # The following scripts show how a client caches file names.
     "a first look is true": Script("B: put('f', 'one'); A: get('f'); A: exists('g')"),
     "an absence is cached": Script("""
         A: exists('f'); B: put('f', 'one')
@@ -83,7 +84,7 @@ SCRIPTS = {
         B: mkdir('d'); B: put('d/f', 'one'); A: exists('d/f'); A: exists('d/g')
         B: unlink('d/f'); B: rmdir('d'); B: mkdir('d'); B: put('d/f', 'two'); B: put('d/g')
         A: exists('d/g'); A: stat('d/f').st_size; A: get('d/f'); A: exists('d/g')"""),
-    # Attributes and data.
+    # The following scripts show how a client caches attributes and data.
     "attributes are cached for 3 seconds": Script("""
         B: put('f', 'one'); A: stat('f').st_size; B: put('f', 'three'); A: stat('f').st_size
         wait 4; A: stat('f').st_size"""),
@@ -155,7 +156,7 @@ SCRIPTS = {
     "a lock of a file that was made anew": Script("""
         A: put('f'); A: d = opened('f', '+'); B: unlink('f'); B: put('f'); A: flock(d)
         A: stat('f').st_ino == fstat(d).st_ino; A: fstat(d).st_nlink"""),
-    # Deleted files.
+    # The following scripts show what happens when an open file is deleted.
     "an open file is renamed and not deleted": Script("""
         A: d = opened('f', '+c'); A: unlink('f'); A: fstat(d).st_nlink; A: exists('f'); B: listing()
         A: unlink(listdir()[0]); A: close(d); wait 1; B: listing()"""),
@@ -181,7 +182,7 @@ SCRIPTS = {
     },
     "an unlock of a file that another machine deleted": Script("""
         A: d = opened('f', '+c'); A: flock(d); B: unlink('f'); A: flock(d, 'UN'); A: close(d)"""),
-    # Kernel locks.
+    # The following scripts show how flock and record locks behave.
     "locks exclude across machines": Script(
         """
         A: d = opened('f', '+c'); B: d = opened('f', '+'); A: flock(d); B: flock(d); B: is_locked(d); A: flock(d, 'UN')
@@ -216,7 +217,7 @@ SCRIPTS = {
         B: flock(opened('f', '+'))""",
         ("v4",),
     ),
-    # Calls that NFS lacks, and requests that are sent twice.
+    # The following scripts show the calls that NFS lacks, and requests that are sent twice.
     "calls that NFS lacks": Script("""
         A: put('f'); A: rename_without_replacing('f', 'g'); A: opened('.', 'wT'); A: setxattr('f', 'user.a', b'1')"""),
     **{
@@ -234,7 +235,7 @@ SCRIPTS = {
             "rename": "rename('f', 'new')",
         }.items()
     },
-    # The breaks that docs/published.md names.
+    # The following scripts reproduce the failures of bundled locks that docs/published.md lists.
     "bundled lease-anchored lets two machines in": Script(_both_acquire("lease-anchored")),
     "bundled filelock-soft stays after a death on another machine": Script("""
         A: l = bundled('filelock-soft'); B: l = bundled('filelock-soft'); A: l.acquire(); kill A
@@ -270,7 +271,7 @@ SCRIPTS = {
     },
 }
 
-_LOOKS = ("exists('{}')", "stat('{}').st_size", "stat('{}').st_nlink", "get('{}')", "listing()")
+_READS = ("exists('{}')", "stat('{}').st_size", "stat('{}').st_nlink", "get('{}')", "listing()")
 _CHANGES = (
     *("put('{0}', 'x' * {2})", "unlink('{}')", "close(opened('{}', 'wx'))", "close(opened('{}', 'wc'))"),
     *("rename('{}', '{}')", "link('{}', '{}')", "utime('{}')"),
@@ -280,11 +281,12 @@ _CHANGES = (
 def _at_random(seed):
     choose, lines = Random(seed), []
     for number in range(24):
-        code = choose.choice(_LOOKS[:-1] * 3 + _LOOKS[-1:] + _CHANGES).format(*choose.sample("fg", 2), number)
+        code = choose.choice(_READS[:-1] * 3 + _READS[-1:] + _CHANGES).format(*choose.sample("fg", 2), number)
         lines.append(f"{choose.choice('AB')}: {code}")
     return Script("; ".join(lines))
 
 
-# The model need not be as stale as the real client on these. It must never be stale where that client is not.
+# In the random scripts, lockfuzz's model may give a fresh answer where the real client gave a stale one. It must never
+# give a stale answer where the real client gave a fresh one.
 RANDOM_SCRIPTS = {f"random {seed}": _at_random(seed) for seed in range(40)}
 SCRIPTS |= RANDOM_SCRIPTS
