@@ -217,4 +217,4 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
         options = replace(options, race=(f"{bug.target}:operation",), prepare=f"{bug.target}:prepare", observe=observe)
     options = replace(options, beside=bug.beside or None, call=bug.call or None, lease=bug.lease)
     plan = plan_check(None if options.race else bug.target, options, Config())
-    return replace(plan, place=replace(plan.workspace, sys_path=(str(folder), *plan.workspace.sys_path)))
+    return replace(plan, workspace=replace(plan.workspace, sys_path=(str(folder), *plan.workspace.sys_path)))

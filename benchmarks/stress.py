@@ -55,12 +55,16 @@ def stress(bug: Bug, budget: float) -> str:
             worker.wait()
 
         workers = [start() for _ in range(3)]
+        has_ever_won = False
         began = last_win = last_kill = time.monotonic()
         try:
             while (now := time.monotonic()) - began < budget:
                 signs = os.read(reader, 65536) if select.select([reader], [], [], 0.1)[0] else b""
-                last_win = now if _WON in signs else last_win
+                if _WON in signs:
+                    last_win, has_ever_won = now, True
                 is_stuck = now - last_win > _STUCK_AFTER
+                if is_stuck and not has_ever_won:
+                    raise RuntimeError(f"No process of the stress loop ever acquired {bug.target}.")
                 is_broken = is_stuck if bug.invariant == "frees-up" else _SIGNS[bug.invariant] in signs
                 if is_broken:
                     return f"{now - began:.1f} s"
@@ -89,6 +93,8 @@ def _loop(source: str, command: str, folder: str, *sys_path: str) -> None:
         "sys_path": list(sys_path),
         "scratch": scratch,
         "first": False,
+        "operations": [],
+        "is_a_driver": False,
     }
     loaded, _ = load(request)
     assert loaded

@@ -193,10 +193,10 @@ def stack_pointer(tid: int) -> int:
 
 
 def read(tid: int, address: int, size: int) -> bytes:
-    """Returns `size` bytes of the tracee's memory, or fewer if the memory is not mapped.
-
-    `size` must not be more than a page, which is the size of the buffer that receives the bytes.
-    """
+    """Returns `size` bytes of the tracee's memory, or fewer if the memory is not mapped."""
+    if size > _PAGE:  # The buffer that receives the bytes has one page.
+        first = read(tid, address, _PAGE)
+        return first + read(tid, address + _PAGE, size - _PAGE) if len(first) == _PAGE else first
     _pack_vectors(_vectors, 0, _DATA, size, address, size)
     count = _read(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
     if count > 0:
