@@ -1,4 +1,4 @@
-"""The bundled locks that are not broken on purpose, and what is asked of each."""
+"""Says which hazards each bundled lock must survive in this suite, and which of its bugs are already known."""
 
 from importlib import metadata
 from pathlib import Path
@@ -13,8 +13,10 @@ from lockfuzz.targets import BUNDLED
 
 EXPECTED = {path: read_finding(path) for path in sorted(Path(__file__).parent.glob("expected/*.json"))}
 
+# These hazards are tried by default. The others, such as NFS and power cuts, are tried only on request.
 LOCAL = {name for name, hazard in HAZARDS.items() if not hazard.is_asked_for_by}
-# Our own locks promise every local hazard but these, so that any new way to break one fails the night.
+# These are the hazards that may break each of our own locks. The lock promises every other hazard in LOCAL, so that
+# any new way to break it fails the nightly run.
 MAY_BREAK = {
     "lease": {"unlink", "fork"},
     "lease-anchored": set(),
@@ -24,18 +26,22 @@ MAY_BREAK = {
 
 
 def promises(target):
-    """A published lock promises only the usual. A new limit in one is news in the report, and no failure."""
+    """Returns the hazards that the lock must survive in addition to the default promises.
+
+    A published lock has none, so a new limit in one appears in the report and fails no test.
+    """
     return sorted(LOCAL - MAY_BREAK[target]) if target in MAY_BREAK else []
 
 
 def accepted(target):
+    """Returns an `Accepted` entry for each expected finding of the lock that would otherwise fail a run."""
     own = (each for each in EXPECTED.values() if each.target == target)
     bugs = (each for each in own if each.kind == "bug" or set(each.hazards) <= set(promises(target)))
     return [lockfuzz.Accepted(each.invariant, each.hazards, each.accepted) for each in bugs]
 
 
 def marks(target):
-    """They skip a lock whose library or server is missing."""
+    """Returns the pytest marks that skip a lock whose library or server is missing."""
     bundled = BUNDLED[target]
     is_missing = bundled.distribution and not list(metadata.distributions(name=bundled.distribution))
     needs_library = pytest.mark.skipif(bool(is_missing), reason=f"{bundled.distribution} is not installed")

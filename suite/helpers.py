@@ -1,4 +1,7 @@
-"""Shared by the tests. A supervisor imports this file too, to run `_run_schedule`."""
+"""Helpers that the tests share to write schedules, run them on real workers, and run the command line.
+
+Supervisor processes import this file too, in order to run `_run_schedule`.
+"""
 
 import json
 import os
@@ -15,7 +18,7 @@ from lockfuzz.data.history import Action, Fault, Point
 from lockfuzz.triage.write_up import write_up
 
 SUITE = Path(__file__).parent
-# Runs a command for which one system call fails, as it does in a locked-down container.
+# This script runs a command in which one system call always fails with EPERM, as it does in a locked-down container.
 _DENYING = """
 import os, platform, sys
 from lockfuzz.worker.confine import confine
@@ -27,12 +30,12 @@ os.execv(sys.argv[2], sys.argv[2:])
 
 
 def denying(system_call):
-    """A prefix for `cli`."""
+    """Returns a `prefix` for `cli` that makes the named system call fail with EPERM."""
     return sys.executable, "-c", _DENYING, system_call
 
 
 def lock(name):
-    """`twins:Counted` is that class in suite/locks/twins.py."""
+    """Returns the target for a lock in suite/locks/. For example, `twins:Counted` is `Counted` in twins.py."""
     file, _, inside = name.partition(":")
     return f"{SUITE / 'locks' / file}.py:{inside}"
 
@@ -43,7 +46,11 @@ def _point(text):
 
 
 def step(kind, worker="", *, pause=None, fail=None, **fields):
-    """`pause="open#2"`; `fail="write ENOSPC"`."""
+    """Returns one action of a schedule.
+
+    For example, `pause="open#2"` pauses the call before its second `open`, and `fail="write ENOSPC"` makes its first
+    `write` fail with ENOSPC.
+    """
     fault = fail and Fault(_point(fail.split()[0]), fail.split()[1])
     return Action(kind, worker, pause=pause and _point(pause), fault=fault, **fields)
 
@@ -61,10 +68,13 @@ def kill(worker, how="SIGKILL"):
 
 
 def probes(worker, **fields):
+    """Returns three tries at the lock by one worker, which is how many refusals it takes to break `frees-up`."""
     return [step("probe", worker, **fields)] * 3
 
 
 class ScheduleRun:
+    """The outcome of one schedule: its history, its findings, and the traits that were learned about the lock."""
+
     def __init__(self, history, findings, traits):
         self.history = history
         self.findings = findings
@@ -72,11 +82,12 @@ class ScheduleRun:
 
     @property
     def broken(self):
+        """Lists each finding as a tuple of its invariant and its hazards."""
         return [(finding.invariant, *finding.hazards) for finding in self.findings]
 
     @property
     def said(self):
-        """For each step, its replies, as in "A released, B held"."""
+        """Lists the replies to each step as one string, such as "A released, B held"."""
         return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
 
 
@@ -88,18 +99,23 @@ def _run_schedule(fixture, report, schedule, quick):
 
 
 def run_schedule(target, *schedule, quick=False, **options):
-    """Run one schedule on real workers."""
+    """Runs one schedule on real workers, and returns a `ScheduleRun`.
+
+    A step that is impossible when its turn comes, such as `work` by a worker that holds nothing, is left out of the
+    history. With `quick`, the tracer is left out if the lock can run without it.
+    """
     return run_request(
         _run_schedule, plan_check(target, options_from(**options), Config()), schedule, quick, keep_fixture=True
     )
 
 
 def check(target, **options):
-    """A count ends it, so that a slow machine tries the same schedules."""
+    """Runs `lockfuzz.check` until a count of schedules is reached, so that a slow machine tries the same schedules."""
     return lockfuzz.check(target, **{"jobs": 1, "budget": 300, "schedules": 1500, **options})
 
 
 def keys(result):
+    """Returns the set of a result's findings, each as a tuple of its invariant and its hazards."""
     return {(finding.invariant, *finding.hazards) for finding in result.findings}
 
 
@@ -108,6 +124,11 @@ def command_line(*arguments):
 
 
 def cli(folder, *arguments, prefix=(), **environment):
+    """Runs the `lockfuzz` command in a folder, and returns the completed process.
+
+    The test fails if the command prints a traceback, since Python then exits with 1, which is also the status for a
+    bug.
+    """
     done = subprocess.run(
         [*prefix, *command_line(*arguments)],
         cwd=folder,
@@ -121,6 +142,7 @@ def cli(folder, *arguments, prefix=(), **environment):
 
 
 def run_pytest(folder, source, *arguments):
+    """Runs pytest in a folder on a test file with the given source, and returns its standard output."""
     (folder / "test_mine.py").write_text(source)
     (folder / "pytest.ini").write_text("")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
@@ -129,4 +151,5 @@ def run_pytest(folder, source, *arguments):
 
 
 def summary(folder, reports="reports"):
+    """Returns the parsed summary.json of the latest run in a folder."""
     return json.loads((folder / reports / "latest" / "summary.json").read_text())

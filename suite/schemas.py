@@ -1,4 +1,7 @@
-"""Writes the JSON schemas from the classes and the registries: `./dev python suite/schemas.py`."""
+"""Writes the JSON schemas of the stored formats, from the data classes and the lists of actions and invariants.
+
+Run it with `./dev python suite/schemas.py`.
+"""
 
 import json
 from importlib import resources
@@ -18,6 +21,7 @@ FOLDER = Path(str(resources.files("lockfuzz.report")))
 
 
 def _schema(kind, title):
+    """Returns the schema of a data class, without its private fields and with the required format number."""
     definitions = msgspec.json.schema(kind)["$defs"]
     for definition in definitions.values():
         del definition["title"]
@@ -37,7 +41,7 @@ def finding_schema():
 
 
 def summary_schema():
-    """A summary has an entry for each finding, where a result has the finding itself."""
+    """Returns the schema of summary.json, which has a short entry where a `Result` has a whole finding."""
     schema, entry = _schema(Run, "lockfuzz run summary"), _schema(FindingEntry, "")
     schema["required"].append("targets")
     result = schema["$defs"]["Result"]
@@ -56,6 +60,7 @@ def summary_schema():
 
 
 def texts():
+    """Returns the text that each schema file should have, by the file's path."""
     schemas = {"finding": finding_schema(), "summary": summary_schema()}
     return {FOLDER / f"{name}.schema.json": as_json(json.loads(json.dumps(schema))) for name, schema in schemas.items()}
 

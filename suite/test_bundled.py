@@ -1,7 +1,7 @@
-"""The whole sweep of every bundled lock, with the hazards that it promises.
+"""Runs the whole sweep of every bundled lock, with the hazards that the lock promises.
 
-Letting a lease run out at each pause point doubles its sweep, so that part is for `--slow` and the night.
-So are the few locks whose sweep has several hundred schedules.
+Letting a lease run out at each pause point doubles the sweep, so that is done only with `--slow` and in nightly runs.
+The same goes for the few locks whose sweep has several hundred schedules.
 """
 
 import os
@@ -19,7 +19,8 @@ from lockfuzz.data.codec import to_text
 from lockfuzz.plugin import RESULTS
 from lockfuzz.targets import BUNDLED
 
-IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # it is faster
+IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # A sandbox in memory is faster than one on disk.
+# The sweep of each of these locks has several hundred schedules.
 LARGE = (
     "durable-counter",
     "nfs-lock",
@@ -34,7 +35,7 @@ BROKEN = [name for name in BUNDLED if name.startswith("broken-")]
 
 
 def sweep(target, schedules=1, **options):
-    """And then so many schedules of the search."""
+    """Runs the target's whole sweep and then `schedules` more schedules of the search, and returns the result."""
     plan = plan_check(
         target, options_from(hazards=[], schedules=schedules, jobs=1, budget=300, dir=IN_MEMORY, **options), Config()
     )
@@ -49,13 +50,14 @@ def sweep(target, schedules=1, **options):
         if name not in BROKEN
     ],
 )
-def test_it_has_no_bug_but_those_expected(target, request):
+def test_a_bundled_lock_has_only_its_expected_bugs(target, request):
     result = sweep(target, accepted=accepted(target), no_promise="clock")
-    request.node.stash[RESULTS] = [to_text(result)]  # for the run's report
+    request.node.stash[RESULTS] = [to_text(result)]  # The plugin adds the stashed result to the session's report.
     assert result.passed, str(result)
     # No saved schedule is replayed here, so a lock with a known bug shows it only if the sweep finds it afresh.
     known = [each for each in EXPECTED.values() if each.target == target and each.kind == "bug"]
-    assert result.bugs or all("clock" in each.hazards for each in known)
+    if any("clock" not in each.hazards for each in known):
+        assert result.bugs, str(result)
 
 
 @pytest.mark.slow
@@ -63,9 +65,10 @@ def test_it_has_no_bug_but_those_expected(target, request):
     "target",
     [pytest.param(name, marks=marks(name)) for name in ("timed-lease", "fenced-lease", "lease-row", "redis-py")],
 )
-def test_a_lease_may_run_out_at_any_point(target):
+def test_a_sound_lease_survives_running_out_at_any_pause_point(target):
     result = sweep(target)
-    assert (result.verdict, "clock" in result.promises) == ("passed", True), str(result)
+    assert result.verdict == "passed", str(result)
+    assert "clock" in result.promises, str(result)
 
 
 @pytest.mark.parametrize("target", BROKEN)
@@ -86,4 +89,6 @@ def test_an_expected_finding_still_breaks_its_lock(path):
     replay, expected = lockfuzz.replay(path), EXPECTED[path]
     assert (replay.verdict, replay.finding.key) == ("failed", expected.key)
     assert expected.accepted
-    assert expected.kind == "limit" or (replay.finding.why and replay.finding.fix)
+    if expected.kind != "limit":
+        assert replay.finding.why
+        assert replay.finding.fix

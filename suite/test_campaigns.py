@@ -1,7 +1,7 @@
-"""The night's search of our own locks, and of each published one.
+"""Defines the nightly searches of our own locks and of each published lock.
 
-The night runs each lock's campaign with all hazards, whose schedules each take a few of them. The campaigns for a
-single hazard are for looking closer: `-k "flufl and errno"`.
+The nightly run selects each lock's `[all]` campaign, in which every schedule uses a few of all the hazards. The
+campaigns for a single hazard are there for a closer look by hand, as with `-k "flufl and errno"`.
 """
 
 import pytest

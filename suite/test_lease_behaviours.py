@@ -1,4 +1,4 @@
-"""What the lease is known to do, as schedules for the engine."""
+"""Checks the known behaviours of the bundled lease, each with a schedule written by hand."""
 
 import pytest
 from helpers import acquire, kill, release, run_schedule, step
@@ -9,6 +9,7 @@ FILE = "app.db.backend-lease"
 
 
 def answers(run):
+    """Returns the status of each reply in a run, with the worker that the reply names as the holder."""
     return [(reply.status, reply.names) for event in run.history for reply in event.replies]
 
 
@@ -16,11 +17,11 @@ def test_a_second_process_is_refused_and_told_the_live_holder():
     assert answers(run_schedule("lease", acquire("A"), acquire("B"))) == [("held", ""), ("busy", "A")]
 
 
-def test_so_is_one_that_comes_through_a_symlink():
+def test_a_process_that_comes_through_a_symlink_is_refused_and_told_the_live_holder():
     assert answers(run_schedule("lease", acquire("A"), acquire("B", alias="symlink")))[-1] == ("busy", "A")
 
 
-def test_another_database_in_the_folder_is_acquired():
+def test_another_database_in_the_same_folder_has_its_own_lease():
     assert run_schedule("lease", acquire("A"), acquire("B", resource="other.db")).said == ["A held", "B held"]
 
 
@@ -35,14 +36,17 @@ def test_a_corrupt_record_still_refuses_but_names_nobody(how):
 def test_after_a_signal_the_record_remains_and_the_next_winner_replaces_it(how, status):
     run = run_schedule("lease", acquire("A"), kill("A", how), acquire("B"), acquire("C"))
     assert [death.status for death in run.history[1].deaths] == [status]
-    assert [file.empty for file in run.history[1].files if file.name == FILE] == [False]
+    [record] = [file for file in run.history[1].files if file.name == FILE]
+    assert not record.empty
     assert answers(run)[1:] == [("held", ""), ("busy", "B")]
 
 
 def test_two_acquires_need_two_releases():
     run = run_schedule("lease", acquire("A"), acquire("A"), release("A"), acquire("B"), release("A"), acquire("B"))
     assert run.said == ["A held", "A held", "A released", "B busy", "A released", "B held"]
-    assert not any(syscall.name == "open" for syscall in run.history[1].syscalls)
+    first, nested = ([syscall.name for syscall in event.syscalls] for event in run.history[:2])
+    assert "open" in first
+    assert "open" not in nested
 
 
 @pytest.mark.parametrize("module", [lease, lease_anchored])

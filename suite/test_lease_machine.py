@@ -1,4 +1,4 @@
-"""The lease as a Hypothesis state machine. To test a lock of your own, copy this file and change `target`."""
+"""Tests the lease with a Hypothesis state machine. To test a lock of your own, copy this file and change `target`."""
 
 from hypothesis import settings
 from hypothesis.stateful import invariant
@@ -8,9 +8,10 @@ import lockfuzz
 
 @settings(max_examples=20, stateful_step_count=16)
 class LeaseMachine(lockfuzz.LockMachine):
-    """Its rules are acquire, release, crash, corrupt, unlink and reenter, and it has all of lockfuzz's invariants.
+    """Drives the lease with the rules acquire, release, crash, corrupt, unlink and reenter.
 
-    Deleting the lease file splits the lease. That is reported as a limit. With `promise = "unlink"`, it fails.
+    The machine checks all of lockfuzz's invariants, and the two below. Deleting the lease file gives the lease two
+    holders, which is reported as a limit. With `promise = "unlink"`, it would fail the test.
     """
 
     target = "lease"

@@ -1,4 +1,7 @@
-"""Every finding file in regressions/ is a test: it no longer breaks its lock, or it is expected and still does."""
+"""Replays every finding file in regressions/.
+
+A finding must no longer break its lock, unless it is also listed in expected/, in which case it must still break it.
+"""
 
 from pathlib import Path
 

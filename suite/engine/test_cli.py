@@ -1,4 +1,4 @@
-"""The command line, as a user meets it."""
+"""Tests the command line as a user meets it."""
 
 import json
 import os
@@ -22,7 +22,10 @@ QUICKLY = "--jobs", 1, "--budget", 300
 
 @pytest.fixture
 def lockfuzz(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, which spares starting one. Returns its status and all that it printed."""
+    """Gives a function that runs a `lockfuzz` command and returns its exit status and all that it printed.
+
+    The command runs in the test's own process, which is faster than starting a new one.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
@@ -34,7 +37,7 @@ def lockfuzz(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
+def test_a_bug_is_found_replayed_and_exported_as_a_test_that_passes_once_the_lock_is_mended(lockfuzz, tmp_path):
     (tmp_path / "mine.py").write_text(BROKEN)
     check = "check", "mine.py:MyLock", "--hazards", "pause", *QUICKLY
     status, output = lockfuzz(*check, "--until-bug")
@@ -47,7 +50,8 @@ def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
 
     assert lockfuzz(*check, "--until-bug")[0] == 1
     [again] = summary(tmp_path)["targets"]
-    assert (again["schedules"], again["findings"][0]["status"]) == (0, "known")  # replayed before any search
+    # The finding of the earlier run is replayed first, so --until-bug stops before any search.
+    assert (again["schedules"], again["findings"][0]["status"]) == (0, "known")
 
     def exported_test():
         return subprocess.run([sys.executable, "-m", "pytest", "-q", "test_race.py"], capture_output=True, text=True)
@@ -61,20 +65,22 @@ def test_from_a_bug_to_a_test_that_passes_once_it_is_mended(lockfuzz, tmp_path):
 
 
 @pytest.mark.slow
-def test_replay_tries_every_point_when_its_own_is_gone(lockfuzz, tmp_path):
+def test_replay_tries_every_pause_point_when_the_recorded_one_is_gone(lockfuzz, tmp_path):
     finding = json.loads(RACE.read_text())
     for action in finding["schedule"]:
         if "pause" in action:
             action["pause"]["syscall"] = "fcntl"
     (tmp_path / "moved.json").write_text(json.dumps(finding))
     status, output = lockfuzz("replay", "moved.json")
-    assert (status, "has moved" in output) == (1, True)
+    assert status == 1
+    assert "has moved" in output
     status, output = lockfuzz("replay", "moved.json", "--target", "flock")
-    assert (status, "others were tried" in output) == (0, True)
+    assert status == 0
+    assert "others were tried" in output
 
 
 @pytest.mark.slow
-def test_bare_check_runs_the_configuration(lockfuzz, tmp_path):
+def test_check_with_no_target_runs_the_configured_targets(lockfuzz, tmp_path):
     (tmp_path / "pyproject.toml").write_text("""
         [tool.lockfuzz]
         targets = ["broken-names-holder"]
@@ -85,7 +91,8 @@ def test_bare_check_runs_the_configuration(lockfuzz, tmp_path):
             {invariant = "no-leak", hazards = [], reason = "long gone"},
         ]""")
     status, output = lockfuzz("check", *QUICKLY)
-    assert (status, "1 bug (1 accepted)" in output) == (0, True)
+    assert status == 0
+    assert "1 bug (1 accepted)" in output
     assert "Accepted, but it did not occur in this run: no-leak" in output
 
 
@@ -119,11 +126,13 @@ def test_init_writes_an_adapter_that_works(name, lockfuzz, tmp_path):
         (["merge", "absent"], "no run to merge"),
     ],
 )
-def test_bad_input_is_named(arguments, words, lockfuzz, tmp_path):
+def test_bad_input_exits_with_2_and_names_its_cause(arguments, words, lockfuzz, tmp_path):
     (tmp_path / "mine.py").write_text(MENDED)
     (tmp_path / "faulty.py").write_text("import nowhere\n")
     status, output = lockfuzz(*arguments)
-    assert (status, words in output, "Traceback" in output) == (2, True, False), output
+    assert status == 2, output
+    assert words in output, output
+    assert "Traceback" not in output, output
     assert not list(tmp_path.glob("reports/*"))
     assert (tmp_path / "mine.py").read_text() == MENDED
 
@@ -142,12 +151,14 @@ def test_list_names_targets_hazards_and_invariants(lockfuzz):
 
 
 @pytest.mark.slow
-def test_nights_and_shards_differ_and_a_seed_repeats(lockfuzz, tmp_path, monkeypatch):
+def test_nightly_runs_and_shards_search_differently_and_a_seed_repeats_a_search(lockfuzz, tmp_path, monkeypatch):
     monkeypatch.setenv("CI", "true")
 
     def night(*flags):
+        """Runs a nightly check, and returns its summary and the counts that tell one search from another."""
         arguments = "--profile", "nightly", "--hazards", "pause,crash,errno", "--schedules", 8
-        lockfuzz("check", "timed-lease", *arguments, *QUICKLY, *flags)
+        status, output = lockfuzz("check", "timed-lease", *arguments, *QUICKLY, *flags)
+        assert status == 0, output
         run = summary(tmp_path)
         return run, [run["targets"][0].get(name) for name in ("actions", "wins", "refusals", "tried", "pause_points")]
 
@@ -161,7 +172,7 @@ def test_nights_and_shards_differ_and_a_seed_repeats(lockfuzz, tmp_path, monkeyp
 
 
 @pytest.mark.slow
-def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
+def test_merge_keeps_the_shortest_finding_and_reports_a_missing_shard(lockfuzz, tmp_path):
     for shard in (1, 2):
         flags = "--shard", f"{shard}/2", "--reports", shard, "--hazards", "unlink", "--schedules", 6
         assert lockfuzz("check", "flock", *flags, *QUICKLY)[0] == 0
@@ -174,11 +185,13 @@ def test_merge_keeps_the_shortest_and_misses_a_lost_shard(lockfuzz, tmp_path):
     both = sum(summary(tmp_path, shard)["targets"][0]["schedules"] for shard in "12")
     assert (merged["schedules"], [each["steps"] for each in merged["findings"]]) == (both, [3])
     status, output = lockfuzz("merge", 2)
-    assert (status, "Shard 1/2 is missing" in output, len(summary(tmp_path)["targets"][0]["findings"])) == (3, True, 1)
+    assert status == 3
+    assert "Shard 1/2 is missing" in output
+    assert len(summary(tmp_path)["targets"][0]["findings"]) == 1
 
 
 @pytest.mark.slow
-def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch):
+def test_without_tracing_whole_calls_are_tried_and_the_run_is_inconclusive(tmp_path, monkeypatch):
     prefix = denying("ptrace")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
         targets = [f"{SUITE}/locks/awkward.py:{name}" for name in ("Blocking", "SignalsAStranger")]
@@ -187,9 +200,10 @@ def test_without_tracing_whole_calls_run_and_it_is_no_pass(tmp_path, monkeypatch
     assert (done.returncode, stranger.returncode) == (3, 0)
     assert "Not tried: pause, because tracing is denied" in done.stdout
     assert "SYS_PTRACE" in done.stdout
-    assert all(
-        ["unlink"] in [each["hazards"] for each in target["findings"]] for target in summary(tmp_path)["targets"]
-    )
+    results = summary(tmp_path)["targets"]
+    assert len(results) == len(targets)
+    for result in results:
+        assert ["unlink"] in [each["hazards"] for each in result["findings"]]
     assert cli(tmp_path, "replay", RACE, prefix=prefix).returncode == 3
 
 
@@ -203,11 +217,13 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
         with open(ours, "rb", buffering=0) as terminal, pytest.raises(OSError, match="Input/output error"):
             while True:
                 shown += terminal.read(4096)
-    assert (process.returncode, b"\r\x1b[K[" in shown, b"PASSED" in shown) == (0, True, True)
+    assert process.returncode == 0
+    assert b"\r\x1b[K[" in shown
+    assert b"PASSED" in shown
 
 
 @pytest.mark.slow
-def test_a_tracer_that_cannot_read_paths_passes_nothing(tmp_path):
+def test_a_run_whose_tracer_cannot_read_paths_is_inconclusive(tmp_path):
     done = cli(
         tmp_path,
         "check",
@@ -219,16 +235,18 @@ def test_a_tracer_that_cannot_read_paths_passes_nothing(tmp_path):
         *QUICKLY,
         prefix=denying("process_vm_readv"),
     )
-    assert (done.returncode, "tracing is denied (process_vm_readv" in done.stdout) == (3, True)
+    assert done.returncode == 3
+    assert "tracing is denied (process_vm_readv" in done.stdout
 
 
 @pytest.mark.slow
-def test_a_machine_without_pidfds_is_named(tmp_path):
+def test_a_machine_without_pidfd_open_is_refused_with_the_reason(tmp_path):
     done = cli(tmp_path, "check", "flock", *QUICKLY, prefix=denying("pidfd_open"))
-    assert (done.returncode, "needs the system call pidfd_open" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "needs the system call pidfd_open" in done.stderr
 
 
-def test_an_old_kernel_is_named(monkeypatch):
+def test_an_old_kernel_is_refused_with_its_version(monkeypatch):
     monkeypatch.setattr("platform.release", lambda: "4.19.0-27-amd64")
     with pytest.raises(UsageError, match=r"needs Linux 5\.3 or later, and this is 4\.19"):
         check_machine()
@@ -256,7 +274,7 @@ def test_a_closed_or_full_output_changes_no_status(redirect, tmp_path):
 
 @pytest.mark.parametrize("arguments", [[], ["mine.py:Two"]], ids=["bare", "named"])
 @pytest.mark.slow
-def test_each_entry_for_one_target_runs(arguments, lockfuzz, tmp_path):
+def test_two_configured_entries_for_one_target_both_run(arguments, lockfuzz, tmp_path):
     (tmp_path / "mine.py").write_text(
         f"{MENDED}class Two(MyLock):\n    def careless(self):\n        return self.acquire() or True\n"
     )

@@ -1,4 +1,4 @@
-"""Locks as they are deployed: in containers, beside other users and other versions, cut short, or left unedited."""
+"""Tests locks as they are deployed: in containers, beside other users or versions, interrupted, or unedited."""
 
 import sys
 
@@ -9,7 +9,7 @@ import lockfuzz
 
 pytestmark = pytest.mark.slow
 A, B = acquire("A"), acquire("B")
-NEW_HAZARDS = ["container", "pid-probe", "interrupt", "preempt", "clock-skew"]
+DEPLOYMENT_HAZARDS = ["container", "pid-probe", "interrupt", "preempt", "clock-skew"]
 
 
 def field(name):
@@ -17,6 +17,7 @@ def field(name):
 
 
 def program(guard, seconds=10**6):
+    """Returns a command that calls the function `guard`, prints "up and running", and runs for `seconds`."""
     return f"{sys.executable} {SUITE / 'locks/in_the_field.py'} {guard} {{path}} {seconds}"
 
 
@@ -37,43 +38,45 @@ def program(guard, seconds=10**6):
         ("CountsCarelessly", "one-holder preempt thread"),
     ],
 )
-def test_it_is_found_shrunk_and_replayed(name, found):
+def test_a_bug_under_a_deployment_hazard_is_found_shrunk_and_replayed(name, found):
     invariant, *hazards = found.split()
     result = check(field(name), hazards=hazards, promise=hazards, until_bug=True)
     [bug] = [each for each in result.bugs if each.key == (invariant, frozenset(hazards))]
-    assert (len(bug.schedule) <= 6, bool(bug.fix)) == (True, True), str(bug)
+    assert len(bug.schedule) <= 6, str(bug)
+    assert bug.fix, str(bug)
     assert lockfuzz.replay(bug).verdict == "failed"
 
 
 @pytest.mark.parametrize(
     "target", ["flock", *map(field, ("UndoesEverything", "GivesBackWhenCancelled", "GuardsEachAwait"))]
 )
-def test_a_sound_lock_survives_them(target):
-    hazards = [name for name in NEW_HAZARDS if name != "preempt"]
+def test_a_sound_lock_survives_the_deployment_hazards(target):
+    hazards = [name for name in DEPLOYMENT_HAZARDS if name != "preempt"]
     result = check(target, hazards=[*hazards, "crash"], promise=hazards, schedules=60)
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
 
 
 def test_a_hazard_that_cannot_matter_is_not_tried():
-    result = check("flock", hazards=NEW_HAZARDS, schedules=20)
+    result = check("flock", hazards=DEPLOYMENT_HAZARDS, schedules=20)
     assert result.inapplicable == ("clock-skew", "pid-probe")
 
 
-def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again(tmp_path):
+def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again_to_replay(tmp_path):
     done = cli(tmp_path, "check", lock("twins:RecordLock"), "--beside", "flock", "--hazards", "none", "--until-bug")
-    assert (done.returncode, "acquire with the other lock -> held" in done.stdout) == (1, True)
+    assert done.returncode == 1
+    assert "acquire with the other lock -> held" in done.stdout
     assert "ran, is flock." in done.stdout
     finding = tmp_path / "reports/latest" / summary(tmp_path)["targets"][0]["findings"][0]["file"]
     assert "Give --beside again" in cli(tmp_path, "replay", finding).stderr
     assert cli(tmp_path, "replay", finding, "--beside", "flock").returncode == 1
 
 
-def test_to_promise_preemption_promises_threads():
+def test_promising_preempt_also_promises_thread():
     assert check(field("CountsCarelessly"), hazards="preempt", promise="preempt", until_bug=True).verdict == "failed"
 
 
 @pytest.mark.parametrize("target", ["mine:Lock", "mine.py:Lock"])
-def test_another_version_of_one_package(target, tmp_path):
+def test_beside_path_runs_another_version_of_the_same_module(target, tmp_path):
     for folder, suffix in (("", ".lock"), ("old", ".pid")):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "mine.py").write_text(
@@ -82,12 +85,14 @@ def test_another_version_of_one_package(target, tmp_path):
         )
     assert cli(tmp_path, "check", target, "--beside-path", "old", "--until-bug").returncode == 1
     wrong = cli(tmp_path, "check", target, "--beside-path", "reports")
-    assert (wrong.returncode, "imports nothing from reports" in wrong.stderr) == (2, True)
+    assert wrong.returncode == 2
+    assert "imports nothing from reports" in wrong.stderr
 
 
-def test_a_second_command_is_not_dropped(tmp_path):
+def test_a_second_command_is_refused_with_a_pointer_to_beside(tmp_path):
     done = cli(tmp_path, "check", "--command", "a {hold}", "--command", "b {hold}")
-    assert (done.returncode, "--beside" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "--beside" in done.stderr
 
 
 def test_a_guard_with_no_release_is_held_until_exit():
@@ -96,11 +101,11 @@ def test_a_guard_with_no_release_is_held_until_exit():
     assert [[death.worker for death in event.deaths] for event in run.history] == [[], ["B"], ["A"], []]
 
 
-def test_what_it_does_at_exit_is_paused_too():
+def test_a_locks_exit_handler_is_paused_too():
     assert keys(check(field("tidies_up_at_exit"), hazards="pause", until_bug=True)) == {("one-holder", "pause")}
 
 
-def test_a_whole_program():
+def test_a_whole_program_holds_from_its_ready_line_until_it_is_ended():
     run = run_schedule(None, A, B, release("A"), B, kill("B"), A, command=program("only_one"), ready="up and")
     assert (run.said, run.broken) == (["A held", "B busy", "A released", "B held", "", "A held"], [])
 
@@ -110,22 +115,22 @@ def test_a_program_that_ends_by_itself_no_longer_holds():
     assert (run.said[-1], run.broken) == ("B held", [])
 
 
-def test_a_program_that_never_says_so_is_a_mistake():
+def test_a_program_that_never_prints_its_ready_line_is_wrong_usage():
     with pytest.raises(lockfuzz.UsageError, match="must print a line that matches 'serving'"):
         check(None, command=program("only_one"), ready="serving")
 
 
-def test_a_pattern_that_also_matches_the_refusal_is_a_mistake():
+def test_a_ready_pattern_that_also_matches_the_refusal_is_wrong_usage():
     with pytest.raises(lockfuzz.UsageError, match="narrow the pattern"):
         check(None, command=program("only_one"), ready="running")
 
 
-def test_the_environment_and_a_set_up():
+def test_env_and_setup_take_effect_in_the_workers():
     run = run_schedule(field("from_the_environment"), A, B, env="DATA=file:{path}", setup="IS_SET_UP.append(1)")
     assert run.said == ["A held", "B busy"]
 
 
-def test_the_command_line_that_workers_show():
+def test_argv_sets_the_command_line_that_workers_show_in_proc():
     assert run_schedule(field("ReadsCommandLines"), A, B, argv="'my server' --now").said == ["A held", "B busy"]
 
 
@@ -141,6 +146,6 @@ def test_the_command_line_that_workers_show():
         ({"beside_path": "nowhere"}, "does not exist"),
     ],
 )
-def test_a_mistake_is_named(options, words):
+def test_a_bad_option_is_refused_with_its_cause(options, words):
     with pytest.raises(lockfuzz.UsageError, match=words):
         check("flock", **options)

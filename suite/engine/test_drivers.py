@@ -1,4 +1,4 @@
-"""Locks in any language, through `--driver`."""
+"""Tests `--driver`, through which lockfuzz calls a lock that is written in any language."""
 
 import re
 import shlex
@@ -30,11 +30,12 @@ slow = pytest.mark.slow
 
 
 def driver(name):
+    """Returns the command that runs the named lock of suite/locks/driver.py as a driver."""
     return f"{shlex.join([sys.executable, '-S', str(SUITE / 'locks/driver.py'), name])} {{path}}"
 
 
 def script(acquiring="flock -n 9 && echo yes || echo no", releasing="echo yes", first_line="{}", other=":"):
-    """A flock in the shell, with one part replaced."""
+    """Returns a shell driver for a flock. Each argument replaces one part of the script."""
     calls = f"acquire) exec 9>{{path}}; {acquiring};; release) exec 9>&-; {releasing};; *) {other};;"
     return f"echo '{first_line}'; while read -r call rest; do case $call in {calls} esac; done"
 
@@ -68,7 +69,7 @@ def script(acquiring="flock -n 9 && echo yes || echo no", releasing="echo yes", 
     ids=lambda each: re.sub(r"\W+", " ", each)[-30:],
 )
 @slow
-def test_a_driver_that_does_not_keep_to_the_protocol_is_told_how(program, message):
+def test_a_driver_that_breaks_the_protocol_is_refused_with_the_cause(program, message):
     with pytest.raises(lockfuzz.UsageError, match=message):
         check(None, driver=program, hazards="none", schedules=1)
 
@@ -80,7 +81,7 @@ def test_a_silent_driver_is_wrong_usage(tmp_path):
 
 
 @slow
-def test_lines_as_other_systems_write_them_mean_the_same():
+def test_a_byte_order_mark_crlf_and_stray_whitespace_from_a_driver_are_accepted():
     acquiring = r"flock -n 9 && printf '\nyes\r\n' || printf ' no \r\n'"
     program = rf"printf '\357\273\277'; {script(acquiring)}; echo goodbye"
     run = run_schedule(None, acquire("A"), acquire("B"), step("exit", "B"), release("A"), driver=program)
@@ -107,13 +108,13 @@ def test_lines_as_other_systems_write_them_mean_the_same():
     ids=lambda each: each if isinstance(each, str) else "",
 )
 @slow
-def test_a_driver_is_held_to_what_an_adapter_is(name, schedule, broken):
+def test_a_driver_is_checked_against_the_same_invariants_as_an_adapter(name, schedule, broken):
     run = run_schedule(None, *schedule, driver=driver(name))
     assert run.said[0] == "A held"
     assert run.broken == broken
 
 
-def test_a_crash_takes_the_program_behind_a_wrapper():
+def test_a_crash_also_kills_the_program_behind_a_wrapper_shell():
     run = run_schedule(None, acquire("A"), acquire("B"), kill("A"), driver=f"{driver('Waits')}; true")
     assert run.said == ["A held", "B waiting", "B held"]
 
@@ -127,9 +128,8 @@ def test_a_drivers_pid_and_descriptors_are_followed_however_it_is_started(form):
     )
     assert run.history[1].replies[0].names == "A"
     assert ("frees-up", "crash", "pid-reuse") in run.broken
-    assert run_schedule(None, acquire("A"), *[acquire("B")] * 4, driver=form.format(driver("Leaks"))).broken == [
-        ("no-leak",)
-    ]
+    leaking = run_schedule(None, acquire("A"), *[acquire("B")] * 4, driver=form.format(driver("Leaks")))
+    assert leaking.broken == [("no-leak",)]
 
 
 @slow
@@ -141,7 +141,7 @@ def test_a_driver_renews_its_lease_in_the_background():
 
 
 @slow
-def test_a_death_in_a_search_is_a_finding_with_the_drivers_last_words():
+def test_a_driver_that_dies_in_a_search_gives_a_finding_with_its_last_output():
     [finding] = check(None, driver=driver("Panics"), hazards="none", until_bug=True).findings
     assert finding.invariant == "clean-calls"
     assert finding.message.endswith("dies in its release, with status 1. Its output: panic: the second release")
@@ -163,12 +163,10 @@ def test_a_drivers_first_line_can_ask_for_a_server():
 
 
 @slow
-def test_a_driver_meets_a_python_lock_and_another_driver():
+def test_a_driver_runs_beside_another_driver_or_a_python_lock():
     for other, said in ((driver("Waits"), "B waiting"), ("lease", "B held")):
-        assert (
-            run_schedule(None, acquire("A"), acquire("B", beside=True), driver=driver("Flock"), beside=other).said[1]
-            == said
-        )
+        run = run_schedule(None, acquire("A"), acquire("B", beside=True), driver=driver("Flock"), beside=other)
+        assert run.said[1] == said
 
 
 @slow
@@ -188,7 +186,9 @@ def test_a_configured_drivers_finding_is_replayed_and_exported(tmp_path):
     (tmp_path / "pyproject.toml").unlink()
     assert "Give it with --driver" in cli(tmp_path, "replay", finding).stderr
     assert cli(tmp_path, "export", finding, "--driver", "sh lock.sh {path}", "-o", "exported.py").returncode == 0
-    assert "1 failed" in run_pytest(tmp_path, (tmp_path / "exported.py").read_text())
+    output = run_pytest(tmp_path, (tmp_path / "exported.py").read_text())
+    assert "1 failed" in output
+    assert "It breaks again" in output
     (tmp_path / "lock.sh").write_text(script().replace("{path}", '"$1"'))
     assert "1 passed" in run_pytest(tmp_path, (tmp_path / "exported.py").read_text())
 
@@ -207,7 +207,8 @@ TestMachine = Machine.TestCase
     assert "state.acquire_shared(" in output
 
 
-# For each language: its compiler, the start of its starter's release, and what deletes the file there.
+# Each language has the program that it needs, the statement that closes the lock file in its starter driver's release,
+# and a statement that deletes the lock file, which the test inserts before the closing one.
 LANGUAGES = {
     "node": ("node", "fs.closeSync(held);", "fs.rmSync(path, { force: true });"),
     "go": ("go", "return true, held.Close()", "os.Remove(path)\n"),
@@ -223,11 +224,13 @@ LANGUAGES = {
 def test_each_starter_passes_as_it_is_written_and_fails_once_its_release_deletes_the_file(language, deletes, tmp_path):
     said = cli(tmp_path, "init", "--language", language, "-o", "my locks/Mine" + STARTERS[language].file).stdout
     if deletes:
-        [file], (_, closing, deleting) = (tmp_path / "my locks").iterdir(), LANGUAGES[language]
+        [file] = (tmp_path / "my locks").iterdir()
+        _, closing, deleting = LANGUAGES[language]
         assert file.read_text().count(closing) == 1
         file.write_text(file.read_text().replace(closing, deleting + closing))
     line = said.partition("Check it with: ")[2].strip().replace("lockfuzz ", f"{sys.executable} -m lockfuzz ")
     line += " --until-bug --schedules 3 --budget 600 --jobs 1"
     done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == deletes, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == (1 if deletes else 0), done.stdout + done.stderr
     assert ("BUG  one-holder" in done.stdout) == deletes

@@ -1,4 +1,4 @@
-"""However a run ends, nothing is left of it but whole findings."""
+"""Checks that a run leaves no process, sandbox or half-written finding behind, however it ends."""
 
 import json
 import os
@@ -23,7 +23,8 @@ from lockfuzz.world.sandbox import Sandbox
 
 pytestmark = pytest.mark.slow
 
-# Says so, through a named pipe, once the run has begun, or has written its first finding.
+# This is the source of a lock that tells the test how far the run has come, by writing to the named pipe $TELL.
+# It writes at every acquire if $WHEN is "begun", and otherwise only once the run has stored a finding.
 TELLS = """
 import glob, os
 from {module} import {name}
@@ -38,6 +39,10 @@ class Lock({name}):
 
 
 def start(folder, module, name, when):
+    """Starts a check of a bundled lock, and returns once it has "begun" or "found" something, as `when` says.
+
+    The result is the process and the file descriptor of the named pipe, both of which `end` takes.
+    """
     (folder / "tells.py").write_text(TELLS.format(module=f"lockfuzz.targets.{module}", name=name))
     (folder / "sandboxes").mkdir()
     os.mkfifo(folder / "tell")
@@ -69,7 +74,7 @@ def start(folder, module, name, when):
 
 
 def end(process, tell, number, *, supervisor_too=False):
-    """Return when every process of the run has gone."""
+    """Sends a signal to a run, waits until all of its processes have gone, and returns their PIDs."""
     family, watched = procfs.family(process.pid), []
     for pid in family:
         with suppress(ProcessLookupError):
@@ -92,13 +97,13 @@ def test_a_signal_leaves_no_process_or_sandbox_and_keeps_the_findings(number, st
     assert (process.returncode, os.listdir(tmp_path / "sandboxes")) == (status, [])
     [target] = summary(tmp_path)["targets"]
     assert target["verdict"] == "inconclusive"
-    assert json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())["hazards"] == [
-        "unlink"
-    ]
+    finding = json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())
+    assert finding["hazards"] == ["unlink"]
 
 
 def heed_sigint():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it ignored
+    """Restores the default action of SIGINT, which is ignored if the tests run as a shell's background job."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.mark.nightly
@@ -107,17 +112,28 @@ def heed_sigint():
 def test_a_signal_at_a_random_moment_leaves_only_whole_findings(number, seed, tmp_path):
     (tmp_path / "sandboxes").mkdir()
     command = command_line("check", "lease", "--seed", seed, "--dir", "sandboxes")
-    # Every process of the run inherits the mark, whenever it is started.
+    # Every process of the run inherits this variable, so a survivor can be found in /proc however late it was started.
     marked = os.environ | {"MARK_OF_THE_RUN": str(tmp_path)}
-    process = subprocess.Popen(command, cwd=tmp_path, env=marked, stdout=subprocess.DEVNULL, preexec_fn=heed_sigint)
+    with open(tmp_path / "output", "w") as file:
+        process = subprocess.Popen(command, cwd=tmp_path, env=marked, stdout=file, stderr=file, preexec_fn=heed_sigint)
     with suppress(subprocess.TimeoutExpired):
         process.wait(Random(f"{number} {seed}").uniform(0.1, 4))
     process.send_signal(number)
-    assert process.wait() in (128 + number, -number, 1)  # the last two while Python itself is still starting
+    status = process.wait()
+    output = (tmp_path / "output").read_text()
+    if number == signal.SIGKILL:
+        assert status == -number, output
+    elif "lockfuzz: seed" in output:  # The run prints this line after it has set its signal handlers.
+        assert status == 128 + number, output
+    elif status == 1:  # Python exits with 1 if Ctrl-C interrupts certain parts of its own start or of an import.
+        assert number == signal.SIGINT, output
+        assert "KeyboardInterrupt" in output
+    else:
+        assert status in (128 + number, -number), output
     while survivors := [pid for pid in os.listdir("/proc") if f"={tmp_path}\0" in procfs.read(f"/proc/{pid}/environ")]:
         with suppress(ProcessLookupError, ValueError), open(open_process(int(survivors[0]))) as watched:
             assert select.select([watched], [], [], 60)[0], "a process outlived its run"
-    for path in tmp_path.glob("reports/*/findings/*.json"):
+    for path in tmp_path.glob("reports/*/findings/*.json"):  # After an early signal, there are no findings yet.
         assert read_finding(path).schedule
     assert cli(tmp_path, "check", "flock", "--schedules", 1, "--jobs", 1, "--dir", "sandboxes").returncode == 0
     assert os.listdir(tmp_path / "sandboxes") == []
@@ -142,7 +158,8 @@ def test_the_next_run_clears_a_leftover_sandbox_but_not_one_in_use(tmp_path):
     [leftover] = folder.iterdir()
     (folder / "lockfuzz-notes").mkdir()
     first, second = Sandbox(str(folder)), Sandbox(str(folder))
-    assert set(folder.iterdir()) == {Path(first.root), Path(second.root), folder / "lockfuzz-notes"} != {leftover}
+    assert not leftover.exists()
+    assert set(folder.iterdir()) == {Path(first.root), Path(second.root), folder / "lockfuzz-notes"}
     first.close()
     second.close()
 
@@ -159,11 +176,12 @@ def test_no_server_is_left_behind(module, name, program, how, tmp_path):
     process, tell = start(tmp_path, module, name, "begun")
     servers = [pid for pid in procfs.family(process.pid) if procfs.read(f"/proc/{pid}/comm").endswith(f"{program}\n")]
     data = os.readlink(f"/proc/{servers[0]}/cwd")
-    is_sudden = how.endswith("too")
-    assert servers[0] in end(
-        process, tell, signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL, supervisor_too=is_sudden
-    )
-    assert is_sudden or not os.path.exists(data)  # otherwise the next run clears it away
+    number = signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL
+    supervisor_too = how.endswith("too")
+    ended = end(process, tell, number, supervisor_too=supervisor_too)
+    assert servers[0] in ended
+    if not supervisor_too:  # A killed supervisor leaves the server's data folder for the next run to remove.
+        assert not os.path.exists(data)
 
 
 @pytest.mark.parametrize("name", ["SpinsForEver", "Floods"])
@@ -171,9 +189,10 @@ def test_a_call_that_never_ends_is_a_finding(name):
     assert run_schedule(lock(f"awkward:{name}"), *map(acquire, "ABB")).broken == [("clean-calls",)]
 
 
-def test_a_full_disk_is_named(tmp_path):
-    # Files may be created, but hardly written: what a full disk does, without needing one.
+def test_a_full_disk_exits_with_2_and_leaves_no_partial_report(tmp_path):
+    # A limit of 99 bytes on the size of files imitates a full disk: files can be created, but hardly written.
     full = "import os, resource as r, sys; r.setrlimit(r.RLIMIT_FSIZE, (99, 99)); os.execv(sys.argv[1], sys.argv[1:])"
     done = cli(tmp_path, "check", "flock", "--schedules", 1, "--jobs", 1, prefix=(sys.executable, "-c", full))
-    assert (done.returncode, "cannot write" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "cannot write" in done.stderr
     assert not list(tmp_path.glob("reports/*/*.*"))

@@ -1,4 +1,4 @@
-"""The exhaustive search, and its reduction against none."""
+"""Tests the exhaustive search, and checks that its reduction (the skipping of equivalent schedules) loses nothing."""
 
 from collections import Counter
 from contextlib import closing
@@ -18,14 +18,15 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
-from lockfuzz.strategies.exhaustive.fingerprint import Senses
-from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensesMore
+from lockfuzz.strategies.exhaustive.fingerprint import Sensitivity
+from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensitivityGrew
 from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, is_a_fault
 
 pytestmark = pytest.mark.slow
 
 
 def exhaust(target, hazards, bounds, jobs=1):
+    """Runs the exhaustive search within the bounds, and returns its result."""
     options = options_from(
         hazards=hazards, no_promise=["pause", "crash", "reenter"], search="exhaustive", budget=1800, bounds=bounds
     )
@@ -33,7 +34,11 @@ def exhaust(target, hazards, bounds, jobs=1):
 
 
 def case(target, found, workers, calls, *, quick=False):
-    """`found` is an invariant and its hazards, each of which the search may use once."""
+    """Returns the test parameters for a broken lock, with the bounds within which it breaks.
+
+    `found` names an invariant and then its hazards, each of which the search may use once. A case that is not `quick`
+    runs only nightly.
+    """
     invariant, *hazards = found.split()
     bounds = Bounds(workers=workers, calls=calls, pauses=1, faults=len(set(hazards) - {"pause"}))
     marks = [] if quick else [pytest.mark.nightly]
@@ -97,49 +102,57 @@ BROKEN_LOCKS = [
 @pytest.mark.parametrize(("target", "hazards", "bounds", "found"), BROKEN_LOCKS)
 def test_the_reduction_finds_the_same_from_fewer_schedules(target, hazards, bounds, found):
     reduced, unreduced = (exhaust(target, hazards, replace(bounds, reduce=each)) for each in (True, False))
-    print(f"{reduced.schedules} schedules against {unreduced.schedules}")  # shown by -rP
+    print(f"{reduced.schedules} schedules against {unreduced.schedules}")  # `pytest -rP` shows this line.
     assert reduced.exhausted
     assert unreduced.exhausted
-    assert found in keys(reduced) == keys(unreduced)
+    assert found in keys(reduced)
+    assert keys(reduced) == keys(unreduced)
     assert reduced.schedules < unreduced.schedules
 
 
-def test_it_finds_a_race_and_says_what_it_covered():
+def test_a_race_is_found_only_within_large_enough_bounds_and_the_bounds_are_reported():
     result = exhaust("broken-one-holder", ["pause"], Bounds(workers=2, calls=2, pauses=1))
     assert keys(result) == set()
     assert "2 workers, 2 calls each" in result.covered
-    assert keys(exhaust("broken-one-holder", ["pause"], Bounds(workers=3, calls=2, pauses=1))) == {
-        ("one-holder", "pause")
-    }
+    with_three_workers = exhaust("broken-one-holder", ["pause"], Bounds(workers=3, calls=2, pauses=1))
+    assert keys(with_three_workers) == {("one-holder", "pause")}
 
 
 @pytest.mark.parametrize(("target", "hazards", "bounds", "found"), [each for each in BROKEN_LOCKS if not each.marks])
 def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
     alone, together = (exhaust(target, hazards, bounds, jobs) for jobs in (1, 3))
-    assert (together.exhausted, together.verdict, keys(together)) == (True, alone.verdict, keys(alone))
+    assert together.exhausted
+    assert together.verdict == alone.verdict
+    assert keys(together) == keys(alone)
+    assert found in keys(together)
     assert "by chance" not in together.covered
 
 
-def test_a_job_takes_over_only_what_was_learned_in_the_same_way(tmp_path, monkeypatch):
+def test_a_job_adopts_only_what_was_learned_with_the_same_sensitivity_and_reduction(tmp_path, monkeypatch):
     notes = tmp_path / "notes"
     notes.touch()
 
-    def as_job(number, senses, *, reduce=True):
+    def as_job(number, sensitivity, *, reduce=True):
+        """Begins a run as the job with this PID, and returns the runs that it learns other jobs have begun."""
         monkeypatch.setattr("os.getpid", lambda: number)
-        with closing(Knowledge(str(notes), senses, reduce=reduce)) as known:
+        with closing(Knowledge(str(notes), sensitivity, reduce=reduce)) as known:
             known.add("begun", f"run {number}", number)
             known.exchange()
         return [run for run in known.begun if known.is_anothers(run)]
 
-    assert [as_job(1, Senses(0)), as_job(2, Senses(0)), as_job(3, Senses(0), reduce=False)] == [[], ["run 1"], []]
-    assert as_job(4, Senses.PIDS) == []
-    with pytest.raises(SensesMore):
-        as_job(5, Senses(0))
+    assert as_job(1, Sensitivity(0)) == []
+    assert as_job(2, Sensitivity(0)) == ["run 1"]
+    assert as_job(3, Sensitivity(0), reduce=False) == []
+    assert as_job(4, Sensitivity.PIDS) == []
+    with pytest.raises(SensitivityGrew) as raised:
+        as_job(5, Sensitivity(0))
+    assert raised.value.sensitivity == Sensitivity.PIDS
 
 
-def test_cut_short_it_claims_nothing():
+def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
     result = lockfuzz.check("flock", search="exhaustive", schedules=2, hazards=["pause"], budget=300)
-    assert (result.exhausted, result.covered) == (False, "")
+    assert not result.exhausted
+    assert result.covered == ""
     assert result.verdict == "inconclusive"
     assert "The exhaustive search did not finish" in str(result)
 
@@ -154,19 +167,22 @@ def test_cut_short_it_claims_nothing():
         ("subtle:RacesAfterWaiting", ["pause"], "workers=2,calls=3,pauses=1"),
     ],
 )
-def test_no_state_or_point_is_passed_over(name, hazards, bounds):
-    """A takeover, the order of PIDs, a number deep in a file, a pause after a fault, and one after a wait."""
+def test_the_exhaustive_search_skips_no_state_or_pause_point_that_a_bug_needs(name, hazards, bounds):
+    """Each lock's bug depends on a detail that the reduction could overlook.
+
+    In order, these are a takeover of a stale marker, the order of PIDs, a number deep in a file, a pause after a
+    fault, and a pause after a wait.
+    """
     stuck = [lockfuzz.Accepted("frees-up", each, "another break") for each in (["errno"], ["errno", "pause"])]
     options = options_from(hazards=hazards, promise=hazards, accepted=stuck, bounds=bounds, until_bug=True, budget=300)
     plan = plan_check(lock(name), replace(options, search="exhaustive"), Config())
-    result = run_check(
-        replace(plan, settings=replace(plan.settings, sweep_part=None))
-    )  # The sweep would find it first.
+    # The sweep is left out, since it would find the bug before the exhaustive search began.
+    result = run_check(replace(plan, settings=replace(plan.settings, sweep_part=None)))
     assert ("one-holder", *hazards) in keys(result)
 
 
 @pytest.mark.parametrize(("target", "hazards", "bounds", "found"), BROKEN_LOCKS)
-def test_it_finds_what_the_default_search_finds_within_its_bounds(target, hazards, bounds, found):
+def test_the_exhaustive_search_finds_what_the_default_search_finds_within_its_bounds(target, hazards, bounds, found):
     default = lockfuzz.check(
         target, hazards=hazards, no_promise=["pause", "crash", "reenter"], schedules=25, jobs=1, budget=300
     )
@@ -175,6 +191,7 @@ def test_it_finds_what_the_default_search_finds_within_its_bounds(target, hazard
 
 
 def is_within(finding, bounds):
+    """Returns whether a finding's schedule is small enough to lie within the bounds of an exhaustive search."""
     workers, calls = set(), Counter()
     for action in finding.schedule:
         workers |= {action.worker, action.child} - {""}

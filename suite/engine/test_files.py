@@ -1,4 +1,4 @@
-"""Findings and configuration as users store and type them."""
+"""Tests the reading of finding files and of the configuration, including damaged and mistyped ones."""
 
 import json
 from importlib import resources
@@ -29,7 +29,7 @@ JSON = st.recursive(
 )
 
 
-def test_format_1_opens_whole():
+def test_files_of_format_1_are_read_without_loss():
     run = read_run(RUN)
     assert summary_data(run) == json.loads((RUN / "summary.json").read_text())
     assert finding_data(read_finding(FINDING)) == DATA
@@ -63,6 +63,7 @@ def test_a_configuration_is_utf_8_with_or_without_a_byte_order_mark(tmp_path):
 
 
 def changed(**fields):
+    """Returns the JSON text of the stored finding, with some fields replaced."""
     return json.dumps(DATA | fields)
 
 
@@ -138,7 +139,7 @@ def test_bad_configuration_is_refused_with_its_cause(text, words, tmp_path):
         read_config(tmp_path / "pyproject.toml")
 
 
-def test_flags_win_over_a_target_which_wins_over_the_table():
+def test_flags_override_a_targets_entry_which_overrides_the_top_level_table():
     config = read_config(FORMAT_1 / "pyproject.toml")
     plain, own = (plan_check(name, Options(), config).settings for name in ("flock", "lease"))
     flagged = plan_check("lease", Options(budget=1, no_promise=frozenset(["fork"])), config).settings

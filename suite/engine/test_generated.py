@@ -1,4 +1,7 @@
-"""Generated locks and pairs of operations, each judged by an interleaver that shares no code with the engine."""
+"""Compares the engine's verdicts on generated locks and pairs of operations with those of the interleaver.
+
+The interleaver is a brute-force checker in suite/generated/ that shares no code with the engine.
+"""
 
 import re
 
@@ -19,6 +22,7 @@ QUICK = range(48)
 
 
 def seeds(quick):
+    """Returns 300 seeds as test parameters. All but the first `quick` of them run only nightly."""
     return [*range(quick), *(pytest.param(seed, marks=pytest.mark.nightly) for seed in range(quick, 300))]
 
 
@@ -68,7 +72,7 @@ def test_the_interleaver_knows_sound_from_broken():
     assert fault("mkdir d!", "rmdir d", 2, 1, 0, 1) == "nobody can have it"
 
 
-def test_the_quick_seeds_have_both_kinds_and_every_feature():
+def test_the_quick_seeds_give_sound_and_broken_locks_and_use_every_feature():
     assert len(QUICK) // 2 <= sum(bool(fault_in_the_sweep(seed)) for seed in QUICK) <= len(QUICK) - 8
     locks = [lock_for(seed) for seed in QUICK]
     instructions = [each for lock in locks for code in lock for each in code]

@@ -1,4 +1,4 @@
-"""Guarded data: `work`, `verify`, and what they show."""
+"""Tests guarded data: the `work` that a holder does on it, and the `verify` that checks it."""
 
 import pytest
 from helpers import acquire, check, keys, kill, lock, release, run_schedule, step
@@ -15,20 +15,21 @@ def work(worker, **fields):
 
 
 def complaints(run):
+    """Returns what `verify` complained of after each step, with an empty string where it did not complain."""
     return [event.complaint for event in run.history]
 
 
-def test_work_is_done_once_its_holder_has_released():
+def test_work_counts_as_done_only_once_its_holder_has_released():
     schedule = acquire("A"), work("A"), kill("A"), acquire("B"), work("B"), release("B")
     assert complaints(run_schedule(counter("TellsItsCounts"), *schedule)) == [""] * 5 + ["1 of 2"]
 
 
-def test_work_that_refuses_is_not_done():
+def test_work_that_returns_false_does_not_count_as_done():
     run = run_schedule(counter("Refuses"), acquire("A"), work("A"), release("A"))
     assert (run.said[1], run.broken) == ("A refused", [])
 
 
-def test_only_a_holder_works():
+def test_work_by_a_worker_that_does_not_hold_is_skipped():
     assert run_schedule("counter", acquire("A"), acquire("B"), work("B")).said == ["A held", "B busy"]
 
 
@@ -41,7 +42,7 @@ def test_data_that_is_deleted_from_outside_is_not_held_against_the_lock():
     assert run_schedule("counter", acquire("A"), work("A"), step("unlink", file="app.db"), release("A")).broken == []
 
 
-def test_a_function_that_locks_for_itself():
+def test_a_lost_update_is_found_in_a_plain_function_that_has_verify():
     [bug] = check(counter("add_one"), hazards=["pause"], until_bug=True).bugs
     assert (bug.invariant, bug.labels) == ("guarded-data", ("work", "work", "resume"))
     assert "the count is 1, after 2 done" in bug.message
@@ -73,11 +74,12 @@ def test_sound_work_passes(name):
     ("name", "words"),
     [("VerifyIsNotStatic", "Write @staticmethod"), ("HasNoWork", "no method work"), ("WorkRaises", "misspelt")],
 )
-def test_a_mistake_is_named(name, words):
+def test_a_mistake_in_work_or_verify_is_refused_with_its_cause(name, words):
     with pytest.raises(lockfuzz.UsageError, match=words):
         check(counter(name))
 
 
-def test_a_work_that_means_something_else_is_left_alone():
+def test_a_work_method_without_verify_is_not_called():
     result = check(counter("HasNoVerify"), hazards=[], schedules=2)
-    assert (result.verdict, "It has work(), which is only called if" in str(result)) == ("passed", True)
+    assert result.verdict == "passed"
+    assert "It has work(), which is only called if" in str(result)

@@ -1,4 +1,7 @@
-"""A check changes none of the user's files, and reaches none of their servers."""
+"""Checks that a run changes none of the user's files, and reaches none of the user's servers.
+
+The "vandal" is the lock in suite/locks/vandal.py, which tries every system call that can change a file.
+"""
 
 import os
 import select
@@ -23,6 +26,7 @@ FEW = {"hazards": [], "schedules": 2}
 
 @pytest.fixture
 def outside(tmp_path_factory, monkeypatch):
+    """Gives a folder outside the sandbox, which the test locks find in the variable OUTSIDE."""
     folder = tmp_path_factory.mktemp("o")
     monkeypatch.setenv("OUTSIDE", str(folder))
     return folder
@@ -30,10 +34,10 @@ def outside(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def precious(outside):
-    """A file and an empty folder for each of the vandal's calls."""
+    """Gives the outside folder, filled with a file and an empty folder for each of the vandal's system calls."""
     for name in (*vandal.CALLS, "source"):
         (outside / name).write_text("precious")
-        (outside / name).chmod(0o4644)  # A chown takes the set-user-ID bit away.
+        (outside / name).chmod(0o4644)  # A chown shows itself by clearing the set-user-ID bit.
         (outside / f"{name}.folder").mkdir()
         with suppress(OSError):
             os.setxattr(outside / name, "user.old", b"old")
@@ -41,6 +45,8 @@ def precious(outside):
 
 
 def state_of(folder):
+    """Returns the content and metadata of each entry of a folder, so that any change to one shows."""
+
     def describe(path):
         status = path.lstat()
         content = path.read_bytes() if path.is_file() else None
@@ -51,11 +57,12 @@ def state_of(folder):
 
 def test_the_vandal_has_every_call_that_changes_a_file():
     changing = {spec.kernel_name for spec in BY_NUMBER.values() if spec.name in (*EFFECTS, "open", "write", "copy")}
+    assert {"openat", "unlinkat", "write"} <= changing
     on_pipes_and_locks = {"vmsplice", "tee", "flock"}
     assert changing - on_pipes_and_locks <= set(vandal.CALLS)
 
 
-def test_without_lockfuzz_each_of_its_calls_does_harm(precious, tmp_path):
+def test_without_lockfuzz_each_of_the_vandals_calls_does_harm(precious, tmp_path):
     before = state_of(precious)
     done = subprocess.check_output([sys.executable, vandal.__file__], cwd=tmp_path, text=True).split()
     after = state_of(precious)
@@ -67,7 +74,7 @@ def test_without_lockfuzz_each_of_its_calls_does_harm(precious, tmp_path):
 
 @pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
 @pytest.mark.parametrize("when", ["import", "prepare", "acquire", "verify", "a command's child"])
-def test_no_system_call_changes_the_folder(when, prefix, precious, tmp_path):
+def test_no_system_call_changes_a_folder_outside_the_sandbox(when, prefix, precious, tmp_path):
     before = state_of(precious)
     target = [lock("vandal:WithData" if when == "verify" else "vandal:Vandal")]
     if when == "a command's child":
@@ -78,7 +85,7 @@ def test_no_system_call_changes_the_folder(when, prefix, precious, tmp_path):
     assert f"{precious}/open" in done.stderr
 
 
-def test_nor_does_one_of_a_run_that_leaves_the_tracer_out(precious, monkeypatch):
+def test_a_schedule_that_runs_without_the_tracer_changes_nothing_outside_the_sandbox(precious, monkeypatch):
     monkeypatch.setenv("WHEN", "held")
     before, target = state_of(precious), lock("vandal:Vandal")
     assert run_schedule(target, acquire("A"), quick=True).history[0].syscalls == ()
@@ -87,7 +94,7 @@ def test_nor_does_one_of_a_run_that_leaves_the_tracer_out(precious, monkeypatch)
     assert state_of(precious) == before
 
 
-def test_a_machine_that_cannot_guard_runs_no_target(precious, tmp_path):
+def test_without_seccomp_and_ptrace_no_target_runs_unless_everything_is_allowed(precious, tmp_path):
     before, prefix = state_of(precious), (*denying("seccomp"), *denying("ptrace"))
     done = cli(tmp_path, "check", lock("vandal:Vandal"), "--jobs", 1, prefix=prefix, WHEN="import")
     assert state_of(precious) == before
@@ -113,7 +120,7 @@ def test_a_refusal_names_the_path_the_line_and_the_flags(name, attempt, line, ou
         assert words in str(raised.value)
 
 
-def test_what_is_appended_is_dropped_unless_it_is_allowed(outside):
+def test_an_append_to_an_outside_file_is_dropped_unless_it_is_allowed(outside):
     (outside / "messages").write_text("old\n")
     assert check(lock("reaching:Logs"), **FEW).passed
     assert (outside / "messages").read_text() == "old\n"
@@ -122,7 +129,7 @@ def test_what_is_appended_is_dropped_unless_it_is_allowed(outside):
 
 
 @pytest.mark.parametrize("name", ["RotatesItsLog", "KeepsAJournal"])
-def test_an_allowed_file_is_never_split_from_what_belongs_with_it(name, outside):
+def test_rotating_or_journalling_an_allowed_file_needs_its_whole_folder_allowed(name, outside):
     (outside / "messages").write_text("old\n")
     with pytest.raises(lockfuzz.UsageError, match=f"--allow {outside}, for the whole folder"):
         check(lock(f"reaching:{name}"), allow=outside / "messages")
@@ -165,7 +172,7 @@ def test_a_live_services_marker_is_named_and_private_hides_it(private, outside):
     assert (outside / "app.pid").read_text() == "theirs"
 
 
-def test_a_private_path_of_the_configuration_is_from_its_folder_and_need_not_exist(tmp_path):
+def test_a_configured_private_path_is_relative_to_the_configuration_and_need_not_exist(tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "pyproject.toml").write_text("[tool.lockfuzz]\nprivate = ['run/app/']\nhazards = []\nschedules = 2")
     done = cli(tmp_path / "sub", "check", lock("reaching:FixedFlock"), "--jobs", 1, OUTSIDE=f"{tmp_path}/run/app")
@@ -175,7 +182,7 @@ def test_a_private_path_of_the_configuration_is_from_its_folder_and_need_not_exi
 
 @pytest.fixture
 def visits(monkeypatch):
-    """Of a server that echoes, and is slow to."""
+    """Starts a slow echo server on the port in PORT, and gives the list of the messages that it receives."""
     heard = []
 
     def serve():
@@ -183,7 +190,7 @@ def visits(monkeypatch):
             while True:
                 with server.accept()[0] as link:
                     heard.append(link.recv(5))
-                    threading.Event().wait(0.02)  # The lock must be seen to wait for a real answer.
+                    threading.Event().wait(0.02)  # The delay makes the lock wait for the answer in real time.
                     link.sendall(heard[-1])
 
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -194,7 +201,7 @@ def visits(monkeypatch):
 
 
 @pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
-def test_a_strangers_server_is_not_reached(prefix, visits, tmp_path):
+def test_a_server_outside_the_run_is_not_reached(prefix, visits, tmp_path):
     done = cli(tmp_path, "check", lock("reaching:Phones"), "--hazards", "none", "--schedules", 2, prefix=prefix)
     assert visits == []
     assert done.returncode == 3
@@ -208,11 +215,11 @@ def test_an_allowed_server_is_reached_and_waited_for(visits):
     assert set(visits) == {b"hello"}
 
 
-def test_a_server_of_the_run_is_reached():
+def test_a_server_that_the_lock_itself_starts_is_reached():
     assert check(lock("reaching:TalksToItself"), **FEW).passed
 
 
-def test_a_datagram_is_dropped(monkeypatch):
+def test_a_datagram_to_a_server_outside_the_run_is_dropped(monkeypatch):
     with socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(("127.0.0.1", 0))
         monkeypatch.setenv("PORT", str(server.getsockname()[1]))

@@ -1,4 +1,4 @@
-"""A report has no secret, loses nothing, and is green only if the run has earned that."""
+"""Checks that a report reveals no secret, loses no finding, and shows a pass only if the run really passed."""
 
 import json
 import os
@@ -16,6 +16,7 @@ import lockfuzz
 from lockfuzz.data.secrets import Secrets, without_value
 
 QUICKLY = "--jobs", 1, "--budget", 300, "--until-bug"
+# In this finding, the lease has two holders after its file is deleted.
 SPLIT = SUITE.parent / "reports/example.json"
 
 
@@ -36,15 +37,19 @@ def test_no_secret_reaches_any_format(tmp_path):
 def test_a_secret_in_a_command_is_masked(tmp_path):
     command = "true redis://:hunter2@cache hunter-33; {hold}"
     assert cli(tmp_path, "check", "--command", command, *QUICKLY, API_TOKEN="hunter-33").returncode == 1
-    for path in (tmp_path / "reports/latest").rglob("*"):
-        assert "hunter" not in path.name + (path.read_text() if path.is_file() else "")
+    paths = list((tmp_path / "reports/latest").rglob("*"))
+    assert any(path.parent.name == "findings" for path in paths)
+    for path in paths:
+        assert "hunter" not in path.name
+        if path.is_file():
+            assert "hunter" not in path.read_text(), path.name
 
 
 @pytest.mark.parametrize(
     ("setting", "stored"),
     [("A=sqlite:///{path}.db", "A=sqlite:///{path}.db"), ("A=1", "A=***"), ("A={path}&key=abc", "A=***")],
 )
-def test_only_a_path_template_is_stored(setting, stored):
+def test_a_variables_value_is_stored_only_if_it_is_a_path_template(setting, stored):
     assert without_value(setting) == stored
 
 
@@ -54,7 +59,7 @@ def test_ordinary_words_and_paths_are_not_masked():
     assert secrets.mask(text) == text
 
 
-def test_the_replay_command_in_the_terminal_works_and_the_stored_one_asks(tmp_path):
+def test_the_printed_replay_command_works_and_the_stored_one_asks_for_the_masked_value(tmp_path):
     done = cli(
         tmp_path, "check", lock("reaching:NeedsItsKey"), "--env", "LOCK_KEY=jobs", "--hazards", "pause", *QUICKLY
     )
@@ -68,7 +73,7 @@ def test_the_replay_command_in_the_terminal_works_and_the_stored_one_asks(tmp_pa
     assert cli(tmp_path, *printed[:2], *stored, LOCK_KEY="jobs").returncode == 1
 
 
-def test_targets_that_were_not_reached_are_listed_and_cast_doubt(tmp_path):
+def test_targets_that_were_not_reached_are_listed_as_inconclusive(tmp_path):
     os.mkfifo(tmp_path / "gate")
     (tmp_path / "slow.py").write_text(f"open({str(tmp_path / 'gate')!r}).read()\n")
     command = command_line("check", "flock", "slow.py:Lock", "lease", "--hazards", "none", "--schedules", 1, *QUICKLY)
@@ -117,7 +122,7 @@ def test_replay_tries_the_files_that_the_lock_has_now(target, verdict):
 
 
 @pytest.mark.slow
-def test_the_way_to_repeat_has_the_shard_and_the_budget_and_is_only_for_campaigns(tmp_path):
+def test_the_hint_to_repeat_a_session_has_the_shard_and_budget_and_is_only_for_campaigns(tmp_path):
     flags = "--lockfuzz-shard", "2/3", "--lockfuzz-budget", "0.5"
     output = run_pytest(tmp_path, "import lockfuzz\ntest_it = lockfuzz.campaigns('flock', hazards=[])", *flags)
     assert f"--lockfuzz-seed 0 {' '.join(flags)}" in output
@@ -128,9 +133,9 @@ def test_the_way_to_repeat_has_the_shard_and_the_budget_and_is_only_for_campaign
 
 
 @pytest.mark.slow
-def test_a_stray_byte_reaches_the_report_through_xdist(tmp_path):
+def test_a_finding_with_a_byte_that_is_not_utf_8_reaches_the_report_through_xdist(tmp_path):
     source = f"import lockfuzz\ntest_it = lockfuzz.campaigns({lock('reaching:RaisesAStrayByte')!r}, hazards=[])"
-    for _ in range(2):  # The second session also hands the first one's finding to its worker.
+    for _ in range(2):  # The second pytest session also sends the first session's finding to its xdist worker.
         output = run_pytest(tmp_path, source, "-n", "1")
         assert "1 failed" in output, output
         assert summary(tmp_path)["targets"][0]["verdict"] == "failed"
@@ -148,7 +153,10 @@ def test_servers_start_whatever_the_temporary_folder_is_called(target, tmp_path)
 
 
 def test_each_shards_artifact_has_its_own_folder():
-    """With one artifact, download-artifact makes no folder for it, and the merge would miss that shard."""
+    """If there is only one artifact, GitHub's download-artifact makes no folder for it.
+
+    The merge would then miss that shard, so each artifact must contain a folder of its own.
+    """
     workflow = (SUITE.parent / ".github/workflows/nightly.yml").read_text()
     assert "cp -rL reports/latest shards/shard-${{ matrix.shard }}" in workflow
     assert "merge-multiple: true" in workflow

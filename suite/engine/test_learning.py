@@ -1,4 +1,4 @@
-"""A lock of any shape is driven with no adapter."""
+"""Checks that lockfuzz works out how to call locks of many shapes, with no adapter."""
 
 import fcntl
 
@@ -10,6 +10,7 @@ import lockfuzz
 pytestmark = pytest.mark.slow
 
 ROUND = acquire("A"), acquire("B"), release("A"), acquire("B")
+# These are the replies to ROUND from a lock that refuses while it is held, and from a lock that waits.
 REFUSES = ["A held", "B busy", "A released", "B held"]
 WAITS = ["A held", "B waiting", "A released, B held"]
 
@@ -27,7 +28,7 @@ WAITS = ["A held", "B waiting", "A released, B held"]
         ("shapes:async_context", WAITS),
     ],
 )
-def test_shapes(target, said):
+def test_a_lock_of_each_shape_is_driven_without_an_adapter(target, said):
     assert run_schedule(lock(target), *ROUND).said[: len(said)] == said
 
 
@@ -42,7 +43,7 @@ def test_shapes(target, said):
         ("locket:lock_file", WAITS),
     ],
 )
-def test_libraries(target, said):
+def test_a_published_lock_is_driven_without_an_adapter_and_its_traits_are_learned(target, said):
     pytest.importorskip(target.partition(":")[0])
     run = run_schedule(target, *ROUND)
     assert run.said[: len(said)] == said
@@ -63,29 +64,29 @@ def test_a_late_timeout_is_learned_to_mean_busy():
     ],
     ids=["count", "alarm"],
 )
-def test_a_late_timeout_is_reached(options):
+def test_a_wait_reaches_a_long_timeout_after_which_the_lock_goes_ahead(options):
     options = dict(options)
     run = run_schedule(options.pop("target"), acquire("A"), acquire("B"), step("wait", "B"), **options)
     assert run.broken == [("one-holder",)]
 
 
 @pytest.mark.parametrize("name", ["decorator", "is_no_lock"])
-def test_a_wrong_guess_is_no_bug(name):
+def test_a_target_that_is_not_a_lock_is_wrong_usage_and_not_a_bug(name):
     with pytest.raises(lockfuzz.UsageError, match="cannot drive"):
         lockfuzz.check(lock(f"shapes:{name}"), jobs=1)
 
 
-def test_flags_cover_an_odd_signature():
+def test_flags_say_how_to_call_a_lock_with_unusual_methods():
     flags = {"acquire": "begin(os.getpid())", "release": "end", "busy": "KeyError"}
     assert run_schedule(lock("shapes:OddlyNamed"), *ROUND, **flags).said == REFUSES
 
 
-def test_letting_a_second_one_in_is_a_bug_and_no_set_up_error():
+def test_a_lock_that_excludes_nobody_is_a_bug_and_not_wrong_usage():
     result = lockfuzz.check(lock("shapes:locks_nothing"), hazards=[], until_bug=True, jobs=1)
     assert [(bug.invariant, len(bug.schedule)) for bug in result.bugs] == [("one-holder", 2)]
 
 
-def test_what_cannot_be_driven_says_what_was_tried():
+def test_the_error_for_a_target_that_cannot_be_driven_says_what_was_tried():
     with pytest.raises(lockfuzz.UsageError, match=r"(?s)cannot drive.*no known way to acquire.*--acquire"):
         lockfuzz.check(lock("shapes:OddlyNamed"), jobs=1)
 
@@ -98,7 +99,7 @@ def test_a_file_is_imported_as_part_of_its_package(tmp_path):
     assert run_schedule(f"{package}/lock.py:Lock", *ROUND).said == REFUSES
 
 
-def test_a_class_and_a_closure_from_inside_a_test():
+def test_a_class_defined_inside_a_test_is_checked_with_the_current_values_of_its_closure():
     operation = fcntl.LOCK_SH
 
     class Local:
@@ -119,7 +120,7 @@ def test_a_class_and_a_closure_from_inside_a_test():
     assert lockfuzz.replay(result.bugs[0], Local).passed
 
 
-def test_a_wrong_declaration_is_named(tmp_path):
+def test_a_misspelt_promise_on_a_class_is_refused_with_a_suggestion(tmp_path):
     (tmp_path / "odd.py").write_text(
         "from lockfuzz.targets.broken import Flock\nclass Odd(Flock):\n    promises = {'frok'}\n"
     )
@@ -136,17 +137,17 @@ def test_a_wrong_declaration_is_named(tmp_path):
         (lock("shapes:AcquiresWhenMade"), {"busy": "Takn"}, "--busy names 'Takn'"),
     ],
 )
-def test_a_mistake_in_an_expression_is_no_bug(target, flags, words):
+def test_a_mistake_in_an_expression_is_wrong_usage_and_not_a_bug(target, flags, words):
     with pytest.raises(lockfuzz.UsageError, match=words):
         lockfuzz.check(target, jobs=1, **flags)
 
 
 @pytest.mark.parametrize("release", ["let_go(path)", "let_go", "_current.release()", "_current.release"])
-def test_an_expression_sees_the_modules_names_as_they_are_then(release):
+def test_an_expression_sees_the_current_values_of_the_modules_globals(release):
     assert run_schedule(lock("subtle:grab"), *ROUND, release=release).said == REFUSES
 
 
-def test_an_exception_that_was_only_taken_for_busy_is_named():
+def test_an_exception_that_was_only_assumed_to_mean_busy_is_named_in_a_note():
     result = lockfuzz.check(lock("subtle:RaisesTwoWays"), hazards=[], schedules=20, jobs=1, budget=300)
     assert [note.split()[0] for note in result.notes] == ["subtle.OutOfOrder"]
 

@@ -1,4 +1,4 @@
-"""Locks that run out, and holders that renew them."""
+"""Tests leases, which are locks that run out, and the holders that renew them."""
 
 import pytest
 from helpers import acquire, check, keys, lock, run_schedule, step
@@ -19,6 +19,7 @@ def clock(seconds):
 
 
 def beat(**fields):
+    """Returns the step that lets time pass until the background thread of worker A has its next turn."""
     return step("beat", "A", thread=BACKGROUND, **fields)
 
 
@@ -29,18 +30,19 @@ def test_a_lease_counts_from_the_start_of_its_call():
 
 
 @pytest.mark.parametrize(("name", "renews"), [("WritesItsExpiry", False), ("Renews", True), ("RenewsInATask", True)])
-def test_renewing_is_learned(name, renews):
+def test_whether_a_lease_renews_in_the_background_is_learned(name, renews):
     run = run_schedule(lease(name), A, clock(100), B)
-    assert (run.traits.renews, run.traits.has_background) == (renews, renews)
+    assert run.traits.renews == renews
+    assert run.traits.has_background == renews
     assert (run.said[-1], run.broken) == ("B busy" if renews else "B held", [])
 
 
-def test_one_that_renews_has_no_excuse():
+def test_a_lease_that_claims_to_renew_must_not_run_out():
     assert run_schedule(lease("OnlySaysThatItRenews"), A, clock(14), B).broken == [("one-holder", "clock")]
 
 
 @pytest.mark.parametrize("name", ["Renews", "RenewsInATask"])
-def test_but_a_pause_of_its_renewal_is_one(name):
+def test_a_lease_may_run_out_while_its_renewal_is_paused(name):
     schedule = A, beat(pause="rename"), clock(10), step("resume", "A", thread=BACKGROUND), clock(2.5), B
     run = run_schedule(lease(name), *schedule)
     assert (run.said[1], run.said[3], run.said[-1], run.broken) == ("A paused", "A rested", "B held", [])
@@ -65,7 +67,7 @@ def test_a_background_thread_shows_its_source_line():
         ("WritesItsExpiry", ["clock-skew"]),
     ],
 )
-def test_it_is_found(name, hazards):
+def test_a_second_holder_of_a_broken_lease_is_found(name, hazards):
     assert ("one-holder", *hazards) in keys(check(lease(name), hazards=hazards, promise=hazards, until_bug=True))
 
 
@@ -73,7 +75,7 @@ def test_it_is_found(name, hazards):
     ("name", "hazards"),
     [("Renews", "pause,crash,clock"), ("Renews", "errno,clock"), ("ByTheMonotonicClock", "crash,clock,clock-skew")],
 )
-def test_a_sound_one_has_no_second_holder(name, hazards):
+def test_a_sound_lease_has_no_second_holder(name, hazards):
     result = check(lease(name), hazards=hazards, schedules=150)
     assert (result.verdict, [each for each in result.findings if each.invariant == "one-holder"]) == ("passed", [])
 

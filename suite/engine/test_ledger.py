@@ -1,4 +1,8 @@
-"""Every violation ends as confirmed, explained or a doubt."""
+"""Checks that no violation is dropped.
+
+Each one must be confirmed as a finding, be explained by another finding, or be stated in the result as a doubt or a
+note.
+"""
 
 import time
 from dataclasses import replace
@@ -17,11 +21,15 @@ from lockfuzz.data.finding import Accepted, Finding
 pytestmark = pytest.mark.slow
 
 RACE = Accepted("one-holder", ["pause"], "known")
+# These are the places of the two races in the lock `subtle:TwoRaces`.
 CREATES, REMOVES = "acquire paused before open app.db.lock", "release paused before its 2nd unlink app.db.lock"
 
 
 def _offer_late(fixture, report, settings, early, late, seconds_left):
-    """Some schedules are offered in good time, and others as the budget ends."""
+    """Hands a campaign the `early` schedules in good time, and the `late` ones with `seconds_left` of its budget.
+
+    This function runs in a supervisor, and returns the campaign's result.
+    """
     campaign = Campaign(fixture, settings, time.monotonic(), report)
     campaign.is_swept = True
     for schedule in early:
@@ -52,13 +60,13 @@ def test_a_second_bug_at_the_deadline_fails_a_run_whose_first_is_accepted(second
 
 
 @pytest.mark.parametrize(("seconds_left", "verdict"), [(0, "failed"), (-100, "inconclusive")])
-def test_what_still_waits_is_examined_or_doubted(seconds_left, verdict):
+def test_a_violation_still_queued_at_the_deadline_is_confirmed_or_becomes_a_doubt(seconds_left, verdict):
     options = {"hazards": ["pause"], "accepted": [replace(RACE, place=CREATES)]}
     result = offer_late(lock("subtle:TwoRaces"), [CREATE_RACE], [REMOVE_RACE], seconds_left=seconds_left, **options)
     assert result.verdict == verdict, str(result)
 
 
-def test_the_same_race_again_is_explained():
+def test_a_repeat_of_an_accepted_race_after_the_deadline_is_no_doubt():
     options = {"hazards": ["pause"], "accepted": [replace(RACE, place=CREATES)]}
     assert offer_late(lock("subtle:TwoRaces"), [CREATE_RACE], [CREATE_RACE], seconds_left=-100, **options).passed
 
@@ -69,7 +77,7 @@ def test_a_limit_at_the_deadline_is_stated_and_is_no_doubt():
     assert (result.verdict, [each.hazards for each in result.unconfirmed]) == ("passed", [("unlink",)])
 
 
-def test_a_bug_at_the_deadline_does_not_pass_for_a_limit():
+def test_a_bug_at_the_deadline_is_not_mistaken_for_a_limit():
     with_a_limit = acquire("D"), step("corrupt", file="app.db.lock", how="text"), step("release", "D"), *CREATE_RACE
     result = offer_late(lock("subtle:TwoRaces"), [], [with_a_limit], hazards=["pause", "corrupt"], seconds_left=-100)
     assert (result.verdict, keys(result)) == ("failed", {("one-holder", "pause")})
@@ -90,14 +98,17 @@ def test_two_races_are_two_findings_and_each_can_be_accepted(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["TwoRacesWithADraft", "TwoRacesWithANumberedDraft"])
-def test_a_random_name_is_no_new_place_and_a_second_race_is_not_left_waiting(name):
+def test_a_random_file_name_makes_no_new_place_and_hides_no_second_race(name):
     result = check(lock(f"subtle:{name}"), hazards=["pause"], schedules=32)
     assert {each.place for each in result.bugs} == {"acquire paused before rename of a new file", REMOVES}
 
 
 @pytest.mark.nightly
 def test_one_race_is_one_finding_wherever_it_is_paused():
-    """Three system calls lie between its look at the marker and its removal."""
+    """The lock makes three system calls between reading a stale marker and removing it.
+
+    A pause before any of them gives the same race.
+    """
     result = check(lock("twins:PidMarker"), hazards=["pause", "crash"], schedules=150)
     assert [each.place for each in result.bugs if each.hazards == ("crash", "pause")] == [
         "acquire paused before unlink app.db.pid"
@@ -106,7 +117,8 @@ def test_one_race_is_one_finding_wherever_it_is_paused():
 
 def test_a_break_that_shows_only_untraced_is_a_doubt():
     result = check(lock("subtle:BreaksOnlyUntraced"), hazards=[], schedules=12)
-    assert (result.verdict, "without the tracer" in str(result)) == ("inconclusive", True), str(result)
+    assert result.verdict == "inconclusive", str(result)
+    assert "without the tracer" in str(result), str(result)
 
 
 def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):
@@ -117,13 +129,16 @@ def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):
     schedule, flags = (acquire("A"), acquire("B")), ("--allow", str(tmp_path))
     known = Finding(target=plan.target.name, invariant="clean-calls", schedule=schedule, flags=flags)
     result = run_check(replace(plan, settings=replace(plan.settings, earlier=(known,))))
-    assert (result.verdict, result.fixed, "known from an earlier run" in str(result)) == ("inconclusive", (), True)
+    assert result.verdict == "inconclusive"
+    assert result.fixed == ()
+    assert "known from an earlier run" in str(result)
 
 
 @pytest.mark.nightly
-def test_a_replay_with_variants_left_is_no_pass():
+def test_a_replay_that_cannot_try_every_pause_point_is_inconclusive():
     schedule = [{"kind": "acquire", "worker": name, "pause": {"syscall": "rename"}} for name in "AB"]
     finding = {"format": 1, "target": "it", "invariant": "one-holder", "schedule": schedule}
     assert lockfuzz.replay(finding | {"schedule": schedule[:1]}, lock("subtle:ManyPoints")).passed
     replay = lockfuzz.replay(finding, lock("subtle:ManyPoints"))
-    assert (replay.verdict, "more are left" in replay.reason) == ("inconclusive", True)
+    assert replay.verdict == "inconclusive"
+    assert "more are left" in replay.reason

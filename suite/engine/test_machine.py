@@ -1,4 +1,4 @@
-"""`lockfuzz.LockMachine`, as its users subclass it."""
+"""Tests `lockfuzz.LockMachine` by subclassing it as its users do."""
 
 import fcntl
 import json
@@ -16,13 +16,17 @@ from lockfuzz.targets.broken import Flock, Signed
 
 
 def program_of(machine, database=None, **options):
-    """The rules that Hypothesis prints, and the error."""
+    """Runs a machine that must fail, and returns the steps that Hypothesis prints and the `AssertionError`.
+
+    The steps come without the prefix "state.", and without the final call of `teardown`.
+    """
     machine.TestCase.settings = settings(
         machine.TestCase.settings, **{"max_examples": 2000, "derandomize": False, "database": database, **options}
     )
-    with pytest.raises(Exception) as raised:
+    with pytest.raises(AssertionError) as raised:
         machine.TestCase().runTest()
-    lines = [line.removeprefix("state.") for line in getattr(raised.value, "__notes__", ()) if line[:6] == "state."]
+    notes = getattr(raised.value, "__notes__", ())
+    lines = [line.removeprefix("state.") for line in notes if line.startswith("state.")]
     return lines[:-1], raised.value
 
 
@@ -31,6 +35,8 @@ def names(program):
 
 
 def splitting(folder):
+    """Returns a machine that fails because the lease has two holders once its file is deleted."""
+
     class Split(lockfuzz.LockMachine):
         target, hazards, promise, reports = "lease", ("crash", "corrupt", "unlink"), "unlink", folder
 
@@ -38,7 +44,7 @@ def splitting(folder):
 
 
 @pytest.mark.parametrize("number", [*(pytest.param(n, marks=pytest.mark.nightly) for n in range(1, 10)), 10])
-def test_hypothesis_finds_the_split_afresh_and_prints_a_program_that_runs(number, tmp_path):
+def test_hypothesis_finds_two_holders_after_an_unlink_and_prints_a_program_that_runs(number, tmp_path):
     machine = splitting(tmp_path)
     program, error = program_of(seed(number)(machine))
     assert names(program) == ["acquire", "unlink", "acquire", "one_holder"]
@@ -56,7 +62,9 @@ def test_hypothesis_finds_the_split_afresh_and_prints_a_program_that_runs(number
 def test_the_second_run_replays_from_the_database(tmp_path):
     database = InMemoryExampleDatabase()
     first, _ = program_of(splitting(tmp_path), database)
-    assert program_of(splitting(tmp_path), database, phases=[Phase.reuse])[0] == first
+    assert names(first)[-1:] == ["one_holder"]
+    second, _ = program_of(splitting(tmp_path), database, phases=[Phase.reuse])
+    assert second == first
 
 
 @pytest.mark.slow
@@ -78,6 +86,8 @@ class EmptiesTheRecord(Signed):
 
 
 def keeping_its_record(lock_class):
+    """Returns a machine with an invariant of its own: the lock file is not empty while the lock is held."""
+
     class Machine(lockfuzz.LockMachine):
         target, hazards = lock_class, ()
 
@@ -89,12 +99,12 @@ def keeping_its_record(lock_class):
 
 
 @pytest.mark.slow
-def test_an_invariant_of_ones_own():
+def test_a_users_invariant_fails_a_broken_lock_and_passes_a_sound_one():
     program, error = program_of(keeping_its_record(EmptiesTheRecord))
     assert [name for name in names(program) if name != "record_is_kept"] == ["acquire", "acquire"]
     assert (type(error), str(error).splitlines()[0]) == (AssertionError, "the record is gone")
-    settings(max_examples=10, stateful_step_count=10)(machine := keeping_its_record(Signed))
-    machine.TestCase().runTest()
+    sound = settings(max_examples=10, stateful_step_count=10)(keeping_its_record(Signed))
+    sound.TestCase().runTest()
 
 
 class AnyoneCanBreak(Flock):
@@ -106,7 +116,7 @@ class AnyoneCanBreak(Flock):
 
 
 @pytest.mark.slow
-def test_a_rule_of_ones_own_breaks_our_invariant_and_is_no_finding(tmp_path):
+def test_a_break_that_needs_a_users_rule_fails_the_test_but_writes_no_finding(tmp_path):
     @seed(0)
     class Machine(lockfuzz.LockMachine):
         target, hazards, reports = AnyoneCanBreak, (), tmp_path
@@ -122,7 +132,9 @@ def test_a_rule_of_ones_own_breaks_our_invariant_and_is_no_finding(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_model_hears_of_a_release_by_a_rule_of_ones_own():
+def test_the_model_follows_an_acquire_and_a_release_by_a_users_rule():
+    given_back = []
+
     @settings(max_examples=5, stateful_step_count=10)
     class Machine(lockfuzz.LockMachine):
         target, hazards, release = Flock, (), "lock.release()"
@@ -135,6 +147,13 @@ def test_the_model_hears_of_a_release_by_a_rule_of_ones_own():
                 with open(f"{self.path}.lock") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 assert self.holders == ()
+                given_back.append(worker)
+
+    # Hypothesis may never draw the rule while the lock is free, so the rule is also called directly.
+    state = Machine()
+    state.take_and_give_back("A")
+    state.teardown()
+    assert given_back == ["A"]
 
     Machine.TestCase().runTest()
 
@@ -153,14 +172,16 @@ def test_the_model_hears_of_a_release_by_a_rule_of_ones_own():
 def test_hypothesis_draws_each_kind_of_hazard(target, hazard, last, tmp_path):
     attributes = {"target": target, "hazards": hazard, "promise": hazard, "reports": tmp_path}
     program, _ = program_of(seed(0)(type("Machine", (lockfuzz.LockMachine,), attributes)), report_multiple_bugs=False)
-    assert (hazard in names(program), names(program)[-1]) == (True, last)
+    assert hazard in names(program)
+    assert names(program)[-1] == last
 
 
 @pytest.mark.slow
-def test_a_blind_spot_is_no_pass(tmp_path):
+def test_a_blind_spot_fails_the_machines_test_as_inconclusive(tmp_path):
     @settings(max_examples=3, stateful_step_count=5)
     class Machine(lockfuzz.LockMachine):
-        target, hazards, reports = lock("rare_calls:MapsAFlag"), (), tmp_path  # a crash would show a real bug
+        # The machine has no hazards, since a crash would show a real bug in this lock.
+        target, hazards, reports = lock("rare_calls:MapsAFlag"), (), tmp_path
 
     with pytest.raises(AssertionError, match=r"INCONCLUSIVE(?s:.*)a mapped file"):
         Machine.TestCase().runTest()
@@ -169,12 +190,12 @@ def test_a_blind_spot_is_no_pass(tmp_path):
 @pytest.mark.parametrize(
     ("attributes", "words"), [({}, "needs a target"), ({"target": "flock", "hazards": "x"}, "'x'")]
 )
-def test_a_mistake_is_named(attributes, words):
+def test_a_missing_target_or_unknown_hazard_is_refused_with_its_cause(attributes, words):
     with pytest.raises(lockfuzz.UsageError, match=words):
         type("Machine", (lockfuzz.LockMachine,), attributes).TestCase().runTest()
 
 
-def test_a_call_on_a_busy_worker_is_an_error_and_one_after_the_end_is_nothing():
+def test_a_call_on_a_busy_worker_is_an_error_and_a_call_after_teardown_does_nothing():
     class Machine(lockfuzz.LockMachine):
         target, hazards = lock("awkward:Blocking"), ()
 
@@ -188,12 +209,14 @@ def test_a_call_on_a_busy_worker_is_an_error_and_one_after_the_end_is_nothing():
     assert state.call("A", "release") is None
 
 
-def test_a_reader_by_a_rule_of_ones_own_is_counted():
+def test_a_shared_acquire_through_call_counts_as_a_hold():
     class Machine(lockfuzz.LockMachine):
         target, hazards = lock("awkward:ReadWrite"), ()
 
     state = Machine()
-    assert (state.call("A", "acquire_shared"), state.holders, state.call("B", "acquire")) == (True, ("A",), False)
+    assert state.call("A", "acquire_shared") is True
+    assert state.holders == ("A",)
+    assert state.call("B", "acquire") is False
     state.teardown()
 
 
@@ -221,14 +244,15 @@ TestSound, TestBroken = Sound.TestCase, Broken.TestCase
     assert "1 failed, 1 passed" in output, output
     [target] = summary(tmp_path)["targets"]
     finding = json.loads((tmp_path / "reports/latest" / target["findings"][0]["file"]).read_text())
-    assert (finding["invariant"], "state.names_holder()" in output) == ("names-holder", True)
+    assert finding["invariant"] == "names-holder"
+    assert "state.names_holder()" in output
 
 
 @pytest.mark.nightly
 @pytest.mark.parametrize(
     ("name", "unpromised"), [("TrustsOneLook", ()), ("ClearsWhatHasGone", "crash"), ("Queue", ())], ids=str
 )
-def test_with_no_settings_it_finds_a_race_of_many_steps(name, unpromised, tmp_path):
+def test_a_machine_with_default_settings_finds_a_race_of_many_steps(name, unpromised, tmp_path):
     attributes = {"target": lock(f"orders:{name}"), "no_promise": unpromised, "reports": tmp_path}
     machine = seed(1)(type("Machine", (lockfuzz.LockMachine,), attributes))
     with pytest.raises(AssertionError, match="Shrunk and confirmed"):
@@ -236,7 +260,7 @@ def test_with_no_settings_it_finds_a_race_of_many_steps(name, unpromised, tmp_pa
 
 
 @pytest.mark.slow
-def test_its_examples_are_no_near_copies_of_each_other():
+def test_a_machines_examples_are_not_near_copies_of_each_other():
     beginnings = []
 
     class Machine(lockfuzz.LockMachine):

@@ -1,4 +1,4 @@
-"""The model, the invariants and the reducer, with no process: a simulated lock writes the histories."""
+"""Tests the model, the invariants and the reducer without any process, on simulated and hand-written histories."""
 
 from dataclasses import replace
 
@@ -25,7 +25,10 @@ UNLINK = step("unlink", file="lock")
 
 
 def simulate(schedule):
-    """A counting flock on a file that can be deleted. Also return whether two ever held it."""
+    """Runs a schedule on a simulated reentrant flock whose file can be deleted.
+
+    Returns the checker that has seen the history, and whether two workers ever held the lock at once.
+    """
     checker, inode, holders, overlapped = Checker(Traits(reentrant=True), SEMANTICS), 0, {}, False
     for action in schedule:
         if not OPERATIONS[action.kind].applies(checker.state, action):
@@ -47,9 +50,8 @@ def simulate(schedule):
         holders = {name: held for name, held in holders.items() if held}
         overlapped |= len(holders) > 1
         checker.add(event)
-        assert {hold.by.worker: hold.depth for hold in checker.state.holds} == {
-            n: len(held) for n, held in holders.items()
-        }
+        depths = {name: len(held) for name, held in holders.items()}
+        assert {hold.by.worker: hold.depth for hold in checker.state.holds} == depths
     return checker, overlapped
 
 
@@ -68,7 +70,7 @@ def test_two_holders_are_seen_exactly_when_there_are_two(schedule):
 
 @seeded
 @given(*[st.lists(CALLS | st.just(UNLINK), max_size=8)] * 2)
-def test_every_split_shrinks_to_the_same_three_steps(before, between):
+def test_two_holders_after_an_unlink_always_shrink_to_the_same_three_steps(before, between):
     def run(schedule):
         return next(iter(simulate(schedule)[0].cases), None)
 
@@ -79,6 +81,7 @@ def test_every_split_shrinks_to_the_same_three_steps(before, between):
 
 
 def judged(*events, **traits):
+    """Returns the invariants that these events break, for a lock with the given traits."""
     checker = Checker(Traits(**traits), SEMANTICS)
     for event in events:
         checker.add(event)
@@ -86,6 +89,7 @@ def judged(*events, **traits):
 
 
 def said(action, status, time=0.0, **fields):
+    """Returns the event in which the action's worker replies with this status."""
     return Event(action, time, (Reply(action.worker, status, **fields),))
 
 
@@ -97,13 +101,13 @@ def test_a_hold_ends_when_its_last_release_begins():
     assert judged(A_HOLDS, said(release("A", pause="close"), "paused", at=Point("close")), B_HOLDS) == []
 
 
-def test_after_a_failed_release_nothing_is_held_against_either_side():
+def test_after_a_failed_release_a_rival_may_win_or_be_refused_until_a_release_succeeds():
     failed = said(release("A"), "raised", faulted=True)
     assert judged(A_HOLDS, failed, B_HOLDS) == judged(A_HOLDS, failed, *REFUSALS) == []
     assert judged(A_HOLDS, failed, said(release("A"), "released"), *REFUSALS) == ["frees-up"]
 
 
-def test_two_refusals_are_not_yet_stuck():
+def test_frees_up_breaks_at_the_third_refusal_and_not_before():
     assert (judged(*REFUSALS[:2]), judged(*REFUSALS)) == ([], ["frees-up"])
 
 
@@ -116,7 +120,7 @@ def test_a_lease_counts_from_the_last_write_and_must_be_breakable_after():
 
 
 @pytest.mark.parametrize(("inode", "codes"), [(2, ["one-holder"]), (1, ["one-holder", "one-holder-per-inode"])])
-def test_the_kernel_decides_whether_it_is_one_inode(inode, codes):
+def test_one_holder_per_inode_breaks_only_if_both_kernel_locks_are_on_one_inode(inode, codes):
     locks = KernelLock("A", 1, "FLOCK"), KernelLock("B", inode, "FLOCK")
     assert judged(A_HOLDS, replace(B_HOLDS, locks=locks)) == codes
 
@@ -124,14 +128,14 @@ def test_the_kernel_decides_whether_it_is_one_inode(inode, codes):
 @pytest.mark.parametrize(
     ("names", "codes"), [("A", []), ("", []), ("dead C", ["names-holder"]), ("B", ["names-holder"])]
 )
-def test_whom_a_refusal_may_name(names, codes):
+def test_a_refusal_must_name_the_holder_or_nobody_unless_the_file_was_corrupted(names, codes):
     refusal = said(acquire("B"), "busy", names=names)
     assert judged(A_HOLDS, refusal) == codes
     assert judged(A_HOLDS, Event(step("corrupt", file="lock", how="text")), refusal) == []
 
 
 @pytest.mark.parametrize(("reentrant", "codes"), [(False, []), (True, ["clean-calls"])])
-def test_only_a_reentrant_lock_may_not_raise_on_a_nested_acquire(reentrant, codes):
+def test_raising_on_a_nested_acquire_is_a_bug_only_in_a_reentrant_lock(reentrant, codes):
     assert judged(A_HOLDS, said(acquire("A"), "raised"), reentrant=reentrant) == codes
 
 
@@ -143,8 +147,9 @@ def test_only_steady_growth_is_a_leak(counts, codes):
 
 
 @pytest.mark.parametrize(("granted", "codes"), [((), ["knows-loss"]), (("A",), [])])
-def test_yes_after_a_lost_session_is_right_only_if_the_server_agrees(granted, codes):
+def test_held_may_say_yes_after_a_lost_session_only_if_the_server_agrees(granted, codes):
     loss = Event(step("disconnect", "A", how="cut"), lost=("A",))
     asks = replace(said(step("check", "A"), "yes"), granted=granted)
     assert judged(replace(A_HOLDS, granted=("A",)), loss, asks, has_held=True) == codes
-    assert judged(A_HOLDS, loss, asks, has_held=True) == []  # what it won was no lock of its session, but a row
+    # If the server granted A's session no lock, then A holds by something like a row, which outlasts the session.
+    assert judged(A_HOLDS, loss, asks, has_held=True) == []

@@ -1,4 +1,4 @@
-"""The model of NFS, held against a real kernel's recorded answers, and the verdicts that follow from it."""
+"""Compares the model of NFS with a real kernel's recorded answers, and tests the verdicts that the model gives."""
 
 import pytest
 from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
@@ -27,9 +27,12 @@ def test_a_script_gets_the_real_kernels_answers(name, mount):
 def test_the_model_is_never_stale_where_the_real_client_is_not(name):
     lines = SCRIPTS[name].lines
     local = ours.answers(lines, "")
+    assert REAL[name], "After changing a script, run .ci/nfs."
     for mount, real in REAL[name].items():
         for theirs, own, true in zip(real, ours.answers(lines, mount), local, strict=True):
-            if own != theirs:  # From here on, the two may have different files.
+            # After their first difference, the model and the real client may have different files, so the
+            # comparison stops there. The model's answer must then be the up-to-date one, as on a local disk.
+            if own != theirs:
                 assert own == true, f"{mount}: {theirs}"
                 break
 
@@ -63,20 +66,20 @@ def test_the_sweep_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, foun
 
 @pytest.mark.parametrize("target", ["Exclusive", "PollsForARelease", "LinksAndCounts"])
 @slow
-def test_a_lock_that_lets_the_server_decide_passes_though_it_may_be_late(target):
+def test_a_lock_that_lets_the_server_decide_passes_though_it_may_see_a_release_late(target):
     result = check(lock(f"on_storage:{target}"), hazards="pause,nfs", promise="nfs", schedules=60)
     assert result.passed, str(result)
 
 
 @slow
-def test_to_promise_nfs_is_to_try_its_rare_faults_without_promising_them():
+def test_promising_nfs_tries_its_rare_faults_without_promising_them():
     result = check("flock", hazards="nfs", promise="nfs", schedules=150)
     assert result.passed
     assert keys(result) == {("one-holder", "nfs-nolock"), ("one-holder", "nfs", "nfs-partition")}
 
 
 @slow
-def test_a_request_that_is_sent_twice_is_found_and_a_link_count_gets_over_it():
+def test_a_request_sent_twice_breaks_a_mkdir_lock_but_not_a_lock_that_counts_links():
     options = {"hazards": "nfs", "promise": "nfs-resend", "until_bug": True, "schedules": 1}
     assert ("frees-up", "nfs", "nfs-resend") in keys(check(lock("on_storage:Folder"), **options))
     run = run_schedule(lock("on_storage:LinksAndCounts"), V3, acquire("A", fail="link sent-twice"), acquire("B"))
@@ -84,7 +87,7 @@ def test_a_request_that_is_sent_twice_is_found_and_a_link_count_gets_over_it():
 
 
 @slow
-def test_a_pid_means_nothing_on_another_machine():
+def test_a_pid_file_has_two_holders_on_two_machines():
     assert run_schedule(lock("twins:PidMarker"), V4, acquire("A"), acquire("B")).broken == [("one-holder", "nfs")]
 
 
@@ -98,7 +101,7 @@ def test_a_dead_holders_kernel_lock_is_free_on_every_machine():
     [("AbstractSocket", "None of those reaches another machine"), ("InTheTemporaryFolder", "a folder of its own")],
 )
 @slow
-def test_a_lock_that_cannot_reach_another_machine_is_no_pass(target, reason):
+def test_a_lock_that_cannot_reach_another_machine_is_inconclusive(target, reason):
     result = check(lock(f"on_storage:{target}"), hazards="nfs", promise="nfs", schedules=1)
     assert result.verdict == "inconclusive"
     assert reason in str(result)
@@ -111,7 +114,7 @@ def test_a_copy_lands_at_the_offset_that_it_names():
 
 
 @slow
-def test_storage_is_tried_only_when_named_or_promised(tmp_path):
+def test_nfs_and_power_loss_are_tried_only_when_named_or_promised(tmp_path):
     assert check("flock", schedules=1).tried.keys().isdisjoint(("nfs", "power-loss"))
     assert not check("flock", schedules=1).not_tried.keys() & {"nfs", "nfs-nolock", "power-loss"}
     assert "nfs" in check("nfs-lock", schedules=1).tried

@@ -1,4 +1,4 @@
-"""Campaigns in a user's own pytest: with xdist, on other machines, and not at all."""
+"""Tests the pytest plugin in a user's project: with xdist, with remote workers, and in a project with no campaigns."""
 
 import json
 import shutil
@@ -15,6 +15,7 @@ import lockfuzz
 test_sound = lockfuzz.campaigns("flock", hazards=["unlink"], schedules=5)
 test_broken = lockfuzz.campaigns("broken-names-holder", hazards=[], schedules=3)
 """
+# This script stands in for another machine. It prints a port, and serves one remote xdist worker there.
 GATEWAY = """
 import os, socket
 from execnet.script import socketserver
@@ -28,6 +29,7 @@ socketserver.startserver(server, loop=False)
 
 
 def verdicts(folder):
+    """Returns the verdict and the number of findings of each target in the folder's latest run."""
     return {each["target"]: (each["verdict"], len(each["findings"])) for each in summary(folder)["targets"]}
 
 
@@ -51,7 +53,7 @@ def test_two_socket_gateways_with_their_own_folders_give_one_report(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_dead_worker_makes_its_target_inconclusive_and_loses_no_other(tmp_path):
+def test_a_dead_xdist_worker_makes_its_target_inconclusive_and_loses_no_other_result(tmp_path):
     (tmp_path / "conftest.py").write_text(
         "import os\ndef pytest_runtest_call(item):\n    if item.name == 'test_sound[all]':\n        os._exit(1)\n"
     )
@@ -60,7 +62,7 @@ def test_a_dead_worker_makes_its_target_inconclusive_and_loses_no_other(tmp_path
 
 
 @pytest.mark.slow
-def test_expected_findings_must_match_both_ways(tmp_path):
+def test_a_campaign_fails_on_an_unexpected_finding_and_on_an_expected_one_that_is_gone(tmp_path):
     (tmp_path / "expected").mkdir()
     split = json.loads((SUITE.parent / "reports/example.json").read_text())
     stale = split | {"target": "lease-anchored", "accepted": "it once did"}
@@ -79,7 +81,7 @@ def test_expected_findings_must_match_both_ways(tmp_path):
     assert "The test test_new[all] found no bug, but fails because" in output
 
 
-def test_a_project_that_does_not_use_it_pays_nothing(tmp_path):
+def test_a_project_with_no_campaigns_imports_no_engine_and_gets_no_report(tmp_path):
     output = run_pytest(
         tmp_path,
         "import sys\ndef test_it():\n"

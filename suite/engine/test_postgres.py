@@ -1,4 +1,4 @@
-"""Advisory locks on a real server: a throwaway one, and one that stands for a user's own."""
+"""Tests advisory locks on real PostgreSQL servers: a throwaway server, and one that stands in for a user's own."""
 
 import select
 import shutil
@@ -24,7 +24,7 @@ def disconnect(how, worker="A"):
 
 @pytest.fixture(scope="module")
 def own_server():
-    """With a password, and with TLS on loopback."""
+    """Starts a server that stands in for a user's own. On loopback, it requires a password and TLS."""
     from lockfuzz.services.postgres.servers import Cluster
     from lockfuzz.world.baseline import remove
     from lockfuzz.world.sandbox import claim_folder
@@ -56,7 +56,7 @@ def own_server():
 
 @pytest.fixture
 def their_rows(own_server):
-    """Counts the rows of a table of the user's, which starts with one."""
+    """Creates a user's table with one row, and gives a function that counts the table's rows."""
     run = own_server.cluster.connection.execute
     run("""
         create table theirs as select 1 as id;
@@ -83,7 +83,7 @@ def test_the_standby_takes_over_from_a_dead_leader():
     assert run_schedule("scheduler-lock", acquire("A"), kill("A"), acquire("B")).said[-1] == "B held"
 
 
-def test_a_stalled_session_keeps_its_lock_until_the_server_hears():
+def test_a_stalled_session_keeps_its_lock_until_the_server_learns_that_its_client_died():
     schedule = (
         acquire("A"),
         disconnect("stall"),
@@ -103,9 +103,11 @@ def test_a_call_pauses_between_statements():
 
 
 @needs_pgbouncer
-def test_two_leaders_behind_transaction_pooling():
+def test_transaction_pooling_gives_an_advisory_lock_two_holders():
     result = lockfuzz.check("scheduler-lock", pooler=True, hazards=[], until_bug=True, jobs=1, budget=300)
-    assert [(bug.invariant, len(bug.schedule), bug.pooler) for bug in result.bugs] == [("one-holder", 2, True)]
+    [bug] = result.bugs
+    assert (bug.invariant, len(bug.schedule)) == ("one-holder", 2)
+    assert bug.pooler
 
 
 @needs_program("openssl")
@@ -125,12 +127,12 @@ class TestOnAUsersServer:
         options = {"dsn": own_server.cluster.dsn, "hazards": found[1:], "until_bug": True, "jobs": 1, "budget": 300}
         assert keys(lockfuzz.check(lock(f"leaders:{name}"), **options)) == {found}
 
-    def test_a_backend_that_waits_for_the_lock_is_waiting(self, own_server):
+    def test_a_worker_whose_backend_waits_for_the_lock_is_reported_as_waiting(self, own_server):
         run = run_schedule(lock("leaders:Waits"), acquire("A"), acquire("B"), release("A"), dsn=own_server.dsn)
         assert run.said[1] == "B waiting"
         assert sorted(run.said[2].split(", ")) == ["A released", "B held"]
 
-    def test_an_async_driver(self, own_server):
+    def test_a_lock_that_uses_asyncpg_is_driven_and_disconnected(self, own_server):
         pytest.importorskip("asyncpg")
         run = run_schedule(
             lock("leaders:WithAsyncpg"), acquire("A"), acquire("B"), disconnect("cut"), acquire("B"), dsn=own_server.dsn
@@ -145,8 +147,8 @@ class TestOnAUsersServer:
         assert "s3cret" not in repr(run.findings)
         assert own_server.cluster.connection.execute("select 1").fetchone() == (1,)
 
-    def test_a_certificate_that_libpq_accepts(self, own_server, tmp_path):
-        """The server's has none of the extensions that Python 3.13 asks for by default."""
+    def test_a_certificate_that_libpq_accepts_is_accepted_by_the_relay(self, own_server, tmp_path):
+        """The server's certificate has none of the extensions that Python 3.13 requires by default."""
         root = shutil.copy(Path(own_server.cluster.home, "data/root.crt"), tmp_path)
         dsn = f"{own_server.dsn} sslmode=verify-ca sslrootcert={root}"
         assert run_schedule(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
@@ -171,7 +173,7 @@ class TestOnAUsersServer:
             "select from theirs for update",
         ],
     )
-    def test_nothing_is_committed_after_an_advisory_lock(self, own_server, their_rows, statement):
+    def test_a_write_after_an_advisory_lock_is_refused_and_not_committed(self, own_server, their_rows, statement):
         with pytest.raises(lockfuzz.UsageError, match=r"Nothing was changed.*--allow 127\.0\.0\.1:"):
             lockfuzz.check(lock("kept:AlsoRuns"), call=f"target(path, {statement!r})", dsn=own_server.dsn, jobs=1)
         assert their_rows() == 1
@@ -196,7 +198,7 @@ class TestOnAUsersServer:
                     lockfuzz.check(lock("kept:AlsoRuns"), call=call, jobs=1, **options)
         assert their_rows() == 1
 
-    def test_the_relay_goes_where_libpq_went(self, own_server):
+    def test_the_relay_connects_to_hostaddr_as_libpq_does(self, own_server):
         dsn = own_server.dsn.replace("host=127.0.0.1", "host=/nowhere hostaddr=127.0.0.1 sslsni=0")
         assert run_schedule(lock("leaders:Sound"), acquire("A"), acquire("B"), dsn=dsn).said == ["A held", "B busy"]
 
@@ -204,9 +206,10 @@ class TestOnAUsersServer:
     def test_no_part_of_an_unescaped_password_is_repeated(self, password):
         with pytest.raises(lockfuzz.UsageError, match="%40") as raised:
             lockfuzz.check("scheduler-lock", dsn=f"postgresql://%2Fnowhere:{password}@%2Fnowhere/db", jobs=1)
-        assert ("hun" in str(raised.value), "ter2" in str(raised.value)) == (False, False)
+        assert "hun" not in str(raised.value)
+        assert "ter2" not in str(raised.value)
 
-    def test_its_time_is_a_blind_spot(self, own_server):
+    def test_the_servers_clock_is_a_blind_spot(self, own_server):
         result = lockfuzz.check(lock("kept:TimesOut"), dsn=own_server.dsn, hazards=[], schedules=3, jobs=1, budget=300)
         assert (result.verdict, result.findings) == ("inconclusive", ())
         assert result.blind_spots == ("the clock of a server given by --dsn",)

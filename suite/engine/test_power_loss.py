@@ -1,4 +1,4 @@
-"""What a power cut on ext4 can leave, and what a restart changes."""
+"""Tests what a power cut on ext4 can leave on the disk, and how locks fare after the restart."""
 
 import pytest
 from helpers import acquire, check, keys, lock, probes, release, run_schedule, step
@@ -15,7 +15,10 @@ def cut(how="loses-data", **fields):
 
 
 def files_after(command, power_cut, *, seconds=0):
-    """The command starts from a file `old` that has "before". Return the name and content of each file that is left."""
+    """Runs a shell command, lets `seconds` pass, cuts the power, and returns "name=content" for each file left.
+
+    A folder is listed as "name/". The command starts in a folder with one file, `old`, which contains "before".
+    """
     show = 'cd {path}; for each in *; do [ -d "$each" ] && echo "$each/" || echo "$each=$(cat "$each")"; done'
     schedule = WORK, step("clock", seconds=seconds), power_cut, step("look")
     run = run_schedule(None, *schedule, race=f"cd {{path}}; {command}", prepare="echo before >old", observe=show)
@@ -45,7 +48,7 @@ def files_after(command, power_cut, *, seconds=0):
     ],
 )
 @slow
-def test_what_survives(command, power_cut, left):
+def test_a_power_cut_leaves_the_files_that_ext4_could_leave(command, power_cut, left):
     assert files_after(command, power_cut) == left
 
 
@@ -77,7 +80,7 @@ def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
     ],
 )
 @slow
-def test_the_sweep_gives_the_right_verdict(target, invariant):
+def test_the_sweep_tells_which_locks_survive_a_power_cut(target, invariant):
     options = {"hazards": "pause,power-loss", "promise": "power-loss", "schedules": 20, "until_bug": True}
     result = check(lock(f"on_storage:{target}"), **options)
     assert keys(result) == ({(invariant, "power-loss")} if invariant else set()), str(result)

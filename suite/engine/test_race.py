@@ -1,4 +1,4 @@
-"""`lockfuzz race`: operations with no lock declared, held against their own serial runs."""
+"""Tests `lockfuzz race`, which compares operations that run side by side with the same ones run one at a time."""
 
 import json
 import shlex
@@ -29,6 +29,7 @@ COUNT_IN_THE_SHELL = "n=$(cat {path}/n); echo $((n + 1)) > {path}/n"
 
 
 def code(name):
+    """Returns the target for a function in suite/locks/operations.py, or None if the name is None."""
     return name and lock(f"operations:{name}")
 
 
@@ -38,6 +39,7 @@ def race(*operations, prepare=None, observe=None, **options):
 
 
 def run(worker, **fields):
+    """Returns the step in which a worker runs an operation of the race."""
     return step("work", worker, **fields)
 
 
@@ -95,7 +97,7 @@ def test_sound_operations_pass(operations, options):
 
 @slow
 @pytest.mark.parametrize(
-    ("place", "needs"),
+    ("suffix", "needs"),
     [
         ("", None),
         pytest.param("_in_redis", "redis", marks=needs_redis),
@@ -103,11 +105,11 @@ def test_sound_operations_pass(operations, options):
     ],
     ids=["sqlite", "redis", "postgres"],
 )
-def test_an_update_in_a_database(place, needs):
-    options = {"prepare": f"open{place or '_an_account'}", "observe": f"balance{place}", "needs": needs}
-    [bug] = race(f"deposit_from_memory{place}", **options).bugs
+def test_a_lost_update_in_a_database_is_found_and_an_atomic_update_passes(suffix, needs):
+    options = {"prepare": f"open{suffix or '_an_account'}", "observe": f"balance{suffix}", "needs": needs}
+    [bug] = race(f"deposit_from_memory{suffix}", **options).bugs
     assert bug.message == "observe returns 1, unlike in any serial order."
-    sound = race(f"deposit{place}", **options)
+    sound = race(f"deposit{suffix}", **options)
     assert sound.passed, str(sound)
 
 
@@ -135,7 +137,7 @@ def test_a_killed_operation_may_count_once_or_twice(point, names):
 
 @needs_program("flock")
 def test_a_kill_between_two_writes_is_not_called_a_race():
-    """The shell's children close their copies of the lock's descriptor, which unlocks nothing."""
+    """The shell's children close their copies of the lock's file descriptor, which must not count as an unlock."""
     command = "exec 9>lock; flock 9; (exec 9>&-); echo x >>orders; mkdir -p done; echo y >>orders"
     schedule = run("A", pause="mkdir"), kill("A"), run("A"), LOOK
     [finding] = run_schedule(None, *schedule, race=command, observe="cat orders").findings
@@ -160,7 +162,7 @@ def test_a_folder_that_stays_is_not_hidden_with_a_temporary_file():
     assert result.broken == []
 
 
-def test_a_slow_run_that_times_out_hides_nothing():
+def test_a_slowed_serial_run_that_times_out_does_not_turn_a_difference_into_noise():
     def results(actions, variation):
         return ["raises TimeoutError", "returns 0"] if variation.stretch else ["returns None", "returns 1"]
 
@@ -174,7 +176,7 @@ def test_replay_takes_no_command_from_a_finding():
         lockfuzz.replay(finding | {"operations": ["touch made"]})
 
 
-def test_replay_keeps_each_operation_in_its_place():
+def test_replay_keeps_each_operation_in_its_position():
     finding = lockfuzz.Finding(target="x", invariant="serializable", schedule=(), operations=(A_COMMAND, "old.py:put"))
     assert operations_to_replay(finding, ["tool gc"]) == ("tool gc", "old.py:put")
     assert operations_to_replay(finding, ["new.py:put", "tool gc"]) == ("tool gc", "new.py:put")
@@ -188,7 +190,7 @@ def test_a_secret_in_a_command_reaches_no_finding():
 
 
 def test_the_order_in_which_files_were_made_is_no_difference():
-    """A tmpfs lists its files in that order."""
+    """A tmpfs lists files by when they were made, so lockfuzz must sort the listings that workers see."""
     schedule = run("A", pause="open#2"), run("B"), step("resume", "A"), LOOK
     options = {"race": ": > {worker}1; : > {worker}2", "observe": "ls -U", "dir": "/dev/shm"}
     result = run_schedule(None, *schedule, **options)
@@ -196,11 +198,13 @@ def test_the_order_in_which_files_were_made_is_no_difference():
     assert result.history[-1].observed == (r"prints 'A1\nA2\nB1\nB2\n'",)
 
 
-def test_any_order_will_do_even_against_real_time():
+def test_a_serial_order_may_contradict_real_time_within_one_batch():
     def turns(actions, _):
         return [f"returns {turn}" for turn in range(len(actions))]
 
-    spans = {"A": (1, 4, 1), "B": (2, 2, 2), "C": (3, 3, 0)}  # B has ended before C begins, yet has the later turn.
+    # Each worker has the step at which it began, the step at which it ended, and its turn in the only serial order
+    # that gives its result. B ends before C begins, yet B has the later turn.
+    spans = {"A": (1, 4, 1), "B": (2, 2, 2), "C": (3, 3, 0)}
     steps = [
         SerialStep(run(name), 1, began, ended, (f"returns {turn}",), False)
         for name, (began, ended, turn) in spans.items()
@@ -209,14 +213,20 @@ def test_any_order_will_do_even_against_real_time():
     assert not runs.explain(steps, 0, thorough=False)
     assert runs.explain(steps, 0, thorough=True)
     assert runs.explain(steps, 0, thorough=False)
-    steps[2].batch = 2
+    steps[2].batch = 2  # A new batch means that C began when nothing else was under way, so C must come last.
     assert not runs.explain(steps, 0, thorough=True)
 
 
 def _count_serial_runs(fixture, report, settings):
+    """Runs a campaign in a supervisor, and returns its verdict and how often each serial order was run."""
     serial, runs = fixture.executor.serial, Counter()
     run_serially = serial._run
-    serial._run = lambda actions, variation: runs.update([actions]) or run_serially(actions, variation)
+
+    def count_and_run(actions, variation):
+        runs[actions] += 1
+        return run_serially(actions, variation)
+
+    serial._run = count_and_run
     return Campaign(fixture, settings, time.monotonic(), lambda _: None).run().verdict, list(runs.values())
 
 
@@ -268,7 +278,7 @@ def test_only_what_differs_between_serial_runs_is_left_out(samples, result, fits
     assert noise.fits(result, samples) == fits
 
 
-def test_equal_values_have_equal_results():
+def test_equal_values_give_equal_text_and_long_results_stay_distinct():
     assert canonical({"b": {2, 1}, "a": [object()]}) == "{'a': [<object object>], 'b': {1, 2}}"
     assert canonical(map(str, {"k": 1}.values())) == "['1']"
     long = "é" * LONGEST_RESULT
@@ -312,7 +322,7 @@ def test_a_variable_that_the_workers_did_not_get_is_named(tmp_path):
 
 
 @slow
-def test_operations_that_cannot_meet_do_not_pass():
+def test_operations_that_share_nothing_are_inconclusive():
     result = race("stays_at_home")
     assert result.verdict == "inconclusive"
     assert "Do they use {path}?" in str(result)
@@ -357,11 +367,13 @@ def test_a_command_is_found_replayed_exported_and_mended(tmp_path):
     mended = f"flock {{path}}/lock sh -c '{COUNT_IN_THE_SHELL}'"
     assert cli(tmp_path, "replay", printed[0], "--command", mended, *around).returncode == 0
     assert cli(tmp_path, "export", *printed, "-o", "exported.py").returncode == 0
-    assert "1 failed" in run_pytest(tmp_path, (tmp_path / "exported.py").read_text())
+    output = run_pytest(tmp_path, (tmp_path / "exported.py").read_text())
+    assert "1 failed" in output
+    assert "It breaks again" in output
 
 
 @slow
-def test_a_race_in_the_configuration_and_an_exported_test(tmp_path):
+def test_a_configured_race_is_found_and_its_exported_test_passes_once_it_is_mended(tmp_path):
     shutil.copy(SUITE / "locks/operations.py", tmp_path / "app.py")
     entry = '{ race = ["app.py:upload", "app.py:sweep"], observe = "app.py:missing_parts", hazards = ["pause"] }'
     (tmp_path / "pyproject.toml").write_text(f'[tool.lockfuzz]\nbudget = 300\ntargets = ["flock", {entry}]')
@@ -373,7 +385,9 @@ def test_a_race_in_the_configuration_and_an_exported_test(tmp_path):
     assert cli(tmp_path, "replay", path).returncode == 1
     assert cli(tmp_path, "export", path, "-o", "exported.py").returncode == 0
     source = (tmp_path / "exported.py").read_text()
-    assert "1 failed" in run_pytest(tmp_path, source)
+    output = run_pytest(tmp_path, source)
+    assert "1 failed" in output
+    assert "It breaks again" in output
     (tmp_path / "app.py").write_text((tmp_path / "app.py").read_text() + "\nupload = upload_under_a_lock\n")
     assert "1 passed" in run_pytest(tmp_path, source)
 

@@ -1,4 +1,4 @@
-"""The workers' world raises no alarm that the real one would not, and has the faults that the real one has."""
+"""Checks that lockfuzz injects the faults that a real machine has, and raises no alarm that a real one could not."""
 
 import pytest
 from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
@@ -35,7 +35,7 @@ def test_the_sound_lock_passes_and_the_broken_one_fails(sound, broken, hazards, 
     assert [bug.invariant for bug in failed.bugs] == [invariant], str(failed)
 
 
-def test_a_container_has_its_name_and_pid_from_the_import_on():
+def test_a_containers_host_name_and_pid_already_apply_while_the_lock_is_imported():
     options = {"hazards": ["container"], "promise": ["container"], "until_bug": True, "schedules": 2}
     assert check(lock("named_at_import:SignsWithAToken"), **options).passed
     assert ("one-holder", "container") in keys(check(lock("named_at_import:SignsWithItsImport"), **options))
@@ -61,6 +61,7 @@ def test_a_paused_child_goes_on_once_its_parent_is_killed():
     ],
 )
 def test_no_error_is_injected_that_a_disk_cannot_give(syscall, detail, error):
+    assert errors_for(syscall, ""), "The name of the system call must be one that can be failed at all."
     assert error not in errors_for(syscall, detail)
 
 
@@ -77,13 +78,9 @@ def test_a_busy_thread_is_a_blind_spot_and_no_bug():
     assert "--budget" not in str(result)
 
 
-def test_a_long_call_that_makes_progress_goes_on():
-    assert run_schedule(real("WritesALongLog"), A, B, release("A"), B).said == [
-        "A held",
-        "B busy",
-        "A released",
-        "B held",
-    ]
+def test_a_long_call_that_makes_progress_is_not_taken_for_a_busy_loop():
+    run = run_schedule(real("WritesALongLog"), A, B, release("A"), B)
+    assert run.said == ["A held", "B busy", "A released", "B held"]
 
 
 def test_when_nobody_acquires_the_result_says_what_the_call_did():
@@ -99,7 +96,7 @@ def test_when_a_command_never_acquires_the_result_has_its_output():
     assert "It printed: cannot read settings" in str(result)
 
 
-def test_a_break_that_may_come_from_a_blind_spot_is_shown_with_the_place_of_that(tmp_path):
+def test_a_break_that_may_come_from_a_blind_spot_is_shown_with_the_blind_spots_source_line(tmp_path):
     done = cli(tmp_path, "check", real("MapsItsDeadline"), "--hazards", "clock", "--schedules", 1, "--budget", 300)
     assert done.returncode == 3
     reports = [(tmp_path / "reports/latest" / name).read_text() for name in ("index.html", "summary.md", "junit.xml")]
@@ -110,11 +107,10 @@ def test_a_break_that_may_come_from_a_blind_spot_is_shown_with_the_place_of_that
     assert "a mapped file (app.db)" in done.stdout
 
 
-def test_a_holder_in_another_container_has_no_pid():
+def test_f_getlk_gives_no_pid_for_a_holder_in_another_container():
     assert run_schedule(real("AsksWhoHolds"), A, B).said[1] == "B busy"
-    assert run_schedule(real("AsksWhoHolds"), A, acquire("B", container="own name")).broken == [
-        ("one-holder", "container")
-    ]
+    run = run_schedule(real("AsksWhoHolds"), A, acquire("B", container="own name"))
+    assert run.broken == [("one-holder", "container")]
 
 
 def test_a_folder_for_bytecode_is_no_blind_spot(tmp_path, monkeypatch):

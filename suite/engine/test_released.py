@@ -1,4 +1,7 @@
-"""What programs written against a release count on. Each name here is one that its user docs show."""
+"""Checks that programs written against a released version keep working.
+
+Every name in this file is one that the user documentation of a release shows.
+"""
 
 import inspect
 import json
@@ -15,7 +18,7 @@ from lockfuzz.cli import main
 
 DRIVING = "command call acquire release busy lease dsn pooler"
 CHOOSING = "hazards promise no_promise accepted schedules"
-# The arguments that may be given by position, in order, and those that are given by name.
+# Each public callable has the arguments that may be given by position, in order, and then those given by name.
 SIGNATURES = {
     "check": ("target", f"{DRIVING} {CHOOSING} budget until_bug seed jobs search dir reports"),
     "replay": ("finding target", f"{DRIVING} dir"),
@@ -43,7 +46,8 @@ NAMES = """
     scheduler-lock sqlalchemy-dlock pals broken-one-holder broken-one-holder-per-inode broken-last-release
     broken-frees-up broken-independent broken-clean-calls broken-names-holder broken-no-leak broken-knows-loss
 """
-EITHER_PLACE = """
+# These configuration keys are valid both in [tool.lockfuzz] and in the entry of one target.
+COMMON_KEYS = """
 hazards = ["pause"]
 promises = ["fork"]
 no-promises = ["crash"]
@@ -59,7 +63,7 @@ jobs = 1
 profile = "quick"
 dir = "."
 reports = "out"
-{EITHER_PLACE}
+{COMMON_KEYS}
 [[tool.lockfuzz.targets]]
 target = "flock"
 call = "target(path)"
@@ -67,20 +71,20 @@ acquire = "acquire"
 release = "release"
 busy = "KeyError"
 lease = 30
-{EITHER_PLACE}
+{COMMON_KEYS}
 [[tool.lockfuzz.targets]]
 command = "flock -n {{path}} {{hold}}"
 """
 
 
-def test_public_names():
+def test_the_released_names_are_still_public():
     names = {*SIGNATURES, *ATTRIBUTES, "Finding", "UsageError"}
     assert names <= set(lockfuzz.__all__)
     assert all(callable(getattr(lockfuzz, name)) for name in lockfuzz.__all__ if name in names)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
-def test_arguments(name):
+def test_the_released_arguments_are_still_accepted(name):
     by_position, by_name = (text.split() for text in SIGNATURES[name])
     signature = inspect.signature(getattr(lockfuzz, name))
     assert list(signature.parameters)[: len(by_position)] == by_position
@@ -88,23 +92,23 @@ def test_arguments(name):
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
-def test_fields_of_results(name):
+def test_results_still_have_their_released_attributes(name):
     assert set(ATTRIBUTES[name].split()) <= set(dir(getattr(lockfuzz, name)))
 
 
 @pytest.mark.parametrize("command", FLAGS)
-def test_commands_and_flags(command, capsys):
+def test_each_released_command_still_has_its_flags(command, capsys):
     with pytest.raises(SystemExit) as ended:
         main([*command.split(), "--help"])
     shown = {word.strip(",") for word in capsys.readouterr().out.split()}
     assert (ended.value.code, set(FLAGS[command].split()) - shown) == (0, set())
 
 
-def test_hazards_invariants_and_bundled_targets(tmp_path):
+def test_the_released_hazards_invariants_and_targets_are_still_listed(tmp_path):
     assert set(NAMES.split()) <= set(cli(tmp_path, "list").stdout.split())
 
 
-def test_configuration_keys(tmp_path):
+def test_the_released_configuration_keys_are_still_accepted(tmp_path):
     (tmp_path / "pyproject.toml").write_text(EVERY_KEY)
     assert cli(tmp_path, "check", "flock", "--hazards", "none").returncode == 0
     assert json.loads((tmp_path / "out/latest/summary.json").read_text())["seed"] == 7
@@ -116,11 +120,11 @@ def test_configuration_keys(tmp_path):
     ids=["passed", "failed", "usage", "inconclusive"],
 )
 @pytest.mark.slow
-def test_exit_statuses(target, status, tmp_path):
+def test_each_outcome_keeps_its_exit_status(target, status, tmp_path):
     assert cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 3, "--jobs", 1).returncode == status
 
 
-def test_entry_points(pytestconfig):
+def test_the_entry_points_and_pytest_options_are_still_installed(pytestconfig):
     entries = {(each.group, each.name): each.value for each in metadata.distribution("lockfuzz").entry_points}
     assert entries["console_scripts", "lockfuzz"] == "lockfuzz.cli:main"
     assert entries["pytest11", "lockfuzz"] == "lockfuzz.plugin"

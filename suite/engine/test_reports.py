@@ -1,4 +1,4 @@
-"""Each report, written from a stored run."""
+"""Tests each report format by writing it from a stored run."""
 
 import json
 import os
@@ -27,6 +27,7 @@ HOSTILE = '<img src=x onerror="alert(1)">]]>&|```\x1b[31m\x00\udcff' + "w" * 200
 
 
 def hostile_run():
+    """Returns the stored run with one more target, whose texts are full of markup and control characters."""
     result = RUN.targets[0]
     finding = result.findings[0]
     history = tuple(
@@ -56,7 +57,7 @@ def test_a_finding_reads_as_a_table():
     ]
 
 
-def test_junit_has_a_failure_for_each_bug_and_keeps_text_as_text():
+def test_junit_has_a_failure_for_each_bug_and_escapes_markup():
     root = ElementTree.fromstring(junit_xml(hostile_run()).encode())
     bugs = sum(len(result.bugs) for result in hostile_run().targets)
     assert int(root.get("failures")) == len(root.findall(".//failure")) == bugs > 0
@@ -64,11 +65,14 @@ def test_junit_has_a_failure_for_each_bug_and_keeps_text_as_text():
     assert root[-1].get("name").startswith('<img src=x onerror="alert(1)">]]>&')
 
 
-def test_markdown_keeps_text_as_text():
+def test_markdown_escapes_markup_and_control_characters():
     text = run_markdown(hostile_run())
     outside_code = re.sub(r"(?ms)^(`{3,})\w+\n.*?^\1$", "", text)
+    assert r"\<img" in outside_code
     assert not re.search(r"(?<!\\)<img|\x1b|\x00", outside_code)
-    assert len({len(re.findall(r"(?<!\\)\|", line)) for line in text.splitlines() if line.startswith("|")}) == 1
+    table_rows = [line for line in text.splitlines() if line.startswith("|")]
+    column_counts = {len(re.findall(r"(?<!\\)\|", row)) for row in table_rows}
+    assert len(column_counts) == 1
 
 
 def test_targets_never_share_a_file_name():
@@ -82,6 +86,7 @@ def text_of(html):
 
 
 def with_findings(change):
+    """Returns the stored run with `change` applied to each finding, and with the verdicts worked out again."""
     results = (replace(each, findings=tuple(map(change, each.findings))) for each in RUN.targets)
     return replace(RUN, targets=tuple(map(with_verdict, results)))
 
@@ -98,13 +103,13 @@ def test_an_accepted_bug_is_neither_red_nor_new():
     assert re.findall(r'class="(?:badge )?(bug|accepted|mark)"', page) == ["accepted", "accepted"]
 
 
-def test_a_cell_has_its_own_count_or_a_reason():
+def test_a_matrix_cell_has_its_count_of_schedules_or_the_reason_it_was_not_tried():
     result = replace(RUN.targets[0], findings=(), tried={"none": 7, "pause": 90}, not_tried={"errno": "it rained"})
     assert (cell(result, "none").schedules, cell(result, "errno").why_not) == (7, "it rained")
     assert "Not tried, because it rained." in text_of(page_html(replace(RUN, targets=(result,))))
 
 
-def test_no_file_is_dropped():
+def test_the_page_shows_every_file_of_a_history():
     files = tuple(File(f"file-{number}", number) for number in range(1, 10))
     run = with_findings(lambda each: replace(each, history=tuple(replace(e, files=files) for e in each.history)))
     assert "file-9" in page_html(run)
@@ -118,6 +123,7 @@ def test_a_replay_command_works_in_a_downloaded_copy(tmp_path):
     assert cli(copy, *command.split()).returncode == 1
 
 
+# This page loads the report in a narrow frame and a wide one, and replaces its own body with measurements of both.
 PROBE = """<script>onload = async () => {
   const seen = {};
   for (const frame of document.querySelectorAll("iframe")) {
@@ -148,12 +154,13 @@ PROBE = """<script>onload = async () => {
     ("scheme", "paper"), [(1, "rgb(255, 255, 255)"), (0, "rgb(17, 21, 26)")], ids=["light", "dark"]
 )
 @pytest.mark.slow
-def test_the_page_in_a_browser(scheme, paper, tmp_path):
+def test_the_page_fits_a_narrow_and_a_wide_browser_and_loads_nothing_else(scheme, paper, tmp_path):
     (tmp_path / "index.html").write_text(page_html(hostile_run()))
     (tmp_path / "probe.html").write_text(PROBE)
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += f" disable-sync allow-file-access-from-files dump-dom blink-settings=preferredColorScheme={scheme}"
-    if os.geteuid() == 0 or os.environ.get("GITHUB_ACTIONS"):  # neither root nor that runner can have a sandbox
+    # Chromium's own sandbox works neither for root nor on the runners of GitHub Actions.
+    if os.geteuid() == 0 or os.environ.get("GITHUB_ACTIONS"):
         flags += " no-sandbox"
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/profile"]
     dump = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True)

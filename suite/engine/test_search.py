@@ -1,4 +1,4 @@
-"""The search, unaided: it trips every broken lock, and no sound one."""
+"""Checks that the search, given no schedule, finds the bug in each broken lock and none in a sound lock."""
 
 import shutil
 from pathlib import Path
@@ -39,7 +39,9 @@ def test_a_broken_lock_is_found_and_shrunk(target, hazards, invariant, steps):
     result = check(target, hazards=hazards, promise=hazards, until_bug=True)
     assert result.verdict == "failed"
     [bug] = result.bugs
-    assert (bug.invariant, list(bug.hazards), len(bug.schedule) <= steps) == (invariant, hazards, True), str(bug)
+    assert bug.invariant == invariant, str(bug)
+    assert list(bug.hazards) == hazards, str(bug)
+    assert len(bug.schedule) <= steps, str(bug)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +58,12 @@ def test_a_break_that_takes_two_hazards_is_found(name, hazards):
     others = [lockfuzz.Accepted(code, hazards[1:], "another break") for code in ("one-holder", "frees-up", "no-leak")]
     result = check(lock(f"twins:{name}"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)
     [bug] = [bug for bug in result.bugs if bug.fails]
-    assert (list(bug.hazards), len(bug.schedule) <= 8) == (hazards, True)
+    assert list(bug.hazards) == hazards
+    assert len(bug.schedule) <= 8
 
 
-def test_a_point_that_only_another_hazard_leads_to_is_failed_early(tmp_path):
-    """Only a symlink leads to the stat whose error a lenient realpath swallows."""
+def test_an_error_is_soon_injected_at_a_system_call_that_only_another_hazard_reaches(tmp_path):
+    """A lenient `realpath` swallows an error from `stat`, which matters only if the path is a symlink."""
     package = shutil.copytree(Path(lockfuzz.targets.__file__).parent, tmp_path / "lenient")
     source = package / "lease_anchored.py"
     source.write_text(source.read_text().replace("realpath(path, strict=True)", "realpath(path)"))
@@ -78,7 +81,7 @@ def test_an_easy_limit_hides_no_bug():
     assert {("limit", "unlink"), ("bug", "pause")} <= {(each.kind, *each.hazards) for each in result.findings}
 
 
-def test_the_lease_splits_in_three_steps_and_that_is_only_a_limit():
+def test_unlinking_the_lease_file_gives_a_limit_of_three_steps():
     result = check("lease", hazards=["unlink"], schedules=10)
     assert (result.verdict, keys(result)) == ("passed", {("one-holder", "unlink")})
     assert [action.kind for action in result.limits[0].schedule] == ["acquire", "unlink", "acquire"]
@@ -104,22 +107,24 @@ def test_a_release_beside_a_contender_that_polls_is_no_deadlock():
     assert result.passed, str(result)
 
 
-def test_what_workers_would_share_from_the_import_is_no_alarm():
+def test_a_token_that_forked_workers_would_share_from_the_import_causes_no_false_alarm():
     result = check(lock("awkward:OwnsByToken"), hazards=[], schedules=3)
     assert result.passed
     assert "before the target's import" in result.learned
 
 
 @pytest.mark.parametrize("hazards", [[], ["pause"]], ids=["untraced", "traced"])
-def test_no_schedule_meets_what_an_earlier_one_left_in_memory(hazards):
+def test_no_worker_inherits_what_another_worker_left_in_memory(hazards):
     result = check(lock("awkward:LeavesTraces"), hazards=hazards, schedules=5)
-    assert (result.verdict, "each worker is" in result.learned) == ("passed", False)
+    assert result.verdict == "passed"
+    assert "each worker is" not in result.learned
 
 
 @pytest.mark.parametrize(("name", "hazards", "fewest"), [("RotatesItsFile", ["pause"], 16), ("WearsOut", [], 50)])
 def test_a_break_that_needs_a_long_history_is_one_schedule_that_replays(name, hazards, fewest):
     [bug] = check(lock(f"subtle:{name}"), hazards=hazards, until_bug=True, schedules=20_000).bugs
-    assert (bug.key, len(bug.schedule) >= fewest) == (("one-holder", frozenset(hazards)), True), str(bug)
+    assert bug.key == ("one-holder", frozenset(hazards)), str(bug)
+    assert len(bug.schedule) >= fewest, str(bug)
     assert lockfuzz.replay(bug).verdict == "failed"
 
 
@@ -128,30 +133,31 @@ def test_a_slow_call_is_not_taken_for_a_hang():
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
 
 
-def test_a_lock_that_nobody_gets_is_not_a_pass():
+def test_a_lock_that_nobody_gets_is_inconclusive():
     result = check(lock("awkward:NeverWins"))
     assert (result.verdict, result.findings) == ("inconclusive", ())
     assert "Nobody ever acquired" in str(result)
 
 
-def test_what_does_not_reproduce_is_inconclusive(tmp_path, monkeypatch):
+def test_a_break_that_does_not_reproduce_is_inconclusive(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(tmp_path / "once"))
     result = check(lock("awkward:RaisesOnce"), allow=tmp_path, hazards=[], schedules=10)
     assert (result.verdict, result.findings) == ("inconclusive", ())
     assert "not every time" in str(result)
 
 
-def test_a_lock_that_prints_and_reads_confuses_nothing():
+def test_a_lock_that_prints_and_reads_standard_input_passes():
     assert check(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
 
 
 @pytest.mark.parametrize(("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")])
-def test_a_lock_that_runs_amok_gets_a_verdict(name, words):
+def test_a_lock_that_kills_itself_or_exhausts_memory_breaks_clean_calls(name, words):
     [bug] = check(lock(f"awkward:{name}"), hazards=[], until_bug=True).bugs
-    assert (bug.invariant, words in bug.message) == ("clean-calls", True)
+    assert bug.invariant == "clean-calls"
+    assert words in bug.message
 
 
-def test_a_waiter_on_a_command_that_removes_its_file_is_found():
+def test_a_waiting_flock_command_that_removes_its_file_has_two_holders():
     result = check(None, command="flock {path} sh -c '{hold}; rm {path}'", hazards=[], until_bug=True)
     assert keys(result) == {("one-holder",)}
 
@@ -160,7 +166,7 @@ def test_a_plain_flock_command_passes():
     assert check(None, command="flock -n {path} {hold}", hazards=["crash", "pause"], schedules=8).passed
 
 
-def test_a_failed_call_is_paused_too():
+def test_a_call_is_also_paused_after_an_injected_error():
     hazards = ["errno", "pause"]
     others = [lockfuzz.Accepted("frees-up", each, "another break") for each in (hazards[:1], hazards)]
     result = check(lock("subtle:TrustsHalfARecord"), hazards=hazards, promise=hazards, accepted=others, until_bug=True)

@@ -1,4 +1,4 @@
-"""Locks that are kept in Redis, or in PostgreSQL's rows."""
+"""Tests locks that are kept in Redis or in the rows of PostgreSQL."""
 
 import shutil
 import socket
@@ -21,13 +21,14 @@ def kept(name):
 
 
 def sent(event):
+    """Returns the names of the commands that the lock sent to its server during a step."""
     return [each.file for each in event.syscalls if not each.is_private]
 
 
 @needs_redis
 class TestRedis:
     @pytest.mark.parametrize("name", ["Key", "AsyncKey", "SendsWithWritev"])
-    def test_a_key_runs_out_by_the_workers_time(self, name):
+    def test_a_key_expires_by_the_workers_clock(self, name):
         run = run_schedule(kept(name), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B)
         assert (run.said[::2], sent(run.history[0])) == (["A held", "B busy", "B held"], ["SET"])
 
@@ -43,7 +44,7 @@ class TestRedis:
         run = run_schedule(kept("TakesAPreparedToken"), A, B, step("clock", seconds=2.9), step("clock", seconds=0.2))
         assert run.said[2:] == ["", "B busy"]
 
-    def test_each_command_of_a_pipeline_is_a_point_with_the_users_line(self):
+    def test_each_command_of_a_pipeline_is_a_pause_point_with_the_users_source_line(self):
         [bug] = check(kept("ExpiresInAPipeline"), hazards="pause,crash", no_promise="clock", until_bug=True).bugs
         assert (bug.invariant, bug.place) == ("frees-up", "acquire paused before send EXPIRE")
         assert "self.redis.pipeline" in bug.history[0].replies[0].line
@@ -64,30 +65,32 @@ class TestRedis:
         run = run_schedule(kept("RemembersThatItHolds"), A, restart, B, ask)
         assert (run.said[2], run.broken) == ("B held", [("knows-loss", "disconnect")])
 
-    def test_a_stalled_request_arrives_when_it_flows(self):
+    def test_a_stalled_request_arrives_when_the_stall_ends(self):
         stall, flow = (step("disconnect", "A", how=how) for how in ("stall", "flow"))
         run = run_schedule(kept("Key"), A, stall, release("A"), B, flow, B)
         assert run.said[2:] == ["A waiting", "B busy", "A released", "B held"]
 
-    def test_a_stall_excuses_the_next_worker_of_that_name(self):
+    def test_a_new_worker_may_raise_if_a_stall_of_its_name_has_not_ended(self):
         stall = step("disconnect", "A", how="stall")
         run = run_schedule(kept("Key"), A, release("A"), stall, step("exit", "A"), A, step("wait", "A"))
         assert run.said[-1] == "A raised"
         assert run.broken == []
 
     @pytest.mark.parametrize(("name", "broken"), [("Renews", []), ("TiresOfRenewing", ["one-holder"])])
-    def test_a_renewal_ends_the_excuse_of_an_earlier_pause(self, name, broken):
+    def test_a_pause_before_a_later_renewal_does_not_excuse_losing_the_lease(self, name, broken):
         pause = acquire("C", pause="send"), step("clock", seconds=1), step("resume", "C")
         assert [each[0] for each in run_schedule(kept(name), A, *pause, step("clock", seconds=40), B).broken] == broken
 
-    def test_two_lost_renewals_in_a_row_are_an_excuse(self):
+    def test_two_lost_renewals_in_a_row_excuse_losing_the_lease(self):
         lost = step("beat", "A", thread=BACKGROUND, fail="send lost-request")
         run = run_schedule(kept("RenewsSeldom"), A, lost, lost, step("clock", seconds=2.5), B)
         assert (run.said[-1], run.broken) == ("B held", [])
 
-    def test_a_restless_thread_does_not_keep_a_lease_from_ending(self):
+    def test_a_thread_that_wakes_often_but_never_renews_does_not_keep_a_lease_from_ending(self):
         run = run_schedule(kept("OnlyTicks"), A, step("clock", seconds=12), B)
-        assert (run.traits.renews, run.said[-1], run.broken) == (False, "B held", [])
+        assert not run.traits.renews
+        assert run.said[-1] == "B held"
+        assert run.broken == []
 
     def test_a_long_request_and_answer_arrive_whole(self):
         assert run_schedule(kept("SendsMuch"), A).said == ["A held"]
@@ -101,7 +104,7 @@ class TestRedis:
         assert [each.detail for each in finding.history[0].syscalls if "***" in each.detail]
 
     @needs_program("redis-cli")
-    def test_a_command(self):
+    def test_a_race_in_a_command_that_uses_redis_cli_is_found(self):
         redis = "redis-cli --no-auth-warning -u {path}"
         redis = redis.replace("{path}", '"$(echo {path} | sed s,//:,//default:,)"')
         command = f'[ -z "$({redis} get job)" ] && {redis} set job 1 && {{hold}} && {redis} del job'
@@ -117,15 +120,16 @@ class TestRedis:
             check(kept("Key"), dsn="redis://127.0.0.1:1")
 
 
-def test_without_redis_it_says_what_to_install(tmp_path):
+def test_without_redis_the_error_says_what_to_install(tmp_path):
     (tmp_path / "sh").symlink_to(shutil.which("sh"))
     done = cli(tmp_path, "check", kept("Key"), "--jobs", 1, PATH=str(tmp_path))
-    assert (done.returncode, "apt install redis-server" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "apt install redis-server" in done.stderr
 
 
 @needs_postgres
 class TestRows:
-    def test_a_row_runs_out_by_the_workers_time_and_its_table_is_gone_next_time(self):
+    def test_a_row_expires_by_the_workers_clock_and_its_table_is_gone_in_the_next_schedule(self):
         for _ in range(2):
             run = run_schedule(kept("Row"), A, step("clock", seconds=9.9), B, step("clock", seconds=0.2), B, kill("B"))
             assert run.said[::2] == ["A held", "B busy", "B held"]
@@ -140,7 +144,7 @@ class TestRows:
         assert (run.said, run.broken) == (["A raised", then], [])
 
     @needs_pgbouncer
-    def test_also_behind_a_pooler_while_a_rival_is_in_a_transaction(self):
+    def test_a_row_outlasts_its_session_behind_a_pooler_while_a_rival_is_in_a_transaction(self):
         cut, rival = step("disconnect", "A", how="cut"), acquire("B", pause="send#4")
         run = run_schedule(
             kept("RowInATransaction"), A, rival, cut, step("resume", "B"), step("check", "A"), pooler=True
@@ -150,21 +154,24 @@ class TestRows:
     def test_a_long_statement_and_answer_arrive_whole(self):
         assert run_schedule(kept("LongRow"), A).said == ["A held"]
 
-    def test_rows_and_sequences_are_put_back(self):
+    def test_rows_and_sequences_are_restored_between_schedules(self):
         assert [run_schedule(kept("TakesTheFirstNumber"), A, B).said for _ in range(2)] == [["A held", "B busy"]] * 2
 
     def test_a_waiter_whose_timer_is_about_to_fire_is_at_rest(self):
-        """A waiter's polls bring the clock to just before the server's check for a deadlock."""
+        """A waiter's polls bring the clock to just before the server checks for a deadlock.
+
+        The step must still end, although the server's timer is then about to fire.
+        """
         handover = acquire("A"), acquire("B"), release("A"), acquire("A"), acquire("C"), release("B")
         assert "A held" in run_schedule(lock("kept:TimesOut"), *handover).said[-1]
 
     @pytest.mark.parametrize("name", ["TimesOut", "StatementTimesOut"])
-    def test_the_servers_timeouts_follow_the_workers_time(self, name):
+    def test_the_servers_timeouts_follow_the_workers_clock(self, name):
         run = run_schedule(kept(name), A, B, step("clock", seconds=19), step("clock", seconds=2))
         assert run.said[1:] == ["B waiting", "", "B busy"]
 
 
-def test_a_server_that_we_did_not_start_is_pointed_to_needs():
+def test_the_error_for_a_server_that_lockfuzz_did_not_start_suggests_needs_and_allow():
     with socket.create_server(("127.0.0.1", 0), backlog=1000) as server:
         port = server.getsockname()[1]
 

@@ -1,4 +1,4 @@
-"""The engine's ways to save a process or a stop must change nothing that a lock could notice."""
+"""Checks that a lock cannot notice the shortcuts by which the engine avoids starting a process or stopping one."""
 
 import pytest
 from helpers import acquire, check, keys, lock, release, run_schedule, step
@@ -11,9 +11,8 @@ from lockfuzz.config.pyproject import Config
 
 
 def test_the_sweep_pauses_the_first_call_of_a_new_process():
-    assert keys(check(lock("remembers:TidiesOnce"), hazards="pause", until_bug=True, schedules=1)) == {
-        ("one-holder", "pause")
-    }
+    result = check(lock("remembers:TidiesOnce"), hazards="pause", until_bug=True, schedules=1)
+    assert keys(result) == {("one-holder", "pause")}
 
 
 def _exit_after_a_hold(fixture, report):
@@ -22,7 +21,7 @@ def _exit_after_a_hold(fixture, report):
 
 @pytest.mark.parametrize("farewell", FAREWELLS)
 @pytest.mark.slow
-def test_a_worker_that_exits_does_all_that_a_program_does_then(farewell):
+def test_a_worker_that_exits_runs_every_kind_of_finalizer_and_exit_handler(farewell):
     plan = plan_check(lock("remembers:ActsAtExit"), options_from(env={"MARK": farewell}), Config())
     history = run_request(_exit_after_a_hold, plan)
     assert [each.file for each in history[-1].syscalls if each.writes] == ["farewell"]

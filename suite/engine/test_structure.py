@@ -1,4 +1,7 @@
-"""The seams of the code, each shown by using it. The order of the packages is held by `lint-imports`."""
+"""Checks the structure of the code, and tests its extension points by using them.
+
+The order in which packages may import each other is checked by `lint-imports` instead.
+"""
 
 import ast
 import json
@@ -21,6 +24,7 @@ PACKAGE = Path(lockfuzz.__file__).parent
 
 
 def sources():
+    """Yields the name, the path and the syntax tree of each module of lockfuzz."""
     for folder, _, names in os.walk(PACKAGE, followlinks=True):
         for path in (Path(folder, name) for name in names if name.endswith(".py")):
             parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
@@ -28,7 +32,7 @@ def sources():
 
 
 def test_no_import_cycle_even_a_lazy_one():
-    """lint-imports does not count a cycle through a package's own __init__."""
+    """This test is needed because `lint-imports` does not count a cycle through a package's own `__init__`."""
     graph = {name: set() for name, _, _ in sources()}
     for name, path, tree in sources():
         package = name if path.stem == "__init__" else name.rpartition(".")[0]
@@ -44,6 +48,7 @@ def test_no_import_cycle_even_a_lazy_one():
 def test_each_class_has_a_name_of_its_own():
     engine = (tree for name, _, tree in sources() if not name.startswith("lockfuzz.targets"))
     names = Counter(node.name.lstrip("_") for tree in engine for node in tree.body if isinstance(node, ast.ClassDef))
+    assert "LockMachine" in names
     assert [name for name, count in names.items() if count > 1] == []
 
 
@@ -62,7 +67,7 @@ def test_the_schemas_follow_from_the_code():
 
 @pytest.mark.parametrize("search", ["stateful", "exhaustive"])
 @pytest.mark.slow
-def test_a_hazard_is_one_file(search, tmp_path):
+def test_adding_one_file_adds_a_hazard_that_is_searched_and_replayed(search, tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "lockfuzz")
     shutil.copy(SUITE / "locks/toy_hazard.py", copy / "hazards/restore.py")
     options = "--hazards", "restore", "--promise", "restore", "--search", search, "--until-bug", "--jobs", 1
@@ -81,7 +86,7 @@ def test_a_hazard_is_one_file(search, tmp_path):
     [("awkward:Blocking", ["waiting", "held"]), ("twins:RecordLock", ["held"])],
     ids=["flock", "lockf"],
 )
-def test_two_targets_meet_in_one_world(other, said):
+def test_a_second_target_contends_with_the_first_only_through_the_same_kind_of_kernel_lock(other, said):
     run = run_schedule("flock", acquire("A"), acquire("B", beside=True), release("A"), beside=lock(other))
     replies = [reply for event in run.history for reply in event.replies]
     assert [reply.status for reply in replies if reply.worker == "B"] == said

@@ -1,4 +1,4 @@
-"""The floor of a pass, and the order of what comes after it."""
+"""Tests the sweep, which is the least that a passing run has tried, and the order of the searches that follow it."""
 
 import time
 from dataclasses import replace
@@ -15,7 +15,11 @@ from lockfuzz.data.settings import Bounds
 
 
 def _recorded(fixture, report, settings, sweep_only, budget_ends_after):
-    """A campaign's result, and each of its schedules with what it was run for."""
+    """Runs a campaign in a supervisor, and returns its result and the purpose, steps and hazards of each schedule.
+
+    With `sweep_only`, the campaign stops after the sweep. With `budget_ends_after`, its time runs out after that number
+    of schedules.
+    """
     runs = []
 
     class Recorded(Campaign):
@@ -38,6 +42,7 @@ def record(target, *, sweep_only=False, budget_ends_after=None, reduce=True, **o
 
 
 def sweep(target, hazards, **options):
+    """Runs only the sweep of a target, and returns the result."""
     return record(target, hazards=hazards, sweep_only=True, **options)[0]
 
 
@@ -61,7 +66,7 @@ def sweep(target, hazards, **options):
     ],
 )
 @pytest.mark.slow
-def test_the_sweep_alone_finds_it(target, found):
+def test_the_sweep_alone_finds_the_bug(target, found):
     invariant, *hazards = found.split()
     result = sweep(lock(target) if ":" in target else target, hazards, until_bug=True)
     assert keys(result) == {(invariant, *hazards)}
@@ -77,7 +82,7 @@ def test_the_sweep_alone_finds_it(target, found):
     ids=lambda target: target.rpartition(":")[2],
 )
 @pytest.mark.slow
-def test_it_finds_the_same_with_its_reduction_off(target):
+def test_the_sweep_finds_the_same_with_its_reduction_off(target):
     reduced, full = (sweep(target, ["pause"], reduce=reduce) for reduce in (True, False))
     assert keys(reduced) == keys(full)
     assert reduced.sweep.is_complete
@@ -85,9 +90,10 @@ def test_it_finds_the_same_with_its_reduction_off(target):
 
 
 @pytest.mark.slow
-def test_it_has_no_chance_in_it_and_only_promised_hazards():
+def test_the_sweep_ignores_the_seed_and_uses_only_promised_hazards():
     hazards = ["pause", "crash", "unlink"]
     (result, first), (_, second) = (record("flock", hazards=hazards, sweep_only=True, seed=seed) for seed in (1, 2))
+    assert first
     assert first == second
     assert set(result.tried) == {"none", "pause", "crash"}
 
@@ -104,7 +110,7 @@ def test_a_short_run_is_the_beginning_of_a_long_one():
 
 
 @pytest.mark.slow
-def test_after_the_sweep_a_third_is_random_and_most_has_only_promised_hazards():
+def test_after_the_sweep_a_third_of_the_schedules_are_random_and_most_use_only_promised_hazards():
     result, runs = record("lease", schedules=200)
     later = [(purpose, hazards) for purpose, _, hazards in runs if purpose != "sweep"]
     assert 3 * sum(purpose == "random" for purpose, _ in later) >= len(later)
@@ -114,7 +120,7 @@ def test_after_the_sweep_a_third_is_random_and_most_has_only_promised_hazards():
 
 
 @pytest.mark.slow
-def test_the_states_of_a_large_sweep_do_not_keep_the_other_hazards_waiting():
+def test_unpromised_hazards_get_their_turns_soon_after_a_large_sweep():
     result = check(lock("orders:LooksAgain"), schedules=120)
     assert 4 * result.spent["limits"] >= result.schedules - result.spent["sweep"]
     assert not result.not_tried.keys() - set(result.inapplicable)
@@ -134,7 +140,7 @@ def test_until_bug_spends_nothing_on_limits():
 
 
 @pytest.mark.slow
-def test_jobs_share_it_and_every_report_shows_it(tmp_path):
+def test_jobs_share_the_sweep_and_every_report_shows_its_size(tmp_path):
     done = cli(tmp_path, "check", "flock", "--hazards", "pause,crash", "--schedules", 44, "--jobs", 2, "--budget", 300)
     [target] = summary(tmp_path)["targets"]
     total, alone = target["spent"]["sweep"], sweep("flock", ["pause", "crash"]).sweep.of
@@ -147,22 +153,23 @@ def test_jobs_share_it_and_every_report_shows_it(tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["--schedules 1", "--search machine", "--search exhaustive --bounds pauses=0"])
-def test_no_count_and_no_choice_of_search_waives_it(flags, tmp_path):
-    cli(tmp_path, "check", "broken-one-holder", "--until-bug", "--jobs", 1, "--budget", 300, *flags.split())
+def test_no_count_of_schedules_and_no_choice_of_search_skips_the_sweep(flags, tmp_path):
+    done = cli(tmp_path, "check", "broken-one-holder", "--until-bug", "--jobs", 1, "--budget", 300, *flags.split())
+    assert done.returncode == 1, done.stdout + done.stderr
     [target] = summary(tmp_path)["targets"]
     assert target["verdict"] == "failed"
     assert set(target["spent"]) == {"sweep"}
 
 
 @pytest.mark.slow
-def test_no_selection_of_tests_waives_it(tmp_path):
+def test_no_selection_of_tests_skips_the_sweep(tmp_path):
     source = "import lockfuzz\ntest_it = lockfuzz.campaigns('broken-one-holder', schedules=1)"
     output = run_pytest(tmp_path, source, "-k", "crash")
     assert "1 failed" in output, output
     assert "(needs: pause)" in output
 
 
-def test_a_budget_that_ends_inside_it_is_no_pass():
+def test_a_budget_that_ends_inside_the_sweep_is_inconclusive():
     result = sweep("flock", ["pause", "crash"], budget_ends_after=10)
     assert result.verdict == "inconclusive"
     assert "inside the sweep, after 10 schedules" in str(result)
@@ -176,7 +183,7 @@ def test_a_budget_that_learning_uses_up_says_so():
 
 
 def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
-    """The lock is a folder, which cannot be overwritten, and it has no database session."""
+    """The lock is a folder, so `corrupt` has no file to overwrite, and `disconnect` has no session to end."""
     hazards = ["corrupt", "disconnect"]
     result = check("broken-frees-up", hazards=hazards, promise=hazards, schedules=3)
     assert (result.verdict, result.inapplicable) == ("passed", tuple(hazards))

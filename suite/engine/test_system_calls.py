@@ -1,4 +1,4 @@
-"""Every system call is handled, harmless or a blind spot, and what is handled agrees with the manual pages."""
+"""Checks that each system call is handled, harmless or a blind spot, and that handled calls follow the manual pages."""
 
 import os
 import re
@@ -16,12 +16,14 @@ pytestmark = pytest.mark.slow
 
 
 def numbers_in_the_headers(machine):
+    """Returns the number of each system call in the kernel's headers, or skips the test if they are missing."""
     pattern = {"x86_64": "*/asm/unistd_64.h", "aarch64": "asm-generic/unistd.h"}[machine]
     text = "".join(path.read_text() for path in Path("/usr/include").glob(pattern))
     if not text or (machine == "x86_64" and "__NR_arch_prctl" not in text):
         pytest.skip("the kernel's headers are not installed")
     numbers = {name: int(number) for name, number in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", text)}
-    if machine == "aarch64":  # the generic table also has calls for 32-bit machines, and marks of its own
+    # aarch64 uses the generic table, which also has calls for 32-bit machines and constants that are not calls.
+    if machine == "aarch64":
         numbers["newfstatat"] = numbers.pop("fstatat")
         other = r"\w+time64|(syscalls|arch_specific_syscall|sync_file_range2|stat|lstat)"
         numbers = {
@@ -33,8 +35,8 @@ def numbers_in_the_headers(machine):
 
 
 @pytest.mark.parametrize("machine", NUMBERS)
-def test_the_table_is_the_kernels(machine):
-    """Headers that are newer than the table may have more. Those calls are blind spots."""
+def test_the_table_of_system_call_numbers_matches_the_kernels_headers(machine):
+    """Headers that are newer than lockfuzz's table may have more system calls, which are then blind spots."""
     ours, theirs = NUMBERS[machine], numbers_in_the_headers(machine)
     last_in_both = min(max(ours.values()), max(theirs.values()))
     assert {name: number for name, number in theirs.items() if number <= last_in_both}.items() <= ours.items()
@@ -63,7 +65,7 @@ def test_each_call_is_of_exactly_one_kind():
         ),
     ],
 )
-def test_the_virtual_world_agrees_with_the_manual(name):
+def test_a_handled_system_call_behaves_as_its_manual_page_says(name):
     schedule = acquire("A"), step("check", "A"), step("clock", seconds=1000), step("wait", "A")
     run = run_schedule(lock("rare_calls:Checks"), *schedule, call=f"target(path, {name!r})")
     replies = [reply for event in run.history for reply in event.replies]
@@ -75,14 +77,14 @@ def test_a_race_between_rare_calls_is_found(name):
     assert keys(check(lock(f"rare_calls:{name}"), hazards=["pause"], until_bug=True)) == {("one-holder", "pause")}
 
 
-def test_an_attribute_does_not_outlast_its_schedule():
+def test_an_extended_attribute_does_not_outlast_its_schedule():
     assert [run_schedule(lock("rare_calls:SetsAnAttribute"), acquire("A")).said for _ in range(2)] == [["A held"]] * 2
     assert check(lock("rare_calls:SetsAnAttribute"), hazards=["pause"], schedules=25).passed
 
 
 @pytest.fixture
 def free_port():
-    """Below the ports that the kernel hands out, so that no other test is given it meanwhile."""
+    """Gives a free port below the range that the kernel assigns, so that no other test is given it meanwhile."""
     for port in range(20_000 + os.getpid() % 10_000, 32_000):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
@@ -90,7 +92,7 @@ def free_port():
 
 
 @pytest.mark.parametrize("kind", ["port", "abstract"])
-def test_jobs_do_not_meet_on_a_name_of_the_whole_machine(kind, free_port, monkeypatch):
+def test_parallel_jobs_do_not_collide_on_a_port_or_an_abstract_socket(kind, free_port, monkeypatch):
     monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
     result = check(lock("rare_calls:Binds"), hazards=["pause", "crash"], jobs=2, schedules=40)
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
@@ -98,7 +100,7 @@ def test_jobs_do_not_meet_on_a_name_of_the_whole_machine(kind, free_port, monkey
 
 
 @pytest.mark.parametrize("kind", ["port", "abstract"])
-def test_a_worker_can_be_paused_before_it_gives_up_a_name(kind, free_port, monkeypatch):
+def test_a_worker_can_be_paused_before_it_closes_a_bound_socket(kind, free_port, monkeypatch):
     monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
     result = run_schedule(lock("rare_calls:Binds"), acquire("A"), release("A", pause="close"), acquire("B"))
     assert [reply.at.syscall for event in result.history for reply in event.replies if reply.at] == ["close"]
@@ -107,19 +109,16 @@ def test_a_worker_can_be_paused_before_it_gives_up_a_name(kind, free_port, monke
 
 def test_a_race_on_a_port_is_found(free_port, monkeypatch):
     monkeypatch.setenv("NAME", str(free_port))
-    assert keys(check(lock("rare_calls:OnlyTriesThePort"), hazards=["pause"], until_bug=True)) == {
-        ("one-holder", "pause")
-    }
+    result = check(lock("rare_calls:OnlyTriesThePort"), hazards=["pause"], until_bug=True)
+    assert keys(result) == {("one-holder", "pause")}
 
 
-def test_a_port_that_a_stranger_has_is_named(free_port, monkeypatch):
+def test_a_port_that_is_bound_outside_the_run_is_a_blind_spot(free_port, monkeypatch):
     monkeypatch.setenv("NAME", str(free_port))
     with socket.create_server(("127.0.0.1", free_port)):
         result = check(lock("rare_calls:Binds"))
-    assert (result.verdict, result.blind_spots) == (
-        "inconclusive",
-        ("a port or socket name that something outside the run has",),
-    )
+    assert result.verdict == "inconclusive"
+    assert result.blind_spots == ("a port or socket name that something outside the run has",)
 
 
 @pytest.mark.parametrize(
@@ -136,9 +135,10 @@ def test_a_blind_spot_is_named_and_no_verdict_rests_on_it(name, hazard, spot):
     assert spot in str(result)
 
 
-def test_nothing_is_exhausted_beside_a_blind_spot():
+def test_a_search_with_a_blind_spot_is_not_called_exhausted():
     result = check(lock("rare_calls:MapsAFlag"), hazards=[], search="exhaustive")
-    assert (result.verdict, result.exhausted) == ("inconclusive", False)
+    assert result.verdict == "inconclusive"
+    assert not result.exhausted
 
 
 @pytest.mark.parametrize("listens", [True, False])
@@ -149,14 +149,15 @@ def test_only_a_server_that_answers_is_a_blind_spot(listens, tmp_path, monkeypat
             server.bind(os.environ["SERVER"])
             server.listen(1000)
         result = check(lock("rare_calls:AsksAServer"), hazards=[], schedules=2)
-    assert (result.passed, bool(result.blind_spots)) == (not listens, listens)
+    assert result.passed == (not listens)
+    assert bool(result.blind_spots) == listens
 
 
 @pytest.mark.parametrize(("name", "found"), [("KeepsARing", set()), ("KeepsEverything", {("no-leak",)})])
-def test_a_ring_of_files_is_no_leak(name, found):
+def test_a_bounded_number_of_files_is_no_leak_but_endless_growth_is(name, found):
     assert keys(check(lock(f"rare_calls:{name}"), hazards=[], schedules=8, until_bug=True)) == found
 
 
-def test_a_younger_process_with_a_dead_holders_pid_is_younger():
+def test_a_process_that_reuses_a_dead_holders_pid_has_a_different_start_time():
     schedule = acquire("A"), step("crash", "A", how="SIGKILL"), step("reuse-pid", "A"), acquire("B")
     assert run_schedule(lock("twins:KnowsStartTime"), *schedule).said[-1] == "B held"

@@ -1,4 +1,4 @@
-"""The tutorial and the example of a race, followed as they are written."""
+"""Runs the commands of docs/tutorial.md and docs/races.md as they are written, and checks what they print."""
 
 import os
 import re
@@ -23,6 +23,7 @@ def test_each_command_prints_what_the_page_shows(page, expected, tmp_path):
         for command, shown in _COMMAND.findall(text):
             words = [sys.executable, "-m", *command.split()]
             done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+            assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
             assert [line for line in shown.splitlines() if line not in done.stdout] == [], done.stdout + done.stderr
             statuses.append(done.returncode)
     assert statuses == expected

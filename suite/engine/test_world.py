@@ -1,4 +1,4 @@
-"""Scripted schedules on real processes: pausing, failing, waiting and the clock."""
+"""Tests pausing, failing, waiting and the clock, with hand-written schedules on real processes."""
 
 import subprocess
 import sys
@@ -10,6 +10,7 @@ from lockfuzz.world.kernel import procfs
 
 
 def calls(event):
+    """Returns the name and the result of each system call that was made during a step."""
     return [(each.name, each.result) for each in event.syscalls]
 
 
@@ -26,7 +27,8 @@ def test_a_history_has_paths_results_and_inodes():
     run = run_schedule("flock", acquire("A"), step("unlink", file="app.db.lock"), acquire("B"))
     first, second = (event.syscalls[1] for event in run.history[::2])
     assert (first.name, first.file, first.detail, first.result) == ("flock", "app.db.lock", "LOCK_EX|LOCK_NB", "ok")
-    assert 0 != first.inode != second.inode != 0
+    assert 0 not in (first.inode, second.inode)
+    assert first.inode != second.inode
 
 
 def test_a_failed_call_leaves_the_kernel_as_it_was_but_a_failed_close_closes():
@@ -45,12 +47,14 @@ def test_calls_through_ctypes_are_seen():
     assert run_schedule(lock("awkward:ThroughCtypes"), acquire("A", pause="flock")).said == ["A paused"]
 
 
-def test_a_worker_dies_between_create_and_write():
+def test_a_worker_killed_between_create_and_write_leaves_an_empty_file():
     run = run_schedule(lock("twins:CreatesThenWrites"), acquire("A", pause="write"), kill("A"))
-    assert [(file.name, file.empty) for file in run.history[-1].files] == [("app.db.pid", True)]
+    [file] = run.history[-1].files
+    assert file.name == "app.db.pid"
+    assert file.empty
 
 
-def test_a_write_comes_up_short():
+def test_a_short_write_is_followed_by_a_write_of_the_rest():
     run = run_schedule(lock("twins:CreatesThenWrites"), acquire("A", fail="write short"))
     assert [name for name, _ in calls(run.history[0])].count("write") == 2
 
@@ -63,12 +67,13 @@ def test_waiters_are_known_to_wait_and_win_in_turn(name):
 
 
 def test_a_process_that_only_prepares_to_sleep_is_not_at_rest():
-    """The kernel marks it S at each of these calls, though none of them waits."""
+    """The kernel briefly marks a process as sleeping (S) in each `waitpid` with WNOHANG, though it never waits."""
     busy = "import os, sys; os.fork() or os._exit(len(sys.stdin.read())); print(flush=True)\nwhile 1: os.waitpid(-1, 1)"
     with subprocess.Popen([sys.executable, "-c", busy], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         states = {procfs.activity(process.pid)[0] for _ in range(3000)}
         process.kill()
+    assert "R" in states
     assert "S" not in states
 
 
@@ -86,7 +91,9 @@ def test_the_clocks_and_file_times_agree_after_a_jump():
 
 def test_each_reading_of_the_clock_is_later_and_a_loop_of_them_lets_time_pass():
     run = run_schedule(lock("subtle:SpinsOnTheClock"), acquire("A"), step("wait", "A"))
-    assert (run.said[-1], run.broken, run.history[-1].time >= 0.05) == ("A held", [], True)
+    assert run.said[-1] == "A held"
+    assert run.broken == []
+    assert run.history[-1].time >= 0.05
 
 
 def test_a_lease_runs_out_and_its_holder_may_overlap_the_next():
@@ -144,7 +151,7 @@ def test_a_forked_child_is_no_holder_and_is_reaped():
     assert (run.said[-1], run.broken) == ("C held", [])
 
 
-def test_a_fork_beside_a_paused_release_happens_there_unless_the_lock_holds_it_off():
+def test_a_fork_happens_during_another_threads_paused_release_unless_the_lock_delays_it():
     fork = step("fork", "A", child="B")
     schedule = acquire("A", thread=1), release("A", thread=1, pause="close"), fork, step("resume", "A", thread=1)
     unguarded = run_schedule(lock("twins:ClosesInChild"), *schedule, *probes("C"))
