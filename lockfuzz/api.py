@@ -8,7 +8,7 @@ from typing import Any
 
 from lockfuzz.campaign import requests
 from lockfuzz.campaign.messages import SupervisorLost
-from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
+from lockfuzz.campaign.parallel import note_unused_acceptances, run_check, run_request
 from lockfuzz.campaign.pool import POOL
 from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks, plan_replay
@@ -36,6 +36,7 @@ _DEPTH_OF_A_FINDING = 4
 # This list has further folders in which to look for a target's file. It holds the root folder of the pytest session
 # while tests run, and is otherwise empty.
 EXTRA_ROOTS: list[Path] = []
+SESSION_REPORTS: list[str] = []  # This holds the reports folder that was given to pytest, if there is one.
 
 
 def check(
@@ -198,7 +199,7 @@ def _search(target: Lock | None, given: Options) -> Result:
     plans = plan_checks(target, given, load_config(), EXTRA_ROOTS)
     folder = RunFolder(Path(given.reports), new_run(plans[0].settings.seed, "quick")) if given.reports else None
     try:
-        results = [point_out_unused(run_check(plan), plan.settings) for plan in plans]
+        results = [note_unused_acceptances(run_check(plan), plan.settings) for plan in plans]
     except BaseException:
         if folder:
             folder.discard()
@@ -285,16 +286,19 @@ def replay_with(finding: Finding, plan: Plan) -> Replay:
         return Replay(verdict="inconclusive", reason=f"The replay was lost: {lost}", finding=finding)
 
 
-def serve_session(root: Path) -> None:
+def serve_session(root: Path, reports: str | None = None) -> None:
     """Sets lockfuzz up for a pytest session whose root folder is `root`.
 
     Targets' files are then also looked for in that folder, and one supervisor is kept from each test to the next.
+    `reports` is the value of pytest's --lockfuzz-reports.
     """
     EXTRA_ROOTS[:] = [root]
+    SESSION_REPORTS[:] = [reports] if reports else []
     POOL.keeps = True
 
 
 def end_session() -> None:
     """Undoes `serve_session`, and stops the supervisor that was kept between tests."""
     EXTRA_ROOTS.clear()
+    SESSION_REPORTS.clear()
     POOL.close()

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from hypothesis import HealthCheck, Phase, reject, settings
 
-from lockfuzz.api import EXTRA_ROOTS, Lock
+from lockfuzz.api import EXTRA_ROOTS, SESSION_REPORTS, Lock
 from lockfuzz.campaign.remote import Remote, RemoteSchedule
 from lockfuzz.config.options import Where, declared_for, options_from
 from lockfuzz.config.planning import plan_check
@@ -214,7 +214,8 @@ class LockMachine(LockRules):
         judgement = self._schedule.judge(code)
         message = f"{code}: {self._schedule.broken[code]}"
         if finding := judgement.finding:
-            reports = self._options.get("reports", "reports")
+            folders = self._options.get("reports"), *SESSION_REPORTS, load_config().options.reports
+            reports = next(filter(None, folders), "reports")
             flags = flags_to_show(self._remote.plan.target, self._remote.plan.workspace.working_folder)
             text = finding_text(finding, f"{reports}/latest/{file_of(finding)}", flags=flags)
             message += f"\n\nShrunk and confirmed:\n{text}"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import RESOURCES, Action
 from lockfuzz.data.target import WALL_CLOCK, Traits
-from lockfuzz.hazards import HAZARDS, OPERATIONS, endings
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS, endings
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.calls import next_calls
 from lockfuzz.oracle.state import CALL_KINDS, State
@@ -35,7 +35,7 @@ def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
     """Returns the possible actions that need no hazard: calls, waits, exits, and the ends of pauses and faults."""
     names = dict.fromkeys((*workers, *state.living))
     actions = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
-    if state.unclean:  # A probe is an acquire that first lets a dead holder's lease run out.
+    if state.had_a_fault_or_pause:  # A probe is an acquire that first lets a dead holder's lease run out.
         actions += [replace(call, kind="probe") for call in actions if call.kind == "acquire"]
     if state.traits.has_second_resource and state.holds and not state.holds_on(RESOURCES[1]):
         actions += [Action("acquire", name, RESOURCES[1]) for name in names if not state.holds_or_calls(name)]
@@ -70,4 +70,4 @@ def keeps_time(traits: Traits) -> bool:
 
 
 def _applicable(state: State, actions: Iterable[Action]) -> list[Action]:
-    return [each for each in dict.fromkeys(actions) if OPERATIONS[each.kind].applies(state, each)]
+    return [each for each in dict.fromkeys(actions) if ACTION_KINDS[each.kind].applies(state, each)]

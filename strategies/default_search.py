@@ -54,7 +54,7 @@ class DefaultSearch:
 
     def go_on(self) -> None:
         """Alternates between random walks and the deeper systematic search until the campaign says to stop."""
-        if self._search.goes_on():
+        if self._search.should_continue():
             from lockfuzz.strategies.random_walks import RandomWalks  # Hypothesis takes a while to import.
 
             RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in).run()
@@ -75,7 +75,7 @@ class DefaultSearch:
 
     def _before_a_walk(self) -> bool:
         """Gives the systematic search the turns that it is due. Returns whether the next walk is to look for limits."""
-        while self._search.goes_on():
+        while self._search.should_continue():
             self._share = min(self._open_shares(), key=lambda share: self._turns[share] / _SHARES[share])
             if self._share in (RANDOM, _RANDOM_LIMITS):
                 break

@@ -22,7 +22,7 @@ from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS, Action, Event
-from lockfuzz.hazards import OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.strategies.actions import next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, release_all, take_step
@@ -126,7 +126,7 @@ class RandomWalks:
             # The first rows of walks are short, so that even a short run has time for each of the searches.
             row = 1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))
             for _ in range(row):
-                if not search.goes_on():
+                if not search.should_continue():
                     return
                 with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:
                     if start and not trial.past:
@@ -157,7 +157,7 @@ class RandomWalks:
         if trial.history or trial.past:
             return
         offers = next_actions(trial.state, workers, hazards)
-        if found := [each.action for each in offers if OPERATIONS[each.action.kind].is_a_setting]:
+        if found := [each.action for each in offers if ACTION_KINDS[each.action.kind].is_a_setting]:
             take_step(trial, self._random.choice(found))
 
     def _choose_a_start(self, *, with_limits: bool) -> SavedStart | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from lockfuzz.data.history import ANY, BODY_RAISES, RESOURCES, Action, Event, Fault, Point
 from lockfuzz.data.table import point_text
-from lockfuzz.hazards import HAZARDS, OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.state import CALL_KINDS, State
@@ -59,14 +59,14 @@ def _hazard_rules() -> dict[str, HazardRule]:
     rules = {}
     for hazard in HAZARDS.values():
         has_actions, has_changes = (getattr(type(hazard), n) is not getattr(Hazard, n) for n in ("actions", "changes"))
-        own, changing, kinds = hazard.name, hazard.name, [each.kind for each in hazard.operations]
+        own, changing, kinds = hazard.name, hazard.name, [each.kind for each in hazard.action_kinds]
         if has_actions and has_changes and kinds and own not in kinds:
             own = kinds[0]
         elif has_actions:
             changing = f"{hazard.name}-in-a-call"
         if has_actions:
             rules[own.replace("-", "_")] = HazardRule(hazard, False, hazard.drawn)
-        rules |= {each.kind: HazardRule(hazard, False, each.drawn) for each in hazard.operations if each.drawn}
+        rules |= {each.kind: HazardRule(hazard, False, each.drawn) for each in hazard.action_kinds if each.drawn}
         if has_changes:
             rules[changing.replace("-", "_")] = HazardRule(hazard, changes_a_call=True)
     return rules
@@ -148,7 +148,7 @@ class Walk:
         return [
             Choice({name: worker if name == "worker" else getattr(each, name) for name in drawn}, each)
             for each in actions
-            if self._can_matter(each.file) and (OPERATIONS[each.kind].drawn or hazard.drawn) == drawn
+            if self._can_matter(each.file) and (ACTION_KINDS[each.kind].drawn or hazard.drawn) == drawn
         ]
 
     def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:

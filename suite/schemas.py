@@ -12,7 +12,7 @@ import msgspec
 from lockfuzz.data.finding import FORMAT, Finding
 from lockfuzz.data.results import Run
 from lockfuzz.data.verdict import EXIT_STATUS
-from lockfuzz.hazards import OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.report.files import ALWAYS_IN_A_RESULT, FindingEntry, as_json
 from lockfuzz.trial.validate import MOST_STEPS
@@ -36,7 +36,7 @@ def finding_schema():
     schema = _schema(Finding, "lockfuzz finding")
     schema["properties"] |= {"invariant": {"enum": list(INVARIANTS)}, "kind": {"enum": ["bug", "limit"]}}
     schema["properties"]["schedule"] |= {"minItems": 1, "maxItems": MOST_STEPS}
-    schema["$defs"]["Action"]["properties"]["kind"] = {"enum": list(OPERATIONS)}
+    schema["$defs"]["Action"]["properties"]["kind"] = {"enum": list(ACTION_KINDS)}
     return schema
 
 

@@ -39,7 +39,7 @@ def sweep(target, schedules=1, **options):
     plan = plan_check(
         target, options_from(hazards=[], schedules=schedules, jobs=1, budget=300, dir=IN_MEMORY, **options), Config()
     )
-    return run_check(replace(plan, settings=replace(plan.settings, with_promised=True, sweep_is_extra=True)))
+    return run_check(replace(plan, settings=replace(plan.settings, with_promised=True, budget_starts_after_sweep=True)))
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class Campaign:
             self.known,
             self._time_left,
             self._confirmed,
-            is_patient=settings.sweep_is_extra,
+            is_patient=settings.budget_starts_after_sweep,
         )
         self.counts = Counts(self.executor.setup.calling)
         self.findings: dict[Confirmed, Finding] = {}
@@ -67,7 +67,7 @@ class Campaign:
         self.is_swept = False
         self.covered = ""  # If an exhaustive search has finished, this describes what it covered.
         self.examples: tuple[str, ...] = ()
-        self._budget_began = math.inf if settings.sweep_is_extra else began
+        self._budget_began = math.inf if settings.budget_starts_after_sweep else began
         self._reported = 0.0
 
     @property
@@ -92,7 +92,7 @@ class Campaign:
             self.triage.finish()
         return self.result()
 
-    def goes_on(self) -> bool:
+    def should_continue(self) -> bool:
         """Returns whether the search should run another schedule."""
         if self._stops_for_a_bug():
             return False
@@ -101,7 +101,7 @@ class Campaign:
             extra = _MOST_EXTRA_SCHEDULES if self._has_gaps() else 0
             if beyond_the_sweep >= count + extra:
                 return False
-        may_run_late = self.settings.sweep_is_extra and beyond_the_sweep < _MOST_EXTRA_SCHEDULES
+        may_run_late = self.settings.budget_starts_after_sweep and beyond_the_sweep < _MOST_EXTRA_SCHEDULES
         return self._has_time() or (may_run_late and self._has_gaps())
 
     def _has_gaps(self) -> bool:
@@ -162,7 +162,7 @@ class Campaign:
             findings=shortest_of_each(self.findings.values()),
             _examples=self.examples,
         )
-        return with_verdict(self.triage.ledger.stated_in(result))
+        return with_verdict(self.triage.ledger.added_to(result))
 
     def _notes(self) -> Iterator[str]:
         yield from self.fixture.learned.notes
@@ -171,19 +171,19 @@ class Campaign:
         for number, example in serial.noise.items():
             name = "observe" if number is None else traits.operations[number]
             result = f"{name} {shortened(example, 200)}"
-            yield f"Not compared, since it differs between two serial runs: each * in `{result}`."
+            yield f"Not compared, because it differs between serial runs: each * in `{result}`."
         if serial.unjudged:
             yield "Some long schedules had too many serial orders to try, and their results were not compared."
         if traits.operations and PAUSE not in self.choice.usable:
             calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
-            yield f"{calls} can meet only under pause."
+            yield f"{calls} can overlap only with the hazard pause."
         if self.executor.host.denial:
             yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 
     def _go_beyond_the_sweep(self) -> None:
         self.is_swept = True
         self.choice.mark_inapplicable(self.choice.usable - self.search.applicable)
-        if self.settings.sweep_is_extra:
+        if self.settings.budget_starts_after_sweep:
             self._budget_began = time.monotonic()
         if self.settings.search != "exhaustive":
             self.search.go_on()

@@ -17,7 +17,7 @@ class HazardChoice:
         fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
         by_default = {name for name in fitting if HAZARDS[name].is_promised(traits)}
         named = {*traits.promises, *settings.promise}
-        implied = {other for name in named - settings.no_promise for other in HAZARDS[name].goes_with}
+        implied = {other for name in named - settings.no_promise for other in HAZARDS[name].requires}
         self.promised = frozenset({*by_default, *named, *implied} - settings.no_promise)
         usual = frozenset(name for name in fitting if not HAZARDS[name].is_asked_for_by or name in self.promised)
         self._asked = usual if settings.hazards is None else settings.hazards
@@ -25,7 +25,7 @@ class HazardChoice:
             self._asked |= self.promised & fitting
         self._asked |= {name for name in fitting if HAZARDS[name].is_asked_for_by in self._asked}
         self._asked |= {name for name in fitting if HAZARDS[name].is_always_on}
-        self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].goes_with}
+        self._asked |= {other for name in self._asked & fitting for other in HAZARDS[name].requires}
         unproved = [name for name in self._asked & fitting if HAZARDS[name].is_asked_for_by]
         if settings.search == "exhaustive" and unproved:
             raise UsageError(
@@ -43,7 +43,7 @@ class HazardChoice:
         self.usable = self._asked - set(self._why_not)
         self._traits: Traits | None = None
         self._relevant = self.usable
-        self.inapplicable = {name for name in unfit if not HAZARDS[name].is_out_of_reach(traits)}
+        self.inapplicable = {name for name in unfit if not HAZARDS[name].matters_but_cannot_be_tried(traits)}
 
     def that_can_matter(self, traits: Traits) -> frozenset[str]:
         """Returns the usable hazards that can affect a lock with these traits."""

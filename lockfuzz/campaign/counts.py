@@ -54,7 +54,7 @@ class Counts:
             return []
         unlearned = self._also_busy - set(self._calling.recipe.busy)
         return [
-            f"{name.removeprefix('builtins.')} was taken for busy, though that was not learned."
+            f"{name.removeprefix('builtins.')} was taken for a refusal, though it was not seen in learning."
             " If it is a failure, name the exceptions that do mean busy with --busy."
             for name in sorted(unlearned)
         ]

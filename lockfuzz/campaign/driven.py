@@ -51,7 +51,10 @@ class Driven:
 
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
         self.campaign = Campaign(
-            fixture, replace(settings, sweep_is_extra=True, sweep_part=None), time.monotonic(), lambda _: None
+            fixture,
+            replace(settings, budget_starts_after_sweep=True, sweep_part=None),
+            time.monotonic(),
+            lambda _: None,
         )
         self.executor = fixture.executor
         self._world = ExitStack()
@@ -150,7 +153,7 @@ class Driven:
         if self._trial and not self._trial.world.traced and self.executor.can_trace and not self._bug_behind(case):
             return False
         may_be_accepted = any(fits(each.key, case) for each in self.campaign.settings.accepted)
-        return case.hazards <= self.campaign.promised and not case.rests_on and not may_be_accepted
+        return case.hazards <= self.campaign.promised and not case.blind_spot and not may_be_accepted
 
     def _bug_behind(self, case: Case) -> Finding | None:
         """Returns the confirmed bug that would explain this violation, or None."""

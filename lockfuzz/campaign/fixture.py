@@ -11,7 +11,7 @@ from typing import Any
 from lockfuzz.campaign.messages import Inbox
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import A_COMMAND, Finding, other_lock
-from lockfuzz.data.flags import flags_to_store, from_folder
+from lockfuzz.data.flags import flags_to_store, relative_to_folder
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Target
@@ -92,9 +92,9 @@ class Fixture:
         return Finding(
             target=target.name,
             invariant="",
-            source=from_folder(target.source, folder),
+            source=relative_to_folder(target.source, folder),
             operations=tuple(
-                A_COMMAND if each.command else from_folder(each.source, folder) for each in target.operations
+                A_COMMAND if each.command else relative_to_folder(each.source, folder) for each in target.operations
             ),
             flags=flags_to_store(target, folder),
             lease_seconds=target.lease,
@@ -113,7 +113,9 @@ class Fixture:
             facts = driver.facts_of(Executor(launcher, self._service, Setup(), self._timing))
         needs = service_of(facts["declared"], target)
         if not is_first and needs != self.learned.setup.traits.needs:
-            raise UsageError(f"{self.target.name} and {target.name} are not kept in the same kind of place.")
+            raise UsageError(
+                f"{self.target.name} and {target.name} do not keep their locks in the same kind of storage."
+            )
         if needs and not self._service:
             self._open_service(needs)
             # The launcher was made before the server existed. A driver or an --env value needs the server's address, so
@@ -158,7 +160,7 @@ class Fixture:
         folder = self.target.beside_path
         if folder and not imports_from(other, folder):
             raise UsageError(
-                f"{self.target.name} imports nothing from {from_folder(folder, self.workspace.working_folder)}."
+                f"{self.target.name} imports nothing from {relative_to_folder(folder, self.workspace.working_folder)}."
                 " --beside-path must be the folder that has the other version's package or file, under the same name."
             )
 

@@ -78,11 +78,11 @@ def _next_result(supervisor: Supervisor, before: Result) -> Result:
     try:
         result: Result = supervisor.receive()
     except SupervisorLost as lost:
-        return with_doubt(before, f"A search was lost: {lost}")
+        return with_doubt(before, f"A search process failed: {lost}")
     return result if result.findings else replace(result, findings=before.findings)
 
 
-def point_out_unused(result: Result, settings: Settings) -> Result:
+def note_unused_acceptances(result: Result, settings: Settings) -> Result:
     """Returns the result with a note for each accepted finding that was looked for but did not occur."""
     used = {(finding.key, finding.accepted) for finding in result.findings}
     found = {finding.key for finding in result.findings}

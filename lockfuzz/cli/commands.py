@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lockfuzz.api import prepare_replay, replay_with
 from lockfuzz.campaign import requests
-from lockfuzz.campaign.parallel import point_out_unused, run_check, run_request
+from lockfuzz.campaign.parallel import note_unused_acceptances, run_check, run_request
 from lockfuzz.cli.generate import adapter_source, regression_test_source
 from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result
@@ -116,7 +116,7 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
             _store(latest, folder)
 
     try:
-        latest = point_out_unused(memory.label(run_check(plan, on_progress=on_progress)), plan.settings)
+        latest = note_unused_acceptances(memory.label(run_check(plan, on_progress=on_progress)), plan.settings)
     finally:
         if latest:
             _store(latest, folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lockfuzz.data.codec import encode
 from lockfuzz.data.finding import A_COMMAND, FORMAT, Finding, needs, timeline
-from lockfuzz.data.flags import env_to_show, from_folder
+from lockfuzz.data.flags import env_to_show, relative_to_folder
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import TEXT_FLAGS, Recipe, Target, Traits
 from lockfuzz.data.words import printable
@@ -43,7 +43,7 @@ def _replay_arguments(plan: Plan, output: Path) -> str:
     keywords |= {name: getattr(target, name) for name in (*TEXT_FLAGS, "lease", "needs")}
     keywords["env"] = [env_to_show(each) for each in target.env]
     for name in ("private", "allow"):
-        keywords[name] = [from_folder(each, plan.workspace.working_folder) for each in getattr(target, name)]
+        keywords[name] = [relative_to_folder(each, plan.workspace.working_folder) for each in getattr(target, name)]
     if target.beside:
         folder = os.path.relpath(target.beside_path) if target.beside_path else ""
         keywords |= {"beside": target.beside.command or target.beside.name, "beside_path": folder}

@@ -36,7 +36,7 @@ def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Pa
     get a number after the target's name.
     """
     if sum(each is not None for each in (what, given.command, given.driver, given.race)) != 1:
-        raise UsageError("give either a target or a command, or else a driver.")
+        raise UsageError("give exactly one of a target, --command and --driver.")
     roots = (config.root, *roots)
     target = _target(what, given, roots)
     entries = [each for each in config.targets if _is_its_entry(each, target, roots)]
@@ -150,7 +150,7 @@ def _unmasked(setting: str) -> str:
         return setting
     if name not in os.environ:
         raise UsageError(
-            f"reports do not keep the value of --env {name}. Put it in the place of {MASK}, or export {name}."
+            f"reports do not keep the value of --env {name}. Replace {MASK} with the value, or export {name}."
         )
     return f"{name}={os.environ[name]}"
 
@@ -220,7 +220,7 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
             what = finding.source or (finding.target if ":" in finding.target or finding.target in BUNDLED else None)
         if what is None:
             raise UsageError(
-                f"this finding does not bring its lock with it. Give it with {flag}. It was: {finding.target!r}"
+                f"this finding does not say where its lock is. Give it with {flag}. It was: {finding.target!r}"
             )
     stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None, needs=finding.service or None)
     if entry:
@@ -234,7 +234,7 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]
     if missing and (is_own_target or finding.operations):
         raise UsageError(
-            f"replay takes no flag from a finding. Give --{missing[0]} again. It had: {shlex.join(finding.flags)}"
+            f"replay runs no flag from a finding. Give --{missing[0]} again. It had: {shlex.join(finding.flags)}"
         )
     return _renamed(plan, finding.target) if is_own_target else plan
 

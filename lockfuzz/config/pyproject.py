@@ -10,7 +10,7 @@ from typing import Any
 from lockfuzz.config.locate import race_name
 from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, with_absolute_paths
 from lockfuzz.config.values import FOLDER, list_in, read_table, table_in, text_in
-from lockfuzz.data.codec import loosely, read_bytes
+from lockfuzz.data.codec import normalized_key, read_bytes
 from lockfuzz.data.errors import UsageError
 
 
@@ -67,12 +67,12 @@ def _lockfuzz_table(project: dict[str, Any]) -> object:
     """Returns the [tool.lockfuzz] table, or an empty one. A near miss such as [tool.LockFuzz] raises `UsageError`."""
     found: object = {}
     for outer, tools in project.items():
-        if loosely(outer) != "tool" or not isinstance(tools, dict):
+        if normalized_key(outer) != "tool" or not isinstance(tools, dict):
             continue
         for inner in tools:
             if (outer, inner) == ("tool", "lockfuzz"):
                 found = tools[inner]
-            elif loosely(inner) == "lockfuzz":
+            elif normalized_key(inner) == "lockfuzz":
                 raise UsageError(f"[{outer}.{inner}] would be ignored. Write [tool.lockfuzz].")
     return found
 
@@ -107,5 +107,5 @@ def _target(entry: object) -> tuple[str, Options]:
     table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
     options, others = _options(table, Where.TARGET, {"target": text_in})
     if sum(map(bool, (others.get("target"), options.command, options.driver, options.race))) != 1:
-        raise UsageError("each of targets needs either a target or a command, or else a driver or a race.")
+        raise UsageError("each of targets needs exactly one of the keys target, command, driver and race.")
     return options.program or others.get("target") or race_name(options.race or ()), options

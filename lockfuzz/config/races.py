@@ -52,7 +52,7 @@ def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[obj
         return tuple((commands if is_a_command(each) else functions).pop(0) for each in stored)
     if len(given) != len(stored):
         raise UsageError(
-            f"this race has {count(len(stored), 'operation')}, and its finding does not bring them all with it."
+            f"this race has {count(len(stored), 'operation')}, and its finding does not store all of them."
             f" Give each command with --command, and each function with --target. It was: {finding.target!r}"
         )
     return tuple(given)

@@ -51,7 +51,7 @@ def from_text(kind: type[Record], text: str) -> Record:
     return decode(kind, json.loads(text))
 
 
-def loosely(key: object) -> str:
+def normalized_key(key: object) -> str:
     """Normalizes a key, so that spellings which differ only in case, dashes or underscores compare equal."""
     return str(key).strip().casefold().replace("-", "").replace("_", "")
 
@@ -67,12 +67,14 @@ def _refuse_miscased(kind: inspect.Type, value: Any, where: str) -> None:
         for number, item in enumerate(value):
             _refuse_miscased(kind.item_type, item, f"{where}[{number}]")
     elif isinstance(kind, inspect.DataclassType) and isinstance(value, dict):
-        foreign = {loosely(key): key for key in value.keys() - {field.name for field in kind.fields}}
+        foreign = {normalized_key(key): key for key in value.keys() - {field.name for field in kind.fields}}
         for field in kind.fields:
             if field.name in value:
                 _refuse_miscased(field.type, value[field.name], f"{where}.{field.name}".removeprefix("."))
-            elif foreign and loosely(field.name) in foreign:
-                raise UsageError(f"{where or 'it'} has the key {foreign[loosely(field.name)]!r}. Write {field.name!r}")
+            elif foreign and normalized_key(field.name) in foreign:
+                raise UsageError(
+                    f"{where or 'it'} has the key {foreign[normalized_key(field.name)]!r}. Write {field.name!r}"
+                )
 
 
 def read_bytes(path: Path) -> bytes:

@@ -28,7 +28,7 @@ def env_to_show(setting: str) -> str:
     return f"{name}={MASK}" if os.environ.get(name) == value else setting
 
 
-def from_folder(path: str, working_folder: str) -> str:
+def relative_to_folder(path: str, working_folder: str) -> str:
     """Returns the path relative to the working folder if it lies inside that folder, and otherwise unchanged."""
     if not path.startswith(working_folder + "/"):
         return path
@@ -44,10 +44,10 @@ def _pairs(target: Target, working_folder: str) -> Iterator[tuple[str, str]]:
     given += [("env", each) for each in target.env]
     given += [("beside", target.beside.command or target.beside.name)] if target.beside else []
     paths = {"beside-path": (target.beside_path,), "private": target.private, "allow": target.allow}
-    given += [(name, from_folder(path, working_folder)) for name in paths for path in paths[name]]
+    given += [(name, relative_to_folder(path, working_folder)) for name in paths for path in paths[name]]
     return ((f"--{name}", value) for name, value in given if value)
 
 
 def _to_name(routine: Target, working_folder: str) -> str:
     """Returns how a flag names a race's `prepare` or `observe`: by its command, its source, or a placeholder."""
-    return routine.command or from_folder(routine.source, working_folder) or "FILE.py:NAME"
+    return routine.command or relative_to_folder(routine.source, working_folder) or "FILE.py:NAME"

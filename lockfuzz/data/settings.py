@@ -52,7 +52,7 @@ class Settings:
     # The search starts from these schedules, which an earlier nightly run saved. With None, the search also saves none.
     examples: tuple[str, ...] | None = None
     shard: int = 0  # This is the number of this machine, when several machines share a run.
-    sweep_is_extra: bool = False  # If true, the budget starts to count only after the sweep has ended.
+    budget_starts_after_sweep: bool = False  # If true, the budget starts to count only after the sweep has ended.
     # The pair is the index of this job's part of the sweep, and the number of parts. With None, the sweep is left to
     # other campaigns.
     sweep_part: tuple[int, int] | None = (0, 1)

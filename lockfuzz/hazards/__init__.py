@@ -13,7 +13,7 @@ from lockfuzz.data.errors import unknown
 from lockfuzz.data.history import Action, Event
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import calls
-from lockfuzz.hazards.base import Hazard, Operation
+from lockfuzz.hazards.base import ActionKind, Hazard
 from lockfuzz.oracle.checker import Semantics
 from lockfuzz.oracle.state import State
 
@@ -24,9 +24,9 @@ def _discover() -> list[Hazard]:
 
 
 HAZARDS: dict[str, Hazard] = {hazard.name: hazard for hazard in _discover()}
-OPERATIONS: dict[str, Operation] = {
+ACTION_KINDS: dict[str, ActionKind] = {
     operation.kind: operation
-    for operation in chain(calls.OPERATIONS, *(hazard.operations for hazard in HAZARDS.values()))
+    for operation in chain(calls.ACTION_KINDS, *(hazard.action_kinds for hazard in HAZARDS.values()))
 }
 # These hazards work by changing a field of a call, such as its pause point or its thread.
 CALL_CHANGERS = [hazard for hazard in HAZARDS.values() if hazard.plain]
@@ -53,7 +53,7 @@ class _HazardSemantics:
     """Implements the oracle's `Semantics` by asking the hazards what each action means."""
 
     def mark(self, state: State, action: Action) -> None:
-        OPERATIONS[action.kind].mark(state, action)
+        ACTION_KINDS[action.kind].mark(state, action)
 
     def used_in(self, state: State, event: Event) -> frozenset[str]:
         shown = _hazards_in(event.action)
@@ -73,8 +73,8 @@ def endings(state: State) -> list[Action]:
 def label_of(action: Action, traits: Traits) -> str:
     """Returns the text that a timeline shows for this action."""
     if traits.operations and action.kind in ("acquire", "probe", "work"):
-        return traits.operations[action.operation] if traits.is_race else OPERATIONS["work"].label(action)
-    return OPERATIONS[action.kind].label(action)
+        return traits.operations[action.operation] if traits.is_race else ACTION_KINDS["work"].label(action)
+    return ACTION_KINDS[action.kind].label(action)
 
 
 def hazard_names(names: str | Iterable[str]) -> frozenset[str]:

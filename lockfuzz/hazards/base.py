@@ -1,4 +1,4 @@
-"""Defines the base classes for a kind of action (`Operation`) and for a hazard (`Hazard`).
+"""Defines the base classes for a kind of action (`ActionKind`) and for a hazard (`Hazard`).
 
 A hazard can offer actions of its own, such as a crash, or changes to ordinary calls, such as a pause point. It only
 says what is possible in a given state. The searches decide what to try.
@@ -37,7 +37,7 @@ class View:
     points: Sequence[tuple[Point, str]] = ()
 
 
-class Operation:
+class ActionKind:
     """Implements one kind of action, such as an acquire or a crash. It is unrelated to the operations of a race."""
 
     kind: ClassVar[str]
@@ -85,7 +85,7 @@ class Hazard:
 
     name: ClassVar[str]
     summary: ClassVar[str]  # Users see this clause in `lockfuzz list` and in the legend of the report page.
-    operations: ClassVar[tuple[Operation, ...]] = ()
+    action_kinds: ClassVar[tuple[ActionKind, ...]] = ()
     # This maps each field of a call that the hazard changes to the value that the field has without the hazard.
     plain: ClassVar[Change] = {}
     needs_tracer: ClassVar[bool] = False
@@ -95,7 +95,7 @@ class Hazard:
     # If this is true, the hazard is tried wherever it fits, whatever `--hazards` says, because the user has asked for
     # it with a separate flag.
     is_always_on: ClassVar[bool] = False
-    goes_with: ClassVar[tuple[str, ...]] = ()  # This hazard can only happen together with the hazards named here.
+    requires: ClassVar[tuple[str, ...]] = ()  # This hazard can only happen together with the hazards named here.
     # If this names a hazard, the present hazard is off by default. It is tried only when the user names or promises one
     # of the two.
     is_asked_for_by: ClassVar[str] = ""
@@ -109,7 +109,7 @@ class Hazard:
         """Returns whether the hazard can be applied to a target with these traits."""
         return True
 
-    def is_out_of_reach(self, traits: Traits) -> bool:
+    def matters_but_cannot_be_tried(self, traits: Traits) -> bool:
         """Returns whether the hazard could affect a target in real use, although lockfuzz cannot apply it there.
 
         This is asked only when `fits` is false. If it is true, the hazard counts as untested instead of as irrelevant.
@@ -147,7 +147,7 @@ class Hazard:
 
     def is_in(self, action: Action) -> bool:
         """Returns whether the action is one of the hazard's own, or a call that the hazard has changed."""
-        if any(action.kind == operation.kind for operation in self.operations):
+        if any(action.kind == operation.kind for operation in self.action_kinds):
             return True
         return self.changed(action)
 
@@ -172,7 +172,7 @@ class Hazard:
 
         `used` says for each step whether it used the hazard.
         """
-        kinds = [operation.kind for operation in self.operations]
+        kinds = [operation.kind for operation in self.action_kinds]
         yield tuple(self.undone(action) for action in schedule if action.kind not in kinds)
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
@@ -225,7 +225,7 @@ class FaultHazard(Hazard):
         return call.fault is not None and call.fault.error in self.errors
 
     def is_used(self, state: State, event: Event) -> bool:
-        if any(event.action.kind == operation.kind for operation in self.operations):
+        if any(event.action.kind == operation.kind for operation in self.action_kinds):
             return True
         return any(each.injected and self.is_cause_of(each) for each in event.syscalls)
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import BODY_RAISES, LOOK, RESOURCES, Action
 from lockfuzz.data.words import joined
-from lockfuzz.hazards.base import Operation, Reach
+from lockfuzz.hazards.base import ActionKind, Reach
 from lockfuzz.oracle.invariants.base import LONG_WAIT
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import LOST, Hold, State
@@ -43,7 +43,7 @@ def as_holder(kind: str, hold: Hold) -> Action:
     return _call(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
 
 
-class Acquire(Operation):
+class Acquire(ActionKind):
     """Tries to take the lock. In a race, or if the target's `work` locks for itself, it runs an operation instead."""
 
     kind = "acquire"
@@ -104,14 +104,14 @@ class Probe(Acquire):
         return is_plain and state.is_open_to(action) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if (state.unclean or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
+        if (state.had_a_fault_or_pause or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
             world.pacer.pass_time(
                 state.traits.seconds_to_expire + state.seconds_to_be_seen + GRACE, until_a_call_ends=True
             )
         return super().perform(world, state, action)
 
 
-class Wait(Operation):
+class Wait(ActionKind):
     """Lets time pass for a waiting call, long enough for the call to reach its own timeout if it has one."""
 
     kind = "wait"
@@ -123,7 +123,7 @@ class Wait(Operation):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.workers.thread(action.worker, action.thread))
-        lease = state.traits.seconds_to_expire if state.unclean else 0
+        lease = state.traits.seconds_to_expire if state.had_a_fault_or_pause else 0
         seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
         polls = MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING
@@ -134,7 +134,7 @@ class Wait(Operation):
         return "keep waiting"
 
 
-class Release(Operation):
+class Release(ActionKind):
     kind = "release"
     hows: ClassVar[tuple[str, ...]] = ("", BODY_RAISES)
     reach = Reach.WORKER
@@ -160,7 +160,7 @@ class Release(Operation):
         return action
 
     def label(self, action: Action) -> str:
-        return _on_resource("its body raises; release" if action.how else "release", action)
+        return _on_resource("the with block raises; release" if action.how else "release", action)
 
 
 class Check(Release):
@@ -197,7 +197,7 @@ class Work(Release):
         return _on_resource("work", action)
 
 
-class Look(Operation):
+class Look(ActionKind):
     """Runs the `observe` function or command of a race, while no operation is under way."""
 
     kind = LOOK
@@ -219,7 +219,7 @@ class Look(Operation):
         return "observe"
 
 
-class Observe(Operation):
+class Observe(ActionKind):
     """Records, as a step, whatever a user's own state machine rule has caused.
 
     When the schedule is replayed without that rule, this action does nothing.
@@ -235,7 +235,7 @@ class Observe(Operation):
         return "a rule of your own"
 
 
-class Exit(Operation):
+class Exit(ActionKind):
     kind = "exit"
     reach = Reach.WORKER
 
@@ -247,7 +247,7 @@ class Exit(Operation):
         return action
 
 
-OPERATIONS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Look(), Observe(), Exit())
+ACTION_KINDS = (Acquire(), Probe(), Wait(), Release(), Check(), Work(), Look(), Observe(), Exit())
 
 
 def next_calls(state: State, worker: str, resource: str) -> list[Action]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
 from lockfuzz.oracle.state import State, sure_seconds
 from lockfuzz.world.world import World
 
@@ -30,7 +30,7 @@ def long_jump(traits: Traits) -> Action:
     return Action("clock", seconds=round(lease + _SPARE_SECONDS, 3) if lease else JUMPS[1])
 
 
-class Jump(Operation):
+class Jump(ActionKind):
     kind = "clock"
     needs_worker = False
     reach = Reach.TIME
@@ -46,7 +46,7 @@ class Jump(Operation):
         return f"{action.seconds:g} s pass"
 
 
-class Beat(Operation):
+class Beat(ActionKind):
     """Lets time pass until a holder's background thread, such as a heartbeat, has woken and acted once.
 
     What the thread then does can be paused or given a fault, just like a call.
@@ -64,21 +64,21 @@ class Beat(Operation):
         return replace(action, thread=BACKGROUND)
 
     def label(self, action: Action) -> str:
-        return "its next turn comes"
+        return "its background thread wakes"
 
 
 class ClockJump(Hazard):
     name = CLOCK
     summary = "time jumps forward, even while the lock is held, so that leases and timeouts run out"
     lingers = False
-    operations = (Jump(), Beat())
+    action_kinds = (Jump(), Beat())
     drawn = ("seconds",)
     needs_tracer = True
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.clock
 
-    def is_out_of_reach(self, traits: Traits) -> bool:
+    def matters_but_cannot_be_tried(self, traits: Traits) -> bool:
         return True  # Time passes for a server too, even if lockfuzz cannot move that server's clock.
 
     def is_promised(self, traits: Traits) -> bool:

@@ -5,7 +5,7 @@ Monotonic clocks, file times and a server's clock stay right.
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import WALL_CLOCK, Traits
-from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.state import State
 from lockfuzz.world.clock import SECOND
@@ -15,7 +15,7 @@ _SPARE_SECONDS = 2  # A skew that is meant to exceed a lease does so by this man
 _NEWCOMERS = 1  # Skews are offered for only this many of the workers that have not started, since they are all alike.
 
 
-class Skew(Operation):
+class Skew(ActionKind):
     """Sets one worker's wall clock ahead or back.
 
     If the worker has not started yet, its clock is wrong from the start. Otherwise the worker sees its clock jump.
@@ -40,7 +40,7 @@ class Skew(Operation):
 class ClockSkew(Hazard):
     name = "clock-skew"
     summary = "one worker's wall clock is wrong from the start, or is suddenly set ahead or back"
-    operations = (Skew(),)
+    action_kinds = (Skew(),)
     drawn = ("worker", "how", "seconds")
     needs_tracer = True
 

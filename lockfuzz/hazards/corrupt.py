@@ -66,7 +66,7 @@ class Overwrite(Tamper):
 class Corrupt(FileHazard):
     name = "corrupt"
     summary = "something outside the lock empties one of its files, or overwrites it with garbage or a wrong PID"
-    operations = (Overwrite(),)
+    action_kinds = (Overwrite(),)
 
     def actions(self, view: View) -> list[Action]:
         names = [file.name for file in view.state.files[:MOST_FILES] if file.kind == "file"]

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 
-class Die(Operation):
+class Die(ActionKind):
     kind = "crash"
     hows = ("SIGKILL", "SIGTERM", "exit")
     usual_how = "SIGKILL"
@@ -37,7 +37,7 @@ class Crash(Hazard):
     name = "crash"
     summary = "a worker exits without releasing, or is killed by SIGKILL or SIGTERM, even during a paused call"
     lingers = False
-    operations = (Die(),)
+    action_kinds = (Die(),)
     drawn = ("worker", "how")
 
     def is_promised(self, traits: Traits) -> bool:

@@ -2,7 +2,7 @@
 
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, OUTAGE, Action
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import FaultHazard, Operation, View
+from lockfuzz.hazards.base import ActionKind, FaultHazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -19,7 +19,7 @@ _LABELS = {
 }
 
 
-class Disrupt(Operation):
+class Disrupt(ActionKind):
     """Ends, stalls or restores one worker's connections, or restarts the server."""
 
     kind = "disconnect"
@@ -66,7 +66,7 @@ class Disrupt(Operation):
 class Disconnect(FaultHazard):
     name = "disconnect"
     summary = "a worker's connection to the server ends, stalls, loses a request or a reply, or keeps failing"
-    operations = (Disrupt(),)
+    action_kinds = (Disrupt(),)
     errors = frozenset((LOST_REQUEST, LOST_REPLY))
     drawn = ("worker", "how")
 
@@ -80,7 +80,7 @@ class Disconnect(FaultHazard):
         ]
         # A restart can take as long as ten schedules, so it is offered only when there is exactly one holder to lose
         # the lock, and no fault or pause has happened yet.
-        if len(state.holds) == 1 and not state.unclean:
+        if len(state.holds) == 1 and not state.had_a_fault_or_pause:
             actions.append(Action("disconnect", how="restart"))
         return actions + self.endings(state)
 

@@ -7,13 +7,13 @@ support locks at all.
 from lockfuzz.data.errors import check_among
 from lockfuzz.data.history import OUTAGE, Action, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import FaultHazard, Operation, View
+from lockfuzz.hazards.base import ActionKind, FaultHazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
 from lockfuzz.world.world import World
 
 
-class NoLocks(Operation):
+class NoLocks(ActionKind):
     """Makes the file system refuse kernel locks for the whole schedule.
 
     A real file system does not lose its support for locks while in use, so this must come before any worker starts.
@@ -40,7 +40,7 @@ class NoLocks(Operation):
         return f"locking here always gives {action.how}"
 
 
-class Outage(Operation):
+class Outage(ActionKind):
     """Begins or ends a period in which the file system is read-only for one worker, as a mount is after an error."""
 
     kind = OUTAGE
@@ -67,7 +67,7 @@ class Errno(FaultHazard):
     name = "errno"
     summary = "a system call fails, a write comes up short, a thread cannot start, or all writes fail for a while"
     lingers = False
-    operations = (NoLocks(), Outage())
+    action_kinds = (NoLocks(), Outage())
     errors = ERRNOS
     drawn = ("how",)
     needs_tracer = True

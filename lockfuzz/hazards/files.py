@@ -6,7 +6,7 @@ from itertools import chain
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, Reach
+from lockfuzz.hazards.base import ActionKind, Hazard, Reach
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -39,7 +39,7 @@ def read_start(path: str) -> bytes:
         return file.read(_LARGEST_READ)
 
 
-class Tamper(Operation):
+class Tamper(ActionKind):
     """Is the base class of actions that change one of the lock's files from outside."""
 
     needs_worker = False

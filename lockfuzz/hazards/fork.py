@@ -1,12 +1,12 @@
 """The `fork` hazard: a holder forks, and the child inherits its lock objects and file descriptors."""
 
 from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import InProcessHazard, Operation, Reach, View
+from lockfuzz.hazards.base import ActionKind, InProcessHazard, Reach, View
 from lockfuzz.oracle.state import Life, State
 from lockfuzz.world.world import World
 
 
-class ForkChild(Operation):
+class ForkChild(ActionKind):
     """Forks a worker. The child becomes a worker like any other, but inheriting a lock does not make it a holder.
 
     The parent must be idle, except that its second thread may be paused in a release. If the fork has to wait for that
@@ -41,7 +41,7 @@ class ForkChild(Operation):
 class Fork(InProcessHazard):
     name = "fork"
     summary = "a holder forks a child, which then idles, exits, releases the lock or outlives its parent"
-    operations = (ForkChild(),)
+    action_kinds = (ForkChild(),)
     drawn = ("worker",)
 
     def actions(self, view: View) -> list[Action]:

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.storage.nfs.client import LONGEST_DELAY
 from lockfuzz.world.storage.nfs.mount import MountOptions
@@ -17,7 +17,7 @@ from lockfuzz.world.world import World
 NFS = "nfs"
 
 
-class MountTheFolder(Operation):
+class MountTheFolder(ActionKind):
     """Puts the sandbox on NFS, with `how` as the version.
 
     A real folder does not turn into a mount while in use, so this must be the first action of a schedule.
@@ -56,7 +56,7 @@ class MountTheFolder(Operation):
 class Nfs(Hazard):
     name = NFS
     summary = "each worker runs on its own machine, sharing the folder over NFS 3 or 4 with default mount options"
-    operations = (MountTheFolder(),)
+    action_kinds = (MountTheFolder(),)
     drawn = ("how",)
     needs_tracer = True
     is_asked_for_by = NFS
@@ -75,7 +75,7 @@ class NfsFault(Hazard):
     """
 
     needs_tracer = True
-    goes_with = (NFS,)
+    requires = (NFS,)
     is_asked_for_by = NFS
 
     def fits(self, traits: Traits) -> bool:

@@ -26,7 +26,7 @@ class MountWithoutLocks(MountTheFolder):
 class NoLock(NfsFault):
     name = "nfs-nolock"
     summary = "the NFS mount has the option nolock, so a kernel lock does not keep out other machines"
-    operations = (MountWithoutLocks(),)
+    action_kinds = (MountWithoutLocks(),)
     drawn = ()
 
     def actions(self, view: View) -> list[Action]:

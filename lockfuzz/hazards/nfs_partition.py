@@ -4,7 +4,7 @@ The server may then give that machine's kernel locks to a rival.
 """
 
 from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import Operation, View
+from lockfuzz.hazards.base import ActionKind, View
 from lockfuzz.hazards.nfs import NfsFault
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
@@ -12,7 +12,7 @@ from lockfuzz.world.world import World
 _SECONDS = 100  # A partition lasts this many seconds, which is longer than the 90 s lease of a Linux server.
 
 
-class Partition(Operation):
+class Partition(ActionKind):
     """Cuts a worker's machine off from the NFS server for longer than the server's lease.
 
     The machine reconnects when it next makes a call. It keeps any lock that no rival has asked for by then.
@@ -39,7 +39,7 @@ class Partition(Operation):
 class Partitioned(NfsFault):
     name = "nfs-partition"
     summary = "a machine is cut off from its NFS server for long enough to lose its kernel locks without being told"
-    operations = (Partition(),)
+    action_kinds = (Partition(),)
     drawn = ("worker",)
 
     def actions(self, view: View) -> list[Action]:

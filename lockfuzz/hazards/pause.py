@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import LINE, Action, Change, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -14,7 +14,7 @@ from lockfuzz.world.world import World
 PAUSE = "pause"
 
 
-class Resume(Operation):
+class Resume(ActionKind):
     kind = "resume"
     reach = Reach.NOBODY
 
@@ -36,7 +36,7 @@ class Pause(Hazard):
     name = PAUSE
     summary = "a call is paused just before one of its system calls, while the other workers keep running"
     lingers = False
-    operations = (Resume(),)
+    action_kinds = (Resume(),)
     plain: ClassVar[Change] = {"pause": None}
     needs_tracer = True
     at_points = True

@@ -5,7 +5,7 @@ import sys
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import PROBES, Traits
-from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -19,7 +19,7 @@ time.sleep(86400)
 """
 
 
-class OtherUser(Operation):
+class OtherUser(ActionKind):
     """Makes a worker appear to belong to another user.
 
     Signals to the worker then fail with EPERM, and reads of its private /proc entries fail with EACCES. The files that
@@ -39,10 +39,10 @@ class OtherUser(Operation):
         state.other_users.add(action.worker)
 
     def label(self, action: Action) -> str:
-        return "is another user's"
+        return "now belongs to another user"
 
 
-class Zombie(Operation):
+class Zombie(ActionKind):
     """Makes a dead worker's PID refer to a real zombie process, as if nobody had reaped the worker.
 
     This must happen right after the death, before any other worker can have seen that the PID is gone.
@@ -67,7 +67,7 @@ class Zombie(Operation):
         state.had_a_fault = True
 
     def label(self, action: Action) -> str:
-        return "nobody reaps it"
+        return "stays a zombie"
 
 
 def _make_a_zombie(world: World) -> int:
@@ -84,7 +84,7 @@ def _make_a_zombie(world: World) -> int:
 class PidProbe(Hazard):
     name = "pid-probe"
     summary = "checking a holder's PID gives EPERM (it belongs to another user) or finds a zombie (dead, not reaped)"
-    operations = (OtherUser(), Zombie())
+    action_kinds = (OtherUser(), Zombie())
     drawn = ("worker", "kind")
     needs_tracer = True
 

@@ -4,7 +4,7 @@ import os
 
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.world import World
@@ -12,7 +12,7 @@ from lockfuzz.world.world import World
 _SECONDS_UNTIL_REUSE = 2 / procfs.TICKS_IN_A_SECOND
 
 
-class ReusePid(Operation):
+class ReusePid(ActionKind):
     """Makes a dead worker's PID refer to an unrelated live process.
 
     Choosing a new process's PID needs privileges, so the tracer redirects system calls about the dead PID instead.
@@ -52,7 +52,7 @@ class PidReuse(Hazard):
     name = "pid-reuse"
     summary = "a dead holder's PID is given to an unrelated live process"
     lingers = False
-    operations = (ReusePid(),)
+    action_kinds = (ReusePid(),)
     drawn = ("worker",)
     needs_tracer = True
 

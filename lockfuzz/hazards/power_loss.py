@@ -9,7 +9,7 @@ from dataclasses import replace
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import POWER_LOSS, Action, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import Hazard, Operation, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
 from lockfuzz.hazards.pid_reuse import start_a_bystander
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
@@ -19,7 +19,7 @@ _KEEPS_DATA, _LOSES_DATA = "keeps-data", "loses-data"
 _MOST_UNDONE = 6
 
 
-class CutThePower(Operation):
+class CutThePower(ActionKind):
     """Cuts the power and restarts the machine. If the action names a `file`, only that file loses unsynced data."""
 
     kind = POWER_LOSS
@@ -53,7 +53,7 @@ class CutThePower(Operation):
 class PowerLoss(Hazard):
     name = POWER_LOSS
     summary = "a power cut kills every worker, may lose whatever was not synced to disk, and restarts the machine"
-    operations = (CutThePower(),)
+    action_kinds = (CutThePower(),)
     drawn = ("how", "undone", "file")
     needs_tracer = True
     is_asked_for_by = POWER_LOSS

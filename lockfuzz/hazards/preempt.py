@@ -24,7 +24,7 @@ class Preempt(Hazard):
     name = "preempt"
     summary = "one thread of a worker is paused between two lines of Python, while its other thread keeps running"
     plain: ClassVar[Change] = {"pause": None}
-    goes_with = ("thread",)
+    requires = ("thread",)
     needs_tracer = True
 
     def fits(self, traits: Traits) -> bool:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import Action, Change
-from lockfuzz.hazards.base import InProcessHazard, Operation, Reach, View
+from lockfuzz.hazards.base import ActionKind, InProcessHazard, Reach, View
 from lockfuzz.hazards.files import find_file
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
@@ -14,7 +14,7 @@ from lockfuzz.world.world import World
 _MOST_PEEKED = 4
 
 
-class _WhileIdle(Operation):
+class _WhileIdle(ActionKind):
     reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
@@ -59,7 +59,7 @@ class ChangeDirectory(_WhileIdle):
 class SameProcess(InProcessHazard):
     name = "same-process"
     summary = "a holder's process makes a second lock object, opens and closes the lock's file, or changes directory"
-    operations = (Peek(), ChangeDirectory())
+    action_kinds = (Peek(), ChangeDirectory())
     drawn = ("worker", "kind", "file")
     plain: ClassVar[Change] = {"slot": 0}
 

@@ -36,7 +36,7 @@ class Delete(Tamper):
 class Unlink(FileHazard):
     name = "unlink"
     summary = "something outside the lock deletes one of its files, or replaces the file with a copy"
-    operations = (Delete(),)
+    action_kinds = (Delete(),)
 
     def actions(self, view: View) -> list[Action]:
         files = view.state.files[:MOST_FILES]

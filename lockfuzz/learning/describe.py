@@ -21,7 +21,7 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (traits.is_a_driver, "a driver"),
         (waits, "waits when busy"),
         (in_python and not waits, f"busy is {' or '.join(busy)}"),
-        (bool(traits.operations), "it locks for itself"),
+        (bool(traits.operations), "work() takes the lock itself"),
         (traits.held_until_exit, "held until its process ends"),
         (
             not traits.is_command and not traits.operations and not traits.held_until_exit,
@@ -29,7 +29,7 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         ),
         (traits.process_wide, "held by the whole process"),
         (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
-        (traits.renews, "a holder keeps it by itself"),
+        (traits.renews, "a holder renews it by itself"),
         (traits.has_background, "a holder acts between calls"),
         (traits.capacity > 1, f"{traits.capacity} holders at a time"),
         (traits.has_shared, "readers or one writer"),

@@ -32,6 +32,8 @@ from lockfuzz.learning.traits import (
 )
 from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.trial import Trial
+from lockfuzz.worker.adapter import class_name
+from lockfuzz.worker.command import CannotRunCommand
 from lockfuzz.worker.extras import MISTAKE
 from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Start
@@ -137,6 +139,8 @@ class Learner:
         for recipe in recipes:
             began = time.monotonic()
             attempt = replace(self._experiment(recipe), seconds=time.monotonic() - began)
+            if attempt.grade is Grade.FAILS and attempt.last_reply.error == class_name(CannotRunCommand):
+                raise UsageError(f"cannot run {self.target.name}: {attempt.last_reply.detail.partition(': ')[2]}")
             way = (
                 f"the {self.target.command_flag}"
                 if self.target.command
@@ -252,10 +256,11 @@ class Learner:
         `first` and `second` are the replies to A's acquire and to the contender's. Returns the grade, a description of
         the call at which the experiment ended, and that call's reply.
         """
+        while_held = f"{second.worker}'s acquire while A holds"
         if second.status == "held" and first.detail != "True":
             # Both calls succeeded, and A's did not return True, so nothing shows that this call takes the lock or that
             # A got it. Stop here, since a release could free a lock that belongs to someone else.
-            return Grade.LETS_BOTH_IN, "B's acquire beside A", second
+            return Grade.LETS_BOTH_IN, while_held, second
         released = finish(trial, Action("release", "A"))
         # If a release that the user gave with --release raises on its first plain use, a mistake in the flag is far
         # likelier than a bug in the lock.
@@ -264,11 +269,12 @@ class Learner:
             return Grade.FAILS, "A's release", released
         if second.status not in ("busy", "waiting"):
             grade = Grade.LETS_BOTH_IN if second.status == "held" else Grade.MISBEHAVES
-            return Grade.FAILS if is_mistake(second) else grade, "B's acquire beside A", second
+            return Grade.FAILS if is_mistake(second) else grade, while_held, second
         if released.status != "released":
             return Grade.MISBEHAVES, "A's release", released
         third = win(trial, second.worker)
-        return Grade.WORKS if third.status == "held" else Grade.MISBEHAVES, "B's acquire after A's release", third
+        grade = Grade.WORKS if third.status == "held" else Grade.MISBEHAVES
+        return grade, f"{second.worker}'s acquire after A's release", third
 
     def _experiment_with_work(self, recipe: Recipe, start: Start | None) -> Attempt:
         with self.executor.trial(start=start) as trial:
@@ -361,7 +367,7 @@ class Learner:
         if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
             return []
         if attempt.is_an_adapter and not traits.is_command:
-            return [f"A dead holder's lock frees after about {lease:g} s. If that is meant, declare lease_seconds."]
+            return [f"A dead holder's lock frees after about {lease:g} s. If this is a lease, declare lease_seconds."]
         self._assume(lease_seconds=lease)
         return []
 

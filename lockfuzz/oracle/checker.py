@@ -35,7 +35,7 @@ class Case:
     history: History
     uses: tuple[frozenset[str], ...]  # For each step of the history, this has the hazards that the step used.
     hazards: frozenset[str]
-    rests_on: str = ""  # If this names a blind spot, the violation may be caused by that blind spot alone.
+    blind_spot: str = ""  # If this names a blind spot, the violation may be caused by that blind spot alone.
     past: Schedule = ()  # If the workers were reused, these are the actions that they ran before this history.
     operations: tuple[str, ...] = ()  # If the target is a race, these are the names of its operations.
     comparison: tuple[str, ...] = ()  # For a race, these lines say which results each serial order gives instead.

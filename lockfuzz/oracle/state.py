@@ -213,7 +213,7 @@ class State:
         return only_readers_call and all(hold.by.shared for hold in self.holds_on(contender.resource))
 
     @property
-    def unclean(self) -> bool:
+    def had_a_fault_or_pause(self) -> bool:
         """Says whether there has been a fault or a pause, from which a lock may need time to recover."""
         return self.had_a_fault or self.had_a_pause
 

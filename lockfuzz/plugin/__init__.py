@@ -130,7 +130,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     # If the tests have imported lockfuzz's API, one supervisor is kept for test after test. Otherwise nothing is
     # imported.
     if api := sys.modules.get("lockfuzz.api"):
-        api.serve_session(item.config.rootpath)
+        api.serve_session(item.config.rootpath, item.config.getoption("lockfuzz_reports"))
 
 
 def pytest_unconfigure() -> None:

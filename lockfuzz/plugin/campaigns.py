@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lockfuzz.api import Folder, Lock, Names, Paths, Refusals, Routine
-from lockfuzz.campaign.parallel import point_out_unused, run_check
+from lockfuzz.campaign.parallel import note_unused_acceptances, run_check
 from lockfuzz.config.locate import race_name, target_name
 from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks
@@ -26,6 +26,7 @@ from lockfuzz.data.verdict import with_verdict
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.plugin import RESULTS, shared_run
 from lockfuzz.report.files import file_of, read_finding
+from lockfuzz.report.folder import from_here
 from lockfuzz.services import medium_of
 from lockfuzz.targets import BUNDLED
 
@@ -141,10 +142,12 @@ def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan
     session = run.options()
     settings, is_nightly = plan.settings, session.profile == "nightly"
     if is_nightly or session.budget:
-        settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0, sweep_is_extra=True)
+        settings = replace(
+            settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0, budget_starts_after_sweep=True
+        )
     else:
         schedules = settings.schedules or _QUICK_SCHEDULES
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, sweep_is_extra=True)
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, budget_starts_after_sweep=True)
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
         if _is_every_hazard_test_selected(request):
@@ -169,6 +172,7 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     `folder` is the folder of expected findings, if there is one.
     """
     results, problems = [], []
+    reports = from_here(Path(shared_run(request.config).options().reports))
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
@@ -177,7 +181,7 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
             # A test that leaves the sweep to another test is judged without it. The stored result still shows the sweep
             # as missing, so that the merged report passes only if the other test completes it.
             judged = result if campaign.settings.sweep_part else with_verdict(replace(result, sweep=None))
-            own = _problems(plan, judged, expected, is_strict=folder is not None)
+            own = _problems(plan, judged, expected, reports, is_strict=folder is not None)
             if own and judged.passed:
                 result = replace(result, notes=(*result.notes, f"The test {request.node.name} {_DIFFERS}"))
             results.append(result)
@@ -202,7 +206,7 @@ def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
         plan.settings, earlier=expected + plan.settings.earlier, accepted=accepted + plan.settings.accepted
     )
     result = run_check(replace(plan, settings=settings), keep_fixture=True)
-    return point_out_unused(result, plan.settings) if hazard == EVERY_HAZARD else result
+    return note_unused_acceptances(result, plan.settings) if hazard == EVERY_HAZARD else result
 
 
 def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
@@ -216,7 +220,7 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
     return tuple(finding for finding in findings.values() if finding.target == target)
 
 
-def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], *, is_strict: bool) -> list[str]:
+def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], reports: str, *, is_strict: bool) -> list[str]:
     """Returns a message for each reason why a result fails its test, or an empty list if the test passes.
 
     The reasons are a bug that is not accepted, an inconclusive verdict, and an expected finding that is gone. With
@@ -224,13 +228,15 @@ def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], *, is_s
     """
     flags = flags_to_show(plan.target, plan.workspace.working_folder)
     unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]
-    problems = [finding_text(each, f"reports/latest/{file_of(each)}", flags=flags) for each in unwanted]
+    problems = [finding_text(each, f"{reports}/latest/{file_of(each)}", flags=flags) for each in unwanted]
     found = {finding.key for finding in result.findings}
     for finding in expected:
         if finding.key not in found and (
             name_of(finding.key) in result.fixed or set(finding.hazards) <= set(result.tried)
         ):
-            problems.append(f"Expected, but its saved schedule no longer gives it: {name_of(finding.key)}.")
+            problems.append(
+                f"This finding is expected, but its schedule no longer breaks the lock: {name_of(finding.key)}."
+            )
     if not result.passed:
         return [*problems, verdict_text(result)]
     return [*problems, f"This test {_DIFFERS}"] if problems else []

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lockfuzz.data.codec import decode, encode, loosely, read_json
+from lockfuzz.data.codec import decode, encode, normalized_key, read_json
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import FORMAT, Finding
 from lockfuzz.data.results import Result, Run
@@ -92,7 +92,7 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
             raise UsageError(f"its format is {data.get('format')!r}, and this lockfuzz reads {FORMAT}")
         # A key such as "Status" may be the user's own note. If a key resembles a field that only describes the finding,
         # the key is ignored instead of being refused as a misspelling.
-        notes = [key for key in data if loosely(key) in _ONLY_DESCRIBE and key not in _ONLY_DESCRIBE]
+        notes = [key for key in data if normalized_key(key) in _ONLY_DESCRIBE and key not in _ONLY_DESCRIBE]
         finding = decode(Finding, {key: value for key, value in data.items() if key not in notes + _foreign(data)})
         check_finding(finding)
     except UsageError as error:

@@ -53,7 +53,7 @@ class RunFolder:
         """Returns the path to print for a file of this run. The path uses `latest` if that link points to this run."""
         latest = self.path.parent / "latest"
         path = (latest if latest.resolve() == self.path.resolve() else self.path) / name
-        return _from_here(path)
+        return from_here(path)
 
     def record(self, result: Result, *, write: bool = True) -> None:
         """Stores a target's result, replacing any earlier result of the same target."""
@@ -103,6 +103,6 @@ class RunFolder:
             self.path.rmdir()
 
 
-def _from_here(path: Path) -> str:
+def from_here(path: Path) -> str:
     """Returns the path relative to the current folder if it lies inside that folder, and otherwise unchanged."""
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)

@@ -16,9 +16,9 @@ class Reason(Enum):
 
     FLAKY = "broke once, but not every time its schedule was run again."
     UNTRACED = "broke once without the tracer, but not every time: with the tracer, its schedule does not break."
-    NO_TIME = "broke, but the budget ended before that could be confirmed. Raise --budget."
+    NO_TIME = "broke in one more schedule, which the budget left no time to confirm. Raise --budget."
     NOT_REPLAYED = "is known from an earlier run, but the budget ended before it was replayed. Raise --budget."
-    UNSURE_REPLAY = "is known from an earlier run, and its replay can neither show it every time nor rule it out."
+    UNSURE_REPLAY = "is known from an earlier run, but its replay was inconclusive."
     BLIND = "broke, but that may come only from a blind spot."
     NOT_ASKED = "broke, but not all of these hazards were asked for."
 
@@ -44,7 +44,7 @@ class Ledger:
     def has_doubts(self) -> bool:
         return any(self._entries.values())
 
-    def stated_in(self, result: Result) -> Result:
+    def added_to(self, result: Result) -> Result:
         """Returns the result with a doubt or a note for each ledger entry that no finding in the result settles."""
         entries = [each for each in self._entries if not any(map(each.is_settled_by, result.findings))]
         doubts = dict.fromkeys(each.remark for each in entries if self._entries[each])

@@ -5,7 +5,7 @@ A setting is an action at the start of a schedule that chooses the conditions fo
 
 from dataclasses import replace
 
-from lockfuzz.hazards import OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.trial.executor import Executor
 
@@ -16,7 +16,7 @@ def setting_needed(executor: Executor, case: Case) -> str:
     The result is empty if the schedule does not begin with a setting.
     """
     first, *rest = case.schedule
-    operation = OPERATIONS[first.kind]
+    operation = ACTION_KINDS[first.kind]
     if not operation.is_a_setting:
         return ""
     others = (how for how in operation.hows if how != first.how)

@@ -135,7 +135,11 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
             schedule = list(case.schedule)
             schedule[position] = replace(schedule[position], pause=point)
             moved = executor.reproduce(tuple(schedule), case.code) if has_time() else None
-            if not moved or moved.rests_on or (moved.hazards, len(moved.history)) != (case.hazards, len(case.history)):
+            if (
+                not moved
+                or moved.blind_spot
+                or (moved.hazards, len(moved.history)) != (case.hazards, len(case.history))
+            ):
                 break
             case, window = moved, window | location_of(moved).window
     if case is not first:

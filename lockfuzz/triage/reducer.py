@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
-from lockfuzz.hazards import CALL_CHANGERS, HAZARDS, OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS, CALL_CHANGERS, HAZARDS
 from lockfuzz.hazards.base import spare_worker
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.checker import Case
@@ -33,7 +33,7 @@ def size(case: Case) -> tuple[int, int, int]:
 def _complexity(action: Action) -> int:
     """Counts the ways in which an action differs from the plainest action of its kind."""
     details = sum(getattr(action, name) != getattr(_PLAIN, name) for name in _DETAILS)
-    is_unusual = action.resource != _PLAIN.resource or action.how != OPERATIONS[action.kind].usual_how
+    is_unusual = action.resource != _PLAIN.resource or action.how != ACTION_KINDS[action.kind].usual_how
     return details + action.undone + int(is_unusual) + int(action.kind == "probe")
 
 
@@ -213,7 +213,7 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
             yield from hazard.simplifications(schedule, position)
         if action.kind == "probe":
             yield changed(position, replace(action, kind="acquire"))
-        operation = OPERATIONS[action.kind]
+        operation = ACTION_KINDS[action.kind]
         if action.how != operation.usual_how and operation.usual_how in operation.hows:
             yield changed(position, replace(action, how=operation.usual_how))
     if any(action.resource != _PLAIN.resource for action in schedule):

@@ -51,11 +51,15 @@ class Replayer:
         variants = 0
         for variant in self._variants(schedule, 0):
             if variants == _MOST_VARIANTS:
-                reason = f"Points or files that it names are gone. {variants} others were tried, and more are left."
+                reason = (
+                    f"The finding's pause points or files are gone. {variants} others were tried, and more are left."
+                )
                 return ReplayOutcome("inconclusive", reason, outcome.history)
             variants += 1
             if self._case(self._run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
-                return replace(moved, reason=f"{moved.reason} Its point or file has moved.")
+                return replace(
+                    moved, reason=f"{moved.reason} It now breaks at another pause point or file than the finding names."
+                )
         spots = [spot for spot in self.executor.blind_spots if spot.outlasts or self._has_lost_a_point]
         if spots:
             reason = f"It did not break, but it uses {spots[0].name}, which lockfuzz cannot pause, time or reset."
@@ -64,7 +68,7 @@ class Replayer:
             return outcome
         return replace(
             outcome,
-            reason=f"{outcome.reason} Its point or file is gone, so {variants} others were tried.",
+            reason=f"{outcome.reason} The finding's pause point or file is gone, so {variants} others were tried.",
         )
 
     def _obstacle(self) -> str:
@@ -102,8 +106,10 @@ class Replayer:
         cases = [case for trial in trials if (case := self._case(trial))]
         history = tuple(trials[0].history)
         if cases and is_bounded(self.executor, cases[0]):
-            return ReplayOutcome("passed", "It grows at first, but only up to a bound.", history)
-        if blind := next((case.rests_on for case in cases if case.rests_on), ""):
+            return ReplayOutcome(
+                "passed", "The count grows at first, but only up to a bound, so this is no leak.", history
+            )
+        if blind := next((case.blind_spot for case in cases if case.blind_spot), ""):
             return ReplayOutcome("inconclusive", f"It broke, but that may come only from {blind}.", history)
         if len(cases) == len(trials):
             return ReplayOutcome("failed", "It breaks again.", cases[0].history, cases[0])

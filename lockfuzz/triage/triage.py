@@ -105,7 +105,7 @@ class Triage:
         """Decides whether a case is examined at once, queued, recorded in the ledger, or ignored as a duplicate."""
         if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return
-        if case.rests_on:
+        if case.blind_spot:
             self._state_once(case, Reason.BLIND)
         elif not case.hazards <= self.hazards:
             self._without_unasked(case)
@@ -277,7 +277,7 @@ class Triage:
     def _reproduce(self, schedule: Schedule, code: str) -> Case | None:
         """Runs the schedule, and returns its case of the invariant `code`, unless that may come from a blind spot."""
         case = self.executor.reproduce(schedule, code)
-        return None if case and case.rests_on else case
+        return None if case and case.blind_spot else case
 
     def _examine(self, raw: Case) -> None:
         """Shrinks a case, moves its pauses as late as possible, and confirms the result if it adds anything new."""
@@ -363,7 +363,7 @@ class Triage:
         fresh = again(start=Start.FRESH, detailed=True)
         if not fresh and executor.timing.patience > patience:
             return None  # The call was only slow and had not hung. From here on, the search waits longer for it.
-        if fresh and fresh.rests_on:
+        if fresh and fresh.blind_spot:
             self._state_once(fresh, Reason.BLIND)
             return None
         repeats = [Start.FRESH, None, None] if case.hazards <= self.promised else [None]

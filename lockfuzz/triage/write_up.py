@@ -12,7 +12,7 @@ from lockfuzz.data.words import joined
 from lockfuzz.hazards import SEMANTICS, label_of
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.oracle.invariants.exclusion import telling_locks
+from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.triage.advice import explain
 from lockfuzz.triage.places import location_of
@@ -57,7 +57,7 @@ def _evidence(case: Case) -> str:
     named = {file.inode for file in last.files}
     seen = {file.inode for event in case.history for file in event.files}
     seen |= {syscall.inode for event in case.history for syscall in event.syscalls if syscall.writes}
-    locks = dict.fromkeys((lock.worker, lock.inode) for lock in telling_locks(last))
+    locks = dict.fromkeys((lock.worker, lock.inode) for lock in significant_locks(last))
     if not locks or case.setting or not INVARIANTS[case.code].shows_locks:
         return ""
     parts: list[str] = []

@@ -149,7 +149,7 @@ class Executor:
             if thorough:
                 message, lines = compared(self.serial.alternatives(journal.steps, seconds), self.traits)
                 case = replace(case, message=message, comparison=lines)
-            trial.cases.append(replace(case, rests_on=trial.blind_spot_under(case)))
+            trial.cases.append(replace(case, blind_spot=trial.blind_spot_under(case)))
 
     def _run_serially(self, actions: Schedule, variation: Variation) -> list[str]:
         """Runs the actions one at a time, each to its end, and returns the result of each."""
@@ -278,7 +278,9 @@ class Executor:
 
     def _can_do_without_tracer(self) -> bool:
         host = self.host
-        reaches_outside = host.guard.has_needed_the_tracer or host.guard.files.is_in_use or host.machine_wide_names
+        reaches_outside = (
+            host.guard.has_needed_the_tracer or host.guard.files.redirects_any_path or host.machine_wide_names
+        )
         if self._setup.needs_tracer or reaches_outside or self.blind_spots:
             return False
         return self.launcher.can_do_without_tracer()

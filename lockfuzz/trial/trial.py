@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lockfuzz.data.history import Action, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import HAZARDS, OPERATIONS, SEMANTICS
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
 from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
@@ -52,7 +52,7 @@ class Trial(Checker):
 
     def step(self, action: Action) -> Event | None:
         """Performs one action and returns its event, or None if the action does not apply in the current state."""
-        operation, world = OPERATIONS[action.kind], self.world
+        operation, world = ACTION_KINDS[action.kind], self.world
         done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
         if done is None:
             return None
@@ -61,7 +61,7 @@ class Trial(Checker):
         known = len(self.cases)
         event = self.add(event, self._complete)
         if world.host.blind_spots:
-            self.cases[known:] = [replace(case, rests_on=self.blind_spot_under(case)) for case in self.cases[known:]]
+            self.cases[known:] = [replace(case, blind_spot=self.blind_spot_under(case)) for case in self.cases[known:]]
         return event
 
     def _complete(self, event: Event) -> Event:

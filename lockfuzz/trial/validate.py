@@ -3,7 +3,7 @@
 from lockfuzz.data.errors import UsageError, check_among
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Schedule
-from lockfuzz.hazards import HAZARDS, OPERATIONS, hazard_names
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS, hazard_names
 from lockfuzz.hazards.clock import LONGEST_JUMP
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.services import PROVIDERS
@@ -34,12 +34,12 @@ def check_schedule(schedule: Schedule) -> None:
 
 
 def _check_action(action: Action) -> None:
-    check_among("action", action.kind, OPERATIONS)
-    check_among(f"way to {action.kind}", action.how, OPERATIONS[action.kind].hows)
+    check_among("action", action.kind, ACTION_KINDS)
+    check_among(f"way to {action.kind}", action.how, ACTION_KINDS[action.kind].hows)
     check_among("resource", action.resource, RESOURCES)
     for name in filter(None, (action.worker, action.child)):
         check_among("worker", name, WORKERS)
-    if not action.worker and OPERATIONS[action.kind].needs_worker:
+    if not action.worker and ACTION_KINDS[action.kind].needs_worker:
         raise UsageError(f"{action.kind} needs a worker")
     for hazard in HAZARDS.values():
         hazard.validate(action)

@@ -24,6 +24,10 @@ _CHILD_WAS_KILLED = range(129, 160)
 _MISUSE = 2  # A shell exits with this status on a syntax error, but a lock may also use it to mean busy.
 
 
+class CannotRunCommand(Exception):
+    """The shell could not run the command, because a program is missing or the command has a syntax error."""
+
+
 def expand(command: str, values: dict[str, str] | None = None) -> str:
     """Returns the command with `{path}` and similar placeholders filled in.
 
@@ -98,7 +102,7 @@ def raise_unless_busy(status: int, script: str, said: str, goal: str) -> None:
     `said` is the command's output. `goal` ends the sentence "the command died before it ..." in the error message.
     """
     if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
-        raise SyntaxError(f"the command ended with status {status}: {' '.join(said.split())}")
+        raise CannotRunCommand(f"it ended with status {status}: {' '.join(said.split())}")
     if status < 0 or status in _CHILD_WAS_KILLED:
         raise ChildProcessError(f"the command died of signal {abs(status) % 128} before it {goal}")
 

@@ -51,9 +51,9 @@ class Lines:
             self._view[0] = self._view[LINE_BYTES] = 0
             return None
         if event == "call":
-            return self._on_event if is_targets(frame.f_code.co_filename) else None
+            return self._on_event if is_target_source(frame.f_code.co_filename) else None
         current = frame.f_back if event == "return" else frame
-        while current and not is_targets(current.f_code.co_filename):
+        while current and not is_target_source(current.f_code.co_filename):
             current = current.f_back
         location = f"{current.f_code.co_filename}:{current.f_lineno}" if current else ""
         text = os.fsencode(location)[1 - LINE_BYTES :] + b"\0"
@@ -74,7 +74,7 @@ def _is_in_an_import(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def is_targets(file: str) -> bool:
+def is_target_source(file: str) -> bool:
     """Returns whether a source file belongs to the target, and not to Python, a database client or lockfuzz."""
     if "-packages/" in file:
         inside = file.rpartition("-packages/")[2]

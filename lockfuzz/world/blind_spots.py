@@ -51,4 +51,4 @@ class BlindSpots:
         what, source_line = self._sightings[spot]
         name = f"{spot.name} ({what})" if what else spot.name
         lines = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()]
-        return [*lines, f"It does so here: {line}"] if (line := source_line()) else lines
+        return [*lines, f"The lock uses it at: {line}"] if (line := source_line()) else lines

@@ -83,7 +83,7 @@ class DriverChannel:
                 answer = self._take_the_first_line(line)
             elif self._call and self._is_an_answer(line):
                 answer = self._as_an_answer(line)
-            elif not self._worker.doomed:  # A driver that is being ended may print anything as it exits.
+            elif not self._worker.death_is_expected:  # A driver that is being ended may print anything as it exits.
                 when = f"in answer to `{self._call}`" if self._call else "though no call is under way"
                 raise self._protocol_error(
                     f"prints {self._quoted(line)} {when}. Each call takes one line: yes, no, or error and a text."

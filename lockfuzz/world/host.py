@@ -117,10 +117,10 @@ class Host:
         self.observer.forget_all()
         while True:
             traced = {task.pid for task in self.tracer.tasks.values()}
-            doomed = {*traced, *self.tracer.strays(), *procfs.children(os.getpid())} - self.spared
-            if not doomed:
+            death_is_expected = {*traced, *self.tracer.strays(), *procfs.children(os.getpid())} - self.spared
+            if not death_is_expected:
                 break
-            for pid in doomed:
+            for pid in death_is_expected:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             while not self.tracer.drain():

@@ -319,14 +319,14 @@ class Launcher:
         """Installs a seccomp filter that lets the supervisor vet each system call that could reach outside the run."""
         host = self.host
         if traced:
-            self._confine(interpreter, seccomp.guard_filter(traced=True, looks=host.guard.files.is_in_use))
+            self._confine(interpreter, seccomp.guard_filter(traced=True, looks=host.guard.files.redirects_any_path))
         elif not host.why_unguarded:
             host.why_unguarded = self._listen_to(interpreter)
 
     def _listen_to(self, interpreter: _Interpreter) -> str:
         """Makes an untraced interpreter send seccomp notifications to the host. Returns why that failed, or ""."""
         if ptrace.MACHINE not in NUMBERS or not is_at_least(notifications.OLDEST_KERNEL):
-            return "this kernel's seccomp cannot ask before a call"
+            return "this kernel has no seccomp notifications"
         program, number = seccomp.guard_filter(traced=False), NUMBERS[ptrace.MACHINE]["seccomp"]
         interpreter.channel.send("confine_untraced", program, number)
         self._wait_for(interpreter.channel)
@@ -432,7 +432,7 @@ class Launcher:
         self.host.guard.refusals.end_the_run_if_any()
         if received is None:
             raise StartError(
-                "the process ended while starting or importing it"
+                "the process ended while it was starting or importing the target"
                 if doing == "import"
                 else f"the process ended in its {doing}"
             )

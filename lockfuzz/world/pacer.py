@@ -32,7 +32,7 @@ _SILENT_ROUNDS = 4
 _MOST_WAKES = 300
 # Until enough time has passed for a lease to expire, this limit on wakes applies instead of `_MOST_WAKES`.
 _MOST_WAKES_IN_A_LEASE = 20_000
-_TOO_RESTLESS = BlindSpot("a thread that wakes too often for its lease to be waited out")
+_TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
 _EXACT_POLLS = 3  # While time passes, a waiting worker is woken on time this often, and after that is woken late.
 _FIRST_OVERSLEEP = SECOND // 4  # A worker's first lengthened sleep lasts this long, and each further one doubles.
 _LONGEST_BEAT = 86400  # A background thread that sleeps for more than this many seconds is not waited for.
@@ -351,7 +351,7 @@ class Pacer:
     def _waits_for_an_allowed_server(self, tid: int) -> bool:
         """Returns whether the thread may be waiting for an answer from a real server that the user has allowed."""
         task = self.host.tracer.tasks.get(tid)
-        if not task or not task.call or task.patient_until < time.monotonic():
+        if not task or not task.call or task.awaits_server_until < time.monotonic():
             return False
         return "futex" not in procfs.read(f"/proc/{tid}/wchan")
 

@@ -57,7 +57,7 @@ class Recorder:
         self.clock_readers: dict[str, None] = {}  # The keys are the workers that have read the clock in this step.
         self.has_a_service = False
         # This is the worker that is now being started, if it is in a container or on a restarted machine.
-        self.newborn: Worker | None = None
+        self.starting_worker: Worker | None = None
         # This is the storage model, or None for a local disk that never loses power.
         self.storage: Storage | None = None
         # Each pair is a PID and a file descriptor that the process opened read-only.
@@ -192,7 +192,7 @@ class Recorder:
     def name_of_process(self, pid: int) -> str:
         worker = self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.program), None)
         if worker is None:
-            return "a stranger"
+            return "an unrelated process"
         return worker.name if worker.status is None else f"dead {worker.name}"
 
     def before(

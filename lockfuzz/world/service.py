@@ -6,7 +6,9 @@ from typing import NamedTuple, Protocol
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
 
-LetGo = Callable[[], None]  # Calling a function of this type resumes a statement that is paused inside the server.
+ResumeStatement = Callable[
+    [], None
+]  # Calling a function of this type resumes a statement that is paused inside the server.
 
 
 class ServerRequest(NamedTuple):
@@ -63,7 +65,7 @@ class Service(Protocol):
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         """Returns the request that starts the bytes a worker sends, or None if the bytes do not start a request."""
 
-    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
+    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
         """Calls `on_store` each time the worker's next request is about to write inside the server.
 
         The request is paused before write number `pause_at`, unless `pause_at` is 0.
@@ -72,7 +74,7 @@ class Service(Protocol):
     def revision(self) -> int:
         """Returns a number that changes whenever a worker's request changes the server's data."""
 
-    def spoil(self, worker: str, how: str) -> None:
+    def lose_next_message(self, worker: str, how: str) -> None:
         """Drops the worker's next request or the reply to it, as `how` says."""
 
     def observe(self) -> tuple[tuple[str, ...], tuple[str, ...]]:

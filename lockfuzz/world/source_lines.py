@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from lockfuzz.worker import TRACEBACK_SIGNAL
-from lockfuzz.worker.lines import is_targets
+from lockfuzz.worker.lines import is_target_source
 from lockfuzz.world.kernel import procfs, ptrace
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -37,6 +37,6 @@ class SourceLines:
         """Returns the target's innermost line in the first stack that was written after `offset`, or else `default`."""
         stacks = self.traceback_file.read_bytes()[offset:].decode(errors="replace").split(_START_OF_A_STACK)
         for file, number in _FRAME.findall("".join(stacks[1:2])):
-            if is_targets(file):
+            if is_target_source(file):
                 return f"{file}:{number}  {linecache.getline(file, int(number)).strip()}"
         return default

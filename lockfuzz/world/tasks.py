@@ -222,9 +222,9 @@ class Task:
     resting: bool = False  # If true, the thread is only waiting for its next order.
     in_vfork: bool = False
     # Until this real time, a sleep of the thread may be a wait for an answer from a server that the user allows.
-    patient_until: float = 0.0
+    awaits_server_until: float = 0.0
 
-    def is_no_spin(self) -> None:
+    def reset_spin_budget(self) -> None:
         """Refills the call's budget of system calls, because the thread has shown that it is not in a busy loop."""
         if call := self.call:
             call.syscalls_left = SYSCALLS_BEFORE_SPINNING
@@ -289,7 +289,7 @@ class Worker:
     folder: str
     pid: int = 0
     status: int | None = None  # This is the exit status, or None while the process is alive.
-    doomed: bool = False  # If true, the worker is being ended on purpose, so its death is expected.
+    death_is_expected: bool = False  # If true, the worker is being ended on purpose, so its death is expected.
     holds: int = 0
     container: PidNamespace | None = None
     # If true, the worker's host name, PID or boot differs from what the template saw when it imported the target.

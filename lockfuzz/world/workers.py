@@ -63,10 +63,10 @@ class Workers:
             if kind.reuses_a_pid and before:
                 worker.shown_pid = before.shown_pid or before.pid
         worker.has_another_identity = bool(worker.container or self.clock.boots)
-        self.recorder.newborn = worker if worker.has_another_identity else None
+        self.recorder.starting_worker = worker if worker.has_another_identity else None
         self.clock.allow_readings()
         channel, greeting = self._start_worker(number, first.beside, worker)
-        self.recorder.newborn = None
+        self.recorder.starting_worker = None
         self._register(self._add_thread(worker, 0, channel), greeting)
         return worker
 
@@ -107,7 +107,7 @@ class Workers:
         With `whole_family`, the processes that the worker has started are ended too.
         """
         worker = self.living[name]
-        worker.doomed = True
+        worker.death_is_expected = True
         for worker_thread in worker.threads.values():
             if worker_thread.call:
                 worker_thread.call.ends_its_process = False  # This exit must not be reported as a release.
@@ -148,7 +148,7 @@ class Workers:
             if self.traced and worker.pid:
                 self.host.reap(worker.pid)
             channel = worker.threads[0].channel
-            said = channel.output() if isinstance(channel, DriverChannel) and not worker.doomed else []
+            said = channel.output() if isinstance(channel, DriverChannel) and not worker.death_is_expected else []
             for worker_thread in worker.threads.values():
                 if worker_thread.call:
                     if worker_thread.call.ends_its_process and (worker.status or 0) >= 0:
@@ -164,7 +164,7 @@ class Workers:
             if not worker.tasks:
                 self.pacer.workers.remove(worker)
             worker.holds = 0
-            is_expected = worker.doomed or worker.status == ENDED_BY_ITSELF
+            is_expected = worker.death_is_expected or worker.status == ENDED_BY_ITSELF
             self._replies.deaths.append(Death(worker.name, worker.status or 0, not is_expected, tuple(said)))
 
     def _add_thread(self, worker: Worker, thread: int, channel: AnyChannel) -> WorkerThread:

@@ -105,7 +105,7 @@ class World:
             self.workers.send(worker_thread, "operate", action.operation, path, action.worker)
             return
         if kind == "release" and worker_thread.worker.lives_for_one_hold:
-            worker_thread.call.ends_its_process = worker_thread.worker.doomed = True
+            worker_thread.call.ends_its_process = worker_thread.worker.death_is_expected = True
         line = action.pause.nth if action.pause and action.pause.syscall == LINE else 0
         how = action.fault.error if action.fault else ""
         cancel_at = action.fault.at.nth if action.fault and action.fault.at.syscall == AWAIT else 0
@@ -168,7 +168,7 @@ class World:
             return None
         workers = list(self.pacer.workers)
         for worker in workers:
-            worker.doomed = True
+            worker.death_is_expected = True
             for call in filter(None, (worker_thread.call for worker_thread in worker.threads.values())):
                 call.ends_its_process = False  # This exit must not be reported as a release.
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)
@@ -213,7 +213,7 @@ class World:
         listed = self.sandbox.files() if without else []
         with self.sandbox.hiding([path for path, status in listed if self.recorder.label(status.st_ino) in without]):
             answer, files = self._run_unrecorded("look", self.address_of(""))
-        result, complaint = answer or ("does not end", "It waits or runs on, with nothing else under way.")
+        result, complaint = answer or ("does not end", "It did not return, although no operation was running.")
         return self._as_a_result(result), self.shareable(complaint), files
 
     def _run_unrecorded(self, *order: object) -> tuple[Any, set[str]]:
@@ -297,7 +297,7 @@ class World:
             received = None, False
         worker_thread.answer, rests = received
         if worker_thread.task:
-            worker_thread.task.resting, worker_thread.task.patient_until = rests, 0
+            worker_thread.task.resting, worker_thread.task.awaits_server_until = rests, 0
         if worker_thread.call and worker_thread.answer:
             status, detail, error, pid, *result = worker_thread.answer
             worker = worker_thread.worker
@@ -313,7 +313,7 @@ class World:
             self._replies.add_ended(worker, reply)
             self.pacer.end_call(worker_thread)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
-                worker.doomed = True
+                worker.death_is_expected = True
                 self.workers.tell_to_exit(worker)
 
     def _count_descriptors(self, worker: Worker) -> int:
@@ -338,16 +338,16 @@ class World:
         """
         has_no_call = not any(worker_thread.call for worker_thread in worker.threads.values())
         is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
-        if has_no_call and is_sure and not worker.doomed:
+        if has_no_call and is_sure and not worker.death_is_expected:
             busy = (tid for tid in self.watcher.awake(worker) if procfs.activity(tid)[0] == "R")
             self.host.blind_spots.note(_BUSY_THREAD, tid=next(busy, 0))
             give_up = time.monotonic() + _SECONDS_TO_WRITE_A_STACK
             while (seconds_left := give_up - time.monotonic()) > 0:
                 self.pacer.pump(seconds_left)
-            worker.doomed = True
+            worker.death_is_expected = True
         for worker_thread in worker.threads.values():
-            if worker_thread.call and not worker.doomed:
+            if worker_thread.call and not worker.death_is_expected:
                 self._replies.add_ended(worker, Reply(worker.name, "hung", worker_thread.number))
                 self.pacer.end_call(worker_thread)
-                worker.doomed = True
+                worker.death_is_expected = True
         self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)

@@ -92,7 +92,7 @@ class Explorer:
         queue = [(0, 0, 0, next(order), start)]
         put_off: list[tuple[int, int, int, int, ProofNode]] = []
         while queue or put_off:
-            if not self.search.goes_on():
+            if not self.search.should_continue():
                 raise _OutOfTime
             self._defers_to_other_jobs, runs = bool(queue), self._runs
             entry = heapq.heappop(queue) if queue else put_off.pop()
@@ -289,7 +289,7 @@ class Explorer:
         While the workers are alive, the run goes on with moves that are not known yet, which saves a run for each.
         Raises `_Unpredictable` if the schedule does not lead to the state that the node describes.
         """
-        if not self.search.goes_on():
+        if not self.search.should_continue():
             raise _OutOfTime
         with self.search.executor.trial() as trial:
             fingerprint = Fingerprint(trial, self.sensitivity, self._short)
@@ -392,7 +392,7 @@ def _ought_to_win(state: State, actor: str) -> str:
     """
     if actor and (state.holds or actor not in state.idle_workers):
         return ""
-    is_calm = state.traits.has_second_resource and not (state.unclean or state.calls)
+    is_calm = state.traits.has_second_resource and not (state.had_a_fault_or_pause or state.calls)
     resource = RESOURCES[1] if is_calm and state.holds else RESOURCES[0]
     return resource if state.is_free(resource) else ""
 

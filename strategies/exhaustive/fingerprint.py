@@ -20,7 +20,7 @@ from enum import Flag, auto
 from itertools import chain
 
 from lockfuzz.data.history import LINE, Action, Event, File, Syscall
-from lockfuzz.hazards import OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.oracle.state import Call, Hold
 from lockfuzz.strategies.naming import Abbreviations, anonymous, inode_sign, moment_sign, sign_of
@@ -164,7 +164,8 @@ class Fingerprint:
             self._outside,
             self._folder_moment if any(file.kind == "folder" for file in state.files) else "",
             f"{state.done.total()}/{state.begun.total()}",
-            f"{bool(state.tampered)}{state.unclean and Sensitivity.CLOCK in self.sensitivity} {state.time:.2f}",
+            f"{bool(state.tampered)}{state.had_a_fault_or_pause and Sensitivity.CLOCK in self.sensitivity}"
+            f" {state.time:.2f}",
         ]
         return "|".join(parts)
 
@@ -179,7 +180,7 @@ class Fingerprint:
 
     def _add_action(self, action: Action, event: Event, moment: str) -> set[int]:
         """Records the effects of the action that its system calls do not show. Returns the inodes that it changed."""
-        reach = OPERATIONS[action.kind].reach
+        reach = ACTION_KINDS[action.kind].reach
         what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
         if action.container or action.beside:
             self._logs[action.worker] += f"{action.container}{action.beside}"

@@ -69,7 +69,7 @@ def is_a_fault(action: Action, hazards: frozenset[str]) -> bool:
     A release inherits the alias or the thread of its acquire, and that is not a second fault. Errors at system calls
     are counted separately.
     """
-    if any(action.kind == each.kind for name in hazards - {PAUSE} for each in HAZARDS[name].operations):
+    if any(action.kind == each.kind for name in hazards - {PAUSE} for each in HAZARDS[name].action_kinds):
         return True
     return action.kind not in ("release", "check", "work", "resume") and any(
         not HAZARDS[name].at_points for name in hazards

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lockfuzz.data.history import RESOURCES, WORKERS, Action
 from lockfuzz.data.results import DEEPEST
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import HAZARDS, OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import Reach, View
 from lockfuzz.hazards.clock import long_jump
 from lockfuzz.oracle.state import CALL_KINDS
@@ -115,7 +115,7 @@ def _footprint_for(stop: Stop, action: Action, outcome: Outcome) -> conflicts.Fo
     A step by the paused worker's other thread conflicts with everything. The two threads share memory, and no system
     call shows how they use it.
     """
-    is_other_thread = action.worker == stop.call_path.worker and not OPERATIONS[action.kind].kills
+    is_other_thread = action.worker == stop.call_path.worker and not ACTION_KINDS[action.kind].kills
     return outcome.footprint | {conflicts.CHANGES_ANYTHING} if is_other_thread else outcome.footprint
 
 
@@ -145,8 +145,8 @@ def depth_of_fault(visit: Visit, hazard: str, cost: Cost) -> int:
     """
     if visit.stops:
         return cost.depth
-    goes_with = visit.hazards.intersection(HAZARDS[hazard].goes_with) if hazard else ()
-    return visit.cost.depth - min(len(goes_with), visit.cost.faults)
+    requires = visit.hazards.intersection(HAZARDS[hazard].requires) if hazard else ()
+    return visit.cost.depth - min(len(requires), visit.cost.faults)
 
 
 def _actions(situation: Situation, hazard: str) -> list[Action]:
@@ -210,7 +210,7 @@ def _with_jump(visit: Visit, traits: Traits) -> Cost:
 def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     """Returns the edge for an action, with the cost and the depth that its kind of action has."""
     cost, moves, hazards = visit.cost, (Move(action),), frozenset([hazard] if hazard else [])
-    operation, node = OPERATIONS[action.kind], visit.node
+    operation, node = ACTION_KINDS[action.kind], visit.node
     is_stalled = any(stop.is_stalled for stop in visit.stops)
     if action.kind == "resume":
         return Edge(moves, cost.with_resume(), cost.depth, cost_if_paused=cost)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from lockfuzz.data.history import WORKERS, Action, Event, File, Point, Schedule
 from lockfuzz.data.names import stable_name
 from lockfuzz.data.target import PROBES, Traits
-from lockfuzz.hazards import OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.oracle.state import State
 from lockfuzz.strategies import conflicts
@@ -215,7 +215,7 @@ class Graph:
         The parts are the acting worker, the shared state, and the workers that can affect the step without acting in
         it, such as waiters, or holders that renew a lease while time passes.
         """
-        operation, worker = OPERATIONS[action.kind], action.worker
+        operation, worker = ACTION_KINDS[action.kind], action.worker
         moves_time = operation.reach is Reach.TIME or action.kind == "probe"
         # A worker that is killed outright runs no more code, so its own state does not matter.
         is_sudden = operation.kills and action.how == operation.usual_how
@@ -282,7 +282,7 @@ class RealRun:
     def _beyond_system_calls(self, node: Node, event: Event, files: tuple[File, ...]) -> Footprint:
         """Returns the accesses of a step that its system calls do not show: time passing, tampering and deaths."""
         accesses = {conflicts.MOVES_TIME} if self._trial.state.elapsed > _LONGEST_POLL else set()
-        if OPERATIONS[event.action.kind].reach in (Reach.FILE, Reach.DISK, Reach.EVERYONE):
+        if ACTION_KINDS[event.action.kind].reach in (Reach.FILE, Reach.DISK, Reach.EVERYONE):
             accesses.add(conflicts.CHANGES_ANYTHING)
         for death in event.deaths:
             is_idle = node.own.get(death.worker, IDLE)[0] == IDLE

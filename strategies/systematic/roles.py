@@ -21,7 +21,7 @@ from typing import NamedTuple
 from lockfuzz.data.history import RESOURCES, Action, Event, Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.data.target import PROBES
-from lockfuzz.hazards import CALL_CHANGERS, OPERATIONS
+from lockfuzz.hazards import ACTION_KINDS, CALL_CHANGERS
 from lockfuzz.hazards.base import Reach
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.invariants.progress import TRIES
@@ -146,7 +146,7 @@ class Roles:
                 self._memory[reply.worker].add(HAS_HELD)
         self._calls = {thread_key: call for thread_key, call in self._calls.items() if thread_key in state.calls}
         was_refused = any(reply.status == "busy" for reply in event.replies)
-        has_failed = any(reply.faulted for reply in event.replies) or OPERATIONS[action.kind].kills
+        has_failed = any(reply.faulted for reply in event.replies) or ACTION_KINDS[action.kind].kills
         self._is_abandoned |= has_failed or (was_refused and state.is_free(action.resource))
         self._failed_probes += was_refused and action.kind == "probe"
         if state.has_won:
@@ -215,7 +215,7 @@ class Roles:
 
     def _add_action(self, action: Action, event: Event) -> None:
         """Records the effects of the action that its system calls do not show, such as a fork or a damaged file."""
-        reach = OPERATIONS[action.kind].reach
+        reach = ACTION_KINDS[action.kind].reach
         what = f"+{action.kind} {action.how} {stable_name(action.file)} {action.seconds:g} {action.undone}"
         if self._state.started:
             self._calls[action.worker, action.thread] = _Progress(_kind_of(self._state.started))
@@ -231,7 +231,7 @@ class Roles:
             for file in event.files:
                 if file.name == action.file:
                     self._write(file.inode, "", what)
-        elif reach in (Reach.EVERYONE, Reach.DISK) and not OPERATIONS[action.kind].is_a_setting:
+        elif reach in (Reach.EVERYONE, Reach.DISK) and not ACTION_KINDS[action.kind].is_a_setting:
             self._is_abandoned = True
             self._outside += f"{what}{sign_of(action.worker)}"
 

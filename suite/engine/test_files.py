@@ -127,7 +127,7 @@ def test_replay_takes_no_code_from_a_finding(flags):
         ("budgte = 5", "Did you mean 'budget'"),
         ("budget = '5'", "number of seconds"),
         ("promises = ['frok']", "Did you mean 'fork'"),
-        ("targets = [{target = 'a', command = 'b'}]", "either a target or a command"),
+        ("targets = [{target = 'a', command = 'b'}]", "exactly one of the keys"),
         ("accepted = [{invariant = 'one-holder', hazards = []}]", "no reason"),
         ("accepted = [{invariant = 'frees', hazards = [], reason = 'x'}]", "Did you mean 'frees-up'"),
         ("budget = ", "line 2"),

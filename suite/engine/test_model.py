@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lockfuzz.data.history import Death, Event, KernelLock, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import OPERATIONS, SEMANTICS
+from lockfuzz.hazards import ACTION_KINDS, SEMANTICS
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.triage.reducer import Reducer
 
@@ -31,7 +31,7 @@ def simulate(schedule):
     """
     checker, inode, holders, overlapped = Checker(Traits(reentrant=True), SEMANTICS), 0, {}, False
     for action in schedule:
-        if not OPERATIONS[action.kind].applies(checker.state, action):
+        if not ACTION_KINDS[action.kind].applies(checker.state, action):
             continue
         name, event = action.worker, Event(action)
         if action.kind in ("acquire", "probe"):

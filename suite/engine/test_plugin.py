@@ -76,7 +76,7 @@ def test_a_campaign_fails_on_an_unexpected_finding_and_on_an_expected_one_that_i
         *("-k", "all"),
     )
     assert "2 failed" in output, output
-    assert "Expected, but its saved schedule no longer gives it: one-holder (needs: unlink)" in output
+    assert "This finding is expected, but its schedule no longer breaks the lock: one-holder (needs: unlink)" in output
     assert "LIMIT  one-holder  twins.py:Resolves  (needs: unlink)" in output
     assert "The test test_new[all] found no bug, but fails because" in output
 

@@ -74,7 +74,7 @@ def test_a_busy_thread_is_a_blind_spot_and_no_bug():
     result = check(real("ComputesInAThread"), hazards=[], budget=1)
     assert (result.verdict, result.findings) == ("inconclusive", ())
     assert "a thread that keeps running between calls" in str(result)
-    assert f"It does so here: {real('').rstrip(':')}:" in str(result)
+    assert f"The lock uses it at: {real('').rstrip(':')}:" in str(result)
     assert "--budget" not in str(result)
 
 

@@ -23,8 +23,8 @@ def _recorded(fixture, report, settings, sweep_only, budget_ends_after):
     runs = []
 
     class Recorded(Campaign):
-        def goes_on(self):
-            return not (sweep_only and self.is_swept) and super().goes_on()
+        def should_continue(self):
+            return not (sweep_only and self.is_swept) and super().should_continue()
 
         def finished(self, trial, purpose):
             runs.append((purpose, trial.schedule, trial.hazards))
@@ -187,7 +187,7 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
     hazards = ["corrupt", "disconnect"]
     result = check("broken-frees-up", hazards=hazards, promise=hazards, schedules=3)
     assert (result.verdict, result.inapplicable) == ("passed", tuple(hazards))
-    assert "Not tried: corrupt, because this lock gives it nothing to act on." in str(result)
+    assert "Not tried: corrupt, because this lock uses nothing that it affects." in str(result)
 
 
 @pytest.mark.slow

@@ -118,7 +118,7 @@ def test_a_port_that_is_bound_outside_the_run_is_a_blind_spot(free_port, monkeyp
     with socket.create_server(("127.0.0.1", free_port)):
         result = check(lock("rare_calls:Binds"))
     assert result.verdict == "inconclusive"
-    assert result.blind_spots == ("a port or socket name that something outside the run has",)
+    assert result.blind_spots == ("a port or socket name that a process outside the run is using",)
 
 
 @pytest.mark.parametrize(

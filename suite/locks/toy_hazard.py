@@ -3,12 +3,12 @@
 import os
 
 from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import Hazard, Operation
+from lockfuzz.hazards.base import ActionKind, Hazard
 from lockfuzz.hazards.files import find_file
 from lockfuzz.world.clock import Stamp
 
 
-class Backdate(Operation):
+class Backdate(ActionKind):
     kind = "backdate"
     needs_worker = False
 
@@ -24,7 +24,7 @@ class Backdate(Operation):
 class Restore(Hazard):
     name = "restore"
     summary = "a restore from a backup gives a file an old time"
-    operations = (Backdate(),)
+    action_kinds = (Backdate(),)
 
     def actions(self, view):
         return [Action("backdate", file=file.name) for file in view.state.files]

@@ -27,7 +27,7 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
         if stuck.kind != "acquire" or stuck.hold:
             yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
     elif stuck.kind == "release" and state.traits.virtual_time and not state.stalled and _nothing_moves(event):
-        yield f"{_called(stuck)} waits for a contender, which waits for it."
+        yield f"{_called(stuck)} and a contender wait for each other."
 
 
 def _nothing_moves(event: Event) -> bool:

@@ -7,7 +7,7 @@ from lockfuzz.oracle.invariants.base import Invariant, listed
 from lockfuzz.oracle.state import Hold, State
 
 
-def telling_locks(event: Event) -> list[KernelLock]:
+def significant_locks(event: Event) -> list[KernelLock]:
     """Returns the event's kernel locks, except those on a SQLite database in WAL mode.
 
     Every connection to such a database keeps kernel locks on it, so they do not show who the holder is.
@@ -44,7 +44,7 @@ def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]
     # several holds, and forked children, are left out.
     simple = [h for h in holders if sum(other.by.worker == h.by.worker for other in state.holds) == 1]
     simple = [hold for hold in simple if not state.living[hold.by.worker].is_child]
-    locks = telling_locks(event)
+    locks = significant_locks(event)
     inodes = {h: {lock.inode for lock in locks if lock.worker == h.by.worker} for h in simple}
     for first in simple:
         for second in simple:

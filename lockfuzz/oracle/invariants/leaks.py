@@ -52,7 +52,7 @@ class _Growth:
         for measure, what in (("descriptors", f"{action.worker}'s descriptors"), ("files", "the folder's files")):
             if counts := self._grown(measure, needed):
                 self.samples = []
-                yield f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more in {needed}."
+                yield f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more after {needed} repeats."
 
     def _grown(self, measure: str, needed: int) -> list[int]:
         """Returns the latest counts of `measure` if they rose in `needed` identical cycles in a row, or else []."""

@@ -30,7 +30,7 @@ class _FailedTries:
             return
         if action.resource != self.resource:
             self.resource, self.failed, before = action.resource, 0, 0
-        if state.unclean and state.time - state.last_change < state.traits.seconds_to_expire:
+        if state.had_a_fault_or_pause and state.time - state.last_change < state.traits.seconds_to_expire:
             return
         waited = waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold
@@ -62,7 +62,7 @@ def _frees_up(state: State, resource: str, outcome: str) -> Iterator[str]:
 
 def _independent(state: State, resource: str, outcome: str) -> Iterator[str]:
     others = [hold for hold in state.holds if hold.is_sure]
-    if others and resource not in state.ever_won and not state.unclean:
+    if others and resource not in state.ever_won and not state.had_a_fault_or_pause:
         yield f"While {listed(others)} holds {others[0].by.resource}, a contender for {resource} {outcome}."
 
 

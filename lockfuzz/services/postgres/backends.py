@@ -141,7 +141,11 @@ class UserServer:
         All searches use the same lock keys, which the target chooses, so their schedules must take turns.
         """
         ask = self.connection.execute
-        wait_until(self._host, lambda: ask("select pg_try_advisory_lock(%s)", [_TURN_KEY]).fetchall()[0][0], "a turn")
+        wait_until(
+            self._host,
+            lambda: ask("select pg_try_advisory_lock(%s)", [_TURN_KEY]).fetchall()[0][0],
+            "another lockfuzz schedule on this server to finish",
+        )
 
     def end(self) -> None:
         self.connection.execute("select pg_advisory_unlock(%s)", [_TURN_KEY])

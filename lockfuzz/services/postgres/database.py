@@ -30,7 +30,7 @@ from lockfuzz.services.sending import do_not_linger, listen_on_loopback, take_co
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.service import LetGo, ServerRequest
+from lockfuzz.world.service import ResumeStatement, ServerRequest
 
 _FINEST_TIME = SECOND // 1000  # PostgreSQL's timeouts are in milliseconds, so a smaller step has no effect.
 _SLEEPS_OF_A_SPINNING_BACKEND = 200
@@ -78,7 +78,7 @@ class Postgres:
         self._may_time_out = False  # This is true once the lock may have set a timeout that ends a session.
         # For each session whose writes are followed, this has the number of the write to pause at (or 0), and the
         # function to call at each write. See `follow_stores`.
-        self._followers: dict[Session, tuple[int, Callable[[LetGo | None], None]]] = {}
+        self._followers: dict[Session, tuple[int, Callable[[ResumeStatement | None], None]]] = {}
         self._expected: deque[str] = deque()  # These workers are connecting, in the order of their connections.
         self._own_password = secrets.token_hex(16)
         self._listener = listen_on_loopback()
@@ -178,7 +178,7 @@ class Postgres:
             self._handle_events_of(session)
             if was_spoiled and not session.spoiled:
                 self._note_loss(session)
-                self.spoil(session.worker, "")
+                self.lose_next_message(session.worker, "")
         if ends:
             self._note_activity()
         if self._listener.fileno() in ready:
@@ -204,7 +204,7 @@ class Postgres:
                 self._followers[session] = 0, on_store
             on_store(partial(self._set_gate, session, nth, is_closed=False) if nth == pause_at else None)
 
-    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
+    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
         for session in self.sessions:
             if self.medium.has_stores and session.worker == worker and session.backend:
                 unused_pause, _ = self._followers.get(session, (0, None))
@@ -287,7 +287,7 @@ class Postgres:
             self._committed, self._may_have_written = committed, False
         return self._revision
 
-    def spoil(self, worker: str, how: str) -> None:
+    def lose_next_message(self, worker: str, how: str) -> None:
         if how:
             self._drain()
         for session in self.sessions:

@@ -43,7 +43,7 @@ def missing_program(name: str) -> str:
     return f"{name} is not installed. Install it (Debian: apt install {package}){alternative}."
 
 
-class _Server(ServerProcess):
+class _PostgresProcess(ServerProcess):
     """A server process that speaks PostgreSQL's protocol, with lockfuzz's own connection to it."""
 
     dsn: str
@@ -68,7 +68,7 @@ class _Server(ServerProcess):
         return False
 
 
-class Cluster(_Server):
+class Cluster(_PostgresProcess):
     """A throwaway PostgreSQL server, whose data folder is made by `initdb` at the first start."""
 
     def __init__(self, folder: str, host: Host, clock: ServerClock | None = None) -> None:
@@ -93,7 +93,7 @@ class Cluster(_Server):
         self.start()
 
 
-class Pooler(_Server):
+class Pooler(_PostgresProcess):
     """A throwaway PgBouncer in transaction mode, in front of the given server."""
 
     def __init__(self, folder: str, host: Host, server: Login) -> None:

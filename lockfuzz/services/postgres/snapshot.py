@@ -77,6 +77,8 @@ class Snapshot:
         self._on_the_cluster(f"create database saved template {DATABASE}")
 
     def restore(self) -> None:
+        if not self._catalogue:  # A driver is started once for its first line, before there is a snapshot.
+            return
         last_transaction, catalogue = self._change_markers()
         if catalogue != self._catalogue:
             self.close()

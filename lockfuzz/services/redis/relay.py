@@ -17,7 +17,7 @@ from lockfuzz.services.redis.protocol import Garbled, first_command
 from lockfuzz.services.redis.server import RedisServer
 from lockfuzz.services.sending import do_not_linger, listen_on_loopback, send_some, take_connection
 from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.service import LetGo, ServerRequest
+from lockfuzz.world.service import ResumeStatement, ServerRequest
 
 # These commands concern only the connection that sends them.
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
@@ -111,7 +111,7 @@ class RedisRelay:
             self._cut(link)
         for kept in (self._expected, self._spoiled, self._stalled, self._workers, self._heard, self._scripts):
             kept.clear()
-        self._lost, self._has_listeners = (), False
+        self._lost, self._has_listeners, self._clock = (), False, None
 
     def expect(self, worker: str) -> None:
         self._expected.append(worker)
@@ -170,10 +170,10 @@ class RedisRelay:
         text = " ".join([command, *rest])[:_LONGEST_TEXT]
         return ServerRequest(command, text, length if length < len(sent) else 0, command in _PRIVATE)
 
-    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[LetGo | None], None]) -> None:
+    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
         """Does nothing, because Redis runs each command and script atomically and so cannot be paused inside one."""
 
-    def spoil(self, worker: str, how: str) -> None:
+    def lose_next_message(self, worker: str, how: str) -> None:
         self._drain()
         self._spoiled[worker] = how
 

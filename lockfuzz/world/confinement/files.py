@@ -69,7 +69,7 @@ class OutsideFiles:
             self._make_private(path)
 
     @property
-    def is_in_use(self) -> bool:
+    def redirects_any_path(self) -> bool:
         """Returns whether any path is redirected. If so, workers need the tracer, since only it can change a path."""
         return bool(self._moved or self._appended)
 
@@ -107,7 +107,7 @@ class OutsideFiles:
             file = files[index]
             if not file.is_by_name:
                 outcome = self._by_descriptor(tid, spec, file, effect) or ""
-            elif effect is SideEffect.LOOKS and not (self.is_in_use or self._has_links):
+            elif effect is SideEffect.LOOKS and not (self.redirects_any_path or self._has_links):
                 continue
             else:
                 outcome = self.by_name(tid, spec.name, file.given, effect, follows_last_link(tid, spec, arguments))

@@ -23,9 +23,14 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
     if task.worker and task.worker.runs_programs and is_unrelated(host.guard.files.unrelated, task, entry):
         return None
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
-    if task.worker is None and recorder.newborn and spec and spec.family == "identity":
-        return identity_call(recorder, recorder.newborn, task, spec, arguments)
-    if task.worker is None and recorder.newborn and spec and (script := at_import(recorder, task, spec, arguments)):
+    if task.worker is None and recorder.starting_worker and spec and spec.family == "identity":
+        return identity_call(recorder, recorder.starting_worker, task, spec, arguments)
+    if (
+        task.worker is None
+        and recorder.starting_worker
+        and spec
+        and (script := at_import(recorder, task, spec, arguments))
+    ):
         return script
     if task.worker is None or spec is None:
         return host.guard.intercept(task, entry)

@@ -56,7 +56,7 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     files = [locate(tid, spec.files[0], arguments)]
     # A look at a folder above the sandbox is only a step in resolving a path, as realpath does. Most system calls of
     # some locks are of that kind, so this check comes first.
-    if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.is_in_use:
+    if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.redirects_any_path:
         return None
     files += [locate(tid, spec.files[1], arguments)] if spec.files[1:] else []
     ruling = host.guard.files.rule_on(tid, spec, arguments, files)
@@ -91,7 +91,7 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if spec.kernel_name == "getdents64" and host.guard.files.has_moved_names_in(path):
         return list_with_moved(host, recorder, task, arguments, path)
     if is_code := path.endswith(_CODE):
-        task.is_no_spin()  # An import reads the clock very often, and must not be taken for a busy loop.
+        task.reset_spin_budget()  # An import reads the clock very often, and must not be taken for a busy loop.
     elif spec.name in ("open", "readlink") and task.call:
         host.guard.files.note_look(path)
     if task.call and file.is_by_name:

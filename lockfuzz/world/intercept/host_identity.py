@@ -39,7 +39,7 @@ def at_import(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> S
     This is for a worker that starts on another machine or after a restart, because its import may keep what it learns.
     Returns None for any call that can have the real answer.
     """
-    worker, clock = recorder.newborn, recorder.clock
+    worker, clock = recorder.starting_worker, recorder.clock
     assert worker
     if spec.family == "clock" and clock.boots and clock.controls(clock_id := clock_id_in(spec, arguments)):
         tell_the_time(task.tid, spec, arguments, clock.read(clock_id))

@@ -17,7 +17,9 @@ from lockfuzz.world.paths import locate
 from lockfuzz.world.tasks import Entry, Script, Task
 
 _CONNECTED_AT_IMPORT = BlindSpot(
-    "a connection that its import opened", outlasts=True, advice="Close it there, or connect at the first call."
+    "a connection that its import opened",
+    outlasts=True,
+    advice="Close the connection before the import ends, or connect at the first call.",
 )
 
 

@@ -71,7 +71,7 @@ def _send_as_a_pause_point(
     may_renew = task.worker.holds and not request.is_private and not (task.call and task.call.kind == "release")
     revision = service.revision() if may_renew else None
     if error:
-        service.spoil(task.worker.name, error)
+        service.lose_next_message(task.worker.name, error)
     stores = StorePoints(recorder, task, request.command)
     service.follow_stores(task.worker.name, stores.pause_at, stores.reach)
     result = yield from sending

@@ -59,7 +59,7 @@ def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argumen
     else:
         for other in reached:
             if other.worker and other.worker is not task.worker:
-                other.worker.doomed = True
+                other.worker.death_is_expected = True
         if pid == given_pid:
             result = yield Step.RUN
         else:

@@ -10,11 +10,11 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located, locate
+from lockfuzz.world.port_mutex import acquire_port_mutex
 from lockfuzz.world.recorder import Recorder, outcome
 from lockfuzz.world.tasks import Entry, Script, Task
-from lockfuzz.world.turns import take_turn
 
-_TAKEN_NAME = BlindSpot("a port or socket name that something outside the run has", outlasts=True)
+_TAKEN_NAME = BlindSpot("a port or socket name that a process outside the run is using", outlasts=True)
 _SECONDS_FOR_AN_ALLOWED_SERVER = 10
 
 
@@ -36,7 +36,7 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
         return None
     if spec.name == "connect" and network.allows(address):
         recorder.allowed_sockets.add(socket_of(task, arguments))
-        task.patient_until = time.monotonic() + _SECONDS_FOR_AN_ALLOWED_SERVER
+        task.awaits_server_until = time.monotonic() + _SECONDS_FOR_AN_ALLOWED_SERVER
         return None
     is_udp = spec.name == "connect" and procfs.protocol_of(tid, as_int(arguments[0])).startswith("UDP")
     if is_udp or network.is_no_part_of_a_lock(address):
@@ -69,9 +69,9 @@ def note_who_waits_for_a_server(recorder: Recorder, task: Task, spec: Spec, argu
     """
     if spec.family == "send" or spec.name in ("write", "read"):
         if socket_of(task, arguments) in recorder.allowed_sockets:
-            task.patient_until = time.monotonic() + _SECONDS_FOR_AN_ALLOWED_SERVER
+            task.awaits_server_until = time.monotonic() + _SECONDS_FOR_AN_ALLOWED_SERVER
     elif spec.family in ("file", "sleep"):
-        task.patient_until = 0
+        task.awaits_server_until = 0
 
 
 def _refuse_in_an_outage(recorder: Recorder, task: Task) -> Script:
@@ -105,7 +105,7 @@ def _on_a_machine_wide_name(
     """
     shown = recorder.sandbox.shorten(address.name)
     if recorder.turn is None:
-        recorder.turn = take_turn(host.wait)
+        recorder.turn = acquire_port_mutex(host.wait)
     nth, _ = yield from recorder.before(task, spec.name, "")
     ruling = host.guard.network.rule_on(task.tid, spec, arguments)
     result = yield from run_as_ruled(task.tid, ruling or Ruling(), arguments)

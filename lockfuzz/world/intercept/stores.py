@@ -5,7 +5,7 @@ A *store* is the moment at which a statement in a database server has taken its 
 
 from lockfuzz.data.history import STORE, Point
 from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.service import LetGo
+from lockfuzz.world.service import ResumeStatement
 from lockfuzz.world.tasks import Task
 from lockfuzz.world.triggers import PauseTrigger
 
@@ -20,7 +20,7 @@ class StorePoints:
         self._recorder, self._task, self._call, self._command = recorder, task, task.call, command
         # This list keeps the stores that the server reports before the request itself is recorded. After that it is
         # None.
-        self._early: list[LetGo | None] | None = []
+        self._early: list[ResumeStatement | None] | None = []
 
     @property
     def pause_at(self) -> int:
@@ -36,7 +36,7 @@ class StorePoints:
         for let_go in early or ():
             self.reach(let_go)
 
-    def reach(self, let_go: LetGo | None) -> None:
+    def reach(self, let_go: ResumeStatement | None) -> None:
         """Handles the server's report that the statement has reached a store.
 
         If `let_go` is given, the server holds the statement at the store until `let_go` is called.

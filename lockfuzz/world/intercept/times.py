@@ -93,7 +93,7 @@ def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, argumen
         return
     deadline = clock.since_start(as_int(arguments[0]), amount, task.worker) if absolute else clock.now + amount
     task.deadline = deadline
-    task.is_no_spin()
+    task.reset_spin_budget()
     by_signal = yield Step.SLEEP
     if by_signal and not absolute:
         write_time(task.tid, arguments[spec.argument + 1], max(0, deadline - clock.now))
@@ -116,7 +116,7 @@ def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: S
         deadline = clock.now + read_time(tid, timeout, 1000 if spec.name == "select" else 1)
     if deadline <= clock.now:
         return
-    task.is_no_spin()
+    task.reset_spin_budget()
     task.deadline, task.timed_out = deadline, False
     result = yield from run_with(tid, spec.argument, -1 if in_milliseconds else 0, arguments)
     task.deadline = None

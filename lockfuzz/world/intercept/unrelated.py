@@ -27,7 +27,7 @@ def is_unrelated(known: dict[tuple[int, str], bool], task: Task, entry: Entry) -
     `known` has a key (call number, path) for each call that was found to be unrelated before. The value says whether
     the file is program code.
     """
-    if entry[0] not in _READING_CALLS or task.patient_until:
+    if entry[0] not in _READING_CALLS or task.awaits_server_until:
         return False
     path_at, flags_at = _READING_CALLS[entry[0]]
     path = read_text(task.tid, entry[path_at]) if path_at else ""
@@ -38,5 +38,5 @@ def is_unrelated(known: dict[tuple[int, str], bool], task: Task, entry: Entry) -
     if is_code is None or (flags_at and entry[flags_at] & _MAY_WRITE):
         return False
     if is_code:
-        task.is_no_spin()
+        task.reset_spin_budget()
     return True

@@ -182,7 +182,7 @@ _BLIND = {
     BlindSpot("mounts or namespaces of its own", outlasts=True): """
         chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree open_tree_attr pivot_root setns
         umount2 unshare""",
-    BlindSpot("the inside of another process"): """
+    BlindSpot("another process's memory or descriptors"): """
         kcmp pidfd_getfd process_madvise process_mrelease process_vm_readv process_vm_writev ptrace""",
     _ASYNCHRONOUS_IO: "io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents",
     BlindSpot("a file reached without its path"): "open_by_handle_at fanotify_init fanotify_mark",

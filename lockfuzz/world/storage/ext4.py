@@ -39,7 +39,7 @@ class _Change:
     made_at: int
     # This function undoes the change. It is None for the allocation of a file's blocks, which no worker can see.
     undo: Callable[[], None] | None
-    file: "_File | None"
+    file: "_Ext4File | None"
     cause: Syscall | None = None
 
 
@@ -57,7 +57,7 @@ class _Edit:
 
 
 @dataclass(eq=False, slots=True)
-class _File:
+class _Ext4File:
     """Tracks the content that one regular file has on the disk, and the edits that were made to it since."""
 
     real: RealFile
@@ -98,7 +98,7 @@ class Disk:
         self._numbers = count(1)
         self._journal: list[_Change] = []
         # This maps each tracked inode to its file. The supervisor keeps each file open, so no inode is reused.
-        self._files: dict[int, _File] = {}
+        self._files: dict[int, _Ext4File] = {}
         # These come from the system call under way. `note` gives them its record as their cause.
         self._without_a_cause: list[_Change | _Edit] = []
         self._lost: tuple[Syscall, ...] = ()
@@ -210,7 +210,7 @@ class Disk:
         listed = self._sandbox.files() if unwritten else []
         return sorted(self._sandbox.name_of(path) for path, status in listed if status.st_ino in unwritten)
 
-    def _track(self, path: str) -> _File | None:
+    def _track(self, path: str) -> _Ext4File | None:
         """Returns the record of the regular file at `path`, or None if there is no such file.
 
         The content that a file has when it is first seen here counts as being on the disk already.
@@ -221,25 +221,25 @@ class Disk:
             return None
         if status.st_ino not in self._files and stat.S_ISREG(status.st_mode):
             real = RealFile(path)
-            self._files[status.st_ino] = _File(real, real.content())
+            self._files[status.st_ino] = _Ext4File(real, real.content())
         return self._files.get(status.st_ino)
 
-    def _add_a_change(self, undo: Callable[[], None] | None, file: _File | None) -> int:
+    def _add_a_change(self, undo: Callable[[], None] | None, file: _Ext4File | None) -> int:
         self._journal.append(change := _Change(next(self._numbers), self._clock.now, undo, file))
         self._without_a_cause.append(change)
         return change.number
 
-    def _note_a_write(self, call: FileCall, file: _File, length: int) -> None:
+    def _note_a_write(self, call: FileCall, file: _Ext4File, length: int) -> None:
         self._add_an_edit(file, next(self._numbers), *file.real.written_by(call, length))
         if call.flags() & os.O_DSYNC:
             self._sync(file)
 
-    def _note_a_new_size(self, file: _File) -> None:
+    def _note_a_new_size(self, file: _Ext4File) -> None:
         size = file.real.size()
         self._add_an_edit(file, self._add_a_change(_undo_nothing, file), size, None)
         file.was_emptied |= not size
 
-    def _add_an_edit(self, file: _File, number: int, offset: int, data: bytes | None) -> None:
+    def _add_an_edit(self, file: _Ext4File, number: int, offset: int, data: bytes | None) -> None:
         file.edits.append(edit := _Edit(number, self._clock.now, offset, data))
         self._without_a_cause.append(edit)
 
@@ -274,7 +274,7 @@ class Disk:
             return partial(os.symlink, os.readlink(path), path)
         return partial(os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod, path, status.st_mode)
 
-    def _put_back(self, file: _File, path: str) -> None:
+    def _put_back(self, file: _Ext4File, path: str) -> None:
         """Gives a file the name `path` again. A file that has no name left is created anew, with its former times."""
         old = os.stat(file.real.path)
         if old.st_nlink:
@@ -288,13 +288,13 @@ class Disk:
         self._clock.copy_times(old.st_ino, inode)
         gone.close()
 
-    def _allocate(self, file: _File) -> None:
+    def _allocate(self, file: _Ext4File) -> None:
         """Adds a journal entry that forces the file's data to the disk before any later entry is committed."""
         number = self._add_a_change(None, file)
         for edit in file.edits:
             edit.written_with_change = edit.written_with_change or number
 
-    def _sync(self, file: _File | None, *, is_a_folder: bool = False) -> None:
+    def _sync(self, file: _Ext4File | None, *, is_a_folder: bool = False) -> None:
         """Models an fsync: writes the file's data to the disk, and commits the journal.
 
         A commit includes every earlier change, also to other files. Syncing a file that has not changed commits
@@ -307,4 +307,4 @@ class Disk:
 
 
 def _undo_nothing() -> None:
-    """Serves as the `undo` of a change of size, which `_File.after_a_power_cut` undoes with the file's other edits."""
+    """Serves as the `undo` of a change of size, which `after_a_power_cut` undoes with the file's other edits."""

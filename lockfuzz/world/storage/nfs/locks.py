@@ -49,9 +49,9 @@ class NfsLock(NamedTuple):
 class LockManager:
     """Corrects the real kernel's answers to requests for locks, so that they are the answers of an NFS mount."""
 
-    def __init__(self, openers: Openers, *, is_in_use: bool) -> None:
-        """`is_in_use` is False with the mount option nolock, which keeps every lock on its own machine."""
-        self._openers, self._is_in_use = openers, is_in_use
+    def __init__(self, openers: Openers, *, redirects_any_path: bool) -> None:
+        """`redirects_any_path` is False with the mount option nolock, which keeps every lock on its own machine."""
+        self._openers, self._is_in_use = openers, redirects_any_path
         # The NFS model granted these locks although the real kernel refused them. Each is mapped to the descriptor
         # whose closing ends it.
         self.unknown_to_the_kernel: dict[NfsLock, int] = {}
@@ -103,10 +103,10 @@ class LockManager:
     def _why_unseen(self, file: Attributes) -> str:
         """Returns a note for the history on why another machine's lock did not stand in the way of a request."""
         if file.is_a_folder:
-            return "another machine has it too, since a lock on a folder is local"
+            return "another machine holds the lock too, since a lock on a folder is local"
         if not self._is_in_use:
-            return "another machine has it too, since the mount is nolock"
-        return "another machine had it, and was cut off for longer than its lease"
+            return "another machine holds the lock too, since the mount is nolock"
+        return "another machine held the lock, and was cut off for longer than its lease"
 
     def _drop(self, request: NfsLock) -> None:
         for each in list(self.unknown_to_the_kernel):

@@ -13,7 +13,7 @@ _NAME = "\0lockfuzz-turn"
 _SECONDS_BETWEEN_TRIES = 0.05
 
 
-def take_turn(wait: Callable[[list[int], float], object]) -> socket.socket:
+def acquire_port_mutex(wait: Callable[[list[int], float], object]) -> socket.socket:
     """Waits for the machine-wide mutex and returns the socket that holds it. Close the socket to release the mutex."""
     while True:
         turn = socket.socket(socket.AF_UNIX)
