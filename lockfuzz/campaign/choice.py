@@ -32,7 +32,7 @@ class HazardChoice:
                 f"--search exhaustive cannot prove anything about {min(unproved)}. Use the default search."
             )
         self._noun = model_of(traits).noun
-        unfit = self._asked - fitting
+        unfit = set(HAZARDS) - fitting
         self._why_not = dict.fromkeys(unfit, f"it does not apply to this kind of {self._noun}")
         if denial:
             denied = [name for name in self._asked & fitting if HAZARDS[name].needs_tracer]
@@ -54,7 +54,7 @@ class HazardChoice:
     def mark_inapplicable(self, names: frozenset[str]) -> None:
         """Records that the target gives these hazards nothing to act on."""
         self.inapplicable |= names
-        self._why_not |= dict.fromkeys(names, f"this {self._noun} gives it nothing to act on")
+        self._why_not |= dict.fromkeys(names, f"this {self._noun} uses nothing that it affects")
 
     def not_tried(self, tried: Container[str]) -> dict[str, str]:
         """Returns each hazard that was asked for but not tried, with the reason."""

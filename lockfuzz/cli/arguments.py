@@ -104,6 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     prune = command("prune", "remove old runs from the reports folder")
     prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
+    for each in (check, race, merge):
+        each.add_argument("-v", "--verbose", action="store_true", help="print every finding in full, limits too")
     for each in (check, race, merge, prune):
         _add_flags(each, Where.REPORT_FLAGS)
     command(
@@ -160,9 +162,9 @@ def _run(arguments: argparse.Namespace) -> int:
     given, target = _options_of(arguments)
     match arguments.name:
         case "check":
-            return commands.check(arguments.targets, given)
+            return commands.check(arguments.targets, given, verbose=arguments.verbose)
         case "race":
-            return commands.check([], given, only_races=True)
+            return commands.check([], given, only_races=True, verbose=arguments.verbose)
         case "replay":
             return commands.replay(arguments.finding, target, given, detailed=arguments.verbose)
         case "export":
@@ -172,7 +174,7 @@ def _run(arguments: argparse.Namespace) -> int:
         case "init":
             return commands.init(arguments.target, given, arguments.output)
         case "merge":
-            return commands.merge(arguments.folders, arguments.reports)
+            return commands.merge(arguments.folders, arguments.reports, verbose=arguments.verbose)
         case "prune":
             return commands.remove_old_runs(arguments.reports, arguments.keep)
     return commands.list_all()

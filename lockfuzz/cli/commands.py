@@ -40,7 +40,7 @@ class Interrupted(KeyboardInterrupt):
         self.status = 128 + number
 
 
-def check(targets: list[str], given: Options, *, only_races: bool = False) -> int:
+def check(targets: list[str], given: Options, *, only_races: bool = False, verbose: bool = False) -> int:
     """Runs `lockfuzz check`, or `lockfuzz race` if `only_races` is set, and writes the report.
 
     A target that cannot be run is reported, and the remaining targets are still checked.
@@ -61,7 +61,7 @@ def check(targets: list[str], given: Options, *, only_races: bool = False) -> in
         for plan in plans:
             settings = memory.into(plan.settings, plan.target.name, nightly=profile == "nightly")
             try:
-                _check_one(replace(plan, settings=settings), memory, folder)
+                _check_one(replace(plan, settings=settings), memory, folder, verbose=verbose)
             except UsageError as error:
                 complain(error)
                 unusable += 1
@@ -101,7 +101,7 @@ def _race_plans(given: Options, config: Config) -> list[Plan]:
     )
 
 
-def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
+def _check_one(plan: Plan, memory: Memory, folder: RunFolder, *, verbose: bool) -> None:
     """Checks one target, shows its progress and its result, and saves each finding as soon as it is confirmed."""
     progress = ProgressLine(plan.settings.budget)
     latest = recorded = None
@@ -120,7 +120,7 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder) -> None:
     finally:
         if latest:
             _store(latest, folder)
-            show_result(latest, folder, flags_to_show(plan.target, plan.workspace.working_folder))
+            show_result(latest, folder, flags_to_show(plan.target, plan.workspace.working_folder), verbose=verbose)
 
 
 def _store(result: Result, folder: RunFolder) -> None:
@@ -191,14 +191,14 @@ def _create(path: Path, source: str, next_step: str) -> int:
     return 0
 
 
-def merge(folders: list[str], reports: str | None) -> int:
+def merge(folders: list[str], reports: str | None, *, verbose: bool) -> int:
     run = merge_runs([Path(folder) for folder in folders])
     folder = RunFolder(_reports(reports), run)
     try:
         folder.finish()
     finally:
         for result in run.targets:
-            show_result(result, folder)
+            show_result(result, folder, verbose=verbose)
     say(f"\nReport: {folder.shown('index.html')}")
     return EXIT_STATUS[verdict_of(run)]
 

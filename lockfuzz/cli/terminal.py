@@ -1,4 +1,4 @@
-"""Shows a check as it goes: a line that redraws itself on a terminal, plain lines anywhere else."""
+"""Prints the progress and the results of a check. On a terminal, the progress is one line that redraws itself."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import sys
 import time
 from typing import TextIO
 
-from lockfuzz.data.finding import Finding, finding_text, heading
+from lockfuzz.data.finding import finding_text, in_one_line
 from lockfuzz.data.results import Result, tally, verdict_text
 from lockfuzz.data.words import printable
 from lockfuzz.report.files import file_of
@@ -26,7 +26,10 @@ def complain(error: object) -> None:
 
 
 def open_closed_streams() -> None:
-    """Otherwise the next file to be opened would get a standard stream's number, and what is printed."""
+    """Opens /dev/null for each standard stream that is closed.
+
+    Without this, the next file to be opened would get that stream's descriptor, and would receive the printed output.
+    """
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             nowhere = os.open(os.devnull, os.O_RDWR)
@@ -36,7 +39,7 @@ def open_closed_streams() -> None:
 
 
 def say(text: str, status: str = "") -> None:
-    """`status` is a verdict or a kind of finding, and gives the first word its colour."""
+    """Prints a line. On a terminal, `status` (a verdict or a kind of finding) sets the colour of the first word."""
     if is_terminal():
         if status and not os.environ.get("NO_COLOR"):
             word, space, rest = text.partition(" ")
@@ -47,12 +50,12 @@ def say(text: str, status: str = "") -> None:
 
 def _write(text: str) -> None:
     error = _write_to(sys.stdout, text)
-    if error and not isinstance(error, BrokenPipeError):  # that only means that the reader has seen enough
+    if error and not isinstance(error, BrokenPipeError):  # A broken pipe means only that the reader has stopped.
         complain(f"cannot write to standard output: {error.strerror}.")
 
 
 def _write_to(stream: TextIO, text: str) -> OSError | None:
-    """After an error the rest goes nowhere, and the run and its reports go on."""
+    """Writes to a stream, and returns any error. After an error the stream is discarded, so that the run can go on."""
     try:
         stream.write(text)
         stream.flush()
@@ -82,22 +85,21 @@ class ProgressLine:
             say(f"{target}: {tally(result)}")
 
 
-def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = ()) -> None:
-    """The bugs come last, where the eye is. `flags` are for the replay commands, in place of the stored ones."""
+def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = (), *, verbose: bool = False) -> None:
+    """Prints a target's findings and its verdict. The bugs come last, just above the verdict, where the eye is.
 
-    def is_variation(finding: Finding) -> bool:
-        same = (other for other in result.findings if other.invariant == finding.invariant)
-        return not finding.fails and (
-            bool(finding.accepted) or any(set(o.hazards) < set(finding.hazards) for o in same)
-        )
-
-    brief = [finding for finding in result.findings if is_variation(finding)]
-    in_full = sorted((finding for finding in result.findings if finding not in brief), key=lambda each: each.fails)
+    Unless `verbose` is set, only the bugs that fail the run and the shortest limit are printed in full. The replay
+    commands show `flags` instead of the flags that the findings store.
+    """
+    limits = [each for each in result.limits if not each.accepted]
+    shortest = min(limits, key=lambda each: (len(each.schedule), len(each.hazards)), default=None)
+    brief = [each for each in result.findings if not (verbose or each.fails or each is shortest)]
+    in_full = sorted((each for each in result.findings if each not in brief), key=lambda each: each.fails)
     say("")
     for finding in brief:
-        say(heading(finding), finding.kind)
+        say(in_one_line(finding), finding.kind)
     if brief:
-        say("")
+        say("  The report has these in full, and so does the output of -v.\n")
     for finding in in_full:
         say(finding_text(finding, folder.shown(file_of(finding)), flags=flags) + "\n", finding.kind)
     say(verdict_text(result), result.verdict)

@@ -1,42 +1,45 @@
-"""A finding, and how it reads in a terminal."""
+"""Defines a finding, and renders it as text for a terminal."""
 
 import shlex
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from lockfuzz.data.history import History, Schedule, Syscall
-from lockfuzz.data.table import table
-from lockfuzz.data.words import joined, printable
+from lockfuzz.data.table import syscall_text, table
+from lockfuzz.data.words import joined, one_line, printable
 
 FORMAT = 1
-A_COMMAND = "(a command)"  # This stands among the operations of a finding for one that is a shell command.
-Key = tuple[str, frozenset[str]]
+A_COMMAND = "(a command)"  # In `Finding.operations`, this text stands for an operation that is a shell command.
+_WIDTH = 118  # The Why and the Fix are wrapped to this many columns in a terminal.
+Key = tuple[str, frozenset[str]]  # A key is an invariant and a set of hazards.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
-    """A broken invariant, a shrunk schedule, and the hazards that this schedule needs."""
+    """Holds a broken invariant, the shrunk schedule that breaks it, and the hazards that this schedule needs."""
 
     target: str
     invariant: str
     hazards: tuple[str, ...] = ()
-    kind: str = "bug"  # or limit
-    place: str = ""  # where in a call it pauses or fails, which tells it from others with its invariant and hazards
-    nth: int = 1  # among those others
+    kind: str = "bug"  # The kind is "bug" or "limit".
+    # This says where in its calls the schedule pauses or fails. It tells apart findings that have the same key.
+    place: str = ""
+    nth: int = 1  # Findings that have the same key and different places are numbered from 1.
     message: str = ""
     evidence: str = ""
     why: str = ""
     fix: str = ""
-    source: str = ""  # where replay finds the target; empty if it has to be told
-    operations: tuple[str, ...] = ()  # A race has such a source for each of its operations.
-    comparison: tuple[str, ...] = ()  # These lines show a race's results, those of each serial order, and what raced.
-    flags: tuple[str, ...] = ()  # shown in the replay command, and never taken from here
+    source: str = ""  # Replay loads the target from this source. If it is empty, the user must name the target.
+    operations: tuple[str, ...] = ()  # For a race, replay loads the operations from these sources.
+    comparison: tuple[str, ...] = ()  # For a race, these lines show its results beside those of each serial order.
+    flags: tuple[str, ...] = ()  # The replay command shows these flags. Replay itself never runs them from here.
     lease_seconds: float = 0.0
     pooler: bool = False
-    service: str = ""  # that --needs named
-    accepted: str = ""  # the reason, if the configuration accepts it
-    status: str = ""  # new or known, against an earlier run
-    minimal: bool = True  # false if the budget ended while it was shrinking
+    service: str = ""  # This is the server that the user named with --needs.
+    accepted: str = ""  # If the configuration accepts the finding, this is the reason that it gives.
+    status: str = ""  # The status is "known" if an earlier run had this finding, and "new" if none did.
+    minimal: bool = True  # This is false if the budget ended while the schedule was being shrunk.
     schedule: Schedule
     labels: tuple[str, ...] = ()
     history: History = ()
@@ -47,10 +50,11 @@ class Finding:
 
     @property
     def fails(self) -> bool:
+        """Says whether this finding fails the run, which only a bug that is not accepted does."""
         return self.kind == "bug" and not self.accepted
 
     def stands_for(self, later: "Finding") -> bool:
-        """One that names no place stands for every place."""
+        """Returns whether a later finding is the same as this one. A finding with no place matches every place."""
         return self.key == later.key and self.place in ("", later.place)
 
     def __str__(self) -> str:
@@ -59,13 +63,13 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    """A finding that is known, and is not to fail a run."""
+    """Describes a known finding that the user has decided must not fail a run."""
 
     invariant: str
     hazards: Sequence[str]
     reason: str
-    target: str = ""  # empty for every target
-    place: str = ""  # empty for every place
+    target: str = ""  # If this is empty, the finding is accepted for every target.
+    place: str = ""  # If this is empty, the finding is accepted wherever its schedule pauses or fails.
 
     @property
     def key(self) -> Key:
@@ -75,6 +79,11 @@ class Accepted:
 def name_of(key: Key) -> str:
     invariant, hazards = key
     return f"{invariant} ({needs(sorted(hazards))})"
+
+
+def full_name(finding: Finding) -> str:
+    """Returns a name that tells a finding from all the others of its target."""
+    return joined(", ", (name_of(finding.key), finding.place))
 
 
 def needs(hazards: Iterable[str]) -> str:
@@ -90,43 +99,81 @@ def heading(finding: Finding) -> str:
     return printable(text)
 
 
+def in_one_line(finding: Finding) -> str:
+    return joined("  ", (heading(finding), printable(finding.place)))
+
+
 def timeline(finding: Finding, *, detailed: bool = False) -> str:
     return table(finding.labels, finding.history, detailed=detailed) if finding.history else ""
 
 
+def citations(finding: Finding) -> list[str]:
+    """Returns a line for each system call that the Why speaks of, with its source line if that is known."""
+    steps = enumerate(finding.history, 1)
+    cited = [(number, each) for number, event in steps for each in event.syscalls if each.is_cited]
+    width = max((len(each.name) for _, each in cited), default=0)
+    lines = []
+    for number, each in cited:
+        has_source = each.line and not each.line.startswith("the program ")
+        what = f"{each.name:<{width}}  {each.line}" if has_source else joined("  in ", (syscall_text(each), each.line))
+        lines.append(printable(f"step {number}, {each.worker}: {what}"))
+    return lines
+
+
 def _loss(step: int, lost: Syscall) -> str:
-    """Say which system call a power cut has undone, and which sync would have kept it."""
+    """Says which system call a power cut has undone, and which sync would have kept it."""
     call = f"{lost.name}({joined(', ', (lost.file, lost.detail))})"
-    is_to_the_content = lost.name in ("write", "truncate", "allocate") or "O_TRUNC" in lost.detail
-    sync = "that file" if is_to_the_content else "its folder"
-    story = f"Step {step} loses {lost.worker}'s {call}, which an fsync of {sync} would have kept."
-    return printable(f"{story} It is at {lost.line}" if lost.line else story)
+    changes_content = lost.name in ("write", "truncate", "allocate") or "O_TRUNC" in lost.detail
+    sync = "that file" if changes_content else "its folder"
+    text = f"Step {step} loses {lost.worker}'s {call}, which an fsync of {sync} would have kept."
+    return f"{text} It is at {lost.line}" if lost.line else text
 
 
-def explanation(finding: Finding) -> list[str]:
-    lines = list(finding.comparison)
-    lines += [
+def details(finding: Finding) -> list[str]:
+    """Returns the further facts about a finding, such as where its calls pause and who has which kernel lock."""
+    cited_lines = {each.line for event in finding.history for each in event.syscalls if each.is_cited}
+    lines = [
         f"Step {number}: {reply.worker} pauses at {reply.line}"
         for number, event in enumerate(finding.history, 1)
         for reply in event.replies
-        if reply.line
+        if reply.line and reply.line not in cited_lines
     ]
     lines += [_loss(number, each) for number, event in enumerate(finding.history, 1) for each in event.lost_writes]
-    labelled = {"Place": finding.place, "Why": finding.why, "Fix": finding.fix, "Accepted": finding.accepted}
+    labelled = {"Place": finding.place, "Accepted": finding.accepted}
     lines += [finding.evidence, *(f"{label}: {text}" for label, text in labelled.items() if text)]
     if not finding.minimal:
         lines.append("The budget ended before this schedule was fully shrunk.")
-    return [printable(line) for line in lines if line]
+    return [one_line(line) for line in lines if line]
+
+
+def _paragraph(label: str, text: str) -> list[str]:
+    if not text:
+        return []
+    indent = " " * len(f"{label}: ")
+    return textwrap.wrap(
+        f"{label}: {one_line(text)}", _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def explanation(finding: Finding) -> list[str]:
+    """Returns the lines that follow a finding's timeline in a terminal."""
+    return [
+        *map(printable, finding.comparison),
+        *_paragraph("Why", finding.why),
+        *(f"       {line}" for line in citations(finding)),
+        *_paragraph("Fix", finding.fix),
+        *details(finding),
+    ]
 
 
 def other_lock(finding: Finding) -> str:
-    """The one that ran beside its target."""
+    """Returns the name of the second lock, which --beside or --beside-path ran on the same resource as the target."""
     flags = dict(zip(finding.flags[::2], finding.flags[1::2], strict=True))
     return joined(" from ", (flags.get("--beside", ""), flags.get("--beside-path", "")))
 
 
 def program_flag(finding: Finding) -> str:
-    """The flag that gave its lock, if that is a program."""
+    """Returns "--command" or "--driver" if that flag named the finding's lock, and otherwise an empty string."""
     return next((flag for flag in finding.flags[::2] if flag in ("--command", "--driver")), "")
 
 
@@ -137,9 +184,12 @@ def replay_command(finding: Finding, path: str) -> str:
 
 
 def finding_text(finding: Finding, path: str = "", *, detailed: bool = False, flags: tuple[str, ...] = ()) -> str:
-    """With a path, it ends in the replay command. `flags` stand there in place of the stored ones, which are masked."""
+    """Returns a finding in full. If `path` names the finding's file, the text ends with the command to replay it.
+
+    That command shows `flags` if any are given, because the flags that a finding stores have their secrets masked.
+    """
     parts = [
-        f"{heading(finding)}\n{printable(finding.message)}",
+        f"{heading(finding)}\n{one_line(finding.message)}",
         timeline(finding, detailed=detailed),
         "\n".join(f"  {line}" for line in explanation(finding)),
         f"  {replay_command(replace(finding, flags=flags or finding.flags), path)}" if path else "",

@@ -1,31 +1,42 @@
-"""Actions, and what they did, as plain data.
+"""Defines schedules and histories as plain data.
 
-No PID, real inode number or path of the sandbox is kept here, so two runs of one schedule give equal histories.
-Nothing is changed once it is made. What every step makes is not frozen, which would take three times as long.
+A schedule is a list of actions, such as "A acquires". A history has one event for each action that was run, and the
+event says what happened in that step.
+
+A history has no PID, real inode number or path of the sandbox, so two runs of one schedule give equal histories. None
+of these objects is changed once it is in a history. The classes that every step creates are still not frozen, because
+creating a frozen dataclass takes three times as long.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-RESOURCES = ("app.db", "other.db")
-BACKGROUND = 2  # as a thread's number: whichever of the lock's own threads or tasks runs between calls
-LINE = "line"  # in the place of a system call's name: a point between two lines of the lock's Python code
-ANY = "any"  # likewise, for a system call of any name, counted from where the call began or was last resumed
-AWAIT = "await"  # likewise, for where an async call waits for its event loop
-STORE = "store"  # likewise, for where a statement in a server has taken its snapshot and is about to write
-OUTAGE = "outage"
-LOOK = "look"  # This is the kind of action in which the `observe` of a race runs.
-BODY_RAISES = "body-raises"  # as the way to release: the lock's exit gets an exception from the body of its `with`
-LOST_REQUEST, LOST_REPLY = "lost-request", "lost-reply"  # the connection is cut before the server acts, or after
-CTRL_C, CANCEL = "interrupt", "cancel"
-SENT_TWICE = "sent-twice"  # With this fault, an NFS server runs a request twice.
+RESOURCES = ("app.db", "other.db")  # A lock is given a path in the sandbox that ends in one of these file names.
+BACKGROUND = 2  # This thread number stands for whichever of the lock's own threads or tasks runs between calls.
+
+# A `Point` may have one of the next four names instead of the name of a system call.
+LINE = "line"  # The point is between two lines of the lock's Python code.
+ANY = "any"  # The point is a system call of any name, counted from where the call began or was last resumed.
+AWAIT = "await"  # The point is where an async call waits for its event loop.
+STORE = "store"  # The point is inside a server, where a statement has taken its snapshot and is about to write.
+
+LOOK = "look"  # An action of this kind runs the `observe` of a race.
 POWER_LOSS = "power-loss"
+BODY_RAISES = "body-raises"  # A release of this sort passes the lock's `__exit__` an exception from the with block.
+
+# These are the faults that are not an errno.
+OUTAGE = "outage"  # All of a worker's writes or requests fail for a while.
+LOST_REQUEST = "lost-request"  # The connection is cut before the server gets the request.
+LOST_REPLY = "lost-reply"  # The connection is cut after the server has acted, and before its reply arrives.
+CTRL_C, CANCEL = "interrupt", "cancel"
+SENT_TWICE = "sent-twice"  # An NFS server runs the request twice.
+
 WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 
 @dataclass(frozen=True, slots=True)
 class Point:
-    """The nth `syscall` of one call: on `file`, or on any file if that is empty."""
+    """Names a position within a lock call: its nth system call of this name, on `file` if that is given."""
 
     syscall: str
     nth: int = 1
@@ -40,11 +51,13 @@ class Fault:
 
 @dataclass(frozen=True, slots=True)
 class Action:
+    """Describes one step of a schedule. Which of the fields are used depends on its kind."""
+
     kind: str
     worker: str = ""
     resource: str = RESOURCES[0]
     thread: int = 0
-    slot: int = 0  # which of the worker's lock objects
+    slot: int = 0  # This is 0 for the worker's first lock object, and 1 for its second.
     shared: bool = False
     alias: str = ""
     pause: Point | None = None
@@ -53,24 +66,25 @@ class Action:
     how: str = ""
     seconds: float = 0.0
     child: str = ""
-    # For the call that starts its worker:
-    container: str = ""
-    beside: bool = False  # the worker runs the second lock
-    operation: int = 0  # In a race, this says which of the operations the worker runs.
-    undone: int = 0  # A power cut undoes so many of the latest changes to names.
+    container: str = ""  # If the action starts its worker, the worker runs in this kind of container.
+    beside: bool = False  # If the action starts its worker, the worker runs the lock that --beside names.
+    operation: int = 0  # In a race, this is the index of the operation that the worker runs.
+    undone: int = 0  # In a power cut, this many of the latest creates, deletes and renames are undone.
 
 
 Schedule = tuple[Action, ...]
-Change = dict[str, Any]  # fields of an action
+Change = dict[str, Any]  # A change maps the names of some fields of an action to new values.
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Syscall:
+    """Records one system call of a worker, or one request to a server. A request has its command as its `file`."""
+
     worker: str
     name: str
     file: str
     result: str
-    nth: int = 0  # among the calls of this name within a lock call; 0 outside one
+    nth: int = 0  # This counts the system calls of this name within one lock call. It is 0 outside any lock call.
     thread: int = 0
     detail: str = ""
     inode: int = 0
@@ -78,51 +92,54 @@ class Syscall:
     writes: bool = False
     injected: bool = False
     line: str = ""
-    fault: str = ""  # what was injected, if that was no errno
-    since: float = 0.0  # for a write between calls: when its thread last woke
-    is_private: bool = False  # a request that concerns only its own session
-    truth: str = ""  # If a local disk would have answered otherwise, this says why, and what is really so.
+    fault: str = ""  # This names the injected fault, if the fault was not an errno.
+    since: float = 0.0  # For a write between lock calls, this is the time at which the writing thread last woke.
+    is_private: bool = False  # If true, this is a request that affects only the sender's own session.
+    truth: str = ""  # If NFS answered differently from a local disk, this says why, and what the server really has.
+    subject: str = ""  # For a request, this names the key, row or advisory lock that it is about.
+    is_cited: bool = False  # If true, the explanation of a finding speaks of this system call.
 
     @property
     def outcome(self) -> str:
-        """The result, with `ok` for any count of bytes."""
+        """Returns the result, with `ok` instead of any count of bytes."""
         return "ok" if self.result[:1].isdigit() else self.result
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Reply:
-    """How a call came back.
+    """Says how far a lock call got in one step.
 
-    A call under way is `waiting` or `paused`. One that ended is `held`, `busy`, `released`, `yes`, `no`, `worked`,
-    `refused`, `rested` (a background thread) or `raised`. One that would neither end nor sleep is `hung`.
+    The status of a call that is still under way is `waiting` or `paused`. The status of a call that has ended is
+    `held`, `busy`, `released`, `yes`, `no`, `worked`, `refused` or `raised`, or `rested` for a background thread that
+    has gone back to sleep. A call that would neither end nor sleep is `hung`.
     """
 
     worker: str
     status: str
     thread: int = 0
     detail: str = ""
-    error: str = ""  # the exception's class, with its module
-    names: str = ""  # whom a refusal named
+    error: str = ""  # This is the class of the exception that the call raised, with its module.
+    names: str = ""  # If the call was refused and said who holds the lock, this is the worker that it named.
     faulted: bool = False
     at: Point | None = None
     line: str = ""
     descriptors: int = 0
-    result: str = ""  # An operation of a race ends with one, such as `returns 3` or `exits with 1`.
+    result: str = ""  # For an operation of a race, this is its result, such as `returns 3` or `exits with 1`.
 
 
 @dataclass(frozen=True, slots=True)
 class Death:
     worker: str
-    status: int  # negative for a signal
-    stray: bool = False  # neither the schedule nor another worker ended it
-    output: tuple[str, ...] = ()  # These are the last lines that a driver printed before a stray death.
+    status: int  # This is the worker's exit status, or the negated number of the signal that killed it.
+    stray: bool = False  # If true, the death was unexpected: neither the schedule nor another worker caused it.
+    output: tuple[str, ...] = ()  # These are the last lines that a driver printed before an unexpected death.
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class File:
     name: str
     inode: int
-    kind: str = "file"  # or folder, pipe, or link
+    kind: str = "file"  # The kind is "file", "folder", "pipe" or "link".
     empty: bool = False
 
 
@@ -130,22 +147,22 @@ class File:
 class KernelLock:
     worker: str
     inode: int
-    kind: str  # FLOCK, POSIX or OFDLCK
-    extent: str = ""  # READ or WRITE, and the range of bytes
+    kind: str  # The kind is FLOCK, POSIX or OFDLCK, as /proc shows it.
+    extent: str = ""  # This says whether the lock is READ or WRITE, and which range of bytes it covers.
 
 
 @dataclass(frozen=True, slots=True)
 class BlindSpot:
-    """A way to share state or to wait that lockfuzz cannot pause, time or reset."""
+    """Names a way of sharing state, or of waiting, that lockfuzz cannot pause, time or reset."""
 
     name: str
-    outlasts: bool = False  # it keeps state from one schedule to the next, and between jobs
+    outlasts: bool = False  # If true, the state survives from one schedule to the next, and is shared between jobs.
     advice: str = ""
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class Event:
-    """One step of a history."""
+    """Records one step of a history: the action, and everything that happened until the workers came to rest."""
 
     action: Action
     time: float = 0.0
@@ -154,18 +171,17 @@ class Event:
     deaths: tuple[Death, ...] = ()
     files: tuple[File, ...] = ()
     locks: tuple[KernelLock, ...] = ()
-    lost: tuple[str, ...] = ()  # workers whose database session was ended under them
-    granted: tuple[str, ...] = ()  # workers that have a lock, by the database server's account
-    called_at: float = 0.0  # when its call began, if time passed before that
-    complaint: str = ""  # of the target's `verify`, if it ran after this step and failed
-    observed: tuple[str, ...] = ()  # The result of `observe`, and then its results without temporary files.
-    # These three are given only if the power may fail.
-    uncommitted: int = 0  # So many changes to names could be undone.
-    unwritten: tuple[str, ...] = ()  # These files have data that could be lost.
-    lost_writes: tuple[Syscall, ...] = ()  # The power cut of this step has undone these.
-    # Filled in for a report, from the model.
-    holders: tuple[str, ...] = ()
-    doubtful: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()  # These workers lost their session with the server in this step.
+    granted: tuple[str, ...] = ()  # These workers may have a lock, according to the server.
+    called_at: float = 0.0  # If the step first let time pass, this is the time at which its call began.
+    complaint: str = ""  # If the target's `verify` ran after this step and failed, this is its message.
+    # If the step ran a race's `observe`, these are its result and then its results with temporary files hidden.
+    observed: tuple[str, ...] = ()
+    uncommitted: int = 0  # Under power-loss, a power cut could undo this many creates, deletes and renames.
+    unwritten: tuple[str, ...] = ()  # Under power-loss, these files have data that a power cut could lose.
+    lost_writes: tuple[Syscall, ...] = ()  # If this step is a power cut, it has undone these system calls.
+    holders: tuple[str, ...] = ()  # In a finding, these workers are sure to hold the lock after the step.
+    doubtful: tuple[str, ...] = ()  # In a finding, these workers may or may not still hold the lock after the step.
 
 
 History = tuple[Event, ...]

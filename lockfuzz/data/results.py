@@ -1,30 +1,31 @@
-"""What comes of a check, a replay and a whole run, and how each reads in a terminal."""
+"""Defines the results of a check, a replay and a whole run, and renders each as text for a terminal."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from lockfuzz.data.finding import Finding, finding_text, heading, needs, timeline
-from lockfuzz.data.words import count, joined, printable
+from lockfuzz.data.finding import Finding, finding_text, in_one_line, needs, timeline
+from lockfuzz.data.words import count, joined, one_line, printable
 
 NOBODY_WON = "Nobody ever acquired the lock."
-SWEEP_STEPS = 4  # In the sweep, so many whole steps come before a pause, and so many during it.
-DEEPEST = 9  # The systematic search goes no deeper. The sweep is depth 1.
+SWEEP_STEPS = 4  # The sweep tries up to this many steps before a pause, and as many again during the pause.
+DEEPEST = 9  # This is the greatest depth of the systematic search, where the sweep is depth 1.
 SWEEP, DEEPER, LIMITS, RANDOM, EXHAUSTIVE = "sweep", "deeper", "limits", "random", "exhaustive"
-# What a schedule can be run for, and how a report says that.
+# Each schedule is run by one part of the search. This maps each part to the words that a report uses for it.
 PURPOSES = {SWEEP: "in the sweep", DEEPER: "deeper", LIMITS: "for limits", RANDOM: "random", EXHAUSTIVE: "exhaustive"}
 
 
 @dataclass(frozen=True, slots=True)
 class Unconfirmed:
-    """A violation that did not become a finding. Another search may yet confirm it."""
+    """Describes a violation of an invariant that did not become a finding. Another job may still confirm it."""
 
     invariant: str
     hazards: tuple[str, ...]
-    remark: str  # what stands for it among the doubts or the notes
-    place: str | None = None  # None if a finding at any place would settle it
-    timeline: str = ""  # for one that may come from a blind spot: what broke, and the steps that led to it
+    remark: str  # This sentence reports the violation among the result's doubts or notes.
+    place: str | None = None  # If this is None, a matching finding at any place accounts for the violation.
+    timeline: str = ""  # If the violation may come from a blind spot, this shows the steps that led to it.
 
     def is_settled_by(self, finding: Finding) -> bool:
+        """Returns whether the finding accounts for this violation, so that the violation need not be reported."""
         if finding.invariant != self.invariant:
             return False
         if finding.fails and not self.place:
@@ -34,10 +35,11 @@ class Unconfirmed:
 
 @dataclass(frozen=True, slots=True)
 class SweepCount:
-    """How many schedules of the sweep, which is the floor of a pass, have run."""
+    """Counts the schedules of the sweep that have run. A target passes only if all of them have."""
 
     done: int
-    of: int  # The sweep finds its schedules as it goes, so until it has ended this says only that there are more.
+    # This is the sweep's total. The sweep discovers its schedules as it goes, so until it ends this is a lower bound.
+    of: int
 
     @property
     def is_complete(self) -> bool:
@@ -46,38 +48,41 @@ class SweepCount:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    """What came of checking one target."""
+    """Holds the result of checking one target: the verdict, the findings, and what was tried."""
 
     target: str
-    verdict: str  # passed, failed or inconclusive
+    verdict: str  # The verdict is "passed", "failed" or "inconclusive".
     schedules: int = 0
     actions: int = 0
     seconds: float = 0.0
     exhausted: bool = False
-    covered: str = ""  # what an exhaustive search that finished has tried
+    covered: str = ""  # If an exhaustive search has finished, this says what it tried.
     learned: str = ""
     version: str = ""
     promises: tuple[str, ...] = ()
-    tried: dict[str, int] = field(default_factory=dict)  # schedules that used each hazard
-    not_tried: dict[str, str] = field(default_factory=dict)  # and why not
-    inapplicable: tuple[str, ...] = ()  # those of them that have nothing to act on, which is no reason for doubt
+    tried: dict[str, int] = field(default_factory=dict)  # This counts the schedules that used each hazard.
+    # This maps each hazard that was asked for, but not tried, to the reason.
+    not_tried: dict[str, str] = field(default_factory=dict)
+    inapplicable: tuple[str, ...] = ()  # These hazards cannot affect the target, so leaving them out raises no doubt.
     sweep: SweepCount | None = None
-    spent: dict[str, int] = field(default_factory=dict)  # the schedules for each purpose, which add up to `schedules`
-    depth: int = 0  # every schedule up to this depth was tried
-    deeper: tuple[int, ...] = ()  # the schedules that were run at depth 2, at depth 3, and so on
-    blind_spots: tuple[str, ...] = ()  # what the lock uses that could not be paused, timed or reset
+    # This counts the schedules that each part of the search ran. The counts add up to `schedules`.
+    spent: dict[str, int] = field(default_factory=dict)
+    depth: int = 0  # The systematic search has tried every schedule up to this depth.
+    deeper: tuple[int, ...] = ()  # These are the numbers of schedules that ran at depth 2, at depth 3, and so on.
+    blind_spots: tuple[str, ...] = ()  # The lock uses these things, which lockfuzz cannot pause, time or reset.
     wins: int = 0
     refusals: int = 0
-    overlaps: int = 0  # So many schedules paused an operation, or a `work` that locks for itself.
-    operations: tuple[str, ...] = ()  # A race has their names here.
+    overlaps: int = 0  # This many schedules paused an operation of a race, or a `work` that takes the lock itself.
+    operations: tuple[str, ...] = ()  # For a race, these are the names of its operations.
     pause_points: tuple[str, ...] = ()
     file_system: str = ""
-    doubts: tuple[str, ...] = ()  # each makes a run without bugs inconclusive
+    doubts: tuple[str, ...] = ()  # Any one of these doubts makes a run without bugs inconclusive.
     notes: tuple[str, ...] = ()
-    fixed: tuple[str, ...] = ()  # findings of an earlier run that no longer break the lock
+    fixed: tuple[str, ...] = ()  # These findings of an earlier run no longer break the lock.
     unconfirmed: tuple[Unconfirmed, ...] = ()
     findings: tuple[Finding, ...] = ()
-    _examples: tuple[str, ...] = field(default=(), repr=False)  # internal: for the next night's search
+    # The next nightly run starts its random search from these saved schedules.
+    _examples: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def passed(self) -> bool:
@@ -96,17 +101,17 @@ class Result:
         return tuple(finding for finding in self.findings if finding.kind == "limit")
 
     def __str__(self) -> str:
-        shown = [finding_text(each) if each.fails else heading(each) for each in self.findings]
+        shown = [finding_text(each) if each.fails else in_one_line(each) for each in self.findings]
         return "\n\n".join([*shown, verdict_text(self)])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replay:
-    """What came of replaying a finding."""
+    """Holds the result of replaying a finding."""
 
-    verdict: str  # passed if it no longer breaks the lock, failed if it does, or inconclusive
+    verdict: str  # The verdict is "failed" if the schedule still breaks the lock, or "passed" or "inconclusive".
     reason: str
-    finding: Finding  # with the history of this replay
+    finding: Finding  # This copy of the finding has the history of the replay.
 
     @property
     def passed(self) -> bool:
@@ -120,9 +125,9 @@ class Replay:
 class Run:
     seed: int
     profile: str = "quick"
-    shards: tuple[str, ...] = ()  # such as 2/4
+    shards: tuple[str, ...] = ()  # The run consists of these shards, each written like "2/4".
     started: str = ""
-    examples_from: str = ""  # the run whose examples this one began with
+    examples_from: str = ""  # This names the earlier run whose saved schedules this run's random search started from.
     kernel: str = ""
     python: str = ""
     doubts: tuple[str, ...] = ()
@@ -130,9 +135,9 @@ class Run:
 
 
 def reasons_to_doubt(result: Result) -> list[str]:
-    """Why a run without a bug is still not a pass."""
+    """Returns the reasons why a result without a bug is still not a pass. The list is empty for a pass."""
     reasons = list(result.doubts)
-    if reasons and not result.schedules:  # they say why there was none
+    if reasons and not result.schedules:  # No schedule ran, and the doubts already say why.
         return reasons
     if result.sweep and not result.sweep.is_complete:
         done = count(result.sweep.done, "schedule")
@@ -159,20 +164,23 @@ def tally(result: Result) -> str:
     return f"{bugs}, {count(len(result.limits), 'limit')}; {effort}"
 
 
-def coverage(result: Result) -> str:
-    """What a pass rests on."""
+def coverage(result: Result) -> list[str]:
+    """Returns the sentences that say which schedules a pass has covered."""
     if not result.sweep:
-        return "No sweep ran, so nothing is complete: every schedule was random."
+        return ["No sweep ran, so nothing is complete: every schedule was random."]
     faults = [name for name in result.promises if name in result.tried and name != "pause"]
-    orders = f"every order of up to {SWEEP_STEPS} steps"
+    complete = f"Complete: every order of up to {SWEEP_STEPS} steps."
     if "pause" in result.tried and "pause" in result.promises:
-        orders += f", then of one paused call with up to {SWEEP_STEPS} steps by the others"
-    text = f"Complete: {orders}" + (f", with one use of {' or '.join(faults)}." if faults else ".")
+        complete += f" Each was also tried with one call paused while the others take up to {SWEEP_STEPS} more steps."
+    if faults:
+        complete += f" Each was also tried with one fault ({', '.join(faults)})."
+    beyond = []
     if result.depth > 1:
-        text += f" So is all that takes up to {result.depth - 1} more of these pauses, faults or steps."
+        beyond.append(f"every schedule with up to {result.depth - 1} more pauses, faults or steps")
     if begun := sum(result.deeper[result.depth - 1 :]):
-        text += f" Of the schedules that take {result.depth} more, {begun} ran."
-    return f"{text} {count(result.spent.get(RANDOM, 0), 'random schedule')} ran."
+        beyond.append(f"{begun:,} of those with {result.depth} more" if beyond else count(begun, "deeper schedule"))
+    beyond.append(count(result.spent.get(RANDOM, 0), "random schedule"))
+    return [complete, f"Beyond that: {'; '.join(beyond)}."]
 
 
 def remarks(result: Result) -> list[str]:
@@ -183,14 +191,14 @@ def remarks(result: Result) -> list[str]:
     lines += reasons_to_doubt(result) if result.verdict == "inconclusive" else result.doubts
     lines += [f"Fixed: {name}." for name in result.fixed]
     if result.passed and result.spent and not result.exhausted:
-        lines.append(coverage(result))
+        lines += coverage(result)
     if result.exhausted:
         lines.append(f"Exhausted: {result.covered}")
-    return [printable(line) for line in (*lines, *result.notes)]
+    return [one_line(line) for line in (*lines, *result.notes)]
 
 
 def doubtful_timelines(result: Result) -> list[str]:
-    """One for each break that is no finding because it may come from a blind spot."""
+    """Returns a timeline for each violation that is not a finding because it may come from a blind spot."""
     timelines = {each.remark: each.timeline for each in result.unconfirmed if each.timeline}
     return [f"IN DOUBT  {printable(remark)}\n{timeline}" for remark, timeline in timelines.items()]
 
@@ -207,4 +215,4 @@ def replay_text(replay: Replay, *, detailed: bool = False) -> str:
     else:
         title = printable(f"{finding.invariant}  {finding.target}  ({needs(finding.hazards)})")
         body = joined("\n\n", [title, timeline(finding, detailed=detailed)])
-    return f"{body}\n\n{replay.verdict.upper()}  {printable(replay.reason)}"
+    return f"{body}\n\n{replay.verdict.upper()}  {one_line(replay.reason)}"

@@ -1,4 +1,4 @@
-"""A history as rows of short phrases, for every report to lay out its own way, and as a table for a terminal."""
+"""Turns a history into rows of short phrases, which all reports share, and lays them out as a table for a terminal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from lockfuzz.data.history import (
     LOST_REPLY,
     LOST_REQUEST,
     OUTAGE,
+    POWER_LOSS,
     SENT_TWICE,
     STORE,
     Action,
@@ -22,7 +23,7 @@ from lockfuzz.data.history import (
     Reply,
     Syscall,
 )
-from lockfuzz.data.words import joined, ordinal, printable, shortened
+from lockfuzz.data.words import duration, joined, ordinal, printable, shortened
 
 OUTSIDE = "outside"
 _FAULTS = {
@@ -43,7 +44,7 @@ _MOST_SURPRISES = 4
 @dataclass(frozen=True)
 class Row:
     number: int
-    cells: dict[str, str]  # by column
+    cells: dict[str, str]  # This maps the name of each column to the text in it.
     event: Event
 
 
@@ -64,7 +65,7 @@ def rows(labels: Sequence[str], history: History) -> list[Row]:
 
 
 def table(labels: Sequence[str], history: History, *, detailed: bool = False) -> str:
-    """A column for each worker."""
+    """Returns the history as a table with one column for each worker. `detailed` adds every system call."""
     names, steps = columns(history), rows(labels, history)
     widths = [max(_NARROWEST_COLUMN, *(len(row.cells.get(name, "")) for row in steps)) + 2 for name in names]
 
@@ -80,7 +81,7 @@ def table(labels: Sequence[str], history: History, *, detailed: bool = False) ->
 
 
 def surprises(event: Event) -> list[Syscall]:
-    """The first few system calls that got another answer than a local disk would give."""
+    """Returns the first few system calls of a step to which NFS gave another answer than a local disk would."""
     firsts = {(each.worker, each.name, each.file, each.truth): each for each in reversed(event.syscalls) if each.truth}
     return list(reversed(firsts.values()))[:_MOST_SURPRISES]
 
@@ -95,10 +96,12 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
     if event.observed:
         cells[OUTSIDE] += f" -> {shortened(event.observed[0], _LONGEST_RESULT)}"
-    finished = {reply.worker for reply in event.replies if reply.result}  # Such a worker ends with its operation.
+    # In a race, every worker exits when its operation ends, which is not worth showing.
+    finished = {reply.worker for reply in event.replies if reply.result}
     for death in event.deaths:
         if (death.worker != action.worker or death.stray) and death.worker not in finished:
-            cells[death.worker] = f"{cells.get(death.worker, '...')} -> {_died(death)}"
+            fate = "dies" if action.kind == POWER_LOSS else _died(death)
+            cells[death.worker] = f"{cells.get(death.worker, '...')} -> {fate}"
     return {column: printable(text) for column, text in cells.items()}
 
 
@@ -119,9 +122,9 @@ def _in_full(label: str, action: Action, elapsed: float) -> str:
     if action.thread:
         label = f"{_THREADS[action.thread]}: {label}"
     if action.kind == "probe" and elapsed >= 1:
-        return f"{elapsed:.0f} s later, {label}"
+        return f"{duration(elapsed)} later, {label}"
     if action.kind == "wait" and elapsed >= 1:
-        return f"{label} for {elapsed:.0f} s"
+        return f"{label} for {duration(elapsed)}"
     return label
 
 
@@ -147,7 +150,7 @@ def _said(reply: Reply) -> str:
 
 
 def _called(name: str, file: str) -> str:
-    """A request to a server has its command in the place of a file."""
+    """Returns the name of a system call. For a request to a server, this adds its command, which `file` holds."""
     return f"{name} {file}".strip() if name == "send" else name
 
 

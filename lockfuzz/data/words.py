@@ -1,15 +1,27 @@
-"""Small pieces of wording that messages and reports share."""
+"""Small helpers for wording, which messages and reports share."""
 
 from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """A target's words, on one line, with nothing that a terminal or an XML parser would act on."""
+    """Escapes every character that a terminal or an XML parser would act on, including line breaks."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def one_line(text: str) -> str:
+    """Returns a message as one printable line. Its line breaks become spaces, where `printable` would escape them."""
+    return printable(joined(" ", (line.strip() for line in text.splitlines())))
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    """Returns a length of time as a whole number of seconds, minutes or hours."""
+    if seconds >= 7200:
+        return f"{seconds / 3600:.0f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds >= 300 else f"{seconds:.0f} s"
 
 
 def ordinal(number: int) -> str:
@@ -18,7 +30,7 @@ def ordinal(number: int) -> str:
 
 
 def joined(separator: str, parts: Iterable[str]) -> str:
-    """Without the empty parts."""
+    """Joins the parts that are not empty."""
     return separator.join(part for part in parts if part)
 
 

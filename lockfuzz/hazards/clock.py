@@ -64,7 +64,7 @@ class Beat(ActionKind):
         return replace(action, thread=BACKGROUND)
 
     def label(self, action: Action) -> str:
-        return "its background thread wakes"
+        return "wakes"
 
 
 class ClockJump(Hazard):

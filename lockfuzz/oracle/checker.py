@@ -3,11 +3,12 @@
 No process is involved, so a stored history can be checked in the same way as a running schedule.
 """
 
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Protocol
 
-from lockfuzz.data.history import Action, Event, History, Schedule
+from lockfuzz.data.history import RESOURCES, Action, Event, History, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.invariants import reported_as
 from lockfuzz.oracle.model import model_of
@@ -89,8 +90,16 @@ class Checker:
 
     def case_of(self, code: str, message: str) -> Case:
         """Returns a case that reports the history so far as a violation of the invariant named `code`."""
-        names = self.state.traits.operations if self.state.traits.is_race else ()
+        traits = self.state.traits
+        names = traits.operations if traits.is_race else ()
+        if not traits.takes_path:  # The lock never sees the resource's name, so that name would mean nothing to a user.
+            message = message.replace(RESOURCES[0], self._name_of_the_lock())
         return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", self.past, names)
+
+    def _name_of_the_lock(self) -> str:
+        """Returns the key, row or advisory lock that the workers' requests named most often, or else "the lock"."""
+        subjects = Counter(each.subject for event in self.history for each in event.syscalls if each.subject)
+        return subjects.most_common(1)[0][0] if subjects else "the lock"
 
     def first_case(self, codes: Container[str]) -> Case | None:
         return next((case for case in self.cases if case.code in codes), None)

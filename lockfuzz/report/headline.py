@@ -1,18 +1,29 @@
-"""Must I act? A run's answer, in one sentence."""
+"""Says in a sentence or two whether a run calls for action."""
 
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.results import Run
 from lockfuzz.data.verdict import verdict_of
-from lockfuzz.data.words import count
+from lockfuzz.data.words import count, joined
+from lockfuzz.report.matrix import severity
 
 
 def bugs_to_act_on(run: Run) -> list[Finding]:
-    return [finding for result in run.targets for finding in result.findings if finding.fails]
+    """Returns the bugs that fail the run, with the new ones first."""
+    bugs = (finding for result in run.targets for finding in result.findings if finding.fails)
+    return sorted(bugs, key=lambda bug: (bug.status == "known", severity(bug)))
 
 
 def headline(run: Run) -> str:
+    fixed = sum(len(result.fixed) for result in run.targets)
+    progress = f"{count(fixed, 'earlier finding')} {'is' if fixed == 1 else 'are'} fixed." if fixed else ""
+    return joined(" ", (_what_needs_action(run), progress))
+
+
+def _what_needs_action(run: Run) -> str:
     if bugs := bugs_to_act_on(run):
-        return f"{count(len(bugs), 'bug')} {'needs' if len(bugs) == 1 else 'need'} action."
+        statuses = [bug.status for bug in bugs]
+        split = ", ".join(f"{statuses.count(status)} {status}" for status in ("new", "known") if status in statuses)
+        return joined(": ", (f"{count(len(bugs), 'bug')} {'needs' if len(bugs) == 1 else 'need'} action", split)) + "."
     if verdict_of(run) == "inconclusive":
         return "No bug needs action, but this is no pass: lockfuzz is in doubt."
     accepted = sum(len(result.bugs) for result in run.targets)

@@ -1,18 +1,19 @@
-"""A finding, and a whole run, as Markdown."""
+"""Renders a finding, and a whole run, as Markdown."""
 
 import re
 
-from lockfuzz.data.finding import Finding, explanation, needs, replay_command, timeline
-from lockfuzz.data.results import Run, doubtful_timelines, remarks, tally
+from lockfuzz.data.finding import Finding, citations, details, full_name, name_of, needs, replay_command, timeline
+from lockfuzz.data.results import Result, Run, doubtful_timelines, remarks, tally
 from lockfuzz.data.verdict import verdict_of
-from lockfuzz.data.words import joined, printable
+from lockfuzz.data.words import count, joined, one_line, printable
 from lockfuzz.report.files import file_of
 from lockfuzz.report.headline import headline
-from lockfuzz.report.matrix import cell, hazard_columns
+from lockfuzz.report.matrix import HELD, NOT_TRIED, cell, hazard_columns, severity, worst_first
+from lockfuzz.report.timeline import meaning_of
 
 
 def escaped(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&#!~$@])", r"\\\1", printable(text))
+    return re.sub(r"([\\`*_\[\]<>|&#!~$@])", r"\\\1", one_line(text))
 
 
 def _block(text: str, language: str = "text") -> str:
@@ -22,14 +23,21 @@ def _block(text: str, language: str = "text") -> str:
 
 def _finding(finding: Finding, level: str) -> list[str]:
     title = f"{finding.invariant} in {escaped(finding.target)} ({needs(finding.hazards)})"
-    return [
+    cited = citations(finding)
+    parts = [
         f"{level} {finding.kind.capitalize()}: {title}",
+        f"The invariant {finding.invariant} says that {escaped(meaning_of(finding.invariant))}.",
         escaped(finding.message),
         _block(timeline(finding)),
-        *map(escaped, explanation(finding)),
-        "To replay it, in the run's folder:",
+        _block("\n".join(map(printable, finding.comparison))) if finding.comparison else "",
+        f"**Why:** {escaped(finding.why)}" if finding.why else "",
+        _block("\n".join(cited)) if cited else "",
+        f"**Fix:** {escaped(finding.fix)}" if finding.fix else "",
+        *map(escaped, details(finding)),
+        "To replay it, run this in the run's folder:",
         _block(replay_command(finding, file_of(finding)), "sh"),
     ]
+    return list(filter(None, parts))
 
 
 def finding_markdown(finding: Finding) -> str:
@@ -40,18 +48,28 @@ def finding_markdown(finding: Finding) -> str:
 
 
 def _in_brief(finding: Finding) -> str:
-    about = f"{finding.kind}: {finding.invariant} ({needs(finding.hazards)}), {len(finding.schedule)} steps"
+    about = f"{finding.kind}: {escaped(full_name(finding))}, {count(len(finding.schedule), 'step')}"
     return joined(", ", (about, "accepted" if finding.accepted else escaped(finding.status)))
 
 
 def matrix_markdown(run: Run) -> str:
-    hazards = hazard_columns(run)
-    lines = [["Target", "Verdict", *hazards], ["---"] * (len(hazards) + 2)]
-    for result in run.targets:
-        cells = (cell(result, hazard).word for hazard in hazards)
-        marked = ["**bug**" if word == "bug" else word for word in cells]
-        lines.append([escaped(f"{result.target} {result.version}".strip()), result.verdict, *marked])
+    """Returns a table with a row for each target. Hazards are grouped by outcome, so the table stays narrow."""
+    lines = [["Target", "Verdict", "Bugs", "Limits under", "Held under", "Not tried"], ["---"] * 6]
+    lines += [_row(result, hazard_columns(run)) for result in worst_first(run)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _row(result: Result, hazards: list[str]) -> list[str]:
+    cells = {hazard: cell(result, hazard) for hazard in hazards}
+    bugs = []
+    for bug in sorted(result.bugs, key=severity):
+        status = "accepted" if bug.accepted else bug.status
+        bugs.append(joined(" ", (name_of(bug.key), f"**{escaped(status)}**" if status else "")))
+    limits = [name for name, each in cells.items() if any(finding.kind == "limit" for finding in each.findings)]
+    held, untried = ([name for name, each in cells.items() if each.word == word] for word in (HELD, NOT_TRIED))
+    groups = ("; ".join(dict.fromkeys(bugs)), *map(", ".join, (limits, held, untried)))
+    verdict = result.verdict + (f", {len(result.fixed)} fixed" if result.fixed else "")
+    return [escaped(f"{result.target} {result.version}".strip()), verdict, *(group or "-" for group in groups)]
 
 
 def run_markdown(run: Run) -> str:
@@ -62,7 +80,7 @@ def run_markdown(run: Run) -> str:
         *map(escaped, run.doubts),
     ]
     parts.append(matrix_markdown(run))
-    for result in run.targets:
+    for result in worst_first(run):
         parts += [f"## {escaped(result.target)}: {result.verdict}", tally(result) + "."]
         listed = map(_in_brief, result.findings)
         parts.append("\n".join(f"- {line}" for line in [*listed, *map(escaped, remarks(result))]))

@@ -1,4 +1,4 @@
-"""Builds HTML in which text is always text: only what `tag` made is left unescaped."""
+"""Builds HTML safely. Every string is escaped, except for the markup that `tag` itself has returned."""
 
 from collections.abc import Iterable
 from html import escape
@@ -7,20 +7,30 @@ from lockfuzz.data.words import printable
 
 
 class Markup(str):
-    pass
+    """Marks a string as finished HTML, which must not be escaped again."""
 
 
 Content = str | int | None | Iterable["Content"]
 
 
 def tag(name: str, *content: Content, **attributes: str | int | None) -> Markup:
-    """`name` may end in classes, as in `td.bug`. In an attribute's name, `_` stands for `-`."""
+    """Returns an HTML element. `name` may end in CSS classes, as in `td.bug`. In an attribute's name, `_` means `-`."""
     element, *classes = name.split(".")
     attributes["class"] = " ".join(filter(None, classes)) or None
     listed = "".join(
         f' {key.replace("_", "-")}="{_text(value)}"' for key, value in attributes.items() if value is not None
     )
     return Markup(f"<{element}{listed}>{_joined(content)}</{element}>")
+
+
+def definitions(terms: dict[str, str]) -> Markup:
+    """Returns a definition list of the terms that have a value."""
+    return tag("dl", ([tag("dt", term), tag("dd", value)] for term, value in terms.items() if value))
+
+
+def preformatted(text: str) -> Markup:
+    """Returns a block of text that keeps its line breaks and its columns."""
+    return tag("pre.lines", Markup("\n".join(map(_text, text.split("\n")))))
 
 
 def _text(value: str | int) -> str:

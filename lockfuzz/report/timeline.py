@@ -1,11 +1,12 @@
-"""One finding as a timeline: a column for each worker, with a bar while it holds."""
+"""Renders one finding for the HTML page. Its timeline has a column for each worker, with a bar while it holds."""
 
-from lockfuzz.data.finding import Finding, explanation, needs, replay_command
+from lockfuzz.data.finding import Finding, citations, details, needs, replay_command
 from lockfuzz.data.history import Event
 from lockfuzz.data.table import OUTSIDE, Row, columns, rows, surprises, syscall_text
+from lockfuzz.data.words import one_line
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.report.files import file_of
-from lockfuzz.report.markup import Content, Markup, tag
+from lockfuzz.report.markup import Content, Markup, preformatted, tag
 from lockfuzz.report.matrix import standing
 
 _FILES_SHOWN_AT_ONCE = 6
@@ -13,6 +14,15 @@ _FILES_SHOWN_AT_ONCE = 6
 
 def anchor(finding: Finding) -> str:
     return file_of(finding).removeprefix("findings/").removesuffix(".json")
+
+
+def meaning_of(invariant: str) -> str:
+    return INVARIANTS[invariant].summary if invariant in INVARIANTS else ""
+
+
+def status_mark(finding: Finding) -> Content:
+    """Returns the label "new" or "known" for a finding that is not accepted."""
+    return tag(f"span.mark.{finding.status}", finding.status) if finding.status and not finding.accepted else None
 
 
 def finding_html(finding: Finding) -> Markup:
@@ -23,7 +33,7 @@ def finding_html(finding: Finding) -> Markup:
         tag(f"span.badge.{word}", "accepted bug" if word == "accepted" else word),
         f" {finding.invariant} ",
         tag("small", f"{finding.target} ({needs(finding.hazards)})"),
-        tag("span.mark", finding.status) if finding.status and not finding.accepted else None,
+        status_mark(finding),
     )
     has_files = any(row.event.files for row in steps)
     head = tag(
@@ -33,11 +43,19 @@ def finding_html(finding: Finding) -> Markup:
     return tag(
         "article",
         heading,
-        tag("p.message", finding.message),
+        tag("p.facts", f"The invariant {finding.invariant} says that {meaning_of(finding.invariant)}."),
+        tag("p.message", one_line(finding.message)),
         tag("table.timeline", tag("thead", head), tag("tbody", body)),
-        (tag("p", line) for line in explanation(finding)),
+        preformatted("\n".join(finding.comparison)) if finding.comparison else None,
+        tag("p", tag("b", "Why: "), one_line(finding.why)) if finding.why else None,
+        preformatted("\n".join(cited)) if (cited := citations(finding)) else None,
+        tag("p", tag("b", "Fix: "), finding.fix) if finding.fix else None,
+        (tag("p.facts", line) for line in details(finding)),
         _syscalls(steps),
-        tag("p.facts", "To replay it, in the folder of this page (for code of your own, put that in your project):"),
+        tag(
+            "p.facts",
+            "To replay it, run this in the folder of this page. For your own lock, that must be inside your project.",
+        ),
         tag("pre.command", replay_command(finding, file_of(finding))),
         tag("a.back", "Back to the matrix", href="#matrix"),
         id=anchor(finding),

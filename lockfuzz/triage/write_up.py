@@ -1,4 +1,4 @@
-"""Writes up a confirmed case."""
+"""Turns a confirmed case into a finding, by adding its explanation, its source lines and the labels of its steps."""
 
 import linecache
 import os
@@ -6,21 +6,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lockfuzz.data.finding import Finding, other_lock
-from lockfuzz.data.history import Event, History
+from lockfuzz.data.history import Event, History, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.data.words import joined
 from lockfuzz.hazards import SEMANTICS, label_of
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.exclusion import significant_locks
-from lockfuzz.oracle.invariants.operations import SERIALIZABLE
-from lockfuzz.triage.advice import explain
 from lockfuzz.triage.places import location_of
-from lockfuzz.triage.racing import racing_accesses
+from lockfuzz.triage.why import explain
 
 
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
-    """Add what a reader needs and a report writer cannot work out."""
+    """Returns the finding with this history, completed by the label, the holders and the source lines of each step."""
     linecache.clearcache()
     return replace(
         finding,
@@ -30,8 +28,8 @@ def with_history(finding: Finding, history: History, traits: Traits, working_fol
 
 
 def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Traits, working_folder: str) -> Finding:
-    """`blank` says which target it is about."""
-    why, fix = explain(case)
+    """Returns the finding for a case. `blank` is a finding that so far says only which target it is about."""
+    explanation = explain(case, traits)
     beside = ", ".join(dict.fromkeys(action.worker for action in case.schedule if action.beside))
     about_the_other = f"The other lock, which {beside} ran, is {other_lock(blank)}." if beside else ""
     finding = replace(
@@ -42,17 +40,26 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         place=location_of(case).place,
         message=case.message,
         evidence=joined(" ", (about_the_other, case.setting, _evidence(case))),
-        why=why,
-        fix=fix,
+        why=explanation.text,
+        fix=explanation.fix,
+        comparison=case.comparison,
         schedule=case.schedule,
     )
-    finding = with_history(finding, case.history, traits, working_folder)
-    if case.code != SERIALIZABLE:
-        return finding
-    return replace(finding, comparison=(*case.comparison, *racing_accesses(finding.history)))
+    cited = [access.syscall for access in explanation.cited if access]
+    return with_history(finding, _with_citations(case.history, cited), traits, working_folder)
+
+
+def _with_citations(history: History, cited: list[Syscall]) -> History:
+    """Marks the cited system calls. They are matched by identity, because a call that polls makes many equal ones."""
+    identities = set(map(id, cited))
+    return tuple(
+        replace(event, syscalls=tuple(replace(each, is_cited=id(each) in identities) for each in event.syscalls))
+        for event in history
+    )
 
 
 def _evidence(case: Case) -> str:
+    """Says who has a kernel lock on which inode at the end, if that helps to understand the broken invariant."""
     last = case.history[-1]
     named = {file.inode for file in last.files}
     seen = {file.inode for event in case.history for file in event.files}
@@ -77,10 +84,12 @@ def _with_holders(history: History, traits: Traits) -> Iterator[Event]:
 
 
 def _with_source(event: Event, working_folder: str) -> Event:
-    def quoted(place: str) -> str:
-        path, _, number = place.rpartition(":")
-        if not number.isdigit():  # In a race's command, this names the program.
-            return place
+    """Returns the event with the text of each source line added to its file name and line number."""
+
+    def quoted(location: str) -> str:
+        path, _, number = location.rpartition(":")
+        if not number.isdigit():  # For a command in a race, the location is only the name of a program.
+            return location
         return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()
 
     return replace(

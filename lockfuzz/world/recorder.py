@@ -244,6 +244,7 @@ class Recorder:
         error: str = "",
         is_private: bool = False,
         truth: str = "",
+        subject: str = "",
     ) -> None:
         """Adds a finished system call to the current step, and updates the progress of the call that made it."""
         assert task.worker
@@ -285,6 +286,7 @@ class Recorder:
                 task.woke / SECOND if is_renewal else 0.0,
                 is_private,
                 truth,
+                subject,
             )
         )
         if self.storage:

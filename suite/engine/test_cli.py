@@ -287,3 +287,11 @@ def test_two_configured_entries_for_one_target_both_run(arguments, lockfuzz, tmp
     first, second = summary(tmp_path)["targets"]
     assert (first["verdict"], second["target"]) == ("passed", "mine.py:Two #2")
     assert lockfuzz("replay", tmp_path / "reports/latest" / second["findings"][0]["file"])[0] == 1
+
+
+@pytest.mark.parametrize("flags", [("--command", "nosuch {path} {hold}"), ("--command", "nosuch", "--ready", "up")])
+def test_a_missing_program_is_named_once_and_is_no_syntax_error(flags, lockfuzz):
+    status, output = lockfuzz("check", *flags, *QUICKLY)
+    assert status == 2
+    assert output.count("nosuch: not found") == 1
+    assert "SyntaxError" not in output

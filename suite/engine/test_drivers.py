@@ -21,7 +21,7 @@ from helpers import (
     step,
     summary,
 )
-from requirements import needs_program, needs_redis
+from requirements import needs_postgres, needs_program, needs_redis
 
 import lockfuzz
 from lockfuzz.cli.starters import STARTERS
@@ -153,6 +153,19 @@ def test_a_driver_guards_data_that_it_has_prepared(name, found):
     result = check(None, driver=driver(name), hazards="none", schedules=20)
     assert keys(result) == found
     assert result.passed or "an update was lost" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("name", "server"),
+    [
+        pytest.param("KeyWithAScript", "redis", marks=needs_redis),
+        pytest.param("AdvisoryLock", "postgres", marks=needs_postgres),
+    ],
+)
+@slow
+def test_the_flag_needs_gives_a_driver_a_server_that_keeps_what_was_prepared(name, server):
+    run = run_schedule(None, acquire("A"), acquire("B"), release("A"), acquire("B"), driver=driver(name), needs=server)
+    assert run.said == ["A held", "B busy", "A released", "B held"]
 
 
 @needs_redis

@@ -406,3 +406,8 @@ test_careful = lockfuzz.campaigns(race=[make(os.O_CREAT)], hazards="pause", sche
     output = run_pytest(tmp_path, source, "-k", "all")
     assert "raises FileExistsError" in output
     assert "1 failed, 1 passed" in output
+
+
+def test_a_listing_that_is_longer_than_a_page_of_memory_arrives_whole_and_sorted():
+    run_result = run_race("lists_many_files", run("A"))
+    assert run_result.history[0].replies[0].result == "returns True"

@@ -12,6 +12,7 @@ import pytest
 from helpers import SUITE, cli
 from requirements import needs_program
 
+from lockfuzz.cli.terminal import show_result
 from lockfuzz.data.finding import finding_text
 from lockfuzz.data.history import File
 from lockfuzz.data.verdict import with_verdict
@@ -167,3 +168,66 @@ def test_the_page_fits_a_narrow_and_a_wide_browser_and_loads_nothing_else(scheme
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dump.stdout)[1]))
     wanted = {"fits": True, "foreign": 0, "requests": 0, "deadLinks": 0, "overlapping": 2, "paper": paper}
     assert seen == dict.fromkeys(["380", "1300"], wanted | {"heading": 0, "cutOff": 0, "cell": "✕ bug\none-holder"})
+
+
+def nightly_run():
+    """Returns a run with a clean target, and a second one that has new, known and fixed findings."""
+    result = RUN.targets[0]
+    bug = result.bugs[0]
+    findings = (
+        replace(bug, invariant="clean-calls", status="known", message="It raises Error: first line\nsecond line"),
+        replace(bug, status="known", place="acquire paused before flock"),
+        replace(bug, status="new", place="release paused before unlink", nth=2),
+    )
+    clean = with_verdict(replace(result, target="clean", findings=(), inapplicable=("disconnect",)))
+    broken = replace(result, findings=findings, fixed=("frees-up (needs: crash)",), tried={"disconnect": 5, "fork": 5})
+    return replace(RUN, targets=(clean, broken))
+
+
+def test_the_header_tells_new_bugs_from_known_and_fixed_ones():
+    header = text_of(page_html(nightly_run()).partition("</header>")[0])
+    assert "3 bugs need action: 1 new, 2 known. 1 earlier finding is fixed." in header
+    assert header.index("release paused before unlink") < header.index("acquire paused before flock")
+    assert "Fixed in broken-one-holder: frees-up (needs: crash)" in header
+
+
+def test_the_matrix_puts_findings_first_and_hides_no_invariant():
+    first_row, second_row = re.search(r"<tbody>(.*?)</tbody>", page_html(nightly_run()))[1].split("</tr>")[:2]
+    assert re.findall(r'class="invariant">(.*?)<', first_row) == ["one-holder (2)", "clean-calls"]
+    assert ">clean<" in second_row
+
+
+def test_a_cell_says_whether_a_hazard_was_left_out_or_does_not_apply():
+    clean = nightly_run().targets[0]
+    assert cell(clean, "disconnect").word == "does not apply"
+    assert cell(clean, "fork").word == "not asked for"
+
+
+@pytest.mark.parametrize("render", [page_html, run_markdown])
+def test_a_report_explains_its_invariants_and_shows_a_line_break_as_a_space(render):
+    text = render(nightly_run())
+    assert "The invariant one-holder says that a resource has at most one holder" in text
+    assert "first line second line" in text
+
+
+def test_the_markdown_table_has_six_columns_however_many_hazards_there_are():
+    rows = [line for line in run_markdown(nightly_run()).splitlines() if line.startswith("|")]
+    assert [row.count("|") for row in rows] == [7] * 4
+    assert "one-holder (needs: pause) **new**" in rows[2]
+
+
+def test_every_brace_of_the_style_sheet_has_its_pair():
+    style = re.search(r"(?s)<style>(.*)</style>", page_html(RUN))[1]
+    assert style.count("{") == style.count("}")
+
+
+@pytest.mark.parametrize(("verbose", "timelines"), [(False, 2), (True, 4)])
+def test_the_terminal_shows_bugs_and_the_shortest_limit_in_full(verbose, timelines, tmp_path, capsys):
+    result = RUN.targets[0]
+    bug, limit = result.bugs[0], result.limits[0]
+    longer = [replace(bug, kind="limit", hazards=(hazard, "pause")) for hazard in ("errno", "fork")]
+    show_result(replace(result, findings=(bug, *longer, limit)), RunFolder(tmp_path, RUN), verbose=verbose)
+    output = capsys.readouterr().out
+    assert output.count("LIMIT  ") == 3
+    assert output.count("lockfuzz replay ") == timelines
+    assert "unlink app.db.lock" in output

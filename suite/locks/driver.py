@@ -242,6 +242,40 @@ class Key:
         self.ask("DEL job")
 
 
+class KeyWithAScript(Key):
+    """This driver leaves the server to --needs. Its `prepare` loads a script, which its acquire relies on."""
+
+    first_line = '{"lease_seconds": 30, "calls": ["prepare"]}'
+    script = "return(1)"
+
+    def prepare(self):
+        super().prepare()
+        self.ask(f"SCRIPT LOAD {self.script}")
+
+    def acquire(self):
+        import hashlib
+
+        assert self.ask(f"EVALSHA {hashlib.sha1(self.script.encode()).hexdigest()} 0") == b":1"
+        return super().acquire()
+
+
+class AdvisoryLock:
+    """This driver needs --needs postgres, because it connects before it prints its first line."""
+
+    first_line = "{}"
+
+    def __init__(self, url):
+        import psycopg
+
+        self.server = psycopg.connect(url, autocommit=True)
+
+    def acquire(self):
+        return self.server.execute("select pg_try_advisory_lock(7)").fetchone()[0]
+
+    def release(self):
+        self.server.execute("select pg_advisory_unlock_all()")
+
+
 CRLF = "\r\n"
 
 if __name__ == "__main__":

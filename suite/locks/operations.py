@@ -304,3 +304,11 @@ def deposit_in_redis(url):
 
 def deposit_from_memory_in_redis(url):
     _redis(url).set("balance", balance_in_redis(url) + 1)
+
+
+def lists_many_files(path):
+    """Returns whether a listing of about 9 kB is complete and in order."""
+    expected = [f"{number:03}-{'x' * 200}" for number in range(40)]
+    for name in reversed(expected):
+        Path(path, name).touch()
+    return os.listdir(path) == expected

@@ -106,3 +106,41 @@ class RenewsInATask(Renews):
     def release(self):
         self.task.cancel()
         WritesItsExpiry.release(self)
+
+
+class RenewsInAChild(WritesItsExpiry):
+    """This lease is renewed by a child process, which goes on renewing it after the holder has been killed."""
+
+    renews = True
+
+    def acquire(self):
+        if not super().acquire():
+            return False
+        parent, self.child = os.getpid(), os.fork()
+        while not self.child:
+            time.sleep(3)
+            if not self.keeps_renewing(parent):
+                os._exit(0)
+            self.sign()
+        return True
+
+    def keeps_renewing(self, parent):
+        return True
+
+    def release(self):
+        os.kill(self.child, 9)
+        os.waitpid(self.child, 0)
+        super().release()
+
+
+class ChildEndsWithItsParent(RenewsInAChild):
+    def keeps_renewing(self, parent):
+        return os.getppid() == parent
+
+
+class RenewsWithoutLooking(Renews):
+    """A renewal that was paused for longer than the lease renames its record over that of the next holder."""
+
+    def renew(self):
+        if self.owner() == self.token:
+            self.sign()

@@ -278,3 +278,36 @@ class TakesOverByAge(CreatesExclusively):
             if time.time() - os.path.getmtime(self.path) > self.lease_seconds:
                 os.unlink(self.path)
         return super().acquire()
+
+
+class ForksAHelper:
+    """This flock starts a child process that inherits its descriptor, and so outlives a holder that is killed."""
+
+    def __init__(self, path):
+        self.path = path + ".lock"
+
+    def acquire(self):
+        self.descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self.descriptor)
+            return False
+        self.child = os.fork()
+        if not self.child:
+            self.in_the_child()
+            time.sleep(10**6)
+        return True
+
+    def in_the_child(self):
+        pass
+
+    def release(self):
+        os.kill(self.child, 9)
+        os.waitpid(self.child, 0)
+        os.close(self.descriptor)
+
+
+class HelperClosesTheLock(ForksAHelper):
+    def in_the_child(self):
+        os.close(self.descriptor)

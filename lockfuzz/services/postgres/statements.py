@@ -13,6 +13,8 @@ _PRIVATE = re.compile(
     r"(?i)(begin|(show|set|savepoint|deallocate) [^;]*|select (pg_catalog\.)?(version|current_schema)\(\)"
     r"|select typname as name[^;]* from pg_type [^;]*);?"
 )
+_ADVISORY_LOCK = re.compile(r"(?i)\bpg_\w*advisory_\w*lock\w*\((?:(-?\d+(?:, ?-?\d+)?)\))?")
+_TABLE = re.compile(r"(?i)\b(?:^update|into|from|table) (?:only )?(?!pg_|if )([\w.\"]+)(?![\w.\"(])")
 _COMMENT = re.compile(r"(?s)('[^']*'|\"[^\"]*\")|--[^\n]*|/\*.*?\*/")
 _MOST_PREPARED = 1000
 
@@ -45,7 +47,15 @@ class Statements:
         text = plain(raw.decode(errors="replace")) or "a prepared statement"
         command = re.match(r"\w*", text.lstrip("( "))
         is_private = _PRIVATE.fullmatch(text) is not None
-        return ServerRequest(command[0].upper() if command else "", text, _length(sent), is_private)
+        return ServerRequest(command[0].upper() if command else "", text, _length(sent), is_private, _subject(text))
+
+
+def _subject(statement: str) -> str:
+    """Returns the words for the advisory lock, row or table that a statement is about, or an empty string."""
+    if found := _ADVISORY_LOCK.search(statement):
+        return f"the advisory lock {found[1]}" if found[1] else "the advisory lock"
+    table = _TABLE.search(statement)
+    return 'the row in the table "{}"'.format(table[1].replace('"', "")) if table else ""
 
 
 def _length(sent: bytes) -> int:

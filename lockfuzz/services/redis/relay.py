@@ -23,6 +23,9 @@ from lockfuzz.world.service import ResumeStatement, ServerRequest
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
 # After one of these commands, the server may send a client messages that it has not asked for.
 _LISTENS = re.compile(r"(?i)[PS]?SUBSCRIBE\b|CLIENT TRACKING\b|MONITOR\b")
+_HAS_NO_KEY = re.compile(
+    r"SCRIPT|FUNCTION|CONFIG|INFO|ECHO|KEYS|SCAN|WAIT|FLUSH\w+|S?PUBLISH|[PS]?(UN)?SUBSCRIBE|XREAD\w*"
+)
 _MAY_NAME_A_COMMAND = re.compile(rb"[A-Za-z_]{3,24}")
 _GARBLED = BlindSpot("bytes to Redis that are no command that lockfuzz can read", outlasts=True)
 # Commands whose names start with these prefixes may block in the server, as BLPOP does.
@@ -168,7 +171,9 @@ class RedisRelay:
         command, *rest = (_abbreviated(self._server.host.shareable(word.decode(errors="replace"))) for word in words)
         command = command.upper()
         text = " ".join([command, *rest])[:_LONGEST_TEXT]
-        return ServerRequest(command, text, length if length < len(sent) else 0, command in _PRIVATE)
+        return ServerRequest(
+            command, text, length if length < len(sent) else 0, command in _PRIVATE, _subject(command, rest)
+        )
 
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
         """Does nothing, because Redis runs each command and script atomically and so cannot be paused inside one."""
@@ -290,6 +295,15 @@ class RedisRelay:
         self._links.remove(link)
         link.client.close()
         link.server.close()
+
+
+def _subject(command: str, arguments: list[str]) -> str:
+    """Returns the words for the first key that a command uses, or an empty string if it uses none."""
+    if command.startswith(("EVAL", "FCALL")):  # The script and the number of keys come before the keys.
+        keys = arguments[2:3] if arguments[1:2] != ["0"] else []
+    else:
+        keys = [] if command in _PRIVATE or _HAS_NO_KEY.fullmatch(command) else arguments[:1]
+    return f'the key "{keys[0]}"' if keys else ""
 
 
 def _receive(end: socket.socket) -> bytes:

@@ -77,8 +77,17 @@ def _send_as_a_pause_point(
     result = yield from sending
     if revision is not None:
         recorder.watch_request(task, revision)
-    said, is_private = outcome(result), request.is_private
-    recorder.record(task, "send", request.command, said, nth, detail=request.text, error=error, is_private=is_private)
+    recorder.record(
+        task,
+        "send",
+        request.command,
+        outcome(result),
+        nth,
+        detail=request.text,
+        error=error,
+        is_private=request.is_private,
+        subject=request.subject,
+    )
     stores.begin()
     return result
 
