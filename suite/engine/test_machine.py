@@ -48,7 +48,7 @@ def test_hypothesis_finds_two_holders_after_an_unlink_and_prints_a_program_that_
     machine = splitting(tmp_path)
     program, error = program_of(seed(number)(machine))
     assert names(program) == ["acquire", "unlink", "acquire", "one_holder"]
-    assert "never delete a live lock file" in str(error)
+    assert "keep other programs from deleting the lock's file" in str(error)
     assert lockfuzz.replay(tmp_path / "latest/findings/lease-one-holder-unlink.json").verdict == "failed"
 
     state = machine()

@@ -4,7 +4,7 @@ import pytest
 from helpers import acquire, check, keys, lock, probes, release, run_schedule, step
 
 import lockfuzz
-from lockfuzz.data.finding import explanation
+from lockfuzz.data.finding import details
 
 slow = pytest.mark.slow
 WORK = step("work", "A")
@@ -61,8 +61,8 @@ def test_names_and_data_reach_the_disk_by_themselves_in_time(seconds, left):
 def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
     [finding] = run_schedule("broken-power-loss", acquire("A"), WORK, cut()).findings
     assert finding.key == ("guarded-data", {"power-loss"})
-    assert explanation(finding)[0].startswith("Step 3 loses A's write(app.db), which an fsync of that file would have")
-    assert explanation(finding)[0].endswith("file.flush()")
+    assert details(finding)[0].startswith("Step 3 loses A's write(app.db), which an fsync of that file would have")
+    assert details(finding)[0].endswith("file.flush()")
 
 
 @pytest.mark.parametrize(

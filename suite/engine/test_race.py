@@ -17,7 +17,7 @@ from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.config.races import operations_to_replay
-from lockfuzz.data.finding import A_COMMAND
+from lockfuzz.data.finding import A_COMMAND, citations
 from lockfuzz.oracle import noise
 from lockfuzz.oracle.journal import SerialStep
 from lockfuzz.trial.serial import SerialRuns
@@ -113,17 +113,19 @@ def test_a_lost_update_in_a_database_is_found_and_an_atomic_update_passes(suffix
     assert sound.passed, str(sound)
 
 
-def test_a_finding_shows_each_order_and_the_two_accesses():
+def test_a_finding_shows_each_order_and_the_accesses_that_raced():
     [finding] = run_race(
         "enroll", run("A", pause="rename"), run("B"), step("resume", "A"), LOOK, observe="names"
     ).findings
-    together, *orders, _, read, write = finding.comparison
+    together, *orders = finding.comparison
+    read, changed, acted = citations(finding)
     assert together == "Side by side: observe returns ['A']"
     assert sorted(orders) == ["A, then B: observe returns ['A', 'B']", "B, then A: observe returns ['B', 'A']"]
-    assert read.startswith("  A  open(names, O_RDONLY) = ENOENT  at ")
+    assert read.startswith("step 1, A: open ")
     assert read.endswith('return json.loads(Path(path, "names").read_text())')
-    assert write.startswith("  B  rename(B.new, to names) = ok")
-    assert "os.replace" in write
+    assert changed.startswith("step 2, B: rename ")
+    assert "os.replace" in changed
+    assert acted.startswith("step 3, A: rename ")
     assert not [word for word in ("hold", "app.db", "acquire", "work ") if word in str(finding).partition("Why:")[0]]
 
 
@@ -141,7 +143,7 @@ def test_a_kill_between_two_writes_is_not_called_a_race():
     command = "exec 9>lock; flock 9; (exec 9>&-); echo x >>orders; mkdir -p done; echo y >>orders"
     schedule = run("A", pause="mkdir"), kill("A"), run("A"), LOOK
     [finding] = run_schedule(None, *schedule, race=command, observe="cat orders").findings
-    assert "The kill came between these two accesses:" in finding.comparison
+    assert finding.why.startswith("A writes orders and is killed before its next mkdir.")
     assert "--no-promise crash" in finding.fix
 
 

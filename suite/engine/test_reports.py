@@ -50,9 +50,13 @@ def test_a_finding_reads_as_a_table():
         "  2                                            unlink app.db.backend-lease",
         "  3                       acquire -> held",
         "",
+        "  Why: A locks app.db.backend-lease, and something outside the lock deletes app.db.backend-lease."
+        " A kernel lock belongs",
+        "       to the file and not to its name, so B gets a lock of its own on the new file at that path.",
+        "         step 1, A: flock  targets/lease.py:82  fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+        "         step 3, B: flock  targets/lease.py:82  fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+        "  Fix: keep other programs from deleting the lock's file, or lock a folder that cannot be deleted.",
         "  A has a lock on inode #2 (deleted), B on inode #4.",
-        "  Why: the lock belongs to the file, and the path now names a different file.",
-        "  Fix: never delete a live lock file, or lock something that cannot be deleted.",
         "",
         "  lockfuzz replay reports/example.json",
     ]
@@ -94,7 +98,7 @@ def with_findings(change):
 
 def test_the_page_opens_with_what_needs_action():
     header = page_html(RUN).partition("</header>")[0]
-    assert "<h1>1 bug needs action.</h1>" in header
+    assert "<h1>1 bug needs action: 1 new.</h1>" in header
     assert "broken-one-holder: one-holder (needs: pause)" in header
 
 
@@ -167,7 +171,9 @@ def test_the_page_fits_a_narrow_and_a_wide_browser_and_loads_nothing_else(scheme
     dump = subprocess.run([*command, (tmp_path / "probe.html").as_uri()], capture_output=True, text=True, check=True)
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dump.stdout)[1]))
     wanted = {"fits": True, "foreign": 0, "requests": 0, "deadLinks": 0, "overlapping": 2, "paper": paper}
-    assert seen == dict.fromkeys(["380", "1300"], wanted | {"heading": 0, "cutOff": 0, "cell": "✕ bug\none-holder"})
+    assert seen == dict.fromkeys(
+        ["380", "1300"], wanted | {"heading": 0, "cutOff": 0, "cell": "✕ bug\none-holder\nNEW"}
+    )
 
 
 def nightly_run():

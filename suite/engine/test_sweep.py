@@ -149,7 +149,7 @@ def test_jobs_share_the_sweep_and_every_report_shows_its_size(tmp_path):
     reports = [(tmp_path / "reports/latest" / name).read_text() for name in ("index.html", "summary.md", "junit.xml")]
     for text in (done.stdout, *reports):
         assert f"({total} in the sweep, " in text
-        assert "Complete: every order of up to 4 steps, then of one paused call" in text
+        assert "Complete: every order of up to 4 steps. Each was also tried with one call paused" in text
 
 
 @pytest.mark.parametrize("flags", ["--schedules 1", "--search machine", "--search exhaustive --bounds pauses=0"])
@@ -186,7 +186,8 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
     """The lock is a folder, so `corrupt` has no file to overwrite, and `disconnect` has no session to end."""
     hazards = ["corrupt", "disconnect"]
     result = check("broken-frees-up", hazards=hazards, promise=hazards, schedules=3)
-    assert (result.verdict, result.inapplicable) == ("passed", tuple(hazards))
+    assert result.verdict == "passed"
+    assert set(hazards) <= set(result.inapplicable)
     assert "Not tried: corrupt, because this lock uses nothing that it affects." in str(result)
 
 

@@ -323,7 +323,7 @@ def test_a_race_cites_the_lines_that_saw_changed_and_acted():
 def test_a_race_with_no_certain_fix_is_still_explained():
     run = run_schedule(lock("rare_calls:OverwritesAnAttribute"), acquire("A", pause="setxattr"), B, step("resume", "A"))
     [finding] = run.findings
-    assert "Meanwhile B sets an attribute of app.db. A then sets an attribute of app.db" in finding.why
+    assert "Meanwhile B sets an attribute of the folder. A then sets an attribute of the folder" in finding.why
     assert finding.fix == ""
 
 

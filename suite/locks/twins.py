@@ -1,4 +1,4 @@
-"""These test locks come in pairs, one broken and one mended, for each piece of advice and each kind of race."""
+"""These test locks come in pairs, one broken and one mended, for each suggested fix and each kind of race."""
 
 import atexit
 import fcntl

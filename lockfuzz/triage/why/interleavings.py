@@ -264,7 +264,9 @@ def _unfinished_change(log: AccessLog, gap: Gap) -> Explanation | None:
             # The content of a file tells more than its existence does.
             witness = next((each for each in seen if each.syscall.name == "read"), seen[0])
             return _describe_unfinished(log, gap, change, witness, rest)
-    return _describe_unfinished(log, gap, begun[-1], None, None) if begun and gap.is_fatal else None
+    if not (begun and gap.is_fatal):
+        return None
+    return _describe_unfinished(log, gap, begun[-1], None, None)
 
 
 def _describe_unfinished(
