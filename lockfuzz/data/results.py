@@ -176,7 +176,8 @@ def coverage(result: Result) -> list[str]:
         complete += f" Each was also tried with one fault ({', '.join(faults)})."
     beyond = []
     if result.depth > 1:
-        beyond.append(f"every schedule with up to {result.depth - 1} more pauses, faults or steps")
+        extra = f"up to {result.depth - 1} more pauses, faults or steps"
+        beyond.append(f"every schedule with {extra if result.depth > 2 else 'one more pause, fault or step'}")
     if begun := sum(result.deeper[result.depth - 1 :]):
         beyond.append(f"{begun:,} of those with {result.depth} more" if beyond else count(begun, "deeper schedule"))
     beyond.append(count(result.spent.get(RANDOM, 0), "random schedule"))
