@@ -72,10 +72,10 @@ def is_locked_out(footprint: Footprint) -> bool:
 
 
 def without_retry_conflicts(footprint: Footprint) -> Footprint:
-    """Returns the footprint without the accesses that make a failed attempt on a kernel lock conflict with an unlock.
+    """Returns the accesses without those that make a failed attempt on a kernel lock conflict with an unlock.
 
-    The search uses the result to ask whether a step could go differently if it ran earlier in a paused call. An attempt
-    that failed after the paused call's unlock would also have failed before that unlock.
+    The search uses the result to ask whether another worker's step could go differently if the call were paused
+    earlier. A failed attempt could not: if it failed after the paused call's unlock, it would also have failed before.
     """
     return frozenset(each for each in footprint if not each[0].startswith(_AWAITED))
 

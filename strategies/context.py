@@ -1,4 +1,4 @@
-"""Defines the interface between a search and the campaign that runs it."""
+"""Defines the interface between a search and the code that starts it and collects its results."""
 
 from typing import Protocol
 

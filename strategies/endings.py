@@ -39,17 +39,17 @@ def take_step(trial: Trial, action: Action) -> Event | None:
 
 
 def conclude(trial: Trial, hazards: Collection[str]) -> None:
-    """Ends the schedule: finishes all calls, releases all holds, and has contenders try the lock along the way.
+    """Ends the schedule: finishes all calls, releases all holds, and has other workers try the lock along the way.
 
-    `hazards` only decides whether the ending may let time pass. The ending uses no other hazard.
+    These closing steps may jump the clock forward if `hazards` includes the clock hazard. They use no other hazard.
     """
     state, take = trial.state, partial(take_step, trial)
     if state.traits.is_race:
         end_the_race(trial)
         return
     last = trial.history[-1].action if trial.history else Action("")
-    # If the last step was a failed acquire, repeat it: to look for a leak if it had a fault, and otherwise to see
-    # whether a second resource stays blocked.
+    # If the last step was an acquire that failed, repeat it. If it had an injected error, the repeats show whether it
+    # leaks descriptors or files. If it was for a second resource, they show whether that stays blocked.
     if last.kind == "acquire" and not state.holds_or_calls(last.worker):
         if last.fault:
             repeat_while_leaking(state, take, replace(last, pause=None))
@@ -60,15 +60,16 @@ def conclude(trial: Trial, hazards: Collection[str]) -> None:
         probe_until_won(state, take, last)
     _run_the_other_thread(state, take)
     jump = _jump_to_outlast(trial, hazards)
-    # A stall, or a fault during a pause, may do harm only while the stall or pause lasts, so test the lock first.
+    # A worker cut off from its server or disk, or a fault during a pause, may leave the lock open only until the outage
+    # or the pause ends. So another worker tries to acquire first.
     if state.stalled or (state.any_paused and last.kind not in CALL_KINDS):
         _challenge(state, take, jump)
         _ask_those_in_doubt(state, take)
     has_challenged = _let_all_end(state, take, jump=jump)
-    # The caller is the worker that was paused last, or else the one that acted last. A rival probes the free lock
-    # first, since the caller may be the only worker that can still get it. The caller probes afterwards, since it may
-    # instead be the only worker that cannot. The second probe is not needed after a plain release, or for a command,
-    # which has no lock object that could be stuck.
+    # Check that the free lock can be acquired. The `caller` is the worker that was paused last, or else the one that
+    # acted last. Another worker tries first, since the caller may be the only one that can still get the lock. The
+    # caller tries afterwards, since it may instead be the only one that cannot. That second try is not needed after a
+    # plain release, or if the target is a command, which keeps no lock object that could be stuck.
     caller = next((each.action.worker for each in reversed(trial.history) if each.action.pause), last.worker)
     replies = (reply for event in reversed(trial.history) for reply in event.replies if reply.worker == caller)
     has_left_cleanly = next((reply.status for reply in replies), "") == "released" and trial.hazards <= {PAUSE, CLOCK}
@@ -89,10 +90,9 @@ def release_all(trial: Trial) -> None:
 
 
 def probe_until_won(state: State, take: Take, contender: Action) -> None:
-    """Has the contender try a lock that ought to be free, until it wins or has used up the tries that a sound lock
-    gets.
+    """Has the contender try a lock that ought to be free, until it wins or has made `TRIES` attempts.
 
-    Makes no try if the contender has somebody to lose to.
+    Makes no attempt if another worker could rightly keep the contender out, such as by holding the lock.
     """
     probe = replace(contender, kind="probe", pause=None, fault=None)
     take(wait_for(probe))  # A call that is already under way ends first, and does not count as one of the tries.
@@ -130,11 +130,12 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
             continue
         if state.holds and left:
             left -= 1
-            # If the contender won and that was allowed, as with a semaphore that had room, another contender tries.
+            # If the contender rightly got in beside the holders, as with a semaphore that had room, try one more.
             if _challenge(state, take, jump) and left and not state.overlap(RESOURCES[0]):
                 continue
             jump = None
-            # A contender that waits becomes the next holder. Challenging that holder too would add another waiter.
+            # A contender that is left waiting becomes the next holder. Having yet another worker try the lock then
+            # would add a new waiter in every round, so there are no more tries.
             if state.calls:
                 left = 0
         for hold in list(state.holds):
@@ -149,7 +150,10 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
 
 
 def _challenge(state: State, take: Take, jump: Action | None) -> bool:
-    """Has an idle worker try the lock, and try again after the clock jump if it did not win. Returns whether it won."""
+    """Has an idle worker try to acquire the lock, and returns whether it won.
+
+    If it does not win and `jump` is given, the clock jumps forward and the worker tries again.
+    """
     acquire = Action("acquire", _contender(state))
     _try_while_it_changes_files(state, take, acquire)
     if not state.has_won and jump and take(jump):
@@ -158,9 +162,9 @@ def _challenge(state: State, take: Take, jump: Action | None) -> bool:
 
 
 def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> None:
-    """Runs the acquire, and repeats it a few times for as long as it is refused and removes or changes a file.
+    """Runs the acquire, and repeats it a few times for as long as each try is refused but removes or changes a file.
 
-    A refused call that has removed a file may have broken the lock for the next try.
+    A refused acquire that has removed the holder's lock file, for example, may let the next try in by mistake.
     """
     for _ in range(TRIES):
         before, event = state.files, take(acquire)
@@ -170,7 +174,7 @@ def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> No
 
 
 def _ask_those_in_doubt(state: State, take: Take) -> None:
-    """Has each holder that may have lost the lock call `held()`, if the lock has that method."""
+    """Calls the lock's `held()` method, if it has one, in each holder that may have lost the lock."""
     for hold in list(state.holds):
         if hold.doubt and state.traits.has_held:
             take(as_holder("check", hold))
@@ -197,9 +201,10 @@ def _run_the_other_thread(state: State, take: Take) -> None:
 
 
 def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
-    """Returns a clock jump that the holder must survive, or None if a jump is not allowed or would show nothing.
+    """Returns a long clock jump, to test that the holder keeps the lock as time passes.
 
-    A holder must keep the lock while time passes, unless it has a lease that it does not renew.
+    Returns None if `hazards` does not allow a jump, or if a jump would show nothing. For example, a holder may rightly
+    lose a lease that it does not renew.
     """
     traits = trial.state.traits
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)

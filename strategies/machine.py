@@ -105,7 +105,7 @@ class LockRules(RuleBasedStateMachine):
         self.walk.make(rule, **arguments)
 
     def is_broken(self, code: str) -> bool:
-        """Returns whether the latest rule broke the named invariant in a way that should fail the example."""
+        """Returns whether the last step broke the named invariant in a way that should fail the Hypothesis example."""
         return False
 
     def fail_for(self, code: str) -> None:
@@ -174,7 +174,8 @@ def _add_invariant(code: str) -> None:
     def check(self: LockRules) -> None:
         self.fail_for(code)
 
-    # Hypothesis prints each invariant that it checks. With a precondition, a program shows only the one that broke.
+    # Hypothesis prints a line for each invariant that it checks. This precondition skips the invariants that hold, so
+    # that a printed failing example shows only the one that broke.
     def is_broken(self: LockRules) -> bool:
         return self.is_broken(code)
 

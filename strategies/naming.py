@@ -44,7 +44,10 @@ def anonymous(text: str) -> str:
 
 
 def _first_of(name: int) -> int:
-    """Returns the first code point of the range (workers, inodes or moments) that this placeholder belongs to."""
+    """Returns the first code point of the Unicode range that holds this placeholder character.
+
+    Workers, inodes and clock readings each have their own range.
+    """
     return _FIRSTS[(name >= _FIRST_INODE) + (name >= _FIRST_MOMENT)]
 
 
@@ -68,7 +71,11 @@ class Renaming:
         return "".join(map(chr, sorted(self._forward, key=self._forward.__getitem__)))
 
     def apply(self, text: str) -> str:
-        """Returns the text with canonical placeholders. A placeholder that is new is added to this renaming."""
+        """Returns the text with its placeholders for workers, inodes and clock readings renumbered in standard order.
+
+        A placeholder that this renaming has not seen gets the next free number of its kind, and keeps it in later
+        calls.
+        """
         new = [name for name in map(ord, dict.fromkeys(_NAMES.findall(text))) if name not in self._forward]
         for name in sorted(new, key=lambda each: each if _first_of(each) in self._in_order else 0):
             first = _first_of(name)
@@ -77,10 +84,10 @@ class Renaming:
         return text.translate(self._forward)
 
     def undo(self, text: str, context: str) -> str:
-        """Returns a canonical text with the original placeholders put back.
+        """Reverses the renumbering, and returns the text with the original placeholders for workers, inodes and times.
 
         A placeholder that this renaming does not know, such as that of a new file, gets a number that is higher than
-        any of its kind in `context`.
+        any of its kind in the text `context`.
         """
         back = {new: old for old, new in self._forward.items()}
         if new := sorted({*map(ord, _NAMES.findall(text))} - back.keys()):
@@ -93,10 +100,10 @@ class Renaming:
 
 
 class Abbreviations:
-    """Shortens a text to a digest of its canonical form, followed by the workers, inodes and moments that it mentions.
+    """Shortens a state's text to a hash, followed by the placeholders for its workers, inodes and clock readings.
 
-    The placeholders for those stay outside the digest, so that they can still be renamed. Every job gets the same
-    result for the same text.
+    The placeholders are renumbered in a standard order before hashing. The original ones follow the hash, so that they
+    can still be renamed later. Every parallel job gets the same result for the same text.
     """
 
     def __init__(self, *, workers_in_order: bool) -> None:

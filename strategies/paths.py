@@ -35,7 +35,10 @@ def kind_of(call: Action, traits: Traits) -> str:
 
 @dataclass(frozen=True)
 class SavedStart:
-    """A schedule whose last step took a call along a new path, together with the hazards that the schedule uses."""
+    """A schedule from which later random walks can start, together with the hazards that it uses.
+
+    It was saved because its last step made a series of system calls that had not been seen before.
+    """
 
     schedule: Schedule
     hazards: tuple[str, ...]
@@ -43,12 +46,14 @@ class SavedStart:
 
 @dataclass
 class Paths:
-    """Collects from finished runs the pause points of each kind of call, the files in use, and starts for new walks."""
+    """Collects what random walks need from finished runs: pause points, files in use, and schedules to start from."""
 
     # For each kind of call, this maps each point that was passed to the flags of its system call.
     points: defaultdict[str, dict[Point, str]] = field(default_factory=lambda: defaultdict(dict))
-    used_files: set[str] = field(default_factory=set)  # The lock has done more with these files than look them up.
-    saved: dict[object, SavedStart] = field(default_factory=dict)  # This has the first schedule that led to each path.
+    # These are the files on which the lock has made some system call other than stat, access or readlink.
+    used_files: set[str] = field(default_factory=set)
+    # For each distinct series of system calls that a step has made, this has the first schedule that produced it.
+    saved: dict[object, SavedStart] = field(default_factory=dict)
 
     def learn(self, trial: Trial) -> None:
         """Records the pause points, the files and the new paths that a finished run has shown."""
@@ -88,5 +93,5 @@ class Paths:
         return loaded
 
     def dump(self) -> tuple[str, ...]:
-        """Returns the saved schedules as JSON texts. The latest ones are kept, because their paths are the rarest."""
+        """Returns the latest saved schedules as JSON texts. Those found last are likely to reach the rarest code."""
         return tuple(dict.fromkeys(json.dumps(encode(each)) for each in list(self.saved.values())[-_MOST_KEPT:]))

@@ -37,18 +37,21 @@ from lockfuzz.strategies.paths import Paths, SavedStart
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
 
-# A walk has one of these numbers of steps. Some bugs show only in a lock's first use, which short walks try more often.
+# Each random walk draws its number of steps from these. Short walks start afresh more often, which helps to find bugs
+# that show only in a lock's first use.
 _LENGTHS = (6, 12, 24)
-# One of these numbers of walks run in a row with the same workers and files, which makes one long history.
+# The number of random walks that run in a row with the same workers and files is drawn from these. Together, those
+# walks make one long history.
 _WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)
-# Workers may exit only in rows of up to this many walks. A longer row looks for state that builds up in a process, and
-# an exit would discard that state.
+# Several random walks in a row may use the same workers. The workers may exit only if the series has at most this many
+# walks. A longer series looks for state that builds up in a process, and an exit would discard that state.
 _LONGEST_ROW_WITH_EXITS = 2
 _CHANCE_OF_A_SAVED_START = 0.25
-# Each promised hazard has this chance of being used in a walk. The chance is high so that hazards occur together, and
-# below 1 so that a hazard that breaks the lock easily does not hide the others.
+# Each hazard that the lock must survive has this chance of being used in a random walk. The chance is high so that
+# hazards occur together, and below 1 so that a hazard that breaks the lock easily does not hide the others.
 _CHANCE_OF_EACH_PROMISED = 0.8
-_MOST_HAZARDS = 4  # One walk uses at most this many promised hazards, and at most as many that are not promised.
+# One random walk uses at most this many hazards that the lock must survive, and at most as many other hazards.
+_MOST_HAZARDS = 4
 _SEEDS = st.binary(min_size=8, max_size=8)
 
 # Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
@@ -72,7 +75,7 @@ class _Halt(BaseException):
 
 
 class _Steps:
-    """Runs a walk's steps on a trial in this process."""
+    """Runs the steps of a random walk directly in this process, with no supervisor in between."""
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self.state = trial, trial.state
@@ -84,8 +87,9 @@ class _Steps:
 class RandomWalks:
     """Runs random walks of the state machine, and passes each finished walk to `on_run`.
 
-    `before_a_walk` is called before each row of walks that share their workers. It lets the other searches have their
-    turns, and returns whether the next walk is to look for limits.
+    Several walks in a row may use the same workers. `before_a_walk` is called before each such series. It lets the
+    systematic search have its turns, and returns whether the next walk may also use hazards that the lock need not
+    survive.
     """
 
     def __init__(
@@ -100,7 +104,7 @@ class RandomWalks:
         self._stored_starts = paths.load(search.settings.examples or ())
 
     def run(self) -> None:
-        """Runs batches of Hypothesis examples until the campaign says to stop."""
+        """Runs batches of Hypothesis examples until `SearchContext.should_continue` returns False."""
         configuration.set_hypothesis_home_dir(f"{self._search.executor.host.sandbox.scratch}/hypothesis")
         with closing(self._walk_of_each_step()) as walks, without_near_copies(), without_constants_from_the_source():
             stream = _Stream(walks)
@@ -115,7 +119,7 @@ class RandomWalks:
             raise stream.ended_by
 
     def _walk_of_each_step(self) -> Generator[Walk, None, None]:
-        """Sets up one walk after another, yields each walk once for every step that it is to take, and then ends it."""
+        """Runs one random walk after another, and yields the current walk each time that it needs a next step."""
         search, random = self._search, self._random
         for turn in itertools.count(1):
             is_for_limits = self._before_a_walk()
@@ -123,7 +127,8 @@ class RandomWalks:
             hazards = self._choose_hazards(with_limits=is_for_limits)
             workers = WORKERS[: random.randint(2, MOST_WORKERS) + search.executor.traits.capacity - 1]
             start = self._choose_a_start(with_limits=is_for_limits)
-            # The first rows of walks are short, so that even a short run has time for each of the searches.
+            # The nth series of walks with the same workers has at most n walks. A long series at the start would use up
+            # a short run before the systematic search had its turns.
             row = 1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))
             for _ in range(row):
                 if not search.should_continue():
@@ -213,16 +218,17 @@ class _StreamMachine(LockRules):
         super().__init__()
 
     def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
-        """Returns the three numbers that choose a step, from a generator that Hypothesis seeds once for each example.
+        """Returns three random numbers, which choose the next step's rule, its worker and its other arguments.
 
-        Hypothesis shrinks nothing here, so it need not see each number, and its draws take longer than a lock's calls.
+        They come from an ordinary generator that Hypothesis seeds once for each example. Drawing each one from
+        Hypothesis would take longer than the lock's calls, and is not needed because Hypothesis shrinks nothing here.
         """
         self._random = self._random or Random(draw(_SEEDS))
         bits = self._random.getrandbits
         return bits(NUMBER_BITS), bits(NUMBER_BITS), bits(NUMBER_BITS)
 
     def check_invariants(self, *_: Any, **__: Any) -> None:
-        """Does nothing, because the trial has already checked every invariant and keeps the violations for triage."""
+        """Does nothing, because `Trial` has already checked every invariant and keeps the violations for later."""
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:
         self._stream.do(lambda: self.walk.make(rule, **arguments))

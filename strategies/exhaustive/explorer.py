@@ -74,14 +74,17 @@ class Explorer:
         self._short = Abbreviations(workers_in_order=self._in_order)
         # For each state that was reached, this lists the numbers of pauses and faults that were used to reach it.
         self._reached: dict[object, list[tuple[int, int]]] = {}
-        self._repeated: set[object] = set()  # A call has been repeated in these situations, to look for a leak.
-        self._defers_to_other_jobs = True  # While this is true, a state is put off if another job is making its run.
+        # An acquire has already been repeated in these situations, to see whether it leaks descriptors or files.
+        self._repeated: set[object] = set()
+        # While this is true, a state is left until later if another parallel job has begun the real run that it needs.
+        self._defers_to_other_jobs = True
         self._runs = 0
 
     def explore(self) -> None:
-        """Expands states until none is left. Raises `_OutOfTime` if the campaign says to stop first.
+        """Tries every step from every reachable state. Raises `_OutOfTime` if the search is told to stop first.
 
-        A state whose run another job has begun is put off. When only such states are left, this job runs them itself.
+        A state is put off if another parallel job has begun the real run that it needs. When only such states are left,
+        this job runs them itself.
         """
         with self.search.executor.trial() as trial:
             start = ProofNode(
@@ -102,7 +105,8 @@ class Explorer:
                 self.states += 1
             except _RunByAnotherJob:
                 put_off.append(entry)
-            # This job has finished a run, so the other jobs have probably finished theirs. Retry the states put off.
+            # If this job has just finished a real run, other jobs have probably finished theirs too. So retry the
+            # states that were put off because another job was running them.
             while put_off and self._runs > runs:
                 heapq.heappush(queue, put_off.pop())
 
@@ -122,7 +126,10 @@ class Explorer:
             moves += variants
 
     def _unknown_actors(self, node: ProofNode) -> list[str]:
-        """Returns the actors that need a real run in this node, to list their actions or to probe the lock."""
+        """Returns the workers that need a real run in this state, to list their actions or check that they can acquire.
+
+        An empty name stands for the actions that have no worker, or for an acquire by a new worker.
+        """
         unseen = [actor for actor in self._actors(node) if self._key(node, actor) not in self.known.offers]
         return unseen or self._unprobed(node)
 
@@ -177,7 +184,8 @@ class Explorer:
             for hazard in hazards:
                 if any(getattr(call, field) for field in hazard.plain):
                     continue
-                # Points up to an injected fault are skipped. A pause there is a variant of the move without the fault.
+                # Skip the system calls up to and including one that was made to fail. A pause before any of those is
+                # already tried, starting from the same step without the failure.
                 first = max((number + 1 for number, each in enumerate(points) if each.injected), default=0)
                 is_own = (worker, thread) == (move.action.worker, move.action.thread)
                 if hazard.name == PAUSE and is_own and self._has_no_first_point(move.action):
@@ -189,18 +197,19 @@ class Explorer:
                     )
 
     def _has_no_first_point(self, action: Action) -> bool:
-        """Returns whether a pause at the first point that the action's call passes would be redundant.
+        """Returns whether it would be redundant to pause this action before its first system call.
 
-        A call that resumes is already paused at that point. For a new call that has done and seen nothing, a pause
-        there is the same as starting the call later.
+        A resumed call was already paused just there. For a new call that has done and seen nothing, such a pause is the
+        same as starting the call later.
         """
         has_no_past = self.reduce and self.sensitivity in Sensitivity.FILE_TIMES and self.search.hazards == {PAUSE}
         return action.kind == "resume" or (has_no_past and action.kind in CALL_KINDS)
 
     def _note_offers(self, node: ProofNode, state: State) -> None:
-        """Records what each actor can do in a node that a real run has reached. `state` is the oracle's state there."""
+        """Records what each worker can do in a node that a real run has reached. `state` is that run's `State`."""
         names = [name for name in self._actors(node) if name and name not in state.dead]
-        # A probe differs from an acquire only for a lock that looks at the clock.
+        # A "probe" action is an acquire that first lets a dead holder's lease run out. For a lock that never reads the
+        # clock it is the same as a plain acquire, so it is left out.
         offers = [
             (action, hazard)
             for action, hazard in next_actions(state, self.workers, self.search.hazards)
@@ -226,7 +235,10 @@ class Explorer:
         return node.views[worker, child]
 
     def _key(self, node: ProofNode, actor: str) -> object:
-        """Returns the key under which the actor's possible actions and its probes in this node are stored."""
+        """Returns the key under which the search stores what it knows of the worker `actor` in this state.
+
+        That is the worker's possible actions, and whether it has checked that it can acquire the free lock.
+        """
         return self._view(node, actor).text if self.reduce else (node.schedule, actor)
 
     def _effect_key(self, node: ProofNode, move: Move) -> object:
@@ -241,16 +253,17 @@ class Explorer:
         if not self._knows(node, move) and self._begin(self._effect_key(node, move), lambda: self._knows(node, move)):
             self._run(node, move)
         effect = self.known.effects[self._effect_key(node, move)]
-        # The stored effect has canonical names. Put this node's own names back, and give new names to what is new.
+        # The stored effect numbers its workers and inodes in a standard order. Translate those numbers back to the ones
+        # that this state uses, and give unused numbers to anything new, such as a file that the step created.
         view = self._view(node, move.action.worker, move.action.child)
         shared, *lines = view.undo(effect.after, node.shared + "".join(node.own.values())).split("\n")
         changed = {worker_of(line[0]): line[1:] for line in lines}
         return effect, node.after(move, node.own | changed, shared, effect.hazards)
 
     def _knows(self, node: ProofNode, move: Move) -> bool:
-        """Returns whether the move's effect can be looked up instead of run.
+        """Returns whether the step's effect is already stored, so that the step need not run on real processes.
 
-        A move that violates an invariant must really run once for each set of hazards and pauses that leads to it.
+        A step that violates an invariant must really run once for each set of hazards and pauses that leads to it.
         """
         effect = self.known.effects.get(self._effect_key(node, move))
         if effect and effect.breaks:
@@ -276,9 +289,9 @@ class Explorer:
         return True
 
     def _is_done(self, node: ProofNode, worker: str) -> bool:
-        """Returns whether the worker has finished all of its calls and no fault can happen to it any more.
+        """Returns whether the worker has made all the calls that the search allows it, and no more faults can occur.
 
-        Such a worker will never act again, so its past need not distinguish two states.
+        Such a worker will never act again, so two states that differ only in its past can be treated as equal.
         """
         is_safe = node.faults >= self.bounds.faults or self.search.hazards <= {PAUSE}
         return is_safe and node.calls_of(worker) >= self.bounds.calls and not node.own[worker].startswith(MID_CALL)
@@ -298,7 +311,8 @@ class Explorer:
             own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
             if self.reduce and _outline(own, shared) != _outline(node.own, node.shared):
                 raise _Unpredictable
-            # The real state matches the prediction, but may list its parts in another order, so use the real one.
+            # The real state matches the predicted one, but its text may list files and locks in another order. Keep the
+            # real text.
             node.own, node.shared, node.views = own, shared, {}
             self._note_offers(node, trial.state)
             while move:
@@ -327,7 +341,8 @@ class Explorer:
         own, shared = {name: fingerprint.local(name) for name in self.workers}, fingerprint.shared()
         after = "\n".join([shared, *(sign_of(name) + text for name, text in own.items() if text != node.own[name])])
         key, view = self._effect_key(node, move), self._view(node, move.action.worker, move.action.child)
-        node.views = {}  # Renaming the effect adds names to the cached view, so the cache must not be used again.
+        # The calls of `view.apply` below change the `Renaming` that `node.views` has cached, so the cache is dropped.
+        node.views = {}
         effect = Effect(
             view.apply(after),
             trial.uses[-1] if event else frozenset(),
@@ -342,9 +357,10 @@ class Explorer:
         return child
 
     def _unknown_move(self, node: ProofNode) -> Move | None:
-        """Returns a move from the node that no job has run or begun, and that the current run can still make.
+        """Returns a next step that no parallel job has run or begun, and that the run in progress can still take.
 
-        The run cannot make a move that pauses or fails a call that has already begun.
+        A pause or an error is set up when a call starts or resumes, so the run cannot add one to a call that is already
+        under way.
         """
         known = self.known
         known.exchange()
@@ -365,9 +381,10 @@ class Explorer:
         return [actor for actor in due if not any(hazards <= node.hazards for hazards in probed.get(keys[actor], ()))]
 
     def _probe(self, trial: Trial, node: ProofNode) -> None:
-        """Ends a real run with a probe by one actor that ought to win, and in simple states with a check for leaks.
+        """Ends a real run by having a worker try to acquire where it ought to win, if that is still unchecked here.
 
-        These calls do not count against the bounds. They lead out of the graph, so the run makes no move after them.
+        In simple states, it also repeats an acquire to see whether descriptors or files leak. These calls do not count
+        against the search's bounds. The states that they lead to are not recorded, so the run explores no further.
         """
         state, newcomer = trial.state, WORKERS[len(self.workers)]
         if unprobed := self._unprobed(node):
@@ -423,8 +440,9 @@ def explore(search: SearchContext) -> str:
         except SensitivityGrew as more:
             sensitivity |= more.sensitivity
         except _Unpredictable:
-            # The lock may only differ from job to job, as a server's port does. So first try again without sharing
-            # results, and only then without the shortcuts.
+            # The prediction may have failed only because it came from another parallel job, whose server has another
+            # port, for example. So first search again without sharing results between jobs. If that fails too, run
+            # every schedule for real, without merging states or looking up steps.
             if notes:
                 notes = ""
             else:

@@ -48,7 +48,8 @@ class Sensitivity(Flag):
     CLOCK = auto()
     FILE_TIMES = auto()
     PIDS = auto()  # The lock may have seen the PIDs of other workers, and may compare them.
-    # The lock shares state that lockfuzz cannot read, so the order of all system calls counts as part of the state.
+    # The lock shares state that lockfuzz cannot read, such as a server's. Two runs then reach the same state only if
+    # the workers made all their system calls in the same order.
     EVERYTHING = auto()
 
 
@@ -80,7 +81,9 @@ class _Inode:
 
     content: str = ""
     attributes: str = ""
-    name: str = ""  # This identifies the part of the file's name that histories mask with "*", such as a token.
+    # This identifies the part of the file's name that can differ between runs, such as a random token. Recorded names
+    # show that part as "*".
+    name: str = ""
     moment: str = ""  # This is the moment of the file's last change.
 
     def __str__(self) -> str:
@@ -184,7 +187,8 @@ class Fingerprint:
         what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
         if action.container or action.beside:
             self._logs[action.worker] += f"{action.container}{action.beside}"
-        # A container, or a pause between two lines, involves state that is in no file, so it affects every worker.
+        # Running in a container, or pausing between two lines of Python, involves state that no file shows. To be safe,
+        # such an action is treated as affecting every worker.
         if action.container or (action.pause and action.pause.syscall == LINE):
             reach, what = Reach.EVERYONE, f"{what}{action.container}{action.pause}"
         if reach in (Reach.EVERYONE, Reach.TIME):
@@ -228,7 +232,8 @@ class Fingerprint:
         """Updates the description of the inode that the system call changed."""
         inode, log = self._inodes[syscall.inode], self.short(self._logs[syscall.worker])
         self._logs[syscall.worker] = log
-        # The writer's log identifies what it wrote. The log includes the file's earlier state, where that can matter.
+        # The written bytes may differ between runs, so they are identified by the log of all that the writer was asked
+        # and saw. That log includes the file's earlier state, where that can matter.
         origin = f"{sign_of(syscall.worker)}{log}"
         if syscall.name in _CHANGES_ATTRIBUTES:
             inode.attributes = self.short(inode.attributes + origin)

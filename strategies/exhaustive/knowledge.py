@@ -48,9 +48,11 @@ class Knowledge:
         """Opens the file at `path`, which the jobs share. An empty path means that this job works alone."""
         self.offers: dict[object, ActorChoices] = {}
         self.effects: dict[object, Effect] = {}
-        # For each state of a worker, this has the sets of hazards under which the worker has probed a free lock.
+        # This records where a worker has already checked that it can acquire a free lock. It maps the worker's own
+        # state and the shared state to the sets of hazards that those schedules had used.
         self.probed: dict[object, frozenset[frozenset[str]]] = {}
-        self.shown: dict[object, None] = {}  # The keys identify the violations that have gone to triage.
+        # The keys identify the violations that real runs have already shown and reported.
+        self.shown: dict[object, None] = {}
         self.begun: dict[object, int] = {}  # This maps each run that was begun to the PID of the job that began it.
         self._mode = sensitivity, reduce
         self._file = os.open(path, os.O_RDWR | os.O_APPEND) if path else None

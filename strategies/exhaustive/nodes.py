@@ -64,10 +64,11 @@ class ProofNode:
 
 
 def is_a_fault(action: Action, hazards: frozenset[str]) -> bool:
-    """Returns whether the action itself counts against the bound on faults, given the hazards that its step used.
+    """Returns whether the action counts towards the maximum number of faults in a schedule.
 
-    A release inherits the alias or the thread of its acquire, and that is not a second fault. Errors at system calls
-    are counted separately.
+    `hazards` are those that the action's step used. If an acquire used a hazard, such as another path to the lock or a
+    second thread, its release uses the same one, and that is not a second fault. Errors injected into system calls are
+    counted separately.
     """
     if any(action.kind == each.kind for name in hazards - {PAUSE} for each in HAZARDS[name].action_kinds):
         return True

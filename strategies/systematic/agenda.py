@@ -13,14 +13,16 @@ from lockfuzz.data.results import DEEPEST
 from lockfuzz.strategies.systematic.depth import SWEEP, Cost
 
 Task = Callable[[], None]
-PROMISED = ""  # This is the name of the queue whose schedules use only promised hazards.
-_SEVERAL = "several"  # This is the name of the queue whose schedules use several hazards that are not promised.
+PROMISED = ""  # This is the name of the queue for the schedules that use only hazards that the lock must survive.
+# This is the name of the queue for the schedules that use two or more hazards that the lock need not survive.
+_SEVERAL = "several"
 
 
 class Agenda:
-    """Holds the pending tasks of the systematic search, in one queue for the promised hazards and several for the rest.
+    """Holds the pending tasks of the systematic search, in several queues.
 
-    Each hazard that is not promised has a queue of its own, so that a hazard with many actions starves no other.
+    One queue is for the schedules that use only hazards that the lock must survive. Every other hazard has a queue of
+    its own, so that a hazard with many actions starves no other.
     """
 
     def __init__(self, promised: frozenset[str]) -> None:
@@ -31,14 +33,16 @@ class Agenda:
         self._costs: dict[object, list[tuple[Cost, frozenset[str]]]] = {}
         self._ranks: Counter[object] = Counter()
         self.turns: Counter[str] = Counter()  # This counter has the number of turns that each queue has had.
-        self.depth = SWEEP  # This is the depth of the task that was last taken from the queue of promised hazards.
+        # This is the depth of the task that was last taken from the main queue, whose schedules use only hazards that
+        # the lock must survive.
+        self.depth = SWEEP
 
     def add(self, task: Task, depth: int, hazards: frozenset[str], *, size: int = 0, group: object = None) -> None:
-        """Queues a task whose schedule uses these hazards, unless the task is deeper than the search ever goes.
+        """Queues a task whose schedule uses these hazards, unless `depth` is greater than the search ever goes.
 
-        Within one depth the smallest tasks come first. Similar tasks share a `group`, and each earlier task of the same
-        group adds 1 to the size, so that the groups take turns. A group that no shallower depth has had is something
-        new about the lock, so its first task goes to the front of its depth.
+        Among tasks of one depth, those with the smallest `size` run first. Similar tasks share a `group`, and each
+        earlier task of the same group adds 1 to the size, so that the groups take turns. If a group has had no task at
+        any lower depth, it tests something new about the lock, so its first task goes to the front of its depth.
         """
         beyond = hazards - self._promised
         queue = _SEVERAL if len(beyond) > 1 else next(iter(beyond), PROMISED)
@@ -59,9 +63,9 @@ class Agenda:
         return [name for name, tasks in self._queues.items() if tasks]
 
     def next_of_the_limits(self) -> str:
-        """Returns the queue that gets the next turn, among the queues for hazards that are not promised.
+        """Returns the name of the queue to run next, among those for hazards that the lock need not survive.
 
-        The deeper a queue has got, the fewer turns it gets.
+        The greater the depth of a queue's next task, the fewer turns the queue gets.
         """
         names = sorted(name for name in self.open_queues() if name != PROMISED)
         return min(names, key=lambda name: self.turns[name] * self.next_depth(name) ** 2)
@@ -73,10 +77,11 @@ class Agenda:
         return task
 
     def is_new(self, key: object, cost: Cost, hazards: frozenset[str]) -> bool:
-        """Returns whether the key still needs exploring at this cost, and if so records it as explored.
+        """Returns whether the state or piece of work that `key` identifies needs exploring, and if so records it.
 
-        The key needs no exploring if it was seen before at no greater cost in any respect, and with no unpromised
-        hazard beyond those given here.
+        It needs no exploring if an earlier schedule reached it at least as cheaply. That means that no count in the
+        earlier cost was greater, and that each hazard which that schedule used is either in `hazards` or one that the
+        lock must survive.
         """
         earlier, beyond = self._costs.setdefault(key, []), hazards - self._promised
         if any(other.is_within(cost) and others <= beyond for other, others in earlier):

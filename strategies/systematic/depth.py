@@ -20,31 +20,37 @@ SWEEP = 1
 class Cost(NamedTuple):
     """Counts the steps, pauses and faults that a schedule has used. The lower each count, the more can still follow."""
 
-    # This counts the steps used of the sweep's allowance, which starts afresh at each pause. For a semaphore the count
-    # starts below zero, which allows more steps.
+    # This counts how many of the `SWEEP_STEPS` steps that add nothing to the depth have been used. The count starts
+    # afresh at each pause. For a semaphore it starts below zero, which allows more steps.
     steps: int = 0
     pauses: int = 0
-    # This counts the steps since the first pause. They add to the depth only in a schedule with several pauses.
+    # This counts the steps since the first pause. They add to the schedule's `depth` only if it has several pauses.
     raced: int = 0
     kills: int = 0
     kills_in_a_call: int = 0  # This counts the kills in the middle of a call, which `kills` includes too.
     jumps: int = 0  # This counts the clock jumps that end a lease.
     faults: int = 0  # This counts the uses of hazards other than pauses, plain kills and jumps that end a lease.
-    extra: int = 0  # This is added to the depth, for steps beyond the sweep's allowance and for moves that are put off.
+    # This is added to the schedule's depth. It counts the steps beyond `SWEEP_STEPS`, and the penalties for steps that
+    # the search puts off because they are unlikely to show anything new.
+    extra: int = 0
 
     @property
     def depth(self) -> int:
-        """Returns the depth of the schedule, which is 1 within the sweep and 1 more for each thing beyond it."""
+        """Returns the schedule's level in the search's order, in which lower levels are tried first.
+
+        The shortest schedules have depth 1. Each pause, fault or step beyond what those may have adds 1.
+        """
         races = self.pauses - 1 + self.raced if self.pauses > 1 else 0
         deaths = max(self.kills - 1, min(self.kills_in_a_call, self.pauses, 1))
         return SWEEP + races + deaths + max(0, self.jumps - 1) + self.faults + self.extra
 
     @property
     def size(self) -> int:
-        """Returns the rank of the schedule within its depth, where smaller schedules are tried first.
+        """Returns a number that orders the schedules of one depth. Those with smaller numbers are tried first.
 
-        The size counts pauses, kills, jumps and faults, and counts steps only in a schedule with a fault. A kill inside
-        a call counts twice, because it takes a pause as well. It thus comes after the schedules with only a pause.
+        It counts pauses, kills, clock jumps and faults, and also steps if the schedule has a fault. A kill inside a
+        call counts twice, because the call must be paused in order to be killed. Such a schedule thus comes after those
+        with only a pause.
         """
         uses = self.pauses + self.kills + self.kills_in_a_call + self.jumps + self.faults
         return uses + (self.steps if self.faults else 0)
@@ -54,7 +60,7 @@ class Cost(NamedTuple):
         return all(map(int.__le__, self, other))
 
     def with_step(self) -> "Cost":
-        """Returns the cost after one more whole step. A step beyond the sweep's allowance adds to the depth."""
+        """Returns the cost after one more step with no pause. Each step beyond `SWEEP_STEPS` adds 1 to the depth."""
         is_extra = self.steps >= SWEEP_STEPS
         return self._replace(
             steps=self.steps + (not is_extra),
@@ -63,24 +69,25 @@ class Cost(NamedTuple):
         )
 
     def with_pause(self, spare_steps: int) -> "Cost":
-        """Returns the cost after one more pause, which gives the other workers a fresh allowance of steps."""
+        """Returns the cost after one more pause, which restarts the count of steps that add nothing to the depth."""
         return self._replace(steps=-spare_steps, pauses=self.pauses + 1)
 
     def with_steps_left(self, left: int) -> "Cost":
-        """Returns the cost with at most `left` more steps allowed before the depth grows."""
+        """Returns this cost, changed so that at most `left` more steps can follow without adding to the depth."""
         return self._replace(steps=max(self.steps, SWEEP_STEPS - left))
 
     def with_resume(self) -> "Cost":
-        """Returns the cost after a resume, with no steps left at this depth.
+        """Returns the cost after a paused call resumes, so that any further step adds to the schedule's depth.
 
-        The schedule's ending already tests the state that the resumed call leaves.
+        Further steps can wait, because the checks that close every schedule already test the state that the call
+        leaves.
         """
         return self._replace(steps=SWEEP_STEPS)
 
     def with_kill_in_a_call(self, steps_left: int) -> "Cost":
         """Returns the cost after a kill in the middle of a call, with only `steps_left` more steps at this depth.
 
-        Few steps are needed, because the schedule's ending already tests the state that the kill leaves.
+        Few steps are needed, because the checks that close every schedule already test the state that the kill leaves.
         """
         steps = SWEEP_STEPS - steps_left
         return self._replace(steps=steps, kills=self.kills + 1, kills_in_a_call=self.kills_in_a_call + 1)

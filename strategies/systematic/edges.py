@@ -1,11 +1,15 @@
-"""Lists the moves that lead on from a state, each with its cost and the depth at which it is tried.
+"""Lists the steps that the systematic search can take from a state, each with its cost and its depth.
+
+The search tries schedules in order of depth, which grows with their steps, pauses and faults (see `depth`). Depth 1 is
+the sweep: the fixed set of short schedules that comes first in every check.
 
 The possible actions come from `strategies.actions`. This module drops those that could show nothing new, such as a
-resume after steps that cannot affect the paused call, and works out the cost of the rest (see `depth`). It thereby
-decides what belongs to the sweep. An edge's depth can be lower than the depth of its cost: a single fault is tried at
-the depth of the state that it starts from, but the steps after the fault are one depth deeper.
+resume after steps that cannot affect the paused call, and works out the cost of the rest. It thereby decides what
+belongs to the sweep. A step can be tried at a lower depth than its cost implies: a single fault is tried at the depth
+of the state that it starts from, but the steps after the fault are one depth deeper.
 
-Pauses and errors at a call's system calls are not listed here. `search` adds them once it has seen the call's points.
+Pauses and errors at a call's system calls are not listed here. `search` adds them once it has seen which system calls
+the call makes.
 """
 
 from collections.abc import Iterator
@@ -38,19 +42,22 @@ from lockfuzz.strategies.systematic.roles import (
     without_waiters,
 )
 
-# In the sweep, the workers that hold or are in a call at once may exceed the lock's capacity by this number.
+# At the search's first depth, the number of workers that hold the lock or are in a call may be at most this much
+# greater than the number of holders that the lock allows.
 _RIVALS = 2
 
 
 @dataclass(slots=True)
 class Visit:
-    """A state of the graph, together with the cost, the pauses and the hazards of one schedule that has reached it."""
+    """A state as one schedule reached it, with that schedule's cost, its hazards and the calls that it left paused."""
 
     node: Node
     cost: Cost
     stops: tuple[Stop, ...] = ()  # These are the pauses that are in progress.
     hazards: frozenset[str] = frozenset()  # The search chose to use these hazards on the way to the state.
-    is_owned: bool = False  # If this is true, no other job makes this visit, so this job must do all that follows.
+    # If this is true, no other parallel job reaches the state by this schedule, so this job must itself try all the
+    # pauses and faults that follow.
+    is_owned: bool = False
 
     @property
     def waiters(self) -> frozenset[str]:
@@ -58,10 +65,10 @@ class Visit:
         return frozenset(path_in(self.node.own[name]) for name in self.node.with_status(WAITS))
 
     def surroundings_of(self, worker: str) -> str:
-        """Returns a canonical text of all that can affect the worker, apart from the calls that are waiting.
+        """Returns a text that describes all that can affect the worker, apart from the calls that are waiting.
 
         The text has the worker's own state, the shared state, the dead workers that those mention, and the other paused
-        workers.
+        workers. Workers and inodes are renumbered in a standard order, so that equivalent states give equal texts.
         """
         node = self.node
         text = f"{node.own[worker]}{without_waiters(node.shared)}"
@@ -70,7 +77,10 @@ class Visit:
         return Renaming(text + "".join(gone) + others, workers_in_order=False).text
 
     def after(self, edge: "Edge", outcome: Outcome, child: Node) -> "Visit":
-        """Returns the visit that the edge leads to, with each pause in progress updated by what the step did."""
+        """Returns the `Visit` for `child`, the state that the edge leads to.
+
+        Each pause that is still in progress is updated with whether the edge's step could affect the paused call.
+        """
         action, stops, cost = edge.moves[-1].action, [], edge.cost
         has_changed = bool(self.stops) and (
             conflicts.changes_more_than_locks(outcome.footprint)
@@ -99,13 +109,16 @@ class Visit:
 class Edge(NamedTuple):
     """A way to go on from a state, with its cost and the depth at which the search tries it."""
 
-    moves: tuple[Move, ...]  # There is one move, except that a kill inside a call is a pause followed by a kill.
+    # This normally has one item. A kill in the middle of a call has two: the call with a pause, and then the kill.
+    moves: tuple[Move, ...]
     cost: Cost  # This is the cost of the whole schedule, up to and including this edge.
     depth: int
     hazards: frozenset[str] = frozenset()
-    is_fault: bool = False  # If this is true, the edge is treated as a fault, and the sweep takes no step after it.
+    # If this is true, the step counts as a fault, so any step after it is left to a greater depth of the search.
+    is_fault: bool = False
     stop: Stop | None = None  # This is the pause that the edge begins, if it begins one.
-    # This cost applies instead of `cost` when the edge's own call is paused or failed, and so is not a whole step.
+    # This cost applies instead of `cost` if the search adds a pause or an error to the call that this edge makes. Such
+    # a call does not count as one of the schedule's steps.
     cost_if_paused: Cost = Cost()
 
 
@@ -120,15 +133,16 @@ def _footprint_for(stop: Stop, action: Action, outcome: Outcome) -> conflicts.Fo
 
 
 def edges_of(graph: Graph, visit: Visit, hazard: str, traits: Traits) -> Iterator[Edge]:
-    """Yields the edges from the visit that use the named hazard, or that use no hazard if the name is empty.
+    """Yields the next steps from this state that use the named hazard, or that use none if the name is empty.
 
-    Pauses and errors at a call's system calls are not among these edges.
+    Steps that pause a call, or make one of its system calls fail, are not among them.
     """
     node = visit.node
     for actor in node.actors():
         situation = graph.situation(node, actor)
         actions = _actions(situation, hazard) if situation else []
-        # An idle worker can always exit, but its actions may be copied from a worker that has not started and cannot.
+        # An idle worker can always exit. But its list of actions may have been borrowed from a worker that has not
+        # started, and then has no exit, so one is added here.
         if not hazard and node.own.get(actor, "")[:1] == IDLE:
             actions = [*(each for each in actions if each.kind != "exit"), Action("exit")]
         for action in actions:
@@ -138,10 +152,11 @@ def edges_of(graph: Graph, visit: Visit, hazard: str, traits: Traits) -> Iterato
 
 
 def depth_of_fault(visit: Visit, hazard: str, cost: Cost) -> int:
-    """Returns the depth at which a fault of this hazard is tried, where `cost` is the cost including the fault.
+    """Returns how deep in the search's order a fault of this hazard is tried. `cost` includes the fault.
 
-    During a pause, the fault counts in full. In a state with no paused call, any one fault adds nothing to the depth.
-    Nor does an earlier fault that this hazard cannot happen without, such as the NFS mount before an NFS fault.
+    While a call is paused, the fault adds to the depth as usual. Otherwise it is tried at the depth of the state that
+    it starts from. An earlier fault that this hazard needs, such as the NFS mount before an NFS fault, is then not
+    counted either.
     """
     if visit.stops:
         return cost.depth
@@ -167,11 +182,12 @@ def _actions(situation: Situation, hazard: str) -> list[Action]:
 
 
 def _is_needed(visit: Visit, actor: str, action: Action) -> bool:
-    """Returns whether the action is worth trying from this visit.
+    """Returns whether the action is worth trying in this state.
 
-    A dead worker makes no calls, and nobody probes or waits during a pause. A probe is needed only after something has
-    gone wrong. A resume is needed only if the steps during the pause can affect the paused call. The second resource is
-    tried only in a schedule that has had no pause or fault.
+    A dead worker makes no calls. A "probe" (an acquire that first lets a dead holder's lease run out) is needed only
+    after a fault, a kill or a needless refusal. Neither a probe nor a "wait" is tried while a call is paused. A resume
+    is needed only if the steps during the pause can affect the paused call. An acquire of a second resource is tried
+    only in a schedule that has had no pause or fault.
     """
     node = visit.node
     if node.own.get(actor) == GONE and action.kind in (*CALL_KINDS, "exit"):
@@ -194,10 +210,11 @@ def _is_needed(visit: Visit, actor: str, action: Action) -> bool:
 
 
 def _with_jump(visit: Visit, traits: Traits) -> Cost:
-    """Returns the cost after a clock jump that ends the lease.
+    """Returns the schedule's cost after a clock jump that makes the lock's lease run out.
 
-    During a pause, the sweep lets a lease run out only as the first step. It then leaves just enough steps for a rival
-    to take the lock and use it.
+    While a call is paused, the jump adds to the depth unless it is the first step since the pause began. It also does
+    so if the paused call seems to keep others out with a kernel lock. After a jump during a pause, just enough steps
+    are left at that depth for another worker to take the lock and use it.
     """
     cost = visit.cost.with_step().plus(jumps=1)
     if not visit.stops:
@@ -217,7 +234,8 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     if operation.is_a_setting:
         return Edge(moves, cost, cost.depth, hazards, cost_if_paused=cost)
     if action.resource != RESOURCES[0]:
-        # An acquire of the second resource is tried at once, and its cost is so high that no step follows it.
+        # An acquire of a second, unrelated resource is tried at the current depth of the search. It is given so high a
+        # cost that the search takes no step after it.
         return Edge(moves, cost.plus(extra=DEEPEST), cost.depth, is_fault=True, cost_if_paused=cost.plus(extra=1))
     if not hazard or HAZARDS[hazard].is_always_on or action.kind == "beat":
         is_a_newcomer = action.kind in CALL_KINDS and node.own.get(action.worker, IDLE)[0] == IDLE
@@ -225,13 +243,14 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         tries_again = (is_stalled and not hazard and not traits.has_shared) or (
             visit.stops and WAS_REFUSED in node.own.get(action.worker, "")
         )
-        # A call by an idle worker is one depth deeper if it would only repeat a refusal during a pause, or if enough
-        # workers are contending already.
+        # A call by an idle worker is put off to the next depth of the search in two cases: if another call is paused
+        # and this one would only be refused again, or if enough workers are contending for the lock already.
         if is_a_newcomer and (tries_again or active >= traits.capacity + _RIVALS):
             cost = cost.plus(extra=1)
         whole = cost.with_step()
-        # A call of held() may renew a lease, so as the first step of a pause it can race with the paused call. After
-        # other steps, held() is called only to check its answer, and what follows it is one depth deeper.
+        # A call of held() may renew a lease, so as the first step during a pause it can race with the paused call.
+        # After other steps, held() is called only to check its answer, and any step after it is put off to the next
+        # depth of the search.
         is_only_asked = action.kind == "check" and cost.raced > 0
         return Edge(moves, whole.plus(extra=is_only_asked), whole.depth, hazards, cost_if_paused=cost)
     if operation.kills and action.how == operation.usual_how and operation.needs_worker:
@@ -240,8 +259,9 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         cost, is_fault = _with_jump(visit, traits), False
     else:
         cost, is_fault = cost.plus(faults=1), True
-    # Kills and jumps are already steps of the sweep. So a fault of those kinds adds nothing to the depth only in a
-    # schedule that has had no pause, kill, jump or fault.
+    # A single fault is normally tried without adding to the schedule's depth. But the shortest schedules already have
+    # kills and clock jumps among their steps, so a fault that kills or moves time gets that discount only if the
+    # schedule has had no pause, kill, jump or other fault.
     is_a_further_one = visit.cost.size and (operation.kills or operation.reach is Reach.TIME)
     depth = cost.depth if is_a_further_one else depth_of_fault(visit, hazard, cost)
     return Edge(moves, cost, depth, hazards, is_fault or depth < cost.depth, cost_if_paused=cost)

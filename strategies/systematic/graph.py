@@ -59,10 +59,11 @@ class Node:
         return [name for name, text in self.own.items() if text[0] in statuses]
 
     def actors(self) -> list[str]:
-        """Returns the workers whose actions are worth trying, then a new worker, then "" for actions with no worker.
+        """Returns the names of the workers whose actions are worth trying in this state.
 
-        Among idle workers that have the same description and that the state does not mention, one stands for the rest.
-        Dead workers that the state does not mention are left out.
+        The list ends with a worker that has not started, and then "" for actions that have no worker. Idle workers with
+        the same description are interchangeable, so only one of them is listed, and dead workers are left out. But a
+        worker is always listed if the state refers to it, for example as the writer of a file.
         """
         mentions, kinds = self.shared + "".join(self.own.values()), {}
         for name, text in self.own.items():
@@ -111,14 +112,15 @@ class Outcome:
     traces: tuple[Trace, ...] = ()
     footprint: Footprint = frozenset()
     breaks: frozenset[str] = frozenset()  # These are the invariants that the move violated.
-    # If this is true, the move did not apply, hung or gave too many holders, so nothing after it is worth trying.
+    # If this is true, the step could not be taken, hung or left too many holders, so the search does not go on from it.
     is_last: bool = False
 
 
 class Situation(NamedTuple):
-    """A copy of the oracle's state from a real run, and the worker that had a certain role in that state.
+    """A copy of a real run's `State`, and one worker in it, from which that worker's possible actions are listed.
 
-    A looked-up state is only text. The search lists a worker's actions there from a situation with the same role.
+    A state that the search has only predicted is just a text, from which no actions can be listed. The search instead
+    uses a real state in which some worker had the same status and saw the same shared state.
     """
 
     state: State
@@ -135,15 +137,17 @@ class Graph:
         self._situations: dict[object, Situation] = {}
         # This set identifies the violations that real runs have shown, each with its hazards, pauses and faults.
         self._shown: set[object] = set()
-        # A worker with one of these descriptions was seen to exit without touching anything, and can do so in any
-        # state.
+        # This has the descriptions of workers that were seen to exit without touching any file or lock. The exit of any
+        # worker with such a description is assumed to be as harmless, and needs no real run.
         self._silent_exits: set[str] = set()
 
     def situation(self, node: Node, actor: str) -> Situation | None:
-        """Returns a recorded situation in which a worker had the same role as the actor, or None if there is none.
+        """Returns a state from a real run from which the actions of the worker `actor` can be listed, or None.
 
-        Failing an exact match, it returns one for a new worker instead of an idle one, or one with no pause. Another
-        worker's pause, or a worker's own earlier calls, change little of what the worker can do.
+        The real run must have had a worker with the same status, such as idle or holding, and the same shared state. A
+        paused worker is matched by its own description alone. If there is no exact match, a new worker may stand in for
+        an idle one, and a state with no paused call for a state with one. Neither difference changes much of what the
+        worker can do.
         """
         if is_paused(node, actor):
             return self._situations.get(anonymous(node.own[actor]))
@@ -175,11 +179,17 @@ class Graph:
         return None if outcome.breaks and _violation_key(outcome, child) not in self._shown else (outcome, child)
 
     def worker_in(self, node: Node, move: Move, trace: Trace) -> str:
-        """Returns the name that the worker of a stored trace has in this node."""
+        """Returns the name, in this state, of the worker that made the system calls in `trace`.
+
+        The trace may have been recorded in another state, where a different worker took the same step.
+        """
         return worker_of(self._view(node, move.action).undo(trace.sign, ""))
 
     def note(self, node: Node, state: State) -> None:
-        """Records a situation for each role that is new in a node that a real run has reached."""
+        """Keeps a copy of a real run's state, to list the possible actions of workers in similar states later.
+
+        No copy is made if the graph already has a matching `Situation` for each of the node's workers.
+        """
         roles: dict[object, str] = {}
         for actor in node.actors():
             if is_paused(node, actor):
@@ -193,7 +203,8 @@ class Graph:
     def learn(self, node: Node, move: Move, outcome: Outcome, child: Node) -> Outcome:
         """Stores the outcome of a real move, and returns it with canonical names instead of the run's own."""
         view, worker = self._view(node, move.action), move.action.worker
-        node.views = {}  # Renaming the outcome adds names to the cached view, so the cache must not be used again.
+        # The calls of `view.apply` below change the `Renaming` that `node.views` has cached, so the cache is dropped.
+        node.views = {}
         key, traces = _key(view, move), tuple(each._replace(sign=view.apply(each.sign)) for each in outcome.traces)
         self._outcomes[key] = outcome = replace(outcome, after=view.apply(outcome.after), traces=traces)
         self._shown.add(_violation_key(outcome, child))
@@ -203,7 +214,10 @@ class Graph:
         return outcome
 
     def _role(self, node: Node, actor: str) -> str:
-        """Returns a canonical text of the actor's status and the shared state, which decide what the actor can do."""
+        """Returns a text of the worker's status and the shared state, which together decide what the worker can do.
+
+        Workers and inodes are renumbered in a standard order, so that equivalent states give equal texts.
+        """
         if ("role", actor) not in node.views:
             text = f"{sign_of(actor)}{node.own.get(actor, '')[:1]}{bool(node.own)}\n{node.shared}"
             node.views["role", actor] = Renaming(text, workers_in_order=False)
@@ -228,7 +242,8 @@ class Graph:
             # A paused worker will not act, so only what its call has done so far matters.
             for name in involved:
                 text += f"\n{sign_of(name)}{calls_in(node.own[name]) if is_paused(node, name) else node.own[name]}"
-            if moves_time:  # The number of paused calls matters, because a pause may hold up the renewal of a lease.
+            # When time passes, the number of paused calls matters, because a pause may delay the renewal of a lease.
+            if moves_time:
                 text += f"\n{len(node.with_status(PAUSED))}"
             if self._probes:
                 gone = [sign_of(name) for name in node.with_status(GONE) if sign_of(name) in text]

@@ -27,47 +27,50 @@ _REPEATED = ("stat", "read", "write")
 
 @dataclass(eq=False)
 class CallPath:
-    """One path through one call, which tracks the points at which the call has been paused and chooses further ones."""
+    """The system calls that one call made, and a record of where the search has paused it. It picks further pauses."""
 
     worker: str
     thread: int
     points: tuple[PassedPoint, ...]
-    # This is the index of the earliest point worth pausing at. An earlier pause would only delay the call's start,
-    # repeat the pause that the call was resumed from, or come before an injected fault.
+    # This is the index in `points` of the earliest system call that is worth pausing before. An earlier pause would
+    # only delay the call's start, repeat the pause that the call was resumed from, or come before an injected fault.
     first: int
     has_a_past: bool  # This says whether the call may have done or seen something before the first of `points`.
     is_reduced: bool  # If this is false, the call is paused at every point and resumed in every state.
     pause_at: Callable[["Stop"], None]  # This callback puts a pause on the search's agenda.
-    earlier: "CallPath | None" = None  # This is an earlier call that took the same path, if there is one.
-    # For each way in which the call went on when resumed, this has the index of the first pause that led to it.
+    # This is a call that made the same system calls and that the search began pausing first, if there is one.
+    earlier: "CallPath | None" = None
+    # A resumed call can turn out in several ways, which differ in its system calls, their results or its worker's
+    # status. This maps each of those ways to the index in `points` of the first pause that produced it.
     _pause_by_outcome: dict[object, int] = field(default_factory=dict)
     _offered: set[tuple[int, bool]] = field(default_factory=set)
     _firsts: dict[object, object] = field(default_factory=dict)
 
     def begin(self) -> None:
-        """Queues the first pauses of the call.
+        """Queues the first pauses to try in the call.
 
-        Normally the only one is at the last point. If an earlier call took the same path, there is instead one pause
-        for each way in which that call went on.
+        Normally there is only one, before the last system call. If the search has already paused another call that made
+        the same system calls, it instead repeats one of those pauses for each different result that they had.
         """
         indexes = range(len(self.points) - 1, self.first - 1, -1)
         chosen = self.earlier._pause_by_outcome.values() if self.earlier else indexes[:1]
         for index in indexes:
-            # A second thread is also paused at its first point. It shares its worker's memory, and is most likely to
-            # read that memory at the start of its call.
+            # A call on a worker's second thread is also paused as early as possible. The two threads share memory, and
+            # the call is most likely to read that memory at its start.
             if index in chosen or not self.is_reduced or (self.thread and index == self.first):
                 self._offer(index, is_guarded=False)
 
     def note_step(self, stop: "Stop", footprint: Footprint) -> None:
         """Queues a pause at the latest earlier point that conflicts with a step taken during the given pause."""
         points, sooner, is_guarded = self.points, without_retry_conflicts(footprint), is_locked_out(footprint)
-        # A guarded pause gets only one step, because rivals seemed to be locked out there. If this rival was not locked
-        # out, queue the same pause again with the full number of steps.
+        # This pause allowed the other workers only one step, because the paused call seemed to have a kernel lock that
+        # kept them out. If this step was not kept out, queue the same pause again with the full number of steps.
         if stop.is_guarded and not is_guarded and any(conflict(each.footprint, sooner) for each in points):
             self._offer(stop.at, is_guarded=False)
         conflicts = [index for index in range(self.first, stop.at) if conflict(points[index].footprint, sooner)]
-        # Of many reads or stats of one file in a row, only the last and the first are tried. The same goes for the
-        # pieces of a long write, if the rival was locked out at the later piece.
+        # When a call reads or stats one file many times in a row, it is paused only before the first and the last of
+        # those. The same goes for a series of writes to one file, if the other worker failed to get a kernel lock
+        # during the pause before the later write.
         may_skip = is_guarded or not points[stop.at].changes_something
         while may_skip and len(conflicts) > 1 and _is_alike(points[stop.at], *(points[n] for n in conflicts[-2:])):
             conflicts.pop()
@@ -75,16 +78,19 @@ class CallPath:
             self._offer(conflicts[-1], is_guarded=is_guarded)
 
     def note_resume(self, stop: "Stop", rest: tuple[PassedPoint, ...], status: str) -> None:
-        """Records how the call went on after the pause: the points that it passed, and the status of its worker."""
+        """Records how the call turned out when resumed from `stop`: its system calls, and its worker's status."""
         path = tuple((each.point.syscall, each.outcome) for each in (*self.points[: stop.at], *rest))
         self._pause_by_outcome.setdefault((path, status), stop.at)
 
     def is_first(self, kind: object, one: object) -> bool:
-        """Returns whether `one` is the first value that this method was given for the key `kind`."""
+        """Remembers the first value of `one` that is passed for each `kind`, and returns whether this one equals it."""
         return self._firsts.setdefault(kind, one) == one
 
     def _offer(self, index: int, *, is_guarded: bool) -> None:
-        """Queues a pause at the point with this index, unless one that allows as many steps was queued before."""
+        """Queues a pause before `points[index]`, unless the same pause, or a longer one there, was queued before.
+
+        With `is_guarded`, the pause is short: the other workers get only one step during it.
+        """
         if self._offered.isdisjoint({(index, False), (index, is_guarded)}):
             self._offered.add((index, is_guarded))
             self.pause_at(Stop(self, index, is_guarded, conflicts_before_the_point=self.has_a_past))
@@ -95,7 +101,8 @@ class Stop(NamedTuple):
 
     call_path: CallPath
     at: int  # This is the index of the point before which the call is paused.
-    # If this is true, the paused call probably has a kernel lock that keeps rivals out, so the pause gets one step.
+    # If this is true, the paused call probably has a kernel lock that keeps the other workers out, so they get only one
+    # step during the pause.
     is_guarded: bool
     # This says whether a step has conflicted with the system call at the pause point. If none has, a pause at a later
     # point gives the same result.
@@ -103,12 +110,18 @@ class Stop(NamedTuple):
     # This says whether a step has conflicted with what the call did before the pause. If none has, making the whole
     # call after those steps gives the same result.
     conflicts_before_the_point: bool = False
-    has_changed: bool = False  # This says whether the other workers have done more than fail or wait.
-    # This says whether the latest acquire changed nothing, in which case another worker's would change nothing either.
+    # This says whether a step during the pause has changed anything, as opposed to only being refused or waiting.
+    has_changed: bool = False
+    # This says whether another worker has tried to acquire during the pause, and nothing has changed in that step or
+    # since. A further worker's acquire would then change nothing either.
     is_stalled: bool = False
 
     def after(self, footprint: Footprint, *, has_changed: bool, is_a_try: bool) -> "Stop":
-        """Returns this pause updated for one more step, which has the given footprint. `is_a_try` marks an acquire."""
+        """Returns a copy of this pause that takes account of one more step made while the call is paused.
+
+        `footprint` is what the step accessed, `has_changed` says whether it changed anything, and `is_a_try` says
+        whether it was an acquire.
+        """
         points = self.call_path.points
         return self._replace(
             conflicts_at_the_point=self.conflicts_at_the_point
@@ -122,9 +135,10 @@ class Stop(NamedTuple):
     def is_worth_resuming(self, state: str, surroundings: str, waiters: frozenset[str], shared: str) -> bool:
         """Returns whether resuming the call in this state could show something that no other schedule shows.
 
-        `state` identifies the whole state, `surroundings` the part that can affect the paused worker, and `shared` the
-        shared part. Waiting calls go on only once the paused call has ended or paused again, so each set of `waiters`
-        is tried with one pause point and not with all of them.
+        The arguments describe the state: `state` all of it, `surroundings` the part that can affect the paused worker,
+        `waiters` the calls that are waiting, and `shared` the files, locks and holders. A waiting call goes on only
+        once the paused call has ended or paused again, so it matters little where that call was paused. Each set of
+        waiters is therefore tried with only one of the pause points.
         """
         call_path, one = self.call_path, (self.at, state)
         if not call_path.is_reduced:

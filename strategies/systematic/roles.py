@@ -33,8 +33,8 @@ from lockfuzz.trial.trial import Trial
 
 # A worker's description starts with one of these status letters. A worker that has not started has an empty one.
 IDLE, HOLDS, WAITS, PAUSED, GONE = "ihwpx"
-# This status marks a paused worker whose call may have changed something outside the sandbox, such as a server. Only
-# the worker's own description shows that change.
+# This status marks a paused worker whose call may have changed something outside the sandbox, such as a server. The
+# text of the shared state does not show such a change, so other workers' steps depend on this worker's own text.
 PAUSED_ELSEWHERE = "e"
 HAS_HELD, WAS_REFUSED = "+held", "+refused"
 # The shared state has this mark if a fault, a kill or a needless refusal has happened since the lock was last won.
@@ -98,7 +98,10 @@ def without_waiters(shared: str) -> str:
 
 
 def holders_and_waiters(shared: str, caller: str) -> tuple[str, ...]:
-    """Returns the distinct kinds of holder and waiter in the shared state, each marked if it is the caller itself."""
+    """Returns the distinct descriptions of holders and waiters in the shared state, without the workers' names.
+
+    Each description starts with "1" if the worker is `caller`, and with "0" otherwise.
+    """
     parts = (part for part in shared.split("|") if part.startswith((_A_HOLDER, _A_WAITER)))
     return tuple(sorted({f"{sign_of(caller) in part:d}{anonymous(part)}" for part in parts}))
 
@@ -116,7 +119,8 @@ class Roles:
         self._versions = 0
         self._outside = ""  # This lists the actions so far that affect every worker or the whole disk.
         self._is_abandoned = False
-        # Refused probes are counted, because each probe lets more time pass and a sound lock may need several.
+        # This counts the refused "probe" actions: acquires that first let time pass, so that a dead holder's lease can
+        # run out. The count is part of the state, because a sound lock may need several before it lets a worker in.
         self._failed_probes = 0
         self._last_write = 0.0
         self._granted: tuple[str, ...] = ()
@@ -250,7 +254,8 @@ class Roles:
             if call:
                 call.writes[syscall.inode] += 1
             origin = f"{call.kind}{call.writes[syscall.inode]}" if call else "between calls"
-            # An empty file or folder is the same whoever made it, unless its name has a PID or a token in it.
+            # It does not matter which worker created an empty file or folder, unless its name has a PID or a random
+            # token in it (shown as "*").
             is_blank = syscall.name in ("open", "mkdir", "truncate") and "*" not in syscall.file
             writer = "" if is_blank else syscall.worker
             self._write(
@@ -292,10 +297,11 @@ class Roles:
         return self._signs.setdefault(thing, inode_sign(len(self._signs) + 1))
 
     def _content(self, inode: int, *, is_remembered: bool = False) -> str:
-        """Returns a description of the inode's content. `is_remembered` asks for the content as a call has read it.
+        """Returns a text that identifies the inode's content by the write that made it.
 
-        The writer is always named if the lock checks whether PIDs are alive. Otherwise the writer is named only while
-        it holds or is in a call, and never in what a call has read.
+        `is_remembered` means that the text goes into the record of what a call has read. The text always names the
+        worker that wrote the content if the lock checks whether PIDs are alive. Otherwise it names that worker only
+        while the worker holds the lock or is in a call, and never if `is_remembered` is true.
         """
         writer, origin, version = self._contents[inode]
         is_named = PROBES in self._state.traits.uses or (self._state.holds_or_calls(writer) and not is_remembered)
@@ -311,8 +317,8 @@ class Roles:
         traits = self._state.traits
         lease = traits.lease_seconds
         thresholds = (lease * _NEGLIGIBLE_AGE, lease) if lease else JUMPS
-        # If the holder renews its lease, the lower threshold is skipped. An age within the lease then shows only when
-        # the last renewal happened to be.
+        # A lease that its holder renews is described only as expired or not. A finer age would show no more than when
+        # the last renewal happened to be, and would make equivalent states differ.
         age = bisect(thresholds[traits.renews :], self._state.time - moment)
         return f"{_AGE}{age}" if age and keeps_time(traits) else ""
 
@@ -327,9 +333,11 @@ def _describe_waiter(call: Call) -> str:
 
 
 def _describe_progress(call: Call, progress: _Progress) -> str:
-    """Returns two digests of a call under way: one of its path, and one of where it stands and all that it has seen.
+    """Returns two hashes that describe a call under way.
 
-    A call that has waited may have polled any number of times, so its system calls are not counted.
+    The first covers its system calls and whether they succeeded. The second also covers the data that they returned,
+    and where the call is paused. A call that has waited may have polled any number of times, so the number of its
+    system calls is left out.
     """
     at = call.paused_at
     where = f"{at.syscall} {stable_name(at.file)} {'' if progress.has_waited else at.nth}" if at else "waits"

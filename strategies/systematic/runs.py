@@ -1,8 +1,9 @@
-"""Makes the real runs of the systematic search, which are needed only where the graph cannot look a move up.
+"""Runs schedules on real processes for the systematic search, when the outcome of a step is not stored yet.
 
 A process cannot be copied with its kernel locks, so each run starts new workers and repeats the schedule that leads to
-its state. To get the most from that work, the run then goes on to other unknown moves nearby. It stops when it finds
-none, or after a step that may have done harm, and finishes with the usual ending (see `strategies.endings`).
+the state before the step. To get the most from that work, the run then goes on to other steps nearby whose outcomes are
+unknown. It stops when it finds none, or after a step that may have done harm. Finally it ends all calls and checks that
+the lock still works (see `strategies.endings`).
 """
 
 from collections import deque
@@ -29,14 +30,13 @@ class Runs:
         self, search: SearchContext, graph: Graph, hazards: frozenset[str], on_run: Callable[[Trial], None]
     ) -> None:
         self.count = 0
-        self.is_for_limits = False  # If this is true, a run's ending may use a hazard that is not promised.
+        # If this is true, the checks that close a run may use a hazard that the lock need not survive.
+        self.is_for_limits = False
         self._search, self._graph, self._on_run, self._traits = search, graph, on_run, search.executor.traits
         self._hazards, self._promised = hazards, sorted(hazards & search.promised)
 
     def take(self, visit: Visit, edge: Edge) -> tuple[Outcome, Node]:
-        """Returns the edge's outcome and the node that it leads to, from the graph if possible and else from a real
-        run.
-        """
+        """Returns the edge's outcome and the state that it leads to, running real processes only if none is stored."""
         return self._follow(visit, edge) or self.run(visit, edge)
 
     def _follow(self, visit: Visit, edge: Edge) -> tuple[Outcome, Node] | None:
@@ -54,10 +54,10 @@ class Runs:
         self._hand_in(trial)
 
     def run(self, visit: Visit, edge: Edge | None) -> tuple[Outcome, Node]:
-        """Runs the visit's schedule and the edge on real processes, and returns the edge's outcome and the new node.
+        """Runs the visit's schedule and then the edge on real processes, and returns the outcome and the new node.
 
-        While the workers are alive, the run goes on with other moves that the graph does not know. With no edge, the
-        purpose of the run is to show the graph the visit's state.
+        While the workers are alive, the run goes on with other steps whose outcomes are not stored yet. If `edge` is
+        None, the run serves to record the real state, from which the workers' possible actions are listed.
         """
         node = visit.node
         with self._search.executor.trial() as trial:
@@ -76,8 +76,8 @@ class Runs:
                     break
                 way = way or deque(self._route_to_an_unknown_move(visit, depth))
             if visit.stops and visit.hazards == {PAUSE} and not any(stop.has_changed for stop in visit.stops):
-                # The other workers changed nothing during the pause. The schedule therefore ends as one of whole calls
-                # does, and needs only the resume instead of a full ending.
+                # The other workers changed nothing during the pause, so the result is the same as with no pause. The
+                # closing checks of the lock can therefore be skipped, and the call only needs resuming.
                 for action in resumes(trial.state):
                     take_step(trial, action)
             else:
@@ -86,9 +86,10 @@ class Runs:
         return taken[0] if taken else (Outcome("", ()), node)
 
     def _route_to_an_unknown_move(self, start: Visit, depth: int) -> list[Edge]:
-        """Returns the shortest list of edges that ends in an unknown move within this depth, or [] if none is near.
+        """Returns the shortest series of steps that ends in one whose outcome is not stored, or [] if none is near.
 
-        The search is breadth-first and takes no faults. A resume ends the run, so it is the last choice in each state.
+        The search is breadth-first, and leaves out faults and steps that are deeper than `depth`. Resuming a paused
+        call ends the run, so that is the last choice in each state.
         """
         ways: list[tuple[Visit, list[Edge]]] = [(start, [])]
         seen = {(start.node.key(), start.stops)}
@@ -114,7 +115,10 @@ class Runs:
 
 
 def _needs_an_ending(state: State, edge: Edge, outcome: Outcome) -> bool:
-    """Returns whether the run must end here, because the step may have done harm that a state's text does not show."""
+    """Returns whether the run should stop exploring after this step, and go on to its closing checks of the lock.
+
+    It should if the step may have done harm that the search's coarse description of the state does not show.
+    """
     action = edge.moves[-1].action
     if outcome.is_last or outcome.breaks or edge.is_fault or (action.kind == "resume" and not edge.stop):
         return True

@@ -1,9 +1,10 @@
-"""Splits the systematic search between jobs.
+"""Splits the systematic search between the jobs that run in parallel.
 
-Every job walks the states that need no pause or fault, and so meets the same pieces of work in the same order. A piece
-of work is a fault to inject, or a path through a call to pause. Each piece has a description that is the same in every
-job, and the checksum of that description decides which job does it. Everything that follows from a piece stays with the
-same job, so the jobs need to agree only on who takes the large pieces.
+Every job explores the states that need no pause or fault, and so meets the same pieces of work in the same order. A
+piece of work is a fault to inject, or a call to pause at its various system calls. Each piece has a description that is
+the same in every job, and the checksum of that description decides which job does it. Large pieces instead go to the
+job with the least work so far. Everything that follows from a piece stays with the same job, so the jobs need to agree
+only on who takes the large pieces.
 """
 
 import zlib
@@ -14,7 +15,7 @@ from lockfuzz.data.settings import Settings
 
 
 class Shares:
-    """Decides which pieces of the systematic search belong to this job."""
+    """Decides which pieces of the systematic search this job does, and which it leaves to the other parallel jobs."""
 
     def __init__(self, settings: Settings) -> None:
         self._part = settings.sweep_part
@@ -23,10 +24,11 @@ class Shares:
         self._loads: Counter[int] = Counter()
 
     def is_mine(self, what: object, *, is_promised: bool = True, weight: int = 0) -> bool:
-        """Returns whether this job is to do the piece of work that `what` describes.
+        """Returns whether this job, of those that run in parallel, is to do the work that `what` describes.
 
-        A small piece is assigned by its checksum. A large piece has a weight, and goes to the job with the least total
-        weight so far. A job that has no part of the sweep takes exactly the pieces with unpromised hazards.
+        Work with no `weight` is assigned by the checksum of `what`. Work with a weight goes to the job with the least
+        total weight so far. A job whose `sweep_part` setting is None instead takes all the work with hazards that the
+        lock need not survive, and nothing else.
         """
         if self._part is None:
             return not is_promised
