@@ -1,1 +1,1 @@
-"""Runs schedules, by connecting the real processes of `world/` with the hazards and the oracle."""
+"""Runs schedules: it applies hazards to the real processes of `world/`, and has `oracle/` check the invariants."""

@@ -17,7 +17,10 @@ _CONTEXT = 30  # This many characters of a long result are shown before its firs
 
 
 def compared(alternatives: Iterable[Alternative], traits: Traits) -> tuple[str, tuple[str, ...]]:
-    """Returns a finding's message, and the lines that compare the race with the few likeliest serial orders."""
+    """Explains a race whose results cannot be reproduced by running its operations one at a time, in any order.
+
+    Returns the finding's message, and lines that set the race's results beside those of the few likeliest orders.
+    """
     first = list(islice(alternatives, _MOST_ORDERS + 1))
     if len(first) > _MOST_ORDERS:
         return NO_ORDER, (*_lines(first[:-1], traits), "There are more orders.")
@@ -25,7 +28,10 @@ def compared(alternatives: Iterable[Alternative], traits: Traits) -> tuple[str, 
 
 
 def _message(alternatives: Sequence[Alternative], traits: Traits) -> str:
-    """Returns a message that names a result which no serial order gives, or a general message if there is none."""
+    """Returns a finding's message for a race whose results differ from running its operations one at a time.
+
+    If one result is different in every such order, the message names that result. Otherwise the message is general.
+    """
     for step in alternatives[0].differences:
         if all(step in each.differences for each in alternatives):
             result = shortened(step.results[0], _LONGEST_RESULT)
@@ -34,7 +40,10 @@ def _message(alternatives: Sequence[Alternative], traits: Traits) -> str:
 
 
 def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ...]:
-    """Returns one line for the race and one for each serial order, showing only the results that differ."""
+    """Returns a line of results for the concurrent run, and one for each order of running the operations one at a time.
+
+    A result that is the same on every line is left out.
+    """
     instead: dict[SerialStep, str] = {}
     for each in alternatives:
         instead = each.differences | instead

@@ -25,9 +25,12 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import AnyChannel, Worker
 from lockfuzz.world.world import World
 
-_RUNS_TO_BLAME_FORKING = 3  # A violation must recur this often in forked workers before forking can be blamed.
-_SEEDS_FOR_A_RUN = 1000  # Sets of random seeds are this far apart, so that two sets never share a seed.
-# A serial run that looks for noise starts this many seconds later, so that any timestamp in its results differs.
+# A violation must recur in this many reruns with forked workers before it can be put down to their being forked.
+_RUNS_TO_BLAME_FORKING = 3
+# Worker n gets the random seed n plus a multiple of this number, so that runs with different multiples share no seed.
+_SEEDS_FOR_A_RUN = 1000
+# When operations are rerun to see which parts of their results vary by chance, the rerun starts this many seconds
+# later, so that any timestamp in the results differs.
 _LATER_START = 1.5
 
 
@@ -50,10 +53,11 @@ class Beside(NamedTuple):
 
 
 class Executor:
-    """Runs schedules on one target, each as a `Trial`.
+    """Runs schedules on one target. Each run of a schedule is a `Trial`.
 
-    Only the executor changes its own setup. It gives up a shortcut, such as forking or running without the tracer, only
-    when a run shows that the shortcut changes what the lock does.
+    The executor may save time by forking workers after a single import of the target, or by running without the tracer.
+    It gives up such a shortcut only when a run shows that the shortcut changes what the lock does. No other code
+    changes the executor's `setup`.
     """
 
     def __init__(
@@ -66,11 +70,14 @@ class Executor:
         self.timing = timing
         self.schedules = 0
         self.serial = SerialRuns(self._run_serially)
-        # The runs of a race are compared with each other, so each starts at the same time of day.
+        # Runs of the same racing operations have their results compared, so each starts at the same time of day.
         self._epoch = int(time.time()) if setup.traits.is_race else 0
-        self.may_use: frozenset[str] = frozenset()  # Each new schedule is prepared for these hazards.
+        # These are the hazards that schedules may use. Each gets to set itself up before a traced schedule starts, as
+        # power-loss does to track changes to files.
+        self.may_use: frozenset[str] = frozenset()
         self._setup = setup
-        self._kept: Trial | None = None  # This is a finished trial whose workers are kept for the next schedule.
+        # This is the previous schedule's run, if its workers were left alive for the next schedule to reuse.
+        self._kept: Trial | None = None
 
     @property
     def setup(self) -> Setup:
@@ -106,10 +113,10 @@ class Executor:
     ) -> Iterator[Trial]:
         """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
-        `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if that changes
-        nothing. With `keep`, the trial reuses the workers that the previous trial kept, if any, and may keep its own.
-        If `judged` is true, a race is compared with serial runs after its workers have ended. `seeds` chooses the set
-        of seeds for the workers' `random` module.
+        `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if the lock behaves
+        the same without it. With `keep`, any workers left alive by the previous schedule are reused, and may be left
+        alive again. With `judged`, the results of racing operations are checked afterwards against running the
+        operations one at a time. Each value of `seeds` gives the workers' `random` modules different seeds.
         """
         began = time.monotonic()
         if not keep:
@@ -131,7 +138,10 @@ class Executor:
             self._judge(trial, thorough=detailed)
 
     def is_serializable_after_all(self, case: Case) -> bool:
-        """Returns whether further serial runs find an order that explains a race reported as unserializable."""
+        """Rechecks a report that a race gave results which its operations never give when they run one at a time.
+
+        Returns True if a more thorough search finds an order of the operations that does give those results.
+        """
         if case.code != SERIALIZABLE:
             return False
         checker = Checker(self.traits, SEMANTICS)
@@ -197,8 +207,8 @@ class Executor:
             argv=self.launcher.argv,
             epoch=self._epoch,
         )
-        # A template's own threads run in real time, and their readings must not move the workers' clock. So if a
-        # template has threads, every reading goes through the tracer.
+        # Workers are forked from a template process. Any threads of that process run in real time, and must not advance
+        # the virtual clock by reading it. So if it has threads, every clock reading goes through the tracer.
         world.clock.sees_every_reading = self.launcher.has_threads or bool(
             self.beside and self.beside.launcher.has_threads
         )
@@ -217,9 +227,10 @@ class Executor:
         quick: bool = False,
         to_its_end: bool = False,
     ) -> Trial:
-        """Runs a schedule and returns the finished trial. It stops early once the invariant named `until` has broken.
+        """Runs a schedule and returns the `Trial` that holds its history and violations.
 
-        With `to_its_end`, the standard ending of a race is run after the schedule.
+        The run stops early once the invariant named `until` has broken. With `to_its_end`, the schedule is followed by
+        `end_the_race`, which lets the racing operations finish and then looks for damage.
         """
         self.may_use |= {
             name for name, hazard in HAZARDS.items() if hazard.is_asked_for_by and any(map(hazard.is_in, schedule))
@@ -239,7 +250,7 @@ class Executor:
         return self.run(schedule, until=code, start=start, detailed=detailed).first_case([code])
 
     def retrace(self, untraced: Trial) -> tuple[list[Case], list[Case]]:
-        """Reruns an untraced trial with the tracer.
+        """Runs a schedule again with the tracer, after it has run without one.
 
         Returns the violations of the traced run, and the violations that appear only without the tracer. If any
         violation is missing from the traced run, all later schedules are traced.
@@ -252,8 +263,9 @@ class Executor:
         if not missing:
             return traced.cases, []
         self._setup = replace(self._setup, needs_tracer=True)
-        # Running untraced can itself cause violations, and those are not returned. An untraced worker may not signal
-        # another worker or create files outside the sandbox, and its sleeping calls are not waited for.
+        # Some violations are caused only by the lack of a tracer, and those are not returned. Without a tracer, a
+        # worker is forbidden to signal another worker or to create files outside the sandbox, and a step may end before
+        # a sleeping call wakes.
         if self.host.guard.has_needed_the_tracer:
             return traced.cases, []
         has_slept = any(reply.status == "waiting" for event in untraced.history for reply in event.replies)

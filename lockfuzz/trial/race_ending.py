@@ -1,18 +1,20 @@
-"""Ends each schedule of a race in a standard way, so that any damage shows in the result of an operation."""
+"""Adds the same final steps to each schedule of racing operations, so that any damage shows in some result."""
 
 from lockfuzz.data.history import LOOK, WORKERS, Action
 from lockfuzz.hazards import endings
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.trial import Trial
 
-# Calls get this many rounds to end. Each round undoes a hazard, such as a pause, or waits for a call.
+# The attempt to finish all open calls gives up after this many rounds. Each round either ends a hazard, for example by
+# resuming a paused call, or waits for one call.
 _MOST_ROUNDS = 40
 
 
 def end_the_race(trial: Trial) -> None:
-    """Lets all operations end, reruns those that were cut short, runs `observe`, and runs each operation once more.
+    """Finishes a schedule of racing operations in a way that exposes any damage they have done.
 
-    A schedule in which the operations ran one at a time, without a fault, needs only the first of these steps.
+    It lets all operations end, reruns those that were cut short, calls the user's `observe` to read the final state,
+    and runs each operation once more. If the operations ran one at a time and without a fault, it only lets them end.
     """
     state, journal = trial.state, trial.state.journal
     if not _let_all_end(trial) or journal.is_serial:
@@ -30,7 +32,7 @@ def _run_anew(trial: Trial, operation: int) -> bool:
 
 
 def _run(trial: Trial, action: Action) -> bool:
-    """Runs an operation, retrying as often as a correct program may refuse. Returns whether it ran to its end."""
+    """Runs an operation, and retries up to `TRIES` times while it reports busy. Returns whether it ran to its end."""
     for kind in ("work", *["probe"] * TRIES):
         trial.step(Action(kind, action.worker, operation=action.operation))
         if not _let_all_end(trial):

@@ -14,20 +14,23 @@ from lockfuzz.oracle import noise
 from lockfuzz.oracle.journal import Journal, SerialStep
 from lockfuzz.oracle.orders import Order, Precedes, TooManyOrders, in_any_order, in_real_time, orders_of
 
-# A schedule that needs more new serial runs than this is not judged. Only long random schedules do.
+# A race is checked by running its operations one at a time, in various orders. A schedule that would need more new
+# orders than this is left unchecked, which happens only to long random schedules.
 _MOST_NEW_ORDERS = 30
 _MOST_NEW_ORDERS_TO_CONFIRM = 120
 # The cache is cleared when it has results for more prefixes of orders than this, so that memory use stays flat in a
 # long run.
 _MOST_KEPT = 50_000
-_SHORTEST_STRETCH = 0.001  # In a slowed serial run, each system call takes at least this many seconds.
+# When operations are rerun slowly to see if their results depend on time, each system call takes at least this many
+# virtual seconds.
+_SHORTEST_STRETCH = 0.001
 
 
 class _SampleCounts(NamedTuple):
-    """How many extra serial runs are made before a differing result counts as a real difference instead of noise."""
+    """How many times to rerun operations one at a time, to see whether a result that differs just varies by chance."""
 
     usual: int
-    if_noisy: int  # This count applies to an operation whose results have varied between serial runs before.
+    if_noisy: int  # This many reruns are made for an operation whose result is already known to vary by chance.
 
 
 _SAMPLES = _SampleCounts(usual=0, if_noisy=3)  # These counts apply during the search.
@@ -35,15 +38,15 @@ _SAMPLES_TO_CONFIRM = _SampleCounts(usual=2, if_noisy=12)
 
 
 class Variation(NamedTuple):
-    """How a repeated serial run differs from the first, plain run of the same order."""
+    """What is changed when the same operations are run again, to reveal results that vary with time or by chance."""
 
     stretch: float = 0.0  # Each system call takes this many seconds of virtual time.
-    number: int = 0  # This number chooses the set of random seeds.
+    number: int = 0  # Reruns with different numbers give their workers different random seeds.
     is_fresh: bool = False  # If true, each operation runs in a fresh interpreter.
 
 
 class Alternative(NamedTuple):
-    """A serial order, with the result that it gives for each step whose result differs from the race."""
+    """One order of running a race's operations one at a time, with the results in which it differs from the race."""
 
     order: Order
     differences: dict[SerialStep, str]
@@ -59,30 +62,35 @@ class SerialRuns:
 
     def __init__(self, run: RunSerially) -> None:
         self._run = run
-        # This maps a sequence of actions to the results that its last action has given.
+        # For each sequence of actions that was run one at a time, this holds the last action's result in each run.
         self._samples: dict[Schedule, Samples] = {}
-        # For each operation whose results vary between serial runs, this holds an example. The key None stands for
-        # `observe`.
+        # This maps an operation's number to an example of its result, if the result varies between runs of the same
+        # order. The key None stands for the user's `observe` function.
         self.noise: dict[int | None, str] = {}
-        self.unjudged = 0  # This counts the schedules that were not judged because they had too many orders.
+        # This counts the schedules left unchecked because their operations could be ordered in too many ways.
+        self.unjudged = 0
 
     def sample(self, actions: Schedule, variation: Variation) -> list[str]:
-        """Runs the actions serially unless this variation is cached. Returns all known results of the last action."""
+        """Runs the actions one at a time with the given variation in speed and seeds, unless that run is cached.
+
+        Returns the result of the last action in every run of these actions so far.
+        """
         if variation not in self._samples.get(actions, ()):
             self._keep(actions, self._run(actions, variation), variation)
         return list(self._samples[actions].values())
 
     def add_serial_schedule(self, journal: Journal) -> None:
-        """Caches the results of a schedule whose operations happened to run one at a time, which saves a serial run."""
+        """Caches the results of a schedule whose operations did not overlap, so that their order is not run again."""
         steps = [step for step in journal.steps if not step.is_optional]
         if steps and _actions(steps) not in self._samples:
             self._keep(_actions(steps), [step.results[0] if step.results else "" for step in steps], Variation())
 
     def explain(self, steps: Sequence[SerialStep], seconds: float, *, thorough: bool) -> bool:
-        """Returns whether some serial order gives the results of the steps, which took `seconds` in all.
+        """Returns whether running the steps one at a time, in some order, gives the results that they had in the race.
 
-        During the search, only the orders that agree with real time are run. With `thorough`, which is for confirming a
-        finding, other orders are run too. If too many orders agree with real time, the schedule counts as explained.
+        `seconds` is how long the race took. Normally an order is run only if it keeps each step after those that ended
+        before it began. With `thorough`, which is for confirming a finding, other orders are run too. If there are too
+        many orders of the first kind to try, the race gets the benefit of the doubt and True is returned.
         """
         if len(self._samples) > _MOST_KEPT:
             self._samples.clear()
@@ -100,7 +108,10 @@ class SerialRuns:
         return False
 
     def alternatives(self, steps: Sequence[SerialStep], seconds: float) -> Iterator[Alternative]:
-        """Yields each serial order of the steps, the likeliest first, with its results that differ from the race."""
+        """Yields each order in which the steps could run one at a time, the likeliest first.
+
+        Each order comes with the results in which it differs from the concurrent run.
+        """
         comparison, seen = _Comparison(self, seconds, _SAMPLES), set()
         for order in orders_of(steps, in_any_order, lambda _: False):
             if _actions(order) not in seen:
@@ -112,10 +123,10 @@ class SerialRuns:
         return self._samples.get(actions, {})
 
     def _keep(self, actions: Schedule, results: list[str], variation: Variation) -> None:
-        """Caches the result of each prefix of a serial run, and notes the operations whose results vary.
+        """Caches each action's result under the actions up to that one, and notes operations whose results vary.
 
-        A slower run can take another course, for example by timing out. Its results from there on say nothing about
-        noise, so the plain run's results are stored instead.
+        A slowed rerun can take another course than the run at normal speed, for example by timing out. From there on
+        its results do not show what varies by chance, so those of the normal run are stored instead.
         """
         has_diverged = False
         for end, result in enumerate(results, 1):
@@ -132,14 +143,14 @@ class _Comparison:
 
     def __init__(self, runs: SerialRuns, seconds: float, samples: _SampleCounts) -> None:
         self._runs, self._samples = runs, samples
-        # Reruns are slowed until they take at least as long as the schedule did, so that a result which depends on the
-        # time varies and is recognised as noise.
+        # When operations are rerun for comparison, they are slowed to take at least as long as the schedule did. A
+        # result that depends on the time then varies between runs, and is not mistaken for a real difference.
         self._stretch = _SHORTEST_STRETCH
         while self._stretch < seconds:
             self._stretch *= 4
 
     def finds_an_order(self, steps: Sequence[SerialStep], precedes: Precedes, most_new: int | None) -> bool:
-        """Returns whether some order that `precedes` allows gives the results of the steps.
+        """Returns whether running the steps one at a time, in an order that `precedes` allows, gives the same results.
 
         Raises TooManyOrders if more than `most_new` orders would have to be run for the first time. If `most_new` is
         None, only the orders that have already been run are considered.
@@ -164,7 +175,10 @@ class _Comparison:
         return False
 
     def differences(self, order: Order) -> Iterator[tuple[SerialStep, list[str]]]:
-        """Yields each step whose result does not fit this order, with the results that the order is known to give."""
+        """Yields each step whose result in the race is not one that it gives when the steps run singly in this order.
+
+        Each step comes with the results that it is known to give in this order.
+        """
         actions = _actions(order)
         for end, step in enumerate(order, 1):
             samples = self._runs.samples_of(actions[:end]) if step.results else {}
@@ -173,9 +187,10 @@ class _Comparison:
                 yield step, texts
 
     def _missing_samples(self, order: Order) -> Iterator[list[Variation]]:
-        """Yields, for each differing result, the reruns still needed to tell whether the difference is noise.
+        """Yields a list for each step whose result in the race differs from its result in this order.
 
-        An empty list means that the difference is real.
+        The list has the reruns that are still needed to tell whether the result just varies by chance. An empty list
+        means that the difference is real.
         """
         for step, _ in self.differences(order):
             is_noisy = _subject(step.action) in self._runs.noise
@@ -191,5 +206,5 @@ def _actions(steps: Sequence[SerialStep]) -> Schedule:
 
 
 def _subject(action: Action) -> int | None:
-    """Returns the action's key in `SerialRuns.noise`: the number of its operation, or None for `observe`."""
+    """Returns the number of the operation that the action runs, or None if it runs the user's `observe` function."""
     return None if action.kind == LOOK else action.operation

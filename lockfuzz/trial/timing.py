@@ -3,10 +3,11 @@
 from lockfuzz.world.pacer import FULL_PATIENCE
 
 _SHORT_PATIENCE = 0.4  # This many seconds of processor time are enough to suspect a hang.
-# A search waits this many times as long as the longest call that ended. A smaller factor would take slow calls for
-# hangs, and a larger one would make each hang cost more time.
+# The time limit for a call grows to this many times the duration of the longest call that has ended. A smaller factor
+# would mistake slow calls for hangs, and a larger one would make each hang cost more time.
 _MARGIN = 3
-# The first estimate of the time limit rests on a single schedule, so it allows this many times the schedule's duration.
+# The first estimate of how long a call may take comes from timing just one schedule, so it generously allows this many
+# times that schedule's duration.
 _MARGIN_FOR_CALIBRATION = 10
 
 

@@ -10,8 +10,8 @@ from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.world import World
 
-# One set of workers is reused for about this many actions, over all its schedules. A violation may depend on every one
-# of those actions, and the whole sequence must then be shrunk.
+# Workers are reused from one schedule to the next until they have run about this many actions in all. The limit exists
+# because a violation may depend on every earlier action, and that whole sequence must then be shrunk.
 _MOST_ACTIONS = 800
 
 
@@ -38,12 +38,13 @@ class Trial(Checker):
         is_at_rest = not (state.holds or state.calls or state.stalled or state.cannot_lock)
         is_unmarked = not (self.cases or self.has_hung or any(HAZARDS[name].lingers for name in self.hazards))
         keeps_others_out = world.recorder.turn is not None
-        # A race never reuses workers, because its schedules are judged one by one and matter most from a cold start.
+        # Workers are never reused for racing operations. Each such schedule's results are checked on their own, and
+        # races matter most when the program starts from nothing.
         has_room = len(self.past) + len(self.history) < _MOST_ACTIONS and not state.traits.is_race
         return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.blind_spots)
 
     def continuation(self) -> "Trial":
-        """Returns a trial that carries on with the same workers and model, but starts with an empty history."""
+        """Returns a `Trial` for the next schedule, with the same workers and lock state but an empty history."""
         continuation = Trial(self.world, self.state.traits)
         continuation.state = self.state
         continuation.past = self.past + self.schedule
@@ -65,7 +66,10 @@ class Trial(Checker):
         return event
 
     def _complete(self, event: Event) -> Event:
-        """Adds the kernel locks and the outcome of `verify` to an event if they are needed. Both are slow to get."""
+        """Adds the kernel locks now held, and any error from the target's `verify`, to a step's event.
+
+        Both are slow to get, so each is added only when it is needed.
+        """
         state = self.state
         if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in state.entered)):
             event = replace(event, locks=self.world.kernel_locks())
@@ -74,10 +78,10 @@ class Trial(Checker):
         return event
 
     def blind_spot_under(self, case: Case) -> str:
-        """Returns the name of a blind spot that could explain the violation, or "" if there is none.
+        """Returns the name of something beyond lockfuzz's control that could explain the violation, or "".
 
-        A blind spot that keeps state between schedules can explain any violation. Any other blind spot only escapes the
-        virtual clock, and can explain only a violation whose schedule let time pass.
+        If the lock uses something that keeps state between schedules, that can explain any violation. Anything else
+        merely ignores the virtual clock, and can explain a violation only if the schedule let time pass.
         """
         took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.past + case.schedule)
         return next((spot.name for spot in self.world.host.blind_spots if spot.outlasts or took_time), "")

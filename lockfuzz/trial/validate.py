@@ -43,8 +43,8 @@ def _check_action(action: Action) -> None:
         raise UsageError(f"{action.kind} needs a worker")
     for hazard in HAZARDS.values():
         hazard.validate(action)
-    # A file name is relative to the resources' folder, which is one level below the top of the sandbox, so one leading
-    # "../" is allowed. An absolute name refers to a file that was redirected into the sandbox. Both kinds of name are
-    # only ever compared with the names of the sandbox's files.
+    # File names are relative to box/locks/, one level below the top of the sandbox, so one leading "../" stays inside.
+    # An absolute name stands for an outside file that was redirected into the sandbox. Neither kind of name is opened:
+    # it is only compared with the names of the sandbox's files.
     if ".." in action.file.removeprefix("../").split("/"):
         raise UsageError(f"the file {action.file!r} is outside the sandbox")

@@ -1,4 +1,4 @@
-"""Runs the target's `verify` on the guarded data, at moments when no worker holds the lock or is in a call."""
+"""Runs the target's `verify` on the data that the lock protects, when no worker holds the lock or is in a call."""
 
 import os
 
@@ -41,6 +41,6 @@ class Verifier:
 
 
 def _touches(write: Syscall, files: set[str]) -> bool:
-    """Returns whether the write affects one of `files`, or an entry of a folder that is among `files`."""
+    """Returns whether the write affects one of `files`. A folder is also affected by a write to an entry in it."""
     names = write.file, write.detail.removeprefix("to ")
     return any(name in files or (os.path.dirname(name) or ".") in files for name in names if name)

@@ -75,7 +75,8 @@ class Baseline:
         present, made_writable = walk(self._root), []
         for path, status in list(present.items()):
             saved = self._saved.get(path)
-            # An existing folder is kept instead of recreated, because it may be the template's working folder.
+            # An existing folder is kept instead of recreated, because it may be the working folder of the long-lived
+            # process from which workers are forked.
             if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
                 if saved.mode != status.st_mode or not saved.mode & stat.S_IWUSR:
                     os.chmod(path, stat.S_IRWXU)

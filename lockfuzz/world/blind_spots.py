@@ -1,4 +1,7 @@
-"""Collects the blind spots that schedules have met, each with the source line at which it was first seen."""
+"""Collects blind spots: things that the lock uses and lockfuzz cannot control, such as a memory-mapped file.
+
+Each is kept with the source line at which it was first seen.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -6,13 +9,15 @@ from typing import NamedTuple
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.source_lines import SourceLines
 
-_MOST_CAUSES = 20  # Source lines are kept for at most this many files, or files with random names would pile up.
+# The source line that maps a file into memory is saved for at most this many files. Without a limit, files with random
+# names would pile up.
+_MOST_CAUSES = 20
 
 
 class _Sighting(NamedTuple):
-    """The first occurrence of a blind spot."""
+    """Where the lock was first seen to use something that lockfuzz cannot control."""
 
-    what: str  # This names the path, address, system call or statement that lockfuzz cannot follow.
+    what: str  # This names the path, address, system call or SQL statement whose effects lockfuzz cannot control.
     source_line: Callable[[], str]
 
 
@@ -29,7 +34,7 @@ class BlindSpots:
         return len(self._sightings)
 
     def note(self, spot: BlindSpot, what: str = "", tid: int = 0) -> None:
-        """Records a blind spot, unless it is already known.
+        """Records that the lock uses something which lockfuzz cannot control, unless that is already known.
 
         `what` names the file, address or system call involved. `tid` is the thread that is making the system call, or
         0.
@@ -42,12 +47,12 @@ class BlindSpots:
         self._sightings[spot] = _Sighting(what, source_line)
 
     def note_a_possible_cause(self, what: str, tid: int) -> None:
-        """Saves the thread's current source line, to be shown if the file `what` later becomes a blind spot."""
+        """Saves the thread's source line, to be shown if the file `what` turns out to be beyond lockfuzz's control."""
         if what not in self._causes and len(self._causes) < _MOST_CAUSES:
             self._causes[what] = self._lines.ask(tid)
 
     def describe(self, spot: BlindSpot) -> list[str]:
-        """Returns the lines of a report that explain the blind spot and say where the lock ran into it."""
+        """Returns report lines that name something which lockfuzz cannot control, and say where the lock uses it."""
         what, source_line = self._sightings[spot]
         name = f"{spot.name} ({what})" if what else spot.name
         lines = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()]

@@ -17,8 +17,8 @@ from lockfuzz.world.tasks import Worker
 
 SECOND = 10**9
 _DAY = 86400 * SECOND
-# Workers may read the monotonic clock this many times before one reading becomes a traced system call. Without the
-# limit, a loop that only reads the clock could never be made to sleep.
+# Workers read the monotonic clock without a system call, except that after this many readings the next one goes through
+# the tracer. Otherwise the tracer could never put to sleep a loop that only reads the clock.
 READINGS_UNSEEN = 200
 # The virtual clock starts this many seconds ahead of real time, so that no process of the schedule seems to have
 # started in the future.
@@ -58,10 +58,11 @@ class Clock:
         self.delay_per_syscall = 0  # Each recorded system call advances the clock by this many nanoseconds.
         self.boots = 0  # This counts the simulated restarts of the machine in this schedule.
         self.sees_every_reading = False  # If true, every reading of the monotonic clock is a traced system call.
-        # This is how far the clock has moved only to give files their timestamps, without any worker reading it.
+        # Giving a file a timestamp advances the clock by a tick. This is the total of those ticks, which is kept so
+        # that they are not mistaken for a worker reading the clock.
         self.spent_on_file_times = 0
-        # This is the elapsed time minus `shared.taken`, which the workers advance themselves by reading the clock
-        # through the vDSO.
+        # The elapsed virtual time is the sum of this part, which the supervisor advances, and `shared.taken`, which the
+        # workers advance whenever they read the clock without a system call.
         self._own = -shared.taken
         wall, monotonic = ((int(now) + _HEAD_START) * SECOND for now in (epoch or time.time(), time.monotonic()))
         # This maps each clock ID to the time that the clock showed at the start of the schedule.
@@ -105,7 +106,7 @@ class Clock:
         return self._origins[clock_id] + self.now
 
     def _stamp(self) -> int:
-        """Returns a wall-clock timestamp for a file. The tick that this takes does not count as a worker's reading."""
+        """Advances the clock by a tick and returns a timestamp for a file, without counting that as a clock reading."""
         self.spent_on_file_times += TICK
         return self.read()
 
@@ -160,7 +161,7 @@ class Clock:
         return (self._origins[time.CLOCK_REALTIME] - self._origins[time.CLOCK_BOOTTIME]) // SECOND
 
     def knows(self, inode: int) -> bool:
-        """Returns whether the file has virtual times, which it has once the schedule has created or changed it."""
+        """Returns whether the file has timestamps on the virtual clock, because this schedule created or changed it."""
         return inode in self._changed
 
     def changed(self, inode: int) -> None:
@@ -172,7 +173,7 @@ class Clock:
         for times, how in ((self._accessed, accessed), (self._modified, modified)):
             if how is Stamp.NOW:
                 times[inode] = self._changed[inode]
-            # The kernel has stored the time that the worker gave, so `stat` needs no correction.
+            # The worker gave an explicit time and the kernel has stored it, so `stat` can show the real value.
             elif how is Stamp.GIVEN:
                 times.pop(inode, None)
 

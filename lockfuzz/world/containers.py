@@ -10,7 +10,8 @@ class ContainerKind(NamedTuple):
     """Says how a container's host name and PID relate to those of the other workers."""
 
     has_own_name: bool
-    # If true, the worker sees an earlier worker's PID as its own, as when each is the first process in its container.
+    # If true, `getpid` gives the worker the same PID as an earlier worker, as happens when each is the first process in
+    # its container.
     reuses_a_pid: bool
 
 
@@ -28,7 +29,8 @@ class PidNamespace:
 
     number: int  # This number identifies the namespace within its schedule.
     host_name: str  # The name is empty if the container uses the real machine's host name.
-    is_a_machine: bool = False  # If true, the workers also seem to have their own kernel, as an NFS client does.
+    # If true, this simulates a separate machine, such as an NFS client, with a boot ID of its own.
+    is_a_machine: bool = False
 
     @property
     def namespace(self) -> str:

@@ -1,8 +1,8 @@
 """Talks to a driver: a program in any language that reads one call per line, and answers each with one line.
 
-A driver's worker starts as a fork of the Python template, and so gets the same seccomp filter, resource limits and
-container as any other worker. On its first call the worker replaces itself with the driver. The driver's startup is
-therefore part of the first call, and can be paused like the rest of that call.
+A driver's worker is forked from a Python process like any other worker, and so gets the same seccomp filter, resource
+limits and container. On its first call the worker replaces itself with the driver. The driver's startup is therefore
+part of the first call, and can be paused like the rest of that call.
 """
 
 import json
@@ -20,7 +20,7 @@ from lockfuzz.world.tasks import Channel, Worker
 _LONGEST_LINE = 65536  # A driver may print at most this many bytes in one line.
 # A message shows about this many lines of a driver's output, and this many characters of each line.
 _LINES_SHOWN, _CHARACTERS_SHOWN = 8, 300
-# This maps each call to two statuses for the history: one for the answer `yes`, and one for the answer `no`.
+# For each call, this gives the status to record if the driver answers `yes`, and the status if it answers `no`.
 _STATUSES = {
     "acquire": ("held", "busy"),
     "acquire_shared": ("held", "busy"),
@@ -106,7 +106,8 @@ class DriverChannel:
         errors = Path(self._host.sandbox.pipes, f"{self._worker.pid}.stderr")
         text = b"\n".join((self._unread, errors.read_bytes() if errors.exists() else b"")).decode(errors="replace")
         lines = [self._shareable(line) for line in text.splitlines() if line.strip()]
-        # Both ends are kept, because runtimes print an error's cause either before or after the stack trace.
+        # Long output keeps its first and last lines, because a runtime may print an error's cause either before or
+        # after the stack trace.
         if len(lines) > _LINES_SHOWN:
             lines[_LINES_SHOWN - 2 : -2] = ["..."]
         return lines
@@ -130,9 +131,9 @@ class DriverChannel:
             os.write(self._input, f"{self._call}\n".encode())
 
     def _take_the_first_line(self, line: str) -> dict[str, Any] | None:
-        """Parses the JSON object that a driver prints first, and then sends the pending call.
+        """Parses the JSON object that a driver prints on startup, and then sends the call that was waiting for it.
 
-        If no call is pending, only the driver's startup was requested, and the object is returned as the answer.
+        If the driver was started without a call to make, the object is returned as the answer.
         """
         with suppress(ValueError, RecursionError):
             declared = json.loads(line)
@@ -153,7 +154,7 @@ class DriverChannel:
         return word.rstrip(":") == "error" or line in ("yes", "no") or (word == "no" and self._may_follow_no(text))
 
     def _may_follow_no(self, text: str) -> bool:
-        """Returns whether `text` may follow `no`: any message for `verify`, or the holder's PID for an acquire."""
+        """Returns whether a driver may answer `no <text>`: `verify` may add any message, and an acquire a PID."""
         return self._call.startswith("verify") or (self._call.startswith("acquire") and text.isdecimal())
 
     def _as_an_answer(self, line: str) -> Any:

@@ -36,14 +36,16 @@ class FileCall:
     detail: str
     file: Located
     destination: str  # This is the second path of a rename or a link, and otherwise the path of `file`.
-    ruling: Ruling | None  # A ruling is present if the sandbox makes the call run with other arguments.
+    # This is set if the system call must run with other arguments, such as a path redirected into the sandbox.
+    ruling: Ruling | None
     error: str  # This is the fault to inject into the system call, or empty for none.
     inode: int = 0
     is_new: bool = False  # This is true if the system call created the file.
     writes: bool = False
     # If true, the written data has not reached the file yet, so the file's times stay unchanged.
     is_buffered: bool = False
-    # If the call got a different answer than a local disk would give, this text describes the real state.
+    # If the simulated storage behaved unlike a local disk, this tells the user what really happened, such as "another
+    # machine has deleted the file".
     truth: str = ""
 
     @property
@@ -77,7 +79,9 @@ Perform = Callable[[FileCall], Running]  # A function of this type makes the sys
 class Description(NamedTuple):
     """The state of a storage model as text, which a search uses to tell states apart."""
 
-    setting: str = ""  # This names the model's options. Schedules under different options are never equivalent.
+    # This names the storage and its options, such as NFS mount options. Two states that differ here never count as the
+    # same.
+    setting: str = ""
     shared: str = ""  # This describes the state that all workers share.
 
 
@@ -88,10 +92,10 @@ class Storage(Protocol):
         """Runs a system call under this model and returns its result. `perform` makes the call on the real file."""
 
     def note(self, syscall: Syscall) -> None:
-        """Receives the history's record of the system call that has just run."""
+        """Tells the storage model how the system call that has just run was recorded in the history."""
 
     def end_a_step(self) -> None:
-        """Applies what happens by itself as time passes or processes end. It is called when all workers are at rest."""
+        """Does the storage's background work at the end of a step, such as writing back data that is old enough."""
 
     def complete(self, event: Event) -> None:
         """Adds to a step's event what a search or a report needs to know about the storage."""

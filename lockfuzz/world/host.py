@@ -47,10 +47,10 @@ class Host:
         self.uses: set[str] = set()
         self.listener = listener
         self._listening = listener.fileno()
-        # These PIDs are the templates and servers, which are not killed after a schedule.
+        # These processes are not killed after a schedule. They are servers, and those from which workers are forked.
         self.spared: set[int] = set()
-        # For each worker that is a template's child, this maps the PID to a function that has the template reap the
-        # worker.
+        # Only a process's parent can reap it. This maps a forked worker's PID to a function that asks its parent to do
+        # so.
         self.reapers: dict[int, Callable[[int], int]] = {}
         self.tracer = Tracer()
         self.guard = Guard(sandbox, target.private, target.allow)
@@ -110,10 +110,11 @@ class Host:
             self.notifications.serve()
             timeout = end - time.monotonic()
             if len(ready) > 1 or timeout <= 0:
-                return ready  # The list includes `notified`, so the caller sees that a process has made progress.
+                # The seccomp descriptor stays in the list, so that the caller sees that a process has made progress.
+                return ready
 
     def end_processes(self) -> None:
-        """Kills every process of the run except templates and servers, and waits until all of them have gone."""
+        """Kills every process of the run, except servers and those that fork workers, and waits until they are gone."""
         self.observer.forget_all()
         while True:
             traced = {task.pid for task in self.tracer.tasks.values()}

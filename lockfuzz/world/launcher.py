@@ -1,4 +1,4 @@
-"""Starts the workers of one target, either by forking a template or in fresh interpreters."""
+"""Starts the workers of one target, either as fresh interpreters or by forking a long-lived template process."""
 
 import os
 import resource
@@ -37,7 +37,7 @@ _GATE = 'read -r _; exec "$@" </dev/null'
 
 
 class Start(Enum):
-    """The way in which a worker's process is started."""
+    """How a worker's process is started: by a fork before or after the target's import, or as a new interpreter."""
 
     FORKED = "forked after the target's import"
     LATE = "forked before the target's import"
@@ -46,10 +46,11 @@ class Start(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Calling:
-    """What a worker must be told before it can call the target."""
+    """The settings that a worker needs to call the target, such as the code that acquires and releases the lock."""
 
     recipe: Recipe = field(default_factory=Recipe)
-    busy_was_learned: bool = False  # If true, lockfuzz guessed which exceptions mean busy, and the user named none.
+    # If true, the user did not say which exceptions mean that the lock is taken, so lockfuzz guessed them.
+    busy_was_learned: bool = False
     late_imports: tuple[str, ...] = ()  # These are the modules that the target imports only when it is called.
     uses_random: bool = False
 
@@ -72,11 +73,12 @@ class StartError(UsageError):
 
 @dataclass(eq=False)
 class _Interpreter:
-    """A Python process that is a template, or that is not yet a worker."""
+    """A Python process from which workers are forked, or a fresh one that has not yet become a worker."""
 
     pid: int
     channel: Channel
-    setup: object = None  # This is the configuration that was last sent to the process, kept to avoid sending it again.
+    # These are the settings for calling the target that the process last got. They are not sent again if unchanged.
+    setup: object = None
 
 
 class Launcher:
@@ -90,7 +92,8 @@ class Launcher:
         self.service = service
         self._runs_a_command = bool(target.command) and not target.is_a_driver
         self._runs_a_driver = target.is_a_driver
-        # If every call runs an external program, a fresh interpreter behaves exactly like a fork of the template.
+        # If every call runs an external program, no Python state matters, so workers can always be forked instead of
+        # started as fresh interpreters.
         self.runs_only_programs = all(each.command for each in target.routines or [target])
         self._runs_a_race = bool(target.operations)
         self.argv = tuple(shlex.split(target.argv))
@@ -101,16 +104,18 @@ class Launcher:
         sandbox = self.sandbox = host.sandbox
         self.import_patience = patience
         self.has_prepare = False
-        # If the import reads its process's start time, it sees the real one, so workers must be shown real start times
-        # too.
+        # This is true if the target reads its process's start time while it is imported. It sees the real time then, so
+        # workers must be shown real start times too instead of virtual ones.
         self.keeps_real_start = False
-        # If true, a worker in a container imports the target again, unless an earlier import in such a container did
-        # not ask for its identity (its PID or host name).
+        # If true, a worker in a container imports the target again, in case the import saves the PID or host name. That
+        # stops once an import in the same kind of container is seen to read neither.
         self.imports_in_containers = False
-        # For each result of `_kind_of_identity`, this says whether the import asked for the PID or the host name.
+        # This says whether importing the target read the PID or the host name. There is one entry for each of the
+        # places where it was imported: a separate machine, a container, or a restarted machine.
         self._asks_in_its_import: dict[object, bool] = {}
         self._templates: dict[tuple[Start, bool], _Interpreter] = {}
-        # If the import starts threads, the seccomp filter must be installed first so that they inherit it.
+        # This is true if importing the target starts threads. The seccomp filter must then be installed before the
+        # import, so that they inherit it.
         self.has_threads = False
         self._has_a_server = bool(target.needs)
         self._allows_a_server = bool(target.allow)
@@ -131,7 +136,7 @@ class Launcher:
         }
 
     def load(self) -> dict[str, Any]:
-        """Imports the target for the first time, in what becomes a template, and returns facts about the target."""
+        """Imports the target in a new process, from which workers will be forked. Returns facts about the target."""
         first = self._launch(traced=not self.host.denial)
         self._confine(first, seccomp.guard_filter(traced=True, looks=True))
         self.host.denial = self.host.denial or ptrace.why_unreadable(first.pid)
@@ -153,7 +158,7 @@ class Launcher:
         return facts
 
     def prepare(self) -> None:
-        """Runs the target's `prepare` in a template, to create the files that each schedule starts with."""
+        """Runs the target's `prepare` in the process from which workers are forked, to create a schedule's files."""
         first = next(iter(self._templates.values()))
         paths = [self.sandbox.path_for(name, "", "") for name in RESOURCES]
         if error := self._ask(first, "prepare", paths, self.sandbox.locks):
@@ -175,7 +180,10 @@ class Launcher:
             self._end(interpreter)
 
     def _have_it_prepare(self, interpreter: _Interpreter, address: str) -> Any:
-        """Runs `prepare` in the interpreter, or in the driver that it becomes, and returns any error message."""
+        """Runs the target's `prepare`, and returns any error message.
+
+        If the target is a driver program, the interpreter first replaces itself with that program.
+        """
         if not self._runs_a_driver:
             return self._ask(interpreter, "prepare", [address], self.sandbox.locks, doing="prepare")
         worker = Worker("", self.sandbox.locks, interpreter.pid)
@@ -224,11 +232,14 @@ class Launcher:
         return channel, greeting
 
     def _imports_anew(self, worker: Worker) -> bool:
-        """Returns whether a worker in a container, or on a restarted machine, must import the target itself."""
+        """Returns whether a worker must import the target again, so that the import sees its new PID or host name.
+
+        This concerns workers in a container or on a restarted machine.
+        """
         return self.imports_in_containers and self._asks_in_its_import.get(self._kind_of_identity(worker), True)
 
     def _kind_of_identity(self, worker: Worker) -> object:
-        """Returns True for a worker on its own machine, False for one in a container, and None for any other."""
+        """Returns where the worker seems to run: True on a separate machine, False in a container, otherwise None."""
         return worker.container and worker.container.is_a_machine
 
     def close(self) -> None:
@@ -274,8 +285,8 @@ class Launcher:
         """Starts an interpreter and installs its seccomp filters. With `imports`, it also imports the target."""
         interpreter = self._launch(traced=traced)
         try:
-            # The full tracing filter is installed after the import, unless the import starts threads that must inherit
-            # it.
+            # The seccomp filter that traces the lock's system calls is normally installed after the target's import. If
+            # the import starts threads, it is installed first so that they inherit it.
             filters_first = self.has_threads or not imports
             if not (traced and filters_first):
                 self._guard(interpreter, traced=traced)
@@ -343,7 +354,10 @@ class Launcher:
         return seccomp.trace_filter(sends=self._has_a_server or self._allows_a_server)
 
     def _launch(self, *, traced: bool) -> _Interpreter:
-        """Spawns a Python interpreter that waits for orders. If attaching the tracer fails, sets `host.denial`."""
+        """Spawns a Python interpreter that waits for the supervisor's commands.
+
+        If the tracer cannot attach to it, the reason is stored in `host.denial`.
+        """
         channel = Channel()
         gate, opener = os.pipe()
         environment = {"PYTHONUSERBASE": site.getuserbase(), **os.environ, **self.sandbox.environment()}
@@ -401,7 +415,7 @@ class Launcher:
         return facts
 
     def _configure(self, interpreter: _Interpreter, calling: Calling, traced: bool, lines: bool) -> None:
-        """Tells an interpreter how to call the target, unless it already has this configuration."""
+        """Sends a Python process the settings for calling the target, unless it already has the same ones."""
         if interpreter.setup == (calling, lines):
             return
         interpreter.setup, recipe = (calling, lines), calling.recipe

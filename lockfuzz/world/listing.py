@@ -37,8 +37,8 @@ class Listing:
         writes = [each for each in syscalls if each.writes]
         if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
             return bool(writes)
-        # A history shows only whether a file is empty, so writing bytes to a non-empty file leaves the listing as it
-        # is.
+        # The list of files shows whether each is empty, but not its size. So a write to a file that already has content
+        # does not change the list.
         full = {file.inode for file in self._files if not file.empty}
         last = {each.inode: each for each in writes}.values()
         return not all(each.inode in full and each.name == "write" and each.result[0] in "123456789" for each in last)

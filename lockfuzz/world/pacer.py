@@ -25,25 +25,33 @@ _SHORT_SLEEP = 1.0  # A sleep of more than this many seconds ends only when the 
 # Waiting calls retry for at most this many rounds in a step, so that the step ends even if two calls keep reacting to
 # each other.
 _MOST_ROUNDS = 30
-# A call counts as only waiting after it sleeps this many times in a row without a recorded system call.
+# When a waiting call is retried, it is woken from at most this many sleeps in a row that lead to no recorded system
+# call. After that it is left to wait.
 _SILENT_ROUNDS = 4
-# Sleeping threads are woken at most this many times while time passes. Each wake costs real time, but with a lower
-# limit a fast heartbeat would end a clock jump early.
+# One advance of the virtual clock stops short after waking threads this many times. Each wake costs real time, but with
+# a lower limit a frequent heartbeat would keep the clock from getting as far as the schedule asks.
 _MOST_WAKES = 300
-# Until enough time has passed for a lease to expire, this limit on wakes applies instead of `_MOST_WAKES`.
+# An advance of the virtual clock may wake threads this many times, instead of `_MOST_WAKES`, until the clock has moved
+# far enough for the lock's lease to expire.
 _MOST_WAKES_IN_A_LEASE = 20_000
 _TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
-_EXACT_POLLS = 3  # While time passes, a waiting worker is woken on time this often, and after that is woken late.
-_FIRST_OVERSLEEP = SECOND // 4  # A worker's first lengthened sleep lasts this long, and each further one doubles.
-_LONGEST_BEAT = 86400  # A background thread that sleeps for more than this many seconds is not waited for.
+# When the clock advances, a polling worker is woken on time this many times. Its later sleeps are lengthened, so that a
+# long wait takes few polls.
+_EXACT_POLLS = 3
+# To skip through a long wait, a polling worker's sleeps are lengthened: first to this many nanoseconds, and then to
+# twice as many each time.
+_FIRST_OVERSLEEP = SECOND // 4
+# The clock is not advanced to a background thread's next wake if that is more than this many seconds away.
+_LONGEST_BEAT = 86400
 _SECONDS_FOR_A_SERVER = 120  # A server may take this many real seconds for one answer.
 # A sleeping thread this close to its deadline is woken if another thread of its worker is spinning.
 _NEARLY_DUE = SECOND // 50
-# Without a tracer, these are the most real seconds spent on waiting for a call's next poll, and on letting time pass.
+# Without a tracer, waiting takes real time. The first value is the most seconds to wait for a call to poll again, and
+# the second is the most to wait when a schedule lets time pass.
 _REAL_POLL, _REAL_WAIT = 0.3, 10.0
 _SECONDS_BETWEEN_CHECKS = 0.1  # The watchdog checks for hung calls at this interval.
-# A call that neither uses processor time nor sleeps counts as hung after this many real seconds, plus this multiple of
-# the limit on processor time.
+# A call that is stuck without using processor time counts as hung after a real-time limit. That limit is
+# `_LAST_RESORT_SECONDS` plus `_LAST_RESORT_PATIENCES` times the limit on processor time.
 _LAST_RESORT_SECONDS, _LAST_RESORT_PATIENCES = 20, 4
 # This matches the /proc wchan of a thread that may be sleeping between two polls.
 _POLLING = re.compile("sleep|poll|^0$")
@@ -105,7 +113,7 @@ class Pacer:
     def _run_until_at_rest(self) -> None:
         if self.service:
             self.service.catch_up()
-        # This fast path is enough for most steps.
+        # In most steps the workers are idle already or after one short wait, so the loop below is not needed.
         elif not self._active() or (self.pump(_FIRST_LOOK) and not self._active()):
             return
         delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
@@ -113,8 +121,8 @@ class Pacer:
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
                 delay = _FIRST_LOOK
-            # The server must be asked before the threads are checked, because asking it may pass on an answer that
-            # wakes a worker.
+            # `service.busy()` must come before the check that all threads sleep, because it may forward an answer from
+            # the server and so wake a worker.
             elif not (self.service and self.service.busy()) and self._asleep(active) and not self.pump(0):
                 return
             else:
@@ -129,7 +137,7 @@ class Pacer:
                 raise TimeoutError(f"the server did not answer within {_SECONDS_FOR_A_SERVER} s")
 
     def settle(self) -> None:
-        """Runs the workers to rest, then lets waiting calls retry, oldest first, as long as any makes progress."""
+        """Runs the workers until they are idle, then retries waiting calls, oldest first, until none gets further."""
         self.run()
         self._retry_backgrounds()
         if not self.calling:
@@ -146,7 +154,8 @@ class Pacer:
         """Advances the virtual clock by `seconds`, waking each sleeping thread or timer as its deadline comes.
 
         A paused worker is not woken, just as a stopped process would not be. With `until_a_call_ends`, time stops early
-        when a call ends or a worker is paused. `exact_polls` is how often a waiting worker is woken exactly on time.
+        when a call ends or a worker is paused. A worker that holds no lock is woken on time `exact_polls` times, and
+        after that its sleeps are lengthened to save polls.
         """
         if not self.traced:
             self._wait_in_real_time(_EXACT_POLLS, min(seconds, _REAL_WAIT))
@@ -160,8 +169,8 @@ class Pacer:
                 return
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
-            # A server does not reveal when its timeouts end, so the clock advances in doubling steps and the server
-            # sees each new time.
+            # A request may be waiting in the server with a timeout that lockfuzz cannot see. So the clock advances by
+            # doubling amounts, and the server is told the time after each.
             if self.service and self.service.has_waiters and self.clock.now + server_step < min(moment, end):
                 self.clock.advance_to(self.clock.now + server_step)
                 server_step *= 2
@@ -181,7 +190,7 @@ class Pacer:
     def pass_time_until_it_acts(self, worker: Worker, beat: OpenCall) -> None:
         """Lets time pass until a background thread of the worker makes a recorded system call or is paused.
 
-        `beat` is the record of the background thread's activity.
+        `beat` collects the background thread's system calls and pause, as if the thread were making a lock call.
         """
         for _ in range(_MOST_WAKES):
             deadline = min((each.deadline or 0 for each in worker.sleepers), default=None)
@@ -214,23 +223,27 @@ class Pacer:
         return (task.deadline - self.clock.now) / SECOND if task and task.deadline is not None else 0.0
 
     def _wake_time(self, task: Task | Timer, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
-        """Returns when to wake a sleeping thread or timer: at its deadline, or later if its worker only polls."""
+        """Returns when to wake a sleeping thread or timer.
+
+        That is its deadline, or a later time if its worker holds no lock and has already been woken several times.
+        """
         assert task.worker and task.deadline is not None
         is_spinning = task.call is not None and task.call.is_spinning
         extra = wakes.get(task.worker, 0) - (0 if is_spinning else exact_polls)
         if extra < 0 or task.worker.holds or task.deadline > end:
             return task.deadline
-        # A worker that holds no lock has no heartbeat to keep up, so it may be woken ever later. A day of polling then
-        # takes only a few rounds.
+        # A worker that holds no lock has no lease to renew, so each of its sleeps can safely last twice as long as the
+        # one before. A day of polling then takes only a few wakes.
         return min(end, max(task.deadline, self.clock.now + (_FIRST_OVERSLEEP << extra)))
 
     def _sleepers(self) -> list[Task | Timer]:
         return [each for worker in self.workers if not worker.paused for each in worker.sleepers]
 
     def _sleeper_of(self, worker_thread: WorkerThread) -> Task | Timer | None:
-        """Returns the sleeping thread or timer that will next wake the thread's call, if there is one."""
+        """Returns the sleeping thread or timer whose deadline will next let this thread's call go on, or None."""
         helpers = [each for each in worker_thread.worker.sleepers if each.call is worker_thread.call]
-        # If the calling thread itself sleeps, only a timer can wake it early, so helper threads are ignored.
+        # If the thread that makes the call is itself asleep, only a timer can wake it before its own deadline. So the
+        # deadlines of other threads are ignored.
         if worker_thread.task and worker_thread.task.deadline is not None:
             helpers = [worker_thread.task, *(each for each in helpers if isinstance(each, Timer))]
         return min(helpers, key=lambda task: task.deadline or 0, default=None)
@@ -261,7 +274,7 @@ class Pacer:
         return worker_thread.call is not call or len(call.seen) > seen
 
     def _retry_backgrounds(self) -> None:
-        """Lets each thread that waits for a kernel lock outside any call try to take the lock again."""
+        """Lets each background thread that is blocked on a kernel lock, such as `flock`, try again to take it."""
         for worker in self.workers:
             main = worker.threads[0].task
             if len(worker.tasks) == 1 and worker.status is None and (not worker.holds or (main and main.resting)):
@@ -272,7 +285,7 @@ class Pacer:
                     self.run()
 
     def _run_heartbeats_before(self, task: Task | Timer) -> None:
-        """Wakes and runs the lock holders' background threads and timers that are due no later than `task`."""
+        """Runs the lock holders' background threads and timers that are due to wake no later than `task`."""
         for _ in range(_MOST_WAKES):
             beats = [t for t in self._sleepers() if t.worker and t.worker.holds and not t.call]
             first = min(beats, key=lambda beat: beat.deadline or 0, default=None)
@@ -358,8 +371,8 @@ class Pacer:
     def _check_on(self, active: list[Worker], watchdog: "_Watchdog") -> None:
         """Checks on workers that have not come to rest, and reports them as hung if they have used up their time."""
         threads = {worker: self.watcher.awake(worker) for worker in active}
-        # A spinning thread may be waiting for a sleeping thread, or keeping it from Python's interpreter lock. So
-        # threads that are nearly due are woken.
+        # A thread in a busy loop may be waiting for a sleeping thread, or may be keeping the GIL from it. So any thread
+        # of the same worker whose sleep is nearly over is woken now.
         for task in self._sleepers():
             if task.worker in threads and (task.deadline or 0) <= self.clock.now + _NEARLY_DUE:
                 self._wake_on_time(task)
@@ -383,7 +396,9 @@ class _Watchdog:
 
     def __init__(self, patience: float) -> None:
         self.patience = patience
-        self.extensions = 0  # This is the sum of `OpenCall.extensions` over the calls under way, as of the last check.
+        # This is how often, as of the last check, the open calls had been allowed more system calls because they were
+        # making progress.
+        self.extensions = 0
         self.restart()
 
     def restart(self) -> None:

@@ -9,7 +9,8 @@ import socket
 from collections.abc import Callable
 
 _NAME = "\0lockfuzz-turn"
-# A waiter needs this timeout only if the holder has bound the socket but is not yet listening.
+# A process that waits for the mutex tries again after this many seconds. That matters only if the holder has bound its
+# socket but is not yet listening, because otherwise the release wakes the waiter.
 _SECONDS_BETWEEN_TRIES = 0.05
 
 

@@ -21,8 +21,8 @@ from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
 # system calls. With a longer sleep, the call might miss a short timeout.
 _SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
-# After this many system calls in a step, only those that may write are recorded, so that a long wait does not fill a
-# finding.
+# After this many system calls in one step, only those that may write are recorded. Otherwise a long polling loop would
+# flood the history that a finding shows.
 _MOST_PER_STEP = 600
 
 
@@ -30,8 +30,8 @@ class _Watched(NamedTuple):
     """A lock holder's request to the server. Whether the request renews a lease is known only after the server acts."""
 
     position: int  # This is the request's index in `Recorder.syscalls`.
-    revision: int  # This is the revision of the server's data before the request.
-    since: float  # This is the time, in seconds, at which the sending thread last woke.
+    revision: int  # This is the value of `Service.revision` before the request. It changes if the request writes.
+    since: float  # This is the virtual time, in seconds, at which the thread that sent the request last woke up.
 
 
 class Recorder:
@@ -45,9 +45,11 @@ class Recorder:
         self.workers: dict[int, Worker] = {}  # This maps a PID to its worker, and includes dead workers.
         # This maps a dead worker's PID to the unrelated process that appears to have the PID now.
         self.stand_ins: dict[int, int] = {}
-        # This maps a file's inode label to the first worker that mapped the file into memory.
+        # For each memory-mapped file, this holds the first worker that mapped it. The key is the number that stands for
+        # the file's inode in the history.
         self.mapped: dict[int, Worker] = {}
-        self.bound: dict[str, str] = {}  # This maps each bound socket to its name or port.
+        # This maps each socket that a worker has bound to its address, such as a file name or a port.
+        self.bound: dict[str, str] = {}
         self.sessions: set[str] = set()  # These sockets are connected to the server that stores the lock.
         self.allowed_sockets: set[str] = set()  # These sockets are connected to a real server that the user allows.
         self.always_failing: dict[str, str] = {}  # This maps a system call's name to the error that it always gives.
@@ -56,11 +58,12 @@ class Recorder:
         self.turn: socket.socket | None = None
         self.clock_readers: dict[str, None] = {}  # The keys are the workers that have read the clock in this step.
         self.has_a_service = False
-        # This is the worker that is now being started, if it is in a container or on a restarted machine.
+        # While a worker starts in a simulated container or on a restarted machine, this is that worker. It lets the
+        # worker's import see the simulated PID and host name.
         self.starting_worker: Worker | None = None
         # This is the storage model, or None for a local disk that never loses power.
         self.storage: Storage | None = None
-        # Each pair is a PID and a file descriptor that the process opened read-only.
+        # These are the file descriptors that were opened read-only, as (PID, descriptor) pairs.
         self._read_only: set[tuple[int, int]] = set()
         self._labels: dict[int, int] = {}
         self._last_label = 0
@@ -69,9 +72,9 @@ class Recorder:
         self._last_reading = self._moment_of_readings()
 
     def take_readings(self) -> frozenset[int]:
-        """Returns and clears the positions of this step's system calls that followed a clock reading or a sleep.
+        """Returns where in this step a worker read the clock or slept, and starts afresh for the next step.
 
-        The position just past the last system call stands for the end of the step.
+        Each index i means "just before `syscalls[i]`". The index `len(syscalls)` means after the last system call.
         """
         self._note_any_reading()
         readings, self._readings = frozenset(self._readings), set()
@@ -85,18 +88,21 @@ class Recorder:
     def _moment_of_readings(self) -> int:
         """Returns a number that changes whenever a worker reads the clock or sleeps.
 
-        Runtimes read the monotonic clock for their own mutexes, so those readings count only if the lock has never read
-        the wall clock.
+        If the lock has ever read the wall clock, readings of the monotonic clock are ignored, because language runtimes
+        make such readings for their own mutexes.
         """
         monotonic = self.clock.shared.taken if WALL_CLOCK in self.uses else 0
         return self.clock.now - self.clock.spent_on_file_times - monotonic
 
     def watch_request(self, task: Task, revision: int) -> None:
-        """Marks the next recorded system call as a request that may renew a lease. `settle_request` checks it later."""
+        """Notes that the next system call to be recorded is a holder's request to the server, which may renew a lease.
+
+        `settle_request` later checks whether the request changed the server's data.
+        """
         self._watched = _Watched(len(self.syscalls), revision, task.woke / SECOND)
 
     def settle_request(self, service: Service) -> None:
-        """Marks the request from `watch_request` as a write if the server's data has changed since it was sent."""
+        """Marks a holder's latest request as a write, if the server's data has changed since the request was sent."""
         watched, self._watched = self._watched, None
         if watched and service.revision() != watched.revision:
             request = self.syscalls[watched.position]
@@ -117,10 +123,10 @@ class Recorder:
         return self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.helpers), None)
 
     def pids_to_stand_in_for(self, name: str) -> list[int]:
-        """Returns the PIDs of the last dead worker with this name, or none if another process has taken them over.
+        """Returns the PIDs that an unrelated process could reuse after the death of the worker with this name.
 
-        If the lock is an external program, it may have stored the PID of any of its processes, so the PIDs of all its
-        dead processes are included.
+        The list is empty if that worker is not dead or its PID is already reused. If the lock is an external program,
+        it may have stored the PID of any of its processes, so the PIDs of all its dead processes are included.
         """
         dead = [each for each in self.workers.values() if each.name == name and each.status is not None]
         if not dead or dead[-1].pid in self.stand_ins:
@@ -145,7 +151,7 @@ class Recorder:
         return owner is not None and owner is not asker.worker and owner.is_other_user and owner.status is None
 
     def fail_as_always(self, task: Task, name: str) -> str:
-        """Marks the thread's call as faulted, and returns the error that the named system call always gives."""
+        """Returns the error of a system call that is set to always fail, and notes the fault on the lock call."""
         if call := task.call:
             call.faulted = True
         return self.always_failing[name]
@@ -169,7 +175,7 @@ class Recorder:
         return is_read_only
 
     def at_a_line(self, task: Task) -> Script:
-        """Pauses a call whose worker signals that it has reached the source line at which it was told to stop."""
+        """Pauses a lock call before a chosen source line. The worker signals when it has reached that line."""
         if _has_counted_up_to(task.call, PauseTrigger, LINE):
             yield from self.before(task, LINE, "")
 
@@ -184,7 +190,7 @@ class Recorder:
         return any(task and task.stopped is Step.WAIT_FOR_SIGCONT for task in tasks)
 
     def as_point(self, task: Task, name: str, file: str, detail: str = "") -> Script:
-        """Runs a system call unchanged and records it. The system call is a pause point, but no fault can fail it."""
+        """Runs a system call unchanged and records it. A schedule can pause before it, but cannot make it fail."""
         nth, _ = yield from self.before(task, name, file, can_fail=False)
         result = yield Step.RUN
         self.record(task, name, file, outcome(result), nth, detail=detail)
@@ -246,7 +252,7 @@ class Recorder:
         truth: str = "",
         subject: str = "",
     ) -> None:
-        """Adds a finished system call to the current step, and updates the progress of the call that made it."""
+        """Records a finished system call in the current step, and notes whether it got its lock call any further."""
         assert task.worker
         if self.clock.delay_per_syscall:
             self.clock.advance_to(self.clock.now + self.clock.delay_per_syscall)
@@ -256,7 +262,8 @@ class Recorder:
             call.has_made_progress |= writes or summary not in call.seen
             call.refusals += result in ("EEXIST", "EAGAIN", "EACCES") and name != "mkdir"
             call.seen.add(summary)
-        # Writes are recorded even beyond the limit, because the oracle's model needs every write.
+        # A write is recorded however many system calls the step has made, because checking the invariants needs every
+        # write.
         if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):
             return
         fault, task.fault = task.fault, ""
@@ -293,23 +300,27 @@ class Recorder:
             self.storage.note(self.syscalls[-1])
 
     def line_of(self, task: Task) -> str:
-        """Returns the thread's current source line, or the program's name for a child process in a race, or ""."""
+        """Returns the source line that the thread is running, or "" if it is unknown.
+
+        For a child process that one of the racing operations has started, it returns the program's name instead.
+        """
         assert task.worker
         worker_thread = task.worker_thread or task.worker.threads[0]
         if worker_thread.line_address and task.pid != task.worker.pid and task.worker.runs_a_race:
             return f"the program {procfs.read(f'/proc/{task.pid}/comm').strip()}"
         if not worker_thread.line_address or task.pid != task.worker.pid:
             return ""
-        # The second half of the worker's line buffer is for the threads that the lock starts.
+        # A worker keeps its current source line in a buffer. Threads that the lock itself has started use the buffer's
+        # second half.
         address = worker_thread.line_address + (0 if task.worker_thread else LINE_BYTES)
         return os.fsdecode(ptrace.read(task.tid, address, LINE_BYTES).partition(b"\0")[0])
 
 
 def _has_counted_up_to(call: OpenCall | None, kind: type[Trigger], name: str) -> bool:
-    """Returns whether the call has a trigger at a line or an await, and if so advances the call's count to that point.
+    """Returns whether the call is set to stop at a source line or an await, and if so updates the call's counts.
 
-    A worker counts its own lines and awaits, and stops only at the one that the trigger names. The supervisor never
-    sees the earlier ones, so it takes the count from the trigger.
+    To stop at its nth line or await, a worker counts them itself and reports only the nth. The supervisor never sees
+    the earlier ones, so its count is set to n - 1 here.
     """
     if not call or kind not in call.triggers or call.triggers[kind].at.syscall != name:
         return False

@@ -1,4 +1,4 @@
-"""Collects the deaths and replies of one step, for calls that ended in the step and for calls still under way."""
+"""Collects what one step did to the workers: which of them died, and whether each call ended, paused or is waiting."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from lockfuzz.world.tasks import OpenCall, Worker
 
 class Replies:
     def __init__(self) -> None:
-        # A reply is paired with its worker if the call has ended, and otherwise with None.
+        # Each entry is (reply, worker) for a call that has ended, and (reply, None) for any other reply.
         self._replies: list[tuple[Reply, Worker | None]] = []
         self.deaths: list[Death] = []
 
@@ -16,7 +16,7 @@ class Replies:
         self._replies.append((reply, worker))
 
     def add_under_way(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
-        """Adds a `paused` or `waiting` reply if the call's state has changed, or if the action was for its thread."""
+        """Reports an unfinished call as `paused` or `waiting`, if its state is new or the action was for its thread."""
         progress = call.paused_at or "waiting"
         if progress != call.reported or (action.worker, action.thread) == (worker, thread):
             call.reported = progress
@@ -35,7 +35,8 @@ class Replies:
     def take(self, count_descriptors: Callable[[Worker], int]) -> tuple[Reply, ...]:
         """Returns the step's replies and clears them.
 
-        Open file descriptors are counted here instead of when a call ends, because by now every worker is at rest.
+        The reply for a call that has ended gets its worker's count of open file descriptors. They are counted here
+        instead of when the call ends, because by now no worker is running.
         """
         taken, self._replies = self._replies, []
         replies = []

@@ -46,7 +46,7 @@ class Sandbox:
     def __init__(self, parent: str, mask: Callable[[str], str] = str, *, is_for_a_race: bool = False) -> None:
         """Creates a sandbox in the folder `parent`. `mask` removes secrets from a text.
 
-        The operations of a race are given the whole `locks` folder instead of the path of a resource.
+        With `is_for_a_race`, the target is given the whole `locks` folder instead of the path of one file in it.
         """
         self._mask = mask
         self._is_for_a_race = is_for_a_race
@@ -76,8 +76,8 @@ class Sandbox:
         for link, destination in self._links.items():
             os.symlink(destination, link)
         self._baseline = Baseline(self.box)
-        # These are the paths that this schedule has changed, plus the paths in the baseline that any schedule has
-        # changed.
+        # These are the paths that this schedule has changed. Paths that exist at the start of every schedule stay in
+        # the set once any schedule has changed them.
         self._written: set[str] = set()
         self._names: dict[str, str] = {}
         self._layout = "missing", False
@@ -116,7 +116,10 @@ class Sandbox:
         return path
 
     def stand_in_link(self, name: str) -> str:
-        """Returns the path of a symlink to an empty file called `name`. Both stay the same for the whole schedule."""
+        """Returns the path of a symlink to an empty file called `name`, to be used instead of /proc/PID/ns/pid.
+
+        The symlink and the file stay the same for the whole schedule.
+        """
         link = f"{self.pipes}/link to {name}"
         if not os.path.lexists(link):
             os.close(os.open(f"{self.pipes}/{name}", os.O_CREAT, 0o600))
@@ -167,9 +170,9 @@ class Sandbox:
     def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
         """Returns the path and status of every file and folder that may belong to the lock.
 
-        If `prepare` has made a large tree, only the files that some call has changed are listed. Without a tracer those
-        changes are unknown, so the caller passes `on_folder`: the whole tree is then read, and `on_folder` is called
-        with each folder before the folder is listed.
+        If schedules start from a large tree of files, only those that a call has changed are listed. Without a tracer
+        those changes are unknown, so the caller passes `on_folder`. The whole tree is then read, and `on_folder` is
+        called with each folder before the folder is listed.
         """
         fixed = self.fixed_folders
         is_large = len(self._baseline) > _MOST_LISTED and not on_folder

@@ -6,9 +6,8 @@ from typing import NamedTuple, Protocol
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
 
-ResumeStatement = Callable[
-    [], None
-]  # Calling a function of this type resumes a statement that is paused inside the server.
+# Calling a function of this type resumes an SQL statement that is paused inside the database server.
+ResumeStatement = Callable[[], None]
 
 
 class ServerRequest(NamedTuple):
@@ -67,7 +66,7 @@ class Service(Protocol):
         """Returns the request that starts the bytes a worker sends, or None if the bytes do not start a request."""
 
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
-        """Calls `on_store` each time the worker's next request is about to write inside the server.
+        """Follows the worker's next request inside the server, and calls `on_store` before each write that it makes.
 
         The request is paused before write number `pause_at`, unless `pause_at` is 0.
         """

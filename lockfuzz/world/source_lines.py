@@ -34,7 +34,10 @@ class SourceLines:
         return partial(self._line_after, offset, in_the_program)
 
     def _line_after(self, offset: int, default: str) -> str:
-        """Returns the target's innermost line in the first stack that was written after `offset`, or else `default`."""
+        """Returns the innermost line of the target's code in a stack trace, or `default` if there is none.
+
+        The trace is the first one that was written to the traceback file after byte `offset`.
+        """
         stacks = self.traceback_file.read_bytes()[offset:].decode(errors="replace").split(_START_OF_A_STACK)
         for file, number in _FRAME.findall("".join(stacks[1:2])):
             if is_target_source(file):

@@ -18,7 +18,8 @@ from lockfuzz.world.kernel import ptrace
 SYSCALLS_BEFORE_SPINNING = 600
 # A call that is making progress has its budget of system calls renewed, at most this many times.
 _MOST_EXTENSIONS = 30
-# A call that finds a name or a kernel lock taken this many times within one budget is not making progress.
+# A call is taken to be in a busy loop if it finds a file name or a kernel lock already taken this many times within
+# `SYSCALLS_BEFORE_SPINNING` system calls.
 _REFUSALS_OF_A_SPINNER = 3
 # All channels can share one receive buffer, because the supervisor has only one thread.
 _INBOX = memoryview(bytearray(8 * MESSAGE_BYTES))
@@ -34,12 +35,12 @@ class Step(Enum):
     PAUSE = auto()
     SLEEP = auto()
     WAIT_FOR_LOCK = auto()
-    GIVE_WAY = auto()  # The thread stays stopped until every other thread is at rest.
+    GIVE_WAY = auto()  # The thread stays stopped until no other thread is running.
     WAIT_FOR_SIGCONT = auto()  # A stop signal has stopped the thread. The tracer sets this value, and no handler does.
 
 
-# A script is a generator that handles one system call. After it yields RUN, it is sent the system call's result. After
-# it yields any other step, it is sent whether a signal woke the thread.
+# A script is a generator that handles one system call. It yields `Step.RUN` to let the system call run, and is sent the
+# result. It yields any other `Step` to keep the thread stopped, and is later sent whether a signal woke the thread.
 Script = Generator[Step, int, None]
 Entry = tuple[int, ...]  # An entry holds a system call's arguments, in some functions preceded by its number.
 
@@ -107,7 +108,7 @@ class Channel:
 
 
 class Site(NamedTuple):
-    """The system call at which a trigger fires."""
+    """Where a pause or a fault strikes: the system call, the source line that makes it, and the thread."""
 
     point: Point
     line: str
@@ -159,20 +160,23 @@ class OpenCall:
     faulted: bool = False
     paused_at: Point | None = None
     line: str = ""  # This is the source line at which the call is paused.
-    reported: object = None  # This is the pause point or the `waiting` state that the history last reported.
-    # This counts the call's system calls by name, by name and file, and in total under the key ANY.
+    # This is what the history last said about the call: the point at which it is paused, or "waiting".
+    reported: object = None
+    # This counts the system calls made so far. A key is a name such as "open", a (name, file) pair, or ANY for the
+    # total.
     counts: dict[object, int] = field(default_factory=dict)
-    # This holds the name, file, result and detail of each system call so far. If a round of polling adds nothing to the
-    # set, the call is only waiting.
+    # This holds the name, file, result and detail of each system call so far. A call that polls again without adding
+    # anything to this set has made no progress.
     seen: set[tuple[str, str, str, str]] = field(default_factory=set)
     syscalls: int = 0
     is_spinning: bool = False
     # The call may make this many more system calls without sleeping before it is suspected of being a busy loop.
     syscalls_left: float = SYSCALLS_BEFORE_SPINNING
-    extensions: int = 0  # This counts how often the budget of system calls was renewed.
-    # This is true if the call has written, or has seen a new result, since its budget of system calls last ran out.
+    extensions: int = 0  # This counts how often the call was allowed more system calls because it was making progress.
+    # This is true if the call has written something, or got a new result, since it was last checked for a busy loop.
     has_made_progress: bool = False
-    # This counts how often the call found a name or a kernel lock taken since its budget last ran out.
+    # This counts how often the call found a file name or a kernel lock already taken, since it was last checked for a
+    # busy loop.
     refusals: int = 0
     on_resuming: Callable[[], None] | None = None  # If the call is paused inside a server, this function resumes it.
 
@@ -211,17 +215,22 @@ class Task:
     stopped: Step | None = None  # This is why the thread is stopped, or None if it is not.
     deadline: int | None = None  # This is the virtual time at which the thread's sleep or timeout ends.
     timed_out: bool = False
-    # While the thread retries a blocking lock request, this is the number that the system call got on its first try.
+    # While the thread retries a blocking system call such as `flock`, this is the first try's number within the lock
+    # call (2 for its second `flock`). A retry keeps that number instead of counting again.
     retrying: int | None = None
     wanted_range: LockedRange | None = None  # This is the record lock that the thread is waiting for, if any.
     # If a send is being split into several requests, this holds the system call and the number of bytes sent so far.
     partly_sent: tuple[Entry, int] = (), 0
     woke: int = 0  # This is the virtual time at which the thread last woke.
-    paused_in: "OpenCall | None" = None  # This is the call whose pause or fault is firing in the thread.
-    fault: str = ""  # This is the fault that hit the system call under way, if the fault is not an errno.
+    # While a pause or a fault strikes this thread, this is the lock call that it was set for.
+    paused_in: "OpenCall | None" = None
+    # This names an injected fault, such as an outage or Ctrl-C, that has hit the current system call. It stays empty
+    # for a plain injected errno.
+    fault: str = ""
     resting: bool = False  # If true, the thread is only waiting for its next order.
     in_vfork: bool = False
-    # Until this real time, a sleep of the thread may be a wait for an answer from a server that the user allows.
+    # The thread has just used a real server that the user allows. Until this `time.monotonic()` value, it may be
+    # waiting for the answer, and so does not count as idle when it sleeps.
     awaits_server_until: float = 0.0
 
     def reset_spin_budget(self) -> None:
@@ -231,7 +240,10 @@ class Task:
 
     @property
     def call(self) -> OpenCall | None:
-        """Returns the call that this thread works for. A helper thread or a child works for its worker's call."""
+        """Returns the lock call, such as an acquire, to which this thread's system calls belong.
+
+        A thread or child process that the lock has started counts towards the call that its worker is making.
+        """
         worker = self.worker
         if worker is None or self.paused_in:
             return self.paused_in
@@ -292,7 +304,8 @@ class Worker:
     death_is_expected: bool = False  # If true, the worker is being ended on purpose, so its death is expected.
     holds: int = 0
     container: PidNamespace | None = None
-    # If true, the worker's host name, PID or boot differs from what the template saw when it imported the target.
+    # If true, the worker is in a simulated container or on another or restarted machine. Its host name, PID or boot may
+    # then differ from what the target saw when it was first imported.
     has_another_identity: bool = False
     # If true, the worker's machine is cut off from the NFS server, so its threads are not woken.
     is_frozen: bool = False
@@ -302,17 +315,20 @@ class Worker:
     has_an_outage: bool = False
     has_held: bool = False
     lives_for_one_hold: bool = False  # If true, the worker exits when it releases the lock or is refused it.
-    runs_a_race: bool = False  # If true, the worker runs one operation of a race and then exits.
-    # If true, the worker's own process runs only lockfuzz's code, and the processes that it starts are the lock's.
+    # If true, the worker runs one of the operations that `lockfuzz race` runs side by side, and then exits.
+    runs_a_race: bool = False
+    # If true, the target is a command. The worker's own process then runs only lockfuzz's code, and the lock's code
+    # runs in its child processes.
     runs_a_command: bool = False
     is_a_driver: bool = False
     runs_programs: bool = False  # If true, all of the target's code runs in programs that the worker starts or execs.
     # This is true once the worker has opened one of the lock's files, or has used a socket or a timer.
     may_have_a_related_descriptor: bool = False
-    # These are the PIDs of a driver's processes at the time it printed its first line, such as a wrapper script and the
-    # program that the script runs.
+    # If the target is a driver program, these are its PIDs at the end of its startup. There can be several, such as a
+    # wrapper script and the program that the script runs.
     program: frozenset[int] = frozenset()
-    # While a schedule follows one round of a background thread, such as a heartbeat, this treats the round as a call.
+    # A schedule can pause or fail a background thread, such as a heartbeat. Meanwhile this records what the thread does
+    # between two sleeps, as if that were a lock call.
     beat: OpenCall | None = None
     fewest_descriptors: int = 0  # This is the fewest open file descriptors that the worker has had after any call.
     threads: dict[int, WorkerThread] = field(default_factory=dict)

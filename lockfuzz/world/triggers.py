@@ -48,12 +48,14 @@ class InterruptTrigger(FaultTrigger):
             return ""
         call.faulted, task.fault = True, self.error
         ptrace.send_signal(first.task.pid, first.task.tid, signal.SIGINT, None)
-        if task is not first.task:  # The event loop must handle the cancellation before its helper thread goes on.
+        # This is a helper thread of an async call. It waits here until the event loop has handled the cancellation.
+        if task is not first.task:
             yield Step.GIVE_WAY
         return "EINTR" if self.error == CTRL_C else ""
 
 
-# The pause fires first, so that the action that resumes a paused call can still inject a fault at the same point.
+# If a pause and a fault are set for the same system call, the pause comes first. That lets the action which resumes the
+# call still add a fault for that system call.
 FIRING_ORDER = (PauseTrigger, FaultTrigger, InterruptTrigger)
 
 

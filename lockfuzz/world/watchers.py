@@ -126,7 +126,10 @@ class Tracer:
                 ptrace.interrupt(task.tid)
 
     def addressee(self, threads: list[Task], number: int) -> Task | None:
-        """Returns the thread of a process that the kernel would give a signal to if the tracer had stopped none."""
+        """Returns which of a process's threads should receive the signal `number`, or None if none would take it.
+
+        The choice is the one that the kernel would make if the tracer had not stopped any of them.
+        """
         first_thread_first = sorted(threads, key=lambda task: task.tid != task.pid)
         return next((task for task in first_thread_first if procfs.heeds(task.tid, number)), None)
 
@@ -194,7 +197,7 @@ class Tracer:
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
 
     def _let_go(self, tid: int) -> None:
-        """Resumes a thread that has made its memory unreadable, so that no handler can follow its system call.
+        """Resumes a thread whose system call cannot be examined, because its process has made its memory unreadable.
 
         `on_unreadable` decides whether the system call runs or is given a result without running.
         """
@@ -286,9 +289,9 @@ class Observer:
         return procfs.family(worker.pid) if worker.status is None else []
 
     def forget_all(self) -> None:
-        """Waits until every worker, all of which must have been killed, has exited, and then forgets the workers.
+        """Waits for every worker to exit, and then forgets the workers. They must all have been killed already.
 
-        The workers are not reaped here. The template reaps them before its next fork.
+        The workers are not reaped here. The process that forked them reaps them before its next fork.
         """
         for descriptor in self._living:
             select.select([descriptor], [], [])

@@ -21,13 +21,13 @@ from lockfuzz.world.tasks import AnyChannel, Channel, Step, Worker, WorkerThread
 _DESCRIPTORS_AT_THE_START = 5
 _SECONDS_TO_OBEY = 30
 _SECONDS_BETWEEN_KILLS = 0.05
-# A worker that is given an order, such as to exit or fork, may sleep this many times, for at most this many seconds
-# each, before it is killed.
+# A worker that is told to do something, such as to exit or fork, is killed if it sleeps more than `_MOST_SLEEPS` times
+# first, or for more than `_LONGEST_SLEEP` seconds at once.
 _MOST_SLEEPS, _LONGEST_SLEEP = 50, 2
 
 
 # A function of this type starts a worker's process. Its arguments are the worker's number in the schedule, whether the
-# worker runs the second lock, and the worker itself.
+# worker runs a second lock on the same resource instead of the main target, and the worker itself.
 StartWorker = Callable[[int, bool, Worker], tuple[AnyChannel, Greeting]]
 
 
@@ -48,7 +48,7 @@ class Workers:
         self.clock.process_starts[pid] = self.clock.now
 
     def start(self, first: Action) -> Worker:
-        """Starts the worker that makes the action `first`, in a container if the action asks for one."""
+        """Starts a worker, given its first action. The worker gets a simulated container if the action asks for one."""
         earlier = list(self.recorder.workers.values())
         number = len(earlier) + 1
         worker = Worker(first.worker, self.host.sandbox.locks)
@@ -57,8 +57,8 @@ class Workers:
             prefix = "machine" if self.are_machines else "container"
             name = f"{prefix}-{number}" if kind.has_own_name else ""
             worker.container = PidNamespace(number, name, self.are_machines)
-            # The PID to reuse is that of the current holder, or else of the latest worker that has held, or else of the
-            # latest worker.
+            # A worker in a container may be shown an earlier worker's PID as its own. The best choice is the current
+            # holder, then the latest worker that has held the lock, then the latest worker of all.
             before = max(reversed(earlier), key=lambda each: (each.holds, each.has_held), default=None)
             if kind.reuses_a_pid and before:
                 worker.shown_pid = before.shown_pid or before.pid
@@ -110,7 +110,8 @@ class Workers:
         worker.death_is_expected = True
         for worker_thread in worker.threads.values():
             if worker_thread.call:
-                worker_thread.call.ends_its_process = False  # This exit must not be reported as a release.
+                # Some locks are released by exiting, but this forced exit must not be reported as a release.
+                worker_thread.call.ends_its_process = False
         untraced_family = [] if self.traced else self._victims(worker, whole_family=whole_family)[1:]
         if how == "SIGTERM":
             self._terminate(worker, whole_family=whole_family)
@@ -194,10 +195,11 @@ class Workers:
         self.pacer.run()
         if worker_thread.answer is None:
             for other in worker_thread.worker.threads.values():
-                # A paused call may hold a mutex that the fork is waiting for.
+                # The worker has not answered, perhaps because forking needs a mutex that a paused call holds.
                 self.pacer.unpause(worker_thread.worker, other.call)
         self._answer(worker_thread)
-        # Without a tracer, the pacer cannot see the orphaned child, so wait for its first message here.
+        # The forked child is an orphan, and without a tracer nothing can tell whether it is still running. So wait here
+        # for its first message.
         if new.answer is None and not self.traced:
             self.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
             self.pacer.pump(0)
@@ -209,7 +211,7 @@ class Workers:
             self.watcher.dead.append(new.worker)
 
     def _wait_for(self, worker_thread: WorkerThread, done: Callable[[], bool]) -> None:
-        """Runs the workers, and lets the thread's short sleeps pass, until `done` is true or the thread is stuck."""
+        """Runs the workers until `done()` is true or the thread is stuck. Time passes for the thread's short sleeps."""
         self.pacer.run()
         for _ in range(_MOST_SLEEPS):
             if done() or not 0 < (seconds := self.pacer.next_wake(worker_thread)) <= _LONGEST_SLEEP:
@@ -228,8 +230,8 @@ class Workers:
         paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
         if self.traced:
             for pid in self._victims(worker, whole_family=whole_family):
-                # A paused thread would make its system call before it noticed a fatal SIGTERM, so SIGKILL is sent
-                # instead.
+                # If SIGTERM would kill the process, a paused thread would still make its system call first. So SIGKILL
+                # is sent instead.
                 is_fatal = procfs.heeds(pid, signal.SIGTERM) and not procfs.catches(pid, signal.SIGTERM)
                 if is_fatal and any(task.pid == pid for task in paused):
                     os.kill(pid, signal.SIGKILL)

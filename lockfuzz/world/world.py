@@ -65,11 +65,12 @@ class World:
         self._replies = Replies()
         self.workers = Workers(start_worker, self.pacer, self.recorder, self._replies, real_starts=real_starts)
         self._listing = Listing(host, self.recorder, traced=traced)
-        self.observed: tuple[str, ...] = ()  # This becomes `Event.observed` for the step under way.
+        # If this step ran the user's `observe` function, these are its results, for the step's event.
+        self.observed: tuple[str, ...] = ()
         self._called_at = 0.0
         self._observed_at = 0
         self.clock_readers: tuple[str, ...] = ()  # These workers read the clock in the latest step.
-        # This is the result of `Recorder.take_readings` for the latest step.
+        # These are the indexes of the latest step's system calls that came just after a clock reading or a sleep.
         self.readings: frozenset[int] = frozenset()
         host.tracer.on_new_process = self.workers.note_start
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
@@ -80,7 +81,7 @@ class World:
         self.host.tracer.intercept = self.host.guard.intercept
         self.clock.shared.allow(0)
         for worker in self.pacer.workers:
-            # Any orphans that this signal misses are killed by `end_processes` below.
+            # Any child processes that this signal misses are killed by `end_processes` below.
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=self.traced)
             for worker_thread in worker.threads.values():
                 worker_thread.channel.close()
@@ -124,7 +125,10 @@ class World:
         )
 
     def beat(self, action: Action) -> None:
-        """Lets time pass until a background thread of the worker acts, with the action's pause or fault armed."""
+        """Lets time pass until a background thread of the worker, such as a heartbeat, makes a system call.
+
+        Any pause or fault in the action applies to that thread.
+        """
         worker = self.workers.living[action.worker]
         worker.beat = OpenCall("beat", triggers_of(action))
         self.pacer.pass_time_until_it_acts(worker, worker.beat)
@@ -145,7 +149,7 @@ class World:
     def cut_off(self, name: str, seconds: float) -> bool:
         """Cuts the worker's machine off from the NFS server, and lets `seconds` pass.
 
-        Returns False, and lets no time pass, if the worker has no lock on the server to lose.
+        If the worker holds no lock on the server, it only returns False.
         """
         storage, worker = self.recorder.storage, self.workers.living[name]
         if not (isinstance(storage, Mount) and storage.cut_off(worker)):
@@ -170,7 +174,8 @@ class World:
         for worker in workers:
             worker.death_is_expected = True
             for call in filter(None, (worker_thread.call for worker_thread in worker.threads.values())):
-                call.ends_its_process = False  # This exit must not be reported as a release.
+                # Some locks are released by exiting, but death by a power cut must not be reported as a release.
+                call.ends_its_process = False
             self.workers.send_signal(worker, signal.SIGKILL, whole_family=True)
         for worker in workers:
             self.workers.kill(worker, whole_family=True)
@@ -206,9 +211,10 @@ class World:
         return NO_ANSWER_FROM_VERIFY if complaint is None else self.shareable(complaint), files
 
     def look(self, *, without: Collection[int] = ()) -> tuple[str, str, set[str]]:
-        """Runs a race's `observe`, and returns its result, its error message if it failed, and the files that it used.
+        """Runs the user's `observe` function, which reads the state that racing operations have left.
 
-        The files whose inode labels are in `without` are hidden while `observe` runs.
+        Returns its result, its error message if it failed, and the files that it used. The files in `without`, given by
+        their inodes' numbers in the history, are hidden while it runs.
         """
         listed = self.sandbox.files() if without else []
         with self.sandbox.hiding([path for path, status in listed if self.recorder.label(status.st_ino) in without]):
@@ -286,7 +292,7 @@ class World:
         return event
 
     def shareable(self, text: str) -> str:
-        """Returns a target's text without the sandbox's path or any secret, cut to a length that suits a history."""
+        """Makes text from the target fit to show in a history: short, and without the sandbox's path or any secret."""
         return self.host.shareable(self.sandbox.shorten(text))[:_LONGEST_DETAIL]
 
     def _receive(self, worker_thread: WorkerThread) -> None:
@@ -330,11 +336,11 @@ class World:
         return procfs.descriptor_count(worker.pid)
 
     def _kill_a_hung_worker(self, worker: Worker) -> None:
-        """Kills a worker that does not come to rest, and reports its call as hung.
+        """Kills a worker that keeps running past the time limit, and reports its call as hung.
 
-        A worker that keeps running with no call under way is noted as a blind spot, but only if it was given the full
-        time limit. Under a shorter limit its death is blamed on the lock, so that triage reruns the schedule with the
-        full limit.
+        If the worker is not in a call, a background thread is keeping it busy. Under the full time limit, that is noted
+        as something lockfuzz cannot control. Under a shortened limit, the death is blamed on the lock instead, so that
+        the schedule is rerun with the full limit to confirm the finding.
         """
         has_no_call = not any(worker_thread.call for worker_thread in worker.threads.values())
         is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
