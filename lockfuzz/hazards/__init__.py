@@ -31,13 +31,14 @@ ACTION_KINDS: dict[str, ActionKind] = {
 # These hazards work by changing a field of a call, such as its pause point or its thread.
 CALL_CHANGERS = [hazard for hazard in HAZARDS.values() if hazard.plain]
 
-# Whether a step used one of these hazards depends on what happened in the step, and not only on its action.
+# A step's action does not show whether the step used one of these hazards. For example, a call may end before it
+# reaches the system call at which it was to be paused.
 _BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is not Hazard.is_used]
 
 
 @lru_cache(maxsize=4096)
 def _hazards_in(action: Action) -> frozenset[str]:
-    """Returns the hazards that can be told from the action alone. Actions repeat often, so the answer is cached."""
+    """Returns the hazards that a step uses, as far as its action shows. Actions repeat often, so this is cached."""
     return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
 
 
@@ -50,7 +51,7 @@ def _is_uneventful(state: State, event: Event) -> bool:
 
 
 class _HazardSemantics:
-    """Implements the oracle's `Semantics` by asking the hazards what each action means."""
+    """Tells the invariant checker how each action changes the state, and which hazards each step used."""
 
     def mark(self, state: State, action: Action) -> None:
         ACTION_KINDS[action.kind].mark(state, action)

@@ -33,26 +33,30 @@ class View:
 
     state: State
     workers: Sequence[str]  # These are the worker names that the search uses, whether or not the workers have started.
-    # When a hazard is asked to change a call, this lists that call's system calls, each with its flags.
+    # When a hazard is asked how it can alter a call such as an acquire, this lists the system calls that the call
+    # makes, each with its flags.
     points: Sequence[tuple[Point, str]] = ()
 
 
 class ActionKind:
-    """Implements one kind of action, such as an acquire or a crash. It is unrelated to the operations of a race."""
+    """Implements one kind of action that a schedule can contain, such as an acquire or a crash."""
 
     kind: ClassVar[str]
-    hows: ClassVar[tuple[str, ...]] = ("",)  # These are the values that the action's `how` field may have.
-    # The reducer changes an action's `how` to this value, unless the finding needs a different one.
+    # These are the variants of the action, such as "SIGKILL" and "SIGTERM" for a crash. `Action.how` names one of them.
+    hows: ClassVar[tuple[str, ...]] = ("",)
+    # This is the default variant of the action, such as "SIGKILL" for a crash. Shrinking a finding changes `Action.how`
+    # to it, unless the finding needs another variant.
     usual_how: ClassVar[str] = ""
     needs_worker: ClassVar[bool] = True  # This is true if the action must name a worker.
-    # If any fields of `Action` are named here, the state machine has a separate rule for this kind of action, which
-    # takes those fields as its arguments.
+    # If any fields of `Action` are named here, this kind of action gets its own rule in the Hypothesis state machine,
+    # with those fields as the rule's arguments.
     drawn: ClassVar[tuple[str, ...]] = ()
     kills: ClassVar[bool] = False  # This is true if the action kills its worker, or all workers.
-    # A setting is an action that sets up the environment, such as mounting NFS. It must be the first action of a
+    # This is true if the action sets up the environment, as mounting NFS does. Such an action must come first in a
     # schedule, and a search treats the state after it as another starting state.
     is_a_setting: ClassVar[bool] = False
-    # This says whose state the action changes. A smaller reach lets a search merge more states.
+    # This says whose state the action changes. The less it changes, the more often a search can tell that two schedules
+    # lead to the same state.
     reach: ClassVar[Reach] = Reach.EVERYONE
 
     def applies(self, state: State, action: Action) -> bool:
@@ -73,15 +77,18 @@ class ActionKind:
         return self.kind
 
     def needs_in_words(self, hows: Sequence[str]) -> str:
-        """Returns a sentence that says which variants (`hows`) of this setting a finding needs.
+        """Returns a sentence that tells the user which variants of this action a finding needs, such as NFS 3 or 4.
 
-        The finding's schedule breaks the lock with each of the given variants, and with no other.
+        `hows` lists exactly the variants with which the finding's schedule breaks the lock.
         """
         return ""
 
 
 class Hazard:
-    """Defines one family of faults or conditions, as actions of its own, as changes to ordinary calls, or both."""
+    """Defines one kind of fault or adverse condition that a search can add to a schedule.
+
+    A hazard can add actions, such as a crash, or alter ordinary calls, as a pause does, or both.
+    """
 
     name: ClassVar[str]
     summary: ClassVar[str]  # Users see this clause in `lockfuzz list` and in the legend of the report page.
@@ -92,27 +99,29 @@ class Hazard:
     # A hazard lingers if it leaves a lasting mark on workers or files, which then cannot be reused for another
     # schedule.
     lingers: ClassVar[bool] = True
-    # If this is true, the hazard is tried wherever it fits, whatever `--hazards` says, because the user has asked for
-    # it with a separate flag.
+    # If this is true, `--hazards` cannot turn the hazard off, because the user asks for it with a flag of its own, such
+    # as `--beside`.
     is_always_on: ClassVar[bool] = False
     requires: ClassVar[tuple[str, ...]] = ()  # This hazard can only happen together with the hazards named here.
-    # If this names a hazard, the present hazard is off by default. It is tried only when the user names or promises one
-    # of the two.
+    # Setting this to a hazard's name turns this hazard off by default. It is then tried only if the user asks for
+    # either hazard, or says that the lock must survive it. For example, asking for `nfs` also turns on `nfs-resend`.
     is_asked_for_by: ClassVar[str] = ""
-    # If this names a hazard, the present hazard changes calls only in a schedule that has already used the named one.
+    # This hazard alters calls only once the schedule has used the hazard named here, if any. For example, `nfs-resend`
+    # comes after `nfs`.
     comes_after: ClassVar[str] = ""
-    # The state machine's rule for this hazard takes these fields of an action as its arguments.
+    # In the Hypothesis state machine, the rule that applies this hazard takes these fields of `Action` as its
+    # arguments.
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")
     at_points: ClassVar[bool] = False  # This is true if the hazard acts at one particular system call within a call.
 
     def fits(self, traits: Traits) -> bool:
-        """Returns whether the hazard can be applied to a target with these traits."""
+        """Returns whether the hazard can be applied to this kind of target."""
         return True
 
     def matters_but_cannot_be_tried(self, traits: Traits) -> bool:
-        """Returns whether the hazard could affect a target in real use, although lockfuzz cannot apply it there.
+        """Returns whether the hazard could affect the target in real use, although lockfuzz cannot simulate it.
 
-        This is asked only when `fits` is false. If it is true, the hazard counts as untested instead of as irrelevant.
+        This is asked only when `fits` returns False. The hazard is then reported as untested instead of as irrelevant.
         """
         return False
 
@@ -124,11 +133,11 @@ class Hazard:
         return True
 
     def is_promised(self, traits: Traits) -> bool:
-        """Returns whether a target with these traits promises to survive the hazard by default."""
+        """Returns whether a target of this kind must survive the hazard even if the user has not said so."""
         return False
 
     def equip(self, world: World) -> None:
-        """Prepares a new world for a schedule that may use this hazard."""
+        """Turns on anything that the hazard needs before a schedule starts, such as tracking of unsynced writes."""
 
     def validate(self, action: Action) -> None:
         """Raises UsageError if an action that was read from a file has a wrong value in one of the hazard's fields."""
@@ -162,13 +171,13 @@ class Hazard:
     def is_used(self, state: State, event: Event) -> bool:
         """Returns whether the latest step used this hazard. `state` already includes that step.
 
-        An override is not consulted for an uneventful step, which is a single call with no fault and nothing else going
-        on.
+        To save time, a subclass's version of this method is not called for a step that is a single call with no fault
+        and nothing else going on.
         """
         return self.is_in(event.action)
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
-        """Yields variants of the schedule that do not use this hazard, for the reducer to try.
+        """Yields variants of the schedule that do not use this hazard, to be tried while a finding is being shrunk.
 
         `used` says for each step whether it used the hazard.
         """
@@ -189,7 +198,7 @@ class InProcessHazard(Hazard):
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         yield from super().removals(schedule, used)
         if self.plain:
-            # Give the calls of the second thread or second lock object to a separate worker.
+            # Also try having a separate worker make the calls that the second thread or second lock object made.
             spare = spare_worker(schedule)
             yield tuple(replace(self.undone(each), worker=spare) if self.changed(each) else each for each in schedule)
 
@@ -198,7 +207,7 @@ class BirthHazard(Hazard):
     """Is the base class of hazards that change how a worker starts, which they do by changing its first call."""
 
     def ways(self, traits: Traits) -> list[Change]:
-        """Returns the ways in which the hazard can start a worker, each as a change to the worker's first call."""
+        """Returns the ways to start a worker under this hazard, as fields to set on the worker's first call."""
         raise NotImplementedError
 
     def changes(self, view: View, call: Action) -> list[Change]:

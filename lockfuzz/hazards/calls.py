@@ -18,21 +18,21 @@ GRACE = 2.5
 # A wait lasts longer if the waiting call sleeps between polls, but each sleep counts as at most this many seconds.
 _LONGEST_SLEEP = 86400
 _SLEEPS_IN_A_WAIT = 3  # A wait is long enough for the waiting call to poll at least this many times.
-# A waiting call with no timeout polls on time this many times. Each poll costs real time, so after that the call is
-# woken later and later.
+# A call that polls for the lock with no timeout is woken punctually this many times. Each poll costs real time, so
+# after that the call is woken later and later.
 _POLLS_BEFORE_SKIPPING = 10
 # A holder calls `work` at most this many times in one hold. Two calls are enough to show what the first leaves behind
 # for the second.
 MOST_WORKS = 2
-# A waiting call that has a timeout polls on time up to this many times. The timeout may really be a count of tries,
-# which would never be reached if polls were skipped.
+# A call that polls for the lock with a timeout is woken punctually up to this many times. The timeout may really be a
+# count of tries, which would never be reached if polls were skipped.
 MOST_POLLS = 700
 # This is a cached constructor of `Action`, since the same few actions come up at every step.
 _call = lru_cache(maxsize=4096)(Action)
 
 
 def _on_resource(verb: str, action: Action) -> str:
-    """Returns a timeline label: the verb, then "shared" for a reader, then the resource unless it is the default."""
+    """Returns the text that a timeline shows for a call, such as "acquire" or "release shared other.db"."""
     resource = "" if action.resource == RESOURCES[0] else action.resource
     return joined(" ", (verb, "shared" if action.shared else "", resource))
 
@@ -44,7 +44,11 @@ def as_holder(kind: str, hold: Hold) -> Action:
 
 
 class Acquire(ActionKind):
-    """Tries to take the lock. In a race, or if the target's `work` locks for itself, it runs an operation instead."""
+    """Tries to take the lock.
+
+    A target with no separate acquire runs a whole operation instead: one of those given to `lockfuzz race`, or a `work`
+    function that acquires and releases the lock itself.
+    """
 
     kind = "acquire"
     reach = Reach.WORKER
@@ -69,8 +73,9 @@ class Acquire(ActionKind):
             return False  # The worker's second thread does not exist yet, and only an idle first thread can start it.
         if not holds_or_calls:
             return True
-        # A lock object keeps its path while any thread is using the object, so this acquire must spell the path the
-        # same way. A relative path is the same only if the worker has not changed directory in between.
+        # A lock object that is in use cannot be given a new path, so this acquire must name the resource in the same
+        # way as its other users, such as by the same symlink. A relative path counts as the same only if the worker has
+        # not changed directory in between.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
         return all(
             other.alias == action.alias and (other.alias != "relative" or bool(life and life.moved) == moved)
@@ -80,7 +85,7 @@ class Acquire(ActionKind):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if action.worker in state.living and (action.container or action.beside):
-            # These two fields say how to start a worker, and this worker has already started.
+            # `container` and `beside` only affect how a worker is started, and this worker is already running.
             action = replace(action, container="", beside=False)
         world.call("acquire", action)
         return replace(action, kind="work") if state.traits.operations and action.kind == "acquire" else action
@@ -93,8 +98,8 @@ class Acquire(ActionKind):
 class Probe(Acquire):
     """Makes an acquire that ought to succeed, in order to check that the lock can still be taken.
 
-    After a fault or a pause, and always in a race, a probe first lets enough time pass for any lease to run out. It
-    does so only while nobody holds, so the delay does not count as a use of the `clock` hazard.
+    After a fault or a pause, and always under `lockfuzz race`, it first lets enough time pass for any lease to run out.
+    It does so only while nobody holds, so the delay does not count as a use of the `clock` hazard.
     """
 
     kind = "probe"
@@ -177,7 +182,10 @@ class Check(Release):
 
 
 class Work(Release):
-    """Calls the target's `work` as a holder. If the target has operations, it runs one just as `Acquire` does."""
+    """Has a holder call the target's `work`, which changes the data that the lock guards.
+
+    If the target has no separate acquire, as under `lockfuzz race`, this action does the same as `Acquire`.
+    """
 
     kind = "work"
     hows = ("",)
@@ -198,7 +206,7 @@ class Work(Release):
 
 
 class Look(ActionKind):
-    """Runs the `observe` function or command of a race, while no operation is under way."""
+    """Runs the user's `--observe` code, which reads what the operations have stored, while none of them is running."""
 
     kind = LOOK
     needs_worker = False
@@ -208,8 +216,8 @@ class Look(ActionKind):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         result, _, files = world.look()
-        # No program can keep its data right while something outside overwrites it, so the result is recorded only if
-        # `observe` used no file that a hazard has tampered with.
+        # No program can keep its data right while something outside overwrites it. So the result is discarded if the
+        # user's `observe` code used a file that a hazard has corrupted, deleted or replaced.
         if state.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
             world.observed = (result, *(world.look(without=each)[0] for each in temporaries))
@@ -220,7 +228,7 @@ class Look(ActionKind):
 
 
 class Observe(ActionKind):
-    """Records, as a step, whatever a user's own state machine rule has caused.
+    """Adds a step to the history for the effects of a rule that the user added to the Hypothesis state machine.
 
     When the schedule is replayed without that rule, this action does nothing.
     """

@@ -13,19 +13,19 @@ from lockfuzz.world.world import World
 # These jumps, in seconds, go just past the timeouts that people tend to choose: 5 s, a minute, an hour and a day.
 JUMPS = (6.0, 70.0, 4000.0, 100000.0)
 LONGEST_JUMP = 10**8  # A schedule from a file may jump by at most this many seconds.
-# These jumps are fractions of a lease. Each alone leaves the lease running, and the two together end it.
+# The clock jumps by these fractions of the lock's lease. Neither jump alone ends the lease, but the two together do.
 _WITHIN_A_LEASE = (0.4, 0.7)
-_PAST_A_LEASE = (1, 3)  # These jumps are multiples of a lease, so each of them ends it.
-_SPARE_SECONDS = 2  # A jump that is meant to end a lease goes this many seconds further.
-# One jump covers this fraction of the time for which a lease must hold, so that a rival can try the lock just before
-# the lease may end.
+_PAST_A_LEASE = (1, 3)  # The clock jumps by these multiples of the lock's lease, so that the lease runs out.
+_SPARE_SECONDS = 2  # A clock jump that is meant to end a lease goes this many seconds past the lease's end.
+# One clock jump covers this fraction of the time for which a lease must keep rivals out, so that a rival can try the
+# lock just before the lease may end.
 _ALMOST = 0.995
 
 CLOCK = "clock"
 
 
 def long_jump(traits: Traits) -> Action:
-    """Returns a jump to just past the end of the lock's lease, or to just past a minute if it has no lease."""
+    """Returns an action that moves the clock by just over the lock's lease, or just over a minute if it has none."""
     lease = traits.lease_seconds
     return Action("clock", seconds=round(lease + _SPARE_SECONDS, 3) if lease else JUMPS[1])
 
@@ -100,11 +100,11 @@ class ClockJump(Hazard):
         return [*dict.fromkeys(actions), *beats] if view.state.living else []
 
     def is_used(self, state: State, event: Event) -> bool:
-        """Returns whether the step let time pass on purpose, or a lease ran out in it, as can happen during a wait."""
+        """Returns whether the step was meant to let time pass, or a lease ran out in it, as can happen in a wait."""
         return event.action.kind in ("clock", "beat") or state.expired_now
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
-        """Yields the schedule with the previous jump merged into the jump at `position`."""
+        """If the action at `position` is a clock jump, yields the schedule with the previous jump merged into it."""
         action = schedule[position]
         earlier = [n for n, each in enumerate(schedule[:position]) if each.kind == "clock"]
         if action.kind == "clock" and earlier:

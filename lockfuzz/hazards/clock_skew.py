@@ -11,8 +11,10 @@ from lockfuzz.oracle.state import State
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.world import World
 
-_SPARE_SECONDS = 2  # A skew that is meant to exceed a lease does so by this many seconds.
-_NEWCOMERS = 1  # Skews are offered for only this many of the workers that have not started, since they are all alike.
+# To put a worker's clock off by more than the lock's lease, this many seconds are added to the lease's length.
+_SPARE_SECONDS = 2
+# Workers that have not started are interchangeable, so a wrong clock is tried on only this many of them.
+_NEWCOMERS = 1
 
 
 class Skew(ActionKind):

@@ -22,8 +22,8 @@ class InAContainer(BirthHazard):
     def can_matter(self, traits: Traits) -> bool:
         """Returns whether the lock may depend on PIDs or on the host name.
 
-        A Python lock always may. It can read its PID or host name while it is imported, and lockfuzz sees that only
-        once a worker has run in a container.
+        This is assumed of every Python lock, because it could read them while it is being imported, which lockfuzz
+        would see only after a worker had run in a container.
         """
         return traits.is_in_python or not traits.uses.isdisjoint((IDENTITY, PROBES))
 

@@ -32,7 +32,8 @@ _CONTENTS: dict[str, Callable[[bytes], bytes]] = {
     "json-wrong-types": _wrong_types,
     "deep-nesting": lambda content: b"[" * 50000,
 }
-# These odd PIDs replace the workers' PIDs in a file. No process can have 2**22 + 1, which is above the kernel's limit.
+# Each of these bogus PIDs can be written into a lock file in place of a worker's PID. No process can have 2**22 + 1,
+# which is above the kernel's limit.
 _PIDS = {"pid-zero": 0, "pid-negative": -1, "pid-init": 1, "pid-unused": 2**22 + 1, "pid-huge": 10**20}
 
 

@@ -78,8 +78,8 @@ class Disconnect(FaultHazard):
         actions = [
             Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.session_faults
         ]
-        # A restart can take as long as ten schedules, so it is offered only when there is exactly one holder to lose
-        # the lock, and no fault or pause has happened yet.
+        # Restarting the server can take as long as running ten schedules. So it is tried only when there is exactly one
+        # holder to lose the lock, and no fault or pause has happened yet.
         if len(state.holds) == 1 and not state.had_a_fault_or_pause:
             actions.append(Action("disconnect", how="restart"))
         return actions + self.endings(state)

@@ -90,7 +90,8 @@ class Errno(FaultHazard):
         return [Action(OUTAGE, name, how="ends") for name in sorted(state.in_an_outage)]
 
     def is_cause_of(self, injected: Syscall) -> bool:
-        # An ordinary errno leaves `fault` empty. A `connect` that fails in an outage is caused by `disconnect` instead.
+        # `injected.fault` is empty when a system call was simply failed with an errno. Failures during an outage also
+        # belong to this hazard, except that a failed `connect` belongs to `disconnect`.
         return not injected.fault or (injected.fault == OUTAGE and injected.name != "connect")
 
 

@@ -18,7 +18,7 @@ NFS = "nfs"
 
 
 class MountTheFolder(ActionKind):
-    """Puts the sandbox on NFS, with `how` as the version.
+    """Simulates that the sandbox is an NFS mount. The action's `how` field gives the NFS version.
 
     A real folder does not turn into a mount while in use, so this must be the first action of a schedule.
     """
@@ -71,7 +71,7 @@ class Nfs(Hazard):
 class NfsFault(Hazard):
     """Is the base class of NFS faults that a default mount meets rarely or never.
 
-    A lock that promises `nfs` does not thereby promise these hazards.
+    A lock that claims to survive the `nfs` hazard is not thereby required to survive these.
     """
 
     needs_tracer = True

@@ -67,15 +67,19 @@ class Pause(Hazard):
         if action.kind != "resume":
             yield postponed(schedule, position)
             return
-        # This resume only runs on to a second pause point. Drop it, and pause at the second point from the start.
+        # This action resumes a call only to pause it again. Drop the action, and move the call's earlier pause to the
+        # later point.
         earlier = max(n for n, each in enumerate(schedule[:position]) if each.worker == action.worker and each.pause)
         moved = replace(schedule[earlier], pause=action.pause)
         yield (*schedule[:earlier], moved, *schedule[earlier + 1 : position], *schedule[position + 1 :])
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
-        """Yields the schedule with each paused call run whole: first where it began, and then where it was resumed."""
+        """Yields two variants of the schedule in which calls run without being paused.
+
+        In the first, each such call runs where it used to begin. In the second, it runs where it used to be resumed.
+        """
         undone = tuple(map(self.undone, schedule))
-        # The resumes are kept if any call is still paused, which the `preempt` hazard can cause.
+        # Drop the resume actions too, unless the schedule still has a pause between two lines of Python (`preempt`).
         yield tuple(each for each in undone if each.kind != "resume" or any(other.pause for other in undone))
         late = schedule
         for position in reversed(range(len(schedule))):
@@ -85,7 +89,7 @@ class Pause(Hazard):
 
 
 def postponed(schedule: Schedule, position: int) -> Schedule:
-    """Returns the schedule with the paused call at `position` moved to where it was resumed, without that pause.
+    """Returns a schedule in which the call at `position` is not paused, and starts where it used to be resumed.
 
     If the call was never resumed, it is dropped.
     """

@@ -73,7 +73,8 @@ class PowerLoss(Hazard):
         depths = dict.fromkeys((*range(min(state.uncommitted, _MOST_UNDONE) + 1), state.uncommitted))
         cuts = [Action(POWER_LOSS, how=how, undone=undone) for undone in depths for how in CutThePower.hows]
         if not state.unwritten:
-            # With no unsynced data and no change undone, keeping data and losing data leave the same files.
+            # If all data is synced and no create, delete or rename is undone, both kinds of power cut leave the same
+            # files, so only one is tried.
             cuts.remove(Action(POWER_LOSS, how=_KEEPS_DATA))
         if len(state.unwritten) > 1:
             cuts += [Action(POWER_LOSS, how=_LOSES_DATA, file=name) for name in state.unwritten]

@@ -8,7 +8,7 @@ from lockfuzz.data.history import BACKGROUND, Action, Change
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import InProcessHazard, View
 
-# These pairs of thread number and kind of action are the only valid ones for the lock's own background thread.
+# A lock's own background thread, such as a heartbeat, can only be woken ("beat") or resumed after a pause.
 _IN_THE_BACKGROUND = ((BACKGROUND, "beat"), (BACKGROUND, "resume"))
 
 

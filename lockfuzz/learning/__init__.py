@@ -1,1 +1,1 @@
-"""Finds out by experiment how to call a target, and which traits it has, before any search begins."""
+"""Finds out by experiment how to call a target and how it behaves, before any search begins."""

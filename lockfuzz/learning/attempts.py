@@ -25,10 +25,10 @@ _ENDINGS = {
 
 
 class Grade(IntEnum):
-    """Says how well a recipe did in the basic experiment, from worst to best.
+    """Says how well the lock worked with one guess at how to call it, from worst to best.
 
-    If no recipe works, the best one is searched anyway, since the lock itself may be broken. Only FAILS means that the
-    target cannot be called at all.
+    If no guess works, the search goes ahead with the best one, since the lock itself may be broken. Only FAILS means
+    that the target cannot be called at all.
     """
 
     FAILS = 0
@@ -40,7 +40,7 @@ class Grade(IntEnum):
 
 @dataclass(frozen=True)
 class Attempt:
-    """Holds the result of the basic experiment for one recipe."""
+    """Holds the result of trying one guess at how to call the lock."""
 
     recipe: Recipe
     grade: Grade
@@ -61,28 +61,29 @@ class Attempt:
 
     @property
     def rank(self) -> tuple[Grade, bool]:
-        """Gives the key by which attempts are compared, where higher is better.
+        """Gives a sort key for choosing among the guessed ways to call the lock, where higher is better.
 
-        Merely constructing a lock object lets both workers in. So among the attempts that let both in, one that calls
-        an acquire method ranks higher.
+        A guess that only constructs the lock object lets two workers in without proving anything about the lock. So
+        among the guesses that let two workers in, one that calls an acquire method ranks higher.
         """
         return self.grade, self.grade is Grade.LETS_BOTH_IN and bool(self.recipe.acquire)
 
     @property
     def is_an_adapter(self) -> bool:
-        """Says whether the target has the form of an adapter: `target(path)`, `acquire()` giving True, `release()`."""
+        """Says whether the lock has lockfuzz's own interface: `target(path)`, `acquire()` giving True, `release()`."""
         return replace(self.recipe, work="") == Recipe() and self.returns_true
 
 
 def is_mistake(reply: Reply) -> bool:
-    """Returns whether the call failed because of an error in the recipe's expression, and not in the lock."""
+    """Returns whether the call failed because the guessed or given expression for it is wrong, and not the lock."""
     return reply.error == class_name(ExpressionError)
 
 
 def with_busy(target: Target, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
-    """Returns the recipe extended to treat the reply `refused` as "busy", or None if the reply teaches nothing new.
+    """Learns how the lock says "busy", such as by raising an exception or returning None, from a rival's reply.
 
-    `won` is the reply to a successful acquire, and `refused` is the reply that a contender got while the lock was held.
+    `won` is the reply to a successful acquire, and `refused` is the reply that the rival got while the lock was held.
+    Returns a copy of `recipe` that recognizes such a refusal, or None if there is nothing new to learn.
     """
     if refused.status == "held" and refused.detail == "None" and won.detail != "None" and not recipe.none_is_busy:
         return replace(recipe, none_is_busy=True)
@@ -90,8 +91,8 @@ def with_busy(target: Target, recipe: Recipe, won: Reply, refused: Reply) -> Rec
         return None
     if target.command or is_mistake(refused):  # A command never refuses by raising an exception.
         return None
-    # An acquire that returns True on success could have refused by returning False. So its exception counts as a
-    # refusal only if the text sounds like one.
+    # If an acquire returns True on success, it probably returns False when the lock is busy. So an exception from it is
+    # taken to mean "busy" only if the message has a word such as "held" or "timeout".
     if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):
         return None
     return replace(recipe, busy=(refused.error,))

@@ -1,4 +1,4 @@
-"""Supports `--beside`, which runs two different locks on one resource, by working out what both of them claim."""
+"""Supports `--beside`, which runs two different locks on one resource, by working out what is true of both locks."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ def imports_from(executor: Executor, folder: str) -> bool:
 
 
 def together(first: Setup, second: Setup) -> Setup:
-    """Returns the first lock's setup, with traits that claim only what is true of both locks."""
+    """Returns the setup for running two locks on one resource: `first`, assuming only what is true of both locks."""
     ours, theirs = first.traits, second.traits
     leases = [each for each in (ours.lease_seconds, theirs.lease_seconds) if each]
     traits = replace(

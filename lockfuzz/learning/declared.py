@@ -1,4 +1,4 @@
-"""Validates the attributes that a target declares about itself, such as `lease_seconds`, and turns them into traits."""
+"""Validates the attributes that a target declares about itself, such as `lease_seconds`, and builds its `Traits`."""
 
 import math
 from collections.abc import Container

@@ -21,14 +21,18 @@ from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.world import NO_ANSWER_FROM_VERIFY
 
 _CALLS = ("acquire", "release", "held", "acquire_shared", "release_shared", "work", "verify", "prepare")
-# A driver that declares one of these calls must also declare the call that it is mapped to.
+# A driver (a program that calls a lock in another language) that supports the call in a key must also support the call
+# in its value. For example, `work` is of no use without `verify`.
 _NEEDS_ANOTHER = {"work": "verify", "verify": "work", "release_shared": "acquire_shared"}
 _FLUSH = "End each line with a newline, and flush it."
 _ONE_LINE = f"Each call takes one line: yes, no, or error and a text. {_FLUSH}"
 
 
 def facts_of(executor: Executor) -> Facts:
-    """Starts the driver once, and returns what its first line declares, in the same form as a Python target's facts."""
+    """Starts the user's driver program once, and returns the calls and attributes that its first line declares.
+
+    The result has the same keys as the result of inspecting a Python target.
+    """
     declared = _first_line(executor)
     for name in declared:
         check_among("key", name, (*DECLARED, "calls"))
@@ -74,9 +78,10 @@ def try_each_call(executor: Executor) -> None:
 
 
 def checked(trial: Trial, attempt: Attempt) -> Attempt:
-    """Returns the attempt, downgraded to FAILS if a driver exited or answered with an error during the experiment.
+    """Returns `attempt`, regraded as FAILS if the driver program exited or answered with an error during it.
 
-    In so simple an experiment, a mistake in the driver is far likelier than a bug in the lock.
+    A driver is the user's program that calls a lock in another language. In a plain acquire and release, a mistake in
+    the driver is far likelier than a bug in the lock.
     """
     reply = attempt.last_reply
     _check_answered(trial, reply, "release" if attempt.last_call == "A's release" else "acquire")

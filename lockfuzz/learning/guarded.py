@@ -1,4 +1,4 @@
-"""Finds out whether a target has guarded data, and how its `work` is called."""
+"""Finds out whether a target has `work` and `verify`, which change and check the data that its lock guards."""
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import Action, Point, Reply
@@ -9,13 +9,15 @@ from lockfuzz.learning.steps import finish, latest_reply
 from lockfuzz.trial.executor import Executor
 
 _SIGNATURE = "@staticmethod def verify(path, done, begun)"
-_MOST_POINTS = 40  # To see how a rival is refused, `work` is paused at no more than this many of its system calls.
+# To see how the target's `work` refuses a rival, it is paused at each of its system calls in turn, up to this many.
+_MOST_POINTS = 40
 
 
 def work_of(target: Target, facts: Facts) -> str:
-    """Returns the expression that calls the target's `work`, or "" if the target has no guarded data.
+    """Returns the expression that calls the target's `work`, which changes the data that the lock guards, or "".
 
-    A lock may have a method named `work` or `verify` for some other purpose, so the parameters of `verify` decide.
+    A lock may have an unrelated method named `work` or `verify`. So `work` is used only if the parameters of `verify`
+    look like `(path, done, begun)`.
     """
     names = [name for name, _, _ in facts["verify"] or ()]
     if not {"done", "begun"} & set(names) and not (len(names) == 3 and facts["has_work"] and names[0] != "self"):
@@ -28,12 +30,12 @@ def work_of(target: Target, facts: Facts) -> str:
 
 
 def unused_work(facts: Facts) -> str:
-    """Returns a note that explains why the target's `work` is not called, or "" if the target has no `work`."""
+    """Returns a note that the target's `work` is not called without a `verify`, or "" if it has no `work`."""
     return f"It has work(), which is only called if it also has {_SIGNATURE}." if facts["has_work"] else ""
 
 
 def rivals_reply(executor: Executor) -> Reply | None:
-    """Finds out how a `work` that locks for itself refuses a rival.
+    """Finds out how a rival is refused when the target's `work` function acquires and releases the lock itself.
 
     Pauses A's `work` at each of its system calls in turn, and lets B call `work` meanwhile. Returns B's first reply
     that is not a success, or None if there is none.
@@ -47,7 +49,7 @@ def rivals_reply(executor: Executor) -> Reply | None:
             trial.step(Action("work", "A", pause=point))
             reply = finish(trial, Action("work", "B"))
             if reply.status == "waiting":
-                # B may time out in the end. A `wait` action does not apply while A is paused, so the clock jumps.
+                # B may time out in the end. A `wait` action is skipped while A is paused, so move the clock instead.
                 trial.step(Action("clock", seconds=JUMPS[-1]))
                 reply = latest_reply(trial, "B")
         if reply.status != "worked":

@@ -13,7 +13,8 @@ from lockfuzz.data.words import joined
 
 # Each parameter of a function is described by its name, whether it is required, and its annotation.
 Parameters = list[tuple[str, bool, str]]
-Facts = dict[str, Any]  # Facts are what a worker found by inspecting a target or a lock object. See `worker/shapes.py`.
+# This holds what a worker found by inspecting a target or a lock object, such as its methods. See `worker/shapes.py`.
+Facts = dict[str, Any]
 
 _ACQUIRES = ("acquire", "try_acquire", "acquire_lock", "try_lock", "trylock", "lock", "obtain", "claim", "take")
 _RELEASES = ("release", "unlock", "release_lock", "free")
@@ -60,9 +61,9 @@ def has_acquire(target: Target, product: Facts) -> bool:
 
 
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:
-    """Yields the recipes that begin with the expression `call`, the likeliest first.
+    """Yields guesses at how to acquire and release the object that the expression `call` makes, the likeliest first.
 
-    `facts` describes the target, and `product` describes the object that `call` returned.
+    `facts` describes the target, and `product` describes that object.
     """
     if target.command:
         yield Recipe(path_is=path_is)
@@ -112,7 +113,7 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
 
 
 def no_known_way(product: Facts) -> str:
-    """Returns the explanation for a call whose result has no recognizable way to acquire and release."""
+    """Returns an error message saying that the target returned an object with no recognizable acquire and release."""
     message = f"returned {product['type']}, with no known way to acquire and release"
     if product["methods"] and product["type"] not in ("bool", "int", "str"):
         message += f" among its methods {', '.join(product['methods'])[:99]}"
@@ -134,7 +135,10 @@ def _try_once_arguments(parameters: Parameters) -> list[str]:
 
 
 def _release_functions(facts: Facts, call: str) -> list[str]:
-    """Returns the expressions that call a function of the target's module with "release" or "unlock" in its name."""
+    """Returns candidate expressions for releasing the lock, such as `module.unlock(lock)`.
+
+    They call the public functions of the target's module that have "release" or "unlock" in their names.
+    """
     names = (name for name in facts["functions"] if re.search("release|unlock", name) and not name.startswith("_"))
     return [each for name in names for each in _function_calls(name, facts, call)]
 

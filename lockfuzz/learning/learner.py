@@ -39,8 +39,8 @@ from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Start
 
 _MOST_TRIES_SHOWN = 10
-# If an experiment takes more than this many virtual seconds, the lock has slept. Merely reading the clock moves it far
-# less.
+# If an experiment moves the virtual clock by more than this many seconds, the lock has slept. A lock that only reads
+# the clock moves it far less.
 _SHORTEST_SLEEP = 0.0005
 
 
@@ -133,7 +133,7 @@ class Learner:
         return best
 
     def _attempts(self, call: str, path_is: str) -> Iterator[Attempt]:
-        """Runs the basic experiment with each recipe that begins with `call`, and yields the plausible attempts."""
+        """Tries each way to acquire and release the result of the expression `call`. Yields the plausible attempts."""
         context = f" (path is a {path_is})" if path_is != "missing" else ""
         recipes = self._recipes(call, path_is, context)
         for recipe in recipes:
@@ -155,14 +155,14 @@ class Learner:
                 if attempt.grade is Grade.FAILS:
                     raise self._cannot_drive()
                 self._base.timing.saw_hang()
-            # A recipe with no separate acquire assumes that `call` itself takes the lock. That is implausible if the
-            # call touched no file, or if it returned an object that has an acquire method.
+            # A guess with no separate acquire assumes that evaluating `call`, such as `target(path)`, takes the lock.
+            # That is implausible if it touched no file, or if it returned an object that has an acquire method.
             may_be_right = attempt.touches_files and not any(each.reusable for each in recipes)
             if recipe.acquire or may_be_right or attempt.grade is Grade.WORKS:
                 yield attempt
 
     def _recipes(self, call: str, path_is: str, context: str) -> list[Recipe]:
-        """Evaluates `call` once in a worker, and returns the recipes that fit the object that it returned."""
+        """Evaluates `call`, such as `target(path)`, in a worker, and guesses how to acquire and release its result."""
         if self.target.is_a_driver:
             self.product = {"methods": self.facts["methods"]}
             return [Recipe(path_is=path_is, work=self.work)]
@@ -189,7 +189,10 @@ class Learner:
         return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))
 
     def _adopt(self, recipe: Recipe) -> None:
-        """Makes `recipe` the current guess, and resets the traits to those that are declared or follow from it."""
+        """Adopts `recipe` as the way to call the lock, and forgets what earlier experiments measured about the lock.
+
+        Only what the target declares, and what follows from the recipe, is kept.
+        """
         declared = self.facts["declared"] | self.product.get("declared", {})
         traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
         takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
@@ -200,13 +203,13 @@ class Learner:
         self.setup = replace(self.setup, traits=traits, calling=calling)
 
     def _assume(self, **traits: Any) -> None:
-        """Sets the given traits in the current guess."""
+        """Updates what is currently believed about the lock, as in `_assume(reentrant=True)`."""
         self.setup = replace(self.setup, traits=replace(self.traits, **traits))
 
     def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
-        """Runs the basic experiment with this recipe, and returns the graded attempt.
+        """Grades one guess at how to call the lock: A acquires, B is refused or waits, A releases, and B acquires.
 
-        If the contender's reply reveals how the lock refuses, the experiment is repeated with that added to the recipe.
+        If B's reply reveals how the lock says "busy", such as by an exception, the guess is extended and graded again.
         """
         self._adopt(recipe)
         if self.traits.operations:
@@ -251,15 +254,16 @@ class Learner:
         return driver.checked(trial, attempt) if self.target.is_a_driver else attempt
 
     def _hand_over(self, trial: Trial, first: Reply, second: Reply) -> tuple[Grade, str, Reply]:
-        """Finishes the basic experiment: A releases, and the contender acquires.
+        """Has A release and the contender acquire, and grades how the lock behaved.
 
-        `first` and `second` are the replies to A's acquire and to the contender's. Returns the grade, a description of
-        the call at which the experiment ended, and that call's reply.
+        `first` is the reply to A's acquire, and `second` is the reply that the contender got while A held the lock.
+        Returns the grade, a description of the call that decided it, and that call's reply.
         """
         while_held = f"{second.worker}'s acquire while A holds"
         if second.status == "held" and first.detail != "True":
-            # Both calls succeeded, and A's did not return True, so nothing shows that this call takes the lock or that
-            # A got it. Stop here, since a release could free a lock that belongs to someone else.
+            # Both workers' acquires succeeded, and A's did not return True. So the guessed call may not be an acquire
+            # at all, or A may not have got the lock. Stop here, since a release could free a lock that belongs to
+            # someone else.
             return Grade.LETS_BOTH_IN, while_held, second
         released = finish(trial, Action("release", "A"))
         # If a release that the user gave with --release raises on its first plain use, a mistake in the flag is far
@@ -282,7 +286,7 @@ class Learner:
         return Attempt(recipe, Grade.WORKS if reply.status == "worked" else Grade.FAILS, "A's work", reply)
 
     def _try_work(self) -> None:
-        """Calls `work` once with no rival, and learns how a `work` that locks for itself refuses a rival.
+        """Calls the target's `work` once with no rival. If `work` takes the lock itself, learns how it says "busy".
 
         A failure with no rival is a mistake in the target's `work` or `verify`, so it raises UsageError instead of
         becoming a finding.
@@ -315,7 +319,8 @@ class Learner:
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
         """Records the modules that the worker's calls have imported, beyond those in `before`.
 
-        The template can then import those modules once, instead of every forked worker importing them again.
+        The process from which workers are forked can then import them once, instead of every worker importing them
+        again.
         """
         if worker in trial.state.idle_workers:
             names, calling = trial.world.workers.order(worker, "modules") or (), self.setup.calling
@@ -324,9 +329,9 @@ class Learner:
             self.setup = replace(self.setup, calling=calling)
 
     def _learn_timeout(self, attempt: Attempt) -> Attempt:
-        """Finds out whether an acquire that waits gives up in the end, and after how long.
+        """Finds out whether a waiting acquire eventually times out, and after how long.
 
-        The way in which it gives up, such as an exception, is added to the returned attempt's recipe as meaning "busy".
+        Returns the attempt, updated so that the sign of a timeout, such as an exception, is taken to mean "busy".
         """
         if not attempt.waits or not self._base.can_trace or self.traits.capacity > 1:
             return attempt
@@ -340,9 +345,10 @@ class Learner:
         return replace(attempt, recipe=recipe)
 
     def _start_that_agrees(self, attempt: Attempt) -> Start:
-        """Returns the fastest way to start workers that gives the attempt the same grade as fresh interpreters do.
+        """Returns the fastest way to start workers under which the lock behaves as it does in fresh interpreters.
 
-        Forked workers share whatever the target's import computed, which can change how the lock behaves.
+        Forking is fastest, but forked workers share whatever the target's import computed, which can change how the
+        lock behaves. The ways are compared by the grade that `attempt`'s calls get under each.
         """
         if attempt.grade is Grade.FAILS or self.target.command:
             return self.setup.start
@@ -354,7 +360,8 @@ class Learner:
     def _learn_traits(self, attempt: Attempt) -> list[str]:
         """Finds out whether the lock is reentrant, is held by a whole process, or has a lease.
 
-        Returns notes for the user. An adapter must declare its lease, so a lease measured for one is only noted.
+        Returns notes for the user. A class with lockfuzz's own interface (an adapter) must declare its lease. If a
+        lease is measured for such a class, it is mentioned in a note but not assumed.
         """
         traits, executor, again = self.traits, self.executor, Action("acquire", "A")
         if traits.operations:
@@ -375,7 +382,8 @@ class Learner:
         """Finds out whether a holder has a thread that acts between calls, and whether it renews its own lease."""
         if self.traits.operations or not self._base.can_trace:
             return
-        # The experiment uses the `beat` action, which applies only to a lock that is assumed to have this trait.
+        # The experiment wakes the holder's background thread, and that action is skipped unless `has_background` is
+        # already true.
         self._assume(has_background=True)
         self._assume(has_background=acts_between_calls(self.executor))
         declared = self.facts["declared"] | self.product.get("declared", {})

@@ -1,4 +1,4 @@
-"""Runs each operation of a race alone, to check that it works and to see which parts of the results are noise."""
+"""Runs each operation given to `lockfuzz race` alone, to check that it works and see which results vary by chance."""
 
 import os
 import re
@@ -23,12 +23,13 @@ from lockfuzz.trial.trial import Trial
 from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Calling, Start
 
-# An operation may wait for this many seconds. Files that a killed operation left behind may keep the others out for
-# just as long.
+# An operation that `lockfuzz race` runs may wait this many seconds before it counts as stuck. Files that a killed
+# operation left behind may keep the other operations out for just as long.
 _LONGEST_WAIT = JUMPS[-1]
 _LONGEST_NAME = 36
 _LINES_SHOWN = 12
-# To reveal noise, a serial run is repeated with this variation, which has a slower clock and other random seeds.
+# Operations are run a second time with other random seeds and with system calls that take time. That reveals which
+# parts of their results vary by chance, such as timestamps.
 _OTHER_RUN = Variation(stretch=0.001, number=1)
 # This matches the error that Python or a shell gives for an environment variable that is not set.
 _UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
@@ -42,7 +43,7 @@ _IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")  # This matches a variable
 
 
 class RaceLearner:
-    """Checks that the operations of a race work one at a time, and builds the setup with which to search the race."""
+    """Prepares `lockfuzz race`: checks that each operation works with no rival, and works out how to run them."""
 
     def __init__(self, executor: Executor, target: Target, facts: Facts, withheld: Collection[str]) -> None:
         """Prepares the experiments. `withheld` names the variables of the user's shell that the workers do not get."""
@@ -67,7 +68,7 @@ class RaceLearner:
         self._touches_something = False
 
     def learn(self) -> tuple[Learned, list[Schedule]]:
-        """Returns what was learned, and for each operation the shortest serial run in which that operation succeeds."""
+        """Returns what was learned, and for each operation the shortest schedule in which it succeeds with no rival."""
         runs = [self._first_success(number) for number in range(len(self._target.operations))]
         if self._target.observe:
             self._check_observe(runs)
@@ -80,7 +81,7 @@ class RaceLearner:
         return Learned(replace(setup, traits=traits, calling=calling), False, notes, doubts), runs
 
     def _first_success(self, number: int) -> Schedule:
-        """Returns the shortest serial run in which the operation succeeds, or raises UsageError if there is none.
+        """Returns the shortest schedule in which operation `number` succeeds, or raises UsageError if there is none.
 
         The operation is tried alone, and then after each other operation, since a read may need a write before it.
         """
@@ -104,9 +105,10 @@ class RaceLearner:
         self._touches_something |= any(event.syscalls for event in trial.history)
 
     def _check_observe(self, runs: list[Schedule]) -> None:
-        """Raises UsageError unless `observe` gives a comparable result after at least one serial run.
+        """Raises UsageError unless the user's `observe` gives a usable result after operations have run one at a time.
 
-        `observe` may fail until every operation has run. But if it always failed, every schedule would pass.
+        `observe` reads what the operations have stored, so it may fail until all of them have run. But if it always
+        failed, its results would always match, and every schedule would pass.
         """
         everything = tuple(replace(actions[-1], worker=name) for actions, name in zip(runs, WORKERS, strict=False))
         for actions in dict.fromkeys([*runs, everything]):
@@ -140,9 +142,10 @@ class RaceLearner:
         )
 
     def _find_late_imports(self) -> tuple[str, ...]:
-        """Returns the standard modules that the operations import only when they run, for the template to import.
+        """Returns the standard modules that the operations import only when they run.
 
-        Also raises UsageError if --busy names an exception that is still unknown after the operations have run.
+        The process from which workers are forked can then import them in advance. Also raises UsageError if --busy
+        names an exception that is still unknown after the operations have run.
         """
         functions = [number for number, each in enumerate(self._target.operations) if not each.command]
         names: list[str] = []
@@ -165,9 +168,10 @@ class RaceLearner:
 
 
 def learn_the_noise(executor: Executor, runs: list[Schedule]) -> None:
-    """Makes each serial run twice, to find the parts of results that vary between runs and so are not compared.
+    """Runs each schedule in `runs` twice, to find the parts of its results that vary by chance, such as timestamps.
 
-    Doing this first lets even a short search report those parts. Raises UsageError if all that `observe` gives varies.
+    Those parts are ignored when results are compared, and finding them first lets even a short search report them.
+    Raises UsageError if the whole result of the user's `observe` varies, since nothing would be left to compare.
     """
     looks = []
     for actions in runs:

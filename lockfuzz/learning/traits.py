@@ -12,15 +12,17 @@ from lockfuzz.trial.executor import Executor
 from lockfuzz.world.containers import KINDS
 
 _LEASES_TO_OUTLAST = 3
-# No call reaches this pause point or the fault below. Asking for them makes the worker count a call's lines and awaits.
+# No call runs a million lines or awaits, so this pause and the fault below never happen. Requesting them only makes the
+# worker count the lines and awaits that a call runs.
 _BEYOND_THE_LAST_LINE = Point(LINE, 10**6)
 _BEYOND_THE_LAST_AWAIT = Fault(Point(AWAIT, 10**6), CANCEL)
-# A lease is tested this many seconds after a whole second, so that one of exactly that length has run out.
+# While a lease is being measured, each wait is this many seconds longer than a whole number. That way a lease of
+# exactly 5 s has run out when 5 s is tried.
 _JUST_PAST = 0.01
 
 
 def counts_nested_holds(executor: Executor, again: Action) -> bool:
-    """Returns whether the holder's second acquire, `again`, succeeds, and its release leaves the lock still held."""
+    """Returns whether a holder can acquire a second time (`again`), release once, and still keep a rival out."""
     with executor.trial() as trial:
         win(trial, "A")
         if reply_to(trial, again).status != "held":
@@ -43,10 +45,11 @@ def measure_lease(executor: Executor) -> float:
 
 
 def inspect_calls(executor: Executor) -> dict[str, Any]:
-    """Returns the traits that say whether the lock's calls are async, and how many lines and awaits they run.
+    """Returns whether the lock's acquire and release are async, and how many lines and awaits each of them runs.
 
-    The calls run in containers, where the tracer also sees whether the lock reads its PID or host name, or checks
-    whether a dead holder is alive. For a lock that is not in Python, that is all that the experiment shows.
+    The calls run in simulated containers, so that the tracer also records whether the lock reads its PID or host name,
+    or checks whether a dead holder is alive. A lock that is not in Python is run only for that, and gives an empty
+    result.
     """
     traits, lines, awaits, is_async = executor.traits, {}, {}, False
     if not traits.is_in_python:

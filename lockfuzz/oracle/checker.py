@@ -29,19 +29,23 @@ class Semantics(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """Records one violation: a history whose last step breaks an invariant. Triage turns cases into findings."""
+    """Records one violation: a history whose last step breaks an invariant. It may later be shrunk into a finding."""
 
     code: str  # This is the name of the broken invariant.
     message: str
     history: History
     uses: tuple[frozenset[str], ...]  # For each step of the history, this has the hazards that the step used.
     hazards: frozenset[str]
-    blind_spot: str = ""  # If this names a blind spot, the violation may be caused by that blind spot alone.
-    past: Schedule = ()  # If the workers were reused, these are the actions that they ran before this history.
-    operations: tuple[str, ...] = ()  # If the target is a race, these are the names of its operations.
-    comparison: tuple[str, ...] = ()  # For a race, these lines say which results each serial order gives instead.
-    # If the first action is a setting, such as an NFS mount, this sentence says which of its variants the violation
-    # needs.
+    # If this names something that lockfuzz cannot control, such as a memory-mapped file, the violation may be due to
+    # that alone.
+    blind_spot: str = ""
+    # If the worker processes were reused from earlier schedules, these are the actions that they ran there.
+    past: Schedule = ()
+    operations: tuple[str, ...] = ()  # For `lockfuzz race`, these are the names of the operations.
+    # For `lockfuzz race`, these lines say what the operations would have given in each one-at-a-time order.
+    comparison: tuple[str, ...] = ()
+    # If the first action sets up the environment, as an NFS mount does, this sentence says which variants of it (such
+    # as NFS 3 or 4) the violation needs.
     setting: str = ""
 
     @property
@@ -89,7 +93,7 @@ class Checker:
         return event
 
     def case_of(self, code: str, message: str) -> Case:
-        """Returns a case that reports the history so far as a violation of the invariant named `code`."""
+        """Returns a record of the history so far as a violation of the invariant named `code`."""
         traits = self.state.traits
         names = traits.operations if traits.is_race else ()
         if not traits.takes_path:  # The lock never sees the resource's name, so that name would mean nothing to a user.

@@ -1,9 +1,11 @@
-"""Rewrites the history of a race as the steps that a serial run would take, each with the result that it must give.
+"""Turns the history of operations that ran concurrently into steps that can be replayed one at a time.
 
-- An operation that ran to its end is a required step, which every serial order must contain.
+The operations pass if some order of these steps gives the same results as the concurrent run did.
+
+- An operation that ran to its end is a required step, which every order must contain.
 - An operation that was refused counts as not having run.
 - An operation that was killed, or that failed because of an injected fault, is an optional step with no result. A user
-  would run such an operation again, so `observe` does not run until that has happened.
+  would run such an operation again, so the stored data is not read (`observe`) until that has happened.
 - An outside event, such as the passing of time, is also an optional step.
 - A power cut may undo any earlier step, so it makes all earlier steps optional.
 """
@@ -15,22 +17,25 @@ from lockfuzz.data.history import LOOK, POWER_LOSS, Action, Event, Reply
 from lockfuzz.oracle.temporaries import Temporaries
 
 _NEVER = sys.maxsize
-# A wait becomes a step of its own if it lasts at least this many seconds. Calls take shorter times anyway.
+# A wait of at least this many seconds is recorded as a step, so that a replay can let the same time pass. Shorter
+# delays are part of any call.
 _A_WHILE = 1.0
 
 
 @dataclass(eq=False, slots=True)
 class SerialStep:
-    """Describes one step of a serial run, with the result that the step gave in the race and when it happened."""
+    """Describes one step of a concurrent run, with its result and timing, so that it can be replayed on its own."""
 
     action: Action
-    batch: int  # Steps have the same batch number unless a moment at which nothing was under way lies between them.
+    # Steps are grouped into numbered batches. A new batch begins whenever no operation is running or awaiting a retry.
+    batch: int
     began: int  # This is the position in the history at which the step began.
-    # This is the position in the history at which the step ended, or at which its retry did if it was cut short.
+    # This is the position in the history at which the step ended. For an operation that was killed, or failed because
+    # of an injected fault, it is the position at which the operation's retry ended.
     ended: int = _NEVER
-    # A serial run must give one of these results. If there are none, any result is accepted.
+    # When the step is replayed with no rival, it must give one of these results. If there are none, any is accepted.
     results: tuple[str, ...] = ()
-    is_optional: bool = True  # A serial order may leave out an optional step.
+    is_optional: bool = True  # This is true if the step may or may not have taken effect, as with a killed operation.
     # This is the position, among all system calls of the history, of the step's last write. If the step wrote nothing,
     # it is the position of its last system call.
     took_effect: int = 0
@@ -39,13 +44,14 @@ class SerialStep:
 
 
 class Journal:
-    """Collects the serial steps of one race, event by event."""
+    """Records the operations that `lockfuzz race` runs concurrently, as steps that can be replayed one at a time."""
 
     def __init__(self, temporary_names: frozenset[str]) -> None:
         self.steps: list[SerialStep] = []
-        # These operations were cut short and have not been run again yet. The key is the action that would retry them.
+        # These operations were killed, or failed because of an injected fault, and have not been run again yet. The key
+        # is the action that would retry them.
         self.owed: dict[Action, list[SerialStep]] = {}
-        # This stays true while no operation has overlapped another, met a hazard or been refused.
+        # This stays true as long as the operations have run one at a time, with no hazard and no refusal.
         self.is_serial = True
         self.temporaries = Temporaries(temporary_names)
         self._open: dict[str, SerialStep] = {}  # This maps each worker to the operation that it has under way.

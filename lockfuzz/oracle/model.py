@@ -1,7 +1,7 @@
-"""Defines the two models of a target, a lock and a race.
+"""Defines the two kinds of target: a lock, and a set of operations that `lockfuzz race` runs concurrently.
 
-A model says which calls a worker uses to begin contending, and which invariants must hold. The searches, the hazards
-and the reducer are the same for both models.
+A `Model` says which calls a worker can start with, and which invariants must hold. Searching, hazards and shrinking are
+the same for both kinds.
 """
 
 from functools import lru_cache
@@ -19,14 +19,17 @@ class Model(Protocol):
         """Gives the word that messages use for the target: "lock" or "race"."""
 
     def entries(self, worker: str, resource: str) -> list[Action]:
-        """Returns the calls with which a worker can begin to contend. A search treats each of them as an acquire."""
+        """Returns the calls that an idle worker can start with: an acquire, or any operation given to `lockfuzz race`.
+
+        A search treats each of them as an acquire.
+        """
 
     def new_checks(self) -> list[tuple[str, Check]]:
         """Returns fresh checks for one schedule, each paired with the name of its invariant."""
 
 
 class LockModel:
-    """Models a lock, which workers acquire and release, or use through a `work` that does both by itself."""
+    """Describes a target that is a lock. Workers acquire and release it, or call a `work` function that does both."""
 
     noun = "lock"
 
@@ -41,10 +44,10 @@ class LockModel:
 
 
 class RaceModel:
-    """Models a race, in which workers run operations that declare no lock.
+    """Describes the target of `lockfuzz race`: operations that workers run concurrently, with no declared lock.
 
-    The specification is what the same operations do when they run one at a time. Those serial runs need real processes,
-    so `trial.serial` makes them after a schedule has ended.
+    Their results must match what the same operations give when they run one at a time. Finding that out needs real
+    processes, so `trial.serial` does it after a schedule has ended.
     """
 
     noun = "race"

@@ -1,6 +1,6 @@
-"""Compares a result of a race with the results of several serial runs, ignoring noise.
+"""Compares the result of a concurrent operation with its results from one-at-a-time runs, ignoring noise.
 
-Noise is any part of a result that differs between two runs of the same serial order, such as a time or a PID.
+Noise is any part of a result that differs between two runs in the same order, such as a time or a PID.
 """
 
 import re
@@ -20,7 +20,7 @@ _OUR_WORDS = ("returns", "prints", "and")
 
 
 def fits(result: str, samples: Collection[str]) -> bool:
-    """Returns whether `result` matches the samples in every part on which the samples agree with each other."""
+    """Returns whether `result` matches the results in `samples`, ignoring the parts in which those differ."""
     if result in samples:
         return True
     if len(set(samples)) < 2:
@@ -35,25 +35,28 @@ def fits(result: str, samples: Collection[str]) -> bool:
 
 
 def ends_alike(first: str, second: str) -> bool:
-    """Returns whether two results differ at most in the value returned or printed, and not in how the code ended."""
+    """Returns whether two results are equal, or differ only in the value, as `returns 1` and `returns 2` do."""
     verb = first.partition(" ")[0]
     return first == second or (verb in _OUR_WORDS and verb == second.partition(" ")[0])
 
 
 def with_stars(samples: Collection[str]) -> str:
-    """Returns the text that the samples have in common, with a star for each part that differs."""
+    """Merges several versions of a text into one, with a star for each part that differs, as in `returns pid *`."""
     return "".join("*" if each in (_ONE_WORD, _ANYTHING) else each for each in _pattern(*samples))
 
 
 def is_all_noise(samples: Collection[str]) -> bool:
-    """Returns whether the samples differ and have no word of the target's in common, leaving nothing to compare."""
+    """Returns whether these results of repeated runs differ so much that nothing is left to compare.
+
+    That is so if they have no word in common, apart from words that lockfuzz adds, such as "returns".
+    """
     words = (each for each in _pattern(*samples) if re.fullmatch(_WORD, each) and each not in _OUR_WORDS)
     return len(set(samples)) > 1 and not any(words)
 
 
 @lru_cache(maxsize=256)
 def _pattern(first: str, *others: str) -> list[str]:
-    """Returns the tokens of the first sample, with a wildcard wherever any other sample differs from it."""
+    """Splits the text `first` into tokens, and puts a wildcard wherever any of the other texts differs from it."""
     tokens: list[str] = _TOKEN.findall(first)
     pattern, gaps = list(tokens), set[int]()
     for other in map(_TOKEN.findall, others):

@@ -1,7 +1,8 @@
-"""Lists the orders in which the steps of a race could have run one at a time, the likeliest first.
+"""Lists the orders in which concurrent operations could have run one at a time, the likeliest first.
 
-The likeliest order sorts the operations by their last writes, and leaves out the optional steps. The other orders are
-sorted by how often they depart from that one, as in limited discrepancy search (Harvey and Ginsberg, 1995).
+The likeliest order sorts the operations by their last writes, and leaves out the steps that may have had no effect,
+such as killed operations. The other orders are sorted by how often they depart from that one, as in limited discrepancy
+search (Harvey and Ginsberg, 1995).
 """
 
 import heapq
@@ -13,40 +14,42 @@ from lockfuzz.oracle.journal import SerialStep
 Order = tuple[SerialStep, ...]
 Precedes = Callable[[SerialStep, SerialStep], bool]
 
-# At most this many partial orders are examined for one race, which takes a fraction of a second.
+# The search for a one-at-a-time order of a schedule's operations gives up after examining this many incomplete orders,
+# which takes a fraction of a second.
 _MOST_PREFIXES = 20_000
 
 
 class TooManyOrders(Exception):
-    """Signals that there were too many serial orders to try them all."""
+    """Signals that there are too many one-at-a-time orders of the operations to try them all."""
 
 
 def in_real_time(first: SerialStep, second: SerialStep) -> bool:
-    """Returns whether `first` must precede `second` under the strict rule: `first` ended before `second` began.
+    """Returns whether `first` ended before `second` began, and so must come first when they are replayed.
 
-    This rule leaves few orders to try.
+    This is stricter than `in_any_order`, and leaves few orders to try.
     """
     return first.ended < second.began
 
 
 def in_any_order(first: SerialStep, second: SerialStep) -> bool:
-    """Returns whether `first` must precede `second` under the loose rule.
+    """Returns whether `first` must come before `second` when they are replayed one at a time.
 
-    Two steps keep their order only if there was a moment between them at which nothing was under way.
+    It must only if there was a moment between them at which no operation was running or awaiting a retry. This allows
+    more orders than `in_real_time` does.
     """
     return first.batch < second.batch
 
 
 def orders_of(steps: Sequence[SerialStep], precedes: Precedes, is_refuted: Callable[[Order], bool]) -> Iterator[Order]:
-    """Yields the serial orders of the steps that respect `precedes`, the likeliest first.
+    """Yields the orders in which the steps could run one at a time without violating `precedes`, the likeliest first.
 
-    `is_refuted` is called with a prefix of an order, and rules out every order that begins that way. Its answers may
-    change between one order and the next, as the caller learns from serial runs.
+    `is_refuted` is called with the first steps of an order, and returns True to rule out every order that begins that
+    way. Its answers may change from one order to the next, as the caller learns from running them.
     """
     numbers = count()
     likeliest = tuple(sorted(steps, key=lambda step: step.took_effect))
-    # Each entry holds the number of departures from the likeliest order, a key that puts longer prefixes first, a
-    # counter that breaks ties, the prefix itself, and the steps that are left.
+    # Each entry is an incomplete order. It holds how often that order departs from the likeliest one, a key that puts
+    # longer orders first, a counter that breaks ties, the steps chosen so far, and the steps that are left.
     heap: list[tuple[int, int, int, Order, Order]] = [(0, 0, next(numbers), (), likeliest)]
     for _ in range(_MOST_PREFIXES):
         if not heap:

@@ -17,11 +17,12 @@ from lockfuzz.oracle.journal import Journal
 
 # This maps each kind of action that starts a call to the kind of call that it starts.
 CALL_KINDS = {kind: kind for kind in ("acquire", "release", "check", "work", "beat")} | {"probe": "acquire"}
-# These are the reasons for which a hold can be in doubt.
+# These are the reasons why it can be uncertain whether a holder still has the lock.
 EXPIRED, LOST, RELEASE_FAILED = "expired", "lost", "release failed"
 # A lock that renews its lease may lose it after this many faults between two renewals. It must survive a single fault.
 _FAULTS_THAT_EXCUSE_EXPIRY = 2
-# A step that takes more than this many seconds has let time pass. Merely reading the clock moves it far less.
+# A step counts as having let time pass if it moves the virtual clock by more than this many seconds. A worker that only
+# reads the clock moves it far less.
 _A_MOMENT = 0.001
 # A lock may round its times, so a lease may end early by this many seconds or this fraction of its length, whichever is
 # less. More slack would hide real overlaps near the end of a lease.
@@ -42,7 +43,7 @@ class Hold:
     moved: bool  # This is true if the worker had changed directory before it acquired.
     renewed: float  # This is the time at which the lease was taken or last renewed.
     depth: int = 1  # This counts the nested acquires, including the first, that have not been released.
-    doubt: str = ""  # If the hold is in doubt, this is the reason: EXPIRED, LOST or RELEASE_FAILED.
+    doubt: str = ""  # If the holder may have lost the lock, this is the reason: EXPIRED, LOST or RELEASE_FAILED.
     releasing: bool = False  # This is true while the hold's last release is under way.
     # This is the latest time at which something beyond the holder's control, such as a pause, held up its renewals.
     held_up_until: float = -1.0
@@ -51,11 +52,12 @@ class Hold:
     needs_its_session: bool = True
     faults: int = 0  # This counts the faults that have hindered the holder's renewals since it last renewed.
     has_given_up: bool = False  # This is true once a release has failed, which may have stopped the lease's renewals.
-    # This is true after a failed release that the holder must retry. If the retry fails with no fault to blame, the
-    # holder can do nothing more, so the hold ends and the lock is expected to be free.
+    # This is true after a release has failed in a way that a second release should fix. If that one fails too, with no
+    # injected fault, the worker stops counting as a holder and the lock is expected to be free.
     is_on_its_last_try: bool = False
     works: int = 0  # This counts the calls of `work` that have begun during the hold.
-    # This counts the calls of `work` that returned without refusing. They count as done once the holder has released.
+    # This counts the holder's calls of `work` that returned without refusing. They are added to `State.done` when the
+    # holder releases.
     worked: int = 0
 
     @property
@@ -101,7 +103,7 @@ class Life:
     is_child: bool = False
     is_beside: bool = False  # This is true if the worker runs the second lock, which `--beside` names.
     has_second_thread: bool = False
-    # A forked child has its parent's holds here, and may call release on them.
+    # In a forked child, these are the holds that its parent had at the fork. The child may try to release them.
     inherited: list[Hold] = field(default_factory=list)
 
 
@@ -139,22 +141,25 @@ class State:
         # This is true if a writer has been refused since a writer last acquired. The refused writer may have left a
         # mark that says it is waiting, which may rightly keep readers out.
         self.has_refused_a_writer = False
-        # This is the latest time at which a lease could have been taken or renewed. A failed probe or wait does not
-        # move it.
+        # This is the latest time at which a lease could have been taken or renewed. Steps that only check whether the
+        # lock is free, or wait for it, do not update this unless they get the lock.
         self.last_change = 0.0
         self.ever_won: set[str] = set()  # These resources have been acquired at least once.
-        self.journal = Journal(traits.temporary_names)  # The journal stays empty unless the target is a race.
+        # This records the operations that `lockfuzz race` runs, and their results. It stays empty for a lock.
+        self.journal = Journal(traits.temporary_names)
         # This many seconds passed in the latest step. The fields below also describe only that step.
         self.elapsed = 0.0
         self.started: Call | None = None
         self.ended: list[tuple[Call, Reply]] = []
         self.entered: list[Hold] = []  # These holds began in the latest step.
         self.killed_calls: list[Call] = []
-        # These workers died in the latest step while their hold was in doubt, or during a call that was allowed to
+        # These workers died in the latest step after they may have lost the lock, or during a call that was allowed to
         # fail. They may have ended their process on purpose.
         self.may_have_given_up: list[str] = []
         self.expired_now = False  # This is true if a lease ran out in the latest step.
-        self._has_worked_alone = False  # This is true if a `work` that locks for itself succeeded in the latest step.
+        # This is true if the latest step completed a call of a `work` function that acquires and releases the lock
+        # itself.
+        self._has_worked_alone = False
         self._was_held_up = False  # This is true if a call was paused or a worker stalled when the latest step began.
 
     def hold_of(self, action: Action) -> Hold | None:
@@ -236,7 +241,10 @@ class State:
         return by.worker if self.traits.process_wide else (by.worker, by.thread, by.slot)
 
     def overlap(self, resource: str) -> list[Hold]:
-        """Returns the resource's holds that are not in doubt or being released, if there are more than it allows."""
+        """Returns the holds on the resource if it has too many holders, or else [].
+
+        A holder that is releasing, or that may have lost the lock, does not count.
+        """
         sure = [hold for hold in self.holds_on(resource) if hold.is_sure]
         if len(sure) < 2:
             return []
@@ -329,7 +337,8 @@ class State:
     def _start_call(self, action: Action) -> None:
         kind, hold = CALL_KINDS[action.kind], self.hold_of(action)
         if action.worker not in self.living:
-            # A stall outlasts the worker that it hit, and also affects the next worker with the same name.
+            # A stalled connection or disk stays stalled after its worker dies, so it affects a new worker of the same
+            # name.
             self.living[action.worker] = Life(may_raise=action.worker in self.stalled, is_beside=action.beside)
         life = self.living[action.worker]
         self.pids_mislead |= bool(action.container)
@@ -371,7 +380,8 @@ class State:
             call.has_written = True
         if syscall.nth and syscall.thread != BACKGROUND:
             return
-        # The write renews the lease on each resource that the file is named after, or on all if the name matches none.
+        # If the written file is named after a resource, as `app.lock` is after `app.db`, only the lease on that
+        # resource is renewed. Otherwise all of the worker's leases are.
         named = [name for name in RESOURCES if name.partition(".")[0] in syscall.file] or RESOURCES
         for hold in self.holds:
             if hold.by.worker == syscall.worker and hold.by.resource in named:
@@ -381,15 +391,17 @@ class State:
         if call := self.calls.get((syscall.worker, syscall.thread)):
             call.has_met_a_fault = True
             call.was_cut_short |= syscall.fault not in ("", OUTAGE)
-        if self.traits.medium.sessions:  # For a lock in a server, a fault means that the worker has lost a connection.
+        # If the lock lives in a server, an injected fault means that the worker has lost a connection.
+        if self.traits.medium.sessions:
             self.excuse_worker(syscall.worker)
         if syscall.thread == BACKGROUND or self.traits.medium.sessions:
             self.hinder_renewals(syscall.worker)
 
     def _renew(self, hold: Hold, began: float, written: float) -> None:
-        """Restarts the hold's lease from the time `began`.
+        """Records a renewal of the hold's lease that started at the time `began` and was stored at the time `written`.
 
-        If the lease had already run out at the time `written`, when the renewal was stored, the hold is put in doubt.
+        The lease then counts from `began`. If it had already run out by `written`, the holder may have lost the lock,
+        so the hold is marked as expired.
         """
         self._expire(hold, written)
         hold.renewed = max(hold.renewed, began)
@@ -397,7 +409,7 @@ class State:
             hold.faults = 0
 
     def _expire(self, hold: Hold, time: float) -> None:
-        """Puts the hold in doubt if its lease has run out by `time` and the holder was not expected to renew it."""
+        """Marks the hold as expired if its lease has run out by `time` and the holder was not expected to renew it."""
         lease = self.traits.lease_seconds
         has_an_excuse = not self.traits.renews or hold.has_given_up or hold.held_up_until >= hold.renewed
         is_over = lease and time - hold.renewed > sure_seconds(lease)
@@ -406,7 +418,7 @@ class State:
             self.expired_now = self.had_a_fault = True
 
     def _note_reply(self, reply: Reply, event: Event) -> None:
-        """Applies one reply: ends its call unless that is paused or waiting, and begins, deepens or ends a hold."""
+        """Updates the calls under way and the holders from one reply of a worker, such as "held" or "released"."""
         call = self.calls[reply.worker, reply.thread]
         self.had_a_fault |= reply.faulted or reply.status in ("raised", "hung")
         self.had_a_pause |= reply.status == "paused"
@@ -422,7 +434,8 @@ class State:
             self._note_work(call, reply)
         elif hold is None:
             if reply.status == "held":
-                # If the session was lost during the acquire, the hold is in doubt unless the server confirms it.
+                # If the session was lost during the acquire, the worker may not have the lock, unless the server
+                # confirms that it does.
                 doubt = LOST if call.lost_midway and reply.worker not in event.granted else ""
                 hold = Hold(call.action, call.moved, call.began, doubt=doubt, held_up_until=call.held_up_until)
                 hold.needs_its_session = bool(doubt) or reply.worker in event.granted
@@ -432,7 +445,8 @@ class State:
                 hold.depth += 1
             if call.has_written and not self.traits.renews:
                 self._renew(hold, call.began, self.time)
-            # If the server has granted a lost lock again, a new hold replaces the one that was in doubt.
+            # The holder lost the lock along with its session, but the server has now granted it again, so a new hold
+            # begins.
             if hold.doubt == LOST and reply.worker in event.granted:
                 self.holds.remove(hold)
                 self._enter(replace(hold, doubt="", depth=1))
@@ -447,10 +461,11 @@ class State:
             self._note_failed_release(call, hold, reply)
 
     def _note_failed_release(self, call: Call, hold: Hold, reply: Reply) -> None:
-        """Puts the hold in doubt after a failed release, or ends the hold if that release was its last try.
+        """Records that a release failed, so that the worker may or may not still have the lock.
 
         After an I/O error, a lock may be unable to release at all. After Ctrl-C or a lost connection, a second release
-        is expected to free the lock.
+        is expected to free the lock. If that one fails too, with no fault to blame, the worker stops counting as a
+        holder.
         """
         if hold.is_on_its_last_try and not reply.faulted and not self.stalled:
             self.holds.remove(hold)
@@ -481,7 +496,7 @@ class State:
             call.lost_midway |= call.action.worker == worker
 
     def _has_cause_to_end(self, worker: str) -> bool:
-        """Returns whether the worker had a good reason to end its own process: a hold in doubt, or a failing call.
+        """Returns whether the worker had a good reason to exit: it may have lost the lock, or its call may be failing.
 
         Exiting is a sound response to losing a lock, and many programs respond to any error in that way.
         """

@@ -1,11 +1,12 @@
-"""Works out which files of a race are temporary, so that a leftover one does not count as a different result.
+"""Works out which files are temporary, so that `lockfuzz race` does not take a leftover one for a wrong result.
 
 A name is temporary if some call has created a file of that name and then removed or renamed it. That covers most random
 names, because the sandbox replaces their random parts with a star.
 
-If the sandbox misses a random part, a file still counts as temporary when three things are true. Its name has the same
-form as a temporary name. No other call has used the file. And either it was created exclusively (by `mkdir` or with
-O_EXCL), as files with random names are, or the call that created it was cut short.
+If the sandbox misses a random part, a file still counts as temporary when three things are true. Its name matches a
+temporary name, apart from the parts that could be random. No call but its creator has used the file. And either it was
+created exclusively (by `mkdir` or with O_EXCL), as files with random names are, or the call that created it was cut
+short.
 """
 
 from collections import defaultdict
@@ -22,7 +23,8 @@ class Temporaries:
         self.names = set(names)
         # This maps each worker to the files (name and inode) that its current call has created.
         self._made: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
-        # These files count as temporary if their name has the same form as a temporary name.
+        # No call but its creator has used any of these files, and each was created exclusively or by a call that was
+        # cut short. Such a file counts as temporary if its name resembles that of a known temporary file.
         self._candidates: set[tuple[str, int]] = set()
 
     def add(self, syscall: Syscall) -> None:
@@ -42,10 +44,10 @@ class Temporaries:
             self._candidates |= made
 
     def among(self, files: Iterable[File]) -> list[frozenset[int]]:
-        """Returns up to two sets of inodes of temporary files, leaving out a set that is empty or repeats the other.
+        """Returns up to two guesses at which of `files` are temporary, each as a set of inodes.
 
-        The first set has the files whose name is known to be temporary. The second adds the files whose name only has
-        the same form as a temporary name.
+        The first has the files whose names are known to be temporary. The second adds those whose names only resemble
+        such a name. A guess that is empty, or that repeats the other, is left out.
         """
         forms, sure, likely = set(map(stable_name, self.names)), set(), set()
         for each in files:

@@ -22,13 +22,16 @@ class Invariant:
     # This makes a fresh check for each schedule, so that a check can keep state, such as a count of tries.
     new_check: Callable[[], Check] | None = None
     is_overlap: bool = False  # This is true if a violation means that a resource has too many holders.
-    # This is true if a violation is a rising count, which might level off if the call were repeated more often.
+    # This is true if a violation is a growing number of files or descriptors. Such growth might level off if the call
+    # were repeated more often.
     is_growth: bool = False
     shows_locks: bool = False  # This is true if a finding should list the kernel's locks, which help to explain it.
-    # An invariant that lists others here has no check of its own. Their violations are reported under its name when
-    # they need the hazard in `under`.
+    # If this lists other invariants, this invariant has no check of its own, and is only another name for their
+    # violations. For example, a violation of `one-holder` is reported as `last-release` if it needs `reenter`.
     stands_for: tuple[str, ...] = ()
-    under: str = ""  # A violation of an invariant in `stands_for` is renamed only if it needs this hazard.
+    # Violations of the invariants in `stands_for` are reported under this invariant's name only if they need this
+    # hazard.
+    under: str = ""
 
 
 def who(action: Action) -> str:

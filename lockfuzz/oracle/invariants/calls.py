@@ -31,10 +31,10 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
 
 
 def _nothing_moves(event: Event) -> bool:
-    """Returns whether the step had no write, request to a server or successful `flock` or `fcntl`.
+    """Returns whether the step went by without a write, a request to a server or a successful `flock` or `fcntl`.
 
-    A contender that merely polls does not end a deadlock. One that writes or takes a kernel lock may have left a gap in
-    which the release could have gone ahead.
+    Only then is a waiting release taken to be deadlocked with a contender. A contender that merely polls changes
+    nothing. One that writes or takes a kernel lock may have left a gap in which the release could have gone ahead.
     """
     return not any(
         each.writes or each.name == "send" or (each.name in ("flock", "fcntl") and each.outcome == "ok")

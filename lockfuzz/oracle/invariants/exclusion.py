@@ -40,8 +40,8 @@ def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
 
 def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]:
     """Returns two rival holds whose workers have kernel locks on the same inode, or an empty list."""
-    # The kernel does not say which hold a lock belongs to, or whether a child has merely inherited it. So workers with
-    # several holds, and forked children, are left out.
+    # The kernel shows which process has a lock, but not which acquire took it or whether it was merely inherited. So
+    # this leaves out workers that hold more than once, and forked children.
     simple = [h for h in holders if sum(other.by.worker == h.by.worker for other in state.holds) == 1]
     simple = [hold for hold in simple if not state.living[hold.by.worker].is_child]
     locks = significant_locks(event)

@@ -20,7 +20,8 @@ _depth = attrgetter("depth")
 class _Sample:
     """Records the numbers of file descriptors and files after one call."""
 
-    what_happened: object  # Two calls count as repeats of each other only if this value is equal.
+    # This summarizes the call, such as its kind and outcome. A call repeats another only if their summaries are equal.
+    what_happened: object
     descriptors: int
     files: int
 
@@ -34,7 +35,7 @@ class _Growth:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action = event.action
-        # A series of repeats is broken by any step that is not exactly one call from its start to its end.
+        # Start counting repeats afresh unless the step was exactly one whole call, with no death and no Ctrl-C.
         if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths or _has_ctrl_c(event):
             self.caller = None
             return
@@ -45,7 +46,8 @@ class _Growth:
         depth = sum(map(_depth, state.holds))
         what_happened = call.kind, action.shared, action.fault, reply.status, depth
         self.samples.append(_Sample(what_happened, reply.descriptors, len(event.files)))
-        # A semaphore may rightly create one file or descriptor for each of its slots, so it is allowed more rises.
+        # A semaphore may rightly create one file or descriptor for each of its slots, so its count must rise more times
+        # before it is called a leak.
         needed = _GROWTHS + state.traits.capacity - 1
         if len(self.samples) <= needed:
             return
@@ -55,7 +57,10 @@ class _Growth:
                 yield f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more after {needed} repeats."
 
     def _grown(self, measure: str, needed: int) -> list[int]:
-        """Returns the latest counts of `measure` if they rose in `needed` identical cycles in a row, or else []."""
+        """Returns the latest counts of descriptors or files if they rose `needed` times in a row, or else [].
+
+        Each rise must come from repeating the same call, or the same pair of calls, with the same outcome.
+        """
         for period in _PERIODS:
             window = self.samples[-(needed * period + 1) :]
             if len(window) <= needed * period:

@@ -1,4 +1,4 @@
-"""Defines the invariants of a race, and the checks that apply to its operations."""
+"""Defines the invariants of `lockfuzz race`, which runs operations concurrently, and the checks on those operations."""
 
 from collections.abc import Iterator
 
@@ -17,8 +17,8 @@ def _named(state: State, action: Action) -> str:
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
     """Yields a message for each operation that hangs, or whose process dies unexpectedly.
 
-    An exception or a failing exit status is not reported here. It is a result like any other, and is compared with the
-    serial runs.
+    An exception or a failing exit status is not reported here. It is a result like any other, and is compared with what
+    the operations give when they run one at a time.
     """
     for call, reply in state.ended:
         if reply.status == "hung":

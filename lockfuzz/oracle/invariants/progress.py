@@ -14,8 +14,9 @@ TRIES = 3
 class _FailedTries:
     """Counts the acquires that fail although they ought to succeed.
 
-    After `TRIES` of them in a row, or one that waits for ever, it calls `blame` with the state, the resource and the
-    outcome in words. `blame` yields a message if its own invariant is the one that is broken.
+    After `TRIES` failures in a row, or one acquire that waits for ever, it calls `blame(state, resource, outcome)`.
+    Each invariant that uses this class has its own `blame`, which yields a message only if the failure breaks that
+    invariant.
     """
 
     def __init__(self, blame: Callable[[State, str, str], Iterator[str]]) -> None:
@@ -42,7 +43,7 @@ class _FailedTries:
 
 
 def _contender(state: State, action: Action) -> Action:
-    """Returns the action that began the call which this probe or wait refers to."""
+    """Returns the action that started the current or just ended call on `action`'s thread, or else `action` itself."""
     calls = (*state.calls.values(), *(call for call, _ in state.ended))
     return next(
         (each.action for each in calls if (each.action.worker, each.action.thread) == (action.worker, action.thread)),
