@@ -1,4 +1,7 @@
-"""Checks one target within a budget: replays earlier findings, runs the sweep and the searches, and gives a verdict."""
+"""Checks one target within a time budget.
+
+It replays earlier findings, runs a fixed set of short schedules (the sweep), searches further, and gives a verdict.
+"""
 
 import math
 import time
@@ -27,18 +30,19 @@ from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.requirements import TRACING_HELP
 
 _PROGRESS_SECONDS = 0.25
-# A search may run this many schedules past its limit while a hazard is untried or no workers have contended.
+# A search may run this many more schedules than were asked for, as long as some hazard has not been tried or no two
+# workers have competed for the lock.
 _MOST_EXTRA_SCHEDULES = 25
 _SHARE_KEPT_BACK = 0.02  # This fraction of the budget is reserved for shutting down and writing the report.
-# At most this fraction of the budget is reserved for one more slow schedule, and at most the same again for the
-# violations that wait in triage.
+# The search stops early to leave time for one more slow schedule, and for shrinking and confirming the violations that
+# are still queued. Each of the two reserves is at most this fraction of the time budget.
 _MOST_KEPT_BACK = 0.25
 
 
 class Campaign:
     """Runs the searches on one target until the time or the number of schedules runs out, and collects findings.
 
-    A campaign tells a search when to stop, but never what to try.
+    This class tells each search when to stop, but the search itself chooses which schedules to try.
     """
 
     def __init__(self, fixture: Fixture, settings: Settings, began: float, report: Callable[[Result], None]) -> None:
@@ -105,7 +109,7 @@ class Campaign:
         return self._has_time() or (may_run_late and self._has_gaps())
 
     def _has_gaps(self) -> bool:
-        """Returns whether a hazard is still untried, or no two workers have contended yet.
+        """Returns whether some hazard has not been tried yet, or no two workers have competed for the lock yet.
 
         In either case, a few more schedules are better than a verdict that says something was never tried.
         """
@@ -113,7 +117,7 @@ class Campaign:
         return bool(untried) or not (self.counts.refusals or self.counts.overlaps)
 
     def finished(self, trial: Trial, purpose: str) -> None:
-        """Counts a schedule that has ended, passes it to triage, and reports progress if a report is due."""
+        """Counts a schedule that has ended, submits its violations to be confirmed, and reports progress if due."""
         self.counts.add(trial, purpose)
         self.triage.offer(trial)
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
@@ -121,7 +125,7 @@ class Campaign:
             self.report(replace(self.result(), findings=()))
 
     def result(self) -> Result:
-        """Returns the campaign's result so far, with its verdict."""
+        """Returns the result of checking the target so far, with its verdict."""
         counts, spots = self.counts, tuple(dict.fromkeys(spot.name for spot in self.executor.blind_spots))
         host = self.executor.host
         lines = (line for spot in host.blind_spots for line in host.blind_spots.describe(spot))
@@ -195,14 +199,14 @@ class Campaign:
             self.doubts.append(f"The exhaustive search did not finish.{advice}")
 
     def _replay_earlier(self) -> None:
-        """Replays the findings of earlier runs, and records each as fixed, found again, or in doubt."""
+        """Replays the findings of earlier runs, and records whether each is fixed, still occurs, or is undecided."""
         now = self.fixture.blank_finding()
         for earlier in self.settings.earlier:
             if not set(earlier.hazards) <= self.choice.usable or any(map(earlier.stands_for, self.findings.values())):
                 continue
             if _way_of_driving(earlier) != _way_of_driving(now):
-                # The target was called in another way when this finding was made. A replay that passed would not show
-                # that the finding is fixed, but only that it was not tried.
+                # The earlier run called the target with different options. If the replay passed now, that could be due
+                # to the options, and would not show that the finding is fixed.
                 continue
             is_accepted = any(
                 each.key == earlier.key and each.place in ("", earlier.place) for each in self.settings.accepted
@@ -212,8 +216,8 @@ class Campaign:
                 if would_fail:
                     self.triage.ledger.enter(earlier.key, Reason.NOT_REPLAYED, earlier.place)
                 continue
-            # The finding was confirmed when it was first found, so it needs a thorough replay only if it would fail
-            # this run.
+            # An earlier run has already confirmed this finding, so one replay is enough. Only a finding that would fail
+            # the present run is replayed several times in fresh interpreters.
             outcome = Replayer(self.executor, earlier, thorough=would_fail).run()
             if outcome.verdict == "passed":
                 self.fixed.append(name_of(earlier.key))
@@ -225,7 +229,7 @@ class Campaign:
                 self.triage.consider(outcome.case)
 
     def _confirmed(self) -> None:
-        """Writes up the violations that triage has newly confirmed as findings, and reports the result so far."""
+        """Turns each newly confirmed violation into a finding, and reports the result so far."""
         self.findings = {each: self.findings.get(each) or self._write_up(each) for each in self.known.confirmed}
         self.report(self.result())
 
@@ -240,7 +244,7 @@ class Campaign:
         return self.settings.until_bug and self.known.fails
 
     def _has_time(self) -> bool:
-        """Returns whether there is time for another schedule, after reserving time for triage and the report."""
+        """Returns whether another schedule would leave time to confirm the queued violations and write the report."""
         kept = min(self.triage.seconds_to_finish(), self.settings.budget * _MOST_KEPT_BACK)
         return self._time_left() > self.settings.budget * _SHARE_KEPT_BACK + kept
 
@@ -248,13 +252,13 @@ class Campaign:
         return time.monotonic() - self.began
 
     def _time_left(self) -> float:
-        """Returns the seconds that are left for starting another run, which may be as slow as the slowest so far."""
+        """Returns the seconds left in the budget, less a reserve in case the next schedule is as slow as any so far."""
         budget = self.settings.budget
         spent = time.monotonic() - self._budget_began
         return budget - spent - min(self.executor.timing.slowest_schedule, budget * _MOST_KEPT_BACK)
 
 
 def _way_of_driving(finding: Finding) -> object:
-    """Returns the settings with which a finding's target was called, in a form that can be compared."""
+    """Returns the options of the run that made this finding, to tell whether two runs called the target alike."""
     flags = zip(finding.flags[::2], finding.flags[1::2], strict=False)
     return finding.pooler, finding.lease_seconds, [without_value(v) if f == "--env" else v for f, v in flags]

@@ -1,4 +1,4 @@
-"""Decides which hazards a campaign may use and which the lock promises to survive, and says why any is not tried."""
+"""Decides which hazards a check may use and which the lock must survive, and explains why a hazard was not tried."""
 
 from collections.abc import Container
 
@@ -10,7 +10,7 @@ from lockfuzz.oracle.model import model_of
 
 
 class HazardChoice:
-    """Sorts the hazards for one target into those that are promised, usable and inapplicable."""
+    """Says which hazards one target must survive, which the search may use, and which do not apply to the target."""
 
     def __init__(self, settings: Settings, traits: Traits, denial: str) -> None:
         """Chooses the hazards. `denial` says why tracing is denied on this machine, and is empty if it is allowed."""
@@ -46,13 +46,13 @@ class HazardChoice:
         self.inapplicable = {name for name in unfit if not HAZARDS[name].matters_but_cannot_be_tried(traits)}
 
     def that_can_matter(self, traits: Traits) -> frozenset[str]:
-        """Returns the usable hazards that can affect a lock with these traits."""
+        """Returns the hazards that the search may use and that can affect the kind of lock that `traits` describes."""
         if traits is not self._traits:
             self._traits, self._relevant = traits, frozenset(n for n in self.usable if HAZARDS[n].can_matter(traits))
         return self._relevant
 
     def mark_inapplicable(self, names: frozenset[str]) -> None:
-        """Records that the target gives these hazards nothing to act on."""
+        """Records that these hazards do not apply, because the target uses nothing that they affect."""
         self.inapplicable |= names
         self._why_not |= dict.fromkeys(names, f"this {self._noun} uses nothing that it affects")
 

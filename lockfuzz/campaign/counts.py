@@ -1,4 +1,4 @@
-"""Counts what a campaign's schedules have exercised, for its result."""
+"""Counts what the schedules run on one target have exercised, so that the result can report it."""
 
 from collections import Counter
 
@@ -10,13 +10,16 @@ _MOST_PAUSE_POINTS = 200  # A report names at most this many pause points.
 
 
 class Counts:
-    """Running totals of one campaign's schedules, steps, hazards, replies and pause points."""
+    """Running totals for one target: the schedules and steps run, hazards used, calls' outcomes and pauses made."""
 
     def __init__(self, calling: Calling) -> None:
         self.schedules = 0
-        self.spent: Counter[str] = Counter()  # This counts the schedules for each purpose, such as the sweep.
+        # This counts the schedules that each phase of the search has run, by the phase's name, such as "random".
+        self.spent: Counter[str] = Counter()
         self.actions = 0
-        self.overlaps = 0  # This counts the schedules that paused an operation, or a `work` that locks for itself.
+        # This counts the schedules that paused a call, which lets other calls overlap it. It is kept only for targets
+        # with no separate acquire and release: the operations of `lockfuzz race`, or a `work` method that locks inside.
+        self.overlaps = 0
         self.tried: Counter[str] = Counter()  # This counts the schedules that used each hazard.
         self.pause_points: set[str] = set()
         self._replies: Counter[str] = Counter()
@@ -25,7 +28,7 @@ class Counts:
 
     @property
     def wins(self) -> int:
-        """The number of acquires that succeeded or, if there are none, of calls of `work` or operations that did."""
+        """The number of successful acquires or, if none, of successful calls of `work` or of a race's operations."""
         return self._replies["held"] or self._replies["worked"]
 
     @property
@@ -49,7 +52,10 @@ class Counts:
                     self._also_busy.add(reply.error)
 
     def notes(self) -> list[str]:
-        """Returns a note for each exception that was taken to mean busy, although it was not learned as such."""
+        """Returns a warning for each exception class that lockfuzz only assumed to mean "the lock is busy".
+
+        These are the classes that the lock did not raise earlier, when lockfuzz was learning how it refuses an acquire.
+        """
         if not self._calling.busy_was_learned:
             return []
         unlearned = self._also_busy - set(self._calling.recipe.busy)

@@ -35,18 +35,18 @@ class Briefing:
 
 @dataclass(frozen=True)
 class Judgement:
-    """The supervisor's verdict on a violation that one example of a `LockMachine` has caused."""
+    """The outcome of trying to confirm a violation that occurred in a user's Hypothesis state machine."""
 
     finding: Finding | None  # This is the confirmed bug that explains the violation, if there is one.
-    # This is true if lockfuzz's actions alone do not reproduce the violation, so it must depend on the user's own
-    # rules.
+    # This is true if the violation did not recur when only lockfuzz's own steps were replayed. It is then taken to
+    # depend on the rules that the user added to the Hypothesis state machine.
     needs_own_rules: bool = False
 
 
 class Driven:
-    """Runs schedules one step at a time for a user's `LockMachine`.
+    """Runs schedules one step at a time for a user's Hypothesis state machine (a `LockMachine`).
 
-    Each public method except `serve` is an order that the machine can send.
+    The machine runs in another process, and calls each public method except `serve` by sending the method's name.
     """
 
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
@@ -61,7 +61,10 @@ class Driven:
         self._trial: Trial | None = None
 
     def brief(self) -> Briefing:
-        """Runs the sweep's unpaused calls to learn the lock's pause points, and returns what the machine must know."""
+        """Returns the facts about the target that a user's Hypothesis state machine needs to choose its steps.
+
+        It first runs a fixed set of short schedules without pauses, to learn where the lock's calls can be paused.
+        """
         executor, campaign = self.executor, self.campaign
         paths = learn_paths(campaign, campaign.triage.offer)
         with executor.trial() as trial:
@@ -71,8 +74,8 @@ class Driven:
     def begin(self) -> None:
         """Ends the current schedule, if there is one, and starts a new one."""
         self.end()
-        # Once a bug has been confirmed with the tracer, Hypothesis is only shrinking it. Those schedules can run
-        # without the tracer if no hazard needs it.
+        # Once a bug has been confirmed with the tracer, Hypothesis runs further schedules only to shrink its failing
+        # example. They can run faster without the tracer, if no hazard needs it.
         quick = self.campaign.known.fails and can_be_quick(self.campaign)
         self._trial = self._world.enter_context(self.executor.trial(quick=quick))
 
@@ -80,7 +83,8 @@ class Driven:
         """Runs one action. Returns its event, and a message for each invariant whose violation looks like a bug."""
         trial = self._under_way
         known = len(trial.cases)
-        trial.world.files_changed()  # A user's rule may have changed the sandbox's files since the last step.
+        # A rule of the user's Hypothesis state machine may have changed the sandbox's files since the last step.
+        trial.world.files_changed()
         event = trial.step(action)
         return event, {case.code: case.message for case in trial.cases[known:] if self._would_fail(case)}
 
@@ -93,9 +97,9 @@ class Driven:
         return self._trial.world.kernel_locks() if self._trial else ()
 
     def judge(self, code: str) -> Judgement:
-        """Shrinks and confirms the current schedule's violation of the invariant `code`, and returns the verdict.
+        """Shrinks and confirms the current schedule's violation of the invariant named `code`, and returns the outcome.
 
-        This ends the schedule, because shrinking and confirming need the sandbox.
+        This ends the current schedule, because shrinking and confirming run other schedules in the same sandbox.
         """
         trial, campaign = self._under_way, self.campaign
         case = next(each for each in trial.cases if each.code == code and self._would_fail(each))
@@ -111,10 +115,11 @@ class Driven:
         return Judgement(self._bug_behind(case))
 
     def end(self) -> None:
-        """Ends the current schedule, counts it, and passes it to triage unless a bug has already been confirmed."""
+        """Ends and counts the current schedule. Submits its violations to be confirmed, unless a bug is known."""
         trial = self._trial
         self._close()
-        if trial and self.campaign.known.fails:  # Hypothesis is shrinking, and should not have to wait for triage.
+        # After a confirmed bug, Hypothesis is shrinking its example, and confirming more violations would slow it down.
+        if trial and self.campaign.known.fails:
             self.campaign.counts.add(trial, RANDOM)
         elif trial:
             self.campaign.finished(trial, RANDOM)
@@ -123,8 +128,9 @@ class Driven:
         self.end()
         if not self.campaign.known.fails:
             self.campaign.triage.finish()
-        # The user's Hypothesis settings decide how much is tried, so an untried hazard or an unfinished sweep does not
-        # make the result inconclusive. Hazards that are untried because tracing is denied still do.
+        # The user's Hypothesis settings decide how much is tried, so the result is not inconclusive merely because a
+        # hazard or one of lockfuzz's standard schedules was left out. It is still inconclusive if hazards were left out
+        # because this machine does not allow tracing.
         result = self.campaign.result()
         not_tried = result.not_tried if self.executor.host.denial else {}
         return with_verdict(replace(result, not_tried=not_tried, sweep=None))
@@ -146,9 +152,9 @@ class Driven:
         self._world.close()
 
     def _would_fail(self, case: Case) -> bool:
-        """Returns whether a violation looks like a bug, and so should fail the machine's example at once.
+        """Returns whether a violation looks like a bug, and so should fail the current Hypothesis example at once.
 
-        Any other violation goes to triage when its schedule has ended.
+        Any other violation is examined only after its schedule has ended.
         """
         if self._trial and not self._trial.world.traced and self.executor.can_trace and not self._bug_behind(case):
             return False
@@ -156,5 +162,5 @@ class Driven:
         return case.hazards <= self.campaign.promised and not case.blind_spot and not may_be_accepted
 
     def _bug_behind(self, case: Case) -> Finding | None:
-        """Returns the confirmed bug that would explain this violation, or None."""
+        """Returns an already confirmed bug of which this violation could be another occurrence, or None."""
         return next((each for each in self.campaign.result().findings if each.fails and fits(each.key, case)), None)

@@ -35,7 +35,7 @@ _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
 
 class Fixture:
-    """One target, loaded and ready to run schedules, with its sandbox, its server if any, and its executor."""
+    """One loaded target with all that its schedules need: a sandbox, a server if any, and an `Executor` to run them."""
 
     def __init__(
         self, target: Target, workspace: Workspace, inbox: Inbox, import_patience: float, withheld: list[str]
@@ -104,7 +104,10 @@ class Fixture:
         )
 
     def _learn(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, Learned]:
-        """Loads the main target or the --beside lock, starts the server that it needs, and learns how to call it."""
+        """Loads a lock, starts the server that it needs, and learns how to call it.
+
+        The lock is either the main target or a second lock that is tested against it with --beside.
+        """
         is_first = target is self.target
         if target.needs and is_first:
             self._open_service(target.needs)
@@ -118,8 +121,8 @@ class Fixture:
             )
         if needs and not self._service:
             self._open_service(needs)
-            # The launcher was made before the server existed. A driver or an --env value needs the server's address, so
-            # the target is loaded again.
+            # The target was loaded before its server had started. The server's address may be needed by a driver (a
+            # program that calls a lock in another language) or in an --env value, so such a target is loaded again.
             if target.env or target.is_a_driver:
                 launcher.close()
                 launcher, loaded = self._load(replace(target, needs=needs), sys_path)
@@ -128,7 +131,8 @@ class Fixture:
             self._prepare(launcher, has_prepare=facts["has_prepare"])
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
         learned = Learner(unlearned, target, facts).learn()
-        # From here on, a worker in a container may import the target anew. Learning skips that to save time.
+        # From now on, a worker in a simulated container may import the target again, in case the import reads the PID
+        # or the host name. That was turned off to save time while lockfuzz was learning how to call the target.
         launcher.imports_in_containers = True
         return launcher, learned
 
@@ -153,9 +157,10 @@ class Fixture:
         learn_the_noise(self.executor, serial_runs)
 
     def _check_beside_path(self, other: Executor) -> None:
-        """Raises UsageError if the second lock imports nothing from the --beside-path folder.
+        """Raises UsageError if the lock given by --beside imports nothing from the --beside-path folder.
 
-        Without this check, the lock would be compared with itself, and would pass.
+        That folder should have another version of the target. If it went unused, the target would be tested against the
+        same version of itself, and would pass.
         """
         folder = self.target.beside_path
         if folder and not imports_from(other, folder):
@@ -169,7 +174,7 @@ class Fixture:
         self._host.guard.network.service = self._service
 
     def _prepare(self, launcher: Launcher, *, has_prepare: bool) -> None:
-        """Runs the target's `prepare` once, and makes the state that it leaves the start of each schedule."""
+        """Runs the target's `prepare` once, and saves the resulting files or server data as each schedule's start."""
         try:
             if has_prepare:
                 launcher.prepare_once(self._service)
@@ -199,10 +204,10 @@ class Fixture:
 
 
 def _with_absolute_scripts(target: Target, folder: str) -> Target:
-    """Returns the target with the relative script paths in its commands made absolute.
+    """Returns the target with the relative script paths in its shell commands made absolute.
 
-    A command runs in the sandbox, where the user's `./lock.sh` would not be found. A driver runs in the user's folder,
-    so its command is left alone.
+    The commands run in the sandbox, where the user's `./lock.sh` would not be found. A driver (a program that calls a
+    lock in another language) runs in the user's own folder, so its command is left alone.
     """
     if target.is_a_driver:
         return target

@@ -11,16 +11,17 @@ from lockfuzz.data.target import Target
 
 @dataclass(frozen=True)
 class Request:
-    """Asks a supervisor to load a target and run one function on it."""
+    """A message that asks a supervisor to load a target, and then to call a function such as `check` or `replay`."""
 
-    # This is a function from `requests.py`. It is called with the fixture (the loaded target), a callback for progress
-    # reports, and `arguments`.
+    # This is a function from `requests.py`. Its arguments are the loaded target (a `Fixture`), a callback for progress
+    # reports, and then the items of `arguments`.
     function: Callable[..., Any]
     target: Target
     workspace: Workspace
     arguments: tuple[Any, ...] = ()
     import_patience: float = 60.0  # The target's import may take this many seconds.
-    # If this is set, consecutive requests for the same target that also set it share one import of the target.
+    # If this is true, the supervisor keeps the target loaded afterwards. The next request reuses it if that request is
+    # for the same target and also sets this flag.
     keep_fixture: bool = False
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 

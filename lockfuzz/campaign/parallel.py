@@ -33,8 +33,8 @@ def run_check(
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
         if job_count > 1:
-            # The files that the jobs share have no names, so nothing can leave them behind. The supervisors open them
-            # through /proc.
+            # The parallel searches coordinate through two temporary files, which have no names and so can never be left
+            # behind. The supervisors open them through /proc.
             files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
             notes, claims = (f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files)
             settings = replace(settings, shared_notes=notes, shared_claims=claims)
@@ -62,7 +62,7 @@ def run_check(
 
 
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:
-    """Runs `function` on the plan's target in one supervisor, and returns what it returns."""
+    """Has one supervisor load `plan.target` and call `function` with it, and returns the function's result."""
     with POOL.lease() as supervisor:
         answer: Answer = supervisor.run(
             Request(function, plan.target, plan.workspace, arguments, keep_fixture=keep_fixture)
@@ -71,9 +71,9 @@ def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object,
 
 
 def _next_result(supervisor: Supervisor, before: Result) -> Result:
-    """Returns a supervisor's next result, or the previous result with a doubt added if the supervisor was lost.
+    """Returns a supervisor's next result. If the supervisor has failed, returns `before` with that failure noted.
 
-    Most progress reports leave the findings out, so a result without findings keeps those of the previous one.
+    Most progress reports leave the findings out, so a result without findings keeps those of `before`.
     """
     try:
         result: Result = supervisor.receive()
@@ -83,7 +83,10 @@ def _next_result(supervisor: Supervisor, before: Result) -> Result:
 
 
 def note_unused_acceptances(result: Result, settings: Settings) -> Result:
-    """Returns the result with a note for each accepted finding that was looked for but did not occur."""
+    """Adds a note to the result for each finding that the user's configuration accepts but that did not occur.
+
+    A finding gets no note unless all of its hazards were tried.
+    """
     used = {(finding.key, finding.accepted) for finding in result.findings}
     found = {finding.key for finding in result.findings}
     looked_for = (each for each in settings.accepted if set(each.hazards) <= set(result.tried))

@@ -81,7 +81,7 @@ class Supervisor:
 
 
 class Pool:
-    """Lends out supervisors. Each ends after its request, unless `keeps` is set."""
+    """Lends out supervisor processes. Each is shut down after use, except that one is kept if `keeps` is true."""
 
     def __init__(self) -> None:
         self.keeps = False  # A pytest session sets this to keep one idle supervisor for its next test.

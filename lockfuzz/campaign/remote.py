@@ -19,8 +19,8 @@ from lockfuzz.data.settings import Plan
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 
-# Hypothesis's shrinker is stopped after this many real steps. That loses little, because the finding that is printed
-# beside Hypothesis's example has been shrunk by lockfuzz's own reducer.
+# Hypothesis may run this many steps on real workers while it shrinks a failing example, and is then stopped. Little is
+# lost, because lockfuzz shrinks the schedule itself too, and prints that beside Hypothesis's example.
 _MOST_STEPS_TO_SHRINK = 1500
 
 
@@ -34,8 +34,9 @@ class Remote:
             self._supervisor.start(Request(requests.drive, plan.target, plan.workspace, (plan.settings,)))
             self._owes_an_answer = False
             self.briefing: Briefing = self.ask("brief")
-            # This caches the supervisor's answer to each sequence of orders. It is None except while Hypothesis is
-            # shrinking, which repeats the same steps a great deal.
+            # This maps each sequence of steps that was sent to the supervisor to its answer for the last step. The
+            # cache is None except while Hypothesis shrinks a failing example, when the same steps are repeated many
+            # times.
             self.answers: dict[object, Any] | None = None
             self.steps_to_shrink = 0
             self._stack = stack.pop_all()
@@ -62,11 +63,11 @@ class Remote:
 
 
 class RemoteSchedule:
-    """Runs one schedule in the supervisor, step by step, for one example of a `LockMachine`.
+    """Runs one schedule in the supervisor, step by step, for one Hypothesis example of a user's `LockMachine`.
 
-    The model of who holds the lock is computed from events alone, so the caller keeps its own copy. A step whose answer
-    is cached is deferred. Deferred steps really run only when a step with no cached answer follows, or when the user's
-    code looks at the real files or workers.
+    This process tracks who holds the lock by itself, from the events that the steps return. So if a step's answer is
+    cached from an earlier example, the step need not run yet. Such deferred steps run only when a step with no cached
+    answer follows, or when the user's code looks at the real files or workers.
     """
 
     def __init__(self, remote: Remote) -> None:
@@ -95,13 +96,16 @@ class RemoteSchedule:
         return judgement
 
     def watch(self) -> None:
-        """Runs the deferred steps and stops using cached answers, since user code may see or change real state."""
+        """Runs the steps that were so far only answered from the cache, and stops using the cache in this schedule.
+
+        This is called before the user's code gets to see or change the real files or workers.
+        """
         self._is_watched = True
         if not self.has_ended:
             self._run_deferred()
 
     def _ask(self, *order: object) -> Any:
-        """Returns the answer to an order, from the cache if possible and otherwise from the supervisor."""
+        """Returns the supervisor's answer to a command such as "step", using a cached answer if there is one."""
         self._orders += (order,)
         known = None if self._is_watched else self.remote.answers
         if known is not None and self._orders in known:
@@ -110,8 +114,8 @@ class RemoteSchedule:
         if known is not None:
             self.remote.steps_to_shrink += 1 + len(self._deferred)
             if self.remote.steps_to_shrink > _MOST_STEPS_TO_SHRINK:
-                # The example is marked as an overrun instead of being rejected. Hypothesis would call a rejection flaky
-                # wherever an earlier example had continued from the same draws.
+                # The example is abandoned as if it had drawn too much data (an overrun). If `reject()` were used,
+                # Hypothesis would report a flaky test whenever an earlier example had made the same draws and gone on.
                 current_build_context().data.mark_overrun()
         self._run_deferred()
         answer = self.remote.ask(*order)
@@ -120,15 +124,15 @@ class RemoteSchedule:
         return answer
 
     def _run_deferred(self) -> None:
-        """Really runs the deferred steps, and rejects the example if an answer differs from the cached one."""
+        """Runs the steps that were only answered from the cache, and rejects the example if an answer differs."""
         while self._deferred:
             order, expected = self._deferred.pop(0)
             if _outline(self.remote.ask(*order)) != _outline(expected):
                 self.remote.answers = None
-                reject()  # The lock is not deterministic, so the cached answers cannot be trusted.
+                reject()  # The same steps gave a different answer this time, so the cached answers cannot be trusted.
 
 
 def _outline(answer: Any) -> object:
-    """Returns the parts of a step's answer that must be the same in every run: the replies' statuses and the deaths."""
+    """Returns the parts of a step's outcome that must not vary between runs: each call's status, and who died."""
     event = answer[0] if isinstance(answer, tuple) else None
     return event and ([(reply.worker, reply.status) for reply in event.replies], event.deaths)

@@ -26,7 +26,7 @@ def check(fixture: Fixture, report: Report, settings: Settings, began: float) ->
 
 
 def drive(fixture: Fixture, report: Callable[[Any], None], settings: Settings) -> Result:
-    """Carries out the orders of a user's `LockMachine` until it finishes. Each answer is sent through `report`."""
+    """Runs the steps that a user's Hypothesis state machine sends, until it finishes. Answers go to `report`."""
     return Driven(fixture, settings).serve(fixture.inbox.next_order, report)
 
 
@@ -41,7 +41,7 @@ def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:
 
 
 def learn(fixture: Fixture, report: Report) -> tuple[Recipe, Traits, bool]:
-    """Returns how to call the target, its traits, and whether it is asynchronous."""
+    """Returns how to call the target, what kind of lock it is, and whether it is asynchronous."""
     with fixture.executor.trial() as trial:
         trial.step(Action("acquire", "A"))
         is_async = trial.state.is_holding("A") and bool(trial.world.workers.order("A", "is_async"))

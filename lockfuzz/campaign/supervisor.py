@@ -33,7 +33,8 @@ class RequestLoop:
             while True:
                 request = self.connection.recv()
                 self.inbox.pending.clear()
-                if isinstance(request, Request):  # Any other message is a late order for a request that has ended.
+                # Any other message was meant for an earlier request that has already ended, and is ignored.
+                if isinstance(request, Request):
                     self._send(*self._do(request))
         except (Stopped, EOFError, ConnectionError):
             pass

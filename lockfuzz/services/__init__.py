@@ -26,5 +26,8 @@ PROVIDERS = {
 
 
 def medium_of(needs: object) -> Medium:
-    """Returns what the named server supports, or what the sandbox's files support if `needs` names no server."""
+    """Returns the features of the place where a lock keeps its state, which decide the hazards that apply.
+
+    That place is the server that `needs` names, such as "redis", and otherwise the sandbox's files.
+    """
     return PROVIDERS[needs].medium if isinstance(needs, str) and needs in PROVIDERS else Medium()

@@ -63,7 +63,7 @@ def _become_the_server(gate: int, user: int, group: int, command: list[str]) -> 
 
 
 def main() -> None:
-    """Starts the server as a traced child, and answers its readings of the wall clock until it ends."""
+    """Starts the server as a traced child, and gives it the virtual time whenever it reads the wall clock."""
     descriptor, user, group, *command = sys.argv[1:]
     clock = ServerClock(int(descriptor))
     os.set_inheritable(clock.descriptor, False)

@@ -1,4 +1,7 @@
-"""Gives every form of target the same four calls: acquire, release, check and work."""
+"""Lets a worker call any kind of lock in the same four ways.
+
+They are acquire, release, check (ask the lock whether it is still held) and work (run the code that the lock guards).
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ if TYPE_CHECKING:
     from .awaits import OneTask
 
 
-# Once one exception has been learned to mean busy, these exceptions mean busy too. A lock that refuses with one
-# exception often has a second for the same situation, which it raises only in a race.
+# If lockfuzz has seen the lock refuse an acquire by raising an exception, it takes these exceptions to mean "busy" too.
+# Such a lock often has a second exception for the same situation, which it raises only in a race.
 _ALSO_BUSY = (BlockingIOError, FileExistsError, TimeoutError)
 # When an expression for calling the target raises one of these exceptions itself, the expression is wrong.
 _MISTAKES = (AttributeError, NameError, TypeError)
@@ -30,7 +33,7 @@ class BodyError(Exception):
 
 
 class PrepareFailed(Exception):
-    """The `prepare` of a race has failed. The message says how."""
+    """The setup function or command that was given to `lockfuzz race` has failed. The message says how."""
 
 
 class Waiter:
@@ -43,10 +46,11 @@ class Waiter:
     running: Task[None] | None = None
     awaits = 0  # This is how often the current call has yielded to the event loop.
     cancel_at = 0  # The current call is cancelled when `awaits` reaches this number. 0 means never.
-    # If the target is a whole program that holds the lock for this worker, this is the program's pidfd. Otherwise it is
-    # -1.
+    # Some targets are whole programs, which a worker starts in order to acquire the lock. This is the pidfd of such a
+    # program while it runs, and otherwise -1.
     program = -1
-    # This key identifies the lock object of the latest call. Each lock object has an asyncio task of its own.
+    # This identifies the lock object that was called last. It selects the asyncio task in which the call is awaited,
+    # since each lock object has a task of its own.
     caller: object = None
 
     def __init__(self) -> None:
@@ -129,7 +133,10 @@ class Loaded:
 
 
 class Adapter:
-    """Wraps one lock object, and makes a schedule's calls on it by evaluating the learned or given expressions."""
+    """Wraps one lock object, and calls it by evaluating Python expressions such as `lock.acquire()`.
+
+    The expressions were either given by the user or worked out by lockfuzz.
+    """
 
     def __init__(self, loaded: Loaded, setup: dict[str, Any], path: str) -> None:
         self.loaded = loaded
@@ -168,7 +175,10 @@ class Adapter:
         return "released", "", "", 0
 
     def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None, **more: object) -> Any:
-        """Evaluates the expression for `part`, such as "acquire", and returns its value, awaited if necessary."""
+        """Evaluates the Python expression that makes one kind of call, and returns its value, awaited if necessary.
+
+        `part` names the kind of call. For "acquire", the expression might be `lock.acquire()`.
+        """
         code, module = self.setup[part], self.loaded.module
         own = {
             "os": os,
@@ -210,7 +220,7 @@ class Adapter:
                 pass  # An `__exit__` method may raise the body's exception again.
 
     def _work_alone(self, waiter: Waiter) -> tuple[str, str, str, int]:
-        """Calls a `work` that takes the lock by itself, for a target that has no separate acquire and release."""
+        """Calls the target's `work` method, for a target that locks inside that method and has no separate release."""
         try:
             answer = self.evaluate("work", waiter, self.lock_object(waiter))
         except BaseException as error:

@@ -39,9 +39,10 @@ class QuickExit:
     """Exits a worker without freeing its objects, in cases where freeing them could have no visible effect."""
 
     def __init__(self) -> None:
-        """Checks the template's modules and objects for finalizers.
+        """Checks whether the modules and objects that workers will inherit could have finalizers.
 
-        This must run in the template before `gc.freeze`, because frozen objects cannot be listed.
+        This must run in the process from which workers are forked, and before `gc.freeze`, because frozen objects
+        cannot be listed.
         """
         self._modules = len(sys.modules)
         self._is_possible = not _has_native_modules() and not _has_finalizers()

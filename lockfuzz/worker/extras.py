@@ -1,4 +1,8 @@
-"""Runs the target's code outside the lock's usual calls: `verify`, and any method that a `LockMachine` rule calls."""
+"""Runs the target's code other than the lock's usual calls.
+
+That code is the target's `verify` method, which checks the data that the lock guards, and any method of the lock that a
+user's Hypothesis state machine calls.
+"""
 
 import linecache
 import pickle

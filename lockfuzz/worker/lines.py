@@ -14,8 +14,8 @@ _OURS = os.path.dirname(__file__)
 # Source lines in these database clients and event loops say nothing about a lock, so they are not followed. The
 # exception is a `lock.py` that comes with such a library.
 _CLIENT_LIBRARIES = ("redis/", "valkey/", "psycopg", "asyncpg/", "pg8000/", "sqlalchemy/", "django/db/", "uvloop/")
-# Tracing stops after this many trace events in one call, because following every line of a long call would make it look
-# hung.
+# A call of the lock is followed for at most this many `sys.settrace` events. Following every line of a long call would
+# slow it down so much that it would look hung.
 _MOST_EVENTS = 100_000
 
 

@@ -1,4 +1,7 @@
-"""Imports a target inside a worker or template, and describes it to the supervisor in plain data."""
+"""Imports a target, and describes it to the supervisor in plain data.
+
+This runs in a worker, or in the process from which workers are forked.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ class LoadError(Exception):
 
 
 def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
-    """Imports the target that the request names, and returns it with a dictionary of facts about it.
+    """Imports the target that the request names, and returns it with a description, such as its parameters.
 
-    The facts are gathered only for the first import. On failure, this returns None and a dictionary with an "error".
+    The description is empty unless `request["first"]` is true. On failure, this returns None and a dictionary whose
+    "error" is the message.
     """
     sys.path[:] = request["sys_path"]
     try:

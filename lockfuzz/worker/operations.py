@@ -1,4 +1,4 @@
-"""Runs the functions and commands of a race, and returns the result of each as text."""
+"""Runs the Python functions and shell commands that `lockfuzz race` tests, and returns the result of each as text."""
 
 import inspect
 import os
@@ -15,29 +15,41 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
 class RoutineResult(NamedTuple):
-    """The result of one function or command of a race: an operation, `prepare` or `observe`."""
+    """The result of one function or shell command that `lockfuzz race` has run.
+
+    That is one of the competing operations, the setup before them (`prepare`), or the look at their effects
+    (`observe`).
+    """
 
     text: str  # This is the result in words, such as "returns 3" or "exits with 1".
     failure: str = ""  # If the code failed, this is the class of its exception or its exit status.
     complaint: str = ""  # If the code failed, this is its error message.
-    # These are the names by which --busy can refer to this result, such as an exit status or the classes of an
-    # exception. If --busy lists any of them, the operation counts as refused.
+    # These are the names that the --busy option can match, such as the exit status or the exception's class and base
+    # classes. If --busy lists any of them, the result means that the operation found its lock busy.
     names: tuple[str, ...] = ()
     output: str = ""  # This is what the code wrote to its standard output.
 
 
-# A routine runs one function or command of a race. It takes the path, the worker's letter and the thread's waiter.
+# A routine runs one function or shell command for `lockfuzz race`. It takes the path of the shared resource, the
+# worker's name (such as "A"), and the `Waiter` that runs async code on this thread.
 Routine = Callable[[str, str, Waiter], RoutineResult]
 
 
 class RaceTarget:
-    """Holds the operations of a race, with its `prepare` and `observe`. Calling it runs one operation by number."""
+    """The target of `lockfuzz race`: the competing operations, a setup step, and a step that reads their effects.
+
+    Calling this object with an operation's index runs that operation.
+    """
 
     def __init__(self, operations: list[Routine], prepare: Routine | None, observe: Routine | None) -> None:
         self._operations, self._prepare, self._observe = operations, prepare, observe
 
     def __call__(self, number: int, path: str, worker: str, waiter: Waiter, busy: tuple[str, ...]) -> tuple[Any, ...]:
-        """Runs an operation. Returns the same four values as `Adapter.perform`, followed by the result as text."""
+        """Runs the operation with the index `number`.
+
+        Returns its status ("worked" or "busy"), its error message, its exception class or failing exit status, a 0, and
+        its result as text. The first four match `Adapter.perform`, where the fourth is the PID of the lock's holder.
+        """
         result = self._operations[number](path, worker, waiter)
         status = "worked" if set(result.names).isdisjoint(busy) else "busy"
         return status, result.complaint, result.failure, 0, bounded(result.text)
@@ -48,9 +60,9 @@ class RaceTarget:
             raise PrepareFailed(f"{result.text}. {result.complaint}".strip())
 
     def observe(self, path: str, waiter: Waiter) -> tuple[str, str]:
-        """Runs the race's `observe`.
+        """Runs the user's `observe` function or command, which reads the state that the competing operations left.
 
-        Returns its result, which includes what it prints, and its error message if any.
+        Returns its result as text, including what it printed, and its error message if any.
         """
         assert self._observe
         result = self._observe(path, "", waiter)
@@ -113,10 +125,10 @@ def _exit_result(status: int, complaint: str) -> RoutineResult:
 
 
 def _way_to_call(function: Callable[..., Any]) -> Callable[[str, str], list[object]]:
-    """Returns a function that builds the arguments for `function` from the path and the worker's letter.
+    """Returns a function that builds the arguments for `function` from a resource's path and a worker's name.
 
-    A second parameter gets the worker's letter, unless it has a default and is not named `worker`. The path is passed
-    as a `Path` if the first parameter's annotation asks for one.
+    The first parameter gets the path, as a `Path` if its annotation asks for one. A second parameter gets the name,
+    such as "A", if it has no default or is called `worker`.
     """
     try:
         signature = inspect.signature(function)

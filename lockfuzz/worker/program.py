@@ -43,7 +43,8 @@ def program_lock(command: str, ready: str) -> type:
             self.lockfuzz_ended, said = open_process(self.program), b""
             while piece := self._read():
                 said = said[-_LONGEST_LINE:] + piece
-                # The program's output is copied to the worker's, which is shown to the user if no worker ever acquires.
+                # The program's output is copied to the worker's standard output, so that the user can be shown it if no
+                # worker ever acquires the lock.
                 os.write(1, piece)
                 if any(map(pattern.search, said.decode(errors="replace").splitlines())):
                     return True

@@ -29,7 +29,8 @@ def canonical(value: object) -> str:
         names = (field.name for field in dataclasses.fields(value) if field.compare)
         return f"{type(value).__name__}({', '.join(f'{name}={canonical(getattr(value, name))}' for name in names)})"
     if isinstance(value, bytes | bytearray) and not _TEXT.fullmatch(value):
-        # Percent-encoding makes any random bytes a single word, so the comparison of results can mask them as a whole.
+        # Percent-encoding turns the bytes into one unbroken word. If they are random and so differ between runs, that
+        # whole word can then be ignored when results are compared.
         return f"b'{quote(bytes(value), safe='')}'"
     return repr(value) if isinstance(value, str) else _ADDRESS.sub("", repr(value))
 

@@ -1,7 +1,7 @@
-"""The main loop of a worker or template, which carries out the supervisor's orders.
+"""The main loop of a worker, and of the process from which workers are forked. It does what the supervisor orders.
 
-An order is a marshalled tuple of a method name of `OrderLoop` and its arguments. Each thread of a worker has its own
-socket to the supervisor, and carries out one order at a time.
+An order is a marshalled tuple: the name of a method of `OrderLoop`, followed by its arguments. Each thread of a worker
+has its own socket to the supervisor, and carries out one order at a time.
 """
 
 from __future__ import annotations
@@ -45,9 +45,10 @@ process = Process()
 
 
 class OrderLoop:
-    """Carries out the supervisor's orders on one thread of a worker. Each public method but `serve` is an order.
+    """Carries out the supervisor's orders on one thread of a worker.
 
-    A method's return value is sent back as the answer. A method that returns None sends no answer.
+    An order names a public method other than `serve`, and gives its arguments. The method's return value is sent back
+    to the supervisor, unless it is None.
     """
 
     def __init__(self, thread: int) -> None:
@@ -72,7 +73,8 @@ class OrderLoop:
                 continue
             if _thread.get_native_id() != self.tid:  # The target has forked, and its child has returned here.
                 os._exit(0)
-            # The flag tells the supervisor whether this thread does nothing at all until its next order.
+            # The second item tells the supervisor whether this thread will be completely idle until the supervisor's
+            # next message. It will not be if it runs an event loop or watches a program that holds the lock.
             self.channel.send(marshal.dumps((answer, self.waiter.loop is None and self.waiter.program < 0)))
 
     def load(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +103,8 @@ class OrderLoop:
     def configure(self, setup: dict[str, Any], is_a_template: bool) -> bool:
         """Stores the settings that say how to call the target, and imports the modules that the calls will need."""
         process.setup = setup
-        # `confine` and `extras` are imported once in the template, so that each forked worker need not import them.
+        # `confine` and `extras` are imported here, before workers are forked from this process, so that each worker
+        # need not import them again.
         if setup["untraced"]:
             from . import confine  # noqa: F401
         if setup["work"]:
@@ -138,14 +141,17 @@ class OrderLoop:
         return None
 
     def spawn(self, container: tuple[bytes, str] | None) -> tuple[int, int, int] | None:
-        """Forks a worker from this template. Only the new worker answers, on the socket that came with the order."""
+        """Forks a new worker from this process.
+
+        The parent sends no answer. The new worker answers, on the socket that the supervisor sent with this request.
+        """
         self.reap(-1)
         if os.fork():
             self._close_received()
             return None
         self._take_channel(CHANNELS[0])
-        # The worker enters its working folder afresh and at once, because the last schedule may have replaced the
-        # folder, and the new schedule may remove it.
+        # The worker enters its working folder again, because the previous schedule may have replaced the folder that it
+        # inherited. It does so at once, because the new schedule may remove the folder.
         self.chdir(process.setup["folder"])
         return self.begin(container)
 
@@ -203,7 +209,8 @@ class OrderLoop:
         middle = os.getpid()
         if os.fork():
             os._exit(0)
-        # An untraced worker asks to be killed when its parent dies, so the intermediate process must end first.
+        # A worker with no tracer has the kernel kill it when its parent dies. It must not arrange that until the
+        # intermediate process of the double fork has exited, or that exit would kill it.
         if process.setup["untraced"]:
             from .confine import wait_for_the_end_of
 
@@ -240,10 +247,11 @@ class OrderLoop:
         cancel_at: int,
         body_raises: bool,
     ) -> tuple[Any, ...]:
-        """Makes one call on the lock object for `resource` and `slot`, and returns what `Adapter.perform` returns.
+        """Makes one call, such as an acquire, on a lock object, and returns what `Adapter.perform` returns.
 
-        If `line` is not 0, the tracer can pause the call before the `line`-th source line that it runs. `fault` names
-        the fault that the tracer will inject, if any. If `cancel_at` is not 0, the call is cancelled at its
+        `resource` names what the lock protects, and `slot` is 0 or 1 for the worker's first or second lock object for
+        it. If `line` is not 0, the tracer can pause the call before the `line`-th source line that it runs. `fault`
+        names the fault that the tracer will inject, if any. If `cancel_at` is not 0, the call is cancelled at its
         `cancel_at`-th await.
         """
         self.waiter.awaits, self.waiter.cancel_at, self.waiter.caller = 0, cancel_at, (resource, slot)
@@ -270,7 +278,7 @@ class OrderLoop:
         return answer
 
     def operate(self, number: int, path: str, worker: str) -> tuple[Any, ...]:
-        """Runs one operation of a race."""
+        """Runs one of the functions or commands that `lockfuzz race` tests against each other, chosen by its index."""
         assert process.loaded
         if self.lines:
             self.lines.follow()
@@ -278,7 +286,10 @@ class OrderLoop:
         return answer
 
     def look(self, path: str) -> tuple[str, str]:
-        """Runs the `observe` of a race, and returns its result and its error message."""
+        """Runs the user's `observe`, which reads the state that the operations of `lockfuzz race` have left.
+
+        Returns its result as text, and its error message if any.
+        """
         assert process.loaded
         answer: tuple[str, str] = process.loaded.target.observe(path, self.waiter)
         return answer
@@ -402,7 +413,7 @@ class OrderLoop:
         return process.pid, _thread.get_native_id(), self.lines.address if self.lines else 0
 
     def _take_channel(self, descriptor: int) -> None:
-        """Moves the socket that came with the latest order to the given file descriptor."""
+        """Moves the socket that the supervisor has just sent to this process to the given file descriptor number."""
         os.dup2(self.received[0], descriptor, inheritable=False)
         self._close_received()
 

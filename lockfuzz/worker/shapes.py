@@ -42,7 +42,8 @@ def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
 def inspect_lock_object(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str, dict[str, Any]]:
     """Calls the target to make a lock object, and describes that object.
 
-    Returns a status, the message and the class of the exception if the call raised one, and the facts about the object.
+    Returns four values: "inspected" or "raised", the exception's message, the exception's class, and a dictionary with
+    the object's type, methods and declared attributes. The values that do not apply are empty.
     """
     try:
         lock = adapter.lock = adapter.evaluate("call", waiter)
@@ -83,7 +84,10 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _declared(owner: Any) -> dict[str, Any]:
-    """Returns the attributes named in `DECLARED` that a class or object has, as values that `marshal` can send."""
+    """Returns the attributes by which a class or object declares what kind of lock it is, such as `reentrant`.
+
+    The values are converted to types that `marshal` can serialize.
+    """
     declared: dict[str, Any] = {}
     for name in DECLARED:
         value = getattr(owner, name, None)

@@ -79,7 +79,10 @@ class Throwaway:
         self._snapshot.restore()
 
     def set_gate(self, backend: int, nth: int, *, is_closed: bool) -> None:
-        """Takes or releases the advisory lock that pauses a backend before the `nth` write of its request."""
+        """Takes or releases the advisory lock that makes a server process wait before its request's `nth` write.
+
+        `backend` is the PID of that process. A write is an INSERT, UPDATE or DELETE.
+        """
         self._has_used_a_gate = True
         self._snapshot.run(stores.set_gate(backend, nth, is_closed=is_closed))
 
@@ -169,9 +172,10 @@ class UserServer:
             self._host.blind_spots.note(_REAL_TIME, self._host.shareable(statement)[:200])
 
     def on_refused_write(self) -> None:
-        """Raises UsageError, because the server has refused a write or a read-only session has become writable.
+        """Raises UsageError because a worker has tried to write to the user's server, where it may only read.
 
-        This catches the writes that the text of a statement does not show.
+        Either the server refused a write, or a read-only session made itself writable. This catches the writes that
+        `check_statement` cannot recognize from the SQL text.
         """
         raise self._refusal("the lock writes or locks rows, and its sessions on your server are read-only")
 
@@ -226,7 +230,7 @@ def _can_be_read_only(dsn: str) -> bool:
 
 
 def _login_of(connection: psycopg.Connection[Any]) -> Login:
-    """Returns the login with which the relay can reach the same server as this connection, with the same TLS checks."""
+    """Returns the address, credentials and TLS settings of this connection, so that more like it can be opened."""
     info, given = connection.info, connection.info.get_parameters()
     sslmode = "disable"
     if connection.pgconn.ssl_in_use:

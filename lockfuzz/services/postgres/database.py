@@ -54,7 +54,7 @@ _COMMITTED = "select txid_snapshot_xmax(txid_current_snapshot())"
 
 
 class Postgres:
-    """Relays the workers' sessions to a PostgreSQL server, and can end, stall or pause those sessions."""
+    """Relays the workers' connections to a PostgreSQL server, and can cut or stall them, or pause a statement."""
 
     def __init__(self, host: Host, server: Throwaway | UserServer, medium: Medium) -> None:
         self.host = host
@@ -62,22 +62,25 @@ class Postgres:
         self.medium = medium
         self.pooler: Pooler | None = None
         self.sessions: list[Session] = []
-        self._lost: dict[str, None] = {}  # These workers may have lost a lock with a session since the last `observe`.
+        # These workers may have lost a lock since `observe` was last called, because one of their sessions ended.
+        self._lost: dict[str, None] = {}
         self._last_heard = 0.0  # This is the real time of the latest activity on any session.
-        # This pair has the time at which the server last went silent, and how often its backends had slept by then.
+        # This pair has the time of the last activity on any session, and how many times the server's processes had gone
+        # to sleep when they were first checked after that. Many more sleeps mean that they keep waking to do nothing.
         self._sleeps_in_this_silence = -1.0, 0
         self._clock: Clock | None = None
         self._waiters_time = 0  # This is the virtual time at which waiting backends last had their timeouts checked.
-        self._locking: list[int] = []  # These are the PIDs of the backends that held a lock at the last `observe`.
+        # These are the PIDs of the server processes that held a lock when `observe` last read `pg_locks`.
+        self._locking: list[int] = []
         self._statements = Statements()
-        # This is true if a worker has sent a statement that may write since the server's transaction counter last
-        # moved. The counter alone is no proof of a write, because locking a row also uses a transaction ID.
+        # This is true if a worker has sent a statement that may write, and the server's transaction counter has not
+        # advanced since. An advance alone does not prove a write, because locking a row also uses a transaction ID.
         self._may_have_written = False
         self._committed, self._revision = 0, 0
         self._upstream = server.login
         self._may_time_out = False  # This is true once the lock may have set a timeout that ends a session.
-        # For each session whose writes are followed, this has the number of the write to pause at (or 0), and the
-        # function to call at each write. See `follow_stores`.
+        # This maps a session to the number of the write (an INSERT, UPDATE or DELETE) before which its request is to
+        # pause, or 0 for none, and to a callback that is called before each write. `follow_stores` fills it in.
         self._followers: dict[Session, tuple[int, Callable[[ResumeStatement | None], None]]] = {}
         self._expected: deque[str] = deque()  # These workers are connecting, in the order of their connections.
         self._own_password = secrets.token_hex(16)
@@ -185,7 +188,7 @@ class Postgres:
             self._accept()
 
     def _handle_events_of(self, session: Session) -> None:
-        """Acts on what a session has just seen: unreadable bytes, a refused write, a timeout, or reported writes."""
+        """Handles what a session has flagged: unreadable bytes, a refused write, a timeout, or writes about to run."""
         self._may_time_out |= session.mentions_a_timeout
         if session.is_garbled:
             self.host.blind_spots.note(_GARBLED)
@@ -215,7 +218,10 @@ class Postgres:
                 self._followers[session] = pause_at, on_store
 
     def _set_gate(self, session: Session, nth: int, *, is_closed: bool) -> None:
-        """Takes or releases the advisory lock that pauses the session before the `nth` write of its request."""
+        """Takes or releases the advisory lock that makes the session wait before its request's `nth` write.
+
+        A write is an INSERT, UPDATE or DELETE.
+        """
         assert isinstance(self.server, Throwaway)
         with self._translating_errors():
             self.server.set_gate(session.backend, nth, is_closed=is_closed)
@@ -231,7 +237,8 @@ class Postgres:
                 self.server.wake(idle)
                 wait_until(self.host, lambda: self.server.are_asleep(idle), "a session to look at the time")
             self._note_activity()
-            # The woken backends are most likely still blocked, so `busy` may ask the server without waiting first.
+            # The server processes that were just woken are most likely still blocked. Clearing this time lets the
+            # `busy` method ask the server about them at once, without first waiting for a period of silence.
             self._last_heard = 0
 
     def busy(self) -> bool:
@@ -241,13 +248,15 @@ class Postgres:
             return True
         owing = [each for each in self.sessions if each.awaits_server and not each.is_blocked]
         if owing and time.monotonic() - self._last_heard > _SILENCE_BEFORE_ASKING:
-            # The server's list of waiting backends is trusted only while the backends are asleep. A backend that has
-            # just been woken is still on that list, and one that has just answered is not.
+            # The server's list of blocked processes is reliable only while those processes are asleep. One that has
+            # just been woken is still listed as blocked, and one that has just sent its answer is not listed.
             if not (self.server.are_asleep(self._busy_backends()) or self._backends_are_spinning()):
                 return True
             self._last_heard = time.monotonic()
             blocked = self._ask(_WAITING)
-            if self.pooler:  # The pooler hides which backend serves which session, so only counts are compared.
+            # PgBouncer hides which server process serves which session. So the unanswered sessions all count as blocked
+            # if at least as many of PgBouncer's server processes are blocked.
+            if self.pooler:
                 all_wait = len(set(blocked) & set(self.pooler.backends())) >= len(owing)
                 blocked = [each.backend for each in owing] if all_wait else []
             if all(each.backend in blocked for each in owing):
@@ -257,10 +266,10 @@ class Postgres:
         return bool(owing)
 
     def _backends_are_spinning(self) -> bool:
-        """Returns whether the backends have woken and slept again many times since the server went silent.
+        """Returns whether the server's processes have woken and slept many times since the last activity on a session.
 
-        A backend whose timer is microseconds away on the workers' stopped clock wakes again and again without doing
-        anything. Such a backend counts as asleep.
+        The server runs on the workers' virtual clock. If that clock stops microseconds before a timer is due, the
+        process with the timer wakes again and again without doing anything. Such a process counts as asleep.
         """
         sleeps = sum(map(procfs.count_sleeps, self._busy_backends()))
         silent_since, sleeps_before = self._sleeps_in_this_silence
@@ -279,8 +288,8 @@ class Postgres:
         return request._replace(text=self.host.shareable(request.text)[:_LONGEST_TEXT])
 
     def revision(self) -> int:
-        # On a user's server, which is the kind with no virtual clock, other clients write too. Its transaction counter
-        # therefore says nothing about the workers, and the revision never moves.
+        # `medium.clock` is false only for the user's own server (--dsn). Other clients write there too, so its
+        # transaction counter says nothing about the workers, and this method always returns the same number.
         [committed] = self._ask(_COMMITTED) if self.medium.clock else [0]
         if committed != self._committed:
             self._revision += self._may_have_written
@@ -324,9 +333,9 @@ class Postgres:
             self._lost[session.worker] = None
 
     def _may_have_a_lock(self, session: Session) -> bool:
-        """Returns whether the session may have held a lock at the last `observe`.
+        """Returns whether the session may have held a lock when `observe` last read `pg_locks`.
 
-        Behind a pooler this is an estimate.
+        With PgBouncer this is an estimate, because PgBouncer hides which server process serves the session.
         """
         if not self.pooler:
             return session.backend in self._locking
@@ -340,9 +349,9 @@ class Postgres:
         return self._backends([each for each in self.sessions if each.awaits_server])
 
     def _end(self, how: str, own: list[Session], live: list[Session]) -> bool:
-        """Ends sessions in the way that `how` names, and returns whether that was possible.
+        """Ends sessions in the way that `how` names, such as "cut" or "terminate". Returns whether that was possible.
 
-        `own` has all the sessions concerned, and `live` has those of them that are not already ending.
+        `own` has all the sessions to end, and `live` has only those of them that are still open and not already ending.
         """
         if how == "cut":
             for session in own:
@@ -364,7 +373,10 @@ class Postgres:
         return True
 
     def _wait_for_timeouts(self, sessions: list[Session]) -> None:
-        """Waits until the server has timed the sessions out, by advancing the server's clock but not the workers'."""
+        """Advances the server's virtual clock until the server has closed these sessions for being idle.
+
+        The workers' clock is not advanced.
+        """
         moments = itertools.count(self._clock.read() if self._clock else 0, _FINEST_TIME)
 
         def have_timed_out() -> bool:
@@ -402,7 +414,10 @@ class Postgres:
         return not any(each.server for each in sessions)
 
     def _note_activity(self) -> None:
-        """Records that something has just happened, so no session is known to be blocked. Drops ended sessions."""
+        """Records the time of the latest activity, and forgets the sessions that have ended.
+
+        It also clears each session's `is_blocked`, because the activity may have unblocked the session.
+        """
         self._last_heard = time.monotonic()
         self.sessions = [each for each in self.sessions if not each.is_over]
         for session in self.sessions:

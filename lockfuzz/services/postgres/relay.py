@@ -23,7 +23,7 @@ _ANSWERED_BY = {b"Q": b"Z", b"S": b"Z", b"F": b"Z", b"P": b"1", b"B": b"2", b"C"
 _FLUSHES = b"QSFHp"  # After a client message of one of these types, the server sends the answers that it owes.
 _ENDS_A_COPY = b"cf"
 _KNOWN_KINDS = b"QSFPBCDEHpXdcf"
-# This marker is queued among the owed answers at the point where the client ended a COPY.
+# This marker is put in the queue of answers that the server has yet to send, to record where the client ended a COPY.
 _END_OF_A_COPY = b""
 # This matches the error codes with which the server ends a session for an idle or transaction timeout.
 _TIMED_OUT = re.compile(rb"\0C(57P05|25P03|25P04)\0")
@@ -120,7 +120,8 @@ class Session:
         self._password = password
         # This is the client's startup message, which is held back until the client has given the password.
         self._login = b""
-        # These are the numbers, within their request, of the writes that the server's triggers have just reported.
+        # A trigger reports each INSERT, UPDATE or DELETE just before it runs. For each report not yet handled, this has
+        # the write's position in its request: 1 for the first write, 2 for the second, and so on.
         self.stores: list[int] = []
         # This is true if the client may have set a timeout after which the server ends a session.
         self.mentions_a_timeout = False
@@ -142,7 +143,9 @@ class Session:
         self.is_ending = False  # This is true when the server is about to close the connection.
         self.is_blocked = False  # This is true when the session's backend is known to wait for a lock or in pg_sleep.
         self.is_idle = False
-        self.spoiled = ""  # If this is set, it says whether the next request or its reply is to be lost.
+        # This is LOST_REQUEST to drop the client's next request, LOST_REPLY to drop the reply to it, or empty for
+        # neither.
+        self.spoiled = ""
         self._loses_its_reply = False
         self._client_has_gone = False
         self._has_started = False
@@ -277,7 +280,8 @@ class Session:
         elif self._is_read_only and message[:1] == b"B" and _SETS_READ_ONLY in message.lower():
             # The name of the read-only setting is a bound parameter here, as it could be in a call of set_config.
             self._check_statement(_SETS_READ_ONLY.decode())
-        # A startup message is tracked as a Query, because the answers to both end with ReadyForQuery.
+        # The client's startup message has no type byte. It is treated as a Query message (Q), because the server ends
+        # its answer to either with ReadyForQuery.
         kind = message[:1] if self._has_started else b"Q"
         self._has_started, self._last_kind, self.is_idle = True, kind, False
         self.is_ending |= kind == b"X"

@@ -21,7 +21,8 @@ _SETTINGS = (
     "fsync=off",
     "autovacuum=off",
     "shared_buffers=8MB",
-    "shared_preload_libraries=plpgsql",  # Each backend would otherwise load PL/pgSQL for lockfuzz's triggers.
+    # lockfuzz's triggers are in PL/pgSQL. Preloading it saves each new server process from loading it again.
+    "shared_preload_libraries=plpgsql",
     "dynamic_shared_memory_type=mmap",
 )
 
@@ -130,7 +131,7 @@ class Pooler(_PostgresProcess):
         wait_until(self.host, self._connects, "PgBouncer to start")
 
     def backends(self) -> list[int]:
-        """Returns the PIDs of the server's backends that PgBouncer is connected to, with 0 for an unknown PID."""
+        """Returns the PIDs of the PostgreSQL processes that PgBouncer is connected to, with 0 for an unknown PID."""
         servers = self._console("SHOW SERVERS")
         column = next(n for n in range(servers.nfields) if servers.fname(n) == b"remote_pid")
         return [int(servers.get_value(row, column) or 0) for row in range(servers.ntuples)]

@@ -77,7 +77,9 @@ class Snapshot:
         self._on_the_cluster(f"create database saved template {DATABASE}")
 
     def restore(self) -> None:
-        if not self._catalogue:  # A driver is started once for its first line, before there is a snapshot.
+        # No snapshot exists yet when a driver (a program that calls a lock in another language) is first started, which
+        # is done only to read what it declares about its lock.
+        if not self._catalogue:
             return
         last_transaction, catalogue = self._change_markers()
         if catalogue != self._catalogue:
@@ -97,7 +99,10 @@ class Snapshot:
             self._last_transaction = self._change_markers()[0]
 
     def _change_markers(self) -> tuple[int, str]:
-        """Returns the server's transaction counter and a fingerprint of the catalogue, which show what has changed."""
+        """Returns two values to compare with earlier ones, to tell whether the rows or the schema may have changed.
+
+        They are the server's transaction counter and a fingerprint of the system catalogue.
+        """
         [(last_transaction, catalogue)] = self.run(_CHANGE_MARKERS).fetchall()
         return last_transaction, catalogue
 

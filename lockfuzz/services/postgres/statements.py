@@ -59,10 +59,10 @@ def _subject(statement: str) -> str:
 
 
 def _length(sent: bytes) -> int:
-    """Returns the length in bytes of the first request in `sent` if another request follows it, and otherwise 0.
+    """Returns the length in bytes of the first request in `sent`, or 0 if no second request follows it.
 
-    The first request runs up to the next statement that comes after a Query, an Execute or a Sync, so each statement of
-    a pipeline is a request of its own.
+    A client may send several SQL statements at once in a pipeline, and each counts as a request of its own. A new
+    request begins at the first Query, Parse or Bind message after a Query, Execute or Sync message.
     """
     end, has_executed = 0, False
     while end + 5 <= len(sent):

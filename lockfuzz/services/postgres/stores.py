@@ -57,5 +57,8 @@ execute function lockfuzz_saved.after_a_new_table()"""
 
 
 def set_gate(backend: int, nth: int, *, is_closed: bool) -> str:
-    """Returns the SQL that takes or releases the advisory lock which pauses a backend before its `nth` write."""
+    """Returns the SQL that takes or releases the advisory lock which makes a server process wait before a write.
+
+    `backend` is the PID of that process, and `nth` says which INSERT, UPDATE or DELETE of its request is to wait.
+    """
     return f"select pg_advisory_{'lock' if is_closed else 'unlock'}({-backend}, {-nth})"

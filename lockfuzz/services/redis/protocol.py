@@ -57,9 +57,10 @@ def _inline_command(data: bytes) -> tuple[list[bytes], int]:
 
 
 def _unless_garbled(words: list[bytes], header: bytes | bytearray) -> tuple[list[bytes], int]:
-    """Returns the words as an incomplete command, if the header that did not parse may only be unfinished.
+    """Handles a header line of a Redis command, such as `*3` or `$5`, that could not be parsed.
 
-    Raises Garbled if the header's line is already complete.
+    If the line is complete, it is invalid and this raises Garbled. Otherwise the rest may still arrive, so this returns
+    the words so far with a length of 0, which means an incomplete command.
     """
     if b"\n" in header:
         raise Garbled

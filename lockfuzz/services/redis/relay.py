@@ -64,10 +64,11 @@ class RedisRelay:
         self._port = self._listener.getsockname()[1]
         self._links: list[Link] = []
         self._expected: deque[str] = deque()  # These workers are connecting, in the order of their connections.
-        # This says, for a worker, whether its next request or the reply is to be lost.
+        # This maps a worker to LOST_REQUEST if its next request is to be dropped, or to LOST_REPLY if the reply is.
         self._spoiled: dict[str, str] = {}
         self._stalled: set[str] = set()
-        self._lost: tuple[str, ...] = ()  # These workers have lost their keys in a restart since the last `observe`.
+        # These workers have lost their Redis keys because the server was restarted. `observe` reports and clears them.
+        self._lost: tuple[str, ...] = ()
         self._workers: dict[str, None] = {}
         # These workers have sent a request since the schedule began, or since a restart last emptied the server.
         self._heard: dict[str, None] = {}
@@ -255,8 +256,9 @@ class RedisRelay:
         is_plain = len(commands) == 1 and not link.unread and not commands[0][0].upper().startswith(_MAY_NOT_ANSWER)
         is_alone = is_plain and not self._has_listeners and sum(each.is_unanswered for each in self._links) == 1
         _send(link.server, link.to_server)
-        # When one non-blocking command is the only request under way and no client listens for messages, its reply is
-        # all that can come of it. Waiting for that reply is quicker than the two PINGs of `finish_what_it_was_sent`.
+        # If this is a single non-blocking command, no other request is unanswered and no client listens for messages,
+        # then the server will send nothing but this command's reply. Waiting for that reply is quicker than the general
+        # way to tell that the server has finished, which takes two PINGs.
         return not (is_alone and select.select([link.server], [], [], _SECONDS_FOR_A_PLAIN_ANSWER)[0])
 
     def _read_commands(self, link: Link) -> list[list[bytes]]:
