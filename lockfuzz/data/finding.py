@@ -11,7 +11,7 @@ from lockfuzz.data.words import joined, one_line, printable
 
 FORMAT = 1
 A_COMMAND = "(a command)"  # In `Finding.operations`, this text stands for an operation that is a shell command.
-_WIDTH = 118  # The Why and the Fix are wrapped to this many columns in a terminal.
+_WIDTH = 118  # A finding's "Why:" and "Fix:" paragraphs are wrapped to this many columns in a terminal.
 Key = tuple[str, frozenset[str]]  # A key is an invariant and a set of hazards.
 
 
@@ -22,10 +22,13 @@ class Finding:
     target: str
     invariant: str
     hazards: tuple[str, ...] = ()
-    kind: str = "bug"  # The kind is "bug" or "limit".
-    # This says where in its calls the schedule pauses or fails. It tells apart findings that have the same key.
+    # The kind is "bug", or "limit" if the finding needs a hazard that the lock does not promise to survive.
+    kind: str = "bug"
+    # This says where the schedule pauses or fails, such as "acquire paused before flock". It tells apart findings that
+    # have the same invariant and hazards.
     place: str = ""
-    nth: int = 1  # Findings that have the same key and different places are numbered from 1.
+    # Findings with the same invariant and hazards that pause or fail at different points are numbered from 1.
+    nth: int = 1
     message: str = ""
     evidence: str = ""
     why: str = ""
@@ -54,7 +57,10 @@ class Finding:
         return self.kind == "bug" and not self.accepted
 
     def stands_for(self, later: "Finding") -> bool:
-        """Returns whether a later finding is the same as this one. A finding with no place matches every place."""
+        """Returns whether a later finding has the same invariant and hazards, and pauses or fails at the same points.
+
+        If this finding does not say where it pauses or fails, only the invariant and hazards are compared.
+        """
         return self.key == later.key and self.place in ("", later.place)
 
     def __str__(self) -> str:
@@ -69,7 +75,8 @@ class Accepted:
     hazards: Sequence[str]
     reason: str
     target: str = ""  # If this is empty, the finding is accepted for every target.
-    place: str = ""  # If this is empty, the finding is accepted wherever its schedule pauses or fails.
+    # This says where the finding's schedule pauses or fails. If it is empty, the finding is accepted wherever that is.
+    place: str = ""
 
     @property
     def key(self) -> Key:
@@ -108,7 +115,7 @@ def timeline(finding: Finding, *, detailed: bool = False) -> str:
 
 
 def citations(finding: Finding) -> list[str]:
-    """Returns a line for each system call that the Why speaks of, with its source line if that is known."""
+    """Returns a line for each system call that the finding's explanation mentions, with its source line if known."""
     steps = enumerate(finding.history, 1)
     cited = [(number, each) for number, event in steps for each in event.syscalls if each.is_cited]
     width = max((len(each.name) for _, each in cited), default=0)

@@ -14,13 +14,14 @@ from typing import Any
 RESOURCES = ("app.db", "other.db")  # A lock is given a path in the sandbox that ends in one of these file names.
 BACKGROUND = 2  # This thread number stands for whichever of the lock's own threads or tasks runs between calls.
 
-# A `Point` may have one of the next four names instead of the name of a system call.
+# A `Point` usually names a system call at which to pause or fail. It may have one of these four special names instead.
 LINE = "line"  # The point is between two lines of the lock's Python code.
 ANY = "any"  # The point is a system call of any name, counted from where the call began or was last resumed.
 AWAIT = "await"  # The point is where an async call waits for its event loop.
 STORE = "store"  # The point is inside a server, where a statement has taken its snapshot and is about to write.
 
-LOOK = "look"  # An action of this kind runs the `observe` of a race.
+# A LOOK action runs the user's `observe` routine, which reads what the racing operations have left behind.
+LOOK = "look"
 POWER_LOSS = "power-loss"
 BODY_RAISES = "body-raises"  # A release of this sort passes the lock's `__exit__` an exception from the with block.
 
@@ -36,7 +37,7 @@ WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
 
 @dataclass(frozen=True, slots=True)
 class Point:
-    """Names a position within a lock call: its nth system call of this name, on `file` if that is given."""
+    """Names a position within a lock call, such as its second `open`. If `file` is set, only calls on it count."""
 
     syscall: str
     nth: int = 1
@@ -67,7 +68,8 @@ class Action:
     seconds: float = 0.0
     child: str = ""
     container: str = ""  # If the action starts its worker, the worker runs in this kind of container.
-    beside: bool = False  # If the action starts its worker, the worker runs the lock that --beside names.
+    # If true and this action starts its worker, the worker uses the second lock, which the user gave with --beside.
+    beside: bool = False
     operation: int = 0  # In a race, this is the index of the operation that the worker runs.
     undone: int = 0  # In a power cut, this many of the latest creates, deletes and renames are undone.
 
@@ -93,7 +95,9 @@ class Syscall:
     injected: bool = False
     line: str = ""
     fault: str = ""  # This names the injected fault, if the fault was not an errno.
-    since: float = 0.0  # For a write between lock calls, this is the time at which the writing thread last woke.
+    # For a write that a lock makes between calls, such as a lease renewal, this is the time at which the writing thread
+    # last woke from sleep.
+    since: float = 0.0
     is_private: bool = False  # If true, this is a request that affects only the sender's own session.
     truth: str = ""  # If NFS answered differently from a local disk, this says why, and what the server really has.
     subject: str = ""  # For a request, this names the key, row or advisory lock that it is about.
@@ -101,7 +105,7 @@ class Syscall:
 
     @property
     def outcome(self) -> str:
-        """Returns the result, with `ok` instead of any count of bytes."""
+        """Returns the system call's result, with "ok" in place of a number such as "12 bytes"."""
         return "ok" if self.result[:1].isdigit() else self.result
 
 
@@ -156,7 +160,8 @@ class BlindSpot:
     """Names a way of sharing state, or of waiting, that lockfuzz cannot pause, time or reset."""
 
     name: str
-    outlasts: bool = False  # If true, the state survives from one schedule to the next, and is shared between jobs.
+    # If true, this kind of state survives from one schedule to the next, and parallel searches share it.
+    outlasts: bool = False
     advice: str = ""
 
 
@@ -175,7 +180,8 @@ class Event:
     granted: tuple[str, ...] = ()  # These workers may have a lock, according to the server.
     called_at: float = 0.0  # If the step first let time pass, this is the time at which its call began.
     complaint: str = ""  # If the target's `verify` ran after this step and failed, this is its message.
-    # If the step ran a race's `observe`, these are its result and then its results with temporary files hidden.
+    # If the step ran the user's `observe` routine to read the shared data, the first item is what it returned. The
+    # other items are what it returned with temporary files hidden from it.
     observed: tuple[str, ...] = ()
     uncommitted: int = 0  # Under power-loss, a power cut could undo this many creates, deletes and renames.
     unwritten: tuple[str, ...] = ()  # Under power-loss, these files have data that a power cut could lose.

@@ -7,10 +7,15 @@ from lockfuzz.data.finding import Finding, finding_text, in_one_line, needs, tim
 from lockfuzz.data.words import count, joined, one_line, printable
 
 NOBODY_WON = "Nobody ever acquired the lock."
-SWEEP_STEPS = 4  # The sweep tries up to this many steps before a pause, and as many again during the pause.
-DEEPEST = 9  # This is the greatest depth of the systematic search, where the sweep is depth 1.
+# The sweep is the fixed set of short schedules that runs first. Each has up to this many steps before a call is paused,
+# and as many again while it is paused.
+SWEEP_STEPS = 4
+# The search goes no deeper than this. Depth 1 is the initial set of short schedules, and each further depth allows one
+# more pause, fault or step.
+DEEPEST = 9
 SWEEP, DEEPER, LIMITS, RANDOM, EXHAUSTIVE = "sweep", "deeper", "limits", "random", "exhaustive"
-# Each schedule is run by one part of the search. This maps each part to the words that a report uses for it.
+# The search has several phases, and each schedule belongs to one. This maps each phase to the words that follow its
+# count in a report, as in "120 in the sweep".
 PURPOSES = {SWEEP: "in the sweep", DEEPER: "deeper", LIMITS: "for limits", RANDOM: "random", EXHAUSTIVE: "exhaustive"}
 
 
@@ -20,12 +25,16 @@ class Unconfirmed:
 
     invariant: str
     hazards: tuple[str, ...]
-    remark: str  # This sentence reports the violation among the result's doubts or notes.
-    place: str | None = None  # If this is None, a matching finding at any place accounts for the violation.
-    timeline: str = ""  # If the violation may come from a blind spot, this shows the steps that led to it.
+    # This is the sentence that tells the user about the violation, as a doubt about the verdict or as a note.
+    remark: str
+    # This says where the schedule paused or failed. If it is None, a finding with the same invariant and hazards
+    # explains this violation wherever that finding pauses or fails.
+    place: str | None = None
+    # If the violation may be due to something that lockfuzz cannot control, this shows the steps that led to it.
+    timeline: str = ""
 
     def is_settled_by(self, finding: Finding) -> bool:
-        """Returns whether the finding accounts for this violation, so that the violation need not be reported."""
+        """Returns whether the finding explains this unconfirmed violation, which then need not be reported."""
         if finding.invariant != self.invariant:
             return False
         if finding.fails and not self.place:
@@ -35,10 +44,11 @@ class Unconfirmed:
 
 @dataclass(frozen=True, slots=True)
 class SweepCount:
-    """Counts the schedules of the sweep that have run. A target passes only if all of them have."""
+    """Counts progress through the sweep, the fixed set of short schedules that must all run for a target to pass."""
 
     done: int
-    # This is the sweep's total. The sweep discovers its schedules as it goes, so until it ends this is a lower bound.
+    # This is the total number of schedules to run. More are discovered as they run, so until the end it is a lower
+    # bound.
     of: int
 
     @property
@@ -65,20 +75,27 @@ class Result:
     not_tried: dict[str, str] = field(default_factory=dict)
     inapplicable: tuple[str, ...] = ()  # These hazards cannot affect the target, so leaving them out raises no doubt.
     sweep: SweepCount | None = None
-    # This counts the schedules that each part of the search ran. The counts add up to `schedules`.
+    # This maps each phase of the search, such as "random", to the number of schedules that it ran. The numbers add up
+    # to `schedules`.
     spent: dict[str, int] = field(default_factory=dict)
-    depth: int = 0  # The systematic search has tried every schedule up to this depth.
-    deeper: tuple[int, ...] = ()  # These are the numbers of schedules that ran at depth 2, at depth 3, and so on.
+    # The search has tried every schedule up to this depth. Depth 1 is the initial set of short schedules, and each
+    # further depth allows one more pause, fault or step.
+    depth: int = 0
+    # Item 0 counts the schedules that ran with one more pause, fault or step than the initial short schedules have.
+    # Item 1 counts those with two more, and so on.
+    deeper: tuple[int, ...] = ()
     blind_spots: tuple[str, ...] = ()  # The lock uses these things, which lockfuzz cannot pause, time or reset.
     wins: int = 0
     refusals: int = 0
-    overlaps: int = 0  # This many schedules paused an operation of a race, or a `work` that takes the lock itself.
+    # This many schedules paused a racing operation, or a `work` method that does its own locking.
+    overlaps: int = 0
     operations: tuple[str, ...] = ()  # For a race, these are the names of its operations.
     pause_points: tuple[str, ...] = ()
     file_system: str = ""
     doubts: tuple[str, ...] = ()  # Any one of these doubts makes a run without bugs inconclusive.
     notes: tuple[str, ...] = ()
-    fixed: tuple[str, ...] = ()  # These findings of an earlier run no longer break the lock.
+    # These are the names of findings from an earlier run whose schedules no longer break the lock.
+    fixed: tuple[str, ...] = ()
     unconfirmed: tuple[Unconfirmed, ...] = ()
     findings: tuple[Finding, ...] = ()
     # The next nightly run starts its random search from these saved schedules.
@@ -127,7 +144,8 @@ class Run:
     profile: str = "quick"
     shards: tuple[str, ...] = ()  # The run consists of these shards, each written like "2/4".
     started: str = ""
-    examples_from: str = ""  # This names the earlier run whose saved schedules this run's random search started from.
+    # This run's random search started from schedules that an earlier run had saved. This is the name of that run.
+    examples_from: str = ""
     kernel: str = ""
     python: str = ""
     doubts: tuple[str, ...] = ()
@@ -199,7 +217,7 @@ def remarks(result: Result) -> list[str]:
 
 
 def doubtful_timelines(result: Result) -> list[str]:
-    """Returns a timeline for each violation that is not a finding because it may come from a blind spot."""
+    """Returns a table of steps for each violation that may be due only to something that lockfuzz cannot control."""
     timelines = {each.remark: each.timeline for each in result.unconfirmed if each.timeline}
     return [f"IN DOUBT  {printable(remark)}\n{timeline}" for remark, timeline in timelines.items()]
 

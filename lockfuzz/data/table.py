@@ -150,7 +150,7 @@ def _said(reply: Reply) -> str:
 
 
 def _called(name: str, file: str) -> str:
-    """Returns the name of a system call. For a request to a server, this adds its command, which `file` holds."""
+    """Returns the name to show for a system call. A request to a server gets its command too, as in "send SET"."""
     return f"{name} {file}".strip() if name == "send" else name
 
 

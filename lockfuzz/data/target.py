@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-# These are the things that a lock may ask the operating system about. `Traits.uses` lists those that it asked about.
+# These are the things that a lock may ask the operating system about. `Traits.uses` records which of them a given lock
+# was seen to ask about.
 WALL_CLOCK, IDENTITY, PROBES = "the wall clock", "its PID or host name", "whether a PID is alive"
 BY_EXITING = "exit"  # This value of `release` means that the lock is released by ending its process.
 CALL_FLAGS = ("call", "acquire", "release", "busy")  # These fields of `Target` say how to call the lock.
@@ -33,7 +34,7 @@ class Target:
     private: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()  # Workers may really reach these absolute paths and addresses outside the sandbox.
     beside: "Target | None" = None  # This is a second lock that some workers use on the same resource.
-    beside_path: str = ""  # This folder comes first on the import path of the `beside` lock.
+    beside_path: str = ""  # This folder comes first on the import path when the second lock, `beside`, is imported.
     # These are the functions or commands that a race runs side by side. A race has no source or command of its own.
     operations: tuple["Target", ...] = ()
     prepare: "Target | None" = None
@@ -55,13 +56,14 @@ class Recipe:
     """Says how to call a target, in Python expressions that may use `target`, `path`, `lock` and `handle`."""
 
     call: str = "target(path)"
-    acquire: str = "lock.acquire()"  # This expression is empty if `call` itself acquires the lock.
+    acquire: str = "lock.acquire()"  # This is empty if the expression in `call` already acquires the lock.
     release: str = "lock.release()"
     reusable: bool = True  # If true, one lock object is used for many acquires. Otherwise each acquire makes a new one.
     busy: tuple[str, ...] = ()  # An acquire that raises one of these exception classes counts as refused.
     none_is_busy: bool = False  # If true, an acquire that returns None counts as refused.
     path_is: str = "missing"  # This says what the lock expects at its path at the start: "missing", "file" or "folder".
-    # This expression changes the data that the lock guards. If `release` is empty, the expression does its own locking.
+    # This expression changes the data that the lock guards. If `release` is empty, it must also take and release the
+    # lock itself.
     work: str = ""
 
     @property
@@ -80,9 +82,10 @@ class Medium:
     """Describes the storage that keeps a lock's state, such as a server. The defaults describe the sandbox's files."""
 
     clock: bool = True  # If true, the storage's own clock follows the workers' virtual time.
-    files: bool = True  # If true, the lock's state is files in the sandbox, and the processes that those files name.
+    # If true, the lock keeps its state in files in the sandbox, which may refer to processes, for example by PID.
+    files: bool = True
     sessions: bool = False  # If true, workers have connections to a server, which can end or stall.
-    has_stores: bool = False  # If true, a request can be paused inside the server, just before it writes.
+    has_stores: bool = False  # If true, lockfuzz can pause a request inside the server, just before the request writes.
     session_faults: tuple[str, ...] = ()  # These are the ways in which one worker's sessions can end or stall.
 
 
@@ -94,20 +97,23 @@ class Traits:
     lease_seconds: float = 0.0
     lease_is_declared: bool = False
     renews: bool = False  # If true, a holder keeps its lease alive without any further call.
-    has_background: bool = False  # If true, a holder has a thread or a task that acts between calls.
-    uses: frozenset[str] = frozenset()  # The lock was seen to ask the system about these things, such as WALL_CLOCK.
+    # If true, a held lock has a thread or an async task that acts between calls, for example to renew a lease.
+    has_background: bool = False
+    # The lock was seen to ask the operating system about these things, such as the wall clock or its PID.
+    uses: frozenset[str] = frozenset()
     timeout_seconds: float = 0.0  # A call that waits for the lock gives up after this many seconds.
     capacity: int = 1
     has_shared: bool = False
     has_held: bool = False
     has_work: bool = False
     is_durable: bool = False  # If true, the changes of a `work` call that has returned must survive a power cut.
-    # These are the names of the target's operations. If there are any, a worker contends by running one of them, and
-    # nobody holds the lock between calls. A `work` that does its own locking is its target's only operation.
+    # These are the names of the target's operations, which are functions or commands that workers run side by side. If
+    # there are any, workers run them instead of acquiring, and nobody holds the lock between calls. A target's `work`
+    # method counts as its only operation if that method does its own locking.
     operations: tuple[str, ...] = ()
     is_race: bool = False
     has_observe: bool = False
-    # The operations of a race were seen to create files with these names, and to remove them again.
+    # These are the names of temporary files, which the racing operations were seen to create and remove again.
     temporary_names: frozenset[str] = frozenset()
     process_wide: bool = False  # If true, all threads and lock objects of a process count as one holder.
     takes_path: bool = True
@@ -116,7 +122,8 @@ class Traits:
     is_async: bool = False
     is_a_context: bool = False  # If true, the lock is entered and exited as `with` or `async with` would do.
     has_beside: bool = False
-    # With two locks on one resource, this is the longer of their leases, and `lease_seconds` is the shorter.
+    # If two different locks are tested together on one resource, this is the longer of their leases, and
+    # `lease_seconds` is the shorter.
     longest_lease: float = 0.0
     lines: tuple[tuple[str, int], ...] = ()  # Each pair is a kind of call and the number of Python lines that it runs.
     # Each pair is a kind of call and the number of times that it waits for its event loop.
@@ -131,7 +138,7 @@ class Traits:
 
     @property
     def entry(self) -> str:
-        """Returns the kind of call with which a worker begins to contend for the lock."""
+        """Returns the kind of call with which a worker starts to compete with the others: "acquire" or "work"."""
         return "work" if self.operations else "acquire"
 
     @property
@@ -141,7 +148,7 @@ class Traits:
 
     @property
     def has_second_resource(self) -> bool:
-        """Returns whether a schedule can also use the lock on a second path."""
+        """Returns whether a schedule can also lock a second file name, such as `other.db` as well as `app.db`."""
         return self.takes_path and not (self.held_until_exit or self.is_a_driver)
 
     @property

@@ -36,10 +36,11 @@ def verdict_of(run: Run) -> str:
 
 
 def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Keeps the shortest finding for each invariant, set of hazards and place.
+    """Keeps only the shortest of the findings that have the same invariant, hazards and points of pause or failure.
 
     A finding that fails the run, and then one that is fully shrunk, is preferred to a shorter one. Findings that differ
-    only in their place are numbered in `nth`. Bugs are listed before limits, and findings with fewer hazards first.
+    only in where they pause or fail are numbered in `nth`. Bugs are listed first, and then the findings that need a
+    hazard which the lock does not promise to survive. Within each group, those with fewer hazards come first.
     """
     kept: dict[Key, dict[str, Finding]] = {}
     for finding in sorted(
@@ -51,7 +52,10 @@ def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def _joined_sweep(results: Sequence[Result], *, shared: bool) -> SweepCount | None:
-    """Adds up the sweep counts if the searches shared one sweep, and otherwise returns the most complete count."""
+    """Merges several searches' counts of how many of the initial short schedules they have run.
+
+    The counts are added up if the searches `shared` those schedules out. Otherwise the most complete count is returned.
+    """
     parts = [result.sweep for result in results if result.sweep]
     if not parts or not shared:
         return max(parts, key=lambda part: (part.is_complete, part.done), default=None)
@@ -62,14 +66,15 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
     """Merges the results of several searches of one target into one result.
 
     `side_by_side` says that the searches ran at the same time, so their durations are not added up. `share_sweep` says
-    that each search ran a part of the same sweep.
+    that they split the initial set of short schedules between them, and did not each run all of it.
     """
     tried: Counter[str] = sum((Counter(result.tried) for result in results), Counter())
     findings = shortest_of_each(finding for result in results for finding in result.findings)
     found = {finding.key for finding in findings}
     seen = dict.fromkeys(each for result in results for each in result.unconfirmed)
     unconfirmed = tuple(each for each in seen if not any(map(each.is_settled_by, findings)))
-    # These doubts and notes are dropped, because a finding of another search has settled their violations.
+    # These doubts and notes are dropped, because each reports a violation that another search has since confirmed as a
+    # finding, or explained by one.
     settled = {each.remark for each in seen} - {each.remark for each in unconfirmed}
 
     def union(name: str) -> tuple[str, ...]:
@@ -84,7 +89,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         actions=sum(result.actions for result in results),
         seconds=round((max if side_by_side else sum)(result.seconds for result in results), 2),
         exhausted=exhausted,
-        # The longest text is taken, so that a caveat which one search has appended is kept.
+        # Take the longest description of what was covered, so that a caveat which only one search appended is kept.
         covered=max((result.covered for result in results), key=len) if exhausted else "",
         promises=tuple(sorted(union("promises"))),
         tried=dict(sorted(tried.items())),

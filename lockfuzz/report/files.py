@@ -101,7 +101,7 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
 
 
 def _foreign(data: Mapping[str, Any]) -> list[str]:
-    """Returns the keys that have the name of one of the newer fields, but a value of another type.
+    """Returns the keys of a stored finding that are named like one of the newer fields, but hold another type.
 
     The first release did not write these fields, so a user may have added such a key with another meaning.
     """

@@ -16,19 +16,28 @@ _WORST_FIRST = ("bug", "accepted", "limit")
 class Cell:
     """Says what a run has shown about one target under one hazard."""
 
-    word: str  # This is the standing of the cell's worst finding or, if it has none, a word such as HELD.
+    # This is the word that the cell shows. It is the kind of its worst finding, such as "bug". A cell without findings
+    # has a word such as "held" or "not tried".
+    word: str
     schedules: int = 0
     findings: tuple[Finding, ...] = ()
     why_not: str = ""  # If the hazard was asked for but not tried, this is the reason.
 
 
 def standing(finding: Finding) -> str:
-    """Returns "bug", "accepted" for an accepted bug, or "limit"."""
+    """Returns the word under which a finding is shown: "bug", "accepted" or "limit".
+
+    "accepted" is a bug that the user has accepted. "limit" is a finding that needs a hazard which the lock does not
+    promise to survive.
+    """
     return "accepted" if finding.kind == "bug" and finding.accepted else finding.kind
 
 
 def severity(finding: Finding) -> tuple[int, int, int]:
-    """Returns a key that sorts the worst findings first: bugs before limits, and two holders before other breaks."""
+    """Returns a key that sorts the worst findings first.
+
+    Bugs that fail the run come before other findings, and two holders at once comes before other broken invariants.
+    """
     invariants = [*INVARIANTS, finding.invariant]
     return _WORST_FIRST.index(standing(finding)), invariants.index(finding.invariant), len(finding.hazards)
 
@@ -50,7 +59,11 @@ def hazard_columns(run: Run) -> list[str]:
 
 
 def cell(result: Result, hazard: str) -> Cell:
-    """Returns one cell. A bug is listed under each of its hazards, and a limit under those that were not promised."""
+    """Returns the cell of the results table for one target and one hazard.
+
+    A bug is listed under each of its hazards. A finding that needs hazards which the lock does not promise to survive
+    is listed only under those.
+    """
 
     def is_here(finding: Finding) -> bool:
         blamed = [name for name in finding.hazards if finding.kind == "bug" or name not in result.promises]

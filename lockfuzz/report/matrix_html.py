@@ -95,7 +95,8 @@ def _row_heading(result: Result) -> Markup:
 def _cell(here: Cell, reasons: list[str]) -> Markup:
     name = f"td.{here.word.replace(' ', '-')}"
     if here.findings:
-        # The findings are sorted by severity. Of those with one invariant, a new one is linked before a known one.
+        # The findings, which are sorted by severity, get one link for each invariant and kind. That link goes to a new
+        # finding if there is one, and otherwise to one that an earlier run had too.
         by_invariant: dict[tuple[str, str], list[Finding]] = {}
         for finding in here.findings:
             by_invariant.setdefault((standing(finding), finding.invariant), []).append(finding)
@@ -111,7 +112,7 @@ def _cell(here: Cell, reasons: list[str]) -> Markup:
 
 
 def _link(findings: list[Finding]) -> Markup:
-    """Returns one link for the findings of a cell that have the same standing and invariant."""
+    """Returns one link for all the findings in a table cell that have the same invariant and kind, such as "bug"."""
     first = min(findings, key=lambda each: each.status != "new")
     word = standing(first)
     number = f" ({len(findings)})" if len(findings) > 1 else ""

@@ -15,10 +15,10 @@ _REPEATS_WITHOUT_GROWTH = 4
 
 
 def is_bounded(executor: Executor, case: Case) -> bool:
-    """Returns whether the case is an apparent leak whose growth stops, or is cleaned up as time passes.
+    """Returns whether a reported leak is harmless, because its growth stops or is cleaned up as time passes.
 
-    The case's last call, or last pair of calls, is repeated many times. If the growth goes on, the clock jumps by more
-    than a day, to see whether the lock then removes most of what has piled up.
+    The schedule's last call, or last pair of calls, is repeated many times. If the growth goes on, the clock jumps by
+    more than a day, to see whether the lock then removes most of what has piled up.
     """
     if not INVARIANTS[case.code].is_growth:
         return False
@@ -30,7 +30,7 @@ def is_bounded(executor: Executor, case: Case) -> bool:
         sizes = [_repeat(trial, cycle)]
         while len(sizes) < _MOST_REPEATS and not trial.has_hung:
             sizes.append(_repeat(trial, cycle))
-            if sizes[-1] < 0:  # The repeated calls did not finish, which is no evidence of a bound.
+            if sizes[-1] < 0:  # The repeated calls did not finish, so nothing shows that the growth stops.
                 return False
             if len(sizes) > _REPEATS_WITHOUT_GROWTH and sizes[-1] <= sizes[-1 - _REPEATS_WITHOUT_GROWTH]:
                 return True
@@ -41,9 +41,9 @@ def is_bounded(executor: Executor, case: Case) -> bool:
 
 
 def _repeat(trial: Trial, cycle: Schedule) -> int:
-    """Runs the cycle once, and returns the number of the worker's file descriptors plus the sandbox's files.
+    """Runs the steps in `cycle` once, and counts the open file descriptors of the worker plus the files in the sandbox.
 
-    The result is -1 if the cycle's last call did not finish.
+    Returns -1 if the last call did not finish.
     """
     event = [trial.step(action) for action in cycle][-1]
     if event is None or not trial.state.ended:

@@ -12,11 +12,12 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import reported_as
 from lockfuzz.triage.places import Faults, Location, faults_in, location_of
 
-# A category is an invariant, a set of hazards and the kinds of injected errors. Findings in the same category are often
-# symptoms of one mistake.
+# Findings are in the same category if they have the same invariant, hazards and kinds of injected errors. Such findings
+# are often symptoms of one mistake.
 Category = tuple[Key, Faults]
 
-# At most this many places are kept in each category of findings. More would crowd the report.
+# Findings that differ only in where they pause or fail would crowd the report, so at most this many are kept. The
+# second number is for findings that need a hazard which the lock does not promise to survive.
 _MOST_PLACES_OF_A_BUG, _MOST_PLACES_OF_A_LIMIT = 3, 2
 
 
@@ -27,7 +28,8 @@ class Confirmed:
     case: Case
     location: Location
     minimal: bool  # This is false if the budget ended before the case was fully shrunk.
-    acceptance: Accepted | None  # This is the entry of the user's configuration that accepts the case, if any does.
+    # If the user's configuration says that this violation must not fail the run, this is the entry that says so.
+    acceptance: Accepted | None
 
     @cached_property
     def category(self) -> Category:
@@ -35,7 +37,7 @@ class Confirmed:
 
 
 class Known:
-    """Holds the confirmed cases of one target."""
+    """Holds the violations of one target that have been confirmed by running them again."""
 
     def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted]) -> None:
         self.promised = promised
@@ -43,7 +45,7 @@ class Known:
         self.confirmed: list[Confirmed] = []
 
     def add(self, case: Case, location: Location, *, minimal: bool) -> None:
-        """Adds a confirmed case, replacing any case that has the same invariant, hazards and place."""
+        """Adds a confirmed violation, replacing any with the same invariant, hazards and equivalent pause points."""
         if existing := self.at(case.key, location):
             self.confirmed.remove(existing)
             location = location.widened(existing.location.window)
@@ -52,23 +54,24 @@ class Known:
         self.confirmed.append(Confirmed(case, location, minimal, acceptance))
 
     def at(self, key: Key, location: Location) -> Confirmed | None:
-        """Returns the confirmed case that has this invariant, these hazards and this location, if there is one."""
+        """Returns the confirmed violation with this invariant, these hazards and equivalent pause points, or None."""
         return next((each for each in self._of(key) if each.location.is_same(location)), None)
 
     def has(self, key: Key) -> bool:
         return bool(self._of(key))
 
     def has_room_for(self, category: Category) -> bool:
-        """Returns whether a finding at one more place may be kept in this category.
+        """Returns whether one more finding with this invariant, these hazards and these kinds of error may be kept.
 
-        A place that the user has accepted by name is not counted, since it could crowd out a place that is not
-        accepted.
+        A finding that the user has accepted at one specific pause point is not counted, since it could crowd out a
+        finding that is not accepted.
         """
         (_, hazards), faults = category
         places = [e for e in self.confirmed if e.category == category and not (e.acceptance and e.acceptance.place)]
         if hazards <= self.promised:
             return len(places) < _MOST_PLACES_OF_A_BUG
-        # Injected errors fall into many categories, so a limit that needs one keeps only one place in each category.
+        # These findings need a hazard that the lock does not promise to survive. If they also need an injected error,
+        # only one is kept for each kind of error, because there are many kinds.
         return len(places) < (1 if faults else _MOST_PLACES_OF_A_LIMIT)
 
     @property
@@ -77,14 +80,14 @@ class Known:
         return any(each.case.hazards <= self.promised and not each.acceptance for each in self.confirmed)
 
     def may_explain(self, case: Case) -> bool:
-        """Returns whether the case breaks the invariant of some confirmed case, and uses all hazards of that case."""
+        """Returns whether this violation has the invariant and all the hazards of some confirmed violation."""
         return any(fits(each.case.key, case) for each in self.confirmed)
 
     def explains(self, case: Case) -> bool:
-        """Returns whether a confirmed case accounts for this case, so that this case is unlikely to be a new finding.
+        """Returns whether a confirmed violation accounts for this one, so that it is unlikely to be a new finding.
 
-        The case must break the same invariant as the confirmed case, and use all of its hazards. It must also pause or
-        fail at the same place, unless the confirmed case's category has no room for another place.
+        This violation must break the same invariant as the confirmed one, and use all of its hazards. It must also
+        pause or fail at equivalent points, unless so many similar findings are confirmed that no more would be kept.
         """
         full_categories = (each.category for each in self.confirmed if not self.has_room_for(each.category))
         own_faults = faults_in(case.history)
@@ -92,7 +95,7 @@ class Known:
         return is_full or self.has_its_place(case)
 
     def has_its_place(self, case: Case) -> bool:
-        """Returns whether the case pauses or fails at the place of a confirmed case that may explain it."""
+        """Returns whether a confirmed violation may explain this one, and both pause or fail at equivalent points."""
         sites = location_of(case).sites
         return any(fits(each.case.key, case) and each.location.is_among(sites) for each in self.confirmed)
 
@@ -105,6 +108,6 @@ def category_of(case: Case) -> Category:
 
 
 def fits(key: Key, case: Case) -> bool:
-    """Returns whether the case breaks the key's invariant, and uses at least the key's hazards."""
+    """Returns whether the violation breaks the invariant in `key`, and uses at least the hazards in `key`."""
     invariant, hazards = key
     return hazards <= case.hazards and reported_as(case.code, hazards) == invariant

@@ -34,7 +34,8 @@ class Ledger:
     def enter(self, key: Key, why: Reason, place: str = "", timeline: str = "") -> None:
         invariant, hazards = key
         is_doubt = hazards <= self._promised and why is not Reason.NOT_ASKED
-        # The place does not matter for a note, or for a violation that the user has accepted at every place.
+        # Where the schedule paused or failed is left out if the violation is only a note, or if the user has accepted
+        # it wherever it pauses or fails.
         anywhere = key in self._accepted_anywhere or not is_doubt
         remark = f"{name_of(key)} {why.value}" + (f" Place: {place}." if place and not anywhere else "")
         entry = Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place, timeline)
@@ -45,7 +46,7 @@ class Ledger:
         return any(self._entries.values())
 
     def added_to(self, result: Result) -> Result:
-        """Returns the result with a doubt or a note for each ledger entry that no finding in the result settles."""
+        """Returns the result with a doubt or a note for each unconfirmed violation that no finding explains."""
         entries = [each for each in self._entries if not any(map(each.is_settled_by, result.findings))]
         doubts = dict.fromkeys(each.remark for each in entries if self._entries[each])
         notes = dict.fromkeys(each.remark for each in entries if not self._entries[each])

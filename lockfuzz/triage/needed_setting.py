@@ -11,9 +11,9 @@ from lockfuzz.trial.executor import Executor
 
 
 def setting_needed(executor: Executor, case: Case) -> str:
-    """Runs the case with each other value of its setting, and returns a sentence on which values break the lock.
+    """Returns a sentence on which values of a setting, such as which versions of NFS, let the violation happen.
 
-    The result is empty if the schedule does not begin with a setting.
+    The schedule is run once with each other value. The result is empty if its first step does not choose a setting.
     """
     first, *rest = case.schedule
     operation = ACTION_KINDS[first.kind]

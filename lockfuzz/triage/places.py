@@ -1,4 +1,4 @@
-"""Works out the place of a case, which is where in its calls the case pauses or fails.
+"""Works out the place of a violation: the system calls at which its schedule pauses or injects an error.
 
 The place tells apart two races that break the same invariant with the same hazards. A race window lasts from one system
 call to a later one, and a pause anywhere in that window shows the race. So each pause is moved as late as it can go,
@@ -20,15 +20,17 @@ from lockfuzz.triage.reducer import size, with_named_files
 from lockfuzz.trial.executor import Executor
 
 _MOST_MOVES = 20  # One pause is moved later at most this many times. Each move costs a run.
-# These system calls mostly read, and `faults_in` groups their errors apart from the errors of all other calls.
+# These system calls mostly read. When violations are grouped by their injected errors, errors in these calls form one
+# group, and errors in all other calls another.
 _READING_CALLS = ("open", "stat", "read", "readlink", "close")
 _SEPARATOR = "; "
-# A file name may be random if it has six word characters in a row, or a star, which the sandbox writes for digits.
+# A file name may be random if it has six word characters in a row, or a `*`. The sandbox puts `*` in recorded names in
+# place of digits that vary between runs.
 _MAY_BE_RANDOM = re.compile(r"\w{6}|\*")
 
 
-# Each tuple describes an injected error: the kind of lock call, whether that call was for a shared lock, and whether
-# the failed system call is one of `_READING_CALLS`.
+# Each tuple describes one injected error. It holds the kind of lock call, such as "acquire", whether that call was for
+# a shared lock, and whether the failed system call was one that mostly reads, such as stat.
 Faults = frozenset[tuple[str, bool, bool]]
 
 
@@ -36,26 +38,34 @@ Faults = frozenset[tuple[str, bool, bool]]
 class Location:
     """Says where a case pauses or fails, as a set of sites. A site describes one pause or one failed system call."""
 
-    sites: frozenset[str]  # Each site is a text such as "acquire paused before unlink app.db.pid".
-    window: frozenset[str]  # The window has the case's own sites, and all other sites known to show the same race.
+    # Each item describes one pause or failure, such as "acquire paused before unlink app.db.pid".
+    sites: frozenset[str]
+    # This holds everything in `sites`, and every other pause or failure that is known to show the same race.
+    window: frozenset[str]
 
     @property
     def place(self) -> str:
         return _SEPARATOR.join(sorted(self.sites))
 
     def is_among(self, sites: frozenset[str]) -> bool:
-        """Returns whether the given sites share at least `len(self.sites)` members with this location's window.
+        """Returns whether a schedule that pauses or fails at `sites` goes through the race at this location.
 
-        If they do, a case that pauses or fails at the given sites passes through this location's race.
+        It does if `self.window` contains as many of those pauses and failures as this location has of its own.
         """
         return len(self.window & sites) >= len(self.sites)
 
     def is_same(self, other: "Location") -> bool:
-        """Returns whether both locations have the same number of sites, and their windows share at least that many."""
+        """Returns whether two violations pause or fail at equivalent points, and so show the same race.
+
+        They must have the same number of pauses and failures, and their `window` sets must share at least that many.
+        """
         return len(self.sites) == len(other.sites) and self.is_among(other.window)
 
     def is_called(self, place: str) -> bool:
-        """Returns whether a place as the user wrote it, with any spacing, names this location."""
+        """Returns whether text from the user, such as "acquire paused before flock", names this location.
+
+        Extra spaces in the text are ignored.
+        """
         sites = frozenset(" ".join(site.split()) for site in place.split(_SEPARATOR.strip()))
         return self.is_same(Location(sites, sites))
 
@@ -83,10 +93,10 @@ def location_of(case: Case) -> Location:
 
 
 def faults_in(history: History) -> Faults:
-    """Returns the kinds of errors that were injected in the history, for grouping cases with a likely common cause.
+    """Returns the kinds of errors that were injected in the history, to group violations with a likely common cause.
 
-    Within one kind of lock call, errors of the system calls that only read tend to reach the same handler. Errors in
-    different kinds of lock call never do.
+    Within one lock method, such as acquire, the errors of open, stat, read and the like tend to reach the same error
+    handler, so they count as one kind. Errors in different lock methods always count as different kinds.
     """
     found, doing = set(), {}
     for event in history:
@@ -123,9 +133,10 @@ def _named(point: Point, history: History) -> str:
 
 
 def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bool]) -> tuple[Case, Location]:
-    """Moves each pause as late in its call as it can go while the case still breaks in the same way.
+    """Moves each pause as late in its lock call as it can go while the schedule still breaks in the same way.
 
-    Returns the moved case and its location. The location's window has every site that a pause has passed.
+    Returns the violation of the changed schedule, and a `Location` that says where it pauses or fails. The location's
+    `window` also lists the earlier pause points that gave the same violation.
     """
     first, window = case, location_of(case).window
     for position in range(len(case.schedule)):
@@ -143,8 +154,8 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
                 break
             case, window = moved, window | location_of(moved).window
     if case is not first:
-        # Name the moved pause points by their files. If the file names differ in each run, this rerun does not break
-        # the lock, and the points stay as they are.
+        # Rewrite each moved pause point so that it names its file, as in "before the unlink of app.pid". If the file
+        # names differ in each run, the rewritten schedule does not break the lock, and the points stay as they were.
         named = executor.reproduce(with_named_files(case.history), case.code)
         case = named if named and size(named) == size(case) else case
     return case, location_of(case).widened(window)

@@ -45,7 +45,7 @@ class Reducer:
         self._run = run
         self._has_time = has_time
         self._seen = {case.schedule}
-        # These schedules are known not to break the invariant, so they are not run.
+        # These schedules are already known not to break the invariant, so shrinking need not run them.
         self._harmless: set[Schedule] = set()
         self.finished = True  # This becomes false if a schedule is skipped for lack of time.
 
@@ -72,8 +72,8 @@ class Reducer:
     def drop_hazards(self, first: Iterable[str] = ()) -> None:
         """Tries to remove each hazard from the schedule, beginning with the hazards in `first`.
 
-        Triage passes the hazards that are not promised as `first`. Otherwise a schedule that shows both a bug and an
-        easily reached limit could shrink into the limit.
+        The caller passes the hazards that the lock need not survive as `first`. Otherwise a schedule that shows a real
+        bug could shrink into one that breaks the lock only through such a hazard, and the bug would be lost.
         """
         for name in sorted(self.best.hazards, key=lambda name: (name not in first, name)):
             if name in self.best.hazards:
@@ -81,7 +81,7 @@ class Reducer:
                 self._try_each(HAZARDS[name].removals(self.best.schedule, used))
 
     def shrink(self) -> Case:
-        """Shrinks the case until no action or pair of actions can be dropped or time runs out, and returns the case."""
+        """Drops and simplifies steps until no such change keeps the violation or time runs out. Returns the result."""
         while True:
             while self._try_each(_without_a_worker(self.best.schedule)):
                 pass
@@ -119,8 +119,8 @@ class Reducer:
     def _try(self, schedule: Schedule, *, as_large: bool = False) -> bool:
         """Runs the schedule, and keeps it as `best` if it breaks the invariant, is smaller, and adds no hazard.
 
-        Returns whether the schedule was kept. With `as_large`, a case of the same size is kept too, and the schedule is
-        run even when the time is up.
+        Returns whether the schedule was kept. With `as_large`, a schedule that is no smaller but also no larger is kept
+        too, and it is run even when the time is up.
         """
         if not schedule or (schedule in self._seen and not as_large) or schedule == self.best.schedule:
             return False
@@ -140,10 +140,10 @@ class Reducer:
         return False
 
     def _is_a_serial_run(self, schedule: Schedule) -> bool:
-        """Returns whether `serializable` is being shrunk, and no two operations can overlap in this schedule.
+        """Returns whether the broken invariant is `serializable`, and this schedule runs its operations one at a time.
 
-        Such a schedule need not be run. It is one of the serial runs that `serializable` compares with, so it cannot
-        break that invariant.
+        Such a schedule need not be run while shrinking. `serializable` demands only that the results match those of
+        some one-at-a-time order, so this schedule cannot break it.
         """
         has_waited = any(reply.status == "waiting" for event in self.best.history for reply in event.replies)
         if self.best.code != SERIALIZABLE or has_waited or not self.best.hazards <= {PAUSE}:
@@ -161,8 +161,8 @@ class Reducer:
     def _note_harmless(self, schedule: Schedule) -> None:
         """Remembers that the schedule and its prefixes do not break the invariant, whatever the workers are called.
 
-        Nothing is remembered for a race, since a race is judged only as a whole and its results can depend on the
-        workers' letters.
+        Nothing is remembered if the target is a set of racing operations. Their results are checked only at the end of
+        a whole schedule, and can depend on the workers' names.
         """
         if not self.best.operations:
             schedule = _with_workers_in_order(schedule)
@@ -182,7 +182,7 @@ def _is_plain_refusal(event: Event) -> bool:
 
 
 def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
-    """Yields the schedule without each of its workers in turn.
+    """Yields one copy of the schedule for each worker, with that worker's steps left out.
 
     Unless the schedule is short, its last quarter, its last half and its last three quarters are yielded too.
     """
@@ -222,7 +222,8 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
     for (first, _), (second, _) in pairs:
         if len(schedule) <= _LONGEST_FOR_ALL_PAIRS or second - first <= 2:
             yield dropping(first, second)
-    # Hand a worker's later steps to a new worker, which may not need the earlier steps or hazards of the old one.
+    # Try giving a worker's later steps to a fresh worker. The old worker's earlier steps or hazards may then turn out
+    # to be unnecessary.
     spare = spare_worker(schedule)
     for position, action in steps[1:]:
         if action.kind in ("acquire", "probe") and any(each.worker == action.worker for each in schedule[:position]):

@@ -85,10 +85,10 @@ class Replayer:
         return ""
 
     def _run(self, schedule: Schedule, start: Start | None = None, *, detailed: bool = False) -> Trial:
-        """Runs the schedule. A race that breaks nothing but has unfinished operations is run again, to its end.
+        """Runs the schedule. If racing operations are unfinished and nothing broke, reruns it and lets them finish.
 
-        In a mended race an operation may wait for another, so that its result comes only after the schedule's last
-        step.
+        Once a race is fixed, one operation may wait for another, so that its result comes only after the schedule's
+        last step.
         """
         trial = self.executor.run(schedule, start=start, detailed=detailed)
         is_waiting = any(not call.paused_at for call in trial.state.calls.values())
@@ -125,16 +125,18 @@ class Replayer:
         return ReplayOutcome("passed", reason, history)
 
     def _variants(self, schedule: Schedule, start: int) -> Iterator[Schedule]:
-        """Yields copies of the schedule in which each point or file that is gone is replaced by one that exists.
+        """Yields copies of the schedule that replace each pause point, fault point or file that the lock has lost.
 
-        Only the steps from position `start` on are changed. Every replacement is tried.
+        Every one that the lock has now is tried as the replacement. Only the steps from position `start` on are
+        changed.
         """
         for position in range(start, len(schedule)):
             action = schedule[position]
             if action.file:
                 changes = [replace(action, file=name) for name in self._files_if_gone(schedule, position)]
             elif action.pause and action.pause.syscall == LINE:
-                # Any edit of the lock can shift its lines, so a pause before a line is tried before every line.
+                # Any edit of the lock's code can shift its lines, so try the pause before each line of the call in
+                # turn.
                 count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
                 changes = _moves(action, [(Point(LINE, nth), "") for nth in range(1, count + 1)])
             elif action.pause or action.fault:
@@ -149,7 +151,10 @@ class Replayer:
                 return
 
     def _files_if_gone(self, schedule: Schedule, position: int) -> list[str]:
-        """Returns the lock's other files at this step, or nothing if the step can act on the file that it names."""
+        """Returns the files that this step could act on instead, if it can no longer act on the file that it names.
+
+        The list is empty if the step still works as written.
+        """
         with self.executor.trial() as trial:
             for earlier in schedule[:position]:
                 trial.step(earlier)
@@ -159,9 +164,10 @@ class Replayer:
         return [name for name in names if name != schedule[position].file]
 
     def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, str]]:
-        """Returns the points that this step's call reaches, or an empty list if it reaches its pause or fault.
+        """Returns replacements for this step's pause point or fault point, if its call no longer reaches that point.
 
-        Each point comes with the details of its system call, such as its flags.
+        The replacements are all the system calls that the call now makes, each with its details, such as its flags. The
+        list is empty if the call still reaches the original point.
         """
         action, points = schedule[position], []
         thread_key = action.worker, action.thread
@@ -190,8 +196,8 @@ def _moves(action: Action, points: list[tuple[Point, str]]) -> list[Action]:
     """Returns copies of the action with its pause or its fault moved to each of the points."""
     if action.pause or not action.fault:
         return [replace(action, pause=point) for point, _ in points]
-    # The fault's error is tried at each point whose system call can give that error. If a system call has the name of
-    # the original one but cannot give the original errno, every errno that it can give is tried instead.
+    # Inject the original error at each system call that can fail with it. If a system call has the same name as the
+    # original one but cannot fail with that errno, try every errno that it can fail with.
     fault, faults = action.fault, []
     for at, detail in points:
         errors = errors_for(at.syscall, detail)

@@ -30,33 +30,36 @@ from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Start
 
-# Each schedule of the search earns this many runs for examining queued cases. A larger share tells similar bugs apart
-# sooner, but leaves less time for the search.
+# For each schedule that the search runs, this many runs may be spent on shrinking queued violations. A larger number
+# tells similar bugs apart sooner, but leaves less time for the search.
 _SHARE_OF_SCHEDULES = 0.35
-# Repeats of a confirmed bug are queued until cases with its invariant and hazards have been examined this many times.
+# A confirmed bug that is seen again may shrink to a shorter schedule. So its repeats are queued, until violations with
+# its invariant and hazards have been shrunk this many times.
 _MOST_EXAMINATIONS_OF_A_BUG = 3
-# An invariant and set of hazards is given up after this many of its cases have failed to repeat.
+# Once this many violations with the same invariant and hazards have failed to repeat, further ones are ignored.
 _TRIES_AT_A_FLAKY_CASE = 3
-_OVERTIME = 2.0  # Triage may run this many seconds past the budget on what could be the run's first failing bug.
+# While no bug fails the run yet, shrinking a possible bug may go on for this many seconds past the time budget.
+_OVERTIME = 2.0
 # A test may run this many seconds past its budget, since a slow test is better than one that fails for lack of time.
 _PATIENT_OVERTIME = 120.0
 _RUNS_TO_SHRINK_A_CASE = 20  # Shrinking one case takes roughly this many runs.
-_MOST_WAITING = 300  # Once this many cases are queued, new cases are not told apart by where they pause or fail.
+# Once this many violations are queued, new ones are no longer told apart by where they pause or fail.
+_MOST_WAITING = 300
 
 
 class Slot(NamedTuple):
-    """Identifies a group of similar cases in the triage queue. Only the smallest case of each group is kept."""
+    """Identifies a group of similar violations that wait to be shrunk. Only the smallest of each group is kept."""
 
     key: Key
-    # This set describes the only pause or failed system call of a possible bug. It is empty for a limit, and for a case
-    # that has no such point or several.
+    # For a possible bug with exactly one pause or failed system call, this set describes that point. It is empty if
+    # there is no such point or several, or if the violation uses a hazard that the lock need not survive.
     site: frozenset[str]
     has_a_known_place: bool
     faults: Faults
 
 
 class Triage:
-    """Shrinks and confirms the violations of one search, and adds each outcome to `known` or to the ledger."""
+    """Shrinks and reruns the violations of one search, and records each as confirmed or unconfirmed."""
 
     def __init__(
         self,
@@ -81,18 +84,20 @@ class Triage:
         self._examinations: Counter[Key] = Counter()
         self._examined: set[Slot] = set()
         self._stated: set[tuple[str, Reason, bool]] = set()
-        # This holds the runs that may be spent on queued cases: under False for bugs, and under True for limits.
+        # This is how many runs may still be spent on shrinking queued violations. The key is False for possible bugs,
+        # and True for violations that use a hazard which the lock need not survive.
         self._credit = dict.fromkeys((False, True), 0.0)
 
     def offer(self, trial: Trial) -> None:
-        """Takes the violations of one schedule of the search, and examines a queued case if there is credit for that.
+        """Takes the violations of one schedule that the search has run, and may shrink and confirm a queued violation.
 
-        The search must call this once for each schedule, since each call earns credit.
+        The search must call this once for each schedule, because each call adds to the number of runs that may be spent
+        on queued violations.
         """
         for case in self._traced(trial):
             self.consider(case)
-        # A schedule that used an unpromised hazard earns credit for examining limits. Any other schedule earns credit
-        # for examining bugs.
+        # Two allowances of runs are kept for shrinking queued violations. A schedule that used a hazard which the lock
+        # need not survive adds to the allowance for violations with such hazards. Any other adds to the one for bugs.
         is_a_limit = not trial.hazards <= self.promised
         self._credit[is_a_limit] += _SHARE_OF_SCHEDULES
         slots = [slot for slot in self._waiting if self._is_a_limit(slot) == is_a_limit]
@@ -102,7 +107,7 @@ class Triage:
             self._credit[is_a_limit] -= self.executor.schedules - began
 
     def consider(self, case: Case) -> None:
-        """Decides whether a case is examined at once, queued, recorded in the ledger, or ignored as a duplicate."""
+        """Decides whether a violation is shrunk at once, queued, recorded as unconfirmed, or ignored as a duplicate."""
         if self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return
         if case.blind_spot:
@@ -116,14 +121,15 @@ class Triage:
             self._waiting[slot] = min(case, self._waiting.get(slot, case), key=size)
 
     def seconds_to_finish(self) -> float:
-        """Estimates how many seconds `finish` would need for the cases that are queued."""
+        """Estimates how many seconds `finish` would need to work through the queued violations."""
         runs = sum(_RUNS_TO_SHRINK_A_CASE if self._could_be_a_new_bug(case) else 1 for case in self._waiting.values())
         return runs * self.executor.timing.mean_schedule
 
     def finish(self, *, everything: bool = False) -> bool:
-        """Empties the queue, and examines the cases that could be a new bug. Returns whether no case was passed over.
+        """Empties the queue of violations, and shrinks and confirms those that could be a new bug.
 
-        With `everything`, the cases that a confirmed case explains are examined too, for as long as there is time.
+        With `everything`, the others are shrunk and confirmed too, for as long as there is time. Returns True if the
+        queue was already empty, or if `everything` was set and the time sufficed.
         """
         is_whole = True
         while self._waiting:
@@ -138,7 +144,8 @@ class Triage:
                 else:
                     self.ledger.enter(case.key, Reason.NO_TIME, location_of(case).place)
             elif self._has_time() and not self.known.fails and not case.hazards <= self.promised:
-                # A limit may hide a bug, so the case is run once more without its unpromised hazards.
+                # This violation used hazards that the lock need not survive. If it also happens without them it is a
+                # bug, so run it once more with those hazards removed.
                 stripped = self._without(case, case.hazards - self.promised)
                 if stripped and stripped.hazards <= self.promised:
                     self.consider(stripped)
@@ -151,9 +158,10 @@ class Triage:
         self.on_confirmed()
 
     def _traced(self, trial: Trial) -> list[Case]:
-        """Returns the trial's cases. If an untraced trial shows something new, it is first run again with the tracer.
+        """Returns the violations of a schedule. If it showed a new one without the tracer, it is rerun with the tracer.
 
-        A case that shows only without the tracer is recorded in the ledger, unless a confirmed case may explain it.
+        A violation that shows only without the tracer is recorded as unconfirmed, unless a confirmed one may explain
+        it.
         """
         if trial.world.traced or not self.executor.can_trace or all(self.known.has(case.key) for case in trial.cases):
             return trial.cases
@@ -164,10 +172,11 @@ class Triage:
         return cases
 
     def _state_once(self, case: Case, why: Reason) -> None:
-        """Records the case in the ledger, unless a case with the same invariant and reason was recorded before.
+        """Records a violation as unconfirmed, unless one with the same invariant and reason was recorded before.
 
-        Possible bugs and limits are counted separately, so that a limit does not hide a bug. A case that may come from
-        a blind spot is shrunk first, and is recorded with its timeline.
+        Violations that use a hazard which the lock need not survive are counted separately, so that they cannot hide a
+        possible bug. A violation that may be due to something that lockfuzz cannot control is shrunk first, and is
+        recorded with a table of its steps.
         """
         if (kind := (case.code, why, case.hazards <= self.promised)) in self._stated:
             return
@@ -183,7 +192,7 @@ class Triage:
             self.ledger.enter(case.key, why, timeline=f"{printable(case.message)}\n\n{table(labels, case.history)}")
 
     def _without_unasked(self, case: Case) -> None:
-        """Handles a case that used hazards which nobody asked for, by running it again without those hazards.
+        """Runs a violation's schedule again without the hazards that it used although the user did not ask for them.
 
         For example, a lease can run out while a call waits, although the `clock` hazard was not asked for.
         """
@@ -196,7 +205,7 @@ class Triage:
             self._state_once(case, Reason.NOT_ASKED)
 
     def _without(self, case: Case, hazards: frozenset[str]) -> Case | None:
-        """Runs the case once with all of the given hazards removed, and returns the new case if it still breaks."""
+        """Runs a violation's schedule once without the given hazards, and returns the new violation if there is one."""
         kept = [
             action
             for action, used in zip(case.schedule, case.uses, strict=True)
@@ -219,10 +228,9 @@ class Triage:
         )
 
     def _is_worth_examining(self, case: Case) -> bool:
-        """Returns whether a case should be queued, although a confirmed case may explain it.
+        """Returns whether a violation should be queued for shrinking, although it resembles a confirmed one.
 
-        The case may be a different race, may shrink further than the confirmed case, or may turn out to need other
-        hazards.
+        It may be a different race, may shrink further than the confirmed one, or may turn out to need other hazards.
         """
         if not self.known.explains(case):
             return True
@@ -232,10 +240,11 @@ class Triage:
         return not slot.site or slot not in self._examined
 
     def _could_be_a_new_bug(self, case: Case) -> bool:
-        """Returns whether the case uses only promised hazards, and could be a bug that is not yet confirmed.
+        """Returns whether a violation could be a bug that is not yet confirmed.
 
-        A case that no confirmed case explains could be a new bug. While no confirmed bug fails the run, so could a case
-        whose invariant and set of hazards were never examined.
+        It must use only hazards that the lock has to survive. It then qualifies if no confirmed violation explains it.
+        While no bug fails the run yet, it also qualifies if no violation with its invariant and hazards was ever
+        shrunk.
         """
         if not case.hazards <= self.promised or self._flaky[case.key] >= _TRIES_AT_A_FLAKY_CASE:
             return False
@@ -248,10 +257,10 @@ class Triage:
         return not hazards <= self.promised
 
     def _most_urgent(self, slots: Iterable[Slot]) -> Case:
-        """Removes the most urgent case among the slots from the queue, and returns that case.
+        """Removes and returns the queued violation that should be shrunk next, choosing among the groups in `slots`.
 
-        Bugs come before limits, and new places before known ones. After that, cases come first that have few hazards
-        and were seldom examined.
+        Possible bugs come before violations that use a hazard which the lock need not survive. Next, those that pause
+        or fail at new points come first, and then those that have few hazards and whose kind was seldom shrunk before.
         """
 
         def urgency(slot: Slot) -> tuple[object, ...]:
@@ -270,17 +279,23 @@ class Triage:
         return self._waiting.pop(min(slots, key=urgency))
 
     def _has_time(self, case: Case | None = None) -> bool:
-        """Returns whether time is left. Overtime counts too, while the case could be the run's first failing bug."""
+        """Returns whether time is left to work on a violation.
+
+        Extra time is allowed while no bug fails the run yet and this violation could be one.
+        """
         may_fail_the_run = not self.known.fails and (case is None or case.hazards <= self.promised)
         return self.time_left() + (self.overtime if may_fail_the_run else 0) > 0
 
     def _reproduce(self, schedule: Schedule, code: str) -> Case | None:
-        """Runs the schedule, and returns its case of the invariant `code`, unless that may come from a blind spot."""
+        """Runs the schedule, and returns its violation of the invariant `code`, or None if it has none.
+
+        A violation that may be due to something that lockfuzz cannot control also gives None.
+        """
         case = self.executor.reproduce(schedule, code)
         return None if case and case.blind_spot else case
 
     def _examine(self, raw: Case) -> None:
-        """Shrinks a case, moves its pauses as late as possible, and confirms the result if it adds anything new."""
+        """Shrinks a violation, moves its pauses later, and confirms it if it is new or shorter than before."""
         known = self.known
         self._examinations[raw.key] += 1
         self._examined.add(self._slot(raw))
@@ -294,13 +309,14 @@ class Triage:
         reducer.drop_the_start()
         reducer.drop_hazards(first=raw.hazards - self.promised)
         best = reducer.best
-        # Stop if the case has turned into a confirmed one. Only a direct repeat of a confirmed bug is shrunk further,
-        # since it may give a shorter schedule.
+        # Stop if a confirmed violation explains what is left after dropping hazards. The exception is a repeat of a
+        # confirmed bug that had the same hazards from the start. That is shrunk further, since it may give a shorter
+        # schedule.
         if known.has(best.key) and known.explains(best) and (best.key != raw.key or not raw.hazards <= self.promised):
             return
         if not reducer.finished and not known.fails and not best.hazards <= self.promised:
-            # A bug must not be reported as a limit, so one run without the unpromised hazards is made even though the
-            # time is up.
+            # Time is up, but the schedule still has hazards that the lock need not survive. Run it once without them
+            # anyway, because otherwise a real bug could be reported as a finding that does not fail the run.
             stripped = self._without(best, best.hazards - self.promised)
             if stripped and stripped.hazards <= self.promised:
                 self._examine(stripped)
@@ -312,17 +328,18 @@ class Triage:
         if not self.executor.is_serializable_after_all(case):
             self._settle(case, location, is_minimal=reducer.finished)
         elif case.history != raw.history and not self.executor.is_serializable_after_all(raw):
-            # The original case differs from every serial order, but it shrank into a difference that is only noise,
-            # such as a timestamp. The executor has learned about that noise, so the original is shrunk again.
+            # The original schedule gave results that no one-at-a-time order gives, but the shrunk one differs only in
+            # noise, such as a timestamp. The executor now knows to ignore that noise, so shrink the original again.
             self._examine(raw)
 
     def _without_its_past(self, case: Case) -> None:
-        """Handles a case whose workers had run earlier schedules, by running the case's own schedule in new workers.
+        """Handles a violation in workers that were reused from earlier schedules, by rerunning it in fresh workers.
 
-        If that schedule does not break alone, it is joined to the earlier schedules and treated as one long schedule.
+        If its schedule does not break the lock alone, it is appended to the earlier schedules and run as one long
+        schedule.
         """
         if alone := self._reproduce(case.schedule, case.code):
-            # The caller has counted an examination, but the real one is the call below, which counts itself.
+            # `_examine` has already counted this violation, and the call below will count it again, so undo one count.
             self._examinations[case.key] -= 1
             self._examine(alone)
         elif whole := self._reproduce(case.past + case.schedule, case.code):
@@ -332,9 +349,9 @@ class Triage:
             self.ledger.enter(case.key, Reason.FLAKY, location_of(case).place)
 
     def _is_worth_confirming(self, case: Case, location: Location) -> bool:
-        """Returns whether a shrunk case is smaller than the confirmed case at its place, or adds a place that has room.
+        """Returns whether a shrunk violation is a shorter form of a confirmed one, or is new and fits in the report.
 
-        As a side effect, the confirmed case at the same place takes over the sites in the new case's window.
+        If it shows the same race as a confirmed one, its pause points are also added to those known for that race.
         """
         existing = self.known.at(case.key, location)
         if existing is None:
@@ -343,9 +360,9 @@ class Triage:
         return size(case) < size(existing.case)
 
     def _settle(self, case: Case, location: Location, *, is_minimal: bool) -> None:
-        """Confirms and adopts a shrunk case, or records in the ledger that there was no time for that.
+        """Confirms a shrunk violation by rerunning it and keeps it, or records that there was no time for that.
 
-        A case that could be the run's first failing bug is confirmed even after the budget has ended.
+        While no bug fails the run yet, a violation that could be one is confirmed even after the time budget has ended.
         """
         may_be_the_first_bug = case.hazards <= self.promised and not self.known.fails
         if not may_be_the_first_bug and not (is_minimal and self.time_left() > 0):

@@ -1,4 +1,4 @@
-"""Turns a confirmed case into a finding, by adding its explanation, its source lines and the labels of its steps."""
+"""Turns a confirmed violation into a finding, by adding an explanation, source lines and a caption for each step."""
 
 import linecache
 import os
@@ -88,7 +88,8 @@ def _with_source(event: Event, working_folder: str) -> Event:
 
     def quoted(location: str) -> str:
         path, _, number = location.rpartition(":")
-        if not number.isdigit():  # For a command in a race, the location is only the name of a program.
+        # If the racing operation is a shell command, the location is a program's name, with no line number.
+        if not number.isdigit():
             return location
         return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()
 

@@ -21,7 +21,8 @@ _BY_FINAL_STATE = {
     "knows-loss": calls.explain_false_held,
     "no-leak": calls.explain_leak,
 }
-# These invariants are explained by a race if the history has one, and otherwise by the function given here.
+# When one of these invariants breaks, the explanation blames a race between calls if the history shows one. Otherwise
+# it comes from the function given here.
 _WITHOUT_A_RACE = {
     "one-holder": overlap.explain,
     "one-holder-per-inode": overlap.explain,

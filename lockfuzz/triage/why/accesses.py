@@ -71,7 +71,8 @@ class Access:
     # The access is a stat of a file that its call already has open, or a read at the end of a file. Runtimes make such
     # system calls by themselves, and the lock learns nothing new from them.
     is_incidental: bool = False
-    is_temporary: bool = False  # The file's name is one that calls write to and then rename or link into place.
+    # If true, this is a temporary file, which a call writes and then renames or links to its final name.
+    is_temporary: bool = False
     database: str = ""  # If the file belongs to a SQLite database, this is the name of the database's main file.
 
     @property
@@ -168,7 +169,8 @@ class AccessLog:
         self.loses_data = case.code in ("guarded-data", "serializable")
         self.accesses: list[Access] = []
         self.calls: list[TracedCall] = []
-        self.holders: list[TracedCall] = []  # These acquires began the holds that are certain after the last step.
+        # These are the acquire calls of the workers that are sure to hold the lock after the last step.
+        self.holders: list[TracedCall] = []
         self._current: dict[tuple[str, int], TracedCall] = {}
         self._dead: set[str] = set()
         self._inodes: set[int] = set()
@@ -289,7 +291,10 @@ class AccessLog:
 
 
 def _temporary_names(call: TracedCall) -> set[str]:
-    """Returns the names of the files that a call creates or empties, and then renames or links, or is about to."""
+    """Returns the files that a call creates or empties, and then renames or links to another name.
+
+    A rename or link counts even if the call is paused just before it.
+    """
     written = {each.syscall.file for each in call.accesses if each.creates or "O_TRUNC" in each.syscall.detail}
     moved = {each.syscall.file for each in call.accesses if each.destination}
     moved |= {pause.point.file for pause in call.pauses if pause.point.syscall in ("rename", "link")}

@@ -11,9 +11,10 @@ from lockfuzz.triage.why.phrases import actor, call_name, does, ending, file_nam
 
 
 def explain_failure(log: AccessLog, unless_among: Sequence[Access | None] = ()) -> Explanation:
-    """Explains a call that raised, hung or ended its process, by the last thing that failed or was read in it.
+    """Explains a call that raised, hung or ended its process, by pointing to its last suspicious system call.
 
-    The explanation is empty if that access is in `unless_among`, which holds those that are explained already.
+    That is one which failed, or which read something that another worker had changed. The explanation is empty if that
+    system call is in `unless_among`, which holds those that are explained already.
     """
     call = _failing_call(log)
     if not call:

@@ -6,7 +6,8 @@ from lockfuzz.triage.why.explanation import Explanation
 from lockfuzz.triage.why.phrases import actor, does, sentence
 
 _MOST_SURPRISES = 2
-# Each key is part of the note that the model of NFS attaches to a system call. The first key that occurs decides.
+# The simulated NFS attaches a note to each system call that it answers differently from a local disk. This maps words
+# in such a note to the fix to suggest. The first entry that matches any note is used.
 _FIXES_ON_NFS = {
     "nolock": fixes.NO_NOLOCK,
     "cut off": fixes.FENCE,
@@ -18,7 +19,10 @@ _FIXES_ON_NFS = {
 
 
 def explain_faults(log: AccessLog, so_far: Explanation) -> list[Explanation]:
-    """Returns a sentence for the first injected error and for the first answers of NFS, unless `so_far` cites them."""
+    """Describes the first injected error, and the first system calls that NFS answered differently from a local disk.
+
+    Those that the explanation `so_far` already mentions are left out.
+    """
     injected = [each for each in log.accesses if each.syscall.injected and not each.syscall.truth]
     parts = []
     if injected and not any(each in so_far.cited for each in injected):

@@ -38,10 +38,12 @@ class Gap:
     call: TracedCall
     point: Point | None  # The call was paused at this point. It is None if the call was waiting.
     earlier: list[Access]
-    meanwhile: list[Access]  # Other calls made these accesses during the gap, or after the call was killed in it.
+    # Other calls made these system calls or requests while this call was paused or waiting, or after it was killed
+    # there.
+    meanwhile: list[Access]
     later: list[Access]
     seconds: float
-    locked: set[int]  # When the gap began, the call's worker had kernel locks on the files with these inodes.
+    locked: set[int]  # When the call was interrupted, its worker had kernel locks on the files with these inodes.
 
     @property
     def is_fatal(self) -> bool:
@@ -53,14 +55,19 @@ class Gap:
 
 
 def explain_interleavings(log: AccessLog) -> list[Explanation]:
-    """Returns an explanation for each pause that did harm or, if none did, for the first wait that did."""
+    """Returns an explanation for each pause that let other workers interfere with the paused call.
+
+    If there are pauses but none did that, it explains the first time that a call was interfered with while it waited.
+    """
     by_outcome: dict[object, Explanation] = {}
     gaps = list(_pauses(log))
-    if log.has_two_holders:  # A kill alone gives no second holder. It only sets the scene for what follows.
+    # Killing a paused call cannot by itself give two holders, so prefer to blame the pauses that a call survived.
+    if log.has_two_holders:
         gaps = [gap for gap in gaps if not gap.is_fatal] or gaps
     for gap in gaps:
         if found := _stale_knowledge(log, gap):
-            # If two pauses of one call lead to the same harmful access, the later pause is the direct cause.
+            # If two pauses of one call lead to the same harmful system call, keep the later pause, which is the direct
+            # cause.
             by_outcome[found.cited[-1]] = found
         elif found := _unfinished_change(log, gap):
             by_outcome[gap.call, gap.point] = found
@@ -111,7 +118,7 @@ def _waits(log: AccessLog) -> Iterator[Gap]:
 
 
 def _gap(log: AccessLog, call: TracedCall, position: int, step: int, point: Point | None) -> Gap:
-    """Returns the gap that begins in `step`, just before the call's access with the index `position`."""
+    """Describes the interruption of a call that begins in `step`, just before `call.accesses[position]`."""
     earlier, later = call.accesses[:position], call.accesses[position:]
     end_step = later[0].step if later else call.last_step if call.reply else len(log.history)
     start = earlier[-1].order + 1 if earlier else 0
@@ -122,13 +129,14 @@ def _gap(log: AccessLog, call: TracedCall, position: int, step: int, point: Poin
 
 
 def _stale_knowledge(log: AccessLog, gap: Gap) -> Explanation | None:
-    """Explains a gap in which another worker changed something that the interrupted call had looked at."""
+    """Explains how another worker changed something that a paused or waiting call had already read, or returns None."""
     candidates = []
     for seen in gap.earlier:
         changes = _changes_to(seen, gap)
         if changes and (act := _act_on(seen, log, gap)):
             looks_again = any(each.looks and each.concerns(seen) for each in gap.later if each.order < act.order)
-            # The best candidate is acted on directly, is a plain read, is never repeated, and comes last.
+            # Choose which out-of-date read to blame. In order of importance, prefer one whose file or key the call then
+            # acts on, one that changed nothing itself, one that the call did not repeat, and the latest.
             rank = act.concerns(seen), not seen.changes, not looks_again, seen.order
             candidates.append((rank, seen, changes, act, looks_again))
     if not candidates:
@@ -169,7 +177,8 @@ def _changes_to(seen: Access, gap: Gap) -> list[Access]:
     """Returns the changes of other workers during the gap that made `seen` out of date."""
     changes = [each for each in gap.meanwhile if is_change_to(each, seen)]
     if seen.syscall.name == "open" and seen.is_ok:
-        # An open descriptor goes out of date only when its file loses its name, and that matters only for a lock.
+        # What a call learned by opening a file goes out of date only if that file is deleted or renamed, and that
+        # matters only if the call then locks the descriptor.
         will_lock = any(each.asks_for_a_lock and each.syscall.inode == seen.syscall.inode for each in gap.later)
         return [each for each in changes if each.removes][:1] if will_lock and not seen.database else []
     # A statement that is paused inside the server has been sent, but has not changed anything yet.
@@ -177,7 +186,7 @@ def _changes_to(seen: Access, gap: Gap) -> list[Access]:
     is_overtaken = any(each.order > seen.order and is_change_to(each, seen) for each in completed)
     if not seen.looks or is_overtaken:
         return []
-    # One change stands for all those of its call, such as the several writes that fill one file.
+    # Mention only one change for each call, so that several writes to one file are not all listed.
     by_call: dict[TracedCall, Access] = {}
     for each in changes:
         kept = by_call.get(each.call)
@@ -187,12 +196,13 @@ def _changes_to(seen: Access, gap: Gap) -> list[Access]:
 
 
 def _act_on(seen: Access, log: AccessLog, gap: Gap) -> Access | None:
-    """Returns the first access after the gap in which the call relies on what it has seen."""
+    """Returns the system call or request in which an interrupted call goes on to rely on its earlier read, `seen`."""
     related = [each for each in gap.later if each.concerns(seen)]
     if seen.syscall.name == "open" and seen.is_ok:
         return next((each for each in related if each.asks_for_a_lock and each.is_ok), None)
     failures = [each for each in related if not each.is_ok] if gap.call.status == "raised" else []
-    # To open a file for writing counts as an act, even if another worker has created the file in the meantime.
+    # An open with O_CREAT counts as acting on the earlier check, even if it created nothing because another worker had
+    # created the file in the meantime.
     acts = [each for each in related if each.changes or (each.is_ok and "O_CREAT" in each.syscall.detail)]
     if seen.syscall.result != "ENOENT" or seen.database:
         acts = [each for each in acts if each.changes]
@@ -253,15 +263,15 @@ def _fix_for_a_request(log: AccessLog, seen: Access, act: Access) -> str:
 
 
 def _unfinished_change(log: AccessLog, gap: Gap) -> Explanation | None:
-    """Explains a gap in which the interrupted call had made only some of its changes."""
+    """Explains harm done because a call was interrupted after only some of its changes, or returns None."""
     failures = [each for each in gap.later if not each.is_ok and not each.syscall.injected]
     begun = log.shared_changes(gap.earlier)
-    # A temporary file matters only if two workers use the same one, so those changes are considered last.
+    # Changes to temporary files are considered last, since they matter only if two workers use the same file.
     for change in (*reversed(begun), *(each for each in reversed(gap.earlier) if each.changes and each not in begun)):
         rest = next(iter(log.shared_changes(gap.later) or filter(change.concerns, failures)), None)
         seen = [each for each in gap.meanwhile if each.concerns(change) and (each.looks or each.removes)]
         if seen and (rest or not gap.call.reply):
-            # The content of a file tells more than its existence does.
+            # Prefer to cite a read of the file, since that tells more than a check that the file exists.
             witness = next((each for each in seen if each.syscall.name == "read"), seen[0])
             return _describe_unfinished(log, gap, change, witness, rest)
     if not (begun and gap.is_fatal):
@@ -272,7 +282,11 @@ def _unfinished_change(log: AccessLog, gap: Gap) -> Explanation | None:
 def _describe_unfinished(
     log: AccessLog, gap: Gap, change: Access, witness: Access | None, rest: Access | None
 ) -> Explanation:
-    """Tells how another call's access, `witness`, met `change`, and how the interrupted call went on with `rest`."""
+    """Describes how a call was interrupted after making `change`, and what came of that.
+
+    `witness` is the system call or request in which another call came across the half-done work. `rest` is the one with
+    which the interrupted call later went on. Either may be None.
+    """
     who, unlock = actor(gap.call), _unlock_after(change, gap)
     stop = f"is {'killed' if gap.is_fatal else 'paused'} {before(gap.point)}" if gap.point else gap.interruption
     text = [sentence(f"{who} {series([does(change), _unlocking(unlock), stop])}")]

@@ -26,7 +26,7 @@ def explain_power_cut(log: AccessLog) -> Explanation:
 
 
 def explain(log: AccessLog) -> Explanation:
-    """Explains wrong data by the last change that an operation made to it."""
+    """Explains wrong data by pointing to the last write that an operation made to that data."""
     works = [each for each in log.calls if each.kind == "work"]
     for call in works:
         error = next((each for each in call.accesses if each.syscall.injected), None)

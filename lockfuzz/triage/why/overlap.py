@@ -21,8 +21,9 @@ _KINDS_OF_LOCK = {"FLOCK": "flock", "POSIX": "fcntl or lockf", "OFDLCK": "fcntl"
 
 
 def explain(log: AccessLog) -> Explanation:
-    """Explains how the latest holder got in beside an earlier one."""
-    # One step can let in workers on both resources, so the newcomer is the last holder that has a rival.
+    """Explains how a second worker acquired the lock while an earlier holder still held it."""
+    # One step can give both locked resources a new holder. So the wrongly admitted worker is the last holder that
+    # shares its resource with another holder.
     resources = [each.action.resource for each in log.holders]
     resource = next(each for each in reversed(resources) if resources.count(each) > 1)
     *rivals, newcomer = (each for each in log.holders if each.action.resource == resource)
@@ -41,7 +42,8 @@ def _kernel_lock_of(log: AccessLog, acquire: TracedCall) -> Access | None:
     inodes = {lock.inode for lock in significant_locks(log.event(acquire.last_step)) if lock.worker == acquire.worker}
     own = [each for each in log.accesses if each.call.worker == acquire.worker and each.step <= acquire.last_step]
     taken = [each for each in own if each.asks_for_a_lock and each.is_ok]
-    # The kernel's table of locks does not show those on NFS, so there the last lock that was not given up counts.
+    # The kernel's table of locks does not list NFS locks. So on NFS, use the last lock that the acquire took and did
+    # not unlock or close.
     if log.surprises and not inodes:
         inodes = {each.syscall.inode for each in taken if each.call is acquire and not _is_given_up(each)}
     return last([each for each in taken if each.syscall.inode in inodes])
@@ -118,7 +120,7 @@ def _fix_for_two_files(log: AccessLog) -> str:
 
 
 def _loss_of(log: AccessLog, first: Access, second: Access) -> Access | None:
-    """Returns the unlock or close that ended the kernel lock of `first` before `second` was taken, if one did."""
+    """Returns the unlock or close that ended the kernel lock taken by `first` before `second` took one, or None."""
     steps = range(first.step + 1, second.step + 1)
     gone = next((step for step in steps if _locks_like(log, first, step - 1) and not _locks_like(log, first, step)), 0)
     candidates = [each for each in log.accesses[: second.order] if each.step == gone and each.concerns(first)]
@@ -134,7 +136,7 @@ def _fix_for_a_loss(log: AccessLog, first: Access, loss: Access) -> str:
 
 
 def _despite_a_record(log: AccessLog, holder: TracedCall, newcomer: TracedCall) -> Explanation:
-    """Explains an overlap in a lock that is a record: a file, key or row that its holder has written."""
+    """Explains two holders of a lock that is held by writing a file, key or row, and not by a kernel lock."""
     record = _record_of(log, holder, newcomer)
     related = [each for each in newcomer.accesses if record and each.concerns(record) and log.is_shared(each)]
     winning, probe = _winning(log, newcomer, related or newcomer.accesses)
@@ -167,7 +169,10 @@ def _record_of(log: AccessLog, holder: TracedCall, newcomer: TracedCall) -> Acce
 
 
 def _winning(log: AccessLog, newcomer: TracedCall, related: list[Access]) -> tuple[Explanation, Access | None]:
-    """Tells how the newcomer got the lock by its `related` accesses. Also returns its last probe of a PID, if any."""
+    """Describes how the second holder got the lock, using its system calls or requests in `related`.
+
+    Also returns its last check of whether a PID is alive, if it made one.
+    """
     changes = log.shared_changes(related)
     look = last([each for each in related if each.looks and (not changes or each.order < changes[0].order)])
     probe = last([each for each in newcomer.accesses if each.is_a_probe])
@@ -180,7 +185,10 @@ def _winning(log: AccessLog, newcomer: TracedCall, related: list[Access]) -> tup
 
 
 def _idle_time(log: AccessLog, holder: TracedCall, record: Access, newcomer: TracedCall) -> Explanation:
-    """Says how long the holder's record went without renewal before the newcomer began, if any time passed."""
+    """Says how long the holder left its lock file or key unrenewed before the second holder began to acquire.
+
+    The explanation is empty if less than a second passed.
+    """
     seconds, lease = log.event(max(1, newcomer.step - 1)).time - record.syscall.time, log.traits.lease_seconds
     if not time_passes(seconds):
         return Explanation()

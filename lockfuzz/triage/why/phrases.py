@@ -9,7 +9,7 @@ from lockfuzz.data.words import duration, joined, shortened
 from lockfuzz.triage.why.accesses import BETWEEN_CALLS, OUTSIDE, Access, AccessLog, TracedCall
 
 _LONGEST_REQUEST, _LONGEST_RESULT = 72, 40
-# Each template says what a successful system call of that name does to a file.
+# Each phrase says what a successful system call of that name does to a file. `{}` stands for the file's name.
 _VERBS = {
     "open": "opens {}",
     "close": "closes a descriptor of {}",

@@ -76,7 +76,7 @@ def _kept_by_a_kernel_lock(log: AccessLog, refusal: Access) -> Explanation | Non
 
 
 def _kept_by_a_holder(log: AccessLog, taken: Access, refusal: Access) -> Explanation:
-    """Explains a holder's lock that keeps out a reader, or a contender for another resource."""
+    """Explains why a holder's kernel lock wrongly keeps out a second reader, or a contender for another resource."""
     holder, name = actor(taken.call), file_name(taken)
     if log.case.code == "independent":
         text, fix = f"both resources use {name}, which {holder} has locked", fixes.A_FILE_FOR_EACH
@@ -91,7 +91,10 @@ def _kept_by_a_holder(log: AccessLog, taken: Access, refusal: Access) -> Explana
 
 
 def _kept_by_a_record(log: AccessLog, contender: TracedCall) -> Explanation | None:
-    """Explains the file or key that the contender finds, and that was written last before the contenders' tries."""
+    """Explains a refusal by the file or key that the refused worker finds, and says who wrote it.
+
+    Only writes from before the schedule's closing attempts to acquire count, and writes by a dead worker's child.
+    """
     is_a_try = [event.action.kind in ("probe", "wait") for event in log.history]
     first_try = min(contender.step, len(is_a_try) - [*is_a_try[::-1], False].index(False) + 1)
     looks = [each for each in contender.accesses if each.looks and each.syscall.result != "ENOENT"]
@@ -102,7 +105,7 @@ def _kept_by_a_record(log: AccessLog, contender: TracedCall) -> Explanation | No
         if any(is_change_to(each, look) for look in looks) and _is_still_there(log, each)
         if log.is_shared(each) or any(each.syscall.file == look.syscall.file for look in looks)
     ]
-    # A release that was lost on its way, or that was refused, is not what the contender finds.
+    # Skip the requests of a release. The key is still there, so they were lost or refused and did not write it.
     record = last([each for each in written if not (each.is_a_request and each.call.kind == "release")])
     if not record:
         return None
@@ -140,13 +143,16 @@ def _keeper(log: AccessLog, record: Access) -> str:
 
 
 def _has_no_expiry(log: AccessLog, record: Access) -> bool:
-    """Returns whether the record is a Redis key, and no request of its call could have given the key an expiry."""
+    """Returns whether this request wrote a Redis key, and nothing in the same lock call could have made it expire."""
     requests = (each.syscall.detail for each in record.call.accesses if each.is_a_request)
     return record.syscall.subject.startswith("the key ") and not any(map(_MAY_SET_AN_EXPIRY.search, requests))
 
 
 def _fate(log: AccessLog, access: Access) -> tuple[str, list[Access]]:
-    """Returns a clause that says what became of the worker after this access, and the accesses that it mentions."""
+    """Returns a clause on what the worker did after this system call or request, such as ", and is killed".
+
+    Also returns the failed system call, if any, that the explanation should cite for that clause.
+    """
     call = log.lock_call_of(access)
     if call.kind == OUTSIDE or call.is_an_orphans:
         return "", []
