@@ -26,17 +26,18 @@ Names = str | Iterable[str]
 Folder = str | os.PathLike[str]
 Paths = Folder | Sequence[Folder]
 Routine = str | Callable[..., object]  # A part of a race is a function, a function's name, or a shell command.
-# These are the ways to name the exceptions or exit statuses with which a call says that it is busy.
+# A caller says which outcomes of a call mean "the lock is busy" by giving exception classes, their names, or exit
+# statuses.
 Refusals = str | int | type[BaseException] | Sequence[str | int | type[BaseException]]
 
-# A finding file lies in PROJECT/reports/RUN/findings/, so the project is one of its four nearest parent folders. A
-# replay looks for the target's file in each of those folders.
+# A finding file lies in PROJECT/reports/RUN/findings/, so PROJECT is four folders up. A replay looks for the lock's
+# source file in each of those four folders.
 _DEPTH_OF_A_FINDING = 4
 
-# This list has further folders in which to look for a target's file. It holds the root folder of the pytest session
-# while tests run, and is otherwise empty.
+# A target's source file is also looked for in these folders. While pytest runs tests, the list holds pytest's root
+# folder. Otherwise it is empty.
 EXTRA_ROOTS: list[Path] = []
-SESSION_REPORTS: list[str] = []  # This holds the reports folder that was given to pytest, if there is one.
+SESSION_REPORTS: list[str] = []  # This holds the value of pytest's --lockfuzz-reports, or is empty without that flag.
 
 
 def check(
@@ -192,9 +193,10 @@ def race(
 
 
 def _search(target: Lock | None, given: Options) -> Result:
-    """Checks the target once for each of its entries in the configuration, and returns the merged result.
+    """Checks the target, and returns the result. A report is written only if the caller named a folder for it.
 
-    A target with no entry is checked once. A report is written only if the caller named a folder for it.
+    If pyproject.toml lists the target several times with different options, it is checked with each set of options, and
+    the results are merged.
     """
     plans = plan_checks(target, given, load_config(), EXTRA_ROOTS)
     folder = RunFolder(Path(given.reports), new_run(plans[0].settings.seed, "quick")) if given.reports else None
@@ -247,7 +249,8 @@ def replay(
         assert replay.passed, str(replay)
 
     The `verdict` of the returned `Replay` is "passed" if nothing breaks, and "failed" if the finding occurs again,
-    whether it is a bug or a limit. It is "inconclusive" if the schedule cannot run, or breaks only sometimes.
+    even if it needs a hazard that the lock does not have to survive. It is "inconclusive" if the schedule cannot run,
+    or breaks only sometimes.
 
     These arguments say what to replay:
         finding: The path of a finding file, the parsed JSON of such a file, or a `Finding` from `check` or `race`.
@@ -268,7 +271,7 @@ def replay(
 def prepare_replay(
     finding: Folder | Finding | Mapping[str, Any], target: object, given: Options
 ) -> tuple[Finding, Plan]:
-    """Loads a finding from its file or its parsed JSON, and returns it with the plan for replaying it."""
+    """Loads a finding from its file or its parsed JSON. Returns it with a `Plan` that says how to run its target."""
     roots = list(EXTRA_ROOTS)
     if isinstance(finding, Mapping):
         finding = parse_finding(finding, "this")
@@ -289,7 +292,7 @@ def replay_with(finding: Finding, plan: Plan) -> Replay:
 def serve_session(root: Path, reports: str | None = None) -> None:
     """Sets lockfuzz up for a pytest session whose root folder is `root`.
 
-    Targets' files are then also looked for in that folder, and one supervisor is kept from each test to the next.
+    From then on, a target's source file is also looked for in that folder, and the tests reuse one supervisor process.
     `reports` is the value of pytest's --lockfuzz-reports.
     """
     EXTRA_ROOTS[:] = [root]
@@ -298,7 +301,7 @@ def serve_session(root: Path, reports: str | None = None) -> None:
 
 
 def end_session() -> None:
-    """Undoes `serve_session`, and stops the supervisor that was kept between tests."""
+    """Resets the settings that were made for a pytest session, and stops the supervisor that its tests shared."""
     EXTRA_ROOTS.clear()
     SESSION_REPORTS.clear()
     POOL.close()

@@ -37,16 +37,19 @@ from lockfuzz.worker import MESSAGE_BYTES
 _OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
 # This maps likely misspellings of a machine's class attributes to the right names. A misspelt one would be ignored.
 _MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "hazards"}
-# Hypothesis's health check for slowness is switched off, because real processes are slow and the first example has to
-# start them. Its check for filtering is off because an example is rejected when its violation proves harmless.
+# Two of Hypothesis's health checks are switched off. `too_slow` would fire because real processes are slow, and the
+# first example has to start them. `filter_too_much` would fire because lockfuzz discards each example whose violation
+# of an invariant turns out not to be a bug.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
 
 # These are the default settings of a machine's test. A bug that takes several pauses needs many long examples.
 _USUAL_STEPS, _USUAL_EXAMPLES = 30, 200
 
 _remotes: dict[type["LockMachine"], Remote] = {}  # Each running machine class has a connection to its supervisor.
-_for_pytest: list[Result] = []  # These results of ended machines wait to be put into the pytest session's report.
-_unreported: list[Result] = []  # These results are inconclusive, but no exception has told the user so.
+# The results of finished LockMachines wait here until the pytest plugin collects them for its report.
+_for_pytest: list[Result] = []
+# These LockMachine results are inconclusive, but no exception was raised for them. The pytest plugin fails their test.
+_unreported: list[Result] = []
 
 
 class LockMachine(LockRules):
@@ -72,14 +75,16 @@ class LockMachine(LockRules):
 
     Set one of the class attributes `target`, `command` and `driver`. You can also set `hazards`, `promise`,
     `no_promise`, `accepted`, `reports`, and the keywords that say how to call and run a lock, such as `acquire` or
-    `env`. Each means the same as in `lockfuzz.check`, but without `hazards` only the promised hazards are tried.
+    `env`. Each means the same as in `lockfuzz.check`, but without `hazards` the machine tries only the hazards that the
+    lock must survive.
 
     Your rules and invariants can read `holders`, `busy_workers`, `depths`, `kernel_locks`, `path` and `address`. They
     can run a method of the lock in a worker with `call`. The strategy `lockfuzz.workers` draws an idle worker.
 
     `TestCase` runs 200 examples of 30 steps, unless you give it other settings. It fails on a bug, on a failure of your
-    own code, or if the result is inconclusive. Limits and accepted bugs go into the report, and fail nothing. A machine
-    does not run the sweep, the fixed first part of the search that `check` and `campaigns` run.
+    own code, or if the result is inconclusive. Accepted bugs go into the report, and fail nothing. So do findings that
+    need a hazard that the lock does not have to survive. A machine does not run the sweep, the fixed first part of the
+    search that `check` and `campaigns` run.
     """
 
     target: ClassVar[Lock | None] = None
@@ -92,11 +97,13 @@ class LockMachine(LockRules):
             if wrong in vars(cls) and not callable(vars(cls)[wrong]):
                 raise UsageError(f"{cls.__name__}.{wrong} would be ignored. Write {right}.")
         given = {name: value for name, value in vars(cls).items() if name in _OPTIONS}
-        # A function named `acquire`, `release` or `call` overrides that rule or method, and is not an option.
+        # `acquire`, `release` and `call` are names of both options and methods. If the subclass defines one as a
+        # function, it is overriding the method, and not setting the option.
         given = {name: value for name, value in given.items() if not (callable(value) and hasattr(LockMachine, name))}
         cls._options = cls._options | given
         for name in given:
-            # The options `acquire`, `release` and `call` must not hide the rule or method of the same name.
+            # A subclass may set an option such as `acquire = "lock"`. That attribute is deleted once it has been read,
+            # or it would hide the inherited method of the same name.
             if hasattr(LockMachine, name):
                 delattr(cls, name)
         cls.TestCase = _test_case(cls, super().TestCase)
@@ -104,8 +111,8 @@ class LockMachine(LockRules):
     def __init__(self) -> None:
         machine = type(self)
         if machine not in _remotes or not _remotes[machine].is_usable:
-            # Earlier machines are ended first. Each would otherwise keep its supervisor running, and might keep this
-            # machine waiting for a server that only one search can use at a time.
+            # Any LockMachine that is still running is ended first. Otherwise its supervisor would stay alive, and could
+            # make this one wait for a server that only one search can use at a time.
             end_machines()
             _remotes[machine] = Remote(_plan_of(machine))
         self._remote = _remotes[machine]
@@ -144,9 +151,9 @@ class LockMachine(LockRules):
 
     @property
     def depths(self) -> dict[str, int]:
-        """Returns the number of acquires minus the number of releases for each living worker.
+        """Maps each living worker to how many of its acquires it has not released yet.
 
-        The count includes the holds on the second resource, which the rule `acquire_other` takes.
+        The built-in rule `acquire_other` locks a second, unrelated resource, and those acquires count too.
         """
         depths = dict.fromkeys(self.walk.state.living, 0)
         for hold in self.walk.state.holds:
@@ -170,8 +177,9 @@ class LockMachine(LockRules):
         `repr`. Hypothesis discards the example if the worker has no lock object, or if the method has to wait for a
         paused call.
 
-        If the method is the lock's own acquire, or a holder's release or work, it runs as the built-in rule does. It
-        then takes no arguments, and the result says whether the call succeeded.
+        Three methods instead run as ordinary steps, just as the built-in rules run them: the lock's acquire, a holder's
+        release, and a holder's `work`, which changes the data that the lock guards. These take no arguments, and the
+        result says whether the call succeeded.
         """
         if worker not in WORKERS:
             raise UsageError(f"{worker!r} is no worker. Draw one from lockfuzz.workers, or take one of self.holders.")
@@ -181,7 +189,7 @@ class LockMachine(LockRules):
         if state.is_calling(worker):
             raise UsageError(f"{worker} is in a call. Draw from lockfuzz.workers, or leave out self.busy_workers.")
         if not (recipe.reusable or state.is_holding(worker)):
-            reject()  # This kind of lock has an object only while it is held, and the worker does not hold it.
+            reject()  # Each acquire of this lock makes a new object, so only a holder has an object to call.
         if action := _as_built_in_action(state, recipe, worker, method):
             return self._call_as(action, has_arguments=bool(arguments or keywords))
         request = pickle.dumps((method, arguments, keywords))
@@ -190,10 +198,10 @@ class LockMachine(LockRules):
         self._schedule.watch()
         answer = self._remote.ask("invoke", worker, request)
         if answer is None and (state.calls or state.stalled):
-            reject()  # The method is waiting for a call or a connection that the schedule has stopped.
+            reject()  # The method is presumably blocked by a paused call or a stalled connection.
         if answer is None:
             raise AssertionError(f"The {method}() of {worker} waits for ever, or ends its process.")
-        # This step records in the history that a user's rule has acted on the worker.
+        # This step adds the user's method call to the schedule's history, as an "observe" action on the worker.
         self.walk.take(Action("observe", worker))
         return _outcome(*answer)
 
@@ -206,9 +214,10 @@ class LockMachine(LockRules):
         return code in self._schedule.broken
 
     def fail_for(self, code: str) -> None:
-        """Fails the example because it broke the invariant named `code`, or rejects it if the break is no bug.
+        """Fails the current Hypothesis example, which broke the invariant named `code`.
 
-        The message includes the shrunk finding, if the built-in rules alone can repeat the break.
+        If the violation is not a bug, or cannot be confirmed, the example is discarded instead. The failure message
+        includes the shrunk finding, if the violation can be reproduced without the user's own rules.
         """
         __tracebackhide__ = True
         judgement = self._schedule.judge(code)
@@ -220,13 +229,13 @@ class LockMachine(LockRules):
             text = finding_text(finding, f"{reports}/latest/{file_of(finding)}", flags=flags)
             message += f"\n\nShrunk and confirmed:\n{text}"
         elif not judgement.needs_own_rules:
-            # The violation proved to be no bug, or could not be confirmed. The test reports an unconfirmed violation at
-            # its end.
+            # The violation is not a bug, or could not be confirmed, so Hypothesis is told to discard this example. An
+            # unconfirmed violation is still reported when the whole test ends.
             reject()
         raise AssertionError(message)
 
     def _call_as(self, action: Action, *, has_arguments: bool) -> bool:
-        """Runs a user's `call` as the given built-in action, and returns whether the action succeeded."""
+        """Runs a user's call of acquire, release or work as a normal step, and returns whether it succeeded."""
         if has_arguments:
             raise UsageError(f"self.call cannot give arguments to the lock's {action.kind}. Set `{action.kind}`.")
         self.walk.take(action)
@@ -234,9 +243,10 @@ class LockMachine(LockRules):
 
 
 def _as_built_in_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:
-    """Returns the acquire, release or work action that a call of `method` amounts to, or None for any other method.
+    """Returns the `Action` for a call of the lock's own acquire, release or work method, or None for any other call.
 
-    Those calls must run as actions, or the invariants would lose track of who holds the lock and what work was done.
+    When a user's rule calls one of those methods, the call must run as a normal step of the schedule. Otherwise the
+    invariants would lose track of who holds the lock, and of the changes to the data that it guards.
     """
     if recipe.acquire.startswith(f"lock.{method}(") or (method == "acquire_shared" and state.traits.has_shared):
         return Action("acquire", worker, shared=method == "acquire_shared")
@@ -260,7 +270,10 @@ def _outcome(how: str, pickled: bytes, words: str) -> Any:
 
 
 def _plan_of(machine: type[LockMachine]) -> Plan:
-    """Returns the plan for a machine class. If no hazards are named, the plan tries only the promised ones."""
+    """Builds the `Plan` for a LockMachine subclass from its class attributes and pyproject.toml.
+
+    If neither sets `hazards`, only the hazards that the lock must survive are tried.
+    """
     if machine.target is None and machine._options.keys().isdisjoint(("command", "driver")):
         raise UsageError(f'{machine.__name__} needs a target, as in target = "lease" or target = MyLock.')
     plan = plan_check(machine.target, options_from(**machine._options), load_config(), EXTRA_ROOTS)
@@ -270,17 +283,18 @@ def _plan_of(machine: type[LockMachine]) -> Plan:
 
 
 def _test_case(machine: type[LockMachine], plain: Any) -> Any:
-    """Returns a subclass of Hypothesis's `plain` test case with settings that suit real processes.
+    """Returns the `TestCase` for a LockMachine class, with settings that suit real processes.
 
-    After the last example, its test ends the machine's supervisor, and fails unless the overall result is a pass.
+    It is a subclass of `plain`, the test case that Hypothesis made. After the last example, its test stops the
+    supervisor, and fails unless the search as a whole passed.
     """
 
     @wraps(plain.runTest)
     def run_test(self: Any) -> None:
         __tracebackhide__ = True
         unchecked = [*dict.fromkeys((*self.settings.suppress_health_check, *_NO_HEALTH_CHECKS))]
-        # The explain phase is left out. It would trace only lockfuzz's own lines, since the lock runs in other
-        # processes.
+        # Hypothesis's `explain` phase, which looks for the lines of code behind a failure, is switched off. It would
+        # see only lockfuzz's own lines, since the lock runs in other processes.
         phases = [phase for phase in self.settings.phases if phase is not Phase.explain]
         self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases)
         try:
@@ -288,8 +302,9 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
                 plain.runTest(self)
         finally:
             result = _end(machine)
-        # The overall result can fail although no example did. It may be inconclusive, or have a bug that came to light
-        # only when lockfuzz shrank what looked like a limit.
+        # The search as a whole can fail although every Hypothesis example passed. It may be inconclusive. Or a
+        # violation may have seemed to need a hazard that the lock need not survive, until shrinking showed it to be a
+        # bug.
         if result and not result.passed:
             raise AssertionError(str(result))
 
@@ -300,10 +315,10 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
 
 
 def _end(machine: type[LockMachine]) -> Result | None:
-    """Ends a machine's supervisor and returns its result, or None if it has none.
+    """Stops the supervisor of a LockMachine class, and returns the search's result, or None if there is none.
 
-    A result that has findings or is no pass is also reported. Under pytest it joins the session's report, unless the
-    machine names its own reports folder.
+    A result that has findings, or did not pass, also goes into a report. Under pytest that is the session's report,
+    unless the class sets its own `reports` folder.
     """
     result = _remotes.pop(machine).close() if machine in _remotes else None
     if result and (result.findings or not result.passed):
@@ -325,13 +340,16 @@ def end_machines() -> None:
 
 
 def take_results() -> list[Result]:
-    """Ends the machines of the test that has just run, and hands over their results for the pytest session's report."""
+    """Stops any LockMachine that is still running, and returns and clears the results that await pytest's report."""
     end_machines()
     results, _for_pytest[:] = _for_pytest[:], []
     return results
 
 
 def take_unreported() -> list[Result]:
-    """Hands over the inconclusive results that no exception has reported, so that the plugin can fail the test."""
+    """Returns and clears the inconclusive LockMachine results for which no exception was raised.
+
+    The pytest plugin uses them to fail the test.
+    """
     results, _unreported[:] = _unreported[:], []
     return results

@@ -134,9 +134,10 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _options_of(arguments: argparse.Namespace) -> tuple[Options, str | None]:
-    """Returns the options on the command line, and the single --target of `replay` or `export` if there is one.
+    """Returns the parsed command line as a pair: the `Options`, and the value of --target or None.
 
-    If `replay` or `export` is given several targets or commands, they are the operations of a race.
+    Only `replay` and `export` have a --target. If they get more than one --target or --command, those are taken as the
+    operations of a race. They then go into the options, and the second value is None.
     """
     said = vars(arguments)
     if "commands" not in said:

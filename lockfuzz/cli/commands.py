@@ -54,7 +54,7 @@ def check(targets: list[str], given: Options, *, only_races: bool = False, verbo
     folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
     shards = "".join(f", shard {shard}" for shard in folder.run.shards)
     say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
-    # Every target starts out in the summary as not tried, so that a run that is stopped early never looks like a pass.
+    # The report first lists every target as "not tried", so that a run that is stopped early never looks like a pass.
     folder.run = replace(folder.run, targets=tuple(not_tried(plan.target.name) for plan in plans))
     unusable = 0
     try:
@@ -76,7 +76,11 @@ def check(targets: list[str], given: Options, *, only_races: bool = False, verbo
 
 
 def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
-    """Returns the plans for the given targets, command and driver, or for the configuration's if none was given."""
+    """Returns a `Plan` for each check that `lockfuzz check` is to run.
+
+    The locks are those on the command line, as names or as --command or --driver. If there are none, the targets in
+    pyproject.toml are used.
+    """
     plain = replace(given, command=None, driver=None)
     wanted: list[tuple[str | None, Options]] = [(name, plain) for name in dict.fromkeys(targets)]
     programs = replace(plain, command=given.command), replace(plain, driver=given.driver)
@@ -91,7 +95,10 @@ def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
 
 
 def _race_plans(given: Options, config: Config) -> list[Plan]:
-    """Returns the plans for the race of the given operations, or for the configuration's races if none was given."""
+    """Returns a `Plan` for each race that `lockfuzz race` is to check.
+
+    That is the race of the operations on the command line or, if there are none, each race in pyproject.toml.
+    """
     if given.race:
         return plan_checks(None, given, config)
     if entries := [entry for entry in config.targets if entry.options.race]:
@@ -109,7 +116,8 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder, *, verbose: bool) 
     def on_progress(result: Result) -> None:
         nonlocal latest, recorded
         progress.show(result)
-        # A partial result is marked as interrupted, so that the saved summary is true if this process is killed.
+        # Until the check ends, its saved result says that it was interrupted. That way, the report is accurate if this
+        # process is killed.
         latest = with_doubt(memory.label(result), _UNFINISHED)
         if latest.findings != recorded:
             recorded = latest.findings
@@ -133,7 +141,10 @@ def _store(result: Result, folder: RunFolder) -> None:
 
 
 def _finish(folder: RunFolder, *, has_nothing: bool) -> None:
-    """Lists the targets that were not reached, and writes the report. With `has_nothing`, discards the run instead."""
+    """Prints a verdict for each target that the run never got to, and writes the report.
+
+    `has_nothing` says that no target could be run and nothing was saved. The run's report folder is then discarded.
+    """
     if has_nothing:
         folder.discard()
         return

@@ -137,7 +137,11 @@ _AWAIT_HELPER = [
 
 
 def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: bool, output: Path) -> str:
-    """Returns the source of an adapter that calls the target as `recipe` says, and declares the target's `traits`."""
+    """Returns the source of the adapter that `lockfuzz init` writes, a class through which lockfuzz calls the lock.
+
+    `recipe` has the Python expressions that make, acquire and release the lock. `traits` has the lock's properties,
+    such as being reentrant, which become class attributes.
+    """
     module, _, name = target.source.rpartition(":")
     code = " ".join((recipe.call, recipe.acquire, recipe.release))
     is_file = module.endswith(".py")
@@ -162,7 +166,8 @@ def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: boo
     recipe = replace(recipe, call=call, acquire=acquire, release=release)
     helper = _AWAIT_HELPER if is_async else []
     lines = [_ADAPTER_DOCSTRING, "", *imports, *helper, "", "", *_class(recipe, traits, busy, is_async), ""]
-    # With no imports from the standard library, two blank lines would come before the lock's own import.
+    # If the adapter imports nothing from the standard library, there are two blank lines before the import of the
+    # lock's module. One of them is removed.
     return "\n".join(lines).replace("\n\n\nimport", "\n\nimport")
 
 
@@ -191,7 +196,10 @@ def _exceptions(recipe: Recipe, module: str) -> tuple[list[str], list[str]]:
 
 
 def _in_adapter(code: str, name: str, is_async: bool) -> str:
-    """Rewrites an expression of the recipe so that it works inside a method of the adapter."""
+    """Rewrites an expression that makes, acquires or releases the lock, for use in a generated adapter class.
+
+    For example, `target(path)` becomes `module.MyLock(self.path)` if `name` is "MyLock".
+    """
     code = re.sub(r"(?<![\w.])path\b(?!=)", "self.path", code)
     code = re.sub(rf"(?<![\w.])(target|{re.escape(name)})\(", f"module.{name}(", code)
     return f"await done({code})" if is_async and code else code

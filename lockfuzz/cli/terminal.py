@@ -86,10 +86,11 @@ class ProgressLine:
 
 
 def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = (), *, verbose: bool = False) -> None:
-    """Prints a target's findings and its verdict. The bugs come last, just above the verdict, where the eye is.
+    """Prints a target's findings and its verdict. The bugs come last, so that they are still on the screen at the end.
 
-    Unless `verbose` is set, only the bugs that fail the run and the shortest limit are printed in full. The replay
-    commands show `flags` instead of the flags that the findings store.
+    The bugs that fail the run are printed in full. So is the shortest unaccepted finding among those that need a hazard
+    that the lock does not have to survive. Each other finding gets one line, unless `verbose` is set. The printed
+    `lockfuzz replay` commands use `flags`, and not the flags that are stored in the findings.
     """
     limits = [each for each in result.limits if not each.accepted]
     shortest = min(limits, key=lambda each: (len(each.schedule), len(each.hazards)), default=None)

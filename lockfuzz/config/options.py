@@ -17,7 +17,7 @@ from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import SEARCHES, Bounds
 from lockfuzz.services import PROVIDERS
 
-# This maps each profile to its default time budget for one target, in seconds.
+# This maps each value of --profile to the default number of seconds for which one target is searched.
 PROFILES = {"quick": 30.0, "nightly": 600.0}
 QUICK_SEED = 0
 
@@ -29,9 +29,9 @@ class Where(Flag):
     """
 
     SEARCH_FLAGS = auto()  # The option is a flag of `check` and `race`.
-    DRIVE_FLAGS = auto()  # The option is a flag of every command that runs a lock.
-    RACE_FLAGS = auto()  # The option is a flag of every command that runs a race.
-    REPORT_FLAGS = auto()  # The option is a flag of every command that writes to the reports folder.
+    DRIVE_FLAGS = auto()  # The option is a flag of every command that runs a lock, such as `check` or `replay`.
+    RACE_FLAGS = auto()  # The option is a flag of every command that can run a race, such as `lockfuzz race`.
+    REPORT_FLAGS = auto()  # The option is a flag of `check`, `race`, `merge` and `prune`, which change reports.
     TABLE = auto()  # The option is a key of the [tool.lockfuzz] table.
     TARGET = auto()  # The option is a key of an entry in the configuration's `targets` list.
 
@@ -44,7 +44,7 @@ class Declaration:
     where: Where
     help: str
     metavar: str
-    key: str  # This is the option's key in the configuration. It is empty if the key has the same name as the flag.
+    key: str  # This is the option's key in pyproject.toml. If it is empty, the key is the flag's name without `--`.
 
 
 def _option(
@@ -243,8 +243,8 @@ class Options:
     def over(self, weaker: "Options") -> "Options":
         """Returns these options combined with the `weaker` ones, which have a lower priority.
 
-        Promises, accepted findings, and private and allowed paths are added together. Any other option takes its value
-        from `weaker` only if it is not set here.
+        The values of `promise`, `no_promise`, `accepted`, `private` and `allow` are merged from both. Any other option
+        takes its value from `weaker` only if it is not set here.
         """
         said = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
         said["promise"] = (weaker.promise - self.no_promise) | self.promise
@@ -252,13 +252,13 @@ class Options:
         said["accepted"] = self.accepted + weaker.accepted
         for name in ("private", "allow"):
             said[name] = tuple(dict.fromkeys((*(getattr(weaker, name) or ()), *(getattr(self, name) or ())))) or None
-        if self.env:  # A setting of the form NAME=*** takes its value from the weaker options, if they have one.
+        if self.env:  # Reports hide a variable's value as NAME=***. If `weaker` sets that variable, its value is used.
             elsewhere = {without_value(each): each for each in weaker.env or ()}
             said["env"] = tuple(elsewhere.get(each, each) for each in self.env)
         return replace(weaker, **said)
 
     def with_seed(self) -> "Options":
-        """Returns these options with a seed. If none was given, it is random in the nightly profile, or else fixed."""
+        """Returns these options with a seed. The default is random with `--profile nightly`, and 0 otherwise."""
         if self.seed is not None:
             return self
         return replace(self, seed=secrets.randbelow(2**31) if self.profile == "nightly" else QUICK_SEED)

@@ -30,10 +30,10 @@ _NEVER_FROM_A_FINDING = [
 
 
 def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
-    """Returns a plan for each entry that the configuration has for a target, or a single plan if it has no entry.
+    """Returns a `Plan`, which says how to check the target, for each time that pyproject.toml lists the target.
 
-    `what` is the lock or its name. It is None if `given` has a command, a driver or a race. The second and later plans
-    get a number after the target's name.
+    A target that is not listed gets one plan. `what` is the lock or its name, or None if `given` has a command, a
+    driver or a race. In the second and later plans, the target's name is numbered, as in `NAME #2`.
     """
     if sum(each is not None for each in (what, given.command, given.driver, given.race)) != 1:
         raise UsageError("give exactly one of a target, --command and --driver.")
@@ -46,12 +46,12 @@ def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Pa
 
 
 def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """Returns the first plan of `plan_checks`, which uses the target's first entry in the configuration, if any."""
+    """Returns one `Plan` for checking a target. If pyproject.toml lists it several times, the first entry is used."""
     return plan_checks(what, given, config, roots)[0]
 
 
 def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """Returns the plan for one entry of the configuration's `targets` list."""
+    """Returns the `Plan` that says how to check one entry of the `targets` list in pyproject.toml."""
     roots = (config.root, *roots)
     target = _target(entry.target, entry.options, roots)
     return _renamed(_plan(target, given, entry.options, config, roots), entry.name)
@@ -66,7 +66,10 @@ def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
 
 
 def _is_its_entry(entry: TargetEntry, target: Target, roots: Sequence[Path]) -> bool:
-    """Returns whether a configuration entry is for this target. A race must have the same operations in order."""
+    """Returns whether an entry of the `targets` list in pyproject.toml refers to this target.
+
+    For a race, the entry must list the same operations in the same order.
+    """
     names = entry.options.race or ()
     if not (names or target.operations):
         return _is_same(entry.target, target, roots)
@@ -88,7 +91,11 @@ def _masked(name: str, has_a_command: bool, env: Iterable[str] | None) -> str:
 
 
 def _plan(target: Target, given: Options, own: Options, config: Config, roots: Sequence[Path]) -> Plan:
-    """Returns the plan for a target. `given` has the caller's options, and `own` has those of the target's entry."""
+    """Merges the options from all sources into a `Plan`, which has everything that is needed to check the target.
+
+    The caller's options, `given`, take priority. Next come `own`, from the target's entry in pyproject.toml, and then
+    the project-wide options in `config`.
+    """
     options = with_absolute_paths(given, os.getcwd()).over(own.over(config.options))
     target = with_race_options(target, options, roots)
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
@@ -156,10 +163,11 @@ def _unmasked(setting: str) -> str:
 
 
 def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Target:
-    """Returns the target with the second lock that --beside or --beside-path names, if there is one.
+    """Returns the target with `beside` set to the second lock, if any, that some workers run to test an upgrade.
 
-    Another version of the same lock is called with the target's own --call, --acquire, --release and --busy. A
-    different lock gets none of those flags, so lockfuzz works out separately how to call it.
+    The user names that lock with --beside or --beside-path. If it is another version of the same lock, it is called
+    with the target's own --call, --acquire, --release and --busy. A different lock gets none of those flags, so
+    lockfuzz works out separately how to call it.
     """
     given, folder = options.beside, ""
     if options.beside_path:
@@ -186,10 +194,11 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
 
 
 def _in_folder(source: str, folder: str) -> str:
-    """Returns `source`, a `file.py:Name`, changed to name the copy of its file in another version's `folder`.
+    """Returns `source`, which has the form `file.py:Name`, changed to point to the matching file in `folder`.
 
-    If the folder has no copy, the source is unchanged. The file may be an adapter that both versions share, and that
-    only imports the lock from the folder.
+    `folder` holds another version of the lock. For example, `/app/pkg/lock.py:Lock` may become `/old/pkg/lock.py:Lock`.
+    If no file matches, `source` is returned unchanged, because it may be an adapter that serves both versions and
+    imports the lock from `folder`.
     """
     file, _, name = source.rpartition(":")
     parts = Path(file).parts
@@ -226,8 +235,8 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     if entry:
         plan = plan_entry(entry, given.over(stored), config, roots)
     else:
-        # A finding from a target's second entry in the configuration names its target `NAME #2`, as that entry's plan
-        # does.
+        # pyproject.toml may list a target several times with different options. Those entries are named `NAME`, `NAME
+        # #2` and so on, so the target's name in the finding tells which entry to use.
         plans = plan_checks(what, given.over(stored), config, roots)
         plan = next((each for each in plans if each.target.name == finding.target), plans[0])
     asked = (flag.removeprefix("--") for flag in finding.flags[::2] if flag in _NEVER_FROM_A_FINDING)

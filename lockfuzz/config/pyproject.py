@@ -80,9 +80,9 @@ def _lockfuzz_table(project: dict[str, Any]) -> object:
 def _options(
     table: dict[str, Any], where: Where, other_readers: dict[str, Callable[[str, Any], Any]]
 ) -> tuple[Options, dict[str, Any]]:
-    """Validates a table, and returns its options and the values of its other keys.
+    """Validates a table from pyproject.toml, and returns its `Options` and a dictionary of its other keys.
 
-    `other_readers` has a function that validates each key that is not an option. Any further key is an error.
+    `other_readers` maps each allowed key that is not an option to its validator. An unknown key is an error.
     """
     names = {each.key or name.replace("_", "-"): name for name, each in declared_for(where).items()}
     kinds = {key: DECLARATIONS[name].kind for key, name in names.items()}

@@ -19,9 +19,9 @@ def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
 
 
 def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -> Target:
-    """Returns a race's target with its `prepare` and `observe` set, or a lock's target unchanged.
+    """Adds the --prepare and --observe options to the target if it is a race. A lock is returned unchanged.
 
-    Raises `UsageError` if a race is given an option that is only for locks, or a lock one that is only for races.
+    Raises `UsageError` if an option for locks is given for a race, or the other way round.
     """
     if not target.operations:
         if options.prepare is not None or options.observe is not None:
@@ -59,7 +59,7 @@ def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[obj
 
 
 def _routine(what: object, roots: Iterable[Path]) -> Target:
-    """Returns the target for one function or command of a race: an operation, its `prepare` or its `observe`."""
+    """Returns a `Target` for one function or shell command of a race: an operation, --prepare or --observe."""
     if isinstance(what, str) and is_a_command(what):
         if "{hold}" in what:
             raise UsageError("{hold} is for `lockfuzz check`. An operation of a race runs to its end.")

@@ -22,7 +22,7 @@ from lockfuzz.oracle.invariants import INVARIANTS
 
 MOST_OPERATIONS = 8  # A race can have at most this many operations.
 _MOST_SHARDS = 10_000
-# These are the values that --bounds allows for each bound of the exhaustive search.
+# The --bounds flag sets how far the exhaustive search goes. These are the values that each of its settings can have.
 _BOUNDS = {"workers": range(2, 9), "calls": range(1, 9), "pauses": range(9), "faults": range(9)}
 
 
@@ -30,10 +30,10 @@ _BOUNDS = {"workers": range(2, 9), "calls": range(1, 9), "pauses": range(9), "fa
 class ValueKind:
     """Says how one kind of option value is validated, and how it is read from the command line."""
 
-    # This function takes the option's name and value, validates the value, and returns it as `Options` stores it.
+    # `check(name, value)` validates the value that the user gave for an option, and returns it in its stored form.
     check: Callable[[str, Any], Any]
     flag: dict[str, Any] = field(default_factory=dict)  # These are the keywords for argparse's `add_argument`.
-    # If this function is set, it replaces `check` for values from pyproject.toml, where the rules are stricter.
+    # If set, this validator is used instead of `check` for a value from pyproject.toml, where the rules are stricter.
     from_config: Callable[[str, Any], Any] | None = None
 
 
@@ -57,7 +57,7 @@ def text_in(name: str, value: Any) -> Any:
 
 
 def read_table(table: dict[str, Any], readers: Mapping[str, Callable[[str, Any], Any]]) -> dict[str, Any]:
-    """Validates each value of a TOML table with the reader for its key. A key with no reader is an error."""
+    """Validates a TOML table. `readers` maps each allowed key to a function that checks and converts its value."""
     for key in table:
         if key not in readers:
             raise unknown("key", key, readers)
@@ -214,7 +214,7 @@ def _bounds(_: str, given: str | Bounds) -> Bounds:
 
 
 def _checked(accepted: Accepted) -> Accepted:
-    """Validates an accepted finding, and returns it with its hazards sorted."""
+    """Validates the user's description of a finding that must not fail the run. Returns it with its hazards sorted."""
     check_among("invariant", accepted.invariant, INVARIANTS)
     if not accepted.reason.strip():
         raise UsageError(f"the accepted {accepted.invariant} finding needs a reason.")

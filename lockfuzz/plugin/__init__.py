@@ -17,13 +17,13 @@ from typing import Any
 import pytest
 
 _MARK = "lockfuzz"
-# This key holds what pytest's controlling process sends to each xdist worker: a fresh seed, and what earlier runs
-# found.
+# Under this key, pytest's stash has the data that the controlling process sends to each xdist worker: a random seed,
+# and the findings of earlier lockfuzz runs.
 SESSION = pytest.StashKey[dict[str, Any]]()
 _SHARED_RUN = pytest.StashKey[Any]()
 RESULTS = pytest.StashKey[list[str]]()  # A test stores its results under this key, each encoded as JSON.
-# This key maps the ID of each selected lockfuzz test to the name of its target. The map is sent to the controlling
-# process with the first test report, and is then emptied.
+# Under this key, pytest's stash has a dictionary from the ID of each selected lockfuzz test to its target's name. The
+# dictionary is sent to pytest's controlling process with the first test report, and is then emptied.
 _PLANNED = pytest.StashKey[dict[str, str]]()
 
 
@@ -84,7 +84,7 @@ def shared_run(config: pytest.Config) -> Any:
 
 
 def _may_have_runs(config: pytest.Config) -> bool:
-    """Returns whether the project may have reports of earlier runs, judging only by signs that are cheap to check."""
+    """Guesses cheaply whether the project has reports of earlier lockfuzz runs, without importing more of lockfuzz."""
     if config.getoption("lockfuzz_reports") or (config.rootpath / "reports/latest/findings").is_dir():
         return True
     project = Path(config.rootpath / "pyproject.toml")
@@ -110,15 +110,15 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 
         if results := machines.take_results():
             report.lockfuzz = {"results": [to_text(each) for each in results]}
-        # A LockMachine that was run without its TestCase cannot fail the test for an inconclusive result, so the test
-        # is failed here.
+        # Normally a LockMachine's `TestCase` raises if the result is inconclusive. Nothing raises if the test ran the
+        # machine in some other way, so the test is marked as failed here.
         if (unreported := machines.take_unreported()) and report.passed:
             report.outcome, report.longrepr = "failed", "\n\n".join(map(str, unreported))
     return report
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Expands a test from `lockfuzz.campaigns` into one test for each hazard, and one for all of them.
+    """Parametrizes a test made by `lockfuzz.campaigns`, to give one test per hazard and one that tries them together.
 
     The hazards can depend on the project's configuration, which is not known yet when `campaigns` is called.
     """
@@ -127,8 +127,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    # If the tests have imported lockfuzz's API, one supervisor is kept for test after test. Otherwise nothing is
-    # imported.
+    # If the tests have imported lockfuzz's API, they are set up to reuse one supervisor process. The API is not
+    # imported here, so that a test suite that does not use lockfuzz is not slowed down.
     if api := sys.modules.get("lockfuzz.api"):
         api.serve_session(item.config.rootpath, item.config.getoption("lockfuzz_reports"))
 

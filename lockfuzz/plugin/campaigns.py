@@ -30,10 +30,10 @@ from lockfuzz.report.folder import from_here
 from lockfuzz.services import medium_of
 from lockfuzz.targets import BUNDLED
 
-EVERY_HAZARD = "all"  # This is the parameter of the test that tries all the hazards together.
+EVERY_HAZARD = "all"  # This is the pytest parameter of the test that tries all hazards together: `test_lock[all]`.
 _QUICK_SCHEDULES = 100
-# This time limit, in seconds, is generous on purpose. A test in the quick profile should end by its count of schedules,
-# so that a slow machine tries the same schedules as a fast one.
+# This time limit, in seconds, is generous on purpose. By default a test should stop after a fixed number of schedules,
+# and not because time ran out, so that a slow machine tries the same schedules as a fast one.
 _QUICK_TIME_LIMIT = 300.0
 _NIGHTLY_SECONDS = 60.0
 _DIFFERS = "found no bug, but fails because its findings are not those of its `expected` folder."
@@ -118,9 +118,9 @@ def campaigns(
 
 
 def _likely_hazards(target: object, given: Options) -> list[str]:
-    """Returns the hazards that seem to apply to a target, as far as can be told without loading it.
+    """Guesses which hazards apply to a target without loading it, so that pytest can make a test for each.
 
-    A hazard that this guess misses gets no test of its own, but the test of all hazards still tries it.
+    A hazard that the guess misses is still tried, by the `[all]` test that tries the hazards together.
     """
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
     medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
@@ -137,7 +137,10 @@ def _plans(config: pytest.Config, path: Path, target: object, given: Options) ->
 
 
 def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan:
-    """Returns the plan for one hazard's test, with its own seed, its budget, and the findings of earlier runs."""
+    """Adapts a target's `Plan` to the pytest test of one hazard.
+
+    The test gets its own seed, a time limit or a number of schedules, and the findings of earlier runs.
+    """
     run = shared_run(request.config)
     session = run.options()
     settings, is_nightly = plan.settings, session.profile == "nightly"
@@ -151,15 +154,18 @@ def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
         if _is_every_hazard_test_selected(request):
-            # The test of all hazards runs the sweep, so this test leaves it out.
+            # The `[all]` test runs the sweep, the fixed set of schedules that starts a search. So this test skips it.
             settings = replace(settings, sweep_part=None)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
-    return replace(plan, settings=settings, jobs=1)  # Each test uses one job, since xdist runs tests in parallel.
+    return replace(plan, settings=settings, jobs=1)  # The search uses one job, as xdist parallelizes the tests.
 
 
 def _is_every_hazard_test_selected(request: pytest.FixtureRequest) -> bool:
-    """Returns whether this session runs the `[all]` test of the same `campaigns` call as the requesting test."""
+    """Returns whether pytest will also run the variant of the current test that tries all hazards together.
+
+    For example, if the current test is `test_lock[crash]`, this says whether `test_lock[all]` is selected.
+    """
     own = request.node
     functions = (each for each in request.session.items if isinstance(each, pytest.Function))
     siblings = (each for each in functions if (each.parent, each.originalname) == (own.parent, own.originalname))
@@ -167,9 +173,10 @@ def _is_every_hazard_test_selected(request: pytest.FixtureRequest) -> bool:
 
 
 def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
-    """Runs one hazard's test, stores its results for the session's report, and returns the reasons to fail it.
+    """Runs the search for one hazard's pytest test, and returns a message for each reason why the test fails.
 
-    `folder` is the folder of expected findings, if there is one.
+    The results are also stored for the session's report. `folder`, if given, has the files of the findings that the
+    user expects.
     """
     results, problems = [], []
     reports = from_here(Path(shared_run(request.config).options().reports))
@@ -178,8 +185,9 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
             expected = _expected_in(folder, plan.target.name) if folder else ()
             campaign = _for_hazard(request, plan, hazard)
             result = _check(campaign, expected, hazard)
-            # A test that leaves the sweep to another test is judged without it. The stored result still shows the sweep
-            # as missing, so that the merged report passes only if the other test completes it.
+            # The sweep is the fixed set of schedules that starts a search. If this test leaves it to the `[all]` test,
+            # its absence does not fail this test. The stored result still shows the sweep as missing, so that the
+            # merged report passes only if the `[all]` test completes it.
             judged = result if campaign.settings.sweep_part else with_verdict(replace(result, sweep=None))
             own = _problems(plan, judged, expected, reports, is_strict=folder is not None)
             if own and judged.passed:
@@ -187,17 +195,17 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
             results.append(result)
             problems += own
     request.node.stash[RESULTS] = [to_text(result) for result in results]
-    # The test is skipped if its hazard could not be tried. It passes if the hazard merely had nothing to act on, as
-    # with `corrupt` for a lock that has no file.
+    # The test is skipped if its hazard could not be tried. But it passes if the hazard does not apply to this lock, as
+    # when `corrupt`, which damages files, meets a lock that has no file.
     if not problems and all(hazard in result.not_tried and hazard not in result.inapplicable for result in results):
         pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
     return problems
 
 
 def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
-    """Runs the search for one test. The expected findings are replayed first, and count as accepted."""
-    # An expected bug that names where it pauses or fails is accepted only at that place, so that it cannot hide another
-    # bug with the same invariant and hazards.
+    """Runs the search for one pytest test. The findings in `expected` are replayed first, and do not fail the test."""
+    # An expected bug is accepted only if its schedule pauses or fails at the same point as its file records, if the
+    # file records one. Otherwise it could hide another bug with the same invariant and hazards.
     accepted = tuple(
         Accepted(each.invariant, each.hazards, each.accepted, place=each.place if each.kind == "bug" else "")
         for each in expected
@@ -210,7 +218,10 @@ def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
 
 
 def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
-    """Returns the target's findings in a folder of expected findings. Every file there must give its reason."""
+    """Returns the findings for this target from the folder that the user gave as `campaigns(expected=...)`.
+
+    Every finding file in the folder must say, under the key "accepted", why the finding is tolerated.
+    """
     if not folder.is_dir():
         raise UsageError(f"the folder of expected findings, {folder}, does not exist.")
     findings = {path: read_finding(path) for path in sorted(folder.glob("*.json"))}
@@ -221,10 +232,11 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
 
 
 def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], reports: str, *, is_strict: bool) -> list[str]:
-    """Returns a message for each reason why a result fails its test, or an empty list if the test passes.
+    """Returns a message for each reason why a search's result fails its pytest test, or an empty list if it passes.
 
-    The reasons are a bug that is not accepted, an inconclusive verdict, and an expected finding that is gone. With
-    `is_strict`, a limit that is not accepted is a reason too.
+    The reasons are a bug that the user has not accepted, an inconclusive verdict, and a finding in `expected` that no
+    longer occurs. With `is_strict`, any finding that is not accepted is a reason, even if it needs a hazard that the
+    lock does not have to survive.
     """
     flags = flags_to_show(plan.target, plan.workspace.working_folder)
     unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]

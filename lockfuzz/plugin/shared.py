@@ -33,9 +33,9 @@ class SharedRun:
         return read_config(path) if path.is_file() else Config(self.config.rootpath)
 
     def options(self) -> Options:
-        """Returns the options from pytest's command line, with the profile, the seed and the reports folder filled in.
+        """Returns pytest's --lockfuzz-* options, with defaults filled in for `profile`, `seed` and `reports`.
 
-        Every xdist worker gets the same seed, even in the nightly profile, where the seed is random.
+        Every xdist worker gets the same seed, even with `--lockfuzz-profile nightly`, which picks the seed at random.
         """
         names = "profile", "seed", "budget", "shard", "reports"
         given = options_from(**{name: self.config.getoption(f"lockfuzz_{name}") for name in names})
@@ -46,15 +46,18 @@ class SharedRun:
         return replace(given, seed=options.with_seed().seed, profile=options.profile or "quick", reports=reports)
 
     def remember(self) -> None:
-        """Reads what earlier runs found from the reports folder, and stores it in the data for the xdist workers."""
-        with suppress(UsageError):  # Each test reports a wrong option when it runs.
+        """Loads the findings of earlier runs from their reports into `session_data`, which xdist workers are sent."""
+        with suppress(UsageError):  # An invalid option is ignored here, because each test reports it when it runs.
             options = self.options()
             memory = recall(Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly")
             self.session_data["memory"] = to_text(memory)
 
     @cached_property
     def memory(self) -> Memory:
-        """Returns what earlier runs found. An xdist worker uses only what the controlling process sent to it."""
+        """Returns the findings and Hypothesis examples that earlier runs saved in their reports.
+
+        An xdist worker does not read the reports itself. It uses what pytest's controlling process sent to it.
+        """
         if "memory" not in self.session_data and not hasattr(self.config, "workerinput"):
             self.remember()
         return from_text(Memory, self.session_data.get("memory", "{}"))
@@ -62,8 +65,8 @@ class SharedRun:
     def write(self, carried: list[str], lost: list[tuple[str, str]], *, has_campaigns: bool) -> tuple[list[str], bool]:
         """Writes the session's report. Returns the lines for the terminal, and whether the report could be written.
 
-        `carried` has the tests' results, each encoded as JSON. `lost` has a pair for each test that gave no result: the
-        name of its target, and a message that is empty if the test never started.
+        `carried` has the tests' results, each encoded as JSON. `lost` lists the tests that gave no result, as pairs of
+        the target's name and an explanation. The explanation is empty if the test never started.
         """
         results = [from_text(Result, each) for each in carried]
         for target, fate in lost:
@@ -83,15 +86,15 @@ class SharedRun:
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False
-        # The flags repeat only the tests of `lockfuzz.campaigns`. A LockMachine is repeated like any other Hypothesis
-        # test.
+        # The hint about how to repeat the run applies only to tests made by `lockfuzz.campaigns`. A LockMachine test is
+        # repeated like any other Hypothesis test.
         if has_campaigns:
             lines.append(f"To repeat these campaigns: {_flags_for(options)}")
         return [*lines, f"Report: {folder.shown('index.html')}"], True
 
 
 def _flags_for(options: Options) -> str:
-    """Returns the pytest flags that repeat a run with these options."""
+    """Returns the command-line flags with which a user can run pytest again with these options."""
     flags = f"--lockfuzz-profile {options.profile} --lockfuzz-seed {options.seed}"
     if options.shard:
         flags += f" --lockfuzz-shard {options.shard[0]}/{options.shard[1]}"

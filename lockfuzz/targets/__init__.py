@@ -6,14 +6,14 @@ Each is an adapter such as a user could write, and no other part of lockfuzz tre
 # Every worker that runs a bundled target imports this file, so the file itself imports next to nothing.
 from collections import namedtuple
 
-# In a bundled target, `source` is its adapter as `module:Name`, and `summary` is its line in `lockfuzz list`.
-# `distribution` is the published package that it tests, `extra` is the pip extra of lockfuzz that installs its
-# requirements, and `needs` is the server that it uses. The last three may be empty.
+# This describes a lock that comes with lockfuzz. `source` names its adapter class as `module:Name`, and `summary` is
+# its line in `lockfuzz list`. `distribution` is the PyPI package that the lock is from, `extra` is the NAME in the `pip
+# install lockfuzz[NAME]` that it requires, and `needs` is the server that it uses. The last three may be empty.
 Bundled = namedtuple("Bundled", "source summary distribution extra needs", defaults=("", "", ""))
 
 
 def _own(location: str, summary: str, needs: str = "") -> Bundled:
-    # The pip extra for a server has the same name as the server.
+    # `needs` doubles as the name of the pip extra: a lock that needs "postgres" requires `lockfuzz[postgres]`.
     return Bundled(f"{__name__}.{location}", summary, "", needs, needs)
 
 

@@ -75,7 +75,8 @@ class SchedulerLock:
         self.scheduler = Scheduler(dsn)
 
     def acquire(self) -> bool:
-        # A leader's second acquire is refused, because its `ensure()` would only check the lock and not take it again.
+        # If this process already leads, the acquire is refused. `ensure()` would return True without locking again,
+        # which would look like a nested acquire.
         return not self.scheduler.is_leader and self.scheduler.ensure()
 
     def held(self) -> bool:
