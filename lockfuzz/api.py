@@ -20,6 +20,7 @@ from lockfuzz.data.settings import Plan
 from lockfuzz.data.verdict import merge
 from lockfuzz.report.files import parse_finding, read_finding
 from lockfuzz.report.folder import RunFolder, new_run
+from lockfuzz.report.memory import run_folders
 
 Lock = str | Callable[..., object]  # A lock is given as a class, a function, or its name as on the command line.
 Names = str | Iterable[str]
@@ -277,8 +278,18 @@ def prepare_replay(
         finding = parse_finding(finding, "this")
     elif not isinstance(finding, Finding):
         roots += Path(os.path.abspath(finding)).parents[:_DEPTH_OF_A_FINDING]
+        _refuse_a_stale_path(Path(finding))
         finding = read_finding(Path(finding))
     return finding, plan_replay(finding, target, given, load_config(), roots)
+
+
+def _refuse_a_stale_path(path: Path) -> None:
+    """Raises UsageError if a path through `latest` is gone because a newer run lacks a finding of an earlier run."""
+    run = path.parent.parent
+    if run.name == "latest" and not path.exists():
+        copies = [each / "findings" / path.name for each in run_folders(run.parent)]
+        if newest := max((each for each in copies if each.exists()), default=None):
+            raise UsageError(f"the latest run does not have {path.name}. An earlier run has it: {newest}")
 
 
 def replay_with(finding: Finding, plan: Plan) -> Replay:

@@ -54,7 +54,7 @@ class HazardChoice:
     def mark_inapplicable(self, names: frozenset[str]) -> None:
         """Records that these hazards do not apply, because the target uses nothing that they affect."""
         self.inapplicable |= names
-        self._why_not |= dict.fromkeys(names, f"this {self._noun} uses nothing that it affects")
+        self._why_not |= dict.fromkeys(names, f"this {self._noun} uses nothing that such a fault could affect")
 
     def not_tried(self, tried: Container[str]) -> dict[str, str]:
         """Returns each hazard that was asked for but not tried, with the reason."""

@@ -168,8 +168,8 @@ def explanation(finding: Finding) -> list[str]:
         *map(printable, finding.comparison),
         *_paragraph("Why", finding.why),
         *(f"       {line}" for line in citations(finding)),
-        *_paragraph("Fix", finding.fix),
         *details(finding),
+        *_paragraph("Fix", finding.fix),
     ]
 
 

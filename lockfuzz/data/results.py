@@ -16,7 +16,13 @@ DEEPEST = 9
 SWEEP, DEEPER, LIMITS, RANDOM, EXHAUSTIVE = "sweep", "deeper", "limits", "random", "exhaustive"
 # The search has several phases, and each schedule belongs to one. This maps each phase to the words that follow its
 # count in a report, as in "120 in the sweep".
-PURPOSES = {SWEEP: "in the sweep", DEEPER: "deeper", LIMITS: "for limits", RANDOM: "random", EXHAUSTIVE: "exhaustive"}
+PURPOSES = {
+    SWEEP: "in the sweep",
+    DEEPER: "deeper",
+    LIMITS: "looking for limits",
+    RANDOM: "random",
+    EXHAUSTIVE: "exhaustive",
+}
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (in_python, code.replace("module.", "")),
         (traits.is_a_driver, "a driver"),
         (waits, "waits when busy"),
-        (in_python and not waits, f"busy is {' or '.join(busy)}"),
+        (in_python and not waits, f"when busy it {'raises' if recipe.busy else 'returns'} {' or '.join(busy)}"),
         (bool(traits.operations), "work() takes the lock itself"),
         (traits.held_until_exit, "held until its process ends"),
         (

@@ -8,7 +8,7 @@ from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import count, joined, one_line, printable
 from lockfuzz.report.files import file_of
 from lockfuzz.report.headline import headline
-from lockfuzz.report.matrix import HELD, NOT_TRIED, cell, hazard_columns, severity, worst_first
+from lockfuzz.report.matrix import HELD, NO_HAZARD, NOT_TRIED, cell, hazard_columns, severity, worst_first
 from lockfuzz.report.timeline import meaning_of
 
 
@@ -32,9 +32,9 @@ def _finding(finding: Finding, level: str) -> list[str]:
         _block("\n".join(map(printable, finding.comparison))) if finding.comparison else "",
         f"**Why:** {escaped(finding.why)}" if finding.why else "",
         _block("\n".join(cited)) if cited else "",
-        f"**Fix:** {escaped(finding.fix)}" if finding.fix else "",
         *map(escaped, details(finding)),
-        "To replay it, run this in the run's folder:",
+        f"**Fix:** {escaped(finding.fix)}" if finding.fix else "",
+        "To replay it, run this in the folder that has summary.md:",
         _block(replay_command(finding, file_of(finding)), "sh"),
     ]
     return list(filter(None, parts))
@@ -54,19 +54,23 @@ def _in_brief(finding: Finding) -> str:
 
 def matrix_markdown(run: Run) -> str:
     """Returns a table with a row for each target. Hazards are grouped by outcome, so the table stays narrow."""
-    lines = [["Target", "Verdict", "Bugs", "Limits under", "Held under", "Not tried"], ["---"] * 6]
+    lines = [
+        ["Target", "Verdict", "Bugs", "Limits under", "No break found under (schedules)", "Asked for, but not tried"],
+        ["---"] * 6,
+    ]
     lines += [_row(result, hazard_columns(run)) for result in worst_first(run)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _row(result: Result, hazards: list[str]) -> list[str]:
-    cells = {hazard: cell(result, hazard) for hazard in hazards}
+    cells = {"no hazard" if hazard == NO_HAZARD else hazard: cell(result, hazard) for hazard in hazards}
     bugs = []
     for bug in sorted(result.bugs, key=severity):
         status = "accepted" if bug.accepted else bug.status
         bugs.append(joined(" ", (name_of(bug.key), f"**{escaped(status)}**" if status else "")))
     limits = [name for name, each in cells.items() if any(finding.kind == "limit" for finding in each.findings)]
-    held, untried = ([name for name, each in cells.items() if each.word == word] for word in (HELD, NOT_TRIED))
+    held = [f"{name} ({each.schedules:,})" for name, each in cells.items() if each.word == HELD]
+    untried = [name for name, each in cells.items() if each.word == NOT_TRIED]
     groups = ("; ".join(dict.fromkeys(bugs)), *map(", ".join, (limits, held, untried)))
     verdict = result.verdict + (f", {len(result.fixed)} fixed" if result.fixed else "")
     return [escaped(f"{result.target} {result.version}".strip()), verdict, *(group or "-" for group in groups)]

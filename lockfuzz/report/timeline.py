@@ -49,8 +49,8 @@ def finding_html(finding: Finding) -> Markup:
         preformatted("\n".join(finding.comparison)) if finding.comparison else None,
         tag("p", tag("b", "Why: "), one_line(finding.why)) if finding.why else None,
         preformatted("\n".join(cited)) if (cited := citations(finding)) else None,
-        tag("p", tag("b", "Fix: "), finding.fix) if finding.fix else None,
         (tag("p.facts", line) for line in details(finding)),
+        tag("p", tag("b", "Fix: "), finding.fix) if finding.fix else None,
         _syscalls(steps),
         tag(
             "p.facts",

@@ -295,3 +295,11 @@ def test_a_missing_program_is_named_once_and_is_no_syntax_error(flags, lockfuzz)
     assert status == 2
     assert output.count("nosuch: not found") == 1
     assert "SyntaxError" not in output
+
+
+def test_replaying_a_finding_that_the_latest_run_lacks_names_the_run_that_has_it(lockfuzz, tmp_path):
+    earlier = shutil.copytree(RACE.parents[1], tmp_path / "reports" / RACE.parents[1].name)
+    (tmp_path / "reports/latest/findings").mkdir(parents=True)
+    status, output = lockfuzz("replay", f"reports/latest/findings/{RACE.name}")
+    assert status == 2
+    assert f"An earlier run has it: reports/{earlier.name}/findings/{RACE.name}" in output

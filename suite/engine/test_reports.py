@@ -55,8 +55,8 @@ def test_a_finding_reads_as_a_table():
         "       to the file and not to its name, so B gets a lock of its own on the new file at that path.",
         "         step 1, A: flock  targets/lease.py:82  fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
         "         step 3, B: flock  targets/lease.py:82  fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
-        "  Fix: keep other programs from deleting the lock's file, or lock a folder that cannot be deleted.",
         "  A has a lock on inode #2 (deleted), B on inode #4.",
+        "  Fix: keep other programs from deleting the lock's file, or lock a folder that cannot be deleted.",
         "",
         "  lockfuzz replay reports/example.json",
     ]

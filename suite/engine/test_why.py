@@ -216,7 +216,7 @@ EXPECTED = {
         fixes.KEEP_THE_FILE,
     ),
     "readers-exclude": ("The reader A takes an exclusive lock", fixes.LET_READERS_SHARE),
-    "loser-cleans-up": ("B's exit deletes app.db.lock", fixes.CLEAN_UP_ONLY_IF_HELD),
+    "loser-cleans-up": ("the exit handler of B deletes app.db.lock", fixes.CLEAN_UP_ONLY_IF_HELD),
     "stale-marker-race": (
         "Meanwhile C links a new file to app.db.pid. B then deletes app.db.pid",
         fixes.GUARD_THE_REMOVAL,
@@ -232,7 +232,10 @@ EXPECTED = {
     "recycled-pid": ("An unrelated process has that PID now", fixes.RECORD_THE_START_TIME),
     "inherited-descriptor": ("A's forked child B keeps the kernel lock", fixes.CLOSE_IN_THE_CHILD),
     "fork-during-release": ("A's forked child B keeps the kernel lock", fixes.HOLD_OFF_FORKS),
-    "child-unlocks": ("B's release unlocks app.db.lock, which ends that kernel lock", fixes.UNLOCK_IN_OWN_PROCESS),
+    "child-unlocks": (
+        "The release of A's forked child B unlocks app.db.lock, which ends that kernel lock",
+        fixes.UNLOCK_IN_OWN_PROCESS,
+    ),
     "record-lock-dropped": ("A closes a descriptor of app.db.lock, which ends that kernel lock", fixes.NO_RECORD_LOCKS),
     "relative-path": ("its release finds no ~/app.db.lock", fixes.ABSOLUTE_PATH),
     "unresolved-symlink": ("B locks ../app.db.lock, which is a different file", fixes.RESOLVE_THE_PATH),

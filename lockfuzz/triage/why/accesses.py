@@ -46,6 +46,8 @@ class TracedCall:
     reply: Reply | None = None  # This is the reply with which the call ended, if it did.
     last_step: int = 0  # The call ended in this step, by its reply or by its worker's death.
     is_an_orphans: bool = False  # The worker was already dead, so a process that it had started made the accesses.
+    parent: str = ""  # If the worker is a forked child, this is the worker that forked it.
+    is_a_retry: bool = False  # This release follows a release by the same worker that raised an exception.
     is_a_rerun: bool = False  # The worker had died, and this call starts a new process with the same letter.
 
     @property
@@ -239,8 +241,12 @@ class AccessLog:
             is_a_rerun = action.worker in self._dead
             self._dead.discard(action.worker)
             kind = self.traits.entry if CALL_KINDS[action.kind] == "acquire" else CALL_KINDS[action.kind]
+            previous = self._current.get((action.worker, action.thread))
             started = self._current[action.worker, action.thread] = self._new_call(action, kind, step)
             started.is_a_rerun = is_a_rerun
+            started.is_a_retry = (
+                previous is not None and previous.kind == kind == "release" and previous.status == "raised"
+            )
         elif action.kind in ("unlink", "corrupt"):
             self._add_tampering(step, action)
         between_calls: dict[str, TracedCall] = {}
@@ -265,8 +271,10 @@ class AccessLog:
         self._inodes |= {file.inode for file in event.files}
 
     def _new_call(self, action: Action, kind: str, step: int) -> TracedCall:
-        self.calls.append(TracedCall(action, kind, step, is_an_orphans=action.worker in self._dead))
-        return self.calls[-1]
+        call = TracedCall(action, kind, step, is_an_orphans=action.worker in self._dead)
+        call.parent = self.parent_of(action.worker)
+        self.calls.append(call)
+        return call
 
     def _add_tampering(self, step: int, action: Action) -> None:
         files = self.event(max(1, step - 1)).files

@@ -1,8 +1,8 @@
 """Holds the advice that findings can give. The code that establishes a cause chooses the matching advice."""
 
 KEEP_THE_FILE = (
-    "never delete or replace the lock file. Or do so only while holding the lock, and after each locking check that"
-    " the path still names the locked file."
+    "never delete or replace the lock file. If you must, do so only while holding the lock, and have each acquire"
+    " check, once it has the lock, that the path still names the file that it locked."
 )
 PROTECT_THE_FILE = "keep other programs from deleting the lock's file, or lock a folder that cannot be deleted."
 CREATE_EXCLUSIVELY = "make the check and the creation one step, with O_CREAT | O_EXCL, link or mkdir."
@@ -43,7 +43,9 @@ STOP_THE_ORPHAN = (
     "make the child process end with its parent, for example by exiting when a pipe from the parent closes."
 )
 KEEP_IT_FROM_THE_CHILD = "close the descriptor in the child process, or make the child end with its parent."
-UNLOCK_IN_OWN_PROCESS = "remember which PID acquired, and in any other process only close the descriptor."
+UNLOCK_IN_OWN_PROCESS = (
+    "remember which PID acquired, and have a release in any other process only close its descriptor."
+)
 NO_RECORD_LOCKS = "use flock or an open file description lock (F_OFD_SETLK), which other descriptors cannot drop."
 COUNT_NESTED_HOLDS = "count nested holds and unlock at zero, or refuse a nested acquire."
 HOLD_FOR_EACH_THREAD = 'keep the hold for each thread, or declare holder_is = "process" if threads may share it.'

@@ -105,9 +105,7 @@ def _on_another_file(log: AccessLog, first: Access, second: Access) -> Explanati
             f"{holder} {does(first)}, and {call_name(removal.call)} {does(removal)}. A kernel lock belongs to the file"
             f" and not to its name, so {rival} gets a lock of its own on the new file at that path"
         )
-        fix = fixes.PROTECT_THE_FILE if removal.call.kind == OUTSIDE else fixes.KEEP_THE_FILE
-        if removal.call.action.kind == "exit":
-            fix = fixes.CLEAN_UP_ONLY_IF_HELD
+        fix = _fix_for_an_undoing(log, removal)
         return Explanation(sentence(text), [first, removal, second], fix)
     text = f"{holder} {does(first)}, and {rival} {does(second)}, which is a different file"
     return Explanation(sentence(text), [first, second], _fix_for_two_files(log))
@@ -128,7 +126,7 @@ def _loss_of(log: AccessLog, first: Access, second: Access) -> Access | None:
 
 
 def _fix_for_a_loss(log: AccessLog, first: Access, loss: Access) -> str:
-    if log.parent_of(loss.call.worker) == first.call.worker:
+    if loss.call.parent == first.call.worker:
         return fixes.UNLOCK_IN_OWN_PROCESS
     if loss.syscall.name == "close" and first.syscall.name == "fcntl" and loss.call.kind != "release":
         return fixes.NO_RECORD_LOCKS
@@ -157,7 +155,8 @@ def _despite_a_record(log: AccessLog, holder: TracedCall, newcomer: TracedCall) 
         middle = Explanation(text, [undoing])
     else:
         middle = _idle_time(log, holder, record, newcomer)
-    return combined([writing, middle, winning, Explanation(fix=_fix_for_a_record(log, undoing, probe))])
+    fix = _fix_for_an_undoing(log, undoing) if undoing else _fix_for_a_misread_record(log, probe)
+    return combined([writing, middle, winning, Explanation(fix=fix)])
 
 
 def _record_of(log: AccessLog, holder: TracedCall, newcomer: TracedCall) -> Access | None:
@@ -205,18 +204,24 @@ def _idle_time(log: AccessLog, holder: TracedCall, record: Access, newcomer: Tra
     return Explanation(sentence(text))
 
 
-def _fix_for_a_record(log: AccessLog, undoing: Access | None, probe: Access | None) -> str:
-    if undoing:
-        call = undoing.call
-        if call.kind == OUTSIDE:
-            return fixes.PROTECT_THE_FILE if undoing.removes else ""
-        if log.parent_of(call.worker):
-            return fixes.UNLOCK_IN_OWN_PROCESS
-        if call.action.kind == "exit":
-            return fixes.CLEAN_UP_ONLY_IF_HELD
-        if call.kind == "release" and "clock" in log.hazards:
-            return fixes.COMPARE_AND_DELETE if undoing.is_a_request else fixes.REMOVE_ONLY_ONES_OWN
-        return fixes.COUNT_NESTED_HOLDS if call.kind == "release" and log.hazards == {"reenter"} else ""
+def _fix_for_an_undoing(log: AccessLog, undoing: Access) -> str:
+    """Returns the fix for a holder's file or key that someone else has deleted or overwritten."""
+    call = undoing.call
+    if call.kind == OUTSIDE:
+        return fixes.PROTECT_THE_FILE if undoing.removes else ""
+    if call.parent:
+        return fixes.UNLOCK_IN_OWN_PROCESS
+    if call.action.kind == "exit":
+        return fixes.CLEAN_UP_ONLY_IF_HELD
+    if call.kind != "release" or call.is_a_retry:
+        return ""
+    if "clock" in log.hazards:
+        return fixes.COMPARE_AND_DELETE if undoing.is_a_request else fixes.REMOVE_ONLY_ONES_OWN
+    return fixes.COUNT_NESTED_HOLDS if log.hazards == {"reenter"} else ""
+
+
+def _fix_for_a_misread_record(log: AccessLog, probe: Access | None) -> str:
+    """Returns the fix for a newcomer that got in although the holder's file or key was untouched."""
     if probe and probe.syscall.result == "EPERM":
         return fixes.ONLY_ESRCH_IS_DEAD
     if log.hazards == {"container"} or (probe and not probe.is_ok and log.hazards == {"nfs"}):

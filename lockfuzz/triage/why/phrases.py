@@ -42,6 +42,8 @@ def actor(call: TracedCall) -> str:
         return f"a process that {call.worker} had started"
     if call.is_a_rerun:
         return f"the next run of {call.worker}"
+    if call.parent:
+        return f"{call.parent}'s forked child {call.worker}"
     if action.thread:
         return f"{call.worker}'s {'background' if action.thread == BACKGROUND else 'second'} thread"
     return f"{call.worker}'s second lock object" if action.slot else call.worker
@@ -62,9 +64,12 @@ def call_name(call: TracedCall) -> str:
     if call.kind in (OUTSIDE, "beat") or call.is_an_orphans:
         return actor(call)
     if call.kind == BETWEEN_CALLS:
-        return f"{call.worker}'s exit" if call.action.kind in ("exit", "crash") else actor(call)
+        is_exiting = call.action.kind in ("exit", "crash")
+        return f"the exit handler of {actor(call)}" if is_exiting else actor(call)
     kind = {"check": "held()", "work": "call"}.get(call.kind, call.kind)
-    return f"the {kind} of {actor(call)}" if call.action.thread or call.action.slot else f"{call.worker}'s {kind}"
+    if call.is_a_retry:
+        kind = "second try at its release"
+    return f"{call.worker}'s {kind}" if actor(call) == call.worker else f"the {kind} of {actor(call)}"
 
 
 def file_name(access: Access) -> str:
