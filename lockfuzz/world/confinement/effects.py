@@ -37,8 +37,8 @@ class SideEffect(Enum):
     LOCKS = "lock"
 
 
-# This maps a call's name to its effect on each of its files. `write` is not listed, because it needs a descriptor, and
-# so was already allowed or refused when the file was opened.
+# This maps a system call's name to its effect on each file that it names. `write` is not listed, because the decision
+# to allow or refuse writing was already made when the file was opened.
 EFFECTS = {
     **dict.fromkeys(("mkdir", "mknod", "symlink"), (SideEffect.CREATES,)),
     **dict.fromkeys(

@@ -1,10 +1,11 @@
 """Decides what happens to the system calls that name a file outside the sandbox.
 
-A name that the target creates outside the sandbox is *moved*, or redirected: from then on it stands for the same
-path under the sandbox's `outside` folder, for every call and in every later schedule. A `--private` path is moved from
-the start. What is appended to a real file goes to a scratch file instead. Any other change to a real file is refused.
+If the target creates a file or folder outside the sandbox, its path is redirected, which the code calls *moved*. For
+example, /opt/app.lock then stands for outside/opt/app.lock in the sandbox, in every later system call and schedule. A
+path given with `--private` is redirected from the start. Appends to an existing outside file go to a scratch file
+instead. Any other change to such a file is refused.
 
-Symlinks are followed here and not by the kernel, since they can lead out of the sandbox or into a moved name.
+This module resolves symlinks itself, since they can lead out of the sandbox or to a redirected path.
 """
 
 import errno
@@ -32,7 +33,8 @@ _HOUSEKEEPING = re.compile(
 _HARMLESS_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\d+)")
 _OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
 _MOST_LINKS = 40  # The kernel follows this many symlinks in one path, and then gives ELOOP.
-# At most this many redirected names are kept between schedules. Random names would otherwise pile up in a long run.
+# At most this many paths stay redirected into the sandbox from one schedule to the next. A lock that creates files with
+# random names would otherwise add paths without end.
 _MOST_MOVED = 500
 _MOST_LOOKED_AT = 3
 _MOST_UNRELATED = 100_000
@@ -57,13 +59,15 @@ class OutsideFiles:
         self._moved_into: set[str] = set()  # These real folders contain a name that is redirected into the sandbox.
         # Appends to these real files go to scratch files instead.
         self._appended: set[str] = set()
-        # This turns True once the target makes a symlink. After that, even a path in the sandbox may lead anywhere.
+        # This turns True once the target makes a symlink. From then on, even a path inside the sandbox may lead out of
+        # it.
         self._has_links = False
         self._real_link = lru_cache(maxsize=4096)(_link_at)
-        # These are real files that the lock has found outside the sandbox. One may be the lock of a running service.
+        # These are existing files outside the sandbox that the lock has seen. Error messages name them, because one may
+        # be the lock file of a service that is really running on this machine.
         self.looked_at: dict[str, None] = {}
-        # This has the calls that are known to be no part of the lock, by number and path. Each value says whether the
-        # file is program code. See `intercept/unrelated.py`.
+        # The keys are the (system call number, path) pairs that are known to have nothing to do with the lock, such as
+        # opening a library. Each value says whether the file is program code. See `intercept/unrelated.py`.
         self.unrelated: dict[tuple[int, str], bool] = {}
         for path in private:
             self._make_private(path)
@@ -81,16 +85,21 @@ class OutsideFiles:
         return f"{path}/".startswith(self._allowed)
 
     def reset(self) -> None:
-        """Empties the scratch files that take appends, and forgets excess redirected names, between two schedules."""
+        """Cleans up between two schedules.
+
+        Empties the scratch files that receive appends in place of files outside the sandbox. If too many paths are
+        redirected into the sandbox, forgets the newest.
+        """
         if len(self._moved) > _MOST_MOVED:
             self._moved = dict.fromkeys(islice(self._moved, _MOST_MOVED))
         for path in self._appended:
             os.truncate(self._dropped + path, 0)
 
     def rule_on(self, tid: int, spec: Spec, arguments: Entry, files: list[Located]) -> Ruling | None:
-        """Returns the ruling on a system call that names `files`, or None if the call may go ahead.
+        """Decides on a system call on `files`. Returns the result or new arguments to give it, or None to allow it.
 
-        Each file that is redirected is replaced in `files` by the file that the call will really use.
+        If a file is redirected into the sandbox, its item in `files` is replaced by the file that the call will really
+        use.
         """
         if spec.name == "symlink":
             self._has_links = True
@@ -119,10 +128,10 @@ class OutsideFiles:
         return Ruling(arguments=tuple(changes)) if changes else None
 
     def by_name(self, tid: int, call: str, given: str, effect: SideEffect, follows: bool) -> Ruling | str:
-        """Decides on one path that a system call names.
+        """Decides whether to fail, redirect or allow a system call's use of the path `given`.
 
-        Returns a ruling that fails the call, or the path that the call must use instead of the given one, or "" to
-        leave the path alone.
+        Returns a `Ruling` with the error if the call must fail, another path if the call must use that one instead, or
+        "" if the call may use `given`.
         """
         path, has_passed_a_moved_name = self.resolve(tid, given, follows=follows)
         if self._is_moved(path):
@@ -142,13 +151,15 @@ class OutsideFiles:
             if path.startswith(self._companion_prefixes):
                 return self._refuse_to_split(tid, f"create {path}, which belongs with an allowed file", path)
             return self._move(path) if os.path.isdir(os.path.dirname(path)) else Ruling(-errno.ENOENT)
-        except PermissionError:  # A real file may have this name, so the name cannot be redirected into the sandbox.
+        except PermissionError:
+            # A file may exist at this path outside the sandbox, and only a path that is known to be unused may be
+            # redirected into it.
             return self._refuse(tid, effect.value, path)
         except OSError as error:
             return Ruling(-(error.errno or errno.EIO))
         if effect is SideEffect.CREATES:
-            # A mkdir of an existing folder says nothing about a lock, since most programs try to make every folder
-            # above the one that they want.
+            # Remember the existing file, as it may be another program's lock. A mkdir does not count, since most
+            # programs try to create every parent of the folder that they want.
             if call != "mkdir":
                 self.note_look(path)
             return Ruling(-errno.EEXIST)
@@ -161,10 +172,10 @@ class OutsideFiles:
         return self._refuse(tid, effect.value, path)
 
     def resolve(self, tid: int, given: str, *, follows: bool) -> tuple[str, bool]:
-        """Resolves a path as the worker sees it, following symlinks. The last one is followed only with `follows`.
+        """Resolves the symlinks in a path as the worker sees it. A symlink at the end is followed only with `follows`.
 
-        Returns the resolved path, and whether it led through a name that is redirected into the sandbox. The path is
-        empty if it leads through /proc to something without a name, such as a pipe or a deleted file.
+        Returns the resolved path, and whether any part of the way was redirected into the sandbox. The path is empty if
+        it leads through /proc to something without a name, such as a pipe or a deleted file.
         """
         ahead, path, links, has_passed = self._as_seen(given).split("/")[::-1], "", 0, False
         while ahead:
@@ -205,9 +216,10 @@ class OutsideFiles:
         return folder in self._moved_into
 
     def note_unrelated(self, number: int, path: str, *, is_code: bool) -> None:
-        """Remembers that the system call `number` on `path` has nothing to do with the lock.
+        """Remembers that the system call `number` on `path` has nothing to do with the lock, to save later checks.
 
-        That is forgotten as soon as the target makes a symlink, or another path is redirected.
+        All such notes are dropped when the target makes a symlink or a new path is redirected into the sandbox, since
+        `path` may then lead somewhere else.
         """
         if len(self.unrelated) < _MOST_UNRELATED and not (
             self._has_links or self.belongs_to_the_run(path) or self._real_link(path)
@@ -215,14 +227,14 @@ class OutsideFiles:
             self.unrelated[number, path] = is_code
 
     def note_look(self, path: str) -> None:
-        """Remembers a real file outside the sandbox that the lock has found, so that an error message can name it."""
+        """Remembers an existing file outside the sandbox that the lock has seen, so that an error can name it."""
         is_wanted = len(self.looked_at) < _MOST_LOOKED_AT and path.startswith("/")
         is_irrelevant = path.startswith((*_OF_THE_SYSTEM, self._run_folder)) and not path.startswith("/dev/shm/")
         if is_wanted and not is_irrelevant and not self.allows(path) and os.path.lexists(path):
             self.looked_at[path] = None
 
     def _by_descriptor(self, tid: int, spec: Spec, file: Located, effect: SideEffect) -> Ruling | None:
-        """Returns the ruling on a call that names its file by a descriptor, or None if the call may go ahead."""
+        """Decides on a system call that takes a descriptor, not a path. Returns its error, or None to allow it."""
         path = file.path
         if path.startswith(self._dropped):
             if spec.name == "read" or effect not in (SideEffect.LOOKS, SideEffect.APPENDS):
@@ -248,16 +260,19 @@ class OutsideFiles:
         return self.allows(path) and not self.belongs_to_the_run(path) and not self._is_moved(path)
 
     def _refuse_to_split(self, tid: int, attempt: str, path: str) -> Ruling:
-        """Refuses a call that would split related files between a real folder and the sandbox."""
+        """Refuses a system call that would put one file in the sandbox while a related file stays outside it.
+
+        An example is creating `app.db-wal` when the user has passed only `app.db` to --allow.
+        """
         folder = shlex.quote(os.path.dirname(path))
         return self._refusals.refuse(
             tid, attempt, f"Pass --private {folder}, or --allow {folder}, for the whole folder."
         )
 
     def _as_seen(self, path: str) -> str:
-        """Turns the real path of a redirected file back into the outside path that it stands for.
+        """Turns the sandbox path of a redirected file back into the path outside the sandbox that the worker asked for.
 
-        A worker can learn the real path from getcwd or /proc, and may build other paths from it.
+        A worker can learn the sandbox path from getcwd or /proc, and may build other paths from it.
         """
         return path.removeprefix(self._sandbox.outside)
 
@@ -274,7 +289,7 @@ class OutsideFiles:
         return bool(folder) and f"{path}/".startswith(f"{folder}/")
 
     def _move(self, path: str) -> str:
-        """Redirects an outside path into the sandbox from here on, and returns its path in the sandbox."""
+        """Redirects all later uses of a path outside the sandbox to a path inside it, and returns the path inside."""
         folder = os.path.dirname(path)
         self.unrelated.clear()
         self._moved[path] = None
@@ -291,7 +306,7 @@ class OutsideFiles:
         self._sandbox.make_room_for(path if os.path.isdir(path) or given.endswith("/") else os.path.dirname(path))
 
     def _drop_appends_to(self, path: str) -> str:
-        """Returns the path of the scratch file that takes what is appended to a real file."""
+        """Returns the path of a scratch file that receives appends in place of `path`, which stays unchanged."""
         stand_in = Path(self._dropped + path)
         if path not in self._appended:
             stand_in.parent.mkdir(parents=True, exist_ok=True)

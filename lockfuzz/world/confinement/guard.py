@@ -32,13 +32,16 @@ class Guard:
         self.files = OutsideFiles(sandbox, self.refusals, private, [each for each in allow if each.startswith("/")])
         self.network = Network(self.files, [each for each in allow if not each.startswith("/")], self.blind_spots)
         self.can_trace = True
-        # This turns True once the target makes a call that works only in a traced worker, such as signalling another
-        # process.
+        # This turns True once the target makes a system call that lockfuzz can let succeed only under the tracer, such
+        # as sending a signal to another process.
         self.has_needed_the_tracer = False
         self._sandbox = sandbox
 
     def rule_on(self, tid: int, entry: Entry) -> Ruling | None:
-        """Returns the ruling on a system call that no schedule records, or None if the call may go ahead."""
+        """Decides on a system call that is only confined, and never paused or recorded, such as one during an import.
+
+        Returns the result or the changed arguments to give the call, or None if the call may go ahead as it is.
+        """
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
         if spec is None:
             self.blind_spots.note(blind_spot_of(entry[0]), NAMES.get(entry[0], ""), tid)
@@ -46,7 +49,8 @@ class Guard:
                 return None
             return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
         if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.files[0], arguments).path):
-            return Ruling(0)  # A real fsync in the sandbox would only make `prepare` slow.
+            # Report success without syncing, since a real fsync would only slow down the target's setup.
+            return Ruling(0)
         if spec.family in ("file", "path"):
             return self.files.rule_on(tid, spec, arguments, [locate(tid, each, arguments) for each in spec.files])
         if spec.family in ("socket", "send"):
@@ -59,14 +63,18 @@ class Guard:
         return None
 
     def intercept(self, task: Task, entry: Entry) -> Script | None:
-        """Returns the tracer's script for a call that no schedule records, such as one in an import or a `prepare`."""
+        """Returns the handler that confines a system call made outside any schedule's control, as during an import.
+
+        Returns None if the call may go ahead as it is.
+        """
         ruling = self.rule_on(task.tid, entry)
         return ruling and script_for(task.tid, ruling, entry[1:], is_exec="execve" in NAMES.get(entry[0], ""))
 
     def answer_untraced(self, tid: int, entry: Entry) -> int | None:
-        """Returns the result for a system call of a process that has no tracer, or None to let the call go ahead.
+        """Decides on a system call of a process that has no tracer. Returns the result to give it, or None to allow it.
 
-        Only a tracer can change a call's arguments, so a call that would have to be redirected fails with EACCES.
+        Only a tracer can change a call's arguments, so a call whose path or address would have to be redirected fails
+        with EACCES.
         """
         try:
             ruling = self.rule_on(tid, entry)
@@ -87,10 +95,11 @@ class Guard:
         return self.refusals.refuse(tid, f"write to {shown}, which is outside the sandbox", advice).result
 
     def answer_unreadable(self, entry: Entry) -> int | None:
-        """Returns the result for a call of a process whose memory cannot be read, or None to let the call go ahead.
+        """Decides on a system call of a process whose memory cannot be read. Returns an error, or None to allow it.
 
-        A path or an address in such a call could lead anywhere. So a call that takes one fails, as does a call that is
-        a blind spot, unless the user has passed `--allow /`.
+        The supervisor cannot tell where a path or a socket address leads without reading it. So a file call that takes
+        a path fails with EACCES, as do bind, connect, listen and any call that lockfuzz does not support. Nothing fails
+        if the user has passed `--allow /`.
         """
         self.blind_spots.note(_UNREADABLE)
         spec = BY_NUMBER.get(entry[0])

@@ -75,7 +75,7 @@ class Network:
         return self.allows(address) or any(each.fullmatch(address.name) for each in (_LOOK_UPS, _OPTIONAL))
 
     def rule_on(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
-        """Returns the ruling on a system call on a socket, or None if the call may go ahead."""
+        """Decides on a system call on a socket. Returns the result or new arguments to give it, or None to allow it."""
         if spec.family == "send":
             return self._on_sending(tid, spec, arguments)
         address = address_at(tid, arguments[1], arguments[2]) if spec.name != "listen" else None
@@ -109,9 +109,9 @@ class Network:
         return self._at_path(outcome) if outcome else None
 
     def _on_sending(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
-        """Returns None if a send may go ahead, and otherwise a ruling that pretends that everything was sent.
+        """Returns None if a send may go ahead. Otherwise returns the decision to skip it and report it as fully sent.
 
-        A datagram for an address that workers may not reach is thereby dropped, which can happen to any datagram.
+        A datagram for an address that workers may not reach is thus silently dropped, as any datagram can be.
         """
         if spec.name == "sendto":
             destinations = [(arguments[4], arguments[5])]
@@ -136,7 +136,11 @@ class Network:
         return bool(listeners) and listeners <= _sockets_of_the_run()
 
     def _refuse_connection(self, tid: int, address: Address) -> Ruling:
-        """Returns the ruling that fails a connection, and notes a blind spot if a server may be listening there."""
+        """Returns the decision to fail a connect.
+
+        If a server may really be listening at the address, also records that the lock uses a server which lockfuzz
+        cannot control.
+        """
         is_a_file = address.name.startswith("/")
         is_absent = not os.path.exists(address.name) if is_a_file else _is_on_this_machine(address)
         if _OPTIONAL.fullmatch(address.name):
@@ -166,7 +170,7 @@ class Network:
         return _at(socket.AF_UNIX, os.fsencode(path) + b"\0")
 
     def _to_the_sink(self, *, is_version_6: bool) -> Ruling:
-        """Returns a ruling that connects a UDP socket to the sink, a socket of the supervisor that nobody reads."""
+        """Returns new arguments for a UDP socket's connect, which point it at a local socket that nobody reads."""
         if not self._sink:
             self._sink = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
             self._sink.bind(("127.0.0.1", 0))
@@ -213,7 +217,10 @@ def _addresses_of(allowed: str) -> list[Address]:
 
 
 def _at(family: int, rest: bytes) -> Ruling:
-    """Returns a ruling that gives a bind or connect another address. `rest` is what follows the family in it."""
+    """Returns new arguments that make a bind or connect use another socket address.
+
+    The address consists of the address family, such as AF_UNIX, followed by the bytes in `rest`.
+    """
     return Ruling(arguments=((1, struct.pack("H", family) + rest), (2, 2 + len(rest))))
 
 

@@ -9,14 +9,17 @@ from lockfuzz.world.source_lines import SourceLines
 
 
 class Refusals:
-    """Remembers the first system call that was refused. The run ends with that error once the workers are at rest."""
+    """Remembers the first system call that was refused, so that the run can end with an error after that step."""
 
     def __init__(self, lines: SourceLines) -> None:
         self._lines = lines
         self._first: tuple[str, Callable[[], str], str] | None = None
 
     def refuse(self, tid: int, attempt: str, advice: str) -> Ruling:
-        """Notes a refusal, and returns the ruling that fails the call. `attempt` completes "the target tried to"."""
+        """Notes that a system call was refused, and returns the decision to fail it with EACCES.
+
+        `attempt` goes into the error message after "the target tried to". An example is "delete /etc/hosts".
+        """
         if not self._first:
             self._first = attempt, self._lines.ask(tid), advice
         return Ruling(-errno.EACCES)

@@ -21,16 +21,16 @@ class Ruling(NamedTuple):
 
 
 def on_another_path(spec: Spec, path: str, earlier: Ruling | None = None) -> Ruling:
-    """Returns a ruling that makes the call with `path` instead of its first path.
+    """Returns new arguments for a system call, in which `path` replaces the call's first path argument.
 
-    Any other changes of arguments in an `earlier` ruling are kept.
+    Any other arguments that `earlier` has changed stay changed.
     """
     changes = dict(earlier.arguments if earlier else ()) | {spec.files[0][1] or 0: os.fsencode(path) + b"\0"}
     return Ruling(arguments=tuple(changes.items()))
 
 
 def run_as_ruled(tid: int, ruling: Ruling, arguments: Entry, *, is_exec: bool = False) -> Generator[Step, int, int]:
-    """Carries out a ruling in a thread that the tracer has stopped, and returns the result of the system call."""
+    """Skips a stopped thread's system call or changes its arguments, as `ruling` says, and returns its result."""
     if ruling.result is not None:
         ptrace.skip(tid, ruling.result)
         return ruling.result
@@ -50,6 +50,6 @@ def run_as_ruled(tid: int, ruling: Ruling, arguments: Entry, *, is_exec: bool = 
 
 
 def script_for(tid: int, ruling: Ruling | None, arguments: Entry, *, is_exec: bool = False) -> Script:
-    """Returns a script that carries out a ruling on a system call that is not recorded in the history."""
+    """Returns a generator by which the tracer skips a system call or changes its arguments, without recording it."""
     if ruling:
         yield from run_as_ruled(tid, ruling, arguments, is_exec=is_exec)

@@ -9,7 +9,7 @@ from lockfuzz.world.tasks import Entry
 
 
 def addressee_in(tid: int, sender: int, spec: Spec, arguments: Entry) -> int:
-    """Returns the PID that the system call names, or the negated ID of a process group.
+    """Returns the PID that a call such as kill is aimed at. For a process group, returns the group's ID, negated.
 
     `sender` is the PID of the process to which the calling thread `tid` belongs.
     """

@@ -1,4 +1,4 @@
-"""Chooses the script for each system call that a worker is stopped at."""
+"""Chooses the handler for each system call at which the tracer has stopped a worker."""
 
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
@@ -19,7 +19,7 @@ from lockfuzz.world.tasks import Entry, Script, Task
 
 
 def intercept(host: Host, recorder: Recorder, service: Service | None, task: Task, entry: Entry) -> Script | None:
-    """Returns the script for the system call at which a thread has stopped, or None to just resume the thread."""
+    """Returns the handler for the system call at which a thread has stopped, or None to just resume the thread."""
     if task.worker and task.worker.runs_programs and is_unrelated(host.guard.files.unrelated, task, entry):
         return None
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]

@@ -51,11 +51,11 @@ _IOCTL = BlindSpot("an ioctl that changes a file")
 
 
 def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
-    """Returns the script for a system call on a file, or None if the call is to run as it is and unrecorded."""
+    """Returns the handler for a system call on a file, or None if the call is to run as it is and unrecorded."""
     sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
     files = [locate(tid, spec.files[0], arguments)]
-    # A look at a folder above the sandbox is only a step in resolving a path, as realpath does. Most system calls of
-    # some locks are of that kind, so this check comes first.
+    # A stat, access or readlink of a folder above the sandbox is ignored, because programs make those just to resolve a
+    # path, as realpath does. For some locks they are most of the system calls, so this check comes first.
     if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.redirects_any_path:
         return None
     files += [locate(tid, spec.files[1], arguments)] if spec.files[1:] else []
@@ -69,7 +69,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
         return None
     if sandbox.contains(path) or sandbox.contains(destination):
         if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name and not ruling:
-            # A look at one of the sandbox's own folders is only a step in resolving a path, so it is not a pause point.
+            # A stat, access or readlink of a folder that lockfuzz itself created in the sandbox only serves to resolve
+            # a path, so the worker is not paused at it.
             return _only_restamp(recorder.clock, task, spec, arguments) if recorder.clock.knows(file.inode()) else None
         if path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(tid, spec, arguments, path):
             return ruling and script_for(tid, ruling, arguments)
@@ -91,7 +92,8 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if spec.kernel_name == "getdents64" and host.guard.files.has_moved_names_in(path):
         return list_with_moved(host, recorder, task, arguments, path)
     if is_code := path.endswith(_CODE):
-        task.reset_spin_budget()  # An import reads the clock very often, and must not be taken for a busy loop.
+        # A program that loads code reads the clock very often, which must not look like a busy loop.
+        task.reset_spin_budget()
     elif spec.name in ("open", "readlink") and task.call:
         host.guard.files.note_look(path)
     if task.call and file.is_by_name:
@@ -111,9 +113,10 @@ def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
 
 
 def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> None:
-    """Notes that a worker maps a file, which becomes a blind spot once a second worker uses the file.
+    """Notes that a worker maps a file into memory. If a second worker uses that file, the run is inconclusive.
 
-    A file that only one worker uses, such as its own semaphore, hides no communication between workers.
+    The tracer cannot see what workers tell each other through shared memory. A file that only one worker uses, such as
+    its own semaphore, hides nothing of that kind.
     """
     assert task.worker
     if host.sandbox.contains(file.path) and not sqlite.is_a_database_or_its_index(file.path):
@@ -124,7 +127,7 @@ def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> N
 
 
 def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
-    """Returns whether a call on a log file is only a part of writing to it, and so is no part of the lock."""
+    """Returns whether a system call on a log file is ordinary logging, such as a write or a close, and not locking."""
     if spec.name == "open":
         return open_flags(tid, spec, arguments) & (os.O_ACCMODE | os.O_EXCL) == os.O_WRONLY
     return spec.name in _LOGGING or (spec.name == "stat" and not file.is_by_name)
@@ -154,7 +157,7 @@ def _flock_flags_text(flags: int) -> str:
 
 
 def _only_restamp(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Lets the call run unrecorded. If it is a stat, puts the file's times by the workers' clock into its answer."""
+    """Lets a system call run unrecorded. If it is a stat, makes the times in its result match the virtual clock."""
     if spec.name == "stat" and (yield Step.RUN) >= 0:
         restamp(clock, task.tid, spec, arguments)
 
@@ -207,9 +210,9 @@ def _in_sandbox(
 
 
 def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running:
-    """Runs the system call on the real file, or injects its fault, and returns its result.
+    """Lets the kernel run a system call on a file, or injects the error in `call.error`, and returns the result.
 
-    A request for a lock that would sleep returns EAGAIN instead.
+    A request for a lock never sleeps here. If it would have to, the result is EAGAIN.
     """
     task, spec, arguments, name, detail = call.task, call.spec, call.arguments, call.name, call.detail
     tid = task.tid
@@ -236,7 +239,11 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
 
 
 def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.stat_result | None, result: int) -> None:
-    """Does the bookkeeping after a successful call: fills in `call`, updates file times, and notes blind spots."""
+    """Does the bookkeeping after a successful system call on a file.
+
+    Notes in `call` what was created or changed, updates the file's times, and records any use of a feature that
+    lockfuzz cannot control, such as F_SETLEASE.
+    """
     task, spec, arguments, name, detail, file = call.task, call.spec, call.arguments, call.name, call.detail, call.file
     tid, clock = task.tid, recorder.clock
     if name == "open" or name in _CREATES:
@@ -268,9 +275,9 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
 
 
 def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_result) -> bool:
-    """Returns whether the call is sure to succeed, with an answer that needs no change.
+    """Returns whether a system call on a file is sure to succeed, with a result that lockfuzz need not alter.
 
-    Such a call can be recorded before it runs, which spares the thread a second stop when the call returns.
+    Such a call can be recorded before it runs, so the tracer need not stop the thread again when the call returns.
     """
     if spec.name == "stat":
         return not clock.knows(status.st_ino) and not stat.S_ISLNK(status.st_mode)
@@ -279,7 +286,8 @@ def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_r
 
 def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Generator[Step, int, int]:
     """Lets the system call run, or fails it with `error`, and returns its result."""
-    # A request that is sent twice runs normally here. The NFS model then gives it the server's second answer.
+    # The fault SENT_TWICE simulates an NFS request that the server runs twice. The system call runs once as usual here,
+    # and the NFS model then replaces its result with the error that a second run would give.
     error = "" if error == SENT_TWICE else error
     if error == SHORT_WRITE:
         return (yield from _write_half(tid, spec, arguments))
@@ -309,7 +317,10 @@ def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, 
 
 
 def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int, detail: str, created: bool) -> bool:
-    """Keeps a file's times in step with the workers' clock, and returns whether the call changed the file."""
+    """Makes the file times that a system call sets or reads follow the virtual clock.
+
+    Returns whether the call changed the file.
+    """
     name = spec.name
     if name == "stat":
         restamp(clock, tid, spec, arguments)
@@ -328,9 +339,9 @@ def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int
 
 
 def _set_times(clock: Clock, tid: int, spec: Spec, times: int, inode: int) -> None:
-    """Applies a utime call to a file's times of access and modification, as the workers' clock keeps them.
+    """Tells the virtual clock how a utime call has changed a file's access time and modification time.
 
-    Each of the two times is set to the present, left as it was, or set to a value that the worker has given.
+    Each of the two is set to the current time, left as it was, or set to a value that the worker has given.
     """
     hows = [Stamp.GIVEN if times else Stamp.NOW] * 2
     if times and spec.kernel_name == "utimensat":

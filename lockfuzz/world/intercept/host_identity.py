@@ -34,16 +34,17 @@ def about_the_machine(recorder: Recorder, worker: Worker, path: str) -> str:
 
 
 def at_import(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script | None:
-    """Returns the script for a call that reads the clock or asks about the machine while the target is imported.
+    """Returns a handler that gives the simulated time, host name or boot ID to a worker that is importing the target.
 
-    This is for a worker that starts on another machine or after a restart, because its import may keep what it learns.
-    Returns None for any call that can have the real answer.
+    A worker that starts on another simulated machine, or after a simulated reboot, needs this because the target may
+    save those values during its import. Returns None for any system call that can have the real answer.
     """
     worker, clock = recorder.starting_worker, recorder.clock
     assert worker
     if spec.family == "clock" and clock.boots and clock.controls(clock_id := clock_id_in(spec, arguments)):
         tell_the_time(task.tid, spec, arguments, clock.read(clock_id))
-        # The call is already answered. An empty script tells the caller that nothing else is to handle it.
+        # The time has already been returned to the thread. Returning None would pass the system call on to the next
+        # handler, so this returns a generator that does nothing.
         return script_for(task.tid, None, arguments)
     if spec.name != "open":
         return None

@@ -13,7 +13,7 @@ _NODE_NAME = 65  # This is both the offset and the length of the host name in a 
 
 
 def identity_call(recorder: Recorder, worker: Worker, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Gives getpid or uname the PID or the host name that the worker is meant to see.
+    """Answers getpid or uname with the simulated PID or host name, if the worker has one.
 
     `worker` is passed separately because `task.worker` is still None while the thread imports the target.
     """
@@ -29,9 +29,10 @@ def identity_call(recorder: Recorder, worker: Worker, task: Task, spec: Spec, ar
 
 
 def clone_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Makes the start of a thread in a worker's own process a pause point, at which the start can also fail.
+    """Lets the schedule pause a worker just before it starts a thread, or make the start fail.
 
-    The threads that the runtime of a command or a driver starts are no part of the lock, and are left alone.
+    This applies only to the worker's own Python process. When the target is an external program, the threads that its
+    language runtime starts are no part of the lock, and are left alone.
     """
     flags = arguments[0] if spec.name == "clone" else ptrace.read_pair(task.tid, arguments[0])[0]
     worker = task.worker

@@ -1,4 +1,7 @@
-"""Watches a target's first import for things that the lock's calls can later use without a visible system call."""
+"""Watches the first import of the target for state that the lock could later use unseen by the tracer.
+
+Examples are an open connection, a file mapped into memory, and a saved start time of the process.
+"""
 
 import os
 from collections.abc import Iterator
@@ -25,18 +28,18 @@ _CONNECTED_AT_IMPORT = BlindSpot(
 
 @dataclass
 class SeenAtImport:
-    # The import has opened its own process's `stat` file in /proc, which has the process's start time.
+    # This is True if, while being imported, the target opened /proc/self/stat, which holds the process's start time.
     reads_own_start: bool = False
-    # The import has connected to the lock's server.
+    # This is True if, while being imported, the target connected to the lock's server, such as Redis.
     reaches_the_service: bool = False
 
 
 @contextmanager
 def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
-    """Watches the system calls of process `pid` while it imports the target, and yields what is seen.
+    """Watches the system calls of process `pid` while it imports the target, and yields a record of what it does.
 
-    Afterwards, notes a blind spot if the import has left a connection to the lock's server open, or a file of the
-    sandbox mapped.
+    If the import leaves a connection to the lock's server open, or a file of the sandbox mapped into memory, that is
+    recorded as something that lockfuzz cannot control.
     """
     seen = SeenAtImport()
 
@@ -58,7 +61,8 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
     sockets = [number for number, what in procfs.open_files(pid).items() if what.startswith("socket:")]
     if seen.reaches_the_service and set(sockets) - set(CHANNELS):
         host.blind_spots.note(_CONNECTED_AT_IMPORT)
-    # A mapping of a deleted file is no blind spot, because only the process's own children can share it.
+    # Workers could communicate unseen through a mapped file, so it is reported. A deleted file is exempt, because only
+    # the process's own children can share its mapping.
     for path in procfs.shared_mappings(pid):
         if host.sandbox.contains(path) and os.path.exists(path):
             host.blind_spots.note(MAPPED_FILE, f"{host.sandbox.name_of(path)}, which its import maps")

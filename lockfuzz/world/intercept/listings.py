@@ -15,10 +15,10 @@ _TYPE_SHIFT = 12  # Shifting a file's mode right by this many bits gives its typ
 
 
 def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry, folder: str) -> Script:
-    """Runs getdents64 on a real folder, and adds the files that workers have created in that folder.
+    """Runs getdents64 on a folder outside the sandbox, and adds the files that workers believe they created there.
 
-    The kernel does not list those files, because they are really in the sandbox. They are added at the end of the first
-    batch of entries.
+    The kernel does not list those files, because they were redirected into the sandbox. They are added at the end of
+    the first batch of entries.
     """
     tid, buffer, room = task.tid, arguments[1], as_int(arguments[2])
     if procfs.position_of(tid, as_int(arguments[0])):

@@ -1,4 +1,4 @@
-"""Handles a worker's calls on files in /proc: decides which process a PID leads to, and corrects the times shown."""
+"""Handles a worker's system calls on files in /proc, so that they show the simulated PIDs and start times."""
 
 import errno
 import re
@@ -20,12 +20,12 @@ _LISTS_OF_LOCKS = ("/proc/locks", "/proc/net/unix", "/proc/net/tcp", "/proc/net/
 # Only a process's own user may look at these entries of its folder in /proc.
 _PRIVATE = re.compile(r"/(fd|fdinfo|exe|cwd|root|environ|maps|ns)(/|$)")
 _START_TIME = 19  # This is the index of the start time among the fields that follow the name in /proc/PID/stat.
-# When a path is redirected to another PID, at most this many characters after /proc/PID are kept.
+# When the PID in a path /proc/PID/... is replaced with the real one, the rest is cut to this many characters.
 _LONGEST_REST = 200
 
 
 def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script | None:
-    """Returns the script for a system call on a path in /proc, or None if the call is to run as it is."""
+    """Returns the handler for a system call on a path in /proc, or None if the call is to run as it is."""
     if path in _LISTS_OF_LOCKS:
         return recorder.as_point(task, spec.name, path)
     assert task.worker
@@ -37,8 +37,8 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
     pid = recorder.real_pid(task, given_pid) if found[1].isdecimal() else task.pid
     if found[1].isdecimal() and recorder.owner_of(pid):
         return _about_process(recorder, task, spec, arguments, pid, rest, given_pid)
-    # A look at /proc/self or at a process outside the run is not a pause point. A scan of /proc finds different
-    # processes on every machine, and a schedule must be repeatable.
+    # A worker is never paused at a read of /proc/self, or of the entry of a process that lockfuzz did not start. A scan
+    # of /proc finds different processes on every machine, so such pauses would not be repeatable.
     shown_pid = task.worker.shown_pid if pid == task.worker.pid else 0
     if copy := _stand_in(recorder, spec, pid, rest, shown_pid):
         return _unrecorded(task, spec, arguments, copy)
@@ -46,10 +46,10 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
 
 
 def _stand_in(recorder: Recorder, spec: Spec, pid: int, rest: str, shown_pid: int) -> str:
-    """Returns the path of a file to use instead of a process's file in /proc, or "" if the real file will do.
+    """Returns the path of a substitute for a file under /proc/PID, or "" if the real file will do.
 
-    `rest` is the part of the path after /proc/PID. A file is replaced if it would contradict what the workers are shown
-    of the process's PID namespace, command line, PID or start time.
+    `rest` is the part of the path after /proc/PID. lockfuzz simulates a process's PID namespace, command line, PID and
+    start time, and a substitute is needed where the real file would reveal the true ones.
     """
     owner = recorder.owner_of(pid)
     if rest == "/ns/pid" and owner and owner.container:
@@ -62,7 +62,7 @@ def _stand_in(recorder: Recorder, spec: Spec, pid: int, rest: str, shown_pid: in
 
 
 def restamp(clock: Clock, tid: int, spec: Spec, arguments: Entry) -> None:
-    """Puts the file's times by the workers' clock into the buffer that a stat call has just filled."""
+    """Rewrites the file times in the result of a stat call that has just returned, to match the virtual clock."""
     buffer = ptrace.read(tid, arguments[spec.argument], STAT_BYTES)
     if len(buffer) == STAT_BYTES:
         ptrace.write(tid, arguments[spec.argument], clock.restamp(buffer, statx=spec.kernel_name == "statx"))
@@ -106,9 +106,10 @@ def _about_process(
 
 
 def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0) -> str:
-    """Returns the path of a copy of a process's `stat` file that has its start time by the workers' clock.
+    """Returns the path of a copy of /proc/PID/stat in which the process's start time follows the virtual clock.
 
-    Returns "" if `rest` names any other file of the process, or if the start time is not known.
+    `rest` is the part of the requested path after /proc/PID. Returns "" if it names any other file, or if the start
+    time is not known.
     """
     started = recorder.clock.process_starts.get(pid)
     if started is None or not _STATUS_LINE.fullmatch(rest) or not (line := procfs.read(f"/proc/{pid}{rest}")):
@@ -118,7 +119,7 @@ def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0
         name = f"{shown_pid} {name.partition(' ')[2]}"
     values = others.split(" ")
     values[_START_TIME] = str(recorder.clock.ticks_since_boot(started))
-    if values[0] == "t":  # The state "t" means stopped by a tracer, which the lock must not see.
+    if values[0] == "t":  # The state "t" would reveal to the lock that a tracer has stopped the process.
         values[0] = "T" if recorder.is_stopped_by_signal(pid) else "S"
     return recorder.sandbox.stand_in_file(f"{name}) {' '.join(values)}")
 

@@ -32,15 +32,15 @@ def try_to_lock(
     """
     command, wanted = as_int(arguments[1]), task.wanted_range
     changes: list[tuple[int, bytes | int]] = [(1, _WITHOUT_SLEEPING[command])]
-    # A retry asks for the same bytes as the first try. A range that was counted from the end of the file must not move
-    # when the file's size changes.
+    # A thread that was already waiting for the lock asks again for the same absolute range of bytes. Otherwise a range
+    # given relative to the end of the file would move whenever the file's size changed.
     if wanted:
         length = 0 if wanted.last == sys.maxsize else wanted.last - wanted.first + 1
         kind = fcntl.F_WRLCK if wanted.is_exclusive else fcntl.F_RDLCK
         changes.append((2, FLOCK_STRUCT.pack(kind, os.SEEK_SET, wanted.first, length, 0)))
     result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), arguments)
-    # The kernel looks for a deadlock when a wait begins, and not again while the waiter sleeps. So a retry, for which
-    # `wanted` is set, is not checked.
+    # The kernel checks for a deadlock only when a wait begins. So there is no check here if `wanted` is set, which
+    # means that the thread was already waiting and is trying again.
     if result not in (-errno.EAGAIN, -errno.EACCES) or not status or wanted:
         return result
     task.wanted_range = wanted = requested_range(task, arguments, status)

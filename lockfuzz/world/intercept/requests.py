@@ -1,7 +1,7 @@
-"""Handles what a worker sends to the lock's server, by whichever system call. Each request is a pause point.
+"""Handles the requests that a worker sends to the lock's server, such as Redis. It can be paused before each one.
 
-One system call may carry several requests. The thread is then made to repeat the call, once for each request. It gets
-the sum of their lengths as its result, so it sees what one plain send would have given.
+A single write or send may carry several requests. The tracer then makes the thread repeat the system call, sending one
+request each time. In the end the call returns the total length, as if it had sent everything at once.
 """
 
 import errno
@@ -19,8 +19,8 @@ from lockfuzz.world.service import ServerRequest, Service
 from lockfuzz.world.tasks import Entry, Script, Step, Task
 
 SENDS = ("write", "writev", "sendto", "sendmsg")
-# At most this many bytes are searched for the end of a request. A longer request is sent together with whatever follows
-# it.
+# Only this many bytes of a send are searched for the end of its first request. If a request is longer, the rest of the
+# send is not split into requests.
 _MOST_BYTES = 4096
 _MOST_BUFFERS = 64
 _IOVEC_BYTES = 16  # A struct iovec has this size. It holds the address and the length of one buffer.
@@ -31,13 +31,13 @@ Sending = Generator[Step, int, int]
 
 
 def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, entry: Entry, socket: str) -> Script:
-    """Sends the next request of a system call, and has the thread repeat the call if more requests follow."""
+    """Sends the next request in a write or send to the lock's server. If more follow, the thread repeats the call."""
     tid, arguments = task.tid, entry[1:]
     (earlier, sent), task.partly_sent = task.partly_sent, ((), 0)
     sent = sent if earlier == entry else 0
     buffers = _buffers_of(tid, spec, arguments)
     text = b"".join(ptrace.read(tid, address, size) for address, size in _slice(buffers, sent, _MOST_BYTES) if size)
-    # If the client pipelines its requests, the server may still be working on the previous one.
+    # A client may send a request without awaiting the last reply, so let the database server finish its work first.
     if service.medium.has_stores and service.busy():
         yield Step.GIVE_WAY
     request = service.request_in(socket, text)
@@ -58,7 +58,7 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
 def _send_as_a_pause_point(
     recorder: Recorder, service: Service, task: Task, request: ServerRequest, sending: Sending
 ) -> Generator[Step, int, int | None]:
-    """Sends one request as a pause point, and records it.
+    """Sends and records one request to the lock's server, pausing or injecting a fault first if the schedule says so.
 
     Returns the result of the system call, or None if the call is interrupted before it sends anything.
     """

@@ -39,7 +39,8 @@ def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argumen
     if owner is not task.worker and not about_itself:
         recorder.uses.add(PROBES)
     whom, nth, error = recorder.name_of_process(pid), 0, ""
-    # A worker that runs a command is lockfuzz's own code. Only the processes that it starts belong to the lock.
+    # When the target is a command, the worker's own process runs only lockfuzz's code, so its system calls are not
+    # paused or recorded here. Only the processes that it starts belong to the lock.
     is_own_code = task.worker is not None and task.worker.runs_a_command and task.pid == task.worker.pid
     if not (about_itself or is_own_code):
         nth, error = yield from recorder.before(task, spec.name, "")

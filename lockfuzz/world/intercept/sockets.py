@@ -19,7 +19,7 @@ _SECONDS_FOR_AN_ALLOWED_SERVER = 10
 
 
 def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script | None:
-    """Returns the script for a bind, connect or listen, or None if the call is to run as it is."""
+    """Returns the handler for a bind, connect or listen, or None if the call is to run as it is."""
     network, tid = host.guard.network, task.tid
     # With SO_REUSEADDR, several processes can bind one port, and the first to listen wins it.
     if spec.name == "listen":
@@ -43,8 +43,8 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
         return script_for(tid, network.rule_on(tid, spec, arguments), arguments)
     if not address.name.startswith("/"):
         return _on_a_machine_wide_name(host, recorder, task, spec, arguments, address)
-    # The ruling on a bind may redirect the socket's path into the sandbox, so it must come before the path is looked
-    # up.
+    # For a bind, `rule_on` may start redirecting the socket's path into the sandbox, so it must run before
+    # `sandbox_path_of`.
     ruling = network.rule_on(tid, spec, arguments) or Ruling()
     path = network.sandbox_path_of(tid, address) or address.name
     if recorder.sandbox.contains(path):
@@ -53,7 +53,7 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
 
 
 def close_socket(recorder: Recorder, task: Task, what: str) -> Script | None:
-    """Returns a script that makes closing a bound socket a pause point, or None for any other descriptor."""
+    """Returns a handler that lets the schedule pause before a bound socket is closed, or None for other descriptors."""
     return recorder.as_point(task, "close", "", recorder.bound[what]) if what in recorder.bound else None
 
 
@@ -63,9 +63,10 @@ def socket_of(task: Task, arguments: Entry) -> str:
 
 
 def note_who_waits_for_a_server(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> None:
-    """Notes whether the thread may be waiting for an answer from a server that the user allows.
+    """Notes whether the thread may be waiting for a reply from a server that the user has passed to --allow.
 
-    Such a server answers in real time, so a thread that has just used one is not yet idle when it sleeps.
+    Such a server replies in real time, not virtual time. So if a thread blocks just after using one, the supervisor
+    must wait for it, and must not treat it as idle.
     """
     if spec.family == "send" or spec.name in ("write", "read"):
         if socket_of(task, arguments) in recorder.allowed_sockets:
@@ -101,7 +102,8 @@ def _on_a_machine_wide_name(
 ) -> Script:
     """Runs and records a bind or connect on a port or an abstract socket name.
 
-    The whole machine shares those names, so the schedule first waits until no other schedule is using any.
+    Those names are shared by the whole machine, and so by schedules that run in parallel. This schedule therefore first
+    waits until no other schedule is using any such name.
     """
     shown = recorder.sandbox.shorten(address.name)
     if recorder.turn is None:

@@ -22,10 +22,11 @@ def is_a_database_or_its_index(path: str) -> bool:
 
 
 def is_upkeep_of_an_index(tid: int, spec: Spec, arguments: Entry, path: str) -> bool:
-    """Returns whether a call on a `-shm` file is SQLite's own upkeep of its index, and so is not a pause point.
+    """Returns whether a system call on a `-shm` file is only SQLite's internal housekeeping, not worth pausing at.
 
-    A call on the write lock is not upkeep, and neither is one that takes a read lock in shared mode. A `-shm` file with
-    no `-wal` file beside it is not taken for an index at all.
+    Two kinds of call mark a transaction, and so are not housekeeping: any fcntl on SQLite's write lock, and one that
+    takes a read lock in shared mode. Returns False if there is no `-wal` file beside the file, since it is then not
+    taken to be SQLite's.
     """
     if not os.path.exists(f"{path.removesuffix(INDEX_SUFFIX)}-wal"):
         return False

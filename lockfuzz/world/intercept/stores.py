@@ -1,6 +1,6 @@
-"""Makes a pause point of each store.
+"""Lets a schedule pause a statement inside a database server, between its reading and its writing.
 
-A *store* is the moment at which a statement in a database server has taken its snapshot, and has yet to write.
+That moment is called a *store*: the statement has taken its snapshot of the data, and has yet to write.
 """
 
 from lockfuzz.data.history import STORE, Point
@@ -11,35 +11,39 @@ from lockfuzz.world.triggers import PauseTrigger
 
 
 class StorePoints:
-    """Records the stores of one request to a database server, and pauses the call at one if the schedule says so.
+    """Records each moment at which a database server is about to write for one request, and can pause it there.
 
-    The pause happens inside the server. The worker's thread is not stopped, and simply waits for the answer.
+    Such a moment is called a store. If the schedule asks for a pause at one, the statement is held inside the server.
+    The worker's thread is not stopped, and simply waits for the answer.
     """
 
     def __init__(self, recorder: Recorder, task: Task, command: str) -> None:
         self._recorder, self._task, self._call, self._command = recorder, task, task.call, command
-        # This list keeps the stores that the server reports before the request itself is recorded. After that it is
-        # None.
+        # The database server may report that it is about to write before the request is in the history. Such reports
+        # wait in this list until `begin` handles them and sets it to None.
         self._early: list[ResumeStatement | None] | None = []
 
     @property
     def pause_at(self) -> int:
-        """Returns which of the request's stores the call is to pause at, counting from 1, or 0 for none."""
+        """Returns n if the schedule pauses this request just before its nth write in the database server, or else 0."""
         trigger = self._call and self._call.triggers.get(PauseTrigger)
         if not self._call or not trigger or trigger.at.syscall != STORE or trigger.at.file not in ("", self._command):
             return 0
         return max(0, trigger.at.nth - self._call.counts.get((STORE, trigger.at.file) if trigger.at.file else STORE, 0))
 
     def begin(self) -> None:
-        """Handles the stores that were reported early. Call this once the request itself has been recorded."""
+        """Handles the reports of imminent writes that the database server sent before the request was recorded.
+
+        Call this once the request is in the history, so that its writes appear after it.
+        """
         early, self._early = self._early, None
         for let_go in early or ():
             self.reach(let_go)
 
     def reach(self, let_go: ResumeStatement | None) -> None:
-        """Handles the server's report that the statement has reached a store.
+        """Handles the database server's report that a statement has taken its snapshot and is about to write.
 
-        If `let_go` is given, the server holds the statement at the store until `let_go` is called.
+        If `let_go` is given, the server holds the statement there until `let_go` is called.
         """
         if self._early is not None:
             self._early.append(let_go)

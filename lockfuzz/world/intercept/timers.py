@@ -1,4 +1,4 @@
-"""Runs the workers' timers by the workers' clock: alarm, setitimer, POSIX timers and timerfd.
+"""Runs the workers' timers on the virtual clock: alarm, setitimer, POSIX timers and timerfd.
 
 The supervisor keeps these timers itself, and does not set the kernel's.
 """
@@ -52,7 +52,8 @@ def timer_call(host: Host, clock: Clock, task: Task, spec: Spec, arguments: Entr
 def close_timerfd(host: Host, task: Task, descriptor: int) -> None:
     """Forgets the timer of a timerfd that is being closed.
 
-    If the timer is running and the process may have a duplicate of the descriptor, notes a blind spot.
+    A running timer would live on in a duplicate of the descriptor. If the process may have one, this records that
+    lockfuzz has lost track of a timer.
     """
     assert task.worker
     timer = task.worker.timers.pop(TimerName(task.pid, "timerfd", descriptor), None)
@@ -81,7 +82,10 @@ def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Ent
 
 
 def _set_time(host: Host, clock: Clock, task: Task, name: TimerName, arguments: Entry) -> None:
-    """Answers timer_settime or timerfd_settime. A timer that the supervisor cannot keep becomes a blind spot."""
+    """Handles timer_settime or timerfd_settime by setting the timer on the virtual clock.
+
+    If that is impossible, the kernel runs the timer in real time, and this records that lockfuzz cannot control it.
+    """
     assert task.worker
     found = _posix_timer(host.tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
     if found is None or not clock.controls(found[0]):

@@ -20,8 +20,8 @@ from lockfuzz.world.kernel.syscalls import (
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 
-# In the detection of busy loops, a reading of the clock counts as this fraction of a system call. It counts for little
-# because Python reads the clock whenever it takes one of its own locks.
+# A thread that makes too many system calls is taken to be in a busy loop. A clock reading counts as only this fraction
+# of a call, because Python reads the clock whenever it takes one of its own locks.
 _TURNS_FOR_A_READING = 0.2
 _REALTIME, _MONOTONIC = 0, 1
 _TIMER_ABSTIME, _FUTEX_CLOCK_REALTIME = 1, 256
@@ -44,7 +44,10 @@ def write_time(tid: int, address: int, moment: int, unit: int = 1) -> None:
 
 
 def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Answers a reading of a clock with the workers' time. A call that keeps reading the clock is made to sleep."""
+    """Gives the virtual time to a system call that reads a clock.
+
+    A thread that reads the clock in a busy loop is first put to sleep, so that virtual time can pass.
+    """
     clock, clock_id = recorder.clock, clock_id_in(spec, arguments)
     if not clock.controls(clock_id):
         return
@@ -75,7 +78,7 @@ def tell_the_time(tid: int, spec: Spec, arguments: Entry, moment: int) -> None:
 
 
 def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Runs sysinfo or times, and replaces the uptime in its answer with the uptime by the workers' clock."""
+    """Runs the system call `sysinfo` or `times`, and replaces the uptime in its result with the virtual clock's."""
     if (yield Step.RUN) < 0:
         return
     if spec.name == "sysinfo":
@@ -85,7 +88,7 @@ def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Scrip
 
 
 def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Keeps the thread stopped until the workers' clock reaches the end of its sleep, or a signal wakes it."""
+    """Keeps a sleeping thread stopped until its sleep is over on the virtual clock, or until a signal wakes it."""
     amount = read_time(task.tid, arguments[spec.argument])
     absolute = spec.name == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME
     if spec.name == "clock_nanosleep" and not clock.controls(as_int(arguments[0])):
@@ -101,7 +104,7 @@ def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, argumen
 
 
 def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Runs a wait without its timeout, and has it interrupted when the workers' clock reaches the deadline."""
+    """Runs a system call such as poll with its timeout removed, and interrupts it when that much virtual time is up."""
     tid, timeout = task.tid, arguments[spec.argument]
     in_milliseconds = spec.name in MILLISECOND_TIMEOUTS
     if spec.name == "futex" and arguments[1] & FUTEX_COMMAND not in (FUTEX_WAIT, FUTEX_WAIT_BITSET):

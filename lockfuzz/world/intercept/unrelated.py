@@ -12,8 +12,8 @@ from lockfuzz.world.tasks import Entry, Task
 
 _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _READING = ("open", "stat", "access", "readlink", "read", "seek", "close")
-# This maps the number of each reading call to two indexes into the call's entry: that of its path, and that of its open
-# flags. An index is 0 if the call has no such argument.
+# For each system call that may only read a file, this maps the call's number to the positions of its path and of its
+# open flags in the tuple (number, *arguments). A position is 0 if the call has no such argument.
 _READING_CALLS = {
     number: (0 if spec.files[0][1] is None else spec.files[0][1] + 1, spec.argument + 1 if spec.name == "open" else 0)
     for number, spec in BY_NUMBER.items()
@@ -22,16 +22,17 @@ _READING_CALLS = {
 
 
 def is_unrelated(known: dict[tuple[int, str], bool], task: Task, entry: Entry) -> bool:
-    """Returns whether the system call only reads a file that is known to be no part of the lock.
+    """Returns whether the system call only reads a file that is known to be no part of the lock, such as a library.
 
-    `known` has a key (call number, path) for each call that was found to be unrelated before. The value says whether
-    the file is program code.
+    The keys of `known` are the (system call number, path) pairs that were found to be of that kind before. Each value
+    says whether the file is program code.
     """
     if entry[0] not in _READING_CALLS or task.awaits_server_until:
         return False
     path_at, flags_at = _READING_CALLS[entry[0]]
     path = read_text(task.tid, entry[path_at]) if path_at else ""
-    # A call without a path is on a descriptor, or on the working folder if the descriptor is negative (AT_FDCWD).
+    # Without a path, the system call acts on the descriptor in its first argument. A negative descriptor (AT_FDCWD)
+    # means the working folder, which may belong to the lock.
     if not path:
         return bool(task.worker and not task.worker.may_have_a_related_descriptor and entry[1] & 2**31 == 0)
     is_code = known.get((entry[0], path))

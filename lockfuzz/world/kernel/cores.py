@@ -11,7 +11,7 @@ from itertools import product
 
 from lockfuzz.world.kernel.ptrace import libc
 
-# At most this many supervisors claim one core. If every core is full, a supervisor is not pinned to any.
+# At most this many supervisors are pinned to one processor core. If every core has that many, the next runs unpinned.
 _SLOTS_PER_CORE = 4
 
 
@@ -23,7 +23,8 @@ def claim_core() -> ExitStack:
         current = libc.sched_getcpu()
         for slot, core in product(range(_SLOTS_PER_CORE), sorted(allowed, key=lambda each: each != current)):
             with suppress(OSError):
-                # The claim is an abstract socket name, which the kernel frees when the process ends.
+                # Binding this abstract socket name reserves a slot on the core. The kernel frees the name when the
+                # process ends.
                 name.bind(f"\0lockfuzz-core-{core}-{slot}")
                 os.sched_setaffinity(0, {core})
                 claim.callback(os.sched_setaffinity, 0, allowed)

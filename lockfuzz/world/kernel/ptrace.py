@@ -170,9 +170,9 @@ def rewind(tid: int, number: int, first_argument: int) -> None:
 
 
 def divert(tid: int, address: int, way_back: str, **registers: int) -> None:
-    """Makes the thread continue at `address` with the given registers. This works only on x86_64.
+    """Makes a stopped thread jump to `address`, with the given values in its registers. This works only on x86_64.
 
-    The register named by `way_back` gets the address at which the thread would otherwise have continued.
+    `way_back` names a register that receives the thread's old instruction pointer, so that the code can jump back.
     """
     _transfer(_GETREGSET, tid)
     for name, value in {**registers, way_back: _registers[_COUNTER]}.items():
@@ -194,7 +194,7 @@ def stack_pointer(tid: int) -> int:
 
 def read(tid: int, address: int, size: int) -> bytes:
     """Returns `size` bytes of the tracee's memory, or fewer if the memory is not mapped."""
-    if size > _PAGE:  # The buffer that receives the bytes has one page.
+    if size > _PAGE:  # The shared buffer holds only one page, so a longer read is made in pieces.
         first = read(tid, address, _PAGE)
         return first + read(tid, address + _PAGE, size - _PAGE) if len(first) == _PAGE else first
     _pack_vectors(_vectors, 0, _DATA, size, address, size)

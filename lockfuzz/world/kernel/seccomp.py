@@ -90,7 +90,10 @@ def _preamble(foreign: Code) -> Code:
 
 
 def _allow_by_default(rule: Callable[[Spec], Code]) -> bytes:
-    """Returns a filter that allows every call, except the handled calls for which `rule` returns code."""
+    """Returns a seccomp filter that allows a system call unless `rule` returns BPF code to decide on it.
+
+    `rule` is asked only about the system calls that the supervisor handles.
+    """
     code = _preamble(_ALLOW)
     for number, spec in BY_NUMBER.items():
         if body := rule(spec):
@@ -161,10 +164,11 @@ def trace_filter(*, sends: bool) -> bytes:
 
 @cache
 def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
-    """Returns a filter that stops only at the calls that could change something outside the run.
+    """Returns a seccomp filter that stops only at system calls that could change outside files, servers or processes.
 
     The filter is for a process that imports the target, and for a worker that has no tracer. With `looks`, it also
-    stops at each call that only looks at a path, since that path may have been redirected into the sandbox.
+    stops at calls that only read or examine a path, such as stat, since the path may have been redirected into the
+    sandbox.
     """
     stop = _TRACE if traced else _NOTIFY
     rules = _common_exceptions(stop) | dict.fromkeys(KEEP_TO_THE_RUN, _ALLOW)

@@ -1,6 +1,7 @@
-"""Sorts every system call into one of three groups: handled by the supervisor, known to be harmless, or a blind spot.
+"""Sorts every system call into one of three groups: handled by the supervisor, harmless, or a blind spot.
 
-A system call that these tables do not list at all is a blind spot too.
+A blind spot is something that lockfuzz cannot pause, time or reset, such as a System V semaphore. A system call that
+these tables do not list at all counts as one.
 """
 
 from dataclasses import dataclass
@@ -24,13 +25,15 @@ class Spec:
     """Describes one system call that the supervisor handles."""
 
     kernel_name: str
-    # Histories show this name. All variants of a call share it, so that a pause point means the same on any machine.
+    # This is the name in reports, such as "open" for open, openat and creat. The variants share one name so that a
+    # pause "before open" means the same on every machine, whichever variant its C library uses.
     name: str
-    # The family decides which script in `intercept/` handles the call.
+    # This is the kind of system call, such as "file", "socket" or "clock". `intercept/dispatch.py` chooses the call's
+    # handler by it.
     family: str
     files: tuple[FileArguments, ...] = ()
-    # This is the position of the argument that the call's handler needs (flags, a buffer, a length, a signal or a
-    # timeout), or -1 if there is none.
+    # This is the position of the one other argument that lockfuzz needs, such as the flags of open or the signal of
+    # kill, or -1 if it needs none.
     argument: int = -1
 
 
@@ -103,8 +106,8 @@ _HANDLED = (
         )
     ),
     _file("inotify_add_watch", "watch", ((None, 1),)),
-    # The calls of the family "path" are not pause points. They are handled because their path may name a file that has
-    # been redirected into the sandbox.
+    # A worker is never paused at chdir, statfs or exec. They are intercepted only because their path may name a file
+    # that has been redirected into the sandbox.
     [Spec(name, name, "path", _PATH) for name in ("chdir", "statfs", "execve")],
     [Spec("execveat", "execve", "path", _AT)],
     _copy("sendfile", 1, 0, 3),
@@ -134,8 +137,9 @@ _HANDLED = (
 )
 HANDLED = {spec.kernel_name: spec for specs in _HANDLED for spec in specs}
 
-# A worker is never stopped at these calls. Each of them affects only the process and its own children, or only reads
-# what no lock changes, or needs something that a handled call has made, such as a connected socket.
+# The tracer never stops a worker at these system calls. Each is harmless for one of three reasons: it affects only the
+# process and its children, it reads only things that no lock changes, or it depends on an earlier call that the tracer
+# did check, as recvfrom depends on bind or connect.
 _HARMLESS = {
     "memory": """
         brk mprotect munmap mremap msync mincore madvise mlock mlock2 munlock mlockall munlockall mbind set_mempolicy
@@ -188,12 +192,12 @@ _BLIND = {
     BlindSpot("a file reached without its path"): "open_by_handle_at fanotify_init fanotify_mark",
     BlindSpot("a file's flags"): "file_getattr file_setattr",
     BlindSpot("the kernel's own clock"): "adjtimex clock_adjtime",
-    # recvmmsg and setsockopt are blind spots only when they are given a timeout.
+    # The seccomp filter lets recvmmsg and setsockopt through unless they set a timeout, so only then do they count.
     UNTIMED_WAIT: "futex_wait futex_waitv recvmmsg setsockopt",
 }
 BLIND = {name: spot for spot, names in _BLIND.items() for name in names.split()}
-# These calls are blind spots, but are allowed to run because they affect nothing outside the run. A call that is any
-# other blind spot could change something outside the run, so it is made to fail.
+# lockfuzz cannot control these system calls, but lets them run because they affect only the target's own processes and
+# files. The other calls in `BLIND` could change something else on the machine, so they are made to fail.
 KEEP_TO_THE_RUN = frozenset(name for name, spot in BLIND.items() if spot in (UNTIMED_WAIT, _ASYNCHRONOUS_IO))
 
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
@@ -206,7 +210,7 @@ BY_NUMBER = {number: HANDLED[name] for number, name in NAMES.items() if name in 
 
 
 def blind_spot_of(number: int) -> BlindSpot:
-    """Returns the blind spot for a system call that is neither handled nor harmless."""
+    """Returns a description of the feature, beyond lockfuzz's control, that an unsupported system call uses."""
     if number in NAMES:
         return BLIND[NAMES[number]]
     return BlindSpot("32-bit system calls" if number == FOREIGN_CALL else f"system call {number}", outlasts=True)

@@ -1,8 +1,9 @@
-"""Provides a replacement vDSO, through which a process reads the workers' monotonic clock without being stopped.
+"""Provides a replacement vDSO, through which a process reads the virtual monotonic clock without a system call.
 
-Readings of that clock would otherwise be most of a language runtime's system calls. Every traced process maps one
-shared image instead of the kernel's vDSO. Where that cannot be done, as on aarch64, a process has no vDSO, and each
-reading is a system call.
+The vDSO is the small library that the kernel maps into every process for reading clocks. The kernel's would give the
+real time, and without one, clock readings would be most of a language runtime's system calls. So every traced process
+maps one shared replacement. Where that cannot be done, as on aarch64, a process has no vDSO, and each reading is a
+system call.
 """
 
 import mmap
@@ -13,20 +14,22 @@ from contextlib import suppress
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.memfd import memory_file
 
-# Each reading of the clock takes this many nanoseconds. The machine code in `_CLOCK_GETTIME` has the same number.
+# Each reading advances the virtual clock by this many nanoseconds. The same number is hard-coded in `_CLOCK_GETTIME`.
 TICK = 1000
 _CODE_AT, _CELLS_AT, _SIZE = 0x400, 0x1400, 0x2000
-# These are the indexes of the 64-bit cells that the supervisor shares with the workers. `taken` is the time that all
-# readings have taken. Once `taken` reaches `limit`, a reading is a system call. The clock shows `offset` + `taken`.
+# These are the indexes of three 64-bit counters that the supervisor shares with the workers. Each reading of the clock
+# adds TICK to `taken`, and the clock shows `offset` + `taken`. Once `taken` reaches `limit`, the vDSO makes a real
+# system call instead, so that the supervisor sees the reading.
 _TAKEN, _LIMIT, _OFFSET = range(3)
 
 # This is the x86_64 machine code of the vDSO's clock_gettime.
 _CLOCK_GETTIME = bytes.fromhex(
     "83ff01 7405 83ff06 7532"  # Jump to the system call unless the clock is MONOTONIC or MONOTONIC_COARSE.
-    "4c8d05ef0f0000"  # Load the address of the shared cells into r8.
-    "498b00 493b4008 7d22"  # Jump to the system call if taken >= limit.
-    "b8e8030000 f0490fc100"  # Atomically load the cell `taken` into rax and add TICK to the cell.
-    "49034010"  # Add the cell `offset` to rax.
+    "4c8d05ef0f0000"  # Point r8 at the clock's counters, which are in memory shared with the supervisor.
+    "498b00 493b4008 7d22"  # Jump to the system call if the workers' allowance of readings is used up.
+    # Atomically load the shared counter of time spent on readings into rax, and add TICK to it.
+    "b8e8030000 f0490fc100"
+    "49034010"  # Add the shared counter `offset` to rax, which gives the time in nanoseconds.
     "31d2 b900ca9a3b 48f7f1"  # Split rax into seconds (rax) and nanoseconds (rdx).
     "488906 48895608 31c0 c3"  # Store the seconds and nanoseconds in the caller's timespec, and return 0.
     "b8e4000000 0f05 c3"  # Make the real clock_gettime system call, and return its result.
@@ -72,9 +75,9 @@ def _image() -> bytes:
 
 
 class SharedClock:
-    """Holds the vDSO's image, and the cells of shared memory from which workers read the monotonic clock.
+    """Holds the replacement vDSO, and the counters in shared memory from which it computes the virtual monotonic time.
 
-    Only the workers write the cell `taken`, and only the supervisor writes the other cells, so no update is lost.
+    Only the workers write the counter `taken`, and only the supervisor writes the others, so no update is lost.
     """
 
     def __init__(self) -> None:
@@ -91,20 +94,20 @@ class SharedClock:
 
     @property
     def taken(self) -> int:
-        """Returns the nanoseconds that all readings through the vDSO have taken."""
+        """Returns the nanoseconds by which readings through the vDSO have advanced the clock, at TICK per reading."""
         return self._cells[_TAKEN]
 
     @property
     def is_used_up(self) -> bool:
-        """Returns whether the workers have made all the readings that `allow` last granted."""
+        """Returns whether the workers have used up their allowance of clock readings that need no system call."""
         return 0 < self._cells[_LIMIT] <= self._cells[_TAKEN]
 
     def allow(self, readings: int) -> None:
-        """Lets the workers together make this many more readings before a reading is a system call again."""
+        """Lets the workers, between them, read the clock this many more times without making a system call."""
         self._cells[_LIMIT] = readings and self._cells[_TAKEN] + readings * TICK
 
     def show(self, offset: int) -> None:
-        """Sets the clock, so that a reading returns `offset` plus the time that all readings have taken."""
+        """Sets the clock that workers read to `offset` nanoseconds, plus the time added by their readings so far."""
         self._cells[_OFFSET] = offset + TICK
 
     def install(self, tid: int) -> None:

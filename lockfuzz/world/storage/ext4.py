@@ -26,7 +26,7 @@ from lockfuzz.world.storage.real_file import RealFile
 _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
-# The description by which a search tells states apart has this many of the latest uncommitted changes.
+# When the search compares two states of the disk, it looks at only this many of the latest uncommitted journal entries.
 _CHANGES_DESCRIBED = 3
 _MAPPED = BlindSpot("a mapped file under power-loss", advice="No system call shows what is written to it.")
 
@@ -35,9 +35,10 @@ _MAPPED = BlindSpot("a mapped file under power-loss", advice="No system call sho
 class _Change:
     """Describes one uncommitted entry of the journal, such as a create, a rename or a change of a file's size."""
 
-    number: int  # Journal entries and edits of files share one numbering, in the order in which they happened.
+    # This orders the entry in time. Journal entries and writes to files draw their numbers from one counter.
+    number: int
     made_at: int
-    # This function undoes the change. It is None for the allocation of a file's blocks, which no worker can see.
+    # This function undoes the change. It is None if the entry only allocates disk blocks, which leaves nothing to undo.
     undo: Callable[[], None] | None
     file: "_Ext4File | None"
     cause: Syscall | None = None
@@ -51,7 +52,8 @@ class _Edit:
     made_at: int
     offset: int  # This is where a write begins. For a change of size, it is the new size.
     data: bytes | None  # These are the bytes written, or None for a change of size, which goes through the journal.
-    # If this is set, the edit is on the disk as soon as the journal entry with this number is.
+    # This is the number of the journal entry that forces this write to the disk, or None if no entry does. The write
+    # survives a power cut if that entry does.
     written_with_change: int | None = None
     cause: Syscall | None = None
 
@@ -66,10 +68,10 @@ class _Ext4File:
     was_emptied: bool = False  # This is True if the file was truncated to nothing, and has not been closed since.
 
     def after_a_power_cut(self, first_undone: int, *, loses_data: bool) -> tuple[bytes, Syscall | None]:
-        """Returns the file's content after a power cut, and the last write that is missing from that content.
+        """Returns the file's content after a power cut, and the last write that the power cut lost, if any.
 
-        The journal entries from number `first_undone` on are lost. With `loses_data`, earlier writes are lost too,
-        unless a surviving journal entry has forced them to the disk.
+        Every journal entry and write numbered `first_undone` or higher is lost. With `loses_data`, earlier writes are
+        lost too, unless a surviving journal entry has forced them to the disk.
         """
         content, lost = bytearray(self.on_the_disk), None
         for edit in self.edits:
@@ -99,12 +101,13 @@ class Disk:
         self._journal: list[_Change] = []
         # This maps each tracked inode to its file. The supervisor keeps each file open, so no inode is reused.
         self._files: dict[int, _Ext4File] = {}
-        # These come from the system call under way. `note` gives them its record as their cause.
+        # These are the journal entries and edits that the current system call has made. Once that call is in the
+        # history, `note` sets their `cause` to it.
         self._without_a_cause: list[_Change | _Edit] = []
         self._lost: tuple[Syscall, ...] = ()
 
     def run(self, call: FileCall, perform: Perform) -> Running:
-        """Runs a system call on the real file, and notes what it adds to the journal or to the unwritten data."""
+        """Runs a system call on a file, and notes which of its changes a power cut could still undo."""
         self.end_a_step()
         name, path, destination = call.name, call.file.path, call.destination
         file = None
@@ -144,7 +147,7 @@ class Disk:
         self._without_a_cause.clear()
 
     def end_a_step(self) -> None:
-        """Writes back the data, and commits the journal entries, that are old enough by the workers' clock."""
+        """Treats file data and journal entries as safely on the disk once they are old enough on the virtual clock."""
         now = self._clock.now
         for file in self._files.values():
             if any(each.written_with_change is None and now - each.made_at > _WRITE_BACK for each in file.edits):
@@ -184,7 +187,8 @@ class Disk:
         first_undone = changes[0].number if changes else next(self._numbers)
         lost = [change.cause for change in changes]
         for change in reversed(changes):
-            with suppress(OSError):  # Undoing can fail if a user's own rule in a state machine has changed the folder.
+            # Undoing can fail if the user's own test code has changed the folder, since the journal misses that.
+            with suppress(OSError):
                 assert change.undo
                 change.undo()
         for path, status in walk(self._sandbox.box).items():
@@ -307,4 +311,7 @@ class Disk:
 
 
 def _undo_nothing() -> None:
-    """Serves as the `undo` of a change of size, which `after_a_power_cut` undoes with the file's other edits."""
+    """Does nothing, but marks the journal entry for a change of a file's size as one that a power cut can undo.
+
+    The old size is in fact restored by `after_a_power_cut`, when it rebuilds the file's content.
+    """

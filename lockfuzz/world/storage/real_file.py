@@ -53,7 +53,7 @@ class RealFile:
 
     @contextmanager
     def showing(self, content: bytes) -> Iterator[None]:
-        """Gives the file this content for the duration of the `with` block.
+        """Temporarily replaces the file's content with `content`, for the duration of the `with` block.
 
         Afterwards the file has its former content and times again, whatever was written to it in the block.
         """

@@ -24,10 +24,12 @@ class CachedFile:
     answers: tuple[bytes, bytes]  # These are the bytes that stat and statx, in that order, return from the cache.
     checked_at: int
     lasts: int  # The cached attributes are trusted for this many nanoseconds after each check with the server.
-    # This is when `lasts` was set. Once the file has stayed unchanged for that long, `lasts` doubles, up to a limit.
+    # This is the time at which `lasts`, the lifetime of the cached attributes, was set. If the file stays unchanged for
+    # a whole lifetime, the lifetime doubles, up to a maximum.
     lasts_since: int
     content: bytes | None = None  # This is a file's data or a symlink's target, or None if it has not been read.
-    # This is True if a read or a write has outdated one of the attributes, so that the next stat must ask the server.
+    # This is True if reading or writing the file has made a cached attribute out of date, such as the time of access.
+    # The next stat must then ask the NFS server.
     lacks_an_attribute: bool = False
     # For a folder, this maps each cached name to its file, or to None if the name is cached as missing.
     names: dict[str, Handle | None] = field(default_factory=dict)
@@ -47,7 +49,7 @@ class Client:
     """Keeps one machine's caches of attributes, names and data, and its unsent writes."""
 
     def __init__(self, server: Server, clock: Clock, version: int, kept_open: Callable[[Handle], str]) -> None:
-        """`kept_open` returns a path in /proc to a file that some machine has open, or "" if none has it open."""
+        """`kept_open` takes a file's handle, and returns a /proc/PID/fd path to it, or "" if no machine has it open."""
         self._kept_open = kept_open
         self.files: dict[Handle, CachedFile] = {}
         self.unsent: dict[Handle, UnsentWrites] = {}
@@ -81,9 +83,9 @@ class Client:
         return cached
 
     def believed(self, handle: Handle, likely: str) -> CachedFile | None:
-        """Returns a file's entry in the cache, and asks the server only if the attributes have expired.
+        """Returns what this NFS client has cached about a file, after refreshing it from the server if it has expired.
 
-        Returns None if the server is asked and the file is gone. `likely` is the path at which to look for the file
+        Returns None if the refresh finds that the file is gone. `likely` is the path at which to look for the file
         first.
         """
         cached = self.files.get(handle)
@@ -119,8 +121,8 @@ class Client:
             self.forget_the_way_to(folder_path)
             return self.look_up(path)
         found = self._handle_at(f"{real_path}/{name}")
-        # With version 3, the answer to a lookup has the folder's attributes too. If they show that the folder has
-        # changed, not even the name that was just looked up is cached.
+        # In NFS version 3, the reply to a lookup also carries the folder's attributes. If they show that the folder has
+        # changed, the client drops all names that it had cached for the folder, and does not cache this one either.
         if self._version != 3 or self.check(real_path) is folder:
             folder.names[name] = found
         return found
@@ -137,10 +139,10 @@ class Client:
         return cached.attributes.handle if (cached := self.check(path)) else None
 
     def forget(self, path: str) -> None:
-        """Drops the path's last component from the cached names of every folder.
+        """Drops the path's file name from the NFS client's cache of names, in every folder.
 
-        All folders are searched because the machine may take the path to lead through another folder than the server
-        does.
+        Every folder is searched because the cache may be stale. If a folder in the path has been replaced on the
+        server, the client still has the name cached under the old folder.
         """
         for cached in self.files.values():
             cached.names.pop(os.path.basename(path), None)
@@ -152,10 +154,10 @@ class Client:
             path = os.path.dirname(path)
 
     def note_own_change(self, folder_path: str, before: CachedFile | None, *paths: str) -> None:
-        """Updates a cached folder after this machine has itself created, renamed or removed `paths` in it.
+        """Updates the NFS client's cache of a folder after the client has itself created, renamed or removed `paths`.
 
-        `before` is the folder's cache entry if that was up to date just ahead of the change. Its other names then stay
-        cached.
+        `before` is the folder's earlier cache entry, or None if that was missing or already stale. If it is given, the
+        other file names in it stay cached.
         """
         if folder := self.check(folder_path):
             folder.names |= before.names if before else {}
@@ -169,9 +171,9 @@ class Client:
             folder.names |= {name: self._handle_at(f"{real_path}/{name}") for name in os.listdir(folder_path)}
 
     def view_of(self, cached: CachedFile, unread: bytes) -> bytes:
-        """Returns the file's content as this machine sees it, including the machine's own unsent writes.
+        """Returns the file's content as this NFS client sees it: the cached data, with its buffered writes applied.
 
-        If the machine has not read the file, `unread` is used as the content beneath those writes.
+        If the client has not cached the file's data, the writes are applied to `unread` instead.
         """
         view = unread if cached.content is None else cached.content
         if unsent := self.unsent.get(cached.attributes.handle):

@@ -50,10 +50,10 @@ class LockManager:
     """Corrects the real kernel's answers to requests for locks, so that they are the answers of an NFS mount."""
 
     def __init__(self, openers: Openers, *, redirects_any_path: bool) -> None:
-        """`redirects_any_path` is False with the mount option nolock, which keeps every lock on its own machine."""
+        """`redirects_any_path` says whether locks go to the NFS server. It is False with the mount option nolock."""
         self._openers, self._is_in_use = openers, redirects_any_path
-        # The NFS model granted these locks although the real kernel refused them. Each is mapped to the descriptor
-        # whose closing ends it.
+        # These locks were granted because NFS would grant them, although the local kernel refused. Each is mapped to
+        # the descriptor through which it was taken, and is released when that descriptor is closed.
         self.unknown_to_the_kernel: dict[NfsLock, int] = {}
 
     def is_local(self, file: Attributes) -> bool:
@@ -61,7 +61,7 @@ class LockManager:
         return file.is_a_folder or not self._is_in_use
 
     def forget_the_closed(self) -> None:
-        """Drops each lock that only the model keeps, if its descriptor has been closed."""
+        """Releases each lock that the NFS model granted and the kernel did not, if its descriptor is now closed."""
         self.unknown_to_the_kernel = {
             lock: descriptor
             for lock, descriptor in self.unknown_to_the_kernel.items()
@@ -86,7 +86,8 @@ class LockManager:
             cut_off.client.lost_locks.add(file.handle)
             seen.remove(cut_off)
         if any(not _is_the_same_sort(each, request) or each in self.unknown_to_the_kernel for each in seen):
-            # The real kernel would grant a lock that NFS refuses, so the call is made on an invalid descriptor.
+            # NFS would refuse this lock, but the local kernel might grant it. To keep that from happening, the system
+            # call runs on descriptor -1, and its result is then replaced with EAGAIN.
             yield from run_with(call.task.tid, 0, -1, call.arguments)
             ptrace.set_result(call.task.tid, -errno.EAGAIN)
             call.inode = file.handle.inode
@@ -114,14 +115,15 @@ class LockManager:
                 del self.unknown_to_the_kernel[each]
 
     def _is_visible_to(self, held: NfsLock, request: NfsLock, *, is_local: bool) -> bool:
-        """Returns whether a held lock can stand in the way of the request on NFS."""
+        """Returns whether NFS would take `held` into account when it decides on `request`."""
         if is_local:
             return held.client is request.client and _is_the_same_sort(held, request)
         return held.handle not in held.client.lost_locks
 
     def _rivals(self, request: NfsLock, call: FileCall) -> list[NfsLock]:
-        """Returns the locks of other owners that would conflict with the request, if all machines saw all locks."""
-        # A duplicate of the calling descriptor lists the same locks as the original, and they are not a rival's.
+        """Returns the locks of other owners that conflict with the request, including any that NFS would overlook."""
+        # /proc shows the caller's own locks again under each duplicate of its descriptor. Those must not count as
+        # conflicts.
         own = {each.kind_and_extent for each in _locks_on_descriptor(request, call.task.pid, as_int(call.arguments[0]))}
         held = list(self.unknown_to_the_kernel)
         for client, pid, descriptor in self._openers(request.handle):
@@ -148,7 +150,10 @@ def _request(call: FileCall, client: Client, file: Attributes) -> NfsLock:
 
 
 def _locks_on_descriptor(like: NfsLock, pid: int, descriptor: int) -> Iterator[NfsLock]:
-    """Yields the locks that a process holds through a descriptor, each with the client and the handle of `like`."""
+    """Yields the file locks that a process holds through a descriptor.
+
+    /proc does not give a lock's NFS client or file handle, so those two fields are copied from `like`.
+    """
     for kind, _, extent in procfs.locks(pid, descriptor):
         mode, first, last = extent.split()
         owner, end = pid if kind == "POSIX" else descriptor, sys.maxsize if last == "EOF" else int(last)

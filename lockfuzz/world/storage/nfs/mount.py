@@ -78,9 +78,10 @@ class Mount:
             self._host.blind_spots.note(ONLY_ON_ONE_MACHINE, syscall.file or syscall.detail)
 
     def end_a_step(self) -> None:
-        """Sends the writes that are due, and cleans up after files that a machine has closed.
+        """Flushes each NFS client's old buffered writes to the server, and cleans up after files that it has closed.
 
-        Closed files are looked for here because an exec or a death also closes descriptors, with no call to `close`.
+        This looks for closed files itself because an exec or the death of a process also closes descriptors, with no
+        call to `close`.
         """
         self._locks.forget_the_closed()
         for client in self._clients.values():
@@ -130,9 +131,10 @@ class Mount:
                 unsent.file.close()
 
     def cut_off(self, worker: Worker) -> bool:
-        """Cuts the worker's machine off from the server until its next file call, so that rivals can take its locks.
+        """Disconnects the worker's machine from the NFS server, so that other machines can take over its locks.
 
-        Returns False, and leaves the machine connected, if it holds no lock on the server.
+        The machine reconnects at its next system call on a file. Returns False, and leaves the machine connected, if it
+        holds no lock on the server.
         """
         client = self._client_of(worker)
         inodes = {inode for pid in self._processes_of(client) for _, inode, _ in procfs.locks(pid)}
@@ -141,9 +143,9 @@ class Mount:
         return client.is_cut_off
 
     def _note_a_local_file(self, call: FileCall, client: Client) -> None:
-        """Notes a blind spot if a second machine uses a file in a folder that real machines do not share.
+        """Reports that NFS cannot be checked if two simulated machines use the same file in a folder such as /tmp.
 
-        Each real machine has its own /tmp, for example, so a lock file there would exclude no other machine.
+        Each real machine has its own /tmp, so a lock file there would exclude no other machine.
         """
         path, sandbox = call.file.path, self._host.sandbox
         if path.startswith(sandbox.local_folders) and self._local_files.setdefault(path, client) is not client:
@@ -216,7 +218,10 @@ class Mount:
         return cached if cached and self._clock.now - cached.checked_at < cached.lasts else None
 
     def _send_writes(self, call: FileCall, client: Client, handle: Handle) -> int:
-        """Sends the machine's unsent writes to a file as a part of `call`, and returns an errno, or 0 for success."""
+        """Flushes the NFS client's buffered writes for a file to the server, and notes the outcome in `call`.
+
+        Returns an errno, or 0 for success.
+        """
         unsent = client.unsent.get(handle)
         is_over_newer_data = unsent is not None and unsent.version != self._version_now(call)
         error = client.send_writes(handle)
@@ -244,10 +249,10 @@ class Mount:
         return result
 
     def _on_the_cached_data(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
-        """Runs a read, write or seek on the file's content as this machine sees it, and returns its result.
+        """Runs a read, write or seek on the file's content as this NFS client has cached it, and returns the result.
 
-        The call runs on the real file, whose content is swapped for the machine's view while it does. What the call
-        writes is kept as an unsent write.
+        For the duration of the system call, the real file's content is replaced with the cached content. Anything that
+        the call writes is buffered in the client, to be sent to the server later.
         """
         cached = self._unexpired(client, file)
         if call.name != "write" and client.is_stale(file) and (not cached or cached.content is None):

@@ -176,10 +176,10 @@ class NamedCall:
         return answer(self._call, 0, "it is still open on this machine, so it is only renamed to .nfs*")
 
     def _change_names(self, perform: Perform) -> Running:
-        """Runs a call that creates, links, renames or removes a name, and updates the machine's cache of names.
+        """Runs a system call that adds or removes a file name, such as mkdir, and updates the NFS client's cache.
 
-        The server decides the result of such a call. Its answer also tells the client whether another machine has
-        changed the folder.
+        The server, not the cache, decides the result of such a call. Its reply also tells the client whether another
+        machine has changed the folder.
         """
         call, client = self._call, self._client
         paths = [self._destination] if call.name == "link" else list(dict.fromkeys((self._path, self._destination)))
@@ -191,8 +191,8 @@ class NamedCall:
         for folder in folders:
             if result >= 0 or self._version == 3:
                 client.note_own_change(folder, earlier[folder], *(p for p in paths if os.path.dirname(p) == folder))
-        # A failed call drops all of its names from the cache. A successful rename drops the old name, which is thus
-        # not cached as missing.
+        # If the call failed, the NFS client forgets what it had cached about each path in the call. After a successful
+        # rename it forgets the old path, so the next use of that path asks the server.
         forgotten = paths if result < 0 else paths[:-1]
         for path in forgotten:
             client.forget(path)
@@ -204,7 +204,7 @@ class NamedCall:
         return result
 
     def _unchanged(self, folder: str) -> CachedFile | None:
-        """Returns the folder's entry in the cache, or None if it has none or the folder has changed since."""
+        """Returns what the NFS client has cached about a folder, or None if it has nothing or the cache is stale."""
         true = self._server.look(folder)
         cached = true and self._client.files.get(true.handle)
         return cached if true and cached and cached.attributes.version == true.version else None

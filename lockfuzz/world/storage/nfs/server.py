@@ -26,7 +26,7 @@ class Attributes(NamedTuple):
     """Holds what the server says about a file at one moment."""
 
     handle: Handle
-    # The version is the time of the last change and the link count. It differs after any change to the file.
+    # This pair is the file's ctime and its link count. It differs after any change to the file.
     version: tuple[int, int]
     status: os.stat_result
 
@@ -75,7 +75,7 @@ class Server:
         return self._clock.restamp(plain.raw, statx=False), self._clock.restamp(extended.raw, statx=True)
 
     def stamp(self, handle: Handle) -> None:
-        """Sets the file's modification time to the present, by the workers' clock."""
+        """Sets the file's modification time to the current time on the workers' virtual clock."""
         self._clock.modified(handle.inode)
 
     def rename(self, old: str, new: str) -> None:
