@@ -25,8 +25,8 @@ def _discover() -> list[Hazard]:
 
 HAZARDS: dict[str, Hazard] = {hazard.name: hazard for hazard in _discover()}
 ACTION_KINDS: dict[str, ActionKind] = {
-    operation.kind: operation
-    for operation in chain(calls.ACTION_KINDS, *(hazard.action_kinds for hazard in HAZARDS.values()))
+    action_kind.kind: action_kind
+    for action_kind in chain(calls.ACTION_KINDS, *(hazard.action_kinds for hazard in HAZARDS.values()))
 }
 # These hazards work by changing a field of a call, such as its pause point or its thread.
 CALL_CHANGERS = [hazard for hazard in HAZARDS.values() if hazard.plain]

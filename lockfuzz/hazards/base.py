@@ -156,7 +156,7 @@ class Hazard:
 
     def is_in(self, action: Action) -> bool:
         """Returns whether the action is one of the hazard's own, or a call that the hazard has changed."""
-        if any(action.kind == operation.kind for operation in self.action_kinds):
+        if any(action.kind == action_kind.kind for action_kind in self.action_kinds):
             return True
         return self.changed(action)
 
@@ -181,7 +181,7 @@ class Hazard:
 
         `used` says for each step whether it used the hazard.
         """
-        kinds = [operation.kind for operation in self.action_kinds]
+        kinds = [action_kind.kind for action_kind in self.action_kinds]
         yield tuple(self.undone(action) for action in schedule if action.kind not in kinds)
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
@@ -234,7 +234,7 @@ class FaultHazard(Hazard):
         return call.fault is not None and call.fault.error in self.errors
 
     def is_used(self, state: State, event: Event) -> bool:
-        if any(event.action.kind == operation.kind for operation in self.action_kinds):
+        if any(event.action.kind == action_kind.kind for action_kind in self.action_kinds):
             return True
         return any(each.injected and self.is_cause_of(each) for each in event.syscalls)
 

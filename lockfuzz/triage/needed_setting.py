@@ -16,9 +16,9 @@ def setting_needed(executor: Executor, case: Case) -> str:
     The schedule is run once with each other value. The result is empty if its first step does not choose a setting.
     """
     first, *rest = case.schedule
-    operation = ACTION_KINDS[first.kind]
-    if not operation.is_a_setting:
+    action_kind = ACTION_KINDS[first.kind]
+    if not action_kind.is_a_setting:
         return ""
-    others = (how for how in operation.hows if how != first.how)
+    others = (how for how in action_kind.hows if how != first.how)
     too = [how for how in others if executor.reproduce((replace(first, how=how), *rest), case.code)]
-    return operation.needs_in_words(sorted([first.how, *too]))
+    return action_kind.needs_in_words(sorted([first.how, *too]))

@@ -213,9 +213,9 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
             yield from hazard.simplifications(schedule, position)
         if action.kind == "probe":
             yield changed(position, replace(action, kind="acquire"))
-        operation = ACTION_KINDS[action.kind]
-        if action.how != operation.usual_how and operation.usual_how in operation.hows:
-            yield changed(position, replace(action, how=operation.usual_how))
+        action_kind = ACTION_KINDS[action.kind]
+        if action.how != action_kind.usual_how and action_kind.usual_how in action_kind.hows:
+            yield changed(position, replace(action, how=action_kind.usual_how))
     if any(action.resource != _PLAIN.resource for action in schedule):
         yield tuple(_on_first_resource(action) for action in schedule)
     pairs = sorted(combinations(steps, 2), key=lambda pair: pair[0][1].worker != pair[1][1].worker)

@@ -53,8 +53,8 @@ class Trial(Checker):
 
     def step(self, action: Action) -> Event | None:
         """Performs one action and returns its event, or None if the action does not apply in the current state."""
-        operation, world = ACTION_KINDS[action.kind], self.world
-        done = operation.perform(world, self.state, action) if operation.applies(self.state, action) else None
+        action_kind, world = ACTION_KINDS[action.kind], self.world
+        done = action_kind.perform(world, self.state, action) if action_kind.applies(self.state, action) else None
         if done is None:
             return None
         event = world.observe(done)

@@ -160,8 +160,8 @@ def depth_of_fault(visit: Visit, hazard: str, cost: Cost) -> int:
     """
     if visit.stops:
         return cost.depth
-    requires = visit.hazards.intersection(HAZARDS[hazard].requires) if hazard else ()
-    return visit.cost.depth - min(len(requires), visit.cost.faults)
+    required = visit.hazards.intersection(HAZARDS[hazard].requires) if hazard else ()
+    return visit.cost.depth - min(len(required), visit.cost.faults)
 
 
 def _actions(situation: Situation, hazard: str) -> list[Action]:
@@ -231,7 +231,7 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     is_stalled = any(stop.is_stalled for stop in visit.stops)
     if action.kind == "resume":
         return Edge(moves, cost.with_resume(), cost.depth, cost_if_paused=cost)
-    if operation.is_a_setting:
+    if action_kind.is_a_setting:
         return Edge(moves, cost, cost.depth, hazards, cost_if_paused=cost)
     if action.resource != RESOURCES[0]:
         # An acquire of a second, unrelated resource is tried at the current depth of the search. It is given so high a
@@ -253,7 +253,7 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         # depth of the search.
         is_only_asked = action.kind == "check" and cost.raced > 0
         return Edge(moves, whole.plus(extra=is_only_asked), whole.depth, hazards, cost_if_paused=cost)
-    if operation.kills and action.how == operation.usual_how and operation.needs_worker:
+    if action_kind.kills and action.how == action_kind.usual_how and action_kind.needs_worker:
         cost, is_fault = cost.with_step().plus(kills=1, extra=bool(visit.stops)), False
     elif traits.lease_seconds and action == long_jump(traits):
         cost, is_fault = _with_jump(visit, traits), False
@@ -262,6 +262,6 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     # A single fault is normally tried without adding to the schedule's depth. But the shortest schedules already have
     # kills and clock jumps among their steps, so a fault that kills or moves time gets that discount only if the
     # schedule has had no pause, kill, jump or other fault.
-    is_a_further_one = visit.cost.size and (operation.kills or operation.reach is Reach.TIME)
+    is_a_further_one = visit.cost.size and (action_kind.kills or action_kind.reach is Reach.TIME)
     depth = cost.depth if is_a_further_one else depth_of_fault(visit, hazard, cost)
     return Edge(moves, cost, depth, hazards, is_fault or depth < cost.depth, cost_if_paused=cost)

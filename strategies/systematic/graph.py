@@ -230,9 +230,9 @@ class Graph:
         it, such as waiters, or holders that renew a lease while time passes.
         """
         operation, worker = ACTION_KINDS[action.kind], action.worker
-        moves_time = operation.reach is Reach.TIME or action.kind == "probe"
+        moves_time = action_kind.reach is Reach.TIME or action.kind == "probe"
         # A worker that is killed outright runs no more code, so its own state does not matter.
-        is_sudden = operation.kills and action.how == operation.usual_how
+        is_sudden = action_kind.kills and action.how == action_kind.usual_how
         key = worker, action.child, moves_time, is_sudden
         if key not in node.views:
             involved = node.with_status(WAITS + PAUSED_ELSEWHERE + (HOLDS if moves_time else ""))

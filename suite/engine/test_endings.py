@@ -79,8 +79,9 @@ def end(process, tell, number, *, supervisor_too=False):
     for pid in family:
         with suppress(ProcessLookupError):
             watched.append(open_process(pid))
-    for pid in procfs.children(process.pid) if supervisor_too else ():
-        os.kill(pid, number)
+    if supervisor_too:
+        for pid in procfs.children(process.pid):
+            os.kill(pid, number)
     os.killpg(process.pid, number)
     for descriptor in watched:
         assert select.select([descriptor], [], [], 60)[0], "a process outlived its run"

@@ -49,16 +49,16 @@ class NfsLock(NamedTuple):
 class LockManager:
     """Corrects the real kernel's answers to requests for locks, so that they are the answers of an NFS mount."""
 
-    def __init__(self, openers: Openers, *, redirects_any_path: bool) -> None:
-        """`redirects_any_path` says whether locks go to the NFS server. It is False with the mount option nolock."""
-        self._openers, self._is_in_use = openers, redirects_any_path
+    def __init__(self, openers: Openers, *, has_locks: bool) -> None:
+        """`has_locks` says whether locks go to the NFS server. It is False with the mount option nolock."""
+        self._openers, self._has_locks = openers, has_locks
         # These locks were granted because NFS would grant them, although the local kernel refused. Each is mapped to
         # the descriptor through which it was taken, and is released when that descriptor is closed.
         self.unknown_to_the_kernel: dict[NfsLock, int] = {}
 
     def is_local(self, file: Attributes) -> bool:
         """Returns whether locks on the file stay on their own machine, and never reach the server."""
-        return file.is_a_folder or not self._is_in_use
+        return file.is_a_folder or not self._has_locks
 
     def forget_the_closed(self) -> None:
         """Releases each lock that the NFS model granted and the kernel did not, if its descriptor is now closed."""
@@ -105,7 +105,7 @@ class LockManager:
         """Returns a note for the history on why another machine's lock did not stand in the way of a request."""
         if file.is_a_folder:
             return "another machine holds the lock too, since a lock on a folder is local"
-        if not self._is_in_use:
+        if not self._has_locks:
             return "another machine holds the lock too, since the mount is nolock"
         return "another machine held the lock, and was cut off for longer than its lease"
 

@@ -47,7 +47,7 @@ class Mount:
         self._host, self._recorder, self._clock, self._options = host, recorder, recorder.clock, options
         self._server = Server(host.sandbox.box, recorder.clock)
         self._clients: dict[PidNamespace | None, Client] = {}
-        self._locks = LockManager(self._openers, redirects_any_path=options.has_locks)
+        self._locks = LockManager(self._openers, has_locks=options.has_locks)
         # This maps each file in a folder that machines do not share, such as /tmp, to the first machine that used it.
         self._local_files: dict[str, Client] = {}
         # This is True during a system call for which a real file's content is swapped for one machine's cached view.
