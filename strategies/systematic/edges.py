@@ -227,7 +227,7 @@ def _with_jump(visit: Visit, traits: Traits) -> Cost:
 def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
     """Returns the edge for an action, with the cost and the depth that its kind of action has."""
     cost, moves, hazards = visit.cost, (Move(action),), frozenset([hazard] if hazard else [])
-    operation, node = ACTION_KINDS[action.kind], visit.node
+    action_kind, node = ACTION_KINDS[action.kind], visit.node
     is_stalled = any(stop.is_stalled for stop in visit.stops)
     if action.kind == "resume":
         return Edge(moves, cost.with_resume(), cost.depth, cost_if_paused=cost)

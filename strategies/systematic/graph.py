@@ -229,7 +229,7 @@ class Graph:
         The parts are the acting worker, the shared state, and the workers that can affect the step without acting in
         it, such as waiters, or holders that renew a lease while time passes.
         """
-        operation, worker = ACTION_KINDS[action.kind], action.worker
+        action_kind, worker = ACTION_KINDS[action.kind], action.worker
         moves_time = action_kind.reach is Reach.TIME or action.kind == "probe"
         # A worker that is killed outright runs no more code, so its own state does not matter.
         is_sudden = action_kind.kills and action.how == action_kind.usual_how
