@@ -23,7 +23,7 @@ from lockfuzz.trial.trial import Trial
 
 _RANDOM_LIMITS = "random walks with hazards that are not promised"
 # After the opening short schedules, the parts of the search get turns in these ratios. Over a third of the turns are
-# random walks, and under half use hazards that the lock need not survive.
+# random walks, and under half go to faults whose findings are only reported, and do not fail the run.
 _SHARES = {RANDOM: 4, DEEPER: 3, LIMITS: 5, _RANDOM_LIMITS: 1}
 # The systematic search ends once it has queued this many tasks, so that memory use stays flat in a long run.
 _MOST_TASKS = 300_000

@@ -31,7 +31,7 @@ class Unconfirmed:
 
     invariant: str
     hazards: tuple[str, ...]
-    # This is the sentence that tells the user about the violation, as a doubt about the verdict or as a note.
+    # The result shows this sentence to the user, to report the violation.
     remark: str
     # This says where the schedule paused or failed. If it is None, a finding with the same invariant and hazards
     # explains this violation wherever that finding pauses or fails.

@@ -149,7 +149,7 @@ class Adapter:
     def perform(
         self, kind: str, shared: bool, thread: int, waiter: Waiter, *, body_raises: bool
     ) -> tuple[str, str, str, int]:
-        """Makes one call of the lock: an acquire, a release, a check or a work.
+        """Makes one call of the lock: its `acquire`, `release`, `held` or `work` method.
 
         Returns the status, a detail such as an error message, the class of any exception, and the PID that the lock
         named as its holder when it refused (or 0).

@@ -63,8 +63,8 @@ class CallPath:
     def note_step(self, stop: "Stop", footprint: Footprint) -> None:
         """Queues a pause at the latest earlier point that conflicts with a step taken during the given pause."""
         points, sooner, is_guarded = self.points, without_retry_conflicts(footprint), is_locked_out(footprint)
-        # This pause allowed the other workers only one step, because the paused call seemed to have a kernel lock that
-        # kept them out. If this step was not kept out, queue the same pause again with the full number of steps.
+        # The other workers were given only one step during this pause, because the paused call seemed to have a kernel
+        # lock that would keep them out. If one of them got in anyway, queue the pause again with all the usual steps.
         if stop.is_guarded and not is_guarded and any(conflict(each.footprint, sooner) for each in points):
             self._offer(stop.at, is_guarded=False)
         conflicts = [index for index in range(self.first, stop.at) if conflict(points[index].footprint, sooner)]
