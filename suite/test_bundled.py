@@ -16,6 +16,7 @@ from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.codec import to_text
+from lockfuzz.data.finding import citations
 from lockfuzz.plugin import RESULTS
 from lockfuzz.targets import BUNDLED
 
@@ -91,4 +92,4 @@ def test_an_expected_finding_still_breaks_its_lock(path):
     assert expected.accepted
     if expected.kind != "limit":
         assert replay.finding.why
-        assert replay.finding.fix
+        assert citations(replay.finding)

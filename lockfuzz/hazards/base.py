@@ -147,7 +147,7 @@ class Hazard:
         return []
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        """Returns the ways in which the hazard can change this call, each as new values for some of its fields."""
+        """Returns the variants of the action `call` that this hazard offers, each as new values for its fields."""
         return []
 
     def endings(self, state: State) -> list[Action]:

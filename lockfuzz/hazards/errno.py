@@ -1,6 +1,6 @@
 """The `errno` hazard: system calls fail with the errors that a local disk or a lack of resources can cause.
 
-One system call within a call may fail, all of a worker's writes may fail for a while, or the file system may not
+A single system call may fail, all of a worker's writes may fail for a while, or the file system may not
 support locks at all.
 """
 

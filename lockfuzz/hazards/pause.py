@@ -10,7 +10,7 @@ from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-# The searches refer to this hazard by name, because interleaving calls is their main job.
+# The search code treats pauses specially, so it needs the name of the pause hazard.
 PAUSE = "pause"
 
 

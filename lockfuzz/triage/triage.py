@@ -349,9 +349,10 @@ class Triage:
             self.ledger.enter(case.key, Reason.FLAKY, location_of(case).place)
 
     def _is_worth_confirming(self, case: Case, location: Location) -> bool:
-        """Returns whether a shrunk violation is a shorter form of a confirmed one, or is new and fits in the report.
+        """Returns whether a shrunk violation is a shorter form of a confirmed one, or is a new one.
 
-        If it shows the same race as a confirmed one, its pause points are also added to those known for that race.
+        A new one counts only while the report has fewer than the maximum number of similar findings. If the violation
+        repeats a confirmed race, this also records that pausing at the violation's system calls shows that race.
         """
         existing = self.known.at(case.key, location)
         if existing is None:

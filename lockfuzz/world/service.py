@@ -81,6 +81,6 @@ class Service(Protocol):
         """Returns the workers that lost their lock since the last call, and the workers that may hold a lock."""
 
     def disrupt(self, how: str, worker: str) -> bool:
-        """Ends, stalls or resumes the worker's sessions, as `how` says. Returns whether the disruption applied."""
+        """Ends, stalls or resumes the worker's connections to the server. Returns whether there was any to affect."""
 
     def without_secrets(self, text: str) -> str: ...

@@ -77,7 +77,7 @@ def sensitivity_in(event: Event, clock_readers: Sequence[str]) -> Sensitivity:
 
 @dataclass(slots=True)
 class _Inode:
-    """Describes one file. Its content, attributes and name are each identified by the writes that made them."""
+    """Describes one file. Instead of its actual content, attributes and name, it stores which writes produced them."""
 
     content: str = ""
     attributes: str = ""

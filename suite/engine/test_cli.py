@@ -73,7 +73,7 @@ def test_replay_tries_every_pause_point_when_the_recorded_one_is_gone(lockfuzz, 
     (tmp_path / "moved.json").write_text(json.dumps(finding))
     status, output = lockfuzz("replay", "moved.json")
     assert status == 1
-    assert "has moved" in output
+    assert "at another pause point" in output
     status, output = lockfuzz("replay", "moved.json", "--target", "flock")
     assert status == 0
     assert "others were tried" in output

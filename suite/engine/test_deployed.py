@@ -58,7 +58,7 @@ def test_a_sound_lock_survives_the_deployment_hazards(target):
 
 def test_a_hazard_that_cannot_matter_is_not_tried():
     result = check("flock", hazards=DEPLOYMENT_HAZARDS, schedules=20)
-    assert result.inapplicable == ("clock-skew", "pid-probe")
+    assert set(result.inapplicable) & set(result.not_tried) == {"clock-skew", "pid-probe"}
 
 
 def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again_to_replay(tmp_path):

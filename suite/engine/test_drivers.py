@@ -164,7 +164,8 @@ def test_a_driver_guards_data_that_it_has_prepared(name, found):
 )
 @slow
 def test_the_flag_needs_gives_a_driver_a_server_that_keeps_what_was_prepared(name, server):
-    run = run_schedule(None, acquire("A"), acquire("B"), release("A"), acquire("B"), driver=driver(name), needs=server)
+    command = f"{sys.executable} {SUITE}/locks/driver.py {name} {{path}}"  # This one can import installed packages.
+    run = run_schedule(None, acquire("A"), acquire("B"), release("A"), acquire("B"), driver=command, needs=server)
     assert run.said == ["A held", "B busy", "A released", "B held"]
 
 

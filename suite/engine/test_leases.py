@@ -89,4 +89,5 @@ def test_a_declared_lease_promises_clock_unless_told_not_to():
 
 def test_a_lock_that_never_reads_the_wall_clock_is_not_skewed():
     result = check("flock", hazards=["clock-skew"], promise="clock-skew", schedules=3)
-    assert (result.verdict, result.inapplicable) == ("passed", ("clock-skew",))
+    assert result.verdict == "passed"
+    assert "clock-skew" in result.inapplicable

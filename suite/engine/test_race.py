@@ -361,7 +361,7 @@ def test_a_command_is_found_replayed_exported_and_mended(tmp_path):
         tmp_path, "race", "--command", COUNT_IN_THE_SHELL, *around, "--hazards", "pause", "--until-bug", "--budget", 300
     )
     assert done.returncode == 1
-    assert "at the program cat" in done.stdout
+    assert "in the program cat" in done.stdout
     [printed] = [shlex.split(line)[2:] for line in done.stdout.splitlines() if "lockfuzz replay" in line]
     assert cli(tmp_path, "replay", *printed).returncode == 1
     assert "--command" in cli(tmp_path, "replay", printed[0]).stderr

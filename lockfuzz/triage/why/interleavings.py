@@ -206,6 +206,7 @@ def _act_on(seen: Access, log: AccessLog, gap: Gap) -> Access | None:
     acts = [each for each in related if each.changes or (each.is_ok and "O_CREAT" in each.syscall.detail)]
     if seen.syscall.result != "ENOENT" or seen.database:
         acts = [each for each in acts if each.changes]
+    acts.sort(key=lambda each: each.syscall.name == "utime")  # Setting a file's time is seldom what does the harm.
     return next(iter(failures[-1:] or acts or log.shared_changes(gap.later)), None)
 
 
@@ -284,8 +285,8 @@ def _describe_unfinished(
 ) -> Explanation:
     """Describes how a call was interrupted after making `change`, and what came of that.
 
-    `witness` is the system call or request in which another call came across the half-done work. `rest` is the one with
-    which the interrupted call later went on. Either may be None.
+    `witness` is the system call or request in which another call came across the half-done work. `rest` is the next
+    change that the interrupted call made after it was resumed. Either may be None.
     """
     who, unlock = actor(gap.call), _unlock_after(change, gap)
     stop = f"is {'killed' if gap.is_fatal else 'paused'} {before(gap.point)}" if gap.point else gap.interruption

@@ -1,4 +1,4 @@
-"""Puts accesses, and the calls that made them, into words."""
+"""Describes system calls and server requests in plain words, such as "A deletes app.db.lock"."""
 
 import re
 from collections.abc import Iterable
