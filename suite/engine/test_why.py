@@ -350,3 +350,11 @@ def test_a_renewal_by_rename_is_not_said_to_delete_anything():
 def test_a_lock_in_a_server_is_named_by_its_key():
     broken, _, schedule = CASES["asks-then-takes"]
     assert run_on(broken, schedule).findings[0].message == 'B and A hold the key "job" at once.'
+
+
+@pytest.mark.slow
+def test_a_write_that_release_flushes_is_traced_back_to_the_read_in_work():
+    schedule = A, work("A"), release("A", pause="write"), B, work("B"), release("B"), step("resume", "A")
+    [finding] = run_schedule(lock("twins:FlushesInRelease"), *schedule).findings
+    assert "gives up its lock on app.db and is paused. Meanwhile B writes app.db." in finding.why
+    assert finding.fix == fixes.UNLOCK_LAST

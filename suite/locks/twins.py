@@ -311,3 +311,31 @@ class ForksAHelper:
 class HelperClosesTheLock(ForksAHelper):
     def in_the_child(self):
         os.close(self.descriptor)
+
+
+class FlushesInRelease:
+    """This counter leaves its new value in a buffer, which its release writes only after unlocking."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def acquire(self):
+        self.file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT), "r+b")
+        try:
+            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.file.close()
+            return False
+        return True
+
+    def work(self):
+        self.file.write(b"%08d" % (int(os.pread(self.file.fileno(), 8, 0) or 0) + 1))
+
+    def release(self):
+        fcntl.flock(self.file, fcntl.LOCK_UN)
+        self.file.close()
+
+    @staticmethod
+    def verify(path, done, begun):
+        with open(path) as file:
+            assert done <= int(file.read() or 0) <= begun

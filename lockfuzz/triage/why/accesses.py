@@ -25,7 +25,7 @@ _ONLY_READS = re.compile(
     r"(?i)(select(?!.*(advisory_\w*lock|for update))|[mh]?get|hgetall|h?exists|p?ttl|lrange|llen|smembers|sismember"
     r"|scard|zrange|zscore|zcard|zrank|keys|scan|type|time)\b"
 )
-_ONLY_ENDS_A_TRANSACTION = ("COMMIT", "ROLLBACK", "EXEC", "DISCARD", "WATCH", "UNWATCH", "SCRIPT")
+_TOUCH_NO_DATA = ("BEGIN", "START", "COMMIT", "ROLLBACK", "EXEC", "DISCARD", "WATCH", "UNWATCH", "SCRIPT")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Access:
     @property
     def is_a_request(self) -> bool:
         syscall = self.syscall
-        is_routine = syscall.is_private or syscall.file in _ONLY_ENDS_A_TRANSACTION
+        is_routine = syscall.is_private or syscall.file in _TOUCH_NO_DATA
         return syscall.name in ("send", STORE) and not is_routine
 
     @property
@@ -154,12 +154,11 @@ class Access:
         return is_one_file or self._covers(other) or other._covers(self)
 
     def _covers(self, other: "Access") -> bool:
-        """Returns whether this access lists or moves a folder, and the other access is to a name in that folder."""
+        """Returns whether this access lists, moves or deletes a folder that contains the other access's file."""
         folder, paths = self.syscall.file, {other.syscall.file, other.destination} - {""}
         if self.syscall.name == "listdir":
             return other.changes_a_name and any((os.path.dirname(path) or ".") == folder for path in paths)
-        is_a_move = self.syscall.name == "rename" and self.is_ok
-        return is_a_move and any(path.startswith(f"{name}/") for name in self.names for path in paths)
+        return self.removes and any(path.startswith(f"{name}/") for name in self.names for path in paths)
 
 
 class AccessLog:
@@ -303,10 +302,14 @@ def _temporary_names(call: TracedCall) -> set[str]:
 
     A rename or link counts even if the call is paused just before it.
     """
-    written = {each.syscall.file for each in call.accesses if each.creates or "O_TRUNC" in each.syscall.detail}
-    moved = {each.syscall.file for each in call.accesses if each.destination}
-    moved |= {pause.point.file for pause in call.pauses if pause.point.syscall in ("rename", "link")}
-    return written & moved
+    written, moved = set(), set()
+    for access in call.accesses:
+        if access.destination and access.syscall.file in written:
+            moved.add(access.syscall.file)
+        elif not access.destination and (access.creates or "O_TRUNC" in access.syscall.detail):
+            written.add(access.syscall.file)
+    about_to_move = {pause.point.file for pause in call.pauses if pause.point.syscall in ("rename", "link")}
+    return moved | (written & about_to_move if not call.reply else set())
 
 
 def is_change_to(change: Access, other: Access) -> bool:

@@ -5,9 +5,10 @@ something, another worker changes it, and the call then acts on what it saw. Or 
 changes, and another worker sees that unfinished state.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from lockfuzz.data.history import LINE, STORE, Point
 from lockfuzz.data.words import joined
@@ -28,6 +29,7 @@ from lockfuzz.triage.why.phrases import (
     time_passes,
 )
 
+_KEEPS_ITS_SNAPSHOT = re.compile(r"(?i)(begin|start) .*(repeatable read|serializable)")
 _MOST_CHANGES = 3  # An explanation mentions at most this many of the changes that other workers made in a gap.
 
 
@@ -120,6 +122,10 @@ def _waits(log: AccessLog) -> Iterator[Gap]:
 def _gap(log: AccessLog, call: TracedCall, position: int, step: int, point: Point | None) -> Gap:
     """Describes the interruption of a call that begins in `step`, just before `call.accesses[position]`."""
     earlier, later = call.accesses[:position], call.accesses[position:]
+    if log.loses_data and call.kind == "release":  # A release may write what a `work` call of the same hold prepared.
+        own = [each for each in log.calls if each.worker == call.worker and each.step < call.step]
+        hold = own[max((number for number, each in enumerate(own) if each.kind == "acquire"), default=0) :]
+        earlier = [access for each in hold for access in each.accesses] + earlier
     end_step = later[0].step if later else call.last_step if call.reply else len(log.history)
     start = earlier[-1].order + 1 if earlier else 0
     others = log.accesses[start : later[0].order if later else None]
@@ -133,7 +139,7 @@ def _stale_knowledge(log: AccessLog, gap: Gap) -> Explanation | None:
     candidates = []
     for seen in gap.earlier:
         changes = _changes_to(seen, gap)
-        if changes and (act := _act_on(seen, log, gap)):
+        if changes and (act := _act_on(seen, changes, log, gap)):
             looks_again = any(each.looks and each.concerns(seen) for each in gap.later if each.order < act.order)
             # Choose which out-of-date read to blame. In order of importance, prefer one whose file or key the call then
             # acts on, one that changed nothing itself, one that the call did not repeat, and the latest.
@@ -151,12 +157,15 @@ def _stale_knowledge(log: AccessLog, gap: Gap) -> Explanation | None:
         action += f", and {ending(gap.call) or 'goes on'}"
     elif not (looks_again or act.asks_for_a_lock or act.syscall.name == STORE):
         action += ", without looking again"
-    text = (
+    text: tuple[str, ...] = (
         sentence(f"{who} {series([does_all([seen, early_probe]), _unlocking(unlock), pause])}"),
         sentence(f"meanwhile {joined(', and ', (time_passes(gap.seconds), events(changes)))}"),
         sentence(f"{who} then {action}"),
     )
-    fix = _fix_for_stale_knowledge(log, seen, changes, act, unlock)
+    if any(_KEEPS_ITS_SNAPSHOT.match(each.syscall.detail) for each in gap.earlier) and looks_again:
+        text += ("Its transaction still reads from the snapshot that it took before the pause.",)
+    is_certain = not (looks_again and act.is_a_request)
+    fix = _fix_for_stale_knowledge(log, seen, changes, act, unlock) if is_certain else ""
     return Explanation(" ".join(text), [seen, probe, unlock, *changes, act], fix)
 
 
@@ -195,18 +204,20 @@ def _changes_to(seen: Access, gap: Gap) -> list[Access]:
     return sorted(by_call.values(), key=lambda each: each.order)[-_MOST_CHANGES:]
 
 
-def _act_on(seen: Access, log: AccessLog, gap: Gap) -> Access | None:
+def _act_on(seen: Access, changes: list[Access], log: AccessLog, gap: Gap) -> Access | None:
     """Returns the system call or request in which an interrupted call goes on to rely on its earlier read, `seen`."""
     related = [each for each in gap.later if each.concerns(seen)]
     if seen.syscall.name == "open" and seen.is_ok:
         return next((each for each in related if each.asks_for_a_lock and each.is_ok), None)
-    failures = [each for each in related if not each.is_ok] if gap.call.status == "raised" else []
+    affected = [each for each in gap.later if each in related or any(map(each.concerns, changes))]
+    failures = [each for each in affected if not each.is_ok] if gap.call.status == "raised" else []
     # An open with O_CREAT counts as acting on the earlier check, even if it created nothing because another worker had
     # created the file in the meantime.
     acts = [each for each in related if each.changes or (each.is_ok and "O_CREAT" in each.syscall.detail)]
     if seen.syscall.result != "ENOENT" or seen.database:
         acts = [each for each in acts if each.changes]
-    acts.sort(key=lambda each: each.syscall.name == "utime")  # Setting a file's time is seldom what does the harm.
+    # Setting a file's time is seldom what does the harm, and neither is a request about another key or table.
+    acts.sort(key=lambda each: (each.syscall.name == "utime", each.syscall.subject != changes[-1].syscall.subject))
     return next(iter(failures[-1:] or acts or log.shared_changes(gap.later)), None)
 
 
@@ -228,7 +239,11 @@ def _fix_for_stale_knowledge(
         return _fix_for_a_lost_update(log, act, unlock)
     if act.is_a_request:
         return _fix_for_a_request(log, seen, act)
-    if act.removes and act.syscall.name != "rename" and any(each.creates or each.destination for each in changes):
+    if (
+        act.removes
+        and act.syscall.file == seen.syscall.file
+        and any(each.creates or each.destination for each in changes)
+    ):
         return fixes.GUARD_THE_REMOVAL
     overwrites = act.syscall.name == "rename" or (act.syscall.name == "open" and "O_EXCL" not in act.syscall.detail)
     if log.has_two_holders and seen.syscall.result == "ENOENT" and overwrites and act.call.kind == "acquire":
@@ -266,14 +281,19 @@ def _fix_for_a_request(log: AccessLog, seen: Access, act: Access) -> str:
 def _unfinished_change(log: AccessLog, gap: Gap) -> Explanation | None:
     """Explains harm done because a call was interrupted after only some of its changes, or returns None."""
     failures = [each for each in gap.later if not each.is_ok and not each.syscall.injected]
+    locks = [each for each in gap.later if each.asks_for_a_lock and each.is_ok and not each.database]
     begun = log.shared_changes(gap.earlier)
     # Changes to temporary files are considered last, since they matter only if two workers use the same file.
     for change in (*reversed(begun), *(each for each in reversed(gap.earlier) if each.changes and each not in begun)):
-        rest = next(iter(log.shared_changes(gap.later) or filter(change.concerns, failures)), None)
-        seen = [each for each in gap.meanwhile if each.concerns(change) and (each.looks or each.removes)]
+        unfinished = log.shared_changes(gap.later) or list(filter(change.concerns, failures))
+        if not unfinished and not change.creates:  # To create a file and then lock it is no unfinished change.
+            unfinished = locks
+        rest = next(iter(unfinished), None)
+        seen = [each for each in gap.meanwhile if each.concerns(change) and (each.looks or each.changes)]
         if seen and (rest or not gap.call.reply):
             # Prefer to cite a read of the file, since that tells more than a check that the file exists.
-            witness = next((each for each in seen if each.syscall.name == "read"), seen[0])
+            first_looks = takewhile(lambda each: not each.changes, seen)
+            witness = next((each for each in first_looks if each.syscall.name == "read"), seen[0])
             return _describe_unfinished(log, gap, change, witness, rest)
     if not (begun and gap.is_fatal):
         return None

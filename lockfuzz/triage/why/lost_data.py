@@ -35,7 +35,7 @@ def explain(log: AccessLog) -> Explanation:
             text = f"{actor(call)} {does_all([change, error])}, and its call {outcome} with that change made"
             empties = change.syscall.name == "truncate" or "O_TRUNC" in change.syscall.detail
             return Explanation(sentence(text), [change, error], fixes.RENAME_INTO_PLACE if empties else "")
-    change = last(log.shared_changes([each for each in log.accesses if each.call in works]))
+    change = last(log.shared_changes([each for each in log.accesses if each.call.kind in ("work", "release")]))
     if not change:
         return Explanation()
     earlier = log.last_change_to(change)

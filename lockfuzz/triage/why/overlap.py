@@ -34,7 +34,21 @@ def explain(log: AccessLog) -> Explanation:
         return Explanation(sentence(text), fix=fixes.HOLD_FOR_EACH_THREAD if is_a_thread else "")
     if taken := _kernel_lock_of(log, holder):
         return _despite_a_kernel_lock(log, taken, newcomer)
-    return _despite_a_record(log, holder, newcomer)
+    return _after_a_failed_conversion(log, holder, newcomer) or _despite_a_record(log, holder, newcomer)
+
+
+def _after_a_failed_conversion(log: AccessLog, holder: TracedCall, newcomer: TracedCall) -> Explanation | None:
+    """Explains a holder that lost its flock when it tried to change it between shared and exclusive, and failed."""
+    flocks = [each for each in holder.accesses if each.syscall.name == "flock"][-2:]
+    if len(flocks) < 2 or not flocks[0].is_ok or flocks[1].is_ok or _is_given_up(flocks[0]) or flocks[0].unlocks:
+        return None
+    if not flocks[0].concerns(flocks[1]) or not (second := _kernel_lock_of(log, newcomer)):
+        return None
+    text = (
+        f"{actor(holder)} {does(flocks[0])}, and then fails to change the mode of that flock. Linux drops the old lock"
+        f" before it tries the new one, so {actor(holder)} holds with no kernel lock. {actor(newcomer)} {does(second)}"
+    )
+    return Explanation(sentence(text), [*flocks, second])
 
 
 def _kernel_lock_of(log: AccessLog, acquire: TracedCall) -> Access | None:
@@ -86,7 +100,7 @@ def _despite_a_kernel_lock(log: AccessLog, first: Access, newcomer: TracedCall) 
         kinds = [_KINDS_OF_LOCK[lock.kind] for lock in locks]
         opening = sentence(f"{holder} locks {name} with {kinds[0]}, and {rival} locks it with {kinds[1]}")
         text, fix = "Linux keeps these two kinds of lock apart, so neither sees the other.", fixes.TAKE_BOTH_LOCKS
-    elif all("READ" in lock.extent for lock in locks):
+    elif log.traits.capacity == 1 and all("READ" in lock.extent for lock in locks):
         text, fix = (
             f"{text} Both locks are shared ones, which any number of processes can have.",
             fixes.LOCK_EXCLUSIVELY,
@@ -142,7 +156,12 @@ def _despite_a_record(log: AccessLog, holder: TracedCall, newcomer: TracedCall) 
     if holder.worker in granted and newcomer.worker not in granted:
         winning = combined([winning, Explanation(f"The server has not granted {newcomer.worker} any lock.")])
     if not record:
-        return combined([Explanation(sentence(f"{call_name(holder)} leaves no file, key or kernel lock")), winning])
+        return combined(
+            [
+                Explanation(sentence(f"{call_name(holder)} ends without keeping a kernel lock or writing anything")),
+                winning,
+            ]
+        )
     writing = Explanation(sentence(f"{actor_in_context(log, record.call)} {does(record)}"), [record])
     if not related:
         ignoring = sentence(f"{actor(newcomer)} never looks at that")
@@ -190,7 +209,8 @@ def _idle_time(log: AccessLog, holder: TracedCall, record: Access, newcomer: Tra
     """
     seconds, lease = log.event(max(1, newcomer.step - 1)).time - record.syscall.time, log.traits.lease_seconds
     if not time_passes(seconds):
-        return Explanation()
+        is_about_time = lease and log.hazards & {"clock", "clock-skew"}
+        return Explanation(f"Its lease of {duration(lease)} has only just begun." if is_about_time else "")
     own = [each for each in log.accesses[record.order :] if each.call.worker == holder.worker]
     error = next((each for each in own if each.syscall.injected and each.call.kind == "beat"), None)
     if error and own[-1].call is error.call:
@@ -216,7 +236,7 @@ def _fix_for_an_undoing(log: AccessLog, undoing: Access) -> str:
     if call.kind != "release" or call.is_a_retry:
         return ""
     if "clock" in log.hazards:
-        return fixes.COMPARE_AND_DELETE if undoing.is_a_request else fixes.REMOVE_ONLY_ONES_OWN
+        return fixes.COMPARE_AND_DELETE if undoing.is_a_request or undoing.database else fixes.REMOVE_ONLY_ONES_OWN
     return fixes.COUNT_NESTED_HOLDS if log.hazards == {"reenter"} else ""
 
 
