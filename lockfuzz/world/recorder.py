@@ -198,7 +198,7 @@ class Recorder:
     def name_of_process(self, pid: int) -> str:
         worker = self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.program), None)
         if worker is None:
-            return "an unrelated process"
+            return "another process"
         return worker.name if worker.status is None else f"dead {worker.name}"
 
     def before(

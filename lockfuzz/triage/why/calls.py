@@ -30,6 +30,8 @@ def explain_failure(log: AccessLog, unless_among: Sequence[Access | None] = ()) 
             evidence = f"after it {does(request)}" if request else "although no system call on the lock's files failed"
         return Explanation(sentence(f"{call_name(call)} {outcome} {evidence}"), [request])
     change = None if suspect.syscall.injected else log.last_change_to(suspect)
+    if change in unless_among:
+        change = None
     text = sentence(f"{call_name(call)} {does(suspect)}, and then {outcome}")
     return Explanation(joined(" ", (_told(change), text)), [change, suspect])
 

@@ -14,7 +14,7 @@ _FIXES_ON_NFS = {
     "twice": fixes.SAFE_TO_REPEAT,
     "lock on a folder is local": fixes.AS_NFS_LOCK,
     "LOCK_EX needs": fixes.AS_NFS_LOCK,
-    "after another machine's": fixes.WRITE_UNDER_AN_NFS_LOCK,
+    "overwrite another machine's": fixes.WRITE_UNDER_AN_NFS_LOCK,
 }
 
 

@@ -25,7 +25,7 @@ TAKE_CONDITIONALLY = (
     "take the lock in one conditional request, and check its answer: SET with NX, an UPDATE with the condition in its"
     " WHERE, or pg_try_advisory_lock."
 )
-UNIQUE_INDEX = "add a unique index, so that the server itself refuses the second row."
+UNIQUE_INDEX = "add a unique index, and insert with an ON CONFLICT clause that takes over only an expired row."
 COMPARE_AND_DELETE = "compare the token and delete in one step: in a script, or in the WHERE of one statement."
 EXPIRE_AT_ONCE = "set the key and its expiry in one command: SET key token NX PX milliseconds."
 REMOVE_ONLY_ONES_OWN = "write a token into the file, and under a kernel lock remove it only if the token is one's own."
@@ -49,7 +49,7 @@ UNLOCK_IN_OWN_PROCESS = (
 NO_RECORD_LOCKS = "use flock or an open file description lock (F_OFD_SETLK), which other descriptors cannot drop."
 COUNT_NESTED_HOLDS = "count nested holds and unlock at zero, or refuse a nested acquire."
 HOLD_FOR_EACH_THREAD = 'keep the hold for each thread, or declare holder_is = "process" if threads may share it.'
-USE_A_MUTEX = "hold a threading.Lock around each change of the lock object's own state."
+USE_A_MUTEX = "hold one threading.Lock for the whole of each acquire and each release."
 LOCK_EXCLUSIVELY = "take an exclusive lock (LOCK_EX or F_WRLCK)."
 LET_READERS_SHARE = "let a reader hold a shared lock (LOCK_SH or F_RDLCK)."
 TAKE_BOTH_LOCKS = "have the new version take the old lock too, until no old process is left."
@@ -68,7 +68,10 @@ TOLERATE_AN_EMPTY_RECORD = "take a record that cannot be parsed to mean that the
 SYNC_THE_FILE = "fsync the file before the work counts as done."
 SYNC_AND_RENAME = "write a new file, fsync it, rename it into place and fsync the folder, as durable-counter does."
 AS_NFS_LOCK = "take flock on a regular file that is open for writing and is never deleted, as nfs-lock does."
-LET_THE_SERVER_DECIDE = f"let the server decide: {AS_NFS_LOCK}"
+LET_THE_SERVER_DECIDE = (
+    "do not decide by looking for a file. Create it with O_EXCL, or keep a flock on a regular file for the whole hold,"
+    " as nfs-lock does."
+)
 WRITE_UNDER_AN_NFS_LOCK = f"write only under a kernel lock: {AS_NFS_LOCK}"
 NO_NOLOCK = "mount without nolock, or make the lock with O_EXCL, link or mkdir, which the server decides."
 SAFE_TO_REPEAT = "use O_EXCL, which is safe to repeat. After a failed link, check whether the link count is 2."

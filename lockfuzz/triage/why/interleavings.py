@@ -24,12 +24,15 @@ from lockfuzz.triage.why.phrases import (
     ending,
     events,
     file_name,
+    ignored_answer,
     sentence,
     series,
     time_passes,
 )
 
 _KEEPS_ITS_SNAPSHOT = re.compile(r"(?i)(begin|start) .*(repeatable read|serializable)")
+# A request that matches has the server check a condition, so the server does look at the data again.
+_IS_CONDITIONAL = re.compile(r"(?i)advisory_\w*lock|\b(where|nx|xx|setnx|eval\w*|fcall|on conflict)\b")
 _MOST_CHANGES = 3  # An explanation mentions at most this many of the changes that other workers made in a gap.
 
 
@@ -68,6 +71,9 @@ def explain_interleavings(log: AccessLog) -> list[Explanation]:
         gaps = [gap for gap in gaps if not gap.is_fatal] or gaps
     for gap in gaps:
         if found := _stale_knowledge(log, gap):
+            told = {access for each in by_outcome.values() for access in each.cited}
+            if told.issuperset(filter(None, found.cited[:-1])):  # This is the same race, seen from the other call.
+                continue
             # If two pauses of one call lead to the same harmful system call, keep the later pause, which is the direct
             # cause.
             by_outcome[found.cited[-1]] = found
@@ -155,18 +161,27 @@ def _stale_knowledge(log: AccessLog, gap: Gap) -> Explanation | None:
     action = series([does_all([late_probe]), _acting(seen, act)])
     if not act.is_ok:
         action += f", and {ending(gap.call) or 'goes on'}"
-    elif not (looks_again or act.asks_for_a_lock or act.syscall.name == STORE):
+    elif act.syscall.name == STORE:
+        action += ", whose condition it had evaluated before the pause" * (seen.syscall.file == "INSERT")
+    elif not (looks_again or act.asks_for_a_lock or _IS_CONDITIONAL.search(act.syscall.detail)):
         action += ", without looking again"
     text: tuple[str, ...] = (
         sentence(f"{who} {series([does_all([seen, early_probe]), _unlocking(unlock), pause])}"),
-        sentence(f"meanwhile {joined(', and ', (time_passes(gap.seconds), events(changes)))}"),
+        sentence(f"meanwhile {joined(', and ', (_time_in(log, gap), events(changes)))}"),
         sentence(f"{who} then {action}"),
     )
     if any(_KEEPS_ITS_SNAPSHOT.match(each.syscall.detail) for each in gap.earlier) and looks_again:
         text += ("Its transaction still reads from the snapshot that it took before the pause.",)
+    text += (ignored_answer(log, gap.call),)
     is_certain = not (looks_again and act.is_a_request)
     fix = _fix_for_stale_knowledge(log, seen, changes, act, unlock) if is_certain else ""
-    return Explanation(" ".join(text), [seen, probe, unlock, *changes, act], fix)
+    return Explanation(joined(" ", text), [seen, probe, unlock, *changes, act], fix)
+
+
+def _time_in(log: AccessLog, gap: Gap) -> str:
+    """Says how much time passes during the gap, and whether that ends the lease of the interrupted worker."""
+    ends_a_lease = gap.call.kind != "acquire" and 0 < log.traits.lease_seconds < gap.seconds
+    return time_passes(gap.seconds) + f", so {gap.call.worker}'s lease runs out" * ends_a_lease
 
 
 def _acting(seen: Access, act: Access) -> str:
@@ -280,7 +295,7 @@ def _fix_for_a_request(log: AccessLog, seen: Access, act: Access) -> str:
 
 def _unfinished_change(log: AccessLog, gap: Gap) -> Explanation | None:
     """Explains harm done because a call was interrupted after only some of its changes, or returns None."""
-    failures = [each for each in gap.later if not each.is_ok and not each.syscall.injected]
+    failures = [each for each in gap.later if not (each.is_ok or each.syscall.injected or each.database)]
     locks = [each for each in gap.later if each.asks_for_a_lock and each.is_ok and not each.database]
     begun = log.shared_changes(gap.earlier)
     # Changes to temporary files are considered last, since they matter only if two workers use the same file.
@@ -314,10 +329,13 @@ def _describe_unfinished(
     reaction = None
     if witness:
         other = witness.call
-        changes = log.shared_changes([each for each in other.accesses if each.order > witness.order])
+        changes = log.shared_changes(
+            [each for each in gap.meanwhile if each.call is other and each.order > witness.order]
+        )
         reaction = next(filter(change.concerns, changes), next(iter(changes), None))
         did = f"{actor(other)} {does_all([witness, reaction])}"
-        if other.reply and (other.status == "held" or not rest):
+        ends_meanwhile = other.reply and other.accesses[-1] in gap.meanwhile
+        if ends_meanwhile and (other.status == "held" or not rest):
             did += f", and its {other.kind.replace('work', 'call')} {ending(other)}"
         passed = "" if gap.is_fatal else time_passes(gap.seconds)
         text.append(sentence(f"{'later' if gap.is_fatal else 'meanwhile'} {joined(', and ', (passed, did))}"))
@@ -336,7 +354,7 @@ def _fix_for_unfinished_change(
         if unlock:
             return fixes.UNLOCK_LAST
         if log.has_two_holders:
-            return fixes.LINK_A_WHOLE_RECORD if change.creates else ""
+            return fixes.LINK_A_WHOLE_RECORD if "O_EXCL" in change.syscall.detail else fixes.USE_A_KERNEL_LOCK
         if not log.loses_data:
             return fixes.TOLERATE_AN_EMPTY_RECORD if gap.call.kind == "acquire" else fixes.RENAME_INTO_PLACE
         if reaction and reaction.concerns(change) and not gap.is_fatal:

@@ -12,7 +12,9 @@ from lockfuzz.triage.why.phrases import (
     call_name,
     does,
     does_all,
+    ending,
     file_name,
+    ignored_answer,
     sentence,
     time_passes,
 )
@@ -33,6 +35,11 @@ def explain(log: AccessLog) -> Explanation:
         is_a_thread = newcomer.worker == holder.worker and newcomer.action.thread != holder.action.thread
         return Explanation(sentence(text), fix=fixes.HOLD_FOR_EACH_THREAD if is_a_thread else "")
     if taken := _kernel_lock_of(log, holder):
+        return _despite_a_kernel_lock(log, taken, newcomer)
+    # Another thread may have ended the holder's kernel lock before the holder's acquire had even returned.
+    taken = last([each for each in holder.accesses if each.asks_for_a_lock and each.is_ok and not _is_given_up(each)])
+    second = _kernel_lock_of(log, newcomer)
+    if taken and second and _loss_of(log, taken, second):
         return _despite_a_kernel_lock(log, taken, newcomer)
     return _after_a_failed_conversion(log, holder, newcomer) or _despite_a_record(log, holder, newcomer)
 
@@ -152,9 +159,7 @@ def _despite_a_record(log: AccessLog, holder: TracedCall, newcomer: TracedCall) 
     record = _record_of(log, holder, newcomer)
     related = [each for each in newcomer.accesses if record and each.concerns(record) and log.is_shared(each)]
     winning, probe = _winning(log, newcomer, related or newcomer.accesses)
-    granted = log.history[-1].granted
-    if holder.worker in granted and newcomer.worker not in granted:
-        winning = combined([winning, Explanation(f"The server has not granted {newcomer.worker} any lock.")])
+    winning = combined([winning, Explanation(ignored_answer(log, newcomer))])
     if not record:
         return combined(
             [
@@ -214,13 +219,18 @@ def _idle_time(log: AccessLog, holder: TracedCall, record: Access, newcomer: Tra
     own = [each for each in log.accesses[record.order :] if each.call.worker == holder.worker]
     error = next((each for each in own if each.syscall.injected and each.call.kind == "beat"), None)
     if error and own[-1].call is error.call:
-        text = f"{actor(error.call)} {does(error)}, and never tries to renew again while {time_passes(seconds)}"
+        since = duration(seconds - (error.syscall.time - record.syscall.time))
+        text = f"{actor(error.call)} {does(error)}, and never tries to renew again in the next {since}"
         return Explanation(sentence(text), [error], fixes.KEEP_RENEWING)
-    text = f"then {time_passes(seconds)}, in which {holder.worker} does not renew it"
-    if seconds < lease:
-        text += f". That is less than the lease of {duration(lease)}"
-    elif log.traits.renews:
-        text += ", although the lock is meant to renew itself"
+    if not log.traits.renews:
+        shortfall = f", which is less than the declared lease of {duration(lease)}" * (seconds < lease)
+        return Explanation(sentence(f"then {time_passes(seconds)}{shortfall}"))
+    text = f"the lock is meant to renew itself, but {time_passes(seconds)} with no renewal"
+    calls = [each for each in log.calls if each.worker == holder.worker and each.reply and each.kind != "beat"]
+    if later := [each for each in calls if holder.step < each.step < newcomer.step]:
+        text += f". No renewal comes after {call_name(later[-1])} {ending(later[-1])}"
+    elif any(each.kind == "release" and each.step < holder.step for each in calls):
+        text += f". {holder.worker} has held and released the lock before, with the same lock object"
     return Explanation(sentence(text))
 
 

@@ -30,6 +30,12 @@ _VERBS = {
     "corrupt": "overwrites {}",
     "bind": "binds {}",
 }
+_CONTAINERS = {
+    "own name": "with another host name and other PIDs",
+    "same name": "with the same host name but other PIDs",
+    "same name and PID": "and has the same host name and PID as the last holder",
+    "own name, same PID": "with another host name but the same PID as the last holder",
+}
 _FAILURES = {"ENOENT": "finds no {}", "EEXIST": "finds that {} exists", "EADDRINUSE": "finds {} in use"}
 
 
@@ -53,7 +59,7 @@ def actor_in_context(log: AccessLog, call: TracedCall) -> str:
     """Returns who made a call, with a clause about what sets that worker apart, such as a container."""
     steps = [event.action for event in log.history[: call.step] if event.action.worker == call.worker != ""]
     if container := next((action.container for action in steps if action.container), ""):
-        return f"{actor(call)}, which is in a container ({container}),"
+        return f"{actor(call)}, which is in a container {_CONTAINERS[container]},"
     if skew := next((action for action in steps if action.kind == "skew"), None):
         return f"{actor(call)}, whose wall clock is {duration(skew.seconds)} {skew.how},"
     return f"{actor(call)}, which runs the other lock," if any(action.beside for action in steps) else actor(call)
@@ -144,7 +150,7 @@ def _success(access: Access) -> str:
 def _probe(access: Access) -> str:
     syscall = access.syscall
     found = re.search(r"\b[A-Z]\b", syscall.file or syscall.detail)
-    pid = f"{found[0]}'s PID" if found else "a PID"
+    pid = f"{found[0]}'s PID" if found else "the PID that it checks"
     if syscall.result in ("ESRCH", "ENOENT"):
         return f"finds no process with {pid}"
     return f"finds a process with {pid}" if access.is_ok else f"gets {syscall.result} when it probes {pid}"
@@ -178,6 +184,15 @@ def ending(call: TracedCall) -> str:
         return f"raises {reply.error.rpartition('.')[2]}"
     words = {"held": "succeeds", "busy": "reports that the lock is busy", "hung": "never ends"}
     return words.get(reply.status, "returns")
+
+
+def ignored_answer(log: AccessLog, acquire: TracedCall) -> str:
+    """Returns a sentence if an acquire succeeded although the server had granted the lock only to others."""
+    granted = log.event(acquire.last_step).granted if acquire.status == "held" else ()
+    has_asked = any("advisory lock" in each.syscall.subject for each in acquire.accesses)
+    if not (has_asked and granted) or acquire.worker in granted:
+        return ""
+    return f"The server does not grant {acquire.worker} the lock, but its acquire ignores that answer and succeeds."
 
 
 def before(point: Point) -> str:

@@ -69,10 +69,23 @@ def _kept_by_a_kernel_lock(log: AccessLog, refusal: Access) -> Explanation | Non
             " lives on with the descriptor"
         )
         fix = fixes.KEEP_IT_FROM_THE_CHILD
+    elif cancel := _cancelled_before(log, taken):
+        text = (
+            f"{worker} is alive and keeps the kernel lock on {name}. Its acquire {does(cancel)}, but a thread or task"
+            " that the acquire had started goes on and locks the file, for nobody"
+        )
+        fix, more = fixes.SHIELD_THE_ATTEMPT, [cancel]
     else:
         text = f"{worker} is alive and keeps the kernel lock on {name}. It locks the file{fate}"
         text, fix = f"{text} without giving that lock up", _fix_for_a_living_keeper(log, taken)
     return Explanation(sentence(text), [*cited, *more], fix)
+
+
+def _cancelled_before(log: AccessLog, taken: Access) -> Access | None:
+    """Returns the point at which an acquire was cancelled, if its kernel lock was taken only after that."""
+    call = log.lock_call_of(taken)
+    cancels = [each for each in call.accesses if each.syscall.fault == CANCEL and each.order <= taken.order]
+    return last(cancels) if call.kind == "acquire" else None
 
 
 def _kept_by_a_holder(log: AccessLog, taken: Access, refusal: Access) -> Explanation:

@@ -229,7 +229,11 @@ class Mount:
             call.truth = "its lock was lost" if error == errno.EIO else "another machine has deleted the file"
         elif unsent:
             call.writes, call.inode = True, handle.inode
-            call.truth = "its write reaches the server only now, after another machine's" if is_over_newer_data else ""
+            call.truth = (
+                "its write reaches the server only now, and can overwrite another machine's"
+                if is_over_newer_data
+                else ""
+            )
         return error
 
     def _lock(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
