@@ -96,7 +96,8 @@ def _despite_a_kernel_lock(log: AccessLog, first: Access, newcomer: TracedCall) 
     if second.syscall.inode != first.syscall.inode:
         return _on_another_file(log, first, second)
     if loss := _loss_of(log, first, second):
-        text = sentence(f"{call_name(loss.call)} {does(loss)}, which ends that kernel lock while {holder} still holds")
+        state = "is still in its acquire" if loss.step < first.call.last_step else "still holds"
+        text = sentence(f"{call_name(loss.call)} {does(loss)}, which ends that kernel lock while {holder} {state}")
         then = sentence(f"{rival} then {does(second)}")
         return Explanation(f"{opening} {text} {then}", [first, loss, second], _fix_for_a_loss(log, first, loss))
     locks = [lock for each in (first, second) for lock in _locks_like(log, each, len(log.history))[:1]]
