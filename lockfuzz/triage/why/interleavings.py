@@ -149,9 +149,7 @@ def _stale_knowledge(log: AccessLog, gap: Gap) -> Explanation | None:
             looks_again = any(each.looks and each.concerns(seen) for each in gap.later if each.order < act.order)
             # Choose which out-of-date read to blame. In order of importance, prefer one whose file or key the call then
             # acts on, one that changed nothing itself, one that the call did not repeat, and the latest.
-            # A statement that writes to SQLite begins by reading, so a read on another source line is preferred.
-            is_part_of_the_act = bool(seen.database) and seen.syscall.line == act.syscall.line
-            rank = act.concerns(seen), not seen.changes, not looks_again, not is_part_of_the_act, seen.order
+            rank = act.concerns(seen), not seen.changes, not looks_again, seen.order
             candidates.append((rank, seen, changes, act, looks_again))
     if not candidates:
         return None
