@@ -76,7 +76,7 @@ class Pause(Hazard):
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         """Yields two variants of the schedule in which calls run without being paused.
 
-        In the first, each such call runs where it used to begin. In the second, it runs where it used to be resumed.
+        In the first, each such call runs at its own step. In the second, it runs at the step that resumed it.
         """
         undone = tuple(map(self.undone, schedule))
         # Drop the resume actions too, unless the schedule still has a pause between two lines of Python (`preempt`).
@@ -89,7 +89,7 @@ class Pause(Hazard):
 
 
 def postponed(schedule: Schedule, position: int) -> Schedule:
-    """Returns a schedule in which the call at `position` is not paused, and starts where it used to be resumed.
+    """Returns a schedule in which the call at `position` is not paused, and starts at the step that resumed it.
 
     If the call was never resumed, it is dropped.
     """

@@ -35,9 +35,9 @@ _WITHOUT_A_RACE = {
 
 def explain(case: Case, traits: Traits) -> Explanation:
     """Returns the explanation of a case. It is empty if the case was run without tracing."""
-    log = AccessLog(case, traits)
     if not any(event.syscalls for event in case.history):
         return Explanation()
+    log = AccessLog(case, traits)
     whole = combined(_parts(log))
     return combined([whole, *explain_faults(log, whole)], fix_from_the_last=bool(log.surprises))
 

@@ -99,6 +99,10 @@ class Access:
         return is_locking or syscall.name == "bind"
 
     @property
+    def takes_a_lock(self) -> bool:
+        return self.asks_for_a_lock and self.is_ok
+
+    @property
     def unlocks(self) -> bool:
         return "LOCK_UN" in self.syscall.detail or "F_UNLCK" in self.syscall.detail
 

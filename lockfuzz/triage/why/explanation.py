@@ -17,7 +17,7 @@ class Explanation:
 
 
 def combined(parts: Sequence[Explanation], *, fix_from_the_last: bool = True) -> Explanation:
-    """Joins several explanations into one. The fix is that of the last part that has one, or else of the first."""
+    """Joins several explanations into one. Of their fixes it keeps the last, or the first if told to."""
     fixes = [part.fix for part in parts if part.fix] or [""]
     return Explanation(
         joined(" ", (part.text for part in parts)),

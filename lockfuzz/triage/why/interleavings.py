@@ -223,7 +223,7 @@ def _act_on(seen: Access, changes: list[Access], log: AccessLog, gap: Gap) -> Ac
     """Returns the system call or request in which an interrupted call goes on to rely on its earlier read, `seen`."""
     related = [each for each in gap.later if each.concerns(seen)]
     if seen.syscall.name == "open" and seen.is_ok:
-        return next((each for each in related if each.asks_for_a_lock and each.is_ok), None)
+        return next((each for each in related if each.takes_a_lock), None)
     affected = [each for each in gap.later if each in related or any(map(each.concerns, changes))]
     failures = [each for each in affected if not each.is_ok] if gap.call.status == "raised" else []
     # An open with O_CREAT counts as acting on the earlier check, even if it created nothing because another worker had
@@ -238,7 +238,7 @@ def _act_on(seen: Access, changes: list[Access], log: AccessLog, gap: Gap) -> Ac
 
 def _unlock_after(access: Access, gap: Gap) -> Access | None:
     """Returns the access with which the call gave up a kernel lock between `access` and the gap, if it did."""
-    taken = {each.syscall.inode for each in gap.earlier if each.asks_for_a_lock and each.is_ok and not each.database}
+    taken = {each.syscall.inode for each in gap.earlier if each.takes_a_lock and not each.database}
     later = (each for each in gap.earlier if each.order > access.order and each.syscall.inode in taken - gap.locked)
     return next((each for each in later if each.unlocks or each.syscall.name == "close"), None)
 
@@ -296,11 +296,11 @@ def _fix_for_a_request(log: AccessLog, seen: Access, act: Access) -> str:
 def _unfinished_change(log: AccessLog, gap: Gap) -> Explanation | None:
     """Explains harm done because a call was interrupted after only some of its changes, or returns None."""
     failures = [each for each in gap.later if not (each.is_ok or each.syscall.injected or each.database)]
-    locks = [each for each in gap.later if each.asks_for_a_lock and each.is_ok and not each.database]
-    begun = log.shared_changes(gap.earlier)
+    locks = [each for each in gap.later if each.takes_a_lock and not each.database]
+    begun, remaining = log.shared_changes(gap.earlier), log.shared_changes(gap.later)
     # Changes to temporary files are considered last, since they matter only if two workers use the same file.
     for change in (*reversed(begun), *(each for each in reversed(gap.earlier) if each.changes and each not in begun)):
-        unfinished = log.shared_changes(gap.later) or list(filter(change.concerns, failures))
+        unfinished = remaining or list(filter(change.concerns, failures))
         if not unfinished and not change.creates:  # To create a file and then lock it is no unfinished change.
             unfinished = locks
         rest = next(iter(unfinished), None)

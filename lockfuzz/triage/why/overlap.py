@@ -37,7 +37,7 @@ def explain(log: AccessLog) -> Explanation:
     if taken := _kernel_lock_of(log, holder):
         return _despite_a_kernel_lock(log, taken, newcomer)
     # Another thread may have ended the holder's kernel lock before the holder's acquire had even returned.
-    taken = last([each for each in holder.accesses if each.asks_for_a_lock and each.is_ok and not _is_given_up(each)])
+    taken = last([each for each in holder.accesses if each.takes_a_lock and not _is_given_up(each)])
     second = _kernel_lock_of(log, newcomer)
     if taken and second and _loss_of(log, taken, second):
         return _despite_a_kernel_lock(log, taken, newcomer)
@@ -62,7 +62,7 @@ def _kernel_lock_of(log: AccessLog, acquire: TracedCall) -> Access | None:
     """Returns the access that took the kernel lock which an acquire still had when it returned, if it had one."""
     inodes = {lock.inode for lock in significant_locks(log.event(acquire.last_step)) if lock.worker == acquire.worker}
     own = [each for each in log.accesses if each.call.worker == acquire.worker and each.step <= acquire.last_step]
-    taken = [each for each in own if each.asks_for_a_lock and each.is_ok]
+    taken = [each for each in own if each.takes_a_lock]
     # The kernel's table of locks does not list NFS locks. So on NFS, use the last lock that the acquire took and did
     # not unlock or close.
     if log.surprises and not inodes:

@@ -49,7 +49,7 @@ def _kept_by_a_kernel_lock(log: AccessLog, refusal: Access) -> Explanation | Non
         return other.concerns(refusal) or (other.syscall.name == "bind" and file_name(other) == file_name(refusal))
 
     earlier = [each for each in log.accesses[: refusal.order] if each.call is not refusal.call]
-    taken = last([each for each in earlier if each.asks_for_a_lock and each.is_ok and is_the_same_lock(each)])
+    taken = last([each for each in earlier if each.takes_a_lock and is_the_same_lock(each)])
     if not taken:
         return None
     worker, name, cited = taken.call.worker, file_name(taken), [taken, refusal]
