@@ -35,9 +35,9 @@ from pg_db_role_setting where setdatabase = {_THIS_DATABASE}"""
 # These options, with `_NO_TIMEOUTS`, keep lockfuzz's own session from firing triggers and from being affected by what
 # the target has set with ALTER DATABASE.
 _OWN_OPTIONS = "-c session_replication_role=replica -c default_transaction_read_only=off"
-_NO_TIMEOUTS = (
-    "select set_config(name, '0', false) from pg_settings where name ~ '^(idle_|statement|lock|transaction).*timeout'"
-)
+_NO_TIMEOUTS = """
+select set_config(name, '0', false) from pg_settings
+where name ~ '^(idle_|statement|lock|transaction).*timeout' and context = 'user'"""
 
 
 class Snapshot:
