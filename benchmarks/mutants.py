@@ -25,7 +25,7 @@ TARGETS = Path(lockfuzz.targets.__file__).parent
 PLAIN_HAZARDS = frozenset(("crash", "pause", "reenter", "alias", "corrupt", "errno", "thread", "same-process"))
 PLAIN, ANCHORED = "lease", "lease_anchored"
 LOCK = "fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)"
-SET = "    fcntl.fcntl(anchor, fcntl.F_OFD_SETLK"
+SET = "    fcntl.fcntl(anchor, _F_OFD_SETLK"
 
 # Each mutant has the module to change, a description of the fault, the text to find, and its replacement. Only the
 # first occurrence of the text is replaced.
@@ -43,9 +43,9 @@ MUTANTS = (
     (PLAIN, "trusts the record's syntax", "(OSError, ValueError, TypeError", "(OSError, TypeError"),
     (PLAIN, "trusts the PID", "raise _refusal(descriptor, path) from None", "if _refusal(descriptor, path).pid: raise _refusal(descriptor, path)"),
     (PLAIN, "records its parent", "os.getpid()", "os.getppid()"),
-    (ANCHORED, "asks without taking", SET, "    0 and fcntl.fcntl(anchor, fcntl.F_OFD_SETLK"),
+    (ANCHORED, "asks without taking", SET, "    0 and fcntl.fcntl(anchor, _F_OFD_SETLK"),
     (ANCHORED, "asks about a read lock", "_FLOCK.pack(fcntl.F_WRLCK", "_FLOCK.pack(fcntl.F_RDLCK"),
-    (ANCHORED, "asks before taking", SET, "    if early := fcntl.fcntl(anchor, fcntl.F_OFD_GETLK, _FLOCK.pack(1, 0, byte, 1, 0)): fcntl.fcntl(anchor, fcntl.F_OFD_SETLK, _FLOCK.pack(0, 0, byte, 1, 0)); return _FLOCK.unpack(early)[0] == fcntl.F_UNLCK\n" + SET),
+    (ANCHORED, "asks before taking", SET, "    if early := fcntl.fcntl(anchor, _F_OFD_GETLK, _FLOCK.pack(1, 0, byte, 1, 0)): fcntl.fcntl(anchor, _F_OFD_SETLK, _FLOCK.pack(0, 0, byte, 1, 0)); return _FLOCK.unpack(early)[0] == fcntl.F_UNLCK\n" + SET),
     (ANCHORED, "one byte for every name", "os.fsencode(name)", "b''"),
     (ANCHORED, "byte from a salted hash", 'int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:7], "big")', "hash(name) % 2**56"),
     (ANCHORED, "anchored to a file", "os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)", "os.open(path + SUFFIX, os.O_CREAT)"),

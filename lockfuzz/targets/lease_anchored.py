@@ -32,6 +32,7 @@ from contextlib import suppress
 
 SUFFIX = ".backend-lease"
 _FLOCK = struct.Struct("hhqqi4x")  # This is C's `struct flock`: type, whence, start, length and PID.
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # Some builds of Python lack these names.
 
 _leases: dict[str, "Lease"] = {}  # This maps each database's real path to the lease that this process holds on it.
 _guard = threading.Lock()
@@ -109,8 +110,8 @@ def _resolve(path: str) -> str:
 def _is_alone(anchor: int, name: str) -> bool:
     """Takes the read lock on the folder's byte for this database name, and returns whether nobody else has one."""
     byte = int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:7], "big")
-    fcntl.fcntl(anchor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0))
-    rival = fcntl.fcntl(anchor, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+    fcntl.fcntl(anchor, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, byte, 1, 0))
+    rival = fcntl.fcntl(anchor, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(rival)[0] == fcntl.F_UNLCK)
 
 

@@ -11,6 +11,7 @@ from .pidfd import open_process
 
 # The output pipe is made this large so that a program that goes on printing does not block while nobody reads it.
 _PIPE_BYTES = 2**20
+_F_SETPIPE_SZ = 1031  # Some builds of Python lack the name.
 _LONGEST_LINE = 65536
 
 
@@ -32,7 +33,7 @@ def program_lock(command: str, ready: str) -> type:
         def acquire(self) -> bool:
             self.output, writing = os.pipe()
             try:  # noqa: SIM105
-                fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+                fcntl.fcntl(writing, _F_SETPIPE_SZ, _PIPE_BYTES)
             except OSError:
                 pass
             actions = [(os.POSIX_SPAWN_DUP2, writing, stream) for stream in (1, 2)]

@@ -12,6 +12,7 @@ from collections import Counter
 from enum import Enum, auto
 
 from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.constants import CLOCK_BOOTTIME
 from lockfuzz.world.kernel.vdso import TICK, SharedClock
 from lockfuzz.world.tasks import Worker
 
@@ -69,7 +70,7 @@ class Clock:
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
         # Programs compute a process's age from its start time since boot and the boot time in /proc/stat, so the boot
         # clocks must agree with the real boot time.
-        booted = int(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)) * SECOND
+        booted = int(time.time() - time.clock_gettime(CLOCK_BOOTTIME)) * SECOND
         self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - booted)
         self.skews: Counter[str] = Counter()  # This says how far each worker's wall clock is ahead, by worker name.
         self.process_starts: dict[int, int] = {}  # This maps a PID to the value of `now` when the process started.
@@ -121,7 +122,7 @@ class Clock:
         return self._origins[clock_id] + moment
 
     def ticks_since_boot(self, moment: int) -> int:
-        return self.at(time.CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
+        return self.at(CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
 
     def since_start(self, clock_id: int, moment: int, worker: Worker | None) -> int:
         """Converts a time on one of the worker's own clocks, skew included, to nanoseconds since the schedule began."""
@@ -158,7 +159,7 @@ class Clock:
     @property
     def booted_at(self) -> int:
         """Returns the wall-clock time, in seconds, at which the machine booted."""
-        return (self._origins[time.CLOCK_REALTIME] - self._origins[time.CLOCK_BOOTTIME]) // SECOND
+        return (self._origins[time.CLOCK_REALTIME] - self._origins[CLOCK_BOOTTIME]) // SECOND
 
     def knows(self, inode: int) -> bool:
         """Returns whether the file has timestamps on the virtual clock, because this schedule created or changed it."""

@@ -11,13 +11,14 @@ from typing import NamedTuple, Protocol
 from lockfuzz.data.history import Event, Syscall
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.constants import RWF_APPEND, RWF_DSYNC, RWF_SYNC
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located
 from lockfuzz.world.tasks import Entry, Step, Task
 
 _AT_AN_OFFSET = ("pwrite64", "pwritev", "pwritev2")
 _WITH_A_POINTER_TO_THE_OFFSET = ("copy_file_range", "splice")
-_FLAGS_OF_ONE_WRITE = {os.RWF_DSYNC: os.O_DSYNC, os.RWF_SYNC: os.O_SYNC, os.RWF_APPEND: os.O_APPEND}
+_FLAGS_OF_ONE_WRITE = {RWF_DSYNC: os.O_DSYNC, RWF_SYNC: os.O_SYNC, RWF_APPEND: os.O_APPEND}
 
 Running = Generator[Step, int, int]  # A generator of this type runs one system call and returns its result.
 # A function of this type gives each distinct value a short name, so that states which differ only in arbitrary

@@ -5,6 +5,7 @@ import resource
 import shlex
 import signal
 import site
+import struct
 import sys
 import tempfile
 import time
@@ -384,8 +385,8 @@ class Launcher:
         channel.far_end.close()
         os.close(gate)
         for limit, most in _LIMITS.items():
-            with suppress(OSError, ValueError):  # Setting a limit fails if the existing hard limit is already lower.
-                resource.prlimit(pid, limit, (most, most))
+            # Some builds of Python lack `resource.prlimit`. The call fails if the hard limit is lower already.
+            ptrace.libc.prlimit(pid, limit, struct.pack("QQ", most, most), None)
         try:
             if traced:
                 self.host.tracer.seize(pid)

@@ -252,15 +252,6 @@ def test_an_old_kernel_is_refused_with_its_version(monkeypatch):
         check_machine()
 
 
-@pytest.mark.slow
-def test_a_python_built_for_an_old_c_library_runs_a_command(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import os\nvars(os).pop('pidfd_open', 0)\nvars(os).pop('memfd_create', 0)\n"
-    )
-    arguments = "check", "--command", "flock -n {path} {hold}", "--hazards", "none", "--schedules", 2, *QUICKLY
-    assert cli(tmp_path, *arguments, PYTHONPATH=str(tmp_path)).returncode == 0
-
-
 @pytest.mark.parametrize("redirect", [">&-", ">/dev/full", ">/dev/full 2>&-"])
 @pytest.mark.slow
 def test_a_closed_or_full_output_changes_no_status(redirect, tmp_path):

@@ -4,6 +4,7 @@ import os
 from enum import Enum
 
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.constants import O_PATH, O_TMPFILE
 from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
 from lockfuzz.world.tasks import Entry
 
@@ -87,9 +88,9 @@ def _is_exclusive(flags: int) -> bool:
 
 
 def _of_opening(flags: int) -> SideEffect:
-    if flags & os.O_PATH:
+    if flags & O_PATH:
         return SideEffect.LOOKS
-    if flags & os.O_TMPFILE == os.O_TMPFILE:
+    if flags & O_TMPFILE == O_TMPFILE:
         return SideEffect.CREATES_INSIDE
     if _is_exclusive(flags):
         return SideEffect.CREATES

@@ -21,6 +21,7 @@ from lockfuzz.world.confinement.effects import SideEffect
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.constants import O_PATH
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry
@@ -165,7 +166,7 @@ class Network:
             folder, name = os.path.split(path)
             if self._long_folder >= 0:
                 os.close(self._long_folder)
-            self._long_folder = os.open(folder if os.path.isdir(folder) else os.devnull, os.O_PATH)
+            self._long_folder = os.open(folder if os.path.isdir(folder) else os.devnull, O_PATH)
             path = f"/proc/{os.getpid()}/fd/{self._long_folder}/{name}"
         return _at(socket.AF_UNIX, os.fsencode(path) + b"\0")
 

@@ -24,6 +24,7 @@ from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_loc
 from lockfuzz.world.intercept.sockets import close_socket
 from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.constants import O_TMPFILE
 from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks, needs_a_writable_disk
 from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
 from lockfuzz.world.paths import Located, locate
@@ -32,7 +33,7 @@ from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 
 _AT_REMOVEDIR = 0x200
 _UTIME_NOW, _UTIME_OMIT = 2**30 - 1, 2**30 - 2
-_OPEN_FLAGS = {os.O_CREAT: "O_CREAT", os.O_EXCL: "O_EXCL", os.O_TRUNC: "O_TRUNC", os.O_TMPFILE: "O_TMPFILE"}
+_OPEN_FLAGS = {os.O_CREAT: "O_CREAT", os.O_EXCL: "O_EXCL", os.O_TRUNC: "O_TRUNC", O_TMPFILE: "O_TMPFILE"}
 _ACCESS_MODES = ("O_RDONLY", "O_WRONLY", "O_RDWR", "O_ACCMODE")
 _FLOCK_FLAGS = {1: "LOCK_SH", 2: "LOCK_EX", 8: "LOCK_UN", 4: "LOCK_NB"}
 _RECORD_LOCKS = {0: "F_RDLCK", 1: "F_WRLCK", 2: "F_UNLCK"}

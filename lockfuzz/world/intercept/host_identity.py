@@ -1,7 +1,6 @@
 """Answers what a worker asks /proc about its machine: the host name, the time of the boot, and the boot ID."""
 
 import re
-import time
 import uuid
 
 from lockfuzz.data.target import IDENTITY
@@ -9,6 +8,7 @@ from lockfuzz.world.clock import SECOND
 from lockfuzz.world.confinement.ruling import on_another_path, script_for
 from lockfuzz.world.intercept.times import clock_id_in, tell_the_time
 from lockfuzz.world.kernel import procfs
+from lockfuzz.world.kernel.constants import CLOCK_BOOTTIME
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.paths import locate
 from lockfuzz.world.recorder import Recorder
@@ -24,7 +24,7 @@ def about_the_machine(recorder: Recorder, worker: Worker, path: str) -> str:
         recorder.uses.add(IDENTITY)
         return f"{container.host_name}\n" if container and container.host_name else ""
     if path == "/proc/uptime":
-        return f"{clock.read(time.CLOCK_BOOTTIME) / SECOND:.2f} 0.00\n"
+        return f"{clock.read(CLOCK_BOOTTIME) / SECOND:.2f} 0.00\n"
     if path == "/proc/stat" and clock.boots:
         return re.sub(r"(?m)^btime \d+", f"btime {clock.booted_at}", procfs.read(path))
     machine = container.number if container and container.is_a_machine else 0

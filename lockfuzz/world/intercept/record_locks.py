@@ -13,6 +13,7 @@ from collections.abc import Generator, Iterator
 
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.constants import F_OFD_SETLK, F_OFD_SETLKW
 from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, LockedRange, LockOwner, Step, Task
@@ -20,7 +21,7 @@ from lockfuzz.world.watchers import Tracer
 
 FLOCK_STRUCT = struct.Struct("hhqqi4x")  # A struct flock has the lock's type, whence, start, length and PID.
 _PID_OFFSET = 24
-_WITHOUT_SLEEPING = {fcntl.F_SETLKW: fcntl.F_SETLK, fcntl.F_OFD_SETLKW: fcntl.F_OFD_SETLK}
+_WITHOUT_SLEEPING = {fcntl.F_SETLKW: fcntl.F_SETLK, F_OFD_SETLKW: F_OFD_SETLK}
 
 
 def try_to_lock(

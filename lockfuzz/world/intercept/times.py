@@ -2,12 +2,12 @@
 
 import errno
 import struct
-import time
 
 from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.clock import READINGS_UNSEEN, SECOND, Clock
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.kernel.constants import CLOCK_BOOTTIME
 from lockfuzz.world.kernel.syscalls import (
     FUTEX_COMMAND,
     FUTEX_WAIT,
@@ -82,7 +82,7 @@ def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Scrip
     if (yield Step.RUN) < 0:
         return
     if spec.name == "sysinfo":
-        ptrace.write(task.tid, arguments[0], struct.pack("q", clock.read(time.CLOCK_BOOTTIME) // SECOND))
+        ptrace.write(task.tid, arguments[0], struct.pack("q", clock.read(CLOCK_BOOTTIME) // SECOND))
     else:
         ptrace.set_result(task.tid, clock.ticks_since_boot(clock.now))
 

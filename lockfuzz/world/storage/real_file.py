@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lockfuzz.world.file_calls import FileCall
+from lockfuzz.world.kernel.constants import O_PATH
 
 
 class RealFile:
@@ -16,7 +17,7 @@ class RealFile:
     """
 
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_PATH)
+        self._descriptor = os.open(path, O_PATH)
         self.path = f"/proc/self/fd/{self._descriptor}"
 
     def close(self) -> None:

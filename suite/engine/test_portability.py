@@ -1,0 +1,46 @@
+"""Tests that lockfuzz starts on the builds and toolchains that its users have. `.ci/versions` runs the real ones."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from helpers import SUITE, cli
+
+# The names that conda-forge's Python 3.11.0, which was compiled against glibc 2.12, lacks on any kernel.
+LACKING = r"""(?x)
+    os\.(O_PATH|O_TMPFILE|P_PIDFD|SEEK_DATA|SEEK_HOLE|(GRND|MFD|RWF)_\w+|copy_file_range|getrandom|memfd_create|pidfd_open)
+    | fcntl\.F_(OFD_\w+|[GS]ETPIPE_SZ|\w*SEAL\w*)
+    | mmap\.MADV_(FREE|HUGEPAGE|NOHUGEPAGE)
+    | resource\.(prlimit|RLIMIT_RTTIME)
+    | select\.EPOLLEXCLUSIVE
+    | signal\.pidfd_send_signal
+    | socket\.(AF_(ALG|QIPCRTR|VSOCK)|IPPROTO_MPTCP|(MSG|TCP)_FASTOPEN|NETLINK_CRYPTO|TCP_(NOTSENT_LOWAT|USER_TIMEOUT))
+    | time\.CLOCK_(BOOTTIME|TAI)
+"""
+
+
+def test_no_source_relies_on_a_name_that_some_builds_of_python_lack():
+    used = {
+        (path.name, ast.unparse(node))
+        for folder in ("lockfuzz", "strategies")
+        for path in Path(SUITE.parent, folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+    }
+    # pidfd.py asks whether the name exists, so that a worker need not load ctypes.
+    assert {each for each in used if re.fullmatch(LACKING, each[1])} == {("pidfd.py", "os.pidfd_open")}
+
+
+@pytest.mark.slow
+def test_a_python_built_for_an_old_c_library_runs_a_command(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import fcntl, os, re, resource, signal, time
+for module in fcntl, os, resource, signal, time:
+    for name in dir(module):
+        if re.fullmatch({LACKING!r}, module.__name__ + "." + name):
+            delattr(module, name)
+""")
+    options = "--hazards", "none", "--schedules", 2, "--jobs", 1, "--budget", 300
+    done = cli(tmp_path, "check", "--command", "flock -n {path} {hold}", *options, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0, done.stdout + done.stderr
