@@ -17,10 +17,13 @@ from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
 from lockfuzz.data.words import shortened
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.calls import MOST_WORKS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.default_search import DefaultSearch
 from lockfuzz.strategies.exhaustive.explorer import explore
+from lockfuzz.strategies.systematic.edges import RIVALS
 from lockfuzz.triage.known import Confirmed, Known
 from lockfuzz.triage.ledger import Reason
 from lockfuzz.triage.replayer import Replayer
@@ -149,6 +152,7 @@ class Campaign:
                 {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)}
             ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
+            bounds=tuple(self._bounds()),
             sweep=SweepCount(swept, swept if has_finished_its_sweep else swept + 1),
             spent=dict(counts.spent),
             depth=self.search.complete_depth if self.settings.sweep_part else 0,
@@ -167,6 +171,14 @@ class Campaign:
             _examples=self.examples,
         )
         return with_verdict(self.triage.ledger.added_to(result))
+
+    def _bounds(self) -> Iterator[str]:
+        traits = self.executor.traits
+        yield f"{traits.capacity + RIVALS} workers at once in the sweep"
+        if traits.has_work and not traits.operations:
+            yield f"{MOST_WORKS} calls of work in a hold"
+        for name in sorted(self.hazards & set(self.counts.tried)):
+            yield from HAZARDS[name].bounds(traits)
 
     def _notes(self) -> Iterator[str]:
         yield from self.fixture.learned.notes

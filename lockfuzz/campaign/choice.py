@@ -6,6 +6,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import model_of
 
 
@@ -31,9 +32,9 @@ class HazardChoice:
             raise UsageError(
                 f"--search exhaustive cannot prove anything about {min(unproved)}. Use the default search."
             )
-        self._noun = model_of(traits).noun
+        self._has_operations = bool(traits.operations)
         unfit = set(HAZARDS) - fitting
-        self._why_not = dict.fromkeys(unfit, f"it does not apply to this kind of {self._noun}")
+        self._why_not = dict.fromkeys(unfit, f"it does not apply to this kind of {model_of(traits).noun}")
         if denial:
             denied = [name for name in self._asked & fitting if HAZARDS[name].needs_tracer]
             self._why_not |= dict.fromkeys(denied, f"tracing is denied ({denial})")
@@ -52,9 +53,12 @@ class HazardChoice:
         return self._relevant
 
     def mark_inapplicable(self, names: frozenset[str]) -> None:
-        """Records that these hazards do not apply, because the target uses nothing that they affect."""
-        self.inapplicable |= names
-        self._why_not |= dict.fromkeys(names, f"this {self._noun} uses nothing that such a fault could affect")
+        """Records that the search has met no state in which these hazards could strike."""
+        if self._has_operations and PAUSE not in self.usable:
+            self._why_not |= dict.fromkeys(names, "without the hazard pause, no fault can strike inside an operation")
+        else:
+            self.inapplicable |= names
+            self._why_not |= dict.fromkeys(names, "no schedule that ran had anything for such a fault to affect")
 
     def not_tried(self, tried: Container[str]) -> dict[str, str]:
         """Returns each hazard that was asked for but not tried, with the reason."""

@@ -6,8 +6,6 @@ from lockfuzz.data.words import ordinal
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.launcher import Calling
 
-_MOST_PAUSE_POINTS = 200  # A report names at most this many pause points.
-
 
 class Counts:
     """Running totals for one target: the schedules and steps run, hazards used, calls' outcomes and pauses made."""
@@ -45,7 +43,7 @@ class Counts:
         for event in trial.history:
             for reply in event.replies:
                 self._replies[reply.status] += 1
-                if reply.at and len(self.pause_points) < _MOST_PAUSE_POINTS:
+                if reply.at:
                     nth = f" ({ordinal(reply.at.nth)})" if reply.at.nth > 1 else ""
                     self.pause_points.add(f"{reply.at.syscall} {reply.at.file}".strip() + nth)
                 if reply.status == "busy" and reply.error and not reply.faulted:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from lockfuzz.data.history import History, Schedule, Syscall
 from lockfuzz.data.table import syscall_text, table
-from lockfuzz.data.words import joined, one_line, printable
+from lockfuzz.data.words import count, joined, one_line, printable
 
 FORMAT = 1
 A_COMMAND = "(a command)"  # In `Finding.operations`, this text stands for an operation that is a shell command.
@@ -146,6 +146,11 @@ def details(finding: Finding) -> list[str]:
         if reply.line and reply.line not in cited_lines
     ]
     lines += [_loss(number, each) for number, event in enumerate(finding.history, 1) for each in event.lost_writes]
+    lines += [
+        f"Step {number} makes {count(event.left_out, 'more system call')} than this finding lists."
+        for number, event in enumerate(finding.history, 1)
+        if event.left_out
+    ]
     labelled = {"Place": finding.place, "Accepted": finding.accepted}
     lines += [finding.evidence, *(f"{label}: {text}" for label, text in labelled.items() if text)]
     if not finding.minimal:

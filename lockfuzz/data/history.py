@@ -64,6 +64,7 @@ class Action:
     pause: Point | None = None
     fault: Fault | None = None
     file: str = ""
+    namesake: int = 0  # Files can share a short name, such as `slot-*`. They are counted from 0, oldest first.
     how: str = ""
     seconds: float = 0.0
     child: str = ""
@@ -186,6 +187,7 @@ class Event:
     uncommitted: int = 0  # Under power-loss, a power cut could undo this many creates, deletes and renames.
     unwritten: tuple[str, ...] = ()  # Under power-loss, these files have data that a power cut could lose.
     lost_writes: tuple[Syscall, ...] = ()  # If this step is a power cut, it has undone these system calls.
+    left_out: int = 0  # In a finding, this many of a long step's system calls are not in `syscalls`.
     holders: tuple[str, ...] = ()  # In a finding, these workers are sure to hold the lock after the step.
     doubtful: tuple[str, ...] = ()  # In a finding, these workers may or may not still hold the lock after the step.
 

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from lockfuzz.data.words import printable
+
 _MAY_BE_RANDOM = re.compile(r"[\w*-]{6,}|[\w-]*\*[\w*-]*")
 _WORKER_IN_PROC = re.compile(r"(?<=^/proc/)(dead )?[A-Z]\b")
 
@@ -11,6 +13,7 @@ _WORKER_IN_PROC = re.compile(r"(?<=^/proc/)(dead )?[A-Z]\b")
 def stable_name(file: str) -> str:
     """Replaces each part of a file name that could differ between runs by `*`.
 
+    The result is one printable line, so it can be part of a longer description.
     Two different files may get the same stable name.
     """
-    return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", file)
+    return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", printable(file))

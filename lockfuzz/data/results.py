@@ -80,6 +80,7 @@ class Result:
     # This maps each hazard that was asked for, but not tried, to the reason.
     not_tried: dict[str, str] = field(default_factory=dict)
     inapplicable: tuple[str, ...] = ()  # These hazards cannot affect the target, so leaving them out raises no doubt.
+    bounds: tuple[str, ...] = ()  # Each phrase gives a number that limited what was tried.
     sweep: SweepCount | None = None
     # This maps each phase of the search, such as "random", to the number of schedules that it ran. The numbers add up
     # to `schedules`.
@@ -219,6 +220,12 @@ def remarks(result: Result) -> list[str]:
         lines += coverage(result)
     if result.exhausted:
         lines.append(f"Exhausted: {result.covered}")
+    if result.passed and result.bounds:
+        lines.append(f"Bounds: {'; '.join(result.bounds)}.")
+    left_out = set(result.promises) - {*result.tried, *result.not_tried, *result.inapplicable}
+    if result.passed and left_out:
+        noun = "race" if result.operations else "lock"
+        lines.append(f"Not tried: {', '.join(sorted(left_out))}, which this {noun} promises.")
     return [one_line(line) for line in (*lines, *result.notes)]
 
 

@@ -105,6 +105,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         fixed=tuple(name for name in union("fixed") if name not in map(name_of, found)),
         unconfirmed=unconfirmed,
         inapplicable=tuple(sorted(name for name in union("inapplicable") if name not in tried)),
+        bounds=union("bounds"),
         sweep=_joined_sweep(results, shared=share_sweep),
         spent=dict(sum((Counter(result.spent) for result in results), Counter())),
         depth=(min if share_sweep else max)(result.depth for result in results),

@@ -136,6 +136,10 @@ class Hazard:
         """Returns whether a target of this kind must survive the hazard even if the user has not said so."""
         return False
 
+    def bounds(self, traits: Traits) -> list[str]:
+        """Returns a phrase for each number that limits how the hazard is tried. A pass prints them."""
+        return []
+
     def equip(self, world: World) -> None:
         """Turns on anything that the hazard needs before a schedule starts, such as tracking of unsynced writes."""
 

@@ -8,6 +8,7 @@ from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
 from lockfuzz.oracle.state import State, sure_seconds
+from lockfuzz.world.pacer import MOST_WAKES
 from lockfuzz.world.world import World
 
 # These jumps, in seconds, go just past the timeouts that people tend to choose: 5 s, a minute, an hour and a day.
@@ -28,6 +29,13 @@ def long_jump(traits: Traits) -> Action:
     """Returns an action that moves the clock by just over the lock's lease, or just over a minute if it has none."""
     lease = traits.lease_seconds
     return Action("clock", seconds=round(lease + _SPARE_SECONDS, 3) if lease else JUMPS[1])
+
+
+def _jumps(traits: Traits) -> list[float]:
+    if not (lease := traits.lease_seconds):
+        return list(JUMPS)
+    within = [_ALMOST * sure_seconds(lease), *(share * lease for share in _WITHIN_A_LEASE)]
+    return within + [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
 
 
 class Jump(ActionKind):
@@ -84,16 +92,18 @@ class ClockJump(Hazard):
     def is_promised(self, traits: Traits) -> bool:
         return traits.lease_is_declared
 
+    def bounds(self, traits: Traits) -> list[str]:
+        jumps = f"jumps in time of up to {max(_jumps(traits)):,.0f} s"
+        if not traits.has_background:
+            return [jumps]
+        return [f"{jumps}, cut short once threads have woken {MOST_WAKES} times and any lease has run out"]
+
     def validate(self, action: Action) -> None:
         if not 0 <= action.seconds <= LONGEST_JUMP:
             raise UsageError(f"seconds must be from 0 to {LONGEST_JUMP}")
 
     def actions(self, view: View) -> list[Action]:
-        jumps = list(JUMPS)
-        if lease := view.state.traits.lease_seconds:
-            jumps = [_ALMOST * sure_seconds(lease), *(share * lease for share in _WITHIN_A_LEASE)]
-            jumps += [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
-        beats = []
+        jumps, beats = _jumps(view.state.traits), []
         if view.state.traits.has_background:
             beats = [Action("beat", hold.by.worker, thread=BACKGROUND) for hold in view.state.holds]
         actions = [long_jump(view.state.traits), *(Action("clock", seconds=round(seconds, 3)) for seconds in jumps)]

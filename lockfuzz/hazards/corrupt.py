@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import View
-from lockfuzz.hazards.files import MOST_FILES, FileHazard, Tamper, read_start
+from lockfuzz.hazards.files import FileHazard, Tamper, content_of, each_file, file_label
 from lockfuzz.world.world import World
 
 
@@ -46,7 +46,7 @@ class Overwrite(Tamper):
         # A file that has a hard link outside the sandbox is left alone, since a write would change it there too.
         if not stat.S_ISREG(status.st_mode) or status.st_nlink > names_here:
             return False
-        content = read_start(path)
+        content = content_of(path)
         if how in _CONTENTS:
             content = _CONTENTS[how](content)
         else:
@@ -61,7 +61,7 @@ class Overwrite(Tamper):
         return True
 
     def label(self, action: Action) -> str:
-        return f"corrupt {action.file}: {action.how}"
+        return f"corrupt {file_label(action)}: {action.how}"
 
 
 class Corrupt(FileHazard):
@@ -70,8 +70,12 @@ class Corrupt(FileHazard):
     action_kinds = (Overwrite(),)
 
     def actions(self, view: View) -> list[Action]:
-        names = [file.name for file in view.state.files[:MOST_FILES] if file.kind == "file"]
-        return [Action("corrupt", file=name, how=how) for name in names for how in Overwrite.hows]
+        return [
+            Action("corrupt", file=file.name, namesake=namesake, how=how)
+            for file, namesake in each_file(view.state)
+            for how in Overwrite.hows
+            if file.kind == "file"
+        ]
 
 
 HAZARD = Corrupt()

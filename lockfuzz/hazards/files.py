@@ -1,42 +1,52 @@
 """Holds the code that is shared by the hazards that tamper with a lock's files."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import groupby
+from operator import attrgetter
 
-from lockfuzz.data.history import Action
+from lockfuzz.data.history import Action, File
 from lockfuzz.data.target import Traits
+from lockfuzz.data.words import ordinal
 from lockfuzz.hazards.base import ActionKind, Hazard, Reach
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-_LARGEST_READ = 65536
-# At most this many of a lock's files are tampered with. More would crowd out the other hazards.
-MOST_FILES = 8
 # Two random names of eight characters, as tempfile makes them, nearly always differ in five to eight positions.
 _RANDOM_DIFFERENCES = range(5, 9)
 
 
-def find_file(world: World, name: str) -> tuple[str, os.stat_result] | None:
-    """Returns the path and status of the sandbox's file with this short name, or None if there is none.
+def each_file(state: State) -> Iterator[tuple[File, int]]:
+    """Yields each of the lock's files with its `Action.namesake`."""
+    for _, namesakes in groupby(state.files, attrgetter("name")):
+        yield from ((file, number) for number, file in enumerate(namesakes))
+
+
+def file_label(action: Action) -> str:
+    return f"the {ordinal(action.namesake + 1)} {action.file}" if action.namesake else action.file
+
+
+def find_file(world: World, action: Action) -> tuple[str, os.stat_result] | None:
+    """Returns the path and status of the sandbox's file that the action names, or None if there is none.
 
     A random name changes from run to run. So if no name matches exactly, a file is accepted whose name differs from
-    `name` only as much as two random names would.
+    the action's only as much as two random names would.
     """
     files = sorted(world.sandbox.files(), key=lambda file: world.recorder.label(file[1].st_ino))
     named = [(world.sandbox.name_of(path), (path, status)) for path, status in files]
-    same = (file for other, file in named if other == name)
-    alike = (file for other, file in named if _differ_by_chance(other, name))
-    return next(chain(same, alike), None)
+    same = [file for name, file in named if name == action.file]
+    alike = (file for name, file in named if _differ_by_chance(name, action.file))
+    return next(iter(same[action.namesake :]) if same else alike, None)
 
 
 def _differ_by_chance(first: str, second: str) -> bool:
     return len(first) == len(second) and sum(a != b for a, b in zip(first, second, strict=True)) in _RANDOM_DIFFERENCES
 
 
-def read_start(path: str) -> bytes:
+def content_of(path: str) -> bytes:
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
-        return file.read(_LARGEST_READ)
+        return file.read()
 
 
 class Tamper(ActionKind):
@@ -47,7 +57,7 @@ class Tamper(ActionKind):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.before_tampering()
-        found = find_file(world, action.file)
+        found = find_file(world, action)
         try:
             if not found or not self.tamper(world, action.how, *found):
                 return None

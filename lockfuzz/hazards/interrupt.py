@@ -4,10 +4,6 @@ from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, Action, Change, Fault, 
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import FaultHazard, View
 
-# A call is cancelled at no more than this many of its first awaits. A call that awaits more often is most likely
-# polling.
-_MOST_AWAITS = 40
-
 
 class Interrupt(FaultHazard):
     name = "interrupt"
@@ -27,7 +23,7 @@ class Interrupt(FaultHazard):
             return []
         traits = view.state.traits
         error = CANCEL if traits.is_async else CTRL_C
-        awaits = min(dict(traits.awaits).get(call.kind, 0), _MOST_AWAITS)
+        awaits = dict(traits.awaits).get(call.kind, 0)
         at_awaits = [{"fault": Fault(Point(AWAIT, nth), CANCEL)} for nth in range(1, awaits + 1)]
         return [change for change in super().changes(view, call) if change["fault"].error == error] + at_awaits
 

@@ -10,14 +10,10 @@ from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import postponed
 from lockfuzz.oracle.state import State
 
-# Only this many of the first lines that a call runs are tried as pause points. If the lock must survive this hazard,
-# each line adds one or two schedules that have to run before the lock can pass.
-_MOST_LINES = 150
-
 
 def _points(traits: Traits, kind: str) -> list[Point]:
-    """Returns a pause point for each line of Python that a call of this kind was seen to run, up to `_MOST_LINES`."""
-    return [Point(LINE, nth) for nth in range(1, min(dict(traits.lines).get(kind, 0), _MOST_LINES) + 1)]
+    """Returns a pause point for each line of Python that a call of this kind was seen to run."""
+    return [Point(LINE, nth) for nth in range(1, dict(traits.lines).get(kind, 0) + 1)]
 
 
 class Preempt(Hazard):

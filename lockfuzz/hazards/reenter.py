@@ -25,6 +25,9 @@ class Reenter(Hazard):
     def is_promised(self, traits: Traits) -> bool:
         return traits.reentrant
 
+    def bounds(self, traits: Traits) -> list[str]:
+        return [f"holds nested up to {_DEEPEST} deep"]
+
     def actions(self, view: View) -> list[Action]:
         return [as_holder("acquire", hold) for hold in view.state.holds if hold.depth < _DEEPEST]
 

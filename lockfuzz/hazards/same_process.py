@@ -5,13 +5,11 @@ from typing import ClassVar
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import Action, Change
+from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, InProcessHazard, Reach, View
-from lockfuzz.hazards.files import find_file
+from lockfuzz.hazards.files import each_file, file_label, find_file
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
-
-# A holder opens and closes at most this many of the lock's files. More would crowd out the other actions.
-_MOST_PEEKED = 4
 
 
 class _WhileIdle(ActionKind):
@@ -27,14 +25,14 @@ class Peek(_WhileIdle):
     kind = "peek"
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        found = find_file(world, action.file)
+        found = find_file(world, action)
         if found is None:
             return None
         world.workers.order(action.worker, "peek", found[0])
         return replace(action, file=world.sandbox.name_of(found[0]))
 
     def label(self, action: Action) -> str:
-        return f"open and close {action.file}"
+        return f"open and close {file_label(action)}"
 
 
 class ChangeDirectory(_WhileIdle):
@@ -63,6 +61,9 @@ class SameProcess(InProcessHazard):
     drawn = ("worker", "kind", "file")
     plain: ClassVar[Change] = {"slot": 0}
 
+    def bounds(self, traits: Traits) -> list[str]:
+        return ["2 lock objects in a worker"]
+
     def validate(self, action: Action) -> None:
         if action.slot not in (0, 1):
             raise UsageError("slot must be 0 or 1")
@@ -73,8 +74,8 @@ class SameProcess(InProcessHazard):
             other = Action("acquire", by.worker, by.resource, by.thread, 1 - by.slot, by.shared)
             if not state.hold_of(other):
                 actions.append(other)
-            files = [file.name for file in state.files[:_MOST_PEEKED] if file.kind == "file"]
-            actions += [Action("peek", by.worker, file=name) for name in files]
+            files = ((file.name, namesake) for file, namesake in each_file(state) if file.kind == "file")
+            actions += [Action("peek", by.worker, file=name, namesake=namesake) for name, namesake in files]
             actions.append(Action("chdir", by.worker))
         return actions
 

@@ -22,6 +22,9 @@ class Thread(InProcessHazard):
     def fits(self, traits: Traits) -> bool:
         return super().fits(traits) and not traits.held_until_exit
 
+    def bounds(self, traits: Traits) -> list[str]:
+        return ["2 threads in a worker"]
+
     def validate(self, action: Action) -> None:
         if action.thread not in (0, 1) and (action.thread, action.kind) not in _IN_THE_BACKGROUND:
             raise UsageError("thread must be 0 or 1")

@@ -5,7 +5,7 @@ import stat
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import View
-from lockfuzz.hazards.files import MOST_FILES, FileHazard, Tamper, read_start
+from lockfuzz.hazards.files import FileHazard, Tamper, content_of, each_file, file_label
 from lockfuzz.world.baseline import remove
 from lockfuzz.world.world import World
 
@@ -19,7 +19,7 @@ class Delete(Tamper):
             remove(path)
         elif stat.S_ISREG(status.st_mode):
             with open(f"{world.sandbox.scratch}/copy", "wb") as copy:
-                copy.write(read_start(path))
+                copy.write(content_of(path))
             os.rename(copy.name, path)
             inode = os.lstat(path).st_ino
             world.recorder.label(inode, new=True)
@@ -30,7 +30,7 @@ class Delete(Tamper):
         return True
 
     def label(self, action: Action) -> str:
-        return f"rename a copy over {action.file}" if action.how else f"unlink {action.file}"
+        return f"{'rename a copy over' if action.how else 'unlink'} {file_label(action)}"
 
 
 class Unlink(FileHazard):
@@ -39,9 +39,11 @@ class Unlink(FileHazard):
     action_kinds = (Delete(),)
 
     def actions(self, view: View) -> list[Action]:
-        files = view.state.files[:MOST_FILES]
         return [
-            Action("unlink", file=f.name, how=how) for f in files for how in Delete.hows if not how or f.kind == "file"
+            Action("unlink", file=file.name, namesake=namesake, how=how)
+            for file, namesake in each_file(view.state)
+            for how in Delete.hows
+            if not how or file.kind == "file"
         ]
 
 

@@ -9,8 +9,6 @@ from lockfuzz.learning.steps import finish, latest_reply
 from lockfuzz.trial.executor import Executor
 
 _SIGNATURE = "@staticmethod def verify(path, done, begun)"
-# To see how the target's `work` refuses a rival, it is paused at each of its system calls in turn, up to this many.
-_MOST_POINTS = 40
 
 
 def work_of(target: Target, facts: Facts) -> str:
@@ -44,7 +42,7 @@ def rivals_reply(executor: Executor) -> Reply | None:
         return None
     history = executor.run((Action("work", "A"),)).history
     points = [Point(each.name, each.nth) for event in history for each in event.syscalls if each.nth]
-    for point in points[:_MOST_POINTS]:
+    for point in points:
         with executor.trial() as trial:
             trial.step(Action("work", "A", pause=point))
             reply = finish(trial, Action("work", "B"))

@@ -22,13 +22,19 @@ _JUST_PAST = 0.01
 
 
 def counts_nested_holds(executor: Executor, again: Action) -> bool:
-    """Returns whether a holder can acquire a second time (`again`), release once, and still keep a rival out."""
+    """Returns whether a whole nested hold works, with `again` as its second acquire.
+
+    A rival must be kept out after the first release, and get in after the second. A lock that makes no claim to be
+    reentrant may pass the first half by accident.
+    """
     with executor.trial() as trial:
         win(trial, "A")
         if reply_to(trial, again).status != "held":
             return False
         released = finish(trial, replace(again, kind="release")).status == "released"
-        return released and reply_to(trial, Action("acquire", "B")).status in ("busy", "waiting")
+        if not released or reply_to(trial, Action("acquire", "B")).status not in ("busy", "waiting"):
+            return False
+        return finish(trial, Action("release", "A")).status == "released" and win(trial, "B").status == "held"
 
 
 def measure_lease(executor: Executor) -> float:

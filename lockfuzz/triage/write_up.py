@@ -16,6 +16,10 @@ from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.triage.places import location_of
 from lockfuzz.triage.why import explain
 
+# A finding keeps this many system calls of a step, and after them only those that it cites or that write or were made
+# to fail. A long polling loop would otherwise make its file too large to open.
+_MOST_PER_STEP = 600
+
 
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
     """Returns the finding with this history, completed by the label, the holders and the source lines of each step."""
@@ -93,9 +97,12 @@ def _with_source(event: Event, working_folder: str) -> Event:
             return location
         return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()
 
+    rest = event.syscalls[_MOST_PER_STEP:]
+    kept = *event.syscalls[:_MOST_PER_STEP], *(each for each in rest if each.writes or each.injected or each.is_cited)
     return replace(
         event,
-        syscalls=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.syscalls),
+        syscalls=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in kept),
+        left_out=len(event.syscalls) - len(kept),
         lost_writes=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.lost_writes),
         replies=tuple(replace(reply, line=quoted(reply.line)) for reply in event.replies),
     )

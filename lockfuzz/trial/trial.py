@@ -61,6 +61,9 @@ class Trial(Checker):
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
         known = len(self.cases)
         event = self.add(event, self._complete)
+        # A write that the tracer does not see, such as one to a log or by a server, may have found the disk full.
+        if self.cases[known:] or any(reply.status == "raised" for reply in event.replies):
+            world.sandbox.check_room()
         if world.host.blind_spots:
             self.cases[known:] = [replace(case, blind_spot=self.blind_spot_under(case)) for case in self.cases[known:]]
         return event

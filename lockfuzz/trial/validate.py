@@ -41,6 +41,8 @@ def _check_action(action: Action) -> None:
         check_among("worker", name, WORKERS)
     if not action.worker and ACTION_KINDS[action.kind].needs_worker:
         raise UsageError(f"{action.kind} needs a worker")
+    if action.namesake < 0:
+        raise UsageError("namesake must not be negative")
     for hazard in HAZARDS.values():
         hazard.validate(action)
     # File names are relative to box/locks/, one level below the top of the sandbox, so one leading "../" stays inside.

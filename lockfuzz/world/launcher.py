@@ -26,11 +26,12 @@ from lockfuzz.world.intercept.imports import watching_import
 from lockfuzz.world.kernel import notifications, ptrace, seccomp
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
+from lockfuzz.world.sandbox import LARGEST_FILE
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import AnyChannel, Channel, Worker
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # While an import runs, its time limit is checked at this interval.
-_LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 2**28, resource.RLIMIT_DATA: 2**31}
+_LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: LARGEST_FILE, resource.RLIMIT_DATA: 2**31}
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = "import sys; sys.path.insert(0, sys.argv.pop()); from lockfuzz.worker.serve import main; main()"
 # This shell script waits for its input to close before it runs Python, so that the tracer can attach first.

@@ -30,8 +30,8 @@ _MOST_ROUNDS = 30
 _SILENT_ROUNDS = 4
 # One advance of the virtual clock stops short after waking threads this many times. Each wake costs real time, but with
 # a lower limit a frequent heartbeat would keep the clock from getting as far as the schedule asks.
-_MOST_WAKES = 300
-# An advance of the virtual clock may wake threads this many times, instead of `_MOST_WAKES`, until the clock has moved
+MOST_WAKES = 300
+# An advance of the virtual clock may wake threads this many times, instead of `MOST_WAKES`, until the clock has moved
 # far enough for the lock's lease to expire.
 _MOST_WAKES_IN_A_LEASE = 20_000
 _TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
@@ -165,7 +165,7 @@ class Pacer:
         server_step = _FIRST_OVERSLEEP
         at_least = self.clock.now + int(self.seconds_to_expire * SECOND)
         for count in range(_MOST_WAKES_IN_A_LEASE):
-            if count >= _MOST_WAKES + exact_polls and self.clock.now >= at_least:
+            if count >= MOST_WAKES + exact_polls and self.clock.now >= at_least:
                 return
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
@@ -192,7 +192,7 @@ class Pacer:
 
         `beat` collects the background thread's system calls and pause, as if the thread were making a lock call.
         """
-        for _ in range(_MOST_WAKES):
+        for _ in range(MOST_WAKES):
             deadline = min((each.deadline or 0 for each in worker.sleepers), default=None)
             if deadline is None or beat.syscalls or beat.paused_at:
                 return
@@ -286,7 +286,7 @@ class Pacer:
 
     def _run_heartbeats_before(self, task: Task | Timer) -> None:
         """Runs the lock holders' background threads and timers that are due to wake no later than `task`."""
-        for _ in range(_MOST_WAKES):
+        for _ in range(MOST_WAKES):
             beats = [t for t in self._sleepers() if t.worker and t.worker.holds and not t.call]
             first = min(beats, key=lambda beat: beat.deadline or 0, default=None)
             if not first or first.deadline is None or task.deadline is None or first.deadline > task.deadline:

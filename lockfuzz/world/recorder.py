@@ -13,7 +13,7 @@ from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.file_calls import Storage
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.sandbox import LARGEST_FILE, MAKE_ROOM, Sandbox
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
 from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
@@ -21,9 +21,13 @@ from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
 # system calls. With a longer sleep, the call might miss a short timeout.
 _SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
-# After this many system calls in one step, only those that may write are recorded. Otherwise a long polling loop would
-# flood the history that a finding shows.
-_MOST_PER_STEP = 600
+# These errors say that the machine has run out of something, which is no fault of the lock.
+_SHORTAGES = {
+    errno.ENOSPC: MAKE_ROOM,
+    errno.EDQUOT: MAKE_ROOM,
+    errno.EFBIG: f"A worker's file may have at most {LARGEST_FILE // 2**20} MB.",
+    errno.ENFILE: "The whole machine has too many open files.",
+}
 
 
 class _Watched(NamedTuple):
@@ -67,6 +71,7 @@ class Recorder:
         self._read_only: set[tuple[int, int]] = set()
         self._labels: dict[int, int] = {}
         self._last_label = 0
+        self.shortage = ""  # Says which call first failed because the machine ran out of something.
         self._watched: _Watched | None = None
         self._readings: set[int] = set()
         self._last_reading = self._moment_of_readings()
@@ -162,6 +167,12 @@ class Recorder:
         if call := task.call:
             call.faulted = True
         return error
+
+    def note_failure(self, name: str, file: str, number: int) -> None:
+        """Takes the errno of a system call that failed without an injected fault."""
+        # For setxattr, ENOSPC also means that the value is too large for any disk.
+        if number in _SHORTAGES and name != "setxattr" and not self.shortage:
+            self.shortage = f"the target's {name} of {file} really failed: {os.strerror(number)}. {_SHORTAGES[number]}"
 
     def note_opening(self, task: Task, descriptor: int, *, is_read_only: bool) -> None:
         if is_read_only:
@@ -262,10 +273,6 @@ class Recorder:
             call.has_made_progress |= writes or summary not in call.seen
             call.refusals += result in ("EEXIST", "EAGAIN", "EACCES") and name != "mkdir"
             call.seen.add(summary)
-        # A write is recorded however many system calls the step has made, because checking the invariants needs every
-        # write.
-        if len(self.syscalls) >= _MOST_PER_STEP and not (writes or self._watched):
-            return
         fault, task.fault = task.fault, ""
         if not fault and error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE):
             fault = error

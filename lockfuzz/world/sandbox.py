@@ -23,9 +23,12 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import RESOURCES
 from lockfuzz.world.baseline import Baseline, remove, walk
 
+LARGEST_FILE = 2**28
+MAKE_ROOM = "Make room on the sandbox's disk, or put the sandbox on another with --dir."
+_LEAST_FREE_BYTES, _LEAST_FREE_INODES = 2**18, 4
 _PREFIX = "lockfuzz-"
 _MARKER = ".lockfuzz-sandbox"
-_MOST_LISTED = 100  # If the saved tree has more entries than this, `Sandbox.files` lists only the changed files.
+_MOST_LISTED = 100  # If the saved tree has more entries than this, `Sandbox.files` lists only the files in use.
 _MOST_NAMES = 2000  # The cache of short names is cleared beyond this size, so that memory use stays flat.
 _FOLDER_BY_ALIAS = {"": "/locks", "symlink": "", "dotdot": "/home/../locks", "parent": "/via"}
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")
@@ -56,6 +59,11 @@ class Sandbox:
             self.root, self._claim = claim_folder(parent)
         except OSError as error:
             raise UsageError(f"cannot make a sandbox in {parent}: {error.strerror}. Try --dir.") from None
+        try:
+            self.check_room()
+        except UsageError:
+            self.close()
+            raise
         self.box = f"{self.root}/box"
         self.locks = f"{self.box}/locks"
         self.home = f"{self.box}/home"
@@ -76,9 +84,9 @@ class Sandbox:
         for link, destination in self._links.items():
             os.symlink(destination, link)
         self._baseline = Baseline(self.box)
-        # These are the paths that this schedule has changed. Paths that exist at the start of every schedule stay in
-        # the set once any schedule has changed them.
-        self._written: set[str] = set()
+        # The paths on which this schedule has made a system call. A path that exists at the start of every schedule
+        # stays in the set once any schedule has used it.
+        self._in_use: set[str] = set()
         self._names: dict[str, str] = {}
         self._layout = "missing", False
         self._prepared: set[str] = set()
@@ -96,6 +104,15 @@ class Sandbox:
         if alias == "relative":
             return os.path.relpath(f"{self.locks}/{resource}", working_folder)
         return f"{self.box}{_FOLDER_BY_ALIAS[alias]}/{resource}"
+
+    def check_room(self) -> None:
+        """Raises UsageError if the sandbox's disk is full, since a lock cannot be judged on it."""
+        disk = os.statvfs(self.root)
+        blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+        # A file system with no fixed size or number of inodes reports a total of 0.
+        has_no_blocks = disk.f_blocks and blocks * disk.f_frsize < _LEAST_FREE_BYTES
+        if has_no_blocks or (disk.f_files and disk.f_ffree < _LEAST_FREE_INODES):
+            raise UsageError(f"the disk of {os.path.dirname(self.root)} is nearly full. {MAKE_ROOM}")
 
     def contains(self, path: str) -> bool:
         return path.startswith(self.box)
@@ -126,8 +143,8 @@ class Sandbox:
             os.symlink(name, link)
         return link
 
-    def note_written(self, *paths: str) -> None:
-        self._written.update(paths)
+    def note_in_use(self, *paths: str) -> None:
+        self._in_use.update(paths)
 
     def note_prepared(self) -> None:
         """Notes the folders that exist after `prepare`, so that they are not listed among the lock's files."""
@@ -170,15 +187,15 @@ class Sandbox:
     def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
         """Returns the path and status of every file and folder that may belong to the lock.
 
-        If schedules start from a large tree of files, only those that a call has changed are listed. Without a tracer
-        those changes are unknown, so the caller passes `on_folder`. The whole tree is then read, and `on_folder` is
+        If schedules start from a large tree of files, only those that a call has used are listed. Without a tracer
+        those are unknown, so the caller passes `on_folder`. The whole tree is then read, and `on_folder` is
         called with each folder before the folder is listed.
         """
         fixed = self.fixed_folders
         is_large = len(self._baseline) > _MOST_LISTED and not on_folder
         return [
             (path, status)
-            for path, status in (self._written_files() if is_large else walk(self.box, on_folder)).items()
+            for path, status in (self._files_in_use() if is_large else walk(self.box, on_folder)).items()
             if path not in fixed and not self.is_only_a_log(path) and not self._is_ours(path, status)
         ]
 
@@ -224,7 +241,7 @@ class Sandbox:
 
     def reset(self) -> None:
         self._baseline.restore()
-        self._written = {path for path in self._written if path in self._baseline}
+        self._in_use = {path for path in self._in_use if path in self._baseline}
         for name in os.listdir(self.pipes):
             os.unlink(f"{self.pipes}/{name}")
 
@@ -232,9 +249,9 @@ class Sandbox:
         remove(self.root)
         os.close(self._claim)
 
-    def _written_files(self) -> dict[str, os.stat_result]:
+    def _files_in_use(self) -> dict[str, os.stat_result]:
         found = {}
-        for path in sorted(filter(self.contains, self._written)):
+        for path in sorted(filter(self.contains, self._in_use)):
             with suppress(OSError):
                 found[path] = os.lstat(path)
         return found

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
+from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, BODY_RAISES, LINE, Action, BlindSpot, Event, KernelLock, Reply
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
@@ -265,6 +266,8 @@ class World:
             self.workers.clean_up_the_dead()
             self.pacer.settle()
         self.host.guard.refusals.end_the_run_if_any()
+        if self.recorder.shortage:
+            raise UsageError(self.recorder.shortage)
         for worker_thread in self.pacer.calling:
             assert worker_thread.call
             self._replies.add_under_way(worker_thread.worker.name, worker_thread.number, worker_thread.call, action)

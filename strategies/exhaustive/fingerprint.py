@@ -155,7 +155,7 @@ class Fingerprint:
             if each.sleepers or Sensitivity.EVERYTHING in self.sensitivity
         }
         parts = [
-            *(f"{file.name}{self._described(file.inode)}#{users[file.inode]}" for file in state.files),
+            *(f"{file.name!a}{self._described(file.inode)}#{users[file.inode]}" for file in state.files),
             *(f"{self._described(inode)}#{users[inode]}" for inode in deleted),
             *self._kernel_locks(),
             *(self._hold(hold) for hold in state.holds),
@@ -184,7 +184,8 @@ class Fingerprint:
     def _add_action(self, action: Action, event: Event, moment: str) -> set[int]:
         """Records the effects of the action that its system calls do not show. Returns the inodes that it changed."""
         reach = ACTION_KINDS[action.kind].reach
-        what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.file}{action.how}"
+        what = f";{action.kind} {action.thread}{action.slot}{action.shared:d}{action.alias}{action.how}"
+        what += f"{action.file!a}{action.namesake}"
         if action.container or action.beside:
             self._logs[action.worker] += f"{action.container}{action.beside}"
         # Running in a container, or pausing between two lines of Python, involves state that no file shows. To be safe,
@@ -226,7 +227,9 @@ class Fingerprint:
         elif syscall.file.startswith("/proc/"):
             seen += self._outside
         result = f"{syscall.outcome}{syscall.injected:d}"
-        return f";{_with_signs(f'{name} {syscall.file} {syscall.detail}')} {result}{inode_sign(syscall.inode)}{seen}"
+        return (
+            f";{_with_signs(f'{name} {syscall.file!a} {syscall.detail!a}')} {result}{inode_sign(syscall.inode)}{seen}"
+        )
 
     def _add_write(self, syscall: Syscall, moment: str) -> None:
         """Updates the description of the inode that the system call changed."""

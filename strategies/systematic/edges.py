@@ -44,7 +44,7 @@ from lockfuzz.strategies.systematic.roles import (
 
 # At the search's first depth, the number of workers that hold the lock or are in a call may be at most this much
 # greater than the number of holders that the lock allows.
-_RIVALS = 2
+RIVALS = 2
 
 
 @dataclass(slots=True)
@@ -245,7 +245,7 @@ def _edge(visit: Visit, action: Action, hazard: str, traits: Traits) -> Edge:
         )
         # A call by an idle worker is put off to the next depth of the search in two cases: if another call is paused
         # and this one would only be refused again, or if enough workers are contending for the lock already.
-        if is_a_newcomer and (tries_again or active >= traits.capacity + _RIVALS):
+        if is_a_newcomer and (tries_again or active >= traits.capacity + RIVALS):
             cost = cost.plus(extra=1)
         whole = cost.with_step()
         # A call of held() may renew a lease, so as the first step during a pause it can race with the paused call.

@@ -356,7 +356,8 @@ def _key(view: Renaming, move: Move) -> object:
     triggers = frozenset(trigger._replace(worker=view.apply(sign_of(trigger.worker))) for trigger in move.triggers)
     how = action.kind, action.resource, action.thread, action.slot, action.shared, action.alias, action.pause
     who = action.container, action.beside, action.operation
-    return view.text, triggers, how, who, action.fault, action.file, action.how, action.seconds, action.undone
+    file = action.file, action.namesake
+    return view.text, triggers, how, who, action.fault, file, action.how, action.seconds, action.undone
 
 
 def _violation_key(outcome: Outcome, node: Node) -> object:

@@ -188,7 +188,7 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
     result = check("broken-frees-up", hazards=hazards, promise=hazards, schedules=3)
     assert result.verdict == "passed"
     assert set(hazards) <= set(result.inapplicable)
-    assert "Not tried: corrupt, because this lock uses nothing that such a fault could affect." in str(result)
+    assert "Not tried: corrupt, because no schedule that ran had anything for such a fault to affect." in str(result)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ class Backdate(ActionKind):
     needs_worker = False
 
     def perform(self, world, state, action):
-        found = find_file(world, action.file)
+        found = find_file(world, action)
         if found is None:
             return None
         os.utime(found[0], (0, 0))

@@ -281,7 +281,7 @@ class AccessLog:
 
     def _add_tampering(self, step: int, action: Action) -> None:
         files = self.event(max(1, step - 1)).files
-        inode = next((file.inode for file in files if file.name == action.file), 0)
+        inode = next(iter([file.inode for file in files if file.name == action.file][action.namesake :]), 0)
         syscall = Syscall("", action.kind, action.file, "ok", detail=action.how, inode=inode, writes=True)
         self._add_access(step, self._new_call(action, OUTSIDE, step), syscall)
 

@@ -195,6 +195,10 @@ def _in_sandbox(
     else:
         result = yield from _on_the_real_file(host, recorder, call)
     label = recorder.label(call.inode, new=call.is_new)
+    if result >= 0:
+        sandbox.note_in_use(file.path, destination)
+    elif not call.error:
+        recorder.note_failure(name, shown, -result)
     if result in _REFUSALS and not call.error and blocks(name, detail):
         if not was_retry:
             recorder.record(task, name, shown, "waits", nth, detail=detail, inode=label)
@@ -256,8 +260,6 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
         call.writes |= (after.st_uid, after.st_gid) != (before.st_uid, before.st_gid)
     elif name != "write" or result:
         call.writes |= call.is_buffered or _keep_times(clock, tid, spec, arguments, call.inode, detail, call.is_new)
-    if call.writes:
-        recorder.sandbox.note_written(file.path, call.destination)
     if call.is_new or name in _CHANGES_NAMES:
         for folder in {os.path.dirname(file.path), os.path.dirname(call.destination)}:
             clock.modified(Located(folder, folder).inode())
