@@ -11,6 +11,7 @@ from lockfuzz.campaign.parallel import note_unused_acceptances, run_check, run_r
 from lockfuzz.cli.generate import adapter_source, regression_test_source
 from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result
+from lockfuzz.cli.withheld import Withheld
 from lockfuzz.config.options import Options
 from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
 from lockfuzz.config.pyproject import Config, load_config
@@ -166,7 +167,9 @@ def export(path: str, target: str | None, given: Options, output: str | None) ->
     finding, plan = prepare_replay(path, target, given)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
     file = Path(output or f"test_{name}.py")
-    return _create(file, regression_test_source(finding, plan, file), f"Run it with: pytest {file}")
+    withheld = Withheld(plan.target.env)
+    source = regression_test_source(finding, plan, file, withheld)
+    return _create(file, source, f"Run it with: pytest {file}", *withheld.instructions())
 
 
 def init(target: str, given: Options, output: str | None) -> int:
@@ -174,14 +177,16 @@ def init(target: str, given: Options, output: str | None) -> int:
     plan, path = plan_check(target, given, load_config()), Path(output or "lockfuzz_adapter.py")
     if target in BUNDLED:
         raise UsageError(f"{target} is bundled, and needs no adapter.")
+    withheld = Withheld(plan.target.env)
     try:
         learned = run_request(requests.learn, plan)
     except CannotDrive as error:
         complain(error.tried)
-        guess = adapter_source(plan.target, Recipe(), Traits(), False, path)
+        guess = adapter_source(plan.target, Recipe(), Traits(), False, path, withheld)
         _create(path, guess, f"It is only a guess. Edit it, then: lockfuzz check {path}:Adapter")
         return WRONG_USAGE
-    return _create(path, adapter_source(plan.target, *learned, path), f"Check it with: lockfuzz check {path}:Adapter")
+    source = adapter_source(plan.target, *learned, path, withheld)
+    return _create(path, source, f"Check it with: lockfuzz check {path}:Adapter", *withheld.instructions())
 
 
 def init_a_driver(language: str, output: str | None) -> int:
@@ -190,7 +195,7 @@ def init_a_driver(language: str, output: str | None) -> int:
     return _create(path, starter.source(path), f"Put your lock in its calls. Check it with: {starter.commands(path)}")
 
 
-def _create(path: Path, source: str, next_step: str) -> int:
+def _create(path: Path, source: str, *next_steps: str) -> int:
     """Writes a new file, and tells the user the next step. An existing file is never overwritten."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -198,7 +203,7 @@ def _create(path: Path, source: str, next_step: str) -> int:
             file.write(source)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another with --output.") from None
-    say(f"Wrote {path}. {next_step}")
+    say(f"Wrote {path}. " + "\n".join(next_steps))
     return 0
 
 

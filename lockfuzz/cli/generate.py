@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from lockfuzz.cli.withheld import Withheld
 from lockfuzz.data.codec import encode
 from lockfuzz.data.finding import A_COMMAND, FORMAT, Finding, needs, timeline
-from lockfuzz.data.flags import env_to_show, relative_to_folder
+from lockfuzz.data.flags import relative_to_folder
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import TEXT_FLAGS, Recipe, Target, Traits
 from lockfuzz.data.words import printable
@@ -25,52 +26,57 @@ def _literal(value: object) -> str:
     return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
 
 
-def _routine(target: Target, output: Path) -> str:
+def _routine(target: Target, output: Path, withheld: Withheld) -> str:
     """Returns the Python expression by which the test file `output` names a lock, a function or a command.
 
     A source file is named relative to the test file, so that the test works from any working folder.
     """
     if os.path.isabs(target.source):
         return f"str(Path(__file__).parent / {_literal(os.path.relpath(target.source, output.parent))})"
-    return _literal(target.command or target.source)
+    return withheld.text(target.command) or _literal(target.command or target.source)
 
 
-def _replay_arguments(plan: Plan, output: Path) -> str:
+def _replay_arguments(plan: Plan, output: Path, withheld: Withheld) -> str:
     """Returns the source of the arguments with which the test file `output` calls `lockfuzz.replay`."""
     target = plan.target
     is_file = os.path.isabs(target.source)
     keywords: dict[str, object] = {"target": "" if is_file else target.source, target.command_flag: target.command}
     keywords |= {name: getattr(target, name) for name in (*TEXT_FLAGS, "lease", "needs")}
-    keywords["env"] = [env_to_show(each) for each in target.env]
+    keywords["env"] = [withheld.setting(each) for each in target.env]
     for name in ("private", "allow"):
         keywords[name] = [relative_to_folder(each, plan.workspace.working_folder) for each in getattr(target, name)]
     if target.beside:
         folder = os.path.relpath(target.beside_path) if target.beside_path else ""
         keywords |= {"beside": target.beside.command or target.beside.name, "beside_path": folder}
     keywords["pooler"] = plan.workspace.pooler
-    arguments = ["FINDING", _routine(target, output)] if is_file else ["FINDING"]
-    arguments += [f"{name}={_literal(value)}" for name, value in keywords.items() if value]
+    arguments = ["FINDING", _routine(target, output, withheld)] if is_file else ["FINDING"]
+    free_texts = (target.command_flag, *TEXT_FLAGS, *(["beside"] if target.beside and target.beside.command else []))
+    hidden = {name: withheld.text(str(keywords[name])) for name in free_texts}
+    arguments += [f"{name}={hidden.get(name) or _literal(value)}" for name, value in keywords.items() if value]
     if target.operations:
-        arguments.append(f"race=[{', '.join(_routine(each, output) for each in target.operations)}]")
+        arguments.append(f"race=[{', '.join(_routine(each, output, withheld) for each in target.operations)}]")
     routines = {"prepare": target.prepare, "observe": target.observe}
-    arguments += [f"{name}={_routine(each, output)}" for name, each in routines.items() if each]
+    arguments += [f"{name}={_routine(each, output, withheld)}" for name, each in routines.items() if each]
     return ", ".join(arguments)
 
 
-def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
+def regression_test_source(finding: Finding, plan: Plan, output: Path, withheld: Withheld) -> str:
     """Returns the source of a pytest file that replays a finding, and fails while the finding still occurs."""
     target = plan.target
     tested = "operations" if target.operations else "lock"
+    arguments = _replay_arguments(plan, output, withheld)
     header = [
         "`lockfuzz export` wrote this regression test. Run it with pytest. It replays the schedule below",
         f"in real processes. The test fails for as long as the schedule breaks the {tested}, and also if the",
         "replay is inconclusive. In the table, each worker process has a column, and time runs down.",
+        *withheld.instructions(),
         "",
         f"{finding.invariant} ({needs(finding.hazards)}): {printable(finding.message)}",
         "",
         *timeline(finding).splitlines(),
     ]
     needs_path = any(os.path.isabs(each.source) for each in (target, *target.routines))
+    imports = ["import os"] * withheld.needs_os + ["from pathlib import Path"] * needs_path
     about: dict[str, object] = {
         "format": FORMAT,
         "target": target.name,
@@ -84,7 +90,7 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
         [
             *(f"# {line}".rstrip() for line in header),
             "",
-            *(["from pathlib import Path", ""] if needs_path else []),
+            *([*imports, ""] if imports else []),
             "import lockfuzz",
             "",
             "# The schedule lists the steps to replay, and the invariant names the rule that they broke.",
@@ -97,7 +103,7 @@ def regression_test_source(finding: Finding, plan: Plan, output: Path) -> str:
             "",
             "",
             f"def test_{name}():",
-            f"    replay = lockfuzz.replay({_replay_arguments(plan, output)})",
+            f"    replay = lockfuzz.replay({arguments})",
             "    assert replay.passed, str(replay)",
             "",
         ]
@@ -136,14 +142,17 @@ _AWAIT_HELPER = [
 ]
 
 
-def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: bool, output: Path) -> str:
+def adapter_source(
+    target: Target, recipe: Recipe, traits: Traits, is_async: bool, output: Path, withheld: Withheld
+) -> str:
     """Returns the source of the adapter that `lockfuzz init` writes, a class through which lockfuzz calls the lock.
 
     `recipe` has the Python expressions that make, acquire and release the lock. `traits` has the lock's properties,
     such as being reentrant, which become class attributes.
     """
     module, _, name = target.source.rpartition(":")
-    code = " ".join((recipe.call, recipe.acquire, recipe.release))
+    expressions = [withheld.code(each) for each in (recipe.call, recipe.acquire, recipe.release)]
+    code = " ".join(expressions)
     is_file = module.endswith(".py")
     is_needed = {
         "import inspect": is_async,
@@ -160,12 +169,11 @@ def adapter_source(target: Target, recipe: Recipe, traits: Traits, is_async: boo
         ]
     busy, busy_imports = _exceptions(recipe, module)
     imports += ["", f"import {module} as module", *busy_imports]
-    call, acquire, release = (
-        _in_adapter(each, name, is_async) for each in (recipe.call, recipe.acquire, recipe.release)
-    )
+    call, acquire, release = (_in_adapter(each, name, is_async) for each in expressions)
     recipe = replace(recipe, call=call, acquire=acquire, release=release)
     helper = _AWAIT_HELPER if is_async else []
-    lines = [_ADAPTER_DOCSTRING, "", *imports, *helper, "", "", *_class(recipe, traits, busy, is_async), ""]
+    notes = [f"# {line}" for line in withheld.instructions()]
+    lines = [_ADAPTER_DOCSTRING, *notes, "", *imports, *helper, "", "", *_class(recipe, traits, busy, is_async), ""]
     # If the adapter imports nothing from the standard library, there are two blank lines before the import of the
     # lock's module. One of them is removed.
     return "\n".join(lines).replace("\n\n\nimport", "\n\nimport")
