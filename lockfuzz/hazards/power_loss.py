@@ -15,8 +15,6 @@ from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 _KEEPS_DATA, _LOSES_DATA = "keeps-data", "loses-data"
-# A power cut may undo any number of the latest unsynced creates, deletes and renames up to this limit, or all of them.
-_MOST_UNDONE = 6
 
 
 class CutThePower(ActionKind):
@@ -70,7 +68,7 @@ class PowerLoss(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        depths = dict.fromkeys((*range(min(state.uncommitted, _MOST_UNDONE) + 1), state.uncommitted))
+        depths = range(state.uncommitted + 1)
         cuts = [Action(POWER_LOSS, how=how, undone=undone) for undone in depths for how in CutThePower.hows]
         if not state.unwritten:
             # If all data is synced and no create, delete or rename is undone, both kinds of power cut leave the same

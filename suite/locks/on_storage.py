@@ -179,19 +179,14 @@ class SyncsEverything(UnsyncedCounter):
         os.sync()
 
 
-class ReplacesAnOldFile(UnsyncedCounter):
-    """This counter needs no sync to stay valid, since ext4 writes a file's data before renaming it over another."""
+class WritesInPlace(DurableCounter):
+    """This counter overwrites its one digit in place, through a file descriptor that was opened with O_SYNC."""
+
+    flags = os.O_RDWR | os.O_SYNC
 
     @staticmethod
     def prepare(path):
         Path(path).write_text("0")
-
-
-class WritesInPlace(DurableCounter):
-    """This counter overwrites its one digit in place, through a file descriptor that was opened with O_SYNC."""
-
-    prepare = ReplacesAnOldFile.__dict__["prepare"]
-    flags = os.O_RDWR | os.O_SYNC
 
     def work(self):
         descriptor = os.open(self.data, self.flags)
@@ -269,7 +264,7 @@ class PidFile:
     def acquire(self):
         with open(f"{self.path}.guard", "a") as guard:
             fcntl.flock(guard, fcntl.LOCK_EX)
-            record = self.path.read_text().split() if self.path.exists() else []
+            record = self.path.read_text().strip("\0").split() if self.path.exists() else []
             if record and not self.is_stale(record):
                 return False
             self.path.write_text(self.record())

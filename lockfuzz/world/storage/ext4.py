@@ -2,8 +2,9 @@
 
 The rules are those of ext4's default options. Changes to names go into a journal, and a power cut keeps only a prefix
 of the uncommitted ones. The journal is committed by a sync, and after five seconds. A file's data reaches the disk
-separately, and may be lost while its name survives. The data is written by a sync, and after 35 seconds. It is also
-written ahead of the commit if the file is renamed over another, or is closed after it was truncated to nothing.
+separately, and may be lost while its name survives. The data is written by a sync, and after 35 seconds. Writing
+starts early if the file is renamed over another, or is closed after it was truncated to nothing. The journal then has
+the file's new size, but with the default `dioread_nolock` it does not wait for the data, so a cut can leave zeros.
 """
 
 import os
@@ -25,6 +26,7 @@ from lockfuzz.world.storage.real_file import RealFile
 
 _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2
+_BLOCK = 4096
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
 # When the search compares two states of the disk, it looks at only this many of the latest uncommitted journal entries.
 _CHANGES_DESCRIBED = 3
@@ -41,6 +43,7 @@ class _Change:
     # This function undoes the change. It is None if the entry only allocates disk blocks, which leaves nothing to undo.
     undo: Callable[[], None] | None
     file: "_Ext4File | None"
+    is_only_a_name: bool  # Of a file that exists already. An fdatasync of that file does not wait for such an entry.
     cause: Syscall | None = None
 
 
@@ -49,12 +52,11 @@ class _Edit:
     """Describes one write to a file, or one change of its size, that may not be on the disk yet."""
 
     number: int
-    made_at: int
+    due_at: int  # After this time the edit is on the disk, even without a sync.
     offset: int  # This is where a write begins. For a change of size, it is the new size.
     data: bytes | None  # These are the bytes written, or None for a change of size, which goes through the journal.
-    # This is the number of the journal entry that forces this write to the disk, or None if no entry does. The write
-    # survives a power cut if that entry does.
-    written_with_change: int | None = None
+    is_in_place: bool  # A write over bytes that are on the disk needs no journal entry.
+    allocated_by: int | None = None  # The number of the journal entry that makes room for this write, if there is one.
     cause: Syscall | None = None
 
 
@@ -64,31 +66,40 @@ class _Ext4File:
 
     real: RealFile
     on_the_disk: bytes  # This is the file's content before any of the edits.
+    may_have_holes: bool
     edits: list[_Edit] = field(default_factory=list)
     was_emptied: bool = False  # This is True if the file was truncated to nothing, and has not been closed since.
 
     def after_a_power_cut(self, first_undone: int, *, loses_data: bool) -> tuple[bytes, Syscall | None]:
         """Returns the file's content after a power cut, and the last write that the power cut lost, if any.
 
-        Every journal entry and write numbered `first_undone` or higher is lost. With `loses_data`, earlier writes are
-        lost too, unless a surviving journal entry has forced them to the disk.
+        Every journal entry numbered `first_undone` or higher is lost, and so is each write that needs one of them. With
+        `loses_data`, the other writes are lost too.
         """
         content, lost = bytearray(self.on_the_disk), None
         for edit in self.edits:
-            is_written = edit.written_with_change is not None and edit.written_with_change < first_undone
             if edit.data is None:
                 if edit.number < first_undone:
                     content = content[: edit.offset].ljust(edit.offset, b"\0")
-            elif is_written or (edit.number < first_undone and not loses_data):
+            elif not loses_data and (edit.is_in_place or edit.number < first_undone):
                 content.extend(bytes(max(0, edit.offset - len(content))))
                 content[edit.offset : edit.offset + len(edit.data)] = edit.data
             else:
                 lost = edit.cause
+                if edit.allocated_by and edit.allocated_by < first_undone:
+                    content = content.ljust(edit.offset + len(edit.data), b"\0")
         return bytes(content), lost
 
     @property
     def is_unwritten(self) -> bool:
-        return any(each.written_with_change is None and each.data is not None for each in self.edits)
+        return any(each.data is not None for each in self.edits)
+
+    def has_room_for(self, offset: int, length: int) -> bool:
+        """Returns whether the disk already has blocks for these bytes. In a sparse file, zeros count as a hole."""
+        if offset + length > len(self.on_the_disk) or any(each.data is None for each in self.edits):
+            return False
+        starts = range(offset - offset % _BLOCK, offset + length, _BLOCK)
+        return not self.may_have_holes or all(any(self.on_the_disk[start : start + _BLOCK]) for start in starts)
 
 
 class Disk:
@@ -117,7 +128,7 @@ class Disk:
             )
         removed = destination if name == "rename" else path
         put_back = self._make_restorer(removed) if name in ("unlink", "rmdir", "rename") else None
-        old_size = file and file.real.size()
+        old_size = file.real.size() if file else 0
         result = yield from perform(call)
         if result < 0:
             return result
@@ -125,17 +136,19 @@ class Disk:
             made = os.path.realpath(path) if name == "open" else path
             self._add_a_change(partial(remove, made), self._track(made))
         elif name == "link":
-            self._add_a_change(partial(remove, destination), self._track(destination))
+            self._add_a_change(partial(remove, destination), self._track(destination), is_only_a_name=True)
         elif name == "rename":
             self._note_a_rename(call, put_back)
         elif put_back:
-            self._add_a_change(put_back, file)
+            self._add_a_change(put_back, file, is_only_a_name=True)
         elif file and name == "write":
-            self._note_a_write(call, file, result)
+            self._note_a_write(call, file, result, old_size)
         elif file and file.real.size() != old_size:
-            self._note_a_new_size(file)
-        elif name == "fsync":
-            self._sync(self._files.get(call.inode), is_a_folder=os.path.isdir(call.file.handle))
+            self._note_a_new_size(file, old_size)
+        elif name == "fsync" and os.path.isdir(call.file.handle):
+            self._journal.clear()
+        elif name == "fsync" and (synced := self._files.get(call.inode)):
+            self._sync(synced, only_data=call.spec.kernel_name == "fdatasync")
         elif name == "close" and (closed := self._files.get(call.inode)) and closed.was_emptied:
             closed.was_emptied = False
             self._allocate(closed)
@@ -150,8 +163,8 @@ class Disk:
         """Treats file data and journal entries as safely on the disk once they are old enough on the virtual clock."""
         now = self._clock.now
         for file in self._files.values():
-            if any(each.written_with_change is None and now - each.made_at > _WRITE_BACK for each in file.edits):
-                self._sync(file)
+            if any(now > each.due_at for each in file.edits):
+                self._write_out(file, file.edits[-1].number)
         while self._journal and now - self._journal[0].made_at > _COMMIT:
             del self._journal[0]
 
@@ -225,26 +238,32 @@ class Disk:
             return None
         if status.st_ino not in self._files and stat.S_ISREG(status.st_mode):
             real = RealFile(path)
-            self._files[status.st_ino] = _Ext4File(real, real.content())
+            self._files[status.st_ino] = _Ext4File(real, real.content(), status.st_blocks * 512 < status.st_size)
         return self._files.get(status.st_ino)
 
-    def _add_a_change(self, undo: Callable[[], None] | None, file: _Ext4File | None) -> int:
-        self._journal.append(change := _Change(next(self._numbers), self._clock.now, undo, file))
+    def _add_a_change(
+        self, undo: Callable[[], None] | None, file: _Ext4File | None, *, is_only_a_name: bool = False
+    ) -> int:
+        self._journal.append(change := _Change(next(self._numbers), self._clock.now, undo, file, is_only_a_name))
         self._without_a_cause.append(change)
         return change.number
 
-    def _note_a_write(self, call: FileCall, file: _Ext4File, length: int) -> None:
-        self._add_an_edit(file, next(self._numbers), *file.real.written_by(call, length))
-        if call.flags() & os.O_DSYNC:
-            self._sync(file)
+    def _note_a_write(self, call: FileCall, file: _Ext4File, length: int, old_size: int) -> None:
+        offset, data = file.real.written_by(call, length)
+        file.may_have_holes |= offset > old_size
+        self._add_an_edit(file, next(self._numbers), offset, data)
+        if (flags := call.flags()) & os.O_DSYNC:
+            self._sync(file, only_data=flags & os.O_SYNC != os.O_SYNC)
 
-    def _note_a_new_size(self, file: _Ext4File) -> None:
+    def _note_a_new_size(self, file: _Ext4File, old_size: int) -> None:
         size = file.real.size()
+        file.may_have_holes |= size > old_size
         self._add_an_edit(file, self._add_a_change(_undo_nothing, file), size, None)
         file.was_emptied |= not size
 
     def _add_an_edit(self, file: _Ext4File, number: int, offset: int, data: bytes | None) -> None:
-        file.edits.append(edit := _Edit(number, self._clock.now, offset, data))
+        is_in_place = data is not None and file.has_room_for(offset, len(data))
+        file.edits.append(edit := _Edit(number, self._clock.now + _WRITE_BACK, offset, data, is_in_place))
         self._without_a_cause.append(edit)
 
     def _note_a_rename(self, call: FileCall, put_back: Callable[[], None] | None) -> None:
@@ -264,7 +283,7 @@ class Disk:
 
         if (file := self._track(destination)) and put_back and not is_an_exchange:
             self._allocate(file)
-        self._add_a_change(undo, file)
+        self._add_a_change(undo, file, is_only_a_name=True)
 
     def _make_restorer(self, path: str) -> Callable[[], None] | None:
         """Returns a function that restores what is at `path` after it has been removed, or None if nothing is there."""
@@ -293,21 +312,28 @@ class Disk:
         gone.close()
 
     def _allocate(self, file: _Ext4File) -> None:
-        """Adds a journal entry that forces the file's data to the disk before any later entry is committed."""
+        """Starts to write the file's data, and adds the journal entry that makes room for it."""
         number = self._add_a_change(None, file)
         for edit in file.edits:
-            edit.written_with_change = edit.written_with_change or number
+            edit.allocated_by = edit.allocated_by or number
+            edit.due_at = min(edit.due_at, self._clock.now + _COMMIT)
 
-    def _sync(self, file: _Ext4File | None, *, is_a_folder: bool = False) -> None:
-        """Models an fsync: writes the file's data to the disk, and commits the journal.
+    def _sync(self, file: _Ext4File, *, only_data: bool) -> None:
+        """Models an fsync, or with `only_data` an fdatasync. Either waits only for the entries that this file needs."""
+        needed = [
+            each.number for each in self._journal if each.file is file and not (only_data and each.is_only_a_name)
+        ]
+        for edit in file.edits:
+            if edit.data is not None and not edit.is_in_place:
+                needed.append(next(self._numbers))  # Its blocks are recorded only now.
+            elif not only_data:
+                needed.append(edit.number)  # It has changed the file's times.
+        self._write_out(file, max(needed, default=0))
 
-        A commit includes every earlier change, also to other files. Syncing a file that has not changed commits
-        nothing.
-        """
-        if is_a_folder or (file and (file.is_unwritten or any(each.file is file for each in self._journal))):
-            self._journal.clear()
-        if file:
-            file.on_the_disk, file.edits = file.real.content(), []
+    def _write_out(self, file: _Ext4File, last_committed: int) -> None:
+        """Writes the file's data to the disk, and commits the journal, for all files, up to the given number."""
+        self._journal = [each for each in self._journal if each.number > last_committed]
+        file.on_the_disk, file.edits = file.real.content(), []
 
 
 def _undo_nothing() -> None:
