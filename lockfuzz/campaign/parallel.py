@@ -1,10 +1,11 @@
 """The caller's side of a check. It starts a supervisor for each job, follows their progress, and merges results."""
 
 import math
-import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TypeVar
@@ -19,6 +20,7 @@ from lockfuzz.data.results import Result, SweepCount
 from lockfuzz.data.settings import Plan, Settings, derived_seed
 from lockfuzz.data.verdict import merge, with_doubt
 from lockfuzz.data.words import joined
+from lockfuzz.world.kernel.capabilities import give_up_the_machine
 
 Answer = TypeVar("Answer")
 _SHORTEST_IMPORT_PATIENCE = 10.0
@@ -34,9 +36,13 @@ def run_check(
     with ExitStack() as stack:
         if job_count > 1:
             # The parallel searches coordinate through two temporary files, which have no names and so can never be left
-            # behind. The supervisors open them through /proc.
+            # behind. The supervisors open them through the /proc folder of a thread that has no more capabilities than
+            # they have, since the kernel may deny them any other.
+            keeper = stack.enter_context(ThreadPoolExecutor(1))
+            keeper.submit(give_up_the_machine).result()
+            tid = keeper.submit(threading.get_native_id).result()
             files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
-            notes, claims = (f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in files)
+            notes, claims = (f"/proc/{tid}/fd/{file.fileno()}" for file in files)
             settings = replace(settings, shared_notes=notes, shared_claims=claims)
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())

@@ -35,3 +35,12 @@ def copy_descriptor(pid: int, descriptor: int) -> int:
         return _call(_GET_DESCRIPTOR, process, descriptor, 0)
     finally:
         os.close(process)
+
+
+def can_copy_descriptors() -> bool:
+    try:
+        with open(os.devnull) as file:
+            os.close(copy_descriptor(os.getpid(), file.fileno()))
+    except OSError:
+        return False
+    return True

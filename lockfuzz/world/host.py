@@ -13,6 +13,7 @@ from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.target import Target
 from lockfuzz.world.confinement.guard import Guard
 from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.capabilities import give_up_the_machine
 from lockfuzz.world.kernel.cores import claim_core
 from lockfuzz.world.kernel.inotify import Changes
 from lockfuzz.world.kernel.notifications import Notifications
@@ -40,6 +41,7 @@ class Host:
 
     def __init__(self, sandbox: Sandbox, listener: Listener, target: Target, secrets: Secrets) -> None:
         check_machine()
+        give_up_the_machine()
         self.secrets = secrets
         self.sandbox = sandbox
         self.machine_wide_names: set[str] = set()  # These are the ports and abstract sockets that workers have bound.

@@ -47,7 +47,7 @@ class Tracer:
         self.dead: list[Worker] = []
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
         # This callback gives the result for a system call whose arguments cannot be read, or None to let it run.
-        self.on_unreadable: Callable[[tuple[int, ...]], int | None] = lambda entry: None
+        self.on_unreadable: Callable[[int, tuple[int, ...]], int | None] = lambda tid, entry: None
         self.on_new_process: Callable[[int], None] = lambda pid: None
         self.on_exec: Callable[[int], object] = ptrace.hide_vdso
         self.giving_way: list[Task] = []  # These threads stay stopped until every other thread is at rest.
@@ -203,7 +203,7 @@ class Tracer:
         """
         self.tasks[tid].script = None
         with suppress(ProcessLookupError):
-            if (result := self.on_unreadable(ptrace.syscall_entry(tid))) is not None:
+            if (result := self.on_unreadable(tid, ptrace.syscall_entry(tid))) is not None:
                 ptrace.skip(tid, result)
             ptrace.resume(tid)
 

@@ -10,6 +10,7 @@ from lockfuzz.world.tasks import Entry
 
 # This bit is set in an ioctl request that passes data to the kernel, and so may change the file.
 IOCTL_WRITES = 1 << 30
+IOCTL_READS = 1 << 31  # An old request, such as one to a terminal, has neither bit, whatever it does.
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 # This maps each call that takes AT_SYMLINK_NOFOLLOW to the position of its flags argument.
 _FLAGS_AT = {
@@ -58,7 +59,7 @@ def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[SideEffect, ...]
         return (_of_opening(open_flags(tid, spec, arguments)),)
     if spec.name == "fcntl" and "SET" in FCNTL_COMMANDS[as_int(arguments[1])]:
         return (SideEffect.LOCKS,)
-    if spec.name == "ioctl" and arguments[1] & IOCTL_WRITES:
+    if spec.name == "ioctl" and arguments[1] & (IOCTL_READS | IOCTL_WRITES) != IOCTL_READS:
         return (SideEffect.CHANGES,)
     return EFFECTS.get(spec.name, (SideEffect.LOOKS,))
 
@@ -69,6 +70,11 @@ def open_flags(tid: int, spec: Spec, arguments: Entry) -> int:
     if spec.kernel_name == "openat2":
         return ptrace.read_pair(tid, arguments[spec.argument])[0]
     return as_int(arguments[spec.argument]) if spec.name == "open" else 0
+
+
+def resolve_flags(tid: int, spec: Spec, arguments: Entry) -> int:
+    """Returns the RESOLVE_ flags with which an openat2 limits where its path may lead, or 0 for any other call."""
+    return ptrace.read_pair(tid, arguments[spec.argument] + 8)[1] if spec.kernel_name == "openat2" else 0
 
 
 def follows_last_link(tid: int, spec: Spec, arguments: Entry) -> bool:

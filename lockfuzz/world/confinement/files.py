@@ -18,11 +18,12 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from lockfuzz.world.confinement.effects import SideEffect, effects_of, follows_last_link
+from lockfuzz.world.confinement.effects import IOCTL_WRITES, SideEffect, effects_of, follows_last_link, resolve_flags
 from lockfuzz.world.confinement.refusal import Refusals
-from lockfuzz.world.confinement.ruling import Ruling
+from lockfuzz.world.confinement.ruling import Ruling, on_another_path
+from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.paths import Located
+from lockfuzz.world.paths import Located, locate
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.tasks import Entry
 
@@ -32,6 +33,7 @@ _HOUSEKEEPING = re.compile(
 )
 _HARMLESS_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\d+)")
 _OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
+_NO_SYMLINKS, _BENEATH, _IN_ROOT = 0x4, 0x8, 0x10  # The RESOLVE_ flags of openat2.
 _MOST_LINKS = 40  # The kernel follows this many symlinks in one path, and then gives ELOOP.
 # At most this many paths stay redirected into the sandbox from one schedule to the next. A lock that creates files with
 # random names would otherwise add paths without end.
@@ -104,6 +106,8 @@ class OutsideFiles:
         if spec.name == "symlink":
             self._has_links = True
             self.unrelated.clear()
+        if limits := resolve_flags(tid, spec, arguments):
+            return self._on_a_limited_open(tid, spec, arguments, files, limits)
         is_inside = self._sandbox.contains
         if is_inside(files[0].path) and is_inside(files[-1].path) and not (self._has_links or self._moved):
             return None
@@ -115,7 +119,7 @@ class OutsideFiles:
         for index, effect in enumerate(effects_of(tid, spec, arguments)):
             file = files[index]
             if not file.is_by_name:
-                outcome = self._by_descriptor(tid, spec, file, effect) or ""
+                outcome = self._by_descriptor(tid, spec, arguments, file, effect) or ""
             elif effect is SideEffect.LOOKS and not (self.redirects_any_path or self._has_links):
                 continue
             else:
@@ -126,6 +130,27 @@ class OutsideFiles:
                 files[index] = Located(outcome, outcome, outcome)
                 changes.append((position, os.fsencode(outcome + "/" * file.given.endswith("/")) + b"\0"))
         return Ruling(arguments=tuple(changes)) if changes else None
+
+    def _on_a_limited_open(
+        self, tid: int, spec: Spec, arguments: Entry, files: list[Located], limits: int
+    ) -> Ruling | None:
+        """Does the work of `rule_on` for an openat2 with the RESOLVE_ flags `limits`."""
+        start, given = locate(tid, (0, None), arguments).path, ptrace.read_text(tid, arguments[1])
+        if not given or not (start.startswith("/") or given.startswith("/")):
+            return None  # The kernel refuses an empty path, and a descriptor that is no folder.
+        try:
+            follows = follows_last_link(tid, spec, arguments)
+            path, is_redirected = self.resolve(tid, given, follows=follows, start=start, limits=limits)
+        except OSError as error:
+            return Ruling(-(error.errno or errno.EIO))
+        outcome = path and self.by_name(tid, spec.name, path, effects_of(tid, spec, arguments)[0], False)
+        if isinstance(outcome, Ruling):
+            return outcome
+        path = outcome or path
+        files[0] = Located(path, path, path)
+        if outcome or is_redirected:
+            return on_another_path(tid, spec, arguments, path + "/" * given.endswith("/"))
+        return None
 
     def by_name(self, tid: int, call: str, given: str, effect: SideEffect, follows: bool) -> Ruling | str:
         """Decides whether to fail, redirect or allow a system call's use of the path `given`.
@@ -171,15 +196,23 @@ class OutsideFiles:
             return self._drop_appends_to(path)
         return self._refuse(tid, effect.value, path)
 
-    def resolve(self, tid: int, given: str, *, follows: bool) -> tuple[str, bool]:
+    def resolve(self, tid: int, given: str, *, follows: bool, start: str = "", limits: int = 0) -> tuple[str, bool]:
         """Resolves the symlinks in a path as the worker sees it. A symlink at the end is followed only with `follows`.
 
         Returns the resolved path, and whether any part of the way was redirected into the sandbox. The path is empty if
         it leads through /proc to something without a name, such as a pipe or a deleted file.
+
+        A relative path begins at the folder `start`. Raises OSError if the RESOLVE_ flags in `limits` forbid the way.
         """
-        ahead, path, links, has_passed = self._as_seen(given).split("/")[::-1], "", 0, False
+        path, links, has_passed = self._as_seen(start).rstrip("/"), 0, False
+        ahead, root = self._names_in(given), path if limits & (_BENEATH | _IN_ROOT) else ""
         while ahead:
             name = ahead.pop()
+            if name == "/" or (name == ".." and path == root):
+                if limits & _BENEATH:
+                    raise OSError(errno.EXDEV, given)
+                path = root
+                continue
             if name in ("", ".", ".."):
                 path = path.rpartition("/")[0] if name == ".." else path
                 continue
@@ -197,11 +230,12 @@ class OutsideFiles:
             if not link:
                 path = step
                 continue
+            if limits & _NO_SYMLINKS:
+                raise OSError(errno.ELOOP, given)
             if step.startswith("/proc/") and (link.endswith(" (deleted)") or ":[" in link):
                 return "", False
             links += 1
-            ahead += self._as_seen(link).split("/")[::-1]
-            path = "" if link.startswith("/") else path
+            ahead += self._names_in(link)
         return path or "/", has_passed or given.startswith(self._sandbox.outside)
 
     def moved_entries(self, folder: str) -> Sequence[os.DirEntry[str]]:
@@ -233,7 +267,9 @@ class OutsideFiles:
         if is_wanted and not is_irrelevant and not self.allows(path) and os.path.lexists(path):
             self.looked_at[path] = None
 
-    def _by_descriptor(self, tid: int, spec: Spec, file: Located, effect: SideEffect) -> Ruling | None:
+    def _by_descriptor(
+        self, tid: int, spec: Spec, arguments: Entry, file: Located, effect: SideEffect
+    ) -> Ruling | None:
         """Decides on a system call that takes a descriptor, not a path. Returns its error, or None to allow it."""
         path = file.path
         if path.startswith(self._dropped):
@@ -249,8 +285,10 @@ class OutsideFiles:
         ):
             return None
         has_no_name = not ((status := file.status()) and status.st_nlink)
-        if has_no_name or (spec.name in ("open", "ioctl") and _HARMLESS_DEVICES.fullmatch(path)):
+        if has_no_name or (spec.name == "open" and _HARMLESS_DEVICES.fullmatch(path)):
             return None
+        if spec.name == "ioctl" and (path.startswith("/dev/") or not arguments[1] & IOCTL_WRITES):
+            return None if _is_a_terminal_of_the_run(path) else Ruling(-errno.ENOTTY)
         return Ruling(-errno.EACCES) if _HOUSEKEEPING.search(path) else self._refuse(tid, effect.value, path)
 
     def _is_allowed(self, tid: int, file: Located) -> bool:
@@ -275,6 +313,10 @@ class OutsideFiles:
         A worker can learn the sandbox path from getcwd or /proc, and may build other paths from it.
         """
         return path.removeprefix(self._sandbox.outside)
+
+    def _names_in(self, path: str) -> list[str]:
+        """Returns the names in a path, last first. An absolute path begins with the name "/"."""
+        return self._as_seen(path).split("/")[::-1] + ["/"] * path.startswith("/")
 
     def _is_moved(self, path: str) -> bool:
         """Returns whether the path, or a folder above it, is redirected into the sandbox."""
@@ -323,6 +365,13 @@ def advice_on(path: str) -> str:
     return (
         f"Pass --private {shlex.quote(path)} (or its folder) to give the workers an empty one in the sandbox."
         " If it has no part in the lock and may really be changed, pass --allow in the same way."
+    )
+
+
+def _is_a_terminal_of_the_run(path: str) -> bool:
+    # The workers have a session of their own, so their /dev/tty is not the user's terminal.
+    return path in ("/dev/ptmx", "/dev/pts/ptmx", "/dev/tty") or (
+        path.startswith("/dev/pts/") and any(path in procfs.pseudo_terminals(pid) for pid in procfs.family(os.getpid()))
     )
 
 

@@ -8,6 +8,7 @@ from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.network import Network
+from lockfuzz.world.confinement.processes import Aim, aim_of, rule_on_a_change_of
 from lockfuzz.world.confinement.refusal import Refusals
 from lockfuzz.world.confinement.ruling import Ruling, script_for
 from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
@@ -48,6 +49,8 @@ class Guard:
             if NAMES.get(entry[0]) in KEEP_TO_THE_RUN:
                 return None
             return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
+        if aim := aim_of(tid, spec, arguments):
+            return rule_on_a_change_of(aim.pid)
         if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.files[0], arguments).path):
             # Report success without syncing, since a real fsync would only slow down the target's setup.
             return Ruling(0)
@@ -79,7 +82,7 @@ class Guard:
         try:
             ruling = self.rule_on(tid, entry)
         except PermissionError:
-            return self.answer_unreadable(entry)
+            return self.answer_unreadable(tid, entry)
         if ruling is None or ruling.result is not None:
             return ruling.result if ruling else None
         self.has_needed_the_tracer = True
@@ -94,14 +97,29 @@ class Guard:
         )
         return self.refusals.refuse(tid, f"write to {shown}, which is outside the sandbox", advice).result
 
-    def answer_unreadable(self, entry: Entry) -> int | None:
+    def answer_unreadable(self, tid: int, entry: Entry) -> int | None:
         """Decides on a system call of a process whose memory cannot be read. Returns an error, or None to allow it.
 
         The supervisor cannot tell where a path or a socket address leads without reading it. So a file call that takes
-        a path fails with EACCES, as do bind, connect, listen and any call that lockfuzz does not support. Nothing fails
-        if the user has passed `--allow /`.
+        a path fails with EACCES, as do bind, connect, listen, ioctl and any call that lockfuzz does not support.
+        Nothing fails if the user has passed `--allow /`.
         """
         self.blind_spots.note(_UNREADABLE)
-        spec = BY_NUMBER.get(entry[0])
-        can_do_harm = spec is None or spec.family == "socket" or any(path is not None for _, path in spec.files)
-        return -errno.EACCES if can_do_harm and not self.files.allows("") else None
+        spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
+        if self.files.allows(""):
+            return None
+        if (
+            spec is None
+            or spec.family == "socket"
+            or spec.name == "ioctl"
+            or any(at is not None for _, at in spec.files)
+        ):
+            return -errno.EACCES
+        try:
+            aim = aim_of(tid, spec, arguments)
+        except PermissionError:
+            return -errno.EACCES
+        if signal_in(spec, arguments):
+            aim = Aim(addressee_in(tid, procfs.process_of(tid), spec, arguments))
+        ruling = aim and rule_on_a_change_of(aim.pid)
+        return ruling.result if ruling else None

@@ -20,12 +20,14 @@ class Ruling(NamedTuple):
     arguments: tuple[tuple[int, bytes | int], ...] = ()
 
 
-def on_another_path(spec: Spec, path: str, earlier: Ruling | None = None) -> Ruling:
+def on_another_path(tid: int, spec: Spec, arguments: Entry, path: str, earlier: Ruling | None = None) -> Ruling:
     """Returns new arguments for a system call, in which `path` replaces the call's first path argument.
 
     Any other arguments that `earlier` has changed stay changed.
     """
     changes = dict(earlier.arguments if earlier else ()) | {spec.files[0][1] or 0: os.fsencode(path) + b"\0"}
+    if spec.kernel_name == "openat2":  # Its RESOLVE_ flags were about the old path, and could refuse the new one.
+        changes |= {2: ptrace.read(tid, arguments[2], 16) + bytes(8), 3: 24}
     return Ruling(arguments=tuple(changes.items()))
 
 

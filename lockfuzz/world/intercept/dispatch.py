@@ -1,11 +1,12 @@
 """Chooses the handler for each system call at which the tracer has stopped a worker."""
 
+from lockfuzz.world.confinement.processes import aim_of
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
 from lockfuzz.world.intercept.host_identity import at_import
 from lockfuzz.world.intercept.identity import clone_call, identity_call
 from lockfuzz.world.intercept.requests import SENDS, request_call
-from lockfuzz.world.intercept.signals import process_call
+from lockfuzz.world.intercept.signals import change_a_process, process_call
 from lockfuzz.world.intercept.sockets import note_who_waits_for_a_server, socket_call, socket_of
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
@@ -23,6 +24,8 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
     if task.worker and task.worker.runs_programs and is_unrelated(host.guard.files.unrelated, task, entry):
         return None
     spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
+    if spec and (aim := aim_of(task.tid, spec, arguments)):
+        return change_a_process(task.worker or recorder.starting_worker, task, aim, arguments)
     if task.worker is None and recorder.starting_worker and spec and spec.family == "identity":
         return identity_call(recorder, recorder.starting_worker, task, spec, arguments)
     if (

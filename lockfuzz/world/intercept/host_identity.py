@@ -52,4 +52,6 @@ def at_import(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> S
     if not text:
         return None
     worker.has_asked_in_its_import = True
-    return script_for(task.tid, on_another_path(spec, recorder.sandbox.stand_in_file(text)), arguments)
+    return script_for(
+        task.tid, on_another_path(task.tid, spec, arguments, recorder.sandbox.stand_in_file(text)), arguments
+    )

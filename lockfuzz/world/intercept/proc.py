@@ -126,7 +126,7 @@ def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0
 
 def _run_on(task: Task, spec: Spec, arguments: Entry, path: str) -> Generator[Step, int, int]:
     """Runs the system call on `path` instead of the path that it was given, and returns its result."""
-    return (yield from run_as_ruled(task.tid, on_another_path(spec, path), arguments))
+    return (yield from run_as_ruled(task.tid, on_another_path(task.tid, spec, arguments, path), arguments))
 
 
 def _unrecorded(task: Task, spec: Spec, arguments: Entry, path: str) -> Script:

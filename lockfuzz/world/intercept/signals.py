@@ -4,6 +4,8 @@ import errno
 import signal
 
 from lockfuzz.data.target import PROBES
+from lockfuzz.world.confinement.processes import Aim, rule_on_a_change_of
+from lockfuzz.world.confinement.ruling import Ruling, script_for
 from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
@@ -27,6 +29,13 @@ def _reached(tracer: Tracer, recorder: Recorder, pid: int) -> list[Task]:
         return list(owner.tasks.values()) if owner else []
     task = tracer.tasks.get(pid)
     return [each for each in task.worker.tasks.values() if each.pid == task.pid] if task and task.worker else []
+
+
+def change_a_process(worker: Worker | None, task: Task, aim: Aim, arguments: Entry) -> Script:
+    """Runs or refuses a call such as setpriority. A worker in a container names itself by the PID that it is shown."""
+    if worker and aim.pid and aim.pid == worker.shown_pid and aim.position is not None:
+        return script_for(task.tid, Ruling(arguments=((aim.position, worker.pid or task.pid),)), arguments)
+    return script_for(task.tid, rule_on_a_change_of(aim.pid), arguments)
 
 
 def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:

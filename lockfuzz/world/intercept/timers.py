@@ -12,7 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-from lockfuzz.worker.pidfd import copy_descriptor
+from lockfuzz.data.history import BlindSpot
+from lockfuzz.worker.pidfd import can_copy_descriptors, copy_descriptor
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.times import read_time, write_time
@@ -26,6 +27,11 @@ _ABSOLUTE = 1
 _SET_TICKS = 0x40085400  # This is the ioctl TFD_IOC_SET_TICKS, which sets a timerfd's count of expirations.
 _MICROSECOND = 1000
 _VALUE_OFFSET = 16  # In a struct itimerspec or itimerval, the time left is at this offset, after the interval.
+_NO_COPY = BlindSpot(
+    UNTIMED_WAIT.name,
+    advice="lockfuzz needs the system call pidfd_getfd for a timerfd, and it fails here."
+    " It needs Linux 5.6, and in Docker --cap-add=SYS_PTRACE.",
+)
 
 # A function of this type is called when a timer expires, with the number of expirations.
 Ring = Callable[[int], None]
@@ -89,7 +95,8 @@ def _set_time(host: Host, clock: Clock, task: Task, name: TimerName, arguments: 
     assert task.worker
     found = _posix_timer(host.tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
     if found is None or not clock.controls(found[0]):
-        host.blind_spots.note(UNTIMED_WAIT, f"{name.kind}_settime", task.tid)
+        spot = _NO_COPY if name.kind == "timerfd" and not can_copy_descriptors() else UNTIMED_WAIT
+        host.blind_spots.note(spot, f"{name.kind}_settime", task.tid)
         return
     clock_id, ring = found
     interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _VALUE_OFFSET))

@@ -80,6 +80,18 @@ def family(pid: int) -> list[int]:
     return [pid, *(member for child in children(pid) for member in family(child))]
 
 
+def descends_from(tid: int, ancestor: int) -> bool:
+    parent = int("".join(_stat(tid)[1:2]) or 0)
+    return parent == ancestor or (parent > 0 and descends_from(parent, ancestor))
+
+
+def pseudo_terminals(pid: int) -> set[str]:
+    """Returns the path of each pseudo-terminal whose master side the process has open."""
+    masters = (number for number, what in open_files(pid).items() if what.endswith("/ptmx"))
+    infos = "".join(read(f"/proc/{pid}/fdinfo/{number}") for number in masters)
+    return {f"/dev/pts/{index}" for index in re.findall(r"tty-index:\s*(\d+)", infos)}
+
+
 def descriptor_count(pid: int) -> int:
     try:
         # From Linux 6.2 on, the size of this folder is the number of open descriptors.

@@ -14,6 +14,8 @@ from lockfuzz.worker import CHANNELS
 from lockfuzz.world.kernel.ptrace import ARCHITECTURE
 from lockfuzz.world.kernel.syscalls import (
     BY_NUMBER,
+    F_SETOWN,
+    F_SETOWN_EX,
     FCNTL_COMMANDS,
     FUTEX_COMMAND,
     FUTEX_WAIT,
@@ -22,12 +24,33 @@ from lockfuzz.world.kernel.syscalls import (
     HARMLESS,
     KEEP_TO_THE_RUN,
     NAMES,
+    ONE_PROCESS,
+    OWNER_IOCTLS,
     Spec,
 )
 
 _MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
 _SEEK_SET, _SEEK_CUR = 0, 1
-_TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0x5400, 0x8900
+_SOCKET_IOCTLS = 0x8900  # Those that change the network need a capability that the run has given up.
+# These requests only ask, or set a flag of the caller's own descriptor.
+_HARMLESS_IOCTLS = {
+    "FIGETBSZ": 0x2,
+    "TCGETS": 0x5401,
+    "TIOCGPGRP": 0x540F,
+    "TIOCOUTQ": 0x5411,
+    "TIOCGWINSZ": 0x5413,
+    "FIONREAD": 0x541B,
+    "FIONBIO": 0x5421,
+    "TIOCGSID": 0x5429,
+    "FIONCLEX": 0x5450,
+    "FIOCLEX": 0x5451,
+    "FIOASYNC": 0x5452,
+    "TCGETS2": 0x802C542A,
+    "FS_IOC_FIEMAP": 0xC020660B,
+}
+# FICLONE, FICLONERANGE and FIDEDUPERANGE fail as on ext4, so that a program such as cp copies by calls that are traced.
+_CLONING_IOCTLS = (0x40049409, 0x4020940D, 0xC0189436)
+_PR_SCHED_CORE = 62  # The only prctl that can change another process. It fails as on a kernel that lacks it.
 _SOCKET_TIMEOUTS = (20, 21, 66, 67)  # These are SO_RCVTIMEO and SO_SNDTIMEO, each in its old and its new form.
 _TIMED_FUTEX_LOCKS = (6, 11, 13)  # These are the futex operations with priority inheritance that take a timeout.
 _WALL_CLOCKS = (0, 5)  # These are CLOCK_REALTIME and CLOCK_REALTIME_COARSE.
@@ -108,10 +131,11 @@ def _stop_by_default(stop: Code, exceptions: dict[str, Code]) -> bytes:
     """
     code, allowed = _preamble(stop), set()
     for number, name in NAMES.items():
-        if name in HARMLESS or exceptions.get(name) == _ALLOW:
+        rule = exceptions.get(name, _ALLOW if name in HARMLESS else [])
+        if rule == _ALLOW:
             allowed.add(number)
-        elif name in exceptions:
-            code += _when(number, exceptions[name])
+        elif rule:
+            code += _when(number, rule)
     # Each range of consecutive allowed numbers needs only one test.
     firsts = sorted(number for number in allowed if number - 1 not in allowed)
     lasts = sorted(number for number in allowed if number + 1 not in allowed)
@@ -122,14 +146,30 @@ def _stop_by_default(stop: Code, exceptions: dict[str, Code]) -> bytes:
 
 def _common_exceptions(stop: Code) -> dict[str, Code]:
     not_a_channel = _load_argument(0) + _among(CHANNELS, _ALLOW) + stop
-    return {
-        "fcntl": _load_argument(1) + _among(tuple(FCNTL_COMMANDS), stop) + _ALLOW,
-        "ioctl": _masked(1, 0xFF00) + _among((_TERMINAL_IOCTLS, _SOCKET_IOCTLS), _ALLOW) + stop,
+    rules = {
+        "fcntl": _load_argument(1) + _among((*FCNTL_COMMANDS, F_SETOWN, F_SETOWN_EX), stop) + _ALLOW,
+        "ioctl": [
+            *_load_argument(1),
+            *_among(tuple(_HARMLESS_IOCTLS.values()), _ALLOW),
+            *_among(_CLONING_IOCTLS, _fail(errno.EOPNOTSUPP)),
+            *_among(OWNER_IOCTLS, stop),
+            *_masked(1, 0xFF00),
+            *_when(_SOCKET_IOCTLS, _ALLOW),
+            *stop,
+        ],
+        "prctl": _load_argument(0) + _when(_PR_SCHED_CORE, _fail(errno.EINVAL)) + _ALLOW,
         # A sendto without an address is allowed, because it goes to the peer that was already checked at connect.
         "sendto": _load_argument(5) + _when(0, _ALLOW) + stop,
         "sendmsg": not_a_channel,
         "io_uring_setup": _fail(errno.ENOSYS),
     }
+    for name, spec in HANDLED.items():
+        if spec.family == "setting":
+            on_itself = _load_argument(spec.argument) + _when(0, _ALLOW)
+            if name in ONE_PROCESS:
+                on_itself = _load_argument(0) + _when(ONE_PROCESS[name], on_itself)
+            rules[name] = on_itself + stop
+    return rules
 
 
 @cache
@@ -179,7 +219,7 @@ def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
             rules[name] = _load_argument(spec.argument) + _when(0, _ALLOW) + stop
         elif spec.name in _ONLY_LOOK:
             rules[name] = stop if looks and spec.files[0][1] is not None else _ALLOW
-        elif spec.name in _NEED_AN_OPEN_FILE or spec.family not in ("file", "socket", "send", "refused"):
+        elif spec.name in _NEED_AN_OPEN_FILE or spec.family not in ("file", "socket", "send", "setting", "refused"):
             rules[name] = _ALLOW
     return _stop_by_default(stop, rules)
 

@@ -121,6 +121,10 @@ _HANDLED = (
     _other("process", "kill tkill rt_sigqueueinfo pidfd_send_signal", 1),
     _other("process", "tgkill rt_tgsigqueueinfo", 2),
     _other("process", "pidfd_open getpgid getsid"),
+    # These calls change a setting of the process that `argument` names, or attach a counter to it.
+    _other("setting", "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler", 0),
+    _other("setting", "migrate_pages move_pages", 0),
+    _other("setting", "setpriority ioprio_set perf_event_open", 1),
     _other("clone", "clone clone3"),
     _other("identity", "getpid uname"),  # Only a worker in a container, or one started after a reboot, stops at these.
     _other("clock", "clock_gettime gettimeofday time"),
@@ -139,11 +143,12 @@ HANDLED = {spec.kernel_name: spec for specs in _HANDLED for spec in specs}
 
 # The tracer never stops a worker at these system calls. Each is harmless for one of three reasons: it affects only the
 # process and its children, it reads only things that no lock changes, or it depends on an earlier call that the tracer
-# did check, as recvfrom depends on bind or connect.
+# did check, as recvfrom depends on bind or connect. Some are harmless only without the capabilities that
+# `capabilities.py` gives up.
 _HARMLESS = {
     "memory": """
         brk mprotect munmap mremap msync mincore madvise mlock mlock2 munlock mlockall munlockall mbind set_mempolicy
-        get_mempolicy set_mempolicy_home_node migrate_pages move_pages remap_file_pages membarrier memfd_create
+        get_mempolicy set_mempolicy_home_node remap_file_pages membarrier memfd_create
         memfd_secret userfaultfd pkey_mprotect pkey_alloc pkey_free mseal map_shadow_stack""",
     "its own signals": """
         rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend sigaltstack pause signalfd signalfd4
@@ -154,10 +159,10 @@ _HARMLESS = {
     "its own settings": """
         getppid gettid getpgrp setpgid setsid getuid geteuid getgid getegid getresuid getresgid getgroups setuid
         setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset umask getcwd fchdir
-        getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set personality prctl seccomp
-        sched_yield sched_setparam sched_getparam sched_setscheduler sched_getscheduler sched_get_priority_max
-        sched_get_priority_min sched_rr_get_interval sched_setaffinity sched_getaffinity sched_setattr sched_getattr
-        landlock_create_ruleset landlock_add_rule landlock_restrict_self lsm_get_self_attr lsm_set_self_attr""",
+        getrlimit setrlimit getrusage getpriority ioprio_get personality prctl seccomp sched_yield sched_getparam
+        sched_getscheduler sched_get_priority_max sched_get_priority_min sched_rr_get_interval sched_getaffinity
+        sched_getattr landlock_create_ruleset landlock_add_rule landlock_restrict_self lsm_get_self_attr
+        lsm_set_self_attr""",
     "descriptors": """
         dup close_range pipe pipe2 eventfd eventfd2 epoll_create epoll_create1 epoll_ctl inotify_init inotify_init1
         inotify_rm_watch io_uring_enter io_uring_register""",
@@ -165,7 +170,7 @@ _HARMLESS = {
         socket socketpair accept accept4 recvfrom recvmsg shutdown getsockname getpeername getsockopt""",
     "the machine": """
         getcpu getrandom clock_getres fstatfs ustat sysfs statmount listmount lsm_list_modules
-        name_to_handle_at sync_file_range readahead fadvise64 cachestat perf_event_open uretprobe uprobe""",
+        name_to_handle_at sync_file_range readahead fadvise64 cachestat uretprobe uprobe""",
     "not implemented by any kernel": """
         _sysctl afs_syscall create_module epoll_ctl_old epoll_wait_old get_kernel_syms getpmsg lookup_dcookie nfsservctl
         putpmsg query_module security tuxcall uselib vserver""",
@@ -203,6 +208,10 @@ KEEP_TO_THE_RUN = frozenset(name for name, spot in BLIND.items() if spot in (UNT
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
 _RECORD_LOCKS = {5: "F_GETLK", 6: "F_SETLK", 7: "F_SETLKW", 36: "F_OFD_GETLK", 37: "F_OFD_SETLK", 38: "F_OFD_SETLKW"}
 FCNTL_COMMANDS = _RECORD_LOCKS | {1024: "F_SETLEASE", 1026: "F_NOTIFY"}
+F_SETOWN, F_SETOWN_EX = 8, 15
+OWNER_IOCTLS = (0x8901, 0x8902)  # FIOSETOWN and SIOCSPGRP do what F_SETOWN does.
+# With this first argument the call is about one process. The next value means a process group, and the third a user.
+ONE_PROCESS = {"setpriority": 0, "ioprio_set": 1}
 FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_COMMAND = 0, 9, 0x7F
 
 NAMES = {number: name for name, number in NUMBERS.get(MACHINE, {}).items()}

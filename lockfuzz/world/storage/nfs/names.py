@@ -17,6 +17,7 @@ from lockfuzz.world.storage.nfs.server import Handle, Server
 _MAKE_A_NAME = ("mkdir", "symlink", "mknod")
 _REMOVE_A_NAME = ("unlink", "rmdir", "rename")
 _ONLY_LOOK = ("stat", "access", "readlink")
+_RENAME_NOREPLACE = 1
 _FORCE_SYNC = 0x2000  # This is the flag AT_STATX_FORCE_SYNC, with which statx bypasses the cache and asks the server.
 
 
@@ -60,6 +61,11 @@ class NamedCall:
         if "O_TMPFILE" in call.detail:
             return answer(call, -errno.EOPNOTSUPP, "NFS has no O_TMPFILE")
         if call.spec.kernel_name == "renameat2" and call.arguments[4]:
+            # The kernel looks up both names before it asks the file system, which is what rejects the flag.
+            if client.look_up(self._path) is None and self._path.startswith(self._server.root + "/"):
+                return answer(call, -errno.ENOENT, "from its cache" if self._server.look(self._path) else "")
+            if call.arguments[4] == _RENAME_NOREPLACE and os.path.lexists(self._destination):
+                return answer(call, -errno.EEXIST)
             return answer(call, -errno.EINVAL, "on NFS, renameat2 takes no flag")
         if call.name.endswith("xattr") and self._version == 3:
             return answer(call, -errno.EOPNOTSUPP, "NFS 3 has no extended attributes")
@@ -129,7 +135,7 @@ class NamedCall:
             call.writes = handle in client.unsent and not client.send_writes(handle)
         if real_path != self._path:
             call.ruling, call.file = (
-                on_another_path(call.spec, real_path, call.ruling),
+                on_another_path(call.task.tid, call.spec, call.arguments, real_path, call.ruling),
                 Located(real_path, real_path, real_path),
             )
             call.truth = "its cached name leads to a file that has another name now"
