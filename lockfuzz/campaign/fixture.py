@@ -120,10 +120,10 @@ class Fixture:
                 f"{self.target.name} and {target.name} do not keep their locks in the same kind of storage."
             )
         if needs and not self._service:
-            self._open_service(needs)
-            # The target was loaded before its server had started. The server's address may be needed by a driver (a
-            # program that calls a lock in another language) or in an --env value, so such a target is loaded again.
-            if target.env or target.is_a_driver:
+            service = self._open_service(needs)
+            # The target was loaded before its server had started, so it is loaded again if the server matters to a
+            # driver (a program that calls a lock in another language) or to the environment.
+            if target.env or target.is_a_driver or service.environment:
                 launcher.close()
                 launcher, loaded = self._load(replace(target, needs=needs), sys_path)
                 facts = facts if target.is_a_driver else loaded
@@ -169,9 +169,10 @@ class Fixture:
                 " --beside-path must be the folder that has the other version's package or file, under the same name."
             )
 
-    def _open_service(self, name: str) -> None:
+    def _open_service(self, name: str) -> Service:
         self._service = self._stack.enter_context(PROVIDERS[name].open(self._host, self.workspace))
         self._host.guard.network.service = self._service
+        return self._service
 
     def _prepare(self, launcher: Launcher, *, has_prepare: bool) -> None:
         """Runs the target's `prepare` once, and saves the resulting files or server data as each schedule's start."""
@@ -196,9 +197,19 @@ class Fixture:
         try:
             return launcher, launcher.load()
         except StartError as error:
+            lacks_an_address = not self._service and any("{path}" in each for each in target.env)
+            if lacks_an_address and error.needs:
+                needs = service_of({"needs": error.needs}, target)
+                self._open_service(needs)
+                return self._load(replace(target, needs=needs), sys_path)
             cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
             if extra and error.missing:
                 cause += f' Install the `{extra}` extra: pip install ".[{extra}]" in a clone of lockfuzz.'
+            elif lacks_an_address:
+                cause += (
+                    " In --env, {path} was the path of a file. If it should be a server's URL, pass"
+                    f" --needs {' or --needs '.join(PROVIDERS)}, which starts the server before the import."
+                )
             blind = "".join(f"\n{spot.advice}" for spot in self._host.blind_spots if spot.advice)
             raise UsageError(f"cannot load {target.name}: {cause}{blind}") from None
 

@@ -26,6 +26,7 @@ from lockfuzz.data.history import (
 from lockfuzz.data.words import duration, joined, ordinal, printable, shortened
 
 OUTSIDE = "outside"
+_END_OF_A_REQUEST = 100  # A long request shows this much of each end, since a script's keys come after it.
 _FAULTS = {
     LOST_REQUEST: "is lost",
     LOST_REPLY: "loses its reply",
@@ -164,8 +165,10 @@ def point_text(point: Point) -> str:
 
 
 def syscall_text(syscall: Syscall) -> str:
-    file = "" if syscall.name == "send" else syscall.file
-    text = f"{syscall.name}({joined(', ', (file, syscall.detail))}) = {syscall.result}"
+    file, detail = "" if syscall.name == "send" else syscall.file, syscall.detail
+    if syscall.name == "send" and len(detail) > 2 * _END_OF_A_REQUEST:
+        detail = f"{detail[:_END_OF_A_REQUEST]}...{detail[-_END_OF_A_REQUEST:]}"
+    text = f"{syscall.name}({joined(', ', (file, detail))}) = {syscall.result}"
     if syscall.inode:
         text += f"  inode #{syscall.inode}"
     if syscall.injected:

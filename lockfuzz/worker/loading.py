@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class LoadError(Exception):
     """The target cannot be loaded. The message gives the reason in words for the user."""
 
+    needs = ""  # The server that the target declares, if it was found before the failure.
+
 
 def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
     """Imports the target that the request names, and returns it with a description, such as its parameters.
@@ -39,7 +41,7 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
 
             facts = inspect_target(target, module)
     except LoadError as error:
-        return None, {"error": str(error)}
+        return None, {"error": str(error), "needs": error.needs}
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         return None, {"error": describe(error) + location_of(error), "missing": missing}
@@ -69,7 +71,11 @@ def _find_and_set_up(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     except Exception:  # Some modules, such as Django's models, cannot be imported until --setup has run.
         _set_up(request["setup"], None)
         return _find(request)
-    _set_up(request["setup"], module)
+    try:
+        _set_up(request["setup"], module)
+    except LoadError as error:
+        error.needs = str(getattr(target, "needs", ""))
+        raise
     return target, module
 
 

@@ -66,11 +66,14 @@ class Greeting(NamedTuple):
 
 
 class StartError(UsageError):
-    """The target could not be started, imported or prepared. `missing` names a module that was not found."""
+    """The target could not be started, imported or prepared.
 
-    def __init__(self, message: str, missing: str | None = None) -> None:
+    `missing` names a module that was not found, and `needs` is the server that the target was seen to declare.
+    """
+
+    def __init__(self, message: str, missing: str | None = None, needs: str = "") -> None:
         super().__init__(message)
-        self.missing = missing
+        self.missing, self.needs = missing, needs
 
 
 @dataclass(eq=False)
@@ -101,7 +104,8 @@ class Launcher:
         self.argv = tuple(shlex.split(target.argv))
         address = service.address if service else host.sandbox.path_for(RESOURCES[0], "", "")
         settings = (each.partition("=") for each in target.env)
-        self._environment = {name: value.replace("{path}", address) for name, _, value in settings}
+        given = {name: value.replace("{path}", address) for name, _, value in settings}
+        self._environment = service.environment | given if service else given
         self.host = host
         sandbox = self.sandbox = host.sandbox
         self.import_patience = patience
@@ -413,7 +417,7 @@ class Launcher:
             interpreter, "load", {**self._request, "first": first, "imports": late_imports}
         )
         if "error" in facts:
-            raise StartError(self.host.shareable(facts["error"]), facts.get("missing"))
+            raise StartError(self.host.shareable(facts["error"]), facts.get("missing"), facts.get("needs", ""))
         return facts
 
     def _configure(self, interpreter: _Interpreter, calling: Calling, traced: bool, lines: bool) -> None:

@@ -29,6 +29,10 @@ class Service(Protocol):
         """Returns the server's address, which a target is given instead of a path."""
 
     @property
+    def environment(self) -> dict[str, str]:
+        """Returns the environment variables that some clients need in order to reach the server."""
+
+    @property
     def has_waiters(self) -> bool:
         """Returns whether any request is waiting inside the server, possibly with a timeout."""
 

@@ -71,12 +71,12 @@ class Throwaway:
     def begin(self) -> None:
         pass
 
-    def end(self) -> None:
+    def end(self, *, has_used_another_database: bool) -> None:
         self._clock.set(0)
         if self._has_used_a_gate:
             self._has_used_a_gate = False
             self._snapshot.run("select pg_advisory_unlock_all()")
-        self._snapshot.restore()
+        self._snapshot.restore(has_used_another_database=has_used_another_database)
 
     def set_gate(self, backend: int, nth: int, *, is_closed: bool) -> None:
         """Takes or releases the advisory lock that makes a server process wait before its request's `nth` write.
@@ -150,7 +150,7 @@ class UserServer:
             "another lockfuzz schedule on this server to finish",
         )
 
-    def end(self) -> None:
+    def end(self, *, has_used_another_database: bool) -> None:
         self.connection.execute("select pg_advisory_unlock(%s)", [_TURN_KEY])
 
     def check_statement(self, statement: str) -> None:

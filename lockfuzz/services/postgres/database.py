@@ -46,7 +46,6 @@ where granted and (locktype in ('advisory', 'transactionid') or locktype = 'rela
 # a query for every slow answer, and a longer time delays every blocked request.
 _SILENCE_BEFORE_ASKING = 0.003
 _HAS_IDLE_SESSION_TIMEOUT = 140000  # PostgreSQL 14 is the first version that has `idle_session_timeout`.
-_LONGEST_TEXT = 200
 # This matches statements that only take locks or begin or end a transaction, and write no data themselves.
 _ONLY_LOCKS = re.compile(r"(?i)\W*(begin|commit|rollback|lock\b|select\b.*\bfor (no key |key )?(update|share)\b)")
 _GARBLED = BlindSpot("bytes to PostgreSQL that are no message that lockfuzz can read", outlasts=True)
@@ -78,6 +77,7 @@ class Postgres:
         self._may_have_written = False
         self._committed, self._revision = 0, 0
         self._upstream = server.login
+        self._databases: set[str] = set()  # The databases that this schedule's sessions have asked for.
         self._may_time_out = False  # This is true once the lock may have set a timeout that ends a session.
         # This maps a session to the number of the write (an INSERT, UPDATE or DELETE) before which its request is to
         # pause, or 0 for none, and to a callback that is called before each write. `follow_stores` fills it in.
@@ -100,6 +100,12 @@ class Postgres:
         login = self._upstream
         user, password, database = (quote(each, safe="") for each in (login.user, self._password, login.database))
         return f"postgresql://{user}:{password}@127.0.0.1:{self._port}/{database}"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        # The relay declines TLS, which Go's lib/pq demands by default. The address cannot say sslmode=disable, because
+        # SQLAlchemy would pass that on to asyncpg and pg8000, which have no such argument.
+        return {"PGSSLMODE": "disable"}
 
     @property
     def has_waiters(self) -> bool:
@@ -131,6 +137,7 @@ class Postgres:
 
     def remember(self) -> None:
         self._end_sessions()
+        self._databases.clear()
         with self._translating_errors():
             self.server.remember()
 
@@ -141,9 +148,9 @@ class Postgres:
 
     def reset(self) -> None:
         self._end_sessions()
-        self._clock = None
+        self._clock, databases, self._databases = None, self._databases, set()
         with self._translating_errors():
-            self.server.end()
+            self.server.end(has_used_another_database=not databases <= {"", self._upstream.database})
 
     def expect(self, worker: str) -> None:
         self._expected.append(worker)
@@ -163,6 +170,7 @@ class Postgres:
             session.close()
         for kept in (self.sessions, self._lost, self._followers, self._expected):
             kept.clear()
+        self._statements = Statements()
         alive: LiteralString = "select pid from pg_stat_activity where pid = any(%s)"
         while backends and self._ask(alive, backends):
             select.select([], [], [], SECONDS_BETWEEN_POLLS / 2)
@@ -189,6 +197,7 @@ class Postgres:
 
     def _handle_events_of(self, session: Session) -> None:
         """Handles what a session has flagged: unreadable bytes, a refused write, a timeout, or writes about to run."""
+        self._databases.add(session.database)
         self._may_time_out |= session.mentions_a_timeout
         if session.is_garbled:
             self.host.blind_spots.note(_GARBLED)
@@ -285,7 +294,7 @@ class Postgres:
         if self._clock:
             self._clock.read()  # Reading the clock advances it, so no two statements have the same time.
         self._may_have_written |= not request.is_private and not _ONLY_LOCKS.match(request.text)
-        return request._replace(text=self.host.shareable(request.text)[:_LONGEST_TEXT])
+        return request._replace(text=self.host.shareable(request.text))
 
     def revision(self) -> int:
         # `medium.clock` is false only for the user's own server (--dsn). Other clients write there too, so its

@@ -120,6 +120,7 @@ class Session:
         self._password = password
         # This is the client's startup message, which is held back until the client has given the password.
         self._login = b""
+        self.database = ""  # It is empty until the client has given the password.
         # A trigger reports each INSERT, UPDATE or DELETE just before it runs. For each report not yet handled, this has
         # the write's position in its request: 1 for the first write, 2 for the second, and so on.
         self.stores: list[int] = []
@@ -255,6 +256,9 @@ class Session:
         """
         if self._login:
             if secrets.compare_digest(message, _message(b"p", self._password.encode() + b"\0")):
+                words = self._login[8:].decode(errors="replace").split("\0")
+                parameters = dict(zip(words[::2], words[1::2], strict=False))
+                self.database = parameters.get("database") or parameters.get("user", "")
                 return self._login
             self.cut()
         elif message in (_SSL_REQUEST, _GSS_REQUEST):  # The relay declines encryption on loopback.

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -16,6 +17,7 @@ from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.host import Host
 
 _SECONDS_TO_MAKE_A_CLUSTER = 300
+_OLDEST_VERSION = 12
 _SETTINGS = (
     "listen_addresses=",
     "fsync=off",
@@ -25,6 +27,15 @@ _SETTINGS = (
     "shared_preload_libraries=plpgsql",
     "dynamic_shared_memory_type=mmap",
 )
+# lockfuzz's own sessions fire no ordinary triggers and check no foreign keys. They also override the settings, made
+# by the target for a database, a role or the server, that would stop them or spoil the rows that they copy.
+_OWN_OPTIONS = (
+    "-c session_replication_role=replica -c default_transaction_read_only=off -c role=none"
+    " -c extra_float_digits=3 -c datestyle=iso -c client_encoding=utf8"
+)
+_NO_TIMEOUTS = """
+select set_config(name, '0', false) from pg_settings
+where name ~ '^(idle_|statement|lock|transaction).*timeout' and context = 'user'"""
 
 
 def find_program(name: str) -> str | None:
@@ -61,10 +72,13 @@ class _PostgresProcess(ServerProcess):
             self.connection.close()
         super().stop(number)
 
+    def connect(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(self.dsn, autocommit=True)
+
     def _connects(self) -> bool:
         self._check_alive()
         with suppress(psycopg.OperationalError):
-            self.connection = psycopg.connect(self.dsn, autocommit=True)
+            self.connection = self.connect()
             return True
         return False
 
@@ -75,15 +89,30 @@ class Cluster(_PostgresProcess):
     def __init__(self, folder: str, host: Host, clock: ServerClock | None = None) -> None:
         super().__init__(folder, host, "initdb")
         self._clock = clock
+        self._data, self._saved = f"{self.home}/data", f"{self.home}/saved"
         self.dsn = f"host='{self.home}' port={PORT} user=lockfuzz dbname=postgres"
 
+    @property
+    def settings_version(self) -> tuple[int, int]:
+        """A value that changes with each ALTER SYSTEM, which replaces a file and uses no transaction ID."""
+        status = os.stat(f"{self._data}/postgresql.auto.conf")
+        return status.st_ino, status.st_mtime_ns
+
+    def connect(self, database: str = "postgres") -> psycopg.Connection[Any]:
+        connection = psycopg.connect(self.dsn, dbname=database, options=_OWN_OPTIONS, autocommit=True)
+        connection.execute(_NO_TIMEOUTS)
+        return connection
+
     def start(self, *settings: str) -> None:
-        data = f"{self.home}/data"
+        data = self._data
         if not os.path.exists(data):
-            self._launch(self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data)
-            self.host.wait([self._ended], _SECONDS_TO_MAKE_A_CLUSTER)
-            if self._reap():
-                raise self._failure()
+            self._run(self.program, "--no-sync", "--auth=trust", "--username=lockfuzz", "--encoding=UTF8", data)
+            version = Path(data, "PG_VERSION").read_text().strip()
+            if float(version) < _OLDEST_VERSION:
+                raise UsageError(
+                    f"{self.program} is PostgreSQL {version}, and lockfuzz needs {_OLDEST_VERSION} or later."
+                    " Put a later initdb first on PATH."
+                )
         postgres = os.path.join(os.path.dirname(self.program), "postgres")
         options = "-D", data, "-k", self.home, "-p", str(PORT), *(f"--{each}" for each in _SETTINGS), *settings
         self._launch(postgres, *options, clock=self._clock)
@@ -92,6 +121,25 @@ class Cluster(_PostgresProcess):
     def restart(self) -> None:
         self.stop(signal.SIGINT)
         self.start()
+
+    def save(self) -> None:
+        """Copies the data folder. The server is shut down first, because recovery would empty unlogged tables."""
+        self.stop(signal.SIGINT)
+        self._run("cp", "-a", self._data, self._saved)
+        self.start()
+
+    def restore(self) -> None:
+        self.stop()
+        shutil.rmtree(self._data)
+        self._run("cp", "-a", self._saved, self._data)
+        self.start()
+
+    def _run(self, *command: str) -> None:
+        """Runs a command to its end, as the server's user."""
+        self._launch(*command)
+        self.host.wait([self._ended], _SECONDS_TO_MAKE_A_CLUSTER)
+        if self._reap():
+            raise self._failure()
 
 
 class Pooler(_PostgresProcess):

@@ -16,7 +16,6 @@ _PRIVATE = re.compile(
 _ADVISORY_LOCK = re.compile(r"(?i)\bpg_\w*advisory_\w*lock\w*\((?:(-?\d+(?:, ?-?\d+)?)\))?")
 _TABLE = re.compile(r"(?i)\b(?:^update|into|from|table) (?:only )?(?!pg_|if )([\w.\"]+)(?![\w.\"(])")
 _COMMENT = re.compile(r"(?s)('[^']*'|\"[^\"]*\")|--[^\n]*|/\*.*?\*/")
-_MOST_PREPARED = 1000
 
 
 def plain(statement: str) -> str:
@@ -40,13 +39,12 @@ class Statements:
         # portal's name and then a statement's name.
         first, second, *_ = *sent[5:].split(b"\0", 2), b""
         if sent[:1] == b"P":
-            if len(self._prepared) > _MOST_PREPARED:
-                self._prepared.clear()
             self._prepared[connection, first] = second
         raw = {b"Q": first, b"P": second}.get(sent[:1]) or self._prepared.get((connection, second), b"")
         text = plain(raw.decode(errors="replace")) or "a prepared statement"
         command = re.match(r"\w*", text.lstrip("( "))
-        is_private = _PRIVATE.fullmatch(text) is not None
+        is_whole = len(sent) > int.from_bytes(sent[1:5])
+        is_private = is_whole and _PRIVATE.fullmatch(text) is not None
         return ServerRequest(command[0].upper() if command else "", text, _length(sent), is_private, _subject(text))
 
 

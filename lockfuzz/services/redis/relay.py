@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, BlindSpot
 from lockfuzz.data.target import Medium
+from lockfuzz.data.words import shortened
 from lockfuzz.services.redis.protocol import Garbled, first_command
 from lockfuzz.services.redis.server import RedisServer
 from lockfuzz.services.sending import do_not_linger, listen_on_loopback, send_some, take_connection
@@ -31,7 +32,7 @@ _GARBLED = BlindSpot("bytes to Redis that are no command that lockfuzz can read"
 # Commands whose names start with these prefixes may block in the server, as BLPOP does.
 _MAY_NOT_ANSWER = (b"BL", b"BR", b"BZ", b"XREAD", b"WAIT")
 _SECONDS_FOR_A_PLAIN_ANSWER = 0.1
-_LONGEST_WORD, _LONGEST_TEXT = 60, 200
+_SHOWN_OF_GARBLED_BYTES = 60
 _FINEST_TIME = SECOND // 1000  # Redis measures time in milliseconds, so a smaller step has no effect.
 
 
@@ -83,6 +84,10 @@ class RedisRelay:
     @property
     def address(self) -> str:
         return f"redis://:{self._server.password}@127.0.0.1:{self._port}/0"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {}
 
     @property
     def has_waiters(self) -> bool:
@@ -169,9 +174,9 @@ class RedisRelay:
         if not sent.startswith(b"*") and not (words and self._is_a_command(words[0])):
             return None
         words = words or [b""]
-        command, *rest = (_abbreviated(self._server.host.shareable(word.decode(errors="replace"))) for word in words)
+        command, *rest = map(self._as_text, words)
         command = command.upper()
-        text = " ".join([command, *rest])[:_LONGEST_TEXT]
+        text = " ".join([command, *rest])
         return ServerRequest(
             command, text, length if length < len(sent) else 0, command in _PRIVATE, _subject(command, rest)
         )
@@ -277,14 +282,16 @@ class RedisRelay:
                     commands.append(words)
                 del link.unread[:length]
         except Garbled:
-            shown = self._server.host.shareable(link.unread.decode(errors="replace"))
-            self._server.host.blind_spots.note(_GARBLED, _abbreviated(shown))
+            self._server.host.blind_spots.note(_GARBLED, shortened(self._as_text(link.unread), _SHOWN_OF_GARBLED_BYTES))
             link.unread.clear()
         for words in commands:
             self._has_listeners |= _LISTENS.match(b" ".join(words[:2]).decode(errors="replace")) is not None
             if self._clock is None:
                 self._scripts += _scripts_in(words)
         return commands
+
+    def _as_text(self, sent: bytes | bytearray) -> str:
+        return " ".join(self._server.host.shareable(sent.decode(errors="replace")).split())
 
     def _is_a_command(self, word: bytes) -> bool:
         return _MAY_NAME_A_COMMAND.fullmatch(word) is not None and self._server.knows(word.upper())
@@ -319,11 +326,6 @@ def _send(end: socket.socket, buffer: bytearray) -> None:
     with suppress(OSError):  # If the connection is broken, the next receive will report that.
         end.sendall(buffer)
     buffer.clear()
-
-
-def _abbreviated(word: str) -> str:
-    text = " ".join(word.split())
-    return text if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]}..."
 
 
 def _scripts_in(words: list[bytes]) -> list[bytes]:

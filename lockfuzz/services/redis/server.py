@@ -37,6 +37,8 @@ class RedisServer(ServerProcess):
         self._commands: dict[bytes, bool] = {}  # This caches, for each word, whether it is the name of a Redis command.
         self._restoring: list[bytes] = []  # These commands recreate what the target's `prepare` left in the server.
         self._emptying = [packed("FLUSHALL"), packed("SCRIPT", "FLUSH")]
+        self._settings: dict[bytes, bytes] = {}
+        self._users: dict[bytes, list[bytes]] = {}
 
     def start(self) -> None:
         # The settings go in a file because any user could read the password on a command line. The long
@@ -107,10 +109,11 @@ class RedisServer(ServerProcess):
         return int(found[1]) if found else 0
 
     def remember(self, scripts: list[bytes]) -> None:
-        """Records the server's keys and functions, and the given scripts, as the state that `restore` recreates.
+        """Records the server's settings, users, keys and functions, and the given scripts, for `restore` to recreate.
 
         Redis cannot list its scripts, so the caller passes those that it saw being sent.
         """
+        self._settings, self._users = self._read_settings(), self._read_users()
         self._restoring = [packed("SCRIPT", "LOAD", script) for script in scripts]
         with suppress(Refusal):  # Redis before 7.0 has no FUNCTION command.
             libraries = [packed("FUNCTION", "RESTORE", self.ask("FUNCTION", "DUMP"))]
@@ -129,7 +132,25 @@ class RedisServer(ServerProcess):
         self._ask_each(self._emptying)
 
     def restore(self) -> None:
+        if self._settings:
+            for name, value in self._settings.items() - self._read_settings().items():
+                self.ask("CONFIG", "SET", name, value)
+            users = self._read_users()
+            for name in users.keys() - self._users.keys():
+                self.ask("ACL", "DELUSER", name)
+            for name, rules in self._users.items():
+                if users.get(name) != rules:
+                    self.ask("ACL", "SETUSER", name, "reset", *rules)
         self._ask_each(self._emptying + self._restoring)
+
+    def _read_settings(self) -> dict[bytes, bytes]:
+        words = self.ask("CONFIG", "GET", "*")
+        return dict(zip(words[::2], words[1::2], strict=True))
+
+    def _read_users(self) -> dict[bytes, list[bytes]]:
+        with suppress(Refusal):  # Redis before 6.0 has no ACL command.
+            return {name: rules for _, name, *rules in map(bytes.split, self.ask("ACL", "LIST"))}
+        return {}
 
     def _databases(self) -> list[bytes]:
         """Returns the numbers of the databases that have keys."""
