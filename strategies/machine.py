@@ -91,8 +91,8 @@ class LockRules(RuleBasedStateMachine):
     def __init__(self) -> None:
         super().__init__()
         self._is_valid = self._rules_strategy.is_valid
+        self._rules_by_name = {each.function.__name__: each for each in self._rules_strategy.rules}
         self._rules_strategy = _next_step(self)  # type: ignore[assignment]
-        self._rules_by_name = {each.function.__name__: each for each in self.rules}
         kinds = ((name, hasattr(each.function, "is_ours")) for name, each in sorted(self._rules_by_name.items()))
         self._rule_orders = _orders_of(tuple(kinds))
 
