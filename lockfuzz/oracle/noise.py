@@ -11,7 +11,7 @@ from itertools import groupby
 
 # This matches a whole number, time of day, name or path as one token, so that a PID or a random name differs as a
 # whole.
-_WORD = r"(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))++=*+"
+_WORD = r"(?>(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))+=*)"
 _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
 # These wildcards stand for noise in a pattern. The first matches one word, and the second matches any text.
 _ONE_WORD, _ANYTHING = "\0word", "\0anything"

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from .command import expand
 
-_WORD = r"""(?:[^\s'"\\;&|()`#]|\\.|'[^']*'|"(?:[^"\\`(]|\\.)*")++"""
+_WORD = r"""(?>(?:[^\s'"\\;&|()`#]|\\.|'[^']*'|"(?:[^"\\`(]|\\.)*")+)"""
 # This matches a simple shell command: optional variable assignments (group 1), and then one program with its arguments
 # (group 2).
 _SIMPLE_COMMAND = re.compile(
-    rf"\s*((?:\w+=(?:{_WORD})?[ \t]+)*+)(?!(?:exec|eval|command)\s|\.\s|[!{{])({_WORD}(?:[ \t]+{_WORD})*)\s*"
+    rf"\s*((?>(?:\w+=(?:{_WORD})?[ \t]+)*))(?!(?:exec|eval|command)\s|\.\s|[!{{])({_WORD}(?:[ \t]+{_WORD})*)\s*"
 )
 
 

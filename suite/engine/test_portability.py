@@ -2,10 +2,12 @@
 
 import ast
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 from helpers import SUITE, cli
+from requirements import needs_program
 
 # The names that conda-forge's Python 3.11.0, which was compiled against glibc 2.12, lacks on any kernel.
 LACKING = r"""(?x)
@@ -20,14 +22,24 @@ LACKING = r"""(?x)
 """
 
 
-def test_no_source_relies_on_a_name_that_some_builds_of_python_lack():
-    used = {
+def nodes(kind):
+    """Lists each syntax node of one kind in lockfuzz's source, as its file's name and its text."""
+    return [
         (path.name, ast.unparse(node))
         for folder in ("lockfuzz", "strategies")
         for path in Path(SUITE.parent, folder).rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
-    }
+        if isinstance(node, kind)
+    ]
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Early Python 3.11 matches `(?:x)++` wrongly, and can loop for ever. The atomic group `(?>(?:x)+)` is safe."""
+    assert [each for each in nodes(ast.Constant) if re.search(r"\)[*+?]\+", each[1])] == []
+
+
+def test_no_source_relies_on_a_name_that_some_builds_of_python_lack():
+    used = nodes(ast.Attribute)
     # pidfd.py asks whether the name exists, so that a worker need not load ctypes.
     assert {each for each in used if re.fullmatch(LACKING, each[1])} == {("pidfd.py", "os.pidfd_open")}
 
@@ -44,3 +56,15 @@ for module in fcntl, os, resource, signal, time:
     options = "--hazards", "none", "--schedules", 2, "--jobs", 1, "--budget", 300
     done = cli(tmp_path, "check", "--command", "flock -n {path} {hold}", *options, PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_program("rustc")
+def test_the_rust_starter_compiles_under_every_edition_that_rustc_knows(tmp_path):
+    usage = subprocess.check_output(["rustc", "--help"], text=True)
+    editions = re.findall(r"\d{4}", re.search("--edition.*", usage)[0])
+    assert "2021" in editions
+    starter = SUITE.parent / "lockfuzz/cli/starters/lock-driver.rs"
+    for edition in editions:
+        subprocess.run(
+            ["rustc", "--edition", edition, "-Dwarnings", "--emit=metadata", starter], cwd=tmp_path, check=True
+        )
