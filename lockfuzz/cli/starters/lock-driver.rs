@@ -11,14 +11,7 @@
 // with eprintln!(). lockfuzz's docs/drivers.md describes the optional calls, such as "held" and "work".
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, ErrorKind};
-use std::os::unix::io::AsRawFd;
-
-const LOCK_EX: i32 = 2;
-const LOCK_NB: i32 = 4;
-
-extern "C" {
-    fn flock(descriptor: i32, operation: i32) -> i32;
-}
+use std::process::Command;
 
 struct Lock {
     path: String,
@@ -26,15 +19,17 @@ struct Lock {
 }
 
 impl Lock {
-    /// Returns true once the lock is held, or false if the lock is busy.
+    /// Returns true once the lock is held, or false if the lock is busy. File::try_lock needs Rust 1.89, so this
+    /// example has the flock program lock a file that the driver keeps open.
     fn acquire(&mut self) -> io::Result<bool> {
         let file = OpenOptions::new().append(true).create(true).open(&self.path)?;
-        if unsafe { flock(file.as_raw_fd(), LOCK_EX | LOCK_NB) } != 0 {
-            let error = io::Error::last_os_error();
-            return if error.kind() == ErrorKind::WouldBlock { Ok(false) } else { Err(error) };
+        let status = Command::new("flock").args(["--nonblock", "0"]).stdin(file.try_clone()?).status()?;
+        match status.code() {
+            Some(0) => self.held = Some(file),
+            Some(1) => {}
+            _ => return Err(io::Error::new(ErrorKind::Other, format!("flock ended with {}", status))),
         }
-        self.held = Some(file);
-        Ok(true)
+        Ok(status.success())
     }
 
     fn release(&mut self) -> io::Result<bool> {
