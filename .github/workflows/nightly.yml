@@ -47,6 +47,18 @@ jobs:
           python-version: "3.13"
       - run: .ci/nightly tests
 
+  versions:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: .ci/versions
+
   report:
     needs: search
     if: ${{ !cancelled() }}
