@@ -29,6 +29,7 @@ from lockfuzz.triage.ledger import Reason
 from lockfuzz.triage.replayer import Replayer
 from lockfuzz.triage.triage import Triage
 from lockfuzz.triage.write_up import write_up
+from lockfuzz.trial.serial import UNDECIDED
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.requirements import TRACING_HELP
 
@@ -132,7 +133,8 @@ class Campaign:
         counts, spots = self.counts, tuple(dict.fromkeys(spot.name for spot in self.executor.blind_spots))
         host = self.executor.host
         lines = (line for spot in host.blind_spots for line in host.blind_spots.describe(spot))
-        blind = [host.shareable(host.sandbox.shorten(line)) for line in lines]
+        blind = [host.masked(line) for line in lines]
+        undecided = [UNDECIDED] if any(hazards <= self.promised for hazards in self.executor.undecided) else []
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
         swept, by_depth = counts.spent[SWEEP], self.search.by_depth
         has_finished_its_sweep = self.is_swept and self.settings.sweep_part is not None
@@ -164,7 +166,7 @@ class Campaign:
             operations=self.executor.traits.operations if self.executor.traits.is_race else (),
             pause_points=tuple(sorted(counts.pause_points)),
             file_system=self.fixture.file_system,
-            doubts=(*self.doubts, *blind),
+            doubts=(*self.doubts, *undecided, *blind),
             notes=tuple(self._notes()),
             fixed=tuple(self.fixed),
             findings=shortest_of_each(self.findings.values()),
@@ -188,8 +190,8 @@ class Campaign:
             name = "observe" if number is None else traits.operations[number]
             result = f"{name} {shortened(example, 200)}"
             yield f"Not compared, because it differs between serial runs: each * in `{result}`."
-        if serial.unjudged:
-            yield "Some long schedules had too many serial orders to try, and their results were not compared."
+        if any(not hazards <= self.promised for hazards in self.executor.undecided):
+            yield f"{UNDECIDED} That schedule uses a hazard that is not promised."
         if traits.operations and PAUSE not in self.choice.usable:
             calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
             yield f"{calls} can overlap only with the hazard pause."

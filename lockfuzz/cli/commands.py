@@ -21,7 +21,7 @@ from lockfuzz.data.results import Result, replay_text, verdict_text
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.target import Recipe, Traits
 from lockfuzz.data.verdict import EXIT_STATUS, not_tried, verdict_of, with_doubt
-from lockfuzz.data.words import count
+from lockfuzz.data.words import count, for_a_shell
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.report.files import slug
@@ -178,15 +178,16 @@ def init(target: str, given: Options, output: str | None) -> int:
     if target in BUNDLED:
         raise UsageError(f"{target} is bundled, and needs no adapter.")
     withheld = Withheld(plan.target.env)
+    check = for_a_shell("lockfuzz", "check", f"{path}:Adapter")
     try:
         learned = run_request(requests.learn, plan)
     except CannotDrive as error:
         complain(error.tried)
         guess = adapter_source(plan.target, Recipe(), Traits(), False, path, withheld)
-        _create(path, guess, f"It is only a guess. Edit it, then: lockfuzz check {path}:Adapter")
+        _create(path, guess, f"It is only a guess. Edit it, then: {check}")
         return WRONG_USAGE
     source = adapter_source(plan.target, *learned, path, withheld)
-    return _create(path, source, f"Check it with: lockfuzz check {path}:Adapter", *withheld.instructions())
+    return _create(path, source, f"Check it with: {check}", *withheld.instructions())
 
 
 def init_a_driver(language: str, output: str | None) -> int:

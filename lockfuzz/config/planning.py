@@ -5,7 +5,6 @@ the keys of the [tool.lockfuzz] table.
 """
 
 import os
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from lockfuzz.data.finding import Finding, program_flag
 from lockfuzz.data.secrets import MASK, Secrets
 from lockfuzz.data.settings import Bounds, Plan, Settings
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
+from lockfuzz.data.words import for_a_shell
 from lockfuzz.targets import BUNDLED
 
 # A replay never takes these flags from a finding file, because their values can run code or change what the workers can
@@ -243,7 +243,13 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
     missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]
     if missing and (is_own_target or finding.operations):
         raise UsageError(
-            f"replay runs no flag from a finding. Give --{missing[0]} again. It had: {shlex.join(finding.flags)}"
+            f"replay runs no flag from a finding. Give --{missing[0]} again. It had: {for_a_shell(*finding.flags)}"
+        )
+    masked = {word.rstrip("\n") for word in finding.flags if MASK in word}
+    if any(each.command.rstrip("\n") in masked for each in (plan.target, *plan.target.routines)):
+        raise UsageError(
+            f"this command has {MASK}, which reports write in place of a secret. Put the value back."
+            " If the stars belong to the command, add a space at its end."
         )
     return _renamed(plan, finding.target) if is_own_target else plan
 

@@ -1,13 +1,13 @@
 """Defines a finding, and renders it as text for a terminal."""
 
-import shlex
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from lockfuzz.data.history import History, Schedule, Syscall
 from lockfuzz.data.table import syscall_text, table
-from lockfuzz.data.words import count, joined, one_line, printable
+from lockfuzz.data.words import count, for_a_shell, joined, one_line, printable
 
 FORMAT = 1
 A_COMMAND = "(a command)"  # In `Finding.operations`, this text stands for an operation that is a shell command.
@@ -190,9 +190,11 @@ def program_flag(finding: Finding) -> str:
 
 
 def replay_command(finding: Finding, path: str) -> str:
-    command = shlex.join(["lockfuzz", "replay", path, *finding.flags])
+    # A line break at the end of a command means nothing, and not every shell has a way to write it in one line.
+    flags = (word if flag == "--env" else word.rstrip("\n") for flag, word in pairwise(("", *finding.flags)))
+    command = for_a_shell("lockfuzz", "replay", path, *flags)
     missing = finding.operations.count("") if finding.operations else not (finding.source or program_flag(finding))
-    return printable(command + " --target FILE.py:NAME" * missing)
+    return command + " --target FILE.py:NAME" * missing
 
 
 def finding_text(finding: Finding, path: str = "", *, detailed: bool = False, flags: tuple[str, ...] = ()) -> str:

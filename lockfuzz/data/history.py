@@ -8,7 +8,7 @@ of these objects is changed once it is in a history. The classes that every step
 creating a frozen dataclass takes three times as long.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 RESOURCES = ("app.db", "other.db")  # A lock is given a path in the sandbox that ends in one of these file names.
@@ -190,6 +190,12 @@ class Event:
     left_out: int = 0  # In a finding, this many of a long step's system calls are not in `syscalls`.
     holders: tuple[str, ...] = ()  # In a finding, these workers are sure to hold the lock after the step.
     doubtful: tuple[str, ...] = ()  # In a finding, these workers may or may not still hold the lock after the step.
+    # What a race compares: each result of this step, neither masked nor cut, with its worker, or "" for `observe`.
+    # `Reply.result` and `observed` are only for display. A finding never has these, because they may hold secrets.
+    _results: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    def results_of(self, worker: str) -> tuple[str, ...]:
+        return tuple(result for name, result in self._results if name == worker)
 
 
 History = tuple[Event, ...]

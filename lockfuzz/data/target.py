@@ -90,6 +90,15 @@ class Medium:
 
 
 @dataclass(frozen=True, slots=True)
+class Fate:
+    """What a racing operation was seen to do with a file that it made: keep it, or remove or rename it."""
+
+    made_by: str  # The name of a system call.
+    name: str
+    is_kept: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Traits:
     """Lists the properties of a target, which the target declares or which lockfuzz has observed."""
 
@@ -113,8 +122,7 @@ class Traits:
     operations: tuple[str, ...] = ()
     is_race: bool = False
     has_observe: bool = False
-    # These are the names of temporary files, which the racing operations were seen to create and remove again.
-    temporary_names: frozenset[str] = frozenset()
+    fates: frozenset[Fate] = frozenset()
     process_wide: bool = False  # If true, all threads and lock objects of a process count as one holder.
     takes_path: bool = True
     # If true, each process tries the lock once, and the process ends when it releases or is refused.

@@ -1,11 +1,35 @@
 """Small helpers for wording, which messages and reports share."""
 
+import os
+import shlex
 from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
     """Escapes every character that a terminal or an XML parser would act on, including line breaks."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def for_a_shell(*words: str) -> str:
+    """Returns one printable line that a shell reads as exactly these words."""
+    return " ".join(map(_quoted, words))
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # Every shell has printf, and dash has no $'...'. But $(...) drops the line breaks at the end of a text.
+    body = word.rstrip("\n")
+    escaped = "".join(map(_for_printf, body))
+    return f'"$(printf %b {shlex.quote(escaped)})"' + "$'\\n'" * (len(word) - len(body))
+
+
+def _for_printf(character: str) -> str:
+    if character in "\\\n\t":
+        return repr(character)[1:-1]
+    if character.isprintable() and character != "!":  # An interactive shell may expand a ! inside double quotes.
+        return character
+    return "".join(f"\\0{byte:03o}" for byte in os.fsencode(character))
 
 
 def one_line(text: str) -> str:

@@ -220,7 +220,7 @@ class Look(ActionKind):
         # user's `observe` code used a file that a hazard has corrupted, deleted or replaced.
         if state.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
-            world.observed = (result, *(world.look(without=each)[0] for each in temporaries))
+            world.results += [("", text) for text in (result, *(world.look(without=each)[0] for each in temporaries))]
         return action
 
     def label(self, action: Action) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import LOOK, WORKERS, Action, Reply, Schedule
 from lockfuzz.data.secrets import Secrets
-from lockfuzz.data.target import Medium, Recipe, Target, Traits
+from lockfuzz.data.target import Fate, Medium, Recipe, Target, Traits
 from lockfuzz.data.words import joined, shortened
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.guess import Facts
@@ -34,7 +34,6 @@ _OTHER_RUN = Variation(stretch=0.001, number=1)
 # This matches the error that Python or a shell gives for an environment variable that is not set.
 _UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
 _IS_MISSING = re.compile("No such file or directory|Directory nonexistent|FileNotFoundError")
-_OPAQUE = re.compile(r"<[\w.<>]+ object>")  # This matches an object that has no `repr` of its own.
 _NOT_OBSERVED = (
     "With no --observe, only the operations' own results were compared: what each returns or raises, or its exit"
     " status. What they print and what they leave in files were not checked."
@@ -64,7 +63,7 @@ class RaceLearner:
         self._executor = executor.with_setup(
             Setup(traits, calling, Start.LATE if facts["has_threads"] else Start.FORKED)
         )
-        self._temporary_names: set[str] = set()
+        self._fates: set[Fate] = set()
         self._touches_something = False
 
     def learn(self) -> tuple[Learned, list[Schedule]]:
@@ -73,7 +72,7 @@ class RaceLearner:
         if self._target.observe:
             self._check_observe(runs)
         setup = self._executor.setup
-        traits = replace(setup.traits, temporary_names=frozenset(self._temporary_names))
+        traits = replace(setup.traits, fates=frozenset(self._fates))
         calling = replace(setup.calling, late_imports=self._find_late_imports())
         notes = () if self._target.observe else (_NOT_OBSERVED,)
         idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
@@ -101,25 +100,32 @@ class RaceLearner:
         raise self._usage_error(f"{name} fails when it runs alone.{after} It {failures[0]}")
 
     def _note_success(self, trial: Trial) -> None:
-        self._temporary_names |= trial.state.journal.temporaries.names
+        self._fates |= trial.state.journal.temporaries.fates
         self._touches_something |= any(event.syscalls for event in trial.history)
 
     def _check_observe(self, runs: list[Schedule]) -> None:
         """Raises UsageError unless the user's `observe` gives a usable result after operations have run one at a time.
 
         `observe` reads what the operations have stored, so it may fail until all of them have run. But if it always
-        failed, its results would always match, and every schedule would pass.
+        failed, or always returned None, its results would always match, and every schedule would pass.
         """
         everything = tuple(replace(actions[-1], worker=name) for actions, name in zip(runs, WORKERS, strict=False))
-        for actions in dict.fromkeys([*runs, everything]):
+        again = tuple(replace(action, worker=name) for action, name in zip(everything * 2, WORKERS, strict=False))
+        has_returned = False
+        for actions in dict.fromkeys([*runs, everything, again]):
             with self._executor.trial(judged=False) as trial:
                 for action in actions:
                     finish(trial, action)
                 result, complaint, _ = trial.world.look()
-            if opaque := _OPAQUE.search(result):
-                raise UsageError(f"--observe returns {opaque[0]}, which shows nothing to compare. Return plain values.")
-            if not complaint:
+            if not complaint and result != "returns None":
                 return
+            has_returned |= not complaint
+        if has_returned:
+            raise UsageError(
+                "--observe returns None and prints nothing after the operations have run one at a time, so there is"
+                " nothing to compare. Have it return what they have stored. If it only checks that, return True."
+            )
+        result = shortened(self._host.masked(result), 200)
         raise self._usage_error(
             f"--observe fails even after the operations have run one at a time: it {result}. {complaint}"
         )
@@ -179,7 +185,7 @@ def learn_the_noise(executor: Executor, runs: list[Schedule]) -> None:
         executor.serial.sample(whole, Variation())
         looks.append(executor.serial.sample(whole, _OTHER_RUN))
     if executor.traits.has_observe and all(map(noise.is_all_noise, looks)):
-        first, second = (shortened(each, 200) for each in looks[0])
+        first, second = (shortened(executor.host.masked(each), 200) for each in looks[0])
         raise UsageError(
             f"--observe gives nothing to compare. After one serial run it {first}, and after the same run again it"
             f" {second}. Have it show what the operations have stored, without times or random names."
@@ -192,7 +198,7 @@ def explained(message: str, target: Target, executor: Executor, withheld: Collec
     The workers may lack variables, files or servers that the code finds when it runs from the user's shell.
     """
     host = executor.host
-    message = host.shareable(host.sandbox.shorten(message))
+    message = host.masked(message)
     commands = " ".join(each.command for each in target.routines)
     given = {each.partition("=")[0] for each in target.env}
     named = {*_IN_A_COMMAND.findall(commands), *(first or second for first, second in _UNSET.findall(message))}

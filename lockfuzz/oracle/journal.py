@@ -14,6 +14,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from lockfuzz.data.history import LOOK, POWER_LOSS, Action, Event, Reply
+from lockfuzz.data.target import Fate
 from lockfuzz.oracle.temporaries import Temporaries
 
 _NEVER = sys.maxsize
@@ -46,14 +47,14 @@ class SerialStep:
 class Journal:
     """Records the operations that `lockfuzz race` runs concurrently, as steps that can be replayed one at a time."""
 
-    def __init__(self, temporary_names: frozenset[str]) -> None:
+    def __init__(self, fates: frozenset[Fate]) -> None:
         self.steps: list[SerialStep] = []
         # These operations were killed, or failed because of an injected fault, and have not been run again yet. The key
         # is the action that would retry them.
         self.owed: dict[Action, list[SerialStep]] = {}
         # This stays true as long as the operations have run one at a time, with no hazard and no refusal.
         self.is_serial = True
-        self.temporaries = Temporaries(temporary_names)
+        self.temporaries = Temporaries(fates)
         self._open: dict[str, SerialStep] = {}  # This maps each worker to the operation that it has under way.
         self._position = self._syscalls = self._batch = 0
         self._time = 0.0
@@ -74,7 +75,7 @@ class Journal:
             self.temporaries.add(each)
         for reply in event.replies:
             if reply.status in ("worked", "busy"):
-                self._end(self._open.pop(reply.worker), reply, is_excused=reply.faulted or reply.worker in excused)
+                self._end(reply, event.results_of(reply.worker), is_excused=reply.faulted or reply.worker in excused)
         for death in event.deaths:
             if step := self._open.pop(death.worker, None):
                 self._cut_short(step)
@@ -91,9 +92,10 @@ class Journal:
             self._open[action.worker] = self._append(plain)
         elif action.kind == LOOK:
             step = self._append(action)
-            step.ended, step.results, step.is_optional = self._position, event.observed, False
+            step.ended, step.results, step.is_optional = self._position, event.results_of(""), False
         elif action.kind == POWER_LOSS:
             self.is_serial = False
+            self.temporaries.note_power_cut(event.files)
             for step in self.steps:
                 step.results, step.is_optional = (), True
         elif action.kind != "wait":
@@ -105,17 +107,18 @@ class Journal:
         self.steps.append(SerialStep(action, self._batch, self._position, took_effect=self._syscalls))
         return self.steps[-1]
 
-    def _end(self, step: SerialStep, reply: Reply, *, is_excused: bool) -> None:
+    def _end(self, reply: Reply, results: tuple[str, ...], *, is_excused: bool) -> None:
+        step = self._open.pop(reply.worker)
         if reply.error and is_excused:
             self._cut_short(step)
         elif reply.status == "busy":
             self.is_serial = False
             self.steps.remove(step)
         else:
-            step.results, step.is_optional, step.complaint = (reply.result,), False, reply.detail
+            step.results, step.is_optional, step.complaint = results, False, reply.detail
             for each in (step, *self.owed.pop(_retry_of(step), ())):
                 each.ended = self._position
-        self.temporaries.note_end(reply.worker, is_cut_short=step.is_optional)
+        self.temporaries.note_end(reply.worker, is_cut_short=step.is_optional or is_excused or bool(reply.error))
 
     def _cut_short(self, step: SerialStep) -> None:
         self.is_serial = False

@@ -4,7 +4,8 @@ Noise is any part of a result that differs between two runs in the same order, s
 """
 
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
 from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import groupby
@@ -17,6 +18,7 @@ _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
 _ONE_WORD, _ANYTHING = "\0word", "\0anything"
 # These words are added to a result by lockfuzz itself, as in `returns 3`, and do not come from the target.
 _OUR_WORDS = ("returns", "prints", "and")
+_TOKENS_OF_A_LONG_TEXT = 2000
 
 
 def fits(result: str, samples: Collection[str]) -> bool:
@@ -54,7 +56,24 @@ def is_all_noise(samples: Collection[str]) -> bool:
     return len(set(samples)) > 1 and not any(words)
 
 
-@lru_cache(maxsize=256)
+def _changes(first: list[str], second: list[str], at: int = 0, other_at: int = 0) -> Iterator[tuple[int, ...]]:
+    """Yields the start and end in `first`, and then in `second`, of each stretch in which they differ.
+
+    difflib takes quadratic time, so a long text is first halved at a token that each has only once.
+    """
+    if len(first) > _TOKENS_OF_A_LONG_TEXT:
+        counts, other_counts = Counter(first), Counter(second)
+        if anchors := [token for token in counts if counts[token] == other_counts[token] == 1]:
+            cut, other_cut = (tokens.index(anchors[len(anchors) // 2]) for tokens in (first, second))
+            yield from _changes(first[:cut], second[:other_cut], at, other_at)
+            yield from _changes(first[cut + 1 :], second[other_cut + 1 :], at + cut + 1, other_at + other_cut + 1)
+            return
+    for kind, start, end, other_start, other_end in SequenceMatcher(None, first, second).get_opcodes():
+        if kind != "equal":
+            yield at + start, at + end, other_at + other_start, other_at + other_end
+
+
+@lru_cache(maxsize=32)
 def _pattern(first: str, *others: str) -> list[str]:
     """Splits the text `first` into tokens, and puts a wildcard wherever any of the other texts differs from it."""
     tokens: list[str] = _TOKEN.findall(first)
@@ -62,10 +81,10 @@ def _pattern(first: str, *others: str) -> list[str]:
     for other in map(_TOKEN.findall, others):
         differing = [(n, pair) for n, pair in enumerate(zip(tokens, other, strict=False)) if pair[0] != pair[1]]
         if len(other) == len(tokens) and all(re.fullmatch(_WORD, each) for _, pair in differing for each in pair):
-            changes = [("replace", n, n + 1, n, n + 1) for n, _ in differing]
+            changes: list[tuple[int, ...]] = [(n, n + 1, n, n + 1) for n, _ in differing]
         else:
-            changes = [each for each in SequenceMatcher(None, tokens, other).get_opcodes() if each[0] != "equal"]
-        for _, start, end, other_start, other_end in changes:
+            changes = list(_changes(tokens, other))
+        for start, end, other_start, other_end in changes:
             both = [*tokens[start:end], *other[other_start:other_end]]
             is_one_word = end - start == other_end - other_start == 1 and all(
                 re.fullmatch(_WORD, each) for each in both

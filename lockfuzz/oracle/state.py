@@ -146,7 +146,7 @@ class State:
         self.last_change = 0.0
         self.ever_won: set[str] = set()  # These resources have been acquired at least once.
         # This records the operations that `lockfuzz race` runs, and their results. It stays empty for a lock.
-        self.journal = Journal(traits.temporary_names)
+        self.journal = Journal(traits.fates)
         # This many seconds passed in the latest step. The fields below also describe only that step.
         self.elapsed = 0.0
         self.started: Call | None = None

@@ -1,12 +1,10 @@
 """Works out which files are temporary, so that `lockfuzz race` does not take a leftover one for a wrong result.
 
-A name is temporary if some call has created a file of that name and then removed or renamed it. That covers most random
-names, because the sandbox replaces their random parts with a star.
+A file is temporary if the call that made it tried to rename it, or removed it before a power cut brought it back. Any
+other file that a call leaves behind when it succeeds is meant to stay, whatever it is called.
 
-If the sandbox misses a random part, a file still counts as temporary when three things are true. Its name matches a
-temporary name, apart from the parts that could be random. No call but its creator has used the file. And either it was
-created exclusively (by `mkdir` or with O_EXCL), as files with random names are, or the call that created it was cut
-short.
+A call that was cut short never got to show what it meant. Each of its files is judged by what finished calls have done
+with the files that they made by the same system call, under the same name or one that differs only in a random part.
 """
 
 from collections import defaultdict
@@ -14,45 +12,60 @@ from collections.abc import Iterable
 
 from lockfuzz.data.history import File, Syscall
 from lockfuzz.data.names import stable_name
+from lockfuzz.data.target import Fate
 
-_REMOVALS = ("unlink", "rmdir", "rename")
+FileKey = tuple[str, int]  # A file's name and inode.
 
 
 class Temporaries:
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = set(names)
-        # This maps each worker to the files (name and inode) that its current call has created.
-        self._made: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
-        # No call but its creator has used any of these files, and each was created exclusively or by a call that was
-        # cut short. Such a file counts as temporary if its name resembles that of a known temporary file.
-        self._candidates: set[tuple[str, int]] = set()
+    def __init__(self, fates: Iterable[Fate]) -> None:
+        self.fates = set(fates)
+        # The files of each worker's current call, and those of calls that were cut short, with the system call that
+        # made each.
+        self._made: defaultdict[str, dict[FileKey, str]] = defaultdict(dict)
+        self._abandoned: dict[FileKey, str] = {}
+        self._removed: set[FileKey] = set()
+        self._used_by_others: set[FileKey] = set()
 
     def add(self, syscall: Syscall) -> None:
         file, own = (syscall.file, syscall.inode), self._made[syscall.worker]
         if syscall.writes and (syscall.name in ("mkdir", "symlink") or "O_CREAT" in syscall.detail):
-            own.add(file)
-            if syscall.name == "mkdir" or "O_EXCL" in syscall.detail:
-                self._candidates.add(file)
+            own[file] = syscall.name
+            self._abandoned.pop(file, None)
         elif file not in own and syscall.name != "stat":
-            self._candidates.discard(file)
-        elif syscall.writes and syscall.name in _REMOVALS:
-            self.names.add(syscall.file)
+            self._used_by_others.add(file)
+        elif syscall.name == "rename" or (syscall.writes and syscall.name in ("unlink", "rmdir")):
+            self._removed.add(file)
+            self.fates.add(Fate(own.pop(file), syscall.file, is_kept=False))
 
     def note_end(self, worker: str, *, is_cut_short: bool) -> None:
-        made = self._made.pop(worker, set())
+        made = self._made.pop(worker, {})
         if is_cut_short:
-            self._candidates |= made
+            self._abandoned |= made
+        else:
+            self.fates |= {Fate(syscall, name, is_kept=True) for (name, _), syscall in made.items()}
 
-    def among(self, files: Iterable[File]) -> list[frozenset[int]]:
-        """Returns up to two guesses at which of `files` are temporary, each as a set of inodes.
+    def note_power_cut(self, files: Iterable[File]) -> None:
+        """Recognizes the removed files that a power cut has brought back, which may have new inodes."""
+        names = {name for name, _ in self._removed}
+        self._removed |= {(each.name, each.inode) for each in files if each.name in names}
 
-        The first has the files whose names are known to be temporary. The second adds those whose names only resemble
-        such a name. A guess that is empty, or that repeats the other, is left out.
+    def among(self, files: Iterable[File]) -> list[frozenset[FileKey]]:
+        """Returns up to two guesses at which of `files` are temporary.
+
+        The second adds the files whose names only resemble that of a temporary file. A guess that is empty, or that
+        repeats the other, is left out.
         """
-        forms, sure, likely = set(map(stable_name, self.names)), set(), set()
+        forms = {(fate.made_by, stable_name(fate.name)) for fate in self.fates if not fate.is_kept}
+        # A process that outlives its operation may still be at work on its files.
+        unfinished = self._abandoned | {file: syscall for own in self._made.values() for file, syscall in own.items()}
+        sure, likely = set(), set()
         for each in files:
-            if each.name in self.names:
-                sure.add(each.inode)
-            elif (each.name, each.inode) in self._candidates and stable_name(each.name) in forms:
-                likely.add(each.inode)
+            file = each.name, each.inode
+            made_by = unfinished.get(file, "")
+            is_meant_to_stay = file in self._used_by_others or Fate(made_by, each.name, is_kept=True) in self.fates
+            if file in self._removed or Fate(made_by, each.name, is_kept=False) in self.fates:
+                sure.add(file)
+            elif (made_by, stable_name(each.name)) in forms and not is_meant_to_stay:
+                likely.add(file)
         return [each for each in dict.fromkeys(map(frozenset, (sure, sure | likely))) if each]

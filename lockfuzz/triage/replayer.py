@@ -16,6 +16,7 @@ from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
 from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.serial import UNDECIDED
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.faults import ERRNOS, errors_for
 from lockfuzz.world.launcher import Start
@@ -117,6 +118,8 @@ class Replayer:
             return ReplayOutcome(
                 "inconclusive", f"It broke in only {len(cases)} of {len(trials)} runs.", cases[0].history
             )
+        if self.executor.undecided:
+            return ReplayOutcome("inconclusive", UNDECIDED, history)
         if not history or not self.executor.setup.can_win:
             return ReplayOutcome("inconclusive", "The schedule cannot run: nobody can acquire this lock.", history)
         reason = "It no longer breaks."

@@ -102,6 +102,7 @@ def _with_source(event: Event, working_folder: str) -> Event:
     return replace(
         event,
         syscalls=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in kept),
+        _results=(),
         left_out=len(event.syscalls) - len(kept),
         lost_writes=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.lost_writes),
         replies=tuple(replace(reply, line=quoted(reply.line)) for reply in event.replies),

@@ -1,6 +1,6 @@
 """Describes in words how the results of a race differ from the results of each serial order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from lockfuzz.data.history import LOOK
@@ -16,30 +16,36 @@ _LONGEST_RESULT = 160
 _CONTEXT = 30  # This many characters of a long result are shown before its first difference.
 
 
-def compared(alternatives: Iterable[Alternative], traits: Traits) -> tuple[str, tuple[str, ...]]:
+def compared(
+    alternatives: Iterable[Alternative], traits: Traits, mask: Callable[[str], str]
+) -> tuple[str, tuple[str, ...]]:
     """Explains a race whose results cannot be reproduced by running its operations one at a time, in any order.
 
     Returns the finding's message, and lines that set the race's results beside those of the few likeliest orders.
     """
     first = list(islice(alternatives, _MOST_ORDERS + 1))
+    raced = {step: mask(step.results[0]) for each in first for step in each.differences}
+    lines = _lines(first[:_MOST_ORDERS], raced, traits)
+    if any(raced[step] == result for each in first for step, result in each.differences.items()):
+        lines += ("Results that look equal here differ in a part that is masked.",)
     if len(first) > _MOST_ORDERS:
-        return NO_ORDER, (*_lines(first[:-1], traits), "There are more orders.")
-    return _message(first, traits), _lines(first, traits)
+        return NO_ORDER, (*lines, "There are more orders.")
+    return _message(first, raced, traits), lines
 
 
-def _message(alternatives: Sequence[Alternative], traits: Traits) -> str:
+def _message(alternatives: Sequence[Alternative], raced: dict[SerialStep, str], traits: Traits) -> str:
     """Returns a finding's message for a race whose results differ from running its operations one at a time.
 
     If one result is different in every such order, the message names that result. Otherwise the message is general.
     """
     for step in alternatives[0].differences:
         if all(step in each.differences for each in alternatives):
-            result = shortened(step.results[0], _LONGEST_RESULT)
+            result = shortened(raced[step], _LONGEST_RESULT)
             return joined(" ", (f"{_name(step, traits)} {result}, unlike in any serial order.", step.complaint))
     return NO_ORDER
 
 
-def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ...]:
+def _lines(alternatives: Sequence[Alternative], raced: dict[SerialStep, str], traits: Traits) -> tuple[str, ...]:
     """Returns a line of results for the concurrent run, and one for each order of running the operations one at a time.
 
     A result that is the same on every line is left out.
@@ -48,10 +54,10 @@ def _lines(alternatives: Sequence[Alternative], traits: Traits) -> tuple[str, ..
     for each in alternatives:
         instead = each.differences | instead
     steps = sorted(instead, key=lambda step: step.ended)
-    start = {step: _start_of_the_difference(step.results[0], instead[step]) for step in steps}
+    start = {step: _start_of_the_difference(raced[step], instead[step]) for step in steps}
 
     def line(title: str, results: dict[SerialStep, str]) -> str:
-        shown = ((step, results.get(step, step.results[0])) for step in steps)
+        shown = ((step, results.get(step, raced[step])) for step in steps)
         parts = (f"{_name(step, traits)} {_excerpt(start[step], result)}" for step, result in shown)
         return f"{title}: {'; '.join(parts)}"
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from lockfuzz.data.history import LOOK, Action, BlindSpot, Schedule
+from lockfuzz.data.history import Action, BlindSpot, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
+from lockfuzz.oracle.orders import TooManyOrders
 from lockfuzz.trial.comparison import NO_ORDER, compared
 from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.serial import SerialRuns, Variation
@@ -69,7 +70,9 @@ class Executor:
         self.service = service
         self.timing = timing
         self.schedules = 0
-        self.serial = SerialRuns(self._run_serially)
+        self.serial = SerialRuns(self._run_serially, self.host.masked)
+        # The hazards of each race that had too many serial orders to tell whether one of them gives its results.
+        self.undecided: set[frozenset[str]] = set()
         # Runs of the same racing operations have their results compared, so each starts at the same time of day.
         self._epoch = int(time.time()) if setup.traits.is_race else 0
         # These are the hazards that schedules may use. Each gets to set itself up before a traced schedule starts, as
@@ -140,24 +143,32 @@ class Executor:
     def is_serializable_after_all(self, case: Case) -> bool:
         """Rechecks a report that a race gave results which its operations never give when they run one at a time.
 
-        Returns True if a more thorough search finds an order of the operations that does give those results.
+        Returns True if a more thorough search finds an order that does give those results, or cannot rule one out.
         """
         if case.code != SERIALIZABLE:
             return False
         checker = Checker(self.traits, SEMANTICS)
         for event in case.history:
             checker.add(event)
-        return self.serial.explain(checker.state.journal.steps, checker.state.time, thorough=True)
+        return self._may_be_serializable(checker, thorough=True)
+
+    def _may_be_serializable(self, race: Checker, *, thorough: bool) -> bool:
+        try:
+            return self.serial.explain(race.state.journal.steps, race.state.time, thorough=thorough)
+        except TooManyOrders:
+            self.undecided.add(frozenset(race.hazards))
+            return True
 
     def _judge(self, trial: Trial, *, thorough: bool) -> None:
         """Compares a finished race with serial runs, and adds a violation if no order gives the race's results."""
         journal, seconds = trial.state.journal, trial.state.time
         if journal.is_serial:
             self.serial.add_serial_schedule(journal)
-        elif not self.serial.explain(journal.steps, seconds, thorough=thorough):
+        elif not self._may_be_serializable(trial, thorough=thorough):
             case = trial.case_of(SERIALIZABLE, NO_ORDER)
             if thorough:
-                message, lines = compared(self.serial.alternatives(journal.steps, seconds), self.traits)
+                alternatives = self.serial.alternatives(journal.steps, seconds)
+                message, lines = compared(alternatives, self.traits, self.host.masked)
                 case = replace(case, message=message, comparison=lines)
             trial.cases.append(replace(case, blind_spot=trial.blind_spot_under(case)))
 
@@ -173,11 +184,8 @@ class Executor:
                 clock.advance_to(int((_LATER_START + variation.stretch) * SECOND))
             for action in actions:
                 events = [each for each in (trial.step(action), trial.step(Action("wait", action.worker))) if each]
-                if action.kind == LOOK:
-                    said = [text for each in events for text in each.observed[:1]]
-                else:
-                    said = [reply.result for each in events for reply in each.replies if reply.worker == action.worker]
-                results.append(next(filter(None, said), "does not end"))
+                said = (result for each in events for result in each.results_of(action.worker))
+                results.append(next(said, "does not end"))
         return results
 
     def dismiss(self) -> None:

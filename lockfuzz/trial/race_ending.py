@@ -5,9 +5,8 @@ from lockfuzz.hazards import endings
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.trial import Trial
 
-# The attempt to finish all open calls gives up after this many rounds. Each round either ends a hazard, for example by
-# resuming a paused call, or waits for one call.
-_MOST_ROUNDS = 40
+# Each round ends one hazard or one call, so this bound only keeps a mistake from becoming an endless loop.
+_MOST_ROUNDS = 10 * len(WORKERS)
 
 
 def end_the_race(trial: Trial) -> None:

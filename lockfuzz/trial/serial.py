@@ -5,7 +5,8 @@ difference from noise, which is any part of a result that varies by itself, such
 has other PIDs and random seeds, and a clock that runs at another pace.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,16 +15,20 @@ from lockfuzz.oracle import noise
 from lockfuzz.oracle.journal import Journal, SerialStep
 from lockfuzz.oracle.orders import Order, Precedes, TooManyOrders, in_any_order, in_real_time, orders_of
 
-# A race is checked by running its operations one at a time, in various orders. A schedule that would need more new
-# orders than this is left unchecked, which happens only to long random schedules.
+# If this many new orders do not explain a schedule, the search passes it on as a suspect, which is then shrunk.
 _MOST_NEW_ORDERS = 30
+# If this many do not settle a shrunk suspect either, it is neither a finding nor a pass, but a doubt.
 _MOST_NEW_ORDERS_TO_CONFIRM = 120
-# The cache is cleared when it has results for more prefixes of orders than this, so that memory use stays flat in a
-# long run.
-_MOST_KEPT = 50_000
+# The cache is cleared beyond about this many bytes, so that memory use stays flat in a long run.
+_MOST_KEPT, _BYTES_OF_AN_ENTRY = 100_000_000, 2000
+_CONTEXT_OF_A_STAR = re.compile(r"([^*]{30})[^*]{60,}([^*]{30})")
 # When operations are rerun slowly to see if their results depend on time, each system call takes at least this many
 # virtual seconds.
 _SHORTEST_STRETCH = 0.001
+UNDECIDED = (
+    "No serial order that was tried gives the results of one schedule, but it has too many orders to try them all."
+    f" At most {_MOST_NEW_ORDERS_TO_CONFIRM} new ones are run."
+)
 
 
 class _SampleCounts(NamedTuple):
@@ -49,7 +54,7 @@ class Alternative(NamedTuple):
     """One order of running a race's operations one at a time, with the results in which it differs from the race."""
 
     order: Order
-    differences: dict[SerialStep, str]
+    differences: dict[SerialStep, str]  # The results are masked, and have a star for each part that is noise.
 
 
 Samples = dict[Variation, str]
@@ -60,15 +65,14 @@ RunSerially = Callable[[Schedule, Variation], list[str]]
 class SerialRuns:
     """Makes and caches the serial runs of a race, and searches them for an order that explains a schedule."""
 
-    def __init__(self, run: RunSerially) -> None:
-        self._run = run
+    def __init__(self, run: RunSerially, mask: Callable[[str], str] = str) -> None:
+        self._run, self._mask = run, mask
+        self._size = 0
         # For each sequence of actions that was run one at a time, this holds the last action's result in each run.
         self._samples: dict[Schedule, Samples] = {}
         # This maps an operation's number to an example of its result, if the result varies between runs of the same
         # order. The key None stands for the user's `observe` function.
         self.noise: dict[int | None, str] = {}
-        # This counts the schedules left unchecked because their operations could be ordered in too many ways.
-        self.unjudged = 0
 
     def sample(self, actions: Schedule, variation: Variation) -> list[str]:
         """Runs the actions one at a time with the given variation in speed and seeds, unless that run is cached.
@@ -89,22 +93,18 @@ class SerialRuns:
         """Returns whether running the steps one at a time, in some order, gives the results that they had in the race.
 
         `seconds` is how long the race took. Normally an order is run only if it keeps each step after those that ended
-        before it began. With `thorough`, which is for confirming a finding, other orders are run too. If there are too
-        many orders of the first kind to try, the race gets the benefit of the doubt and True is returned.
+        before it began. With `thorough`, which is for confirming a finding, other orders are run too, and
+        TooManyOrders is raised if some are left untried. Without it, False means only that no order was found.
         """
-        if len(self._samples) > _MOST_KEPT:
-            self._samples.clear()
-        comparison = _Comparison(self, seconds, _SAMPLES_TO_CONFIRM if thorough else _SAMPLES)
-        try:
-            most = _MOST_NEW_ORDERS_TO_CONFIRM if thorough else _MOST_NEW_ORDERS
-            if comparison.finds_an_order(steps, in_real_time, most):
-                return True
-        except TooManyOrders:
-            self.unjudged += 1
-            return True
+        if self._size > _MOST_KEPT:
+            self._samples, self._size = {}, 0
+        usual = _Comparison(self, seconds, _SAMPLES)
+        if thorough:
+            careful, most = _Comparison(self, seconds, _SAMPLES_TO_CONFIRM), _MOST_NEW_ORDERS_TO_CONFIRM
+            return careful.finds_an_order(steps, in_real_time, most) or usual.finds_an_order(steps, in_any_order, most)
         with suppress(TooManyOrders):
-            comparison = _Comparison(self, seconds, _SAMPLES)
-            return comparison.finds_an_order(steps, in_any_order, _MOST_NEW_ORDERS_TO_CONFIRM if thorough else None)
+            is_explained = usual.finds_an_order(steps, in_real_time, _MOST_NEW_ORDERS)
+            return is_explained or usual.finds_an_order(steps, in_any_order, None)
         return False
 
     def alternatives(self, steps: Sequence[SerialStep], seconds: float) -> Iterator[Alternative]:
@@ -117,10 +117,14 @@ class SerialRuns:
             if _actions(order) not in seen:
                 seen.add(_actions(order))
                 self.sample(_actions(order), Variation())
-                yield Alternative(order, {step: noise.with_stars(got) for step, got in comparison.differences(order)})
+                yield Alternative(order, {step: self._shown(got) for step, got in comparison.differences(order)})
 
     def samples_of(self, actions: Schedule) -> Samples:
         return self._samples.get(actions, {})
+
+    def _shown(self, samples: Iterable[str]) -> str:
+        # Masking comes first, because a secret with a star in it would no longer be recognized.
+        return noise.with_stars([self._mask(each) for each in samples])
 
     def _keep(self, actions: Schedule, results: list[str], variation: Variation) -> None:
         """Caches each action's result under the actions up to that one, and notes operations whose results vary.
@@ -134,8 +138,9 @@ class SerialRuns:
             plain = samples.get(Variation(), result)
             has_diverged |= not noise.ends_alike(plain, result)
             samples.setdefault(variation, plain if has_diverged else result)
-            if len(set(samples.values())) > 1:
-                self.noise.setdefault(_subject(actions[end - 1]), noise.with_stars(samples.values()))
+            self._size += len(result) + _BYTES_OF_AN_ENTRY
+            if (subject := _subject(actions[end - 1])) not in self.noise and len(set(samples.values())) > 1:
+                self.noise[subject] = _CONTEXT_OF_A_STAR.sub(r"\1 ... \2", self._shown(samples.values()))
 
 
 class _Comparison:

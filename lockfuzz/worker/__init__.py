@@ -18,5 +18,7 @@ LINE_MARKER = "/lockfuzz/between-two-lines"
 # A thread calls access() on this made-up path to tell the tracer that it has reached the await where its call is to be
 # cancelled.
 AWAIT_MARKER = "/lockfuzz/at-an-await"
+# A race's result is this text and a class name, if an object of that class was returned and cannot be compared.
+INCOMPARABLE = "cannot compare "
 # A worker exits with this status when the whole program that it runs as its lock has ended without being asked to.
 ENDED_BY_ITSELF = 113

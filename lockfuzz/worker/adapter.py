@@ -103,9 +103,14 @@ def class_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def abridged(text: str) -> str:
+    """Leaves out the middle of a text that is too long for a message to the supervisor."""
+    return text if len(text) <= 4000 else f"{text[:2000]} ... {text[-2000:]}"
+
+
 def describe(error: BaseException) -> str:
     try:
-        text = str(error)[:2000]
+        text = abridged(str(error))
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

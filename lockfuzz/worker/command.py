@@ -84,7 +84,7 @@ def command_lock(command: str, scratch: str) -> type:
                 return True
             status = os.waitstatus_to_exitcode(os.waitpid(self.shell, 0)[1])
             with open(self.complaints, errors="replace") as file:
-                raise_unless_busy(status, script, file.read(2000), "ran {hold}")
+                raise_unless_busy(status, script, file.read(), "ran {hold}")
             return False
 
         def release(self) -> None:

@@ -9,7 +9,7 @@ import pickle
 from typing import Any
 
 from . import MESSAGE_BYTES
-from .adapter import Waiter, describe
+from .adapter import Waiter, abridged, describe
 
 # A message that starts with this text means that `verify` itself is broken, and not the guarded data.
 MISTAKE = "verify cannot run: "
@@ -20,12 +20,13 @@ def verify(target: Any, waiter: Waiter, path: str, done: int, begun: int) -> str
     try:
         answer = waiter.result(target.verify(path, done, begun))
     except AssertionError as error:
-        return str(error)[:2000] or _line_of(error)
+        return abridged(str(error)) or _line_of(error)
     except (NameError, ImportError) as error:
         return f"{MISTAKE}{describe(error)}"
     except BaseException as error:
         return f"verify raises {describe(error)}"
-    return "verify returns False." if answer is False else ""
+    is_false = answer is False or (getattr(answer, "dtype", None) == "bool" and not answer.all())  # As from NumPy.
+    return "verify returns False." if is_false else ""
 
 
 def _line_of(error: BaseException) -> str:

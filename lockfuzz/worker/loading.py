@@ -123,20 +123,20 @@ def _find_a_race(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     modules: dict[str, ModuleType] = {}
     folder = os.path.join(request["scratch"], "pipes")
 
-    def routine(definition: dict[str, Any]) -> Routine:
+    def routine(definition: dict[str, Any], role: str = "") -> Routine:
         if definition["command"]:
             return command_routine(definition["command"], folder)
         function, _ = _find_in_python(definition, modules)
         if not callable(function):
             raise LoadError(f"{definition['source']} is {type(function).__name__!r}, not a function")
         try:
-            return function_routine(function, folder)
+            return function_routine(function, folder, observes=role == "observe")
         except TypeError as error:
             raise LoadError(str(error)) from None
 
     operations = list(map(routine, request["operations"]))
-    prepare, observe = (request[name] and routine(request[name]) for name in ("prepare", "observe"))
-    return RaceTarget(operations, prepare, observe), next(iter(modules.values()), None)
+    prepare, observe = (request[name] and routine(request[name], name) for name in ("prepare", "observe"))
+    return RaceTarget(operations, prepare, observe, folder), next(iter(modules.values()), None)
 
 
 def _find_in_python(request: dict[str, Any], modules: dict[str, ModuleType]) -> tuple[Any, ModuleType | None]:

@@ -1,16 +1,18 @@
 """Runs the Python functions and shell commands that `lockfuzz race` tests, and returns the result of each as text."""
 
+import _thread
+import dis
 import inspect
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .adapter import PrepareFailed, Waiter, class_name, describe, location_of
+from . import INCOMPARABLE
+from .adapter import PrepareFailed, Waiter, abridged, class_name, describe, location_of
 from .command import expand
 from .exits import run_exit_handlers
-from .results import bounded, canonical
+from .results import Incomparable, canonical
 
-_LONGEST_COMPLAINT = 2000  # An operation's error message is cut to this many characters.
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
@@ -41,18 +43,20 @@ class RaceTarget:
     Calling this object with an operation's index runs that operation.
     """
 
-    def __init__(self, operations: list[Routine], prepare: Routine | None, observe: Routine | None) -> None:
-        self._operations, self._prepare, self._observe = operations, prepare, observe
+    def __init__(
+        self, operations: list[Routine], prepare: Routine | None, observe: Routine | None, folder: str
+    ) -> None:
+        self._operations, self._prepare, self._observe, self._folder = operations, prepare, observe, folder
 
     def __call__(self, number: int, path: str, worker: str, waiter: Waiter, busy: tuple[str, ...]) -> tuple[Any, ...]:
         """Runs the operation with the index `number`.
 
         Returns its status ("worked" or "busy"), its error message, its exception class or failing exit status, a 0, and
-        its result as text. The first four match `Adapter.perform`, where the fourth is the PID of the lock's holder.
+        the name of the file with its result. The first four match `Adapter.perform`, where the fourth is a PID.
         """
         result = self._operations[number](path, worker, waiter)
         status = "worked" if set(result.names).isdisjoint(busy) else "busy"
-        return status, result.complaint, result.failure, 0, bounded(result.text)
+        return status, result.complaint, result.failure, 0, self._saved(result.text)
 
     def prepare(self, path: str) -> None:
         assert self._prepare
@@ -62,14 +66,21 @@ class RaceTarget:
     def observe(self, path: str, waiter: Waiter) -> tuple[str, str]:
         """Runs the user's `observe` function or command, which reads the state that the competing operations left.
 
-        Returns its result as text, including what it printed, and its error message if any.
+        Returns the name of the file with its result, which includes what it printed, and its error message if any.
         """
         assert self._observe
         result = self._observe(path, "", waiter)
-        parts = [f"prints {result.output!r}"] if result.output else []
-        if not parts or result.text not in ("returns None", "exits with 0"):
+        parts = [f"prints {result.output!r}"] if result.output and not result.text.startswith(INCOMPARABLE) else []
+        if not parts or result.text not in ("returns None", "raises nothing", "exits with 0"):
             parts.append(result.text)
-        return bounded(" and ".join(parts)), result.complaint
+        return self._saved(" and ".join(parts)), result.complaint
+
+    def _saved(self, result: str) -> str:
+        """Writes a result to a file, because it may not fit in a message, and returns the file's name."""
+        name = f"{_thread.get_native_id()}.result"
+        with open(f"{self._folder}/{name}", "wb") as file:
+            file.write(result.encode(errors="surrogatepass"))
+        return name
 
 
 def command_routine(command: str, folder: str) -> Routine:
@@ -84,14 +95,15 @@ def command_routine(command: str, folder: str) -> Routine:
         shell = os.posix_spawn("/bin/sh", arguments, environment, file_actions=actions, setsigdef=[13])
         status = os.waitstatus_to_exitcode(os.waitpid(shell, 0)[1])
         output, errors = map(_read, files)
-        return _exit_result(status, errors.strip()[-_LONGEST_COMPLAINT:])._replace(output=output)
+        return _exit_result(status, abridged(errors.strip()))._replace(output=output)
 
     return run
 
 
-def function_routine(function: Callable[..., Any], folder: str) -> Routine:
+def function_routine(function: Callable[..., Any], folder: str, *, observes: bool = False) -> Routine:
     """Returns a function that calls `function` as if it were a whole program, with its output in files in `folder`."""
     arguments_for = _way_to_call(function)
+    is_a_check = observes and _can_raise(function)
 
     def run(path: str, worker: str, waiter: Waiter) -> RoutineResult:
         files = _output_files(folder)
@@ -99,14 +111,14 @@ def function_routine(function: Callable[..., Any], folder: str) -> Routine:
             os.dup2(descriptor := os.open(file, _NEW_FILE, 0o600), number)
             os.close(descriptor)
         try:
-            text = canonical(waiter.result(function(*arguments_for(path, worker))))
-            result = RoutineResult(f"returns {text}", names=(text,) if text in ("False", "None") else ())
+            text = canonical(waiter.result(function(*arguments_for(path, worker))), has_handles=not observes)
+            said = "raises nothing" if is_a_check and text == "None" else f"returns {text}"
+            result = RoutineResult(said, names=(text,) if text in ("False", "None") else ())
+        except Incomparable as error:
+            result = RoutineResult(f"{INCOMPARABLE}{error}")
         except SystemExit as end:
             code = end.code or 0
-            if isinstance(code, int):
-                result = _exit_result(code, "")
-            else:
-                result = _exit_result(1, str(code)[:_LONGEST_COMPLAINT])
+            result = _exit_result(code, "") if isinstance(code, int) else _exit_result(1, abridged(str(code)))
             result = result._replace(names=(*result.names, "SystemExit") if code else ())
         except BaseException as error:
             names = tuple(name for kind in type(error).__mro__ for name in (kind.__name__, class_name(kind)))
@@ -117,6 +129,12 @@ def function_routine(function: Callable[..., Any], folder: str) -> Routine:
         return result._replace(output=_read(files[0]))
 
     return run
+
+
+def _can_raise(function: Callable[..., Any]) -> bool:
+    """Returns whether the function has an `assert` or a `raise` of its own, so that its returning at all tells much."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and any(each.opname == "RAISE_VARARGS" for each in dis.get_instructions(code))
 
 
 def _exit_result(status: int, complaint: str) -> RoutineResult:
@@ -160,5 +178,5 @@ def _output_files(folder: str) -> list[str]:
 
 
 def _read(path: str) -> str:
-    with open(path, errors="backslashreplace") as file:
+    with open(path, errors="backslashreplace", newline="") as file:
         return file.read()

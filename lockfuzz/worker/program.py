@@ -49,7 +49,7 @@ def program_lock(command: str, ready: str) -> type:
                 os.write(1, piece)
                 if any(map(pattern.search, said.decode(errors="replace").splitlines())):
                     return True
-            raise_unless_busy(self._reap(), script, said[-2000:].decode(errors="replace"), "said that it was ready")
+            raise_unless_busy(self._reap(), script, said.decode(errors="replace"), "said that it was ready")
             return False
 
         def release(self) -> None:

@@ -288,7 +288,7 @@ class OrderLoop:
     def look(self, path: str) -> tuple[str, str]:
         """Runs the user's `observe`, which reads the state that the operations of `lockfuzz race` have left.
 
-        Returns its result as text, and its error message if any.
+        Returns the name of the file that has its result, and its error message if any.
         """
         assert process.loaded
         answer: tuple[str, str] = process.loaded.target.observe(path, self.waiter)

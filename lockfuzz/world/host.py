@@ -84,6 +84,10 @@ class Host:
         text = service.without_secrets(text) if service else text
         return self.secrets.mask(text).encode(errors="backslashreplace").decode()
 
+    def masked(self, text: str) -> str:
+        """Returns the text as `shareable` does, and with short forms of the sandbox's paths."""
+        return self.shareable(self.sandbox.shorten(text))
+
     def reap(self, pid: int) -> int:
         """Reaps a worker's process and returns its exit status.
 

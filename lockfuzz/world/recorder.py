@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from collections import deque
 from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
@@ -69,6 +70,8 @@ class Recorder:
         self.storage: Storage | None = None
         # These are the file descriptors that were opened read-only, as (PID, descriptor) pairs.
         self._read_only: set[tuple[int, int]] = set()
+        # The entries of a folder that a process has yet to be given, by its PID and file descriptor.
+        self.listings: dict[tuple[int, int], deque[bytes]] = {}
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self.shortage = ""  # Says which call first failed because the machine ran out of something.

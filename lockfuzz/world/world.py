@@ -9,6 +9,8 @@ from typing import Any
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, BODY_RAISES, LINE, Action, BlindSpot, Event, KernelLock, Reply
+from lockfuzz.data.words import shortened
+from lockfuzz.worker import INCOMPARABLE
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
@@ -25,7 +27,7 @@ from lockfuzz.world.triggers import triggers_of
 from lockfuzz.world.watchers import Watcher
 from lockfuzz.world.workers import StartWorker, Workers
 
-_LONGEST_DETAIL = 300
+_LONGEST_DETAIL, _LONGEST_RESULT = 400, 2000  # How many characters a history shows.
 _VERIFIER = "verify"
 NO_ANSWER_FROM_VERIFY = "verify did not return."
 _SECONDS_TO_WRITE_A_STACK, _PATIENCE_WITH_A_BUSY_THREAD = 0.1, 0.2
@@ -66,8 +68,7 @@ class World:
         self._replies = Replies()
         self.workers = Workers(start_worker, self.pacer, self.recorder, self._replies, real_starts=real_starts)
         self._listing = Listing(host, self.recorder, traced=traced)
-        # If this step ran the user's `observe` function, these are its results, for the step's event.
-        self.observed: tuple[str, ...] = ()
+        self.results: list[tuple[str, str]] = []  # They become the `_results` of this step's event.
         self._called_at = 0.0
         self._observed_at = 0
         self.clock_readers: tuple[str, ...] = ()  # These workers read the clock in the latest step.
@@ -211,17 +212,18 @@ class World:
         complaint, files = self._run_unrecorded("verify", self.address_of(resource), done, begun)
         return NO_ANSWER_FROM_VERIFY if complaint is None else self.shareable(complaint), files
 
-    def look(self, *, without: Collection[int] = ()) -> tuple[str, str, set[str]]:
+    def look(self, *, without: Collection[tuple[str, int]] = ()) -> tuple[str, str, set[str]]:
         """Runs the user's `observe` function, which reads the state that racing operations have left.
 
-        Returns its result, its error message if it failed, and the files that it used. The files in `without`, given by
-        their inodes' numbers in the history, are hidden while it runs.
+        Returns its whole result, its error message if it failed, and the files that it used. The files in `without`,
+        given by their names and inodes in the history, are hidden while it runs.
         """
-        listed = self.sandbox.files() if without else []
-        with self.sandbox.hiding([path for path, status in listed if self.recorder.label(status.st_ino) in without]):
+        listed, name_of, label = self.sandbox.files() if without else [], self.sandbox.name_of, self.recorder.label
+        with self.sandbox.hiding([path for path, status in listed if (name_of(path), label(status.st_ino)) in without]):
             answer, files = self._run_unrecorded("look", self.address_of(""))
-        result, complaint = answer or ("does not end", "It did not return, although no operation was running.")
-        return self._as_a_result(result), self.shareable(complaint), files
+        if not answer:
+            return "does not end", "It did not return, although no operation was running.", files
+        return self._read_result(answer[0], "--observe"), self.shareable(answer[1]), files
 
     def _run_unrecorded(self, *order: object) -> tuple[Any, set[str]]:
         """Gives an order to a new worker that is left out of the history. Returns its answer and the files it used."""
@@ -236,8 +238,18 @@ class World:
         self.files_changed()
         return answer, files
 
-    def _as_a_result(self, text: str) -> str:
-        return self.host.shareable(self.sandbox.shorten(text))
+    def _read_result(self, name: str, source: str) -> str:
+        with open(f"{self.sandbox.pipes}/{name}", "rb") as file:
+            result = file.read().decode(errors="surrogatepass")
+        if result.startswith(INCOMPARABLE):
+            raise UsageError(
+                f"{source} returns an object of the class {result.removeprefix(INCOMPARABLE)}, whose contents cannot be"
+                " read to compare them. Return plain values instead, such as numbers, text, lists and dictionaries."
+            )
+        return result
+
+    def _shown(self, result: str) -> str:
+        return shortened(self.host.masked(result), _LONGEST_RESULT)
 
     def files_changed(self) -> None:
         self._listing.forget()
@@ -286,17 +298,24 @@ class World:
         replies, files = self._replies.take(self._count_descriptors), self._listing.after(syscalls)
         deaths, self._replies.deaths = tuple(self._replies.deaths), []
         called_at, self._called_at = self._called_at, 0.0
-        observed, self.observed = self.observed, ()
+        results, self.results = tuple(self.results), []
+        observed = tuple(self._shown(result) for worker, result in results if not worker)
         self._observed_at = self.clock.now
         now = self._observed_at / SECOND
         event = Event(action, now, replies, syscalls, deaths, files, (), lost, granted, called_at, observed=observed)
+        event._results = results
         if storage:
             storage.complete(event)
         return event
 
     def shareable(self, text: str) -> str:
         """Makes text from the target fit to show in a history: short, and without the sandbox's path or any secret."""
-        return self.host.shareable(self.sandbox.shorten(text))[:_LONGEST_DETAIL]
+        text, half = self.host.masked(text), _LONGEST_DETAIL // 2
+        if len(text) <= _LONGEST_DETAIL:
+            return text
+        # Some runtimes print the cause of an error before the stack, and others, such as Python, on the last line.
+        last_line = text[half:].rpartition("\n")[2] if "\n" in text[half:] else ""
+        return f"{text[:half]} ... {shortened(last_line, _LONGEST_DETAIL) if len(last_line) > half else text[-half:]}"
 
     def _receive(self, worker_thread: WorkerThread) -> None:
         """Reads a message from the thread's channel. If it answers a call, records the reply and ends the call."""
@@ -318,7 +337,8 @@ class World:
             detail = self.shareable(detail) if status == "raised" or result else detail
             reply = Reply(worker.name, status, worker_thread.number, detail, error, names, worker_thread.call.faulted)
             if result:
-                reply.result = self._as_a_result(*result)
+                self.results.append((worker.name, whole := self._read_result(result[0], "An operation")))
+                reply.result = self._shown(whole)
             self._replies.add_ended(worker, reply)
             self.pacer.end_call(worker_thread)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):

@@ -21,7 +21,7 @@ from lockfuzz.data.finding import A_COMMAND, citations
 from lockfuzz.oracle import noise
 from lockfuzz.oracle.journal import SerialStep
 from lockfuzz.trial.serial import SerialRuns
-from lockfuzz.worker.results import LONGEST_RESULT, bounded, canonical
+from lockfuzz.worker.results import canonical
 
 slow = pytest.mark.slow
 LOOK = step("look")
@@ -280,12 +280,9 @@ def test_only_what_differs_between_serial_runs_is_left_out(samples, result, fits
     assert noise.fits(result, samples) == fits
 
 
-def test_equal_values_give_equal_text_and_long_results_stay_distinct():
+def test_equal_values_give_equal_text():
     assert canonical({"b": {2, 1}, "a": [object()]}) == "{'a': [<object object>], 'b': {1, 2}}"
     assert canonical(map(str, {"k": 1}.values())) == "['1']"
-    long = "é" * LONGEST_RESULT
-    assert len(bounded(long).encode()) < LONGEST_RESULT + 30
-    assert bounded(long + "a") != bounded(long + "b")
 
 
 @pytest.mark.parametrize(
@@ -295,7 +292,7 @@ def test_equal_values_give_equal_text_and_long_results_stay_distinct():
         (["wants_three"], {}, r"wants_three takes \(path, worker, more\), but it is called with"),
         (["enroll"], {"observe": "the_time"}, "--observe gives nothing to compare"),
         (["download"], {"observe": "print_the_journal"}, "--observe fails even after.*FileNotFoundError"),
-        (["enroll"], {"observe": "a_handle"}, "--observe returns <object object>"),
+        (["enroll"], {"observe": "a_handle"}, "--observe returns an object of the class object,"),
         (["enroll"], {"prepare": "first_name"}, "its prepare raises IndexError"),
         (["enroll"], {"busy": "Bussy"}, "--busy names 'Bussy'"),
         (["enroll"], {"search": "exhaustive"}, "not for a race"),

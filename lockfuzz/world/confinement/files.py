@@ -11,13 +11,13 @@ This module resolves symlinks itself, since they can lead out of the sandbox or 
 import errno
 import os
 import re
-import shlex
 import stat
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+from lockfuzz.data.words import for_a_shell
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, SideEffect, effects_of, follows_last_link, resolve_flags
 from lockfuzz.world.confinement.refusal import Refusals
 from lockfuzz.world.confinement.ruling import Ruling, on_another_path
@@ -302,7 +302,7 @@ class OutsideFiles:
 
         An example is creating `app.db-wal` when the user has passed only `app.db` to --allow.
         """
-        folder = shlex.quote(os.path.dirname(path))
+        folder = for_a_shell(os.path.dirname(path))
         return self._refusals.refuse(
             tid, attempt, f"Pass --private {folder}, or --allow {folder}, for the whole folder."
         )
@@ -363,7 +363,7 @@ class OutsideFiles:
 
 def advice_on(path: str) -> str:
     return (
-        f"Pass --private {shlex.quote(path)} (or its folder) to give the workers an empty one in the sandbox."
+        f"Pass --private {for_a_shell(path)} (or its folder) to give the workers an empty one in the sandbox."
         " If it has no part in the lock and may really be changed, pass --allow in the same way."
     )
 

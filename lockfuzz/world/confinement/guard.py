@@ -1,10 +1,10 @@
 """Applies the rules of confinement to every process of the run, whether it is traced or not."""
 
 import errno
-import shlex
 from collections.abc import Sequence
 
 from lockfuzz.data.history import BlindSpot
+from lockfuzz.data.words import for_a_shell
 from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.network import Network
@@ -93,7 +93,7 @@ class Guard:
         shown = self._sandbox.name_outside(path.strip(b"\1\0").decode(errors="replace"))
         advice = (
             "Only the tracer can give it a file in the sandbox instead, and tracing is denied here."
-            f" If the file has no part in the lock and may really be changed, pass --allow {shlex.quote(shown)}."
+            f" If the file has no part in the lock and may really be changed, pass --allow {for_a_shell(shown)}."
         )
         return self.refusals.refuse(tid, f"write to {shown}, which is outside the sandbox", advice).result
 

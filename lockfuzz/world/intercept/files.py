@@ -18,7 +18,7 @@ from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.file_calls import FileCall, Running
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept import sqlite
-from lockfuzz.world.intercept.listings import list_with_moved, sort_by_name
+from lockfuzz.world.intercept.listings import list_by_name, list_with_moved
 from lockfuzz.world.intercept.proc import proc_call, restamp
 from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_lock
 from lockfuzz.world.intercept.sockets import close_socket
@@ -230,7 +230,9 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
         host.blind_spots.note(MAPPED_FILE, recorder.sandbox.name_of(call.file.path), tid)
     if not call.error and not call.ruling and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
         return 0
-    if call.error or not blocks(name, detail):
+    if spec.kernel_name == "getdents64" and task.worker and task.worker.runs_a_race and not call.error:
+        result = yield from list_by_name(recorder, task, arguments)
+    elif call.error or not blocks(name, detail):
         result = yield from _run(tid, spec, arguments, call.error, call.ruling)
     elif name == "flock":
         # The kernel would wake the waiters for a lock in any order. So that a schedule is repeatable, each request is
@@ -273,8 +275,6 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
         recorder.note_opening(task, result, is_read_only=detail.startswith("O_RDONLY"))
     elif name == "read" and before and arguments[2]:
         clock.was_read(before)
-    elif spec.kernel_name == "getdents64" and result and task.worker and task.worker.runs_a_race:
-        sort_by_name(tid, arguments[1], result)
 
 
 def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_result) -> bool:

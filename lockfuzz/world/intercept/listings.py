@@ -2,56 +2,68 @@
 
 import os
 import struct
+from collections import deque
+from collections.abc import Generator, Iterable
 
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.recorder import Recorder, outcome
-from lockfuzz.world.tasks import Entry, Script, Task, run_with
+from lockfuzz.world.tasks import Entry, Script, Step, Task
 
 # A struct linux_dirent64 starts with the inode, the offset of the next entry, the entry's length and the file's type.
 _HEADER = struct.Struct("QqHB")
-_TYPE_SHIFT = 12  # Shifting a file's mode right by this many bits gives its type in a folder's listing.
+_UNKNOWN, _FOLDER, _FILE, _LINK = 0, 4, 8, 10
 
 
 def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry, folder: str) -> Script:
     """Runs getdents64 on a folder outside the sandbox, and adds the files that workers believe they created there.
 
-    The kernel does not list those files, because they were redirected into the sandbox. They are added at the end of
-    the first batch of entries.
+    The kernel does not list those files, because they were redirected into the sandbox.
     """
-    tid, buffer, room = task.tid, arguments[1], as_int(arguments[2])
-    if procfs.position_of(tid, as_int(arguments[0])):
+    if procfs.position_of(task.tid, as_int(arguments[0])):
+        yield from list_by_name(recorder, task, arguments)
         return
     name = host.sandbox.name_of(host.sandbox.outside + folder)
     nth, _ = yield from recorder.before(task, "listdir", name, can_fail=False)
-    entries = [_packed(entry) for entry in host.guard.files.moved_entries(folder)]
-    while sum(map(len, entries)) > room // 2:
-        entries.pop()
-    result = yield from run_with(tid, 2, room - sum(map(len, entries)), arguments)
-    if result > 0:
-        for entry in entries:
-            ptrace.write(tid, buffer + result, entry)
-            result += len(entry)
-    ptrace.set_result(tid, result)
+    result = yield from list_by_name(recorder, task, arguments, host.guard.files.moved_entries(folder))
     recorder.record(task, "listdir", name, outcome(result), nth)
 
 
-def sort_by_name(tid: int, buffer: int, length: int) -> None:
-    """Sorts the entries that getdents64 has returned by their names.
+def list_by_name(
+    recorder: Recorder, task: Task, arguments: Entry, added: Iterable[os.DirEntry[str]] = ()
+) -> Generator[Step, int, int]:
+    """Runs getdents64, replaces its answer by the folder's next entries in the order of their names, and returns it.
 
-    Some file systems list files in the order of their creation, and a race must not report that as a difference.
+    Some file systems list files in the order of their creation, and a race must not report that as a difference. One
+    call returns only a batch, so the whole folder is read at the first, and later calls are answered from that.
     """
-    data, entries = ptrace.read(tid, buffer, length), []
-    while data:
-        size = _HEADER.unpack_from(data)[2]
-        entries.append(data[:size])
-        data = data[size:]
-    ptrace.write(tid, buffer, b"".join(sorted(entries, key=lambda entry: entry[_HEADER.size :])))
+    tid, descriptor, room = task.tid, as_int(arguments[0]), as_int(arguments[2])
+    is_first, key = not procfs.position_of(tid, descriptor), (task.pid, descriptor)
+    result = yield Step.RUN
+    if is_first and result >= 0:
+        try:
+            recorder.listings[key] = _entries(f"/proc/{tid}/fd/{descriptor}", added)
+        except OSError:  # The folder has become unreadable since the worker opened it.
+            recorder.listings.pop(key, None)
+    if result < 0 or key not in recorder.listings:
+        return result
+    left, batch = recorder.listings[key], bytearray()
+    while left and len(batch) + len(left[0]) <= room:
+        batch += left.popleft()
+    ptrace.write(tid, arguments[1], bytes(batch))
+    ptrace.set_result(tid, len(batch))
+    return len(batch)
 
 
-def _packed(entry: os.DirEntry[str]) -> bytes:
-    """Returns a folder's entry as a struct linux_dirent64."""
-    name, status = os.fsencode(entry.name), entry.stat(follow_symlinks=False)
-    length = (_HEADER.size + len(name) + 8) & ~7
-    return (_HEADER.pack(status.st_ino, 0, length, status.st_mode >> _TYPE_SHIFT) + name).ljust(length, b"\0")
+def _entries(folder: str, added: Iterable[os.DirEntry[str]]) -> deque[bytes]:
+    """Returns a struct linux_dirent64 for each name in the folder or in `added`, sorted by name."""
+    found = {os.fsencode(name): (os.stat(f"{folder}/{name}").st_ino, _FOLDER) for name in (".", "..")}
+    for each in (*os.scandir(folder), *added):
+        kind = _LINK if each.is_symlink() else _FOLDER if each.is_dir() else _FILE if each.is_file() else _UNKNOWN
+        found[os.fsencode(each.name)] = each.inode(), kind
+    entries: deque[bytes] = deque()
+    for name, (inode, kind) in sorted(found.items()):
+        length = (_HEADER.size + len(name) + 8) & ~7
+        entries.append((_HEADER.pack(inode, 0, length, kind) + name).ljust(length, b"\0"))
+    return entries
