@@ -29,7 +29,8 @@ from lockfuzz.data.target import Recipe
 from lockfuzz.oracle.state import State
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder, new_run
-from lockfuzz.strategies.machine import MOST_WORKERS, LockRules, without_near_copies
+from lockfuzz.strategies.actions import MOST_WORKERS
+from lockfuzz.strategies.machine import LockRules, without_near_copies
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.worker import MESSAGE_BYTES
 

@@ -17,6 +17,9 @@ from lockfuzz.hazards.base import View
 from lockfuzz.hazards.calls import next_calls
 from lockfuzz.oracle.state import CALL_KINDS, State
 
+# A random schedule has at most this many workers. A semaphore gets one more for each permit beyond its first.
+MOST_WORKERS = 4
+
 
 class Offer(NamedTuple):
     """An action that can come next, together with the hazard that the action uses."""

@@ -26,8 +26,6 @@ from lockfuzz.data.history import WORKERS
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, Walk
 
-# A walk has at most this many workers. A semaphore gets one more for each permit beyond its first.
-MOST_WORKERS = 4
 _CALL_RULES = (
     "acquire",
     "acquire_shared",

@@ -23,11 +23,10 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS, Action, Event
 from lockfuzz.hazards import ACTION_KINDS
-from lockfuzz.strategies.actions import next_actions
+from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, release_all, take_step
 from lockfuzz.strategies.machine import (
-    MOST_WORKERS,
     NUMBER_BITS,
     LockRules,
     without_constants_from_the_source,

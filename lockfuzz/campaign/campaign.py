@@ -12,7 +12,7 @@ from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.results import NOBODY_WON, SWEEP, Result, SweepCount
+from lockfuzz.data.results import NOBODY_WON, RANDOM, SWEEP, Result, SweepCount
 from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
@@ -21,6 +21,7 @@ from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.calls import MOST_WORKS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import model_of
+from lockfuzz.strategies.actions import MOST_WORKERS
 from lockfuzz.strategies.default_search import DefaultSearch
 from lockfuzz.strategies.exhaustive.explorer import explore
 from lockfuzz.strategies.systematic.edges import RIVALS
@@ -177,6 +178,8 @@ class Campaign:
     def _bounds(self) -> Iterator[str]:
         traits = self.executor.traits
         yield f"{traits.capacity + RIVALS} workers at once in the sweep"
+        if self.counts.spent[RANDOM]:
+            yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
         if traits.has_work and not traits.operations:
             yield f"{MOST_WORKS} calls of work in a hold"
         for name in sorted(self.hazards & set(self.counts.tried)):

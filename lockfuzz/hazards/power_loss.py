@@ -62,6 +62,9 @@ class PowerLoss(Hazard):
     def equip(self, world: World) -> None:
         world.follow_the_disk()
 
+    def bounds(self, traits: Traits) -> list[str]:
+        return ["power cuts that lose the unsynced data of all files, of none, or of one"]
+
     def validate(self, action: Action) -> None:
         if action.undone < 0:
             raise UsageError("undone must be 0 or more")

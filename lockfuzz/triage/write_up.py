@@ -8,7 +8,7 @@ from dataclasses import replace
 from lockfuzz.data.finding import Finding, other_lock
 from lockfuzz.data.history import Event, History, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.data.words import joined
+from lockfuzz.data.words import joined, shortened
 from lockfuzz.hazards import SEMANTICS, label_of
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
@@ -19,6 +19,7 @@ from lockfuzz.triage.why import explain
 # A finding keeps this many system calls of a step, and after them only those that it cites or that write or were made
 # to fail. A long polling loop would otherwise make its file too large to open.
 _MOST_PER_STEP = 600
+_LONGEST_REQUEST = 4096
 
 
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
@@ -101,7 +102,9 @@ def _with_source(event: Event, working_folder: str) -> Event:
     kept = *event.syscalls[:_MOST_PER_STEP], *(each for each in rest if each.writes or each.injected or each.is_cited)
     return replace(
         event,
-        syscalls=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in kept),
+        syscalls=tuple(
+            replace(each, line=quoted(each.line), detail=shortened(each.detail, _LONGEST_REQUEST)) for each in kept
+        ),
         _results=(),
         left_out=len(event.syscalls) - len(kept),
         lost_writes=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.lost_writes),

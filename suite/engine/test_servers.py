@@ -92,6 +92,10 @@ class TestRedis:
         assert run.said[-1] == "B held"
         assert run.broken == []
 
+    def test_a_request_after_a_long_one_in_the_same_send_is_a_pause_point(self):
+        [event] = run_schedule(kept("SendsMuchInAPipeline"), A).history
+        assert [each.file for each in event.syscalls][-2:] == ["ECHO", "SET"]
+
     def test_a_long_request_and_answer_arrive_whole(self):
         assert run_schedule(kept("SendsMuch"), A).said == ["A held"]
 

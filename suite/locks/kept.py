@@ -59,6 +59,11 @@ class ExpiresInAPipeline(Key):
         return self.redis.pipeline(transaction=False).setnx("job", self.token).expire("job", 10, nx=True).execute()[0]
 
 
+class SendsMuchInAPipeline(Key):
+    def acquire(self):
+        return self.redis.pipeline(transaction=False).echo(b"x" * 5000).set("job", self.token, nx=True).execute()[1]
+
+
 class RemembersThatItHolds(Key):
     def held(self):
         return True

@@ -19,10 +19,9 @@ from lockfuzz.world.service import ServerRequest, Service
 from lockfuzz.world.tasks import Entry, Script, Step, Task
 
 SENDS = ("write", "writev", "sendto", "sendmsg")
-# Only this many bytes of a send are searched for the end of its first request. If a request is longer, the rest of the
-# send is not split into requests.
-_MOST_BYTES = 4096
-_MOST_BUFFERS = 64
+# Most requests end within this many bytes, so a long pipeline need not be read whole for each of them.
+_FIRST_BYTES = 4096
+_MOST_BUFFERS = 1024  # The kernel refuses a call with more.
 _IOVEC_BYTES = 16  # A struct iovec has this size. It holds the address and the length of one buffer.
 _MSG_IOV_OFFSET = 16  # At this offset, a struct msghdr has the address of its iovecs, and then their number.
 
@@ -36,14 +35,17 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
     (earlier, sent), task.partly_sent = task.partly_sent, ((), 0)
     sent = sent if earlier == entry else 0
     buffers = _buffers_of(tid, spec, arguments)
-    text = b"".join(ptrace.read(tid, address, size) for address, size in _slice(buffers, sent, _MOST_BYTES) if size)
     # A client may send a request without awaiting the last reply, so let the database server finish its work first.
     if service.medium.has_stores and service.busy():
         yield Step.GIVE_WAY
-    request = service.request_in(socket, text)
+    for most in (_FIRST_BYTES, sys.maxsize):
+        text = b"".join(ptrace.read(tid, address, size) for address, size in _slice(buffers, sent, most) if size)
+        request = service.request_in(socket, text)
+        if len(text) < most or not request or request.length:
+            break
     if request is None and not sent:
         return
-    length = request.length if request and len(buffers) < _MOST_BUFFERS else 0
+    length = request.length if request else 0
     sending = _send_part(tid, spec, arguments, buffers, _slice(buffers, sent, length or sys.maxsize))
     result = yield from _send_as_a_pause_point(recorder, service, task, request, sending) if request else sending
     if result is None:

@@ -194,13 +194,11 @@ def stack_pointer(tid: int) -> int:
 
 def read(tid: int, address: int, size: int) -> bytes:
     """Returns `size` bytes of the tracee's memory, or fewer if the memory is not mapped."""
-    if size > _PAGE:  # The shared buffer holds only one page, so a longer read is made in pieces.
-        first = read(tid, address, _PAGE)
-        return first + read(tid, address + _PAGE, size - _PAGE) if len(first) == _PAGE else first
-    _pack_vectors(_vectors, 0, _DATA, size, address, size)
+    buffer = _data if size <= _PAGE else ctypes.create_string_buffer(size)
+    _pack_vectors(_vectors, 0, ctypes.addressof(buffer), size, address, size)
     count = _read(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
     if count > 0:
-        return _view[:count].tobytes()
+        return buffer[:count]  # type: ignore[return-value]
     if count < 0 and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS):
         return _read_through_proc(tid, address, size)
     return b""
