@@ -155,7 +155,7 @@ def _snapshot_reads(syscalls: Sequence[Syscall], files: Sequence[File]) -> set[i
     return {
         position
         for position, each in enumerate(syscalls)
-        if each.file in names and not (each.writes or "WRLCK" in each.detail or each.outcome == "EAGAIN")
+        if each.file in names and not (each.writes or each.request.is_exclusive or each.error == "EAGAIN")
     }
 
 
@@ -166,7 +166,7 @@ def footprint_of_a_death(files: Sequence[File]) -> Footprint:
 
 
 def _is_a_pid_probe(syscall: Syscall) -> bool:
-    return syscall.detail.endswith("signal 0") or syscall.name in ("pidfd_open", "getpgid", "getsid")
+    return syscall.whom is not None and not syscall.request.sends_a_signal
 
 
 def _accesses(syscall: Syscall, files: Sequence[File]) -> Iterator[Access]:
@@ -186,7 +186,7 @@ def _accesses(syscall: Syscall, files: Sequence[File]) -> Iterator[Access]:
 def _accesses_to_files(syscall: Syscall, files: Sequence[File]) -> Iterator[Access]:
     """Yields the accesses of a system call on a file: to kernel locks, data, names and folder listings."""
     name, mode = syscall.name, Mode.WRITE if syscall.writes else Mode.READ
-    paths = [syscall.file, *([syscall.detail.removeprefix("to ")] if syscall.detail.startswith("to ") else [])]
+    paths = [syscall.file, *([syscall.other] if syscall.other and name in ("rename", "link") else [])]
     aliases = {stable_name(each) for each in (*paths, *(file.name for file in files if file.inode == syscall.inode))}
     # A SQLite transaction takes its snapshot of the write-ahead log when it locks the -shm file.
     if name == "fcntl" and syscall.file.endswith("-shm"):
@@ -219,11 +219,11 @@ def _lock_accesses(syscall: Syscall) -> tuple[Access, ...]:
     A failed attempt and a successful one conflict with an unlock through different resources. Only a later unlock could
     change the result of a failed attempt, so the search must be able to ignore that conflict alone.
     """
-    if syscall.name in _CLOSES or "UN" in syscall.detail:
+    if syscall.name in _CLOSES or syscall.request.unlocks:
         return _UNLOCK
-    if syscall.outcome != "ok" or "GETLK" in syscall.detail:
+    if syscall.error or syscall.request.tests_a_lock:
         return ("lock", Mode.READ), (_AWAITED, Mode.READ)
-    is_shared = "LOCK_SH" in syscall.detail or "F_RDLCK" in syscall.detail
+    is_shared = syscall.request.takes_a_lock and not syscall.request.is_exclusive
     return ("lock", Mode.ADD if is_shared else Mode.WRITE), ("lock-given-up", Mode.READ)
 
 

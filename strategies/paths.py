@@ -16,6 +16,7 @@ from itertools import islice
 
 from lockfuzz.data.codec import decode, encode
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import Action, Point, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.state import CALL_KINDS
@@ -48,8 +49,8 @@ class SavedStart:
 class Paths:
     """Collects what random walks need from finished runs: pause points, files in use, and schedules to start from."""
 
-    # For each kind of call, this maps each point that was passed to the flags of its system call.
-    points: defaultdict[str, dict[Point, str]] = field(default_factory=lambda: defaultdict(dict))
+    # For each kind of call, this maps each point that was passed to the outline of its request.
+    points: defaultdict[str, dict[Point, Request]] = field(default_factory=lambda: defaultdict(dict))
     # These are the files on which the lock has made some system call other than stat, access or readlink.
     used_files: set[str] = field(default_factory=set)
     # For each distinct series of system calls that a step has made, this has the first schedule that produced it.
@@ -67,7 +68,7 @@ class Paths:
             for each in event.syscalls:
                 if each.name not in _FINDS_A_PATH:
                     self.used_files.add(each.file)
-                kind, look = kinds.get((each.worker, each.thread)), (each.name, each.outcome)
+                kind, look = kinds.get((each.worker, each.thread)), (each.name, each.error)
                 is_own = (each.worker, each.thread) == (action.worker, action.thread) and action.kind != "wait"
                 # A waiting call may poll many times in one step, so only its first system call with each name and
                 # outcome is recorded.
@@ -75,7 +76,7 @@ class Paths:
                     looks[look] = None
                     points = self.points[kind]
                     if len(points) < _MOST_KEPT:
-                        points.setdefault(Point(each.name, each.nth), each.detail)
+                        points.setdefault(Point(each.name, each.nth), each.request.outline)
             if looks and position < _LONGEST_SAVED and not trial.past and len(self.saved) < 2 * _MOST_KEPT:
                 path = action.kind, action.operation, *looks
                 if path not in self.saved:

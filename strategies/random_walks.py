@@ -132,7 +132,8 @@ class RandomWalks:
             for _ in range(row):
                 if not search.should_continue():
                     return
-                with search.executor.trial(quick=can_be_quick(search), keep=True) as trial:
+                # Every other series has a ticking clock, for the bugs that need two readings to differ.
+                with search.executor.trial(quick=can_be_quick(search), keep=True, still=turn % 2 == 0) as trial:
                     if start and not trial.past:
                         for action in start.schedule:
                             take_step(trial, action)

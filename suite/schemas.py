@@ -4,12 +4,14 @@ Run it with `./dev python suite/schemas.py`.
 """
 
 import json
+from dataclasses import fields
 from importlib import resources
 from pathlib import Path
 
 import msgspec
 
 from lockfuzz.data.finding import FORMAT, Finding
+from lockfuzz.data.history import Syscall
 from lockfuzz.data.results import Run
 from lockfuzz.data.verdict import EXIT_STATUS
 from lockfuzz.hazards import ACTION_KINDS
@@ -23,6 +25,11 @@ FOLDER = Path(str(resources.files("lockfuzz.report")))
 def _schema(kind, title):
     """Returns the schema of a data class, without its private fields and with the required format number."""
     definitions = msgspec.json.schema(kind)["$defs"]
+    for name in ("Request", "Answer", "Span", "Status", "Whom"):
+        definitions.pop(name, None)
+    for each in fields(Syscall):
+        if not each.compare and "Syscall" in definitions:
+            del definitions["Syscall"]["properties"][each.name]
     for definition in definitions.values():
         del definition["title"]
         definition["properties"] = {name: each for name, each in definition["properties"].items() if name[0] != "_"}

@@ -130,8 +130,7 @@ def citations(finding: Finding) -> list[str]:
 def _loss(step: int, lost: Syscall) -> str:
     """Says which system call a power cut has undone, and which sync would have kept it."""
     call = f"{lost.name}({joined(', ', (lost.file, lost.detail))})"
-    changes_content = lost.name in ("write", "truncate", "allocate") or "O_TRUNC" in lost.detail
-    sync = "that file" if changes_content else "its folder"
+    sync = "that file" if lost.name in ("open", "write", "truncate", "allocate") else "its folder"
     text = f"Step {step} loses {lost.worker}'s {call}, which an fsync of {sync} would have kept."
     return f"{text} It is at {lost.line}" if lost.line else text
 

@@ -9,7 +9,9 @@ creating a frozen dataclass takes three times as long.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request
 
 RESOURCES = ("app.db", "other.db")  # A lock is given a path in the sandbox that ends in one of these file names.
 BACKGROUND = 2  # This thread number stands for whichever of the lock's own threads or tasks runs between calls.
@@ -30,6 +32,7 @@ OUTAGE = "outage"  # All of a worker's writes or requests fail for a while.
 LOST_REQUEST = "lost-request"  # The connection is cut before the server gets the request.
 LOST_REPLY = "lost-reply"  # The connection is cut after the server has acted, and before its reply arrives.
 CTRL_C, CANCEL = "interrupt", "cancel"
+SHORT_WRITE = "short"
 SENT_TWICE = "sent-twice"  # An NFS server runs the request twice.
 
 WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
@@ -79,9 +82,22 @@ Schedule = tuple[Action, ...]
 Change = dict[str, Any]  # A change maps the names of some fields of an action to new values.
 
 
+class Whom(NamedTuple):
+    """The process that a system call is about. `worker` is empty unless it is a worker's own."""
+
+    worker: str = ""
+    is_dead: bool = False
+
+    def __str__(self) -> str:
+        return f"{'dead ' * self.is_dead}{self.worker}" if self.worker else "another process"
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Syscall:
-    """Records one system call of a worker, or one request to a server. A request has its command as its `file`."""
+    """Records one system call of a worker, or one request to a server. A request has its command as its `file`.
+
+    `result` and `detail` are text for people. Code reads the last four fields instead, which a finding does not keep.
+    """
 
     worker: str
     name: str
@@ -103,11 +119,22 @@ class Syscall:
     truth: str = ""  # If NFS answered differently from a local disk, this says why, and what the server really has.
     subject: str = ""  # For a request, this names the key, row or advisory lock that it is about.
     is_cited: bool = False  # If true, the explanation of a finding speaks of this system call.
+    request: Request = field(default=NO_REQUEST, compare=False, repr=False)
+    answer: Answer = field(default=OK, compare=False, repr=False)
+    # The short name of what else is involved: a second path, a process, a socket's address or a server's statement.
+    other: str = field(default="", compare=False, repr=False)
+    whom: Whom | None = field(default=None, compare=False, repr=False)
 
     @property
-    def outcome(self) -> str:
-        """Returns the system call's result, with "ok" in place of a number such as "12 bytes"."""
-        return "ok" if self.result[:1].isdigit() else self.result
+    def error(self) -> str:
+        return self.answer.error
+
+    @property
+    def gist(self) -> tuple[object, ...]:
+        """Is equal for two system calls of a loop that polls, and sees nothing new."""
+        request, answer = self.request, self.answer
+        size = answer.value if self.name in ("read", "write") else 0
+        return self.name, self.file, self.other, request.flags, request.is_exclusive, answer.error, size
 
 
 @dataclass(slots=True, unsafe_hash=True)

@@ -14,6 +14,7 @@ from lockfuzz.data.history import (
     OUTAGE,
     POWER_LOSS,
     SENT_TWICE,
+    SHORT_WRITE,
     STORE,
     Action,
     Death,
@@ -59,8 +60,11 @@ def columns(history: History) -> list[str]:
 
 def rows(labels: Sequence[str], history: History) -> list[Row]:
     result, before = [], 0.0
+    errors: dict[str, str] = {}  # The latest fault that was set for each worker.
     for number, (label, event) in enumerate(zip(labels, history, strict=True), 1):
-        result.append(Row(number, _cells(label, event, event.time - before), event))
+        if fault := event.action.fault:
+            errors[event.action.worker] = fault.error
+        result.append(Row(number, _cells(label, event, event.time - before, errors), event))
         before = event.time
     return result
 
@@ -87,12 +91,13 @@ def surprises(event: Event) -> list[Syscall]:
     return list(reversed(firsts.values()))[:_MOST_SURPRISES]
 
 
-def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
+def _cells(label: str, event: Event, elapsed: float, errors: dict[str, str]) -> dict[str, str]:
     action = event.action
     cells = {action.worker or OUTSIDE: _in_full(label, action, elapsed)}
     for syscall in event.syscalls:
         if syscall.injected and syscall.fault != OUTAGE:
-            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({_fault_text(syscall)})".strip()
+            fault = _fault_text(syscall, errors.get(syscall.worker, ""))
+            cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({fault})".strip()
     for reply in event.replies:
         cells[reply.worker] = _with_reply(cells.get(reply.worker, ""), action, reply)
     if event.observed:
@@ -106,10 +111,10 @@ def _cells(label: str, event: Event, elapsed: float) -> dict[str, str]:
     return {column: printable(text) for column, text in cells.items()}
 
 
-def _fault_text(injected: Syscall) -> str:
+def _fault_text(injected: Syscall, error: str) -> str:
     if injected.name == AWAIT:
         return f"cancelled at its {ordinal(injected.nth)} await"
-    failure = "is cut short" if injected.outcome == "ok" else f"fails with {injected.result}"
+    failure = "is cut short" if (injected.name, error) == ("write", SHORT_WRITE) else f"fails with {injected.result}"
     return f"{_called(injected.name, injected.file)} {_FAULTS.get(injected.fault, failure)}"
 
 

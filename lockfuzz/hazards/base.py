@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import ClassVar
 
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import WORKERS, Action, Change, Event, Fault, Point, Schedule, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.state import State
@@ -34,8 +35,8 @@ class View:
     state: State
     workers: Sequence[str]  # These are the worker names that the search uses, whether or not the workers have started.
     # When a hazard is asked how it can alter a call such as an acquire, this lists the system calls that the call
-    # makes, each with its flags.
-    points: Sequence[tuple[Point, str]] = ()
+    # makes, each with its request.
+    points: Sequence[tuple[Point, Request]] = ()
 
 
 class ActionKind:
@@ -231,7 +232,7 @@ class FaultHazard(Hazard):
     at_points = True
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        faults = (Fault(at, error) for at, detail in view.points for error in errors_for(at.syscall, detail))
+        faults = (Fault(at, error) for at, request in view.points for error in errors_for(request))
         return [{"fault": fault} for fault in faults if fault.error in self.errors]
 
     def changed(self, call: Action) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from lockfuzz.data.errors import UsageError, check_among
+from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import RESOURCES, Action, Reply
 from lockfuzz.learning.attempts import Attempt, Grade
 from lockfuzz.learning.guess import Facts
@@ -101,7 +102,7 @@ def _check_answered(trial: Trial, reply: Reply, call: str) -> None:
         return
     own = [each for event in trial.history for each in event.syscalls if each.worker == reply.worker and each.nth]
     has_polled = any(each.worker == reply.worker and each.nth for each in trial.history[-1].syscalls)
-    is_blocked = bool(own) and (own[-1].outcome == "waits" or own[-1].name in ("send", "watch", "connect"))
+    is_blocked = bool(own) and (own[-1].error == WAITS or own[-1].name in ("send", "watch", "connect"))
     if not (has_polled or is_blocked):
         message = f"the driver does not answer `{call}`. {_ONE_LINE}"
         raise UsageError(_channel(trial, reply.worker).with_output(message))

@@ -29,7 +29,7 @@ class Temporaries:
 
     def add(self, syscall: Syscall) -> None:
         file, own = (syscall.file, syscall.inode), self._made[syscall.worker]
-        if syscall.writes and (syscall.name in ("mkdir", "symlink") or "O_CREAT" in syscall.detail):
+        if syscall.writes and (syscall.name in ("mkdir", "symlink") or syscall.request.creates):
             own[file] = syscall.name
             self._abandoned.pop(file, None)
         elif file not in own and syscall.name != "stat":

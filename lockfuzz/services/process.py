@@ -127,7 +127,7 @@ class ServerProcess:
         # for the server, because the server's user may not be able to read the Python installation.
         if clock:
             numbers = clock.descriptor, options.get("user", os.geteuid()), options.get("group", os.getegid())
-            command = (sys.executable, "-P", "-S", "-c", _BOOT, PACKAGE_PARENT, *map(str, numbers), *command)
+            command = (sys.executable, "-P", "-c", _BOOT, PACKAGE_PARENT, *map(str, numbers), *command)
             options = {"pass_fds": [clock.descriptor]}
         libraries = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}
         with open(f"{self.home}/log", "wb") as log:

@@ -118,7 +118,7 @@ def _has_a_random_name(file: str, history: History) -> bool:
     if not _MAY_BE_RANDOM.search(file) or file.startswith("/proc/") or file.isupper():
         return False
     uses = [each for event in history for each in event.syscalls if each.file == file]
-    is_new = not uses or uses[0].name == "mkdir" or "O_EXCL" in uses[0].detail
+    is_new = not uses or uses[0].name == "mkdir" or uses[0].request.insists_on_creating
     # A name with a star may stand for a different file in each worker, so several workers may seem to use it.
     return is_new and ("*" in file or len({each.worker for each in uses}) < 2)
 

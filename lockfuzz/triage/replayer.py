@@ -7,6 +7,7 @@ schedule does not break the lock, variants that use the lock's current points an
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.finding import Finding, name_of
 from lockfuzz.data.history import LINE, LOOK, Action, Fault, History, Point, Schedule
 from lockfuzz.hazards import HAZARDS
@@ -141,7 +142,7 @@ class Replayer:
                 # Any edit of the lock's code can shift its lines, so try the pause before each line of the call in
                 # turn.
                 count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
-                changes = _moves(action, [(Point(LINE, nth), "") for nth in range(1, count + 1)])
+                changes = _moves(action, [(Point(LINE, nth), Request(LINE)) for nth in range(1, count + 1)])
             elif action.pause or action.fault:
                 changes = _moves(action, self._points_if_gone(schedule, position))
             else:
@@ -166,7 +167,7 @@ class Replayer:
                 return []
         return [name for name in names if name != schedule[position].file]
 
-    def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, str]]:
+    def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, Request]]:
         """Returns replacements for this step's pause point or fault point, if its call no longer reaches that point.
 
         The replacements are all the system calls that the call now makes, each with its details, such as its flags. The
@@ -190,20 +191,20 @@ class Replayer:
                 was_reached = paused if action.pause else any(each.injected for each in own)
                 if was_reached:
                     return []
-                points += [(Point(each.name, each.nth), each.detail) for each in own]
+                points += [(Point(each.name, each.nth), each.request.outline) for each in own]
         self._has_lost_a_point = True
         return list(dict.fromkeys(points))
 
 
-def _moves(action: Action, points: list[tuple[Point, str]]) -> list[Action]:
+def _moves(action: Action, points: list[tuple[Point, Request]]) -> list[Action]:
     """Returns copies of the action with its pause or its fault moved to each of the points."""
     if action.pause or not action.fault:
         return [replace(action, pause=point) for point, _ in points]
     # Inject the original error at each system call that can fail with it. If a system call has the same name as the
     # original one but cannot fail with that errno, try every errno that it can fail with.
     fault, faults = action.fault, []
-    for at, detail in points:
-        errors = errors_for(at.syscall, detail)
+    for at, request in points:
+        errors = errors_for(request)
         if fault.error in errors:
             faults.append(Fault(at, fault.error))
         elif at.syscall == fault.at.syscall and fault.error in ERRNOS:

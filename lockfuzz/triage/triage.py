@@ -158,13 +158,17 @@ class Triage:
         self.on_confirmed()
 
     def _traced(self, trial: Trial) -> list[Case]:
-        """Returns the violations of a schedule. If it showed a new one without the tracer, it is rerun with the tracer.
+        """Returns the violations of a schedule. If it showed a new one by a shortcut, it is rerun without.
+
+        The shortcuts are a clock that stands still, and a run with no tracer.
 
         A violation that shows only without the tracer is recorded as unconfirmed, unless a confirmed one may explain
         it.
         """
-        if trial.world.traced or not self.executor.can_trace or all(self.known.has(case.key) for case in trial.cases):
+        if not self.executor.can_trace or all(self.known.has(case.key) for case in trial.cases):
             return trial.cases
+        if trial.world.traced:
+            return self.executor.recheck(trial) if trial.world.clock.is_still else trial.cases
         cases, only_untraced = self.executor.retrace(trial)
         for case in only_untraced:
             if not self.known.may_explain(case):

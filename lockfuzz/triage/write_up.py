@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 
+from lockfuzz.data.exchange import NO_REQUEST, OK
 from lockfuzz.data.finding import Finding, other_lock
 from lockfuzz.data.history import Event, History, Syscall
 from lockfuzz.data.target import Traits
@@ -98,16 +99,19 @@ def _with_source(event: Event, working_folder: str) -> Event:
             return location
         return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()
 
+    def stored(syscall: Syscall) -> Syscall:
+        """A request has the real paths and contents, secrets among them."""
+        line, detail = quoted(syscall.line), shortened(syscall.detail, _LONGEST_REQUEST)
+        return replace(syscall, line=line, detail=detail, request=NO_REQUEST, answer=OK, other="", whom=None)
+
     rest = event.syscalls[_MOST_PER_STEP:]
     kept = *event.syscalls[:_MOST_PER_STEP], *(each for each in rest if each.writes or each.injected or each.is_cited)
     return replace(
         event,
-        syscalls=tuple(
-            replace(each, line=quoted(each.line), detail=shortened(each.detail, _LONGEST_REQUEST)) for each in kept
-        ),
+        syscalls=tuple(map(stored, kept)),
         _results=(),
         left_out=len(event.syscalls) - len(kept),
-        lost_writes=tuple(replace(syscall, line=quoted(syscall.line)) for syscall in event.lost_writes),
+        lost_writes=tuple(map(stored, event.lost_writes)),
         replies=tuple(replace(reply, line=quoted(reply.line)) for reply in event.replies),
     )
 

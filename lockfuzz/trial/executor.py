@@ -19,11 +19,12 @@ from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
-from lockfuzz.world.clock import SECOND
+from lockfuzz.world.clock import SECOND, Clock, Epoch
 from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
 from lockfuzz.world.pacer import FULL_PATIENCE
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import AnyChannel, Worker
+from lockfuzz.world.trace import Snapshot, Trace, snapshot_of
 from lockfuzz.world.world import World
 
 # A violation must recur in this many reruns with forked workers before it can be put down to their being forked.
@@ -33,6 +34,8 @@ _SEEDS_FOR_A_RUN = 1000
 # When operations are rerun to see which parts of their results vary by chance, the rerun starts this many seconds
 # later, so that any timestamp in the results differs.
 _LATER_START = 1.5
+# What `prepare` makes is compared with its first result twice in this many runs, to see whether it depends on the time.
+_RUNS_BETWEEN_SNAPSHOTS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,8 @@ class Setup:
     calling: Calling = field(default_factory=Calling)
     start: Start = Start.FORKED
     needs_tracer: bool = True  # If true, even a schedule with no pause or fault must be traced.
+    # True if the lock may behave differently on a clock that stands still between sleeps and jumps.
+    needs_ticks: bool = False
     can_win: bool = True  # This is false if no acquire succeeded while lockfuzz learned how to call the target.
 
 
@@ -73,8 +78,8 @@ class Executor:
         self.serial = SerialRuns(self._run_serially, self.host.masked)
         # The hazards of each race that had too many serial orders to tell whether one of them gives its results.
         self.undecided: set[frozenset[str]] = set()
-        # Runs of the same racing operations have their results compared, so each starts at the same time of day.
-        self._epoch = int(time.time()) if setup.traits.is_race else 0
+        self._epoch, self._still_runs = Epoch.now(), 0
+        self._start: tuple[int, Snapshot] | None = None  # With the number of files that the sandbox had then.
         # These are the hazards that schedules may use. Each gets to set itself up before a traced schedule starts, as
         # power-loss does to track changes to files.
         self.may_use: frozenset[str] = frozenset()
@@ -113,19 +118,21 @@ class Executor:
         keep: bool = False,
         judged: bool = True,
         seeds: int = 0,
+        still: bool = False,
     ) -> Iterator[Trial]:
         """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
         `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if the lock behaves
         the same without it. With `keep`, any workers left alive by the previous schedule are reused, and may be left
         alive again. With `judged`, the results of racing operations are checked afterwards against running the
-        operations one at a time. Each value of `seeds` gives the workers' `random` modules different seeds.
+        operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run is
+        made to repeat exactly if the lock allows it: its clock stands still, and its world has a trace.
         """
         began = time.monotonic()
         if not keep:
             self.dismiss()
         kept, self._kept = self._kept, None
-        trial = kept.continuation() if kept else self._begin(start, seeds, detailed=detailed, quick=quick)
+        trial = kept.continuation() if kept else self._begin(start, seeds, detailed=detailed, quick=quick, still=still)
         self.schedules += 1
         try:
             yield trial
@@ -194,17 +201,18 @@ class Executor:
         if kept:
             kept.world.close()
 
-    def _begin(self, start: Start | None, seeds: int, *, detailed: bool, quick: bool) -> Trial:
+    def _begin(self, start: Start | None, seeds: int, *, detailed: bool, quick: bool, still: bool) -> Trial:
         traits, setup = self.traits, self._setup
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
 
-        def start_worker(number: int, is_beside: bool, worker: Worker) -> tuple[AnyChannel, Greeting]:
+        def start_worker(is_beside: bool, worker: Worker) -> tuple[AnyChannel, Greeting]:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
-            number += seeds * _SEEDS_FOR_A_RUN
+            number = worker.number + seeds * _SEEDS_FOR_A_RUN
             return launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
 
         self._reset_sandbox()
+        clock, trace = self._clock_and_trace(still=still and traced)
         world = World(
             self.host,
             start_worker,
@@ -213,7 +221,10 @@ class Executor:
             patience=FULL_PATIENCE if detailed else self.timing.patience,
             real_starts=self.launcher.keeps_real_start,
             argv=self.launcher.argv,
-            epoch=self._epoch,
+            clock=clock,
+            trace=trace,
+            # Random bytes that repeat would be no secret, and no unique key, to a server of the user's own.
+            seeds=None if self.launcher.allows_a_server else seeds * _SEEDS_FOR_A_RUN,
         )
         # Workers are forked from a template process. Any threads of that process run in real time, and must not advance
         # the virtual clock by reading it. So if it has threads, every clock reading goes through the tracer.
@@ -224,6 +235,37 @@ class Executor:
             for name in self.may_use:
                 HAZARDS[name].equip(world)
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
+
+    def _clock_and_trace(self, *, still: bool) -> tuple[Clock, Trace | None]:
+        """A still clock starts at the same moment in every run, which soon is in the past.
+
+        So it cannot serve a lock that sees the real time anywhere else: in an import, or in what `prepare` writes.
+        """
+        shared, sandbox, setup = self.host.shared_clock, self.host.sandbox, self._setup
+        sees_the_real_time = setup.start is not Start.FORKED or self.beside or self.launcher.keeps_real_start
+        if still and not (setup.needs_ticks or sees_the_real_time):
+            clock = Clock(shared, self._epoch, is_still=True, set_up_since=self.host.began - 2 * SECOND)
+            size, start = self._start or (0, {})
+            is_due = self.launcher.has_prepare and self._still_runs % _RUNS_BETWEEN_SNAPSHOTS < 2
+            now = snapshot_of(sandbox.box, clock) if size != sandbox.size or is_due else start
+            self._still_runs += 1
+            if size != sandbox.size or now is start or now == start:
+                self._start = size, start = sandbox.size, start if size == sandbox.size else now
+                return clock, Trace(start, clock.at(0, 0))
+            self._setup = replace(setup, needs_ticks=True)
+        # Runs of the same racing operations have their results compared, so each starts at the same time of day.
+        epoch = Epoch.now()
+        return Clock(shared, epoch._replace(wall=self._epoch.wall) if setup.traits.is_race else epoch), None
+
+    def recheck(self, still: Trial) -> list[Case]:
+        """Returns what a schedule breaks on a ticking clock, after it has broken something on a still one.
+
+        If that is less, the lock needs two readings of the clock to differ, and all later runs get a ticking clock.
+        """
+        ticking = self.run(still.past + still.schedule)
+        if not all(ticking.first_case([case.code]) for case in still.cases):
+            self._setup = replace(self._setup, needs_ticks=True)
+        return ticking.cases
 
     def run(
         self,

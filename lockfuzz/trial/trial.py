@@ -8,11 +8,18 @@ from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
 from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
+from lockfuzz.world.trace import How
 from lockfuzz.world.world import World
 
 # Workers are reused from one schedule to the next until they have run about this many actions in all. The limit exists
 # because a violation may depend on every earlier action, and that whole sequence must then be shrunk.
 _MOST_ACTIONS = 800
+
+
+def seconds_to_expire(traits: Traits) -> float:
+    """Returns how far a jump in time must get before it may be cut short."""
+    lease = traits.seconds_to_expire if traits.is_race else traits.lease_seconds
+    return lease and lease + GRACE
 
 
 class Trial(Checker):
@@ -23,8 +30,7 @@ class Trial(Checker):
         self.world = world
         self.with_locks = with_locks
         self.has_hung = False
-        lease = traits.seconds_to_expire if traits.is_race else traits.lease_seconds
-        world.pacer.seconds_to_expire = lease and lease + GRACE
+        world.pacer.seconds_to_expire = seconds_to_expire(traits)
         self._verifier = Verifier(world) if traits.has_work else None
 
     @property
@@ -54,8 +60,10 @@ class Trial(Checker):
     def step(self, action: Action) -> Event | None:
         """Performs one action and returns its event, or None if the action does not apply in the current state."""
         action_kind, world = ACTION_KINDS[action.kind], self.world
-        done = action_kind.perform(world, self.state, action) if action_kind.applies(self.state, action) else None
-        if done is None:
+        if not action_kind.applies(self.state, action):
+            return None
+        world.recorder.note(How.STEP, None, cause=action)
+        if (done := action_kind.perform(world, self.state, action)) is None:
             return None
         event = world.observe(done)
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)

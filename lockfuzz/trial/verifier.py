@@ -42,5 +42,5 @@ class Verifier:
 
 def _touches(write: Syscall, files: set[str]) -> bool:
     """Returns whether the write affects one of `files`. A folder is also affected by a write to an entry in it."""
-    names = write.file, write.detail.removeprefix("to ")
+    names = write.file, write.other
     return any(name in files or (os.path.dirname(name) or ".") in files for name in names if name)

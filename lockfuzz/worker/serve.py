@@ -418,7 +418,7 @@ class OrderLoop:
         self._close_received()
 
     def _close_received(self) -> None:
-        # `closerange` is used because the tracer stops a worker at `close`, but not at `close_range`.
+        # `closerange` is used because the tracer stops a worker at `close`, but not at a `close_range` of one.
         os.closerange(self.received[0], self.received[0] + 1)
 
 

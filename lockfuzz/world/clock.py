@@ -1,22 +1,28 @@
 """The virtual clock that workers see instead of real time.
 
-The clock moves only when a worker reads it, writes a file or sleeps, or when a schedule lets time pass. The kernel
-stamps files and processes with real time, so their virtual times are kept here and written into the results of system
-calls such as `stat`.
+The clock moves when a worker sleeps, or when a schedule lets time pass. A *ticking* clock also moves a little whenever
+a worker reads it or writes a file, so that no two times are equal. A *still* clock does not, so that a worker gets the
+same answers whatever the others have done meanwhile. Its monotonic clock alone drifts ahead by those ticks, because
+runtimes spin until it has moved.
+
+The kernel stamps files and processes with real time, so their virtual times are kept here and written into the results
+of system calls such as `stat`.
 """
 
 import os
 import struct
 import time
 from collections import Counter
-from enum import Enum, auto
+from typing import NamedTuple
 
+from lockfuzz.data.constants import CLOCK_BOOTTIME
+from lockfuzz.data.exchange import KEPT, NOW
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.kernel.constants import CLOCK_BOOTTIME
 from lockfuzz.world.kernel.vdso import TICK, SharedClock
 from lockfuzz.world.tasks import Worker
 
 SECOND = 10**9
+MILLISECOND = 10**6
 _DAY = 86400 * SECOND
 # Workers read the monotonic clock without a system call, except that after this many readings the next one goes through
 # the tracer. Otherwise the tracer could never put to sleep a loop that only reads the clock.
@@ -39,12 +45,16 @@ _STATX_BIRTH = 80
 STAT_BYTES = 128
 
 
-class Stamp(Enum):
-    """What a `utime` system call does with one of a file's times: set it to now, keep it, or set a given value."""
+class Epoch(NamedTuple):
+    """The real times, in whole seconds, from which a virtual clock starts."""
 
-    NOW = auto()
-    KEPT = auto()
-    GIVEN = auto()
+    wall: int
+    monotonic: int
+    booted: int
+
+    @classmethod
+    def now(cls) -> "Epoch":
+        return cls(int(time.time()), int(time.monotonic()), int(time.time() - time.clock_gettime(CLOCK_BOOTTIME)))
 
 
 class Clock:
@@ -53,25 +63,24 @@ class Clock:
     Times are in nanoseconds unless stated otherwise. A `moment` is usually counted from the start of the schedule.
     """
 
-    def __init__(self, shared: SharedClock, epoch: int = 0) -> None:
-        """Starts the wall clock just after the Unix time `epoch`, or just after the real time if `epoch` is 0."""
+    def __init__(self, shared: SharedClock, epoch: Epoch, *, is_still: bool = False, set_up_since: int = 0) -> None:
+        """`set_up_since` is the real time from which the sandbox's files may have been made."""
         self.shared = shared
+        self.is_still = is_still
+        self._set_up_since, self._set_up_at = set_up_since, epoch.wall * SECOND
         self.delay_per_syscall = 0  # Each recorded system call advances the clock by this many nanoseconds.
         self.boots = 0  # This counts the simulated restarts of the machine in this schedule.
         self.sees_every_reading = False  # If true, every reading of the monotonic clock is a traced system call.
-        # Giving a file a timestamp advances the clock by a tick. This is the total of those ticks, which is kept so
-        # that they are not mistaken for a worker reading the clock.
-        self.spent_on_file_times = 0
         # The elapsed virtual time is the sum of this part, which the supervisor advances, and `shared.taken`, which the
-        # workers advance whenever they read the clock without a system call.
-        self._own = -shared.taken
-        wall, monotonic = ((int(now) + _HEAD_START) * SECOND for now in (epoch or time.time(), time.monotonic()))
+        # workers advance whenever they read the clock without a system call. A still clock counts that as drift.
+        self._own, self._lead = (0, -shared.taken) if is_still else (-shared.taken, 0)
+        self._changes = 0  # Counts the jumps, and the readings that were system calls.
+        wall, monotonic = ((now + _HEAD_START) * SECOND for now in epoch[:2])
         # This maps each clock ID to the time that the clock showed at the start of the schedule.
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
         # Programs compute a process's age from its start time since boot and the boot time in /proc/stat, so the boot
         # clocks must agree with the real boot time.
-        booted = int(time.time() - time.clock_gettime(CLOCK_BOOTTIME)) * SECOND
-        self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - booted)
+        self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - epoch.booted * SECOND)
         self.skews: Counter[str] = Counter()  # This says how far each worker's wall clock is ahead, by worker name.
         self.process_starts: dict[int, int] = {}  # This maps a PID to the value of `now` when the process started.
         # These four tables map an inode number to the file's virtual birth, access, modification and change times.
@@ -84,7 +93,18 @@ class Clock:
     @property
     def now(self) -> int:
         """Returns the nanoseconds of virtual time since the schedule began."""
-        return self._own + self.shared.taken
+        return self._own if self.is_still else self._own + self.shared.taken
+
+    def moment(self, *, with_the_monotonic: bool) -> tuple[int, int]:
+        """Returns a value that changes whenever a worker reads the clock or time passes."""
+        return self._changes, self.shared.taken * with_the_monotonic
+
+    def _drift(self, clock_id: int) -> int:
+        return self._lead + self.shared.taken if self.is_still and clock_id in _MONOTONIC_CLOCKS else 0
+
+    def after(self, nanoseconds: int) -> int:
+        """Returns when a sleep of that length ends. A still clock rounds it up, so that drift makes no difference."""
+        return self.now + (nanoseconds + -nanoseconds % MILLISECOND if self.is_still else nanoseconds)
 
     def allow_readings(self) -> None:
         """Renews the number of times that workers may read the monotonic clock without a traced system call."""
@@ -92,7 +112,7 @@ class Clock:
 
     def _advance(self, nanoseconds: int) -> None:
         self._own += nanoseconds
-        self.shared.show(self._origins[time.CLOCK_MONOTONIC] + self._own)
+        self.shared.show(self._origins[time.CLOCK_MONOTONIC] + self._own + self._lead)
 
     @property
     def seconds(self) -> float:
@@ -102,14 +122,17 @@ class Clock:
         return clock_id in self._origins
 
     def read(self, clock_id: int = 0) -> int:
-        """Advances the time by one tick, so that no two readings are equal, and returns what the given clock shows."""
-        self._advance(TICK)
+        """Returns what the given clock shows a worker that reads it."""
+        self._changes += 1
+        self._lead += TICK * self.is_still
+        return self._stamp(clock_id) + self._drift(clock_id)
+
+    def _stamp(self, clock_id: int = 0) -> int:
+        self._advance(0 if self.is_still else TICK)
         return self._origins[clock_id] + self.now
 
-    def _stamp(self) -> int:
-        """Advances the clock by a tick and returns a timestamp for a file, without counting that as a clock reading."""
-        self.spent_on_file_times += TICK
-        return self.read()
+    def is_monotonic(self, clock_id: int) -> bool:
+        return clock_id in _MONOTONIC_CLOCKS
 
     def is_wall(self, clock_id: int) -> bool:
         return clock_id in _WALL_CLOCKS
@@ -126,9 +149,10 @@ class Clock:
 
     def since_start(self, clock_id: int, moment: int, worker: Worker | None) -> int:
         """Converts a time on one of the worker's own clocks, skew included, to nanoseconds since the schedule began."""
-        return moment - self._origins[clock_id] - self.skew(worker, clock_id)
+        return moment - self._origins[clock_id] - self.skew(worker, clock_id) - self._drift(clock_id)
 
     def advance_to(self, moment: int) -> None:
+        self._changes += moment > self.now
         self._advance(max(0, moment - self.now))
 
     def created(self, inode: int, moment: int | None = None) -> None:
@@ -168,15 +192,20 @@ class Clock:
     def changed(self, inode: int) -> None:
         self._changed[inode] = self._stamp()
 
-    def set_times(self, inode: int, accessed: Stamp, modified: Stamp) -> None:
-        """Updates a file's virtual times after a `utime` system call."""
+    def set_times(self, inode: int, given: tuple[int, ...]) -> None:
+        """Takes the access and modification times of a `utime` system call."""
         self.changed(inode)
-        for times, how in ((self._accessed, accessed), (self._modified, modified)):
-            if how is Stamp.NOW:
-                times[inode] = self._changed[inode]
-            # The worker gave an explicit time and the kernel has stored it, so `stat` can show the real value.
-            elif how is Stamp.GIVEN:
-                times.pop(inode, None)
+        for times, moment in zip((self._accessed, self._modified), given, strict=True):
+            if moment != KEPT:
+                times[inode] = self._changed[inode] if moment == NOW else moment
+
+    def shown_at_the_start(self, modified: int) -> tuple[int, int]:
+        """Returns the modification and change times that a still clock shows for a file that no worker has changed.
+
+        Their real times tell when the sandbox was last reset, unless the target's `prepare` has set one on purpose.
+        """
+        is_by_chance = self._set_up_since <= modified <= time.time_ns() + SECOND
+        return self._set_up_at if is_by_chance else modified, self._set_up_at
 
     def was_read(self, before: os.stat_result) -> None:
         """Updates a file's access time after a read, by the rules of `relatime`, which is Linux's default.
@@ -193,11 +222,14 @@ class Clock:
         """Returns a copy of a `stat` or `statx` result in which virtual times replace the file's real times."""
         inode_at, accessed_at, changed_at, modified_at = _STATX_LAYOUT if statx else _STAT_LAYOUT
         inode = struct.unpack_from("Q", buffer, inode_at)[0]
-        result = bytearray(buffer)
+        result, modified, changed = bytearray(buffer), None, None
+        if self.is_still:
+            seconds, nanoseconds = struct.unpack_from("qI", buffer, modified_at)
+            modified, changed = self.shown_at_the_start(seconds * SECOND + nanoseconds)
         for offset, moment in (
             (accessed_at, self._accessed.get(inode)),
-            (modified_at, self._modified.get(inode)),
-            (changed_at, self._changed.get(inode)),
+            (modified_at, self._modified.get(inode, modified)),
+            (changed_at, self._changed.get(inode, changed)),
             (_STATX_BIRTH, self._born.get(inode) if statx else None),
         ):
             if moment is not None:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from lockfuzz.data.constants import RWF_APPEND, RWF_DSYNC, RWF_SYNC
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import Event, Syscall
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.kernel.constants import RWF_APPEND, RWF_DSYNC, RWF_SYNC
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located
 from lockfuzz.world.tasks import Entry, Step, Task
@@ -33,14 +34,14 @@ class FileCall:
     task: Task
     spec: Spec
     arguments: Entry
-    name: str
-    detail: str
+    request: Request
     file: Located
     destination: str  # This is the second path of a rename or a link, and otherwise the path of `file`.
     # This is set if the system call must run with other arguments, such as a path redirected into the sandbox.
     ruling: Ruling | None
     error: str  # This is the fault to inject into the system call, or empty for none.
     inode: int = 0
+    status: os.stat_result | None = None  # Of the file that an open has opened.
     is_new: bool = False  # This is true if the system call created the file.
     writes: bool = False
     # If true, the written data has not reached the file yet, so the file's times stay unchanged.
@@ -48,6 +49,10 @@ class FileCall:
     # If the simulated storage behaved unlike a local disk, this tells the user what really happened, such as "another
     # machine has deleted the file".
     truth: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.request.name
 
     @property
     def descriptor(self) -> int:

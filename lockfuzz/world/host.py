@@ -43,6 +43,7 @@ class Host:
         check_machine()
         give_up_the_machine()
         self.secrets = secrets
+        self.began = time.time_ns()
         self.sandbox = sandbox
         self.machine_wide_names: set[str] = set()  # These are the ports and abstract sockets that workers have bound.
         # These are the kinds of information that any worker has asked the system for, such as the time of day.

@@ -124,7 +124,7 @@ class Launcher:
         # import, so that they inherit it.
         self.has_threads = False
         self._has_a_server = bool(target.needs)
-        self._allows_a_server = bool(target.allow)
+        self.allows_a_server = bool(target.allow)
         self._has_private_paths = bool(target.private)
         self._request = {
             **self._source_of(target),
@@ -357,7 +357,7 @@ class Launcher:
         return str(error)
 
     def _trace_filter(self) -> bytes:
-        return seccomp.trace_filter(sends=self._has_a_server or self._allows_a_server)
+        return seccomp.trace_filter(sends=self._has_a_server or self.allows_a_server)
 
     def _launch(self, *, traced: bool) -> _Interpreter:
         """Spawns a Python interpreter that waits for the supervisor's commands.

@@ -41,4 +41,4 @@ class Listing:
         # does not change the list.
         full = {file.inode for file in self._files if not file.empty}
         last = {each.inode: each for each in writes}.values()
-        return not all(each.inode in full and each.name == "write" and each.result[0] in "123456789" for each in last)
+        return not all(each.inode in full and each.name == "write" and each.answer.value for each in last)

@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import FileArguments, as_int
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.tasks import Entry, OpenHandle
 
 _AT_FDCWD = -100
 _DELETED = " (deleted)"
@@ -20,6 +21,7 @@ class Located(NamedTuple):
     path: str  # This is the absolute path, or the name that /proc gives to a pipe or a socket.
     handle: str  # Through this path the supervisor reaches the same file. For a file descriptor it is in /proc.
     given: str = ""  # If the call names a path, this is that path made absolute, with any ".." still in it.
+    is_absolute: bool = False  # True if the call gave an absolute path, which means the same to the supervisor.
 
     @property
     def is_by_name(self) -> bool:
@@ -35,7 +37,7 @@ class Located(NamedTuple):
         return status.st_ino if (status := self.status()) else 0
 
 
-def locate(tid: int, positions: FileArguments, arguments: Entry) -> Located:
+def locate(tid: int, positions: FileArguments, arguments: Entry, handles: Mapping[int, OpenHandle] = {}) -> Located:
     """Returns the file that a system call of thread `tid` refers to.
 
     `positions` says which arguments are the file descriptor and the path.
@@ -44,12 +46,18 @@ def locate(tid: int, positions: FileArguments, arguments: Entry) -> Located:
     path = "" if path_at is None or not arguments[path_at] else ptrace.read_text(tid, arguments[path_at])
     if not path.startswith("/"):
         descriptor = _AT_FDCWD if descriptor_at is None else as_int(arguments[descriptor_at])
-        base = _behind(f"/proc/{tid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{tid}/fd/{descriptor}")
+        link, known = (
+            f"/proc/{tid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{tid}/fd/{descriptor}",
+            handles.get(descriptor),
+        )
+        base = Located(known.path, link) if known and known.path else _behind(link)
+        if known:
+            known.path = base.path
         if not path or not base.path:
             return base
         path = f"{base.path}/{path}"
-    elif not path.startswith(("/proc/", "/dev/")):
-        return _by_name(path)
+    elif not path.startswith(("/proc/", "/dev/fd/")):
+        return _by_name(path, True)
     # A process uses a path such as /proc/self/fd/3 to link a nameless file into a folder, for example.
     elif own := _OWN_DESCRIPTOR.fullmatch(path):
         base = _behind(f"/proc/{tid}/fd/{own[1]}")
@@ -60,9 +68,9 @@ def locate(tid: int, positions: FileArguments, arguments: Entry) -> Located:
 
 
 @lru_cache(maxsize=4096)
-def _by_name(path: str) -> Located:
+def _by_name(path: str, is_absolute: bool = False) -> Located:
     normal = os.path.normpath(path)
-    return Located(normal, normal, path)
+    return Located(normal, normal, path, is_absolute)
 
 
 def _behind(handle: str) -> Located:

@@ -4,11 +4,23 @@ import errno
 import os
 import socket
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from lockfuzz.data.history import AWAIT, BACKGROUND, LINE, LOST_REPLY, LOST_REQUEST, OUTAGE, SENT_TWICE, Point, Syscall
+from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request, detail_text, outcome, result_text
+from lockfuzz.data.history import (
+    AWAIT,
+    BACKGROUND,
+    LINE,
+    LOST_REPLY,
+    LOST_REQUEST,
+    OUTAGE,
+    SENT_TWICE,
+    Point,
+    Syscall,
+    Whom,
+)
 from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
@@ -17,6 +29,7 @@ from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.sandbox import LARGEST_FILE, MAKE_ROOM, Sandbox
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
+from lockfuzz.world.trace import MOST_BYTES, Happening, How, Shown, Trace
 from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
@@ -68,10 +81,9 @@ class Recorder:
         self.starting_worker: Worker | None = None
         # This is the storage model, or None for a local disk that never loses power.
         self.storage: Storage | None = None
-        # These are the file descriptors that were opened read-only, as (PID, descriptor) pairs.
-        self._read_only: set[tuple[int, int]] = set()
         # The entries of a folder that a process has yet to be given, by its PID and file descriptor.
         self.listings: dict[tuple[int, int], deque[bytes]] = {}
+        self.trace: Trace | None = None
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self.shortage = ""  # Says which call first failed because the machine ran out of something.
@@ -93,14 +105,40 @@ class Recorder:
             self._last_reading = moment
             self._readings.add(len(self.syscalls))
 
-    def _moment_of_readings(self) -> int:
-        """Returns a number that changes whenever a worker reads the clock or sleeps.
+    def _moment_of_readings(self) -> object:
+        """Returns a value that changes whenever a worker reads the clock or sleeps.
 
         If the lock has ever read the wall clock, readings of the monotonic clock are ignored, because language runtimes
         make such readings for their own mutexes.
         """
-        monotonic = self.clock.shared.taken if WALL_CLOCK in self.uses else 0
-        return self.clock.now - self.clock.spent_on_file_times - monotonic
+        return self.clock.moment(with_the_monotonic=WALL_CLOCK not in self.uses)
+
+    def note(
+        self,
+        how: How,
+        worker: Worker | None,
+        request: Request = NO_REQUEST,
+        answer: Answer = OK,
+        shown: Shown | None = None,
+        cause: Hashable = None,
+    ) -> None:
+        """Adds an entry to the run's trace, if it has one."""
+        if self.trace:
+            number = worker.number if worker else 0
+            self.trace.add(worker, Happening(how, number, self.clock.now, request, answer, shown, cause))
+            if self.trace.size > MOST_BYTES:
+                self.trace = None
+
+    def note_a_reading(self, task: Task) -> None:
+        """Traces a worker's first look at the time of day. The trace has all time that passes, so later ones follow."""
+        if task.worker and not task.worker.knows_the_time:
+            task.worker.knows_the_time = True
+            self.note(How.ASKS, task.worker, Request("clock"), Answer(value=self.clock.at(0, self.clock.now)))
+
+    def lose(self, worker: Worker | None) -> None:
+        """Notes that from here on the worker may be told things that the trace does not have."""
+        if worker:
+            self.note(How.IS_LOST, worker)
 
     def watch_request(self, task: Task, revision: int) -> None:
         """Notes that the next system call to be recorded is a holder's request to the server, which may renew a lease.
@@ -171,57 +209,53 @@ class Recorder:
             call.faulted = True
         return error
 
+    def forget_paths(self) -> None:
+        """Is called when an open file may have got another name."""
+        for worker in self.workers.values():
+            for process in worker.processes.values():
+                for handle in process.handles.values():
+                    handle.path = ""
+
     def note_failure(self, name: str, file: str, number: int) -> None:
         """Takes the errno of a system call that failed without an injected fault."""
         # For setxattr, ENOSPC also means that the value is too large for any disk.
         if number in _SHORTAGES and name != "setxattr" and not self.shortage:
             self.shortage = f"the target's {name} of {file} really failed: {os.strerror(number)}. {_SHORTAGES[number]}"
 
-    def note_opening(self, task: Task, descriptor: int, *, is_read_only: bool) -> None:
-        if is_read_only:
-            self._read_only.add((task.pid, descriptor))
-        else:
-            self._read_only.discard((task.pid, descriptor))
-
-    def closes_a_read_only_file(self, task: Task, descriptor: int) -> bool:
-        is_read_only = (task.pid, descriptor) in self._read_only
-        self._read_only.discard((task.pid, descriptor))
-        return is_read_only
-
     def at_a_line(self, task: Task) -> Script:
         """Pauses a lock call before a chosen source line. The worker signals when it has reached that line."""
         if _has_counted_up_to(task.call, PauseTrigger, LINE):
-            yield from self.before(task, LINE, "")
+            yield from self.before(task, Request(LINE), Shown(""))
 
     def at_an_await(self, task: Task) -> Script:
         """Cancels an async call whose worker signals that it has reached the await at which it was told to stop."""
         if _has_counted_up_to(task.call, InterruptTrigger, AWAIT):
-            nth, _ = yield from self.before(task, AWAIT, "")
-            self.record(task, AWAIT, "", "ok", nth)
+            nth, _ = yield from self.before(task, Request(AWAIT), Shown(""))
+            self.record(task, Request(AWAIT), OK, Shown(""), nth)
 
     def is_stopped_by_signal(self, pid: int) -> bool:
         tasks = (worker.tasks.get(pid) for worker in self.workers.values())
         return any(task and task.stopped is Step.WAIT_FOR_SIGCONT for task in tasks)
 
-    def as_point(self, task: Task, name: str, file: str, detail: str = "") -> Script:
+    def as_point(self, task: Task, name: str, shown: Shown) -> Script:
         """Runs a system call unchanged and records it. A schedule can pause before it, but cannot make it fail."""
-        nth, _ = yield from self.before(task, name, file, can_fail=False)
+        self.lose(task.worker)
+        nth, _ = yield from self.before(task, Request(name), shown, can_fail=False)
         result = yield Step.RUN
-        self.record(task, name, file, outcome(result), nth, detail=detail)
+        self.record(task, Request(name), outcome(result), shown, nth)
 
-    def name_of_process(self, pid: int) -> str:
+    def whom(self, pid: int) -> Whom:
         worker = self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.program), None)
-        if worker is None:
-            return "another process"
-        return worker.name if worker.status is None else f"dead {worker.name}"
+        return Whom(worker.name, worker.status is not None) if worker else Whom()
 
     def before(
-        self, task: Task, name: str, file: str, detail: str = "", *, can_fail: bool = True
+        self, task: Task, request: Request, shown: Shown, *, can_fail: bool = True
     ) -> Generator[Step, int, tuple[int, str]]:
         """Counts a system call that is about to run, and fires any pause or fault that is set for this point.
 
         Returns the system call's number among those of the same name in the lock call, and the error to inject, if any.
         """
+        name, file = request.name, shown.file
         call = task.call
         if task.retrying is not None:
             return task.retrying, ""
@@ -234,10 +268,12 @@ class Recorder:
         error = ""
         for kind in FIRING_ORDER:
             trigger = call.triggers.get(kind)
-            if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(name if can_fail else "", detail):
+            if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(request if can_fail else NO_REQUEST):
                 del call.triggers[kind]
                 site = Site(Point(name, call.counts[name, file], file), self.line_of(task), task)
                 task.paused_in = call
+                if kind is PauseTrigger:
+                    self.note(How.STOPS, task.worker, request, shown=shown)
                 error = (yield from trigger.fire(call, site)) or error
                 task.paused_in = None
         return nth, error
@@ -248,66 +284,71 @@ class Recorder:
         if call.syscalls_left < 0 and not call.extend_if_it_makes_progress():
             call.syscalls_left, call.is_spinning = _SYSCALLS_WHILE_SPINNING, True
             task.deadline = self.clock.now + _SPIN_SLEEP
+            self.lose(task.worker)
             yield Step.SLEEP
 
     def record(
         self,
         task: Task,
-        name: str,
-        file: str,
-        result: str,
+        request: Request,
+        answer: Answer,
+        shown: Shown,
         nth: int,
         *,
-        detail: str = "",
+        how: How = How.ASKS,
         inode: int = 0,
-        writes: bool = False,
         error: str = "",
         is_private: bool = False,
         truth: str = "",
         subject: str = "",
+        whom: Whom | None = None,
     ) -> None:
         """Records a finished system call in the current step, and notes whether it got its lock call any further."""
         assert task.worker
         if self.clock.delay_per_syscall:
             self.clock.advance_to(self.clock.now + self.clock.delay_per_syscall)
-        if call := task.call:
-            call.syscalls += 1
-            summary = name, file, result, detail
-            call.has_made_progress |= writes or summary not in call.seen
-            call.refusals += result in ("EEXIST", "EAGAIN", "EACCES") and name != "mkdir"
-            call.seen.add(summary)
-        fault, task.fault = task.fault, ""
+        self.note(how, task.worker, request, answer, shown)
+        fault, task.fault, call = task.fault, "", task.call
         if not fault and error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE):
             fault = error
         thread = task.worker_thread.number if task.worker_thread else 0
         if call and call is task.worker.beat:
             thread = BACKGROUND
-        is_renewal = writes and (not nth or thread == BACKGROUND)
-        now = self.clock.seconds
+        is_renewal = shown.writes and (not nth or thread == BACKGROUND)
         self._note_any_reading()
-        self.syscalls.append(
-            Syscall(
-                task.worker.name,
-                name,
-                file,
-                result,
-                nth,
-                thread,
-                detail,
-                inode,
-                now,
-                writes,
-                bool(error or fault),
-                self.line_of(task),
-                fault,
-                task.woke / SECOND if is_renewal else 0.0,
-                is_private,
-                truth,
-                subject,
-            )
+        syscall = Syscall(
+            task.worker.name,
+            request.name,
+            shown.file,
+            result_text(request, answer),
+            nth,
+            thread,
+            detail_text(request, shown.other),
+            inode,
+            self.clock.seconds,
+            shown.writes,
+            bool(error or fault),
+            self.line_of(task),
+            fault,
+            task.woke / SECOND if is_renewal else 0.0,
+            is_private,
+            truth,
+            subject,
+            False,
+            request,
+            answer,
+            shown.other,
+            whom,
         )
+        self.syscalls.append(syscall)
+        if call:
+            call.syscalls += 1
+            gist = syscall.gist
+            call.has_made_progress |= shown.writes or gist not in call.seen
+            call.refusals += answer.error in ("EEXIST", "EAGAIN", "EACCES") and request.name != "mkdir"
+            call.seen.add(gist)
         if self.storage:
-            self.storage.note(self.syscalls[-1])
+            self.storage.note(syscall)
 
     def line_of(self, task: Task) -> str:
         """Returns the source line that the thread is running, or "" if it is unknown.
@@ -336,10 +377,3 @@ def _has_counted_up_to(call: OpenCall | None, kind: type[Trigger], name: str) ->
         return False
     call.counts[name] = call.counts[name, ""] = call.triggers[kind].at.nth - 1
     return True
-
-
-def outcome(result: int) -> str:
-    """Returns the name of a system call's errno, or `ok` if the system call succeeded."""
-    if result == -errno.EDEADLK:  # Python's `errno.errorcode` would give the alias EDEADLOCK.
-        return "EDEADLK"
-    return errno.errorcode.get(-result, "interrupted") if result < 0 else "ok"

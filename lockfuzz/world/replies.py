@@ -1,9 +1,9 @@
 """Collects what one step did to the workers: which of them died, and whether each call ended, paused or is waiting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from lockfuzz.data.history import BACKGROUND, Action, Death, Reply
-from lockfuzz.world.tasks import OpenCall, Worker
+from lockfuzz.world.tasks import OpenCall, Worker, WorkerThread
 
 
 class Replies:
@@ -15,7 +15,16 @@ class Replies:
     def add_ended(self, worker: Worker, reply: Reply) -> None:
         self._replies.append((reply, worker))
 
-    def add_under_way(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
+    def add_unfinished(self, calling: Iterable[WorkerThread], workers: Iterable[Worker], action: Action) -> None:
+        """Adds a reply for each call that is still under way after a step, and for each background thread."""
+        for worker_thread in calling:
+            assert worker_thread.call
+            self._add_under_way(worker_thread.worker.name, worker_thread.number, worker_thread.call, action)
+        for worker in workers:
+            if worker.beat:
+                self._add_background(worker, worker.beat, action)
+
+    def _add_under_way(self, worker: str, thread: int, call: OpenCall, action: Action) -> None:
         """Reports an unfinished call as `paused` or `waiting`, if its state is new or the action was for its thread."""
         progress = call.paused_at or "waiting"
         if progress != call.reported or (action.worker, action.thread) == (worker, thread):
@@ -24,10 +33,10 @@ class Replies:
             reply = Reply(worker, status, thread, faulted=call.faulted, at=call.paused_at, line=line)
             self._replies.append((reply, None))
 
-    def add_background(self, worker: Worker, beat: OpenCall, action: Action) -> None:
+    def _add_background(self, worker: Worker, beat: OpenCall, action: Action) -> None:
         """Adds a reply for the worker's background thread, which is either paused or has gone back to sleep."""
         if beat.paused_at:
-            self.add_under_way(worker.name, BACKGROUND, beat, action)
+            self._add_under_way(worker.name, BACKGROUND, beat, action)
         else:
             self._replies.append((Reply(worker.name, "rested", BACKGROUND, faulted=beat.faulted), None))
             worker.beat = None

@@ -114,6 +114,11 @@ class Sandbox:
         if has_no_blocks or (disk.f_files and disk.f_ffree < _LEAST_FREE_INODES):
             raise UsageError(f"the disk of {os.path.dirname(self.root)} is nearly full. {MAKE_ROOM}")
 
+    @property
+    def size(self) -> int:
+        """Gives the number of files and folders that each schedule starts from."""
+        return len(self._baseline)
+
     def contains(self, path: str) -> bool:
         return path.startswith(self.box)
 

@@ -7,9 +7,14 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count
+from random import Random
 from typing import Any, NamedTuple, Protocol
 
+from lockfuzz.data.constants import O_PATH
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import ANY, STORE, Point
+from lockfuzz.data.ranges import LockedRange
 from lockfuzz.worker import MESSAGE_BYTES
 from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
@@ -121,7 +126,7 @@ class Trigger:
 
     at: Point
 
-    def can_fire(self, name: str, detail: str) -> bool:
+    def can_fire(self, request: Request) -> bool:
         return True
 
     def fire(self, call: "OpenCall", site: Site) -> Generator[Step, int, str]:
@@ -129,25 +134,32 @@ class Trigger:
         raise NotImplementedError
 
 
-class LockOwner(NamedTuple):
-    """The owner of a record lock: a process, or an open file description if `descriptor` is given."""
+@dataclass(eq=False, slots=True)
+class OpenHandle:
+    """An open file in the sandbox, with what would otherwise be read from /proc at each call on it."""
 
-    pid: int
-    descriptor: int | None
+    number: int
+    flags: int
+    status: os.stat_result | None  # As it was when the file was opened.
+    path: str = ""  # Empty if it is not known, as after a rename.
+
+    @property
+    def is_plainly_writable(self) -> bool:
+        return self.flags & (os.O_ACCMODE | os.O_DIRECT | O_PATH) in (os.O_WRONLY, os.O_RDWR)
 
 
-class LockedRange(NamedTuple):
-    """The range of bytes that a record lock covers, with the lock's owner and mode."""
+@dataclass(eq=False, slots=True)
+class Process:
+    """What one of a worker's processes keeps to itself, and that decides what its requests mean."""
 
-    owner: LockOwner
-    inode: int
-    is_exclusive: bool
-    first: int
-    last: int
+    number: int
+    umask: int
+    family: "dict[int, Process]"  # The worker's living processes, by PID.
+    handles: dict[int, OpenHandle] = field(default_factory=dict)  # For each descriptor of a file in the sandbox.
 
-    def conflicts_with(self, other: "LockedRange") -> bool:
-        overlaps = self.inode == other.inode and self.first <= other.last and other.first <= self.last
-        return overlaps and self.owner != other.owner and (self.is_exclusive or other.is_exclusive)
+    def free_handle(self) -> int:
+        taken = {handle.number for process in self.family.values() for handle in process.handles.values()}
+        return next(number for number in count() if number not in taken)
 
 
 @dataclass(eq=False, slots=True)
@@ -165,9 +177,8 @@ class OpenCall:
     # This counts the system calls made so far. A key is a name such as "open", a (name, file) pair, or ANY for the
     # total.
     counts: dict[object, int] = field(default_factory=dict)
-    # This holds the name, file, result and detail of each system call so far. A call that polls again without adding
-    # anything to this set has made no progress.
-    seen: set[tuple[str, str, str, str]] = field(default_factory=set)
+    # The gist of each system call so far. A call that polls again without adding to this set has made no progress.
+    seen: set[object] = field(default_factory=set)
     syscalls: int = 0
     is_spinning: bool = False
     # The call may make this many more system calls without sleeping before it is suspected of being a busy loop.
@@ -227,6 +238,7 @@ class Task:
     # This names an injected fault, such as an outage or Ctrl-C, that has hit the current system call. It stays empty
     # for a plain injected errno.
     fault: str = ""
+    idle_readings: int = 0  # Counts its readings of a clock that stands still, outside any call.
     resting: bool = False  # If true, the thread is only waiting for its next order.
     in_vfork: bool = False
     # The thread has just used a real server that the user allows. Until this `time.monotonic()` value, it may be
@@ -237,6 +249,12 @@ class Task:
         """Refills the call's budget of system calls, because the thread has shown that it is not in a busy loop."""
         if call := self.call:
             call.syscalls_left = SYSCALLS_BEFORE_SPINNING
+
+    @property
+    def process(self) -> Process:
+        assert self.worker
+        # A forked child is unknown until it has introduced itself, and so are the descriptors that it has inherited.
+        return self.worker.processes.get(self.pid) or Process(0, 0, {})
 
     @property
     def call(self) -> OpenCall | None:
@@ -300,6 +318,13 @@ class Worker:
     name: str
     folder: str
     pid: int = 0
+    number: int = 0  # Counts the workers of a run from 1, in the order of their start.
+    seed: int = 0
+    random: Random | None = None  # Answers all of the worker's requests for random bytes.
+    is_being_ended: bool = False
+    knows_the_time: bool = False
+    processes: dict[int, Process] = field(default_factory=dict)
+    processes_begun: int = 0
     status: int | None = None  # This is the exit status, or None while the process is alive.
     death_is_expected: bool = False  # If true, the worker is being ended on purpose, so its death is expected.
     holds: int = 0
@@ -336,6 +361,11 @@ class Worker:
     # These are the PIDs of all processes that the worker has started, dead or alive.
     helpers: set[int] = field(default_factory=set)
     timers: dict[TimerName, Timer] = field(default_factory=dict)
+
+    def count_a_hold(self, status: str) -> None:
+        """Takes the status with which one of the worker's calls has ended."""
+        self.holds += (status == "held") - (status == "released")
+        self.has_held |= status == "held"
 
     def dies_with(self, pid: int) -> bool:
         """Returns whether a crash of the worker kills this process. The worker's other processes become orphans."""

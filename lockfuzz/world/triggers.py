@@ -8,6 +8,7 @@ import signal
 from collections.abc import Generator
 from dataclasses import dataclass
 
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import CANCEL, CTRL_C, Action
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.faults import errors_for
@@ -26,8 +27,8 @@ class PauseTrigger(Trigger):
 class FaultTrigger(Trigger):
     error: str
 
-    def can_fire(self, name: str, detail: str) -> bool:
-        return self.error in errors_for(name, detail)
+    def can_fire(self, request: Request) -> bool:
+        return self.error in errors_for(request)
 
     def fire(self, call: OpenCall, site: Site) -> Generator[Step, int, str]:
         call.faulted = True

@@ -39,6 +39,16 @@ class Watcher(Protocol):
     def processes(self, worker: Worker) -> list[int]: ...
 
 
+class Family(Protocol):
+    """Hears what becomes of the workers' processes."""
+
+    def forked(self, parent: Task, pid: int) -> None: ...
+
+    def executed(self, task: Task) -> None: ...
+
+    def exited(self, task: Task) -> None: ...
+
+
 class Tracer:
     """Traces processes with ptrace, and runs a handler for each system call at which the seccomp filter stops them."""
 
@@ -48,7 +58,7 @@ class Tracer:
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
         # This callback gives the result for a system call whose arguments cannot be read, or None to let it run.
         self.on_unreadable: Callable[[int, tuple[int, ...]], int | None] = lambda tid, entry: None
-        self.on_new_process: Callable[[int], None] = lambda pid: None
+        self.family: Family | None = None
         self.on_exec: Callable[[int], object] = ptrace.hide_vdso
         self.giving_way: list[Task] = []  # These threads stay stopped until every other thread is at rest.
         self._early: set[int] = set()  # These new children stopped before their parent's fork was reported.
@@ -192,6 +202,8 @@ class Tracer:
                 task.script = task.stopped = task.deadline = None
             if task.worker:  # An exec deletes POSIX timers, but an alarm survives it.
                 _end_timers(task.worker, lambda name: name.pid == tid and name.kind == "timer")
+            if task.worker and self.family:
+                self.family.executed(task)
             self.on_exec(tid)
         is_signal = event == 0 and number != ptrace.SYSCALL_STOP
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
@@ -229,8 +241,8 @@ class Tracer:
         if parent.worker:
             parent.worker.tasks[tid] = child
             parent.worker.helpers.add(pid)
-            if pid == tid:
-                self.on_new_process(pid)
+            if pid == tid and self.family:
+                self.family.forked(parent, pid)
         if tid in self._early:
             self._early.remove(tid)
             with suppress(ProcessLookupError):
@@ -242,6 +254,8 @@ class Tracer:
         if worker := task.worker:
             del worker.tasks[task.tid]
             _end_timers(worker, lambda name: name.pid == task.tid)
+            if task.tid == task.pid and self.family:
+                self.family.exited(task)
             if task.tid == worker.pid:
                 worker.status = status
                 self.dead.append(worker)

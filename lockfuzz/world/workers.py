@@ -13,9 +13,11 @@ from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launcher import Greeting
 from lockfuzz.world.pacer import Pacer
+from lockfuzz.world.processes import Processes
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
-from lockfuzz.world.tasks import AnyChannel, Channel, Step, Worker, WorkerThread
+from lockfuzz.world.tasks import AnyChannel, Channel, Step, Task, Worker, WorkerThread
+from lockfuzz.world.trace import REST, How
 
 # A new worker has its three standard streams, its channel, and the file for its stack traces.
 _DESCRIPTORS_AT_THE_START = 5
@@ -26,15 +28,22 @@ _SECONDS_BETWEEN_KILLS = 0.05
 _MOST_SLEEPS, _LONGEST_SLEEP = 50, 2
 
 
-# A function of this type starts a worker's process. Its arguments are the worker's number in the schedule, whether the
-# worker runs a second lock on the same resource instead of the main target, and the worker itself.
-StartWorker = Callable[[int, bool, Worker], tuple[AnyChannel, Greeting]]
+# Starts a worker's process. The first argument is true if it runs a second lock instead of the main target.
+StartWorker = Callable[[bool, Worker], tuple[AnyChannel, Greeting]]
 
 
 class Workers:
     def __init__(
-        self, start_worker: StartWorker, pacer: Pacer, recorder: Recorder, replies: Replies, *, real_starts: bool
+        self,
+        start_worker: StartWorker,
+        pacer: Pacer,
+        recorder: Recorder,
+        replies: Replies,
+        *,
+        real_starts: bool,
+        seeds: int | None,
     ) -> None:
+        """A worker's seed is its number plus `seeds`. With None, workers get random bytes that really are random."""
         self.pacer = pacer
         self.host, self.watcher, self.clock, self.traced = pacer.host, pacer.watcher, pacer.clock, pacer.traced
         self.recorder = recorder
@@ -43,6 +52,14 @@ class Workers:
         self._start_worker = start_worker
         self._replies = replies
         self._real_starts = real_starts
+        self._seeds = seeds
+        self._started = 0
+        self.processes = Processes(recorder)
+
+    def _number(self, worker: Worker) -> Worker:
+        worker.number = self._started = self._started + 1
+        worker.seed = 0 if self._seeds is None else self._seeds + worker.number
+        return worker
 
     def note_start(self, pid: int) -> None:
         self.clock.process_starts[pid] = self.clock.now
@@ -50,8 +67,8 @@ class Workers:
     def start(self, first: Action) -> Worker:
         """Starts a worker, given its first action. The worker gets a simulated container if the action asks for one."""
         earlier = list(self.recorder.workers.values())
+        worker = self._number(Worker(first.worker, self.host.sandbox.locks))
         number = len(earlier) + 1
-        worker = Worker(first.worker, self.host.sandbox.locks)
         if first.container or self.are_machines:
             kind = KINDS[first.container or "own name"]
             prefix = "machine" if self.are_machines else "container"
@@ -65,9 +82,10 @@ class Workers:
         worker.has_another_identity = bool(worker.container or self.clock.boots)
         self.recorder.starting_worker = worker if worker.has_another_identity else None
         self.clock.allow_readings()
-        channel, greeting = self._start_worker(number, first.beside, worker)
+        channel, greeting = self._start_worker(first.beside, worker)
         self.recorder.starting_worker = None
         self._register(self._add_thread(worker, 0, channel), greeting)
+        self.recorder.note(How.STOPS, worker, REST, cause=())
         return worker
 
     def thread(self, name: str, thread: int = 0) -> WorkerThread:
@@ -83,6 +101,8 @@ class Workers:
         A worker that does not answer is killed, and None is returned.
         """
         worker_thread = self.thread(name)
+        if order != ("collect",):  # Collecting garbage shows in the trace only if it closes a file.
+            self.recorder.note(How.IS_MOVED, worker_thread.worker, cause=order)
         self.send(worker_thread, *order)
         return self._answer(worker_thread)
 
@@ -97,7 +117,7 @@ class Workers:
 
     def fork(self, parent: str, child: str) -> None:
         worker_thread = self.thread(parent)
-        worker = Worker(child, worker_thread.worker.folder, container=worker_thread.worker.container)
+        worker = self._number(Worker(child, worker_thread.worker.folder, container=worker_thread.worker.container))
         worker.lives_for_one_hold = worker_thread.worker.lives_for_one_hold
         self._start_a_thread_or_child(worker_thread, "fork", self._add_thread(worker, 0, Channel()))
 
@@ -107,15 +127,17 @@ class Workers:
         With `whole_family`, the processes that the worker has started are ended too.
         """
         worker = self.living[name]
-        worker.death_is_expected = True
+        worker.death_is_expected = worker.is_being_ended = True
         for worker_thread in worker.threads.values():
             if worker_thread.call:
                 # Some locks are released by exiting, but this forced exit must not be reported as a release.
                 worker_thread.call.ends_its_process = False
         untraced_family = [] if self.traced else self._victims(worker, whole_family=whole_family)[1:]
         if how == "SIGTERM":
+            self.recorder.note(How.IS_MOVED, worker, cause=how)
             self._terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
+            self.recorder.note(How.IS_MOVED, worker, cause="exit")
             self.tell_to_exit(worker)
             self._wait_for(worker.threads[0], lambda: worker.status is not None)
         self.kill(worker, whole_family=whole_family)
@@ -132,6 +154,7 @@ class Workers:
         self.clean_up_the_dead()
 
     def send_signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
+        worker.is_being_ended = True
         for pid in self._victims(worker, whole_family=whole_family):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -182,6 +205,8 @@ class Workers:
         if not worker_thread.number and not self._real_starts:
             self.note_start(worker_thread.worker.pid)
         self.recorder.workers[worker_thread.worker.pid] = worker_thread.worker
+        if not worker_thread.number:
+            self.processes.begin(worker_thread.worker, worker_thread.worker.pid)
         worker_thread.task = self.watcher.adopt(worker_thread.worker, tid)
         worker_thread.task.worker_thread, worker_thread.task.resting = worker_thread, True
 
@@ -228,6 +253,7 @@ class Workers:
     def _terminate(self, worker: Worker, *, whole_family: bool) -> None:
         """Sends SIGTERM to the worker, resumes its paused threads, and runs the workers to rest."""
         paused = [task for task in worker.tasks.values() if task.stopped is Step.PAUSE]
+        killed: list[Task] = []
         if self.traced:
             for pid in self._victims(worker, whole_family=whole_family):
                 # If SIGTERM would kill the process, a paused thread would still make its system call first. So SIGKILL
@@ -235,11 +261,14 @@ class Workers:
                 is_fatal = procfs.heeds(pid, signal.SIGTERM) and not procfs.catches(pid, signal.SIGTERM)
                 if is_fatal and any(task.pid == pid for task in paused):
                     os.kill(pid, signal.SIGKILL)
+                    paused = [task for task in paused if task.pid != pid]
+                    killed += [task for task in worker.tasks.values() if task.pid == pid]
                 else:
                     self.host.tracer.send(pid, signal.SIGTERM)
         else:
             self.send_signal(worker, signal.SIGTERM, whole_family=whole_family)
             self.host.tracer.deliver(list(worker.tasks.values()), signal.SIGTERM)
+        self.host.tracer.deliver(killed, signal.SIGKILL)
         for task in paused:
             self.host.tracer.wake(task)
         self.pacer.run()

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.history import ANY, AWAIT, BACKGROUND, BODY_RAISES, LINE, Action, BlindSpot, Event, KernelLock, Reply
+from lockfuzz.data.exchange import Request, text_or_digest
+from lockfuzz.data.history import AWAIT, BODY_RAISES, LINE, Action, BlindSpot, Event, KernelLock, Reply
 from lockfuzz.data.words import shortened
 from lockfuzz.worker import INCOMPARABLE
 from lockfuzz.world.clock import SECOND, Clock
@@ -23,12 +24,13 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.storage.ext4 import Disk
 from lockfuzz.world.storage.nfs.mount import Mount, MountOptions
 from lockfuzz.world.tasks import OpenCall, Worker, WorkerThread
+from lockfuzz.world.trace import How, Trace, calling
 from lockfuzz.world.triggers import triggers_of
 from lockfuzz.world.watchers import Watcher
 from lockfuzz.world.workers import StartWorker, Workers
 
 _LONGEST_DETAIL, _LONGEST_RESULT = 400, 2000  # How many characters a history shows.
-_VERIFIER = "verify"
+VERIFIER = "verify"
 NO_ANSWER_FROM_VERIFY = "verify did not return."
 _SECONDS_TO_WRITE_A_STACK, _PATIENCE_WITH_A_BUSY_THREAD = 0.1, 0.2
 _BUSY_THREAD = BlindSpot(
@@ -51,22 +53,27 @@ class World:
         patience: float,
         real_starts: bool = False,
         argv: tuple[str, ...] = (),
-        epoch: int = 0,
+        clock: Clock,
+        trace: Trace | None = None,
+        seeds: int | None = 0,
     ) -> None:
         self.host = host
         self.sandbox = host.sandbox
         self.service = service
         self.traced = traced
-        self.clock = Clock(host.shared_clock, epoch)
+        self.clock = clock
         self.recorder = Recorder(self.sandbox, self.clock, host.uses)
+        self.trace = self.recorder.trace = trace
         self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer
         if _BUSY_THREAD in host.blind_spots:  # With a thread that never rests, each step would otherwise take seconds.
             patience = min(patience, _PATIENCE_WITH_A_BUSY_THREAD)
-        self.pacer = Pacer(host, self.watcher, self.clock, patience, self._receive, self._kill_a_hung_worker)
+        self.pacer = Pacer(host, self.watcher, self.recorder, patience, self._receive, self._kill_a_hung_worker)
         self.pacer.service = service
         self._replies = Replies()
-        self.workers = Workers(start_worker, self.pacer, self.recorder, self._replies, real_starts=real_starts)
+        self.workers = Workers(
+            start_worker, self.pacer, self.recorder, self._replies, real_starts=real_starts, seeds=seeds
+        )
         self._listing = Listing(host, self.recorder, traced=traced)
         self.results: list[tuple[str, str]] = []  # They become the `_results` of this step's event.
         self._called_at = 0.0
@@ -74,13 +81,14 @@ class World:
         self.clock_readers: tuple[str, ...] = ()  # These workers read the clock in the latest step.
         # These are the indexes of the latest step's system calls that came just after a clock reading or a sleep.
         self.readings: frozenset[int] = frozenset()
-        host.tracer.on_new_process = self.workers.note_start
+        host.tracer.family = self.workers.processes
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
-            service.begin(self.clock)
+            service.begin(self.clock, self._note_a_reply)
 
     def close(self) -> None:
         self.host.tracer.intercept = self.host.guard.intercept
+        self.host.tracer.family = self.recorder.trace = None
         self.clock.shared.allow(0)
         for worker in self.pacer.workers:
             # Any child processes that this signal misses are killed by `end_processes` below.
@@ -104,6 +112,9 @@ class World:
         now = self.clock.now
         self._called_at = now / SECOND if now > self._observed_at else 0.0
         self.pacer.calling.append(worker_thread)
+        if self.trace:
+            order = calling(kind, action, is_a_race=worker_thread.worker.runs_a_race)
+            self.recorder.note(How.IS_MOVED, worker_thread.worker, cause=order)
         if worker_thread.worker.runs_a_race:
             self.workers.send(worker_thread, "operate", action.operation, path, action.worker)
             return
@@ -131,9 +142,7 @@ class World:
 
         Any pause or fault in the action applies to that thread.
         """
-        worker = self.workers.living[action.worker]
-        worker.beat = OpenCall("beat", triggers_of(action))
-        self.pacer.pass_time_until_it_acts(worker, worker.beat)
+        self.pacer.pass_time_until_it_acts(self.workers.living[action.worker], OpenCall("beat", triggers_of(action)))
 
     def set_outage(self, name: str, *, lasts: bool) -> None:
         """Starts or ends an outage for the named worker.
@@ -200,12 +209,7 @@ class World:
         return self.service.address if self.service else self.sandbox.path_for(resource, alias, working_folder)
 
     def resume(self, action: Action) -> None:
-        worker = self.workers.living[action.worker]
-        call = worker.beat if action.thread == BACKGROUND else worker.threads[action.thread].call
-        assert call
-        call.triggers |= triggers_of(action)
-        call.counts[ANY] = 0
-        self.pacer.unpause(worker, call)
+        self.pacer.go_on(self.workers.living[action.worker], action.thread, triggers_of(action))
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
         """Runs the target's `verify`, and returns its error message, if any, and the files that it used."""
@@ -219,6 +223,8 @@ class World:
         given by their names and inodes in the history, are hidden while it runs.
         """
         listed, name_of, label = self.sandbox.files() if without else [], self.sandbox.name_of, self.recorder.label
+        if without:
+            self.recorder.note(How.STEP, None, cause=Action("hide"))
         with self.sandbox.hiding([path for path, status in listed if (name_of(path), label(status.st_ino)) in without]):
             answer, files = self._run_unrecorded("look", self.address_of(""))
         if not answer:
@@ -227,14 +233,14 @@ class World:
 
     def _run_unrecorded(self, *order: object) -> tuple[Any, set[str]]:
         """Gives an order to a new worker that is left out of the history. Returns its answer and the files it used."""
-        recorder, worker = self.recorder, self.workers.thread(_VERIFIER).worker
-        answer = self.workers.order(_VERIFIER, *order)
+        recorder, worker = self.recorder, self.workers.thread(VERIFIER).worker
+        answer = self.workers.order(VERIFIER, *order)
         self.workers.kill(worker, whole_family=True)
-        files = {each.file for each in recorder.syscalls if each.worker == _VERIFIER}
-        recorder.syscalls = [each for each in recorder.syscalls if each.worker != _VERIFIER]
-        recorder.clock_readers.pop(_VERIFIER, None)
+        files = {each.file for each in recorder.syscalls if each.worker == VERIFIER}
+        recorder.syscalls = [each for each in recorder.syscalls if each.worker != VERIFIER]
+        recorder.clock_readers.pop(VERIFIER, None)
         del recorder.workers[worker.pid]
-        self._replies.deaths = [each for each in self._replies.deaths if each.worker != _VERIFIER]
+        self._replies.deaths = [each for each in self._replies.deaths if each.worker != VERIFIER]
         self.files_changed()
         return answer, files
 
@@ -253,6 +259,7 @@ class World:
 
     def files_changed(self) -> None:
         self._listing.forget()
+        self.recorder.forget_paths()
 
     def kernel_locks(self) -> tuple[KernelLock, ...]:
         return tuple(
@@ -280,12 +287,7 @@ class World:
         self.host.guard.refusals.end_the_run_if_any()
         if self.recorder.shortage:
             raise UsageError(self.recorder.shortage)
-        for worker_thread in self.pacer.calling:
-            assert worker_thread.call
-            self._replies.add_under_way(worker_thread.worker.name, worker_thread.number, worker_thread.call, action)
-        for worker in self.workers.living.values():
-            if worker.beat:
-                self._replies.add_background(worker, worker.beat, action)
+        self._replies.add_unfinished(self.pacer.calling, self.workers.living.values(), action)
         if self.service:
             self.recorder.settle_request(self.service)
         if storage := self.recorder.storage:
@@ -329,21 +331,31 @@ class World:
         if worker_thread.call and worker_thread.answer:
             status, detail, error, pid, *result = worker_thread.answer
             worker = worker_thread.worker
-            if status == "held":
-                worker.holds, worker.has_held = worker.holds + 1, True
-            elif status == "released":
-                worker.holds -= 1
-            names = self.recorder.name_of_process(pid) if pid else ""
+            worker.count_a_hold(status)
+            names, said = (str(self.recorder.whom(pid)), str(pid)) if pid else ("", error)
             detail = self.shareable(detail) if status == "raised" or result else detail
             reply = Reply(worker.name, status, worker_thread.number, detail, error, names, worker_thread.call.faulted)
             if result:
-                self.results.append((worker.name, whole := self._read_result(result[0], "An operation")))
-                reply.result = self._shown(whole)
+                self.results.append((worker.name, said := self._read_result(result[0], "An operation")))
+                reply.result = self._shown(said)
+            self._trace_a_reply(worker, status, said)
             self._replies.add_ended(worker, reply)
             self.pacer.end_call(worker_thread)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
                 worker.death_is_expected = True
                 self.workers.tell_to_exit(worker)
+        elif isinstance(worker_thread.answer, str):
+            self._trace_a_reply(worker_thread.worker, "", worker_thread.answer)
+
+    def _trace_a_reply(self, worker: Worker, status: str, said: str) -> None:
+        if self.trace:
+            data = text_or_digest(said.encode(errors="surrogatepass"))
+            self.recorder.note(How.ASKS, worker, Request("reply", status, data=data))
+
+    def _note_a_reply(self, name: str, data: bytes) -> None:
+        """Takes bytes that a server sends to the named worker."""
+        if self.recorder.trace and (worker := self.workers.living.get(name)):
+            self.recorder.trace.note_a_reply(worker, text_or_digest(data), self.clock.now)
 
     def _count_descriptors(self, worker: Worker) -> int:
         """Returns how many file descriptors the worker has open, after a garbage collection if the number has grown."""
@@ -365,6 +377,7 @@ class World:
         as something lockfuzz cannot control. Under a shortened limit, the death is blamed on the lock instead, so that
         the schedule is rerun with the full limit to confirm the finding.
         """
+        self.recorder.lose(worker)
         has_no_call = not any(worker_thread.call for worker_thread in worker.threads.values())
         is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
         if has_no_call and is_sure and not worker.death_is_expected:

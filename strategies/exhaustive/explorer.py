@@ -190,7 +190,7 @@ class Explorer:
                 is_own = (worker, thread) == (move.action.worker, move.action.thread)
                 if hazard.name == PAUSE and is_own and self._has_no_first_point(move.action):
                     first = max(first, 1)
-                trace = tuple((each.point, each.detail) for each in points[first:])
+                trace = tuple((each.point, each.request) for each in points[first:])
                 for change in hazard.changes(View(State(self.search.executor.traits), self.workers, trace), call):
                     yield Move(
                         move.action, move.triggers | {MoveTrigger(worker, thread, *item) for item in change.items()}

@@ -66,11 +66,10 @@ def sensitivity_in(event: Event, clock_readers: Sequence[str]) -> Sensitivity:
     for syscall in event.syscalls:
         if syscall.name == "stat":
             sensitivity |= Sensitivity.FILE_TIMES
-        if syscall.name in _MAY_SHOW_A_PID or "GETLK" in syscall.detail:
+        if syscall.name in _MAY_SHOW_A_PID or syscall.request.tests_a_lock:
             sensitivity |= Sensitivity.PIDS
-        sends_signal = "signal" in syscall.detail and not syscall.detail.endswith("signal 0")
         looks_inside = syscall.file.startswith("/proc/") and not _NEVER_CHANGES_IN_PROC.fullmatch(syscall.file)
-        if syscall.name in _REACHES_BEYOND_FILES or sends_signal or looks_inside:
+        if syscall.name in _REACHES_BEYOND_FILES or syscall.request.sends_a_signal or looks_inside:
             sensitivity |= Sensitivity.EVERYTHING
     return sensitivity
 
@@ -222,14 +221,12 @@ class Fingerprint:
                 seen += listing + self._folder_moment
         elif name == "listdir":
             seen += listing
-        elif "GETLK" in syscall.detail:
+        elif syscall.request.tests_a_lock:
             seen += self._locks
         elif syscall.file.startswith("/proc/"):
             seen += self._outside
-        result = f"{syscall.outcome}{syscall.injected:d}"
-        return (
-            f";{_with_signs(f'{name} {syscall.file!a} {syscall.detail!a}')} {result}{inode_sign(syscall.inode)}{seen}"
-        )
+        result = f"{syscall.request.flags} {syscall.request.outline.span} {syscall.error}{syscall.injected:d}"
+        return f";{_with_signs(f'{name} {syscall.file!a} {syscall.other!a}')} {result}{inode_sign(syscall.inode)}{seen}"
 
     def _add_write(self, syscall: Syscall, moment: str) -> None:
         """Updates the description of the inode that the system call changed."""
@@ -244,7 +241,7 @@ class Fingerprint:
             inode.content = self.short(inode.content + origin)
         if syscall.name not in ("write", "truncate", "allocate", *_CHANGES_ATTRIBUTES):
             self._folder_moment = moment
-            if "*" in syscall.file + syscall.detail:
+            if "*" in syscall.file + syscall.other:
                 inode.name = self.short(inode.name + origin)
         inode.moment = moment
 

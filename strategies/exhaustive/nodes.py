@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import Action, Event, Point, Schedule, Syscall
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.pause import PAUSE
@@ -30,7 +31,7 @@ class ReachedPoint(NamedTuple):
     sign: str  # This is the placeholder character for the call's worker.
     thread: int
     point: Point
-    detail: str
+    request: Request
     injected: bool
 
 
@@ -86,7 +87,7 @@ def points_passed(history: Sequence[Event]) -> list[ReachedPoint]:
         new = _without_repeats(new)
     return list(
         dict.fromkeys(
-            ReachedPoint(sign_of(s.worker), s.thread, Point(s.name, s.nth), s.detail, s.injected) for s in new
+            ReachedPoint(sign_of(s.worker), s.thread, Point(s.name, s.nth), s.request.outline, s.injected) for s in new
         )
     )
 
@@ -95,6 +96,6 @@ def _without_repeats(syscalls: list[Syscall]) -> list[Syscall]:
     """Returns the system calls in order, keeping only the first few and the last of those that are identical."""
     alike = defaultdict(list)
     for number, each in enumerate(syscalls):
-        alike[each.worker, each.thread, each.name, each.file, each.detail, each.result, each.injected].append(number)
+        alike[each.worker, each.thread, each.gist, each.injected].append(number)
     kept = {number for numbers in alike.values() for number in (*numbers[:_POLLS_KEPT], numbers[-1])}
     return [syscalls[number] for number in sorted(kept)]

@@ -16,6 +16,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import WORKERS, Action, Event, File, Point, Schedule
 from lockfuzz.data.names import stable_name
 from lockfuzz.data.target import PROBES, Traits
@@ -86,8 +87,8 @@ class PassedPoint(NamedTuple):
 
     point: Point
     file: str
-    detail: str
-    outcome: str
+    request: Request
+    error: str
     footprint: Footprint
     changes_something: bool
     injected: bool  # This says whether the search made the system call fail.
@@ -320,7 +321,7 @@ class RealRun:
                     footprint |= {conflicts.READS_TIME}
                 point, changes = Point(each.name, each.nth), each.writes or conflicts.reaches_elsewhere(each)
                 passed = PassedPoint(
-                    point, stable_name(each.file), each.detail, each.outcome, footprint, changes, each.injected
+                    point, stable_name(each.file), each.request.outline, each.error, footprint, changes, each.injected
                 )
                 points.setdefault(point, passed)
             yield Trace(sign_of(worker), thread, tuple(points.values()), positions[0] in readings)
@@ -339,7 +340,7 @@ def _without_idle_polls(event: Event, positions: list[int]) -> list[int]:
         rounds[-1].append(position)
     kept, seen = [], set[object]()
     for each in rounds:
-        looks = {(call.name, stable_name(call.file), call.outcome) for call in map(event.syscalls.__getitem__, each)}
+        looks = {(call.name, stable_name(call.file), call.error) for call in map(event.syscalls.__getitem__, each)}
         if not looks <= seen:
             kept += each
         seen |= looks

@@ -79,7 +79,7 @@ class CallPath:
 
     def note_resume(self, stop: "Stop", rest: tuple[PassedPoint, ...], status: str) -> None:
         """Records how the call turned out when resumed from `stop`: its system calls, and its worker's status."""
-        path = tuple((each.point.syscall, each.outcome) for each in (*self.points[: stop.at], *rest))
+        path = tuple((each.point.syscall, each.error) for each in (*self.points[: stop.at], *rest))
         self._pause_by_outcome.setdefault((path, status), stop.at)
 
     def is_first(self, kind: object, one: object) -> bool:

@@ -281,9 +281,9 @@ class Roles:
         if syscall.name == "listdir":
             listed = (each for each in event.files if (os.path.dirname(each.name) or ".") == syscall.file)
             shown = "".join(f"{stable_name(each.name)}{self._maker_of(each.name, each.inode)}" for each in listed)
-        elif syscall.outcome == "ok" and syscall.name in _SHOWS_CONTENT:
+        elif not syscall.error and syscall.name in _SHOWS_CONTENT:
             shown = self._content(syscall.inode, is_remembered=True)
-        return f"{syscall.name} {stable_name(syscall.file)} {syscall.outcome}{_SHOWN}{shown};"
+        return f"{syscall.name} {stable_name(syscall.file)} {syscall.error}{_SHOWN}{shown};"
 
     def _maker_of(self, name: str, inode: int) -> str:
         """Returns a description of the write that made a file, if the file's name has a PID or a token in it.

@@ -1,8 +1,12 @@
 """Checks that lockfuzz injects the faults that a real machine has, and raises no alarm that a real one could not."""
 
+import fcntl
+import os
+
 import pytest
 from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
 
+from lockfuzz.data.exchange import Request, Span
 from lockfuzz.data.history import BACKGROUND
 from lockfuzz.world.kernel.faults import errors_for
 
@@ -50,19 +54,19 @@ def test_a_paused_child_goes_on_once_its_parent_is_killed():
 
 
 @pytest.mark.parametrize(
-    ("syscall", "detail", "error"),
+    ("asked", "error"),
     [
-        ("flock", "LOCK_UN", "ENOLCK"),
-        ("fcntl", "F_SETLK F_UNLCK", "ENOLCK"),
-        ("read", "", "EINTR"),
-        ("write", "", "EINTR"),
-        ("utime", "", "EIO"),
-        ("close", "O_RDONLY", "EIO"),
+        (Request("flock", flags=fcntl.LOCK_UN), "ENOLCK"),
+        (Request("fcntl", flags=fcntl.F_SETLK, span=Span(fcntl.F_UNLCK)), "ENOLCK"),
+        (Request("read"), "EINTR"),
+        (Request("write"), "EINTR"),
+        (Request("utime"), "EIO"),
+        (Request("close", flags=os.O_RDONLY), "EIO"),
     ],
 )
-def test_no_error_is_injected_that_a_disk_cannot_give(syscall, detail, error):
-    assert errors_for(syscall, ""), "The name of the system call must be one that can be failed at all."
-    assert error not in errors_for(syscall, detail)
+def test_no_error_is_injected_that_a_disk_cannot_give(asked, error):
+    assert errors_for(Request(asked.name, flags=os.O_RDWR, span=Span(0))), "This system call can never be failed."
+    assert error not in errors_for(asked)
 
 
 def test_a_lock_that_relies_on_its_unlock_survives_every_error():

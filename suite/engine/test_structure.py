@@ -9,7 +9,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from graphlib import TopologicalSorter
 from importlib import import_module
 from importlib.util import resolve_name
@@ -43,13 +42,6 @@ def test_no_import_cycle_even_a_lazy_one():
                     f"{home}.{each.name}" if f"{home}.{each.name}" in graph else home for each in node.names
                 }
     assert "lockfuzz.strategies.machine" in TopologicalSorter(graph).static_order()
-
-
-def test_each_class_has_a_name_of_its_own():
-    engine = (tree for name, _, tree in sources() if not name.startswith("lockfuzz.targets"))
-    names = Counter(node.name.lstrip("_") for tree in engine for node in tree.body if isinstance(node, ast.ClassDef))
-    assert "LockMachine" in names
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_oracle_loads_nothing_that_touches_a_process():

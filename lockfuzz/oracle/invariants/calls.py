@@ -37,7 +37,7 @@ def _nothing_moves(event: Event) -> bool:
     nothing. One that writes or takes a kernel lock may have left a gap in which the release could have gone ahead.
     """
     return not any(
-        each.writes or each.name == "send" or (each.name in ("flock", "fcntl") and each.outcome == "ok")
+        each.writes or each.name == "send" or (each.name in ("flock", "fcntl") and not each.error)
         for each in event.syscalls
     )
 

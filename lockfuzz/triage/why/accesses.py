@@ -79,7 +79,7 @@ class Access:
 
     @property
     def is_ok(self) -> bool:
-        return self.syscall.outcome == "ok"
+        return not self.syscall.error
 
     @property
     def is_a_request(self) -> bool:
@@ -90,13 +90,13 @@ class Access:
     @property
     def is_a_probe(self) -> bool:
         """Says whether the access asks if another process is alive."""
-        return self.syscall.name in _PROBES or bool(re.match(r"/proc/(dead )?[A-Z]\b", self.syscall.file))
+        return self.syscall.name in _PROBES or bool(
+            self.syscall.file and self.syscall.whom and self.syscall.whom.worker
+        )
 
     @property
     def asks_for_a_lock(self) -> bool:
-        syscall = self.syscall
-        is_locking = syscall.name in ("flock", "fcntl") and not self.unlocks and "GETLK" not in syscall.detail
-        return is_locking or syscall.name == "bind"
+        return self.syscall.request.takes_a_lock or self.syscall.name == "bind"
 
     @property
     def takes_a_lock(self) -> bool:
@@ -104,7 +104,7 @@ class Access:
 
     @property
     def unlocks(self) -> bool:
-        return "LOCK_UN" in self.syscall.detail or "F_UNLCK" in self.syscall.detail
+        return self.syscall.request.unlocks
 
     @property
     def removes(self) -> bool:
@@ -119,7 +119,7 @@ class Access:
         """Says whether the access changes what other workers can see, or is a request that may do so."""
         syscall = self.syscall
         if self.is_a_request:
-            return not _ONLY_READS.match(syscall.detail)
+            return not _ONLY_READS.match(syscall.other)
         return syscall.writes and (not self.database or syscall.name == "write")
 
     @property
@@ -127,18 +127,19 @@ class Access:
         """Says whether the access tells its call something about the shared state."""
         syscall = self.syscall
         if self.database:  # In WAL mode a transaction may read nothing from disk, but it begins by locking the index.
-            return syscall.name == "read" or (syscall.file.endswith("-shm") and "F_RDLCK" in syscall.detail)
+            shares = syscall.request.takes_a_lock and not syscall.request.is_exclusive
+            return syscall.name == "read" or (syscall.file.endswith("-shm") and shares)
         if syscall.injected or self.is_incidental or self.is_a_probe:
             return False
         if self.is_a_request:
             return syscall.name == "send"
-        return syscall.name in _LOOKS or syscall.result in ("ENOENT", "EEXIST", "ENOTEMPTY")
+        return syscall.name in _LOOKS or syscall.error in ("ENOENT", "EEXIST", "ENOTEMPTY")
 
     @property
     def destination(self) -> str:
         """Returns the new name that a rename or a link gives its file, or an empty string for any other access."""
         is_a_move = self.syscall.name in ("rename", "link")
-        return self.syscall.detail.removeprefix("to ") if is_a_move else ""
+        return self.syscall.other if is_a_move else ""
 
     @property
     def names(self) -> set[str]:
@@ -282,17 +283,17 @@ class AccessLog:
     def _add_tampering(self, step: int, action: Action) -> None:
         files = self.event(max(1, step - 1)).files
         inode = next(iter([file.inode for file in files if file.name == action.file][action.namesake :]), 0)
-        syscall = Syscall("", action.kind, action.file, "ok", detail=action.how, inode=inode, writes=True)
+        syscall = Syscall("", action.kind, action.file, "ok", inode=inode, writes=True)
         self._add_access(step, self._new_call(action, OUTSIDE, step), syscall)
 
     def _add_access(self, step: int, call: TracedCall, syscall: Syscall) -> None:
         access = Access(len(self.accesses), step, call, syscall)
-        is_new_file = syscall.name == "open" and "O_CREAT" in syscall.detail and syscall.inode not in self._inodes
+        is_new_file = syscall.name == "open" and syscall.request.creates and syscall.inode not in self._inodes
         access.creates = syscall.writes and (is_new_file or syscall.name in ("mkdir", "symlink", "link", "mknod"))
         successes = (each.syscall for each in call.accesses if each.is_ok and each.syscall.inode)
         on_this_file = [each.name for each in successes if each.inode == syscall.inode]
         access.is_incidental = (syscall.name == "stat" and "open" in on_this_file and not syscall.truth) or (
-            syscall.name == "read" and syscall.result == "0 bytes" and "read" in on_this_file
+            syscall.name == "read" and not (syscall.error or syscall.answer.value) and "read" in on_this_file
         )
         if (main_file := _SQLITE_SUFFIX.sub("", syscall.file)) in self._databases:
             access.database = main_file
@@ -310,7 +311,7 @@ def _temporary_names(call: TracedCall) -> set[str]:
     for access in call.accesses:
         if access.destination and access.syscall.file in written:
             moved.add(access.syscall.file)
-        elif not access.destination and (access.creates or "O_TRUNC" in access.syscall.detail):
+        elif not access.destination and (access.creates or access.syscall.request.empties):
             written.add(access.syscall.file)
     about_to_move = {pause.point.file for pause in call.pauses if pause.point.syscall in ("rename", "link")}
     return moved | (written & about_to_move if not call.reply else set())

@@ -163,14 +163,14 @@ def _stale_knowledge(log: AccessLog, gap: Gap) -> Explanation | None:
         action += f", and {ending(gap.call) or 'goes on'}"
     elif act.syscall.name == STORE:
         action += ", whose condition it had evaluated before the pause" * (seen.syscall.file == "INSERT")
-    elif not (looks_again or act.asks_for_a_lock or _IS_CONDITIONAL.search(act.syscall.detail)):
+    elif not (looks_again or act.asks_for_a_lock or _IS_CONDITIONAL.search(act.syscall.other)):
         action += ", without looking again"
     text: tuple[str, ...] = (
         sentence(f"{who} {series([does_all([seen, early_probe]), _unlocking(unlock), pause])}"),
         sentence(f"meanwhile {joined(', and ', (_time_in(log, gap), events(changes)))}"),
         sentence(f"{who} then {action}"),
     )
-    if any(_KEEPS_ITS_SNAPSHOT.match(each.syscall.detail) for each in gap.earlier) and looks_again:
+    if any(_KEEPS_ITS_SNAPSHOT.match(each.syscall.other) for each in gap.earlier) and looks_again:
         text += ("Its transaction still reads from the snapshot that it took before the pause.",)
     text += (ignored_answer(log, gap.call),)
     is_certain = not (looks_again and act.is_a_request)
@@ -188,8 +188,8 @@ def _acting(seen: Access, act: Access) -> str:
     """Returns what a call does on the strength of what it has seen, as a verb phrase."""
     if act.asks_for_a_lock:
         return "locks the file that it had opened, which keeps out nobody who opens that path now"
-    if seen.syscall.result == "ENOENT" and act.syscall.name == "open" and act.is_ok and not act.creates:
-        return f"opens {file_name(act)} as if to create it" + ", which empties it" * ("O_TRUNC" in act.syscall.detail)
+    if seen.syscall.error == "ENOENT" and act.syscall.name == "open" and act.is_ok and not act.creates:
+        return f"opens {file_name(act)} as if to create it" + ", which empties it" * (act.syscall.request.empties)
     return does(act)
 
 
@@ -228,8 +228,8 @@ def _act_on(seen: Access, changes: list[Access], log: AccessLog, gap: Gap) -> Ac
     failures = [each for each in affected if not each.is_ok] if gap.call.status == "raised" else []
     # An open with O_CREAT counts as acting on the earlier check, even if it created nothing because another worker had
     # created the file in the meantime.
-    acts = [each for each in related if each.changes or (each.is_ok and "O_CREAT" in each.syscall.detail)]
-    if seen.syscall.result != "ENOENT" or seen.database:
+    acts = [each for each in related if each.changes or (each.is_ok and each.syscall.request.creates)]
+    if seen.syscall.error != "ENOENT" or seen.database:
         acts = [each for each in acts if each.changes]
     # Setting a file's time is seldom what does the harm, and neither is a request about another key or table.
     acts.sort(key=lambda each: (each.syscall.name == "utime", each.syscall.subject != changes[-1].syscall.subject))
@@ -260,8 +260,10 @@ def _fix_for_stale_knowledge(
         and any(each.creates or each.destination for each in changes)
     ):
         return fixes.GUARD_THE_REMOVAL
-    overwrites = act.syscall.name == "rename" or (act.syscall.name == "open" and "O_EXCL" not in act.syscall.detail)
-    if log.has_two_holders and seen.syscall.result == "ENOENT" and overwrites and act.call.kind == "acquire":
+    overwrites = act.syscall.name == "rename" or (
+        act.syscall.name == "open" and not act.syscall.request.insists_on_creating
+    )
+    if log.has_two_holders and seen.syscall.error == "ENOENT" and overwrites and act.call.kind == "acquire":
         return fixes.CREATE_EXCLUSIVELY
     return ""
 
@@ -274,7 +276,10 @@ def _fix_for_a_lost_update(log: AccessLog, write: Access, unlock: Access | None)
     if unlock:
         return fixes.UNLOCK_LAST if write.syscall.name == "write" else fixes.HOLD_A_LOCK
     has_a_lock = any(
-        each.asks_for_a_lock or each.is_a_request or each.call.kind == "acquire" or "O_EXCL" in each.syscall.detail
+        each.asks_for_a_lock
+        or each.is_a_request
+        or each.call.kind == "acquire"
+        or each.syscall.request.insists_on_creating
         for each in log.accesses
         if log.is_shared(each)
     )
@@ -354,7 +359,7 @@ def _fix_for_unfinished_change(
         if unlock:
             return fixes.UNLOCK_LAST
         if log.has_two_holders:
-            return fixes.LINK_A_WHOLE_RECORD if "O_EXCL" in change.syscall.detail else fixes.USE_A_KERNEL_LOCK
+            return fixes.LINK_A_WHOLE_RECORD if change.syscall.request.insists_on_creating else fixes.USE_A_KERNEL_LOCK
         if not log.loses_data:
             return fixes.TOLERATE_AN_EMPTY_RECORD if gap.call.kind == "acquire" else fixes.RENAME_INTO_PLACE
         if reaction and reaction.concerns(change) and not gap.is_fatal:

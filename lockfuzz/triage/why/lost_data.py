@@ -33,7 +33,7 @@ def explain(log: AccessLog) -> Explanation:
         if error and (change := last(log.shared_changes(call.accesses[: call.accesses.index(error)]))):
             outcome = ending(call) or "stops"
             text = f"{actor(call)} {does_all([change, error])}, and its call {outcome} with that change made"
-            empties = change.syscall.name == "truncate" or "O_TRUNC" in change.syscall.detail
+            empties = change.syscall.name == "truncate" or change.syscall.request.empties
             return Explanation(sentence(text), [change, error], fixes.RENAME_INTO_PLACE if empties else "")
     change = last(log.shared_changes([each for each in log.accesses if each.call.kind in ("work", "release")]))
     if not change:

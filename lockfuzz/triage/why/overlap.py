@@ -253,7 +253,7 @@ def _fix_for_an_undoing(log: AccessLog, undoing: Access) -> str:
 
 def _fix_for_a_misread_record(log: AccessLog, probe: Access | None) -> str:
     """Returns the fix for a newcomer that got in although the holder's file or key was untouched."""
-    if probe and probe.syscall.result == "EPERM":
+    if probe and probe.syscall.error == "EPERM":
         return fixes.ONLY_ESRCH_IS_DEAD
     if log.hazards == {"container"} or (probe and not probe.is_ok and log.hazards == {"nfs"}):
         return fixes.NO_PID_ACROSS_MACHINES

@@ -1,9 +1,9 @@
 """Describes system calls and server requests in plain words, such as "A deletes app.db.lock"."""
 
-import re
 from collections.abc import Iterable
 from itertools import groupby
 
+from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import AWAIT, BACKGROUND, CANCEL, CTRL_C, LINE, LOST_REPLY, STORE, Point
 from lockfuzz.data.words import duration, joined, shortened
 from lockfuzz.triage.why.accesses import BETWEEN_CALLS, OUTSIDE, Access, AccessLog, TracedCall
@@ -81,7 +81,7 @@ def call_name(call: TracedCall) -> str:
 def file_name(access: Access) -> str:
     """Returns the file, folder or address that an access is about."""
     syscall = access.syscall
-    name = access.database or access.destination or syscall.file or syscall.detail
+    name = access.database or access.destination or syscall.file or syscall.other
     return "the folder" if name == "." else name
 
 
@@ -104,25 +104,25 @@ def _meets_a_fault(access: Access) -> str:
         return "fails to start a thread"
     if access.is_ok:
         return f"writes only part of its data to {file_name(access)}"
-    return joined(" on ", (f"gets {syscall.result} from {syscall.name}", syscall.file))
+    return joined(" on ", (f"gets {syscall.error} from {syscall.name}", syscall.file))
 
 
 def _plainly(access: Access) -> str:
     syscall, name = access.syscall, file_name(access)
     if syscall.name == "send":
-        return f"sends `{shortened(syscall.detail, _LONGEST_REQUEST)}`"
+        return f"sends `{shortened(syscall.other, _LONGEST_REQUEST)}`"
     if syscall.name == STORE:
         return f"completes its {syscall.file}"
     if access.is_a_probe:
         return _probe(access)
     if access.database and (access.changes or access.looks):
         return f"{'writes to' if access.changes else 'reads'} the database {name}"
-    if access.asks_for_a_lock and syscall.name != "bind" and syscall.result in ("ok", "waits", "EAGAIN", "EACCES"):
-        verb = {"ok": "locks", "waits": "waits for the lock on"}.get(syscall.result, "is refused the lock on")
+    if access.asks_for_a_lock and syscall.name != "bind" and syscall.error in ("", WAITS, "EAGAIN", "EACCES"):
+        verb = {"": "locks", WAITS: "waits for the lock on"}.get(syscall.error, "is refused the lock on")
         return f"{verb} {name}"
     if not access.is_ok:
-        missing = syscall.file if syscall.result == "ENOENT" else name
-        return _FAILURES.get(syscall.result, f"gets {syscall.result} from {syscall.name} on {{}}").format(missing)
+        missing = syscall.file if syscall.error == "ENOENT" else name
+        return _FAILURES.get(syscall.error, f"gets {syscall.error} from {syscall.name} on {{}}").format(missing)
     return _success(access).format(name)
 
 
@@ -136,24 +136,23 @@ def _success(access: Access) -> str:
         return "creates {}"
     if access.unlocks:
         return "unlocks {}"
-    if "O_TRUNC" in syscall.detail:
+    if syscall.request.empties:
         return "empties {}"
-    if syscall.name == "read" and syscall.result == "0 bytes":
+    if syscall.name == "read" and not (syscall.error or syscall.answer.value):
         return "reads {} while it is empty"
     if syscall.name == "close" and syscall.writes:  # On NFS, buffered data reaches the server when the file is closed.
         return "flushes its write to {}"
-    if syscall.detail == "replace":
+    if access.call.kind == OUTSIDE and access.call.action.how == "replace":
         return "replaces {} with a copy"
     return _VERBS.get(syscall.name, f"calls {syscall.name} on {{}}")
 
 
 def _probe(access: Access) -> str:
     syscall = access.syscall
-    found = re.search(r"\b[A-Z]\b", syscall.file or syscall.detail)
-    pid = f"{found[0]}'s PID" if found else "the PID that it checks"
-    if syscall.result in ("ESRCH", "ENOENT"):
+    pid = f"{syscall.whom.worker}'s PID" if syscall.whom and syscall.whom.worker else "the PID that it checks"
+    if syscall.error in ("ESRCH", "ENOENT"):
         return f"finds no process with {pid}"
-    return f"finds a process with {pid}" if access.is_ok else f"gets {syscall.result} when it probes {pid}"
+    return f"finds a process with {pid}" if access.is_ok else f"gets {syscall.error} when it probes {pid}"
 
 
 def series(phrases: Iterable[str]) -> str:

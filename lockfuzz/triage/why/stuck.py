@@ -33,7 +33,7 @@ def explain(log: AccessLog) -> Explanation:
     if not contender:
         return Explanation()
     attempt = last([each for each in contender.accesses if each.asks_for_a_lock])
-    if attempt and attempt.syscall.result in _REFUSALS and (found := _kept_by_a_kernel_lock(log, attempt)):
+    if attempt and attempt.syscall.error in _REFUSALS and (found := _kept_by_a_kernel_lock(log, attempt)):
         return found
     if found := _kept_by_a_record(log, contender):
         return found
@@ -93,7 +93,7 @@ def _kept_by_a_holder(log: AccessLog, taken: Access, refusal: Access) -> Explana
     holder, name = actor(taken.call), file_name(taken)
     if log.case.code == "independent":
         text, fix = f"both resources use {name}, which {holder} has locked", fixes.A_FILE_FOR_EACH
-    elif "LOCK_EX" in taken.syscall.detail or "F_WRLCK" in taken.syscall.detail:
+    elif taken.syscall.request.is_exclusive:
         text, fix = f"the reader {holder} takes an exclusive lock on {name}, and keeps it", fixes.LET_READERS_SHARE
     else:
         text, fix = (
@@ -110,7 +110,7 @@ def _kept_by_a_record(log: AccessLog, contender: TracedCall) -> Explanation | No
     """
     is_a_try = [event.action.kind in ("probe", "wait") for event in log.history]
     first_try = min(contender.step, len(is_a_try) - [*is_a_try[::-1], False].index(False) + 1)
-    looks = [each for each in contender.accesses if each.looks and each.syscall.result != "ENOENT"]
+    looks = [each for each in contender.accesses if each.looks and each.syscall.error != "ENOENT"]
     written = [
         each
         for each in log.accesses
@@ -157,7 +157,7 @@ def _keeper(log: AccessLog, record: Access) -> str:
 
 def _has_no_expiry(log: AccessLog, record: Access) -> bool:
     """Returns whether this request wrote a Redis key, and nothing in the same lock call could have made it expire."""
-    requests = (each.syscall.detail for each in record.call.accesses if each.is_a_request)
+    requests = (each.syscall.other for each in record.call.accesses if each.is_a_request)
     return record.syscall.subject.startswith("the key ") and not any(map(_MAY_SET_AN_EXPIRY.search, requests))
 
 
@@ -190,7 +190,7 @@ def _fate(log: AccessLog, access: Access) -> tuple[str, list[Access]]:
 
 def _about_the_pid(log: AccessLog, probe: Access | None) -> str:
     """Says why the contender found a process with a dead worker's PID."""
-    if not probe or not probe.is_ok or "dead" not in probe.syscall.detail + probe.syscall.file:
+    if not probe or not probe.is_ok or not (probe.syscall.whom and probe.syscall.whom.is_dead):
         return ""
     if log.has_step("zombie"):
         return "That process is dead, but it stays visible as a zombie until its parent reaps it."
@@ -210,7 +210,12 @@ def _fix_for_a_record(log: AccessLog, record: Access, look: Access, probe: Acces
         return fixes.EXPIRE_AT_ONCE if _has_no_expiry(log, record) else ""
     if _about_the_pid(log, probe) and POWER_LOSS not in log.hazards:
         return fixes.KNOW_A_ZOMBIE if log.has_step("zombie") else fixes.RECORD_THE_START_TIME
-    if look.syscall.result == "0 bytes" and record.call.was_killed and POWER_LOSS not in log.hazards:
+    if (
+        look.syscall.name == "read"
+        and not (look.syscall.error or look.syscall.answer.value)
+        and record.call.was_killed
+        and POWER_LOSS not in log.hazards
+    ):
         return fixes.LINK_A_WHOLE_RECORD
     return fixes.USE_A_KERNEL_LOCK
 

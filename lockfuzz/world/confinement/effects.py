@@ -3,9 +3,10 @@
 import os
 from enum import Enum
 
+from lockfuzz.data.constants import O_PATH, O_TMPFILE
+from lockfuzz.data.exchange import OFD_SETLK, OFD_SETLKW, SETLEASE, SETLK, SETLKW
 from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.kernel.constants import O_PATH, O_TMPFILE
-from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
+from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.tasks import Entry
 
 # This bit is set in an ioctl request that passes data to the kernel, and so may change the file.
@@ -18,6 +19,7 @@ _FLAGS_AT = {
     **dict.fromkeys(("newfstatat", "faccessat2", "fchmodat2", "utimensat"), 3),
     **dict.fromkeys(("fchownat", "execveat"), 4),
 }
+_SET_A_LOCK = (SETLK, SETLKW, OFD_SETLK, OFD_SETLKW, SETLEASE)
 _ACT_ON_THE_NAME = ("unlink", "rmdir", "mkdir", "mknod", "symlink", "rename", "readlink", "link")
 _NEVER_FOLLOW = ("lstat", "lchown", "lsetxattr", "lgetxattr", "llistxattr", "lremovexattr")
 
@@ -57,7 +59,7 @@ def effects_of(tid: int, spec: Spec, arguments: Entry) -> tuple[SideEffect, ...]
     """Returns the system call's effect on each file that it names, in the order of `spec.files`."""
     if spec.name == "open":
         return (_of_opening(open_flags(tid, spec, arguments)),)
-    if spec.name == "fcntl" and "SET" in FCNTL_COMMANDS[as_int(arguments[1])]:
+    if spec.name == "fcntl" and as_int(arguments[1]) in _SET_A_LOCK:
         return (SideEffect.LOCKS,)
     if spec.name == "ioctl" and arguments[1] & (IOCTL_READS | IOCTL_WRITES) != IOCTL_READS:
         return (SideEffect.CHANGES,)

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.blind_spots import BlindSpots
@@ -21,7 +22,6 @@ from lockfuzz.world.confinement.effects import SideEffect
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.kernel.constants import O_PATH
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry

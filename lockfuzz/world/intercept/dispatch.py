@@ -12,8 +12,9 @@ from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
 from lockfuzz.world.intercept.unrelated import is_unrelated
 from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.kernel.syscalls import BY_NUMBER
+from lockfuzz.world.kernel.syscalls import BY_NUMBER, DUPLICATING_COMMANDS, as_int
 from lockfuzz.world.paths import locate
+from lockfuzz.world.processes import duplicating, own_call
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry, Script, Task
@@ -36,6 +37,7 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
     ):
         return script
     if task.worker is None or spec is None:
+        recorder.lose(task.worker)
         return host.guard.intercept(task, entry)
     if spec.family in ("socket", "timer"):
         task.worker.may_have_a_related_descriptor = True
@@ -43,6 +45,10 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
         note_who_waits_for_a_server(recorder, task, spec, arguments)
     if service and spec.kernel_name in SENDS and (socket := socket_of(task, arguments)) in recorder.sessions:
         return request_call(recorder, service, task, spec, entry, socket)
+    if spec.family == "own" or (spec.name == "fcntl" and as_int(arguments[1]) in DUPLICATING_COMMANDS):
+        return own_call(recorder, task, spec, arguments)
+    if spec.name == "dup" and (old := as_int(arguments[0])) in task.process.handles:
+        return duplicating(recorder, task, old, as_int(arguments[1]), file_call(host, recorder, task, spec, entry))
     match spec.family:
         case "file":
             return file_call(host, recorder, task, spec, entry)

@@ -6,14 +6,16 @@ import os
 import stat
 import struct
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 
-from lockfuzz.data.history import SENT_TWICE, BlindSpot
-from lockfuzz.data.words import joined
+from lockfuzz.data.constants import O_TMPFILE
+from lockfuzz.data.exchange import KEPT, LARGEST_CONTENT, WAITS, Answer, Request
+from lockfuzz.data.history import SENT_TWICE, SHORT_WRITE, BlindSpot
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
-from lockfuzz.world.clock import Clock, Stamp
-from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link, open_flags
+from lockfuzz.world.clock import Clock
+from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.file_calls import FileCall, Running
 from lockfuzz.world.host import Host
@@ -22,26 +24,24 @@ from lockfuzz.world.intercept.listings import list_by_name, list_with_moved
 from lockfuzz.world.intercept.proc import proc_call, restamp
 from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_lock
 from lockfuzz.world.intercept.sockets import close_socket
+from lockfuzz.world.intercept.table import TELL_MORE, Asking, answer, ask
 from lockfuzz.world.intercept.timers import TIMERFD, close_timerfd
 from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.kernel.constants import O_TMPFILE
-from lockfuzz.world.kernel.faults import SHORT_WRITE, blocks, needs_a_writable_disk
-from lockfuzz.world.kernel.syscalls import FCNTL_COMMANDS, Spec, as_int
+from lockfuzz.world.kernel.faults import needs_a_writable_disk
+from lockfuzz.world.kernel.stat import raw_stat
+from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located, locate
-from lockfuzz.world.recorder import Recorder, outcome
-from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
+from lockfuzz.world.processes import RANDOM_DEVICES, give_random_bytes
+from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.tasks import Entry, OpenHandle, Script, Step, Task, run_with
+from lockfuzz.world.trace import How, Shown
 
-_AT_REMOVEDIR = 0x200
-_UTIME_NOW, _UTIME_OMIT = 2**30 - 1, 2**30 - 2
-_OPEN_FLAGS = {os.O_CREAT: "O_CREAT", os.O_EXCL: "O_EXCL", os.O_TRUNC: "O_TRUNC", O_TMPFILE: "O_TMPFILE"}
-_ACCESS_MODES = ("O_RDONLY", "O_WRONLY", "O_RDWR", "O_ACCMODE")
-_FLOCK_FLAGS = {1: "LOCK_SH", 2: "LOCK_EX", 8: "LOCK_UN", 4: "LOCK_NB"}
-_RECORD_LOCKS = {0: "F_RDLCK", 1: "F_WRLCK", 2: "F_UNLCK"}
+_AT_EMPTY_PATH = 0x1000
 _CREATES = ("mkdir", "symlink", "mknod")
 _CHANGES_NAMES = ("unlink", "rmdir", "rename", "link")
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
 _CHANGES_ATTRIBUTES = ("chmod", "chown", "setxattr", "removexattr")
-_STAMPED_THROUGH_LINKS = ("utime", "truncate", "chmod", "setxattr", "getxattr")
+_STAMPED_THROUGH_LINKS = ("open", "link", "chown", "utime", "truncate", "chmod", "setxattr", "getxattr")
 _ONLY_LOOKS = ("stat", "readlink", "access")
 _REFUSALS = (-errno.EAGAIN, -errno.EACCES)
 _LOGGING = ("write", "close", "fsync", "seek", "dup")
@@ -54,36 +54,35 @@ _IOCTL = BlindSpot("an ioctl that changes a file")
 def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
     """Returns the handler for a system call on a file, or None if the call is to run as it is and unrecorded."""
     sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
-    files = [locate(tid, spec.files[0], arguments)]
+    files = [locate(tid, spec.files[0], arguments, {} if recorder.storage else task.process.handles)]
     # A stat, access or readlink of a folder above the sandbox is ignored, because programs make those just to resolve a
     # path, as realpath does. For some locks they are most of the system calls, so this check comes first.
     if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.redirects_any_path:
         return None
-    files += [locate(tid, spec.files[1], arguments)] if spec.files[1:] else []
+    if spec.files[1:]:
+        files.append(locate(tid, spec.files[1], arguments))
     ruling = host.guard.files.rule_on(tid, spec, arguments, files)
     file, path, destination = files[0], files[0].path, files[-1].path
-    if task.worker and spec.name == "open" and ((ruling and ruling.result is None) or sandbox.contains(path)):
+    is_inside = sandbox.contains(path) or sandbox.contains(destination)
+    if task.worker and spec.name == "open" and (is_inside or (ruling and ruling.result is None)):
         task.worker.may_have_a_related_descriptor = True
-    if ruling and (ruling.result is not None or not (sandbox.contains(path) or sandbox.contains(destination))):
+    if ruling and (ruling.result is not None or not is_inside):
         return script_for(tid, ruling, arguments)
+    if is_inside:
+        return _on_a_sandbox_file(host, recorder, task, spec, entry, files, ruling)
     if path in sandbox.ancestors and spec.name in _ONLY_LOOKS:
         return None
-    if sandbox.contains(path) or sandbox.contains(destination):
-        if spec.name in _ONLY_LOOKS and path in sandbox.fixed_folders and file.is_by_name and not ruling:
-            # A stat, access or readlink of a folder that lockfuzz itself created in the sandbox only serves to resolve
-            # a path, so the worker is not paused at it.
-            return _only_restamp(recorder.clock, task, spec, arguments) if recorder.clock.knows(file.inode()) else None
-        if path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(tid, spec, arguments, path):
-            return ruling and script_for(tid, ruling, arguments)
-        if sandbox.is_only_a_log(path):
-            if _is_logging(tid, spec, arguments, file):
-                return ruling and script_for(tid, ruling, arguments)
-            sandbox.note_used(path)
-        return _in_sandbox(host, recorder, task, spec, entry, file, destination, ruling)
+    if path in RANDOM_DEVICES and task.worker:
+        task.worker.may_have_a_related_descriptor = True
+        if spec.kernel_name == "read":
+            give_random_bytes(task, arguments[1], arguments[2])
+        return None
     if path == LINE_MARKER:
         return recorder.at_a_line(task)
     if path == AWAIT_MARKER:
         return recorder.at_an_await(task)
+    if path == "/proc" and spec.name == "listdir":  # The list has every process of the machine.
+        recorder.lose(task.worker)
     if path.startswith("/proc/"):
         return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
     if spec.name == "close":
@@ -100,6 +99,40 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if task.call and file.is_by_name:
         host.guard.files.note_unrelated(entry[0], file.given, is_code=is_code)
     return None
+
+
+def _on_a_sandbox_file(
+    host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry, files: list[Located], ruling: Ruling | None
+) -> Script | None:
+    """Returns the handler for a call in the sandbox. One that is no part of a lock stays out of the history."""
+    sandbox, arguments, file = recorder.sandbox, entry[1:], files[0]
+    # A look at one of the sandbox's own folders serves to resolve a path, unless it is a stat that follows symlinks.
+    is_a_look = spec.name in _ONLY_LOOKS and file.path in sandbox.fixed_folders and file.is_by_name and not ruling
+    if is_a_look and not (spec.name == "stat" and follows_last_link(task.tid, spec, arguments) and recorder.trace):
+        has_virtual_times = spec.name == "stat" and recorder.clock.knows(file.inode())
+        return _with_virtual_times(recorder.clock, task, spec, arguments, file) if has_virtual_times else None
+    asking = Asking(task.tid, spec, arguments, task.process, recorder.trace is not None)
+    request = ask(asking, _as_given(file, ruling), _as_given(files[1], ruling) if files[1:] else "")
+    call = FileCall(task, spec, arguments, request, file, files[-1].path, ruling, "")
+    if is_a_look or (spec.name == "seek" and request.flags in (os.SEEK_SET, os.SEEK_CUR)):
+        return _out_of_the_history(recorder, asking, call) if recorder.trace else None
+    if file.path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(request, file.path):
+        recorder.lose(task.worker)
+        return ruling and script_for(task.tid, ruling, arguments)
+    if sandbox.is_only_a_log(file.path):
+        if _is_logging(request):
+            if spec.name == "open":
+                recorder.note(How.ASKS, task.worker, Request("log"))
+            return ruling and script_for(task.tid, ruling, arguments)
+        sandbox.note_used(file.path)
+    return _in_the_history(host, recorder, asking, call, entry[0])
+
+
+def _as_given(file: Located, ruling: Ruling | None) -> str:
+    """Returns the path for a request, or "" for a descriptor. `..` stays in it, since it may follow a symlink."""
+    if not file.is_by_name:
+        return ""
+    return file.given if not ruling and (".." in file.given or file.given.endswith("/")) else file.path
 
 
 def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
@@ -120,6 +153,8 @@ def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> N
     its own semaphore, hides nothing of that kind.
     """
     assert task.worker
+    if host.sandbox.contains(file.path):
+        recorder.lose(task.worker)
     if host.sandbox.contains(file.path) and not sqlite.is_a_database_or_its_index(file.path):
         label, name = recorder.label(file.inode()), host.sandbox.name_of(file.path)
         host.blind_spots.note_a_possible_cause(name, task.tid)
@@ -127,91 +162,96 @@ def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> N
             host.blind_spots.note(MAPPED_FILE, name, task.tid)
 
 
-def _is_logging(tid: int, spec: Spec, arguments: Entry, file: Located) -> bool:
+def _is_logging(request: Request) -> bool:
     """Returns whether a system call on a log file is ordinary logging, such as a write or a close, and not locking."""
-    if spec.name == "open":
-        return open_flags(tid, spec, arguments) & (os.O_ACCMODE | os.O_EXCL) == os.O_WRONLY
-    return spec.name in _LOGGING or (spec.name == "stat" and not file.is_by_name)
+    if request.name == "open":
+        return request.flags & (os.O_ACCMODE | os.O_EXCL) == os.O_WRONLY
+    return request.name in _LOGGING or (request.name == "stat" and not request.path)
 
 
-def _detail(tid: int, spec: Spec, arguments: Entry) -> str:
-    """Returns the flags or the command of an open, flock or fcntl as text for the history, and otherwise ""."""
-    if spec.name == "open":
-        return _open_flags_text(open_flags(tid, spec, arguments))
-    if spec.name == "flock":
-        return _flock_flags_text(arguments[spec.argument] & 0xFF)
-    if spec.name == "fcntl":
-        command = FCNTL_COMMANDS[as_int(arguments[spec.argument])]
-        kind = ptrace.read(tid, arguments[2], 2)  # The type of the lock is the first field of a struct flock.
-        return joined(" ", (command, _RECORD_LOCKS.get(kind[0], "") if kind else ""))
-    return ""
+def _answer_a_stat(clock: Clock, task: Task, spec: Spec, arguments: Entry, file: Located) -> int:
+    """Makes a stat in the thread's place, which saves stopping the thread again to put in the virtual times.
+
+    Returns the inode number or the negated errno, or 0 if the thread has to make the call itself.
+    """
+    is_a_descriptor = spec.kernel_name == "fstat" or (
+        spec.kernel_name == "newfstatat" and arguments[3] == _AT_EMPTY_PATH
+    )
+    if spec.kernel_name == "statx" or not (file.is_absolute if file.is_by_name else is_a_descriptor):
+        return 0
+    follow = not file.is_by_name or follows_last_link(task.tid, spec, arguments)
+    result, buffer = raw_stat(file.given or file.handle, follow=follow)
+    if not result:
+        ptrace.write(task.tid, arguments[spec.argument], clock.restamp(buffer, statx=False))
+    ptrace.skip(task.tid, result)
+    return result or int.from_bytes(buffer[8:16], "little")
 
 
-@lru_cache
-def _open_flags_text(flags: int) -> str:
-    return "|".join([_ACCESS_MODES[flags & os.O_ACCMODE], *(n for f, n in _OPEN_FLAGS.items() if flags & f == f)])
-
-
-@lru_cache
-def _flock_flags_text(flags: int) -> str:
-    return "|".join(name for flag, name in _FLOCK_FLAGS.items() if flags & flag)
-
-
-def _only_restamp(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Lets a system call run unrecorded. If it is a stat, makes the times in its result match the virtual clock."""
-    if spec.name == "stat" and (yield Step.RUN) >= 0:
+def _stat(clock: Clock, task: Task, spec: Spec, arguments: Entry, file: Located) -> Running:
+    if found := _answer_a_stat(clock, task, spec, arguments, file):
+        return min(found, 0)
+    if (result := (yield Step.RUN)) >= 0:
         restamp(clock, task.tid, spec, arguments)
+    return result
 
 
-def _in_sandbox(
-    host: Host,
-    recorder: Recorder,
-    task: Task,
-    spec: Spec,
-    entry: Entry,
-    file: Located,
-    destination: str,
-    moved: Ruling | None,
-) -> Script:
+def _with_virtual_times(clock: Clock, task: Task, spec: Spec, arguments: Entry, file: Located) -> Script:
+    yield from _stat(clock, task, spec, arguments, file)
+
+
+def _out_of_the_history(recorder: Recorder, asking: Asking, call: FileCall) -> Script:
+    if call.name == "stat":
+        result = yield from _stat(recorder.clock, call.task, call.spec, call.arguments, call.file)
+    else:
+        result = yield Step.RUN
+    if call.request.path or call.request.handle >= 0:
+        recorder.note(How.ASKS, call.task.worker, call.request, answer(asking, call.request, result, recorder.label))
+
+
+def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCall, number: int) -> Script:
     """Runs and records a system call on a file of the sandbox, and pauses or fails it if the schedule says so.
 
     A request for a lock that has to wait leaves the thread stopped, and is made again when the thread is woken.
     """
-    tid, arguments, name, sandbox = task.tid, entry[1:], spec.name, recorder.sandbox
-    if spec.kernel_name == "unlinkat" and arguments[2] & _AT_REMOVEDIR:
-        name = "rmdir"
-    shown = sandbox.name_of(file.path if sandbox.contains(file.path) else destination)
-    detail = f"to {sandbox.name_of(destination)}" if destination != file.path else _detail(tid, spec, arguments)
-    if name == "close" and recorder.closes_a_read_only_file(task, as_int(arguments[0])):
-        detail = "O_RDONLY"
-    nth, error = yield from recorder.before(task, name, shown, detail)
-    if not error and name in recorder.always_failing and "UN" not in detail:
-        error = recorder.fail_as_always(task, name)
-    was_retry, task.retrying = task.retrying is not None, None
-    task.wanted_range = task.wanted_range if was_retry else None
-    call = FileCall(task, spec, arguments, name, detail, file, destination, moved, error)
+    task, request, sandbox = call.task, call.request, recorder.sandbox
+    path, destination = call.file.path, call.destination
+    file = sandbox.name_of(path if sandbox.contains(path) else destination)
+    other = sandbox.name_of(destination) if destination != path else ""
+    shown = Shown(file, other)
+    nth, call.error = yield from recorder.before(task, request, shown)
+    if not call.error and request.name in recorder.always_failing and not request.unlocks:
+        call.error = recorder.fail_as_always(task, request.name)
+    is_a_retry, task.retrying = task.retrying is not None, None
+    task.wanted_range = task.wanted_range if is_a_retry else None
     if storage := recorder.storage:
         result = yield from storage.run(call, partial(_on_the_real_file, host, recorder))
     else:
         result = yield from _on_the_real_file(host, recorder, call)
     label = recorder.label(call.inode, new=call.is_new)
-    if result >= 0:
-        sandbox.note_in_use(file.path, destination)
-    elif not call.error:
-        recorder.note_failure(name, shown, -result)
-    if result in _REFUSALS and not call.error and blocks(name, detail):
-        if not was_retry:
-            recorder.record(task, name, shown, "waits", nth, detail=detail, inode=label)
-        if (yield Step.WAIT_FOR_LOCK):
-            ptrace.end_by_signal(tid)
-        else:
-            task.retrying = nth
-            ptrace.rewind(tid, entry[0], arguments[0])
-        return
-    said = f"{result} bytes" if result >= 0 and name in ("read", "write") else outcome(result)
-    recorder.record(
-        task, name, shown, said, nth, detail=detail, inode=label, writes=call.writes, error=call.error, truth=call.truth
-    )
+    if result >= 0 and request.path:
+        sandbox.note_in_use(path, destination)
+    elif result < 0 and not call.error:
+        recorder.note_failure(request.name, file, -result)
+    if request.name in ("close", "dup") and not request.is_opaque:
+        asking.process.handles.pop(call.descriptor, None)
+    elif request.name == "open" and result >= 0:
+        asking.process.handles[result] = OpenHandle(request.handle, request.flags, call.status)
+    elif request.name == "rename":
+        recorder.forget_paths()
+    has_to_wait = result in _REFUSALS and not call.error and request.blocks
+    told = Answer(WAITS) if has_to_wait else answer(asking, request, result, recorder.label)
+    if has_to_wait and is_a_retry:
+        recorder.note(How.ASKS_AGAIN, task.worker, request, told)
+    else:
+        how, shown = How.ASKS_AGAIN if is_a_retry else How.ASKS, Shown(file, other, True) if call.writes else shown
+        recorder.record(task, request, told, shown, nth, how=how, inode=label, error=call.error, truth=call.truth)
+    if request.name in TELL_MORE:
+        recorder.lose(task.worker)
+    if has_to_wait and (yield Step.WAIT_FOR_LOCK):
+        ptrace.end_by_signal(task.tid)
+    elif has_to_wait:
+        task.retrying = nth
+        ptrace.rewind(task.tid, number, call.arguments[0])
 
 
 def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running:
@@ -219,29 +259,50 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
 
     A request for a lock never sleeps here. If it would have to, the result is EAGAIN.
     """
-    task, spec, arguments, name, detail = call.task, call.spec, call.arguments, call.name, call.detail
-    tid = task.tid
-    status = call.file.status(follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments))
+    task, spec, arguments, request, tid = call.task, call.spec, call.arguments, call.request, call.task.tid
+    is_plain = not (call.error or call.ruling or recorder.storage)
+    if is_plain and spec.name == "stat" and (found := _answer_a_stat(recorder.clock, task, spec, arguments, call.file)):
+        call.inode = max(found, 0)
+        return min(found, 0)
+    handle = (
+        task.process.handles.get(call.descriptor) if is_plain and not request.path and request.handle >= 0 else None
+    )
+    status = call.status = (handle and handle.status) or call.file.status(
+        follow=spec.name in _STAMPED_THROUGH_LINKS and follows_last_link(tid, spec, arguments)
+    )
     call.inode = status.st_ino if status else 0
+    if status and stat.S_ISFIFO(status.st_mode):
+        recorder.lose(task.worker)
     has_an_outage = task.worker and task.worker.has_an_outage and not recorder.has_a_service
-    if has_an_outage and needs_a_writable_disk(name, detail, exists=status is not None):
+    if has_an_outage and needs_a_writable_disk(request, exists=status is not None):
         call.error = recorder.fail_in_an_outage(task, "EROFS")
     if recorder.mapped and recorder.mapped.get(recorder.label(call.inode), task.worker) is not task.worker:
         host.blind_spots.note(MAPPED_FILE, recorder.sandbox.name_of(call.file.path), tid)
-    if not call.error and not call.ruling and status and _is_sure_to_succeed(recorder.clock, spec, detail, status):
-        return 0
-    if spec.kernel_name == "getdents64" and task.worker and task.worker.runs_a_race and not call.error:
+    if (
+        status
+        and not (call.error or call.ruling)
+        and (sure := _sure_result(recorder.clock, call, status, handle)) is not None
+    ):
+        if sure:
+            _note_success(host, recorder, call, status, sure)
+        return sure
+    replaced = Located(call.destination, call.destination).inode() if request.name == "rename" else 0
+    is_sorted = recorder.clock.is_still or (task.worker and task.worker.runs_a_race)
+    if spec.kernel_name == "getdents64" and is_sorted and not call.error:
         result = yield from list_by_name(recorder, task, arguments)
-    elif call.error or not blocks(name, detail):
+    elif call.error or not request.blocks:
         result = yield from _run(tid, spec, arguments, call.error, call.ruling)
-    elif name == "flock":
+    elif request.name == "flock":
         # The kernel would wake the waiters for a lock in any order. So that a schedule is repeatable, each request is
         # made non-blocking, and the waiters retry in turn.
         result = yield from run_with(tid, 1, arguments[1] | fcntl.LOCK_NB, arguments)
     else:
-        result = yield from try_to_lock(host.tracer, task, arguments, status)
-    if result >= 0:
+        result = yield from try_to_lock(host.tracer, call)
+    # A rename between two names of one file does nothing.
+    if result >= 0 and not (replaced and replaced == call.inode):
         _note_success(host, recorder, call, status, result)
+        if replaced:
+            recorder.clock.changed(replaced)
     return result
 
 
@@ -251,40 +312,52 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
     Notes in `call` what was created or changed, updates the file's times, and records any use of a feature that
     lockfuzz cannot control, such as F_SETLEASE.
     """
-    task, spec, arguments, name, detail, file = call.task, call.spec, call.arguments, call.name, call.detail, call.file
+    task, request, name, file = call.task, call.request, call.name, call.file
     tid, clock = task.tid, recorder.clock
     if name == "open" or name in _CREATES:
-        call.is_new = name != "open" or ("O_CREAT" in detail and not call.inode) or "O_TMPFILE" in detail
-        call.inode = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).inode()
+        call.is_new = name != "open" or (request.creates and not call.inode) or request.opens_with(O_TMPFILE)
+        if call.is_new or not before:
+            call.status = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).status()
+            call.inode = call.status.st_ino if call.status else 0
     # A chown counts as a write only if it changes the owner or group, because SQLite as root calls it at every open.
-    if name == "chown" and before and (after := file.status()):
+    if name == "chown" and before and (after := file.status(follow=not request.flags)):
         clock.changed(call.inode)
         call.writes |= (after.st_uid, after.st_gid) != (before.st_uid, before.st_gid)
     elif name != "write" or result:
-        call.writes |= call.is_buffered or _keep_times(clock, tid, spec, arguments, call.inode, detail, call.is_new)
-    if call.is_new or name in _CHANGES_NAMES:
-        for folder in {os.path.dirname(file.path), os.path.dirname(call.destination)}:
-            clock.modified(Located(folder, folder).inode())
-    if name == "fcntl" and "LK" not in detail:
+        call.writes |= call.is_buffered or _keep_times(clock, call)
+    if (call.is_new and not request.opens_with(O_TMPFILE)) or name in _CHANGES_NAMES:
+        # An open through a dangling symlink creates its file where the symlink leads.
+        made = locate(tid, (0, None), (result,)).path if name == "open" else call.destination
+        for path in {file.path, made} if name == "rename" else [made]:
+            with suppress(OSError):
+                clock.modified(os.stat(os.path.dirname(path)).st_ino)
+    if name == "fcntl" and not request.is_about_a_lock:
         host.blind_spots.note(_KERNEL_LEASE, recorder.sandbox.name_of(file.path), tid)
-    elif name == "ioctl" and arguments[1] & IOCTL_WRITES:
+    elif name == "ioctl" and call.arguments[1] & IOCTL_WRITES:
         host.blind_spots.note(_IOCTL, recorder.sandbox.name_of(file.path), tid)
-    elif "GETLK" in detail:
-        hide_a_foreign_pid(recorder, task, arguments[2])
-    elif name == "open":
-        recorder.note_opening(task, result, is_read_only=detail.startswith("O_RDONLY"))
-    elif name == "read" and before and arguments[2]:
+    elif request.tests_a_lock:
+        hide_a_foreign_pid(recorder, task, call.arguments[2])
+    elif name == "read" and before and call.arguments[2]:
         clock.was_read(before)
 
 
-def _is_sure_to_succeed(clock: Clock, spec: Spec, detail: str, status: os.stat_result) -> bool:
-    """Returns whether a system call on a file is sure to succeed, with a result that lockfuzz need not alter.
+def _sure_result(clock: Clock, call: FileCall, status: os.stat_result, handle: OpenHandle | None) -> int | None:
+    """Returns the result of a system call that is sure to succeed, and whose answer lockfuzz need not read or alter.
 
     Such a call can be recorded before it runs, so the tracer need not stop the thread again when the call returns.
     """
-    if spec.name == "stat":
-        return not clock.knows(status.st_ino) and not stat.S_ISLNK(status.st_mode)
-    return spec.name == "close" or detail == "LOCK_UN"
+    request = call.request
+    if span := request.span:
+        is_sure = request.unlocks and span.whence == os.SEEK_SET and 0 <= span.start | span.length < 2**62
+    elif request.name == "stat":
+        is_sure = not (clock.is_still or clock.knows(status.st_ino) or stat.S_ISLNK(status.st_mode))
+    elif call.spec.kernel_name == "pwrite64" and handle and handle.is_plainly_writable:
+        # If so small a file does not fit, the disk is all but full, which `Sandbox.check_room` notices.
+        is_small = 0 <= request.offset < request.offset + call.arguments[2] <= LARGEST_CONTENT
+        return call.arguments[2] if is_small and stat.S_ISREG(status.st_mode) else None
+    else:
+        is_sure = request.name == "close" or (request.name == "flock" and request.flags == fcntl.LOCK_UN)
+    return 0 if is_sure else None
 
 
 def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Generator[Step, int, int]:
@@ -319,35 +392,23 @@ def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, 
     return result
 
 
-def _keep_times(clock: Clock, tid: int, spec: Spec, arguments: Entry, inode: int, detail: str, created: bool) -> bool:
+def _keep_times(clock: Clock, call: FileCall) -> bool:
     """Makes the file times that a system call sets or reads follow the virtual clock.
 
     Returns whether the call changed the file.
     """
-    name = spec.name
+    name, inode = call.name, call.inode
     if name == "stat":
-        restamp(clock, tid, spec, arguments)
+        restamp(clock, call.task.tid, call.spec, call.arguments)
         return False
-    if created:
+    if call.is_new:
         clock.created(inode)
-    elif name == "utime":
-        _set_times(clock, tid, spec, arguments[spec.argument], inode)
-    elif name in _CHANGES_CONTENT or "O_TRUNC" in detail:
+    elif name == "utime" and call.request.times != (KEPT, KEPT):
+        clock.set_times(inode, call.request.times)
+    elif name in _CHANGES_CONTENT or call.request.empties:
         clock.modified(inode)
     elif name in _CHANGES_NAMES or name in _CHANGES_ATTRIBUTES:
         clock.changed(inode)
     else:
         return False
     return True
-
-
-def _set_times(clock: Clock, tid: int, spec: Spec, times: int, inode: int) -> None:
-    """Tells the virtual clock how a utime call has changed a file's access time and modification time.
-
-    Each of the two is set to the current time, left as it was, or set to a value that the worker has given.
-    """
-    hows = [Stamp.GIVEN if times else Stamp.NOW] * 2
-    if times and spec.kernel_name == "utimensat":
-        nanoseconds = (ptrace.read_pair(tid, times + offset)[1] for offset in (0, 16))
-        hows = [{_UTIME_NOW: Stamp.NOW, _UTIME_OMIT: Stamp.KEPT}.get(each, Stamp.GIVEN) for each in nanoseconds]
-    clock.set_times(inode, *hows)

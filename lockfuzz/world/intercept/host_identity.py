@@ -3,14 +3,15 @@
 import re
 import uuid
 
+from lockfuzz.data.constants import CLOCK_BOOTTIME
 from lockfuzz.data.target import IDENTITY
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.confinement.ruling import on_another_path, script_for
 from lockfuzz.world.intercept.times import clock_id_in, tell_the_time
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.kernel.constants import CLOCK_BOOTTIME
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.paths import locate
+from lockfuzz.world.processes import random_bytes
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Task, Worker
 
@@ -23,6 +24,8 @@ def about_the_machine(recorder: Recorder, worker: Worker, path: str) -> str:
     if path == _HOST_NAME:
         recorder.uses.add(IDENTITY)
         return f"{container.host_name}\n" if container and container.host_name else ""
+    if path == "/proc/sys/kernel/random/uuid" and worker.seed:
+        return f"{uuid.UUID(bytes=random_bytes(worker, 16), version=4)}\n"
     if path == "/proc/uptime":
         return f"{clock.read(CLOCK_BOOTTIME) / SECOND:.2f} 0.00\n"
     if path == "/proc/stat" and clock.boots:

@@ -2,12 +2,14 @@
 
 import errno
 
+from lockfuzz.data.exchange import Answer, Request
 from lockfuzz.data.target import IDENTITY
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.seccomp import CLONE_THREAD
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker
+from lockfuzz.world.trace import Shown
 
 _NODE_NAME = 65  # This is both the offset and the length of the host name in a struct utsname.
 
@@ -38,7 +40,8 @@ def clone_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> 
     worker = task.worker
     if not (flags & CLONE_THREAD and task.call and worker and task.pid == worker.pid) or worker.is_a_driver:
         return
-    nth, error = yield from recorder.before(task, "thread", "")
+    request, shown = Request("thread"), Shown("")
+    nth, error = yield from recorder.before(task, request, shown)
     if error:
         ptrace.skip(task.tid, -getattr(errno, error))
-    recorder.record(task, "thread", "", error or "ok", nth, error=error)
+    recorder.record(task, request, Answer(error), shown, nth, error=error)

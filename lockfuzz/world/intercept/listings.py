@@ -1,18 +1,18 @@
 """Changes the listing of a folder before a worker sees it."""
 
 import os
-import struct
 from collections import deque
 from collections.abc import Generator, Iterable
 
+from lockfuzz.data.exchange import Request, outcome
 from lockfuzz.world.host import Host
+from lockfuzz.world.intercept.table import DIRENT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
-from lockfuzz.world.recorder import Recorder, outcome
+from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task
+from lockfuzz.world.trace import Shown
 
-# A struct linux_dirent64 starts with the inode, the offset of the next entry, the entry's length and the file's type.
-_HEADER = struct.Struct("QqHB")
 _UNKNOWN, _FOLDER, _FILE, _LINK = 0, 4, 8, 10
 
 
@@ -24,10 +24,11 @@ def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry
     if procfs.position_of(task.tid, as_int(arguments[0])):
         yield from list_by_name(recorder, task, arguments)
         return
-    name = host.sandbox.name_of(host.sandbox.outside + folder)
-    nth, _ = yield from recorder.before(task, "listdir", name, can_fail=False)
+    request, shown = Request("listdir"), Shown(host.sandbox.name_of(host.sandbox.outside + folder))
+    recorder.lose(task.worker)
+    nth, _ = yield from recorder.before(task, request, shown, can_fail=False)
     result = yield from list_by_name(recorder, task, arguments, host.guard.files.moved_entries(folder))
-    recorder.record(task, "listdir", name, outcome(result), nth)
+    recorder.record(task, request, outcome(result), shown, nth)
 
 
 def list_by_name(
@@ -64,6 +65,6 @@ def _entries(folder: str, added: Iterable[os.DirEntry[str]]) -> deque[bytes]:
         found[os.fsencode(each.name)] = each.inode(), kind
     entries: deque[bytes] = deque()
     for name, (inode, kind) in sorted(found.items()):
-        length = (_HEADER.size + len(name) + 8) & ~7
-        entries.append((_HEADER.pack(inode, 0, length, kind) + name).ljust(length, b"\0"))
+        length = (DIRENT.size + len(name) + 8) & ~7
+        entries.append((DIRENT.pack(inode, 0, length, kind) + name).ljust(length, b"\0"))
     return entries

@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Generator
 
+from lockfuzz.data.exchange import Answer, Request, as_text, outcome
 from lockfuzz.data.target import PROBES
 from lockfuzz.world.clock import STAT_BYTES, Clock
 from lockfuzz.world.confinement.ruling import on_another_path, run_as_ruled
@@ -11,8 +12,9 @@ from lockfuzz.world.intercept.host_identity import about_the_machine
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.paths import Located
-from lockfuzz.world.recorder import Recorder, outcome
+from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task
+from lockfuzz.world.trace import Shown
 
 _OF_A_PROCESS = re.compile(r"/proc/(\d+|self|thread-self)(?=/|$)")
 _STATUS_LINE = re.compile(r"(/task/\d+)?/stat")
@@ -27,9 +29,10 @@ _LONGEST_REST = 200
 def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path: str) -> Script | None:
     """Returns the handler for a system call on a path in /proc, or None if the call is to run as it is."""
     if path in _LISTS_OF_LOCKS:
-        return recorder.as_point(task, spec.name, path)
+        return recorder.as_point(task, spec.name, Shown(path))
     assert task.worker
     if spec.name == "open" and (text := about_the_machine(recorder, task.worker, path)):
+        recorder.note_a_reading(task)
         return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(text))
     if not (found := _OF_A_PROCESS.match(path)):
         return None
@@ -41,6 +44,7 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
     # of /proc finds different processes on every machine, so such pauses would not be repeatable.
     shown_pid = task.worker.shown_pid if pid == task.worker.pid else 0
     if copy := _stand_in(recorder, spec, pid, rest, shown_pid):
+        recorder.note_a_reading(task)  # A process's start time tells the time.
         return _unrecorded(task, spec, arguments, copy)
     return None
 
@@ -82,10 +86,12 @@ def _about_process(
     `given_pid` is the PID in the path that the worker gave, and `pid` is the real PID that it stands for. `rest` is the
     part of the path after /proc/PID.
     """
-    file = f"/proc/{recorder.name_of_process(pid)}{rest}"
+    whom = recorder.whom(pid)
+    request = Request(spec.name, as_text(f"/proc/{given_pid}{rest}"), process=task.process.number)
+    shown = Shown(f"/proc/{whom}{rest}")
     if recorder.owner_of(pid) is not task.worker:
         recorder.uses.add(PROBES)
-    nth, error = yield from recorder.before(task, spec.name, file)
+    nth, error = yield from recorder.before(task, request, shown)
     real = recorder.stand_ins.get(pid, pid)
     copy = _stand_in(recorder, spec, real, rest, given_pid)
     if error:
@@ -102,7 +108,10 @@ def _about_process(
         folder = f"/proc/{real}"  # Programs take the times of this folder for the start time of the process.
         recorder.clock.created(Located(folder, folder).inode(), recorder.clock.process_starts[real])
         restamp(recorder.clock, task.tid, spec, arguments)
-    recorder.record(task, spec.name, file, outcome(result), nth, error=error)
+    answer = outcome(result)
+    if result >= 0 and rest in ("", "/stat") and real in recorder.clock.process_starts:
+        answer = Answer(value=recorder.clock.at(0, recorder.clock.process_starts[real]))
+    recorder.record(task, request, answer, shown, nth, error=error, whom=whom)
 
 
 def _with_start_time(recorder: Recorder, pid: int, rest: str, shown_pid: int = 0) -> str:

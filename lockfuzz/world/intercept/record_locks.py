@@ -5,96 +5,54 @@ so the kernel would show it the PID of a holder in another container.
 """
 
 import errno
-import fcntl
 import os
-import struct
-import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
+from lockfuzz.data.exchange import OFD_SETLK, OFD_SETLKW, SETLK, SETLKW
+from lockfuzz.data.ranges import END, LockedRange, LockOwner, bytes_of, span_of, would_deadlock
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
+from lockfuzz.world.file_calls import FileCall, Running
+from lockfuzz.world.intercept.table import FLOCK_STRUCT
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.kernel.constants import F_OFD_SETLK, F_OFD_SETLKW
-from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.tasks import Entry, LockedRange, LockOwner, Step, Task
+from lockfuzz.world.tasks import Step, Task
 from lockfuzz.world.watchers import Tracer
 
-FLOCK_STRUCT = struct.Struct("hhqqi4x")  # A struct flock has the lock's type, whence, start, length and PID.
 _PID_OFFSET = 24
-_WITHOUT_SLEEPING = {fcntl.F_SETLKW: fcntl.F_SETLK, F_OFD_SETLKW: F_OFD_SETLK}
+_WITHOUT_SLEEPING = {SETLKW: SETLK, OFD_SETLKW: OFD_SETLK}
 
 
-def try_to_lock(
-    tracer: Tracer, task: Task, arguments: Entry, status: os.stat_result | None
-) -> Generator[Step, int, int]:
+def try_to_lock(tracer: Tracer, call: FileCall) -> Running:
     """Runs a blocking request for a record lock as a non-blocking one, and returns its result.
 
     The result is EAGAIN if the thread has to wait, and EDEADLK if waiting would be a deadlock.
     """
-    command, wanted = as_int(arguments[1]), task.wanted_range
-    changes: list[tuple[int, bytes | int]] = [(1, _WITHOUT_SLEEPING[command])]
+    task, wanted = call.task, call.task.wanted_range
+    changes: list[tuple[int, bytes | int]] = [(1, _WITHOUT_SLEEPING[call.request.flags])]
     # A thread that was already waiting for the lock asks again for the same absolute range of bytes. Otherwise a range
     # given relative to the end of the file would move whenever the file's size changed.
     if wanted:
-        length = 0 if wanted.last == sys.maxsize else wanted.last - wanted.first + 1
-        kind = fcntl.F_WRLCK if wanted.is_exclusive else fcntl.F_RDLCK
-        changes.append((2, FLOCK_STRUCT.pack(kind, os.SEEK_SET, wanted.first, length, 0)))
-    result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), arguments)
-    # The kernel checks for a deadlock only when a wait begins. So there is no check here if `wanted` is set, which
-    # means that the thread was already waiting and is trying again.
-    if result not in (-errno.EAGAIN, -errno.EACCES) or not status or wanted:
+        changes.append((2, FLOCK_STRUCT.pack(*span_of(wanted.is_exclusive, wanted.first, wanted.last), 0)))
+    result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), call.arguments)
+    # The kernel checks for a deadlock only when a wait begins.
+    if result not in (-errno.EAGAIN, -errno.EACCES) or wanted or not (status := call.file.status()):
         return result
-    task.wanted_range = wanted = requested_range(task, arguments, status)
-    if not _would_deadlock(tracer, wanted):
+    task.wanted_range = wanted = requested_range(call, status)
+    waiting = [each.wanted_range for each in tracer.tasks.values() if each.stopped is Step.WAIT_FOR_LOCK]
+    waits = [each for each in waiting if each]
+    owners = {wanted.owner, *(each.owner for each in waits)} if waits else ()
+    if not would_deadlock(wanted, [each for owner in owners for each in _ranges_of(owner)], waits):
         return result
     ptrace.set_result(task.tid, -errno.EDEADLK)
     return -errno.EDEADLK
 
 
-def requested_range(task: Task, arguments: Entry, status: os.stat_result) -> LockedRange:
-    """Returns the owner, the mode and the absolute range of bytes of the lock that an fcntl call asks for."""
-    descriptor, command = as_int(arguments[0]), as_int(arguments[1])
-    kind, whence, start, length, _ = FLOCK_STRUCT.unpack(ptrace.read(task.tid, arguments[2], FLOCK_STRUCT.size))
-    if whence != os.SEEK_SET:
-        start += status.st_size if whence == os.SEEK_END else procfs.position_of(task.tid, descriptor)
-    if length < 0:
-        first, last = start + length, start - 1
-    elif length == 0:
-        first, last = start, sys.maxsize
-    else:
-        first, last = start, start + length - 1
-    owner = LockOwner(task.pid, None if command == fcntl.F_SETLKW else descriptor)
-    return LockedRange(owner, status.st_ino, kind == fcntl.F_WRLCK, first, last)
-
-
-def _would_deadlock(tracer: Tracer, wanted: LockedRange) -> bool:
-    """Returns whether the owner of a conflicting lock waits, directly or through others, for the asking process.
-
-    Like the kernel, this does not check a request for an open file description (OFD) lock, and follows only the waits
-    for locks that a process owns.
-    """
-    stopped = (task for task in tracer.tasks.values() if task.stopped is Step.WAIT_FOR_LOCK)
-    waiting = [task.wanted_range for task in stopped if task.wanted_range]
-    if not waiting or wanted.owner.descriptor is not None:
-        return False
-    held = [each for owner in {wanted.owner, *(each.owner for each in waiting)} for each in _ranges_of(owner)]
-    requests, followed = [wanted], set[LockOwner]()
-    for request in requests:
-        blockers = (each.owner for each in held if each.conflicts_with(request))
-        owners = {each for each in blockers if request is wanted or each.descriptor is None}
-        if wanted.owner in owners:
-            return True
-        requests += [each for each in waiting if each.owner in owners - followed]
-        followed |= owners
-    return False
-
-
-def kind_and_start(tid: int, address: int) -> tuple[int, int]:
-    """Returns the lock's type and its start from a struct flock in the thread's memory."""
-    kind, _, start, *_ = FLOCK_STRUCT.unpack(
-        ptrace.read(tid, address, FLOCK_STRUCT.size).ljust(FLOCK_STRUCT.size, b"\0")
-    )
-    return kind, start
+def requested_range(call: FileCall, status: os.stat_result) -> LockedRange:
+    request, task = call.request, call.task
+    assert request.span
+    position = procfs.position_of(task.tid, call.descriptor) if request.span.whence == os.SEEK_CUR else 0
+    owner = LockOwner(task.pid, call.descriptor if request.locks_its_open_file else None)
+    return LockedRange(owner, status.st_ino, request.is_exclusive, *bytes_of(request.span, position, status.st_size))
 
 
 def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
@@ -105,7 +63,8 @@ def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
 
 
 def _ranges_of(owner: LockOwner) -> Iterator[LockedRange]:
-    for kind, inode, extent in procfs.locks(owner.pid, owner.descriptor):
-        if kind == ("POSIX" if owner.descriptor is None else "OFDLCK"):
+    assert isinstance(owner.process, int)
+    for kind, inode, extent in procfs.locks(owner.process, owner.open_file):
+        if kind == ("POSIX" if owner.open_file is None else "OFDLCK"):
             mode, first, last = extent.split()
-            yield LockedRange(owner, inode, mode == "WRITE", int(first), sys.maxsize if last == "EOF" else int(last))
+            yield LockedRange(owner, inode, mode == "WRITE", int(first), END if last == "EOF" else int(last))

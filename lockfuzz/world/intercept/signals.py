@@ -3,6 +3,7 @@
 import errno
 import signal
 
+from lockfuzz.data.exchange import Request, outcome
 from lockfuzz.data.target import PROBES
 from lockfuzz.world.confinement.processes import Aim, rule_on_a_change_of
 from lockfuzz.world.confinement.ruling import Ruling, script_for
@@ -10,8 +11,9 @@ from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outsi
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.recorder import Recorder, outcome
+from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
+from lockfuzz.world.trace import Shown
 from lockfuzz.world.watchers import Tracer
 
 # These calls signal a single thread. Each is mapped to the position of the argument that names the thread.
@@ -47,12 +49,14 @@ def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argumen
     owner = recorder.owner_of(abs(pid))
     if owner is not task.worker and not about_itself:
         recorder.uses.add(PROBES)
-    whom, nth, error = recorder.name_of_process(pid), 0, ""
+    whom, nth, error = recorder.whom(pid), 0, ""
+    request = Request(spec.name, data=str(given_pid), flags=number, process=task.process.number)
+    shown = Shown("", str(whom))
     # When the target is a command, the worker's own process runs only lockfuzz's code, so its system calls are not
     # paused or recorded here. Only the processes that it starts belong to the lock.
     is_own_code = task.worker is not None and task.worker.runs_a_command and task.pid == task.worker.pid
     if not (about_itself or is_own_code):
-        nth, error = yield from recorder.before(task, spec.name, "")
+        nth, error = yield from recorder.before(task, request, shown)
     reached = _reached(tracer, recorder, pid) if number else []
     if error:
         ptrace.skip(task.tid, result := -getattr(errno, error))
@@ -70,6 +74,7 @@ def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argumen
         for other in reached:
             if other.worker and other.worker is not task.worker:
                 other.worker.death_is_expected = True
+                recorder.lose(other.worker)
         if pid == given_pid:
             result = yield Step.RUN
         else:
@@ -79,5 +84,6 @@ def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argumen
         tracer.deliver([each for each in reached if each.tid in tids], number)
     guard.has_needed_the_tracer |= bool(number) and not about_itself
     if not (about_itself or is_own_code):
-        detail = f"{whom}, signal {number}" if spec.argument >= 0 else whom
-        recorder.record(task, spec.name, "", outcome(result), nth, detail=detail, error=error)
+        recorder.record(task, request, outcome(result), shown, nth, error=error, whom=whom)
+        if spec.name == "pidfd_open":
+            recorder.lose(task.worker)

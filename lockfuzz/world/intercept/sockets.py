@@ -3,6 +3,7 @@
 import errno
 import time
 
+from lockfuzz.data.exchange import Answer, Request, outcome
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.confinement.network import Address, address_at
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
@@ -11,8 +12,9 @@ from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located, locate
 from lockfuzz.world.port_mutex import acquire_port_mutex
-from lockfuzz.world.recorder import Recorder, outcome
+from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Script, Task
+from lockfuzz.world.trace import Shown
 
 _TAKEN_NAME = BlindSpot("a port or socket name that a process outside the run is using", outlasts=True)
 _SECONDS_FOR_AN_ALLOWED_SERVER = 10
@@ -24,7 +26,7 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
     # With SO_REUSEADDR, several processes can bind one port, and the first to listen wins it.
     if spec.name == "listen":
         name = recorder.bound.get(socket_of(task, arguments))
-        return None if name is None else recorder.as_point(task, spec.name, "", name)
+        return None if name is None else recorder.as_point(task, spec.name, Shown("", name))
     address = address_at(tid, *arguments[1:3])
     if address is None:
         return None
@@ -33,9 +35,12 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
             return _refuse_in_an_outage(recorder, task)
         recorder.sessions.add(socket_of(task, arguments))
         network.service.expect(task.worker.name)
+        if recorder.trace:
+            recorder.trace.note_a_connection(task.worker)
         return None
     if spec.name == "connect" and network.allows(address):
         recorder.allowed_sockets.add(socket_of(task, arguments))
+        recorder.lose(task.worker)
         task.awaits_server_until = time.monotonic() + _SECONDS_FOR_AN_ALLOWED_SERVER
         return None
     is_udp = spec.name == "connect" and procfs.protocol_of(tid, as_int(arguments[0])).startswith("UDP")
@@ -54,7 +59,7 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
 
 def close_socket(recorder: Recorder, task: Task, what: str) -> Script | None:
     """Returns a handler that lets the schedule pause before a bound socket is closed, or None for other descriptors."""
-    return recorder.as_point(task, "close", "", recorder.bound[what]) if what in recorder.bound else None
+    return recorder.as_point(task, "close", Shown("", recorder.bound[what])) if what in recorder.bound else None
 
 
 def socket_of(task: Task, arguments: Entry) -> str:
@@ -76,9 +81,11 @@ def note_who_waits_for_a_server(recorder: Recorder, task: Task, spec: Spec, argu
 
 
 def _refuse_in_an_outage(recorder: Recorder, task: Task) -> Script:
-    nth, _ = yield from recorder.before(task, "connect", "", can_fail=False)
+    request, shown = Request("connect"), Shown("")
+    nth, _ = yield from recorder.before(task, request, shown, can_fail=False)
     ptrace.skip(task.tid, -errno.ECONNREFUSED)
-    recorder.record(task, "connect", "", "ECONNREFUSED", nth, error=recorder.fail_in_an_outage(task, "ECONNREFUSED"))
+    error = recorder.fail_in_an_outage(task, "ECONNREFUSED")
+    recorder.record(task, request, Answer(error), shown, nth, error=error)
 
 
 def _on_a_socket_file(
@@ -86,15 +93,15 @@ def _on_a_socket_file(
 ) -> Script:
     """Runs and records a bind or connect on a socket file in the sandbox."""
     file = recorder.sandbox.name_of(path)
-    nth, _ = yield from recorder.before(task, spec.name, file)
+    recorder.lose(task.worker)
+    nth, _ = yield from recorder.before(task, Request(spec.name), Shown(file))
     result = yield from run_as_ruled(task.tid, ruling, arguments)
     created, inode = spec.name == "bind" and result >= 0, Located(path, path).inode()
     if created:
         recorder.bound[socket_of(task, arguments)] = file
         recorder.clock.created(inode)
-    recorder.record(
-        task, spec.name, file, outcome(result), nth, inode=recorder.label(inode, new=created), writes=created
-    )
+    label = recorder.label(inode, new=created)
+    recorder.record(task, Request(spec.name), outcome(result), Shown(file, writes=created), nth, inode=label)
 
 
 def _on_a_machine_wide_name(
@@ -108,7 +115,8 @@ def _on_a_machine_wide_name(
     shown = recorder.sandbox.shorten(address.name)
     if recorder.turn is None:
         recorder.turn = acquire_port_mutex(host.wait)
-    nth, _ = yield from recorder.before(task, spec.name, "")
+    recorder.lose(task.worker)
+    nth, _ = yield from recorder.before(task, Request(spec.name), Shown("", shown))
     ruling = host.guard.network.rule_on(task.tid, spec, arguments)
     result = yield from run_as_ruled(task.tid, ruling or Ruling(), arguments)
     if spec.name == "bind":
@@ -117,4 +125,4 @@ def _on_a_machine_wide_name(
             recorder.bound[socket_of(task, arguments)] = shown
         elif result == -errno.EADDRINUSE and shown not in recorder.bound.values():
             host.blind_spots.note(_TAKEN_NAME, shown, task.tid)
-    recorder.record(task, spec.name, "", outcome(result), nth, detail=shown)
+    recorder.record(task, Request(spec.name), outcome(result), Shown("", shown), nth)

@@ -8,10 +8,8 @@ pause points. The offsets are from https://www.sqlite.org/walformat.html.
 import fcntl
 import os
 
-from lockfuzz.world.intercept.record_locks import kind_and_start
+from lockfuzz.data.exchange import Request
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.tasks import Entry
 
 INDEX_SUFFIX = "-shm"
 _WRITE_LOCK, _READ_LOCKS = 120, range(123, 128)
@@ -21,7 +19,7 @@ def is_a_database_or_its_index(path: str) -> bool:
     return procfs.read(path.removesuffix(INDEX_SUFFIX)).startswith("SQLite format 3\0")
 
 
-def is_upkeep_of_an_index(tid: int, spec: Spec, arguments: Entry, path: str) -> bool:
+def is_upkeep_of_an_index(request: Request, path: str) -> bool:
     """Returns whether a system call on a `-shm` file is only SQLite's internal housekeeping, not worth pausing at.
 
     Two kinds of call mark a transaction, and so are not housekeeping: any fcntl on SQLite's write lock, and one that
@@ -30,7 +28,7 @@ def is_upkeep_of_an_index(tid: int, spec: Spec, arguments: Entry, path: str) -> 
     """
     if not os.path.exists(f"{path.removesuffix(INDEX_SUFFIX)}-wal"):
         return False
-    if spec.name != "fcntl":
+    if not request.span:
         return True
-    kind, start = kind_and_start(tid, arguments[2])
+    kind, _, start, _ = request.span
     return start != _WRITE_LOCK and not (start in _READ_LOCKS and kind == fcntl.F_RDLCK)

@@ -3,10 +3,12 @@
 That moment is called a *store*: the statement has taken its snapshot of the data, and has yet to write.
 """
 
+from lockfuzz.data.exchange import OK, Request
 from lockfuzz.data.history import STORE, Point
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.service import ResumeStatement
 from lockfuzz.world.tasks import Task
+from lockfuzz.world.trace import How, Shown
 from lockfuzz.world.triggers import PauseTrigger
 
 
@@ -53,7 +55,7 @@ class StorePoints:
 
         def go_on() -> None:
             if nth:
-                self._recorder.record(self._task, STORE, command, "ok", nth)
+                self._recorder.record(self._task, Request(STORE), OK, Shown(command), nth, how=How.IS_BESIDE)
             if let_go:
                 let_go()
 

@@ -3,11 +3,11 @@
 import errno
 import struct
 
+from lockfuzz.data.constants import CLOCK_BOOTTIME
 from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.clock import READINGS_UNSEEN, SECOND, Clock
 from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.kernel.constants import CLOCK_BOOTTIME
 from lockfuzz.world.kernel.syscalls import (
     FUTEX_COMMAND,
     FUTEX_WAIT,
@@ -23,6 +23,8 @@ from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 # A thread that makes too many system calls is taken to be in a busy loop. A clock reading counts as only this fraction
 # of a call, because Python reads the clock whenever it takes one of its own locks.
 _TURNS_FOR_A_READING = 0.2
+# A thread that reads a still clock this often outside any call may be waiting for it to move, so it is moved.
+_READINGS_OF_A_SPINNER = 1000
 _REALTIME, _MONOTONIC = 0, 1
 _TIMER_ABSTIME, _FUTEX_CLOCK_REALTIME = 1, 256
 _RESTART_NO_HANDLER, _RESTART_BLOCK = -514, -516
@@ -57,8 +59,14 @@ def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> 
     clock.allow_readings()
     if call := task.call:
         yield from recorder.rest_if_spinning(task, call, _TURNS_FOR_A_READING * readings)
+    elif clock.is_still:
+        task.idle_readings += 1
+        if not task.idle_readings % _READINGS_OF_A_SPINNER:
+            clock.advance_to(clock.after(1))
     if clock.is_wall(clock_id):
         recorder.uses.add(WALL_CLOCK)
+    if not clock.is_monotonic(clock_id):
+        recorder.note_a_reading(task)
     tell_the_time(task.tid, spec, arguments, clock.read(clock_id) + clock.skew(task.worker, clock_id))
 
 
@@ -94,8 +102,9 @@ def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, argumen
     if spec.name == "clock_nanosleep" and not clock.controls(as_int(arguments[0])):
         blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
         return
-    deadline = clock.since_start(as_int(arguments[0]), amount, task.worker) if absolute else clock.now + amount
-    task.deadline = deadline
+    if absolute:
+        amount = clock.since_start(as_int(arguments[0]), amount, task.worker) - clock.now
+    task.deadline = deadline = clock.after(amount)
     task.reset_spin_budget()
     by_signal = yield Step.SLEEP
     if by_signal and not absolute:
@@ -120,7 +129,8 @@ def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: S
     if deadline <= clock.now:
         return
     task.reset_spin_budget()
-    task.deadline, task.timed_out = deadline, False
+    task.deadline = deadline = clock.after(deadline - clock.now)
+    task.timed_out = False
     result = yield from run_with(tid, spec.argument, -1 if in_milliseconds else 0, arguments)
     task.deadline = None
     if spec.name in _TELL_THE_TIME_LEFT:

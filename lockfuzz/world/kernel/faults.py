@@ -4,9 +4,9 @@ The errnos are the resource and I/O errors that the call can really give for a f
 the state of a file or a process, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a request for a lock.
 """
 
-from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST, SENT_TWICE
+from lockfuzz.data.exchange import Request
+from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST, SENT_TWICE, SHORT_WRITE
 
-SHORT_WRITE = "short"
 # Ctrl-C can be injected at these calls, where Python raises at once and before the call has had any effect. `close` is
 # left out because no code can be safe from an interrupt there. `stat` and `access` are left out because Python ignores
 # an error from them.
@@ -46,26 +46,20 @@ _ERRORS = {
 }
 
 
-def blocks(name: str, detail: str) -> bool:
-    """Returns whether the system call is a request for a lock that sleeps until the lock is granted."""
-    if name == "flock":
-        return detail in ("LOCK_EX", "LOCK_SH")
-    return name == "fcntl" and "SETLKW" in detail and "UNLCK" not in detail
-
-
-def needs_a_writable_disk(name: str, detail: str, *, exists: bool) -> bool:
+def needs_a_writable_disk(request: Request, *, exists: bool) -> bool:
     """Returns whether the system call gives EROFS once its file system has turned read-only.
 
     `exists` says whether a file exists at the call's first path.
     """
-    if name == "open":
-        return not (exists and "O_EXCL" in detail) and (exists or "O_CREAT" in detail) and detail != "O_RDONLY"
-    return name in _CHANGE_A_FILE or (name in ("mkdir", "mknod", "symlink") and not exists)
+    if request.name == "open":
+        writes = not request.is_read_only or request.creates or request.empties
+        return writes and not request.insists_on_creating if exists else request.creates
+    return request.name in _CHANGE_A_FILE or (request.name in ("mkdir", "mknod", "symlink") and not exists)
 
 
-def errors_for(name: str, detail: str) -> tuple[str, ...]:
-    """Returns every fault that can be injected into a system call, given its name and its flags as text."""
-    errors = _failures_of(name, detail)
+def errors_for(request: Request) -> tuple[str, ...]:
+    """Returns every fault that can be injected into a system call."""
+    name, errors = request.name, _failures_of(request)
     if name in _INTERRUPTIBLE:
         errors += (CTRL_C, CANCEL)
     elif name in _ERRORS or name == AWAIT:
@@ -75,19 +69,20 @@ def errors_for(name: str, detail: str) -> tuple[str, ...]:
     return errors
 
 
-def _failures_of(name: str, detail: str) -> tuple[str, ...]:
+def _failures_of(request: Request) -> tuple[str, ...]:
+    name = request.name
     if name == "send":
         return LOST_REQUEST, LOST_REPLY
     errors = _ERRORS.get(name, ())
-    if name == "open" and "O_CREAT" in detail:
+    if request.creates:
         return (*errors, "ENOSPC")
     # Only taking a lock can fail with ENOLCK, because an unlock or a query needs no new lock record in the kernel.
-    if (name == "fcntl" and "SETLK" not in detail) or (name in ("flock", "fcntl") and "UN" in detail):
+    if name in ("flock", "fcntl") and not request.takes_a_lock:
         return ()
     # Closing a read-only descriptor cannot fail, because it has no data to write back.
-    if name == "close" and detail == "O_RDONLY":
+    if name == "close" and request.is_read_only:
         return ()
-    return (*errors, "EINTR") if blocks(name, detail) else errors
+    return (*errors, "EINTR") if request.blocks else errors
 
 
 ERRNOS = frozenset(error for errors in _ERRORS.values() for error in errors) | {"EINTR"}

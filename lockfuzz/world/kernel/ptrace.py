@@ -226,12 +226,10 @@ def why_unreadable(pid: int) -> str:
 
 
 def write(tid: int, address: int, data: bytes) -> None:
-    if len(data) > _PAGE:
-        write(tid, address + _PAGE, data[_PAGE:])
-        data = data[:_PAGE]
     size = len(data)
-    _view[:size] = data
-    _pack_vectors(_vectors, 0, _DATA, size, address, size)
+    buffer = _data if size <= _PAGE else ctypes.create_string_buffer(size)
+    ctypes.memmove(buffer, data, size)
+    _pack_vectors(_vectors, 0, ctypes.addressof(buffer), size, address, size)
     _write(tid, _VECTORS, 1, _VECTORS + 16, 1, 0)
 
 
@@ -268,6 +266,13 @@ def hide_vdso(tid: int) -> tuple[int, int]:
     Returns the address of the vDSO's entry in the vector, and the address of the vDSO itself. Both are 0 if the process
     has no vDSO.
     """
+    if address := auxiliary_entry(tid, _AT_SYSINFO_EHDR):
+        write(tid, address, struct.pack("q", _AT_IGNORE))
+    return address, address and read_pair(tid, address)[1]
+
+
+def auxiliary_entry(tid: int, wanted: int) -> int:
+    """Returns the address of an entry in the auxiliary vector just after an exec, or 0 if it has none with that key."""
     address = stack_pointer(tid)
     address += 8 * (read_pair(tid, address)[0] + 2)  # Skip argc and argv.
     while True:
@@ -277,8 +282,7 @@ def hide_vdso(tid: int) -> tuple[int, int]:
         address += 8 * len(words)
     address += 8 * (words.index(0) + 1) if words else 0  # Skip the environment.
     while key := read_pair(tid, address)[0]:
-        if key == _AT_SYSINFO_EHDR:
-            write(tid, address, struct.pack("q", _AT_IGNORE))
-            return address, read_pair(tid, address)[1]
+        if key == wanted:
+            return address
         address += 16
-    return 0, 0
+    return 0

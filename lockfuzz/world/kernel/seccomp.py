@@ -10,13 +10,14 @@ import struct
 from collections.abc import Callable
 from functools import cache
 
+from lockfuzz.data.exchange import FCNTL_COMMANDS
 from lockfuzz.worker import CHANNELS
 from lockfuzz.world.kernel.ptrace import ARCHITECTURE
 from lockfuzz.world.kernel.syscalls import (
     BY_NUMBER,
+    DUPLICATING_COMMANDS,
     F_SETOWN,
     F_SETOWN_EX,
-    FCNTL_COMMANDS,
     FUTEX_COMMAND,
     FUTEX_WAIT,
     FUTEX_WAIT_BITSET,
@@ -30,7 +31,6 @@ from lockfuzz.world.kernel.syscalls import (
 )
 
 _MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
-_SEEK_SET, _SEEK_CUR = 0, 1
 _SOCKET_IOCTLS = 0x8900  # Those that change the network need a capability that the run has given up.
 # These requests only ask, or set a flag of the caller's own descriptor.
 _HARMLESS_IOCTLS = {
@@ -95,6 +95,7 @@ def _among(values: tuple[int, ...], then: Code) -> Code:
     return [line for value in values for line in _when(value, then)]
 
 
+_COPY_TO_X, _SKIP_UNLESS_X = _instruction(0x07, 0), _instruction(0x1D, 0, 0, 1)
 _ALLOW = _instruction(0x06, 0x7FFF0000)
 _TRACE = _instruction(0x06, 0x7FF00000)
 _NOTIFY = _instruction(0x06, 0x7FC00000)
@@ -180,8 +181,10 @@ def trace_filter(*, sends: bool) -> bytes:
     """
     rules = _common_exceptions(_TRACE) | {
         "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
-        # Only SEEK_SET and SEEK_CUR pass without a stop, because the other kinds of seek reveal the file's size.
-        "lseek": _load_argument(2) + _among((_SEEK_SET, _SEEK_CUR), _ALLOW) + _TRACE,
+        # Python asks for the position of every file that it opens, which changes nothing.
+        "lseek": _load_argument(2) + _when(os.SEEK_CUR, _load_argument(1) + _when(0, _ALLOW)) + _TRACE,
+        # A worker closes single descriptors of its own in this way, so as not to be stopped.
+        "close_range": _load_argument(0) + _COPY_TO_X + _load_argument(1) + _SKIP_UNLESS_X + _ALLOW + _TRACE,
         "clone": _masked(0, CLONE_THREAD) + _when(0, _ALLOW) + _TRACE,
         "clock_gettime": _load_argument(0) + _among(_PROCESSOR_CLOCKS, _ALLOW) + _TRACE,
         "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
@@ -189,6 +192,7 @@ def trace_filter(*, sends: bool) -> bytes:
             _load_argument(1) + _when(socket.SOL_SOCKET, _load_argument(2) + _among(_SOCKET_TIMEOUTS, _TRACE)) + _ALLOW
         ),
     }
+    rules["fcntl"] = _load_argument(1) + _among(DUPLICATING_COMMANDS, _TRACE) + rules["fcntl"]
     if sends:
         rules["sendto"] = rules["sendmsg"]
     for name, spec in HANDLED.items():

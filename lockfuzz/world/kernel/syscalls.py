@@ -125,6 +125,9 @@ _HANDLED = (
     _other("setting", "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler", 0),
     _other("setting", "migrate_pages move_pages", 0),
     _other("setting", "setpriority ioprio_set perf_event_open", 1),
+    _other(
+        "own", "dup close_range umask getrandom"
+    ),  # These change nothing that is shared, but decide what later calls mean.
     _other("clone", "clone clone3"),
     _other("identity", "getpid uname"),  # Only a worker in a container, or one started after a reboot, stops at these.
     _other("clock", "clock_gettime gettimeofday time"),
@@ -158,18 +161,18 @@ _HARMLESS = {
         get_robust_list set_thread_area get_thread_area arch_prctl modify_ldt rseq futex_wake futex_requeue""",
     "its own settings": """
         getppid gettid getpgrp setpgid setsid getuid geteuid getgid getegid getresuid getresgid getgroups setuid
-        setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset umask getcwd fchdir
+        setgid setreuid setregid setresuid setresgid setfsuid setfsgid setgroups capget capset getcwd fchdir
         getrlimit setrlimit getrusage getpriority ioprio_get personality prctl seccomp sched_yield sched_getparam
         sched_getscheduler sched_get_priority_max sched_get_priority_min sched_rr_get_interval sched_getaffinity
         sched_getattr landlock_create_ruleset landlock_add_rule landlock_restrict_self lsm_get_self_attr
         lsm_set_self_attr""",
     "descriptors": """
-        dup close_range pipe pipe2 eventfd eventfd2 epoll_create epoll_create1 epoll_ctl inotify_init inotify_init1
+        pipe pipe2 eventfd eventfd2 epoll_create epoll_create1 epoll_ctl inotify_init inotify_init1
         inotify_rm_watch io_uring_enter io_uring_register""",
     "sockets that are bound or connected": """
         socket socketpair accept accept4 recvfrom recvmsg shutdown getsockname getpeername getsockopt""",
     "the machine": """
-        getcpu getrandom clock_getres fstatfs ustat sysfs statmount listmount lsm_list_modules
+        getcpu clock_getres fstatfs ustat sysfs statmount listmount lsm_list_modules
         name_to_handle_at sync_file_range readahead fadvise64 cachestat uretprobe uprobe""",
     "not implemented by any kernel": """
         _sysctl afs_syscall create_module epoll_ctl_old epoll_wait_old get_kernel_syms getpmsg lookup_dcookie nfsservctl
@@ -206,8 +209,7 @@ BLIND = {name: spot for spot, names in _BLIND.items() for name in names.split()}
 KEEP_TO_THE_RUN = frozenset(name for name, spot in BLIND.items() if spot in (UNTIMED_WAIT, _ASYNCHRONOUS_IO))
 
 MILLISECOND_TIMEOUTS = ("poll", "epoll_wait", "epoll_pwait")
-_RECORD_LOCKS = {5: "F_GETLK", 6: "F_SETLK", 7: "F_SETLKW", 36: "F_OFD_GETLK", 37: "F_OFD_SETLK", 38: "F_OFD_SETLKW"}
-FCNTL_COMMANDS = _RECORD_LOCKS | {1024: "F_SETLEASE", 1026: "F_NOTIFY"}
+DUPLICATING_COMMANDS = (0, 1030)  # F_DUPFD and F_DUPFD_CLOEXEC.
 F_SETOWN, F_SETOWN_EX = 8, 15
 OWNER_IOCTLS = (0x8901, 0x8902)  # FIOSETOWN and SIOCSPGRP do what F_SETOWN does.
 # With this first argument the call is about one process. The next value means a process group, and the third a user.

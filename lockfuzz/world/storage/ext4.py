@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
+from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.history import BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.world.baseline import remove, walk
@@ -122,7 +123,7 @@ class Disk:
         self.end_a_step()
         name, path, destination = call.name, call.file.path, call.destination
         file = None
-        if name in (*_CHANGES_CONTENT, "unlink") or "O_TRUNC" in call.detail:
+        if name in (*_CHANGES_CONTENT, "unlink") or call.request.empties:
             file = self._track(
                 os.path.realpath(path) if call.file.is_by_name and name != "unlink" else call.file.handle
             )
@@ -132,7 +133,7 @@ class Disk:
         result = yield from perform(call)
         if result < 0:
             return result
-        if call.is_new and "O_TMPFILE" not in call.detail:
+        if call.is_new and not call.request.opens_with(O_TMPFILE):
             made = os.path.realpath(path) if name == "open" else path
             self._add_a_change(partial(remove, made), self._track(made))
         elif name == "link":

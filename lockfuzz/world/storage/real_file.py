@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lockfuzz.data.constants import O_PATH
 from lockfuzz.world.file_calls import FileCall
-from lockfuzz.world.kernel.constants import O_PATH
 
 
 class RealFile:

@@ -7,13 +7,14 @@ lose its locks.
 
 import errno
 import fcntl
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from lockfuzz.data.ranges import span_of
 from lockfuzz.world.file_calls import FileCall, Perform, Running
-from lockfuzz.world.intercept.record_locks import FLOCK_STRUCT, requested_range
+from lockfuzz.world.intercept.record_locks import requested_range
+from lockfuzz.world.intercept.table import FLOCK_STRUCT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
 from lockfuzz.world.storage.nfs.client import Client
@@ -71,13 +72,13 @@ class LockManager:
     def run(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
         """Runs a call that takes, releases or tests a lock, and returns the result that it would have on NFS."""
         request = _request(call, client, file)
-        if "UN" in call.detail:
+        if call.request.unlocks:
             self._drop(request)
             client.lost_locks.discard(file.handle)
             return (yield from perform(call))
         rivals = self._rivals(request, call)
         seen = [each for each in rivals if self._is_visible_to(each, request, is_local=self.is_local(file))]
-        if "GETLK" in call.detail:
+        if call.request.tests_a_lock:
             if (result := (yield from perform(call))) >= 0:
                 _answer_getlk(call, seen)
             call.truth = self._why_unseen(file) if rivals and not seen else ""
@@ -143,9 +144,9 @@ def _is_the_same_sort(first: NfsLock, second: NfsLock) -> bool:
 def _request(call: FileCall, client: Client, file: Attributes) -> NfsLock:
     descriptor = as_int(call.arguments[0])
     if call.name == "flock":
-        return NfsLock(client, file.handle, "FLOCK", descriptor, "LOCK_EX" in call.detail)
-    wanted = requested_range(call.task, call.arguments, file.status)
-    kind, owner = ("OFDLCK", descriptor) if "OFD" in call.detail else ("POSIX", call.task.pid)
+        return NfsLock(client, file.handle, "FLOCK", descriptor, call.request.is_exclusive)
+    wanted = requested_range(call, file.status)
+    kind, owner = ("OFDLCK", descriptor) if call.request.locks_its_open_file else ("POSIX", call.task.pid)
     return NfsLock(client, file.handle, kind, owner, wanted.is_exclusive, wanted.first, wanted.last)
 
 
@@ -169,7 +170,5 @@ def _answer_getlk(call: FileCall, seen: list[NfsLock]) -> None:
     _, whence, start, length, pid = FLOCK_STRUCT.unpack(ptrace.read(tid, address, FLOCK_STRUCT.size))
     answer = fcntl.F_UNLCK, whence, start, length, pid
     if seen:
-        held = seen[0]
-        length = 0 if held.last == sys.maxsize else held.last - held.first + 1
-        answer = fcntl.F_WRLCK if held.is_exclusive else fcntl.F_RDLCK, os.SEEK_SET, held.first, length, pid
+        answer = *span_of(seen[0].is_exclusive, seen[0].first, seen[0].last), pid
     ptrace.write(tid, address, FLOCK_STRUCT.pack(*answer))

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-from lockfuzz.data.history import SENT_TWICE, BlindSpot, Event, Syscall
+from lockfuzz.data.history import SENT_TWICE, SHORT_WRITE, BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.kernel.faults import SHORT_WRITE
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.storage.nfs.client import CachedFile, Client, UnsentWrites
 from lockfuzz.world.storage.nfs.locks import LockManager
@@ -74,8 +73,8 @@ class Mount:
         return (yield from perform(call))
 
     def note(self, syscall: Syscall) -> None:
-        if syscall.name in ("bind", "watch", "mknod") and syscall.outcome == "ok":
-            self._host.blind_spots.note(ONLY_ON_ONE_MACHINE, syscall.file or syscall.detail)
+        if syscall.name in ("bind", "watch", "mknod") and not syscall.error:
+            self._host.blind_spots.note(ONLY_ON_ONE_MACHINE, syscall.file or syscall.other)
 
     def end_a_step(self) -> None:
         """Flushes each NFS client's old buffered writes to the server, and cleans up after files that it has closed.
@@ -177,7 +176,7 @@ class Mount:
 
     def _on_a_descriptor(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
         """Runs or answers a system call on an open file or folder as an NFS client would, and returns its result."""
-        if call.name == "flock" or (call.name == "fcntl" and "LK" in call.detail):
+        if call.request.is_about_a_lock:
             return (yield from self._lock(call, perform, client, file))
         if file.is_a_folder and call.name != "stat":
             if call.name == "listdir":
@@ -238,14 +237,14 @@ class Mount:
 
     def _lock(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
         """Handles flock or a record lock. Locking and unlocking send unsent writes, and locking expires the cache."""
-        is_local, is_a_request = self._locks.is_local(file), "UN" not in call.detail and "GETLK" not in call.detail
+        is_local, is_a_request = self._locks.is_local(file), call.request.takes_a_lock
         if not is_local and is_a_request:
-            wrong_access = os.O_RDONLY if "LOCK_EX" in call.detail else os.O_WRONLY
+            wrong_access = os.O_RDONLY if call.request.is_exclusive else os.O_WRONLY
             if call.name == "flock" and self._options.version == 4 and call.flags() & os.O_ACCMODE == wrong_access:
                 return answer(call, -errno.EBADF, "on NFS 4, LOCK_EX needs a file open to write, and LOCK_SH to read")
             if client.is_stale(file):
                 return answer(call, -errno.ESTALE, "another machine has deleted the file")
-        if "GETLK" not in call.detail:
+        if not call.request.tests_a_lock:
             self._send_writes(call, client, file.handle)
         result = yield from self._locks.run(call, perform, client, file)
         if result >= 0 and is_a_request and not file.is_a_folder:

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable
 
+from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.history import SENT_TWICE
 from lockfuzz.world.confinement.effects import follows_last_link
 from lockfuzz.world.confinement.ruling import on_another_path
@@ -58,7 +59,7 @@ class NamedCall:
 
     def run(self, perform: Perform) -> Running:
         call, client = self._call, self._client
-        if "O_TMPFILE" in call.detail:
+        if call.request.opens_with(O_TMPFILE):
             return answer(call, -errno.EOPNOTSUPP, "NFS has no O_TMPFILE")
         if call.spec.kernel_name == "renameat2" and call.arguments[4]:
             # The kernel looks up both names before it asks the file system, which is what rejects the flag.
@@ -71,9 +72,9 @@ class NamedCall:
             return answer(call, -errno.EOPNOTSUPP, "NFS 3 has no extended attributes")
         if not all(path.startswith(self._server.root + "/") for path in (self._path, self._destination)):
             return (yield from perform(call))
-        if call.name in _MAKE_A_NAME or (call.name == "open" and "O_EXCL" in call.detail):
+        if call.name in _MAKE_A_NAME or (call.name == "open" and call.request.insists_on_creating):
             return (yield from self._change_names(perform))
-        if "O_CREAT" in call.detail and not self._has_a_cached_file():
+        if call.request.creates and not self._has_a_cached_file():
             return (yield from self._change_names(perform))
         handle, true = client.look_up(self._path), self._server.look(self._path)
         if handle is None and true:
@@ -131,7 +132,7 @@ class NamedCall:
         real_path = self._server.find(handle, self._path)
         if not real_path:
             return (yield from self._retry_without_cached_names(perform))
-        if call.name != "open" or "O_TRUNC" in call.detail:
+        if call.name != "open" or call.request.empties:
             call.writes = handle in client.unsent and not client.send_writes(handle)
         if real_path != self._path:
             call.ruling, call.file = (

@@ -7,7 +7,6 @@ compiled against headers as old as those of glibc 2.12 and Linux 2.6.32, whateve
 import os
 
 CLOCK_BOOTTIME = 7
-F_OFD_SETLK, F_OFD_SETLKW = 37, 38
 O_PATH = 0o10000000
 O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 RWF_DSYNC, RWF_SYNC, RWF_APPEND = 2, 4, 16
