@@ -24,6 +24,7 @@ from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.actions import MOST_WORKERS
 from lockfuzz.strategies.default_search import DefaultSearch
 from lockfuzz.strategies.exhaustive.explorer import explore
+from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.strategies.systematic.edges import RIVALS
 from lockfuzz.triage.known import Confirmed, Known
 from lockfuzz.triage.ledger import Reason
@@ -72,6 +73,7 @@ class Campaign:
         self.findings: dict[Confirmed, Finding] = {}
         self.fixed: list[str] = []  # These are the names of the earlier findings that passed when they were replayed.
         self.doubts = list(fixture.learned.doubts)
+        self.knowledge = Knowledge()
         self.search = DefaultSearch(self)
         self.is_swept = False
         self.covered = ""  # If an exhaustive search has finished, this describes what it covered.
@@ -124,6 +126,8 @@ class Campaign:
     def finished(self, trial: Trial, purpose: str) -> None:
         """Counts a schedule that has ended, submits its violations to be confirmed, and reports progress if due."""
         self.counts.add(trial, purpose)
+        if trial.world.trace:
+            self.knowledge.add(trial.world.trace)
         self.triage.offer(trial)
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
             self._reported = self._seconds()
@@ -180,6 +184,8 @@ class Campaign:
         yield f"{traits.capacity + RIVALS} workers at once in the sweep"
         if self.counts.spent[RANDOM]:
             yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
+        if self.knowledge.latest:
+            yield "a wall clock that moves only in sleeps and jumps, except in some random schedules"
         if traits.has_work and not traits.operations:
             yield f"{MOST_WORKS} calls of work in a hold"
         for name in sorted(self.hazards & set(self.counts.tried)):
@@ -198,6 +204,11 @@ class Campaign:
         if traits.operations and PAUSE not in self.choice.usable:
             calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
             yield f"{calls} can overlap only with the hazard pause."
+        if self.knowledge.tree.variation:
+            yield (
+                "A process did not always do the same after the same system calls and answers. It may have threads or"
+                " children that race, so a schedule that ran once may also end otherwise."
+            )
         if self.executor.host.denial:
             yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 

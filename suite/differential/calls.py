@@ -116,8 +116,11 @@ class Process:
     def on_two_names(self, function, name, other):
         getattr(os, function)(name if function == "symlink" else self._path(name), self._path(other))
 
-    def listing(self):
-        return sorted(os.listdir(self._folder))
+    def rename_with(self, flags, name, other):
+        _checked(_libc.renameat2(-100, os.fsencode(self._path(name)), -100, os.fsencode(self._path(other)), flags))
+
+    def listing(self, name=None):
+        return sorted(os.listdir(self._path(name) if name else self._folder))
 
     def chmod(self, name, mode):
         os.chmod(self._path(name), mode)

@@ -5,18 +5,29 @@ import pickle
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from differential import calls
-from differential.sequences import sequence
+from differential.sequences import DIE, sequence
 from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import RESOURCES, Action
+from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import NAMES
+from lockfuzz.world.trace import How
 
 WAITS = "waits"
+
+
+class Score(NamedTuple):
+    """How many requests a run has made, and how many the model has answered before it met an opaque one."""
+
+    requests: int = 0
+    answered: int = 0
+    wrong: tuple = ()
 
 
 def _serve(link, folder):
@@ -49,50 +60,74 @@ def _in_plain_processes(steps):
     """Runs the steps in two untraced processes. For each step, yields the result of each process that answered."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         processes, waiting = {name: _PlainProcess(folder) for name in "AB"}, set()
-        for process in processes.values():
-            stack.callback(process.end)
+        stack.callback(lambda: [process.end() for process in processes.values()])
         for name, call in steps:
-            if name in waiting:
+            if call == DIE:
+                processes[name].end()
+                processes[name], waiting = _PlainProcess(folder), waiting - {name}
+                results = {name: ""}
+            elif name in waiting:
                 yield {}
                 continue
-            processes[name].link.send(call)
-            results = {name: processes[name].result()}
+            else:
+                processes[name].link.send(call)
+                results = {name: processes[name].result()}
             # A waiter that this call has woken may take or release a lock, and so wake the caller. The waiters and the
             # caller are therefore asked again.
             for other in (*waiting, *waiting, name):
                 if results.get(other, WAITS) == WAITS:
                     results[other] = processes[other].result()
-            yield {each: result for each, result in results.items() if each == name or result != WAITS}
+            yield {each: result for each, result in results.items() if result and (each == name or result != WAITS)}
             waiting = {each for each, result in results.items() if result == WAITS}
 
 
-def _in_workers(fixture, report, steps):
-    """Runs the steps in two lockfuzz workers. Returns the results of each step, and any blind spots that were seen."""
-    results = []
-    with fixture.executor.trial() as trial:
+def _in_workers(fixture, report, steps, is_still):
+    """Runs the steps in two lockfuzz workers. Returns each step's results, any blind spots, and the model's score.
+
+    On a still clock, a second passes before each step, so that the times of files differ.
+    """
+    results, knowledge = [], Knowledge()
+    with fixture.executor.trial(still=is_still) as trial:
         world = trial.world
         for name, call in steps:
-            if trial.state.is_calling(name):
-                results.append({})
-                continue
-            request = pickle.dumps(("prepare_a_call", call, {}))
-            world.workers.order(name, "invoke", RESOURCES[0], world.address_of(RESOURCES[0]), request)
-            replies = trial.step(Action("acquire", name)).replies
+            if is_still:
+                trial.step(Action("clock", seconds=1))
+            if call == DIE:
+                event = trial.step(Action("crash", name, how="SIGKILL"))
+            elif not trial.state.is_calling(name):
+                request = pickle.dumps(("prepare_a_call", call, {}))
+                world.workers.order(name, "invoke", RESOURCES[0], world.address_of(RESOURCES[0]), request)
+                event = trial.step(Action("acquire", name))
+            else:
+                event = None
+            replies = event.replies if event else ()
             results.append({each.worker: each.detail.removeprefix("Result: ") or WAITS for each in replies})
-    return results, [spot.name for spot in fixture.executor.blind_spots]
+    score = Score()
+    if is_still:
+        knowledge.add(world.trace)
+        requests = sum(
+            entry.how in (How.ASKS, How.ASKS_AGAIN, How.BORN, How.IS_KILLED) for entry in world.trace.entries
+        )
+        score = Score(requests, knowledge.answers_compared, tuple(knowledge.wrong_answers))
+    return results, [spot.name for spot in fixture.executor.blind_spots], score
 
 
-def disagreement(seed):
-    """Returns a text that lists the seed's steps up to the first whose results differ, or that names a blind spot.
+def compare(steps, *, is_still=False):
+    """Returns a text that lists the steps up to the first whose results differ, and the model's score.
 
-    The text is empty if the two runs agree and there is no blind spot.
+    The text is empty if the two runs and the model agree, and there is no blind spot.
     """
-    steps, folder = sequence(seed), Path(__file__).parent
-    plan = plan_check(f"{folder / 'calls.py'}:Interpreter", options_from(), Config())
-    ours, blind_spots = run_request(_in_workers, plan, steps, keep_fixture=True)
-    lines = [f"Seed {seed}"]
+    plan = plan_check(f"{Path(__file__).parent / 'calls.py'}:Interpreter", options_from(), Config())
+    ours, blind_spots, score = run_request(_in_workers, plan, steps, is_still, keep_fixture=True)
+    lines = []
     for (name, call), plain, own in zip(steps, list(_in_plain_processes(steps)), ours, strict=True):
         lines.append(f"{name} {call} -> {plain}")
         if plain != own:
-            return "\n".join([*lines, f"In our world: {own}"])
-    return f"Seed {seed} has blind spots: {blind_spots}" if blind_spots else ""
+            return "\n".join([*lines, f"In our world: {own}"]), score
+    if score.wrong:
+        return "\n".join([*lines, f"The model is wrong about request {score.answered}, a {score.wrong[0]}"]), score
+    return f"It has blind spots: {blind_spots}" if blind_spots else "", score
+
+
+def disagreement(seed):
+    return compare(sequence(seed))[0]

@@ -8,9 +8,11 @@ import os
 from random import Random
 
 from differential.calls import FAR, NEAR
+from lockfuzz.data.constants import O_PATH, O_TMPFILE
 
 STEPS = 30
 _NAMES = ("a", "b", "c")
+_PATHS = ("b", "c", "b/c", "c/b", "a", "b/a", "b/c/a", "c/../a")
 _OPEN_FLAGS = (
     *(os.O_RDWR | os.O_CREAT,) * 4,
     os.O_RDONLY,
@@ -83,10 +85,28 @@ def _on_sockets(pick):
     ]
 
 
+def _on_folders(pick):
+    slot, name, other = pick((0, 1)), pick(_PATHS), pick(_PATHS)
+    return [
+        *[("on_name", "mkdir", name), ("on_two_names", pick(("rename", "rename", "link", "symlink")), name, other)] * 3,
+        *[("open", slot, name, pick((*_OPEN_FLAGS, os.O_DIRECTORY, O_PATH, O_TMPFILE | os.O_RDWR)))] * 2,
+        ("on_name", pick(("unlink", "rmdir", "readlink")), name),
+        ("rename_with", pick((1, 2)), name, other),
+        *[("stat", name, pick((True, False))), ("fstat", slot)] * 2,
+        ("listing", pick(_PATHS[:3])),
+        ("flock", slot, fcntl.LOCK_EX | fcntl.LOCK_NB),
+        ("close", slot),
+    ]
+
+
+MODELLED_THEMES = (_on_files, _on_locks, _on_folders)
+OPENING = [(name, ("open", slot, "a", os.O_RDWR | os.O_CREAT)) for name in "AB" for slot in (0, 1)]
+DIE = ("die",)  # The process is killed, and a new one takes its name.
+
+
 def sequence(seed):
     """Returns the steps for a seed, each as a process's name and a call. A waiting process will skip its steps."""
     random = Random(seed)
     theme = (_on_files, _on_locks, _on_files, _on_locks, _on_sockets, _on_timers)[seed % 6]
-    start = [(name, ("open", slot, "a", os.O_RDWR | os.O_CREAT)) for name in "AB" for slot in (0, 1)]
     steps = [(random.choice("AB"), random.choice(theme(random.choice))) for _ in range(STEPS)]
-    return start + steps if theme in (_on_files, _on_locks) else steps
+    return OPENING + steps if theme in (_on_files, _on_locks) else steps

@@ -1,0 +1,153 @@
+"""Checks that workers repeat themselves, and that the tree and the model predict what they do."""
+
+import os
+
+import pytest
+from foresight import measure, traces
+from helpers import acquire, check, keys, lock, step
+from requirements import needs_redis
+
+from lockfuzz.data.exchange import OK, Answer, Request, Status
+from lockfuzz.data.history import Action
+from lockfuzz.strategies.explorer import model
+from lockfuzz.strategies.explorer.learn import Knowledge
+from lockfuzz.world.trace import Happening, How, Trace
+
+slow = pytest.mark.slow
+
+
+def assert_predicted(outcome):
+    first, second = outcome.rounds
+    assert first.mispredictions + second.mispredictions == []
+    assert not outcome.wrong_answers
+    assert first.predicted > first.steps / 5
+    # A worker whose PID has another length writes other bytes, so its runs are new ones.
+    if len(outcome.digits) == 1:
+        assert second.nodes == first.nodes
+        assert second.predicted > 0.8 * second.steps
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "lease",
+        lock("repeating:Signed"),
+        *(
+            pytest.param(each, marks=slow)
+            for each in (
+                "fenced-lease",
+                lock("awkward:Blocking"),
+                lock("twins:RecordLock"),
+                lock("renewing:Renews"),
+                lock("repeating:SignedWithAHash"),
+                lock("repeating:SignedFromTheDevice"),
+                lock("repeating:InSQLite"),
+            )
+        ),
+    ],
+    ids=lambda target: target.rpartition(":")[2],
+)
+def test_one_tree_predicts_every_worker(target):
+    outcome = measure(target, 15)
+    assert_predicted(outcome)
+    assert outcome.are_alike
+
+
+@slow
+def test_a_shell_that_hands_a_descriptor_to_its_children_is_predicted():
+    assert_predicted(measure(None, 15, command="exec 9>{path}; flock -n 9 && echo $$ >&9 && {hold}"))
+
+
+def test_workers_that_act_on_their_random_numbers_are_told_apart():
+    outcome = measure(lock("repeating:BacksOff"), 15)
+    assert_predicted(outcome)
+    assert not outcome.are_alike
+
+
+def test_a_process_that_differs_by_itself_is_named_in_the_verdict():
+    said = "did not always do the same"
+    assert said in str(check(lock("repeating:DiffersByItself"), hazards="pause", schedules=10))
+    assert said not in str(check(lock("repeating:Flocked"), hazards="pause", schedules=10))
+
+
+def test_tokens_repeat_between_runs_and_differ_between_workers_unless_a_fork_copies_them():
+    schedule = acquire("A"), acquire("B"), step("fork", "B", child="C"), acquire("C")
+
+    def tokens(trace):
+        opened = (entry.request.path for entry in trace.entries if entry.request.name == "utime")
+        return [os.path.basename(path).split(".") for path in opened]
+
+    first, second = map(tokens, traces(lock("repeating:TellsItsToken"), schedule, schedule))
+    assert first == second
+    made, drawn = zip(*first, strict=True)
+    assert made[0] != made[1] == made[2]
+    assert len(set(drawn)) == 3
+
+
+def test_large_contents_are_told_apart_by_their_digests():
+    [trace] = traces(lock("repeating:WritesMuch"), (acquire("A"), acquire("B")))
+    first, second = (entry.request for entry in trace.entries if entry.request.name == "write")
+    assert first != second
+    assert first.is_opaque
+    assert trace.size < 10**5
+
+
+@needs_redis
+def test_a_servers_reply_is_the_answer_to_its_request():
+    [trace] = traces(lock("kept:Key"), (acquire("A"), acquire("B")))
+    replies = [entry.answer.data for entry in trace.entries if "\r\nSET\r\n" in entry.request.data]
+    assert replies[0] == "+OK\r\n" != replies[1] != ""
+
+
+def test_a_break_that_needs_a_clock_to_stand_still_is_no_alarm():
+    result = check(lock("repeating:SignsWithTheTime"), hazards="pause", schedules=10)
+    assert (result.verdict, result.findings, result.unconfirmed) == ("passed", (), ())
+
+
+def test_a_bug_that_needs_a_clock_to_tick_is_found():
+    assert ("one-holder",) in keys(check(lock("repeating:StealsOnceTimeHasMoved"), hazards="pause", until_bug=True))
+
+
+FOLDER = Status(0o40700, 0, 0, 0, 0, 0)
+
+
+def run_of(*exchanges):
+    """Returns the trace of one worker that makes these requests in an empty sandbox, and gets these answers."""
+    trace = Trace({"/box": (FOLDER, "")}, 0)
+    trace.add(None, Happening(How.STEP, 0, 0, cause=Action("acquire", "A")))
+    trace.add(None, Happening(How.BORN, 1, 0, Request("begin", data="12345")))
+    for request, answer in exchanges:
+        trace.add(None, Happening(How.ASKS, 1, 0, request, answer))
+    return trace
+
+
+def test_an_answer_that_the_model_would_not_give_is_noticed():
+    knowledge, removal = Knowledge(), Request("unlink", "/box/missing")
+    knowledge.add(run_of((removal, Answer("ENOENT"))))
+    assert not knowledge.wrong_answers
+    knowledge.add(run_of((removal, OK)))
+    assert knowledge.wrong_answers == {"unlink": 1}
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        Request("setxattr", "/box"),
+        Request("stat", "/elsewhere"),
+        Request("stat", "/box/../elsewhere"),
+        Request("read", handle=7, size=1),
+        Request("kill", data="1"),
+        Request("mkdir", "/box/new", is_opaque=True),
+    ],
+    ids=lambda each: f"{each.name} {each.path}",
+)
+def test_the_model_does_not_guess(request_):
+    with pytest.raises(model.Opaque):
+        model.step(model.start({"/box": (FOLDER, "")}, 0), 1, request_)
+
+
+def test_a_step_of_the_model_leaves_its_state_as_it_was():
+    empty, creation = model.start({"/box": (FOLDER, "")}, 0), Request("mkdir", "/box/new", mode=0o700)
+    answer, after = model.step(empty, 1, creation)
+    assert (answer, model.step(after, 1, creation)[0].error) == (OK, "EEXIST")
+    assert model.step(empty, 1, creation) == (answer, after)
