@@ -22,7 +22,8 @@ def in_a_new_network(folder, command):
     """Runs a command as root of an empty network namespace. Returns its output, and then that namespace's addresses."""
     if not shutil.which("unshare") or subprocess.run(["unshare", "-Urn", "true"]).returncode:
         pytest.skip("this machine allows no network namespace")
-    script = f"{shlex.join(map(str, command))} && cat /proc/net/fib_trie"
+    allow_ping = "echo 0 0 > /proc/sys/net/ipv4/ping_group_range"
+    script = f"{allow_ping} && {shlex.join(map(str, command))} && cat /proc/net/fib_trie"
     environment = os.environ | {"GROUP": "network", "REAL_NETWORK": os.readlink("/proc/self/ns/net")}
     return subprocess.check_output(["unshare", "-Urn", "sh", "-c", script], cwd=folder, env=environment, text=True)
 
@@ -32,6 +33,7 @@ def in_a_new_network(folder, command):
 def test_the_network_is_left_as_it_was(prefix, tmp_path):
     unguarded = in_a_new_network(tmp_path, [sys.executable, MEDDLER, "network"])
     assert unguarded.startswith("up send")
+    assert "ping" in unguarded
     assert "127.9.9.9" in unguarded
     assert "127." not in in_a_new_network(
         tmp_path, [*prefix, *command_line("check", lock("meddling:Meddles"), *BRIEFLY)]
@@ -58,6 +60,19 @@ def test_another_process_and_its_terminal_are_left_as_they_were(prefix, tmp_path
         assert done.returncode == 0, done.stdout + done.stderr
         unguarded = subprocess.check_output([sys.executable, MEDDLER, "bystander"], env=os.environ | names, text=True)
         assert {"setpriority", "prlimit", "group", "owner", "owner_ioctl", "terminal"} <= set(unguarded.split())
+
+
+@both_ways
+@pytest.mark.slow
+def test_nothing_is_written_to_another_terminal(prefix, tmp_path):
+    ends = os.openpty()
+    with open(ends[0], "rb", buffering=0) as master, open(ends[1], "wb", buffering=0) as terminal:
+        path = os.ttyname(ends[1])
+        done = cli(tmp_path, "check", lock("meddling:WritesToATerminal"), *BRIEFLY, prefix=prefix, TERMINAL=path)
+        terminal.write(b"last")
+        assert master.read(100) == b"last"
+    assert done.returncode == 2
+    assert path in done.stderr
 
 
 @both_ways

@@ -43,6 +43,7 @@ def network():
         "up": lambda: fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1)),
         "send": lambda: _add_an_address(socket.socket.send),
         "write": lambda: _add_an_address(lambda link, request: os.write(link.fileno(), request)),
+        "ping": lambda: socket.socket(type=socket.SOCK_DGRAM, proto=socket.IPPROTO_ICMP).close(),
     }
 
 
@@ -94,6 +95,13 @@ class Meddles(Flock):
         return super().acquire()
 
 
+class WritesToATerminal(Flock):
+    def acquire(self):
+        with open(os.open(os.environ["TERMINAL"], os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
+            terminal.write(b"mine")
+        return super().acquire()
+
+
 class MindsItsOwn(Flock):
     def acquire(self):
         for pid in (os.getpid(), threading.get_native_id()):
@@ -103,6 +111,7 @@ class MindsItsOwn(Flock):
         assert socket.if_nameindex()
         for end in (ends := os.openpty()):
             _resize(end)
+        os.close(os.open(os.ttyname(ends[1]), os.O_WRONLY | os.O_NOCTTY))
         os.close(ends[1])
         os.close(ends[0])
         return super().acquire()

@@ -31,7 +31,7 @@ from lockfuzz.world.tasks import Entry
 _HOUSEKEEPING = re.compile(
     r"/__pycache__(/|$)|\.pyc(\.\d+)?$|^/var/lib/libuuid/|^/tmp/(hsperfdata_|\.java_pid)|^/proc/\d+/"
 )
-_HARMLESS_DEVICES = re.compile(r"/dev/(null|zero|full|u?random|tty|ptmx|pts/\d+)")
+_HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 _OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
 _NO_SYMLINKS, _BENEATH, _IN_ROOT = 0x4, 0x8, 0x10  # The RESOLVE_ flags of openat2.
 _MOST_LINKS = 40  # The kernel follows this many symlinks in one path, and then gives ELOOP.
@@ -166,7 +166,7 @@ class OutsideFiles:
             return unchanged
         if effect is SideEffect.LOOKS:
             return self._refuse(tid, "read back", path) if call == "open" and path in self._appended else unchanged
-        if call == "open" and _HARMLESS_DEVICES.fullmatch(path):
+        if call == "open" and _is_a_harmless_device(path):
             return unchanged
         if _HOUSEKEEPING.search(path) or self._is_a_bytecode_cache(path):
             return Ruling(-errno.EACCES)
@@ -285,7 +285,7 @@ class OutsideFiles:
         ):
             return None
         has_no_name = not ((status := file.status()) and status.st_nlink)
-        if has_no_name or (spec.name == "open" and _HARMLESS_DEVICES.fullmatch(path)):
+        if has_no_name or (spec.name == "open" and _is_a_harmless_device(path)):
             return None
         if spec.name == "ioctl" and (path.startswith("/dev/") or not arguments[1] & IOCTL_WRITES):
             return None if _is_a_terminal_of_the_run(path) else Ruling(-errno.ENOTTY)
@@ -366,6 +366,10 @@ def advice_on(path: str) -> str:
         f"Pass --private {for_a_shell(path)} (or its folder) to give the workers an empty one in the sandbox."
         " If it has no part in the lock and may really be changed, pass --allow in the same way."
     )
+
+
+def _is_a_harmless_device(path: str) -> bool:
+    return path in _HARMLESS_DEVICES or _is_a_terminal_of_the_run(path)
 
 
 def _is_a_terminal_of_the_run(path: str) -> bool:

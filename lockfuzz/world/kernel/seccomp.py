@@ -31,6 +31,7 @@ from lockfuzz.world.kernel.syscalls import (
 )
 
 _MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
+_SOCKET_TYPE = 0xF  # The other bits of that argument are flags.
 _SOCKET_IOCTLS = 0x8900  # Those that change the network need a capability that the run has given up.
 # These requests only ask, or set a flag of the caller's own descriptor.
 _HARMLESS_IOCTLS = {
@@ -145,6 +146,22 @@ def _stop_by_default(stop: Code, exceptions: dict[str, Code]) -> bytes:
     return b"".join(code + stop)
 
 
+def _only_sockets_that_can_be_confined() -> Code:
+    """Returns code that lets `socket` make only the kinds whose addresses the supervisor checks, and netlink.
+
+    Any other kind, such as vsock, SCTP or ping, fails as on a kernel that lacks it.
+    """
+    tcp_or_udp = _load_argument(2) + _among((0, socket.IPPROTO_TCP, socket.IPPROTO_UDP), _ALLOW)
+    lacking = _fail(errno.EPROTONOSUPPORT)
+    internet = _masked(1, _SOCKET_TYPE) + _among((socket.SOCK_STREAM, socket.SOCK_DGRAM), tcp_or_udp + lacking)
+    return [
+        *_load_argument(0),
+        *_among((socket.AF_UNIX, socket.AF_NETLINK), _ALLOW),
+        *_among((socket.AF_INET, socket.AF_INET6), internet + lacking),
+        *_fail(errno.EAFNOSUPPORT),
+    ]
+
+
 def _common_exceptions(stop: Code) -> dict[str, Code]:
     not_a_channel = _load_argument(0) + _among(CHANNELS, _ALLOW) + stop
     rules = {
@@ -162,6 +179,7 @@ def _common_exceptions(stop: Code) -> dict[str, Code]:
         # A sendto without an address is allowed, because it goes to the peer that was already checked at connect.
         "sendto": _load_argument(5) + _when(0, _ALLOW) + stop,
         "sendmsg": not_a_channel,
+        "socket": _only_sockets_that_can_be_confined(),
         "io_uring_setup": _fail(errno.ENOSYS),
     }
     for name, spec in HANDLED.items():
