@@ -132,7 +132,7 @@ class RandomWalks:
             for _ in range(row):
                 if not search.should_continue():
                     return
-                # Every other series has a ticking clock, for the bugs that need two readings to differ.
+                # A still clock hides the bugs that need two readings to differ, so only every other series has one.
                 with search.executor.trial(quick=can_be_quick(search), keep=True, still=turn % 2 == 0) as trial:
                     if start and not trial.past:
                         for action in start.schedule:

@@ -184,8 +184,6 @@ class Campaign:
         yield f"{traits.capacity + RIVALS} workers at once in the sweep"
         if self.counts.spent[RANDOM]:
             yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
-        if self.knowledge.latest:
-            yield "a wall clock that moves only in sleeps and jumps, except in some random schedules"
         if traits.has_work and not traits.operations:
             yield f"{MOST_WORKS} calls of work in a hold"
         for name in sorted(self.hazards & set(self.counts.tried)):

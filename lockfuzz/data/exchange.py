@@ -91,6 +91,7 @@ class Request(Struct, frozen=True, cache_hash=True, gc=False):
     mode: int = 0  # The permissions to set, with the umask applied.
     span: Span | None = None
     times: tuple[int, ...] = ()
+    folders: tuple[int, ...] = ()  # For each path, the handle of the folder from which it was given, if any was.
     process: int = 0  # A worker's processes are numbered in the order of their start.
     # True if these fields leave out something that decides the call's effect, such as bytes that are only digested.
     is_opaque: bool = False

@@ -130,7 +130,9 @@ def citations(finding: Finding) -> list[str]:
 def _loss(step: int, lost: Syscall) -> str:
     """Says which system call a power cut has undone, and which sync would have kept it."""
     call = f"{lost.name}({joined(', ', (lost.file, lost.detail))})"
-    sync = "that file" if lost.name in ("open", "write", "truncate", "allocate") else "its folder"
+    # An open can make a name or empty a file.
+    syncs = {"open": "that file and of its folder", **dict.fromkeys(("write", "truncate", "allocate"), "that file")}
+    sync = syncs.get(lost.name, "its folder")
     text = f"Step {step} loses {lost.worker}'s {call}, which an fsync of {sync} would have kept."
     return f"{text} It is at {lost.line}" if lost.line else text
 

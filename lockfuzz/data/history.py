@@ -134,7 +134,8 @@ class Syscall:
         """Is equal for two system calls of a loop that polls, and sees nothing new."""
         request, answer = self.request, self.answer
         size = answer.value if self.name in ("read", "write") else 0
-        return self.name, self.file, self.other, request.flags, request.is_exclusive, answer.error, size
+        kind = request.span and request.span.kind
+        return self.name, self.file, self.other, request.flags, kind, answer.error, size
 
 
 @dataclass(slots=True, unsafe_hash=True)

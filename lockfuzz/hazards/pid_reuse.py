@@ -44,7 +44,7 @@ def start_a_bystander(world: World) -> int:
     world.pacer.pass_time(_SECONDS_UNTIL_REUSE)
     pid = os.posix_spawnp("sleep", ["sleep", "86400"], {}, setpgroup=0)
     world.host.tracer.seize(pid)  # The kernel kills a traced process when the supervisor ends.
-    world.workers.note_start(pid)
+    world.clock.note_start(pid)
     return pid
 
 

@@ -260,12 +260,18 @@ class Executor:
     def recheck(self, still: Trial) -> list[Case]:
         """Returns what a schedule breaks on a ticking clock, after it has broken something on a still one.
 
-        If that is less, the lock needs two readings of the clock to differ, and all later runs get a ticking clock.
+        What recurs only on a still clock needs two readings to be equal, so all later runs get a ticking clock. What
+        recurs on neither came by chance, and is returned as well.
         """
-        ticking = self.run(still.past + still.schedule)
-        if not all(ticking.first_case([case.code]) for case in still.cases):
+        schedule = still.past + still.schedule
+        ticking = self.run(schedule)
+        if not (lacking := [case for case in still.cases if not ticking.first_case([case.code])]):
+            return ticking.cases
+        again = self.run(schedule, still=True)
+        by_chance = [case for case in lacking if not again.first_case([case.code])]
+        if by_chance != lacking:
             self._setup = replace(self._setup, needs_ticks=True)
-        return ticking.cases
+        return ticking.cases + by_chance
 
     def run(
         self,
@@ -276,6 +282,7 @@ class Executor:
         detailed: bool = False,
         quick: bool = False,
         to_its_end: bool = False,
+        still: bool = False,
     ) -> Trial:
         """Runs a schedule and returns the `Trial` that holds its history and violations.
 
@@ -285,7 +292,8 @@ class Executor:
         self.may_use |= {
             name for name, hazard in HAZARDS.items() if hazard.is_asked_for_by and any(map(hazard.is_in, schedule))
         }
-        with self.trial(start=start, detailed=detailed, quick=quick, judged=until in ("", SERIALIZABLE)) as trial:
+        judged = until in ("", SERIALIZABLE)
+        with self.trial(start=start, detailed=detailed, quick=quick, judged=judged, still=still) as trial:
             for action in schedule:
                 trial.step(action)
                 if until and trial.first_case([until]):

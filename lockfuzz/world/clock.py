@@ -144,6 +144,9 @@ class Clock:
         """Returns what the given clock shows `moment` nanoseconds after the start of the schedule."""
         return self._origins[clock_id] + moment
 
+    def note_start(self, pid: int) -> None:
+        self.process_starts[pid] = self.now
+
     def ticks_since_boot(self, moment: int) -> int:
         return self.at(CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
 

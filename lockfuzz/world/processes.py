@@ -36,7 +36,7 @@ class Processes:
 
     def forked(self, parent: Task, pid: int) -> None:
         assert parent.worker
-        self._recorder.clock.process_starts[pid] = self._recorder.clock.now
+        self._recorder.clock.note_start(pid)
         self.begin(parent.worker, pid, parent.process)
 
     def executed(self, task: Task) -> None:

@@ -156,9 +156,11 @@ class Process:
     umask: int
     family: "dict[int, Process]"  # The worker's living processes, by PID.
     handles: dict[int, OpenHandle] = field(default_factory=dict)  # For each descriptor of a file in the sandbox.
+    opening: dict[int, int] = field(default_factory=dict)  # The handle of each thread's `open` that is under way.
 
     def free_handle(self) -> int:
         taken = {handle.number for process in self.family.values() for handle in process.handles.values()}
+        taken.update(number for process in self.family.values() for number in process.opening.values())
         return next(number for number in count() if number not in taken)
 
 

@@ -61,9 +61,6 @@ class Workers:
         worker.seed = 0 if self._seeds is None else self._seeds + worker.number
         return worker
 
-    def note_start(self, pid: int) -> None:
-        self.clock.process_starts[pid] = self.clock.now
-
     def start(self, first: Action) -> Worker:
         """Starts a worker, given its first action. The worker gets a simulated container if the action asks for one."""
         earlier = list(self.recorder.workers.values())
@@ -203,7 +200,7 @@ class Workers:
         """Records the PID and thread ID that a new thread has reported, and starts to follow the thread."""
         worker_thread.worker.pid, tid, worker_thread.line_address = greeting
         if not worker_thread.number and not self._real_starts:
-            self.note_start(worker_thread.worker.pid)
+            self.clock.note_start(worker_thread.worker.pid)
         self.recorder.workers[worker_thread.worker.pid] = worker_thread.worker
         if not worker_thread.number:
             self.processes.begin(worker_thread.worker, worker_thread.worker.pid)

@@ -203,7 +203,8 @@ class _Follower:
         expected = cursor.node.request
         is_known = self._tree.meet(cursor.node, cursor.birth, request, entry.shown, sleepers)
         # Once the model has lost track, a worker may have been told something that the trace does not show.
-        if not is_known and expected and expected != request and self._shared and not self._tree.variation:
+        # Other bytes in the same call can come from a PID or a monotonic time that was not recognised.
+        if not is_known and expected and expected.name != request.name and self._shared and not self._tree.variation:
             self._tree.variation = expected, request
         return is_known and len(cursor.aliases.known) < MOST_ATOMS
 

@@ -24,6 +24,7 @@ from lockfuzz.data.exchange import (
     KEPT,
     LARGEST_CONTENT,
     NO_FOLLOW,
+    NO_HANDLE,
     NOW,
     OK,
     WAITS,
@@ -109,6 +110,8 @@ def step(state: Shared, worker: int, request: Request) -> Result:
     rule = _look_in_proc if request.path.startswith("/proc/") else _RULES.get(request.name)
     if rule is None or request.is_opaque:
         raise Opaque(request.name)
+    for handle, path in zip(request.folders, (request.path, request.data), strict=False):
+        _know(handle == NO_HANDLE or _is_at(state, worker, handle, os.path.dirname(path)), "a folder that has moved")
     try:
         return rule(state, worker, request)
     except _Fails as failure:
@@ -178,8 +181,16 @@ def _existing(state: Shared, path: str, *, follow: bool = False) -> tuple[_Place
 def _opened(state: Shared, worker: int, request: Request) -> OpenFile:
     if (file := state.open_files.get((worker, request.handle))) is None:
         raise Opaque("a file that was opened unseen")
+    _know(request.process in file.users, "a file that was opened unseen")
     _know(not file.flags & O_PATH or request.name in ("stat", "share", "close", "dup"), "a use of O_PATH")
     return file
+
+
+def _is_at(state: Shared, worker: int, handle: int, path: str) -> bool:
+    try:
+        return state.open_files[worker, handle].inode == _place(state, path).inode
+    except (KeyError, _Fails):
+        return False
 
 
 def _inode_of(state: Shared, worker: int, request: Request) -> int:
@@ -320,7 +331,7 @@ def _write(state: Shared, worker: int, request: Request) -> Result:
 def _seek(state: Shared, worker: int, request: Request) -> Result:
     file = _opened(state, worker, request)
     inode = state.inodes[file.inode]
-    _know(request.flags <= os.SEEK_END, "a seek to a hole")
+    _know(0 <= request.flags <= os.SEEK_END, "a seek to a hole")
     _know(not inode.entries or (request.flags, request.offset) == (os.SEEK_SET, 0), "an offset in a folder")
     position = request.offset + (0, file.position, len(_content(inode)))[request.flags]
     _need(position >= 0, "EINVAL")
@@ -464,7 +475,7 @@ def _flock(state: Shared, worker: int, request: Request) -> Result:
 
 def _record_lock(state: Shared, worker: int, request: Request) -> Result:
     file, span, asker = _opened(state, worker, request), request.span, (worker, request.process)
-    if span is None or span.kind > fcntl.F_UNLCK or span.whence > os.SEEK_END:
+    if span is None or not (0 <= span.kind <= fcntl.F_UNLCK and 0 <= span.whence <= os.SEEK_END):
         raise Opaque("such an fcntl")
     size = _size(state.inodes[file.inode]) if span.whence == os.SEEK_END else 0
     owner = LockOwner(worker, request.handle) if request.locks_its_open_file else LockOwner(asker)

@@ -10,9 +10,11 @@ as 32 hexadecimal digits. From then on, any new text of that shape is a token, u
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -29,6 +31,7 @@ _ALPHABETS = ("0-9", "0-9a-f", "0-9a-f-", "0-9A-Za-z_+-")  # Each includes those
 _WORD = re.compile(f"[{_ALPHABETS[-1]}]+")
 # A shorter text that differs is more likely a count, which must not be renamed.
 _SHORTEST_TOKEN = 4
+_MOST_TOKENS = 32  # A request that differs in more places has random contents, which cannot be renamed.
 
 
 class Lesson(Exception):
@@ -54,9 +57,10 @@ class Vocabulary:
         pairs = (expected.path, actual.path), (expected.data, actual.data)
         if replace(expected, path=actual.path, data=actual.data) != actual or any(len(a) != len(b) for a, b in pairs):
             return
-        shapes = dict.fromkeys(shape for pair in pairs for shape in _shapes(*pair))
-        if new := [shape for shape in shapes if shape not in self.shapes]:
-            self.shapes += new
+        found = islice((shape for pair in pairs for shape in _shapes(*pair)), _MOST_TOKENS + 1)
+        new = [shape for shape in found if shape not in self.shapes]
+        if 0 < len(new) <= _MOST_TOKENS:
+            self.shapes += dict.fromkeys(new)
             raise Lesson
 
 
@@ -66,18 +70,20 @@ def _shapes(first: str, second: str) -> Iterator[Shape]:
         yield from _binary_shapes(places, len(first))
         return
     for word in _WORD.finditer(first):
-        if inside := [at for at in places if word.start() <= at < word.end()]:
+        if inside := places[bisect_left(places, word.start()) : bisect_left(places, word.end())]:
             both = first[inside[0] : inside[-1] + 1] + second[inside[0] : inside[-1] + 1]
             alphabet = next((each for each in _ALPHABETS if re.fullmatch(f"[{each}]+", both)), _ALPHABETS[-1])
-            size = next(len(run[0]) for run in re.finditer(f"[{alphabet}]+", first) if run.end() > inside[0])
+            runs = re.compile(f"[{alphabet}]+").finditer(first, *word.span())
+            size = next((len(run[0]) for run in runs if run.end() > inside[0]), 0)
             if size >= _SHORTEST_TOKEN:
                 yield Shape(re.compile(f"(?<![{alphabet}])([{alphabet}]{{{size}}})(?![{alphabet}])"))
 
 
 def _binary_shapes(places: list[int], size: int) -> Iterator[Shape]:
     """Yields a shape for each cluster of differing bytes. Two random tokens may agree in a byte by chance."""
-    firsts = [at for at in places if not {at - 1, at - 2} & set(places)]
-    lasts = [at for at in places if not {at + 1, at + 2} & set(places)]
+    differing = set(places)
+    firsts = [at for at in places if differing.isdisjoint((at - 1, at - 2))]
+    lasts = [at for at in places if differing.isdisjoint((at + 1, at + 2))]
     for first, last in zip(firsts, lasts, strict=True):
         if last + 1 - first >= _SHORTEST_TOKEN:
             yield Shape(re.compile(f"(?s)\\A.{{{first}}}([\0-\xff]{{{last + 1 - first}}})"), size)

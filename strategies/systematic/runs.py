@@ -47,7 +47,7 @@ class Runs:
 
     def look_for_a_leak(self, holders: int) -> None:
         """Runs a schedule in which `holders` workers acquire, and one more repeats its acquire to expose a leak."""
-        with self._search.executor.trial(still=True) as trial:
+        with self._search.executor.trial() as trial:
             for name in WORKERS[:holders]:
                 take_step(trial, Action("acquire", name))
             repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", WORKERS[holders]))
@@ -60,7 +60,7 @@ class Runs:
         None, the run serves to record the real state, from which the workers' possible actions are listed.
         """
         node = visit.node
-        with self._search.executor.trial(still=True) as trial:
+        with self._search.executor.trial() as trial:
             run = RealRun(
                 self._graph, trial, node, with_move(node.schedule, edge.moves[0])[:-1] if edge else node.schedule
             )

@@ -8,12 +8,13 @@ from helpers import acquire, check, keys, lock, step
 from requirements import needs_redis
 
 from lockfuzz.data.exchange import OK, Answer, Request, Status
-from lockfuzz.data.history import Action
+from lockfuzz.data.history import Action, Point
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.world.trace import Happening, How, Trace
 
 slow = pytest.mark.slow
+MODELLED = How.BORN, How.ASKS, How.IS_KILLED
 
 
 def assert_predicted(outcome):
@@ -106,6 +107,29 @@ def test_a_break_that_needs_a_clock_to_stand_still_is_no_alarm():
 
 def test_a_bug_that_needs_a_clock_to_tick_is_found():
     assert ("one-holder",) in keys(check(lock("repeating:StealsOnceTimeHasMoved"), hazards="pause", until_bug=True))
+
+
+def test_the_sweep_finds_a_bug_that_a_still_clock_would_hide():
+    result = check(lock("repeating:OldestTicketWins"), hazards="pause", schedules=1, until_bug=True)
+    assert ("one-holder", "pause") in keys(result)
+
+
+@pytest.mark.parametrize("name", ["WritesNoise", "WritesItsUptime", "OpensBesideAChild"])
+def test_a_lock_that_cannot_be_renamed_or_followed_is_no_trouble(name):
+    outcome = measure(lock(f"repeating:{name}"), 8, rounds=1)
+    assert not outcome.wrong_answers
+    assert not outcome.variation or name == "OpensBesideAChild"
+
+
+def test_a_path_from_a_folder_that_has_been_replaced_is_not_guessed():
+    looking = Action("acquire", "B", pause=Point("access", 1))
+    start, end = (acquire("A"), looking), (step("resume", "B"), step("release", "A"))
+    compared = []
+    for trace in traces(lock("repeating:LooksThroughAFolder"), start + end, (*start, end[1], acquire("A"), end[0])):
+        (knowledge := Knowledge()).add(trace)
+        assert not knowledge.wrong_answers
+        compared.append(knowledge.answers_compared == sum(each.how in MODELLED for each in trace.entries))
+    assert compared == [True, False]
 
 
 FOLDER = Status(0o40700, 0, 0, 0, 0, 0)

@@ -5,7 +5,9 @@ import fcntl
 import hashlib
 import os
 import random
+import shutil
 import sqlite3
+import struct
 import tempfile
 import time
 import uuid
@@ -104,6 +106,70 @@ class WritesMuch(Flocked):
     def acquire(self):
         Path(self.path + ".data").write_bytes(bytes(10**6) + os.urandom(1))
         return super().acquire()
+
+
+class WritesNoise(Flocked):
+    def acquire(self):
+        Path(self.path + ".data").write_bytes(os.urandom(60000))
+        return super().acquire()
+
+
+class WritesItsUptime(Flocked):
+    def acquire(self):
+        Path(self.path + ".data").write_bytes(struct.pack("i", os.getpid()) + str(time.monotonic()).encode())
+        return super().acquire()
+
+
+class OpensBesideAChild(Flocked):
+    def acquire(self):
+        child = os.fork()
+        for _ in range(3):
+            os.close(os.open(self.path + ".data", os.O_RDONLY | os.O_CREAT))
+        if not child:
+            os._exit(0)
+        os.waitpid(child, 0)
+        return super().acquire()
+
+
+class LooksThroughAFolder:
+    """Sound without crashes. A worker that is refused looks into the folder through a descriptor, as rmtree does."""
+
+    def __init__(self, path):
+        self.path = Path(path + ".lock")
+
+    def acquire(self):
+        with suppress(FileExistsError):
+            self.path.mkdir()
+            (self.path / "owner").touch()
+            return True
+        with suppress(FileNotFoundError):
+            folder = os.open(self.path, os.O_RDONLY)
+            os.access("owner", os.F_OK, dir_fd=folder)
+            os.close(folder)
+        return False
+
+    def release(self):
+        shutil.rmtree(self.path)
+
+
+class OldestTicketWins:
+    """Broken only on a clock that ticks: it reads the time before it files its ticket, and gives way on a tie."""
+
+    def __init__(self, path):
+        self.queue = Path(path + ".queue")
+        self.queue.mkdir(exist_ok=True)
+
+    def acquire(self):
+        now = time.time_ns()
+        self.ticket = self.queue / f"{now}-{os.getpid()}"
+        self.ticket.touch()
+        if any(each != self.ticket and int(each.name.split("-")[0]) <= now for each in self.queue.iterdir()):
+            self.ticket.unlink()
+            return False
+        return True
+
+    def release(self):
+        self.ticket.unlink()
 
 
 class SignsWithTheTime(Flocked):

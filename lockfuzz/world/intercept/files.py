@@ -118,14 +118,19 @@ def _on_a_sandbox_file(
         return _out_of_the_history(recorder, asking, call) if recorder.trace else None
     if file.path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(request, file.path):
         recorder.lose(task.worker)
-        return ruling and script_for(task.tid, ruling, arguments)
-    if sandbox.is_only_a_log(file.path):
-        if _is_logging(request):
-            if spec.name == "open":
-                recorder.note(How.ASKS, task.worker, Request("log"))
-            return ruling and script_for(task.tid, ruling, arguments)
-        sandbox.note_used(file.path)
-    return _in_the_history(host, recorder, asking, call, entry[0])
+    elif not (is_a_log := sandbox.is_only_a_log(file.path)) or not _is_logging(request):
+        if is_a_log:
+            sandbox.note_used(file.path)
+        return _in_the_history(host, recorder, asking, call, entry[0])
+    elif spec.name == "open" or request.handle >= 0:
+        recorder.note(How.ASKS, task.worker, Request("log"))
+    _forget_a_closed_descriptor(asking, call)
+    return ruling and script_for(task.tid, ruling, arguments)
+
+
+def _forget_a_closed_descriptor(asking: Asking, call: FileCall) -> None:
+    if call.request.name in ("close", "dup") and not call.request.is_opaque:
+        asking.process.handles.pop(call.descriptor, None)
 
 
 def _as_given(file: Located, ruling: Ruling | None) -> str:
@@ -218,6 +223,8 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
     file = sandbox.name_of(path if sandbox.contains(path) else destination)
     other = sandbox.name_of(destination) if destination != path else ""
     shown = Shown(file, other)
+    if request.name == "open":
+        asking.process.opening[task.tid] = request.handle
     nth, call.error = yield from recorder.before(task, request, shown)
     if not call.error and request.name in recorder.always_failing and not request.unlocks:
         call.error = recorder.fail_as_always(task, request.name)
@@ -232,9 +239,9 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
         sandbox.note_in_use(path, destination)
     elif result < 0 and not call.error:
         recorder.note_failure(request.name, file, -result)
-    if request.name in ("close", "dup") and not request.is_opaque:
-        asking.process.handles.pop(call.descriptor, None)
-    elif request.name == "open" and result >= 0:
+    _forget_a_closed_descriptor(asking, call)
+    asking.process.opening.pop(task.tid, None)
+    if request.name == "open" and result >= 0:
         asking.process.handles[result] = OpenHandle(request.handle, request.flags, call.status)
     elif request.name == "rename":
         recorder.forget_paths()

@@ -20,6 +20,7 @@ from lockfuzz.data.exchange import (
     KEPT,
     LARGEST_CONTENT,
     NO_FOLLOW,
+    NO_HANDLE,
     NOW,
     OK,
     RECORD_LOCK_COMMANDS,
@@ -84,6 +85,9 @@ def ask(call: Asking, path: str, destination: str = "") -> Request:
         fields["data"] = as_text(destination)
     if path:
         fields["path"] = as_text(path)
+        bases = [None if at is None else process.handles.get(as_int(call.arguments[at])) for at, _ in spec.files]
+        if any(bases):
+            fields["folders"] = tuple(base.number if base else NO_HANDLE for base in bases)
     elif (at := spec.files[0][0]) is not None:
         if handle := process.handles.get(as_int(call.arguments[at])):
             fields["handle"] = handle.number
