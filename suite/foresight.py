@@ -91,11 +91,11 @@ def _compare(knowledge, executor, trial, result):
     return digits
 
 
-def _measure(fixture, report, schedules, seed, rounds):
+def _measure(fixture, report, schedules, seed, rounds, first):
     # A lock that fails its first experiments is searched on a ticking clock, but it can be predicted all the same.
     base = fixture.executor
     executor = Executor(base.launcher, base.service, replace(base.setup, needs_ticks=False), base.timing)
-    knowledge, random, done, results, digits = Knowledge(), Random(seed), [], [], set()
+    knowledge, random, done, results, digits = Knowledge(), Random(seed), list(first), [], set()
     for _ in range(rounds):
         results.append(result := Round())
         for number in range(schedules):
@@ -113,9 +113,13 @@ def _measure(fixture, report, schedules, seed, rounds):
     return Outcome(results, knowledge.answers_compared, knowledge.wrong_answers, *facts, digits)
 
 
-def measure(target, schedules, *, seed=0, rounds=2, **options):
-    """Runs that many random schedules under pause, crash and clock, and in each further round the same ones again."""
-    return run_request(_measure, plan_check(target, options_from(**options), Config()), schedules, seed, rounds)
+def measure(target, schedules, *, seed=0, rounds=2, first=(), **options):
+    """Runs that many random schedules under pause, crash and clock, and in each further round the same ones again.
+
+    The schedules in `first` take the place of the first random ones.
+    """
+    plan = plan_check(target, options_from(**options), Config())
+    return run_request(_measure, plan, schedules, seed, rounds, first)
 
 
 def _traces(fixture, report, schedules):

@@ -98,6 +98,7 @@ class _Cursor:
     time: int
     is_stopped: bool = False
     is_woken: bool = False  # True after the end of a sleep that the tree leaves out.
+    is_killed: bool = False
 
 
 class _Follower:
@@ -167,6 +168,11 @@ class _Follower:
     def _follow(self, cursor: _Cursor, entry: Happening) -> bool:
         """Moves a worker along the tree. Returns False if it has left the tree."""
         how = entry.how
+        if how is How.IS_KILLED:
+            cursor.is_killed |= cursor.is_stopped
+            return True
+        if cursor.is_killed:  # A child has outlived its worker.
+            return False
         if how is How.ASKS or how is How.BORN:
             if cursor.is_stopped and cursor.node.request and cursor.node.request.name in AT_REST:
                 cursor.node.is_erratic |= not cursor.is_woken
@@ -189,7 +195,7 @@ class _Follower:
             is_at_rest = cursor.node.request is not None and cursor.node.request.name in AT_REST
             is_free = is_at_rest or entry.cause == "SIGTERM"
             return cursor.is_stopped and is_free and self._move(cursor, entry, entry.cause)
-        return how is How.IS_KILLED
+        return False
 
     def _meet(self, cursor: _Cursor, entry: Happening) -> bool:
         request: Request = entry.request

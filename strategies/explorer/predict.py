@@ -135,6 +135,8 @@ class _Imagined(Waker):
             self.workers.append(worker)
             mind.runner.script = self._requests(worker)
             self.run()
+            if self._traits.is_a_driver:
+                worker.program = frozenset(life.process for life in self._lives_of(worker))
         return self._living[name].threads[0]
 
     def end(self, name: str, how: str, *, whole_family: bool = False) -> None:
@@ -147,7 +149,7 @@ class _Imagined(Waker):
                 self.run()
         if how != "SIGKILL" and worker.status is None:
             raise Opaque("a worker that is slow to exit")
-        self._bury(worker, whole_family=whole_family or self._traits.is_a_driver)
+        self._bury(worker, whole_family=whole_family)
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
         worker = self.thread(VERIFIER).worker
@@ -286,9 +288,12 @@ class _Imagined(Waker):
                 task.deadline = deadline
         worker.tasks = dict(enumerate(tasks))
 
+    def _lives_of(self, worker: Worker) -> list[model.Life]:
+        return [life for life in self._shared.lives.values() if life.worker == worker.number and not life.is_over]
+
     def _bury(self, worker: Worker, *, whole_family: bool) -> None:
-        lives = [life for life in self._shared.lives.values() if life.worker == worker.number and not life.is_over]
-        if not whole_family and any(life.process for life in lives):
+        lives = self._lives_of(worker)  # The numbers of an imagined worker's processes serve as their PIDs.
+        if not (whole_family or all(worker.dies_with(life.process) for life in lives)):
             raise Opaque("a process that outlives its worker")
         for life in lives:
             self._answer(worker, Request("exit", process=life.process))

@@ -59,6 +59,16 @@ def test_a_shell_that_hands_a_descriptor_to_its_children_is_predicted():
     assert_predicted(measure(None, 15, command="exec 9>{path}; flock -n 9 && echo $$ >&9 && {hold}"))
 
 
+@slow
+def test_a_child_that_outlives_a_killed_driver_is_not_mispredicted():
+    answer = "case $call in acquire) flock -n 9 && echo yes || echo no;; *) flock -u 9; echo yes;; esac"
+    driver = f"exec 9>{{path}}; echo {{}}; while read call rest; do {answer}; done"
+    killed = Action("acquire", "A", pause=Point("flock", 1)), step("crash", "A", how="SIGKILL")
+    outcome = measure(None, 2, driver=driver, first=[(acquire("A"), acquire("B")), killed])
+    assert [each.mispredictions for each in outcome.rounds] == [[], []]
+    assert outcome.rounds[1].unknown == {"a process that outlives its worker": 1}
+
+
 def test_workers_that_act_on_their_random_numbers_are_told_apart():
     outcome = measure(lock("repeating:BacksOff"), 15)
     assert_predicted(outcome)

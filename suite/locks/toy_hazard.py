@@ -5,7 +5,6 @@ import os
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import ActionKind, Hazard
 from lockfuzz.hazards.files import find_file
-from lockfuzz.world.clock import Stamp
 
 
 class Backdate(ActionKind):
@@ -17,7 +16,7 @@ class Backdate(ActionKind):
         if found is None:
             return None
         os.utime(found[0], (0, 0))
-        world.clock.set_times(found[1].st_ino, Stamp.GIVEN, Stamp.GIVEN)
+        world.clock.set_times(found[1].st_ino, (0, 0))
         return action
 
 
