@@ -97,12 +97,12 @@ def check(
         promise: Hazards that the lock must survive, in addition to the default ones, such as "pause" and "crash".
         no_promise: Hazards that the lock need not survive, even if it promises them by default.
         accepted: Known findings, each a `lockfuzz.Accepted`. They are still reported, but fail nothing.
-        budget: The time limit in seconds, including the time to shrink findings. The default is 30.
-        schedules: Stop after this many schedules beyond the sweep, which is the fixed first part of the search.
+        budget: How many seconds to search, including the time to shrink findings. By default, until it is done.
+        schedules: Stop after this many schedules beyond the floor, which is the bounds that a pass needs.
         until_bug: Stop at the first bug, and try only the promised hazards.
         seed: The seed of the random choices. The default is 0.
         jobs: How many searches run in parallel. The default is one for each processor core.
-        search: What follows the sweep. "stateful" mixes systematic and random schedules, "machine" runs only
+        search: What follows the floor. "stateful" mixes systematic and random schedules, "machine" runs only
             random ones, and "exhaustive" tries every schedule within small bounds.
         reports: The folder in which to write a report. Without this keyword, no report is written.
 

@@ -84,7 +84,7 @@ class LockMachine(LockRules):
 
     `TestCase` runs 200 examples of 30 steps, unless you give it other settings. It fails on a bug, on a failure of your
     own code, or if the result is inconclusive. Accepted bugs go into the report, and fail nothing. So do findings that
-    need a hazard that the lock does not have to survive. A machine does not run the sweep, the fixed first part of the
+    need a hazard that the lock does not have to survive. A machine is purely random, and does not run the systematic
     search that `check` and `campaigns` run.
     """
 

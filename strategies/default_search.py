@@ -1,116 +1,268 @@
-"""Runs the default search: first a fixed set of short schedules (the sweep), and then two searches that take turns.
+"""Runs the systematic search up to the floor, and then lets it take turns with random walks.
 
-The two are the systematic search, which goes on to longer schedules, and random walks. Each runs both with only the
-hazards that the lock must survive, and with the other hazards too. That makes four parts, called shares, between which
-the turns are divided in fixed ratios. The share that is furthest behind its ratio goes next. Hypothesis owns the main
-loop, so the systematic search takes its turns in a callback before each random walk.
+The systematic search has several *lanes*, each of which takes on one goal after another: one lane for the promised
+hazards that the model has, and one for each other hazard. Turns are divided in fixed ratios, and whoever is furthest
+behind goes next. Hypothesis owns the main loop, so the lanes take their turns in a callback before each random walk.
 
-Whose turn it is depends only on how many turns each share has had, and never on a clock. So with one seed and one
-number of jobs, a short run is the beginning of a long one.
+Whose turn it is depends only on how many turns each has had, and never on a clock. So a short run is the beginning of a
+long one.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
 
-from lockfuzz.data.results import DEEPER, DEEPEST, LIMITS, RANDOM, SWEEP
+from lockfuzz.data.results import FLOOR, FURTHER, OTHER_HAZARDS, RANDOM, Claim, strongest
+from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.explorer.runs import Runner
+from lockfuzz.strategies.explorer.search import Search
+from lockfuzz.strategies.explorer.steps import Mode
+from lockfuzz.strategies.goals import MODELLED, Goals
 from lockfuzz.strategies.paths import Paths
-from lockfuzz.strategies.systematic import depth
-from lockfuzz.strategies.systematic.agenda import PROMISED
-from lockfuzz.strategies.systematic.search import SystematicSearch
 from lockfuzz.trial.trial import Trial
+from lockfuzz.world.kernel import procfs
 
 _RANDOM_LIMITS = "random walks with hazards that are not promised"
-# After the opening short schedules, the parts of the search get turns in these ratios. Over a third of the turns are
-# random walks, and under half go to faults whose findings are only reported, and do not fail the run.
-_SHARES = {RANDOM: 4, DEEPER: 3, LIMITS: 5, _RANDOM_LIMITS: 1}
-# The systematic search ends once it has queued this many tasks, so that memory use stays flat in a long run.
-_MOST_TASKS = 300_000
+_SHARES = {RANDOM: 2, FURTHER: 7, OTHER_HAZARDS: 3, _RANDOM_LIMITS: 1}
+# A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
+_RANDOM_WALKS, _SHORT_LOOK = 60, 8
+_STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
+MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
+_TURNS_BETWEEN_WEIGHINGS = 16
+
+
+class _Lane:
+    def __init__(self, runner: Runner, goals: Callable[[], Iterator[Claim]], claims: set[Claim], hazard: str = ""):
+        self.hazard = hazard
+        self.runs = self.gaps = self.depth = 0
+        self.is_over = self.is_hidden = False
+        self.search: Search | None = None
+        self._runner, self._goals, self._claims = runner, goals, claims
+        self._corrections = -1
+        self._turns: Iterator[None]
+
+    @property
+    def has_work(self) -> bool:
+        return not self.is_over or self._corrections != self._runner.knowledge.corrections
+
+    def take_a_turn(self) -> None:
+        """Starts again from the first goal if a node has been corrected. What was learned makes that quick."""
+        if self._corrections != self._runner.knowledge.corrections:
+            self._corrections, self._turns, self.gaps = self._runner.knowledge.corrections, self._all_turns(), 0
+        self.is_over = next(self._turns, True) is True
+
+    def _all_turns(self) -> Iterator[None]:
+        done: list[Claim] = []
+        for goal in self._goals():
+            if any(each.covers(goal) for each in done):
+                continue
+            goal = replace(goal, forgets=False) if self._runner.knowledge.tree.remembers else goal
+            is_on_a_disk = any(HAZARDS[name].sees_the_disk for name in goal.hazards)
+            mode = Mode(goal.forgets, bool(goal.workers) or not MODELLED.issuperset(goal.hazards), is_on_a_disk)
+            search = self.search = Search(self._runner, goal, mode)
+            for _ in search.turns():
+                self._note(search)
+                yield
+            done.append(goal)
+            self._note(search)
+            self.gaps += search.gaps
+            yield
+
+    def _note(self, search: Search) -> None:
+        if self._corrections != self._runner.knowledge.corrections:
+            return
+        self.is_hidden |= search.has_hidden_stores
+        self.depth = max(self.depth, search.depth)
+        if search.is_complete:
+            self._claims.add(search.goal)
+        elif search.depth and search.goal.steps:
+            self._claims.add(replace(search.goal, steps=search.depth))
 
 
 class DefaultSearch:
-    """Runs a fixed set of short schedules (the sweep), and then alternates systematic search with random walks."""
-
     def __init__(self, search: SearchContext) -> None:
         self.paths = Paths()
-        self.complete_depth = 0  # Every schedule up to this depth has been tried.
-        # This counts the systematic search's runs at each depth, leaving out the opening short schedules (the sweep)
-        # and the schedules with hazards that the lock need not survive.
-        self.by_depth: Counter[int] = Counter()
-        self._search = search
-        self._share = SWEEP  # This names the part of the search, such as the random walks, whose turn it is.
-        # This counts the turns used by each part of the search, such as the random walks.
+        self.runner = Runner(search, self._hand_in)
+        self.is_out_of_memory = False
+        self._search, self._traits = search, search.executor.traits
+        self._claims: set[Claim] = set()
+        self._lessons = 0
+        self._share = FLOOR
         self._turns: Counter[str] = Counter()
-        self._systematic = self._start_systematic()
+        self._megabytes = procfs.megabytes_in_memory()
+        self._modelled = search.hazards & search.promised & MODELLED
+        self._goals = Goals(self._traits, self._modelled)
+        self._main = self._lane = _Lane(self.runner, self._main_goals, self._claims)
+        self._others: dict[str, _Lane] = {}
+        self._used: set[str] = set()
 
     @property
-    def applicable(self) -> set[str]:
-        """Returns the hazards that could be applied to this lock in at least one state that the search has reached."""
-        return self._systematic.applicable
+    def claims(self) -> tuple[Claim, ...]:
+        return strongest(self._claims)
 
-    def sweep(self) -> bool:
-        """Runs the short schedules that come first in every check, and returns whether all of them ran."""
-        while self._run_systematic(PROMISED, depth.SWEEP):
-            pass
-        return self.complete_depth >= depth.SWEEP
+    @property
+    def gaps(self) -> int:
+        return sum(lane.gaps for lane in (self._main, *self._others.values()))
+
+    @property
+    def is_hidden(self) -> bool:
+        return self._main.is_hidden
+
+    @property
+    def has_the_floor(self) -> bool:
+        return not self._below_the_floor()
+
+    @property
+    def is_done(self) -> bool:
+        """Says whether this job has done its part of a check that has no budget."""
+        return self.has_the_floor and not list(self._open_shares(only_the_standard=True))
+
+    @property
+    def inapplicable(self) -> frozenset[str]:
+        """The hazards that have found nothing to affect in any state."""
+        lanes = {**dict.fromkeys(self._modelled, self._main), **self._others}
+        is_deep = (name for name, lane in lanes.items() if lane.depth >= _STEPS_TO_MEET_A_HAZARD or lane.is_over)
+        return frozenset(is_deep) - self.runner.offered - self._used
+
+    def seconds_to_the_floor(self) -> float:
+        if not (missing := self._below_the_floor()):
+            return 0.0
+        lane = missing[0][0]
+        return lane.search.seconds_left(sum(each is lane for each, _ in missing) - 1) if lane.search else 0.0
+
+    def reach_the_floor(self) -> bool:
+        share, self._share = self._share, FLOOR
+        while (missing := self._below_the_floor()) and self._may_go_on() and missing[0][0].has_work:
+            self._give_a_turn(missing[0][0])
+        self._share = share
+        return self.has_the_floor
+
+    def exhaust(self) -> Search | None:
+        """Tries every schedule within the user's bounds. Returns the search if it has come to its end."""
+        search, self._share = self._search, FURTHER
+        lane = _Lane(
+            self.runner, lambda: iter([Goals(self._traits, search.hazards).within(search.settings.bounds)]), set()
+        )
+        while lane.has_work and self._may_go_on():
+            self._give_a_turn(lane)
+        return None if lane.has_work else lane.search
 
     def go_on(self) -> None:
-        """Alternates between random walks and the rest of the systematic search, until it is told to stop."""
+        """Alternates between random walks and the lanes, until it is told to stop."""
         if self._search.should_continue():
             from lockfuzz.strategies.random_walks import RandomWalks  # Hypothesis takes a while to import.
 
-            RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in).run()
+            RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in_a_walk).run()
 
-    def _start_systematic(self) -> SystematicSearch:
-        return SystematicSearch(self._search, self._search.hazards, self._hand_in)
+    def _own(self, goals: Iterator[Claim] | list[Claim]) -> Iterator[Claim]:
+        """Beyond the floor, the jobs take the goals in turn."""
+        number, jobs = self._search.settings.job
+        return islice(goals, number, None, jobs)
 
-    def _run_systematic(self, queue: str, deepest: int) -> bool:
-        """Gives the named queue of the systematic search one turn. Returns whether there may be more work to do."""
-        has_worked = self._systematic.take_a_turn(queue, deepest)
-        if self._share == SWEEP and self._systematic.traits.uses != self._search.executor.traits.uses:
-            # The lock has read the clock or a PID for the first time. States that were treated as equal may therefore
-            # differ, so the systematic search starts again from the beginning.
-            self._systematic = self._start_systematic()
-            return True
-        self.complete_depth = max(self.complete_depth, min(deepest, self._systematic.agenda.next_depth(PROMISED) - 1))
-        return has_worked
+    def _main_goals(self) -> Iterator[Claim]:
+        yield from self._goals.floor(is_hidden=False)
+        yield from self._own(self._goals.standard())
+        yield from self._own(self._goals.beyond())
+
+    def _lane_of(self, name: str) -> _Lane:
+        if name not in self._others:
+            goals = self._goals_with(name)
+            self._others[name] = _Lane(
+                self.runner, lambda: iter([*goals.floor(is_hidden=False), *goals.beyond()]), self._claims, name
+            )
+        return self._others[name]
+
+    def _goals_with(self, name: str) -> Goals:
+        return Goals(self._traits, {name, *HAZARDS[name].requires, *self._modelled} & self._search.hazards)
+
+    def _below_the_floor(self) -> list[tuple[_Lane, Claim]]:
+        search, is_hidden = self._search, self.is_hidden
+        wanted = [(self._main, goal) for goal in self._goals.floor(is_hidden=is_hidden)]
+        for name in sorted(search.hazards & search.promised - MODELLED):
+            wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(is_hidden=is_hidden)]
+        return [(lane, goal) for lane, goal in wanted if not self._has(goal)]
+
+    def _has(self, goal: Claim) -> bool:
+        return any(each.covers(goal) for each in self._claims)
+
+    def _may_go_on(self) -> bool:
+        return not self.is_out_of_memory and self._search.should_continue()
+
+    def _give_a_turn(self, lane: _Lane) -> None:
+        self._lane = lane
+        self._turns[self._share] += 1
+        self._search.executor.dismiss()
+        self.runner.knowledge.use(self._search.executor.traits)
+        lane.take_a_turn()
+        self._drop_void_claims()
+        if not self._turns.total() % _TURNS_BETWEEN_WEIGHINGS:
+            self.is_out_of_memory |= procfs.megabytes_in_memory() - self._megabytes > MOST_MEGABYTES
+
+    def _drop_void_claims(self) -> None:
+        if self._lessons != self.runner.knowledge.lessons:
+            self._lessons = self.runner.knowledge.lessons
+            self._claims.clear()
 
     def _before_a_walk(self) -> bool:
-        """Runs the systematic search until it is time for a random walk.
-
-        Returns whether that walk may also use hazards that the lock need not survive.
-        """
+        """Gives the lanes their turns. Returns whether the next walk may use hazards that are not promised."""
         while self._search.should_continue():
-            self._share = min(self._open_shares(), key=lambda share: self._turns[share] / _SHARES[share])
-            if self._share in (RANDOM, _RANDOM_LIMITS):
+            if self._search.settings.has_a_floor:
+                self.reach_the_floor()
+            shares = dict(self._open_shares(only_the_standard=True)) or dict(self._open_shares(only_the_standard=False))
+            self._share = min(shares, key=lambda share: self._turns[share] / _SHARES[share])
+            if not shares[self._share]:
                 break
-            before = self._turns[self._share]
-            queue = PROMISED if self._share == DEEPER else self._systematic.agenda.next_of_the_limits()
-            self._run_systematic(queue, DEEPEST)
-            # A turn that only looked up stored outcomes ran no schedule, but still counts as one turn.
-            self._turns[self._share] = max(self._turns[self._share], before + 1)
+            lane = min(shares[self._share], key=lambda each: self._turns[f"lane {each.hazard}"])
+            self._turns[f"lane {lane.hazard}"] += 1
+            self._give_a_turn(lane)
         return self._share == _RANDOM_LIMITS
 
-    def _open_shares(self) -> Iterator[str]:
-        """Yields the parts of the search, such as the random walks, that still have work to do."""
-        search, agenda = self._search, self._systematic.agenda
-        yield RANDOM
-        if search.settings.search != "machine" and agenda.tasks < _MOST_TASKS:
-            yield from (DEEPER if queue == PROMISED else LIMITS for queue in agenda.open_queues())
-        if not search.hazards <= search.promised:
-            yield _RANDOM_LIMITS
+    def _open_shares(self, *, only_the_standard: bool) -> Iterator[tuple[str, list[_Lane]]]:
+        """Yields each share that has work to do, with its lanes. The shares of random walks have none."""
+        search, (number, jobs) = self._search, self._search.settings.job
+        unpromised = sorted(search.hazards - search.promised)
+        if not only_the_standard or jobs * (self._turns[RANDOM] + self._turns[_RANDOM_LIMITS]) < _RANDOM_WALKS:
+            yield RANDOM, []
+            yield from [(_RANDOM_LIMITS, [])] if unpromised else ()
+        if search.settings.search == "machine" or self.is_out_of_memory:
+            return
+        further = [self._main, *map(self._lane_of, sorted(search.hazards & search.promised - MODELLED))]
+        others = [self._lane_of(name) for name in unpromised[number::jobs]]
+        if only_the_standard:
+            standard = (*self._goals.floor(is_hidden=False), *self._own(self._goals.standard()))
+            is_wanted = search.settings.has_a_floor and not all(map(self._has, standard))
+            further = [each for each in further if (is_wanted if each is self._main else self._needs_a_look(each))]
+            others = list(filter(self._needs_a_look, others))
+        for share, lanes in ((FURTHER, further), (OTHER_HAZARDS, others)):
+            if lanes := [lane for lane in lanes if lane.has_work]:
+                yield share, lanes
+
+    def _needs_a_look(self, lane: _Lane) -> bool:
+        if lane.hazard in self._search.promised:
+            return not all(map(self._has, self._goals_with(lane.hazard).standard()))
+        return lane.runs < _SHORT_LOOK and lane.depth < _STEPS_TO_MEET_A_HAZARD
 
     def _hand_in(self, trial: Trial) -> None:
+        self._lane.runs += self._lane.hazard in trial.hazards
+        self._finish(trial)
+
+    def _hand_in_a_walk(self, trial: Trial) -> None:
         self._turns[self._share] += 1
-        if self._share == DEEPER:
-            self.by_depth[self._systematic.agenda.depth] += 1
+        self.runner.check(trial)
+        self._drop_void_claims()
+        self._finish(trial)
+
+    def _finish(self, trial: Trial) -> None:
+        self._used |= trial.hazards
         self.paths.learn(trial)
         self._search.finished(trial, RANDOM if self._share == _RANDOM_LIMITS else self._share)
 
 
 def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths:
-    """Runs the systematic search's shortest schedules without pauses, and returns where the lock's calls can be paused.
+    """Runs the shortest schedules without pauses, and returns where the lock's calls can be paused.
 
     A user's state machine must name a system call in order to pause there, and runs no search of its own that would
     show which system calls the lock makes.
@@ -121,7 +273,8 @@ def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths
         paths.learn(trial)
         on_run(trial)
 
-    whole_calls = SystematicSearch(search, search.hazards - {PAUSE}, learn)
-    while whole_calls.take_a_turn(PROMISED, depth.SWEEP):
-        pass
+    goals = Goals(search.executor.traits, search.hazards & MODELLED - {PAUSE}).floor(is_hidden=True)
+    lane = _Lane(Runner(search, learn), lambda: iter(goals), set())
+    while lane.has_work:
+        lane.take_a_turn()
     return paths

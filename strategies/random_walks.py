@@ -133,7 +133,8 @@ class RandomWalks:
                 if not search.should_continue():
                     return
                 # A still clock hides the bugs that need two readings to differ, so only every other series has one.
-                with search.executor.trial(quick=can_be_quick(search), keep=True, still=turn % 2 == 0) as trial:
+                is_still = turn % 2 == 0
+                with search.executor.trial(quick=can_be_quick(search), keep=True, still=is_still) as trial:
                     if start and not trial.past:
                         for action in start.schedule:
                             take_step(trial, action)

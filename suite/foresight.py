@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from random import Random
 
+from lockfuzz.strategies.explorer.predict import Prediction
+
 from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
@@ -16,7 +18,6 @@ from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.actions import next_actions
 from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.strategies.explorer.model import Opaque
-from lockfuzz.strategies.explorer.predict import Prediction
 from lockfuzz.trial.executor import Executor
 
 WORKERS, LENGTHS, CHANCE_OF_A_PAUSE = "ABC", range(4, 11), 0.3

@@ -1,6 +1,6 @@
 """Checks one target within a time budget.
 
-It replays earlier findings, runs a fixed set of short schedules (the sweep), searches further, and gives a verdict.
+It replays earlier findings, searches up to the floor that a pass needs, searches further, and gives a verdict.
 """
 
 import math
@@ -12,20 +12,20 @@ from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.results import NOBODY_WON, RANDOM, SWEEP, Result, SweepCount
+from lockfuzz.data.results import FLOOR, NOBODY_WON, RANDOM, Floor, Result
 from lockfuzz.data.secrets import without_value
-from lockfuzz.data.settings import Settings
+from lockfuzz.data.settings import MOST_SECONDS, USUAL_SECONDS, Settings
+from lockfuzz.data.target import WALL_CLOCK
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
-from lockfuzz.data.words import shortened
+from lockfuzz.data.words import count, shortened
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.calls import MOST_WORKS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.actions import MOST_WORKERS
-from lockfuzz.strategies.default_search import DefaultSearch
-from lockfuzz.strategies.exhaustive.explorer import explore
-from lockfuzz.strategies.explorer.learn import Knowledge
-from lockfuzz.strategies.systematic.edges import RIVALS
+from lockfuzz.strategies.default_search import MOST_MEGABYTES, DefaultSearch
+from lockfuzz.strategies.explorer.search import MOST_WAITING
+from lockfuzz.strategies.explorer.steps import FIRST_TURNS
 from lockfuzz.triage.known import Confirmed, Known
 from lockfuzz.triage.ledger import Reason
 from lockfuzz.triage.replayer import Replayer
@@ -67,18 +67,19 @@ class Campaign:
             self.known,
             self._time_left,
             self._confirmed,
-            is_patient=settings.budget_starts_after_sweep,
+            is_patient=settings.budget_starts_at_the_floor,
         )
         self.counts = Counts(self.executor.setup.calling)
         self.findings: dict[Confirmed, Finding] = {}
         self.fixed: list[str] = []  # These are the names of the earlier findings that passed when they were replayed.
         self.doubts = list(fixture.learned.doubts)
-        self.knowledge = Knowledge()
+        if settings.epoch:
+            self.executor.begin_at(settings.epoch)
         self.search = DefaultSearch(self)
-        self.is_swept = False
+        self._is_beyond_the_floor = False
         self.covered = ""  # If an exhaustive search has finished, this describes what it covered.
         self.examples: tuple[str, ...] = ()
-        self._budget_began = math.inf if settings.budget_starts_after_sweep else began
+        self._budget_began = began + MOST_SECONDS * settings.budget_starts_at_the_floor
         self._reported = 0.0
 
     @property
@@ -92,8 +93,8 @@ class Campaign:
         self._replay_earlier()
         if not self.executor.setup.can_win:
             self.doubts.insert(0, NOBODY_WON)
-        elif self.search.sweep():
-            self._go_beyond_the_sweep()
+        elif not self.settings.has_a_floor or self.search.reach_the_floor():
+            self._go_beyond_the_floor()
         elif not (self._stops_for_a_bug() or self.counts.schedules or self.executor.blind_spots):
             self.doubts.append(
                 f"The budget of {self.settings.budget:g} s ended before the first schedule: learning how to call the"
@@ -104,16 +105,24 @@ class Campaign:
         return self.result()
 
     def should_continue(self) -> bool:
-        """Returns whether the search should run another schedule."""
+        """Returns whether the search should take another turn."""
+        self._report_progress()
         if self._stops_for_a_bug():
             return False
-        beyond_the_sweep, count = self.counts.schedules - self.counts.spent[SWEEP], self.settings.schedules
-        if self.is_swept and count > 0:
-            extra = _MOST_EXTRA_SCHEDULES if self._has_gaps() else 0
-            if beyond_the_sweep >= count + extra:
+        settings, search = self.settings, self.search
+        beyond_the_floor = self.counts.schedules - self.counts.spent[FLOOR]
+        has_the_floor = self._is_beyond_the_floor and (search.has_the_floor or not settings.has_a_floor)
+        if has_the_floor and settings.schedules is not None:
+            extra = _MOST_EXTRA_SCHEDULES if settings.schedules and self._has_gaps() else 0
+            if beyond_the_floor >= settings.schedules + extra:
                 return False
-        may_run_late = self.settings.budget_starts_after_sweep and beyond_the_sweep < _MOST_EXTRA_SCHEDULES
-        return self._has_time() or (may_run_late and self._has_gaps())
+        if settings.ends_when_done and settings.search != "exhaustive":
+            if self._seconds() > USUAL_SECONDS and (has_the_floor or self.known.fails):
+                return False
+            if has_the_floor and settings.schedules is None and search.is_done:
+                return False
+        may_run_late = settings.budget_starts_at_the_floor and beyond_the_floor < _MOST_EXTRA_SCHEDULES
+        return self._has_time() or (may_run_late and has_the_floor and self._has_gaps())
 
     def _has_gaps(self) -> bool:
         """Returns whether some hazard has not been tried yet, or no two workers have competed for the lock yet.
@@ -126,9 +135,9 @@ class Campaign:
     def finished(self, trial: Trial, purpose: str) -> None:
         """Counts a schedule that has ended, submits its violations to be confirmed, and reports progress if due."""
         self.counts.add(trial, purpose)
-        if trial.world.trace:
-            self.knowledge.add(trial.world.trace)
         self.triage.offer(trial)
+
+    def _report_progress(self) -> None:
         if self._seconds() - self._reported > _PROGRESS_SECONDS:
             self._reported = self._seconds()
             self.report(replace(self.result(), findings=()))
@@ -141,8 +150,7 @@ class Campaign:
         blind = [host.masked(line) for line in lines]
         undecided = [UNDECIDED] if any(hazards <= self.promised for hazards in self.executor.undecided) else []
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
-        swept, by_depth = counts.spent[SWEEP], self.search.by_depth
-        has_finished_its_sweep = self.is_swept and self.settings.sweep_part is not None
+        self.choice.mark_inapplicable(self.search.inapplicable)
         result = Result(
             target=self.fixture.target.name,
             verdict="",
@@ -160,10 +168,9 @@ class Campaign:
             ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
             bounds=tuple(self._bounds()),
-            sweep=SweepCount(swept, swept if has_finished_its_sweep else swept + 1),
+            claims=self.search.claims,
+            sweep=self._floor(),
             spent=dict(counts.spent),
-            depth=self.search.complete_depth if self.settings.sweep_part else 0,
-            deeper=tuple(by_depth[depth] for depth in range(2, max(by_depth, default=0) + 1)),
             blind_spots=spots,
             wins=counts.wins,
             refusals=counts.refusals,
@@ -179,9 +186,22 @@ class Campaign:
         )
         return with_verdict(self.triage.ledger.added_to(result))
 
+    def _floor(self) -> Floor:
+        done = self.counts.spent[FLOOR]
+        if self.search.has_the_floor:
+            return Floor(done, done)
+        seconds = math.ceil(self.search.seconds_to_the_floor())
+        return Floor(done, done + 1 + round(done * seconds / max(self._seconds(), 1)), seconds)
+
     def _bounds(self) -> Iterator[str]:
-        traits = self.executor.traits
-        yield f"{traits.capacity + RIVALS} workers at once in the sweep"
+        traits, search = self.executor.traits, self.search
+        if traits.has_second_resource and not traits.is_race:
+            yield "1 resource, and one try at a second"
+        if search.runner.has_seen_a_wait:
+            yield f"{MOST_WAITING} calls waiting at once"
+            yield f"a pause or fault in a waiting call's first {FIRST_TURNS} polls of a step, or its last"
+        if search.runner.knowledge.latest and search.runner.knowledge.latest.start and WALL_CLOCK in traits.uses:
+            yield "a clock that stands still between sleeps and jumps, except in random schedules"
         if self.counts.spent[RANDOM]:
             yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
         if traits.has_work and not traits.operations:
@@ -202,7 +222,9 @@ class Campaign:
         if traits.operations and PAUSE not in self.choice.usable:
             calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
             yield f"{calls} can overlap only with the hazard pause."
-        if self.knowledge.tree.variation:
+        if self.search.is_out_of_memory:
+            yield f"The systematic search ended when a job had grown by {MOST_MEGABYTES} MB."
+        if self.search.runner.knowledge.varies or self.search.gaps:
             yield (
                 "A process did not always do the same after the same system calls and answers. It may have threads or"
                 " children that race, so a schedule that ran once may also end otherwise."
@@ -210,16 +232,23 @@ class Campaign:
         if self.executor.host.denial:
             yield f"Only whole calls were tried. To try the rest, {TRACING_HELP}."
 
-    def _go_beyond_the_sweep(self) -> None:
-        self.is_swept = True
-        self.choice.mark_inapplicable(self.choice.usable - self.search.applicable)
-        if self.settings.budget_starts_after_sweep:
+    def _go_beyond_the_floor(self) -> None:
+        self._is_beyond_the_floor = True
+        if self.settings.budget_starts_at_the_floor:
             self._budget_began = time.monotonic()
         if self.settings.search != "exhaustive":
             self.search.go_on()
             self.examples = () if self.settings.examples is None else self.search.paths.dump()
-        elif (covered := explore(self)) and self.triage.finish(everything=True):
-            self.covered = covered
+        elif (search := self.search.exhaust()) and self.triage.finish(everything=True):
+            goal = search.goal
+            others = ", ".join(name for name in goal.hazards if name != PAUSE)
+            parts = (
+                count(goal.workers, "worker"),
+                f"{count(goal.calls, 'call')} each (an exit counts as one)",
+                count(goal.pauses, "pause"),
+                f"{goal.faults} of {others}" if others else "no other hazard",
+            )
+            self.covered = f"every schedule on one resource with up to {', '.join(parts)}: {search.states:,} states."
         elif not self._stops_for_a_bug():
             advice = "" if self.executor.blind_spots else " Raise --budget, or lower --bounds."
             self.doubts.append(f"The exhaustive search did not finish.{advice}")

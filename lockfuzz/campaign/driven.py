@@ -52,7 +52,7 @@ class Driven:
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
         self.campaign = Campaign(
             fixture,
-            replace(settings, budget_starts_after_sweep=True, sweep_part=None),
+            replace(settings, budget_starts_at_the_floor=True, has_a_floor=False, ends_when_done=False),
             time.monotonic(),
             lambda _: None,
         )

@@ -16,8 +16,8 @@ from lockfuzz.campaign import requests
 from lockfuzz.campaign.messages import Request, SupervisorLost
 from lockfuzz.campaign.pool import POOL, Supervisor
 from lockfuzz.data.finding import name_of
-from lockfuzz.data.results import Result, SweepCount
-from lockfuzz.data.settings import Plan, Settings, derived_seed
+from lockfuzz.data.results import Floor, Result
+from lockfuzz.data.settings import USUAL_SECONDS, Plan, Settings, derived_seed
 from lockfuzz.data.verdict import merge, with_doubt
 from lockfuzz.data.words import joined
 from lockfuzz.world.kernel.capabilities import give_up_the_machine
@@ -35,24 +35,22 @@ def run_check(
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
         if job_count > 1:
-            # The parallel searches coordinate through two temporary files, which have no names and so can never be left
-            # behind. The supervisors open them through the /proc folder of a thread that has no more capabilities than
-            # they have, since the kernel may deny them any other.
+            # The jobs share their runs through a temporary file, which has no name and so can never be left behind. The
+            # supervisors open it through the /proc folder of a thread that has no more capabilities than they have,
+            # since the kernel may deny them any other.
             keeper = stack.enter_context(ThreadPoolExecutor(1))
             keeper.submit(give_up_the_machine).result()
             tid = keeper.submit(threading.get_native_id).result()
-            files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
-            notes, claims = (f"/proc/{tid}/fd/{file.fileno()}" for file in files)
-            settings = replace(settings, shared_notes=notes, shared_claims=claims)
+            file = stack.enter_context(tempfile.TemporaryFile())
+            settings = replace(settings, shared_runs=f"/proc/{tid}/fd/{file.fileno()}", epoch=int(time.time()))
         for number in range(job_count):
             supervisor = stack.enter_context(POOL.lease())
             seed = derived_seed(settings.seed, settings.shard, number)
-            own = replace(settings, seed=seed, schedules=math.ceil(settings.schedules / job_count))
-            if settings.sweep_part:
-                own = replace(own, sweep_part=(number, job_count))
-            patience = max(settings.budget, _SHORTEST_IMPORT_PATIENCE)
+            schedules = settings.schedules and math.ceil(settings.schedules / job_count)
+            own = replace(settings, seed=seed, schedules=schedules, job=(number, job_count))
+            patience = max(USUAL_SECONDS if settings.ends_when_done else settings.budget, _SHORTEST_IMPORT_PATIENCE)
             supervisor.start(Request(requests.check, target, workspace, (own, began), patience, keep_fixture))
-            latest[supervisor] = Result(target=target.name, verdict="inconclusive", sweep=SweepCount(0, 1))
+            latest[supervisor] = Result(target=target.name, verdict="inconclusive", sweep=Floor(0, 1))
         working = {supervisor.connection: supervisor for supervisor in latest}
         while working:
             for connection in wait(list(working)):
@@ -60,7 +58,7 @@ def run_check(
                 latest[supervisor] = _next_result(supervisor, latest[supervisor])
                 if not supervisor.is_working or connection.closed:
                     del working[connection]
-            so_far = merge(list(latest.values()), share_sweep=True)
+            so_far = merge(list(latest.values()))
             on_progress(so_far)
             if settings.until_bug and so_far.verdict == "failed" and job_count > 1:
                 break

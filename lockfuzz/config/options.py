@@ -14,11 +14,11 @@ from typing import Any
 from lockfuzz.config import values
 from lockfuzz.data.finding import Accepted
 from lockfuzz.data.secrets import without_value
-from lockfuzz.data.settings import SEARCHES, Bounds
+from lockfuzz.data.settings import MOST_SECONDS, SEARCHES, Bounds
 from lockfuzz.services import PROVIDERS
 
 # This maps each value of --profile to the default number of seconds for which one target is searched.
-PROFILES = {"quick": 30.0, "nightly": 600.0}
+PROFILES = {"quick": MOST_SECONDS, "nightly": 600.0}
 QUICK_SEED = 0
 
 
@@ -91,12 +91,12 @@ class Options:
     budget: float | None = _option(
         values.SECONDS,
         _SEARCH_OR_ANY_KEY,
-        "the time limit for each target, including the time to shrink findings (default: 30; nightly: 600)",
+        "how long to search each target, including the time to shrink findings (default: until done; nightly: 600)",
     )
     schedules: int | None = _option(
-        values.COUNT,
+        values.COUNT_OR_ZERO,
         _SEARCH_OR_ANY_KEY,
-        "stop after this many schedules beyond the sweep, the fixed first part of the search",
+        "stop after this many real schedules beyond the floor, which is the bounds that a pass needs",
     )
     until_bug: bool | None = _option(
         values.SWITCH, _SEARCH, "stop at each target's first bug, and try only promised hazards"
@@ -119,7 +119,7 @@ class Options:
     search: str | None = _option(
         values.one_of(SEARCHES),
         _SEARCH,
-        "what follows the sweep: stateful (the default) mixes systematic and random schedules,"
+        "what follows the floor: stateful (the default) mixes systematic and random schedules,"
         " machine runs only random ones, and exhaustive tries every schedule within --bounds",
     )
     bounds: Bounds | None = _option(  # noqa: RUF009 (`_option` returns a dataclass field.)

@@ -76,6 +76,10 @@ def _count(name: str, value: Any) -> Any:
     return expect(type(value) is int and value > 0, name, "a whole number above 0", value)
 
 
+def _count_or_zero(name: str, value: Any) -> Any:
+    return expect(type(value) is int and value >= 0, name, "a whole number, 0 or above", value)
+
+
 def _whole_number(name: str, value: Any) -> int:
     is_whole = type(value) is not bool and isinstance(value, numbers.Integral)
     return int(expect(is_whole, name, "a whole number", value))
@@ -257,6 +261,7 @@ PATHS_OR_ADDRESSES = ValueKind(_paths_or_addresses, {"action": "append", "metava
 FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, text_in)
 SECONDS = ValueKind(_seconds, {"type": float, "metavar": "SECONDS"})
 COUNT = ValueKind(_count, {"type": int, "metavar": "N"})
+COUNT_OR_ZERO = ValueKind(_count_or_zero, {"type": int, "metavar": "N"})
 WHOLE_NUMBER = ValueKind(_whole_number, {"type": int, "metavar": "N"})
 SWITCH = ValueKind(lambda _, value: bool(value), {"action": "store_true", "default": None}, _true_or_false)
 HAZARD_LIST = ValueKind(lambda _, value: hazard_names(value), {"action": "append", "metavar": "A,B"}, _hazards_in)

@@ -1,28 +1,15 @@
 """Defines the results of a check, a replay and a whole run, and renders each as text for a terminal."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lockfuzz.data.finding import Finding, finding_text, in_one_line, needs, timeline
 from lockfuzz.data.words import count, joined, one_line, printable
 
 NOBODY_WON = "Nobody ever acquired the lock."
-# The sweep is the fixed set of short schedules that runs first. Each has up to this many steps before a call is paused,
-# and as many again while it is paused.
-SWEEP_STEPS = 4
-# The search goes no deeper than this. Depth 1 is the initial set of short schedules, and each further depth allows one
-# more pause, fault or step.
-DEEPEST = 9
-SWEEP, DEEPER, LIMITS, RANDOM, EXHAUSTIVE = "sweep", "deeper", "limits", "random", "exhaustive"
-# The search has several phases, and each schedule belongs to one. This maps each phase to the words that follow its
-# count in a report, as in "120 in the sweep".
-PURPOSES = {
-    SWEEP: "in the sweep",
-    DEEPER: "deeper",
-    LIMITS: "looking for limits",
-    RANDOM: "random",
-    EXHAUSTIVE: "exhaustive",
-}
+# Why a real schedule was run. These are keys of `Result.spent` in stored summaries.
+FLOOR, FURTHER, OTHER_HAZARDS, RANDOM = "sweep", "deeper", "limits", "random"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,17 +36,52 @@ class Unconfirmed:
 
 
 @dataclass(frozen=True, slots=True)
-class SweepCount:
-    """Counts progress through the sweep, the fixed set of short schedules that must all run for a target to pass."""
+class Floor:
+    """How far a search has come towards the bounds that a pass needs."""
 
-    done: int
-    # This is the total number of schedules to run. More are discovered as they run, so until the end it is a lower
-    # bound.
-    of: int
+    done: int  # The number of real schedules run for it.
+    of: int  # Until the floor is reached, this is an estimate.
+    seconds_left: float = 0.0
 
     @property
     def is_complete(self) -> bool:
         return self.done >= self.of
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    """Bounds within which every schedule has been tried. For `steps` and `workers`, 0 means any number."""
+
+    steps: int = 0
+    pauses: int = 0
+    faults: int = 0
+    hazards: tuple[str, ...] = ()
+    forgets: bool = False  # If true, it assumes that a process remembers nothing from one try to the next.
+    workers: int = 0  # In a race, each worker runs one operation.
+    calls: int = 0  # For each worker, if there is a bound on workers.
+
+    def covers(self, other: "Claim") -> bool:
+        sizes = (self.steps, other.steps), (self.workers, other.workers), (self.calls, other.calls)
+        return (
+            all(not own or 0 < theirs <= own for own, theirs in sizes)
+            and self.pauses >= other.pauses
+            and self.faults >= other.faults
+            and set(self.hazards) >= set(other.hazards)
+            and self.forgets <= other.forgets
+        )
+
+    def __str__(self) -> str:
+        size = count(self.workers, "operation") if self.workers else count(self.steps, "step")
+        faults = f"{count(self.faults, 'fault')} ({', '.join(name for name in self.hazards if name != 'pause')})"
+        uses = joined(" and ", (count(self.pauses, "pause") if self.pauses else "", faults if self.faults else ""))
+        return f"up to {size}, with {f'up to {uses}' if uses else 'no pause or fault'}"
+
+
+def strongest(claims: Iterable[Claim]) -> tuple[Claim, ...]:
+    """Drops each claim that another covers. Those with the fewest hazards and no assumption come first."""
+    claims = set(claims)
+    kept = (each for each in claims if not any(other != each and other.covers(each) for other in claims))
+    return tuple(sorted(kept, key=lambda c: (max(len(c.hazards), 2), c.forgets, -c.pauses, -c.faults, c.hazards)))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -81,15 +103,11 @@ class Result:
     not_tried: dict[str, str] = field(default_factory=dict)
     inapplicable: tuple[str, ...] = ()  # These hazards cannot affect the target, so leaving them out raises no doubt.
     bounds: tuple[str, ...] = ()  # Each phrase gives a number that limited what was tried.
-    sweep: SweepCount | None = None
-    # This maps each phase of the search, such as "random", to the number of schedules that it ran. The numbers add up
-    # to `schedules`.
-    spent: dict[str, int] = field(default_factory=dict)
-    # The search has tried every schedule up to this depth. Depth 1 is the initial set of short schedules, and each
-    # further depth allows one more pause, fault or step.
+    claims: tuple[Claim, ...] = ()
+    sweep: Floor | None = None  # None if the search has no floor, as a `LockMachine` has none.
+    spent: dict[str, int] = field(default_factory=dict)  # Says why each of the `schedules` was run.
+    # Summaries of version 0.3 have these two instead of `claims`.
     depth: int = 0
-    # Item 0 counts the schedules that ran with one more pause, fault or step than the initial short schedules have.
-    # Item 1 counts those with two more, and so on.
     deeper: tuple[int, ...] = ()
     blind_spots: tuple[str, ...] = ()  # The lock uses these things, which lockfuzz cannot pause, time or reset.
     wins: int = 0
@@ -165,9 +183,7 @@ def reasons_to_doubt(result: Result) -> list[str]:
     if reasons and not result.schedules:  # No schedule ran, and the doubts already say why.
         return reasons
     if result.sweep and not result.sweep.is_complete:
-        done = count(result.sweep.done, "schedule")
-        advice = "" if result.blind_spots else " If its time ran out, raise --budget."
-        return [*reasons, f"The run ended inside the sweep, after {done}.{advice}"]
+        return [*reasons, _short_of_the_floor(result, result.sweep)]
     if result.operations and not result.met_contention:
         reasons.append("No two operations were ever under way at once.")
     elif not result.wins:
@@ -179,34 +195,35 @@ def reasons_to_doubt(result: Result) -> list[str]:
     return reasons
 
 
+def _short_of_the_floor(result: Result, floor: Floor) -> str:
+    reason = f"The run ended before it had the floor that a pass needs, after {count(floor.done, 'real schedule')}."
+    if floor.seconds_left and not result.blind_spots:
+        reason += f" That would take about {floor.seconds_left:,.0f} s more: raise --budget."
+    return reason
+
+
 def tally(result: Result) -> str:
     bugs = count(len(result.bugs), "bug")
     if accepted := sum(bool(finding.accepted) for finding in result.bugs):
         bugs += f" ({accepted} accepted)"
-    effort = f"{count(result.schedules, 'schedule')} in {result.seconds:.1f} s"
-    if parts := [f"{result.spent[name]} {words}" for name, words in PURPOSES.items() if result.spent.get(name)]:
-        effort += f" ({', '.join(parts)})"
+    effort = f"{count(result.schedules, 'real schedule')} in {result.seconds:.1f} s"
     return f"{bugs}, {count(len(result.limits), 'limit')}; {effort}"
 
 
 def coverage(result: Result) -> list[str]:
-    """Returns the sentences that say which schedules a pass has covered."""
-    if not result.sweep:
-        return ["No sweep ran, so nothing is complete: every schedule was random."]
-    faults = [name for name in result.promises if name in result.tried and name != "pause"]
-    complete = f"Complete: every order of up to {SWEEP_STEPS} steps."
-    if "pause" in result.tried and "pause" in result.promises:
-        complete += f" Each was also tried with one call paused while the others take up to {SWEEP_STEPS} more steps."
-    if faults:
-        complete += f" Each was also tried with one fault ({', '.join(faults)})."
-    beyond = []
-    if result.depth > 1:
-        extra = f"up to {result.depth - 1} more pauses, faults or steps"
-        beyond.append(f"every schedule with {extra if result.depth > 2 else 'one more pause, fault or step'}")
-    if begun := sum(result.deeper[result.depth - 1 :]):
-        beyond.append(f"{begun:,} of those with {result.depth} more" if beyond else count(begun, "deeper schedule"))
-    beyond.append(count(result.spent.get(RANDOM, 0), "random schedule"))
-    return [complete, f"Beyond that: {'; '.join(beyond)}."]
+    """Returns the sentences that say which schedules of the promised hazards have been tried."""
+    claims = [each for each in result.claims if set(each.hazards) <= {*result.promises, "pause"}]
+    breaks = "breaks it, other than as accepted" if result.bugs else "breaks it"
+    sentences = []
+    for claim in claims:
+        assumption = ", if a process remembers nothing from one try to the next" if claim.forgets else ""
+        sentence = f"Nor does any of {claim}" if sentences else f"No schedule of {claim}, {breaks}"
+        sentences.append(f"{sentence}{assumption}.")
+    if walks := result.spent.get(RANDOM):
+        sentences.append(
+            f"{count(walks, 'random schedule')} found no {'other ' * bool(result.bugs)}bug{' either' * bool(claims)}."
+        )
+    return sentences
 
 
 def remarks(result: Result) -> list[str]:
@@ -216,7 +233,8 @@ def remarks(result: Result) -> list[str]:
     lines = [f"Not tried: {', '.join(sorted(names))}, because {reason}." for reason, names in by_reason.items()]
     lines += reasons_to_doubt(result) if result.verdict == "inconclusive" else result.doubts
     lines += [f"Fixed: {name}." for name in result.fixed]
-    if result.passed and result.spent and not result.exhausted:
+    is_unfinished = result.verdict == "inconclusive" and not (result.doubts or result.unconfirmed)
+    if (result.passed or is_unfinished) and not result.exhausted:
         lines += coverage(result)
     if result.exhausted:
         lines.append(f"Exhausted: {result.covered}")

@@ -7,6 +7,8 @@ from lockfuzz.data.finding import Accepted, Finding
 from lockfuzz.data.target import Target
 
 SEARCHES = ("stateful", "machine", "exhaustive")
+# A check with no budget ends as soon as it has the floor after the first number of seconds. At the second, it gives up.
+USUAL_SECONDS, MOST_SECONDS = 30.0, 300.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,7 +30,6 @@ class Bounds:
     calls: int = 2  # Each worker makes at most this many calls.
     pauses: int = 2
     faults: int = 1  # A schedule has at most this many uses of hazards other than pause.
-    reduce: bool = True  # If true, the systematic searches skip schedules that are equivalent to others.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,26 +42,24 @@ class Settings:
     promise: frozenset[str] = frozenset()
     no_promise: frozenset[str] = frozenset()
     budget: float = 30.0
-    # The search stops after this many schedules, not counting the initial set of short ones. 0 means no limit.
-    schedules: int = 0
+    # If true, the user gave no budget. The check then ends when it is done, and `budget` is when it gives up.
+    ends_when_done: bool = False
+    schedules: int | None = None  # The search stops after this many real schedules beyond the floor.
     until_bug: bool = False
     seed: int = 0
     search: str = "stateful"
     bounds: Bounds = Bounds()
-    shared_notes: str = ""  # The jobs of an exhaustive search share what they learn through the file at this path.
-    # Parallel searches use the file at this path to agree on which of them runs which of the initial short schedules.
-    shared_claims: str = ""
+    job: tuple[int, int] = (0, 1)  # This job's index, and the number of jobs.
+    shared_runs: str = ""  # The path of the file through which the jobs share their runs.
+    epoch: int = 0  # The time of day at which the still clocks of such jobs start.
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # These findings of earlier runs are replayed before the search starts.
     # The random search starts from these schedules, which an earlier nightly run saved. If this is None, the search
     # starts from no saved schedules and saves none for the next run.
     examples: tuple[str, ...] | None = None
     shard: int = 0  # This is the number of this machine, when several machines share a run.
-    # If true, the time budget starts to count only after the sweep, the fixed set of short schedules that runs first.
-    budget_starts_after_sweep: bool = False
-    # Parallel searches split the sweep, the fixed set of short schedules that runs first. The pair holds the index of
-    # this search's part and the number of parts. With None, this search leaves the sweep to other searches.
-    sweep_part: tuple[int, int] | None = (0, 1)
+    budget_starts_at_the_floor: bool = False
+    has_a_floor: bool = True  # If false, another search of the same run is to reach the floor.
 
 
 @dataclass(frozen=True)

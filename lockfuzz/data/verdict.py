@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 
 from lockfuzz.data.finding import Finding, Key, name_of
-from lockfuzz.data.results import Result, Run, SweepCount, reasons_to_doubt
+from lockfuzz.data.results import Floor, Result, Run, reasons_to_doubt, strongest
 
 EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
 
@@ -51,22 +50,19 @@ def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(numbered, key=lambda each: (each.kind, len(each.hazards), each.hazards, each.invariant)))
 
 
-def _joined_sweep(results: Sequence[Result], *, shared: bool) -> SweepCount | None:
-    """Merges several searches' counts of how many of the initial short schedules they have run.
-
-    The counts are added up if the searches `shared` those schedules out. Otherwise the most complete count is returned.
-    """
+def _joined_floor(results: Sequence[Result]) -> Floor | None:
+    """The floor is reached once any search has reached it."""
     parts = [result.sweep for result in results if result.sweep]
-    if not parts or not shared:
-        return max(parts, key=lambda part: (part.is_complete, part.done), default=None)
-    return SweepCount(sum(part.done for part in parts), sum(part.of for part in parts))
+    if not parts:
+        return None
+    done, best = sum(part.done for part in parts), min(parts, key=lambda part: (part.of - part.done, part.seconds_left))
+    return Floor(done, done + max(0, best.of - best.done), best.seconds_left)
 
 
-def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: bool = False) -> Result:
+def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
     """Merges the results of several searches of one target into one result.
 
-    `side_by_side` says that the searches ran at the same time, so their durations are not added up. `share_sweep` says
-    that they split the initial set of short schedules between them, and did not each run all of it.
+    `side_by_side` says that the searches ran at the same time, so their durations are not added up.
     """
     tried: Counter[str] = sum((Counter(result.tried) for result in results), Counter())
     findings = shortest_of_each(finding for result in results for finding in result.findings)
@@ -106,10 +102,9 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True, share_sweep: 
         unconfirmed=unconfirmed,
         inapplicable=tuple(sorted(name for name in union("inapplicable") if name not in tried)),
         bounds=union("bounds"),
-        sweep=_joined_sweep(results, shared=share_sweep),
+        claims=strongest(claim for result in results for claim in result.claims),
+        sweep=_joined_floor(results),
         spent=dict(sum((Counter(result.spent) for result in results), Counter())),
-        depth=(min if share_sweep else max)(result.depth for result in results),
-        deeper=tuple(map(sum, zip_longest(*(result.deeper for result in results), fillvalue=0))),
         blind_spots=union("blind_spots"),
         findings=findings,
         _examples=union("_examples"),

@@ -6,7 +6,6 @@ says what is possible in a given state. The searches decide what to try.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import ClassVar
 
 from lockfuzz.data.exchange import Request
@@ -15,17 +14,6 @@ from lockfuzz.data.target import Traits
 from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.world import World
-
-
-class Reach(Enum):
-    """Says whose state an action changes, apart from the changes that the step's system calls already show."""
-
-    NOBODY = auto()
-    WORKER = auto()
-    FILE = auto()
-    TIME = auto()  # The action moves the clock that all workers share.
-    DISK = auto()  # The action's effect depends on everything that has been written and synced.
-    EVERYONE = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +40,9 @@ class ActionKind:
     # If any fields of `Action` are named here, this kind of action gets its own rule in the Hypothesis state machine,
     # with those fields as the rule's arguments.
     drawn: ClassVar[tuple[str, ...]] = ()
-    kills: ClassVar[bool] = False  # This is true if the action kills its worker, or all workers.
     # This is true if the action sets up the environment, as mounting NFS does. Such an action must come first in a
-    # schedule, and a search treats the state after it as another starting state.
+    # schedule.
     is_a_setting: ClassVar[bool] = False
-    # This says whose state the action changes. The less it changes, the more often a search can tell that two schedules
-    # lead to the same state.
-    reach: ClassVar[Reach] = Reach.EVERYONE
 
     def applies(self, state: State, action: Action) -> bool:
         """Returns whether the action is possible in this state.
@@ -114,6 +98,8 @@ class Hazard:
     # arguments.
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")
     at_points: ClassVar[bool] = False  # This is true if the hazard acts at one particular system call within a call.
+    picks_a_file: ClassVar[bool] = False  # True if its actions depend on which files there are.
+    sees_the_disk: ClassVar[bool] = False  # True if its effect depends on what has been synced, which the model lacks.
 
     def fits(self, traits: Traits) -> bool:
         """Returns whether the hazard can be applied to this kind of target."""

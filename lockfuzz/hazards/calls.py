@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import BODY_RAISES, LOOK, RESOURCES, Action
 from lockfuzz.data.words import joined
-from lockfuzz.hazards.base import ActionKind, Reach
+from lockfuzz.hazards.base import ActionKind
 from lockfuzz.oracle.invariants.base import LONG_WAIT
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import LOST, Hold, State
@@ -51,7 +51,6 @@ class Acquire(ActionKind):
     """
 
     kind = "acquire"
-    reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
         traits = state.traits
@@ -120,7 +119,6 @@ class Wait(ActionKind):
     """Lets time pass for a waiting call, long enough for the call to reach its own timeout if it has one."""
 
     kind = "wait"
-    reach = Reach.TIME
 
     def applies(self, state: State, action: Action) -> bool:
         call = state.call_of(action)
@@ -142,7 +140,6 @@ class Wait(ActionKind):
 class Release(ActionKind):
     kind = "release"
     hows: ClassVar[tuple[str, ...]] = ("", BODY_RAISES)
-    reach = Reach.WORKER
 
     def _hold(self, state: State, action: Action) -> Hold | None:
         """Returns the hold that the action refers to: the caller's own, or else one that it inherited in a fork."""
@@ -245,7 +242,6 @@ class Observe(ActionKind):
 
 class Exit(ActionKind):
     kind = "exit"
-    reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
         return action.worker in state.living and not state.holds_or_calls(action.worker)

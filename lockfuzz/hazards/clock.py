@@ -6,7 +6,7 @@ from dataclasses import replace
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State, sure_seconds
 from lockfuzz.world.waker import MOST_WAKES
 from lockfuzz.world.world import World
@@ -41,7 +41,6 @@ def _jumps(traits: Traits) -> list[float]:
 class Jump(ActionKind):
     kind = "clock"
     needs_worker = False
-    reach = Reach.TIME
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.pacer.pass_time(action.seconds)
@@ -61,7 +60,6 @@ class Beat(ActionKind):
     """
 
     kind = "beat"
-    reach = Reach.TIME
 
     def applies(self, state: State, action: Action) -> bool:
         is_idle = state.is_holding(action.worker) and not state.is_calling(action.worker)
@@ -107,7 +105,7 @@ class ClockJump(Hazard):
         if view.state.traits.has_background:
             beats = [Action("beat", hold.by.worker, thread=BACKGROUND) for hold in view.state.holds]
         actions = [long_jump(view.state.traits), *(Action("clock", seconds=round(seconds, 3)) for seconds in jumps)]
-        return [*dict.fromkeys(actions), *beats] if view.state.living else []
+        return [*dict.fromkeys(actions), *beats] if view.state.living or view.state.dead else []
 
     def is_used(self, state: State, event: Event) -> bool:
         """Returns whether the step was meant to let time pass, or a lease ran out in it, as can happen in a wait."""

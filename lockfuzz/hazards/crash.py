@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -13,8 +13,6 @@ class Die(ActionKind):
     kind = "crash"
     hows = ("SIGKILL", "SIGTERM", "exit")
     usual_how = "SIGKILL"
-    kills = True
-    reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
         if action.how == "exit":

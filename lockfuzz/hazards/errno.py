@@ -22,6 +22,7 @@ class NoLocks(ActionKind):
     kind = "no-locks"
     hows = ("ENOSYS", "ENOLCK")
     needs_worker = False
+    is_a_setting = True
 
     def applies(self, state: State, action: Action) -> bool:
         return not (state.living or state.dead or state.cannot_lock or state.mount)

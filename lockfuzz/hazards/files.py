@@ -9,7 +9,7 @@ from operator import attrgetter
 from lockfuzz.data.history import Action, File
 from lockfuzz.data.target import Traits
 from lockfuzz.data.words import ordinal
-from lockfuzz.hazards.base import ActionKind, Hazard, Reach
+from lockfuzz.hazards.base import ActionKind, Hazard
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -53,7 +53,6 @@ class Tamper(ActionKind):
     """Is the base class of actions that change one of the lock's files from outside."""
 
     needs_worker = False
-    reach = Reach.FILE
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.before_tampering()
@@ -77,6 +76,7 @@ class Tamper(ActionKind):
 
 class FileHazard(Hazard):
     drawn = ("file", "how")
+    picks_a_file = True
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.files

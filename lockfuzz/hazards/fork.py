@@ -1,7 +1,7 @@
 """The `fork` hazard: a holder forks, and the child inherits its lock objects and file descriptors."""
 
 from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import ActionKind, InProcessHazard, Reach, View
+from lockfuzz.hazards.base import ActionKind, InProcessHazard, View
 from lockfuzz.oracle.state import Life, State
 from lockfuzz.world.world import World
 
@@ -14,7 +14,6 @@ class ForkChild(ActionKind):
     """
 
     kind = "fork"
-    reach = Reach.WORKER
 
     def applies(self, state: State, action: Action) -> bool:
         if not action.child or action.child in state.living:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import LINE, Action, Change, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -16,7 +16,6 @@ PAUSE = "pause"
 
 class Resume(ActionKind):
     kind = "resume"
-    reach = Reach.NOBODY
 
     def applies(self, state: State, action: Action) -> bool:
         call = state.call_of(action)

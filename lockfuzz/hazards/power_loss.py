@@ -9,7 +9,7 @@ from dataclasses import replace
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import POWER_LOSS, Action, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import ActionKind, Hazard, Reach, View
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.hazards.pid_reuse import start_a_bystander
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
@@ -24,8 +24,6 @@ class CutThePower(ActionKind):
     hows = (_LOSES_DATA, _KEEPS_DATA)
     usual_how = _LOSES_DATA
     needs_worker = False
-    kills = True
-    reach = Reach.DISK
 
     def applies(self, state: State, action: Action) -> bool:
         return bool(state.living or state.dead) and not (state.mount or state.stalled)
@@ -54,6 +52,7 @@ class PowerLoss(Hazard):
     action_kinds = (CutThePower(),)
     drawn = ("how", "undone", "file")
     needs_tracer = True
+    picks_a_file = sees_the_disk = True
     is_asked_for_by = POWER_LOSS
 
     def fits(self, traits: Traits) -> bool:

@@ -6,15 +6,13 @@ from typing import ClassVar
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import Action, Change
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards.base import ActionKind, InProcessHazard, Reach, View
+from lockfuzz.hazards.base import ActionKind, InProcessHazard, View
 from lockfuzz.hazards.files import each_file, file_label, find_file
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 
 class _WhileIdle(ActionKind):
-    reach = Reach.WORKER
-
     def applies(self, state: State, action: Action) -> bool:
         return action.worker in state.idle_workers
 
@@ -59,6 +57,7 @@ class SameProcess(InProcessHazard):
     summary = "a holder's process makes a second lock object, opens and closes the lock's file, or changes directory"
     action_kinds = (Peek(), ChangeDirectory())
     drawn = ("worker", "kind", "file")
+    picks_a_file = True
     plain: ClassVar[Change] = {"slot": 0}
 
     def bounds(self, traits: Traits) -> list[str]:

@@ -79,13 +79,13 @@ def campaigns(
     campaign also tries the promised hazards. A campaign fails on a bug, or if its result is inconclusive. `pytest -n
     auto` runs the campaigns in parallel, and one merged report is written to the folder `reports`.
 
-    The `[all]` campaign also runs the sweep, which is the fixed first part of the search. If that campaign is not among
-    the selected tests, each of the others runs the sweep.
+    The `[all]` campaign also reaches the floor, which is the bounds that a pass needs. If that campaign is not among the
+    selected tests, each of the others reaches it.
 
     The keywords mean the same as in `lockfuzz.check`, except for these:
         race: The operations of a race, to test instead of a lock. They, `prepare`, `observe` and `busy` are
             given as for `lockfuzz.race`.
-        schedules: How many schedules each campaign runs beyond the sweep. The default is 100.
+        schedules: How many schedules each campaign runs beyond the floor. The default is 100.
         expected: A folder of finding files, each with its reason under the key "accepted". Those findings fail
             nothing. A campaign then also fails on any other limit, and on an expected finding that no longer occurs.
 
@@ -143,19 +143,18 @@ def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan
     """
     run = shared_run(request.config)
     session = run.options()
-    settings, is_nightly = plan.settings, session.profile == "nightly"
+    settings, is_nightly = replace(plan.settings, ends_when_done=False), session.profile == "nightly"
     if is_nightly or session.budget:
         settings = replace(
-            settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=0, budget_starts_after_sweep=True
+            settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=None, budget_starts_at_the_floor=True
         )
     else:
-        schedules = settings.schedules or _QUICK_SCHEDULES
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, budget_starts_after_sweep=True)
+        schedules = _QUICK_SCHEDULES if settings.schedules is None else settings.schedules
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, budget_starts_at_the_floor=True)
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
         if _is_every_hazard_test_selected(request):
-            # The `[all]` test runs the sweep, the fixed set of schedules that starts a search. So this test skips it.
-            settings = replace(settings, sweep_part=None)
+            settings = replace(settings, has_a_floor=False)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
     return replace(plan, settings=settings, jobs=1)  # The search uses one job, as xdist parallelizes the tests.
@@ -185,10 +184,9 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
             expected = _expected_in(folder, plan.target.name) if folder else ()
             campaign = _for_hazard(request, plan, hazard)
             result = _check(campaign, expected, hazard)
-            # The sweep is the fixed set of schedules that starts a search. If this test leaves it to the `[all]` test,
-            # its absence does not fail this test. The stored result still shows the sweep as missing, so that the
-            # merged report passes only if the `[all]` test completes it.
-            judged = result if campaign.settings.sweep_part else with_verdict(replace(result, sweep=None))
+            # A test that leaves the floor to the `[all]` test does not fail for lack of it. The stored result still
+            # shows it as missing, so that the merged report passes only if the `[all]` test reaches it.
+            judged = result if campaign.settings.has_a_floor else with_verdict(replace(result, sweep=None))
             own = _problems(plan, judged, expected, reports, is_strict=folder is not None)
             if own and judged.passed:
                 result = replace(result, notes=(*result.notes, f"The test {request.node.name} {_DIFFERS}"))

@@ -43,7 +43,7 @@ _OTHER_WORDS = {
     "new, known": "a finding is known if an earlier run in the same reports folder had it",
     "passed, failed": "a target fails if it has a bug that is not accepted",
     "inconclusive": "no such bug was found, but lockfuzz has a doubt, which it names",
-    "sweep": "the fixed set of short schedules that every pass has run in full",
+    "floor": "the bounds within which every pass has tried every schedule",
 }
 _MOST_ROOMY_COLUMNS = 9  # With more hazards than this, the headings are upright and plain cells show only a sign.
 

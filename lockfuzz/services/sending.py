@@ -7,7 +7,6 @@ reading may itself be waiting for the supervisor, which is its tracer.
 import socket
 import ssl
 import struct
-from collections.abc import Callable
 
 _NO_LINGERING = struct.pack("ii", 1, 0)
 
@@ -28,7 +27,7 @@ def do_not_linger(client: socket.socket) -> None:
     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGERING)
 
 
-def send_some(end: socket.socket | None, buffer: bytearray, on_sent: Callable[[bytes], None] | None = None) -> bool:
+def send_some(end: socket.socket | None, buffer: bytearray) -> bool:
     """Sends as much of the buffer as the non-blocking socket accepts, and removes those bytes from the buffer.
 
     Returns whether the buffer became shorter.
@@ -36,10 +35,7 @@ def send_some(end: socket.socket | None, buffer: bytearray, on_sent: Callable[[b
     before = len(buffer)
     try:
         while end and buffer:
-            size = end.send(buffer)
-            if on_sent:
-                on_sent(bytes(buffer[:size]))
-            del buffer[:size]
+            del buffer[: end.send(buffer)]
     except (BlockingIOError, ssl.SSLWantWriteError, ssl.SSLWantReadError):
         pass
     except OSError:  # The connection is broken, and the next receive will report that.

@@ -105,6 +105,10 @@ class Executor:
     def blind_spots(self) -> tuple[BlindSpot, ...]:
         return tuple(self.host.blind_spots)
 
+    def begin_at(self, wall: int) -> None:
+        """Sets the time of day, in seconds, at which a still clock starts. Jobs that share runs must agree on it."""
+        self._epoch, self._start = self._epoch._replace(wall=wall), None
+
     def with_setup(self, setup: Setup) -> "Executor":
         return Executor(self.launcher, self.service, setup, self.timing)
 
@@ -125,8 +129,8 @@ class Executor:
         `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if the lock behaves
         the same without it. With `keep`, any workers left alive by the previous schedule are reused, and may be left
         alive again. With `judged`, the results of racing operations are checked afterwards against running the
-        operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run is
-        made to repeat exactly if the lock allows it: its clock stands still, and its world has a trace.
+        operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run has
+        a trace, and is made to repeat exactly if the lock allows it: its clock stands still.
         """
         began = time.monotonic()
         if not keep:
@@ -212,7 +216,7 @@ class Executor:
             return launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
 
         self._reset_sandbox()
-        clock, trace = self._clock_and_trace(still=still and traced)
+        clock, trace = self._clock_and_trace(still=still, traced=traced)
         world = World(
             self.host,
             start_worker,
@@ -236,15 +240,17 @@ class Executor:
                 HAZARDS[name].equip(world)
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
 
-    def _clock_and_trace(self, *, still: bool) -> tuple[Clock, Trace | None]:
+    def _clock_and_trace(self, *, still: bool, traced: bool) -> tuple[Clock, Trace | None]:
         """A still clock starts at the same moment in every run, which soon is in the past.
 
         So it cannot serve a lock that sees the real time anywhere else: in an import, or in what `prepare` writes.
         """
         shared, sandbox, setup = self.host.shared_clock, self.host.sandbox, self._setup
         sees_the_real_time = setup.start is not Start.FORKED or self.beside or self.launcher.keeps_real_start
-        if still and not (setup.needs_ticks or sees_the_real_time):
-            clock = Clock(shared, self._epoch, is_still=True, set_up_since=self.host.began - 2 * SECOND)
+        if still and traced and not (setup.needs_ticks or sees_the_real_time):
+            # A lock that stores a monotonic time must not seem to store the same in every run.
+            epoch = self._epoch._replace(monotonic=self._epoch.monotonic + self._still_runs)
+            clock = Clock(shared, epoch, is_still=True, set_up_since=self.host.began - 2 * SECOND)
             size, start = self._start or (0, {})
             is_due = self.launcher.has_prepare and self._still_runs % _RUNS_BETWEEN_SNAPSHOTS < 2
             now = snapshot_of(sandbox.box, clock) if size != sandbox.size or is_due else start
@@ -255,7 +261,8 @@ class Executor:
             self._setup = replace(setup, needs_ticks=True)
         # Runs of the same racing operations have their results compared, so each starts at the same time of day.
         epoch = Epoch.now()
-        return Clock(shared, epoch._replace(wall=self._epoch.wall) if setup.traits.is_race else epoch), None
+        clock = Clock(shared, epoch._replace(wall=self._epoch.wall) if setup.traits.is_race else epoch)
+        return clock, Trace(None, 0) if still else None
 
     def recheck(self, still: Trial) -> list[Case]:
         """Returns what a schedule breaks on a ticking clock, after it has broken something on a still one.

@@ -8,7 +8,6 @@ from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
 from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
-from lockfuzz.world.trace import How
 from lockfuzz.world.world import World
 
 # Workers are reused from one schedule to the next until they have run about this many actions in all. The limit exists
@@ -31,7 +30,7 @@ class Trial(Checker):
         self.with_locks = with_locks
         self.has_hung = False
         world.pacer.seconds_to_expire = seconds_to_expire(traits)
-        self._verifier = Verifier(world) if traits.has_work else None
+        self._verifier = Verifier() if traits.has_work else None
 
     @property
     def schedule(self) -> Schedule:
@@ -51,6 +50,7 @@ class Trial(Checker):
 
     def continuation(self) -> "Trial":
         """Returns a `Trial` for the next schedule, with the same workers and lock state but an empty history."""
+        self.world.recorder.trace = None
         continuation = Trial(self.world, self.state.traits)
         continuation.state = self.state
         continuation.past = self.past + self.schedule
@@ -62,10 +62,14 @@ class Trial(Checker):
         action_kind, world = ACTION_KINDS[action.kind], self.world
         if not action_kind.applies(self.state, action):
             return None
-        world.recorder.note(How.STEP, None, cause=action)
-        if (done := action_kind.perform(world, self.state, action)) is None:
-            return None
-        event = world.observe(done)
+        done = action_kind.perform(world, self.state, action)
+        event = done and self._judged(world.observe(done))
+        if trace := world.recorder.trace:
+            trace.end_a_step(action, event, world.clock.now, world.pacer.workers)
+        return event
+
+    def _judged(self, event: Event) -> Event:
+        world = self.world
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
         known = len(self.cases)
         event = self.add(event, self._complete)
@@ -84,7 +88,7 @@ class Trial(Checker):
         state = self.state
         if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in state.entered)):
             event = replace(event, locks=self.world.kernel_locks())
-        if self._verifier and (complaint := self._verifier.after(state, event)):
+        if self._verifier and (complaint := self._verifier.after(self.world, state, event)):
             event = replace(event, complaint=complaint)
         return event
 

@@ -74,7 +74,7 @@ class Clock:
         # The elapsed virtual time is the sum of this part, which the supervisor advances, and `shared.taken`, which the
         # workers advance whenever they read the clock without a system call. A still clock counts that as drift.
         self._own, self._lead = (0, -shared.taken) if is_still else (-shared.taken, 0)
-        self._changes = 0  # Counts the jumps, and the readings that were system calls.
+        self._monotonic_readings = self._wall_readings = 0
         wall, monotonic = ((now + _HEAD_START) * SECOND for now in epoch[:2])
         # This maps each clock ID to the time that the clock showed at the start of the schedule.
         self._origins = dict.fromkeys(_WALL_CLOCKS, wall) | dict.fromkeys(_MONOTONIC_CLOCKS, monotonic)
@@ -95,9 +95,14 @@ class Clock:
         """Returns the nanoseconds of virtual time since the schedule began."""
         return self._own if self.is_still else self._own + self.shared.taken
 
-    def moment(self, *, with_the_monotonic: bool) -> tuple[int, int]:
-        """Returns a value that changes whenever a worker reads the clock or time passes."""
-        return self._changes, self.shared.taken * with_the_monotonic
+    @property
+    def readings(self) -> tuple[int, int]:
+        """Two numbers that change whenever a worker reads a monotonic clock, and any other."""
+        return self._monotonic_readings + self.shared.taken, self._wall_readings
+
+    def note_a_reading(self) -> None:
+        """Is called when a worker learns the time of day, or the time since boot."""
+        self._wall_readings += 1
 
     def _drift(self, clock_id: int) -> int:
         return self._lead + self.shared.taken if self.is_still and clock_id in _MONOTONIC_CLOCKS else 0
@@ -123,7 +128,8 @@ class Clock:
 
     def read(self, clock_id: int = 0) -> int:
         """Returns what the given clock shows a worker that reads it."""
-        self._changes += 1
+        self._monotonic_readings += 1
+        self._wall_readings += not self.is_monotonic(clock_id)
         self._lead += TICK * self.is_still
         return self._stamp(clock_id) + self._drift(clock_id)
 
@@ -155,7 +161,6 @@ class Clock:
         return moment - self._origins[clock_id] - self.skew(worker, clock_id) - self._drift(clock_id)
 
     def advance_to(self, moment: int) -> None:
-        self._changes += moment > self.now
         self._advance(max(0, moment - self.now))
 
     def created(self, inode: int, moment: int | None = None) -> None:

@@ -84,8 +84,7 @@ class Pacer(Waker):
             if (task := self.host.tracer.giving_way.pop()).stopped is Step.GIVE_WAY:
                 self.host.tracer.wake(task)
                 self._run_until_at_rest()
-        if self.recorder.trace:
-            self.recorder.trace.note_rest(self.clock.now)
+        self.recorder.note_rests()
 
     def _run_until_at_rest(self) -> None:
         if self.service:
@@ -132,7 +131,7 @@ class Pacer(Waker):
 
     def end_the_sleep(self, sleeper: Task | Timer) -> None:
         assert sleeper.worker
-        self.recorder.note(How.IS_MOVED, sleeper.worker, cause=sleeper.worker.sleepers.index(sleeper))
+        self.recorder.note(How.WAKES, sleeper.worker, cause=bool(sleeper.worker.beat))
         if isinstance(sleeper, Timer):
             sleeper.fire(self.clock.now)
         else:

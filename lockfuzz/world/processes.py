@@ -32,7 +32,7 @@ class Processes:
         if parent:
             process.umask, process.handles = parent.umask, dict(parent.handles)
         request = Request("begin", data=str(pid), process=parent.number if parent else 0)
-        self._recorder.note(How.ASKS if parent else How.BORN, worker, request)
+        self._recorder.note(How.ASKS if parent else How.BORN, worker, request, cause=worker.seed)
 
     def forked(self, parent: Task, pid: int) -> None:
         assert parent.worker
@@ -49,8 +49,7 @@ class Processes:
     def exited(self, task: Task) -> None:
         assert task.worker
         if process := task.worker.processes.pop(task.pid, None):
-            how = How.IS_KILLED if task.worker.is_being_ended else How.ASKS
-            self._recorder.note(how, task.worker, Request("exit", process=process.number))
+            self._recorder.note(How.ASKS, task.worker, Request("exit", process=process.number))
 
 
 def _note_the_closed(recorder: Recorder, task: Task) -> None:

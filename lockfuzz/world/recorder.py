@@ -5,7 +5,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Generator, Hashable
-from dataclasses import replace
+from signal import SIGTERM
 from typing import NamedTuple
 
 from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request, detail_text, outcome, result_text
@@ -18,10 +18,11 @@ from lockfuzz.data.history import (
     OUTAGE,
     SENT_TWICE,
     Point,
+    Reply,
     Syscall,
     Whom,
 )
-from lockfuzz.data.target import WALL_CLOCK
+from lockfuzz.data.target import SIGNALS
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.file_calls import Storage
@@ -29,12 +30,13 @@ from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.sandbox import LARGEST_FILE, MAKE_ROOM, Sandbox
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
-from lockfuzz.world.trace import MOST_BYTES, Happening, How, Shown, Trace
+from lockfuzz.world.trace import LOST, MOST_BYTES, Happening, How, Reading, Shown, Trace
 from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
 # system calls. With a longer sleep, the call might miss a short timeout.
 _SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
+_MOST_SITES_OF_A_NAME = 20  # A call that polls would have no end of them.
 # These errors say that the machine has run out of something, which is no fault of the lock.
 _SHORTAGES = {
     errno.ENOSPC: MAKE_ROOM,
@@ -55,7 +57,8 @@ class _Watched(NamedTuple):
 class Recorder:
     """Records the system calls of one schedule, and holds the state that the handlers in `intercept/` share."""
 
-    def __init__(self, sandbox: Sandbox, clock: Clock, uses: set[str]) -> None:
+    def __init__(self, sandbox: Sandbox, clock: Clock, uses: set[str], sites: set[Hashable]) -> None:
+        """`uses` and `sites` outlast the schedule."""
         self.uses = uses
         self.sandbox = sandbox
         self.clock = clock
@@ -74,7 +77,6 @@ class Recorder:
         self.argv: tuple[str, ...] = ()  # This is the command line that /proc shows for a worker, if the user gave one.
         # While open, this socket holds the machine-wide mutex for binding ports and abstract sockets.
         self.turn: socket.socket | None = None
-        self.clock_readers: dict[str, None] = {}  # The keys are the workers that have read the clock in this step.
         self.has_a_service = False
         # While a worker starts in a simulated container or on a restarted machine, this is that worker. It lets the
         # worker's import see the simulated PID and host name.
@@ -88,30 +90,8 @@ class Recorder:
         self._last_label = 0
         self.shortage = ""  # Says which call first failed because the machine ran out of something.
         self._watched: _Watched | None = None
-        self._readings: set[int] = set()
-        self._last_reading = self._moment_of_readings()
-
-    def take_readings(self) -> frozenset[int]:
-        """Returns where in this step a worker read the clock or slept, and starts afresh for the next step.
-
-        Each index i means "just before `syscalls[i]`". The index `len(syscalls)` means after the last system call.
-        """
-        self._note_any_reading()
-        readings, self._readings = frozenset(self._readings), set()
-        return readings
-
-    def _note_any_reading(self) -> None:
-        if (moment := self._moment_of_readings()) != self._last_reading:
-            self._last_reading = moment
-            self._readings.add(len(self.syscalls))
-
-    def _moment_of_readings(self) -> object:
-        """Returns a value that changes whenever a worker reads the clock or sleeps.
-
-        If the lock has ever read the wall clock, readings of the monotonic clock are ignored, because language runtimes
-        make such readings for their own mutexes.
-        """
-        return self.clock.moment(with_the_monotonic=WALL_CLOCK not in self.uses)
+        self._readings = clock.readings
+        self._sites = sites
 
     def note(
         self,
@@ -119,26 +99,34 @@ class Recorder:
         worker: Worker | None,
         request: Request = NO_REQUEST,
         answer: Answer = OK,
-        shown: Shown | None = None,
+        fact: Syscall | Reply | None = None,
         cause: Hashable = None,
     ) -> None:
         """Adds an entry to the run's trace, if it has one."""
         if self.trace:
-            number = worker.number if worker else 0
-            self.trace.add(worker, Happening(how, number, self.clock.now, request, answer, shown, cause))
+            readings, (monotonic, wall) = self.clock.readings, self._readings
+            reading = Reading.WALL if readings[1] != wall else Reading(readings[0] != monotonic)
+            self._readings, name = readings, worker.name if worker else ""
+            self.trace.add(worker, Happening(how, name, self.clock.now, request, answer, fact, reading, cause))
             if self.trace.size > MOST_BYTES:
                 self.trace = None
 
-    def note_a_reading(self, task: Task) -> None:
-        """Traces a worker's first look at the time of day. The trace has all time that passes, so later ones follow."""
-        if task.worker and not task.worker.knows_the_time:
-            task.worker.knows_the_time = True
-            self.note(How.ASKS, task.worker, Request("clock"), Answer(value=self.clock.at(0, self.clock.now)))
+    def note_rests(self) -> None:
+        for worker, rest in self.trace.rests() if self.trace else ():
+            self._note_a_handler(worker, (rest, worker.holds))
+            self.note(How.RESTS, worker, rest)
+
+    def _note_a_handler(self, worker: Worker, site: Hashable) -> None:
+        """Looks whether SIGTERM would do anything but kill the worker. That is slow, so it is done once at each site."""
+        if site not in self._sites and worker.status is None:
+            self._sites.add(site)
+            if any(procfs.catches(pid, SIGTERM) or not procfs.heeds(pid, SIGTERM) for pid in worker.processes):
+                self.uses.add(SIGNALS)
 
     def lose(self, worker: Worker | None) -> None:
-        """Notes that from here on the worker may be told things that the trace does not have."""
+        """Notes that the worker may be told things that the trace does not have."""
         if worker:
-            self.note(How.IS_LOST, worker)
+            self.note(How.ASKS, worker, LOST)
 
     def watch_request(self, task: Task, revision: int) -> None:
         """Notes that the next system call to be recorded is a holder's request to the server, which may renew a lease.
@@ -152,7 +140,7 @@ class Recorder:
         watched, self._watched = self._watched, None
         if watched and service.revision() != watched.revision:
             request = self.syscalls[watched.position]
-            self.syscalls[watched.position] = replace(request, writes=True, since=watched.since)
+            request.writes, request.since = True, watched.since
 
     def label(self, inode: int, *, new: bool = False) -> int:
         """Returns the number by which a history refers to an inode. Inodes are numbered in order of appearance.
@@ -273,7 +261,7 @@ class Recorder:
                 site = Site(Point(name, call.counts[name, file], file), self.line_of(task), task)
                 task.paused_in = call
                 if kind is PauseTrigger:
-                    self.note(How.STOPS, task.worker, request, shown=shown)
+                    self.note(How.PAUSES, task.worker, request)
                 error = (yield from trigger.fire(call, site)) or error
                 task.paused_in = None
         return nth, error
@@ -307,7 +295,6 @@ class Recorder:
         assert task.worker
         if self.clock.delay_per_syscall:
             self.clock.advance_to(self.clock.now + self.clock.delay_per_syscall)
-        self.note(how, task.worker, request, answer, shown)
         fault, task.fault, call = task.fault, "", task.call
         if not fault and error in (LOST_REQUEST, LOST_REPLY, SENT_TWICE):
             fault = error
@@ -315,7 +302,6 @@ class Recorder:
         if call and call is task.worker.beat:
             thread = BACKGROUND
         is_renewal = shown.writes and (not nth or thread == BACKGROUND)
-        self._note_any_reading()
         syscall = Syscall(
             task.worker.name,
             request.name,
@@ -341,6 +327,9 @@ class Recorder:
             whom,
         )
         self.syscalls.append(syscall)
+        self.note(how, task.worker, request, answer, syscall)
+        if call and self.trace:
+            self._note_a_handler(task.worker, (call.kind, request.name, min(nth, _MOST_SITES_OF_A_NAME)))
         if call:
             call.syscalls += 1
             gist = syscall.gist

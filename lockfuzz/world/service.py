@@ -8,7 +8,6 @@ from lockfuzz.world.clock import Clock
 
 # Calling a function of this type resumes an SQL statement that is paused inside the database server.
 ResumeStatement = Callable[[], None]
-OnReply = Callable[[str, bytes], None]  # Is called with a worker's name, and with bytes that are passed on to it.
 
 
 class ServerRequest(NamedTuple):
@@ -46,7 +45,7 @@ class Service(Protocol):
     def remember(self) -> None:
         """Saves the server's current data as the state that each schedule starts from."""
 
-    def begin(self, clock: Clock, on_reply: OnReply) -> None:
+    def begin(self, clock: Clock) -> None:
         """Gets the server ready for a new schedule that runs on the given clock."""
 
     def reset(self) -> None:

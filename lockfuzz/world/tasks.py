@@ -323,8 +323,6 @@ class Worker:
     number: int = 0  # Counts the workers of a run from 1, in the order of their start.
     seed: int = 0
     random: Random | None = None  # Answers all of the worker's requests for random bytes.
-    is_being_ended: bool = False
-    knows_the_time: bool = False
     processes: dict[int, Process] = field(default_factory=dict)
     processes_begun: int = 0
     status: int | None = None  # This is the exit status, or None while the process is alive.

@@ -6,51 +6,46 @@ leaves out nothing that lockfuzz can see a process depend on, and is never shown
 
 import os
 import stat
-from collections.abc import Hashable, Mapping
-from enum import Enum, auto
+from collections.abc import Hashable, Iterable, Mapping
+from enum import Enum, IntEnum, auto
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from lockfuzz.data.exchange import LARGEST_CONTENT, NO_REQUEST, OK, WAITS, Answer, Request, Status, as_text, status_of
-from lockfuzz.data.history import Action
+from lockfuzz.data.history import Action, Event, Reply, Syscall
 from lockfuzz.world.baseline import walk
 from lockfuzz.world.clock import Clock
-from lockfuzz.world.tasks import Step, Task, Timer, Worker
+from lockfuzz.world.tasks import Step, Worker
 
 # A trace ends at about this many bytes, so that a run's memory is bounded. The rest of the run is then not learned.
 MOST_BYTES = 32 * 2**20
 _BYTES_OF_AN_ENTRY = 400
-# The "request" of a worker whose threads are all at rest. Its `size` counts those that wait for a kernel lock. A worker
-# that has died is "gone" instead, with its exit status in `flags`.
-REST, AT_REST = Request("rest"), ("rest", "gone")
+# The "request" of a worker that may be told things which the trace does not have, as through shared memory.
+LOST = Request("lost", is_opaque=True)
+# The flags of the "request" with which a worker comes to rest: it will wake by itself, or it waits for another.
+SLEEPS, IS_WAITING = 1, 2
 # Maps each path of the sandbox, parents first, to its status and to its bytes, or to None if there are too many.
 Snapshot = Mapping[str, tuple[Status, str | None]]
 
 
 class How(Enum):
-    STEP = auto()  # The schedule's next action begins.
+    CALLS = auto()  # The step's own call begins. Before it, only time has passed.
     BORN = auto()
     ASKS = auto()  # A request and its answer.
     ASKS_AGAIN = auto()  # A request for a kernel lock that has had to wait.
-    STOPS = auto()  # The worker is paused before a request, or has come to rest.
-    IS_MOVED = auto()  # The supervisor sets the worker going, by an order, a signal or the end of a sleep.
-    IS_KILLED = auto()  # One of the worker's processes exits, by no choice of its own.
-    IS_BESIDE = auto()  # A server does something for the worker, which the worker cannot see.
-    IS_LOST = auto()  # From here on, the worker may be told things that the trace does not have.
+    PAUSES = auto()
+    RESTS = auto()
+    WAKES = auto()  # A sleep ends, or a timer fires.
 
 
-_SETS_GOING = (How.ASKS, How.ASKS_AGAIN, How.IS_MOVED)
+class Reading(IntEnum):
+    """Which clock a worker has read since its last request."""
 
-
-class Sleeper(NamedTuple):
-    """A thread or timer that will wake by itself after `delay` nanoseconds."""
-
-    delay: int
-    is_a_timer: bool
-    is_the_callers: bool  # True for the thread that takes orders, and for a timer that the open call has set.
+    NONE = 0
+    MONOTONIC = 1
+    WALL = 2
 
 
 class Shown(Struct, frozen=True, gc=False):
@@ -63,70 +58,61 @@ class Shown(Struct, frozen=True, gc=False):
 
 class Happening(Struct, frozen=True, gc=False):
     how: How
-    worker: int
+    worker: str
     time: int
     request: Request = NO_REQUEST
     answer: Answer = OK
-    shown: Shown | None = None
-    cause: Hashable = None  # The action of a STEP, what IS_MOVED the worker, or the sleepers with which it STOPS.
+    fact: Syscall | Reply | None = None  # What the history has of it.
+    reading: Reading = Reading.NONE
+    cause: Hashable = None  # The seed of a worker that is BORN, or whether one WAKES in a `beat`.
 
 
-def calling(kind: str, action: Action, *, is_a_race: bool) -> Hashable:
-    """Returns all that a worker is told when it is ordered to make a call."""
-    return kind, action.resource, action.slot, action.shared, action.how, action.operation, is_a_race and action.worker
+class TracedStep(NamedTuple):
+    action: Action
+    event: Event | None  # None if there was nothing to do.
+    entries: list[Happening]
+    time: int
+    present: frozenset[str]  # The workers that have a process left.
 
 
 class Trace:
-    def __init__(self, start: Snapshot, origin: int) -> None:
-        """`origin` is the time on the wall clock, in nanoseconds, at which the run begins."""
+    def __init__(self, start: Snapshot | None, origin: int) -> None:
+        """`origin` is the time on the wall clock, in nanoseconds, at which the run begins.
+
+        A run on a ticking clock has no `start`, because the times of its files do not repeat.
+        """
         self.start = start
         self.origin = origin
-        self.entries: list[Happening] = []
+        self.steps: list[TracedStep] = []
         self.size = 0
-        self._going: dict[int, Worker] = {}
-        self._last: dict[int, int] = {}  # The position of each worker's latest entry.
-        self._has_sent: set[int] = set()
-        self._early_replies: dict[int, str] = {}
+        self._entries: list[Happening] = []
+        self._going: dict[str, Worker] = {}
 
     def add(self, worker: Worker | None, entry: Happening) -> None:
-        if self.size > MOST_BYTES or entry.how is How.IS_BESIDE:
-            return
         self.size += _BYTES_OF_AN_ENTRY + len(entry.request.data) + len(entry.answer.data)
-        if entry.how is How.ASKS and entry.request.name == "send":
-            entry = replace(entry, answer=replace(entry.answer, data=self._early_replies.pop(entry.worker, "")))
-            self._has_sent.add(entry.worker)
-        self._last[entry.worker] = len(self.entries)
-        self.entries.append(entry)
-        if entry.how is How.STOPS:
+        self._entries.append(entry)
+        if entry.how in (How.PAUSES, How.RESTS):
             self._going.pop(entry.worker, None)
-        elif worker and entry.how in _SETS_GOING and (entry.how is not How.ASKS_AGAIN or entry.answer.error != WAITS):
+        elif worker and (entry.how is not How.ASKS_AGAIN or entry.answer.error != WAITS):
             self._going[entry.worker] = worker
 
-    def note_rest(self, now: int) -> None:
-        """Records that every worker which has run since its last rest is at rest again."""
-        for number, worker in list(self._going.items()):
-            waiting = sum(task.stopped is Step.WAIT_FOR_LOCK for task in worker.tasks.values())
-            request = Request("rest", size=waiting) if worker.status is None else Request("gone", flags=worker.status)
-            sleepers = tuple(_sleeper(worker, each, now) for each in worker.sleepers if worker.status is None)
-            self.add(worker, Happening(How.STOPS, number, now, request, cause=sleepers))
+    def set_going(self, worker: Worker) -> None:
+        self._going[worker.name] = worker
 
-    def note_a_connection(self, worker: Worker) -> None:
-        """What a server says before the first request on a connection is its greeting, and is left out."""
-        self._has_sent.discard(worker.number)
+    def rests(self) -> list[tuple[Worker, Request]]:
+        """Returns each worker that has run since its last rest, and how it rests now."""
+        return [(worker, _rest_of(worker)) for worker in self._going.values()]
 
-    def note_a_send(self, worker: Worker) -> None:
-        """A server may answer before the tracer has seen the send return."""
-        self._early_replies[worker.number] = ""
+    def end_a_step(self, action: Action, event: Event | None, now: int, present: Iterable[Worker]) -> None:
+        entries, self._entries = self._entries, []
+        self._going.clear()
+        self.steps.append(TracedStep(action, event, entries, now, frozenset(each.name for each in present)))
 
-    def note_a_reply(self, worker: Worker, reply: str, now: int) -> None:
-        """Adds bytes from a server to the answer of the request that the worker has just sent."""
-        number, last = worker.number, self.entries[self._last.get(worker.number, 0)]
-        if number in self._early_replies:
-            self._early_replies[number] += reply
-        elif number in self._has_sent and last.how is How.ASKS and last.request.name == "send":
-            self.entries[self._last[number]] = replace(last, answer=replace(last.answer, data=last.answer.data + reply))
-        elif number in self._has_sent:
-            self.add(worker, Happening(How.IS_LOST, number, now))
+
+def _rest_of(worker: Worker) -> Request:
+    is_in_a_call = any(each.call and not each.call.paused_at for each in worker.threads.values())
+    waits = is_in_a_call or any(task.stopped is Step.WAIT_FOR_LOCK for task in worker.tasks.values())
+    return Request("rest", flags=SLEEPS * bool(worker.sleepers) | IS_WAITING * waits)
 
 
 def snapshot_of(root: str, clock: Clock) -> Snapshot:
@@ -141,10 +127,3 @@ def snapshot_of(root: str, clock: Clock) -> Snapshot:
         inode, times = inodes.setdefault(real.st_ino, len(inodes)), clock.shown_at_the_start(real.st_mtime_ns)
         snapshot[as_text(path)] = status_of(real.st_mode, inode, real.st_nlink, real.st_size, *times), content
     return snapshot
-
-
-def _sleeper(worker: Worker, sleeper: Task | Timer, now: int) -> Sleeper:
-    delay = (sleeper.deadline or 0) - now
-    if isinstance(sleeper, Timer):
-        return Sleeper(delay, True, sleeper.call is not None and sleeper.call is worker.threads[0].call)
-    return Sleeper(delay, False, sleeper.worker_thread is not None)

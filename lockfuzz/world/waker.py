@@ -75,7 +75,7 @@ class Waker:
         when a call ends or a worker is paused. A worker that holds no lock is woken on time `exact_polls` times, and
         after that its sleeps are lengthened to save polls.
         """
-        end, ended = self.clock.now + int(seconds * SECOND), self.ended_calls
+        end, ended = self.clock.now + round(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
         server_step = _FIRST_OVERSLEEP
         at_least = self.clock.now + int(self.seconds_to_expire * SECOND)
@@ -112,7 +112,7 @@ class Waker:
             deadline = min((each.deadline or 0 for each in self.sleepers_of(worker)), default=None)
             if deadline is None or beat.syscalls or beat.paused_at:
                 return
-            if (seconds := max(0, deadline - self.clock.now + 1) / SECOND) > _LONGEST_BEAT:
+            if (seconds := max(0, deadline - self.clock.now) / SECOND) > _LONGEST_BEAT:
                 return
             self.pass_time(seconds)
 

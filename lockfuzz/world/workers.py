@@ -17,10 +17,12 @@ from lockfuzz.world.processes import Processes
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
 from lockfuzz.world.tasks import AnyChannel, Channel, Step, Task, Worker, WorkerThread
-from lockfuzz.world.trace import REST, How
 
 # A new worker has its three standard streams, its channel, and the file for its stack traces.
 _DESCRIPTORS_AT_THE_START = 5
+# The worker that runs `verify` or `observe`. It takes no number from the others, whose random bytes would then depend
+# on how often it has run.
+VERIFIER, _NUMBER_OF_THE_VERIFIER = "verify", 999
 _SECONDS_TO_OBEY = 30
 _SECONDS_BETWEEN_KILLS = 0.05
 # A worker that is told to do something, such as to exit or fork, is killed if it sleeps more than `_MOST_SLEEPS` times
@@ -57,7 +59,8 @@ class Workers:
         self.processes = Processes(recorder)
 
     def _number(self, worker: Worker) -> Worker:
-        worker.number = self._started = self._started + 1
+        self._started += worker.name != VERIFIER
+        worker.number = _NUMBER_OF_THE_VERIFIER if worker.name == VERIFIER else self._started
         worker.seed = 0 if self._seeds is None else self._seeds + worker.number
         return worker
 
@@ -82,7 +85,7 @@ class Workers:
         channel, greeting = self._start_worker(first.beside, worker)
         self.recorder.starting_worker = None
         self._register(self._add_thread(worker, 0, channel), greeting)
-        self.recorder.note(How.STOPS, worker, REST, cause=())
+        self.recorder.note_rests()
         return worker
 
     def thread(self, name: str, thread: int = 0) -> WorkerThread:
@@ -98,8 +101,6 @@ class Workers:
         A worker that does not answer is killed, and None is returned.
         """
         worker_thread = self.thread(name)
-        if order != ("collect",):  # Collecting garbage shows in the trace only if it closes a file.
-            self.recorder.note(How.IS_MOVED, worker_thread.worker, cause=order)
         self.send(worker_thread, *order)
         return self._answer(worker_thread)
 
@@ -124,17 +125,15 @@ class Workers:
         With `whole_family`, the processes that the worker has started are ended too.
         """
         worker = self.living[name]
-        worker.death_is_expected = worker.is_being_ended = True
+        worker.death_is_expected = True
         for worker_thread in worker.threads.values():
             if worker_thread.call:
                 # Some locks are released by exiting, but this forced exit must not be reported as a release.
                 worker_thread.call.ends_its_process = False
         untraced_family = [] if self.traced else self._victims(worker, whole_family=whole_family)[1:]
         if how == "SIGTERM":
-            self.recorder.note(How.IS_MOVED, worker, cause=how)
             self._terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
-            self.recorder.note(How.IS_MOVED, worker, cause="exit")
             self.tell_to_exit(worker)
             self._wait_for(worker.threads[0], lambda: worker.status is not None)
         self.kill(worker, whole_family=whole_family)
@@ -151,7 +150,6 @@ class Workers:
         self.clean_up_the_dead()
 
     def send_signal(self, worker: Worker, number: int, *, whole_family: bool) -> None:
-        worker.is_being_ended = True
         for pid in self._victims(worker, whole_family=whole_family):
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -238,7 +236,7 @@ class Workers:
         for _ in range(_MOST_SLEEPS):
             if done() or not 0 < (seconds := self.pacer.next_wake(worker_thread)) <= _LONGEST_SLEEP:
                 return
-            self.pacer.pass_time(seconds + 1e-9)
+            self.pacer.pass_time(seconds)
 
     def _answer(self, worker_thread: WorkerThread) -> Any:
         self._wait_for(worker_thread, lambda: worker_thread.answer is not None)

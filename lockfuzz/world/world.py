@@ -1,9 +1,8 @@
 """Runs the actions of one schedule on real workers in a fresh sandbox, and reports each step as an event."""
 
-import os
 import signal
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -24,13 +23,12 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.storage.ext4 import Disk
 from lockfuzz.world.storage.nfs.mount import Mount, MountOptions
 from lockfuzz.world.tasks import OpenCall, Worker, WorkerThread
-from lockfuzz.world.trace import How, Trace, calling
+from lockfuzz.world.trace import How, Trace
 from lockfuzz.world.triggers import triggers_of
 from lockfuzz.world.watchers import Watcher
-from lockfuzz.world.workers import StartWorker, Workers
+from lockfuzz.world.workers import VERIFIER, StartWorker, Workers
 
 _LONGEST_DETAIL, _LONGEST_RESULT = 400, 2000  # How many characters a history shows.
-VERIFIER = "verify"
 NO_ANSWER_FROM_VERIFY = "verify did not return."
 _SECONDS_TO_WRITE_A_STACK, _PATIENCE_WITH_A_BUSY_THREAD = 0.1, 0.2
 _BUSY_THREAD = BlindSpot(
@@ -62,7 +60,7 @@ class World:
         self.service = service
         self.traced = traced
         self.clock = clock
-        self.recorder = Recorder(self.sandbox, self.clock, host.uses)
+        self.recorder = Recorder(self.sandbox, self.clock, host.uses, host.sites)
         self.trace = self.recorder.trace = trace
         self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer
@@ -78,13 +76,10 @@ class World:
         self.results: list[tuple[str, str]] = []  # They become the `_results` of this step's event.
         self._called_at = 0.0
         self._observed_at = 0
-        self.clock_readers: tuple[str, ...] = ()  # These workers read the clock in the latest step.
-        # These are the indexes of the latest step's system calls that came just after a clock reading or a sleep.
-        self.readings: frozenset[int] = frozenset()
         host.tracer.family = self.workers.processes
         host.tracer.intercept = partial(intercept, host, self.recorder, service)
         if service:
-            service.begin(self.clock, self._note_a_reply)
+            service.begin(self.clock)
 
     def close(self) -> None:
         self.host.tracer.intercept = self.host.guard.intercept
@@ -104,6 +99,7 @@ class World:
 
     def call(self, kind: str, action: Action) -> None:
         """Tells a worker to begin a call, such as an acquire, without waiting for it. Starts the worker if need be."""
+        self.recorder.note(How.CALLS, None)
         if action.worker not in self.workers.living:
             self.workers.start(action)
         worker_thread = self.workers.thread(action.worker, action.thread)
@@ -113,8 +109,7 @@ class World:
         self._called_at = now / SECOND if now > self._observed_at else 0.0
         self.pacer.calling.append(worker_thread)
         if self.trace:
-            order = calling(kind, action, is_a_race=worker_thread.worker.runs_a_race)
-            self.recorder.note(How.IS_MOVED, worker_thread.worker, cause=order)
+            self.trace.set_going(worker_thread.worker)
         if worker_thread.worker.runs_a_race:
             self.workers.send(worker_thread, "operate", action.operation, path, action.worker)
             return
@@ -209,7 +204,10 @@ class World:
         return self.service.address if self.service else self.sandbox.path_for(resource, alias, working_folder)
 
     def resume(self, action: Action) -> None:
-        self.pacer.go_on(self.workers.living[action.worker], action.thread, triggers_of(action))
+        worker = self.workers.living[action.worker]
+        if self.trace:
+            self.trace.set_going(worker)
+        self.pacer.go_on(worker, action.thread, triggers_of(action))
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
         """Runs the target's `verify`, and returns its error message, if any, and the files that it used."""
@@ -223,8 +221,6 @@ class World:
         given by their names and inodes in the history, are hidden while it runs.
         """
         listed, name_of, label = self.sandbox.files() if without else [], self.sandbox.name_of, self.recorder.label
-        if without:
-            self.recorder.note(How.STEP, None, cause=Action("hide"))
         with self.sandbox.hiding([path for path, status in listed if (name_of(path), label(status.st_ino)) in without]):
             answer, files = self._run_unrecorded("look", self.address_of(""))
         if not answer:
@@ -235,10 +231,10 @@ class World:
         """Gives an order to a new worker that is left out of the history. Returns its answer and the files it used."""
         recorder, worker = self.recorder, self.workers.thread(VERIFIER).worker
         answer = self.workers.order(VERIFIER, *order)
+        recorder.note(How.ASKS, worker, Request("verdict", flags=answer != ""))
         self.workers.kill(worker, whole_family=True)
         files = {each.file for each in recorder.syscalls if each.worker == VERIFIER}
         recorder.syscalls = [each for each in recorder.syscalls if each.worker != VERIFIER]
-        recorder.clock_readers.pop(VERIFIER, None)
         del recorder.workers[worker.pid]
         self._replies.deaths = [each for each in self._replies.deaths if each.worker != VERIFIER]
         self.files_changed()
@@ -271,13 +267,6 @@ class World:
             )
         )
 
-    def open_inodes(self, worker: str) -> Iterator[int]:
-        """Yields an inode label for each of the worker's file descriptors that refers to a file in the sandbox."""
-        for pid in self.watcher.processes(self.workers.living[worker]):
-            for descriptor, path in procfs.open_files(pid).items():
-                if self.sandbox.contains(path):
-                    yield self.recorder.label(os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino)
-
     def observe(self, action: Action) -> Event:
         """Lets all workers come to rest, and returns an event with everything that happened since the last event."""
         self.pacer.settle()
@@ -293,9 +282,7 @@ class World:
         if storage := self.recorder.storage:
             storage.end_a_step()
             self.files_changed()
-        self.readings = self.recorder.take_readings()
         syscalls, self.recorder.syscalls = tuple(self.recorder.syscalls), []
-        self.clock_readers, self.recorder.clock_readers = tuple(self.recorder.clock_readers), {}
         lost, granted = self.service.observe() if self.service else ((), ())
         replies, files = self._replies.take(self._count_descriptors), self._listing.after(syscalls)
         deaths, self._replies.deaths = tuple(self._replies.deaths), []
@@ -338,24 +325,13 @@ class World:
             if result:
                 self.results.append((worker.name, said := self._read_result(result[0], "An operation")))
                 reply.result = self._shown(said)
-            self._trace_a_reply(worker, status, said)
+            data = text_or_digest(said.encode(errors="surrogatepass"))
+            self.recorder.note(How.ASKS, worker, Request("reply", status, data=data), fact=reply)
             self._replies.add_ended(worker, reply)
             self.pacer.end_call(worker_thread)
             if worker.runs_a_race or (status == "busy" and worker.lives_for_one_hold):
                 worker.death_is_expected = True
                 self.workers.tell_to_exit(worker)
-        elif isinstance(worker_thread.answer, str):
-            self._trace_a_reply(worker_thread.worker, "", worker_thread.answer)
-
-    def _trace_a_reply(self, worker: Worker, status: str, said: str) -> None:
-        if self.trace:
-            data = text_or_digest(said.encode(errors="surrogatepass"))
-            self.recorder.note(How.ASKS, worker, Request("reply", status, data=data))
-
-    def _note_a_reply(self, name: str, data: bytes) -> None:
-        """Takes bytes that a server sends to the named worker."""
-        if self.recorder.trace and (worker := self.workers.living.get(name)):
-            self.recorder.trace.note_a_reply(worker, text_or_digest(data), self.clock.now)
 
     def _count_descriptors(self, worker: Worker) -> int:
         """Returns how many file descriptors the worker has open, after a garbage collection if the number has grown."""

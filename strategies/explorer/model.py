@@ -4,8 +4,7 @@
 ever changed. Where the answer would be a guess, because it depends on the file system, on who the user is or on a call
 that is not modelled, `step` raises `Opaque`.
 
-The model cannot tell a real PID or token from a placeholder of the same length (see `renaming`), so it serves real
-runs and predicted ones alike.
+PIDs and tokens are *atoms* here, as `renaming` describes.
 """
 
 import fcntl
@@ -80,11 +79,11 @@ class Shared(Struct, frozen=True, gc=False):
     root: str
     now: int
     inodes: Mapping[int, Inode]
-    made: int  # No inode number is used twice.
+    made: int  # The number of the next new inode.
     open_files: Mapping[tuple[int, int], OpenFile] = {}  # The key is a worker and one of its handles.
     locks: frozenset[LockedRange] = frozenset()
     waits: Mapping[tuple[int, int], tuple[Request, LockedRange]] = {}  # For a worker's process that is waiting.
-    lives: Mapping[str, Life] = {}  # The key is a PID.
+    lives: Mapping[str, Life] = {}  # The key is a PID. The oldest comes first.
 
 
 Result = tuple[Answer, Shared]
@@ -375,7 +374,8 @@ def _listdir(state: Shared, worker: int, request: Request) -> Result:
     _need(folder.links, "ENOENT")
     if file.position:
         return OK, state
-    names = sorted(folder.entries.keys() - {".", ".."})
+    by_age = {ord(pid[0]): 0x10000 + rank for rank, pid in enumerate(state.lives)}
+    names = sorted(folder.entries.keys() - {".", ".."}, key=lambda name: name.translate(by_age))
     _know(not any(sorts_by_chance(*pair) for pair in pairwise(names)), "an order that depends on a token")
     _know(sum(len(name) + 32 for name in folder.entries) <= request.size, "a listing in several parts")
     listing = "".join(f"{name}/{stat.filemode(state.inodes[folder.entries[name]].mode)[0]}/" for name in names)
@@ -587,6 +587,4 @@ _RULES: dict[str, Callable[[Shared, int, Request], Result]] = {
     "begin": _begin,
     "exit": _exit,
     "kill": _probe,
-    "clock": lambda state, worker, request: (Answer(value=state.now), state),
-    **dict.fromkeys(("thread", "reply"), lambda state, worker, request: (OK, state)),
 }

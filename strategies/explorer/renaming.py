@@ -1,8 +1,9 @@
 """Gives PIDs, random tokens and inodes names that are the same in every run, and for every worker.
 
-An *atom* is a PID or a token: a piece of text that matters only by being equal to itself. Each worker numbers the atoms
-that it meets in order of their first appearance. In what it asks and is told, an atom is then replaced by a
-*placeholder*, which repeats one private-use character to the atom's length. So sizes and offsets stay as they are.
+An *atom* is a PID or a token: a piece of text that matters only by being equal to itself. In the model, an atom is one
+character beyond Latin-1, repeated to the atom's length so that sizes and offsets stay as they are. That character says
+which worker made the atom. In a tree, it is replaced by a *placeholder*, which says only how many other atoms the
+worker had met before.
 
 PIDs are known from the tracer. Tokens are not, because a program can encode random bytes in any way. They are found by
 comparison: where two workers that were told the same make requests that differ, the differing part has a *shape*, such
@@ -19,12 +20,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from lockfuzz.data.exchange import Answer, Request, Status
+from lockfuzz.data.exchange import Request
 
-# A worker's own placeholders start at the first of these. A prediction has no real atoms, and uses the other two.
-_LOCAL, _PREDICTED_PID, _PREDICTED_TOKEN = 0xE000, 0x100000, 0x108000
-MOST_ATOMS = 0xF900 - _LOCAL
-_LOCAL_PLACEHOLDER = re.compile("([\ue000-\uf8ff])\\1*")
+_LOCAL, _SHARED, MOST_ATOMS = 0x100, 0x1000, 0x200
+_ATOM = re.compile("[^\0-\xff]")
 # A long run of hexadecimal digits is taken whole, so that a PID is not found by chance inside it.
 _NUMBER = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}|[0-9a-f]{12,}|[0-9]+")
 _ALPHABETS = ("0-9", "0-9a-f", "0-9a-f-", "0-9A-Za-z_+-")  # Each includes those before it.
@@ -35,7 +34,7 @@ _MOST_TOKENS = 32  # A request that differs in more places has random contents, 
 
 
 class Lesson(Exception):
-    """The vocabulary has changed, so all that was renamed with it is out of date."""
+    """A run has shown that the nodes do not mean what they were taken to mean, so the tree must be grown again."""
 
 
 class Shape(NamedTuple):
@@ -50,7 +49,7 @@ class Vocabulary:
     has_pids: bool = False
     shapes: list[Shape] = field(default_factory=list)
     constants: set[str] = field(default_factory=set)
-    makers: dict[str, int] = field(default_factory=dict)  # The number of the worker that comes up with each token.
+    makers: dict[str, int] = field(default_factory=dict)  # The seed of the worker that comes up with each token.
 
     def learn_from(self, expected: Request, actual: Request) -> None:
         """Raises `Lesson` if new shapes of token explain how two renamed requests differ."""
@@ -95,112 +94,85 @@ def _tokens_in(text: str, pattern: re.Pattern[str]) -> list[str]:
     return pattern.findall(text)
 
 
+def atom(slot: int, number: int, *, is_a_pid: bool) -> str:
+    """Returns the character for an atom that the worker in `slot` makes after it has met `number` others."""
+    return chr(_SHARED + 2 * (slot * MOST_ATOMS + number) + (not is_a_pid))
+
+
+def maker_of(character: str) -> int:
+    return (ord(character) - _SHARED) // (2 * MOST_ATOMS)
+
+
+def is_a_pid(character: str) -> bool:
+    return ord(character) >= _SHARED and not ord(character) % 2
+
+
+def placeholder(number: int) -> str:
+    return chr(_LOCAL + number)
+
+
+def number_of(character: str) -> int:
+    return ord(character) - _LOCAL
+
+
+@lru_cache(maxsize=4096)
+def atoms_in(text: str) -> str:
+    """Returns the characters of the atoms or placeholders in a text, in order of their first appearance."""
+    return "" if text.isascii() else "".join(dict.fromkeys(_ATOM.findall(text)))
+
+
 def is_cut_at(text: str, at: int) -> bool:
-    """Returns whether the offset is in the middle of a predicted atom, whose parts mean nothing."""
-    return 0 < at < len(text) and text[at - 1] == text[at] >= chr(_PREDICTED_PID)
+    """Returns whether the offset is in the middle of an atom, whose parts mean nothing."""
+    return 0 < at < len(text) and text[at - 1] == text[at] >= chr(_SHARED)
 
 
 def sorts_by_chance(first: str, second: str) -> bool:
-    """Returns whether the order of two texts depends on what a predicted atom really is. PIDs rise as they are made."""
-    low, high = next((sorted(map(ord, pair)) for pair in zip(first, second, strict=False) if len({*pair}) > 1), (0, 0))
-    return high >= _PREDICTED_TOKEN or low < _PREDICTED_PID <= high
+    """Returns whether the order of two texts depends on what an atom really is. PIDs rise as they are made."""
+    pair = next((pair for pair in zip(first, second, strict=False) if len({*pair}) > 1), ())
+    return any(each >= chr(_SHARED) for each in pair) and not all(map(is_a_pid, pair))
 
 
-@dataclass
-class Atoms:
-    """The atoms of one run, real or predicted."""
+class RealAtoms:
+    """The real PIDs and tokens of one run, each with its character."""
 
-    pids: list[str] = field(default_factory=list)
-    tokens: list[str] = field(default_factory=list)
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._characters: dict[str, str] = {}
 
-    def make_up(self, size: int, *, is_a_pid: bool) -> str:
-        made, first = (self.pids, _PREDICTED_PID) if is_a_pid else (self.tokens, _PREDICTED_TOKEN)
-        made.append(chr(first + len(made)) * size)
-        return made[-1]
+    def add(self, real: str, character: str) -> None:
+        self._characters = {text: each for text, each in self._characters.items() if each != character}
+        self._characters[real] = character
 
-
-class Aliases:
-    """One worker's names for the atoms and inodes of a run."""
-
-    def __init__(self, vocabulary: Vocabulary, atoms: Atoms, worker: int) -> None:
-        self._vocabulary, self._atoms, self._worker = vocabulary, atoms, worker
-        self.known: list[str] = []
-        self._inodes: dict[int, int] = {}
-
-    def renamed_request(self, request: Request) -> Request:
-        """Returns a real request as it is in the tree. Raises `Lesson` if it shows the vocabulary to be wrong."""
-        if request.name == "begin":
-            self._atoms.pids.append(request.data)
-            placeholder = self._placeholder(request.data)
-            # The length of a PID changes as the machine runs. That matters only to a target that writes or reads one.
-            return replace(request, data=placeholder if self._vocabulary.has_pids else placeholder[0])
-        path, data = request.path and self._own(request.path), request.data and self._own(request.data)
-        return request if path is request.path and data is request.data else replace(request, path=path, data=data)
-
-    def renamed_answer(self, answer: Answer) -> Answer:
-        if status := answer.status:
-            inode = self._inodes.setdefault(status.inode, len(self._inodes))
-            return Answer(status=Status(status[0], inode, *status[2:]))
-        data = answer.data and self._renamed(answer.data, is_told=True)
-        return answer if data is answer.data else replace(answer, data=data)
-
-    def predicted_request(self, request: Request) -> Request:
-        """Returns a request of the tree as this worker makes it, and makes up the atoms that are new in it."""
-
-        def atom(placeholder: re.Match[str]) -> str:
-            number, size = ord(placeholder[1]) - _LOCAL, len(placeholder[0])
-            while number >= len(self.known):
-                self.known.append("")
-            if not self.known[number]:
-                self.known[number] = self._atoms.make_up(size, is_a_pid=request.name == "begin")
-            return self.known[number][0] * size
-
-        path, data = (_LOCAL_PLACEHOLDER.sub(atom, text) for text in (request.path, request.data))
-        return replace(request, path=path, data=data)
-
-    def _placeholder(self, atom: str) -> str:
-        if atom not in self.known:
-            self.known.append(atom)
-        return chr(_LOCAL + self.known.index(atom)) * len(atom)
-
-    def _renamed(self, text: str, *, is_told: bool) -> str:
-        """Replaces the run's atoms in a text. Returns the same object if it has none."""
-        pids, vocabulary = self._atoms.pids, self._vocabulary
-        found = [(text.find(each), each) for each in self._atoms.tokens if each in text]
-        for pid in pids:
-            if pid in text:
-                numbers = (each.start() for each in _NUMBER.finditer(text) if each[0] == pid)
-                found.append((next(numbers, -1) if pid.isdigit() else text.find(pid), pid))
-        for at, atom in sorted(found):
-            if at < 0:
+    def renamed(self, text: str) -> str:
+        for real, character in self._characters.items():
+            if real not in text:
                 continue
-            if atom in pids and not vocabulary.has_pids:
-                vocabulary.has_pids = True
-                raise Lesson
-            if not (is_told or atom in pids or atom in self.known):
-                self._take_for_a_constant(atom)
-            text = _replaced(text, atom, self._placeholder(atom), as_a_number=atom in pids and atom.isdigit())
+            if not is_a_pid(character):
+                text = text.replace(real, character * len(real))
+            elif real in _NUMBER.findall(text):
+                text = _with_a_pid_replaced(text, real, character * len(real))
+                if not self._vocabulary.has_pids:
+                    self._vocabulary.has_pids = True
+                    raise Lesson
         return text
 
-    def _own(self, text: str) -> str:
-        """Renames a text that the worker has come up with, which may have new tokens in it."""
-        text, vocabulary = self._renamed(text, is_told=False), self._vocabulary
-        for pattern, size in vocabulary.shapes:
-            for token in _tokens_in(text, pattern) if size in (0, len(text)) else ():
-                if token in vocabulary.constants or token not in text:
-                    continue
-                if vocabulary.makers.setdefault(token, self._worker) != self._worker:
-                    self._take_for_a_constant(token)
-                self._atoms.tokens.append(token)
-                text = text.replace(token, self._placeholder(token))
-        return text
+    def new_tokens(self, text: str, seed: int, known: str) -> list[str]:
+        """Returns the new tokens in a text that a worker has come up with. `known` has the atoms that it has met."""
+        vocabulary, text = self._vocabulary, self.renamed(text)
+        for real, character in self._characters.items():
+            if character in atoms_in(text) and character not in known and not is_a_pid(character):
+                self._take_for_a_constant(real)
+        patterns = (pattern for pattern, size in vocabulary.shapes if size in (0, len(text)))
+        found = {token for pattern in patterns for token in _tokens_in(text, pattern)} - vocabulary.constants
+        for token in found:
+            if vocabulary.makers.setdefault(token, seed) != seed:
+                self._take_for_a_constant(token)
+        return sorted(found, key=lambda token: (text.find(token), -len(token)))
 
     def _take_for_a_constant(self, token: str) -> None:
         self._vocabulary.constants.add(token)
         raise Lesson
 
 
-def _replaced(text: str, atom: str, placeholder: str, *, as_a_number: bool) -> str:
-    if as_a_number:
-        return _NUMBER.sub(lambda number: placeholder if number[0] == atom else number[0], text)
-    return text.replace(atom, placeholder)
+def _with_a_pid_replaced(text: str, pid: str, characters: str) -> str:
+    return _NUMBER.sub(lambda number: characters if number[0] == pid else number[0], text)

@@ -1,128 +1,99 @@
 """What a process does, for each answer that it has had.
 
-A node is the worker's next request, and an edge is an answer, together with the time that has passed since the last.
-A worker at rest "asks" to be set going, so an order, a signal and the end of a sleep are edges too. A pause is none,
-because a process cannot tell that it was paused, except by the time.
+A node is the worker's next request, and an edge is an answer. A worker at rest "asks" to be set going, so an order, a
+signal and the end of a sleep are edges too. A pause is none, because a process cannot tell that it was paused, except
+by reading the clock, which is a request of its own.
 
-The tree starts by assuming that all workers are alike once their atoms are renamed. Where two differ, it tries in turn:
-
-1. that they have come up with a new shape of token;
-2. that they depend on their random numbers or their time of birth, which then become the first edge;
-3. that the process differs by itself, as racing threads do. Such a node is marked, and nothing is predicted past it.
-
-The first two change what the nodes mean, so they raise `Lesson`, and the tree is grown again.
+Which of the waiting or sleeping workers the supervisor wakes next, and when, depends only on where each is in its tree.
+So that is learned as well, as a tree of *plans*.
 """
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from lockfuzz.data.exchange import Request
-from lockfuzz.strategies.explorer.renaming import Lesson, Vocabulary
-from lockfuzz.world.trace import Shown, Sleeper
+from lockfuzz.strategies.explorer.renaming import Vocabulary
 
-MOST_BYTES = 50 * 2**20  # A tree of about this size is still compared with each run, but grows no more.
-_BYTES_OF_A_NODE = 500
-# A target whose tokens still surprise after this many lessons has some that cannot be renamed.
-_MOST_LESSONS = 20
-
-
-Edge = tuple[int, Hashable]
-Value = TypeVar("Value")
+# A worker that reads the monotonic clock learns only how much time has passed since it last knew the time.
+STOPWATCH, CALENDAR = Request("stopwatch"), Request("calendar")
+SLEEP = "sleep"  # The name of a request for `size` nanoseconds to pass, in which no other worker moves.
+AT_REST = ("rest", "gone")
 
 
-class Birth(NamedTuple):
-    """All that tells one new worker from another."""
+class Unknown(Exception):
+    """No real run has shown yet what happens next."""
 
-    number: int  # Seeds its random numbers.
-    time: int
-    digits: int  # The length of its PID.
+
+class Site(NamedTuple):
+    """Where in its call a request is, as a pause or a fault names it."""
+
+    name: str
+    nth: int
+    thread: int
+
+
+class Fact(Struct, frozen=True, cache_hash=True, gc=False):
+    """Something that a worker does and that the oracle cares about."""
+
+    kind: str  # "write", "fault", "reply", "death", "lost session" or "complaint".
+    text: str = ""  # A write's file, a fault's name, or a reply's status.
+    thread: int = 0
+    number: int = 0  # Whether a system call is in a call, a reply's count of descriptors, or an exit status.
+    is_faulted: bool = False  # For a death, whether it was unexpected.
+    is_granted: bool = False
+    result: str = ""
+    names: int | None = None  # The slot of the worker that a refusal names.
+    delay: int = 0  # Nanoseconds since the worker's turn began.
 
 
 class Node:
-    __slots__ = ("birth", "edges", "is_erratic", "request", "shown", "sleepers")
+    __slots__ = ("changes", "edges", "facts", "flags", "is_a_point", "is_private", "request", "site", "witness")
 
-    def __init__(self, birth: Birth) -> None:
-        self.birth = birth  # Of the worker that first came here.
+    def __init__(self) -> None:
         self.request: Request | None = None  # None until a worker has been seen to go on from here.
-        self.shown: Shown | None = None
-        self.sleepers: tuple[Sleeper, ...] = ()
-        self.edges: dict[Edge, Node] = {}
-        self.is_erratic = False
+        self.edges: dict[Hashable, Node] = {}
+        self.site: Site | None = None
+        self.is_a_point = self.is_private = False
+        self.flags = 0  # SLEEPS and IS_WAITING, for a worker that stops here.
+        self.witness: Witness | None = None
+        # These two are about the request that led here.
+        self.facts: tuple[Fact, ...] = ()
+        self.changes = False
+
+
+class Witness(NamedTuple):
+    """The worker that was first seen at a node or in a plan."""
+
+    seed: int
+    is_foreign: bool  # True if another job ran it.
+    tokens: tuple[str, ...] = ()
+
+
+class Plan(NamedTuple):
+    """After `delay` nanoseconds, the supervisor sets one of a group of workers going, or else the step ends."""
+
+    delay: int
+    member: int | None
+    cause: str
+    edges: "dict[Hashable, Plan]"  # The key is the node at which the member stops, and whether it is paused there.
+    witness: Witness
 
 
 class Tree:
     def __init__(self) -> None:
         self.vocabulary = Vocabulary()
+        # Workers are taken to be alike once their PIDs and tokens are renamed, until two are seen to act on their random
+        # numbers. From then on, each worker's number is its first edge.
         self.are_alike = True
-        self.has_erratic_sleeps = False  # As a runtime's garbage collector has. Its sleeps are then left out.
-        self.lessons = 0
-        # Two requests that one process has made after the same answers, if any has.
-        self.variation: tuple[Request, Request] | None = None
+        self.digits = 0  # The length of the latest PIDs.
+        self.remembers = False  # True once a worker has acted between two of its tries.
+        self.wrong_answers: set[str] = set()  # The names of the requests about which the model has been wrong.
         self.clear()
 
     def clear(self) -> None:
-        self.root = Node(Birth(0, 0, 0))
-        self.size = self._bytes = 0
-        self._kept: dict[Any, Any] = {}
-        # The number of the only worker that has made each request, or 0 once there are two.
-        self._askers: dict[tuple[Request, tuple[Sleeper, ...]], int] = {}
-
-    def first_edge(self, birth: Birth) -> Edge:
-        return birth.digits * self.vocabulary.has_pids, None if self.are_alike else birth[:2]
-
-    def grow(self, node: Node, edge: Edge, birth: Birth) -> Node | None:
-        """Returns the node to which the edge leads, which is added if it is new. Returns None if the tree is full."""
-        if (child := node.edges.get(edge)) is None and self._bytes < MOST_BYTES:
-            passed, cause = edge
-            child = node.edges[passed, self._once(cause)] = Node(birth)
-            self.size, self._bytes = self.size + 1, self._bytes + _BYTES_OF_A_NODE
-        return child
-
-    def meet(
-        self, node: Node, birth: Birth, request: Request, shown: Shown | None, sleepers: tuple[Sleeper, ...]
-    ) -> bool:
-        """Compares what a worker does at a node with what others did there. Returns whether it can be followed on."""
-        sleepers = () if self.has_erratic_sleeps else sleepers
-        if node.request is None:
-            node.request, node.shown, node.sleepers, node.birth = self._once(request), shown, sleepers, birth
-        elif node.is_erratic:
-            return False
-        elif node.request != request:
-            if self.lessons < _MOST_LESSONS:
-                self.vocabulary.learn_from(node.request, request)
-            self._tell_apart(node.birth, birth)
-            node.is_erratic = True
-            return False
-        elif node.sleepers != sleepers:
-            self._tell_apart(node.birth, birth)
-            self.has_erratic_sleeps, self.are_alike, self.lessons = True, True, 0
-            raise Lesson
-        if self._askers.setdefault((node.request, sleepers), birth.number) not in (0, birth.number):
-            self._askers[node.request, sleepers] = 0
-        return True
-
-    def is_sure_of(self, node: Node, birth: Birth) -> bool:
-        """Returns whether the node says what this worker does. One other worker's request may have its token in it."""
-        if node.request is None or node.is_erratic:
-            return False
-        return not self.are_alike or self._askers[node.request, node.sleepers] in (0, birth.number)
-
-    def note_a_lesson(self) -> None:
-        """Forgets all nodes, and gives up renaming tokens if the lessons show no sign of ending."""
-        self.lessons += 1
-        if self.lessons == _MOST_LESSONS:
-            self.are_alike, self.vocabulary = False, Vocabulary(self.vocabulary.has_pids)
-        self.variation = None
-        self.clear()
-
-    def _once(self, value: Value) -> Value:
-        """Returns the one copy that the tree keeps of a request or an answer, however many nodes have its bytes."""
-        if value not in self._kept:
-            self._kept[value] = value
-            self._bytes += 2 * len(getattr(value, "data", ""))
-        return cast(Value, self._kept[value])
-
-    def _tell_apart(self, first: Birth, second: Birth) -> None:
-        if self.are_alike and first[:2] != second[:2]:
-            self.are_alike, self.vocabulary = False, Vocabulary(self.vocabulary.has_pids)
-            raise Lesson
+        self.root = Node()
+        self.plans: dict[Hashable, Plan] = {}
+        self.idle_actions: set[Hashable] = set()  # Actions that had nothing to act on, each with its store.
+        self.judged: set[Hashable] = set()  # The ends of races that a real run has compared with the serial orders.

@@ -6,6 +6,9 @@ from dataclasses import replace
 
 import pytest
 from helpers import keys, lock
+from lockfuzz.strategies.exhaustive.fingerprint import Sensitivity
+from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensitivityGrew
+from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, is_a_fault
 from requirements import needs_postgres
 
 import lockfuzz
@@ -18,9 +21,6 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
-from lockfuzz.strategies.exhaustive.fingerprint import Sensitivity
-from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensitivityGrew
-from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, is_a_fault
 
 pytestmark = pytest.mark.slow
 

@@ -30,7 +30,7 @@ from lockfuzz.services.sending import do_not_linger, listen_on_loopback, take_co
 from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.service import OnReply, ResumeStatement, ServerRequest
+from lockfuzz.world.service import ResumeStatement, ServerRequest
 
 _FINEST_TIME = SECOND // 1000  # PostgreSQL's timeouts are in milliseconds, so a smaller step has no effect.
 _SLEEPS_OF_A_SPINNING_BACKEND = 200
@@ -68,7 +68,6 @@ class Postgres:
         # to sleep when they were first checked after that. Many more sleeps mean that they keep waking to do nothing.
         self._sleeps_in_this_silence = -1.0, 0
         self._clock: Clock | None = None
-        self._on_reply: OnReply = lambda worker, data: None
         self._waiters_time = 0  # This is the virtual time at which waiting backends last had their timeouts checked.
         # These are the PIDs of the server processes that held a lock when `observe` last read `pg_locks`.
         self._locking: list[int] = []
@@ -142,8 +141,8 @@ class Postgres:
         with self._translating_errors():
             self.server.remember()
 
-    def begin(self, clock: Clock, on_reply: OnReply) -> None:
-        self._clock, self._waiters_time, self._on_reply = clock, 0, on_reply
+    def begin(self, clock: Clock) -> None:
+        self._clock, self._waiters_time = clock, 0
         with self._translating_errors():
             self.server.begin()
 
@@ -449,4 +448,3 @@ class Postgres:
         self.sessions.append(
             Session(worker, client, server, self.server.check_statement, password=self._password, read_only=read_only)
         )
-        self.sessions[-1].on_reply = partial(self._on_reply, worker)

@@ -137,7 +137,6 @@ class Session:
         self.is_in_a_transaction = False
         self.has_asked_for_a_session_lock = False
         self.worker = worker
-        self.on_reply: Callable[[bytes], None] | None = None
         self.client: socket.socket | None = client
         self.server: socket.socket | None = server
         self.backend = 0  # This is the backend's PID, once the server has sent it.
@@ -215,7 +214,7 @@ class Session:
             self._to_client.clear()
         if self._loses_its_reply and not self.awaits_server:
             self.cut()
-        has_sent |= send_some(self.client, self._to_client, self.on_reply)
+        has_sent |= send_some(self.client, self._to_client)
         if (self._client_has_gone and not self._to_server) or (self.server is None and not self._to_client):
             self.cut()
         return has_sent

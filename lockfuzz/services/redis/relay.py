@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, BlindSpot
 from lockfuzz.data.target import Medium
@@ -19,7 +18,7 @@ from lockfuzz.services.redis.protocol import Garbled, first_command
 from lockfuzz.services.redis.server import RedisServer
 from lockfuzz.services.sending import do_not_linger, listen_on_loopback, send_some, take_connection
 from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.service import OnReply, ResumeStatement, ServerRequest
+from lockfuzz.world.service import ResumeStatement, ServerRequest
 
 # These commands concern only the connection that sends them.
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
@@ -62,7 +61,6 @@ class RedisRelay:
         self.medium = medium
         self._server = server
         self._clock: Clock | None = None
-        self._on_reply: OnReply = lambda worker, data: None
         self._listener = listen_on_loopback()
         self._port = self._listener.getsockname()[1]
         self._links: list[Link] = []
@@ -109,8 +107,8 @@ class RedisRelay:
         self._server.remember(self._scripts)
         self.reset()
 
-    def begin(self, clock: Clock, on_reply: OnReply) -> None:
-        self._clock, self._waiters_time, self._on_reply = clock, 0, on_reply
+    def begin(self, clock: Clock) -> None:
+        self._clock, self._waiters_time = clock, 0
         self._server.set_time(clock.at(0, clock.now))
         self._server.restore()
 
@@ -246,7 +244,7 @@ class RedisRelay:
         Returns whether any was sent.
         """
         is_held_back = link.is_stalled or link.loses_its_reply
-        return not is_held_back and send_some(link.client, link.to_client, partial(self._on_reply, link.worker))
+        return not is_held_back and send_some(link.client, link.to_client)
 
     def _pass_request(self, link: Link) -> bool:
         """Sends a worker's buffered bytes to the server, unless a fault loses them.

@@ -32,7 +32,7 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
         return recorder.as_point(task, spec.name, Shown(path))
     assert task.worker
     if spec.name == "open" and (text := about_the_machine(recorder, task.worker, path)):
-        recorder.note_a_reading(task)
+        recorder.clock.note_a_reading()
         return _unrecorded(task, spec, arguments, recorder.sandbox.stand_in_file(text))
     if not (found := _OF_A_PROCESS.match(path)):
         return None
@@ -44,7 +44,7 @@ def proc_call(recorder: Recorder, task: Task, spec: Spec, arguments: Entry, path
     # of /proc finds different processes on every machine, so such pauses would not be repeatable.
     shown_pid = task.worker.shown_pid if pid == task.worker.pid else 0
     if copy := _stand_in(recorder, spec, pid, rest, shown_pid):
-        recorder.note_a_reading(task)  # A process's start time tells the time.
+        recorder.clock.note_a_reading()  # A process's start time tells the time.
         return _unrecorded(task, spec, arguments, copy)
     return None
 

@@ -13,7 +13,6 @@ from itertools import accumulate
 from lockfuzz.data.exchange import Answer, Request, outcome
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.intercept.stores import StorePoints
-from lockfuzz.world.intercept.table import text_of
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec
 from lockfuzz.world.recorder import Recorder
@@ -51,8 +50,7 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
     length = request.length if request else 0
     part = _slice(buffers, sent, length or sys.maxsize)
     sending = _send_part(tid, spec, arguments, buffers, part)
-    data = text_of(tid, part, sum(size for _, size in part)) if request and recorder.trace else ""
-    result = yield from _send_as_a_pause_point(recorder, service, task, request, data, sending) if request else sending
+    result = yield from _send_as_a_pause_point(recorder, service, task, request, sending) if request else sending
     if result is None:
         ptrace.skip(tid, sent or -errno.EINTR)
     elif length and result == length:
@@ -63,13 +61,13 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
 
 
 def _send_as_a_pause_point(
-    recorder: Recorder, service: Service, task: Task, request: ServerRequest, data: str, sending: Sending
+    recorder: Recorder, service: Service, task: Task, request: ServerRequest, sending: Sending
 ) -> Generator[Step, int, int | None]:
     """Sends and records one request to the lock's server, pausing or injecting a fault first if the schedule says so.
 
     Returns the result of the system call, or None if the call is interrupted before it sends anything.
     """
-    typed, shown = Request("send", data=data, process=task.process.number), Shown(request.command, request.text)
+    typed, shown = Request("send", process=task.process.number), Shown(request.command, request.text)
     nth, error = yield from recorder.before(task, typed, shown)
     assert task.worker
     if error == "EINTR":
@@ -82,8 +80,6 @@ def _send_as_a_pause_point(
         service.lose_next_message(task.worker.name, error)
     stores = StorePoints(recorder, task, request.command)
     service.follow_stores(task.worker.name, stores.pause_at, stores.reach)
-    if recorder.trace:
-        recorder.trace.note_a_send(task.worker)
     result = yield from sending
     if revision is not None:
         recorder.watch_request(task, revision)

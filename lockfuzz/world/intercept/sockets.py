@@ -35,8 +35,6 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
             return _refuse_in_an_outage(recorder, task)
         recorder.sessions.add(socket_of(task, arguments))
         network.service.expect(task.worker.name)
-        if recorder.trace:
-            recorder.trace.note_a_connection(task.worker)
         return None
     if spec.name == "connect" and network.allows(address):
         recorder.allowed_sockets.add(socket_of(task, arguments))

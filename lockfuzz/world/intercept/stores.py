@@ -55,12 +55,13 @@ class StorePoints:
 
         def go_on() -> None:
             if nth:
-                self._recorder.record(self._task, Request(STORE), OK, Shown(command), nth, how=How.IS_BESIDE)
+                self._recorder.record(self._task, Request(STORE), OK, Shown(command), nth)
             if let_go:
                 let_go()
 
         if call and let_go and call is self._task.call:
             del call.triggers[PauseTrigger]
+            self._recorder.note(How.PAUSES, self._task.worker, Request(STORE))
             call.paused_at, call.on_resuming = Point(STORE, call.counts[STORE, command], command), go_on
             call.line = self._recorder.line_of(self._task)
         else:

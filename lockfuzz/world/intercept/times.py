@@ -54,7 +54,6 @@ def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> 
     if not clock.controls(clock_id):
         return
     assert task.worker
-    recorder.clock_readers[task.worker.name] = None
     readings = READINGS_UNSEEN if clock.shared.is_used_up else 1
     clock.allow_readings()
     if call := task.call:
@@ -65,8 +64,6 @@ def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> 
             clock.advance_to(clock.after(1))
     if clock.is_wall(clock_id):
         recorder.uses.add(WALL_CLOCK)
-    if not clock.is_monotonic(clock_id):
-        recorder.note_a_reading(task)
     tell_the_time(task.tid, spec, arguments, clock.read(clock_id) + clock.skew(task.worker, clock_id))
 
 

@@ -143,6 +143,10 @@ def _signal_masks(tid: int, number: int) -> dict[str, int]:
     return {name: int(mask, 16) >> (number - 1) & 1 for name, mask in re.findall(r"Sig(Blk|Ign|Cgt):\t(\w+)", status)}
 
 
+def megabytes_in_memory() -> float:
+    return int(read("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def catches(tid: int, number: int) -> bool:
     return bool(_signal_masks(tid, number).get("Cgt"))
 

@@ -1,1 +1,0 @@
-"""The exhaustive search, which tries every schedule within given bounds. `explorer` describes the algorithm."""

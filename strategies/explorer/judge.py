@@ -1,0 +1,289 @@
+"""The oracle's state as a value, so that equal states are merged and each of their steps is worked out once.
+
+In memory the oracle only nominates. What it takes for a break is reported only if a real run breaks too.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from copy import copy
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from lockfuzz.data.history import (
+    ANY,
+    AWAIT,
+    BACKGROUND,
+    LINE,
+    RESOURCES,
+    WORKERS,
+    Action,
+    Death,
+    Event,
+    Point,
+    Reply,
+    Syscall,
+)
+from lockfuzz.data.target import SIGNALS, Traits
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
+from lockfuzz.hazards.base import View
+from lockfuzz.hazards.calls import GRACE
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.oracle.journal import Journal
+from lockfuzz.oracle.model import model_of
+from lockfuzz.oracle.state import CALL_KINDS, Call, Hold, State
+from lockfuzz.strategies.actions import changed_calls, keeps_time, next_actions, wait_for
+from lockfuzz.strategies.explorer.stores import Sight
+from lockfuzz.strategies.explorer.tree import Fact
+from lockfuzz.trial.verifier import Verifier
+from lockfuzz.world.clock import SECOND
+
+_MODELLED = frozenset((*CALL_KINDS, "resume", "wait", "exit", "crash", "clock"))
+_ANYWHERE = Point(ANY)
+_OF_A_HOLD = attrgetter(*Hold.__slots__)
+_OF_A_CALL = attrgetter(*(name for name in Call.__slots__ if name != "hold"))
+# For each turn of a step: the worker's slot, what it did, and when the turn began.
+Said = tuple[tuple[int, tuple[Fact, ...], int], ...]
+
+
+class _NoJournal(Journal):
+    """A race's results are compared by a real run, so in memory there is no need to prepare for that."""
+
+    def add(self, event: Event, excused: set[str]) -> None:
+        pass
+
+
+class Ruling(NamedTuple):
+    judge: "Judge"
+    broken: tuple[str, ...]
+    to_verify: tuple[tuple[str, int, int], ...]  # The arguments of each call of `verify` that is now due.
+    # If a contender has just been kept from a lock that ought to be free, the step that tests it further.
+    follow_up: Action | None
+    load: tuple[str, int] | None  # If the step was one whole call, its status and its worker's count of descriptors.
+
+
+class Offer:
+    """An action that a judge's state allows, with all that playing it needs."""
+
+    def __init__(self, judge: "Judge", action: Action) -> None:
+        state, kind, traits = judge.state, action.kind, judge.state.traits
+        self.action, self.judge = action, judge
+        self.hazard = ""  # The hazard of which it is a use, if any.
+        self.slot = WORKERS.index(action.worker) if action.worker else -1
+        self.is_a_birth = kind in CALL_KINDS and action.worker not in state.living
+        is_plain = not (action.pause or action.fault or action.alias or action.container or action.beside)
+        self.is_modelled = kind in _MODELLED and is_plain and action.thread != 1
+        # What the worker is told, if the step begins with a turn of its own.
+        self.order = ""
+        if kind in (*CALL_KINDS, "resume", "exit", "crash") and kind != "beat":
+            told = traits.entry if CALL_KINDS.get(kind) == "acquire" else kind
+            self.order = repr(replace(action, kind=told, worker=action.worker if traits.is_race else ""))
+        # All that decides how much time passes before the worker's turn, and after it.
+        self.before: Hashable = None
+        if kind == "probe" and (state.had_a_fault_or_pause or traits.is_race):
+            seconds = traits.seconds_to_expire + state.seconds_to_be_seen + GRACE
+            self.before = ("probe", seconds) if all(map(state.may_be_broken, state.holds)) else None
+        self.after: Hashable = None if self.order else (kind, action.seconds, action.thread)
+        if kind == "wait":
+            self.after = self.after, state.had_a_fault_or_pause
+        self.rulings: dict[tuple[Said, int, int], Ruling] = {}
+
+    def ruling(self, said: Said, called_at: int, elapsed: int) -> Ruling:
+        if (ruling := self.rulings.get(key := (said, called_at, elapsed))) is None:
+            ruling = self.rulings[key] = self.judge.rule_on(self.action, said, called_at, elapsed)
+        return ruling
+
+
+class Judges:
+    def __init__(self, traits: Traits, *, knows_the_dead: bool) -> None:
+        self._all: dict[Hashable, Judge] = {}
+        self._knows_the_dead = knows_the_dead
+        state, checks = State(traits), model_of(traits).new_checks()
+        state.journal = _NoJournal(frozenset())
+        # A leak shows in a count that grows over many steps. As state, that count would keep equal states apart.
+        self.first = self.one_with(
+            state, [each for each in checks if not INVARIANTS[each[0]].is_growth], Verifier(), ()
+        )
+
+    def one_with(self, state: State, checks: list[Any], verifier: Verifier, log: tuple[Hashable, ...]) -> "Judge":
+        self._drop_what_cannot_matter(state)
+        holds = [_OF_A_HOLD(hold) for hold in state.holds]
+        calls = [(_OF_A_CALL(call), call.hold and _OF_A_HOLD(call.hold)) for call in state.calls.values()]
+        living = sorted((name, repr(life)) for name, life in state.living.items())
+        rest = [_frozen(value) for name, value in vars(state).items() if name not in ("holds", "calls", "living")]
+        counts = [tuple(getattr(check, "__dict__", {}).values()) for _, check in checks]
+        key = tuple(map(tuple, (holds, calls, living, rest, counts))), verifier.may_have_changed, log
+        if key not in self._all:
+            self._all[key] = Judge(self, state, checks, verifier, log)
+        return self._all[key]
+
+    def _drop_what_cannot_matter(self, state: State) -> None:
+        """Forgets the latest step, and counts all times from now."""
+        traits, now = state.traits, state.time
+
+        def moved(time: float) -> float:
+            return round(time - now, 9) if traits.lease_seconds else 0.0
+
+        for each in {*state.holds, *state.calls.values(), *filter(None, (call.hold for call in state.calls.values()))}:
+            since = "renewed" if isinstance(each, Hold) else "began"
+            is_held_up = traits.renews and each.held_up_until >= getattr(each, since)
+            each.held_up_until = moved(each.held_up_until) if is_held_up else -math.inf
+            setattr(each, since, moved(getattr(each, since)))
+        for call in state.calls.values():
+            call.has_written &= bool(traits.lease_seconds)
+        state.last_change = max(round(state.last_change - now, 9), -traits.seconds_to_expire)
+        state.time = state.elapsed = 0.0
+        state.started, state.ended, state.entered, state.killed_calls, state.may_have_given_up = None, [], [], [], []
+        state.expired_now = state._has_worked_alone = state._was_held_up = False
+        state.has_refused_a_writer &= traits.has_shared
+        if self._knows_the_dead:
+            state.dead = state.dead[-1:]
+        else:
+            state.dead, state.just_died = [""] * bool(state.dead), []
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Counter):
+        return frozenset(value.items())
+    return frozenset(value) if isinstance(value, set) else tuple(value) if isinstance(value, list) else value
+
+
+def _copy_of(state: State) -> State:
+    new = copy(state)
+    vars(new).update({name: copy(each) for name, each in vars(state).items() if isinstance(each, set | list | dict)})
+    holds = {hold: copy(hold) for hold in state.holds}
+    new.holds = list(holds.values())
+    new.calls = {key: copy(call) for key, call in state.calls.items()}
+    for call in new.calls.values():
+        call.hold = call.hold and (holds.get(call.hold) or copy(call.hold))
+    new.living = {name: copy(life) for name, life in state.living.items()}
+    return new
+
+
+def _slots(names: Iterable[str]) -> int:
+    return sum({1 << WORKERS.index(name) for name in names})
+
+
+class Judge:
+    def __init__(
+        self, judges: Judges, state: State, checks: list[Any], verifier: Verifier, log: tuple[Hashable, ...]
+    ) -> None:
+        self._judges, self.state, self._checks, self._verifier = judges, state, checks, verifier
+        self.log = log  # For a race, all that its serial orders are made from.
+        self.idle = _slots(name for name in state.living if not state.holds_or_calls(name))
+        self.calling = tuple(WORKERS.index(name) for name, _ in state.calls)  # The oldest call comes first.
+        self.waiting = sum(not call.paused_at for call in state.calls.values())
+        self._offers: dict[Action, Offer] = {}
+        self._menus: dict[Hashable, list[Offer]] = {}
+        self._without: dict[int, Judge] = {}
+
+    def offer(self, action: Action) -> Offer:
+        if action.kind == "acquire" and self.state.traits.operations:
+            action = replace(action, kind="work")
+        if action.pause and action.pause.syscall != LINE:
+            action = replace(action, pause=None)
+        if action.fault and action.fault.at.syscall != AWAIT:
+            action = replace(action, fault=None)
+        if action not in self._offers:
+            self._offers[action] = Offer(self, action)
+        return self._offers[action]
+
+    def menu(self, hazards: frozenset[str], newcomer: int, forgets: bool, sight: Sight | None) -> list[Offer]:
+        """Returns every step that can come next, before any pause or fault is set at one of its system calls."""
+        if (menu := self._menus.get(key := (hazards, newcomer, forgets, sight))) is None:
+            menu = self._menus[key] = []
+            for action, hazard in self._actions(hazards, WORKERS[newcomer], sight or Sight()):
+                offer = self.offer(action)
+                is_retired = forgets and offer.slot >= 0 and self.idle >> offer.slot & 1
+                if offer not in menu and (action.kind == "exit" or not is_retired):
+                    offer.hazard = hazard
+                    menu.append(offer)
+        return menu
+
+    def _actions(self, hazards: frozenset[str], newcomer: str, sight: Sight) -> Iterator[tuple[Action, str]]:
+        state = copy(self.state)
+        state.files, state.uncommitted, state.unwritten = sight
+        traits, view = state.traits, View(state, (newcomer,))
+        changers = sorted(name for name in hazards if HAZARDS[name].plain)
+        for action, hazard in next_actions(state, view.workers, hazards):
+            # Where no time passes before it, a probe is an acquire. With no handler, SIGTERM is SIGKILL.
+            if action.kind == "probe" and (traits.is_race or not keeps_time(traits)):
+                continue
+            if action.how == "SIGTERM" and SIGNALS not in traits.uses:
+                continue
+            if action.resource == RESOURCES[0] or action.worker == newcomer:
+                yield action, hazard
+            if action.kind in CALL_KINDS and action.kind != "probe" and action.resource == RESOURCES[0] and not hazard:
+                yield from ((each, name) for name in changers for each in changed_calls(name, view, action))
+
+    def without(self, slots: int) -> "Judge":
+        """Returns the judge that has forgotten these idle workers."""
+        if slots not in self._without:
+            state = _copy_of(self.state)
+            state.living = {name: life for name, life in state.living.items() if not _slots(name) & slots}
+            state.dead = state.dead or [""]
+            self._without[slots] = self._judges.one_with(state, self._checks, self._verifier, self.log)
+        return self._without[slots]
+
+    def rule_on(self, action: Action, said: Said, called_at: int, elapsed: int) -> Ruling:
+        state, checks, verifier = _copy_of(self.state), [(c, copy(k)) for c, k in self._checks], copy(self._verifier)
+        state.begin(action)
+        SEMANTICS.mark(state, action)
+        event = _event(state, action, said, called_at, elapsed)
+        state.finish(event)
+        due = verifier.due(state, event) if state.traits.has_work else []
+        verifier.may_have_changed &= state.traits.has_work
+        broken = tuple(code for code, check in checks if any(check(state, event)))
+        log = self.log
+        if state.traits.is_race:
+            log += (action,) if action.kind not in ("resume", "wait") else ()
+            ends = (each for each in event.replies if each.status != "paused")
+            log += (*((each.worker, each.status, each.result, each.faulted) for each in ends), *event.deaths)
+        whole = [(reply.status, reply.descriptors) for call, reply in state.ended if call is state.started]
+        to_verify = tuple((name, state.done[name], state.begun[name]) for name in due)
+        follow_up = _follow_up(state, action)
+        return Ruling(
+            self._judges.one_with(state, checks, verifier, log), broken, to_verify, follow_up, next(iter(whole), None)
+        )
+
+
+def _follow_up(state: State, action: Action) -> Action | None:
+    if action.kind == "probe" and state.call_of(action):
+        step = wait_for(action)
+    elif refused := [call.action for call, reply in state.ended if reply.status == "busy"]:
+        step = replace(refused[0], kind="probe", pause=None, fault=None)
+    else:
+        return None
+    return (
+        step if not (state.has_won or state.traits.is_race) and ACTION_KINDS[step.kind].applies(state, step) else None
+    )
+
+
+def _event(state: State, action: Action, said: Said, called_at: int, elapsed: int) -> Event:
+    syscalls, replies, deaths, lost, granted = [], [], [], [], []
+    for slot, facts, began in said:
+        worker = WORKERS[slot]
+        for fact in facts:
+            if fact.kind in ("write", "fault"):
+                syscall = Syscall(worker, "", fact.text, "", fact.number, fact.thread, fault=fact.text)
+                syscall.writes, syscall.injected = fact.kind == "write", fact.kind == "fault"
+                syscall.time, syscall.since = (began + fact.delay) / SECOND, began / SECOND
+                syscalls.append(syscall)
+            elif fact.kind == "reply" and (worker, fact.thread) in state.calls:
+                reply = Reply(worker, fact.text, fact.thread, faulted=fact.is_faulted, descriptors=fact.number)
+                reply.at, reply.result = _ANYWHERE if fact.text == "paused" else None, fact.result
+                reply.names = "" if fact.names is None else WORKERS[fact.names] if fact.names >= 0 else "a stranger"
+                replies.append(reply)
+                granted += [worker] * fact.is_granted
+            elif fact.kind == "death":
+                deaths.append(Death(worker, fact.number, fact.is_faulted))
+            elif fact.kind == "lost session":
+                lost.append(worker)
+    accounted = {(each.worker, each.thread) for each in replies} | {(each.worker, BACKGROUND) for each in deaths}
+    for (worker, thread), call in state.calls.items():
+        if thread == BACKGROUND and not call.paused_at and (worker, thread) not in accounted:
+            replies.append(Reply(worker, "rested", thread))
+    event = Event(action, elapsed / SECOND, tuple(replies), tuple(syscalls), tuple(deaths))
+    event.lost, event.granted, event.called_at = tuple(lost), tuple(granted), called_at / SECOND
+    return event

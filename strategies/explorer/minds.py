@@ -1,0 +1,175 @@
+"""All that one worker knows, which is called its *mind*, and how that changes as it goes through its tree."""
+
+from collections.abc import Hashable
+from sys import intern
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lockfuzz.data.exchange import OK, Answer, Request
+from lockfuzz.strategies.explorer import model
+from lockfuzz.strategies.explorer.renaming import MOST_ATOMS, atom, atoms_in, is_a_pid, maker_of, number_of, placeholder
+from lockfuzz.strategies.explorer.stores import Store, Stores, mentions
+from lockfuzz.strategies.explorer.tree import CALENDAR, SLEEP, STOPWATCH, Fact, Node, Tree
+from lockfuzz.world.trace import SLEEPS
+
+# These requests have no answer, and change nothing that workers share.
+_TOLD_NOTHING = frozenset(("reply", "death", "lost session", "verdict", "thread", "log", "nothing", SLEEP))
+_UNNOTICED = frozenset(("fsync", "seek", "share", "log"))
+_CLOSES = ("close", "dup", "exit")
+
+
+class Mind(Struct, frozen=True, cache_hash=True, gc=False):
+    slot: int
+    node: Node
+    made: int  # The number of its next new inode.
+    atoms: str = ""  # The atoms that it has met, in order.
+    inodes: tuple[int, ...] = ()
+    mentions: int = 0
+    time: int | None = None  # When it last knew the time.
+    mark: Node | None = None  # Where it last changed a hidden store.
+    helpers: int = 0  # How many of its processes would outlive a crash.
+    is_paused: bool = False
+
+
+class Stop(NamedTuple):
+    """The end of a worker's turn, at a pause or at rest."""
+
+    mind: Mind
+    store: Store
+    facts: tuple[Fact, ...]
+
+
+class Cursor:
+    """One worker during one turn, in which it alone moves."""
+
+    def __init__(self, tree: Tree, stores: Stores, mind: Mind, store: Store) -> None:
+        self._tree, self._stores, self._mind, self._began = tree, stores, mind, store.now
+        self.node, self.atoms, self.inodes = mind.node, mind.atoms, mind.inodes
+        self._time, self._mark, self._helpers, self._made = mind.time, mind.mark, mind.helpers, mind.made
+        self._store: Store | None = store  # None while the model's state has moved on from it.
+        self.shared = store.shared and replace(store.shared, made=mind.made)
+        self.now = store.now
+        self.facts: dict[Fact, None] = {}
+        self.answer = OK  # The model's latest answer.
+        self.was_noticed = False  # Whether another worker could tell when the latest request was made.
+        self._names: int | None = None
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            assert self.shared
+            self._store = self._stores.modelled(self.shared)
+        return self._store
+
+    def stop(self, *, is_paused: bool = False) -> Stop:
+        mind, facts = self._mind, tuple(self.facts)
+        if is_paused:
+            facts += (Fact("reply", "paused", self.node.site.thread if self.node.site else 0),)
+        is_same = self.atoms is mind.atoms and self.inodes is mind.inodes
+        slots = (mind.mentions if is_same else mentions(self.atoms, self.inodes)) | 1 << mind.slot
+        time = mind.time if self.node is mind.node else self._time
+        known = self.atoms, self.inodes, slots, time, self._mark, self._helpers
+        return Stop(Mind(mind.slot, self.node, self._made, *known, is_paused), self.store, facts)
+
+    def set_going(self, cause: Hashable) -> Hashable:
+        """Returns the label of the edge by which the worker leaves its rest.
+
+        A worker with sleeping threads may have woken in between without making a request, so it knows the time.
+        """
+        elapsed = self._elapsed() if self.node.flags & SLEEPS else None
+        return (cause, elapsed) if self.shared else (cause, elapsed, self._view())
+
+    def ask(self) -> Hashable:
+        """Makes the request at the node, and returns the label of the edge that it takes."""
+        request = self.node.request
+        assert request
+        self.was_noticed = not (request.name in _UNNOTICED or self.node.is_private)
+        if request is STOPWATCH or request is CALENDAR:
+            return self._elapsed(), request is CALENDAR and (self.now if self.shared else self._view())
+        if request.name == SLEEP:
+            self._store = self._stores.later(self.store, request.size)
+            self.now, self.shared = self._store.now, self.shared and replace(self.shared, now=self._store.now)
+        if request.name in _TOLD_NOTHING:
+            if request.name == "reply" and self.shared and request.data:
+                named = self._in_the_model(request).data[0]
+                self._names = maker_of(named) if is_a_pid(named) else -1
+            self.answer = OK
+            return None
+        self._helpers += (request.name == "begin") - (request.name == "exit")
+        if before := self.shared:
+            try:
+                return self._ask_the_model(before, request)
+            except model.Opaque:
+                self.hide()
+        return self._view()
+
+    def hide(self) -> None:
+        self._store, self.shared = self._stores.frozen(self.store), None
+
+    def go_to(self, child: Node) -> None:
+        request, self.node = self.node.request, child
+        for fact in child.facts:
+            if self._names is not None or self.now != self._began:
+                fact, self._names = replace(fact, names=self._names, delay=self.now - self._began), None
+            self.facts[fact] = None
+        if child.changes and request and not self.shared:
+            # A worker that has changed nothing has no lock that closing a file could release.
+            if request.name not in _CLOSES or self._mark or self.store.named >> self._mind.slot & 1:
+                self._store, self._mark = self._stores.changed(self.store, child), child
+
+    def kill(self) -> None:
+        slot = self._mind.slot
+        if self.shared:
+            for life in [each for each in self.shared.lives.values() if each.worker == slot and not each.is_over]:
+                self.shared, self._store = model.step(self.shared, slot, Request("exit", process=life.process))[1], None
+        elif (is_named := self.store.named >> slot & 1) or self._mark:
+            self._store = self._stores.changed(self.store, ("killed", self._mark, is_named and slot + 1))
+
+    def own_atom(self, *, is_a_pid: bool) -> str:
+        self.atoms += atom(self._mind.slot, len(self.atoms), is_a_pid=is_a_pid)
+        return self.atoms[-1]
+
+    def with_placeholders(self, text: str) -> str:
+        for each in atoms_in(text):
+            if each not in self.atoms:
+                self.atoms += each
+            text = text.replace(each, placeholder(self.atoms.index(each)))
+        return intern(text)
+
+    def _elapsed(self) -> int | None:
+        before, self._time = self._time, self.now
+        return None if before is None else self.now - before
+
+    def _view(self) -> Hashable:
+        """Returns all that decides a hidden store's answer, apart from the worker's node."""
+        store, slot = self.store, self._mind.slot
+        return (store, slot, self._mind.atoms, self._mind.inodes) if store.named >> slot & 1 else store
+
+    def _ask_the_model(self, before: model.Shared, request: Request) -> Answer:
+        if request.name in self._tree.wrong_answers or len(self.atoms) >= MOST_ATOMS // 2:
+            raise model.Opaque(request.name)
+        answer, after = model.step(before, self._mind.slot, self._in_the_model(request))
+        if after is not before:
+            self.shared, self._store, self._made = after, None, after.made
+        if request.name == "close":
+            self.was_noticed = (
+                after.locks != before.locks or before.open_files[self._mind.slot, request.handle].flock > 0
+            )
+        self.answer = answer
+        if status := answer.status:
+            if status.inode not in self.inodes:
+                self.inodes += (status.inode,)
+            return Answer(status=status._replace(inode=self.inodes.index(status.inode)))
+        return replace(answer, data=self.with_placeholders(answer.data)) if answer.data else answer
+
+    def _in_the_model(self, request: Request) -> Request:
+        """Replaces a request's placeholders with atoms, and makes up those that are new."""
+        path, data = request.path, request.data
+        found = atoms_in(path) + atoms_in(data)
+        for each in found:
+            while number_of(each) >= len(self.atoms):
+                self.own_atom(is_a_pid=request.name == "begin")
+            path, data = (text.replace(each, self.atoms[number_of(each)]) for text in (path, data))
+        return replace(request, path=path, data=intern(data)) if found else request

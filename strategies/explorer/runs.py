@@ -1,0 +1,168 @@
+"""Makes the real runs that a search asks for, learns from them, and hands them in to be judged."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from lockfuzz.data.history import WORKERS, Action, Fault, Point
+from lockfuzz.oracle.state import CALL_KINDS
+from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.endings import conclude, repeat_while_leaking, take_step
+from lockfuzz.strategies.explorer.learn import Follower, Knowledge, Run
+from lockfuzz.strategies.explorer.sharing import Exchange
+from lockfuzz.strategies.explorer.steps import Mode, Situation, Trigger
+from lockfuzz.strategies.explorer.turns import real_step, snapshot_anywhere
+from lockfuzz.trial.trial import Trial
+
+LEAK = "no-leak"
+_MOST_FALSE_NOMINATIONS = 3
+Chooser = Callable[[Situation], Action | None]
+Wanted = TypeVar("Wanted")
+
+
+class Move(NamedTuple):
+    """A step in memory, whose workers are named after their slots. Its triggers may strike a call that began earlier."""
+
+    action: Action
+    triggers: tuple[Trigger, ...] = ()
+    is_a_birth: bool = False
+    hazard: str = ""
+    extra: int = 0
+
+
+def schedule_of(moves: Sequence[Move]) -> list[Action]:
+    """Gives each new worker a name of its own, and sets each pause and fault on the action of its call."""
+    names: dict[str, str] = {}
+    schedule: list[Action] = []
+    born = 0
+    for move in moves:
+        action = move.action
+        if newborn := action.child or (action.worker if move.is_a_birth else ""):
+            names[newborn], born = WORKERS[min(born, len(WORKERS) - 1)], born + 1
+        worker, child = (names.get(name, name) for name in (action.worker, action.child))
+        schedule.append(replace(action, worker=worker, child=child))
+        for slot, site, error in move.triggers:
+            kinds = CALL_KINDS if error else (*CALL_KINDS, "resume")
+            own = [n for n, each in enumerate(schedule) if each.worker == names[WORKERS[slot]] and each.kind in kinds]
+            at = max((n for n in own if schedule[n].thread == site.thread), default=own[-1])
+            point = Point(site.name, site.nth)
+            schedule[at] = (
+                replace(schedule[at], fault=Fault(point, error)) if error else replace(schedule[at], pause=point)
+            )
+    return schedule
+
+
+def _uses(moves: Sequence[Move]) -> frozenset[Hashable]:
+    hazards = (move.hazard for move in moves if move.hazard)
+    return frozenset((*hazards, *((move.action.kind, *each[1:]) for move in moves for each in move.triggers)))
+
+
+class Runner:
+    def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
+        self._search, self._executor, self._hand_in = search, search.executor, hand_in
+        self.knowledge = Knowledge(self._executor.traits)
+        self.uses: set[str] = set()  # The hazards and errors that some real run has been asked to use.
+        self.offered: set[str] = set()  # The hazards that have been used in memory.
+        self.has_seen_a_wait = False
+        self.loads: Counter[Hashable] = Counter()
+        self._exchange = Exchange(search.settings.shared_runs)
+        self._confirmed: defaultdict[str, list[frozenset[Hashable]]] = defaultdict(list)
+        self._refuted: Counter[Hashable] = Counter()
+
+    def is_worth_a_run(self, code: str, moves: Sequence[Move]) -> bool:
+        """Returns false if the invariant has been broken with only some of these hazards, pauses and faults."""
+        uses = _uses(moves)
+        return self._refuted[code, uses] < _MOST_FALSE_NOMINATIONS and not any(
+            map(uses.issuperset, self._confirmed[code])
+        )
+
+    def confirm(self, moves: Sequence[Move], code: str, mode: Mode, hazards: frozenset[str]) -> None:
+        trial = self.run(moves, mode, hazards, repeats=code == LEAK)
+        if trial.first_case([code]):
+            self._confirmed[code].append(_uses(moves))
+        else:
+            self._refuted[code, _uses(moves)] += 1
+
+    def run(
+        self,
+        moves: Sequence[Move],
+        mode: Mode,
+        hazards: frozenset[str],
+        choose: Chooser | None = None,
+        *,
+        repeats: bool = False,
+    ) -> Trial:
+        schedule = schedule_of(moves)
+        with self._executor.trial(still=True) as trial:
+            run = self._begin(trial, mode)
+            for action in schedule:
+                take_step(trial, action)
+            while choose and (follower := self._learn(trial, run)).at and (chosen := choose(follower.at)):
+                if not take_step(trial, _with_real_names(chosen, follower, trial)):
+                    break
+            run.planned = len(trial.world.trace.steps) if trial.world.trace else 0
+            if repeats:
+                repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
+            conclude(trial, hazards)
+        self._finish(trial, run)
+        self.has_seen_a_wait |= any(each.status == "waiting" for event in trial.history for each in event.replies)
+        self._hand_in(trial)
+        if self.knowledge.has_a_new_writer:
+            with self._executor.trial(still=True, seeds=1, judged=False) as again:
+                run = replace(self._begin(again, mode), has_other_seeds=True)
+                for action in trial.schedule:
+                    take_step(again, action)
+            self._finish(again, run)
+            self.knowledge.has_a_new_writer = False
+        return trial
+
+    def check(self, trial: Trial) -> None:
+        """Compares a random schedule with what the tree and the model predict of it."""
+        if trial.world.trace and trial.world.trace.start and not trial.past:
+            self._learn(trial, replace(self._begin(trial, Mode()), is_random=True))
+
+    def hear_from_other_jobs(self) -> bool:
+        """Learns from the runs that other jobs have made, and returns whether there were any."""
+        runs = self._exchange.receive() if self.knowledge.trusts_other_jobs else []
+        for run in runs:
+            self._executor.host.uses |= run.uses
+            self.knowledge.use(self._executor.traits)
+            self.knowledge.add(run)
+            self.knowledge.keep(run)
+        self.knowledge.has_a_new_writer = False
+        return bool(runs)
+
+    def in_this_jobs_order(self, wanted: list[Wanted]) -> list[Wanted]:
+        """Each job begins at another place, so that they seldom make the same run."""
+        number, jobs = self._search.settings.job
+        first = len(wanted) * number // jobs
+        return wanted[first:] + wanted[:first]
+
+    def _begin(self, trial: Trial, mode: Mode) -> Run:
+        trace, root = trial.world.trace, self._executor.host.sandbox.root
+        assert trace
+        return Run(mode, trace.start and snapshot_anywhere(trace.start, root), trace.origin)
+
+    def _learn(self, trial: Trial, run: Run) -> Follower:
+        trace, root = trial.world.trace, self._executor.host.sandbox.root
+        assert trace
+        run.steps += [real_step(step, root, is_traced=trial.world.traced) for step in trace.steps[len(run.steps) :]]
+        self.knowledge.use(self._executor.traits)
+        return self.knowledge.add(run)
+
+    def _finish(self, trial: Trial, run: Run) -> None:
+        done = self._learn(trial, run).done
+        run = replace(run, steps=run.steps[: done + 1], uses=self._executor.traits.uses)
+        self.knowledge.keep(run)
+        self._exchange.send(replace(run, is_foreign=True))
+
+
+def _with_real_names(action: Action, follower: Follower, trial: Trial) -> Action:
+    state = trial.state
+    names = {WORKERS[slot]: name for name, slot in follower.slots.items() if name in WORKERS}
+    unused = next((name for name in WORKERS if name not in (*state.living, *state.dead)), WORKERS[-1])
+    assert follower.at
+    names[WORKERS[follower.at.newcomer]] = unused
+    return replace(action, worker=names.get(action.worker, ""), child=names.get(action.child, ""))
