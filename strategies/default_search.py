@@ -15,12 +15,14 @@ from itertools import islice
 
 from lockfuzz.data.results import FLOOR, FURTHER, OTHER_HAZARDS, RANDOM, Claim, strongest
 from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.clock import CLOCK
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.strategies.actions import keeps_time
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.explorer.runs import Runner
 from lockfuzz.strategies.explorer.search import Search
 from lockfuzz.strategies.explorer.steps import Mode
-from lockfuzz.strategies.goals import MODELLED, Goals
+from lockfuzz.strategies.goals import LONG_CALL, MODELLED, Cost, Goals
 from lockfuzz.strategies.paths import Paths
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
@@ -37,7 +39,7 @@ _TURNS_BETWEEN_WEIGHINGS = 16
 class _Lane:
     def __init__(self, runner: Runner, goals: Callable[[], Iterator[Claim]], claims: set[Claim], hazard: str = ""):
         self.hazard = hazard
-        self.runs = self.gaps = self.depth = 0
+        self.runs = self.gaps = self.depth = self.most_points = 0
         self.is_over = self.is_hidden = False
         self.search: Search | None = None
         self._runner, self._goals, self._claims = runner, goals, claims
@@ -75,7 +77,7 @@ class _Lane:
         if self._corrections != self._runner.knowledge.corrections:
             return
         self.is_hidden |= search.has_hidden_stores
-        self.depth = max(self.depth, search.depth)
+        self.depth, self.most_points = max(self.depth, search.depth), max(self.most_points, search.most_points)
         if search.is_complete:
             self._claims.add(search.goal)
         elif search.depth and search.goal.steps:
@@ -108,8 +110,11 @@ class DefaultSearch:
         return sum(lane.gaps for lane in (self._main, *self._others.values()))
 
     @property
-    def is_hidden(self) -> bool:
-        return self._main.is_hidden
+    def cost(self) -> Cost:
+        if self._main.is_hidden:
+            return Cost.HIDDEN
+        is_timed = CLOCK in self._modelled and keeps_time(self._search.executor.traits)
+        return Cost.HIGH if is_timed or self._main.most_points > LONG_CALL else Cost.USUAL
 
     @property
     def has_the_floor(self) -> bool:
@@ -163,7 +168,7 @@ class DefaultSearch:
         return islice(goals, number, None, jobs)
 
     def _main_goals(self) -> Iterator[Claim]:
-        yield from self._goals.floor(is_hidden=False)
+        yield from self._goals.floor(Cost.USUAL)
         yield from self._own(self._goals.standard())
         yield from self._own(self._goals.beyond())
 
@@ -171,7 +176,7 @@ class DefaultSearch:
         if name not in self._others:
             goals = self._goals_with(name)
             self._others[name] = _Lane(
-                self.runner, lambda: iter([*goals.floor(is_hidden=False), *goals.beyond()]), self._claims, name
+                self.runner, lambda: iter([*goals.floor(Cost.USUAL), *goals.beyond()]), self._claims, name
             )
         return self._others[name]
 
@@ -179,10 +184,10 @@ class DefaultSearch:
         return Goals(self._traits, {name, *HAZARDS[name].requires, *self._modelled} & self._search.hazards)
 
     def _below_the_floor(self) -> list[tuple[_Lane, Claim]]:
-        search, is_hidden = self._search, self.is_hidden
-        wanted = [(self._main, goal) for goal in self._goals.floor(is_hidden=is_hidden)]
+        search, cost = self._search, self.cost
+        wanted = [(self._main, goal) for goal in self._goals.floor(cost)]
         for name in sorted(search.hazards & search.promised - MODELLED):
-            wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(is_hidden=is_hidden)]
+            wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(cost)]
         return [(lane, goal) for lane, goal in wanted if not self._has(goal)]
 
     def _has(self, goal: Claim) -> bool:
@@ -232,7 +237,7 @@ class DefaultSearch:
         further = [self._main, *map(self._lane_of, sorted(search.hazards & search.promised - MODELLED))]
         others = [self._lane_of(name) for name in unpromised[number::jobs]]
         if only_the_standard:
-            standard = (*self._goals.floor(is_hidden=False), *self._own(self._goals.standard()))
+            standard = (*self._goals.floor(Cost.USUAL), *self._own(self._goals.standard()))
             is_wanted = search.settings.has_a_floor and not all(map(self._has, standard))
             further = [each for each in further if (is_wanted if each is self._main else self._needs_a_look(each))]
             others = list(filter(self._needs_a_look, others))
@@ -273,7 +278,7 @@ def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths
         paths.learn(trial)
         on_run(trial)
 
-    goals = Goals(search.executor.traits, search.hazards & MODELLED - {PAUSE}).floor(is_hidden=True)
+    goals = Goals(search.executor.traits, search.hazards & MODELLED - {PAUSE}).floor(Cost.HIDDEN)
     lane = _Lane(Runner(search, learn), lambda: iter(goals), set())
     while lane.has_work:
         lane.take_a_turn()

@@ -57,6 +57,8 @@ class Claim:
     faults: int = 0
     hazards: tuple[str, ...] = ()
     forgets: bool = False  # If true, it assumes that a process remembers nothing from one try to the next.
+    # If true, no call waits or is paused while it has a kernel lock, and all jumps in time have one length.
+    is_narrow: bool = False
     workers: int = 0  # In a race, each worker runs one operation.
     calls: int = 0  # For each worker, if there is a bound on workers.
 
@@ -68,13 +70,16 @@ class Claim:
             and self.faults >= other.faults
             and set(self.hazards) >= set(other.hazards)
             and self.forgets <= other.forgets
+            and self.is_narrow <= other.is_narrow
         )
 
     def __str__(self) -> str:
         size = count(self.workers, "operation") if self.workers else count(self.steps, "step")
         faults = f"{count(self.faults, 'fault')} ({', '.join(name for name in self.hazards if name != 'pause')})"
         uses = joined(" and ", (count(self.pauses, "pause") if self.pauses else "", faults if self.faults else ""))
-        return f"up to {size}, with {f'up to {uses}' if uses else 'no pause or fault'}"
+        jumps = ", and time only jumps past the lease" * ("clock" in self.hazards)
+        narrow = f", in which no call waits or is paused under a kernel lock{jumps}"
+        return f"up to {size}, with {f'up to {uses}' if uses else 'no pause or fault'}{narrow * self.is_narrow}"
 
 
 def strongest(claims: Iterable[Claim]) -> tuple[Claim, ...]:
@@ -214,7 +219,7 @@ def coverage(result: Result) -> list[str]:
     """Returns the sentences that say which schedules of the promised hazards have been tried."""
     claims = [each for each in result.claims if set(each.hazards) <= {*result.promises, "pause"}]
     breaks = "breaks it, other than as accepted" if result.bugs else "breaks it"
-    sentences = []
+    sentences: list[str] = []
     for claim in claims:
         assumption = ", if a process remembers nothing from one try to the next" if claim.forgets else ""
         sentence = f"Nor does any of {claim}" if sentences else f"No schedule of {claim}, {breaks}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 # These are the things that a lock may ask the operating system about. `Traits.uses` records which of them a given lock
 # was seen to ask about.
 WALL_CLOCK, IDENTITY, PROBES = "the wall clock", "its PID or host name", "whether a PID is alive"
-SIGNALS = "to handle or hold back SIGTERM"
+SIGNALS = "to handle SIGTERM"
 BY_EXITING = "exit"  # This value of `release` means that the lock is released by ending its process.
 CALL_FLAGS = ("call", "acquire", "release", "busy")  # These fields of `Target` say how to call the lock.
 # Each of these fields of `Target` holds the unchanged text of the command-line flag of the same name.

@@ -63,7 +63,7 @@ class Trial(Checker):
         if not action_kind.applies(self.state, action):
             return None
         done = action_kind.perform(world, self.state, action)
-        event = done and self._judged(world.observe(done))
+        event = self._judged(world.observe(done)) if done else None
         if trace := world.recorder.trace:
             trace.end_a_step(action, event, world.clock.now, world.pacer.workers)
         return event

@@ -117,10 +117,10 @@ class Recorder:
             self.note(How.RESTS, worker, rest)
 
     def _note_a_handler(self, worker: Worker, site: Hashable) -> None:
-        """Looks whether SIGTERM would do anything but kill the worker. That is slow, so it is done once at each site."""
+        """Looks whether the worker has a handler for SIGTERM. That is slow, so it is done once at each site."""
         if site not in self._sites and worker.status is None:
             self._sites.add(site)
-            if any(procfs.catches(pid, SIGTERM) or not procfs.heeds(pid, SIGTERM) for pid in worker.processes):
+            if any(procfs.catches(pid, SIGTERM) for pid in worker.processes):
                 self.uses.add(SIGNALS)
 
     def lose(self, worker: Worker | None) -> None:

@@ -47,6 +47,7 @@ from lockfuzz.world.workers import VERIFIER
 _MOST_KEPT = 20_000
 # A target whose tokens still surprise after this many lessons has some that cannot be renamed.
 _MOST_LESSONS = 20
+_TAKE_A_PID = ("begin", "kill", "reply")
 _UNSEEN = Request("unseen", is_opaque=True)  # Stands for whatever has made two workers differ.
 
 
@@ -331,7 +332,8 @@ class Follower(Stepper):
 
     def _meet(self, cursor: Cursor, item: Item, witness: Witness) -> Node:
         """Compares what a worker asks at a node with what others asked there."""
-        node, request, tokens = cursor.node, item.request, ()
+        node, request = cursor.node, item.request
+        tokens: tuple[str, ...] = ()
         if request.name in AT_REST:
             self._note_a_rest(node, request.flags)
             request = Request(request.name)
@@ -363,8 +365,8 @@ class Follower(Stepper):
         if request.name == "begin":
             self._check_the_pid(request.data)
             atoms.add(request.data, cursor.own_atom(is_a_pid=True))
-            size = len(request.data) if self.tree.vocabulary.has_pids else 1
-            return structs.replace(request, data=placeholder(len(cursor.atoms) - 1) * size), ()
+        if request.name in _TAKE_A_PID:
+            request = structs.replace(request, data=atoms.pid(request.data))
         for text in (request.path, request.data):
             for token in atoms.new_tokens(text, seed, cursor.atoms):
                 if token in atoms.renamed(text):
@@ -373,7 +375,7 @@ class Follower(Stepper):
         path, data = atoms.renamed(request.path), atoms.renamed(request.data)
         if any(each not in cursor.atoms for each in atoms_in(path) + atoms_in(data)):
             return _outline(request), ()  # It has a PID that the worker was not seen to be told.
-        if cursor.node.request is None and (data or request.creates or request.name == "mkdir"):
+        if cursor.node.request is None and request.name not in _TAKE_A_PID and (data or item.changes and path):
             writers, site = self._knowledge.writers, (request.name, item.site, len(path), len(data))
             self._knowledge.has_a_new_writer |= site not in writers and self.tree.are_alike
             writers.add(site)
@@ -399,7 +401,7 @@ class Follower(Stepper):
             inode = self._inodes.setdefault(real.status.inode, predicted.status.inode)
             real = structs.replace(real, status=real.status._replace(inode=inode))
         elif real.data:
-            real = structs.replace(real, data=self._atoms.renamed(real.data))
+            real = structs.replace(real, data=(self._atoms.pid if real.span else self._atoms.renamed)(real.data))
         self._knowledge.answers_compared += 1
         if predicted != real:
             self.tree.wrong_answers.add(item.request.name)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from lockfuzz.data.exchange import OK, Answer, Request
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.renaming import MOST_ATOMS, atom, atoms_in, is_a_pid, maker_of, number_of, placeholder
-from lockfuzz.strategies.explorer.stores import Store, Stores, mentions
+from lockfuzz.strategies.explorer.stores import Store, Stores, lockers, mentions
 from lockfuzz.strategies.explorer.tree import CALENDAR, SLEEP, STOPWATCH, Fact, Node, Tree
 from lockfuzz.world.trace import SLEEPS
 
@@ -55,6 +55,7 @@ class Cursor:
         self.answer = OK  # The model's latest answer.
         self.was_noticed = False  # Whether another worker could tell when the latest request was made.
         self._names: int | None = None
+        self._has_written = False
 
     @property
     def store(self) -> Store:
@@ -111,13 +112,21 @@ class Cursor:
     def go_to(self, child: Node) -> None:
         request, self.node = self.node.request, child
         for fact in child.facts:
+            if self.shared and request and request.creates and fact.kind != "fault":
+                # An `open` has the same answer whether or not it has made its file, so only the model can tell.
+                fact = replace(fact, kind="write" if self._has_written else "open")
             if self._names is not None or self.now != self._began:
                 fact, self._names = replace(fact, names=self._names, delay=self.now - self._began), None
             self.facts[fact] = None
-        if child.changes and request and not self.shared:
-            # A worker that has changed nothing has no lock that closing a file could release.
-            if request.name not in _CLOSES or self._mark or self.store.named >> self._mind.slot & 1:
-                self._store, self._mark = self._stores.changed(self.store, child), child
+        if self.shared or not (child.changes and request):
+            return
+        # A worker that has changed nothing has no lock that closing a file could release.
+        if request.name not in _CLOSES or self._mark or self.store.named >> self._mind.slot & 1:
+            self._store, self._mark = self._stores.changed(self.store, child), child
+
+    @property
+    def has_a_kernel_lock(self) -> bool:
+        return bool(self.shared and lockers(self.shared) >> self._mind.slot & 1)
 
     def kill(self) -> None:
         slot = self._mind.slot
@@ -151,6 +160,7 @@ class Cursor:
         if request.name in self._tree.wrong_answers or len(self.atoms) >= MOST_ATOMS // 2:
             raise model.Opaque(request.name)
         answer, after = model.step(before, self._mind.slot, self._in_the_model(request))
+        self._has_written = after.inodes is not before.inodes
         if after is not before:
             self.shared, self._store, self._made = after, None, after.made
         if request.name == "close":

@@ -83,7 +83,7 @@ class Shared(Struct, frozen=True, gc=False):
     open_files: Mapping[tuple[int, int], OpenFile] = {}  # The key is a worker and one of its handles.
     locks: frozenset[LockedRange] = frozenset()
     waits: Mapping[tuple[int, int], tuple[Request, LockedRange]] = {}  # For a worker's process that is waiting.
-    lives: Mapping[str, Life] = {}  # The key is a PID. The oldest comes first.
+    lives: Mapping[str, Life] = {}  # The key is a PID's character. The oldest comes first.
 
 
 Result = tuple[Answer, Shared]
@@ -374,7 +374,7 @@ def _listdir(state: Shared, worker: int, request: Request) -> Result:
     _need(folder.links, "ENOENT")
     if file.position:
         return OK, state
-    by_age = {ord(pid[0]): 0x10000 + rank for rank, pid in enumerate(state.lives)}
+    by_age = {ord(pid): 0x10000 + rank for rank, pid in enumerate(state.lives)}
     names = sorted(folder.entries.keys() - {".", ".."}, key=lambda name: name.translate(by_age))
     _know(not any(sorts_by_chance(*pair) for pair in pairwise(names)), "an order that depends on a token")
     _know(sum(len(name) + 32 for name in folder.entries) <= request.size, "a listing in several parts")
@@ -536,9 +536,9 @@ def _exit(state: Shared, worker: int, request: Request) -> Result:
 
 
 def _life_of(state: Shared, pid: str) -> Life:
-    if pid not in state.lives:
+    if pid[:1] not in state.lives:
         raise Opaque("a process outside the run")
-    return state.lives[pid]
+    return state.lives[pid[0]]
 
 
 def _probe(state: Shared, worker: int, request: Request) -> Result:

@@ -143,6 +143,10 @@ class RealAtoms:
         self._characters = {text: each for text, each in self._characters.items() if each != character}
         self._characters[real] = character
 
+    def pid(self, real: str) -> str:
+        """Renames a PID that is passed as a number, so that its length does not matter."""
+        return self._characters.get(real, real)
+
     def renamed(self, text: str) -> str:
         for real, character in self._characters.items():
             if real not in text:

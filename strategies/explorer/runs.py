@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 from lockfuzz.data.history import WORKERS, Action, Fault, Point
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.endings import conclude, repeat_while_leaking, take_step
+from lockfuzz.strategies.endings import conclude, release_all, repeat_while_leaking, take_step
 from lockfuzz.strategies.explorer.learn import Follower, Knowledge, Run
 from lockfuzz.strategies.explorer.sharing import Exchange
 from lockfuzz.strategies.explorer.steps import Mode, Situation, Trigger
@@ -99,13 +99,17 @@ class Runner:
             run = self._begin(trial, mode)
             for action in schedule:
                 take_step(trial, action)
-            while choose and (follower := self._learn(trial, run)).at and (chosen := choose(follower.at)):
+            while (follower := self._learn(trial, run)).at and choose and (chosen := choose(follower.at)):
                 if not take_step(trial, _with_real_names(chosen, follower, trial)):
                     break
             run.planned = len(trial.world.trace.steps) if trial.world.trace else 0
             if repeats:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
-            conclude(trial, hazards)
+            # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
+            if follower.at and follower.at.store.shared and not mode.counts:
+                release_all(trial)
+            else:
+                conclude(trial, hazards)
         self._finish(trial, run)
         self.has_seen_a_wait |= any(each.status == "waiting" for event in trial.history for each in event.replies)
         self._hand_in(trial)

@@ -14,6 +14,7 @@ from lockfuzz.data.history import RESOURCES, WORKERS, Action, Point
 from lockfuzz.data.results import Claim
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import View
+from lockfuzz.hazards.clock import long_jump
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.oracle.state import CALL_KINDS
@@ -54,8 +55,10 @@ class Search:
         self.states = 0
         self.gaps = 0  # Counts the steps that did not repeat, so that what follows them was not tried.
         self.has_hidden_stores = False
+        self.most_points = 0  # In one turn.
         self._hazards = frozenset(goal.hazards)
         self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
+        self._most_waiting = 0 if goal.is_narrow else MOST_WAITING
         self._needs_sight = any(HAZARDS[name].picks_a_file for name in goal.hazards)
         self._stepper: Stepper
         # For each situation, a bit for each number of pauses and faults with which it need not be tried again.
@@ -115,14 +118,22 @@ class Search:
         at, goal = trail.at, self.goal
         sight = at.store.sight if self._needs_sight else None
         menu = at.judge.menu(self._hazards, at.newcomer, self._mode.forgets, sight)
-        if trail.faults == goal.faults:
+        if trail.faults >= goal.faults:
             menu = [offer for offer in menu if not offer.hazard or self._is_free(offer)]
+        if goal.is_narrow:
+            jump = long_jump(at.judge.state.traits)
+            menu = [each for each in menu if each.action.kind not in ("probe", "clock") or each.action == jump]
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:
         """A setting is no fault. Nor is a crash in the lane of a hazard that may need one, as the reuse of a PID does."""
         is_a_prelude = offer.hazard == "crash" and self._mode.counts and not self.goal.workers
         return is_a_prelude or ACTION_KINDS[offer.action.kind].is_a_setting
+
+    def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
+        """Beyond the floor, a pause in which the worker is killed counts as part of that fault."""
+        call = offer.action.kind == "crash" and offer.judge.state.call_of(offer.action)
+        return bool(call and call.paused_at and trail.pauses and self.goal.pauses > 1)
 
     def _is_within_counts(self, trail: Trail, offer: Offer) -> bool:
         action, goal = offer.action, self.goal
@@ -149,6 +160,7 @@ class Search:
         pauses, faults = trail.pauses, trail.faults
         if offer.hazard and not extra:
             faults += not self._is_free(offer)
+            pauses -= self._is_given_back(trail, offer)
         for trigger in triggers:
             pauses, faults = pauses + (not trigger.error), faults + bool(trigger.error)
         child = Trail(at, trail, move, pauses, faults, self._calls_after(trail, offer) if goal.workers else (), extra)
@@ -175,11 +187,11 @@ class Search:
         if seen & covered == covered:
             return False
         self.has_hidden_stores |= not at.store.shared
-        if at.judge.log and not at.judge.calling and (trail.pauses or trail.faults):
-            if (at.store, at.judge.log) not in self._stepper.tree.judged:
-                self._unknown.append((trail, Move(Action(""))))
+        has_raced = at.judge.log and not at.judge.calling and (trail.pauses or trail.faults)
+        if has_raced and (at.store, at.judge.log) not in self._stepper.tree.judged:
+            self._unknown.append((trail, Move(Action(""))))
         # Data that is wrong stays wrong, so all that follows would break too.
-        goes_on = GUARDED_DATA not in broken and (goal.workers or at.judge.waiting <= MOST_WAITING)
+        goes_on = GUARDED_DATA not in broken and (goal.workers or at.judge.waiting <= self._most_waiting)
         if goes_on and self.depth + 1 != goal.steps:
             self._seen[key] = seen | covered
             self._next.append(trail)
@@ -196,8 +208,10 @@ class Search:
         """Returns each further pause or fault that the bounds allow in the step that has just been played."""
         found = []
         for slot, walk in turns:
+            self.most_points = max(self.most_points, len(walk.points))
             if trail.pauses < self.goal.pauses:
-                found += [Trigger(slot, node.site) for node in walk.points if node.site in walk.pauses]
+                sites = walk.pauses.keys() - walk.locked if self.goal.is_narrow else walk.pauses
+                found += [Trigger(slot, node.site) for node in walk.points if node.site and node.site in sites]
             if self._failing and trail.faults < self.goal.faults:
                 found += [
                     Trigger(slot, n.site, error) for n in walk.points for error in self._errors_at(n, slot, offer)
@@ -284,14 +298,14 @@ class Search:
 
     def _next_unknown(self, trail: Trail, move: Move | None) -> Chooser:
         """Returns a function that leads a real run on to further steps which are unknown, and within the bounds."""
-        steps, faults = self.depth + 1, trail.faults + bool(move and (move.hazard or move.triggers))
+        steps, faults = self.depth + 1, trail.faults + bool(move and (move.hazard or any(each.error for each in move.triggers)))
 
         def choose(at: Situation) -> Action | None:
             nonlocal steps, faults
-            if (steps := steps + 1) > self.goal.steps or not move or move.extra or at.judge.waiting > MOST_WAITING:
+            if (steps := steps + 1) > self.goal.steps or not move or move.extra or at.judge.waiting > self._most_waiting:
                 return None
-            for offer in at.judge.menu(self._hazards, at.newcomer, self._mode.forgets, None):
-                if (offer.hazard and faults >= self.goal.faults) or offer.action.resource != RESOURCES[0]:
+            for offer in self._menu(Trail(at, faults=faults)):
+                if offer.action.resource != RESOURCES[0]:
                     continue
                 try:
                     self._stepper.step(at, offer)

@@ -61,9 +61,10 @@ class Walk(NamedTuple):
     """A whole turn, with each place at which it can be cut short."""
 
     end: Stop | None  # None if the turn reaches an unknown edge.
-    pauses: dict[Site, Stop]
+    pauses: dict[Site, Stop | None]  # Most are never needed, so they are worked out only once one is.
     points: list[Node]  # The requests that come after the turn's fault, if it has one.
     has_a_fault: bool
+    locked: set[Site]  # Where the worker has a kernel lock.
 
 
 @dataclass
@@ -109,8 +110,8 @@ class Stepper:
         if not offer.is_modelled:
             if self._is_idle((at.store, action)):
                 return None
-            actor = self.minds.get(slot)
-            self.store = self.stores.changed(self.store, (action, actor and actor.node), 1 << slot + 1 >> 1)
+            actor, named = self.minds.get(slot), bool(action.worker) << max(slot, 0) | bool(action.child) << newcomer
+            self.store = self.stores.changed(self.store, (action, actor and actor.node), named)
         if offer.before:
             self._follow_a_plan(offer, offer.before, Phase.BEFORE)
         called_at = self.store.now - self._began
@@ -143,7 +144,7 @@ class Stepper:
             if (walk := self.memory.walks.get(key := (mind, self.store))) is None:
                 cursor = Cursor(self.tree, self.stores, mind, self.store)
                 cursor.kill()
-                walk = self.memory.walks[key] = Walk(Stop(mind, cursor.store, _KILLED), {}, [], False)
+                walk = self.memory.walks[key] = Walk(Stop(mind, cursor.store, _KILLED), {}, [], False, set())
             assert walk.end
             self._take(walk.end)
             del self.minds[offer.slot]
@@ -214,13 +215,14 @@ class Stepper:
                 fault = trigger
             elif trigger.slot == mind.slot:
                 pause = trigger.site
-        if (walk := self.memory.walks.get(key := (mind, self.store, cause, fault))) is None:
-            walk = self._walk(mind, cause, fault, is_a_call=phase is Phase.OWN)
+        walk = self.memory.walks.get(key := (mind, self.store, cause, fault))
+        if walk is None or (pause in walk.pauses and not walk.pauses[pause]):
+            walk = self._walk(mind, cause, fault, is_a_call=phase is Phase.OWN, may_pause=bool(pause))
             if walk.end:
                 self.memory.walks[key] = walk
-        if pause and pause in walk.pauses:
+        if pause and (stop := walk.pauses.get(pause)):
             self.turns.clear()
-            return walk.pauses[pause]
+            return stop
         if not walk.end:
             raise Unknown
         if walk.has_a_fault:
@@ -229,12 +231,12 @@ class Stepper:
             self.turns.append((mind.slot, walk))
         return walk.end
 
-    def _walk(self, mind: Mind, cause: Hashable, fault: Trigger | None, *, is_a_call: bool) -> Walk:
+    def _walk(self, mind: Mind, cause: Hashable, fault: Trigger | None, *, is_a_call: bool, may_pause: bool) -> Walk:
         """Plays a turn. A pause is left out if no other worker could tell it from the next one."""
         cursor = Cursor(self.tree, self.stores, mind, self.store)
-        pauses: dict[Site, Stop] = {}
+        pauses: dict[Site, Stop | None] = {}
         points: list[Node] = []
-        has_a_fault = False
+        has_a_fault, locked = False, set[Site]()
         needless: Site | None = None  # The latest pause, while nothing since then could have been noticed.
         # A pause before a call's first request is a later start, unless the worker has already made its mark: by its
         # PID, which tells its age, or by a thread that acts meanwhile.
@@ -250,7 +252,9 @@ class Stepper:
             if node.site and node.is_a_point and not is_where_it_was_paused:
                 for site in filter(None, (needless, first)):
                     pauses.pop(site, None)
-                pauses[node.site] = cursor.stop(is_paused=True)
+                pauses[node.site] = cursor.stop(is_paused=True) if may_pause else None
+                if cursor.has_a_kernel_lock:
+                    locked.add(node.site)
                 needless, first = node.site, node.site if is_a_start else None
             if node.site and (node.is_a_point or is_where_it_was_paused):
                 points.append(node)
@@ -261,16 +265,16 @@ class Stepper:
             if was_noticed:
                 needless, is_a_start = None, False
             if child is None:
-                return Walk(None, pauses, points, has_a_fault)
+                return Walk(None, pauses, points, has_a_fault, locked)
             cursor.go_to(child)
-        return Walk(cursor.stop() if node.request else None, pauses, points, has_a_fault)
+        return Walk(cursor.stop() if node.request else None, pauses, points, has_a_fault, locked)
 
     def _tidied(self, judge: Judge, newcomer: int) -> Situation:
         store, minds = self.store, tuple(self.minds.values())
         if self.mode.forgets and (idle := judge.idle):
             if self._probes:  # An idle worker can still exit, which matters to those that know its PID.
-                for each in (store, *(mind for mind in minds if not judge.idle >> mind.slot & 1)):
-                    idle &= ~(each.mentions >> PIDS)
+                for slots in (store.mentions, *(mind.mentions for mind in minds if not judge.idle >> mind.slot & 1)):
+                    idle &= ~(slots >> PIDS)
             if idle:
                 judge, minds = judge.without(idle), tuple([mind for mind in minds if not idle >> mind.slot & 1])
         present = mentioned = 0

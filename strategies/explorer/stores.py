@@ -68,7 +68,7 @@ class Stores:
         key = shared.now, inodes, shared.locks, tables
         if (store := self._all.get(key)) is None:
             texts = (text for each in shared.inodes.values() for text in (each.content or "", *each.entries))
-            slots = mentions("".join(map(atoms_in, texts)), shared.inodes) | _lockers(shared)
+            slots = mentions("".join(map(atoms_in, texts)), shared.inodes) | lockers(shared)
             store = self._all[key] = Store(shared, None, 0, shared.now, slots)
         return store
 
@@ -102,7 +102,7 @@ class Stores:
         if not (shared := store.shared):
             return store
         if (tidy := self._tidied.get(key := (store, present, known))) is None:
-            present |= _lockers(shared)
+            present |= lockers(shared)
             known |= present | store.mentions >> PIDS
             lives = {pid: life for pid, life in shared.lives.items() if known >> life.worker & 1}
             files = {key: file for key, file in shared.open_files.items() if present >> key[0] & 1}
@@ -112,7 +112,9 @@ class Stores:
         return tidy
 
 
-def _lockers(shared: Shared) -> int:
-    """Returns the slots that may have a kernel lock."""
-    locked = {each.inode for each in shared.locks}
-    return sum({1 << slot for (slot, _), file in shared.open_files.items() if file.flock or file.inode in locked})
+def lockers(shared: Shared) -> int:
+    """Returns the slots that have a kernel lock."""
+    owners = (each.owner[0] for each in shared.locks)
+    slots = {owner[0] if isinstance(owner, tuple) else owner for owner in owners}
+    slots.update(slot for (slot, _), file in shared.open_files.items() if file.flock)
+    return sum(1 << slot for slot in slots if isinstance(slot, int))

@@ -37,7 +37,7 @@ class Site(NamedTuple):
 class Fact(Struct, frozen=True, cache_hash=True, gc=False):
     """Something that a worker does and that the oracle cares about."""
 
-    kind: str  # "write", "fault", "reply", "death", "lost session" or "complaint".
+    kind: str  # "write", "open", "fault", "reply", "death", "lost session" or "complaint".
     text: str = ""  # A write's file, a fault's name, or a reply's status.
     thread: int = 0
     number: int = 0  # Whether a system call is in a call, a reply's count of descriptors, or an exit status.

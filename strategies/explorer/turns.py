@@ -108,7 +108,7 @@ def _turns(step: TracedStep, event: Event, root: str) -> list[tuple[Phase, Turn]
             unborn.add(going.pop(name).worker)
         if (turn := going.get(name)) is None:
             cause = {How.WAKES: "beats" if entry.cause else "wakes", How.ASKS_AGAIN: RETRIES}.get(entry.how, "stirs")
-            last_phase, last = found[-1] if found else (None, None)
+            last = found[-1][1] if found else None
             if name in unborn:
                 own_phase = Phase.BIRTH
             elif name == VERIFIER:
@@ -175,9 +175,9 @@ def _item(entry: Happening, event: Event, root: str) -> Item:
 def _facts_of(syscall: Syscall) -> Iterator[Fact]:
     if syscall.injected:
         yield Fact("fault", syscall.fault, syscall.thread, bool(syscall.nth))
-    if syscall.writes:
+    if syscall.writes or (syscall.request.creates and not syscall.error):
         is_a_renewal = not syscall.nth or syscall.thread == BACKGROUND
-        yield Fact("write", syscall.file * is_a_renewal, syscall.thread, bool(syscall.nth))
+        yield Fact("write" if syscall.writes else "open", syscall.file * is_a_renewal, syscall.thread, bool(syscall.nth))
 
 
 def _reply(reply: Reply, event: Event, result: str = "") -> Fact:
