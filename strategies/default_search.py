@@ -20,7 +20,7 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.actions import keeps_time
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.explorer.runs import Runner
-from lockfuzz.strategies.explorer.search import Search
+from lockfuzz.strategies.explorer.search import Goal, Search
 from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.strategies.goals import LONG_CALL, MODELLED, Cost, Goals
 from lockfuzz.strategies.paths import Paths
@@ -37,7 +37,7 @@ _TURNS_BETWEEN_WEIGHINGS = 16
 
 
 class _Lane:
-    def __init__(self, runner: Runner, goals: Callable[[], Iterator[Claim]], claims: set[Claim], hazard: str = ""):
+    def __init__(self, runner: Runner, goals: Callable[[], Iterator[Goal]], claims: set[Goal], hazard: str = ""):
         self.hazard = hazard
         self.runs = self.gaps = self.depth = self.most_points = 0
         self.is_over = self.is_hidden = False
@@ -57,14 +57,14 @@ class _Lane:
         self.is_over = next(self._turns, True) is True
 
     def _all_turns(self) -> Iterator[None]:
-        done: list[Claim] = []
+        done: list[Goal] = []
         for goal in self._goals():
             if any(each.covers(goal) for each in done):
                 continue
-            goal = replace(goal, forgets=False) if self._runner.knowledge.tree.remembers else goal
-            is_on_a_disk = any(HAZARDS[name].sees_the_disk for name in goal.hazards)
-            mode = Mode(goal.forgets, bool(goal.workers) or not MODELLED.issuperset(goal.hazards), is_on_a_disk)
-            search = self.search = Search(self._runner, goal, mode)
+            claim = replace(goal.claim, forgets=False) if self._runner.knowledge.tree.remembers else goal.claim
+            is_on_a_disk = any(HAZARDS[name].sees_the_disk for name in claim.hazards)
+            mode = Mode(claim.forgets, bool(claim.workers) or not MODELLED.issuperset(claim.hazards), is_on_a_disk)
+            search = self.search = Search(self._runner, goal._replace(claim=claim), mode)
             for _ in search.turns():
                 self._note(search)
                 yield
@@ -79,9 +79,9 @@ class _Lane:
         self.is_hidden |= search.has_hidden_stores
         self.depth, self.most_points = max(self.depth, search.depth), max(self.most_points, search.most_points)
         if search.is_complete:
-            self._claims.add(search.goal)
+            self._claims.add(Goal(search.goal, search.scouting))
         elif search.depth and search.goal.steps:
-            self._claims.add(replace(search.goal, steps=search.depth))
+            self._claims.add(Goal(replace(search.goal, steps=search.depth), search.scouting))
 
 
 class DefaultSearch:
@@ -90,7 +90,7 @@ class DefaultSearch:
         self.runner = Runner(search, self._hand_in)
         self.is_out_of_memory = False
         self._search, self._traits = search, search.executor.traits
-        self._claims: set[Claim] = set()
+        self._claims: set[Goal] = set()
         self._lessons = 0
         self._share = FLOOR
         self._turns: Counter[str] = Counter()
@@ -103,7 +103,7 @@ class DefaultSearch:
 
     @property
     def claims(self) -> tuple[Claim, ...]:
-        return strongest(self._claims)
+        return strongest(each.claim for each in self._claims if not each.scouting)
 
     @property
     def gaps(self) -> int:
@@ -113,8 +113,9 @@ class DefaultSearch:
     def cost(self) -> Cost:
         if self._main.is_hidden:
             return Cost.HIDDEN
-        is_timed = CLOCK in self._modelled and keeps_time(self._search.executor.traits)
-        return Cost.HIGH if is_timed or self._main.most_points > LONG_CALL else Cost.USUAL
+        if self._main.most_points > LONG_CALL:
+            return Cost.LONG_CALLS
+        return Cost.KEEPS_TIME if CLOCK in self._modelled and keeps_time(self._search.executor.traits) else Cost.USUAL
 
     @property
     def has_the_floor(self) -> bool:
@@ -162,12 +163,12 @@ class DefaultSearch:
 
             RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in_a_walk).run()
 
-    def _own(self, goals: Iterator[Claim] | list[Claim]) -> Iterator[Claim]:
+    def _own(self, goals: Iterator[Goal] | list[Goal]) -> Iterator[Goal]:
         """Beyond the floor, the jobs take the goals in turn."""
         number, jobs = self._search.settings.job
         return islice(goals, number, None, jobs)
 
-    def _main_goals(self) -> Iterator[Claim]:
+    def _main_goals(self) -> Iterator[Goal]:
         yield from self._goals.floor(Cost.USUAL)
         yield from self._own(self._goals.standard())
         yield from self._own(self._goals.beyond())
@@ -183,14 +184,14 @@ class DefaultSearch:
     def _goals_with(self, name: str) -> Goals:
         return Goals(self._traits, {name, *HAZARDS[name].requires, *self._modelled} & self._search.hazards)
 
-    def _below_the_floor(self) -> list[tuple[_Lane, Claim]]:
+    def _below_the_floor(self) -> list[tuple[_Lane, Goal]]:
         search, cost = self._search, self.cost
         wanted = [(self._main, goal) for goal in self._goals.floor(cost)]
         for name in sorted(search.hazards & search.promised - MODELLED):
             wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(cost)]
         return [(lane, goal) for lane, goal in wanted if not self._has(goal)]
 
-    def _has(self, goal: Claim) -> bool:
+    def _has(self, goal: Goal) -> bool:
         return any(each.covers(goal) for each in self._claims)
 
     def _may_go_on(self) -> bool:

@@ -57,8 +57,6 @@ class Claim:
     faults: int = 0
     hazards: tuple[str, ...] = ()
     forgets: bool = False  # If true, it assumes that a process remembers nothing from one try to the next.
-    # If true, no call waits or is paused while it has a kernel lock, and all jumps in time have one length.
-    is_narrow: bool = False
     workers: int = 0  # In a race, each worker runs one operation.
     calls: int = 0  # For each worker, if there is a bound on workers.
 
@@ -70,16 +68,13 @@ class Claim:
             and self.faults >= other.faults
             and set(self.hazards) >= set(other.hazards)
             and self.forgets <= other.forgets
-            and self.is_narrow <= other.is_narrow
         )
 
     def __str__(self) -> str:
         size = count(self.workers, "operation") if self.workers else count(self.steps, "step")
         faults = f"{count(self.faults, 'fault')} ({', '.join(name for name in self.hazards if name != 'pause')})"
         uses = joined(" and ", (count(self.pauses, "pause") if self.pauses else "", faults if self.faults else ""))
-        jumps = ", and time only jumps past the lease" * ("clock" in self.hazards)
-        narrow = f", in which no call waits or is paused under a kernel lock{jumps}"
-        return f"up to {size}, with {f'up to {uses}' if uses else 'no pause or fault'}{narrow * self.is_narrow}"
+        return f"up to {size}, with {f'up to {uses}' if uses else 'no pause or fault'}"
 
 
 def strongest(claims: Iterable[Claim]) -> tuple[Claim, ...]:

@@ -23,7 +23,7 @@ from lockfuzz.data.target import Traits
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.minds import Cursor, Mind, Stop
-from lockfuzz.strategies.explorer.renaming import Lesson, RealAtoms, Vocabulary, atoms_in, placeholder
+from lockfuzz.strategies.explorer.renaming import Lesson, RealAtoms, Vocabulary, atoms_in
 from lockfuzz.strategies.explorer.steps import Memory, Mode, Phase, Situation, Stepper, Trigger
 from lockfuzz.strategies.explorer.stores import VERIFIERS_SLOT, Store
 from lockfuzz.strategies.explorer.tree import (

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from enum import IntEnum
 from typing import NamedTuple
 
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Point
@@ -31,6 +32,25 @@ _MOST_TRIES = 3
 _COUNTED = frozenset(CALL_KINDS.keys() - {"work"} | {"exit"})
 
 
+class Scouting(IntEnum):
+    """A *scout* is a search that leaves out what costs most real runs, in order to go deeper. It claims nothing.
+
+    In its schedules no call waits or is paused while it has a kernel lock, and all jumps in time have one length.
+    """
+
+    NONE = 0
+    ALL = 1
+    HOLDERS = 2  # Only a worker that holds the lock is paused.
+
+
+class Goal(NamedTuple):
+    claim: Claim
+    scouting: Scouting = Scouting.NONE
+
+    def covers(self, other: "Goal") -> bool:
+        return self.scouting <= other.scouting and self.claim.covers(other.claim)
+
+
 class Trail(NamedTuple):
     """A situation, and the shortest way to it."""
 
@@ -48,7 +68,8 @@ class Trail(NamedTuple):
 
 
 class Search:
-    def __init__(self, runner: Runner, goal: Claim, mode: Mode) -> None:
+    def __init__(self, runner: Runner, wanted: Goal, mode: Mode) -> None:
+        goal, self.scouting = wanted
         self.goal, self._runner, self._mode = goal, runner, mode
         self.depth = 0  # Every schedule of up to this many steps has been tried.
         self.is_complete = False
@@ -58,7 +79,7 @@ class Search:
         self.most_points = 0  # In one turn.
         self._hazards = frozenset(goal.hazards)
         self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
-        self._most_waiting = 0 if goal.is_narrow else MOST_WAITING
+        self._most_waiting = 0 if self.scouting else MOST_WAITING
         self._needs_sight = any(HAZARDS[name].picks_a_file for name in goal.hazards)
         self._stepper: Stepper
         # For each situation, a bit for each number of pauses and faults with which it need not be tried again.
@@ -120,7 +141,7 @@ class Search:
         menu = at.judge.menu(self._hazards, at.newcomer, self._mode.forgets, sight)
         if trail.faults >= goal.faults:
             menu = [offer for offer in menu if not offer.hazard or self._is_free(offer)]
-        if goal.is_narrow:
+        if self.scouting:
             jump = long_jump(at.judge.state.traits)
             menu = [each for each in menu if each.action.kind not in ("probe", "clock") or each.action == jump]
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
@@ -209,8 +230,9 @@ class Search:
         found = []
         for slot, walk in turns:
             self.most_points = max(self.most_points, len(walk.points))
-            if trail.pauses < self.goal.pauses:
-                sites = walk.pauses.keys() - walk.locked if self.goal.is_narrow else walk.pauses
+            may_pause = self.scouting is not Scouting.HOLDERS or offer.judge.state.is_holding(WORKERS[slot])
+            if may_pause and trail.pauses < self.goal.pauses:
+                sites = walk.pauses.keys() - walk.locked if self.scouting else walk.pauses
                 found += [Trigger(slot, node.site) for node in walk.points if node.site and node.site in sites]
             if self._failing and trail.faults < self.goal.faults:
                 found += [
@@ -298,11 +320,19 @@ class Search:
 
     def _next_unknown(self, trail: Trail, move: Move | None) -> Chooser:
         """Returns a function that leads a real run on to further steps which are unknown, and within the bounds."""
-        steps, faults = self.depth + 1, trail.faults + bool(move and (move.hazard or any(each.error for each in move.triggers)))
+        steps, faults = (
+            self.depth + 1,
+            trail.faults + bool(move and (move.hazard or any(each.error for each in move.triggers))),
+        )
 
         def choose(at: Situation) -> Action | None:
             nonlocal steps, faults
-            if (steps := steps + 1) > self.goal.steps or not move or move.extra or at.judge.waiting > self._most_waiting:
+            if (
+                (steps := steps + 1) > self.goal.steps
+                or not move
+                or move.extra
+                or at.judge.waiting > self._most_waiting
+            ):
                 return None
             for offer in self._menu(Trail(at, faults=faults)):
                 if offer.action.resource != RESOURCES[0]:

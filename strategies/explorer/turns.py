@@ -177,7 +177,9 @@ def _facts_of(syscall: Syscall) -> Iterator[Fact]:
         yield Fact("fault", syscall.fault, syscall.thread, bool(syscall.nth))
     if syscall.writes or (syscall.request.creates and not syscall.error):
         is_a_renewal = not syscall.nth or syscall.thread == BACKGROUND
-        yield Fact("write" if syscall.writes else "open", syscall.file * is_a_renewal, syscall.thread, bool(syscall.nth))
+        yield Fact(
+            "write" if syscall.writes else "open", syscall.file * is_a_renewal, syscall.thread, bool(syscall.nth)
+        )
 
 
 def _reply(reply: Reply, event: Event, result: str = "") -> Fact:
