@@ -35,7 +35,8 @@ _COUNTED = frozenset(CALL_KINDS.keys() - {"work"} | {"exit"})
 class Scouting(IntEnum):
     """A *scout* is a search that leaves out what costs most real runs, in order to go deeper. It claims nothing.
 
-    In its schedules no call waits or is paused while it has a kernel lock, and all jumps in time have one length.
+    In its schedules no call waits or is paused while it has a kernel lock, a holder works once, and all jumps in time
+    have one length.
     """
 
     NONE = 0
@@ -49,6 +50,13 @@ class Goal(NamedTuple):
 
     def covers(self, other: "Goal") -> bool:
         return self.scouting <= other.scouting and self.claim.covers(other.claim)
+
+
+def _is_scouted(offer: Offer) -> bool:
+    action, state = offer.action, offer.judge.state
+    if action.kind == "work" and (hold := state.hold_of(action)):
+        return not hold.works
+    return action.kind not in ("probe", "clock") or action == long_jump(state.traits)
 
 
 class Trail(NamedTuple):
@@ -142,8 +150,7 @@ class Search:
         if trail.faults >= goal.faults:
             menu = [offer for offer in menu if not offer.hazard or self._is_free(offer)]
         if self.scouting:
-            jump = long_jump(at.judge.state.traits)
-            menu = [each for each in menu if each.action.kind not in ("probe", "clock") or each.action == jump]
+            menu = list(filter(_is_scouted, menu))
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:

@@ -32,6 +32,7 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.service import ResumeStatement, ServerRequest
 
+_MICROSECOND = 1000
 _FINEST_TIME = SECOND // 1000  # PostgreSQL's timeouts are in milliseconds, so a smaller step has no effect.
 _SLEEPS_OF_A_SPINNING_BACKEND = 200
 _WAITING = """
@@ -69,6 +70,7 @@ class Postgres:
         self._sleeps_in_this_silence = -1.0, 0
         self._clock: Clock | None = None
         self._waiters_time = 0  # This is the virtual time at which waiting backends last had their timeouts checked.
+        self._server_time = 0
         # These are the PIDs of the server processes that held a lock when `observe` last read `pg_locks`.
         self._locking: list[int] = []
         self._statements = Statements()
@@ -142,7 +144,7 @@ class Postgres:
             self.server.remember()
 
     def begin(self, clock: Clock) -> None:
-        self._clock, self._waiters_time = clock, 0
+        self._clock, self._waiters_time, self._server_time = clock, 0, 0
         with self._translating_errors():
             self.server.begin()
 
@@ -181,7 +183,7 @@ class Postgres:
     def pump(self, ready: list[int]) -> None:
         ends = [(each, end) for each in self.sessions for end in each.readable() if end.fileno() in ready]
         if self._clock and any(end is session.client for session, end in ends):
-            self.server.set_time(self._clock.at(time.CLOCK_REALTIME, self._clock.now))
+            self._tell_the_time(self._clock)
         for session, end in ends:
             was_spoiled = session.spoiled
             if end.fileno() >= 0:
@@ -236,10 +238,15 @@ class Postgres:
             self.server.set_gate(session.backend, nth, is_closed=is_closed)
         self._note_activity()
 
+    def _tell_the_time(self, clock: Clock) -> None:
+        """The server's clock never stands still, because `stores` tells two statements apart by their times."""
+        self._server_time = max(self._server_time + _MICROSECOND, clock.at(time.CLOCK_REALTIME, clock.now))
+        self.server.set_time(self._server_time)
+
     def catch_up(self) -> None:
         if self._clock and self.has_waiters and self._clock.now - self._waiters_time >= _FINEST_TIME:
             self._waiters_time = self._clock.now
-            self.server.set_time(self._clock.read())
+            self._tell_the_time(self._clock)
             self.server.wake(self._busy_backends())
             if self._may_time_out and not self.pooler:
                 idle = self._backends([each for each in self.sessions if not each.awaits_server])
