@@ -7,6 +7,7 @@ import argparse
 import itertools
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -70,10 +71,9 @@ def main() -> int:
             results += batch
             print(f"{len(results)} of {len(seeds)}", file=sys.stderr, flush=True)
     broken = [each for each in results if each.fault]
-    in_bounds = [each for each in broken if each.fault_in_the_sweep]
-    print(f"{len(results)} locks, {len(broken)} broken, {len(in_bounds)} of them within the sweep's bounds")
-    print(f"Of those, the sweep found {sum(each.found_by == 'sweep' for each in in_bounds)}")
-    print(f"Of all the broken ones, the default search found {sum(bool(each.found_by) for each in broken)}")
+    lengths = Counter(length for each in results for length in each.lengths)
+    print(f"{len(results)} locks, {len(broken)} broken")
+    print(f"Searches with no two holders: {lengths.pop(None, 0)}. With, by steps: {dict(sorted(lengths.items()))}")
     disagreements = sum(bool(each.disagreement) for each in results)
     print(f"Disagreements: {disagreements}")
     return int(bool(disagreements))

@@ -30,7 +30,7 @@ from known_bugs import install_from_npm
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "5923cb5"  # The present code is compared with this earlier commit.
 WORKERS, ACTIONS = 3, 30  # Each schedule of the hand-written harness has this many workers and actions.
-# This program times a whole check, including its start, learning how to call the lock, the sweep and the search.
+# This program times a whole check, including its start, learning how to call the lock and the search.
 CHECK = """
 import json, sys, lockfuzz
 result = lockfuzz.check(jobs=1, **json.loads(sys.argv[1]))

@@ -40,7 +40,7 @@ class _Lane:
     def __init__(self, runner: Runner, goals: Callable[[], Iterator[Goal]], claims: set[Goal], hazard: str = ""):
         self.hazard = hazard
         self.runs = self.gaps = self.depth = self.most_points = 0
-        self.is_over = self.is_hidden = False
+        self.is_over = self.is_hidden = self.has_polls = False
         self.search: Search | None = None
         self._runner, self._goals, self._claims = runner, goals, claims
         self._corrections = -1
@@ -77,6 +77,7 @@ class _Lane:
         if self._corrections != self._runner.knowledge.corrections:
             return
         self.is_hidden |= search.has_hidden_stores
+        self.has_polls |= search.has_polls
         self.depth, self.most_points = max(self.depth, search.depth), max(self.most_points, search.most_points)
         if search.is_complete:
             self._claims.add(Goal(search.goal, search.scouting))
@@ -115,7 +116,8 @@ class DefaultSearch:
             return Cost.HIDDEN
         if self._main.most_points > LONG_CALL:
             return Cost.LONG_CALLS
-        return Cost.KEEPS_TIME if CLOCK in self._modelled and keeps_time(self._search.executor.traits) else Cost.USUAL
+        meets_jumps = CLOCK in self._modelled and keeps_time(self._search.executor.traits)
+        return Cost.KEEPS_TIME if meets_jumps or self._main.has_polls else Cost.USUAL
 
     @property
     def has_the_floor(self) -> bool:

@@ -52,8 +52,19 @@ class Goals:
         rungs = {
             Cost.HIDDEN: [goal(3, 1, 0), goal(3, 0, 1)],
             Cost.LONG_CALLS: [scout(4, CLOCK), scout(4, "crash")],
-            Cost.KEEPS_TIME: [scout(8, CLOCK, Scouting.HOLDERS), goal(3, 1, 1), scout(6, CLOCK), scout(6, "crash")],
-            Cost.USUAL: [goal(4, 2, 0, _FORGETS), goal(5, 1, 1, _FORGETS), goal(5, 1, 1), goal(7, 1, 1, _FORGETS)],
+            Cost.KEEPS_TIME: [
+                scout(8, CLOCK, Scouting.HOLDERS),
+                goal(3, 1, 1),
+                goal(5, 1, 0, _FORGETS),
+                scout(6, CLOCK),
+            ],
+            Cost.USUAL: [
+                scout(6, "crash"),
+                goal(5, 1, 1, _FORGETS),
+                goal(4, 2, 0, _FORGETS),
+                goal(5, 1, 1),
+                goal(7, 1, 1, _FORGETS),
+            ],
         }
         return [each for kind, goals in rungs.items() if kind >= cost for each in goals]
 

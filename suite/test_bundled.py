@@ -1,7 +1,7 @@
-"""Runs the whole sweep of every bundled lock, with the hazards that the lock promises.
+"""Searches every bundled lock up to its floor, with the hazards that the lock promises.
 
-Letting a lease run out at each pause point doubles the sweep, so that is done only with `--slow` and in nightly runs.
-The same goes for the few locks whose sweep has several hundred schedules.
+Letting a lease run out at each pause point costs many runs, so that is done only with `--slow` and in nightly runs.
+The same goes for the few locks whose floor needs several hundred.
 """
 
 import os
@@ -21,7 +21,6 @@ from lockfuzz.plugin import RESULTS
 from lockfuzz.targets import BUNDLED
 
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # A sandbox in memory is faster than one on disk.
-# The sweep of each of these locks has several hundred schedules.
 LARGE = (
     "durable-counter",
     "nfs-lock",
@@ -35,12 +34,14 @@ LARGE = (
 BROKEN = [name for name in BUNDLED if name.startswith("broken-")]
 
 
-def sweep(target, schedules=1, **options):
-    """Runs the target's whole sweep and then `schedules` more schedules of the search, and returns the result."""
+def to_the_floor(target, schedules=1, **options):
+    """Reaches the target's floor and then runs `schedules` more schedules, and returns the result."""
     plan = plan_check(
         target, options_from(hazards=[], schedules=schedules, jobs=1, budget=300, dir=IN_MEMORY, **options), Config()
     )
-    return run_check(replace(plan, settings=replace(plan.settings, with_promised=True, budget_starts_after_sweep=True)))
+    return run_check(
+        replace(plan, settings=replace(plan.settings, with_promised=True, budget_starts_at_the_floor=True))
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,10 +53,10 @@ def sweep(target, schedules=1, **options):
     ],
 )
 def test_a_bundled_lock_has_only_its_expected_bugs(target, request):
-    result = sweep(target, accepted=accepted(target), no_promise="clock")
+    result = to_the_floor(target, accepted=accepted(target), no_promise="clock")
     request.node.stash[RESULTS] = [to_text(result)]  # The plugin adds the stashed result to the session's report.
     assert result.passed, str(result)
-    # No saved schedule is replayed here, so a lock with a known bug shows it only if the sweep finds it afresh.
+    # No saved schedule is replayed here, so a lock with a known bug shows it only if the search finds it afresh.
     known = [each for each in EXPECTED.values() if each.target == target and each.kind == "bug"]
     if any("clock" not in each.hazards for each in known):
         assert result.bugs, str(result)
@@ -67,7 +68,7 @@ def test_a_bundled_lock_has_only_its_expected_bugs(target, request):
     [pytest.param(name, marks=marks(name)) for name in ("timed-lease", "fenced-lease", "lease-row", "redis-py")],
 )
 def test_a_sound_lease_survives_running_out_at_any_pause_point(target):
-    result = sweep(target)
+    result = to_the_floor(target)
     assert result.verdict == "passed", str(result)
     assert "clock" in result.promises, str(result)
 
@@ -76,7 +77,7 @@ def test_a_sound_lease_survives_running_out_at_any_pause_point(target):
 def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
     name = target.removeprefix("broken-")
     invariant = {"unfenced": "guarded-data", "nfs": "one-holder", "power-loss": "guarded-data"}.get(name, name)
-    result = sweep(target, 1000, until_bug=True)
+    result = to_the_floor(target, 1000, until_bug=True)
     assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
 
 

@@ -129,7 +129,7 @@ class Campaign:
 
         In either case, a few more schedules are better than a verdict that says something was never tried.
         """
-        untried = self.hazards - set(self.counts.tried) - self.choice.inapplicable
+        untried = self.hazards - set(self.counts.tried) - self.search.inapplicable
         return bool(untried) or not (self.counts.refusals or self.counts.overlaps)
 
     def finished(self, trial: Trial, purpose: str) -> None:
@@ -150,7 +150,8 @@ class Campaign:
         blind = [host.masked(line) for line in lines]
         undecided = [UNDECIDED] if any(hazards <= self.promised for hazards in self.executor.undecided) else []
         covered = "" if spots or self.triage.ledger.has_doubts else self.covered
-        self.choice.mark_inapplicable(self.search.inapplicable)
+        if self._is_beyond_the_floor:
+            self.choice.mark_inapplicable(self.search.inapplicable | (self.choice.usable - self.hazards))
         result = Result(
             target=self.fixture.target.name,
             verdict="",
@@ -190,7 +191,7 @@ class Campaign:
         done = self.counts.spent[FLOOR]
         if self.search.has_the_floor:
             return Floor(done, done)
-        seconds = math.ceil(self.search.seconds_to_the_floor())
+        seconds = 0 if self.search.is_out_of_memory else math.ceil(self.search.seconds_to_the_floor())
         return Floor(done, done + 1 + round(done * seconds / max(self._seconds(), 1)), seconds)
 
     def _bounds(self) -> Iterator[str]:

@@ -111,7 +111,7 @@ def _race_plans(given: Options, config: Config) -> list[Plan]:
 
 def _check_one(plan: Plan, memory: Memory, folder: RunFolder, *, verbose: bool) -> None:
     """Checks one target, shows its progress and its result, and saves each finding as soon as it is confirmed."""
-    progress = ProgressLine(plan.settings.budget)
+    progress = ProgressLine(plan.settings)
     latest = recorded = None
 
     def on_progress(result: Result) -> None:

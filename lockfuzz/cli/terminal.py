@@ -8,11 +8,12 @@ from typing import TextIO
 
 from lockfuzz.data.finding import finding_text, in_one_line
 from lockfuzz.data.results import Result, tally, verdict_text
+from lockfuzz.data.settings import USUAL_SECONDS, Settings
 from lockfuzz.data.words import printable
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder
 
-_BAR_WIDTH = 20
+_BAR = "[{bar:20}] {desc}"
 _SECONDS_BETWEEN_LINES = 30
 _COLOURS = {"bug": 31, "failed": 31, "limit": 33, "inconclusive": 33, "passed": 32}
 
@@ -66,8 +67,8 @@ def _write_to(stream: TextIO, text: str) -> OSError | None:
 
 
 class ProgressLine:
-    def __init__(self, budget: float) -> None:
-        self.budget = budget
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._has_said_how = False
         self._last_line = time.monotonic()
 
@@ -76,13 +77,28 @@ class ProgressLine:
         if result.learned and not self._has_said_how:
             self._has_said_how = True
             say(f"{target}: {printable(result.learned)}")
+        seconds, outlook = self._outlook(result)
         if is_terminal():
-            done = min(_BAR_WIDTH, round(_BAR_WIDTH * result.seconds / self.budget))
-            line = f"[{'#' * done:-<{_BAR_WIDTH}}] {tally(result)}  {target}"
-            _write(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}")
+            from tqdm import tqdm  # It takes a while to import, and only a terminal needs it.
+
+            text, width = f"{outlook}; {tally(result)}  {target}", shutil.get_terminal_size().columns - 1
+            line = tqdm.format_meter(
+                result.seconds, result.seconds + seconds, 0, prefix=text, bar_format=_BAR, ascii=True
+            )
+            _write(f"\r\x1b[K{line[:width]}")
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            say(f"{target}: {tally(result)}")
+            say(f"{target}: {tally(result)}; {outlook}")
+
+    def _outlook(self, result: Result) -> tuple[float, str]:
+        """Returns how many seconds the check is expected to go on, and that in words."""
+        settings, floor = self._settings, result.sweep
+        is_usual = settings.ends_when_done and settings.search != "exhaustive"
+        left = max(1.0, (USUAL_SECONDS if is_usual else settings.budget) - result.seconds)
+        if floor and floor.seconds_left and not floor.is_complete:
+            return max(left, floor.seconds_left * is_usual), f"about {floor.seconds_left:,.0f} s to the floor"
+        may_end_early = settings.ends_when_done or settings.until_bug or settings.schedules is not None
+        return left, f"{'up to ' * may_end_early}{left:,.0f} s left"
 
 
 def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = (), *, verbose: bool = False) -> None:

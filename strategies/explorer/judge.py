@@ -113,7 +113,7 @@ class Judges:
         living = sorted((name, repr(life)) for name, life in state.living.items())
         rest = [_frozen(value) for name, value in vars(state).items() if name not in ("holds", "calls", "living")]
         counts = [tuple(getattr(check, "__dict__", {}).values()) for _, check in checks]
-        key = tuple(map(tuple, (holds, calls, living, rest, counts))), verifier.may_have_changed, log
+        key = tuple(holds), tuple(calls), tuple(living), tuple(rest), tuple(counts), verifier.may_have_changed, log
         if key not in self._all:
             self._all[key] = Judge(self, state, checks, verifier, log)
         return self._all[key]
@@ -125,7 +125,8 @@ class Judges:
         def moved(time: float) -> float:
             return round(time - now, 9) if traits.lease_seconds else 0.0
 
-        for each in {*state.holds, *state.calls.values(), *filter(None, (call.hold for call in state.calls.values()))}:
+        timed: set[Hold | Call] = {*state.holds, *state.calls.values()}
+        for each in timed.union(call.hold for call in state.calls.values() if call.hold):
             since = "renewed" if isinstance(each, Hold) else "began"
             is_held_up = traits.renews and each.held_up_until >= getattr(each, since)
             each.held_up_until = moved(each.held_up_until) if is_held_up else -math.inf
@@ -136,6 +137,7 @@ class Judges:
         state.time = state.elapsed = 0.0
         state.started, state.ended, state.entered, state.killed_calls, state.may_have_given_up = None, [], [], [], []
         state.expired_now = state._has_worked_alone = state._was_held_up = False
+        state.had_a_pause &= not traits.is_race
         state.has_refused_a_writer &= traits.has_shared
         if self._knows_the_dead:
             state.dead = state.dead[-1:]

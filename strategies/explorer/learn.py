@@ -20,6 +20,7 @@ from msgspec import structs
 from lockfuzz.data.exchange import WAITS, Request
 from lockfuzz.data.history import SHORT_WRITE, WORKERS, Action, Fault
 from lockfuzz.data.target import Traits
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.minds import Cursor, Mind, Stop
@@ -58,7 +59,7 @@ class Run:
     origin: int
     uses: frozenset[str] = frozenset()
     steps: list[RealStep] = field(default_factory=list)
-    planned: int = 0  # The steps after this many are the schedule's ending.
+    planned: int = 0  # In a race, the steps after this many are the schedule's ending.
     has_other_seeds: bool = False
     is_random: bool = False
     is_foreign: bool = False
@@ -77,6 +78,7 @@ class Knowledge:
 
     def __init__(self, traits: Traits) -> None:
         self.tree = Tree()
+        self.tree.are_alike = not traits.is_race
         self.memory = Memory(traits, self.tree)
         self.lessons = 0  # Counts the times that all which was worked out in memory has become void.
         self.corrections = 0  # Counts those, and the times that only a part has.
@@ -100,7 +102,7 @@ class Knowledge:
         stores = self.memory.stores
         return stores.modelled(model.start(run.start, run.origin)) if run.start else stores.hidden("unseen", 0, 0)
 
-    def add(self, run: Run) -> "Follower":
+    def add(self, run: Run, kind: "type[Follower] | None" = None) -> "Follower":
         """Learns from a run, or from its continuation."""
         self.latest = self.latest if run.is_foreign or run.is_random else run
         earlier: list[Run] = []
@@ -110,7 +112,7 @@ class Knowledge:
                     Follower(self, earlier[0]).go_on()
                     earlier.pop(0)
                 if not self._follower or self._follower.run is not run:
-                    self._follower = Follower(self, run)
+                    self._follower = (kind or Follower)(self, run)
                 self._follower.go_on()
                 return self._follower
             except Lesson:
@@ -174,6 +176,8 @@ class Follower(Stepper):
         action = self._in_slots(at, step.action)
         self._step, self._left = step, {phase: deque((step.turns or {}).get(phase, ())) for phase in Phase}
         self._seeds |= step.seeds
+        if not ACTION_KINDS[action.kind].applies(at.judge.state, action):
+            raise Unknown
         offer = at.judge.offer(action)
         if action.kind in CALL_KINDS or action.fault:
             self._faults[offer.slot] = action.fault
@@ -204,6 +208,8 @@ class Follower(Stepper):
                 if name in self._seeds and name not in self.run.steps[self.done].seeds:
                     raise Unknown  # The worker was forgotten, and its slot taken.
         worker, child = (name and WORKERS[self.slots[name]] for name in (action.worker, action.child))
+        if self.memory.traits.is_race and worker != action.worker:
+            raise Unknown  # An operation is told its worker's name.
         is_forgotten = action.worker in self._seeds and action.worker not in self._dead
         if (
             is_forgotten
@@ -347,7 +353,9 @@ class Follower(Stepper):
             self._explain(cursor, request, witness)
         elif tokens and node.witness and node.witness.seed == witness.seed and node.witness.tokens not in ((), tokens):
             self._explain(cursor, request, witness)  # Random bytes would have been the same, so this is no token.
-        node.site, node.is_private = node.site or item.site, node.is_private or item.is_private
+        if item.site and not (node.site and node.site.nth):  # A pause does not say how the request will be counted.
+            node.site = item.site
+        node.is_private |= item.is_private
         node.is_a_point |= item.is_a_point
         return node
 

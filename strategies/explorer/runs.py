@@ -59,6 +59,21 @@ def _uses(moves: Sequence[Move]) -> frozenset[Hashable]:
     return frozenset((*hazards, *((move.action.kind, *each[1:]) for move in moves for each in move.triggers)))
 
 
+def run_of(trial: Trial, mode: Mode) -> Run:
+    trace, root = trial.world.trace, trial.world.sandbox.root
+    assert trace
+    run = Run(mode, trace.start and snapshot_anywhere(trace.start, root), trace.origin)
+    _add_the_new_steps(trial, run)
+    return run
+
+
+def _add_the_new_steps(trial: Trial, run: Run) -> None:
+    world = trial.world
+    assert world.trace
+    new = world.trace.steps[len(run.steps) :]
+    run.steps += [real_step(step, world.sandbox.root, is_traced=world.traced) for step in new]
+
+
 class Runner:
     def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
         self._search, self._executor, self._hand_in = search, search.executor, hand_in
@@ -96,13 +111,12 @@ class Runner:
     ) -> Trial:
         schedule = schedule_of(moves)
         with self._executor.trial(still=True) as trial:
-            run = self._begin(trial, mode)
+            run = replace(run_of(trial, mode), planned=len(schedule))
             for action in schedule:
                 take_step(trial, action)
             while (follower := self._learn(trial, run)).at and choose and (chosen := choose(follower.at)):
                 if not take_step(trial, _with_real_names(chosen, follower, trial)):
                     break
-            run.planned = len(trial.world.trace.steps) if trial.world.trace else 0
             if repeats:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
@@ -115,7 +129,7 @@ class Runner:
         self._hand_in(trial)
         if self.knowledge.has_a_new_writer:
             with self._executor.trial(still=True, seeds=1, judged=False) as again:
-                run = replace(self._begin(again, mode), has_other_seeds=True)
+                run = replace(run_of(again, mode), has_other_seeds=True)
                 for action in trial.schedule:
                     take_step(again, action)
             self._finish(again, run)
@@ -125,7 +139,7 @@ class Runner:
     def check(self, trial: Trial) -> None:
         """Compares a random schedule with what the tree and the model predict of it."""
         if trial.world.trace and trial.world.trace.start and not trial.past:
-            self._learn(trial, replace(self._begin(trial, Mode()), is_random=True))
+            self._learn(trial, replace(run_of(trial, Mode()), is_random=True))
 
     def hear_from_other_jobs(self) -> bool:
         """Learns from the runs that other jobs have made, and returns whether there were any."""
@@ -144,15 +158,8 @@ class Runner:
         first = len(wanted) * number // jobs
         return wanted[first:] + wanted[:first]
 
-    def _begin(self, trial: Trial, mode: Mode) -> Run:
-        trace, root = trial.world.trace, self._executor.host.sandbox.root
-        assert trace
-        return Run(mode, trace.start and snapshot_anywhere(trace.start, root), trace.origin)
-
     def _learn(self, trial: Trial, run: Run) -> Follower:
-        trace, root = trial.world.trace, self._executor.host.sandbox.root
-        assert trace
-        run.steps += [real_step(step, root, is_traced=trial.world.traced) for step in trace.steps[len(run.steps) :]]
+        _add_the_new_steps(trial, run)
         self.knowledge.use(self._executor.traits)
         return self.knowledge.add(run)
 

@@ -23,6 +23,7 @@ from lockfuzz.strategies.explorer.judge import Offer
 from lockfuzz.strategies.explorer.runs import LEAK, Chooser, Move, Runner
 from lockfuzz.strategies.explorer.steps import GUARDED_DATA, Mode, Situation, Stepper, Trigger, Walk
 from lockfuzz.strategies.explorer.tree import Node, Unknown
+from lockfuzz.world.trace import IS_WAITING, SLEEPS
 
 MOST_WAITING = 2  # The default search goes no further once more calls than this wait at the same time.
 _SITUATIONS_IN_A_TURN = 300
@@ -83,7 +84,7 @@ class Search:
         self.is_complete = False
         self.states = 0
         self.gaps = 0  # Counts the steps that did not repeat, so that what follows them was not tried.
-        self.has_hidden_stores = False
+        self.has_hidden_stores = self.has_polls = False
         self.most_points = 0  # In one turn.
         self._hazards = frozenset(goal.hazards)
         self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
@@ -154,9 +155,13 @@ class Search:
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:
-        """A setting is no fault. Nor is a crash in the lane of a hazard that may need one, as the reuse of a PID does."""
-        is_a_prelude = offer.hazard == "crash" and self._mode.counts and not self.goal.workers
-        return is_a_prelude or ACTION_KINDS[offer.action.kind].is_a_setting
+        """A setting is no fault. Nor is a step that only leads up to one, if there is a bound on steps.
+
+        That is a background thread's turn, or a crash in the lane of another hazard, such as the reuse of a PID.
+        """
+        is_another = self._mode.counts
+        is_a_prelude = self.goal.steps and (offer.action.kind == "beat" or (offer.hazard == "crash" and is_another))
+        return bool(is_a_prelude) or ACTION_KINDS[offer.action.kind].is_a_setting
 
     def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
         """Beyond the floor, a pause in which the worker is killed counts as part of that fault."""
@@ -215,9 +220,13 @@ class Search:
         if seen & covered == covered:
             return False
         self.has_hidden_stores |= not at.store.shared
-        has_raced = at.judge.log and not at.judge.calling and (trail.pauses or trail.faults)
-        if has_raced and (at.store, at.judge.log) not in self._stepper.tree.judged:
-            self._unknown.append((trail, Move(Action(""))))
+        if at.judge.waiting and not self.has_polls:
+            self.has_polls = any(mind.node.flags == SLEEPS | IS_WAITING for mind in at.minds)
+        if at.judge.log and not at.judge.calling and (at.store, at.judge.log) not in self._stepper.tree.judged:
+            if trail.pauses or trail.faults:
+                self._unknown.append((trail, Move(Action(""))))
+            else:
+                self._stepper.tree.judged.add((at.store, at.judge.log))
         # Data that is wrong stays wrong, so all that follows would break too.
         goes_on = GUARDED_DATA not in broken and (goal.workers or at.judge.waiting <= self._most_waiting)
         if goes_on and self.depth + 1 != goal.steps:

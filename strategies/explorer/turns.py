@@ -156,7 +156,10 @@ def _item(entry: Happening, event: Event, root: str) -> Item:
     has_failed = answer.error not in ("", WAITS) and request.name not in ("send", "close")
     is_a_look = request.name in _LOOKS or request.tests_a_lock or (request.name == "kill" and not request.flags)
     item.changes = not (has_failed or is_a_look or request.name == "begin")
-    if isinstance(fact, Reply):
+    if item.is_paused:
+        threads = (each.thread for each in event.replies if each.at and each.worker == entry.worker)
+        item.site = Site(request.name, 0, next(threads, 0))
+    elif isinstance(fact, Reply):
         item.request = Request("reply", fact.status, data=request.data if fact.names else "")
         item.facts, item.changes = (_reply(fact, event, request.data if fact.result else ""),), False
     elif isinstance(fact, Syscall):

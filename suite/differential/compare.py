@@ -14,7 +14,9 @@ from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import RESOURCES, Action
-from lockfuzz.strategies.explorer.learn import Knowledge
+from lockfuzz.strategies.explorer.learn import Follower, Knowledge
+from lockfuzz.strategies.explorer.runs import run_of
+from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import NAMES
 from lockfuzz.world.trace import How
@@ -81,12 +83,30 @@ def _in_plain_processes(steps):
             waiting = {each for each, result in results.items() if result == WAITS}
 
 
+class _Scoring(Follower):
+    """A worker is told by an unseen order which call to make, so each call starts a branch of its own."""
+
+    def _graft(self, mind, cause, turn):
+        return super()._graft(mind, cause and (cause, self.done), turn)
+
+
+def _score(trial):
+    knowledge, run = Knowledge(trial.state.traits), run_of(trial, Mode(counts=True))
+    # A wrong answer is a lesson, after which the run is followed again without the model.
+    knowledge.add(run, _Scoring)
+    entries = (entry for step in trial.world.trace.steps for entry in step.entries)
+    requests = sum(
+        entry.how in (How.ASKS, How.ASKS_AGAIN, How.BORN) and entry.request.name != "reply" for entry in entries
+    )
+    return Score(requests, knowledge.answers_compared, tuple(knowledge.tree.wrong_answers))
+
+
 def _in_workers(fixture, report, steps, is_still):
     """Runs the steps in two lockfuzz workers. Returns each step's results, any blind spots, and the model's score.
 
     On a still clock, a second passes before each step, so that the times of files differ.
     """
-    results, knowledge = [], Knowledge()
+    results = []
     with fixture.executor.trial(still=is_still) as trial:
         world = trial.world
         for name, call in steps:
@@ -104,11 +124,7 @@ def _in_workers(fixture, report, steps, is_still):
             results.append({each.worker: each.detail.removeprefix("Result: ") or WAITS for each in replies})
     score = Score()
     if is_still:
-        knowledge.add(world.trace)
-        requests = sum(
-            entry.how in (How.ASKS, How.ASKS_AGAIN, How.BORN, How.IS_KILLED) for entry in world.trace.entries
-        )
-        score = Score(requests, knowledge.answers_compared, tuple(knowledge.wrong_answers))
+        score = _score(trial)
     return results, [spot.name for spot in fixture.executor.blind_spots], score
 
 
@@ -125,7 +141,7 @@ def compare(steps, *, is_still=False):
         if plain != own:
             return "\n".join([*lines, f"In our world: {own}"]), score
     if score.wrong:
-        return "\n".join([*lines, f"The model is wrong about request {score.answered}, a {score.wrong[0]}"]), score
+        return "\n".join([*lines, f"The model is wrong about a {score.wrong[0]}"]), score
     return f"It has blind spots: {blind_spots}" if blind_spots else "", score
 
 

@@ -1,14 +1,10 @@
-"""Tests the exhaustive search, and checks that its reduction (the skipping of equivalent schedules) loses nothing."""
+"""Tests the exhaustive search."""
 
 from collections import Counter
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
 from helpers import keys, lock
-from lockfuzz.strategies.exhaustive.fingerprint import Sensitivity
-from lockfuzz.strategies.exhaustive.knowledge import Knowledge, SensitivityGrew
-from lockfuzz.strategies.exhaustive.nodes import COUNTS_AS_A_CALL, is_a_fault
 from requirements import needs_postgres
 
 import lockfuzz
@@ -18,11 +14,11 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import RESOURCES
 from lockfuzz.data.settings import Bounds
-from lockfuzz.data.target import Traits
-from lockfuzz.hazards import SEMANTICS
-from lockfuzz.oracle.checker import Checker
+from lockfuzz.hazards import CALL_CHANGERS
+from lockfuzz.oracle.state import CALL_KINDS
 
 pytestmark = pytest.mark.slow
+CHANGERS = [each for each in CALL_CHANGERS if each.name != "pause"]
 
 
 def exhaust(target, hazards, bounds, jobs=1):
@@ -99,17 +95,6 @@ BROKEN_LOCKS = [
 ]
 
 
-@pytest.mark.parametrize(("target", "hazards", "bounds", "found"), BROKEN_LOCKS)
-def test_the_reduction_finds_the_same_from_fewer_schedules(target, hazards, bounds, found):
-    reduced, unreduced = (exhaust(target, hazards, replace(bounds, reduce=each)) for each in (True, False))
-    print(f"{reduced.schedules} schedules against {unreduced.schedules}")  # `pytest -rP` shows this line.
-    assert reduced.exhausted
-    assert unreduced.exhausted
-    assert found in keys(reduced)
-    assert keys(reduced) == keys(unreduced)
-    assert reduced.schedules < unreduced.schedules
-
-
 def test_a_race_is_found_only_within_large_enough_bounds_and_the_bounds_are_reported():
     result = exhaust("broken-one-holder", ["pause"], Bounds(workers=2, calls=2, pauses=1))
     assert keys(result) == set()
@@ -125,28 +110,6 @@ def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
     assert together.verdict == alone.verdict
     assert keys(together) == keys(alone)
     assert found in keys(together)
-    assert "by chance" not in together.covered
-
-
-def test_a_job_adopts_only_what_was_learned_with_the_same_sensitivity_and_reduction(tmp_path, monkeypatch):
-    notes = tmp_path / "notes"
-    notes.touch()
-
-    def as_job(number, sensitivity, *, reduce=True):
-        """Begins a run as the job with this PID, and returns the runs that it learns other jobs have begun."""
-        monkeypatch.setattr("os.getpid", lambda: number)
-        with closing(Knowledge(str(notes), sensitivity, reduce=reduce)) as known:
-            known.add("begun", f"run {number}", number)
-            known.exchange()
-        return [run for run in known.begun if known.is_anothers(run)]
-
-    assert as_job(1, Sensitivity(0)) == []
-    assert as_job(2, Sensitivity(0)) == ["run 1"]
-    assert as_job(3, Sensitivity(0), reduce=False) == []
-    assert as_job(4, Sensitivity.PIDS) == []
-    with pytest.raises(SensitivityGrew) as raised:
-        as_job(5, Sensitivity(0))
-    assert raised.value.sensitivity == Sensitivity.PIDS
 
 
 def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
@@ -168,7 +131,7 @@ def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
     ],
 )
 def test_the_exhaustive_search_skips_no_state_or_pause_point_that_a_bug_needs(name, hazards, bounds):
-    """Each lock's bug depends on a detail that the reduction could overlook.
+    """Each lock's bug depends on a detail that a search which merges states could overlook.
 
     In order, these are a takeover of a stale marker, the order of PIDs, a number deep in a file, a pause after a
     fault, and a pause after a wait.
@@ -176,8 +139,8 @@ def test_the_exhaustive_search_skips_no_state_or_pause_point_that_a_bug_needs(na
     stuck = [lockfuzz.Accepted("frees-up", each, "another break") for each in (["errno"], ["errno", "pause"])]
     options = options_from(hazards=hazards, promise=hazards, accepted=stuck, bounds=bounds, until_bug=True, budget=300)
     plan = plan_check(lock(name), replace(options, search="exhaustive"), Config())
-    # The sweep is left out, since it would find the bug before the exhaustive search began.
-    result = run_check(replace(plan, settings=replace(plan.settings, sweep_part=None)))
+    # The floor is left out, since it would find the bug before the exhaustive search began.
+    result = run_check(replace(plan, settings=replace(plan.settings, has_a_floor=False)))
     assert ("one-holder", *hazards) in keys(result)
 
 
@@ -187,7 +150,9 @@ def test_the_exhaustive_search_finds_what_the_default_search_finds_within_its_bo
         target, hazards=hazards, no_promise=["pause", "crash", "reenter"], schedules=25, jobs=1, budget=300
     )
     within = {(each.invariant, *each.hazards) for each in default.findings if is_within(each, bounds)}
-    assert {found, *within} <= keys(exhaust(target, hazards, bounds))
+    result = exhaust(target, hazards, bounds)
+    assert result.exhausted
+    assert {found, *within} <= keys(result)
 
 
 def is_within(finding, bounds):
@@ -195,13 +160,10 @@ def is_within(finding, bounds):
     workers, calls = set(), Counter()
     for action in finding.schedule:
         workers |= {action.worker, action.child} - {""}
-        calls[action.worker] += action.kind in COUNTS_AS_A_CALL
-    checker = Checker(Traits(), SEMANTICS)
-    for event in finding.history:
-        checker.add(event)
-    faults = sum(
-        is_a_fault(action, used) + bool(action.fault)
-        for action, used in zip(finding.schedule, checker.uses, strict=True)
+        calls[action.worker] += action.kind in (*CALL_KINDS.keys() - {"work"}, "exit")
+    faults = sum(action.kind not in (*CALL_KINDS, "resume", "wait", "exit") for action in finding.schedule)
+    faults += sum(
+        any(each.changed(action) for each in CHANGERS) or action.kind == "beat" for action in finding.schedule
     )
     pauses = sum(bool(action.pause) for action in finding.schedule)
     on_one_resource = all(action.resource == RESOURCES[0] for action in finding.schedule)

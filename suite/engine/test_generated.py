@@ -11,7 +11,7 @@ from generated.compare import (
     compare_default_search,
     compare_exhaustive_search,
     compare_race,
-    fault_in_the_sweep,
+    fault_in_the_floor,
     lock_for,
 )
 from helpers import SUITE
@@ -27,7 +27,7 @@ def seeds(quick):
 
 
 @pytest.mark.parametrize("seed", seeds(len(QUICK)))
-def test_the_sweep_and_the_default_search_agree_with_brute_force(seed, tmp_path):
+def test_the_default_search_agrees_with_brute_force(seed, tmp_path):
     assert not compare_default_search(seed, tmp_path).disagreement
 
 
@@ -64,7 +64,8 @@ def test_the_interleaver_knows_sound_from_broken():
     assert fault("create f, trylock f!", "", 3, None, None, None) == ""
     assert fault("create f, trylock f!", "unlink f", 3, 2, 0, 0) == ""
     assert fault("create f, trylock f!", "unlink f", 3, 2, 1, 0) == "two holders"
-    assert fault("create f, trylock f!", "unlink f", 4, None, 1, 0, 4) == "two holders"
+    assert fault("create f, trylock f!", "unlink f", 4, None, 1, 0, 5) == "two holders"
+    assert fault("create f, trylock f!", "unlink f", 4, None, 1, 0, 4) == ""
     assert fault("create f, trylock f!, first>2, fstat f, same f!", "unlink f", 3, 2, 1, 0) == ""
     assert fault("create f, trylock f!, first>2, fstat f, same f!", "unlink f", 3, 3, 1, 0) == "two holders"
     assert fault("mkdir d~", "rmdir d", 3, None, None, 0) == ""
@@ -73,10 +74,10 @@ def test_the_interleaver_knows_sound_from_broken():
 
 
 def test_the_quick_seeds_give_sound_and_broken_locks_and_use_every_feature():
-    assert len(QUICK) // 2 <= sum(bool(fault_in_the_sweep(seed)) for seed in QUICK) <= len(QUICK) - 8
+    assert len(QUICK) // 2 <= sum(bool(fault_in_the_floor(seed)) for seed in QUICK) <= len(QUICK) - 8
     locks = [lock_for(seed) for seed in QUICK]
     instructions = [each for lock in locks for code in lock for each in code]
-    assert {"dead", "lock", "first"} <= {each.name for each in instructions}
+    assert {"dead", "lock", "first", "third", "worn"} <= {each.name for each in instructions}
     assert any(each.on_failure == grammar.WAIT for each in instructions)
     assert any(lock.at_exit for lock in locks)
 

@@ -55,7 +55,7 @@ def test_a_finding_shows_the_stale_answer_beside_the_truth():
     ],
 )
 @slow
-def test_the_sweep_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, found, needs):
+def test_the_search_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, found, needs):
     options = {"hazards": "pause,nfs", "schedules": 1, "until_bug": True}
     assert check(lock(f"on_storage:{target}"), **options).passed
     bugs = check(lock(f"on_storage:{target}"), promise="nfs", **options).bugs

@@ -79,7 +79,7 @@ def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
     ],
 )
 @slow
-def test_the_sweep_tells_which_locks_survive_a_power_cut(target, invariant):
+def test_the_search_tells_which_locks_survive_a_power_cut(target, invariant):
     options = {"hazards": "pause,power-loss", "promise": "power-loss", "schedules": 20, "until_bug": True}
     result = check(lock(f"on_storage:{target}"), **options)
     assert keys(result) == ({(invariant, "power-loss")} if invariant else set()), str(result)

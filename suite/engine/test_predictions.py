@@ -1,31 +1,29 @@
-"""Checks that workers repeat themselves, and that the tree and the model predict what they do."""
+"""Checks that workers repeat themselves, and that no schedule inside the bounds of a pass shows anything new."""
 
 import os
 
 import pytest
-from foresight import measure, traces
+from claims import learn_from, measure
 from helpers import acquire, check, keys, lock, step
 from requirements import needs_redis
 
 from lockfuzz.data.exchange import OK, Answer, Request, Status
 from lockfuzz.data.history import Action, Point
+from lockfuzz.data.target import Traits
 from lockfuzz.strategies.explorer import model
-from lockfuzz.strategies.explorer.learn import Knowledge
-from lockfuzz.world.trace import Happening, How, Trace
+from lockfuzz.strategies.explorer.learn import Knowledge, Run
+from lockfuzz.strategies.explorer.steps import Mode, Phase
+from lockfuzz.strategies.explorer.stores import Sight
+from lockfuzz.strategies.explorer.turns import Item, RealStep, Turn
 
 slow = pytest.mark.slow
-MODELLED = How.BORN, How.ASKS, How.IS_KILLED
 
 
 def assert_predicted(outcome):
-    first, second = outcome.rounds
-    assert first.mispredictions + second.mispredictions == []
+    assert outcome.result.passed, str(outcome.result)
+    assert outcome.steps > 2 * outcome.schedules > 0
+    assert outcome.breaks + outcome.surprises == []
     assert not outcome.wrong_answers
-    assert first.predicted > first.steps / 5
-    # A worker whose PID has another length writes other bytes, so its runs are new ones.
-    if len(outcome.digits) == 1:
-        assert second.nodes == first.nodes
-        assert second.predicted > 0.8 * second.steps
 
 
 @pytest.mark.parametrize(
@@ -49,7 +47,7 @@ def assert_predicted(outcome):
     ids=lambda target: target.rpartition(":")[2],
 )
 def test_one_tree_predicts_every_worker(target):
-    outcome = measure(target, 15)
+    outcome = measure(target, 30)
     assert_predicted(outcome)
     assert outcome.are_alike
 
@@ -63,10 +61,7 @@ def test_a_shell_that_hands_a_descriptor_to_its_children_is_predicted():
 def test_a_child_that_outlives_a_killed_driver_is_not_mispredicted():
     answer = "case $call in acquire) flock -n 9 && echo yes || echo no;; *) flock -u 9; echo yes;; esac"
     driver = f"exec 9>{{path}}; echo {{}}; while read call rest; do {answer}; done"
-    killed = Action("acquire", "A", pause=Point("flock", 1)), step("crash", "A", how="SIGKILL")
-    outcome = measure(None, 2, driver=driver, first=[(acquire("A"), acquire("B")), killed])
-    assert [each.mispredictions for each in outcome.rounds] == [[], []]
-    assert outcome.rounds[1].unknown == {"a process that outlives its worker": 1}
+    assert_predicted(measure(None, 15, driver=driver))
 
 
 def test_workers_that_act_on_their_random_numbers_are_told_apart():
@@ -88,7 +83,7 @@ def test_tokens_repeat_between_runs_and_differ_between_workers_unless_a_fork_cop
         opened = (entry.request.path for entry in trace.entries if entry.request.name == "utime")
         return [os.path.basename(path).split(".") for path in opened]
 
-    first, second = map(tokens, traces(lock("repeating:TellsItsToken"), schedule, schedule))
+    first, second = map(tokens, learn_from(lock("repeating:TellsItsToken"), schedule, schedule))
     assert first == second
     made, drawn = zip(*first, strict=True)
     assert made[0] != made[1] == made[2]
@@ -96,7 +91,7 @@ def test_tokens_repeat_between_runs_and_differ_between_workers_unless_a_fork_cop
 
 
 def test_large_contents_are_told_apart_by_their_digests():
-    [trace] = traces(lock("repeating:WritesMuch"), (acquire("A"), acquire("B")))
+    [trace] = learn_from(lock("repeating:WritesMuch"), (acquire("A"), acquire("B")))
     first, second = (entry.request for entry in trace.entries if entry.request.name == "write")
     assert first != second
     assert first.is_opaque
@@ -104,10 +99,10 @@ def test_large_contents_are_told_apart_by_their_digests():
 
 
 @needs_redis
-def test_a_servers_reply_is_the_answer_to_its_request():
-    [trace] = traces(lock("kept:Key"), (acquire("A"), acquire("B")))
-    replies = [entry.answer.data for entry in trace.entries if "\r\nSET\r\n" in entry.request.data]
-    assert replies[0] == "+OK\r\n" != replies[1] != ""
+def test_what_a_server_answers_is_remembered():
+    outcome = measure(lock("kept:Key"), 30)
+    assert_predicted(outcome)
+    assert outcome.cost == "HIDDEN"
 
 
 def test_a_break_that_needs_a_clock_to_stand_still_is_no_alarm():
@@ -119,48 +114,43 @@ def test_a_bug_that_needs_a_clock_to_tick_is_found():
     assert ("one-holder",) in keys(check(lock("repeating:StealsOnceTimeHasMoved"), hazards="pause", until_bug=True))
 
 
-def test_the_sweep_finds_a_bug_that_a_still_clock_would_hide():
+def test_the_floor_has_a_bug_that_a_still_clock_would_hide():
     result = check(lock("repeating:OldestTicketWins"), hazards="pause", schedules=1, until_bug=True)
     assert ("one-holder", "pause") in keys(result)
 
 
 @pytest.mark.parametrize("name", ["WritesNoise", "WritesItsUptime", "OpensBesideAChild"])
 def test_a_lock_that_cannot_be_renamed_or_followed_is_no_trouble(name):
-    outcome = measure(lock(f"repeating:{name}"), 8, rounds=1)
+    outcome = measure(lock(f"repeating:{name}"), 0, hazards="pause")
+    assert outcome.result.passed, str(outcome.result)
     assert not outcome.wrong_answers
-    assert not outcome.variation or name == "OpensBesideAChild"
+    assert not outcome.result.notes or name == "OpensBesideAChild"
 
 
 def test_a_path_from_a_folder_that_has_been_replaced_is_not_guessed():
     looking = Action("acquire", "B", pause=Point("access", 1))
     start, end = (acquire("A"), looking), (step("resume", "B"), step("release", "A"))
-    compared = []
-    for trace in traces(lock("repeating:LooksThroughAFolder"), start + end, (*start, end[1], acquire("A"), end[0])):
-        (knowledge := Knowledge()).add(trace)
-        assert not knowledge.wrong_answers
-        compared.append(knowledge.answers_compared == sum(each.how in MODELLED for each in trace.entries))
-    assert compared == [True, False]
+    runs = learn_from(lock("repeating:LooksThroughAFolder"), start + end, (*start, end[1], acquire("A"), end[0]))
+    assert [(each.is_modelled, each.wrong_answers) for each in runs] == [(True, set()), (False, set())]
 
 
-FOLDER = Status(0o40700, 0, 0, 0, 0, 0)
+FOLDER, BEGIN = Status(0o40700, 0, 0, 0, 0, 0), Request("begin", data="12345")
 
 
-def run_of(*exchanges):
-    """Returns the trace of one worker that makes these requests in an empty sandbox, and gets these answers."""
-    trace = Trace({"/box": (FOLDER, "")}, 0)
-    trace.add(None, Happening(How.STEP, 0, 0, cause=Action("acquire", "A")))
-    trace.add(None, Happening(How.BORN, 1, 0, Request("begin", data="12345")))
-    for request, answer in exchanges:
-        trace.add(None, Happening(How.ASKS, 1, 0, request, answer))
-    return trace
+def run_of(request, answer):
+    """Returns a run of one worker that makes this request in an empty sandbox, and gets this answer."""
+    birth, call = ([Item(each, 0, said), Item(Request("rest"), 0)] for each, said in ((BEGIN, OK), (request, answer)))
+    turns = {Phase.BIRTH: [Turn("A", "", 0, birth)], Phase.OWN: [Turn("A", "", 0, call)]}
+    first = RealStep(acquire("A"), turns, dict.fromkeys(Phase, 0), {"A": 1}, Sight())
+    return Run(Mode(), {"/box": (FOLDER, "")}, 0, steps=[first])
 
 
 def test_an_answer_that_the_model_would_not_give_is_noticed():
-    knowledge, removal = Knowledge(), Request("unlink", "/box/missing")
-    knowledge.add(run_of((removal, Answer("ENOENT"))))
-    assert not knowledge.wrong_answers
-    knowledge.add(run_of((removal, OK)))
-    assert knowledge.wrong_answers == {"unlink": 1}
+    knowledge, removal = Knowledge(Traits()), Request("unlink", "/box/missing")
+    assert knowledge.add(run_of(removal, Answer("ENOENT"))).at.store.shared
+    assert not knowledge.tree.wrong_answers
+    assert not knowledge.add(run_of(removal, OK)).at.store.shared
+    assert knowledge.tree.wrong_answers == {"unlink"}
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class TestRedis:
         assert run_schedule(real("KeyThatMissesAnOutage"), *outage).broken == [("knows-loss", "clock", "disconnect")]
         assert run_schedule(real("KeyThatNoticesAnOutage"), *outage).said[3:] == ["B held", "A no"]
 
-    def test_the_sweep_begins_and_ends_an_outage(self):
+    def test_the_search_begins_and_ends_an_outage(self):
         assert_passes("KeyThatNoticesAnOutage", ["clock", "disconnect"])
         assert bug_of("KeyThatMissesAnOutage", ["clock", "disconnect"]).invariant == "knows-loss"
 

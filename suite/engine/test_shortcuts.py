@@ -10,7 +10,7 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 
 
-def test_the_sweep_pauses_the_first_call_of_a_new_process():
+def test_the_search_pauses_the_first_call_of_a_new_process():
     result = check(lock("remembers:TidiesOnce"), hazards="pause", until_bug=True, schedules=1)
     assert keys(result) == {("one-holder", "pause")}
 

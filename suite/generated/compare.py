@@ -5,6 +5,7 @@ sound lock. Workers may crash only if the seed is odd.
 """
 
 import itertools
+import time
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -13,27 +14,31 @@ from helpers import SUITE
 
 from generated import grammar, interleaver, pairs
 from generated.interleaver import Limits
-from lockfuzz.campaign.parallel import run_check
+from lockfuzz.campaign.campaign import Campaign
+from lockfuzz.campaign.parallel import run_check, run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
+from lockfuzz.data.results import Claim
 from lockfuzz.data.settings import Bounds
+from lockfuzz.strategies.explorer.runs import Runner
+from lockfuzz.strategies.explorer.search import MOST_WAITING, Goal, Search
+from lockfuzz.strategies.explorer.steps import Mode
 
 # Each entry limits the workers, calls and pauses of an exhaustive search, and the entries go from small to large. A
 # broken lock is searched within the first bounds in which it breaks, so the search cannot afford to skip a schedule.
 # Any other lock gets one of the first few bounds.
 BOUNDS = ((2, 1, 0), (2, 2, 0), (3, 2, 0), (2, 1, 1), (3, 1, 1), (2, 1, 2), (2, 2, 1), (3, 2, 1), (2, 2, 2))
 TOO_LARGE_FOR_A_CRASH = BOUNDS[-2:]  # With a crash, a search within these bounds would take minutes.
-# The default search may run this many schedules after the sweep.
-SCHEDULES_FOR_A_BROKEN_LOCK, SCHEDULES_FOR_A_SOUND_ONE = 1000, 5
+SCHEDULES_FOR_A_BROKEN_LOCK, SCHEDULES_FOR_A_SOUND_ONE = 1000, 5  # Beyond the floor.
+# The steps, pauses and crashes within which the search and the interleaver must find the same shortest break.
+GOALS = Limits(6, None, 1, 1, 6), Limits(6, None, 2, 0, 6), Limits(8, None, 1, 1, 8, forgets=True)
+STEPS_TO_SHOW_IT_IS_STUCK = 3
 
 
 class Comparison(NamedTuple):
-    """Holds what the interleaver and the default search each found in one generated lock."""
-
-    fault: str  # This says what the interleaver breaks, within the sweep's bounds or with three unbounded workers.
-    fault_in_the_sweep: str  # This says what the interleaver breaks within the documented bounds of the sweep.
-    found_by: str  # This is "sweep" or "search" for the phase of lockfuzz that found a bug, and is empty if none did.
+    fault: str  # What the interleaver breaks within the bounds of the floor, or with three unbounded workers.
+    lengths: tuple  # For each of the `GOALS`, the fewest steps to two holders, or None.
     disagreement: str
 
 
@@ -42,15 +47,15 @@ def lock_for(seed):
     return next(filter(interleaver.can_be_acquired, (grammar.program(f"{seed} {n}") for n in itertools.count())))
 
 
-def fault_in_the_sweep(seed):
-    """Returns what the interleaver breaks within the sweep's bounds. One crash is allowed if the seed is odd."""
-    return interleaver.fault_of(lock_for(seed), Limits(4, None, 1, seed % 2, steps=4))
+def fault_in_the_floor(seed):
+    """One crash is allowed if the seed is odd."""
+    return interleaver.fault_of(lock_for(seed), Limits(5, None, 1, seed % 2, steps=5))
 
 
 @cache
 def fault_of(seed, most_states=None):
     unbounded = Limits(3, None, None, None if seed % 2 else 0)
-    return fault_in_the_sweep(seed) or interleaver.fault_of(lock_for(seed), unbounded, most_states)
+    return fault_in_the_floor(seed) or interleaver.fault_of(lock_for(seed), unbounded, most_states)
 
 
 def _plan(seed, folder, crashes, **options):
@@ -64,21 +69,60 @@ def _described(seed, what, result):
     return f"Seed {seed}: {what}\n{result}\n{grammar.source(lock_for(seed))}"
 
 
+def _shortest_breaks(fixture, report, settings, goals):
+    """Searches within each of the limits, and returns the fewest steps to a real break of each invariant."""
+    campaign, found = Campaign(fixture, settings, time.monotonic(), report), []
+
+    class Measuring(Runner):
+        def confirm(self, moves, code, mode, hazards):
+            super().confirm(moves, code, mode, hazards)
+            if self._confirmed[code]:
+                found[-1].setdefault(code, len(moves))
+
+    runner = Measuring(campaign, lambda trial: None)
+    for limits in goals:
+        hazards = ("crash", "pause") if limits.crashes else ("pause",)
+        claim = Claim(steps=limits.steps, pauses=limits.pauses, faults=limits.crashes, hazards=hazards)
+        found.append({})
+        corrections = None
+        while corrections != runner.knowledge.corrections:
+            corrections, found[-1] = runner.knowledge.corrections, {}
+            runner._confirmed.clear()
+            for _ in Search(runner, Goal(claim), Mode(limits.forgets)).turns():
+                if corrections != runner.knowledge.corrections:
+                    break
+    return found
+
+
+def compare_searches(seed, folder):
+    """Returns the fewest steps to two holders within each of the `GOALS`, and any disagreement about them."""
+    lock, plan = lock_for(seed), _plan(seed, folder, 1)
+    # What a process does at its exit is something that it has remembered.
+    goals = [each._replace(waiting=MOST_WAITING) for each in GOALS if not (each.forgets and lock.at_exit)]
+    lengths, problems = [], []
+    for limits, ours in zip(goals, run_request(_shortest_breaks, plan, plan.settings, goals), strict=True):
+        theirs = dict(reversed(list(interleaver.breaks(lock, limits))))
+        lengths.append(theirs.get(interleaver.TWO_HOLDERS))
+        is_stuck = any(steps + STEPS_TO_SHOW_IT_IS_STUCK <= limits.steps for steps in theirs.values())
+        if ours.get("one-holder") != lengths[-1] or (is_stuck and not ours) or (ours and not theirs):
+            problems.append(f"within {limits}, the search has {ours} and the interleaver {theirs}")
+    return tuple(lengths), _described(seed, "; ".join(problems), "") if problems else ""
+
+
 def compare_default_search(seed, folder):
-    in_the_sweep, fault = fault_in_the_sweep(seed), fault_of(seed)
+    """Compares the searches, and then the verdict of a whole check."""
+    lock, fault, (lengths, disagreement) = lock_for(seed), fault_of(seed), compare_searches(seed, folder)
     schedules = SCHEDULES_FOR_A_BROKEN_LOCK if fault else SCHEDULES_FOR_A_SOUND_ONE
     result = run_check(_plan(seed, folder, seed % 2, schedules=schedules))
-    found_by = ""
-    if result.bugs:
-        found_by = "sweep" if set(result.spent) == {"sweep"} else "search"
-    disagreement = ""
-    if in_the_sweep and found_by != "sweep":
-        disagreement = _described(seed, f"the sweep missed it: {in_the_sweep}", result)
-    elif fault and not found_by:
-        disagreement = _described(seed, f"the default search missed it: {fault}", result)
+    if fault and not result.bugs:
+        disagreement += _described(seed, f"the default search missed it: {fault}", result)
+    elif not fault and result.bugs:
+        longest = max(len(bug.schedule) for bug in result.bugs)
+        if not interleaver.fault_of(lock, Limits(longest, None, 3, 3 * (seed % 2), longest)):
+            disagreement += _described(seed, "it is sound", result)
     elif not fault and not result.passed:
-        disagreement = _described(seed, "it is sound", result)
-    return Comparison(fault, in_the_sweep, found_by, disagreement)
+        disagreement += _described(seed, "it is sound", result)
+    return Comparison(fault, lengths, disagreement)
 
 
 def _limits(seed, fault):
@@ -96,13 +140,13 @@ def _limits(seed, fault):
 def compare_exhaustive_search(seed, folder):
     """Runs the exhaustive search on the seed's lock, and returns any disagreement with the interleaver as text.
 
-    The sweep is turned off, since its pauses would find most bugs before the exhaustive search starts.
+    The floor is left out, since its pauses would find most bugs before the exhaustive search starts.
     """
     fault = fault_of(seed)
     limits, in_bounds = _limits(seed, fault)
     bounds = Bounds(workers=limits.workers, calls=limits.calls, pauses=limits.pauses, faults=limits.crashes)
     plan = _plan(seed, folder, limits.crashes, search="exhaustive", bounds=bounds)
-    result = run_check(replace(plan, settings=replace(plan.settings, sweep_part=None)))
+    result = run_check(replace(plan, settings=replace(plan.settings, has_a_floor=False)))
     if in_bounds and not result.bugs:
         return _described(seed, f"the exhaustive search missed it in {limits}: {in_bounds}", result)
     return _described(seed, "it is sound", result) if not fault and (result.bugs or not result.exhausted) else ""

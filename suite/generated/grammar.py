@@ -83,6 +83,11 @@ def _file_with_a_pid(pick):
 _STRAYS = parse("unlink f, close f, unlock f, absent f!, trylock f!, clear f, unlink l, rmdir d, close g, unlink g")
 
 
+# A habit does something only now and then. `third` counts in the process's memory, and succeeds every third time. `size`
+# reads a counter that all processes share, `grow` adds one to what was read, and `worn` says whether that was at least 2.
+_EVERY_THIRD_TIME, _ONCE_IT_IS_WORN = "third>1, {}", "size c, grow c, worn>1, {}"
+
+
 def _mutate(random, code):
     """Changes the code in place: drops, swaps or inserts an instruction, or makes one ignore its failure."""
     at, how = random.randrange(len(code)), random.choice(("drop", "swap", "ignore", "insert"))
@@ -115,6 +120,10 @@ def program(seed):
     if "trylock f" in kept_open and pick(False, False, True):  # The lock object keeps its file open between calls.
         closes = parse("unlock f, close g")
     at_exit = parse(pick(*[""] * 8, "unlink f", "readlink l>2, mine>1, unlink l", "readlink l>2, dead>1, unlink l"))
+    if habit := pick("", "", "", _EVERY_THIRD_TIME, _ONCE_IT_IS_WORN):
+        code = pick(acquire, refusal, release)
+        at = pick(0, len(code))
+        code[at:at] = parse(habit.format(pick("unlink f", "unlink f", "unlink l", "rmdir d", "clear f")))
     return Program(tuple(acquire), (*refusal, *closes), (*release, *closes), tuple(at_exit))
 
 

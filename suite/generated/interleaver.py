@@ -4,6 +4,7 @@ No real process runs and there is no partial-order reduction, so the verdict is 
 searches.
 """
 
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from generated.grammar import WAIT
 DEAD = -1  # This value replaces the PID of any process that has ended.
 _ON_A_DESCRIPTOR = ("close", "lock", "trylock", "unlock", "fstat", "sign", "clear", "read")
 _OPENS = ("open", "create", "exclusive")
+
+
+TWO_HOLDERS = "two holders"
 
 
 class Limits(NamedTuple):
@@ -24,10 +28,9 @@ class Limits(NamedTuple):
     calls: int | None
     pauses: int | None
     crashes: int | None
-    # If `steps` is set, the limits are those that docs/verdicts.md states for the sweep. There are at most this many
-    # steps before the pause, and as many during it. A crash comes only before the pause, at most three workers hold or
-    # are in a call at once, and a worker that was refused does not try again during the pause.
-    steps: int | None = None
+    steps: int | None = None  # A step is a call, a resume, an exit or a crash.
+    forgets: bool = False  # If true, a process that is idle again makes no further call.
+    waiting: int | None = None  # An interleaving ends once more calls than this are blocked.
 
 
 class Broken(Exception):
@@ -38,6 +41,7 @@ class Process:
     def __init__(self):
         self.status = "unborn"  # The other statuses are idle, running, holds, paused, blocked and gone.
         self.part, self.at, self.calls = "", 0, 0
+        self.times = self.size = 0
         self.descriptors, self.pid, self.inode = {}, None, None
         self.has_held = self.was_refused = False
 
@@ -61,7 +65,7 @@ class Machine:
         # maps an inode to the PID that has locked it.
         self.names, self.contents, self.owners = {}, {}, {}
         self.callers = ()  # These are the PIDs of the processes that are in a call, the oldest call first.
-        self.pauses = self.crashes = self.inodes = self.steps = 0
+        self.pauses = self.crashes = self.inodes = self.steps = self.size = 0
 
     def copy(self):
         other = Machine.__new__(Machine)
@@ -83,6 +87,8 @@ class Machine:
                 p.part,
                 p.at,
                 p.calls,
+                p.times,
+                p.size,
                 p.pid,
                 p.has_held,
                 p.was_refused,
@@ -91,37 +97,36 @@ class Machine:
             )
             for p in self.processes
         )
-        return names, processes, self.callers, self.pauses, self.crashes, self.steps
+        return names, processes, self.callers, self.pauses, self.crashes, self.size
 
     def successors(self):
-        """Yields each state that one call, exit, resume or crash can lead to within the limits."""
+        """Yields a function for each step within the limits, which gives the states that the step can lead to."""
         limits, processes = self.limits, self.processes[:-1]
         active = sum(each.status in ("holds", "paused", "blocked") for each in processes)
-        is_sweep, is_paused = limits.steps is not None, any(each.status == "paused" for each in processes)
-        has_steps = not is_sweep or (self.steps < limits.steps and (is_paused or not self.pauses))
+        is_crowded = limits.waiting is not None and sum(each.status == "blocked" for each in processes) > limits.waiting
+        if self.steps == limits.steps or is_crowded:
+            return
         for pid, process in enumerate(processes):
-            may_call = has_steps and (limits.calls is None or process.calls < limits.calls)
-            is_beyond_the_sweep = process.status != "holds" and (active >= 3 or (is_paused and process.was_refused))
-            if process.status in ("unborn", "idle", "holds") and may_call and not (is_sweep and is_beyond_the_sweep):
-                yield from self.after_a_step().call(pid)
+            may_call = limits.calls is None or process.calls < limits.calls
+            if may_call and (
+                process.status in ("unborn", "holds") or (process.status == "idle" and not limits.forgets)
+            ):
+                yield partial(self.after_a_step().call, pid)
             if process.status == "idle" and may_call:
-                yield from self.after_a_step().exit(pid)
+                yield partial(self.after_a_step().exit, pid)
             if process.status == "paused":
-                yield from self.copy().run(pid, may_pause_here=False)
-            may_crash = has_steps and self.crashes != limits.crashes and not (is_sweep and self.pauses)
-            if process.status not in ("unborn", "gone") and active and may_crash:
-                may_exit = process.status == "holds" and not is_sweep
-                deaths = [Machine.end, Machine.exit] if may_exit else [Machine.end]
-                for die in deaths:
+                yield partial(self.after_a_step().run, pid, may_pause_here=False)
+            if process.status not in ("unborn", "gone") and active and self.crashes != limits.crashes:
+                for die in [Machine.end, Machine.exit] if process.status == "holds" else [Machine.end]:
                     crashed = self.after_a_step()
                     crashed.crashes += limits.crashes is not None
-                    yield from die(crashed, pid)
+                    yield partial(die, crashed, pid)
             if process.status == "unborn":
                 break
 
     def after_a_step(self):
         other = self.copy()
-        other.steps += self.limits.steps is not None
+        other.steps += 1
         return other
 
     def exit(self, pid):
@@ -142,7 +147,7 @@ class Machine:
         return self.run(pid, may_pause_here=True)
 
     def begin(self, process, part):
-        process.part, process.at, process.pid, process.inode = part, 0, None, None
+        process.part, process.at, process.pid, process.inode, process.size = part, 0, None, None, 0
 
     def end(self, pid):
         """Ends the process at once, as SIGKILL does, and returns the states that follow once its waiters have run."""
@@ -170,7 +175,6 @@ class Machine:
                     paused = self.copy()
                     paused.processes[pid].status = "paused"
                     paused.pauses += self.limits.pauses is not None
-                    paused.steps = 0
                     yield from paused.settle()
                     if self.limits.pauses is None and all(each.status != "blocked" for each in self.processes):
                         # Pauses are unlimited, so resuming the paused copy covers every way to go on from here.
@@ -183,8 +187,9 @@ class Machine:
                 process.at += 1
             elif on_failure >= 0:
                 process.at += 1 + on_failure
-            elif on_failure == WAIT:  # The instruction can never succeed, so the call polls for ever.
-                raise Broken("a call waits for ever")
+            elif on_failure == WAIT:  # The instruction has no system call, and can never succeed.
+                process.status = "blocked"
+                break
             elif process.part == "acquire":
                 self.begin(process, "refusal")
             else:
@@ -193,10 +198,10 @@ class Machine:
 
     def finish(self, pid, process):
         if process.part == "acquire" and any(each.status == "holds" for each in self.processes):
-            raise Broken("two holders")
+            raise Broken(TWO_HOLDERS)
         process.status = "holds" if process.part == "acquire" else "idle"
         process.has_held |= process.part == "acquire" and "first" in self.uses
-        process.was_refused |= process.part == "refusal" and ("unrefused" in self.uses or self.limits.steps is not None)
+        process.was_refused |= process.part == "refusal" and "unrefused" in self.uses
         self.begin(process, "")
         self.callers = tuple(each for each in self.callers if each != pid)
 
@@ -206,7 +211,8 @@ class Machine:
             process = self.processes[pid]
             if process.status == "blocked" and not self.must_wait(pid):
                 process.status = "running"
-                return self.run(pid, may_pause_here=False)
+                polls = getattr(self.lock, process.part)[process.at].name != "lock"
+                return self.run(pid, may_pause_here=polls and self.limits.pauses is not None)
         return [self]
 
     def must_wait(self, pid):
@@ -218,7 +224,9 @@ class Machine:
         process = self.processes[pid]
         if name in _ON_A_DESCRIPTOR or name in _OPENS:
             return (file in process.descriptors) == (name in _ON_A_DESCRIPTOR)
-        return name not in ("mine", "first", "unrefused") and (name != "dead" or process.pid not in (None, pid))
+        return name not in ("mine", "first", "unrefused", "third", "worn") and (
+            name != "dead" or process.pid not in (None, pid)
+        )
 
     def do(self, pid, name, file):
         """Performs one instruction for the process, and returns whether the instruction succeeded."""
@@ -241,7 +249,17 @@ class Machine:
         if name == "readlink":
             process.pid = self.contents[there] if there else process.pid
             return bool(there)
+        if name == "third":
+            process.times = (process.times + 1) % 3
+        elif name == "size":
+            process.size = self.size
+        elif name == "grow":
+            self.size = min(process.size + 1, 2)
         answers = {
+            "third": not process.times,
+            "size": True,
+            "grow": True,
+            "worn": process.size == 2,
             "absent": not there,
             "first": not process.has_held,
             "unrefused": not process.was_refused,
@@ -298,20 +316,28 @@ def can_be_acquired(lock):
     return Machine(lock, Limits(1, 1, 0, 0)).wins(0, tries=1)
 
 
-def fault_of(lock, limits, most_states=None):
-    """Returns what breaks in the lock within the limits, or an empty string if nothing does.
+def breaks(lock, limits, most_states=None):
+    """Yields what breaks in the lock within the limits, each with the number of steps to it, the shortest first.
 
-    The search is breadth-first. With `most_states`, it stops after that many states.
+    A lock that is stuck after so many steps needs a few more to show it. With `most_states`, the search stops early.
     """
     start = Machine(lock, limits)
     seen, queue = {start.key()}, [start]
-    try:
-        for machine in islice(queue, most_states):
+    for machine in islice(queue, most_states):
+        try:
             machine.check_progress()
-            for successor in machine.successors():
-                if (key := successor.key()) not in seen:
-                    seen.add(key)
-                    queue.append(successor)
-    except Broken as broken:
-        return str(broken)
-    return ""
+        except Broken as broken:
+            yield str(broken), machine.steps
+        for step in machine.successors():
+            try:
+                for successor in step():
+                    if (key := successor.key()) not in seen:
+                        seen.add(key)
+                        queue.append(successor)
+            except Broken as broken:
+                yield str(broken), machine.steps + 1
+
+
+def fault_of(lock, limits, most_states=None):
+    """Returns what breaks in the lock within the limits, or an empty string if nothing does."""
+    return next(breaks(lock, limits, most_states), ("", 0))[0]

@@ -16,6 +16,9 @@ class Runtime:
         self.path = path
         self.descriptors = {}
         self.has_held = self.was_refused = False
+        self.times = self.size = 0
+        if any(name == "size" for name, _, _ in (*self.acquire_code, *self.refusal_code, *self.release_code)):
+            os.close(os.open(f"{path}.c", os.O_CREAT))
         atexit.register(self._run, self.at_exit_code)
 
     def acquire(self):
@@ -66,6 +69,15 @@ class Runtime:
             return os.lstat(path).st_ino == self.inode
         elif name in ("first", "unrefused"):
             return not (self.has_held if name == "first" else self.was_refused)
+        elif name == "third":
+            self.times = (self.times + 1) % 3
+            return not self.times
+        elif name == "size":
+            self.size = os.stat(path).st_size
+        elif name == "grow":
+            os.truncate(path, min(self.size + 1, 2))
+        elif name == "worn":
+            return self.size == 2
         elif name == "mine":
             return self.pid == os.getpid()
         elif name == "dead":
