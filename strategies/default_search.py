@@ -20,7 +20,7 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.actions import keeps_time
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.explorer.runs import Runner
-from lockfuzz.strategies.explorer.search import Goal, Search
+from lockfuzz.strategies.explorer.search import Goal, Scouting, Search
 from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.strategies.goals import LONG_CALL, MODELLED, Cost, Goals
 from lockfuzz.strategies.paths import Paths
@@ -63,7 +63,8 @@ class _Lane:
                 continue
             claim = replace(goal.claim, forgets=False) if self._runner.knowledge.tree.remembers else goal.claim
             is_on_a_disk = any(HAZARDS[name].sees_the_disk for name in claim.hazards)
-            mode = Mode(claim.forgets, bool(claim.workers) or not MODELLED.issuperset(claim.hazards), is_on_a_disk)
+            counts = bool(claim.workers) or not MODELLED.issuperset(claim.hazards)
+            mode = Mode(claim.forgets, counts, is_on_a_disk, goal.scouting is Scouting.TICKS)
             search = self.search = Search(self._runner, goal._replace(claim=claim), mode)
             for _ in search.turns():
                 self._note(search)
@@ -116,7 +117,8 @@ class DefaultSearch:
             return Cost.HIDDEN
         if self._main.most_points > LONG_CALL:
             return Cost.LONG_CALLS
-        meets_jumps = CLOCK in self._modelled and keeps_time(self._search.executor.traits)
+        traits = self._search.executor.traits
+        meets_jumps = traits.seconds_to_expire or (CLOCK in self._modelled and keeps_time(traits))
         return Cost.KEEPS_TIME if meets_jumps or self._main.has_polls else Cost.USUAL
 
     @property

@@ -50,10 +50,11 @@ class Goals:
         if self._traits.is_race:
             return [goal(*size) for size in _RACE_FLOOR]
         rungs = {
-            Cost.HIDDEN: [goal(3, 1, 0), goal(3, 0, 1)],
+            Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 1, 0), goal(3, 0, 1)],
             Cost.LONG_CALLS: [scout(4, CLOCK), scout(4, "crash")],
             Cost.KEEPS_TIME: [
                 scout(8, CLOCK, Scouting.HOLDERS),
+                Goal(goal(2, 1, 0).claim, Scouting.TICKS),
                 goal(3, 1, 1),
                 goal(5, 1, 0, _FORGETS),
                 scout(6, CLOCK),

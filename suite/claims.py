@@ -23,7 +23,6 @@ from lockfuzz.strategies.explorer.search import MOST_WAITING
 from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.strategies.goals import MODELLED
 from lockfuzz.triage.known import fits
-from lockfuzz.trial.executor import Executor
 
 CHANCE_OF_A_PAUSE = 0.4
 # Each kind of action is as likely as its weight here, however many variants it has. The others have the weight 1.
@@ -123,9 +122,7 @@ def measure(target, count, **options):
 
 
 def _learn_from(fixture, report, schedules):
-    # A lock that fails its first experiments is searched on a ticking clock, but it can be followed all the same.
-    base = fixture.executor
-    executor = Executor(base.launcher, base.service, replace(base.setup, needs_ticks=False), base.timing)
+    executor = fixture.executor
     knowledge, found = Knowledge(executor.traits), []
     for schedule in schedules:
         trial = executor.run(schedule, still=True)

@@ -68,6 +68,7 @@ class Campaign:
             self._time_left,
             self._confirmed,
             is_patient=settings.budget_starts_at_the_floor,
+            is_known_to_hold=lambda schedule, code: self.search.runner.is_known_to_hold(schedule, code),
         )
         self.counts = Counts(self.executor.setup.calling)
         self.findings: dict[Confirmed, Finding] = {}

@@ -111,8 +111,6 @@ class Learner:
         if not self.work and (unused := unused_work(self.facts)):
             notes.append(unused)
         setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
-        # What went wrong in the experiments may go wrong only while the clock ticks.
-        setup = replace(setup, needs_ticks=best.grade < Grade.WORKS)
         return Learned(setup, best.waits, tuple(notes), tuple(self.doubts))
 
     def _choose(self) -> Attempt:

@@ -79,8 +79,8 @@ def campaigns(
     campaign also tries the promised hazards. A campaign fails on a bug, or if its result is inconclusive. `pytest -n
     auto` runs the campaigns in parallel, and one merged report is written to the folder `reports`.
 
-    The `[all]` campaign also reaches the floor, which is the bounds that a pass needs. If that campaign is not among the
-    selected tests, each of the others reaches it.
+    The `[all]` campaign also reaches the floor, which is the bounds that a pass needs. If that campaign is not among
+    the selected tests, each of the others reaches it.
 
     The keywords mean the same as in `lockfuzz.check`, except for these:
         race: The operations of a race, to test instead of a lock. They, `prepare`, `observe` and `busy` are

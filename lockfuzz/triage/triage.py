@@ -70,8 +70,10 @@ class Triage:
         on_confirmed: Callable[[], None],
         *,
         is_patient: bool = False,
+        is_known_to_hold: Callable[[Schedule, str], bool] = lambda schedule, code: False,
     ) -> None:
         self.executor = executor
+        self._is_known_to_hold = is_known_to_hold
         self.hazards = hazards
         self.known = known
         self.promised = known.promised
@@ -308,7 +310,11 @@ class Triage:
             return
         if is_bounded(self.executor, raw):
             return
-        reducer = Reducer(raw, partial(self._reproduce, code=raw.code), lambda: self._has_time(reducer.best))
+
+        def run(schedule: Schedule) -> Case | None:
+            return None if self._is_known_to_hold(schedule, raw.code) else self._reproduce(schedule, raw.code)
+
+        reducer = Reducer(raw, run, lambda: self._has_time(reducer.best))
         reducer.drop_refusals()
         reducer.drop_the_start()
         reducer.drop_hazards(first=raw.hazards - self.promised)

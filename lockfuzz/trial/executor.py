@@ -123,20 +123,25 @@ class Executor:
         judged: bool = True,
         seeds: int = 0,
         still: bool = False,
+        ticks: bool = False,
     ) -> Iterator[Trial]:
         """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
         `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if the lock behaves
         the same without it. With `keep`, any workers left alive by the previous schedule are reused, and may be left
         alive again. With `judged`, the results of racing operations are checked afterwards against running the
-        operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run has
-        a trace, and is made to repeat exactly if the lock allows it: its clock stands still.
+        operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run
+        has a trace, and its clock stands still if the lock allows it and `ticks` is false.
         """
         began = time.monotonic()
         if not keep:
             self.dismiss()
         kept, self._kept = self._kept, None
-        trial = kept.continuation() if kept else self._begin(start, seeds, detailed=detailed, quick=quick, still=still)
+        trial = (
+            kept.continuation()
+            if kept
+            else self._begin(start, seeds, detailed=detailed, quick=quick, still=still, ticks=ticks)
+        )
         self.schedules += 1
         try:
             yield trial
@@ -205,7 +210,9 @@ class Executor:
         if kept:
             kept.world.close()
 
-    def _begin(self, start: Start | None, seeds: int, *, detailed: bool, quick: bool, still: bool) -> Trial:
+    def _begin(
+        self, start: Start | None, seeds: int, *, detailed: bool, quick: bool, still: bool, ticks: bool
+    ) -> Trial:
         traits, setup = self.traits, self._setup
         traced = self.can_trace and not (quick and self._can_do_without_tracer())
         lines = detailed and traced
@@ -216,7 +223,7 @@ class Executor:
             return launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
 
         self._reset_sandbox()
-        clock, trace = self._clock_and_trace(still=still, traced=traced)
+        clock, trace = self._clock_and_trace(still=still, may_stand=traced and not ticks)
         world = World(
             self.host,
             start_worker,
@@ -240,14 +247,14 @@ class Executor:
                 HAZARDS[name].equip(world)
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
 
-    def _clock_and_trace(self, *, still: bool, traced: bool) -> tuple[Clock, Trace | None]:
+    def _clock_and_trace(self, *, still: bool, may_stand: bool) -> tuple[Clock, Trace | None]:
         """A still clock starts at the same moment in every run, which soon is in the past.
 
         So it cannot serve a lock that sees the real time anywhere else: in an import, or in what `prepare` writes.
         """
         shared, sandbox, setup = self.host.shared_clock, self.host.sandbox, self._setup
         sees_the_real_time = setup.start is not Start.FORKED or self.beside or self.launcher.keeps_real_start
-        if still and traced and not (setup.needs_ticks or sees_the_real_time):
+        if still and may_stand and not (setup.needs_ticks or sees_the_real_time):
             # A lock that stores a monotonic time must not seem to store the same in every run.
             epoch = self._epoch._replace(monotonic=self._epoch.monotonic + self._still_runs)
             clock = Clock(shared, epoch, is_still=True, set_up_since=self.host.began - 2 * SECOND)

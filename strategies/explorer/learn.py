@@ -26,7 +26,7 @@ from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.minds import Cursor, Mind, Stop
 from lockfuzz.strategies.explorer.renaming import Lesson, RealAtoms, Vocabulary, atoms_in
 from lockfuzz.strategies.explorer.steps import Memory, Mode, Phase, Situation, Stepper, Trigger
-from lockfuzz.strategies.explorer.stores import VERIFIERS_SLOT, Store
+from lockfuzz.strategies.explorer.stores import VERIFIERS_SLOT, Store, Stores
 from lockfuzz.strategies.explorer.tree import (
     AT_REST,
     CALENDAR,
@@ -89,6 +89,7 @@ class Knowledge:
         self.writers: set[Hashable] = set()
         self.has_a_new_writer = False
         self.latest: Run | None = None  # This job's own.
+        self._start: tuple[Stores, int, Snapshot, Store] | None = None
         self._kept: list[Run] = []
         self._requests_kept = 0
         self._follower: Follower | None = None
@@ -100,11 +101,22 @@ class Knowledge:
 
     def start_of(self, run: Run) -> Store:
         stores = self.memory.stores
-        return stores.modelled(model.start(run.start, run.origin)) if run.start else stores.hidden("unseen", 0, 0)
+        if not run.start:
+            return stores.hidden("ticking", 0, 0)
+        if self._start is None or self._start[:3] != (stores, run.origin, run.start):
+            self._start = stores, run.origin, run.start, stores.modelled(model.start(run.start, run.origin))
+        return self._start[3]
+
+    def first_store(self, mode: Mode) -> Store:
+        assert self.latest
+        return self.start_of(replace(self.latest, start=None) if mode.ticks else self.latest)
 
     def add(self, run: Run, kind: "type[Follower] | None" = None) -> "Follower":
         """Learns from a run, or from its continuation."""
-        self.latest = self.latest if run.is_foreign or run.is_random else run
+        if not (run.is_foreign or run.is_random or run.mode.ticks):
+            if self.latest and self.latest.start != run.start:
+                self.lessons, self.corrections = self.lessons + (not run.start), self.corrections + 1
+            self.latest = run
         earlier: list[Run] = []
         while True:
             try:
@@ -180,7 +192,7 @@ class Follower(Stepper):
             raise Unknown
         offer = at.judge.offer(action)
         if action.kind in CALL_KINDS or action.fault:
-            self._faults[offer.slot] = action.fault
+            self._faults[offer.slot] = None if offer.action.fault else action.fault
         if offer.is_a_birth and not self._left[Phase.BIRTH]:
             self._left[Phase.BIRTH].append(
                 Turn(step.action.worker, "", self._time, [Item(Request("rest"), self._time)])
@@ -289,9 +301,12 @@ class Follower(Stepper):
             self._catch_up(cursor, item, witness)
             fault = self._faults.get(mind.slot)
             is_faulted = fault and item.site and (fault.at.syscall, fault.at.nth) == item.site[:2]
+            if item.is_paused:
+                cursor.node.site = cursor.node.site or item.site
+                return cursor.stop(is_paused=True)
             node = self._meet(cursor, item, witness)
-            if item.is_paused or item.request.name in AT_REST:
-                return cursor.stop(is_paused=item.is_paused)
+            if item.request.name in AT_REST:
+                return cursor.stop()
             if fault and is_faulted:
                 self._grow(cursor, fault.error)
                 item, self._faults[mind.slot] = _effect_of(item, fault.error), None
@@ -383,7 +398,7 @@ class Follower(Stepper):
         path, data = atoms.renamed(request.path), atoms.renamed(request.data)
         if any(each not in cursor.atoms for each in atoms_in(path) + atoms_in(data)):
             return _outline(request), ()  # It has a PID that the worker was not seen to be told.
-        if cursor.node.request is None and request.name not in _TAKE_A_PID and (data or item.changes and path):
+        if cursor.node.request is None and request.name not in _TAKE_A_PID and (data or (item.changes and path)):
             writers, site = self._knowledge.writers, (request.name, item.site, len(path), len(data))
             self._knowledge.has_a_new_writer |= site not in writers and self.tree.are_alike
             writers.add(site)

@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from lockfuzz.data.history import WORKERS, Action, Fault, Point
+from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, release_all, repeat_while_leaking, take_step
 from lockfuzz.strategies.explorer.learn import Follower, Knowledge, Run
+from lockfuzz.strategies.explorer.playback import play
 from lockfuzz.strategies.explorer.sharing import Exchange
 from lockfuzz.strategies.explorer.steps import Mode, Situation, Trigger
+from lockfuzz.strategies.explorer.tree import Unknown
 from lockfuzz.strategies.explorer.turns import real_step, snapshot_anywhere
 from lockfuzz.trial.trial import Trial
 
@@ -23,7 +25,7 @@ Wanted = TypeVar("Wanted")
 
 
 class Move(NamedTuple):
-    """A step in memory, whose workers are named after their slots. Its triggers may strike a call that began earlier."""
+    """A step in memory, whose workers are named after their slots. A trigger may strike a call that began earlier."""
 
     action: Action
     triggers: tuple[Trigger, ...] = ()
@@ -110,7 +112,7 @@ class Runner:
         repeats: bool = False,
     ) -> Trial:
         schedule = schedule_of(moves)
-        with self._executor.trial(still=True) as trial:
+        with self._executor.trial(still=True, ticks=mode.ticks) as trial:
             run = replace(run_of(trial, mode), planned=len(schedule))
             for action in schedule:
                 take_step(trial, action)
@@ -135,6 +137,16 @@ class Runner:
             self._finish(again, run)
             self.knowledge.has_a_new_writer = False
         return trial
+
+    def is_known_to_hold(self, schedule: Schedule, code: str) -> bool:
+        """Returns whether the schedule can be played in memory, and does not break the invariant there."""
+        knowledge = self.knowledge
+        if not knowledge.latest or knowledge.varies or code == LEAK or self._executor.traits.is_race:
+            return False
+        try:
+            return code not in play(knowledge, schedule)
+        except Unknown:
+            return False
 
     def check(self, trial: Trial) -> None:
         """Compares a random schedule with what the tree and the model predict of it."""

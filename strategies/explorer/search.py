@@ -27,7 +27,7 @@ from lockfuzz.world.trace import IS_WAITING, SLEEPS
 
 MOST_WAITING = 2  # The default search goes no further once more calls than this wait at the same time.
 _SITUATIONS_IN_A_TURN = 300
-# A step that real runs have failed to show this often is left out, and a break that they have failed to show is dropped.
+# A step that this many real runs have failed to show is left out.
 _MOST_TRIES = 3
 # These actions count against a bound on a worker's calls. A holder's `work` has a bound of its own.
 _COUNTED = frozenset(CALL_KINDS.keys() - {"work"} | {"exit"})
@@ -43,6 +43,7 @@ class Scouting(IntEnum):
     NONE = 0
     ALL = 1
     HOLDERS = 2  # Only a worker that holds the lock is paused.
+    TICKS = 3  # The clock ticks, so that no two readings are equal.
 
 
 class Goal(NamedTuple):
@@ -50,7 +51,8 @@ class Goal(NamedTuple):
     scouting: Scouting = Scouting.NONE
 
     def covers(self, other: "Goal") -> bool:
-        return self.scouting <= other.scouting and self.claim.covers(other.claim)
+        is_as_wide = self.scouting <= other.scouting < Scouting.TICKS or self.scouting == other.scouting
+        return is_as_wide and self.claim.covers(other.claim)
 
 
 def _is_scouted(offer: Offer) -> bool:
@@ -109,11 +111,10 @@ class Search:
         """Yields after each real run, and now and then in between."""
         runner = self._runner
         if not runner.knowledge.latest:
-            runner.run([Move(Action("acquire", WORKERS[0]), is_a_birth=True)], self._mode, self._hazards)
+            runner.run([Move(Action("acquire", WORKERS[0]), is_a_birth=True)], Mode(), self._hazards)
             yield
-        assert runner.knowledge.latest
         self._stepper = Stepper(runner.knowledge.memory, self._mode)
-        self._next = [Trail(self._stepper.start(runner.knowledge.start_of(runner.knowledge.latest)))]
+        self._next = [Trail(self._stepper.start(runner.knowledge.first_store(self._mode)))]
         while self._next and (self.depth < self.goal.steps or not self.goal.steps):
             layer, self._next = self._next, []
             self._layer_began, self._last_layer = time.monotonic(), time.monotonic() - self._layer_began
@@ -155,12 +156,8 @@ class Search:
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:
-        """A setting is no fault. Nor is a step that only leads up to one, if there is a bound on steps.
-
-        That is a background thread's turn, or a crash in the lane of another hazard, such as the reuse of a PID.
-        """
-        is_another = self._mode.counts
-        is_a_prelude = self.goal.steps and (offer.action.kind == "beat" or (offer.hazard == "crash" and is_another))
+        """A setting is no fault. Nor is a crash or a beat in the lane of another hazard, which it may lead up to."""
+        is_a_prelude = self.goal.steps and self._mode.counts and offer.action.kind in ("crash", "beat")
         return bool(is_a_prelude) or ACTION_KINDS[offer.action.kind].is_a_setting
 
     def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
@@ -219,7 +216,7 @@ class Search:
         covered, seen = self._covered[trail.pauses, trail.faults], self._seen.get(key, 0)
         if seen & covered == covered:
             return False
-        self.has_hidden_stores |= not at.store.shared
+        self.has_hidden_stores |= not (at.store.shared or self._mode.ticks)
         if at.judge.waiting and not self.has_polls:
             self.has_polls = any(mind.node.flags == SLEEPS | IS_WAITING for mind in at.minds)
         if at.judge.log and not at.judge.calling and (at.store, at.judge.log) not in self._stepper.tree.judged:
@@ -250,10 +247,8 @@ class Search:
             if may_pause and trail.pauses < self.goal.pauses:
                 sites = walk.pauses.keys() - walk.locked if self.scouting else walk.pauses
                 found += [Trigger(slot, node.site) for node in walk.points if node.site and node.site in sites]
-            if self._failing and trail.faults < self.goal.faults:
-                found += [
-                    Trigger(slot, n.site, error) for n in walk.points for error in self._errors_at(n, slot, offer)
-                ]
+            for node in walk.points if self._failing and trail.faults < self.goal.faults else ():
+                found += [Trigger(slot, node.site, each) for each in self._errors_at(node, slot, offer) if node.site]
         return found
 
     def _errors_at(self, node: Node, slot: int, offer: Offer) -> list[str]:

@@ -32,6 +32,7 @@ class Mode(NamedTuple):
     forgets: bool = False
     counts: bool = False  # If true, no slot is used twice, so a worker's slot is its place in the order of birth.
     is_hidden: bool = False  # If true, the store is hidden from the start.
+    ticks: bool = False  # If true, the clock ticks at each reading, which the model lacks.
 
 
 class Situation(NamedTuple):

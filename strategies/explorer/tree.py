@@ -84,8 +84,8 @@ class Plan(NamedTuple):
 class Tree:
     def __init__(self) -> None:
         self.vocabulary = Vocabulary()
-        # Workers are taken to be alike once their PIDs and tokens are renamed, until two are seen to act on their random
-        # numbers. From then on, each worker's number is its first edge.
+        # Workers are taken to be alike once their PIDs and tokens are renamed, until two are seen to act on their
+        # random numbers. From then on, each worker's number is its first edge.
         self.are_alike = True
         self.digits = 0  # The length of the latest PIDs.
         self.remembers = False  # True once a worker has acted between two of its tries.

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from lockfuzz.data.exchange import OK, WAITS, Answer, Request
-from lockfuzz.data.history import BACKGROUND, STORE, Action, Event, Reply, Syscall
+from lockfuzz.data.history import BACKGROUND, LINE, STORE, Action, Event, Reply, Syscall
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.explorer.steps import Phase
 from lockfuzz.strategies.explorer.stores import Sight
@@ -127,13 +127,18 @@ def _turns(step: TracedStep, event: Event, root: str) -> list[tuple[Phase, Turn]
             if is_resumed and item.site and name == action.worker:
                 item.is_a_point = is_resumed = False
             _append(turn, item)
+            if item.is_paused and item.site and item.site.name == LINE:  # The order has told the worker where to stop.
+                paused = Item(Request("reply", "paused"), item.time, facts=(Fact("reply", "paused", item.site.thread),))
+                turn.items[-1:] = paused, Item(_REST, item.time)
         if entry.how is How.RESTS and name in unborn:
             unborn.remove(going.pop(name).worker)
-        elif entry.how is How.ASKS_AGAIN and entry.answer.error == WAITS and turn.cause == RETRIES:
-            del going[name]
-        elif entry.how in (How.RESTS, How.PAUSES) and name not in ending:
+        elif _is_a_vain_retry(entry, turn) or (entry.how in (How.RESTS, How.PAUSES) and name not in ending):
             del going[name]
     return found
+
+
+def _is_a_vain_retry(entry: Happening, turn: Turn) -> bool:
+    return entry.how is How.ASKS_AGAIN and entry.answer.error == WAITS and turn.cause == RETRIES
 
 
 def _append(turn: Turn, item: Item) -> None:

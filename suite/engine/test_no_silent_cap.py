@@ -50,10 +50,8 @@ def test_reenter_is_promised_only_if_a_whole_nested_hold_works():
 def test_a_pass_gives_its_bounds_and_the_promises_that_were_left_out():
     text = str(check("lease", hazards=["reenter"], schedules=1))
     assert "Not tried: crash, pause, which this lock promises." in text
-    assert (
-        "Bounds: 1 resource, and one try at a second; 4 workers in a random schedule; holds nested up to 3 deep."
-        in text
-    )
+    assert "Bounds: 1 resource, and one try at a second; a clock that stands still between sleeps and jumps" in text
+    assert "; 4 workers in a random schedule; holds nested up to 3 deep." in text
 
 
 def test_a_race_without_pauses_is_not_said_to_be_safe_from_kills(tmp_path):

@@ -47,7 +47,7 @@ def assert_predicted(outcome):
     ids=lambda target: target.rpartition(":")[2],
 )
 def test_one_tree_predicts_every_worker(target):
-    outcome = measure(target, 30)
+    outcome = measure(target, 30, no_promise="crash" if "Signed" in target else None)
     assert_predicted(outcome)
     assert outcome.are_alike
 

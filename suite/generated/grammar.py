@@ -83,8 +83,8 @@ def _file_with_a_pid(pick):
 _STRAYS = parse("unlink f, close f, unlock f, absent f!, trylock f!, clear f, unlink l, rmdir d, close g, unlink g")
 
 
-# A habit does something only now and then. `third` counts in the process's memory, and succeeds every third time. `size`
-# reads a counter that all processes share, `grow` adds one to what was read, and `worn` says whether that was at least 2.
+# A habit does something only now and then. `third` counts in the process's memory, and succeeds every third time.
+# `size` reads a counter that all processes share, `grow` adds one to what was read, and `worn` says whether that was 2.
 _EVERY_THIRD_TIME, _ONCE_IT_IS_WORN = "third>1, {}", "size c, grow c, worn>1, {}"
 
 

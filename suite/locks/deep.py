@@ -101,8 +101,8 @@ class FencedInSQLite:
     def acquire(self):
         name, now = secrets.token_hex(8), time.time()
         taking = "update job set term = term + 1, holder = ?, ends = ? where ends <= ? returning term"
-        for (self.term,) in self.ask(taking, name, now + self.lease_seconds, now):
-            self.name = name
+        for (term,) in self.ask(taking, name, now + self.lease_seconds, now):
+            self.name, self.term = name, term
             return True
         return False
 
