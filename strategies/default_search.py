@@ -22,7 +22,7 @@ from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.explorer.runs import Runner
 from lockfuzz.strategies.explorer.search import Goal, Scouting, Search
 from lockfuzz.strategies.explorer.steps import Mode
-from lockfuzz.strategies.goals import LONG_CALL, MODELLED, Cost, Goals
+from lockfuzz.strategies.goals import MODELLED, Cost, Goals
 from lockfuzz.strategies.paths import Paths
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
@@ -39,8 +39,8 @@ _TURNS_BETWEEN_WEIGHINGS = 16
 class _Lane:
     def __init__(self, runner: Runner, goals: Callable[[], Iterator[Goal]], claims: set[Goal], hazard: str = ""):
         self.hazard = hazard
-        self.runs = self.gaps = self.depth = self.most_points = 0
-        self.is_over = self.is_hidden = self.has_polls = False
+        self.runs = self.gaps = self.depth = 0
+        self.is_over = self.is_hidden = self.has_polls = self.has_long_calls = False
         self.search: Search | None = None
         self._runner, self._goals, self._claims = runner, goals, claims
         self._corrections = -1
@@ -79,7 +79,8 @@ class _Lane:
             return
         self.is_hidden |= search.has_hidden_stores
         self.has_polls |= search.has_polls
-        self.depth, self.most_points = max(self.depth, search.depth), max(self.most_points, search.most_points)
+        self.has_long_calls |= search.has_long_calls
+        self.depth = max(self.depth, search.depth)
         if search.is_complete:
             self._claims.add(Goal(search.goal, search.scouting))
         elif search.depth and search.goal.steps:
@@ -115,7 +116,7 @@ class DefaultSearch:
     def cost(self) -> Cost:
         if self._main.is_hidden:
             return Cost.HIDDEN
-        if self._main.most_points > LONG_CALL:
+        if self._main.has_long_calls:
             return Cost.LONG_CALLS
         traits = self._search.executor.traits
         meets_jumps = traits.seconds_to_expire or (CLOCK in self._modelled and keeps_time(traits))

@@ -16,12 +16,11 @@ from lockfuzz.strategies.explorer.search import Goal, Scouting
 
 # The model has all that these hazards do. Any other hides the store, so that nearly every schedule costs a real run.
 MODELLED = frozenset((PAUSE, "crash", CLOCK, "reenter"))
-LONG_CALL = 24  # A call with more system calls than this is long.
 _MOST_STEPS = 24  # Each step may need a new worker, and there are 26 names.
 _FORGETS = True
 
 # Steps, pauses and faults, in the order in which they are searched.
-_STANDARD = ((8, 2, 2, _FORGETS), (10, 1, 0, _FORGETS), (7, 2, 2))
+_STANDARD = ((8, 2, 2, _FORGETS), (9, 1, 2, _FORGETS), (10, 1, 0, _FORGETS), (7, 2, 2))
 _WITH_ANOTHER_HAZARD = ((2, 0, 1), (3, 0, 1), (2, 1, 2), (3, 1, 1), (4, 0, 1), (4, 1, 1), (3, 1, 2), (5, 1, 1))
 # Operations, pauses and faults. A kill needs a pause to strike in.
 _RACE_FLOOR = ((2, 1, 0), (2, 1, 1))
@@ -51,7 +50,7 @@ class Goals:
             return [goal(*size) for size in _RACE_FLOOR]
         rungs = {
             Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 1, 0), goal(3, 0, 1)],
-            Cost.LONG_CALLS: [scout(4, CLOCK), scout(4, "crash")],
+            Cost.LONG_CALLS: [Goal(goal(4, 2, 0, _FORGETS).claim, Scouting.ALL), scout(4, CLOCK), scout(4, "crash")],
             Cost.KEEPS_TIME: [
                 scout(8, CLOCK, Scouting.HOLDERS),
                 Goal(goal(2, 1, 0).claim, Scouting.TICKS),
@@ -60,7 +59,6 @@ class Goals:
                 scout(6, CLOCK),
             ],
             Cost.USUAL: [
-                scout(6, "crash"),
                 goal(5, 1, 1, _FORGETS),
                 goal(4, 2, 0, _FORGETS),
                 goal(5, 1, 1),

@@ -84,8 +84,9 @@ class Request(Struct, frozen=True, cache_hash=True, gc=False):
     # A *handle* stands for an open file, as a descriptor does. Duplicates of a descriptor have the same handle, in all
     # of a worker's processes. An `open` names the handle that it will make.
     handle: int = NO_HANDLE
-    flags: int = 0  # The flags, the command of `fcntl`, the whence of a seek, or the number of a signal.
-    data: str = ""  # The bytes to write or send, a second path, a symlink's text, or a PID.
+    # The flags, the command of `fcntl`, the whence of a seek, the number of a signal, or whether a `send` only reads.
+    flags: int = 0
+    data: str = ""  # The bytes to write, a second path, a symlink's text, or a PID.
     offset: int = AT_THE_POSITION
     size: int = 0
     mode: int = 0  # The permissions to set, with the umask applied.

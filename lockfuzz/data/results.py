@@ -215,10 +215,11 @@ def coverage(result: Result) -> list[str]:
     claims = [each for each in result.claims if set(each.hazards) <= {*result.promises, "pause"}]
     breaks = "breaks it, other than as accepted" if result.bugs else "breaks it"
     sentences: list[str] = []
+    assumption = ", if a process remembers nothing from one try to the next"
     for claim in claims:
-        assumption = ", if a process remembers nothing from one try to the next" if claim.forgets else ""
         sentence = f"Nor does any of {claim}" if sentences else f"No schedule of {claim}, {breaks}"
-        sentences.append(f"{sentence}{assumption}.")
+        sentences.append(f"{sentence}{assumption * claim.forgets}.")
+        assumption = ", on that assumption" if claim.forgets else assumption
     if walks := result.spent.get(RANDOM):
         sentences.append(
             f"{count(walks, 'random schedule')} found no {'other ' * bool(result.bugs)}bug{' either' * bool(claims)}."

@@ -18,6 +18,7 @@ class ServerRequest(NamedTuple):
     length: int  # This is the request's length in bytes if another request follows in the same send, and otherwise 0.
     is_private: bool  # If true, the request affects only the sender's own session.
     subject: str = ""  # This names what the request is about, such as "the key jobs", if the request shows that.
+    only_reads: bool = False  # True if it is sure to leave the server as it is.
 
 
 class Service(Protocol):

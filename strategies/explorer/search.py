@@ -26,6 +26,9 @@ from lockfuzz.strategies.explorer.tree import Node, Unknown
 from lockfuzz.world.trace import IS_WAITING, SLEEPS
 
 MOST_WAITING = 2  # The default search goes no further once more calls than this wait at the same time.
+# A call is long if it makes more system calls than the first number, or more calls of `fcntl` than the second, as
+# each transaction of SQLite does.
+_MOST_POINTS, _MOST_RECORD_LOCKS = 40, 8
 _SITUATIONS_IN_A_TURN = 300
 # A step that this many real runs have failed to show is left out.
 _MOST_TRIES = 3
@@ -86,8 +89,7 @@ class Search:
         self.is_complete = False
         self.states = 0
         self.gaps = 0  # Counts the steps that did not repeat, so that what follows them was not tried.
-        self.has_hidden_stores = self.has_polls = False
-        self.most_points = 0  # In one turn.
+        self.has_hidden_stores = self.has_polls = self.has_long_calls = False
         self._hazards = frozenset(goal.hazards)
         self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
         self._most_waiting = 0 if self.scouting else MOST_WAITING
@@ -163,7 +165,7 @@ class Search:
     def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
         """Beyond the floor, a pause in which the worker is killed counts as part of that fault."""
         call = offer.action.kind == "crash" and offer.judge.state.call_of(offer.action)
-        return bool(call and call.paused_at and trail.pauses and self.goal.pauses > 1)
+        return bool(call and call.paused_at and trail.pauses and max(self.goal.pauses, self.goal.faults) > 1)
 
     def _is_within_counts(self, trail: Trail, offer: Offer) -> bool:
         action, goal = offer.action, self.goal
@@ -241,10 +243,15 @@ class Search:
     def _triggers(self, turns: list[tuple[int, Walk]], trail: Trail, offer: Offer) -> list[Trigger]:
         """Returns each further pause or fault that the bounds allow in the step that has just been played."""
         found = []
+        # A pause in the last step could break something only through a call that waits or a thread that sleeps.
+        assert trail.before
+        has_a_future = self.depth + 1 != self.goal.steps or any(mind.node.flags for mind in trail.before.at.minds)
         for slot, walk in turns:
-            self.most_points = max(self.most_points, len(walk.points))
+            if len(walk.points) > _MOST_RECORD_LOCKS and not self.has_long_calls:
+                locks = sum(bool(node.site and node.site.name == "fcntl") for node in walk.points)
+                self.has_long_calls = len(walk.points) > _MOST_POINTS or locks > _MOST_RECORD_LOCKS
             may_pause = self.scouting is not Scouting.HOLDERS or offer.judge.state.is_holding(WORKERS[slot])
-            if may_pause and trail.pauses < self.goal.pauses:
+            if has_a_future and may_pause and trail.pauses < self.goal.pauses:
                 sites = walk.pauses.keys() - walk.locked if self.scouting else walk.pauses
                 found += [Trigger(slot, node.site) for node in walk.points if node.site and node.site in sites]
             for node in walk.points if self._failing and trail.faults < self.goal.faults else ():
@@ -275,7 +282,15 @@ class Search:
             runner.uses.add(use)
             runner.offered |= {use, *(name for name in self._failing if use in getattr(HAZARDS[name], "errors", ()))}
             self._nominees.append((trail, ""))
-        if load and load[0] in ("busy", "released", "worked") and not move.is_a_birth and not trail.at.judge.log:
+        is_idle = move.action.worker in trail.at.judge.state.living and not trail.at.judge.state.is_holding(
+            move.action.worker
+        )
+        if (
+            load
+            and load[0] in ("busy", "released", "worked")
+            and is_idle
+            and not (move.is_a_birth or trail.at.judge.log)
+        ):
             count = load[1] + (len(trail.at.store.shared.inodes) if trail.at.store.shared else 0)
             if runner.loads[load[0]] < count and runner.loads[load[0], "runs"] < 2 * _MOST_TRIES:
                 runner.loads[load[0]] = count

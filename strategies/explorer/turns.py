@@ -160,6 +160,7 @@ def _item(entry: Happening, event: Event, root: str) -> Item:
     item = Item(request, entry.time, answer, entry.reading, is_paused=entry.how is How.PAUSES)
     has_failed = answer.error not in ("", WAITS) and request.name not in ("send", "close")
     is_a_look = request.name in _LOOKS or request.tests_a_lock or (request.name == "kill" and not request.flags)
+    is_a_look |= request.name == "send" and bool(request.flags)
     item.changes = not (has_failed or is_a_look or request.name == "begin")
     if item.is_paused:
         threads = (each.thread for each in event.replies if each.at and each.worker == entry.worker)

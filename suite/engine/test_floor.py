@@ -126,7 +126,8 @@ def test_jobs_share_their_runs_and_every_report_shows_the_bounds(tmp_path):
     reports = [(tmp_path / "reports/latest" / name).read_text() for name in ("index.html", "summary.md", "junit.xml")]
     for text in (done.stdout, *reports):
         assert "No schedule of up to 5 steps, with up to 1 pause and 1 fault (crash), breaks it." in text
-        assert "up to 7 steps, with up to 1 pause and 1 fault (crash), if a process remembers nothing" in text
+        assert "up to 4 steps, with up to 2 pauses, if a process remembers nothing" in text
+        assert "up to 7 steps, with up to 1 pause and 1 fault (crash), on that assumption." in text
 
 
 def _after_another_job(fixture, report, settings):

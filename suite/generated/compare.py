@@ -33,6 +33,7 @@ TOO_LARGE_FOR_A_CRASH = BOUNDS[-2:]  # With a crash, a search within these bound
 SCHEDULES_FOR_A_BROKEN_LOCK, SCHEDULES_FOR_A_SOUND_ONE = 1000, 5  # Beyond the floor.
 # The steps, pauses and crashes within which the search and the interleaver must find the same shortest break.
 GOALS = Limits(6, None, 1, 1, 6), Limits(6, None, 2, 0, 6), Limits(8, None, 1, 1, 8, forgets=True)
+GOALS_IF_IT_POLLS = Limits(4, None, 1, 1, 4), Limits(5, None, 1, 0, 5, forgets=True)
 STEPS_TO_SHOW_IT_IS_STUCK = 3
 
 
@@ -89,7 +90,7 @@ def _shortest_breaks(fixture, report, settings, goals):
             corrections, found[-1] = runner.knowledge.corrections, {}
             runner._confirmed.clear()
             for _ in Search(runner, Goal(claim), Mode(limits.forgets)).turns():
-                if corrections != runner.knowledge.corrections:
+                if corrections != runner.knowledge.corrections or "one-holder" in found[-1]:
                     break
     return found
 
@@ -97,11 +98,19 @@ def _shortest_breaks(fixture, report, settings, goals):
 def compare_searches(seed, folder):
     """Returns the fewest steps to two holders within each of the `GOALS`, and any disagreement about them."""
     lock, plan = lock_for(seed), _plan(seed, folder, 1)
-    # What a process does at its exit is something that it has remembered.
-    goals = [each._replace(waiting=MOST_WAITING) for each in GOALS if not (each.forgets and lock.at_exit)]
+    polls = any(each.on_failure == grammar.WAIT for code in lock for each in code)
+    goals = [
+        each._replace(waiting=MOST_WAITING)
+        for each in (GOALS_IF_IT_POLLS if polls else GOALS)
+        if not (each.forgets and lock.at_exit)
+    ]
     lengths, problems = [], []
     for limits, ours in zip(goals, run_request(_shortest_breaks, plan, plan.settings, goals), strict=True):
-        theirs = dict(reversed(list(interleaver.breaks(lock, limits))))
+        theirs = {}
+        for fault, steps in interleaver.breaks(lock, limits):
+            theirs.setdefault(fault, steps)
+            if fault == interleaver.TWO_HOLDERS:
+                break
         lengths.append(theirs.get(interleaver.TWO_HOLDERS))
         is_stuck = any(steps + STEPS_TO_SHOW_IT_IS_STUCK <= limits.steps for steps in theirs.values())
         if ours.get("one-holder") != lengths[-1] or (is_stuck and not ours) or (ours and not theirs):

@@ -299,7 +299,8 @@ class Machine:
         if "blocked" in statuses:
             raise Broken("a call waits for ever")
         for pid, process in enumerate(self.processes):
-            if (process.status == "idle" or process is self.processes[-1]) and not self.wins(pid):
+            may_try = process is self.processes[-1] or (process.status == "idle" and not self.limits.forgets)
+            if may_try and not self.wins(pid):
                 raise Broken("nobody can have it")
 
     def wins(self, pid, tries=3):

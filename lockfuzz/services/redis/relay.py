@@ -22,6 +22,9 @@ from lockfuzz.world.service import ResumeStatement, ServerRequest
 
 # These commands concern only the connection that sends them.
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
+_READS = frozenset(
+    ("GET", "MGET", "EXISTS", "TTL", "PTTL", "TIME", "HGET", "HGETALL", "HEXISTS", "LINDEX", "LLEN", "LRANGE", "SCARD")
+) | {"SMEMBERS", "SISMEMBER", "ZCARD", "ZRANGE", "ZRANK", "ZSCORE", "KEYS", "WATCH", "UNWATCH", "MULTI"}
 # After one of these commands, the server may send a client messages that it has not asked for.
 _LISTENS = re.compile(r"(?i)[PS]?SUBSCRIBE\b|CLIENT TRACKING\b|MONITOR\b")
 _HAS_NO_KEY = re.compile(
@@ -177,9 +180,8 @@ class RedisRelay:
         command, *rest = map(self._as_text, words)
         command = command.upper()
         text = " ".join([command, *rest])
-        return ServerRequest(
-            command, text, length if length < len(sent) else 0, command in _PRIVATE, _subject(command, rest)
-        )
+        length = length if length < len(sent) else 0
+        return ServerRequest(command, text, length, command in _PRIVATE, _subject(command, rest), command in _READS)
 
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
         """Does nothing, because Redis runs each command and script atomically and so cannot be paused inside one."""

@@ -67,7 +67,8 @@ def _send_as_a_pause_point(
 
     Returns the result of the system call, or None if the call is interrupted before it sends anything.
     """
-    typed, shown = Request("send", process=task.process.number), Shown(request.command, request.text)
+    typed = Request("send", flags=request.only_reads, process=task.process.number)
+    shown = Shown(request.command, request.text)
     nth, error = yield from recorder.before(task, typed, shown)
     assert task.worker
     if error == "EINTR":
