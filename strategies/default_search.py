@@ -33,7 +33,6 @@ _SHARES = {RANDOM: 2, FURTHER: 7, OTHER_HAZARDS: 3, _RANDOM_LIMITS: 1}
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
 MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
-_TURNS_BETWEEN_WEIGHINGS = 16
 
 
 class _Lane:
@@ -174,7 +173,15 @@ class DefaultSearch:
         return islice(goals, number, None, jobs)
 
     def _main_goals(self) -> Iterator[Goal]:
-        yield from self._goals.floor(Cost.USUAL)
+        given: set[Goal] = set()
+        # The kind of lock, and so its floor, may become known only on the way.
+        while goals := [
+            each
+            for each in (*self._goals.floor(self.cost), *self._goals.up_to_the_highest_floor())
+            if each not in given
+        ]:
+            given.add(goals[0])
+            yield goals[0]
         yield from self._own(self._goals.standard())
         yield from self._own(self._goals.beyond())
 
@@ -194,7 +201,12 @@ class DefaultSearch:
         wanted = [(self._main, goal) for goal in self._goals.floor(cost)]
         for name in sorted(search.hazards & search.promised - MODELLED):
             wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(cost)]
-        return [(lane, goal) for lane, goal in wanted if not self._has(goal)]
+        missing = [(lane, goal) for lane, goal in wanted if not self._has(goal)]
+        # A hazard may need a longer schedule before it can strike at all, as the reuse of a PID needs a death.
+        unused = (pair for pair in wanted if pair[0].hazard and pair[0].hazard not in self._used)
+        return missing or [
+            (lane, goal) for lane, goal in unused if lane.has_work and lane.depth < _STEPS_TO_MEET_A_HAZARD
+        ]
 
     def _has(self, goal: Goal) -> bool:
         return any(each.covers(goal) for each in self._claims)
@@ -208,11 +220,11 @@ class DefaultSearch:
         self._search.executor.dismiss()
         self.runner.knowledge.use(self._search.executor.traits)
         lane.take_a_turn()
-        self._drop_void_claims()
-        if not self._turns.total() % _TURNS_BETWEEN_WEIGHINGS:
-            self.is_out_of_memory |= procfs.megabytes_in_memory() - self._megabytes > MOST_MEGABYTES
+        self._take_stock()
 
-    def _drop_void_claims(self) -> None:
+    def _take_stock(self) -> None:
+        """Drops the claims that a lesson has made void, and weighs the job."""
+        self.is_out_of_memory |= procfs.megabytes_in_memory() - self._megabytes > MOST_MEGABYTES
         if self._lessons != self.runner.knowledge.lessons:
             self._lessons = self.runner.knowledge.lessons
             self._claims.clear()
@@ -262,8 +274,9 @@ class DefaultSearch:
 
     def _hand_in_a_walk(self, trial: Trial) -> None:
         self._turns[self._share] += 1
-        self.runner.check(trial)
-        self._drop_void_claims()
+        if not self.is_out_of_memory:
+            self.runner.check(trial)
+            self._take_stock()
         self._finish(trial)
 
     def _finish(self, trial: Trial) -> None:

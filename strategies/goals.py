@@ -51,21 +51,17 @@ class Goals:
         rungs = {
             Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 1, 0), goal(3, 0, 1)],
             Cost.LONG_CALLS: [Goal(goal(4, 2, 0, _FORGETS).claim, Scouting.ALL), scout(4, CLOCK), scout(4, "crash")],
-            Cost.KEEPS_TIME: [
-                scout(8, CLOCK, Scouting.HOLDERS),
-                Goal(goal(2, 1, 0).claim, Scouting.TICKS),
-                goal(3, 1, 1),
-                goal(5, 1, 0, _FORGETS),
-                scout(6, CLOCK),
-            ],
-            Cost.USUAL: [
-                goal(5, 1, 1, _FORGETS),
-                goal(4, 2, 0, _FORGETS),
-                goal(5, 1, 1),
-                goal(7, 1, 1, _FORGETS),
-            ],
+            Cost.KEEPS_TIME: [Goal(goal(2, 1, 0).claim, Scouting.TICKS), goal(3, 1, 1), goal(5, 1, 0, _FORGETS)],
+            Cost.USUAL: [goal(5, 1, 1, _FORGETS), goal(4, 2, 0, _FORGETS), goal(5, 1, 1), goal(7, 1, 1, _FORGETS)],
         }
         return [each for kind, goals in rungs.items() if kind >= cost for each in goals]
+
+    def up_to_the_highest_floor(self) -> list[Goal]:
+        """Returns the order in which a costly lock takes on the goals that are above its floor."""
+        if self._traits.is_race:
+            return []
+        holders, everyone = self._scout(8, CLOCK, Scouting.HOLDERS), self._scout(6, CLOCK)
+        return [*self.floor(Cost.LONG_CALLS), holders, *self.floor(Cost.KEEPS_TIME), everyone, *self.floor(Cost.USUAL)]
 
     def standard(self) -> list[Goal]:
         """Returns the goals that follow the highest floor."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lockfuzz.data.finding import Finding, finding_text, in_one_line, needs, timeline
 from lockfuzz.data.words import count, joined, one_line, printable
@@ -78,10 +78,18 @@ class Claim:
 
 
 def strongest(claims: Iterable[Claim]) -> tuple[Claim, ...]:
-    """Drops each claim that another covers. Those with the fewest hazards and no assumption come first."""
+    """Drops each claim that another covers. Those with no assumption come first."""
     claims = set(claims)
     kept = (each for each in claims if not any(other != each and other.covers(each) for other in claims))
-    return tuple(sorted(kept, key=lambda c: (max(len(c.hazards), 2), c.forgets, -c.pauses, -c.faults, c.hazards)))
+    return tuple(sorted(kept, key=lambda c: (c.forgets, -c.pauses, -c.steps, -c.faults, c.hazards)))
+
+
+def _joined(claims: Iterable[Claim]) -> tuple[Claim, ...]:
+    """Makes one claim of those that differ only in what their single fault may be."""
+    hazards = defaultdict[Claim, set[str]](set)
+    for claim in claims:
+        hazards[replace(claim, hazards=()) if claim.faults == 1 else claim].update(claim.hazards)
+    return strongest(replace(claim, hazards=tuple(sorted(names))) for claim, names in hazards.items())
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -212,7 +220,7 @@ def tally(result: Result) -> str:
 
 def coverage(result: Result) -> list[str]:
     """Returns the sentences that say which schedules of the promised hazards have been tried."""
-    claims = [each for each in result.claims if set(each.hazards) <= {*result.promises, "pause"}]
+    claims = _joined(each for each in result.claims if set(each.hazards) <= {*result.promises, "pause"})
     breaks = "breaks it, other than as accepted" if result.bugs else "breaks it"
     sentences: list[str] = []
     assumption = ", if a process remembers nothing from one try to the next"
