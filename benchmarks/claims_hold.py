@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print("| Target | Kind | Real runs | Seconds | Random schedules | Broke | Left the tree |\n" + "| --- " * 7 + "|")
-    wrong = []
+    wrong = 0
     for name in arguments.names:
         options = {"seed": arguments.seed, "accepted": accepted(name), "schedules": arguments.beyond}
         try:
@@ -38,8 +38,9 @@ def main() -> int:
         result, left = found.result, f"{len(found.surprises)}{' (PIDs changed length)' * found.has_new_digits}"
         counts = f"{found.schedules} | {len(found.breaks)} | {left}" if result.passed else result.verdict
         print(f"| {name} | {found.cost.lower()} | {result.schedules} | {result.seconds:.1f} | {counts} |", flush=True)
-        wrong += [f"{name}: {each}" for each in (*found.breaks, *found.surprises)]
-    print(*wrong, sep="\n")
+        for each in (*found.breaks, *found.surprises):
+            print(f"{name}: {each}", file=sys.stderr)
+            wrong += 1
     return int(bool(wrong))
 
 

@@ -18,9 +18,6 @@ from generated.compare import Comparison, compare_default_search, compare_exhaus
 
 from lockfuzz.campaign.pool import POOL
 
-# When only broken locks are still wanted, the interleaver gives up on a lock after this many states.
-MOST_STATES = 1500
-
 
 def compare_all(seeds: list[int], exhaustive: bool) -> list[Comparison]:
     POOL.keeps = True
@@ -45,9 +42,7 @@ def seeds_of_different_locks(pool: ProcessPoolExecutor, first: int, broken: int,
     while any(wanted.values()):
         new = {lock_for(seed): seed for seed in range(first, first + 50) if lock_for(seed) not in seen}
         seen, first = seen | set(new), first + 50
-        # Proving a lock sound takes seconds, so the interleaver runs without a limit only while sound locks are still
-        # wanted.
-        faults = pool.map(fault_of, new.values(), itertools.repeat(None if wanted[False] else MOST_STATES))
+        faults = pool.map(fault_of, new.values())
         for seed, fault in zip(new.values(), faults, strict=True):
             if wanted[bool(fault)]:
                 wanted[bool(fault)] -= 1

@@ -27,7 +27,7 @@ class SearchContext(Protocol):
     def should_continue(self) -> bool: ...
 
     def finished(self, trial: Trial, purpose: str) -> None:
-        """Receives a schedule that has ended. `purpose` says why it was run, and is one of `data.results.PURPOSES`."""
+        """Receives a schedule that has ended. `purpose` says why it was run, as a key of `Result.spent`."""
 
 
 def can_be_quick(search: SearchContext) -> bool:

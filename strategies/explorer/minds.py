@@ -1,5 +1,6 @@
 """All that one worker knows, which is called its *mind*, and how that changes as it goes through its tree."""
 
+import os
 from collections.abc import Hashable
 from sys import intern
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from lockfuzz.world.trace import SLEEPS
 
 # These requests have no answer, and change nothing that workers share.
 _TOLD_NOTHING = frozenset(("reply", "death", "lost session", "verdict", "thread", "log", "nothing", SLEEP))
-_UNNOTICED = frozenset(("fsync", "seek", "share", "log"))
+_UNNOTICED = frozenset(("fsync", "share", "log"))
 _CLOSES = ("close", "dup", "exit")
 
 
@@ -86,7 +87,8 @@ class Cursor:
         """Makes the request at the node, and returns the label of the edge that it takes."""
         request = self.node.request
         assert request
-        self.was_noticed = not (request.name in _UNNOTICED or self.node.is_private)
+        is_a_plain_seek = request.name == "seek" and request.flags != os.SEEK_END
+        self.was_noticed = not (request.name in _UNNOTICED or is_a_plain_seek or self.node.is_private)
         if request is STOPWATCH or request is CALENDAR:
             return self._elapsed(), request is CALENDAR and (self.now if self.shared else self._view())
         if request.name == SLEEP:

@@ -54,7 +54,8 @@ def fault_in_the_floor(seed):
 
 
 @cache
-def fault_of(seed, most_states=None):
+def fault_of(seed, most_states=5000):
+    """Counters give three unbounded workers millions of states, so the interleaver stops early."""
     unbounded = Limits(3, None, None, None if seed % 2 else 0)
     return fault_in_the_floor(seed) or interleaver.fault_of(lock_for(seed), unbounded, most_states)
 
