@@ -21,17 +21,15 @@ from lockfuzz.oracle.state import CALL_KINDS, State
 MOST_WORKERS = 4
 
 
-class Offer(NamedTuple):
-    """An action that can come next, together with the hazard that the action uses."""
-
+class Possible(NamedTuple):
     action: Action
     hazard: str = ""  # The name is empty if the action uses no hazard.
 
 
-def next_actions(state: State, workers: Sequence[str], hazards: Iterable[str]) -> list[Offer]:
+def next_actions(state: State, workers: Sequence[str], hazards: Iterable[str]) -> list[Possible]:
     """Returns the possible actions that need no hazard, followed by the possible actions of each given hazard."""
-    offers = [Offer(action) for action in ordinary_actions(state, workers)]
-    return offers + [Offer(action, name) for name in sorted(hazards) for action in actions_of(name, state, workers)]
+    offers = [Possible(action) for action in ordinary_actions(state, workers)]
+    return offers + [Possible(action, name) for name in sorted(hazards) for action in actions_of(name, state, workers)]
 
 
 def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
@@ -49,7 +47,6 @@ def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
 
 
 def actions_of(hazard: str, state: State, workers: Sequence[str]) -> list[Action]:
-    """Returns the named hazard's own actions that are possible in this state."""
     return _applicable(state, HAZARDS[hazard].actions(View(state, workers)))
 
 
@@ -65,10 +62,7 @@ def wait_for(call: Action) -> Action:
 
 
 def keeps_time(traits: Traits) -> bool:
-    """Returns whether the age of what a holder left behind can matter to the lock.
-
-    Age can matter if the lock has a lease, reads the wall clock, or is kept in a server.
-    """
+    """Returns whether the age of what a holder left behind can matter to the lock."""
     return bool(traits.seconds_to_expire) or WALL_CLOCK in traits.uses or not traits.medium.files
 
 

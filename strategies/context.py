@@ -18,8 +18,7 @@ class SearchContext(Protocol):
     def settings(self) -> Settings: ...
 
     @property
-    def hazards(self) -> frozenset[str]:
-        """Returns the hazards that the search may use."""
+    def hazards(self) -> frozenset[str]: ...
 
     @property
     def promised(self) -> frozenset[str]: ...

@@ -9,7 +9,7 @@ long one.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -20,9 +20,9 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.actions import keeps_time
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.explorer.runs import Runner
-from lockfuzz.strategies.explorer.search import Goal, Scouting, Search
+from lockfuzz.strategies.explorer.search import Cost, Goal, Scouting, Search
 from lockfuzz.strategies.explorer.steps import Mode
-from lockfuzz.strategies.goals import MODELLED, Cost, Goals
+from lockfuzz.strategies.goals import MODELLED, Goals
 from lockfuzz.strategies.paths import Paths
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
@@ -36,10 +36,9 @@ MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has gro
 
 
 class _Lane:
-    def __init__(self, runner: Runner, goals: Callable[[], Iterator[Goal]], claims: set[Goal], hazard: str = ""):
+    def __init__(self, runner: Runner, goals: Callable[[], Iterable[Goal]], claims: set[Goal], hazard: str = ""):
         self.hazard = hazard
-        self.runs = self.gaps = self.depth = 0
-        self.is_over = self.is_hidden = self.has_polls = self.has_long_calls = False
+        self.runs, self.depth, self.cost, self.is_over = 0, 0, Cost.USUAL, False
         self.search: Search | None = None
         self._runner, self._goals, self._claims = runner, goals, claims
         self._corrections = -1
@@ -52,7 +51,7 @@ class _Lane:
     def take_a_turn(self) -> None:
         """Starts again from the first goal if a node has been corrected. What was learned makes that quick."""
         if self._corrections != self._runner.knowledge.corrections:
-            self._corrections, self._turns, self.gaps = self._runner.knowledge.corrections, self._all_turns(), 0
+            self._corrections, self._turns = self._runner.knowledge.corrections, self._all_turns()
         self.is_over = next(self._turns, True) is True
 
     def _all_turns(self) -> Iterator[None]:
@@ -70,16 +69,12 @@ class _Lane:
                 yield
             done.append(goal)
             self._note(search)
-            self.gaps += search.gaps
             yield
 
     def _note(self, search: Search) -> None:
         if self._corrections != self._runner.knowledge.corrections:
             return
-        self.is_hidden |= search.has_hidden_stores
-        self.has_polls |= search.has_polls
-        self.has_long_calls |= search.has_long_calls
-        self.depth = max(self.depth, search.depth)
+        self.depth, self.cost = max(self.depth, search.depth), max(self.cost, search.cost)
         if search.is_complete:
             self._claims.add(Goal(search.goal, search.scouting))
         elif search.depth and search.goal.steps:
@@ -108,18 +103,10 @@ class DefaultSearch:
         return strongest(each.claim for each in self._claims if not each.scouting)
 
     @property
-    def gaps(self) -> int:
-        return sum(lane.gaps for lane in (self._main, *self._others.values()))
-
-    @property
     def cost(self) -> Cost:
-        if self._main.is_hidden:
-            return Cost.HIDDEN
-        if self._main.has_long_calls:
-            return Cost.LONG_CALLS
         traits = self._search.executor.traits
         meets_jumps = traits.seconds_to_expire or (CLOCK in self._modelled and keeps_time(traits))
-        return Cost.KEEPS_TIME if meets_jumps or self._main.has_polls else Cost.USUAL
+        return max(self._main.cost, Cost.KEEPS_TIME if meets_jumps else Cost.USUAL)
 
     @property
     def has_the_floor(self) -> bool:
@@ -135,7 +122,7 @@ class DefaultSearch:
         """The hazards that have found nothing to affect in any state."""
         lanes = {**dict.fromkeys(self._modelled, self._main), **self._others}
         is_deep = (name for name, lane in lanes.items() if lane.depth >= _STEPS_TO_MEET_A_HAZARD or lane.is_over)
-        return frozenset(is_deep) - self.runner.offered - self._used
+        return frozenset(is_deep) - self._used
 
     def seconds_to_the_floor(self) -> float:
         if not (missing := self._below_the_floor()):
@@ -153,9 +140,8 @@ class DefaultSearch:
     def exhaust(self) -> Search | None:
         """Tries every schedule within the user's bounds. Returns the search if it has come to its end."""
         search, self._share = self._search, FURTHER
-        lane = _Lane(
-            self.runner, lambda: iter([Goals(self._traits, search.hazards).within(search.settings.bounds)]), set()
-        )
+        goal = Goals(self._traits, search.hazards).within(search.settings.bounds)
+        lane = _Lane(self.runner, lambda: [goal], set())
         while lane.has_work and self._may_go_on():
             self._give_a_turn(lane)
         return None if lane.has_work else lane.search
@@ -167,30 +153,25 @@ class DefaultSearch:
 
             RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in_a_walk).run()
 
-    def _own(self, goals: Iterator[Goal] | list[Goal]) -> Iterator[Goal]:
+    def _own(self, goals: Iterable[Goal]) -> Iterator[Goal]:
         """Beyond the floor, the jobs take the goals in turn."""
         number, jobs = self._search.settings.job
         return islice(goals, number, None, jobs)
 
     def _main_goals(self) -> Iterator[Goal]:
-        given: set[Goal] = set()
+        given, above = set[Goal](), self._goals.up_to_the_highest_floor()
         # The kind of lock, and so its floor, may become known only on the way.
-        while goals := [
-            each
-            for each in (*self._goals.floor(self.cost), *self._goals.up_to_the_highest_floor())
-            if each not in given
-        ]:
-            given.add(goals[0])
-            yield goals[0]
+        while goal := next((each for each in (*self._goals.floor(self.cost), *above) if each not in given), None):
+            given.add(goal)
+            yield goal
         yield from self._own(self._goals.standard())
         yield from self._own(self._goals.beyond())
 
     def _lane_of(self, name: str) -> _Lane:
         if name not in self._others:
             goals = self._goals_with(name)
-            self._others[name] = _Lane(
-                self.runner, lambda: iter([*goals.floor(Cost.USUAL), *goals.beyond()]), self._claims, name
-            )
+            ladder = [*goals.floor(Cost.USUAL), *goals.beyond()]
+            self._others[name] = _Lane(self.runner, lambda: ladder, self._claims, name)
         return self._others[name]
 
     def _goals_with(self, name: str) -> Goals:
@@ -203,10 +184,8 @@ class DefaultSearch:
             wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(cost)]
         missing = [(lane, goal) for lane, goal in wanted if not self._has(goal)]
         # A hazard may need a longer schedule before it can strike at all, as the reuse of a PID needs a death.
-        unused = (pair for pair in wanted if pair[0].hazard and pair[0].hazard not in self._used)
-        return missing or [
-            (lane, goal) for lane, goal in unused if lane.has_work and lane.depth < _STEPS_TO_MEET_A_HAZARD
-        ]
+        shallow = (pair for pair in wanted if pair[0].has_work and pair[0].depth < _STEPS_TO_MEET_A_HAZARD)
+        return missing or [(lane, goal) for lane, goal in shallow if lane.hazard and lane.hazard not in self._used]
 
     def _has(self, goal: Goal) -> bool:
         return any(each.covers(goal) for each in self._claims)
@@ -298,7 +277,7 @@ def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths
         on_run(trial)
 
     goals = Goals(search.executor.traits, search.hazards & MODELLED - {PAUSE}).floor(Cost.HIDDEN)
-    lane = _Lane(Runner(search, learn), lambda: iter(goals), set())
+    lane = _Lane(Runner(search, learn), lambda: goals, set())
     while lane.has_work:
         lane.take_a_turn()
     return paths

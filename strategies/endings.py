@@ -1,10 +1,8 @@
 """Finishes a schedule in a way that makes any damage to the lock visible.
 
 The steps that a search chooses often leave a lock broken without yet violating an invariant. For example, a deleted
-lock file gives two holders only once somebody else tries to acquire. So the systematic search and the random walks end
-their schedules with `conclude`. A contender tries the lock while it is still held, paused calls resume and faults end,
-the holders release, and finally workers check that the free lock can be acquired. The searches therefore need not spend
-steps of their own on these checks.
+lock file gives two holders only once somebody else tries to acquire. So in `conclude`, a contender tries the lock
+while it is still held, paused calls resume and faults end, the holders release, and the free lock is tried.
 """
 
 from collections import Counter
@@ -23,9 +21,7 @@ from lockfuzz.strategies.actions import keeps_time, wait_for
 from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.trial import Trial
 
-# A Take runs one step of the current schedule, and returns None if the step was skipped.
-Take = Callable[[Action], Event | None]
-
+Take = Callable[[Action], Event | None]  # Runs one step, and returns None if the step was skipped.
 # Ending all calls and holds takes at most this many rounds, which is enough for nested holds and for a semaphore.
 _MOST_ROUNDS = 40
 

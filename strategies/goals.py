@@ -5,14 +5,13 @@ The *floor* is what every pass has covered. The *standard* is where a check with
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from enum import IntEnum
 
 from lockfuzz.data.results import Claim
 from lockfuzz.data.settings import Bounds
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.clock import CLOCK
 from lockfuzz.hazards.pause import PAUSE
-from lockfuzz.strategies.explorer.search import Goal, Scouting
+from lockfuzz.strategies.explorer.search import Cost, Goal, Scouting
 
 # The model has all that these hazards do. Any other hides the store, so that nearly every schedule costs a real run.
 MODELLED = frozenset((PAUSE, "crash", CLOCK, "reenter"))
@@ -25,15 +24,6 @@ _WITH_ANOTHER_HAZARD = ((2, 0, 1), (3, 0, 1), (2, 1, 2), (3, 1, 1), (4, 0, 1), (
 # Operations, pauses and faults. A kill needs a pause to strike in.
 _RACE_FLOOR = ((2, 1, 0), (2, 1, 1))
 _RACE_STANDARD = ((2, 2, 1), (2, 3, 0), (3, 1, 1), (3, 2, 2))
-
-
-class Cost(IntEnum):
-    """Kinds of lock, by how many real runs they need. The more they need, the lower their floor."""
-
-    USUAL = 0
-    KEEPS_TIME = 1  # Each length of jump, and each poll, shows it a time that it has not seen.
-    LONG_CALLS = 2
-    HIDDEN = 3
 
 
 class Goals:

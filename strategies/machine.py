@@ -26,29 +26,10 @@ from lockfuzz.data.history import WORKERS
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, Walk
 
-_CALL_RULES = (
-    "acquire",
-    "acquire_shared",
-    "acquire_other",
-    "work",
-    "held",
-    "release",
-    "raise_in_the_body",
-    "wait",
-    "resume",
-    "exit",
-)
-# These weights say how often each built-in rule is drawn. A built-in rule that is not listed has the weight 1.
-_WEIGHTS = {
-    "acquire": 6,
-    "acquire_shared": 3,
-    "release": 6,
-    "work": 4,
-    "pause": 8,
-    "resume": 4,
-    PAUSE_AGAIN: 3,
-    "exit": 2,
-}
+# The rules that take only a worker, and how often each rule is drawn. A hazard's rule has the weight 1.
+_CALL_RULES = {"acquire": 6, "acquire_shared": 3, "acquire_other": 1, "work": 4, "held": 1, "release": 6}
+_CALL_RULES |= {"raise_in_the_body": 1, "wait": 1, "resume": 4, "exit": 2}
+_WEIGHTS = {**_CALL_RULES, "pause": 8, PAUSE_AGAIN: 3}
 _WEIGHT_OF_A_USERS_RULE = 4
 NUMBER_BITS = 12  # Each of the three numbers that choose a step has this many bits.
 _NUMBER = st.integers(0, 2**NUMBER_BITS - 1)
@@ -99,7 +80,6 @@ class LockRules(RuleBasedStateMachine):
         return draw(_NUMBER), draw(_NUMBER), draw(_NUMBER)
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:
-        """Runs the named built-in rule with these arguments."""
         self.walk.make(rule, **arguments)
 
     def is_broken(self, code: str) -> bool:
@@ -150,7 +130,6 @@ def _orders_of(rules: tuple[tuple[str, bool], ...]) -> list[tuple[str, ...]]:
 
 
 def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:
-    """Adds the function to `LockRules` as a method with this name, after applying the decorators."""
     function.__name__ = name.replace("-", "_")
     function.__qualname__ = f"{LockRules.__name__}.{function.__name__}"
     for decorator in decorators:
@@ -181,7 +160,6 @@ def _add_invariant(code: str) -> None:
 
 
 def _add_all() -> None:
-    """Adds the rules and invariants to `LockRules`, generating them from the declarations of hazards and invariants."""
     for name in _CALL_RULES:
         _add_rule(name, ("worker",))
     _add_rule(PAUSE_AGAIN, ("worker", "after"))

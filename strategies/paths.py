@@ -47,8 +47,6 @@ class SavedStart:
 
 @dataclass
 class Paths:
-    """Collects what random walks need from finished runs: pause points, files in use, and schedules to start from."""
-
     # For each kind of call, this maps each point that was passed to the outline of its request.
     points: defaultdict[str, dict[Point, Request]] = field(default_factory=lambda: defaultdict(dict))
     # These are the files on which the lock has made some system call other than stat, access or readlink.
@@ -57,7 +55,6 @@ class Paths:
     saved: dict[object, SavedStart] = field(default_factory=dict)
 
     def learn(self, trial: Trial) -> None:
-        """Records the pause points, the files and the new paths that a finished run has shown."""
         kinds: dict[tuple[str, int], str] = {}
         hazards: frozenset[str] = frozenset()
         for position, event in enumerate(trial.history):

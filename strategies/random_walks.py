@@ -26,24 +26,14 @@ from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, release_all, take_step
-from lockfuzz.strategies.machine import (
-    NUMBER_BITS,
-    LockRules,
-    without_constants_from_the_source,
-    without_near_copies,
-)
+from lockfuzz.strategies.machine import NUMBER_BITS, LockRules, without_constants_from_the_source, without_near_copies
 from lockfuzz.strategies.paths import Paths, SavedStart
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
 
-# Each random walk draws its number of steps from these. Short walks start afresh more often, which helps to find bugs
-# that show only in a lock's first use.
-_LENGTHS = (6, 12, 24)
-# The number of random walks that run in a row with the same workers and files is drawn from these. Together, those
-# walks make one long history.
-_WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)
-# Several random walks in a row may use the same workers. The workers may exit only if the series has at most this many
-# walks. A longer series looks for state that builds up in a process, and an exit would discard that state.
+_LENGTHS = (6, 12, 24)  # Short walks start afresh more often, which finds bugs that show only in a lock's first use.
+_WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)  # These share their workers and files, and so make one long history.
+# A longer row looks for state that builds up in a process, which an exit would discard.
 _LONGEST_ROW_WITH_EXITS = 2
 _CHANCE_OF_A_SAVED_START = 0.25
 # Each hazard that the lock must survive has this chance of being used in a random walk. The chance is high so that
@@ -92,11 +82,7 @@ class RandomWalks:
     """
 
     def __init__(
-        self,
-        search: SearchContext,
-        paths: Paths,
-        before_a_walk: Callable[[], bool],
-        on_run: Callable[[Trial], None],
+        self, search: SearchContext, paths: Paths, before_a_walk: Callable[[], bool], on_run: Callable[[Trial], None]
     ) -> None:
         self._search, self._paths, self._before_a_walk, self._on_run = search, paths, before_a_walk, on_run
         self._random = Random(search.settings.seed)
@@ -133,8 +119,7 @@ class RandomWalks:
                 if not search.should_continue():
                     return
                 # A still clock hides the bugs that need two readings to differ, so only every other series has one.
-                is_still = turn % 2 == 0
-                with search.executor.trial(quick=can_be_quick(search), keep=True, still=is_still) as trial:
+                with search.executor.trial(quick=can_be_quick(search), keep=True, still=turn % 2 == 0) as trial:
                     if start and not trial.past:
                         for action in start.schedule:
                             take_step(trial, action)
@@ -194,8 +179,7 @@ class _Stream:
             self.do(lambda: None)
 
     def do(self, step: Callable[[], None]) -> None:
-        """Runs the step and advances `self.walk` to the walk that takes the next one. Raises `_Halt` at the search's
-        end.
+        """Runs the step, and moves on to the walk that takes the next one. Raises `_Halt` at the search's end.
 
         The exception that ended the search is kept in `ended_by`, because Hypothesis may raise a different one when an
         example is cut short.

@@ -35,15 +35,11 @@ class StepRunner(Protocol):
 
 
 class Choice(NamedTuple):
-    """An action that a rule can take, together with the arguments of the rule that select the action."""
-
-    arguments: dict[str, object]
+    arguments: dict[str, object]  # Those with which a rule takes the action.
     action: Action
 
 
 class HazardRule(NamedTuple):
-    """Describes a rule of the state machine that uses a hazard."""
-
     hazard: Hazard
     changes_a_call: bool  # If this is false, the rule takes the hazard's own actions instead of changing a call.
     drawn: tuple[str, ...] = ("worker", "how")  # These are the names of the rule's arguments.
@@ -84,15 +80,10 @@ class Walk:
         workers: Sequence[str],
         hazards: Collection[str],
         paths: Paths,
-        *,
         with_exits: bool = True,
     ) -> None:
-        self.runner = runner
-        self.state = runner.state
-        self.workers = workers
-        self.hazards = hazards
-        self._paths = paths
-        self._with_exits = with_exits
+        self.runner, self.state, self.workers, self.hazards = runner, runner.state, workers, hazards
+        self._paths, self._with_exits = paths, with_exits
         # The ordinary actions and each rule's choices are cached until the next step changes the state.
         self._ordinary: list[Action] | None = None
         self._choices: dict[tuple[str, str], list[Choice]] = {}
@@ -104,7 +95,6 @@ class Walk:
         return self._choices[rule, worker]
 
     def _work_out(self, rule: str, worker: str) -> list[Choice]:
-        """Returns the rule's choices for this worker, computed without the cache that `choices` keeps."""
         if rule in HAZARD_RULES:
             hazard, changes_a_call, _ = HAZARD_RULES[rule]
             if hazard.name not in self.hazards:
@@ -142,7 +132,6 @@ class Walk:
         return self._ordinary
 
     def _own_actions(self, rule: str, worker: str) -> list[Choice]:
-        """Returns the choices of a rule that takes a hazard's own actions, such as a crash."""
         hazard, _, drawn = HAZARD_RULES[rule]
         actions = (each for each in actions_of(hazard.name, self.state, self.workers) if each.worker in (worker, ""))
         return [

@@ -150,7 +150,7 @@ class Campaign:
         lines = (line for spot in host.blind_spots for line in host.blind_spots.describe(spot))
         blind = [host.masked(line) for line in lines]
         undecided = [UNDECIDED] if any(hazards <= self.promised for hazards in self.executor.undecided) else []
-        covered = "" if spots or self.triage.ledger.has_doubts else self.covered
+        covered = "" if spots or self.triage.ledger.has_doubts or self.search.runner.knowledge.gaps else self.covered
         if self._is_beyond_the_floor:
             self.choice.mark_inapplicable(self.search.inapplicable | (self.choice.usable - self.hazards))
         result = Result(
@@ -199,7 +199,7 @@ class Campaign:
         traits, search = self.executor.traits, self.search
         if traits.has_second_resource and not traits.is_race:
             yield "1 resource, and one try at a second"
-        if search.runner.has_seen_a_wait:
+        if self.counts.waits:
             yield f"{MOST_WAITING} calls waiting at once"
             yield f"a pause or fault in a waiting call's first {FIRST_TURNS} polls of a step, or its last"
         if search.runner.knowledge.latest and search.runner.knowledge.latest.start and WALL_CLOCK in traits.uses:
@@ -226,7 +226,9 @@ class Campaign:
             yield f"{calls} can overlap only with the hazard pause."
         if self.search.is_out_of_memory:
             yield f"The systematic search ended when a job had grown by {MOST_MEGABYTES} MB."
-        if self.search.runner.knowledge.varies or self.search.gaps:
+        if gaps := self.search.runner.knowledge.gaps:
+            yield f"{count(gaps, 'step')} did not repeat, so the bounds above leave out what would follow."
+        if self.search.runner.knowledge.varies:
             yield (
                 "A process did not always do the same after the same system calls and answers. It may have threads or"
                 " children that race, so a schedule that ran once may also end otherwise."

@@ -33,6 +33,10 @@ class Counts:
     def refusals(self) -> int:
         return self._replies["busy"] + self._replies["waiting"]
 
+    @property
+    def waits(self) -> int:
+        return self._replies["waiting"]
+
     def add(self, trial: Trial, purpose: str) -> None:
         self.spent[purpose] += 1
         self.schedules += 1

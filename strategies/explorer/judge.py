@@ -11,20 +11,8 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from lockfuzz.data.history import (
-    ANY,
-    AWAIT,
-    BACKGROUND,
-    LINE,
-    RESOURCES,
-    WORKERS,
-    Action,
-    Death,
-    Event,
-    Point,
-    Reply,
-    Syscall,
-)
+from lockfuzz.data import history
+from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Death, Event, Point, Reply, Syscall
 from lockfuzz.data.target import SIGNALS, Traits
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
 from lockfuzz.hazards.base import View
@@ -40,7 +28,7 @@ from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.clock import SECOND
 
 _MODELLED = frozenset((*CALL_KINDS, "resume", "wait", "exit", "crash", "clock"))
-_ANYWHERE = Point(ANY)
+_ANYWHERE = Point(history.ANY)
 _OF_A_HOLD = attrgetter(*Hold.__slots__)
 _OF_A_CALL = attrgetter(*(name for name in Call.__slots__ if name != "hold"))
 # For each turn of a step: the worker's slot, what it did, and when the turn began.
@@ -60,7 +48,7 @@ class Ruling(NamedTuple):
     to_verify: tuple[tuple[str, int, int], ...]  # The arguments of each call of `verify` that is now due.
     # If a contender has just been kept from a lock that ought to be free, the step that tests it further.
     follow_up: Action | None
-    load: tuple[str, int] | None  # If the step was one whole call, its status and its worker's count of descriptors.
+    load: tuple[str, int] | None  # If a used worker is idle again after one whole call: its status and descriptors.
 
 
 class Offer:
@@ -183,9 +171,9 @@ class Judge:
     def offer(self, action: Action) -> Offer:
         if action.kind == "acquire" and self.state.traits.operations:
             action = replace(action, kind="work")
-        if action.pause and action.pause.syscall != LINE:
+        if action.pause and action.pause.syscall != history.LINE:
             action = replace(action, pause=None)
-        if action.fault and action.fault.at.syscall != AWAIT:
+        if action.fault and action.fault.at.syscall != history.AWAIT:
             action = replace(action, fault=None)
         if action not in self._offers:
             self._offers[action] = Offer(self, action)
@@ -243,11 +231,11 @@ class Judge:
             ends = (each for each in event.replies if each.status != "paused")
             log += (*((each.worker, each.status, each.result, each.faulted) for each in ends), *event.deaths)
         whole = [(reply.status, reply.descriptors) for call, reply in state.ended if call is state.started]
+        is_idle_again = action.worker in self.state.living and action.worker in state.living
+        load = whole[0] if whole and is_idle_again and not state.is_holding(action.worker) else None
         to_verify = tuple((name, state.done[name], state.begun[name]) for name in due)
         follow_up = _follow_up(state, action)
-        return Ruling(
-            self._judges.one_with(state, checks, verifier, log), broken, to_verify, follow_up, next(iter(whole), None)
-        )
+        return Ruling(self._judges.one_with(state, checks, verifier, log), broken, to_verify, follow_up, load)
 
 
 def _follow_up(state: State, action: Action) -> Action | None:

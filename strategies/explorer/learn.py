@@ -27,18 +27,7 @@ from lockfuzz.strategies.explorer.minds import Cursor, Mind, Stop
 from lockfuzz.strategies.explorer.renaming import Lesson, RealAtoms, Vocabulary, atoms_in
 from lockfuzz.strategies.explorer.steps import Memory, Mode, Phase, Situation, Stepper, Trigger
 from lockfuzz.strategies.explorer.stores import VERIFIERS_SLOT, Store, Stores
-from lockfuzz.strategies.explorer.tree import (
-    AT_REST,
-    CALENDAR,
-    SLEEP,
-    STOPWATCH,
-    Node,
-    Plan,
-    Site,
-    Tree,
-    Unknown,
-    Witness,
-)
+from lockfuzz.strategies.explorer.tree import AT_REST, CLOCKS, SLEEP, Node, Plan, Site, Tree, Unknown, Witness
 from lockfuzz.strategies.explorer.turns import RETRIES, Item, RealStep, Turn
 from lockfuzz.world.clock import MILLISECOND
 from lockfuzz.world.trace import IS_WAITING, SLEEPS, Reading, Snapshot
@@ -83,6 +72,7 @@ class Knowledge:
         self.lessons = 0  # Counts the times that all which was worked out in memory has become void.
         self.corrections = 0  # Counts those, and the times that only a part has.
         self.varies = False
+        self.gaps = 0  # Counts the steps that did not repeat, so that what follows them was not tried.
         self.trusts_other_jobs = True
         self.answers_compared = 0
         # Where a worker has come up with some text. Only a second worker there can show whether it has a token.
@@ -143,7 +133,7 @@ class Knowledge:
     def _start_afresh(self) -> None:
         tree = self.tree
         tree.clear()
-        self.memory, self.lessons, self.varies = Memory(self.memory.traits, tree), self.lessons + 1, False
+        self.memory, self.lessons, self.varies, self.gaps = Memory(self.memory.traits, tree), self.lessons + 1, False, 0
         if self.lessons >= _MOST_LESSONS and tree.are_alike:
             tree.are_alike, tree.vocabulary = False, Vocabulary(tree.vocabulary.has_pids)
 
@@ -194,40 +184,30 @@ class Follower(Stepper):
         if action.kind in CALL_KINDS or action.fault:
             self._faults[offer.slot] = None if offer.action.fault else action.fault
         if offer.is_a_birth and not self._left[Phase.BIRTH]:
-            self._left[Phase.BIRTH].append(
-                Turn(step.action.worker, "", self._time, [Item(Request("rest"), self._time)])
-            )
+            self._left[Phase.BIRTH].append(Turn(step.action.worker, "", 0, [Item(Request("rest"), 0)]))
         if (after := self.step(at, offer)) is None:
             return at
         if after.store.shared and after.store.now - self.run.origin != max(self._time, step.ends[Phase.AFTER]):
             raise Unknown
         self._time = max(self._time, step.ends[Phase.AFTER])
         after.store.sight = after.store.sight or step.sight
-        for slot, facts, _ in self._said:
-            if any(fact.kind == "death" for fact in facts):
-                self._dead |= {name for name, each in self.slots.items() if each == slot}
+        died = {slot for slot, facts, _ in self._said for fact in facts if fact.kind == "death"}
+        self._dead |= {name for name, slot in self.slots.items() if slot in died}
         return after
 
     def _in_slots(self, at: Situation, action: Action) -> Action:
         """Returns the action with its workers named after their slots."""
         born = action.child or (action.worker if action.kind in CALL_KINDS else "")
+        is_used = action.worker in self._seeds and action.worker not in self._dead
         for name in filter(None, (action.worker, action.child)):
             if name not in self.slots or (name == born and name in self._dead):
-                self.slots = {other: slot for other, slot in self.slots.items() if slot != at.newcomer} | {
-                    name: at.newcomer
-                }
+                self.slots = {other: slot for other, slot in self.slots.items() if slot != at.newcomer}
+                self.slots[name] = at.newcomer
                 self._dead.discard(name)
-                if name in self._seeds and name not in self.run.steps[self.done].seeds:
-                    raise Unknown  # The worker was forgotten, and its slot taken.
         worker, child = (name and WORKERS[self.slots[name]] for name in (action.worker, action.child))
-        if self.memory.traits.is_race and worker != action.worker:
-            raise Unknown  # An operation is told its worker's name.
-        is_forgotten = action.worker in self._seeds and action.worker not in self._dead
-        if (
-            is_forgotten
-            and worker not in at.judge.state.living
-            and action.worker not in self.run.steps[self.done].seeds
-        ):
+        # A forgotten worker has no mind any more, and a racing operation is told its worker's real name.
+        is_forgotten = is_used and worker not in at.judge.state.living
+        if is_forgotten or (self.memory.traits.is_race and worker != action.worker):
             raise Unknown
         return replace(action, worker=worker, child=child)
 
@@ -339,16 +319,16 @@ class Follower(Stepper):
         if delay := self._since(item.time):
             wanted.append(Request(SLEEP, size=delay))
         if item.reading or (item.request.name == "rest" and item.request.flags & SLEEPS):
-            wanted.append(CALENDAR if item.reading is Reading.WALL else STOPWATCH)
+            wanted.append(CLOCKS[item.reading is Reading.WALL])
         while True:
             node = cursor.node
             if node.request is None and wanted:
                 node.request, node.witness = wanted[0], witness
-            if not node.request or node.request.name not in (SLEEP, STOPWATCH.name, CALENDAR.name, _UNSEEN.name):
+            if not node.request or node.request.name not in (SLEEP, "clock", _UNSEEN.name):
                 return
             if node.request is not _UNSEEN:
                 wanted = [each for each in wanted if each.name != SLEEP and node.request.name == SLEEP]
-            changes = node.request is _UNSEEN or (node.request is CALENDAR and not self.run.start)
+            changes = node.request is _UNSEEN or (node.request is CLOCKS[True] and not self.run.start)
             self._grow(cursor, cursor.ask(), Item(node.request, 0, changes=changes))
 
     def _meet(self, cursor: Cursor, item: Item, witness: Witness) -> Node:
@@ -408,7 +388,7 @@ class Follower(Stepper):
     def _note_the_digits(self, pid: str) -> None:
         """The length of a PID changes as the machine runs. That matters only to a target that writes or reads one."""
         tree = self.tree
-        if len(pid) != tree.digits and not self._last_pid:
+        if len(pid) != tree.digits and not (self._last_pid or (self.run.is_foreign and tree.digits)):
             tree.digits = len(pid)
             if tree.vocabulary.has_pids:
                 raise _Corrected

@@ -12,7 +12,7 @@ from lockfuzz.data.exchange import OK, Answer, Request
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.renaming import MOST_ATOMS, atom, atoms_in, is_a_pid, maker_of, number_of, placeholder
 from lockfuzz.strategies.explorer.stores import Store, Stores, lockers, mentions
-from lockfuzz.strategies.explorer.tree import CALENDAR, SLEEP, STOPWATCH, Fact, Node, Tree
+from lockfuzz.strategies.explorer.tree import SLEEP, Fact, Node, Tree
 from lockfuzz.world.trace import SLEEPS
 
 # These requests have no answer, and change nothing that workers share.
@@ -89,8 +89,8 @@ class Cursor:
         assert request
         is_a_plain_seek = request.name == "seek" and request.flags != os.SEEK_END
         self.was_noticed = not (request.name in _UNNOTICED or is_a_plain_seek or self.node.is_private)
-        if request is STOPWATCH or request is CALENDAR:
-            return self._elapsed(), request is CALENDAR and (self.now if self.shared else self._view())
+        if request.name == "clock":
+            return self._elapsed(), request.flags and (self.now if self.shared else self._view())
         if request.name == SLEEP:
             self._store = self._stores.later(self.store, request.size)
             self.now, self.shared = self._store.now, self.shared and replace(self.shared, now=self._store.now)

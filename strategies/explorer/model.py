@@ -16,22 +16,9 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lockfuzz.data import ranges
+from lockfuzz.data import exchange, ranges
 from lockfuzz.data.constants import O_PATH, O_TMPFILE
-from lockfuzz.data.exchange import (
-    AT_THE_POSITION,
-    KEPT,
-    LARGEST_CONTENT,
-    NO_FOLLOW,
-    NO_HANDLE,
-    NOW,
-    OK,
-    WAITS,
-    Answer,
-    Request,
-    Span,
-    Status,
-)
+from lockfuzz.data.exchange import AT_THE_POSITION, KEPT, LARGEST_CONTENT, OK, WAITS, Answer, Request, Span, Status
 from lockfuzz.data.ranges import LockedRange, LockOwner
 from lockfuzz.strategies.explorer.renaming import is_cut_at, sorts_by_chance
 from lockfuzz.world.trace import Snapshot
@@ -110,7 +97,10 @@ def step(state: Shared, worker: int, request: Request) -> Result:
     if rule is None or request.is_opaque:
         raise Opaque(request.name)
     for handle, path in zip(request.folders, (request.path, request.data), strict=False):
-        _know(handle == NO_HANDLE or _is_at(state, worker, handle, os.path.dirname(path)), "a folder that has moved")
+        _know(
+            handle == exchange.NO_HANDLE or _is_at(state, worker, handle, os.path.dirname(path)),
+            "a folder that has moved",
+        )
     try:
         return rule(state, worker, request)
     except _Fails as failure:
@@ -195,7 +185,7 @@ def _is_at(state: Shared, worker: int, handle: int, path: str) -> bool:
 def _inode_of(state: Shared, worker: int, request: Request) -> int:
     """Returns the inode of a request that may name it by a path or by a handle."""
     if request.path:
-        return _existing(state, request.path, follow=request.flags != NO_FOLLOW)[1]
+        return _existing(state, request.path, follow=request.flags != exchange.NO_FOLLOW)[1]
     return _opened(state, worker, request).inode
 
 
@@ -393,7 +383,10 @@ def _symlink(state: Shared, worker: int, request: Request) -> Result:
 
 def _link(state: Shared, worker: int, request: Request) -> Result:
     _know(request.path, "a link to an open file")
-    number, place = _existing(state, request.path, follow=request.flags != NO_FOLLOW)[1], _place(state, request.data)
+    number, place = (
+        _existing(state, request.path, follow=request.flags != exchange.NO_FOLLOW)[1],
+        _place(state, request.data),
+    )
     _need(place.inode is None, "EEXIST")
     _need(not state.inodes[number].entries, "EPERM")
     return OK, _named(state, place, number)
@@ -458,7 +451,9 @@ def _set_attributes(state: Shared, worker: int, request: Request) -> Result:
         _know(not stat.S_ISLNK(inode.mode) and request.mode <= 0o777, "such a mode")
         inode = replace(inode, mode=stat.S_IFMT(inode.mode) | request.mode)
     elif request.name == "utime":
-        inode = replace(inode, modified={NOW: state.now, KEPT: inode.modified}.get(request.times[1], request.times[1]))
+        inode = replace(
+            inode, modified={exchange.NOW: state.now, KEPT: inode.modified}.get(request.times[1], request.times[1])
+        )
     return OK, _changed(state, number, inode)
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule
 from lockfuzz.oracle.state import CALL_KINDS
@@ -21,7 +21,6 @@ from lockfuzz.trial.trial import Trial
 LEAK = "no-leak"
 _MOST_FALSE_NOMINATIONS = 3
 Chooser = Callable[[Situation], Action | None]
-Wanted = TypeVar("Wanted")
 
 
 class Move(NamedTuple):
@@ -81,35 +80,26 @@ class Runner:
         self._search, self._executor, self._hand_in = search, search.executor, hand_in
         self.knowledge = Knowledge(self._executor.traits)
         self.uses: set[str] = set()  # The hazards and errors that some real run has been asked to use.
-        self.offered: set[str] = set()  # The hazards that have been used in memory.
-        self.has_seen_a_wait = False
-        self.loads: Counter[Hashable] = Counter()
+        self.loads: Counter[str] = Counter()  # The most descriptors and files so far, after a call with each status.
+        self.job = search.settings.job
         self._exchange = Exchange(search.settings.shared_runs)
         self._confirmed: defaultdict[str, list[frozenset[Hashable]]] = defaultdict(list)
         self._refuted: Counter[Hashable] = Counter()
 
     def is_worth_a_run(self, code: str, moves: Sequence[Move]) -> bool:
         """Returns false if the invariant has been broken with only some of these hazards, pauses and faults."""
-        uses = _uses(moves)
-        return self._refuted[code, uses] < _MOST_FALSE_NOMINATIONS and not any(
-            map(uses.issuperset, self._confirmed[code])
-        )
+        is_known = any(map((uses := _uses(moves)).issuperset, self._confirmed[code]))
+        return not is_known and self._refuted[code, uses] < _MOST_FALSE_NOMINATIONS
 
     def confirm(self, moves: Sequence[Move], code: str, mode: Mode, hazards: frozenset[str]) -> None:
-        trial = self.run(moves, mode, hazards, repeats=code == LEAK)
+        trial = self.run(moves, mode, hazards, code=code)
         if trial.first_case([code]):
             self._confirmed[code].append(_uses(moves))
         else:
             self._refuted[code, _uses(moves)] += 1
 
     def run(
-        self,
-        moves: Sequence[Move],
-        mode: Mode,
-        hazards: frozenset[str],
-        choose: Chooser | None = None,
-        *,
-        repeats: bool = False,
+        self, moves: Sequence[Move], mode: Mode, hazards: frozenset[str], choose: Chooser | None = None, code: str = ""
     ) -> Trial:
         schedule = schedule_of(moves)
         with self._executor.trial(still=True, ticks=mode.ticks) as trial:
@@ -119,7 +109,7 @@ class Runner:
             while (follower := self._learn(trial, run)).at and choose and (chosen := choose(follower.at)):
                 if not take_step(trial, _with_real_names(chosen, follower, trial)):
                     break
-            if repeats:
+            if code == LEAK:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
             if follower.at and follower.at.store.shared and not mode.counts:
@@ -127,7 +117,6 @@ class Runner:
             else:
                 conclude(trial, hazards)
         self._finish(trial, run)
-        self.has_seen_a_wait |= any(each.status == "waiting" for event in trial.history for each in event.replies)
         self._hand_in(trial)
         if self.knowledge.has_a_new_writer:
             with self._executor.trial(still=True, seeds=1, judged=False) as again:
@@ -163,12 +152,6 @@ class Runner:
             self.knowledge.keep(run)
         self.knowledge.has_a_new_writer = False
         return bool(runs)
-
-    def in_this_jobs_order(self, wanted: list[Wanted]) -> list[Wanted]:
-        """Each job begins at another place, so that they seldom make the same run."""
-        number, jobs = self._search.settings.job
-        first = len(wanted) * number // jobs
-        return wanted[first:] + wanted[:first]
 
     def _learn(self, trial: Trial, run: Run) -> Follower:
         _add_the_new_steps(trial, run)

@@ -5,10 +5,10 @@ gets a real run, unless one for another step has shown it meanwhile.
 """
 
 import time
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from enum import IntEnum
+from itertools import product
 from typing import NamedTuple
 
 from lockfuzz.data.history import RESOURCES, WORKERS, Action, Point
@@ -34,6 +34,15 @@ _SITUATIONS_IN_A_TURN = 300
 _MOST_TRIES = 3
 # These actions count against a bound on a worker's calls. A holder's `work` has a bound of its own.
 _COUNTED = frozenset(CALL_KINDS.keys() - {"work"} | {"exit"})
+
+
+class Cost(IntEnum):
+    """Kinds of lock, by how many real runs they need. The more they need, the lower their floor."""
+
+    USUAL = 0
+    KEEPS_TIME = 1  # Each length of jump, and each poll, shows it a time that it has not seen.
+    LONG_CALLS = 2
+    HIDDEN = 3
 
 
 class Scouting(IntEnum):
@@ -86,10 +95,8 @@ class Search:
         goal, self.scouting = wanted
         self.goal, self._runner, self._mode = goal, runner, mode
         self.depth = 0  # Every schedule of up to this many steps has been tried.
-        self.is_complete = False
-        self.states = 0
-        self.gaps = 0  # Counts the steps that did not repeat, so that what follows them was not tried.
-        self.has_hidden_stores = self.has_polls = self.has_long_calls = False
+        self.states, self.is_complete = 0, False
+        self.cost = Cost.USUAL
         self._hazards = frozenset(goal.hazards)
         self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
         self._most_waiting = 0 if self.scouting else MOST_WAITING
@@ -97,12 +104,8 @@ class Search:
         self._stepper: Stepper
         # For each situation, a bit for each number of pauses and faults with which it need not be tried again.
         self._seen: dict[Hashable, int] = {}
-        width = goal.faults + 1
-        costs = [divmod(number, width) for number in range((goal.pauses + 1) * width)]
-        self._covered = {
-            cost: sum(1 << number for number, (p, f) in enumerate(costs) if p >= cost[0] and f >= cost[1])
-            for cost in costs
-        }
+        uses = list(product(range(goal.pauses + 1), range(goal.faults + 1)))
+        self._covered = {(p, f): sum(1 << n for n, (q, g) in enumerate(uses) if q >= p and g >= f) for p, f in uses}
         self._next: list[Trail] = []
         self._unknown: list[tuple[Trail, Move | None]] = []
         self._nominees: list[tuple[Trail, str]] = []
@@ -139,8 +142,7 @@ class Search:
         return layer - spent + sum(layer * growth**number for number in range(1, layers + 1))
 
     def _expand(self, trail: Trail) -> None:
-        at = trail.at
-        if self._needs_sight and at.store.sight is None and trail.before:
+        if self._needs_sight and trail.at.store.sight is None and trail.before:
             self._unknown.append((trail, None))
             return
         self.states += 1
@@ -197,9 +199,12 @@ class Search:
             pauses, faults = pauses + (not trigger.error), faults + bool(trigger.error)
         child = Trail(at, trail, move, pauses, faults, self._calls_after(trail, offer) if goal.workers else (), extra)
         turns, ruling, broken = stepper.turns, stepper.ruling, stepper.broken
-        if broken or (ruling.load and not offer.is_a_birth) or offer.hazard or triggers:
-            self._nominate(child, broken, ruling.load)
-        if self._add(child, offer, broken) and ruling.follow_up and extra < 2 * TRIES:
+        if broken or ruling.load or offer.hazard or triggers:
+            self._nominate(child, move, broken, ruling.load)
+        if not extra and offer.action.resource == RESOURCES[0]:
+            self._add(child, broken)
+        if ruling.follow_up and not broken and extra < 2 * TRIES and (at, ruling.follow_up) not in self._seen:
+            self._seen[at, ruling.follow_up] = 1
             self._follow_up(child, ruling.follow_up)
         if turns and not extra:
             for trigger in self._triggers(turns, child, offer):
@@ -209,18 +214,17 @@ class Search:
         calls = trail.calls + (0,) * (offer.is_a_birth or bool(offer.action.child))
         return tuple(each + (slot == offer.slot and self._is_counted(offer)) for slot, each in enumerate(calls))
 
-    def _add(self, trail: Trail, offer: Offer, broken: tuple[str, ...]) -> bool:
-        """Adds a situation to the next layer, unless an earlier visit covers it. Returns whether it is new."""
+    def _add(self, trail: Trail, broken: tuple[str, ...]) -> None:
+        """Adds a situation to the next layer, unless an earlier visit covers it."""
         at, goal = trail.at, self.goal
-        if trail.extra or offer.action.resource != RESOURCES[0]:
-            return not broken
         key = (at, trail.calls) if goal.workers else at
         covered, seen = self._covered[trail.pauses, trail.faults], self._seen.get(key, 0)
         if seen & covered == covered:
-            return False
-        self.has_hidden_stores |= not (at.store.shared or self._mode.ticks)
-        if at.judge.waiting and not self.has_polls:
-            self.has_polls = any(mind.node.flags == SLEEPS | IS_WAITING for mind in at.minds)
+            return
+        if not (at.store.shared or self._mode.ticks):
+            self.cost = Cost.HIDDEN
+        elif at.judge.waiting and any(mind.node.flags == SLEEPS | IS_WAITING for mind in at.minds):
+            self.cost = max(self.cost, Cost.KEEPS_TIME)
         if at.judge.log and not at.judge.calling and (at.store, at.judge.log) not in self._stepper.tree.judged:
             if trail.pauses or trail.faults:
                 self._unknown.append((trail, Move(Action(""))))
@@ -231,25 +235,23 @@ class Search:
         if goes_on and self.depth + 1 != goal.steps:
             self._seen[key] = seen | covered
             self._next.append(trail)
-        return not broken
 
     def _follow_up(self, trail: Trail, action: Action) -> None:
-        at = trail.at
-        is_gone = action.worker not in at.judge.state.living
-        if is_gone or (self._mode.forgets and action.kind == "probe"):
-            action = replace(action, worker=WORKERS[at.newcomer], thread=0, slot=0)
-        self._try(trail, at.judge.offer(action), (), trail.extra + 1)
+        if action.worker not in trail.at.judge.state.living or (self._mode.forgets and action.kind == "probe"):
+            action = replace(action, worker=WORKERS[trail.at.newcomer], thread=0, slot=0)
+        self._try(trail, trail.at.judge.offer(action), (), trail.extra + 1)
 
     def _triggers(self, turns: list[tuple[int, Walk]], trail: Trail, offer: Offer) -> list[Trigger]:
         """Returns each further pause or fault that the bounds allow in the step that has just been played."""
         found = []
-        # A pause in the last step could break something only through a call that waits or a thread that sleeps.
         assert trail.before
+        # A pause in the last step could break something only through a call that waits or a thread that sleeps.
         has_a_future = self.depth + 1 != self.goal.steps or any(mind.node.flags for mind in trail.before.at.minds)
         for slot, walk in turns:
-            if len(walk.points) > _MOST_RECORD_LOCKS and not self.has_long_calls:
+            if len(walk.points) > _MOST_RECORD_LOCKS and self.cost < Cost.LONG_CALLS:
                 locks = sum(bool(node.site and node.site.name == "fcntl") for node in walk.points)
-                self.has_long_calls = len(walk.points) > _MOST_POINTS or locks > _MOST_RECORD_LOCKS
+                is_long = len(walk.points) > _MOST_POINTS or locks > _MOST_RECORD_LOCKS
+                self.cost = Cost.LONG_CALLS if is_long else self.cost
             may_pause = self.scouting is not Scouting.HOLDERS or offer.judge.state.is_holding(WORKERS[slot])
             if has_a_future and may_pause and trail.pauses < self.goal.pauses:
                 sites = walk.pauses.keys() - walk.locked if self.scouting else walk.pauses
@@ -272,30 +274,17 @@ class Search:
             self._errors[key] = [each.error for each in faults if each and each.at.syscall == node.site.name]
         return self._errors[key]
 
-    def _nominate(self, trail: Trail, broken: tuple[str, ...], load: tuple[str, int] | None) -> None:
+    def _nominate(self, trail: Trail, move: Move, broken: tuple[str, ...], load: tuple[str, int] | None) -> None:
         """Asks for a real run of a break, of the first use of each hazard, and of a count that may be leaking."""
-        runner, move = self._runner, trail.move
-        assert move
+        runner, shared = self._runner, trail.at.store.shared
         self._nominees += [(trail, code) for code in broken if runner.is_worth_a_run(code, trail.moves)]
         use = move.hazard or (move.triggers and (move.triggers[-1].error or PAUSE))
         if use and use not in runner.uses:
             runner.uses.add(use)
-            runner.offered |= {use, *(name for name in self._failing if use in getattr(HAZARDS[name], "errors", ()))}
             self._nominees.append((trail, ""))
-        is_idle = move.action.worker in trail.at.judge.state.living and not trail.at.judge.state.is_holding(
-            move.action.worker
-        )
-        if (
-            load
-            and load[0] in ("busy", "released", "worked")
-            and is_idle
-            and not (move.is_a_birth or trail.at.judge.log)
-        ):
-            count = load[1] + (len(trail.at.store.shared.inodes) if trail.at.store.shared else 0)
-            if runner.loads[load[0]] < count and runner.loads[load[0], "runs"] < 2 * _MOST_TRIES:
-                runner.loads[load[0]] = count
-                runner.loads[load[0], "runs"] += 1
-                self._nominees.append((trail, LEAK))
+        if load and runner.loads[load[0]] < (count := load[1] + len(shared.inodes if shared else ())):
+            runner.loads[load[0]] = count
+            self._nominees.append((trail, LEAK))
 
     def _confirm(self) -> Iterator[None]:
         while self._nominees:
@@ -306,22 +295,19 @@ class Search:
 
     def _resolve(self) -> Iterator[None]:
         """Makes real runs until every step of the layer is known."""
-        runner, tries = self._runner, Counter[Hashable]()
-        done = 0
+        runner, done = self._runner, 0
         while self._unknown:
-            waiting, self._unknown = runner.in_this_jobs_order(self._unknown), []
+            # Each job begins at another place, so that they seldom make the same run.
+            first = len(self._unknown) * runner.job[0] // runner.job[1]
+            waiting, self._unknown = self._unknown[first:] + self._unknown[:first], []
             for number, (trail, move) in enumerate(waiting):
-                while not self._is_settled(trail, move):
-                    if runner.hear_from_other_jobs():
-                        yield
-                        continue
-                    if (tried := tries[id(trail), move]) == _MOST_TRIES:
-                        self.gaps += 1
-                        break
-                    tries[id(trail), move] = tried + 1
-                    moves = [*trail.moves, move] if move and move.action.kind else trail.moves
-                    runner.run(moves, self._mode, self._hazards, self._next_unknown(trail, move))
+                tries = 0
+                while tries <= _MOST_TRIES and not self._is_settled(trail, move):
+                    if not runner.hear_from_other_jobs() and (tries := tries + 1) <= _MOST_TRIES:
+                        moves = [*trail.moves, move] if move and move.action.kind else trail.moves
+                        runner.run(moves, self._mode, self._hazards, self._next_unknown(trail, move))
                     yield
+                runner.knowledge.gaps += tries > _MOST_TRIES
                 done += 1
                 self._share_done = done / (done + len(waiting) - number + len(self._unknown))
                 yield from self._confirm()
@@ -339,32 +325,21 @@ class Search:
             return (at.store, at.judge.log) in self._stepper.tree.judged
         before = len(self._unknown)
         self._try(trail, at.judge.offer(move.action), move.triggers, move.extra)
-        if self._unknown[before:] == [(trail, move)]:
-            del self._unknown[before:]
-            return False
-        return True
+        return self._unknown[before:] != [(trail, move)] or not self._unknown.pop()
 
     def _next_unknown(self, trail: Trail, move: Move | None) -> Chooser:
         """Returns a function that leads a real run on to further steps which are unknown, and within the bounds."""
-        steps, faults = (
-            self.depth + 1,
-            trail.faults + bool(move and (move.hazard or any(each.error for each in move.triggers))),
-        )
+        steps, is_a_fault = self.depth + 1, move and (move.hazard or any(each.error for each in move.triggers))
+        faults, is_a_step = trail.faults + bool(is_a_fault), move and not move.extra
 
         def choose(at: Situation) -> Action | None:
             nonlocal steps, faults
-            if (
-                (steps := steps + 1) > self.goal.steps
-                or not move
-                or move.extra
-                or at.judge.waiting > self._most_waiting
-            ):
+            if (steps := steps + 1) > self.goal.steps or not is_a_step or at.judge.waiting > self._most_waiting:
                 return None
             for offer in self._menu(Trail(at, faults=faults)):
-                if offer.action.resource != RESOURCES[0]:
-                    continue
                 try:
-                    self._stepper.step(at, offer)
+                    if offer.action.resource == RESOURCES[0]:
+                        self._stepper.step(at, offer)
                 except Unknown:
                     faults += bool(offer.hazard)
                     return offer.action

@@ -16,8 +16,8 @@ from msgspec import Struct
 from lockfuzz.data.exchange import Request
 from lockfuzz.strategies.explorer.renaming import Vocabulary
 
-# A worker that reads the monotonic clock learns only how much time has passed since it last knew the time.
-STOPWATCH, CALENDAR = Request("stopwatch"), Request("calendar")
+# Readings of the monotonic clock, which tells only how much time has passed since the last, and of the wall clock.
+CLOCKS = Request("clock"), Request("clock", flags=1)
 SLEEP = "sleep"  # The name of a request for `size` nanoseconds to pass, in which no other worker moves.
 AT_REST = ("rest", "gone")
 
