@@ -18,7 +18,7 @@ from typing import NoReturn
 from msgspec import structs
 
 from lockfuzz.data.exchange import WAITS, Request
-from lockfuzz.data.history import SHORT_WRITE, WORKERS, Action, Fault
+from lockfuzz.data.history import CANCEL, SHORT_WRITE, WORKERS, Action, Fault
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.oracle.state import CALL_KINDS
@@ -290,6 +290,7 @@ class Follower(Stepper):
             if fault and is_faulted:
                 self._grow(cursor, fault.error)
                 item, self._faults[mind.slot] = _effect_of(item, fault.error), None
+                self._catch_up(cursor, structs.replace(item, reading=Reading.NONE), witness)
                 node = self._meet(cursor, item, witness)
             was_modelled, label = cursor.shared, cursor.ask()
             if was_modelled and cursor.shared and label is not None:
@@ -416,7 +417,7 @@ class Follower(Stepper):
         if self.tree.are_alike and node.witness.seed != witness.seed:
             self.tree.vocabulary.learn_from(node.request, request)
         self._tell_apart(node.witness, witness)
-        if not cursor.shared:
+        if not cursor.shared or node.request is _UNSEEN:
             raise _Differs
         node.request, node.edges, node.site, node.flags = _UNSEEN, {}, None, 0
         raise _Corrected
@@ -444,6 +445,6 @@ def _effect_of(item: Item, error: str) -> Item:
     request, answer = item.request, item.answer
     if error == SHORT_WRITE:
         request = structs.replace(request, data=request.data[: answer.value])
-    elif answer.error and answer.error != WAITS and request.name != "send":
+    elif error != CANCEL and answer.error and answer.error != WAITS and request.name != "send":
         request, answer = request if request.name == "close" else Request("nothing"), structs.replace(answer, error="")
     return structs.replace(item, request=request, answer=answer, site=None, is_a_point=False, changes=True)
