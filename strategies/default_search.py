@@ -31,6 +31,7 @@ _RANDOM_LIMITS = "random walks with hazards that are not promised"
 _SHARES = {RANDOM: 2, FURTHER: 7, OTHER_HAZARDS: 3, _RANDOM_LIMITS: 1}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
+_CHEAP_RUNS = 300
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
 MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
 
@@ -88,7 +89,7 @@ class DefaultSearch:
         self.is_out_of_memory = False
         self._search, self._traits = search, search.executor.traits
         self._claims: set[Goal] = set()
-        self._lessons = 0
+        self._lessons = self._runs = 0
         self._share = FLOOR
         self._turns: Counter[str] = Counter()
         self._megabytes = procfs.megabytes_in_memory()
@@ -107,6 +108,10 @@ class DefaultSearch:
         traits = self._search.executor.traits
         meets_jumps = traits.seconds_to_expire or (CLOCK in self._modelled and keeps_time(traits))
         return max(self._main.cost, Cost.KEEPS_TIME if meets_jumps else Cost.USUAL)
+
+    @property
+    def _promised_others(self) -> list[str]:
+        return sorted(self._search.hazards & self._search.promised - MODELLED)
 
     @property
     def has_the_floor(self) -> bool:
@@ -131,11 +136,21 @@ class DefaultSearch:
         return lane.search.seconds_left(sum(each is lane for each, _ in missing) - 1) if lane.search else 0.0
 
     def reach_the_floor(self) -> bool:
+        """A low floor is for locks that need it, so one that turns out to be cheap is taken further at once."""
         share, self._share = self._share, FLOOR
-        while (missing := self._below_the_floor()) and self._may_go_on() and missing[0][0].has_work:
+        while (missing := self._below_the_floor() or self._within_reach()) and self._may_go_on():
+            if not missing[0][0].has_work:
+                break
             self._give_a_turn(missing[0][0])
         self._share = share
         return self.has_the_floor
+
+    def _within_reach(self) -> list[tuple[_Lane, Goal]]:
+        if self.cost > Cost.KEEPS_TIME or self._runs * self._search.settings.job[1] >= _CHEAP_RUNS:
+            return []
+        wanted = [(self._lane_of(name), self._goals_with(name).standard()[0]) for name in self._promised_others]
+        wanted.append((self._main, self._goals.floor(Cost.USUAL)[-1]))
+        return sorted((each for each in wanted if not self._has(each[1])), key=lambda each: each[0].runs)
 
     def exhaust(self) -> Search | None:
         """Tries every schedule within the user's bounds. Returns the search if it has come to its end."""
@@ -178,10 +193,9 @@ class DefaultSearch:
         return Goals(self._traits, {name, *HAZARDS[name].requires, *self._modelled} & self._search.hazards)
 
     def _below_the_floor(self) -> list[tuple[_Lane, Goal]]:
-        search, cost = self._search, self.cost
-        wanted = [(self._main, goal) for goal in self._goals.floor(cost)]
-        for name in sorted(search.hazards & search.promised - MODELLED):
-            wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(cost)]
+        wanted = [(self._main, goal) for goal in self._goals.floor(self.cost)]
+        for name in self._promised_others:
+            wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(self.cost)]
         missing = [(lane, goal) for lane, goal in wanted if not self._has(goal)]
         # A hazard may need a longer schedule before it can strike at all, as the reuse of a PID needs a death.
         shallow = (pair for pair in wanted if pair[0].has_work and pair[0].depth < _STEPS_TO_MEET_A_HAZARD)
@@ -231,7 +245,7 @@ class DefaultSearch:
             yield from [(_RANDOM_LIMITS, [])] if unpromised else ()
         if search.settings.search == "machine" or self.is_out_of_memory:
             return
-        further = [self._main, *map(self._lane_of, sorted(search.hazards & search.promised - MODELLED))]
+        further = [self._main, *map(self._lane_of, self._promised_others)]
         others = [self._lane_of(name) for name in unpromised[number::jobs]]
         if only_the_standard:
             standard = (*self._goals.floor(Cost.USUAL), *self._own(self._goals.standard()))
@@ -248,7 +262,7 @@ class DefaultSearch:
         return lane.runs < _SHORT_LOOK and lane.depth < _STEPS_TO_MEET_A_HAZARD
 
     def _hand_in(self, trial: Trial) -> None:
-        self._lane.runs += self._lane.hazard in trial.hazards
+        self._lane.runs += self._lane.hazard in {"", *trial.hazards}
         self._finish(trial)
 
     def _hand_in_a_walk(self, trial: Trial) -> None:
@@ -259,7 +273,7 @@ class DefaultSearch:
         self._finish(trial)
 
     def _finish(self, trial: Trial) -> None:
-        self._used |= trial.hazards
+        self._used, self._runs = self._used | trial.hazards, self._runs + 1
         self.paths.learn(trial)
         self._search.finished(trial, RANDOM if self._share == _RANDOM_LIMITS else self._share)
 

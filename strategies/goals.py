@@ -51,7 +51,9 @@ class Goals:
         if self._traits.is_race:
             return []
         holders, everyone = self._scout(8, CLOCK, Scouting.HOLDERS), self._scout(6, CLOCK)
-        return [*self.floor(Cost.LONG_CALLS), holders, *self.floor(Cost.KEEPS_TIME), everyone, *self.floor(Cost.USUAL)]
+        further = self._scout(6, "crash"), Goal(replace(self._scout(5, CLOCK).claim, forgets=False), Scouting.ALL)
+        early = [*self.floor(Cost.LONG_CALLS), holders, *self.floor(Cost.KEEPS_TIME)]
+        return [*early, *further, everyone, *self.floor(Cost.USUAL)]
 
     def standard(self) -> list[Goal]:
         """Returns the goals that follow the highest floor."""

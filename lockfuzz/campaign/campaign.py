@@ -118,7 +118,7 @@ class Campaign:
             if beyond_the_floor >= settings.schedules + extra:
                 return False
         if settings.ends_when_done and settings.search != "exhaustive":
-            if self._seconds() > USUAL_SECONDS and (has_the_floor or self.known.fails):
+            if self._seconds() > USUAL_SECONDS and (search.has_the_floor or self.known.fails):
                 return False
             if has_the_floor and settings.schedules is None and search.is_done:
                 return False

@@ -239,7 +239,7 @@ class Judge:
 
 
 def _follow_up(state: State, action: Action) -> Action | None:
-    if action.kind == "probe" and state.call_of(action):
+    if action.kind in ("acquire", "probe") and state.call_of(action) and state.is_open_to(action):
         step = wait_for(action)
     elif refused := [call.action for call, reply in state.ended if reply.status == "busy"]:
         step = replace(refused[0], kind="probe", pause=None, fault=None)

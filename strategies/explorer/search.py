@@ -203,7 +203,7 @@ class Search:
             self._nominate(child, move, broken, ruling.load)
         if not extra and offer.action.resource == RESOURCES[0]:
             self._add(child, broken)
-        if ruling.follow_up and not broken and extra < 2 * TRIES and (at, ruling.follow_up) not in self._seen:
+        if ruling.follow_up and not broken and extra <= 2 * TRIES and (at, ruling.follow_up) not in self._seen:
             self._seen[at, ruling.follow_up] = 1
             self._follow_up(child, ruling.follow_up)
         if turns and not extra:

@@ -113,7 +113,7 @@ def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
 
 
 def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
-    result = lockfuzz.check("flock", search="exhaustive", schedules=2, hazards=["pause"], budget=300)
+    result = lockfuzz.check("flock", search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300)
     assert not result.exhausted
     assert result.covered == ""
     assert result.verdict == "inconclusive"

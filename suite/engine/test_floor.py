@@ -58,8 +58,6 @@ def floor(target, hazards, **options):
         ("orders:TrustsOneLook", "one-holder pause"),
         ("orders:Queue", "one-holder pause"),
         ("orders:RenewsOnlyItsFirstHold", "one-holder clock"),
-        ("orders:LinksAnOldClaim", "one-holder clock pause"),
-        ("orders:SkipsTheCheckLater", "one-holder pause"),
     ],
 )
 @pytest.mark.slow
@@ -219,6 +217,7 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
     [
         ("orders:ClearsWhatHasGone", 6, {"no_promise": "crash"}),
         ("orders:GuardsWithASecondMarker", 8, {}),
+        ("orders:SkipsTheCheckLater", 7, {"hazards": "pause"}),
         ("deep:CountsItsRefusals", 5, {"schedules": 0}),
         ("deep:WearsOut", 9, {"hazards": "pause"}),
     ],
@@ -229,8 +228,11 @@ def test_a_deep_bug_is_found_at_its_shortest(name, steps, options):
 
 
 @pytest.mark.slow
-def test_a_fencing_token_that_is_given_out_again_is_found():
-    assert keys(check(lock("deep:ReusesItsToken"), until_bug=True)) == {("guarded-data", "clock", "pause")}
+@pytest.mark.parametrize(
+    ("name", "invariant"), [("deep:ReusesItsToken", "guarded-data"), ("orders:LinksAnOldClaim", "one-holder")]
+)
+def test_a_lease_that_ends_during_a_pause_deep_in_a_schedule_is_found(name, invariant):
+    assert keys(check(lock(name), hazards="pause,clock", until_bug=True)) == {(invariant, "clock", "pause")}
 
 
 @pytest.mark.slow
