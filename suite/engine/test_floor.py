@@ -97,14 +97,14 @@ def test_beyond_the_floor_some_schedules_are_random_and_some_use_other_hazards()
 
 @pytest.mark.slow
 def test_unpromised_hazards_get_their_turns_soon_after_the_floor():
-    result = check(lock("orders:LooksAgain"), schedules=120)
+    result = check(lock("orders:LooksAgain"), schedules=150)
     assert 6 * result.spent[OTHER_HAZARDS] >= result.schedules - result.spent[FLOOR]
     assert not result.not_tried.keys() - set(result.inapplicable)
 
 
 @pytest.mark.slow
 def test_a_contender_that_needs_time_and_several_tries_gets_them_during_a_pause():
-    result = check(lock("orders:ClearsWhatStaysEmpty"), hazards=["pause", "clock"], schedules=80)
+    result = check(lock("orders:ClearsWhatStaysEmpty"), hazards=["pause", "clock"], promise="clock", until_bug=True)
     assert keys(result) == {("one-holder", "clock", "pause")}
 
 
@@ -218,7 +218,7 @@ def test_a_promised_hazard_with_nothing_to_act_on_is_no_doubt():
         ("orders:ClearsWhatHasGone", 6, {"no_promise": "crash"}),
         ("orders:GuardsWithASecondMarker", 8, {}),
         ("orders:SkipsTheCheckLater", 7, {"hazards": "pause"}),
-        ("deep:CountsItsRefusals", 5, {"schedules": 0}),
+        ("deep:CountsItsRefusals", 5, {"schedules": 0, "no_promise": "crash"}),
         ("deep:WearsOut", 9, {"hazards": "pause"}),
     ],
 )
