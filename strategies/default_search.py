@@ -146,7 +146,7 @@ class DefaultSearch:
         return self.has_the_floor
 
     def _within_reach(self) -> list[tuple[_Lane, Goal]]:
-        if self.cost > Cost.KEEPS_TIME or self._runs * self._search.settings.job[1] >= _CHEAP_RUNS:
+        if self._runs * self._search.settings.job[1] >= _CHEAP_RUNS // (1 + (self.cost > Cost.KEEPS_TIME)):
             return []
         wanted = [(self._lane_of(name), self._goals_with(name).standard()[0]) for name in self._promised_others]
         wanted.append((self._main, self._goals.floor(Cost.USUAL)[-1]))

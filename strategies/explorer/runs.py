@@ -112,8 +112,8 @@ class Runner:
             if code == LEAK:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
-            has_an_error = any(action.fault for action in schedule)
-            if follower.at and follower.at.store.shared and not (has_an_error or trial.state.traits.is_race):
+            is_searched = hazards <= self._search.promised and not any(action.fault for action in schedule)
+            if follower.at and follower.at.store.shared and is_searched and not trial.state.traits.is_race:
                 release_all(trial)
             else:
                 conclude(trial, hazards)

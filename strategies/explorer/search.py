@@ -336,7 +336,7 @@ class Search:
             nonlocal steps, faults
             if (steps := steps + 1) > self.goal.steps or not is_a_step or at.judge.waiting > self._most_waiting:
                 return None
-            for offer in self._menu(Trail(at, faults=faults)):
+            for offer in sorted(self._menu(Trail(at, faults=faults)), key=lambda each: each.action.kind != "resume"):
                 try:
                     if offer.action.resource == RESOURCES[0]:
                         self._stepper.step(at, offer)

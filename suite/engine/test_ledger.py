@@ -17,6 +17,7 @@ from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.finding import Accepted, Finding
+from lockfuzz.data.verdict import with_verdict
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,6 @@ def _offer_late(fixture, report, settings, early, late, seconds_left):
     This function runs in a supervisor, and returns the campaign's result.
     """
     campaign = Campaign(fixture, settings, time.monotonic(), report)
-    campaign.is_swept = True
     for schedule in early:
         campaign.finished(fixture.executor.run(schedule), "random")
     trials = [fixture.executor.run(schedule) for schedule in late]
@@ -39,7 +39,7 @@ def _offer_late(fixture, report, settings, early, late, seconds_left):
     for trial in trials:
         campaign.finished(trial, "random")
     campaign.triage.finish()
-    return campaign.result()
+    return with_verdict(replace(campaign.result(), sweep=None))
 
 
 def offer_late(target, early, late, *, seconds_left=0, **options):
