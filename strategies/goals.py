@@ -39,7 +39,7 @@ class Goals:
         if self._traits.is_race:
             return [goal(*size) for size in _RACE_FLOOR]
         rungs = {
-            Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 1, 0), goal(3, 0, 1)],
+            Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 1, 0), goal(3, 0, 1), scout(3, "crash")],
             Cost.LONG_CALLS: [Goal(goal(4, 2, 0, _FORGETS).claim, Scouting.ALL), scout(4, CLOCK), scout(4, "crash")],
             Cost.KEEPS_TIME: [Goal(goal(2, 1, 0).claim, Scouting.TICKS), goal(3, 1, 1), goal(5, 1, 0, _FORGETS)],
             Cost.USUAL: [goal(5, 1, 1, _FORGETS), goal(4, 2, 0, _FORGETS), goal(5, 1, 1), goal(7, 1, 1, _FORGETS)],

@@ -521,7 +521,7 @@ def _begin(state: Shared, worker: int, request: Request) -> Result:
 def _exit(state: Shared, worker: int, request: Request) -> Result:
     for (owner, handle), file in state.open_files.items():
         for _ in range(file.users.count(request.process) if owner == worker else 0):
-            state = _close(state, worker, replace(request, handle=handle))[1]
+            state = _close(state, worker, replace(request, name="close", handle=handle))[1]
     ended = worker, request.process
     lives = {
         pid: replace(life, is_over=True) if (life.worker, life.process) == ended else life

@@ -7,6 +7,7 @@ from claims import learn_from, measure
 from helpers import acquire, check, keys, lock, step
 from requirements import needs_redis
 
+from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.exchange import OK, Answer, Request, Status
 from lockfuzz.data.history import Action, Point
 from lockfuzz.data.target import Traits
@@ -168,6 +169,13 @@ def test_an_answer_that_the_model_would_not_give_is_noticed():
 def test_the_model_does_not_guess(request_):
     with pytest.raises(model.Opaque):
         model.step(model.start({"/box": (FOLDER, "")}, 0), 1, request_)
+
+
+def test_a_process_can_die_with_a_descriptor_that_only_names_a_path():
+    state = model.start({"/box": (FOLDER, "")}, 0)
+    for request in (BEGIN, Request("open", "/box", handle=0, flags=O_PATH), Request("exit")):
+        _, state = model.step(state, 1, request)
+    assert not state.open_files
 
 
 def test_a_step_of_the_model_leaves_its_state_as_it_was():
