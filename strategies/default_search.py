@@ -126,8 +126,8 @@ class DefaultSearch:
     def inapplicable(self) -> frozenset[str]:
         """The hazards that have found nothing to affect in any state."""
         lanes = {**dict.fromkeys(self._modelled, self._main), **self._others}
-        is_deep = (name for name, lane in lanes.items() if lane.depth >= _STEPS_TO_MEET_A_HAZARD or lane.is_over)
-        return frozenset(is_deep) - self._used
+        is_deep = {name for name, lane in lanes.items() if lane.depth >= _STEPS_TO_MEET_A_HAZARD or lane.is_over}
+        return frozenset(is_deep & HAZARDS.keys()) - self._used
 
     def seconds_to_the_floor(self) -> float:
         if not (missing := self._below_the_floor()):
@@ -185,12 +185,14 @@ class DefaultSearch:
     def _lane_of(self, name: str) -> _Lane:
         if name not in self._others:
             goals = self._goals_with(name)
-            ladder = [*goals.floor(Cost.USUAL), *goals.beyond()]
+            ladder = goals.together() if " " in name else [*goals.floor(Cost.USUAL), *goals.beyond()]
             self._others[name] = _Lane(self.runner, lambda: ladder, self._claims, name)
         return self._others[name]
 
     def _goals_with(self, name: str) -> Goals:
-        return Goals(self._traits, {name, *HAZARDS[name].requires, *self._modelled} & self._search.hazards)
+        """`name` may be several names with spaces between them, for the lane that combines those hazards."""
+        needed = {each for one in name.split() for each in (one, *HAZARDS[one].requires)}
+        return Goals(self._traits, {*needed, *self._modelled} & self._search.hazards)
 
     def _below_the_floor(self) -> list[tuple[_Lane, Goal]]:
         wanted = [(self._main, goal) for goal in self._goals.floor(self.cost)]
@@ -245,8 +247,10 @@ class DefaultSearch:
             yield from [(_RANDOM_LIMITS, [])] if unpromised else ()
         if search.settings.search == "machine" or self.is_out_of_memory:
             return
-        further = [self._main, *map(self._lane_of, self._promised_others)]
-        others = [self._lane_of(name) for name in unpromised[number::jobs]]
+        promised, rest = self._promised_others, sorted(search.hazards - MODELLED)
+        further = [self._main, *map(self._lane_of, [*promised, *[" ".join(promised)] * (len(promised) > 1)])]
+        mixed = [" ".join(rest)] * (len(rest) > 1 and rest != promised)
+        others = [self._lane_of(name) for name in [*unpromised, *mixed][number::jobs]]
         if only_the_standard:
             standard = (*self._goals.floor(Cost.USUAL), *self._own(self._goals.standard()))
             is_wanted = search.settings.has_a_floor and not all(map(self._has, standard))
@@ -262,7 +266,7 @@ class DefaultSearch:
         return lane.runs < _SHORT_LOOK and lane.depth < _STEPS_TO_MEET_A_HAZARD
 
     def _hand_in(self, trial: Trial) -> None:
-        self._lane.runs += self._lane.hazard in {"", *trial.hazards}
+        self._lane.runs += self._lane.hazard not in HAZARDS or self._lane.hazard in trial.hazards
         self._finish(trial)
 
     def _hand_in_a_walk(self, trial: Trial) -> None:

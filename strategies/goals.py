@@ -73,6 +73,10 @@ class Goals:
                 yield self._goal(steps - 1, 2, 2)
                 yield self._goal(steps, steps // 3, steps // 4, _FORGETS)
 
+    def together(self) -> list[Goal]:
+        """Returns the goals in which two different hazards can meet."""
+        return [self._goal(size, size // 3, 2) for size in range(1, _MOST_STEPS)]
+
     def within(self, bounds: Bounds) -> Goal:
         claim = self._goal(0, bounds.pauses, bounds.faults).claim
         return Goal(replace(claim, workers=bounds.workers, calls=1 if self._traits.is_race else bounds.calls))

@@ -98,7 +98,6 @@ class Hazard:
     # arguments.
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")
     at_points: ClassVar[bool] = False  # This is true if the hazard acts at one particular system call within a call.
-    picks_a_file: ClassVar[bool] = False  # True if its actions depend on which files there are.
     sees_the_disk: ClassVar[bool] = False  # True if its effect depends on what has been synced, which the model lacks.
 
     def fits(self, traits: Traits) -> bool:

@@ -76,7 +76,6 @@ class Tamper(ActionKind):
 
 class FileHazard(Hazard):
     drawn = ("file", "how")
-    picks_a_file = True
 
     def fits(self, traits: Traits) -> bool:
         return traits.medium.files

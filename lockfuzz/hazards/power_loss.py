@@ -52,7 +52,7 @@ class PowerLoss(Hazard):
     action_kinds = (CutThePower(),)
     drawn = ("how", "undone", "file")
     needs_tracer = True
-    picks_a_file = sees_the_disk = True
+    sees_the_disk = True
     is_asked_for_by = POWER_LOSS
 
     def fits(self, traits: Traits) -> bool:

@@ -57,7 +57,6 @@ class SameProcess(InProcessHazard):
     summary = "a holder's process makes a second lock object, opens and closes the lock's file, or changes directory"
     action_kinds = (Peek(), ChangeDirectory())
     drawn = ("worker", "kind", "file")
-    picks_a_file = True
     plain: ClassVar[Change] = {"slot": 0}
 
     def bounds(self, traits: Traits) -> list[str]:

@@ -23,7 +23,7 @@ from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS, Call, Hold, State
 from lockfuzz.strategies.actions import changed_calls, keeps_time, next_actions, wait_for
 from lockfuzz.strategies.explorer.stores import Sight
-from lockfuzz.strategies.explorer.tree import Fact
+from lockfuzz.strategies.explorer.tree import Fact, Unknown
 from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.clock import SECOND
 
@@ -40,6 +40,13 @@ class _NoJournal(Journal):
 
     def add(self, event: Event, excused: set[str]) -> None:
         pass
+
+
+class _Unsighted(State):
+    def __getattribute__(self, name: str) -> Any:
+        if name in Sight._fields:
+            raise Unknown
+        return super().__getattribute__(name)
 
 
 class Ruling(NamedTuple):
@@ -180,20 +187,24 @@ class Judge:
         return self._offers[action]
 
     def menu(self, hazards: frozenset[str], newcomer: int, forgets: bool, sight: Sight | None) -> list[Offer]:
-        """Returns every step that can come next, before any pause or fault is set at one of its system calls."""
+        """Returns each possible next step. Raises `Unknown` if a hazard needs a `sight`, and there is none."""
         if (menu := self._menus.get(key := (hazards, newcomer, forgets, sight))) is None:
-            menu = self._menus[key] = []
-            for action, hazard in self._actions(hazards, WORKERS[newcomer], sight or Sight()):
+            menu = []
+            for action, hazard in self._actions(hazards, WORKERS[newcomer], sight):
                 offer = self.offer(action)
                 is_retired = forgets and offer.slot >= 0 and self.idle >> offer.slot & 1
                 if offer not in menu and (action.kind == "exit" or not is_retired):
                     offer.hazard = hazard
                     menu.append(offer)
+            self._menus[key] = menu
         return menu
 
-    def _actions(self, hazards: frozenset[str], newcomer: str, sight: Sight) -> Iterator[tuple[Action, str]]:
+    def _actions(self, hazards: frozenset[str], newcomer: str, sight: Sight | None) -> Iterator[tuple[Action, str]]:
         state = copy(self.state)
-        state.files, state.uncommitted, state.unwritten = sight
+        if sight:
+            state.files, state.uncommitted, state.unwritten = sight
+        else:
+            state.__class__ = _Unsighted
         traits, view = state.traits, View(state, (newcomer,))
         changers = sorted(name for name in hazards if HAZARDS[name].plain)
         for action, hazard in next_actions(state, view.workers, hazards):

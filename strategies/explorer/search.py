@@ -22,6 +22,7 @@ from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.explorer.judge import Offer
 from lockfuzz.strategies.explorer.runs import LEAK, Chooser, Move, Runner
 from lockfuzz.strategies.explorer.steps import GUARDED_DATA, Mode, Situation, Stepper, Trigger, Walk
+from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Node, Unknown
 from lockfuzz.world.trace import IS_WAITING, SLEEPS
 
@@ -67,11 +68,11 @@ class Goal(NamedTuple):
         return is_as_wide and self.claim.covers(other.claim)
 
 
-def _is_scouted(offer: Offer) -> bool:
+def _is_scouted(offer: Offer, may_probe: bool) -> bool:
     action, state = offer.action, offer.judge.state
     if action.kind == "work" and (hold := state.hold_of(action)):
         return not hold.works
-    return action.kind not in ("probe", "clock") or action == long_jump(state.traits)
+    return action == long_jump(state.traits) if action.kind == "clock" else action.kind != "probe" or may_probe
 
 
 class Trail(NamedTuple):
@@ -100,7 +101,6 @@ class Search:
         self._hazards = frozenset(goal.hazards)
         self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
         self._most_waiting = 0 if self.scouting else MOST_WAITING
-        self._needs_sight = any(HAZARDS[name].picks_a_file for name in goal.hazards)
         self._stepper: Stepper
         # For each situation, a bit for each number of pauses and faults with which it need not be tried again.
         self._seen: dict[Hashable, int] = {}
@@ -142,21 +142,23 @@ class Search:
         return layer - spent + sum(layer * growth**number for number in range(1, layers + 1))
 
     def _expand(self, trail: Trail) -> None:
-        if self._needs_sight and trail.at.store.sight is None and trail.before:
+        try:
+            menu = self._menu(trail)
+        except Unknown:
             self._unknown.append((trail, None))
             return
         self.states += 1
-        for offer in self._menu(trail):
+        for offer in menu:
             self._try(trail, offer, ())
 
     def _menu(self, trail: Trail) -> list[Offer]:
         at, goal = trail.at, self.goal
-        sight = at.store.sight if self._needs_sight else None
+        sight = (at.store.sight or (None if at.minds or trail.before else Sight())) if self._mode.counts else None
         menu = at.judge.menu(self._hazards, at.newcomer, self._mode.forgets, sight)
         if trail.faults >= goal.faults:
             menu = [offer for offer in menu if not offer.hazard or self._is_free(offer)]
         if self.scouting:
-            menu = list(filter(_is_scouted, menu))
+            menu = [offer for offer in menu if _is_scouted(offer, "crash" in goal.hazards)]
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:

@@ -67,7 +67,7 @@ def test_an_error_is_injected_at_a_system_call_that_only_another_hazard_reaches(
     package = shutil.copytree(Path(lockfuzz.targets.__file__).parent, tmp_path / "lenient")
     source = package / "lease_anchored.py"
     source.write_text(source.read_text().replace("realpath(path, strict=True)", "realpath(path)"))
-    result = check(f"{package}/leases.py:AnchoredLease", hazards=["alias", "errno"], until_bug=True)
+    result = check(f"{package}/leases.py:AnchoredLease", hazards=["alias", "errno"], schedules=300, until_bug=True)
     assert keys(result) == {("one-holder", "alias", "errno")}
 
 
