@@ -121,7 +121,7 @@ class LockMachine(LockRules):
         super().__init__()
         self._schedule = RemoteSchedule(self._remote)
         workers = WORKERS[: MOST_WORKERS + briefing.traits.capacity - 1]
-        self.walk = Walk(self._schedule, workers, sorted(briefing.hazards), briefing.paths)
+        self.walk = Walk(self._schedule.state, self._schedule.step, workers, sorted(briefing.hazards), briefing.paths)
 
     @property
     def path(self) -> Path:

@@ -27,7 +27,6 @@ class Possible(NamedTuple):
 
 
 def next_actions(state: State, workers: Sequence[str], hazards: Iterable[str]) -> list[Possible]:
-    """Returns the possible actions that need no hazard, followed by the possible actions of each given hazard."""
     offers = [Possible(action) for action in ordinary_actions(state, workers)]
     return offers + [Possible(action, name) for name in sorted(hazards) for action in actions_of(name, state, workers)]
 

@@ -30,5 +30,5 @@ class SearchContext(Protocol):
 
 
 def can_be_quick(search: SearchContext) -> bool:
-    """Returns whether the search's schedules could run without the tracer, because none of its hazards needs one."""
+    """Returns whether the search's schedules could run without the tracer."""
     return not any(HAZARDS[name].needs_tracer for name in search.hazards)

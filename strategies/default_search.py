@@ -27,8 +27,7 @@ from lockfuzz.strategies.paths import Paths
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
 
-_RANDOM_LIMITS = "random walks with hazards that are not promised"
-_SHARES = {RANDOM: 2, FURTHER: 7, OTHER_HAZARDS: 3, _RANDOM_LIMITS: 1}
+_SHARES = {RANDOM: 3, FURTHER: 7, OTHER_HAZARDS: 3}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
 _CHEAP_RUNS = 300
@@ -89,7 +88,7 @@ class DefaultSearch:
         self.is_out_of_memory = False
         self._search, self._traits = search, search.executor.traits
         self._claims: set[Goal] = set()
-        self._lessons = self._runs = 0
+        self._lessons = self._runs = self._rows = 0
         self._share = FLOOR
         self._turns: Counter[str] = Counter()
         self._megabytes = procfs.megabytes_in_memory()
@@ -162,7 +161,6 @@ class DefaultSearch:
         return None if lane.has_work else lane.search
 
     def go_on(self) -> None:
-        """Alternates between random walks and the lanes, until it is told to stop."""
         if self._search.should_continue():
             from lockfuzz.strategies.random_walks import RandomWalks  # Hypothesis takes a while to import.
 
@@ -236,15 +234,15 @@ class DefaultSearch:
             lane = min(shares[self._share], key=lambda each: self._turns[f"lane {each.hazard}"])
             self._turns[f"lane {lane.hazard}"] += 1
             self._give_a_turn(lane)
-        return self._share == _RANDOM_LIMITS
+        self._rows += 1
+        return not (self._rows % 3 or self._search.hazards <= self._search.promised)
 
     def _open_shares(self, *, only_the_standard: bool) -> Iterator[tuple[str, list[_Lane]]]:
-        """Yields each share that has work to do, with its lanes. The shares of random walks have none."""
+        """Yields each share that has work to do, with its lanes. The share of random walks has none."""
         search, (number, jobs) = self._search, self._search.settings.job
         unpromised = sorted(search.hazards - search.promised)
-        if not only_the_standard or jobs * (self._turns[RANDOM] + self._turns[_RANDOM_LIMITS]) < _RANDOM_WALKS:
+        if not only_the_standard or jobs * self._turns[RANDOM] < _RANDOM_WALKS:
             yield RANDOM, []
-            yield from [(_RANDOM_LIMITS, [])] if unpromised else ()
         if search.settings.search == "machine" or self.is_out_of_memory:
             return
         promised, rest = self._promised_others, sorted(search.hazards - MODELLED)
@@ -279,7 +277,7 @@ class DefaultSearch:
     def _finish(self, trial: Trial) -> None:
         self._used, self._runs = self._used | trial.hazards, self._runs + 1
         self.paths.learn(trial)
-        self._search.finished(trial, RANDOM if self._share == _RANDOM_LIMITS else self._share)
+        self._search.finished(trial, self._share)
 
 
 def learn_paths(search: SearchContext, on_run: Callable[[Trial], None]) -> Paths:

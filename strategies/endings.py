@@ -22,8 +22,7 @@ from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.trial import Trial
 
 Take = Callable[[Action], Event | None]  # Runs one step, and returns None if the step was skipped.
-# Ending all calls and holds takes at most this many rounds, which is enough for nested holds and for a semaphore.
-_MOST_ROUNDS = 40
+_MOST_ROUNDS = 40  # Enough to end all calls and holds, even nested ones and those of a semaphore.
 
 
 def take_step(trial: Trial, action: Action) -> Event | None:
@@ -81,7 +80,6 @@ def conclude(trial: Trial, hazards: Collection[str]) -> None:
 
 
 def release_all(trial: Trial) -> None:
-    """Releases all holds, so that the same workers can run another schedule."""
     _let_all_end(trial.state, partial(take_step, trial), challenges=0)
 
 
@@ -170,7 +168,6 @@ def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> No
 
 
 def _ask_those_in_doubt(state: State, take: Take) -> None:
-    """Calls the lock's `held()` method, if it has one, in each holder that may have lost the lock."""
     for hold in list(state.holds):
         if hold.doubt and state.traits.has_held:
             take(as_holder("check", hold))

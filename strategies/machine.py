@@ -76,7 +76,7 @@ class LockRules(RuleBasedStateMachine):
         self._rule_orders = _orders_of(tuple(kinds))
 
     def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
-        """Returns three numbers that choose the next step's rule, its worker and its other arguments."""
+        """The numbers choose the next step's rule, its worker and its other arguments."""
         return draw(_NUMBER), draw(_NUMBER), draw(_NUMBER)
 
     def make(self, rule: str, arguments: dict[str, object]) -> None:

@@ -49,8 +49,7 @@ class SavedStart:
 class Paths:
     # For each kind of call, this maps each point that was passed to the outline of its request.
     points: defaultdict[str, dict[Point, Request]] = field(default_factory=lambda: defaultdict(dict))
-    # These are the files on which the lock has made some system call other than stat, access or readlink.
-    used_files: set[str] = field(default_factory=set)
+    used_files: set[str] = field(default_factory=set)  # Those at which the lock has done more than look.
     # For each distinct series of system calls that a step has made, this has the first schedule that produced it.
     saved: dict[object, SavedStart] = field(default_factory=dict)
 
@@ -67,8 +66,7 @@ class Paths:
                     self.used_files.add(each.file)
                 kind, look = kinds.get((each.worker, each.thread)), (each.name, each.error)
                 is_own = (each.worker, each.thread) == (action.worker, action.thread) and action.kind != "wait"
-                # A waiting call may poll many times in one step, so only its first system call with each name and
-                # outcome is recorded.
+                # A waiting call may poll many times in one step, so only the first with each outcome is recorded.
                 if kind and each.nth and (is_own or look not in looks):
                     looks[look] = None
                     points = self.points[kind]
@@ -80,7 +78,6 @@ class Paths:
                     self.saved[path] = SavedStart(trial.schedule[: position + 1], tuple(sorted(hazards)))
 
     def load(self, examples: Iterable[str]) -> list[SavedStart]:
-        """Returns the starting schedules in the examples that an earlier run stored with `dump`."""
         loaded = []
         for example in islice(examples, _MOST_KEPT):
             # A damaged example is skipped, since an example is only a hint for the search.

@@ -13,6 +13,7 @@ import gc
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -21,7 +22,7 @@ from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
-from lockfuzz.data.history import WORKERS, Action, Event
+from lockfuzz.data.history import WORKERS
 from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
@@ -39,8 +40,7 @@ _CHANCE_OF_A_SAVED_START = 0.25
 # Each hazard that the lock must survive has this chance of being used in a random walk. The chance is high so that
 # hazards occur together, and below 1 so that a hazard that breaks the lock easily does not hide the others.
 _CHANCE_OF_EACH_PROMISED = 0.8
-# One random walk uses at most this many hazards that the lock must survive, and at most as many other hazards.
-_MOST_HAZARDS = 4
+_MOST_HAZARDS = 4  # One walk uses at most this many promised hazards, and at most as many others.
 _SEEDS = st.binary(min_size=8, max_size=8)
 
 # Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
@@ -63,22 +63,10 @@ class _Halt(BaseException):
     """
 
 
-class _Steps:
-    """Runs the steps of a random walk directly in this process, with no supervisor in between."""
-
-    def __init__(self, trial: Trial) -> None:
-        self._trial, self.state = trial, trial.state
-
-    def step(self, action: Action) -> Event | None:
-        return take_step(self._trial, action)
-
-
 class RandomWalks:
     """Runs random walks of the state machine, and passes each finished walk to `on_run`.
 
-    Several walks in a row may use the same workers. `before_a_walk` is called before each such series. It lets the
-    systematic search have its turns, and returns whether the next walk may also use hazards that the lock need not
-    survive.
+    `before_a_walk` is called before each row of walks, and returns whether they may use hazards that are not promised.
     """
 
     def __init__(
@@ -89,7 +77,6 @@ class RandomWalks:
         self._stored_starts = paths.load(search.settings.examples or ())
 
     def run(self) -> None:
-        """Runs batches of Hypothesis examples until `SearchContext.should_continue` returns False."""
         configuration.set_hypothesis_home_dir(f"{self._search.executor.host.sandbox.scratch}/hypothesis")
         with closing(self._walk_of_each_step()) as walks, without_near_copies(), without_constants_from_the_source():
             stream = _Stream(walks)
@@ -124,7 +111,8 @@ class RandomWalks:
                         for action in start.schedule:
                             take_step(trial, action)
                     self._choose_a_setting(trial, workers, hazards)
-                    walk = Walk(_Steps(trial), workers, hazards, self._paths, with_exits=row <= _LONGEST_ROW_WITH_EXITS)
+                    walk = Walk(trial.state, partial(take_step, trial), workers, hazards, self._paths)
+                    walk.with_exits = row <= _LONGEST_ROW_WITH_EXITS
                     for _ in range(random.choice(_LENGTHS)):
                         yield walk
                     conclude(trial, hazards)
@@ -203,11 +191,7 @@ class _StreamMachine(LockRules):
         super().__init__()
 
     def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
-        """Returns three random numbers, which choose the next step's rule, its worker and its other arguments.
-
-        They come from an ordinary generator that Hypothesis seeds once for each example. Drawing each one from
-        Hypothesis would take longer than the lock's calls, and is not needed because Hypothesis shrinks nothing here.
-        """
+        """Hypothesis draws only a seed. Drawing each number would take longer than the lock's calls."""
         self._random = self._random or Random(draw(_SEEDS))
         bits = self._random.getrandbits
         return bits(NUMBER_BITS), bits(NUMBER_BITS), bits(NUMBER_BITS)

@@ -8,30 +8,21 @@ Hypothesis has printed can therefore be run again as a program.
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from lockfuzz.data.history import ANY, BODY_RAISES, RESOURCES, Action, Event, Fault, Point
+from lockfuzz.data.history import ANY, BODY_RAISES, RESOURCES, Action, Fault, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
-from lockfuzz.strategies.endings import probe_until_won
+from lockfuzz.strategies.endings import Take, probe_until_won
 from lockfuzz.strategies.paths import Paths, kind_of
 
 PAUSE_AGAIN = "pause_again"
 _MOST_PAUSED = 2  # At most this many calls are paused at once. With more, too few workers would be left to act.
 _STRIDES = (1, 1, 1, 2, 2, 3, 5, 8)  # A resumed call is paused again after one of these numbers of system calls.
-
-
-class StepRunner(Protocol):
-    """Runs the steps of one schedule, either in this process or in a supervisor."""
-
-    @property
-    def state(self) -> State: ...
-
-    def step(self, action: Action) -> Event | None: ...
 
 
 class Choice(NamedTuple):
@@ -75,15 +66,10 @@ class Walk:
     """One schedule of the state machine. It lists what each rule can do next, and runs the action that is chosen."""
 
     def __init__(
-        self,
-        runner: StepRunner,
-        workers: Sequence[str],
-        hazards: Collection[str],
-        paths: Paths,
-        with_exits: bool = True,
+        self, state: State, step: Take, workers: Sequence[str], hazards: Collection[str], paths: Paths
     ) -> None:
-        self.runner, self.state, self.workers, self.hazards = runner, runner.state, workers, hazards
-        self._paths, self._with_exits = paths, with_exits
+        self.state, self._step, self.workers, self.hazards = state, step, workers, hazards
+        self._paths, self.with_exits = paths, True
         # The ordinary actions and each rule's choices are cached until the next step changes the state.
         self._ordinary: list[Action] | None = None
         self._choices: dict[tuple[str, str], list[Choice]] = {}
@@ -91,7 +77,7 @@ class Walk:
     def choices(self, rule: str, worker: str) -> list[Choice]:
         """Returns the actions that the rule can take in this state, either by the given worker or by no worker."""
         if (rule, worker) not in self._choices:
-            self._choices[rule, worker] = self._work_out(rule, worker) if self._with_exits or rule != "exit" else []
+            self._choices[rule, worker] = self._work_out(rule, worker) if self.with_exits or rule != "exit" else []
         return self._choices[rule, worker]
 
     def _work_out(self, rule: str, worker: str) -> list[Choice]:
@@ -123,8 +109,8 @@ class Walk:
         One refusal proves nothing, because a sound lock may refuse a few times.
         """
         self._ordinary, self._choices = None, {}
-        if self.runner.step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
-            probe_until_won(self.state, self.runner.step, action)
+        if self._step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
+            probe_until_won(self.state, self._step, action)
 
     def _ordinary_actions(self) -> list[Action]:
         if self._ordinary is None:
@@ -141,7 +127,6 @@ class Walk:
         ]
 
     def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:
-        """Returns a choice for each call that the worker can make and each way in which the hazard can change it."""
         state, choices = self.state, []
         if hazard.comes_after and not state.mount:
             return []

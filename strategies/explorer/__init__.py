@@ -5,6 +5,5 @@ requests and whose edges are answers. What the processes share is small enough t
 they play a step with no process (`steps`), and the search tries every step, breadth-first (`search`). It makes a real
 run only to reach an edge that is unknown, or to confirm a break. Each run adds to the tree and checks it (`learn`).
 
-The nearest published work is reads-value-from model checking (Agarwal and others, CAV 2021), where a run is needed only
-if some read sees a new value. The bounds are those of CHESS (Musuvathi and Qadeer, PLDI 2007).
+The nearest published work is reads-value-from model checking (Agarwal and others, CAV 2021). The bounds are CHESS's.
 """
