@@ -50,10 +50,10 @@ class Goals:
         """Returns the order in which a costly lock takes on the goals that are above its floor."""
         if self._traits.is_race:
             return []
-        holders, everyone = self._scout(8, CLOCK, Scouting.HOLDERS), self._scout(6, CLOCK)
+        holders = self._scout(8 if CLOCK in self._hazards else 4, CLOCK, Scouting.HOLDERS)
         further = self._scout(6, "crash"), Goal(replace(self._scout(5, CLOCK).claim, forgets=False), Scouting.ALL)
         early = [*self.floor(Cost.LONG_CALLS), holders, *self.floor(Cost.KEEPS_TIME)]
-        return [*early, *further, everyone, *self.floor(Cost.USUAL)]
+        return [*early, *further, self._scout(6, CLOCK), *self.floor(Cost.USUAL)]
 
     def standard(self) -> list[Goal]:
         """Returns the goals that follow the highest floor."""

@@ -49,8 +49,8 @@ class Cost(IntEnum):
 class Scouting(IntEnum):
     """A *scout* is a search that leaves out what costs most real runs, in order to go deeper. It claims nothing.
 
-    In its schedules no call waits or is paused while it has a kernel lock, a holder works once, and all jumps in time
-    have one length.
+    In its schedules no call waits or is paused while it has a kernel lock, a holder works once and asks `held()` only
+    when in doubt, and all jumps in time have one length.
     """
 
     NONE = 0
@@ -70,8 +70,8 @@ class Goal(NamedTuple):
 
 def _is_scouted(offer: Offer, may_probe: bool) -> bool:
     action, state = offer.action, offer.judge.state
-    if action.kind == "work" and (hold := state.hold_of(action)):
-        return not hold.works
+    if action.kind in ("work", "check") and (hold := state.hold_of(action)):
+        return not hold.works if action.kind == "work" else bool(hold.doubt)
     return action == long_jump(state.traits) if action.kind == "clock" else action.kind != "probe" or may_probe
 
 
