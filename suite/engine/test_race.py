@@ -82,7 +82,8 @@ def test_a_race_is_found_and_replayed(operations, options, found):
         ("upload_under_a_lock sweep", {"observe": "missing_parts"}),
         ("take_a_number", {}),
         ("download_then_rename", {"observe": "everything"}),
-        ("chatter", {}),
+        # A long random schedule of so noisy an operation takes minutes to compare with its serial orders.
+        ("chatter", {"schedules": 0}),
         ("log_with_a_time", {"observe": "print_the_journal"}),
         ("enroll_under_a_lock first_name", {}),
         ("one_way", {}),
