@@ -30,7 +30,7 @@ from lockfuzz.world.kernel import procfs
 _SHARES = {RANDOM: 3, FURTHER: 7, OTHER_HAZARDS: 3}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
-_CHEAP_RUNS = 300
+_CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
 MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
 

@@ -23,7 +23,7 @@ from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS
-from lockfuzz.hazards import ACTION_KINDS
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, release_all, take_step
@@ -135,7 +135,8 @@ class RandomWalks:
         """
         if trial.history or trial.past:
             return
-        offers = next_actions(trial.state, workers, hazards)
+        # A hazard that can also strike single system calls would seldom do so if each of its walks had its setting.
+        offers = next_actions(trial.state, workers, [name for name in hazards if not HAZARDS[name].at_points])
         if found := [each.action for each in offers if ACTION_KINDS[each.action.kind].is_a_setting]:
             take_step(trial, self._random.choice(found))
 

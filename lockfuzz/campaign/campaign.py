@@ -12,7 +12,7 @@ from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
-from lockfuzz.data.results import FLOOR, NOBODY_WON, RANDOM, Floor, Result
+from lockfuzz.data.results import FLOOR, NOBODY_WON, OTHER_HAZARDS, RANDOM, Floor, Result
 from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import MOST_SECONDS, USUAL_SECONDS, Settings
 from lockfuzz.data.target import WALL_CLOCK
@@ -114,7 +114,7 @@ class Campaign:
         beyond_the_floor = self.counts.schedules - self.counts.spent[FLOOR]
         has_the_floor = self._is_beyond_the_floor and (search.has_the_floor or not settings.has_a_floor)
         if has_the_floor and settings.schedules is not None:
-            extra = _MOST_EXTRA_SCHEDULES if settings.schedules and self._has_gaps() else 0
+            extra = _MOST_EXTRA_SCHEDULES if settings.schedules and self._has_left_something_out() else 0
             if beyond_the_floor >= settings.schedules + extra:
                 return False
         if settings.ends_when_done and settings.search != "exhaustive":
@@ -123,9 +123,9 @@ class Campaign:
             if has_the_floor and settings.schedules is None and search.is_done:
                 return False
         may_run_late = settings.budget_starts_at_the_floor and beyond_the_floor < _MOST_EXTRA_SCHEDULES
-        return self._has_time() or (may_run_late and has_the_floor and self._has_gaps())
+        return self._has_time() or (may_run_late and has_the_floor and self._has_left_something_out())
 
-    def _has_gaps(self) -> bool:
+    def _has_left_something_out(self) -> bool:
         """Returns whether some hazard has not been tried yet, or no two workers have competed for the lock yet.
 
         In either case, a few more schedules are better than a verdict that says something was never tried.
@@ -169,7 +169,7 @@ class Campaign:
                 {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)}
             ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
-            bounds=tuple(self._bounds()),
+            bounds=tuple(dict.fromkeys(self._bounds())),
             claims=self.search.claims,
             sweep=self._floor(),
             spent=dict(counts.spent),
@@ -200,12 +200,15 @@ class Campaign:
         if traits.has_second_resource and not traits.is_race:
             yield "1 resource, and one try at a second"
         if self.counts.waits:
-            yield f"{MOST_WAITING} calls waiting at once"
+            if not traits.is_race and self.settings.search != "exhaustive":
+                yield f"{MOST_WAITING} calls waiting at once"
             yield f"a pause or fault in a waiting call's first {FIRST_TURNS} polls of a step, or its last"
         if search.runner.knowledge.latest and search.runner.knowledge.latest.start and WALL_CLOCK in traits.uses:
             yield "a clock that stands still between sleeps and jumps, except in random schedules"
         if self.counts.spent[RANDOM]:
             yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
+        if runs := self.counts.spent[OTHER_HAZARDS]:
+            yield f"{count(runs, 'real schedule')} for the hazards that are not promised"
         if traits.has_work and not traits.operations:
             yield f"{MOST_WORKS} calls of work in a hold"
         for name in sorted(self.hazards & set(self.counts.tried)):

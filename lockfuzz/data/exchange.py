@@ -154,10 +154,6 @@ class Request(Struct, frozen=True, cache_hash=True, gc=False):
         return self.name == "flock" or self.flags in (OFD_GETLK, OFD_SETLK, OFD_SETLKW)
 
     @property
-    def sends_a_signal(self) -> bool:
-        return self.name in SIGNALLING and self.flags != 0
-
-    @property
     def outline(self) -> "Request":
         """Keeps only what decides which faults the request can meet."""
         return Request(self.name, flags=self.flags, span=self.span and Span(self.span.kind))

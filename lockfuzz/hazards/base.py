@@ -216,6 +216,9 @@ class FaultHazard(Hazard):
     plain: ClassVar[Change] = {"fault": None}
     at_points = True
 
+    def bounds(self, traits: Traits) -> list[str]:
+        return ["1 fault injected into a call"]
+
     def changes(self, view: View, call: Action) -> list[Change]:
         faults = (Fault(at, error) for at, request in view.points for error in errors_for(request))
         return [{"fault": fault} for fault in faults if fault.error in self.errors]

@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -48,7 +48,6 @@ class Host:
         self.machine_wide_names: set[str] = set()  # These are the ports and abstract sockets that workers have bound.
         # These are the kinds of information that any worker has asked the system for, such as the time of day.
         self.uses: set[str] = set()
-        self.sites: set[Hashable] = set()  # Where a worker has been checked for a handler of SIGTERM.
         self.listener = listener
         self._listening = listener.fileno()
         # These processes are not killed after a schedule. They are servers, and those from which workers are forked.

@@ -36,7 +36,6 @@ from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
 # system calls. With a longer sleep, the call might miss a short timeout.
 _SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
-_MOST_SITES_OF_A_NAME = 20  # A call that polls would have no end of them.
 # These errors say that the machine has run out of something, which is no fault of the lock.
 _SHORTAGES = {
     errno.ENOSPC: MAKE_ROOM,
@@ -57,8 +56,8 @@ class _Watched(NamedTuple):
 class Recorder:
     """Records the system calls of one schedule, and holds the state that the handlers in `intercept/` share."""
 
-    def __init__(self, sandbox: Sandbox, clock: Clock, uses: set[str], sites: set[Hashable]) -> None:
-        """`uses` and `sites` outlast the schedule."""
+    def __init__(self, sandbox: Sandbox, clock: Clock, uses: set[str]) -> None:
+        """`uses` outlasts the schedule."""
         self.uses = uses
         self.sandbox = sandbox
         self.clock = clock
@@ -91,7 +90,6 @@ class Recorder:
         self.shortage = ""  # Says which call first failed because the machine ran out of something.
         self._watched: _Watched | None = None
         self._readings = clock.readings
-        self._sites = sites
 
     def note(
         self,
@@ -113,15 +111,10 @@ class Recorder:
 
     def note_rests(self) -> None:
         for worker, rest in self.trace.rests() if self.trace else ():
-            self._note_a_handler(worker, (rest, worker.holds))
-            self.note(How.RESTS, worker, rest)
-
-    def _note_a_handler(self, worker: Worker, site: Hashable) -> None:
-        """Looks whether the worker has a handler for SIGTERM. That is slow, so it is done once at each site."""
-        if site not in self._sites and worker.status is None:
-            self._sites.add(site)
-            if any(procfs.catches(pid, SIGTERM) for pid in worker.processes):
+            # The tracer sees each handler being set, except for one that a forked worker has inherited from its import.
+            if worker.status is None and procfs.catches(worker.pid, SIGTERM):
                 self.uses.add(SIGNALS)
+            self.note(How.RESTS, worker, rest)
 
     def lose(self, worker: Worker | None) -> None:
         """Notes that the worker may be told things that the trace does not have."""
@@ -328,8 +321,6 @@ class Recorder:
         )
         self.syscalls.append(syscall)
         self.note(how, task.worker, request, answer, syscall)
-        if call and self.trace:
-            self._note_a_handler(task.worker, (call.kind, request.name, min(nth, _MOST_SITES_OF_A_NAME)))
         if call:
             call.syscalls += 1
             gist = syscall.gist

@@ -60,7 +60,7 @@ class World:
         self.service = service
         self.traced = traced
         self.clock = clock
-        self.recorder = Recorder(self.sandbox, self.clock, host.uses, host.sites)
+        self.recorder = Recorder(self.sandbox, self.clock, host.uses)
         self.trace = self.recorder.trace = trace
         self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer

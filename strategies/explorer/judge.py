@@ -28,6 +28,7 @@ from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.clock import SECOND
 
 _MODELLED = frozenset((*CALL_KINDS, "resume", "wait", "exit", "crash", "clock"))
+WITH_A_TURN = _MODELLED - {"wait", "clock", "beat"}  # These actions begin with a turn of their own worker.
 _ANYWHERE = Point(history.ANY)
 _OF_A_HOLD = attrgetter(*Hold.__slots__)
 _OF_A_CALL = attrgetter(*(name for name in Call.__slots__ if name != "hold"))
@@ -71,7 +72,7 @@ class Offer:
         self.is_modelled = kind in _MODELLED and is_plain and action.thread != 1
         # What the worker is told, if the step begins with a turn of its own.
         self.order = ""
-        if kind in (*CALL_KINDS, "resume", "exit", "crash") and kind != "beat":
+        if kind in WITH_A_TURN:
             told = traits.entry if CALL_KINDS.get(kind) == "acquire" else kind
             self.order = repr(replace(action, kind=told, worker=action.worker if traits.is_race else ""))
         # All that decides how much time passes before the worker's turn, and after it.

@@ -19,7 +19,6 @@ from lockfuzz.strategies.explorer.turns import real_step, snapshot_anywhere
 from lockfuzz.trial.trial import Trial
 
 LEAK = "no-leak"
-_MOST_FALSE_NOMINATIONS = 3
 Chooser = Callable[[Situation], Action | None]
 
 
@@ -84,19 +83,14 @@ class Runner:
         self.job = search.settings.job
         self._exchange = Exchange(search.settings.shared_runs)
         self._confirmed: defaultdict[str, list[frozenset[Hashable]]] = defaultdict(list)
-        self._refuted: Counter[Hashable] = Counter()
 
     def is_worth_a_run(self, code: str, moves: Sequence[Move]) -> bool:
         """Returns false if the invariant has been broken with only some of these hazards, pauses and faults."""
-        is_known = any(map((uses := _uses(moves)).issuperset, self._confirmed[code]))
-        return not is_known and self._refuted[code, uses] < _MOST_FALSE_NOMINATIONS
+        return not any(map(_uses(moves).issuperset, self._confirmed[code]))
 
     def confirm(self, moves: Sequence[Move], code: str, mode: Mode, hazards: frozenset[str]) -> None:
-        trial = self.run(moves, mode, hazards, code=code)
-        if trial.first_case([code]):
+        if self.run(moves, mode, hazards, code=code).first_case([code]):
             self._confirmed[code].append(_uses(moves))
-        else:
-            self._refuted[code, _uses(moves)] += 1
 
     def run(
         self, moves: Sequence[Move], mode: Mode, hazards: frozenset[str], choose: Chooser | None = None, code: str = ""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lockfuzz.data.exchange import OK, WAITS, Answer, Request
 from lockfuzz.data.history import BACKGROUND, LINE, STORE, Action, Event, Reply, Syscall
-from lockfuzz.oracle.state import CALL_KINDS
+from lockfuzz.strategies.explorer.judge import WITH_A_TURN
 from lockfuzz.strategies.explorer.steps import Phase
 from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Fact, Site
@@ -75,7 +75,7 @@ def real_step(step: TracedStep, root: str, *, is_traced: bool) -> RealStep:
         # A runtime's own timers wake a thread at times that do not repeat, and most often it just sleeps on.
         if turn.cause not in ("wakes", "beats") or any(each.request.name != "rest" for each in turn.items):
             turns[phase].append(turn)
-    if _has_a_turn(action) and not turns[Phase.OWN]:
+    if action.kind in WITH_A_TURN and not turns[Phase.OWN]:
         turns[Phase.OWN].append(Turn(action.worker, "", called_at))
     if not is_traced:
         for turn in turns[Phase.OWN]:
@@ -85,13 +85,9 @@ def real_step(step: TracedStep, root: str, *, is_traced: bool) -> RealStep:
     return RealStep(action, dict(turns), ends, seeds, Sight(event.files, event.uncommitted, event.unwritten))
 
 
-def _has_a_turn(action: Action) -> bool:
-    return action.kind in (*CALL_KINDS, "resume", "exit", "crash") and action.kind != "beat"
-
-
 def _turns(step: TracedStep, event: Event, root: str) -> list[tuple[Phase, Turn]]:
     action = step.action
-    actor = action.worker if _has_a_turn(action) else ""
+    actor = action.worker if action.kind in WITH_A_TURN else ""
     phase = Phase.BEFORE if any(each.how is How.CALLS for each in step.entries) else Phase.AFTER
     unborn = {each.worker for each in step.entries if each.how is How.BORN} - {action.child}
     found: list[tuple[Phase, Turn]] = []

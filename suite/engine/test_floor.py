@@ -55,6 +55,7 @@ def floor(target, hazards, **options):
         ("subtle:Deadlocks", "clean-calls"),
         ("orders:PollsInsideItsMutex", "clean-calls"),
         ("awkward:CleansUpOnSigterm", "one-holder crash"),
+        ("awkward:CleansUpOnSigtermBriefly", "one-holder crash pause"),
         ("orders:TrustsOneLook", "one-holder pause"),
         ("orders:Queue", "one-holder pause"),
         ("orders:RenewsOnlyItsFirstHold", "one-holder clock"),

@@ -195,6 +195,18 @@ class CleansUpOnSigterm(Flock):
         signal.signal(signal.SIGTERM, lambda *_: (os.unlink(self.path), os._exit(1)))
 
 
+class CleansUpOnSigtermBriefly(Flock):
+    """Has a handler only late in a long call."""
+
+    def acquire(self):
+        for number in range(25):
+            os.access(self.path, os.W_OK)
+            if number == 23:
+                signal.signal(signal.SIGTERM, lambda *_: (os.unlink(self.path), os._exit(1)))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return super().acquire()
+
+
 class NeverWins(Flock):
     def acquire(self):
         return False

@@ -24,7 +24,7 @@ from lockfuzz.world.service import ResumeStatement, ServerRequest
 _PRIVATE = frozenset(("AUTH", "HELLO", "CLIENT", "SELECT", "PING", "MULTI", "COMMAND"))
 _READS = frozenset(
     ("GET", "MGET", "EXISTS", "TTL", "PTTL", "TIME", "HGET", "HGETALL", "HEXISTS", "LINDEX", "LLEN", "LRANGE", "SCARD")
-) | {"SMEMBERS", "SISMEMBER", "ZCARD", "ZRANGE", "ZRANK", "ZSCORE", "KEYS", "WATCH", "UNWATCH", "MULTI"}
+) | {"SMEMBERS", "SISMEMBER", "ZCARD", "ZRANGE", "ZRANK", "ZSCORE", "KEYS", "WATCH", "UNWATCH"}
 # After one of these commands, the server may send a client messages that it has not asked for.
 _LISTENS = re.compile(r"(?i)[PS]?SUBSCRIBE\b|CLIENT TRACKING\b|MONITOR\b")
 _HAS_NO_KEY = re.compile(

@@ -6,7 +6,7 @@ from lockfuzz.world.intercept.files import copy_call, file_call, note_mapping
 from lockfuzz.world.intercept.host_identity import at_import
 from lockfuzz.world.intercept.identity import clone_call, identity_call
 from lockfuzz.world.intercept.requests import SENDS, request_call
-from lockfuzz.world.intercept.signals import change_a_process, process_call
+from lockfuzz.world.intercept.signals import change_a_process, note_a_handler, process_call
 from lockfuzz.world.intercept.sockets import note_who_waits_for_a_server, socket_call, socket_of
 from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
@@ -78,6 +78,9 @@ def intercept(host: Host, recorder: Recorder, service: Service | None, task: Tas
             return wait_with_timeout(host.blind_spots, recorder.clock, task, spec, arguments)
         case "timer":
             timer_call(host, recorder.clock, task, spec, arguments)
+            return None
+        case "handler":
+            note_a_handler(recorder, task, arguments[spec.argument])
             return None
         case "process":
             return process_call(host, recorder, task, spec, arguments)

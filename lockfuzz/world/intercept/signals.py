@@ -4,7 +4,7 @@ import errno
 import signal
 
 from lockfuzz.data.exchange import Request, outcome
-from lockfuzz.data.target import PROBES
+from lockfuzz.data.target import PROBES, SIGNALS
 from lockfuzz.world.confinement.processes import Aim, rule_on_a_change_of
 from lockfuzz.world.confinement.ruling import Ruling, script_for
 from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
@@ -38,6 +38,12 @@ def change_a_process(worker: Worker | None, task: Task, aim: Aim, arguments: Ent
     if worker and aim.pid and aim.pid == worker.shown_pid and aim.position is not None:
         return script_for(task.tid, Ruling(arguments=((aim.position, worker.pid or task.pid),)), arguments)
     return script_for(task.tid, rule_on_a_change_of(aim.pid), arguments)
+
+
+def note_a_handler(recorder: Recorder, task: Task, address: int) -> None:
+    """Takes the address of the new `struct sigaction` for SIGTERM, whose first field is the handler."""
+    if address and ptrace.read_pair(task.tid, address)[0] != signal.SIG_DFL:
+        recorder.uses.add(SIGNALS)
 
 
 def process_call(host: Host, recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:

@@ -9,6 +9,7 @@ import socket
 import struct
 from collections.abc import Callable
 from functools import cache
+from signal import SIGTERM
 
 from lockfuzz.data.exchange import FCNTL_COMMANDS
 from lockfuzz.worker import CHANNELS
@@ -205,6 +206,7 @@ def trace_filter(*, sends: bool) -> bytes:
         "close_range": _load_argument(0) + _COPY_TO_X + _load_argument(1) + _SKIP_UNLESS_X + _ALLOW + _TRACE,
         "clone": _masked(0, CLONE_THREAD) + _when(0, _ALLOW) + _TRACE,
         "clock_gettime": _load_argument(0) + _among(_PROCESSOR_CLOCKS, _ALLOW) + _TRACE,
+        "rt_sigaction": _load_argument(0) + _when(SIGTERM, _TRACE) + _ALLOW,
         "recvmmsg": _load_argument(4) + _when(0, _ALLOW) + _TRACE,
         "setsockopt": (
             _load_argument(1) + _when(socket.SOL_SOCKET, _load_argument(2) + _among(_SOCKET_TIMEOUTS, _TRACE)) + _ALLOW

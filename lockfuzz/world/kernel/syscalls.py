@@ -129,6 +129,7 @@ _HANDLED = (
         "own", "dup close_range umask getrandom"
     ),  # These change nothing that is shared, but decide what later calls mean.
     _other("clone", "clone clone3"),
+    _other("handler", "rt_sigaction", 1),  # Only a call about SIGTERM is stopped.
     _other("identity", "getpid uname"),  # Only a worker in a container, or one started after a reboot, stops at these.
     _other("clock", "clock_gettime gettimeofday time"),
     _other("uptime", "sysinfo times"),
@@ -154,7 +155,7 @@ _HARMLESS = {
         get_mempolicy set_mempolicy_home_node remap_file_pages membarrier memfd_create
         memfd_secret userfaultfd pkey_mprotect pkey_alloc pkey_free mseal map_shadow_stack""",
     "its own signals": """
-        rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend sigaltstack pause signalfd signalfd4
+        rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend sigaltstack pause signalfd signalfd4
         restart_syscall timer_create timer_getoverrun timerfd_create""",
     "threads and children": """
         fork vfork exit exit_group wait4 waitid set_tid_address set_robust_list
