@@ -273,7 +273,7 @@ class Follower(Stepper):
     def _graft(self, mind: Mind, cause: Hashable, turn: Turn) -> Stop:
         cursor = Cursor(self.tree, self.stores, mind, self.store)
         witness = Witness(self._seeds.get(turn.worker, 0), self.run.is_foreign)
-        if turn.items[0].request.name == "begin" and mind.node is self.tree.root:
+        if turn.items[0].request.name == "begin" and mind.node is self.tree.root and not self._last_pid:
             self._note_the_digits(turn.items[0].request.data)
         if cause is not None:
             self._grow(cursor, cursor.set_going(cause))
@@ -388,8 +388,8 @@ class Follower(Stepper):
 
     def _note_the_digits(self, pid: str) -> None:
         """The length of a PID changes as the machine runs. That matters only to a target that writes or reads one."""
-        tree = self.tree
-        if len(pid) != tree.digits and not (self._last_pid or (self.run.is_foreign and tree.digits)):
+        tree, self._last_pid = self.tree, int(pid)
+        if len(pid) != tree.digits and not (self.run.is_foreign and tree.digits):
             tree.digits = len(pid)
             if tree.vocabulary.has_pids:
                 raise _Corrected

@@ -96,11 +96,16 @@ BROKEN_LOCKS = [
 
 
 def test_a_race_is_found_only_within_large_enough_bounds_and_the_bounds_are_reported():
-    result = exhaust("broken-one-holder", ["pause"], Bounds(workers=2, calls=2, pauses=1))
+    def search(pauses):
+        options = options_from(hazards="pause", search="exhaustive", bounds=f"workers=3,calls=2,pauses={pauses}")
+        plan = plan_check("broken-one-holder", options, Config())
+        # The floor has a pause, whatever the bounds are.
+        return run_check(replace(plan, settings=replace(plan.settings, has_a_floor=False)))
+
+    result = search(pauses=0)
     assert keys(result) == set()
-    assert "2 workers, 2 calls each" in result.covered
-    with_three_workers = exhaust("broken-one-holder", ["pause"], Bounds(workers=3, calls=2, pauses=1))
-    assert keys(with_three_workers) == {("one-holder", "pause")}
+    assert "3 workers, 2 calls each" in result.covered
+    assert keys(search(pauses=1)) == {("one-holder", "pause")}
 
 
 @pytest.mark.parametrize(("target", "hazards", "bounds", "found"), [each for each in BROKEN_LOCKS if not each.marks])
@@ -113,7 +118,7 @@ def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
 
 
 def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
-    result = lockfuzz.check("flock", search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300)
+    result = lockfuzz.check("lease", search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300)
     assert not result.exhausted
     assert result.covered == ""
     assert result.verdict == "inconclusive"

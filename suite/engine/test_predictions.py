@@ -13,6 +13,7 @@ from lockfuzz.data.history import Action, Point
 from lockfuzz.data.target import Traits
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.learn import Knowledge, Run
+from lockfuzz.strategies.explorer.renaming import Vocabulary
 from lockfuzz.strategies.explorer.steps import Mode, Phase
 from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.turns import Item, RealStep, Turn
@@ -152,6 +153,18 @@ def test_an_answer_that_the_model_would_not_give_is_noticed():
     assert not knowledge.tree.wrong_answers
     assert not knowledge.add(run_of(removal, OK)).at.store.shared
     assert knowledge.tree.wrong_answers == {"unlink"}
+
+
+def test_a_run_in_which_pids_gain_a_digit_is_learned_in_finite_time():
+    def born(name, pid):
+        rest = Item(Request("rest"), 0)
+        birth = Turn(name, "", 0, [Item(Request("begin", data=pid), 0), rest])
+        turns = {Phase.BIRTH: [birth], Phase.OWN: [Turn(name, "", 0, [rest])]}
+        return RealStep(acquire(name), turns, dict.fromkeys(Phase, 0), {name: 1}, Sight())
+
+    knowledge = Knowledge(Traits())
+    knowledge.tree.vocabulary = Vocabulary(has_pids=True)
+    assert knowledge.add(Run(Mode(), None, 0, steps=[born("A", "9999"), born("B", "10000")])).done == 2
 
 
 @pytest.mark.parametrize(

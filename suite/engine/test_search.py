@@ -82,7 +82,7 @@ def test_an_easy_limit_hides_no_bug():
 
 
 def test_unlinking_the_lease_file_gives_a_limit_of_three_steps():
-    result = check("lease", hazards=["unlink"], schedules=10)
+    result = check("lease", hazards=["unlink"], schedules=20)
     assert (result.verdict, keys(result)) == ("passed", {("one-holder", "unlink")})
     assert [action.kind for action in result.limits[0].schedule] == ["acquire", "unlink", "acquire"]
 
