@@ -27,10 +27,12 @@ from lockfuzz.strategies.paths import Paths
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
 
-_SHARES = {RANDOM: 3, FURTHER: 7, OTHER_HAZARDS: 3}
+_SHARES = {RANDOM: 1, FURTHER: 3, OTHER_HAZARDS: 7}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
 _CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
+# For this many real runs, nothing is done that the standard does not need. A costly lock would never get to the rest.
+_RUNS_FOR_THE_STANDARD = 400
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
 MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
 
@@ -38,7 +40,7 @@ MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has gro
 class _Lane:
     def __init__(self, runner: Runner, goals: Callable[[], Iterable[Goal]], claims: set[Goal], hazard: str = ""):
         self.hazard = hazard
-        self.runs, self.depth, self.cost, self.is_over = 0, 0, Cost.USUAL, False
+        self.runs, self.turns, self.depth, self.cost, self.is_over = 0, 0, 0, Cost.USUAL, False
         self.search: Search | None = None
         self._runner, self._goals, self._claims = runner, goals, claims
         self._corrections = -1
@@ -183,7 +185,7 @@ class DefaultSearch:
     def _lane_of(self, name: str) -> _Lane:
         if name not in self._others:
             goals = self._goals_with(name)
-            ladder = goals.together() if " " in name else [*goals.floor(Cost.USUAL), *goals.beyond()]
+            ladder = goals.together() if " " in name else goals.with_one(name)
             self._others[name] = _Lane(self.runner, lambda: ladder, self._claims, name)
         return self._others[name]
 
@@ -227,12 +229,14 @@ class DefaultSearch:
         while self._search.should_continue():
             if self._search.settings.has_a_floor:
                 self.reach_the_floor()
-            shares = dict(self._open_shares(only_the_standard=True)) or dict(self._open_shares(only_the_standard=False))
+            is_hurried = self._runs * self._search.settings.job[1] < _RUNS_FOR_THE_STANDARD
+            shares = dict(self._open_shares(only_the_standard=is_hurried))
+            shares = shares or dict(self._open_shares(only_the_standard=False))
             self._share = min(shares, key=lambda share: self._turns[share] / _SHARES[share])
             if not shares[self._share]:
                 break
-            lane = min(shares[self._share], key=lambda each: self._turns[f"lane {each.hazard}"])
-            self._turns[f"lane {lane.hazard}"] += 1
+            lane = min(shares[self._share], key=lambda each: each.turns << each.depth)
+            lane.turns += len(lane.hazard.split()) or 1
             self._give_a_turn(lane)
         self._rows += 1
         return not (self._rows % 3 or self._search.hazards <= self._search.promised)

@@ -39,7 +39,7 @@ class Goals:
         if self._traits.is_race:
             return [goal(*size) for size in _RACE_FLOOR]
         rungs = {
-            Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 1, 0), goal(3, 0, 1), scout(3, "crash")],
+            Cost.HIDDEN: [Goal(goal(2, 0, 0).claim, Scouting.TICKS), goal(3, 0, 1), goal(3, 1, 0), scout(3, "crash")],
             Cost.LONG_CALLS: [Goal(goal(4, 2, 0, _FORGETS).claim, Scouting.ALL), scout(4, CLOCK), scout(4, "crash")],
             Cost.KEEPS_TIME: [Goal(goal(2, 1, 0).claim, Scouting.TICKS), goal(3, 1, 1), goal(5, 1, 0, _FORGETS)],
             Cost.USUAL: [goal(5, 1, 1, _FORGETS), goal(4, 2, 0, _FORGETS), goal(5, 1, 1), goal(7, 1, 1, _FORGETS)],
@@ -52,7 +52,7 @@ class Goals:
             return []
         holders = self._scout(8 if CLOCK in self._hazards else 4, CLOCK, Scouting.HOLDERS)
         further = self._scout(6, "crash"), Goal(replace(self._scout(5, CLOCK).claim, forgets=False), Scouting.ALL)
-        early = [*self.floor(Cost.LONG_CALLS), holders, *self.floor(Cost.KEEPS_TIME)]
+        early = [*self.floor(Cost.HIDDEN), holders, *self.floor(Cost.KEEPS_TIME)]
         return [*early, *further, self._scout(6, CLOCK), *self.floor(Cost.USUAL)]
 
     def standard(self) -> list[Goal]:
@@ -72,6 +72,11 @@ class Goals:
                 yield self._goal(steps + 1, 1, 1, _FORGETS)
                 yield self._goal(steps - 1, 2, 2)
                 yield self._goal(steps, steps // 3, steps // 4, _FORGETS)
+
+    def with_one(self, hazard: str) -> list[Goal]:
+        """Returns all goals of a hazard's own lane. A scout meets a modelled hazard sooner than the floor would."""
+        is_scouted = hazard in MODELLED and not self._traits.is_race
+        return [*[self._scout(3, hazard)] * is_scouted, *self.floor(Cost.USUAL), *self.beyond()]
 
     def together(self) -> list[Goal]:
         """Returns the goals in which two different hazards can meet."""

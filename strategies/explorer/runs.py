@@ -78,7 +78,8 @@ class Runner:
     def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
         self._search, self._executor, self._hand_in = search, search.executor, hand_in
         self.knowledge = Knowledge(self._executor.traits)
-        self.uses: set[str] = set()  # The hazards and errors that some real run has been asked to use.
+        self.promised = search.promised
+        self.uses: set[Hashable] = set()  # The hazards and errors that some real run has been asked to use.
         self.loads: Counter[str] = Counter()  # The most descriptors and files so far, after a call with each status.
         self.job = search.settings.job
         self._exchange = Exchange(search.settings.shared_runs)
@@ -100,17 +101,19 @@ class Runner:
             run = replace(run_of(trial, mode), planned=len(schedule))
             for action in schedule:
                 take_step(trial, action)
+            if trial.state.any_paused and not trial.hazards <= self.promised:
+                choose = None  # The ending has contenders try the lock before it resumes the call.
             while (follower := self._learn(trial, run)).at and choose and (chosen := choose(follower.at)):
                 if not take_step(trial, _with_real_names(chosen, follower, trial)):
                     break
             if code == LEAK:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
-            is_searched = hazards <= self._search.promised and not any(action.fault for action in schedule)
+            is_searched = hazards <= self.promised and not any(action.fault for action in schedule)
             if follower.at and follower.at.store.shared and is_searched and not trial.state.traits.is_race:
                 release_all(trial)
             else:
-                conclude(trial, hazards)
+                conclude(trial, hazards if hazards <= self.promised else self._search.hazards)
         self._finish(trial, run)
         self._hand_in(trial)
         if self.knowledge.has_a_new_writer:

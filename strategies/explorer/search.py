@@ -162,9 +162,10 @@ class Search:
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:
-        """A setting is no fault. Nor is a crash or a beat in the lane of another hazard, which it may lead up to."""
+        """A mount is no fault. Nor is a crash or a beat in the lane of another hazard, which it may lead up to."""
         is_a_prelude = self.goal.steps and self._mode.counts and offer.action.kind in ("crash", "beat")
-        return bool(is_a_prelude) or ACTION_KINDS[offer.action.kind].is_a_setting
+        is_a_mount = ACTION_KINDS[offer.action.kind].is_a_setting and not HAZARDS[offer.hazard].at_points
+        return bool(is_a_prelude) or is_a_mount
 
     def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
         """Beyond the floor, a pause in which the worker is killed counts as part of that fault."""
@@ -277,12 +278,18 @@ class Search:
         return self._errors[key]
 
     def _nominate(self, trail: Trail, move: Move, broken: tuple[str, ...], load: tuple[str, int] | None) -> None:
-        """Asks for a real run of a break, of the first use of each hazard, and of a count that may be leaking."""
+        """Asks for a real run of a break, of the first use of each hazard, and of a count that may be leaking.
+
+        A hazard that is not promised gets few turns, and relies on the endings of its runs to see further. So its first
+        use during each pause is run too.
+        """
         runner, shared = self._runner, trail.at.store.shared
         self._nominees += [(trail, code) for code in broken if runner.is_worth_a_run(code, trail.moves)]
         use = move.hazard or (move.triggers and (move.triggers[-1].error or PAUSE))
-        if use and use not in runner.uses:
-            runner.uses.add(use)
+        is_unpromised = move.hazard and move.hazard not in runner.promised
+        sites = frozenset(mind.node.site for mind in trail.at.minds if is_unpromised and mind.is_paused)
+        if use and (use, sites) not in runner.uses:
+            runner.uses.add((use, sites))
             self._nominees.append((trail, ""))
         if load and runner.loads[load[0]] < (count := load[1] + len(shared.inodes if shared else ())):
             runner.loads[load[0]] = count
