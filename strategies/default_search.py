@@ -31,8 +31,7 @@ _SHARES = {RANDOM: 1, FURTHER: 3, OTHER_HAZARDS: 7}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
 _CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
-# For this many real runs, nothing is done that the standard does not need. A costly lock would never get to the rest.
-_RUNS_FOR_THE_STANDARD = 400
+_HURRIED_RUNS = 400  # This many real runs go only to what the standard needs, which a costly lock never reaches.
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
 MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
 
@@ -184,9 +183,8 @@ class DefaultSearch:
 
     def _lane_of(self, name: str) -> _Lane:
         if name not in self._others:
-            goals = self._goals_with(name)
-            ladder = goals.together() if " " in name else goals.with_one(name)
-            self._others[name] = _Lane(self.runner, lambda: ladder, self._claims, name)
+            goals = self._goals_with(name).of_a_lane(*name.split())
+            self._others[name] = _Lane(self.runner, lambda: goals, self._claims, name)
         return self._others[name]
 
     def _goals_with(self, name: str) -> Goals:
@@ -226,10 +224,11 @@ class DefaultSearch:
 
     def _before_a_walk(self) -> bool:
         """Gives the lanes their turns. Returns whether the next walk may use hazards that are not promised."""
-        while self._search.should_continue():
-            if self._search.settings.has_a_floor:
+        search, settings = self._search, self._search.settings
+        while search.should_continue():
+            if settings.has_a_floor:
                 self.reach_the_floor()
-            is_hurried = self._runs * self._search.settings.job[1] < _RUNS_FOR_THE_STANDARD
+            is_hurried = self._runs * settings.job[1] < _HURRIED_RUNS or (settings.ends_when_done and not self.cost)
             shares = dict(self._open_shares(only_the_standard=is_hurried))
             shares = shares or dict(self._open_shares(only_the_standard=False))
             self._share = min(shares, key=lambda share: self._turns[share] / _SHARES[share])
@@ -239,7 +238,7 @@ class DefaultSearch:
             lane.turns += len(lane.hazard.split()) or 1
             self._give_a_turn(lane)
         self._rows += 1
-        return not (self._rows % 3 or self._search.hazards <= self._search.promised)
+        return not (self._rows % 3 or search.hazards <= search.promised)
 
     def _open_shares(self, *, only_the_standard: bool) -> Iterator[tuple[str, list[_Lane]]]:
         """Yields each share that has work to do, with its lanes. The share of random walks has none."""

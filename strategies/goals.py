@@ -73,14 +73,12 @@ class Goals:
                 yield self._goal(steps - 1, 2, 2)
                 yield self._goal(steps, steps // 3, steps // 4, _FORGETS)
 
-    def with_one(self, hazard: str) -> list[Goal]:
-        """Returns all goals of a hazard's own lane. A scout meets a modelled hazard sooner than the floor would."""
-        is_scouted = hazard in MODELLED and not self._traits.is_race
-        return [*[self._scout(3, hazard)] * is_scouted, *self.floor(Cost.USUAL), *self.beyond()]
-
-    def together(self) -> list[Goal]:
-        """Returns the goals in which two different hazards can meet."""
-        return [self._goal(size, size // 3, 2) for size in range(1, _MOST_STEPS)]
+    def of_a_lane(self, hazard: str, *more: str) -> list[Goal]:
+        if more:  # Two different hazards can meet only in a schedule with two faults.
+            return [self._goal(size, size // 3, 2) for size in range(1, _MOST_STEPS)]
+        # A scout meets a modelled hazard sooner than the floor would.
+        scouts = [self._scout(3, hazard)] if hazard in MODELLED and not self._traits.is_race else []
+        return [*scouts, *self.floor(Cost.USUAL), *self.beyond()]
 
     def within(self, bounds: Bounds) -> Goal:
         claim = self._goal(0, bounds.pauses, bounds.faults).claim

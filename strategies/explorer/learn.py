@@ -35,8 +35,7 @@ from lockfuzz.world.workers import VERIFIER
 
 # The first runs are kept, up to this many requests in all, so that a lesson does not cost what they have shown.
 _MOST_KEPT = 20_000
-# A target whose tokens still surprise after this many lessons has some that cannot be renamed.
-_MOST_LESSONS = 20
+_MOST_LESSONS = 20  # A target whose tokens still surprise after this many lessons has some that cannot be renamed.
 _TAKE_A_PID = ("begin", "kill", "reply")
 _UNSEEN = Request("unseen", is_opaque=True)  # Stands for whatever has made two workers differ.
 

@@ -31,8 +31,7 @@ MOST_WAITING = 2  # The default search goes no further once more calls than this
 # each transaction of SQLite does.
 _MOST_POINTS, _MOST_RECORD_LOCKS = 40, 8
 _SITUATIONS_IN_A_TURN = 300
-# A step that this many real runs have failed to show is left out.
-_MOST_TRIES = 3
+_MOST_TRIES = 3  # A step that this many real runs have failed to show is left out.
 # These actions count against a bound on a worker's calls. A holder's `work` has a bound of its own.
 _COUNTED = frozenset(CALL_KINDS.keys() - {"work"} | {"exit"})
 
@@ -278,14 +277,11 @@ class Search:
         return self._errors[key]
 
     def _nominate(self, trail: Trail, move: Move, broken: tuple[str, ...], load: tuple[str, int] | None) -> None:
-        """Asks for a real run of a break, of the first use of each hazard, and of a count that may be leaking.
-
-        A hazard that is not promised gets few turns, and relies on the endings of its runs to see further. So its first
-        use during each pause is run too.
-        """
+        """Asks for a real run of a break, of the first use of each hazard, and of a count that may be leaking."""
         runner, shared = self._runner, trail.at.store.shared
         self._nominees += [(trail, code) for code in broken if runner.is_worth_a_run(code, trail.moves)]
         use = move.hazard or (move.triggers and (move.triggers[-1].error or PAUSE))
+        # A hazard that is not promised gets few turns, so it is run during each pause, and the ending sees further.
         is_unpromised = move.hazard and move.hazard not in runner.promised
         sites = frozenset(mind.node.site for mind in trail.at.minds if is_unpromised and mind.is_paused)
         if use and (use, sites) not in runner.uses:

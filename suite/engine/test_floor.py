@@ -193,7 +193,7 @@ def test_a_budget_that_ends_inside_the_floor_is_inconclusive():
     assert re.search(
         r"before it had the floor .* after 12 real schedules. That would take about \d+ s more", str(result)
     )
-    assert "No schedule of up to 3 steps, with up to 1 pause" in str(result)
+    assert "No schedule of up to 2 steps, with up to 1 fault" in str(result)
 
 
 def test_a_budget_that_learning_uses_up_says_so():
