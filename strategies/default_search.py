@@ -19,10 +19,10 @@ from lockfuzz.hazards.clock import CLOCK
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.strategies.actions import keeps_time
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.explorer.runs import Runner
+from lockfuzz.strategies.explorer.runs import MODELLED, Runner
 from lockfuzz.strategies.explorer.search import Cost, Goal, Scouting, Search
 from lockfuzz.strategies.explorer.steps import Mode
-from lockfuzz.strategies.goals import MODELLED, Goals
+from lockfuzz.strategies.goals import Goals
 from lockfuzz.strategies.paths import Paths
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
@@ -216,9 +216,8 @@ class DefaultSearch:
         self._take_stock()
 
     def _take_stock(self) -> None:
-        """Drops the claims that a lesson has made void, and weighs the job."""
         self.is_out_of_memory |= procfs.megabytes_in_memory() - self._megabytes > MOST_MEGABYTES
-        if self._lessons != self.runner.knowledge.lessons:
+        if self._lessons != self.runner.knowledge.lessons:  # A lesson makes every claim void.
             self._lessons = self.runner.knowledge.lessons
             self._claims.clear()
 
@@ -234,7 +233,7 @@ class DefaultSearch:
             self._share = min(shares, key=lambda share: self._turns[share] / _SHARES[share])
             if not shares[self._share]:
                 break
-            lane = min(shares[self._share], key=lambda each: each.turns << each.depth)
+            lane = min(shares[self._share], key=lambda each: each.turns << each.depth * (each is not self._main))
             lane.turns += len(lane.hazard.split()) or 1
             self._give_a_turn(lane)
         self._rows += 1

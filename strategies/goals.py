@@ -11,10 +11,9 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.clock import CLOCK
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.strategies.explorer.runs import MODELLED
 from lockfuzz.strategies.explorer.search import Cost, Goal, Scouting
 
-# The model has all that these hazards do. Any other hides the store, so that nearly every schedule costs a real run.
-MODELLED = frozenset((PAUSE, "crash", CLOCK, "reenter"))
 _MOST_STEPS = 24  # Each step may need a new worker, and there are 26 names.
 _FORGETS = True
 
@@ -50,9 +49,9 @@ class Goals:
         """Returns the order in which a costly lock takes on the goals that are above its floor."""
         if self._traits.is_race:
             return []
-        holders = self._scout(8 if CLOCK in self._hazards else 4, CLOCK, Scouting.HOLDERS)
+        first, holders = (self._scout(n if CLOCK in self._hazards else n - 4, CLOCK, Scouting.HOLDERS) for n in (5, 8))
         further = self._scout(6, "crash"), Goal(replace(self._scout(5, CLOCK).claim, forgets=False), Scouting.ALL)
-        early = [*self.floor(Cost.HIDDEN), holders, *self.floor(Cost.KEEPS_TIME)]
+        early = [*self.floor(Cost.HIDDEN), first, *self.floor(Cost.LONG_CALLS), holders, *self.floor(Cost.KEEPS_TIME)]
         return [*early, *further, self._scout(6, CLOCK), *self.floor(Cost.USUAL)]
 
     def standard(self) -> list[Goal]:

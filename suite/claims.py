@@ -18,10 +18,9 @@ from lockfuzz.data.target import SIGNALS
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.actions import keeps_time, next_actions
 from lockfuzz.strategies.explorer.learn import Follower, Knowledge
-from lockfuzz.strategies.explorer.runs import run_of
+from lockfuzz.strategies.explorer.runs import MODELLED, run_of
 from lockfuzz.strategies.explorer.search import MOST_WAITING
 from lockfuzz.strategies.explorer.steps import Mode
-from lockfuzz.strategies.goals import MODELLED
 from lockfuzz.triage.known import fits
 
 CHANCE_OF_A_PAUSE = 0.4

@@ -216,8 +216,9 @@ class Judge:
                 continue
             if action.resource == RESOURCES[0] or action.worker == newcomer:
                 yield action, hazard
-            if action.kind in CALL_KINDS and action.kind != "probe" and action.resource == RESOURCES[0] and not hazard:
-                yield from ((each, name) for name in changers for each in changed_calls(name, view, action))
+            if action.kind in CALL_KINDS and action.kind != "probe" and action.resource == RESOURCES[0]:
+                fitting = (name for name in changers if hazard in ("", *HAZARDS[name].requires))  # Both are one fault.
+                yield from ((each, name) for name in fitting for each in changed_calls(name, view, action))
 
     def without(self, slots: int) -> "Judge":
         """Returns the judge that has forgotten these idle workers."""

@@ -18,6 +18,8 @@ from lockfuzz.strategies.explorer.tree import Unknown
 from lockfuzz.strategies.explorer.turns import real_step, snapshot_anywhere
 from lockfuzz.trial.trial import Trial
 
+# The model has all that these hazards do. Any other hides the store, so that nearly every schedule costs a real run.
+MODELLED = frozenset(("pause", "crash", "clock", "reenter"))
 LEAK = "no-leak"
 Chooser = Callable[[Situation], Action | None]
 
@@ -109,8 +111,8 @@ class Runner:
             if code == LEAK:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
-            is_searched = hazards <= self.promised and not any(action.fault for action in schedule)
-            if follower.at and follower.at.store.shared and is_searched and not trial.state.traits.is_race:
+            is_modelled = follower.at and follower.at.store.shared and hazards <= self.promised & MODELLED
+            if is_modelled and not trial.state.traits.is_race:
                 release_all(trial)
             else:
                 conclude(trial, hazards if hazards <= self.promised else self._search.hazards)

@@ -27,8 +27,7 @@ from lockfuzz.strategies.explorer.tree import Node, Unknown
 from lockfuzz.world.trace import IS_WAITING, SLEEPS
 
 MOST_WAITING = 2  # The default search goes no further once more calls than this wait at the same time.
-# A call is long if it makes more system calls than the first number, or more calls of `fcntl` than the second, as
-# each transaction of SQLite does.
+# A call is long if it makes more system calls than the first number, or more of `fcntl` than the second, as in SQLite.
 _MOST_POINTS, _MOST_RECORD_LOCKS = 40, 8
 _SITUATIONS_IN_A_TURN = 300
 _MOST_TRIES = 3  # A step that this many real runs have failed to show is left out.
@@ -161,10 +160,11 @@ class Search:
         return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
 
     def _is_free(self, offer: Offer) -> bool:
-        """A mount is no fault. Nor is a crash or a beat in the lane of another hazard, which it may lead up to."""
-        is_a_prelude = self.goal.steps and self._mode.counts and offer.action.kind in ("crash", "beat")
-        is_a_mount = ACTION_KINDS[offer.action.kind].is_a_setting and not HAZARDS[offer.hazard].at_points
-        return bool(is_a_prelude) or is_a_mount
+        """A mount is no fault. Nor is a crash, a beat or a required call that may lead up to the lane's own hazard."""
+        kind, is_in_a_lane = offer.action.kind, bool(self.goal.steps and self._mode.counts)
+        is_required = kind in CALL_KINDS and any(offer.hazard in HAZARDS[name].requires for name in self._hazards)
+        is_a_mount = ACTION_KINDS[kind].is_a_setting and not HAZARDS[offer.hazard].at_points
+        return is_a_mount or (is_in_a_lane and (is_required or kind in ("crash", "beat")))
 
     def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
         """Beyond the floor, a pause in which the worker is killed counts as part of that fault."""

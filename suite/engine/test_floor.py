@@ -242,3 +242,9 @@ def test_a_sound_lock_reaches_its_floor_in_few_runs(name):
     result = floor(lock(name), ["pause", "crash", "clock"])
     assert result.passed, str(result)
     assert result.schedules < 600
+
+
+@pytest.mark.slow
+def test_the_second_thread_that_preempt_needs_is_no_further_fault():
+    result = floor(lock("deep:ReleasesWithoutItsMutex"), ["thread", "preempt"], until_bug=True)
+    assert ("one-holder", "preempt", "thread") in keys(result)

@@ -4,6 +4,7 @@ import fcntl
 import os
 import secrets
 import sqlite3
+import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -124,3 +125,32 @@ class ReusesItsToken(FencedInSQLite):
 
     def release(self):
         self.ask("update job set ends = 0, term = 0 where holder = ?", self.name)
+
+
+class ReleasesWithoutItsMutex:
+    """Broken: one thread can join a hold that the other has just decided to end."""
+
+    holder_is = "process"
+    promises = ("thread", "preempt")
+
+    def __init__(self, path):
+        self.path, self.mutex, self.holders, self.file = f"{path}.lock", threading.Lock(), [], None
+
+    def acquire(self):
+        with self.mutex:
+            if not self.file:
+                file = open(self.path, "a")  # noqa: SIM115
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return False
+                self.file = file
+            self.holders.append(None)
+        return True
+
+    def release(self):
+        with self.mutex:
+            self.holders.pop()
+            is_the_last = not self.holders
+        if is_the_last:
+            self.file = None
