@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.context import SearchContext
-from lockfuzz.strategies.endings import conclude, release_all, repeat_while_leaking, take_step
+from lockfuzz.strategies.endings import conclude, probe_until_won, release_all, repeat_while_leaking, take_step
 from lockfuzz.strategies.explorer.learn import Follower, Knowledge, Run
 from lockfuzz.strategies.explorer.playback import play
 from lockfuzz.strategies.explorer.sharing import Exchange
@@ -78,13 +78,11 @@ def _add_the_new_steps(trial: Trial, run: Run) -> None:
 
 class Runner:
     def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
-        self._search, self._executor, self._hand_in = search, search.executor, hand_in
+        self._search, self._executor, self._hand_in, self.promised = search, search.executor, hand_in, search.promised
         self.knowledge = Knowledge(self._executor.traits)
-        self.promised = search.promised
         self.uses: set[Hashable] = set()  # The hazards and errors that some real run has been asked to use.
         self.loads: Counter[str] = Counter()  # The most descriptors and files so far, after a call with each status.
-        self.job = search.settings.job
-        self._exchange = Exchange(search.settings.shared_runs)
+        self.job, self._exchange = search.settings.job, Exchange(search.settings.shared_runs)
         self._confirmed: defaultdict[str, list[frozenset[Hashable]]] = defaultdict(list)
 
     def is_worth_a_run(self, code: str, moves: Sequence[Move]) -> bool:
@@ -110,6 +108,8 @@ class Runner:
                     break
             if code == LEAK:
                 repeat_while_leaking(trial.state, partial(take_step, trial), Action("acquire", schedule[-1].worker))
+            elif code and schedule[-1].kind == "probe":  # In memory, several workers may stand in for one contender.
+                probe_until_won(trial.state, partial(take_step, trial), schedule[-1])
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
             is_modelled = follower.at and follower.at.store.shared and hazards <= self.promised & MODELLED
             if is_modelled and not trial.state.traits.is_race:

@@ -118,7 +118,8 @@ def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
 
 
 def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
-    result = lockfuzz.check("lease", search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300)
+    options = options_from(search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300)
+    result = run_check(plan_check("lease", options, Config()))
     assert not result.exhausted
     assert result.covered == ""
     assert result.verdict == "inconclusive"

@@ -248,3 +248,8 @@ def test_a_sound_lock_reaches_its_floor_in_few_runs(name):
 def test_the_second_thread_that_preempt_needs_is_no_further_fault():
     result = floor(lock("deep:ReleasesWithoutItsMutex"), ["thread", "preempt"], until_bug=True)
     assert ("one-holder", "preempt", "thread") in keys(result)
+
+
+def test_the_three_tries_at_a_free_lock_are_those_of_one_contender():
+    result = floor(lock("deep:PoliteAtFirst"), ["pause"])
+    assert (result.verdict, result.findings) == ("passed", ()), str(result)

@@ -154,3 +154,24 @@ class ReleasesWithoutItsMutex:
             is_the_last = not self.holders
         if is_the_last:
             self.file = None
+
+
+class PoliteAtFirst:
+    """Sound: once anybody has held it, a process gets it only from its own third try on."""
+
+    def __init__(self, path):
+        self.path, self.tries = f"{path}.lock", 0
+
+    def acquire(self):
+        self.file = open(self.path, "a")  # noqa: SIM115
+        self.tries += 1
+        with suppress(BlockingIOError):
+            fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self.tries > 2 or not os.path.getsize(self.path):
+                self.file.truncate(1)
+                return True
+        self.file.close()
+        return False
+
+    def release(self):
+        self.file.close()

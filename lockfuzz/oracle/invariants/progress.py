@@ -21,16 +21,19 @@ class _FailedTries:
 
     def __init__(self, blame: Callable[[State, str, str], Iterator[str]]) -> None:
         self.blame = blame
-        self.resource = ""
+        self.resource = self.worker = ""
         self.failed = 0
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action, before = event.action, self.failed
         if action.kind not in ("probe", "wait") or state.has_won or not state.is_open_to(_contender(state, action)):
-            self.failed = 0
+            self.failed, self.worker = 0, ""
             return
-        if action.resource != self.resource:
+        # A contender may remember its refusals, so another one starts anew. Only a search that has forgotten the first
+        # lets a new worker stand in for it.
+        if action.resource != self.resource or (self.worker != action.worker and self.worker in state.living):
             self.resource, self.failed, before = action.resource, 0, 0
+        self.worker = action.worker
         if state.had_a_fault_or_pause and state.time - state.last_change < state.traits.seconds_to_expire:
             return
         waited = waited_in_vain(state, event)
