@@ -46,6 +46,7 @@ def check(
     *,
     command: str | None = None,
     driver: str | None = None,
+    prepare: Routine | None = None,
     hazards: Names | None = None,
     promise: Names = (),
     no_promise: Names = (),
@@ -121,6 +122,7 @@ def check(
         dsn: The address of your own PostgreSQL server, to use instead of a throwaway one.
         pooler: Put PgBouncer, in transaction mode, between the workers and PostgreSQL.
         env: Environment variables, as a mapping or as "NAME=VALUE". In a value, {path} is the lock's path or URL.
+        prepare: A function or a command that makes the files or data from which every schedule starts.
         setup: An expression to run once after the target is imported, such as "django.setup()".
         argv: The command line that the workers show in /proc and `sys.argv`.
         private: Paths outside the sandbox at which the workers find an empty folder, or no file.
@@ -142,6 +144,7 @@ def race(
     prepare: Routine | None = None,
     observe: Routine | None = None,
     busy: Refusals | None = None,
+    focus: Paths | None = None,
     hazards: Names | None = None,
     promise: Names = (),
     no_promise: Names = (),
@@ -179,6 +182,7 @@ def race(
         observe: A function or a command that runs after the operations have ended, and returns or prints what
             they left behind. Without it, only the operations' own results are compared.
         busy: The exceptions or exit statuses with which an operation refuses to run while another is under way.
+        focus: Globs of the only paths at whose calls an operation is paused or killed.
 
     A function takes `(path)` or `(path, worker)`, and a command may contain {path} and {worker}. The path is a fresh
     folder, or the server's URL if `needs` is given. The worker is a letter that differs for each process.

@@ -24,6 +24,7 @@ from lockfuzz.strategies.explorer.search import Cost, Goal, Scouting, Search
 from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.strategies.goals import Goals
 from lockfuzz.strategies.paths import Paths
+from lockfuzz.strategies.survey import Survey
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
 
@@ -33,6 +34,7 @@ _RANDOM_WALKS, _SHORT_LOOK = 60, 8
 _CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
 _HURRIED_RUNS = 400  # This many real runs go only to what the standard needs, which a costly lock never reaches.
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
+MOST_CALLS_IN_MEMORY = 1000  # The model's cost grows faster than the calls of an operation.
 MOST_MEGABYTES = 400  # The systematic search of a job ends once the job has grown by this much.
 
 
@@ -92,12 +94,13 @@ class DefaultSearch:
         self._lessons = self._runs = self._rows = 0
         self._share = FLOOR
         self._turns: Counter[str] = Counter()
-        self._megabytes = procfs.megabytes_in_memory()
+        self._megabytes = 0.0
         self._modelled = search.hazards & search.promised & MODELLED
         self._goals = Goals(self._traits, self._modelled)
         self._main = self._lane = _Lane(self.runner, self._main_goals, self._claims)
         self._others: dict[str, _Lane] = {}
         self._used: set[str] = set()
+        self.survey = Survey(search, self._finish) if self._traits.is_race and PAUSE in self._modelled else None
 
     @property
     def claims(self) -> tuple[Claim, ...]:
@@ -115,7 +118,15 @@ class DefaultSearch:
 
     @property
     def has_the_floor(self) -> bool:
-        return not self._below_the_floor()
+        return not self._below_the_floor() and (not self.survey or self.survey.has_the_floor)
+
+    @property
+    def is_surveying(self) -> bool:
+        return bool(self.survey and not self.survey.is_over)
+
+    @property
+    def is_too_long_for_memory(self) -> bool:
+        return self._traits.calls_alone > MOST_CALLS_IN_MEMORY
 
     @property
     def is_done(self) -> bool:
@@ -130,6 +141,9 @@ class DefaultSearch:
         return frozenset(is_deep & HAZARDS.keys()) - self._used
 
     def seconds_to_the_floor(self) -> float:
+        if self.survey and not self.survey.has_the_floor:
+            runs = self.survey.runs_to_the_floor / self._search.settings.job[1]
+            return runs * self._search.executor.timing.slowest_schedule
         if not (missing := self._below_the_floor()):
             return 0.0
         lane = missing[0][0]
@@ -138,6 +152,8 @@ class DefaultSearch:
     def reach_the_floor(self) -> bool:
         """A low floor is for locks that need it, so one that turns out to be cheap is taken further at once."""
         share, self._share = self._share, FLOOR
+        while self.survey and self.is_surveying and self._search.should_continue():
+            self.survey.take_a_turn()
         while (missing := self._below_the_floor() or self._within_reach()) and self._may_go_on():
             if not missing[0][0].has_work:
                 break
@@ -146,6 +162,8 @@ class DefaultSearch:
         return self.has_the_floor
 
     def _within_reach(self) -> list[tuple[_Lane, Goal]]:
+        if self.is_too_long_for_memory:
+            return []
         if self._runs * self._search.settings.job[1] >= _CHEAP_RUNS // (1 + (self.cost > Cost.KEEPS_TIME)):
             return []
         wanted = [(self._lane_of(name), self._goals_with(name).standard()[0]) for name in self._promised_others]
@@ -193,7 +211,7 @@ class DefaultSearch:
         return Goals(self._traits, {*needed, *self._modelled} & self._search.hazards)
 
     def _below_the_floor(self) -> list[tuple[_Lane, Goal]]:
-        wanted = [(self._main, goal) for goal in self._goals.floor(self.cost)]
+        wanted = [] if self.survey else [(self._main, goal) for goal in self._goals.floor(self.cost)]
         for name in self._promised_others:
             wanted += [(self._lane_of(name), goal) for goal in self._goals_with(name).floor(self.cost)]
         missing = [(lane, goal) for lane, goal in wanted if not self._has(goal)]
@@ -208,7 +226,7 @@ class DefaultSearch:
         return not self.is_out_of_memory and self._search.should_continue()
 
     def _give_a_turn(self, lane: _Lane) -> None:
-        self._lane = lane
+        self._lane, self._megabytes = lane, self._megabytes or procfs.megabytes_in_memory()
         self._turns[self._share] += 1
         self._search.executor.dismiss()
         self.runner.knowledge.use(self._search.executor.traits)
@@ -216,6 +234,7 @@ class DefaultSearch:
         self._take_stock()
 
     def _take_stock(self) -> None:
+        self._megabytes = self._megabytes or procfs.megabytes_in_memory()
         self.is_out_of_memory |= procfs.megabytes_in_memory() - self._megabytes > MOST_MEGABYTES
         if self._lessons != self.runner.knowledge.lessons:  # A lesson makes every claim void.
             self._lessons = self.runner.knowledge.lessons
@@ -245,7 +264,7 @@ class DefaultSearch:
         unpromised = sorted(search.hazards - search.promised)
         if not only_the_standard or jobs * self._turns[RANDOM] < _RANDOM_WALKS:
             yield RANDOM, []
-        if search.settings.search == "machine" or self.is_out_of_memory:
+        if search.settings.search == "machine" or self.is_out_of_memory or self.is_too_long_for_memory:
             return
         promised, rest = self._promised_others, sorted(search.hazards - MODELLED)
         further = [self._main, *map(self._lane_of, [*promised, *[" ".join(promised)] * (len(promised) > 1)])]
@@ -271,7 +290,7 @@ class DefaultSearch:
 
     def _hand_in_a_walk(self, trial: Trial) -> None:
         self._turns[self._share] += 1
-        if not self.is_out_of_memory:
+        if not (self.is_out_of_memory or self.is_too_long_for_memory):
             self.runner.check(trial)
             self._take_stock()
         self._finish(trial)

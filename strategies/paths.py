@@ -70,7 +70,7 @@ class Paths:
                 if kind and each.nth and (is_own or look not in looks):
                     looks[look] = None
                     points = self.points[kind]
-                    if len(points) < _MOST_KEPT:
+                    if len(points) < _MOST_KEPT and trial.world.host.points.allows(each.file, each.other, each.subject):
                         points.setdefault(Point(each.name, each.nth), each.request.outline)
             if looks and position < _LONGEST_SAVED and not trial.past and len(self.saved) < 2 * _MOST_KEPT:
                 path = action.kind, action.operation, *looks

@@ -12,6 +12,7 @@ from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
+from lockfuzz.data.points import Points
 from lockfuzz.data.results import FLOOR, NOBODY_WON, OTHER_HAZARDS, RANDOM, Floor, Result
 from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import MOST_SECONDS, USUAL_SECONDS, Settings
@@ -23,7 +24,7 @@ from lockfuzz.hazards.calls import MOST_WORKS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.actions import MOST_WORKERS
-from lockfuzz.strategies.default_search import MOST_MEGABYTES, DefaultSearch
+from lockfuzz.strategies.default_search import MOST_CALLS_IN_MEMORY, MOST_MEGABYTES, DefaultSearch
 from lockfuzz.strategies.explorer.search import MOST_WAITING
 from lockfuzz.strategies.explorer.steps import FIRST_TURNS
 from lockfuzz.triage.known import Confirmed, Known
@@ -76,6 +77,7 @@ class Campaign:
         self.doubts = list(fixture.learned.doubts)
         if settings.epoch:
             self.executor.begin_at(settings.epoch)
+        self.executor.host.points = Points(settings.focus)
         self.search = DefaultSearch(self)
         self._is_beyond_the_floor = False
         self.covered = ""  # If an exhaustive search has finished, this describes what it covered.
@@ -108,9 +110,10 @@ class Campaign:
     def should_continue(self) -> bool:
         """Returns whether the search should take another turn."""
         self._report_progress()
-        if self._stops_for_a_bug():
-            return False
         settings, search = self.settings, self.search
+        is_blind = any(spot.outlasts for spot in self.executor.blind_spots)  # No schedule can then settle anything.
+        if self._stops_for_a_bug() or (is_blind and (self.triage.ledger.has_doubts or search.has_the_floor)):
+            return False
         beyond_the_floor = self.counts.schedules - self.counts.spent[FLOOR]
         has_the_floor = self._is_beyond_the_floor and (search.has_the_floor or not settings.has_a_floor)
         if has_the_floor and settings.schedules is not None:
@@ -118,7 +121,8 @@ class Campaign:
             if beyond_the_floor >= settings.schedules + extra:
                 return False
         if settings.ends_when_done and settings.search != "exhaustive":
-            if self._seconds() > USUAL_SECONDS and (search.has_the_floor or self.known.fails):
+            is_enough = (search.has_the_floor and not search.is_surveying) or self.known.fails
+            if self._seconds() > USUAL_SECONDS and is_enough:
                 return False
             if has_the_floor and settings.schedules is None and search.is_done:
                 return False
@@ -171,6 +175,7 @@ class Campaign:
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
             bounds=tuple(dict.fromkeys(self._bounds())),
             claims=self.search.claims,
+            survey=self.search.survey.summary() if self.search.survey else None,
             sweep=self._floor(),
             spent=dict(counts.spent),
             blind_spots=spots,
@@ -199,6 +204,13 @@ class Campaign:
         traits, search = self.executor.traits, self.search
         if traits.has_second_resource and not traits.is_race:
             yield "1 resource, and one try at a second"
+        points = self.executor.host.points
+        if points.focus:
+            yield f"pauses and kills only at calls on {', '.join(points.focus)}"
+        if search.survey and not search.claims:
+            yield "one of any places that the other operation could tell apart only by the clock or a folder's times"
+        if points.private and (search.claims or self.counts.spent[RANDOM]):
+            yield f"no pause or kill inside {', '.join(points.private)}, in which nothing was seen to be shared"
         if self.counts.waits:
             if not traits.is_race and self.settings.search != "exhaustive":
                 yield f"{MOST_WAITING} calls waiting at once"
@@ -217,6 +229,8 @@ class Campaign:
     def _notes(self) -> Iterator[str]:
         yield from self.fixture.learned.notes
         yield from self.counts.notes()
+        yield from self.executor.host.blind_spots.denials()
+        yield from self.executor.warnings.notes()
         traits, serial = self.executor.traits, self.executor.serial
         for number, example in serial.noise.items():
             name = "observe" if number is None else traits.operations[number]
@@ -227,6 +241,8 @@ class Campaign:
         if traits.operations and PAUSE not in self.choice.usable:
             calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
             yield f"{calls} can overlap only with the hazard pause."
+        if self.search.is_too_long_for_memory:
+            yield f"An operation makes over {MOST_CALLS_IN_MEMORY:,} system calls, so only random schedules go further."
         if self.search.is_out_of_memory:
             yield f"The systematic search ended when a job had grown by {MOST_MEGABYTES} MB."
         if gaps := self.search.runner.knowledge.gaps:

@@ -20,7 +20,7 @@ from lockfuzz.learning.beside import imports_from, together
 from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
 from lockfuzz.learning.learner import Learned, Learner
-from lockfuzz.learning.race import RaceLearner, explained, learn_the_noise
+from lockfuzz.learning.race import RaceLearner, explained
 from lockfuzz.services import PROVIDERS
 from lockfuzz.targets import BUNDLED
 from lockfuzz.trial.executor import Beside, Executor, Setup
@@ -38,12 +38,12 @@ class Fixture:
     """One loaded target with all that its schedules need: a sandbox, a server if any, and an `Executor` to run them."""
 
     def __init__(
-        self, target: Target, workspace: Workspace, inbox: Inbox, import_patience: float, withheld: list[str]
+        self, target: Target, workspace: Workspace, inbox: Inbox, patience: float, withheld: list[str]
     ) -> None:
         """Loads the target, and learns how to call it.
 
-        `import_patience` is how many seconds the import may take. `withheld` names the user's environment variables
-        that the workers do not get.
+        `patience` is how many seconds the import may take, and an operation that runs alone. `withheld` names the
+        user's environment variables that the workers do not get.
         """
         self.target = target
         self.workspace = workspace
@@ -55,7 +55,7 @@ class Fixture:
             stack.callback(sandbox.close)
             self._host = Host(sandbox, inbox, target, secrets)
             stack.callback(self._host.close)
-            self._stack, self._import_patience = stack, import_patience
+            self._stack, self._patience = stack, patience
             self._service: Service | None = None
             timing = self._timing
             if target.operations:
@@ -127,10 +127,15 @@ class Fixture:
                 launcher.close()
                 launcher, loaded = self._load(replace(target, needs=needs), sys_path)
                 facts = facts if target.is_a_driver else loaded
-        if is_first and (self._service or target.is_a_driver):
-            self._prepare(launcher, has_prepare=facts["has_prepare"])
+        if is_first:
+            self._prepare(launcher, has_its_own=facts["has_prepare"] and bool(self._service or target.is_a_driver))
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
-        learned = Learner(unlearned, target, facts).learn()
+        learned = Learner(
+            unlearned, target, facts | {"has_prepare": facts["has_prepare"] or self.target.prepare}
+        ).learn()
+        if self.target.prepare:
+            traits = replace(learned.setup.traits, is_prepared_for_one=True)
+            learned = replace(learned, setup=replace(learned.setup, traits=traits))
         # From now on, a worker in a simulated container may import the target again, in case the import reads the PID
         # or the host name. That was turned off to save time while lockfuzz was learning how to call the target.
         launcher.imports_in_containers = True
@@ -145,16 +150,15 @@ class Fixture:
         unlearned = Executor(launcher, self._service, Setup(), self._timing)
         try:
             if target.prepare:
-                launcher.prepare_once(self._service)
+                launcher.prepare_once(self._service, as_given=True)
         except StartError as error:
             raise explained(f"cannot race {target.name}: {error}", target, unlearned, withheld) from None
         self._host.end_processes()
         sandbox.remember()
         if self._service:
             self._service.remember()
-        self.learned, serial_runs = RaceLearner(unlearned, target, facts, withheld).learn()
-        self.executor = unlearned.with_setup(self.learned.setup)
-        learn_the_noise(self.executor, serial_runs)
+        learner = RaceLearner(unlearned, target, facts, withheld, self.workspace.working_folder)
+        self.learned, self.executor = learner.learn(self._patience)
 
     def _check_beside_path(self, other: Executor) -> None:
         """Raises UsageError if the lock given by --beside imports nothing from the --beside-path folder.
@@ -174,16 +178,19 @@ class Fixture:
         self._host.guard.network.service = self._service
         return self._service
 
-    def _prepare(self, launcher: Launcher, *, has_prepare: bool) -> None:
-        """Runs the target's `prepare` once, and saves the resulting files or server data as each schedule's start."""
+    def _prepare(self, launcher: Launcher, *, has_its_own: bool) -> None:
+        """Runs --prepare and the target's own `prepare` once, and saves what they make as each schedule's start."""
         try:
-            if has_prepare:
-                launcher.prepare_once(self._service)
+            if self.target.prepare:
+                self._host.sandbox.reset()
+                launcher.prepare_once(self._service, as_given=True)
+            if has_its_own:
+                launcher.prepare_once(self._service, as_given=False)
         except StartError as error:
             raise UsageError(f"cannot load {self.target.name}: {error}") from None
         if self._service:
             self._service.remember()
-        elif has_prepare:
+        if self.target.prepare or (has_its_own and not self._service):
             self._host.end_processes()
             self._host.sandbox.remember()
 
@@ -192,7 +199,7 @@ class Fixture:
         source, extra = (bundled.source, bundled.extra) if bundled else (target.source, "")
         loadable = _with_absolute_scripts(replace(target, source=source), self.workspace.working_folder)
         workspace = replace(self.workspace, sys_path=sys_path)
-        launcher = Launcher(self._host, loadable, workspace, self._import_patience, self._service)
+        launcher = Launcher(self._host, loadable, workspace, self._patience, self._service)
         self._stack.callback(launcher.close)
         try:
             return launcher, launcher.load()
@@ -221,7 +228,7 @@ def _with_absolute_scripts(target: Target, folder: str) -> Target:
     lock in another language) runs in the user's own folder, so its command is left alone.
     """
     if target.is_a_driver:
-        return target
+        return replace(target, prepare=target.prepare and _with_absolute_scripts(target.prepare, folder))
 
     def absolute(word: re.Match[str]) -> str:
         path = os.path.abspath(os.path.join(folder, word[0]))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockfuzz.data.settings import Workspace
+from lockfuzz.data.settings import LONGEST_ALONE, Workspace
 from lockfuzz.data.target import Target
 
 
@@ -19,7 +19,7 @@ class Request:
     target: Target
     workspace: Workspace
     arguments: tuple[Any, ...] = ()
-    import_patience: float = 60.0  # The target's import may take this many seconds.
+    patience: float = LONGEST_ALONE  # The target's import, and an operation that runs alone, may take so many seconds.
     # If this is true, the supervisor keeps the target loaded afterwards. The next request reuses it if that request is
     # for the same target and also sets this flag.
     keep_fixture: bool = False

@@ -17,13 +17,13 @@ from lockfuzz.campaign.messages import Request, SupervisorLost
 from lockfuzz.campaign.pool import POOL, Supervisor
 from lockfuzz.data.finding import name_of
 from lockfuzz.data.results import Floor, Result
-from lockfuzz.data.settings import USUAL_SECONDS, Plan, Settings, derived_seed
+from lockfuzz.data.settings import LONGEST_ALONE, USUAL_SECONDS, Plan, Settings, derived_seed
 from lockfuzz.data.verdict import merge, with_doubt
 from lockfuzz.data.words import joined
 from lockfuzz.world.kernel.capabilities import give_up_the_machine
 
 Answer = TypeVar("Answer")
-_SHORTEST_IMPORT_PATIENCE = 10.0
+_SHORTEST_PATIENCE = 10.0
 
 
 def run_check(
@@ -32,6 +32,8 @@ def run_check(
     """Checks one target in `plan.jobs` supervisors at once, and returns their merged result."""
     target, workspace, settings, job_count = plan.target, plan.workspace, plan.settings, plan.jobs
     began = time.monotonic()
+    usual = LONGEST_ALONE if target.operations else USUAL_SECONDS
+    patience = max(usual if settings.ends_when_done else settings.budget, _SHORTEST_PATIENCE)
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
         if job_count > 1:
@@ -48,7 +50,6 @@ def run_check(
             seed = derived_seed(settings.seed, settings.shard, number)
             schedules = settings.schedules and math.ceil(settings.schedules / job_count)
             own = replace(settings, seed=seed, schedules=schedules, job=(number, job_count))
-            patience = max(USUAL_SECONDS if settings.ends_when_done else settings.budget, _SHORTEST_IMPORT_PATIENCE)
             supervisor.start(Request(requests.check, target, workspace, (own, began), patience, keep_fixture))
             latest[supervisor] = Result(target=target.name, verdict="inconclusive", sweep=Floor(0, 1))
         working = {supervisor.connection: supervisor for supervisor in latest}

@@ -53,7 +53,7 @@ class RequestLoop:
         try:
             withheld = list(filter(_selects_a_database, request.environment))
             self.fixture = self.fixture or Fixture(
-                request.target, request.workspace, self.inbox, request.import_patience, withheld
+                request.target, request.workspace, self.inbox, request.patience, withheld
             )
             result = request.function(
                 self.fixture, lambda progress: self._send("progress", progress), *request.arguments

@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OPERATION",
         help="a function, as path/to/file.py:name or package.module:name (default: the races in pyproject.toml)",
     )
-    _add_flags(race.add_argument_group("what to search"), Where.SEARCH_FLAGS)
+    _add_flags(race.add_argument_group("what to search"), Where.SEARCH_FLAGS | Where.RACE_SEARCH_FLAGS)
     group = race.add_argument_group("how to run the operations")
     _add_commands(
         group,

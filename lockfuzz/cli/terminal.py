@@ -7,7 +7,7 @@ import time
 from typing import TextIO
 
 from lockfuzz.data.finding import finding_text, in_one_line
-from lockfuzz.data.results import Result, tally, verdict_text
+from lockfuzz.data.results import Result, shared_text, tally, verdict_text
 from lockfuzz.data.settings import USUAL_SECONDS, Settings
 from lockfuzz.data.words import printable
 from lockfuzz.report.files import file_of
@@ -69,7 +69,7 @@ def _write_to(stream: TextIO, text: str) -> OSError | None:
 class ProgressLine:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._has_said_how = False
+        self._has_said_how = self._has_said_what_is_shared = False
         self._last_line = time.monotonic()
 
     def show(self, result: Result) -> None:
@@ -77,6 +77,9 @@ class ProgressLine:
         if result.learned and not self._has_said_how:
             self._has_said_how = True
             say(f"{target}: {printable(result.learned)}")
+        if result.survey and not self._has_said_what_is_shared:
+            self._has_said_what_is_shared = True
+            say(shared_text(result.survey))
         seconds, outlook = self._outlook(result)
         if is_terminal():
             from tqdm import tqdm  # It takes a while to import, and only a terminal needs it.

@@ -31,6 +31,7 @@ class Where(Flag):
     SEARCH_FLAGS = auto()  # The option is a flag of `check` and `race`.
     DRIVE_FLAGS = auto()  # The option is a flag of every command that runs a lock, such as `check` or `replay`.
     RACE_FLAGS = auto()  # The option is a flag of every command that can run a race, such as `lockfuzz race`.
+    RACE_SEARCH_FLAGS = auto()  # The option is a flag of `race` alone.
     REPORT_FLAGS = auto()  # The option is a flag of `check`, `race`, `merge` and `prune`, which change reports.
     TABLE = auto()  # The option is a key of the [tool.lockfuzz] table.
     TARGET = auto()  # The option is a key of an entry in the configuration's `targets` list.
@@ -169,8 +170,11 @@ class Options:
     race: tuple[object, ...] | None = _option(values.ROUTINES, Where.TARGET)
     prepare: object = _option(
         values.A_ROUTINE,
-        _OF_A_RACE,
-        "a function or command that makes the files or data from which every schedule of a race starts",
+        _DRIVE_OR_TARGET,
+        "a function or command that makes the files or data from which every schedule starts",
+    )
+    focus: tuple[str, ...] | None = _option(
+        values.GLOBS, Where.RACE_SEARCH_FLAGS | Where.TARGET, "pause and kill only at calls on these paths"
     )
     observe: object = _option(
         values.A_ROUTINE,

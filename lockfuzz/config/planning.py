@@ -114,6 +114,7 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
         seed=QUICK_SEED if options.seed is None else options.seed,
         search=options.search or "stateful",
         bounds=options.bounds or Bounds(),
+        focus=options.focus or (),
         accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
         shard=options.shard[0] - 1 if options.shard else 0,
     )

@@ -12,6 +12,7 @@ from lockfuzz.data.target import Target
 from lockfuzz.data.words import count
 
 _ONLY_FOR_LOCKS = ("driver", "call", "acquire", "release", "ready", "lease", "argv", "beside", "beside_path", "bounds")
+_ONLY_FOR_RACES = ("observe", "focus")
 
 
 def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
@@ -19,18 +20,15 @@ def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
 
 
 def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -> Target:
-    """Adds the --prepare and --observe options to the target if it is a race. A lock is returned unchanged.
+    """Adds the --prepare and --observe options to the target.
 
     Raises `UsageError` if an option for locks is given for a race, or the other way round.
     """
-    if not target.operations:
-        if options.prepare is not None or options.observe is not None:
-            raise UsageError("--prepare and --observe are for `lockfuzz race`. A lock has a static method prepare.")
-        return target
-    for name in _ONLY_FOR_LOCKS:
+    names, kinds = (_ONLY_FOR_LOCKS, ("lock", "race")) if target.operations else (_ONLY_FOR_RACES, ("race", "lock"))
+    for name in names:
         if getattr(options, name) is not None:
-            raise UsageError(f"--{name.replace('_', '-')} is for a lock, and not for a race.")
-    if options.search == "exhaustive":
+            raise UsageError(f"--{name.replace('_', '-')} is for a {kinds[0]}, and not for a {kinds[1]}.")
+    if target.operations and options.search == "exhaustive":
         raise UsageError("--search exhaustive is for a lock, and not for a race.")
     prepare, observe = (None if each is None else _routine(each, roots) for each in (options.prepare, options.observe))
     return replace(target, prepare=prepare, observe=observe)

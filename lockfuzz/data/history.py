@@ -96,7 +96,7 @@ class Whom(NamedTuple):
 class Syscall:
     """Records one system call of a worker, or one request to a server. A request has its command as its `file`.
 
-    `result` and `detail` are text for people. Code reads the last four fields instead, which a finding does not keep.
+    `result` and `detail` are text for people. Code reads the last five fields instead, which a finding does not keep.
     """
 
     worker: str
@@ -124,6 +124,8 @@ class Syscall:
     # The short name of what else is involved: a second path, a process, a socket's address or a server's statement.
     other: str = field(default="", compare=False, repr=False)
     whom: Whom | None = field(default=None, compare=False, repr=False)
+    # In a whole trace, a call on a file has its real path, that of its destination or the same again, and any symlinks.
+    paths: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def error(self) -> str:

@@ -48,6 +48,32 @@ class Floor:
         return self.done >= self.of
 
 
+@dataclass(frozen=True, slots=True)
+class SharedPath:
+    """A file, a folder or a part of a server that the operations of a race share."""
+
+    name: str
+    how: str
+    line: str = ""
+    is_tried: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Surveyed:
+    """How far a race has come with its schedules of two operations, and one pause or kill."""
+
+    shared: tuple[SharedPath, ...]
+    hazards: tuple[str, ...]
+    places: int
+    settled: int  # The places that were tried, or that the other operation cannot tell from one that was.
+
+    def __str__(self) -> str:
+        what = "is paused while the other runs" + ", or is killed," * ("crash" in self.hazards)
+        if self.settled == self.places:
+            return f"No schedule of 2 operations breaks it in which one {what} before any one system call."
+        return f"With 2 operations, of which one {what} {self.settled:,} of {self.places:,} places are settled."
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
     """Bounds within which every schedule has been tried. For `steps` and `workers`, 0 means any number."""
@@ -112,6 +138,7 @@ class Result:
     inapplicable: tuple[str, ...] = ()  # These hazards cannot affect the target, so leaving them out raises no doubt.
     bounds: tuple[str, ...] = ()  # Each phrase gives a number that limited what was tried.
     claims: tuple[Claim, ...] = ()
+    survey: Surveyed | None = None
     sweep: Floor | None = None  # None if the search has no floor, as a `LockMachine` has none.
     spent: dict[str, int] = field(default_factory=dict)  # Says why each of the `schedules` was run.
     # Summaries of version 0.3 have these two instead of `claims`.
@@ -228,11 +255,22 @@ def coverage(result: Result) -> list[str]:
         sentence = f"Nor does any of {claim}" if sentences else f"No schedule of {claim}, {breaks}"
         sentences.append(f"{sentence}{assumption * claim.forgets}.")
         assumption = ", on that assumption" if claim.forgets else assumption
+    if survey := result.survey:
+        wanted = Claim(pauses=1, faults=len(survey.hazards) - 1, hazards=survey.hazards, workers=2, calls=1)
+        if not any(each.covers(wanted) for each in claims):
+            sentences.append(str(survey).replace("breaks it", breaks))
+        if untried := [each.name for each in survey.shared if not each.is_tried]:
+            sentences.append(f"Shared, but not tried yet: {', '.join(untried)}. --focus goes straight to one.")
     if walks := result.spent.get(RANDOM):
-        sentences.append(
-            f"{count(walks, 'random schedule')} found no {'other ' * bool(result.bugs)}bug{' either' * bool(claims)}."
-        )
+        either = " either" * bool(sentences)
+        sentences.append(f"{count(walks, 'random schedule')} found no {'other ' * bool(result.bugs)}bug{either}.")
     return sentences
+
+
+def shared_text(survey: Surveyed) -> str:
+    rows = [(one_line(f"{each.name} ({each.how})"), one_line(each.line)) for each in survey.shared]
+    width = max((len(what) for what, line in rows if line), default=0)
+    return "Shared: " + ("\n        ".join(f"{what:{width}}   {line}".rstrip() for what, line in rows) or "nothing")
 
 
 def remarks(result: Result) -> list[str]:

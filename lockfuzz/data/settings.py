@@ -9,6 +9,7 @@ from lockfuzz.data.target import Target
 SEARCHES = ("stateful", "machine", "exhaustive")
 # A check with no budget ends as soon as it has the floor after the first number of seconds. At the second, it gives up.
 USUAL_SECONDS, MOST_SECONDS = 30.0, 300.0
+LONGEST_ALONE = 120.0  # With no budget, an operation of a race may take this many seconds when it runs alone.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +50,7 @@ class Settings:
     seed: int = 0
     search: str = "stateful"
     bounds: Bounds = Bounds()
+    focus: tuple[str, ...] = ()
     job: tuple[int, int] = (0, 1)  # This job's index, and the number of jobs.
     shared_runs: str = ""  # The path of the file through which the jobs share their runs.
     epoch: int = 0  # The time of day at which the still clocks of such jobs start.

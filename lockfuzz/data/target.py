@@ -123,9 +123,11 @@ class Traits:
     operations: tuple[str, ...] = ()
     is_race: bool = False
     has_observe: bool = False
+    calls_alone: int = 0  # The most system calls in the sandbox that an operation of a race has made with no rival.
     fates: frozenset[Fate] = frozenset()
     process_wide: bool = False  # If true, all threads and lock objects of a process count as one holder.
     takes_path: bool = True
+    is_prepared_for_one: bool = False  # If true, --prepare has made ready only the first resource.
     # If true, each process tries the lock once, and the process ends when it releases or is refused.
     held_until_exit: bool = False
     is_async: bool = False
@@ -158,7 +160,7 @@ class Traits:
     @property
     def has_second_resource(self) -> bool:
         """Returns whether a schedule can also lock a second file name, such as `other.db` as well as `app.db`."""
-        return self.takes_path and not (self.held_until_exit or self.is_a_driver)
+        return self.takes_path and not (self.held_until_exit or self.is_a_driver or self.is_prepared_for_one)
 
     @property
     def seconds_to_expire(self) -> float:

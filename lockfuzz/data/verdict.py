@@ -103,6 +103,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         inapplicable=tuple(sorted(name for name in union("inapplicable") if name not in tried)),
         bounds=union("bounds"),
         claims=strongest(claim for result in results for claim in result.claims),
+        survey=max(filter(None, (result.survey for result in results)), key=lambda each: each.settled, default=None),
         sweep=_joined_floor(results),
         spent=dict(sum((Counter(result.spent) for result in results), Counter())),
         blind_spots=union("blind_spots"),

@@ -129,7 +129,7 @@ class Wait(ActionKind):
         lease = state.traits.seconds_to_expire if state.had_a_fault_or_pause else 0
         seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
-        polls = MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING
+        polls = (MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING) + world.pacer.allowance.sleeps
         world.pacer.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
         return action
 

@@ -416,7 +416,7 @@ class Learner:
         if self._base.host.guard.network.has_missed_a_server:
             advice = f"It connects to a server that is not there. {NEEDS_A_SERVER}"
         blind = [f"It uses {spot.name}. {spot.advice}".strip() for spot in self._base.blind_spots if spot.outlasts]
-        advice = joined("\n", (*(blind or [advice]), self._about_real_files()))
+        advice = joined("\n", (*(blind or [advice]), *self._base.host.blind_spots.denials(), self._about_real_files()))
         if not self.work and (unused := unused_work(self.facts)):
             advice = f"{unused} {advice}"
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{self._base.host.shareable(tried)}", advice)

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import LOOK, WORKERS, Action, Reply, Schedule
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.target import Fate, Medium, Recipe, Target, Traits
-from lockfuzz.data.words import joined, shortened
+from lockfuzz.data.words import for_a_shell, joined, shortened
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.guess import Facts
 from lockfuzz.learning.learner import Learned
@@ -20,12 +21,18 @@ from lockfuzz.oracle import noise
 from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.serial import Variation
 from lockfuzz.trial.trial import Trial
+from lockfuzz.worker import LATE_IMPORTS
 from lockfuzz.world.confinement.network import NEEDS_A_SERVER
 from lockfuzz.world.launcher import Calling, Start
+from lockfuzz.world.pacer import Allowance
 
 # An operation that `lockfuzz race` runs may wait this many seconds before it counts as stuck. Files that a killed
 # operation left behind may keep the other operations out for just as long.
 _LONGEST_WAIT = JUMPS[-1]
+# An operation may make this many system calls in the sandbox. Each costs about a kilobyte for as long as its run lasts.
+MOST_SYSCALLS = 500_000
+MOST_SLEEPS = 10_000
+_NO_CLASS = r"\d+|False|None"  # The values of --busy that name no exception.
 _LONGEST_NAME = 36
 _LINES_SHOWN = 12
 # Operations are run a second time with other random seeds and with system calls that take time. That reveals which
@@ -44,9 +51,11 @@ _IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")  # This matches a variable
 class RaceLearner:
     """Prepares `lockfuzz race`: checks that each operation works with no rival, and works out how to run them."""
 
-    def __init__(self, executor: Executor, target: Target, facts: Facts, withheld: Collection[str]) -> None:
-        """Prepares the experiments. `withheld` names the variables of the user's shell that the workers do not get."""
-        self._target, self._withheld, self._host = target, withheld, executor.host
+    def __init__(
+        self, executor: Executor, target: Target, facts: Facts, withheld: Collection[str], users_folder: str
+    ) -> None:
+        """`withheld` names the variables of the user's shell that the workers do not get."""
+        self._target, self._withheld, self._host, self._users_folder = target, withheld, executor.host, users_folder
         traits = Traits(
             operations=_short_names([_name_of(each, executor.host.secrets) for each in target.operations]),
             is_race=True,
@@ -64,20 +73,32 @@ class RaceLearner:
             Setup(traits, calling, Start.LATE if facts["has_threads"] else Start.FORKED)
         )
         self._fates: set[Fate] = set()
-        self._touches_something = False
+        self._most_calls = 0
+        self._late_imports: dict[str, None] = {}
+        self._used = Allowance(0.0)  # The most that any run has needed.
+        self._results: dict[Schedule, list[str]] = {}
+        self._looks: dict[Schedule, tuple[str, str]] = {}  # The result of `observe` after each run, and its error.
 
-    def learn(self) -> tuple[Learned, list[Schedule]]:
-        """Returns what was learned, and for each operation the shortest schedule in which it succeeds with no rival."""
+    def learn(self, most_seconds: float) -> tuple[Learned, Executor]:
+        """An operation that runs alone may use `most_seconds` of processor time."""
+        timing = self._executor.timing
+        timing.allow(Allowance(most_seconds, MOST_SYSCALLS, MOST_SLEEPS))
         runs = [self._first_success(number) for number in range(len(self._target.operations))]
         if self._target.observe:
             self._check_observe(runs)
+        self._check_busy()
+        timing.allow_more_than(self._used)
         setup = self._executor.setup
-        traits = replace(setup.traits, fates=frozenset(self._fates))
-        calling = replace(setup.calling, late_imports=self._find_late_imports())
+        # The process from which workers are forked imports these in advance.
+        standard = tuple(name for name in self._late_imports if name.partition(".")[0] in sys.stdlib_module_names)
+        traits = replace(setup.traits, fates=frozenset(self._fates), calls_alone=self._most_calls)
+        setup = replace(setup, traits=traits, calling=replace(setup.calling, late_imports=standard))
         notes = () if self._target.observe else (_NOT_OBSERVED,)
         idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
-        doubts = () if self._touches_something or not self._executor.can_trace else (idle,)
-        return Learned(replace(setup, traits=traits, calling=calling), False, notes, doubts), runs
+        doubts = () if self._most_calls or not self._executor.can_trace else (idle,)
+        executor = self._executor.with_setup(setup)
+        self._learn_the_noise(executor, runs)
+        return Learned(setup, False, notes, doubts), executor
 
     def _first_success(self, number: int) -> Schedule:
         """Returns the shortest schedule in which operation `number` succeeds, or raises UsageError if there is none.
@@ -92,16 +113,23 @@ class RaceLearner:
             with self._executor.trial(judged=False) as trial:
                 reply = [finish(trial, action) for action in actions][-1]
                 if reply.status == "worked" and not reply.error:
-                    self._note_success(trial)
+                    self._note_success(trial, actions)
                     return actions
-                failures.append(self._describe_failure(trial, reply))
-        name = self._executor.traits.operations[number]
+                failures.append((self._describe_failure(trial, reply), self._missed_in_the_project(trial)))
+        name, (failure, missed) = self._executor.traits.operations[number], failures[0]
         after = " It fails after each of the others too." if others else ""
-        raise self._usage_error(f"{name} fails when it runs alone.{after} It {failures[0]}")
+        raise self._usage_error(f"{name} fails when it runs alone.{after} It {failure}", missed)
 
-    def _note_success(self, trial: Trial) -> None:
+    def _note_success(self, trial: Trial, actions: Schedule) -> None:
         self._fates |= trial.state.journal.temporaries.fates
-        self._touches_something |= any(event.syscalls for event in trial.history)
+        calls = Counter(call.worker for event in trial.history for call in event.syscalls)
+        self._most_calls = max(self._most_calls, *calls.values(), 0)
+        if (imports := Path(self._host.sandbox.pipes, LATE_IMPORTS)).exists():
+            self._late_imports |= dict.fromkeys(imports.read_text().split())
+        self._results[actions] = [trial.result_of(action.worker) for action in actions]
+        if self._target.observe:
+            self._looks[actions] = trial.world.look()[:2]
+        self._used = Allowance(*map(max, self._used, trial.world.pacer.used))  # type: ignore[arg-type]
 
     def _check_observe(self, runs: list[Schedule]) -> None:
         """Raises UsageError unless the user's `observe` gives a usable result after operations have run one at a time.
@@ -111,16 +139,16 @@ class RaceLearner:
         """
         everything = tuple(replace(actions[-1], worker=name) for actions, name in zip(runs, WORKERS, strict=False))
         again = tuple(replace(action, worker=name) for action, name in zip(everything * 2, WORKERS, strict=False))
-        has_returned = False
-        for actions in dict.fromkeys([*runs, everything, again]):
-            with self._executor.trial(judged=False) as trial:
-                for action in actions:
-                    finish(trial, action)
-                result, complaint, _ = trial.world.look()
+        for actions in [*runs, everything, again]:
+            if actions not in self._looks:
+                with self._executor.trial(judged=False) as trial:
+                    for action in actions:
+                        finish(trial, action)
+                    self._note_success(trial, actions)
+            result, complaint = self._looks[actions]
             if not complaint and result != "returns None":
                 return
-            has_returned |= not complaint
-        if has_returned:
+        if not all(complaint for _, complaint in self._looks.values()):
             raise UsageError(
                 "--observe returns None and prints nothing after the operations have run one at a time, so there is"
                 " nothing to compare. Have it return what they have stored. If it only checks that, return True."
@@ -130,14 +158,47 @@ class RaceLearner:
             f"--observe fails even after the operations have run one at a time: it {result}. {complaint}"
         )
 
+    def _check_busy(self) -> None:
+        """Raises UsageError if --busy names an exception that is not in any module that the operations import."""
+        names = [each for each in self._executor.setup.calling.recipe.busy if not re.fullmatch(_NO_CLASS, each)]
+        if names and not all(each.command for each in self._target.operations):
+            with self._executor.trial(judged=False) as trial:
+                names = trial.world.workers.order("A", "unknown_exceptions", names, tuple(self._late_imports)) or []
+        if names:
+            raise UsageError(f"--busy names {names[0]!r}, which is neither an exit status nor a known exception.")
+
+    def _learn_the_noise(self, executor: Executor, runs: list[Schedule]) -> None:
+        """Runs each schedule a second time, to find the parts of its results that vary by chance, such as timestamps.
+
+        Those parts are ignored when results are compared, and finding them first lets even a short search report them.
+        """
+        looks = []
+        for actions in runs:
+            whole, results = actions, self._results[actions]
+            if self._target.observe:
+                whole, results = (*actions, Action(LOOK)), [*results, self._looks[actions][0]]
+            executor.serial.keep(whole, results, Variation())
+            looks.append(executor.serial.sample(whole, _OTHER_RUN))
+        if self._target.observe and all(map(noise.is_all_noise, looks)):
+            first, second = (shortened(self._host.masked(each), 200) for each in looks[0])
+            raise UsageError(
+                f"--observe gives nothing to compare. After one serial run it {first}, and after the same run again it"
+                f" {second}. Have it show what the operations have stored, without times or random names."
+            )
+
     def _describe_failure(self, trial: Trial, reply: Reply) -> str:
         """Returns a description of how an operation failed, followed by the last lines of its output."""
+        allowed, used = trial.world.pacer.allowance, trial.world.pacer.used
         endings = {
-            "waiting": f"has not ended after {trial.state.time:.0f} s",
-            "hung": "runs on without ending or sleeping",
+            "waiting": "waits, and has not ended when a day has passed on its clock",
+            "hung": f"has not ended after {allowed.seconds:g} s of processor time. To allow more, raise --budget",
             "died": "ends its process without returning",
             "busy": f"{reply.result}, which --busy calls a refusal",
         }
+        if used.syscalls >= MOST_SYSCALLS:
+            endings["waiting"] = f"has not ended after {MOST_SYSCALLS:,} system calls, which is the limit"
+        elif used.sleeps >= MOST_SLEEPS:
+            endings["waiting"] = f"has not ended after {MOST_SLEEPS:,} sleeps, which is the limit"
         files = sorted(Path(self._host.sandbox.pipes).glob("*.std*"), key=lambda file: file.suffix, reverse=True)
         output = self._host.shareable("\n".join(file.read_text(errors="replace") for file in files))
         lines = [line for line in output.splitlines() if line.strip()]
@@ -147,49 +208,24 @@ class RaceLearner:
             [message + (" Its output:" if lines else ""), *(each[:300] for each in lines[-_LINES_SHOWN:])]
         )
 
-    def _find_late_imports(self) -> tuple[str, ...]:
-        """Returns the standard modules that the operations import only when they run.
+    def _missed_in_the_project(self, trial: Trial) -> str:
+        """Says how a failed run seems to have looked in its working folder for what the user's folder has."""
+        folder, project = self._host.sandbox.locks, Path(self._users_folder)
+        syscalls = [each for event in trial.history for each in event.syscalls]
+        missing = [each.request.path.removeprefix(f"{folder}/") for each in syscalls if each.error == "ENOENT"]
+        words = [word for each in self._target.operations for word in each.command.split()]
+        for name in (*missing, *words):
+            if name.strip("./") and not name.startswith("/") and os.path.lexists(project / name):
+                return f"It needs {name}, which is in your folder."
+        has_listed = any((each.name, each.file) == ("listdir", ".") for each in syscalls)
+        return "It lists its working folder, and may expect your project there." * has_listed
 
-        The process from which workers are forked can then import them in advance. Also raises UsageError if --busy
-        names an exception that is still unknown after the operations have run.
-        """
-        functions = [number for number, each in enumerate(self._target.operations) if not each.command]
-        names: list[str] = []
-        unknown = [
-            each for each in self._executor.setup.calling.recipe.busy if not re.fullmatch(r"\d+|False|None", each)
-        ]
-        for number in functions:
-            with self._executor.trial(judged=False) as trial:
-                workers, path = trial.world.workers, trial.world.address_of("")
-                before = set(workers.order("A", "modules") or ())
-                if workers.order("A", "operate", number, path, "A") is not None:
-                    names += [name for name in workers.order("A", "modules") or () if name not in before]
-                unknown = workers.order("A", "unknown_exceptions", tuple(unknown)) or []
-        if unknown:
-            raise UsageError(f"--busy names {unknown[0]!r}, which is neither an exit status nor a known exception.")
-        return tuple(name for name in dict.fromkeys(names) if name.partition(".")[0] in sys.stdlib_module_names)
-
-    def _usage_error(self, message: str) -> UsageError:
+    def _usage_error(self, message: str, missed: str = "") -> UsageError:
+        if missed or _IS_MISSING.search(message):
+            copy = for_a_shell("--prepare", for_a_shell("cp", "-R", f"{self._users_folder}/.", "."))
+            fresh = f"Operations run in a fresh folder, and not in yours. To copy yours into it, pass {copy}"
+            message += "\n" + joined(" ", (missed, fresh))
         return explained(message, self._target, self._executor, self._withheld)
-
-
-def learn_the_noise(executor: Executor, runs: list[Schedule]) -> None:
-    """Runs each schedule in `runs` twice, to find the parts of its results that vary by chance, such as timestamps.
-
-    Those parts are ignored when results are compared, and finding them first lets even a short search report them.
-    Raises UsageError if the whole result of the user's `observe` varies, since nothing would be left to compare.
-    """
-    looks = []
-    for actions in runs:
-        whole = (*actions, Action(LOOK)) if executor.traits.has_observe else actions
-        executor.serial.sample(whole, Variation())
-        looks.append(executor.serial.sample(whole, _OTHER_RUN))
-    if executor.traits.has_observe and all(map(noise.is_all_noise, looks)):
-        first, second = (shortened(executor.host.masked(each), 200) for each in looks[0])
-        raise UsageError(
-            f"--observe gives nothing to compare. After one serial run it {first}, and after the same run again it"
-            f" {second}. Have it show what the operations have stored, without times or random names."
-        )
 
 
 def explained(message: str, target: Target, executor: Executor, withheld: Collection[str]) -> UsageError:
@@ -211,12 +247,10 @@ def explained(message: str, target: Target, executor: Executor, withheld: Collec
         )
     if "~" in message or "HOME" in message + commands:
         hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
-    if _IS_MISSING.search(message) and target.operations:
-        hints.append("Operations run in {path}, a fresh folder, and not in yours. Fill it with --prepare.")
     if host.guard.network.has_missed_a_server:
         hints.append(f"It connects to a server that is not there. {NEEDS_A_SERVER}")
     hints += [f"It uses {spot.name}. {spot.advice}".strip() for spot in executor.blind_spots if spot.outlasts]
-    return UsageError("\n".join([message, *hints]))
+    return UsageError("\n".join([message, *hints, *host.blind_spots.denials()]))
 
 
 def _name_of(operation: Target, secrets: Secrets) -> str:

@@ -10,9 +10,10 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import groupby
 
-# This matches a whole number, time of day, name or path as one token, so that a PID or a random name differs as a
-# whole.
-_WORD = r"(?>(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))+=*)"
+# Bytes are taken for text only if there are at least 16 and all are printable. Fewer random bytes could look like text.
+_BINARY = r"b'(?:(?:[^'\\]|\\.){0,15}|(?:[^'\\]|\\[^xr])*+\\[xr](?:[^'\\]|\\.)*+)'"
+# A number, a time of day, a name, a path or some bytes are one token, so that a random name differs as a whole.
+_WORD = rf"(?>{_BINARY}|(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))+=*)"
 _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
 # These wildcards stand for noise in a pattern. The first matches one word, and the second matches any text.
 _ONE_WORD, _ANYTHING = "\0word", "\0anything"

@@ -47,6 +47,7 @@ def campaigns(
     race: Routine | Sequence[Routine] | None = None,
     prepare: Routine | None = None,
     observe: Routine | None = None,
+    focus: Paths | None = None,
     hazards: Names | None = None,
     promise: Names = (),
     no_promise: Names = (),
@@ -83,7 +84,7 @@ def campaigns(
     the selected tests, each of the others reaches it.
 
     The keywords mean the same as in `lockfuzz.check`, except for these:
-        race: The operations of a race, to test instead of a lock. They, `prepare`, `observe` and `busy` are
+        race: The operations of a race, to test instead of a lock. They, `observe`, `focus` and `busy` are
             given as for `lockfuzz.race`.
         schedules: How many schedules each campaign runs beyond the floor. The default is 100.
         expected: A folder of finding files, each with its reason under the key "accepted". Those findings fail

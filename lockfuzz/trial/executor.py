@@ -19,9 +19,9 @@ from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
+from lockfuzz.trial.warnings import Warnings
 from lockfuzz.world.clock import SECOND, Clock, Epoch
 from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
-from lockfuzz.world.pacer import FULL_PATIENCE
 from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import AnyChannel, Worker
 from lockfuzz.world.trace import Snapshot, Trace, snapshot_of
@@ -76,6 +76,7 @@ class Executor:
         self.timing = timing
         self.schedules = 0
         self.serial = SerialRuns(self._run_serially, self.host.masked)
+        self.warnings = Warnings()
         # The hazards of each race that had too many serial orders to tell whether one of them gives its results.
         self.undecided: set[frozenset[str]] = set()
         self._epoch, self._still_runs = Epoch.now(), 0
@@ -124,6 +125,7 @@ class Executor:
         seeds: int = 0,
         still: bool = False,
         ticks: bool = False,
+        whole: bool = False,
     ) -> Iterator[Trial]:
         """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
@@ -131,7 +133,8 @@ class Executor:
         the same without it. With `keep`, any workers left alive by the previous schedule are reused, and may be left
         alive again. With `judged`, the results of racing operations are checked afterwards against running the
         operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run
-        has a trace, and its clock stands still if the lock allows it and `ticks` is false.
+        has a trace, and its clock stands still if the lock allows it and `ticks` is false. With `whole`, it has a
+        whole trace and a ticking clock.
         """
         began = time.monotonic()
         if not keep:
@@ -142,9 +145,12 @@ class Executor:
             if kept
             else self._begin(start, seeds, detailed=detailed, quick=quick, still=still, ticks=ticks)
         )
+        if whole:
+            trial.world.trace = trial.world.recorder.trace = Trace(None, 0, is_whole=True)
         self.schedules += 1
         try:
             yield trial
+            self.warnings.add(trial)
             if not trial.has_hung:
                 self.timing.saw_call(trial.world.pacer.longest_run)
             if keep and trial.can_be_continued:
@@ -229,7 +235,7 @@ class Executor:
             start_worker,
             self.service,
             traced=traced,
-            patience=FULL_PATIENCE if detailed else self.timing.patience,
+            allowance=self.timing.allowance(in_full=detailed),
             real_starts=self.launcher.keeps_real_start,
             argv=self.launcher.argv,
             clock=clock,

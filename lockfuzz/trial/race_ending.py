@@ -1,5 +1,7 @@
 """Adds the same final steps to each schedule of racing operations, so that any damage shows in some result."""
 
+from collections.abc import Callable
+
 from lockfuzz.data.history import LOOK, WORKERS, Action
 from lockfuzz.hazards import endings
 from lockfuzz.oracle.invariants.progress import TRIES
@@ -9,20 +11,25 @@ from lockfuzz.trial.trial import Trial
 _MOST_ROUNDS = 10 * len(WORKERS)
 
 
-def end_the_race(trial: Trial) -> None:
+def end_the_race(trial: Trial, is_known: Callable[[Trial], bool] = lambda trial: False) -> None:
     """Finishes a schedule of racing operations in a way that exposes any damage they have done.
 
     It lets all operations end, reruns those that were cut short, calls the user's `observe` to read the final state,
     and runs each operation once more. If the operations ran one at a time and without a fault, it only lets them end.
+    `is_known` says whether the steps after the reruns are sure to pass.
     """
-    state, journal = trial.state, trial.state.journal
+    journal = trial.state.journal
     if not _let_all_end(trial) or journal.is_serial:
         return
-    if all(_run(trial, each) for each in list(journal.owed)):
-        trial.step(Action(LOOK))
-        for number in range(len(state.traits.operations)):
-            if not _run_anew(trial, number):
-                break
+    if all(_run(trial, each) for each in list(journal.owed)) and not is_known(trial):
+        close_the_race(trial)
+
+
+def close_the_race(trial: Trial) -> None:
+    trial.step(Action(LOOK))
+    for number in range(len(trial.state.traits.operations)):
+        if not _run_anew(trial, number):
+            break
 
 
 def _run_anew(trial: Trial, operation: int) -> bool:

@@ -80,14 +80,14 @@ class SerialRuns:
         Returns the result of the last action in every run of these actions so far.
         """
         if variation not in self._samples.get(actions, ()):
-            self._keep(actions, self._run(actions, variation), variation)
+            self.keep(actions, self._run(actions, variation), variation)
         return list(self._samples[actions].values())
 
     def add_serial_schedule(self, journal: Journal) -> None:
         """Caches the results of a schedule whose operations did not overlap, so that their order is not run again."""
         steps = [step for step in journal.steps if not step.is_optional]
         if steps and _actions(steps) not in self._samples:
-            self._keep(_actions(steps), [step.results[0] if step.results else "" for step in steps], Variation())
+            self.keep(_actions(steps), [step.results[0] if step.results else "" for step in steps], Variation())
 
     def explain(self, steps: Sequence[SerialStep], seconds: float, *, thorough: bool) -> bool:
         """Returns whether running the steps one at a time, in some order, gives the results that they had in the race.
@@ -126,7 +126,7 @@ class SerialRuns:
         # Masking comes first, because a secret with a star in it would no longer be recognized.
         return noise.with_stars([self._mask(each) for each in samples])
 
-    def _keep(self, actions: Schedule, results: list[str], variation: Variation) -> None:
+    def keep(self, actions: Schedule, results: list[str], variation: Variation) -> None:
         """Caches each action's result under the actions up to that one, and notes operations whose results vary.
 
         A slowed rerun can take another course than the run at normal speed, for example by timing out. From there on

@@ -1,6 +1,6 @@
 """Measures how long a target's calls take, and decides from that how long to wait before a call counts as hung."""
 
-from lockfuzz.world.pacer import FULL_PATIENCE
+from lockfuzz.world.pacer import FULL_PATIENCE, Allowance
 
 _SHORT_PATIENCE = 0.4  # This many seconds of processor time are enough to suspect a hang.
 # The time limit for a call grows to this many times the duration of the longest call that has ended. A smaller factor
@@ -9,6 +9,9 @@ _MARGIN = 3
 # The first estimate of how long a call may take comes from timing just one schedule, so it generously allows this many
 # times that schedule's duration.
 _MARGIN_FOR_CALIBRATION = 10
+# In a race, an operation may use this many times the processor time, and the system calls and sleeps, that it used
+# alone. The time has more room, because a run that follows source lines is slower.
+_TIMES_THE_SECONDS, _TIMES_THE_CALLS = 10, 3
 
 
 class Timing:
@@ -16,6 +19,7 @@ class Timing:
         # A call counts as hung after this many processor seconds. A search may use less than the full limit, because
         # every finding is confirmed with the full limit.
         self.patience = FULL_PATIENCE
+        self._full = Allowance()
         self.longest_call = 0.0  # This is the most processor time, in seconds, that a call took without hanging.
         self.slowest_schedule = 0.0  # This is the most real time, in seconds, that a schedule took.
         self._schedules = 0
@@ -25,9 +29,19 @@ class Timing:
     def mean_schedule(self) -> float:
         return self._seconds / max(1, self._schedules)
 
+    def allowance(self, *, in_full: bool) -> Allowance:
+        return self._full if in_full else self._full._replace(seconds=self.patience)
+
+    def allow(self, allowance: Allowance) -> None:
+        self._full, self.patience = allowance, allowance.seconds
+
+    def allow_more_than(self, alone: Allowance) -> None:
+        seconds = FULL_PATIENCE + _TIMES_THE_SECONDS * alone.seconds
+        self.allow(Allowance(seconds, _TIMES_THE_CALLS * alone.syscalls, _TIMES_THE_CALLS * alone.sleeps))
+
     def saw_call(self, seconds: float) -> None:
         self.longest_call = max(self.longest_call, seconds)
-        self.patience = min(FULL_PATIENCE, max(self.patience, _MARGIN * self.longest_call))
+        self.patience = min(self._full.seconds, max(self.patience, _MARGIN * self.longest_call))
 
     def saw_schedule(self, seconds: float) -> None:
         self.slowest_schedule = max(self.slowest_schedule, seconds)

@@ -36,6 +36,11 @@ class Trial(Checker):
     def schedule(self) -> Schedule:
         return tuple(event.action for event in self.history)
 
+    def result_of(self, worker: str) -> str:
+        """Returns the latest result of a worker's operation. For no worker, that of `observe`."""
+        results = (event.results_of(worker) for event in reversed(self.history))
+        return next(filter(None, results), ("does not end",))[0]
+
     @property
     def can_be_continued(self) -> bool:
         """Returns whether the schedule has left no trace, so that the same workers can run another schedule."""

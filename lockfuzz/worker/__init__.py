@@ -20,5 +20,6 @@ LINE_MARKER = "/lockfuzz/between-two-lines"
 AWAIT_MARKER = "/lockfuzz/at-an-await"
 # A race's result is this text and a class name, if an object of that class was returned and cannot be compared.
 INCOMPARABLE = "cannot compare "
+LATE_IMPORTS = "imports"  # In this file, an operation of a race lists the modules that it has imported.
 # A worker exits with this status when the whole program that it runs as its lock has ended without being asked to.
 ENDED_BY_ITSELF = 113

@@ -32,10 +32,6 @@ class BodyError(Exception):
     """The exception that is passed to a lock's `__exit__`, to simulate a `with` body that fails."""
 
 
-class PrepareFailed(Exception):
-    """The setup function or command that was given to `lockfuzz race` has failed. The message says how."""
-
-
 class Waiter:
     """Runs the awaitables of one worker thread, and waits between calls for the supervisor's next order.
 
@@ -129,9 +125,10 @@ def location_of(error: BaseException) -> str:
 
 
 class Loaded:
-    """An imported target, with its module and the name of its top-level package."""
+    """An imported target, with its module and the name of its top-level package, and the routine of --prepare."""
 
-    def __init__(self, target: Any, module: Any) -> None:
+    def __init__(self, target: Any, module: Any, prepare: Any) -> None:
+        self.prepare = prepare
         self.target = target
         self.module = module
         self.package = str(getattr(target, "__module__", "")).partition(".")[0]

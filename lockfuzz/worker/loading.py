@@ -8,12 +8,16 @@ from __future__ import annotations
 import os
 import sys
 
-from .adapter import Loaded, PrepareFailed, describe, location_of
+from .adapter import Loaded, Waiter, describe, location_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
+
+    from .operations import Routine
+
+_MODULES: dict[str, ModuleType] = {}  # Those that have been imported so far, by file path or module name.
 
 
 class LoadError(Exception):
@@ -32,7 +36,9 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
     try:
         if request["argv"]:
             sys.argv = list(request["argv"])
+        _MODULES.clear()
         target, module = _find_and_set_up(request)
+        given = request.get("prepare") and _routine(request, request["prepare"])
         if not callable(target):
             raise LoadError(f"it is {type(target).__name__!r}, not a class or a function")
         facts: dict[str, Any] = {}
@@ -45,7 +51,13 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
     except BaseException as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         return None, {"error": describe(error) + location_of(error), "missing": missing}
-    return Loaded(target, module), facts
+    return Loaded(target, module, given), facts
+
+
+def prepare_as_given(routine: Routine, path: str) -> str:
+    """Runs the function or command of --prepare. Returns an error message, or an empty string on success."""
+    result = routine(path, "", Waiter())
+    return result.failure and f"{result.text}. {result.complaint}".strip()
 
 
 def prepare(target: Any, paths: list[str]) -> str:
@@ -53,8 +65,6 @@ def prepare(target: Any, paths: list[str]) -> str:
     try:
         for path in paths:
             target.prepare(path)
-    except PrepareFailed as error:
-        return str(error)
     except BaseException as error:
         return f"raised {describe(error)}{location_of(error)}"
     return ""
@@ -70,6 +80,7 @@ def _find_and_set_up(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
         raise
     except Exception:  # Some modules, such as Django's models, cannot be imported until --setup has run.
         _set_up(request["setup"], None)
+        _MODULES.clear()
         return _find(request)
     try:
         _set_up(request["setup"], module)
@@ -114,36 +125,38 @@ def _find(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
         from .command import command_lock
 
         return command_lock(request["command"], request["scratch"]), None
-    return _find_in_python(request, {})
+    return _find_in_python(request)
 
 
 def _find_a_race(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
-    from .operations import RaceTarget, Routine, command_routine, function_routine
+    from .operations import RaceTarget
 
-    modules: dict[str, ModuleType] = {}
+    operations = [_routine(request, each) for each in request["operations"]]
+    observe = request["observe"] and _routine(request, request["observe"], observes=True)
+    if request["prepare"]:  # Its module may be the only one whose names --setup can use.
+        _routine(request, request["prepare"])
+    return RaceTarget(operations, observe, os.path.join(request["scratch"], "pipes")), next(
+        iter(_MODULES.values()), None
+    )
+
+
+def _routine(request: dict[str, Any], definition: dict[str, Any], *, observes: bool = False) -> Routine:
+    from .operations import command_routine, function_routine
+
     folder = os.path.join(request["scratch"], "pipes")
-
-    def routine(definition: dict[str, Any], role: str = "") -> Routine:
-        if definition["command"]:
-            return command_routine(definition["command"], folder)
-        function, _ = _find_in_python(definition, modules)
-        if not callable(function):
-            raise LoadError(f"{definition['source']} is {type(function).__name__!r}, not a function")
-        try:
-            return function_routine(function, folder, observes=role == "observe")
-        except TypeError as error:
-            raise LoadError(str(error)) from None
-
-    operations = list(map(routine, request["operations"]))
-    prepare, observe = (request[name] and routine(request[name], name) for name in ("prepare", "observe"))
-    return RaceTarget(operations, prepare, observe, folder), next(iter(modules.values()), None)
+    if definition["command"]:
+        return command_routine(definition["command"], folder)
+    function, _ = _find_in_python(definition)
+    if not callable(function):
+        raise LoadError(f"{definition['source']} is {type(function).__name__!r}, not a function")
+    try:
+        return function_routine(function, folder, observes=observes)
+    except TypeError as error:
+        raise LoadError(str(error)) from None
 
 
-def _find_in_python(request: dict[str, Any], modules: dict[str, ModuleType]) -> tuple[Any, ModuleType | None]:
-    """Returns the Python object that the request names and its module, which is None for a pickled object.
-
-    `modules` caches the modules that have been imported so far, by file path or module name.
-    """
+def _find_in_python(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
+    """Returns the Python object that the request names and its module, which is None for a pickled object."""
     target: Any
     if request["pickle"]:
         import dill
@@ -152,9 +165,9 @@ def _find_in_python(request: dict[str, Any], modules: dict[str, ModuleType]) -> 
             target = dill.load(file)
         return target, None
     location, _, name = request["source"].rpartition(":")
-    if location not in modules:
-        modules[location] = _import_file(location) if location.endswith(".py") else _import(location)
-    target = module = modules[location]
+    if location not in _MODULES:
+        _MODULES[location] = _import_file(location) if location.endswith(".py") else _import(location)
+    target = module = _MODULES[location]
     for part in name.split("."):
         if not hasattr(target, part):
             import difflib

@@ -4,11 +4,12 @@ import _thread
 import dis
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import INCOMPARABLE
-from .adapter import PrepareFailed, Waiter, abridged, class_name, describe, location_of
+from . import INCOMPARABLE, LATE_IMPORTS
+from .adapter import Waiter, abridged, class_name, describe, location_of
 from .command import expand
 from .exits import run_exit_handlers
 from .results import Incomparable, canonical
@@ -38,15 +39,13 @@ Routine = Callable[[str, str, Waiter], RoutineResult]
 
 
 class RaceTarget:
-    """The target of `lockfuzz race`: the competing operations, a setup step, and a step that reads their effects.
+    """The target of `lockfuzz race`: the competing operations, and a step that reads their effects.
 
     Calling this object with an operation's index runs that operation.
     """
 
-    def __init__(
-        self, operations: list[Routine], prepare: Routine | None, observe: Routine | None, folder: str
-    ) -> None:
-        self._operations, self._prepare, self._observe, self._folder = operations, prepare, observe, folder
+    def __init__(self, operations: list[Routine], observe: Routine | None, folder: str) -> None:
+        self._operations, self._observe, self._folder = operations, observe, folder
 
     def __call__(self, number: int, path: str, worker: str, waiter: Waiter, busy: tuple[str, ...]) -> tuple[Any, ...]:
         """Runs the operation with the index `number`.
@@ -54,14 +53,13 @@ class RaceTarget:
         Returns its status ("worked" or "busy"), its error message, its exception class or failing exit status, a 0, and
         the name of the file with its result. The first four match `Adapter.perform`, where the fourth is a PID.
         """
+        modules = len(sys.modules)
         result = self._operations[number](path, worker, waiter)
+        if len(sys.modules) > modules:
+            with open(f"{self._folder}/{LATE_IMPORTS}", "a") as file:
+                print(*list(sys.modules)[modules:], file=file)
         status = "worked" if set(result.names).isdisjoint(busy) else "busy"
         return status, result.complaint, result.failure, 0, self._saved(result.text)
-
-    def prepare(self, path: str) -> None:
-        assert self._prepare
-        if (result := self._prepare(path, "", Waiter())).failure:
-            raise PrepareFailed(f"{result.text}. {result.complaint}".strip())
 
     def observe(self, path: str, waiter: Waiter) -> tuple[str, str]:
         """Runs the user's `observe` function or command, which reads the state that the competing operations left.

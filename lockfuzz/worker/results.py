@@ -11,11 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set, ValuesView
 from enum import Enum
 from io import IOBase
 from types import SimpleNamespace
-from urllib.parse import quote
 
-# Bytes are shown as text only if there are at least 16 and all are printable. Fewer random bytes could look like text
-# by chance.
-_TEXT = re.compile(rb"[ -~\n\t]{16,}")
 _NOT_SHOWN_AS_LISTS = str, bytes, bytearray, range, IOBase
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -44,11 +40,9 @@ def canonical(result: object, *, has_handles: bool = True) -> str:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             names = (field.name for field in dataclasses.fields(value) if field.compare)
             return f"{type(value).__name__}({', '.join(f'{name}={text_of(getattr(value, name))}' for name in names)})"
-        if isinstance(value, bytes | bytearray) and not _TEXT.fullmatch(value):
-            # Percent-encoding turns the bytes into one unbroken word. If they are random and so differ between runs,
-            # that whole word can then be ignored when results are compared.
-            return f"b'{quote(bytes(value), safe='')}'"
-        if isinstance(value, str | bytes | bytearray | type | Enum):
+        if isinstance(value, bytes | bytearray):  # The added quote makes `repr` use the same quotes for any bytes.
+            return "b'" + repr(b'"' + value)[3:]
+        if isinstance(value, str | type | Enum):
             return repr(value)
         # An array is saved as bytes, in which one time would make every number look like noise.
         if hasattr(type(value), "__array_interface__") and hasattr(value, "tolist"):

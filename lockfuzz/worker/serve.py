@@ -91,8 +91,16 @@ class OrderLoop:
         self.chdir(folder)  # The last schedule may have replaced the working folder.
         return prepare(process.loaded.target, paths)
 
-    def unknown_exceptions(self, names: tuple[str, ...]) -> list[str]:
-        """Returns those of the given names that belong to no exception class in this process."""
+    def prepare_as_given(self, path: str, folder: str) -> str:
+        from .loading import prepare_as_given
+
+        assert process.loaded
+        self.chdir(folder)
+        return prepare_as_given(process.loaded.prepare, path)
+
+    def unknown_exceptions(self, names: tuple[str, ...], modules: tuple[str, ...] = ()) -> list[str]:
+        """Returns those of the given names that belong to no exception class, even once `modules` are imported."""
+        self._import(modules)
         known, kinds = set[str](), [BaseException]
         while kinds:
             kind = kinds.pop()

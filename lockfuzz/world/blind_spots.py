@@ -23,6 +23,7 @@ class _Sighting(NamedTuple):
 
 class BlindSpots:
     def __init__(self, lines: SourceLines) -> None:
+        self.denied: set[str] = set()  # The privileged system calls that were made to fail.
         self._lines = lines
         self._sightings: dict[BlindSpot, _Sighting] = {}
         self._causes: dict[str, Callable[[], str]] = {}
@@ -50,6 +51,10 @@ class BlindSpots:
         """Saves the thread's source line, to be shown if the file `what` turns out to be beyond lockfuzz's control."""
         if what not in self._causes and len(self._causes) < _MOST_CAUSES:
             self._causes[what] = self._lines.ask(tid)
+
+    def denials(self) -> list[str]:
+        names = ", ".join(sorted(self.denied))
+        return [f"Each call of {names} was made to fail with EPERM, as it does in a container."] if names else []
 
     def describe(self, spot: BlindSpot) -> list[str]:
         """Returns report lines that name something which lockfuzz cannot control, and say where the lock uses it."""

@@ -100,6 +100,10 @@ class Clock:
         """Two numbers that change whenever a worker reads a monotonic clock, and any other."""
         return self._monotonic_readings + self.shared.taken, self._wall_readings
 
+    def last_modified(self, inode: int) -> int | None:
+        """Returns None for a file that the schedule has not modified."""
+        return self._modified.get(inode)
+
     def note_a_reading(self) -> None:
         """Is called when a worker learns the time of day, or the time since boot."""
         self._wall_readings += 1

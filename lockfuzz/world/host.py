@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from lockfuzz.data.points import Points
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.target import Target
 from lockfuzz.world.confinement.guard import Guard
@@ -48,6 +49,7 @@ class Host:
         self.machine_wide_names: set[str] = set()  # These are the ports and abstract sockets that workers have bound.
         # These are the kinds of information that any worker has asked the system for, such as the time of day.
         self.uses: set[str] = set()
+        self.points = Points()
         self.listener = listener
         self._listening = listener.fileno()
         # These processes are not killed after a schedule. They are servers, and those from which workers are forked.

@@ -99,7 +99,7 @@ class Launcher:
         self._runs_a_driver = target.is_a_driver
         # If every call runs an external program, no Python state matters, so workers can always be forked instead of
         # started as fresh interpreters.
-        self.runs_only_programs = all(each.command for each in target.routines or [target])
+        self.runs_only_programs = all(each.command for each in (target.routines if target.operations else [target]))
         self._runs_a_race = bool(target.operations)
         self.argv = tuple(shlex.split(target.argv))
         address = service.address if service else host.sandbox.path_for(RESOURCES[0], "", "")
@@ -170,8 +170,8 @@ class Launcher:
         if error := self._ask(first, "prepare", paths, self.sandbox.locks):
             raise StartError(f"its prepare {self.host.shareable(error)}")
 
-    def prepare_once(self, service: Service | None) -> None:
-        """Runs the target's `prepare` in its own process, so that no worker inherits a connection that it opens."""
+    def prepare_once(self, service: Service | None, *, as_given: bool) -> None:
+        """Runs --prepare, or else the target's `prepare`, in its own process, whose connections no worker inherits."""
         if service:
             service.before_preparing()
         self.service = service
@@ -180,7 +180,11 @@ class Launcher:
         try:
             self._guard(interpreter, traced=not self.host.denial)
             self._import(interpreter, ())
-            if error := self._have_it_prepare(interpreter, address):
+            if as_given:
+                error = self._ask(interpreter, "prepare_as_given", address, self.sandbox.locks, doing="prepare")
+            else:
+                error = self._have_it_prepare(interpreter, address)
+            if error:
                 raise StartError(f"its prepare {self.host.shareable(error)}")
         finally:
             self._end(interpreter)

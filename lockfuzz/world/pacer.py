@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable
 from itertools import cycle
+from typing import NamedTuple
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.clock import SECOND
@@ -38,6 +39,14 @@ _LAST_RESORT_SECONDS, _LAST_RESORT_PATIENCES = 20, 4
 _POLLING = re.compile("sleep|poll|^0$")
 
 
+class Allowance(NamedTuple):
+    """What one call may use before it is suspected of hanging."""
+
+    seconds: float = FULL_PATIENCE  # Of processor time.
+    syscalls: int = 0  # These are made before lockfuzz begins to look for a busy loop.
+    sleeps: int = 0  # These end on time, before lockfuzz begins to lengthen those of a call that seems to poll.
+
+
 class Pacer(Waker):
     """Decides when a step of real workers is over, and detects hung calls."""
 
@@ -46,7 +55,7 @@ class Pacer(Waker):
         host: Host,
         watcher: Watcher,
         recorder: Recorder,
-        patience: float,
+        allowance: Allowance,
         on_readable: Callable[[WorkerThread], None],
         on_hang: Callable[[Worker], None],
     ) -> None:
@@ -54,14 +63,19 @@ class Pacer(Waker):
         self.host = host
         self.watcher = watcher
         self.recorder = recorder
-        self.patience = patience
+        self.allowance = allowance
         self.on_readable = on_readable
         self.on_hang = on_hang
         self.threads: dict[int, WorkerThread] = {}  # This maps each channel's file descriptor to its thread.
         self.longest_run = 0.0  # This is the most processor time, in seconds, that workers took to come to rest.
+        self._sleeps = 0
         self.traced = watcher is host.tracer
         # This holds the last state read from /proc for each thread ID. The thread that ran most recently comes last.
         self._seen_asleep: dict[int, tuple[str, str]] = {}
+
+    @property
+    def used(self) -> Allowance:
+        return Allowance(self.longest_run, self.recorder.spare_syscalls_used, self._sleeps)
 
     def pump(self, timeout: float) -> bool:
         """Waits up to `timeout` seconds for events from workers or the server, and returns whether it handled any."""
@@ -92,7 +106,7 @@ class Pacer(Waker):
         # In most steps the workers are idle already or after one short wait, so the loop below is not needed.
         elif not self._active() or (self.pump(_FIRST_LOOK) and not self._active()):
             return
-        delay, watchdog = _FIRST_LOOK, _Watchdog(self.patience)
+        delay, watchdog = _FIRST_LOOK, _Watchdog(self.allowance.seconds)
         began = watchdog.began
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
@@ -131,6 +145,7 @@ class Pacer(Waker):
 
     def end_the_sleep(self, sleeper: Task | Timer) -> None:
         assert sleeper.worker
+        self._sleeps += 1
         self.recorder.note(How.WAKES, sleeper.worker, cause=bool(sleeper.worker.beat))
         if isinstance(sleeper, Timer):
             sleeper.fire(self.clock.now)

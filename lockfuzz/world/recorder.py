@@ -4,7 +4,7 @@ import errno
 import os
 import socket
 from collections import deque
-from collections.abc import Generator, Hashable
+from collections.abc import Callable, Generator, Hashable
 from signal import SIGTERM
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from lockfuzz.world.file_calls import Storage
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.sandbox import LARGEST_FILE, MAKE_ROOM, Sandbox
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import OpenCall, Script, Site, Step, Task, Trigger, Worker
+from lockfuzz.world.tasks import SYSCALLS_BEFORE_SPINNING, OpenCall, Script, Site, Step, Task, Trigger, Worker
 from lockfuzz.world.trace import LOST, MOST_BYTES, Happening, How, Reading, Shown, Trace
 from lockfuzz.world.triggers import FIRING_ORDER, InterruptTrigger, PauseTrigger
 
@@ -85,11 +85,14 @@ class Recorder:
         # The entries of a folder that a process has yet to be given, by its PID and file descriptor.
         self.listings: dict[tuple[int, int], deque[bytes]] = {}
         self.trace: Trace | None = None
+        # If set, it is asked about each call that could be paused, with the worker and the short names of its files.
+        self.wants_a_pause: Callable[[str, Request, str, str], bool] | None = None
         self._labels: dict[int, int] = {}
         self._last_label = 0
         self.shortage = ""  # Says which call first failed because the machine ran out of something.
         self._watched: _Watched | None = None
-        self._readings = clock.readings
+        self._readings = self._readings_at_the_last_budget = clock.readings
+        self.spare_syscalls_used = 0
 
     def note(
         self,
@@ -106,7 +109,7 @@ class Recorder:
             reading = Reading.WALL if readings[1] != wall else Reading(readings[0] != monotonic)
             self._readings, name = readings, worker.name if worker else ""
             self.trace.add(worker, Happening(how, name, self.clock.now, request, answer, fact, reading, cause))
-            if self.trace.size > MOST_BYTES:
+            if self.trace.size > MOST_BYTES and not self.trace.is_whole:
                 self.trace = None
 
     def note_rests(self) -> None:
@@ -244,6 +247,9 @@ class Recorder:
             return 0, ""
         yield from self.rest_if_spinning(task, call)
         nth = call.count(name, file)
+        asks = self.wants_a_pause if not call.paused_at else None
+        if asks and task.worker and asks(task.worker.name, request, file, shown.other):
+            call.triggers[PauseTrigger] = PauseTrigger(Point(name, nth))
         if not call.triggers:
             return nth, ""
         error = ""
@@ -262,11 +268,22 @@ class Recorder:
     def rest_if_spinning(self, task: Task, call: OpenCall, cost: float = 1) -> Script:
         """Charges `cost` system calls to the call's budget, and puts the thread to sleep if it is in a busy loop."""
         call.syscalls_left -= cost
-        if call.syscalls_left < 0 and not call.extend_if_it_makes_progress():
+        if call.syscalls_left < 0 < call.spare_syscalls:
+            self._renew_the_budget(call)
+        elif call.syscalls_left < 0 and not call.extend_if_it_makes_progress():
             call.syscalls_left, call.is_spinning = _SYSCALLS_WHILE_SPINNING, True
             task.deadline = self.clock.now + _SPIN_SLEEP
             self.lose(task.worker)
             yield Step.SLEEP
+
+    def _renew_the_budget(self, call: OpenCall) -> None:
+        """A call that only reads the clock and sees nothing new may be waiting for a time, so some time passes."""
+        if not call.has_made_progress and self.clock.readings != self._readings_at_the_last_budget:
+            self.clock.advance_to(self.clock.now + _SPIN_SLEEP * SYSCALLS_BEFORE_SPINNING // _SYSCALLS_WHILE_SPINNING)
+        self._readings_at_the_last_budget, call.has_made_progress, call.refusals = self.clock.readings, False, 0
+        call.syscalls_left = SYSCALLS_BEFORE_SPINNING
+        call.spare_syscalls -= SYSCALLS_BEFORE_SPINNING
+        self.spare_syscalls_used += SYSCALLS_BEFORE_SPINNING
 
     def record(
         self,
@@ -283,6 +300,7 @@ class Recorder:
         truth: str = "",
         subject: str = "",
         whom: Whom | None = None,
+        paths: tuple[str, ...] = (),
     ) -> None:
         """Records a finished system call in the current step, and notes whether it got its lock call any further."""
         assert task.worker
@@ -318,6 +336,7 @@ class Recorder:
             answer,
             shown.other,
             whom,
+            paths,
         )
         self.syscalls.append(syscall)
         self.note(how, task.worker, request, answer, syscall)

@@ -225,9 +225,9 @@ class Sandbox:
         """
         if self._layout == (path_is, usual_folders):
             return
-        self._layout = path_is, usual_folders
+        was_laid_out, self._layout = self._layout[0] != "missing", (path_is, usual_folders)
         paths = [f"{self.locks}/{resource}" for resource in RESOURCES]
-        for path in paths:
+        for path in paths if was_laid_out or path_is != "missing" else ():
             self._baseline.forget(path)
         self.reset()
         for path in paths:

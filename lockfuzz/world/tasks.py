@@ -185,6 +185,7 @@ class OpenCall:
     is_spinning: bool = False
     # The call may make this many more system calls without sleeping before it is suspected of being a busy loop.
     syscalls_left: float = SYSCALLS_BEFORE_SPINNING
+    spare_syscalls: int = 0  # It may make this many before those, with no suspicion.
     extensions: int = 0  # This counts how often the call was allowed more system calls because it was making progress.
     # This is true if the call has written something, or got a new result, since it was last checked for a busy loop.
     has_made_progress: bool = False

@@ -76,11 +76,13 @@ class TracedStep(NamedTuple):
 
 
 class Trace:
-    def __init__(self, start: Snapshot | None, origin: int) -> None:
+    def __init__(self, start: Snapshot | None, origin: int, *, is_whole: bool = False) -> None:
         """`origin` is the time on the wall clock, in nanoseconds, at which the run begins.
 
-        A run on a ticking clock has no `start`, because the times of its files do not repeat.
+        A run on a ticking clock has no `start`, because the times of its files do not repeat. A *whole* trace has no
+        limit on its size. It has the real path of each call, and none of the bytes that are read or written.
         """
+        self.is_whole = is_whole
         self.start = start
         self.origin = origin
         self.steps: list[TracedStep] = []

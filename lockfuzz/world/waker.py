@@ -79,7 +79,7 @@ class Waker:
         wakes: dict[Worker, int] = {}
         server_step = _FIRST_OVERSLEEP
         at_least = self.clock.now + int(self.seconds_to_expire * SECOND)
-        for count in range(_MOST_WAKES_IN_A_LEASE):
+        for count in range(_MOST_WAKES_IN_A_LEASE + exact_polls):
             if count >= MOST_WAKES + exact_polls and self.clock.now >= at_least:
                 return
             due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]

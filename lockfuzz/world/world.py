@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
@@ -16,7 +17,7 @@ from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.dispatch import intercept
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.listing import Listing
-from lockfuzz.world.pacer import FULL_PATIENCE, Pacer
+from lockfuzz.world.pacer import FULL_PATIENCE, Allowance, Pacer
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.replies import Replies
 from lockfuzz.world.service import Service
@@ -48,7 +49,7 @@ class World:
         service: Service | None,
         *,
         traced: bool,
-        patience: float,
+        allowance: Allowance,
         real_starts: bool = False,
         argv: tuple[str, ...] = (),
         clock: Clock,
@@ -65,8 +66,8 @@ class World:
         self.recorder.argv, self.recorder.has_a_service = argv, service is not None
         self.watcher: Watcher = host.tracer if traced else host.observer
         if _BUSY_THREAD in host.blind_spots:  # With a thread that never rests, each step would otherwise take seconds.
-            patience = min(patience, _PATIENCE_WITH_A_BUSY_THREAD)
-        self.pacer = Pacer(host, self.watcher, self.recorder, patience, self._receive, self._kill_a_hung_worker)
+            allowance = Allowance(min(allowance.seconds, _PATIENCE_WITH_A_BUSY_THREAD))
+        self.pacer = Pacer(host, self.watcher, self.recorder, allowance, self._receive, self._kill_a_hung_worker)
         self.pacer.service = service
         self._replies = Replies()
         self.workers = Workers(
@@ -74,6 +75,7 @@ class World:
         )
         self._listing = Listing(host, self.recorder, traced=traced)
         self.results: list[tuple[str, str]] = []  # They become the `_results` of this step's event.
+        self.error_outputs: list[str] = []  # What each operation that succeeded wrote to its standard error.
         self._called_at = 0.0
         self._observed_at = 0
         host.tracer.family = self.workers.processes
@@ -104,7 +106,7 @@ class World:
             self.workers.start(action)
         worker_thread = self.workers.thread(action.worker, action.thread)
         path = self.address_of(action.resource, action.alias, worker_thread.worker.folder)
-        worker_thread.call = OpenCall(kind, triggers_of(action))
+        worker_thread.call = OpenCall(kind, triggers_of(action), spare_syscalls=self.pacer.allowance.syscalls)
         now = self.clock.now
         self._called_at = now / SECOND if now > self._observed_at else 0.0
         self.pacer.calling.append(worker_thread)
@@ -325,6 +327,10 @@ class World:
             if result:
                 self.results.append((worker.name, said := self._read_result(result[0], "An operation")))
                 reply.result = self._shown(said)
+                if status == "worked" and not error:
+                    self.error_outputs.append(
+                        Path(self.sandbox.pipes, f"{worker.pid}.stderr").read_text(errors="replace")
+                    )
             data = text_or_digest(said.encode(errors="surrogatepass"))
             self.recorder.note(How.ASKS, worker, Request("reply", status, data=data), fact=reply)
             self._replies.add_ended(worker, reply)
@@ -355,7 +361,7 @@ class World:
         """
         self.recorder.lose(worker)
         has_no_call = not any(worker_thread.call for worker_thread in worker.threads.values())
-        is_sure = self.pacer.patience >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
+        is_sure = self.pacer.allowance.seconds >= FULL_PATIENCE or _BUSY_THREAD in self.host.blind_spots
         if has_no_call and is_sure and not worker.death_is_expected:
             busy = (tid for tid in self.watcher.awake(worker) if procfs.activity(tid)[0] == "R")
             self.host.blind_spots.note(_BUSY_THREAD, tid=next(busy, 0))

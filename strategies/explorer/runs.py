@@ -73,7 +73,7 @@ def _add_the_new_steps(trial: Trial, run: Run) -> None:
     world = trial.world
     assert world.trace
     new = world.trace.steps[len(run.steps) :]
-    run.steps += [real_step(step, world.sandbox.root, is_traced=world.traced) for step in new]
+    run.steps += [real_step(step, world.sandbox.root, world.host.points, is_traced=world.traced) for step in new]
 
 
 class Runner:
@@ -82,7 +82,7 @@ class Runner:
         self.knowledge = Knowledge(self._executor.traits)
         self.uses: set[Hashable] = set()  # The hazards and errors that some real run has been asked to use.
         self.loads: Counter[str] = Counter()  # The most descriptors and files so far, after a call with each status.
-        self.job, self._exchange = search.settings.job, Exchange(search.settings.shared_runs)
+        self.job, self._exchange = search.settings.job, Exchange(search.settings.shared_runs, Run)
         self._confirmed: defaultdict[str, list[frozenset[Hashable]]] = defaultdict(list)
 
     def is_worth_a_run(self, code: str, moves: Sequence[Move]) -> bool:

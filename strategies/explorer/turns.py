@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from lockfuzz.data.exchange import OK, WAITS, Answer, Request
 from lockfuzz.data.history import BACKGROUND, LINE, STORE, Action, Event, Reply, Syscall
+from lockfuzz.data.points import Points
 from lockfuzz.strategies.explorer.judge import WITH_A_TURN
 from lockfuzz.strategies.explorer.steps import Phase
 from lockfuzz.strategies.explorer.stores import Sight
@@ -62,14 +63,14 @@ def snapshot_anywhere(snapshot: Snapshot, root: str) -> Snapshot:
     return {anywhere(path, root): (status, text and anywhere(text, root)) for path, (status, text) in snapshot.items()}
 
 
-def real_step(step: TracedStep, root: str, *, is_traced: bool) -> RealStep:
+def real_step(step: TracedStep, root: str, points: Points, *, is_traced: bool) -> RealStep:
     action, event = step.action, step.event
     if event is None:
         return RealStep(action, None, {}, {}, Sight())
     called_at = next((each.time for each in step.entries if each.how is How.CALLS), step.time)
     ends = {Phase.BEFORE: called_at, Phase.AFTER: step.time}
     turns: defaultdict[Phase, list[Turn]] = defaultdict(list)
-    for phase, turn in _turns(step, event, root):
+    for phase, turn in _turns(step, event, root, points):
         if phase is Phase.BIRTH and turn.worker == VERIFIER:
             ends[Phase.AFTER] = min(ends[Phase.AFTER], turn.time)
         # A runtime's own timers wake a thread at times that do not repeat, and most often it just sleeps on.
@@ -85,7 +86,7 @@ def real_step(step: TracedStep, root: str, *, is_traced: bool) -> RealStep:
     return RealStep(action, dict(turns), ends, seeds, Sight(event.files, event.uncommitted, event.unwritten))
 
 
-def _turns(step: TracedStep, event: Event, root: str) -> list[tuple[Phase, Turn]]:
+def _turns(step: TracedStep, event: Event, root: str, points: Points) -> list[tuple[Phase, Turn]]:
     action = step.action
     actor = action.worker if action.kind in WITH_A_TURN else ""
     phase = Phase.BEFORE if any(each.how is How.CALLS for each in step.entries) else Phase.AFTER
@@ -120,6 +121,8 @@ def _turns(step: TracedStep, event: Event, root: str) -> list[tuple[Phase, Turn]
             turn = going[name] = found[-1][1]
         if entry.how is not How.WAKES:
             item = _item(entry, event, root)
+            if isinstance(call := entry.fact, Syscall):
+                item.is_a_point &= points.allows(call.file, call.other, call.subject)
             if is_resumed and item.site and name == action.worker:
                 item.is_a_point = is_resumed = False
             _append(turn, item)

@@ -10,7 +10,7 @@ import pytest
 from helpers import acquire, check, keys, lock, release, run_schedule, step
 
 from lockfuzz.world.kernel.numbers import NUMBERS
-from lockfuzz.world.kernel.syscalls import BLIND, HANDLED, HARMLESS
+from lockfuzz.world.kernel.syscalls import BLIND, DENIED, HANDLED, HARMLESS
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def test_the_table_of_system_call_numbers_matches_the_kernels_headers(machine):
 
 def test_each_call_is_of_exactly_one_kind():
     every_name = {name for numbers in NUMBERS.values() for name in numbers}
-    assert sorted([*HANDLED, *HARMLESS, *BLIND]) == sorted(every_name)
+    assert sorted([*HANDLED, *HARMLESS, *DENIED, *BLIND]) == sorted(every_name)
 
 
 @pytest.mark.parametrize(

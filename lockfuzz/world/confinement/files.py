@@ -63,7 +63,7 @@ class OutsideFiles:
         self._appended: set[str] = set()
         # This turns True once the target makes a symlink. From then on, even a path inside the sandbox may lead out of
         # it.
-        self._has_links = False
+        self.has_links = False
         self._real_link = lru_cache(maxsize=4096)(_link_at)
         # These are existing files outside the sandbox that the lock has seen. Error messages name them, because one may
         # be the lock file of a service that is really running on this machine.
@@ -104,12 +104,12 @@ class OutsideFiles:
         use.
         """
         if spec.name == "symlink":
-            self._has_links = True
+            self.has_links = True
             self.unrelated.clear()
         if limits := resolve_flags(tid, spec, arguments):
             return self._on_a_limited_open(tid, spec, arguments, files, limits)
         is_inside = self._sandbox.contains
-        if is_inside(files[0].path) and is_inside(files[-1].path) and not (self._has_links or self._moved):
+        if is_inside(files[0].path) and is_inside(files[-1].path) and not (self.has_links or self._moved):
             return None
         if spec.name == "rename" and self._is_allowed(tid, files[0]) and not self.allows(files[1].path):
             return self._refuse_to_split(
@@ -120,7 +120,7 @@ class OutsideFiles:
             file = files[index]
             if not file.is_by_name:
                 outcome = self._by_descriptor(tid, spec, arguments, file, effect) or ""
-            elif effect is SideEffect.LOOKS and not (self.redirects_any_path or self._has_links):
+            elif effect is SideEffect.LOOKS and not (self.redirects_any_path or self.has_links):
                 continue
             else:
                 outcome = self.by_name(tid, spec.name, file.given, effect, follows_last_link(tid, spec, arguments))
@@ -196,13 +196,16 @@ class OutsideFiles:
             return self._drop_appends_to(path)
         return self._refuse(tid, effect.value, path)
 
-    def resolve(self, tid: int, given: str, *, follows: bool, start: str = "", limits: int = 0) -> tuple[str, bool]:
+    def resolve(
+        self, tid: int, given: str, *, follows: bool, start: str = "", limits: int = 0, passed: list[str] | None = None
+    ) -> tuple[str, bool]:
         """Resolves the symlinks in a path as the worker sees it. A symlink at the end is followed only with `follows`.
 
         Returns the resolved path, and whether any part of the way was redirected into the sandbox. The path is empty if
         it leads through /proc to something without a name, such as a pipe or a deleted file.
 
         A relative path begins at the folder `start`. Raises OSError if the RESOLVE_ flags in `limits` forbid the way.
+        Each symlink on the way is added to `passed`.
         """
         path, links, has_passed = self._as_seen(start).rstrip("/"), 0, False
         ahead, root = self._names_in(given), path if limits & (_BENEATH | _IN_ROOT) else ""
@@ -235,6 +238,8 @@ class OutsideFiles:
             if step.startswith("/proc/") and (link.endswith(" (deleted)") or ":[" in link):
                 return "", False
             links += 1
+            if passed is not None:
+                passed.append(step)
             ahead += self._names_in(link)
         return path or "/", has_passed or given.startswith(self._sandbox.outside)
 
@@ -256,7 +261,7 @@ class OutsideFiles:
         `path` may then lead somewhere else.
         """
         if len(self.unrelated) < _MOST_UNRELATED and not (
-            self._has_links or self.belongs_to_the_run(path) or self._real_link(path)
+            self.has_links or self.belongs_to_the_run(path) or self._real_link(path)
         ):
             self.unrelated[number, path] = is_code
 

@@ -13,7 +13,7 @@ from lockfuzz.world.confinement.refusal import Refusals
 from lockfuzz.world.confinement.ruling import Ruling, script_for
 from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.kernel.syscalls import BY_NUMBER, KEEP_TO_THE_RUN, NAMES, blind_spot_of
+from lockfuzz.world.kernel.syscalls import BY_NUMBER, DENIED, KEEP_TO_THE_RUN, NAMES, blind_spot_of
 from lockfuzz.world.paths import locate
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.source_lines import SourceLines
@@ -44,6 +44,9 @@ class Guard:
         Returns the result or the changed arguments to give the call, or None if the call may go ahead as it is.
         """
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
+        if (name := NAMES.get(entry[0])) in DENIED:
+            self.blind_spots.denied.add(name)
+            return Ruling(-errno.EPERM)
         if spec is None:
             self.blind_spots.note(blind_spot_of(entry[0]), NAMES.get(entry[0], ""), tid)
             if NAMES.get(entry[0]) in KEEP_TO_THE_RUN:

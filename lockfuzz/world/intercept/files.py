@@ -111,7 +111,7 @@ def _on_a_sandbox_file(
     if is_a_look and not (spec.name == "stat" and follows_last_link(task.tid, spec, arguments) and recorder.trace):
         has_virtual_times = spec.name == "stat" and recorder.clock.knows(file.inode())
         return _with_virtual_times(recorder.clock, task, spec, arguments, file) if has_virtual_times else None
-    asking = Asking(task.tid, spec, arguments, task.process, recorder.trace is not None)
+    asking = Asking(task.tid, spec, arguments, task.process, bool(recorder.trace and not recorder.trace.is_whole))
     request = ask(asking, _as_given(file, ruling), _as_given(files[1], ruling) if files[1:] else "")
     call = FileCall(task, spec, arguments, request, file, files[-1].path, ruling, "")
     if is_a_look or (spec.name == "seek" and request.flags in (os.SEEK_SET, os.SEEK_CUR)):
@@ -228,6 +228,7 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
     nth, call.error = yield from recorder.before(task, request, shown)
     if not call.error and request.name in recorder.always_failing and not request.unlocks:
         call.error = recorder.fail_as_always(task, request.name)
+    paths = _real_paths(host, call) if recorder.trace and recorder.trace.is_whole else ()
     is_a_retry, task.retrying = task.retrying is not None, None
     task.wanted_range = task.wanted_range if is_a_retry else None
     if storage := recorder.storage:
@@ -251,7 +252,9 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
         recorder.note(How.ASKS_AGAIN, task.worker, request, told)
     else:
         how, shown = How.ASKS_AGAIN if is_a_retry else How.ASKS, Shown(file, other, True) if call.writes else shown
-        recorder.record(task, request, told, shown, nth, how=how, inode=label, error=call.error, truth=call.truth)
+        recorder.record(
+            task, request, told, shown, nth, how=how, inode=label, error=call.error, truth=call.truth, paths=paths
+        )
     if request.name in TELL_MORE:
         recorder.lose(task.worker)
     if has_to_wait and (yield Step.WAIT_FOR_LOCK):
@@ -259,6 +262,16 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
     elif has_to_wait:
         task.retrying = nth
         ptrace.rewind(task.tid, number, call.arguments[0])
+
+
+def _real_paths(host: Host, call: FileCall) -> tuple[str, ...]:
+    files, tid, links = host.guard.files, call.task.tid, list[str]()
+    paths = call.file.path, call.destination
+    if not (files.has_links and call.request.path) or call.ruling:
+        return paths
+    follows = follows_last_link(tid, call.spec, call.arguments)
+    real = {path: files.resolve(tid, path, follows=follows, passed=links)[0] for path in dict.fromkeys(paths)}
+    return (*(real[path] or path for path in paths), *links)
 
 
 def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running:

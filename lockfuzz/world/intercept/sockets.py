@@ -57,6 +57,8 @@ def socket_call(host: Host, recorder: Recorder, task: Task, spec: Spec, argument
 
 def close_socket(recorder: Recorder, task: Task, what: str) -> Script | None:
     """Returns a handler that lets the schedule pause before a bound socket is closed, or None for other descriptors."""
+    if what in recorder.sessions and recorder.trace and recorder.trace.is_whole:
+        recorder.lose(task.worker)
     return recorder.as_point(task, "close", Shown("", recorder.bound[what])) if what in recorder.bound else None
 
 

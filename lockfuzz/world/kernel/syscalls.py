@@ -1,4 +1,4 @@
-"""Sorts every system call into one of three groups: handled by the supervisor, harmless, or a blind spot.
+"""Sorts every system call into one of four groups: handled by the supervisor, harmless, denied, or a blind spot.
 
 A blind spot is something that lockfuzz cannot pause, time or reset, such as a System V semaphore. A system call that
 these tables do not list at all counts as one.
@@ -183,18 +183,13 @@ HARMLESS = frozenset(name for names in _HARMLESS.values() for name in names.spli
 
 UNTIMED_WAIT = BlindSpot("a timeout that the kernel keeps in real time")
 _ASYNCHRONOUS_IO = BlindSpot("asynchronous file I/O")
+_SWITCH_IT_OFF = "The call was made to fail. If it has no part in the locking, switch off the feature that makes it."
 _BLIND = {
-    BlindSpot("a System V semaphore", outlasts=True): "semget semop semtimedop semctl",
-    BlindSpot("System V shared memory", outlasts=True): "shmget shmat shmdt shmctl",
-    BlindSpot("a message queue", outlasts=True): """
+    BlindSpot("a System V semaphore", True, _SWITCH_IT_OFF): "semget semop semtimedop semctl",
+    BlindSpot("System V shared memory", True, _SWITCH_IT_OFF): "shmget shmat shmdt shmctl",
+    BlindSpot("a message queue", True, _SWITCH_IT_OFF): """
         msgget msgsnd msgrcv msgctl mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr""",
-    BlindSpot("a kernel keyring", outlasts=True): "add_key request_key keyctl",
-    BlindSpot("a setting of the whole machine", outlasts=True): """
-        acct bpf clock_settime delete_module finit_module init_module ioperm iopl kexec_file_load kexec_load quotactl
-        quotactl_fd reboot setdomainname sethostname settimeofday swapoff swapon syslog vhangup""",
-    BlindSpot("mounts or namespaces of its own", outlasts=True): """
-        chroot fsconfig fsmount fsopen fspick mount mount_setattr move_mount open_tree open_tree_attr pivot_root setns
-        umount2 unshare""",
+    BlindSpot("a kernel keyring", True, _SWITCH_IT_OFF): "add_key request_key keyctl",
     BlindSpot("another process's memory or descriptors"): """
         kcmp pidfd_getfd process_madvise process_mrelease process_vm_readv process_vm_writev ptrace""",
     _ASYNCHRONOUS_IO: "io_setup io_destroy io_submit io_cancel io_getevents io_pgetevents",
@@ -204,6 +199,13 @@ _BLIND = {
     # The seccomp filter lets recvmmsg and setsockopt through unless they set a timeout, so only then do they count.
     UNTIMED_WAIT: "futex_wait futex_waitv recvmmsg setsockopt",
 }
+# These calls fail with EPERM, as they do in a container. None of them can keep another process out, so a program that
+# goes on without one can still be judged.
+_PRIVILEGED = """
+    acct bpf clock_settime delete_module finit_module init_module ioperm iopl kexec_file_load kexec_load quotactl
+    quotactl_fd reboot setdomainname sethostname settimeofday swapoff swapon syslog vhangup chroot fsconfig fsmount
+    fsopen fspick mount mount_setattr move_mount open_tree open_tree_attr pivot_root setns umount2 unshare"""
+DENIED = frozenset(_PRIVILEGED.split())
 BLIND = {name: spot for spot, names in _BLIND.items() for name in names.split()}
 # lockfuzz cannot control these system calls, but lets them run because they affect only the target's own processes and
 # files. The other calls in `BLIND` could change something else on the machine, so they are made to fail.

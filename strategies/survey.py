@@ -1,0 +1,272 @@
+"""The first search of a race, and its floor: two operations, one of which is paused or killed at one place.
+
+A real program makes thousands of calls, and a budget buys only some tens of its runs, so the order matters. First come
+the serial runs, which show what is shared. Then the operations run in *lockstep*, changing over before their changes to
+shared paths, which fires every check-then-act at once. Then each shared path gets one place before any gets a second.
+
+A *place* is the moment before one of the calls that an operation makes when it runs alone. A run settles its own place,
+and also the neighbours from which the other workers could not have told it, as `footprints` explains. So a folder that
+nobody shares costs no run, and neither does a long stretch under a lock.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from itertools import combinations_with_replacement, product, takewhile
+from typing import NamedTuple
+
+from lockfuzz.data.errors import UsageError
+from lockfuzz.data.exchange import Request
+from lockfuzz.data.history import ANY, Action, Point, Syscall
+from lockfuzz.data.points import Points
+from lockfuzz.data.results import Surveyed
+from lockfuzz.hazards.pause import PAUSE, resumes
+from lockfuzz.strategies.closings import Closings
+from lockfuzz.strategies.context import SearchContext
+from lockfuzz.strategies.endings import take_step
+from lockfuzz.strategies.explorer.sharing import Exchange
+from lockfuzz.strategies.shared_paths import SharedPaths
+from lockfuzz.triage.reducer import with_named_files
+from lockfuzz.trial.footprints import Access, Footprint, accesses_in
+from lockfuzz.trial.race_ending import close_the_race, end_the_race
+from lockfuzz.trial.trial import Trial
+
+# An operation with more places than this is *long*. Its floor is one pause and one kill on each shared path.
+MOST_PLACES = 100
+KILL = "crash"
+_CHANGEOVERS = 2  # In lockstep, a worker is paused before this many calls of each name on each shared path.
+_CHANGING = frozenset(("write", "truncate", "mkdir", "rename", "link", "symlink", "unlink", "rmdir", "send", "store"))
+_NEVER = Point(ANY, 0)
+
+
+class _Settled(NamedTuple):
+    """What one job tells the others. An empty range says that it has begun a run at `places.start`."""
+
+    line: Hashable
+    places: range
+    is_missed: bool = False
+
+
+class _Line:
+    """The places at which one operation can be paused, or killed, while another runs."""
+
+    def __init__(self, pair: tuple[int, int], hazard: str, calls: list[Syscall], points: Points) -> None:
+        self.pair, self.hazard, self.calls = pair, hazard, calls
+        # Two jobs can share their work only if the operation has made the same calls in both.
+        self.key = pair, hazard, zlib.crc32(" ".join(call.name for call in calls).encode())
+        self.open = {place for place, call in enumerate(calls) if points.allows(call.file, call.other, call.subject)}
+        self.size = len(self.open)
+        self.begun: set[int] = set()
+        self.groups: list[str] = []
+
+    def group(self, shared: SharedPaths) -> None:
+        """A kill belongs to the shared path that it leaves changed, and is made just before the next change."""
+        self.groups = list(map(shared.group_of, self.calls))
+        if self.hazard == KILL:
+            changes = [n for n, call in enumerate(self.calls) if self.groups[n] and _changes(call.request)]
+            before = dict(zip([*changes[1:], len(self.calls) - 1], map(self.groups.__getitem__, changes), strict=False))
+            self.groups = [before.get(place, "") for place in range(len(self.calls))]
+
+    def point(self, place: int, shared: SharedPaths) -> Point:
+        """A file that is not shared may have another name in each run."""
+        call = self.calls[place]
+        if not shared.is_shared(call.file):
+            return Point(call.name, call.nth)
+        nth = sum((each.name, each.file) == (call.name, call.file) for each in self.calls[: place + 1])
+        return Point(call.name, nth, call.file)
+
+
+def _changes(request: Request) -> bool:
+    return request.name in _CHANGING or request.creates or request.empties
+
+
+class Survey:
+    def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
+        self._search, self._executor, self._hand_in = search, search.executor, hand_in
+        self._shared = SharedPaths(self._executor.host.sandbox.name_of)
+        self._closings = Closings()
+        self._exchange = Exchange(search.settings.shared_runs, _Settled)
+        self._lines: list[_Line] = []
+        self._news: list[_Settled] = []
+        self._tries: Counter[Hashable] = Counter()
+        self._missed = self._runs = 0
+        self._has_begun = self.is_over = False
+        self._is_long = self._executor.traits.calls_alone > MOST_PLACES
+        self._turns = self._all_turns()
+
+    @property
+    def has_the_floor(self) -> bool:
+        return self.is_over or (self._has_begun and self._is_long and not self._untried())
+
+    @property
+    def runs_to_the_floor(self) -> int:
+        if self._is_long:
+            return len(self._untried()) * 2
+        left, size = (sum(each) for each in zip((0, 0), *((len(n.open), n.size) for n in self._lines), strict=True))
+        return round(left * (self._runs + 1) / (size - left + 1))
+
+    def summary(self) -> Surveyed | None:
+        if not self._has_begun:
+            return None
+        places, left = sum(line.size for line in self._lines), sum(len(line.open) for line in self._lines)
+        hazards = tuple(sorted({line.hazard for line in self._lines}))
+        return Surveyed(self._shared.listed(self._untried()), hazards, places, places - left - self._missed)
+
+    def take_a_turn(self) -> None:
+        self.is_over = next(self._turns, True) is True
+
+    def _all_turns(self) -> Iterator[None]:
+        search, host = self._search, self._executor.host
+        operations, (job, jobs) = range(len(self._executor.traits.operations)), search.settings.job
+        for pair in product(operations, operations):
+            self._run_serially(pair, is_the_last=pair == (operations[-1],) * 2)
+            yield
+        for pair in list(combinations_with_replacement(operations, 2))[job::jobs]:
+            self._run_in_lockstep(pair)
+            yield
+        while chosen := self._choose():
+            self._run(*chosen)
+            yield
+        host.points = Points(host.points.focus, self._shared.private_folders)
+
+    def _run_serially(self, pair: tuple[int, int], *, is_the_last: bool) -> None:
+        points = self._executor.host.points
+        with self._executor.trial(detailed=True, whole=True) as trial:
+            for worker, operation in zip("AB", pair, strict=True):
+                middle = len(trial.history)
+                take_step(trial, Action("work", worker, operation=operation))
+                take_step(trial, Action("wait", worker))
+            end = len(trial.history)
+            close_the_race(trial)
+        own = [each for each in _accesses(trial, 0, middle) if each.worker == "A"]
+        calls = [each.point for each in own if each.point]
+        lines = [_Line(pair, name, calls, points) for name in (PAUSE, KILL) if name in self._search.hazards]
+        self._lines += [line for line in lines if line.hazard in self._search.promised]
+        passed = _passed(reversed(own), Footprint(_accesses(trial, middle, end)).conflicts_with)
+        # One place stays open, so that even operations which share nothing are seen to overlap.
+        lines[0].open -= set(range(len(calls) - passed, len(calls))) - {min(lines[0].open, default=0)}
+        self._has_begun = is_the_last
+        self._finish(trial)
+        if is_the_last and points.focus and not any(line.size for line in self._lines):
+            names = ", ".join(each.name for each in self._shared.listed(set())) or "nothing"
+            raise UsageError(f"--focus matches no path that an operation uses when it runs alone. They share: {names}")
+
+    def _run_in_lockstep(self, pair: tuple[int, int]) -> None:
+        pauses, points = Counter[Hashable](), self._executor.host.points
+
+        def wants_a_pause(worker: str, request: Request, file: str, other: str) -> bool:
+            group = _changes(request) and points.allows(file, other) and self._shared.group_of_names(file, other)
+            pauses[key := (worker, group, request.name)] += 1
+            return bool(group) and pauses[key] <= _CHANGEOVERS
+
+        with self._executor.trial(whole=True) as trial:
+            trial.world.recorder.wants_a_pause = wants_a_pause
+            for worker, operation in zip("AB", pair, strict=True):
+                take_step(trial, Action("work", worker, operation=operation, pause=_NEVER))
+            last = "B"
+            while not trial.has_hung and (paused := [each.worker for each in resumes(trial.state)]):
+                last = min(paused, key=lambda worker: worker == last)
+                take_step(trial, Action("resume", last, pause=_NEVER))
+            trial.world.recorder.wants_a_pause = None
+            for event, action in zip(trial.history, with_named_files(tuple(trial.history)), strict=True):
+                event.action = action
+            end_the_race(trial)
+        self._finish(trial)
+
+    def _choose(self) -> tuple[_Line, int] | None:
+        self._news += self._exchange.receive()
+        for news in self._news:
+            for line in (each for each in self._lines if each.key == news.line):
+                self._settle(line, news)
+        self._news.clear()
+
+        def rank(choice: tuple[_Line, int]) -> tuple[int, ...]:
+            line, place = choice
+            group, call = line.groups[place], line.calls[place]
+            if not group:  # The end of a private stretch settles all of it.
+                return place in line.begun, 1, self._tries[line.key], -place
+            turn = self._tries[line.key, group] * (1 + (line.hazard == KILL))
+            kind = self._tries[line.key, group, call.name, call.line]
+            return place in line.begun, 0, turn, self._tries[line.key], kind, not _changes(call.request), place
+
+        return min(((line, place) for line in self._lines for place in line.open), key=rank, default=None)
+
+    def _settle(self, line: _Line, news: _Settled) -> None:
+        place = news.places.start
+        if news.places:
+            self._missed += news.is_missed and place in line.open
+            line.open.difference_update(news.places)
+            return
+        line.begun.add(place)
+        group, call = line.groups[place], line.calls[place]
+        self._tries.update([line.key, (line.key, group), (line.key, group, call.name, call.line)])
+
+    def _tell(self, line: _Line, places: range, *, is_missed: bool = False) -> None:
+        self._exchange.send(news := _Settled(line.key, places, is_missed))
+        self._settle(line, news)
+
+    def _run(self, line: _Line, place: int) -> None:
+        self._tell(line, range(place, place))
+        first, second = line.pair
+        with self._executor.trial(whole=True) as trial:
+            take_step(trial, Action("work", "A", operation=first, pause=line.point(place, self._shared)))
+            take_step(trial, Action("wait", "A"))
+            is_reached, paused = trial.state.any_paused, len(trial.history)
+            if line.hazard == KILL:
+                take_step(trial, Action("crash", "A", how="SIGKILL"))
+            rival = len(trial.history)
+            take_step(trial, Action("work", "B", operation=second))
+            resumed = len(trial.history)
+            end_the_race(trial, self._closings.is_known)
+        before, after = (
+            [each for each in _accesses(trial, *span) if each.worker == "A"] for span in ((0, paused), (paused, None))
+        )
+        known = self._closings.note(trial)
+        if not is_reached or trial.has_hung:
+            back = on = 0
+        elif line.hazard == KILL:
+            later = Footprint((*_accesses(trial, rival, None), known))
+            back, on = _passed(reversed(before), lambda each: each.outlasts_a_kill and later.notices(each)), 0
+        else:
+            conflicts = Footprint(
+                each for each in _accesses(trial, rival, resumed) if each.worker == "B"
+            ).conflicts_with
+            back, on = _passed(reversed(before), conflicts), _passed(_shifted(after), conflicts)
+        self._runs += 1
+        self._finish(trial)
+        self._tell(line, range(place - back, place + on + 1), is_missed=not is_reached)
+
+    def _finish(self, trial: Trial) -> None:
+        assert trial.world.trace
+        is_new = trial.hazards <= {PAUSE} and self._shared.add(trial.world.trace)
+        for line in self._lines:
+            if is_new or not line.groups:
+                line.group(self._shared)
+        self._hand_in(trial)
+
+    def _untried(self) -> set[str]:
+        """Returns the shared paths on which no place of some line is settled yet."""
+        untried = set[str]()
+        for line in self._lines:
+            done = {group for place, group in enumerate(line.groups) if place in line.begun and place not in line.open}
+            untried |= {line.groups[place] for place in line.open} - done
+        return untried - {""}
+
+
+def _accesses(trial: Trial, first: int, end: int | None) -> Iterator[Access]:
+    """Yields the accesses in a range of the history's steps."""
+    assert trial.world.trace
+    return accesses_in([step for step in trial.world.trace.steps if step.event][first:end])
+
+
+def _passed(accesses: Iterator[Access], conflicts: Callable[[Access], bool]) -> int:
+    """Counts the points that come before the first conflict."""
+    return sum(bool(each.point) for each in takewhile(lambda each: not conflicts(each), accesses))
+
+
+def _shifted(accesses: list[Access]) -> Iterator[Access]:
+    """A pause that moves on reaches a point before it passes that point's call."""
+    for number, each in enumerate(accesses):
+        if number and each.point:
+            yield Access(each.worker, (), (), each.point)
+        yield each._replace(point=None)
