@@ -13,7 +13,7 @@ from lockfuzz.data.history import Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.data.results import SharedPath
 from lockfuzz.data.words import count, joined
-from lockfuzz.trial.footprints import changed_names
+from lockfuzz.trial.footprints import changed_names, footprint_of
 from lockfuzz.world.trace import Happening, Trace
 from lockfuzz.world.workers import VERIFIER
 
@@ -67,6 +67,10 @@ class SharedPaths:
         """Returns the name under which the call's path is listed, or "" if it is not shared."""
         return next(filter(None, (self._groups.get(self._short(path)) for path, _ in _uses_in(call))), "")
 
+    def is_only_on_the_way(self, call: Syscall) -> bool:
+        """Says whether the call is about a folder that matters only for the shared paths in it."""
+        return call.file in self._groups and not f"{call.file}/".startswith(self._groups[call.file].rstrip("/") + "/")
+
     def group_of_names(self, *files: str) -> str:
         """Does the same for a call that has yet to change the files with these short names."""
         names = (*files, *(f"{os.path.dirname(each) or '.'}/" for each in files if each))
@@ -118,8 +122,9 @@ class SharedPaths:
 def _uses_in(call: Syscall) -> Iterator[tuple[str, str]]:
     """Yields each path that a call uses, with a word for how."""
     if not call.paths:
-        if not call.is_private:
-            yield call.subject or call.file or call.other, _SENT if call.name in ("send", "store") else "used"
+        verb = _SENT if call.name in ("send", "store") else "used" if footprint_of(call)[1] else "read"
+        if (name := call.subject or call.file or call.other) and not call.is_private:
+            yield name.replace("/", " ").strip(), verb
     elif call.name == "listdir":
         yield f"{call.paths[0]}/", _LISTED
     elif call.request.is_about_a_lock:

@@ -58,14 +58,16 @@ class _Line:
         self.size = len(self.open)
         self.begun: set[int] = set()
         self.groups: list[str] = []
+        self.subjects = calls  # For each place, the call that gives it its group.
 
     def group(self, shared: SharedPaths) -> None:
         """A kill belongs to the shared path that it leaves changed, and is made just before the next change."""
-        self.groups = list(map(shared.group_of, self.calls))
+        groups = self.groups = list(map(shared.group_of, self.calls))
         if self.hazard == KILL:
-            changes = [n for n, call in enumerate(self.calls) if self.groups[n] and _changes(call.request)]
-            before = dict(zip([*changes[1:], len(self.calls) - 1], map(self.groups.__getitem__, changes), strict=False))
-            self.groups = [before.get(place, "") for place in range(len(self.calls))]
+            changes = [n for n, call in enumerate(self.calls) if groups[n] and _changes(call.request)]
+            before = dict(zip([*changes[1:], len(groups) - 1], changes, strict=False))
+            self.groups = [groups[before[place]] if place in before else "" for place in range(len(groups))]
+            self.subjects = [self.calls[before.get(place, place)] for place in range(len(groups))]
 
     def point(self, place: int, shared: SharedPaths) -> Point:
         """A file that is not shared may have another name in each run."""
@@ -182,12 +184,13 @@ class Survey:
 
         def rank(choice: tuple[_Line, int]) -> tuple[int, ...]:
             line, place = choice
-            group, call = line.groups[place], line.calls[place]
+            group, call = line.groups[place], line.subjects[place]
             if not group:  # The end of a private stretch settles all of it.
                 return place in line.begun, 1, self._tries[line.key], -place
             turn = self._tries[line.key, group] * (1 + (line.hazard == KILL))
             kind = self._tries[line.key, group, call.name, call.line]
-            return place in line.begun, 0, turn, self._tries[line.key], kind, not _changes(call.request), place
+            is_dull = self._shared.is_only_on_the_way(call), not _changes(call.request)
+            return place in line.begun, 0, turn, self._tries[line.key], is_dull[0], kind, is_dull[1], place
 
         return min(((line, place) for line in self._lines for place in line.open), key=rank, default=None)
 
@@ -198,7 +201,7 @@ class Survey:
             line.open.difference_update(news.places)
             return
         line.begun.add(place)
-        group, call = line.groups[place], line.calls[place]
+        group, call = line.groups[place], line.subjects[place]
         self._tries.update([line.key, (line.key, group), (line.key, group, call.name, call.line)])
 
     def _tell(self, line: _Line, places: range, *, is_missed: bool = False) -> None:

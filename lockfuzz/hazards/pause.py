@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import ClassVar
 
 from lockfuzz.data.history import LINE, Action, Change, Event, Schedule
@@ -85,6 +86,21 @@ class Pause(Hazard):
             if late[position].pause and late[position].kind != "resume":
                 late = postponed(late, position)
         yield late
+
+
+def with_pauses(schedule: Schedule, kept: range) -> Schedule:
+    """Keeps only some of the pauses, counted from 0. A call runs on to its first such pause at the step that set it."""
+    numbers, steps = count(), list[Action]()
+    unstarted: dict[tuple[str, int], Action] = {}
+    for action in schedule:
+        number, key = next(numbers) if action.pause else -1, (action.worker, action.thread)
+        if action.kind == "resume" and key in unstarted:
+            action = replace(unstarted.pop(key), pause=action.pause)
+        if 0 <= number < kept.start:
+            unstarted[key] = action
+        else:
+            steps.append(action if number in kept else replace(action, pause=None))
+    return tuple(steps)
 
 
 def postponed(schedule: Schedule, position: int) -> Schedule:

@@ -73,7 +73,7 @@ class RaceLearner:
             Setup(traits, calling, Start.LATE if facts["has_threads"] else Start.FORKED)
         )
         self._fates: set[Fate] = set()
-        self._most_calls = 0
+        self._most_calls, self._exits_quietly = 0, True
         self._late_imports: dict[str, None] = {}
         self._used = Allowance(0.0)  # The most that any run has needed.
         self._results: dict[Schedule, list[str]] = {}
@@ -92,7 +92,8 @@ class RaceLearner:
         # The process from which workers are forked imports these in advance.
         standard = tuple(name for name in self._late_imports if name.partition(".")[0] in sys.stdlib_module_names)
         traits = replace(setup.traits, fates=frozenset(self._fates), calls_alone=self._most_calls)
-        setup = replace(setup, traits=traits, calling=replace(setup.calling, late_imports=standard))
+        calling = replace(setup.calling, late_imports=standard, exits_quietly=self._exits_quietly)
+        setup = replace(setup, traits=traits, calling=calling)
         notes = () if self._target.observe else (_NOT_OBSERVED,)
         idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
         doubts = () if self._most_calls or not self._executor.can_trace else (idle,)
@@ -123,6 +124,7 @@ class RaceLearner:
     def _note_success(self, trial: Trial, actions: Schedule) -> None:
         self._fates |= trial.state.journal.temporaries.fates
         calls = Counter(call.worker for event in trial.history for call in event.syscalls)
+        self._exits_quietly &= all(call.nth for event in trial.history for call in event.syscalls)
         self._most_calls = max(self._most_calls, *calls.values(), 0)
         if (imports := Path(self._host.sandbox.pipes, LATE_IMPORTS)).exists():
             self._late_imports |= dict.fromkeys(imports.read_text().split())

@@ -53,6 +53,15 @@ class Case:
         return tuple(event.action for event in self.history)
 
     @property
+    def pauses(self) -> int:
+        return sum(bool(event.action.pause) for event in self.history)
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """For a race, what its operations and `observe` gave, whoever ran them."""
+        return tuple(sorted(result for event in self.history for _, result in event._results))
+
+    @property
     def key(self) -> tuple[str, frozenset[str]]:
         return reported_as(self.code, self.hazards), self.hazards
 

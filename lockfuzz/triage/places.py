@@ -6,6 +6,7 @@ which is to the system call that acts on out-of-date information. All the pause 
 as the same place.
 """
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -76,12 +77,12 @@ class Location:
 def location_of(case: Case) -> Location:
     sites, doing = set(), {}
     named = partial(_named, history=case.history)
-    for event in case.history:
+    for position, event in enumerate(case.history):
         action = event.action
         if action.kind in CALL_KINDS:
             doing[action.worker, action.thread] = "background" if action.kind == "beat" else CALL_KINDS[action.kind]
             if case.operations:
-                doing[action.worker, action.thread] = case.operations[action.operation].replace(";", ",")
+                doing[action.worker, action.thread] = _operation_at(case, position)
         for reply in event.replies:
             if reply.at:
                 sites.add(f"{doing[reply.worker, reply.thread]} paused before {named(reply.at)}")
@@ -90,6 +91,13 @@ def location_of(case: Case) -> Location:
                 call = doing.get((syscall.worker, syscall.thread), "a call")
                 sites.add(f"{call} failed at {named(Point(syscall.name, 1, syscall.file))}")
     return Location(frozenset(sites), frozenset(sites))
+
+
+def _operation_at(case: Case, position: int) -> str:
+    """Returns the name of the operation that the step at `position` begins or resumes."""
+    worker, actions = case.schedule[position].worker, reversed(case.schedule[: position + 1])
+    call = next(each for each in actions if each.worker == worker and each.kind in CALL_KINDS)
+    return case.operations[call.operation].replace(";", ",")
 
 
 def faults_in(history: History) -> Faults:
@@ -142,7 +150,11 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
     for position in range(len(case.schedule)):
         if not has_time():
             continue
-        for point in _later_points(executor, case, position):
+        passed: list[Point] = []
+        for point, named, is_worth_a_run in _later_points(executor, case, position):
+            passed.append(named)
+            if not is_worth_a_run:
+                continue
             schedule = list(case.schedule)
             schedule[position] = replace(schedule[position], pause=point)
             moved = executor.reproduce(tuple(schedule), case.code) if has_time() else None
@@ -153,6 +165,9 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
             ):
                 break
             case, window = moved, window | location_of(moved).window
+            if case.operations:
+                doing = _operation_at(case, position)
+                window |= {f"{doing} paused before {_named(each, case.history)}" for each in passed}
     if case is not first:
         # Rewrite each moved pause point so that it names its file, as in "before the unlink of app.pid". If the file
         # names differ in each run, the rewritten schedule does not break the lock, and the points stay as they were.
@@ -161,8 +176,12 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
     return case, location_of(case).widened(window)
 
 
-def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
-    """Returns the pause points that the call paused at `position` would reach next, if it were resumed at once."""
+def _later_points(executor: Executor, case: Case, position: int) -> list[tuple[Point, Point, bool]]:
+    """Returns the pause points that the call paused at `position` would reach next, if it were resumed at once.
+
+    Each comes a second time with its file, and with whether it needs a run. In a race, a pause before a call on a file
+    that no other worker has used is like one before the next call.
+    """
     action, schedule = case.schedule[position], case.schedule
     thread_key = action.worker, action.thread
     replies = ((n, each) for n in range(position, len(schedule)) for each in case.history[n].replies)
@@ -170,9 +189,18 @@ def _later_points(executor: Executor, case: Case, position: int) -> list[Point]:
     if not action.pause or paused is None:
         return []
     if action.pause.syscall == LINE:
-        return [Point(LINE, action.pause.nth + step) for step in range(1, _MOST_MOVES + 1)]
+        return [(Point(LINE, action.pause.nth + step), Point(LINE), True) for step in range(1, _MOST_MOVES + 1)]
     history = executor.run((*schedule[: paused + 1], Action("resume", action.worker, thread=action.thread))).history
     if len(history) != paused + 2:
         return []
     later = [each for each in history[-1].syscalls if (each.worker, each.thread) == thread_key and each.nth]
-    return [Point(each.name, each.nth) for each in later[1 : 1 + _MOST_MOVES]]
+    others = {each.file for event in case.history for each in event.syscalls if each.worker != action.worker}
+    points, runs = [], 0
+    for each in later[1:]:
+        names = each.file, each.other, *[os.path.dirname(each.file) or "."] * each.writes
+        is_noticed = each.name not in ("close", "fsync") and not others.isdisjoint(names)
+        is_worth_a_run = not case.operations or is_noticed or each is later[-1] or not each.inode
+        if (runs := runs + is_worth_a_run) > _MOST_MOVES:
+            break
+        points.append((Point(each.name, each.nth), Point(each.name, 1, each.file), is_worth_a_run))
+    return points

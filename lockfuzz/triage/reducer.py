@@ -1,5 +1,6 @@
 """Shrinks a schedule that breaks an invariant: first its hazards, then its steps, then the details of each step."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
@@ -7,7 +8,7 @@ from itertools import combinations
 from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from lockfuzz.hazards import ACTION_KINDS, CALL_CHANGERS, HAZARDS
 from lockfuzz.hazards.base import spare_worker
-from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.hazards.pause import PAUSE, with_pauses
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.oracle.state import CALL_KINDS
@@ -22,6 +23,7 @@ _MOST_SUFFIXES = 40  # At most this many suffixes of a long schedule are tried, 
 # In a schedule of up to this many steps, the reducer tries to drop every pair of steps. In a longer schedule, it tries
 # only pairs that are close together.
 _LONGEST_FOR_ALL_PAIRS = 20
+_FEW_PAUSES = 4
 _SHORT_SCHEDULE = 8  # For a schedule with more steps than this, it is worth trying the later part alone.
 
 
@@ -55,6 +57,19 @@ class Reducer:
         if len(schedule) > _LONG_SCHEDULE:
             starts = [n for n, action in enumerate(schedule, 1) if action.kind == "release"]
             self._try_each(schedule[start:] for start in reversed(starts[-_MOST_SUFFIXES:]))
+
+    def drop_the_end(self) -> None:
+        """Cuts a race down to its shortest beginning that breaks. Only a race goes on after its break."""
+        schedule = self.best.schedule
+        if self.best.code == SERIALIZABLE:
+            self._try_each(schedule[:end] for end in range(1, len(schedule)))
+
+    def drop_most_pauses(self) -> None:
+        """Of many pauses, finds by bisection the shortest stretch that is needed."""
+        schedule, count = self.best.schedule, self.best.pauses
+        if count > _FEW_PAUSES:
+            end = bisect_left(range(count), True, 1, key=lambda end: self._try(with_pauses(schedule, range(end))))
+            bisect_left(range(end), True, 1, key=lambda first: not self._try(with_pauses(schedule, range(first, end))))
 
     def drop_refusals(self) -> None:
         """Tries to drop, all at once, the acquires that were refused and wrote nothing.

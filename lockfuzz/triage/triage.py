@@ -19,6 +19,7 @@ from lockfuzz.data.table import table
 from lockfuzz.data.words import printable
 from lockfuzz.hazards import HAZARDS, label_of
 from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.triage.growth import is_bounded
 from lockfuzz.triage.known import Known, category_of
@@ -45,6 +46,9 @@ _PATIENT_OVERTIME = 120.0
 _RUNS_TO_SHRINK_A_CASE = 20  # Shrinking one case takes roughly this many runs.
 # Once this many violations are queued, new ones are no longer told apart by where they pause or fail.
 _MOST_WAITING = 300
+# A violation with more pauses than this takes long to shrink. So it waits for this many schedules, one of which may show
+# the same with fewer.
+_MANY_PAUSES, _SCHEDULES_TO_WAIT = 6, 10
 
 
 class Slot(NamedTuple):
@@ -85,6 +89,7 @@ class Triage:
         self._waiting: dict[Slot, Case] = {}
         self._examinations: Counter[Key] = Counter()
         self._examined: set[Slot] = set()
+        self._results: set[tuple[str, ...]] = set()
         self._stated: set[tuple[str, Reason, bool]] = set()
         # This is how many runs may still be spent on shrinking queued violations. The key is False for possible bugs,
         # and True for violations that use a hazard which the lock need not survive.
@@ -116,11 +121,22 @@ class Triage:
             self._state_once(case, Reason.BLIND)
         elif not case.hazards <= self.hazards:
             self._without_unasked(case)
-        elif not self.known.may_explain(case):
+        elif self._is_new(case) and case.pauses <= _MANY_PAUSES:
             self._examine(case)
         elif self._is_worth_examining(case):
+            self._credit[False] -= (
+                _SHARE_OF_SCHEDULES * _SCHEDULES_TO_WAIT * (case.pauses > _MANY_PAUSES and self._is_new(case))
+            )
             slot = self._slot(case)
             self._waiting[slot] = min(case, self._waiting.get(slot, case), key=size)
+
+    def _is_new(self, case: Case) -> bool:
+        """A race that has other results than any before, at another place, is likely to be another race."""
+        known = self.known
+        has_new_results = case.code == SERIALIZABLE and case.results not in self._results
+        return not known.may_explain(case) or (
+            has_new_results and case.hazards <= self.promised and not known.explains(case)
+        )
 
     def seconds_to_finish(self) -> float:
         """Estimates how many seconds `finish` would need to work through the queued violations."""
@@ -305,6 +321,7 @@ class Triage:
         known = self.known
         self._examinations[raw.key] += 1
         self._examined.add(self._slot(raw))
+        self._results.add(raw.results)
         if raw.past:
             self._without_its_past(raw)
             return
@@ -312,9 +329,13 @@ class Triage:
             return
 
         def run(schedule: Schedule) -> Case | None:
+            if raw.code == SERIALIZABLE and schedule == reducer.best.schedule[: len(schedule)]:
+                return self.executor.break_in(reducer.best.history[: len(schedule)])
             return None if self._is_known_to_hold(schedule, raw.code) else self._reproduce(schedule, raw.code)
 
         reducer = Reducer(raw, run, lambda: self._has_time(reducer.best))
+        reducer.drop_the_end()
+        reducer.drop_most_pauses()
         reducer.drop_refusals()
         reducer.drop_the_start()
         reducer.drop_hazards(first=raw.hazards - self.promised)
@@ -394,7 +415,8 @@ class Triage:
         if fresh and fresh.blind_spot:
             self._state_once(fresh, Reason.BLIND)
             return None
-        repeats = [Start.FRESH, None, None] if case.hazards <= self.promised else [None]
+        # A race has broken in forked workers already, and each of its runs starts several whole programs.
+        repeats = [Start.FRESH, None, None] if case.hazards <= self.promised and not case.operations else [None]
         if fresh and all(again(start=start) for start in repeats):
             return None if is_bounded(executor, fresh) else fresh
         if fresh or not executor.blames_forking(case):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from lockfuzz.data.history import Action, BlindSpot, Schedule
+from lockfuzz.data.history import Action, BlindSpot, History, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS, SEMANTICS
 from lockfuzz.oracle.checker import Case, Checker
@@ -160,7 +160,9 @@ class Executor:
                 trial.world.close()
             self.timing.saw_schedule(time.monotonic() - began)
         if judged and self.traits.is_race and not trial.has_hung:
-            self._judge(trial, thorough=detailed)
+            self._judge(
+                trial, thorough=detailed, is_fresh=start is Start.FRESH and not self.launcher.runs_only_programs
+            )
 
     def is_serializable_after_all(self, case: Case) -> bool:
         """Rechecks a report that a race gave results which its operations never give when they run one at a time.
@@ -169,24 +171,33 @@ class Executor:
         """
         if case.code != SERIALIZABLE:
             return False
-        checker = Checker(self.traits, SEMANTICS)
-        for event in case.history:
-            checker.add(event)
-        return self._may_be_serializable(checker, thorough=True)
+        return self._may_be_serializable(self._checked(case.history), thorough=True)
 
-    def _may_be_serializable(self, race: Checker, *, thorough: bool) -> bool:
+    def break_in(self, history: History) -> Case | None:
+        """Judges a race by the beginning of a history, which needs no run of its own."""
+        race = self._checked(history)
+        is_sound = race.state.journal.is_serial or self._may_be_serializable(race, thorough=False)
+        return None if is_sound else race.case_of(SERIALIZABLE, NO_ORDER)
+
+    def _checked(self, history: History) -> Checker:
+        checker = Checker(self.traits, SEMANTICS)
+        for event in history:
+            checker.add(event)
+        return checker
+
+    def _may_be_serializable(self, race: Checker, *, thorough: bool, is_fresh: bool = False) -> bool:
         try:
-            return self.serial.explain(race.state.journal.steps, race.state.time, thorough=thorough)
+            return self.serial.explain(race.state.journal.steps, race.state.time, thorough=thorough, is_fresh=is_fresh)
         except TooManyOrders:
             self.undecided.add(frozenset(race.hazards))
             return True
 
-    def _judge(self, trial: Trial, *, thorough: bool) -> None:
+    def _judge(self, trial: Trial, *, thorough: bool, is_fresh: bool) -> None:
         """Compares a finished race with serial runs, and adds a violation if no order gives the race's results."""
         journal, seconds = trial.state.journal, trial.state.time
         if journal.is_serial:
             self.serial.add_serial_schedule(journal)
-        elif not self._may_be_serializable(trial, thorough=thorough):
+        elif not self._may_be_serializable(trial, thorough=thorough, is_fresh=is_fresh):
             case = trial.case_of(SERIALIZABLE, NO_ORDER)
             if thorough:
                 alternatives = self.serial.alternatives(journal.steps, seconds)

@@ -6,7 +6,7 @@ has other PIDs and random seeds, and a clock that runs at another pace.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class _SampleCounts(NamedTuple):
 
     usual: int
     if_noisy: int  # This many reruns are made for an operation whose result is already known to vary by chance.
+    is_fresh: bool = False  # If true, the first rerun has fresh interpreters.
 
 
 _SAMPLES = _SampleCounts(usual=0, if_noisy=3)  # These counts apply during the search.
@@ -68,6 +69,7 @@ class SerialRuns:
     def __init__(self, run: RunSerially, mask: Callable[[str], str] = str) -> None:
         self._run, self._mask = run, mask
         self._size = 0
+        self._results_when_forked: set[Hashable] = set()
         # For each sequence of actions that was run one at a time, this holds the last action's result in each run.
         self._samples: dict[Schedule, Samples] = {}
         # This maps an operation's number to an example of its result, if the result varies between runs of the same
@@ -89,18 +91,22 @@ class SerialRuns:
         if steps and _actions(steps) not in self._samples:
             self.keep(_actions(steps), [step.results[0] if step.results else "" for step in steps], Variation())
 
-    def explain(self, steps: Sequence[SerialStep], seconds: float, *, thorough: bool) -> bool:
+    def explain(self, steps: Sequence[SerialStep], seconds: float, *, thorough: bool, is_fresh: bool = False) -> bool:
         """Returns whether running the steps one at a time, in some order, gives the results that they had in the race.
 
         `seconds` is how long the race took. Normally an order is run only if it keeps each step after those that ended
         before it began. With `thorough`, which is for confirming a finding, other orders are run too, and
         TooManyOrders is raised if some are left untried. Without it, False means only that no order was found.
+        `is_fresh` says that the race ran in fresh interpreters, where more may vary by chance than in forked ones.
         """
         if self._size > _MOST_KEPT:
             self._samples, self._size = {}, 0
         usual = _Comparison(self, seconds, _SAMPLES)
         if thorough:
-            careful, most = _Comparison(self, seconds, _SAMPLES_TO_CONFIRM), _MOST_NEW_ORDERS_TO_CONFIRM
+            results = tuple((step.action, step.results) for step in steps)
+            counts = _SAMPLES_TO_CONFIRM._replace(is_fresh=is_fresh and results not in self._results_when_forked)
+            self._results_when_forked.update([] if is_fresh else [results])
+            careful, most = _Comparison(self, seconds, counts), _MOST_NEW_ORDERS_TO_CONFIRM
             return careful.finds_an_order(steps, in_real_time, most) or usual.finds_an_order(steps, in_any_order, most)
         with suppress(TooManyOrders):
             is_explained = usual.finds_an_order(steps, in_real_time, _MOST_NEW_ORDERS)
@@ -197,11 +203,12 @@ class _Comparison:
         The list has the reruns that are still needed to tell whether the result just varies by chance. An empty list
         means that the difference is real.
         """
-        for step, _ in self.differences(order):
+        for step, texts in self.differences(order):
             is_noisy = _subject(step.action) in self._runs.noise
             count = self._samples.if_noisy if is_noisy else self._samples.usual
-            is_fresh = self._samples is _SAMPLES_TO_CONFIRM
-            wanted = (Variation(self._stretch, number, is_fresh and number == 1) for number in range(1, count + 1))
+            # A rerun that ends in another way is not kept, so none could explain a result that does.
+            count *= any(noise.ends_alike(text, result) for text in texts for result in step.results)
+            wanted = (Variation(self._stretch, n, self._samples.is_fresh and n == 1) for n in range(1, count + 1))
             taken = self._runs.samples_of(_actions(order[: order.index(step) + 1]))
             yield [each for each in wanted if each not in taken]
 

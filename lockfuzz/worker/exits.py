@@ -47,12 +47,12 @@ class QuickExit:
         self._modules = len(sys.modules)
         self._is_possible = not _has_native_modules() and not _has_finalizers()
 
-    def exit_if_safe(self) -> None:
+    def exit_if_safe(self, *, is_known_to_be: bool) -> None:
         """Exits the process at once if no finalizer would be skipped, and returns if Python's normal exit is needed.
 
         The caller must have checked that the worker has no open file descriptors beyond those that it started with.
         """
-        if self._is_possible and len(sys.modules) == self._modules and not _has_finalizers():
+        if is_known_to_be or (self._is_possible and len(sys.modules) == self._modules and not _has_finalizers()):
             _exit_as_c_does(0)
 
 

@@ -383,7 +383,7 @@ class OrderLoop:
             self.lines.follow()
         run_exit_handlers()
         if process.quick_exit and not (has_descriptors or self.lines):
-            process.quick_exit.exit_if_safe()
+            process.quick_exit.exit_if_safe(is_known_to_be=process.setup["exits_quietly"])
         # The lock objects are freed first, as in a real program, while the modules that their finalizers use are still
         # intact.
         process.locks.clear()

@@ -55,6 +55,7 @@ class Calling:
     busy_was_learned: bool = False
     late_imports: tuple[str, ...] = ()  # These are the modules that the target imports only when it is called.
     uses_random: bool = False
+    exits_quietly: bool = False  # If true, freeing a worker's objects at its exit was seen to make no system call.
 
 
 class Greeting(NamedTuple):
@@ -441,6 +442,7 @@ class Launcher:
             "request": self._request,
             "folder": self.sandbox.locks,
             "lines": lines,
+            "exits_quietly": calling.exits_quietly,
             "imports": calling.late_imports,
             "untraced": not traced,
         }
