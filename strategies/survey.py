@@ -40,10 +40,13 @@ _NEVER = Point(ANY, 0)
 
 
 class _Settled(NamedTuple):
-    """What one job tells the others. An empty range says that it has begun a run at `places.start`."""
+    """What one job tells the others, when it begins a run at `place` and again when the run has settled `places`."""
 
     line: Hashable
-    places: range
+    checksum: int
+    place: int
+    kind: tuple[str, ...]  # The place's shared path, and its call's name and source line.
+    places: range = range(0)
     is_missed: bool = False
 
 
@@ -52,11 +55,13 @@ class _Line:
 
     def __init__(self, pair: tuple[int, int], hazard: str, calls: list[Syscall], points: Points) -> None:
         self.pair, self.hazard, self.calls = pair, hazard, calls
-        # Two jobs can share their work only if the operation has made the same calls in both.
-        self.key = pair, hazard, zlib.crc32(" ".join(call.name for call in calls).encode())
+        self.key = pair, hazard
+        # A place means the same to two jobs only if the operation has made the same calls in both.
+        self.checksum = _checksum(calls)
         self.open = {place for place, call in enumerate(calls) if points.allows(call.file, call.other, call.subject)}
         self.size = len(self.open)
         self.begun: set[int] = set()
+        self.tried: set[str] = set()  # Shared paths.
         self.groups: list[str] = []
         self.subjects = calls  # For each place, the call that gives it its group.
 
@@ -69,6 +74,9 @@ class _Line:
             self.groups = [groups[before[place]] if place in before else "" for place in range(len(groups))]
             self.subjects = [self.calls[before.get(place, place)] for place in range(len(groups))]
 
+    def kind(self, place: int) -> tuple[str, ...]:
+        return self.groups[place], self.subjects[place].name, self.subjects[place].line
+
     def point(self, place: int, shared: SharedPaths) -> Point:
         """A file that is not shared may have another name in each run."""
         call = self.calls[place]
@@ -76,6 +84,10 @@ class _Line:
             return Point(call.name, call.nth)
         nth = sum((each.name, each.file) == (call.name, call.file) for each in self.calls[: place + 1])
         return Point(call.name, nth, call.file)
+
+
+def _checksum(calls: list[Syscall]) -> int:
+    return zlib.crc32(" ".join(call.name for call in calls).encode())
 
 
 def _changes(request: Request) -> bool:
@@ -89,10 +101,9 @@ class Survey:
         self._closings = Closings()
         self._exchange = Exchange(search.settings.shared_runs, _Settled)
         self._lines: list[_Line] = []
-        self._news: list[_Settled] = []
         self._tries: Counter[Hashable] = Counter()
         self._missed = self._runs = 0
-        self._has_begun = self.is_over = False
+        self._has_begun = self.is_over = self.varies = False
         self._is_long = self._executor.traits.calls_alone > MOST_PLACES
         self._turns = self._all_turns()
 
@@ -176,11 +187,8 @@ class Survey:
         self._finish(trial)
 
     def _choose(self) -> tuple[_Line, int] | None:
-        self._news += self._exchange.receive()
-        for news in self._news:
-            for line in (each for each in self._lines if each.key == news.line):
-                self._settle(line, news)
-        self._news.clear()
+        for news in self._exchange.receive():
+            self._hear(news)
 
         def rank(choice: tuple[_Line, int]) -> tuple[int, ...]:
             line, place = choice
@@ -188,28 +196,29 @@ class Survey:
             if not group:  # The end of a private stretch settles all of it.
                 return place in line.begun, 1, self._tries[line.key], -place
             turn = self._tries[line.key, group] * (1 + (line.hazard == KILL))
-            kind = self._tries[line.key, group, call.name, call.line]
+            kind = self._tries[line.key, line.kind(place)]
             is_dull = self._shared.is_only_on_the_way(call), not _changes(call.request)
             return place in line.begun, 0, turn, self._tries[line.key], is_dull[0], kind, is_dull[1], place
 
         return min(((line, place) for line in self._lines for place in line.open), key=rank, default=None)
 
-    def _settle(self, line: _Line, news: _Settled) -> None:
-        place = news.places.start
+    def _hear(self, news: _Settled) -> None:
+        line = next(each for each in self._lines if each.key == news.line)
         if news.places:
-            self._missed += news.is_missed and place in line.open
+            line.tried.add(news.kind[0])
+        else:
+            self._tries.update([line.key, (line.key, news.kind[0]), (line.key, news.kind)])
+        if news.checksum == line.checksum:
+            self._missed += news.is_missed and news.place in line.open
+            line.begun.add(news.place)
             line.open.difference_update(news.places)
-            return
-        line.begun.add(place)
-        group, call = line.groups[place], line.subjects[place]
-        self._tries.update([line.key, (line.key, group), (line.key, group, call.name, call.line)])
 
-    def _tell(self, line: _Line, places: range, *, is_missed: bool = False) -> None:
-        self._exchange.send(news := _Settled(line.key, places, is_missed))
-        self._settle(line, news)
+    def _tell(self, news: _Settled) -> None:
+        self._exchange.send(news)
+        self._hear(news)
 
     def _run(self, line: _Line, place: int) -> None:
-        self._tell(line, range(place, place))
+        self._tell(news := _Settled(line.key, line.checksum, place, line.kind(place)))
         first, second = line.pair
         with self._executor.trial(whole=True) as trial:
             take_step(trial, Action("work", "A", operation=first, pause=line.point(place, self._shared)))
@@ -236,8 +245,9 @@ class Survey:
             ).conflicts_with
             back, on = _passed(reversed(before), conflicts), _passed(_shifted(after), conflicts)
         self._runs += 1
+        self.varies |= _checksum([each.point for each in before if each.point]) != _checksum(line.calls[:place])
         self._finish(trial)
-        self._tell(line, range(place - back, place + on + 1), is_missed=not is_reached)
+        self._tell(news._replace(places=range(place - back, place + on + 1), is_missed=not is_reached))
 
     def _finish(self, trial: Trial) -> None:
         assert trial.world.trace
@@ -248,12 +258,9 @@ class Survey:
         self._hand_in(trial)
 
     def _untried(self) -> set[str]:
-        """Returns the shared paths on which no place of some line is settled yet."""
-        untried = set[str]()
-        for line in self._lines:
-            done = {group for place, group in enumerate(line.groups) if place in line.begun and place not in line.open}
-            untried |= {line.groups[place] for place in line.open} - done
-        return untried - {""}
+        """Returns the shared paths that have places left in some line, and no run yet."""
+        open_groups = ({line.groups[place] for place in line.open} - line.tried for line in self._lines)
+        return set[str]().union(*open_groups) - {""}
 
 
 def _accesses(trial: Trial, first: int, end: int | None) -> Iterator[Access]:

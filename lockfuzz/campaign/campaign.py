@@ -247,7 +247,7 @@ class Campaign:
             yield f"The systematic search ended when a job had grown by {MOST_MEGABYTES} MB."
         if gaps := self.search.runner.knowledge.gaps:
             yield f"{count(gaps, 'step')} did not repeat, so the bounds above leave out what would follow."
-        if self.search.runner.knowledge.varies:
+        if self.search.runner.knowledge.varies or (self.search.survey and self.search.survey.varies):
             yield (
                 "A process did not always do the same after the same system calls and answers. It may have threads or"
                 " children that race, so a schedule that ran once may also end otherwise."

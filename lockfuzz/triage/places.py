@@ -151,8 +151,8 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
         if not has_time():
             continue
         passed: list[Point] = []
-        for point, named, is_worth_a_run in _later_points(executor, case, position):
-            passed.append(named)
+        for point, on_its_file, is_worth_a_run in _later_points(executor, case, position):
+            passed.append(on_its_file)
             if not is_worth_a_run:
                 continue
             schedule = list(case.schedule)

@@ -69,7 +69,8 @@ class Reducer:
         schedule, count = self.best.schedule, self.best.pauses
         if count > _FEW_PAUSES:
             end = bisect_left(range(count), True, 1, key=lambda end: self._try(with_pauses(schedule, range(end))))
-            bisect_left(range(end), True, 1, key=lambda first: not self._try(with_pauses(schedule, range(first, end))))
+            if not self._try_each(with_pauses(schedule, range(max(0, end - most), end)) for most in (1, 2)):
+                bisect_left(range(end), True, 1, key=lambda n: not self._try(with_pauses(schedule, range(n, end))))
 
     def drop_refusals(self) -> None:
         """Tries to drop, all at once, the acquires that were refused and wrote nothing.
@@ -160,12 +161,13 @@ class Reducer:
         Such a schedule need not be run while shrinking. `serializable` demands only that the results match those of
         some one-at-a-time order, so this schedule cannot break it.
         """
-        has_waited = any(reply.status == "waiting" for event in self.best.history for reply in event.replies)
-        if self.best.code != SERIALIZABLE or has_waited or not self.best.hazards <= {PAUSE}:
+        replies = (reply for event in self.best.history for reply in event.replies)
+        sleeps = any((each.worker, each.status) == (self.best.schedule[0].worker, "waiting") for each in replies)
+        if self.best.code != SERIALIZABLE or sleeps or not self.best.hazards <= {PAUSE, "crash"}:
             return False
         paused: set[str] = set()
         for action in schedule:
-            if action.kind in CALL_KINDS and paused - {action.worker}:
+            if (action.kind in CALL_KINDS and paused - {action.worker}) or (action.kind == "crash" and paused):
                 return False
             if action.pause:
                 paused.add(action.worker)

@@ -46,9 +46,6 @@ _PATIENT_OVERTIME = 120.0
 _RUNS_TO_SHRINK_A_CASE = 20  # Shrinking one case takes roughly this many runs.
 # Once this many violations are queued, new ones are no longer told apart by where they pause or fail.
 _MOST_WAITING = 300
-# A violation with more pauses than this takes long to shrink. So it waits for this many schedules, one of which may show
-# the same with fewer.
-_MANY_PAUSES, _SCHEDULES_TO_WAIT = 6, 10
 
 
 class Slot(NamedTuple):
@@ -121,22 +118,18 @@ class Triage:
             self._state_once(case, Reason.BLIND)
         elif not case.hazards <= self.hazards:
             self._without_unasked(case)
-        elif self._is_new(case) and case.pauses <= _MANY_PAUSES:
+        elif self._is_new(case):
             self._examine(case)
         elif self._is_worth_examining(case):
-            self._credit[False] -= (
-                _SHARE_OF_SCHEDULES * _SCHEDULES_TO_WAIT * (case.pauses > _MANY_PAUSES and self._is_new(case))
-            )
             slot = self._slot(case)
             self._waiting[slot] = min(case, self._waiting.get(slot, case), key=size)
 
     def _is_new(self, case: Case) -> bool:
         """A race that has other results than any before, at another place, is likely to be another race."""
-        known = self.known
+        if not self.known.may_explain(case):
+            return True
         has_new_results = case.code == SERIALIZABLE and case.results not in self._results
-        return not known.may_explain(case) or (
-            has_new_results and case.hazards <= self.promised and not known.explains(case)
-        )
+        return has_new_results and case.hazards <= self.promised and not self.known.explains(case)
 
     def seconds_to_finish(self) -> float:
         """Estimates how many seconds `finish` would need to work through the queued violations."""

@@ -17,6 +17,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
+from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.words import for_a_shell
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, SideEffect, effects_of, follows_last_link, resolve_flags
 from lockfuzz.world.confinement.refusal import Refusals
@@ -207,6 +208,9 @@ class OutsideFiles:
         A relative path begins at the folder `start`. Raises OSError if the RESOLVE_ flags in `limits` forbid the way.
         Each symlink on the way is added to `passed`.
         """
+        is_plain = not (limits or self._moved or given.startswith(self._sandbox.outside))
+        if is_plain and _has_no_link(given, follows=follows):
+            return given, False
         path, links, has_passed = self._as_seen(start).rstrip("/"), 0, False
         ahead, root = self._names_in(given), path if limits & (_BENEATH | _IN_ROOT) else ""
         while ahead:
@@ -382,6 +386,20 @@ def _is_a_terminal_of_the_run(path: str) -> bool:
     return path in ("/dev/ptmx", "/dev/pts/ptmx", "/dev/tty") or (
         path.startswith("/dev/pts/") and any(path in procfs.pseudo_terminals(pid) for pid in procfs.family(os.getpid()))
     )
+
+
+def _has_no_link(path: str, *, follows: bool) -> bool:
+    """Asks the kernel for the real name of the path's folder, which is quicker than a look at each name on the way."""
+    folder, _, name = path.rpartition("/")
+    if name in ("", ".", "..") or not folder.startswith("/") or path.startswith("/proc/"):
+        return False
+    try:
+        descriptor = os.open(folder, O_PATH)
+    except OSError:
+        return False
+    real = _link_at(f"/proc/self/fd/{descriptor}")
+    os.close(descriptor)
+    return real == folder and not (follows and _link_at(path))
 
 
 def _link_at(path: str) -> str:
