@@ -32,6 +32,7 @@ class _Files(NamedTuple):
 class Closings:
     def __init__(self) -> None:
         self._known = defaultdict[Hashable, deque[tuple[frozenset[str], Hashable]]](lambda: deque(maxlen=_MOST_KEPT))
+        # Of the latest race: what `note` needs if its last steps were run, or else the paths that they look at.
         self._pending: tuple[Hashable, _Files, int] | None = None
         self._looked: frozenset[str] = frozenset()
 

@@ -154,6 +154,7 @@ class DefaultSearch:
         share, self._share = self._share, FLOOR
         while self.survey and self.is_surveying and self._search.should_continue():
             self.survey.take_a_turn()
+            self.runner.closings = self.survey.closings if self.survey.is_over else None
         while (missing := self._below_the_floor() or self._within_reach()) and self._may_go_on():
             if not missing[0][0].has_work:
                 break
@@ -167,7 +168,7 @@ class DefaultSearch:
         if self._runs * self._search.settings.job[1] >= _CHEAP_RUNS // (1 + (self.cost > Cost.KEEPS_TIME)):
             return []
         wanted = [(self._lane_of(name), self._goals_with(name).standard()[0]) for name in self._promised_others]
-        wanted.append((self._main, self._goals.floor(Cost.USUAL)[-1]))
+        wanted += [(self._main, goal) for goal in self._first_goals(Cost.USUAL)[-2 if self.survey else -1 :]]
         return sorted((each for each in wanted if not self._has(each[1])), key=lambda each: each[0].runs)
 
     def exhaust(self) -> Search | None:
@@ -190,10 +191,13 @@ class DefaultSearch:
         number, jobs = self._search.settings.job
         return islice(goals, number, None, jobs)
 
+    def _first_goals(self, cost: Cost) -> list[Goal]:
+        return list(self._own(self._goals.after_a_survey())) if self.survey else self._goals.floor(cost)
+
     def _main_goals(self) -> Iterator[Goal]:
         given, above = set[Goal](), self._goals.up_to_the_highest_floor()
         # The kind of lock, and so its floor, may become known only on the way.
-        while goal := next((each for each in (*self._goals.floor(self.cost), *above) if each not in given), None):
+        while goal := next((each for each in (*self._first_goals(self.cost), *above) if each not in given), None):
             given.add(goal)
             yield goal
         yield from self._own(self._goals.standard())
@@ -271,7 +275,7 @@ class DefaultSearch:
         mixed = [" ".join(rest)] * (len(rest) > 1 and rest != promised)
         others = [self._lane_of(name) for name in [*unpromised, *mixed][number::jobs]]
         if only_the_standard:
-            standard = (*self._goals.floor(Cost.USUAL), *self._own(self._goals.standard()))
+            standard = (*self._first_goals(Cost.USUAL), *self._own(self._goals.standard()))
             is_wanted = search.settings.has_a_floor and not all(map(self._has, standard))
             further = [each for each in further if (is_wanted if each is self._main else self._needs_a_look(each))]
             others = list(filter(self._needs_a_look, others))

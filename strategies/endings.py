@@ -18,6 +18,7 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.oracle.state import CALL_KINDS, Hold, State
 from lockfuzz.strategies.actions import keeps_time, wait_for
+from lockfuzz.strategies.closings import Closings
 from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.trial import Trial
 
@@ -33,14 +34,14 @@ def take_step(trial: Trial, action: Action) -> Event | None:
     return None if trial.has_hung else trial.step(action)
 
 
-def conclude(trial: Trial, hazards: Collection[str]) -> None:
+def conclude(trial: Trial, hazards: Collection[str], closings: Closings | None = None) -> None:
     """Ends the schedule: finishes all calls, releases all holds, and has other workers try the lock along the way.
 
     These closing steps may jump the clock forward if `hazards` includes the clock hazard. They use no other hazard.
     """
     state, take = trial.state, partial(take_step, trial)
     if state.traits.is_race:
-        end_the_race(trial)
+        end_the_race(trial, lambda trial: bool(closings and closings.is_known(trial)))
         return
     last = trial.history[-1].action if trial.history else Action("")
     # If the last step was an acquire that failed, repeat it. If it had an injected error, the repeats show whether it

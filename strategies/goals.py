@@ -22,6 +22,7 @@ _STANDARD = ((8, 2, 2, _FORGETS), (9, 1, 2, _FORGETS), (10, 1, 0, _FORGETS), (7,
 _WITH_ANOTHER_HAZARD = ((2, 0, 1), (3, 0, 1), (2, 1, 2), (3, 1, 1), (4, 0, 1), (4, 1, 1), (3, 1, 2), (5, 1, 1))
 # Operations, pauses and faults. A kill needs a pause to strike in.
 _RACE_FLOOR = ((2, 1, 0), (2, 1, 1))
+_AFTER_A_SURVEY = ((2, 1, 1), (2, 2, 0))
 _RACE_STANDARD = ((2, 2, 1), (2, 3, 0), (3, 1, 1), (3, 2, 2))
 
 
@@ -44,6 +45,9 @@ class Goals:
             Cost.USUAL: [goal(5, 1, 1, _FORGETS), goal(4, 2, 0, _FORGETS), goal(5, 1, 1), goal(7, 1, 1, _FORGETS)],
         }
         return [each for kind, goals in rungs.items() if kind >= cost for each in goals]
+
+    def after_a_survey(self) -> list[Goal]:
+        return [self._goal(*size) for size in _AFTER_A_SURVEY]
 
     def up_to_the_highest_floor(self) -> list[Goal]:
         """Returns the order in which a costly lock takes on the goals that are above its floor."""

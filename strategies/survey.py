@@ -3,6 +3,7 @@
 A real program makes thousands of calls, and a budget buys only some tens of its runs, so the order matters. First come
 the serial runs, which show what is shared. Then the operations run in *lockstep*, changing over before their changes to
 shared paths, which fires every check-then-act at once. Then each shared path gets one place before any gets a second.
+If the second operation makes the very change before which the first is paused, one more run pauses both there.
 
 A *place* is the moment before one of the calls that an operation makes when it runs alone. A run settles its own place,
 and also the neighbours from which the other workers could not have told it, as `footprints` explains. So a folder that
@@ -98,7 +99,7 @@ class Survey:
     def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
         self._search, self._executor, self._hand_in = search, search.executor, hand_in
         self._shared = SharedPaths(self._executor.host.sandbox.name_of)
-        self._closings = Closings()
+        self.closings = Closings()
         self._exchange = Exchange(search.settings.shared_runs, _Settled)
         self._lines: list[_Line] = []
         self._tries: Counter[Hashable] = Counter()
@@ -138,8 +139,11 @@ class Survey:
             self._run_in_lockstep(pair)
             yield
         while chosen := self._choose():
-            self._run(*chosen)
+            repeated = self._run(*chosen)
             yield
+            if repeated and self._search.should_continue():
+                self._pause_both(*chosen, repeated)
+                yield
         host.points = Points(host.points.focus, self._shared.private_folders)
 
     def _run_serially(self, pair: tuple[int, int], *, is_the_last: bool) -> None:
@@ -217,7 +221,18 @@ class Survey:
         self._exchange.send(news)
         self._hear(news)
 
-    def _run(self, line: _Line, place: int) -> None:
+    def _pause_both(self, line: _Line, place: int, repeated: Point) -> None:
+        with self._executor.trial(whole=True) as trial:
+            for worker, operation, point in zip(
+                "AB", line.pair, (line.point(place, self._shared), repeated), strict=True
+            ):
+                take_step(trial, Action("work", worker, operation=operation, pause=point))
+            end_the_race(trial, self.closings.is_known)
+        self.closings.note(trial)
+        self._finish(trial)
+
+    def _run(self, line: _Line, place: int) -> Point | None:
+        """Returns where the second operation repeated the change before which the first was paused, if that is new."""
         self._tell(news := _Settled(line.key, line.checksum, place, line.kind(place)))
         first, second = line.pair
         with self._executor.trial(whole=True) as trial:
@@ -229,11 +244,11 @@ class Survey:
             rival = len(trial.history)
             take_step(trial, Action("work", "B", operation=second))
             resumed = len(trial.history)
-            end_the_race(trial, self._closings.is_known)
+            end_the_race(trial, self.closings.is_known)
         before, after = (
             [each for each in _accesses(trial, *span) if each.worker == "A"] for span in ((0, paused), (paused, None))
         )
-        known = self._closings.note(trial)
+        known = self.closings.note(trial)
         if not is_reached or trial.has_hung:
             back = on = 0
         elif line.hazard == KILL:
@@ -248,6 +263,10 @@ class Survey:
         self.varies |= _checksum([each.point for each in before if each.point]) != _checksum(line.calls[:place])
         self._finish(trial)
         self._tell(news._replace(places=range(place - back, place + on + 1), is_missed=not is_reached))
+        call, theirs = line.calls[place], trial.history[rival].syscalls if rival < resumed else ()
+        is_new = line.hazard == PAUSE and self._tries[line.key, news.kind] == 1 and not trial.cases
+        is_repeated = call.writes and any(each.writes and each.gist[:2] == call.gist[:2] for each in theirs)
+        return Point(call.name, 1, call.file) if is_new and is_repeated and self._shared.is_shared(call.file) else None
 
     def _finish(self, trial: Trial) -> None:
         assert trial.world.trace

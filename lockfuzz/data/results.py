@@ -68,10 +68,12 @@ class Surveyed:
     settled: int  # The places that were tried, or that the other operation cannot tell from one that was.
 
     def __str__(self) -> str:
-        what = "is paused while the other runs" + ", or is killed," * ("crash" in self.hazards)
+        kills = "crash" in self.hazards
+        what = "is paused before a system call while the other runs" + ", or is killed there" * kills
         if self.settled == self.places:
-            return f"No schedule of 2 operations breaks it in which one {what} before any one system call."
-        return f"With 2 operations, of which one {what} {self.settled:,} of {self.places:,} places are settled."
+            return f"No schedule of 2 operations breaks it in which one {what}."
+        share = f"{self.settled:,} of the {self.places:,} schedules"
+        return f"Nothing breaks it in {share} of 2 operations in which one {what}. The others were not tried."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -109,8 +109,10 @@ class SerialRuns:
             careful, most = _Comparison(self, seconds, counts), _MOST_NEW_ORDERS_TO_CONFIRM
             return careful.finds_an_order(steps, in_real_time, most) or usual.finds_an_order(steps, in_any_order, most)
         with suppress(TooManyOrders):
-            is_explained = usual.finds_an_order(steps, in_real_time, _MOST_NEW_ORDERS)
-            return is_explained or usual.finds_an_order(steps, in_any_order, None)
+            if usual.finds_an_order(steps, in_any_order, None):
+                return True
+        with suppress(TooManyOrders):
+            return usual.finds_an_order(steps, in_real_time, _MOST_NEW_ORDERS)
         return False
 
     def alternatives(self, steps: Sequence[SerialStep], seconds: float) -> Iterator[Alternative]:

@@ -161,7 +161,9 @@ class Sandbox:
         if name is None:
             if len(self._names) > _MOST_NAMES:
                 self._names.clear()
-            short = _PERSONAL_FOLDER.sub("~", os.path.relpath(path, self.locks))
+            short = path.removeprefix(f"{self.locks}/")
+            if short == path or not short or os.path.normpath(short) != short:
+                short = _PERSONAL_FOLDER.sub("~", os.path.relpath(path, self.locks))
             if path.startswith(self.outside):
                 short = self.name_outside(path)
             name = self._names[path] = _VOLATILE.sub("*", self._mask(short))

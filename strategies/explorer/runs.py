@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule
 from lockfuzz.oracle.state import CALL_KINDS
+from lockfuzz.strategies.closings import Closings
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, probe_until_won, release_all, repeat_while_leaking, take_step
 from lockfuzz.strategies.explorer.learn import Follower, Knowledge, Run
@@ -80,6 +81,7 @@ class Runner:
     def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
         self._search, self._executor, self._hand_in, self.promised = search, search.executor, hand_in, search.promised
         self.knowledge = Knowledge(self._executor.traits)
+        self.closings: Closings | None = None
         self.uses: set[Hashable] = set()  # The hazards and errors that some real run has been asked to use.
         self.loads: Counter[str] = Counter()  # The most descriptors and files so far, after a call with each status.
         self.job, self._exchange = search.settings.job, Exchange(search.settings.shared_runs, Run)
@@ -115,7 +117,11 @@ class Runner:
             if is_modelled and not trial.state.traits.is_race:
                 release_all(trial)
             else:
-                conclude(trial, hazards if hazards <= self.promised else self._search.hazards)
+                conclude(
+                    trial,
+                    hazards if hazards <= self.promised else self._search.hazards,
+                    self.closings if hazards <= MODELLED else None,
+                )
         self._finish(trial, run)
         self._hand_in(trial)
         if self.knowledge.has_a_new_writer:

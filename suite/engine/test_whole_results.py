@@ -155,7 +155,7 @@ def test_a_result_with_too_many_orders_is_neither_explained_nor_a_bug():
 
 
 def _search_without_confirming(fixture, report, settings):
-    def give_up(steps, seconds, *, thorough):
+    def give_up(steps, seconds, *, thorough, is_fresh):
         if thorough:
             raise TooManyOrders
         return explain(steps, seconds, thorough=False)
