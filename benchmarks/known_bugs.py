@@ -7,6 +7,8 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import package_index
+
 from lockfuzz.config.options import Options
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
@@ -38,7 +40,7 @@ class Bug:
     beside: str = ""
     call: str = ""
     lease: float | None = None
-    has_observe: bool = False
+    routines: str = "prepare"  # Which of `prepare` and `observe` a file in known_races/ defines.
 
 
 def _adapter(name: str) -> str:
@@ -46,7 +48,7 @@ def _adapter(name: str) -> str:
 
 
 def _race(name: str) -> str:
-    """Returns the path of a file in known_races/, which defines `operation`, `prepare` and perhaps `observe`."""
+    """Returns the path of a file in known_races/, which defines `operation`."""
     return str(HERE / "known_races" / f"{name}.py")
 
 
@@ -57,6 +59,13 @@ _SOFT_RW = "filelock SoftReadWriteLock", _adapter("SoftReadWriteLock"), "fileloc
 _OLD_REDIS = "redis-py Lock", _adapter("RedisLock"), "redis", "2.10.6", "3.0.1"
 _NODE = f"node {shlex.quote(str(HERE / 'proper_lockfile.js'))} {{path}} {{hold}}"
 _MIGRATE = f"node-pg-migrate up -m {shlex.quote(str(HERE / 'known_races' / 'migrations'))}"
+_KNEX = f"node {shlex.quote(str(HERE / 'known_races' / 'knex.js'))}"
+_PYTHON = shlex.quote(sys.executable)
+_DOWNLOAD = f"{_PYTHON} -m pip --isolated download -q --disable-pip-version-check --cache-dir cache -d {{worker}} demo"
+_VIRTUALENV = (
+    f"{_PYTHON} -m virtualenv -q --no-periodic-update --app-data app-data {{worker}}"
+    " && {worker}/bin/python -c 'import pip'"
+)
 
 BUGS = (
     Bug(1, *_FILE, "3.0.0", "3.0.2", "pause", "one-holder"),
@@ -168,9 +177,24 @@ BUGS = (
         "pause",
         "serializable",
         cause="observe -> returns",
-        has_observe=True,
+        routines="prepare observe",
     ),
     Bug(39, "npm node-pg-migrate up", _MIGRATE, "node-pg-migrate", "5.10.0", "", "pause", "serializable"),
+    Bug(
+        40,
+        "mlflow set_experiment",
+        _race("mlflow_experiment"),
+        "mlflow-skinny",
+        "3.19.0",
+        "",
+        "pause",
+        "serializable",
+        cause="observe -> returns .*nightly.*nightly",
+        routines="observe",
+    ),
+    Bug(41, "pip download", _DOWNLOAD, "pip", "23.3", "23.3.1", "pause", "serializable", cause="cache/http"),
+    Bug(42, "virtualenv", _VIRTUALENV, "virtualenv", "20.0.24", "20.0.26", "pause", "serializable", cause="app-data"),
+    Bug(43, "npm knex migrate.latest", _KNEX, "knex", "0.21.12", "", "pause", "serializable", cause="admin.*admin"),
 )
 
 
@@ -178,8 +202,8 @@ def install(bug: Bug, version: str) -> Path:
     """Installs a version of the bug's package into the cache, unless it is there already, and returns its folder."""
     if not bug.package:
         return CACHE
-    if bug.target in (_NODE, _MIGRATE):
-        return install_from_npm(f"{bug.package}@{version}", *(["pg@8"] if bug.target == _MIGRATE else []))
+    if bug.target in (_NODE, _MIGRATE, _KNEX):
+        return install_from_npm(f"{bug.package}@{version}", *([] if bug.target == _NODE else ["pg@8"]))
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--target"]
     return _install_once(pip, f"{bug.package}=={version}")
 
@@ -212,9 +236,20 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
         )
         options = replace(options, race=(command,), busy="75", needs="postgres", env=("DATABASE_URL={path}",))
         return plan_check(None, options, Config())
+    if bug.target == _KNEX:
+        first, latest, show = (f"{_KNEX} {word} {{path}}" for word in ("up", "latest", "show"))
+        options = replace(options, race=(latest,), prepare=first, observe=show, busy="75", needs="postgres")
+        return plan_check(None, replace(options, env=(f"NODE_PATH={folder / 'node_modules'}",)), Config())
+    if bug.target in (_DOWNLOAD, _VIRTUALENV):
+        options = replace(options, race=(bug.target,), env=(f"PYTHONPATH={folder}",))
+        if bug.target == _DOWNLOAD:
+            index = package_index.address()
+            command = f"{bug.target} -i http://{index}/simple --trusted-host 127.0.0.1"
+            options = replace(options, race=(command,), allow=(index,))
+        return plan_check(None, options, Config())
     if bug.invariant == "serializable":
-        observe = f"{bug.target}:observe" if bug.has_observe else None
-        options = replace(options, race=(f"{bug.target}:operation",), prepare=f"{bug.target}:prepare", observe=observe)
+        routines = {name: f"{bug.target}:{name}" for name in bug.routines.split()}
+        options = replace(options, race=(f"{bug.target}:operation",), **routines)
     options = replace(options, beside=bug.beside or None, call=bug.call or None, lease=bug.lease)
     plan = plan_check(None if options.race else bug.target, options, Config())
     return replace(plan, workspace=replace(plan.workspace, sys_path=(str(folder), *plan.workspace.sys_path)))

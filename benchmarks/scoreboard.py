@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median
 
+import stress_races
 from known_bugs import BUGS, Bug, install, plan_for
 from stress import stress
 
@@ -86,6 +87,12 @@ def on_fixed_version(bug: Bug, finds: list[Found]) -> str:
     return f"{bug.fixed}: gone" if count == len(finds) else f"{bug.fixed}: gone for {count} of {len(finds)}"
 
 
+def stress_test(bug: Bug, budget: float) -> str:
+    if bug.invariant == "serializable":
+        return stress_races.stress(plan_for(bug, bug.broken, Options()), budget)
+    return stress(bug, budget)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", default=",".join(str(bug.row) for bug in BUGS))
@@ -94,7 +101,7 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--jobs", type=int, default=2, help="how many jobs each search uses")
     parser.add_argument("--at-once", type=int, default=1, help="how many seeds are searched in parallel")
-    parser.add_argument("--stress", action="store_true", help="also run a stress loop with random kills")
+    parser.add_argument("--stress", action="store_true", help="also run an ordinary stress test")
     parser.add_argument("--replays", type=int, default=0, help="also replay a finding of each row this many times")
     parser.add_argument("--named", action="store_true", help="try only the hazards that each row's bug needs")
     parser.add_argument("--search", help="the search to use: stateful or exhaustive")
@@ -126,7 +133,7 @@ def main() -> None:
         cells += ["-"] * (8 - len(cells))
         cells += [
             on_fixed_version(bug, finds),
-            stress(bug, arguments.budget) if arguments.stress and bug.invariant != "serializable" else "-",
+            stress_test(bug, arguments.budget) if arguments.stress else "-",
         ]
         cells += [replays(bug, finds[0].finding, arguments.replays) if finds and arguments.replays else "-"]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -29,8 +29,8 @@ from lockfuzz.world.pacer import Allowance
 # An operation that `lockfuzz race` runs may wait this many seconds before it counts as stuck. Files that a killed
 # operation left behind may keep the other operations out for just as long.
 _LONGEST_WAIT = JUMPS[-1]
-# An operation may make this many system calls in the sandbox. Each costs about a kilobyte for as long as its run lasts.
-MOST_SYSCALLS = 500_000
+# An operation may make this many system calls in the sandbox. A job needs about 7 kB of memory for each.
+MOST_SYSCALLS = 300_000
 MOST_SLEEPS = 10_000
 _NO_CLASS = r"\d+|False|None"  # The values of --busy that name no exception.
 _LONGEST_NAME = 36

@@ -1,0 +1,2 @@
+exports.up = (knex) => knex("accounts").insert({ name: "admin" });
+exports.down = () => {};
