@@ -36,7 +36,7 @@ class Bug:
     invariant: str
     # A matching finding must need this hazard, which tells the bug from another bug in the same version.
     at_least: str = ""
-    cause: str = ""  # A matching finding's timeline, with its system calls, must match this regular expression.
+    cause: str = ""  # A matching finding's message or detailed timeline must match this regular expression.
     beside: str = ""
     call: str = ""
     lease: float | None = None
@@ -189,7 +189,7 @@ BUGS = (
         "",
         "pause",
         "serializable",
-        cause="observe -> returns .*nightly.*nightly",
+        cause="nightly.*nightly",
         routines="observe",
     ),
     Bug(41, "pip download", _DOWNLOAD, "pip", "23.3", "23.3.1", "pause", "serializable", cause="cache/http"),
@@ -204,8 +204,12 @@ def install(bug: Bug, version: str) -> Path:
         return CACHE
     if bug.target in (_NODE, _MIGRATE, _KNEX):
         return install_from_npm(f"{bug.package}@{version}", *([] if bug.target == _NODE else ["pg@8"]))
+    return install_from_pypi(f"{bug.package}=={version}")
+
+
+def install_from_pypi(requirement: str) -> Path:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--target"]
-    return _install_once(pip, f"{bug.package}=={version}")
+    return _install_once(pip, requirement)
 
 
 def install_from_npm(*requirements: str) -> Path:

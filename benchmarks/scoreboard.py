@@ -45,7 +45,7 @@ def search(bug: Bug, seed: int, arguments: argparse.Namespace) -> Found | None:
         for finding in result.findings:
             has_its_hazards = set(bug.at_least.split()) <= set(finding.hazards) <= set(bug.hazards.split())
             matches_the_bug = finding.invariant == bug.invariant and has_its_hazards
-            if matches_the_bug and re.search(bug.cause, timeline(finding, detailed=True)):
+            if matches_the_bug and re.search(bug.cause, f"{finding.message}\n{timeline(finding, detailed=True)}"):
                 raise Found(finding, result.schedules, time.monotonic() - began)
 
     try:

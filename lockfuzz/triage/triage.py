@@ -247,6 +247,13 @@ class Triage:
 
         It may be a different race, may shrink further than the confirmed one, or may turn out to need other hazards.
         """
+        if (
+            case.code == SERIALIZABLE
+            and self.known.fails
+            and self.known.has(case.key)
+            and case.results in self._results
+        ):
+            return False
         if not self.known.explains(case):
             return True
         if self.known.has(case.key):
