@@ -15,6 +15,9 @@ with zipfile.ZipFile(_WHEEL := io.BytesIO(), "w") as wheel:
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self) -> bytes:
         is_the_wheel = self.path.endswith(".whl")
         body = _WHEEL.getvalue() if is_the_wheel else b'<a href="/demo-1.0-py3-none-any.whl">demo</a>'
         self.send_response(200)
@@ -22,7 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "max-age=31536000")
         self.end_headers()
-        self.wfile.write(body)
+        return body
 
     def log_message(self, *_: object) -> None:
         pass

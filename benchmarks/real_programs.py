@@ -1,6 +1,6 @@
 """Races published programs, unedited and with no budget, and prints a Markdown table of the verdicts.
 
-python benchmarks/real_programs.py [--show] [NAME ...]
+python benchmarks/real_programs.py [--show] [--stress SECONDS] [NAME ...]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 
 import package_index
+import stress_races
 from known_bugs import HERE, install_from_pypi
 
 from lockfuzz.campaign.parallel import run_check
@@ -26,7 +27,7 @@ _PRE_COMMIT = f"""
     echo "repos: [{{repo: $(dirname $PWD)/hooks, rev: v1, hooks: [{{id: fine}}]}}]" > .pre-commit-config.yaml"""
 _MODULES = "mkdir app; echo 'def f() -> int: return 1' > app/a.py; echo 'from a import f; x: int = f()' > app/b.py"
 _PACKAGE = """mkdir p && echo '{"name": "p", "version": "1.0.0"}' > p/package.json && npm pack --silent ./p"""
-_NPM = "npm install --silent --offline --no-audit --cache cache --prefix {worker} ./p-1.0.0.tgz"
+_NPM = "npm install --silent --offline --no-audit --no-update-notifier --cache cache --prefix {worker} ./p-1.0.0.tgz"
 _UV = f"{_PYTHON} -m uv --no-config pip install -q -p {_PYTHON} --cache-dir cache --target {{worker}} demo -i http://INDEX"
 
 # For each program, what to install from PyPI, and the options of its race.
@@ -70,14 +71,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(PROGRAMS))
     parser.add_argument("--show", action="store_true", help="print each result in full")
+    parser.add_argument("--stress", type=float, metavar="SECONDS", help="also run an ordinary stress test")
     arguments = parser.parse_args()
-    print("| Program | Verdict | Seconds | Real schedules | Places settled | Bugs |\n" + "| --- " * 6 + "|")
+    print(
+        "| Program | Verdict | Seconds | Real schedules | Places settled | Bugs | Stress test |\n" + "| --- " * 7 + "|"
+    )
     for name in arguments.names:
         result = run_check(plan_for(name))
         settled = f"{result.survey.settled:,} of {result.survey.places:,}" if result.survey else "-"
         bugs = "; ".join(f"{bug.invariant} ({', '.join(bug.hazards)})" for bug in result.bugs) or "-"
         cells = PROGRAMS[name][0] or name, result.verdict, f"{result.seconds:.0f}", str(result.schedules), settled, bugs
-        print(f"| {' | '.join(cells)} |", flush=True)
+        stressed = stress_races.stress(plan_for(name), arguments.stress) if arguments.stress else "-"
+        print(f"| {' | '.join(cells)} | {stressed} |", flush=True)
         if arguments.show:
             print(result, flush=True)
 

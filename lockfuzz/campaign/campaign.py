@@ -13,7 +13,7 @@ from lockfuzz.campaign.counts import Counts
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding, name_of
 from lockfuzz.data.points import Points
-from lockfuzz.data.results import FLOOR, NOBODY_WON, OTHER_HAZARDS, RANDOM, Floor, Result
+from lockfuzz.data.results import FLOOR, NOBODY_WON, RANDOM, Floor, Result
 from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import MOST_SECONDS, USUAL_SECONDS, Settings
 from lockfuzz.data.target import WALL_CLOCK
@@ -219,8 +219,6 @@ class Campaign:
             yield "a clock that stands still between sleeps and jumps, except in random schedules"
         if self.counts.spent[RANDOM]:
             yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
-        if runs := self.counts.spent[OTHER_HAZARDS]:
-            yield f"{count(runs, 'real schedule')} for the hazards that are not promised"
         if traits.has_work and not traits.operations:
             yield f"{MOST_WORKS} calls of work in a hold"
         for name in sorted(self.hazards & set(self.counts.tried)):

@@ -287,8 +287,10 @@ def remarks(result: Result) -> list[str]:
         lines += coverage(result)
     if result.exhausted:
         lines.append(f"Exhausted: {result.covered}")
-    if result.passed and result.bounds:
-        lines.append(f"Bounds: {'; '.join(result.bounds)}.")
+    runs = result.spent.get(OTHER_HAZARDS, 0)
+    bounds = [*result.bounds, *[f"{count(runs, 'real schedule')} for the hazards that are not promised"] * bool(runs)]
+    if result.passed and bounds:
+        lines.append(f"Bounds: {'; '.join(bounds)}.")
     left_out = set(result.promises) - {*result.tried, *result.not_tried, *result.inapplicable}
     if result.passed and left_out:
         noun = "race" if result.operations else "lock"
