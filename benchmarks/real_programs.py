@@ -26,8 +26,9 @@ _PRE_COMMIT = f"""
     git tag v1 && cd .. && git init -q app && cd app
     echo "repos: [{{repo: $(dirname $PWD)/hooks, rev: v1, hooks: [{{id: fine}}]}}]" > .pre-commit-config.yaml"""
 _MODULES = "mkdir app; echo 'def f() -> int: return 1' > app/a.py; echo 'from a import f; x: int = f()' > app/b.py"
-_PACKAGE = """mkdir p && echo '{"name": "p", "version": "1.0.0"}' > p/package.json && npm pack --silent ./p"""
-_NPM = "npm install --silent --offline --no-audit --no-update-notifier --cache cache --prefix {worker} ./p-1.0.0.tgz"
+_NPM = "npm --silent --offline --no-audit --no-update-notifier"
+_PACKAGE = f"""mkdir p && echo '{{"name": "p", "version": "1.0.0"}}' > p/package.json && {_NPM} pack ./p"""
+_INSTALL = f"{_NPM} install --cache cache --prefix {{worker}} ./p-1.0.0.tgz"
 _UV = f"{_PYTHON} -m uv --no-config pip install -q -p {_PYTHON} --cache-dir cache --target {{worker}} demo -i http://INDEX"
 
 # For each program, what to install from PyPI, and the options of its race.
@@ -42,7 +43,7 @@ PROGRAMS = {
         Options(race=(f"{_PYTHON} manage.py migrate -v0 sessions",), prepare=f"{_PYTHON} -m django startproject app ."),
     ),
     "mypy": ("mypy==1.18.2", Options(race=(f"{_PYTHON} -m mypy app",), prepare=_MODULES)),
-    "npm": ("", Options(race=(f"{_NPM} && test -s {{worker}}/node_modules/p/package.json",), prepare=_PACKAGE)),
+    "npm": ("", Options(race=(f"{_INSTALL} && test -s {{worker}}/node_modules/p/package.json",), prepare=_PACKAGE)),
     "uv": ("uv==0.9.5", Options(race=(f"{_UV}/simple && test -f {{worker}}/demo.py",))),
     "git": (
         "",

@@ -110,7 +110,7 @@ def _loop(texts: list[str | None], busy: str, urls: Iterator[str] | None, env: l
             results |= _side_by_side(observe, path, [""]) if observe else {}
         return {worker: result for worker, result in results.items() if not (worker and result == busy)}
 
-    serial = [outcome(*map(list, order)) for order in ("AB", "BA", *"AB" * bool(busy))]
+    serial = [outcome(*map(list, order)) for order in ("AB", "BA", *("A", "B", "") * bool(busy))]
     while time.monotonic() - began < budget:
         if outcome(["A", "B"]) not in serial:
             return f"{time.monotonic() - began:.1f} s"

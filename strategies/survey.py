@@ -3,7 +3,8 @@
 A real program makes thousands of calls, and a budget buys only some tens of its runs, so the order matters. First come
 the serial runs, which show what is shared. Then the operations run in *lockstep*, changing over before their changes to
 shared paths, which fires every check-then-act at once. Then each shared path gets one place before any gets a second.
-If the second operation makes the very change before which the first is paused, one more run pauses both there.
+One more run pauses both operations if the second makes the very change before which the first is paused, or if it
+overwrites a file that the first has written and will read back.
 
 A *place* is the moment before one of the calls that an operation makes when it runs alone. A run settles its own place,
 and also the neighbours from which the other workers could not have told it, as `footprints` explains. So a folder that
@@ -12,8 +13,8 @@ nobody shares costs no run, and neither does a long stretch under a lock.
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from itertools import combinations_with_replacement, product, takewhile
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import combinations_with_replacement, pairwise, product, takewhile
 from typing import NamedTuple
 
 from lockfuzz.data.errors import UsageError
@@ -139,11 +140,12 @@ class Survey:
             self._run_in_lockstep(pair)
             yield
         while chosen := self._choose():
-            repeated = self._run(*chosen)
+            points = self._run(*chosen)
             yield
-            if repeated and self._search.should_continue():
-                self._pause_both(*chosen, repeated)
-                yield
+            for point in points:
+                if self._search.should_continue():
+                    self._pause_both(*chosen, point)
+                    yield
         host.points = Points(host.points.focus, self._shared.private_folders)
 
     def _run_serially(self, pair: tuple[int, int], *, is_the_last: bool) -> None:
@@ -221,18 +223,17 @@ class Survey:
         self._exchange.send(news)
         self._hear(news)
 
-    def _pause_both(self, line: _Line, place: int, repeated: Point) -> None:
+    def _pause_both(self, line: _Line, place: int, second: Point) -> None:
+        points = line.point(place, self._shared), second
         with self._executor.trial(whole=True) as trial:
-            for worker, operation, point in zip(
-                "AB", line.pair, (line.point(place, self._shared), repeated), strict=True
-            ):
+            for worker, operation, point in zip("AB", line.pair, points, strict=True):
                 take_step(trial, Action("work", worker, operation=operation, pause=point))
             end_the_race(trial, self.closings.is_known)
         self.closings.note(trial)
         self._finish(trial)
 
-    def _run(self, line: _Line, place: int) -> Point | None:
-        """Returns where the second operation repeated the change before which the first was paused, if that is new."""
+    def _run(self, line: _Line, place: int) -> list[Point]:
+        """Returns the points at which the second operation is worth a pause too."""
         self._tell(news := _Settled(line.key, line.checksum, place, line.kind(place)))
         first, second = line.pair
         with self._executor.trial(whole=True) as trial:
@@ -263,10 +264,16 @@ class Survey:
         self.varies |= _checksum([each.point for each in before if each.point]) != _checksum(line.calls[:place])
         self._finish(trial)
         self._tell(news._replace(places=range(place - back, place + on + 1), is_missed=not is_reached))
-        call, theirs = line.calls[place], trial.history[rival].syscalls if rival < resumed else ()
-        is_new = line.hazard == PAUSE and self._tries[line.key, news.kind] == 1 and not trial.cases
+        if line.hazard == KILL or trial.cases or rival == resumed:
+            return []
+        call, theirs = line.calls[place], [each for each in trial.history[rival].syscalls if each.worker == "B"]
         is_repeated = call.writes and any(each.writes and each.gist[:2] == call.gist[:2] for each in theirs)
-        return Point(call.name, 1, call.file) if is_new and is_repeated and self._shared.is_shared(call.file) else None
+        is_new = self._tries[line.key, news.kind] == 1 and self._shared.is_shared(call.file)
+        points = [Point(call.name, 1, call.file)] * (is_repeated and is_new)
+        for change, following in _overwrites(before, theirs, after):
+            self._tries[key := (line.key, self._shared.group_of(change), "read back")] += 1
+            points += [Point(following.name, following.nth)] * (self._tries[key] == 1)
+        return points
 
     def _finish(self, trial: Trial) -> None:
         assert trial.world.trace
@@ -286,6 +293,15 @@ def _accesses(trial: Trial, first: int, end: int | None) -> Iterator[Access]:
     """Yields the accesses in a range of the history's steps."""
     assert trial.world.trace
     return accesses_in([step for step in trial.world.trace.steps if step.event][first:end])
+
+
+def _overwrites(before: list[Access], theirs: list[Syscall], after: list[Access]) -> Iterable[tuple[Syscall, Syscall]]:
+    """Returns a rival's last change to each file that a pause has kept from being read back, and its next call."""
+    written = {call.other or call.file for each in before if (call := each.point) and call.writes}
+    uses = (call for each in reversed(after) if (call := each.point) and (call.writes or call.name == "read"))
+    files = {file for file, first in {call.file: call for call in uses}.items() if not first.writes} & written
+    changes = (pair for pair in pairwise(each for each in theirs if each.nth) if pair[0].writes)
+    return {file: pair for pair in changes if (file := pair[0].other or pair[0].file) in files}.values()
 
 
 def _passed(accesses: Iterator[Access], conflicts: Callable[[Access], bool]) -> int:

@@ -24,12 +24,12 @@ def race(*operations, **options):
 
 
 @pytest.mark.parametrize(
-    ("operation", "observe"), [("publish", None), ("enroll_and_then_tidy", NAMES), ("repair", None)]
+    ("operation", "observe"), [("publish", None), ("enroll_and_then_tidy", NAMES), ("repair", None), ("commit", NAMES)]
 )
 def test_a_race_among_many_calls_is_found_in_a_few_runs(operation, observe):
-    result = race(operation, observe=observe, until_bug=True)
+    result = race(operation, observe=observe, busy="Busy", until_bug=True)
     assert [bug.invariant for bug in result.bugs] == ["serializable"]
-    assert result.schedules <= 12
+    assert result.schedules <= 24
 
 
 def test_private_work_costs_no_runs():

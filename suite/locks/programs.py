@@ -1,5 +1,6 @@
 """These operations have the shapes of real programs: much private work, many shared files, and a race among them."""
 
+import json
 import os
 import sqlite3
 import sys
@@ -8,7 +9,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from operations import enroll, enroll_under_a_lock, store
+from operations import Busy, enroll, enroll_under_a_lock, locked, names, store
 
 
 def _work_in_private(files=30):
@@ -46,6 +47,18 @@ def repair(path):
         settings.unlink(missing_ok=True)
         settings.write_text("whole")
     return settings.read_text()
+
+
+def commit(path, worker):
+    """Drafts under a fixed name. With one pause, whoever reads the other's draft is refused for being too late."""
+    with locked(path):
+        parent = names(path)
+    Path(path, "draft").write_text(worker)
+    message = Path(path, "draft").read_text()
+    with locked(path):
+        if names(path) != parent or not message:
+            raise Busy
+        store(path, "names", json.dumps([*parent, message]))
 
 
 def enroll_in_two_lists(path, worker):
