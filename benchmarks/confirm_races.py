@@ -17,8 +17,9 @@ from lockfuzz.config.options import Options
 _KILL, _DELAY = "signal=KILL", "delay_enter=10s"
 
 
-def _virtualenv(version: str):
-    return known_bugs.plan_for(next(bug for bug in known_bugs.BUGS if bug.row == 42), version, Options())
+def _fixed(row: int):
+    bug = next(each for each in known_bugs.BUGS if each.row == row)
+    return known_bugs.plan_for(bug, bug.fixed, Options())
 
 
 # Each row has a plan, the system call with what is done there, and the path that the call must be on.
@@ -27,7 +28,8 @@ BUGS = {
     "git leaves HEAD.lock": (lambda: real_programs.plan_for("git"), f"write:{_KILL}", ".git/logs/HEAD"),
     "npm leaves an empty package.json": (lambda: real_programs.plan_for("npm"), f"write:{_KILL}", "A/package.json"),
     "uv takes half a package for installed": (lambda: real_programs.plan_for("uv"), f"linkat:{_KILL}", "A/demo.py"),
-    "virtualenv 20.0.26 loses the race for app-data": (lambda: _virtualenv("20.0.26"), f"mkdir:{_DELAY}", "app-data"),
+    "virtualenv 20.0.26 loses the race for app-data": (lambda: _fixed(42), f"mkdir:{_DELAY}", "app-data"),
+    "pip 23.3.1 leaves an empty wheel": (lambda: _fixed(41), f"sendfile:{_KILL}", "A/demo-1.0-py3-none-any.whl"),
 }
 
 
