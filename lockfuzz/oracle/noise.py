@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import groupby
 
 # Bytes are taken for text only if there are at least 16 and all are printable. Fewer random bytes could look like text.
-_BINARY = r"b'(?:(?:[^'\\]|\\.){0,15}|(?:[^'\\]|\\[^xr])*+\\[xr](?:[^'\\]|\\.)*+)'"
+_BINARY = r"b'(?:(?:[^'\\]|\\.){0,15}|(?>(?:[^'\\]|\\[^xr])*)\\[xr](?>(?:[^'\\]|\\.)*))'"
 # A number, a time of day, a name, a path or some bytes are one token, so that a random name differs as a whole.
 _WORD = rf"(?>{_BINARY}|(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))+=*)"
 _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
