@@ -9,10 +9,14 @@ import pickle
 from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
+from inspect import isfunction
 from pathlib import Path
 from typing import Any, ClassVar
 
 from hypothesis import HealthCheck, Phase, reject, settings
+from hypothesis.database import InMemoryExampleDatabase, MultiplexedDatabase
+from hypothesis.errors import Flaky
+from hypothesis.stateful import run_state_machine_as_test
 
 from lockfuzz.api import EXTRA_ROOTS, SESSION_REPORTS, Lock
 from lockfuzz.campaign.remote import Remote, RemoteSchedule
@@ -29,9 +33,7 @@ from lockfuzz.data.target import Recipe
 from lockfuzz.oracle.state import State
 from lockfuzz.report.files import file_of
 from lockfuzz.report.folder import RunFolder, new_run
-from lockfuzz.strategies.actions import MOST_WORKERS
-from lockfuzz.strategies.machine import LockRules, without_near_copies
-from lockfuzz.strategies.walk import Walk
+from lockfuzz.strategies.machine import LockRules
 from lockfuzz.worker import MESSAGE_BYTES
 
 # These are the options that a subclass can set as class attributes.
@@ -44,13 +46,19 @@ _MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "haza
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
 
 # These are the default settings of a machine's test. A bug that takes several pauses needs many long examples.
-_USUAL_STEPS, _USUAL_EXAMPLES = 30, 200
+_USUAL_STEPS, _USUAL_EXAMPLES = 30, 300
 
 _remotes: dict[type["LockMachine"], Remote] = {}  # Each running machine class has a connection to its supervisor.
 # The results of finished LockMachines wait here until the pytest plugin collects them for its report.
 _for_pytest: list[Result] = []
 # These LockMachine results are inconclusive, but no exception was raised for them. The pytest plugin fails their test.
 _unreported: list[Result] = []
+_bugs: dict[type["LockMachine"], AssertionError] = {}  # The latest failure of each class that lockfuzz has shrunk.
+_shrinking: set[type["LockMachine"]] = set()  # The classes whose `TestCase` has let Hypothesis shrink.
+
+
+class _IsShrunk(BaseException):
+    """Stops Hypothesis's shrinker, which would need hundreds of real runs for what lockfuzz has already done."""
 
 
 class LockMachine(LockRules):
@@ -82,7 +90,7 @@ class LockMachine(LockRules):
     Your rules and invariants can read `holders`, `busy_workers`, `depths`, `kernel_locks`, `path` and `address`. They
     can run a method of the lock in a worker with `call`. The strategy `lockfuzz.workers` draws an idle worker.
 
-    `TestCase` runs 200 examples of 30 steps, unless you give it other settings. It fails on a bug, on a failure of your
+    `TestCase` runs 300 examples of 30 steps, unless you give it other settings. It fails on a bug, on a failure of your
     own code, or if the result is inconclusive. Accepted bugs go into the report, and fail nothing. So do findings that
     need a hazard that the lock does not have to survive. A machine is purely random, and does not run the systematic
     search that `check` and `campaigns` run.
@@ -111,6 +119,8 @@ class LockMachine(LockRules):
 
     def __init__(self) -> None:
         machine = type(self)
+        if machine in _bugs and machine in _shrinking:
+            raise _IsShrunk
         if machine not in _remotes or not _remotes[machine].is_usable:
             # Any LockMachine that is still running is ended first. Otherwise its supervisor would stay alive, and could
             # make this one wait for a server that only one search can use at a time.
@@ -120,8 +130,7 @@ class LockMachine(LockRules):
         briefing = self._remote.briefing
         super().__init__()
         self._schedule = RemoteSchedule(self._remote)
-        workers = WORKERS[: MOST_WORKERS + briefing.traits.capacity - 1]
-        self.walk = Walk(self._schedule.state, self._schedule.step, workers, sorted(briefing.hazards), briefing.paths)
+        self.walk = briefing.walk(self._schedule.state, self._schedule.step)
 
     @property
     def path(self) -> Path:
@@ -133,7 +142,6 @@ class LockMachine(LockRules):
     @property
     def address(self) -> str:
         """Returns the text that the lock is given: the path of the resource, or the URL of the server."""
-        self._schedule.watch()
         return self._remote.briefing.address
 
     @property
@@ -167,7 +175,6 @@ class LockMachine(LockRules):
 
         The inodes are numbered in the order in which they first appear, and not as the file system numbers them.
         """
-        self._schedule.watch()
         return list(dict.fromkeys((lock.worker, lock.inode) for lock in self._remote.ask("kernel_locks")))
 
     def call(self, worker: str, method: str, /, *arguments: object, **keywords: object) -> Any:
@@ -196,7 +203,6 @@ class LockMachine(LockRules):
         request = pickle.dumps((method, arguments, keywords))
         if len(request) >= MESSAGE_BYTES // 2:
             raise UsageError(f"the arguments of {method}() are too large to send to a worker.")
-        self._schedule.watch()
         answer = self._remote.ask("invoke", worker, request)
         if answer is None and (state.calls or state.stalled):
             reject()  # The method is presumably blocked by a paused call or a stalled connection.
@@ -233,7 +239,11 @@ class LockMachine(LockRules):
             # The violation is not a bug, or could not be confirmed, so Hypothesis is told to discard this example. An
             # unconfirmed violation is still reported when the whole test ends.
             reject()
-        raise AssertionError(message)
+        error = AssertionError(message)
+        if finding:
+            vars(error)["program"] = judgement.program
+            _bugs[type(self)] = error
+        raise error
 
     def _call_as(self, action: Action, *, has_arguments: bool) -> bool:
         """Runs a user's call of acquire, release or work as a normal step, and returns whether it succeeded."""
@@ -297,10 +307,11 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
         # Hypothesis's `explain` phase, which looks for the lines of code behind a failure, is switched off. It would
         # see only lockfuzz's own lines, since the lock runs in other processes.
         phases = [phase for phase in self.settings.phases if phase is not Phase.explain]
-        self.settings = settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases)
         try:
-            with without_near_copies():
-                plain.runTest(self)
+            _run(machine, settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases))
+        except AssertionError as error:
+            _show_the_shrunk_program(error)
+            raise
         finally:
             result = _end(machine)
         # The search as a whole can fail although every Hypothesis example passed. It may be inconclusive. Or a
@@ -313,6 +324,46 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
         plain.settings, stateful_step_count=_USUAL_STEPS, max_examples=_USUAL_EXAMPLES, report_multiple_bugs=False
     )
     return type(plain.__name__, (plain,), {"runTest": run_test, "settings": defaults, "__module__": machine.__module__})
+
+
+def _run(machine: type[LockMachine], given: settings) -> None:
+    """Leaves to Hypothesis's shrinker only a failure of the user's own code.
+
+    Its phases cannot change during a run. So after a bug, a second run without it replays the example and reports it.
+    """
+    __tracebackhide__ = True
+    _bugs.pop(machine, None)
+    if not given.derandomize:
+        given = settings(
+            given, database=MultiplexedDatabase(InMemoryExampleDatabase(), *filter(None, [given.database]))
+        )
+    own = (each for base in machine.__mro__ if base not in LockMachine.__mro__ for each in vars(base).values())
+    if any(map(isfunction, own)):
+        _shrinking.add(machine)
+        try:
+            run_state_machine_as_test(machine, settings=given)
+            return
+        except (_IsShrunk, Flaky):  # Hypothesis may take the example that was cut short for a flaky one.
+            if machine not in _bugs:
+                raise
+        finally:
+            _shrinking.remove(machine)
+    phases = {*given.phases, *[Phase.reuse] * (machine in _bugs)} - {Phase.shrink}
+    try:
+        run_state_machine_as_test(machine, settings=settings(given, phases=phases))
+    except Flaky:
+        if machine not in _bugs:
+            raise
+    if machine in _bugs:  # The lock has acted otherwise in the replay, but the finding is confirmed.
+        raise _bugs[machine]
+
+
+def _show_the_shrunk_program(error: AssertionError) -> None:
+    """Replaces the steps that Hypothesis has noted on the error with those of the shrunk finding."""
+    notes: list[str] = getattr(error, "__notes__", [])
+    first = next((number + 1 for number, note in enumerate(notes) if note.startswith("state = ")), 0)
+    if (program := getattr(error, "program", ())) and first and "state.teardown()" in notes:
+        notes[first : notes.index("state.teardown()")] = program
 
 
 def _end(machine: type[LockMachine]) -> Result | None:

@@ -6,7 +6,7 @@ not the call will have to wait. A pause is not an action, but a change to a call
 then stops the same call again.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,10 +49,11 @@ def actions_of(hazard: str, state: State, workers: Sequence[str]) -> list[Action
     return _applicable(state, HAZARDS[hazard].actions(View(state, workers)))
 
 
-def changed_calls(hazard: str, view: View, call: Action) -> list[Action]:
-    """Returns a copy of the call for each change that the hazard can make to it, such as a pause or an error."""
+def changed_calls(hazard: str, view: View, call: Action) -> Iterator[Action]:
+    """Yields a copy of the call for each change that the hazard can make to it, such as a pause or an error."""
     changes = HAZARDS[hazard].changes(view, replace(call, kind=CALL_KINDS.get(call.kind, call.kind)))
-    return _applicable(view.state, (replace(call, **change) for change in changes))
+    applies = ACTION_KINDS[call.kind].applies
+    return (changed for change in changes if applies(view.state, changed := replace(call, **change)))
 
 
 def wait_for(call: Action) -> Action:

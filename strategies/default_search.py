@@ -28,7 +28,7 @@ from lockfuzz.strategies.survey import Survey
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
 
-_SHARES = {RANDOM: 1, FURTHER: 3, OTHER_HAZARDS: 7}
+_SHARES = {RANDOM: 5, FURTHER: 3, OTHER_HAZARDS: 7}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 60, 8
 _CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
@@ -91,7 +91,7 @@ class DefaultSearch:
         self.is_out_of_memory = False
         self._search, self._traits = search, search.executor.traits
         self._claims: set[Goal] = set()
-        self._lessons = self._runs = self._rows = 0
+        self._lessons = self._runs = 0
         self._share = FLOOR
         self._turns: Counter[str] = Counter()
         self._megabytes = 0.0
@@ -100,6 +100,9 @@ class DefaultSearch:
         self._main = self._lane = _Lane(self.runner, self._main_goals, self._claims)
         self._others: dict[str, _Lane] = {}
         self._used: set[str] = set()
+        self._runs_of: Counter[str] = Counter()
+        self.rules: Counter[str] = Counter()  # How often Hypothesis has drawn each.
+        self.examples = search.settings.examples or ()
         self.survey = Survey(search, self._finish) if self._traits.is_race and PAUSE in self._modelled else None
 
     @property
@@ -184,7 +187,10 @@ class DefaultSearch:
         if self._search.should_continue():
             from lockfuzz.strategies.random_walks import RandomWalks  # Hypothesis takes a while to import.
 
-            RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in_a_walk).run()
+            walks = RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in_a_walk)
+            self.rules = walks.rules
+            walks.run()
+            self.examples = walks.saved.texts()
 
     def _own(self, goals: Iterable[Goal]) -> Iterator[Goal]:
         """Beyond the floor, the jobs take the goals in turn."""
@@ -232,7 +238,6 @@ class DefaultSearch:
     def _give_a_turn(self, lane: _Lane) -> None:
         self._lane, self._megabytes = lane, self._megabytes or procfs.megabytes_in_memory()
         self._turns[self._share] += 1
-        self._search.executor.dismiss()
         self.runner.knowledge.use(self._search.executor.traits)
         lane.take_a_turn()
         self._take_stock()
@@ -244,8 +249,8 @@ class DefaultSearch:
             self._lessons = self.runner.knowledge.lessons
             self._claims.clear()
 
-    def _before_a_walk(self) -> bool:
-        """Gives the lanes their turns. Returns whether the next walk may use hazards that are not promised."""
+    def _before_a_walk(self) -> None:
+        """Gives the lanes their turns."""
         search, settings = self._search, self._search.settings
         while search.should_continue():
             if settings.has_a_floor:
@@ -254,13 +259,16 @@ class DefaultSearch:
             shares = dict(self._open_shares(only_the_standard=is_hurried))
             shares = shares or dict(self._open_shares(only_the_standard=False))
             self._share = min(shares, key=lambda share: self._turns[share] / _SHARES[share])
-            if not shares[self._share]:
+            if not shares[self._share] or self._is_short_of_walks:
                 break
             lane = min(shares[self._share], key=lambda each: each.turns << each.depth * (each is not self._main))
             lane.turns += len(lane.hazard.split()) or 1
             self._give_a_turn(lane)
-        self._rows += 1
-        return not (self._rows % 3 or search.hazards <= search.promised)
+
+    @property
+    def _is_short_of_walks(self) -> bool:
+        """Walks make at least a third of the real runs after the floor, even if one more lane's turn makes two."""
+        return 2 * self._runs_of[RANDOM] < self._runs_of[FURTHER] + self._runs_of[OTHER_HAZARDS] + 2
 
     def _open_shares(self, *, only_the_standard: bool) -> Iterator[tuple[str, list[_Lane]]]:
         """Yields each share that has work to do, with its lanes. The share of random walks has none."""
@@ -293,7 +301,8 @@ class DefaultSearch:
         self._finish(trial)
 
     def _hand_in_a_walk(self, trial: Trial) -> None:
-        self._turns[self._share] += 1
+        self._share = RANDOM
+        self._turns[RANDOM] += 1
         if not (self.is_out_of_memory or self.is_too_long_for_memory):
             self.runner.check(trial)
             self._take_stock()
@@ -301,6 +310,7 @@ class DefaultSearch:
 
     def _finish(self, trial: Trial) -> None:
         self._used, self._runs = self._used | trial.hazards, self._runs + 1
+        self._runs_of[self._share] += 1
         self.paths.learn(trial)
         self._search.finished(trial, self._share)
 

@@ -1,55 +1,42 @@
 """Defines the Hypothesis state machine, with a rule for each thing that can happen to a lock and lockfuzz's invariants.
 
-`lockfuzz.LockMachine` is this machine with its workers in a supervisor. The default search runs the machine too,
-through `random_walks`. The rules and invariants are generated at import, from the tables of hazards and invariants.
+`lockfuzz.LockMachine` is this machine with its workers in a supervisor, and `random_walks` runs it within a check. The
+`Walk` of an example knows what can happen next, so a rule's precondition and its arguments both come from there.
 
-Hypothesis gives rules no weights, and switches about half of them off in each example. A typical race condition needs
-five rules at once, so few examples could have one. The machine therefore replaces the private strategy with which
-Hypothesis picks the next rule. Each step draws three numbers, which choose a rule, a worker and the rule's other
-arguments. If the chosen rule or worker can do nothing in the current state, the next one that can is used instead. A
-step thus keeps a meaning when the shrinker drops the steps before it.
+Hypothesis switches some rules off in each example (swarm testing), which lets the others meet more often.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache
-from random import Random
 from typing import Any
-from unittest.mock import patch
 
 from hypothesis import strategies as st
-from hypothesis.internal.conjecture.engine import ConjectureRunner
-from hypothesis.internal.conjecture.providers import HypothesisProvider
-from hypothesis.stateful import Rule, RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from lockfuzz.data.history import WORKERS
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, Walk
+from lockfuzz.strategies.walk import HAZARD_RULES, RULES, Walk
 
-# The rules that take only a worker, and how often each rule is drawn. A hazard's rule has the weight 1.
-_CALL_RULES = {"acquire": 6, "acquire_shared": 3, "acquire_other": 1, "work": 4, "held": 1, "release": 6}
-_CALL_RULES |= {"raise_in_the_body": 1, "wait": 1, "resume": 4, "exit": 2}
-_WEIGHTS = {**_CALL_RULES, "pause": 8, PAUSE_AGAIN: 3}
-_WEIGHT_OF_A_USERS_RULE = 4
-NUMBER_BITS = 12  # Each of the three numbers that choose a step has this many bits.
-_NUMBER = st.integers(0, 2**NUMBER_BITS - 1)
+# A choice is drawn as a number of a fixed range, which has a meaning in every state.
+_NUMBER = st.integers(0, 4095)
 
 
-def without_near_copies() -> AbstractContextManager[object]:
-    """Returns a context in which Hypothesis does not follow each new example with mutated copies of it.
+def can(name: str) -> Callable[["LockRules"], bool]:
+    def has_something_to_do(machine: "LockRules") -> bool:
+        return machine.walk.can(name)
 
-    Hypothesis normally runs six copies that differ from the example in one step, and has no setting to prevent that. On
-    real processes, the copies would spend most of the time on schedules that have just run.
-    """
-    return patch.object(ConjectureRunner, "generate_mutations_from", lambda *_, **__: None, create=True)
+    return has_something_to_do
 
 
-def without_constants_from_the_source() -> AbstractContextManager[object]:
-    """Returns a context in which Hypothesis does not parse the local modules for constants to draw.
-
-    The parsing takes seconds, and no constant from the source code is useful for choosing a step.
-    """
-    return patch.object(HypothesisProvider, "_maybe_draw_constant", lambda *_, **__: None, create=True)
+@st.composite
+def possible(draw: st.DrawFn, name: str, argument: str = "worker") -> Any:
+    """Draws an argument of the named rule. The arguments of a step are drawn together, so that they fit each other."""
+    machine: LockRules = draw(st.runner())
+    if (name, argument) not in machine.drawn:
+        # Hypothesis fills the end of a mutated example with zeros. The running sum keeps those steps varied.
+        machine.total = machine.total * 31 % 65521 + draw(_NUMBER)
+        arguments = machine.walk.choose(name, machine.total)
+        machine.drawn = {(name, key): value for key, value in arguments.items()}
+    return machine.drawn.pop((name, argument))
 
 
 def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
@@ -63,24 +50,102 @@ workers = st.runner().flatmap(_idle_worker)
 
 
 class LockRules(RuleBasedStateMachine):
-    """The base of the state machines. It picks rules by weight, and applies them to the `walk` that a subclass sets."""
+    """Applies its rules to the `walk` that a subclass sets. A rule that is called when it cannot apply does nothing."""
 
     walk: Walk
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_valid = self._rules_strategy.is_valid
-        self._rules_by_name = {each.function.__name__: each for each in self._rules_strategy.rules}
-        self._rules_strategy = _next_step(self)  # type: ignore[assignment]
-        kinds = ((name, hasattr(each.function, "is_ours")) for name, each in sorted(self._rules_by_name.items()))
-        self._rule_orders = _orders_of(tuple(kinds))
+        self.total = 0
+        self.drawn: dict[tuple[str, str], object] = {}
 
-    def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
-        """The numbers choose the next step's rule, its worker and its other arguments."""
-        return draw(_NUMBER), draw(_NUMBER), draw(_NUMBER)
+    def make(self, name: str, **arguments: object) -> None:
+        self.walk.make(name, arguments)
 
-    def make(self, rule: str, arguments: dict[str, object]) -> None:
-        self.walk.make(rule, **arguments)
+    def _may_acquire(self) -> bool:
+        """Hypothesis needs one rule to be possible. A subclass may have given the others preconditions of its own."""
+        kept = (name for name in RULES if getattr(type(self), name) is getattr(LockRules, name))
+        return self.walk.can("acquire") or not any(map(self.walk.can, kept))
+
+    @precondition(_may_acquire)
+    @rule(worker=possible("acquire"))
+    def acquire(self, worker: str) -> None:
+        self.make("acquire", worker=worker)
+
+    @precondition(can("acquire_shared"))
+    @rule(worker=possible("acquire_shared"))
+    def acquire_shared(self, worker: str) -> None:
+        self.make("acquire_shared", worker=worker)
+
+    @precondition(can("acquire_other"))
+    @rule(worker=possible("acquire_other"))
+    def acquire_other(self, worker: str) -> None:
+        """Acquires a second, unrelated resource."""
+        self.make("acquire_other", worker=worker)
+
+    @precondition(can("work"))
+    @rule(worker=possible("work"))
+    def work(self, worker: str) -> None:
+        self.make("work", worker=worker, operation=0)
+
+    @precondition(can("held"))
+    @rule(worker=possible("held"))
+    def held(self, worker: str) -> None:
+        """Asks a holder whether it still has the lock."""
+        self.make("held", worker=worker)
+
+    @precondition(can("release"))
+    @rule(worker=possible("release"))
+    def release(self, worker: str) -> None:
+        self.make("release", worker=worker)
+
+    @precondition(can("raise_in_the_body"))
+    @rule(worker=possible("raise_in_the_body"))
+    def raise_in_the_body(self, worker: str) -> None:
+        self.make("raise_in_the_body", worker=worker)
+
+    @precondition(can("wait"))
+    @rule(worker=possible("wait"))
+    def wait(self, worker: str) -> None:
+        """Lets time pass for a call that waits."""
+        self.make("wait", worker=worker)
+
+    @precondition(can("exit"))
+    @rule(worker=possible("exit"))
+    def exit(self, worker: str) -> None:
+        self.make("exit", worker=worker)
+
+    @precondition(can("pause"))
+    @rule(worker=possible("pause"), how=possible("pause", "how"))
+    def pause(self, worker: str, how: str) -> None:
+        """Begins a call and pauses it, as in `how="acquire: before flock"`."""
+        self.make("pause", worker=worker, how=how)
+
+    @precondition(can("pause_again"))
+    @rule(worker=possible("pause_again"), after=possible("pause_again", "after"))
+    def pause_again(self, worker: str, after: int) -> None:
+        """Lets a paused call make `after` more system calls."""
+        self.make("pause_again", worker=worker, after=after)
+
+    @precondition(can("resume"))
+    @rule(worker=possible("resume"))
+    def resume(self, worker: str) -> None:
+        self.make("resume", worker=worker)
+
+    @precondition(can("crash"))
+    @rule(worker=possible("crash"), how=possible("crash", "how"))
+    def crash(self, worker: str, how: str) -> None:
+        self.make("crash", worker=worker, how=how)
+
+    @precondition(can("corrupt"))
+    @rule(file=possible("corrupt", "file"), how=possible("corrupt", "how"))
+    def corrupt(self, file: str, how: str) -> None:
+        self.make("corrupt", file=file, how=how)
+
+    @precondition(can("unlink"))
+    @rule(file=possible("unlink", "file"), how=possible("unlink", "how"))
+    def unlink(self, file: str, how: str) -> None:
+        self.make("unlink", file=file, how=how)
 
     def is_broken(self, code: str) -> bool:
         """Returns whether the last step broke the named invariant in a way that should fail the Hypothesis example."""
@@ -89,44 +154,6 @@ class LockRules(RuleBasedStateMachine):
     def fail_for(self, code: str) -> None:
         """Fails or rejects the current example, because the named invariant is broken."""
         raise NotImplementedError
-
-
-@st.composite
-def _next_step(draw: st.DrawFn, machine: LockRules) -> tuple[Rule, dict[str, Any]]:
-    """Draws the next rule and its arguments, skipping rules and workers that can do nothing in the current state."""
-    walk, rules, orders = machine.walk, machine._rules_by_name, machine._rule_orders
-    first_rule, first_worker, variant = machine.draw_numbers(draw)
-    names = (*walk.workers, *(name for name in walk.state.living if name not in walk.workers))
-    for name in orders[first_rule % len(orders)]:
-        if not hasattr(rules[name].function, "is_ours"):
-            if machine._is_valid(rules[name]):
-                return rules[name], {key: draw(each) for key, each in rules[name].arguments_strategies.items()}
-            continue
-        for worker in _rotated(names, first_worker):
-            if choices := walk.choices(name, worker):
-                return rules[name], choices[variant % len(choices)].arguments
-    # No rule applies, because every worker waits for ever or the user has removed rules. Hypothesis still needs a rule,
-    # and an acquire that does not apply does nothing.
-    return rules["acquire"], {"worker": names[0]}
-
-
-def _rotated(items: tuple[str, ...], start: int) -> tuple[str, ...]:
-    return items[start % len(items) :] + items[: start % len(items)]
-
-
-@cache
-def _orders_of(rules: tuple[tuple[str, bool], ...]) -> list[tuple[str, ...]]:
-    """Returns, for each number that can be drawn, the order in which the rules are tried.
-
-    `rules` pairs each rule's name with whether it is built in. Each order is a rotation of one shuffled table, in which
-    a rule appears in proportion to its weight. Every rule appears many times, so that no rule is favoured by always
-    following one that seldom applies.
-    """
-    weights = {name: _WEIGHTS.get(name, 1) if is_ours else _WEIGHT_OF_A_USERS_RULE for name, is_ours in rules}
-    table = [name for name, weight in weights.items() for _ in range(8 * weight)]
-    Random(0).shuffle(table)
-    whole = tuple(["acquire"] * ("acquire" in weights) + table)
-    return [tuple(dict.fromkeys(_rotated(whole, start))) for start in range(len(whole))]
 
 
 def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], Any]) -> None:
@@ -138,13 +165,11 @@ def _add(name: str, function: Callable[..., None], *decorators: Callable[[Any], 
 
 
 def _add_rule(name: str, fields: tuple[str, ...]) -> None:
-    """Adds a built-in rule to `LockRules`. `fields` names its arguments, so that they can also be given by position."""
-
     def make(self: LockRules, *values: object, **named: object) -> None:
-        self.make(name, dict(zip(fields, values, strict=False)) | named)
+        self.make(name, **dict(zip(fields, values, strict=False)), **named)
 
-    vars(make)["is_ours"] = True
-    _add(name, make, rule())
+    strategies: dict[str, Any] = {field: possible(name, field) for field in fields}
+    _add(name, make, rule(**strategies), precondition(can(name)))
 
 
 def _add_invariant(code: str) -> None:
@@ -159,15 +184,10 @@ def _add_invariant(code: str) -> None:
     _add(code, check, invariant(), precondition(is_broken))
 
 
-def _add_all() -> None:
-    for name in _CALL_RULES:
-        _add_rule(name, ("worker",))
-    _add_rule(PAUSE_AGAIN, ("worker", "after"))
-    for name, hazard_rule in HAZARD_RULES.items():
-        _add_rule(name, hazard_rule.drawn)
-    for each in INVARIANTS.values():
-        if each.new_check:
-            _add_invariant(each.name)
-
-
-_add_all()
+# The other hazards get rules of the same form, so that a new hazard or invariant needs no line here.
+for _name, _hazard_rule in HAZARD_RULES.items():
+    if not hasattr(LockRules, _name):
+        _add_rule(_name, _hazard_rule.drawn)
+for _invariant in INVARIANTS.values():
+    if _invariant.new_check:
+        _add_invariant(_invariant.name)

@@ -1,53 +1,56 @@
-"""Runs the state machine as a part of the default search, in short and long random walks.
+"""Runs the state machine as a part of a check. Each Hypothesis example is one *walk*: a random schedule in new workers.
 
-Each walk gets a random subset of the hazards (as in swarm testing), a random number of workers and a random length.
-Some walks begin with a saved schedule that once reached a new path through the lock's calls. Some run in a row with the
-same workers and files, to reach bugs that need a long history. Walks are independent of Hypothesis's examples:
-Hypothesis supplies one endless stream of steps, which `_Stream` deals out to one walk after another.
+The walks do what the search in memory cannot. They make long histories, they mix many faults, and they assume nothing
+of a process. Hypothesis runs them in batches, each with its own number of steps, and is rewarded for each new path
+through the lock's calls. It keeps the examples that earn most in its database, from which the next night starts.
 
 A broken invariant is handed to triage and never raised. That lets the search go on past it, and leaves shrinking to
 lockfuzz's own reducer, which needs far fewer runs than Hypothesis's shrinker.
 """
 
 import gc
-import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import cycle
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
-from hypothesis import HealthCheck, Phase, Verbosity, configuration, seed, settings
+from hypothesis import HealthCheck, Phase, Verbosity, assume, configuration, seed, settings, target
 from hypothesis import strategies as st
-from hypothesis.errors import Flaky
-from hypothesis.stateful import run_state_machine_as_test
+from hypothesis.errors import Flaky, Unsatisfiable
+from hypothesis.stateful import initialize, precondition, rule, run_state_machine_as_test
 
 from lockfuzz.data.history import WORKERS
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext, can_be_quick
 from lockfuzz.strategies.endings import conclude, release_all, take_step
-from lockfuzz.strategies.machine import NUMBER_BITS, LockRules, without_constants_from_the_source, without_near_copies
-from lockfuzz.strategies.paths import Paths, SavedStart
+from lockfuzz.strategies.machine import LockRules, can, possible
+from lockfuzz.strategies.pace import Pace
+from lockfuzz.strategies.paths import Paths, paths_in
+from lockfuzz.strategies.saved import SavedExamples, saved_schedules
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.trial.trial import Trial
 
-_LENGTHS = (6, 12, 24)  # Short walks start afresh more often, which finds bugs that show only in a lock's first use.
-_WALKS_IN_A_ROW = (1, 1, 1, 2, 4, 16)  # These share their workers and files, and so make one long history.
-# A longer row looks for state that builds up in a process, which an exit would discard.
-_LONGEST_ROW_WITH_EXITS = 2
-_CHANCE_OF_A_SAVED_START = 0.25
-# Each hazard that the lock must survive has this chance of being used in a random walk. The chance is high so that
-# hazards occur together, and below 1 so that a hazard that breaks the lock easily does not hide the others.
-_CHANCE_OF_EACH_PROMISED = 0.8
-_MOST_HAZARDS = 4  # One walk uses at most this many promised hazards, and at most as many others.
-_SEEDS = st.binary(min_size=8, max_size=8)
+
+class _Batch(NamedTuple):
+    steps: int
+    examples: int
+
+    @property
+    def is_long(self) -> bool:
+        return self.steps >= 100
+
+
+_BATCHES = (_Batch(12, 8), _Batch(100, 6), _Batch(24, 19), _Batch(12, 19), _Batch(400, 1))
+_BATCHES_OF_A_RACE = (_Batch(6, 9), _Batch(12, 19))  # Every further operation multiplies the serial orders.
+_MOST_LIMITS = 4  # One walk uses at most this many of the hazards that are not promised.
 
 # Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
 _SETTINGS = settings(
-    stateful_step_count=100,
-    max_examples=100,  # Batches are small, because Hypothesis keeps every example of a batch in memory.
-    phases=[Phase.generate],
+    phases=[Phase.reuse, Phase.generate, Phase.target],
     database=None,
     derandomize=False,
     deadline=None,
@@ -57,149 +60,122 @@ _SETTINGS = settings(
 
 
 class _Halt(BaseException):
-    """Ends the search from inside a rule.
-
-    Hypothesis would take an ordinary `Exception` for a failing example, and run the example again.
-    """
+    """Ends the search from inside an example. Hypothesis would take an `Exception` for a failure, and shrink it."""
 
 
 class RandomWalks:
-    """Runs random walks of the state machine, and passes each finished walk to `on_run`.
-
-    `before_a_walk` is called before each row of walks, and returns whether they may use hazards that are not promised.
-    """
+    """Calls `before_a_walk` before each walk, and `on_run` with each one that has ended."""
 
     def __init__(
-        self, search: SearchContext, paths: Paths, before_a_walk: Callable[[], bool], on_run: Callable[[Trial], None]
+        self, search: SearchContext, paths: Paths, before_a_walk: Callable[[], None], on_run: Callable[[Trial], None]
     ) -> None:
-        self._search, self._paths, self._before_a_walk, self._on_run = search, paths, before_a_walk, on_run
-        self._random = Random(search.settings.seed)
-        self._stored_starts = paths.load(search.settings.examples or ())
+        self.search, self.paths, self.on_run, self._before_a_walk = search, paths, on_run, before_a_walk
+        self.rules: Counter[str] = Counter()
+        self.saved = SavedExamples(search.settings.examples or ())
+        self.is_due = False  # The other searches have had their turns since the last walk.
+        self._ended_by: BaseException | None = None
 
     def run(self) -> None:
-        configuration.set_hypothesis_home_dir(f"{self._search.executor.host.sandbox.scratch}/hypothesis")
-        with closing(self._walk_of_each_step()) as walks, without_near_copies(), without_constants_from_the_source():
-            stream = _Stream(walks)
-            while not stream.ended_by:
-                factory: Any = seed(self._random.getrandbits(64))(lambda: _StreamMachine(stream))
-                # Hypothesis may report an example as flaky when the end of the search has cut the example short.
-                with suppress(_Halt, Flaky):
-                    run_state_machine_as_test(factory, settings=_SETTINGS)
-                gc.collect()  # Without a collection here, the examples of old batches would pile up for many minutes.
-        self._search.executor.dismiss()
-        if not isinstance(stream.ended_by, StopIteration):
-            raise stream.ended_by
+        search, random = self.search, Random(self.search.settings.seed)
+        configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
+        for schedule in saved_schedules(search.settings.examples or (), search.hazards):
+            if search.should_continue():
+                self.on_run(search.executor.run(schedule, still=True))
+        for batch in cycle(_BATCHES_OF_A_RACE if search.executor.traits.is_race else _BATCHES):
+            factory: Any = seed(random.getrandbits(64))(self._factory(batch))
+            database = self.saved.of(batch.steps)
+            examples = batch.examples + len(database.unread)
+            own = settings(_SETTINGS, stateful_step_count=batch.steps + 1, max_examples=examples, database=database)
+            # The same draws may lead elsewhere once more pause points are known, or if the lock acts at random.
+            with suppress(_Halt, Flaky, Unsatisfiable):
+                run_state_machine_as_test(factory, settings=own)
+            if isinstance(self._ended_by, _Halt):
+                return
+            if self._ended_by:
+                raise self._ended_by
+            gc.collect()  # Without a collection here, the examples of old batches would pile up for many minutes.
 
-    def _walk_of_each_step(self) -> Generator[Walk, None, None]:
-        """Runs one random walk after another, and yields the current walk each time that it needs a next step."""
-        search, random = self._search, self._random
-        for turn in itertools.count(1):
-            is_for_limits = self._before_a_walk()
-            search.executor.dismiss()
-            hazards = self._choose_hazards(with_limits=is_for_limits)
-            workers = WORKERS[: random.randint(2, MOST_WORKERS) + search.executor.traits.capacity - 1]
-            start = self._choose_a_start(with_limits=is_for_limits)
-            # The nth series of walks with the same workers has at most n walks. A long series at the start would use up
-            # a short run before the systematic search had its turns.
-            row = 1 if is_for_limits else min(turn, random.choice(_WALKS_IN_A_ROW))
-            for _ in range(row):
-                if not search.should_continue():
-                    return
-                # A still clock hides the bugs that need two readings to differ, so only every other series has one.
-                with search.executor.trial(quick=can_be_quick(search), keep=True, still=turn % 2 == 0) as trial:
-                    if start and not trial.past:
-                        for action in start.schedule:
-                            take_step(trial, action)
-                    self._choose_a_setting(trial, workers, hazards)
-                    walk = Walk(trial.state, partial(take_step, trial), workers, hazards, self._paths)
-                    walk.with_exits = row <= _LONGEST_ROW_WITH_EXITS
-                    for _ in range(random.choice(_LENGTHS)):
-                        yield walk
-                    conclude(trial, hazards)
-                    release_all(trial)
-                self._on_run(trial)
+    def _factory(self, batch: _Batch) -> Callable[[], LockRules]:
+        known = frozenset(self.paths.seen)
+        return lambda: _Example(self, batch, known)
 
-    def _choose_hazards(self, *, with_limits: bool) -> list[str]:
-        search, random = self._search, self._random
-        promised = [
-            name for name in sorted(search.hazards & search.promised) if random.random() < _CHANCE_OF_EACH_PROMISED
-        ]
-        others = sorted(search.hazards - search.promised) if with_limits else []
-        some = random.sample(others, min(len(others), random.randint(1, _MOST_HAZARDS)))
-        return [*random.sample(promised, min(len(promised), _MOST_HAZARDS)), *some]
+    def wait_for_a_turn(self) -> None:
+        if not self.is_due:
+            self._before_a_walk()
+            self.is_due = True
+        self.stop_if_over()
 
-    def _choose_a_setting(self, trial: Trial, workers: Sequence[str], hazards: list[str]) -> None:
-        """Begins a new schedule with a random setting, such as an NFS mount, if one of the walk's hazards offers any.
-
-        A setting can only be a schedule's first action, where a random draw would seldom put it.
-        """
-        if trial.history or trial.past:
-            return
-        # A hazard that can also strike single system calls would seldom do so if each of its walks had its setting.
-        offers = next_actions(trial.state, workers, [name for name in hazards if not HAZARDS[name].at_points])
-        if found := [each.action for each in offers if ACTION_KINDS[each.action.kind].is_a_setting]:
-            take_step(trial, self._random.choice(found))
-
-    def _choose_a_start(self, *, with_limits: bool) -> SavedStart | None:
-        """Returns a saved schedule for the next walk to begin with, or None if the walk begins from nothing.
-
-        First, each schedule that an earlier run stored is used once. After that, a walk sometimes begins with a
-        schedule that this run has saved, without its last step.
-        """
-        allowed = self._search.hazards if with_limits else self._search.hazards & self._search.promised
-        if start := next((each for each in self._stored_starts if allowed.issuperset(each.hazards)), None):
-            self._stored_starts.remove(start)
-            return start
-        usable = [each for each in self._paths.saved.values() if allowed.issuperset(each.hazards)]
-        if not usable or self._random.random() >= _CHANCE_OF_A_SAVED_START:
-            return None
-        start = self._random.choice(usable)
-        return SavedStart(start.schedule[:-1], start.hazards)
-
-
-class _Stream:
-    """Hands Hypothesis's steps to one walk after another, wherever its examples begin and end."""
-
-    def __init__(self, walks: Iterator[Walk]) -> None:
-        self._walks = walks
-        self.ended_by: BaseException | None = None
-        self.walk: Walk
-        with suppress(_Halt):
-            self.do(lambda: None)
-
-    def do(self, step: Callable[[], None]) -> None:
-        """Runs the step, and moves on to the walk that takes the next one. Raises `_Halt` at the search's end.
-
-        The exception that ended the search is kept in `ended_by`, because Hypothesis may raise a different one when an
-        example is cut short.
-        """
-        try:
-            if not self.ended_by:
-                step()
-                self.walk = next(self._walks)
-        except BaseException as cause:
-            self.ended_by = cause
-        if self.ended_by:
+    def stop_if_over(self) -> None:
+        if self._ended_by or not self.search.should_continue():
             raise _Halt
 
+    @contextmanager
+    def halting(self) -> Iterator[None]:
+        """Keeps an exception of lockfuzz's own from Hypothesis, which could replace it with another."""
+        try:
+            yield
+        except BaseException as cause:
+            self._ended_by = self._ended_by or cause
+            raise _Halt from None
 
-class _StreamMachine(LockRules):
-    """The state machine for one Hypothesis example. It applies each rule to whichever random walk is under way."""
 
-    def __init__(self, stream: _Stream) -> None:
-        self._stream, self.walk = stream, stream.walk
-        self._random: Random | None = None
+class _Example(LockRules):
+    def __init__(self, walks: RandomWalks, batch: _Batch, known: frozenset[object]) -> None:
         super().__init__()
+        self._walks, self._batch, self._known = walks, batch, known
+        self._stack = ExitStack()
+        self._trial: Trial | None = None
 
-    def draw_numbers(self, draw: st.DrawFn) -> tuple[int, int, int]:
-        """Hypothesis draws only a seed. Drawing each number would take longer than the lock's calls."""
-        self._random = self._random or Random(draw(_SEEDS))
-        bits = self._random.getrandbits
-        return bits(NUMBER_BITS), bits(NUMBER_BITS), bits(NUMBER_BITS)
+    @initialize(data=st.data())
+    def begin(self, data: st.DataObject) -> None:
+        walks, search, batch = self._walks, self._walks.search, self._batch
+        count = data.draw(st.integers(2, MOST_WORKERS - batch.is_long))
+        # A still clock hides the bugs that need two readings to differ.
+        ticks = data.draw(st.sampled_from((False, False, True)))
+        picks = data.draw(st.lists(st.integers(0, 255), max_size=_MOST_LIMITS)) if data.draw(st.booleans()) else []
+        # Hypothesis begins each batch with its simplest example, which would be the same walk every time.
+        assume(setting := data.draw(st.integers(0, 255)))
+        with walks.halting():
+            walks.wait_for_a_turn()
+            hazards = sorted(search.hazards & search.promised)
+            if (limits := sorted(search.hazards - search.promised)) and not batch.is_long:
+                hazards += dict.fromkeys(limits[pick % len(limits)] for pick in picks)
+            workers = WORKERS[: count + search.executor.traits.capacity - 1]
+            trial = self._trial = self._stack.enter_context(
+                search.executor.trial(quick=can_be_quick(search), still=not ticks)
+            )
+            self.walk = Walk(trial.state, partial(take_step, trial), workers, hazards, walks.paths)
+            self.walk.pace = Pace(is_long=batch.is_long)
+            # A setting, such as an NFS mount, can only be a schedule's first action, where a rule would seldom put it.
+            # A hazard that can also strike single system calls would seldom do so if each of its walks had its setting.
+            offers = next_actions(trial.state, workers, [name for name in hazards if not HAZARDS[name].at_points])
+            if found := [each.action for each in offers if ACTION_KINDS[each.action.kind].is_a_setting]:
+                self.walk.take(found[setting % len(found)])
 
-    def check_invariants(self, *_: Any, **__: Any) -> None:
-        """Does nothing, because `Trial` has already checked every invariant and keeps the violations for later."""
+    @precondition(can("work"))
+    @rule(worker=possible("work"), operation=possible("work", "operation"))
+    def work(self, worker: str, operation: int) -> None:
+        self.make("work", worker=worker, operation=operation)
 
-    def make(self, rule: str, arguments: dict[str, object]) -> None:
-        self._stream.do(lambda: self.walk.make(rule, **arguments))
-        self.walk = self._stream.walk
+    def make(self, name: str, **arguments: object) -> None:
+        assert self._trial
+        steps = len(self._trial.history)
+        with self._walks.halting():
+            super().make(name, **arguments)
+            self._walks.rules[name] += 1
+            if self._batch.is_long:
+                self._walks.stop_if_over()
+        assume(len(self._trial.history) > steps)
+
+    def teardown(self) -> None:
+        trial, walks = self._trial, self._walks
+        with walks.halting():
+            with self._stack:
+                if not (trial and trial.history):
+                    return
+                conclude(trial, self.walk.hazards)
+                release_all(trial)
+            walks.is_due = False
+            walks.on_run(trial)
+        if new := len(set(paths_in(trial)) - self._known):
+            target(new, label="new paths")

@@ -6,11 +6,14 @@ arguments. When a rule is called, the walk finds the action with those arguments
 Hypothesis has printed can therefore be run again as a program.
 """
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
-from lockfuzz.data.history import ANY, BODY_RAISES, RESOURCES, Action, Fault, Point
+from lockfuzz.data.exchange import Request
+from lockfuzz.data.history import ANY, BODY_RAISES, RESOURCES, Action, Event, Fault, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import Hazard, View
@@ -18,11 +21,15 @@ from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
 from lockfuzz.strategies.endings import Take, probe_until_won
+from lockfuzz.strategies.pace import Pace
 from lockfuzz.strategies.paths import Paths, kind_of
 
 PAUSE_AGAIN = "pause_again"
 _MOST_PAUSED = 2  # At most this many calls are paused at once. With more, too few workers would be left to act.
 _STRIDES = (1, 1, 1, 2, 2, 3, 5, 8)  # A resumed call is paused again after one of these numbers of system calls.
+_FAVOUR = 4  # A pause at a point that the call is likely to pass is drawn this many more times.
+_NAMES_A_POINT = re.compile(r": before (?:its (\d+)\w\w )?(\w+)$")
+_CALL_RULES = "acquire acquire_shared acquire_other work held release raise_in_the_body wait resume exit"
 
 
 class Choice(NamedTuple):
@@ -60,6 +67,7 @@ def _hazard_rules() -> dict[str, HazardRule]:
 
 
 HAZARD_RULES = _hazard_rules()
+RULES = (*_CALL_RULES.split(), PAUSE_AGAIN, *HAZARD_RULES)
 
 
 class Walk:
@@ -69,39 +77,91 @@ class Walk:
         self, state: State, step: Take, workers: Sequence[str], hazards: Collection[str], paths: Paths
     ) -> None:
         self.state, self._step, self.workers, self.hazards = state, step, workers, hazards
-        self._paths, self.with_exits = paths, True
+        self._paths, self.pace = paths, Pace()
         # The ordinary actions and each rule's choices are cached until the next step changes the state.
-        self._ordinary: list[Action] | None = None
+        self._ordinary: dict[tuple[str, str], list[Action]] | None = None
         self._choices: dict[tuple[str, str], list[Choice]] = {}
 
-    def choices(self, rule: str, worker: str) -> list[Choice]:
-        """Returns the actions that the rule can take in this state, either by the given worker or by no worker."""
-        if (rule, worker) not in self._choices:
-            self._choices[rule, worker] = self._work_out(rule, worker) if self.with_exits or rule != "exit" else []
-        return self._choices[rule, worker]
+    def can(self, rule: str) -> bool:
+        if rule in HAZARD_RULES and HAZARD_RULES[rule].hazard.name not in self.hazards:
+            return False
+        offers = (each for worker in self._names() for each in self._offers(rule, worker))
+        return any(self.pace.allows(self.state, each.action) for each in offers)
 
-    def _work_out(self, rule: str, worker: str) -> list[Choice]:
-        if rule in HAZARD_RULES:
-            hazard, changes_a_call, _ = HAZARD_RULES[rule]
-            if hazard.name not in self.hazards:
-                return []
-            return self._changed_calls(hazard, worker) if changes_a_call else self._own_actions(rule, worker)
-        actions = [each for each in self._ordinary_actions() if each.worker == worker]
-        if rule == PAUSE_AGAIN:
-            resumes = [each for each in actions if each.kind == "resume" and PAUSE in self.hazards]
-            stops = ((replace(each, pause=Point(ANY, after)), after) for each in resumes for after in _STRIDES)
-            return [Choice({"worker": worker, "after": after}, action) for action, after in stops]
-        return [Choice(_arguments_of(action), action) for action in actions if _rule_of(action) == rule]
+    def choose(self, rule: str, number: int) -> dict[str, object]:
+        """Returns the arguments of one of the rule's choices. The number picks the worker, and then the choice."""
+        names = self._names()
+        number, first = divmod(number, len(names))
+        for turn in range(len(names)):
+            choices = self._all(rule, names[(first + turn) % len(names)])
+            if choices := [each for each in choices if self.pace.allows(self.state, each.action)]:
+                choices += list(filter(self._is_likely, choices)) * _FAVOUR
+                return choices[number % len(choices)].arguments
+        return {"worker": names[0]}
 
-    def make(self, rule: str, **arguments: object) -> None:
+    def make(self, rule: str, arguments: dict[str, object]) -> None:
         """Runs the action that the rule and its arguments select.
 
-        Does nothing if they select no action in this state, as can happen in a printed program that was edited.
+        Does nothing if they select no action in this state, as can happen in a printed program that was edited. Such a
+        program may also name a pause that the rule would not draw.
         """
-        workers = [str(arguments["worker"])] if "worker" in arguments else self.workers
-        choices = (choice for worker in workers for choice in self.choices(rule, worker))
-        if chosen := next((each for each in choices if each.arguments == arguments), None):
-            self.take(chosen.action)
+        for worker in [str(arguments["worker"])] if "worker" in arguments else self.workers:
+            choices = chain(self._all(rule, worker), self._named_pauses(rule, worker, arguments))
+            if chosen := next((each for each in choices if each.arguments == arguments), None):
+                self.take(chosen.action)
+                return
+
+    def call_for(self, event: Event) -> tuple[str, dict[str, object]] | None:
+        """Returns the rule and arguments that would now take the step of an event from another run, if any would."""
+        action = replace(event.action, child="")
+        own = [each.name for each in event.syscalls if each.worker == action.worker and each.nth]
+        if action.pause and action.kind == "resume":
+            return PAUSE_AGAIN, {"worker": action.worker, "after": len(own)}
+        if at := action.pause and next((each.at for each in event.replies if each.worker == action.worker), None):
+            how = f"{self._call_in_words(action)}: {_in_words(Point(at.syscall, own.count(at.syscall) + 1))}"
+            return PAUSE, {"worker": action.worker, "how": how}
+        wanted = action, replace(action, kind=CALL_KINDS.get(action.kind, action.kind))
+        choices = ((rule, each) for rule in RULES for worker in self._names() for each in self._all(rule, worker))
+        return next(
+            ((rule, each.arguments) for rule, each in choices if replace(each.action, child="") in wanted), None
+        )
+
+    def _is_likely(self, choice: Choice) -> bool:
+        action = choice.action
+        if action.kind not in CALL_KINDS or not action.pause:
+            return False
+        is_kept_out = CALL_KINDS[action.kind] == "acquire" and bool(self.state.holds)
+        return action.pause in self._paths.likely[kind_of(action, self.state.traits), is_kept_out]
+
+    def _names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.workers, *self.state.living)))
+
+    def _all(self, rule: str, worker: str) -> list[Choice]:
+        if (rule, worker) not in self._choices:
+            self._choices[rule, worker] = list(self._offers(rule, worker))
+        return self._choices[rule, worker]
+
+    def _offers(self, rule: str, worker: str) -> Iterator[Choice]:
+        """Yields the actions that the rule can take in this state, either by the given worker or by no worker."""
+        if rule in HAZARD_RULES:
+            hazard, changes_a_call, _ = HAZARD_RULES[rule]
+            if hazard.name in self.hazards:
+                yield from self._changed_calls(hazard, worker) if changes_a_call else self._own_actions(rule, worker)
+        elif rule == PAUSE_AGAIN:
+            for after in _STRIDES:
+                yield from self._pauses_again(worker, after)
+        else:
+            yield from (Choice(_arguments_of(each), each) for each in self._ordinary_actions().get((rule, worker), ()))
+
+    def _pauses_again(self, worker: str, after: int) -> Iterator[Choice]:
+        for resume in self._ordinary_actions().get(("resume", worker), ()) if PAUSE in self.hazards else ():
+            yield Choice({"worker": worker, "after": after}, replace(resume, pause=Point(ANY, after)))
+
+    def _named_pauses(self, rule: str, worker: str, arguments: dict[str, object]) -> Iterator[Choice]:
+        if rule == PAUSE_AGAIN and isinstance(after := arguments["after"], int):
+            yield from self._pauses_again(worker, after)
+        elif rule == PAUSE and PAUSE in self.hazards and (named := _NAMES_A_POINT.search(str(arguments["how"]))):
+            yield from self._changed_calls(HAZARDS[PAUSE], worker, Point(named[2], int(named[1] or 1)))
 
     def take(self, action: Action) -> None:
         """Runs the action. If an acquire does not win although it has nobody to lose to, the worker tries again.
@@ -109,12 +169,23 @@ class Walk:
         One refusal proves nothing, because a sound lock may refuse a few times.
         """
         self._ordinary, self._choices = None, {}
-        if self._step(action) and action.kind == "acquire" and not (self.state.has_won or action.pause):
-            probe_until_won(self.state, self._step, action)
+        state = self.state
+        if not self._noted_step(action) or action.kind != "acquire" or action.pause or state.has_won:
+            return
+        if not state.holds_on(action.resource) or action.shared:
+            probe_until_won(state, self._noted_step, action)
 
-    def _ordinary_actions(self) -> list[Action]:
+    def _noted_step(self, action: Action) -> Event | None:
+        if event := self._step(action):
+            self.pace.note(event)
+        return event
+
+    def _ordinary_actions(self) -> dict[tuple[str, str], list[Action]]:
+        """Returns the actions that need no hazard, by their rule and their worker."""
         if self._ordinary is None:
-            self._ordinary = ordinary_actions(self.state, self.workers)
+            self._ordinary = {}
+            for action in ordinary_actions(self.state, self.workers):
+                self._ordinary.setdefault((_rule_of(action), action.worker), []).append(action)
         return self._ordinary
 
     def _own_actions(self, rule: str, worker: str) -> list[Choice]:
@@ -126,23 +197,21 @@ class Walk:
             if self._can_matter(each.file) and (ACTION_KINDS[each.kind].drawn or hazard.drawn) == drawn
         ]
 
-    def _changed_calls(self, hazard: Hazard, worker: str) -> list[Choice]:
-        state, choices = self.state, []
-        if hazard.comes_after and not state.mount:
-            return []
-        if hazard.name == PAUSE and sum(bool(call.paused_at) for call in state.calls.values()) >= _MOST_PAUSED:
-            return []
-        calls = [each for each in self._ordinary_actions() if each.worker == worker and each.kind in CALL_KINDS]
+    def _changed_calls(self, hazard: Hazard, worker: str, at: Point | None = None) -> Iterator[Choice]:
+        state, paused = self.state, sum(bool(call.paused_at) for call in self.state.calls.values())
+        if (hazard.comes_after and not state.mount) or (hazard.name == PAUSE and paused >= _MOST_PAUSED and not at):
+            return
+        own = (each for (_, name), some in self._ordinary_actions().items() if name == worker for each in some)
+        calls = [each for each in own if each.kind in CALL_KINDS]
         if state.traits.has_background:
             offered = (each for name in self.hazards for each in actions_of(name, state, self.workers))
             calls += [each for each in offered if each.worker == worker and each.kind == "beat"]
         for call in calls:
-            if call.resource == RESOURCES[0] and (call.kind != "probe" or keeps_time(state.traits)):
-                view = View(state, self.workers, tuple(self._paths.points[kind_of(call, state.traits)].items()))
-                for changed in changed_calls(hazard.name, view, call):
+            if call.resource == RESOURCES[0] and (call.kind != "probe" or keeps_time(state.traits) or at):
+                points = {at: Request(at.syscall)} if at else self._paths.points[kind_of(call, state.traits)]
+                for changed in changed_calls(hazard.name, View(state, self.workers, tuple(points.items())), call):
                     how = f"{self._call_in_words(call)}: {_in_words(getattr(changed, next(iter(hazard.plain))))}"
-                    choices.append(Choice({"worker": worker, "how": how}, changed))
-        return choices
+                    yield Choice({"worker": worker, "how": how}, changed)
 
     def _call_in_words(self, call: Action) -> str:
         traits = self.state.traits
@@ -163,7 +232,9 @@ class Walk:
 
 
 def _arguments_of(action: Action) -> dict[str, object]:
-    return {"worker": action.worker, "operation": action.operation} if action.operation else {"worker": action.worker}
+    return (
+        {"worker": action.worker, "operation": action.operation} if action.kind == "work" else {"worker": action.worker}
+    )
 
 
 def _rule_of(action: Action) -> str:

@@ -1,12 +1,12 @@
 """Tests the lease with a Hypothesis state machine. To test a lock of your own, copy this file and change `target`."""
 
+import pytest
 from hypothesis import settings
 from hypothesis.stateful import invariant
 
 import lockfuzz
 
 
-@settings(max_examples=20, stateful_step_count=16)
 class LeaseMachine(lockfuzz.LockMachine):
     """Drives the lease with the rules acquire, release, crash, corrupt, unlink and reenter.
 
@@ -29,3 +29,11 @@ class LeaseMachine(lockfuzz.LockMachine):
 
 
 TestLease = LeaseMachine.TestCase
+
+
+@settings(max_examples=3000, stateful_step_count=80, derandomize=False)
+class LeaseMachineAtNight(LeaseMachine):
+    pass
+
+
+TestLeaseAtNight = pytest.mark.nightly(LeaseMachineAtNight.TestCase)

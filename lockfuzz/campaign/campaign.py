@@ -178,6 +178,7 @@ class Campaign:
             survey=self.search.survey.summary() if self.search.survey else None,
             sweep=self._floor(),
             spent=dict(counts.spent),
+            rules=dict(self.search.rules),
             blind_spots=spots,
             wins=counts.wins,
             refusals=counts.refusals,
@@ -259,7 +260,7 @@ class Campaign:
             self._budget_began = time.monotonic()
         if self.settings.search != "exhaustive":
             self.search.go_on()
-            self.examples = () if self.settings.examples is None else self.search.paths.dump()
+            self.examples = () if self.settings.examples is None else self.search.examples
         elif (search := self.search.exhaust()) and self.triage.finish(everything=True):
             goal = search.goal
             others = ", ".join(name for name in goal.hazards if name != PAUSE)

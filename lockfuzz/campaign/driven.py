@@ -9,15 +9,18 @@ from typing import Any
 from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding
-from lockfuzz.data.history import RESOURCES, Action, Event, KernelLock
+from lockfuzz.data.history import RESOURCES, WORKERS, Action, Event, KernelLock
 from lockfuzz.data.results import RANDOM, Result
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Recipe, Traits
 from lockfuzz.data.verdict import with_verdict
 from lockfuzz.oracle.checker import Case
-from lockfuzz.strategies.context import can_be_quick
+from lockfuzz.oracle.state import State
+from lockfuzz.strategies.actions import MOST_WORKERS
 from lockfuzz.strategies.default_search import learn_paths
+from lockfuzz.strategies.endings import Take
 from lockfuzz.strategies.paths import Paths
+from lockfuzz.strategies.walk import Walk
 from lockfuzz.triage.known import fits
 from lockfuzz.trial.trial import Trial
 
@@ -32,6 +35,9 @@ class Briefing:
     paths: Paths
     address: str
 
+    def walk(self, state: State, step: Take) -> Walk:
+        return Walk(state, step, WORKERS[: MOST_WORKERS + self.traits.capacity - 1], sorted(self.hazards), self.paths)
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -41,6 +47,7 @@ class Judgement:
     # This is true if the violation did not recur when only lockfuzz's own steps were replayed. It is then taken to
     # depend on the rules that the user added to the Hypothesis state machine.
     needs_own_rules: bool = False
+    program: tuple[str, ...] = ()  # The calls of rules and of an invariant that show the finding, if there are any.
 
 
 class Driven:
@@ -59,6 +66,7 @@ class Driven:
         self.executor = fixture.executor
         self._world = ExitStack()
         self._trial: Trial | None = None
+        self._briefing: Briefing
 
     def brief(self) -> Briefing:
         """Returns the facts about the target that a user's Hypothesis state machine needs to choose its steps.
@@ -69,15 +77,13 @@ class Driven:
         paths = learn_paths(campaign, campaign.triage.offer)
         with executor.trial() as trial:
             address = trial.world.address_of(RESOURCES[0])
-        return Briefing(trial.state.traits, executor.setup.calling.recipe, campaign.hazards, paths, address)
+        self._briefing = Briefing(trial.state.traits, executor.setup.calling.recipe, campaign.hazards, paths, address)
+        return self._briefing
 
     def begin(self) -> None:
         """Ends the current schedule, if there is one, and starts a new one."""
         self.end()
-        # Once a bug has been confirmed with the tracer, Hypothesis runs further schedules only to shrink its failing
-        # example. They can run faster without the tracer, if no hazard needs it.
-        quick = self.campaign.known.fails and can_be_quick(self.campaign)
-        self._trial = self._world.enter_context(self.executor.trial(quick=quick))
+        self._trial = self._world.enter_context(self.executor.trial())
 
     def step(self, action: Action) -> tuple[Event | None, dict[str, str]]:
         """Runs one action. Returns its event, and a message for each invariant whose violation looks like a bug."""
@@ -112,7 +118,21 @@ class Driven:
                 return Judgement(None, needs_own_rules=True)
             campaign.triage.consider(again)
             campaign.triage.finish()
-        return Judgement(self._bug_behind(case))
+        finding = self._bug_behind(case)
+        return Judgement(finding, program=self._program_for(finding) if finding else ())
+
+    def _program_for(self, finding: Finding) -> tuple[str, ...]:
+        """Writes a shrunk schedule with the machine's rules, and runs it to see that it still breaks the lock."""
+        lines = []
+        with self.executor.trial() as trial:
+            walk = self._briefing.walk(trial.state, trial.step)
+            for rule, arguments in filter(None, map(walk.call_for, finding.history)):
+                walk.make(rule, arguments)
+                shown = (f"{name}={value!r}" for name, value in arguments.items() if name != "operation")
+                lines.append(f"state.{rule}({', '.join(shown)})")
+                if case := next((each for each in trial.cases if fits(finding.key, each)), None):
+                    return (*lines, f"state.{case.code.replace('-', '_')}()")
+        return ()
 
     def end(self) -> None:
         """Ends and counts the current schedule. Submits its violations to be confirmed, unless a bug is known."""
@@ -156,8 +176,6 @@ class Driven:
 
         Any other violation is examined only after its schedule has ended.
         """
-        if self._trial and not self._trial.world.traced and self.executor.can_trace and not self._bug_behind(case):
-            return False
         may_be_accepted = any(fits(each.key, case) for each in self.campaign.settings.accepted)
         return case.hazards <= self.campaign.promised and not case.blind_spot and not may_be_accepted
 

@@ -4,6 +4,7 @@ The search runs in a separate process so that the caller's own threads, signal h
 touched. However the caller ends, the pipe between the two closes, and the supervisor then cleans up.
 """
 
+import pickle
 import signal
 import sys
 import threading
@@ -43,11 +44,13 @@ class Supervisor:
 
     def start(self, request: Request) -> None:
         self.is_working = True
-        self.tell(request)
-
-    def tell(self, message: object) -> None:
         with suppress(OSError):  # If the supervisor has died, the next `receive` will report that.
-            self.connection.send(message)
+            self.connection.send(request)
+
+    def tell(self, order: object) -> None:
+        """An order is plain data, for which `pickle` is many times faster than the connection's own `dill`."""
+        with suppress(OSError):
+            self.connection.send_bytes(pickle.dumps(order))
 
     def receive(self) -> Any:
         """Returns the supervisor's next progress report or final result, or raises the error that it sent.

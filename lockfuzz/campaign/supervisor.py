@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import re
 import signal
 import traceback
@@ -67,7 +68,7 @@ class RequestLoop:
 
     def _send(self, kind: str, value: object) -> None:
         try:
-            self.connection.send((kind, value))
+            self.connection.send_bytes(pickle.dumps((kind, value)))
         except OSError:
             raise Stopped from None
 

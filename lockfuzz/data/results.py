@@ -143,6 +143,7 @@ class Result:
     survey: Surveyed | None = None
     sweep: Floor | None = None  # None if the search has no floor, as a `LockMachine` has none.
     spent: dict[str, int] = field(default_factory=dict)  # Says why each of the `schedules` was run.
+    rules: dict[str, int] = field(default_factory=dict)  # How often Hypothesis drew each rule of the machine.
     # Summaries of version 0.3 have these two instead of `claims`.
     depth: int = 0
     deeper: tuple[int, ...] = ()
@@ -160,7 +161,7 @@ class Result:
     fixed: tuple[str, ...] = ()
     unconfirmed: tuple[Unconfirmed, ...] = ()
     findings: tuple[Finding, ...] = ()
-    # The next nightly run starts its random search from these saved schedules.
+    # The next nightly run starts its random search from these Hypothesis examples.
     _examples: tuple[str, ...] = field(default=(), repr=False)
 
     @property

@@ -106,6 +106,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         survey=max(filter(None, (result.survey for result in results)), key=lambda each: each.settled, default=None),
         sweep=_joined_floor(results),
         spent=dict(sum((Counter(result.spent) for result in results), Counter())),
+        rules=dict(sum((Counter(result.rules) for result in results), Counter())),
         blind_spots=union("blind_spots"),
         findings=findings,
         _examples=union("_examples"),

@@ -13,7 +13,6 @@ ALIASES = ("symlink", "relative", "dotdot", "parent")
 class Alias(Hazard):
     name = "alias"
     summary = "a worker names the resource by a symlink, a relative path, a path with '..' or a symlinked folder"
-    lingers = False
     plain: ClassVar[Change] = {"alias": ""}
 
     def fits(self, traits: Traits) -> bool:

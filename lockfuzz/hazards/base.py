@@ -81,9 +81,6 @@ class Hazard:
     # This maps each field of a call that the hazard changes to the value that the field has without the hazard.
     plain: ClassVar[Change] = {}
     needs_tracer: ClassVar[bool] = False
-    # A hazard lingers if it leaves a lasting mark on workers or files, which then cannot be reused for another
-    # schedule.
-    lingers: ClassVar[bool] = True
     # If this is true, `--hazards` cannot turn the hazard off, because the user asks for it with a flag of its own, such
     # as `--beside`.
     is_always_on: ClassVar[bool] = False

@@ -76,7 +76,6 @@ class Beat(ActionKind):
 class ClockJump(Hazard):
     name = CLOCK
     summary = "time jumps forward, even while the lock is held, so that leases and timeouts run out"
-    lingers = False
     action_kinds = (Jump(), Beat())
     drawn = ("seconds",)
     needs_tracer = True

@@ -34,7 +34,6 @@ class Die(ActionKind):
 class Crash(Hazard):
     name = "crash"
     summary = "a worker exits without releasing, or is killed by SIGKILL or SIGTERM, even during a paused call"
-    lingers = False
     action_kinds = (Die(),)
     drawn = ("worker", "how")
 

@@ -67,7 +67,6 @@ class Outage(ActionKind):
 class Errno(FaultHazard):
     name = "errno"
     summary = "a system call fails, a write comes up short, a thread cannot start, or all writes fail for a while"
-    lingers = False
     action_kinds = (NoLocks(), Outage())
     errors = ERRNOS
     drawn = ("how",)

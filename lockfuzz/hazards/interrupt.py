@@ -8,7 +8,6 @@ from lockfuzz.hazards.base import FaultHazard, View
 class Interrupt(FaultHazard):
     name = "interrupt"
     summary = "a call is interrupted by Ctrl-C, or cancelled if it is async, while its process lives on"
-    lingers = False
     errors = frozenset((CTRL_C, CANCEL))
     needs_tracer = True
 

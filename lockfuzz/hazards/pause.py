@@ -35,7 +35,6 @@ def resumes(state: State) -> list[Action]:
 class Pause(Hazard):
     name = PAUSE
     summary = "a call is paused just before one of its system calls, while the other workers keep running"
-    lingers = False
     action_kinds = (Resume(),)
     plain: ClassVar[Change] = {"pause": None}
     needs_tracer = True

@@ -51,7 +51,6 @@ def start_a_bystander(world: World) -> int:
 class PidReuse(Hazard):
     name = "pid-reuse"
     summary = "a dead holder's PID is given to an unrelated live process"
-    lingers = False
     action_kinds = (ReusePid(),)
     drawn = ("worker",)
     needs_tracer = True

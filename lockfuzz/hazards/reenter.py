@@ -16,7 +16,6 @@ _DEEPEST = 3
 class Reenter(Hazard):
     name = "reenter"
     summary = "a holder acquires the same lock again (a lock that is not reentrant may refuse, raise or wait)"
-    lingers = False
     drawn = ("worker",)
 
     def fits(self, traits: Traits) -> bool:

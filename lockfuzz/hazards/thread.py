@@ -15,7 +15,6 @@ _IN_THE_BACKGROUND = ((BACKGROUND, "beat"), (BACKGROUND, "resume"))
 class Thread(InProcessHazard):
     name = "thread"
     summary = "a second thread of a worker uses the same lock object"
-    lingers = False
     plain: ClassVar[Change] = {"thread": 0}
     drawn = ("worker",)
 

@@ -39,8 +39,6 @@ class Case:
     # If this names something that lockfuzz cannot control, such as a memory-mapped file, the violation may be due to
     # that alone.
     blind_spot: str = ""
-    # If the worker processes were reused from earlier schedules, these are the actions that they ran there.
-    past: Schedule = ()
     operations: tuple[str, ...] = ()  # For `lockfuzz race`, these are the names of the operations.
     # For `lockfuzz race`, these lines say what the operations would have given in each one-at-a-time order.
     comparison: tuple[str, ...] = ()
@@ -68,8 +66,6 @@ class Case:
 
 class Checker:
     """Builds up the history of one schedule, and checks every invariant after each step."""
-
-    past: Schedule = ()
 
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
         self.semantics = semantics
@@ -107,7 +103,7 @@ class Checker:
         names = traits.operations if traits.is_race else ()
         if not traits.takes_path:  # The lock never sees the resource's name, so that name would mean nothing to a user.
             message = message.replace(RESOURCES[0], self._name_of_the_lock())
-        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", self.past, names)
+        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", names)
 
     def _name_of_the_lock(self) -> str:
         """Returns the key, row or advisory lock that the workers' requests named most often, or else "the lock"."""

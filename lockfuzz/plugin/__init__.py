@@ -149,7 +149,7 @@ class _Collector:
         self.planned: dict[str, str] = {}  # This maps the ID of each selected lockfuzz test to its target's name.
         self.begun: set[str] = set()
         self.ended: set[str] = set()
-        self.results: list[str] = []
+        self.results: dict[str, list[str]] = {}
         self.lines: list[str] = []  # These lines go into pytest's terminal summary.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -158,7 +158,7 @@ class _Collector:
             self.begun.add(report.nodeid)
             if carried["results"] or report.skipped:
                 self.ended.add(report.nodeid)
-                self.results += carried["results"]
+                self.results[report.nodeid] = carried["results"]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         lost = [
@@ -166,12 +166,19 @@ class _Collector:
             for test, target in self.planned.items()
             if test not in self.ended
         ]
-        if self.results or lost:
-            self.lines, is_written = shared_run(self.config).write(self.results, lost, has_campaigns=bool(self.planned))
+        results = [each for some in self.results.values() for each in some]
+        if results or lost:
+            self.lines, is_written = shared_run(self.config).write(results, lost, has_campaigns=bool(self.planned))
             if not is_written and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    @pytest.hookimpl(trylast=True)  # The statistics then stand under Hypothesis's heading.
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.planned and self.config.getoption("--hypothesis-show-statistics", None):
+            from lockfuzz.plugin.shared import statistics_of
+
+            for test in filter(self.results.get, self.planned):
+                terminalreporter.write_line(statistics_of(test, self.results[test]))
         if self.lines:
             terminalreporter.section("lockfuzz")
             terminalreporter.write_line("\n".join(self.lines))

@@ -16,7 +16,7 @@ from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks
 from lockfuzz.data.codec import to_text
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.finding import Accepted, Finding, finding_text, name_of
+from lockfuzz.data.finding import Accepted, Finding, finding_text, in_one_line, name_of
 from lockfuzz.data.flags import flags_to_show
 from lockfuzz.data.results import Result, verdict_text
 from lockfuzz.data.secrets import Secrets
@@ -77,8 +77,9 @@ def campaigns(
 
     pytest expands the test into several searches, called campaigns. There is one for each hazard, such as
     `test_my_lock[crash]`, and `test_my_lock[all]` tries all the hazards together. Unless `hazards` is set, each
-    campaign also tries the promised hazards. A campaign fails on a bug, or if its result is inconclusive. `pytest -n
-    auto` runs the campaigns in parallel, and one merged report is written to the folder `reports`.
+    campaign also tries the promised hazards. A campaign fails on a bug, or if its result is inconclusive. That of a
+    hazard is an expected failure if it finds a limit. `pytest -n auto` runs the campaigns in parallel, and one merged
+    report is written to the folder `reports`.
 
     The `[all]` campaign also reaches the floor, which is the bounds that a pass needs. If that campaign is not among
     the selected tests, each of the others reaches it.
@@ -101,7 +102,7 @@ def campaigns(
         except UsageError:  # Collection goes on, and each test reports the error when it runs.
             chosen = [given.hazards]
         names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
-        return [*sorted(names), EVERY_HAZARD]
+        return [EVERY_HAZARD, *sorted(names)]
 
     name = race_name(given.race) if given.race else given.program
 
@@ -194,6 +195,9 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
             results.append(result)
             problems += own
     request.node.stash[RESULTS] = [to_text(result) for result in results]
+    limits = [each for result in results for each in result.limits if hazard in each.hazards]
+    if limits and not problems:
+        pytest.xfail(in_one_line(limits[0]))
     # The test is skipped if its hazard could not be tried. But it passes if the hazard does not apply to this lock, as
     # when `corrupt`, which damages files, meets a lock that has no file.
     if not problems and all(hazard in result.not_tried and hazard not in result.inapplicable for result in results):

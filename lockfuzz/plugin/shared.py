@@ -1,5 +1,7 @@
 """Joins all the lockfuzz tests of a pytest session into one run, with one set of options and one report."""
 
+import zlib
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -12,8 +14,9 @@ from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.pyproject import Config, read_config
 from lockfuzz.data.codec import from_text, to_text
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.results import Result, verdict_text
+from lockfuzz.data.results import RANDOM, Result, verdict_text
 from lockfuzz.data.verdict import with_doubt
+from lockfuzz.data.words import count
 from lockfuzz.report.folder import RunFolder, new_run
 from lockfuzz.report.memory import Memory, recall
 from lockfuzz.report.merging import merge_by_target
@@ -39,6 +42,8 @@ class SharedRun:
         """
         names = "profile", "seed", "budget", "shard", "reports"
         given = options_from(**{name: self.config.getoption(f"lockfuzz_{name}") for name in names})
+        if given.seed is None and (seed := self.config.getoption("--hypothesis-seed", None)) is not None:
+            given = replace(given, seed=int(seed) if seed.isdecimal() else zlib.crc32(seed.encode()))
         options = given.over(self.project().options)
         if options.seed is None and options.profile == "nightly":
             options = replace(options, seed=self.session_data["fresh_seed"])
@@ -91,6 +96,18 @@ class SharedRun:
         if has_campaigns:
             lines.append(f"To repeat these campaigns: {_flags_for(options)}")
         return [*lines, f"Report: {folder.shown('index.html')}"], True
+
+
+def statistics_of(test: str, carried: list[str]) -> str:
+    """Stands in for Hypothesis's own statistics, which stay in the process that has run the campaign."""
+    results = [from_text(Result, each) for each in carried]
+    rules = sum((Counter(each.rules) for each in results), Counter[str]())
+    examples, runs = sum(each.spent.get(RANDOM, 0) for each in results), sum(each.schedules for each in results)
+    lines = [
+        f"  - {count(examples, 'example')} of {count(rules.total(), 'step')} in all, among {count(runs, 'real run')}"
+    ]
+    lines += [f"    * {number / rules.total():.2%}, {rule}" for rule, number in rules.most_common()]
+    return "\n".join([f"{test}:", "", *lines, ""])
 
 
 def _flags_for(options: Options) -> str:

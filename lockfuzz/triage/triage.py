@@ -322,9 +322,6 @@ class Triage:
         self._examinations[raw.key] += 1
         self._examined.add(self._slot(raw))
         self._results.add(raw.results)
-        if raw.past:
-            self._without_its_past(raw)
-            return
         if is_bounded(self.executor, raw):
             return
 
@@ -362,22 +359,6 @@ class Triage:
             # The original schedule gave results that no one-at-a-time order gives, but the shrunk one differs only in
             # noise, such as a timestamp. The executor now knows to ignore that noise, so shrink the original again.
             self._examine(raw)
-
-    def _without_its_past(self, case: Case) -> None:
-        """Handles a violation in workers that were reused from earlier schedules, by rerunning it in fresh workers.
-
-        If its schedule does not break the lock alone, it is appended to the earlier schedules and run as one long
-        schedule.
-        """
-        if alone := self._reproduce(case.schedule, case.code):
-            # `_examine` has already counted this violation, and the call below will count it again, so undo one count.
-            self._examinations[case.key] -= 1
-            self._examine(alone)
-        elif whole := self._reproduce(case.past + case.schedule, case.code):
-            self.consider(whole)
-        else:
-            self._flaky[case.key] += 1
-            self.ledger.enter(case.key, Reason.FLAKY, location_of(case).place)
 
     def _is_worth_confirming(self, case: Case, location: Location) -> bool:
         """Returns whether a shrunk violation is a shorter form of a confirmed one, or is a new one.

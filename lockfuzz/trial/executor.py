@@ -85,8 +85,6 @@ class Executor:
         # power-loss does to track changes to files.
         self.may_use: frozenset[str] = frozenset()
         self._setup = setup
-        # This is the previous schedule's run, if its workers were left alive for the next schedule to reuse.
-        self._kept: Trial | None = None
 
     @property
     def setup(self) -> Setup:
@@ -120,7 +118,6 @@ class Executor:
         start: Start | None = None,
         detailed: bool = False,
         quick: bool = False,
-        keep: bool = False,
         judged: bool = True,
         seeds: int = 0,
         still: bool = False,
@@ -130,21 +127,13 @@ class Executor:
         """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
         `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if the lock behaves
-        the same without it. With `keep`, any workers left alive by the previous schedule are reused, and may be left
-        alive again. With `judged`, the results of racing operations are checked afterwards against running the
+        the same without it. With `judged`, the results of racing operations are checked afterwards against running the
         operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run
         has a trace, and its clock stands still if the lock allows it and `ticks` is false. With `whole`, it has a
         whole trace and a ticking clock.
         """
         began = time.monotonic()
-        if not keep:
-            self.dismiss()
-        kept, self._kept = self._kept, None
-        trial = (
-            kept.continuation()
-            if kept
-            else self._begin(start, seeds, detailed=detailed, quick=quick, still=still, ticks=ticks)
-        )
+        trial = self._begin(start, seeds, detailed=detailed, quick=quick, still=still, ticks=ticks)
         if whole:
             trial.world.trace = trial.world.recorder.trace = Trace(None, 0, is_whole=True)
         self.schedules += 1
@@ -153,11 +142,8 @@ class Executor:
             self.warnings.add(trial)
             if not trial.has_hung:
                 self.timing.saw_call(trial.world.pacer.longest_run)
-            if keep and trial.can_be_continued:
-                self._kept = trial
         finally:
-            if not self._kept:
-                trial.world.close()
+            trial.world.close()
             self.timing.saw_schedule(time.monotonic() - began)
         if judged and self.traits.is_race and not trial.has_hung:
             self._judge(
@@ -220,12 +206,6 @@ class Executor:
                 said = (result for each in events for result in each.results_of(action.worker))
                 results.append(next(said, "does not end"))
         return results
-
-    def dismiss(self) -> None:
-        """Ends the workers that were kept for another schedule."""
-        kept, self._kept = self._kept, None
-        if kept:
-            kept.world.close()
 
     def _begin(
         self, start: Start | None, seeds: int, *, detailed: bool, quick: bool, still: bool, ticks: bool
@@ -294,7 +274,7 @@ class Executor:
         What recurs only on a still clock needs two readings to be equal, so all later runs get a ticking clock. What
         recurs on neither came by chance, and is returned as well.
         """
-        schedule = still.past + still.schedule
+        schedule = still.schedule
         ticking = self.run(schedule)
         if not (lacking := [case for case in still.cases if not ticking.first_case([case.code])]):
             return ticking.cases
@@ -345,8 +325,6 @@ class Executor:
         violation is missing from the traced run, all later schedules are traced.
         """
         traced = self.run(untraced.schedule)
-        if untraced.past and not all(traced.first_case([case.code]) for case in untraced.cases):
-            traced = self.run(untraced.past + untraced.schedule)
         codes = {case.code for case in traced.cases}
         missing = [case for case in untraced.cases if case.code not in codes]
         if not missing:

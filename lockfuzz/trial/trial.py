@@ -4,15 +4,11 @@ from dataclasses import replace
 
 from lockfuzz.data.history import Action, Event, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
+from lockfuzz.hazards import ACTION_KINDS, SEMANTICS
 from lockfuzz.hazards.calls import GRACE
 from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.world import World
-
-# Workers are reused from one schedule to the next until they have run about this many actions in all. The limit exists
-# because a violation may depend on every earlier action, and that whole sequence must then be shrunk.
-_MOST_ACTIONS = 800
 
 
 def seconds_to_expire(traits: Traits) -> float:
@@ -40,27 +36,6 @@ class Trial(Checker):
         """Returns the latest result of a worker's operation. For no worker, that of `observe`."""
         results = (event.results_of(worker) for event in reversed(self.history))
         return next(filter(None, results), ("does not end",))[0]
-
-    @property
-    def can_be_continued(self) -> bool:
-        """Returns whether the schedule has left no trace, so that the same workers can run another schedule."""
-        state, world = self.state, self.world
-        is_at_rest = not (state.holds or state.calls or state.stalled or state.cannot_lock)
-        is_unmarked = not (self.cases or self.has_hung or any(HAZARDS[name].lingers for name in self.hazards))
-        keeps_others_out = world.recorder.turn is not None
-        # Workers are never reused for racing operations. Each such schedule's results are checked on their own, and
-        # races matter most when the program starts from nothing.
-        has_room = len(self.past) + len(self.history) < _MOST_ACTIONS and not state.traits.is_race
-        return is_at_rest and is_unmarked and has_room and not (keeps_others_out or world.host.blind_spots)
-
-    def continuation(self) -> "Trial":
-        """Returns a `Trial` for the next schedule, with the same workers and lock state but an empty history."""
-        self.world.recorder.trace = None
-        continuation = Trial(self.world, self.state.traits)
-        continuation.state = self.state
-        continuation.past = self.past + self.schedule
-        continuation._verifier = self._verifier
-        return continuation
 
     def step(self, action: Action) -> Event | None:
         """Performs one action and returns its event, or None if the action does not apply in the current state."""
@@ -103,5 +78,5 @@ class Trial(Checker):
         If the lock uses something that keeps state between schedules, that can explain any violation. Anything else
         merely ignores the virtual clock, and can explain a violation only if the schedule let time pass.
         """
-        took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.past + case.schedule)
+        took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.schedule)
         return next((spot.name for spot in self.world.host.blind_spots if spot.outlasts or took_time), "")

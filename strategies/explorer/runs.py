@@ -145,7 +145,7 @@ class Runner:
 
     def check(self, trial: Trial) -> None:
         """Compares a random schedule with what the tree and the model predict of it."""
-        if trial.world.trace and trial.world.trace.start and not trial.past:
+        if trial.world.trace and trial.world.trace.start:
             self._learn(trial, replace(run_of(trial, Mode()), is_random=True))
 
     def hear_from_other_jobs(self) -> bool:

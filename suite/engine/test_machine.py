@@ -3,15 +3,18 @@
 import fcntl
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
 from helpers import lock, run_pytest, summary
-from hypothesis import Phase, seed, settings
+from hypothesis import Phase, reproduce_failure, seed, settings
 from hypothesis.database import InMemoryExampleDatabase
-from hypothesis.stateful import invariant, rule
+from hypothesis.stateful import invariant, precondition, rule
 
 import lockfuzz
+from lockfuzz import strategies
+from lockfuzz.strategies.machine import LockRules
 from lockfuzz.targets.broken import Flock, Signed
 
 
@@ -68,12 +71,43 @@ def test_the_second_run_replays_from_the_database(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [1, 2, 3])
-def test_a_failure_is_still_the_error_when_shrinking_is_cut_short(number, tmp_path, monkeypatch):
-    monkeypatch.setattr("lockfuzz.campaign.remote._MOST_STEPS_TO_SHRINK", 40)
-    program, error = program_of(seed(number)(splitting(tmp_path)))
-    assert (type(error), names(program)[-1:]) == (AssertionError, ["one_holder"])
-    assert "Shrunk and confirmed" in str(error)
+def test_reproduce_failure_gives_the_same_program(tmp_path):
+    first, error = program_of(seed(1)(splitting(tmp_path)), print_blob=True)
+    decorator = re.search(r"@(reproduce_failure\(.*?\))", "".join(error.__notes__))[1]
+    again = eval(decorator, {"reproduce_failure": reproduce_failure})(splitting(tmp_path))
+    assert program_of(again)[0] == first
+
+
+@pytest.mark.slow
+def test_a_precondition_on_a_built_in_rule_is_obeyed(tmp_path):
+    asked = []
+
+    class Machine(splitting(tmp_path)):
+        unlink = precondition(lambda self: asked.append(self))(lockfuzz.LockMachine.unlink)
+
+    settings(max_examples=40)(seed(10)(Machine)).TestCase().runTest()
+    assert asked
+
+
+class LooksAtTheFifthTry(Flock):
+    tries = 0
+
+    def acquire(self):
+        self.tries += 1
+        return (self.tries == 5 and os.access(self.path, os.X_OK)) or super().acquire()
+
+
+def test_a_program_can_pause_a_call_where_no_short_schedule_goes():
+    class Machine(lockfuzz.LockMachine):
+        target = LooksAtTheFifthTry
+
+    state = Machine()
+    state.acquire("A")
+    for _ in range(5):
+        assert not state.busy_workers
+        state.pause("B", "acquire: before access")
+    assert state.busy_workers == ("B",)
+    state.teardown()
 
 
 class EmptiesTheRecord(Signed):
@@ -259,22 +293,11 @@ def test_a_machine_with_default_settings_finds_a_race_of_many_steps(name, unprom
         machine.TestCase().runTest()
 
 
-@pytest.mark.slow
-def test_a_machines_examples_are_not_near_copies_of_each_other():
-    beginnings = []
-
-    class Machine(lockfuzz.LockMachine):
-        target = "flock"
-
-        def __init__(self):
-            super().__init__()
-            beginnings.append([])
-
-        def make(self, rule, arguments):
-            beginnings[-1].append((rule, *arguments.values()))
-            super().make(rule, arguments)
-
-    case = seed(1)(Machine).TestCase
-    case.settings = settings(case.settings, max_examples=30, stateful_step_count=20, database=None)
-    case().runTest()
-    assert len({tuple(steps[:6]) for steps in beginnings}) >= 27
+def test_no_private_name_of_hypothesis_is_used():
+    """A machine inherits Hypothesis's private attributes, so it could use one without importing anything."""
+    public = {"hypothesis", *(f"hypothesis.{name}" for name in ("stateful", "errors", "database"))}
+    inherited = {name for name in dir(LockRules()) if re.match("_[a-z]", name)} - set(vars(LockRules))
+    for file in (*Path(lockfuzz.__file__).parent.rglob("*.py"), *Path(strategies.__file__).parent.rglob("*.py")):
+        text = file.read_text()
+        assert set(re.findall(r"(?m)^\s*(?:from|import) (hypothesis[\w.]*)", text)) <= public, file
+        assert "hypothesis" not in text or not inherited & set(re.findall(r"\.(_\w+)", text)), file

@@ -1,13 +1,14 @@
 """Tests the pytest plugin in a user's project: with xdist, with remote workers, and in a project with no campaigns."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
-from helpers import SUITE, run_pytest, summary
+from helpers import SUITE, lock, run_pytest, summary
 
 CAMPAIGNS = """
 import lockfuzz
@@ -99,3 +100,20 @@ def test_campaigns_keep_to_the_configured_hazards(tmp_path):
         "test_it[crash]",
         "test_it[all]",
     ]
+
+
+@pytest.mark.slow
+def test_a_limit_is_an_expected_failure_and_the_options_of_hypothesis_apply(tmp_path):
+    source = 'import lockfuzz\ntest_lock = lockfuzz.campaigns("lease", hazards="unlink", schedules=30)'
+    output = run_pytest(tmp_path, source, "-rx", "--hypothesis-seed=77", "--hypothesis-show-statistics")
+    assert "1 passed, 1 xfailed" in output, output
+    assert re.search(r"XFAIL .*test_lock\[unlink\] - .*one-holder", output), output
+    assert summary(tmp_path)["seed"] == 77
+    assert re.search(r"Hypothesis Statistics =+\n.*test_lock\[all\]:\n\n  - \d+ examples(?s:.*)%, acquire", output), (
+        output
+    )
+
+
+def test_a_bug_that_needs_only_a_pause_stops_at_all(tmp_path):
+    source = f'import lockfuzz\ntest_lock = lockfuzz.campaigns("{lock("twins:ChecksThenCreates")}", schedules=1)'
+    assert "FAILED test_mine.py::test_lock[all]" in run_pytest(tmp_path, source, "-x")

@@ -270,15 +270,19 @@ class RotatesItsFile(Flock):
 class WearsOut(Flock):
     """This lock ignores a refusal once the same lock object has been released 25 times."""
 
-    uses = 0
+    uses, most_uses = 0, 25
 
     def acquire(self):
-        return super().acquire() or self.uses >= 25
+        return super().acquire() or self.uses >= self.most_uses
 
     def release(self):
         self.uses += 1
         with suppress(OSError):
             super().release()
+
+
+class TiresAtTheTenth(WearsOut):
+    most_uses = 9
 
 
 class SpinsOnTheClock(Flock):

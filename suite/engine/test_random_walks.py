@@ -1,0 +1,36 @@
+"""Tests the random part of a check, in which Hypothesis runs the state machine."""
+
+import pytest
+from helpers import check, cli, lock, summary
+
+import lockfuzz
+from lockfuzz.data.results import FLOOR, RANDOM
+from lockfuzz.report.examples import load_examples
+
+
+def test_walks_make_a_third_of_the_real_runs_after_the_floor():
+    result = check("lease", schedules=90)
+    assert 3 * result.spent[RANDOM] >= result.schedules - result.spent[FLOOR] >= 90
+    assert {"acquire", "release", "pause", "resume", "crash"} <= result.rules.keys()
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.nightly) for each in range(1, 5))])
+@pytest.mark.slow
+def test_a_default_check_finds_a_lock_that_remembers_nine_holds(seed):
+    target = lock("subtle:TiresAtTheTenth")
+    assert "if a process remembers nothing" in str(check(target, schedules=0, hazards="pause,crash"))
+    [bug] = lockfuzz.check(target, seed=seed, jobs=2).bugs
+    assert (bug.invariant, bug.hazards) == ("one-holder", ())
+
+
+@pytest.mark.slow
+def test_a_night_replays_the_examples_that_the_last_one_saved(tmp_path):
+    arguments = "check", lock("orders:Queue"), "--profile", "nightly", "--jobs", 1, "--hazards", "pause,crash"
+    cli(tmp_path, *arguments, "--seed", 1, "--schedules", 80)
+    first = (tmp_path / "reports/latest").resolve()
+    [target] = summary(tmp_path)["targets"]
+    saved = load_examples(first, target["target"])
+    assert saved
+    cli(tmp_path, *arguments, "--seed", 2, "--schedules", 80)
+    assert summary(tmp_path)["examples_from"] == first.name
+    assert set(saved) & set(load_examples(tmp_path / "reports/latest", target["target"]))
