@@ -28,9 +28,9 @@ from lockfuzz.strategies.survey import Survey
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
 
-_SHARES = {RANDOM: 5, FURTHER: 3, OTHER_HAZARDS: 7}
+_SHARES = {RANDOM: 2, FURTHER: 3, OTHER_HAZARDS: 7}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
-_RANDOM_WALKS, _SHORT_LOOK = 60, 8
+_RANDOM_WALKS, _SHORT_LOOK = 100, 8
 _CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
 _HURRIED_RUNS = 400  # This many real runs go only to what the standard needs, which a costly lock never reaches.
 _STEPS_TO_MEET_A_HAZARD = 4  # A hazard that no schedule of this length can use has nothing to affect.
@@ -280,6 +280,8 @@ class DefaultSearch:
             return
         promised, rest = self._promised_others, sorted(search.hazards - MODELLED)
         further = [self._main, *map(self._lane_of, [*promised, *[" ".join(promised)] * (len(promised) > 1)])]
+        if rest and not search.settings.has_a_floor:  # Another campaign has the floor, and what lies beyond it.
+            further.remove(self._main)
         mixed = [" ".join(rest)] * (len(rest) > 1 and rest != promised)
         others = [self._lane_of(name) for name in [*unpromised, *mixed][number::jobs]]
         if only_the_standard:

@@ -41,11 +41,14 @@ class _Batch(NamedTuple):
 
     @property
     def is_long(self) -> bool:
-        return self.steps >= 100
+        return self.steps > 50
 
 
-_BATCHES = (_Batch(12, 8), _Batch(100, 6), _Batch(24, 19), _Batch(12, 19), _Batch(400, 1))
-_BATCHES_OF_A_RACE = (_Batch(6, 9), _Batch(12, 19))  # Every further operation multiplies the serial orders.
+# Hypothesis mutates and optimises only from the tenth example of a batch on, so the first batches are all fresh draws.
+_BATCHES = (_Batch(12, 6), _Batch(80, 9), _Batch(24, 6), _Batch(80, 9), _Batch(24, 19), _Batch(400, 2), _Batch(12, 19))
+# In a race, every further operation multiplies the serial orders. The campaign of one hazard leaves long walks to the
+# campaign that reaches the floor.
+_SHORT_BATCHES = (_Batch(8, 9), _Batch(12, 19))
 _MOST_LIMITS = 4  # One walk uses at most this many of the hazards that are not promised.
 
 # Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
@@ -81,7 +84,9 @@ class RandomWalks:
         for schedule in saved_schedules(search.settings.examples or (), search.hazards):
             if search.should_continue():
                 self.on_run(search.executor.run(schedule, still=True))
-        for batch in cycle(_BATCHES_OF_A_RACE if search.executor.traits.is_race else _BATCHES):
+        for batch in cycle(
+            _BATCHES if search.settings.has_a_floor and not search.executor.traits.is_race else _SHORT_BATCHES
+        ):
             factory: Any = seed(random.getrandbits(64))(self._factory(batch))
             database = self.saved.of(batch.steps)
             examples = batch.examples + len(database.unread)
@@ -132,7 +137,7 @@ class _Example(LockRules):
         count = data.draw(st.integers(2, MOST_WORKERS - batch.is_long))
         # A still clock hides the bugs that need two readings to differ.
         ticks = data.draw(st.sampled_from((False, False, True)))
-        picks = data.draw(st.lists(st.integers(0, 255), max_size=_MOST_LIMITS)) if data.draw(st.booleans()) else []
+        picks = data.draw(st.lists(st.integers(0, 255), max_size=_MOST_LIMITS))
         # Hypothesis begins each batch with its simplest example, which would be the same walk every time.
         assume(setting := data.draw(st.integers(0, 255)))
         with walks.halting():

@@ -31,7 +31,7 @@ from lockfuzz.services import medium_of
 from lockfuzz.targets import BUNDLED
 
 EVERY_HAZARD = "all"  # This is the pytest parameter of the test that tries all hazards together: `test_lock[all]`.
-_QUICK_SCHEDULES = 100
+_QUICK_SCHEDULES, _QUICK_SCHEDULES_OF_A_HAZARD = 100, 36
 # This time limit, in seconds, is generous on purpose. By default a test should stop after a fixed number of schedules,
 # and not because time ran out, so that a slow machine tries the same schedules as a fast one.
 _QUICK_TIME_LIMIT = 300.0
@@ -87,7 +87,8 @@ def campaigns(
     The keywords mean the same as in `lockfuzz.check`, except for these:
         race: The operations of a race, to test instead of a lock. They, `observe`, `focus` and `busy` are
             given as for `lockfuzz.race`.
-        schedules: How many schedules each campaign runs beyond the floor. The default is 100.
+        schedules: How many schedules each campaign runs beyond the floor. The default is 100, or 36 for the campaign
+            of a hazard if `[all]` runs too.
         expected: A folder of finding files, each with its reason under the key "accepted". Those findings fail
             nothing. A campaign then also fails on any other limit, and on an expected finding that no longer occurs.
 
@@ -145,18 +146,19 @@ def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan
     """
     run = shared_run(request.config)
     session = run.options()
-    settings, is_nightly = replace(plan.settings, ends_when_done=False), session.profile == "nightly"
+    is_nightly = session.profile == "nightly"
+    has_a_floor = hazard == EVERY_HAZARD or not _is_every_hazard_test_selected(request)
+    settings = replace(plan.settings, ends_when_done=False, has_a_floor=has_a_floor)
     if is_nightly or session.budget:
         settings = replace(
             settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=None, budget_starts_at_the_floor=True
         )
     else:
-        schedules = _QUICK_SCHEDULES if settings.schedules is None else settings.schedules
+        usual = _QUICK_SCHEDULES if has_a_floor else _QUICK_SCHEDULES_OF_A_HAZARD
+        schedules = usual if settings.schedules is None else settings.schedules
         settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, budget_starts_at_the_floor=True)
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
-        if _is_every_hazard_test_selected(request):
-            settings = replace(settings, has_a_floor=False)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
     return replace(plan, settings=settings, jobs=1)  # The search uses one job, as xdist parallelizes the tests.
