@@ -7,6 +7,7 @@ from hypothesis.stateful import invariant
 import lockfuzz
 
 
+@settings(max_examples=150)
 class LeaseMachine(lockfuzz.LockMachine):
     """Drives the lease with the rules acquire, release, crash, corrupt, unlink and reenter.
 

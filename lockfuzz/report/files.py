@@ -143,8 +143,9 @@ def _entry(result: Result) -> dict[str, Any]:
     ]
     keep = (*ALWAYS_IN_A_RESULT, "blind_spots") if result.sweep else ALWAYS_IN_A_RESULT
     entry = encode(replace(result, findings=(), _examples=()), keep=keep)
-    if not result.spent:
-        del entry["spent"]
+    for name in "spent", "rules":
+        if not entry[name]:
+            del entry[name]
     return {**entry, "findings": findings}
 
 

@@ -97,8 +97,8 @@ def test_campaigns_keep_to_the_configured_hazards(tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.lockfuzz]\nhazards = ['crash']\n")
     output = run_pytest(tmp_path, "import lockfuzz\ntest_it = lockfuzz.campaigns('flock')\n", "--collect-only")
     assert [line.partition("::")[2] for line in output.splitlines() if "::" in line] == [
-        "test_it[crash]",
         "test_it[all]",
+        "test_it[crash]",
     ]
 
 

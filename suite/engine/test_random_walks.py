@@ -1,11 +1,16 @@
 """Tests the random part of a check, in which Hypothesis runs the state machine."""
 
+import shutil
+
 import pytest
-from helpers import check, cli, lock, summary
+from helpers import SUITE, check, cli, lock, summary
 
 import lockfuzz
 from lockfuzz.data.results import FLOOR, RANDOM
+from lockfuzz.hazards import HAZARDS
 from lockfuzz.report.examples import load_examples
+from lockfuzz.report.memory import recall
+from lockfuzz.strategies.saved import saved_schedules
 
 
 def test_walks_make_a_third_of_the_real_runs_after_the_floor():
@@ -34,3 +39,11 @@ def test_a_night_replays_the_examples_that_the_last_one_saved(tmp_path):
     cli(tmp_path, *arguments, "--seed", 2, "--schedules", 80)
     assert summary(tmp_path)["examples_from"] == first.name
     assert set(saved) & set(load_examples(tmp_path / "reports/latest", target["target"]))
+
+
+def test_a_night_runs_the_schedules_that_format_1_saved(tmp_path):
+    shutil.copytree(SUITE / "formats/1", tmp_path / "reports")
+    saved = recall(tmp_path / "reports", 5, with_examples=True).examples["lease"]
+    assert len(list(saved_schedules(saved, frozenset(HAZARDS)))) == len(saved) > 1
+    cli(tmp_path, "check", "lease", "--profile", "nightly", "--seed", 5, "--jobs", 1, "--schedules", 1)
+    assert summary(tmp_path)["targets"][0]["spent"][RANDOM] >= len(saved)
