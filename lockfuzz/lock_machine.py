@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from hypothesis import HealthCheck, Phase, reject, settings
 from hypothesis.database import InMemoryExampleDatabase, MultiplexedDatabase
 from hypothesis.errors import Flaky
-from hypothesis.stateful import run_state_machine_as_test
+from hypothesis.stateful import invariant, precondition, run_state_machine_as_test
 
 from lockfuzz.api import EXTRA_ROOTS, SESSION_REPORTS, Lock
 from lockfuzz.campaign.remote import Remote, RemoteSchedule
@@ -98,6 +98,7 @@ class LockMachine(LockRules):
 
     target: ClassVar[Lock | None] = None
     _options: ClassVar[dict[str, Any]] = {}
+    _was_built_in = True
 
     def __init_subclass__(cls) -> None:
         """Collects the options that a subclass sets as class attributes, and gives the subclass its `TestCase`."""
@@ -211,6 +212,22 @@ class LockMachine(LockRules):
         # This step adds the user's method call to the schedule's history, as an "observe" action on the worker.
         self.walk.take(Action("observe", worker))
         return _outcome(*answer)
+
+    def make(self, name: str, **arguments: object) -> None:
+        self._was_built_in = True
+        super().make(name, **arguments)
+
+    def _note_a_users_rule(self) -> bool:
+        """Hypothesis calls this after every rule. A rule of the user's may have changed the lock's files unseen."""
+        if not self._was_built_in:
+            self.walk.pace.note_a_change()
+        self._was_built_in = False
+        return False
+
+    @precondition(_note_a_users_rule)
+    @invariant()
+    def _after_a_rule(self) -> None:
+        """Never runs, because Hypothesis would print a line for it after each step."""
 
     def teardown(self) -> None:
         self._schedule.has_ended = True

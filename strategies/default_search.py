@@ -2,7 +2,8 @@
 
 The systematic search has several *lanes*, each of which takes on one goal after another: one lane for the promised
 hazards that the model has, and one for each other hazard. Turns are divided in fixed ratios, and whoever is furthest
-behind goes next. Hypothesis owns the main loop, so the lanes take their turns in a callback before each random walk.
+behind goes next, except that walks get a third of the real runs. Hypothesis owns the main loop, so the lanes take their
+turns in a callback before each walk.
 
 Whose turn it is depends only on how many turns each has had, and never on a clock. So a short run is the beginning of a
 long one.

@@ -43,6 +43,10 @@ class Pace:
         self._since_a_death = 0 if event.deaths else self._since_a_death + 1
         self._has_tried_the_other |= action.resource != RESOURCES[0]
 
+    def note_a_change(self) -> None:
+        """Takes note of something that has happened outside the walk's steps."""
+        self._quiet, self._unmoved, self._has_news = 0, set(), True
+
     def allows(self, state: State, action: Action) -> bool:
         if action.kind == "acquire" and sum(not call.paused_at for call in state.calls.values()) >= _MOST_WAITING:
             return False
@@ -52,7 +56,8 @@ class Pace:
             return not self._is_long and action.worker in self._writers and self._since_a_death >= _STEPS_BETWEEN_DEATHS
         if action.kind == "wait":
             return not any(call.was_waited_for for (name, _), call in state.calls.items() if name == action.worker)
-        if action.kind == "acquire" and not action.pause and state.holds and self._refusals > 1 and not self._is_long:
+        is_full = len(state.holds) >= state.traits.capacity and not action.shared
+        if action.kind == "acquire" and not action.pause and is_full and self._refusals > 1 and not self._is_long:
             return self._has_news
         if action.kind in ("acquire", "probe", "check"):
             is_the_other_again = self._has_tried_the_other and action.resource != RESOURCES[0]

@@ -57,7 +57,7 @@ class Settings:
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # These findings of earlier runs are replayed before the search starts.
     # The random search starts from these schedules, which an earlier nightly run saved. If this is None, the search
-    # starts from no saved schedules and saves none for the next run.
+    # starts from no saved examples and saves none for the next run.
     examples: tuple[str, ...] | None = None
     shard: int = 0  # This is the number of this machine, when several machines share a run.
     budget_starts_at_the_floor: bool = False

@@ -1,4 +1,4 @@
-"""Reads the findings and saved schedules of earlier runs for the next run to use, and deletes old runs."""
+"""Reads the findings and saved examples of earlier runs for the next run to use, and deletes old runs."""
 
 import re
 import shutil
@@ -20,11 +20,11 @@ _RUNS_TO_LOOK_BACK = 20
 
 @dataclass(frozen=True)
 class Memory:
-    """Holds the findings and saved schedules of earlier runs, each keyed by the name of the target."""
+    """Holds the findings and saved examples of earlier runs, each keyed by the name of the target."""
 
     findings: dict[str, tuple[Finding, ...]] = field(default_factory=dict)
     examples: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    examples_from: str = ""  # This is the name of the run folder that the saved schedules in `examples` were read from.
+    examples_from: str = ""  # This is the name of the run folder that the saved examples in `examples` were read from.
 
     def label(self, result: Result) -> Result:
         """Marks each finding as "known" or "new". The mark changes no verdict: a known bug still fails the run."""
@@ -37,7 +37,7 @@ class Memory:
         return replace(result, findings=tuple(findings))
 
     def into(self, settings: Settings, target: str, *, nightly: bool) -> Settings:
-        """Returns the settings plus the target's earlier findings and, for a nightly run, its saved schedules."""
+        """Returns the settings plus the target's earlier findings and, for a nightly run, its saved examples."""
         earlier = settings.earlier + self.findings.get(target, ())
         return replace(settings, earlier=earlier, examples=self.examples.get(target, ()) if nightly else None)
 
@@ -51,7 +51,7 @@ def run_folders(reports: Path) -> list[Path]:
 
 
 def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
-    """Collects the findings of recent runs and, if `with_examples` is true, the saved schedules to start from."""
+    """Collects the findings of recent runs and, if `with_examples` is true, the saved examples to start from."""
     runs = list(_readable_runs(reports))
     findings: dict[str, dict[object, Finding]] = {}
     looked_for: dict[str, list[set[str]]] = {}
@@ -67,7 +67,7 @@ def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
     memory = Memory({target: tuple(kept.values()) for target, kept in findings.items()})
     if not with_examples:
         return memory
-    # A run with the seed of an earlier nightly run must start from the same saved schedules as that run did, or it
+    # A run with the seed of an earlier nightly run must start from the same saved examples as that run did, or it
     # would not repeat that run.
     repeated = next((run for _, run in runs if run.seed == seed and run.profile == "nightly"), None)
     newest = next((path.name for path, _ in runs if (path / "examples").is_dir()), "")
