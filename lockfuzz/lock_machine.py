@@ -132,6 +132,8 @@ class LockMachine(LockRules):
         super().__init__()
         self._schedule = RemoteSchedule(self._remote)
         self.walk = briefing.walk(self._schedule.state, self._schedule.step)
+        # A walk that has nothing worth drawing falls back on `acquire`, and cannot if the user has restricted that.
+        self.walk.pace.allows_everything = not self.is_as_built_in("acquire")
 
     @property
     def path(self) -> Path:
@@ -245,8 +247,11 @@ class LockMachine(LockRules):
         """
         __tracebackhide__ = True
         judgement = self._schedule.judge(code)
-        message = f"{code}: {self._schedule.broken[code]}"
-        if finding := judgement.finding:
+        finding, program = judgement.finding, judgement.program
+        if not all(self.is_as_built_in(line.partition("(")[0]) for line in program):
+            program = ()
+        message = f"{code}: {finding.message if finding and program else self._schedule.broken[code]}"
+        if finding:
             folders = self._options.get("reports"), *SESSION_REPORTS, load_config().options.reports
             reports = next(filter(None, folders), "reports")
             flags = flags_to_show(self._remote.plan.target, self._remote.plan.workspace.working_folder)
@@ -258,7 +263,7 @@ class LockMachine(LockRules):
             reject()
         error = AssertionError(message)
         if finding:
-            vars(error)["program"] = judgement.program
+            vars(error)["program"] = [f"state.{line}" for line in program]
             _bugs[type(self)] = error
         raise error
 
@@ -368,10 +373,11 @@ def _run(machine: type[LockMachine], given: settings) -> None:
     phases = {*given.phases, *[Phase.reuse] * (machine in _bugs)} - {Phase.shrink}
     try:
         run_state_machine_as_test(machine, settings=settings(given, phases=phases))
-    except Flaky:
-        if machine not in _bugs:
+    except Exception as error:
+        if machine not in _bugs or error is _bugs[machine]:
             raise
-    if machine in _bugs:  # The lock has acted otherwise in the replay, but the finding is confirmed.
+        raise _bugs[machine] from error
+    if machine in _bugs:  # The replay has gone otherwise, but the finding is confirmed.
         raise _bugs[machine]
 
 

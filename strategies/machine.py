@@ -7,6 +7,7 @@ Hypothesis switches some rules off in each example (swarm testing), which lets t
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hypothesis import strategies as st
@@ -29,14 +30,9 @@ def can(name: str) -> Callable[["LockRules"], bool]:
 
 @st.composite
 def possible(draw: st.DrawFn, name: str, argument: str = "worker") -> Any:
-    """Draws an argument of the named rule. The arguments of a step are drawn together, so that they fit each other."""
+    """Draws an argument of the named rule."""
     machine: LockRules = draw(st.runner())
-    if (name, argument) not in machine.drawn:
-        # Hypothesis fills the end of a mutated example with zeros. The running sum keeps those steps varied.
-        machine.total = machine.total * 31 % 65521 + draw(_NUMBER)
-        arguments = machine.walk.choose(name, machine.total)
-        machine.drawn = {(name, key): value for key, value in arguments.items()}
-    return machine.drawn.pop((name, argument))
+    return machine.walk.argument(name, argument, partial(draw, _NUMBER))
 
 
 def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
@@ -54,18 +50,17 @@ class LockRules(RuleBasedStateMachine):
 
     walk: Walk
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.total = 0
-        self.drawn: dict[tuple[str, str], object] = {}
+    @classmethod
+    def is_as_built_in(cls, name: str) -> bool:
+        """Says whether the subclass has left the rule alone. It may have removed it, or given it a precondition."""
+        return getattr(cls, name) is getattr(LockRules, name)
 
     def make(self, name: str, **arguments: object) -> None:
         self.walk.make(name, arguments)
 
     def _may_acquire(self) -> bool:
-        """Hypothesis needs one rule to be possible. A subclass may have given the others preconditions of its own."""
-        kept = (name for name in RULES if getattr(type(self), name) is getattr(LockRules, name))
-        return self.walk.can("acquire") or not any(map(self.walk.can, kept))
+        """Hypothesis needs one rule to be possible."""
+        return self.walk.can("acquire") or not any(map(self.walk.can, filter(self.is_as_built_in, RULES)))
 
     @precondition(_may_acquire)
     @rule(worker=possible("acquire"))

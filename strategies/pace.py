@@ -18,6 +18,7 @@ class Pace:
 
     def __init__(self, *, is_long: bool = False) -> None:
         """A long walk looks for state that builds up in a process. It repeats refusals, and no worker dies."""
+        self.allows_everything = False
         self._is_long, self._quiet = is_long, 0
         self._writers: set[str] = set()  # The living workers whose latest try has not been quiet.
         self._unmoved: set[str] = set()  # The workers that have been paused since the last such step.
@@ -48,6 +49,9 @@ class Pace:
         self._quiet, self._unmoved, self._has_news = 0, set(), True
 
     def allows(self, state: State, action: Action) -> bool:
+        return self.allows_everything or self._is_worth_drawing(state, action)
+
+    def _is_worth_drawing(self, state: State, action: Action) -> bool:
         if action.kind == "acquire" and sum(not call.paused_at for call in state.calls.values()) >= _MOST_WAITING:
             return False
         if action.kind == "resume":

@@ -7,7 +7,7 @@ Hypothesis has printed can therefore be run again as a program.
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -78,6 +78,8 @@ class Walk:
     ) -> None:
         self.state, self._step, self.workers, self.hazards = state, step, workers, hazards
         self._paths, self.pace = paths, Pace()
+        self._drawn: dict[tuple[str, str], object] = {}
+        self._sum = 0
         # The ordinary actions and each rule's choices are cached until the next step changes the state.
         self._ordinary: dict[tuple[str, str], list[Action]] | None = None
         self._choices: dict[tuple[str, str], list[Choice]] = {}
@@ -88,7 +90,15 @@ class Walk:
         offers = (each for worker in self._names() for each in self._offers(rule, worker))
         return any(self.pace.allows(self.state, each.action) for each in offers)
 
-    def choose(self, rule: str, number: int) -> dict[str, object]:
+    def argument(self, rule: str, name: str, draw: Callable[[], int]) -> object:
+        """Returns one argument of the rule's next step. The first that is asked for decides them all."""
+        if (rule, name) not in self._drawn:
+            # Hypothesis fills the end of a mutated example with zeros. The running sum keeps those steps varied.
+            self._sum = self._sum * 31 % 65521 + draw()
+            self._drawn = {(rule, key): value for key, value in self._choose(rule, self._sum).items()}
+        return self._drawn.pop((rule, name))
+
+    def _choose(self, rule: str, number: int) -> dict[str, object]:
         """Returns the arguments of one of the rule's choices. The number picks the worker, and then the choice."""
         names = self._names()
         number, first = divmod(number, len(names))

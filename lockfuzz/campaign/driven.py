@@ -129,9 +129,9 @@ class Driven:
             for rule, arguments in filter(None, map(walk.call_for, finding.history)):
                 walk.make(rule, arguments)
                 shown = (f"{name}={value!r}" for name, value in arguments.items() if name != "operation")
-                lines.append(f"state.{rule}({', '.join(shown)})")
+                lines.append(f"{rule}({', '.join(shown)})")
                 if case := next((each for each in trial.cases if fits(finding.key, each)), None):
-                    return (*lines, f"state.{case.code.replace('-', '_')}()")
+                    return (*lines, f"{case.code.replace('-', '_')}()")
         return ()
 
     def end(self) -> None:

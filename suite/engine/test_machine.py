@@ -89,6 +89,31 @@ def test_a_precondition_on_a_built_in_rule_is_obeyed(tmp_path):
     assert asked
 
 
+@pytest.mark.slow
+def test_a_restricted_acquire_and_attributes_of_the_users_own_fail_no_sound_lock():
+    @seed(0)
+    @settings(max_examples=30)
+    class Machine(lockfuzz.LockMachine):
+        target, total = "flock", 1
+        acquire = precondition(lambda self: not self.busy_workers)(lockfuzz.LockMachine.acquire)
+
+        @invariant()
+        def keeps_its_total(self):
+            assert self.total == 1
+
+    Machine.TestCase().runTest()
+
+
+@pytest.mark.slow
+def test_a_printed_program_calls_no_rule_that_the_user_has_removed(tmp_path):
+    class Machine(lockfuzz.LockMachine):
+        target, reports, resume = "broken-one-holder", tmp_path, None
+
+    program, _ = program_of(seed(0)(Machine))
+    assert "resume" not in names(program)
+    assert names(program)[-1] == "one_holder"
+
+
 class LooksAtTheFifthTry(Flock):
     tries = 0
 
