@@ -79,7 +79,6 @@ class Walk:
         self.state, self._step, self.workers, self.hazards = state, step, workers, hazards
         self._paths, self.pace = paths, Pace()
         self._drawn: dict[tuple[str, str], object] = {}
-        self._sum = 0
         # The ordinary actions and each rule's choices are cached until the next step changes the state.
         self._ordinary: dict[tuple[str, str], list[Action]] | None = None
         self._choices: dict[tuple[str, str], list[Choice]] = {}
@@ -93,9 +92,7 @@ class Walk:
     def argument(self, rule: str, name: str, draw: Callable[[], int]) -> object:
         """Returns one argument of the rule's next step. The first that is asked for decides them all."""
         if (rule, name) not in self._drawn:
-            # Hypothesis fills the end of a mutated example with zeros. The running sum keeps those steps varied.
-            self._sum = self._sum * 31 % 65521 + draw()
-            self._drawn = {(rule, key): value for key, value in self._choose(rule, self._sum).items()}
+            self._drawn = {(rule, key): value for key, value in self._choose(rule, draw()).items()}
         return self._drawn.pop((rule, name))
 
     def _choose(self, rule: str, number: int) -> dict[str, object]:

@@ -32,9 +32,9 @@ class LeaseMachine(lockfuzz.LockMachine):
 TestLease = LeaseMachine.TestCase
 
 
-@settings(max_examples=3000, stateful_step_count=80, derandomize=False)
 class LeaseMachineAtNight(LeaseMachine):
     pass
 
 
 TestLeaseAtNight = pytest.mark.nightly(LeaseMachineAtNight.TestCase)
+TestLeaseAtNight.settings = settings(TestLease.settings, max_examples=3000, stateful_step_count=80, derandomize=False)

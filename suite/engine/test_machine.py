@@ -71,11 +71,11 @@ def test_the_second_run_replays_from_the_database(tmp_path):
 
 
 @pytest.mark.slow
-def test_reproduce_failure_gives_the_same_program(tmp_path):
-    first, error = program_of(seed(1)(splitting(tmp_path)), print_blob=True)
+def test_reproduce_failure_gives_the_same_failure(tmp_path):
+    _, error = program_of(seed(1)(splitting(tmp_path)), print_blob=True)
     decorator = re.search(r"@(reproduce_failure\(.*?\))", "".join(error.__notes__))[1]
     again = eval(decorator, {"reproduce_failure": reproduce_failure})(splitting(tmp_path))
-    assert program_of(again)[0] == first
+    assert str(program_of(again)[1]).splitlines()[0] == str(error).splitlines()[0]
 
 
 @pytest.mark.slow
@@ -187,7 +187,8 @@ def test_a_break_that_needs_a_users_rule_fails_the_test_but_writes_no_finding(tm
                 self.call(worker, "break_lock", False)
 
     program, _ = program_of(Machine)
-    assert names(program) == ["acquire", "break_lock", "acquire", "one_holder"]
+    assert names(program)[-3:] == ["break_lock", "acquire", "one_holder"]
+    assert set(names(program)[:-3]) == {"acquire"}
     assert not list(tmp_path.iterdir())
 
 

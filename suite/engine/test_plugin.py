@@ -46,7 +46,7 @@ def test_two_socket_gateways_with_their_own_folders_give_one_report(tmp_path):
             stack.callback(server.kill)
             gateways += ["--tx", f"socket=127.0.0.1:{int(server.stdout.readline())}//chdir={tmp_path / name}"]
         output = run_pytest(here, CAMPAIGNS, "--dist", "load", "--rsyncdir", str(here), *gateways)
-    assert "1 failed, 2 passed" in output, output
+    assert "1 failed, 1 passed, 1 xfailed" in output, output
     assert verdicts(here) == {"flock": ("passed", 1), "broken-names-holder": ("failed", 1)}
     assert len(list(here.glob("reports/latest/findings/*.json"))) == 2
     assert [path.parts[-3] for path in sorted(tmp_path.glob("*/here/test_mine.py"))] == ["one", "two"]

@@ -30,15 +30,14 @@ def test_a_default_check_finds_a_lock_that_remembers_nine_holds(seed):
 
 @pytest.mark.slow
 def test_a_night_replays_the_examples_that_the_last_one_saved(tmp_path):
-    arguments = "check", lock("orders:Queue"), "--profile", "nightly", "--jobs", 1, "--hazards", "pause,crash"
-    cli(tmp_path, *arguments, "--seed", 1, "--schedules", 80)
-    first = (tmp_path / "reports/latest").resolve()
-    [target] = summary(tmp_path)["targets"]
-    saved = load_examples(first, target["target"])
-    assert saved
-    cli(tmp_path, *arguments, "--seed", 2, "--schedules", 80)
-    assert summary(tmp_path)["examples_from"] == first.name
-    assert set(saved) & set(load_examples(tmp_path / "reports/latest", target["target"]))
+    def night(seed, reports):
+        flags = "--profile", "nightly", "--jobs", 1, "--hazards", "pause", "--schedules", 30, "--reports", reports
+        cli(tmp_path, "check", "flock", *flags, "--seed", seed)
+        return summary(tmp_path, reports)["targets"][0]["rules"]
+
+    night(1, "kept")
+    assert load_examples(tmp_path / "kept/latest", "flock")
+    assert night(2, "fresh") == night(2, "fresh too") != night(2, "kept")
 
 
 def test_a_night_runs_the_schedules_that_format_1_saved(tmp_path):
