@@ -165,6 +165,8 @@ class Postgres:
         if self.pooler:
             backends = self.pooler.backends()
             self.pooler.drop_connections()
+        # On a clock that stands just short of a timeout, a backend could set and handle its timer for ever.
+        self.server.set_time(0)
         self._terminate(backends)
         for session in self.sessions:
             if session.client:

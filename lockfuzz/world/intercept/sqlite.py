@@ -13,10 +13,14 @@ from lockfuzz.world.kernel import procfs
 
 INDEX_SUFFIX = "-shm"
 _WRITE_LOCK, _READ_LOCKS = 120, range(123, 128)
+_databases: set[str] = set()
 
 
 def is_a_database_or_its_index(path: str) -> bool:
-    return procfs.read(path.removesuffix(INDEX_SUFFIX)).startswith("SQLite format 3\0")
+    """A path that has been a database still counts as one after a hazard has overwritten or deleted its file."""
+    if procfs.read(database := path.removesuffix(INDEX_SUFFIX)).startswith("SQLite format 3\0"):
+        _databases.add(database)
+    return database in _databases
 
 
 def is_upkeep_of_an_index(request: Request, path: str) -> bool:
