@@ -29,7 +29,7 @@ from lockfuzz.strategies.survey import Survey
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel import procfs
 
-_SHARES = {RANDOM: 2, FURTHER: 3, OTHER_HAZARDS: 7}
+_SHARES = {RANDOM: 1, FURTHER: 3, OTHER_HAZARDS: 7}
 # A check with no budget runs this many random walks, and this many schedules with each hazard that is not promised.
 _RANDOM_WALKS, _SHORT_LOOK = 100, 8
 _CHEAP_RUNS = 300  # This many real runs take a few seconds, and are spent even if the floor needs fewer.
@@ -190,7 +190,7 @@ class DefaultSearch:
 
             walks = RandomWalks(self._search, self.paths, self._before_a_walk, self._hand_in_a_walk)
             self.rules = walks.rules
-            walks.run()
+            walks.run(is_costly=bool(self.cost))
             self.examples = walks.saved.texts()
 
     def _own(self, goals: Iterable[Goal]) -> Iterator[Goal]:

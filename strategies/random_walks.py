@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 from random import Random
 from typing import Any, NamedTuple
 
@@ -78,15 +78,15 @@ class RandomWalks:
         self.is_due = False  # The other searches have had their turns since the last walk.
         self._ended_by: BaseException | None = None
 
-    def run(self) -> None:
+    def run(self, *, is_costly: bool) -> None:
+        """The walks of a costly lock are short at first, because its systematic search needs the time."""
         search, random = self.search, Random(self.search.settings.seed)
         configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
         for schedule in saved_schedules(search.settings.examples or (), search.hazards):
             if search.should_continue():
                 self.on_run(search.executor.run(schedule, still=True))
-        for batch in cycle(
-            _BATCHES if search.settings.has_a_floor and not search.executor.traits.is_race else _SHORT_BATCHES
-        ):
+        has_long_walks = search.settings.has_a_floor and not search.executor.traits.is_race
+        for batch in chain(_SHORT_BATCHES * is_costly, cycle(_BATCHES if has_long_walks else _SHORT_BATCHES)):
             factory: Any = seed(random.getrandbits(64))(self._factory(batch))
             database = self.saved.of(batch.steps)
             examples = batch.examples + len(database.unread)
