@@ -314,6 +314,7 @@ class DefaultSearch:
     def _finish(self, trial: Trial) -> None:
         self._used, self._runs = self._used | trial.hazards, self._runs + 1
         self._runs_of[self._share] += 1
+        self.runner.may_need_ticks |= bool(trial.cases) and not trial.world.clock.is_still
         self.paths.learn(trial)
         self._search.finished(trial, self._share)
 

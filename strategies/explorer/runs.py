@@ -82,6 +82,8 @@ class Runner:
         self._search, self._executor, self._hand_in, self.promised = search, search.executor, hand_in, search.promised
         self.knowledge = Knowledge(self._executor.traits)
         self.closings: Closings | None = None
+        # True once a schedule has broken on a ticking clock. What holds in memory, on a still one, may then break too.
+        self.may_need_ticks = False
         self.uses: set[Hashable] = set()  # The hazards and errors that some real run has been asked to use.
         self.loads: Counter[str] = Counter()  # The most descriptors and files so far, after a call with each status.
         self.job, self._exchange = search.settings.job, Exchange(search.settings.shared_runs, Run)
@@ -136,7 +138,8 @@ class Runner:
     def is_known_to_hold(self, schedule: Schedule, code: str) -> bool:
         """Returns whether the schedule can be played in memory, and does not break the invariant there."""
         knowledge = self.knowledge
-        if not knowledge.latest or knowledge.varies or code == LEAK or self._executor.traits.is_race:
+        is_unsure = knowledge.varies or self.may_need_ticks or code == LEAK or self._executor.traits.is_race
+        if not knowledge.latest or is_unsure:
             return False
         try:
             return code not in play(knowledge, schedule)
