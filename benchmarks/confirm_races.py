@@ -6,7 +6,6 @@ strace kills or delays worker A at one system call. If A is delayed, worker B ru
 import os
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import known_bugs
@@ -39,21 +38,23 @@ def fails(target, injection: str, path: str, folder: Path) -> bool:
 
     def start(command: str, worker: str, *prefix: str) -> subprocess.Popen:
         shell = [*prefix, "sh", "-c", command.replace("{worker}", worker)]
-        return subprocess.Popen(
-            shell, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        return subprocess.Popen(shell, cwd=folder, env=environment, **quiet)
 
     assert not (target.prepare and start(target.prepare.command, "").wait())
     command, log = target.operations[0].command, folder / "strace.log"
     call = injection.partition(":")[0]
     strace = "strace", "-f", f"-o{log}", f"-etrace={call}", f"-einject={injection}", f"-P{path}", f"-P{folder / path}"
+    os.mkfifo(log)
     first = start(command, "A", *strace)
+    with log.open("rb", buffering=0) as pipe:
+        # strace writes the start of a call's line before it delays the call.
+        assert any(call.encode() in text for text in iter(lambda: pipe.read(4096), b"")), "A never made the call"
+        assert _KILL in injection or not start(command, "B").wait()
+        pipe.readall()
     if _KILL in injection:
         assert first.wait(), "A was not killed"
         return start(command, "A").wait() != 0
-    while first.poll() is None and not (log.exists() and call in log.read_text()):
-        time.sleep(0.05)
-    assert not start(command, "B").wait()
     return first.wait() != 0
 
 

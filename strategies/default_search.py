@@ -237,7 +237,7 @@ class DefaultSearch:
         return not self.is_out_of_memory and self._search.should_continue()
 
     def _give_a_turn(self, lane: _Lane) -> None:
-        self._lane, self._megabytes = lane, self._megabytes or procfs.megabytes_in_memory()
+        self._lane = lane
         self._turns[self._share] += 1
         self.runner.knowledge.use(self._search.executor.traits)
         lane.take_a_turn()

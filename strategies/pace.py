@@ -11,6 +11,10 @@ _GETS_ON = ("held", "released", "worked")
 _MOST_QUIET, _MOST_QUIET_IF_LONG = 4, 12  # After so many quiet steps in a row, no new call begins.
 _MOST_WAITING = 2  # Each waiting call may poll in every step, which costs more than the step itself.
 _STEPS_BETWEEN_DEATHS = 2  # Otherwise few workers would live to see what a death has done.
+PACE = (
+    f"{_MOST_WAITING} waiting calls, {_MOST_QUIET} steps in a row that change nothing ({_MOST_QUIET_IF_LONG} in a long"
+    f" one), and at least {_STEPS_BETWEEN_DEATHS} steps between deaths"
+)
 
 
 class Pace:

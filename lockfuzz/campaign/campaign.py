@@ -27,6 +27,7 @@ from lockfuzz.strategies.actions import MOST_WORKERS
 from lockfuzz.strategies.default_search import MOST_CALLS_IN_MEMORY, MOST_MEGABYTES, DefaultSearch
 from lockfuzz.strategies.explorer.search import MOST_WAITING
 from lockfuzz.strategies.explorer.steps import FIRST_TURNS
+from lockfuzz.strategies.pace import PACE
 from lockfuzz.triage.known import Confirmed, Known
 from lockfuzz.triage.ledger import Reason
 from lockfuzz.triage.replayer import Replayer
@@ -219,7 +220,7 @@ class Campaign:
         if search.runner.knowledge.latest and search.runner.knowledge.latest.start and WALL_CLOCK in traits.uses:
             yield "a clock that stands still between sleeps and jumps, except in random schedules"
         if self.counts.spent[RANDOM]:
-            yield f"{traits.capacity + MOST_WORKERS - 1} workers in a random schedule"
+            yield f"in a random schedule, {traits.capacity + MOST_WORKERS - 1} workers, {PACE}"
         if traits.has_work and not traits.operations:
             yield f"{MOST_WORKS} calls of work in a hold"
         for name in sorted(self.hazards & set(self.counts.tried)):

@@ -24,7 +24,7 @@ class Memory:
 
     findings: dict[str, tuple[Finding, ...]] = field(default_factory=dict)
     examples: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    examples_from: str = ""  # This is the name of the run folder that the saved examples in `examples` were read from.
+    examples_from: str = ""  # The name of a run's folder.
 
     def label(self, result: Result) -> Result:
         """Marks each finding as "known" or "new". The mark changes no verdict: a known bug still fails the run."""

@@ -43,8 +43,8 @@ class Allowance(NamedTuple):
     """What one call may use before it is suspected of hanging."""
 
     seconds: float = FULL_PATIENCE  # Of processor time.
-    syscalls: int = 0  # These are made before lockfuzz begins to look for a busy loop.
-    sleeps: int = 0  # These end on time, before lockfuzz begins to lengthen those of a call that seems to poll.
+    syscalls: int = 0  # A call that has made more is watched for a busy loop.
+    sleeps: int = 0  # A call that has slept more often seems to poll, so its sleeps are lengthened.
 
 
 class Pacer(Waker):

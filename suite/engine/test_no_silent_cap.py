@@ -51,7 +51,8 @@ def test_a_pass_gives_its_bounds_and_the_promises_that_were_left_out():
     text = str(check("lease", hazards=["reenter"], schedules=1))
     assert "Not tried: crash, pause, which this lock promises." in text
     assert "Bounds: 1 resource, and one try at a second; a clock that stands still between sleeps and jumps" in text
-    assert "; 4 workers in a random schedule; holds nested up to 3 deep." in text
+    assert "; in a random schedule, 4 workers, 2 waiting calls, 4 steps in a row that change nothing" in text
+    assert "; holds nested up to 3 deep." in text
 
 
 def test_a_race_without_pauses_is_not_said_to_be_safe_from_kills(tmp_path):
