@@ -38,7 +38,7 @@ _DEPTH_OF_A_FINDING = 4
 # A target's source file is also looked for in these folders. While pytest runs tests, the list holds pytest's root
 # folder. Otherwise it is empty.
 EXTRA_ROOTS: list[Path] = []
-SESSION_REPORTS: list[str] = []  # This holds the value of pytest's --lockfuzz-reports, or is empty without that flag.
+SESSION: dict[str, str] = {}  # Under pytest, the value of --lockfuzz-reports and the name of the session's run.
 
 
 def check(
@@ -304,19 +304,18 @@ def replay_with(finding: Finding, plan: Plan) -> Replay:
         return Replay(verdict="inconclusive", reason=f"The replay was lost: {lost}", finding=finding)
 
 
-def serve_session(root: Path, reports: str | None = None) -> None:
+def serve_session(root: Path, reports: str | None, run: str) -> None:
     """Sets lockfuzz up for a pytest session whose root folder is `root`.
 
     From then on, a target's source file is also looked for in that folder, and the tests reuse one supervisor process.
-    `reports` is the value of pytest's --lockfuzz-reports.
     """
     EXTRA_ROOTS[:] = [root]
-    SESSION_REPORTS[:] = [reports] if reports else []
+    SESSION.update(reports=reports or "", run=run)
     POOL.keeps = True
 
 
 def end_session() -> None:
     """Resets the settings that were made for a pytest session, and stops the supervisor that its tests shared."""
     EXTRA_ROOTS.clear()
-    SESSION_REPORTS.clear()
+    SESSION.clear()
     POOL.close()

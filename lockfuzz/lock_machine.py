@@ -18,7 +18,7 @@ from hypothesis.database import InMemoryExampleDatabase, MultiplexedDatabase
 from hypothesis.errors import Flaky
 from hypothesis.stateful import invariant, precondition, run_state_machine_as_test
 
-from lockfuzz.api import EXTRA_ROOTS, SESSION_REPORTS, Lock
+from lockfuzz.api import EXTRA_ROOTS, SESSION, Lock
 from lockfuzz.campaign.remote import Remote, RemoteSchedule
 from lockfuzz.config.options import Where, declared_for, options_from
 from lockfuzz.config.planning import plan_check
@@ -252,10 +252,11 @@ class LockMachine(LockRules):
             program = ()
         message = f"{code}: {finding.message if finding and program else self._schedule.broken[code]}"
         if finding:
-            folders = self._options.get("reports"), *SESSION_REPORTS, load_config().options.reports
-            reports = next(filter(None, folders), "reports")
+            own = self._options.get("reports")
+            reports = own or SESSION.get("reports") or load_config().options.reports or "reports"
+            run = SESSION["run"] if SESSION and not own else self._remote.run
             flags = flags_to_show(self._remote.plan.target, self._remote.plan.workspace.working_folder)
-            text = finding_text(finding, f"{reports}/latest/{file_of(finding)}", flags=flags)
+            text = finding_text(finding, f"{reports}/{run}/{file_of(finding)}", flags=flags)
             message += f"\n\nShrunk and confirmed:\n{text}"
         elif not judgement.needs_own_rules:
             # The violation is not a bug, or could not be confirmed, so Hypothesis is told to discard this example. An
@@ -395,14 +396,15 @@ def _end(machine: type[LockMachine]) -> Result | None:
     A result that has findings, or did not pass, also goes into a report. Under pytest that is the session's report,
     unless the class sets its own `reports` folder.
     """
-    result = _remotes.pop(machine).close() if machine in _remotes else None
-    if result and (result.findings or not result.passed):
+    remote = _remotes.pop(machine, None)
+    result = remote.close() if remote else None
+    if remote and result and (result.findings or not result.passed):
         reports = machine._options.get("reports")
         if EXTRA_ROOTS and not reports:
             _for_pytest.append(result)
         else:
             run = replace(new_run(0, "quick"), targets=(result,))
-            RunFolder(Path(reports or load_config().options.reports or "reports"), run).finish()
+            RunFolder(Path(reports or load_config().options.reports or "reports"), run, remote.run).finish()
     return result
 
 

@@ -93,8 +93,8 @@ class ScheduleRun:
 
 def _run_schedule(fixture, report, schedule, quick):
     trial = fixture.executor.run(schedule, detailed=True, quick=quick)
-    blank, traits = fixture.blank_finding(), fixture.executor.traits
-    findings = [write_up(blank, case, frozenset(), traits, fixture.workspace.working_folder) for case in trial.cases]
+    blank, traits, folder = fixture.blank_finding(), fixture.executor.traits, fixture.workspace.working_folder
+    findings = [write_up(blank, case, frozenset(), fixture.executor, folder) for case in trial.cases]
     return ScheduleRun(trial.history, findings, traits)
 
 

@@ -171,7 +171,8 @@ class Campaign:
             promises=tuple(sorted(self.promised)),
             tried=dict(sorted(counts.tried.items())),
             not_tried=self.choice.not_tried(
-                {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)}
+                {*counts.tried, *(name for f in self.findings.values() for name in f.hazards)},
+                has_stopped=self._stops_for_a_bug(),
             ),
             inapplicable=tuple(sorted(self.choice.inapplicable - set(counts.tried))),
             bounds=tuple(dict.fromkeys(self._bounds())),
@@ -313,7 +314,7 @@ class Campaign:
 
     def _write_up(self, confirmed: Confirmed) -> Finding:
         blank, folder = self.fixture.blank_finding(), self.fixture.workspace.working_folder
-        finding = write_up(blank, confirmed.case, self.promised, self.executor.traits, folder)
+        finding = write_up(blank, confirmed.case, self.promised, self.executor, folder)
         reason = confirmed.acceptance.reason if confirmed.acceptance else ""
         return replace(finding, minimal=confirmed.minimal, accepted=reason)
 

@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.results import UNTIL_BUG
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
@@ -40,7 +41,7 @@ class HazardChoice:
             self._why_not |= dict.fromkeys(denied, f"tracing is denied ({denial})")
         if settings.until_bug:
             unpromised = self._asked & fitting - self.promised
-            self._why_not |= dict.fromkeys(unpromised, "--until-bug leaves out what is not promised")
+            self._why_not |= dict.fromkeys(unpromised, UNTIL_BUG)
         self.usable = self._asked - set(self._why_not)
         self._traits: Traits | None = None
         self._relevant = self.usable
@@ -60,7 +61,8 @@ class HazardChoice:
             self.inapplicable |= names
             self._why_not |= dict.fromkeys(names, "no schedule that ran had anything for such a fault to affect")
 
-    def not_tried(self, tried: Container[str]) -> dict[str, str]:
-        """Returns each hazard that was asked for but not tried, with the reason."""
+    def not_tried(self, tried: Container[str], *, has_stopped: bool) -> dict[str, str]:
+        """Returns each hazard that was asked for but not tried, with the reason. `has_stopped` is for --until-bug."""
+        otherwise = UNTIL_BUG if has_stopped else "the search ended before any schedule used it"
         untried = (name for name in sorted(self._asked) if name not in tried)
-        return {name: self._why_not.get(name, "the search ended before any schedule used it") for name in untried}
+        return {name: self._why_not.get(name, otherwise) for name in untried}

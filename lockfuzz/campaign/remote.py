@@ -11,6 +11,7 @@ from lockfuzz.campaign.driven import Briefing, Judgement
 from lockfuzz.campaign.messages import Request
 from lockfuzz.campaign.pool import POOL
 from lockfuzz.data.history import Action, Event
+from lockfuzz.data.names import run_name
 from lockfuzz.data.results import Result
 from lockfuzz.data.settings import Plan
 from lockfuzz.hazards import SEMANTICS
@@ -22,6 +23,7 @@ class Remote:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.run = run_name()  # The name of the folder for its report, which failures print before it exists.
         with ExitStack() as stack:
             self._supervisor = stack.enter_context(POOL.lease())
             self._supervisor.start(Request(requests.drive, plan.target, plan.workspace, (plan.settings,)))

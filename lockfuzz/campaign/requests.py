@@ -34,7 +34,8 @@ def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:
     outcome = Replayer(fixture.executor, finding).run()
     traits, folder = fixture.executor.traits, fixture.workspace.working_folder
     if outcome.case:
-        again = replace(write_up(fixture.blank_finding(), outcome.case, frozenset(), traits, folder), kind=finding.kind)
+        again = write_up(fixture.blank_finding(), outcome.case, frozenset(), fixture.executor, folder)
+        again = replace(again, kind=finding.kind)
     else:
         again = with_history(replace(finding, target=fixture.target.name), outcome.history, traits, folder)
     return Replay(verdict=outcome.verdict, reason=outcome.reason, finding=again)

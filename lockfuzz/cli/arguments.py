@@ -11,12 +11,22 @@ from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import complain, open_closed_streams, say
 from lockfuzz.config.options import Options, Where, declared_for, options_among
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.settings import SEARCHES
 
 _EXIT_STATUSES = """exit status:
   0  no bug was found (replay: the schedule no longer breaks the target)
   1  a bug was found (replay: the schedule breaks the target again)
   2  wrong usage, or lockfuzz found no way to call the target
   3  inconclusive, for a reason that the output gives"""
+
+_IN_A_RACE: dict[str, dict[str, object]] = {
+    "search": {
+        "choices": [each for each in SEARCHES if each != "exhaustive"],
+        "help": "what follows the floor: stateful (the default) mixes systematic and random schedules,"
+        " and machine runs only random ones",
+    },
+    "busy": {"help": "the exceptions or exit statuses with which a call says that it is busy"},
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the lock: path/to/file.py:Name, package.module:Name, or a name from `lockfuzz list`"
         " (default: the targets in pyproject.toml)",
     )
-    _add_flags(check.add_argument_group("what to search"), Where.SEARCH_FLAGS)
+    _add_flags(check.add_argument_group("what to search"), Where.SEARCH_FLAGS | Where.LOCK_SEARCH_FLAGS)
     _add_target_flags(check)
 
     race = command("race", "run operations side by side, and search for results that they never give one at a time")
@@ -126,7 +136,8 @@ def _add_flags(group: Any, where: Where, but: str = "") -> None:
         if name == but:
             continue
         flag = option.kind.flag | {"metavar": option.metavar} if option.metavar else option.kind.flag
-        group.add_argument(f"--{name.replace('_', '-')}", help=option.help, **flag)
+        changes = _IN_A_RACE.get(name, {}) if where & (Where.RACE_SEARCH_FLAGS | Where.RACE_FLAGS) else {}
+        group.add_argument(f"--{name.replace('_', '-')}", **{"help": option.help} | flag | changes)
 
 
 def _add_target_flags(parser: argparse.ArgumentParser) -> None:
@@ -181,8 +192,7 @@ def _run(arguments: argparse.Namespace) -> int:
     return commands.list_all()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the `lockfuzz` command, and returns its exit status."""
+def run(argv: Sequence[str] | None = None) -> int:
     open_closed_streams()
     parser = _parser()
     arguments, extra = parser.parse_known_args(argv)

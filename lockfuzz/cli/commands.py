@@ -10,7 +10,7 @@ from lockfuzz.campaign import requests
 from lockfuzz.campaign.parallel import note_unused_acceptances, run_check, run_request
 from lockfuzz.cli.generate import adapter_source, regression_test_source
 from lockfuzz.cli.starters import STARTERS
-from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result
+from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result, width
 from lockfuzz.cli.withheld import Withheld
 from lockfuzz.config.options import Options
 from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
@@ -158,7 +158,8 @@ def _finish(folder: RunFolder, *, has_nothing: bool) -> None:
 
 def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> int:
     outcome = replay_with(*prepare_replay(path, target, given))
-    say(replay_text(outcome, detailed=detailed), outcome.finding.kind if outcome.verdict == "failed" else "")
+    text = replay_text(outcome, detailed=detailed, width=width())
+    say(text, outcome.finding.kind if outcome.verdict == "failed" else "")
     return EXIT_STATUS[outcome.verdict]
 
 

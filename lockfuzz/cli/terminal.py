@@ -6,12 +6,13 @@ import sys
 import time
 from typing import TextIO
 
-from lockfuzz.data.finding import finding_text, in_one_line
+from lockfuzz.data.finding import by_cause, finding_text, full_name, in_one_line
 from lockfuzz.data.results import Result, shared_text, tally, verdict_text
 from lockfuzz.data.settings import USUAL_SECONDS, Settings
-from lockfuzz.data.words import printable
+from lockfuzz.data.table import WIDTH
+from lockfuzz.data.words import one_line, printable
 from lockfuzz.report.files import file_of
-from lockfuzz.report.folder import RunFolder
+from lockfuzz.report.folder import RunFolder, from_here
 
 _BAR = "[{bar:20}] {desc}"
 _SECONDS_BETWEEN_LINES = 30
@@ -84,11 +85,11 @@ class ProgressLine:
         if is_terminal():
             from tqdm import tqdm  # It takes a while to import, and only a terminal needs it.
 
-            text, width = f"{outlook}; {tally(result)}  {target}", shutil.get_terminal_size().columns - 1
+            text = f"{outlook}; {tally(result)}  {target}"
             line = tqdm.format_meter(
                 result.seconds, result.seconds + seconds, 0, prefix=text, bar_format=_BAR, ascii=True
             )
-            _write(f"\r\x1b[K{line[:width]}")
+            _write(f"\r\x1b[K{line[: width() - 1]}")
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(f"{target}: {tally(result)}; {outlook}")
@@ -104,22 +105,26 @@ class ProgressLine:
         return left, f"{'up to ' * may_end_early}{left:,.0f} s left"
 
 
-def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = (), *, verbose: bool = False) -> None:
-    """Prints a target's findings and its verdict. The bugs come last, so that they are still on the screen at the end.
+def width() -> int:
+    return shutil.get_terminal_size((WIDTH, 24)).columns
 
-    The bugs that fail the run are printed in full. So is the shortest unaccepted finding among those that need a hazard
-    that the lock does not have to survive. Each other finding gets one line, unless `verbose` is set. The printed
-    `lockfuzz replay` commands use `flags`, and not the flags that are stored in the findings.
+
+def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = (), *, verbose: bool = False) -> None:
+    """Prints a target's findings and its verdict. The worst come last, so that they are still on the screen at the end.
+
+    The worst finding of each cause that fails the run is printed in full, and so is the shortest limit. Each other
+    finding gets one line, unless `verbose` is set. The replay commands show `flags`, and not those that are stored.
     """
-    limits = [each for each in result.limits if not each.accepted]
-    shortest = min(limits, key=lambda each: (len(each.schedule), len(each.hazards)), default=None)
-    brief = [each for each in result.findings if not (verbose or each.fails or each is shortest)]
-    in_full = sorted((each for each in result.findings if each not in brief), key=lambda each: each.fails)
+    groups = [[each] for each in result.findings] if verbose else by_cause(result.findings)
+    limits = [group for group in groups if group[0].kind == "limit" and not group[0].accepted]
+    shortest = min(limits, key=lambda group: (len(group[0].schedule), len(group[0].hazards)), default=None)
+    brief = [group for group in groups if not (verbose or group[0].fails or group is shortest)]
     say("")
-    for finding in brief:
-        say(in_one_line(finding), finding.kind)
+    for worst, *others in brief:
+        say("\n  ".join([in_one_line(worst), *(f"Same cause: {one_line(full_name(e))}" for e in others)]), worst.kind)
     if brief:
         say("  The report has these in full, and so does the output of -v.\n")
-    for finding in in_full:
-        say(finding_text(finding, folder.shown(file_of(finding)), flags=flags) + "\n", finding.kind)
+    for worst, *others in reversed([group for group in groups if group not in brief]):
+        path = from_here(folder.path / file_of(worst))
+        say(finding_text(worst, path, flags=flags, symptoms=others, width=width()) + "\n", worst.kind)
     say(verdict_text(result), result.verdict)

@@ -29,6 +29,7 @@ class Where(Flag):
     """
 
     SEARCH_FLAGS = auto()  # The option is a flag of `check` and `race`.
+    LOCK_SEARCH_FLAGS = auto()  # The option is a flag of `check` alone.
     DRIVE_FLAGS = auto()  # The option is a flag of every command that runs a lock, such as `check` or `replay`.
     RACE_FLAGS = auto()  # The option is a flag of every command that can run a race, such as `lockfuzz race`.
     RACE_SEARCH_FLAGS = auto()  # The option is a flag of `race` alone.
@@ -125,7 +126,7 @@ class Options:
     )
     bounds: Bounds | None = _option(  # noqa: RUF009 (`_option` returns a dataclass field.)
         values.BOUNDS,
-        _SEARCH,
+        Where.LOCK_SEARCH_FLAGS,
         "the maximum size of a schedule in --search exhaustive (default: workers=3,calls=2,pauses=2,faults=1)",
     )
     reports: str | None = _option(
@@ -184,8 +185,7 @@ class Options:
     busy: str | None = _option(
         values.REFUSALS,
         _DRIVE_OR_TARGET,
-        "the exceptions with which a call says that it is busy, or None if a lock returns None for that;"
-        " for a race, also exit statuses",
+        "the exceptions with which a call says that it is busy, or None if a lock returns None for that",
         metavar="EXCEPTION,...",
     )
     lease: float | None = _option(values.SECONDS, _OF_A_LOCK, "the time after which the lock expires")

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from lockfuzz.data.history import History, Schedule, Syscall
-from lockfuzz.data.table import syscall_text, table
+from lockfuzz.data.table import WIDTH, syscall_text, table
 from lockfuzz.data.words import count, for_a_shell, joined, one_line, printable
 
 FORMAT = 1
 A_COMMAND = "(a command)"  # In `Finding.operations`, this text stands for an operation that is a shell command.
-_WIDTH = 118  # A finding's "Why:" and "Fix:" paragraphs are wrapped to this many columns in a terminal.
+_STANDINGS = ("bug", "accepted", "limit")
+_WORST_FIRST = ("one-holder", "one-holder-per-inode", "last-release", "guarded-data", "serializable", "frees-up")
 Key = tuple[str, frozenset[str]]  # A key is an invariant and a set of hazards.
 
 
@@ -33,6 +34,7 @@ class Finding:
     evidence: str = ""
     why: str = ""
     fix: str = ""
+    causes: tuple[str, ...] = ()  # Findings of a target that need the same causes are shown as one.
     source: str = ""  # Replay loads the target from this source. If it is empty, the user must name the target.
     operations: tuple[str, ...] = ()  # For a race, replay loads the operations from these sources.
     comparison: tuple[str, ...] = ()  # For a race, these lines show its results beside those of each serial order.
@@ -83,6 +85,29 @@ class Accepted:
         return self.invariant, frozenset(self.hazards)
 
 
+def standing(finding: Finding) -> str:
+    """Returns "bug", "limit", or "accepted" for a bug that the user has accepted."""
+    return "accepted" if finding.kind == "bug" and finding.accepted else finding.kind
+
+
+def severity(finding: Finding) -> tuple[int, int, int]:
+    """Returns a key that sorts the worst findings first."""
+    rank = (*_WORST_FIRST, finding.invariant).index(finding.invariant)
+    return _STANDINGS.index(standing(finding)), rank, len(finding.hazards)
+
+
+def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Groups the findings that one fix would mend. The worst come first, within each group and among the groups."""
+    groups: list[list[Finding]] = []
+    for each in sorted(findings, key=lambda each: len(each.causes)):
+        alike = (group for group in groups if group[0].causes and standing(group[0]) == standing(each))
+        if group := next((group for group in alike if set(group[0].causes) <= set(each.causes)), None):
+            group.append(each)
+        else:
+            groups.append([each])
+    return sorted((sorted(group, key=severity) for group in groups), key=lambda group: severity(group[0]))
+
+
 def name_of(key: Key) -> str:
     invariant, hazards = key
     return f"{invariant} ({needs(sorted(hazards))})"
@@ -110,8 +135,12 @@ def in_one_line(finding: Finding) -> str:
     return joined("  ", (heading(finding), printable(finding.place)))
 
 
-def timeline(finding: Finding, *, detailed: bool = False) -> str:
-    return table(finding.labels, finding.history, detailed=detailed) if finding.history else ""
+def as_a_symptom(finding: Finding) -> str:
+    return one_line(f"Same cause: {full_name(finding)}: {finding.message}")
+
+
+def timeline(finding: Finding, *, detailed: bool = False, width: int = WIDTH) -> str:
+    return table(finding.labels, finding.history, detailed=detailed, width=width) if finding.history else ""
 
 
 def citations(finding: Finding) -> list[str]:
@@ -159,23 +188,23 @@ def details(finding: Finding) -> list[str]:
     return [one_line(line) for line in lines if line]
 
 
-def _paragraph(label: str, text: str) -> list[str]:
+def _paragraph(label: str, text: str, width: int) -> list[str]:
     if not text:
         return []
     indent = " " * len(f"{label}: ")
     return textwrap.wrap(
-        f"{label}: {one_line(text)}", _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        f"{label}: {one_line(text)}", width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
 
 
-def explanation(finding: Finding) -> list[str]:
+def explanation(finding: Finding, width: int) -> list[str]:
     """Returns the lines that follow a finding's timeline in a terminal."""
     return [
         *map(printable, finding.comparison),
-        *_paragraph("Why", finding.why),
+        *_paragraph("Why", finding.why, width),
         *(f"       {line}" for line in citations(finding)),
         *details(finding),
-        *_paragraph("Fix", finding.fix),
+        *_paragraph("Fix", finding.fix, width),
     ]
 
 
@@ -198,15 +227,24 @@ def replay_command(finding: Finding, path: str) -> str:
     return command + " --target FILE.py:NAME" * missing
 
 
-def finding_text(finding: Finding, path: str = "", *, detailed: bool = False, flags: tuple[str, ...] = ()) -> str:
+def finding_text(
+    finding: Finding,
+    path: str = "",
+    *,
+    detailed: bool = False,
+    flags: tuple[str, ...] = (),
+    symptoms: Iterable[Finding] = (),
+    width: int = WIDTH,
+) -> str:
     """Returns a finding in full. If `path` names the finding's file, the text ends with the command to replay it.
 
-    That command shows `flags` if any are given, because the flags that a finding stores have their secrets masked.
+    `symptoms` are other findings with the same cause. The command shows `flags` if any are given, because the flags
+    that a finding stores have their secrets masked.
     """
     parts = [
         f"{heading(finding)}\n{one_line(finding.message)}",
-        timeline(finding, detailed=detailed),
-        "\n".join(f"  {line}" for line in explanation(finding)),
+        timeline(finding, detailed=detailed, width=width),
+        "\n".join(f"  {line}" for line in (*explanation(finding, width - 2), *map(as_a_symptom, symptoms))),
         f"  {replay_command(replace(finding, flags=flags or finding.flags), path)}" if path else "",
     ]
     return joined("\n\n", parts)

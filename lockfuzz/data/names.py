@@ -1,6 +1,8 @@
 """Normalizes file names, so that they stay the same from one run to the next."""
 
+import os
 import re
+from datetime import UTC, datetime
 from functools import lru_cache
 
 from lockfuzz.data.words import printable
@@ -17,3 +19,8 @@ def stable_name(file: str) -> str:
     Two different files may get the same stable name.
     """
     return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", printable(file))
+
+
+def run_name() -> str:
+    """Names a run's folder so that it sorts by time. The random end separates two runs that start at one moment."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{os.urandom(2).hex()}"

@@ -1,13 +1,15 @@
 """Defines the results of a check, a replay and a whole run, and renders each as text for a terminal."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from lockfuzz.data.finding import Finding, finding_text, in_one_line, needs, timeline
+from lockfuzz.data.finding import Finding, by_cause, finding_text, in_one_line, needs, standing, timeline
+from lockfuzz.data.table import WIDTH
 from lockfuzz.data.words import count, joined, one_line, printable
 
 NOBODY_WON = "Nobody ever acquired the lock."
+UNTIL_BUG = "--until-bug left it out"  # A verdict does not repeat this reason why a hazard was not tried.
 # Why a real schedule was run. These are keys of `Result.spent` in stored summaries.
 FLOOR, FURTHER, OTHER_HAZARDS, RANDOM = "sweep", "deeper", "limits", "random"
 
@@ -181,8 +183,9 @@ class Result:
         return tuple(finding for finding in self.findings if finding.kind == "limit")
 
     def __str__(self) -> str:
-        shown = [finding_text(each) if each.fails else in_one_line(each) for each in self.findings]
-        return "\n\n".join([*shown, verdict_text(self)])
+        bugs = by_cause(each for each in self.findings if each.fails)
+        shown = [finding_text(worst, symptoms=others) for worst, *others in bugs]
+        return "\n\n".join([*shown, *(in_one_line(e) for e in self.findings if not e.fails), verdict_text(self)])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -240,12 +243,15 @@ def _short_of_the_floor(result: Result, floor: Floor) -> str:
     return reason
 
 
+def _found(result: Result) -> str:
+    """Counts the findings, of which those with one cause are one."""
+    groups = Counter(standing(group[0]) for group in by_cause(result.findings))
+    nouns = {"bug": "bug", "accepted": "accepted bug", "limit": "limit"}
+    return ", ".join(count(groups[word], noun) for word, noun in nouns.items() if groups[word])
+
+
 def tally(result: Result) -> str:
-    bugs = count(len(result.bugs), "bug")
-    if accepted := sum(bool(finding.accepted) for finding in result.bugs):
-        bugs += f" ({accepted} accepted)"
-    effort = f"{count(result.schedules, 'real schedule')} in {result.seconds:.1f} s"
-    return f"{bugs}, {count(len(result.limits), 'limit')}; {effort}"
+    return f"{_found(result) or 'no finding'}; {count(result.schedules, 'real schedule')} in {result.seconds:.1f} s"
 
 
 def coverage(result: Result) -> list[str]:
@@ -279,7 +285,8 @@ def shared_text(survey: Surveyed) -> str:
 def remarks(result: Result) -> list[str]:
     by_reason = defaultdict(list)
     for name, reason in result.not_tried.items():
-        by_reason[reason].append(name)
+        if reason != UNTIL_BUG:
+            by_reason[reason].append(name)
     lines = [f"Not tried: {', '.join(sorted(names))}, because {reason}." for reason, names in by_reason.items()]
     lines += reasons_to_doubt(result) if result.verdict == "inconclusive" else result.doubts
     lines += [f"Fixed: {name}." for name in result.fixed]
@@ -306,15 +313,17 @@ def doubtful_timelines(result: Result) -> list[str]:
 
 
 def verdict_text(result: Result) -> str:
-    first = f"{result.verdict.upper()}  {printable(result.target)}  {tally(result)}"
+    first = joined(
+        "  ", (result.verdict.upper(), printable(result.target), _found(result), f"in {result.seconds:.1f} s")
+    )
     return "\n\n".join([*doubtful_timelines(result), "\n  ".join([first, *remarks(result)])])
 
 
-def replay_text(replay: Replay, *, detailed: bool = False) -> str:
+def replay_text(replay: Replay, *, detailed: bool = False, width: int = WIDTH) -> str:
     finding = replay.finding
     if replay.verdict == "failed":
-        body = finding_text(finding, detailed=detailed)
+        body = finding_text(finding, detailed=detailed, width=width)
     else:
         title = printable(f"{finding.invariant}  {finding.target}  ({needs(finding.hazards)})")
-        body = joined("\n\n", [title, timeline(finding, detailed=detailed)])
+        body = joined("\n\n", [title, timeline(finding, detailed=detailed, width=width)])
     return f"{body}\n\n{replay.verdict.upper()}  {one_line(replay.reason)}"

@@ -1,7 +1,9 @@
 """Turns a history into rows of short phrases, which all reports share, and lays them out as a table for a terminal."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from signal import Signals
 
 from lockfuzz.data.history import (
@@ -27,6 +29,7 @@ from lockfuzz.data.history import (
 from lockfuzz.data.words import duration, joined, ordinal, printable, shortened
 
 OUTSIDE = "outside"
+WIDTH = 120  # Text that does not go to a terminal is laid out in this many columns.
 _END_OF_A_REQUEST = 100  # A long request shows this much of each end, since a script's keys come after it.
 _FAULTS = {
     LOST_REQUEST: "is lost",
@@ -38,7 +41,7 @@ _FAULTS = {
 _THREADS = {1: "thread 2", BACKGROUND: "background"}
 _STARTS_A_CALL = ("acquire", "probe", "release", "check", "work", "beat", "resume", "wait")
 _GOES_WITHOUT_SAYING = ("release", "released"), ("work", "worked"), ("beat", "rested")
-_NARROWEST_COLUMN = 19
+_NUMBERS, _GAP, _NARROWEST_COLUMN = 5, 2, 19
 _LONGEST_RESULT = 40
 _MOST_SURPRISES = 4
 
@@ -69,19 +72,25 @@ def rows(labels: Sequence[str], history: History) -> list[Row]:
     return result
 
 
-def table(labels: Sequence[str], history: History, *, detailed: bool = False) -> str:
+def table(labels: Sequence[str], history: History, *, detailed: bool = False, width: int = WIDTH) -> str:
     """Returns the history as a table with one column for each worker. `detailed` adds every system call."""
     names, steps = columns(history), rows(labels, history)
-    widths = [max(_NARROWEST_COLUMN, *(len(row.cells.get(name, "")) for row in steps)) + 2 for name in names]
+    widths = [max(_NARROWEST_COLUMN, *(len(row.cells.get(name, "")) for row in steps)) for name in names]
+    while _NUMBERS + sum(widths) + _GAP * (len(widths) - 1) > width and max(widths) > 1:
+        widths[widths.index(max(widths))] -= 1
 
-    def line(number: object, cells: list[str]) -> str:
-        return f"{number:>3}  {''.join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True))}".rstrip()
+    def lines_of(number: object, cells: list[str]) -> Iterator[str]:
+        wrapped = (textwrap.wrap(cell, most, break_on_hyphens=False) for cell, most in zip(cells, widths, strict=True))
+        for parts in list(zip_longest(*wrapped, fillvalue="")) or [()]:
+            yield f"{number:>3}  {''.join(map(str.ljust, parts, (each + _GAP for each in widths)))}".rstrip()
+            number = ""
 
-    lines = [line("", names)]
+    lines = list(lines_of("", names))
     for row in steps:
-        lines.append(line(row.number, [row.cells.get(name, "") for name in names]))
+        lines += lines_of(row.number, [row.cells.get(name, "") for name in names])
         for syscall in row.event.syscalls if detailed else surprises(row.event):
-            lines.append(f"       {syscall.worker}  {syscall_text(syscall):<66}  {printable(syscall.line)}".rstrip())
+            text = f"       {syscall.worker}  {syscall_text(syscall):<66}  {printable(syscall.line)}".rstrip()
+            lines += textwrap.wrap(text, max(width, 20), subsequent_indent=" " * 12, break_on_hyphens=False)
     return "\n".join(lines)
 
 

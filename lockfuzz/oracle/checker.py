@@ -3,7 +3,6 @@
 No process is involved, so a stored history can be checked in the same way as a running schedule.
 """
 
-from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Protocol
@@ -42,6 +41,7 @@ class Case:
     operations: tuple[str, ...] = ()  # For `lockfuzz race`, these are the names of the operations.
     # For `lockfuzz race`, these lines say what the operations would have given in each one-at-a-time order.
     comparison: tuple[str, ...] = ()
+    blamed: tuple[str, int] = ("", 0)  # The worker whose result the message names, and the step that gave it.
     # If the first action sets up the environment, as an NFS mount does, this sentence says which variants of it (such
     # as NFS 3 or 4) the violation needs.
     setting: str = ""
@@ -106,9 +106,9 @@ class Checker:
         return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", names)
 
     def _name_of_the_lock(self) -> str:
-        """Returns the key, row or advisory lock that the workers' requests named most often, or else "the lock"."""
-        subjects = Counter(each.subject for event in self.history for each in event.syscalls if each.subject)
-        return subjects.most_common(1)[0][0] if subjects else "the lock"
+        """Returns the key, row or advisory lock that the workers' requests name, if they name only one."""
+        subjects = {each.subject for event in self.history for each in event.syscalls if each.subject}
+        return subjects.pop() if len(subjects) == 1 else "the lock"
 
     def first_case(self, codes: Container[str]) -> Case | None:
         return next((case for case in self.cases if case.code in codes), None)

@@ -16,6 +16,8 @@ from typing import Any
 
 import pytest
 
+from lockfuzz.data.names import run_name
+
 _MARK = "lockfuzz"
 # Under this key, pytest's stash has the data that the controlling process sends to each xdist worker: a random seed,
 # and the findings of earlier lockfuzz runs.
@@ -58,7 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         config.stash[SESSION] = config.workerinput.get(_MARK, {})
     else:
-        config.stash[SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2}
+        config.stash[SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2, "run": run_name()}
         config.pluginmanager.register(_Collector(config))
 
 
@@ -130,7 +132,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     # If the tests have imported lockfuzz's API, they are set up to reuse one supervisor process. The API is not
     # imported here, so that a test suite that does not use lockfuzz is not slowed down.
     if api := sys.modules.get("lockfuzz.api"):
-        api.serve_session(item.config.rootpath, item.config.getoption("lockfuzz_reports"))
+        api.serve_session(
+            item.config.rootpath, item.config.getoption("lockfuzz_reports"), item.config.stash[SESSION]["run"]
+        )
 
 
 def pytest_unconfigure() -> None:

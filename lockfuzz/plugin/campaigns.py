@@ -16,7 +16,7 @@ from lockfuzz.config.options import Options, options_among
 from lockfuzz.config.planning import plan_checks
 from lockfuzz.data.codec import to_text
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.finding import Accepted, Finding, finding_text, in_one_line, name_of
+from lockfuzz.data.finding import Accepted, Finding, by_cause, finding_text, in_one_line, name_of
 from lockfuzz.data.flags import flags_to_show
 from lockfuzz.data.results import Result, verdict_text
 from lockfuzz.data.secrets import Secrets
@@ -182,7 +182,8 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     user expects.
     """
     results, problems = [], []
-    reports = from_here(Path(shared_run(request.config).options().reports))
+    run = shared_run(request.config)
+    reports = from_here(Path(run.options().reports, run.session_data["run"]))
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()
@@ -245,7 +246,10 @@ def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], reports
     """
     flags = flags_to_show(plan.target, plan.workspace.working_folder)
     unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]
-    problems = [finding_text(each, f"{reports}/latest/{file_of(each)}", flags=flags) for each in unwanted]
+    problems = [
+        finding_text(worst, f"{reports}/{file_of(worst)}", flags=flags, symptoms=others)
+        for worst, *others in by_cause(unwanted)
+    ]
     found = {finding.key for finding in result.findings}
     for finding in expected:
         if finding.key not in found and (

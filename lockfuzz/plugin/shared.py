@@ -87,7 +87,7 @@ class SharedRun:
                 examples_from=memory.examples_from,
                 targets=tuple(map(memory.label, merged)),
             )
-            folder = RunFolder(Path(options.reports or ""), run)
+            folder = RunFolder(Path(options.reports or ""), run, self.session_data["run"])
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False

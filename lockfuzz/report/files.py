@@ -26,6 +26,7 @@ _ONLY_DESCRIBE = (
     "evidence",
     "why",
     "fix",
+    "causes",
     "status",
     "minimal",
     "labels",
@@ -105,7 +106,7 @@ def _foreign(data: Mapping[str, Any]) -> list[str]:
 
     The first release did not write these fields, so a user may have added such a key with another meaning.
     """
-    kinds = {"place": str, "nth": int, "operations": list, "comparison": list}
+    kinds = {"place": str, "nth": int, "operations": list, "comparison": list, "causes": list}
     return [key for key, kind in kinds.items() if key in data and type(data[key]) is not kind]
 
 

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import secrets
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
+from lockfuzz.data.names import run_name
 from lockfuzz.data.results import Result, Run
 from lockfuzz.report.examples import save_examples
 from lockfuzz.report.files import as_json, file_of, finding_data, summary_data, write_atomically
@@ -30,10 +30,9 @@ def new_run(seed: int, profile: str, shard: tuple[int, int] | None = None) -> Ru
 
 
 class RunFolder:
-    def __init__(self, reports: Path, run: Run) -> None:
+    def __init__(self, reports: Path, run: Run, name: str = "") -> None:
         self.run = run
-        # The folder's name sorts by time. Its random suffix separates two runs that start at the same moment.
-        self.path = reports / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}"
+        self.path = reports / (name or run_name())
         self._written: dict[str, Finding] = {}
         self.is_written = False
         try:

@@ -2,13 +2,35 @@
 
 import re
 
-from lockfuzz.data.finding import Finding, citations, details, full_name, name_of, needs, replay_command, timeline
+from lockfuzz.data.finding import (
+    Finding,
+    as_a_symptom,
+    by_cause,
+    citations,
+    details,
+    full_name,
+    name_of,
+    needs,
+    replay_command,
+    severity,
+    timeline,
+)
 from lockfuzz.data.results import Result, Run, doubtful_timelines, remarks, tally
 from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import count, joined, one_line, printable
 from lockfuzz.report.files import file_of
 from lockfuzz.report.headline import headline
-from lockfuzz.report.matrix import HELD, NO_HAZARD, NOT_TRIED, cell, hazard_columns, severity, worst_first
+from lockfuzz.report.matrix import (
+    HELD,
+    IN_DOUBT,
+    NO_HAZARD,
+    NOT_ASKED_FOR,
+    NOT_TRIED,
+    SAMPLED,
+    cell,
+    hazard_columns,
+    worst_first,
+)
 from lockfuzz.report.timeline import meaning_of
 
 
@@ -55,7 +77,7 @@ def _in_brief(finding: Finding) -> str:
 def matrix_markdown(run: Run) -> str:
     """Returns a table with a row for each target. Hazards are grouped by outcome, so the table stays narrow."""
     lines = [
-        ["Target", "Verdict", "Bugs", "Limits under", "No break found under (schedules)", "Asked for, but not tried"],
+        ["Target", "Verdict", "Bugs", "Limits under", "No break found under", "Not tried"],
         ["---"] * 6,
     ]
     lines += [_row(result, hazard_columns(run)) for result in worst_first(run)]
@@ -69,11 +91,13 @@ def _row(result: Result, hazards: list[str]) -> list[str]:
         status = "accepted" if bug.accepted else bug.status
         bugs.append(joined(" ", (name_of(bug.key), f"**{escaped(status)}**" if status else "")))
     limits = [name for name, each in cells.items() if any(finding.kind == "limit" for finding in each.findings)]
-    held = [f"{name} ({each.schedules:,})" for name, each in cells.items() if each.word == HELD]
-    untried = [name for name, each in cells.items() if each.word == NOT_TRIED]
+    unbroken = {name: each for name, each in cells.items() if each.word in (HELD, SAMPLED, IN_DOUBT)}
+    held = [f"{name} ({escaped(each.bounds) or SAMPLED})" for name, each in unbroken.items()]
+    untried = [name for name, each in cells.items() if each.word in (NOT_TRIED, NOT_ASKED_FOR)]
     groups = ("; ".join(dict.fromkeys(bugs)), *map(", ".join, (limits, held, untried)))
     verdict = result.verdict + (f", {len(result.fixed)} fixed" if result.fixed else "")
-    return [escaped(f"{result.target} {result.version}".strip()), verdict, *(group or "-" for group in groups)]
+    name = result.target + f" (version {result.version})" * bool(result.version)
+    return [escaped(name), verdict, *(group or "-" for group in groups)]
 
 
 def run_markdown(run: Run) -> str:
@@ -83,12 +107,14 @@ def run_markdown(run: Run) -> str:
         f"Seed {run.seed}, {escaped(run.profile)} profile.",
         *map(escaped, run.doubts),
     ]
-    parts.append(matrix_markdown(run))
+    parts.append(table := matrix_markdown(run))
+    if "\\*" in table:
+        parts.append("\\* If a process remembers nothing from one try to the next.")
     for result in worst_first(run):
         parts += [f"## {escaped(result.target)}: {result.verdict}", tally(result) + "."]
         listed = map(_in_brief, result.findings)
         parts.append("\n".join(f"- {line}" for line in [*listed, *map(escaped, remarks(result))]))
         parts += map(_block, doubtful_timelines(result))
-        for finding in (each for each in result.findings if each.fails):
-            parts += _finding(finding, "###")
+        for worst, *others in by_cause(each for each in result.findings if each.fails):
+            parts += [*_finding(worst, "###"), *(escaped(as_a_symptom(each)) for each in others)]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from lockfuzz.data.finding import Finding
-from lockfuzz.data.results import Result, Run
-from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.data.finding import Finding, severity, standing
+from lockfuzz.data.results import Claim, Result, Run
+from lockfuzz.data.words import count, joined
+from lockfuzz.hazards import HAZARDS
+from lockfuzz.hazards.pause import PAUSE
 
 NO_HAZARD = "none"
-HELD, NOT_TRIED, NOT_ASKED_FOR, DOES_NOT_APPLY = "held", "not tried", "not asked for", "does not apply"
+HELD, SAMPLED, IN_DOUBT = "held", "sampled", "in doubt"
+NOT_TRIED, NOT_ASKED_FOR, DOES_NOT_APPLY = "not tried", "not asked for", "does not apply"
 _FIRST_COLUMNS = (NO_HAZARD, "crash", "pause", "reenter")
-_WORST_FIRST = ("bug", "accepted", "limit")
 
 
 @dataclass(frozen=True)
@@ -19,27 +21,9 @@ class Cell:
     # This is the word that the cell shows. It is the kind of its worst finding, such as "bug". A cell without findings
     # has a word such as "held" or "not tried".
     word: str
-    schedules: int = 0
+    bounds: str = ""
     findings: tuple[Finding, ...] = ()
     why_not: str = ""  # If the hazard was asked for but not tried, this is the reason.
-
-
-def standing(finding: Finding) -> str:
-    """Returns the word under which a finding is shown: "bug", "accepted" or "limit".
-
-    "accepted" is a bug that the user has accepted. "limit" is a finding that needs a hazard which the lock does not
-    promise to survive.
-    """
-    return "accepted" if finding.kind == "bug" and finding.accepted else finding.kind
-
-
-def severity(finding: Finding) -> tuple[int, int, int]:
-    """Returns a key that sorts the worst findings first.
-
-    Bugs that fail the run come before other findings, and two holders at once comes before other broken invariants.
-    """
-    invariants = [*INVARIANTS, finding.invariant]
-    return _WORST_FIRST.index(standing(finding)), invariants.index(finding.invariant), len(finding.hazards)
 
 
 def worst_first(run: Run) -> list[Result]:
@@ -54,28 +38,32 @@ def worst_first(run: Run) -> list[Result]:
 
 def hazard_columns(run: Run) -> list[str]:
     names = {name for result in run.targets for name in (*result.tried, *result.not_tried)}
+    names |= {name for result in run.targets for name in result.promises if name not in result.inapplicable}
     names |= {name for result in run.targets for finding in result.findings for name in finding.hazards}
     return [name for name in _FIRST_COLUMNS if name in names or name == NO_HAZARD] + sorted(names - set(_FIRST_COLUMNS))
 
 
-def cell(result: Result, hazard: str) -> Cell:
-    """Returns the cell of the results table for one target and one hazard.
+def never_tried(result: Result) -> list[str]:
+    """Returns the hazards that could affect the target, and that no schedule has used. Promised ones come first."""
+    names = [name for name in HAZARDS if cell(result, name).word in (NOT_TRIED, NOT_ASKED_FOR)]
+    return sorted(names, key=lambda name: (name not in result.promises, name))
 
-    A bug is listed under each of its hazards. A finding that needs hazards which the lock does not promise to survive
-    is listed only under those.
-    """
+
+def cell(result: Result, hazard: str) -> Cell:
+    """A bug is listed under each of its hazards, and a limit only under those that are not promised."""
 
     def is_here(finding: Finding) -> bool:
         blamed = [name for name in finding.hazards if finding.kind == "bug" or name not in result.promises]
         return hazard in (blamed or finding.hazards or [NO_HAZARD])
 
-    schedules = result.tried.get(hazard, 0)
     if findings := tuple(sorted(filter(is_here, result.findings), key=severity)):
-        return Cell(standing(findings[0]), schedules, findings)
-    if schedules and result.wins and result.met_contention:
-        return Cell(HELD, schedules)
-    if schedules:
-        return Cell(NOT_TRIED, schedules, why_not="no two workers ever contended for the lock")
+        return Cell(standing(findings[0]), findings=findings)
+    bounds = _bounds(result, hazard)
+    is_tried = result.tried.get(hazard) or (bounds and hazard == NO_HAZARD)
+    if is_tried and result.wins and result.met_contention:
+        return Cell(IN_DOUBT if result.verdict == "inconclusive" else HELD if bounds else SAMPLED, bounds)
+    if is_tried:
+        return Cell(NOT_TRIED, why_not="no two workers ever contended for the lock")
     if hazard in result.inapplicable:
         return Cell(DOES_NOT_APPLY)
     if hazard in result.not_tried:
@@ -83,3 +71,23 @@ def cell(result: Result, hazard: str) -> Cell:
     if not result.schedules:
         return Cell(NOT_TRIED, why_not="no schedule ran")
     return Cell(NOT_TRIED, why_not="every schedule had a hazard") if hazard == NO_HAZARD else Cell(NOT_ASKED_FOR)
+
+
+def _bounds(result: Result, hazard: str) -> str:
+    """Returns the widest bounds within which every schedule with this hazard was tried, if there are any."""
+    claims, survey = list(result.claims), result.survey
+    if survey and survey.settled == survey.places:
+        claims.append(Claim(pauses=1, hazards=(PAUSE,), workers=2, calls=1))
+    if hazard != NO_HAZARD:
+        claims = [
+            each for each in claims if hazard in each.hazards and (each.pauses if hazard == PAUSE else each.faults)
+        ]
+    if not (
+        claim := max(claims, key=lambda each: (not each.forgets, each.steps, each.workers, each.pauses), default=None)
+    ):
+        is_surveyed = survey and survey.settled == survey.places and hazard in survey.hazards
+        return "2 operations, 1 kill" if is_surveyed else "the given --bounds" * result.exhausted
+    size = count(claim.workers, "operation") if claim.workers else count(claim.steps, "step")
+    pauses = count(claim.pauses, "pause") if claim.pauses and hazard != NO_HAZARD else ""
+    faults = count(claim.faults, "fault") if hazard not in (NO_HAZARD, PAUSE) else ""
+    return joined(", ", (size, pauses, faults)) + "*" * claim.forgets

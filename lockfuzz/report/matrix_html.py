@@ -1,21 +1,20 @@
 """Renders the matrix of targets and hazards for the HTML page, with its legend."""
 
-from lockfuzz.data.finding import Finding, full_name
+from lockfuzz.data.finding import Finding, full_name, severity, standing
 from lockfuzz.data.results import Result, Run
-from lockfuzz.data.words import count
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.report.files import slug
 from lockfuzz.report.markup import Markup, definitions, tag
 from lockfuzz.report.matrix import (
     DOES_NOT_APPLY,
     HELD,
+    IN_DOUBT,
     NOT_ASKED_FOR,
     NOT_TRIED,
+    SAMPLED,
     Cell,
     cell,
     hazard_columns,
-    severity,
-    standing,
     worst_first,
 )
 from lockfuzz.report.timeline import anchor, meaning_of
@@ -26,6 +25,8 @@ SIGNS = {
     "accepted": "○",
     "limit": "△",
     HELD: "✓",
+    SAMPLED: "~",
+    IN_DOUBT: "!",
     NOT_TRIED: "?",
     NOT_ASKED_FOR: "·",
     DOES_NOT_APPLY: "n/a",
@@ -34,12 +35,17 @@ _MEANINGS = {
     "bug": "the lock breaks under hazards that it promises to survive, which fails the run",
     "accepted": "a bug that the configuration accepts with a reason, so it does not fail the run",
     "limit": "the lock breaks only under a hazard that it does not promise to survive, which does not fail the run",
-    HELD: "nothing broke in the given number of schedules with that hazard",
+    HELD: "every schedule with that hazard was tried, up to the bounds in the cell, and no finding needs the hazard",
+    SAMPLED: "no finding needs the hazard, but only some schedules with it were tried",
+    IN_DOUBT: "no finding needs the hazard, but the verdict is inconclusive",
     NOT_TRIED: "the hazard was asked for but not tried, for the numbered reason above",
     NOT_ASKED_FOR: "the options of this run left the hazard out",
     DOES_NOT_APPLY: "the hazard cannot affect this lock",
 }
 _OTHER_WORDS = {
+    "*": "these bounds assume that a process remembers nothing from one try to the next",
+    "holds, may hold": "in a timeline, a worker holds from its acquire to its release. It only may hold once its"
+    " lease has run out, its session has ended or its release has failed, and a second holder is then no overlap",
     "new, known": "a finding is known if an earlier run in the same reports folder had it",
     "passed, failed": "a target fails if it has a bug that is not accepted",
     "inconclusive": "no such bug was found, but lockfuzz has a doubt, which it names",
@@ -89,7 +95,8 @@ def _hazard_meaning(hazard: str) -> str:
 def _row_heading(result: Result) -> Markup:
     link = tag("a", result.target, href=f"#target-{slug(result.target)}")
     fixed = f", {len(result.fixed)} fixed" if result.fixed else ""
-    return tag("th", link, tag("small", f"{result.version} {result.verdict}{fixed}"), scope="row")
+    version = tag("small", f"version {result.version}") if result.version else None
+    return tag("th", link, version, tag(f"small.verdict.{result.verdict}", result.verdict + fixed), scope="row")
 
 
 def _cell(here: Cell, reasons: list[str]) -> Markup:
@@ -104,11 +111,7 @@ def _cell(here: Cell, reasons: list[str]) -> Markup:
     label = SIGNS[here.word], tag("span.word", f" {here.word}")
     if here.why_not:
         return tag(name, label, tag("sup", reasons.index(here.why_not) + 1), title=f"Not tried: {here.why_not}")
-    if here.word == HELD:
-        return tag(
-            name, label, tag("small", f"{here.schedules:,}"), title=f"Held in {count(here.schedules, 'schedule')}"
-        )
-    return tag(name, label, title=here.word.capitalize())
+    return tag(name, label, tag("small", here.bounds) if here.bounds else None, title=here.word.capitalize())
 
 
 def _link(findings: list[Finding]) -> Markup:
@@ -116,6 +119,6 @@ def _link(findings: list[Finding]) -> Markup:
     first = min(findings, key=lambda each: each.status != "new")
     word = standing(first)
     number = f" ({len(findings)})" if len(findings) > 1 else ""
-    status = tag(f"small.{first.status}", first.status) if first.fails and first.status else None
+    status = tag(f"small.{first.status}", first.status) if first.status and not first.accepted else None
     text = SIGNS[word], tag("span.word", f" {word}"), " ", tag("span.invariant", first.invariant + number), status
     return tag("a", text, href=f"#{anchor(first)}", title=f"{word}: {full_name(first)}")

@@ -2,16 +2,16 @@
 
 from importlib import resources
 
-from lockfuzz.data.finding import Finding, full_name
+from lockfuzz.data.finding import Finding, as_a_symptom, by_cause, full_name, standing
 from lockfuzz.data.results import Result, Run, doubtful_timelines, reasons_to_doubt, remarks, tally
 from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import count, joined, one_line
 from lockfuzz.report.files import slug
 from lockfuzz.report.headline import bugs_to_act_on, headline
 from lockfuzz.report.markup import Content, Markup, definitions, preformatted, tag
-from lockfuzz.report.matrix import severity, standing, worst_first
+from lockfuzz.report.matrix import never_tried, worst_first
 from lockfuzz.report.matrix_html import SIGNS, matrix_html
-from lockfuzz.report.timeline import anchor, finding_html, status_mark
+from lockfuzz.report.timeline import BACK, anchor, finding_html, status_mark
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -53,26 +53,36 @@ def _to_do(bug: Finding) -> Markup:
 
 
 def _target(result: Result) -> Markup:
-    findings = sorted(result.findings, key=severity)
+    groups = by_cause(result.findings)
+    untried = [name + " (promised)" * (name in result.promises) for name in never_tried(result)]
     index = [
         tag(
             "li",
             tag("a", f"{SIGNS[standing(each)]} {standing(each)}: {full_name(each)}", href=f"#{anchor(each)}"),
             f" {count(len(each.schedule), 'step')}",
         )
-        for each in findings
+        for each, *_ in groups
     ]
     return tag(
         "section",
         tag("h2", f"{result.target} ", tag(f"span.badge.{result.verdict}", result.verdict)),
         tag("p", tally(result)),
         (tag("p.doubt" if result.verdict == "inconclusive" else "p", line) for line in remarks(result)),
+        tag("p.untried", f"Never tried on this target: {', '.join(untried)}.") if untried else None,
         map(preformatted, doubtful_timelines(result)),
         _exercised(result),
         tag("ul.index", index) if len(index) > 1 else None,
-        map(finding_html, findings),
+        BACK,
+        map(_cause, groups),
         id=f"target-{slug(result.target)}",
     )
+
+
+def _cause(findings: list[Finding]) -> Content:
+    """A link to a finding opens the `details` that hide it."""
+    worst, *others = findings
+    hidden = (tag("details.symptom", tag("summary", as_a_symptom(each)), finding_html(each)) for each in others)
+    return finding_html(worst), hidden
 
 
 def _exercised(result: Result) -> Content:

@@ -1,14 +1,14 @@
 """Renders one finding for the HTML page. Its timeline has a column for each worker, with a bar while it holds."""
 
-from lockfuzz.data.finding import Finding, citations, details, needs, replay_command
+from lockfuzz.data.finding import Finding, citations, details, needs, replay_command, standing
 from lockfuzz.data.history import Event
 from lockfuzz.data.table import OUTSIDE, Row, columns, rows, surprises, syscall_text
 from lockfuzz.data.words import one_line
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.report.files import file_of
 from lockfuzz.report.markup import Content, Markup, preformatted, tag
-from lockfuzz.report.matrix import standing
 
+BACK = tag("a.back", "Back to the matrix", href="#matrix")
 _FILES_SHOWN_AT_ONCE = 6
 
 
@@ -56,8 +56,8 @@ def finding_html(finding: Finding) -> Markup:
             "p.facts",
             "To replay it, run this in the folder of this page. For your own lock, that must be inside your project.",
         ),
-        tag("pre.command", replay_command(finding, file_of(finding))),
-        tag("a.back", "Back to the matrix", href="#matrix"),
+        tag("pre.command", replay_command(finding, file_of(finding)), tabindex=0),
+        BACK,
         id=anchor(finding),
     )
 

@@ -16,6 +16,7 @@ from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.triage.places import location_of
 from lockfuzz.triage.why import explain
+from lockfuzz.trial.executor import Executor
 
 # A finding keeps this many system calls of a step, and after them only those that it cites or that write or were made
 # to fail. A long polling loop would otherwise make its file too large to open.
@@ -33,9 +34,9 @@ def with_history(finding: Finding, history: History, traits: Traits, working_fol
     )
 
 
-def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Traits, working_folder: str) -> Finding:
+def write_up(blank: Finding, case: Case, promised: frozenset[str], executor: Executor, working_folder: str) -> Finding:
     """Returns the finding for a case. `blank` is a finding that so far says only which target it is about."""
-    explanation = explain(case, traits)
+    explanation = explain(case, executor)
     beside = ", ".join(dict.fromkeys(action.worker for action in case.schedule if action.beside))
     about_the_other = f"The other lock, which {beside} ran, is {other_lock(blank)}." if beside else ""
     finding = replace(
@@ -46,16 +47,16 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], traits: Trait
         place=location_of(case).place,
         message=case.message,
         evidence=joined(" ", (about_the_other, case.setting, _evidence(case))),
-        why=explanation.text,
+        why=explanation.why,
+        causes=explanation.causes,
         fix=explanation.fix,
         comparison=case.comparison,
         schedule=case.schedule,
     )
-    cited = [access.syscall for access in explanation.cited if access]
-    return with_history(finding, _with_citations(case.history, cited), traits, working_folder)
+    return with_history(finding, _with_citations(case.history, explanation.cited), executor.traits, working_folder)
 
 
-def _with_citations(history: History, cited: list[Syscall]) -> History:
+def _with_citations(history: History, cited: tuple[Syscall, ...]) -> History:
     """Marks the cited system calls. They are matched by identity, because a call that polls makes many equal ones."""
     identities = set(map(id, cited))
     return tuple(

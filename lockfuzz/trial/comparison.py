@@ -1,12 +1,14 @@
 """Describes in words how the results of a race differ from the results of each serial order."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from lockfuzz.data.history import LOOK
 from lockfuzz.data.target import Traits
 from lockfuzz.data.words import joined, shortened
 from lockfuzz.hazards import label_of
+from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.journal import SerialStep
 from lockfuzz.trial.serial import Alternative
 
@@ -16,12 +18,10 @@ _LONGEST_RESULT = 160
 _CONTEXT = 30  # This many characters of a long result are shown before its first difference.
 
 
-def compared(
-    alternatives: Iterable[Alternative], traits: Traits, mask: Callable[[str], str]
-) -> tuple[str, tuple[str, ...]]:
-    """Explains a race whose results cannot be reproduced by running its operations one at a time, in any order.
+def compared(case: Case, alternatives: Iterable[Alternative], traits: Traits, mask: Callable[[str], str]) -> Case:
+    """Adds lines that set the race's results beside those of the few likeliest orders.
 
-    Returns the finding's message, and lines that set the race's results beside those of the few likeliest orders.
+    If one result is different in every order, the message names it.
     """
     first = list(islice(alternatives, _MOST_ORDERS + 1))
     raced = {step: mask(step.results[0]) for each in first for step in each.differences}
@@ -29,20 +29,13 @@ def compared(
     if any(raced[step] == result for each in first for step, result in each.differences.items()):
         lines += ("Results that look equal here differ in a part that is masked.",)
     if len(first) > _MOST_ORDERS:
-        return NO_ORDER, (*lines, "There are more orders.")
-    return _message(first, raced, traits), lines
-
-
-def _message(alternatives: Sequence[Alternative], raced: dict[SerialStep, str], traits: Traits) -> str:
-    """Returns a finding's message for a race whose results differ from running its operations one at a time.
-
-    If one result is different in every such order, the message names that result. Otherwise the message is general.
-    """
-    for step in alternatives[0].differences:
-        if all(step in each.differences for each in alternatives):
+        return replace(case, comparison=(*lines, "There are more orders."))
+    for step in first[0].differences:
+        if all(step in each.differences for each in first):
             result = shortened(raced[step], _LONGEST_RESULT)
-            return joined(" ", (f"{_name(step, traits)} {result}, unlike in any serial order.", step.complaint))
-    return NO_ORDER
+            message = joined(" ", (f"{_name(step, traits)} {result}, unlike in any serial order.", step.complaint))
+            return replace(case, message=message, comparison=lines, blamed=(step.action.worker, step.ended))
+    return replace(case, comparison=lines)
 
 
 def _lines(alternatives: Sequence[Alternative], raced: dict[SerialStep, str], traits: Traits) -> tuple[str, ...]:

@@ -186,9 +186,7 @@ class Executor:
         elif not self._may_be_serializable(trial, thorough=thorough, is_fresh=is_fresh):
             case = trial.case_of(SERIALIZABLE, NO_ORDER)
             if thorough:
-                alternatives = self.serial.alternatives(journal.steps, seconds)
-                message, lines = compared(alternatives, self.traits, self.host.masked)
-                case = replace(case, message=message, comparison=lines)
+                case = compared(case, self.serial.alternatives(journal.steps, seconds), self.traits, self.host.masked)
             trial.cases.append(replace(case, blind_spot=trial.blind_spot_under(case)))
 
     def _run_serially(self, actions: Schedule, variation: Variation) -> list[str]:
@@ -239,6 +237,7 @@ class Executor:
         world.clock.sees_every_reading = self.launcher.has_threads or bool(
             self.beside and self.beside.launcher.has_threads
         )
+        world.recorder.hears_the_server = detailed
         if traced:
             for name in self.may_use:
                 HAZARDS[name].equip(world)

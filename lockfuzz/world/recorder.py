@@ -77,6 +77,7 @@ class Recorder:
         # While open, this socket holds the machine-wide mutex for binding ports and abstract sockets.
         self.turn: socket.socket | None = None
         self.has_a_service = False
+        self.hears_the_server = False  # If true, each request to a server gets the gist of its reply as its answer.
         # While a worker starts in a simulated container or on a restarted machine, this is that worker. It lets the
         # worker's import see the simulated PID and host name.
         self.starting_worker: Worker | None = None

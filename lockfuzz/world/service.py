@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from lockfuzz.data.exchange import Answer
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
 
@@ -74,6 +75,12 @@ class Service(Protocol):
         """Follows the worker's next request inside the server, and calls `on_store` before each write that it makes.
 
         The request is paused before write number `pause_at`, unless `pause_at` is 0.
+        """
+
+    def listen(self, worker: str, on_reply: Callable[[Answer], None]) -> None:
+        """Calls back with the gist of the reply to the worker's next request, which has none of the stored data.
+
+        Its `value` is 1 for a yes, -1 if the request was refused or found nothing, and 0 if that is not known.
         """
 
     def revision(self) -> int:

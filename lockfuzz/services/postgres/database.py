@@ -19,6 +19,7 @@ from urllib.parse import quote
 import psycopg
 
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.exchange import Answer
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.target import Medium
 from lockfuzz.services.postgres.backends import Throwaway, UserServer
@@ -229,6 +230,11 @@ class Postgres:
                 if pause_at:
                     self._set_gate(session, pause_at, is_closed=True)
                 self._followers[session] = pause_at, on_store
+
+    def listen(self, worker: str, on_reply: Callable[[Answer], None]) -> None:
+        for session in self.sessions:
+            if session.worker == worker and not session.is_blocked:
+                session.on_reply = on_reply
 
     def _set_gate(self, session: Session, nth: int, *, is_closed: bool) -> None:
         """Takes or releases the advisory lock that makes the session wait before its request's `nth` write.

@@ -12,8 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from lockfuzz.data.exchange import Answer
 from lockfuzz.data.history import LOST_REQUEST
 from lockfuzz.services.postgres import stores
+from lockfuzz.services.postgres.statements import gist_of
 from lockfuzz.services.sending import send_some
 
 PORT = 5432
@@ -130,7 +132,8 @@ class Session:
         self.is_garbled = False
         self._is_skipping = False  # This is true after an error, while the server ignores messages until a Sync.
         self._is_copying = False  # This is true while the server waits for the data of a COPY and ignores any Sync.
-        self._last_kind = b""
+        self._last_kind = self._last_row = b""
+        self.on_reply: Callable[[Answer], None] | None = None
         self._check_statement = check_statement
         self._is_read_only = read_only
         self.was_refused_a_write = False
@@ -326,6 +329,11 @@ class Session:
         if kind == b"N" and (store := stores.NOTICE.search(message)):
             self.stores.append(int(store[1]))
             return b""
+        if self.on_reply and kind == b"D":
+            self._last_row = message
+        elif self.on_reply and kind in b"CE" and self._owed:
+            self.on_reply(gist_of(message, self._last_row))
+            self._last_row = b""
         if kind == b"G" and self._owed:
             self._on_start_of_a_copy()
         elif kind == b"K":

@@ -2,6 +2,8 @@
 
 import re
 
+from lockfuzz.data.exchange import Answer
+from lockfuzz.data.words import count
 from lockfuzz.world.service import ServerRequest
 
 # This matches the start of a Query, Parse or Bind message: its letter, and then a length whose first byte is zero.
@@ -15,6 +17,8 @@ _PRIVATE = re.compile(
 )
 _ADVISORY_LOCK = re.compile(r"(?i)\bpg_\w*advisory_\w*lock\w*\((?:(-?\d+(?:, ?-?\d+)?)\))?")
 _TABLE = re.compile(r"(?i)\b(?:^update|into|from|table) (?:only )?(?!pg_|if )([\w.\"]+)(?![\w.\"(])")
+# The bodies of the rows that have one column of one byte, which is a boolean as text or in binary.
+_TRUTHS = {b"\0\1\0\0\0\1%c" % byte: "true" if byte in b"t\1" else "false" for byte in b"t\1f\0"}
 _COMMENT = re.compile(r"(?s)('[^']*'|\"[^\"]*\")|--[^\n]*|/\*.*?\*/")
 
 
@@ -46,6 +50,19 @@ class Statements:
         is_whole = len(sent) > int.from_bytes(sent[1:5])
         is_private = is_whole and _PRIVATE.fullmatch(text) is not None
         return ServerRequest(command[0].upper() if command else "", text, _length(sent), is_private, _subject(text))
+
+
+def gist_of(end: bytes, last_row: bytes) -> Answer:
+    """Takes the CommandComplete or ErrorResponse message that ends a reply, and the last DataRow before it."""
+    if end[:1] == b"E":
+        code = re.search(rb"\0C(\w{5})\0", end)
+        return Answer(value=-1, data=f"the error {code[1].decode()}" if code else "an error")
+    tag = end[5:-1].decode(errors="replace")
+    if not (rows := tag.rpartition(" ")[2]).isdecimal():
+        return Answer(data=tag)
+    if rows == "1" and (truth := _TRUTHS.get(last_row[5:])):
+        return Answer(value=1 if truth == "true" else -1, data=truth)
+    return Answer(value=1 if int(rows) else -1, data=count(int(rows), "row"))
 
 
 def _subject(statement: str) -> str:

@@ -5,6 +5,8 @@ import shlex
 from io import BufferedReader
 from typing import Any
 
+from lockfuzz.data.exchange import Answer
+
 _COUNT, _LENGTH = re.compile(rb"\*(\d{1,7})\r\n"), re.compile(rb"\$(\d{1,10})\r\n")
 _START_OF_A_WORD = 4096  # At most this many bytes are copied from an argument that has not fully arrived.
 
@@ -65,6 +67,15 @@ def _unless_garbled(words: list[bytes], header: bytes | bytearray) -> tuple[list
     if b"\n" in header:
         raise Garbled
     return words, 0
+
+
+def gist_of(reply: bytes | bytearray) -> Answer:
+    line = reply[:80].partition(b"\r\n")[0].decode(errors="replace")
+    if line in ("$-1", "*-1", "_", "*0", "%0", "~0"):
+        return Answer(value=-1, data="nothing" if line.endswith("0") else "nil")
+    if line[0] == "-":
+        return Answer(value=-1, data=f"the error {line[1:].partition(' ')[0]}")
+    return Answer(value=-1 if line == ":0" else 1, data=line[1:] if line[0] in ":+" else "a value")
 
 
 def read_reply(stream: BufferedReader) -> Any:

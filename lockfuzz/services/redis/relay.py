@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from lockfuzz.data.exchange import Answer
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, BlindSpot
 from lockfuzz.data.target import Medium
 from lockfuzz.data.words import shortened
-from lockfuzz.services.redis.protocol import Garbled, first_command
+from lockfuzz.services.redis.protocol import Garbled, first_command, gist_of
 from lockfuzz.services.redis.server import RedisServer
 from lockfuzz.services.sending import do_not_linger, listen_on_loopback, send_some, take_connection
 from lockfuzz.world.clock import SECOND, Clock
@@ -78,6 +79,7 @@ class RedisRelay:
         self._heard: dict[str, None] = {}
         self._scripts: list[bytes] = []  # These are the Lua scripts that the target's `prepare` has sent.
         self._has_listeners = False
+        self._on_reply: dict[str, Callable[[Answer], None]] = {}
         self._waiters_time = 0  # This is the virtual time at which blocked clients last had their timeouts checked.
 
     def close(self) -> None:
@@ -121,7 +123,15 @@ class RedisRelay:
         for link in list(self._links):
             do_not_linger(link.client)
             self._cut(link)
-        for kept in (self._expected, self._spoiled, self._stalled, self._workers, self._heard, self._scripts):
+        for kept in (
+            self._expected,
+            self._spoiled,
+            self._stalled,
+            self._workers,
+            self._heard,
+            self._scripts,
+            self._on_reply,
+        ):
             kept.clear()
         self._lost, self._has_listeners, self._clock = (), False, None
 
@@ -186,6 +196,9 @@ class RedisRelay:
     def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
         """Does nothing, because Redis runs each command and script atomically and so cannot be paused inside one."""
 
+    def listen(self, worker: str, on_reply: Callable[[Answer], None]) -> None:
+        self._on_reply[worker] = on_reply
+
     def lose_next_message(self, worker: str, how: str) -> None:
         self._drain()
         self._spoiled[worker] = how
@@ -232,6 +245,8 @@ class RedisRelay:
         if link.is_stalled:
             return False
         if link.to_client:
+            if link.is_unanswered and link.worker in self._on_reply:
+                self._on_reply.pop(link.worker)(gist_of(link.to_client))
             link.is_unanswered = False
             link.is_hung_up |= link.loses_its_reply
             self._answer(link)

@@ -8,9 +8,11 @@ import errno
 import struct
 import sys
 from collections.abc import Generator
+from functools import partial
 from itertools import accumulate
 
 from lockfuzz.data.exchange import Answer, Request, outcome
+from lockfuzz.data.history import Syscall
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.intercept.stores import StorePoints
 from lockfuzz.world.kernel import ptrace
@@ -79,7 +81,9 @@ def _send_as_a_pause_point(
     revision = service.revision() if may_renew else None
     if error:
         service.lose_next_message(task.worker.name, error)
-    stores = StorePoints(recorder, task, request.command)
+    if recorder.hears_the_server:
+        service.busy()  # This passes on the reply to the last request.
+    stores = StorePoints(recorder, task, request)
     service.follow_stores(task.worker.name, stores.pause_at, stores.reach)
     result = yield from sending
     if revision is not None:
@@ -94,8 +98,14 @@ def _send_as_a_pause_point(
         is_private=request.is_private,
         subject=request.subject,
     )
+    if recorder.hears_the_server:
+        service.listen(task.worker.name, partial(_hear, recorder.syscalls[-1]))
     stores.begin()
     return result
+
+
+def _hear(request: Syscall, reply: Answer) -> None:
+    request.answer, request.result = reply, reply.data
 
 
 def _buffers_of(tid: int, spec: Spec, arguments: Entry) -> Buffers:

@@ -6,7 +6,7 @@ That moment is called a *store*: the statement has taken its snapshot of the dat
 from lockfuzz.data.exchange import OK, Request
 from lockfuzz.data.history import STORE, Point
 from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.service import ResumeStatement
+from lockfuzz.world.service import ResumeStatement, ServerRequest
 from lockfuzz.world.tasks import Task
 from lockfuzz.world.trace import How, Shown
 from lockfuzz.world.triggers import PauseTrigger
@@ -19,8 +19,9 @@ class StorePoints:
     The worker's thread is not stopped, and simply waits for the answer.
     """
 
-    def __init__(self, recorder: Recorder, task: Task, command: str) -> None:
-        self._recorder, self._task, self._call, self._command = recorder, task, task.call, command
+    def __init__(self, recorder: Recorder, task: Task, request: ServerRequest) -> None:
+        self._recorder, self._task, self._call, self._command = recorder, task, task.call, request.command
+        self._subject = request.subject
         # The database server may report that it is about to write before the request is in the history. Such reports
         # wait in this list until `begin` handles them and sets it to None.
         self._early: list[ResumeStatement | None] | None = []
@@ -55,7 +56,7 @@ class StorePoints:
 
         def go_on() -> None:
             if nth:
-                self._recorder.record(self._task, Request(STORE), OK, Shown(command), nth)
+                self._recorder.record(self._task, Request(STORE), OK, Shown(command), nth, subject=self._subject)
             if let_go:
                 let_go()
 

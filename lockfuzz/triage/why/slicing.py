@@ -1,0 +1,321 @@
+"""Finds the accesses that played a part in a break, by comparing its history with those of its twins.
+
+A *twin* is a nearby schedule that does not break: the same one with a pause moved just out of its window, or without
+one hazard, or the last call alone. A call's *turn* is the answer at which it leaves the path that it takes in a twin.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TypeVar
+
+from lockfuzz.data.history import LINE, STORE, History, Point, Schedule
+from lockfuzz.hazards import ACTION_KINDS, HAZARDS
+from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.checker import Case
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.triage.places import location_of
+from lockfuzz.triage.why.accesses import OUTSIDE, Access, AccessLog, TracedCall
+from lockfuzz.trial.executor import Executor
+from lockfuzz.trial.trial import Trial
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Window:
+    """The stretch of a call in which a pause breaks the invariant."""
+
+    call: TracedCall
+    step: int
+    point: Point
+    # A pause before this access does no harm. It is either a look that goes stale, or a change that is left half done.
+    opens: Access | None = None
+    spoiler: Access | None = None  # Another call's change that makes the look stale.
+    act: Access | None = None  # What the call goes on to do.
+
+    @property
+    def later(self) -> list[Access]:
+        return [each for each in self.call.accesses if each.step > self.step]
+
+    @property
+    def is_fatal(self) -> bool:
+        return bool(self.call.last_step) and not (self.call.reply or self.later)
+
+    @property
+    def locks_it_next(self) -> bool:
+        return any(e.asks_for_a_lock and self.opens and e.name == self.opens.name for e in self.later[:1])
+
+    @property
+    def is_stale(self) -> bool:
+        if not self.opens or self.is_fatal:
+            return False
+        is_under_way = self.point.syscall == STORE and self.opens.syscall.file == self.point.file
+        return not self.opens.changes or is_under_way or (self.opens.is_incidental and self.locks_it_next)
+
+
+class Slice:
+    def __init__(self, case: Case, executor: Executor) -> None:
+        self.case, self.log, self._executor = case, AccessLog(case.history, executor.traits), executor
+        self._run = cache(self._run_for_real)
+        self._kept: set[Access] = set()
+        self._turned: set[TracedCall] = set()
+        self._turns: dict[TracedCall, list[Access | None]] = defaultdict(list)
+        self.subjects = self._subjects()
+        self.windows = [Window(call, *pause) for call in self.log.calls for pause in call.pauses]
+        for window in self.windows:
+            self._follow_a_pause(window)
+        for name in sorted(case.hazards - {PAUSE}):
+            twin = next(HAZARDS[name].removals(case.schedule, [name in used for used in case.uses]))
+            if not (name == "crash" and any(each.is_fatal for each in self.windows)):
+                self._find_turns(twin, focus=None)
+        self._keep_faults()
+        if INVARIANTS[case.code].is_growth:
+            self._keep_what_piles_up()
+        # From the break backwards, a call plays a part if it has given an answer to a later one that does.
+        for call in reversed(self.log.calls):
+            if call in self.subjects or call.status == "held" or not self._kept.isdisjoint(call.accesses):
+                for turn in self._turns[call]:
+                    self._keep_an_answer(turn)
+        for call in reversed(self.subjects):
+            self._follow_a_subject(call)
+        self._follow_releases()
+
+    @property
+    def accesses(self) -> list[Access]:
+        return sorted(self._kept, key=lambda each: each.order)
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """What opens each window, or else the first invariant that breaks and what it takes."""
+        causes = {
+            f"{self._name_of(each.call)} {'looks at' if each.is_stale else 'changes'} {each.opens.name}"
+            for each in self.windows
+            if each.opens
+        }
+        first = self.log.first_break or self.case.code
+        parts = "overlap" if INVARIANTS[first].is_overlap else first, *sorted(self.case.hazards)
+        return tuple(sorted(causes)) or (f"{' '.join(parts)} {location_of(self.case).place}".strip(),)
+
+    def _name_of(self, call: TracedCall) -> str:
+        return self.case.operations[call.action.operation] if self.case.operations else call.kind
+
+    def _subjects(self) -> list[TracedCall]:
+        """Returns the calls that the finding's message is about."""
+        log, case, last = self.log, self.case, self.case.history[-1].action
+        calls = [each for each in log.current.values() if each.last_step == len(log.history) and each.kind != "beat"]
+        if INVARIANTS[case.code].is_overlap:
+            resources = Counter(each.action.resource for each in log.holders)
+            return [each for each in log.holders if resources[each.action.resource] > 1]
+        if case.code == "serializable":
+            return [each for each in log.calls if (each.worker, each.last_step) == case.blamed]
+        if case.code == "guarded-data":
+            return list({each.worker: each for each in log.calls if each.kind == "work"}.values())
+        waiting = [each for each in log.current.values() if last.kind == "wait" and not each.last_step]
+        rivals = log.holders if case.code != "clean-calls" else []
+        return list(dict.fromkeys([*rivals, *waiting, *calls]))
+
+    def _is_a_repeat(self, call: TracedCall) -> bool:
+        return call.action.kind == "probe" and call.status == "busy" and call not in self.subjects
+
+    def _run_for_real(self, schedule: Schedule) -> Trial:
+        detailed = bool(self._executor.service or self.log.databases)
+        return self._executor.run(schedule, until=self.case.code, detailed=detailed)
+
+    def _keep(self, *accesses: Access | None) -> None:
+        self._kept.update(filter(None, accesses))
+
+    def _keep_an_answer(self, access: Access | None) -> None:
+        """Keeps it with the change that gave it. Of a file that the call goes on to read, the read says most."""
+        if access:
+            later = (each for each in access.call.accesses if each.order >= access.order and each.step == access.step)
+            related = _related(later, access) if access.syscall.error != "ENOENT" else []
+            telling = _first(each for each in related if each.changes or each.syscall.name in ("read", "readlink"))
+            access = telling if telling and not telling.changes else access
+            probe = _last(each for each in access.call.accesses if each.is_a_probe)
+            self._keep(access, probe, access.giver if access.is_given else None)
+            if access.asks_for_a_lock and access.giver and access.giver.removes:
+                self._keep(_first(each for each in _related(access.call.accesses, access) if each.creates))
+            self._turned.add(access.call)
+
+    def _follow_a_pause(self, window: Window) -> None:
+        call, log, schedule = window.call, self.log, self.case.schedule
+        own = call.worker, call.action.thread
+        position = max(n for n, a in enumerate(schedule[: window.step]) if a.pause and (a.worker, a.thread) == own)
+
+        def paused_before(access: Access | None) -> Schedule:
+            point = Point(access.syscall.name, access.syscall.nth) if access else None
+            return (*schedule[:position], replace(schedule[position], pause=point), *schedule[position + 1 :])
+
+        def is_harmless(access: Access) -> bool:
+            again = self._run(paused_before(access)).first_case([self.case.code])
+            return not again or _course(again.history) != _course(log.history)
+
+        others = [each for each in log.accesses if each.step >= window.step and each.call is not call]
+        asked = frozenset[Hashable]().union(*(each.about for each in others))
+        changed = frozenset[Hashable]().union(*(each.touches for each in others))
+        earlier = [each for each in reversed(call.accesses) if position < each.step <= window.step]
+        is_seen = self.case.code in ("guarded-data", "serializable") and window.is_fatal
+        earlier = [e for e in earlier if e.about & changed or e.touches & asked or (is_seen and e.changes)]
+        # The window is usually short, so the search for its start takes ever longer strides back from the pause.
+        end = 1
+        while window.point.syscall != LINE and end < len(earlier) and not is_harmless(earlier[end - 1]):
+            end *= 2
+        start = bisect_left(earlier, True, end // 2, min(end, len(earlier)), key=is_harmless)
+        if window.point.syscall == LINE or start == len(earlier):
+            window.act = _first(each for each in window.later if each.changes)
+            return self._keep(window.act)
+        opens = window.opens = earlier[start]
+        if window.is_stale:
+            self._follow_a_stale_look(window, opens, others)
+            return self._find_turns(paused_before(opens), opens.things | (window.spoiler or opens).things)
+        window.act = _first(each for each in window.later if each.changes and not each.is_on_a_lock)
+        self._keep(opens, window.act, _last(each for each in _related(earlier[::-1], opens) if each.changes))
+        end = window.act.order if window.act else len(log.accesses)
+        meanwhile = [each for each in others if each.order < end and not self._is_a_repeat(each.call)]
+        for change in filter(None, (opens, window.act)):
+            met = [each for each in meanwhile if each.about & change.touches]
+            self._keep_an_answer(_first(each for each in met if each.tells) or _first(met))
+            self._keep(_first(each for each in met if each.changes and not each.is_on_a_lock))
+        return self._find_turns(paused_before(None), opens.things | (window.act or opens).things | {window.point.file})
+
+    def _follow_a_stale_look(self, window: Window, look: Access, others: list[Access]) -> None:
+        resumed = window.later[0].order if window.later else len(self.log.accesses)
+        spoilers = [each for each in others if each.order < resumed and each.touches & look.about]
+        if window.locks_it_next:
+            spoilers = [each for each in spoilers if each.removes][:1] or spoilers
+        window.spoiler = _last(each for each in spoilers if each.creates or each.removes) or _last(spoilers)
+        acts = [each for each in window.later if each.changes or each.syscall.request.creates or each.is_refused]
+        related = _related(acts, look) or _related(acts, window.spoiler or look)
+        failure = _last(each for each in related if each.is_refused and window.call.status == "raised")
+        window.act = failure or _first(e for e in related if e.syscall.name != "utime") or _first(related or acts)
+        self._keep(window.spoiler, window.act)
+        self._keep_an_answer(look)
+
+    def _find_turns(self, schedule: Schedule, focus: frozenset[Hashable] | None) -> None:
+        """Notes the turn of each call that takes another path in this twin. With `focus`, only on those things."""
+        twins = {each.key: each for each in AccessLog(tuple(self._run(schedule).history), self.log.traits).calls}
+        for call in self.log.calls:
+            twin = twins.get(call.key)
+            is_settled = self._is_a_repeat(call) or (focus and call in self._turned)
+            if twin and not is_settled and _path(call) != _path(twin):
+                self._turns[call].append(_turn(call, twin, focus))
+
+    def _keep_faults(self) -> None:
+        """Keeps the first access that met each fault, and each write that a power cut undid."""
+        lost = {(each.worker, each.name, each.inode) for event in self.log.history for each in event.lost_writes}
+        firsts: dict[Hashable, Access] = {}
+        for access in self.log.accesses:
+            call = access.syscall
+            if call.injected or call.truth:
+                firsts.setdefault(call.truth or (call.worker, call.fault), access)
+            elif access.call.kind == OUTSIDE or (call.worker, call.name, call.inode) in lost:
+                firsts.setdefault((access.call, call.inode), access)
+        self._keep(*firsts.values())
+
+    def _keep_what_piles_up(self) -> None:
+        """A leak has no twin. It is the file that the last calls open without closing, or create without deleting."""
+        accesses = [each for call in self.log.calls[-2:] for each in call.accesses if not each.syscall.error]
+        opens = [each for each in accesses if each.syscall.name == "open"]
+        unclosed = Counter(each.syscall.inode for each in opens)
+        unclosed -= Counter(each.syscall.inode for each in accesses if each.syscall.name == "close")
+        remaining = {file.inode for file in self.log.history[-1].files}
+        leaked = _last(each for each in opens if each.syscall.inode in unclosed)
+        self._keep(leaked or _last(each for each in accesses if each.creates and each.syscall.inode in remaining))
+        self.subjects = [] if self._kept else self.subjects
+
+    def _follow_a_subject(self, call: TracedCall) -> None:
+        """Keeps what decided the call's ending, and the change by which it left its mark."""
+        log, is_the_last = self.log, call is self.subjects[-1]
+        answers = [each for each in call.accesses if each.tells]
+        if call not in self._turned and is_the_last and call.kind == log.traits.entry:
+            settings = (each for each in self.case.schedule if ACTION_KINDS[each.kind].is_a_setting)
+            alone = self._run((*settings, replace(call.action, pause=None, fault=None)))
+            for twin in AccessLog(tuple(alone.history), log.traits).calls[:1]:
+                self._keep_an_answer(_turn(call, twin, None))
+        if call not in self._turned and is_the_last:
+            self._keep_an_answer(_last(each for each in answers if each.is_given))
+        if call.status == "raised" and not (call.reply and call.reply.faulted):
+            failures = [each for each in answers if each.is_refused]
+            self._keep_an_answer(_last(each for each in failures if each.is_given or not log.traits.is_race))
+        changes = [each for each in call.accesses if each.changes and not each.is_on_a_lock]
+        names = {each.name for each in self._kept}
+        marks = [each for each in changes if each.name in names or each.syscall.file in names]
+        if call.status == "held":
+            kept = {lock.inode for lock in log.history[call.last_step - 1].locks if lock.worker == call.worker}
+            locks = [each for each in call.accesses if each.asks_for_a_lock]
+            marks = [each for each in locks if each.syscall.inode in kept] or marks or locks[-2:] or changes
+            marks = marks or answers[-1:]
+        if call.status != "busy" or self.case.code == "names-holder":
+            marks = marks or changes * (not self._kept)
+            removal = _first(each for each in marks if each.removes and each.syscall.file in names)
+            claims = [each for each in marks if each is not removal]
+            if not any(each in self._kept and each.step == claims[-1].step for each in claims):
+                self._keep(_last(each for each in claims if each.creates or each.destination) or _last(claims))
+            self._keep(removal, *(each for each in marks[-2:] if marks[-1].syscall.error))
+
+    def _follow_releases(self) -> None:
+        """Keeps the release that has left in place what a refused call meets."""
+        met = [each.giver for each in self._kept if each.call in self.subjects and each.call.status in ("busy", "")]
+        for giver in filter(None, met):
+            later = (each for each in self.log.calls if each.worker == giver.call.worker and each.step > giver.step)
+            if release := _last(each for each in later if each.kind == "release"):
+                self.subjects.insert(0, release)
+                self._keep(_last(each for each in release.accesses if each.tells or each.changes))
+
+
+def _outlines(call: TracedCall) -> Iterator[tuple[Hashable, Access]]:
+    """Yields each answer with a key that is the same for the same question in a twin."""
+    counts: Counter[Hashable] = Counter()
+    for each in call.accesses:
+        if each.tells:
+            counts[outline := (each.database or (each.syscall.name, each.syscall.file), each.name)] += 1
+            yield (outline, counts[outline]), each
+
+
+def _path(call: TracedCall) -> Hashable:
+    reply = call.reply and (call.status, call.reply.result)
+    return reply, frozenset((each.syscall.name, each.name, each.syscall.error) for each in call.accesses)
+
+
+def _turn(call: TracedCall, twin: TracedCall, focus: frozenset[Hashable] | None) -> Access | None:
+    """Of the questions that both ask, returns the last one whose answer differs most plainly."""
+
+    def gist(access: Access) -> Hashable:
+        value = access.syscall.answer.value
+        return access.syscall.error, access.creates, value > 0, value < 0, bool(access.database) and access.changes
+
+    def giver(access: Access) -> Hashable:
+        return access.giver and (access.giver.call.key, access.giver.syscall.name)
+
+    theirs = dict(_outlines(twin))
+    pairs = [(own, theirs[key]) for key, own in _outlines(call) if key in theirs]
+    pairs = [pair for pair in pairs if not focus or focus & pair[0].things]
+    pairs = [(own, other) for own, other in pairs if own.is_given or not own.giver]
+    looks = [(own, other) for own, other in pairs if not own.is_on_a_lock]
+    return (
+        _last(own for own, other in pairs if gist(own) != gist(other))
+        or _last(own for own, other in looks if giver(own) != giver(other))
+        # Equal answers can still be judged differently: against the time, or from another process.
+        or _last(own for own, _ in looks if own.is_given and not focus)
+    )
+
+
+def _course(history: History) -> list[set[tuple[str, str, str]]]:
+    """A schedule that breaks by another course shows another race."""
+    return [{(each.worker, each.status, each.error) for each in event.replies} for event in history]
+
+
+def _related(accesses: Iterable[Access], *to: Access) -> list[Access]:
+    things = frozenset[Hashable]().union(*(each.things for each in to))
+    return [each for each in accesses if each.things & things]
+
+
+def _first(items: Iterable[Access]) -> Access | None:
+    return next(iter(items), None)
+
+
+def _last(items: Iterable[_T]) -> _T | None:
+    return next(reversed(list(items)), None)

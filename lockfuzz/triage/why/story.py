@@ -1,0 +1,177 @@
+"""Tells a slice in the order in which it happened, with a sentence for each stretch of one call."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from lockfuzz.data.history import AWAIT, LINE, LOOK, POWER_LOSS, STORE, Event
+from lockfuzz.data.words import duration, joined
+from lockfuzz.hazards import label_of
+from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.oracle.invariants.exclusion import significant_locks
+from lockfuzz.oracle.state import CALL_KINDS, sure_seconds
+from lockfuzz.triage.why.accesses import Access, AccessLog, TracedCall
+from lockfuzz.triage.why.phrases import call_name, circumstances, does, ending
+from lockfuzz.triage.why.slicing import Slice, Window
+
+# Steps of these kinds are told by their accesses, by their deaths or by the time that passes.
+_TOLD_OTHERWISE = (*CALL_KINDS, "resume", "wait", "clock", "unlink", "corrupt", "peek", "exit", "crash", LOOK)
+
+
+class _Clause(NamedTuple):
+    step: int
+    order: float
+    time: float
+    call: TracedCall | None  # Without one, the words are a whole sentence.
+    words: str
+
+
+def story(kept: Slice) -> str:
+    log, sentences, introduced = kept.log, [], set()
+    clauses = sorted(_clauses(kept), key=lambda each: each[:2])
+    for call, group in groupby(_with_time(kept, clauses), key=lambda each: each.call):
+        words = [phrase for phrase, _ in groupby(each.words for each in group)]
+        if not call:
+            sentences += words
+            continue
+        *others, final = words
+        how = "" if call in introduced else circumstances(log, call)
+        opening = call_name(log, call) + (f", {how}," if how else " then" * (call in introduced))
+        start = ", ".join(others)
+        sentences.append(f"{opening} {joined(', and ' if ',' in start else ' and ', (start, final))}")
+        introduced.add(call)
+    return " ".join(f"{each[:1].upper()}{each[1:]}." for each in sentences)
+
+
+def _clauses(kept: Slice) -> Iterator[_Clause]:
+    log, accesses = kept.log, kept.accesses
+
+    def after(call: TracedCall, step: int, words: str) -> _Clause:
+        own = [each for each in call.accesses if each.step == step]
+        order = own[-1].order if own else len(log.accesses)
+        return _Clause(step, order + 0.5, own[-1].syscall.time if own else log.history[step - 1].time, call, words)
+
+    for each in accesses:
+        yield _Clause(each.step, each.order, each.syscall.time, each.call, does(each) + _remark(kept, each))
+    for window in kept.windows:
+        yield after(window.call, window.step, _interruption(window))
+    told = dict.fromkeys([*kept.subjects, *(each.call for each in accesses)])
+    for call in told:
+        is_notable = call in kept.subjects or call.status in ("held", "raised")
+        if is_notable and not call.accesses and call.reply:
+            yield after(call, call.step, "makes no system call")
+        if is_notable and (words := ending(call)):
+            yield after(call, call.last_step or len(log.history), words)
+    struck = {each.call.worker for each in kept.windows if each.is_fatal}
+    for step, event in enumerate(log.history, 1):
+        before = log.history[step - 2].time if step > 1 else 0
+        if event.action.kind not in _TOLD_OTHERWISE:
+            yield _Clause(step, -1, before, None, _happening(log, event))
+        for words in _losses(event, struck):
+            yield _Clause(step, len(log.accesses) + 1, event.time, None, words)
+
+
+def _happening(log: AccessLog, event: Event) -> str:
+    action, label = event.action, label_of(event.action, log.traits)
+    if action.kind == POWER_LOSS and event.lost_writes:
+        lost = dict.fromkeys(f"{each.worker}'s {each.name} of {each.file}" for each in event.lost_writes)
+        return f"{label}, which undoes what was never synced: {', '.join(lost)}"
+    if "its " in label or not action.worker:
+        return label.replace("its ", f"{action.worker}'s ", 1)
+    verbs = {"fork": f"forks {action.child}", "chdir": "changes directory"}
+    return f"{action.worker} {verbs.get(action.kind, label)}"
+
+
+def _losses(event: Event, struck: set[str]) -> Iterator[str]:
+    action = event.action
+    yield from (f"{name}'s session with the server ends" for name in event.lost if action.kind != "disconnect")
+    for death in event.deaths:
+        is_told = death.worker in struck or action.kind == POWER_LOSS
+        if not is_told and not any(each.result for each in event.replies if each.worker == death.worker):
+            yield f"{death.worker} {'is killed' if death.status < 0 else 'exits'}"
+
+
+def _interruption(window: Window) -> str:
+    point, verb = window.point, "is killed" if window.is_fatal else "is paused"
+    if point.syscall in (LINE, AWAIT):
+        return f"{verb} between two lines of Python, while the other thread uses the same lock object"
+    statement = next((e for e in reversed(window.call.accesses) if e.step <= window.step and e.tells), None)
+    if point.syscall == STORE and window.opens in (None, statement):
+        return f"{verb} inside its {point.file}, after that has taken its snapshot and before it writes"
+    if window.is_stale or point.syscall == STORE:
+        return verb
+    if point.syscall == "send":
+        return f"{verb} before it sends {point.file}"
+    return joined(" on ", (f"{verb} before its next {point.syscall}", point.file))
+
+
+def _remark(kept: Slice, access: Access) -> str:
+    """Says what an access means for a pause, a leak or the kernel's locks."""
+    for window in kept.windows:
+        if access is window.opens and access.syscall.name == "close" and not window.is_stale:
+            return ", which gives up its lock"
+        if access is window.act and window.spoiler and not (access.is_on_a_lock or access.syscall.error):
+            looks = (each for each in window.later if each.tells and each.order < access.order)
+            is_blind = not (access.is_a_request or access.database or any(e.things & access.things for e in looks))
+            return " without looking again" * (is_blind and access.name == window.spoiler.name)
+    for look in (each for each in kept.accesses if each.order < access.order and not each.is_on_a_lock):
+        later = (each for each in kept.accesses if each.order > look.order and each.touches & look.about)
+        is_under_way = look.call is not access.call and look.call.accesses[-1].order > access.order
+        if look.tells and not look.changes and is_under_way and next(later, None) is access:
+            return f", so what {look.call.worker} saw is out of date"
+    if INVARIANTS[kept.case.code].is_growth:
+        return f", which nothing {'closes' if 'descriptors' in kept.case.message else 'deletes'}"
+    return _about_kernel_locks(kept.log, access) if access.is_on_a_lock else ""
+
+
+def _about_kernel_locks(log: AccessLog, access: Access) -> str:
+    event, worker, inode = log.history[access.step - 1], access.call.worker, access.syscall.inode
+    own = next((each for each in event.locks if (each.worker, each.inode) == (worker, inode)), None)
+    others = [each for each in significant_locks(event) if each.worker != worker]
+    rival = next((each for each in others if each.inode == inode), None)
+    if not access.asks_for_a_lock:
+        earlier = log.history[max(0, access.step - 2)].locks
+        ended = {each.worker for each in earlier if each.inode == inode and each not in event.locks}
+        holders = sorted(ended & log.renewals[access.step - 1].keys())
+        return f", which ends {holders[0]}'s kernel lock while {holders[0]} still holds" if holders else ""
+    if access.syscall.error:
+        taker = access.giver.call.worker if access.giver else ""
+        if rival and rival.worker in log.parents:
+            return f", which {rival.worker} keeps through the descriptor that it has inherited"
+        is_dead = any(each.worker == taker for event in log.history[: access.step] for each in event.deaths)
+        return f", which a process that {taker} had started keeps" * is_dead
+    if own and rival and (own.kind == "FLOCK") != (rival.kind == "FLOCK"):
+        return f", although {rival.worker} has the other kind of lock on it (Linux keeps flock and fcntl apart)"
+    if own and rival:
+        are_shared = "READ" in own.extent and "READ" in rival.extent
+        return f", although {rival.worker} has a lock on it too" + " (both are shared locks)" * are_shared
+    opens = [each.order for each in access.call.accesses if (each.syscall.name, each.syscall.inode) == ("open", inode)]
+    since = log.accesses[min(opens, default=access.order) : access.order]
+    if any(each.removes and access.name in each.touches for each in since):
+        return " through its old descriptor, although that is no longer the file at this path"
+    return f", which is not the file that {others[0].worker} has locked" if own and others else ""
+
+
+def _with_time(kept: Slice, clauses: list[_Clause]) -> Iterator[_Clause]:
+    """Adds a sentence wherever time passes between two clauses, if time can matter."""
+    lease, now = kept.log.traits.lease_seconds, clauses[0].time if clauses else 0
+    for clause in clauses:
+        is_a_renewal = clause.call and clause.call.kind == "beat" and clause.time - now < lease
+        if clause.time - now >= 1 and (lease or "clock" in kept.case.hazards) and not is_a_renewal:
+            words = f"{duration(clause.time - now)} pass{_about_leases(kept.log, clause, now)}"
+            yield clause._replace(call=None, words=words)
+        now = max(now, clause.time)
+        yield clause
+
+
+def _about_leases(log: AccessLog, then: _Clause, since: float) -> str:
+    lease = log.traits.lease_seconds
+    earlier = log.renewals[max(0, then.step - 2)]
+    renewed = {name: log.renewals[then.step - 1].get(name, time) for name, time in earlier.items()}
+    for name, time in renewed.items():
+        if lease and since - time < sure_seconds(lease) <= then.time - time:
+            return f", so {name}'s lease of {duration(lease)} runs out" + " with no renewal" * log.traits.renews
+    for name, time in renewed.items():
+        if lease and then.time - time < sure_seconds(lease):
+            return f", and {name}'s lease of {duration(lease)} has not run out"
+    return f", which is longer than the lease of {duration(lease)}" * (0 < lease < then.time - since)
