@@ -212,7 +212,7 @@ class DefaultSearch:
 
     def _lane_of(self, name: str) -> _Lane:
         if name not in self._others:
-            goals = self._goals_with(name).of_a_lane(*name.split())
+            goals = self._goals_with(name).of_a_lane(self.cost, *name.split())
             self._others[name] = _Lane(self.runner, lambda: goals, self._claims, name)
         return self._others[name]
 
@@ -262,7 +262,7 @@ class DefaultSearch:
             self._share = min(shares, key=lambda share: self._turns[share] / _SHARES[share])
             if not shares[self._share] or self._is_short_of_walks:
                 break
-            lane = min(shares[self._share], key=lambda each: each.turns << each.depth * (each is not self._main))
+            lane = min(shares[self._share], key=lambda each: each.turns << each.depth * (self._share != FURTHER))
             lane.turns += len(lane.hazard.split()) or 1
             self._give_a_turn(lane)
 

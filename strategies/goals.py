@@ -19,7 +19,8 @@ _FORGETS = True
 
 # Steps, pauses and faults, in the order in which they are searched.
 _STANDARD = ((8, 2, 2, _FORGETS), (9, 1, 2, _FORGETS), (10, 1, 0, _FORGETS), (7, 2, 2))
-_WITH_ANOTHER_HAZARD = ((2, 0, 1), (3, 0, 1), (2, 1, 2), (3, 1, 1), (4, 0, 1), (4, 1, 1), (3, 1, 2), (5, 1, 1))
+# A pause and a fault in one call come first, because a random walk never draws both.
+_WITH_ANOTHER_HAZARD = ((2, 1, 1), (3, 0, 1), (2, 1, 2), (3, 1, 1), (4, 0, 1), (4, 1, 1), (3, 1, 2), (5, 1, 1))
 # Operations, pauses and faults. A kill needs a pause to strike in.
 _RACE_FLOOR = ((2, 1, 0), (2, 1, 1))
 _AFTER_A_SURVEY = ((2, 1, 1), (2, 2, 0))
@@ -34,7 +35,7 @@ class Goals:
         """Returns the goals that a pass needs. Those of a costly lock are the first of those of a usual one."""
         goal, scout = self._goal, self._scout
         if not MODELLED.issuperset(self._hazards):
-            sizes = ((1, 1, 1), (2, 0, 1)) if self._traits.is_race else _WITH_ANOTHER_HAZARD[: 1 if cost else 2]
+            sizes = ((1, 1, 1), (2, 0, 1)) if self._traits.is_race else ((2, 0, 1), (3, 0, 1))[: 1 if cost else 2]
             return [goal(*size) for size in sizes]
         if self._traits.is_race:
             return [goal(*size) for size in _RACE_FLOOR]
@@ -76,12 +77,12 @@ class Goals:
                 yield self._goal(steps - 1, 2, 2)
                 yield self._goal(steps, steps // 3, steps // 4, _FORGETS)
 
-    def of_a_lane(self, hazard: str, *more: str) -> list[Goal]:
+    def of_a_lane(self, cost: Cost, hazard: str, *more: str) -> list[Goal]:
         if more:  # Two different hazards can meet only in a schedule with two faults.
             return [self._goal(size, size // 3, 2) for size in range(1, _MOST_STEPS)]
         # A scout meets a modelled hazard sooner than the floor would.
         scouts = [self._scout(3, hazard)] if hazard in MODELLED and not self._traits.is_race else []
-        return [*scouts, *self.floor(Cost.USUAL), *self.beyond()]
+        return [*scouts, *self.floor(Cost.USUAL if scouts else cost), *self.beyond()]
 
     def within(self, bounds: Bounds) -> Goal:
         claim = self._goal(0, bounds.pauses, bounds.faults).claim

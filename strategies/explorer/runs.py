@@ -105,7 +105,7 @@ class Runner:
             run = replace(run_of(trial, mode), planned=len(schedule))
             for action in schedule:
                 take_step(trial, action)
-            if trial.state.any_paused and not trial.hazards <= self.promised:
+            if trial.state.any_paused and not trial.hazards <= self.promised & MODELLED:
                 choose = None  # The ending has contenders try the lock before it resumes the call.
             while (follower := self._learn(trial, run)).at and choose and (chosen := choose(follower.at)):
                 if not take_step(trial, _with_real_names(chosen, follower, trial)):

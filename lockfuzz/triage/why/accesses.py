@@ -216,8 +216,8 @@ class AccessLog:
         previous = call.accesses[-1] if call.accesses else None
         if (database := _SQLITE_SUFFIX.sub("", syscall.file)) in self.databases:
             access.database, access.changes = database, syscall.name == "write" and not syscall.file.endswith("-shm")
-            is_the_same = previous and (previous.database, previous.step) == (database, step)
-            if previous and is_the_same and previous.syscall.line == syscall.line and not syscall.injected:
+            place = database, step, syscall.line
+            if previous and (previous.database, previous.step, previous.syscall.line) == place and not syscall.injected:
                 previous.changes |= access.changes
                 return
         elif syscall.name == STORE and previous:  # It stands for the rest of a statement that was paused.

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from lockfuzz.data.exchange import NO_REQUEST
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.triage.why.accesses import OUTSIDE
-from lockfuzz.triage.why.slicing import Slice, Window
+from lockfuzz.triage.why.slicing import Slice
+from lockfuzz.triage.why.windows import Window
 
 KEEP_THE_FILE = (
     "never delete or replace the lock file. If you must, do so only while holding the lock, and have each acquire"
@@ -42,16 +43,17 @@ def fix_for(kept: Slice) -> str:
 
 
 def _for_a_window(kept: Slice, window: Window) -> Iterator[tuple[str, object]]:
-    opens, spoiler, act = window.opens, window.spoiler, window.act
+    opens = window.opens
     overlaps, is_a_write = INVARIANTS[kept.case.code].is_overlap, window.point.syscall == "write"
     if not opens or opens.database:
         return
+    spoiler, act = kept.spoilers.get(opens), kept.acts.get(opens)
     if spoiler and act and act.things & opens.things:
         yield KEEP_THE_FILE, act.asks_for_a_lock and spoiler.removes
         removes_it = act.removes and act.syscall.file == opens.name
         yield GUARD_THE_REMOVAL, overlaps and removes_it and (spoiler.creates or spoiler.destination)
         yield COMPARE_AND_DELETE, overlaps and act.syscall.file in ("DEL", "UNLINK", "DELETE")
-        overwrites = act.syscall.request.creates and not act.syscall.request.insists_on_creating
+        overwrites = act.changes and act.name == opens.name and not act.syscall.request.insists_on_creating
         yield CREATE_EXCLUSIVELY, overlaps and opens.syscall.error == "ENOENT" and overwrites
     elif is_a_write and not window.is_stale:
         request = opens.syscall.request if window.point.file == opens.syscall.file else NO_REQUEST

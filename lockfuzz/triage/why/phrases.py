@@ -7,7 +7,7 @@ from lockfuzz.triage.why.accesses import BETWEEN_CALLS, OUTSIDE, Access, AccessL
 
 _LONGEST_REQUEST, _LONGEST_RESULT = 100, 40
 _VERBS = {
-    **dict.fromkeys(("stat", "access"), "looks at"),
+    **dict.fromkeys(("stat", "access"), "finds"),
     **dict.fromkeys(("unlink", "rmdir"), "deletes"),
     **{name: f"{name}s" for name in ("open", "read", "write", "truncate", "bind")},
     "close": "closes a descriptor of",

@@ -4,56 +4,24 @@ A *twin* is a nearby schedule that does not break: the same one with a pause mov
 one hazard, or the last call alone. A call's *turn* is the answer at which it leaves the path that it takes in a twin.
 """
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
-from lockfuzz.data.history import LINE, STORE, History, Point, Schedule
+from lockfuzz.data.history import Schedule
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.triage.places import location_of
 from lockfuzz.triage.why.accesses import OUTSIDE, Access, AccessLog, TracedCall
+from lockfuzz.triage.why.windows import Window
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
 _T = TypeVar("_T")
-
-
-@dataclass
-class Window:
-    """The stretch of a call in which a pause breaks the invariant."""
-
-    call: TracedCall
-    step: int
-    point: Point
-    # A pause before this access does no harm. It is either a look that goes stale, or a change that is left half done.
-    opens: Access | None = None
-    spoiler: Access | None = None  # Another call's change that makes the look stale.
-    act: Access | None = None  # What the call goes on to do.
-
-    @property
-    def later(self) -> list[Access]:
-        return [each for each in self.call.accesses if each.step > self.step]
-
-    @property
-    def is_fatal(self) -> bool:
-        return bool(self.call.last_step) and not (self.call.reply or self.later)
-
-    @property
-    def locks_it_next(self) -> bool:
-        return any(e.asks_for_a_lock and self.opens and e.name == self.opens.name for e in self.later[:1])
-
-    @property
-    def is_stale(self) -> bool:
-        if not self.opens or self.is_fatal:
-            return False
-        is_under_way = self.point.syscall == STORE and self.opens.syscall.file == self.point.file
-        return not self.opens.changes or is_under_way or (self.opens.is_incidental and self.locks_it_next)
 
 
 class Slice:
@@ -62,9 +30,14 @@ class Slice:
         self._run = cache(self._run_for_real)
         self._kept: set[Access] = set()
         self._turned: set[TracedCall] = set()
+        # For each answer, what the call does next with the same thing, and another call's change to it in between.
+        self.acts: dict[Access, Access] = {}
+        self.spoilers: dict[Access, Access] = {}
         self._turns: dict[TracedCall, list[Access | None]] = defaultdict(list)
         self.subjects = self._subjects()
-        self.windows = [Window(call, *pause) for call in self.log.calls for pause in call.pauses]
+        self.windows = [
+            Window(case, self.log, each, pause, self._run) for each in self.log.calls for pause in each.pauses
+        ]
         for window in self.windows:
             self._follow_a_pause(window)
         for name in sorted(case.hazards - {PAUSE}):
@@ -95,9 +68,11 @@ class Slice:
             for each in self.windows
             if each.opens
         }
-        first = self.log.first_break or self.case.code
-        parts = "overlap" if INVARIANTS[first].is_overlap else first, *sorted(self.case.hazards)
-        return tuple(sorted(causes)) or (f"{' '.join(parts)} {location_of(self.case).place}".strip(),)
+        first, last = self.log.first_break or self.case.code, self.log.calls[-1]
+        in_the_way = sorted({each.name for each in last.accesses if each in self._kept and last.status == "busy"})
+        how = ", ".join(in_the_way) or location_of(self.case).place
+        parts = "overlap" if INVARIANTS[first].is_overlap else first, *sorted(self.case.hazards), how
+        return tuple(sorted(causes)) or (" ".join(parts).strip(),)
 
     def _name_of(self, call: TracedCall) -> str:
         return self.case.operations[call.action.operation] if self.case.operations else call.kind
@@ -129,70 +104,63 @@ class Slice:
 
     def _keep_an_answer(self, access: Access | None) -> None:
         """Keeps it with the change that gave it. Of a file that the call goes on to read, the read says most."""
-        if access:
-            later = (each for each in access.call.accesses if each.order >= access.order and each.step == access.step)
-            related = _related(later, access) if access.syscall.error != "ENOENT" else []
-            telling = _first(each for each in related if each.changes or each.syscall.name in ("read", "readlink"))
-            access = telling if telling and not telling.changes else access
-            probe = _last(each for each in access.call.accesses if each.is_a_probe)
-            self._keep(access, probe, access.giver if access.is_given else None)
-            if access.asks_for_a_lock and access.giver and access.giver.removes:
-                self._keep(_first(each for each in _related(access.call.accesses, access) if each.creates))
-            self._turned.add(access.call)
+        if not access:
+            return
+        later = (each for each in access.call.accesses if each.order >= access.order and each.step == access.step)
+        related = _related(later, access) if access.syscall.error != "ENOENT" else []
+        telling = _first(each for each in related if each.changes or each.syscall.name in ("read", "readlink"))
+        told = telling if telling and not telling.changes else access
+        self._keep(told, _last(each for each in access.call.accesses if each.is_a_probe))
+        if told.giver and told.is_given:
+            self._keep(giver if (giver := _published(told.giver)).order < told.order else told.giver)
+        if access.asks_for_a_lock and access.giver and access.giver.removes:
+            self._keep(_first(each for each in _related(access.call.accesses, access) if each.creates))
+        if not (told.changes or told.is_on_a_lock) and told.call.status != "busy":
+            self._keep_what_follows(access)
+        self._turned.add(access.call)
+
+    def _keep_what_follows(self, answer: Access) -> None:
+        call = answer.call
+        later = [each for each in _related(call.accesses, answer) if each.order > answer.order]
+        tries = [e for e in later if (e.changes and not e.is_on_a_lock) or e.is_refused or e.asks_for_a_lock]
+        resumed = [each for each in tries if each.step > answer.step]
+        if failure := _last(each for each in resumed if each.is_refused and call.status == "raised"):
+            resumed = [failure]
+        tries = [e for e in resumed or tries if e.syscall.name != "utime"] or tries
+        act = _first(tries) or _first(each for each in call.accesses if each.step > answer.step and each.changes)
+        end = act.order if act and act.step > answer.step else call.accesses[-1].order
+        between = self.log.accesses[answer.order : end]
+        changes = [e for e in between if e.call is not call and e.changes and not e.is_on_a_lock]
+        changes = [each for each in changes if each.touches & answer.about or each.name == answer.name]
+        if act and act.asks_for_a_lock:
+            changes = [each for each in changes if each.removes][:1]
+        if spoiler := _last(each for each in changes if each.creates or each.removes) or _last(changes):
+            self.spoilers[answer] = spoiler
+        if act:
+            self.acts[answer] = act = _published(act)
+        self._keep(act, spoiler)
 
     def _follow_a_pause(self, window: Window) -> None:
-        call, log, schedule = window.call, self.log, self.case.schedule
-        own = call.worker, call.action.thread
-        position = max(n for n, a in enumerate(schedule[: window.step]) if a.pause and (a.worker, a.thread) == own)
-
-        def paused_before(access: Access | None) -> Schedule:
-            point = Point(access.syscall.name, access.syscall.nth) if access else None
-            return (*schedule[:position], replace(schedule[position], pause=point), *schedule[position + 1 :])
-
-        def is_harmless(access: Access) -> bool:
-            again = self._run(paused_before(access)).first_case([self.case.code])
-            return not again or _course(again.history) != _course(log.history)
-
-        others = [each for each in log.accesses if each.step >= window.step and each.call is not call]
-        asked = frozenset[Hashable]().union(*(each.about for each in others))
-        changed = frozenset[Hashable]().union(*(each.touches for each in others))
-        earlier = [each for each in reversed(call.accesses) if position < each.step <= window.step]
-        is_seen = self.case.code in ("guarded-data", "serializable") and window.is_fatal
-        earlier = [e for e in earlier if e.about & changed or e.touches & asked or (is_seen and e.changes)]
-        # The window is usually short, so the search for its start takes ever longer strides back from the pause.
-        end = 1
-        while window.point.syscall != LINE and end < len(earlier) and not is_harmless(earlier[end - 1]):
-            end *= 2
-        start = bisect_left(earlier, True, end // 2, min(end, len(earlier)), key=is_harmless)
-        if window.point.syscall == LINE or start == len(earlier):
-            window.act = _first(each for each in window.later if each.changes)
-            return self._keep(window.act)
-        opens = window.opens = earlier[start]
+        opens, closes = window.opens, _first(window.later)
+        if not opens:
+            return self._keep(_first(each for each in window.later if each.changes))
         if window.is_stale:
-            self._follow_a_stale_look(window, opens, others)
-            return self._find_turns(paused_before(opens), opens.things | (window.spoiler or opens).things)
-        window.act = _first(each for each in window.later if each.changes and not each.is_on_a_lock)
-        self._keep(opens, window.act, _last(each for each in _related(earlier[::-1], opens) if each.changes))
-        end = window.act.order if window.act else len(log.accesses)
-        meanwhile = [each for each in others if each.order < end and not self._is_a_repeat(each.call)]
-        for change in filter(None, (opens, window.act)):
-            met = [each for each in meanwhile if each.about & change.touches]
+            self._keep_an_answer(opens)
+            self._keep_what_follows(opens)
+            return self._find_turns(window.paused_before(opens), opens.things | self.spoilers.get(opens, opens).things)
+        meanwhile = [each for each in window.meanwhile if not self._is_a_repeat(each.call)]
+        asked = frozenset[Hashable]().union(*(each.about for each in meanwhile if not each.changes))
+        rest = [each for each in window.later if each.changes and not each.is_on_a_lock]
+        if not closes or closes.is_on_a_lock or not (closes.changes or closes.is_a_request):
+            closes = _first(each for each in rest if each.touches & asked) or _first(rest)
+        self._keep(opens, closes and _published(closes))
+        for unfinished in (opens.touches, closes.touches if closes else {window.point.file}):
+            met = [each for each in meanwhile if each.about & unfinished]
             self._keep_an_answer(_first(each for each in met if each.tells) or _first(met))
             self._keep(_first(each for each in met if each.changes and not each.is_on_a_lock))
-        return self._find_turns(paused_before(None), opens.things | (window.act or opens).things | {window.point.file})
-
-    def _follow_a_stale_look(self, window: Window, look: Access, others: list[Access]) -> None:
-        resumed = window.later[0].order if window.later else len(self.log.accesses)
-        spoilers = [each for each in others if each.order < resumed and each.touches & look.about]
-        if window.locks_it_next:
-            spoilers = [each for each in spoilers if each.removes][:1] or spoilers
-        window.spoiler = _last(each for each in spoilers if each.creates or each.removes) or _last(spoilers)
-        acts = [each for each in window.later if each.changes or each.syscall.request.creates or each.is_refused]
-        related = _related(acts, look) or _related(acts, window.spoiler or look)
-        failure = _last(each for each in related if each.is_refused and window.call.status == "raised")
-        window.act = failure or _first(e for e in related if e.syscall.name != "utime") or _first(related or acts)
-        self._keep(window.spoiler, window.act)
-        self._keep_an_answer(look)
+        undone = (e for e in meanwhile if e.removes and e.giver and e.giver.call is window.call)
+        self._keep_an_answer(_first(undone))
+        return self._find_turns(window.paused_before(None), opens.things | (closes or opens).things)
 
     def _find_turns(self, schedule: Schedule, focus: frozenset[Hashable] | None) -> None:
         """Notes the turn of each call that takes another path in this twin. With `focus`, only on those things."""
@@ -214,6 +182,8 @@ class Slice:
             elif access.call.kind == OUTSIDE or (call.worker, call.name, call.inode) in lost:
                 firsts.setdefault((access.call, call.inode), access)
         self._keep(*firsts.values())
+        for fault in (each for each in firsts.values() if each.syscall.injected):
+            self._keep_what_follows(fault)
 
     def _keep_what_piles_up(self) -> None:
         """A leak has no twin. It is the file that the last calls open without closing, or create without deleting."""
@@ -236,7 +206,8 @@ class Slice:
             for twin in AccessLog(tuple(alone.history), log.traits).calls[:1]:
                 self._keep_an_answer(_turn(call, twin, None))
         if call not in self._turned and is_the_last:
-            self._keep_an_answer(_last(each for each in answers if each.is_given))
+            given = [each for each in answers if each.is_given]
+            self._keep_an_answer(_last(each for each in given if not each.changes) or _first(given))
         if call.status == "raised" and not (call.reply and call.reply.faulted):
             failures = [each for each in answers if each.is_refused]
             self._keep_an_answer(_last(each for each in failures if each.is_given or not log.traits.is_race))
@@ -294,7 +265,7 @@ def _turn(call: TracedCall, twin: TracedCall, focus: frozenset[Hashable] | None)
     pairs = [(own, theirs[key]) for key, own in _outlines(call) if key in theirs]
     pairs = [pair for pair in pairs if not focus or focus & pair[0].things]
     pairs = [(own, other) for own, other in pairs if own.is_given or not own.giver]
-    looks = [(own, other) for own, other in pairs if not own.is_on_a_lock]
+    looks = [(own, other) for own, other in pairs if not (own.is_on_a_lock or own.changes)]
     return (
         _last(own for own, other in pairs if gist(own) != gist(other))
         or _last(own for own, other in looks if giver(own) != giver(other))
@@ -303,9 +274,11 @@ def _turn(call: TracedCall, twin: TracedCall, focus: frozenset[Hashable] | None)
     )
 
 
-def _course(history: History) -> list[set[tuple[str, str, str]]]:
-    """A schedule that breaks by another course shows another race."""
-    return [{(each.worker, each.status, each.error) for each in event.replies} for event in history]
+def _published(change: Access) -> Access:
+    """A change to a temporary file is told as the rename or link that gives the file its real name."""
+    later = (each for each in change.call.accesses if each.order > change.order and each.destination)
+    moves = (each for each in later if each.syscall.file == change.name and each.changes)
+    return change if change.destination else _first(moves) or change
 
 
 def _related(accesses: Iterable[Access], *to: Access) -> list[Access]:

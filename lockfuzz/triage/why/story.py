@@ -12,7 +12,8 @@ from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.oracle.state import CALL_KINDS, sure_seconds
 from lockfuzz.triage.why.accesses import Access, AccessLog, TracedCall
 from lockfuzz.triage.why.phrases import call_name, circumstances, does, ending
-from lockfuzz.triage.why.slicing import Slice, Window
+from lockfuzz.triage.why.slicing import Slice
+from lockfuzz.triage.why.windows import Window
 
 # Steps of these kinds are told by their accesses, by their deaths or by the time that passes.
 _TOLD_OTHERWISE = (*CALL_KINDS, "resume", "wait", "clock", "unlink", "corrupt", "peek", "exit", "crash", LOOK)
@@ -55,9 +56,15 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
         yield _Clause(each.step, each.order, each.syscall.time, each.call, does(each) + _remark(kept, each))
     for window in kept.windows:
         yield after(window.call, window.step, _interruption(window))
-    told = dict.fromkeys([*kept.subjects, *(each.call for each in accesses)])
+    nested = (each for each in log.calls if each.kind == "acquire" and "reenter" in kept.case.uses[each.step - 1])
+    for step, event in enumerate(log.history, 1):
+        sleepers = {reply.worker for reply in event.replies if reply.status == "waiting"}
+        for call in {each.call for each in accesses if each.step == step and each.call.worker in sleepers}:
+            if call.reply and any(each.step > step and each.call is not call for each in accesses):
+                yield after(call, step, "has to wait")
+    told = dict.fromkeys([*kept.subjects, *(each.call for each in accesses), *nested])
     for call in told:
-        is_notable = call in kept.subjects or call.status in ("held", "raised")
+        is_notable = call in kept.subjects or call.status in ("held", "raised") or call.is_a_rerun
         if is_notable and not call.accesses and call.reply:
             yield after(call, call.step, "makes no system call")
         if is_notable and (words := ending(call)):
@@ -100,6 +107,12 @@ def _interruption(window: Window) -> str:
         return f"{verb} inside its {point.file}, after that has taken its snapshot and before it writes"
     if window.is_stale or point.syscall == STORE:
         return verb
+    if (
+        database := statement
+        and statement.database in (point.file, point.file.rpartition("-")[0])
+        and statement.database
+    ):
+        return f"{verb} before its next transaction on {database} is committed"
     if point.syscall == "send":
         return f"{verb} before it sends {point.file}"
     return joined(" on ", (f"{verb} before its next {point.syscall}", point.file))
@@ -110,15 +123,18 @@ def _remark(kept: Slice, access: Access) -> str:
     for window in kept.windows:
         if access is window.opens and access.syscall.name == "close" and not window.is_stale:
             return ", which gives up its lock"
-        if access is window.act and window.spoiler and not (access.is_on_a_lock or access.syscall.error):
-            looks = (each for each in window.later if each.tells and each.order < access.order)
-            is_blind = not (access.is_a_request or access.database or any(e.things & access.things for e in looks))
-            return " without looking again" * (is_blind and access.name == window.spoiler.name)
-    for look in (each for each in kept.accesses if each.order < access.order and not each.is_on_a_lock):
-        later = (each for each in kept.accesses if each.order > look.order and each.touches & look.about)
-        is_under_way = look.call is not access.call and look.call.accesses[-1].order > access.order
-        if look.tells and not look.changes and is_under_way and next(later, None) is access:
+    for look, spoiler in kept.spoilers.items():
+        if access is spoiler and not (look in kept.acts and kept.acts[look].asks_for_a_lock):
             return f", so what {look.call.worker} saw is out of date"
+        if access is kept.acts.get(look) and access.name == spoiler.name and not access.is_refused:
+            again = (each for each in access.call.accesses if each.tells and spoiler.order < each.order < access.order)
+            if not (
+                access.is_on_a_lock
+                or access.is_a_request
+                or access.database
+                or any(e.things & access.things for e in again)
+            ):
+                return " without looking again"
     if INVARIANTS[kept.case.code].is_growth:
         return f", which nothing {'closes' if 'descriptors' in kept.case.message else 'deletes'}"
     return _about_kernel_locks(kept.log, access) if access.is_on_a_lock else ""
