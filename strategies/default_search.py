@@ -212,8 +212,8 @@ class DefaultSearch:
 
     def _lane_of(self, name: str) -> _Lane:
         if name not in self._others:
-            goals = self._goals_with(name).of_a_lane(self.cost, *name.split())
-            self._others[name] = _Lane(self.runner, lambda: goals, self._claims, name)
+            goals = self._goals_with(name).of_a_lane
+            self._others[name] = _Lane(self.runner, lambda: goals(self.cost, *name.split()), self._claims, name)
         return self._others[name]
 
     def _goals_with(self, name: str) -> Goals:

@@ -23,6 +23,7 @@ class HazardChoice:
         self.promised = frozenset({*by_default, *named, *implied} - settings.no_promise)
         usual = frozenset(name for name in fitting if not HAZARDS[name].is_asked_for_by or name in self.promised)
         self._asked = usual if settings.hazards is None else settings.hazards
+        self._is_by_default = settings.hazards is None
         if settings.with_promised:
             self._asked |= self.promised & fitting
         self._asked |= {name for name in fitting if HAZARDS[name].is_asked_for_by in self._asked}
@@ -63,6 +64,7 @@ class HazardChoice:
 
     def not_tried(self, tried: Container[str], *, has_stopped: bool) -> dict[str, str]:
         """Returns each hazard that was asked for but not tried, with the reason. `has_stopped` is for --until-bug."""
+        needless = self.inapplicable - self.promised if self._is_by_default else set()
         otherwise = UNTIL_BUG if has_stopped else "the search ended before any schedule used it"
-        untried = (name for name in sorted(self._asked) if name not in tried)
+        untried = (name for name in sorted(self._asked - needless) if name not in tried)
         return {name: self._why_not.get(name, otherwise) for name in untried}

@@ -106,7 +106,7 @@ class ProgressLine:
 
 
 def width() -> int:
-    return shutil.get_terminal_size((WIDTH, 24)).columns
+    return shutil.get_terminal_size().columns if is_terminal() else WIDTH
 
 
 def show_result(result: Result, folder: RunFolder, flags: tuple[str, ...] = (), *, verbose: bool = False) -> None:

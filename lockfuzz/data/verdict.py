@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from lockfuzz.data.finding import Finding, Key, name_of
-from lockfuzz.data.results import Floor, Result, Run, reasons_to_doubt, strongest
+from lockfuzz.data.results import UNTIL_BUG, Floor, Result, Run, reasons_to_doubt, strongest
 
 EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}
 
@@ -77,6 +77,8 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         texts = dict.fromkeys(text for result in results for text in getattr(result, name))
         return tuple(text for text in texts if text not in settled)
 
+    # The last reason counts. A job that another has stopped does not know that --until-bug was the cause.
+    reasons = sorted((each for result in results for each in result.not_tried.items()), key=lambda e: e[1] == UNTIL_BUG)
     exhausted = all(result.exhausted for result in results)
     first = max(results, key=lambda result: bool(result.learned))
     merged = replace(
@@ -89,9 +91,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         covered=max((result.covered for result in results), key=len) if exhausted else "",
         promises=tuple(sorted(union("promises"))),
         tried=dict(sorted(tried.items())),
-        not_tried={
-            name: why for result in results for name, why in sorted(result.not_tried.items()) if name not in tried
-        },
+        not_tried={name: why for name, why in reasons if name not in tried},
         wins=sum(result.wins for result in results),
         refusals=sum(result.refusals for result in results),
         overlaps=sum(result.overlaps for result in results),

@@ -43,8 +43,9 @@ def test_a_bug_is_found_replayed_and_exported_as_a_test_that_passes_once_the_loc
     status, output = lockfuzz(*check, "--until-bug")
     [entry] = summary(tmp_path)["targets"][0]["findings"]
     assert (status, entry["status"], entry["steps"]) == (1, "new", 5)
-    assert f"lockfuzz replay reports/latest/{entry['file']}" in output
     finding = (tmp_path / "reports/latest" / entry["file"]).resolve()
+    assert f"lockfuzz replay {finding.relative_to(tmp_path)}\n" in output
+    assert "until-bug" not in output
     assert finding.with_suffix(".md").is_file()
     assert lockfuzz("replay", finding)[0] == 1
 
@@ -92,7 +93,7 @@ def test_check_with_no_target_runs_the_configured_targets(lockfuzz, tmp_path):
         ]""")
     status, output = lockfuzz("check", *QUICKLY)
     assert status == 0
-    assert "1 bug (1 accepted)" in output
+    assert "1 accepted bug" in output
     assert "Accepted, but it did not occur in this run: no-leak" in output
 
 
@@ -294,3 +295,22 @@ def test_replaying_a_finding_that_the_latest_run_lacks_names_the_run_that_has_it
     status, output = lockfuzz("replay", f"reports/latest/findings/{RACE.name}")
     assert status == 2
     assert f"An earlier run has it: reports/{earlier.name}/findings/{RACE.name}" in output
+
+
+def test_race_offers_only_what_it_takes(tmp_path):
+    offered = {name: cli(tmp_path, name, "--help").stdout for name in ("check", "race")}
+    for words in ("exhaustive", "--bounds", "returns None"):
+        assert (words in " ".join(offered["check"].split()), words in " ".join(offered["race"].split())) == (
+            True,
+            False,
+        )
+
+
+@pytest.mark.parametrize("module", ["argparse", "lockfuzz.config.options", "lockfuzz.campaign.parallel"])
+def test_ctrl_c_during_the_imports_prints_no_traceback(module, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        f"sys.addaudithook(lambda event, of: event == 'import' and of[0] == {module!r} and os.kill(os.getpid(), 2))"
+    )
+    done = cli(tmp_path, "check", "flock", PYTHONPATH=str(tmp_path))
+    assert (done.returncode, done.stdout, done.stderr) == (-2, "", "")

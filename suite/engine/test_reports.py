@@ -4,17 +4,19 @@ import json
 import os
 import re
 import subprocess
+import sys
 from dataclasses import replace
 from html import unescape
 from xml.etree import ElementTree
 
 import pytest
-from helpers import SUITE, cli
+from helpers import SUITE, cli, lock
 from requirements import needs_program
 
 from lockfuzz.cli.terminal import show_result
-from lockfuzz.data.finding import finding_text
+from lockfuzz.data.finding import finding_text, timeline
 from lockfuzz.data.history import File
+from lockfuzz.data.results import Claim
 from lockfuzz.data.verdict import with_verdict
 from lockfuzz.report.files import read_finding, read_run, slug
 from lockfuzz.report.folder import RunFolder
@@ -50,10 +52,12 @@ def test_a_finding_reads_as_a_table():
         "  2                                            unlink app.db.backend-lease",
         "  3                       acquire -> held",
         "",
-        "  Why: A locks app.db.backend-lease, and something outside the lock deletes app.db.backend-lease."
-        " A kernel lock belongs",
-        "       to the file and not to its name, so B gets a lock of its own on the new file at that path.",
+        "  Why: A's acquire locks app.db.backend-lease and succeeds. Something outside the lock deletes"
+        " app.db.backend-lease. B's",
+        "       acquire creates app.db.backend-lease, locks it, which is not the file that A has locked, and succeeds.",
         "         step 1, A: flock  targets/lease.py:82  fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
+        "         step 3, B: open   targets/lease.py:69"
+        "  descriptor = os.open(path + SUFFIX, os.O_RDWR | os.O_CREAT, 0o644)",
         "         step 3, B: flock  targets/lease.py:82  fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)",
         "  A has a lock on inode #2 (deleted), B on inode #4.",
         "  Fix: keep other programs from deleting the lock's file, or lock a folder that cannot be deleted.",
@@ -108,10 +112,131 @@ def test_an_accepted_bug_is_neither_red_nor_new():
     assert re.findall(r'class="(?:badge )?(bug|accepted|mark)"', page) == ["accepted", "accepted"]
 
 
-def test_a_matrix_cell_has_its_count_of_schedules_or_the_reason_it_was_not_tried():
-    result = replace(RUN.targets[0], findings=(), tried={"none": 7, "pause": 90}, not_tried={"errno": "it rained"})
-    assert (cell(result, "none").schedules, cell(result, "errno").why_not) == (7, "it rained")
-    assert "Not tried, because it rained." in text_of(page_html(replace(RUN, targets=(result,))))
+PASSED = replace(
+    RUN.targets[0],
+    verdict="passed",
+    version="0.20",
+    findings=(),
+    promises=("clock", "crash", "pause"),
+    tried={"none": 7, "pause": 90, "crash": 20, "fork": 3},
+    not_tried={"errno": "it rained"},
+    claims=(Claim(steps=7, pauses=2, faults=1, hazards=("crash", "pause")),),
+)
+
+
+def page_of(*results):
+    return page_html(replace(RUN, targets=results))
+
+
+def cells_of(page):
+    """Maps each column of the matrix to the text of its first cell."""
+    head, body = re.search(r"<thead>(.*?)</thead><tbody>(.*?)</tr>", page).groups()
+    names, cells = (re.findall(r"<t[hd].*?</t[hd]>", part) for part in (head, body))
+    words = [" ".join(text_of(f"</style>{each}").split()) for each in (*names, *cells)]
+    return dict(zip(words[: len(names)], words[len(names) :], strict=True))
+
+
+def test_a_matrix_cell_has_the_bounds_that_are_complete_or_the_reason_it_was_not_tried():
+    assert cells_of(page_of(PASSED)) == {
+        "Target": "broken-one-holder version 0.20 passed",
+        "none": "✓ held 7 steps",
+        "crash": "✓ held 7 steps, 2 pauses, 1 fault",
+        "pause": "✓ held 7 steps, 2 pauses",
+        "clock": "· not asked for",
+        "errno": "? not tried 1",
+        "fork": "~ sampled",
+    }
+    assert "Not tried, because it rained." in text_of(page_of(PASSED))
+
+
+def test_a_section_names_the_hazards_that_were_never_tried_with_the_promised_ones_first():
+    untried = re.search(r"Never tried on this target: (.*?)\.<", page_of(PASSED))[1].split(", ")
+    assert untried[0] == "clock (promised)"
+    assert {"errno", "unlink"} <= set(untried)
+    assert not {"pause", "fork"} & set(untried)
+
+
+def test_an_inconclusive_target_has_no_green_cell():
+    assert 'class="held"' in page_of(PASSED)
+    page = page_of(replace(PASSED, verdict="inconclusive", doubts=("It maps a file.",)))
+    assert 'class="held"' not in page
+    assert cells_of(page)["pause"] == "! in doubt 7 steps, 2 pauses"
+
+
+@pytest.mark.parametrize("status", ["new", "known"])
+def test_the_matrix_tells_a_new_limit_from_a_known_one(status):
+    page = page_html(with_findings(lambda each: replace(each, status=status)))
+    assert cells_of(page)["unlink"].endswith(f"limit one-holder {status}")
+
+
+def test_the_legend_explains_may_hold():
+    assert "It only may hold once its lease has run out" in text_of(page_of(PASSED))
+
+
+def test_every_section_and_finding_has_a_way_back_and_every_replay_command_is_a_tab_stop():
+    page = page_of(PASSED, *RUN.targets[1:])
+    parts = re.split(r'<section id="target-|<article', page)[1:]
+    assert len(parts) > 2
+    assert all('href="#matrix"' in part for part in parts)
+    assert page.count('class="command"') == page.count('<pre tabindex="0" class="command"') > 0
+
+
+def test_a_finding_with_the_cause_of_a_worse_one_is_folded_under_it():
+    bug = replace(RUN.targets[0].bugs[0], causes=("acquire looks at x",))
+    page = page_of(replace(RUN.targets[0], findings=(replace(bug, invariant="clean-calls"), bug)))
+    assert "<h1>1 bug needs action" in page
+    assert re.search(r'one-holder.*</article><details class="symptom"><summary>Same cause: clean-calls', page)
+
+
+def real_page(folder, *arguments):
+    cli(folder, *arguments)
+    page = (folder / "reports/latest/index.html").read_text()
+    assert set(re.findall(r'href="#(.*?)"', page)) <= set(re.findall(r'id="(.*?)"', page))
+    return page
+
+
+@pytest.mark.slow
+def test_the_page_of_a_real_race(tmp_path):
+    page = real_page(tmp_path, "race", lock("distractions:build_with_a_log"), "--until-bug", "--jobs", 1)
+    assert "serializable" in cells_of(page)["pause"]
+    assert all(words in text_of(page) for words in ("Side by side: ", "A, then B: ", "so what A saw is out of date"))
+
+
+@pytest.mark.slow
+def test_the_page_of_a_driver(tmp_path):
+    driver = f"{sys.executable} -S {SUITE}/locks/driver.py Waits {{path}}"
+    page = real_page(tmp_path, "check", "--driver", driver, "--hazards", "unlink", "--schedules", 30, "--jobs", 1)
+    assert "limit one-holder" in cells_of(page)["unlink"]
+    assert "--driver" in re.search(r'class="command">(.*?)<', page)[1]
+
+
+@pytest.mark.slow
+def test_the_page_of_merged_shards_says_which_one_is_missing(tmp_path):
+    for shard in "12":
+        cli(
+            tmp_path,
+            "check",
+            "flock",
+            "--hazards",
+            "pause",
+            "--schedules",
+            0,
+            "--shard",
+            f"{shard}/3",
+            "--reports",
+            shard,
+        )
+    page = real_page(tmp_path, "merge", "1", "2")
+    assert all(words in text_of(page) for words in ("shards 1/3, 2/3", "Shard 3/3 is missing."))
+    assert cells_of(page)["pause"].startswith("! in doubt")
+
+
+@pytest.mark.parametrize("width", [40, 80])
+def test_a_timeline_fits_its_width_and_loses_no_word(width):
+    finding = read_finding(SUITE.parent / "reports" / "example.json")
+    narrow, wide = timeline(finding, width=width), timeline(finding, width=200)
+    assert max(map(len, narrow.splitlines())) <= width < max(map(len, wide.splitlines())) + 10
+    assert sorted("".join(narrow.split())) == sorted("".join(wide.split()))
 
 
 def test_the_page_shows_every_file_of_a_history():
@@ -141,6 +266,12 @@ PROBE = """<script>onload = async () => {
     seen[frame.width] = {
       heading: page.querySelector(".matrix thead th").getBoundingClientRect().top - box.getBoundingClientRect().top,
       cutOff: all(".worker").filter((cell) => cell.getBoundingClientRect().right > frame.width).length,
+      clipped: all(".matrix tbody th").filter((name) => name.scrollWidth > name.clientWidth).length,
+      covered: all(".matrix td a").filter((link) => {
+        link.focus();
+        const name = link.closest("tr").firstChild.getBoundingClientRect();
+        return link.getBoundingClientRect().left < name.right;
+      }).length,
       fits: page.documentElement.scrollWidth <= frame.width,
       foreign: all("img, script").length,
       requests: frame.contentWindow.performance.getEntriesByType("resource").length,
@@ -172,7 +303,8 @@ def test_the_page_fits_a_narrow_and_a_wide_browser_and_loads_nothing_else(scheme
     seen = json.loads(unescape(re.search(r"<body>(.*)</body>", dump.stdout)[1]))
     wanted = {"fits": True, "foreign": 0, "requests": 0, "deadLinks": 0, "overlapping": 2, "paper": paper}
     assert seen == dict.fromkeys(
-        ["380", "1300"], wanted | {"heading": 0, "cutOff": 0, "cell": "✕ bug\none-holder\nNEW"}
+        ["380", "1300"],
+        wanted | {"heading": 0, "cutOff": 0, "clipped": 0, "covered": 0, "cell": "✕ bug\none-holder\nNEW"},
     )
 
 

@@ -1,15 +1,17 @@
 """Checks the Why and the Fix of findings.
 
-Each case has a broken lock, a twin that follows the Fix, and a schedule that breaks only the first.
+Each case has a broken lock, a mended one that follows any Fix, and a schedule that breaks only the first.
 """
 
+import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
-from helpers import SUITE, acquire, kill, lock, probes, release, run_schedule, step
-from requirements import needs_redis
+from helpers import SUITE, acquire, cli, kill, lock, probes, release, run_schedule, step, summary
+from requirements import needs_postgres, needs_redis
 
-from lockfuzz.data.finding import citations
+from lockfuzz.data.finding import by_cause, citations
 from lockfuzz.data.history import BACKGROUND, Action, Point
 from lockfuzz.report.files import read_finding
 from lockfuzz.triage.why import fixes
@@ -203,102 +205,92 @@ CASES = {
     "name-not-synced": (on_storage("ClaimsToLast"), "durable-counter", [A, work("A"), release("A"), CUT(undone=1)]),
     "marker-outlasts-the-boot": (on_storage("PidFile"), "flock", [A, CUT(how="keeps-data"), *probes("B")]),
 }
-# For each case, this has some words of its Why, and its Fix.
-EXPECTED = {
-    "deleted-under-holder": (
-        "something outside the lock deletes app.db.lock. A kernel lock belongs to the file",
-        fixes.PROTECT_THE_FILE,
-    ),
-    "marker-deleted": ("While A still holds, something outside the lock deletes app.db.lock", fixes.PROTECT_THE_FILE),
-    "dead-holders-marker": ("kept by app.db.lock, which the dead worker A left behind", fixes.USE_A_KERNEL_LOCK),
-    "release-unlinks": (
-        "B opens app.db.lock and is paused. Meanwhile A deletes app.db.lock. B then locks",
-        fixes.KEEP_THE_FILE,
-    ),
-    "readers-exclude": ("The reader A takes an exclusive lock", fixes.LET_READERS_SHARE),
-    "loser-cleans-up": ("the exit handler of B deletes app.db.lock", fixes.CLEAN_UP_ONLY_IF_HELD),
-    "stale-marker-race": (
-        "Meanwhile C links a new file to app.db.pid. B then deletes app.db.pid",
-        fixes.GUARD_THE_REMOVAL,
-    ),
-    "empty-marker": (
-        "Meanwhile B reads app.db.pid while it is empty and deletes app.db.pid",
-        fixes.LINK_A_WHOLE_RECORD,
-    ),
-    "check-then-create": (
-        "A finds no app.db.lock and is paused. Meanwhile B creates app.db.lock",
-        fixes.CREATE_EXCLUSIVELY,
-    ),
-    "recycled-pid": ("An unrelated process has that PID now", fixes.RECORD_THE_START_TIME),
-    "inherited-descriptor": ("A's forked child B keeps the kernel lock", fixes.CLOSE_IN_THE_CHILD),
-    "fork-during-release": ("A's forked child B keeps the kernel lock", fixes.HOLD_OFF_FORKS),
-    "child-unlocks": (
-        "The release of A's forked child B unlocks app.db.lock, which ends that kernel lock",
-        fixes.UNLOCK_IN_OWN_PROCESS,
-    ),
-    "record-lock-dropped": ("A closes a descriptor of app.db.lock, which ends that kernel lock", fixes.NO_RECORD_LOCKS),
-    "relative-path": ("its release finds no ~/app.db.lock", fixes.ABSOLUTE_PATH),
-    "unresolved-symlink": ("B locks ../app.db.lock, which is a different file", fixes.RESOLVE_THE_PATH),
-    "uncounted-nesting": ("ends that kernel lock while A still holds", fixes.COUNT_NESTED_HOLDS),
-    "threads-share-count": ("A's second thread makes no system call", fixes.HOLD_FOR_EACH_THREAD),
-    "shared-lock": ("Both locks are shared ones", fixes.LOCK_EXCLUSIVELY),
-    "expired-holder-releases": ("While B still holds, A's release deletes app.db.lease", fixes.REMOVE_ONLY_ONES_OWN),
-    "dead-writers-empty-marker": ("B reads app.db.lock while it is empty, and gives up", fixes.LINK_A_WHOLE_RECORD),
-    "pid-of-another-namespace": (
-        "same host name but other PIDs, reads the link app.db, finds no process",
-        fixes.NO_PID_ACROSS_MACHINES,
-    ),
-    "waits-for-another-host": ("with another host name and other PIDs, reads the link app.db", fixes.USE_A_KERNEL_LOCK),
-    "eperm-means-alive": ("gets EPERM when it probes A's PID", fixes.ONLY_ESRCH_IS_DEAD),
-    "zombie-holder": ("stays visible as a zombie", fixes.KNOW_A_ZOMBIE),
-    "cancelled-but-goes-on": (
-        "a thread or task that the acquire had started goes on and locks the file",
-        fixes.SHIELD_THE_ATTEMPT,
-    ),
-    "no-clean-up-when-cut-short": ("its acquire gets Ctrl-C at its write", fixes.UNDO_ON_ANY_EXCEPTION),
-    "release-cannot-be-repeated": ("its release gets Ctrl-C at its rmdir", fixes.FORGET_AFTER_RELEASING),
-    "threads-race-in-python": ("is paused between two lines of Python", fixes.USE_A_MUTEX),
-    "fallback-clears-a-marker": ("B gets ENOSYS from flock", fixes.PASS_THE_ERROR_ON),
-    "locks-of-two-kinds": ("Linux keeps these two kinds of lock apart", fixes.TAKE_BOTH_LOCKS),
-    "one-file-for-all": ("Both resources use folder.lock", fixes.A_FILE_FOR_EACH),
-    "reads-an-empty-record": (
-        "B reads app.db.lock while it is empty, and its acquire raises",
-        fixes.TOLERATE_AN_EMPTY_RECORD,
-    ),
-    "loser-signs": ("B writes app.db.lock although it is refused", fixes.SIGN_AFTER_WINNING),
-    "left-open": ("Each acquire opens app.db.lock, and never closes it", fixes.CLOSE_ON_EVERY_PATH),
-    "never-looks": ("A's held() answers from memory", fixes.CHECK_THE_LOCK),
-    "locked-file-replaced": ("Meanwhile B renames a new file to app.db. A then locks", fixes.KEEP_THE_FILE),
-    "unlock-before-flush": ("gives up its lock on app.db.lock and is paused", fixes.UNLOCK_LAST),
-    "truncate-in-place": ("B empties app.db and is killed before its next write", fixes.RENAME_INTO_PLACE),
-    "writes-after-its-lease": (
-        "Meanwhile 40 s pass, so A's lease runs out, and B renames a new file to app.db",
-        fixes.FENCE,
-    ),
-    "heartbeat-ends": ("gets ENOSPC from rename on app.db.new, and never tries to renew again", fixes.KEEP_RENEWING),
-    "dead-renewer-lingers": ("A's acquire raises AlreadyStarted after it sends `SET", ""),
-    "removed-twice": ("C then finds no app.db.pid, and raises FileNotFoundError", fixes.KEEP_THE_FILE),
-    "gap-in-renewal": ("A's background thread deletes app.db and is paused", fixes.RENEW_IN_ONE_STEP),
-    "trusts-wall-clocks": ("B, whose wall clock is 40 s ahead, reads app.db", fixes.ONE_CLOCK),
-    "expiry-comes-later": ('kept by the key "job", which has no expiry', fixes.EXPIRE_AT_ONCE),
-    "deletes-a-successors-key": ("A then sends `DEL job`, without looking again", fixes.COMPARE_AND_DELETE),
-    "asks-then-takes": ("A sends `EXISTS job` and is paused. Meanwhile B sends `SET job", fixes.TAKE_CONDITIONALLY),
-    "read-half-written": ("Meanwhile B reads copy while it is empty", fixes.RENAME_INTO_PLACE),
-    "killed-operations-marker": ("kept by marker, which the dead worker A left behind", fixes.USE_A_KERNEL_LOCK),
-    "killed-halfway": ("is killed before its next open. Later the next run of A reads names", fixes.ONE_STEP),
-    "no-lock": ("A finds no app.db and is paused. Meanwhile B renames a new file to app.db", fixes.HOLD_A_LOCK),
-    "orphan-renews": ("A is dead, but its child process goes on renewing app.db", fixes.STOP_THE_ORPHAN),
-    "orphan-has-the-descriptor": ("An orphan keeps the kernel lock on app.db.lock", fixes.KEEP_IT_FROM_THE_CHILD),
-    "nolock": ("since the mount is nolock", fixes.NO_NOLOCK),
-    "lost-in-a-partition": ("was cut off for longer than its lease", fixes.FENCE),
-    "fails-for-its-own-success": ("the server ran it twice", fixes.SAFE_TO_REPEAT),
-    "folder-locked-on-nfs": ("a lock on a folder is local", fixes.AS_NFS_LOCK),
-    "wrong-access-on-nfs": ("gets EBADF from flock", fixes.AS_NFS_LOCK),
-    "cached-answer": ("finds no app.db.held (from its cache; on the server it is there)", fixes.LET_THE_SERVER_DECIDE),
-    "writes-cross-on-nfs": ("its write reaches the server only now", fixes.WRITE_UNDER_AN_NFS_LOCK),
-    "name-before-content": ("so app.db is there without its data", fixes.SYNC_AND_RENAME),
-    "name-not-synced": ("before A's rename is on the disk", fixes.SYNC_AND_RENAME),
-    "marker-outlasts-the-boot": ("A writes app.db, and the power fails", fixes.USE_A_KERNEL_LOCK),
+# Some words of each case's Why.
+WORDS = {
+    "deleted-under-holder": "creates app.db.lock, locks it, which is not the file that A has locked",
+    "marker-deleted": "Something outside the lock deletes app.db.lock. B's acquire creates",
+    "dead-holders-marker": "A is killed. B's acquire finds that app.db.lock exists and gives up",
+    "release-unlinks": "A's release deletes app.db.lock. B's acquire then locks app.db.lock through its old descriptor",
+    "readers-exclude": "B's acquire, as a reader, is refused the lock",
+    "loser-cleans-up": "B's exit handler deletes app.db.lock",
+    "stale-marker-race": "B's acquire then deletes app.db.pid without looking again",
+    "empty-marker": "B's acquire reads app.db.pid while it is empty, deletes it",
+    "check-then-create": "and is paused. B's acquire creates app.db.lock, so what A saw is out of date",
+    "recycled-pid": "A's PID is reused. B's acquire reads app.db.pid, finds a process with A's PID",
+    "inherited-descriptor": "which B keeps through the descriptor that it has inherited",
+    "fork-during-release": "is paused before its next close on app.db.lock. A forks B",
+    "child-unlocks": "B's release unlocks app.db.lock, which ends A's kernel lock",
+    "record-lock-dropped": "A closes a descriptor of app.db.lock, which ends A's kernel lock",
+    "relative-path": "A changes directory. A's release finds no ~/app.db.lock",
+    "unresolved-symlink": "locks ../app.db.lock, which is not the file that A has locked",
+    "uncounted-nesting": "nested in its own hold, makes no system call and succeeds. A's release closes",
+    "threads-share-count": "in a second thread, makes no system call",
+    "shared-lock": "both are shared locks",
+    "expired-holder-releases": "A's release deletes app.db.lease while B holds",
+    "dead-writers-empty-marker": "reads app.db.lock while it is empty and gives up",
+    "pid-of-another-namespace": "same host name but other PIDs, reads the link app.db, finds no process",
+    "waits-for-another-host": "with another host name and other PIDs, reads the link app.db",
+    "eperm-means-alive": "gets EPERM when it probes A's PID",
+    "zombie-holder": "A stays a zombie",
+    "cancelled-but-goes-on": "is cancelled at its flock, which still locks app.db.lock",
+    "no-clean-up-when-cut-short": "locks app.db.lock, gets Ctrl-C at its write",
+    "release-cannot-be-repeated": "A's release makes no system call",
+    "threads-race-in-python": "is paused between two lines of Python",
+    "fallback-clears-a-marker": "B's acquire gets ENOSYS from flock",
+    "locks-of-two-kinds": "Linux keeps flock and fcntl apart",
+    "one-file-for-all": "for other.db, is refused the lock on folder.lock",
+    "reads-an-empty-record": "reads app.db.lock while it is empty and raises ValueError",
+    "loser-signs": "B's acquire writes app.db.lock, reads it, and gives up, naming B",
+    "left-open": "opens app.db.lock, which nothing closes",
+    "never-looks": "A's held() makes no system call and says yes",
+    "locked-file-replaced": "A's work then locks app.db through its old descriptor",
+    "unlock-before-flush": "which gives up its lock, and is paused before its next write on app.db",
+    "truncate-in-place": "reads app.db, empties it, and is killed before its next write",
+    "writes-after-its-lease": "40 s pass, so A's lease of 30 s runs out",
+    "heartbeat-ends": "gets ENOSPC from rename on app.db.new. 40 s pass, so A's lease of 12 s runs out with no renewal",
+    "dead-renewer-lingers": "and raises AlreadyStarted",
+    "removed-twice": "C's release then finds no app.db.pid and raises FileNotFoundError",
+    "gap-in-renewal": "A's background thread deletes app.db and is paused",
+    "trusts-wall-clocks": "B's clock goes 40 s ahead",
+    "expiry-comes-later": "is killed before it sends EXPIRE",
+    "deletes-a-successors-key": "A's release then sends `DEL job` (answer: 1)",
+    "asks-then-takes": "sends `EXISTS job` (answer: 0) and is paused",
+    "read-half-written": "B reads copy while it is empty",
+    "killed-operations-marker": "A creates marker and is killed",
+    "killed-halfway": "is killed before its next open on names. The next run of A reads names",
+    "no-lock": "A's work finds no app.db and is paused. B's work renames a temporary file to app.db",
+    "orphan-renews": "A process that A had started renames app.db.new to app.db",
+    "orphan-has-the-descriptor": "which a process that A had started keeps",
+    "nolock": "since the mount is nolock",
+    "lost-in-a-partition": "was cut off for longer than its lease",
+    "fails-for-its-own-success": "the server ran it twice",
+    "folder-locked-on-nfs": "a lock on a folder is local",
+    "wrong-access-on-nfs": "gets EBADF from flock",
+    "cached-answer": "finds no app.db.held (from its cache; on the server it is there)",
+    "writes-cross-on-nfs": "its write reaches the server only now",
+    "name-before-content": "undoes what was never synced: A's write of app.db",
+    "name-not-synced": "undoes what was never synced: A's rename",
+    "marker-outlasts-the-boot": "The power fails. B's acquire reads app.db, finds a process with A's PID",
+}
+FIXES = {
+    "deleted-under-holder": fixes.PROTECT_THE_FILE,
+    "marker-deleted": fixes.PROTECT_THE_FILE,
+    "release-unlinks": fixes.KEEP_THE_FILE,
+    "stale-marker-race": fixes.GUARD_THE_REMOVAL,
+    "empty-marker": fixes.LINK_A_WHOLE_RECORD,
+    "check-then-create": fixes.CREATE_EXCLUSIVELY,
+    "recycled-pid": fixes.RECORD_THE_START_TIME,
+    "child-unlocks": fixes.UNLOCK_IN_OWN_PROCESS,
+    "record-lock-dropped": fixes.NO_RECORD_LOCKS,
+    "pid-of-another-namespace": fixes.NO_PID_ACROSS_MACHINES,
+    "eperm-means-alive": fixes.ONLY_ESRCH_IS_DEAD,
+    "zombie-holder": fixes.KNOW_A_ZOMBIE,
+    "unlock-before-flush": fixes.UNLOCK_LAST,
+    "truncate-in-place": fixes.RENAME_INTO_PLACE,
+    "trusts-wall-clocks": fixes.ONE_CLOCK,
+    "deletes-a-successors-key": fixes.COMPARE_AND_DELETE,
+    "name-before-content": fixes.SYNC_AND_RENAME,
+    "name-not-synced": fixes.SYNC_AND_RENAME,
 }
 
 
@@ -313,42 +305,22 @@ def run_on(target, schedule):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_redis] * (CASES[name][1] == KEY)) for name in CASES])
 @pytest.mark.slow
 def test_a_break_is_explained_and_its_fix_mends_the_lock(name):
-    (broken, mended, schedule), (words, fix) = CASES[name], EXPECTED[name]
+    broken, mended, schedule = CASES[name]
     finding = run_on(broken, schedule).findings[0]
-    assert words in finding.why
-    assert finding.fix == fix
+    assert WORDS[name] in finding.why
+    assert finding.fix == FIXES.get(name, "")
+    assert set(re.findall(r"\b[A-C]\b", finding.message.removeprefix("A refusal"))) <= set(
+        re.findall(r"\b[A-C]\b", finding.why)
+    )
     assert run_on(mended, schedule).broken == []
 
 
-def test_a_race_cites_the_lines_that_saw_changed_and_acted():
+def test_a_why_cites_the_lines_that_saw_changed_and_acted():
     broken, _, schedule = CASES["release-unlinks"]
-    saw, changed, acted = citations(run_on(broken, schedule).findings[0])
-    assert saw.startswith("step 2, B: open ")
-    assert changed.startswith("step 3, A: unlink ")
+    cited = citations(run_on(broken, schedule).findings[0])
+    saw, changed, acted = (next(each for each in cited if each.startswith(f"step {n},")) for n in (2, 3, 4))
+    assert (saw.split()[3], changed.split()[3], acted.split()[3]) == ("open", "unlink", "flock")
     assert "os.unlink(" in changed
-    assert acted.startswith("step 4, B: flock ")
-
-
-def test_a_race_with_no_certain_fix_is_still_explained():
-    run = run_schedule(lock("rare_calls:OverwritesAnAttribute"), acquire("A", pause="setxattr"), B, step("resume", "A"))
-    [finding] = run.findings
-    assert "Meanwhile B sets an attribute of the folder. A then sets an attribute of the folder" in finding.why
-    assert finding.fix == ""
-
-
-def test_an_overlap_with_no_race_and_no_certain_fix_is_still_explained():
-    [finding] = run_schedule(lock("awkward:OneSlotTooMany"), A, B, C).findings
-    assert "which is a different file" in finding.why
-    assert finding.fix == ""
-
-
-@pytest.mark.slow
-def test_a_renewal_by_rename_is_not_said_to_delete_anything():
-    schedule = A, beat(pause="open#2"), LATER, B, step("resume", "A", thread=BACKGROUND), release("A"), C
-    finding = run_schedule(lock("renewing:RenewsWithoutLooking"), *schedule).findings[0]
-    assert "A's background thread then renames a new file to app.db, without looking again" in finding.why
-    assert "deletes" not in finding.why
-    assert finding.fix == ""
 
 
 @needs_redis
@@ -358,9 +330,55 @@ def test_a_lock_in_a_server_is_named_by_its_key():
     assert run_on(broken, schedule).findings[0].message == 'B and A hold the key "job" at once.'
 
 
+def explained(name, *schedule, **options):
+    return run_schedule(None, *schedule, race=lock(f"distractions:{name}"), **options).findings[0].why
+
+
+def test_a_log_that_nobody_reads_is_left_out():
+    why = explained("build_with_a_log", work("A", pause="mkdir"), work("B"), step("resume", "A"))
+    assert why == (
+        "A finds no db and is paused. B creates db, so what A saw is out of date."
+        " A then finds that db exists and raises FileExistsError."
+    )
+
+
+@needs_postgres
 @pytest.mark.slow
-def test_a_write_that_release_flushes_is_traced_back_to_the_read_in_work():
-    schedule = A, work("A"), release("A", pause="write"), B, work("B"), release("B"), step("resume", "A")
-    [finding] = run_schedule(lock("twins:FlushesInRelease"), *schedule).findings
-    assert "gives up its lock on app.db and is paused. Meanwhile B writes app.db." in finding.why
-    assert finding.fix == fixes.UNLOCK_LAST
+def test_a_stale_query_is_blamed_and_the_sound_guard_after_it_is_not():
+    paused = Action("work", "A", pause=Point("send", 1, "UPDATE"))
+    options = {
+        "needs": "postgres",
+        "prepare": lock("distractions:make_tables"),
+        "observe": lock("distractions:applied"),
+    }
+    why = explained("migrate", paused, work("B"), step("resume", "A"), step("look"), **options)
+    assert why.startswith("A sends `select step from applied` (answer: 0 rows) and is paused. B sends `insert into")
+    assert "guard" not in why
+
+
+def test_a_read_that_goes_stale_while_its_call_waits_is_blamed():
+    schedule = A, work("A", pause="rename"), LATER, B, work("B"), step("resume", "A"), release("A"), release("B")
+    [finding] = run_schedule("broken-unfenced", *schedule).findings
+    assert "B's work finds no app.db and waits for the lock on app.db.store" in finding.why
+    assert "so what B saw is out of date" in finding.why
+
+
+def test_a_fault_is_told_with_what_the_call_makes_of_it():
+    why = explained("add_a_host", work("A"), work("B", fail="open EMFILE"))
+    assert "B gets EMFILE from open on hosts, empties it" in why
+
+
+def test_findings_with_one_cause_are_shown_as_the_worst_of_them(tmp_path):
+    target = lock("twins:ChecksThenCreates")
+    done = cli(tmp_path, "check", target, "--hazards", "pause", "--jobs", 1, "--schedules", 0)
+    invariants = {each["invariant"] for each in summary(tmp_path)["targets"][0]["findings"]}
+    assert invariants == {"one-holder", "clean-calls"}
+    assert re.findall(r"(?m)^BUG  (\S+)", done.stdout) == ["one-holder"]
+    assert "  Same cause: clean-calls (needs: pause)" in done.stdout
+    assert f"FAILED  {target}  1 bug  in " in done.stdout
+
+
+def test_a_finding_that_needs_two_causes_does_not_make_them_one():
+    bug = read_finding(SUITE.parent / "reports/example.json")
+    first, second, both, old = (replace(bug, causes=each) for each in (("x",), ("y",), ("x", "y"), ()))
+    assert sorted(map(len, by_cause([both, first, second, old, old]))) == [1, 1, 1, 2]

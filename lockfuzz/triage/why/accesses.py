@@ -22,6 +22,7 @@ BETWEEN_CALLS, OUTSIDE = "between calls", "outside"  # The kinds of a `TracedCal
 _TELL_NOTHING = ("write", "close", "dup", "fsync", "seek", "truncate", "utime", "chmod", "corrupt", STORE)
 _SQLITE_SUFFIX = re.compile(r"-(journal|wal|shm)$")
 _ONLY_READS = re.compile(r"(?i)(select|show|scan|type)\b(?!.*(advisory_\w*lock|for update))")
+_ISOLATION = re.compile(r"(?i)watch |exec$|(begin|start|set) .*isolation")
 _TOUCH_NO_DATA = ("BEGIN", "START", "COMMIT", "ROLLBACK", "EXEC", "DISCARD", "WATCH", "UNWATCH", "SCRIPT")
 # A request that names no key or table may be about any. These stand for such requests, and for those that name one.
 _UNNAMED, _NAMED = "requests with no subject", "requests with a subject"
@@ -78,6 +79,16 @@ class Access:
     @property
     def is_on_a_lock(self) -> bool:
         return not self.database and (self.syscall.request.is_about_a_lock or self.syscall.name in ("close", "bind"))
+
+    @property
+    def alters(self) -> bool:
+        """Says whether it changes more than a kernel lock."""
+        return self.changes and not self.is_on_a_lock
+
+    @property
+    def sets_isolation(self) -> bool:
+        """Says whether it tells a server how to keep a transaction apart from others."""
+        return self.is_a_request and _ISOLATION.match(self.syscall.other) is not None
 
     @property
     def is_refused(self) -> bool:
@@ -151,6 +162,7 @@ class AccessLog:
         self.accesses: list[Access] = []
         self.calls: list[TracedCall] = []
         self.renewals: list[dict[str, float]] = []  # After each step, when each holder took or last renewed its lease.
+        self.holding: list[set[str]] = []  # After each step, the workers that are sure to hold.
         self.parents = {event.action.child: event.action.worker for event in history if event.action.child}
         self.current: dict[tuple[str, int], TracedCall] = {}
         self._counts: Counter[Hashable] = Counter()
@@ -165,6 +177,7 @@ class AccessLog:
             checker.add(event)
             acquires |= {hold: self.current[hold.by.worker, hold.by.thread] for hold in checker.state.entered}
             self.renewals.append({hold.by.worker: hold.renewed for hold in checker.state.holds})
+            self.holding.append({hold.by.worker for hold in checker.state.holds if hold.is_sure})
         self.holders = [acquires[hold] for hold in checker.state.holds if hold.is_sure]
         self.first_break = next((each.code for each in checker.cases), "")
         latest: dict[Hashable, Access] = {}

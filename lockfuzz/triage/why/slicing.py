@@ -55,6 +55,8 @@ class Slice:
         for call in reversed(self.subjects):
             self._follow_a_subject(call)
         self._follow_releases()
+        for call in {each.call for each in self._kept if each.is_a_request and self.windows}:
+            self._keep(*(each for each in call.accesses if each.sets_isolation))
 
     @property
     def accesses(self) -> list[Access]:
@@ -122,20 +124,22 @@ class Slice:
     def _keep_what_follows(self, answer: Access) -> None:
         call = answer.call
         later = [each for each in _related(call.accesses, answer) if each.order > answer.order]
-        tries = [e for e in later if (e.changes and not e.is_on_a_lock) or e.is_refused or e.asks_for_a_lock]
+        tries = [each for each in later if each.alters or each.asks_for_a_lock]
+        refusals = [each for each in later if each.is_refused and not each.is_incidental]
         resumed = [each for each in tries if each.step > answer.step]
-        if failure := _last(each for each in resumed if each.is_refused and call.status == "raised"):
-            resumed = [failure]
-        tries = [e for e in resumed or tries if e.syscall.name != "utime"] or tries
-        act = _first(tries) or _first(each for each in call.accesses if each.step > answer.step and each.changes)
+        tries = refusals[-1:] * (call.status == "raised") or resumed or tries or refusals
+        act = _first(each for each in tries if each.syscall.name != "utime") or _first(tries)
+        act = act or _first(each for each in call.accesses if each.step > answer.step and each.alters)
         end = act.order if act and act.step > answer.step else call.accesses[-1].order
         between = self.log.accesses[answer.order : end]
-        changes = [e for e in between if e.call is not call and e.changes and not e.is_on_a_lock]
+        changes = [e for e in between if e.call is not call and e.alters]
         changes = [each for each in changes if each.touches & answer.about or each.name == answer.name]
         if act and act.asks_for_a_lock:
             changes = [each for each in changes if each.removes][:1]
         if spoiler := _last(each for each in changes if each.creates or each.removes) or _last(changes):
             self.spoilers[answer] = spoiler
+            again = (each for each in later if each.order > spoiler.order and each.syscall.name == "read")
+            self._keep(_first(again))
         if act:
             self.acts[answer] = act = _published(act)
         self._keep(act, spoiler)
@@ -144,20 +148,33 @@ class Slice:
         opens, closes = window.opens, _first(window.later)
         if not opens:
             return self._keep(_first(each for each in window.later if each.changes))
+        # A kernel lock that the paused call has, and that another call gets all the same, was meant to prevent this.
+        held = {each.inode for each in self.log.history[window.step - 1].locks if each.worker == window.call.worker}
+        passed = (e for e in window.meanwhile if e.asks_for_a_lock and e.changes and e.syscall.inode in held)
+        self._keep_an_answer(None if window.is_fatal else _first(passed))
         if window.is_stale:
             self._keep_an_answer(opens)
             self._keep_what_follows(opens)
             return self._find_turns(window.paused_before(opens), opens.things | self.spoilers.get(opens, opens).things)
         meanwhile = [each for each in window.meanwhile if not self._is_a_repeat(each.call)]
         asked = frozenset[Hashable]().union(*(each.about for each in meanwhile if not each.changes))
-        rest = [each for each in window.later if each.changes and not each.is_on_a_lock]
+        rest = [each for each in window.later if each.alters]
         if not closes or closes.is_on_a_lock or not (closes.changes or closes.is_a_request):
             closes = _first(each for each in rest if each.touches & asked) or _first(rest)
         self._keep(opens, closes and _published(closes))
+        if closes and closes.is_incidental:  # A COMMIT stands for the change that it lets others see.
+            closes = _last(each for each in window.call.accesses if each.alters and each.order < closes.order)
+            meanwhile += [
+                each for each in self.log.accesses if each.step > window.step and each.call is not window.call
+            ]
+            self._keep(closes)
         for unfinished in (opens.touches, closes.touches if closes else {window.point.file}):
             met = [each for each in meanwhile if each.about & unfinished]
-            self._keep_an_answer(_first(each for each in met if each.tells) or _first(met))
-            self._keep(_first(each for each in met if each.changes and not each.is_on_a_lock))
+            # Of several calls that meet it, one that goes on to change it matters most, and then the latest.
+            writers = {each.call for each in self.log.accesses if each.alters and each.about & unfinished}
+            witness = max(met, key=lambda e: (e.call in writers, e.call.step, e.tells, -e.order), default=None)
+            self._keep_an_answer(witness)
+            self._keep(_first(each for each in met if each.alters))
         undone = (e for e in meanwhile if e.removes and e.giver and e.giver.call is window.call)
         self._keep_an_answer(_first(undone))
         return self._find_turns(window.paused_before(None), opens.things | (closes or opens).things)
@@ -184,6 +201,7 @@ class Slice:
         self._keep(*firsts.values())
         for fault in (each for each in firsts.values() if each.syscall.injected):
             self._keep_what_follows(fault)
+            self._turned.add(fault.call)
 
     def _keep_what_piles_up(self) -> None:
         """A leak has no twin. It is the file that the last calls open without closing, or create without deleting."""
@@ -211,7 +229,7 @@ class Slice:
         if call.status == "raised" and not (call.reply and call.reply.faulted):
             failures = [each for each in answers if each.is_refused]
             self._keep_an_answer(_last(each for each in failures if each.is_given or not log.traits.is_race))
-        changes = [each for each in call.accesses if each.changes and not each.is_on_a_lock]
+        changes = [each for each in call.accesses if each.alters]
         names = {each.name for each in self._kept}
         marks = [each for each in changes if each.name in names or each.syscall.file in names]
         if call.status == "held":
@@ -241,7 +259,7 @@ def _outlines(call: TracedCall) -> Iterator[tuple[Hashable, Access]]:
     """Yields each answer with a key that is the same for the same question in a twin."""
     counts: Counter[Hashable] = Counter()
     for each in call.accesses:
-        if each.tells:
+        if each.tells or each.syscall.name == "open":
             counts[outline := (each.database or (each.syscall.name, each.syscall.file), each.name)] += 1
             yield (outline, counts[outline]), each
 
@@ -256,7 +274,7 @@ def _turn(call: TracedCall, twin: TracedCall, focus: frozenset[Hashable] | None)
 
     def gist(access: Access) -> Hashable:
         value = access.syscall.answer.value
-        return access.syscall.error, access.creates, value > 0, value < 0, bool(access.database) and access.changes
+        return access.syscall.error, value > 0, value < 0, bool(access.database) and access.changes
 
     def giver(access: Access) -> Hashable:
         return access.giver and (access.giver.call.key, access.giver.syscall.name)
@@ -265,7 +283,7 @@ def _turn(call: TracedCall, twin: TracedCall, focus: frozenset[Hashable] | None)
     pairs = [(own, theirs[key]) for key, own in _outlines(call) if key in theirs]
     pairs = [pair for pair in pairs if not focus or focus & pair[0].things]
     pairs = [(own, other) for own, other in pairs if own.is_given or not own.giver]
-    looks = [(own, other) for own, other in pairs if not (own.is_on_a_lock or own.changes)]
+    looks = [(own, other) for own, other in pairs if own.tells and not (own.is_on_a_lock or own.changes)]
     return (
         _last(own for own, other in pairs if gist(own) != gist(other))
         or _last(own for own, other in looks if giver(own) != giver(other))

@@ -1,9 +1,11 @@
 """Tells a slice in the order in which it happened, with a sentence for each stretch of one call."""
 
+import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
+from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import AWAIT, LINE, LOOK, POWER_LOSS, STORE, Event
 from lockfuzz.data.words import duration, joined
 from lockfuzz.hazards import label_of
@@ -25,13 +27,15 @@ class _Clause(NamedTuple):
     time: float
     call: TracedCall | None  # Without one, the words are a whole sentence.
     words: str
+    name: str = ""  # That of its file.
 
 
 def story(kept: Slice) -> str:
     log, sentences, introduced = kept.log, [], set()
     clauses = sorted(_clauses(kept), key=lambda each: each[:2])
     for call, group in groupby(_with_time(kept, clauses), key=lambda each: each.call):
-        words = [phrase for phrase, _ in groupby(each.words for each in group)]
+        stretch = [next(alike) for _, alike in groupby(group, key=lambda each: each.words)]
+        words = [_after(*pair) for pair in pairwise((None, *stretch))]
         if not call:
             sentences += words
             continue
@@ -44,6 +48,13 @@ def story(kept: Slice) -> str:
     return " ".join(f"{each[:1].upper()}{each[1:]}." for each in sentences)
 
 
+def _after(previous: _Clause | None, clause: _Clause) -> str:
+    """Says "it" for a file that the previous clause has just named."""
+    if not (previous and clause.name and previous.name == clause.name and ", " not in previous.words):
+        return clause.words
+    return re.sub(rf"^(\w+s) {re.escape(clause.name)}(?=$|[ ,])(?! to )", r"\1 it", clause.words)
+
+
 def _clauses(kept: Slice) -> Iterator[_Clause]:
     log, accesses = kept.log, kept.accesses
 
@@ -53,14 +64,14 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
         return _Clause(step, order + 0.5, own[-1].syscall.time if own else log.history[step - 1].time, call, words)
 
     for each in accesses:
-        yield _Clause(each.step, each.order, each.syscall.time, each.call, does(each) + _remark(kept, each))
+        yield _Clause(each.step, each.order, each.syscall.time, each.call, does(each) + _remark(kept, each), each.name)
     for window in kept.windows:
         yield after(window.call, window.step, _interruption(window))
     nested = (each for each in log.calls if each.kind == "acquire" and "reenter" in kept.case.uses[each.step - 1])
     for step, event in enumerate(log.history, 1):
         sleepers = {reply.worker for reply in event.replies if reply.status == "waiting"}
         for call in {each.call for each in accesses if each.step == step and each.call.worker in sleepers}:
-            if call.reply and any(each.step > step and each.call is not call for each in accesses):
+            if call.reply and not any(each.call is call and each.syscall.error == WAITS for each in accesses):
                 yield after(call, step, "has to wait")
     told = dict.fromkeys([*kept.subjects, *(each.call for each in accesses), *nested])
     for call in told:
@@ -69,6 +80,12 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
             yield after(call, call.step, "makes no system call")
         if is_notable and (words := ending(call)):
             yield after(call, call.last_step or len(log.history), words)
+    if log.traits.lease_seconds and len(log.holders) > 1 and not kept.windows:
+        first, *_, last = log.holders
+        age = log.history[-1].time - log.renewals[-1][first.worker]
+        if age < 1 and first.worker != last.worker and not any(e.call.kind == "release" for e in accesses):
+            words = f"{first.worker}'s lease of {duration(log.traits.lease_seconds)} has only just begun"
+            yield _Clause(last.step, -0.5, log.history[-1].time, None, words)
     struck = {each.call.worker for each in kept.windows if each.is_fatal}
     for step, event in enumerate(log.history, 1):
         before = log.history[step - 2].time if step > 1 else 0
@@ -135,9 +152,14 @@ def _remark(kept: Slice, access: Access) -> str:
                 or any(e.things & access.things for e in again)
             ):
                 return " without looking again"
+    rivals = sorted(
+        kept.log.holding[access.step - 1] & kept.log.holding[max(0, access.step - 2)] - {access.call.worker}
+    )
+    if rivals and access.alters and access.call.kind == "release" and not access.syscall.injected:
+        return f" while {rivals[0]} holds"
     if INVARIANTS[kept.case.code].is_growth:
         return f", which nothing {'closes' if 'descriptors' in kept.case.message else 'deletes'}"
-    return _about_kernel_locks(kept.log, access) if access.is_on_a_lock else ""
+    return _about_kernel_locks(kept.log, access) if access.is_on_a_lock and not access.syscall.truth else ""
 
 
 def _about_kernel_locks(log: AccessLog, access: Access) -> str:
@@ -146,10 +168,12 @@ def _about_kernel_locks(log: AccessLog, access: Access) -> str:
     others = [each for each in significant_locks(event) if each.worker != worker]
     rival = next((each for each in others if each.inode == inode), None)
     if not access.asks_for_a_lock:
-        earlier = log.history[max(0, access.step - 2)].locks
-        ended = {each.worker for each in earlier if each.inode == inode and each not in event.locks}
-        holders = sorted(ended & log.renewals[access.step - 1].keys())
-        return f", which ends {holders[0]}'s kernel lock while {holders[0]} still holds" if holders else ""
+        had = {each.worker for each in log.history[max(0, access.step - 2)].locks if each.inode == inode}
+        had |= {worker} if access.giver and not access.is_given and access.giver.asks_for_a_lock else set()
+        ended = sorted(
+            had & log.holding[access.step - 1] - {each.worker for each in event.locks if each.inode == inode}
+        )
+        return f", which ends {ended[0]}'s kernel lock although {ended[0]} counts as a holder" if ended else ""
     if access.syscall.error:
         taker = access.giver.call.worker if access.giver else ""
         if rival and rival.worker in log.parents:
@@ -158,8 +182,8 @@ def _about_kernel_locks(log: AccessLog, access: Access) -> str:
         return f", which a process that {taker} had started keeps" * is_dead
     if own and rival and (own.kind == "FLOCK") != (rival.kind == "FLOCK"):
         return f", although {rival.worker} has the other kind of lock on it (Linux keeps flock and fcntl apart)"
-    if own and rival:
-        are_shared = "READ" in own.extent and "READ" in rival.extent
+    if rival and access.giver and access.giver.asks_for_a_lock:
+        are_shared = "READ" in rival.extent and not access.syscall.request.is_exclusive
         return f", although {rival.worker} has a lock on it too" + " (both are shared locks)" * are_shared
     opens = [each.order for each in access.call.accesses if (each.syscall.name, each.syscall.inode) == ("open", inode)]
     since = log.accesses[min(opens, default=access.order) : access.order]
@@ -175,7 +199,7 @@ def _with_time(kept: Slice, clauses: list[_Clause]) -> Iterator[_Clause]:
         is_a_renewal = clause.call and clause.call.kind == "beat" and clause.time - now < lease
         if clause.time - now >= 1 and (lease or "clock" in kept.case.hazards) and not is_a_renewal:
             words = f"{duration(clause.time - now)} pass{_about_leases(kept.log, clause, now)}"
-            yield clause._replace(call=None, words=words)
+            yield clause._replace(call=None, words=words, name="")
         now = max(now, clause.time)
         yield clause
 
