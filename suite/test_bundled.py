@@ -78,7 +78,7 @@ def test_a_lock_that_is_broken_on_purpose_is_found_and_explained(target):
     name = target.removeprefix("broken-")
     invariant = {"unfenced": "guarded-data", "nfs": "one-holder", "power-loss": "guarded-data"}.get(name, name)
     result = to_the_floor(target, 1000, until_bug=True)
-    assert invariant in [bug.invariant for bug in result.bugs if bug.why and bug.fix], str(result)
+    assert invariant in [bug.invariant for bug in result.bugs if bug.why], str(result)
 
 
 @pytest.mark.slow

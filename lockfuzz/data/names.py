@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from datetime import UTC, datetime
 from functools import lru_cache
 
@@ -21,6 +22,7 @@ def stable_name(file: str) -> str:
     return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", printable(file))
 
 
-def run_name() -> str:
+def run_name(started: float = 0.0, chance: int = 0) -> str:
     """Names a run's folder so that it sorts by time. The random end separates two runs that start at one moment."""
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{os.urandom(2).hex()}"
+    moment = datetime.fromtimestamp(started or time.time(), UTC)
+    return f"{moment:%Y%m%d-%H%M%S-%f}-{(chance or int.from_bytes(os.urandom(2))) % 2**16:04x}"

@@ -10,13 +10,12 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
-
-from lockfuzz.data.names import run_name
 
 _MARK = "lockfuzz"
 # Under this key, pytest's stash has the data that the controlling process sends to each xdist worker: a random seed,
@@ -60,7 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         config.stash[SESSION] = config.workerinput.get(_MARK, {})
     else:
-        config.stash[SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2, "run": run_name()}
+        config.stash[SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2, "started": time.time()}
         config.pluginmanager.register(_Collector(config))
 
 
@@ -132,9 +131,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     # If the tests have imported lockfuzz's API, they are set up to reuse one supervisor process. The API is not
     # imported here, so that a test suite that does not use lockfuzz is not slowed down.
     if api := sys.modules.get("lockfuzz.api"):
-        api.serve_session(
-            item.config.rootpath, item.config.getoption("lockfuzz_reports"), item.config.stash[SESSION]["run"]
-        )
+        api.serve_session(item.config.rootpath, item.config.getoption("lockfuzz_reports"), shared_run(item.config).name)
 
 
 def pytest_unconfigure() -> None:

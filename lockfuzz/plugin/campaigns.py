@@ -183,7 +183,7 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     """
     results, problems = [], []
     run = shared_run(request.config)
-    reports = from_here(Path(run.options().reports, run.session_data["run"]))
+    reports = from_here(Path(run.options().reports, run.name))
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()

@@ -14,6 +14,7 @@ from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.pyproject import Config, read_config
 from lockfuzz.data.codec import from_text, to_text
 from lockfuzz.data.errors import UsageError
+from lockfuzz.data.names import run_name
 from lockfuzz.data.results import RANDOM, Result, verdict_text
 from lockfuzz.data.verdict import with_doubt
 from lockfuzz.data.words import count
@@ -29,6 +30,7 @@ class SharedRun:
         """Keeps `session_data`, the dictionary that pytest's controlling process sends to every xdist worker."""
         self.config = config
         self.session_data = session_data
+        self.name = run_name(session_data["started"], session_data["fresh_seed"])
 
     def project(self) -> Config:
         """Returns the configuration from the pyproject.toml in pytest's root folder."""
@@ -87,7 +89,7 @@ class SharedRun:
                 examples_from=memory.examples_from,
                 targets=tuple(map(memory.label, merged)),
             )
-            folder = RunFolder(Path(options.reports or ""), run, self.session_data["run"])
+            folder = RunFolder(Path(options.reports or ""), run, self.name)
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False

@@ -111,7 +111,9 @@ def _cell(here: Cell, reasons: list[str]) -> Markup:
     label = SIGNS[here.word], tag("span.word", f" {here.word}")
     if here.why_not:
         return tag(name, label, tag("sup", reasons.index(here.why_not) + 1), title=f"Not tried: {here.why_not}")
-    return tag(name, label, tag("small", here.bounds) if here.bounds else None, title=here.word.capitalize())
+    return tag(
+        name, label, (tag("small", each) for each in here.bounds.split(", ") if each), title=here.word.capitalize()
+    )
 
 
 def _link(findings: list[Finding]) -> Markup:

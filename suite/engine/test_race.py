@@ -144,7 +144,7 @@ def test_a_kill_between_two_writes_is_not_called_a_race():
     command = "exec 9>lock; flock 9; (exec 9>&-); echo x >>orders; mkdir -p done; echo y >>orders"
     schedule = run("A", pause="mkdir"), kill("A"), run("A"), LOOK
     [finding] = run_schedule(None, *schedule, race=command, observe="cat orders").findings
-    assert finding.why.startswith("A writes orders and is killed before its next mkdir.")
+    assert finding.why.startswith("A writes orders and is killed before its next mkdir on done.")
     assert "--no-promise crash" in finding.fix
 
 

@@ -140,8 +140,8 @@ def test_a_matrix_cell_has_the_bounds_that_are_complete_or_the_reason_it_was_not
     assert cells_of(page_of(PASSED)) == {
         "Target": "broken-one-holder version 0.20 passed",
         "none": "✓ held 7 steps",
-        "crash": "✓ held 7 steps, 2 pauses, 1 fault",
-        "pause": "✓ held 7 steps, 2 pauses",
+        "crash": "✓ held 7 steps 2 pauses 1 fault",
+        "pause": "✓ held 7 steps 2 pauses",
         "clock": "· not asked for",
         "errno": "? not tried 1",
         "fork": "~ sampled",
@@ -160,7 +160,7 @@ def test_an_inconclusive_target_has_no_green_cell():
     assert 'class="held"' in page_of(PASSED)
     page = page_of(replace(PASSED, verdict="inconclusive", doubts=("It maps a file.",)))
     assert 'class="held"' not in page
-    assert cells_of(page)["pause"] == "! in doubt 7 steps, 2 pauses"
+    assert cells_of(page)["pause"] == "! in doubt 7 steps 2 pauses"
 
 
 @pytest.mark.parametrize("status", ["new", "known"])

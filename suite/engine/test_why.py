@@ -369,12 +369,12 @@ def test_a_fault_is_told_with_what_the_call_makes_of_it():
 
 
 def test_findings_with_one_cause_are_shown_as_the_worst_of_them(tmp_path):
-    target = lock("twins:ChecksThenCreates")
+    target = "broken-one-holder-per-inode"
     done = cli(tmp_path, "check", target, "--hazards", "pause", "--jobs", 1, "--schedules", 0)
     invariants = {each["invariant"] for each in summary(tmp_path)["targets"][0]["findings"]}
-    assert invariants == {"one-holder", "clean-calls"}
+    assert invariants == {"one-holder", "one-holder-per-inode"}
     assert re.findall(r"(?m)^BUG  (\S+)", done.stdout) == ["one-holder"]
-    assert "  Same cause: clean-calls (needs: pause)" in done.stdout
+    assert "  Same cause: one-holder-per-inode (needs: no hazard)" in done.stdout
     assert f"FAILED  {target}  1 bug  in " in done.stdout
 
 

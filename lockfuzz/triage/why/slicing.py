@@ -266,7 +266,7 @@ def _outlines(call: TracedCall) -> Iterator[tuple[Hashable, Access]]:
 
 def _path(call: TracedCall) -> Hashable:
     reply = call.reply and (call.status, call.reply.result)
-    return reply, frozenset((each.syscall.name, each.name, each.syscall.error) for each in call.accesses)
+    return reply, frozenset((each.syscall.name, each.name) for each in call.accesses)
 
 
 def _turn(call: TracedCall, twin: TracedCall, focus: frozenset[Hashable] | None) -> Access | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, starmap
 from typing import NamedTuple
 
 from lockfuzz.data.exchange import WAITS
@@ -35,7 +35,7 @@ def story(kept: Slice) -> str:
     clauses = sorted(_clauses(kept), key=lambda each: each[:2])
     for call, group in groupby(_with_time(kept, clauses), key=lambda each: each.call):
         stretch = [next(alike) for _, alike in groupby(group, key=lambda each: each.words)]
-        words = [_after(*pair) for pair in pairwise((None, *stretch))]
+        words = [stretch[0].words, *starmap(_after, pairwise(stretch))]
         if not call:
             sentences += words
             continue
@@ -48,9 +48,9 @@ def story(kept: Slice) -> str:
     return " ".join(f"{each[:1].upper()}{each[1:]}." for each in sentences)
 
 
-def _after(previous: _Clause | None, clause: _Clause) -> str:
+def _after(previous: _Clause, clause: _Clause) -> str:
     """Says "it" for a file that the previous clause has just named."""
-    if not (previous and clause.name and previous.name == clause.name and ", " not in previous.words):
+    if not (clause.name and previous.name == clause.name and ", " not in previous.words):
         return clause.words
     return re.sub(rf"^(\w+s) {re.escape(clause.name)}(?=$|[ ,])(?! to )", r"\1 it", clause.words)
 
