@@ -19,6 +19,7 @@ _ADVISORY_LOCK = re.compile(r"(?i)\bpg_\w*advisory_\w*lock\w*\((?:(-?\d+(?:, ?-?
 _TABLE = re.compile(r"(?i)\b(?:^update|into|from|table) (?:only )?(?!pg_|if )([\w.\"]+)(?![\w.\"(])")
 # The bodies of the rows that have one column of one byte, which is a boolean as text or in binary.
 _TRUTHS = {b"\0\1\0\0\0\1%c" % byte: "true" if byte in b"t\1" else "false" for byte in b"t\1f\0"}
+_SMALL_NUMBER = re.compile(rb"-?\d{1,4}")  # A longer one may be a secret.
 _COMMENT = re.compile(r"(?s)('[^']*'|\"[^\"]*\")|--[^\n]*|/\*.*?\*/")
 
 
@@ -62,6 +63,8 @@ def gist_of(end: bytes, last_row: bytes) -> Answer:
         return Answer(data=tag)
     if rows == "1" and (truth := _TRUTHS.get(last_row[5:])):
         return Answer(value=1 if truth == "true" else -1, data=truth)
+    if rows == "1" and last_row[5:7] == b"\0\1" and _SMALL_NUMBER.fullmatch(last_row, 11):
+        return Answer(value=1, data=last_row[11:].decode())
     return Answer(value=1 if int(rows) else -1, data=count(int(rows), "row"))
 
 

@@ -166,6 +166,7 @@ class AccessLog:
         self.parents = {event.action.child: event.action.worker for event in history if event.action.child}
         self.current: dict[tuple[str, int], TracedCall] = {}
         self._counts: Counter[Hashable] = Counter()
+        self._rollback: Access | None = None
         self._dead: set[str] = set()
         self._inodes: set[int] = set()
         self._locked: set[tuple[str, int]] = set()
@@ -229,9 +230,13 @@ class AccessLog:
         previous = call.accesses[-1] if call.accesses else None
         if (database := _SQLITE_SUFFIX.sub("", syscall.file)) in self.databases:
             access.database, access.changes = database, syscall.name == "write" and not syscall.file.endswith("-shm")
+            access.is_incidental = not request.is_about_a_lock and syscall.name in ("open", "stat", "close")
             place = database, step, syscall.line
             if previous and (previous.database, previous.step, previous.syscall.line) == place and not syscall.injected:
-                previous.changes |= access.changes
+                if syscall.name == "read" and syscall.file.endswith("-journal") and syscall.answer.value:
+                    self._rollback = previous  # It undoes a dead worker's transaction, which is no change.
+                previous.changes |= access.changes and previous is not self._rollback
+                previous.is_incidental &= not request.is_about_a_lock
                 return
         elif syscall.name == STORE and previous:  # It stands for the rest of a statement that was paused.
             if previous.step == step:

@@ -54,7 +54,8 @@ def _for_a_window(kept: Slice, window: Window) -> Iterator[tuple[str, object]]:
         yield GUARD_THE_REMOVAL, overlaps and removes_it and (spoiler.creates or spoiler.destination)
         yield COMPARE_AND_DELETE, overlaps and act.syscall.file in ("DEL", "UNLINK", "DELETE")
         overwrites = act.changes and act.name == opens.name and not act.syscall.request.insists_on_creating
-        yield CREATE_EXCLUSIVELY, overlaps and opens.syscall.error == "ENOENT" and overwrites
+        takes_over = any(each.syscall.name == "read" for each in kept.accesses)  # That would still race.
+        yield CREATE_EXCLUSIVELY, overlaps and opens.syscall.error == "ENOENT" and overwrites and not takes_over
     elif is_a_write and not window.is_stale:
         request = opens.syscall.request if window.point.file == opens.syscall.file else NO_REQUEST
         yield UNLOCK_LAST, opens.is_on_a_lock and not opens.asks_for_a_lock

@@ -138,8 +138,9 @@ class Slice:
             changes = [each for each in changes if each.removes][:1]
         if spoiler := _last(each for each in changes if each.creates or each.removes) or _last(changes):
             self.spoilers[answer] = spoiler
-            again = (each for each in later if each.order > spoiler.order and each.syscall.name == "read")
-            self._keep(_first(again))
+            again = (e for e in later if e.order > spoiler.order and e.syscall.name == "read" and e.tells)
+            alike = (e for e in spoiler.call.accesses if e.is_a_request and e.syscall.other == answer.syscall.other)
+            self._keep(_last(again), _first(alike))
         if act:
             self.acts[answer] = act = _published(act)
         self._keep(act, spoiler)
@@ -148,6 +149,7 @@ class Slice:
         opens, closes = window.opens, _first(window.later)
         if not opens:
             return self._keep(_first(each for each in window.later if each.changes))
+        self._turned.add(window.call)
         # A kernel lock that the paused call has, and that another call gets all the same, was meant to prevent this.
         held = {each.inode for each in self.log.history[window.step - 1].locks if each.worker == window.call.worker}
         passed = (e for e in window.meanwhile if e.asks_for_a_lock and e.changes and e.syscall.inode in held)
@@ -162,11 +164,10 @@ class Slice:
         if not closes or closes.is_on_a_lock or not (closes.changes or closes.is_a_request):
             closes = _first(each for each in rest if each.touches & asked) or _first(rest)
         self._keep(opens, closes and _published(closes))
-        if closes and closes.is_incidental:  # A COMMIT stands for the change that it lets others see.
-            closes = _last(each for each in window.call.accesses if each.alters and each.order < closes.order)
-            meanwhile += [
-                each for each in self.log.accesses if each.step > window.step and each.call is not window.call
-            ]
+        commit = closes if closes and closes.is_incidental else None
+        if commit:  # It stands for the change that it lets others see.
+            closes = _last(each for each in window.call.accesses if each.alters and each.order < commit.order)
+            meanwhile += [each for each in self.log.accesses[commit.order :] if each.call is not window.call]
             self._keep(closes)
         for unfinished in (opens.touches, closes.touches if closes else {window.point.file}):
             met = [each for each in meanwhile if each.about & unfinished]
@@ -174,6 +175,8 @@ class Slice:
             writers = {each.call for each in self.log.accesses if each.alters and each.about & unfinished}
             witness = max(met, key=lambda e: (e.call in writers, e.call.step, e.tells, -e.order), default=None)
             self._keep_an_answer(witness)
+            if commit and witness and not witness.changes and witness.step < commit.step <= witness.call.last_step:
+                self.spoilers[witness] = commit
             self._keep(_first(each for each in met if each.alters))
         undone = (e for e in meanwhile if e.removes and e.giver and e.giver.call is window.call)
         self._keep_an_answer(_first(undone))
@@ -227,8 +230,8 @@ class Slice:
             given = [each for each in answers if each.is_given]
             self._keep_an_answer(_last(each for each in given if not each.changes) or _first(given))
         if call.status == "raised" and not (call.reply and call.reply.faulted):
-            failures = [each for each in answers if each.is_refused]
-            self._keep_an_answer(_last(each for each in failures if each.is_given or not log.traits.is_race))
+            failures = [each for each in answers if each.is_refused or each.database]
+            self._keep_an_answer(_last(each for each in failures if each.giver or not log.traits.is_race))
         changes = [each for each in call.accesses if each.alters]
         names = {each.name for each in self._kept}
         marks = [each for each in changes if each.name in names or each.syscall.file in names]

@@ -84,7 +84,7 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
         first, *_, last = log.holders
         age = log.history[-1].time - log.renewals[-1][first.worker]
         if age < 1 and first.worker != last.worker and not any(e.call.kind == "release" for e in accesses):
-            words = f"{first.worker}'s lease of {duration(log.traits.lease_seconds)} has only just begun"
+            words = f"{first.worker} has only just taken a lease of {duration(log.traits.lease_seconds)}"
             yield _Clause(last.step, -0.5, log.history[-1].time, None, words)
     struck = {each.call.worker for each in kept.windows if each.is_fatal}
     for step, event in enumerate(log.history, 1):
@@ -122,14 +122,10 @@ def _interruption(window: Window) -> str:
     statement = next((e for e in reversed(window.call.accesses) if e.step <= window.step and e.tells), None)
     if point.syscall == STORE and window.opens in (None, statement):
         return f"{verb} inside its {point.file}, after that has taken its snapshot and before it writes"
-    if window.is_stale or point.syscall == STORE:
+    if point.syscall == STORE or (window.is_stale and point.file != "COMMIT"):
         return verb
-    if (
-        database := statement
-        and statement.database in (point.file, point.file.rpartition("-")[0])
-        and statement.database
-    ):
-        return f"{verb} before its next transaction on {database} is committed"
+    if window.is_fatal and statement and window.opens and window.opens is not statement and window.opens.database:
+        return f"{verb} after it has committed that, and before it has committed its next write"
     if point.syscall == "send":
         return f"{verb} before it sends {point.file}"
     return joined(" on ", (f"{verb} before its next {point.syscall}", point.file))
@@ -143,18 +139,14 @@ def _remark(kept: Slice, access: Access) -> str:
     for look, spoiler in kept.spoilers.items():
         if access is spoiler and not (look in kept.acts and kept.acts[look].asks_for_a_lock):
             return f", so what {look.call.worker} saw is out of date"
-        if access is kept.acts.get(look) and access.name == spoiler.name and not access.is_refused:
-            again = (each for each in access.call.accesses if each.tells and spoiler.order < each.order < access.order)
-            if not (
-                access.is_on_a_lock
-                or access.is_a_request
-                or access.database
-                or any(e.things & access.things for e in again)
-            ):
-                return " without looking again"
-    rivals = sorted(
-        kept.log.holding[access.step - 1] & kept.log.holding[max(0, access.step - 2)] - {access.call.worker}
-    )
+        again = [e for e in look.call.accesses if e.tells and e.order > spoiler.order and e.things & look.things]
+        if access in again and access.syscall.name == "read":
+            return " again" * (look.syscall.inode not in (0, access.syscall.inode) or look.syscall.name == "read")
+        is_blind = access.alters and not any(each.order < access.order for each in again)
+        if access is kept.acts.get(look) and is_blind and access.name == spoiler.name and access.syscall.inode:
+            return " without looking again" * (not access.database)
+    holding = kept.log.holding
+    rivals = sorted(holding[access.step - 1] & holding[max(0, access.step - 2)] - {access.call.worker})
     if rivals and access.alters and access.call.kind == "release" and not access.syscall.injected:
         return f" while {rivals[0]} holds"
     if INVARIANTS[kept.case.code].is_growth:
@@ -170,9 +162,8 @@ def _about_kernel_locks(log: AccessLog, access: Access) -> str:
     if not access.asks_for_a_lock:
         had = {each.worker for each in log.history[max(0, access.step - 2)].locks if each.inode == inode}
         had |= {worker} if access.giver and not access.is_given and access.giver.asks_for_a_lock else set()
-        ended = sorted(
-            had & log.holding[access.step - 1] - {each.worker for each in event.locks if each.inode == inode}
-        )
+        has = {each.worker for each in event.locks if each.inode == inode}
+        ended = sorted((had - has) & log.holding[access.step - 1])
         return f", which ends {ended[0]}'s kernel lock although {ended[0]} counts as a holder" if ended else ""
     if access.syscall.error:
         taker = access.giver.call.worker if access.giver else ""
