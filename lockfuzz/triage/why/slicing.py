@@ -70,8 +70,8 @@ class Slice:
             for each in self.windows
             if each.opens
         }
-        first, last = self.log.first_break or self.case.code, self.log.calls[-1]
-        in_the_way = sorted({each.name for each in last.accesses if each in self._kept and last.status == "busy"})
+        first = self.log.first_break or self.case.code
+        in_the_way = sorted({e.name for e in self._kept if e.call in self.subjects and e.call.status == "busy"})
         how = ", ".join(in_the_way) or location_of(self.case).place
         parts = "overlap" if INVARIANTS[first].is_overlap else first, *sorted(self.case.hazards), how
         return tuple(sorted(causes)) or (" ".join(parts).strip(),)
