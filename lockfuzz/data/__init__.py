@@ -1,1 +1,1 @@
-"""This package has the plain data types that all other packages share, and formats them as text."""
+"""The plain data that all other packages share, and its text."""

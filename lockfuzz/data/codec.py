@@ -20,10 +20,7 @@ _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def encode(value: Any, *, keep: tuple[str, ...] = ()) -> Any:
-    """Converts a value to JSON types. A field that has its default is left out, unless `keep` names that field.
-
-    `keep` applies only to the outermost dataclass.
-    """
+    """A field that has its default is left out, unless it is one of the outermost dataclass that `keep` names."""
     if dataclasses.is_dataclass(value):
         fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: encode(item) for field, item in fields if item != field.default or field.name in keep}
@@ -52,15 +49,11 @@ def from_text(kind: type[Record], text: str) -> Record:
 
 
 def normalized_key(key: object) -> str:
-    """Normalizes a key, so that spellings which differ only in case, dashes or underscores compare equal."""
     return str(key).strip().casefold().replace("-", "").replace("_", "")
 
 
 def _refuse_miscased(kind: inspect.Type, value: Any, where: str) -> None:
-    """Raises UsageError if a key differs from the name of a missing field only in case, dashes or underscores.
-
-    Decoding ignores unknown keys, since users may add their own. A misspelled field would be dropped silently.
-    """
+    """Decoding ignores unknown keys, since users may add their own. So a misspelled field would vanish silently."""
     if isinstance(kind, inspect.UnionType):
         _refuse_miscased(kind.types[0], value, where)
     elif isinstance(kind, inspect.VarTupleType) and isinstance(value, list):
@@ -89,7 +82,6 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_json(path: Path, newest_format: int) -> dict[str, Any]:
-    """Reads a file that lockfuzz stored, and checks its size, its depth of nesting and its format number."""
     data = read_bytes(path)
     too_deep = UsageError(f"{path} is nested more than {MOST_DEPTH} deep.")
     try:

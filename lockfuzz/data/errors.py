@@ -21,7 +21,6 @@ class CannotDrive(UsageError):
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> UsageError:
-    """Returns the error for a name that is not among the choices. The message suggests the closest choice."""
     known = sorted(choices)
     close = difflib.get_close_matches(name, known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""

@@ -10,10 +10,10 @@ from lockfuzz.data.table import WIDTH, syscall_text, table
 from lockfuzz.data.words import count, for_a_shell, joined, one_line, printable
 
 FORMAT = 1
-A_COMMAND = "(a command)"  # In `Finding.operations`, this text stands for an operation that is a shell command.
+A_COMMAND = "(a command)"  # Stands for a shell command in `Finding.operations`.
 _STANDINGS = ("bug", "accepted", "limit")
 _WORST_FIRST = ("one-holder", "one-holder-per-inode", "last-release", "guarded-data", "serializable", "frees-up")
-Key = tuple[str, frozenset[str]]  # A key is an invariant and a set of hazards.
+Key = tuple[str, frozenset[str]]  # An invariant and a set of hazards.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,13 +23,9 @@ class Finding:
     target: str
     invariant: str
     hazards: tuple[str, ...] = ()
-    # The kind is "bug", or "limit" if the finding needs a hazard that the lock does not promise to survive.
-    kind: str = "bug"
-    # This says where the schedule pauses or fails, such as "acquire paused before flock". It tells apart findings that
-    # have the same invariant and hazards.
-    place: str = ""
-    # Findings with the same invariant and hazards that pause or fail at different points are numbered from 1.
-    nth: int = 1
+    kind: str = "bug"  # Or "limit", if it needs a hazard that the lock does not promise to survive.
+    place: str = ""  # Where the schedule pauses or fails, such as "acquire paused before flock".
+    nth: int = 1  # Numbers the findings that differ only in their place.
     message: str = ""
     evidence: str = ""
     why: str = ""
@@ -41,10 +37,10 @@ class Finding:
     flags: tuple[str, ...] = ()  # The replay command shows these flags. Replay itself never runs them from here.
     lease_seconds: float = 0.0
     pooler: bool = False
-    service: str = ""  # This is the server that the user named with --needs.
-    accepted: str = ""  # If the configuration accepts the finding, this is the reason that it gives.
-    status: str = ""  # The status is "known" if an earlier run had this finding, and "new" if none did.
-    minimal: bool = True  # This is false if the budget ended while the schedule was being shrunk.
+    service: str = ""  # From --needs.
+    accepted: str = ""  # The reason for which the configuration accepts it.
+    status: str = ""  # "known" if an earlier run had it, and "new" if none did.
+    minimal: bool = True  # False if the budget ended while the schedule was being shrunk.
     schedule: Schedule
     labels: tuple[str, ...] = ()
     history: History = ()
@@ -55,14 +51,9 @@ class Finding:
 
     @property
     def fails(self) -> bool:
-        """Says whether this finding fails the run, which only a bug that is not accepted does."""
         return self.kind == "bug" and not self.accepted
 
     def stands_for(self, later: "Finding") -> bool:
-        """Returns whether a later finding has the same invariant and hazards, and pauses or fails at the same points.
-
-        If this finding does not say where it pauses or fails, only the invariant and hazards are compared.
-        """
         return self.key == later.key and self.place in ("", later.place)
 
     def __str__(self) -> str:
@@ -71,14 +62,13 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    """Describes a known finding that the user has decided must not fail a run."""
+    """A known finding that the user has decided must not fail a run."""
 
     invariant: str
     hazards: Sequence[str]
     reason: str
-    target: str = ""  # If this is empty, the finding is accepted for every target.
-    # This says where the finding's schedule pauses or fails. If it is empty, the finding is accepted wherever that is.
-    place: str = ""
+    target: str = ""  # Empty for every target.
+    place: str = ""  # Empty for every place.
 
     @property
     def key(self) -> Key:
@@ -86,12 +76,10 @@ class Accepted:
 
 
 def standing(finding: Finding) -> str:
-    """Returns "bug", "limit", or "accepted" for a bug that the user has accepted."""
     return "accepted" if finding.kind == "bug" and finding.accepted else finding.kind
 
 
 def severity(finding: Finding) -> tuple[int, int, int]:
-    """Returns a key that sorts the worst findings first."""
     rank = (*_WORST_FIRST, finding.invariant).index(finding.invariant)
     return _STANDINGS.index(standing(finding)), rank, len(finding.hazards)
 
@@ -144,7 +132,6 @@ def timeline(finding: Finding, *, detailed: bool = False, width: int = WIDTH) ->
 
 
 def citations(finding: Finding) -> list[str]:
-    """Returns a line for each system call that the finding's explanation mentions, with its source line if known."""
     steps = enumerate(finding.history, 1)
     cited = [(number, each) for number, event in steps for each in event.syscalls if each.is_cited]
     width = max((len(each.name) for _, each in cited), default=0)
@@ -157,7 +144,6 @@ def citations(finding: Finding) -> list[str]:
 
 
 def _loss(step: int, lost: Syscall) -> str:
-    """Says which system call a power cut has undone, and which sync would have kept it."""
     call = f"{lost.name}({joined(', ', (lost.file, lost.detail))})"
     # An open can make a name or empty a file.
     syncs = {"open": "that file and of its folder", **dict.fromkeys(("write", "truncate", "allocate"), "that file")}
@@ -167,7 +153,6 @@ def _loss(step: int, lost: Syscall) -> str:
 
 
 def details(finding: Finding) -> list[str]:
-    """Returns the further facts about a finding, such as where its calls pause and who has which kernel lock."""
     cited_lines = {each.line for event in finding.history for each in event.syscalls if each.is_cited}
     lines = [
         f"Step {number}: {reply.worker} pauses at {reply.line}"
@@ -198,7 +183,6 @@ def _paragraph(label: str, text: str, width: int) -> list[str]:
 
 
 def explanation(finding: Finding, width: int) -> list[str]:
-    """Returns the lines that follow a finding's timeline in a terminal."""
     return [
         *map(printable, finding.comparison),
         *_paragraph("Why", finding.why, width),
@@ -209,13 +193,11 @@ def explanation(finding: Finding, width: int) -> list[str]:
 
 
 def other_lock(finding: Finding) -> str:
-    """Returns the name of the second lock, which --beside or --beside-path ran on the same resource as the target."""
     flags = dict(zip(finding.flags[::2], finding.flags[1::2], strict=True))
     return joined(" from ", (flags.get("--beside", ""), flags.get("--beside-path", "")))
 
 
 def program_flag(finding: Finding) -> str:
-    """Returns "--command" or "--driver" if that flag named the finding's lock, and otherwise an empty string."""
     return next((flag for flag in finding.flags[::2] if flag in ("--command", "--driver")), "")
 
 
@@ -236,10 +218,9 @@ def finding_text(
     symptoms: Iterable[Finding] = (),
     width: int = WIDTH,
 ) -> str:
-    """Returns a finding in full. If `path` names the finding's file, the text ends with the command to replay it.
+    """With the `path` of the finding's file, the text ends with the command to replay it.
 
-    `symptoms` are other findings with the same cause. The command shows `flags` if any are given, because the flags
-    that a finding stores have their secrets masked.
+    `symptoms` are other findings with the same cause. `flags` replace the finding's own, whose secrets are masked.
     """
     parts = [
         f"{heading(finding)}\n{one_line(finding.message)}",

@@ -8,35 +8,29 @@ from lockfuzz.data.target import TEXT_FLAGS, Target
 
 
 def flags_to_show(target: Target, working_folder: str) -> tuple[str, ...]:
-    """Returns the flags to print in a terminal. They work when pasted, so they may contain secrets."""
+    """These flags work when pasted, so they may contain secrets."""
     pairs = _pairs(target, working_folder)
     return tuple(word for flag, value in pairs for word in (flag, env_to_show(value) if flag == "--env" else value))
 
 
 def flags_to_store(target: Target, working_folder: str) -> tuple[str, ...]:
-    """Returns the flags to store in a report, with every secret masked."""
     pairs, mask = _pairs(target, working_folder), Secrets(target.env).mask
     return tuple(word for flag, value in pairs for word in (flag, (without_value if flag == "--env" else mask)(value)))
 
 
 def env_to_show(setting: str) -> str:
-    """Returns a NAME=VALUE setting for printing, as NAME=*** if the environment already has the same value.
-
-    The masked form still works, because `--env NAME=***` takes the value from the environment.
-    """
+    """Masks a value that the environment already has, since `--env NAME=***` takes it from there."""
     name, _, value = setting.partition("=")
     return f"{name}={MASK}" if os.environ.get(name) == value else setting
 
 
 def relative_to_folder(path: str, working_folder: str) -> str:
-    """Returns the path relative to the working folder if it lies inside that folder, and otherwise unchanged."""
     if not path.startswith(working_folder + "/"):
         return path
     return path.removeprefix(working_folder + "/") or "."
 
 
 def _pairs(target: Target, working_folder: str) -> Iterator[tuple[str, str]]:
-    """Returns a (flag, value) pair for each option that the target sets."""
     given = [(each.command_flag, each.command) for each in (target, *target.operations)]
     routines = {"prepare": target.prepare, "observe": target.observe}
     given += [(name, _to_name(each, working_folder)) for name, each in routines.items() if each]
@@ -49,5 +43,4 @@ def _pairs(target: Target, working_folder: str) -> Iterator[tuple[str, str]]:
 
 
 def _to_name(routine: Target, working_folder: str) -> str:
-    """Returns how a flag names a race's `prepare` or `observe`: by its command, its source, or a placeholder."""
     return routine.command or relative_to_folder(routine.source, working_folder) or "FILE.py:NAME"

@@ -61,7 +61,7 @@ class Action:
     worker: str = ""
     resource: str = RESOURCES[0]
     thread: int = 0
-    slot: int = 0  # This is 0 for the worker's first lock object, and 1 for its second.
+    slot: int = 0  # 0 for the worker's first lock object, and 1 for its second.
     shared: bool = False
     alias: str = ""
     pause: Point | None = None
@@ -72,14 +72,17 @@ class Action:
     seconds: float = 0.0
     child: str = ""
     container: str = ""  # If the action starts its worker, the worker runs in this kind of container.
-    # If true and this action starts its worker, the worker uses the second lock, which the user gave with --beside.
-    beside: bool = False
-    operation: int = 0  # In a race, this is the index of the operation that the worker runs.
+    beside: bool = False  # If the action starts its worker, the worker uses the lock from --beside.
+    operation: int = 0  # In a race, the index of the operation that the worker runs.
     undone: int = 0  # In a power cut, this many of the latest creates, deletes and renames are undone.
+
+    def is_by(self, other: "Action | Syscall | Reply") -> bool:
+        """Returns whether the same thread of the same worker is behind both."""
+        return self.worker == other.worker and self.thread == other.thread
 
 
 Schedule = tuple[Action, ...]
-Change = dict[str, Any]  # A change maps the names of some fields of an action to new values.
+Change = dict[str, Any]  # New values for some fields of an action.
 
 
 class Whom(NamedTuple):
@@ -103,7 +106,7 @@ class Syscall:
     name: str
     file: str
     result: str
-    nth: int = 0  # This counts the system calls of this name within one lock call. It is 0 outside any lock call.
+    nth: int = 0  # Counts the system calls of this name within one lock call, and is 0 outside any.
     thread: int = 0
     detail: str = ""
     inode: int = 0
@@ -111,14 +114,12 @@ class Syscall:
     writes: bool = False
     injected: bool = False
     line: str = ""
-    fault: str = ""  # This names the injected fault, if the fault was not an errno.
-    # For a write that a lock makes between calls, such as a lease renewal, this is the time at which the writing thread
-    # last woke from sleep.
-    since: float = 0.0
-    is_private: bool = False  # If true, this is a request that affects only the sender's own session.
-    truth: str = ""  # If NFS answered differently from a local disk, this says why, and what the server really has.
-    subject: str = ""  # For a request, this names the key, row or advisory lock that it is about.
-    is_cited: bool = False  # If true, the explanation of a finding speaks of this system call.
+    fault: str = ""  # The injected fault, if it was not an errno.
+    since: float = 0.0  # For a write between calls, such as a renewal, when its thread last woke from sleep.
+    is_private: bool = False  # A request that affects only the sender's own session.
+    truth: str = ""  # Why NFS answered differently from a local disk, and what the server really has.
+    subject: str = ""  # The key, row or advisory lock that a request is about.
+    is_cited: bool = False  # The explanation of a finding speaks of it.
     request: Request = field(default=NO_REQUEST, compare=False, repr=False)
     answer: Answer = field(default=OK, compare=False, repr=False)
     # The short name of what else is involved: a second path, a process, a socket's address or a server's statement.
@@ -130,6 +131,10 @@ class Syscall:
     @property
     def error(self) -> str:
         return self.answer.error
+
+    @property
+    def has_its_own_fault(self) -> bool:
+        return self.injected and self.fault != OUTAGE
 
     @property
     def gist(self) -> tuple[object, ...]:
@@ -153,28 +158,28 @@ class Reply:
     status: str
     thread: int = 0
     detail: str = ""
-    error: str = ""  # This is the class of the exception that the call raised, with its module.
-    names: str = ""  # If the call was refused and said who holds the lock, this is the worker that it named.
+    error: str = ""  # The class of the exception that the call raised, with its module.
+    names: str = ""  # The worker that a refusal named as the holder.
     faulted: bool = False
     at: Point | None = None
     line: str = ""
     descriptors: int = 0
-    result: str = ""  # For an operation of a race, this is its result, such as `returns 3` or `exits with 1`.
+    result: str = ""  # For an operation of a race, such as `returns 3` or `exits with 1`.
 
 
 @dataclass(frozen=True, slots=True)
 class Death:
     worker: str
-    status: int  # This is the worker's exit status, or the negated number of the signal that killed it.
-    stray: bool = False  # If true, the death was unexpected: neither the schedule nor another worker caused it.
-    output: tuple[str, ...] = ()  # These are the last lines that a driver printed before an unexpected death.
+    status: int  # The exit status, or the negated number of the signal.
+    stray: bool = False  # Neither the schedule nor another worker caused it.
+    output: tuple[str, ...] = ()  # The last lines that a driver printed before a stray death.
 
 
 @dataclass(slots=True, unsafe_hash=True)
 class File:
     name: str
     inode: int
-    kind: str = "file"  # The kind is "file", "folder", "pipe" or "link".
+    kind: str = "file"  # Or "folder", "pipe" or "link".
     empty: bool = False
 
 
@@ -182,8 +187,8 @@ class File:
 class KernelLock:
     worker: str
     inode: int
-    kind: str  # The kind is FLOCK, POSIX or OFDLCK, as /proc shows it.
-    extent: str = ""  # This says whether the lock is READ or WRITE, and which range of bytes it covers.
+    kind: str  # FLOCK, POSIX or OFDLCK, as /proc shows it.
+    extent: str = ""  # READ or WRITE, and its range of bytes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,8 +196,7 @@ class BlindSpot:
     """Names a way of sharing state, or of waiting, that lockfuzz cannot pause, time or reset."""
 
     name: str
-    # If true, this kind of state survives from one schedule to the next, and parallel searches share it.
-    outlasts: bool = False
+    outlasts: bool = False  # It survives from one schedule to the next, and parallel searches share it.
     advice: str = ""
 
 
@@ -209,11 +213,9 @@ class Event:
     locks: tuple[KernelLock, ...] = ()
     lost: tuple[str, ...] = ()  # These workers lost their session with the server in this step.
     granted: tuple[str, ...] = ()  # These workers may have a lock, according to the server.
-    called_at: float = 0.0  # If the step first let time pass, this is the time at which its call began.
-    complaint: str = ""  # If the target's `verify` ran after this step and failed, this is its message.
-    # If the step ran the user's `observe` routine to read the shared data, the first item is what it returned. The
-    # other items are what it returned with temporary files hidden from it.
-    observed: tuple[str, ...] = ()
+    called_at: float = 0.0  # When its call began, if the step first let time pass.
+    complaint: str = ""  # The message of the target's `verify`, if that ran after this step and failed.
+    observed: tuple[str, ...] = ()  # What `observe` returned, and then the same with temporary files hidden from it.
     uncommitted: int = 0  # Under power-loss, a power cut could undo this many creates, deletes and renames.
     unwritten: tuple[str, ...] = ()  # Under power-loss, these files have data that a power cut could lose.
     lost_writes: tuple[Syscall, ...] = ()  # If this step is a power cut, it has undone these system calls.

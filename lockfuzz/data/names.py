@@ -14,11 +14,7 @@ _WORKER_IN_PROC = re.compile(r"(?<=^/proc/)(dead )?[A-Z]\b")
 
 @lru_cache(maxsize=4096)
 def stable_name(file: str) -> str:
-    """Replaces each part of a file name that could differ between runs by `*`.
-
-    The result is one printable line, so it can be part of a longer description.
-    Two different files may get the same stable name.
-    """
+    """Returns one printable line, with `*` for each part that could differ between runs. Two files may get the same."""
     return _WORKER_IN_PROC.sub("*", file) if file.startswith("/proc/") else _MAY_BE_RANDOM.sub("*", printable(file))
 
 

@@ -20,16 +20,11 @@ class Unconfirmed:
 
     invariant: str
     hazards: tuple[str, ...]
-    # The result shows this sentence to the user, to report the violation.
-    remark: str
-    # This says where the schedule paused or failed. If it is None, a finding with the same invariant and hazards
-    # explains this violation wherever that finding pauses or fails.
-    place: str | None = None
-    # If the violation may be due to something that lockfuzz cannot control, this shows the steps that led to it.
-    timeline: str = ""
+    remark: str  # The sentence that the user sees.
+    place: str | None = None  # None if a finding with the same key explains it, whatever its place.
+    timeline: str = ""  # Its steps, if it may be due to a blind spot.
 
     def is_settled_by(self, finding: Finding) -> bool:
-        """Returns whether the finding explains this unconfirmed violation, which then need not be reported."""
         if finding.invariant != self.invariant:
             return False
         if finding.fails and not self.place:
@@ -127,18 +122,17 @@ class Result:
     """Holds the result of checking one target: the verdict, the findings, and what was tried."""
 
     target: str
-    verdict: str  # The verdict is "passed", "failed" or "inconclusive".
+    verdict: str  # "passed", "failed" or "inconclusive".
     schedules: int = 0
     actions: int = 0
     seconds: float = 0.0
     exhausted: bool = False
-    covered: str = ""  # If an exhaustive search has finished, this says what it tried.
+    covered: str = ""  # What a finished exhaustive search has tried.
     learned: str = ""
     version: str = ""
     promises: tuple[str, ...] = ()
-    tried: dict[str, int] = field(default_factory=dict)  # This counts the schedules that used each hazard.
-    # This maps each hazard that was asked for, but not tried, to the reason.
-    not_tried: dict[str, str] = field(default_factory=dict)
+    tried: dict[str, int] = field(default_factory=dict)  # The number of schedules that used each hazard.
+    not_tried: dict[str, str] = field(default_factory=dict)  # The reason, for each hazard that was asked for.
     inapplicable: tuple[str, ...] = ()  # These hazards cannot affect the target, so leaving them out raises no doubt.
     bounds: tuple[str, ...] = ()  # Each phrase gives a number that limited what was tried.
     claims: tuple[Claim, ...] = ()
@@ -149,18 +143,16 @@ class Result:
     # Summaries of version 0.3 have these two instead of `claims`.
     depth: int = 0
     deeper: tuple[int, ...] = ()
-    blind_spots: tuple[str, ...] = ()  # The lock uses these things, which lockfuzz cannot pause, time or reset.
+    blind_spots: tuple[str, ...] = ()  # What the lock uses, and lockfuzz cannot pause, time or reset.
     wins: int = 0
     refusals: int = 0
-    # This many schedules paused a racing operation, or a `work` method that does its own locking.
-    overlaps: int = 0
-    operations: tuple[str, ...] = ()  # For a race, these are the names of its operations.
+    overlaps: int = 0  # Schedules that paused a racing operation, or a `work` that does its own locking.
+    operations: tuple[str, ...] = ()
     pause_points: tuple[str, ...] = ()
     file_system: str = ""
     doubts: tuple[str, ...] = ()  # Any one of these doubts makes a run without bugs inconclusive.
     notes: tuple[str, ...] = ()
-    # These are the names of findings from an earlier run whose schedules no longer break the lock.
-    fixed: tuple[str, ...] = ()
+    fixed: tuple[str, ...] = ()  # The names of earlier findings that no longer break the lock.
     unconfirmed: tuple[Unconfirmed, ...] = ()
     findings: tuple[Finding, ...] = ()
     # The next nightly run starts its random search from these Hypothesis examples.
@@ -190,9 +182,7 @@ class Result:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replay:
-    """Holds the result of replaying a finding."""
-
-    verdict: str  # The verdict is "failed" if the schedule still breaks the lock, or "passed" or "inconclusive".
+    verdict: str  # "failed" if the schedule still breaks the lock, or "passed" or "inconclusive".
     reason: str
     finding: Finding  # This copy of the finding has the history of the replay.
 
@@ -210,8 +200,7 @@ class Run:
     profile: str = "quick"
     shards: tuple[str, ...] = ()  # The run consists of these shards, each written like "2/4".
     started: str = ""
-    # This run's random search started from schedules that an earlier run had saved. This is the name of that run.
-    examples_from: str = ""
+    examples_from: str = ""  # The run whose saved schedules the random search started from.
     kernel: str = ""
     python: str = ""
     doubts: tuple[str, ...] = ()
@@ -219,7 +208,7 @@ class Run:
 
 
 def reasons_to_doubt(result: Result) -> list[str]:
-    """Returns the reasons why a result without a bug is still not a pass. The list is empty for a pass."""
+    """Returns why a result without a bug is still not a pass."""
     reasons = list(result.doubts)
     if reasons and not result.schedules:  # No schedule ran, and the doubts already say why.
         return reasons
@@ -307,7 +296,6 @@ def remarks(result: Result) -> list[str]:
 
 
 def doubtful_timelines(result: Result) -> list[str]:
-    """Returns a table of steps for each violation that may be due only to something that lockfuzz cannot control."""
     timelines = {each.remark: each.timeline for each in result.unconfirmed if each.timeline}
     return [f"IN DOUBT  {printable(remark)}\n{timeline}" for remark, timeline in timelines.items()]
 

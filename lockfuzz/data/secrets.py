@@ -11,10 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, unquote
 
 MASK = "***"
-# These are the minimum lengths of a secret that is given with --env, and of one that is inherited from the shell.
-# Masking shorter values would garble ordinary words and numbers.
+# The minimum lengths of a secret from --env, and of one from the shell. Masking shorter ones would garble plain words.
 _SHORTEST_GIVEN, _SHORTEST_INHERITED = 4, 8
-# An inherited variable whose name matches this pattern is masked as strictly as one that is given with --env.
+# An inherited variable with such a name is masked as strictly as one from --env.
 _SOUNDS_SECRET = re.compile(r"(?i)pass|pwd|secret|token|key|auth|cred")
 _OF_EVERY_SHELL = re.compile(r"USER|LOGNAME|HOSTNAME|LANG(UAGE)?|LC_\w+|(COLOR)?TERM|TZ|PYTEST_\w+")
 _PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@|(?i:password)=([^\s&'\"]+)")
@@ -23,8 +22,6 @@ _PATH_TEMPLATE = re.compile(r"([\w+]+:/*)?\{path\}([./][\w./-]*)?")
 
 
 class Secrets:
-    """Collects the values that may be secrets, and masks them in text."""
-
     def __init__(self, settings: Iterable[str] = (), inherited: Mapping[str, str] = os.environ) -> None:
         """`settings` are the NAME=VALUE pairs that the user gave for the workers' environment."""
         values = [(value, _SHORTEST_GIVEN) for _, _, value in (each.partition("=") for each in settings)]
@@ -35,11 +32,7 @@ class Secrets:
         self._longest_first = sorted(texts, key=lambda text: (-len(text), text))
 
     def mask(self, text: str) -> str:
-        """Replaces each secret in the text by `***`.
-
-        A short secret is masked only where it is a whole word. A password in a URL or after `password=` is always
-        masked, even if no variable has that value.
-        """
+        """A short secret is masked only as a whole word, and a password in a URL or after `password=` always."""
         for secret in self._longest_first:
             if secret in text and len(secret) >= _SHORTEST_INHERITED:
                 text = text.replace(secret, MASK)
@@ -55,10 +48,7 @@ def without_value(setting: str) -> str:
 
 
 def _spellings(value: str, shortest: int) -> Iterator[str]:
-    """Yields the forms in which a secret value could appear in a message.
-
-    A message may quote the value whole or in part, and may escape it for Python, for JSON or for a URL.
-    """
+    """A message may quote the value whole or in part, and may escape it for Python, for JSON or for a URL."""
     if _PATH_TEMPLATE.fullmatch(value) or all(map(_is_a_path, value.split(":"))):
         return
     words = re.split(r"[\s:/@?&=;,'\"]+", value)
@@ -73,8 +63,5 @@ def _spellings(value: str, shortest: int) -> Iterator[str]:
 
 
 def _is_a_path(text: str) -> bool:
-    """Returns whether the text is empty, or is an absolute path whose top folder exists.
-
-    The top folder tells a real path from a secret key that happens to start with a slash.
-    """
+    """An existing top folder tells a real path from a secret key that happens to start with a slash."""
     return not text or (text.startswith("/") and os.path.exists("/" + text.split("/")[1]))

@@ -14,13 +14,11 @@ LONGEST_ALONE = 120.0  # With no budget, an operation of a race may take this ma
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workspace:
-    """Describes the surroundings in which a target runs: its folders, its import path and its database server."""
-
-    folder: str = ""  # The sandbox is made inside this folder, if the user gave one with --dir.
+    folder: str = ""  # From --dir. The sandbox is made inside it.
     sys_path: tuple[str, ...] = ()
     working_folder: str = ""
-    dsn: str = ""  # This is the connection string of the user's own PostgreSQL server, if there is one.
-    pooler: bool = False  # If true, workers reach PostgreSQL through a connection pooler such as PgBouncer.
+    dsn: str = ""  # The connection string of the user's own PostgreSQL server.
+    pooler: bool = False  # Workers reach PostgreSQL through a connection pooler such as PgBouncer.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,16 +33,12 @@ class Bounds:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """Says which hazards a search tries, which of them the lock must survive, and when the search stops."""
-
-    hazards: frozenset[str] | None = None  # These hazards are tried. None means all hazards that apply to the target.
-    # If true, the hazards that the lock must survive are tried in addition to those in `hazards`.
-    with_promised: bool = False
+    hazards: frozenset[str] | None = None  # None means all that apply to the target.
+    with_promised: bool = False  # The promised hazards are tried in addition to `hazards`.
     promise: frozenset[str] = frozenset()
     no_promise: frozenset[str] = frozenset()
     budget: float = 30.0
-    # If true, the user gave no budget. The check then ends when it is done, and `budget` is when it gives up.
-    ends_when_done: bool = False
+    ends_when_done: bool = False  # The user gave no budget, so `budget` is only when the check gives up.
     schedules: int | None = None  # The search stops after this many real schedules beyond the floor.
     until_bug: bool = False
     seed: int = 0
@@ -56,18 +50,14 @@ class Settings:
     epoch: int = 0  # The time of day at which the still clocks of such jobs start.
     accepted: tuple[Accepted, ...] = ()
     earlier: tuple[Finding, ...] = ()  # These findings of earlier runs are replayed before the search starts.
-    # The random search starts from these schedules, which an earlier nightly run saved. If this is None, the search
-    # starts from no saved examples and saves none for the next run.
-    examples: tuple[str, ...] | None = None
-    shard: int = 0  # This is the number of this machine, when several machines share a run.
+    examples: tuple[str, ...] | None = None  # Saved by a nightly run, for the random search. With None, none are saved.
+    shard: int = 0  # This machine's number, when several share a run.
     budget_starts_at_the_floor: bool = False
     has_a_floor: bool = True  # If false, another search of the same run is to reach the floor.
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds everything that is needed to check one target."""
-
     target: Target
     workspace: Workspace
     settings: Settings

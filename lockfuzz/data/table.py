@@ -13,7 +13,6 @@ from lockfuzz.data.history import (
     CTRL_C,
     LOST_REPLY,
     LOST_REQUEST,
-    OUTAGE,
     POWER_LOSS,
     SENT_TWICE,
     SHORT_WRITE,
@@ -49,7 +48,7 @@ _MOST_SURPRISES = 4
 @dataclass(frozen=True)
 class Row:
     number: int
-    cells: dict[str, str]  # This maps the name of each column to the text in it.
+    cells: dict[str, str]  # By the name of their column.
     event: Event
 
 
@@ -73,7 +72,6 @@ def rows(labels: Sequence[str], history: History) -> list[Row]:
 
 
 def table(labels: Sequence[str], history: History, *, detailed: bool = False, width: int = WIDTH) -> str:
-    """Returns the history as a table with one column for each worker. `detailed` adds every system call."""
     names, steps = columns(history), rows(labels, history)
     widths = [max(_NARROWEST_COLUMN, *(len(row.cells.get(name, "")) for row in steps)) for name in names]
     while _NUMBERS + sum(widths) + _GAP * (len(widths) - 1) > width and max(widths) > 1:
@@ -104,7 +102,7 @@ def _cells(label: str, event: Event, elapsed: float, errors: dict[str, str]) -> 
     action = event.action
     cells = {action.worker or OUTSIDE: _in_full(label, action, elapsed)}
     for syscall in event.syscalls:
-        if syscall.injected and syscall.fault != OUTAGE:
+        if syscall.has_its_own_fault:
             fault = _fault_text(syscall, errors.get(syscall.worker, ""))
             cells[syscall.worker] = f"{cells.get(syscall.worker, '')} ({fault})".strip()
     for reply in event.replies:
@@ -144,7 +142,7 @@ def _in_full(label: str, action: Action, elapsed: float) -> str:
 
 
 def _with_reply(cell: str, action: Action, reply: Reply) -> str:
-    is_own = action.kind in _STARTS_A_CALL and (reply.worker, reply.thread) == (action.worker, action.thread)
+    is_own = action.kind in _STARTS_A_CALL and action.is_by(reply)
     if not is_own:
         cell = joined("; ", (cell, f"{_THREADS[reply.thread]} ..." if reply.thread else "..."))
     elif (action.kind, reply.status) in _GOES_WITHOUT_SAYING and not reply.result:

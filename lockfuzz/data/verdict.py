@@ -17,7 +17,6 @@ def with_verdict(result: Result) -> Result:
 
 
 def with_doubt(result: Result, doubt: str) -> Result:
-    """Adds a doubt to the result, withdraws any claim that the search was exhaustive, and decides the verdict again."""
     doubts = tuple(dict.fromkeys((*result.doubts, doubt)))
     return with_verdict(replace(result, doubts=doubts, exhausted=False, covered=""))
 
@@ -27,7 +26,6 @@ def not_tried(target: str) -> Result:
 
 
 def verdict_of(run: Run) -> str:
-    """Returns the worst verdict among the run's targets. A run with doubts or with no target cannot pass."""
     verdicts = [result.verdict for result in run.targets]
     if run.doubts:
         verdicts.append("inconclusive")
@@ -35,12 +33,7 @@ def verdict_of(run: Run) -> str:
 
 
 def shortest_of_each(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Keeps only the shortest of the findings that have the same invariant, hazards and points of pause or failure.
-
-    A finding that fails the run, and then one that is fully shrunk, is preferred to a shorter one. Findings that differ
-    only in where they pause or fail are numbered in `nth`. Bugs are listed first, and then the findings that need a
-    hazard which the lock does not promise to survive. Within each group, those with fewer hazards come first.
-    """
+    """Keeps the best finding for each key and place, and numbers the places. Bugs come before limits."""
     kept: dict[Key, dict[str, Finding]] = {}
     for finding in sorted(
         findings, key=lambda each: (not each.fails, not each.minimal, len(each.schedule), each.place)
@@ -60,17 +53,13 @@ def _joined_floor(results: Sequence[Result]) -> Floor | None:
 
 
 def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
-    """Merges the results of several searches of one target into one result.
-
-    `side_by_side` says that the searches ran at the same time, so their durations are not added up.
-    """
+    """The durations of searches that ran `side_by_side` are not added up."""
     tried: Counter[str] = sum((Counter(result.tried) for result in results), Counter())
     findings = shortest_of_each(finding for result in results for finding in result.findings)
     found = {finding.key for finding in findings}
     seen = dict.fromkeys(each for result in results for each in result.unconfirmed)
     unconfirmed = tuple(each for each in seen if not any(map(each.is_settled_by, findings)))
-    # These doubts and notes are dropped, because each reports a violation that another search has since confirmed as a
-    # finding, or explained by one.
+    # One search may have confirmed or explained what is a doubt or a note in another.
     settled = {each.remark for each in seen} - {each.remark for each in unconfirmed}
 
     def union(name: str) -> tuple[str, ...]:

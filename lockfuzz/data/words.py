@@ -42,7 +42,6 @@ def count(number: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Returns a length of time as a whole number of seconds, minutes or hours."""
     if seconds >= 7200:
         return f"{seconds / 3600:.0f} hours"
     return f"{seconds / 60:.0f} minutes" if seconds >= 300 else f"{seconds:.0f} s"

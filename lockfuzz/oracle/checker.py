@@ -1,7 +1,4 @@
-"""Reads a history step by step, and records each broken invariant together with the hazards used up to that step.
-
-No process is involved, so a stored history can be checked in the same way as a running schedule.
-"""
+"""Reads a running or stored history step by step, and records each broken invariant with the hazards used so far."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -15,10 +12,7 @@ from lockfuzz.oracle.state import State
 
 
 class Semantics(Protocol):
-    """Tells the oracle what actions mean, beyond the replies and deaths that they cause.
-
-    The hazards package implements this protocol, so that the oracle need not know any particular hazard.
-    """
+    """What actions mean, beyond their replies and deaths. With it, the oracle need not know any particular hazard."""
 
     def mark(self, state: State, action: Action) -> None: ...
 
@@ -28,23 +22,18 @@ class Semantics(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """Records one violation: a history whose last step breaks an invariant. It may later be shrunk into a finding."""
+    """A history whose last step breaks an invariant."""
 
-    code: str  # This is the name of the broken invariant.
+    code: str  # The name of the invariant.
     message: str
     history: History
-    uses: tuple[frozenset[str], ...]  # For each step of the history, this has the hazards that the step used.
+    uses: tuple[frozenset[str], ...]  # The hazards of each step.
     hazards: frozenset[str]
-    # If this names something that lockfuzz cannot control, such as a memory-mapped file, the violation may be due to
-    # that alone.
-    blind_spot: str = ""
-    operations: tuple[str, ...] = ()  # For `lockfuzz race`, these are the names of the operations.
-    # For `lockfuzz race`, these lines say what the operations would have given in each one-at-a-time order.
-    comparison: tuple[str, ...] = ()
+    blind_spot: str = ""  # Something beyond lockfuzz's control, such as a mapped file, which may be the only cause.
+    operations: tuple[str, ...] = ()
+    comparison: tuple[str, ...] = ()  # What a race's operations would have given in each serial order.
     blamed: tuple[str, int] = ("", 0)  # The worker whose result the message names, and the step that gave it.
-    # If the first action sets up the environment, as an NFS mount does, this sentence says which variants of it (such
-    # as NFS 3 or 4) the violation needs.
-    setting: str = ""
+    setting: str = ""  # A sentence on which variants of the first action, such as NFS 3 or 4, the violation needs.
 
     @property
     def schedule(self) -> Schedule:
@@ -65,8 +54,6 @@ class Case:
 
 
 class Checker:
-    """Builds up the history of one schedule, and checks every invariant after each step."""
-
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
         self.semantics = semantics
         self.state = State(traits)
@@ -77,11 +64,7 @@ class Checker:
         self._checks = model_of(traits).new_checks()
 
     def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
-        """Adds one step to the history, checks the invariants, and returns the event as it was stored.
-
-        `complete` adds details that are slow to collect, such as kernel locks. It is called after the state has been
-        updated, so that it can tell whether those details are needed.
-        """
+        """`complete` adds slow details, such as kernel locks. It sees the new state, to tell if they are needed."""
         state, action = self.state, event.action
         state.begin(action)
         self.semantics.mark(state, action)
@@ -98,7 +81,6 @@ class Checker:
         return event
 
     def case_of(self, code: str, message: str) -> Case:
-        """Returns a record of the history so far as a violation of the invariant named `code`."""
         traits = self.state.traits
         names = traits.operations if traits.is_race else ()
         if not traits.takes_path:  # The lock never sees the resource's name, so that name would mean nothing to a user.

@@ -18,52 +18,35 @@ from lockfuzz.data.target import Fate
 from lockfuzz.oracle.temporaries import Temporaries
 
 _NEVER = sys.maxsize
-# A wait of at least this many seconds is recorded as a step, so that a replay can let the same time pass. Shorter
-# delays are part of any call.
+# A wait of this many seconds is a step, so that a replay lets it pass too. Shorter ones are part of any call.
 _A_WHILE = 1.0
 
 
 @dataclass(eq=False, slots=True)
 class SerialStep:
-    """Describes one step of a concurrent run, with its result and timing, so that it can be replayed on its own."""
-
     action: Action
-    # Steps are grouped into numbered batches. A new batch begins whenever no operation is running or awaiting a retry.
-    batch: int
-    began: int  # This is the position in the history at which the step began.
-    # This is the position in the history at which the step ended. For an operation that was killed, or failed because
-    # of an injected fault, it is the position at which the operation's retry ended.
-    ended: int = _NEVER
-    # When the step is replayed with no rival, it must give one of these results. If there are none, any is accepted.
-    results: tuple[str, ...] = ()
-    is_optional: bool = True  # This is true if the step may or may not have taken effect, as with a killed operation.
-    # This is the position, among all system calls of the history, of the step's last write. If the step wrote nothing,
-    # it is the position of its last system call.
-    took_effect: int = 0
+    batch: int  # A new batch begins whenever no operation is running or awaiting a retry.
+    began: int  # A position in the history.
+    ended: int = _NEVER  # An operation that was cut short ends when its retry does.
+    results: tuple[str, ...] = ()  # A replay must give one of these, if there are any.
+    is_optional: bool = True
+    took_effect: int = 0  # The position among all system calls of its last write, or else of its last system call.
     has_written: bool = False
-    complaint: str = ""  # If the operation failed, this is its error message.
+    complaint: str = ""  # The error message of an operation that failed.
 
 
 class Journal:
-    """Records the operations that `lockfuzz race` runs concurrently, as steps that can be replayed one at a time."""
-
     def __init__(self, fates: frozenset[Fate]) -> None:
         self.steps: list[SerialStep] = []
-        # These operations were killed, or failed because of an injected fault, and have not been run again yet. The key
-        # is the action that would retry them.
-        self.owed: dict[Action, list[SerialStep]] = {}
-        # This stays true as long as the operations have run one at a time, with no hazard and no refusal.
-        self.is_serial = True
+        self.owed: dict[Action, list[SerialStep]] = {}  # Steps that were cut short, by the action that retries them.
+        self.is_serial = True  # So far one at a time, with no hazard and no refusal.
         self.temporaries = Temporaries(fates)
-        self._open: dict[str, SerialStep] = {}  # This maps each worker to the operation that it has under way.
+        self._open: dict[str, SerialStep] = {}  # The operation that each worker has under way.
         self._position = self._syscalls = self._batch = 0
         self._time = 0.0
 
     def add(self, event: Event, excused: set[str]) -> None:
-        """Adds one event of the history.
-
-        `excused` names the workers whose calls are allowed to fail, because of what a hazard did to them.
-        """
+        """`excused` names the workers whose calls may fail, because of what a hazard did to them."""
         self._position += 1
         if not (self._open or self.owed):
             self._batch += 1
@@ -127,5 +110,4 @@ class Journal:
 
 
 def _retry_of(step: SerialStep) -> Action:
-    """Returns the action that runs the step's operation again: the same action, but not in a container."""
     return replace(step.action, container="")

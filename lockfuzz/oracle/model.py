@@ -1,67 +1,35 @@
-"""Defines the two kinds of target: a lock, and a set of operations that `lockfuzz race` runs concurrently.
+"""What tells the two kinds of target apart: a lock, and a race of operations.
 
-A `Model` says which calls a worker can start with, and which invariants must hold. Searching, hazards and shrinking are
-the same for both kinds.
+Searching, hazards and shrinking are the same for both. That a race's results match those of some serial order is not
+among its checks, because that takes real processes. `trial.serial` sees to it after a schedule has ended.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple
 
-from lockfuzz.data.history import Action
+from lockfuzz.data.history import Action, Change
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.invariants import INVARIANTS, operations
 from lockfuzz.oracle.invariants.base import Check
 
 
-class Model(Protocol):
-    @property
-    def noun(self) -> str:
-        """Gives the word that messages use for the target: "lock" or "race"."""
+class Model(NamedTuple):
+    noun: str
+    ways_in: list[Change]
+    new_checks: Callable[[], list[tuple[str, Check]]]  # Each comes with the name of its invariant.
 
     def entries(self, worker: str, resource: str) -> list[Action]:
-        """Returns the calls that an idle worker can start with: an acquire, or any operation given to `lockfuzz race`.
-
-        A search treats each of them as an acquire.
-        """
-
-    def new_checks(self) -> list[tuple[str, Check]]:
-        """Returns fresh checks for one schedule, each paired with the name of its invariant."""
+        """Returns the calls that an idle worker can start with. A search treats each of them as an acquire."""
+        return [Action("acquire", worker, resource, **way) for way in self.ways_in]
 
 
-class LockModel:
-    """Describes a target that is a lock. Workers acquire and release it, or call a `work` function that does both."""
-
-    noun = "lock"
-
-    def __init__(self, traits: Traits) -> None:
-        self._ways = (False, True) if traits.has_shared else (False,)
-
-    def entries(self, worker: str, resource: str) -> list[Action]:
-        return [Action("acquire", worker, resource, shared=shared) for shared in self._ways]
-
-    def new_checks(self) -> list[tuple[str, Check]]:
-        return [(name, each.new_check()) for name, each in INVARIANTS.items() if each.new_check]
-
-
-class RaceModel:
-    """Describes the target of `lockfuzz race`: operations that workers run concurrently, with no declared lock.
-
-    Their results must match what the same operations give when they run one at a time. Finding that out needs real
-    processes, so `trial.serial` does it after a schedule has ended.
-    """
-
-    noun = "race"
-
-    def __init__(self, traits: Traits) -> None:
-        self._count = len(traits.operations)
-
-    def entries(self, worker: str, resource: str) -> list[Action]:
-        return [Action("acquire", worker, resource, operation=number) for number in range(self._count)]
-
-    def new_checks(self) -> list[tuple[str, Check]]:
-        return operations.new_checks()
+def _checks_of_a_lock() -> list[tuple[str, Check]]:
+    return [(name, each.new_check()) for name, each in INVARIANTS.items() if each.new_check]
 
 
 @lru_cache(maxsize=16)
 def model_of(traits: Traits) -> Model:
-    return RaceModel(traits) if traits.is_race else LockModel(traits)
+    if traits.is_race:
+        return Model("race", [{"operation": number} for number in range(len(traits.operations))], operations.new_checks)
+    return Model("lock", [{}, {"shared": True}] if traits.has_shared else [{}], _checks_of_a_lock)

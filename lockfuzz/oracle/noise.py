@@ -15,10 +15,8 @@ _BINARY = r"b'(?:(?:[^'\\]|\\.){0,15}|(?>(?:[^'\\]|\\[^xr])*)\\[xr](?>(?:[^'\\]|
 # A number, a time of day, a name, a path or some bytes are one token, so that a random name differs as a whole.
 _WORD = rf"(?>{_BINARY}|(?:[\w.+/%~-]|(?<=\d\d):(?=\d\d(?!\d)))+=*)"
 _TOKEN = re.compile(rf"(?s)\\.|{_WORD}|.")
-# These wildcards stand for noise in a pattern. The first matches one word, and the second matches any text.
-_ONE_WORD, _ANYTHING = "\0word", "\0anything"
-# These words are added to a result by lockfuzz itself, as in `returns 3`, and do not come from the target.
-_OUR_WORDS = ("returns", "prints", "and")
+_ONE_WORD, _ANYTHING = "\0word", "\0anything"  # Wildcards for the noise in a pattern.
+_OUR_WORDS = ("returns", "prints", "and")  # lockfuzz adds these to a result, as in `returns 3`.
 _TOKENS_OF_A_LONG_TEXT = 2000
 
 
@@ -49,10 +47,7 @@ def with_stars(samples: Collection[str]) -> str:
 
 
 def is_all_noise(samples: Collection[str]) -> bool:
-    """Returns whether these results of repeated runs differ so much that nothing is left to compare.
-
-    That is so if they have no word in common, apart from words that lockfuzz adds, such as "returns".
-    """
+    """Returns whether the results of repeated runs have no word of the target's in common."""
     words = (each for each in _pattern(*samples) if re.fullmatch(_WORD, each) and each not in _OUR_WORDS)
     return len(set(samples)) > 1 and not any(words)
 
@@ -76,7 +71,7 @@ def _changes(first: list[str], second: list[str], at: int = 0, other_at: int = 0
 
 @lru_cache(maxsize=32)
 def _pattern(first: str, *others: str) -> list[str]:
-    """Splits the text `first` into tokens, and puts a wildcard wherever any of the other texts differs from it."""
+    """Returns the tokens of `first`, with a wildcard wherever any of the others differs from it."""
     tokens: list[str] = _TOKEN.findall(first)
     pattern, gaps = list(tokens), set[int]()
     for other in map(_TOKEN.findall, others):

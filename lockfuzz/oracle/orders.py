@@ -14,42 +14,29 @@ from lockfuzz.oracle.journal import SerialStep
 Order = tuple[SerialStep, ...]
 Precedes = Callable[[SerialStep, SerialStep], bool]
 
-# The search for a one-at-a-time order of a schedule's operations gives up after examining this many incomplete orders,
-# which takes a fraction of a second.
-_MOST_PREFIXES = 20_000
+_MOST_PREFIXES = 20_000  # Examining this many incomplete orders takes a fraction of a second.
 
 
 class TooManyOrders(Exception):
-    """Signals that there are too many one-at-a-time orders of the operations to try them all."""
+    """There are too many orders to try them all."""
 
 
 def in_real_time(first: SerialStep, second: SerialStep) -> bool:
-    """Returns whether `first` ended before `second` began, and so must come first when they are replayed.
-
-    This is stricter than `in_any_order`, and leaves few orders to try.
-    """
+    """Is stricter than `in_any_order`, and leaves few orders to try."""
     return first.ended < second.began
 
 
 def in_any_order(first: SerialStep, second: SerialStep) -> bool:
-    """Returns whether `first` must come before `second` when they are replayed one at a time.
-
-    It must only if there was a moment between them at which no operation was running or awaiting a retry. This allows
-    more orders than `in_real_time` does.
-    """
+    """Keeps two steps in order only if, at some moment between them, no operation was running or awaiting a retry."""
     return first.batch < second.batch
 
 
 def orders_of(steps: Sequence[SerialStep], precedes: Precedes, is_refuted: Callable[[Order], bool]) -> Iterator[Order]:
-    """Yields the orders in which the steps could run one at a time without violating `precedes`, the likeliest first.
-
-    `is_refuted` is called with the first steps of an order, and returns True to rule out every order that begins that
-    way. Its answers may change from one order to the next, as the caller learns from running them.
-    """
+    """`is_refuted` rules out every order that begins with some steps. It may learn from the orders yielded so far."""
     numbers = count()
     likeliest = tuple(sorted(steps, key=lambda step: step.took_effect))
-    # Each entry is an incomplete order. It holds how often that order departs from the likeliest one, a key that puts
-    # longer orders first, a counter that breaks ties, the steps chosen so far, and the steps that are left.
+    # An entry has the departures so far, a key that puts longer orders first, a tie-breaker, the steps chosen and the
+    # rest.
     heap: list[tuple[int, int, int, Order, Order]] = [(0, 0, next(numbers), (), likeliest)]
     for _ in range(_MOST_PREFIXES):
         if not heap:

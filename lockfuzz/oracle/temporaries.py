@@ -20,8 +20,8 @@ FileKey = tuple[str, int]  # A file's name and inode.
 class Temporaries:
     def __init__(self, fates: Iterable[Fate]) -> None:
         self.fates = set(fates)
-        # The files of each worker's current call, and those of calls that were cut short, with the system call that
-        # made each.
+        # The files of each worker's current call, and of calls that were cut short, with the system call that made
+        # each.
         self._made: defaultdict[str, dict[FileKey, str]] = defaultdict(dict)
         self._abandoned: dict[FileKey, str] = {}
         self._removed: set[FileKey] = set()
@@ -51,11 +51,7 @@ class Temporaries:
         self._removed |= {(each.name, each.inode) for each in files if each.name in names}
 
     def among(self, files: Iterable[File]) -> list[frozenset[FileKey]]:
-        """Returns up to two guesses at which of `files` are temporary.
-
-        The second adds the files whose names only resemble that of a temporary file. A guess that is empty, or that
-        repeats the other, is left out.
-        """
+        """Returns up to two guesses. The second adds the files whose names only resemble that of a temporary file."""
         forms = {(fate.made_by, stable_name(fate.name)) for fate in self.fates if not fate.is_kept}
         # A process that outlives its operation may still be at work on its files.
         unfinished = self._abandoned | {file: syscall for own in self._made.values() for file, syscall in own.items()}

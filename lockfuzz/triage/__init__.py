@@ -1,1 +1,1 @@
-"""This package turns the violations that a search meets into findings: it shrinks, confirms, explains and replays."""
+"""Turns the violations that a search meets into findings: it shrinks, confirms, explains and replays them."""

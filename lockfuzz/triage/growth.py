@@ -7,19 +7,12 @@ from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
-# Growth that goes on for this many repeats counts as a leak. A higher limit would cost more real calls for every leak
-# that is confirmed.
-_MOST_REPEATS = 300
-# Growth has stopped when this many repeats in a row have added nothing in total.
+_MOST_REPEATS = 300  # A higher limit would cost more real calls for every leak that is confirmed.
 _REPEATS_WITHOUT_GROWTH = 4
 
 
 def is_bounded(executor: Executor, case: Case) -> bool:
-    """Returns whether a reported leak is harmless, because its growth stops or is cleaned up as time passes.
-
-    The schedule's last call, or last pair of calls, is repeated many times. If the growth goes on, the clock jumps by
-    more than a day, to see whether the lock then removes most of what has piled up.
-    """
+    """Repeats the last call or pair of calls. If growth goes on, a lock may still clean up after a day has passed."""
     if not INVARIANTS[case.code].is_growth:
         return False
     last, before_it = case.schedule[-1], case.schedule[-2]
@@ -41,10 +34,7 @@ def is_bounded(executor: Executor, case: Case) -> bool:
 
 
 def _repeat(trial: Trial, cycle: Schedule) -> int:
-    """Runs the steps in `cycle` once, and counts the open file descriptors of the worker plus the files in the sandbox.
-
-    Returns -1 if the last call did not finish.
-    """
+    """Returns the worker's descriptors plus the sandbox's files after one cycle, or -1 if its last call is stuck."""
     event = [trial.step(action) for action in cycle][-1]
     if event is None or not trial.state.ended:
         return -1

@@ -1,7 +1,4 @@
-"""Records the violations that neither became a finding nor are explained by one, so that none is lost silently.
-
-The result reports each such violation as a doubt if it would be a bug, and otherwise as a note.
-"""
+"""Records the violations that no finding explains, so that none is lost silently."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +9,7 @@ from lockfuzz.data.results import Result, Unconfirmed
 
 
 class Reason(Enum):
-    """Says why a violation did not become a finding. Each value completes a sentence that starts with the invariant."""
+    """Each value completes a sentence that starts with the invariant."""
 
     FLAKY = "broke once, but not every time its schedule was run again."
     UNTRACED = "broke once without the tracer, but not every time: with the tracer, its schedule does not break."
@@ -24,18 +21,14 @@ class Reason(Enum):
 
 
 class Ledger:
-    """Collects the violations that could not be confirmed, and adds them to a result."""
-
     def __init__(self, promised: frozenset[str], accepted: Sequence[Accepted]) -> None:
         self._promised = promised
         self._accepted_anywhere = {each.key for each in accepted if not each.place}
-        self._entries: dict[Unconfirmed, bool] = {}  # The value is true if the entry is a doubt, and false for a note.
+        self._entries: dict[Unconfirmed, bool] = {}  # True for a doubt, which would be a bug, and false for a note.
 
     def enter(self, key: Key, why: Reason, place: str = "", timeline: str = "") -> None:
         invariant, hazards = key
         is_doubt = hazards <= self._promised and why is not Reason.NOT_ASKED
-        # Where the schedule paused or failed is left out if the violation is only a note, or if the user has accepted
-        # it wherever it pauses or fails.
         anywhere = key in self._accepted_anywhere or not is_doubt
         remark = f"{name_of(key)} {why.value}" + (f" Place: {place}." if place and not anywhere else "")
         entry = Unconfirmed(invariant, tuple(sorted(hazards)), remark, None if anywhere else place, timeline)
@@ -46,7 +39,6 @@ class Ledger:
         return any(self._entries.values())
 
     def added_to(self, result: Result) -> Result:
-        """Returns the result with a doubt or a note for each unconfirmed violation that no finding explains."""
         entries = [each for each in self._entries if not any(map(each.is_settled_by, result.findings))]
         doubts = dict.fromkeys(each.remark for each in entries if self._entries[each])
         notes = dict.fromkeys(each.remark for each in entries if not self._entries[each])

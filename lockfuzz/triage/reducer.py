@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from lockfuzz.data.history import BACKGROUND, OUTAGE, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
+from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from lockfuzz.hazards import ACTION_KINDS, CALL_CHANGERS, HAZARDS
 from lockfuzz.hazards.base import spare_worker
 from lockfuzz.hazards.pause import PAUSE, with_pauses
@@ -13,91 +13,55 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.oracle.state import CALL_KINDS
 
-# A runner runs a schedule, and returns the first violation of the invariant that is being shrunk, or None.
-Runner = Callable[[Schedule], Case | None]
+Runner = Callable[[Schedule], Case | None]  # Returns the first violation of the invariant that is being shrunk.
 _PLAIN = Action("")
-# These are the optional fields of a call, which the reducer tries to reset to their defaults.
 _DETAILS = (*dict.fromkeys(name for hazard in CALL_CHANGERS for name in hazard.plain), "shared")
-_LONG_SCHEDULE = 60  # For a schedule with more steps than this, the reducer first looks for a suffix that breaks alone.
-_MOST_SUFFIXES = 40  # At most this many suffixes of a long schedule are tried, since each costs a run.
-# In a schedule of up to this many steps, the reducer tries to drop every pair of steps. In a longer schedule, it tries
-# only pairs that are close together.
-_LONGEST_FOR_ALL_PAIRS = 20
+_LONG_SCHEDULE = 60
+_MOST_SUFFIXES = 40
+_LONGEST_FOR_ALL_PAIRS = 20  # In a longer schedule, only pairs of steps that are close together are dropped.
 _FEW_PAUSES = 4
-_SHORT_SCHEDULE = 8  # For a schedule with more steps than this, it is worth trying the later part alone.
+_SHORT_SCHEDULE = 8
 
 
 def size(case: Case) -> tuple[int, int, int]:
-    """Returns the sort key that shrinking minimizes: the number of hazards, then of steps, then of unusual details."""
     return len(case.hazards), len(case.history), sum(map(_complexity, case.schedule))
 
 
 def _complexity(action: Action) -> int:
-    """Counts the ways in which an action differs from the plainest action of its kind."""
     details = sum(getattr(action, name) != getattr(_PLAIN, name) for name in _DETAILS)
     is_unusual = action.resource != _PLAIN.resource or action.how != ACTION_KINDS[action.kind].usual_how
     return details + action.undone + int(is_unusual) + int(action.kind == "probe")
 
 
 class Reducer:
-    """Shrinks one case by running smaller schedules. `best` is the smallest case so far that breaks the invariant."""
-
     def __init__(self, case: Case, run: Runner, has_time: Callable[[], bool] = lambda: True) -> None:
         self.best = case
         self._run = run
         self._has_time = has_time
         self._seen = {case.schedule}
-        # These schedules are already known not to break the invariant, so shrinking need not run them.
-        self._harmless: set[Schedule] = set()
-        self.finished = True  # This becomes false if a schedule is skipped for lack of time.
+        self._harmless: set[Schedule] = set()  # Known not to break the invariant.
+        self.finished = True  # False once a schedule has been skipped for lack of time.
 
-    def drop_the_start(self) -> None:
-        """Cuts a long schedule down to its shortest suffix that begins after a release and still breaks the lock."""
+    def drop_the_bulk(self) -> None:
+        """Tries a few large cuts, which make every later run shorter."""
+        schedule = self.best.schedule
+        if self.best.code == SERIALIZABLE:  # Only a race goes on after its break.
+            self._try_each(schedule[:end] for end in range(1, len(schedule)))
+        self._drop_most_pauses()
+        self._drop_refusals()
         schedule = self.best.schedule
         if len(schedule) > _LONG_SCHEDULE:
             starts = [n for n, action in enumerate(schedule, 1) if action.kind == "release"]
             self._try_each(schedule[start:] for start in reversed(starts[-_MOST_SUFFIXES:]))
 
-    def drop_the_end(self) -> None:
-        """Cuts a race down to its shortest beginning that breaks. Only a race goes on after its break."""
-        schedule = self.best.schedule
-        if self.best.code == SERIALIZABLE:
-            self._try_each(schedule[:end] for end in range(1, len(schedule)))
-
-    def drop_most_pauses(self) -> None:
-        """Of many pauses, finds by bisection the shortest stretch that is needed."""
-        schedule, count = self.best.schedule, self.best.pauses
-        if count > _FEW_PAUSES:
-            end = bisect_left(range(count), True, 1, key=lambda end: self._try(with_pauses(schedule, range(end))))
-            if not self._try_each(with_pauses(schedule, range(max(0, end - most), end)) for most in (1, 2)):
-                bisect_left(range(end), True, 1, key=lambda n: not self._try(with_pauses(schedule, range(n, end))))
-
-    def drop_refusals(self) -> None:
-        """Tries to drop, all at once, the acquires that were refused and wrote nothing.
-
-        The schedules of a search have many such steps. Dropping them early makes every later run shorter.
-        """
-        history = self.best.history
-        idle = [n for n, event in enumerate(history[:-1]) if _is_plain_refusal(event)]
-        if len(idle) > 2:
-            self._try_each(
-                tuple(event.action for n, event in enumerate(history) if n not in dropped)
-                for dropped in (idle, idle[1:-1])
-            )
-
     def drop_hazards(self, first: Iterable[str] = ()) -> None:
-        """Tries to remove each hazard from the schedule, beginning with the hazards in `first`.
-
-        The caller passes the hazards that the lock need not survive as `first`. Otherwise a schedule that shows a real
-        bug could shrink into one that breaks the lock only through such a hazard, and the bug would be lost.
-        """
+        """The hazards that are not promised must come `first`, or a bug could shrink into a limit and be lost."""
         for name in sorted(self.best.hazards, key=lambda name: (name not in first, name)):
             if name in self.best.hazards:
                 used = [name in hazards for hazards in self.best.uses]
                 self._try_each(HAZARDS[name].removals(self.best.schedule, used))
 
     def shrink(self) -> Case:
-        """Drops and simplifies steps until no such change keeps the violation or time runs out. Returns the result."""
         while True:
             while self._try_each(_without_a_worker(self.best.schedule)):
                 pass
@@ -108,9 +72,23 @@ class Reducer:
             if self.best is before and not self._try_each(_simpler(self.best.schedule)):
                 break
         # In a race, an operation that is run again keeps its worker's letter.
-        self._try(renamed(self.best.history, keep_letters=bool(self.best.operations)), as_large=True)
+        self._try(_renamed(self.best.history, keep_letters=bool(self.best.operations)), as_large=True)
         self._try(with_named_files(self.best.history), as_large=True)
         return self.best
+
+    def _drop_most_pauses(self) -> None:
+        """Of many pauses, finds by bisection the shortest stretch that is needed."""
+        schedule, count = self.best.schedule, self.best.pauses
+        if count > _FEW_PAUSES:
+            end = bisect_left(range(count), True, 1, key=lambda end: self._try(with_pauses(schedule, range(end))))
+            if not self._try_each(with_pauses(schedule, range(max(0, end - most), end)) for most in (1, 2)):
+                bisect_left(range(end), True, 1, key=lambda n: not self._try(with_pauses(schedule, range(n, end))))
+
+    def _drop_refusals(self) -> None:
+        history = self.best.history
+        idle = [n for n, event in enumerate(history[:-1]) if _is_plain_refusal(event)]
+        if len(idle) > 2:
+            self._try_each(_dropping(self.best.schedule, *dropped) for dropped in (idle, idle[1:-1]))
 
     def _drop_stretches(self) -> None:
         """Tries to drop each half of a long schedule, then each quarter, and so on, as delta debugging does."""
@@ -121,11 +99,9 @@ class Reducer:
             length //= 2
 
     def _drop_singles(self) -> None:
-        """Tries to drop each step on its own, from the last step to the first."""
         position = len(self.best.history) - 1
         while position >= 0:
-            schedule = self.best.schedule
-            if self._try(schedule[:position] + schedule[position + 1 :]):
+            if self._try(_dropping(self.best.schedule, position)):
                 position = min(position, len(self.best.history))
             position -= 1
 
@@ -133,10 +109,9 @@ class Reducer:
         return any(self._try(schedule) for schedule in schedules)
 
     def _try(self, schedule: Schedule, *, as_large: bool = False) -> bool:
-        """Runs the schedule, and keeps it as `best` if it breaks the invariant, is smaller, and adds no hazard.
+        """Keeps the schedule as `best` if it breaks the invariant, is smaller, and adds no hazard.
 
-        Returns whether the schedule was kept. With `as_large`, a schedule that is no smaller but also no larger is kept
-        too, and it is run even when the time is up.
+        With `as_large`, it need only be no larger, and it is run even when the time is up.
         """
         if not schedule or (schedule in self._seen and not as_large) or schedule == self.best.schedule:
             return False
@@ -156,11 +131,7 @@ class Reducer:
         return False
 
     def _is_a_serial_run(self, schedule: Schedule) -> bool:
-        """Returns whether the broken invariant is `serializable`, and this schedule runs its operations one at a time.
-
-        Such a schedule need not be run while shrinking. `serializable` demands only that the results match those of
-        some one-at-a-time order, so this schedule cannot break it.
-        """
+        """Operations that run one at a time cannot break `serializable`, so such a schedule needs no run."""
         replies = (reply for event in self.best.history for reply in event.replies)
         sleeps = any((each.worker, each.status) == (self.best.schedule[0].worker, "waiting") for each in replies)
         if self.best.code != SERIALIZABLE or sleeps or not self.best.hazards <= {PAUSE, "crash"}:
@@ -176,18 +147,18 @@ class Reducer:
         return True
 
     def _note_harmless(self, schedule: Schedule) -> None:
-        """Remembers that the schedule and its prefixes do not break the invariant, whatever the workers are called.
-
-        Nothing is remembered if the target is a set of racing operations. Their results are checked only at the end of
-        a whole schedule, and can depend on the workers' names.
-        """
+        """A race's results are checked only at the end of a schedule, and can depend on the workers' names."""
         if not self.best.operations:
             schedule = _with_workers_in_order(schedule)
             self._harmless.update(schedule[:end] for end in range(1, min(len(schedule), _LONG_SCHEDULE) + 1))
 
 
+def _dropping(schedule: Schedule, *positions: int) -> Schedule:
+    return tuple(action for position, action in enumerate(schedule) if position not in positions)
+
+
 def _with_workers_in_order(schedule: Schedule) -> Schedule:
-    """Renames the workers to A, B, C in order of appearance, so that equivalent schedules compare equal."""
+    """Makes schedules that differ only in their workers' letters equal."""
     named = dict.fromkeys(name for action in schedule for name in (action.worker, action.child) if name)
     names = dict(zip(named, WORKERS, strict=False)) | {"": ""}
     return tuple(replace(action, worker=names[action.worker], child=names[action.child]) for action in schedule)
@@ -199,10 +170,7 @@ def _is_plain_refusal(event: Event) -> bool:
 
 
 def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
-    """Yields one copy of the schedule for each worker, with that worker's steps left out.
-
-    Unless the schedule is short, its last quarter, its last half and its last three quarters are yielded too.
-    """
+    """Leaves out each worker in turn, and then the start of a schedule that is not short."""
     for name in dict.fromkeys(action.worker for action in schedule if action.worker):
         yield tuple(action for action in schedule if action.worker != name)
     if len(schedule) > _SHORT_SCHEDULE:
@@ -211,17 +179,12 @@ def _without_a_worker(schedule: Schedule) -> Iterator[Schedule]:
 
 
 def _simpler(schedule: Schedule) -> Iterator[Schedule]:
-    """Yields the schedules that are one small change simpler than this schedule."""
-
     def changed(position: int, *actions: Action) -> Schedule:
         return (*schedule[:position], *actions, *schedule[position + 1 :])
 
-    def dropping(*positions: int) -> Schedule:
-        return tuple(action for position, action in enumerate(schedule) if position not in positions)
-
     steps = list(enumerate(schedule))
     for position, _ in steps:
-        yield dropping(position)
+        yield _dropping(schedule, position)
     for position, action in steps:
         for name in _DETAILS:
             if getattr(action, name) and (name, action.thread) != ("thread", BACKGROUND):
@@ -238,9 +201,8 @@ def _simpler(schedule: Schedule) -> Iterator[Schedule]:
     pairs = sorted(combinations(steps, 2), key=lambda pair: pair[0][1].worker != pair[1][1].worker)
     for (first, _), (second, _) in pairs:
         if len(schedule) <= _LONGEST_FOR_ALL_PAIRS or second - first <= 2:
-            yield dropping(first, second)
-    # Try giving a worker's later steps to a fresh worker. The old worker's earlier steps or hazards may then turn out
-    # to be unnecessary.
+            yield _dropping(schedule, first, second)
+    # If a fresh worker can take a worker's later steps, its earlier steps or hazards may turn out to be unnecessary.
     spare = spare_worker(schedule)
     for position, action in steps[1:]:
         if action.kind in ("acquire", "probe") and any(each.worker == action.worker for each in schedule[:position]):
@@ -255,11 +217,8 @@ def _on_first_resource(action: Action) -> Action:
     return replace(action, resource=RESOURCES[0], file=action.file.replace(second, first))
 
 
-def renamed(history: History, *, keep_letters: bool) -> Schedule:
-    """Returns the history's schedule with the workers renamed to A, B, C in order of appearance.
-
-    A process that starts under the letter of a dead worker gets a new letter, unless `keep_letters` is true.
-    """
+def _renamed(history: History, *, keep_letters: bool) -> Schedule:
+    """Names the workers in order of appearance. Unless `keep_letters`, no process takes a dead worker's letter."""
     letters, names, dead, schedule = iter(WORKERS), {"": ""}, set(), []
     for event in history:
         action = event.action
@@ -273,33 +232,27 @@ def renamed(history: History, *, keep_letters: bool) -> Schedule:
 
 
 def with_named_files(history: History) -> Schedule:
-    """Returns the history's schedule with each pause point and fault point named by the file that it acts on.
-
-    A point that names its file stays valid when other parts of the lock's call are edited.
-    """
+    """Names the file of each pause or fault point, which then stays valid when other parts of the call are edited."""
     schedule = []
     for position, event in enumerate(history):
         action = event.action
-        thread_key = action.worker, action.thread
         if action.pause:
             replies = (reply for later in history[position:] for reply in later.replies)
-            action = replace(
-                action, pause=next((r.at for r in replies if r.at and (r.worker, r.thread) == thread_key), None)
-            )
+            points = (each.at for each in replies if each.at and action.is_by(each))
+            action = replace(action, pause=next(points, None))
         if action.fault and action.kind != "resume":
-            action = replace(
-                action, fault=Fault(_fault_point(history[position:], action.fault.at, thread_key), action.fault.error)
-            )
+            at = _fault_point(history[position:], action.fault.at)
+            action = replace(action, fault=Fault(at, action.fault.error))
         schedule.append(action)
     return tuple(schedule)
 
 
-def _fault_point(history: History, at: Point, thread_key: tuple[str, int]) -> Point:
-    """Returns the point at which the thread's fault was injected, counted among the system calls on the same file."""
+def _fault_point(history: History, at: Point) -> Point:
+    """Returns where the first step's fault was injected, counted among the system calls on the same file."""
     files = []
     for syscall in (each for event in history for each in event.syscalls):
-        if (syscall.worker, syscall.thread) == thread_key and syscall.name == at.syscall and syscall.nth:
+        if history[0].action.is_by(syscall) and syscall.name == at.syscall and syscall.nth:
             files.append(syscall.file)
-            if syscall.injected and syscall.fault != OUTAGE:
+            if syscall.has_its_own_fault:
                 return Point(at.syscall, files.count(syscall.file), syscall.file)
     return at

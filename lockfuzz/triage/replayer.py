@@ -23,7 +23,7 @@ from lockfuzz.world.kernel.faults import ERRNOS, errors_for
 from lockfuzz.world.launcher import Start
 
 _RUNS = 3
-_MOST_VARIANTS = 400  # At most this many variants of a schedule are run. If more are left, the replay is inconclusive.
+_MOST_VARIANTS = 400
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ReplayOutcome:
 
 class Replayer:
     def __init__(self, executor: Executor, finding: Finding, *, thorough: bool = True) -> None:
-        """With `thorough`, the schedule runs several times in fresh interpreters. Otherwise it runs once."""
+        """With `thorough`, the schedule runs several times in fresh interpreters, and otherwise once."""
         self.executor = executor
         self.finding = finding
         self.thorough = thorough
@@ -50,31 +50,23 @@ class Replayer:
         outcome = self._repeat(schedule)
         if outcome.verdict != "passed":
             return outcome
-        variants = 0
+        tried = 0
         for variant in self._variants(schedule, 0):
-            if variants == _MOST_VARIANTS:
-                reason = (
-                    f"The finding's pause points or files are gone. {variants} others were tried, and more are left."
-                )
+            if tried == _MOST_VARIANTS:
+                reason = f"The finding's pause points or files are gone. {tried} others were tried, and more are left."
                 return ReplayOutcome("inconclusive", reason, outcome.history)
-            variants += 1
-            if self._case(self._run(variant)) and (moved := self._repeat(variant)).verdict != "passed":
-                return replace(
-                    moved, reason=f"{moved.reason} It now breaks at another pause point or file than the finding names."
-                )
+            tried += 1
+            if self._run(variant).first_case(self.codes) and (moved := self._repeat(variant)).verdict != "passed":
+                remark = " It now breaks at another pause point or file than the finding names."
+                return replace(moved, reason=moved.reason + remark)
         spots = [spot for spot in self.executor.blind_spots if spot.outlasts or self._has_lost_a_point]
         if spots:
             reason = f"It did not break, but it uses {spots[0].name}, which lockfuzz cannot pause, time or reset."
             return ReplayOutcome("inconclusive", reason, outcome.history)
-        if not variants:
-            return outcome
-        return replace(
-            outcome,
-            reason=f"{outcome.reason} The finding's pause point or file is gone, so {variants} others were tried.",
-        )
+        remark = f" The finding's pause point or file is gone, so {tried} others were tried." if tried else ""
+        return replace(outcome, reason=outcome.reason + remark)
 
     def _obstacle(self) -> str:
-        """Returns why the schedule cannot run on this target or machine, or an empty string if it can run."""
         needed = {*self.finding.hazards}
         needed |= {name for name, hazard in HAZARDS.items() if any(map(hazard.is_in, self.finding.schedule))}
         for name in sorted(needed):
@@ -87,38 +79,29 @@ class Replayer:
         return ""
 
     def _run(self, schedule: Schedule, start: Start | None = None, *, detailed: bool = False) -> Trial:
-        """Runs the schedule. If racing operations are unfinished and nothing broke, reruns it and lets them finish.
-
-        Once a race is fixed, one operation may wait for another, so that its result comes only after the schedule's
-        last step.
-        """
+        """Once a race is fixed, one operation may wait for another, so that its result comes after the last step."""
         trial = self.executor.run(schedule, start=start, detailed=detailed)
         is_waiting = any(not call.paused_at for call in trial.state.calls.values())
-        if self.executor.traits.is_race and not self._case(trial) and (is_waiting or trial.state.journal.owed):
+        is_unfinished = self.executor.traits.is_race and (is_waiting or trial.state.journal.owed)
+        if is_unfinished and not trial.first_case(self.codes):
             return self.executor.run(schedule, start=start, detailed=detailed, to_its_end=True)
         return trial
 
-    def _case(self, trial: Trial) -> Case | None:
-        return trial.first_case(self.codes)
-
     def _repeat(self, schedule: Schedule) -> ReplayOutcome:
-        """Runs the schedule, several times if the replay is thorough, and returns the verdict of those runs."""
         start = Start.FRESH if self.thorough else None
         trials = [self._run(schedule, start, detailed=not n) for n in range(_RUNS if self.thorough else 1)]
-        cases = [case for trial in trials if (case := self._case(trial))]
+        cases = [case for trial in trials if (case := trial.first_case(self.codes))]
         history = tuple(trials[0].history)
         if cases and is_bounded(self.executor, cases[0]):
-            return ReplayOutcome(
-                "passed", "The count grows at first, but only up to a bound, so this is no leak.", history
-            )
+            reason = "The count grows at first, but only up to a bound, so this is no leak."
+            return ReplayOutcome("passed", reason, history)
         if blind := next((case.blind_spot for case in cases if case.blind_spot), ""):
             return ReplayOutcome("inconclusive", f"It broke, but that may come only from {blind}.", history)
         if len(cases) == len(trials):
             return ReplayOutcome("failed", "It breaks again.", cases[0].history, cases[0])
         if cases:
-            return ReplayOutcome(
-                "inconclusive", f"It broke in only {len(cases)} of {len(trials)} runs.", cases[0].history
-            )
+            reason = f"It broke in only {len(cases)} of {len(trials)} runs."
+            return ReplayOutcome("inconclusive", reason, cases[0].history)
         if self.executor.undecided:
             return ReplayOutcome("inconclusive", UNDECIDED, history)
         if not history or not self.executor.setup.can_win:
@@ -129,18 +112,13 @@ class Replayer:
         return ReplayOutcome("passed", reason, history)
 
     def _variants(self, schedule: Schedule, start: int) -> Iterator[Schedule]:
-        """Yields copies of the schedule that replace each pause point, fault point or file that the lock has lost.
-
-        Every one that the lock has now is tried as the replacement. Only the steps from position `start` on are
-        changed.
-        """
+        """From position `start` on, replaces each point or file that the lock has lost by every one that it has now."""
         for position in range(start, len(schedule)):
             action = schedule[position]
             if action.file:
                 changes = [replace(action, file=name) for name in self._files_if_gone(schedule, position)]
             elif action.pause and action.pause.syscall == LINE:
-                # Any edit of the lock's code can shift its lines, so try the pause before each line of the call in
-                # turn.
+                # Any edit of the lock's code can shift its lines.
                 count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
                 changes = _moves(action, [(Point(LINE, nth), Request(LINE)) for nth in range(1, count + 1)])
             elif action.pause or action.fault:
@@ -155,10 +133,7 @@ class Replayer:
                 return
 
     def _files_if_gone(self, schedule: Schedule, position: int) -> list[str]:
-        """Returns the files that this step could act on instead, if it can no longer act on the file that it names.
-
-        The list is empty if the step still works as written.
-        """
+        """Returns the other files that the step could act on, unless it still works as written."""
         with self.executor.trial() as trial:
             for earlier in schedule[:position]:
                 trial.step(earlier)
@@ -168,26 +143,20 @@ class Replayer:
         return [name for name in names if name != schedule[position].file]
 
     def _points_if_gone(self, schedule: Schedule, position: int) -> list[tuple[Point, Request]]:
-        """Returns replacements for this step's pause point or fault point, if its call no longer reaches that point.
-
-        The replacements are all the system calls that the call now makes, each with its details, such as its flags. The
-        list is empty if the call still reaches the original point.
-        """
+        """Returns every point that the step's call now passes, unless it still reaches its own pause or fault point."""
         action, points = schedule[position], []
-        thread_key = action.worker, action.thread
         with self.executor.trial() as trial:
             for earlier in schedule[:position]:
                 trial.step(earlier)
             for step, later in enumerate(schedule[position:]):
-                if step and (
-                    trial.state.call_of(action) is None or (later.kind in CALL_KINDS and later.worker == thread_key[0])
-                ):
+                is_another_call = later.kind in CALL_KINDS and later.worker == action.worker
+                if step and (is_another_call or trial.state.call_of(action) is None):
                     break
                 event = trial.step(later)
                 if event is None:
                     continue
-                own = [each for each in event.syscalls if (each.worker, each.thread) == thread_key and each.nth]
-                paused = any(reply.at and (reply.worker, reply.thread) == thread_key for reply in event.replies)
+                own = [each for each in event.syscalls if action.is_by(each) and each.nth]
+                paused = any(reply.at and action.is_by(reply) for reply in event.replies)
                 was_reached = paused if action.pause else any(each.injected for each in own)
                 if was_reached:
                     return []
@@ -197,11 +166,9 @@ class Replayer:
 
 
 def _moves(action: Action, points: list[tuple[Point, Request]]) -> list[Action]:
-    """Returns copies of the action with its pause or its fault moved to each of the points."""
     if action.pause or not action.fault:
         return [replace(action, pause=point) for point, _ in points]
-    # Inject the original error at each system call that can fail with it. If a system call has the same name as the
-    # original one but cannot fail with that errno, try every errno that it can fail with.
+    # A system call that has the original's name, but cannot fail with its errno, is tried with all of its own.
     fault, faults = action.fault, []
     for at, request in points:
         errors = errors_for(request)

@@ -1,4 +1,4 @@
-"""Turns a confirmed violation into a finding, by adding an explanation, source lines and a caption for each step."""
+"""Turns a confirmed case into a finding, with an explanation, source lines and a label for each step."""
 
 import linecache
 import os
@@ -18,14 +18,12 @@ from lockfuzz.triage.places import location_of
 from lockfuzz.triage.why import explain
 from lockfuzz.trial.executor import Executor
 
-# A finding keeps this many system calls of a step, and after them only those that it cites or that write or were made
-# to fail. A long polling loop would otherwise make its file too large to open.
+# A polling loop would make a finding too large to open, so a step's later system calls are kept only if they matter.
 _MOST_PER_STEP = 600
 _LONGEST_REQUEST = 4096
 
 
 def with_history(finding: Finding, history: History, traits: Traits, working_folder: str) -> Finding:
-    """Returns the finding with this history, completed by the label, the holders and the source lines of each step."""
     linecache.clearcache()
     return replace(
         finding,
@@ -35,7 +33,7 @@ def with_history(finding: Finding, history: History, traits: Traits, working_fol
 
 
 def write_up(blank: Finding, case: Case, promised: frozenset[str], executor: Executor, working_folder: str) -> Finding:
-    """Returns the finding for a case. `blank` is a finding that so far says only which target it is about."""
+    """`blank` says only which target the finding is about."""
     explanation = explain(case, executor)
     beside = ", ".join(dict.fromkeys(action.worker for action in case.schedule if action.beside))
     about_the_other = f"The other lock, which {beside} ran, is {other_lock(blank)}." if beside else ""
@@ -57,7 +55,7 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], executor: Exe
 
 
 def _with_citations(history: History, cited: tuple[Syscall, ...]) -> History:
-    """Marks the cited system calls. They are matched by identity, because a call that polls makes many equal ones."""
+    """System calls are matched by identity, because a call that polls makes many equal ones."""
     identities = set(map(id, cited))
     return tuple(
         replace(event, syscalls=tuple(replace(each, is_cited=id(each) in identities) for each in event.syscalls))
@@ -66,7 +64,6 @@ def _with_citations(history: History, cited: tuple[Syscall, ...]) -> History:
 
 
 def _evidence(case: Case) -> str:
-    """Says who has a kernel lock on which inode at the end, if that helps to understand the broken invariant."""
     last = case.history[-1]
     named = {file.inode for file in last.files}
     seen = {file.inode for event in case.history for file in event.files}
@@ -91,11 +88,9 @@ def _with_holders(history: History, traits: Traits) -> Iterator[Event]:
 
 
 def _with_source(event: Event, working_folder: str) -> Event:
-    """Returns the event with the text of each source line added to its file name and line number."""
-
     def quoted(location: str) -> str:
         path, _, number = location.rpartition(":")
-        # If the racing operation is a shell command, the location is a program's name, with no line number.
+        # A racing shell command has only a program's name, with no line number.
         if not number.isdigit():
             return location
         return f"{_short(path, working_folder)}:{number}  {linecache.getline(path, int(number)).strip()[:120]}".strip()

@@ -35,7 +35,7 @@ def _offer_late(fixture, report, settings, early, late, seconds_left):
     for schedule in early:
         campaign.finished(fixture.executor.run(schedule), "random")
     trials = [fixture.executor.run(schedule) for schedule in late]
-    campaign.triage.time_left = lambda: seconds_left
+    campaign.triage.examiner.time_left = lambda: seconds_left
     for trial in trials:
         campaign.finished(trial, "random")
     campaign.triage.finish()

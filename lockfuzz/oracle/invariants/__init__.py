@@ -15,11 +15,7 @@ INVARIANTS: dict[str, Invariant] = {
 
 
 def reported_as(code: str, hazards: frozenset[str]) -> str:
-    """Returns the invariant name under which a violation of `code` is reported, given the hazards that it needs.
-
-    For example, a violation of `one-holder` is reported as `last-release` if it needs the `reenter` hazard. The answer
-    is final only for a shrunk schedule, since an unshrunk one may use hazards that it does not need.
-    """
+    """The answer is final only for a shrunk schedule, since an unshrunk one may use hazards that it does not need."""
     for invariant in INVARIANTS.values():
         if code in invariant.stands_for and invariant.under in hazards:
             return invariant.name
@@ -27,5 +23,5 @@ def reported_as(code: str, hazards: frozenset[str]) -> str:
 
 
 def codes_of(name: str) -> tuple[str, ...]:
-    """Returns the invariants whose violations may be reported under `name`. For most names, that is just `name`."""
+    """Returns the invariants whose violations may be reported under `name`."""
     return INVARIANTS[name].stands_for or (name,)

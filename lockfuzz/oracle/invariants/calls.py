@@ -1,4 +1,4 @@
-"""Defines the invariants which say that a call ends properly, and that what it reports is true."""
+"""A call must end properly, and what it reports must be true."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,6 @@ from lockfuzz.oracle.state import LOST, Call, State
 
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
-    """Yields a message for each call that hangs, raises or waits without a reason, and each unexplained death."""
     for call, reply in state.ended:
         if reply.status == "hung":
             yield f"{_called(call)} runs on without ending or sleeping."
@@ -31,11 +30,7 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
 
 
 def _nothing_moves(event: Event) -> bool:
-    """Returns whether the step went by without a write, a request to a server or a successful `flock` or `fcntl`.
-
-    Only then is a waiting release taken to be deadlocked with a contender. A contender that merely polls changes
-    nothing. One that writes or takes a kernel lock may have left a gap in which the release could have gone ahead.
-    """
+    """A contender that writes or takes a kernel lock may have left a gap for a release. One that polls has not."""
     return not any(
         each.writes or each.name == "send" or (each.name in ("flock", "fcntl") and not each.error)
         for each in event.syscalls
@@ -47,7 +42,6 @@ def _called(call: Call) -> str:
 
 
 def _names_holder(state: State, event: Event) -> Iterator[str]:
-    """Yields a message for each refusal that names a worker as the holder when that worker does not hold."""
     for call, reply in state.ended:
         if reply.names and not (call.overlapped or state.tampered or state.pids_mislead):
             holds = state.holds_on(call.action.resource)
@@ -57,7 +51,6 @@ def _names_holder(state: State, event: Event) -> Iterator[str]:
 
 
 def _knows_loss(state: State, event: Event) -> Iterator[str]:
-    """Yields a message for each `held()` that returns true although the caller had already lost the lock."""
     for call, reply in state.ended:
         hold = call.hold
         if reply.status == "yes" and call.after_loss and hold in state.holds and hold and hold.doubt:

@@ -1,4 +1,4 @@
-"""Defines the invariants of mutual exclusion, which say that a resource never has more holders than it allows."""
+"""A resource must never have more holders than it allows."""
 
 from collections.abc import Iterator
 
@@ -8,10 +8,7 @@ from lockfuzz.oracle.state import Hold, State
 
 
 def significant_locks(event: Event) -> list[KernelLock]:
-    """Returns the event's kernel locks, except those on a SQLite database in WAL mode.
-
-    Every connection to such a database keeps kernel locks on it, so they do not show who the holder is.
-    """
+    """Every connection to a SQLite database in WAL mode keeps kernel locks on it, so those do not show who holds."""
     databases = {file.name.removesuffix("-shm") for file in event.files if file.name.endswith("-shm")}
     always_locked = {file.inode for file in event.files if file.name.removesuffix("-shm") in databases}
     return [lock for lock in event.locks if lock.inode not in always_locked]
@@ -31,7 +28,6 @@ def _one_holder_per_inode(state: State, event: Event) -> Iterator[str]:
 
 
 def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
-    """Returns each resource that was acquired in the latest step and has too many holders, with their holds."""
     if len(state.holds) < 2:
         return []
     resources = dict.fromkeys(hold.by.resource for hold in state.entered)
@@ -39,9 +35,7 @@ def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
 
 
 def _on_one_inode(state: State, event: Event, holders: list[Hold]) -> list[Hold]:
-    """Returns two rival holds whose workers have kernel locks on the same inode, or an empty list."""
-    # The kernel shows which process has a lock, but not which acquire took it or whether it was merely inherited. So
-    # this leaves out workers that hold more than once, and forked children.
+    # The kernel shows which process has a lock, but not which acquire took it or whether it was inherited.
     simple = [h for h in holders if sum(other.by.worker == h.by.worker for other in state.holds) == 1]
     simple = [hold for hold in simple if not state.living[hold.by.worker].is_child]
     locks = significant_locks(event)

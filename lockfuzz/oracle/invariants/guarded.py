@@ -1,4 +1,4 @@
-"""Defines the invariant which says that the data that the lock guards stays correct."""
+"""The data that the lock guards must stay correct."""
 
 from collections.abc import Iterator
 

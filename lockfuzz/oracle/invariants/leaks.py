@@ -1,4 +1,4 @@
-"""Defines the invariant which says that repeating a call leaks neither file descriptors nor files."""
+"""Repeating a call must leak neither file descriptors nor files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +9,7 @@ from lockfuzz.data.history import CTRL_C, Event
 from lockfuzz.oracle.invariants.base import Invariant
 from lockfuzz.oracle.state import State
 
-# A count that rises this many times in a row is a leak. With fewer, a cache that is filling up would look like a leak.
-# With more, every finding would be longer.
+# With fewer rises in a row, a cache that is filling up would look like a leak. More would lengthen every finding.
 _GROWTHS = 3
 _PERIODS = (1, 2)  # A repeated cycle has one call (a refused acquire) or two (an acquire and its release).
 _depth = attrgetter("depth")
@@ -18,24 +17,18 @@ _depth = attrgetter("depth")
 
 @dataclass(slots=True)
 class _Sample:
-    """Records the numbers of file descriptors and files after one call."""
-
-    # This summarizes the call, such as its kind and outcome. A call repeats another only if their summaries are equal.
-    what_happened: object
+    what_happened: object  # A call repeats another only if this is equal.
     descriptors: int
     files: int
 
 
 class _Growth:
-    """Checks whether descriptors or files pile up while one worker repeats a call, or an acquire and its release."""
-
     def __init__(self) -> None:
         self.caller: object = None
         self.samples: list[_Sample] = []
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action = event.action
-        # Start counting repeats afresh unless the step was exactly one whole call, with no death and no Ctrl-C.
         if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths or _has_ctrl_c(event):
             self.caller = None
             return
@@ -46,8 +39,7 @@ class _Growth:
         depth = sum(map(_depth, state.holds))
         what_happened = call.kind, action.shared, action.fault, reply.status, depth
         self.samples.append(_Sample(what_happened, reply.descriptors, len(event.files)))
-        # A semaphore may rightly create one file or descriptor for each of its slots, so its count must rise more times
-        # before it is called a leak.
+        # A semaphore may rightly create one file or descriptor for each of its slots.
         needed = _GROWTHS + state.traits.capacity - 1
         if len(self.samples) <= needed:
             return
@@ -57,10 +49,7 @@ class _Growth:
                 yield f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more after {needed} repeats."
 
     def _grown(self, measure: str, needed: int) -> list[int]:
-        """Returns the latest counts of descriptors or files if they rose `needed` times in a row, or else [].
-
-        Each rise must come from repeating the same call, or the same pair of calls, with the same outcome.
-        """
+        """Returns the latest counts if they rose in each of `needed` repeats of a cycle with the same outcomes."""
         for period in _PERIODS:
             window = self.samples[-(needed * period + 1) :]
             if len(window) <= needed * period:
@@ -73,11 +62,7 @@ class _Growth:
 
 
 def _has_ctrl_c(event: Event) -> bool:
-    """Returns whether the step's call was interrupted by Ctrl-C.
-
-    Such a call is not checked for leaks, since nobody presses Ctrl-C often enough for a leak to matter. A cancelled
-    call is checked, because a timeout can cancel a call again and again.
-    """
+    """Nobody presses Ctrl-C often enough for a leak to matter. A timeout can cancel a call again and again, though."""
     return bool(event.syscalls) and any(each.fault == CTRL_C for each in event.syscalls)
 
 

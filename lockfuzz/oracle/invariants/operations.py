@@ -1,4 +1,4 @@
-"""Defines the invariants of `lockfuzz race`, which runs operations concurrently, and the checks on those operations."""
+"""The invariants of `lockfuzz race`."""
 
 from collections.abc import Iterator
 
@@ -15,11 +15,7 @@ def _named(state: State, action: Action) -> str:
 
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
-    """Yields a message for each operation that hangs, or whose process dies unexpectedly.
-
-    An exception or a failing exit status is not reported here. It is a result like any other, and is compared with what
-    the operations give when they run one at a time.
-    """
+    """An exception or a failing exit status is a result like any other, which `serializable` judges."""
     for call, reply in state.ended:
         if reply.status == "hung":
             yield f"{_named(state, call.action)} runs on without ending or sleeping."

@@ -1,4 +1,4 @@
-"""Defines the invariants of progress, which say that a lock that ought to be free can be acquired."""
+"""A lock that ought to be free can be acquired."""
 
 from collections.abc import Callable, Iterator
 
@@ -6,18 +6,11 @@ from lockfuzz.data.history import Action, Event
 from lockfuzz.oracle.invariants.base import Invariant, listed, waited_in_vain
 from lockfuzz.oracle.state import State
 
-# A contender gets this many tries. A sound lock may refuse once while it clears a stale lock file, and a second refusal
-# is tolerated as a margin. Each further try would lengthen every check that a lock is free.
-TRIES = 3
+TRIES = 3  # A sound lock may refuse once while it clears a stale lock file, and a second refusal is a margin.
 
 
 class _FailedTries:
-    """Counts the acquires that fail although they ought to succeed.
-
-    After `TRIES` failures in a row, or one acquire that waits for ever, it calls `blame(state, resource, outcome)`.
-    Each invariant that uses this class has its own `blame`, which yields a message only if the failure breaks that
-    invariant.
-    """
+    """Calls `blame` after `TRIES` refusals in a row that ought to have been wins, or after one endless wait."""
 
     def __init__(self, blame: Callable[[State, str, str], Iterator[str]]) -> None:
         self.blame = blame
@@ -46,12 +39,9 @@ class _FailedTries:
 
 
 def _contender(state: State, action: Action) -> Action:
-    """Returns the action that started the current or just ended call on `action`'s thread, or else `action` itself."""
+    """Returns the action that started the current or just ended call on this thread, if there is one."""
     calls = (*state.calls.values(), *(call for call, _ in state.ended))
-    return next(
-        (each.action for each in calls if (each.action.worker, each.action.thread) == (action.worker, action.thread)),
-        action,
-    )
+    return next((each.action for each in calls if action.is_by(each.action)), action)
 
 
 def _readers_share(state: State, resource: str, outcome: str) -> Iterator[str]:
