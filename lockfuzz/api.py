@@ -1,20 +1,21 @@
 """Defines the public functions `check`, `race` and `replay`, which run lockfuzz from Python code."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from lockfuzz.campaign import requests
 from lockfuzz.campaign.messages import SupervisorLost
 from lockfuzz.campaign.parallel import note_unused_acceptances, run_check, run_request
 from lockfuzz.campaign.pool import POOL
-from lockfuzz.config.options import Options, options_among
+from lockfuzz.config.keywords import CheckKeywords, Folder, Lock, RaceKeywords, ReplayKeywords, Routine, spelled_out
+from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.planning import plan_checks, plan_replay
-from lockfuzz.config.pyproject import load_config
+from lockfuzz.config.pyproject import Config, load_config
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.finding import Accepted, Finding
+from lockfuzz.data.finding import Finding
 from lockfuzz.data.results import Replay, Result
 from lockfuzz.data.settings import Plan
 from lockfuzz.data.verdict import merge
@@ -22,60 +23,13 @@ from lockfuzz.report.files import parse_finding, read_finding
 from lockfuzz.report.folder import RunFolder, new_run
 from lockfuzz.report.memory import run_folders
 
-Lock = str | Callable[..., object]  # A lock is given as a class, a function, or its name as on the command line.
-Names = str | Iterable[str]
-Folder = str | os.PathLike[str]
-Paths = Folder | Sequence[Folder]
-Routine = str | Callable[..., object]  # A part of a race is a function, a function's name, or a shell command.
-# A caller says which outcomes of a call mean "the lock is busy" by giving exception classes, their names, or exit
-# statuses.
-Refusals = str | int | type[BaseException] | Sequence[str | int | type[BaseException]]
-
-# A finding file lies in PROJECT/reports/RUN/findings/, so PROJECT is four folders up. A replay looks for the lock's
-# source file in each of those four folders.
+# A finding lies in PROJECT/reports/RUN/findings/. A replay looks for the lock's file in each of those four folders.
 _DEPTH_OF_A_FINDING = 4
-
-# A target's source file is also looked for in these folders. While pytest runs tests, the list holds pytest's root
-# folder. Otherwise it is empty.
-EXTRA_ROOTS: list[Path] = []
-SESSION: dict[str, str] = {}  # Under pytest, the value of --lockfuzz-reports and the name of the session's run.
+SESSION: dict[str, str] = {}  # Under pytest: its root folder, its reports folder, and the name of its run.
 
 
-def check(
-    target: Lock | None = None,
-    *,
-    command: str | None = None,
-    driver: str | None = None,
-    prepare: Routine | None = None,
-    hazards: Names | None = None,
-    promise: Names = (),
-    no_promise: Names = (),
-    accepted: Iterable[Accepted] = (),
-    budget: float | None = None,
-    schedules: int | None = None,
-    until_bug: bool = False,
-    seed: int | None = None,
-    jobs: int | None = None,
-    search: str = "stateful",
-    dir: Folder | None = None,
-    reports: Folder | None = None,
-    call: str | None = None,
-    acquire: str | None = None,
-    release: str | None = None,
-    busy: str | None = None,
-    lease: float | None = None,
-    needs: str | None = None,
-    ready: str | None = None,
-    env: Names | Mapping[str, str] | None = None,
-    setup: str | None = None,
-    argv: str | None = None,
-    private: Paths | None = None,
-    allow: Paths | None = None,
-    beside: Lock | None = None,
-    beside_path: Folder | None = None,
-    dsn: str | None = None,
-    pooler: bool | None = None,
-) -> Result:
+@spelled_out
+def check(target: Lock | None = None, **keywords: Unpack[CheckKeywords]) -> Result:
     """Searches for schedules that break a lock, and returns the verdict with the findings.
 
         result = lockfuzz.check(MyLock, hazards=["pause", "crash"], budget=10)
@@ -135,36 +89,11 @@ def check(
 
     Raises `UsageError` for wrong input, or if lockfuzz finds no way to call the target.
     """
-    return _search(target, options_among(locals()))
+    return _search(target, options_from(**keywords))
 
 
-def race(
-    *operations: Routine,
-    command: str | Sequence[str] | None = None,
-    prepare: Routine | None = None,
-    observe: Routine | None = None,
-    busy: Refusals | None = None,
-    focus: Paths | None = None,
-    hazards: Names | None = None,
-    promise: Names = (),
-    no_promise: Names = (),
-    accepted: Iterable[Accepted] = (),
-    budget: float | None = None,
-    schedules: int | None = None,
-    until_bug: bool = False,
-    seed: int | None = None,
-    jobs: int | None = None,
-    search: str = "stateful",
-    dir: Folder | None = None,
-    reports: Folder | None = None,
-    needs: str | None = None,
-    env: Names | Mapping[str, str] | None = None,
-    setup: str | None = None,
-    private: Paths | None = None,
-    allow: Paths | None = None,
-    dsn: str | None = None,
-    pooler: bool | None = None,
-) -> Result:
+@spelled_out
+def race(*operations: Routine, command: str | Sequence[str] | None = None, **keywords: Unpack[RaceKeywords]) -> Result:
     """Searches for schedules in which operations give results that they never give when they run one at a time.
 
         result = lockfuzz.race(put, collect, prepare=init, observe=listing)
@@ -190,20 +119,13 @@ def race(
     The other keywords mean the same as in `lockfuzz.check`, except that `search` cannot be "exhaustive". Raises
     `UsageError` for wrong input, or for an operation that fails both alone and after each of the others.
     """
-    arguments = locals() | {
-        "command": None,
-        "race": (*operations, *([command] if isinstance(command, str) else command or ())),
-    }
-    return _search(None, options_among(arguments))
+    commands = [command] if isinstance(command, str) else command or ()
+    return _search(None, options_from(race=(*operations, *commands), **keywords))
 
 
 def _search(target: Lock | None, given: Options) -> Result:
-    """Checks the target, and returns the result. A report is written only if the caller named a folder for it.
-
-    If pyproject.toml lists the target several times with different options, it is checked with each set of options, and
-    the results are merged.
-    """
-    plans = plan_checks(target, given, load_config(), EXTRA_ROOTS)
+    """Checks the target once for each of its entries in pyproject.toml, and merges the results."""
+    plans = plan_checks(target, given, project())
     folder = RunFolder(Path(given.reports), new_run(plans[0].settings.seed, "quick")) if given.reports else None
     try:
         results = [note_unused_acceptances(run_check(plan), plan.settings) for plan in plans]
@@ -221,32 +143,9 @@ def _search(target: Lock | None, given: Options) -> Result:
     return result
 
 
+@spelled_out
 def replay(
-    finding: Folder | Finding | Mapping[str, Any],
-    target: Lock | None = None,
-    *,
-    command: str | None = None,
-    driver: str | None = None,
-    race: Routine | Sequence[Routine] | None = None,
-    prepare: Routine | None = None,
-    observe: Routine | None = None,
-    dir: Folder | None = None,
-    call: str | None = None,
-    acquire: str | None = None,
-    release: str | None = None,
-    busy: Refusals | None = None,
-    lease: float | None = None,
-    needs: str | None = None,
-    ready: str | None = None,
-    env: Names | Mapping[str, str] | None = None,
-    setup: str | None = None,
-    argv: str | None = None,
-    private: Paths | None = None,
-    allow: Paths | None = None,
-    beside: Lock | None = None,
-    beside_path: Folder | None = None,
-    dsn: str | None = None,
-    pooler: bool | None = None,
+    finding: Folder | Finding | Mapping[str, Any], target: Lock | None = None, **keywords: Unpack[ReplayKeywords]
 ) -> Replay:
     """Runs the schedule of a finding again, and returns whether the schedule still breaks the lock or the race.
 
@@ -269,22 +168,20 @@ def replay(
 
     Raises `UsageError` if the finding is not valid, or if such an argument is missing.
     """
-    given = options_among(locals())
-    return replay_with(*prepare_replay(finding, target, given))
+    return replay_with(*prepare_replay(finding, target, options_from(**keywords)))
 
 
 def prepare_replay(
     finding: Folder | Finding | Mapping[str, Any], target: object, given: Options
 ) -> tuple[Finding, Plan]:
-    """Loads a finding from its file or its parsed JSON. Returns it with a `Plan` that says how to run its target."""
-    roots = list(EXTRA_ROOTS)
+    roots: Sequence[Path] = ()
     if isinstance(finding, Mapping):
         finding = parse_finding(finding, "this")
     elif not isinstance(finding, Finding):
-        roots += Path(os.path.abspath(finding)).parents[:_DEPTH_OF_A_FINDING]
+        roots = Path(os.path.abspath(finding)).parents[:_DEPTH_OF_A_FINDING]
         _refuse_a_stale_path(Path(finding))
         finding = read_finding(Path(finding))
-    return finding, plan_replay(finding, target, given, load_config(), roots)
+    return finding, plan_replay(finding, target, given, project(*roots))
 
 
 def _refuse_a_stale_path(path: Path) -> None:
@@ -297,25 +194,22 @@ def _refuse_a_stale_path(path: Path) -> None:
 
 
 def replay_with(finding: Finding, plan: Plan) -> Replay:
-    """Replays a finding in a supervisor. If the supervisor dies, the replay is inconclusive."""
     try:
         return run_request(requests.replay, plan, finding)
     except SupervisorLost as lost:
         return Replay(verdict="inconclusive", reason=f"The replay was lost: {lost}", finding=finding)
 
 
-def serve_session(root: Path, reports: str | None, run: str) -> None:
-    """Sets lockfuzz up for a pytest session whose root folder is `root`.
+def project(*roots: Path) -> Config:
+    """Returns the configuration, with a target's file also looked for in pytest's root folder and in `roots`."""
+    return replace(load_config(), other_roots=(Path(SESSION["root"]), *roots) if SESSION else roots)
 
-    From then on, a target's source file is also looked for in that folder, and the tests reuse one supervisor process.
-    """
-    EXTRA_ROOTS[:] = [root]
-    SESSION.update(reports=reports or "", run=run)
-    POOL.keeps = True
+
+def serve_session(root: Path, reports: str | None, run: str) -> None:
+    SESSION.update(root=str(root), reports=reports or "", run=run)
+    POOL.keeps = True  # The tests reuse one supervisor process.
 
 
 def end_session() -> None:
-    """Resets the settings that were made for a pytest session, and stops the supervisor that its tests shared."""
-    EXTRA_ROOTS.clear()
     SESSION.clear()
     POOL.close()

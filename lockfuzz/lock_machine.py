@@ -18,11 +18,12 @@ from hypothesis.database import InMemoryExampleDatabase, MultiplexedDatabase
 from hypothesis.errors import Flaky
 from hypothesis.stateful import invariant, precondition, run_state_machine_as_test
 
-from lockfuzz.api import EXTRA_ROOTS, SESSION, Lock
+from lockfuzz.api import SESSION, project
 from lockfuzz.campaign.remote import Remote, RemoteSchedule
+from lockfuzz.config.keywords import Lock
 from lockfuzz.config.options import Where, declared_for, options_from
 from lockfuzz.config.planning import plan_check
-from lockfuzz.config.pyproject import load_config
+from lockfuzz.config.pyproject import reports_folder
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import finding_text
 from lockfuzz.data.flags import flags_to_show
@@ -36,23 +37,16 @@ from lockfuzz.report.folder import RunFolder, new_run
 from lockfuzz.strategies.machine import LockRules
 from lockfuzz.worker import MESSAGE_BYTES
 
-# These are the options that a subclass can set as class attributes.
-_OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.DRIVE_FLAGS))
-# This maps likely misspellings of a machine's class attributes to the right names. A misspelt one would be ignored.
+# The options that a subclass can set as class attributes, and their likely misspellings.
+_OPTIONS = ("hazards", "promise", "no_promise", "accepted", "reports", *declared_for(Where.LOCK))
 _MISSPELT = {"promises": "promise", "no_promises": "no_promise", "hazard": "hazards"}
-# Two of Hypothesis's health checks are switched off. `too_slow` would fire because real processes are slow, and the
-# first example has to start them. `filter_too_much` would fire because lockfuzz discards each example whose violation
-# of an invariant turns out not to be a bug.
+# Real processes are slow, and lockfuzz discards each example whose violation turns out not to be a bug.
 _NO_HEALTH_CHECKS = (HealthCheck.too_slow, HealthCheck.filter_too_much)
+_USUAL_STEPS, _USUAL_EXAMPLES = 30, 300  # A bug that takes several pauses needs many long examples.
 
-# These are the default settings of a machine's test. A bug that takes several pauses needs many long examples.
-_USUAL_STEPS, _USUAL_EXAMPLES = 30, 300
-
-_remotes: dict[type["LockMachine"], Remote] = {}  # Each running machine class has a connection to its supervisor.
-# The results of finished LockMachines wait here until the pytest plugin collects them for its report.
-_for_pytest: list[Result] = []
-# These LockMachine results are inconclusive, but no exception was raised for them. The pytest plugin fails their test.
-_unreported: list[Result] = []
+_remotes: dict[type["LockMachine"], Remote] = {}
+_for_pytest: list[Result] = []  # Results that wait for the session's report.
+_unreported: list[Result] = []  # Inconclusive results for which nothing was raised. The plugin fails their test.
 _bugs: dict[type["LockMachine"], AssertionError] = {}  # The latest failure of each class that lockfuzz has shrunk.
 _shrinking: set[type["LockMachine"]] = set()  # The classes whose `TestCase` has let Hypothesis shrink.
 
@@ -101,21 +95,19 @@ class LockMachine(LockRules):
     _was_built_in = True
 
     def __init_subclass__(cls) -> None:
-        """Collects the options that a subclass sets as class attributes, and gives the subclass its `TestCase`."""
         super().__init_subclass__()
         for wrong, right in _MISSPELT.items():
             if wrong in vars(cls) and not callable(vars(cls)[wrong]):
                 raise UsageError(f"{cls.__name__}.{wrong} would be ignored. Write {right}.")
         given = {name: value for name, value in vars(cls).items() if name in _OPTIONS}
-        # `acquire`, `release` and `call` are names of both options and methods. If the subclass defines one as a
-        # function, it is overriding the method, and not setting the option.
-        given = {name: value for name, value in given.items() if not (callable(value) and hasattr(LockMachine, name))}
-        cls._options = cls._options | given
-        for name in given:
-            # A subclass may set an option such as `acquire = "lock"`. That attribute is deleted once it has been read,
-            # or it would hide the inherited method of the same name.
-            if hasattr(LockMachine, name):
+        # `acquire`, `release` and `call` name both options and methods. A function overrides the method. Any other
+        # value sets the option, and is deleted so that it does not hide the method.
+        for name in [name for name in given if hasattr(LockMachine, name)]:
+            if callable(given[name]):
+                del given[name]
+            else:
                 delattr(cls, name)
+        cls._options = cls._options | given
         cls.TestCase = _test_case(cls, super().TestCase)
 
     def __init__(self) -> None:
@@ -123,8 +115,7 @@ class LockMachine(LockRules):
         if machine in _bugs and machine in _shrinking:
             raise _IsShrunk
         if machine not in _remotes or not _remotes[machine].is_usable:
-            # Any LockMachine that is still running is ended first. Otherwise its supervisor would stay alive, and could
-            # make this one wait for a server that only one search can use at a time.
+            # Another machine's supervisor could hold a server that only one search can use at a time.
             end_machines()
             _remotes[machine] = Remote(_plan_of(machine))
         self._remote = _remotes[machine]
@@ -211,8 +202,7 @@ class LockMachine(LockRules):
             reject()  # The method is presumably blocked by a paused call or a stalled connection.
         if answer is None:
             raise AssertionError(f"The {method}() of {worker} waits for ever, or ends its process.")
-        # This step adds the user's method call to the schedule's history, as an "observe" action on the worker.
-        self.walk.take(Action("observe", worker))
+        self.walk.take(Action("observe", worker))  # The call thus gets a step in the history.
         return _outcome(*answer)
 
     def make(self, name: str, **arguments: object) -> None:
@@ -253,15 +243,13 @@ class LockMachine(LockRules):
         message = f"{code}: {finding.message if finding and program else self._schedule.broken[code]}"
         if finding:
             own = self._options.get("reports")
-            reports = own or SESSION.get("reports") or load_config().options.reports or "reports"
+            reports = reports_folder(own or SESSION.get("reports"))
             run = SESSION["run"] if SESSION and not own else self._remote.run
             flags = flags_to_show(self._remote.plan.target, self._remote.plan.workspace.working_folder)
             text = finding_text(finding, f"{reports}/{run}/{file_of(finding)}", flags=flags)
             message += f"\n\nShrunk and confirmed:\n{text}"
         elif not judgement.needs_own_rules:
-            # The violation is not a bug, or could not be confirmed, so Hypothesis is told to discard this example. An
-            # unconfirmed violation is still reported when the whole test ends.
-            reject()
+            reject()  # An unconfirmed violation is still reported when the whole test ends.
         error = AssertionError(message)
         if finding:
             vars(error)["program"] = [f"state.{line}" for line in program]
@@ -277,11 +265,7 @@ class LockMachine(LockRules):
 
 
 def _as_built_in_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:
-    """Returns the `Action` for a call of the lock's own acquire, release or work method, or None for any other call.
-
-    When a user's rule calls one of those methods, the call must run as a normal step of the schedule. Otherwise the
-    invariants would lose track of who holds the lock, and of the changes to the data that it guards.
-    """
+    """The lock's own acquire, release and work must run as steps, or the invariants would lose track of them."""
     if recipe.acquire.startswith(f"lock.{method}(") or (method == "acquire_shared" and state.traits.has_shared):
         return Action("acquire", worker, shared=method == "acquire_shared")
     if state.is_holding(worker) and (recipe.release.startswith(f"lock.{method}(") or method == "release_shared"):
@@ -291,10 +275,7 @@ def _as_built_in_action(state: State, recipe: Recipe, worker: str, method: str) 
 
 
 def _outcome(how: str, pickled: bytes, words: str) -> Any:
-    """Returns the value or raises the exception that a method produced in a worker.
-
-    A value that cannot be unpickled is replaced by its text, and such an exception by a RuntimeError with its text.
-    """
+    """Returns or raises what a method did in a worker. What cannot be unpickled is replaced by its text."""
     value: Any = RuntimeError(words) if how == "raised" else words
     with suppress(Exception):
         value = pickle.loads(pickled)
@@ -304,31 +285,22 @@ def _outcome(how: str, pickled: bytes, words: str) -> Any:
 
 
 def _plan_of(machine: type[LockMachine]) -> Plan:
-    """Builds the `Plan` for a LockMachine subclass from its class attributes and pyproject.toml.
-
-    If neither sets `hazards`, only the hazards that the lock must survive are tried.
-    """
     if machine.target is None and machine._options.keys().isdisjoint(("command", "driver")):
         raise UsageError(f'{machine.__name__} needs a target, as in target = "lease" or target = MyLock.')
-    plan = plan_check(machine.target, options_from(**machine._options), load_config(), EXTRA_ROOTS)
+    plan = plan_check(machine.target, options_from(**machine._options), project())
     if plan.settings.hazards is not None:
         return plan
     return replace(plan, settings=replace(plan.settings, hazards=frozenset(), with_promised=True))
 
 
 def _test_case(machine: type[LockMachine], plain: Any) -> Any:
-    """Returns the `TestCase` for a LockMachine class, with settings that suit real processes.
-
-    It is a subclass of `plain`, the test case that Hypothesis made. After the last example, its test stops the
-    supervisor, and fails unless the search as a whole passed.
-    """
+    """Returns a subclass of `plain`, Hypothesis's own test case, with settings that suit real processes."""
 
     @wraps(plain.runTest)
     def run_test(self: Any) -> None:
         __tracebackhide__ = True
         unchecked = [*dict.fromkeys((*self.settings.suppress_health_check, *_NO_HEALTH_CHECKS))]
-        # Hypothesis's `explain` phase, which looks for the lines of code behind a failure, is switched off. It would
-        # see only lockfuzz's own lines, since the lock runs in other processes.
+        # The `explain` phase would see only lockfuzz's own lines, since the lock runs in other processes.
         phases = [phase for phase in self.settings.phases if phase is not Phase.explain]
         try:
             _run(machine, settings(self.settings, deadline=None, suppress_health_check=unchecked, phases=phases))
@@ -337,9 +309,7 @@ def _test_case(machine: type[LockMachine], plain: Any) -> Any:
             raise
         finally:
             result = _end(machine)
-        # The search as a whole can fail although every Hypothesis example passed. It may be inconclusive. Or a
-        # violation may have seemed to need a hazard that the lock need not survive, until shrinking showed it to be a
-        # bug.
+        # Although every example has passed, the search may be inconclusive, or a limit may have shrunk to a bug.
         if result and not result.passed:
             raise AssertionError(str(result))
 
@@ -391,20 +361,16 @@ def _show_the_shrunk_program(error: AssertionError) -> None:
 
 
 def _end(machine: type[LockMachine]) -> Result | None:
-    """Stops the supervisor of a LockMachine class, and returns the search's result, or None if there is none.
-
-    A result that has findings, or did not pass, also goes into a report. Under pytest that is the session's report,
-    unless the class sets its own `reports` folder.
-    """
+    """Stops a machine's supervisor. A result that has findings, or did not pass, goes into a report."""
     remote = _remotes.pop(machine, None)
     result = remote.close() if remote else None
     if remote and result and (result.findings or not result.passed):
         reports = machine._options.get("reports")
-        if EXTRA_ROOTS and not reports:
+        if SESSION and not reports:
             _for_pytest.append(result)
         else:
             run = replace(new_run(0, "quick"), targets=(result,))
-            RunFolder(Path(reports or load_config().options.reports or "reports"), run, remote.run).finish()
+            RunFolder(Path(reports_folder(reports)), run, remote.run).finish()
     return result
 
 
@@ -416,17 +382,10 @@ def end_machines() -> None:
             _unreported.append(result)
 
 
-def take_results() -> list[Result]:
-    """Stops any LockMachine that is still running, and returns and clears the results that await pytest's report."""
+def take_results() -> tuple[list[Result], list[Result]]:
+    """Ends every machine, and hands pytest the results for its report, and those for which it must fail the test."""
     end_machines()
-    results, _for_pytest[:] = _for_pytest[:], []
-    return results
-
-
-def take_unreported() -> list[Result]:
-    """Returns and clears the inconclusive LockMachine results for which no exception was raised.
-
-    The pytest plugin uses them to fail the test.
-    """
-    results, _unreported[:] = _unreported[:], []
-    return results
+    taken = _for_pytest.copy(), _unreported.copy()
+    _for_pytest.clear()
+    _unreported.clear()
+    return taken

@@ -9,7 +9,7 @@ from typing import Any
 
 from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import complain, open_closed_streams, say
-from lockfuzz.config.options import Options, Where, declared_for, options_among
+from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, options_from
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.settings import SEARCHES
 
@@ -27,6 +27,11 @@ _IN_A_RACE: dict[str, dict[str, object]] = {
     },
     "busy": {"help": "the exceptions or exit statuses with which a call says that it is busy"},
 }
+
+
+class _Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        self.status = 128 + number
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,8 +64,8 @@ def _parser() -> argparse.ArgumentParser:
         help="the lock: path/to/file.py:Name, package.module:Name, or a name from `lockfuzz list`"
         " (default: the targets in pyproject.toml)",
     )
-    _add_flags(check.add_argument_group("what to search"), Where.SEARCH_FLAGS | Where.LOCK_SEARCH_FLAGS)
-    _add_target_flags(check)
+    _add_flags(check.add_argument_group("what to search"), Where.LOCK_SEARCH)
+    _add_flags(check.add_argument_group("how to run the lock"), Where.LOCK)
 
     race = command("race", "run operations side by side, and search for results that they never give one at a time")
     race.add_argument(
@@ -69,14 +74,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OPERATION",
         help="a function, as path/to/file.py:name or package.module:name (default: the races in pyproject.toml)",
     )
-    _add_flags(race.add_argument_group("what to search"), Where.SEARCH_FLAGS | Where.RACE_SEARCH_FLAGS)
+    _add_flags(race.add_argument_group("what to search"), Where.RACE_SEARCH)
     group = race.add_argument_group("how to run the operations")
     _add_commands(
         group,
         "an operation that is a shell command, in which {path} is a fresh folder and {worker} is a letter"
         " for each process; repeat the flag for each operation",
     )
-    _add_flags(group, Where.RACE_FLAGS)
+    _add_flags(group, Where.RACE)
 
     replay = command("replay", "run a finding's schedule again")
     export = command("export", "write a pytest file that fails for as long as a finding's schedule breaks the target")
@@ -92,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         group = each.add_argument_group("how to run the lock or the race")
         _add_commands(group, "the lock's shell command; for a race, repeat the flag for each command")
-        _add_flags(group, Where.DRIVE_FLAGS | Where.RACE_FLAGS, but="command")
+        _add_flags(group, Where.LOCK | Where.RACE, but="command")
     replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
 
     init = command("init", "write a file for you to edit, through which lockfuzz can call your lock")
@@ -101,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     what.add_argument(
         "--language", choices=STARTERS, help="write a driver, which is a program that calls a lock in this language"
     )
-    _add_target_flags(init)
+    _add_flags(init.add_argument_group("how to run the lock"), Where.LOCK)
     for each in (export, init):
         each.add_argument("-o", "--output", metavar="FILE", help="the file to create")
 
@@ -117,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     for each in (check, race, merge):
         each.add_argument("-v", "--verbose", action="store_true", help="print every finding in full, limits too")
     for each in (check, race, merge, prune):
-        _add_flags(each, Where.REPORT_FLAGS)
+        _add_flags(each, Where.REPORTS)
     command(
         "list",
         "list the bundled locks, the hazards (faults that are tried) and the invariants (rules that are checked)",
@@ -131,41 +136,28 @@ def _add_commands(group: Any, summary: str) -> None:
 
 
 def _add_flags(group: Any, where: Where, but: str = "") -> None:
-    """Adds a flag for each option that is declared for `where`, except the option named by `but`."""
+    changes = _IN_A_RACE if where & (Where.RACE_SEARCH | Where.RACE) else {}
     for name, option in declared_for(where).items():
-        if name == but:
-            continue
-        flag = option.kind.flag | {"metavar": option.metavar} if option.metavar else option.kind.flag
-        changes = _IN_A_RACE.get(name, {}) if where & (Where.RACE_SEARCH_FLAGS | Where.RACE_FLAGS) else {}
-        group.add_argument(f"--{name.replace('_', '-')}", **{"help": option.help} | flag | changes)
-
-
-def _add_target_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser.add_argument_group("how to run the lock"), Where.DRIVE_FLAGS)
+        if name != but:
+            group.add_argument(f"--{name.replace('_', '-')}", **option.flag | changes.get(name, {}))
 
 
 def _options_of(arguments: argparse.Namespace) -> tuple[Options, str | None]:
-    """Returns the parsed command line as a pair: the `Options`, and the value of --target or None.
-
-    Only `replay` and `export` have a --target. If they get more than one --target or --command, those are taken as the
-    operations of a race. They then go into the options, and the second value is None.
-    """
-    said = vars(arguments)
-    if "commands" not in said:
-        return options_among(said), None
+    """Returns the options, and the one --target of `replay` or `export`. Several targets or commands are a race."""
+    said = {name: value for name, value in vars(arguments).items() if name in DECLARATIONS}
+    if "commands" not in arguments:
+        return options_from(**said), None
     operations = [*arguments.targets, *arguments.commands]
     if arguments.name == "race" or len(operations) > 1:
-        return options_among(said | {"race": operations or None}), None
-    command = next(iter(arguments.commands), None)
-    target = next(iter(arguments.targets), None)
-    return options_among(said | {"command": command}), target
+        return options_from(**said, race=operations or None), None
+    return options_from(**said, command=next(iter(arguments.commands), None)), next(iter(arguments.targets), None)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     from lockfuzz.cli import commands
 
     def interrupt(number: int, _: object) -> None:
-        raise commands.Interrupted(number)
+        raise _Interrupted(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # If SIGHUP is ignored, as it is under nohup, it stays ignored.

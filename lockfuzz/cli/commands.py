@@ -1,5 +1,6 @@
 """Implements each subcommand of `lockfuzz`. Each public function takes parsed arguments and returns the exit status."""
 
+import secrets
 import signal
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result, widt
 from lockfuzz.cli.withheld import Withheld
 from lockfuzz.config.options import Options
 from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
-from lockfuzz.config.pyproject import Config, load_config
+from lockfuzz.config.pyproject import Config, load_config, reports_folder
 from lockfuzz.data.errors import CannotDrive, UsageError
 from lockfuzz.data.flags import flags_to_show
 from lockfuzz.data.results import Result, replay_text, verdict_text
@@ -31,28 +32,16 @@ from lockfuzz.report.merging import merge_runs
 from lockfuzz.targets import BUNDLED
 
 WRONG_USAGE = 2
-_UNFINISHED = "The run was interrupted."
-
-
-class Interrupted(KeyboardInterrupt):
-    """This exception is raised when SIGINT, SIGTERM or SIGHUP arrives. `status` is the exit status for that signal."""
-
-    def __init__(self, number: int) -> None:
-        self.status = 128 + number
 
 
 def check(targets: list[str], given: Options, *, only_races: bool = False, verbose: bool = False) -> int:
-    """Runs `lockfuzz check`, or `lockfuzz race` if `only_races` is set, and writes the report.
-
-    A target that cannot be run is reported, and the remaining targets are still checked.
-    """
+    """A target that cannot be run is reported, and the remaining targets are still checked."""
     config = load_config()
-    options = given.over(config.options).with_seed()
-    given = replace(given, seed=options.seed, profile=options.profile)
-    plans = _race_plans(given, config) if only_races else _plans(targets, given, config)
-    reports, profile, seed = Path(options.reports or "reports"), options.profile or "quick", options.seed or 0
+    given = given.for_a_run(config.options, fresh_seed=secrets.randbelow(2**31))
+    plans = _plans(targets, given, config, only_races=only_races)
+    reports, profile, seed = Path(given.reports or ""), given.profile or "", given.seed or 0
     memory = recall(reports, seed, with_examples=profile == "nightly")
-    folder = RunFolder(reports, replace(new_run(seed, profile, options.shard), examples_from=memory.examples_from))
+    folder = RunFolder(reports, replace(new_run(seed, profile, given.shard), examples_from=memory.examples_from))
     shards = "".join(f", shard {shard}" for shard in folder.run.shards)
     say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
     # The report first lists every target as "not tried", so that a run that is stopped early never looks like a pass.
@@ -67,45 +56,34 @@ def check(targets: list[str], given: Options, *, only_races: bool = False, verbo
                 complain(error)
                 unusable += 1
                 so_far = next(each for each in folder.run.targets if each.target == plan.target.name)
-                folder.record(with_doubt(replace(so_far, doubts=()), str(error)), write=False)
+                folder.record(with_doubt(replace(so_far, doubts=()), str(error)))
     finally:
         # Another interruption must not keep the report from being written.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        _finish(folder, has_nothing=unusable == len(plans) and not folder.is_written)
+        if unusable == len(plans) and not folder.is_written:
+            folder.discard()
+        else:
+            _finish(folder)
     return WRONG_USAGE if unusable else EXIT_STATUS[verdict_of(folder.run)]
 
 
-def _plans(targets: list[str], given: Options, config: Config) -> list[Plan]:
-    """Returns a `Plan` for each check that `lockfuzz check` is to run.
-
-    The locks are those on the command line, as names or as --command or --driver. If there are none, the targets in
-    pyproject.toml are used.
-    """
+def _plans(targets: list[str], given: Options, config: Config, *, only_races: bool) -> list[Plan]:
+    """Plans the checks of what the command line names or, if it names nothing, of the targets in pyproject.toml."""
     plain = replace(given, command=None, driver=None)
     wanted: list[tuple[str | None, Options]] = [(name, plain) for name in dict.fromkeys(targets)]
     programs = replace(plain, command=given.command), replace(plain, driver=given.driver)
     wanted += [(None, options) for options in programs if options.program is not None]
+    if given.race:
+        wanted.append((None, given))
     if wanted:
         return [plan for name, options in wanted for plan in plan_checks(name, options, config)]
-    if not config.targets:
-        raise UsageError(
-            "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
-        )
-    return [plan_entry(entry, given, config) for entry in config.targets]
-
-
-def _race_plans(given: Options, config: Config) -> list[Plan]:
-    """Returns a `Plan` for each race that `lockfuzz race` is to check.
-
-    That is the race of the operations on the command line or, if there are none, each race in pyproject.toml.
-    """
-    if given.race:
-        return plan_checks(None, given, config)
-    if entries := [entry for entry in config.targets if entry.options.race]:
+    if entries := [entry for entry in config.targets if entry.options.race or not only_races]:
         return [plan_entry(entry, given, config) for entry in entries]
     raise UsageError(
         "name an operation, as in `lockfuzz race app.py:update` or `lockfuzz race --command 'tool add {path}'`."
+        if only_races
+        else "name a target, as in `lockfuzz check lease`, or list targets under [tool.lockfuzz] in pyproject.toml."
     )
 
 
@@ -117,9 +95,8 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder, *, verbose: bool) 
     def on_progress(result: Result) -> None:
         nonlocal latest, recorded
         progress.show(result)
-        # Until the check ends, its saved result says that it was interrupted. That way, the report is accurate if this
-        # process is killed.
-        latest = with_doubt(memory.label(result), _UNFINISHED)
+        # The report must be right if this process is killed before the check ends.
+        latest = with_doubt(memory.label(result), "The run was interrupted.")
         if latest.findings != recorded:
             recorded = latest.findings
             _store(latest, folder)
@@ -133,22 +110,12 @@ def _check_one(plan: Plan, memory: Memory, folder: RunFolder, *, verbose: bool) 
 
 
 def _store(result: Result, folder: RunFolder) -> None:
-    """Saves a result in the run's folder, and ignores a failure to write.
-
-    A full disk must not keep the result from being shown. `_finish` writes it again, and reports the failure then.
-    """
-    with suppress(UsageError):
-        folder.record(result)
+    folder.record(result)
+    with suppress(UsageError):  # A full disk must not keep the result from being shown. `_finish` reports it.
+        folder.write()
 
 
-def _finish(folder: RunFolder, *, has_nothing: bool) -> None:
-    """Prints a verdict for each target that the run never got to, and writes the report.
-
-    `has_nothing` says that no target could be run and nothing was saved. The run's report folder is then discarded.
-    """
-    if has_nothing:
-        folder.discard()
-        return
+def _finish(folder: RunFolder) -> None:
     for result in folder.run.targets:
         if result == not_tried(result.target):
             say(verdict_text(result), result.verdict)
@@ -164,7 +131,6 @@ def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> 
 
 
 def export(path: str, target: str | None, given: Options, output: str | None) -> int:
-    """Writes a pytest file that replays the finding at `path`."""
     finding, plan = prepare_replay(path, target, given)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
     file = Path(output or f"test_{name}.py")
@@ -198,7 +164,6 @@ def init_a_driver(language: str, output: str | None) -> int:
 
 
 def _create(path: Path, source: str, *next_steps: str) -> int:
-    """Writes a new file, and tells the user the next step. An existing file is never overwritten."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:
@@ -211,7 +176,7 @@ def _create(path: Path, source: str, *next_steps: str) -> int:
 
 def merge(folders: list[str], reports: str | None, *, verbose: bool) -> int:
     run = merge_runs([Path(folder) for folder in folders])
-    folder = RunFolder(_reports(reports), run)
+    folder = RunFolder(Path(reports_folder(reports)), run)
     try:
         folder.finish()
     finally:
@@ -224,12 +189,8 @@ def merge(folders: list[str], reports: str | None, *, verbose: bool) -> int:
 def remove_old_runs(reports: str | None, keep: int) -> int:
     if keep < 1:
         raise UsageError("--keep must be at least 1.")
-    say(f"Removed {count(prune(_reports(reports), keep), 'run')}.")
+    say(f"Removed {count(prune(Path(reports_folder(reports)), keep), 'run')}.")
     return 0
-
-
-def _reports(given: str | None) -> Path:
-    return Path(given or load_config().options.reports or "reports")
 
 
 def list_all() -> int:

@@ -27,17 +27,13 @@ def _literal(value: object) -> str:
 
 
 def _routine(target: Target, output: Path, withheld: Withheld) -> str:
-    """Returns the Python expression by which the test file `output` names a lock, a function or a command.
-
-    A source file is named relative to the test file, so that the test works from any working folder.
-    """
+    """Names a lock, a function or a command. A file is relative to the test, which thus runs from any folder."""
     if os.path.isabs(target.source):
         return f"str(Path(__file__).parent / {_literal(os.path.relpath(target.source, output.parent))})"
     return withheld.text(target.command) or _literal(target.command or target.source)
 
 
 def _replay_arguments(plan: Plan, output: Path, withheld: Withheld) -> str:
-    """Returns the source of the arguments with which the test file `output` calls `lockfuzz.replay`."""
     target = plan.target
     is_file = os.path.isabs(target.source)
     keywords: dict[str, object] = {"target": "" if is_file else target.source, target.command_flag: target.command}
@@ -61,7 +57,6 @@ def _replay_arguments(plan: Plan, output: Path, withheld: Withheld) -> str:
 
 
 def regression_test_source(finding: Finding, plan: Plan, output: Path, withheld: Withheld) -> str:
-    """Returns the source of a pytest file that replays a finding, and fails while the finding still occurs."""
     target = plan.target
     tested = "operations" if target.operations else "lock"
     arguments = _replay_arguments(plan, output, withheld)
@@ -145,11 +140,6 @@ _AWAIT_HELPER = [
 def adapter_source(
     target: Target, recipe: Recipe, traits: Traits, is_async: bool, output: Path, withheld: Withheld
 ) -> str:
-    """Returns the source of the adapter that `lockfuzz init` writes, a class through which lockfuzz calls the lock.
-
-    `recipe` has the Python expressions that make, acquire and release the lock. `traits` has the lock's properties,
-    such as being reentrant, which become class attributes.
-    """
     module, _, name = target.source.rpartition(":")
     expressions = [withheld.code(each) for each in (recipe.call, recipe.acquire, recipe.release)]
     code = " ".join(expressions)
@@ -174,8 +164,7 @@ def adapter_source(
     helper = _AWAIT_HELPER if is_async else []
     notes = [f"# {line}" for line in withheld.instructions()]
     lines = [_ADAPTER_DOCSTRING, *notes, "", *imports, *helper, "", "", *_class(recipe, traits, busy, is_async), ""]
-    # If the adapter imports nothing from the standard library, there are two blank lines before the import of the
-    # lock's module. One of them is removed.
+    # With no import from the standard library, there would be two blank lines before that of the lock's module.
     return "\n".join(lines).replace("\n\n\nimport", "\n\nimport")
 
 
@@ -204,17 +193,13 @@ def _exceptions(recipe: Recipe, module: str) -> tuple[list[str], list[str]]:
 
 
 def _in_adapter(code: str, name: str, is_async: bool) -> str:
-    """Rewrites an expression that makes, acquires or releases the lock, for use in a generated adapter class.
-
-    For example, `target(path)` becomes `module.MyLock(self.path)` if `name` is "MyLock".
-    """
+    """Rewrites an expression for the adapter class, in which `target(path)` is `module.MyLock(self.path)`."""
     code = re.sub(r"(?<![\w.])path\b(?!=)", "self.path", code)
     code = re.sub(rf"(?<![\w.])(target|{re.escape(name)})\(", f"module.{name}(", code)
     return f"await done({code})" if is_async and code else code
 
 
 def _declarations(traits: Traits) -> Iterator[str]:
-    """Yields the lines of the adapter's class attributes, which declare what lockfuzz has learned about the lock."""
     if traits.reentrant:
         yield "reentrant = True"
     if traits.process_wide:

@@ -28,10 +28,7 @@ def complain(error: object) -> None:
 
 
 def open_closed_streams() -> None:
-    """Opens /dev/null for each standard stream that is closed.
-
-    Without this, the next file to be opened would get that stream's descriptor, and would receive the printed output.
-    """
+    """Opens /dev/null for each closed standard stream, or the next file to be opened would get the output."""
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             nowhere = os.open(os.devnull, os.O_RDWR)

@@ -3,21 +3,16 @@
 import inspect
 import os
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from lockfuzz.data.errors import UsageError, unknown
-from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Target
 from lockfuzz.targets import BUNDLED
 
 
-def locate(target: object, roots: Iterable[Path] = ()) -> Target:
-    """Returns the target for a class, a function, a bundled name, `file.py:Name` or `package.module:Name`.
-
-    A file is looked for first in the working folder, and then in each of `roots`.
-    """
+def locate(target: object, roots: Iterable[Path]) -> Target:
+    """Takes a class, a function, a bundled name, `file.py:Name` or `package.module:Name`."""
     if not isinstance(target, str):
         return _from_object(target)
     if target in BUNDLED:
@@ -63,33 +58,8 @@ def command_target(command: str, *, is_a_driver: bool = False) -> Target:
     return Target(command, command=command, is_a_driver=is_a_driver)
 
 
-def workspace_here(
-    folder: str | os.PathLike[str] | None = None, dsn: str = "", *, pooler: bool = False, roots: Iterable[Path] = ()
-) -> Workspace:
-    """Returns the workspace for a run that starts in the working folder. `folder` is where sandboxes are made.
-
-    Workers can import whatever this process can. They can also import from the working folder, from each of `roots`,
-    and from the `src` folder in any of them.
-    """
-    here = os.getcwd()
-    if folder and not os.path.isdir(folder):
-        raise UsageError(f"the folder for sandboxes, {folder}, does not exist.")
-    projects = [here, *map(str, roots)]
-    entries = [*projects, *map(os.path.abspath, sys.path), *(f"{project}/src" for project in projects)]
-    return Workspace(
-        folder=os.path.abspath(folder) if folder else "",
-        sys_path=tuple(dict.fromkeys(entries)),
-        working_folder=here,
-        dsn=dsn,
-        pooler=pooler,
-    )
-
-
 def _by_reference(target: object) -> Target:
-    """Returns a target that names a class or a function by its file or its module.
-
-    The target's `source` is empty if a worker could not import the object, as with a closure or a class in `__main__`.
-    """
+    """Names an object by its file or module. `source` is empty if a worker cannot import it, as with a closure."""
     if not callable(target):
         raise UsageError(f"a target is a class, a function or its name, not {type(target).__name__!r}.")
     name = getattr(target, "__qualname__", type(target).__name__)
@@ -107,7 +77,6 @@ def _by_reference(target: object) -> Target:
 
 
 def _from_object(target: object) -> Target:
-    """Returns the target for a class or a function. An object that a worker cannot import is pickled with dill."""
     located = _by_reference(target)
     if located.source:
         return located

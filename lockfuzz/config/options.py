@@ -1,12 +1,10 @@
 """Declares every option that a user can set.
 
 Each option is declared once, as a field of `Options`. Its command-line flag, its key in pyproject.toml and the
-validation of its value are all derived from that declaration.
+validation of its value are all derived from that declaration. Its keyword in Python is typed in `keywords.py`.
 """
 
 import os
-import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Flag, auto
 from typing import Any
@@ -17,52 +15,44 @@ from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import MOST_SECONDS, SEARCHES, Bounds
 from lockfuzz.services import PROVIDERS
 
-# This maps each value of --profile to the default number of seconds for which one target is searched.
-PROFILES = {"quick": MOST_SECONDS, "nightly": 600.0}
+PROFILES = {"quick": MOST_SECONDS, "nightly": 600.0}  # The default number of seconds for which a target is searched.
 QUICK_SEED = 0
 
 
 class Where(Flag):
-    """Says which commands and which parts of the configuration accept an option.
+    """The commands and the parts of the configuration that accept an option."""
 
-    The Python functions are not covered, because each lists its own keywords.
-    """
-
-    SEARCH_FLAGS = auto()  # The option is a flag of `check` and `race`.
-    LOCK_SEARCH_FLAGS = auto()  # The option is a flag of `check` alone.
-    DRIVE_FLAGS = auto()  # The option is a flag of every command that runs a lock, such as `check` or `replay`.
-    RACE_FLAGS = auto()  # The option is a flag of every command that can run a race, such as `lockfuzz race`.
-    RACE_SEARCH_FLAGS = auto()  # The option is a flag of `race` alone.
-    REPORT_FLAGS = auto()  # The option is a flag of `check`, `race`, `merge` and `prune`, which change reports.
-    TABLE = auto()  # The option is a key of the [tool.lockfuzz] table.
-    TARGET = auto()  # The option is a key of an entry in the configuration's `targets` list.
+    LOCK_SEARCH = auto()  # A flag of `check`.
+    RACE_SEARCH = auto()  # A flag of `race`.
+    LOCK = auto()  # A flag of every command that runs a lock, such as `check` or `replay`.
+    RACE = auto()  # A flag of every command that runs a race.
+    REPORTS = auto()  # A flag of `check`, `race`, `merge` and `prune`.
+    TABLE = auto()  # A key of the [tool.lockfuzz] table.
+    TARGET = auto()  # A key of an entry in that table's `targets` list.
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """Describes one option: its kind of value, where it can be given, and how --help shows it."""
-
     kind: values.ValueKind
     where: Where
-    help: str
-    metavar: str
-    key: str  # This is the option's key in pyproject.toml. If it is empty, the key is the flag's name without `--`.
+    flag: dict[str, Any]  # The keywords for argparse's `add_argument`.
+    key: str  # The key in pyproject.toml, if it differs from the flag's name.
 
 
 def _option(
-    kind: values.ValueKind, where: Where, help: str = "", *, metavar: str = "", key: str = "", default: object = None
+    kind: values.ValueKind, where: Where, help: str = "", *, key: str = "", default: object = None, **flag: str
 ) -> Any:
-    """Returns a dataclass field that carries an option's declaration in its metadata."""
-    return field(default=default, metadata={"declaration": Declaration(kind, where, help, metavar, key)})
+    declaration = Declaration(kind, where, kind.flag | flag | {"help": help}, key)
+    return field(default=default, metadata={"declaration": declaration})
 
 
-_SEARCH = Where.SEARCH_FLAGS
+_SEARCH = Where.LOCK_SEARCH | Where.RACE_SEARCH
 _SEARCH_OR_TABLE = _SEARCH | Where.TABLE
 _SEARCH_OR_ANY_KEY = _SEARCH_OR_TABLE | Where.TARGET
-_DRIVE = Where.DRIVE_FLAGS | Where.RACE_FLAGS
-_DRIVE_OR_TARGET = _DRIVE | Where.TARGET
-_OF_A_LOCK = Where.DRIVE_FLAGS | Where.TARGET
-_OF_A_RACE = Where.RACE_FLAGS | Where.TARGET
+_DRIVE = Where.LOCK | Where.RACE
+_OF_A_LOCK = Where.LOCK | Where.TARGET
+_OF_A_RACE = Where.RACE | Where.TARGET
+_OF_EITHER = _OF_A_LOCK | _OF_A_RACE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,23 +116,22 @@ class Options:
     )
     bounds: Bounds | None = _option(  # noqa: RUF009 (`_option` returns a dataclass field.)
         values.BOUNDS,
-        Where.LOCK_SEARCH_FLAGS,
+        Where.LOCK_SEARCH,
         "the maximum size of a schedule in --search exhaustive (default: workers=3,calls=2,pauses=2,faults=1)",
     )
     reports: str | None = _option(
-        values.FOLDER, Where.REPORT_FLAGS | Where.TABLE, "the folder that holds each run's report (default: reports)"
+        values.FOLDER, Where.REPORTS | Where.TABLE, "the folder that holds each run's report (default: reports)"
     )
     command: str | None = _option(
-        values.ONE_TEXT,
+        values.COMMAND,
         _OF_A_LOCK,
         "a shell command that takes the lock on {path}, and runs {hold} while it holds the lock",
     )
     driver: str | None = _option(
-        values.ONE_TEXT,
+        values.COMMAND,
         _OF_A_LOCK,
         "a program that is given {path}, reads calls from its input, and makes them on a lock in any language;"
         " `lockfuzz init --language` writes such a program",
-        metavar="COMMAND",
     )
     ready: str | None = _option(
         values.PATTERN,
@@ -156,26 +145,24 @@ class Options:
         metavar="EXPRESSION",
     )
     acquire: str | None = _option(
-        values.TEXT,
+        values.METHOD,
         _OF_A_LOCK,
         "the name of the method that acquires, or an expression such as 'lock.create(os.getpid())'",
-        metavar="METHOD",
     )
     release: str | None = _option(
-        values.TEXT,
+        values.METHOD,
         _OF_A_LOCK,
         "the name of the method that releases, or an expression in which `handle` is what acquire returned;"
         " `exit` says that the lock is held until its process ends",
-        metavar="METHOD",
     )
     race: tuple[object, ...] | None = _option(values.ROUTINES, Where.TARGET)
     prepare: object = _option(
         values.A_ROUTINE,
-        _DRIVE_OR_TARGET,
+        _OF_EITHER,
         "a function or command that makes the files or data from which every schedule starts",
     )
     focus: tuple[str, ...] | None = _option(
-        values.GLOBS, Where.RACE_SEARCH_FLAGS | Where.TARGET, "pause and kill only at calls on these paths"
+        values.GLOBS, Where.RACE_SEARCH | Where.TARGET, "pause and kill only at calls on these paths"
     )
     observe: object = _option(
         values.A_ROUTINE,
@@ -184,35 +171,34 @@ class Options:
     )
     busy: str | None = _option(
         values.REFUSALS,
-        _DRIVE_OR_TARGET,
+        _OF_EITHER,
         "the exceptions with which a call says that it is busy, or None if a lock returns None for that",
-        metavar="EXCEPTION,...",
     )
     lease: float | None = _option(values.SECONDS, _OF_A_LOCK, "the time after which the lock expires")
     needs: str | None = _option(
         values.one_of(PROVIDERS),
-        _DRIVE_OR_TARGET,
+        _OF_EITHER,
         "start a throwaway server of this kind, and give the target its URL instead of a path",
     )
     env: tuple[str, ...] | None = _option(
         values.ENVIRONMENT,
-        _DRIVE_OR_TARGET,
+        _OF_EITHER,
         "set an environment variable in the workers; {path} in the value is the path or URL that the target is given",
     )
     setup: str | None = _option(
         values.EXPRESSION,
-        _DRIVE_OR_TARGET,
+        _OF_EITHER,
         "a Python expression to run once after the target is imported, such as 'django.setup()'",
     )
     argv: str | None = _option(values.WORDS, _OF_A_LOCK, "the command line that the workers show in /proc and sys.argv")
     private: tuple[str, ...] | None = _option(
         values.PATHS,
-        _DRIVE_OR_TARGET | Where.TABLE,
+        _OF_EITHER | Where.TABLE,
         "hide this real path from the workers, which find an empty folder there, or no file",
     )
     allow: tuple[str, ...] | None = _option(
         values.PATHS_OR_ADDRESSES,
-        _DRIVE_OR_TARGET | Where.TABLE,
+        _OF_EITHER | Where.TABLE,
         "let the workers really use this path or server outside the sandbox; it must have no part in what is tested",
     )
     beside: object = _option(
@@ -235,21 +221,16 @@ class Options:
     )
     pooler: bool | None = _option(
         values.SWITCH,
-        _DRIVE_OR_TARGET | Where.TABLE,
+        _OF_EITHER | Where.TABLE,
         "put PgBouncer, in transaction mode, between the workers and PostgreSQL",
     )
 
     @property
     def program(self) -> str | None:
-        """Returns the shell command that was given as `command` or as `driver`, or None if there is neither."""
         return self.driver if self.command is None else self.command
 
     def over(self, weaker: "Options") -> "Options":
-        """Returns these options combined with the `weaker` ones, which have a lower priority.
-
-        The values of `promise`, `no_promise`, `accepted`, `private` and `allow` are merged from both. Any other option
-        takes its value from `weaker` only if it is not set here.
-        """
+        """Returns these options, filled in from `weaker`. Promises, acceptances and paths are merged from both."""
         said = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
         said["promise"] = (weaker.promise - self.no_promise) | self.promise
         said["no_promise"] = (weaker.no_promise - self.promise) | self.no_promise
@@ -261,11 +242,12 @@ class Options:
             said["env"] = tuple(elsewhere.get(each, each) for each in self.env)
         return replace(weaker, **said)
 
-    def with_seed(self) -> "Options":
-        """Returns these options with a seed. The default is random with `--profile nightly`, and 0 otherwise."""
-        if self.seed is not None:
-            return self
-        return replace(self, seed=secrets.randbelow(2**31) if self.profile == "nightly" else QUICK_SEED)
+    def for_a_run(self, project: "Options", fresh_seed: int, usual_reports: str = "reports") -> "Options":
+        """Returns these options with the seed, the profile and the reports folder that a run's targets share."""
+        options = self.over(project)
+        usual_seed = fresh_seed if options.profile == "nightly" else QUICK_SEED
+        seed = usual_seed if options.seed is None else options.seed
+        return replace(self, seed=seed, profile=options.profile or "quick", reports=options.reports or usual_reports)
 
 
 DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Options)}
@@ -276,14 +258,9 @@ def declared_for(where: Where) -> dict[str, Declaration]:
 
 
 def options_from(**given: Any) -> Options:
-    """Validates a caller's keyword arguments, and returns them as `Options`. An argument that is None is left out."""
+    """Validates the options that a caller gives. One that is None is left out."""
     said = {name: DECLARATIONS[name].kind.check(name, value) for name, value in given.items() if value is not None}
     return Options(**said)
-
-
-def options_among(arguments: Mapping[str, Any]) -> Options:
-    """Returns the `Options` among a function's or a command's arguments, and ignores the other arguments."""
-    return options_from(**{name: value for name, value in arguments.items() if name in DECLARATIONS})
 
 
 def with_absolute_paths(options: Options, folder: str | os.PathLike[str]) -> Options:

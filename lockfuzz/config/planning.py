@@ -5,19 +5,20 @@ the keys of the [tool.lockfuzz] table.
 """
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockfuzz.config.locate import command_target, is_a_command, locate, workspace_here
+from lockfuzz.config.locate import command_target, is_a_command, locate
 from lockfuzz.config.options import PROFILES, QUICK_SEED, Options, with_absolute_paths
 from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.config.races import operations_to_replay, race_target, with_race_options
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding, program_flag
 from lockfuzz.data.secrets import MASK, Secrets
-from lockfuzz.data.settings import Bounds, Plan, Settings
+from lockfuzz.data.settings import Bounds, Plan, Settings, Workspace
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
 from lockfuzz.data.words import for_a_shell
 from lockfuzz.targets import BUNDLED
@@ -29,32 +30,27 @@ _NEVER_FROM_A_FINDING = [
 ]
 
 
-def plan_checks(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> list[Plan]:
-    """Returns a `Plan`, which says how to check the target, for each time that pyproject.toml lists the target.
+def plan_checks(what: object, given: Options, config: Config) -> list[Plan]:
+    """Returns a `Plan` for each time that pyproject.toml lists the target, or one if it is not listed.
 
-    A target that is not listed gets one plan. `what` is the lock or its name, or None if `given` has a command, a
-    driver or a race. In the second and later plans, the target's name is numbered, as in `NAME #2`.
+    `what` is the lock or its name, or None if `given` has a command, a driver or a race.
     """
     if sum(each is not None for each in (what, given.command, given.driver, given.race)) != 1:
         raise UsageError("give exactly one of a target, --command and --driver.")
-    roots = (config.root, *roots)
-    target = _target(what, given, roots)
-    entries = [each for each in config.targets if _is_its_entry(each, target, roots)]
-    plans = [_plan(target, given, each.options, config, roots) for each in entries]
-    plans = list(dict.fromkeys(plans)) or [_plan(target, given, Options(), config, roots)]
+    target = _target(what, given, config.roots)
+    entries = [each for each in config.targets if _is_its_entry(each, target, config.roots)]
+    plans = [_plan(target, given, each.options, config) for each in entries]
+    plans = list(dict.fromkeys(plans)) or [_plan(target, given, Options(), config)]
     return [plans[0], *(_renamed(plan, f"{target.name} #{number}") for number, plan in enumerate(plans[1:], 2))]
 
 
-def plan_check(what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """Returns one `Plan` for checking a target. If pyproject.toml lists it several times, the first entry is used."""
-    return plan_checks(what, given, config, roots)[0]
+def plan_check(what: object, given: Options, config: Config) -> Plan:
+    return plan_checks(what, given, config)[0]
 
 
-def plan_entry(entry: TargetEntry, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
-    """Returns the `Plan` that says how to check one entry of the `targets` list in pyproject.toml."""
-    roots = (config.root, *roots)
-    target = _target(entry.target, entry.options, roots)
-    return _renamed(_plan(target, given, entry.options, config, roots), entry.name)
+def plan_entry(entry: TargetEntry, given: Options, config: Config) -> Plan:
+    target = _target(entry.target, entry.options, config.roots)
+    return _renamed(_plan(target, given, entry.options, config), entry.name)
 
 
 def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
@@ -66,10 +62,6 @@ def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
 
 
 def _is_its_entry(entry: TargetEntry, target: Target, roots: Sequence[Path]) -> bool:
-    """Returns whether an entry of the `targets` list in pyproject.toml refers to this target.
-
-    For a race, the entry must list the same operations in the same order.
-    """
     names = entry.options.race or ()
     if not (names or target.operations):
         return _is_same(entry.target, target, roots)
@@ -90,19 +82,15 @@ def _masked(name: str, has_a_command: bool, env: Iterable[str] | None) -> str:
     return Secrets(env or ()).mask(name) if has_a_command else name
 
 
-def _plan(target: Target, given: Options, own: Options, config: Config, roots: Sequence[Path]) -> Plan:
-    """Merges the options from all sources into a `Plan`, which has everything that is needed to check the target.
-
-    The caller's options, `given`, take priority. Next come `own`, from the target's entry in pyproject.toml, and then
-    the project-wide options in `config`.
-    """
+def _plan(target: Target, given: Options, own: Options, config: Config) -> Plan:
     options = with_absolute_paths(given, os.getcwd()).over(own.over(config.options))
-    target = with_race_options(target, options, roots)
+    target = with_race_options(target, options, config.roots)
     flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
     if target.command and any(flags.values()):
         raise UsageError(
             f"--call, --acquire, --release and --busy are for Python targets, not for --{target.command_flag}."
         )
+    accepted = (each for each in options.accepted if not each.target or _is_same(each.target, target, config.roots))
     settings = Settings(
         hazards=options.hazards,
         promise=options.promise,
@@ -115,17 +103,31 @@ def _plan(target: Target, given: Options, own: Options, config: Config, roots: S
         search=options.search or "stateful",
         bounds=options.bounds or Bounds(),
         focus=options.focus or (),
-        accepted=tuple(each for each in options.accepted if not each.target or _is_same(each.target, target, roots)),
+        accepted=tuple(accepted),
         shard=options.shard[0] - 1 if options.shard else 0,
     )
-    workspace = workspace_here(options.dir, options.dsn or "", pooler=bool(options.pooler), roots=[config.root])
+    workspace = _workspace(options, config.root)
     jobs = options.jobs or len(os.sched_getaffinity(0))
     target = _with_run_options(replace(target, **flags), options)
-    return Plan(_with_beside(target, options, roots), workspace, settings, jobs)
+    return Plan(_with_beside(target, options, config.roots), workspace, settings, jobs)
+
+
+def _workspace(options: Options, root: Path) -> Workspace:
+    """Workers import whatever this process can, and from the working folder, the project's root and their `src`."""
+    if options.dir and not os.path.isdir(options.dir):
+        raise UsageError(f"the folder for sandboxes, {options.dir}, does not exist.")
+    projects = [os.getcwd(), str(root)]
+    entries = [*projects, *map(os.path.abspath, sys.path), *(f"{project}/src" for project in projects)]
+    return Workspace(
+        folder=os.path.abspath(options.dir) if options.dir else "",
+        sys_path=tuple(dict.fromkeys(entries)),
+        working_folder=os.getcwd(),
+        dsn=options.dsn or "",
+        pooler=bool(options.pooler),
+    )
 
 
 def _with_run_options(target: Target, options: Options) -> Target:
-    """Validates the options that say how workers run a target, and returns the target with those options set."""
     has_hold = "{hold}" in target.command
     if target.is_a_driver and (has_hold or not target.command.strip()):
         raise UsageError("--driver takes a program such as 'node lock.js {path}'. {hold} is for --command.")
@@ -165,11 +167,10 @@ def _unmasked(setting: str) -> str:
 
 
 def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Target:
-    """Returns the target with `beside` set to the second lock, if any, that some workers run to test an upgrade.
+    """Adds the second lock, if any, that some workers run to test an upgrade.
 
-    The user names that lock with --beside or --beside-path. If it is another version of the same lock, it is called
-    with the target's own --call, --acquire, --release and --busy. A different lock gets none of those flags, so
-    lockfuzz works out separately how to call it.
+    Another version of the same lock is called with the target's own --call, --acquire, --release and --busy. A
+    different lock gets none of those, so lockfuzz works out separately how to call it.
     """
     given, folder = options.beside, ""
     if options.beside_path:
@@ -196,11 +197,9 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
 
 
 def _in_folder(source: str, folder: str) -> str:
-    """Returns `source`, which has the form `file.py:Name`, changed to point to the matching file in `folder`.
+    """Points `source` into another version's folder: `/app/pkg/lock.py:Lock` may become `/old/pkg/lock.py:Lock`.
 
-    `folder` holds another version of the lock. For example, `/app/pkg/lock.py:Lock` may become `/old/pkg/lock.py:Lock`.
-    If no file matches, `source` is returned unchanged, because it may be an adapter that serves both versions and
-    imports the lock from `folder`.
+    If no file matches, `source` is kept. It may be an adapter that serves both versions, and imports the lock.
     """
     file, _, name = source.rpartition(":")
     parts = Path(file).parts
@@ -208,7 +207,7 @@ def _in_folder(source: str, folder: str) -> str:
     return f"{next((each for each in copies if each.is_file()), file)}:{name}"
 
 
-def plan_replay(finding: Finding, what: object, given: Options, config: Config, roots: Iterable[Path] = ()) -> Plan:
+def plan_replay(finding: Finding, what: object, given: Options, config: Config) -> Plan:
     """Returns the plan for replaying a finding, on the finding's own target unless the caller gives another.
 
     A finding file may come from anyone, so no command or expression is taken from it. The caller or the configuration
@@ -235,11 +234,10 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config, 
             )
     stored = Options(lease=finding.lease_seconds or None, pooler=finding.pooler or None, needs=finding.service or None)
     if entry:
-        plan = plan_entry(entry, given.over(stored), config, roots)
+        plan = plan_entry(entry, given.over(stored), config)
     else:
-        # pyproject.toml may list a target several times with different options. Those entries are named `NAME`, `NAME
-        # #2` and so on, so the target's name in the finding tells which entry to use.
-        plans = plan_checks(what, given.over(stored), config, roots)
+        plans = plan_checks(what, given.over(stored), config)
+        # If pyproject.toml lists the target several times, a name such as `NAME #2` tells which entry to use.
         plan = next((each for each in plans if each.target.name == finding.target), plans[0])
     asked = (flag.removeprefix("--") for flag in finding.flags[::2] if flag in _NEVER_FROM_A_FINDING)
     missing = [name for name in asked if not getattr(plan.target, name.replace("-", "_"))]

@@ -2,42 +2,46 @@
 
 import tomllib
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lockfuzz.config.locate import race_name
 from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, with_absolute_paths
-from lockfuzz.config.values import FOLDER, list_in, read_table, table_in, text_in
+from lockfuzz.config.values import FOLDER, Validator, list_in, read_table, table_in, text_in
 from lockfuzz.data.codec import normalized_key, read_bytes
 from lockfuzz.data.errors import UsageError
 
 
 @dataclass(frozen=True)
 class TargetEntry:
-    """Holds one entry of the configuration's `targets` list."""
-
-    target: str  # This is the lock's name as the user wrote it, or its shell command, or the name of a race.
+    target: str  # The lock's name as the user wrote it, or its shell command, or the name of a race.
     options: Options
-    name: str  # This is the entry's name in reports. A second entry for the same target is named `TARGET #2`.
+    name: str  # The name in reports. A second entry for the same target is named `TARGET #2`.
 
 
 @dataclass(frozen=True)
 class Config:
-    """Holds a project's [tool.lockfuzz] table. `root` is the folder of its pyproject.toml."""
-
-    root: Path = field(default_factory=Path.cwd)
+    root: Path = field(default_factory=Path.cwd)  # The folder of pyproject.toml.
     options: Options = field(default_factory=Options)
     targets: tuple[TargetEntry, ...] = ()
+    other_roots: tuple[Path, ...] = ()
+
+    @property
+    def roots(self) -> tuple[Path, ...]:
+        """The folders in which a target's file is looked for, after the working folder."""
+        return self.root, *self.other_roots
 
 
 def load_config() -> Config:
-    """Reads the nearest pyproject.toml at or above the working folder. With no such file, the `Config` is empty."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (folder / "pyproject.toml").is_file():
             return read_config(folder / "pyproject.toml")
     return Config()
+
+
+def reports_folder(given: str | None) -> str:
+    return given or load_config().options.reports or "reports"
 
 
 def read_config(path: Path) -> Config:
@@ -77,16 +81,11 @@ def _lockfuzz_table(project: dict[str, Any]) -> object:
     return found
 
 
-def _options(
-    table: dict[str, Any], where: Where, other_readers: dict[str, Callable[[str, Any], Any]]
-) -> tuple[Options, dict[str, Any]]:
-    """Validates a table from pyproject.toml, and returns its `Options` and a dictionary of its other keys.
-
-    `other_readers` maps each allowed key that is not an option to its validator. An unknown key is an error.
-    """
+def _options(table: dict[str, Any], where: Where, others: dict[str, Validator]) -> tuple[Options, dict[str, Any]]:
+    """Validates a table. Returns its `Options`, and the values of the keys in `others`, which are not options."""
     names = {each.key or name.replace("_", "-"): name for name, each in declared_for(where).items()}
     kinds = {key: DECLARATIONS[name].kind for key, name in names.items()}
-    said = read_table(table, {key: kind.from_config or kind.check for key, kind in kinds.items()} | other_readers)
+    said = read_table(table, {key: kind.from_config or kind.check for key, kind in kinds.items()} | others)
     options = Options(**{names[key]: value for key, value in said.items() if key in names})
     return options, {key: value for key, value in said.items() if key not in names}
 
@@ -103,7 +102,6 @@ def _targets(key: str, entries: object) -> tuple[TargetEntry, ...]:
 
 
 def _target(entry: object) -> tuple[str, Options]:
-    """Reads one entry of `targets`, which is a name or a table, and returns the target's name and its options."""
     table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
     options, others = _options(table, Where.TARGET, {"target": text_in})
     if sum(map(bool, (others.get("target"), options.command, options.driver, options.race))) != 1:

@@ -20,10 +20,7 @@ def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
 
 
 def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -> Target:
-    """Adds the --prepare and --observe options to the target.
-
-    Raises `UsageError` if an option for locks is given for a race, or the other way round.
-    """
+    """Adds --prepare and --observe to the target, and refuses each option that is for the other kind of target."""
     names, kinds = (_ONLY_FOR_LOCKS, ("lock", "race")) if target.operations else (_ONLY_FOR_RACES, ("race", "lock"))
     for name in names:
         if getattr(options, name) is not None:
@@ -57,7 +54,6 @@ def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[obj
 
 
 def _routine(what: object, roots: Iterable[Path]) -> Target:
-    """Returns a `Target` for one function or shell command of a race: an operation, --prepare or --observe."""
     if isinstance(what, str) and is_a_command(what):
         if "{hold}" in what:
             raise UsageError("{hold} is for `lockfuzz check`. An operation of a race runs to its end.")

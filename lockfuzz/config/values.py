@@ -1,18 +1,21 @@
 """Defines the kinds of value that an option can have, such as a number of seconds or a list of hazards.
 
-Most functions here are validators. A validator takes an option's name and the value that the user gave. It returns the
-value in the form that `Options` stores, or raises a `UsageError` that names the option.
+A validator takes an option's name and the value that the user gave. It returns the value in the form that `Options`
+stores, or raises a `UsageError` that names the option.
 """
 
 import argparse
-import math
 import numbers
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from lockfuzz.data.errors import UsageError, check_among, check_expression, unknown
 from lockfuzz.data.finding import Accepted
@@ -20,44 +23,50 @@ from lockfuzz.data.settings import Bounds
 from lockfuzz.hazards import hazard_names
 from lockfuzz.oracle.invariants import INVARIANTS
 
-MOST_OPERATIONS = 8  # A race can have at most this many operations.
+Validator = Callable[[str, Any], Any]
+
+_MOST_OPERATIONS = 8
 _MOST_SHARDS = 10_000
-# The --bounds flag sets how far the exhaustive search goes. These are the values that each of its settings can have.
 _BOUNDS = {"workers": range(2, 9), "calls": range(1, 9), "pauses": range(9), "faults": range(9)}
 
 
 @dataclass(frozen=True)
 class ValueKind:
-    """Says how one kind of option value is validated, and how it is read from the command line."""
-
-    # `check(name, value)` validates the value that the user gave for an option, and returns it in its stored form.
-    check: Callable[[str, Any], Any]
-    flag: dict[str, Any] = field(default_factory=dict)  # These are the keywords for argparse's `add_argument`.
-    # If set, this validator is used instead of `check` for a value from pyproject.toml, where the rules are stricter.
-    from_config: Callable[[str, Any], Any] | None = None
+    check: Validator
+    flag: dict[str, Any] = field(default_factory=dict)  # The keywords for argparse's `add_argument`.
+    from_config: Validator | None = None  # Used instead of `check` in pyproject.toml, where the rules are stricter.
 
 
-def expect(is_right: bool, name: str, wanted: str, value: Any) -> Any:
-    """Returns `value` if `is_right` is true. Otherwise raises a `UsageError` that says that `name` must be `wanted`."""
+def _expect(is_right: bool, name: str, wanted: str, value: Any) -> Any:
     if not is_right:
         raise UsageError(f"{name} must be {wanted}, not {value!r}.")
     return value
 
 
-def table_in(name: str, value: Any) -> Any:
-    return expect(isinstance(value, dict), name, "a table", value)
+def _typed(kind: Any, wanted: str) -> Validator:
+    """Returns a validator for which msgspec checks the type. `wanted` says that type in a user's words."""
+
+    def check(name: str, value: Any) -> Any:
+        try:
+            return msgspec.convert(value, kind)
+        except (msgspec.ValidationError, UnicodeError):
+            raise UsageError(f"{name} must be {wanted}, not {value!r}.") from None
+
+    return check
 
 
-def list_in(name: str, value: Any) -> Any:
-    return expect(isinstance(value, list), name, "a list", value)
+_Count = Annotated[int, Meta(gt=0)]
+_seconds = _typed(_Count | Annotated[float, Meta(gt=0, le=sys.float_info.max)], "a number of seconds above 0")
+table_in = _typed(dict, "a table")
+list_in = _typed(list, "a list")
 
 
 def text_in(name: str, value: Any) -> Any:
     return _text(name, value).strip()
 
 
-def read_table(table: dict[str, Any], readers: Mapping[str, Callable[[str, Any], Any]]) -> dict[str, Any]:
-    """Validates a TOML table. `readers` maps each allowed key to a function that checks and converts its value."""
+def read_table(table: dict[str, Any], readers: Mapping[str, Validator]) -> dict[str, Any]:
+    """Validates a TOML table. `readers` has a validator for each allowed key."""
     for key in table:
         if key not in readers:
             raise unknown("key", key, readers)
@@ -65,57 +74,33 @@ def read_table(table: dict[str, Any], readers: Mapping[str, Callable[[str, Any],
 
 
 def _text(name: str, value: Any) -> Any:
-    return expect(isinstance(value, str), name, "text in quotes", value)
-
-
-def _seconds(name: str, value: Any) -> Any:
-    return expect(type(value) in (int, float) and 0 < value < math.inf, name, "a number of seconds above 0", value)
-
-
-def _count(name: str, value: Any) -> Any:
-    return expect(type(value) is int and value > 0, name, "a whole number above 0", value)
-
-
-def _count_or_zero(name: str, value: Any) -> Any:
-    return expect(type(value) is int and value >= 0, name, "a whole number, 0 or above", value)
+    return _expect(isinstance(value, str), name, "text in quotes", value)
 
 
 def _whole_number(name: str, value: Any) -> int:
     is_whole = type(value) is not bool and isinstance(value, numbers.Integral)
-    return int(expect(is_whole, name, "a whole number", value))
-
-
-def _true_or_false(name: str, value: Any) -> Any:
-    return expect(isinstance(value, bool), name, "true or false", value)
+    return int(_expect(is_whole, name, "a whole number", value))
 
 
 def _folder(name: str, value: Any) -> str | None:
-    return os.fspath(expect(isinstance(value, str | os.PathLike), name, "a folder's path", value)) or None
+    return os.fspath(_expect(isinstance(value, str | os.PathLike), name, "a folder's path", value)) or None
 
 
 def _routine(name: str, value: Any) -> Any:
-    """Validates one part of a race, which is a function, a function's name or a shell command."""
     is_right = callable(value) or (isinstance(value, str) and bool(value.strip()) and "\0" not in value)
-    expect(is_right, name, "a function, FILE.py:NAME or a command", value)
+    _expect(is_right, name, "a function, FILE.py:NAME or a command", value)
     return value.strip() if isinstance(value, str) else value
 
 
 def _routines(name: str, value: Any) -> tuple[object, ...]:
     routines = tuple(_routine(name, each) for each in (value if isinstance(value, list | tuple) else [value]))
-    expect(
-        0 < len(routines) <= MOST_OPERATIONS,
-        f"the number of operations in a {name}",
-        f"from 1 to {MOST_OPERATIONS}",
-        len(routines),
-    )
+    is_right = 0 < len(routines) <= _MOST_OPERATIONS
+    _expect(is_right, f"the number of operations in a {name}", f"from 1 to {_MOST_OPERATIONS}", len(routines))
     return routines
 
 
 def _refusals(name: str, value: Any) -> str:
-    """Returns the value of `busy` as comma-separated text.
-
-    The user may give text, an exit status, an exception class, or a list of any of these.
-    """
+    """Returns the exception classes, names and exit statuses of `busy` as comma-separated text."""
     if isinstance(value, list | tuple):
         return ",".join(_refusals(name, each) for each in value)
     if isinstance(value, type):
@@ -132,7 +117,7 @@ def _pattern(name: str, value: Any) -> Any:
         re.compile(_text(name, value))
     except re.error as error:
         raise UsageError(f"{name} {value!r} is not a regular expression: {error}.") from None
-    return expect(bool(value), name, "a regular expression", value)
+    return _expect(bool(value), name, "a regular expression", value)
 
 
 def _expression(name: str, value: Any) -> Any:
@@ -152,19 +137,18 @@ def _environment(name: str, value: Any) -> tuple[str, ...]:
     """Returns environment variables as NAME=VALUE strings. The user may give one such string, a list, or a mapping."""
     if isinstance(value, Mapping):
         value = [f"{key}={_text(f'{name}.{key}', each)}" for key, each in value.items()]
-    expect(isinstance(value, str | list | tuple), name, "NAME=VALUE, a list of those, or a table", value)
+    _expect(isinstance(value, str | list | tuple), name, "NAME=VALUE, a list of those, or a table", value)
     settings = (value,) if isinstance(value, str) else tuple(value)
     for each in settings:
-        expect(re.fullmatch(r"(?s)[^=\0\s]+=[^\0]*", _text(name, each)) is not None, name, "NAME=VALUE", each)
+        _expect(re.fullmatch(r"(?s)[^=\0\s]+=[^\0]*", _text(name, each)) is not None, name, "NAME=VALUE", each)
     return settings
 
 
 def _paths(name: str, value: Any) -> tuple[str, ...]:
-    """Returns a tuple of paths as text. The user may give one path or a collection of paths."""
     items = [value] if isinstance(value, str | os.PathLike) else value
-    expect(isinstance(items, list | tuple | set | frozenset), name, "a path or a list of paths", value)
-    paths = tuple(os.fspath(expect(isinstance(each, str | os.PathLike), name, "a path", each)) for each in items)
-    return tuple(expect(bool(path.strip()) and "\0" not in path, name, "a path", path) for path in paths)
+    _expect(isinstance(items, list | tuple | set | frozenset), name, "a path or a list of paths", value)
+    paths = tuple(os.fspath(_expect(isinstance(each, str | os.PathLike), name, "a path", each)) for each in items)
+    return tuple(_expect(bool(path.strip()) and "\0" not in path, name, "a path", path) for path in paths)
 
 
 def _paths_or_addresses(name: str, value: Any) -> tuple[str, ...]:
@@ -173,7 +157,7 @@ def _paths_or_addresses(name: str, value: Any) -> tuple[str, ...]:
         if "://" in each:  # The message leaves the URL out, since it may have a password.
             raise UsageError(f"{name} takes a server as HOST:PORT, such as localhost:6379, and not as a URL.")
         port = each.rpartition(":")[2]
-        expect(not is_address(each) or each[0] == "@" or 0 < int(port) < 2**16, name, "at a port below 65536", each)
+        _expect(not is_address(each) or each[0] == "@" or 0 < int(port) < 2**16, name, "at a port below 65536", each)
     return given
 
 
@@ -186,15 +170,6 @@ def absolute(text: str, folder: str | os.PathLike[str]) -> str:
     """Returns the path made absolute, starting from `folder`. A trailing slash is kept, because it marks a folder."""
     path = os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
     return path.rstrip("/") + "/" if text.endswith("/") else path
-
-
-class Once(argparse.Action):
-    """An argparse action that refuses a flag that is given twice, where argparse would keep only the last value."""
-
-    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = "") -> None:
-        if getattr(given, self.dest) is not None:
-            parser.error(f"{flag} is given twice. For two locks on one resource, give the second with --beside.")
-        setattr(given, self.dest, value)
 
 
 def _shard(name: str, text: str) -> tuple[int, int]:
@@ -218,7 +193,6 @@ def _bounds(_: str, given: str | Bounds) -> Bounds:
 
 
 def _checked(accepted: Accepted) -> Accepted:
-    """Validates the user's description of a finding that must not fail the run. Returns it with its hazards sorted."""
     check_among("invariant", accepted.invariant, INVARIANTS)
     if not accepted.reason.strip():
         raise UsageError(f"the accepted {accepted.invariant} finding needs a reason.")
@@ -226,7 +200,6 @@ def _checked(accepted: Accepted) -> Accepted:
 
 
 def _accepted_in(name: str, value: Any) -> tuple[Accepted, ...]:
-    """Reads the `accepted` list of the configuration, in which each entry is a table."""
     readers = {each.name: text_in for each in fields(Accepted)} | {"hazards": _hazards_in}
     accepted = []
     for entry in list_in(name, value):
@@ -238,6 +211,15 @@ def _accepted_in(name: str, value: Any) -> tuple[Accepted, ...]:
     return tuple(accepted)
 
 
+class _Once(argparse.Action):
+    """Refuses a flag that is given twice, where argparse would keep only the last value."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: Any, flag: Any = "") -> None:
+        if getattr(given, self.dest) is not None:
+            parser.error(f"{flag} is given twice. For two locks on one resource, give the second with --beside.")
+        setattr(given, self.dest, value)
+
+
 def one_of(choices: Collection[str]) -> ValueKind:
     def check(name: str, value: Any) -> Any:
         check_among(name, _text(name, value), choices)
@@ -247,11 +229,12 @@ def one_of(choices: Collection[str]) -> ValueKind:
 
 
 TEXT = ValueKind(_text, from_config=text_in)
-ONE_TEXT = ValueKind(_text, {"action": Once}, text_in)
-A_LOCK = ValueKind(lambda _, value: value, {"action": Once, "metavar": "TARGET"}, text_in)
+METHOD = ValueKind(_text, {"metavar": "METHOD"}, text_in)
+COMMAND = ValueKind(_text, {"action": _Once, "metavar": "COMMAND"}, text_in)
+A_LOCK = ValueKind(lambda _, value: value, {"action": _Once, "metavar": "TARGET"}, text_in)
 A_ROUTINE = ValueKind(_routine, {"metavar": "FUNCTION|COMMAND"})
 ROUTINES = ValueKind(_routines)
-REFUSALS = ValueKind(_refusals)
+REFUSALS = ValueKind(_refusals, {"metavar": "EXCEPTION,..."})
 PATTERN = ValueKind(_pattern, {"metavar": "REGEX"})
 EXPRESSION = ValueKind(_expression, {"metavar": "EXPRESSION"})
 WORDS = ValueKind(_words, {"metavar": "'WORD ...'"})
@@ -261,10 +244,14 @@ GLOBS = ValueKind(_paths, {"action": "append", "metavar": "GLOB"})
 PATHS_OR_ADDRESSES = ValueKind(_paths_or_addresses, {"action": "append", "metavar": "PATH|HOST:PORT"})
 FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, text_in)
 SECONDS = ValueKind(_seconds, {"type": float, "metavar": "SECONDS"})
-COUNT = ValueKind(_count, {"type": int, "metavar": "N"})
-COUNT_OR_ZERO = ValueKind(_count_or_zero, {"type": int, "metavar": "N"})
+COUNT = ValueKind(_typed(_Count, "a whole number above 0"), {"type": int, "metavar": "N"})
+COUNT_OR_ZERO = ValueKind(
+    _typed(Annotated[int, Meta(ge=0)], "a whole number, 0 or above"), {"type": int, "metavar": "N"}
+)
 WHOLE_NUMBER = ValueKind(_whole_number, {"type": int, "metavar": "N"})
-SWITCH = ValueKind(lambda _, value: bool(value), {"action": "store_true", "default": None}, _true_or_false)
+SWITCH = ValueKind(
+    lambda _, value: bool(value), {"action": "store_true", "default": None}, _typed(bool, "true or false")
+)
 HAZARD_LIST = ValueKind(lambda _, value: hazard_names(value), {"action": "append", "metavar": "A,B"}, _hazards_in)
 SHARD = ValueKind(_shard, {"metavar": "I/N"})
 BOUNDS = ValueKind(_bounds, {"metavar": "NAME=N,..."})

@@ -12,19 +12,15 @@ import os
 import sys
 import time
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
 
 _MARK = "lockfuzz"
-# Under this key, pytest's stash has the data that the controlling process sends to each xdist worker: a random seed,
-# and the findings of earlier lockfuzz runs.
-SESSION = pytest.StashKey[dict[str, Any]]()
+_SESSION = pytest.StashKey[dict[str, Any]]()  # What each xdist worker is sent: a seed, and what earlier runs found.
 _SHARED_RUN = pytest.StashKey[Any]()
-RESULTS = pytest.StashKey[list[str]]()  # A test stores its results under this key, each encoded as JSON.
-# Under this key, pytest's stash has a dictionary from the ID of each selected lockfuzz test to its target's name. The
-# dictionary is sent to pytest's controlling process with the first test report, and is then emptied.
+RESULTS = pytest.StashKey[list[str]]()  # A test's results, each as JSON.
+# The target's name for each selected campaign. It goes to the controlling process with the first test's report.
 _PLANNED = pytest.StashKey[dict[str, str]]()
 
 
@@ -57,22 +53,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", f"{_MARK}(target): a campaign made by lockfuzz.campaigns")
     if hasattr(config, "workerinput"):
-        config.stash[SESSION] = config.workerinput.get(_MARK, {})
+        config.stash[_SESSION] = config.workerinput.get(_MARK, {})
     else:
-        config.stash[SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2, "started": time.time()}
+        config.stash[_SESSION] = {"fresh_seed": int.from_bytes(os.urandom(4), "big") // 2, "started": time.time()}
         config.pluginmanager.register(_Collector(config))
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
-    """Sends an xdist worker the session's seed and what earlier runs found.
-
-    The xdist worker may be on another machine, where it could not read the reports folder itself.
-    """
+    """An xdist worker may be on another machine, where it could not read the reports folder itself."""
     config: pytest.Config = node.config
-    if "memory" not in config.stash[SESSION] and _may_have_runs(config):
+    if "memory" not in config.stash[_SESSION] and _may_have_runs(config):
         shared_run(config).remember()
-    node.workerinput[_MARK] = config.stash[SESSION]
+    node.workerinput[_MARK] = config.stash[_SESSION]
 
 
 def shared_run(config: pytest.Config) -> Any:
@@ -80,7 +73,7 @@ def shared_run(config: pytest.Config) -> Any:
     if _SHARED_RUN not in config.stash:
         from lockfuzz.plugin.shared import SharedRun
 
-        config.stash[_SHARED_RUN] = SharedRun(config, config.stash[SESSION])
+        config.stash[_SHARED_RUN] = SharedRun(config, config.stash[_SESSION])
     return config.stash[_SHARED_RUN]
 
 
@@ -88,7 +81,7 @@ def _may_have_runs(config: pytest.Config) -> bool:
     """Guesses cheaply whether the project has reports of earlier lockfuzz runs, without importing more of lockfuzz."""
     if config.getoption("lockfuzz_reports") or (config.rootpath / "reports/latest/findings").is_dir():
         return True
-    project = Path(config.rootpath / "pyproject.toml")
+    project = config.rootpath / "pyproject.toml"
     return project.is_file() and b"[tool.lockfuzz" in project.read_bytes()
 
 
@@ -99,7 +92,6 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-    """Attaches a test's lockfuzz results to its pytest report, which carries them to the controlling process."""
     report = yield
     if planned := item.config.stash.get(_PLANNED, None):
         report.lockfuzz_planned = planned
@@ -109,28 +101,22 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     elif call.when == "call" and (machines := sys.modules.get("lockfuzz.lock_machine")):
         from lockfuzz.data.codec import to_text
 
-        if results := machines.take_results():
+        results, unreported = machines.take_results()
+        if results:
             report.lockfuzz = {"results": [to_text(each) for each in results]}
-        # Normally a LockMachine's `TestCase` raises if the result is inconclusive. Nothing raises if the test ran the
-        # machine in some other way, so the test is marked as failed here.
-        if (unreported := machines.take_unreported()) and report.passed:
+        if unreported and report.passed:  # The test has run a machine without its `TestCase`, which would raise.
             report.outcome, report.longrepr = "failed", "\n\n".join(map(str, unreported))
     return report
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Parametrizes a test made by `lockfuzz.campaigns`, to give one test per hazard and one that tries them together.
-
-    The hazards can depend on the project's configuration, which is not known yet when `campaigns` is called.
-    """
+    """Makes a test for each hazard. They can depend on the configuration, which `campaigns` does not know yet."""
     if list_hazards := getattr(metafunc.function, "lockfuzz_hazards", None):
         metafunc.parametrize("hazard", list_hazards(metafunc.config, metafunc.definition.path))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    # If the tests have imported lockfuzz's API, they are set up to reuse one supervisor process. The API is not
-    # imported here, so that a test suite that does not use lockfuzz is not slowed down.
-    if api := sys.modules.get("lockfuzz.api"):
+    if api := sys.modules.get("lockfuzz.api"):  # Importing it here would slow down suites that do not use lockfuzz.
         api.serve_session(item.config.rootpath, item.config.getoption("lockfuzz_reports"), shared_run(item.config).name)
 
 
@@ -140,18 +126,15 @@ def pytest_unconfigure() -> None:
 
 
 class _Collector:
-    """Gathers the results of all tests in pytest's controlling process, and writes the report when the session ends.
-
-    A lockfuzz test that was selected but gave no result is reported as inconclusive.
-    """
+    """Gathers the results in the controlling process. A selected campaign that gave none is inconclusive."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.planned: dict[str, str] = {}  # This maps the ID of each selected lockfuzz test to its target's name.
+        self.planned: dict[str, str] = {}
         self.begun: set[str] = set()
         self.ended: set[str] = set()
         self.results: dict[str, list[str]] = {}
-        self.lines: list[str] = []  # These lines go into pytest's terminal summary.
+        self.lines: list[str] = []  # For pytest's terminal summary.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.planned |= getattr(report, "lockfuzz_planned", {})

@@ -1,18 +1,17 @@
-"""Defines `lockfuzz.campaigns`, which turns one line of a test file into a pytest test for each hazard.
+"""Defines `lockfuzz.campaigns`, which turns one line of a test file into a pytest test for each hazard."""
 
-Each of those tests runs one search, which is called a campaign.
-"""
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
 import pytest
 
-from lockfuzz.api import Folder, Lock, Names, Paths, Refusals, Routine
+import lockfuzz.api  # noqa: F401 (The plugin serves the session only if this module is loaded.)
 from lockfuzz.campaign.parallel import note_unused_acceptances, run_check
+from lockfuzz.config.keywords import CampaignKeywords, Folder, Lock, spelled_out
 from lockfuzz.config.locate import race_name, target_name
-from lockfuzz.config.options import Options, options_among
+from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.planning import plan_checks
 from lockfuzz.data.codec import to_text
 from lockfuzz.data.errors import UsageError
@@ -30,46 +29,16 @@ from lockfuzz.report.folder import from_here
 from lockfuzz.services import medium_of
 from lockfuzz.targets import BUNDLED
 
-EVERY_HAZARD = "all"  # This is the pytest parameter of the test that tries all hazards together: `test_lock[all]`.
+EVERY_HAZARD = "all"  # As in `test_lock[all]`.
 _QUICK_SCHEDULES, _QUICK_SCHEDULES_OF_A_HAZARD = 100, 36
-# This time limit, in seconds, is generous on purpose. By default a test should stop after a fixed number of schedules,
-# and not because time ran out, so that a slow machine tries the same schedules as a fast one.
-_QUICK_TIME_LIMIT = 300.0
+_QUICK_TIME_LIMIT = 300.0  # Seconds. It is generous, so that a slow machine tries the same schedules as a fast one.
 _NIGHTLY_SECONDS = 60.0
 _DIFFERS = "found no bug, but fails because its findings are not those of its `expected` folder."
 
 
+@spelled_out
 def campaigns(
-    target: Lock | None = None,
-    *,
-    command: str | None = None,
-    driver: str | None = None,
-    race: Routine | Sequence[Routine] | None = None,
-    prepare: Routine | None = None,
-    observe: Routine | None = None,
-    focus: Paths | None = None,
-    hazards: Names | None = None,
-    promise: Names = (),
-    no_promise: Names = (),
-    accepted: Iterable[Accepted] = (),
-    expected: Folder | None = None,
-    schedules: int | None = None,
-    call: str | None = None,
-    acquire: str | None = None,
-    release: str | None = None,
-    busy: Refusals | None = None,
-    lease: float | None = None,
-    needs: str | None = None,
-    ready: str | None = None,
-    env: Names | Mapping[str, str] | None = None,
-    setup: str | None = None,
-    argv: str | None = None,
-    private: Paths | None = None,
-    allow: Paths | None = None,
-    beside: Lock | None = None,
-    beside_path: Folder | None = None,
-    dsn: str | None = None,
-    pooler: bool | None = None,
+    target: Lock | None = None, *, expected: Folder | None = None, **keywords: Unpack[CampaignKeywords]
 ) -> Callable[..., None]:
     """Returns a pytest test that searches for bugs in a lock or a race. Assign it to a name that pytest collects.
 
@@ -95,7 +64,7 @@ def campaigns(
     The seed and the time limit are pytest options. With `--lockfuzz-budget SECONDS` or `--lockfuzz-profile nightly`,
     each campaign runs for a length of time, and `schedules` is ignored. `pytest --help` lists the other options.
     """
-    given = options_among(locals())
+    given = options_from(**keywords)
 
     def list_hazards(config: pytest.Config, path: Path) -> list[str]:
         try:
@@ -121,10 +90,7 @@ def campaigns(
 
 
 def _likely_hazards(target: object, given: Options) -> list[str]:
-    """Guesses which hazards apply to a target without loading it, so that pytest can make a test for each.
-
-    A hazard that the guess misses is still tried, by the `[all]` test that tries the hazards together.
-    """
+    """Guesses which hazards apply without loading the target. The `[all]` test tries any that the guess misses."""
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
     medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
     is_command, has_beside = bool(given.command or given.race), bool(given.beside or given.beside_path)
@@ -136,39 +102,30 @@ def _likely_hazards(target: object, given: Options) -> list[str]:
 
 def _plans(config: pytest.Config, path: Path, target: object, given: Options) -> list[Plan]:
     run = shared_run(config)
-    return plan_checks(target, run.options().over(given), run.project(), [path.parent])
+    return plan_checks(target, run.options().over(given), replace(run.project(), other_roots=(path.parent,)))
 
 
 def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan:
-    """Adapts a target's `Plan` to the pytest test of one hazard.
-
-    The test gets its own seed, a time limit or a number of schedules, and the findings of earlier runs.
-    """
+    """Gives one hazard's test its own seed, a time limit or a number of schedules, and what earlier runs found."""
     run = shared_run(request.config)
     session = run.options()
     is_nightly = session.profile == "nightly"
     has_a_floor = hazard == EVERY_HAZARD or not _is_every_hazard_test_selected(request)
-    settings = replace(plan.settings, ends_when_done=False, has_a_floor=has_a_floor)
+    settings = replace(plan.settings, ends_when_done=False, has_a_floor=has_a_floor, budget_starts_at_the_floor=True)
     if is_nightly or session.budget:
-        settings = replace(
-            settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=None, budget_starts_at_the_floor=True
-        )
+        settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=None)
     else:
         usual = _QUICK_SCHEDULES if has_a_floor else _QUICK_SCHEDULES_OF_A_HAZARD
         schedules = usual if settings.schedules is None else settings.schedules
-        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules, budget_starts_at_the_floor=True)
+        settings = replace(settings, budget=_QUICK_TIME_LIMIT, schedules=schedules)
     if hazard != EVERY_HAZARD:
         settings = replace(settings, hazards=frozenset([hazard]), with_promised=settings.hazards is None)
     settings = replace(settings, seed=derived_seed(settings.seed, hazard))
     settings = run.memory.into(settings, plan.target.name, nightly=is_nightly)
-    return replace(plan, settings=settings, jobs=1)  # The search uses one job, as xdist parallelizes the tests.
+    return replace(plan, settings=settings, jobs=1)  # xdist parallelizes the tests.
 
 
 def _is_every_hazard_test_selected(request: pytest.FixtureRequest) -> bool:
-    """Returns whether pytest will also run the variant of the current test that tries all hazards together.
-
-    For example, if the current test is `test_lock[crash]`, this says whether `test_lock[all]` is selected.
-    """
     own = request.node
     functions = (each for each in request.session.items if isinstance(each, pytest.Function))
     siblings = (each for each in functions if (each.parent, each.originalname) == (own.parent, own.originalname))
@@ -176,11 +133,7 @@ def _is_every_hazard_test_selected(request: pytest.FixtureRequest) -> bool:
 
 
 def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard: str, folder: Path | None) -> list[str]:
-    """Runs the search for one hazard's pytest test, and returns a message for each reason why the test fails.
-
-    The results are also stored for the session's report. `folder`, if given, has the files of the findings that the
-    user expects.
-    """
+    """Runs one hazard's search, stores its results for the report, and returns each reason why the test fails."""
     results, problems = [], []
     run = shared_run(request.config)
     reports = from_here(Path(run.options().reports, run.name))
@@ -201,8 +154,7 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     limits = [each for result in results for each in result.limits if hazard in each.hazards]
     if limits and not problems:
         pytest.xfail(in_one_line(limits[0]))
-    # The test is skipped if its hazard could not be tried. But it passes if the hazard does not apply to this lock, as
-    # when `corrupt`, which damages files, meets a lock that has no file.
+    # A hazard that cannot apply is no reason to skip, as when `corrupt` meets a lock that has no file.
     if not problems and all(hazard in result.not_tried and hazard not in result.inapplicable for result in results):
         pytest.skip(f"{hazard} was not tried, because {results[0].not_tried[hazard]}")
     return problems
@@ -224,10 +176,6 @@ def _check(plan: Plan, expected: tuple[Finding, ...], hazard: str) -> Result:
 
 
 def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
-    """Returns the findings for this target from the folder that the user gave as `campaigns(expected=...)`.
-
-    Every finding file in the folder must say, under the key "accepted", why the finding is tolerated.
-    """
     if not folder.is_dir():
         raise UsageError(f"the folder of expected findings, {folder}, does not exist.")
     findings = {path: read_finding(path) for path in sorted(folder.glob("*.json"))}
@@ -238,12 +186,7 @@ def _expected_in(folder: Path, target: str) -> tuple[Finding, ...]:
 
 
 def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], reports: str, *, is_strict: bool) -> list[str]:
-    """Returns a message for each reason why a search's result fails its pytest test, or an empty list if it passes.
-
-    The reasons are a bug that the user has not accepted, an inconclusive verdict, and a finding in `expected` that no
-    longer occurs. With `is_strict`, any finding that is not accepted is a reason, even if it needs a hazard that the
-    lock does not have to survive.
-    """
+    """Returns each reason why a result fails its test. With `is_strict`, a limit that is not accepted is one."""
     flags = flags_to_show(plan.target, plan.workspace.working_folder)
     unwanted = [each for each in result.findings if (each.fails or is_strict) and not each.accepted]
     problems = [
@@ -252,12 +195,9 @@ def _problems(plan: Plan, result: Result, expected: tuple[Finding, ...], reports
     ]
     found = {finding.key for finding in result.findings}
     for finding in expected:
-        if finding.key not in found and (
-            name_of(finding.key) in result.fixed or set(finding.hazards) <= set(result.tried)
-        ):
-            problems.append(
-                f"This finding is expected, but its schedule no longer breaks the lock: {name_of(finding.key)}."
-            )
+        name = name_of(finding.key)
+        if finding.key not in found and (name in result.fixed or set(finding.hazards) <= set(result.tried)):
+            problems.append(f"This finding is expected, but its schedule no longer breaks the lock: {name}.")
     if not result.passed:
         return [*problems, verdict_text(result)]
     return [*problems, f"This test {_DIFFERS}"] if problems else []

@@ -24,33 +24,23 @@ from lockfuzz.report.merging import merge_by_target
 
 
 class SharedRun:
-    """Holds what a pytest session's lockfuzz tests share: the options, and the findings of earlier runs."""
-
     def __init__(self, config: pytest.Config, session_data: dict[str, Any]) -> None:
-        """Keeps `session_data`, the dictionary that pytest's controlling process sends to every xdist worker."""
         self.config = config
-        self.session_data = session_data
+        self.session_data = session_data  # The controlling process sends it to every xdist worker.
         self.name = run_name(session_data["started"], session_data["fresh_seed"])
 
     def project(self) -> Config:
-        """Returns the configuration from the pyproject.toml in pytest's root folder."""
         path = self.config.rootpath / "pyproject.toml"
         return read_config(path) if path.is_file() else Config(self.config.rootpath)
 
     def options(self) -> Options:
-        """Returns pytest's --lockfuzz-* options, with defaults filled in for `profile`, `seed` and `reports`.
-
-        Every xdist worker gets the same seed, even with `--lockfuzz-profile nightly`, which picks the seed at random.
-        """
+        """Returns pytest's --lockfuzz-* options, which are the same in every xdist worker, even a nightly's seed."""
         names = "profile", "seed", "budget", "shard", "reports"
         given = options_from(**{name: self.config.getoption(f"lockfuzz_{name}") for name in names})
         if given.seed is None and (seed := self.config.getoption("--hypothesis-seed", None)) is not None:
             given = replace(given, seed=int(seed) if seed.isdecimal() else zlib.crc32(seed.encode()))
-        options = given.over(self.project().options)
-        if options.seed is None and options.profile == "nightly":
-            options = replace(options, seed=self.session_data["fresh_seed"])
-        reports = options.reports or str(self.config.rootpath / "reports")
-        return replace(given, seed=options.with_seed().seed, profile=options.profile or "quick", reports=reports)
+        usual_reports = str(self.config.rootpath / "reports")
+        return given.for_a_run(self.project().options, self.session_data["fresh_seed"], usual_reports)
 
     def remember(self) -> None:
         """Loads the findings of earlier runs from their reports into `session_data`, which xdist workers are sent."""
@@ -61,10 +51,7 @@ class SharedRun:
 
     @cached_property
     def memory(self) -> Memory:
-        """Returns the findings and Hypothesis examples that earlier runs saved in their reports.
-
-        An xdist worker does not read the reports itself. It uses what pytest's controlling process sent to it.
-        """
+        """An xdist worker does not read the reports itself. It uses what the controlling process has sent."""
         if "memory" not in self.session_data and not hasattr(self.config, "workerinput"):
             self.remember()
         return from_text(Memory, self.session_data.get("memory", "{}"))
@@ -93,9 +80,7 @@ class SharedRun:
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False
-        # The hint about how to repeat the run applies only to tests made by `lockfuzz.campaigns`. A LockMachine test is
-        # repeated like any other Hypothesis test.
-        if has_campaigns:
+        if has_campaigns:  # A LockMachine is repeated like any other Hypothesis test.
             lines.append(f"To repeat these campaigns: {_flags_for(options)}")
         return [*lines, f"Report: {folder.shown('index.html')}"], True
 
@@ -113,7 +98,6 @@ def statistics_of(test: str, carried: list[str]) -> str:
 
 
 def _flags_for(options: Options) -> str:
-    """Returns the command-line flags with which a user can run pytest again with these options."""
     flags = f"--lockfuzz-profile {options.profile} --lockfuzz-seed {options.seed}"
     if options.shard:
         flags += f" --lockfuzz-shard {options.shard[0]}/{options.shard[1]}"

@@ -41,13 +41,11 @@ _LONGEST_LINE = 240
 
 @dataclass(frozen=True)
 class FindingEntry:
-    """Holds the fields that a run's summary lists for one finding."""
-
     invariant: str
     hazards: tuple[str, ...]
     kind: str
     steps: int
-    file: str  # This is the path of the finding's JSON file, relative to the run's folder.
+    file: str  # Relative to the run's folder.
     status: str = ""
     accepted: str = ""
     place: str = ""
@@ -137,7 +135,6 @@ def summary_data(run: Run) -> dict[str, Any]:
 
 
 def _entry(result: Result) -> dict[str, Any]:
-    """Returns the JSON value that a run's summary has for one target."""
     findings = [
         encode(FindingEntry(f.invariant, f.hazards, f.kind, len(f.schedule), file_of(f), f.status, f.accepted, f.place))
         for f in result.findings

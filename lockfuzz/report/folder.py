@@ -54,18 +54,13 @@ class RunFolder:
         path = (latest if latest.resolve() == self.path.resolve() else self.path) / name
         return from_here(path)
 
-    def record(self, result: Result, *, write: bool = True) -> None:
-        """Stores a target's result, replacing any earlier result of the same target."""
+    def record(self, result: Result) -> None:
+        """Replaces the target's earlier result, and writes nothing."""
         results = {each.target: each for each in self.run.targets} | {result.target: result}
         self.run = replace(self.run, targets=tuple(results.values()))
-        if write:
-            self.write()
 
     def write(self) -> None:
-        """Writes the findings and the summary, and on the first call points the `latest` link at this run.
-
-        The findings are written first, so that the summary never names a file that does not exist.
-        """
+        """The findings are written first, so that the summary never names a file that does not exist."""
         current = set()
         for finding in (finding for result in self.run.targets for finding in result.findings):
             path = self.path / file_of(finding)

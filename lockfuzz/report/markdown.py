@@ -18,19 +18,9 @@ from lockfuzz.data.finding import (
 from lockfuzz.data.results import Result, Run, doubtful_timelines, remarks, tally
 from lockfuzz.data.verdict import verdict_of
 from lockfuzz.data.words import count, joined, one_line, printable
+from lockfuzz.report import matrix
 from lockfuzz.report.files import file_of
 from lockfuzz.report.headline import headline
-from lockfuzz.report.matrix import (
-    HELD,
-    IN_DOUBT,
-    NO_HAZARD,
-    NOT_ASKED_FOR,
-    NOT_TRIED,
-    SAMPLED,
-    cell,
-    hazard_columns,
-    worst_first,
-)
 from lockfuzz.report.timeline import meaning_of
 
 
@@ -80,20 +70,22 @@ def matrix_markdown(run: Run) -> str:
         ["Target", "Verdict", "Bugs", "Limits under", "No break found under", "Not tried"],
         ["---"] * 6,
     ]
-    lines += [_row(result, hazard_columns(run)) for result in worst_first(run)]
+    lines += [_row(result, matrix.hazard_columns(run)) for result in matrix.worst_first(run)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _row(result: Result, hazards: list[str]) -> list[str]:
-    cells = {"no hazard" if hazard == NO_HAZARD else hazard: cell(result, hazard) for hazard in hazards}
+    cells = {"no hazard" if hazard == matrix.NO_HAZARD else hazard: matrix.cell(result, hazard) for hazard in hazards}
     bugs = []
     for bug in sorted(result.bugs, key=severity):
         status = "accepted" if bug.accepted else bug.status
         bugs.append(joined(" ", (name_of(bug.key), f"**{escaped(status)}**" if status else "")))
     limits = [name for name, each in cells.items() if any(finding.kind == "limit" for finding in each.findings)]
-    unbroken = {name: each for name, each in cells.items() if each.word in (HELD, SAMPLED, IN_DOUBT)}
-    held = [f"{name} ({escaped(each.bounds) or SAMPLED})" for name, each in unbroken.items()]
-    untried = [name for name, each in cells.items() if each.word in (NOT_TRIED, NOT_ASKED_FOR)]
+    unbroken = {
+        name: each for name, each in cells.items() if each.word in (matrix.HELD, matrix.SAMPLED, matrix.IN_DOUBT)
+    }
+    held = [f"{name} ({escaped(each.bounds) or matrix.SAMPLED})" for name, each in unbroken.items()]
+    untried = [name for name, each in cells.items() if each.word in (matrix.NOT_TRIED, matrix.NOT_ASKED_FOR)]
     groups = ("; ".join(dict.fromkeys(bugs)), *map(", ".join, (limits, held, untried)))
     verdict = result.verdict + (f", {len(result.fixed)} fixed" if result.fixed else "")
     name = result.target + f" (version {result.version})" * bool(result.version)
@@ -110,7 +102,7 @@ def run_markdown(run: Run) -> str:
     parts.append(table := matrix_markdown(run))
     if "\\*" in table:
         parts.append("\\* If a process remembers nothing from one try to the next.")
-    for result in worst_first(run):
+    for result in matrix.worst_first(run):
         parts += [f"## {escaped(result.target)}: {result.verdict}", tally(result) + "."]
         listed = map(_in_brief, result.findings)
         parts.append("\n".join(f"- {line}" for line in [*listed, *map(escaped, remarks(result))]))

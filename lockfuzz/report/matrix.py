@@ -18,9 +18,7 @@ _FIRST_COLUMNS = (NO_HAZARD, "crash", "pause", "reenter")
 class Cell:
     """Says what a run has shown about one target under one hazard."""
 
-    # This is the word that the cell shows. It is the kind of its worst finding, such as "bug". A cell without findings
-    # has a word such as "held" or "not tried".
-    word: str
+    word: str  # The standing of the worst finding, such as "bug", or else a word such as "held".
     bounds: str = ""
     findings: tuple[Finding, ...] = ()
     why_not: str = ""  # If the hazard was asked for but not tried, this is the reason.
@@ -82,11 +80,10 @@ def _bounds(result: Result, hazard: str) -> str:
         claims = [
             each for each in claims if hazard in each.hazards and (each.pauses if hazard == PAUSE else each.faults)
         ]
-    if not (
-        claim := max(claims, key=lambda each: (not each.forgets, each.steps, each.workers, each.pauses), default=None)
-    ):
+    if not claims:
         is_surveyed = survey and survey.settled == survey.places and hazard in survey.hazards
         return "2 operations, 1 kill" if is_surveyed else "the given --bounds" * result.exhausted
+    claim = max(claims, key=lambda each: (not each.forgets, each.steps, each.workers, each.pauses))
     size = count(claim.workers, "operation") if claim.workers else count(claim.steps, "step")
     pauses = count(claim.pauses, "pause") if claim.pauses and hazard != NO_HAZARD else ""
     faults = count(claim.faults, "fault") if hazard not in (NO_HAZARD, PAUSE) else ""

@@ -3,20 +3,9 @@
 from lockfuzz.data.finding import Finding, full_name, severity, standing
 from lockfuzz.data.results import Result, Run
 from lockfuzz.hazards import HAZARDS
+from lockfuzz.report import matrix
 from lockfuzz.report.files import slug
 from lockfuzz.report.markup import Markup, definitions, tag
-from lockfuzz.report.matrix import (
-    DOES_NOT_APPLY,
-    HELD,
-    IN_DOUBT,
-    NOT_ASKED_FOR,
-    NOT_TRIED,
-    SAMPLED,
-    Cell,
-    cell,
-    hazard_columns,
-    worst_first,
-)
 from lockfuzz.report.timeline import anchor, meaning_of
 
 # Each outcome has a sign of its own, for readers and printers without colour.
@@ -24,23 +13,24 @@ SIGNS = {
     "bug": "✕",
     "accepted": "○",
     "limit": "△",
-    HELD: "✓",
-    SAMPLED: "~",
-    IN_DOUBT: "!",
-    NOT_TRIED: "?",
-    NOT_ASKED_FOR: "·",
-    DOES_NOT_APPLY: "n/a",
+    matrix.HELD: "✓",
+    matrix.SAMPLED: "~",
+    matrix.IN_DOUBT: "!",
+    matrix.NOT_TRIED: "?",
+    matrix.NOT_ASKED_FOR: "·",
+    matrix.DOES_NOT_APPLY: "n/a",
 }
 _MEANINGS = {
     "bug": "the lock breaks under hazards that it promises to survive, which fails the run",
     "accepted": "a bug that the configuration accepts with a reason, so it does not fail the run",
     "limit": "the lock breaks only under a hazard that it does not promise to survive, which does not fail the run",
-    HELD: "every schedule with that hazard was tried, up to the bounds in the cell, and no finding needs the hazard",
-    SAMPLED: "no finding needs the hazard, but only some schedules with it were tried",
-    IN_DOUBT: "no finding needs the hazard, but the verdict is inconclusive",
-    NOT_TRIED: "the hazard was asked for but not tried, for the numbered reason above",
-    NOT_ASKED_FOR: "the options of this run left the hazard out",
-    DOES_NOT_APPLY: "the hazard cannot affect this lock",
+    matrix.HELD: "every schedule with that hazard was tried, up to the bounds in the cell,"
+    " and no finding needs the hazard",
+    matrix.SAMPLED: "no finding needs the hazard, but only some schedules with it were tried",
+    matrix.IN_DOUBT: "no finding needs the hazard, but the verdict is inconclusive",
+    matrix.NOT_TRIED: "the hazard was asked for but not tried, for the numbered reason above",
+    matrix.NOT_ASKED_FOR: "the options of this run left the hazard out",
+    matrix.DOES_NOT_APPLY: "the hazard cannot affect this lock",
 }
 _OTHER_WORDS = {
     "*": "these bounds assume that a process remembers nothing from one try to the next",
@@ -55,8 +45,8 @@ _MOST_ROOMY_COLUMNS = 9  # With more hazards than this, the headings are upright
 
 
 def matrix_html(run: Run) -> Markup:
-    hazards, results = hazard_columns(run), worst_first(run)
-    cells = [[cell(result, name) for name in hazards] for result in results]
+    hazards, results = matrix.hazard_columns(run), matrix.worst_first(run)
+    cells = [[matrix.cell(result, name) for name in hazards] for result in results]
     reasons = list(dict.fromkeys(each.why_not for row in cells for each in row if each.why_not))
     headings = (tag("th", tag("span", name), scope="col", title=_hazard_meaning(name)) for name in hazards)
     rows = [
@@ -99,11 +89,9 @@ def _row_heading(result: Result) -> Markup:
     return tag("th", link, version, tag(f"small.verdict.{result.verdict}", result.verdict + fixed), scope="row")
 
 
-def _cell(here: Cell, reasons: list[str]) -> Markup:
+def _cell(here: matrix.Cell, reasons: list[str]) -> Markup:
     name = f"td.{here.word.replace(' ', '-')}"
     if here.findings:
-        # The findings, which are sorted by severity, get one link for each invariant and kind. That link goes to a new
-        # finding if there is one, and otherwise to one that an earlier run had too.
         by_invariant: dict[tuple[str, str], list[Finding]] = {}
         for finding in here.findings:
             by_invariant.setdefault((standing(finding), finding.invariant), []).append(finding)
@@ -117,7 +105,7 @@ def _cell(here: Cell, reasons: list[str]) -> Markup:
 
 
 def _link(findings: list[Finding]) -> Markup:
-    """Returns one link for all the findings in a table cell that have the same invariant and kind, such as "bug"."""
+    """Returns one link for a cell's findings of one invariant and standing. It goes to a new one if it can."""
     first = min(findings, key=lambda each: each.status != "new")
     word = standing(first)
     number = f" ({len(findings)})" if len(findings) > 1 else ""

@@ -33,8 +33,7 @@ class Memory:
         def status(finding: Finding) -> str:
             return "known" if any(each.stands_for(finding) for each in earlier) else "new"
 
-        findings = (replace(each, status=status(each)) for each in result.findings)
-        return replace(result, findings=tuple(findings))
+        return replace(result, findings=tuple(replace(each, status=status(each)) for each in result.findings))
 
     def into(self, settings: Settings, target: str, *, nightly: bool) -> Settings:
         """Returns the settings plus the target's earlier findings and, for a nightly run, its saved examples."""
@@ -51,7 +50,6 @@ def run_folders(reports: Path) -> list[Path]:
 
 
 def recall(reports: Path, seed: int, *, with_examples: bool) -> Memory:
-    """Collects the findings of recent runs and, if `with_examples` is true, the saved examples to start from."""
     runs = list(_readable_runs(reports))
     findings: dict[str, dict[object, Finding]] = {}
     looked_for: dict[str, list[set[str]]] = {}
@@ -86,10 +84,7 @@ def _readable_runs(reports: Path) -> Iterator[tuple[Path, Run]]:
 
 
 def prune(reports: Path, keep: int) -> int:
-    """Removes all runs but the newest `keep` and the target of `latest`, and returns how many were removed.
-
-    Nothing else in the reports folder is touched.
-    """
+    """Removes all runs but the newest `keep` and the target of `latest`, and nothing else. Returns how many."""
     latest = (reports / "latest").resolve()
     old = [path for path in run_folders(reports)[keep:] if path.resolve() != latest]
     for path in old:

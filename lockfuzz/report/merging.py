@@ -20,11 +20,7 @@ def merge_by_target(results: Iterable[Result], *, side_by_side: bool) -> tuple[R
 
 
 def merge_runs(folders: Sequence[Path]) -> Run:
-    """Reads the run in each folder, and merges all of those runs into one.
-
-    A missing or unreadable folder counts as a lost shard. It adds a doubt to the merged run, and the findings of the
-    other shards are kept.
-    """
+    """A missing or unreadable folder is a lost shard. It adds a doubt, and the other shards' findings are kept."""
     runs, doubts = [], []
     for folder in dict.fromkeys(_run_in(folder).resolve() for folder in folders):
         try:
@@ -51,10 +47,7 @@ def merge_runs(folders: Sequence[Path]) -> Run:
 
 
 def _run_in(folder: Path) -> Path:
-    """Returns the run folder that a path means. The path may be a run's folder, its summary, or a reports folder.
-
-    A reports folder means its newest run.
-    """
+    """Takes a run's folder, its summary, or a reports folder, which means its newest run."""
     if folder.name == "summary.json":
         return folder.parent
     return folder if (folder / "summary.json").exists() else next(iter(run_folders(folder)), folder)

@@ -21,7 +21,6 @@ def meaning_of(invariant: str) -> str:
 
 
 def status_mark(finding: Finding) -> Content:
-    """Returns the label "new" or "known" for a finding that is not accepted."""
     return tag(f"span.mark.{finding.status}", finding.status) if finding.status and not finding.accepted else None
 
 

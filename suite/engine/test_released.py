@@ -91,6 +91,14 @@ def test_the_released_arguments_are_still_accepted(name):
     assert set(signature.bind(*by_position, **dict.fromkeys(by_name)).arguments) == {*by_position, *by_name}
 
 
+@pytest.mark.parametrize(
+    ("name", "keyword"), [("check", "hazard"), ("race", "lease"), ("replay", "budget"), ("campaigns", "seed")]
+)
+def test_a_keyword_that_a_function_does_not_take_is_refused(name, keyword):
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument '{keyword}'"):
+        getattr(lockfuzz, name)("flock", **{keyword: 1})
+
+
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_results_still_have_their_released_attributes(name):
     assert set(ATTRIBUTES[name].split()) <= set(dir(getattr(lockfuzz, name)))

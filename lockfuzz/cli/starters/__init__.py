@@ -1,7 +1,4 @@
-"""Holds the starter drivers that `lockfuzz init --language` writes.
-
-Each contains a correct lock, which the user replaces with their own.
-"""
+"""The drivers that `lockfuzz init --language` writes. Each has a correct lock, which the user replaces."""
 
 import shlex
 from pathlib import Path
@@ -9,11 +6,8 @@ from typing import NamedTuple
 
 
 class Starter(NamedTuple):
-    """Describes the starter driver of one language: its source file, and the commands that build and run it."""
-
     file: str
-    # In the `build` and `run` commands, {file} is the path of the source file and {program} is that path without its
-    # suffix. {folder} is the file's folder, and {name} is the file's name without its suffix.
+    # In these commands, {file} is the source's path. Without its suffix, it is {program}, or {folder}/{name}.
     build: str
     run: str
 
