@@ -1,7 +1,4 @@
-"""Records how one way to call a target did in the basic experiment, and works out from replies how a lock refuses.
-
-In the basic experiment, A acquires, B is refused or waits, A releases, and B acquires.
-"""
+"""Records how one recipe did in the basic experiment of `learner.py`, and learns from replies how a lock refuses."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -25,11 +22,7 @@ _ENDINGS = {
 
 
 class Grade(IntEnum):
-    """Says how well the lock worked with one guess at how to call it, from worst to best.
-
-    If no guess works, the search goes ahead with the best one, since the lock itself may be broken. Only FAILS means
-    that the target cannot be called at all.
-    """
+    """If no recipe works, the search goes ahead with the best, since the lock may be broken. Only FAILS stops it."""
 
     FAILS = 0
     NEVER_WINS = 1
@@ -40,18 +33,16 @@ class Grade(IntEnum):
 
 @dataclass(frozen=True)
 class Attempt:
-    """Holds the result of trying one guess at how to call the lock."""
-
     recipe: Recipe
     grade: Grade
-    last_call: str = ""  # This describes the call at which the experiment ended, such as "A's release".
+    last_call: str = ""  # The call at which the experiment ended, such as "A's release".
     last_reply: Reply = field(default_factory=lambda: Reply("", ""))
-    waits: bool = False  # This is true if the contender waited while A held the lock.
-    returns_true: bool = False  # This is true if A's successful acquire returned True.
+    waits: bool = False  # The contender waited while A held the lock.
+    returns_true: bool = False  # A's successful acquire returned True.
     touches_files: bool = False
     sleeps: bool = False
-    seconds: float = 0.0  # The experiment took this many seconds of real time.
-    output: tuple[str, ...] = ()  # These are the last lines that a driver printed before it failed.
+    seconds: float = 0.0  # Of real time.
+    output: tuple[str, ...] = ()  # The last lines that a driver printed before it failed.
 
     @property
     def outcome(self) -> str:
@@ -61,11 +52,7 @@ class Attempt:
 
     @property
     def rank(self) -> tuple[Grade, bool]:
-        """Gives a sort key for choosing among the guessed ways to call the lock, where higher is better.
-
-        A guess that only constructs the lock object lets two workers in without proving anything about the lock. So
-        among the guesses that let two workers in, one that calls an acquire method ranks higher.
-        """
+        """Higher is better. A recipe that only makes the lock object lets both in without proving anything."""
         return self.grade, self.grade is Grade.LETS_BOTH_IN and bool(self.recipe.acquire)
 
     @property
@@ -80,19 +67,14 @@ def is_mistake(reply: Reply) -> bool:
 
 
 def with_busy(target: Target, recipe: Recipe, won: Reply, refused: Reply) -> Recipe | None:
-    """Learns how the lock says "busy", such as by raising an exception or returning None, from a rival's reply.
-
-    `won` is the reply to a successful acquire, and `refused` is the reply that the rival got while the lock was held.
-    Returns a copy of `recipe` that recognizes such a refusal, or None if there is nothing new to learn.
-    """
+    """Returns a recipe that takes the rival's reply `refused` to mean "busy", or None if there is nothing to learn."""
     if refused.status == "held" and refused.detail == "None" and won.detail != "None" and not recipe.none_is_busy:
         return replace(recipe, none_is_busy=True)
     if refused.status != "raised" or recipe.busy or target.busy or _MISTAKES.search(refused.error):
         return None
     if target.command or is_mistake(refused):  # A command never refuses by raising an exception.
         return None
-    # If an acquire returns True on success, it probably returns False when the lock is busy. So an exception from it is
-    # taken to mean "busy" only if the message has a word such as "held" or "timeout".
+    # An acquire that returns True probably returns False when busy, so its exception must sound like a refusal.
     if won.detail == "True" and not _SOUNDS_BUSY.search(refused.detail):
         return None
     return replace(recipe, busy=(refused.error,))

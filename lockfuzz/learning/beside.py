@@ -7,10 +7,7 @@ from lockfuzz.trial.executor import Executor, Setup
 
 
 def imports_from(executor: Executor, folder: str) -> bool:
-    """Returns whether a worker that has called the lock has imported any module from `folder`.
-
-    If the worker cannot be asked, the answer is True.
-    """
+    """Returns whether a worker that has called the lock has imported from `folder`, or cannot be asked."""
     with executor.trial() as trial:
         win(trial, "A")
         return (

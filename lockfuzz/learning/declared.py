@@ -10,7 +10,7 @@ from lockfuzz.hazards import hazard_names
 from lockfuzz.services import PROVIDERS
 
 MOST_HOLDERS = 8
-_LONGEST_LEASE = 10**7  # A declared lease may last at most this many seconds.
+_LONGEST_LEASE = 10**7  # Seconds.
 
 
 def service_of(declared: dict[str, Any], target: Target) -> str:

@@ -12,9 +12,9 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         return joined("; ", (f"each worker is a process that runs {' or '.join(traits.operations)}", refusal))
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
     making = "" if recipe.call == "target" else f"lock = {recipe.call}"
-    code = joined(
-        "; ", (making, recipe.acquire, recipe.work, "" if traits.held_until_exit else recipe.release)
-    ).replace("target(", f"{name}(", 1)
+    release = "" if traits.held_until_exit else recipe.release
+    code = joined("; ", (making, recipe.acquire, recipe.work, release)).replace("target(", f"{name}(", 1)
+    may_nest = not (traits.is_command or traits.operations or traits.held_until_exit)
     in_python = traits.is_in_python
     facts = [
         (in_python, code.replace("module.", "")),
@@ -23,10 +23,7 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (in_python and not waits, f"when busy it {'raises' if recipe.busy else 'returns'} {' or '.join(busy)}"),
         (bool(traits.operations), "work() takes the lock itself"),
         (traits.held_until_exit, "held until its process ends"),
-        (
-            not traits.is_command and not traits.operations and not traits.held_until_exit,
-            "reentrant" if traits.reentrant else "not reentrant",
-        ),
+        (may_nest, "reentrant" if traits.reentrant else "not reentrant"),
         (traits.process_wide, "held by the whole process"),
         (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
         (traits.renews, "a holder renews it by itself"),

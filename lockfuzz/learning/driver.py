@@ -17,23 +17,18 @@ from lockfuzz.oracle.invariants.base import LONG_WAIT
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 from lockfuzz.worker.shapes import DECLARED
-from lockfuzz.world.confinement.network import NEEDS_A_SERVER
+from lockfuzz.world.confinement.network import NO_SERVER
 from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.world import NO_ANSWER_FROM_VERIFY
 
 _CALLS = ("acquire", "release", "held", "acquire_shared", "release_shared", "work", "verify", "prepare")
-# A driver (a program that calls a lock in another language) that supports the call in a key must also support the call
-# in its value. For example, `work` is of no use without `verify`.
 _NEEDS_ANOTHER = {"work": "verify", "verify": "work", "release_shared": "acquire_shared"}
 _FLUSH = "End each line with a newline, and flush it."
 _ONE_LINE = f"Each call takes one line: yes, no, or error and a text. {_FLUSH}"
 
 
 def facts_of(executor: Executor) -> Facts:
-    """Starts the user's driver program once, and returns the calls and attributes that its first line declares.
-
-    The result has the same keys as the result of inspecting a Python target.
-    """
+    """Returns what the driver's first line declares, under the keys that inspecting a Python target gives."""
     declared = _first_line(executor)
     for name in declared:
         check_among("key", name, (*DECLARED, "calls"))
@@ -79,11 +74,7 @@ def try_each_call(executor: Executor) -> None:
 
 
 def checked(trial: Trial, attempt: Attempt) -> Attempt:
-    """Returns `attempt`, regraded as FAILS if the driver program exited or answered with an error during it.
-
-    A driver is the user's program that calls a lock in another language. In a plain acquire and release, a mistake in
-    the driver is far likelier than a bug in the lock.
-    """
+    """Fails the attempt if the driver ended or gave an error, which is far likelier its mistake than the lock's."""
     reply = attempt.last_reply
     _check_answered(trial, reply, "release" if attempt.last_call == "A's release" else "acquire")
     failed = [death.worker for event in trial.history for death in event.deaths]
@@ -124,7 +115,7 @@ def _first_line(executor: Executor) -> dict[str, Any]:
         ending = "waits without printing" if status is None else f"ends with status {status} before it prints"
         message = f"the driver {ending} its first line, a JSON object such as {{}}."
         if executor.host.guard.network.has_missed_a_server:
-            message += f" It connects to a server that is not there. {NEEDS_A_SERVER}"
+            message += f" {NO_SERVER}"
         elif status is None:
             message += f" {_FLUSH} `lockfuzz init --language sh` writes an example."
         raise UsageError(_channel(trial, "A").with_output(message))

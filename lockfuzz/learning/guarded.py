@@ -12,11 +12,7 @@ _SIGNATURE = "@staticmethod def verify(path, done, begun)"
 
 
 def work_of(target: Target, facts: Facts) -> str:
-    """Returns the expression that calls the target's `work`, which changes the data that the lock guards, or "".
-
-    A lock may have an unrelated method named `work` or `verify`. So `work` is used only if the parameters of `verify`
-    look like `(path, done, begun)`.
-    """
+    """Returns the expression for `work`, or "". Only `verify(path, done, begun)` shows that these names mean ours."""
     names = [name for name, _, _ in facts["verify"] or ()]
     if not {"done", "begun"} & set(names) and not (len(names) == 3 and facts["has_work"] and names[0] != "self"):
         return ""
@@ -28,16 +24,11 @@ def work_of(target: Target, facts: Facts) -> str:
 
 
 def unused_work(facts: Facts) -> str:
-    """Returns a note that the target's `work` is not called without a `verify`, or "" if it has no `work`."""
     return f"It has work(), which is only called if it also has {_SIGNATURE}." if facts["has_work"] else ""
 
 
 def rivals_reply(executor: Executor) -> Reply | None:
-    """Finds out how a rival is refused when the target's `work` function acquires and releases the lock itself.
-
-    Pauses A's `work` at each of its system calls in turn, and lets B call `work` meanwhile. Returns B's first reply
-    that is not a success, or None if there is none.
-    """
+    """Pauses A's `work` at each system call in turn, and lets B work. Returns B's first other reply than "worked"."""
     if not executor.can_trace:
         return None
     history = executor.run((Action("work", "A"),)).history

@@ -11,10 +11,8 @@ from lockfuzz.data.errors import check_expression
 from lockfuzz.data.target import BY_EXITING, Medium, Recipe, Target
 from lockfuzz.data.words import joined
 
-# Each parameter of a function is described by its name, whether it is required, and its annotation.
-Parameters = list[tuple[str, bool, str]]
-# This holds what a worker found by inspecting a target or a lock object, such as its methods. See `worker/shapes.py`.
-Facts = dict[str, Any]
+Parameters = list[tuple[str, bool, str]]  # Each one's name, whether it is required, and its annotation.
+Facts = dict[str, Any]  # What `worker/shapes.py` found out about a target or a lock object.
 
 _ACQUIRES = ("acquire", "try_acquire", "acquire_lock", "try_lock", "trylock", "lock", "obtain", "claim", "take")
 _RELEASES = ("release", "unlock", "release_lock", "free")
@@ -61,10 +59,7 @@ def has_acquire(target: Target, product: Facts) -> bool:
 
 
 def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: str) -> Iterator[Recipe]:
-    """Yields guesses at how to acquire and release the object that the expression `call` makes, the likeliest first.
-
-    `facts` describes the target, and `product` describes that object.
-    """
+    """Yields the ways to acquire and release the object that `call` makes, which `product` describes."""
     if target.command:
         yield Recipe(path_is=path_is)
         return
@@ -113,7 +108,6 @@ def recipes(target: Target, facts: Facts, call: str, product: Facts, path_is: st
 
 
 def no_known_way(product: Facts) -> str:
-    """Returns an error message saying that the target returned an object with no recognizable acquire and release."""
     message = f"returned {product['type']}, with no known way to acquire and release"
     if product["methods"] and product["type"] not in ("bool", "int", "str"):
         message += f" among its methods {', '.join(product['methods'])[:99]}"
@@ -125,20 +119,14 @@ def busy_names(target: Target) -> tuple[str, ...]:
 
 
 def _try_once_arguments(parameters: Parameters) -> list[str]:
-    """Returns argument lists that ask a lock to try only once, such as `blocking=False`, for these parameters.
-
-    The last list leaves out every optional argument, so it is usually empty.
-    """
+    """Returns arguments that ask a lock to try only once, such as `blocking=False`. The last has no optional one."""
     required = [f"{name}={_ONLY_TRY[name]}" for name, needed, _ in parameters if needed and name in _ONLY_TRY]
     optional = [name for name in _ONLY_TRY if any(name == each and not needed for each, needed, _ in parameters)]
     return [", ".join([*required, f"{name}={_ONLY_TRY[name]}"]) for name in optional] + [", ".join(required)]
 
 
 def _release_functions(facts: Facts, call: str) -> list[str]:
-    """Returns candidate expressions for releasing the lock, such as `module.unlock(lock)`.
-
-    They call the public functions of the target's module that have "release" or "unlock" in their names.
-    """
+    """Returns the ways to release the lock by a function of its module, such as `module.unlock(lock)`."""
     names = (name for name in facts["functions"] if re.search("release|unlock", name) and not name.startswith("_"))
     return [each for name in names for each in _function_calls(name, facts, call)]
 

@@ -9,7 +9,6 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from lockfuzz.data.errors import CannotDrive, UsageError
@@ -35,23 +34,19 @@ from lockfuzz.trial.trial import Trial
 from lockfuzz.worker.adapter import class_name
 from lockfuzz.worker.command import CannotRunCommand
 from lockfuzz.worker.extras import MISTAKE
-from lockfuzz.world.confinement.network import NEEDS_A_SERVER
+from lockfuzz.world.confinement.network import NO_SERVER
 from lockfuzz.world.launcher import Start
 
 _MOST_TRIES_SHOWN = 10
-# If an experiment moves the virtual clock by more than this many seconds, the lock has slept. A lock that only reads
-# the clock moves it far less.
-_SHORTEST_SLEEP = 0.0005
+_SHORTEST_SLEEP = 0.0005  # In virtual seconds. A lock that only reads the clock moves it far less.
 
 
 @dataclass(frozen=True)
 class Learned:
-    """Holds everything that the experiments found out about a target."""
-
     setup: Setup
-    waits: bool  # This is true if an acquire waits while the lock is busy, instead of being refused.
-    notes: tuple[str, ...]  # These remarks are shown to the user with the result.
-    doubts: tuple[str, ...]  # These are reasons why a search that finds nothing might prove nothing.
+    waits: bool  # An acquire waits while the lock is busy, and is not refused.
+    notes: tuple[str, ...]
+    doubts: tuple[str, ...]  # Why a search that finds nothing might prove nothing.
 
 
 class Learner:
@@ -61,12 +56,11 @@ class Learner:
         self._base = executor
         self.target = target
         self.facts = facts
-        self.tried: list[str] = []  # This describes each attempt, for the error that is shown if none of them works.
+        self.tried: list[str] = []  # Each attempt, for the error if none works.
         self.doubts: list[str] = []
-        self.product: guess.Facts = {}  # These facts describe the object that calling the target returned.
+        self.product: guess.Facts = {}  # About the object that calling the target returned.
         self.work = work_of(target, facts)
-        # Threads that the target's import starts would not survive a fork, so each worker must then import the target
-        # itself.
+        # Threads that the import starts would not survive a fork.
         start = Start.LATE if facts["has_threads"] else Start.FORKED
         medium = executor.service.medium if executor.service else Medium()
         self.setup = Setup(declared_traits(facts["declared"], {}, target, medium), start=start)
@@ -79,8 +73,12 @@ class Learner:
     def traits(self) -> Traits:
         return self.setup.traits
 
+    @property
+    def _declared(self) -> guess.Facts:
+        return {**self.facts["declared"], **self.product.get("declared", {})}
+
     def learn(self) -> Learned:
-        """Runs all the experiments and returns what they showed. Raises UsageError if the lock cannot be called."""
+        """Raises UsageError if the lock cannot be called."""
         best = self._choose()
         if (start := self._start_that_agrees(best)) is not self.setup.start:
             self.setup = replace(self.setup, start=start)
@@ -141,11 +139,8 @@ class Learner:
             attempt = replace(self._experiment(recipe), seconds=time.monotonic() - began)
             if attempt.grade is Grade.FAILS and attempt.last_reply.error == class_name(CannotRunCommand):
                 raise UsageError(f"cannot run {self.target.name}: {attempt.last_reply.detail.partition(': ')[2]}")
-            way = (
-                f"the {self.target.command_flag}"
-                if self.target.command
-                else joined("; ", (call, recipe.acquire, recipe.release))
-            )
+            code = joined("; ", (call, recipe.acquire, recipe.release))
+            way = f"the {self.target.command_flag}" if self.target.command else code
             outcome = f"{way}{context}: {attempt.outcome}"
             is_a_last_resort = (recipe.acquire, recipe.release) == ("", BY_EXITING) and not self.target.release
             if is_a_last_resort and attempt.grade is Grade.LETS_BOTH_IN and not attempt.touches_files:
@@ -189,31 +184,28 @@ class Learner:
         return "{path}" in self.target.command if self.target.command else bool(re.search(r"\bpath\b", " ".join(code)))
 
     def _adopt(self, recipe: Recipe) -> None:
-        """Adopts `recipe` as the way to call the lock, and forgets what earlier experiments measured about the lock.
-
-        Only what the target declares, and what follows from the recipe, is kept.
-        """
-        declared = self.facts["declared"] | self.product.get("declared", {})
-        traits = declared_traits(declared, self.product.get("methods", {}), self.target, self.traits.medium)
-        takes_path = traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work)
-        traits = replace(traits, takes_path=takes_path, operations=() if recipe.release else ("work",))
-        traits = replace(traits, is_a_context=bool(recipe.release_after_an_error))
-        traits = replace(traits, held_until_exit=recipe.release == BY_EXITING or bool(self.target.ready))
+        """Calls the lock by `recipe` from now on, and forgets the traits that earlier experiments measured."""
+        traits = declared_traits(self._declared, self.product.get("methods", {}), self.target, self.traits.medium)
+        traits = replace(
+            traits,
+            takes_path=traits.medium.files and self._takes_path(recipe.call, recipe.acquire, recipe.work),
+            operations=() if recipe.release else ("work",),
+            is_a_context=bool(recipe.release_after_an_error),
+            held_until_exit=recipe.release == BY_EXITING or bool(self.target.ready),
+        )
         calling = replace(self.setup.calling, recipe=recipe, busy_was_learned=not self.target.busy)
         self.setup = replace(self.setup, traits=traits, calling=calling)
 
     def _assume(self, **traits: Any) -> None:
-        """Updates what is currently believed about the lock, as in `_assume(reentrant=True)`."""
         self.setup = replace(self.setup, traits=replace(self.traits, **traits))
 
     def _experiment(self, recipe: Recipe, start: Start | None = None) -> Attempt:
-        """Grades one guess at how to call the lock: A acquires, B is refused or waits, A releases, and B acquires.
-
-        If B's reply reveals how the lock says "busy", such as by an exception, the guess is extended and graded again.
-        """
+        """Grades one recipe. If B's reply shows how the lock says "busy", the recipe is extended and graded again."""
         self._adopt(recipe)
         if self.traits.operations:
-            return self._experiment_with_work(recipe, start)
+            with self.executor.trial(start=start) as trial:
+                reply = finish(trial, Action("work", "A"))
+            return Attempt(recipe, Grade.WORKS if reply.status == "worked" else Grade.FAILS, "A's work", reply)
         notes_imports = (start or self.setup.start) is Start.FORKED and not self.target.command
         with self.executor.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
@@ -234,19 +226,20 @@ class Learner:
                     " If that line is its refusal, narrow the pattern, as with ^ for the start of a line."
                 )
             touches_files = any(event.syscalls for event in trial.history) or not trial.world.traced
-            result = partial(
-                Attempt,
-                touches_files=touches_files,
-                waits=second.status == "waiting",
-                returns_true=first.detail == "True",
-            )
             better = with_busy(self.target, recipe, first, second)
             if not better:
                 self._check_busy_names(trial, second)
-                grade, last_call, last_reply = self._hand_over(trial, first, second)
+                ending = self._hand_over(trial, first, second)
                 if notes_imports:
                     self._note_imports(trial, contender, modules)
-                attempt = result(recipe, grade, last_call, last_reply, sleeps=trial.state.time > _SHORTEST_SLEEP)
+                attempt = Attempt(
+                    recipe,
+                    *ending,
+                    waits=second.status == "waiting",
+                    returns_true=first.detail == "True",
+                    touches_files=touches_files,
+                    sleeps=trial.state.time > _SHORTEST_SLEEP,
+                )
                 return self._checked_as_a_driver(trial, attempt)
         return self._experiment(better, start)
 
@@ -254,20 +247,13 @@ class Learner:
         return driver.checked(trial, attempt) if self.target.is_a_driver else attempt
 
     def _hand_over(self, trial: Trial, first: Reply, second: Reply) -> tuple[Grade, str, Reply]:
-        """Has A release and the contender acquire, and grades how the lock behaved.
-
-        `first` is the reply to A's acquire, and `second` is the reply that the contender got while A held the lock.
-        Returns the grade, a description of the call that decided it, and that call's reply.
-        """
+        """Has A release and the contender acquire. Returns the grade, the call that decided it, and its reply."""
         while_held = f"{second.worker}'s acquire while A holds"
         if second.status == "held" and first.detail != "True":
-            # Both workers' acquires succeeded, and A's did not return True. So the guessed call may not be an acquire
-            # at all, or A may not have got the lock. Stop here, since a release could free a lock that belongs to
-            # someone else.
+            # The guessed call may be no acquire at all, so a release could free a lock that belongs to someone else.
             return Grade.LETS_BOTH_IN, while_held, second
         released = finish(trial, Action("release", "A"))
-        # If a release that the user gave with --release raises on its first plain use, a mistake in the flag is far
-        # likelier than a bug in the lock.
+        # If --release raises on its first plain use, a mistake in the flag is far likelier than a bug in the lock.
         is_given_and_raises = self.target.release and released.status == "raised" and second.status != "held"
         if is_mistake(released) or is_given_and_raises:
             return Grade.FAILS, "A's release", released
@@ -280,17 +266,8 @@ class Learner:
         grade = Grade.WORKS if third.status == "held" else Grade.MISBEHAVES
         return grade, f"{second.worker}'s acquire after A's release", third
 
-    def _experiment_with_work(self, recipe: Recipe, start: Start | None) -> Attempt:
-        with self.executor.trial(start=start) as trial:
-            reply = finish(trial, Action("work", "A"))
-        return Attempt(recipe, Grade.WORKS if reply.status == "worked" else Grade.FAILS, "A's work", reply)
-
     def _try_work(self) -> None:
-        """Calls the target's `work` once with no rival. If `work` takes the lock itself, learns how it says "busy".
-
-        A failure with no rival is a mistake in the target's `work` or `verify`, so it raises UsageError instead of
-        becoming a finding.
-        """
+        """Calls `work` with no rival, where a failure is no finding. If `work` locks, learns how it says "busy"."""
         self._assume(has_work=True)
         with self.executor.trial() as trial:
             if not self.traits.operations:
@@ -310,18 +287,13 @@ class Learner:
             self.setup = replace(self.setup, calling=replace(self.setup.calling, recipe=better))
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
-        """Raises UsageError if the contender raised an exception and --busy names a class that does not exist."""
         if refused.status == "raised" and self.target.busy:
             names = trial.world.workers.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
             if names:
                 raise UsageError(f"--busy names {names[0]!r}, which is no exception. A refusal raises {refused.error}.")
 
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
-        """Records the modules that the worker's calls have imported, beyond those in `before`.
-
-        The process from which workers are forked can then import them once, instead of every worker importing them
-        again.
-        """
+        """Notes what the worker's calls have imported, so that the template can import it once for all workers."""
         if worker in trial.state.idle_workers:
             names, calling = trial.world.workers.order(worker, "modules") or (), self.setup.calling
             late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
@@ -329,10 +301,7 @@ class Learner:
             self.setup = replace(self.setup, calling=calling)
 
     def _learn_timeout(self, attempt: Attempt) -> Attempt:
-        """Finds out whether a waiting acquire eventually times out, and after how long.
-
-        Returns the attempt, updated so that the sign of a timeout, such as an exception, is taken to mean "busy".
-        """
+        """Finds out when a waiting acquire times out, if it does, and takes the sign of that to mean "busy"."""
         if not attempt.waits or not self._base.can_trace or self.traits.capacity > 1:
             return attempt
         self._assume(timeout_seconds=JUMPS[-1])
@@ -345,10 +314,9 @@ class Learner:
         return replace(attempt, recipe=recipe)
 
     def _start_that_agrees(self, attempt: Attempt) -> Start:
-        """Returns the fastest way to start workers under which the lock behaves as it does in fresh interpreters.
+        """Returns the fastest way to start workers under which `attempt` gets the grade that fresh interpreters give.
 
-        Forking is fastest, but forked workers share whatever the target's import computed, which can change how the
-        lock behaves. The ways are compared by the grade that `attempt`'s calls get under each.
+        Forked workers share whatever the target's import computed, which can change how the lock behaves.
         """
         if attempt.grade is Grade.FAILS or self.target.command:
             return self.setup.start
@@ -358,10 +326,9 @@ class Learner:
         return Start.LATE if self._experiment(attempt.recipe, Start.LATE).grade is fresh_grade else Start.FRESH
 
     def _learn_traits(self, attempt: Attempt) -> list[str]:
-        """Finds out whether the lock is reentrant, is held by a whole process, or has a lease.
+        """Finds out whether the lock is reentrant, is held by a whole process, or has a lease. Returns any notes.
 
-        Returns notes for the user. A class with lockfuzz's own interface (an adapter) must declare its lease. If a
-        lease is measured for such a class, it is mentioned in a note but not assumed.
+        An adapter must declare its lease, so one that is measured for it is only mentioned, and not assumed.
         """
         traits, executor, again = self.traits, self.executor, Action("acquire", "A")
         if traits.operations:
@@ -382,19 +349,13 @@ class Learner:
         """Finds out whether a holder has a thread that acts between calls, and whether it renews its own lease."""
         if self.traits.operations or not self._base.can_trace:
             return
-        # The experiment wakes the holder's background thread, and that action is skipped unless `has_background` is
-        # already true.
-        self._assume(has_background=True)
+        self._assume(has_background=True)  # Without this, the action that wakes the thread would be skipped.
         self._assume(has_background=acts_between_calls(self.executor))
-        declared = self.facts["declared"] | self.product.get("declared", {})
-        if self.traits.lease_seconds and self.traits.medium.clock and type(declared.get("renews")) is not bool:
+        if self.traits.lease_seconds and self.traits.medium.clock and type(self._declared.get("renews")) is not bool:
             self._assume(renews=outlasts_its_lease(self.executor))
 
     def _about_real_files(self) -> str:
-        """Returns advice about the files outside the sandbox that the lock has looked at, or "" if there are none.
-
-        A lock with a fixed path refuses every worker for as long as a real process on this machine holds it.
-        """
+        """A lock with a fixed path refuses every worker for as long as a real process on this machine holds it."""
         paths = list(self._base.host.guard.files.looked_at)
         if not paths:
             return ""
@@ -404,7 +365,6 @@ class Learner:
         )
 
     def _cannot_drive(self) -> UsageError:
-        """Returns the error for a target that could not be called, with the attempts made and what to try next."""
         tried = "".join(f"\n  {line}" for line in list(dict.fromkeys(self.tried))[:_MOST_TRIES_SHOWN])
         advice = "The command must run {hold} while it has the lock."
         if self.target.ready:
@@ -414,7 +374,7 @@ class Learner:
         elif not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
         if self._base.host.guard.network.has_missed_a_server:
-            advice = f"It connects to a server that is not there. {NEEDS_A_SERVER}"
+            advice = NO_SERVER
         blind = [f"It uses {spot.name}. {spot.advice}".strip() for spot in self._base.blind_spots if spot.outlasts]
         advice = joined("\n", (*(blind or [advice]), *self._base.host.blind_spots.denials(), self._about_real_files()))
         if not self.work and (unused := unused_work(self.facts)):

@@ -8,7 +8,7 @@ from lockfuzz.learning.steps import win
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
-_LINES_SHOWN = 4  # The report shows this many of the last system calls, and this many of the last lines of output.
+_LINES_SHOWN = 4  # Of the last system calls, and of the last output.
 _LONGEST_LINE = 200
 
 

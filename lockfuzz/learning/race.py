@@ -22,35 +22,30 @@ from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.serial import Variation
 from lockfuzz.trial.trial import Trial
 from lockfuzz.worker import LATE_IMPORTS
-from lockfuzz.world.confinement.network import NEEDS_A_SERVER
+from lockfuzz.world.confinement.network import NO_SERVER
 from lockfuzz.world.launcher import Calling, Start
 from lockfuzz.world.pacer import Allowance
 
-# An operation that `lockfuzz race` runs may wait this many seconds before it counts as stuck. Files that a killed
-# operation left behind may keep the other operations out for just as long.
+# The seconds that an operation may wait, also for what a killed one left behind, before it counts as stuck.
 _LONGEST_WAIT = JUMPS[-1]
-# An operation may make this many system calls in the sandbox. A job needs about 7 kB of memory for each.
-MOST_SYSCALLS = 300_000
+MOST_SYSCALLS = 300_000  # For one operation, in the sandbox. A job needs about 7 kB of memory for each.
 MOST_SLEEPS = 10_000
 _NO_CLASS = r"\d+|False|None"  # The values of --busy that name no exception.
 _LONGEST_NAME = 36
 _LINES_SHOWN = 12
-# Operations are run a second time with other random seeds and with system calls that take time. That reveals which
-# parts of their results vary by chance, such as timestamps.
+# Other random seeds, and system calls that take time, show which parts of a result vary by chance.
 _OTHER_RUN = Variation(stretch=0.001, number=1)
-# This matches the error that Python or a shell gives for an environment variable that is not set.
+# What Python or a shell says about an environment variable that is not set.
 _UNSET = re.compile(r"KeyError: '([A-Z][A-Z0-9_]+)'|\b([A-Z][A-Z0-9_]+): (?:parameter not set|unbound variable)")
 _IS_MISSING = re.compile("No such file or directory|Directory nonexistent|FileNotFoundError")
 _NOT_OBSERVED = (
     "With no --observe, only the operations' own results were compared: what each returns or raises, or its exit"
     " status. What they print and what they leave in files were not checked."
 )
-_IN_A_COMMAND = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")  # This matches a variable that a shell command refers to.
+_SHELL_VARIABLE = re.compile(r"\$\{?([A-Z][A-Z0-9_]+)")
 
 
 class RaceLearner:
-    """Prepares `lockfuzz race`: checks that each operation works with no rival, and works out how to run them."""
-
     def __init__(
         self, executor: Executor, target: Target, facts: Facts, withheld: Collection[str], users_folder: str
     ) -> None:
@@ -69,9 +64,8 @@ class RaceLearner:
         )
         busy = tuple(filter(None, map(str.strip, target.busy.split(","))))
         calling = Calling(Recipe("target", "", "", busy=busy), uses_random=True)
-        self._executor = executor.with_setup(
-            Setup(traits, calling, Start.LATE if facts["has_threads"] else Start.FORKED)
-        )
+        start = Start.LATE if facts["has_threads"] else Start.FORKED
+        self._executor = executor.with_setup(Setup(traits, calling, start))
         self._fates: set[Fate] = set()
         self._most_calls, self._exits_quietly = 0, True
         self._late_imports: dict[str, None] = {}
@@ -102,10 +96,7 @@ class RaceLearner:
         return Learned(setup, False, notes, doubts), executor
 
     def _first_success(self, number: int) -> Schedule:
-        """Returns the shortest schedule in which operation `number` succeeds, or raises UsageError if there is none.
-
-        The operation is tried alone, and then after each other operation, since a read may need a write before it.
-        """
+        """Returns a run in which the operation succeeds: alone, or after another, since a read may need a write."""
         others = [other for other in range(len(self._target.operations)) if other != number]
         runs: list[Schedule] = [(Action("work", "A", operation=number),)]
         runs += [(Action("work", "A", operation=other), Action("work", "B", operation=number)) for other in others]
@@ -134,10 +125,9 @@ class RaceLearner:
         self._used = Allowance(*map(max, self._used, trial.world.pacer.used))  # type: ignore[arg-type]
 
     def _check_observe(self, runs: list[Schedule]) -> None:
-        """Raises UsageError unless the user's `observe` gives a usable result after operations have run one at a time.
+        """Raises UsageError if `observe` always fails or returns None, since every schedule would then pass.
 
-        `observe` reads what the operations have stored, so it may fail until all of them have run. But if it always
-        failed, or always returned None, its results would always match, and every schedule would pass.
+        It reads what the operations have stored, so it may fail until all of them have run.
         """
         everything = tuple(replace(actions[-1], worker=name) for actions, name in zip(runs, WORKERS, strict=False))
         again = tuple(replace(action, worker=name) for action, name in zip(everything * 2, WORKERS, strict=False))
@@ -170,10 +160,7 @@ class RaceLearner:
             raise UsageError(f"--busy names {names[0]!r}, which is neither an exit status nor a known exception.")
 
     def _learn_the_noise(self, executor: Executor, runs: list[Schedule]) -> None:
-        """Runs each schedule a second time, to find the parts of its results that vary by chance, such as timestamps.
-
-        Those parts are ignored when results are compared, and finding them first lets even a short search report them.
-        """
+        """Runs each schedule again to find what varies by chance, so that even a short search can report that."""
         looks = []
         for actions in runs:
             whole, results = actions, self._results[actions]
@@ -189,7 +176,6 @@ class RaceLearner:
             )
 
     def _describe_failure(self, trial: Trial, reply: Reply) -> str:
-        """Returns a description of how an operation failed, followed by the last lines of its output."""
         allowed, used = trial.world.pacer.allowance, trial.world.pacer.used
         endings = {
             "waiting": "waits, and has not ended when a day has passed on its clock",
@@ -206,9 +192,8 @@ class RaceLearner:
         lines = [line for line in output.splitlines() if line.strip()]
         is_raised = not reply.error.lstrip("-").isdigit() or not lines
         message = joined(" ", (f"{endings.get(reply.status, reply.result)}.", reply.detail if is_raised else ""))
-        return "\n  ".join(
-            [message + (" Its output:" if lines else ""), *(each[:300] for each in lines[-_LINES_SHOWN:])]
-        )
+        message += " Its output:" if lines else ""
+        return "\n  ".join([message, *(each[:300] for each in lines[-_LINES_SHOWN:])])
 
     def _missed_in_the_project(self, trial: Trial) -> str:
         """Says how a failed run seems to have looked in its working folder for what the user's folder has."""
@@ -231,15 +216,12 @@ class RaceLearner:
 
 
 def explained(message: str, target: Target, executor: Executor, withheld: Collection[str]) -> UsageError:
-    """Returns the error for code that fails with no rival, with hints about what the workers' environment lacks.
-
-    The workers may lack variables, files or servers that the code finds when it runs from the user's shell.
-    """
+    """Returns the error for code that fails with no rival, with hints about what the workers lack and the user has."""
     host = executor.host
     message = host.masked(message)
     commands = " ".join(each.command for each in target.routines)
     given = {each.partition("=")[0] for each in target.env}
-    named = {*_IN_A_COMMAND.findall(commands), *(first or second for first, second in _UNSET.findall(message))}
+    named = {*_SHELL_VARIABLE.findall(commands), *(first or second for first, second in _UNSET.findall(message))}
     unset = sorted(name for name in named - given - {*withheld, *os.environ} if f"{name}=" not in commands)
     hints = [f"The workers have no variable {name}. Export it, or pass --env {name}=VALUE." for name in unset]
     if kept_back := sorted(set(withheld) - given):
@@ -250,7 +232,7 @@ def explained(message: str, target: Target, executor: Executor, withheld: Collec
     if "~" in message or "HOME" in message + commands:
         hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
     if host.guard.network.has_missed_a_server:
-        hints.append(f"It connects to a server that is not there. {NEEDS_A_SERVER}")
+        hints.append(NO_SERVER)
     hints += [f"It uses {spot.name}. {spot.advice}".strip() for spot in executor.blind_spots if spot.outlasts]
     return UsageError("\n".join([message, *hints, *host.blind_spots.denials()]))
 

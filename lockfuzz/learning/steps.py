@@ -17,7 +17,6 @@ def latest_reply(trial: Trial, worker: str) -> Reply:
 
 
 def reply_to(trial: Trial, action: Action) -> Reply:
-    """Performs the action, and returns its worker's latest reply."""
     trial.step(action)
     return latest_reply(trial, action.worker)
 

@@ -12,13 +12,11 @@ from lockfuzz.trial.executor import Executor
 from lockfuzz.world.containers import KINDS
 
 _LEASES_TO_OUTLAST = 3
-# No call runs a million lines or awaits, so this pause and the fault below never happen. Requesting them only makes the
-# worker count the lines and awaits that a call runs.
+_CONTAINER = next(iter(KINDS))
+# These are never reached. Asking for them only makes the worker count the lines and awaits of a call.
 _BEYOND_THE_LAST_LINE = Point(LINE, 10**6)
 _BEYOND_THE_LAST_AWAIT = Fault(Point(AWAIT, 10**6), CANCEL)
-# While a lease is being measured, each wait is this many seconds longer than a whole number. That way a lease of
-# exactly 5 s has run out when 5 s is tried.
-_JUST_PAST = 0.01
+_JUST_PAST = 0.01  # Added to each wait, so that a lease of exactly 5 s has run out when 5 s is tried.
 
 
 def counts_nested_holds(executor: Executor, again: Action) -> bool:
@@ -51,29 +49,28 @@ def measure_lease(executor: Executor) -> float:
 
 
 def inspect_calls(executor: Executor) -> dict[str, Any]:
-    """Returns whether the lock's acquire and release are async, and how many lines and awaits each of them runs.
+    """Returns whether acquire and release are async, and how many lines and awaits each of them runs.
 
-    The calls run in simulated containers, so that the tracer also records whether the lock reads its PID or host name,
-    or checks whether a dead holder is alive. A lock that is not in Python is run only for that, and gives an empty
-    result.
+    The calls run in containers, so that the tracer also sees whether the lock reads its PID or host name, or checks
+    whether a dead holder is alive. A lock that is not in Python is run only for that.
     """
     traits, lines, awaits, is_async = executor.traits, {}, {}, False
     if not traits.is_in_python:
         with executor.trial() as trial:
             for name in "AB":
-                trial.step(Action("acquire", name, container=next(iter(KINDS))))
+                trial.step(Action("acquire", name, container=_CONTAINER))
         return {}
     with executor.trial() as trial:
         for kind in ("acquire", "release"):
-            call = Action(kind, "A", pause=_BEYOND_THE_LAST_LINE, fault=_BEYOND_THE_LAST_AWAIT)
-            finish(trial, replace(call, container=next(iter(KINDS))))
+            call = Action(kind, "A", pause=_BEYOND_THE_LAST_LINE, fault=_BEYOND_THE_LAST_AWAIT, container=_CONTAINER)
+            finish(trial, call)
             if "A" in trial.state.idle_workers:
                 lines[kind] = trial.world.workers.order("A", "count_lines") or 0
                 awaits[kind] = trial.world.workers.order("A", "count_awaits") or 0
                 is_async |= bool(trial.world.workers.order("A", "is_async"))
         win(trial, "A")
         trial.step(Action("crash", "A", how="SIGKILL"))
-        trial.step(Action("acquire", "B", container=next(iter(KINDS))))
+        trial.step(Action("acquire", "B", container=_CONTAINER))
     return {"lines": tuple(lines.items()), "awaits": tuple(awaits.items()), "is_async": is_async}
 
 
@@ -92,11 +89,9 @@ def outlasts_its_lease(executor: Executor) -> bool:
         *holders, rival = WORKERS[: traits.capacity + 1]
         for holder in holders:
             win(trial, holder)
-        # Many leases end somewhat later than declared, so extra time passes. The margin is small for a lock with a
-        # background thread, because each of its heartbeats costs real time.
+        # Many leases end later than declared. The margin is small if each heartbeat in it would cost real time.
         margin = JUMPS[1] if traits.has_background else JUMPS[-1]
-        # Time passes in several jumps, because a thread that wakes very often may cut a jump short. Each jump still
-        # lasts at least one lease.
+        # There are several jumps of at least one lease, because a thread that wakes very often may cut one short.
         for _ in range(_LEASES_TO_OUTLAST):
             trial.step(Action("clock", seconds=traits.lease_seconds + margin / _LEASES_TO_OUTLAST))
         return win(trial, rival).status in ("busy", "waiting")

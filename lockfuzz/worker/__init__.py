@@ -4,22 +4,16 @@ Every worker is a fork or a fresh start of this code, so the package imports as 
 pytest, and no other part of lockfuzz.
 """
 
-# These are the file descriptors of a worker's sockets to the supervisor, one for each of the worker's two threads. The
-# tracer does not intercept system calls on them.
+# The descriptors of the sockets to the supervisor, one for each thread. The tracer ignores system calls on them.
 CHANNELS = (61, 62)
-# When a worker gets this signal, it writes its Python stack to this file descriptor. The supervisor reads the stack to
-# name the source line of a system call that the sandbox refused.
+# At this signal, a worker writes its Python stack to this descriptor, so that a message can name a source line.
 TRACEBACK_SIGNAL, TRACEBACK_DESCRIPTOR = 63, 60
-MESSAGE_BYTES = 32768  # This is the size of the largest message that a worker can receive.
-LINE_BYTES = 256  # This is the size of the buffer in which a thread keeps its current source file and line number.
-# A thread calls access() on this made-up path to tell the tracer that it has reached the line where it is to be
-# preempted.
+MESSAGE_BYTES = 32768  # The largest message that a worker can receive.
+LINE_BYTES = 256  # The buffer in which a thread keeps its current source file and line number.
+# By an access() on one of these paths, a thread tells the tracer that it is where it is to be preempted or cancelled.
 LINE_MARKER = "/lockfuzz/between-two-lines"
-# A thread calls access() on this made-up path to tell the tracer that it has reached the await where its call is to be
-# cancelled.
 AWAIT_MARKER = "/lockfuzz/at-an-await"
 # A race's result is this text and a class name, if an object of that class was returned and cannot be compared.
 INCOMPARABLE = "cannot compare "
 LATE_IMPORTS = "imports"  # In this file, an operation of a race lists the modules that it has imported.
-# A worker exits with this status when the whole program that it runs as its lock has ended without being asked to.
-ENDED_BY_ITSELF = 113
+ENDED_BY_ITSELF = 113  # A worker's status when the program that is its lock has ended without being asked to.

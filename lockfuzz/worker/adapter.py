@@ -1,7 +1,4 @@
-"""Lets a worker call any kind of lock in the same four ways.
-
-They are acquire, release, check (ask the lock whether it is still held) and work (run the code that the lock guards).
-"""
+"""Calls any kind of lock in four ways: acquire, release, check (is it held?) and work (the guarded code)."""
 
 from __future__ import annotations
 
@@ -12,16 +9,15 @@ from . import AWAIT_MARKER, ENDED_BY_ITSELF
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Task
+    from types import TracebackType
     from typing import Any
 
     from .awaits import OneTask
 
 
-# If lockfuzz has seen the lock refuse an acquire by raising an exception, it takes these exceptions to mean "busy" too.
-# Such a lock often has a second exception for the same situation, which it raises only in a race.
+# A lock that refuses by raising often has a second exception for that, which it raises only in a race.
 _ALSO_BUSY = (BlockingIOError, FileExistsError, TimeoutError)
-# When an expression for calling the target raises one of these exceptions itself, the expression is wrong.
-_MISTAKES = (AttributeError, NameError, TypeError)
+_MISTAKES = (AttributeError, NameError, TypeError)  # If an expression raises one of these itself, it is wrong.
 
 
 class ExpressionError(Exception):
@@ -40,28 +36,29 @@ class Waiter:
 
     loop: AbstractEventLoop | None = None
     running: Task[None] | None = None
-    awaits = 0  # This is how often the current call has yielded to the event loop.
+    awaits = 0  # How often the current call has yielded to the event loop.
     cancel_at = 0  # The current call is cancelled when `awaits` reaches this number. 0 means never.
-    # Some targets are whole programs, which a worker starts in order to acquire the lock. This is the pidfd of such a
-    # program while it runs, and otherwise -1.
-    program = -1
-    # This identifies the lock object that was called last. It selects the asyncio task in which the call is awaited,
-    # since each lock object has a task of its own.
-    caller: object = None
+    program = -1  # The pidfd of the whole program that is the lock, while it runs.
+    caller: object = None  # Which lock object was called last. Each is awaited in an asyncio task of its own.
 
     def __init__(self) -> None:
         self._tasks: dict[object, OneTask] = {}
+
+    @property
+    def rests(self) -> bool:
+        return self.loop is None and self.program < 0
 
     def result(self, value: Any) -> Any:
         """Returns the value itself or, if it is awaitable, the result of awaiting it."""
         if not hasattr(type(value), "__await__"):
             return value
-        from .awaits import OneTask, watched
+        from .awaits import OneTask, new_loop, watched
 
         if self.cancel_at:
             value = watched(value, self._count_an_await)
         if self.caller not in self._tasks or self._tasks[self.caller].task.done():
-            self._tasks[self.caller] = OneTask(self.start())
+            self.loop = self.loop or new_loop()
+            self._tasks[self.caller] = OneTask(self.loop)
         self.running = self._tasks[self.caller].task
         return self._tasks[self.caller].run(value)
 
@@ -70,20 +67,8 @@ class Waiter:
         if self.awaits == self.cancel_at:
             os.access(AWAIT_MARKER, os.F_OK)  # The tracer cancels the call when it sees this system call.
 
-    def start(self) -> AbstractEventLoop:
-        """Returns this thread's event loop, which is created on first use."""
-        if self.loop is None:
-            import asyncio
-
-            self.loop = asyncio.new_event_loop()
-            asyncio.set_event_loop(self.loop)
-        return self.loop
-
     def idle_until_readable(self, descriptor: int) -> None:
-        """Waits for the file descriptor to be readable, while running the event loop or watching the target program.
-
-        The worker exits if the program ends first. With neither a loop nor a program, this returns at once.
-        """
+        """Runs the event loop or watches the program, if there is either, until the descriptor is readable."""
         if self.program >= 0:
             import select
 
@@ -112,6 +97,14 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def innermost(error: BaseException) -> TracebackType:
+    entry = error.__traceback__
+    assert entry
+    while entry.tb_next:
+        entry = entry.tb_next
+    return entry
+
+
 def location_of(error: BaseException) -> str:
     """Returns " (at FILE, line N)" for the line of the target's code that raised the error, or an empty string."""
     location, entry = "", error.__traceback__
@@ -125,7 +118,7 @@ def location_of(error: BaseException) -> str:
 
 
 class Loaded:
-    """An imported target, with its module and the name of its top-level package, and the routine of --prepare."""
+    """An imported target, and the routine of --prepare."""
 
     def __init__(self, target: Any, module: Any, prepare: Any) -> None:
         self.prepare = prepare
@@ -135,27 +128,20 @@ class Loaded:
 
 
 class Adapter:
-    """Wraps one lock object, and calls it by evaluating Python expressions such as `lock.acquire()`.
-
-    The expressions were either given by the user or worked out by lockfuzz.
-    """
+    """Calls one lock object by evaluating expressions such as `lock.acquire()`, which were given or learned."""
 
     def __init__(self, loaded: Loaded, setup: dict[str, Any], path: str) -> None:
         self.loaded = loaded
         self.setup = setup
         self.path = path
         self.lock: Any = None
-        # For each of the two threads, this lists the (lock, handle) pairs of its unreleased acquires, innermost last.
+        # For each thread, the (lock, handle) pairs of its unreleased acquires, innermost last.
         self.holds: tuple[list[tuple[Any, Any]], ...] = ([], [])
 
     def perform(
         self, kind: str, shared: bool, thread: int, waiter: Waiter, *, body_raises: bool
     ) -> tuple[str, str, str, int]:
-        """Makes one call of the lock: its `acquire`, `release`, `held` or `work` method.
-
-        Returns the status, a detail such as an error message, the class of any exception, and the PID that the lock
-        named as its holder when it refused (or 0).
-        """
+        """Returns the call's status, a detail, the class of any exception, and the PID that a refusal named (or 0)."""
         holds = self.holds[thread]
         try:
             if kind == "acquire":
@@ -177,25 +163,15 @@ class Adapter:
         return "released", "", "", 0
 
     def evaluate(self, part: str, waiter: Waiter, lock: Any = None, handle: Any = None, **more: object) -> Any:
-        """Evaluates the Python expression that makes one kind of call, and returns its value, awaited if necessary.
-
-        `part` names the kind of call. For "acquire", the expression might be `lock.acquire()`.
-        """
+        """Evaluates the expression for `part`, such as "acquire", and returns its value, awaited if necessary."""
         code, module = self.setup[part], self.loaded.module
-        own = {
-            "os": os,
-            "target": self.loaded.target,
-            "module": module,
-            "path": self.path,
-            "lock": lock,
-            "handle": handle,
-        }
+        own = {"os": os, "target": self.loaded.target, "module": module, "path": self.path}
         # The module's names are read again for each evaluation, because the target's calls may rebind them.
-        names = {"Path": _as_path, **getattr(module, "__dict__", {}), **own, **more}
+        names = {"Path": _as_path, **getattr(module, "__dict__", {}), **own, "lock": lock, "handle": handle, **more}
         try:
             value = eval(code, names)
         except _MISTAKES as error:
-            if _is_raised_in(code, error):
+            if innermost(error).tb_frame.f_code.co_filename == code.co_filename:
                 raise ExpressionError(f"{describe(error)}, in the expression for {part}") from None
             raise
         return waiter.result(value)
@@ -250,7 +226,6 @@ class Adapter:
         return "held", repr(answer) if answer is None or answer is True else "handle", "", 0
 
     def _means_busy(self, error: BaseException) -> bool:
-        """Returns whether an exception means that the lock was busy, as opposed to a failure."""
         busy = self.setup["busy"]
         if isinstance(error, ExpressionError):
             return False
@@ -262,19 +237,10 @@ class Adapter:
         return own or isinstance(error, _ALSO_BUSY)
 
     def _holder(self, lock: Any, waiter: Waiter) -> int:
-        """Returns the PID that the lock's `holder()` method names, or 0 if there is none."""
         if not callable(getattr(lock, "holder", None)):
             return 0
         pid = waiter.result(lock.holder())
         return pid if type(pid) is int else 0
-
-
-def _is_raised_in(code: Any, error: BaseException) -> bool:
-    """Returns whether the error was raised by the compiled expression itself, and not by a function that it called."""
-    entry = error.__traceback__
-    while entry and entry.tb_next:
-        entry = entry.tb_next
-    return entry is not None and entry.tb_frame.f_code.co_filename == code.co_filename
 
 
 def _as_path(path: str) -> Any:

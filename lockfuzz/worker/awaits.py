@@ -1,17 +1,20 @@
 """Runs the awaitables of an async lock."""
 
-from asyncio import AbstractEventLoop, CancelledError, Future
+from asyncio import AbstractEventLoop, CancelledError, Future, new_event_loop, set_event_loop
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from types import coroutine
 from typing import Any
 
 
-class _NextAwaitable(Future[Awaitable[Any]]):
-    """A future that hands a task the next thing to await.
+def new_loop() -> AbstractEventLoop:
+    loop = new_event_loop()
+    set_event_loop(loop)
+    return loop
 
-    The future refuses to be cancelled, so a task that is cancelled between two calls of the lock goes on waiting.
-    """
+
+class _NextAwaitable(Future[Awaitable[Any]]):
+    """Hands a task the next thing to await. It refuses to be cancelled, so the task goes on waiting between calls."""
 
     def cancel(self, msg: Any = None) -> bool:
         return False

@@ -10,17 +10,15 @@ import select
 
 from .pidfd import open_process
 
-# This is the script that `{hold}` runs. It reports on one named pipe that the lock is held, and then waits for a line
-# on a second pipe. Each lock object has its own two pipes.
+# The script of `{hold}`. Each lock object has its own two named pipes.
 _HOLD = """#!/bin/sh
 echo >"$LOCKFUZZ_PIPES.holding"
 read -r _ <"$LOCKFUZZ_PIPES.finish"
 exit 0
 """
-_HARMLESS = str.maketrans("", "", "/._-:")  # This table deletes the punctuation that needs no quoting in a shell.
+_HARMLESS = str.maketrans("", "", "/._-:")  # Deletes the punctuation that needs no quoting in a shell.
 _NOT_RUNNABLE = (126, 127)  # A shell exits with these statuses when a program cannot be executed or is not found.
-# When a signal kills a shell's child, the shell exits with 128 plus the signal's number.
-_CHILD_WAS_KILLED = range(129, 160)
+_CHILD_WAS_KILLED = range(129, 160)  # A shell exits with 128 plus the signal that killed its child.
 _MISUSE = 2  # A shell exits with this status on a syntax error, but a lock may also use it to mean busy.
 
 
@@ -97,10 +95,7 @@ def command_lock(command: str, scratch: str) -> type:
 
 
 def raise_unless_busy(status: int, script: str, said: str, goal: str) -> None:
-    """Raises an error if a command that ended without getting the lock has failed, as opposed to being refused.
-
-    `said` is the command's output. `goal` ends the sentence "the command died before it ..." in the error message.
-    """
+    """Raises if a command that ended before it did `goal` has failed, and was not refused. `said` is its output."""
     if status in _NOT_RUNNABLE or (status == _MISUSE and not _parses(script)):
         raise CannotRunCommand(f"it ended with status {status}: {' '.join(said.split())}")
     if status < 0 or status in _CHILD_WAS_KILLED:

@@ -17,10 +17,7 @@ _prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_ulong, ctypes.c_ulong,
 
 
 def confine(program: bytes) -> str:
-    """Installs a seccomp filter on this thread and on every thread and process that it starts.
-
-    Returns an error message, or an empty string on success.
-    """
+    """Installs a filter on this thread and on all that it starts. Returns an error message, if any."""
     _code, header = _as_a_filter(program)
     if _prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or _prctl(_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header), 0, 0):
         return _failure()
@@ -28,11 +25,7 @@ def confine(program: bytes) -> str:
 
 
 def confine_with_a_listener(program: bytes, seccomp_number: int) -> int | str:
-    """Installs a seccomp filter that sends notifications.
-
-    Returns the file descriptor that receives the notifications, or an error message. `seccomp_number` is the number of
-    the seccomp system call on this architecture.
-    """
+    """Installs a filter that sends notifications. Returns the descriptor that receives them, or an error message."""
     _code, header = _as_a_filter(program)
     if _prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0):
         return _failure()
@@ -42,10 +35,7 @@ def confine_with_a_listener(program: bytes, seccomp_number: int) -> int | str:
 
 
 def _as_a_filter(program: bytes) -> tuple[ctypes.Array[ctypes.c_char], ctypes.Array[ctypes.c_char]]:
-    """Returns a buffer with the BPF program, and the `sock_fprog` header that describes it.
-
-    The header points into the first buffer, so the caller must keep both alive.
-    """
+    """Returns the program and its `sock_fprog` header, which points into it, so the caller must keep both alive."""
     code = ctypes.create_string_buffer(program)
     return code, ctypes.create_string_buffer(struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
 
@@ -55,15 +45,11 @@ def _failure() -> str:
 
 
 def die_with_the_parent() -> None:
-    """Makes the kernel kill this process when its parent dies.
-
-    Only an untraced worker needs this, because the kernel kills a traced worker when its tracer dies.
-    """
+    """Only an untraced worker needs this, because the kernel kills a traced one when its tracer dies."""
     _prctl(_SET_PDEATHSIG, _SIGKILL, 0, 0, 0)
 
 
 def wait_for_the_end_of(parent: int) -> None:
-    """Waits until the given parent process has ended, so that this process has been adopted by a new parent."""
     try:
         ended = open_process(parent)
     except ProcessLookupError:

@@ -8,27 +8,20 @@ from collections.abc import Callable
 from .command import expand
 
 _WORD = r"""(?>(?:[^\s'"\\;&|()`#]|\\.|'[^']*'|"(?:[^"\\`(]|\\.)*")+)"""
-# This matches a simple shell command: optional variable assignments (group 1), and then one program with its arguments
-# (group 2).
+# Optional variable assignments (group 1), and then one program with its arguments (group 2).
 _SIMPLE_COMMAND = re.compile(
     rf"\s*((?>(?:\w+=(?:{_WORD})?[ \t]+)*))(?!(?:exec|eval|command)\s|\.\s|[!{{])({_WORD}(?:[ \t]+{_WORD})*)\s*"
 )
 
 
 def _with_exec(script: str) -> str:
-    """Returns the script with `exec` before its program if it is a simple command, and otherwise unchanged.
-
-    With `exec`, the driver replaces the shell and keeps the worker's PID. Containers and PID reuse act on that PID.
-    """
+    """Makes a simple command replace the shell and keep the worker's PID, on which containers and PID reuse act."""
     simple = _SIMPLE_COMMAND.fullmatch(script)
     return f"{simple[1]}exec {simple[2]}" if simple else script
 
 
 def driver_starter(command: str, scratch: str, working_folder: str) -> Callable[[str, int, int], None]:
-    """Returns a function that replaces the calling process with the driver.
-
-    The function takes the lock's path, and the file descriptors that become the driver's standard input and output.
-    """
+    """Returns a function that becomes the driver, given the lock's path and the driver's standard input and output."""
 
     def start(path: str, calls: int, answers: int) -> None:
         errors = os.open(f"{scratch}/pipes/{os.getpid()}.stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)

@@ -14,7 +14,7 @@ from _weakref import ReferenceType
 
 from . import CHANNELS
 
-# Weak reference callbacks with these names do nothing but remove the dead object from one of Python's own containers.
+# These weak reference callbacks only remove the dead object from one of Python's own containers.
 _HARMLESS_CALLBACKS = (
     "WeakSet.",
     "WeakKeyDictionary.",
@@ -39,29 +39,18 @@ class QuickExit:
     """Exits a worker without freeing its objects, in cases where freeing them could have no visible effect."""
 
     def __init__(self) -> None:
-        """Checks whether the modules and objects that workers will inherit could have finalizers.
-
-        This must run in the process from which workers are forked, and before `gc.freeze`, because frozen objects
-        cannot be listed.
-        """
+        """Must run in the template, and before `gc.freeze`, because frozen objects cannot be listed."""
         self._modules = len(sys.modules)
         self._is_possible = not _has_native_modules() and not _has_finalizers()
 
     def exit_if_safe(self, *, is_known_to_be: bool) -> None:
-        """Exits the process at once if no finalizer would be skipped, and returns if Python's normal exit is needed.
-
-        The caller must have checked that the worker has no open file descriptors beyond those that it started with.
-        """
+        """Exits unless a finalizer would be skipped. The worker must have no descriptors but those it started with."""
         if is_known_to_be or (self._is_possible and len(sys.modules) == self._modules and not _has_finalizers()):
             _exit_as_c_does(0)
 
 
 def _has_native_modules() -> bool:
-    """Returns whether an extension module from outside the standard library has been imported.
-
-    The objects of such a module may do anything when they are freed. Those of Python's own extension modules only close
-    file descriptors.
-    """
+    """The objects of other extension modules may do anything when freed. Those of Python's own only close files."""
     files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
     return any(file.endswith(".so") and "/lib-dynload/" not in file for file in files)
 
@@ -77,8 +66,7 @@ def _acts_when_freed(thing: object) -> bool:
     if isinstance(thing, ReferenceType):
         name = getattr(thing.__callback__, "__qualname__", "")
         return thing.__callback__ is not None and not name.startswith(_HARMLESS_CALLBACKS)
-    # File objects are harmless here. An open file other than a standard stream would have a file descriptor of its own,
-    # and a worker with such a descriptor never takes the quick exit.
+    # A worker with an open file other than a standard stream never takes the quick exit.
     if type(thing).__module__ == "_io":
         return False
     return not (type(thing) is _socket.socket and thing.fileno() in CHANNELS)

@@ -10,18 +10,13 @@ _OURS = os.path.dirname(__file__)
 
 
 def expect_interrupt(waiter: Waiter, *, cancels: bool) -> None:
-    """Installs a SIGINT handler that raises KeyboardInterrupt or, with `cancels`, cancels the running task.
-
-    If the lock has installed a SIGINT handler of its own, that handler is left in place.
-    """
+    """Makes SIGINT raise KeyboardInterrupt or cancel the running task, unless the lock has a handler of its own."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         if cancels and waiter.loop and waiter.running:
             waiter.loop.call_soon_threadsafe(waiter.running.cancel)
         elif not cancels and frame and not frame.f_code.co_filename.startswith((_OURS, "<acquire>", "<release>")):
-            # KeyboardInterrupt is not raised inside lockfuzz's own code, where it would be too late for the lock to
-            # react.
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt  # Inside lockfuzz's own code, it would be too late for the lock to react.
 
     installed = signal.getsignal(signal.SIGINT)
     if installed is signal.default_int_handler or getattr(installed, "__module__", "") == __name__:

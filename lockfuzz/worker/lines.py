@@ -11,42 +11,34 @@ from . import LINE_BYTES, LINE_MARKER
 
 _STANDARD = os.path.dirname(os.__file__)
 _OURS = os.path.dirname(__file__)
-# Source lines in these database clients and event loops say nothing about a lock, so they are not followed. The
-# exception is a `lock.py` that comes with such a library.
+# These database clients and event loops say nothing about a lock, except in a `lock.py` of theirs.
 _CLIENT_LIBRARIES = ("redis/", "valkey/", "psycopg", "asyncpg/", "pg8000/", "sqlalchemy/", "django/db/", "uvloop/")
-# A call of the lock is followed for at most this many `sys.settrace` events. Following every line of a long call would
-# slow it down so much that it would look hung.
-_MOST_EVENTS = 100_000
+_MOST_EVENTS = 100_000  # Following every line of a long call would slow it down until it looked hung.
 
 
 class Lines:
-    """Follows the target's code with `sys.settrace`, records its current source line, and counts the lines run."""
-
     def __init__(self) -> None:
-        # The first half of the buffer has the current line of the thread that calls the lock. The second half has that
-        # of any thread that the lock starts.
+        # The first half has the line of the thread that calls the lock, and the second that of any thread that it
+        # starts.
         self._buffer = array("B", bytes(2 * LINE_BYTES))
         self._thread = _thread.get_ident()
         self._view = memoryview(self._buffer)
-        self._left = 0  # This is how many more trace events are followed in the current call.
+        self._events_left = 0
         self._stop_at = 0
-        self.count = 0  # This is the number of source lines that the latest call has run.
+        self.count = 0  # The source lines that the latest call has run.
         self.address = self._buffer.buffer_info()[0]
 
     def follow(self, stop_at: int = 0) -> None:
-        """Starts following source lines on this thread, for the next call of the lock.
-
-        If `stop_at` is not 0, the thread lets the tracer pause it before it runs its `stop_at`-th line.
-        """
+        """Follows this thread's next call. Unless `stop_at` is 0, the tracer can pause it before that line."""
         self._stop_at, self.count = stop_at, 0
-        self._left = _MOST_EVENTS
+        self._events_left = _MOST_EVENTS
         sys.settrace(self._on_event)
         if threading := sys.modules.get("threading"):
             threading.settrace(self._on_event)
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
-        self._left -= 1
-        if self._left < 0:
+        self._events_left -= 1
+        if self._events_left < 0:
             sys.settrace(None)
             self._view[0] = self._view[LINE_BYTES] = 0
             return None
@@ -62,8 +54,7 @@ class Lines:
         if event == "line" and not start and not _is_in_an_import(frame):
             self.count += 1
             if self.count == self._stop_at:
-                # The tracer can pause the thread in this system call. Like any blocking call, it releases the GIL, so
-                # the worker's other threads can run meanwhile.
+                # This system call releases the GIL, so other threads can run while the tracer pauses this one in it.
                 os.access(LINE_MARKER, os.F_OK)
         return self._on_event
 

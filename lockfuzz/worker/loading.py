@@ -1,14 +1,11 @@
-"""Imports a target, and describes it to the supervisor in plain data.
-
-This runs in a worker, or in the process from which workers are forked.
-"""
+"""Imports a target in a worker or a template, and describes it to the supervisor in plain data."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from .adapter import Loaded, Waiter, describe, location_of
+from .adapter import Loaded, describe, location_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,11 +24,7 @@ class LoadError(Exception):
 
 
 def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
-    """Imports the target that the request names, and returns it with a description, such as its parameters.
-
-    The description is empty unless `request["first"]` is true. On failure, this returns None and a dictionary whose
-    "error" is the message.
-    """
+    """Returns the target, with its description if `request["first"]`. On failure, returns None and an "error"."""
     sys.path[:] = request["sys_path"]
     try:
         if request["argv"]:
@@ -54,24 +47,7 @@ def load(request: dict[str, Any]) -> tuple[Loaded | None, dict[str, Any]]:
     return Loaded(target, module, given), facts
 
 
-def prepare_as_given(routine: Routine, path: str) -> str:
-    """Runs the function or command of --prepare. Returns an error message, or an empty string on success."""
-    result = routine(path, "", Waiter())
-    return result.failure and f"{result.text}. {result.complaint}".strip()
-
-
-def prepare(target: Any, paths: list[str]) -> str:
-    """Calls the target's `prepare` for each path. Returns an error message, or an empty string on success."""
-    try:
-        for path in paths:
-            target.prepare(path)
-    except BaseException as error:
-        return f"raised {describe(error)}{location_of(error)}"
-    return ""
-
-
 def _find_and_set_up(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
-    """Imports the target and evaluates the --setup expression, if any. Returns the target and its module."""
     if not request["setup"]:
         return _find(request)
     try:
@@ -135,9 +111,8 @@ def _find_a_race(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     observe = request["observe"] and _routine(request, request["observe"], observes=True)
     if request["prepare"]:  # Its module may be the only one whose names --setup can use.
         _routine(request, request["prepare"])
-    return RaceTarget(operations, observe, os.path.join(request["scratch"], "pipes")), next(
-        iter(_MODULES.values()), None
-    )
+    target = RaceTarget(operations, observe, os.path.join(request["scratch"], "pipes"))
+    return target, next(iter(_MODULES.values()), None)
 
 
 def _routine(request: dict[str, Any], definition: dict[str, Any], *, observes: bool = False) -> Routine:
@@ -157,17 +132,15 @@ def _routine(request: dict[str, Any], definition: dict[str, Any], *, observes: b
 
 def _find_in_python(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
     """Returns the Python object that the request names and its module, which is None for a pickled object."""
-    target: Any
     if request["pickle"]:
         import dill
 
         with open(request["pickle"], "rb") as file:
-            target = dill.load(file)
-        return target, None
+            return dill.load(file), None
     location, _, name = request["source"].rpartition(":")
     if location not in _MODULES:
         _MODULES[location] = _import_file(location) if location.endswith(".py") else _import(location)
-    target = module = _MODULES[location]
+    target: Any = _MODULES[location]
     for part in name.split("."):
         if not hasattr(target, part):
             import difflib
@@ -175,7 +148,7 @@ def _find_in_python(request: dict[str, Any]) -> tuple[Any, ModuleType | None]:
             close = difflib.get_close_matches(part, dir(target), n=1)
             raise LoadError(f"it has no {part!r}" + (f". Did you mean {close[0]!r}?" if close else ""))
         target = getattr(target, part)
-    return target, module
+    return target, _MODULES[location]
 
 
 def _import(name: str) -> ModuleType:
@@ -211,8 +184,7 @@ def _import_alone(path: str, name: str) -> ModuleType:
         name += "_under_test"
     module = sys.modules[name] = type(sys)(name)
     module.__file__ = path
-    # The source is always compiled and cached bytecode is never used. A lock is often edited and run again within one
-    # second, which Python's check of the cache could miss.
+    # A lock is often edited and run again within one second, which Python's check of cached bytecode could miss.
     loader = SourceFileLoader(name, path)
     exec(loader.source_to_code(loader.get_data(path), path), module.__dict__)
     return module

@@ -18,41 +18,27 @@ _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 
 
 class RoutineResult(NamedTuple):
-    """The result of one function or shell command that `lockfuzz race` has run.
+    """The result of an operation, of `prepare` or of `observe`."""
 
-    That is one of the competing operations, the setup before them (`prepare`), or the look at their effects
-    (`observe`).
-    """
-
-    text: str  # This is the result in words, such as "returns 3" or "exits with 1".
-    failure: str = ""  # If the code failed, this is the class of its exception or its exit status.
-    complaint: str = ""  # If the code failed, this is its error message.
-    # These are the names that the --busy option can match, such as the exit status or the exception's class and base
-    # classes. If --busy lists any of them, the result means that the operation found its lock busy.
-    names: tuple[str, ...] = ()
-    output: str = ""  # This is what the code wrote to its standard output.
+    text: str  # Such as "returns 3" or "exits with 1".
+    failure: str = ""  # The exception's class or the exit status, if it failed.
+    complaint: str = ""  # Its error message, if it failed.
+    names: tuple[str, ...] = ()  # What --busy can match, such as the exit status or the exception's classes.
+    output: str = ""  # Its standard output.
 
 
-# A routine runs one function or shell command for `lockfuzz race`. It takes the path of the shared resource, the
-# worker's name (such as "A"), and the `Waiter` that runs async code on this thread.
+# Runs a function or a shell command, given the path of the resource and the name of the worker, such as "A".
 Routine = Callable[[str, str, Waiter], RoutineResult]
 
 
 class RaceTarget:
-    """The target of `lockfuzz race`: the competing operations, and a step that reads their effects.
-
-    Calling this object with an operation's index runs that operation.
-    """
+    """The competing operations of `lockfuzz race`, and the `observe` that reads their effects."""
 
     def __init__(self, operations: list[Routine], observe: Routine | None, folder: str) -> None:
         self._operations, self._observe, self._folder = operations, observe, folder
 
     def __call__(self, number: int, path: str, worker: str, waiter: Waiter, busy: tuple[str, ...]) -> tuple[Any, ...]:
-        """Runs the operation with the index `number`.
-
-        Returns its status ("worked" or "busy"), its error message, its exception class or failing exit status, a 0, and
-        the name of the file with its result. The first four match `Adapter.perform`, where the fourth is a PID.
-        """
+        """Runs an operation. Returns the four values of `Adapter.perform`, and the name of the file with its result."""
         modules = len(sys.modules)
         result = self._operations[number](path, worker, waiter)
         if len(sys.modules) > modules:
@@ -62,10 +48,7 @@ class RaceTarget:
         return status, result.complaint, result.failure, 0, self._saved(result.text)
 
     def observe(self, path: str, waiter: Waiter) -> tuple[str, str]:
-        """Runs the user's `observe` function or command, which reads the state that the competing operations left.
-
-        Returns the name of the file with its result, which includes what it printed, and its error message if any.
-        """
+        """Returns the name of the file with the result, which includes what was printed, and any error message."""
         assert self._observe
         result = self._observe(path, "", waiter)
         parts = [f"prints {result.output!r}"] if result.output and not result.text.startswith(INCOMPARABLE) else []
@@ -82,8 +65,6 @@ class RaceTarget:
 
 
 def command_routine(command: str, folder: str) -> Routine:
-    """Returns a function that runs the shell command. The command's output goes to files in `folder`."""
-
     def run(path: str, worker: str, waiter: Waiter) -> RoutineResult:
         values = {"path": path, "worker": worker}
         environment = {**os.environ, **{f"LOCKFUZZ_{name.upper()}": value for name, value in values.items()}}
@@ -99,7 +80,7 @@ def command_routine(command: str, folder: str) -> Routine:
 
 
 def function_routine(function: Callable[..., Any], folder: str, *, observes: bool = False) -> Routine:
-    """Returns a function that calls `function` as if it were a whole program, with its output in files in `folder`."""
+    """Returns a routine that calls `function` as if it were a whole program, with its output in files in `folder`."""
     arguments_for = _way_to_call(function)
     is_a_check = observes and _can_raise(function)
 
@@ -141,11 +122,7 @@ def _exit_result(status: int, complaint: str) -> RoutineResult:
 
 
 def _way_to_call(function: Callable[..., Any]) -> Callable[[str, str], list[object]]:
-    """Returns a function that builds the arguments for `function` from a resource's path and a worker's name.
-
-    The first parameter gets the path, as a `Path` if its annotation asks for one. A second parameter gets the name,
-    such as "A", if it has no default or is called `worker`.
-    """
+    """Returns a function that builds the arguments for `function` from a resource's path and a worker's name."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # Some built-in functions have no signature.

@@ -5,8 +5,7 @@ The calls can go through ctypes because some builds of Python, such as conda-for
 
 import os
 
-# These are the numbers of pidfd_send_signal, pidfd_open and pidfd_getfd, which are the same on every architecture.
-_SEND_SIGNAL, _OPEN, _GET_DESCRIPTOR = 424, 434, 438
+_SEND_SIGNAL, _OPEN, _GET_DESCRIPTOR = 424, 434, 438  # The same on every architecture.
 
 
 def _call(*words: int) -> int:
@@ -24,7 +23,6 @@ def open_process(pid: int) -> int:
 
 
 def send_signal(process: int, number: int) -> None:
-    """Sends a signal to the process that the pidfd `process` refers to."""
     _call(_SEND_SIGNAL, process, number, 0, 0)
 
 

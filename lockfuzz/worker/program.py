@@ -9,25 +9,20 @@ import signal
 from .command import expand, raise_unless_busy
 from .pidfd import open_process
 
-# The output pipe is made this large so that a program that goes on printing does not block while nobody reads it.
-_PIPE_BYTES = 2**20
+_PIPE_BYTES = 2**20  # So that a program that goes on printing does not block while nobody reads.
 _F_SETPIPE_SZ = 1031  # Some builds of Python lack the name.
 _LONGEST_LINE = 65536
 
 
 def program_lock(command: str, ready: str) -> type:
-    """Returns a lock class that starts the program to acquire, and sends it SIGTERM to release.
-
-    `ready` is a regular expression for the line that the program prints once it holds the lock.
-    """
+    """Returns a lock class that starts the program and waits for a line that matches `ready`. SIGTERM releases it."""
     script, pattern = expand(command), re.compile(ready)
 
     class ProgramLock:
         def __init__(self, path: str) -> None:
             self.environment = {"PYTHONUNBUFFERED": "1", **os.environ, "LOCKFUZZ_PATH": path}
             self.program = 0
-            # `output` is the read end of the program's output pipe. `lockfuzz_ended` is a pidfd for the program, which
-            # the worker also watches between calls.
+            # `lockfuzz_ended` is a pidfd for the program, which the worker also watches between calls.
             self.output = self.lockfuzz_ended = -1
 
         def acquire(self) -> bool:
@@ -44,9 +39,7 @@ def program_lock(command: str, ready: str) -> type:
             self.lockfuzz_ended, said = open_process(self.program), b""
             while piece := self._read():
                 said = said[-_LONGEST_LINE:] + piece
-                # The program's output is copied to the worker's standard output, so that the user can be shown it if no
-                # worker ever acquires the lock.
-                os.write(1, piece)
+                os.write(1, piece)  # The user is shown this if no worker ever acquires the lock.
                 if any(map(pattern.search, said.decode(errors="replace").splitlines())):
                     return True
             raise_unless_busy(self._reap(), script, said.decode(errors="replace"), "said that it was ready")

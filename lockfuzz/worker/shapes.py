@@ -13,10 +13,9 @@ if TYPE_CHECKING:
 
     from .adapter import Adapter, Waiter
 
-# A target can set these attributes to declare what kind of lock it is.
+# The attributes by which a target declares what kind of lock it is.
 DECLARED = ("reentrant", "lease_seconds", "renews", "needs", "promises", "capacity", "holder_is", "durable")
-# Only this many of a module's names and of an object's members are described, so that the answer fits in one message.
-_MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300
+_MOST_MODULE_NAMES, _MOST_MEMBERS = 500, 300  # So that the answer fits in one message.
 _CONTEXT = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
@@ -40,11 +39,7 @@ def inspect_target(target: Any, module: ModuleType | None) -> dict[str, Any]:
 
 
 def inspect_lock_object(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str, dict[str, Any]]:
-    """Calls the target to make a lock object, and describes that object.
-
-    Returns four values: "inspected" or "raised", the exception's message, the exception's class, and a dictionary with
-    the object's type, methods and declared attributes. The values that do not apply are empty.
-    """
+    """Makes a lock object. Returns a status, the message and the class of any exception, and the object's facts."""
     try:
         lock = adapter.lock = adapter.evaluate("call", waiter)
     except BaseException as error:
@@ -61,8 +56,7 @@ def inspect_lock_object(adapter: Adapter, waiter: Waiter) -> tuple[str, str, str
 
 
 def _is_method(lock: Any, name: str) -> bool:
-    # The member is looked up statically, because reading a property would run arbitrary code.
-    member = inspect.getattr_static(lock, name, None)
+    member = inspect.getattr_static(lock, name, None)  # Reading a property would run arbitrary code.
     return callable(member) or isinstance(member, classmethod)
 
 
@@ -84,10 +78,7 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _declared(owner: Any) -> dict[str, Any]:
-    """Returns the attributes by which a class or object declares what kind of lock it is, such as `reentrant`.
-
-    The values are converted to types that `marshal` can serialize.
-    """
+    """Returns the attributes of `DECLARED` that a class or object has, as types that `marshal` can serialize."""
     declared: dict[str, Any] = {}
     for name in DECLARED:
         value = getattr(owner, name, None)

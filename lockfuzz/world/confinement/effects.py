@@ -9,11 +9,10 @@ from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.tasks import Entry
 
-# This bit is set in an ioctl request that passes data to the kernel, and so may change the file.
-IOCTL_WRITES = 1 << 30
+IOCTL_WRITES = 1 << 30  # The request passes data to the kernel, and so may change the file.
 IOCTL_READS = 1 << 31  # An old request, such as one to a terminal, has neither bit, whatever it does.
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
-# This maps each call that takes AT_SYMLINK_NOFOLLOW to the position of its flags argument.
+# The position of the flags, in each call that takes AT_SYMLINK_NOFOLLOW.
 _FLAGS_AT = {
     **dict.fromkeys(("statx", "setxattrat", "getxattrat", "listxattrat", "removexattrat"), 2),
     **dict.fromkeys(("newfstatat", "faccessat2", "fchmodat2", "utimensat"), 3),
@@ -25,12 +24,12 @@ _NEVER_FOLLOW = ("lstat", "lchown", "lsetxattr", "lgetxattr", "llistxattr", "lre
 
 
 class SideEffect(Enum):
-    """Says what a system call would do to a file. Each value is the verb by which a message describes the attempt."""
+    """Each value is the verb by which a message describes the attempt."""
 
     LOOKS = "look at"
-    CREATES = "create"  # The call creates a file, and fails if the name is taken.
-    CREATES_IF_MISSING = "open"  # The call creates a missing file, but opens an existing one only for reading.
-    CREATES_INSIDE = "make a file in"  # The call creates a file without a name in a folder, as O_TMPFILE does.
+    CREATES = "create"  # Fails if the name is taken.
+    CREATES_IF_MISSING = "open"  # Opens an existing file only for reading.
+    CREATES_INSIDE = "make a file in"  # As O_TMPFILE does.
     APPENDS = "append to"
     WRITES = "write to"
     CHANGES = "change"
@@ -41,8 +40,7 @@ class SideEffect(Enum):
     LOCKS = "lock"
 
 
-# This maps a system call's name to its effect on each file that it names. `write` is not listed, because the decision
-# to allow or refuse writing was already made when the file was opened.
+# A call's effect on each of its files. `write` is not listed, because it was decided on when the file was opened.
 EFFECTS = {
     **dict.fromkeys(("mkdir", "mknod", "symlink"), (SideEffect.CREATES,)),
     **dict.fromkeys(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import for_a_shell
 from lockfuzz.world.blind_spots import BlindSpots
+from lockfuzz.world.confinement.file_rules import FileRules
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.network import Network
 from lockfuzz.world.confinement.processes import Aim, aim_of, rule_on_a_change_of
@@ -30,28 +31,25 @@ class Guard:
         self.source_lines = SourceLines(f"{sandbox.scratch}/traceback")
         self.blind_spots = BlindSpots(self.source_lines)
         self.refusals = Refusals(self.source_lines)
-        self.files = OutsideFiles(sandbox, self.refusals, private, [each for each in allow if each.startswith("/")])
-        self.network = Network(self.files, [each for each in allow if not each.startswith("/")], self.blind_spots)
+        rules = FileRules(sandbox, self.refusals, [each for each in allow if each.startswith("/")])
+        self.files = OutsideFiles(sandbox, rules, private)
+        addresses = [each for each in allow if not each.startswith("/")]
+        self.network = Network(self.files, rules, addresses, self.blind_spots)
         self.can_trace = True
-        # This turns True once the target makes a system call that lockfuzz can let succeed only under the tracer, such
-        # as sending a signal to another process.
-        self.has_needed_the_tracer = False
+        self.has_needed_the_tracer = False  # As for a signal to another process, which fails without one.
         self._sandbox = sandbox
 
     def rule_on(self, tid: int, entry: Entry) -> Ruling | None:
-        """Decides on a system call that is only confined, and never paused or recorded, such as one during an import.
-
-        Returns the result or the changed arguments to give the call, or None if the call may go ahead as it is.
-        """
+        """Decides on a call that is only confined, and never paused or recorded. Returns None to allow it."""
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
-        if (name := NAMES.get(entry[0])) in DENIED:
+        if (name := NAMES.get(entry[0], "")) in DENIED:
             self.blind_spots.denied.add(name)
             return Ruling(-errno.EPERM)
         if spec is None:
-            self.blind_spots.note(blind_spot_of(entry[0]), NAMES.get(entry[0], ""), tid)
-            if NAMES.get(entry[0]) in KEEP_TO_THE_RUN:
+            self.blind_spots.note(blind_spot_of(entry[0]), name, tid)
+            if name in KEEP_TO_THE_RUN:
                 return None
-            return Ruling(-errno.EPERM if entry[0] in NAMES else -errno.ENOSYS)
+            return Ruling(-errno.EPERM if name else -errno.ENOSYS)
         if aim := aim_of(tid, spec, arguments):
             return rule_on_a_change_of(aim.pid)
         if spec.name == "fsync" and self._sandbox.contains(locate(tid, spec.files[0], arguments).path):
@@ -69,19 +67,12 @@ class Guard:
         return None
 
     def intercept(self, task: Task, entry: Entry) -> Script | None:
-        """Returns the handler that confines a system call made outside any schedule's control, as during an import.
-
-        Returns None if the call may go ahead as it is.
-        """
+        """Returns the handler that confines a call outside any schedule's control, as during an import."""
         ruling = self.rule_on(task.tid, entry)
         return ruling and script_for(task.tid, ruling, entry[1:], is_exec="execve" in NAMES.get(entry[0], ""))
 
     def answer_untraced(self, tid: int, entry: Entry) -> int | None:
-        """Decides on a system call of a process that has no tracer. Returns the result to give it, or None to allow it.
-
-        Only a tracer can change a call's arguments, so a call whose path or address would have to be redirected fails
-        with EACCES.
-        """
+        """Returns the call's result, or None to allow it. Only a tracer can redirect a call, so such a call fails."""
         try:
             ruling = self.rule_on(tid, entry)
         except PermissionError:
@@ -101,22 +92,17 @@ class Guard:
         return self.refusals.refuse(tid, f"write to {shown}, which is outside the sandbox", advice).result
 
     def answer_unreadable(self, tid: int, entry: Entry) -> int | None:
-        """Decides on a system call of a process whose memory cannot be read. Returns an error, or None to allow it.
+        """Decides on a call of a process whose memory cannot be read. Returns an error, or None to allow it.
 
-        The supervisor cannot tell where a path or a socket address leads without reading it. So a file call that takes
-        a path fails with EACCES, as do bind, connect, listen, ioctl and any call that lockfuzz does not support.
-        Nothing fails if the user has passed `--allow /`.
+        Nobody can tell where its paths and addresses lead, so each call that takes one fails, except with `--allow /`.
         """
         self.blind_spots.note(_UNREADABLE)
         spec, arguments = BY_NUMBER.get(entry[0]), entry[1:]
         if self.files.allows(""):
             return None
-        if (
-            spec is None
-            or spec.family == "socket"
-            or spec.name == "ioctl"
-            or any(at is not None for _, at in spec.files)
-        ):
+        if spec is None or spec.family == "socket" or spec.name == "ioctl":
+            return -errno.EACCES
+        if any(path_at is not None for _, path_at in spec.files):
             return -errno.EACCES
         try:
             aim = aim_of(tid, spec, arguments)

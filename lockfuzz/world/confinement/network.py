@@ -1,7 +1,4 @@
-"""Decides what happens to connections and datagrams.
-
-A worker reaches only a server that the run started, or one that the user allows.
-"""
+"""Lets connections and datagrams reach only a server that the run started, or one that the user allows."""
 
 import errno
 import ipaddress
@@ -19,6 +16,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.effects import SideEffect
+from lockfuzz.world.confinement.file_rules import FileRules
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
@@ -27,18 +25,19 @@ from lockfuzz.world.service import Service
 from lockfuzz.world.tasks import Entry
 
 NEEDS_A_SERVER = 'With needs = "redis" or "postgres", or --needs, lockfuzz starts one and gives the lock its address.'
+NO_SERVER = f"It connects to a server that is not there. {NEEDS_A_SERVER}"
 _FOREIGN_SERVER = "a socket to a server that lockfuzz did not start"
 # The C library looks up users and hosts at these addresses. Workers may reach them, because a lookup changes nothing.
 _LOOK_UPS = re.compile(r"(/var)?/run/(nscd|avahi-daemon|systemd/(resolve|userdb))/.*|/var/lib/sss/.*|port 53")
-# These are the sockets of optional services, such as syslog. Programs carry on when a connection to one is refused.
+# Programs carry on when a connection to one of these optional services, such as syslog, is refused.
 _OPTIONAL = re.compile(r"/dev/log|(/var)?/run/(uuidd/.*|systemd/(notify|journal/.*))")
 _LONGEST_ADDRESS = 110
-_MMSGHDR_BYTES = 64  # Each message header in the array that sendmmsg takes has this size.
+_MMSGHDR_BYTES = 64  # One header in the array that sendmmsg takes.
 _UIO_MAXIOV = 1024  # The kernel takes at most this many buffers in one message, or messages in one sendmmsg.
 
 
 class Address(NamedTuple):
-    name: str  # The name is a path for a socket file, `@name` for an abstract socket, or `port N` for an IP address.
+    name: str  # A path for a socket file, `@name` for an abstract socket, or `port N` for an IP address.
     host: str = ""
     port: int = 0
 
@@ -49,16 +48,14 @@ class Address(NamedTuple):
 
 
 class Network:
-    """Allows, redirects or refuses each bind, connection and datagram of the run's processes."""
-
-    def __init__(self, files: OutsideFiles, allowed: Iterable[str], blind_spots: BlindSpots) -> None:
-        self._files = files
+    def __init__(self, files: OutsideFiles, rules: FileRules, allowed: Iterable[str], blind_spots: BlindSpots) -> None:
+        self._files, self._rules = files, rules
         self._allowed = {address for each in allowed for address in _addresses_of(each)}
         self._blind_spots = blind_spots
         self._sink: socket.socket | None = None
         self._long_folder = -1
         self.service: Service | None = None
-        self.has_missed_a_server = False  # This turns True once a worker connects to an address where nobody listens.
+        self.has_missed_a_server = False  # A worker has connected to an address where nobody listens.
 
     def close(self) -> None:
         if self._sink:
@@ -67,7 +64,7 @@ class Network:
             os.close(self._long_folder)
 
     def allows(self, address: Address) -> bool:
-        return address in self._allowed or (address.name.startswith("/") and self._files.allows(address.name))
+        return address in self._allowed or (address.name.startswith("/") and self._rules.allows(address.name))
 
     def is_the_service(self, address: Address) -> bool:
         return self.service is not None and self.service.is_at(address.name) and _is_on_this_machine(address)
@@ -76,7 +73,6 @@ class Network:
         return self.allows(address) or any(each.fullmatch(address.name) for each in (_LOOK_UPS, _OPTIONAL))
 
     def rule_on(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
-        """Decides on a system call on a socket. Returns the result or new arguments to give it, or None to allow it."""
         if spec.family == "send":
             return self._on_sending(tid, spec, arguments)
         address = address_at(tid, arguments[1], arguments[2]) if spec.name != "listen" else None
@@ -99,7 +95,7 @@ class Network:
         if not address.name.startswith("/"):
             return ""
         outcome = self._files.by_name(tid, "connect", address.name, SideEffect.LOOKS, True)
-        return outcome if isinstance(outcome, str) and self._files.belongs_to_the_run(outcome) else ""
+        return outcome if isinstance(outcome, str) and self._rules.belongs_to_the_run(outcome) else ""
 
     def _on_binding(self, tid: int, address: Address) -> Ruling | None:
         if not address.name.startswith("/"):
@@ -110,10 +106,7 @@ class Network:
         return self._at_path(outcome) if outcome else None
 
     def _on_sending(self, tid: int, spec: Spec, arguments: Entry) -> Ruling | None:
-        """Returns None if a send may go ahead. Otherwise returns the decision to skip it and report it as fully sent.
-
-        A datagram for an address that workers may not reach is thus silently dropped, as any datagram can be.
-        """
+        """Drops a datagram for an address that workers may not reach, as any can be, and reports it as fully sent."""
         if spec.name == "sendto":
             destinations = [(arguments[4], arguments[5])]
         else:
@@ -132,16 +125,12 @@ class Network:
             return True
         if address.name.startswith("/"):
             path = self._files.resolve(tid, address.name, follows=True)[0]
-            return self._files.belongs_to_the_run(path) or self._files.allows(path)
+            return self._rules.belongs_to_the_run(path) or self._rules.allows(path)
         listeners = _listeners_at(address)
         return bool(listeners) and listeners <= _sockets_of_the_run()
 
     def _refuse_connection(self, tid: int, address: Address) -> Ruling:
-        """Returns the decision to fail a connect.
-
-        If a server may really be listening at the address, also records that the lock uses a server which lockfuzz
-        cannot control.
-        """
+        """Fails a connect. If a server may really be listening there, the lock has a blind spot."""
         is_a_file = address.name.startswith("/")
         is_absent = not os.path.exists(address.name) if is_a_file else _is_on_this_machine(address)
         if _OPTIONAL.fullmatch(address.name):
@@ -157,11 +146,7 @@ class Network:
         return Ruling(-errno.ENOENT if is_a_file and is_absent else -errno.ECONNREFUSED)
 
     def _at_path(self, path: str) -> Ruling:
-        """Returns a ruling that makes a bind or connect use the socket file at `path`.
-
-        A socket address has little room, so a long path is reached through a descriptor that the supervisor opens for
-        its folder.
-        """
+        """A socket address has little room, so a long path is reached through our descriptor of its folder."""
         if len(os.fsencode(path)) + 3 > _LONGEST_ADDRESS:
             folder, name = os.path.split(path)
             if self._long_folder >= 0:
@@ -182,10 +167,7 @@ class Network:
 
 
 def address_at(tid: int, pointer: int, length: int) -> Address | None:
-    """Reads a socket address from the thread's memory.
-
-    Returns None if the kernel is to choose the name or port, or if the address family cannot lead to a server.
-    """
+    """Reads a socket address. Returns None if the kernel is to choose it, or if its family cannot lead to a server."""
     raw = ptrace.read(tid, pointer, min(length & 0xFFFF, _LONGEST_ADDRESS))
     family, rest = int.from_bytes(raw[:2], sys.byteorder), raw[2:]
     if family in (socket.AF_INET, socket.AF_INET6) and (port := int.from_bytes(rest[:2])):
@@ -200,13 +182,12 @@ def address_at(tid: int, pointer: int, length: int) -> Address | None:
 
 
 def address_of(host: str | bytes, port: int) -> Address:
-    """Returns the address of a port on a host. `host` must be an IP address, as text or as packed bytes."""
+    """`host` is an IP address, as text or as packed bytes."""
     ip = ipaddress.ip_address(host)
     return Address(f"port {port}", str(getattr(ip, "ipv4_mapped", None) or ip), port)
 
 
 def _addresses_of(allowed: str) -> list[Address]:
-    """Returns the addresses that one value of --allow stands for."""
     if allowed.startswith("@"):
         return [Address(allowed)]
     host, _, port = allowed.rpartition(":")
@@ -218,10 +199,7 @@ def _addresses_of(allowed: str) -> list[Address]:
 
 
 def _at(family: int, rest: bytes) -> Ruling:
-    """Returns new arguments that make a bind or connect use another socket address.
-
-    The address consists of the address family, such as AF_UNIX, followed by the bytes in `rest`.
-    """
+    """Makes a bind or connect use the socket address that consists of `family` and `rest`."""
     return Ruling(arguments=((1, struct.pack("H", family) + rest), (2, 2 + len(rest))))
 
 

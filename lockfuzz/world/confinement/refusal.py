@@ -16,10 +16,7 @@ class Refusals:
         self._first: tuple[str, Callable[[], str], str] | None = None
 
     def refuse(self, tid: int, attempt: str, advice: str) -> Ruling:
-        """Notes that a system call was refused, and returns the decision to fail it with EACCES.
-
-        `attempt` goes into the error message after "the target tried to". An example is "delete /etc/hosts".
-        """
+        """`attempt`, such as "delete /etc/hosts", follows "the target tried to" in the error."""
         if not self._first:
             self._first = attempt, self._lines.ask(tid), advice
         return Ruling(-errno.EACCES)

@@ -14,17 +14,13 @@ _RED_ZONE = 128  # A function may be using this many bytes below the stack point
 class Ruling(NamedTuple):
     """Says that a system call is to be answered without being made, or is to be made with other arguments."""
 
-    result: int | None = None  # If this is not None, the system call is not made and gets this result.
-    # Each pair is the position of an argument and its new value. A value in bytes is copied to the thread's stack, and
-    # passed as a pointer.
+    result: int | None = None  # Unless it is None, the call is not made.
+    # Positions and new values. Bytes are copied to the thread's stack, and passed as a pointer.
     arguments: tuple[tuple[int, bytes | int], ...] = ()
 
 
 def on_another_path(tid: int, spec: Spec, arguments: Entry, path: str, earlier: Ruling | None = None) -> Ruling:
-    """Returns new arguments for a system call, in which `path` replaces the call's first path argument.
-
-    Any other arguments that `earlier` has changed stay changed.
-    """
+    """Replaces the call's first path by `path`. Other arguments that `earlier` has changed stay changed."""
     changes = dict(earlier.arguments if earlier else ()) | {spec.files[0][1] or 0: os.fsencode(path) + b"\0"}
     if spec.kernel_name == "openat2":  # Its RESOLVE_ flags were about the old path, and could refuse the new one.
         changes |= {2: ptrace.read(tid, arguments[2], 16) + bytes(8), 3: 24}

@@ -9,10 +9,7 @@ from lockfuzz.world.tasks import Entry
 
 
 def addressee_in(tid: int, sender: int, spec: Spec, arguments: Entry) -> int:
-    """Returns the PID that a call such as kill is aimed at. For a process group, returns the group's ID, negated.
-
-    `sender` is the PID of the process to which the calling thread `tid` belongs.
-    """
+    """Returns the PID, or the negated process group, at which thread `tid` of process `sender` aims a signal."""
     pid = as_int(arguments[0])
     if spec.name == "pidfd_send_signal":
         return procfs.pidfd_target(tid, pid)
@@ -25,10 +22,7 @@ def signal_in(spec: Spec, arguments: Entry) -> int:
 
 
 def answer_for_an_outside_process(pid: int) -> int:
-    """Returns the error for a signal to a process outside the run: ESRCH if there is no such process, or EPERM.
-
-    The kernel gives the same answers for a process of another user.
-    """
+    """Returns the error that the kernel gives for a signal to a process of another user."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:

@@ -1,7 +1,6 @@
 """Keeps a supervisor and its workers on one core.
 
-The supervisor and its workers only ever run in turn, and waking a process on another core costs more than most system
-calls do.
+They only ever run in turn, and waking a process on another core costs more than most system calls do.
 """
 
 import os
@@ -11,8 +10,7 @@ from itertools import product
 
 from lockfuzz.world.kernel.ptrace import libc
 
-# At most this many supervisors are pinned to one processor core. If every core has that many, the next runs unpinned.
-_SLOTS_PER_CORE = 4
+_SLOTS_PER_CORE = 4  # If every core has this many supervisors, the next runs unpinned.
 
 
 def claim_core() -> ExitStack:
@@ -23,8 +21,7 @@ def claim_core() -> ExitStack:
         current = libc.sched_getcpu()
         for slot, core in product(range(_SLOTS_PER_CORE), sorted(allowed, key=lambda each: each != current)):
             with suppress(OSError):
-                # Binding this abstract socket name reserves a slot on the core. The kernel frees the name when the
-                # process ends.
+                # An abstract socket name reserves the slot, because the kernel frees it when the process ends.
                 name.bind(f"\0lockfuzz-core-{core}-{slot}")
                 os.sched_setaffinity(0, {core})
                 claim.callback(os.sched_setaffinity, 0, allowed)

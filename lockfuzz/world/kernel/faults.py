@@ -47,10 +47,7 @@ _ERRORS = {
 
 
 def needs_a_writable_disk(request: Request, *, exists: bool) -> bool:
-    """Returns whether the system call gives EROFS once its file system has turned read-only.
-
-    `exists` says whether a file exists at the call's first path.
-    """
+    """Returns whether the call gives EROFS on a read-only file system. `exists` is about its first path."""
     if request.name == "open":
         writes = not request.is_read_only or request.creates or request.empties
         return writes and not request.insists_on_creating if exists else request.creates
@@ -58,7 +55,6 @@ def needs_a_writable_disk(request: Request, *, exists: bool) -> bool:
 
 
 def errors_for(request: Request) -> tuple[str, ...]:
-    """Returns every fault that can be injected into a system call."""
     name, errors = request.name, _failures_of(request)
     if name in _INTERRUPTIBLE:
         errors += (CTRL_C, CANCEL)

@@ -10,8 +10,6 @@ _EVENTS = _MODIFY | _MOVED | _CREATE | _DELETE | _DELETE_SELF | _MOVE_SELF
 
 
 class Changes:
-    """Watches a set of folders, and says whether anything in them has changed."""
-
     def __init__(self) -> None:
         self._descriptor: int = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         # inotify can fail, for example when the user's quota of instances or watches is used up.

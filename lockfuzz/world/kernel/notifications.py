@@ -17,14 +17,11 @@ _BLANK = bytes(_REQUEST.size)
 
 class Notifications:
     def __init__(self, answer: Callable[[int, tuple[int, ...]], int | None]) -> None:
-        """`answer` is called with a thread's ID, and with the number and arguments of the thread's system call.
-
-        `answer` returns the result to give the system call, or None to let the call go ahead.
-        """
+        """`answer` takes a thread, and its call's number and arguments. It returns a result, or None to allow it."""
         self._answer = answer
         self._epoll = select.epoll()
         self._listeners: set[int] = set()
-        self.descriptor = self._epoll.fileno()  # This descriptor is readable when `serve` has work to do.
+        self.descriptor = self._epoll.fileno()  # Readable when `serve` has work to do.
 
     def listen_to(self, listener: int) -> None:
         """Takes ownership of a filter's listener descriptor, and closes it once no process has that filter."""

@@ -1,8 +1,4 @@
-"""Lists the number of every system call, as the kernel's headers give it.
-
-In the tables, a name that is written as `number:name` has that number. Any other name has the number of the name before
-it, plus one.
-"""
+"""The number of every system call. A name that is not written as `number:name` has one more than the one before."""
 
 _X86_64 = """
 0:read write open close stat fstat lstat poll lseek mmap mprotect munmap brk rt_sigaction rt_sigprocmask rt_sigreturn

@@ -10,7 +10,7 @@ from typing import NamedTuple
 TICKS_IN_A_SECOND = os.sysconf("SC_CLK_TCK")
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _HARMLESS_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, *STOP_SIGNALS)
-_LISTENS, _NOT_CONNECTED = "0A", "01"  # These are two of the codes by which /proc/net gives a socket's state.
+_LISTENS, _NOT_CONNECTED = "0A", "01"  # Socket states in /proc/net.
 
 
 def read(path: str) -> str:
@@ -25,6 +25,13 @@ def read(path: str) -> str:
         return ""
     finally:
         os.close(descriptor)
+
+
+def link_at(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
 
 
 def _listing(path: str) -> list[int]:
@@ -101,10 +108,7 @@ def descriptor_count(pid: int) -> int:
 
 
 def locks(pid: int, only_through: int | None = None) -> list[tuple[str, int, str]]:
-    """Returns the kind, inode and extent of each file lock that the process holds through a descriptor.
-
-    An extent is text such as "WRITE 0 EOF". If `only_through` is given, only that descriptor is looked at.
-    """
+    """Returns the kind, inode and extent, such as "WRITE 0 EOF", of each file lock that is held by a descriptor."""
     found = []
     for descriptor in _listing(f"/proc/{pid}/fd") if only_through is None else [only_through]:
         for line in read(f"/proc/{pid}/fdinfo/{descriptor}").splitlines():
@@ -121,9 +125,9 @@ def pidfd_target(tid: int, descriptor: int) -> int:
 
 
 class TimerSettings(NamedTuple):
-    number: int  # This is the number of the signal that the timer sends, or 0 if it sends none.
+    number: int  # The signal that the timer sends, or 0.
     value: int
-    tid: int  # This is the thread that gets the signal, or 0 if any thread of the process may get it.
+    tid: int  # The thread that gets the signal, or 0 for any.
     clock_id: int
 
 
@@ -161,15 +165,10 @@ def heeds(tid: int, number: int) -> bool:
 
 def open_files(pid: int) -> dict[int, str]:
     """Maps each open descriptor of the process to its path, or to a name such as "socket:[123]"."""
-    found = {}
-    for descriptor in _listing(f"/proc/{pid}/fd"):
-        with suppress(OSError):
-            found[descriptor] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
-    return found
+    return {number: what for number in _listing(f"/proc/{pid}/fd") if (what := link_at(f"/proc/{pid}/fd/{number}"))}
 
 
 def shared_mappings(pid: int) -> list[str]:
-    """Returns the path of each file that the process has mapped as shared memory."""
     with open(f"/proc/{pid}/maps", errors="replace") as maps:
         rows = [line.rstrip("\n").split(maxsplit=5) for line in maps]
     return [row[5] for row in rows if row[1][3] == "s" and len(row) > 5]
@@ -184,10 +183,7 @@ def protocol_of(tid: int, descriptor: int) -> str:
 
 
 def program_of(pid: int) -> str:
-    try:
-        return os.readlink(f"/proc/{pid}/exe")
-    except OSError:
-        return ""
+    return link_at(f"/proc/{pid}/exe")
 
 
 def position_of(tid: int, descriptor: int) -> int:
@@ -195,15 +191,11 @@ def position_of(tid: int, descriptor: int) -> int:
 
 
 def flags_of(tid: int, descriptor: int) -> int:
-    """Returns the flags with which the descriptor's file was opened."""
     return int(read(f"/proc/{tid}/fdinfo/{descriptor}").partition("flags:")[2].partition("\n")[0] or "0", 8)
 
 
 def sockets_on_port(port: int) -> set[str]:
-    """Returns the sockets of this machine that listen on a TCP port or are bound to the UDP port of that number.
-
-    Each socket is named as `open_files` names it.
-    """
+    """Returns the sockets that listen on a TCP port or are bound to a UDP port, named as `open_files` names them."""
     found = set()
     for table in ("tcp", "tcp6", "udp", "udp6"):
         with suppress(FileNotFoundError), open(f"/proc/net/{table}") as lines:

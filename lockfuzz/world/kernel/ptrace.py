@@ -1,7 +1,4 @@
-"""Calls ptrace through ctypes, on x86_64 and aarch64.
-
-A request for a tracee that has ended raises ProcessLookupError.
-"""
+"""Calls ptrace through ctypes, on x86_64 and aarch64. A request for a dead tracee raises ProcessLookupError."""
 
 import ctypes
 import errno
@@ -12,7 +9,7 @@ from typing import NoReturn
 
 MACHINE = platform.machine()
 ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(MACHINE, 0)
-FOREIGN_CALL = -2  # This value replaces the number of any system call of another architecture.
+FOREIGN_CALL = -2  # Replaces the number of any system call of another architecture.
 WAIT_ALL = 0x40000000
 FORK, VFORK, CLONE, EXEC, SECCOMP, STOP = 1, 2, 3, 4, 7, 128
 SYSCALL_STOP = 0x85
@@ -20,7 +17,7 @@ SYSCALL_STOP = 0x85
 _POKETEXT, _POKEUSER, _CONT, _SYSCALL = 4, 6, 7, 24
 _GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
 _SEIZE, _INTERRUPT, _LISTEN, _GET_SYSCALL_INFO = 0x4206, 0x4207, 0x4208, 0x420E
-_RESTART_UNLESS_HANDLED = -512  # This is the kernel's internal error ERESTARTSYS.
+_RESTART_UNLESS_HANDLED = -512  # The kernel's internal ERESTARTSYS.
 _EXITKILL = 1 << 20
 _OPTIONS = 1 | _EXITKILL | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, SECCOMP))
 _GENERAL_REGISTERS, _ARM_SYSCALL_NUMBER = 1, 0x404
@@ -28,7 +25,7 @@ _AT_IGNORE, _AT_SYSINFO_EHDR = 1, 33
 _PAGE = 4096
 
 _X86 = MACHINE == "x86_64"
-# The registers below are given by their indexes in the kernel's user_regs_struct.
+# Indexes in the kernel's user_regs_struct.
 _ARGUMENTS = (14, 13, 12, 7, 9, 8) if _X86 else (0, 1, 2, 3, 4, 5)
 _RESULT, _COUNTER, _STACK = (10, 16, 19) if _X86 else (0, 32, 31)
 _X86_SYSCALL_NUMBER = 15
@@ -51,12 +48,8 @@ _data = ctypes.create_string_buffer(_PAGE)
 _view = memoryview(_data).cast("B")
 _registers = (_word * 34)()
 _vectors = (_word * 4)()
-_INFO, _DATA, _REGISTERS, _VECTORS = (
-    ctypes.addressof(_info),
-    ctypes.addressof(_data),
-    ctypes.addressof(_registers),
-    ctypes.addressof(_vectors),
-)
+_INFO, _DATA = ctypes.addressof(_info), ctypes.addressof(_data)
+_REGISTERS, _VECTORS = ctypes.addressof(_registers), ctypes.addressof(_vectors)
 _unpack_entry = struct.Struct("4xI16x7q").unpack_from
 _pack_vectors = struct.Struct("4q").pack_into
 _ptrace, _read, _write = libc.ptrace, libc.process_vm_readv, libc.process_vm_writev
@@ -139,10 +132,7 @@ def set_argument(tid: int, index: int, value: int) -> None:
 
 
 def restore_argument(tid: int, index: int, value: int) -> None:
-    """Puts an argument's register back after a system call, because programs rely on it being preserved.
-
-    The register that holds the call's result is left alone.
-    """
+    """Programs rely on a system call preserving their arguments' registers, except the one that holds the result."""
     if _ARGUMENTS[index] != _RESULT:
         set_argument(tid, index, value)
 
@@ -170,10 +160,7 @@ def rewind(tid: int, number: int, first_argument: int) -> None:
 
 
 def divert(tid: int, address: int, way_back: str, **registers: int) -> None:
-    """Makes a stopped thread jump to `address`, with the given values in its registers. This works only on x86_64.
-
-    `way_back` names a register that receives the thread's old instruction pointer, so that the code can jump back.
-    """
+    """Makes an x86_64 thread jump to `address`. The register `way_back` gets its old instruction pointer."""
     _transfer(_GETREGSET, tid)
     for name, value in {**registers, way_back: _registers[_COUNTER]}.items():
         _registers[_X86_REGISTERS[name]] = value
@@ -205,10 +192,7 @@ def read(tid: int, address: int, size: int) -> bytes:
 
 
 def _read_through_proc(tid: int, address: int, size: int) -> bytes:
-    """Reads the tracee's memory through /proc, for a container that denies process_vm_readv.
-
-    Raises PermissionError if the supervisor may not read the memory in this way either.
-    """
+    """For a container that denies process_vm_readv. Raises PermissionError if this way is denied too."""
     with open(f"/proc/{tid}/mem", "rb", buffering=0) as memory:
         try:
             return os.pread(memory.fileno(), size, address)
@@ -234,7 +218,6 @@ def write(tid: int, address: int, data: bytes) -> None:
 
 
 def read_text(tid: int, address: int) -> str:
-    """Returns the NUL-terminated string at an address in the tracee's memory."""
     text, end, _ = read(tid, address, min(256, _PAGE - address % _PAGE)).partition(b"\0")
     while not end and len(text) < _PAGE:
         start = address + len(text)
@@ -251,21 +234,14 @@ def read_pair(tid: int, address: int) -> tuple[int, int]:
 
 
 def send_signal(pid: int, tid: int, number: int, timer_value: int | None) -> None:
-    """Sends a signal to the process, or to one of its threads if `tid` is not 0.
-
-    With a `timer_value`, the signal is marked as coming from a timer, which some handlers check.
-    """
+    """Signals the process, or its thread `tid` unless that is 0. Some handlers check for a timer's `timer_value`."""
     _view[:128] = struct.pack("3i12xQ96x", number, 0, _SI_QUEUE if timer_value is None else _SI_TIMER, timer_value or 0)
     call = (_RT_TGSIGQUEUEINFO, pid, tid) if tid else (_RT_SIGQUEUEINFO, pid)
     libc.syscall(*map(_word, (*call, number, _DATA)))
 
 
 def hide_vdso(tid: int) -> tuple[int, int]:
-    """Drops the vDSO from the auxiliary vector just after an exec, so that reading a clock is a system call.
-
-    Returns the address of the vDSO's entry in the vector, and the address of the vDSO itself. Both are 0 if the process
-    has no vDSO.
-    """
+    """Drops the vDSO from the auxiliary vector after an exec. Returns the entry's address and the vDSO's, or zeros."""
     if address := auxiliary_entry(tid, _AT_SYSINFO_EHDR):
         write(tid, address, struct.pack("q", _AT_IGNORE))
     return address, address and read_pair(tid, address)[1]

@@ -16,7 +16,6 @@ TRACING_HELP = (
 
 
 def is_at_least(version: tuple[int, int]) -> bool:
-    """Returns whether the running kernel has this version or a later one."""
     return tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= version
 
 

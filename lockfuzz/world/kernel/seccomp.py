@@ -7,7 +7,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import cache
 from signal import SIGTERM
 
@@ -15,7 +15,6 @@ from lockfuzz.data.exchange import FCNTL_COMMANDS
 from lockfuzz.worker import CHANNELS
 from lockfuzz.world.kernel.ptrace import ARCHITECTURE
 from lockfuzz.world.kernel.syscalls import (
-    BY_NUMBER,
     DUPLICATING_COMMANDS,
     F_SETOWN,
     F_SETOWN_EX,
@@ -28,7 +27,6 @@ from lockfuzz.world.kernel.syscalls import (
     NAMES,
     ONE_PROCESS,
     OWNER_IOCTLS,
-    Spec,
 )
 
 _MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
@@ -53,9 +51,9 @@ _HARMLESS_IOCTLS = {
 # FICLONE, FICLONERANGE and FIDEDUPERANGE fail as on ext4, so that a program such as cp copies by calls that are traced.
 _CLONING_IOCTLS = (0x40049409, 0x4020940D, 0xC0189436)
 _PR_SCHED_CORE = 62  # The only prctl that can change another process. It fails as on a kernel that lacks it.
-_SOCKET_TIMEOUTS = (20, 21, 66, 67)  # These are SO_RCVTIMEO and SO_SNDTIMEO, each in its old and its new form.
-_TIMED_FUTEX_LOCKS = (6, 11, 13)  # These are the futex operations with priority inheritance that take a timeout.
-_WALL_CLOCKS = (0, 5)  # These are CLOCK_REALTIME and CLOCK_REALTIME_COARSE.
+_SOCKET_TIMEOUTS = (20, 21, 66, 67)  # SO_RCVTIMEO and SO_SNDTIMEO, each in its old and its new form.
+_TIMED_FUTEX_LOCKS = (6, 11, 13)  # The futex operations with priority inheritance that take a timeout.
+_WALL_CLOCKS = (0, 5)  # CLOCK_REALTIME and CLOCK_REALTIME_COARSE.
 _PROCESSOR_CLOCKS = (2, 3)
 CLONE_THREAD = 0x10000
 _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
@@ -74,27 +72,25 @@ def _load(offset: int) -> Code:
 
 
 def _load_argument(index: int) -> Code:
-    """Returns code that loads the low 32 bits of one of the system call's arguments."""
+    """Loads only the low 32 bits."""
     return _load(16 + 8 * index)
 
 
-def _when(value: int, then: Code) -> Code:
-    """Returns code that runs `then` if the loaded value equals `value`, and skips it otherwise."""
-    return _instruction(0x15, value, 0, len(then)) + then
-
-
 def _masked(index: int, mask: int) -> Code:
-    """Returns code that loads an argument and keeps only the bits of `mask`."""
     return _load_argument(index) + _instruction(0x54, mask)
 
 
-def _between(low: int, high: int, then: Code) -> Code:
-    """Returns code that runs `then` if the loaded value is at least `low` and at most `high`."""
-    return _instruction(0x35, low, 0, len(then) + 1) + _instruction(0x25, high, len(then), 0) + then
+def _when(value: int, then: Code) -> Code:
+    """Runs `then` if the loaded value equals `value`, and skips it otherwise."""
+    return _instruction(0x15, value, 0, len(then)) + then
 
 
-def _among(values: tuple[int, ...], then: Code) -> Code:
+def _among(values: Iterable[int], then: Code) -> Code:
     return [line for value in values for line in _when(value, then)]
+
+
+def _between(low: int, high: int, then: Code) -> Code:
+    return _instruction(0x35, low, 0, len(then) + 1) + _instruction(0x25, high, len(then), 0) + then
 
 
 _COPY_TO_X, _SKIP_UNLESS_X = _instruction(0x07, 0), _instruction(0x1D, 0, 0, 1)
@@ -108,30 +104,20 @@ def _fail(number: int) -> Code:
 
 
 def _preamble(foreign: Code) -> Code:
-    """Returns the start of a filter, which checks the architecture and then loads the system call's number.
-
-    The code in `foreign` decides on the calls of any other architecture.
-    """
+    """Lets `foreign` decide on the calls of another architecture, and then loads the system call's number."""
     return _load(4) + _instruction(0x15, ARCHITECTURE, 1, 0) + foreign + _load(0)
 
 
-def _allow_by_default(rule: Callable[[Spec], Code]) -> bytes:
-    """Returns a seccomp filter that allows a system call unless `rule` returns BPF code to decide on it.
-
-    `rule` is asked only about the system calls that the supervisor handles.
-    """
+def _allow_by_default(exceptions: dict[str, Code]) -> bytes:
     code = _preamble(_ALLOW)
-    for number, spec in BY_NUMBER.items():
-        if body := rule(spec):
-            code += _when(number, body)
+    for number, name in NAMES.items():
+        if name in exceptions:
+            code += _when(number, exceptions[name])
     return b"".join(code + _ALLOW)
 
 
 def _stop_by_default(stop: Code, exceptions: dict[str, Code]) -> bytes:
-    """Returns a filter that runs `stop` at every call that is not harmless.
-
-    For a call that is named in `exceptions`, the code given there decides instead.
-    """
+    """Returns a filter that runs `stop` at every call that is neither harmless nor among the `exceptions`."""
     code, allowed = _preamble(stop), set()
     for number, name in NAMES.items():
         rule = exceptions.get(name, _ALLOW if name in HARMLESS else [])
@@ -169,7 +155,7 @@ def _common_exceptions(stop: Code) -> dict[str, Code]:
         "fcntl": _load_argument(1) + _among((*FCNTL_COMMANDS, F_SETOWN, F_SETOWN_EX), stop) + _ALLOW,
         "ioctl": [
             *_load_argument(1),
-            *_among(tuple(_HARMLESS_IOCTLS.values()), _ALLOW),
+            *_among(_HARMLESS_IOCTLS.values(), _ALLOW),
             *_among(_CLONING_IOCTLS, _fail(errno.EOPNOTSUPP)),
             *_among(OWNER_IOCTLS, stop),
             *_masked(1, 0xFF00),
@@ -194,10 +180,7 @@ def _common_exceptions(stop: Code) -> dict[str, Code]:
 
 @cache
 def trace_filter(*, sends: bool) -> bytes:
-    """Returns the filter that stops a worker at every call that is not known to be harmless.
-
-    With `sends`, the filter also stops at a sendto on a connected socket. A lock that has a server needs that.
-    """
+    """Stops at every call that is not known to be harmless. With `sends`, that includes a sendto with no address."""
     rules = _common_exceptions(_TRACE) | {
         "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
         # Python asks for the position of every file that it opens, which changes nothing.
@@ -228,11 +211,9 @@ def trace_filter(*, sends: bool) -> bytes:
 
 @cache
 def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
-    """Returns a seccomp filter that stops only at system calls that could change outside files, servers or processes.
+    """Stops only at calls that could change outside files, servers or processes, in an import or an untraced worker.
 
-    The filter is for a process that imports the target, and for a worker that has no tracer. With `looks`, it also
-    stops at calls that only read or examine a path, such as stat, since the path may have been redirected into the
-    sandbox.
+    With `looks`, it also stops at calls such as stat, since their path may have been redirected into the sandbox.
     """
     stop = _TRACE if traced else _NOTIFY
     rules = _common_exceptions(stop) | dict.fromkeys(KEEP_TO_THE_RUN, _ALLOW)
@@ -251,18 +232,14 @@ def guard_filter(*, traced: bool, looks: bool = False) -> bytes:
 @cache
 def identity_filter() -> bytes:
     """Returns a filter that stops at getpid and uname. A worker in a container gets it on top of its other filters."""
-    return _allow_by_default(lambda spec: _TRACE if spec.family == "identity" else [])
+    return _allow_by_default(_stopping_at("identity"))
 
 
 def wall_clock_filter() -> bytes:
-    """Returns the filter for a server, which stops only at readings of the wall clock.
+    """Stops a server only at readings of the wall clock. Its housekeeping runs by the real monotonic clock."""
+    on_a_wall_clock = _load_argument(0) + _among(_WALL_CLOCKS, _TRACE) + _ALLOW
+    return _allow_by_default(_stopping_at("clock") | {"clock_gettime": on_a_wall_clock})
 
-    The server's monotonic clock stays real, so its housekeeping runs in real time.
-    """
 
-    def rule(spec: Spec) -> Code:
-        if spec.name == "clock_gettime":
-            return _load_argument(0) + _among(_WALL_CLOCKS, _TRACE) + _ALLOW
-        return _TRACE if spec.family == "clock" else []
-
-    return _allow_by_default(rule)
+def _stopping_at(family: str) -> dict[str, Code]:
+    return {name: _TRACE for name, spec in HANDLED.items() if spec.family == family}

@@ -10,8 +10,7 @@ from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.ptrace import FOREIGN_CALL, MACHINE
 
-# This pair says how a system call names a file. It holds the position of the descriptor argument and the position of
-# the path argument. Either is None if the call has no such argument.
+# The positions of the descriptor and of the path by which a call names a file. None stands for no such argument.
 FileArguments = tuple[int | None, int | None]
 _FD: tuple[FileArguments, ...] = ((0, None),)
 _PATH: tuple[FileArguments, ...] = ((None, 0),)
@@ -22,19 +21,14 @@ _TWO_AT: tuple[FileArguments, ...] = ((0, 1), (2, 3))
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """Describes one system call that the supervisor handles."""
+    """A system call that the supervisor handles."""
 
     kernel_name: str
-    # This is the name in reports, such as "open" for open, openat and creat. The variants share one name so that a
-    # pause "before open" means the same on every machine, whichever variant its C library uses.
+    # Variants such as openat and creat share this name, so that "before open" means the same on every machine.
     name: str
-    # This is the kind of system call, such as "file", "socket" or "clock". `intercept/dispatch.py` chooses the call's
-    # handler by it.
-    family: str
+    family: str  # Such as "file" or "clock". `intercept/dispatch.py` chooses the handler by it.
     files: tuple[FileArguments, ...] = ()
-    # This is the position of the one other argument that lockfuzz needs, such as the flags of open or the signal of
-    # kill, or -1 if it needs none.
-    argument: int = -1
+    argument: int = -1  # The position of the one other argument that matters, such as open's flags, or -1.
 
 
 def _file(kernel_names: str, name: str, files: tuple[FileArguments, ...], argument: int = -1) -> list[Spec]:
@@ -106,8 +100,7 @@ _HANDLED = (
         )
     ),
     _file("inotify_add_watch", "watch", ((None, 1),)),
-    # A worker is never paused at chdir, statfs or exec. They are intercepted only because their path may name a file
-    # that has been redirected into the sandbox.
+    # A worker is never paused at these, but their path may have been redirected into the sandbox.
     [Spec(name, name, "path", _PATH) for name in ("chdir", "statfs", "execve")],
     [Spec("execveat", "execve", "path", _AT)],
     _copy("sendfile", 1, 0, 3),
@@ -125,9 +118,7 @@ _HANDLED = (
     _other("setting", "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler", 0),
     _other("setting", "migrate_pages move_pages", 0),
     _other("setting", "setpriority ioprio_set perf_event_open", 1),
-    _other(
-        "own", "dup close_range umask getrandom"
-    ),  # These change nothing that is shared, but decide what later calls mean.
+    _other("own", "dup close_range umask getrandom"),  # They change nothing shared, but decide what later calls mean.
     _other("clone", "clone clone3"),
     _other("handler", "rt_sigaction", 1),  # Only a call about SIGTERM is stopped.
     _other("identity", "getpid uname"),  # Only a worker in a container, or one started after a reboot, stops at these.
@@ -135,9 +126,8 @@ _HANDLED = (
     _other("uptime", "sysinfo times"),
     _other("sleep", "nanosleep", 0),
     _other("sleep", "clock_nanosleep", 2),
-    _other(
-        "timer", "alarm setitimer getitimer timer_settime timer_gettime timer_delete timerfd_settime timerfd_gettime"
-    ),
+    _other("timer", "alarm setitimer getitimer timer_settime timer_gettime timer_delete"),
+    _other("timer", "timerfd_settime timerfd_gettime"),
     _other("timeout", "poll ppoll rt_sigtimedwait", 2),
     _other("timeout", "futex epoll_wait epoll_pwait epoll_pwait2", 3),
     _other("timeout", "select pselect6", 4),
@@ -224,7 +214,6 @@ BY_NUMBER = {number: HANDLED[name] for number, name in NAMES.items() if name in 
 
 
 def blind_spot_of(number: int) -> BlindSpot:
-    """Returns a description of the feature, beyond lockfuzz's control, that an unsupported system call uses."""
     if number in NAMES:
         return BLIND[NAMES[number]]
     return BlindSpot("32-bit system calls" if number == FOREIGN_CALL else f"system call {number}", outlasts=True)

@@ -14,15 +14,13 @@ from contextlib import suppress
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.memfd import memory_file
 
-# Each reading advances the virtual clock by this many nanoseconds. The same number is hard-coded in `_CLOCK_GETTIME`.
-TICK = 1000
+TICK = 1000  # Nanoseconds for each reading of the clock. The same number is hard-coded in `_CLOCK_GETTIME`.
 _CODE_AT, _CELLS_AT, _SIZE = 0x400, 0x1400, 0x2000
-# These are the indexes of three 64-bit counters that the supervisor shares with the workers. Each reading of the clock
-# adds TICK to `taken`, and the clock shows `offset` + `taken`. Once `taken` reaches `limit`, the vDSO makes a real
-# system call instead, so that the supervisor sees the reading.
+# Three shared 64-bit counters. Each reading adds TICK to `taken`, and the clock shows `offset` + `taken`. Once `taken`
+# reaches `limit`, the vDSO makes a real system call instead, so that the supervisor sees the reading.
 _TAKEN, _LIMIT, _OFFSET = range(3)
 
-# This is the x86_64 machine code of the vDSO's clock_gettime.
+# The x86_64 machine code of the vDSO's clock_gettime.
 _CLOCK_GETTIME = bytes.fromhex(
     "83ff01 7405 83ff06 7532"  # Jump to the system call unless the clock is MONOTONIC or MONOTONIC_COARSE.
     "4c8d05ef0f0000"  # Point r8 at the clock's counters, which are in memory shared with the supervisor.
@@ -43,7 +41,7 @@ _BOOT = bytes.fromhex(
     "4c89c7 b803000000 0f05"  # Close the descriptor in r8.
     "31d2 41ffe4"  # Clear rdx, so that the program has no exit handler, and jump to the address in r12.
 )
-_VERSION_HASH = 0x3AE75F6  # This is the ELF hash of the version name LINUX_2.6.
+_VERSION_HASH = 0x3AE75F6  # The ELF hash of LINUX_2.6.
 
 
 def _image() -> bytes:
@@ -54,17 +52,14 @@ def _image() -> bytes:
         5: names,
         # The symbol table has the null symbol and one global function.
         6: bytes(24) + struct.pack("IBBHQQ", 1, 0x12, 0, 1, _CODE_AT, len(_CLOCK_GETTIME)),
-        0x6FFFFFF0: struct.pack("2H", 0, 2),  # This table gives the version of each symbol.
-        # This table defines the version LINUX_2.6.
-        0x6FFFFFFC: struct.pack("4H5I", 1, 0, 2, 1, _VERSION_HASH, 20, 0, names.index(b"LINUX"), 0),
+        0x6FFFFFF0: struct.pack("2H", 0, 2),  # The version of each symbol.
+        0x6FFFFFFC: struct.pack(
+            "4H5I", 1, 0, 2, 1, _VERSION_HASH, 20, 0, names.index(b"LINUX"), 0
+        ),  # Defines LINUX_2.6.
     }
     room, dynamic_at, tables_at = 0x40, 0x100, 0x200
-    entries = {tag: tables_at + room * n for n, tag in enumerate(tables)} | {
-        10: len(names),
-        11: 24,
-        0x6FFFFFFD: 1,
-        0: 0,
-    }
+    entries = {tag: tables_at + room * n for n, tag in enumerate(tables)}
+    entries |= {10: len(names), 11: 24, 0x6FFFFFFD: 1, 0: 0}
     dynamic = b"".join(struct.pack("qQ", *entry) for entry in entries.items())
     head = struct.pack("16sHHIQQQI6H", b"\x7fELF\2\1\1", 3, 62, 1, 0, 64, 0, 0, 64, 56, 2, 64, 0, 0)
     head += struct.pack("II6Q", 1, 5, 0, 0, 0, _SIZE, _SIZE, 0x1000)
@@ -75,10 +70,7 @@ def _image() -> bytes:
 
 
 class SharedClock:
-    """Holds the replacement vDSO, and the counters in shared memory from which it computes the virtual monotonic time.
-
-    Only the workers write the counter `taken`, and only the supervisor writes the others, so no update is lost.
-    """
+    """Only the workers write the counter `taken`, and only the supervisor writes the others, so no update is lost."""
 
     def __init__(self) -> None:
         self._descriptor = memory_file("vdso")
@@ -94,12 +86,11 @@ class SharedClock:
 
     @property
     def taken(self) -> int:
-        """Returns the nanoseconds by which readings through the vDSO have advanced the clock, at TICK per reading."""
+        """The nanoseconds by which readings through the vDSO have advanced the clock."""
         return self._cells[_TAKEN]
 
     @property
     def is_used_up(self) -> bool:
-        """Returns whether the workers have used up their allowance of clock readings that need no system call."""
         return 0 < self._cells[_LIMIT] <= self._cells[_TAKEN]
 
     def allow(self, readings: int) -> None:
@@ -111,10 +102,7 @@ class SharedClock:
         self._cells[_OFFSET] = offset + TICK
 
     def install(self, tid: int) -> None:
-        """Makes a process that has just called exec map the replacement vDSO.
-
-        The code that maps it is written over the kernel's own vDSO, which the process will never use.
-        """
+        """Makes a process map the replacement just after an exec, by code written over the kernel's own vDSO."""
         entry_at, room = ptrace.hide_vdso(tid)
         if not room or ptrace.MACHINE != "x86_64":
             return
