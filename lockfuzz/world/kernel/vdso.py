@@ -53,9 +53,8 @@ def _image() -> bytes:
         # The symbol table has the null symbol and one global function.
         6: bytes(24) + struct.pack("IBBHQQ", 1, 0x12, 0, 1, _CODE_AT, len(_CLOCK_GETTIME)),
         0x6FFFFFF0: struct.pack("2H", 0, 2),  # The version of each symbol.
-        0x6FFFFFFC: struct.pack(
-            "4H5I", 1, 0, 2, 1, _VERSION_HASH, 20, 0, names.index(b"LINUX"), 0
-        ),  # Defines LINUX_2.6.
+        # The definition of the version LINUX_2.6.
+        0x6FFFFFFC: struct.pack("4H5I", 1, 0, 2, 1, _VERSION_HASH, 20, 0, names.index(b"LINUX"), 0),
     }
     room, dynamic_at, tables_at = 0x40, 0x100, 0x200
     entries = {tag: tables_at + room * n for n, tag in enumerate(tables)}
