@@ -13,9 +13,7 @@ from lockfuzz.world.service import Service
 
 @dataclass(frozen=True)
 class Provider:
-    """Describes one kind of server, and says how to start it."""
-
-    medium: Medium  # This says what a throwaway server of this kind supports, which decides the hazards that apply.
+    medium: Medium  # Of a throwaway server.
     open: Callable[[Host, Workspace], AbstractContextManager[Service]]
 
 
@@ -26,8 +24,5 @@ PROVIDERS = {
 
 
 def medium_of(needs: object) -> Medium:
-    """Returns the features of the place where a lock keeps its state, which decide the hazards that apply.
-
-    That place is the server that `needs` names, such as "redis", and otherwise the sandbox's files.
-    """
+    """Returns the features of the server that `needs` names, or else of files. They decide which hazards apply."""
     return PROVIDERS[needs].medium if isinstance(needs, str) and needs in PROVIDERS else Medium()

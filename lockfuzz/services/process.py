@@ -1,7 +1,4 @@
-"""Manages the process and the folder of a throwaway server.
-
-Such a server listens only on a Unix socket, and dies when the supervisor does.
-"""
+"""Manages a throwaway server's process and folder. It listens only on a Unix socket, and dies with the supervisor."""
 
 import ctypes
 import os
@@ -28,8 +25,7 @@ from lockfuzz.world.sandbox import claim_folder, clear_leftovers
 
 _SET_PDEATHSIG = 1
 _SECONDS_TO_ANSWER = 30
-# A server's state is polled at this interval. A shorter one takes processor time from the server, and a longer one
-# delays every step that waits for it.
+# A shorter interval takes processor time from the server, and a longer one delays every step that waits for it.
 SECONDS_BETWEEN_POLLS = 0.002
 # A server's folder is made only under a short path of plain characters. A Unix socket's path has room for about 100
 # bytes, and each server has its own rules for quotes, spaces and commas.
@@ -39,11 +35,7 @@ _BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); from lockfuzz.services
 
 @contextmanager
 def server_folder() -> Iterator[str]:
-    """Yields a temporary folder for the servers' files, and removes it afterwards.
-
-    The folder is outside the sandbox, because a socket's path must be short and the server's user must be able to reach
-    it.
-    """
+    """The folder is outside the sandbox, since a socket's path must be short and the server's user must reach it."""
     parent = tempfile.gettempdir()
     parent = parent if _FIT_FOR_SERVERS.fullmatch(parent) and _is_public(parent) else "/tmp"
     clear_leftovers(parent)
@@ -62,10 +54,7 @@ def _is_public(folder: str) -> bool:
 
 
 def wait_until(host: Host, is_so: Callable[[], object], what: str) -> None:
-    """Polls until `is_so()` is true, or raises a TimeoutError that names `what`.
-
-    This is for changes of state that a server has no way to announce.
-    """
+    """Polls for a change of state that a server has no way to announce."""
     give_up = time.monotonic() + _SECONDS_TO_ANSWER
     while not is_so():
         if time.monotonic() > give_up:
@@ -74,17 +63,14 @@ def wait_until(host: Host, is_so: Callable[[], object], what: str) -> None:
 
 
 class ServerProcess:
-    """The base class of a throwaway server, which runs for the length of a `with` block.
-
-    When lockfuzz runs as root, the server runs as the user `nobody`, unless `may_be_root` is set.
-    """
+    """A server that runs for the length of a `with` block. Under root it runs as `nobody`, unless `may_be_root`."""
 
     def __init__(self, folder: str, host: Host, program: str, *, may_be_root: bool = False) -> None:
         self.program = program
         self.host = host
         self.home = f"{folder}/{os.path.basename(program)}"
         self._process: subprocess.Popen[bytes] | None = None
-        self._ended = -1  # This is the server's pidfd, which becomes readable when the server has ended.
+        self._ended = -1  # The server's pidfd, which becomes readable when the server has ended.
         os.mkdir(self.home, 0o700)
         self._as_user: dict[str, Any] = {}
         if os.geteuid() == 0 and not may_be_root:
@@ -118,13 +104,12 @@ class ServerProcess:
 
         def die_with_the_supervisor() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            # SIGQUIT is reset, because a process that a shell starts in the background inherits it as ignored.
+            # A process that a shell starts in the background inherits SIGQUIT as ignored.
             signal.signal(signal.SIGQUIT, signal.SIG_DFL)
             libc.prctl(_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGQUIT))
 
         options = self._as_user
-        # The timekeeper (the process that traces the server's clock) keeps the supervisor's user and switches user only
-        # for the server, because the server's user may not be able to read the Python installation.
+        # The timekeeper keeps the supervisor's user, since the server's may not be able to read Python's files.
         if clock:
             numbers = clock.descriptor, options.get("user", os.geteuid()), options.get("group", os.getegid())
             command = (sys.executable, "-P", "-c", _BOOT, PACKAGE_PARENT, *map(str, numbers), *command)

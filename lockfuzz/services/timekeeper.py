@@ -25,10 +25,7 @@ _MOMENT = struct.Struct("q")
 
 
 class ServerClock:
-    """The time that a server is shown, kept in memory that the supervisor shares with the timekeeper process.
-
-    The value is in nanoseconds since 1970. While it is 0, the server sees the real time.
-    """
+    """The server's time in nanoseconds since 1970, or 0 for the real time, in memory that the timekeeper shares."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = memory_file("clock") if descriptor is None else descriptor
@@ -50,7 +47,6 @@ class ServerClock:
 
 
 def _become_the_server(gate: int, user: int, group: int, command: list[str]) -> None:
-    """Waits for a byte on the pipe `gate`, then switches user, installs the seccomp filter and executes the server."""
     if not os.read(gate, 1):  # The pipe has closed without a byte, so the timekeeper failed to start tracing.
         os._exit(1)
     if user != os.geteuid():
@@ -63,7 +59,6 @@ def _become_the_server(gate: int, user: int, group: int, command: list[str]) -> 
 
 
 def main() -> None:
-    """Starts the server as a traced child, and gives it the virtual time whenever it reads the wall clock."""
     descriptor, user, group, *command = sys.argv[1:]
     clock = ServerClock(int(descriptor))
     os.set_inheritable(clock.descriptor, False)

@@ -7,32 +7,24 @@ from lockfuzz.data.exchange import Answer
 from lockfuzz.data.target import Medium
 from lockfuzz.world.clock import Clock
 
-# Calling a function of this type resumes an SQL statement that is paused inside the database server.
+# Resumes an SQL statement that is paused inside the server.
 ResumeStatement = Callable[[], None]
+OnStore = Callable[[ResumeStatement | None], None]
 
 
 class ServerRequest(NamedTuple):
-    """One request that a worker sends to the server."""
-
-    command: str  # This is the request's one-word name, such as SET, by which a pause point can refer to it.
+    command: str  # One word, such as SET, by which a pause point can refer to it.
     text: str
-    length: int  # This is the request's length in bytes if another request follows in the same send, and otherwise 0.
-    is_private: bool  # If true, the request affects only the sender's own session.
-    subject: str = ""  # This names what the request is about, such as "the key jobs", if the request shows that.
+    length: int  # In bytes if another request follows in the same send, and otherwise 0.
+    is_private: bool  # True if it affects only the sender's own session.
+    subject: str = ""  # What it is about, such as "the key jobs", if the request shows that.
     only_reads: bool = False  # True if it is sure to leave the server as it is.
 
 
 class Service(Protocol):
-    @property
-    def medium(self) -> Medium: ...
-
-    @property
-    def address(self) -> str:
-        """Returns the server's address, which a target is given instead of a path."""
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """Returns the environment variables that some clients need in order to reach the server."""
+    medium: Medium
+    address: str  # What a target is given instead of a path.
+    environment: dict[str, str]  # The variables that some clients need in order to reach the server.
 
     @property
     def has_waiters(self) -> bool:
@@ -47,8 +39,7 @@ class Service(Protocol):
     def remember(self) -> None:
         """Saves the server's current data as the state that each schedule starts from."""
 
-    def begin(self, clock: Clock) -> None:
-        """Gets the server ready for a new schedule that runs on the given clock."""
+    def begin(self, clock: Clock) -> None: ...
 
     def reset(self) -> None:
         """Clears everything that a schedule's workers left behind. It is called after the workers have ended."""
@@ -71,11 +62,8 @@ class Service(Protocol):
     def request_in(self, connection: str, sent: bytes) -> ServerRequest | None:
         """Returns the request that starts the bytes a worker sends, or None if the bytes do not start a request."""
 
-    def follow_stores(self, worker: str, pause_at: int, on_store: Callable[[ResumeStatement | None], None]) -> None:
-        """Follows the worker's next request inside the server, and calls `on_store` before each write that it makes.
-
-        The request is paused before write number `pause_at`, unless `pause_at` is 0.
-        """
+    def follow_stores(self, worker: str, pause_at: int, on_store: OnStore) -> None:
+        """Calls `on_store` before each write of the next request, and pauses before number `pause_at`, unless 0."""
 
     def listen(self, worker: str, on_reply: Callable[[Answer], None]) -> None:
         """Calls back with the gist of the reply to the worker's next request, which has none of the stored data.

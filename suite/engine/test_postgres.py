@@ -186,7 +186,7 @@ class TestOnAUsersServer:
 
     @needs_pgbouncer
     def test_a_pooler_is_refused_whoever_started_it(self, own_server, their_rows):
-        from lockfuzz.services.postgres.relay import Login
+        from lockfuzz.services.postgres.login import Login
         from lockfuzz.services.postgres.servers import Pooler
         from lockfuzz.services.process import server_folder
 

@@ -2,9 +2,7 @@
 
     worker -> lockfuzz's relay, on loopback -> (PgBouncer ->) server
 
-The relay can cut or stall a connection, and knows when the server still owes an answer. It listens on a TCP port
-because some clients, such as JDBC, cannot use a Unix socket. Any local user can reach that port, so the relay itself
-asks for a password.
+The relay itself asks for a password, and knows when the server still owes an answer.
 """
 
 from collections.abc import Iterator
@@ -26,9 +24,11 @@ MEDIUM = Medium(files=False, sessions=True, session_faults=("terminate", "cut", 
 def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
     if not find_spec("psycopg"):
         raise UsageError('PostgreSQL targets need psycopg: pip install ".[postgres]" in a clone of lockfuzz.')
-    from lockfuzz.services.postgres.backends import Throwaway, UserServer
-    from lockfuzz.services.postgres.database import Postgres
+    from lockfuzz.services.postgres.backends import Backends
+    from lockfuzz.services.postgres.database import Throwaway, UserServer
+    from lockfuzz.services.postgres.relay import PostgresRelay
     from lockfuzz.services.postgres.servers import Cluster, Pooler
+    from lockfuzz.services.postgres.service import Postgres
     from lockfuzz.services.process import server_folder
     from lockfuzz.services.timekeeper import ServerClock
 
@@ -42,7 +42,5 @@ def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
             server = Throwaway(stack.enter_context(Cluster(folder, host, None if host.denial else clock)), clock)
         stack.enter_context(closing(server))
         medium = replace(MEDIUM, clock=not workspace.dsn, has_stores=not (workspace.dsn or workspace.pooler))
-        database = stack.enter_context(Postgres(host, server, medium))
-        if workspace.pooler:
-            database.put_behind(stack.enter_context(Pooler(folder, host, server.login)))
-        yield database
+        pooler = stack.enter_context(Pooler(folder, host, server.login)) if workspace.pooler else None
+        yield Postgres(host, stack.enter_context(closing(PostgresRelay(host, Backends(server, pooler)))), medium)

@@ -1,240 +1,103 @@
-"""The two kinds of PostgreSQL server behind the relay: a throwaway one, and the user's own from --dsn.
+"""Watches the backends, which are the server's processes that serve the workers' sessions.
 
-Both classes have the same methods. A user's server is never reset or restarted, and it runs in real time.
+PgBouncer hides which backend serves which session, so behind it all of its backends are judged together. Only backends
+that were reached through lockfuzz's relay or lockfuzz's pooler are ever terminated.
 """
 
-import os
-import re
-import signal
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+import time
+from typing import Any, LiteralString
 
-import psycopg
-
-from lockfuzz.data.errors import UsageError
-from lockfuzz.data.history import BlindSpot
-from lockfuzz.services.postgres import stores
-from lockfuzz.services.postgres.relay import Login
-from lockfuzz.services.postgres.servers import Cluster
-from lockfuzz.services.postgres.snapshot import DATABASE, Snapshot
-from lockfuzz.services.postgres.statements import plain
-from lockfuzz.services.process import wait_until
-from lockfuzz.services.timekeeper import ServerClock
-from lockfuzz.world.confinement.network import Address, address_of
-from lockfuzz.world.host import Host
+from lockfuzz.services.postgres.database import Throwaway, UserServer
+from lockfuzz.services.postgres.servers import Pooler
+from lockfuzz.services.postgres.session import Session
 from lockfuzz.world.kernel import procfs
 
-# A schedule on a user's server holds the advisory lock with this key, so that only one schedule runs at a time.
-_TURN_KEY = int.from_bytes(b"lockfuzz")
-_SECONDS_TO_CONNECT = 10
-_WRITES = re.compile(r"(?i)(^|[;()]) ?(insert|update|delete|merge|truncate|create|alter|drop|copy)\b")
-_TAKES_AN_ADVISORY_LOCK = re.compile(r"(?i)\bpg_(try_)?advisory\w* ?\(")
-# This matches statements with which a read-only session could make itself writable, or act outside the session.
-_ESCAPES = re.compile(r"(?i)\bread[\s_]+write\b|transaction_read_only|\bdblink|\bpg_(terminate|cancel)_backend\b")
-_ONLY_ASKS = re.compile(r"(?i)show \w+;?")
-_READS_THE_TIME = re.compile(r"(?i)\b(now ?\(|\w+_timestamp\b|localtime|pg_sleep|(lock|statement)_timeout)")
-_REAL_TIME = BlindSpot("the clock of a server given by --dsn", advice="Leave out --dsn for a server in virtual time.")
-_NO_RESET = "lockfuzz never resets a server given by --dsn. Leave that out, and it starts one of its own."
-_WOULD_OUTLAST = f"this lock changes rows or tables, which would outlast a schedule. {_NO_RESET}"
-# This matches a URL whose password has an unescaped @, / or ?. Such a character ends the password early, and the rest
-# of the password is then taken for a host, a port or a database.
-_UNESCAPED_PASSWORD = re.compile(r"://[^:/@]*:[^@]*[@/?].*@")
+_SLEEPS_OF_A_SPINNING_BACKEND = 200
+# After this many seconds without an answer, the server is asked whether its backends are blocked. A shorter time costs
+# a query for every slow answer, and a longer time delays every blocked request.
+_SILENCE_BEFORE_ASKING = 0.003
+_WAITING = """
+select pid from pg_locks where not granted and cardinality(pg_blocking_pids(pid)) > 0
+union select pid from pg_stat_activity where wait_event = 'PgSleep'"""
+# The locks that end with their session: an advisory lock, or a transaction's lock on rows or on a table.
+_LOCKING = """
+select pid from pg_locks
+where granted and (locktype in ('advisory', 'transactionid') or locktype = 'relation' and mode !~ '^(Row|AccessSh)')"""
 
 
-class Throwaway:
-    """A server that lockfuzz has started. It runs in the workers' time, and is restored after each schedule."""
-
-    is_read_only = False
-
-    def __init__(self, cluster: Cluster, clock: ServerClock) -> None:
-        self._cluster = cluster
-        self._clock = clock
-        self._snapshot = Snapshot(cluster)
-        self._has_used_a_gate = False
-        self.login = replace(_login_of(self.connection), database=DATABASE)
-
-    @property
-    def connection(self) -> psycopg.Connection[Any]:
-        assert self._cluster.connection
-        return self._cluster.connection
-
-    def close(self) -> None:
-        self._snapshot.close()
-
-    def before_preparing(self) -> None:
-        pass
-
-    def remember(self) -> None:
-        self._snapshot.remember()
-
-    def begin(self) -> None:
-        pass
-
-    def end(self, *, has_used_another_database: bool) -> None:
-        self._clock.set(0)
-        if self._has_used_a_gate:
-            self._has_used_a_gate = False
-            self._snapshot.run("select pg_advisory_unlock_all()")
-        self._snapshot.restore(has_used_another_database=has_used_another_database)
-
-    def set_gate(self, backend: int, nth: int, *, is_closed: bool) -> None:
-        """Takes or releases the advisory lock that makes a server process wait before its request's `nth` write.
-
-        `backend` is the PID of that process. A write is an INSERT, UPDATE or DELETE.
-        """
-        self._has_used_a_gate = True
-        self._snapshot.run(stores.set_gate(backend, nth, is_closed=is_closed))
-
-    def check_statement(self, statement: str) -> None:
-        pass
-
-    def on_refused_write(self) -> None:
-        pass
-
-    def set_time(self, moment: int) -> None:
-        self._clock.set(moment)
-
-    def wake(self, backends: list[int]) -> None:
-        """Sends SIGALRM to the backends, so that each reads the clock and fires the timeouts that are due."""
-        for pid in backends:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGALRM)
-
-    def are_asleep(self, backends: list[int]) -> bool:
-        return all(procfs.activity(pid)[0] in "SZX" for pid in backends)
-
-    def restart(self) -> bool:
-        self._snapshot.close()
-        self._cluster.restart()
-        return True
+def backends_of(sessions: list[Session]) -> list[int]:
+    """Closed sessions are left out, because the PID of an ended backend may have been reused for another client."""
+    return [each.talk.backend for each in sessions if each.server and each.talk.backend]
 
 
-class UserServer:
-    """The user's own server, given by --dsn.
+class Backends:
+    def __init__(self, server: Throwaway | UserServer, pooler: Pooler | None) -> None:
+        self.server, self.pooler = server, pooler
+        self.last_heard = 0.0  # The real time of the latest activity on any session.
+        # A value of `last_heard`, and how often the backends had gone to sleep when they were first checked after it.
+        self._sleeps_in_this_silence = -1.0, 0
 
-    Unless --allow names the server's address, the workers' sessions are read-only and a lock that needs to write is
-    refused.
-    """
+    def ask(self, query: LiteralString, *parameters: object) -> list[Any]:
+        """Runs a query on lockfuzz's own connection, and returns the first column of each row."""
+        with self.server.login.translating_errors():
+            return [row[0] for row in self.server.connection.execute(query, parameters or None)]
 
-    def __init__(self, host: Host, dsn: str, *, pooler: bool) -> None:
-        self._host = host
-        self._takes_advisory_locks = False
-        self.connection = _connect(dsn)
-        self.login = login = _login_of(self.connection)
-        socket_file = Address(f"{login.host}/.s.PGSQL.{login.port}")
-        self._address = address_of(login.address, login.port) if login.address else socket_file
-        self.is_read_only = not host.guard.network.allows(self._address)
-        if self.is_read_only and (pooler or not _can_be_read_only(dsn)):
-            self.close()
-            raise self._refusal("behind a pooler, lockfuzz cannot keep the workers' sessions read-only")
+    def terminate(self, backends: list[int]) -> None:
+        if backends:
+            self.ask("select pg_terminate_backend(pid) from pg_stat_activity where pid = any(%s)", backends)
 
-    def close(self) -> None:
-        self.connection.close()
+    def awaited(self, sessions: list[Session]) -> list[int]:
+        if self.pooler:
+            return [pid for pid in self.pooler.backends() if pid]
+        return backends_of([each for each in sessions if each.awaits_server])
 
-    def before_preparing(self) -> None:
-        raise UsageError(f"this lock has a prepare, whose work each schedule must start from. {_NO_RESET}")
+    def are_at_work(self, sessions: list[Session]) -> bool:
+        """Returns whether an answer is on its way. Sessions that turn out to be blocked are marked so."""
+        owing = [each for each in sessions if each.awaits_server and not each.is_blocked]
+        if not owing or time.monotonic() - self.last_heard <= _SILENCE_BEFORE_ASKING:
+            return bool(owing)
+        # The server's list of blocked backends is reliable only while they are asleep. One that has just been woken is
+        # still listed as blocked, and one that has just sent its answer is not listed.
+        if not (self.server.are_asleep(self.awaited(sessions)) or self._are_spinning(sessions)):
+            return True
+        self.last_heard = time.monotonic()
+        blocked = set(self.ask(_WAITING))
+        if self.pooler:
+            all_wait = len(blocked.intersection(self.pooler.backends())) >= len(owing)
+        else:
+            all_wait = all(each.talk.backend in blocked for each in owing)
+        for session in owing:
+            session.is_blocked = all_wait
+        return not all_wait
 
-    def remember(self) -> None:
-        pass
-
-    def begin(self) -> None:
-        """Waits until no other schedule is running on this server.
-
-        All searches use the same lock keys, which the target chooses, so their schedules must take turns.
-        """
-        ask = self.connection.execute
-        wait_until(
-            self._host,
-            lambda: ask("select pg_try_advisory_lock(%s)", [_TURN_KEY]).fetchall()[0][0],
-            "another lockfuzz schedule on this server to finish",
-        )
-
-    def end(self, *, has_used_another_database: bool) -> None:
-        self.connection.execute("select pg_advisory_unlock(%s)", [_TURN_KEY])
-
-    def check_statement(self, statement: str) -> None:
-        """Raises UsageError if a worker's statement must not be sent to the user's server.
-
-        A write is refused if the session is read-only, or if the target has not yet asked for an advisory lock. Once it
-        has asked for one, its writes are taken to be guarded data and not the lock itself.
-        """
-        statement = plain(statement)
-        self._takes_advisory_locks |= _TAKES_AN_ADVISORY_LOCK.search(statement) is not None
-        writes = _WRITES.search(statement)
-        if writes and not self._takes_advisory_locks:
-            raise UsageError(_WOULD_OUTLAST)
-        if self.is_read_only and (writes or (_ESCAPES.search(statement) and not _ONLY_ASKS.fullmatch(statement))):
-            raise self._refusal(
-                f"the lock sends {self._host.shareable(statement)[:200]!r}, which could change your data"
-            )
-        if _READS_THE_TIME.search(statement):
-            self._host.blind_spots.note(_REAL_TIME, self._host.shareable(statement)[:200])
-
-    def on_refused_write(self) -> None:
-        """Raises UsageError because a worker has tried to write to the user's server, where it may only read.
-
-        Either the server refused a write, or a read-only session made itself writable. This catches the writes that
-        `check_statement` cannot recognize from the SQL text.
-        """
-        raise self._refusal("the lock writes or locks rows, and its sessions on your server are read-only")
-
-    def _refusal(self, cause: str) -> UsageError:
-        return UsageError(
-            f"{cause}. Nothing was changed. {_NO_RESET} If the lock may really change this database,"
-            f" pass --allow {self._address}."
-        )
-
-    def set_time(self, moment: int) -> None:
-        pass
-
-    def wake(self, backends: list[int]) -> None:
-        pass
-
-    def are_asleep(self, backends: list[int]) -> bool:
-        return True
-
-    def restart(self) -> bool:
-        return False
+    def _are_spinning(self, sessions: list[Session]) -> bool:
+        """If the virtual clock stops just before a timer is due, its backend keeps waking to do nothing."""
+        sleeps = sum(map(procfs.count_sleeps, self.awaited(sessions)))
+        if self._sleeps_in_this_silence[0] != self.last_heard:
+            self._sleeps_in_this_silence = self.last_heard, sleeps
+        return sleeps - self._sleeps_in_this_silence[1] > _SLEEPS_OF_A_SPINNING_BACKEND
 
 
-def _connect(dsn: str) -> psycopg.Connection[Any]:
-    try:
-        password = str(psycopg.conninfo.conninfo_to_dict(dsn).get("password") or "")
-    except psycopg.Error:  # The error's message is not shown, because it may quote the password.
-        raise UsageError("--dsn is not a valid PostgreSQL connection string.") from None
-    try:
-        return psycopg.connect(dsn, autocommit=True, connect_timeout=_SECONDS_TO_CONNECT)
-    except psycopg.Error as error:
-        if _UNESCAPED_PASSWORD.search(dsn):
-            raise UsageError(
-                "cannot connect with --dsn. If its password has an @, a / or a ?, write those as %40, %2F and %3F."
-            ) from None
-        reason = " ".join(str(error).replace(password or "\0", "***").split())
-        raise UsageError(f"cannot connect with --dsn: {reason}") from None
+class SessionLocks:
+    """Knows from `pg_locks` which workers may have a lock that ends with its session, as a row in a table does not."""
 
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
+        self._locking: list[int] = []  # The backends that held such a lock at the last `observe`.
+        self.lost: dict[str, None] = {}  # The workers that may have lost one since.
 
-def _can_be_read_only(dsn: str) -> bool:
-    """Returns whether a new connection with this DSN can be made read-only, and reaches a backend directly.
+    def observe(self, sessions: list[Session]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        lost, self.lost = tuple(self.lost), {}
+        self._locking = self._backends.ask(_LOCKING)
+        return lost, tuple(dict.fromkeys(each.worker for each in sessions if self._may_have_one(each)))
 
-    A pooler that the user runs may refuse or drop the read-only setting. A pooler also reports a PID that is not the
-    backend's, which is how one is detected here.
-    """
-    options = "-c default_transaction_read_only=on"
-    try:
-        with psycopg.connect(dsn, connect_timeout=_SECONDS_TO_CONNECT, options=options) as connection:
-            answer = connection.execute("select current_setting('transaction_read_only'), pg_backend_pid()").fetchone()
-            return answer == ("on", connection.info.backend_pid)
-    except psycopg.Error:
-        return False
+    def note_the_end_of(self, session: Session) -> None:
+        if self._may_have_one(session):
+            self.lost[session.worker] = None
 
-
-def _login_of(connection: psycopg.Connection[Any]) -> Login:
-    """Returns the address, credentials and TLS settings of this connection, so that more like it can be opened."""
-    info, given = connection.info, connection.info.get_parameters()
-    sslmode = "disable"
-    if connection.pgconn.ssl_in_use:
-        sslmode = given["sslmode"] if given.get("sslmode", "").startswith("verify") else "require"
-    root = given.get("sslrootcert", os.path.expanduser("~/.postgresql/root.crt"))
-    root = root if sslmode.startswith("verify") and os.path.exists(root) else ""
-    return Login(info.host, info.port, info.user, info.dbname, info.password, sslmode, root, info.hostaddr)
+    def _may_have_one(self, session: Session) -> bool:
+        talk, pooler = session.talk, self._backends.pooler
+        if not pooler:
+            return talk.backend in self._locking
+        could = talk.is_in_a_transaction or talk.has_asked_for_a_session_lock
+        return could and not set(self._locking).isdisjoint(pooler.backends())

@@ -11,7 +11,7 @@ from typing import Any
 import psycopg
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.services.postgres.relay import PORT, Login
+from lockfuzz.services.postgres.login import PORT, Login
 from lockfuzz.services.process import ServerProcess, wait_until
 from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.host import Host
@@ -39,7 +39,7 @@ where name ~ '^(idle_|statement|lock|transaction).*timeout' and context = 'user'
 
 
 def find_program(name: str) -> str | None:
-    """Returns the path of a program, looking on PATH and then in the folders where Debian installs it."""
+    """Looks on PATH, and then in the folders where Debian installs PostgreSQL."""
     versions = sorted(
         glob.glob("/usr/lib/postgresql/*/bin"), key=lambda path: path.split("/")[4].zfill(4), reverse=True
     )
@@ -47,7 +47,6 @@ def find_program(name: str) -> str | None:
 
 
 def missing_program(name: str) -> str:
-    """Returns the message that tells the user how to install a missing program."""
     if name == "pgbouncer":
         package, alternative = "pgbouncer", ""
     else:

@@ -151,10 +151,7 @@ class Snapshot:
         return _Fingerprints(*self.run(self._fingerprinting).fetchall()[0])
 
     def run(self, statement: str) -> psycopg.Cursor[Any]:
-        """Runs SQL on lockfuzz's own connection to the workers' database, which is opened when it is needed.
-
-        Any names in the statement must have been quoted by the server.
-        """
+        """Runs SQL in the workers' database. Any names in it must have been quoted by the server."""
         if not self._connection or self._connection.closed:
             self._connection = self._cluster.connect(DATABASE)
         return self._connection.execute(statement.encode())

@@ -1,4 +1,4 @@
-"""Defines the triggers that let a SQL statement be paused between its reading and its writing.
+"""Pauses a SQL statement between its reading and its writing.
 
 A statement reads from a snapshot that it takes when it starts. Each table of a throwaway database has a trigger that
 fires after the snapshot is taken and before a store (an INSERT, UPDATE or DELETE). The trigger reports the store to the
@@ -8,6 +8,10 @@ advisory lock.
 """
 
 import re
+from collections.abc import Callable
+from functools import partial
+
+from lockfuzz.world.service import OnStore
 
 NOTICE = re.compile(rb"\0Mlockfuzz store (\d+)\0")
 INSTALL = r"""
@@ -56,9 +60,29 @@ create event trigger lockfuzz_store on ddl_command_end when tag in ('CREATE TABL
 execute function lockfuzz_saved.after_a_new_table()"""
 
 
-def set_gate(backend: int, nth: int, *, is_closed: bool) -> str:
-    """Returns the SQL that takes or releases the advisory lock which makes a server process wait before a write.
+class Gates:
+    def __init__(self, run: Callable[[str], None]) -> None:
+        self._run = run
+        # For each backend, the store before which its gate is closed, or 0 for none, and whom to tell of its stores.
+        self._followers: dict[int, tuple[int, OnStore]] = {}
 
-    `backend` is the PID of that process, and `nth` says which INSERT, UPDATE or DELETE of its request is to wait.
-    """
-    return f"select pg_advisory_{'lock' if is_closed else 'unlock'}({-backend}, {-nth})"
+    def clear(self) -> None:
+        self._followers.clear()
+
+    def follow(self, backend: int, pause_at: int, on_store: OnStore) -> None:
+        unused_pause, _ = self._followers.get(backend, (0, None))
+        if unused_pause:
+            self._open(backend, unused_pause)
+        if pause_at:
+            self._run(f"select pg_advisory_lock({-backend}, {-pause_at})")
+        self._followers[backend] = pause_at, on_store
+
+    def reach(self, backend: int, nth: int) -> None:
+        if backend in self._followers:
+            pause_at, on_store = self._followers[backend]
+            if nth == pause_at:
+                self._followers[backend] = 0, on_store
+            on_store(partial(self._open, backend, nth) if nth == pause_at else None)
+
+    def _open(self, backend: int, nth: int) -> None:
+        self._run(f"select pg_advisory_unlock({-backend}, {-nth})")

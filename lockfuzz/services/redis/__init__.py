@@ -1,9 +1,6 @@
 """Provides Redis or Valkey for targets that say `needs = "redis"`.
 
-    worker -> lockfuzz's relay, on loopback -> server, on a Unix socket
-
-Old clients and async clients fail on a Unix socket, so the relay listens on a TCP port. Any local user can reach that
-port, so the server requires a password.
+worker -> lockfuzz's relay, on loopback -> server, on a Unix socket
 """
 
 from collections.abc import Iterator
@@ -24,6 +21,7 @@ def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
     from lockfuzz.services.process import server_folder
     from lockfuzz.services.redis.relay import RedisRelay
     from lockfuzz.services.redis.server import RedisServer
+    from lockfuzz.services.redis.service import Redis
     from lockfuzz.services.timekeeper import ServerClock
 
     if workspace.dsn or workspace.pooler:
@@ -34,4 +32,4 @@ def open_service(host: Host, workspace: Workspace) -> Iterator[Service]:
     with ExitStack() as stack:
         clock = stack.enter_context(closing(ServerClock()))
         server = stack.enter_context(RedisServer(stack.enter_context(server_folder()), host, clock))
-        yield stack.enter_context(closing(RedisRelay(server, MEDIUM)))
+        yield Redis(server, stack.enter_context(closing(RedisRelay(server))), MEDIUM)

@@ -8,7 +8,7 @@ from typing import Any
 from lockfuzz.data.exchange import Answer
 
 _COUNT, _LENGTH = re.compile(rb"\*(\d{1,7})\r\n"), re.compile(rb"\$(\d{1,10})\r\n")
-_START_OF_A_WORD = 4096  # At most this many bytes are copied from an argument that has not fully arrived.
+_START_OF_A_WORD = 4096
 
 
 class Refusal(ConnectionError):
@@ -16,7 +16,6 @@ class Refusal(ConnectionError):
 
 
 def packed(*words: bytes | str | int) -> bytes:
-    """Returns a command in Redis's wire format, which is an array of bulk strings."""
     texts = [word if isinstance(word, bytes) else str(word).encode() for word in words]
     return b"*%d\r\n" % len(texts) + b"".join(b"$%d\r\n%s\r\n" % (len(text), text) for text in texts)
 
@@ -26,10 +25,9 @@ class Garbled(ValueError):
 
 
 def first_command(data: bytes | bytearray) -> tuple[list[bytes], int]:
-    """Parses the first command in `data`. Returns the words that have arrived, and the command's length in bytes.
+    """Returns the words of the first command that have arrived, and its length in bytes, or 0 if it is incomplete.
 
-    The length is 0 if the command is incomplete. This function is called again for each piece of a long command, so it
-    copies only the start of an incomplete word.
+    This is called again for each piece of a long command, so it copies only the start of an incomplete word.
     """
     if not data.startswith(b"*"):
         return _inline_command(bytes(data))
@@ -59,11 +57,7 @@ def _inline_command(data: bytes) -> tuple[list[bytes], int]:
 
 
 def _unless_garbled(words: list[bytes], header: bytes | bytearray) -> tuple[list[bytes], int]:
-    """Handles a header line of a Redis command, such as `*3` or `$5`, that could not be parsed.
-
-    If the line is complete, it is invalid and this raises Garbled. Otherwise the rest may still arrive, so this returns
-    the words so far with a length of 0, which means an incomplete command.
-    """
+    """A header such as `*3` or `$5` that cannot be parsed is garbled only once its line is complete."""
     if b"\n" in header:
         raise Garbled
     return words, 0

@@ -17,7 +17,8 @@ from lockfuzz.world.host import Host
 MISSING = "Redis is not installed. Install redis-server or valkey-server (Debian: apt install redis-server)."
 _SECONDS_TO_ANSWER = 120
 _KEYS_AT_A_TIME = 1000
-_CLOSE_ENOUGH = 5 * 10**6  # The server's time may differ from the workers' time by this many nanoseconds.
+_CLOSE_ENOUGH = 5 * 10**6  # Nanoseconds between the server's time and the workers'.
+_MAY_NAME_A_COMMAND = re.compile(rb"[A-Z_]{3,24}")
 
 
 def find_server() -> str | None:
@@ -34,8 +35,8 @@ class RedisServer(ServerProcess):
         self._clock = clock
         self._own = socket.socket(socket.AF_UNIX)
         self._replies = self._own.makefile("rb")
-        self._commands: dict[bytes, bool] = {}  # This caches, for each word, whether it is the name of a Redis command.
-        self._restoring: list[bytes] = []  # These commands recreate what the target's `prepare` left in the server.
+        self._commands: dict[bytes, bool] = {}
+        self._restoring: list[bytes] = []  # The commands that recreate what the target's `prepare` left in the server.
         self._emptying = [packed("FLUSHALL"), packed("SCRIPT", "FLUSH")]
         self._settings: dict[bytes, bytes] = {}
         self._users: dict[bytes, list[bytes]] = {}
@@ -51,10 +52,10 @@ class RedisServer(ServerProcess):
         self._own.settimeout(_SECONDS_TO_ANSWER)
         self.ask("AUTH", self.password)
 
-    def stop(self, number: int = signal.SIGINT) -> None:
+    def stop(self, number: int = signal.SIGQUIT) -> None:
         self._replies.close()
         self._own.close()
-        super().stop(signal.SIGQUIT)  # SIGQUIT is always used, because it does not wait for a running script to end.
+        super().stop(number)  # SIGQUIT does not wait for a running script to end.
 
     def connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
@@ -62,23 +63,15 @@ class RedisServer(ServerProcess):
         return connection
 
     def ask(self, *words: bytes | str | int) -> Any:
-        """Sends one command on lockfuzz's own connection, and returns the reply."""
         return self._ask_each([packed(*words)])[0]
 
     def finish_what_it_was_sent(self) -> None:
-        """Waits until the server has handled everything that has been sent to it on any connection.
-
-        Redis has one thread, so by its reply to a second PING it has answered all that arrived before the first.
-        """
+        """Redis has one thread, so by its reply to a second PING it has answered all that arrived before the first."""
         for _ in range(2):
             self.ask("PING")
 
     def set_time(self, moment: int) -> None:
-        """Sets the server's wall clock, in nanoseconds since 1970.
-
-        Valkey extrapolates from its last reading of the clock for a while, so after a jump the server is polled until
-        it reports the new time.
-        """
+        """Valkey extrapolates from its last reading for a while, so after a jump it is polled until it agrees."""
         has_jumped = abs(moment - self._clock.get()) > _CLOSE_ENOUGH
         self._clock.set(moment)
         if has_jumped and not self.host.denial:
@@ -87,10 +80,7 @@ class RedisServer(ServerProcess):
             )
 
     def expire_keys(self) -> None:
-        """Makes the server delete its expired keys at once, by scanning all keys.
-
-        Redis's own periodic expiry runs in real time, which is too late for a worker that listens for a key to expire.
-        """
+        """Scans all keys, since Redis's own expiry runs in real time, too late for a worker that listens for it."""
         for number in self._databases():
             self.ask("SELECT", number)
             cursor = None
@@ -99,20 +89,16 @@ class RedisServer(ServerProcess):
         self.ask("SELECT", 0)
 
     def knows(self, command: bytes) -> bool:
-        """Returns whether the server has a command of this name."""
-        if command not in self._commands:
+        if command not in self._commands and _MAY_NAME_A_COMMAND.fullmatch(command):
             self._commands[command] = bool(self.ask("COMMAND", "INFO", command)[0])
-        return self._commands[command]
+        return self._commands.get(command, False)
 
     def count_changes(self) -> int:
         found = re.search(rb"rdb_changes_since_last_save:(\d+)", self.ask("INFO", "persistence"))
         return int(found[1]) if found else 0
 
     def remember(self, scripts: list[bytes]) -> None:
-        """Records the server's settings, users, keys and functions, and the given scripts, for `restore` to recreate.
-
-        Redis cannot list its scripts, so the caller passes those that it saw being sent.
-        """
+        """Notes all that `restore` is to recreate. Redis cannot list its scripts, so the caller passes them."""
         self._settings, self._users = self._read_settings(), self._read_users()
         self._restoring = [packed("SCRIPT", "LOAD", script) for script in scripts]
         with suppress(Refusal):  # Redis before 7.0 has no FUNCTION command.
