@@ -6,9 +6,8 @@ Each is an adapter such as a user could write, and no other part of lockfuzz tre
 # Every worker that runs a bundled target imports this file, so the file itself imports next to nothing.
 from collections import namedtuple
 
-# This describes a lock that comes with lockfuzz. `source` names its adapter class as `module:Name`, and `summary` is
-# its line in `lockfuzz list`. `distribution` is the PyPI package that the lock is from, `extra` is the NAME in the `pip
-# install lockfuzz[NAME]` that it requires, and `needs` is the server that it uses. The last three may be empty.
+# `source` names the adapter as `module:Name`, and `summary` is its line in `lockfuzz list`. `distribution` is its
+# PyPI package, `extra` is the NAME in the `pip install lockfuzz[NAME]` that it requires, and `needs` is its server.
 Bundled = namedtuple("Bundled", "source summary distribution extra needs", defaults=("", "", ""))
 
 
@@ -22,17 +21,13 @@ def _library(name: str, distribution: str, what: str) -> Bundled:
 
 
 def _postgres_library(name: str, distribution: str) -> Bundled:
-    source = f"{__name__}.postgres_libraries:{name}"
-    return Bundled(
-        source, f"a PostgreSQL lock from the {distribution} package", distribution, "postgres-libraries", "postgres"
-    )
+    source, summary = f"{__name__}.postgres_libraries:{name}", f"a PostgreSQL lock from the {distribution} package"
+    return Bundled(source, summary, distribution, "postgres-libraries", "postgres")
 
 
 def _redis_library(name: str, distribution: str, what: str) -> Bundled:
-    source = f"{__name__}.redis_libraries:{name}"
-    return Bundled(
-        source, f"{what} from the {distribution} package, kept in Redis", distribution, "redis-libraries", "redis"
-    )
+    source, summary = f"{__name__}.redis_libraries:{name}", f"{what} from the {distribution} package, kept in Redis"
+    return Bundled(source, summary, distribution, "redis-libraries", "redis")
 
 
 BUNDLED = {

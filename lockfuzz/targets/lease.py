@@ -20,7 +20,7 @@ import time
 
 SUFFIX = ".backend-lease"
 
-_leases: dict[str, "Lease"] = {}  # This maps each database's real path to the lease that this process holds on it.
+_leases: dict[str, "Lease"] = {}  # The leases of this process, by the real paths of their databases.
 _guard = threading.Lock()
 
 

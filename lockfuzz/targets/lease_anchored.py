@@ -31,10 +31,10 @@ import time
 from contextlib import suppress
 
 SUFFIX = ".backend-lease"
-_FLOCK = struct.Struct("hhqqi4x")  # This is C's `struct flock`: type, whence, start, length and PID.
+_FLOCK = struct.Struct("hhqqi4x")  # C's `struct flock`: type, whence, start, length and PID.
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # Some builds of Python lack these names.
 
-_leases: dict[str, "Lease"] = {}  # This maps each database's real path to the lease that this process holds on it.
+_leases: dict[str, "Lease"] = {}  # The leases of this process, by the real paths of their databases.
 _guard = threading.Lock()
 
 

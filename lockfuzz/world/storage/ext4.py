@@ -11,7 +11,7 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -23,11 +23,10 @@ from lockfuzz.world.clock import SECOND
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
 from lockfuzz.world.host import Host
 from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.storage.real_file import RealFile
+from lockfuzz.world.storage.ext4_files import Edit, Ext4File, Ext4Files
 
 _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2
-_BLOCK = 4096
 _CHANGES_CONTENT = ("write", "truncate", "allocate")
 # When the search compares two states of the disk, it looks at only this many of the latest uncommitted journal entries.
 _CHANGES_DESCRIBED = 3
@@ -36,108 +35,45 @@ _MAPPED = BlindSpot("a mapped file under power-loss", advice="No system call sho
 
 @dataclass(eq=False, slots=True)
 class _Change:
-    """Describes one uncommitted entry of the journal, such as a create, a rename or a change of a file's size."""
+    """One uncommitted entry of the journal, such as a create, a rename or a change of a file's size."""
 
-    # This orders the entry in time. Journal entries and writes to files draw their numbers from one counter.
-    number: int
+    number: int  # Entries and edits draw their numbers from one counter.
     made_at: int
-    # This function undoes the change. It is None if the entry only allocates disk blocks, which leaves nothing to undo.
-    undo: Callable[[], None] | None
-    file: "_Ext4File | None"
+    undo: Callable[[], None] | None  # None if the entry only allocates blocks.
+    file: Ext4File | None
     is_only_a_name: bool  # Of a file that exists already. An fdatasync of that file does not wait for such an entry.
     cause: Syscall | None = None
 
 
-@dataclass(eq=False, slots=True)
-class _Edit:
-    """Describes one write to a file, or one change of its size, that may not be on the disk yet."""
-
-    number: int
-    due_at: int  # After this time the edit is on the disk, even without a sync.
-    offset: int  # This is where a write begins. For a change of size, it is the new size.
-    data: bytes | None  # These are the bytes written, or None for a change of size, which goes through the journal.
-    is_in_place: bool  # A write over bytes that are on the disk needs no journal entry.
-    allocated_by: int | None = None  # The number of the journal entry that makes room for this write, if there is one.
-    cause: Syscall | None = None
-
-
-@dataclass(eq=False, slots=True)
-class _Ext4File:
-    """Tracks the content that one regular file has on the disk, and the edits that were made to it since."""
-
-    real: RealFile
-    on_the_disk: bytes  # This is the file's content before any of the edits.
-    may_have_holes: bool
-    edits: list[_Edit] = field(default_factory=list)
-    was_emptied: bool = False  # This is True if the file was truncated to nothing, and has not been closed since.
-
-    def after_a_power_cut(self, first_undone: int, *, loses_data: bool) -> tuple[bytes, Syscall | None]:
-        """Returns the file's content after a power cut, and the last write that the power cut lost, if any.
-
-        Every journal entry numbered `first_undone` or higher is lost, and so is each write that needs one of them. With
-        `loses_data`, the other writes are lost too.
-        """
-        content, lost = bytearray(self.on_the_disk), None
-        for edit in self.edits:
-            if edit.data is None:
-                if edit.number < first_undone:
-                    content = content[: edit.offset].ljust(edit.offset, b"\0")
-            elif not loses_data and (edit.is_in_place or edit.number < first_undone):
-                content.extend(bytes(max(0, edit.offset - len(content))))
-                content[edit.offset : edit.offset + len(edit.data)] = edit.data
-            else:
-                lost = edit.cause
-                if edit.allocated_by and edit.allocated_by < first_undone:
-                    content = content.ljust(edit.offset + len(edit.data), b"\0")
-        return bytes(content), lost
-
-    @property
-    def is_unwritten(self) -> bool:
-        return any(each.data is not None for each in self.edits)
-
-    def has_room_for(self, offset: int, length: int) -> bool:
-        """Returns whether the disk already has blocks for these bytes. In a sparse file, zeros count as a hole."""
-        if offset + length > len(self.on_the_disk) or any(each.data is None for each in self.edits):
-            return False
-        starts = range(offset - offset % _BLOCK, offset + length, _BLOCK)
-        return not self.may_have_holes or all(any(self.on_the_disk[start : start + _BLOCK]) for start in starts)
-
-
 class Disk:
-    """Models an ext4 disk: follows each system call on the sandbox's files, and can simulate a power cut."""
-
     def __init__(self, host: Host, recorder: Recorder) -> None:
         self._blind_spots = host.blind_spots
         self._recorder, self._clock, self._sandbox = recorder, recorder.clock, recorder.sandbox
         self._numbers = count(1)
         self._journal: list[_Change] = []
-        # This maps each tracked inode to its file. The supervisor keeps each file open, so no inode is reused.
-        self._files: dict[int, _Ext4File] = {}
-        # These are the journal entries and edits that the current system call has made. Once that call is in the
-        # history, `note` sets their `cause` to it.
-        self._without_a_cause: list[_Change | _Edit] = []
+        self._files = Ext4Files(recorder)
+        # What the current system call has made. Once that call is in the history, `note` makes it their cause.
+        self._without_a_cause: list[_Change | Edit] = []
         self._lost: tuple[Syscall, ...] = ()
 
     def run(self, call: FileCall, perform: Perform) -> Running:
-        """Runs a system call on a file, and notes which of its changes a power cut could still undo."""
         self.end_a_step()
         name, path, destination = call.name, call.file.path, call.destination
         file = None
         if name in (*_CHANGES_CONTENT, "unlink") or call.request.empties:
-            file = self._track(
-                os.path.realpath(path) if call.file.is_by_name and name != "unlink" else call.file.handle
-            )
+            follows = call.file.is_by_name and name != "unlink"
+            file = self._files.track(os.path.realpath(path) if follows else call.file.handle)
         removed = destination if name == "rename" else path
-        put_back = self._make_restorer(removed) if name in ("unlink", "rmdir", "rename") else None
+        put_back = self._files.make_restorer(removed) if name in ("unlink", "rmdir", "rename") else None
         old_size = file.real.size() if file else 0
         result = yield from perform(call)
         if result < 0:
             return result
         if call.is_new and not call.request.opens_with(O_TMPFILE):
             made = os.path.realpath(path) if name == "open" else path
-            self._add_a_change(partial(remove, made), self._track(made))
+            self._add_a_change(partial(remove, made), self._files.track(made))
         elif name == "link":
-            self._add_a_change(partial(remove, destination), self._track(destination), is_only_a_name=True)
+            self._add_a_change(partial(remove, destination), self._files.track(destination), is_only_a_name=True)
         elif name == "rename":
             self._note_a_rename(call, put_back)
         elif put_back:
@@ -148,9 +84,9 @@ class Disk:
             self._note_a_new_size(file, old_size)
         elif name == "fsync" and os.path.isdir(call.file.handle):
             self._journal.clear()
-        elif name == "fsync" and (synced := self._files.get(call.inode)):
+        elif name == "fsync" and (synced := self._files.by_inode.get(call.inode)):
             self._sync(synced, only_data=call.spec.kernel_name == "fdatasync")
-        elif name == "close" and (closed := self._files.get(call.inode)) and closed.was_emptied:
+        elif name == "close" and (closed := self._files.by_inode.get(call.inode)) and closed.was_emptied:
             closed.was_emptied = False
             self._allocate(closed)
         return result
@@ -163,7 +99,7 @@ class Disk:
     def end_a_step(self) -> None:
         """Treats file data and journal entries as safely on the disk once they are old enough on the virtual clock."""
         now = self._clock.now
-        for file in self._files.values():
+        for file in self._files.by_inode.values():
             if any(now > each.due_at for each in file.edits):
                 self._write_out(file, file.edits[-1].number)
         while self._journal and now - self._journal[0].made_at > _COMMIT:
@@ -171,24 +107,23 @@ class Disk:
 
     def complete(self, event: Event) -> None:
         event.uncommitted = len(self._undoable_changes())
-        event.unwritten = tuple(self._unwritten_files())
+        event.unwritten = tuple(self._files.unwritten())
         event.lost_writes, self._lost = self._lost, ()
 
     def sync_everything(self) -> None:
-        self.close()
-        self._files, self._journal = {}, []
+        self._files.clear()
+        self._journal.clear()
 
     def describe(self, sign: Sign) -> Description:
         latest = (each.cause for each in self._undoable_changes()[-_CHANGES_DESCRIBED:])
         changes = " ".join(f"{cause.name} {stable_name(cause.file)}" for cause in latest if cause)
-        return Description(shared=f"{changes}; {' '.join(map(stable_name, self._unwritten_files()))}")
+        return Description(shared=f"{changes}; {' '.join(map(stable_name, self._files.unwritten()))}")
 
     def describe_machine(self, worker: str, sign: Sign) -> str:
         return ""
 
     def close(self) -> None:
-        for file in self._files.values():
-            file.real.close()
+        self._files.clear()
 
     def lose_power(self, undone: int, loses_data_of: Callable[[str], bool]) -> None:
         """Puts the sandbox into a state that a power cut may leave. Every worker must have ended.
@@ -208,7 +143,7 @@ class Disk:
         for path, status in walk(self._sandbox.box).items():
             if self._recorder.mapped and self._recorder.label(status.st_ino) in self._recorder.mapped:
                 self._blind_spots.note(_MAPPED, self._sandbox.name_of(path))
-            elif file := self._files.get(status.st_ino):
+            elif file := self._files.by_inode.get(status.st_ino):
                 loses_data = loses_data_of(self._sandbox.name_of(path))
                 content, write = file.after_a_power_cut(first_undone, loses_data=loses_data)
                 file.real.replace_content(content)
@@ -223,48 +158,30 @@ class Disk:
     def _undoable_changes(self) -> list[_Change]:
         return [each for each in self._journal if each.undo]
 
-    def _unwritten_files(self) -> list[str]:
-        unwritten = {inode for inode, file in self._files.items() if file.is_unwritten}
-        listed = self._sandbox.files() if unwritten else []
-        return sorted(self._sandbox.name_of(path) for path, status in listed if status.st_ino in unwritten)
-
-    def _track(self, path: str) -> _Ext4File | None:
-        """Returns the record of the regular file at `path`, or None if there is no such file.
-
-        The content that a file has when it is first seen here counts as being on the disk already.
-        """
-        try:
-            status = os.stat(path, follow_symlinks=path.startswith("/proc/"))
-        except OSError:
-            return None
-        if status.st_ino not in self._files and stat.S_ISREG(status.st_mode):
-            real = RealFile(path)
-            self._files[status.st_ino] = _Ext4File(real, real.content(), status.st_blocks * 512 < status.st_size)
-        return self._files.get(status.st_ino)
-
     def _add_a_change(
-        self, undo: Callable[[], None] | None, file: _Ext4File | None, *, is_only_a_name: bool = False
+        self, undo: Callable[[], None] | None, file: Ext4File | None, *, is_only_a_name: bool = False
     ) -> int:
         self._journal.append(change := _Change(next(self._numbers), self._clock.now, undo, file, is_only_a_name))
         self._without_a_cause.append(change)
         return change.number
 
-    def _note_a_write(self, call: FileCall, file: _Ext4File, length: int, old_size: int) -> None:
+    def _note_a_write(self, call: FileCall, file: Ext4File, length: int, old_size: int) -> None:
         offset, data = file.real.written_by(call, length)
         file.may_have_holes |= offset > old_size
         self._add_an_edit(file, next(self._numbers), offset, data)
         if (flags := call.flags()) & os.O_DSYNC:
             self._sync(file, only_data=flags & os.O_SYNC != os.O_SYNC)
 
-    def _note_a_new_size(self, file: _Ext4File, old_size: int) -> None:
+    def _note_a_new_size(self, file: Ext4File, old_size: int) -> None:
         size = file.real.size()
         file.may_have_holes |= size > old_size
-        self._add_an_edit(file, self._add_a_change(_undo_nothing, file), size, None)
+        number = self._add_a_change(lambda: None, file)  # A power cut undoes it when it rebuilds the content.
+        self._add_an_edit(file, number, size, None)
         file.was_emptied |= not size
 
-    def _add_an_edit(self, file: _Ext4File, number: int, offset: int, data: bytes | None) -> None:
+    def _add_an_edit(self, file: Ext4File, number: int, offset: int, data: bytes | None) -> None:
         is_in_place = data is not None and file.has_room_for(offset, len(data))
-        file.edits.append(edit := _Edit(number, self._clock.now + _WRITE_BACK, offset, data, is_in_place))
+        file.edits.append(edit := Edit(number, self._clock.now + _WRITE_BACK, offset, data, is_in_place))
         self._without_a_cause.append(edit)
 
     def _note_a_rename(self, call: FileCall, put_back: Callable[[], None] | None) -> None:
@@ -282,44 +199,18 @@ class Disk:
                 if put_back:
                     put_back()
 
-        if (file := self._track(destination)) and put_back and not is_an_exchange:
+        if (file := self._files.track(destination)) and put_back and not is_an_exchange:
             self._allocate(file)
         self._add_a_change(undo, file, is_only_a_name=True)
 
-    def _make_restorer(self, path: str) -> Callable[[], None] | None:
-        """Returns a function that restores what is at `path` after it has been removed, or None if nothing is there."""
-        try:
-            status = os.lstat(path)
-        except OSError:
-            return None
-        if file := self._track(path):
-            return partial(self._put_back, file, path)
-        if stat.S_ISLNK(status.st_mode):
-            return partial(os.symlink, os.readlink(path), path)
-        return partial(os.mkdir if stat.S_ISDIR(status.st_mode) else os.mknod, path, status.st_mode)
-
-    def _put_back(self, file: _Ext4File, path: str) -> None:
-        """Gives a file the name `path` again. A file that has no name left is created anew, with its former times."""
-        old = os.stat(file.real.path)
-        if old.st_nlink:
-            file.real.link_to(path)
-            return
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, stat.S_IMODE(old.st_mode)))
-        os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
-        gone, file.real, inode = file.real, RealFile(path), os.stat(path).st_ino
-        self._files[inode] = self._files.pop(old.st_ino)
-        self._recorder.label(inode, new=True)
-        self._clock.copy_times(old.st_ino, inode)
-        gone.close()
-
-    def _allocate(self, file: _Ext4File) -> None:
+    def _allocate(self, file: Ext4File) -> None:
         """Starts to write the file's data, and adds the journal entry that makes room for it."""
         number = self._add_a_change(None, file)
         for edit in file.edits:
             edit.allocated_by = edit.allocated_by or number
             edit.due_at = min(edit.due_at, self._clock.now + _COMMIT)
 
-    def _sync(self, file: _Ext4File, *, only_data: bool) -> None:
+    def _sync(self, file: Ext4File, *, only_data: bool) -> None:
         """Models an fsync, or with `only_data` an fdatasync. Either waits only for the entries that this file needs."""
         needed = [
             each.number for each in self._journal if each.file is file and not (only_data and each.is_only_a_name)
@@ -331,14 +222,7 @@ class Disk:
                 needed.append(edit.number)  # It has changed the file's times.
         self._write_out(file, max(needed, default=0))
 
-    def _write_out(self, file: _Ext4File, last_committed: int) -> None:
+    def _write_out(self, file: Ext4File, last_committed: int) -> None:
         """Writes the file's data to the disk, and commits the journal, for all files, up to the given number."""
         self._journal = [each for each in self._journal if each.number > last_committed]
         file.on_the_disk, file.edits = file.real.content(), []
-
-
-def _undo_nothing() -> None:
-    """Does nothing, but marks the journal entry for a change of a file's size as one that a power cut can undo.
-
-    The old size is in fact restored by `after_a_power_cut`, when it rebuilds the file's content.
-    """

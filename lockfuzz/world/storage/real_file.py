@@ -10,11 +10,7 @@ from lockfuzz.world.file_calls import FileCall
 
 
 class RealFile:
-    """Refers to one regular file through an O_PATH descriptor, so that renaming or deleting the file does not matter.
-
-    The file is opened for reading or writing only during each access, since nobody can execute a file that is open for
-    writing.
-    """
+    """Holds an O_PATH descriptor, and opens the file only for each access, since a file open to write cannot be run."""
 
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, O_PATH)
@@ -24,7 +20,6 @@ class RealFile:
         os.close(self._descriptor)
 
     def link_to(self, path: str) -> None:
-        """Makes a hard link to the file at `path`."""
         # Python follows the symlink in /proc only if `os.link` is also given a descriptor, such as `src_dir_fd`.
         os.link(self.path, path, src_dir_fd=self._descriptor, follow_symlinks=True)
 
@@ -51,20 +46,6 @@ class RealFile:
         with self._opened(os.O_WRONLY) as descriptor:
             os.pwrite(descriptor, content, 0)
             os.ftruncate(descriptor, len(content))
-
-    @contextmanager
-    def showing(self, content: bytes) -> Iterator[None]:
-        """Temporarily replaces the file's content with `content`, for the duration of the `with` block.
-
-        Afterwards the file has its former content and times again, whatever was written to it in the block.
-        """
-        status, real = os.fstat(self._descriptor), self.content()
-        self.replace_content(content)
-        try:
-            yield
-        finally:
-            self.replace_content(real)
-            os.utime(self.path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     @contextmanager
     def _opened(self, flags: int) -> Iterator[int]:

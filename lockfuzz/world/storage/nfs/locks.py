@@ -8,7 +8,7 @@ lose its locks.
 import errno
 import fcntl
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockfuzz.data.ranges import span_of
@@ -17,21 +17,18 @@ from lockfuzz.world.intercept.record_locks import requested_range
 from lockfuzz.world.intercept.table import FLOCK_STRUCT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
-from lockfuzz.world.storage.nfs.client import Client
+from lockfuzz.world.storage.nfs.client import Client, Openers
 from lockfuzz.world.storage.nfs.server import Attributes, Handle
 from lockfuzz.world.tasks import run_with
 
-# A function of this type yields a client, a PID and a descriptor for each descriptor that is open on a file.
-Openers = Callable[[Handle], Iterator[tuple[Client, int, int]]]
-
 
 class NfsLock(NamedTuple):
-    """Describes a lock that a machine holds or asks for on a range of a file's bytes."""
+    """A lock that a machine holds or asks for on a range of a file's bytes."""
 
     client: Client
     handle: Handle
-    kind: str  # The kind is FLOCK, POSIX or OFDLCK, as /proc names it.
-    owner: int  # The owner is a PID for a POSIX lock, and a descriptor for the other kinds.
+    kind: str  # FLOCK, POSIX or OFDLCK, as /proc names it.
+    owner: int  # A PID for a POSIX lock, and a descriptor for the other kinds.
     is_exclusive: bool
     first: int = 0
     last: int = sys.maxsize
@@ -51,10 +48,8 @@ class LockManager:
     """Corrects the real kernel's answers to requests for locks, so that they are the answers of an NFS mount."""
 
     def __init__(self, openers: Openers, *, has_locks: bool) -> None:
-        """`has_locks` says whether locks go to the NFS server. It is False with the mount option nolock."""
         self._openers, self._has_locks = openers, has_locks
-        # These locks were granted because NFS would grant them, although the local kernel refused. Each is mapped to
-        # the descriptor through which it was taken, and is released when that descriptor is closed.
+        # Locks that NFS would grant and the local kernel refused. Each lasts until its descriptor here is closed.
         self.unknown_to_the_kernel: dict[NfsLock, int] = {}
 
     def is_local(self, file: Attributes) -> bool:
@@ -62,7 +57,6 @@ class LockManager:
         return file.is_a_folder or not self._has_locks
 
     def forget_the_closed(self) -> None:
-        """Releases each lock that the NFS model granted and the kernel did not, if its descriptor is now closed."""
         self.unknown_to_the_kernel = {
             lock: descriptor
             for lock, descriptor in self.unknown_to_the_kernel.items()
@@ -70,7 +64,6 @@ class LockManager:
         }
 
     def run(self, call: FileCall, perform: Perform, client: Client, file: Attributes) -> Running:
-        """Runs a call that takes, releases or tests a lock, and returns the result that it would have on NFS."""
         request = _request(call, client, file)
         if call.request.unlocks:
             self._drop(request)
@@ -87,8 +80,7 @@ class LockManager:
             cut_off.client.lost_locks.add(file.handle)
             seen.remove(cut_off)
         if any(not _is_the_same_sort(each, request) or each in self.unknown_to_the_kernel for each in seen):
-            # NFS would refuse this lock, but the local kernel might grant it. To keep that from happening, the system
-            # call runs on descriptor -1, and its result is then replaced with EAGAIN.
+            # NFS would refuse this lock, but the local kernel might grant it, so the call runs on descriptor -1.
             yield from run_with(call.task.tid, 0, -1, call.arguments)
             ptrace.set_result(call.task.tid, -errno.EAGAIN)
             call.inode = file.handle.inode
@@ -103,7 +95,6 @@ class LockManager:
         return result
 
     def _why_unseen(self, file: Attributes) -> str:
-        """Returns a note for the history on why another machine's lock did not stand in the way of a request."""
         if file.is_a_folder:
             return "another machine holds the lock too, since a lock on a folder is local"
         if not self._has_locks:
@@ -116,15 +107,13 @@ class LockManager:
                 del self.unknown_to_the_kernel[each]
 
     def _is_visible_to(self, held: NfsLock, request: NfsLock, *, is_local: bool) -> bool:
-        """Returns whether NFS would take `held` into account when it decides on `request`."""
         if is_local:
             return held.client is request.client and _is_the_same_sort(held, request)
         return held.handle not in held.client.lost_locks
 
     def _rivals(self, request: NfsLock, call: FileCall) -> list[NfsLock]:
         """Returns the locks of other owners that conflict with the request, including any that NFS would overlook."""
-        # /proc shows the caller's own locks again under each duplicate of its descriptor. Those must not count as
-        # conflicts.
+        # /proc shows the caller's own locks again under each duplicate of its descriptor.
         own = {each.kind_and_extent for each in _locks_on_descriptor(request, call.task.pid, as_int(call.arguments[0]))}
         held = list(self.unknown_to_the_kernel)
         for client, pid, descriptor in self._openers(request.handle):
@@ -151,10 +140,7 @@ def _request(call: FileCall, client: Client, file: Attributes) -> NfsLock:
 
 
 def _locks_on_descriptor(like: NfsLock, pid: int, descriptor: int) -> Iterator[NfsLock]:
-    """Yields the file locks that a process holds through a descriptor.
-
-    /proc does not give a lock's NFS client or file handle, so those two fields are copied from `like`.
-    """
+    """/proc does not give a lock's client or handle, so those are copied from `like`."""
     for kind, _, extent in procfs.locks(pid, descriptor):
         mode, first, last = extent.split()
         owner, end = pid if kind == "POSIX" else descriptor, sys.maxsize if last == "EOF" else int(last)
@@ -162,10 +148,7 @@ def _locks_on_descriptor(like: NfsLock, pid: int, descriptor: int) -> Iterator[N
 
 
 def _answer_getlk(call: FileCall, seen: list[NfsLock]) -> None:
-    """Replaces the real kernel's answer to F_GETLK with the first lock in `seen`, or with F_UNLCK if there is none.
-
-    The PID in the answer is left as it is, since a holder on another machine has no PID on this one.
-    """
+    """The PID in the answer is left as it is, since a holder on another machine has no PID on this one."""
     tid, address = call.task.tid, call.arguments[2]
     _, whence, start, length, pid = FLOCK_STRUCT.unpack(ptrace.read(tid, address, FLOCK_STRUCT.size))
     answer = fcntl.F_UNLCK, whence, start, length, pid

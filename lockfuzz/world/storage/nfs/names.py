@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from collections.abc import Callable
 
 from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.history import SENT_TWICE
@@ -13,27 +12,23 @@ from lockfuzz.world.file_calls import FileCall, Perform, Running
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.paths import Located
 from lockfuzz.world.storage.nfs.client import CachedFile, Client
-from lockfuzz.world.storage.nfs.server import Handle, Server
+from lockfuzz.world.storage.nfs.server import Handle
 
 _MAKE_A_NAME = ("mkdir", "symlink", "mknod")
 _REMOVE_A_NAME = ("unlink", "rmdir", "rename")
 _ONLY_LOOK = ("stat", "access", "readlink")
 _RENAME_NOREPLACE = 1
-_FORCE_SYNC = 0x2000  # This is the flag AT_STATX_FORCE_SYNC, with which statx bypasses the cache and asks the server.
+_FORCE_SYNC = 0x2000  # AT_STATX_FORCE_SYNC, with which statx bypasses the cache and asks the server.
 
 
 def answer(call: FileCall, result: int, truth: str = "") -> int:
-    """Gives the call this result without making it, and returns the result.
-
-    `truth` is a note for the history on why the result differs from the one that a local disk would give.
-    """
+    """Gives the call this result without making it. `truth` says why a local disk would give another."""
     ptrace.skip(call.task.tid, result)
     call.truth = truth
     return result
 
 
 def answer_a_stat(call: FileCall, cached: CachedFile, truth: str) -> int:
-    """Answers a stat or statx from the cached attributes, without making the call."""
     for_stat, for_statx = cached.answers
     buffer = call.arguments[call.spec.argument]
     ptrace.write(call.task.tid, buffer, for_statx if call.spec.kernel_name == "statx" else for_stat)
@@ -46,18 +41,13 @@ def is_forced_to_ask(call: FileCall) -> bool:
 
 
 class NamedCall:
-    """Handles one system call that names its file by a path, on one machine's NFS client."""
-
-    def __init__(
-        self, call: FileCall, client: Client, server: Server, version: int, is_open: Callable[[Handle], bool]
-    ) -> None:
-        """`is_open` says whether any process on the client's machine has a given file open."""
-        self._call, self._client, self._server, self._version, self._is_open = call, client, server, version, is_open
+    def __init__(self, call: FileCall, perform: Perform, client: Client) -> None:
+        self._call, self._perform, self._client, self._server = call, perform, client, client.server
         follows = follows_last_link(call.task.tid, call.spec, call.arguments)
         self._path = os.path.realpath(call.file.path) if follows else _in_its_real_folder(call.file.path)
         self._destination = _in_its_real_folder(call.destination) if call.name in ("rename", "link") else self._path
 
-    def run(self, perform: Perform) -> Running:
+    def run(self) -> Running:
         call, client = self._call, self._client
         if call.request.opens_with(O_TMPFILE):
             return answer(call, -errno.EOPNOTSUPP, "NFS has no O_TMPFILE")
@@ -68,24 +58,24 @@ class NamedCall:
             if call.arguments[4] == _RENAME_NOREPLACE and os.path.lexists(self._destination):
                 return answer(call, -errno.EEXIST)
             return answer(call, -errno.EINVAL, "on NFS, renameat2 takes no flag")
-        if call.name.endswith("xattr") and self._version == 3:
+        if call.name.endswith("xattr") and self._server.version == 3:
             return answer(call, -errno.EOPNOTSUPP, "NFS 3 has no extended attributes")
         if not all(path.startswith(self._server.root + "/") for path in (self._path, self._destination)):
-            return (yield from perform(call))
+            return (yield from self._perform(call))
         if call.name in _MAKE_A_NAME or (call.name == "open" and call.request.insists_on_creating):
-            return (yield from self._change_names(perform))
+            return (yield from self._change_names())
         if call.request.creates and not self._has_a_cached_file():
-            return (yield from self._change_names(perform))
+            return (yield from self._change_names())
         handle, true = client.look_up(self._path), self._server.look(self._path)
         if handle is None and true:
             return answer(call, -errno.ENOENT, "from its cache; on the server it is there")
         if handle is None:
-            return (yield from perform(call))
+            return (yield from self._perform(call))
         if call.name in _REMOVE_A_NAME:
-            return (yield from self._remove(handle, perform))
+            return (yield from self._remove(handle))
         if call.name in _ONLY_LOOK:
-            return (yield from self._look(handle, perform))
-        return (yield from self._use(handle, perform))
+            return (yield from self._look(handle))
+        return (yield from self._use(handle))
 
     def _has_a_cached_file(self) -> bool:
         folder_path, name = os.path.split(self._path)
@@ -93,7 +83,7 @@ class NamedCall:
         folder = handle and self._client.believed(handle, folder_path)
         return bool(folder and folder.names.get(name))
 
-    def _look(self, handle: Handle, perform: Perform) -> Running:
+    def _look(self, handle: Handle) -> Running:
         """Handles stat, access or readlink. If the cached attributes are stale, the answer comes from the cache."""
         call, client = self._call, self._client
         call.writes = call.name == "stat" and handle in client.unsent and not client.send_writes(handle)
@@ -105,9 +95,9 @@ class NamedCall:
             cached.content = os.fsencode(os.readlink(real_path)) if os.path.islink(real_path) else None
         is_a_link = cached is not None and stat.S_ISLNK(cached.attributes.status.st_mode)
         if cached is None or (call.name == "readlink" and is_a_link and cached.content is None):
-            return (yield from self._retry_without_cached_names(perform))
+            return (yield from self._retry_without_cached_names())
         if true and true.handle_and_version == cached.attributes.handle_and_version:
-            return (yield from perform(call))
+            return (yield from self._perform(call))
         if true is None:
             change = "is gone"
         elif true.handle == handle:
@@ -126,12 +116,12 @@ class NamedCall:
         ptrace.write(call.task.tid, buffer, target := (cached.content or b"")[:room])
         return answer(call, len(target), truth)
 
-    def _use(self, handle: Handle, perform: Perform) -> Running:
+    def _use(self, handle: Handle) -> Running:
         """Runs the call on the file that the cached name leads to, even if that file has since been renamed."""
         call, client = self._call, self._client
         real_path = self._server.find(handle, self._path)
         if not real_path:
-            return (yield from self._retry_without_cached_names(perform))
+            return (yield from self._retry_without_cached_names())
         if call.name != "open" or call.request.empties:
             call.writes = handle in client.unsent and not client.send_writes(handle)
         if real_path != self._path:
@@ -140,35 +130,33 @@ class NamedCall:
                 Located(real_path, real_path, real_path),
             )
             call.truth = "its cached name leads to a file that has another name now"
-        result = yield from self._change_names(perform) if call.name == "link" else perform(call)
+        result = yield from self._change_names() if call.name == "link" else self._perform(call)
         client.check(real_path)
         return result
 
-    def _retry_without_cached_names(self, perform: Perform) -> Running:
+    def _retry_without_cached_names(self) -> Running:
         """Handles the call again with a fresh lookup, as the kernel does when a cached name leads to a deleted file."""
         self._client.forget_the_way_to(self._path)
-        return (yield from self.run(perform))
+        return (yield from self.run())
 
-    def _remove(self, handle: Handle, perform: Perform) -> Running:
-        """Handles unlink, rmdir or rename. A file that is open on this machine is renamed to .nfs* and not deleted."""
+    def _remove(self, handle: Handle) -> Running:
         call = self._call
-        if handle in self._client.silly_renamed and self._client.silly_renamed[handle] == self._path:
+        if self._client.silly_renamed.get(handle) == self._path:
             return answer(call, -errno.EBUSY, "it is a deleted file that is still open on this machine")
         if call.name == "rename":
             replaced = self._client.look_up(self._destination)
             if replaced and replaced != handle and self._needs_a_silly_rename(replaced, self._destination):
                 self._silly_rename(replaced, self._destination)
         if call.name == "unlink" and self._needs_a_silly_rename(handle, self._path):
-            return (yield from self._change_names(lambda _: self._silly_rename_instead_of_unlink(handle)))
-        result = yield from self._change_names(perform)
+            return (yield from self._change_names(self._silly_rename_instead_of_unlink(handle)))
+        result = yield from self._change_names()
         self._client.expire(handle)
         return result
 
     def _needs_a_silly_rename(self, handle: Handle, path: str) -> bool:
-        """Returns whether the file at `path` is open on this machine, and so must be renamed instead of deleted."""
         true = self._server.look(path)
         is_that_file = true is not None and true.handle == handle and not true.is_a_folder
-        return is_that_file and handle not in self._client.silly_renamed and self._is_open(handle)
+        return is_that_file and handle not in self._client.silly_renamed and self._client.has_open(handle)
 
     def _silly_rename(self, handle: Handle, path: str) -> None:
         """Renames a file to .nfs*, which is how an NFS client keeps a file that is deleted while it is open there."""
@@ -182,24 +170,19 @@ class NamedCall:
         yield from ()
         return answer(self._call, 0, "it is still open on this machine, so it is only renamed to .nfs*")
 
-    def _change_names(self, perform: Perform) -> Running:
-        """Runs a system call that adds or removes a file name, such as mkdir, and updates the NFS client's cache.
-
-        The server, not the cache, decides the result of such a call. Its reply also tells the client whether another
-        machine has changed the folder.
-        """
+    def _change_names(self, instead: Running | None = None) -> Running:
+        """The server decides a call that adds or removes a name. Its reply also shows if the folder has changed."""
         call, client = self._call, self._client
         paths = [self._destination] if call.name == "link" else list(dict.fromkeys((self._path, self._destination)))
         folders = {os.path.dirname(path): None for path in paths}
         if any(client.look_up(folder) is None and self._server.look(folder) for folder in folders):
             return answer(call, -errno.ENOENT, "from its cache; on the server its folder is there")
         earlier = {folder: self._unchanged(folder) for folder in folders}
-        result = yield from perform(call)
+        result = yield from instead or self._perform(call)
         for folder in folders:
-            if result >= 0 or self._version == 3:
+            if result >= 0 or self._server.version == 3:
                 client.note_own_change(folder, earlier[folder], *(p for p in paths if os.path.dirname(p) == folder))
-        # If the call failed, the NFS client forgets what it had cached about each path in the call. After a successful
-        # rename it forgets the old path, so the next use of that path asks the server.
+        # The client forgets each path of a call that failed, and the old path of a rename that worked.
         forgotten = paths if result < 0 else paths[:-1]
         for path in forgotten:
             client.forget(path)
@@ -211,7 +194,6 @@ class NamedCall:
         return result
 
     def _unchanged(self, folder: str) -> CachedFile | None:
-        """Returns what the NFS client has cached about a folder, or None if it has nothing or the cache is stale."""
         true = self._server.look(folder)
         cached = true and self._client.files.get(true.handle)
         return cached if true and cached and cached.attributes.version == true.version else None

@@ -3,13 +3,15 @@
 import ctypes
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from lockfuzz.world.baseline import walk
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.ptrace import MACHINE, libc
+from lockfuzz.world.storage.real_file import RealFile
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BASIC_AND_BIRTH = -100, 0x100, 0xFFF
 _STAT_BYTES, _STATX_BYTES = 144 if MACHINE == "x86_64" else 128, 256
@@ -23,11 +25,10 @@ class Handle(NamedTuple):
 
 
 class Attributes(NamedTuple):
-    """Holds what the server says about a file at one moment."""
+    """What the server says about a file at one moment."""
 
     handle: Handle
-    # This pair is the file's ctime and its link count. It differs after any change to the file.
-    version: tuple[int, int]
+    version: tuple[int, int]  # The ctime and the link count, which differ after any change to the file.
     status: os.stat_result
 
     @property
@@ -40,23 +41,17 @@ class Attributes(NamedTuple):
 
 
 class Server:
-    """Reads and changes the sandbox's real files as the NFS server would, with no cache in between."""
-
-    def __init__(self, root: str, clock: Clock) -> None:
-        self.root = root
-        self._clock = clock
+    def __init__(self, root: str, clock: Clock, version: int) -> None:
+        self.root, self.clock, self.version = root, clock, version
+        self.is_showing = False
 
     def look(self, path: str) -> Attributes | None:
-        """Returns the current attributes of the file at `path`, or None if there is no such file.
-
-        A path in /proc leads to the file behind that descriptor. Any other symlink at the end of the path is not
-        followed.
-        """
+        """A path in /proc leads to the file behind that descriptor. Any other symlink at its end is not followed."""
         try:
             status = os.stat(path, follow_symlinks=path.startswith("/proc/"))
         except OSError:
             return None
-        born, changed = self._clock.birth_and_change(status.st_ino)
+        born, changed = self.clock.birth_and_change(status.st_ino)
         return Attributes(Handle(status.st_ino, born), (changed, status.st_nlink), status)
 
     def find(self, handle: Handle, likely: str) -> str:
@@ -72,19 +67,32 @@ class Server:
         plain, extended = ctypes.create_string_buffer(_STAT_BYTES), ctypes.create_string_buffer(_STATX_BYTES)
         libc.syscall(numbers["newfstatat"], _AT_FDCWD, os.fsencode(path), plain, flags)
         libc.syscall(numbers["statx"], _AT_FDCWD, os.fsencode(path), flags, _STATX_BASIC_AND_BIRTH, extended)
-        return self._clock.restamp(plain.raw, statx=False), self._clock.restamp(extended.raw, statx=True)
+        return self.clock.restamp(plain.raw, statx=False), self.clock.restamp(extended.raw, statx=True)
 
-    def stamp(self, handle: Handle) -> None:
-        """Sets the file's modification time to the current time on the workers' virtual clock."""
-        self._clock.modified(handle.inode)
+    def is_stale(self, file: Attributes) -> bool:
+        """A server of version 3 forgets a deleted file, and one of version 4 keeps it while it is open."""
+        return self.version == 3 and not file.status.st_nlink
+
+    @contextmanager
+    def showing(self, file: RealFile, content: bytes) -> Iterator[None]:
+        """Gives a file one machine's view as its content. Afterwards it has its former content and times again."""
+        status, real = os.stat(file.path), file.content()
+        file.replace_content(content)
+        self.is_showing = True
+        try:
+            yield
+        finally:
+            self.is_showing = False
+            file.replace_content(real)
+            os.utime(file.path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def rename(self, old: str, new: str) -> None:
-        self._clock.changed(os.lstat(old).st_ino)
+        self.clock.changed(os.lstat(old).st_ino)
         os.rename(old, new)
-        self._clock.modified(os.lstat(os.path.dirname(new)).st_ino)
+        self.clock.modified(os.lstat(os.path.dirname(new)).st_ino)
 
     def remove(self, path: str) -> None:
         with suppress(OSError):  # Another machine may have removed the file first.
-            self._clock.changed(os.lstat(path).st_ino)
+            self.clock.changed(os.lstat(path).st_ino)
             os.unlink(path)
-            self._clock.modified(os.lstat(os.path.dirname(path)).st_ino)
+            self.clock.modified(os.lstat(os.path.dirname(path)).st_ino)
