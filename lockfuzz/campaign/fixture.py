@@ -27,9 +27,10 @@ from lockfuzz.trial.executor import Beside, Executor, Setup
 from lockfuzz.trial.timing import Timing
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.launcher import Launcher, StartError
+from lockfuzz.world.launcher import Launcher
 from lockfuzz.world.sandbox import Sandbox
 from lockfuzz.world.service import Service
+from lockfuzz.world.spawner import StartError
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 
@@ -40,10 +41,9 @@ class Fixture:
     def __init__(
         self, target: Target, workspace: Workspace, inbox: Inbox, patience: float, withheld: list[str]
     ) -> None:
-        """Loads the target, and learns how to call it.
+        """`patience` is how many seconds the import may take, and an operation that runs alone.
 
-        `patience` is how many seconds the import may take, and an operation that runs alone. `withheld` names the
-        user's environment variables that the workers do not get.
+        `withheld` names the user's environment variables that the workers do not get.
         """
         self.target = target
         self.workspace = workspace
@@ -57,19 +57,18 @@ class Fixture:
             stack.callback(self._host.close)
             self._stack, self._patience = stack, patience
             self._service: Service | None = None
-            timing = self._timing
             if target.operations:
                 self._set_up_a_race(withheld)
             else:
                 launcher, self.learned = self._learn(target, workspace.sys_path)
-                self.executor = Executor(launcher, self._service, self.learned.setup, timing)
+                self.executor = self._executor_of(launcher, self.learned.setup)
             if target.beside:
-                sandbox.reset()
+                sandbox.contents.reset()
                 folders = (target.beside_path, *workspace.sys_path) if target.beside_path else workspace.sys_path
                 other, learned = self._learn(target.beside, folders)
-                self._check_beside_path(Executor(other, self._service, learned.setup, timing))
+                self._check_beside_path(self._executor_of(other, learned.setup))
                 setup = together(self.learned.setup, learned.setup)
-                self.executor = Executor(launcher, self._service, setup, timing, Beside(other, learned.setup))
+                self.executor = self._executor_of(launcher, setup, Beside(other, learned.setup))
             self._stack = stack.pop_all()
         bundled = BUNDLED.get(target.source)
         self.version = _version(bundled.distribution if bundled else "")
@@ -103,17 +102,17 @@ class Fixture:
             schedule=(),
         )
 
-    def _learn(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, Learned]:
-        """Loads a lock, starts the server that it needs, and learns how to call it.
+    def _executor_of(self, launcher: Launcher, setup: Setup, beside: Beside | None = None) -> Executor:
+        return Executor(launcher, self._service, setup, self._timing, beside)
 
-        The lock is either the main target or a second lock that is tested against it with --beside.
-        """
+    def _learn(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, Learned]:
+        """Loads the main lock or that of --beside, starts the server that it needs, and learns how to call it."""
         is_first = target is self.target
         if target.needs and is_first:
             self._open_service(target.needs)
         launcher, facts = self._load(target, sys_path)
         if target.is_a_driver:
-            facts = driver.facts_of(Executor(launcher, self._service, Setup(), self._timing))
+            facts = driver.facts_of(self._executor_of(launcher, Setup()))
         needs = service_of(facts["declared"], target)
         if not is_first and needs != self.learned.setup.traits.needs:
             raise UsageError(
@@ -121,51 +120,42 @@ class Fixture:
             )
         if needs and not self._service:
             service = self._open_service(needs)
-            # The target was loaded before its server had started, so it is loaded again if the server matters to a
-            # driver (a program that calls a lock in another language) or to the environment.
+            # The target was loaded before its server had started, which matters to a driver and to the environment.
             if target.env or target.is_a_driver or service.environment:
                 launcher.close()
                 launcher, loaded = self._load(replace(target, needs=needs), sys_path)
                 facts = facts if target.is_a_driver else loaded
         if is_first:
             self._prepare(launcher, has_its_own=facts["has_prepare"] and bool(self._service or target.is_a_driver))
-        unlearned = Executor(launcher, self._service, Setup(), self._timing)
-        learned = Learner(
-            unlearned, target, facts | {"has_prepare": facts["has_prepare"] or self.target.prepare}
-        ).learn()
+        facts = facts | {"has_prepare": facts["has_prepare"] or self.target.prepare}
+        learned = Learner(self._executor_of(launcher, Setup()), target, facts).learn()
         if self.target.prepare:
             traits = replace(learned.setup.traits, is_prepared_for_one=True)
             learned = replace(learned, setup=replace(learned.setup, traits=traits))
-        # From now on, a worker in a simulated container may import the target again, in case the import reads the PID
-        # or the host name. That was turned off to save time while lockfuzz was learning how to call the target.
-        launcher.imports_in_containers = True
+        launcher.imports_in_containers = True  # That would only have slowed the learning.
         return launcher, learned
 
     def _set_up_a_race(self, withheld: list[str]) -> None:
         target, sandbox = self.target, self._host.sandbox
         if target.needs:
             self._open_service(target.needs)
-        sandbox.lay_out("missing", usual_folders=True)
+        sandbox.contents.lay_out("missing", usual_folders=True)
         launcher, facts = self._load(target, self.workspace.sys_path)
-        unlearned = Executor(launcher, self._service, Setup(), self._timing)
+        unlearned = self._executor_of(launcher, Setup())
         try:
             if target.prepare:
                 launcher.prepare_once(self._service, as_given=True)
         except StartError as error:
             raise explained(f"cannot race {target.name}: {error}", target, unlearned, withheld) from None
         self._host.end_processes()
-        sandbox.remember()
+        sandbox.contents.remember()
         if self._service:
             self._service.remember()
         learner = RaceLearner(unlearned, target, facts, withheld, self.workspace.working_folder)
         self.learned, self.executor = learner.learn(self._patience)
 
     def _check_beside_path(self, other: Executor) -> None:
-        """Raises UsageError if the lock given by --beside imports nothing from the --beside-path folder.
-
-        That folder should have another version of the target. If it went unused, the target would be tested against the
-        same version of itself, and would pass.
-        """
+        """If the --beside-path folder went unused, the target would be tested against the same version, and pass."""
         folder = self.target.beside_path
         if folder and not imports_from(other, folder):
             raise UsageError(
@@ -182,7 +172,7 @@ class Fixture:
         """Runs --prepare and the target's own `prepare` once, and saves what they make as each schedule's start."""
         try:
             if self.target.prepare:
-                self._host.sandbox.reset()
+                self._host.sandbox.contents.reset()
                 launcher.prepare_once(self._service, as_given=True)
             if has_its_own:
                 launcher.prepare_once(self._service, as_given=False)
@@ -192,7 +182,7 @@ class Fixture:
             self._service.remember()
         if self.target.prepare or (has_its_own and not self._service):
             self._host.end_processes()
-            self._host.sandbox.remember()
+            self._host.sandbox.contents.remember()
 
     def _load(self, target: Target, sys_path: tuple[str, ...]) -> tuple[Launcher, dict[str, Any]]:
         bundled = BUNDLED.get(target.source)
@@ -222,11 +212,7 @@ class Fixture:
 
 
 def _with_absolute_scripts(target: Target, folder: str) -> Target:
-    """Returns the target with the relative script paths in its shell commands made absolute.
-
-    The commands run in the sandbox, where the user's `./lock.sh` would not be found. A driver (a program that calls a
-    lock in another language) runs in the user's own folder, so its command is left alone.
-    """
+    """Commands run in the sandbox, where `./lock.sh` would not be found. Only a driver runs in the user's folder."""
     if target.is_a_driver:
         return replace(target, prepare=target.prepare and _with_absolute_scripts(target.prepare, folder))
 

@@ -31,14 +31,12 @@ ACTION_KINDS: dict[str, ActionKind] = {
 # These hazards work by changing a field of a call, such as its pause point or its thread.
 CALL_CHANGERS = [hazard for hazard in HAZARDS.values() if hazard.plain]
 
-# A step's action does not show whether the step used one of these hazards. For example, a call may end before it
-# reaches the system call at which it was to be paused.
+# An action does not show whether its step used these hazards. A call may end before it reaches its pause, for example.
 _BY_OUTCOME = [hazard for hazard in HAZARDS.values() if type(hazard).is_used is not Hazard.is_used]
 
 
 @lru_cache(maxsize=4096)
 def _hazards_in(action: Action) -> frozenset[str]:
-    """Returns the hazards that a step uses, as far as its action shows. Actions repeat often, so this is cached."""
     return frozenset(name for name, hazard in HAZARDS.items() if hazard not in _BY_OUTCOME and hazard.is_in(action))
 
 
@@ -54,7 +52,10 @@ class _HazardSemantics:
     """Tells the invariant checker how each action changes the state, and which hazards each step used."""
 
     def mark(self, state: State, action: Action) -> None:
-        ACTION_KINDS[action.kind].mark(state, action)
+        action_kind = ACTION_KINDS[action.kind]
+        if action_kind.is_a_fault:
+            state.had_a_fault = True
+        action_kind.mark(state, action)
 
     def used_in(self, state: State, event: Event) -> frozenset[str]:
         shown = _hazards_in(event.action)
@@ -67,12 +68,10 @@ SEMANTICS: Semantics = _HazardSemantics()
 
 
 def endings(state: State) -> list[Action]:
-    """Returns the actions that end every pause, stall and outage that is still in force."""
     return [action for hazard in HAZARDS.values() for action in hazard.endings(state)]
 
 
 def label_of(action: Action, traits: Traits) -> str:
-    """Returns the text that a timeline shows for this action."""
     if traits.operations and action.kind in ("acquire", "probe", "work"):
         return traits.operations[action.operation] if traits.is_race else ACTION_KINDS["work"].label(action)
     return ACTION_KINDS[action.kind].label(action)

@@ -18,37 +18,28 @@ from lockfuzz.world.world import World
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """Holds the information that a hazard gets when a search asks what the hazard can do next."""
+    """What a hazard is told when a search asks what it can do next."""
 
     state: State
-    workers: Sequence[str]  # These are the worker names that the search uses, whether or not the workers have started.
-    # When a hazard is asked how it can alter a call such as an acquire, this lists the system calls that the call
-    # makes, each with its request.
-    points: Sequence[tuple[Point, Request]] = ()
+    workers: Sequence[str]  # The names that the search uses, whether or not those workers have started.
+    points: Sequence[tuple[Point, Request]] = ()  # The system calls of the call that the hazard is asked to alter.
 
 
 class ActionKind:
-    """Implements one kind of action that a schedule can contain, such as an acquire or a crash."""
+    """One kind of action that a schedule can contain, such as an acquire or a crash."""
 
     kind: ClassVar[str]
-    # These are the variants of the action, such as "SIGKILL" and "SIGTERM" for a crash. `Action.how` names one of them.
-    hows: ClassVar[tuple[str, ...]] = ("",)
-    # This is the default variant of the action, such as "SIGKILL" for a crash. Shrinking a finding changes `Action.how`
-    # to it, unless the finding needs another variant.
-    usual_how: ClassVar[str] = ""
-    needs_worker: ClassVar[bool] = True  # This is true if the action must name a worker.
-    # If any fields of `Action` are named here, this kind of action gets its own rule in the Hypothesis state machine,
-    # with those fields as the rule's arguments.
+    words: ClassVar[str] = "{action.kind}"  # The format of its label in a timeline.
+    hows: ClassVar[tuple[str, ...]] = ("",)  # Its variants, such as "SIGKILL" for a crash. `Action.how` names one.
+    usual_how: ClassVar[str] = ""  # Shrinking changes `Action.how` to this, unless the finding needs another.
+    needs_worker: ClassVar[bool] = True
+    is_a_fault: ClassVar[bool] = False  # If true, the invariants know from then on that the schedule has had a fault.
+    is_a_setting: ClassVar[bool] = False  # It sets up the environment, as mounting NFS does, and so must come first.
+    # If fields of `Action` are named here, it gets its own rule in the state machine, with those as the arguments.
     drawn: ClassVar[tuple[str, ...]] = ()
-    # This is true if the action sets up the environment, as mounting NFS does. Such an action must come first in a
-    # schedule.
-    is_a_setting: ClassVar[bool] = False
 
     def applies(self, state: State, action: Action) -> bool:
-        """Returns whether the action is possible in this state.
-
-        An action that does not apply is skipped, so any list of actions is a valid schedule.
-        """
+        """An action that does not apply is skipped, so any list of actions is a valid schedule."""
         return True
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
@@ -59,60 +50,41 @@ class ActionKind:
         """Records in the oracle's state any effect of the action that the step's replies and deaths do not show."""
 
     def label(self, action: Action) -> str:
-        return self.kind
+        return self.words.format(action=action)
 
     def needs_in_words(self, hows: Sequence[str]) -> str:
-        """Returns a sentence that tells the user which variants of this action a finding needs, such as NFS 3 or 4.
-
-        `hows` lists exactly the variants with which the finding's schedule breaks the lock.
-        """
+        """Returns a sentence for the user, given exactly the variants with which a finding's schedule breaks."""
         return ""
 
 
 class Hazard:
-    """Defines one kind of fault or adverse condition that a search can add to a schedule.
-
-    A hazard can add actions, such as a crash, or alter ordinary calls, as a pause does, or both.
-    """
+    """One kind of fault or adverse condition. It can add actions, as a crash does, or alter calls, as a pause does."""
 
     name: ClassVar[str]
     summary: ClassVar[str]  # Users see this clause in `lockfuzz list` and in the legend of the report page.
     action_kinds: ClassVar[tuple[ActionKind, ...]] = ()
-    # This maps each field of a call that the hazard changes to the value that the field has without the hazard.
-    plain: ClassVar[Change] = {}
+    plain: ClassVar[Change] = {}  # The fields of a call that it changes, with their values without the hazard.
     needs_tracer: ClassVar[bool] = False
-    # If this is true, `--hazards` cannot turn the hazard off, because the user asks for it with a flag of its own, such
-    # as `--beside`.
-    is_always_on: ClassVar[bool] = False
-    requires: ClassVar[tuple[str, ...]] = ()  # This hazard can only happen together with the hazards named here.
-    # Setting this to a hazard's name turns this hazard off by default. It is then tried only if the user asks for
-    # either hazard, or says that the lock must survive it. For example, asking for `nfs` also turns on `nfs-resend`.
+    needs_files: ClassVar[bool] = False  # If true, it fits only a lock that is kept in files.
+    is_always_on: ClassVar[bool] = False  # `--hazards` cannot turn it off, because it has a flag, such as `--beside`.
+    requires: ClassVar[tuple[str, ...]] = ()  # It can happen only together with these hazards.
+    # If this names a hazard, it is tried only if the user asks for either one, or says that the lock must survive it.
     is_asked_for_by: ClassVar[str] = ""
-    # This hazard alters calls only once the schedule has used the hazard named here, if any. For example, `nfs-resend`
-    # comes after `nfs`.
-    comes_after: ClassVar[str] = ""
-    # In the Hypothesis state machine, the rule that applies this hazard takes these fields of `Action` as its
-    # arguments.
-    drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")
-    at_points: ClassVar[bool] = False  # This is true if the hazard acts at one particular system call within a call.
+    comes_after: ClassVar[str] = ""  # It alters calls only once the schedule has used this hazard.
+    drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # The arguments of its rule in the state machine.
+    at_points: ClassVar[bool] = False  # True if it acts at one particular system call within a call.
     sees_the_disk: ClassVar[bool] = False  # True if its effect depends on what has been synced, which the model lacks.
 
     def fits(self, traits: Traits) -> bool:
         """Returns whether the hazard can be applied to this kind of target."""
-        return True
+        return traits.medium.files or not self.needs_files
 
     def matters_but_cannot_be_tried(self, traits: Traits) -> bool:
-        """Returns whether the hazard could affect the target in real use, although lockfuzz cannot simulate it.
-
-        This is asked only when `fits` returns False. The hazard is then reported as untested instead of as irrelevant.
-        """
+        """If true of a hazard that does not fit, the hazard is reported as untested instead of as irrelevant."""
         return False
 
     def can_matter(self, traits: Traits) -> bool:
-        """Returns whether the hazard could affect the lock, judging by what the lock has been seen to do so far.
-
-        No search spends time on a hazard that cannot matter.
-        """
+        """Judges by what the lock has been seen to do so far. No search spends time on a hazard that cannot matter."""
         return True
 
     def is_promised(self, traits: Traits) -> bool:
@@ -143,31 +115,23 @@ class Hazard:
 
     def is_in(self, action: Action) -> bool:
         """Returns whether the action is one of the hazard's own, or a call that the hazard has changed."""
-        if any(action.kind == action_kind.kind for action_kind in self.action_kinds):
-            return True
-        return self.changed(action)
+        return any(action.kind == action_kind.kind for action_kind in self.action_kinds) or self.changed(action)
 
     def changed(self, call: Action) -> bool:
-        """Returns whether the hazard has changed this call."""
         return any(getattr(call, name) != value for name, value in self.plain.items())
 
     def undone(self, call: Action) -> Action:
-        """Returns the call without the hazard's change."""
         return replace(call, **self.plain) if self.changed(call) else call
 
     def is_used(self, state: State, event: Event) -> bool:
         """Returns whether the latest step used this hazard. `state` already includes that step.
 
-        To save time, a subclass's version of this method is not called for a step that is a single call with no fault
-        and nothing else going on.
+        To save time, an override is not called for a step that is a single call with no fault and nothing else.
         """
         return self.is_in(event.action)
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
-        """Yields variants of the schedule that do not use this hazard, to be tried while a finding is being shrunk.
-
-        `used` says for each step whether it used the hazard.
-        """
+        """Yields variants of the schedule without this hazard, for shrinking. `used` says which steps used it."""
         kinds = [action_kind.kind for action_kind in self.action_kinds]
         yield tuple(self.undone(action) for action in schedule if action.kind not in kinds)
 
@@ -177,7 +141,7 @@ class Hazard:
 
 
 class InProcessHazard(Hazard):
-    """Is the base class of hazards that act inside the worker's process, and so fit only a Python lock."""
+    """Acts inside the worker's process, and so fits only a Python lock."""
 
     def fits(self, traits: Traits) -> bool:
         return traits.is_in_python
@@ -191,10 +155,10 @@ class InProcessHazard(Hazard):
 
 
 class BirthHazard(Hazard):
-    """Is the base class of hazards that change how a worker starts, which they do by changing its first call."""
+    """Changes how a worker starts, by changing its first call."""
 
     def ways(self, traits: Traits) -> list[Change]:
-        """Returns the ways to start a worker under this hazard, as fields to set on the worker's first call."""
+        """Returns the ways to start a worker, as fields to set on its first call."""
         raise NotImplementedError
 
     def changes(self, view: View, call: Action) -> list[Change]:
@@ -206,10 +170,9 @@ class BirthHazard(Hazard):
 
 
 class FaultHazard(Hazard):
-    """Is the base class of hazards that inject a fault at one system call within a call."""
+    """Injects a fault at one system call within a call."""
 
-    # The hazard injects these errors, which are a subset of those in `world.kernel.faults`.
-    errors: ClassVar[frozenset[str]]
+    errors: ClassVar[frozenset[str]]  # Some of those in `world.kernel.faults`.
     plain: ClassVar[Change] = {"fault": None}
     at_points = True
 
@@ -229,7 +192,6 @@ class FaultHazard(Hazard):
         return any(each.injected and self.is_cause_of(each) for each in event.syscalls)
 
     def is_cause_of(self, injected: Syscall) -> bool:
-        """Returns whether the fault that was injected into this system call belongs to this hazard."""
         return injected.fault in self.errors
 
 

@@ -15,24 +15,16 @@ from lockfuzz.world.world import World
 # After a fault, this many extra seconds pass before each try to acquire. Many locks wait a moment before they clear
 # away a half-written lock file.
 GRACE = 2.5
-# A wait lasts longer if the waiting call sleeps between polls, but each sleep counts as at most this many seconds.
-_LONGEST_SLEEP = 86400
+_LONGEST_SLEEP = 86400  # A wait lasts longer if the call sleeps between polls, but a sleep counts as at most this.
 _SLEEPS_IN_A_WAIT = 3  # A wait is long enough for the waiting call to poll at least this many times.
-# A call that polls for the lock with no timeout is woken punctually this many times. Each poll costs real time, so
-# after that the call is woken later and later.
+# A call that polls with no timeout is woken punctually this many times, and then ever later, to save real time.
 _POLLS_BEFORE_SKIPPING = 10
-# A holder calls `work` at most this many times in one hold. Two calls are enough to show what the first leaves behind
-# for the second.
-MOST_WORKS = 2
-# A call that polls for the lock with a timeout is woken punctually up to this many times. The timeout may really be a
-# count of tries, which would never be reached if polls were skipped.
-MOST_POLLS = 700
-# This is a cached constructor of `Action`, since the same few actions come up at every step.
-_call = lru_cache(maxsize=4096)(Action)
+MOST_POLLS = 700  # The same for a call with a timeout, which may really be a count of tries.
+MOST_WORKS = 2  # In one hold. Two calls are enough to show what the first leaves behind for the second.
+_call = lru_cache(maxsize=4096)(Action)  # The same few actions come up at every step.
 
 
 def _on_resource(verb: str, action: Action) -> str:
-    """Returns the text that a timeline shows for a call, such as "acquire" or "release shared other.db"."""
     resource = "" if action.resource == RESOURCES[0] else action.resource
     return joined(" ", (verb, "shared" if action.shared else "", resource))
 
@@ -44,11 +36,7 @@ def as_holder(kind: str, hold: Hold) -> Action:
 
 
 class Acquire(ActionKind):
-    """Tries to take the lock.
-
-    A target with no separate acquire runs a whole operation instead: one of those given to `lockfuzz race`, or a `work`
-    function that acquires and releases the lock itself.
-    """
+    """Tries to take the lock. A target with no separate acquire runs a whole operation instead, as in a race."""
 
     kind = "acquire"
 
@@ -72,9 +60,8 @@ class Acquire(ActionKind):
             return False  # The worker's second thread does not exist yet, and only an idle first thread can start it.
         if not holds_or_calls:
             return True
-        # A lock object that is in use cannot be given a new path, so this acquire must name the resource in the same
-        # way as its other users, such as by the same symlink. A relative path counts as the same only if the worker has
-        # not changed directory in between.
+        # A lock object that is in use cannot be given a new path, so all its users must name the resource alike. A
+        # relative path counts as the same only if the worker has not changed directory in between.
         users = [(each.by, each.moved) for each in state.holds] + [(c.action, c.moved) for c in state.calls.values()]
         return all(
             other.alias == action.alias and (other.alias != "relative" or bool(life and life.moved) == moved)
@@ -119,6 +106,7 @@ class Wait(ActionKind):
     """Lets time pass for a waiting call, long enough for the call to reach its own timeout if it has one."""
 
     kind = "wait"
+    words = "keep waiting"
 
     def applies(self, state: State, action: Action) -> bool:
         call = state.call_of(action)
@@ -132,9 +120,6 @@ class Wait(ActionKind):
         polls = (MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING) + world.pacer.allowance.sleeps
         world.pacer.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
         return action
-
-    def label(self, action: Action) -> str:
-        return "keep waiting"
 
 
 class Release(ActionKind):
@@ -179,10 +164,7 @@ class Check(Release):
 
 
 class Work(Release):
-    """Has a holder call the target's `work`, which changes the data that the lock guards.
-
-    If the target has no separate acquire, as under `lockfuzz race`, this action does the same as `Acquire`.
-    """
+    """Has a holder call the target's `work`. If the target has no separate acquire, it does the same as `Acquire`."""
 
     kind = "work"
     hows = ("",)
@@ -206,6 +188,7 @@ class Look(ActionKind):
     """Runs the user's `--observe` code, which reads what the operations have stored, while none of them is running."""
 
     kind = LOOK
+    words = "observe"
     needs_worker = False
 
     def applies(self, state: State, action: Action) -> bool:
@@ -217,27 +200,20 @@ class Look(ActionKind):
         # user's `observe` code used a file that a hazard has corrupted, deleted or replaced.
         if state.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
-            world.results += [("", text) for text in (result, *(world.look(without=each)[0] for each in temporaries))]
+            results = (result, *(world.look(without=each)[0] for each in temporaries))
+            world.replies.results += [("", text) for text in results]
         return action
-
-    def label(self, action: Action) -> str:
-        return "observe"
 
 
 class Observe(ActionKind):
-    """Adds a step to the history for the effects of a rule that the user added to the Hypothesis state machine.
-
-    When the schedule is replayed without that rule, this action does nothing.
-    """
+    """Adds a step for the effects of a rule that the user added to the state machine. In a replay it does nothing."""
 
     kind = "observe"
+    words = "a rule of your own"
     needs_worker = False
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         return action
-
-    def label(self, action: Action) -> str:
-        return "a rule of your own"
 
 
 class Exit(ActionKind):

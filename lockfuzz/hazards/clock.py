@@ -14,13 +14,10 @@ from lockfuzz.world.world import World
 # These jumps, in seconds, go just past the timeouts that people tend to choose: 5 s, a minute, an hour and a day.
 JUMPS = (6.0, 70.0, 4000.0, 100000.0)
 LONGEST_JUMP = 10**8  # A schedule from a file may jump by at most this many seconds.
-# The clock jumps by these fractions of the lock's lease. Neither jump alone ends the lease, but the two together do.
-_WITHIN_A_LEASE = (0.4, 0.7)
-_PAST_A_LEASE = (1, 3)  # The clock jumps by these multiples of the lock's lease, so that the lease runs out.
-_SPARE_SECONDS = 2  # A clock jump that is meant to end a lease goes this many seconds past the lease's end.
-# One clock jump covers this fraction of the time for which a lease must keep rivals out, so that a rival can try the
-# lock just before the lease may end.
-_ALMOST = 0.995
+_WITHIN_A_LEASE = (0.4, 0.7)  # Fractions of the lease. Neither jump alone ends it, but the two together do.
+_PAST_A_LEASE = (1, 3)  # Multiples of the lease.
+SPARE_SECONDS = 2  # A jump that is meant to end a lease goes this far past its end.
+_ALMOST = 0.995  # Of the time for which a lease must keep rivals out, so that a rival can try just before it may end.
 
 CLOCK = "clock"
 
@@ -28,29 +25,25 @@ CLOCK = "clock"
 def long_jump(traits: Traits) -> Action:
     """Returns an action that moves the clock by just over the lock's lease, or just over a minute if it has none."""
     lease = traits.lease_seconds
-    return Action("clock", seconds=round(lease + _SPARE_SECONDS, 3) if lease else JUMPS[1])
+    return Action("clock", seconds=round(lease + SPARE_SECONDS, 3) if lease else JUMPS[1])
 
 
 def _jumps(traits: Traits) -> list[float]:
     if not (lease := traits.lease_seconds):
         return list(JUMPS)
     within = [_ALMOST * sure_seconds(lease), *(share * lease for share in _WITHIN_A_LEASE)]
-    return within + [times * lease + _SPARE_SECONDS for times in _PAST_A_LEASE]
+    return within + [times * lease + SPARE_SECONDS for times in _PAST_A_LEASE]
 
 
 class Jump(ActionKind):
     kind = "clock"
+    words = "{action.seconds:g} s pass"
     needs_worker = False
+    is_a_fault = True
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.pacer.pass_time(action.seconds)
         return action
-
-    def mark(self, state: State, action: Action) -> None:
-        state.had_a_fault = True
-
-    def label(self, action: Action) -> str:
-        return f"{action.seconds:g} s pass"
 
 
 class Beat(ActionKind):
@@ -60,6 +53,7 @@ class Beat(ActionKind):
     """
 
     kind = "beat"
+    words = "wakes"
 
     def applies(self, state: State, action: Action) -> bool:
         is_idle = state.is_holding(action.worker) and not state.is_calling(action.worker)
@@ -68,9 +62,6 @@ class Beat(ActionKind):
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.beat(action)
         return replace(action, thread=BACKGROUND)
-
-    def label(self, action: Action) -> str:
-        return "wakes"
 
 
 class ClockJump(Hazard):

@@ -6,34 +6,26 @@ Monotonic clocks, file times and a server's clock stay right.
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import WALL_CLOCK, Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
-from lockfuzz.hazards.clock import JUMPS
+from lockfuzz.hazards.clock import JUMPS, SPARE_SECONDS
 from lockfuzz.oracle.state import State
 from lockfuzz.world.clock import SECOND
 from lockfuzz.world.world import World
 
-# To put a worker's clock off by more than the lock's lease, this many seconds are added to the lease's length.
-_SPARE_SECONDS = 2
-# Workers that have not started are interchangeable, so a wrong clock is tried on only this many of them.
-_NEWCOMERS = 1
+_NEWCOMERS = 1  # Workers that have not started are interchangeable, so a wrong clock is tried on only this many.
 
 
 class Skew(ActionKind):
-    """Sets one worker's wall clock ahead or back.
-
-    If the worker has not started yet, its clock is wrong from the start. Otherwise the worker sees its clock jump.
-    """
+    """Sets one worker's wall clock ahead or back. If the worker has not started yet, it is wrong from the start."""
 
     kind = "skew"
     hows = ("ahead", "behind")
     usual_how = "ahead"
+    is_a_fault = True
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         step = int(action.seconds * SECOND)
         world.clock.skews[action.worker] += step if action.how == "ahead" else -step
         return action
-
-    def mark(self, state: State, action: Action) -> None:
-        state.had_a_fault = True
 
     def label(self, action: Action) -> str:
         return f"its clock goes {action.seconds:g} s {'ahead' if action.how == 'ahead' else 'back'}"
@@ -51,7 +43,7 @@ class ClockSkew(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state, lease = view.state, view.state.traits.lease_seconds
-        amounts = (lease + _SPARE_SECONDS, JUMPS[-1]) if lease else JUMPS[1::2]
+        amounts = (lease + SPARE_SECONDS, JUMPS[-1]) if lease else JUMPS[1::2]
         names = [*state.living, *[name for name in view.workers if name not in state.living][:_NEWCOMERS]]
         return [Action("skew", name, how=how, seconds=each) for name in names for how in Skew.hows for each in amounts]
 

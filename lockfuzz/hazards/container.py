@@ -20,11 +20,7 @@ class InAContainer(BirthHazard):
     needs_tracer = True
 
     def can_matter(self, traits: Traits) -> bool:
-        """Returns whether the lock may depend on PIDs or on the host name.
-
-        This is assumed of every Python lock, because it could read them while it is being imported, which lockfuzz
-        would see only after a worker had run in a container.
-        """
+        """A Python lock could read PIDs or the host name in its import, which shows only after a run in a container."""
         return traits.is_in_python or not traits.uses.isdisjoint((IDENTITY, PROBES))
 
     def validate(self, action: Action) -> None:

@@ -21,7 +21,6 @@ def _wrong_types(content: bytes) -> bytes:
     return json.dumps({name: [None] for name in (fields if isinstance(fields, dict) else ["pid"])}).encode()
 
 
-# Each of these functions takes a file's content and returns a corrupted replacement.
 _CONTENTS: dict[str, Callable[[bytes], bytes]] = {
     "empty": lambda content: b"",
     "cut-off": lambda content: content[: len(content) // 2],
@@ -32,8 +31,7 @@ _CONTENTS: dict[str, Callable[[bytes], bytes]] = {
     "json-wrong-types": _wrong_types,
     "deep-nesting": lambda content: b"[" * 50000,
 }
-# Each of these bogus PIDs can be written into a lock file in place of a worker's PID. No process can have 2**22 + 1,
-# which is above the kernel's limit.
+# No process can have the PID 2**22 + 1, which is above the kernel's limit.
 _PIDS = {"pid-zero": 0, "pid-negative": -1, "pid-init": 1, "pid-unused": 2**22 + 1, "pid-huge": 10**20}
 
 
@@ -50,14 +48,14 @@ class Overwrite(Tamper):
         if how in _CONTENTS:
             content = _CONTENTS[how](content)
         else:
-            pids = b"|".join(b"%d" % pid for pid in world.recorder.workers) or b"0"
+            pids = b"|".join(b"%d" % pid for pid in world.pids.workers) or b"0"
             content, count = re.subn(rb"(?<![\d.])(?:%s)(?!\d)" % pids, b"%d" % _PIDS[how], content)
             content = content if count else b"%d\n" % _PIDS[how]
         os.chmod(path, status.st_mode | stat.S_IWUSR)
         with open(os.open(path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW), "wb") as file:
             file.write(content)
         os.chmod(path, status.st_mode)
-        world.clock.modified(status.st_ino)
+        world.clock.files.modified(status.st_ino)
         return True
 
     def label(self, action: Action) -> str:

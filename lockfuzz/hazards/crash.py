@@ -46,8 +46,7 @@ class Crash(Hazard):
         if not active:
             return []
         every_way = [Action("crash", name, how=how) for name in active for how in Die.hows]
-        # The death of a worker that neither holds nor calls can matter only if a signal handler runs, so such a worker
-        # gets only SIGTERM.
+        # The death of a worker that neither holds nor calls can matter only if a signal handler runs.
         bystanders = [Action("crash", name, how="SIGTERM") for name in state.living if name not in active]
         return every_way + bystanders
 
@@ -57,7 +56,6 @@ class Crash(Hazard):
 
 
 def _as_a_clean_exit(action: Action) -> Schedule:
-    """Returns a release and a normal exit to replace a crash. Any other action is kept as it is."""
     return (Action("release", action.worker), Action("exit", action.worker)) if action.kind == "crash" else (action,)
 
 

@@ -25,6 +25,7 @@ class Disrupt(ActionKind):
     kind = "disconnect"
     hows = tuple(_LABELS)
     needs_worker = False
+    is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
         if action.worker in state.in_an_outage or action.how == _OUTAGE_ENDS:
@@ -47,7 +48,6 @@ class Disrupt(ActionKind):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.had_a_fault = True
         if action.how in ("flow", "cut"):
             state.stalled.discard(action.worker)
         elif action.how == "stall":
@@ -78,8 +78,7 @@ class Disconnect(FaultHazard):
         actions = [
             Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.session_faults
         ]
-        # Restarting the server can take as long as running ten schedules. So it is tried only when there is exactly one
-        # holder to lose the lock, and no fault or pause has happened yet.
+        # A restart can take as long as ten schedules, so it is tried only on a single holder, as the first fault.
         if len(state.holds) == 1 and not state.had_a_fault_or_pause:
             actions.append(Action("disconnect", how="restart"))
         return actions + self.endings(state)

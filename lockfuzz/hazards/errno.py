@@ -6,7 +6,6 @@ support locks at all.
 
 from lockfuzz.data.errors import check_among
 from lockfuzz.data.history import OUTAGE, Action, Syscall
-from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, FaultHazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
@@ -20,6 +19,7 @@ class NoLocks(ActionKind):
     """
 
     kind = "no-locks"
+    words = "locking here always gives {action.how}"
     hows = ("ENOSYS", "ENOLCK")
     needs_worker = False
     is_a_setting = True
@@ -31,14 +31,11 @@ class NoLocks(ActionKind):
         # A file system without flock (ENOSYS) may still have record locks. If its lock service is down (ENOLCK), it has
         # neither.
         calls = ("flock",) if action.how == "ENOSYS" else ("flock", "fcntl")
-        world.recorder.always_failing = dict.fromkeys(calls, action.how)
+        world.scene.always_failing = dict.fromkeys(calls, action.how)
         return action
 
     def mark(self, state: State, action: Action) -> None:
         state.cannot_lock = True
-
-    def label(self, action: Action) -> str:
-        return f"locking here always gives {action.how}"
 
 
 class Outage(ActionKind):
@@ -70,10 +67,7 @@ class Errno(FaultHazard):
     action_kinds = (NoLocks(), Outage())
     errors = ERRNOS
     drawn = ("how",)
-    needs_tracer = True
-
-    def fits(self, traits: Traits) -> bool:
-        return traits.medium.files
+    needs_tracer = needs_files = True
 
     def validate(self, action: Action) -> None:
         if action.fault:
@@ -90,8 +84,7 @@ class Errno(FaultHazard):
         return [Action(OUTAGE, name, how="ends") for name in sorted(state.in_an_outage)]
 
     def is_cause_of(self, injected: Syscall) -> bool:
-        # `injected.fault` is empty when a system call was simply failed with an errno. Failures during an outage also
-        # belong to this hazard, except that a failed `connect` belongs to `disconnect`.
+        # A plain errno has no `fault`. An outage's failures belong here too, but a `connect` belongs to `disconnect`.
         return not injected.fault or (injected.fault == OUTAGE and injected.name != "connect")
 
 

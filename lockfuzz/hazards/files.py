@@ -1,4 +1,4 @@
-"""Holds the code that is shared by the hazards that tamper with a lock's files."""
+"""What the hazards that tamper with a lock's files have in common."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from itertools import groupby
 from operator import attrgetter
 
 from lockfuzz.data.history import Action, File
-from lockfuzz.data.target import Traits
 from lockfuzz.data.words import ordinal
 from lockfuzz.hazards.base import ActionKind, Hazard
 from lockfuzz.oracle.state import State
@@ -50,12 +49,14 @@ def content_of(path: str) -> bytes:
 
 
 class Tamper(ActionKind):
-    """Is the base class of actions that change one of the lock's files from outside."""
+    """Changes one of the lock's files from outside."""
 
     needs_worker = False
+    is_a_fault = True
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.before_tampering()
+        if storage := world.scene.storage:
+            storage.sync_everything()
         found = find_file(world, action)
         try:
             if not found or not self.tamper(world, action.how, *found):
@@ -71,11 +72,8 @@ class Tamper(ActionKind):
 
     def mark(self, state: State, action: Action) -> None:
         state.tampered.add(action.file)
-        state.had_a_fault = True
 
 
 class FileHazard(Hazard):
     drawn = ("file", "how")
-
-    def fits(self, traits: Traits) -> bool:
-        return traits.medium.files
+    needs_files = True

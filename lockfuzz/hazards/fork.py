@@ -14,6 +14,8 @@ class ForkChild(ActionKind):
     """
 
     kind = "fork"
+    words = "fork {action.child}"
+    is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
         if not action.child or action.child in state.living:
@@ -31,10 +33,6 @@ class ForkChild(ActionKind):
         state.living[action.child] = Life(
             state.living[action.worker].moved, may_raise=True, is_child=True, inherited=held
         )
-        state.had_a_fault = True
-
-    def label(self, action: Action) -> str:
-        return f"fork {action.child}"
 
 
 class Fork(InProcessHazard):

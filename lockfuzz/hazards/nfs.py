@@ -7,33 +7,32 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from lockfuzz.data.history import Action
-from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.storage.nfs.client import LONGEST_DELAY
-from lockfuzz.world.storage.nfs.mount import MountOptions
+from lockfuzz.world.storage.nfs.mount import Mount, MountOptions
 from lockfuzz.world.world import World
 
 NFS = "nfs"
 
 
 class MountTheFolder(ActionKind):
-    """Simulates that the sandbox is an NFS mount. The action's `how` field gives the NFS version.
-
-    A real folder does not turn into a mount while in use, so this must be the first action of a schedule.
-    """
+    """Puts the sandbox on simulated NFS of the version `how`. Each worker then gets a machine of its own."""
 
     kind = "mount"
+    words = "the folder is on NFS {action.how}"
     hows: ClassVar[tuple[str, ...]] = ("4", "3")
     usual_how = "4"
     needs_worker = False
-    is_a_setting = True
+    is_a_setting = is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
         return not (state.living or state.dead or state.mount or state.had_a_fault) and state.traits.medium.files
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.mount(self.options(action))
+        world.scene.close_the_storage()
+        world.scene.use_storage(Mount(world.host, world.recorder, self.options(action)))
+        world.workers.are_machines = True
         return action
 
     def options(self, action: Action) -> MountOptions:
@@ -41,10 +40,7 @@ class MountTheFolder(ActionKind):
 
     def mark(self, state: State, action: Action) -> None:
         state.mount, state.seconds_to_be_seen = f"{self.kind} {action.how}", LONGEST_DELAY
-        state.had_a_fault = state.pids_mislead = True
-
-    def label(self, action: Action) -> str:
-        return f"the folder is on NFS {action.how}"
+        state.pids_mislead = True
 
     def needs_in_words(self, hows: Sequence[str]) -> str:
         if len(hows) > 1:
@@ -58,28 +54,19 @@ class Nfs(Hazard):
     summary = "each worker runs on its own machine, sharing the folder over NFS 3 or 4 with default mount options"
     action_kinds = (MountTheFolder(),)
     drawn = ("how",)
-    needs_tracer = True
+    needs_tracer = needs_files = True
     is_asked_for_by = NFS
-
-    def fits(self, traits: Traits) -> bool:
-        return traits.medium.files
 
     def actions(self, view: View) -> list[Action]:
         return [Action("mount", how=how) for how in MountTheFolder.hows]
 
 
 class NfsFault(Hazard):
-    """Is the base class of NFS faults that a default mount meets rarely or never.
+    """A fault that a default mount meets rarely or never, so a claim to survive `nfs` does not cover it."""
 
-    A lock that claims to survive the `nfs` hazard is not thereby required to survive these.
-    """
-
-    needs_tracer = True
+    needs_tracer = needs_files = True
     requires = (NFS,)
     is_asked_for_by = NFS
-
-    def fits(self, traits: Traits) -> bool:
-        return traits.medium.files
 
 
 HAZARD = Nfs()

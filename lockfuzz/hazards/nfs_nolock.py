@@ -10,14 +10,12 @@ from lockfuzz.world.storage.nfs.mount import MountOptions
 
 class MountWithoutLocks(MountTheFolder):
     kind = "mount-nolock"
+    words = "the folder is on NFS 3, with nolock"
     hows = ("",)
     usual_how = ""
 
     def options(self, action: Action) -> MountOptions:
         return MountOptions(3, has_locks=False)
-
-    def label(self, action: Action) -> str:
-        return "the folder is on NFS 3, with nolock"
 
     def needs_in_words(self, hows: Sequence[str]) -> str:
         return "It needs NFS 3 with the mount option nolock or local_lock=all. Version 4 ignores both."

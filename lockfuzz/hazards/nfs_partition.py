@@ -7,33 +7,35 @@ from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import ActionKind, View
 from lockfuzz.hazards.nfs import NfsFault
 from lockfuzz.oracle.state import State
+from lockfuzz.world.storage.nfs.mount import Mount
 from lockfuzz.world.world import World
 
-_SECONDS = 100  # A partition lasts this many seconds, which is longer than the 90 s lease of a Linux server.
+_SECONDS = 100  # Longer than the 90 s lease of a Linux server.
 
 
 class Partition(ActionKind):
-    """Cuts a worker's machine off from the NFS server for longer than the server's lease.
-
-    The machine reconnects when it next makes a call. It keeps any lock that no rival has asked for by then.
-    """
+    """The machine reconnects when it next makes a call. It keeps any lock that no rival has asked for by then."""
 
     kind = "partition"
+    words = f"its machine is cut off for {_SECONDS} s"
 
     def applies(self, state: State, action: Action) -> bool:
         return state.mount == "mount 4" and action.worker in state.living
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        return action if world.cut_off(action.worker, _SECONDS) else None
+        storage, worker = world.scene.storage, world.workers.living[action.worker]
+        if not (isinstance(storage, Mount) and storage.cut_off(worker)):
+            return None  # The worker holds no lock on the server.
+        worker.is_frozen = True
+        world.pacer.pass_time(_SECONDS)
+        worker.is_frozen = False
+        return action
 
     def mark(self, state: State, action: Action) -> None:
         state.excuse_worker(action.worker)
         for hold in state.holds:
             if hold.by.worker == action.worker:
                 hold.held_up_until = state.time + _SECONDS
-
-    def label(self, action: Action) -> str:
-        return f"its machine is cut off for {_SECONDS} s"
 
 
 class Partitioned(NfsFault):

@@ -11,7 +11,6 @@ from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
-# The search code treats pauses specially, so it needs the name of the pause hazard.
 PAUSE = "pause"
 
 
@@ -28,7 +27,6 @@ class Resume(ActionKind):
 
 
 def resumes(state: State) -> list[Action]:
-    """Returns a resume action for each paused call."""
     return [Action("resume", name, thread=thread) for (name, thread), call in state.calls.items() if call.paused_at]
 
 
@@ -66,17 +64,13 @@ class Pause(Hazard):
         if action.kind != "resume":
             yield postponed(schedule, position)
             return
-        # This action resumes a call only to pause it again. Drop the action, and move the call's earlier pause to the
-        # later point.
+        # This action resumes a call only to pause it again, so the call's earlier pause is moved to the later point.
         earlier = max(n for n, each in enumerate(schedule[:position]) if each.worker == action.worker and each.pause)
         moved = replace(schedule[earlier], pause=action.pause)
         yield (*schedule[:earlier], moved, *schedule[earlier + 1 : position], *schedule[position + 1 :])
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
-        """Yields two variants of the schedule in which calls run without being paused.
-
-        In the first, each such call runs at its own step. In the second, it runs at the step that resumed it.
-        """
+        """In the first variant, each paused call runs at its own step. In the second, at the step that resumed it."""
         undone = tuple(map(self.undone, schedule))
         # Drop the resume actions too, unless the schedule still has a pause between two lines of Python (`preempt`).
         yield tuple(each for each in undone if each.kind != "resume" or any(other.pause for other in undone))
@@ -103,10 +97,7 @@ def with_pauses(schedule: Schedule, kept: range) -> Schedule:
 
 
 def postponed(schedule: Schedule, position: int) -> Schedule:
-    """Returns a schedule in which the call at `position` is not paused, and starts at the step that resumed it.
-
-    If the call was never resumed, it is dropped.
-    """
+    """Starts the call at `position` at the step that resumed it, with no pause. If none did, the call is dropped."""
     call, rest = schedule[position], list(schedule[position + 1 :])
     for later, action in enumerate(rest):
         if action.kind == "resume" and (action.worker, action.thread) == (call.worker, call.thread):

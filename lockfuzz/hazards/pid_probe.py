@@ -7,6 +7,7 @@ from lockfuzz.data.history import Action
 from lockfuzz.data.target import PROBES, Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
+from lockfuzz.world.watchers import Tracer
 from lockfuzz.world.world import World
 
 # This program forks a child that exits at once, prints the child's PID, and never reaps the child.
@@ -27,6 +28,7 @@ class OtherUser(ActionKind):
     """
 
     kind = "other-user"
+    words = "now belongs to another user"
 
     def applies(self, state: State, action: Action) -> bool:
         return action.worker in state.living and action.worker not in state.other_users
@@ -38,9 +40,6 @@ class OtherUser(ActionKind):
     def mark(self, state: State, action: Action) -> None:
         state.other_users.add(action.worker)
 
-    def label(self, action: Action) -> str:
-        return "now belongs to another user"
-
 
 class Zombie(ActionKind):
     """Makes a dead worker's PID refer to a real zombie process, as if nobody had reaped the worker.
@@ -49,35 +48,31 @@ class Zombie(ActionKind):
     """
 
     kind = "zombie"
+    words = "stays a zombie"
+    is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
         return action.worker in state.just_died and not state.calls and len(state.ended) <= 1
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        pids = world.recorder.pids_to_stand_in_for(action.worker)
-        if not pids:
+        pids = world.pids
+        if not (freed := pids.left_by(action.worker)):
             return None
-        zombie = _make_a_zombie(world)
-        world.recorder.stand_ins |= dict.fromkeys(pids, zombie)
-        if pids[0] in world.clock.process_starts:
-            world.clock.process_starts[zombie] = world.clock.process_starts[pids[0]]
+        zombie = _make_a_zombie(world.scene.tracer)
+        pids.stand_ins |= dict.fromkeys(freed, zombie)
+        if freed[0] in pids.starts:
+            pids.starts[zombie] = pids.starts[freed[0]]
         return action
 
-    def mark(self, state: State, action: Action) -> None:
-        state.had_a_fault = True
 
-    def label(self, action: Action) -> str:
-        return "stays a zombie"
-
-
-def _make_a_zombie(world: World) -> int:
+def _make_a_zombie(tracer: Tracer) -> int:
     reading, writing = os.pipe()
     command, output = [sys.executable, "-I", "-S", "-c", _ZOMBIE_PARENT], [(os.POSIX_SPAWN_DUP2, writing, 1)]
     parent = os.posix_spawn(sys.executable, command, os.environ, file_actions=output, setpgroup=0)
     os.close(writing)
     with open(reading) as said:
         zombie = int(said.readline())
-    world.host.tracer.seize(parent)  # The kernel kills a traced process when the supervisor ends.
+    tracer.seize(parent)  # The kernel kills a traced process when the supervisor ends.
     return zombie
 
 
@@ -86,10 +81,7 @@ class PidProbe(Hazard):
     summary = "checking a holder's PID gives EPERM (it belongs to another user) or finds a zombie (dead, not reaped)"
     action_kinds = (OtherUser(), Zombie())
     drawn = ("worker", "kind")
-    needs_tracer = True
-
-    def fits(self, traits: Traits) -> bool:
-        return traits.medium.files
+    needs_tracer = needs_files = True
 
     def can_matter(self, traits: Traits) -> bool:
         return PROBES in traits.uses

@@ -12,6 +12,7 @@ from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.hazards.pid_reuse import start_a_bystander
 from lockfuzz.oracle.state import State
+from lockfuzz.world.storage.ext4 import Disk
 from lockfuzz.world.world import World
 
 _KEEPS_DATA, _LOSES_DATA = "keeps-data", "loses-data"
@@ -21,29 +22,31 @@ class CutThePower(ActionKind):
     """Cuts the power and restarts the machine. If the action names a `file`, only that file loses unsynced data."""
 
     kind = POWER_LOSS
+    words = "the power fails"
     hows = (_LOSES_DATA, _KEEPS_DATA)
     usual_how = _LOSES_DATA
     needs_worker = False
+    is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
         return bool(state.living or state.dead) and not (state.mount or state.stalled)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        dead = world.lose_power(action.undone, lambda name: action.how == _LOSES_DATA and action.file in ("", name))
-        if dead is None:
+        if not isinstance(disk := world.scene.storage, Disk):
             return None
-        # After a restart, PIDs are given out from the beginning again. So every PID that the lock may have stored is
-        # made to refer to an unrelated process.
-        world.recorder.stand_ins = dict.fromkeys(dead, start_a_bystander(world))
+        world.workers.kill_all_at_once()
+        disk.lose_power(action.undone, lambda name: action.how == _LOSES_DATA and action.file in ("", name))
+        world.clock.restart()
+        world.files_changed()
+        # After a restart PIDs are given out anew, so each that the lock may have stored goes to an unrelated process.
+        dead = [pid for worker in world.pids.workers.values() for pid in (worker.pid, *worker.helpers)]
+        world.pids.stand_ins = dict.fromkeys(dead, start_a_bystander(world))
         return replace(action, worker="", undone=min(action.undone, state.uncommitted))
 
     def mark(self, state: State, action: Action) -> None:
-        state.had_a_fault = state.pids_mislead = True
+        state.pids_mislead = True
         if not state.traits.is_durable:
             state.done.clear()
-
-    def label(self, action: Action) -> str:
-        return "the power fails"
 
 
 class PowerLoss(Hazard):
@@ -51,15 +54,12 @@ class PowerLoss(Hazard):
     summary = "a power cut kills every worker, may lose whatever was not synced to disk, and restarts the machine"
     action_kinds = (CutThePower(),)
     drawn = ("how", "undone", "file")
-    needs_tracer = True
+    needs_tracer = needs_files = True
     sees_the_disk = True
     is_asked_for_by = POWER_LOSS
 
-    def fits(self, traits: Traits) -> bool:
-        return traits.medium.files
-
     def equip(self, world: World) -> None:
-        world.follow_the_disk()
+        world.scene.use_storage(Disk(world.host, world.recorder))
 
     def bounds(self, traits: Traits) -> list[str]:
         return ["power cuts that lose the unsynced data of all files, of none, or of one"]
@@ -73,8 +73,7 @@ class PowerLoss(Hazard):
         depths = range(state.uncommitted + 1)
         cuts = [Action(POWER_LOSS, how=how, undone=undone) for undone in depths for how in CutThePower.hows]
         if not state.unwritten:
-            # If all data is synced and no create, delete or rename is undone, both kinds of power cut leave the same
-            # files, so only one is tried.
+            # If all data is synced and no change to a name is undone, both kinds of power cut leave the same files.
             cuts.remove(Action(POWER_LOSS, how=_KEEPS_DATA))
         if len(state.unwritten) > 1:
             cuts += [Action(POWER_LOSS, how=_LOSES_DATA, file=name) for name in state.unwritten]

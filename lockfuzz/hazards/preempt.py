@@ -27,8 +27,7 @@ class Preempt(Hazard):
         return traits.is_in_python and not traits.held_until_exit
 
     def changes(self, view: View, call: Action) -> list[Change]:
-        # The call that is paused is always on the second thread, because a paused first thread could not start the
-        # second.
+        # The paused call is always on the second thread, because a paused first thread could not start the second.
         is_second = call.thread == 1 or (call.kind == "acquire" and not view.state.hold_of(replace(call, thread=1)))
         if not is_second:
             return []

@@ -34,11 +34,7 @@ class Reenter(Hazard):
         return state.started is not None and state.started.is_nested
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
-        """Yields three variants of the schedule that have no nested acquire.
-
-        The first drops the nested acquires, the second also drops their releases, and the third gives the nested
-        acquires to another worker.
-        """
+        """Drops the nested acquires, then their releases too, and then gives them to another worker instead."""
         steps = list(zip(schedule, used, strict=True))
         yield tuple(action for action, nested in steps if not nested)
         kept, extra = [], []

@@ -35,6 +35,7 @@ class Peek(_WhileIdle):
 
 class ChangeDirectory(_WhileIdle):
     kind = "chdir"
+    words = "change directory"
 
     def applies(self, state: State, action: Action) -> bool:
         return super().applies(state, action) and not state.living[action.worker].moved
@@ -47,9 +48,6 @@ class ChangeDirectory(_WhileIdle):
 
     def mark(self, state: State, action: Action) -> None:
         state.living[action.worker].moved = True
-
-    def label(self, action: Action) -> str:
-        return "change directory"
 
 
 class SameProcess(InProcessHazard):

@@ -23,10 +23,10 @@ class Delete(Tamper):
             os.rename(copy.name, path)
             inode = os.lstat(path).st_ino
             world.recorder.label(inode, new=True)
-            world.clock.created(inode)
+            world.clock.files.created(inode)
         else:
             return False
-        world.clock.modified(os.lstat(os.path.dirname(path)).st_ino)
+        world.clock.files.modified(os.lstat(os.path.dirname(path)).st_ino)
         return True
 
     def label(self, action: Action) -> str:

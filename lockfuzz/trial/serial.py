@@ -22,8 +22,6 @@ _MOST_NEW_ORDERS_TO_CONFIRM = 120
 # The cache is cleared beyond about this many bytes, so that memory use stays flat in a long run.
 _MOST_KEPT, _BYTES_OF_AN_ENTRY = 100_000_000, 2000
 _CONTEXT_OF_A_STAR = re.compile(r"([^*]{30})[^*]{60,}([^*]{30})")
-# When operations are rerun slowly to see if their results depend on time, each system call takes at least this many
-# virtual seconds.
 _SHORTEST_STRETCH = 0.001
 UNDECIDED = (
     "No serial order that was tried gives the results of one schedule, but it has too many orders to try them all."
@@ -59,8 +57,7 @@ class Alternative(NamedTuple):
 
 
 Samples = dict[Variation, str]
-# A function of this type runs the actions one at a time, and returns the result of each.
-RunSerially = Callable[[Schedule, Variation], list[str]]
+RunSerially = Callable[[Schedule, Variation], list[str]]  # Gives the result of each action.
 
 
 class SerialRuns:
@@ -70,17 +67,12 @@ class SerialRuns:
         self._run, self._mask = run, mask
         self._size = 0
         self._results_when_forked: set[Hashable] = set()
-        # For each sequence of actions that was run one at a time, this holds the last action's result in each run.
-        self._samples: dict[Schedule, Samples] = {}
-        # This maps an operation's number to an example of its result, if the result varies between runs of the same
-        # order. The key None stands for the user's `observe` function.
+        self._samples: dict[Schedule, Samples] = {}  # The result of the last action in each run of these actions.
+        # An example of each result that varies by itself, by the operation's number, or under None for `observe`.
         self.noise: dict[int | None, str] = {}
 
     def sample(self, actions: Schedule, variation: Variation) -> list[str]:
-        """Runs the actions one at a time with the given variation in speed and seeds, unless that run is cached.
-
-        Returns the result of the last action in every run of these actions so far.
-        """
+        """Makes this run unless it is cached. Returns the last action's result in every run of the actions so far."""
         if variation not in self._samples.get(actions, ()):
             self.keep(actions, self._run(actions, variation), variation)
         return list(self._samples[actions].values())
@@ -116,10 +108,7 @@ class SerialRuns:
         return False
 
     def alternatives(self, steps: Sequence[SerialStep], seconds: float) -> Iterator[Alternative]:
-        """Yields each order in which the steps could run one at a time, the likeliest first.
-
-        Each order comes with the results in which it differs from the concurrent run.
-        """
+        """Yields each order in which the steps could run one at a time, the likeliest first."""
         comparison, seen = _Comparison(self, seconds, _SAMPLES), set()
         for order in orders_of(steps, in_any_order, lambda _: False):
             if _actions(order) not in seen:
@@ -156,8 +145,7 @@ class _Comparison:
 
     def __init__(self, runs: SerialRuns, seconds: float, samples: _SampleCounts) -> None:
         self._runs, self._samples = runs, samples
-        # When operations are rerun for comparison, they are slowed to take at least as long as the schedule did. A
-        # result that depends on the time then varies between runs, and is not mistaken for a real difference.
+        # Reruns are slowed to take at least as long as the schedule did, so that a result that tells the time varies.
         self._stretch = _SHORTEST_STRETCH
         while self._stretch < seconds:
             self._stretch *= 4
@@ -188,10 +176,7 @@ class _Comparison:
         return False
 
     def differences(self, order: Order) -> Iterator[tuple[SerialStep, list[str]]]:
-        """Yields each step whose result in the race is not one that it gives when the steps run singly in this order.
-
-        Each step comes with the results that it is known to give in this order.
-        """
+        """Yields each step whose result in the race is none that it gives in this order, with those that it gives."""
         actions = _actions(order)
         for end, step in enumerate(order, 1):
             samples = self._runs.samples_of(actions[:end]) if step.results else {}
@@ -200,11 +185,7 @@ class _Comparison:
                 yield step, texts
 
     def _missing_samples(self, order: Order) -> Iterator[list[Variation]]:
-        """Yields a list for each step whose result in the race differs from its result in this order.
-
-        The list has the reruns that are still needed to tell whether the result just varies by chance. An empty list
-        means that the difference is real.
-        """
+        """Yields, for each difference, the reruns still needed to tell it from noise. With none left, it is real."""
         for step, texts in self.differences(order):
             is_noisy = _subject(step.action) in self._runs.noise
             count = self._samples.if_noisy if is_noisy else self._samples.usual
@@ -220,5 +201,4 @@ def _actions(steps: Sequence[SerialStep]) -> Schedule:
 
 
 def _subject(action: Action) -> int | None:
-    """Returns the number of the operation that the action runs, or None if it runs the user's `observe` function."""
     return None if action.kind == LOOK else action.operation

@@ -3,12 +3,10 @@
 from lockfuzz.world.pacer import FULL_PATIENCE, Allowance
 
 _SHORT_PATIENCE = 0.4  # This many seconds of processor time are enough to suspect a hang.
-# The time limit for a call grows to this many times the duration of the longest call that has ended. A smaller factor
-# would mistake slow calls for hangs, and a larger one would make each hang cost more time.
+# The limit grows to this many times the longest call that has ended. A smaller factor would mistake slow calls for
+# hangs, and a larger one would make each hang cost more time.
 _MARGIN = 3
-# The first estimate of how long a call may take comes from timing just one schedule, so it generously allows this many
-# times that schedule's duration.
-_MARGIN_FOR_CALIBRATION = 10
+_MARGIN_FOR_CALIBRATION = 10  # The first estimate comes from timing just one schedule, so it is generous.
 # In a race, an operation may use this many times the processor time, and the system calls and sleeps, that it used
 # alone. The time has more room, because a run that follows source lines is slower.
 _TIMES_THE_SECONDS, _TIMES_THE_CALLS = 10, 3
@@ -16,12 +14,11 @@ _TIMES_THE_SECONDS, _TIMES_THE_CALLS = 10, 3
 
 class Timing:
     def __init__(self) -> None:
-        # A call counts as hung after this many processor seconds. A search may use less than the full limit, because
-        # every finding is confirmed with the full limit.
+        # A search may wait less than the full limit, because every finding is confirmed with the full limit.
         self.patience = FULL_PATIENCE
         self._full = Allowance()
-        self.longest_call = 0.0  # This is the most processor time, in seconds, that a call took without hanging.
-        self.slowest_schedule = 0.0  # This is the most real time, in seconds, that a schedule took.
+        self.longest_call = 0.0  # The most processor time, in seconds, that a call took without hanging.
+        self.slowest_schedule = 0.0  # The most real time, in seconds, that a schedule took.
         self._schedules = 0
         self._seconds = 0.0
 

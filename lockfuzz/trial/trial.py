@@ -18,8 +18,6 @@ def seconds_to_expire(traits: Traits) -> float:
 
 
 class Trial(Checker):
-    """One run of a schedule: it performs each action on real workers, and collects the history and its violations."""
-
     def __init__(self, world: World, traits: Traits, *, with_locks: bool = False) -> None:
         super().__init__(traits, SEMANTICS)
         self.world = world
@@ -61,10 +59,7 @@ class Trial(Checker):
         return event
 
     def _complete(self, event: Event) -> Event:
-        """Adds the kernel locks now held, and any error from the target's `verify`, to a step's event.
-
-        Both are slow to get, so each is added only when it is needed.
-        """
+        """Adds the kernel locks now held, and any error from `verify`. Both are slow, so only when they are needed."""
         state = self.state
         if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in state.entered)):
             event = replace(event, locks=self.world.kernel_locks())

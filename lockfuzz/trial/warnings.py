@@ -1,7 +1,7 @@
 """Finds the warnings and tracebacks that operations write only when they race. They are worth a look, but no bug."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lockfuzz.data.words import shortened
 from lockfuzz.trial.trial import Trial
@@ -14,13 +14,14 @@ _LONGEST_LINE, _MOST_SHOWN = 200, 3
 
 
 class Warnings:
-    def __init__(self) -> None:
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        self._mask = mask
         self._serial: set[str] = set()
         self._racing: dict[str, str] = {}
 
     def add(self, trial: Trial) -> None:
         """A fault gives an operation good reason to warn, so only a schedule with no fault counts."""
-        texts = (trial.world.host.masked(each) for each in trial.world.error_outputs)
+        texts = map(self._mask, trial.world.replies.error_outputs)
         lines = (shortened(line, _LONGEST_LINE) for text in texts for line in _WARNS.findall(text))
         found = {_VARIES.sub("", line): line for line in lines}
         if trial.state.journal.is_serial:

@@ -10,25 +10,20 @@ from pathlib import Path
 
 from lockfuzz.data.errors import UsageError
 
-# The saved folder may not exceed these limits, because every file is checked before each schedule and its content is
-# kept in memory.
+# Every file is checked before each schedule, and its content is kept in memory.
 MOST_FILES, MOST_BYTES = 10_000, 200 * 2**20
 
 
 @dataclass(slots=True)
 class _Saved:
-    """The saved state of one file, folder or symlink."""
-
     mode: int
-    content: bytes = b""  # This is the content of a regular file, or the destination of a symlink.
-    modified: int = 0  # This is the modification time to restore, in nanoseconds.
-    linked_to: str = ""  # If the file is a hard link to a file that was saved earlier, this is the earlier path.
-    stamp: tuple[int, ...] = ()  # These fields of the file's status differ once the file is changed or replaced.
+    content: bytes = b""  # Of a regular file, or the destination of a symlink.
+    modified: int = 0  # In nanoseconds.
+    linked_to: str = ""  # The path of a hard link to the same file that was saved earlier.
+    stamp: tuple[int, ...] = ()  # The fields of its status that differ once the file is changed or replaced.
 
 
 class Baseline:
-    """The saved state of a folder tree, from which each schedule starts."""
-
     def __init__(self, root: str) -> None:
         self._root = root
         self._saved: dict[str, _Saved] = {}
@@ -46,7 +41,6 @@ class Baseline:
         self._saved.pop(path, None)
 
     def remember(self) -> None:
-        """Saves the current contents of the folder as the state that `restore` returns to."""
         present = walk(self._root)
         if len(present) > MOST_FILES or sum(status.st_size for status in present.values()) > MOST_BYTES:
             raise UsageError(
@@ -75,8 +69,7 @@ class Baseline:
         present, made_writable = walk(self._root), []
         for path, status in list(present.items()):
             saved = self._saved.get(path)
-            # An existing folder is kept instead of recreated, because it may be the working folder of the long-lived
-            # process from which workers are forked.
+            # A folder is kept instead of recreated, because it may be the working folder of a template process.
             if saved and stat.S_ISDIR(saved.mode) and stat.S_ISDIR(status.st_mode):
                 if saved.mode != status.st_mode or not saved.mode & stat.S_IWUSR:
                     os.chmod(path, stat.S_IRWXU)
@@ -136,10 +129,7 @@ def walk(root: str, on_folder: Callable[[str], None] | None = None) -> dict[str,
 
 
 def _clear_attributes(path: str) -> None:
-    """Removes a path's user and trusted extended attributes.
-
-    They are always removed, because setting an attribute changes nothing that `restore` could rely on to detect it.
-    """
+    """Setting an extended attribute changes nothing that `restore` could detect, so they are always removed."""
     try:
         for name in os.listxattr(path, follow_symlinks=False):
             if name.startswith(("user.", "trusted.")):
@@ -149,7 +139,6 @@ def _clear_attributes(path: str) -> None:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    """Returns the fields of a file's status that reveal a change to the file. A folder has no such fields."""
     if stat.S_ISDIR(status.st_mode):
         return ()
     return status.st_ino, status.st_nlink, status.st_size, status.st_mtime_ns, status.st_ctime_ns

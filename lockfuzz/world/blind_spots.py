@@ -1,7 +1,4 @@
-"""Collects blind spots: things that the lock uses and lockfuzz cannot control, such as a memory-mapped file.
-
-Each is kept with the source line at which it was first seen.
-"""
+"""Collects blind spots: things that the lock uses and lockfuzz cannot control, such as a memory-mapped file."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,15 +6,12 @@ from typing import NamedTuple
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.source_lines import SourceLines
 
-# The source line that maps a file into memory is saved for at most this many files. Without a limit, files with random
-# names would pile up.
+# Without a limit, the source lines that map files with random names would pile up.
 _MOST_CAUSES = 20
 
 
 class _Sighting(NamedTuple):
-    """Where the lock was first seen to use something that lockfuzz cannot control."""
-
-    what: str  # This names the path, address, system call or SQL statement whose effects lockfuzz cannot control.
+    what: str  # The path, address, system call or SQL statement.
     source_line: Callable[[], str]
 
 
@@ -35,11 +29,7 @@ class BlindSpots:
         return len(self._sightings)
 
     def note(self, spot: BlindSpot, what: str = "", tid: int = 0) -> None:
-        """Records that the lock uses something which lockfuzz cannot control, unless that is already known.
-
-        `what` names the file, address or system call involved. `tid` is the thread that is making the system call, or
-        0.
-        """
+        """Keeps the first sighting of a blind spot, with the source line of the thread `tid` if that is given."""
         if spot in self._sightings:
             return
         source_line = self._causes.get(what)
@@ -48,7 +38,7 @@ class BlindSpots:
         self._sightings[spot] = _Sighting(what, source_line)
 
     def note_a_possible_cause(self, what: str, tid: int) -> None:
-        """Saves the thread's source line, to be shown if the file `what` turns out to be beyond lockfuzz's control."""
+        """Saves the thread's source line, to be shown if the file `what` turns out to be a blind spot."""
         if what not in self._causes and len(self._causes) < _MOST_CAUSES:
             self._causes[what] = self._lines.ask(tid)
 
@@ -57,7 +47,6 @@ class BlindSpots:
         return [f"Each call of {names} was made to fail with EPERM, as it does in a container."] if names else []
 
     def describe(self, spot: BlindSpot) -> list[str]:
-        """Returns report lines that name something which lockfuzz cannot control, and say where the lock uses it."""
         what, source_line = self._sightings[spot]
         name = f"{spot.name} ({what})" if what else spot.name
         lines = [f"Blind spot: the lock uses {name}, which lockfuzz cannot pause, time or reset. {spot.advice}".strip()]

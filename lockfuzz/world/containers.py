@@ -7,12 +7,8 @@ _FIRST_NAMESPACE = 4026533000  # Simulated PID namespaces are numbered from here
 
 
 class ContainerKind(NamedTuple):
-    """Says how a container's host name and PID relate to those of the other workers."""
-
     has_own_name: bool
-    # If true, `getpid` gives the worker the same PID as an earlier worker, as happens when each is the first process in
-    # its container.
-    reuses_a_pid: bool
+    reuses_a_pid: bool  # `getpid` gives an earlier worker's PID, as when each is the first process in its container.
 
 
 KINDS = {
@@ -27,10 +23,9 @@ KINDS = {
 class PidNamespace:
     """One simulated container or machine. Its workers cannot see the processes of any other."""
 
-    number: int  # This number identifies the namespace within its schedule.
-    host_name: str  # The name is empty if the container uses the real machine's host name.
-    # If true, this simulates a separate machine, such as an NFS client, with a boot ID of its own.
-    is_a_machine: bool = False
+    number: int
+    host_name: str  # Empty for the real machine's.
+    is_a_machine: bool = False  # A separate machine, such as an NFS client, has a boot ID of its own.
 
     @property
     def namespace(self) -> str:

@@ -13,14 +13,15 @@ from typing import Any
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.words import printable, shortened
+from lockfuzz.world.channel import Channel
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.tasks import Channel, Worker
+from lockfuzz.world.tasks import Worker
 
 _LONGEST_LINE = 65536  # A driver may print at most this many bytes in one line.
 # A message shows about this many lines of a driver's output, and this many characters of each line.
 _LINES_SHOWN, _CHARACTERS_SHOWN = 8, 300
-# For each call, this gives the status to record if the driver answers `yes`, and the status if it answers `no`.
+# The status of each call after a `yes`, and after a `no`.
 _STATUSES = {
     "acquire": ("held", "busy"),
     "acquire_shared": ("held", "busy"),
@@ -36,16 +37,15 @@ class DriverChannel:
     """Makes a driver look like a Python worker, by translating orders into lines and lines into answers."""
 
     def __init__(self, host: Host, worker: Worker, starter: Channel) -> None:
-        """Creates the driver's pipes. `starter` is the channel to the Python process that will become the driver."""
-        self.first_line: dict[str, Any] | None = None  # This is the JSON object that the driver prints when it starts.
+        """`starter` is the channel to the Python process that will become the driver."""
+        self.first_line: dict[str, Any] | None = None  # The JSON object that the driver prints when it starts.
         self._host, self._worker = host, worker
-        worker.is_a_driver = True
         self._starter: Channel | None = starter
         far_input, self._input = os.pipe()
         self.descriptor, far_output = os.pipe()
         self._far_ends = [far_input, far_output]
         os.set_blocking(self.descriptor, False)
-        self._call = ""  # This is the call that the driver has yet to answer, or empty if there is none.
+        self._call = ""  # The call that the driver has yet to answer, if any.
         self._unread = b""
 
     def send(self, *order: Any) -> None:
@@ -66,11 +66,7 @@ class DriverChannel:
                 raise UsageError("a driver has no Python object to call. It takes only the calls that it declares.")
 
     def receive(self) -> tuple[Any, bool] | None:
-        """Reads the driver's output and returns `(answer, False)`, or None once the output is closed.
-
-        The answer is None until a whole line has arrived. The second value is always False, because a driver's threads
-        are never known to be idle.
-        """
+        """The answer is None until a whole line has arrived. A driver's threads are never known to be idle."""
         data = os.read(self.descriptor, _LONGEST_LINE)
         if not data:
             return None
@@ -106,14 +102,12 @@ class DriverChannel:
         errors = Path(self._host.sandbox.pipes, f"{self._worker.pid}.stderr")
         text = b"\n".join((self._unread, errors.read_bytes() if errors.exists() else b"")).decode(errors="replace")
         lines = [self._shareable(line) for line in text.splitlines() if line.strip()]
-        # Long output keeps its first and last lines, because a runtime may print an error's cause either before or
-        # after the stack trace.
+        # A runtime may print an error's cause either before or after the stack, so both ends are kept.
         if len(lines) > _LINES_SHOWN:
             lines[_LINES_SHOWN - 2 : -2] = ["..."]
         return lines
 
     def with_output(self, message: str) -> str:
-        """Returns the message followed by the driver's output, if there is any."""
         output = self.output()
         return "\n  ".join([f"{message} Its output:", *output]) if output else message
 
@@ -131,10 +125,7 @@ class DriverChannel:
             os.write(self._input, f"{self._call}\n".encode())
 
     def _take_the_first_line(self, line: str) -> dict[str, Any] | None:
-        """Parses the JSON object that a driver prints on startup, and then sends the call that was waiting for it.
-
-        If the driver was started without a call to make, the object is returned as the answer.
-        """
+        """Sends the call that was waiting for the driver to start. If none was, the line's object is the answer."""
         with suppress(ValueError, RecursionError):
             declared = json.loads(line)
             self.first_line = declared if isinstance(declared, dict) else None
@@ -173,7 +164,6 @@ class DriverChannel:
         return repr(self._shareable(line))
 
     def _shareable(self, line: str) -> str:
-        """Makes a line of the driver's output fit for a message: short, printable, and free of secrets."""
         return shortened(printable(self._host.shareable(self._host.sandbox.shorten(line))), _CHARACTERS_SHOWN)
 
     def _protocol_error(self, message: str) -> UsageError:

@@ -21,9 +21,8 @@ _AT_AN_OFFSET = ("pwrite64", "pwritev", "pwritev2")
 _WITH_A_POINTER_TO_THE_OFFSET = ("copy_file_range", "splice")
 _FLAGS_OF_ONE_WRITE = {RWF_DSYNC: os.O_DSYNC, RWF_SYNC: os.O_SYNC, RWF_APPEND: os.O_APPEND}
 
-Running = Generator[Step, int, int]  # A generator of this type runs one system call and returns its result.
-# A function of this type gives each distinct value a short name, so that states which differ only in arbitrary
-# identifiers get equal descriptions.
+Running = Generator[Step, int, int]  # Runs one system call and returns its result.
+# Gives each distinct value a short name, so that states which differ only in arbitrary identifiers are described alike.
 Sign = Callable[[object], str]
 
 
@@ -36,19 +35,15 @@ class FileCall:
     arguments: Entry
     request: Request
     file: Located
-    destination: str  # This is the second path of a rename or a link, and otherwise the path of `file`.
-    # This is set if the system call must run with other arguments, such as a path redirected into the sandbox.
-    ruling: Ruling | None
-    error: str  # This is the fault to inject into the system call, or empty for none.
+    destination: str  # The second path of a rename or a link, and otherwise the path of `file`.
+    ruling: Ruling | None  # Set if the call must run with other arguments, such as a path redirected into the sandbox.
+    error: str  # The fault to inject, if any.
     inode: int = 0
     status: os.stat_result | None = None  # Of the file that an open has opened.
-    is_new: bool = False  # This is true if the system call created the file.
+    is_new: bool = False  # True if the call created the file.
     writes: bool = False
-    # If true, the written data has not reached the file yet, so the file's times stay unchanged.
-    is_buffered: bool = False
-    # If the simulated storage behaved unlike a local disk, this tells the user what really happened, such as "another
-    # machine has deleted the file".
-    truth: str = ""
+    is_buffered: bool = False  # The written data has not reached the file yet, so the file's times stay unchanged.
+    truth: str = ""  # What really happened, if unlike on a local disk, such as "another machine has deleted the file".
 
     @property
     def name(self) -> str:
@@ -79,26 +74,23 @@ class FileCall:
         return procfs.position_of(self.task.tid, self.descriptor)
 
 
-Perform = Callable[[FileCall], Running]  # A function of this type makes the system call on the real file.
+Perform = Callable[[FileCall], Running]  # Makes the system call on the real file.
 
 
 class Description(NamedTuple):
     """The state of a storage model as text, which a search uses to tell states apart."""
 
-    # This names the storage and its options, such as NFS mount options. Two states that differ here never count as the
-    # same.
-    setting: str = ""
-    shared: str = ""  # This describes the state that all workers share.
+    setting: str = ""  # The storage and its options. Two states that differ here never count as the same.
+    shared: str = ""  # What all workers share.
 
 
 class Storage(Protocol):
     """A model of a file system that behaves differently from a local disk with the power on."""
 
-    def run(self, call: FileCall, perform: Perform) -> Running:
-        """Runs a system call under this model and returns its result. `perform` makes the call on the real file."""
+    def run(self, call: FileCall, perform: Perform) -> Running: ...
 
     def note(self, syscall: Syscall) -> None:
-        """Tells the storage model how the system call that has just run was recorded in the history."""
+        """Hears how the system call that has just run was recorded."""
 
     def end_a_step(self) -> None:
         """Does the storage's background work at the end of a step, such as writing back data that is old enough."""
@@ -112,6 +104,6 @@ class Storage(Protocol):
     def describe(self, sign: Sign) -> Description: ...
 
     def describe_machine(self, worker: str, sign: Sign) -> str:
-        """Returns a description of the state that only this worker's machine has, such as its caches."""
+        """Describes the state that only this worker's machine has, such as its caches."""
 
     def close(self) -> None: ...

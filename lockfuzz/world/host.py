@@ -38,24 +38,19 @@ class Listener(Protocol):
 
 
 class Host:
-    """The resources of one supervisor that last across schedules, such as the sandbox and the tracer."""
-
     def __init__(self, sandbox: Sandbox, listener: Listener, target: Target, secrets: Secrets) -> None:
         check_machine()
         give_up_the_machine()
         self.secrets = secrets
         self.began = time.time_ns()
         self.sandbox = sandbox
-        self.machine_wide_names: set[str] = set()  # These are the ports and abstract sockets that workers have bound.
-        # These are the kinds of information that any worker has asked the system for, such as the time of day.
-        self.uses: set[str] = set()
+        self.machine_wide_names: set[str] = set()  # The ports and abstract sockets that workers have bound.
+        self.uses: set[str] = set()  # What any worker has asked the system for, such as the time of day.
         self.points = Points()
         self.listener = listener
         self._listening = listener.fileno()
-        # These processes are not killed after a schedule. They are servers, and those from which workers are forked.
-        self.spared: set[int] = set()
-        # Only a process's parent can reap it. This maps a forked worker's PID to a function that asks its parent to do
-        # so.
+        self.spared: set[int] = set()  # Servers and template processes, which are not killed after a schedule.
+        # Only a process's parent can reap it, so each forked worker's PID has a function that asks the parent to.
         self.reapers: dict[int, Callable[[int], int]] = {}
         self.tracer = Tracer()
         self.guard = Guard(sandbox, target.private, target.allow)
@@ -66,10 +61,9 @@ class Host:
         self.shared_clock = SharedClock()
         self.tracer.on_exec = self.shared_clock.install
         self.observer = Observer(self.reap)
-        # This is the reason why tracing is impossible, or empty if tracing works.
+        # Why tracing is impossible, or "" if it works.
         self.denial = "" if BY_NUMBER else f"there is no system call table for {ptrace.MACHINE}"
-        # This is the reason why an untraced process cannot be confined to the sandbox. It is empty if confinement
-        # works, and None until confinement has been tried.
+        # Why an untraced process cannot be confined to the sandbox. It is "" if one can, and None until that is tried.
         self.why_unguarded: str | None = None
         self._changes: Changes | None = None
         self._core = claim_core()
@@ -77,7 +71,7 @@ class Host:
 
     @property
     def changes(self) -> Changes:
-        """Returns the inotify watcher. It is created on first use, because closing one takes some milliseconds."""
+        """The inotify watcher is created on first use, because closing one takes some milliseconds."""
         self._changes = self._changes or Changes()
         return self._changes
 
@@ -92,10 +86,7 @@ class Host:
         return self.shareable(self.sandbox.shorten(text))
 
     def reap(self, pid: int) -> int:
-        """Reaps a worker's process and returns its exit status.
-
-        A death is not complete before the process is reaped, because `kill(pid, 0)` reports a zombie as alive.
-        """
+        """Returns a worker's exit status. Until it is reaped, `kill(pid, 0)` reports a zombie as alive."""
         if reaper := self.reapers.pop(pid, None):
             return reaper(pid)
         with suppress(ChildProcessError):
@@ -103,10 +94,7 @@ class Host:
         return 0
 
     def wait(self, descriptors: list[int], timeout: float) -> list[int]:
-        """Waits up to `timeout` seconds and returns the file descriptors that are ready.
-
-        While waiting, it serves the listener and answers the seccomp notifications of untraced processes.
-        """
+        """Returns the descriptors that are ready. Meanwhile it serves the listener and the seccomp notifications."""
         notified = self.notifications.descriptor
         watched, end = [self._listening, notified, *descriptors], time.monotonic() + timeout
         while True:
@@ -123,14 +111,14 @@ class Host:
                 return ready
 
     def end_processes(self) -> None:
-        """Kills every process of the run, except servers and those that fork workers, and waits until they are gone."""
+        """Kills every process of the run that is not `spared`, and waits until they are gone."""
         self.observer.forget_all()
         while True:
             traced = {task.pid for task in self.tracer.tasks.values()}
-            death_is_expected = {*traced, *self.tracer.strays(), *procfs.children(os.getpid())} - self.spared
-            if not death_is_expected:
+            doomed = {*traced, *self.tracer.strays, *procfs.children(os.getpid())} - self.spared
+            if not doomed:
                 break
-            for pid in death_is_expected:
+            for pid in doomed:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             while not self.tracer.drain():

@@ -21,7 +21,6 @@ class Listing:
         self._files = None
 
     def after(self, syscalls: tuple[Syscall, ...]) -> tuple[File, ...]:
-        """Returns the lock's files as they are after a step that made the given system calls."""
         if self._may_have_changed(syscalls) or self._files is None:
             found = self._host.sandbox.files(None if self._traced else self._host.changes.watch)
             self._files = tuple(sorted((self._file(*each) for each in found), key=lambda file: (file.name, file.inode)))
@@ -37,8 +36,7 @@ class Listing:
         writes = [each for each in syscalls if each.writes]
         if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
             return bool(writes)
-        # The list of files shows whether each is empty, but not its size. So a write to a file that already has content
-        # does not change the list.
+        # The list shows whether a file is empty, but not its size. So a write to one that has content changes nothing.
         full = {file.inode for file in self._files if not file.empty}
         last = {each.inode: each for each in writes}.values()
         return not all(each.inode in full and each.name == "write" and each.answer.value for each in last)

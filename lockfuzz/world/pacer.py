@@ -10,33 +10,26 @@ from collections.abc import Callable
 from itertools import cycle
 from typing import NamedTuple
 
-from lockfuzz.data.history import BlindSpot
 from lockfuzz.world.clock import SECOND
-from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.tasks import Step, Task, Timer, Worker, WorkerThread
-from lockfuzz.world.trace import How
+from lockfuzz.world.scene import Scene
+from lockfuzz.world.tasks import Step, Worker, WorkerThread
 from lockfuzz.world.waker import EXACT_POLLS, Waker
 from lockfuzz.world.watchers import Watcher
 
 FULL_PATIENCE = 3.0  # A call counts as hung after it has used this many seconds of processor time.
-# These are the shortest and longest intervals, in seconds, between checks of the threads' states in /proc. A shorter
-# interval finds a sleeping thread sooner, but takes processor time from a thread that is still running.
+# The shortest and longest intervals, in seconds, between checks of the threads' states in /proc. A shorter one finds a
+# sleeping thread sooner, but takes processor time from a thread that is still running.
 _FIRST_LOOK, _SLOWEST_LOOK = 0.0002, 0.004
-_TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
 _SECONDS_FOR_A_SERVER = 120  # A server may take this many real seconds for one answer.
 # A sleeping thread this close to its deadline is woken if another thread of its worker is spinning.
 _NEARLY_DUE = SECOND // 50
-# Without a tracer, waiting takes real time. The first value is the most seconds to wait for a call to poll again, and
-# the second is the most to wait when a schedule lets time pass.
+# Without a tracer, waiting takes real time: at most these seconds for a call to poll again, and for time to pass.
 _REAL_POLL, _REAL_WAIT = 0.3, 10.0
-_SECONDS_BETWEEN_CHECKS = 0.1  # The watchdog checks for hung calls at this interval.
-# A call that is stuck without using processor time counts as hung after a real-time limit. That limit is
-# `_LAST_RESORT_SECONDS` plus `_LAST_RESORT_PATIENCES` times the limit on processor time.
+_SECONDS_BETWEEN_CHECKS = 0.1  # Of the watchdog.
+# A call that uses no processor time counts as hung after these real seconds, plus so many times its allowance.
 _LAST_RESORT_SECONDS, _LAST_RESORT_PATIENCES = 20, 4
-# This matches the /proc wchan of a thread that may be sleeping between two polls.
-_POLLING = re.compile("sleep|poll|^0$")
+_POLLING = re.compile("sleep|poll|^0$")  # The /proc wchan of a thread that may be sleeping between two polls.
 
 
 class Allowance(NamedTuple):
@@ -50,32 +43,24 @@ class Allowance(NamedTuple):
 class Pacer(Waker):
     """Decides when a step of real workers is over, and detects hung calls."""
 
-    def __init__(
-        self,
-        host: Host,
-        watcher: Watcher,
-        recorder: Recorder,
-        allowance: Allowance,
-        on_readable: Callable[[WorkerThread], None],
-        on_hang: Callable[[Worker], None],
-    ) -> None:
-        super().__init__(recorder.clock)
-        self.host = host
-        self.watcher = watcher
-        self.recorder = recorder
+    # `Workers` sets these.
+    on_readable: Callable[[WorkerThread], None]
+    on_hang: Callable[[Worker], None]
+
+    def __init__(self, scene: Scene, allowance: Allowance, *, traced: bool) -> None:
+        super().__init__(scene)
+        self.host = scene.host
+        self.traced = traced
+        self.watcher: Watcher = self.tracer if traced else self.host.observer
         self.allowance = allowance
-        self.on_readable = on_readable
-        self.on_hang = on_hang
-        self.threads: dict[int, WorkerThread] = {}  # This maps each channel's file descriptor to its thread.
-        self.longest_run = 0.0  # This is the most processor time, in seconds, that workers took to come to rest.
-        self._sleeps = 0
-        self.traced = watcher is host.tracer
-        # This holds the last state read from /proc for each thread ID. The thread that ran most recently comes last.
+        self.threads: dict[int, WorkerThread] = {}  # By the descriptor of its channel.
+        self.longest_run = 0.0  # The most processor time, in seconds, that workers took to come to rest.
+        # The last state read from /proc for each thread. The thread that ran most recently comes last.
         self._seen_asleep: dict[int, tuple[str, str]] = {}
 
     @property
     def used(self) -> Allowance:
-        return Allowance(self.longest_run, self.recorder.spare_syscalls_used, self._sleeps)
+        return Allowance(self.longest_run, self.recorder.spare_syscalls_used, self.sleeps)
 
     def pump(self, timeout: float) -> bool:
         """Waits up to `timeout` seconds for events from workers or the server, and returns whether it handled any."""
@@ -94,9 +79,9 @@ class Pacer(Waker):
 
     def run(self) -> None:
         self._run_until_at_rest()
-        while self.host.tracer.giving_way:
-            if (task := self.host.tracer.giving_way.pop()).stopped is Step.GIVE_WAY:
-                self.host.tracer.wake(task)
+        while self.tracer.giving_way:
+            if (task := self.tracer.giving_way.pop()).stopped is Step.GIVE_WAY:
+                self.tracer.wake(task)
                 self._run_until_at_rest()
         self.recorder.note_rests()
 
@@ -111,8 +96,7 @@ class Pacer(Waker):
         while (active := self._active()) or (self.service and self.service.busy()):
             if self.pump(delay):
                 delay = _FIRST_LOOK
-            # `service.busy()` must come before the check that all threads sleep, because it may forward an answer from
-            # the server and so wake a worker.
+            # `service.busy()` comes first, because it may forward an answer from the server and so wake a worker.
             elif not (self.service and self.service.busy()) and self._asleep(active) and not self.pump(0):
                 return
             else:
@@ -140,26 +124,8 @@ class Pacer(Waker):
         else:
             self._wait_in_real_time(EXACT_POLLS, min(seconds, _REAL_WAIT))
 
-    def let_go(self, task: Task) -> None:
-        self.host.tracer.wake(task)
-
-    def end_the_sleep(self, sleeper: Task | Timer) -> None:
-        assert sleeper.worker
-        self._sleeps += 1
-        self.recorder.note(How.WAKES, sleeper.worker, cause=bool(sleeper.worker.beat))
-        if isinstance(sleeper, Timer):
-            sleeper.fire(self.clock.now)
-        else:
-            self.host.tracer.wake(sleeper)
-
-    def give_up_on_the_clock(self) -> None:
-        self.host.blind_spots.note(_TOO_RESTLESS)
-
     def _wait_in_real_time(self, polls: int, most_seconds: float) -> None:
-        """Waits in real time until each polling call has woken up `polls` times, or until a call ends.
-
-        Without a tracer there is no virtual clock, so a polling call needs real time to try again.
-        """
+        """Waits until each polling call has woken up `polls` times, or until a call ends."""
         give_up, ended = time.monotonic() + most_seconds, self.ended_calls
         for _ in range(polls):
             tids = [tid for worker_thread in self.calling for tid in self.watcher.awake(worker_thread.worker)]
@@ -193,7 +159,7 @@ class Pacer(Waker):
         for tid in cycle(sorted(tids, key=lambda tid: -order.get(tid, len(order)))):
             activity = procfs.activity(tid, known.get(tid))
             state, _ = activity
-            in_vfork = state == "D" and tid in self.host.tracer.tasks and self.host.tracer.tasks[tid].in_vfork
+            in_vfork = state == "D" and tid in self.tracer.tasks and self.tracer.tasks[tid].in_vfork
             if (state not in "SZXT" and not in_vfork) or self._waits_for_an_allowed_server(tid):
                 return False
             if activity != known.get(tid):
@@ -208,14 +174,13 @@ class Pacer(Waker):
         return self.traced or tids == [tid for worker in workers for tid in self.watcher.awake(worker)]
 
     def _waits_for_an_allowed_server(self, tid: int) -> bool:
-        """Returns whether the thread may be waiting for an answer from a real server that the user has allowed."""
-        task = self.host.tracer.tasks.get(tid)
+        task = self.tracer.tasks.get(tid)
         if not task or not task.call or task.awaits_server_until < time.monotonic():
             return False
         return "futex" not in procfs.read(f"/proc/{tid}/wchan")
 
     def _check_on(self, active: list[Worker], watchdog: "_Watchdog") -> None:
-        """Checks on workers that have not come to rest, and reports them as hung if they have used up their time."""
+        """Reports workers that have not come to rest as hung, if they have used up their time."""
         threads = {worker: self.watcher.awake(worker) for worker in active}
         # A thread in a busy loop may be waiting for a sleeping thread, or may be keeping the GIL from it. So any thread
         # of the same worker whose sleep is nearly over is woken now.
@@ -234,17 +199,11 @@ class Pacer(Waker):
 
 
 class _Watchdog:
-    """Measures how long workers have run, to detect a hang.
-
-    It counts processor time, the supervisor's included, because a busy machine does not inflate processor time. Real
-    time is only a last resort.
-    """
+    """Counts processor time, the supervisor's included, because a busy machine does not inflate that."""
 
     def __init__(self, patience: float) -> None:
         self.patience = patience
-        # This is how often, as of the last check, the open calls had been allowed more system calls because they were
-        # making progress.
-        self.extensions = 0
+        self.extensions = 0  # How often, as of the last check, the open calls had been allowed more system calls.
         self.restart()
 
     def restart(self) -> None:

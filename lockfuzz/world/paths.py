@@ -16,11 +16,9 @@ _OWN_DESCRIPTOR = re.compile(r"/(?:dev|proc/self|proc/thread-self)/fd/(\d+)(/.+)
 
 
 class Located(NamedTuple):
-    """The file that a system call refers to."""
-
-    path: str  # This is the absolute path, or the name that /proc gives to a pipe or a socket.
-    handle: str  # Through this path the supervisor reaches the same file. For a file descriptor it is in /proc.
-    given: str = ""  # If the call names a path, this is that path made absolute, with any ".." still in it.
+    path: str  # The absolute path, or the name that /proc gives to a pipe or a socket.
+    handle: str  # The path by which the supervisor reaches the same file. For a descriptor it is in /proc.
+    given: str = ""  # The path that the call names, made absolute, with any ".." still in it.
     is_absolute: bool = False  # True if the call gave an absolute path, which means the same to the supervisor.
 
     @property
@@ -38,18 +36,12 @@ class Located(NamedTuple):
 
 
 def locate(tid: int, positions: FileArguments, arguments: Entry, handles: Mapping[int, OpenHandle] = {}) -> Located:
-    """Returns the file that a system call of thread `tid` refers to.
-
-    `positions` says which arguments are the file descriptor and the path.
-    """
     descriptor_at, path_at = positions
     path = "" if path_at is None or not arguments[path_at] else ptrace.read_text(tid, arguments[path_at])
     if not path.startswith("/"):
         descriptor = _AT_FDCWD if descriptor_at is None else as_int(arguments[descriptor_at])
-        link, known = (
-            f"/proc/{tid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{tid}/fd/{descriptor}",
-            handles.get(descriptor),
-        )
+        link = f"/proc/{tid}/cwd" if descriptor == _AT_FDCWD else f"/proc/{tid}/fd/{descriptor}"
+        known = handles.get(descriptor)
         base = Located(known.path, link) if known and known.path else _behind(link)
         if known:
             known.path = base.path

@@ -9,13 +9,12 @@ import socket
 from collections.abc import Callable
 
 _NAME = "\0lockfuzz-turn"
-# A process that waits for the mutex tries again after this many seconds. That matters only if the holder has bound its
-# socket but is not yet listening, because otherwise the release wakes the waiter.
+# A release wakes the waiters, so this matters only if the holder has bound its socket but is not yet listening.
 _SECONDS_BETWEEN_TRIES = 0.05
 
 
 def acquire_port_mutex(wait: Callable[[list[int], float], object]) -> socket.socket:
-    """Waits for the machine-wide mutex and returns the socket that holds it. Close the socket to release the mutex."""
+    """Waits for the mutex, and returns the socket that holds it until it is closed."""
     while True:
         turn = socket.socket(socket.AF_UNIX)
         try:

@@ -9,6 +9,7 @@ from random import Random
 from lockfuzz.data.exchange import Request
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
+from lockfuzz.world.pids import Pids
 from lockfuzz.world.recorder import Recorder
 from lockfuzz.world.tasks import Entry, Process, Script, Step, Task, Worker
 from lockfuzz.world.trace import How
@@ -23,8 +24,8 @@ os.umask(_UMASK)
 class Processes:
     """Hears from the tracer of each fork, exec and exit."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, pids: Pids) -> None:
+        self._recorder, self._pids = recorder, pids
 
     def begin(self, worker: Worker, pid: int, parent: Process | None = None) -> None:
         process = worker.processes[pid] = Process(worker.processes_begun, _UMASK, worker.processes)
@@ -36,7 +37,7 @@ class Processes:
 
     def forked(self, parent: Task, pid: int) -> None:
         assert parent.worker
-        self._recorder.clock.note_start(pid)
+        self._pids.note_start(pid)
         self.begin(parent.worker, pid, parent.process)
 
     def executed(self, task: Task) -> None:

@@ -20,10 +20,7 @@ class SourceLines:
         self.traceback_file = Path(traceback_file)
 
     def ask(self, tid: int) -> Callable[[], str]:
-        """Signals the thread to write its stack to a file, and returns a function that gives the thread's source line.
-
-        The thread writes its stack only when it runs again, so call the function after the thread has resumed.
-        """
+        """Signals the thread to write its stack. The returned function gives its line once the thread has run again."""
         pid = procfs.process_of(tid)
         program = procfs.program_of(pid)
         in_the_program = f"in the program {os.path.basename(program)}"
@@ -34,10 +31,7 @@ class SourceLines:
         return partial(self._line_after, offset, in_the_program)
 
     def _line_after(self, offset: int, default: str) -> str:
-        """Returns the innermost line of the target's code in a stack trace, or `default` if there is none.
-
-        The trace is the first one that was written to the traceback file after byte `offset`.
-        """
+        """Returns the innermost line of the target's code in the first stack that was written after byte `offset`."""
         stacks = self.traceback_file.read_bytes()[offset:].decode(errors="replace").split(_START_OF_A_STACK)
         for file, number in _FRAME.findall("".join(stacks[1:2])):
             if is_target_source(file):

@@ -1,53 +1,43 @@
 """The mutable state of one schedule: its workers, their threads and channels, and the calls under way."""
 
-import marshal
 import os
-import socket
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 from random import Random
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import ANY, STORE, Point
 from lockfuzz.data.ranges import LockedRange
-from lockfuzz.worker import MESSAGE_BYTES
+from lockfuzz.world.channel import AnyChannel
 from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
 
 # A call that makes this many system calls without sleeping is taken to be a busy loop, and is made to sleep.
 SYSCALLS_BEFORE_SPINNING = 600
-# A call that is making progress has its budget of system calls renewed, at most this many times.
-_MOST_EXTENSIONS = 30
-# A call is taken to be in a busy loop if it finds a file name or a kernel lock already taken this many times within
-# `SYSCALLS_BEFORE_SPINNING` system calls.
+_MOST_EXTENSIONS = 30  # A call that is making progress has its budget of system calls renewed at most this often.
+# A call is in a busy loop if it finds a file name or a kernel lock taken this many times within one budget.
 _REFUSALS_OF_A_SPINNER = 3
-# All channels can share one receive buffer, because the supervisor has only one thread.
-_INBOX = memoryview(bytearray(8 * MESSAGE_BYTES))
 
 
 class Step(Enum):
-    """What the handler of a system call asks the tracer to do next.
-
-    RUN lets the system call run. Every other value leaves the thread stopped.
-    """
+    """What a script asks the tracer to do next. Every value but RUN leaves the thread stopped."""
 
     RUN = auto()
     PAUSE = auto()
     SLEEP = auto()
     WAIT_FOR_LOCK = auto()
     GIVE_WAY = auto()  # The thread stays stopped until no other thread is running.
-    WAIT_FOR_SIGCONT = auto()  # A stop signal has stopped the thread. The tracer sets this value, and no handler does.
+    WAIT_FOR_SIGCONT = auto()  # A stop signal has stopped the thread. Only the tracer sets this.
 
 
 # A script is a generator that handles one system call. It yields `Step.RUN` to let the system call run, and is sent the
 # result. It yields any other `Step` to keep the thread stopped, and is later sent whether a signal woke the thread.
 Script = Generator[Step, int, None]
-Entry = tuple[int, ...]  # An entry holds a system call's arguments, in some functions preceded by its number.
+Entry = tuple[int, ...]  # A system call's arguments, in some functions preceded by its number.
 
 
 def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[Step, int, int]:
@@ -58,63 +48,7 @@ def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[St
     return result
 
 
-class AnyChannel(Protocol):
-    """A connection to one thread of a worker: either a `Channel` or the pipes of a driver."""
-
-    descriptor: int  # This file descriptor becomes readable when `receive` has something to read.
-
-    def send(self, *order: Any) -> None: ...
-
-    def receive(self) -> tuple[Any, bool] | None:
-        """Returns the thread's answer and whether the thread is now idle, or None once the channel has closed."""
-
-    def close(self) -> None: ...
-
-
-class Channel:
-    """The supervisor's end of the socket to one thread of a Python worker."""
-
-    def __init__(self) -> None:
-        self.socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.descriptor = self.socket.fileno()
-
-    def send(self, *order: object) -> None:
-        try:  # noqa: SIM105 (This is a hot path, and `suppress` is slower.)
-            self.socket.send(marshal.dumps(order))  # type: ignore[arg-type]
-        except OSError:
-            pass  # If the worker has died, the code that watches processes reports the death.
-
-    def hand_over(self, channel: "Channel", *order: Any) -> None:
-        """Sends an order together with the far end of another channel, for a new thread or process to use."""
-        self.send_descriptors([channel.far_end.fileno()], *order)
-        channel.far_end.close()
-
-    def send_descriptors(self, descriptors: list[int], *order: Any) -> None:
-        with suppress(OSError):
-            socket.send_fds(self.socket, [marshal.dumps(order)], descriptors)
-
-    def receive_descriptors(self) -> tuple[Any, list[int]]:
-        """Returns an answer and the file descriptors that came with it."""
-        message, descriptors, _, _ = socket.recv_fds(self.socket, MESSAGE_BYTES, 1)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        return marshal.loads(message)[0] if message else "the process ended", descriptors
-
-    def receive(self) -> tuple[Any, bool] | None:
-        try:
-            answer, rests = marshal.loads(_INBOX[: self.socket.recv_into(_INBOX)])
-        except (OSError, EOFError, ValueError, TypeError):
-            return None
-        return answer, rests
-
-    def close(self) -> None:
-        self.socket.close()
-        self.far_end.close()
-
-
 class Site(NamedTuple):
-    """Where a pause or a fault strikes: the system call, the source line that makes it, and the thread."""
-
     point: Point
     line: str
     task: "Task"
@@ -166,33 +100,27 @@ class Process:
 
 @dataclass(eq=False, slots=True)
 class OpenCall:
-    """The state of a call to the target, such as an acquire, that has begun and not yet ended."""
+    """A call to the target, such as an acquire, that has begun and not yet ended."""
 
     kind: str
-    triggers: dict[type[Trigger], Trigger]  # These are the pauses and faults that have yet to fire.
-    ends_its_process: bool = False  # If true, the call is a release that works by exiting the process.
+    triggers: dict[type[Trigger], Trigger]  # The pauses and faults that have yet to fire.
+    ends_its_process: bool = False  # True for a release that works by exiting.
     faulted: bool = False
     paused_at: Point | None = None
-    line: str = ""  # This is the source line at which the call is paused.
-    # This is what the history last said about the call: the point at which it is paused, or "waiting".
-    reported: object = None
-    # This counts the system calls made so far. A key is a name such as "open", a (name, file) pair, or ANY for the
-    # total.
+    line: str = ""  # The source line at which it is paused.
+    reported: object = None  # What the history last said about it: the point at which it is paused, or "waiting".
+    # Counts its system calls by name, by (name, file), and in all under ANY.
     counts: dict[object, int] = field(default_factory=dict)
     # The gist of each system call so far. A call that polls again without adding to this set has made no progress.
     seen: set[object] = field(default_factory=set)
     syscalls: int = 0
     is_spinning: bool = False
-    # The call may make this many more system calls without sleeping before it is suspected of being a busy loop.
-    syscalls_left: float = SYSCALLS_BEFORE_SPINNING
+    syscalls_left: float = SYSCALLS_BEFORE_SPINNING  # Its budget, until it sleeps or is suspected of a busy loop.
     spare_syscalls: int = 0  # It may make this many before those, with no suspicion.
-    extensions: int = 0  # This counts how often the call was allowed more system calls because it was making progress.
-    # This is true if the call has written something, or got a new result, since it was last checked for a busy loop.
-    has_made_progress: bool = False
-    # This counts how often the call found a file name or a kernel lock already taken, since it was last checked for a
-    # busy loop.
-    refusals: int = 0
-    on_resuming: Callable[[], None] | None = None  # If the call is paused inside a server, this function resumes it.
+    extensions: int = 0  # How often its budget was renewed because it was making progress.
+    has_made_progress: bool = False  # Within this budget, it has written something or got a new result.
+    refusals: int = 0  # How often, within this budget, it found a file name or a kernel lock taken.
+    on_resuming: Callable[[], None] | None = None  # Resumes a call that is paused inside a server.
 
     def extend_if_it_makes_progress(self) -> bool:
         """Renews the call's budget of system calls unless it looks like a busy loop. Returns whether it was renewed."""
@@ -225,28 +153,28 @@ class Task:
     pid: int
     worker: "Worker | None" = None
     worker_thread: "WorkerThread | None" = None
-    script: Script | None = None  # This generator handles the system call under way.
-    stopped: Step | None = None  # This is why the thread is stopped, or None if it is not.
-    deadline: int | None = None  # This is the virtual time at which the thread's sleep or timeout ends.
+    script: Script | None = None  # Handles the system call under way.
+    stopped: Step | None = None
+    deadline: int | None = None  # The virtual time at which its sleep or timeout ends.
     timed_out: bool = False
-    # While the thread retries a blocking system call such as `flock`, this is the first try's number within the lock
-    # call (2 for its second `flock`). A retry keeps that number instead of counting again.
-    retrying: int | None = None
-    wanted_range: LockedRange | None = None  # This is the record lock that the thread is waiting for, if any.
-    # If a send is being split into several requests, this holds the system call and the number of bytes sent so far.
-    partly_sent: tuple[Entry, int] = (), 0
-    woke: int = 0  # This is the virtual time at which the thread last woke.
-    # While a pause or a fault strikes this thread, this is the lock call that it was set for.
-    paused_in: "OpenCall | None" = None
-    # This names an injected fault, such as an outage or Ctrl-C, that has hit the current system call. It stays empty
-    # for a plain injected errno.
-    fault: str = ""
+    retrying: int | None = None  # The `nth` of a blocking call such as `flock`, which keeps it when it is tried again.
+    wanted_range: LockedRange | None = None  # The record lock that it is waiting for.
+    partly_sent: tuple[Entry, int] = (), 0  # A send that is being split into requests, and the bytes sent so far.
+    woke: int = 0  # The virtual time at which it last woke.
+    paused_in: "OpenCall | None" = None  # While a pause or a fault strikes it, the call that this was set for.
+    fault: str = ""  # The fault that has hit the current system call, such as an outage, unless it is a plain errno.
     idle_readings: int = 0  # Counts its readings of a clock that stands still, outside any call.
-    resting: bool = False  # If true, the thread is only waiting for its next order.
+    resting: bool = False  # It is only waiting for its next order.
     in_vfork: bool = False
-    # The thread has just used a real server that the user allows. Until this `time.monotonic()` value, it may be
-    # waiting for the answer, and so does not count as idle when it sleeps.
+    # Until this `time.monotonic()`, it may be waiting for a real server that the user allows, and is not idle.
     awaits_server_until: float = 0.0
+
+    def fail_with(self, error: str, fault: str = "") -> str:
+        """Notes that a lasting fault has failed the thread's system call, and returns `error`."""
+        self.fault = fault or self.fault
+        if call := self.call:
+            call.faulted = True
+        return error
 
     def reset_spin_budget(self) -> None:
         """Refills the call's budget of system calls, because the thread has shown that it is not in a busy loop."""
@@ -261,10 +189,7 @@ class Task:
 
     @property
     def call(self) -> OpenCall | None:
-        """Returns the lock call, such as an acquire, to which this thread's system calls belong.
-
-        A thread or child process that the lock has started counts towards the call that its worker is making.
-        """
+        """The call to which its system calls belong. What the lock has started counts towards its worker's call."""
         worker = self.worker
         if worker is None or self.paused_in:
             return self.paused_in
@@ -283,10 +208,10 @@ class Timer:
     """A timer that a process has set, which the supervisor runs on the virtual clock instead of the kernel."""
 
     worker: "Worker"
-    call: OpenCall | None  # This is the call that set the timer.
+    call: OpenCall | None  # The call that set it.
     deadline: int | None
     interval: int
-    ring: Callable[[int], None]  # This function notifies the process, and is passed the number of expirations.
+    ring: Callable[[int], None]  # Notifies the process, and is passed the number of expirations.
 
     def fire(self, now: int) -> None:
         assert self.deadline is not None
@@ -297,7 +222,7 @@ class Timer:
 
 class TimerName(NamedTuple):
     pid: int
-    kind: str  # The kind is "itimer", "timer" or "timerfd".
+    kind: str  # "itimer", "timer" or "timerfd".
     number: int = 0
 
 
@@ -314,63 +239,50 @@ class WorkerThread:
     answer: Any = None
 
 
+@dataclass(frozen=True, slots=True)
+class Runs:
+    """What kind of target a worker runs."""
+
+    programs: bool = False  # All of the target's code is in programs that the worker starts or execs.
+    a_command: bool = False  # The worker's own process runs only lockfuzz's code, and the lock is in its children.
+    a_driver: bool = False
+    a_race: bool = False  # It runs one of the racing operations, and then exits.
+    for_one_hold: bool = False  # It exits when it releases the lock or is refused it.
+
+
 @dataclass(eq=False, slots=True)
 class Worker:
-    """The state of one worker process, and of the threads, child processes and timers that it has started."""
+    """One worker process, and the threads, child processes and timers that it has started."""
 
     name: str
     folder: str
+    runs: Runs = Runs()
     pid: int = 0
     number: int = 0  # Counts the workers of a run from 1, in the order of their start.
     seed: int = 0
     random: Random | None = None  # Answers all of the worker's requests for random bytes.
     processes: dict[int, Process] = field(default_factory=dict)
     processes_begun: int = 0
-    status: int | None = None  # This is the exit status, or None while the process is alive.
-    death_is_expected: bool = False  # If true, the worker is being ended on purpose, so its death is expected.
+    status: int | None = None  # The exit status, or None while the process is alive.
+    death_is_expected: bool = False
     holds: int = 0
+    has_held: bool = False
     container: PidNamespace | None = None
-    # If true, the worker is in a simulated container or on another or restarted machine. Its host name, PID or boot may
-    # then differ from what the target saw when it was first imported.
+    # In a container, or on another or a restarted machine, its host name, PID or boot differ from the first import's.
     has_another_identity: bool = False
-    # If true, the worker's machine is cut off from the NFS server, so its threads are not woken.
-    is_frozen: bool = False
-    shown_pid: int = 0  # This is the false PID that the worker sees as its own, or 0 if it sees the real one.
-    has_asked_in_its_import: bool = False  # If true, the worker read its PID or host name while it imported the target.
+    has_asked_in_its_import: bool = False  # For its PID or host name.
+    shown_pid: int = 0  # The false PID that it sees as its own, if any.
+    is_frozen: bool = False  # Its machine is cut off from the NFS server, so its threads are not woken.
     is_other_user: bool = False
     has_an_outage: bool = False
-    has_held: bool = False
-    lives_for_one_hold: bool = False  # If true, the worker exits when it releases the lock or is refused it.
-    # If true, the worker runs one of the operations that `lockfuzz race` runs side by side, and then exits.
-    runs_a_race: bool = False
-    # If true, the target is a command. The worker's own process then runs only lockfuzz's code, and the lock's code
-    # runs in its child processes.
-    runs_a_command: bool = False
-    is_a_driver: bool = False
-    runs_programs: bool = False  # If true, all of the target's code runs in programs that the worker starts or execs.
-    # This is true once the worker has opened one of the lock's files, or has used a socket or a timer.
-    may_have_a_related_descriptor: bool = False
-    # If the target is a driver program, these are its PIDs at the end of its startup. There can be several, such as a
-    # wrapper script and the program that the script runs.
-    program: frozenset[int] = frozenset()
-    # A schedule can pause or fail a background thread, such as a heartbeat. Meanwhile this records what the thread does
-    # between two sleeps, as if that were a lock call.
-    beat: OpenCall | None = None
-    fewest_descriptors: int = 0  # This is the fewest open file descriptors that the worker has had after any call.
+    may_have_a_related_descriptor: bool = False  # It has opened one of the lock's files, or used a socket or a timer.
+    program: frozenset[int] = frozenset()  # A driver's PIDs after its startup, such as a script's and its child's.
+    beat: OpenCall | None = None  # What a background thread does between two sleeps, as if that were a call.
+    fewest_descriptors: int = 0  # The fewest that it has had open after any call.
     threads: dict[int, WorkerThread] = field(default_factory=dict)
     tasks: dict[int, Task] = field(default_factory=dict)
-    # These are the PIDs of all processes that the worker has started, dead or alive.
-    helpers: set[int] = field(default_factory=set)
+    helpers: set[int] = field(default_factory=set)  # The PIDs of all processes that it has started, dead or alive.
     timers: dict[TimerName, Timer] = field(default_factory=dict)
-
-    def count_a_hold(self, status: str) -> None:
-        """Takes the status with which one of the worker's calls has ended."""
-        self.holds += (status == "held") - (status == "released")
-        self.has_held |= status == "held"
-
-    def dies_with(self, pid: int) -> bool:
-        """Returns whether a crash of the worker kills this process. The worker's other processes become orphans."""
-        return pid == self.pid or pid in self.program or (self.is_a_driver and not self.program)
 
     @property
     def sleepers(self) -> list[Task | Timer]:

@@ -126,6 +126,6 @@ def snapshot_of(root: str, clock: Clock) -> Snapshot:
             content = as_text(os.readlink(path))
         elif stat.S_ISREG(real.st_mode) and real.st_size <= LARGEST_CONTENT and os.access(path, os.R_OK):
             content = Path(path).read_bytes().decode("latin-1")
-        inode, times = inodes.setdefault(real.st_ino, len(inodes)), clock.shown_at_the_start(real.st_mtime_ns)
+        inode, times = inodes.setdefault(real.st_ino, len(inodes)), clock.files.shown_at_the_start(real.st_mtime_ns)
         snapshot[as_text(path)] = status_of(real.st_mode, inode, real.st_nlink, real.st_size, *times), content
     return snapshot

@@ -1,63 +1,42 @@
-"""Decides whom to wake, and when: which waiting calls try again after a step, and who sleeps through a jump in time.
+"""Decides whom to wake, and when: which waiting calls try again after a step, and who sleeps through a jump in time."""
 
-Nothing here touches a process. `Pacer` applies these rules to real workers, and a prediction applies the same rules to
-workers in memory, so the two cannot come to differ.
-"""
+from collections.abc import Callable
 
-from lockfuzz.data.history import ANY, BACKGROUND
-from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.service import Service
+from lockfuzz.data.history import ANY, BACKGROUND, BlindSpot
+from lockfuzz.world.clock import SECOND
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.tasks import OpenCall, Step, Task, Timer, Trigger, Worker, WorkerThread
+from lockfuzz.world.trace import How
 
 _SHORT_SLEEP = 1.0  # A sleep of more than this many seconds ends only when the schedule lets time pass.
-# Waiting calls retry for at most this many rounds in a step, so that the step ends even if two calls keep reacting to
-# each other.
-_MOST_ROUNDS = 30
-# When a waiting call is retried, it is woken from at most this many sleeps in a row that lead to no recorded system
-# call. After that it is left to wait.
-_SILENT_ROUNDS = 4
+_MOST_ROUNDS = 30  # Of retries in a step, so that it ends even if two calls keep reacting to each other.
+_SILENT_ROUNDS = 4  # A waiting call is left to wait after this many sleeps in a row with no recorded system call.
 # One advance of the virtual clock stops short after waking threads this many times. Each wake costs real time, but with
 # a lower limit a frequent heartbeat would keep the clock from getting as far as the schedule asks.
 MOST_WAKES = 300
-# An advance of the virtual clock may wake threads this many times, instead of `MOST_WAKES`, until the clock has moved
-# far enough for the lock's lease to expire.
-_MOST_WAKES_IN_A_LEASE = 20_000
-# When the clock advances, a polling worker is woken on time this many times. Its later sleeps are lengthened, so that a
-# long wait takes few polls.
+_MOST_WAKES_IN_A_LEASE = 20_000  # This limit applies instead until the clock has moved far enough to end a lease.
+# When the clock advances, a polling worker is woken on time this many times. Then its sleeps are lengthened, first to
+# `_FIRST_OVERSLEEP` and then to twice as long each time, so that a long wait takes few polls.
 EXACT_POLLS = 3
-# To skip through a long wait, a polling worker's sleeps are lengthened: first to this many nanoseconds, and then to
-# twice as many each time.
 _FIRST_OVERSLEEP = SECOND // 4
-# The clock is not advanced to a background thread's next wake if that is more than this many seconds away.
-_LONGEST_BEAT = 86400
+_LONGEST_BEAT = 86400  # Seconds. The clock is not advanced to a background thread's wake that is further away.
+# A worker that is told to do something, such as to exit or fork, may first sleep this often, for this many seconds.
+_MOST_SLEEPS, _LONGEST_SLEEP = 50, 2
+_TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
 
 
 class Waker:
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-        self.service: Service | None = None
+    def __init__(self, scene: Scene) -> None:
+        self.clock, self.service, self.tracer, self.recorder = scene.clock, scene.service, scene.tracer, scene.recorder
+        self._blind_spots = scene.blind_spots
         self.seconds_to_expire = 0.0  # After this many seconds, any lease of the target has expired.
         self.workers: list[Worker] = []  # Those that still have a live process, even if only an orphaned child.
         self.calling: list[WorkerThread] = []  # The threads with a call under way, oldest call first.
-        self.ended_calls = 0
+        self.ended_calls = self.sleeps = 0
 
     def run(self) -> None:
         """Runs the workers until every thread is at rest, without letting virtual time pass."""
         raise NotImplementedError
-
-    def let_go(self, task: Task) -> None:
-        """Lets a thread go on that is paused, or that waits for a kernel lock."""
-        raise NotImplementedError
-
-    def end_the_sleep(self, sleeper: Task | Timer) -> None:
-        raise NotImplementedError
-
-    def give_up_on_the_clock(self) -> None:
-        """Is called when threads wake so often that the clock cannot reach the end of a lease."""
-        raise NotImplementedError
-
-    def sleepers_of(self, worker: Worker) -> list[Task | Timer]:
-        return worker.sleepers
 
     def settle(self) -> None:
         """Runs the workers until they are idle, then retries waiting calls, oldest first, until none gets further."""
@@ -72,8 +51,7 @@ class Waker:
         """Advances the virtual clock by `seconds`, waking each sleeping thread or timer as its deadline comes.
 
         A paused worker is not woken, just as a stopped process would not be. With `until_a_call_ends`, time stops early
-        when a call ends or a worker is paused. A worker that holds no lock is woken on time `exact_polls` times, and
-        after that its sleeps are lengthened to save polls.
+        when a call ends or a worker is paused.
         """
         end, ended = self.clock.now + round(seconds * SECOND), self.ended_calls
         wakes: dict[Worker, int] = {}
@@ -100,16 +78,21 @@ class Waker:
             self.run()
             if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
                 return
-        self.give_up_on_the_clock()
+        self._blind_spots.note(_TOO_RESTLESS)
+
+    def wait_for(self, worker_thread: WorkerThread, done: Callable[[], bool]) -> None:
+        """Runs the workers until `done()` is true or the thread is stuck. Time passes for the thread's short sleeps."""
+        self.run()
+        for _ in range(_MOST_SLEEPS):
+            if done() or not 0 < (seconds := self.next_wake(worker_thread)) <= _LONGEST_SLEEP:
+                return
+            self.pass_time(seconds)
 
     def pass_time_until_it_acts(self, worker: Worker, beat: OpenCall) -> None:
-        """Lets time pass until a background thread of the worker makes a recorded system call or is paused.
-
-        `beat` collects the background thread's system calls and pause, as if the thread were making a lock call.
-        """
+        """Lets time pass until a background thread of the worker makes a recorded system call or is paused."""
         worker.beat = beat
         for _ in range(MOST_WAKES):
-            deadline = min((each.deadline or 0 for each in self.sleepers_of(worker)), default=None)
+            deadline = min((each.deadline or 0 for each in worker.sleepers), default=None)
             if deadline is None or beat.syscalls or beat.paused_at:
                 return
             if (seconds := max(0, deadline - self.clock.now) / SECOND) > _LONGEST_BEAT:
@@ -139,7 +122,7 @@ class Waker:
                 on_resuming()
             for task in list(worker.tasks.values()):
                 if task.stopped is Step.PAUSE and task.paused_in is call:
-                    self.let_go(task)
+                    self.tracer.wake(task)
 
     def next_wake(self, worker_thread: WorkerThread) -> float:
         """Returns the seconds until the thread's call would wake up by itself, or 0 if it has no deadline."""
@@ -147,36 +130,27 @@ class Waker:
         return (task.deadline - self.clock.now) / SECOND if task and task.deadline is not None else 0.0
 
     def _wake_time(self, task: Task | Timer, wakes: dict[Worker, int], exact_polls: int, end: int) -> int:
-        """Returns when to wake a sleeping thread or timer.
-
-        That is its deadline, or a later time if its worker holds no lock and has already been woken several times.
-        """
         assert task.worker and task.deadline is not None
         is_spinning = task.call is not None and task.call.is_spinning
         extra = wakes.get(task.worker, 0) - (0 if is_spinning else exact_polls)
         if extra < 0 or task.worker.holds or task.deadline > end:
             return task.deadline
-        # A worker that holds no lock has no lease to renew, so each of its sleeps can safely last twice as long as the
-        # one before. A day of polling then takes only a few wakes.
+        # A worker that holds no lock has no lease to renew, so it can safely oversleep.
         return min(end, max(task.deadline, self.clock.now + (_FIRST_OVERSLEEP << extra)))
 
     def _sleepers(self) -> list[Task | Timer]:
-        return [each for worker in self.workers if not worker.paused for each in self.sleepers_of(worker)]
+        return [each for worker in self.workers if not worker.paused for each in worker.sleepers]
 
     def _sleeper_of(self, worker_thread: WorkerThread) -> Task | Timer | None:
         """Returns the sleeping thread or timer whose deadline will next let this thread's call go on, or None."""
-        helpers = [each for each in self.sleepers_of(worker_thread.worker) if each.call is worker_thread.call]
-        # If the thread that makes the call is itself asleep, only a timer can wake it before its own deadline. So the
-        # deadlines of other threads are ignored.
+        helpers = [each for each in worker_thread.worker.sleepers if each.call is worker_thread.call]
+        # If the thread that makes the call is itself asleep, only a timer can wake it before its own deadline.
         if worker_thread.task and worker_thread.task.deadline is not None:
             helpers = [worker_thread.task, *(each for each in helpers if isinstance(each, Timer))]
         return min(helpers, key=lambda task: task.deadline or 0, default=None)
 
     def _retry(self, worker_thread: WorkerThread) -> bool:
-        """Lets a waiting call try again, by retrying its kernel lock or ending its short sleep.
-
-        Returns whether the call made progress, which means that it ended or saw something new.
-        """
+        """Retries a waiting call's kernel lock, or ends its short sleep. Returns whether it ended or saw news."""
         call = worker_thread.call
         if call is None or call.paused_at:
             return False
@@ -191,7 +165,7 @@ class Waker:
             elif not blocked:
                 break
             for task in blocked:
-                self.let_go(task)
+                self.tracer.wake(task)
             self.run()
             if blocked or worker_thread.call is not call or call.syscalls > syscalls:
                 break
@@ -205,7 +179,7 @@ class Waker:
                 continue
             for task in list(worker.tasks.values()):
                 if task.stopped is Step.WAIT_FOR_LOCK and task.call in (None, worker.beat) and not worker.paused:
-                    self.let_go(task)
+                    self.tracer.wake(task)
                     self.run()
 
     def _run_heartbeats_before(self, task: Task | Timer) -> None:
@@ -224,10 +198,14 @@ class Waker:
             self._wake(task)
 
     def _wake(self, sleeper: Task | Timer) -> None:
+        assert sleeper.worker
+        self.sleeps += 1
+        self.recorder.note(How.WAKES, sleeper.worker, cause=bool(sleeper.worker.beat))
         if isinstance(sleeper, Timer):
             for task in sleeper.worker.tasks.values():
                 if not task.stopped:
                     task.woke = self.clock.now
+            sleeper.fire(self.clock.now)
         else:
             sleeper.woke = self.clock.now
-        self.end_the_sleep(sleeper)
+            self.tracer.wake(sleeper)

@@ -15,14 +15,12 @@ from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
 # The tracer returns to its caller after this many stops, so that a flood of system calls cannot hide a hang.
 _STOPS_AT_A_TIME = 200
 _ANY_READY = os.WNOHANG | ptrace.WAIT_ALL
-# These are the statuses that waitpid reports for a thread that has stopped before or after a system call.
+# What waitpid reports for a thread that has stopped before or after a system call.
 _BEFORE_A_CALL, _AFTER_A_CALL = ptrace.SECCOMP << 16 | signal.SIGTRAP << 8 | 0x7F, ptrace.SYSCALL_STOP << 8 | 0x7F
 
 
 class Watcher(Protocol):
-    """The interface that `Tracer` and `Observer` share."""
-
-    dead: list[Worker]  # These workers have died, and have yet to be cleaned up.
+    dead: list[Worker]  # Those that have yet to be cleaned up.
 
     def descriptors(self) -> list[int]:
         """Returns the file descriptors that become readable when `drain` has work to do."""
@@ -31,7 +29,7 @@ class Watcher(Protocol):
         """Handles the pending stops and deaths, and returns whether there were any."""
 
     def adopt(self, worker: Worker, tid: int) -> Task:
-        """Starts to follow a new thread as part of the worker, and returns the thread's task."""
+        """Starts to follow a new thread as part of the worker."""
 
     def awake(self, worker: Worker) -> list[int]:
         """Returns the IDs of the worker's threads that the supervisor has not stopped."""
@@ -56,12 +54,13 @@ class Tracer:
         self.tasks: dict[int, Task] = {}
         self.dead: list[Worker] = []
         self.intercept: Callable[[Task, tuple[int, ...]], Script | None] = lambda task, entry: None
-        # This callback gives the result for a system call whose arguments cannot be read, or None to let it run.
+        # Gives the result for a system call whose arguments cannot be read, or None to let it run.
         self.on_unreadable: Callable[[int, tuple[int, ...]], int | None] = lambda tid, entry: None
         self.family: Family | None = None
         self.on_exec: Callable[[int], object] = ptrace.hide_vdso
-        self.giving_way: list[Task] = []  # These threads stay stopped until every other thread is at rest.
-        self._early: set[int] = set()  # These new children stopped before their parent's fork was reported.
+        self.giving_way: list[Task] = []  # Threads that stay stopped until every other thread is at rest.
+        # Children that stopped before their parent's fork was reported. The parent may have been killed meanwhile.
+        self.strays: set[int] = set()
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         mask = (ctypes.c_ulong * 16)(1 << (signal.SIGCHLD - 1))
         self._signals: int = ptrace.libc.signalfd(-1, mask, os.O_NONBLOCK | os.O_CLOEXEC)
@@ -135,18 +134,15 @@ class Tracer:
                 task.timed_out = True
                 ptrace.interrupt(task.tid)
 
-    def addressee(self, threads: list[Task], number: int) -> Task | None:
-        """Returns which of a process's threads should receive the signal `number`, or None if none would take it.
-
-        The choice is the one that the kernel would make if the tracer had not stopped any of them.
-        """
+    def _addressee(self, threads: list[Task], number: int) -> Task | None:
+        """Returns the thread of a process to which the kernel would give the signal, if none were stopped."""
         first_thread_first = sorted(threads, key=lambda task: task.tid != task.pid)
         return next((task for task in first_thread_first if procfs.heeds(task.tid, number)), None)
 
     def send(self, pid: int, number: int, *, tid: int = 0, timer_value: int | None = None) -> None:
         """Sends a signal from the supervisor to a process, or to its thread `tid`, and wakes the receiving thread."""
         threads = [task for task in self.tasks.values() if task.pid == pid and tid in (0, task.tid)]
-        if not tid and len(threads) > 1 and (chosen := self.addressee(threads, number)):
+        if not tid and len(threads) > 1 and (chosen := self._addressee(threads, number)):
             tid = chosen.tid
         ptrace.send_signal(pid, tid, number, timer_value)
         self.deliver(threads, number)
@@ -158,12 +154,11 @@ class Tracer:
             if number == signal.SIGKILL or (number == signal.SIGCONT and task.stopped is Step.WAIT_FOR_SIGCONT):
                 task.stopped = None
         for pid in dict.fromkeys(task.pid for task in threads if task.stopped):
-            chosen = self.addressee([task for task in threads if task.pid == pid], number)
+            chosen = self._addressee([task for task in threads if task.pid == pid], number)
             if chosen and chosen.stopped in (Step.SLEEP, Step.WAIT_FOR_LOCK):
                 self.wake(chosen, by_signal=True)
 
     def _handle(self, tid: int, status: int) -> None:
-        """Handles one status that waitpid has reported for a traced thread."""
         task = self.tasks.get(tid)
         if task and status == _BEFORE_A_CALL:  # Most stops are system call entries, so they are tested for first.
             task.in_vfork, task.stopped = False, None
@@ -178,12 +173,12 @@ class Tracer:
             self._advance(task, ptrace.syscall_result(tid))
             return
         if not os.WIFSTOPPED(status):
-            self._early.discard(tid)
+            self.strays.discard(tid)
             if task:
                 self._forget(task, os.waitstatus_to_exitcode(status))
             return
         if task is None:
-            self._early.add(tid)
+            self.strays.add(tid)
             return
         event, number = status >> 16, os.WSTOPSIG(status)
         task.in_vfork = event == ptrace.VFORK
@@ -209,10 +204,7 @@ class Tracer:
         ptrace.resume(tid, number if is_signal else 0, until_exit=task.script is not None)
 
     def _let_go(self, tid: int) -> None:
-        """Resumes a thread whose system call cannot be examined, because its process has made its memory unreadable.
-
-        `on_unreadable` decides whether the system call runs or is given a result without running.
-        """
+        """Resumes a thread whose system call cannot be examined, because its process has made its memory unreadable."""
         self.tasks[tid].script = None
         with suppress(ProcessLookupError):
             if (result := self.on_unreadable(tid, ptrace.syscall_entry(tid))) is not None:
@@ -220,7 +212,6 @@ class Tracer:
             ptrace.resume(tid)
 
     def _advance(self, task: Task, value: int | None) -> None:
-        """Sends `value` to the handler of the thread's system call, and does what the handler asks for next."""
         assert task.script
         try:
             step = task.script.send(value)  # type: ignore[arg-type]
@@ -243,8 +234,8 @@ class Tracer:
             parent.worker.helpers.add(pid)
             if pid == tid and self.family:
                 self.family.forked(parent, pid)
-        if tid in self._early:
-            self._early.remove(tid)
+        if tid in self.strays:
+            self.strays.remove(tid)
             with suppress(ProcessLookupError):
                 ptrace.resume(tid)
 
@@ -259,10 +250,6 @@ class Tracer:
             if task.tid == worker.pid:
                 worker.status = status
                 self.dead.append(worker)
-
-    def strays(self) -> list[int]:
-        """Returns the children whose parent was killed in the middle of forking them."""
-        return list(self._early)
 
 
 def _end_timers(worker: Worker, ends: Callable[[TimerName], bool]) -> None:
@@ -303,10 +290,7 @@ class Observer:
         return procfs.family(worker.pid) if worker.status is None else []
 
     def forget_all(self) -> None:
-        """Waits for every worker to exit, and then forgets the workers. They must all have been killed already.
-
-        The workers are not reaped here. The process that forked them reaps them before its next fork.
-        """
+        """Waits for the workers, which must have been killed, to exit. Their template reaps them at its next fork."""
         for descriptor in self._living:
             select.select([descriptor], [], [])
             os.close(descriptor)

@@ -16,7 +16,7 @@ class Backdate(ActionKind):
         if found is None:
             return None
         os.utime(found[0], (0, 0))
-        world.clock.set_times(found[1].st_ino, (0, 0))
+        world.clock.files.set_times(found[1].st_ino, (0, 0))
         return action
 
 

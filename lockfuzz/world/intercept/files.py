@@ -5,22 +5,21 @@ import fcntl
 import os
 import stat
 import struct
-from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.exchange import KEPT, LARGEST_CONTENT, WAITS, Answer, Request
-from lockfuzz.data.history import SENT_TWICE, SHORT_WRITE, BlindSpot
+from lockfuzz.data.history import OUTAGE, SENT_TWICE, SHORT_WRITE, BlindSpot
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
 from lockfuzz.world.clock import Clock
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.file_calls import FileCall, Running
-from lockfuzz.world.host import Host
 from lockfuzz.world.intercept import sqlite
 from lockfuzz.world.intercept.listings import list_by_name, list_with_moved
+from lockfuzz.world.intercept.markers import at_a_line, at_an_await
 from lockfuzz.world.intercept.proc import proc_call, restamp
 from lockfuzz.world.intercept.record_locks import hide_a_foreign_pid, try_to_lock
 from lockfuzz.world.intercept.sockets import close_socket
@@ -32,7 +31,8 @@ from lockfuzz.world.kernel.stat import raw_stat
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.paths import Located, locate
 from lockfuzz.world.processes import RANDOM_DEVICES, give_random_bytes
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.sandbox import LARGEST_FILE, MAKE_ROOM
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.tasks import Entry, OpenHandle, Script, Step, Task, run_with
 from lockfuzz.world.trace import How, Shown
 
@@ -49,19 +49,25 @@ _CODE = (".py", ".pyc", ".so", ".js", ".mjs", ".cjs", ".rb", ".pm")
 MAPPED_FILE = BlindSpot("a mapped file")
 _KERNEL_LEASE = BlindSpot("a kernel lease or notice on a file (F_SETLEASE, F_NOTIFY)")
 _IOCTL = BlindSpot("an ioctl that changes a file")
+# These errors say that the machine has run out of something, which is no fault of the lock.
+_SHORTAGES = {
+    errno.ENOSPC: MAKE_ROOM,
+    errno.EDQUOT: MAKE_ROOM,
+    errno.EFBIG: f"A worker's file may have at most {LARGEST_FILE // 2**20} MB.",
+    errno.ENFILE: "The whole machine has too many open files.",
+}
 
 
-def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
-    """Returns the handler for a system call on a file, or None if the call is to run as it is and unrecorded."""
-    sandbox, arguments, tid = recorder.sandbox, entry[1:], task.tid
-    files = [locate(tid, spec.files[0], arguments, {} if recorder.storage else task.process.handles)]
-    # A stat, access or readlink of a folder above the sandbox is ignored, because programs make those just to resolve a
-    # path, as realpath does. For some locks they are most of the system calls, so this check comes first.
-    if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not host.guard.files.redirects_any_path:
+def file_call(scene: Scene, task: Task, spec: Spec, entry: Entry) -> Script | None:
+    sandbox, arguments, tid = scene.sandbox, entry[1:], task.tid
+    files = [locate(tid, spec.files[0], arguments, {} if scene.storage else task.process.handles)]
+    # Programs look at the folders above the sandbox just to resolve a path, as realpath does. For some locks those are
+    # most of the system calls, so this check comes first.
+    if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not scene.guard.files.redirects_any_path:
         return None
     if spec.files[1:]:
         files.append(locate(tid, spec.files[1], arguments))
-    ruling = host.guard.files.rule_on(tid, spec, arguments, files)
+    ruling = scene.guard.files.rule_on(tid, spec, arguments, files)
     file, path, destination = files[0], files[0].path, files[-1].path
     is_inside = sandbox.contains(path) or sandbox.contains(destination)
     if task.worker and spec.name == "open" and (is_inside or (ruling and ruling.result is None)):
@@ -69,7 +75,7 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
     if ruling and (ruling.result is not None or not is_inside):
         return script_for(tid, ruling, arguments)
     if is_inside:
-        return _on_a_sandbox_file(host, recorder, task, spec, entry, files, ruling)
+        return _on_a_sandbox_file(scene, task, spec, entry, files, ruling)
     if path in sandbox.ancestors and spec.name in _ONLY_LOOKS:
         return None
     if path in RANDOM_DEVICES and task.worker:
@@ -78,52 +84,52 @@ def file_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Ent
             give_random_bytes(task, arguments[1], arguments[2])
         return None
     if path == LINE_MARKER:
-        return recorder.at_a_line(task)
+        return at_a_line(scene.recorder, task)
     if path == AWAIT_MARKER:
-        return recorder.at_an_await(task)
+        return at_an_await(scene.recorder, task)
     if path == "/proc" and spec.name == "listdir":  # The list has every process of the machine.
-        recorder.lose(task.worker)
+        scene.recorder.lose(task.worker)
     if path.startswith("/proc/"):
-        return proc_call(recorder, task, spec, arguments, path) if file.is_by_name else None
+        return proc_call(scene, task, spec, arguments, path) if file.is_by_name else None
     if spec.name == "close":
         if path == TIMERFD:
-            close_timerfd(host, task, as_int(arguments[0]))
-        return close_socket(recorder, task, path)
-    if spec.kernel_name == "getdents64" and host.guard.files.has_moved_names_in(path):
-        return list_with_moved(host, recorder, task, arguments, path)
+            close_timerfd(scene, task, as_int(arguments[0]))
+        return close_socket(scene, task, path)
+    if spec.kernel_name == "getdents64" and scene.guard.files.has_moved_names_in(path):
+        return list_with_moved(scene, task, arguments, path)
     if is_code := path.endswith(_CODE):
         # A program that loads code reads the clock very often, which must not look like a busy loop.
         task.reset_spin_budget()
     elif spec.name in ("open", "readlink") and task.call:
-        host.guard.files.note_look(path)
+        scene.guard.files.note_look(path)
     if task.call and file.is_by_name:
-        host.guard.files.note_unrelated(entry[0], file.given, is_code=is_code)
+        scene.guard.files.note_unrelated(entry[0], file.given, is_code=is_code)
     return None
 
 
 def _on_a_sandbox_file(
-    host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry, files: list[Located], ruling: Ruling | None
+    scene: Scene, task: Task, spec: Spec, entry: Entry, files: list[Located], ruling: Ruling | None
 ) -> Script | None:
-    """Returns the handler for a call in the sandbox. One that is no part of a lock stays out of the history."""
-    sandbox, arguments, file = recorder.sandbox, entry[1:], files[0]
+    """A call that is no part of a lock stays out of the history."""
+    sandbox, trace, arguments, file = scene.sandbox, scene.recorder.trace, entry[1:], files[0]
     # A look at one of the sandbox's own folders serves to resolve a path, unless it is a stat that follows symlinks.
     is_a_look = spec.name in _ONLY_LOOKS and file.path in sandbox.fixed_folders and file.is_by_name and not ruling
-    if is_a_look and not (spec.name == "stat" and follows_last_link(task.tid, spec, arguments) and recorder.trace):
-        has_virtual_times = spec.name == "stat" and recorder.clock.knows(file.inode())
-        return _with_virtual_times(recorder.clock, task, spec, arguments, file) if has_virtual_times else None
-    asking = Asking(task.tid, spec, arguments, task.process, bool(recorder.trace and not recorder.trace.is_whole))
+    if is_a_look and not (spec.name == "stat" and follows_last_link(task.tid, spec, arguments) and trace):
+        has_virtual_times = spec.name == "stat" and scene.clock.files.knows(file.inode())
+        return _with_virtual_times(scene.clock, task, spec, arguments, file) if has_virtual_times else None
+    asking = Asking(task.tid, spec, arguments, task.process, bool(trace and not trace.is_whole))
     request = ask(asking, _as_given(file, ruling), _as_given(files[1], ruling) if files[1:] else "")
     call = FileCall(task, spec, arguments, request, file, files[-1].path, ruling, "")
     if is_a_look or (spec.name == "seek" and request.flags in (os.SEEK_SET, os.SEEK_CUR)):
-        return _out_of_the_history(recorder, asking, call) if recorder.trace else None
+        return _out_of_the_history(scene, asking, call) if trace else None
     if file.path.endswith(sqlite.INDEX_SUFFIX) and sqlite.is_upkeep_of_an_index(request, file.path):
-        recorder.lose(task.worker)
+        scene.recorder.lose(task.worker)
     elif not (is_a_log := sandbox.is_only_a_log(file.path)) or not _is_logging(request):
         if is_a_log:
-            sandbox.note_used(file.path)
-        return _in_the_history(host, recorder, asking, call, entry[0])
+            sandbox.used_logs.add(sandbox.name_of(file.path))
+        return _in_the_history(scene, asking, call, entry[0])
     elif spec.name == "open" or request.handle >= 0:
-        recorder.note(How.ASKS, task.worker, Request("log"))
+        scene.recorder.note(How.ASKS, task.worker, Request("log"))
     _forget_a_closed_descriptor(asking, call)
     return ruling and script_for(task.tid, ruling, arguments)
 
@@ -140,35 +146,39 @@ def _as_given(file: Located, ruling: Ruling | None) -> str:
     return file.given if not ruling and (".." in file.given or file.given.endswith("/")) else file.path
 
 
-def copy_call(host: Host, recorder: Recorder, task: Task, spec: Spec, entry: Entry) -> Script | None:
-    """Returns the script for a system call that copies from one descriptor to another, such as sendfile.
-
-    The call counts as a write if its destination is in the sandbox, and otherwise as a read of its source.
-    """
+def copy_call(scene: Scene, task: Task, spec: Spec, entry: Entry) -> Script | None:
+    """A call such as sendfile counts as a write if its destination is in the sandbox, and otherwise as a read."""
     source, destination = spec.files
-    writes = recorder.sandbox.contains(locate(task.tid, destination, entry[1:]).path)
+    writes = scene.sandbox.contains(locate(task.tid, destination, entry[1:]).path)
     simple = replace(spec, name="write" if writes else "read", files=(destination if writes else source,))
-    return file_call(host, recorder, task, simple, entry)
+    return file_call(scene, task, simple, entry)
 
 
-def note_mapping(host: Host, recorder: Recorder, task: Task, file: Located) -> None:
-    """Notes that a worker maps a file into memory. If a second worker uses that file, the run is inconclusive.
+def sync_call(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> None:
+    if scene.storage:
+        scene.storage.sync_everything()
+    ptrace.skip(task.tid, 0)
 
-    The tracer cannot see what workers tell each other through shared memory. A file that only one worker uses, such as
-    its own semaphore, hides nothing of that kind.
+
+def note_mapping(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> None:
+    """The tracer cannot see what workers tell each other through shared memory, so that is a blind spot.
+
+    A file that only one worker uses, such as its own semaphore, hides nothing of that kind.
     """
     assert task.worker
-    if host.sandbox.contains(file.path):
-        recorder.lose(task.worker)
-    if host.sandbox.contains(file.path) and not sqlite.is_a_database_or_its_index(file.path):
-        label, name = recorder.label(file.inode()), host.sandbox.name_of(file.path)
-        host.blind_spots.note_a_possible_cause(name, task.tid)
-        if recorder.mapped.setdefault(label, task.worker) is not task.worker:
-            host.blind_spots.note(MAPPED_FILE, name, task.tid)
+    file = locate(task.tid, (4, None), arguments)
+    if not scene.sandbox.contains(file.path):
+        return
+    scene.recorder.lose(task.worker)
+    if not sqlite.is_a_database_or_its_index(file.path):
+        label, name = scene.recorder.label(file.inode()), scene.sandbox.name_of(file.path)
+        scene.blind_spots.note_a_possible_cause(name, task.tid)
+        if scene.recorder.mapped.setdefault(label, task.worker) is not task.worker:
+            scene.blind_spots.note(MAPPED_FILE, name, task.tid)
 
 
 def _is_logging(request: Request) -> bool:
-    """Returns whether a system call on a log file is ordinary logging, such as a write or a close, and not locking."""
+    """Returns whether a call on a log file is ordinary logging, and not locking."""
     if request.name == "open":
         return request.flags & (os.O_ACCMODE | os.O_EXCL) == os.O_WRONLY
     return request.name in _LOGGING or (request.name == "stat" and not request.path)
@@ -187,7 +197,7 @@ def _answer_a_stat(clock: Clock, task: Task, spec: Spec, arguments: Entry, file:
     follow = not file.is_by_name or follows_last_link(task.tid, spec, arguments)
     result, buffer = raw_stat(file.given or file.handle, follow=follow)
     if not result:
-        ptrace.write(task.tid, arguments[spec.argument], clock.restamp(buffer, statx=False))
+        ptrace.write(task.tid, arguments[spec.argument], clock.files.restamp(buffer, statx=False))
     ptrace.skip(task.tid, result)
     return result or int.from_bytes(buffer[8:16], "little")
 
@@ -204,21 +214,22 @@ def _with_virtual_times(clock: Clock, task: Task, spec: Spec, arguments: Entry, 
     yield from _stat(clock, task, spec, arguments, file)
 
 
-def _out_of_the_history(recorder: Recorder, asking: Asking, call: FileCall) -> Script:
+def _out_of_the_history(scene: Scene, asking: Asking, call: FileCall) -> Script:
     if call.name == "stat":
-        result = yield from _stat(recorder.clock, call.task, call.spec, call.arguments, call.file)
+        result = yield from _stat(scene.clock, call.task, call.spec, call.arguments, call.file)
     else:
         result = yield Step.RUN
     if call.request.path or call.request.handle >= 0:
-        recorder.note(How.ASKS, call.task.worker, call.request, answer(asking, call.request, result, recorder.label))
+        told = answer(asking, call.request, result, scene.recorder.label)
+        scene.recorder.note(How.ASKS, call.task.worker, call.request, told)
 
 
-def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCall, number: int) -> Script:
+def _in_the_history(scene: Scene, asking: Asking, call: FileCall, number: int) -> Script:
     """Runs and records a system call on a file of the sandbox, and pauses or fails it if the schedule says so.
 
     A request for a lock that has to wait leaves the thread stopped, and is made again when the thread is woken.
     """
-    task, request, sandbox = call.task, call.request, recorder.sandbox
+    task, request, sandbox, recorder = call.task, call.request, scene.sandbox, scene.recorder
     path, destination = call.file.path, call.destination
     file = sandbox.name_of(path if sandbox.contains(path) else destination)
     other = sandbox.name_of(destination) if destination != path else ""
@@ -226,26 +237,28 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
     if request.name == "open":
         asking.process.opening[task.tid] = request.handle
     nth, call.error = yield from recorder.before(task, request, shown)
-    if not call.error and request.name in recorder.always_failing and not request.unlocks:
-        call.error = recorder.fail_as_always(task, request.name)
-    paths = _real_paths(host, call) if recorder.trace and recorder.trace.is_whole else ()
+    if not call.error and request.name in scene.always_failing and not request.unlocks:
+        call.error = task.fail_with(scene.always_failing[request.name])
+    paths = _real_paths(scene, call) if recorder.trace and recorder.trace.is_whole else ()
     is_a_retry, task.retrying = task.retrying is not None, None
     task.wanted_range = task.wanted_range if is_a_retry else None
-    if storage := recorder.storage:
-        result = yield from storage.run(call, partial(_on_the_real_file, host, recorder))
+    if storage := scene.storage:
+        result = yield from storage.run(call, partial(_on_the_real_file, scene))
     else:
-        result = yield from _on_the_real_file(host, recorder, call)
+        result = yield from _on_the_real_file(scene, call)
     label = recorder.label(call.inode, new=call.is_new)
     if result >= 0 and request.path:
-        sandbox.note_in_use(path, destination)
-    elif result < 0 and not call.error:
-        recorder.note_failure(request.name, file, -result)
+        sandbox.contents.in_use.update((path, destination))
+    # For setxattr, ENOSPC also means that the value is too large for any disk.
+    elif -result in _SHORTAGES and not (call.error or scene.shortage) and request.name != "setxattr":
+        reason = f"{os.strerror(-result)}. {_SHORTAGES[-result]}"
+        scene.shortage = f"the target's {request.name} of {file} really failed: {reason}"
     _forget_a_closed_descriptor(asking, call)
     asking.process.opening.pop(task.tid, None)
     if request.name == "open" and result >= 0:
         asking.process.handles[result] = OpenHandle(request.handle, request.flags, call.status)
     elif request.name == "rename":
-        recorder.forget_paths()
+        scene.pids.forget_paths()
     has_to_wait = result in _REFUSALS and not call.error and request.blocks
     told = Answer(WAITS) if has_to_wait else answer(asking, request, result, recorder.label)
     if has_to_wait and is_a_retry:
@@ -264,8 +277,8 @@ def _in_the_history(host: Host, recorder: Recorder, asking: Asking, call: FileCa
         ptrace.rewind(task.tid, number, call.arguments[0])
 
 
-def _real_paths(host: Host, call: FileCall) -> tuple[str, ...]:
-    files, tid, links = host.guard.files, call.task.tid, list[str]()
+def _real_paths(scene: Scene, call: FileCall) -> tuple[str, ...]:
+    files, tid, links = scene.guard.files, call.task.tid, list[str]()
     paths = call.file.path, call.destination
     if not (files.has_links and call.request.path) or call.ruling:
         return paths
@@ -274,14 +287,15 @@ def _real_paths(host: Host, call: FileCall) -> tuple[str, ...]:
     return (*(real[path] or path for path in paths), *links)
 
 
-def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running:
+def _on_the_real_file(scene: Scene, call: FileCall) -> Running:
     """Lets the kernel run a system call on a file, or injects the error in `call.error`, and returns the result.
 
     A request for a lock never sleeps here. If it would have to, the result is EAGAIN.
     """
     task, spec, arguments, request, tid = call.task, call.spec, call.arguments, call.request, call.task.tid
-    is_plain = not (call.error or call.ruling or recorder.storage)
-    if is_plain and spec.name == "stat" and (found := _answer_a_stat(recorder.clock, task, spec, arguments, call.file)):
+    recorder, clock = scene.recorder, scene.clock
+    is_plain = not (call.error or call.ruling or scene.storage)
+    if is_plain and spec.name == "stat" and (found := _answer_a_stat(clock, task, spec, arguments, call.file)):
         call.inode = max(found, 0)
         return min(found, 0)
     handle = (
@@ -293,23 +307,19 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
     call.inode = status.st_ino if status else 0
     if status and stat.S_ISFIFO(status.st_mode):
         recorder.lose(task.worker)
-    has_an_outage = task.worker and task.worker.has_an_outage and not recorder.has_a_service
+    has_an_outage = task.worker and task.worker.has_an_outage and not scene.service
     if has_an_outage and needs_a_writable_disk(request, exists=status is not None):
-        call.error = recorder.fail_in_an_outage(task, "EROFS")
+        call.error = task.fail_with("EROFS", OUTAGE)
     if recorder.mapped and recorder.mapped.get(recorder.label(call.inode), task.worker) is not task.worker:
-        host.blind_spots.note(MAPPED_FILE, recorder.sandbox.name_of(call.file.path), tid)
-    if (
-        status
-        and not (call.error or call.ruling)
-        and (sure := _sure_result(recorder.clock, call, status, handle)) is not None
-    ):
+        scene.blind_spots.note(MAPPED_FILE, scene.sandbox.name_of(call.file.path), tid)
+    if status and not (call.error or call.ruling) and (sure := _sure_result(clock, call, status, handle)) is not None:
         if sure:
-            _note_success(host, recorder, call, status, sure)
+            _note_success(scene, call, status, sure)
         return sure
     replaced = Located(call.destination, call.destination).inode() if request.name == "rename" else 0
-    is_sorted = recorder.clock.is_still or (task.worker and task.worker.runs_a_race)
+    is_sorted = clock.is_still or (task.worker and task.worker.runs.a_race)
     if spec.kernel_name == "getdents64" and is_sorted and not call.error:
-        result = yield from list_by_name(recorder, task, arguments)
+        result = yield from list_by_name(scene, task, arguments)
     elif call.error or not request.blocks:
         result = yield from _run(tid, spec, arguments, call.error, call.ruling)
     elif request.name == "flock":
@@ -317,23 +327,19 @@ def _on_the_real_file(host: Host, recorder: Recorder, call: FileCall) -> Running
         # made non-blocking, and the waiters retry in turn.
         result = yield from run_with(tid, 1, arguments[1] | fcntl.LOCK_NB, arguments)
     else:
-        result = yield from try_to_lock(host.tracer, call)
+        result = yield from try_to_lock(scene.tracer, call)
     # A rename between two names of one file does nothing.
     if result >= 0 and not (replaced and replaced == call.inode):
-        _note_success(host, recorder, call, status, result)
+        _note_success(scene, call, status, result)
         if replaced:
-            recorder.clock.changed(replaced)
+            clock.files.changed(replaced)
     return result
 
 
-def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.stat_result | None, result: int) -> None:
-    """Does the bookkeeping after a successful system call on a file.
-
-    Notes in `call` what was created or changed, updates the file's times, and records any use of a feature that
-    lockfuzz cannot control, such as F_SETLEASE.
-    """
+def _note_success(scene: Scene, call: FileCall, before: os.stat_result | None, result: int) -> None:
+    """Notes in `call` what was created or changed, updates the file's times, and notes any blind spot."""
     task, request, name, file = call.task, call.request, call.name, call.file
-    tid, clock = task.tid, recorder.clock
+    tid, clock = task.tid, scene.clock
     if name == "open" or name in _CREATES:
         call.is_new = name != "open" or (request.creates and not call.inode) or request.opens_with(O_TMPFILE)
         if call.is_new or not before:
@@ -341,7 +347,7 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
             call.inode = call.status.st_ino if call.status else 0
     # A chown counts as a write only if it changes the owner or group, because SQLite as root calls it at every open.
     if name == "chown" and before and (after := file.status(follow=not request.flags)):
-        clock.changed(call.inode)
+        clock.files.changed(call.inode)
         call.writes |= (after.st_uid, after.st_gid) != (before.st_uid, before.st_gid)
     elif name != "write" or result:
         call.writes |= call.is_buffered or _keep_times(clock, call)
@@ -350,15 +356,15 @@ def _note_success(host: Host, recorder: Recorder, call: FileCall, before: os.sta
         made = locate(tid, (0, None), (result,)).path if name == "open" else call.destination
         for path in {file.path, made} if name == "rename" else [made]:
             with suppress(OSError):
-                clock.modified(os.stat(os.path.dirname(path)).st_ino)
+                clock.files.modified(os.stat(os.path.dirname(path)).st_ino)
     if name == "fcntl" and not request.is_about_a_lock:
-        host.blind_spots.note(_KERNEL_LEASE, recorder.sandbox.name_of(file.path), tid)
+        scene.blind_spots.note(_KERNEL_LEASE, scene.sandbox.name_of(file.path), tid)
     elif name == "ioctl" and call.arguments[1] & IOCTL_WRITES:
-        host.blind_spots.note(_IOCTL, recorder.sandbox.name_of(file.path), tid)
+        scene.blind_spots.note(_IOCTL, scene.sandbox.name_of(file.path), tid)
     elif request.tests_a_lock:
-        hide_a_foreign_pid(recorder, task, call.arguments[2])
+        hide_a_foreign_pid(scene, task, call.arguments[2])
     elif name == "read" and before and call.arguments[2]:
-        clock.was_read(before)
+        clock.files.was_read(before, clock.at(0, clock.now))
 
 
 def _sure_result(clock: Clock, call: FileCall, status: os.stat_result, handle: OpenHandle | None) -> int | None:
@@ -370,7 +376,7 @@ def _sure_result(clock: Clock, call: FileCall, status: os.stat_result, handle: O
     if span := request.span:
         is_sure = request.unlocks and span.whence == os.SEEK_SET and 0 <= span.start | span.length < 2**62
     elif request.name == "stat":
-        is_sure = not (clock.is_still or clock.knows(status.st_ino) or stat.S_ISLNK(status.st_mode))
+        is_sure = not (clock.is_still or clock.files.knows(status.st_ino) or stat.S_ISLNK(status.st_mode))
     elif call.spec.kernel_name == "pwrite64" and handle and handle.is_plainly_writable:
         # If so small a file does not fit, the disk is all but full, which `Sandbox.check_room` notices.
         is_small = 0 <= request.offset < request.offset + call.arguments[2] <= LARGEST_CONTENT
@@ -380,10 +386,8 @@ def _sure_result(clock: Clock, call: FileCall, status: os.stat_result, handle: O
     return 0 if is_sure else None
 
 
-def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Generator[Step, int, int]:
-    """Lets the system call run, or fails it with `error`, and returns its result."""
-    # The fault SENT_TWICE simulates an NFS request that the server runs twice. The system call runs once as usual here,
-    # and the NFS model then replaces its result with the error that a second run would give.
+def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | None) -> Running:
+    # An NFS request that is sent twice runs once here. The NFS model then gives it the error of a second run.
     error = "" if error == SENT_TWICE else error
     if error == SHORT_WRITE:
         return (yield from _write_half(tid, spec, arguments))
@@ -399,9 +403,8 @@ def _run(tid: int, spec: Spec, arguments: Entry, error: str, moved: Ruling | Non
     return (yield Step.RUN)
 
 
-def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, int]:
-    """Runs a write with only the first half of its data, and returns its result."""
-    # The argument at this position counts the bytes to write, or the buffers of a vectored write.
+def _write_half(tid: int, spec: Spec, arguments: Entry) -> Running:
+    # This argument counts the bytes to write, or the buffers of a vectored write.
     count_at = spec.argument if spec.argument >= 0 else 2
     if spec.argument >= 0 or arguments[count_at] != 1:
         return (yield from run_with(tid, count_at, (arguments[count_at] + 1) // 2, arguments))
@@ -413,22 +416,19 @@ def _write_half(tid: int, spec: Spec, arguments: Entry) -> Generator[Step, int, 
 
 
 def _keep_times(clock: Clock, call: FileCall) -> bool:
-    """Makes the file times that a system call sets or reads follow the virtual clock.
-
-    Returns whether the call changed the file.
-    """
+    """Makes the file times that a call sets or reads follow the virtual clock. Returns whether it changed the file."""
     name, inode = call.name, call.inode
     if name == "stat":
         restamp(clock, call.task.tid, call.spec, call.arguments)
         return False
     if call.is_new:
-        clock.created(inode)
+        clock.files.created(inode)
     elif name == "utime" and call.request.times != (KEPT, KEPT):
-        clock.set_times(inode, call.request.times)
+        clock.files.set_times(inode, call.request.times)
     elif name in _CHANGES_CONTENT or call.request.empties:
-        clock.modified(inode)
+        clock.files.modified(inode)
     elif name in _CHANGES_NAMES or name in _CHANGES_ATTRIBUTES:
-        clock.changed(inode)
+        clock.files.changed(inode)
     else:
         return False
     return True

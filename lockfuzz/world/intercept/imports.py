@@ -28,19 +28,13 @@ _CONNECTED_AT_IMPORT = BlindSpot(
 
 @dataclass
 class SeenAtImport:
-    # This is True if, while being imported, the target opened /proc/self/stat, which holds the process's start time.
-    reads_own_start: bool = False
-    # This is True if, while being imported, the target connected to the lock's server, such as Redis.
+    reads_own_start: bool = False  # It has opened /proc/self/stat, which holds the process's start time.
     reaches_the_service: bool = False
 
 
 @contextmanager
 def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
-    """Watches the system calls of process `pid` while it imports the target, and yields a record of what it does.
-
-    If the import leaves a connection to the lock's server open, or a file of the sandbox mapped into memory, that is
-    recorded as something that lockfuzz cannot control.
-    """
+    """Yields what process `pid` does as it imports the target, and then notes the blind spots that it leaves."""
     seen = SeenAtImport()
 
     def intercept(task: Task, entry: Entry) -> Script | None:
@@ -61,8 +55,7 @@ def watching_import(host: Host, pid: int) -> Iterator[SeenAtImport]:
     sockets = [number for number, what in procfs.open_files(pid).items() if what.startswith("socket:")]
     if seen.reaches_the_service and set(sockets) - set(CHANNELS):
         host.blind_spots.note(_CONNECTED_AT_IMPORT)
-    # Workers could communicate unseen through a mapped file, so it is reported. A deleted file is exempt, because only
-    # the process's own children can share its mapping.
+    # A deleted file is exempt, because only the process's own children can share its mapping.
     for path in procfs.shared_mappings(pid):
         if host.sandbox.contains(path) and os.path.exists(path):
             host.blind_spots.note(MAPPED_FILE, f"{host.sandbox.name_of(path)}, which its import maps")

@@ -2,38 +2,33 @@
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 
 from lockfuzz.data.exchange import Request, outcome
-from lockfuzz.world.host import Host
+from lockfuzz.world.file_calls import Running
 from lockfuzz.world.intercept.table import DIRENT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.tasks import Entry, Script, Step, Task
 from lockfuzz.world.trace import Shown
 
 _UNKNOWN, _FOLDER, _FILE, _LINK = 0, 4, 8, 10
 
 
-def list_with_moved(host: Host, recorder: Recorder, task: Task, arguments: Entry, folder: str) -> Script:
-    """Runs getdents64 on a folder outside the sandbox, and adds the files that workers believe they created there.
-
-    The kernel does not list those files, because they were redirected into the sandbox.
-    """
+def list_with_moved(scene: Scene, task: Task, arguments: Entry, folder: str) -> Script:
+    """Lists a folder outside the sandbox, with the files that workers believe they made there, but were redirected."""
     if procfs.position_of(task.tid, as_int(arguments[0])):
-        yield from list_by_name(recorder, task, arguments)
+        yield from list_by_name(scene, task, arguments)
         return
-    request, shown = Request("listdir"), Shown(host.sandbox.name_of(host.sandbox.outside + folder))
-    recorder.lose(task.worker)
-    nth, _ = yield from recorder.before(task, request, shown, can_fail=False)
-    result = yield from list_by_name(recorder, task, arguments, host.guard.files.moved_entries(folder))
-    recorder.record(task, request, outcome(result), shown, nth)
+    request, shown = Request("listdir"), Shown(scene.sandbox.name_of(scene.sandbox.outside + folder))
+    scene.recorder.lose(task.worker)
+    nth, _ = yield from scene.recorder.before(task, request, shown, can_fail=False)
+    result = yield from list_by_name(scene, task, arguments, scene.guard.files.moved_entries(folder))
+    scene.recorder.record(task, request, outcome(result), shown, nth)
 
 
-def list_by_name(
-    recorder: Recorder, task: Task, arguments: Entry, added: Iterable[os.DirEntry[str]] = ()
-) -> Generator[Step, int, int]:
+def list_by_name(scene: Scene, task: Task, arguments: Entry, added: Iterable[os.DirEntry[str]] = ()) -> Running:
     """Runs getdents64, replaces its answer by the folder's next entries in the order of their names, and returns it.
 
     Some file systems list files in the order of their creation, and a race must not report that as a difference. One
@@ -44,12 +39,12 @@ def list_by_name(
     result = yield Step.RUN
     if is_first and result >= 0:
         try:
-            recorder.listings[key] = _entries(f"/proc/{tid}/fd/{descriptor}", added)
+            scene.listings[key] = _entries(f"/proc/{tid}/fd/{descriptor}", added)
         except OSError:  # The folder has become unreadable since the worker opened it.
-            recorder.listings.pop(key, None)
-    if result < 0 or key not in recorder.listings:
+            scene.listings.pop(key, None)
+    if result < 0 or key not in scene.listings:
         return result
-    left, batch = recorder.listings[key], bytearray()
+    left, batch = scene.listings[key], bytearray()
     while left and len(batch) + len(left[0]) <= room:
         batch += left.popleft()
     ptrace.write(tid, arguments[1], bytes(batch))

@@ -14,7 +14,7 @@ from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.file_calls import FileCall, Running
 from lockfuzz.world.intercept.table import FLOCK_STRUCT
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.tasks import Step, Task
 from lockfuzz.world.watchers import Tracer
 
@@ -23,14 +23,10 @@ _WITHOUT_SLEEPING = {SETLKW: SETLK, OFD_SETLKW: OFD_SETLK}
 
 
 def try_to_lock(tracer: Tracer, call: FileCall) -> Running:
-    """Runs a blocking request for a record lock as a non-blocking one, and returns its result.
-
-    The result is EAGAIN if the thread has to wait, and EDEADLK if waiting would be a deadlock.
-    """
+    """Runs a blocking request without sleeping. The result is EAGAIN if it has to wait, or EDEADLK for a deadlock."""
     task, wanted = call.task, call.task.wanted_range
     changes: list[tuple[int, bytes | int]] = [(1, _WITHOUT_SLEEPING[call.request.flags])]
-    # A thread that was already waiting for the lock asks again for the same absolute range of bytes. Otherwise a range
-    # given relative to the end of the file would move whenever the file's size changed.
+    # A waiting thread asks again for the same absolute range, since a range relative to the file's end may have moved.
     if wanted:
         changes.append((2, FLOCK_STRUCT.pack(*span_of(wanted.is_exclusive, wanted.first, wanted.last), 0)))
     result = yield from run_as_ruled(task.tid, Ruling(arguments=tuple(changes)), call.arguments)
@@ -55,10 +51,10 @@ def requested_range(call: FileCall, status: os.stat_result) -> LockedRange:
     return LockedRange(owner, status.st_ino, request.is_exclusive, *bytes_of(request.span, position, status.st_size))
 
 
-def hide_a_foreign_pid(recorder: Recorder, task: Task, address: int) -> None:
+def hide_a_foreign_pid(scene: Scene, task: Task, address: int) -> None:
     """Sets the PID in an answer to F_GETLK to 0 if the holder is in another PID namespace, as the kernel would."""
     pid = FLOCK_STRUCT.unpack(ptrace.read(task.tid, address, FLOCK_STRUCT.size))[-1]
-    if pid > 0 and not recorder.can_see(task, pid):
+    if pid > 0 and not scene.pids.can_see(task, pid):
         ptrace.write(task.tid, address + _PID_OFFSET, bytes(4))
 
 

@@ -14,10 +14,12 @@ from itertools import accumulate
 from lockfuzz.data.exchange import Answer, Request, outcome
 from lockfuzz.data.history import Syscall
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
+from lockfuzz.world.file_calls import Running
 from lockfuzz.world.intercept.stores import StorePoints
+from lockfuzz.world.intercept.table import MOST_BUFFERS
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.service import ServerRequest, Service
 from lockfuzz.world.tasks import Entry, Script, Step, Task
 from lockfuzz.world.trace import Shown
@@ -25,15 +27,13 @@ from lockfuzz.world.trace import Shown
 SENDS = ("write", "writev", "sendto", "sendmsg")
 # Most requests end within this many bytes, so a long pipeline need not be read whole for each of them.
 _FIRST_BYTES = 4096
-_MOST_BUFFERS = 1024  # The kernel refuses a call with more.
 _IOVEC_BYTES = 16  # A struct iovec has this size. It holds the address and the length of one buffer.
 _MSG_IOV_OFFSET = 16  # At this offset, a struct msghdr has the address of its iovecs, and then their number.
 
 Buffers = list[tuple[int, int]]  # Each pair is the address and the length of a buffer in the worker's memory.
-Sending = Generator[Step, int, int]
 
 
-def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, entry: Entry, socket: str) -> Script:
+def request_call(scene: Scene, service: Service, task: Task, spec: Spec, entry: Entry, socket: str) -> Script:
     """Sends the next request in a write or send to the lock's server. If more follow, the thread repeats the call."""
     tid, arguments = task.tid, entry[1:]
     (earlier, sent), task.partly_sent = task.partly_sent, ((), 0)
@@ -52,7 +52,7 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
     length = request.length if request else 0
     part = _slice(buffers, sent, length or sys.maxsize)
     sending = _send_part(tid, spec, arguments, buffers, part)
-    result = yield from _send_as_a_pause_point(recorder, service, task, request, sending) if request else sending
+    result = yield from _send_as_a_pause_point(scene, service, task, request, sending) if request else sending
     if result is None:
         ptrace.skip(tid, sent or -errno.EINTR)
     elif length and result == length:
@@ -63,43 +63,33 @@ def request_call(recorder: Recorder, service: Service, task: Task, spec: Spec, e
 
 
 def _send_as_a_pause_point(
-    recorder: Recorder, service: Service, task: Task, request: ServerRequest, sending: Sending
+    scene: Scene, service: Service, task: Task, request: ServerRequest, sending: Running
 ) -> Generator[Step, int, int | None]:
-    """Sends and records one request to the lock's server, pausing or injecting a fault first if the schedule says so.
-
-    Returns the result of the system call, or None if the call is interrupted before it sends anything.
-    """
+    """Returns the result of the system call, or None if the call is interrupted before it sends anything."""
     typed = Request("send", flags=request.only_reads, process=task.process.number)
     shown = Shown(request.command, request.text)
-    nth, error = yield from recorder.before(task, typed, shown)
+    nth, error = yield from scene.recorder.before(task, typed, shown)
     assert task.worker
     if error == "EINTR":
-        recorder.record(task, typed, Answer(error), shown, nth, error=error)
+        scene.recorder.record(task, typed, Answer(error), shown, nth, error=error)
         return None
-    recorder.settle_request(service)
+    scene.sockets.settle_request(service)
     may_renew = task.worker.holds and not request.is_private and not (task.call and task.call.kind == "release")
     revision = service.revision() if may_renew else None
     if error:
         service.lose_next_message(task.worker.name, error)
-    if recorder.hears_the_server:
+    if scene.hears_the_server:
         service.busy()  # This passes on the reply to the last request.
-    stores = StorePoints(recorder, task, request)
+    stores = StorePoints(scene.recorder, task, request)
     service.follow_stores(task.worker.name, stores.pause_at, stores.reach)
     result = yield from sending
-    if revision is not None:
-        recorder.watch_request(task, revision)
-    recorder.record(
-        task,
-        typed,
-        outcome(result),
-        shown,
-        nth,
-        error=error,
-        is_private=request.is_private,
-        subject=request.subject,
+    scene.recorder.record(
+        task, typed, outcome(result), shown, nth, error=error, is_private=request.is_private, subject=request.subject
     )
-    if recorder.hears_the_server:
-        service.listen(task.worker.name, partial(_hear, recorder.syscalls[-1]))
+    if revision is not None:
+        scene.sockets.watch(scene.recorder.syscalls[-1], revision, task.woke)
+    if scene.hears_the_server:
+        service.listen(task.worker.name, partial(_hear, scene.recorder.syscalls[-1]))
     stores.begin()
     return result
 
@@ -112,11 +102,10 @@ def _buffers_of(tid: int, spec: Spec, arguments: Entry) -> Buffers:
     if spec.kernel_name in ("write", "sendto"):
         return [(arguments[1], arguments[2])]
     table, count = _iovec_array(tid, spec, arguments)
-    return [ptrace.read_pair(tid, table + _IOVEC_BYTES * number) for number in range(min(count, _MOST_BUFFERS))]
+    return [ptrace.read_pair(tid, table + _IOVEC_BYTES * number) for number in range(min(count, MOST_BUFFERS))]
 
 
 def _iovec_array(tid: int, spec: Spec, arguments: Entry) -> tuple[int, int]:
-    """Returns the address of the iovecs that writev or sendmsg was given, and their number."""
     if spec.kernel_name == "writev":
         return arguments[1], arguments[2]
     return ptrace.read_pair(tid, arguments[1] + _MSG_IOV_OFFSET)
@@ -131,8 +120,7 @@ def _slice(buffers: Buffers, offset: int, length: int) -> Buffers:
     return part
 
 
-def _send_part(tid: int, spec: Spec, arguments: Entry, buffers: Buffers, part: Buffers) -> Sending:
-    """Runs the system call so that it sends only `part` of its buffers, and returns its result."""
+def _send_part(tid: int, spec: Spec, arguments: Entry, buffers: Buffers, part: Buffers) -> Running:
     if part == buffers:
         return (yield Step.RUN)
     if spec.kernel_name in ("write", "sendto"):

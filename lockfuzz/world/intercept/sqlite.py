@@ -24,11 +24,9 @@ def is_a_database_or_its_index(path: str) -> bool:
 
 
 def is_upkeep_of_an_index(request: Request, path: str) -> bool:
-    """Returns whether a system call on a `-shm` file is only SQLite's internal housekeeping, not worth pausing at.
+    """Returns whether a call on a `-shm` file is only housekeeping. Without a `-wal` file, it is not SQLite's.
 
-    Two kinds of call mark a transaction, and so are not housekeeping: any fcntl on SQLite's write lock, and one that
-    takes a read lock in shared mode. Returns False if there is no `-wal` file beside the file, since it is then not
-    taken to be SQLite's.
+    A transaction is marked by any fcntl on the write lock, and by one that takes a read lock in shared mode.
     """
     if not os.path.exists(f"{path.removesuffix(INDEX_SUFFIX)}-wal"):
         return False

@@ -13,41 +13,30 @@ from lockfuzz.world.triggers import PauseTrigger
 
 
 class StorePoints:
-    """Records each moment at which a database server is about to write for one request, and can pause it there.
-
-    Such a moment is called a store. If the schedule asks for a pause at one, the statement is held inside the server.
-    The worker's thread is not stopped, and simply waits for the answer.
-    """
+    """Records the stores of one request. A pause holds the statement in the server, while its worker simply waits."""
 
     def __init__(self, recorder: Recorder, task: Task, request: ServerRequest) -> None:
         self._recorder, self._task, self._call, self._command = recorder, task, task.call, request.command
         self._subject = request.subject
-        # The database server may report that it is about to write before the request is in the history. Such reports
-        # wait in this list until `begin` handles them and sets it to None.
+        # The server may report a store before the request is in the history. Such reports wait here for `begin`.
         self._early: list[ResumeStatement | None] | None = []
 
     @property
     def pause_at(self) -> int:
-        """Returns n if the schedule pauses this request just before its nth write in the database server, or else 0."""
+        """Returns n if the schedule pauses this request at its nth store, or else 0."""
         trigger = self._call and self._call.triggers.get(PauseTrigger)
         if not self._call or not trigger or trigger.at.syscall != STORE or trigger.at.file not in ("", self._command):
             return 0
         return max(0, trigger.at.nth - self._call.counts.get((STORE, trigger.at.file) if trigger.at.file else STORE, 0))
 
     def begin(self) -> None:
-        """Handles the reports of imminent writes that the database server sent before the request was recorded.
-
-        Call this once the request is in the history, so that its writes appear after it.
-        """
+        """Is called once the request is in the history, so that its stores appear after it."""
         early, self._early = self._early, None
         for let_go in early or ():
             self.reach(let_go)
 
     def reach(self, let_go: ResumeStatement | None) -> None:
-        """Handles the database server's report that a statement has taken its snapshot and is about to write.
-
-        If `let_go` is given, the server holds the statement there until `let_go` is called.
-        """
+        """Takes the server's report of a store. If `let_go` is given, the server holds the statement until then."""
         if self._early is not None:
             self._early.append(let_go)
             return

@@ -48,12 +48,10 @@ _STATX = struct.Struct("16xI8xH2xQq48xqI4xqI")
 _AT_REMOVEDIR = 0x200
 _SPECIAL_TIMES = {2**30 - 1: NOW, 2**30 - 2: KEPT}  # UTIME_NOW and UTIME_OMIT.
 _WITH_AN_OFFSET = ("pread64", "preadv", "preadv2", "pwrite64", "pwritev", "pwritev2")
-_MOST_BUFFERS = 1024  # The kernel refuses a vectored call with more.
+MOST_BUFFERS = 1024  # The kernel refuses a vectored call with more.
 
 
 class Asking(Struct, frozen=True):
-    """A thread that is stopped at a system call."""
-
     tid: int
     spec: Spec
     arguments: Entry
@@ -71,7 +69,7 @@ class Asking(Struct, frozen=True):
         address, count = self.arguments[1:3]
         if "v" not in self.spec.kernel_name:
             return [(address, count)]
-        return [ptrace.read_pair(self.tid, address + 16 * number) for number in range(min(count, _MOST_BUFFERS))]
+        return [ptrace.read_pair(self.tid, address + 16 * number) for number in range(min(count, MOST_BUFFERS))]
 
 
 Fields = dict[str, Any]

@@ -14,17 +14,17 @@ from functools import cache, partial
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.worker.pidfd import can_copy_descriptors, copy_descriptor
-from lockfuzz.world.clock import SECOND, Clock
-from lockfuzz.world.host import Host
+from lockfuzz.world.clock import CLOCKS, SECOND, Clock
 from lockfuzz.world.intercept.times import read_time, write_time
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import UNTIMED_WAIT, Spec, as_int
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.tasks import Entry, Task, Timer, TimerName, Worker
 from lockfuzz.world.watchers import Tracer
 
 TIMERFD = "anon_inode:[timerfd]"
 _ABSOLUTE = 1
-_SET_TICKS = 0x40085400  # This is the ioctl TFD_IOC_SET_TICKS, which sets a timerfd's count of expirations.
+_SET_TICKS = 0x40085400  # The ioctl TFD_IOC_SET_TICKS sets a timerfd's count of expirations.
 _MICROSECOND = 1000
 _VALUE_OFFSET = 16  # In a struct itimerspec or itimerval, the time left is at this offset, after the interval.
 _NO_COPY = BlindSpot(
@@ -33,40 +33,35 @@ _NO_COPY = BlindSpot(
     " It needs Linux 5.6, and in Docker --cap-add=SYS_PTRACE.",
 )
 
-# A function of this type is called when a timer expires, with the number of expirations.
-Ring = Callable[[int], None]
+Ring = Callable[[int], None]  # Is called when a timer expires, with the number of expirations.
 
 
-def timer_call(host: Host, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
-    """Handles a system call that sets, reads or deletes a timer."""
+def timer_call(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> None:
     assert task.worker
+    clock = scene.clock
     timers, number = task.worker.timers, as_int(arguments[0])
     if spec.name == "alarm" or (spec.name.endswith("itimer") and number == signal.ITIMER_REAL):
-        _itimer(host.tracer, clock, task, spec, arguments)
+        _itimer(scene.tracer, clock, task, spec, arguments)
     elif spec.name == "timer_delete":
         timers.pop(TimerName(task.pid, "timer", number), None)
     elif spec.name.startswith("timer"):
         kind, _, verb = spec.name.partition("_")
         name = TimerName(task.pid, kind, number)
         if verb == "settime":
-            _set_time(host, clock, task, name, arguments)
+            _set_time(scene, task, name, arguments)
         elif name in timers:
             _write_setting(clock, task.tid, arguments[1], timers[name])
             ptrace.skip(task.tid, 0)
 
 
-def close_timerfd(host: Host, task: Task, descriptor: int) -> None:
-    """Forgets the timer of a timerfd that is being closed.
-
-    A running timer would live on in a duplicate of the descriptor. If the process may have one, this records that
-    lockfuzz has lost track of a timer.
-    """
+def close_timerfd(scene: Scene, task: Task, descriptor: int) -> None:
+    """Forgets a timerfd's timer. A running one would live on in a duplicate of the descriptor, as a blind spot."""
     assert task.worker
     timer = task.worker.timers.pop(TimerName(task.pid, "timerfd", descriptor), None)
     if timer and timer.deadline is not None:
         others = {number for number, what in procfs.open_files(task.pid).items() if what == TIMERFD} - {descriptor}
         if any(TimerName(task.pid, "timerfd", number) not in task.worker.timers for number in others):
-            host.blind_spots.note(UNTIMED_WAIT, "a timerfd that may live on in a copy of its descriptor", task.tid)
+            scene.blind_spots.note(UNTIMED_WAIT, "a timerfd that may live on in a copy of its descriptor", task.tid)
 
 
 def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> None:
@@ -87,16 +82,14 @@ def _itimer(tracer: Tracer, clock: Clock, task: Task, spec: Spec, arguments: Ent
     ptrace.skip(tid, 0)
 
 
-def _set_time(host: Host, clock: Clock, task: Task, name: TimerName, arguments: Entry) -> None:
-    """Handles timer_settime or timerfd_settime by setting the timer on the virtual clock.
-
-    If that is impossible, the kernel runs the timer in real time, and this records that lockfuzz cannot control it.
-    """
+def _set_time(scene: Scene, task: Task, name: TimerName, arguments: Entry) -> None:
+    """Handles timer_settime or timerfd_settime. A timer that has to be left to the kernel is a blind spot."""
     assert task.worker
-    found = _posix_timer(host.tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
-    if found is None or not clock.controls(found[0]):
+    clock = scene.clock
+    found = _posix_timer(scene.tracer, name) if name.kind == "timer" else _timerfd(task.worker, name)
+    if found is None or found[0] not in CLOCKS:
         spot = _NO_COPY if name.kind == "timerfd" and not can_copy_descriptors() else UNTIMED_WAIT
-        host.blind_spots.note(spot, f"{name.kind}_settime", task.tid)
+        scene.blind_spots.note(spot, f"{name.kind}_settime", task.tid)
         return
     clock_id, ring = found
     interval, delay = (read_time(task.tid, arguments[2] + offset) for offset in (0, _VALUE_OFFSET))
@@ -119,7 +112,6 @@ def _time_left(clock: Clock, timer: Timer | None) -> int:
 
 
 def _write_setting(clock: Clock, tid: int, address: int, timer: Timer | None, unit: int = 1) -> None:
-    """Writes a timer's interval and its time left into the thread's memory, unless `address` is NULL."""
     if address:
         write_time(tid, address, timer.interval if timer else 0, unit)
         write_time(tid, address + _VALUE_OFFSET, _time_left(clock, timer), unit)
@@ -160,7 +152,6 @@ def _add_ticks(worker: Worker, name: TimerName, times: int) -> None:
 
 
 def _about_timerfd(name: TimerName, what: str) -> int:
-    """Returns the number in the field `what` of a timerfd's fdinfo file, or 0 if there is no such field."""
     found = re.search(rf"{what}: (\d+)", procfs.read(f"/proc/{name.pid}/fdinfo/{name.number}"))
     return int(found[1]) if found else 0
 

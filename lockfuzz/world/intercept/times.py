@@ -5,9 +5,8 @@ import struct
 
 from lockfuzz.data.constants import CLOCK_BOOTTIME
 from lockfuzz.data.target import WALL_CLOCK
-from lockfuzz.world.blind_spots import BlindSpots
-from lockfuzz.world.clock import READINGS_UNSEEN, SECOND, Clock
-from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.clock import CLOCKS, READINGS_UNSEEN, SECOND, WALL_CLOCKS, Clock
+from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import (
     FUTEX_COMMAND,
     FUTEX_WAIT,
@@ -17,7 +16,7 @@ from lockfuzz.world.kernel.syscalls import (
     Spec,
     as_int,
 )
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
 
 # A thread that makes too many system calls is taken to be in a busy loop. A clock reading counts as only this fraction
@@ -40,30 +39,28 @@ def read_time(tid: int, address: int, unit: int = 1) -> int:
 
 
 def write_time(tid: int, address: int, moment: int, unit: int = 1) -> None:
-    """Writes nanoseconds into the thread's memory as a timespec, or as a timeval if `unit` is 1000."""
     if address:
         ptrace.write(tid, address, struct.pack("qq", moment // SECOND, moment % SECOND // unit))
 
 
-def read_clock(recorder: Recorder, task: Task, spec: Spec, arguments: Entry) -> Script:
-    """Gives the virtual time to a system call that reads a clock.
-
-    A thread that reads the clock in a busy loop is first put to sleep, so that virtual time can pass.
-    """
-    clock, clock_id = recorder.clock, clock_id_in(spec, arguments)
-    if not clock.controls(clock_id):
+def read_clock(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> Script:
+    """Tells the virtual time. A thread that reads it in a busy loop is first put to sleep, so that time can pass."""
+    clock, clock_id = scene.clock, clock_id_in(spec, arguments)
+    if clock_id not in CLOCKS:
         return
     assert task.worker
     readings = READINGS_UNSEEN if clock.shared.is_used_up else 1
     clock.allow_readings()
     if call := task.call:
-        yield from recorder.rest_if_spinning(task, call, _TURNS_FOR_A_READING * readings)
+        call.syscalls_left -= _TURNS_FOR_A_READING * readings
+        if call.syscalls_left < 0:
+            yield from scene.recorder.rest_if_spinning(task, call)
     elif clock.is_still:
         task.idle_readings += 1
         if not task.idle_readings % _READINGS_OF_A_SPINNER:
             clock.advance_to(clock.after(1))
-    if clock.is_wall(clock_id):
-        recorder.uses.add(WALL_CLOCK)
+    if clock_id in WALL_CLOCKS:
+        scene.uses.add(WALL_CLOCK)
     tell_the_time(task.tid, spec, arguments, clock.read(clock_id) + clock.skew(task.worker, clock_id))
 
 
@@ -82,22 +79,26 @@ def tell_the_time(tid: int, spec: Spec, arguments: Entry, moment: int) -> None:
     ptrace.skip(tid, moment // SECOND if spec.name == "time" else 0)
 
 
-def read_uptime(clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+def ticks_since_boot(clock: Clock, moment: int) -> int:
+    return clock.at(CLOCK_BOOTTIME, moment) * procfs.TICKS_IN_A_SECOND // SECOND
+
+
+def read_uptime(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> Script:
     """Runs the system call `sysinfo` or `times`, and replaces the uptime in its result with the virtual clock's."""
     if (yield Step.RUN) < 0:
         return
     if spec.name == "sysinfo":
-        ptrace.write(task.tid, arguments[0], struct.pack("q", clock.read(CLOCK_BOOTTIME) // SECOND))
+        ptrace.write(task.tid, arguments[0], struct.pack("q", scene.clock.read(CLOCK_BOOTTIME) // SECOND))
     else:
-        ptrace.set_result(task.tid, clock.ticks_since_boot(clock.now))
+        ptrace.set_result(task.tid, ticks_since_boot(scene.clock, scene.clock.now))
 
 
-def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+def sleep(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> Script:
     """Keeps a sleeping thread stopped until its sleep is over on the virtual clock, or until a signal wakes it."""
-    amount = read_time(task.tid, arguments[spec.argument])
+    clock, amount = scene.clock, read_time(task.tid, arguments[spec.argument])
     absolute = spec.name == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME
-    if spec.name == "clock_nanosleep" and not clock.controls(as_int(arguments[0])):
-        blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
+    if spec.name == "clock_nanosleep" and as_int(arguments[0]) not in CLOCKS:
+        scene.blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
         return
     if absolute:
         amount = clock.since_start(as_int(arguments[0]), amount, task.worker) - clock.now
@@ -109,12 +110,12 @@ def sleep(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, argumen
     ptrace.skip(task.tid, -errno.EINTR if by_signal else 0)
 
 
-def wait_with_timeout(blind_spots: BlindSpots, clock: Clock, task: Task, spec: Spec, arguments: Entry) -> Script:
+def wait_with_timeout(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> Script:
     """Runs a system call such as poll with its timeout removed, and interrupts it when that much virtual time is up."""
-    tid, timeout = task.tid, arguments[spec.argument]
+    clock, tid, timeout = scene.clock, task.tid, arguments[spec.argument]
     in_milliseconds = spec.name in MILLISECOND_TIMEOUTS
     if spec.name == "futex" and arguments[1] & FUTEX_COMMAND not in (FUTEX_WAIT, FUTEX_WAIT_BITSET):
-        blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
+        scene.blind_spots.note(UNTIMED_WAIT, spec.name, task.tid)
         return
     if in_milliseconds:
         deadline = clock.now + as_int(timeout) * 10**6

@@ -12,8 +12,7 @@ from lockfuzz.world.tasks import Entry, Task
 
 _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _READING = ("open", "stat", "access", "readlink", "read", "seek", "close")
-# For each system call that may only read a file, this maps the call's number to the positions of its path and of its
-# open flags in the tuple (number, *arguments). A position is 0 if the call has no such argument.
+# The positions of the path and of the open flags in (number, *arguments), or 0, for each call that may only read.
 _READING_CALLS = {
     number: (0 if spec.files[0][1] is None else spec.files[0][1] + 1, spec.argument + 1 if spec.name == "open" else 0)
     for number, spec in BY_NUMBER.items()
@@ -22,11 +21,7 @@ _READING_CALLS = {
 
 
 def is_unrelated(known: dict[tuple[int, str], bool], task: Task, entry: Entry) -> bool:
-    """Returns whether the system call only reads a file that is known to be no part of the lock, such as a library.
-
-    The keys of `known` are the (system call number, path) pairs that were found to be of that kind before. Each value
-    says whether the file is program code.
-    """
+    """`known` has each (call number, path) that was found unrelated before, and says whether the file is code."""
     if entry[0] not in _READING_CALLS or task.awaits_server_until:
         return False
     path_at, flags_at = _READING_CALLS[entry[0]]

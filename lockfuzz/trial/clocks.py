@@ -1,0 +1,38 @@
+"""Makes the virtual clock for each run of one target."""
+
+from lockfuzz.world.clock import SECOND, Clock, Epoch
+from lockfuzz.world.host import Host
+from lockfuzz.world.trace import Snapshot, Trace, snapshot_of
+
+# What `prepare` makes is compared with its first result twice in this many runs, to see whether it depends on the time.
+_RUNS_BETWEEN_SNAPSHOTS = 32
+
+
+class Clocks:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._epoch, self._still_runs = Epoch.now(), 0
+        self._start: Snapshot = {}
+        self._size = 0  # How many files the sandbox had at that snapshot.
+
+    def begin_at(self, wall: int) -> None:
+        self._epoch, self._size = self._epoch._replace(wall=wall), 0
+
+    def ticking(self, *, is_race: bool) -> Clock:
+        """Runs of the same racing operations have their results compared, so each starts at the same time of day."""
+        epoch = Epoch.now()
+        return Clock(self._host.shared_clock, epoch._replace(wall=self._epoch.wall) if is_race else epoch)
+
+    def still(self, *, is_prepared: bool) -> tuple[Clock, Trace] | None:
+        """Returns a still clock and an empty trace, or None if the files that `prepare` makes differ between runs."""
+        host, size = self._host, len(self._host.sandbox.contents.baseline)
+        # A lock that stores a monotonic time must not seem to store the same in every run.
+        epoch = self._epoch._replace(monotonic=self._epoch.monotonic + self._still_runs)
+        clock = Clock(host.shared_clock, epoch, is_still=True, set_up_since=host.began - 2 * SECOND)
+        is_due = is_prepared and self._still_runs % _RUNS_BETWEEN_SNAPSHOTS < 2
+        self._still_runs += 1
+        if size != self._size:
+            self._size, self._start = size, snapshot_of(host.sandbox.box, clock)
+        elif is_due and snapshot_of(host.sandbox.box, clock) != self._start:
+            return None
+        return clock, Trace(self._start, clock.at(0, 0))
