@@ -19,7 +19,8 @@ _LONGEST_SLEEP = 86400  # A wait lasts longer if the call sleeps between polls, 
 _SLEEPS_IN_A_WAIT = 3  # A wait is long enough for the waiting call to poll at least this many times.
 # A call that polls with no timeout is woken punctually this many times, and then ever later, to save real time.
 _POLLS_BEFORE_SKIPPING = 10
-MOST_POLLS = 700  # The same for a call with a timeout, which may really be a count of tries.
+# One with a timeout gets more, since its timeout may be a count of tries, which skipped polls would never reach.
+MOST_POLLS = 700
 MOST_WORKS = 2  # In one hold. Two calls are enough to show what the first leaves behind for the second.
 _call = lru_cache(maxsize=4096)(Action)  # The same few actions come up at every step.
 
@@ -96,9 +97,7 @@ class Probe(Acquire):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if (state.had_a_fault_or_pause or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
-            world.pacer.pass_time(
-                state.traits.seconds_to_expire + state.seconds_to_be_seen + GRACE, until_a_call_ends=True
-            )
+            world.pass_time(state.traits.seconds_to_expire + state.seconds_to_be_seen + GRACE, until_a_call_ends=True)
         return super().perform(world, state, action)
 
 
@@ -118,7 +117,7 @@ class Wait(ActionKind):
         seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
         polls = (MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING) + world.pacer.allowance.sleeps
-        world.pacer.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
+        world.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
         return action
 
 

@@ -42,7 +42,7 @@ class Jump(ActionKind):
     is_a_fault = True
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.pacer.pass_time(action.seconds)
+        world.pass_time(action.seconds)
         return action
 
 

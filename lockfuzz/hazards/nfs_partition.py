@@ -27,7 +27,7 @@ class Partition(ActionKind):
         if not (isinstance(storage, Mount) and storage.cut_off(worker)):
             return None  # The worker holds no lock on the server.
         worker.is_frozen = True
-        world.pacer.pass_time(_SECONDS)
+        world.pass_time(_SECONDS)
         worker.is_frozen = False
         return action
 

@@ -24,18 +24,17 @@ class ReusePid(ActionKind):
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if not (freed := world.pids.left_by(action.worker)):
             return None
-        world.pids.stand_ins |= dict.fromkeys(freed, start_a_bystander(world))
+        give_to_a_bystander(world, freed)
         return action
 
 
-def start_a_bystander(world: World) -> int:
-    """Starts a process that only sleeps, to stand in for the new owner of a PID. Returns its real PID."""
+def give_to_a_bystander(world: World, freed: list[int]) -> None:
+    """Starts a process that only sleeps, to stand in for the new owner of these PIDs."""
     # A lock may tell two owners of one PID apart by their start times, which are counted in clock ticks.
-    world.pacer.pass_time(_SECONDS_UNTIL_REUSE)
+    world.pass_time(_SECONDS_UNTIL_REUSE)
     pid = os.posix_spawnp("sleep", ["sleep", "86400"], {}, setpgroup=0)
     world.scene.tracer.seize(pid)  # The kernel kills a traced process when the supervisor ends.
-    world.pids.note_start(pid)
-    return pid
+    world.pids.reuse(freed, pid)
 
 
 class PidReuse(Hazard):

@@ -10,7 +10,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import POWER_LOSS, Action, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
-from lockfuzz.hazards.pid_reuse import start_a_bystander
+from lockfuzz.hazards.pid_reuse import give_to_a_bystander
 from lockfuzz.oracle.state import State
 from lockfuzz.world.storage.ext4 import Disk
 from lockfuzz.world.world import World
@@ -39,8 +39,7 @@ class CutThePower(ActionKind):
         world.clock.restart()
         world.files_changed()
         # After a restart PIDs are given out anew, so each that the lock may have stored goes to an unrelated process.
-        dead = [pid for worker in world.pids.workers.values() for pid in (worker.pid, *worker.helpers)]
-        world.pids.stand_ins = dict.fromkeys(dead, start_a_bystander(world))
+        give_to_a_bystander(world, world.pids.all())
         return replace(action, worker="", undone=min(action.undone, state.uncommitted))
 
     def mark(self, state: State, action: Action) -> None:

@@ -21,6 +21,7 @@ class Trial(Checker):
     def __init__(self, world: World, traits: Traits, *, with_locks: bool = False) -> None:
         super().__init__(traits, SEMANTICS)
         self.world = world
+        self._sandbox, self._blind_spots = world.sandbox, world.host.blind_spots
         self.with_locks = with_locks
         self.has_hung = False
         world.pacer.seconds_to_expire = seconds_to_expire(traits)
@@ -42,19 +43,17 @@ class Trial(Checker):
             return None
         done = action_kind.perform(world, self.state, action)
         event = self._judged(world.observe(done)) if done else None
-        if trace := world.recorder.trace:
-            trace.end_a_step(action, event, world.clock.now, world.pacer.workers)
+        world.end_a_step(action, event)
         return event
 
     def _judged(self, event: Event) -> Event:
-        world = self.world
         self.has_hung |= bool(event.deaths) and any(reply.status == "hung" for reply in event.replies)
         known = len(self.cases)
         event = self.add(event, self._complete)
         # A write that the tracer does not see, such as one to a log or by a server, may have found the disk full.
         if self.cases[known:] or any(reply.status == "raised" for reply in event.replies):
-            world.sandbox.check_room()
-        if world.host.blind_spots:
+            self._sandbox.check_room()
+        if self._blind_spots:
             self.cases[known:] = [replace(case, blind_spot=self.blind_spot_under(case)) for case in self.cases[known:]]
         return event
 
@@ -74,4 +73,4 @@ class Trial(Checker):
         merely ignores the virtual clock, and can explain a violation only if the schedule let time pass.
         """
         took_time = any(action.kind in ("wait", "beat") or action.seconds for action in case.schedule)
-        return next((spot.name for spot in self.world.host.blind_spots if spot.outlasts or took_time), "")
+        return next((spot.name for spot in self._blind_spots if spot.outlasts or took_time), "")

@@ -23,6 +23,13 @@ class Pids:
         worker = self.workers.get(pid) or next((each for each in self.workers.values() if pid in each.program), None)
         return Whom(worker.name, worker.status is not None) if worker else Whom()
 
+    def all(self) -> list[int]:
+        return [pid for worker in self.workers.values() for pid in (worker.pid, *worker.helpers)]
+
+    def reuse(self, freed: list[int], bystander: int) -> None:
+        self.note_start(bystander)
+        self.stand_ins |= dict.fromkeys(freed, bystander)
+
     def left_by(self, name: str) -> list[int]:
         """Returns the PIDs that the named worker's death has freed, unless they are already reused.
 

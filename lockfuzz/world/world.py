@@ -39,6 +39,7 @@ class World:
         if BUSY_THREAD in scene.blind_spots:
             allowance = Allowance(min(allowance.seconds, _PATIENCE_WITH_A_BUSY_THREAD))
         self.pacer = Pacer(scene, allowance, traced=traced)
+        self.pass_time = self.pacer.pass_time
         self.replies = Replies(scene)
         self.shareable = self.replies.shareable
         self.workers = Workers(scene, self.pacer, self.replies, births)
@@ -185,6 +186,10 @@ class World:
         if storage:
             storage.complete(event)
         return event
+
+    def end_a_step(self, action: Action, event: Event | None) -> None:
+        if trace := self.recorder.trace:  # The recorder lets go of a trace that has grown too long.
+            trace.end_a_step(action, event, self.clock.now, self.pacer.workers)
 
 
 @contextmanager

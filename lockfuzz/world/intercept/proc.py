@@ -7,8 +7,7 @@ import re
 from lockfuzz.data.exchange import Answer, Request, as_text, outcome
 from lockfuzz.data.target import PROBES
 from lockfuzz.world.clock import Clock
-from lockfuzz.world.confinement.ruling import on_another_path, run_as_ruled
-from lockfuzz.world.file_calls import Running
+from lockfuzz.world.confinement.ruling import on_another_path, run_as_ruled, script_for
 from lockfuzz.world.file_times import STAT_BYTES
 from lockfuzz.world.intercept.identity import about_the_machine, stand_in_file
 from lockfuzz.world.intercept.times import ticks_since_boot
@@ -35,7 +34,7 @@ def proc_call(scene: Scene, task: Task, spec: Spec, arguments: Entry, path: str)
     assert task.worker
     if spec.name == "open" and (text := about_the_machine(scene, task.worker, path)):
         scene.clock.wall_readings += 1
-        return _unrecorded(task, spec, arguments, stand_in_file(scene, text))
+        return script_for(task.tid, on_another_path(task.tid, spec, arguments, stand_in_file(scene, text)), arguments)
     if not (found := _OF_A_PROCESS.match(path)):
         return None
     given_pid, rest = int(found[1]) if found[1].isdecimal() else task.pid, path[found.end() :]
@@ -47,7 +46,7 @@ def proc_call(scene: Scene, task: Task, spec: Spec, arguments: Entry, path: str)
     shown_pid = task.worker.shown_pid if pid == task.worker.pid else 0
     if copy := _stand_in(scene, spec, pid, rest, shown_pid):
         scene.clock.wall_readings += 1  # A process's start time tells the time.
-        return _unrecorded(task, spec, arguments, copy)
+        return script_for(task.tid, on_another_path(task.tid, spec, arguments, copy), arguments)
     return None
 
 
@@ -97,7 +96,8 @@ def _about_process(
     elif _PRIVATE.match(rest) and pids.is_another_users(task, pid):
         ptrace.skip(task.tid, result := -errno.EACCES)
     elif copy or real != given_pid:
-        result = yield from _run_on(task, spec, arguments, copy or f"/proc/{real}{rest[:_LONGEST_REST]}")
+        ruling = on_another_path(task.tid, spec, arguments, copy or f"/proc/{real}{rest[:_LONGEST_REST]}")
+        result = yield from run_as_ruled(task.tid, ruling, arguments)
     else:
         result = yield Step.RUN
     started = pids.starts.get(real) if result >= 0 else None
@@ -124,11 +124,3 @@ def _with_start_time(scene: Scene, pid: int, rest: str, shown_pid: int) -> str:
     if values[0] == "t":  # The state "t" would reveal to the lock that a tracer has stopped the process.
         values[0] = "T" if scene.pids.is_stopped_by_signal(pid) else "S"
     return stand_in_file(scene, f"{name}) {' '.join(values)}")
-
-
-def _run_on(task: Task, spec: Spec, arguments: Entry, path: str) -> Running:
-    return (yield from run_as_ruled(task.tid, on_another_path(task.tid, spec, arguments, path), arguments))
-
-
-def _unrecorded(task: Task, spec: Spec, arguments: Entry, path: str) -> Script:
-    yield from _run_on(task, spec, arguments, path)

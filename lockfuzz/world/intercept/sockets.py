@@ -54,13 +54,10 @@ def socket_call(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> Scrip
 
 def close_socket(scene: Scene, task: Task, what: str) -> Script | None:
     """Makes the closing of a bound socket a pause point."""
-    if what in scene.sockets.sessions and scene.recorder.trace and scene.recorder.trace.is_whole:
-        scene.recorder.lose(task.worker)
-    return (
-        scene.recorder.as_point(task, "close", Shown("", scene.sockets.bound[what]))
-        if what in scene.sockets.bound
-        else None
-    )
+    recorder, bound = scene.recorder, scene.sockets.bound
+    if what in scene.sockets.sessions and recorder.trace and recorder.trace.is_whole:
+        recorder.lose(task.worker)
+    return recorder.as_point(task, "close", Shown("", bound[what])) if what in bound else None
 
 
 def socket_of(task: Task, arguments: Entry) -> str:
