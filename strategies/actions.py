@@ -23,7 +23,7 @@ MOST_WORKERS = 4
 
 class Possible(NamedTuple):
     action: Action
-    hazard: str = ""  # The name is empty if the action uses no hazard.
+    hazard: str = ""  # Empty if the action uses no hazard.
 
 
 def next_actions(state: State, workers: Sequence[str], hazards: Iterable[str]) -> list[Possible]:

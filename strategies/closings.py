@@ -78,11 +78,7 @@ def _files_of(trial: Trial) -> _Files:
             is_readable = os.access(path, os.R_OK)
             content = status.st_nlink, hashlib.blake2b(Path(path).read_bytes()).digest() if is_readable else object()
         elif stat.S_ISREG(status.st_mode):
-            content = (
-                status.st_nlink,
-                status.st_size,
-                status.st_mtime_ns,
-            )  # It was prepared, but may have moved.
+            content = status.st_nlink, status.st_size, status.st_mtime_ns  # It was prepared, but may have moved.
         files.contents[path] = status.st_mode, content
     files.contents.update({folder: frozenset(paths) for folder, paths in listings.items()})
     return files

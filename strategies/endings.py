@@ -27,18 +27,12 @@ _MOST_ROUNDS = 40  # Enough to end all calls and holds, even nested ones and tho
 
 
 def take_step(trial: Trial, action: Action) -> Event | None:
-    """Runs one action and returns its event. Returns None if the action does not apply, or if an earlier call has hung.
-
-    A schedule continues past a violation, which may be an accepted one. It stops at a hang, which costs real time.
-    """
+    """A schedule goes on past a violation, which may be an accepted one. It stops at a hang, which costs real time."""
     return None if trial.has_hung else trial.step(action)
 
 
 def conclude(trial: Trial, hazards: Collection[str], closings: Closings | None = None) -> None:
-    """Ends the schedule: finishes all calls, releases all holds, and has other workers try the lock along the way.
-
-    These closing steps may jump the clock forward if `hazards` includes the clock hazard. They use no other hazard.
-    """
+    """The closing steps may jump the clock forward if that is among the `hazards`. They use no other hazard."""
     state, take = trial.state, partial(take_step, trial)
     if state.traits.is_race:
         end_the_race(trial, lambda trial: bool(closings and closings.is_known(trial)))
@@ -145,10 +139,7 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
 
 
 def _challenge(state: State, take: Take, jump: Action | None) -> bool:
-    """Has an idle worker try to acquire the lock, and returns whether it won.
-
-    If it does not win and `jump` is given, the clock jumps forward and the worker tries again.
-    """
+    """Has an idle worker try the lock, and again after any `jump`. Returns whether it won."""
     acquire = Action("acquire", _contender(state))
     _try_while_it_changes_files(state, take, acquire)
     if not state.has_won and jump and take(jump):
@@ -157,10 +148,7 @@ def _challenge(state: State, take: Take, jump: Action | None) -> bool:
 
 
 def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> None:
-    """Runs the acquire, and repeats it a few times for as long as each try is refused but removes or changes a file.
-
-    A refused acquire that has removed the holder's lock file, for example, may let the next try in by mistake.
-    """
+    """A refused acquire that has removed or changed the holder's file may let the next try in by mistake."""
     for _ in range(TRIES):
         before, event = state.files, take(acquire)
         is_refused = event is not None and any(reply.status == "busy" for reply in event.replies)
@@ -175,19 +163,13 @@ def _ask_those_in_doubt(state: State, take: Take) -> None:
 
 
 def _contender(state: State, but: str = "") -> str:
-    """Returns a worker, other than `but`, that neither holds nor is in a call.
-
-    A living worker is preferred, because starting a new one takes longer.
-    """
+    """Returns an idle worker. A living one is preferred, because starting a new one takes longer."""
     names = (*state.living, *(name for name in WORKERS if name not in state.dead), *WORKERS)
     return next(name for name in names if name != but and not state.holds_or_calls(name))
 
 
 def _run_the_other_thread(state: State, take: Take) -> None:
-    """Has the other thread of a worker make one call, wherever a call is paused between two lines of Python.
-
-    Such a pause can matter only to another thread of the same worker.
-    """
+    """A pause between two lines of Python can matter only to another thread of the same worker."""
     for (worker, thread), call in list(state.calls.items()):
         if call.paused_at and call.paused_at.syscall == LINE:
             other = Action("acquire", worker, thread=1 - thread)
@@ -195,11 +177,7 @@ def _run_the_other_thread(state: State, take: Take) -> None:
 
 
 def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
-    """Returns a long clock jump, to test that the holder keeps the lock as time passes.
-
-    Returns None if `hazards` does not allow a jump, or if a jump would show nothing. For example, a holder may rightly
-    lose a lease that it does not renew.
-    """
+    """Returns a jump that the holder must outlast. There is none for a lease that it does not renew, and may lose."""
     traits = trial.state.traits
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
     time_may_matter = keeps_time(traits) or CLOCK in trial.hazards

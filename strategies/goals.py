@@ -3,16 +3,17 @@
 The *floor* is what every pass has covered. The *standard* is where a check with no budget stops.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from lockfuzz.data.results import Claim
 from lockfuzz.data.settings import Bounds
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.clock import CLOCK
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.strategies.explorer.bounds import Cost, Goal, Scouting
 from lockfuzz.strategies.explorer.runs import MODELLED
-from lockfuzz.strategies.explorer.search import Cost, Goal, Scouting
 
 _MOST_STEPS = 24  # Each step may need a new worker, and there are 26 names.
 _FORGETS = True
@@ -101,3 +102,34 @@ class Goals:
         # A process that makes only one try has nothing to remember.
         forgets &= not traits.held_until_exit
         return Goal(Claim(steps=size, pauses=pauses, faults=faults, hazards=hazards, forgets=forgets))
+
+
+class MainGoals:
+    """The goals of one job's main lane. Every job reaches the floor, and the jobs take the other goals in turn."""
+
+    def __init__(self, goals: Goals, job: tuple[int, int], *, is_surveyed: bool) -> None:
+        """A survey stands in for the floor."""
+        self._goals, self._job, self._is_surveyed = goals, job, is_surveyed
+        self._after_the_floor = list(self._own(goals.after_a_survey())) if is_surveyed else []
+
+    def floor(self, cost: Cost) -> list[Goal]:
+        return [] if self._is_surveyed else self._goals.floor(cost)
+
+    def if_cheap(self) -> list[Goal]:
+        return [*self.floor(Cost.USUAL)[-1:], *self._after_the_floor]
+
+    def standard(self) -> list[Goal]:
+        return [*self.floor(Cost.USUAL), *self._after_the_floor, *self._own(self._goals.standard())]
+
+    def in_order(self, cost: Callable[[], Cost]) -> Iterator[Goal]:
+        given, above = set[Goal](), (*self._after_the_floor, *self._goals.up_to_the_highest_floor())
+        # The kind of lock, and so its floor, may become known only on the way.
+        while goal := next((each for each in (*self.floor(cost()), *above) if each not in given), None):
+            given.add(goal)
+            yield goal
+        yield from self._own(self._goals.standard())
+        yield from self._own(self._goals.beyond())
+
+    def _own(self, goals: Iterable[Goal]) -> Iterator[Goal]:
+        number, jobs = self._job
+        return islice(goals, number, None, jobs)

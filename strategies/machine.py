@@ -41,7 +41,7 @@ def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
     return st.sampled_from([name for name in idle if name in machine.walk.workers] or idle[:1])
 
 
-# This strategy draws the name of a worker that is not in a call. The worker may hold the lock, or may not have started.
+# Draws the name of a worker that is not in a call. The worker may hold the lock, or may not have started.
 workers = st.runner().flatmap(_idle_worker)
 
 

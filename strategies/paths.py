@@ -18,7 +18,7 @@ _FINDS_A_PATH = ("stat", "access", "readlink")
 
 
 def kind_of(call: Action, traits: Traits) -> str:
-    """Returns the kind of the call, such as "acquire". All calls of one kind share one list of pause points."""
+    """All calls of one kind share one list of pause points."""
     return f"operation {call.operation}" if traits.operations else CALL_KINDS[call.kind]
 
 
@@ -31,7 +31,7 @@ def paths_in(trial: Trial) -> Iterator[object]:
 
 @dataclass
 class Paths:
-    # For each kind of call, this maps each point that was passed to the outline of its request.
+    # For each kind of call, each point that was passed, with the outline of its request.
     points: defaultdict[str, dict[Point, Request]] = field(default_factory=lambda: defaultdict(dict))
     used_files: set[str] = field(default_factory=set)  # Those at which the lock has done more than look.
     # For each kind of call, those that it passes if it is kept out, and those if not. They leave out a call's first

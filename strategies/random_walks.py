@@ -25,7 +25,7 @@ from hypothesis.stateful import initialize, precondition, rule, run_state_machin
 from lockfuzz.data.history import WORKERS
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
-from lockfuzz.strategies.context import SearchContext, can_be_quick
+from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, release_all, take_step
 from lockfuzz.strategies.machine import LockRules, can, possible
 from lockfuzz.strategies.pace import Pace
@@ -146,9 +146,8 @@ class _Example(LockRules):
             if (limits := sorted(search.hazards - search.promised)) and not batch.is_long:
                 hazards += dict.fromkeys(limits[pick % len(limits)] for pick in picks)
             workers = WORKERS[: count + search.executor.traits.capacity - 1]
-            trial = self._trial = self._stack.enter_context(
-                search.executor.trial(quick=can_be_quick(search), still=not ticks)
-            )
+            is_quick = not any(HAZARDS[name].needs_tracer for name in search.hazards)
+            trial = self._trial = self._stack.enter_context(search.executor.trial(quick=is_quick, still=not ticks))
             self.walk = Walk(trial.state, partial(take_step, trial), workers, hazards, walks.paths)
             self.walk.pace = Pace(is_long=batch.is_long)
             # A setting, such as an NFS mount, can only be a schedule's first action, where a rule would seldom put it.

@@ -163,9 +163,8 @@ def _with_locks(entries: list[Happening], shared: set[str]) -> Iterator[tuple[Sy
                     own[call.paths[1]] = call.other or call.file
         for handle in [each for each in own if isinstance(each, int)]:
             ends = request.name == "exit" or (request.name == "close" and request.handle == handle)
-            if (ends and openers.get((entry.worker, handle)) == request.process) or (
-                request.unlocks and request.handle == handle
-            ):
+            is_the_opener = openers.get((entry.worker, handle)) == request.process
+            if (ends and is_the_opener) or (request.unlocks and request.handle == handle):
                 del own[handle]
 
 

@@ -100,12 +100,14 @@ class Survey:
     def __init__(self, search: SearchContext, hand_in: Callable[[Trial], None]) -> None:
         self._search, self._executor, self._hand_in = search, search.executor, hand_in
         self._shared = SharedPaths(self._executor.host.sandbox.name_of)
-        self.closings = Closings()
+        self._closings = Closings()
         self._exchange = Exchange(search.settings.shared_runs, _Settled)
         self._lines: list[_Line] = []
         self._tries: Counter[Hashable] = Counter()
         self._missed = self._runs = 0
-        self._has_begun = self.is_over = self.varies = False
+        self.applies = self._executor.traits.is_race and PAUSE in search.hazards & search.promised
+        self.is_over = not self.applies
+        self._has_begun = self.varies = False
         self._is_long = self._executor.traits.calls_alone > MOST_PLACES
         self._turns = self._all_turns()
 
@@ -113,12 +115,10 @@ class Survey:
     def has_the_floor(self) -> bool:
         return self.is_over or (self._has_begun and self._is_long and not self._untried())
 
-    @property
-    def runs_to_the_floor(self) -> int:
-        if self._is_long:
-            return len(self._untried()) * 2
-        left, size = (sum(each) for each in zip((0, 0), *((len(n.open), n.size) for n in self._lines), strict=True))
-        return round(left * (self._runs + 1) / (size - left + 1))
+    def seconds_to_the_floor(self) -> float:
+        left, size = sum(len(line.open) for line in self._lines), sum(line.size for line in self._lines)
+        runs = len(self._untried()) * 2 if self._is_long else round(left * (self._runs + 1) / (size - left + 1))
+        return runs / self._search.settings.job[1] * self._executor.timing.slowest_schedule
 
     def summary(self) -> Surveyed | None:
         if not self._has_begun:
@@ -127,8 +127,11 @@ class Survey:
         hazards = tuple(sorted({line.hazard for line in self._lines}))
         return Surveyed(self._shared.listed(self._untried()), hazards, places, places - left - self._missed)
 
-    def take_a_turn(self) -> None:
-        self.is_over = next(self._turns, True) is True
+    def go_on(self) -> Closings | None:
+        """Runs for as long as it may. Once the survey has ended, returns the closings that it has seen to pass."""
+        while not self.is_over and self._search.should_continue():
+            self.is_over = next(self._turns, True) is True
+        return self._closings if self.applies and self.is_over else None
 
     def _all_turns(self) -> Iterator[None]:
         search, host = self._search, self._executor.host
@@ -157,7 +160,7 @@ class Survey:
                 take_step(trial, Action("wait", worker))
             end = len(trial.history)
             close_the_race(trial)
-        own = [each for each in _accesses(trial, 0, middle) if each.worker == "A"]
+        own = _accesses_of("A", trial, 0, middle)
         calls = [each.point for each in own if each.point]
         lines = [_Line(pair, name, calls, points) for name in (PAUSE, KILL) if name in self._search.hazards]
         self._lines += [line for line in lines if line.hazard in self._search.promised]
@@ -228,8 +231,8 @@ class Survey:
         with self._executor.trial(whole=True) as trial:
             for worker, operation, point in zip("AB", line.pair, points, strict=True):
                 take_step(trial, Action("work", worker, operation=operation, pause=point))
-            end_the_race(trial, self.closings.is_known)
-        self.closings.note(trial)
+            end_the_race(trial, self._closings.is_known)
+        self._closings.note(trial)
         self._finish(trial)
 
     def _run(self, line: _Line, place: int) -> list[Point]:
@@ -245,20 +248,16 @@ class Survey:
             rival = len(trial.history)
             take_step(trial, Action("work", "B", operation=second))
             resumed = len(trial.history)
-            end_the_race(trial, self.closings.is_known)
-        before, after = (
-            [each for each in _accesses(trial, *span) if each.worker == "A"] for span in ((0, paused), (paused, None))
-        )
-        known = self.closings.note(trial)
+            end_the_race(trial, self._closings.is_known)
+        before, after = _accesses_of("A", trial, 0, paused), _accesses_of("A", trial, paused, None)
+        known = self._closings.note(trial)
         if not is_reached or trial.has_hung:
             back = on = 0
         elif line.hazard == KILL:
             later = Footprint((*_accesses(trial, rival, None), known))
             back, on = _passed(reversed(before), lambda each: each.outlasts_a_kill and later.notices(each)), 0
         else:
-            conflicts = Footprint(
-                each for each in _accesses(trial, rival, resumed) if each.worker == "B"
-            ).conflicts_with
+            conflicts = Footprint(_accesses_of("B", trial, rival, resumed)).conflicts_with
             back, on = _passed(reversed(before), conflicts), _passed(_shifted(after), conflicts)
         self._runs += 1
         self.varies |= _checksum([each.point for each in before if each.point]) != _checksum(line.calls[:place])
@@ -293,6 +292,10 @@ def _accesses(trial: Trial, first: int, end: int | None) -> Iterator[Access]:
     """Yields the accesses in a range of the history's steps."""
     assert trial.world.trace
     return accesses_in([step for step in trial.world.trace.steps if step.event][first:end])
+
+
+def _accesses_of(worker: str, trial: Trial, first: int, end: int | None) -> list[Access]:
+    return [each for each in _accesses(trial, first, end) if each.worker == worker]
 
 
 def _overwrites(before: list[Access], theirs: list[Syscall], after: list[Access]) -> Iterable[tuple[Syscall, Syscall]]:

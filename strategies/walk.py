@@ -25,7 +25,7 @@ from lockfuzz.strategies.pace import Pace
 from lockfuzz.strategies.paths import Paths, kind_of
 
 PAUSE_AGAIN = "pause_again"
-_MOST_PAUSED = 2  # At most this many calls are paused at once. With more, too few workers would be left to act.
+_MOST_PAUSED = 2  # With more calls paused at once, too few workers would be left to act.
 _STRIDES = (1, 1, 1, 2, 2, 3, 5, 8)  # A resumed call is paused again after one of these numbers of system calls.
 _FAVOUR = 4  # A pause at a point that the call is likely to pass is drawn this many more times.
 _NAMES_A_POINT = re.compile(r": before (?:its (\d+)\w\w )?(\w+)$")
@@ -33,22 +33,21 @@ _CALL_RULES = "acquire acquire_shared acquire_other work held release raise_in_t
 
 
 class Choice(NamedTuple):
-    arguments: dict[str, object]  # Those with which a rule takes the action.
+    arguments: dict[str, object]
     action: Action
 
 
 class HazardRule(NamedTuple):
     hazard: Hazard
-    changes_a_call: bool  # If this is false, the rule takes the hazard's own actions instead of changing a call.
-    drawn: tuple[str, ...] = ("worker", "how")  # These are the names of the rule's arguments.
+    changes_a_call: bool  # Otherwise the rule takes the hazard's own actions.
+    drawn: tuple[str, ...] = ("worker", "how")  # The names of the rule's arguments.
 
 
 def _hazard_rules() -> dict[str, HazardRule]:
-    """Returns the rules of all hazards, by rule name.
+    """A rule is normally named after its hazard. A kind of action that declares its own arguments has its own rule.
 
-    A rule is normally named after its hazard. A hazard that both has actions and changes calls gets two rules: either
-    the rule for its actions is named after its first kind of action, or the other rule ends in `_in_a_call`. A kind of
-    action that declares its own arguments also gets its own rule.
+    A hazard that both has actions and changes calls gets two rules: either the rule for its actions is named after its
+    first kind of action, or the other rule ends in `_in_a_call`.
     """
     rules = {}
     for hazard in HAZARDS.values():
@@ -230,18 +229,14 @@ class Walk:
         return f"{name} shared" if call.shared else name
 
     def _can_matter(self, file: str) -> bool:
-        """Returns whether an action on this file is worth drawing. An action that names no file always is.
-
-        Without this filter, most draws would hit the second resource's files, or a file that the lock never uses.
-        """
+        """Without this filter, most draws would hit the second resource's files, or one that the lock never uses."""
         used = self._paths.used_files
         return not file or ((file in used or not used) and RESOURCES[1].partition(".")[0] not in file)
 
 
 def _arguments_of(action: Action) -> dict[str, object]:
-    return (
-        {"worker": action.worker, "operation": action.operation} if action.kind == "work" else {"worker": action.worker}
-    )
+    operation = {"operation": action.operation} if action.kind == "work" else {}
+    return {"worker": action.worker, **operation}
 
 
 def _rule_of(action: Action) -> str:

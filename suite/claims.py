@@ -17,7 +17,8 @@ from lockfuzz.data.history import ANY, RESOURCES, WORKERS, Point
 from lockfuzz.data.target import SIGNALS
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.actions import keeps_time, next_actions
-from lockfuzz.strategies.explorer.learn import Follower, Knowledge
+from lockfuzz.strategies.explorer.follower import Follower
+from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.strategies.explorer.runs import MODELLED, run_of
 from lockfuzz.strategies.explorer.search import MOST_WAITING
 from lockfuzz.strategies.explorer.steps import Mode
@@ -90,7 +91,7 @@ def _measure(fixture, report, settings, schedules):
     campaign = Campaign(fixture, settings, time.monotonic(), report)
     result, executor, knowledge = campaign.run(), campaign.executor, campaign.search.runner.knowledge
     tree, random, lengths = knowledge.tree, Random(settings.seed), defaultdict(lambda: 4)
-    outcome = Outcome(result, campaign.search.cost.name, tree.are_alike, tree.wrong_answers)
+    outcome = Outcome(result, campaign.search.lanes.cost.name, tree.are_alike, tree.wrong_answers)
     claims = [each for each in result.claims if each.steps and MODELLED.issuperset(each.hazards)]
     digits, corrections = tree.digits, knowledge.corrections
     for _ in range(schedules if result.passed else 0):

@@ -10,12 +10,13 @@ from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.model import model_of
 
+_NEEDS_A_PAUSE = "without the hazard pause, no fault can strike inside an operation"
+_NOTHING_TO_AFFECT = "no schedule that ran had anything for such a fault to affect"
+
 
 class HazardChoice:
-    """Says which hazards one target must survive, which the search may use, and which do not apply to the target."""
-
     def __init__(self, settings: Settings, traits: Traits, denial: str) -> None:
-        """Chooses the hazards. `denial` says why tracing is denied on this machine, and is empty if it is allowed."""
+        """`denial` says why tracing is denied on this machine, and is empty if it is allowed."""
         fitting = frozenset(name for name, hazard in HAZARDS.items() if hazard.fits(traits))
         by_default = {name for name in fitting if HAZARDS[name].is_promised(traits)}
         named = {*traits.promises, *settings.promise}
@@ -34,7 +35,6 @@ class HazardChoice:
             raise UsageError(
                 f"--search exhaustive cannot prove anything about {min(unproved)}. Use the default search."
             )
-        self._has_operations = bool(traits.operations)
         unfit = set(HAZARDS) - fitting
         self._why_not = dict.fromkeys(unfit, f"it does not apply to this kind of {model_of(traits).noun}")
         if denial:
@@ -46,7 +46,8 @@ class HazardChoice:
         self.usable = self._asked - set(self._why_not)
         self._traits: Traits | None = None
         self._relevant = self.usable
-        self.inapplicable = {name for name in unfit if not HAZARDS[name].matters_but_cannot_be_tried(traits)}
+        self._lacks_pauses = bool(traits.operations) and PAUSE not in self.usable
+        self._unfit = {name for name in unfit if not HAZARDS[name].matters_but_cannot_be_tried(traits)}
 
     def that_can_matter(self, traits: Traits) -> frozenset[str]:
         """Returns the hazards that the search may use and that can affect the kind of lock that `traits` describes."""
@@ -54,17 +55,13 @@ class HazardChoice:
             self._traits, self._relevant = traits, frozenset(n for n in self.usable if HAZARDS[n].can_matter(traits))
         return self._relevant
 
-    def mark_inapplicable(self, names: frozenset[str]) -> None:
-        """Records that the search has met no state in which these hazards could strike."""
-        if self._has_operations and PAUSE not in self.usable:
-            self._why_not |= dict.fromkeys(names, "without the hazard pause, no fault can strike inside an operation")
-        else:
-            self.inapplicable |= names
-            self._why_not |= dict.fromkeys(names, "no schedule that ran had anything for such a fault to affect")
+    def inapplicable(self, idle: frozenset[str]) -> set[str]:
+        """The `idle` hazards are those for which the search has met no state in which they could strike."""
+        return self._unfit if self._lacks_pauses else self._unfit | idle
 
-    def not_tried(self, tried: Container[str], *, has_stopped: bool) -> dict[str, str]:
+    def not_tried(self, tried: Container[str], idle: frozenset[str], *, has_stopped: bool) -> dict[str, str]:
         """Returns each hazard that was asked for but not tried, with the reason. `has_stopped` is for --until-bug."""
-        needless = self.inapplicable - self.promised if self._is_by_default else set()
+        needless = self.inapplicable(idle) - self.promised if self._is_by_default else set()
+        why_not = self._why_not | dict.fromkeys(idle, _NEEDS_A_PAUSE if self._lacks_pauses else _NOTHING_TO_AFFECT)
         otherwise = UNTIL_BUG if has_stopped else "the search ended before any schedule used it"
-        untried = (name for name in sorted(self._asked - needless) if name not in tried)
-        return {name: self._why_not.get(name, otherwise) for name in untried}
+        return {name: why_not.get(name, otherwise) for name in sorted(self._asked - needless) if name not in tried}

@@ -14,11 +14,15 @@ from lockfuzz.data.results import RANDOM, Result
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Recipe, Traits
 from lockfuzz.data.verdict import with_verdict
+from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.state import State
 from lockfuzz.strategies.actions import MOST_WORKERS
-from lockfuzz.strategies.default_search import learn_paths
 from lockfuzz.strategies.endings import Take
+from lockfuzz.strategies.explorer.bounds import Cost
+from lockfuzz.strategies.explorer.runs import MODELLED, Runner
+from lockfuzz.strategies.goals import Goals
+from lockfuzz.strategies.lanes import Lane
 from lockfuzz.strategies.paths import Paths
 from lockfuzz.strategies.walk import Walk
 from lockfuzz.triage.known import fits
@@ -41,47 +45,41 @@ class Briefing:
 
 @dataclass(frozen=True)
 class Judgement:
-    """The outcome of trying to confirm a violation that occurred in a user's Hypothesis state machine."""
-
-    finding: Finding | None  # This is the confirmed bug that explains the violation, if there is one.
-    # This is true if the violation did not recur when only lockfuzz's own steps were replayed. It is then taken to
-    # depend on the rules that the user added to the Hypothesis state machine.
+    finding: Finding | None  # The confirmed bug that explains a violation.
+    # True if the violation did not recur in lockfuzz's own steps alone. It is then put down to the user's own rules.
     needs_own_rules: bool = False
     program: tuple[str, ...] = ()  # The calls of rules and of an invariant that show the finding, if there are any.
 
 
 class Driven:
-    """Runs schedules one step at a time for a user's Hypothesis state machine (a `LockMachine`).
-
-    The machine runs in another process, and calls each public method except `serve` by sending the method's name.
-    """
+    """The machine, in another process, calls each public method except `serve` by sending the method's name."""
 
     def __init__(self, fixture: Fixture, settings: Settings) -> None:
-        self.campaign = Campaign(
-            fixture,
-            replace(settings, budget_starts_at_the_floor=True, has_a_floor=False, ends_when_done=False),
-            time.monotonic(),
-            lambda _: None,
-        )
+        settings = replace(settings, budget_starts_at_the_floor=True, has_a_floor=False, ends_when_done=False)
+        self.campaign = Campaign(fixture, settings, time.monotonic(), lambda _: None)
         self.executor = fixture.executor
         self._world = ExitStack()
         self._trial: Trial | None = None
         self._briefing: Briefing
 
     def brief(self) -> Briefing:
-        """Returns the facts about the target that a user's Hypothesis state machine needs to choose its steps.
+        """Runs the shortest schedules without pauses first, because a machine names a system call to pause there."""
+        executor, campaign, paths = self.executor, self.campaign, Paths()
 
-        It first runs a fixed set of short schedules without pauses, to learn where the lock's calls can be paused.
-        """
-        executor, campaign = self.executor, self.campaign
-        paths = learn_paths(campaign, campaign.triage.offer)
+        def learn(trial: Trial) -> None:
+            paths.learn(trial)
+            campaign.triage.offer(trial)
+
+        goals = Goals(executor.traits, campaign.hazards & MODELLED - {PAUSE}).floor(Cost.HIDDEN)
+        lane = Lane(Runner(campaign, learn), lambda: goals, set())
+        while lane.has_work:
+            lane.take_a_turn()
         with executor.trial() as trial:
             address = trial.world.address_of(RESOURCES[0])
         self._briefing = Briefing(trial.state.traits, executor.setup.calling.recipe, campaign.hazards, paths, address)
         return self._briefing
 
     def begin(self) -> None:
-        """Ends the current schedule, if there is one, and starts a new one."""
         self.end()
         self._trial = self._world.enter_context(self.executor.trial())
 
@@ -89,7 +87,7 @@ class Driven:
         """Runs one action. Returns its event, and a message for each invariant whose violation looks like a bug."""
         trial = self._under_way
         known = len(trial.cases)
-        # A rule of the user's Hypothesis state machine may have changed the sandbox's files since the last step.
+        # A rule of the user's own may have changed the sandbox's files since the last step.
         trial.world.files_changed()
         event = trial.step(action)
         return event, {case.code: case.message for case in trial.cases[known:] if self._would_fail(case)}
@@ -103,10 +101,7 @@ class Driven:
         return self._trial.world.kernel_locks() if self._trial else ()
 
     def judge(self, code: str) -> Judgement:
-        """Shrinks and confirms the current schedule's violation of the invariant named `code`, and returns the outcome.
-
-        This ends the current schedule, because shrinking and confirming run other schedules in the same sandbox.
-        """
+        """Shrinks and confirms a violation. That ends its schedule, because it runs others in the same sandbox."""
         trial, campaign = self._under_way, self.campaign
         case = next(each for each in trial.cases if each.code == code and self._would_fail(each))
         self._close()
@@ -139,18 +134,17 @@ class Driven:
         trial = self._trial
         self._close()
         # After a confirmed bug, Hypothesis is shrinking its example, and confirming more violations would slow it down.
-        if trial and self.campaign.known.fails:
+        if trial and self.campaign.findings.known.fails:
             self.campaign.counts.add(trial, RANDOM)
         elif trial:
             self.campaign.finished(trial, RANDOM)
 
     def finish(self) -> Result:
         self.end()
-        if not self.campaign.known.fails:
+        if not self.campaign.findings.known.fails:
             self.campaign.triage.finish()
-        # The user's Hypothesis settings decide how much is tried, so the result is not inconclusive merely because a
-        # hazard or one of lockfuzz's standard schedules was left out. It is still inconclusive if hazards were left out
-        # because this machine does not allow tracing.
+        # The user's Hypothesis settings decide how much is tried, so a missing floor or hazard leaves no doubt, unless
+        # the hazard is missing because this machine does not allow tracing.
         result = self.campaign.result()
         not_tried = result.not_tried if self.executor.host.denial else {}
         return with_verdict(replace(result, not_tried=not_tried, sweep=None))
@@ -172,10 +166,7 @@ class Driven:
         self._world.close()
 
     def _would_fail(self, case: Case) -> bool:
-        """Returns whether a violation looks like a bug, and so should fail the current Hypothesis example at once.
-
-        Any other violation is examined only after its schedule has ended.
-        """
+        """A violation that looks like a bug fails the example at once. Any other waits until the schedule has ended."""
         may_be_accepted = any(fits(each.key, case) for each in self.campaign.settings.accepted)
         return case.hazards <= self.campaign.promised and not case.blind_spot and not may_be_accepted
 

@@ -11,18 +11,14 @@ from lockfuzz.data.target import Target
 
 @dataclass(frozen=True)
 class Request:
-    """A message that asks a supervisor to load a target, and then to call a function such as `check` or `replay`."""
+    """Asks a supervisor to load a target, and then to call one of the functions in `requests`."""
 
-    # This is a function from `requests.py`. Its arguments are the loaded target (a `Fixture`), a callback for progress
-    # reports, and then the items of `arguments`.
     function: Callable[..., Any]
     target: Target
     workspace: Workspace
     arguments: tuple[Any, ...] = ()
     patience: float = LONGEST_ALONE  # The target's import, and an operation that runs alone, may take so many seconds.
-    # If this is true, the supervisor keeps the target loaded afterwards. The next request reuses it if that request is
-    # for the same target and also sets this flag.
-    keep_fixture: bool = False
+    keep_fixture: bool = False  # The target stays loaded for the next request, if that sets this flag too.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
 
 
@@ -35,11 +31,7 @@ class Stopped(BaseException):
 
 
 class Inbox:
-    """The supervisor's end of the pipe from its caller.
-
-    While a request is running, the pipe carries only the orders of a `LockMachine`, or closes because the caller has
-    gone.
-    """
+    """The supervisor's end of the pipe. During a request, it carries only a `LockMachine`'s orders, or closes."""
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -49,16 +41,12 @@ class Inbox:
         return int(self.connection.fileno())
 
     def next_order(self) -> Any:
-        """Returns the next order of a `LockMachine`, and waits for one if none has arrived.
-
-        The first order may already have been queued while the target was loading.
-        """
+        """The first order may already have been queued while the target was loading."""
         if not self.pending:
             self.hear()
         return self.pending.pop(0)
 
     def hear(self) -> None:
-        """Reads one message from the pipe and queues it. Raises Stopped if the caller has closed the pipe."""
         try:
             self.pending.append(self.connection.recv())
         except (EOFError, OSError):

@@ -88,10 +88,7 @@ def _next_result(supervisor: Supervisor, before: Result) -> Result:
 
 
 def note_unused_acceptances(result: Result, settings: Settings) -> Result:
-    """Adds a note to the result for each finding that the user's configuration accepts but that did not occur.
-
-    A finding gets no note unless all of its hazards were tried.
-    """
+    """Notes each accepted finding that did not occur, although all of its hazards were tried."""
     used = {(finding.key, finding.accepted) for finding in result.findings}
     found = {finding.key for finding in result.findings}
     looked_for = (each for each in settings.accepted if set(each.hazards) <= set(result.tried))

@@ -53,10 +53,7 @@ class Supervisor:
             self.connection.send_bytes(pickle.dumps(order))
 
     def receive(self) -> Any:
-        """Returns the supervisor's next progress report or final result, or raises the error that it sent.
-
-        After the final result or an error, `is_working` is false.
-        """
+        """Returns a progress report or the final result, or raises the error that the supervisor has sent."""
         try:
             kind, value = self.connection.recv()
         except (EOFError, OSError):

@@ -1,7 +1,4 @@
-"""The caller's side of a user's `LockMachine`.
-
-`Remote` keeps one supervisor for many Hypothesis examples, and `RemoteSchedule` runs one example in it.
-"""
+"""The caller's side of a user's `LockMachine`."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -19,7 +16,7 @@ from lockfuzz.oracle.checker import Checker
 
 
 class Remote:
-    """A connection to the supervisor that runs the steps of one `LockMachine` class."""
+    """A connection to the supervisor that runs all the examples of one `LockMachine` class."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -27,23 +24,15 @@ class Remote:
         with ExitStack() as stack:
             self._supervisor = stack.enter_context(POOL.lease())
             self._supervisor.start(Request(requests.drive, plan.target, plan.workspace, (plan.settings,)))
-            self._owes_an_answer = False
+            self.is_usable = True  # False once an order has ended in an error, or Ctrl-C has interrupted one.
             self.briefing: Briefing = self.ask("brief")
             self._stack = stack.pop_all()
 
-    @property
-    def is_usable(self) -> bool:
-        """Whether the supervisor can take another order.
-
-        It cannot after it has reported an error, or after Ctrl-C has interrupted an order.
-        """
-        return not self._owes_an_answer
-
     def ask(self, *order: object) -> Any:
-        self._owes_an_answer = True
+        self.is_usable = False
         self._supervisor.tell(order)
         answer = self._supervisor.receive()
-        self._owes_an_answer = False
+        self.is_usable = True
         return answer
 
     def close(self) -> Result | None:
@@ -59,7 +48,7 @@ class RemoteSchedule:
         self._remote = remote
         self._checker = Checker(remote.briefing.traits, SEMANTICS)
         self.state = self._checker.state
-        self.broken: dict[str, str] = {}  # This has a message for each invariant that the schedule has broken.
+        self.broken: dict[str, str] = {}  # A message for each invariant that the schedule has broken.
         self.has_ended = False
         remote.ask("begin")
 

@@ -46,10 +46,8 @@ class RequestLoop:
         """Runs one request in the caller's environment. Returns "result" and its value, or "error" and an exception."""
         os.environ.clear()
         os.environ.update({name: value for name, value in request.environment.items() if not _selects_a_database(name)})
-        if self.fixture and not (
-            request.keep_fixture
-            and (self.fixture.target, self.fixture.workspace) == (request.target, request.workspace)
-        ):
+        loaded = self.fixture and (self.fixture.target, self.fixture.workspace)
+        if not request.keep_fixture or loaded != (request.target, request.workspace):
             self._close_fixture()
         try:
             withheld = list(filter(_selects_a_database, request.environment))
@@ -84,11 +82,7 @@ def _stop(*_: object) -> None:
 
 
 def _keep_descriptors_to_ourselves() -> None:
-    """Marks every file descriptor above standard error as close-on-exec.
-
-    A worker that inherited one of multiprocessing's pipes would keep it open, and so hide the supervisor's death from
-    the caller.
-    """
+    """A worker that inherited one of multiprocessing's pipes would hide the supervisor's death from the caller."""
     for name in os.listdir("/proc/self/fd"):
         if int(name) > 2:
             with suppress(OSError):
@@ -96,7 +90,6 @@ def _keep_descriptors_to_ourselves() -> None:
 
 
 def _for_the_caller(error: Exception) -> Exception:
-    """Returns the exception that the caller is to raise for an error in the supervisor."""
     if isinstance(error, CannotDrive):
         return error
     if isinstance(error, UsageError):
@@ -107,9 +100,5 @@ def _for_the_caller(error: Exception) -> Exception:
 
 
 def _selects_a_database(variable: str) -> bool:
-    """Returns whether an environment variable is DATABASE_URL or one of libpq's PG variables.
-
-    These variables are withheld, so that neither lockfuzz nor a target reaches a database that nobody named for this
-    run.
-    """
+    """Such a variable is withheld, so that neither lockfuzz nor a target reaches a database that nobody has named."""
     return variable == "DATABASE_URL" or re.fullmatch("PG[A-Z]+", variable) is not None

@@ -98,9 +98,8 @@ class Judges:
         state, checks = State(traits), model_of(traits).new_checks()
         state.journal = _NoJournal(frozenset())
         # A leak shows in a count that grows over many steps. As state, that count would keep equal states apart.
-        self.first = self.one_with(
-            state, [each for each in checks if not INVARIANTS[each[0]].is_growth], Verifier(), ()
-        )
+        checks = [each for each in checks if not INVARIANTS[each[0]].is_growth]
+        self.first = self.one_with(state, checks, Verifier(), ())
 
     def one_with(self, state: State, checks: list[Any], verifier: Verifier, log: tuple[Hashable, ...]) -> "Judge":
         self._drop_what_cannot_matter(state)
@@ -258,9 +257,8 @@ def _follow_up(state: State, action: Action) -> Action | None:
         step = replace(refused[0], kind="probe", pause=None, fault=None)
     else:
         return None
-    return (
-        step if not (state.has_won or state.traits.is_race) and ACTION_KINDS[step.kind].applies(state, step) else None
-    )
+    is_needed = not (state.has_won or state.traits.is_race)
+    return step if is_needed and ACTION_KINDS[step.kind].applies(state, step) else None
 
 
 def _event(state: State, action: Action, said: Said, called_at: int, elapsed: int) -> Event:

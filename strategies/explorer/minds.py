@@ -42,12 +42,47 @@ class Stop(NamedTuple):
     facts: tuple[Fact, ...]
 
 
+class Names:
+    """Translates between the model and a worker's tree, which numbers atoms and inodes in the order of meeting them."""
+
+    def __init__(self, mind: Mind) -> None:
+        self._slot, self.atoms, self.inodes = mind.slot, mind.atoms, mind.inodes
+
+    def own_atom(self, *, is_a_pid: bool) -> str:
+        self.atoms += atom(self._slot, len(self.atoms), is_a_pid=is_a_pid)
+        return self.atoms[-1]
+
+    def with_placeholders(self, text: str) -> str:
+        for each in atoms_in(text):
+            if each not in self.atoms:
+                self.atoms += each
+            text = text.replace(each, placeholder(self.atoms.index(each)))
+        return intern(text)
+
+    def in_the_tree(self, answer: Answer) -> Answer:
+        if status := answer.status:
+            if status.inode not in self.inodes:
+                self.inodes += (status.inode,)
+            return Answer(status=status._replace(inode=self.inodes.index(status.inode)))
+        return replace(answer, data=self.with_placeholders(answer.data)) if answer.data else answer
+
+    def in_the_model(self, request: Request) -> Request:
+        """Replaces a request's placeholders with atoms, and makes up those that are new."""
+        path, data = request.path, request.data
+        found = atoms_in(path) + atoms_in(data)
+        for each in found:
+            while number_of(each) >= len(self.atoms):
+                self.own_atom(is_a_pid=request.name == "begin")
+            path, data = (text.replace(each, self.atoms[number_of(each)]) for text in (path, data))
+        return replace(request, path=path, data=intern(data)) if found else request
+
+
 class Cursor:
     """One worker during one turn, in which it alone moves."""
 
     def __init__(self, tree: Tree, stores: Stores, mind: Mind, store: Store) -> None:
         self._tree, self._stores, self._mind, self._began = tree, stores, mind, store.now
-        self.node, self.atoms, self.inodes = mind.node, mind.atoms, mind.inodes
+        self.node, self.names = mind.node, Names(mind)
         self._time, self._mark, self._helpers, self._made = mind.time, mind.mark, mind.helpers, mind.made
         self._store: Store | None = store  # None while the model's state has moved on from it.
         self.shared = store.shared and replace(store.shared, made=mind.made)
@@ -55,7 +90,7 @@ class Cursor:
         self.facts: dict[Fact, None] = {}
         self.answer = OK  # The model's latest answer.
         self.was_noticed = False  # Whether another worker could tell when the latest request was made.
-        self._names: int | None = None
+        self._named: int | None = None  # The slot of the worker that the latest reply names.
         self._has_written = False
 
     @property
@@ -66,13 +101,13 @@ class Cursor:
         return self._store
 
     def stop(self, *, is_paused: bool = False) -> Stop:
-        mind, facts = self._mind, tuple(self.facts)
+        mind, facts, atoms, inodes = self._mind, tuple(self.facts), self.names.atoms, self.names.inodes
         if is_paused:
             facts += (Fact("reply", "paused", self.node.site.thread if self.node.site else 0),)
-        is_same = self.atoms is mind.atoms and self.inodes is mind.inodes
-        slots = (mind.mentions if is_same else mentions(self.atoms, self.inodes)) | 1 << mind.slot
+        is_same = atoms is mind.atoms and inodes is mind.inodes
+        slots = (mind.mentions if is_same else mentions(atoms, inodes)) | 1 << mind.slot
         time = mind.time if self.node is mind.node else self._time
-        known = self.atoms, self.inodes, slots, time, self._mark, self._helpers
+        known = atoms, inodes, slots, time, self._mark, self._helpers
         return Stop(Mind(mind.slot, self.node, self._made, *known, is_paused), self.store, facts)
 
     def set_going(self, cause: Hashable) -> Hashable:
@@ -96,8 +131,8 @@ class Cursor:
             self.now, self.shared = self._store.now, self.shared and replace(self.shared, now=self._store.now)
         if request.name in _TOLD_NOTHING:
             if request.name == "reply" and self.shared and request.data:
-                named = self._in_the_model(request).data[0]
-                self._names = maker_of(named) if is_a_pid(named) else -1
+                named = self.names.in_the_model(request).data[0]
+                self._named = maker_of(named) if is_a_pid(named) else -1
             self.answer = OK
             return None
         self._helpers += (request.name == "begin") - (request.name == "exit")
@@ -105,11 +140,8 @@ class Cursor:
             try:
                 return self._ask_the_model(before, request)
             except model.Opaque:
-                self.hide()
+                self._store, self.shared = self._stores.frozen(self.store), None
         return self._view()
-
-    def hide(self) -> None:
-        self._store, self.shared = self._stores.frozen(self.store), None
 
     def go_to(self, child: Node) -> None:
         request, self.node = self.node.request, child
@@ -117,8 +149,8 @@ class Cursor:
             if self.shared and request and request.creates and fact.kind != "fault":
                 # An `open` has the same answer whether or not it has made its file, so only the model can tell.
                 fact = replace(fact, kind="write" if self._has_written else "open")
-            if self._names is not None or self.now != self._began:
-                fact, self._names = replace(fact, names=self._names, delay=self.now - self._began), None
+            if self._named is not None or self.now != self._began:
+                fact, self._named = replace(fact, names=self._named, delay=self.now - self._began), None
             self.facts[fact] = None
         if self.shared or not (child.changes and request):
             return
@@ -130,25 +162,6 @@ class Cursor:
     def has_a_kernel_lock(self) -> bool:
         return bool(self.shared and lockers(self.shared) >> self._mind.slot & 1)
 
-    def kill(self) -> None:
-        slot = self._mind.slot
-        if self.shared:
-            for life in [each for each in self.shared.lives.values() if each.worker == slot and not each.is_over]:
-                self.shared, self._store = model.step(self.shared, slot, Request("exit", process=life.process))[1], None
-        elif (is_named := self.store.named >> slot & 1) or self._mark:
-            self._store = self._stores.changed(self.store, ("killed", self._mark, is_named and slot + 1))
-
-    def own_atom(self, *, is_a_pid: bool) -> str:
-        self.atoms += atom(self._mind.slot, len(self.atoms), is_a_pid=is_a_pid)
-        return self.atoms[-1]
-
-    def with_placeholders(self, text: str) -> str:
-        for each in atoms_in(text):
-            if each not in self.atoms:
-                self.atoms += each
-            text = text.replace(each, placeholder(self.atoms.index(each)))
-        return intern(text)
-
     def _elapsed(self) -> int | None:
         before, self._time = self._time, self.now
         return None if before is None else self.now - before
@@ -159,9 +172,9 @@ class Cursor:
         return (store, slot, self._mind.atoms, self._mind.inodes) if store.named >> slot & 1 else store
 
     def _ask_the_model(self, before: model.Shared, request: Request) -> Answer:
-        if request.name in self._tree.wrong_answers or len(self.atoms) >= MOST_ATOMS // 2:
+        if request.name in self._tree.wrong_answers or len(self.names.atoms) >= MOST_ATOMS // 2:
             raise model.Opaque(request.name)
-        answer, after = model.step(before, self._mind.slot, self._in_the_model(request))
+        answer, after = model.step(before, self._mind.slot, self.names.in_the_model(request))
         self._has_written = after.inodes is not before.inodes
         if after is not before:
             self.shared, self._store, self._made = after, None, after.made
@@ -170,18 +183,4 @@ class Cursor:
                 after.locks != before.locks or before.open_files[self._mind.slot, request.handle].flock > 0
             )
         self.answer = answer
-        if status := answer.status:
-            if status.inode not in self.inodes:
-                self.inodes += (status.inode,)
-            return Answer(status=status._replace(inode=self.inodes.index(status.inode)))
-        return replace(answer, data=self.with_placeholders(answer.data)) if answer.data else answer
-
-    def _in_the_model(self, request: Request) -> Request:
-        """Replaces a request's placeholders with atoms, and makes up those that are new."""
-        path, data = request.path, request.data
-        found = atoms_in(path) + atoms_in(data)
-        for each in found:
-            while number_of(each) >= len(self.atoms):
-                self.own_atom(is_a_pid=request.name == "begin")
-            path, data = (text.replace(each, self.atoms[number_of(each)]) for text in (path, data))
-        return replace(request, path=path, data=intern(data)) if found else request
+        return self.names.in_the_tree(answer)

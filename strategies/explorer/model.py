@@ -97,10 +97,8 @@ def step(state: Shared, worker: int, request: Request) -> Result:
     if rule is None or request.is_opaque:
         raise Opaque(request.name)
     for handle, path in zip(request.folders, (request.path, request.data), strict=False):
-        _know(
-            handle == exchange.NO_HANDLE or _is_at(state, worker, handle, os.path.dirname(path)),
-            "a folder that has moved",
-        )
+        if handle != exchange.NO_HANDLE:
+            _know(_is_at(state, worker, handle, os.path.dirname(path)), "a folder that has moved")
     try:
         return rule(state, worker, request)
     except _Fails as failure:
@@ -134,8 +132,8 @@ def _place(state: Shared, path: str, *, follow: bool = False) -> _Place:
     parts = _below_the_root(state, path)
     while parts:
         name = parts.pop()
-        _need(place.inode is not None, "ENOENT")
-        assert place.inode is not None
+        if place.inode is None:
+            raise _Fails("ENOENT")
         folder = state.inodes[place.inode]
         _need(folder.entries, "ENOTDIR")
         _allowed(folder, stat.S_IXUSR)
@@ -383,10 +381,7 @@ def _symlink(state: Shared, worker: int, request: Request) -> Result:
 
 def _link(state: Shared, worker: int, request: Request) -> Result:
     _know(request.path, "a link to an open file")
-    number, place = (
-        _existing(state, request.path, follow=request.flags != exchange.NO_FOLLOW)[1],
-        _place(state, request.data),
-    )
+    number, place = _inode_of(state, worker, request), _place(state, request.data)
     _need(place.inode is None, "EEXIST")
     _need(not state.inodes[number].entries, "EPERM")
     return OK, _named(state, place, number)
@@ -451,9 +446,8 @@ def _set_attributes(state: Shared, worker: int, request: Request) -> Result:
         _know(not stat.S_ISLNK(inode.mode) and request.mode <= 0o777, "such a mode")
         inode = replace(inode, mode=stat.S_IFMT(inode.mode) | request.mode)
     elif request.name == "utime":
-        inode = replace(
-            inode, modified={exchange.NOW: state.now, KEPT: inode.modified}.get(request.times[1], request.times[1])
-        )
+        time = request.times[1]
+        inode = replace(inode, modified={exchange.NOW: state.now, KEPT: inode.modified}.get(time, time))
     return OK, _changed(state, number, inode)
 
 

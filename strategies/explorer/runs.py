@@ -11,12 +11,13 @@ from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.closings import Closings
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, probe_until_won, release_all, repeat_while_leaking, take_step
-from lockfuzz.strategies.explorer.learn import Follower, Knowledge, Run
+from lockfuzz.strategies.explorer.follower import Follower
+from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.strategies.explorer.playback import play
 from lockfuzz.strategies.explorer.sharing import Exchange
 from lockfuzz.strategies.explorer.steps import Mode, Situation, Trigger
 from lockfuzz.strategies.explorer.tree import Unknown
-from lockfuzz.strategies.explorer.turns import real_step, snapshot_anywhere
+from lockfuzz.strategies.explorer.turns import Run, real_step, snapshot_anywhere
 from lockfuzz.trial.trial import Trial
 
 # The model has all that these hazards do. Any other hides the store, so that nearly every schedule costs a real run.
@@ -51,9 +52,8 @@ def schedule_of(moves: Sequence[Move]) -> list[Action]:
             own = [n for n, each in enumerate(schedule) if each.worker == names[WORKERS[slot]] and each.kind in kinds]
             at = max((n for n in own if schedule[n].thread == site.thread), default=own[-1])
             point = Point(site.name, site.nth)
-            schedule[at] = (
-                replace(schedule[at], fault=Fault(point, error)) if error else replace(schedule[at], pause=point)
-            )
+            call = schedule[at]
+            schedule[at] = replace(call, fault=Fault(point, error)) if error else replace(call, pause=point)
     return schedule
 
 
@@ -119,26 +119,23 @@ class Runner:
             if is_modelled and not trial.state.traits.is_race:
                 release_all(trial)
             else:
-                conclude(
-                    trial,
-                    hazards if hazards <= self.promised else self._search.hazards,
-                    self.closings if hazards <= MODELLED else None,
-                )
+                allowed = hazards if hazards <= self.promised else self._search.hazards
+                conclude(trial, allowed, self.closings if hazards <= MODELLED else None)
         self._finish(trial, run)
         self._hand_in(trial)
-        if self.knowledge.has_a_new_writer:
+        if self.knowledge.tree.has_a_new_writer:
             with self._executor.trial(still=True, seeds=1, judged=False) as again:
                 run = replace(run_of(again, mode), has_other_seeds=True)
                 for action in trial.schedule:
                     take_step(again, action)
             self._finish(again, run)
-            self.knowledge.has_a_new_writer = False
+            self.knowledge.tree.has_a_new_writer = False
         return trial
 
     def is_known_to_hold(self, schedule: Schedule, code: str) -> bool:
         """Returns whether the schedule can be played in memory, and does not break the invariant there."""
         knowledge = self.knowledge
-        is_unsure = knowledge.varies or self.may_need_ticks or code == LEAK or self._executor.traits.is_race
+        is_unsure = knowledge.tree.varies or self.may_need_ticks or code == LEAK or self._executor.traits.is_race
         if not knowledge.latest or is_unsure:
             return False
         try:
@@ -153,13 +150,13 @@ class Runner:
 
     def hear_from_other_jobs(self) -> bool:
         """Learns from the runs that other jobs have made, and returns whether there were any."""
-        runs = self._exchange.receive() if self.knowledge.trusts_other_jobs else []
+        runs = self._exchange.receive() if self.knowledge.tree.trusts_other_jobs else []
         for run in runs:
             self._executor.host.uses |= run.uses
             self.knowledge.use(self._executor.traits)
             self.knowledge.add(run)
             self.knowledge.keep(run)
-        self.knowledge.has_a_new_writer = False
+        self.knowledge.tree.has_a_new_writer = False
         return bool(runs)
 
     def _learn(self, trial: Trial, run: Run) -> Follower:

@@ -7,23 +7,16 @@ gets a real run, unless one for another step has shown it meanwhile.
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from enum import IntEnum
 from itertools import product
-from typing import NamedTuple
 
-from lockfuzz.data.history import RESOURCES, WORKERS, Action, Point
-from lockfuzz.data.results import Claim
-from lockfuzz.hazards import ACTION_KINDS, HAZARDS
-from lockfuzz.hazards.base import View
-from lockfuzz.hazards.clock import long_jump
+from lockfuzz.data.history import RESOURCES, WORKERS, Action
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.invariants.progress import TRIES
-from lockfuzz.oracle.state import CALL_KINDS
+from lockfuzz.strategies.explorer.bounds import Allowance, Cost, Goal, Trail
 from lockfuzz.strategies.explorer.judge import Offer
 from lockfuzz.strategies.explorer.runs import LEAK, Chooser, Move, Runner
 from lockfuzz.strategies.explorer.steps import GUARDED_DATA, Mode, Situation, Stepper, Trigger, Walk
-from lockfuzz.strategies.explorer.stores import Sight
-from lockfuzz.strategies.explorer.tree import Node, Unknown
+from lockfuzz.strategies.explorer.tree import Unknown
 from lockfuzz.world.trace import IS_WAITING, SLEEPS
 
 MOST_WAITING = 2  # The default search goes no further once more calls than this wait at the same time.
@@ -31,62 +24,24 @@ MOST_WAITING = 2  # The default search goes no further once more calls than this
 _MOST_POINTS, _MOST_RECORD_LOCKS = 40, 8
 _SITUATIONS_IN_A_TURN = 300
 _MOST_TRIES = 3  # A step that this many real runs have failed to show is left out.
-# These actions count against a bound on a worker's calls. A holder's `work` has a bound of its own.
-_COUNTED = frozenset(CALL_KINDS.keys() - {"work"} | {"exit"})
 
 
-class Cost(IntEnum):
-    """Kinds of lock, by how many real runs they need. The more they need, the lower their floor."""
+class Progress:
+    """How far a search has come in its current layer, and how long that has taken."""
 
-    USUAL = 0
-    KEEPS_TIME = 1  # Each length of jump, and each poll, shows it a time that it has not seen.
-    LONG_CALLS = 2
-    HIDDEN = 3
+    def __init__(self) -> None:
+        self.share_done = self._last_layer = 0.0
+        self._layer_began = time.monotonic()
 
+    def begin_a_layer(self) -> None:
+        self._layer_began, self._last_layer = time.monotonic(), time.monotonic() - self._layer_began
 
-class Scouting(IntEnum):
-    """A *scout* is a search that leaves out what costs most real runs, in order to go deeper. It claims nothing.
-
-    In its schedules no call waits or is paused while it has a kernel lock, a holder works once and asks `held()` only
-    when in doubt, and all jumps in time have one length.
-    """
-
-    NONE = 0
-    ALL = 1
-    HOLDERS = 2  # Only a worker that holds the lock is paused.
-    TICKS = 3  # The clock ticks, so that no two readings are equal.
-
-
-class Goal(NamedTuple):
-    claim: Claim
-    scouting: Scouting = Scouting.NONE
-
-    def covers(self, other: "Goal") -> bool:
-        is_as_wide = self.scouting <= other.scouting < Scouting.TICKS or self.scouting == other.scouting
-        return is_as_wide and self.claim.covers(other.claim)
-
-
-def _is_scouted(offer: Offer, may_probe: bool) -> bool:
-    action, state = offer.action, offer.judge.state
-    if action.kind in ("work", "check") and (hold := state.hold_of(action)):
-        return not hold.works if action.kind == "work" else bool(hold.doubt)
-    return action == long_jump(state.traits) if action.kind == "clock" else action.kind != "probe" or may_probe
-
-
-class Trail(NamedTuple):
-    """A situation, and the shortest way to it."""
-
-    at: Situation
-    before: "Trail | None" = None
-    move: Move | None = None
-    pauses: int = 0
-    faults: int = 0
-    calls: tuple[int, ...] = ()  # How many calls each worker has made, if there is a bound on that.
-    extra: int = 0  # How many of its last steps only test whether the lock is free.
-
-    @property
-    def moves(self) -> list[Move]:
-        return [*self.before.moves, self.move] if self.before and self.move else []
+    def seconds_left(self, more_layers: int) -> float:
+        """Estimates the time to the end of this layer and of some more, from the growth of the last two."""
+        spent = time.monotonic() - self._layer_began
+        layer = spent / max(self.share_done, 0.05)
+        growth = min(max(layer / self._last_layer, 1.0), 2.5) if self._last_layer else 1.0
+        return layer - spent + sum(layer * growth**number for number in range(1, more_layers + 1))
 
 
 class Search:
@@ -97,7 +52,7 @@ class Search:
         self.states, self.is_complete = 0, False
         self.cost = Cost.USUAL
         self._hazards = frozenset(goal.hazards)
-        self._failing = sorted(name for name in goal.hazards if HAZARDS[name].at_points and name != PAUSE)
+        self._allowance, self._progress = Allowance(wanted, mode), Progress()
         self._most_waiting = 0 if self.scouting else MOST_WAITING
         self._stepper: Stepper
         # For each situation, a bit for each number of pauses and faults with which it need not be tried again.
@@ -107,8 +62,6 @@ class Search:
         self._next: list[Trail] = []
         self._unknown: list[tuple[Trail, Move | None]] = []
         self._nominees: list[tuple[Trail, str]] = []
-        self._errors: dict[Hashable, list[str]] = {}
-        self._layer_began, self._last_layer, self._share_done = time.monotonic(), 0.0, 0.0
 
     def turns(self) -> Iterator[None]:
         """Yields after each real run, and now and then in between."""
@@ -120,11 +73,11 @@ class Search:
         self._next = [Trail(self._stepper.start(runner.knowledge.first_store(self._mode)))]
         while self._next and (self.depth < self.goal.steps or not self.goal.steps):
             layer, self._next = self._next, []
-            self._layer_began, self._last_layer = time.monotonic(), time.monotonic() - self._layer_began
+            self._progress.begin_a_layer()
             for number, trail in enumerate(layer, 1):
                 self._expand(trail)
                 if self._nominees or not number % _SITUATIONS_IN_A_TURN:
-                    self._share_done = number / (len(layer) + len(self._unknown))
+                    self._progress.share_done = number / (len(layer) + len(self._unknown))
                     yield from self._confirm()
                     yield
             yield from self._resolve()
@@ -132,16 +85,12 @@ class Search:
         self.is_complete = True
 
     def seconds_left(self, more_layers: int) -> float:
-        """Estimates the time to the end of the goal and of some more layers, from the growth of the last two."""
-        spent = time.monotonic() - self._layer_began
-        layer = spent / max(self._share_done, 0.05)
-        growth = min(max(layer / self._last_layer, 1.0), 2.5) if self._last_layer else 1.0
-        layers = max(0, self.goal.steps - self.depth - 1) + more_layers
-        return layer - spent + sum(layer * growth**number for number in range(1, layers + 1))
+        """Estimates the time to the end of the goal and of some more layers."""
+        return self._progress.seconds_left(max(0, self.goal.steps - self.depth - 1) + more_layers)
 
     def _expand(self, trail: Trail) -> None:
         try:
-            menu = self._menu(trail)
+            menu = self._allowance.menu(trail)
         except Unknown:
             self._unknown.append((trail, None))
             return
@@ -149,42 +98,8 @@ class Search:
         for offer in menu:
             self._try(trail, offer, ())
 
-    def _menu(self, trail: Trail) -> list[Offer]:
-        at, goal = trail.at, self.goal
-        sight = (at.store.sight or (None if at.minds or trail.before else Sight())) if self._mode.counts else None
-        menu = at.judge.menu(self._hazards, at.newcomer, self._mode.forgets, sight)
-        if trail.faults >= goal.faults:
-            menu = [offer for offer in menu if not offer.hazard or self._is_free(offer)]
-        if self.scouting:
-            menu = [offer for offer in menu if _is_scouted(offer, "crash" in goal.hazards)]
-        return [offer for offer in menu if self._is_within_counts(trail, offer)] if goal.workers else menu
-
-    def _is_free(self, offer: Offer) -> bool:
-        """A mount is no fault. Nor is a crash, a beat or a required call that may lead up to the lane's own hazard."""
-        kind, is_in_a_lane = offer.action.kind, bool(self.goal.steps and self._mode.counts)
-        is_required = kind in CALL_KINDS and any(offer.hazard in HAZARDS[name].requires for name in self._hazards)
-        is_a_mount = ACTION_KINDS[kind].is_a_setting and not HAZARDS[offer.hazard].at_points
-        return is_a_mount or (is_in_a_lane and (is_required or kind in ("crash", "beat")))
-
-    def _is_given_back(self, trail: Trail, offer: Offer) -> bool:
-        """Beyond the floor, a pause in which the worker is killed counts as part of that fault."""
-        call = offer.action.kind == "crash" and offer.judge.state.call_of(offer.action)
-        return bool(call and call.paused_at and trail.pauses and max(self.goal.pauses, self.goal.faults) > 1)
-
-    def _is_within_counts(self, trail: Trail, offer: Offer) -> bool:
-        action, goal = offer.action, self.goal
-        if offer.is_a_birth or action.child or offer.slot >= len(trail.calls):
-            return len(trail.calls) < goal.workers
-        if action.kind == "wait":
-            call = trail.at.judge.state.call_of(action)
-            return not (call and call.was_waited_for)
-        return not self._is_counted(offer) or trail.calls[offer.slot] < goal.calls
-
-    def _is_counted(self, offer: Offer) -> bool:
-        return offer.action.kind in _COUNTED or offer.action.kind == offer.judge.state.traits.entry
-
     def _try(self, trail: Trail, offer: Offer, triggers: tuple[Trigger, ...], extra: int = 0) -> None:
-        stepper, goal = self._stepper, self.goal
+        stepper, allowance = self._stepper, self._allowance
         move = Move(offer.action, triggers, offer.is_a_birth, offer.hazard, extra)
         try:
             at = stepper.step(trail.at, offer, triggers)
@@ -195,11 +110,12 @@ class Search:
             return
         pauses, faults = trail.pauses, trail.faults
         if offer.hazard and not extra:
-            faults += not self._is_free(offer)
-            pauses -= self._is_given_back(trail, offer)
+            faults += not allowance.is_free(offer)
+            pauses -= allowance.is_given_back(trail, offer)
         for trigger in triggers:
             pauses, faults = pauses + (not trigger.error), faults + bool(trigger.error)
-        child = Trail(at, trail, move, pauses, faults, self._calls_after(trail, offer) if goal.workers else (), extra)
+        calls = allowance.calls_after(trail, offer) if self.goal.workers else ()
+        child = Trail(at, trail, move, pauses, faults, calls, extra)
         turns, ruling, broken = stepper.turns, stepper.ruling, stepper.broken
         if broken or ruling.load or offer.hazard or triggers:
             self._nominate(child, move, broken, ruling.load)
@@ -209,12 +125,9 @@ class Search:
             self._seen[at, ruling.follow_up] = 1
             self._follow_up(child, ruling.follow_up)
         if turns and not extra:
-            for trigger in self._triggers(turns, child, offer):
+            self._note_long_calls(turns)
+            for trigger in allowance.triggers(turns, child, offer, self.depth):
                 self._try(trail, offer, (*triggers, trigger))
-
-    def _calls_after(self, trail: Trail, offer: Offer) -> tuple[int, ...]:
-        calls = trail.calls + (0,) * (offer.is_a_birth or bool(offer.action.child))
-        return tuple(each + (slot == offer.slot and self._is_counted(offer)) for slot, each in enumerate(calls))
 
     def _add(self, trail: Trail, broken: tuple[str, ...]) -> None:
         """Adds a situation to the next layer, unless an earlier visit covers it."""
@@ -243,38 +156,12 @@ class Search:
             action = replace(action, worker=WORKERS[trail.at.newcomer], thread=0, slot=0)
         self._try(trail, trail.at.judge.offer(action), (), trail.extra + 1)
 
-    def _triggers(self, turns: list[tuple[int, Walk]], trail: Trail, offer: Offer) -> list[Trigger]:
-        """Returns each further pause or fault that the bounds allow in the step that has just been played."""
-        found = []
-        assert trail.before
-        # A pause in the last step could break something only through a call that waits or a thread that sleeps.
-        has_a_future = self.depth + 1 != self.goal.steps or any(mind.node.flags for mind in trail.before.at.minds)
-        for slot, walk in turns:
+    def _note_long_calls(self, turns: list[tuple[int, Walk]]) -> None:
+        for _, walk in turns:
             if len(walk.points) > _MOST_RECORD_LOCKS and self.cost < Cost.LONG_CALLS:
                 locks = sum(bool(node.site and node.site.name == "fcntl") for node in walk.points)
-                is_long = len(walk.points) > _MOST_POINTS or locks > _MOST_RECORD_LOCKS
-                self.cost = Cost.LONG_CALLS if is_long else self.cost
-            may_pause = self.scouting is not Scouting.HOLDERS or offer.judge.state.is_holding(WORKERS[slot])
-            if has_a_future and may_pause and trail.pauses < self.goal.pauses:
-                sites = walk.pauses.keys() - walk.locked if self.scouting else walk.pauses
-                found += [Trigger(slot, node.site) for node in walk.points if node.site and node.site in sites]
-            for node in walk.points if self._failing and trail.faults < self.goal.faults else ():
-                found += [Trigger(slot, node.site, each) for each in self._errors_at(node, slot, offer) if node.site]
-        return found
-
-    def _errors_at(self, node: Node, slot: int, offer: Offer) -> list[str]:
-        assert node.site and node.request
-        state = offer.judge.state
-        call = state.calls.get((WORKERS[slot], node.site.thread))
-        action = call.action if call else offer.action
-        if (call and call.has_met_a_fault) or action.fault or action.kind not in CALL_KINDS.keys() - {"probe"}:
-            return []
-        if (key := (node.request.outline, action.kind, action.thread, state.mount)) not in self._errors:
-            view = View(state, (), [(Point(node.site.name), node.request)])
-            names = (name for name in self._failing if state.mount or not HAZARDS[name].comes_after)
-            faults = (each.get("fault") for name in names for each in HAZARDS[name].changes(view, action))
-            self._errors[key] = [each.error for each in faults if each and each.at.syscall == node.site.name]
-        return self._errors[key]
+                if len(walk.points) > _MOST_POINTS or locks > _MOST_RECORD_LOCKS:
+                    self.cost = Cost.LONG_CALLS
 
     def _nominate(self, trail: Trail, move: Move, broken: tuple[str, ...], load: tuple[str, int] | None) -> None:
         """Asks for a real run of a break, of the first use of each hazard, and of a count that may be leaking."""
@@ -314,7 +201,7 @@ class Search:
                     yield
                 runner.knowledge.gaps += tries > _MOST_TRIES
                 done += 1
-                self._share_done = done / (done + len(waiting) - number + len(self._unknown))
+                self._progress.share_done = done / (done + len(waiting) - number + len(self._unknown))
                 yield from self._confirm()
                 if not done % _SITUATIONS_IN_A_TURN:
                     yield
@@ -341,7 +228,8 @@ class Search:
             nonlocal steps, faults
             if (steps := steps + 1) > self.goal.steps or not is_a_step or at.judge.waiting > self._most_waiting:
                 return None
-            for offer in sorted(self._menu(Trail(at, faults=faults)), key=lambda each: each.action.kind != "resume"):
+            menu = self._allowance.menu(Trail(at, faults=faults))
+            for offer in sorted(menu, key=lambda each: each.action.kind != "resume"):
                 try:
                     if offer.action.resource == RESOURCES[0]:
                         self._stepper.step(at, offer)

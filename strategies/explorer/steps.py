@@ -143,9 +143,8 @@ class Stepper:
             return
         if offer.action.how == "SIGKILL" and (mind.helpers <= 0 or self.memory.traits.is_command):
             if (walk := self.memory.walks.get(key := (mind, self.store))) is None:
-                cursor = Cursor(self.tree, self.stores, mind, self.store)
-                cursor.kill()
-                walk = self.memory.walks[key] = Walk(Stop(mind, cursor.store, _KILLED), {}, [], False, set())
+                store = self.stores.after_a_kill(self.store, mind.slot, mind.mark)
+                walk = self.memory.walks[key] = Walk(Stop(mind, store, _KILLED), {}, [], False, set())
             assert walk.end
             self._take(walk.end)
             del self.minds[offer.slot]

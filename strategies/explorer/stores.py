@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import WORKERS, File
-from lockfuzz.strategies.explorer.model import Shared
+from lockfuzz.strategies.explorer.model import Shared, step
 from lockfuzz.strategies.explorer.renaming import atoms_in, is_a_pid, maker_of
 
 VERIFIERS_SLOT = len(WORKERS)
@@ -87,6 +88,16 @@ class Stores:
     def changed(self, store: Store, change: Hashable, named: int = 0) -> Store:
         store = self.frozen(store)
         return self.hidden((store, change), store.named | named, store.now)
+
+    def after_a_kill(self, store: Store, slot: int, mark: Hashable) -> Store:
+        """`mark` is where the worker last changed a hidden store, if it ever has."""
+        if not (shared := store.shared):
+            is_named = store.named >> slot & 1
+            return self.changed(store, ("killed", mark, is_named and slot + 1)) if is_named or mark else store
+        for life in store.shared.lives.values():
+            if life.worker == slot and not life.is_over:
+                shared = step(shared, slot, Request("exit", process=life.process))[1]
+        return store if shared is store.shared else self.modelled(shared)
 
     def later(self, store: Store, delay: int) -> Store:
         if not delay:

@@ -90,10 +90,19 @@ class Tree:
         self.digits = 0  # The length of the latest PIDs.
         self.remembers = False  # True once a worker has acted between two of its tries.
         self.wrong_answers: set[str] = set()  # The names of the requests about which the model has been wrong.
+        self.answers_compared = 0
+        self.trusts_other_jobs = True
+        # Where a worker has come up with some text. Only a second worker there can show whether it has a token.
+        self.writers: set[Hashable] = set()
+        self.has_a_new_writer = False
         self.clear()
+
+    def tell_workers_apart(self) -> None:
+        self.are_alike, self.vocabulary = False, Vocabulary(self.vocabulary.has_pids)
 
     def clear(self) -> None:
         self.root = Node()
+        self.varies = False  # True once a process has differed by itself.
         self.plans: dict[Hashable, Plan] = {}
         self.idle_actions: set[Hashable] = set()  # Actions that had nothing to act on, each with its store.
         self.judged: set[Hashable] = set()  # The ends of races that a real run has compared with the serial orders.

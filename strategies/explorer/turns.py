@@ -12,7 +12,7 @@ from lockfuzz.data.exchange import OK, WAITS, Answer, Request
 from lockfuzz.data.history import BACKGROUND, LINE, STORE, Action, Event, Reply, Syscall
 from lockfuzz.data.points import Points
 from lockfuzz.strategies.explorer.judge import WITH_A_TURN
-from lockfuzz.strategies.explorer.steps import Phase
+from lockfuzz.strategies.explorer.steps import Mode, Phase
 from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Fact, Site
 from lockfuzz.world.trace import IS_WAITING, LOST, SLEEPS, Happening, How, Reading, Snapshot, TracedStep
@@ -52,6 +52,19 @@ class RealStep(NamedTuple):
     ends: dict[Phase, int]  # When the phases with a plan ended.
     seeds: dict[str, int]
     sight: Sight
+
+
+@dataclass(eq=False)
+class Run:
+    mode: Mode
+    start: Snapshot | None
+    origin: int
+    uses: frozenset[str] = frozenset()
+    steps: list[RealStep] = field(default_factory=list)
+    planned: int = 0  # In a race, the steps after this many are the schedule's ending.
+    has_other_seeds: bool = False
+    is_random: bool = False
+    is_foreign: bool = False
 
 
 def anywhere(text: str, root: str) -> str:
@@ -184,10 +197,8 @@ def _facts_of(syscall: Syscall) -> Iterator[Fact]:
     if syscall.injected:
         yield Fact("fault", syscall.fault, syscall.thread, bool(syscall.nth))
     if syscall.writes or (syscall.request.creates and not syscall.error):
-        is_a_renewal = not syscall.nth or syscall.thread == BACKGROUND
-        yield Fact(
-            "write" if syscall.writes else "open", syscall.file * is_a_renewal, syscall.thread, bool(syscall.nth)
-        )
+        renewed = syscall.file if not syscall.nth or syscall.thread == BACKGROUND else ""
+        yield Fact("write" if syscall.writes else "open", renewed, syscall.thread, bool(syscall.nth))
 
 
 def _reply(reply: Reply, event: Event, result: str = "") -> Fact:
@@ -215,10 +226,8 @@ def _add_the_ends(turns: defaultdict[Phase, list[Turn]], step: TracedStep, event
         items = last[name].items
         at = len(items) - bool(items and items[-1].request.name == "rest")
         items.insert(at, Item(request, items[-1].time if items else last[name].time, facts=(fact,)))
-    waiting, dead = (
-        {each.worker for each in event.replies if each.status == "waiting"},
-        {e.worker for e in event.deaths},
-    )
+    waiting = {each.worker for each in event.replies if each.status == "waiting"}
+    dead = {each.worker for each in event.deaths}
     for phase, some in turns.items():
         for turn in some:
             items, is_last = turn.items, turn is last[turn.worker]

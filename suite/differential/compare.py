@@ -14,7 +14,8 @@ from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import RESOURCES, Action
-from lockfuzz.strategies.explorer.learn import Follower, Knowledge
+from lockfuzz.strategies.explorer.follower import Follower
+from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.strategies.explorer.runs import run_of
 from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.world.kernel import procfs
@@ -98,7 +99,7 @@ def _score(trial):
     requests = sum(
         entry.how in (How.ASKS, How.ASKS_AGAIN, How.BORN) and entry.request.name != "reply" for entry in entries
     )
-    return Score(requests, knowledge.answers_compared, tuple(knowledge.tree.wrong_answers))
+    return Score(requests, knowledge.tree.answers_compared, tuple(knowledge.tree.wrong_answers))
 
 
 def _in_workers(fixture, report, steps, is_still):

@@ -29,7 +29,7 @@ def _recorded(fixture, report, settings, budget_ends_after):
             runs.append((purpose, trial.schedule, trial.hazards))
             super().finished(trial, purpose)
             if len(runs) == budget_ends_after:
-                self._budget_began -= settings.budget
+                self.budget.start -= settings.budget
 
     return Recorded(fixture, settings, time.monotonic(), report).run(), runs
 

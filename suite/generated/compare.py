@@ -21,8 +21,9 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.results import Claim
 from lockfuzz.data.settings import Bounds
+from lockfuzz.strategies.explorer.bounds import Goal
 from lockfuzz.strategies.explorer.runs import Runner
-from lockfuzz.strategies.explorer.search import MOST_WAITING, Goal, Search
+from lockfuzz.strategies.explorer.search import MOST_WAITING, Search
 from lockfuzz.strategies.explorer.steps import Mode
 
 # Each entry limits the workers, calls and pauses of an exhaustive search, and the entries go from small to large. A

@@ -1,4 +1,4 @@
-"""Counts what the schedules run on one target have exercised, so that the result can report it."""
+"""Counts what the schedules on one target have exercised. The searches steer by that, and the result reports it."""
 
 from collections import Counter
 
@@ -8,21 +8,17 @@ from lockfuzz.world.launcher import Calling
 
 
 class Counts:
-    """Running totals for one target: the schedules and steps run, hazards used, calls' outcomes and pauses made."""
-
     def __init__(self, calling: Calling) -> None:
-        self.schedules = 0
-        # This counts the schedules that each phase of the search has run, by the phase's name, such as "random".
-        self.spent: Counter[str] = Counter()
-        self.actions = 0
-        # This counts the schedules that paused a call, which lets other calls overlap it. It is kept only for targets
-        # with no separate acquire and release: the operations of `lockfuzz race`, or a `work` method that locks inside.
+        self.schedules = self.actions = 0
+        self.spent: Counter[str] = Counter()  # Schedules, by their purpose.
+        self.tried: Counter[str] = Counter()  # Schedules, by each hazard that they used.
+        # Schedules that paused a call, which lets other calls overlap it. Kept only for targets with no separate
+        # acquire and release: the operations of a race, or a `work` method that locks inside.
         self.overlaps = 0
-        self.tried: Counter[str] = Counter()  # This counts the schedules that used each hazard.
         self.pause_points: set[str] = set()
         self._replies: Counter[str] = Counter()
         self._calling = calling
-        self._also_busy: set[str] = set()  # These are the exception classes that were taken to mean busy.
+        self._also_busy: set[str] = set()  # The exception classes that were taken to mean busy.
 
     @property
     def wins(self) -> int:
@@ -54,10 +50,7 @@ class Counts:
                     self._also_busy.add(reply.error)
 
     def notes(self) -> list[str]:
-        """Returns a warning for each exception class that lockfuzz only assumed to mean "the lock is busy".
-
-        These are the classes that the lock did not raise earlier, when lockfuzz was learning how it refuses an acquire.
-        """
+        """Warns of each exception class that was taken to mean busy, but that no refusal raised in learning."""
         if not self._calling.busy_was_learned:
             return []
         unlearned = self._also_busy - set(self._calling.recipe.busy)
