@@ -73,7 +73,7 @@ def _files_of(trial: Trial) -> _Files:
         content: Hashable = None
         if stat.S_ISLNK(status.st_mode):
             content = os.readlink(path)
-        elif stat.S_ISREG(status.st_mode) and (time := clock.last_modified(status.st_ino)) is not None:
+        elif stat.S_ISREG(status.st_mode) and (time := clock.files.last_modified(status.st_ino)) is not None:
             files.times[path] = time
             is_readable = os.access(path, os.R_OK)
             content = status.st_nlink, hashlib.blake2b(Path(path).read_bytes()).digest() if is_readable else object()

@@ -62,10 +62,7 @@ class Clock:
         # clocks must agree with the real boot time.
         self._origins |= dict.fromkeys(_BOOT_CLOCKS, wall - epoch.booted * SECOND)
         self.skews: Counter[str] = Counter()  # How far each worker's wall clock is ahead.
-        files = self.files = FileTimes(self._stamp, set_up_since, epoch.wall * SECOND, is_still=is_still)
-        self.modified, self.changed, self.restamp = files.modified, files.changed, files.restamp
-        self.last_modified, self.birth_and_change = files.last_modified, files.birth_and_change
-        self.copy_times = files.copy_times
+        self.files = FileTimes(self._stamp, set_up_since, epoch.wall * SECOND, is_still=is_still)
         self._advance(0)
 
     @property

@@ -43,7 +43,7 @@ def test_a_bug_under_a_deployment_hazard_is_found_shrunk_and_replayed(name, foun
     result = check(field(name), hazards=hazards, promise=hazards, until_bug=True)
     [bug] = [each for each in result.bugs if each.key == (invariant, frozenset(hazards))]
     assert len(bug.schedule) <= 6, str(bug)
-    assert bug.fix, str(bug)
+    assert bug.why, str(bug)
     assert lockfuzz.replay(bug).verdict == "failed"
 
 

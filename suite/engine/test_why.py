@@ -286,6 +286,7 @@ FIXES = {
     "eperm-means-alive": fixes.ONLY_ESRCH_IS_DEAD,
     "zombie-holder": fixes.KNOW_A_ZOMBIE,
     "unlock-before-flush": fixes.UNLOCK_LAST,
+    "killed-halfway": fixes.ONE_STEP,
     "truncate-in-place": fixes.RENAME_INTO_PLACE,
     "trusts-wall-clocks": fixes.ONE_CLOCK,
     "deletes-a-successors-key": fixes.COMPARE_AND_DELETE,

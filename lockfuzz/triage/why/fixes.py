@@ -21,6 +21,10 @@ GUARD_THE_REMOVAL = (
 COMPARE_AND_DELETE = "compare the token and delete in one step: in a script, or in the WHERE of one statement."
 LINK_A_WHOLE_RECORD = "write the record to a temporary file and link that into place, so that it is never seen empty."
 RENAME_INTO_PLACE = "write a temporary file in the same folder, and then rename it into place."
+ONE_STEP = (
+    "make the changes in one step, such as one rename or one transaction. If a kill is no concern, pass"
+    " --no-promise crash."
+)
 UNLOCK_LAST = "finish the write, and flush or close the file, before unlocking."
 RECORD_THE_START_TIME = "record the process's start time beside its PID and compare both, or use a kernel lock."
 KNOW_A_ZOMBIE = "use a kernel lock, or take the state Z in /proc/PID/stat to mean dead."
@@ -45,6 +49,8 @@ def fix_for(kept: Slice) -> str:
 def _for_a_window(kept: Slice, window: Window) -> Iterator[tuple[str, object]]:
     opens = window.opens
     overlaps, is_a_write = INVARIANTS[kept.case.code].is_overlap, window.point.syscall == "write"
+    if window.is_fatal and kept.case.code == "serializable" and not (opens and opens.syscall.request.empties):
+        yield ONE_STEP, opens
     if not opens or opens.database:
         return
     spoiler, act = kept.spoilers.get(opens), kept.acts.get(opens)

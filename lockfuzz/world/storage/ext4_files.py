@@ -114,5 +114,5 @@ class Ext4Files:
         gone, file.real, inode = file.real, RealFile(path), os.stat(path).st_ino
         self.by_inode[inode] = self.by_inode.pop(old.st_ino)
         self._recorder.label(inode, new=True)
-        self._clock.copy_times(old.st_ino, inode)
+        self._clock.files.copy_times(old.st_ino, inode)
         gone.close()

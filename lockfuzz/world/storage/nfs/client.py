@@ -175,7 +175,7 @@ class Client:
                 return errno.ESTALE
             for offset, data in unsent.pieces:
                 unsent.file.write(offset, data)
-            self._clock.modified(handle.inode)
+            self._clock.files.modified(handle.inode)
             if after := self.check(path):
                 after.lacks_an_attribute = True
         return 0

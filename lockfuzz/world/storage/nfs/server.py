@@ -51,7 +51,7 @@ class Server:
             status = os.stat(path, follow_symlinks=path.startswith("/proc/"))
         except OSError:
             return None
-        born, changed = self.clock.birth_and_change(status.st_ino)
+        born, changed = self.clock.files.birth_and_change(status.st_ino)
         return Attributes(Handle(status.st_ino, born), (changed, status.st_nlink), status)
 
     def find(self, handle: Handle, likely: str) -> str:
@@ -67,7 +67,7 @@ class Server:
         plain, extended = ctypes.create_string_buffer(_STAT_BYTES), ctypes.create_string_buffer(_STATX_BYTES)
         libc.syscall(numbers["newfstatat"], _AT_FDCWD, os.fsencode(path), plain, flags)
         libc.syscall(numbers["statx"], _AT_FDCWD, os.fsencode(path), flags, _STATX_BASIC_AND_BIRTH, extended)
-        return self.clock.restamp(plain.raw, statx=False), self.clock.restamp(extended.raw, statx=True)
+        return self.clock.files.restamp(plain.raw, statx=False), self.clock.files.restamp(extended.raw, statx=True)
 
     def is_stale(self, file: Attributes) -> bool:
         """A server of version 3 forgets a deleted file, and one of version 4 keeps it while it is open."""
@@ -87,12 +87,12 @@ class Server:
             os.utime(file.path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def rename(self, old: str, new: str) -> None:
-        self.clock.changed(os.lstat(old).st_ino)
+        self.clock.files.changed(os.lstat(old).st_ino)
         os.rename(old, new)
-        self.clock.modified(os.lstat(os.path.dirname(new)).st_ino)
+        self.clock.files.modified(os.lstat(os.path.dirname(new)).st_ino)
 
     def remove(self, path: str) -> None:
         with suppress(OSError):  # Another machine may have removed the file first.
-            self.clock.changed(os.lstat(path).st_ino)
+            self.clock.files.changed(os.lstat(path).st_ino)
             os.unlink(path)
-            self.clock.modified(os.lstat(os.path.dirname(path)).st_ino)
+            self.clock.files.modified(os.lstat(os.path.dirname(path)).st_ino)
