@@ -21,7 +21,7 @@ from lockfuzz.config.options import Options, options_from
 from lockfuzz.data.finding import Finding, timeline
 from lockfuzz.data.results import Result
 from lockfuzz.triage.replayer import Replayer
-from lockfuzz.world.launcher import Start
+from lockfuzz.world.launch.launcher import Start
 
 
 @dataclass

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lockfuzz.data.history import Syscall
 from lockfuzz.trial.footprints import Access, Footprint, accesses_in
 from lockfuzz.trial.trial import Trial
-from lockfuzz.world.baseline import walk
+from lockfuzz.world.sandbox.baseline import walk
 
 _MOST_KEPT = 8  # For each list of results.
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from lockfuzz.data.words import ordinal
 from lockfuzz.trial.trial import Trial
-from lockfuzz.world.launcher import Calling
+from lockfuzz.world.launch.launcher import Calling
 
 
 class Counts:

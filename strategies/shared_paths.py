@@ -14,8 +14,8 @@ from lockfuzz.data.names import stable_name
 from lockfuzz.data.results import SharedPath
 from lockfuzz.data.words import count, joined
 from lockfuzz.trial.footprints import changed_names, footprint_of
-from lockfuzz.world.trace import Happening, Trace
-from lockfuzz.world.workers import VERIFIER
+from lockfuzz.world.record.trace import Happening, Trace
+from lockfuzz.world.steps.workers import VERIFIER
 
 _MOST_GROUPS = 12  # If more paths than this are shared, some folders stand for all that is in them.
 _LOCKED, _LISTED, _SENT = "locked", "listed", "sent to the server"

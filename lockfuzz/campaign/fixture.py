@@ -27,10 +27,10 @@ from lockfuzz.trial.executor import Beside, Executor, Setup
 from lockfuzz.trial.timing import Timing
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.launcher import Launcher
-from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.launch.launcher import Launcher
+from lockfuzz.world.launch.spawner import StartError
+from lockfuzz.world.sandbox.sandbox import Sandbox
 from lockfuzz.world.service import Service
-from lockfuzz.world.spawner import StartError
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".cjs", ".rb", ".pl", ".php", ".jar")
 

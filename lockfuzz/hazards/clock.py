@@ -8,7 +8,7 @@ from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State, sure_seconds
-from lockfuzz.world.waker import MOST_WAKES
+from lockfuzz.world.steps.waker import MOST_WAKES
 from lockfuzz.world.world import World
 
 # These jumps, in seconds, go just past the timeouts that people tend to choose: 5 s, a minute, an hour and a day.

@@ -8,7 +8,7 @@ from lockfuzz.data.target import WALL_CLOCK, Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.hazards.clock import JUMPS, SPARE_SECONDS
 from lockfuzz.oracle.state import State
-from lockfuzz.world.clock import SECOND
+from lockfuzz.world.time.clock import SECOND
 from lockfuzz.world.world import World
 
 _NEWCOMERS = 1  # Workers that have not started are interchangeable, so a wrong clock is tried on only this many.

@@ -10,7 +10,7 @@ from lockfuzz.data.errors import check_among
 from lockfuzz.data.history import Action, Change
 from lockfuzz.data.target import IDENTITY, PROBES, Traits
 from lockfuzz.hazards.base import BirthHazard
-from lockfuzz.world.containers import KINDS
+from lockfuzz.world.state.containers import KINDS
 
 
 class InAContainer(BirthHazard):

@@ -7,7 +7,7 @@ from lockfuzz.data.history import Action
 from lockfuzz.data.target import PROBES, Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle.state import State
-from lockfuzz.world.watchers import Tracer
+from lockfuzz.world.watching.watchers import Tracer
 from lockfuzz.world.world import World
 
 # This program forks a child that exits at once, prints the child's PID, and never reaps the child.

@@ -6,7 +6,7 @@ import stat
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.files import FileHazard, Tamper, content_of, each_file, file_label
-from lockfuzz.world.baseline import remove
+from lockfuzz.world.sandbox.baseline import remove
 from lockfuzz.world.world import World
 
 

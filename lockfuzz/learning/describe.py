@@ -2,7 +2,7 @@
 
 from lockfuzz.data.words import joined
 from lockfuzz.trial.executor import Setup
-from lockfuzz.world.launcher import Start
+from lockfuzz.world.launch.launcher import Start
 
 
 def describe(setup: Setup, name: str, *, waits: bool) -> str:

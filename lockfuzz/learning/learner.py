@@ -35,7 +35,7 @@ from lockfuzz.worker.adapter import class_name
 from lockfuzz.worker.command import CannotRunCommand
 from lockfuzz.worker.extras import MISTAKE
 from lockfuzz.world.confinement.network import NO_SERVER
-from lockfuzz.world.launcher import Start
+from lockfuzz.world.launch.launcher import Start
 
 _MOST_TRIES_SHOWN = 10
 _SHORTEST_SLEEP = 0.0005  # In virtual seconds. A lock that only reads the clock moves it far less.

@@ -23,8 +23,8 @@ from lockfuzz.trial.serial import Variation
 from lockfuzz.trial.trial import Trial
 from lockfuzz.worker import LATE_IMPORTS
 from lockfuzz.world.confinement.network import NO_SERVER
-from lockfuzz.world.launcher import Calling, Start
-from lockfuzz.world.pacer import Allowance
+from lockfuzz.world.launch.launcher import Calling, Start
+from lockfuzz.world.steps.pacer import Allowance
 
 # The seconds that an operation may wait, also for what a killed one left behind, before it counts as stuck.
 _LONGEST_WAIT = JUMPS[-1]

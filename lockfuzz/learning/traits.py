@@ -9,7 +9,7 @@ from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.executor import Executor
-from lockfuzz.world.containers import KINDS
+from lockfuzz.world.state.containers import KINDS
 
 _LEASES_TO_OUTLAST = 3
 _CONTAINER = next(iter(KINDS))

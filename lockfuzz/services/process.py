@@ -17,11 +17,11 @@ from typing import Any, Self
 from lockfuzz.data.errors import UsageError
 from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.worker.pidfd import open_process, send_signal
-from lockfuzz.world.baseline import remove
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel.ptrace import libc
-from lockfuzz.world.launcher import PACKAGE_PARENT
-from lockfuzz.world.sandbox import claim_folder, clear_leftovers
+from lockfuzz.world.launch.launcher import PACKAGE_PARENT
+from lockfuzz.world.sandbox.baseline import remove
+from lockfuzz.world.sandbox.sandbox import claim_folder, clear_leftovers
 
 _SET_PDEATHSIG = 1
 _SECONDS_TO_ANSWER = 30

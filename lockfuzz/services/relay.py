@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Generic, Protocol, TypeVar
 
-from lockfuzz.world.clock import SECOND, Clock
+from lockfuzz.world.time.clock import SECOND, Clock
 
 FINEST_TIME = SECOND // 1000  # The servers' timeouts are in milliseconds, so a smaller step has no effect.
 _NO_LINGERING = struct.pack("ii", 1, 0)

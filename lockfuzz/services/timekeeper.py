@@ -18,8 +18,8 @@ from lockfuzz.world.intercept.times import tell_the_time
 from lockfuzz.world.kernel import seccomp
 from lockfuzz.world.kernel.memfd import memory_file
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
-from lockfuzz.world.tasks import Entry, Task
-from lockfuzz.world.watchers import Tracer
+from lockfuzz.world.state.tasks import Entry, Task
+from lockfuzz.world.watching.watchers import Tracer
 
 _MOMENT = struct.Struct("q")
 

@@ -17,7 +17,7 @@ from lockfuzz.triage.ledger import Ledger, Reason
 from lockfuzz.triage.places import Location, with_latest_pauses
 from lockfuzz.triage.reducer import Reducer, size
 from lockfuzz.trial.executor import Executor
-from lockfuzz.world.launcher import Start
+from lockfuzz.world.launch.launcher import Start
 
 
 @dataclass

@@ -20,7 +20,7 @@ from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.serial import UNDECIDED
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.kernel.faults import ERRNOS, errors_for
-from lockfuzz.world.launcher import Start
+from lockfuzz.world.launch.launcher import Start
 
 _RUNS = 3
 _MOST_VARIANTS = 400

@@ -1,8 +1,8 @@
 """Makes the virtual clock for each run of one target."""
 
-from lockfuzz.world.clock import SECOND, Clock, Epoch
 from lockfuzz.world.host import Host
-from lockfuzz.world.trace import Snapshot, Trace, snapshot_of
+from lockfuzz.world.record.trace import Snapshot, Trace, snapshot_of
+from lockfuzz.world.time.clock import SECOND, Clock, Epoch
 
 # What `prepare` makes is compared with its first result twice in this many runs, to see whether it depends on the time.
 _RUNS_BETWEEN_SNAPSHOTS = 32

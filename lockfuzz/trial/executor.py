@@ -20,14 +20,14 @@ from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
 from lockfuzz.trial.trial import Trial
 from lockfuzz.trial.warnings import Warnings
-from lockfuzz.world.channel import AnyChannel
-from lockfuzz.world.clock import SECOND
-from lockfuzz.world.launcher import Calling, Greeting, Launcher, Start
+from lockfuzz.world.launch.launcher import Calling, Greeting, Launcher, Start
+from lockfuzz.world.record.trace import Trace
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Worker
-from lockfuzz.world.trace import Trace
-from lockfuzz.world.workers import Births
+from lockfuzz.world.state.channel import AnyChannel
+from lockfuzz.world.state.tasks import Worker
+from lockfuzz.world.steps.workers import Births
+from lockfuzz.world.time.clock import SECOND
 from lockfuzz.world.world import World
 
 # A violation must recur in this many reruns with forked workers before it can be put down to their being forked.

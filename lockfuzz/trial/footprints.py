@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import Syscall
 from lockfuzz.world.intercept.table import TELL_MORE
-from lockfuzz.world.trace import LOST, Happening, How, TracedStep
+from lockfuzz.world.record.trace import LOST, Happening, How, TracedStep
 
 # A footprint has paths, for names in folders, paths with a slash at the end, for the lists of names in folders, and
 # numbers, for the contents of inodes. It may also have these, and a `_Locks` for an inode.

@@ -1,6 +1,6 @@
 """Measures how long a target's calls take, and decides from that how long to wait before a call counts as hung."""
 
-from lockfuzz.world.pacer import FULL_PATIENCE, Allowance
+from lockfuzz.world.steps.pacer import FULL_PATIENCE, Allowance
 
 _SHORT_PATIENCE = 0.4  # This many seconds of processor time are enough to suspect a hang.
 # The limit grows to this many times the longest call that has ended. A smaller factor would mistake slow calls for

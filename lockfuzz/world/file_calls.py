@@ -14,8 +14,8 @@ from lockfuzz.data.history import Event, Syscall
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.paths import Located
-from lockfuzz.world.tasks import Entry, Step, Task
+from lockfuzz.world.state.paths import Located
+from lockfuzz.world.state.tasks import Entry, Step, Task
 
 _AT_AN_OFFSET = ("pwrite64", "pwritev", "pwritev2")
 _WITH_A_POINTER_TO_THE_OFFSET = ("copy_file_range", "splice")

@@ -21,8 +21,8 @@ from lockfuzz.world.kernel.notifications import Notifications
 from lockfuzz.world.kernel.requirements import check_machine
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
 from lockfuzz.world.kernel.vdso import SharedClock
-from lockfuzz.world.sandbox import Sandbox
-from lockfuzz.world.watchers import Observer, Tracer
+from lockfuzz.world.sandbox.sandbox import Sandbox
+from lockfuzz.world.watching.watchers import Observer, Tracer
 
 _SET_CHILD_SUBREAPER = 36
 _SECONDS_BETWEEN_KILLS = 0.05

@@ -4,14 +4,14 @@ import socket
 from collections import deque
 
 from lockfuzz.data.history import Syscall
-from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.file_calls import Storage
 from lockfuzz.world.host import Host
-from lockfuzz.world.pids import Pids
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.record.pids import Pids
+from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.record.trace import Trace
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Worker
-from lockfuzz.world.trace import Trace
+from lockfuzz.world.state.tasks import Worker
+from lockfuzz.world.time.clock import SECOND, Clock
 
 
 class Sockets:

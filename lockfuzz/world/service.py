@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from lockfuzz.data.exchange import Answer
 from lockfuzz.data.target import Medium
-from lockfuzz.world.clock import Clock
+from lockfuzz.world.time.clock import Clock
 
 # Resumes an SQL statement that is paused inside the server.
 ResumeStatement = Callable[[], None]

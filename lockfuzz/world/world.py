@@ -10,19 +10,19 @@ from typing import Any
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import AWAIT, BODY_RAISES, LINE, Action, Event, KernelLock
-from lockfuzz.world.baseline import remove
-from lockfuzz.world.clock import SECOND
 from lockfuzz.world.intercept.dispatch import intercept
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.listing import Listing
-from lockfuzz.world.pacer import Allowance, Pacer
-from lockfuzz.world.reaper import BUSY_THREAD
-from lockfuzz.world.replies import Replies
+from lockfuzz.world.record.trace import How
+from lockfuzz.world.sandbox.baseline import remove
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import OpenCall
-from lockfuzz.world.trace import How
-from lockfuzz.world.triggers import triggers_of
-from lockfuzz.world.workers import VERIFIER, Births, Workers
+from lockfuzz.world.state.tasks import OpenCall
+from lockfuzz.world.state.triggers import triggers_of
+from lockfuzz.world.steps.listing import Listing
+from lockfuzz.world.steps.pacer import Allowance, Pacer
+from lockfuzz.world.steps.reaper import BUSY_THREAD
+from lockfuzz.world.steps.replies import Replies
+from lockfuzz.world.steps.workers import VERIFIER, Births, Workers
+from lockfuzz.world.time.clock import SECOND
 
 NO_ANSWER_FROM_VERIFY = "verify did not return."
 _PATIENCE_WITH_A_BUSY_THREAD = 0.2  # With a thread that never rests, each step would otherwise take seconds.

@@ -18,9 +18,9 @@ from lockfuzz.strategies.explorer.steps import Memory, Phase, Situation, Stepper
 from lockfuzz.strategies.explorer.stores import VERIFIERS_SLOT, Store
 from lockfuzz.strategies.explorer.tree import AT_REST, CLOCKS, SLEEP, Node, Plan, Site, Unknown, Witness
 from lockfuzz.strategies.explorer.turns import RETRIES, Item, RealStep, Run, Turn
-from lockfuzz.world.clock import MILLISECOND
-from lockfuzz.world.trace import IS_WAITING, SLEEPS, Reading
-from lockfuzz.world.workers import VERIFIER
+from lockfuzz.world.record.trace import IS_WAITING, SLEEPS, Reading
+from lockfuzz.world.steps.workers import VERIFIER
+from lockfuzz.world.time.clock import MILLISECOND
 
 
 class Follower(Stepper):

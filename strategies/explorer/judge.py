@@ -25,7 +25,7 @@ from lockfuzz.strategies.actions import changed_calls, keeps_time, next_actions,
 from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Fact, Unknown
 from lockfuzz.trial.verifier import Verifier
-from lockfuzz.world.clock import SECOND
+from lockfuzz.world.time.clock import SECOND
 
 _MODELLED = frozenset((*CALL_KINDS, "resume", "wait", "exit", "crash", "clock"))
 WITH_A_TURN = _MODELLED - {"wait", "clock", "beat"}  # These actions begin with a turn of their own worker.

@@ -11,7 +11,7 @@ from lockfuzz.strategies.explorer.steps import Memory, Mode
 from lockfuzz.strategies.explorer.stores import Store, Stores
 from lockfuzz.strategies.explorer.tree import Tree
 from lockfuzz.strategies.explorer.turns import Run
-from lockfuzz.world.trace import Snapshot
+from lockfuzz.world.record.trace import Snapshot
 
 # The first runs are kept, up to this many requests in all, so that a lesson does not cost what they have shown.
 _MOST_KEPT = 20_000

@@ -13,7 +13,7 @@ from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.renaming import MOST_ATOMS, atom, atoms_in, is_a_pid, maker_of, number_of, placeholder
 from lockfuzz.strategies.explorer.stores import Store, Stores, lockers, mentions
 from lockfuzz.strategies.explorer.tree import SLEEP, Fact, Node, Tree
-from lockfuzz.world.trace import SLEEPS
+from lockfuzz.world.record.trace import SLEEPS
 
 # These requests have no answer, and change nothing that workers share.
 _TOLD_NOTHING = frozenset(("reply", "death", "lost session", "verdict", "thread", "log", "nothing", SLEEP))

@@ -21,7 +21,7 @@ from lockfuzz.data.constants import O_PATH, O_TMPFILE
 from lockfuzz.data.exchange import AT_THE_POSITION, KEPT, LARGEST_CONTENT, OK, WAITS, Answer, Request, Span, Status
 from lockfuzz.data.ranges import LockedRange, LockOwner
 from lockfuzz.strategies.explorer.renaming import is_cut_at, sorts_by_chance
-from lockfuzz.world.trace import Snapshot
+from lockfuzz.world.record.trace import Snapshot
 
 _ROOT = 0
 _MOST_LINKS = 40  # The kernel follows this many symlinks in one path.

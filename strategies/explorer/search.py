@@ -17,7 +17,7 @@ from lockfuzz.strategies.explorer.judge import Offer
 from lockfuzz.strategies.explorer.runs import LEAK, Chooser, Move, Runner
 from lockfuzz.strategies.explorer.steps import GUARDED_DATA, Mode, Situation, Stepper, Trigger, Walk
 from lockfuzz.strategies.explorer.tree import Unknown
-from lockfuzz.world.trace import IS_WAITING, SLEEPS
+from lockfuzz.world.record.trace import IS_WAITING, SLEEPS
 
 MOST_WAITING = 2  # The default search goes no further once more calls than this wait at the same time.
 # A call is long if it makes more system calls than the first number, or more of `fcntl` than the second, as in SQLite.

@@ -18,8 +18,8 @@ from lockfuzz.strategies.explorer.judge import Judge, Judges, Offer, Ruling
 from lockfuzz.strategies.explorer.minds import Cursor, Mind, Stop
 from lockfuzz.strategies.explorer.stores import INODES_OF_A_SLOT, PIDS, VERIFIERS_SLOT, Store, Stores
 from lockfuzz.strategies.explorer.tree import AT_REST, Fact, Node, Plan, Site, Tree, Unknown
-from lockfuzz.world.clock import SECOND
-from lockfuzz.world.trace import IS_WAITING
+from lockfuzz.world.record.trace import IS_WAITING
+from lockfuzz.world.time.clock import SECOND
 
 # A worker that has many turns in one step can be paused or failed in this many of the first, and in the last.
 FIRST_TURNS = 2

@@ -15,8 +15,8 @@ from lockfuzz.strategies.explorer.judge import WITH_A_TURN
 from lockfuzz.strategies.explorer.steps import Mode, Phase
 from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Fact, Site
-from lockfuzz.world.trace import IS_WAITING, LOST, SLEEPS, Happening, How, Reading, Snapshot, TracedStep
-from lockfuzz.world.workers import VERIFIER
+from lockfuzz.world.record.trace import IS_WAITING, LOST, SLEEPS, Happening, How, Reading, Snapshot, TracedStep
+from lockfuzz.world.steps.workers import VERIFIER
 
 _LOOKS = frozenset(("stat", "access", "readlink", "listdir", "read", "seek", "share", "getxattr"))
 _REST, _GONE = Request("rest"), Request("gone")

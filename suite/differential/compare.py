@@ -20,7 +20,7 @@ from lockfuzz.strategies.explorer.runs import run_of
 from lockfuzz.strategies.explorer.steps import Mode
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import NAMES
-from lockfuzz.world.trace import How
+from lockfuzz.world.record.trace import How
 
 WAITS = "waits"
 

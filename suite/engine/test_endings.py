@@ -19,7 +19,7 @@ from lockfuzz.report.files import read_finding, read_run
 from lockfuzz.report.memory import run_folders
 from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.sandbox import Sandbox
+from lockfuzz.world.sandbox.sandbox import Sandbox
 
 pytestmark = pytest.mark.slow
 

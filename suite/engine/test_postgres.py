@@ -26,8 +26,8 @@ def disconnect(how, worker="A"):
 def own_server():
     """Starts a server that stands in for a user's own. On loopback, it requires a password and TLS."""
     from lockfuzz.services.postgres.servers import Cluster
-    from lockfuzz.world.baseline import remove
-    from lockfuzz.world.sandbox import claim_folder
+    from lockfuzz.world.sandbox.baseline import remove
+    from lockfuzz.world.sandbox.sandbox import claim_folder
 
     folder, _ = claim_folder("/tmp")
     host = SimpleNamespace(spared=set(), wait=lambda descriptors, seconds: select.select(descriptors, [], [], seconds))

@@ -21,10 +21,10 @@ from lockfuzz.services.postgres.snapshot import DATABASE, Snapshot
 from lockfuzz.services.postgres.statements import plain
 from lockfuzz.services.process import wait_until
 from lockfuzz.services.timekeeper import ServerClock
-from lockfuzz.world.clock import Clock
 from lockfuzz.world.confinement.network import Address, address_of
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
+from lockfuzz.world.time.clock import Clock
 
 _TURN_KEY = int.from_bytes(b"lockfuzz")
 _SECONDS_TO_CONNECT = 10

@@ -14,9 +14,9 @@ from lockfuzz.services.postgres.faults import Faults
 from lockfuzz.services.postgres.relay import PostgresRelay
 from lockfuzz.services.postgres.statements import Statements
 from lockfuzz.services.process import SECONDS_BETWEEN_POLLS, wait_until
-from lockfuzz.world.clock import Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.service import OnStore, ServerRequest
+from lockfuzz.world.time.clock import Clock
 
 _ONLY_LOCKS = re.compile(r"(?i)\W*(begin|commit|rollback|lock\b|select\b.*\bfor (no key |key )?(update|share)\b)")
 

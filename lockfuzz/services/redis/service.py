@@ -6,8 +6,8 @@ from lockfuzz.data.exchange import Answer
 from lockfuzz.data.target import Medium
 from lockfuzz.services.redis.relay import RedisRelay
 from lockfuzz.services.redis.server import RedisServer
-from lockfuzz.world.clock import Clock
 from lockfuzz.world.service import OnStore
+from lockfuzz.world.time.clock import Clock
 
 
 class Redis:

@@ -7,7 +7,7 @@ from lockfuzz.data.constants import O_PATH, O_TMPFILE
 from lockfuzz.data.exchange import OFD_SETLK, OFD_SETLKW, SETLEASE, SETLK, SETLKW
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.state.tasks import Entry
 
 IOCTL_WRITES = 1 << 30  # The request passes data to the kernel, and so may change the file.
 IOCTL_READS = 1 << 31  # An old request, such as one to a terminal, has neither bit, whatever it does.

@@ -17,9 +17,9 @@ from lockfuzz.world.confinement.refusal import Refusals
 from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.paths import Located
-from lockfuzz.world.sandbox import Sandbox
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.sandbox.sandbox import Sandbox
+from lockfuzz.world.state.paths import Located
+from lockfuzz.world.state.tasks import Entry
 
 # A language runtime writes to these paths for its own purposes, and carries on if the write is denied.
 _HOUSEKEEPING = re.compile(

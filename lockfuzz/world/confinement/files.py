@@ -20,9 +20,9 @@ from lockfuzz.world.confinement.file_rules import FileRules, Redirection
 from lockfuzz.world.confinement.ruling import Ruling, on_another_path
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.paths import Located, locate
-from lockfuzz.world.sandbox import Sandbox
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.sandbox.sandbox import Sandbox
+from lockfuzz.world.state.paths import Located, locate
+from lockfuzz.world.state.tasks import Entry
 
 _OF_THE_SYSTEM = ("/usr/", "/lib", "/bin/", "/etc/", "/sys/", "/proc/", "/dev/")
 _NO_SYMLINKS, _BENEATH, _IN_ROOT = 0x4, 0x8, 0x10  # The RESOLVE_ flags of openat2.

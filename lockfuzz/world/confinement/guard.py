@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.data.words import for_a_shell
-from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.file_rules import FileRules
 from lockfuzz.world.confinement.files import OutsideFiles
 from lockfuzz.world.confinement.network import Network
@@ -15,10 +14,11 @@ from lockfuzz.world.confinement.ruling import Ruling, script_for
 from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import BY_NUMBER, DENIED, KEEP_TO_THE_RUN, NAMES, blind_spot_of
-from lockfuzz.world.paths import locate
-from lockfuzz.world.sandbox import Sandbox
-from lockfuzz.world.source_lines import SourceLines
-from lockfuzz.world.tasks import Entry, Script, Task
+from lockfuzz.world.sandbox.sandbox import Sandbox
+from lockfuzz.world.state.paths import locate
+from lockfuzz.world.state.tasks import Entry, Script, Task
+from lockfuzz.world.watching.blind_spots import BlindSpots
+from lockfuzz.world.watching.source_lines import SourceLines
 
 _UNREADABLE = BlindSpot("a process whose memory lockfuzz may not read", outlasts=True)
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BlindSpot
-from lockfuzz.world.blind_spots import BlindSpots
 from lockfuzz.world.confinement.effects import SideEffect
 from lockfuzz.world.confinement.file_rules import FileRules
 from lockfuzz.world.confinement.files import OutsideFiles
@@ -22,7 +21,8 @@ from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.service import Service
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.state.tasks import Entry
+from lockfuzz.world.watching.blind_spots import BlindSpots
 
 NEEDS_A_SERVER = 'With needs = "redis" or "postgres", or --needs, lockfuzz starts one and gives the lock its address.'
 NO_SERVER = f"It connects to a server that is not there. {NEEDS_A_SERVER}"

@@ -9,7 +9,7 @@ from lockfuzz.world.confinement.ruling import Ruling
 from lockfuzz.world.confinement.signals import answer_for_an_outside_process
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import F_SETOWN, F_SETOWN_EX, ONE_PROCESS, OWNER_IOCTLS, Spec, as_int
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.state.tasks import Entry
 
 EVERYONE = -1
 _F_OWNER_PGRP = 2

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.world.confinement.ruling import Ruling
-from lockfuzz.world.source_lines import SourceLines
+from lockfuzz.world.watching.source_lines import SourceLines
 
 
 class Refusals:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.tasks import Entry, Script, Step
+from lockfuzz.world.state.tasks import Entry, Script, Step
 
 _RED_ZONE = 128  # A function may be using this many bytes below the stack pointer, so they must not be overwritten.
 

@@ -5,7 +5,7 @@ import os
 
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.tasks import Entry
+from lockfuzz.world.state.tasks import Entry
 
 
 def addressee_in(tid: int, sender: int, spec: Spec, arguments: Entry) -> int:

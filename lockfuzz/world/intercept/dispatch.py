@@ -12,9 +12,9 @@ from lockfuzz.world.intercept.timers import timer_call
 from lockfuzz.world.intercept.times import read_clock, read_uptime, sleep, wait_with_timeout
 from lockfuzz.world.intercept.unrelated import is_unrelated
 from lockfuzz.world.kernel.syscalls import BY_NUMBER, DUPLICATING_COMMANDS, Spec, as_int
-from lockfuzz.world.processes import duplicating, own_call
+from lockfuzz.world.record.processes import duplicating, own_call
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Task
+from lockfuzz.world.state.tasks import Entry, Script, Task
 
 # The handlers of the families of `kernel/syscalls.py` that need only a call's arguments.
 _HANDLERS: dict[str, Callable[[Scene, Task, Spec, Entry], Script | None]] = {

@@ -13,7 +13,6 @@ from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.exchange import KEPT, LARGEST_CONTENT, WAITS, Answer, Request
 from lockfuzz.data.history import OUTAGE, SENT_TWICE, SHORT_WRITE, BlindSpot
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
-from lockfuzz.world.clock import Clock
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
 from lockfuzz.world.file_calls import FileCall, Running
@@ -29,12 +28,13 @@ from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.faults import needs_a_writable_disk
 from lockfuzz.world.kernel.stat import raw_stat
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.paths import Located, locate
-from lockfuzz.world.processes import RANDOM_DEVICES, give_random_bytes
-from lockfuzz.world.sandbox import LARGEST_FILE, MAKE_ROOM
+from lockfuzz.world.record.processes import RANDOM_DEVICES, give_random_bytes
+from lockfuzz.world.record.trace import How, Shown
+from lockfuzz.world.sandbox.sandbox import LARGEST_FILE, MAKE_ROOM
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, OpenHandle, Script, Step, Task, run_with
-from lockfuzz.world.trace import How, Shown
+from lockfuzz.world.state.paths import Located, locate
+from lockfuzz.world.state.tasks import Entry, OpenHandle, Script, Step, Task, run_with
+from lockfuzz.world.time.clock import Clock
 
 _AT_EMPTY_PATH = 0x1000
 _CREATES = ("mkdir", "symlink", "mknod")

@@ -9,17 +9,17 @@ import uuid
 from lockfuzz.data.constants import CLOCK_BOOTTIME
 from lockfuzz.data.exchange import Answer, Request
 from lockfuzz.data.target import IDENTITY
-from lockfuzz.world.clock import CLOCKS, SECOND
 from lockfuzz.world.confinement.ruling import on_another_path, script_for
 from lockfuzz.world.intercept.times import clock_id_in, tell_the_time
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.seccomp import CLONE_THREAD
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.paths import locate
-from lockfuzz.world.processes import random_bytes
+from lockfuzz.world.record.processes import random_bytes
+from lockfuzz.world.record.trace import Shown
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker
-from lockfuzz.world.trace import Shown
+from lockfuzz.world.state.paths import locate
+from lockfuzz.world.state.tasks import Entry, Script, Step, Task, Worker
+from lockfuzz.world.time.clock import CLOCKS, SECOND
 
 _NODE_NAME = 65  # Both the offset and the length of the host name in a struct utsname.
 _HOST_NAME, _BOOT_ID = "/proc/sys/kernel/hostname", "/proc/sys/kernel/random/boot_id"

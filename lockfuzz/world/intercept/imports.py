@@ -16,8 +16,8 @@ from lockfuzz.world.intercept.files import MAPPED_FILE
 from lockfuzz.world.intercept.proc import reads_own_start
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
-from lockfuzz.world.paths import locate
-from lockfuzz.world.tasks import Entry, Script, Task
+from lockfuzz.world.state.paths import locate
+from lockfuzz.world.state.tasks import Entry, Script, Task
 
 _CONNECTED_AT_IMPORT = BlindSpot(
     "a connection that its import opened",

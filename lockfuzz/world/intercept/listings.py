@@ -9,9 +9,9 @@ from lockfuzz.world.file_calls import Running
 from lockfuzz.world.intercept.table import DIRENT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
+from lockfuzz.world.record.trace import Shown
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Step, Task
-from lockfuzz.world.trace import Shown
+from lockfuzz.world.state.tasks import Entry, Script, Step, Task
 
 _UNKNOWN, _FOLDER, _FILE, _LINK = 0, 4, 8, 10
 

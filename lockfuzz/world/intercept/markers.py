@@ -2,10 +2,10 @@
 
 from lockfuzz.data.exchange import OK, Request
 from lockfuzz.data.history import AWAIT, LINE
-from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.tasks import OpenCall, Script, Task, Trigger
-from lockfuzz.world.trace import Shown
-from lockfuzz.world.triggers import InterruptTrigger, PauseTrigger
+from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.record.trace import Shown
+from lockfuzz.world.state.tasks import OpenCall, Script, Task, Trigger
+from lockfuzz.world.state.triggers import InterruptTrigger, PauseTrigger
 
 
 def at_a_line(recorder: Recorder, task: Task) -> Script:

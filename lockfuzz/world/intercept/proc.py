@@ -6,17 +6,17 @@ import re
 
 from lockfuzz.data.exchange import Answer, Request, as_text, outcome
 from lockfuzz.data.target import PROBES
-from lockfuzz.world.clock import Clock
 from lockfuzz.world.confinement.ruling import on_another_path, run_as_ruled, script_for
-from lockfuzz.world.file_times import STAT_BYTES
 from lockfuzz.world.intercept.identity import about_the_machine, stand_in_file
 from lockfuzz.world.intercept.times import ticks_since_boot
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec
-from lockfuzz.world.paths import Located
+from lockfuzz.world.record.trace import Shown
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Step, Task
-from lockfuzz.world.trace import Shown
+from lockfuzz.world.state.paths import Located
+from lockfuzz.world.state.tasks import Entry, Script, Step, Task
+from lockfuzz.world.time.clock import Clock
+from lockfuzz.world.time.file_times import STAT_BYTES
 
 _OF_A_PROCESS = re.compile(r"/proc/(\d+|self|thread-self)(?=/|$)")
 _STATUS_LINE = re.compile(r"(/task/\d+)?/stat")

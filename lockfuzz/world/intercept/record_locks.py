@@ -15,8 +15,8 @@ from lockfuzz.world.file_calls import FileCall, Running
 from lockfuzz.world.intercept.table import FLOCK_STRUCT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Step, Task
-from lockfuzz.world.watchers import Tracer
+from lockfuzz.world.state.tasks import Step, Task
+from lockfuzz.world.watching.watchers import Tracer
 
 _PID_OFFSET = 24
 _WITHOUT_SLEEPING = {SETLKW: SETLK, OFD_SETLKW: OFD_SETLK}

@@ -19,10 +19,10 @@ from lockfuzz.world.intercept.stores import StorePoints
 from lockfuzz.world.intercept.table import MOST_BUFFERS
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec
+from lockfuzz.world.record.trace import Shown
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.service import ServerRequest, Service
-from lockfuzz.world.tasks import Entry, Script, Step, Task
-from lockfuzz.world.trace import Shown
+from lockfuzz.world.state.tasks import Entry, Script, Step, Task
 
 SENDS = ("write", "writev", "sendto", "sendmsg")
 # Most requests end within this many bytes, so a long pipeline need not be read whole for each of them.

@@ -10,9 +10,9 @@ from lockfuzz.world.confinement.ruling import Ruling, script_for
 from lockfuzz.world.confinement.signals import addressee_in, answer_for_an_outside_process, signal_in
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
+from lockfuzz.world.record.trace import Shown
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Step, Task, Worker, run_with
-from lockfuzz.world.trace import Shown
+from lockfuzz.world.state.tasks import Entry, Script, Step, Task, Worker, run_with
 
 # These calls signal a single thread. Each is mapped to the position of the argument that names the thread.
 _TO_A_THREAD = {"tkill": 0, "tgkill": 1, "rt_tgsigqueueinfo": 1}

@@ -7,13 +7,13 @@ from lockfuzz.data.exchange import Answer, Request, outcome
 from lockfuzz.data.history import OUTAGE, BlindSpot
 from lockfuzz.world.confinement.network import Address, address_at
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled, script_for
+from lockfuzz.world.intercept.port_mutex import acquire_port_mutex
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.paths import Located, locate
-from lockfuzz.world.port_mutex import acquire_port_mutex
+from lockfuzz.world.record.trace import Shown
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Task
-from lockfuzz.world.trace import Shown
+from lockfuzz.world.state.paths import Located, locate
+from lockfuzz.world.state.tasks import Entry, Script, Task
 
 _TAKEN_NAME = BlindSpot("a port or socket name that a process outside the run is using", outlasts=True)
 _SECONDS_FOR_AN_ALLOWED_SERVER = 10

@@ -5,11 +5,11 @@ That moment is called a *store*: the statement has taken its snapshot of the dat
 
 from lockfuzz.data.exchange import OK, Request
 from lockfuzz.data.history import STORE, Point
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.record.trace import How, Shown
 from lockfuzz.world.service import ResumeStatement, ServerRequest
-from lockfuzz.world.tasks import Task
-from lockfuzz.world.trace import How, Shown
-from lockfuzz.world.triggers import PauseTrigger
+from lockfuzz.world.state.tasks import Task
+from lockfuzz.world.state.triggers import PauseTrigger
 
 
 class StorePoints:

@@ -33,11 +33,11 @@ from lockfuzz.data.exchange import (
     status_of,
     text_or_digest,
 )
-from lockfuzz.world.clock import SECOND
 from lockfuzz.world.confinement.effects import follows_last_link, open_flags, resolve_flags
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.tasks import Entry, Process
+from lockfuzz.world.state.tasks import Entry, Process
+from lockfuzz.world.time.clock import SECOND
 
 FLOCK_STRUCT = struct.Struct("hhqqi4x")  # A struct flock has the lock's type, whence, start, length and PID.
 # A struct linux_dirent64 starts with the inode, the offset of the next entry, the entry's length and the file's type.

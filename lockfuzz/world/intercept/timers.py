@@ -14,13 +14,13 @@ from functools import cache, partial
 
 from lockfuzz.data.history import BlindSpot
 from lockfuzz.worker.pidfd import can_copy_descriptors, copy_descriptor
-from lockfuzz.world.clock import CLOCKS, SECOND, Clock
 from lockfuzz.world.intercept.times import read_time, write_time
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import UNTIMED_WAIT, Spec, as_int
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Task, Timer, TimerName, Worker
-from lockfuzz.world.watchers import Tracer
+from lockfuzz.world.state.tasks import Entry, Task, Timer, TimerName, Worker
+from lockfuzz.world.time.clock import CLOCKS, SECOND, Clock
+from lockfuzz.world.watching.watchers import Tracer
 
 TIMERFD = "anon_inode:[timerfd]"
 _ABSOLUTE = 1

@@ -5,7 +5,6 @@ import struct
 
 from lockfuzz.data.constants import CLOCK_BOOTTIME
 from lockfuzz.data.target import WALL_CLOCK
-from lockfuzz.world.clock import CLOCKS, READINGS_UNSEEN, SECOND, WALL_CLOCKS, Clock
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import (
     FUTEX_COMMAND,
@@ -17,7 +16,8 @@ from lockfuzz.world.kernel.syscalls import (
     as_int,
 )
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Entry, Script, Step, Task, run_with
+from lockfuzz.world.state.tasks import Entry, Script, Step, Task, run_with
+from lockfuzz.world.time.clock import CLOCKS, READINGS_UNSEEN, SECOND, WALL_CLOCKS, Clock
 
 # A thread that makes too many system calls is taken to be in a busy loop. A clock reading counts as only this fraction
 # of a call, because Python reads the clock whenever it takes one of its own locks.

@@ -8,7 +8,7 @@ import os
 
 from lockfuzz.world.kernel.ptrace import read_text
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
-from lockfuzz.world.tasks import Entry, Task
+from lockfuzz.world.state.tasks import Entry, Task
 
 _MAY_WRITE = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _READING = ("open", "stat", "access", "readlink", "read", "seek", "close")

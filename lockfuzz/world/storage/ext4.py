@@ -18,12 +18,12 @@ from itertools import count
 from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.history import BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
-from lockfuzz.world.baseline import remove, walk
-from lockfuzz.world.clock import SECOND
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
 from lockfuzz.world.host import Host
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.sandbox.baseline import remove, walk
 from lockfuzz.world.storage.ext4_files import Edit, Ext4File, Ext4Files
+from lockfuzz.world.time.clock import SECOND
 
 _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lockfuzz.data.history import Syscall
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.record.recorder import Recorder
 from lockfuzz.world.storage.real_file import RealFile
 
 _BLOCK = 4096

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from lockfuzz.world.clock import SECOND
 from lockfuzz.world.storage.nfs.server import Attributes, Handle, Server
 from lockfuzz.world.storage.real_file import RealFile
+from lockfuzz.world.time.clock import SECOND
 
 # How long attributes are cached: the defaults of the mount options acregmin, acdirmin, and acregmax and acdirmax.
 _SHORTEST_FOR_A_FILE, _SHORTEST_FOR_A_FOLDER, _LONGEST = 3 * SECOND, 30 * SECOND, 60 * SECOND

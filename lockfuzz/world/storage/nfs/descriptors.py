@@ -6,12 +6,12 @@ from contextlib import closing
 
 from lockfuzz.world.file_calls import FileCall, Perform, Running
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.state.tasks import Step
 from lockfuzz.world.storage.nfs.client import CachedFile, Client, UnsentWrites
 from lockfuzz.world.storage.nfs.locks import LockManager
 from lockfuzz.world.storage.nfs.names import answer, answer_a_stat, is_forced_to_ask
 from lockfuzz.world.storage.nfs.server import Attributes
 from lockfuzz.world.storage.real_file import RealFile
-from lockfuzz.world.tasks import Step
 
 _WRITES_AT_ONCE = os.O_DSYNC | os.O_DIRECT
 _DELETED = "another machine has deleted the file"

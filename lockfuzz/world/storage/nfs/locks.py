@@ -17,9 +17,9 @@ from lockfuzz.world.intercept.record_locks import requested_range
 from lockfuzz.world.intercept.table import FLOCK_STRUCT
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.syscalls import as_int
+from lockfuzz.world.state.tasks import run_with
 from lockfuzz.world.storage.nfs.client import Client, Openers
 from lockfuzz.world.storage.nfs.server import Attributes, Handle
-from lockfuzz.world.tasks import run_with
 
 
 class NfsLock(NamedTuple):

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import SENT_TWICE, SHORT_WRITE, BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
-from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.state.containers import PidNamespace
+from lockfuzz.world.state.tasks import Step, Worker
 from lockfuzz.world.storage.nfs.client import Client
 from lockfuzz.world.storage.nfs.descriptors import DescriptorCall
 from lockfuzz.world.storage.nfs.locks import LockManager
 from lockfuzz.world.storage.nfs.names import NamedCall
 from lockfuzz.world.storage.nfs.server import Handle, Server
-from lockfuzz.world.tasks import Step, Worker
 
 _ONLY_ON_ONE_MACHINE = BlindSpot(
     "a socket, pipe, watch or mapped file under nfs", advice="None of those reaches another machine."

@@ -10,7 +10,7 @@ from lockfuzz.world.confinement.effects import follows_last_link
 from lockfuzz.world.confinement.ruling import on_another_path
 from lockfuzz.world.file_calls import FileCall, Perform, Running
 from lockfuzz.world.kernel import ptrace
-from lockfuzz.world.paths import Located
+from lockfuzz.world.state.paths import Located
 from lockfuzz.world.storage.nfs.client import CachedFile, Client
 from lockfuzz.world.storage.nfs.server import Handle
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from lockfuzz.world.baseline import walk
-from lockfuzz.world.clock import Clock
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.ptrace import MACHINE, libc
+from lockfuzz.world.sandbox.baseline import walk
 from lockfuzz.world.storage.real_file import RealFile
+from lockfuzz.world.time.clock import Clock
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BASIC_AND_BIRTH = -100, 0x100, 0xFFF
 _STAT_BYTES, _STATX_BYTES = 144 if MACHINE == "x86_64" else 128, 256

@@ -20,8 +20,8 @@ from functools import lru_cache
 from pathlib import PurePath
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.world.baseline import remove
-from lockfuzz.world.contents import Contents
+from lockfuzz.world.sandbox.baseline import remove
+from lockfuzz.world.sandbox.contents import Contents
 
 LARGEST_FILE = 2**28
 MAKE_ROOM = "Make room on the sandbox's disk, or put the sandbox on another with --dir."

@@ -9,10 +9,10 @@ from random import Random
 from lockfuzz.data.exchange import Request
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
-from lockfuzz.world.pids import Pids
-from lockfuzz.world.recorder import Recorder
-from lockfuzz.world.tasks import Entry, Process, Script, Step, Task, Worker
-from lockfuzz.world.trace import How
+from lockfuzz.world.record.pids import Pids
+from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.record.trace import How
+from lockfuzz.world.state.tasks import Entry, Process, Script, Step, Task, Worker
 
 RANDOM_DEVICES = ("/dev/urandom", "/dev/random")
 _MOST_RANDOM_BYTES = 2**25 - 1  # As in the kernel, a call that asks for more gets only this many.

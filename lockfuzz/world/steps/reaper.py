@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from lockfuzz.data.history import BlindSpot, Death, Reply
 from lockfuzz.worker import ENDED_BY_ITSELF
-from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.pacer import FULL_PATIENCE, Pacer
-from lockfuzz.world.replies import Replies
-from lockfuzz.world.tasks import Step, Task, Worker
+from lockfuzz.world.launch.driver import DriverChannel
+from lockfuzz.world.state.tasks import Step, Task, Worker
+from lockfuzz.world.steps.pacer import FULL_PATIENCE, Pacer
+from lockfuzz.world.steps.replies import Replies
 
 _SECONDS_BETWEEN_KILLS, _SECONDS_TO_WRITE_A_STACK = 0.05, 0.1
 BUSY_THREAD = BlindSpot(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import FileArguments, as_int
-from lockfuzz.world.tasks import Entry, OpenHandle
+from lockfuzz.world.state.tasks import Entry, OpenHandle
 
 _AT_FDCWD = -100
 _DELETED = " (deleted)"

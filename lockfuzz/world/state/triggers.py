@@ -12,7 +12,7 @@ from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import CANCEL, CTRL_C, Action
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.faults import errors_for
-from lockfuzz.world.tasks import OpenCall, Site, Step, Trigger
+from lockfuzz.world.state.tasks import OpenCall, Site, Step, Trigger
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,9 @@ from lockfuzz.data.exchange import Request, text_or_digest
 from lockfuzz.data.history import BACKGROUND, Action, Death, Reply
 from lockfuzz.data.words import shortened
 from lockfuzz.worker import INCOMPARABLE
+from lockfuzz.world.record.trace import How
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import OpenCall, Worker, WorkerThread
-from lockfuzz.world.trace import How
+from lockfuzz.world.state.tasks import OpenCall, Worker, WorkerThread
 
 _LONGEST_DETAIL, _LONGEST_RESULT = 400, 2000  # How many characters a history shows.
 

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from itertools import cycle
 from typing import NamedTuple
 
-from lockfuzz.world.clock import SECOND
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Step, Worker, WorkerThread
-from lockfuzz.world.waker import EXACT_POLLS, Waker
-from lockfuzz.world.watchers import Watcher
+from lockfuzz.world.state.tasks import Step, Worker, WorkerThread
+from lockfuzz.world.steps.waker import EXACT_POLLS, Waker
+from lockfuzz.world.time.clock import SECOND
+from lockfuzz.world.watching.watchers import Watcher
 
 FULL_PATIENCE = 3.0  # A call counts as hung after it has used this many seconds of processor time.
 # The shortest and longest intervals, in seconds, between checks of the threads' states in /proc. A shorter one finds a

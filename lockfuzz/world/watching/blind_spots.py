@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lockfuzz.data.history import BlindSpot
-from lockfuzz.world.source_lines import SourceLines
+from lockfuzz.world.watching.source_lines import SourceLines
 
 # Without a limit, the source lines that map files with random names would pile up.
 _MOST_CAUSES = 20

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from lockfuzz.data.history import RESOURCES
-from lockfuzz.world.baseline import Baseline, walk
+from lockfuzz.world.sandbox.baseline import Baseline, walk
 
 _MOST_LISTED = 100  # If schedules start from more entries than this, only the files in use are listed.
 _USUAL_FOLDERS = (".cache", ".config", ".local/share", ".local/state")

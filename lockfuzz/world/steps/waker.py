@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from lockfuzz.data.history import ANY, BACKGROUND, BlindSpot
-from lockfuzz.world.clock import SECOND
+from lockfuzz.world.record.trace import How
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import OpenCall, Step, Task, Timer, Trigger, Worker, WorkerThread
-from lockfuzz.world.trace import How
+from lockfuzz.world.state.tasks import OpenCall, Step, Task, Timer, Trigger, Worker, WorkerThread
+from lockfuzz.world.time.clock import SECOND
 
 _SHORT_SLEEP = 1.0  # A sleep of more than this many seconds ends only when the schedule lets time pass.
 _MOST_ROUNDS = 30  # Of retries in a step, so that it ends even if two calls keep reacting to each other.

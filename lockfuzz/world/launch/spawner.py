@@ -13,13 +13,13 @@ from typing import Any
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.worker import CHANNELS, TRACEBACK_DESCRIPTOR
-from lockfuzz.world.channel import AnyChannel, Channel
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import notifications, ptrace, seccomp
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.requirements import TRACING_HELP, is_at_least
-from lockfuzz.world.sandbox import LARGEST_FILE
+from lockfuzz.world.sandbox.sandbox import LARGEST_FILE
 from lockfuzz.world.service import Service
+from lockfuzz.world.state.channel import AnyChannel, Channel
 
 _SECONDS_BETWEEN_LOOKS = 0.5  # How often an import's time limit is checked.
 _LIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: LARGEST_FILE, resource.RLIMIT_DATA: 2**31}

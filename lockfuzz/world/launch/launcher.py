@@ -1,27 +1,27 @@
 """Starts the workers of one target, either as fresh interpreters or by forking a long-lived template process."""
 
-import os
 import shlex
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lockfuzz.data.history import RESOURCES
 from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import BY_EXITING, Recipe, Target
-from lockfuzz.world.channel import AnyChannel, Channel
-from lockfuzz.world.driver import DriverChannel
 from lockfuzz.world.host import Host
 from lockfuzz.world.intercept.imports import watching_import
 from lockfuzz.world.kernel import ptrace, seccomp
+from lockfuzz.world.launch.driver import DriverChannel
+from lockfuzz.world.launch.spawner import Interpreter, Spawner, StartError
 from lockfuzz.world.service import Service
-from lockfuzz.world.spawner import Interpreter, Spawner, StartError
-from lockfuzz.world.tasks import Runs, Worker
+from lockfuzz.world.state.channel import AnyChannel, Channel
+from lockfuzz.world.state.tasks import Runs, Worker
 
-PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+PACKAGE_PARENT = str(Path(__file__).absolute().parents[3])
 
 
 class Start(Enum):

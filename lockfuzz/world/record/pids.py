@@ -1,8 +1,8 @@
 """Knows whose each PID of a schedule is, when its process started, and which processes a worker can see."""
 
 from lockfuzz.data.history import Whom
-from lockfuzz.world.clock import Clock
-from lockfuzz.world.tasks import Step, Task, Worker
+from lockfuzz.world.state.tasks import Step, Task, Worker
+from lockfuzz.world.time.clock import Clock
 
 
 class Pids:

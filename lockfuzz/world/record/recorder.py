@@ -8,12 +8,12 @@ from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request, detail_text,
 from lockfuzz.data.history import BACKGROUND, LOST_REPLY, LOST_REQUEST, SENT_TWICE, Point, Reply, Syscall, Whom
 from lockfuzz.data.target import SIGNALS
 from lockfuzz.worker import LINE_BYTES
-from lockfuzz.world.clock import SECOND, Clock
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.tasks import SYSCALLS_BEFORE_SPINNING, OpenCall, Script, Site, Step, Task, Worker
-from lockfuzz.world.trace import LOST, MOST_BYTES, Happening, How, Reading, Shown, Trace
-from lockfuzz.world.triggers import FIRING_ORDER, PauseTrigger
+from lockfuzz.world.record.trace import LOST, MOST_BYTES, Happening, How, Reading, Shown, Trace
+from lockfuzz.world.state.tasks import SYSCALLS_BEFORE_SPINNING, OpenCall, Script, Site, Step, Task, Worker
+from lockfuzz.world.state.triggers import FIRING_ORDER, PauseTrigger
+from lockfuzz.world.time.clock import SECOND, Clock
 
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
 # system calls. With a longer sleep, the call might miss a short timeout.

@@ -11,9 +11,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from lockfuzz.data.constants import CLOCK_BOOTTIME
-from lockfuzz.world.file_times import FileTimes
 from lockfuzz.world.kernel.vdso import TICK, SharedClock
-from lockfuzz.world.tasks import Worker
+from lockfuzz.world.state.tasks import Worker
+from lockfuzz.world.time.file_times import FileTimes
 
 SECOND = 10**9
 MILLISECOND = 10**6

@@ -5,7 +5,7 @@ import stat
 
 from lockfuzz.data.history import File, Syscall
 from lockfuzz.world.host import Host
-from lockfuzz.world.recorder import Recorder
+from lockfuzz.world.record.recorder import Recorder
 
 _KINDS = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFIFO: "pipe"}
 

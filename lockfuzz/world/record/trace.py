@@ -15,9 +15,9 @@ from msgspec import Struct
 
 from lockfuzz.data.exchange import LARGEST_CONTENT, NO_REQUEST, OK, WAITS, Answer, Request, Status, as_text, status_of
 from lockfuzz.data.history import Action, Event, Reply, Syscall
-from lockfuzz.world.baseline import walk
-from lockfuzz.world.clock import Clock
-from lockfuzz.world.tasks import Step, Worker
+from lockfuzz.world.sandbox.baseline import walk
+from lockfuzz.world.state.tasks import Step, Worker
+from lockfuzz.world.time.clock import Clock
 
 # A trace ends at about this many bytes, so that a run's memory is bounded. The rest of the run is then not learned.
 MOST_BYTES = 32 * 2**20

@@ -7,16 +7,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lockfuzz.data.history import Action
-from lockfuzz.world.channel import AnyChannel, Channel
-from lockfuzz.world.containers import KINDS, PidNamespace
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.launcher import Greeting
-from lockfuzz.world.pacer import Pacer
-from lockfuzz.world.processes import Processes
-from lockfuzz.world.reaper import Reaper
-from lockfuzz.world.replies import Replies
+from lockfuzz.world.launch.launcher import Greeting
+from lockfuzz.world.record.processes import Processes
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.tasks import Runs, Worker, WorkerThread
+from lockfuzz.world.state.channel import AnyChannel, Channel
+from lockfuzz.world.state.containers import KINDS, PidNamespace
+from lockfuzz.world.state.tasks import Runs, Worker, WorkerThread
+from lockfuzz.world.steps.pacer import Pacer
+from lockfuzz.world.steps.reaper import Reaper
+from lockfuzz.world.steps.replies import Replies
 
 # A new worker has its three standard streams, its channel, and the file for its stack traces.
 _DESCRIPTORS_AT_THE_START = 5

@@ -12,9 +12,9 @@ from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import ANY, STORE, Point
 from lockfuzz.data.ranges import LockedRange
-from lockfuzz.world.channel import AnyChannel
-from lockfuzz.world.containers import PidNamespace
 from lockfuzz.world.kernel import ptrace
+from lockfuzz.world.state.channel import AnyChannel
+from lockfuzz.world.state.containers import PidNamespace
 
 # A call that makes this many system calls without sleeping is taken to be a busy loop, and is made to sleep.
 SYSCALLS_BEFORE_SPINNING = 600

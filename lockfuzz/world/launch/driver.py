@@ -13,10 +13,10 @@ from typing import Any
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.words import printable, shortened
-from lockfuzz.world.channel import Channel
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.tasks import Worker
+from lockfuzz.world.state.channel import Channel
+from lockfuzz.world.state.tasks import Worker
 
 _LONGEST_LINE = 65536  # A driver may print at most this many bytes in one line.
 # A message shows about this many lines of a driver's output, and this many characters of each line.

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from lockfuzz.worker.pidfd import open_process
 from lockfuzz.world.kernel import procfs, ptrace
-from lockfuzz.world.tasks import Script, Step, Task, TimerName, Worker
+from lockfuzz.world.state.tasks import Script, Step, Task, TimerName, Worker
 
 # The tracer returns to its caller after this many stops, so that a flood of system calls cannot hide a hang.
 _STOPS_AT_A_TIME = 200

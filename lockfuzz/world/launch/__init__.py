@@ -1,0 +1,1 @@
+"""Starts the processes that become workers."""

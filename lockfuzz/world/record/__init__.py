@@ -1,0 +1,1 @@
+"""Writes down what the workers ask and are told."""

@@ -1,0 +1,1 @@
+"""The temporary folder in which a target keeps its files, and how it is reset."""

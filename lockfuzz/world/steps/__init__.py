@@ -1,0 +1,1 @@
+"""Takes the workers through one step, until all of them are at rest."""

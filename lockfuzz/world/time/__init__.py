@@ -1,0 +1,1 @@
+"""The virtual time, on the workers' clocks and on their files."""

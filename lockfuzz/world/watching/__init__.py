@@ -1,0 +1,1 @@
+"""Follows the workers' threads, and notes what lockfuzz cannot control."""
