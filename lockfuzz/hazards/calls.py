@@ -15,7 +15,7 @@ from lockfuzz.world.world import World
 # After a fault, this many extra seconds pass before each try to acquire. Many locks wait a moment before they clear
 # away a half-written lock file.
 GRACE = 2.5
-_LONGEST_SLEEP = 86400  # A wait lasts longer if the call sleeps between polls, but a sleep counts as at most this.
+_LONGEST_SLEEP = 86400  # Seconds. A wait grows with the call's sleeps between polls, up to sleeps this long.
 _SLEEPS_IN_A_WAIT = 3  # A wait is long enough for the waiting call to poll at least this many times.
 # A call that polls with no timeout is woken punctually this many times, and then ever later, to save real time.
 _POLLS_BEFORE_SKIPPING = 10

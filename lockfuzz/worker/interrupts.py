@@ -16,7 +16,7 @@ def expect_interrupt(waiter: Waiter, *, cancels: bool) -> None:
         if cancels and waiter.loop and waiter.running:
             waiter.loop.call_soon_threadsafe(waiter.running.cancel)
         elif not cancels and frame and not frame.f_code.co_filename.startswith((_OURS, "<acquire>", "<release>")):
-            raise KeyboardInterrupt  # Inside lockfuzz's own code, it would be too late for the lock to react.
+            raise KeyboardInterrupt  # Not in lockfuzz's own code, where it would be too late for the lock to react.
 
     installed = signal.getsignal(signal.SIGINT)
     if installed is signal.default_int_handler or getattr(installed, "__module__", "") == __name__:

@@ -245,7 +245,7 @@ WORDS = {
     "never-looks": "A's held() makes no system call and says yes",
     "locked-file-replaced": "A's work then locks app.db through its old descriptor",
     "unlock-before-flush": "which gives up its lock, and is paused before its next write on app.db",
-    "truncate-in-place": "reads app.db, empties it, and is killed before its next write",
+    "truncate-in-place": "B's work empties app.db and is killed before its next write",
     "writes-after-its-lease": "40 s pass, so A's lease of 30 s runs out",
     "heartbeat-ends": "gets ENOSPC from rename on app.db.new. 40 s pass, so A's lease of 12 s runs out with no renewal",
     "dead-renewer-lingers": "and raises AlreadyStarted",
@@ -353,7 +353,8 @@ def test_a_stale_query_is_blamed_and_the_sound_guard_after_it_is_not():
         "observe": lock("distractions:applied"),
     }
     why = explained("migrate", paused, work("B"), step("resume", "A"), step("look"), **options)
-    assert why.startswith("A sends `select step from applied` (answer: 0 rows) and is paused. B sends `insert into")
+    assert why.startswith("A sends `select step from applied` (answer: 0 rows) and is paused.")
+    assert "values ('one')` (answer: 1 row), so what A saw is out of date." in why
     assert "guard" not in why
 
 
@@ -383,3 +384,9 @@ def test_a_finding_that_needs_two_causes_does_not_make_them_one():
     bug = read_finding(SUITE.parent / "reports/example.json")
     first, second, both, old = (replace(bug, causes=each) for each in (("x",), ("y",), ("x", "y"), ()))
     assert sorted(map(len, by_cause([both, first, second, old, old]))) == [1, 1, 1, 2]
+
+
+def test_a_kill_long_after_a_pause_is_told_where_it_happens():
+    schedule = acquire("A", pause="write"), B, kill("A"), *probes("B")
+    [finding] = run_schedule("filelock-soft", *schedule).findings
+    assert re.search(r"is paused before its next write.* A is killed\.", finding.why), finding.why

@@ -32,6 +32,7 @@ class Login:
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
+        """The new error has no cause attached, because psycopg's message may hold the password."""
         try:
             yield
         except psycopg.Error as error:

@@ -71,7 +71,7 @@ class RedisServer(ServerProcess):
             self.ask("PING")
 
     def set_time(self, moment: int) -> None:
-        """Valkey extrapolates from its last reading for a while, so after a jump it is polled until it agrees."""
+        """`moment` is in nanoseconds since 1970. Valkey extrapolates, so after a jump it is polled until it agrees."""
         has_jumped = abs(moment - self._clock.get()) > _CLOSE_ENOUGH
         self._clock.set(moment)
         if has_jumped and not self.host.denial:

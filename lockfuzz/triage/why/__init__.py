@@ -7,6 +7,7 @@ tells them in the order in which they happened. Each statement is a fact of the 
 
 from typing import NamedTuple
 
+from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import Syscall
 from lockfuzz.oracle.checker import Case
 from lockfuzz.triage.why.fixes import fix_for
@@ -26,5 +27,8 @@ def explain(case: Case, executor: Executor) -> Explanation:
     """Makes a few real runs. The explanation is empty if the workers cannot be traced."""
     if not executor.can_trace:
         return Explanation()
-    kept = Slice(case, executor)
+    try:
+        kept = Slice(case, executor)
+    except UsageError:  # A twin has given a result that cannot be compared, which must not cost the finding.
+        return Explanation()
     return Explanation(story(kept), fix_for(kept), tuple(each.syscall for each in kept.accesses), kept.causes)

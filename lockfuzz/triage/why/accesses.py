@@ -212,7 +212,8 @@ class AccessLog:
         for reply in event.replies:
             call = self.current[reply.worker, reply.thread]
             if reply.at:
-                call.pauses.append((step, reply.at))
+                is_a_reminder = call.pauses and call.pauses[-1][1] == reply.at and action.kind != "resume"
+                call.pauses += [] if is_a_reminder else [(step, reply.at)]
             elif reply.status != "waiting":
                 call.reply, call.last_step = reply, step
         self._dead |= {death.worker for death in event.deaths}
@@ -228,7 +229,9 @@ class AccessLog:
     def _add_access(self, step: int, call: TracedCall, syscall: Syscall) -> None:
         access, request = Access(len(self.accesses), step, call, syscall, changes=syscall.writes), syscall.request
         previous = call.accesses[-1] if call.accesses else None
-        if (database := _SQLITE_SUFFIX.sub("", syscall.file)) in self.databases:
+        database = _SQLITE_SUFFIX.sub("", syscall.file)
+        is_no_statement = call.kind == OUTSIDE or (syscall.file == database and syscall.name in ("unlink", "rename"))
+        if database in self.databases and not is_no_statement:
             access.database, access.changes = database, syscall.name == "write" and not syscall.file.endswith("-shm")
             access.is_incidental = not request.is_about_a_lock and syscall.name in ("open", "stat", "close")
             place = database, step, syscall.line

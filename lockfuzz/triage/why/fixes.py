@@ -37,6 +37,8 @@ UNLOCK_IN_OWN_PROCESS = (
 NO_RECORD_LOCKS = "use flock or an open file description lock (F_OFD_SETLK), which other descriptors cannot drop."
 SYNC_AND_RENAME = "write a new file, fsync it, rename it into place and fsync the folder, as durable-counter does."
 
+_BY_A_KILL = "serializable", frozenset(("crash", "pause"))
+
 
 def fix_for(kept: Slice) -> str:
     """With several pauses, it is not certain which race is the one to mend."""
@@ -49,7 +51,7 @@ def fix_for(kept: Slice) -> str:
 def _for_a_window(kept: Slice, window: Window) -> Iterator[tuple[str, object]]:
     opens = window.opens
     overlaps, is_a_write = INVARIANTS[kept.case.code].is_overlap, window.point.syscall == "write"
-    if window.is_fatal and kept.case.code == "serializable" and not (opens and opens.syscall.request.empties):
+    if window.is_fatal and kept.case.key == _BY_A_KILL and not (opens and opens.syscall.request.empties):
         yield ONE_STEP, opens
     if not opens or opens.database:
         return

@@ -103,7 +103,7 @@ def _plainly(access: Access) -> str:
         pid = f"{syscall.whom.worker}'s PID" if syscall.whom and syscall.whom.worker else "the PID that it checks"
         found = {"": "a", "ESRCH": "no", "ENOENT": "no"}.get(error)
         return f"finds {found} process with {pid}" if found else f"gets {error} when it probes {pid}"
-    if access.database:
+    if access.database and not (error and syscall.request.takes_a_lock):
         return f"{'writes to' if access.changes else 'reads'} the database {name}"
     if syscall.request.takes_a_lock and error in ("", WAITS, "EAGAIN", "EACCES"):
         verb = {"": "locks", WAITS: "waits for the lock on"}.get(error, "is refused the lock on")
@@ -118,9 +118,16 @@ def _plainly(access: Access) -> str:
         f"creates {name}": access.creates,
         f"unlocks {name}": syscall.request.unlocks,
         f"empties {name}": syscall.request.empties,
-        f"reads {name} while it is empty": syscall.name == "read" and not syscall.answer.value,
+        f"reads {name} while it is empty": syscall.name == "read" and not _has_content(access),
         f"flushes its write to {name}": syscall.name == "close" and syscall.writes,  # As a client of NFS does.
         f"replaces {name} with a copy": access.call.kind == OUTSIDE and access.call.action.how == "replace",
     }
     usual = f"{_VERBS.get(syscall.name, f'calls {syscall.name} on')} {name}"
     return next((words for words, applies in specials.items() if applies), usual)
+
+
+def _has_content(read: Access) -> bool:
+    """A read of no bytes may also have come to the end of a file."""
+    own = (each.syscall for each in read.call.accesses if each.order <= read.order and each.things & read.things)
+    moves = (each for each in own if each.inode == read.syscall.inode and each.name in ("read", "write", "seek"))
+    return read.syscall.request.offset > 0 or any(each.answer.value for each in moves)

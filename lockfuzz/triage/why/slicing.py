@@ -33,6 +33,7 @@ class Slice:
         # For each answer, what the call does next with the same thing, and another call's change to it in between.
         self.acts: dict[Access, Access] = {}
         self.spoilers: dict[Access, Access] = {}
+        self.leak: Access | None = None
         self._turns: dict[TracedCall, list[Access | None]] = defaultdict(list)
         self.subjects = self._subjects()
         self.windows = [
@@ -56,7 +57,7 @@ class Slice:
             self._follow_a_subject(call)
         self._follow_releases()
         for call in {each.call for each in self._kept if each.is_a_request and self.windows}:
-            self._keep(*(each for each in call.accesses if each.sets_isolation))
+            self._keep(*{each.syscall.file: each for each in reversed(call.accesses) if each.sets_isolation}.values())
 
     @property
     def accesses(self) -> list[Access]:
@@ -200,22 +201,25 @@ class Slice:
             if call.injected or call.truth:
                 firsts.setdefault(call.truth or (call.worker, call.fault), access)
             elif access.call.kind == OUTSIDE or (call.worker, call.name, call.inode) in lost:
-                firsts.setdefault((access.call, call.inode), access)
+                firsts.setdefault((access.call, call.name), access)
         self._keep(*firsts.values())
         for fault in (each for each in firsts.values() if each.syscall.injected):
             self._keep_what_follows(fault)
             self._turned.add(fault.call)
 
     def _keep_what_piles_up(self) -> None:
-        """A leak has no twin. It is the file that the last calls open without closing, or create without deleting."""
-        accesses = [each for call in self.log.calls[-2:] for each in call.accesses if not each.syscall.error]
-        opens = [each for each in accesses if each.syscall.name == "open"]
-        unclosed = Counter(each.syscall.inode for each in opens)
-        unclosed -= Counter(each.syscall.inode for each in accesses if each.syscall.name == "close")
+        """A leak has no twin. The last two calls are left out, because what they have made may still be in use."""
+        done = [each for each in self.log.accesses if not each.syscall.error]
+        unclosed = Counter(each.name for each in done if each.syscall.name == "open")
+        unclosed -= Counter(each.name for each in done if each.syscall.name == "close")
         remaining = {file.inode for file in self.log.history[-1].files}
-        leaked = _last(each for each in opens if each.syscall.inode in unclosed)
-        self._keep(leaked or _last(each for each in accesses if each.creates and each.syscall.inode in remaining))
-        self.subjects = [] if self._kept else self.subjects
+        earlier = [each for each in done if each.call in self.log.calls[1:-2]]
+        if "descriptors" in self.case.message:
+            self.leak = _last(each for each in earlier if each.syscall.name == "open" and unclosed[each.name] > 2)
+        else:
+            self.leak = _last(each for each in earlier if each.creates and each.syscall.inode in remaining)
+        self._keep(self.leak)
+        self.subjects = [] if self.leak else self.subjects
 
     def _follow_a_subject(self, call: TracedCall) -> None:
         """Keeps what decided the call's ending, and the change by which it left its mark."""

@@ -9,7 +9,6 @@ from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import AWAIT, LINE, LOOK, POWER_LOSS, STORE, Event
 from lockfuzz.data.words import duration, joined
 from lockfuzz.hazards import label_of
-from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.oracle.state import CALL_KINDS, sure_seconds
 from lockfuzz.triage.why.accesses import Access, AccessLog, TracedCall
@@ -19,6 +18,7 @@ from lockfuzz.triage.why.windows import Window
 
 # Steps of these kinds are told by their accesses, by their deaths or by the time that passes.
 _TOLD_OTHERWISE = (*CALL_KINDS, "resume", "wait", "clock", "unlink", "corrupt", "peek", "exit", "crash", LOOK)
+_MOST_LOSSES = 3
 
 
 class _Clause(NamedTuple):
@@ -63,10 +63,12 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
         order = own[-1].order if own else len(log.accesses)
         return _Clause(step, order + 0.5, own[-1].syscall.time if own else log.history[step - 1].time, call, words)
 
+    kills = {(step, each.action.worker) for step, each in enumerate(log.history) if each.action.kind == "crash"}
+    struck = {each.call.worker for each in kept.windows if each.is_fatal and (each.step, each.call.worker) in kills}
     for each in accesses:
         yield _Clause(each.step, each.order, each.syscall.time, each.call, does(each) + _remark(kept, each), each.name)
     for window in kept.windows:
-        yield after(window.call, window.step, _interruption(window))
+        yield after(window.call, window.step, _interruption(window, is_struck=window.call.worker in struck))
     nested = (each for each in log.calls if each.kind == "acquire" and "reenter" in kept.case.uses[each.step - 1])
     for step, event in enumerate(log.history, 1):
         sleepers = {reply.worker for reply in event.replies if reply.status == "waiting"}
@@ -82,11 +84,10 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
             yield after(call, call.last_step or len(log.history), words)
     if log.traits.lease_seconds and len(log.holders) > 1 and not kept.windows:
         first, *_, last = log.holders
-        age = log.history[-1].time - log.renewals[-1][first.worker]
+        age = log.history[-1].time - log.history[first.step - 1].time
         if age < 1 and first.worker != last.worker and not any(e.call.kind == "release" for e in accesses):
-            words = f"{first.worker} has only just taken a lease of {duration(log.traits.lease_seconds)}"
+            words = f"{first.worker} has only just taken a lease of {log.traits.lease_seconds:g} s"
             yield _Clause(last.step, -0.5, log.history[-1].time, None, words)
-    struck = {each.call.worker for each in kept.windows if each.is_fatal}
     for step, event in enumerate(log.history, 1):
         before = log.history[step - 2].time if step > 1 else 0
         if event.action.kind not in _TOLD_OTHERWISE:
@@ -99,7 +100,8 @@ def _happening(log: AccessLog, event: Event) -> str:
     action, label = event.action, label_of(event.action, log.traits)
     if action.kind == POWER_LOSS and event.lost_writes:
         lost = dict.fromkeys(f"{each.worker}'s {each.name} of {each.file}" for each in event.lost_writes)
-        return f"{label}, which undoes what was never synced: {', '.join(lost)}"
+        more = f", and {len(lost) - _MOST_LOSSES} more" * (len(lost) > _MOST_LOSSES)
+        return f"{label}, which undoes what was never synced: {', '.join(list(lost)[:_MOST_LOSSES])}{more}"
     if "its " in label or not action.worker:
         return label.replace("its ", f"{action.worker}'s ", 1)
     verbs = {"fork": f"forks {action.child}", "chdir": "changes directory"}
@@ -115,8 +117,8 @@ def _losses(event: Event, struck: set[str]) -> Iterator[str]:
             yield f"{death.worker} {'is killed' if death.status < 0 else 'exits'}"
 
 
-def _interruption(window: Window) -> str:
-    point, verb = window.point, "is killed" if window.is_fatal else "is paused"
+def _interruption(window: Window, *, is_struck: bool) -> str:
+    point, verb = window.point, "is killed" if window.is_fatal and is_struck else "is paused"
     if point.syscall in (LINE, AWAIT):
         return f"{verb} between two lines of Python, while the other thread uses the same lock object"
     statement = next((e for e in reversed(window.call.accesses) if e.step <= window.step and e.tells), None)
@@ -134,7 +136,7 @@ def _interruption(window: Window) -> str:
 def _remark(kept: Slice, access: Access) -> str:
     """Says what an access means for a pause, a leak or the kernel's locks."""
     for window in kept.windows:
-        if access is window.opens and access.syscall.name == "close" and not window.is_stale:
+        if access is window.opens and access.syscall.name == "close" and access.changes and not access.syscall.writes:
             return ", which gives up its lock"
     for look, spoiler in kept.spoilers.items():
         if access is spoiler and not (look in kept.acts and kept.acts[look].asks_for_a_lock):
@@ -149,7 +151,7 @@ def _remark(kept: Slice, access: Access) -> str:
     rivals = sorted(holding[access.step - 1] & holding[max(0, access.step - 2)] - {access.call.worker})
     if rivals and access.alters and access.call.kind == "release" and not access.syscall.injected:
         return f" while {rivals[0]} holds"
-    if INVARIANTS[kept.case.code].is_growth:
+    if access is kept.leak:
         return f", which nothing {'closes' if 'descriptors' in kept.case.message else 'deletes'}"
     return _about_kernel_locks(kept.log, access) if access.is_on_a_lock and not access.syscall.truth else ""
 
@@ -166,11 +168,12 @@ def _about_kernel_locks(log: AccessLog, access: Access) -> str:
         ended = sorted((had - has) & log.holding[access.step - 1])
         return f", which ends {ended[0]}'s kernel lock although {ended[0]} counts as a holder" if ended else ""
     if access.syscall.error:
-        taker = access.giver.call.worker if access.giver else ""
-        if rival and rival.worker in log.parents:
+        taker = access.giver.call if access.giver and not access.syscall.injected else None
+        if taker and rival and log.parents.get(rival.worker) == taker.worker:
             return f", which {rival.worker} keeps through the descriptor that it has inherited"
-        is_dead = any(each.worker == taker for event in log.history[: access.step] for each in event.deaths)
-        return f", which a process that {taker} had started keeps" * is_dead
+        dead = {each.worker for event in log.history[taker.step if taker else 0 : access.step] for each in event.deaths}
+        is_an_orphans = taker and taker.worker in dead and all(each.worker in dead for each in others)
+        return f", which a process that {taker.worker} had started keeps" if taker and is_an_orphans else ""
     if own and rival and (own.kind == "FLOCK") != (rival.kind == "FLOCK"):
         return f", although {rival.worker} has the other kind of lock on it (Linux keeps flock and fcntl apart)"
     if rival and access.giver and access.giver.asks_for_a_lock:
@@ -201,8 +204,8 @@ def _about_leases(log: AccessLog, then: _Clause, since: float) -> str:
     renewed = {name: log.renewals[then.step - 1].get(name, time) for name, time in earlier.items()}
     for name, time in renewed.items():
         if lease and since - time < sure_seconds(lease) <= then.time - time:
-            return f", so {name}'s lease of {duration(lease)} runs out" + " with no renewal" * log.traits.renews
+            return f", so {name}'s lease of {lease:g} s runs out" + " with no renewal" * log.traits.renews
     for name, time in renewed.items():
         if lease and then.time - time < sure_seconds(lease):
-            return f", and {name}'s lease of {duration(lease)} has not run out"
-    return f", which is longer than the lease of {duration(lease)}" * (0 < lease < then.time - since)
+            return f", and {name}'s lease of {lease:g} s has not run out"
+    return f", which is longer than the lease of {lease:g} s" * (0 < lease < then.time - since)

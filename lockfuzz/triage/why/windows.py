@@ -9,6 +9,8 @@ from lockfuzz.oracle.checker import Case
 from lockfuzz.triage.why.accesses import Access, AccessLog, TracedCall
 from lockfuzz.trial.trial import Trial
 
+_MOST_PAUSES = 4  # A schedule with more was not shrunk, so there is no time for the runs that windows take.
+
 
 class Window:
     """The stretch of a call in which a pause breaks the invariant."""
@@ -31,7 +33,9 @@ class Window:
         # What a killed call has changed may be seen only by `observe` or `verify`, which are not in the history.
         earlier = [e for e in own if e.about & changed or e.touches & shared or (self.is_fatal and e.changes)]
         # A pause before this access does no harm. It is either a look that goes stale, or a change left half done.
-        self.opens = self._find_the_start(earlier, run) if self.point.syscall != LINE else None
+        self.opens = (
+            self._find_the_start(earlier, run) if self.point.syscall != LINE and case.pauses <= _MOST_PAUSES else None
+        )
         self.locks_it_next = any(e.asks_for_a_lock and self.opens and e.name == self.opens.name for e in self.later[:1])
 
     @property

@@ -54,6 +54,7 @@ def _stand_in(scene: Scene, spec: Spec, pid: int, rest: str, shown_pid: int) -> 
     """Returns the path of a substitute for the file `rest` under /proc/PID, or "" if the real file will do."""
     owner = scene.pids.owner_of(pid)
     if rest == "/ns/pid" and owner and owner.container:
+        # The link and its file stay for the whole schedule, because a lock may compare their inodes.
         link = f"{scene.sandbox.pipes}/link to {owner.container.namespace}"
         if not os.path.lexists(link):
             os.close(os.open(f"{scene.sandbox.pipes}/{owner.container.namespace}", os.O_CREAT, 0o600))

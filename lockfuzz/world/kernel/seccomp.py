@@ -77,6 +77,7 @@ def _load_argument(index: int) -> Code:
 
 
 def _masked(index: int, mask: int) -> Code:
+    """Loads an argument, and keeps only the bits of `mask`."""
     return _load_argument(index) + _instruction(0x54, mask)
 
 
@@ -90,6 +91,7 @@ def _among(values: Iterable[int], then: Code) -> Code:
 
 
 def _between(low: int, high: int, then: Code) -> Code:
+    """Runs `then` if the loaded value is at least `low` and at most `high`."""
     return _instruction(0x35, low, 0, len(then) + 1) + _instruction(0x25, high, len(then), 0) + then
 
 
@@ -180,7 +182,7 @@ def _common_exceptions(stop: Code) -> dict[str, Code]:
 
 @cache
 def trace_filter(*, sends: bool) -> bytes:
-    """Stops at every call that is not known to be harmless. With `sends`, that includes a sendto with no address."""
+    """Stops at every call that is not known to be harmless. A lock in a server needs `sends`, for its sendto."""
     rules = _common_exceptions(_TRACE) | {
         "mmap": _masked(3, _MAP_SHARED | _MAP_ANONYMOUS) + _when(_MAP_SHARED, _TRACE) + _ALLOW,
         # Python asks for the position of every file that it opens, which changes nothing.

@@ -101,7 +101,7 @@ class SharedClock:
         self._cells[_OFFSET] = offset + TICK
 
     def install(self, tid: int) -> None:
-        """Makes a process map the replacement just after an exec, by code written over the kernel's own vDSO."""
+        """Makes a process map the replacement after an exec, by code written over the kernel's now unused vDSO."""
         entry_at, room = ptrace.hide_vdso(tid)
         if not room or ptrace.MACHINE != "x86_64":
             return

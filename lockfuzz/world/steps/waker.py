@@ -20,7 +20,7 @@ _MOST_WAKES_IN_A_LEASE = 20_000  # This limit applies instead until the clock ha
 EXACT_POLLS = 3
 _FIRST_OVERSLEEP = SECOND // 4
 _LONGEST_BEAT = 86400  # Seconds. The clock is not advanced to a background thread's wake that is further away.
-# A worker that is told to do something, such as to exit or fork, may first sleep this often, for this many seconds.
+# A worker that is told to exit or fork is killed if it first sleeps more often than this, or for more seconds.
 _MOST_SLEEPS, _LONGEST_SLEEP = 50, 2
 _TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
 

@@ -175,7 +175,8 @@ class Disk:
     def _note_a_new_size(self, file: Ext4File, old_size: int) -> None:
         size = file.real.size()
         file.may_have_holes |= size > old_size
-        number = self._add_a_change(lambda: None, file)  # A power cut undoes it when it rebuilds the content.
+        # Any function marks a change as one that can be undone. A power cut undoes this one as it rebuilds the content.
+        number = self._add_a_change(lambda: None, file)
         self._add_an_edit(file, number, size, None)
         file.was_emptied |= not size
 
