@@ -182,7 +182,7 @@ def _paragraph(label: str, text: str, width: int) -> list[str]:
     )
 
 
-def explanation(finding: Finding, width: int) -> list[str]:
+def explanation(finding: Finding, width: int = WIDTH) -> list[str]:
     return [
         *map(printable, finding.comparison),
         *_paragraph("Why", finding.why, width),
