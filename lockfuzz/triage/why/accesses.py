@@ -148,7 +148,7 @@ class Access:
             return frozenset([call.inode or call.file])
         names = {call.file, self.name} if self.removes else {self.name}
         listings = (f"{os.path.dirname(name) or '.'}/" for name in names)
-        return frozenset([*names, *listings, *[call.inode] * (self.creates and bool(call.inode))])
+        return frozenset([*names, *listings, *[call.inode] * bool(call.inode and (self.creates or self.destination))])
 
     @property
     def is_given(self) -> bool:

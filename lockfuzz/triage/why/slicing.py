@@ -171,7 +171,7 @@ class Slice:
             meanwhile += [each for each in self.log.accesses[commit.order :] if each.call is not window.call]
             self._keep(closes)
         for unfinished in (opens.touches, closes.touches if closes else {window.point.file}):
-            met = [each for each in meanwhile if each.about & unfinished]
+            met = [each for each in meanwhile if each.about & unfinished and each.syscall.name != "close"]
             # Of several calls that meet it, one that goes on to change it matters most, and then the latest.
             writers = {each.call for each in self.log.accesses if each.alters and each.about & unfinished}
             witness = max(met, key=lambda e: (e.call in writers, e.call.step, e.tells, -e.order), default=None)

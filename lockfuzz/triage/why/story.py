@@ -92,7 +92,7 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
         before = log.history[step - 2].time if step > 1 else 0
         if event.action.kind not in _TOLD_OTHERWISE:
             yield _Clause(step, -1, before, None, _happening(log, event))
-        for words in _losses(event, struck):
+        for words in _losses(event, struck | _finished(log, step)):
             yield _Clause(step, len(log.accesses) + 1, event.time, None, words)
 
 
@@ -108,12 +108,17 @@ def _happening(log: AccessLog, event: Event) -> str:
     return f"{action.worker} {verbs.get(action.kind, label)}"
 
 
-def _losses(event: Event, struck: set[str]) -> Iterator[str]:
+def _finished(log: AccessLog, step: int) -> set[str]:
+    """In a race, a worker's process ends after its operation, which is not worth telling."""
+    latest = {each.worker: each for each in log.calls if each.kind == "work" and each.step <= step}
+    return {name for name, call in latest.items() if log.traits.is_race and call.reply}
+
+
+def _losses(event: Event, untold: set[str]) -> Iterator[str]:
     action = event.action
     yield from (f"{name}'s session with the server ends" for name in event.lost if action.kind != "disconnect")
     for death in event.deaths:
-        is_told = death.worker in struck or action.kind == POWER_LOSS
-        if not is_told and not any(each.result for each in event.replies if each.worker == death.worker):
+        if death.worker not in untold and action.kind != POWER_LOSS:
             yield f"{death.worker} {'is killed' if death.status < 0 else 'exits'}"
 
 
