@@ -39,7 +39,7 @@ class Closings:
     def is_known(self, trial: Trial) -> bool:
         """Returns whether the last steps have passed after the same results, and on the same files."""
         world = trial.world
-        if world.service or world.pacer.workers or not world.trace:
+        if world.service or world.roster.present or not world.trace:
             return False
         results = tuple((step.action, step.results, step.batch) for step in trial.state.journal.steps)
         files = _files_of(trial)

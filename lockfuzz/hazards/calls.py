@@ -112,7 +112,7 @@ class Wait(ActionKind):
         return call is not None and call.action.resource == action.resource and not state.any_paused
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        sleep = world.pacer.next_wake(world.workers.thread(action.worker, action.thread))
+        sleep = world.waker.next_wake(world.workers.thread(action.worker, action.thread))
         lease = state.traits.seconds_to_expire if state.had_a_fault_or_pause else 0
         seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds

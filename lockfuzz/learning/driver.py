@@ -107,7 +107,7 @@ def _first_line(executor: Executor) -> dict[str, Any]:
         world.workers.send(worker_thread, "start", world.address_of(RESOURCES[0]))
         world.pacer.run()
         if worker_thread.answer is None:
-            world.pacer.pass_time(LONG_WAIT)
+            world.pass_time(LONG_WAIT)
         executor.host.guard.refusals.end_the_run_if_any()
         if worker_thread.answer is not None:
             return dict(worker_thread.answer)

@@ -26,7 +26,7 @@ from lockfuzz.world.sandbox.sandbox import claim_folder, clear_leftovers
 _SET_PDEATHSIG = 1
 _SECONDS_TO_ANSWER = 30
 # A shorter interval takes processor time from the server, and a longer one delays every step that waits for it.
-SECONDS_BETWEEN_POLLS = 0.002
+_SECONDS_BETWEEN_POLLS = 0.002
 # A server's folder is made only under a short path of plain characters. A Unix socket's path has room for about 100
 # bytes, and each server has its own rules for quotes, spaces and commas.
 _FIT_FOR_SERVERS = re.compile(r"[\w./-]{1,49}", re.ASCII)
@@ -59,7 +59,7 @@ def wait_until(host: Host, is_so: Callable[[], object], what: str) -> None:
     while not is_so():
         if time.monotonic() > give_up:
             raise TimeoutError(f"waited {_SECONDS_TO_ANSWER} s for {what}")
-        host.wait([], SECONDS_BETWEEN_POLLS)
+        host.wait([], _SECONDS_BETWEEN_POLLS)
 
 
 class ServerProcess:

@@ -24,7 +24,7 @@ class Trial(Checker):
         self._sandbox, self._blind_spots = world.sandbox, world.host.blind_spots
         self.with_locks = with_locks
         self.has_hung = False
-        world.pacer.seconds_to_expire = seconds_to_expire(traits)
+        world.waker.seconds_to_expire = seconds_to_expire(traits)
         self._verifier = Verifier() if traits.has_work else None
 
     @property

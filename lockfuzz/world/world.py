@@ -21,6 +21,7 @@ from lockfuzz.world.steps.listing import Listing
 from lockfuzz.world.steps.pacer import Allowance, Pacer
 from lockfuzz.world.steps.reaper import BUSY_THREAD
 from lockfuzz.world.steps.replies import Replies
+from lockfuzz.world.steps.waker import UntracedWaker, Waker
 from lockfuzz.world.steps.workers import VERIFIER, Births, Workers
 from lockfuzz.world.time.clock import SECOND
 
@@ -39,10 +40,11 @@ class World:
         if BUSY_THREAD in scene.blind_spots:
             allowance = Allowance(min(allowance.seconds, _PATIENCE_WITH_A_BUSY_THREAD))
         self.pacer = Pacer(scene, allowance, traced=traced)
-        self.pass_time = self.pacer.pass_time
+        self.roster, self.waker = self.pacer.roster, (Waker if traced else UntracedWaker)(scene, self.pacer)
+        self.pass_time = self.waker.pass_time
         self.replies = Replies(scene)
         self.shareable = self.replies.shareable
-        self.workers = Workers(scene, self.pacer, self.replies, births)
+        self.workers = Workers(scene, self.pacer, self.waker, self.replies, births)
         self._listing = Listing(self.host, self.recorder, traced=traced)
         self._called_at = 0.0
         self._observed_at = 0
@@ -55,7 +57,7 @@ class World:
         scene.tracer.intercept = scene.guard.intercept
         scene.tracer.family = self.recorder.trace = None
         self.clock.shared.allow(0)
-        for worker in self.pacer.workers:
+        for worker in self.roster.present:
             # Any child processes that this signal misses are killed by `end_processes` below.
             self.workers.reaper.send_signal(worker, signal.SIGKILL, whole_family=self.traced)
             for worker_thread in worker.threads.values():
@@ -77,7 +79,7 @@ class World:
         worker_thread.call = OpenCall(kind, triggers_of(action), spare_syscalls=self.pacer.allowance.syscalls)
         now = self.clock.now
         self._called_at = now / SECOND if now > self._observed_at else 0.0
-        self.pacer.calling.append(worker_thread)
+        self.roster.calling.append(worker_thread)
         if self.trace:
             self.trace.set_going(worker_thread.worker)
         if worker_thread.worker.runs.a_race:
@@ -93,7 +95,7 @@ class World:
 
     def beat(self, action: Action) -> None:
         """Lets time pass until a background thread of the worker acts. The action's pause or fault applies to it."""
-        self.pacer.pass_time_until_it_acts(self.workers.living[action.worker], OpenCall("beat", triggers_of(action)))
+        self.waker.pass_time_until_it_acts(self.workers.living[action.worker], OpenCall("beat", triggers_of(action)))
 
     def set_outage(self, name: str, *, lasts: bool) -> None:
         """During an outage a worker cannot connect to the server or, if there is none, write to the sandbox."""
@@ -108,7 +110,7 @@ class World:
         worker = self.workers.living[action.worker]
         if self.trace:
             self.trace.set_going(worker)
-        self.pacer.go_on(worker, action.thread, triggers_of(action))
+        self.roster.go_on(worker, action.thread, triggers_of(action))
 
     def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
         """Runs the target's `verify`, and returns its error message, if any, and the files that it used."""
@@ -159,14 +161,14 @@ class World:
     def observe(self, action: Action) -> Event:
         """Lets all workers come to rest, and returns an event with everything that happened since the last event."""
         scene = self.scene
-        self.pacer.settle()
+        self.waker.settle()
         while self.pacer.watcher.dead:
             self.workers.reaper.clean_up_the_dead()
-            self.pacer.settle()
+            self.waker.settle()
         scene.guard.refusals.end_the_run_if_any()
         if scene.shortage:
             raise UsageError(scene.shortage)
-        self.replies.add_unfinished(self.pacer.calling, self.workers.living.values(), action)
+        self.replies.add_unfinished(self.roster.calling, self.workers.living.values(), action)
         if self.service:
             scene.sockets.settle_request(self.service)
         if storage := scene.storage:
@@ -189,7 +191,7 @@ class World:
 
     def end_a_step(self, action: Action, event: Event | None) -> None:
         if trace := self.recorder.trace:  # The recorder lets go of a trace that has grown too long.
-            trace.end_a_step(action, event, self.clock.now, self.pacer.workers)
+            trace.end_a_step(action, event, self.clock.now, self.roster.present)
 
 
 @contextmanager

@@ -46,6 +46,9 @@ class Backends:
         if backends:
             self.ask("select pg_terminate_backend(pid) from pg_stat_activity where pid = any(%s)", backends)
 
+    def have_gone(self, backends: list[int]) -> bool:
+        return not (backends and self.ask("select pid from pg_stat_activity where pid = any(%s)", backends))
+
     def awaited(self, sessions: list[Session]) -> list[int]:
         if self.pooler:
             return [pid for pid in self.pooler.backends() if pid]

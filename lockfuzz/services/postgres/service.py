@@ -1,7 +1,6 @@
 """Implements `Service` for PostgreSQL."""
 
 import re
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
@@ -13,7 +12,7 @@ from lockfuzz.services.postgres.backends import Backends, backends_of
 from lockfuzz.services.postgres.faults import Faults
 from lockfuzz.services.postgres.relay import PostgresRelay
 from lockfuzz.services.postgres.statements import Statements
-from lockfuzz.services.process import SECONDS_BETWEEN_POLLS, wait_until
+from lockfuzz.services.process import wait_until
 from lockfuzz.world.host import Host
 from lockfuzz.world.service import OnStore, ServerRequest
 from lockfuzz.world.time.clock import Clock
@@ -98,8 +97,7 @@ class Postgres:
         relay.locks.lost.clear()
         relay.gates.clear()
         self._statements = Statements()
-        while backends and self._backends.ask("select pid from pg_stat_activity where pid = any(%s)", backends):
-            time.sleep(SECONDS_BETWEEN_POLLS / 2)
+        wait_until(self._host, lambda: self._backends.have_gone(backends), "the workers' sessions to end")
         databases, relay.databases = relay.databases, set()
         return databases
 

@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Callable, Generator, Hashable
-from signal import SIGTERM
 
 from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request, detail_text, outcome, result_text
 from lockfuzz.data.history import BACKGROUND, LOST_REPLY, LOST_REQUEST, SENT_TWICE, Point, Reply, Syscall, Whom
-from lockfuzz.data.target import SIGNALS
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
@@ -22,7 +20,7 @@ _SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
 
 class Recorder:
     def __init__(self, host: Host, clock: Clock, workers: dict[int, Worker], trace: Trace | None) -> None:
-        self.sandbox, self._uses = host.sandbox, host.uses
+        self.sandbox = host.sandbox
         self.clock = clock
         self.workers = workers
         self.trace = trace
@@ -57,9 +55,6 @@ class Recorder:
 
     def note_rests(self) -> None:
         for worker, rest in self.trace.rests() if self.trace else ():
-            # The tracer sees each handler being set, except for one that a forked worker has inherited from its import.
-            if worker.status is None and procfs.catches(worker.pid, SIGTERM):
-                self._uses.add(SIGNALS)
             self.note(How.RESTS, worker, rest)
 
     def lose(self, worker: Worker | None) -> None:

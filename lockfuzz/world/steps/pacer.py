@@ -4,7 +4,6 @@ A step is over when every thread has answered, is stopped by the tracer, or slee
 are read from the kernel instead of guessed from a timeout, so a busy machine makes a step slower but never different.
 """
 
-import re
 import time
 from collections.abc import Callable
 from itertools import cycle
@@ -13,23 +12,20 @@ from typing import NamedTuple
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.state.tasks import Step, Worker, WorkerThread
-from lockfuzz.world.steps.waker import EXACT_POLLS, Waker
+from lockfuzz.world.steps.roster import Roster
 from lockfuzz.world.time.clock import SECOND
 from lockfuzz.world.watching.watchers import Watcher
 
 FULL_PATIENCE = 3.0  # A call counts as hung after it has used this many seconds of processor time.
 # The shortest and longest intervals, in seconds, between checks of the threads' states in /proc. A shorter one finds a
 # sleeping thread sooner, but takes processor time from a thread that is still running.
-_FIRST_LOOK, _SLOWEST_LOOK = 0.0002, 0.004
+_FIRST_LOOK, SLOWEST_LOOK = 0.0002, 0.004
 _SECONDS_FOR_A_SERVER = 120  # A server may take this many real seconds for one answer.
 # A sleeping thread this close to its deadline is woken if another thread of its worker is spinning.
 _NEARLY_DUE = SECOND // 50
-# Without a tracer, waiting takes real time: at most these seconds for a call to poll again, and for time to pass.
-_REAL_POLL, _REAL_WAIT = 0.3, 10.0
 _SECONDS_BETWEEN_CHECKS = 0.1  # Of the watchdog.
 # A call that uses no processor time counts as hung after these real seconds, plus so many times its allowance.
 _LAST_RESORT_SECONDS, _LAST_RESORT_PATIENCES = 20, 4
-_POLLING = re.compile("sleep|poll|^0$")  # The /proc wchan of a thread that may be sleeping between two polls.
 
 
 class Allowance(NamedTuple):
@@ -40,7 +36,7 @@ class Allowance(NamedTuple):
     sleeps: int = 0  # A call that has slept more often seems to poll, so its sleeps are lengthened.
 
 
-class Pacer(Waker):
+class Pacer:
     """Decides when a step of real workers is over, and detects hung calls."""
 
     # `Workers` sets these.
@@ -48,29 +44,29 @@ class Pacer(Waker):
     on_hang: Callable[[Worker], None]
 
     def __init__(self, scene: Scene, allowance: Allowance, *, traced: bool) -> None:
-        super().__init__(scene)
-        self.host = scene.host
+        self.host, self.service, self.tracer, self.recorder = scene.host, scene.service, scene.tracer, scene.recorder
+        self._clock = scene.clock
+        self.roster = Roster(scene)
         self.traced = traced
         self.watcher: Watcher = self.tracer if traced else self.host.observer
         self.allowance = allowance
-        self.threads: dict[int, WorkerThread] = {}  # By the descriptor of its channel.
         self.longest_run = 0.0  # The most processor time, in seconds, that workers took to come to rest.
         # The last state read from /proc for each thread. The thread that ran most recently comes last.
         self._seen_asleep: dict[int, tuple[str, str]] = {}
 
     @property
     def used(self) -> Allowance:
-        return Allowance(self.longest_run, self.recorder.spare_syscalls_used, self.sleeps)
+        return Allowance(self.longest_run, self.recorder.spare_syscalls_used, self.roster.sleeps)
 
     def pump(self, timeout: float) -> bool:
         """Waits up to `timeout` seconds for events from workers or the server, and returns whether it handled any."""
-        watched = self.watcher.descriptors()
+        threads, watched = self.roster.threads, self.watcher.descriptors()
         serviced = self.service.descriptors() if self.service else []
-        ready = self.host.wait([*self.threads, *watched, *serviced], timeout)
+        ready = self.host.wait([*threads, *watched, *serviced], timeout)
         must_drain = not timeout
         for descriptor in ready:
-            if descriptor in self.threads:
-                self.on_readable(self.threads[descriptor])
+            if descriptor in threads:
+                self.on_readable(threads[descriptor])
             elif descriptor in watched:
                 must_drain = True
         if self.service and ready:
@@ -78,6 +74,7 @@ class Pacer(Waker):
         return (must_drain and self.watcher.drain()) or bool(ready)
 
     def run(self) -> None:
+        """Runs the workers until every thread is at rest, without letting virtual time pass."""
         self._run_until_at_rest()
         while self.tracer.giving_way:
             if (task := self.tracer.giving_way.pop()).stopped is Step.GIVE_WAY:
@@ -89,18 +86,18 @@ class Pacer(Waker):
         if self.service:
             self.service.catch_up()
         # In most steps the workers are idle already or after one short wait, so the loop below is not needed.
-        elif not self._active() or (self.pump(_FIRST_LOOK) and not self._active()):
+        elif not self.roster.active() or (self.pump(_FIRST_LOOK) and not self.roster.active()):
             return
         delay, watchdog = _FIRST_LOOK, _Watchdog(self.allowance.seconds)
         began = watchdog.began
-        while (active := self._active()) or (self.service and self.service.busy()):
+        while (active := self.roster.active()) or (self.service and self.service.busy()):
             if self.pump(delay):
                 delay = _FIRST_LOOK
             # `service.busy()` comes first, because it may forward an answer from the server and so wake a worker.
             elif not (self.service and self.service.busy()) and self._asleep(active) and not self.pump(0):
                 return
             else:
-                delay = min(2 * delay, _SLOWEST_LOOK)
+                delay = min(2 * delay, SLOWEST_LOOK)
             if not watchdog.is_due():
                 continue
             if not (self.service and self.service.busy() and self._asleep(active)):
@@ -109,42 +106,6 @@ class Pacer(Waker):
                 watchdog.restart()  # Waiting for a slow server does not count as a hang.
             else:
                 raise TimeoutError(f"the server did not answer within {_SECONDS_FOR_A_SERVER} s")
-
-    def settle(self) -> None:
-        if self.traced:
-            super().settle()
-            return
-        self.run()
-        if self.calling:
-            self._wait_in_real_time(1, _REAL_POLL)
-
-    def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = EXACT_POLLS) -> None:
-        if self.traced:
-            super().pass_time(seconds, until_a_call_ends=until_a_call_ends, exact_polls=exact_polls)
-        else:
-            self._wait_in_real_time(EXACT_POLLS, min(seconds, _REAL_WAIT))
-
-    def _wait_in_real_time(self, polls: int, most_seconds: float) -> None:
-        """Waits until each polling call has woken up `polls` times, or until a call ends."""
-        give_up, ended = time.monotonic() + most_seconds, self.ended_calls
-        for _ in range(polls):
-            tids = [tid for worker_thread in self.calling for tid in self.watcher.awake(worker_thread.worker)]
-            before = {t: procfs.activity(t) for t in tids if _POLLING.search(procfs.read(f"/proc/{t}/wchan"))}
-            while any(procfs.activity(tid) == activity for tid, activity in before.items()):
-                if self.ended_calls != ended or time.monotonic() > give_up:
-                    return
-                self.pump(_SLOWEST_LOOK)
-            self.run()
-
-    def _active(self) -> list[Worker]:
-        """Returns the workers with a thread that is neither waiting for an order nor stopped by the tracer."""
-        active = []
-        for worker in self.workers:  # Plain loops are faster than a comprehension here, and this is a hot path.
-            for task in worker.tasks.values():
-                if not (task.resting or task.stopped):
-                    active.append(worker)
-                    break
-        return active
 
     def _asleep(self, workers: list[Worker]) -> bool:
         """Returns whether all threads of the workers were asleep at the same moment.
@@ -184,10 +145,10 @@ class Pacer(Waker):
         threads = {worker: self.watcher.awake(worker) for worker in active}
         # A thread in a busy loop may be waiting for a sleeping thread, or may be keeping the GIL from it. So any thread
         # of the same worker whose sleep is nearly over is woken now.
-        for task in self._sleepers():
-            if task.worker in threads and (task.deadline or 0) <= self.clock.now + _NEARLY_DUE:
-                self._wake_on_time(task)
-        extensions = sum(worker_thread.call.extensions for worker_thread in self.calling if worker_thread.call)
+        for task in self.roster.sleepers():
+            if task.worker in threads and (task.deadline or 0) <= self._clock.now + _NEARLY_DUE:
+                self.roster.wake_at(task.deadline, task)
+        extensions = sum(worker_thread.call.extensions for worker_thread in self.roster.calling if worker_thread.call)
         if extensions > watchdog.extensions:  # A long call is not hung as long as it keeps making progress.
             watchdog.restart()
         watchdog.extensions = extensions

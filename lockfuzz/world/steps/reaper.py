@@ -22,8 +22,8 @@ BUSY_THREAD = BlindSpot(
 
 
 class Reaper:
-    def __init__(self, pacer: Pacer, living: dict[str, Worker], replies: Replies) -> None:
-        self.pacer, self.living, self._replies = pacer, living, replies
+    def __init__(self, pacer: Pacer, replies: Replies) -> None:
+        self.pacer, self._roster, self._replies = pacer, pacer.roster, replies
         self.host, self.watcher, self.traced = pacer.host, pacer.watcher, pacer.traced
 
     def kill(self, worker: Worker, *, whole_family: bool = False) -> None:
@@ -59,14 +59,14 @@ class Reaper:
                         self._replies.add_ended(
                             worker, Reply(worker.name, "released", faulted=worker_thread.call.faulted)
                         )
-                    self.pacer.end_call(worker_thread)
-                self.pacer.threads.pop(worker_thread.channel.descriptor, None)
+                    self._roster.end_call(worker_thread)
+                self._roster.threads.pop(worker_thread.channel.descriptor, None)
                 worker_thread.channel.close()
-            self.pacer.unpause(worker, worker.beat)  # A paused child that outlives the worker is resumed.
+            self._roster.unpause(worker, worker.beat)  # A paused child that outlives the worker is resumed.
             worker.beat = None
-            del self.living[worker.name]
+            del self._roster.living[worker.name]
             if not worker.tasks:
-                self.pacer.workers.remove(worker)
+                self._roster.present.remove(worker)
             worker.holds = 0
             is_expected = worker.death_is_expected or worker.status == ENDED_BY_ITSELF
             self._replies.deaths.append(Death(worker.name, worker.status or 0, not is_expected, tuple(said)))
@@ -112,6 +112,6 @@ class Reaper:
         for worker_thread in worker.threads.values():
             if worker_thread.call and not worker.death_is_expected:
                 self._replies.add_ended(worker, Reply(worker.name, "hung", worker_thread.number))
-                self.pacer.end_call(worker_thread)
+                self._roster.end_call(worker_thread)
                 worker.death_is_expected = True
         self.send_signal(worker, signal.SIGKILL, whole_family=True)

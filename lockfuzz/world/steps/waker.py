@@ -1,11 +1,14 @@
 """Decides whom to wake, and when: which waiting calls try again after a step, and who sleeps through a jump in time."""
 
+import re
+import time
 from collections.abc import Callable
 
-from lockfuzz.data.history import ANY, BACKGROUND, BlindSpot
-from lockfuzz.world.record.trace import How
+from lockfuzz.data.history import BlindSpot
+from lockfuzz.world.kernel import procfs
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.state.tasks import OpenCall, Step, Task, Timer, Trigger, Worker, WorkerThread
+from lockfuzz.world.state.tasks import OpenCall, Step, Task, Timer, Worker, WorkerThread
+from lockfuzz.world.steps.pacer import SLOWEST_LOOK, Pacer
 from lockfuzz.world.time.clock import SECOND
 
 _SHORT_SLEEP = 1.0  # A sleep of more than this many seconds ends only when the schedule lets time pass.
@@ -22,28 +25,25 @@ _FIRST_OVERSLEEP = SECOND // 4
 _LONGEST_BEAT = 86400  # Seconds. The clock is not advanced to a background thread's wake that is further away.
 # A worker that is told to exit or fork is killed if it first sleeps more often than this, or for more seconds.
 _MOST_SLEEPS, _LONGEST_SLEEP = 50, 2
+# Without a tracer, waiting takes real time: at most these seconds for a call to poll again, and for time to pass.
+_REAL_POLL, _REAL_WAIT = 0.3, 10.0
+_POLLING = re.compile("sleep|poll|^0$")  # The /proc wchan of a thread that may be sleeping between two polls.
 _TOO_RESTLESS = BlindSpot("a thread that wakes so often that the clock cannot reach the end of its lease")
 
 
 class Waker:
-    def __init__(self, scene: Scene) -> None:
-        self.clock, self.service, self.tracer, self.recorder = scene.clock, scene.service, scene.tracer, scene.recorder
+    def __init__(self, scene: Scene, pacer: Pacer) -> None:
+        self.clock, self.service, self.tracer = scene.clock, scene.service, scene.tracer
         self._blind_spots = scene.blind_spots
+        self._pacer, self._roster, self.run = pacer, pacer.roster, pacer.run
         self.seconds_to_expire = 0.0  # After this many seconds, any lease of the target has expired.
-        self.workers: list[Worker] = []  # Those that still have a live process, even if only an orphaned child.
-        self.calling: list[WorkerThread] = []  # The threads with a call under way, oldest call first.
-        self.ended_calls = self.sleeps = 0
-
-    def run(self) -> None:
-        """Runs the workers until every thread is at rest, without letting virtual time pass."""
-        raise NotImplementedError
 
     def settle(self) -> None:
         """Runs the workers until they are idle, then retries waiting calls, oldest first, until none gets further."""
         self.run()
         self._retry_backgrounds()
         for _ in range(_MOST_ROUNDS):
-            if not [worker_thread for worker_thread in list(self.calling) if self._retry(worker_thread)]:
+            if not [worker_thread for worker_thread in list(self._roster.calling) if self._retry(worker_thread)]:
                 return
             self._retry_backgrounds()
 
@@ -53,14 +53,14 @@ class Waker:
         A paused worker is not woken, just as a stopped process would not be. With `until_a_call_ends`, time stops early
         when a call ends or a worker is paused.
         """
-        end, ended = self.clock.now + round(seconds * SECOND), self.ended_calls
+        end, ended = self.clock.now + round(seconds * SECOND), self._roster.ended_calls
         wakes: dict[Worker, int] = {}
         server_step = _FIRST_OVERSLEEP
         at_least = self.clock.now + int(self.seconds_to_expire * SECOND)
         for count in range(_MOST_WAKES_IN_A_LEASE + exact_polls):
             if count >= MOST_WAKES + exact_polls and self.clock.now >= at_least:
                 return
-            due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._sleepers()]
+            due = [(self._wake_time(task, wakes, exact_polls, end), task) for task in self._roster.sleepers()]
             moment, task = min(due, key=lambda each: each[0], default=(end + 1, None))
             # A request may be waiting in the server with a timeout that lockfuzz cannot see. So the clock advances by
             # doubling amounts, and the server is told the time after each.
@@ -73,10 +73,11 @@ class Waker:
             else:
                 assert task.worker
                 wakes[task.worker] = wakes.get(task.worker, 0) + 1
-                self.clock.advance_to(moment)
-                self._wake(task)
+                self._roster.wake_at(moment, task)
             self.run()
-            if until_a_call_ends and (self.ended_calls != ended or any(each.paused for each in self.workers)):
+            if until_a_call_ends and (
+                self._roster.ended_calls != ended or any(each.paused for each in self._roster.present)
+            ):
                 return
         self._blind_spots.note(_TOO_RESTLESS)
 
@@ -99,31 +100,6 @@ class Waker:
                 return
             self.pass_time(seconds)
 
-    def end_call(self, worker_thread: WorkerThread) -> None:
-        """Ends the thread's call, and resumes any child process or helper thread that is still paused in the call."""
-        self.unpause(worker_thread.worker, worker_thread.call)
-        worker_thread.call = None
-        self.calling.remove(worker_thread)
-        self.ended_calls += 1
-
-    def go_on(self, worker: Worker, thread: int, triggers: dict[type[Trigger], Trigger]) -> None:
-        """Resumes a paused call, which may be set to pause or fail again."""
-        call = worker.beat if thread == BACKGROUND else worker.threads[thread].call
-        assert call
-        call.triggers |= triggers
-        call.counts[ANY] = 0
-        self.unpause(worker, call)
-
-    def unpause(self, worker: Worker, call: OpenCall | None) -> None:
-        if call and call.paused_at:
-            on_resuming = call.on_resuming
-            call.paused_at = call.reported = call.on_resuming = None
-            if on_resuming:
-                on_resuming()
-            for task in list(worker.tasks.values()):
-                if task.stopped is Step.PAUSE and task.paused_in is call:
-                    self.tracer.wake(task)
-
     def next_wake(self, worker_thread: WorkerThread) -> float:
         """Returns the seconds until the thread's call would wake up by itself, or 0 if it has no deadline."""
         task = self._sleeper_of(worker_thread)
@@ -137,9 +113,6 @@ class Waker:
             return task.deadline
         # A worker that holds no lock has no lease to renew, so it can safely oversleep.
         return min(end, max(task.deadline, self.clock.now + (_FIRST_OVERSLEEP << extra)))
-
-    def _sleepers(self) -> list[Task | Timer]:
-        return [each for worker in self.workers if not worker.paused for each in worker.sleepers]
 
     def _sleeper_of(self, worker_thread: WorkerThread) -> Task | Timer | None:
         """Returns the sleeping thread or timer whose deadline will next let this thread's call go on, or None."""
@@ -161,7 +134,7 @@ class Waker:
             sleeper = None if blocked or worker_thread.worker.paused else self._sleeper_of(worker_thread)
             if sleeper and self.next_wake(worker_thread) <= _SHORT_SLEEP:
                 self._run_heartbeats_before(sleeper)
-                self._wake_on_time(sleeper)
+                self._roster.wake_at(sleeper.deadline, sleeper)
             elif not blocked:
                 break
             for task in blocked:
@@ -173,7 +146,7 @@ class Waker:
 
     def _retry_backgrounds(self) -> None:
         """Lets each background thread that is blocked on a kernel lock, such as `flock`, try again to take it."""
-        for worker in self.workers:
+        for worker in self._roster.present:
             main = worker.threads[0].task
             if len(worker.tasks) == 1 and worker.status is None and (not worker.holds or (main and main.resting)):
                 continue
@@ -185,27 +158,34 @@ class Waker:
     def _run_heartbeats_before(self, task: Task | Timer) -> None:
         """Runs the lock holders' background threads and timers that are due to wake no later than `task`."""
         for _ in range(MOST_WAKES):
-            beats = [t for t in self._sleepers() if t.worker and t.worker.holds and not t.call]
+            beats = [t for t in self._roster.sleepers() if t.worker and t.worker.holds and not t.call]
             first = min(beats, key=lambda beat: beat.deadline or 0, default=None)
             if not first or first.deadline is None or task.deadline is None or first.deadline > task.deadline:
                 return
-            self._wake_on_time(first)
+            self._roster.wake_at(first.deadline, first)
             self.run()
 
-    def _wake_on_time(self, task: Task | Timer) -> None:
-        if task.deadline is not None:
-            self.clock.advance_to(task.deadline)
-            self._wake(task)
 
-    def _wake(self, sleeper: Task | Timer) -> None:
-        assert sleeper.worker
-        self.sleeps += 1
-        self.recorder.note(How.WAKES, sleeper.worker, cause=bool(sleeper.worker.beat))
-        if isinstance(sleeper, Timer):
-            for task in sleeper.worker.tasks.values():
-                if not task.stopped:
-                    task.woke = self.clock.now
-            sleeper.fire(self.clock.now)
-        else:
-            sleeper.woke = self.clock.now
-            self.tracer.wake(sleeper)
+class UntracedWaker(Waker):
+    """Without a tracer, the workers sleep in real time, and wake by themselves."""
+
+    def settle(self) -> None:
+        self.run()
+        if self._roster.calling:
+            self._wait_for_polls(1, _REAL_POLL)
+
+    def pass_time(self, seconds: float, *, until_a_call_ends: bool = False, exact_polls: int = EXACT_POLLS) -> None:
+        self._wait_for_polls(EXACT_POLLS, min(seconds, _REAL_WAIT))
+
+    def _wait_for_polls(self, polls: int, most_seconds: float) -> None:
+        """Waits until each polling call has woken up `polls` times, or until a call ends."""
+        pacer, roster = self._pacer, self._roster
+        give_up, ended = time.monotonic() + most_seconds, roster.ended_calls
+        for _ in range(polls):
+            tids = [tid for worker_thread in roster.calling for tid in pacer.watcher.awake(worker_thread.worker)]
+            before = {t: procfs.activity(t) for t in tids if _POLLING.search(procfs.read(f"/proc/{t}/wchan"))}
+            while any(procfs.activity(tid) == activity for tid, activity in before.items()):
+                if roster.ended_calls != ended or time.monotonic() > give_up:
+                    return
+                pacer.pump(SLOWEST_LOOK)
+            self.run()

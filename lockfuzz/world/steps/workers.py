@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lockfuzz.data.history import Action
+from lockfuzz.data.target import SIGNALS
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.launch.launcher import Greeting
 from lockfuzz.world.record.processes import Processes
@@ -17,6 +18,7 @@ from lockfuzz.world.state.tasks import Runs, Worker, WorkerThread
 from lockfuzz.world.steps.pacer import Pacer
 from lockfuzz.world.steps.reaper import Reaper
 from lockfuzz.world.steps.replies import Replies
+from lockfuzz.world.steps.waker import Waker
 
 # A new worker has its three standard streams, its channel, and the file for its stack traces.
 _DESCRIPTORS_AT_THE_START = 5
@@ -35,11 +37,11 @@ class Births(NamedTuple):
 
 
 class Workers:
-    def __init__(self, scene: Scene, pacer: Pacer, replies: Replies, births: Births) -> None:
+    def __init__(self, scene: Scene, pacer: Pacer, waker: Waker, replies: Replies, births: Births) -> None:
         self._scene, self._pacer, self._replies, self._births = scene, pacer, replies, births
-        self.living: dict[str, Worker] = {}
+        self._waker, self._roster, self.living = waker, pacer.roster, pacer.roster.living
         self.are_machines = False  # If true, each new worker gets a simulated machine of its own.
-        self.reaper = Reaper(pacer, self.living, replies)
+        self.reaper = Reaper(pacer, replies)
         self.processes = Processes(scene.recorder, scene.pids)
         self._started = 0
         pacer.on_readable, pacer.on_hang = self._receive, self.reaper.kill_a_hung_worker
@@ -100,7 +102,7 @@ class Workers:
         """Reads a message from the thread's channel. If it answers a call, records the reply and ends the call."""
         received = worker_thread.channel.receive()
         if received is None:
-            del self._pacer.threads[worker_thread.channel.descriptor]
+            del self._roster.threads[worker_thread.channel.descriptor]
             received = None, False
         worker_thread.answer, rests = received
         if worker_thread.task:
@@ -109,7 +111,7 @@ class Workers:
             worker, status = worker_thread.worker, self._replies.add_answer(worker_thread, worker_thread.call).status
             worker.holds += (status == "held") - (status == "released")
             worker.has_held |= status == "held"
-            self._pacer.end_call(worker_thread)
+            self._roster.end_call(worker_thread)
             if worker.runs.a_race or (status == "busy" and worker.runs.for_one_hold):
                 worker.death_is_expected = True
                 self._tell_to_exit(worker)
@@ -144,13 +146,13 @@ class Workers:
             self.reaper.terminate(worker, whole_family=whole_family)
         if how != "SIGKILL" and worker.status is None:
             self._tell_to_exit(worker)
-            self._pacer.wait_for(worker.threads[0], lambda: worker.status is not None)
+            self._waker.wait_for(worker.threads[0], lambda: worker.status is not None)
         self.reaper.kill(worker, whole_family=whole_family)
         for pid in untraced_family:
             _kill_orphan(pid)
 
     def kill_all_at_once(self) -> None:
-        workers = list(self._pacer.workers)
+        workers = list(self._roster.present)
         for worker in workers:
             _expect_the_death_of(worker)
             self.reaper.send_signal(worker, signal.SIGKILL, whole_family=True)
@@ -162,10 +164,10 @@ class Workers:
 
     def _add_thread(self, worker: Worker, thread: int, channel: AnyChannel) -> WorkerThread:
         worker_thread = WorkerThread(worker, thread, channel)
-        worker.threads[thread] = self._pacer.threads[channel.descriptor] = worker_thread
+        worker.threads[thread] = self._roster.threads[channel.descriptor] = worker_thread
         if thread == 0:
             self.living[worker.name] = worker
-            self._pacer.workers.append(worker)
+            self._roster.present.append(worker)
         return worker_thread
 
     def _register(self, worker_thread: WorkerThread, greeting: tuple[int, int, int]) -> None:
@@ -177,6 +179,9 @@ class Workers:
             if not self._births.keep_real_times:
                 pids.note_start(worker.pid)
             self.processes.begin(worker, worker.pid)
+            # The tracer sees each handler being set, except for one that the worker's import has set.
+            if self._scene.recorder.trace and procfs.catches(worker.pid, signal.SIGTERM):
+                self._scene.uses.add(SIGNALS)
         worker_thread.task = self._pacer.watcher.adopt(worker, tid)
         worker_thread.task.worker_thread, worker_thread.task.resting = worker_thread, True
 
@@ -191,13 +196,13 @@ class Workers:
         if worker_thread.answer is None:
             for other in worker_thread.worker.threads.values():
                 # The worker has not answered, perhaps because forking needs a mutex that a paused call holds.
-                self._pacer.unpause(worker_thread.worker, other.call)
+                self._roster.unpause(worker_thread.worker, other.call)
         self._answer(worker_thread)
         # Without a tracer, nothing can tell whether the forked child, which is an orphan, is still running.
         if new.answer is None and not self._pacer.traced:
             self._scene.host.wait([new.channel.descriptor], _SECONDS_TO_OBEY)
             self._pacer.pump(0)
-        self._pacer.wait_for(worker_thread, lambda: new.answer is not None)
+        self._waker.wait_for(worker_thread, lambda: new.answer is not None)
         if new.answer:
             self._register(new, new.answer)
         elif new.worker is not worker_thread.worker:
@@ -205,7 +210,7 @@ class Workers:
             self._pacer.watcher.dead.append(new.worker)
 
     def _answer(self, worker_thread: WorkerThread) -> Any:
-        self._pacer.wait_for(worker_thread, lambda: worker_thread.answer is not None)
+        self._waker.wait_for(worker_thread, lambda: worker_thread.answer is not None)
         self._scene.guard.refusals.end_the_run_if_any()
         if worker_thread.answer is None:
             self.reaper.kill(worker_thread.worker)
