@@ -19,6 +19,7 @@ from lockfuzz.strategies.walk import HAZARD_RULES, RULES, Walk
 
 # A choice is drawn as a number of a fixed range, which has a meaning in every state.
 _NUMBER = st.integers(0, 4095)
+_MACHINE = st.runner()
 
 
 def can(name: str) -> Callable[["LockRules"], bool]:
@@ -31,7 +32,7 @@ def can(name: str) -> Callable[["LockRules"], bool]:
 @st.composite
 def possible(draw: st.DrawFn, name: str, argument: str = "worker") -> Any:
     """Draws an argument of the named rule."""
-    machine: LockRules = draw(st.runner())
+    machine: LockRules = draw(_MACHINE)
     return machine.walk.argument(name, argument, partial(draw, _NUMBER))
 
 
@@ -42,7 +43,7 @@ def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
 
 
 # Draws the name of a worker that is not in a call. The worker may hold the lock, or may not have started.
-workers = st.runner().flatmap(_idle_worker)
+workers = _MACHINE.flatmap(_idle_worker)
 
 
 class LockRules(RuleBasedStateMachine):

@@ -9,10 +9,11 @@ lockfuzz's own reducer, which needs far fewer runs than Hypothesis's shrinker.
 """
 
 import gc
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain, cycle
 from random import Random
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from hypothesis.stateful import initialize, precondition, rule, run_state_machin
 
 from lockfuzz.data.history import WORKERS
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
+from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, release_all, take_step
@@ -31,7 +33,7 @@ from lockfuzz.strategies.machine import LockRules, can, possible
 from lockfuzz.strategies.pace import Pace
 from lockfuzz.strategies.paths import Paths, paths_in
 from lockfuzz.strategies.saved import SavedExamples, saved_schedules
-from lockfuzz.strategies.walk import Walk
+from lockfuzz.strategies.walk import HAZARD_RULES, Walk
 from lockfuzz.trial.trial import Trial
 
 
@@ -49,6 +51,7 @@ _BATCHES = (_Batch(12, 6), _Batch(80, 9), _Batch(24, 6), _Batch(80, 9), _Batch(2
 # In a race, every further operation multiplies the serial orders. The campaign of one hazard leaves long walks to the
 # campaign that reaches the floor.
 _SHORT_BATCHES = (_Batch(8, 9), _Batch(12, 19))
+_BATCHES_BETWEEN_FULL_COLLECTIONS = 100
 _MOST_LIMITS = 4  # One walk uses at most this many of the hazards that are not promised.
 
 # Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
@@ -81,12 +84,15 @@ class RandomWalks:
     def run(self, *, is_costly: bool) -> None:
         """The walks of a costly lock are short at first, because its systematic search needs the time."""
         search, random = self.search, Random(self.search.settings.seed)
-        configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
+        if "HYPOTHESIS_STORAGE_DIRECTORY" not in os.environ:
+            configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
         for schedule in saved_schedules(search.settings.examples or (), search.hazards):
             if search.should_continue():
                 self.on_run(search.executor.run(schedule, still=True))
         has_long_walks = search.settings.has_a_floor and not search.executor.traits.is_race
-        for batch in chain(_SHORT_BATCHES * is_costly, cycle(_BATCHES if has_long_walks else _SHORT_BATCHES)):
+        batches = chain(_SHORT_BATCHES * is_costly, cycle(_BATCHES if has_long_walks else _SHORT_BATCHES))
+        for number, batch in enumerate(batches):
+            _collect_garbage(everywhere=not number % _BATCHES_BETWEEN_FULL_COLLECTIONS)
             factory: Any = seed(random.getrandbits(64))(self._factory(batch))
             database = self.saved.of(batch.steps)
             examples = batch.examples + len(database.unread)
@@ -98,11 +104,12 @@ class RandomWalks:
                 return
             if self._ended_by:
                 raise self._ended_by
-            gc.collect()  # Without a collection here, the examples of old batches would pile up for many minutes.
 
     def _factory(self, batch: _Batch) -> Callable[[], LockRules]:
         known = frozenset(self.paths.seen)
-        return lambda: _Example(self, batch, known)
+        hazards = self.search.executor.may_use
+        machine = _machine_for(hazards & self.search.promised if batch.is_long else hazards)
+        return lambda: machine(self, batch, known)
 
     def wait_for_a_turn(self) -> None:
         if not self.is_due:
@@ -183,3 +190,21 @@ class _Example(LockRules):
             walks.on_run(trial)
         if new := len(set(paths_in(trial)) - self._known):
             target(new, label="new paths")
+
+
+@cache
+def _machine_for(hazards: frozenset[str]) -> type[_Example]:
+    """Hypothesis asks every precondition at every step, so a walk has no rule or invariant that it cannot use."""
+    unused = [name for name, each in HAZARD_RULES.items() if each.hazard.name not in hazards]
+    return type("Walk", (_Example,), dict.fromkeys((*unused, *(code.replace("-", "_") for code in INVARIANTS))))
+
+
+def _collect_garbage(*, everywhere: bool) -> None:
+    """Frees the last batch's examples, which would otherwise pile up for many minutes.
+
+    What survives is frozen, because visiting the trees after every batch would take longer than its walks.
+    """
+    if everywhere:
+        gc.unfreeze()
+    gc.collect()
+    gc.freeze()

@@ -80,6 +80,7 @@ class Walk:
         self._drawn: dict[tuple[str, str], object] = {}
         # The ordinary actions and each rule's choices are cached until the next step changes the state.
         self._ordinary: dict[tuple[str, str], list[Action]] | None = None
+        self._by_hazard: dict[str, list[Action]] = {}
         self._choices: dict[tuple[str, str], list[Choice]] = {}
 
     def can(self, rule: str) -> bool:
@@ -174,7 +175,7 @@ class Walk:
 
         One refusal proves nothing, because a sound lock may refuse a few times.
         """
-        self._ordinary, self._choices = None, {}
+        self._ordinary, self._by_hazard, self._choices = None, {}, {}
         state = self.state
         if not self._noted_step(action) or action.kind != "acquire" or action.pause or state.has_won:
             return
@@ -194,9 +195,14 @@ class Walk:
                 self._ordinary.setdefault((_rule_of(action), action.worker), []).append(action)
         return self._ordinary
 
+    def _actions_of(self, hazard: str) -> list[Action]:
+        if hazard not in self._by_hazard:
+            self._by_hazard[hazard] = actions_of(hazard, self.state, self.workers)
+        return self._by_hazard[hazard]
+
     def _own_actions(self, rule: str, worker: str) -> list[Choice]:
         hazard, _, drawn = HAZARD_RULES[rule]
-        actions = (each for each in actions_of(hazard.name, self.state, self.workers) if each.worker in (worker, ""))
+        actions = (each for each in self._actions_of(hazard.name) if each.worker in (worker, ""))
         return [
             Choice({name: worker if name == "worker" else getattr(each, name) for name in drawn}, each)
             for each in actions
@@ -210,7 +216,7 @@ class Walk:
         own = (each for (_, name), some in self._ordinary_actions().items() if name == worker for each in some)
         calls = [each for each in own if each.kind in CALL_KINDS]
         if state.traits.has_background:
-            offered = (each for name in self.hazards for each in actions_of(name, state, self.workers))
+            offered = (each for name in self.hazards for each in self._actions_of(name))
             calls += [each for each in offered if each.worker == worker and each.kind == "beat"]
         for call in calls:
             if call.resource == RESOURCES[0] and (call.kind != "probe" or keeps_time(state.traits) or at):
