@@ -16,7 +16,6 @@ from lockfuzz.world.confinement.guard import Guard
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.kernel.capabilities import give_up_the_machine
 from lockfuzz.world.kernel.cores import claim_core
-from lockfuzz.world.kernel.inotify import Changes
 from lockfuzz.world.kernel.notifications import Notifications
 from lockfuzz.world.kernel.requirements import check_machine
 from lockfuzz.world.kernel.syscalls import BY_NUMBER
@@ -44,7 +43,6 @@ class Host:
         self.secrets = secrets
         self.began = time.time_ns()
         self.sandbox = sandbox
-        self.machine_wide_names: set[str] = set()  # The ports and abstract sockets that workers have bound.
         self.uses: set[str] = set()  # What any worker has asked the system for, such as the time of day.
         self.points = Points()
         self.listener = listener
@@ -63,17 +61,13 @@ class Host:
         self.observer = Observer(self.reap)
         # Why tracing is impossible, or "" if it works.
         self.denial = "" if BY_NUMBER else f"there is no system call table for {ptrace.MACHINE}"
-        # Why an untraced process cannot be confined to the sandbox. It is "" if one can, and None until that is tried.
-        self.why_unguarded: str | None = None
-        self._changes: Changes | None = None
+        self.why_unguarded = ""  # Why an untraced process cannot be confined to the sandbox, once that has been tried.
         self._core = claim_core()
         ptrace.libc.prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     @property
-    def changes(self) -> Changes:
-        """The inotify watcher is created on first use, because closing one takes some milliseconds."""
-        self._changes = self._changes or Changes()
-        return self._changes
+    def can_trace(self) -> bool:
+        return not self.denial
 
     def shareable(self, text: str) -> str:
         """Returns text from a target with secrets masked, and with bytes that are not valid text escaped."""
@@ -133,6 +127,4 @@ class Host:
         self.notifications.close()
         self.guard.network.close()
         self.shared_clock.close()
-        if self._changes:
-            self._changes.close()
         self._core.close()

@@ -32,20 +32,20 @@ _PATIENCE_WITH_A_BUSY_THREAD = 0.2  # With a thread that never rests, each step 
 class World:
     """The workers, clock and storage of one schedule. A hazard acts on them, and `observe` reports the outcome."""
 
-    def __init__(self, scene: Scene, births: Births, allowance: Allowance, *, traced: bool) -> None:
-        self.scene, self.traced = scene, traced
+    def __init__(self, scene: Scene, births: Births, allowance: Allowance) -> None:
+        self.scene, self.traced = scene, scene.host.can_trace
         self.host, self.sandbox, self.service = scene.host, scene.sandbox, scene.service
         self.clock, self.pids, self.recorder = scene.clock, scene.pids, scene.recorder
         self.trace = scene.recorder.trace
         if BUSY_THREAD in scene.blind_spots:
             allowance = Allowance(min(allowance.seconds, _PATIENCE_WITH_A_BUSY_THREAD))
-        self.pacer = Pacer(scene, allowance, traced=traced)
-        self.roster, self.waker = self.pacer.roster, (Waker if traced else UntracedWaker)(scene, self.pacer)
+        self.pacer = Pacer(scene, allowance)
+        self.roster, self.waker = self.pacer.roster, (Waker if self.traced else UntracedWaker)(scene, self.pacer)
         self.pass_time = self.waker.pass_time
         self.replies = Replies(scene)
         self.shareable = self.replies.shareable
         self.workers = Workers(scene, self.pacer, self.waker, self.replies, births)
-        self._listing = Listing(self.host, self.recorder, traced=traced)
+        self._listing = Listing(self.host, self.recorder)
         self._called_at = 0.0
         self._observed_at = 0
         scene.tracer.family, scene.tracer.intercept = self.workers.processes, partial(intercept, scene)

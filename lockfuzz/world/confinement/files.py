@@ -50,7 +50,6 @@ class OutsideFiles:
 
     @property
     def redirects_any_path(self) -> bool:
-        """If so, workers need the tracer, since only it can change a path."""
         return bool(self._moved or self._appended)
 
     def allows(self, path: str) -> bool:

@@ -35,8 +35,6 @@ class Guard:
         self.files = OutsideFiles(sandbox, rules, private)
         addresses = [each for each in allow if not each.startswith("/")]
         self.network = Network(self.files, rules, addresses, self.blind_spots)
-        self.can_trace = True
-        self.has_needed_the_tracer = False  # As for a signal to another process, which fails without one.
         self._sandbox = sandbox
 
     def rule_on(self, tid: int, entry: Entry) -> Ruling | None:
@@ -62,7 +60,6 @@ class Guard:
         if signal_in(spec, arguments):
             own = procfs.process_of(tid)
             if (pid := addressee_in(tid, own, spec, arguments)) != own:
-                self.has_needed_the_tracer = True
                 return Ruling(answer_for_an_outside_process(pid))
         return None
 
@@ -79,9 +76,8 @@ class Guard:
             return self.answer_unreadable(tid, entry)
         if ruling is None or ruling.result is not None:
             return ruling.result if ruling else None
-        self.has_needed_the_tracer = True
         path = next((value for _, value in ruling.arguments if isinstance(value, bytes) and b"/" in value), b"")
-        if self.can_trace or BY_NUMBER[entry[0]].name == "connect":
+        if BY_NUMBER[entry[0]].name == "connect":
             return -errno.EACCES
         # The path may be part of a socket address, which starts with the two bytes of AF_UNIX.
         shown = self._sandbox.name_outside(path.strip(b"\1\0").decode(errors="replace"))

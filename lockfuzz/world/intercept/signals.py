@@ -82,7 +82,6 @@ def process_call(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> Scri
         to_one_thread = spec.name in _TO_A_THREAD and number not in (signal.SIGKILL, signal.SIGCONT)
         tids = [as_int(arguments[_TO_A_THREAD[spec.name]])] if to_one_thread else [each.tid for each in reached]
         tracer.deliver([each for each in reached if each.tid in tids], number)
-    scene.guard.has_needed_the_tracer |= bool(number) and not about_itself
     if not (about_itself or is_own_code):
         scene.recorder.record(task, request, outcome(result), shown, nth, error=error, whom=whom)
         if spec.name == "pidfd_open":

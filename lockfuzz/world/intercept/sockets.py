@@ -104,7 +104,6 @@ def _on_a_machine_wide_name(scene: Scene, task: Task, spec: Spec, arguments: Ent
     ruling = scene.guard.network.rule_on(task.tid, spec, arguments)
     result = yield from run_as_ruled(task.tid, ruling or Ruling(), arguments)
     if spec.name == "bind":
-        scene.host.machine_wide_names.add(address.name)
         if result >= 0:
             scene.sockets.bound[socket_of(task, arguments)] = shown
         elif result == -errno.EADDRINUSE and shown not in scene.sockets.bound.values():

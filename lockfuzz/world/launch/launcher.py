@@ -74,7 +74,7 @@ class Launcher:
         # name. That stops once an import in the same kind of place is seen to read neither.
         self.imports_in_containers = False
         self._asks_in_its_import: dict[object, bool] = {}
-        self._templates: dict[tuple[Start, bool], Interpreter] = {}
+        self._templates: dict[Start, Interpreter] = {}
         self.has_threads = False  # True if importing the target starts threads.
         self._has_a_server = bool(target.needs)
         self.allows_a_server = bool(target.allow)
@@ -96,7 +96,7 @@ class Launcher:
 
     def load(self) -> dict[str, Any]:
         """Imports the target in a new process, from which workers will be forked. Returns facts about the target."""
-        first = self.spawner.launch(traced=not self.host.denial)
+        first = self.spawner.launch()
         self.spawner.confine(first, seccomp.guard_filter(traced=True, looks=True))
         self.host.denial = self.host.denial or ptrace.why_unreadable(first.pid)
         if self.host.denial:  # This first attempt may have revealed that tracing is denied.
@@ -108,7 +108,7 @@ class Launcher:
         self._has_a_server |= "needs" in facts["declared"]
         self.has_threads = facts["has_threads"]
         self.spawner.confine(first, self._trace_filter())
-        self._keep(first, Start.FORKED, traced=not self.host.denial)
+        self._keep(first, Start.FORKED)
         self.sandbox.contents.remember()
         self.has_prepare = facts["has_prepare"] and not self._has_a_server
         if self.has_prepare:
@@ -129,9 +129,9 @@ class Launcher:
             service.before_preparing()
         self.spawner.service = service
         address = service.address if service else self.sandbox.path_for(RESOURCES[0], "", "")
-        interpreter = self.spawner.launch(traced=not self.host.denial)
+        interpreter = self.spawner.launch()
         try:
-            self.spawner.guard(interpreter, traced=not self.host.denial)
+            self.spawner.guard(interpreter)
             self._import(interpreter, ())
             if as_given:
                 error = self.spawner.ask(interpreter, "prepare_as_given", address, self.sandbox.locks, doing="prepare")
@@ -157,7 +157,7 @@ class Launcher:
         return complaint and f"fails: {complaint}"
 
     def start_worker(
-        self, calling: Calling, start: Start, number: int, worker: Worker, *, traced: bool, lines: bool
+        self, calling: Calling, start: Start, number: int, worker: Worker, *, lines: bool
     ) -> tuple[AnyChannel, Greeting]:
         """Starts a worker's process, and returns its channel and its first message.
 
@@ -170,15 +170,15 @@ class Launcher:
             start, lines = Start.FORKED, lines and not self.runs.a_driver
         elif container and start is Start.FORKED and self.imports_in_containers:
             start = Start.LATE if self._asks_in_its_import.get(place, True) else start
-        if start is not Start.FORKED or (start, traced) not in self._templates:
+        if start is not Start.FORKED or start not in self._templates:
             self.host.shared_clock.allow(0)  # An import runs in real time, so it must not read the virtual clock.
         if start is Start.FRESH:
-            fresh = self._start_interpreter(calling, traced=traced, imports=not container)
-            self._configure(fresh, calling, traced, lines)
+            fresh = self._start_interpreter(calling, imports=not container)
+            self._configure(fresh, calling, lines)
             channel, greeting = fresh.channel, Greeting(*self.spawner.ask(fresh, "begin", container))
         else:
-            template = self._template(calling, start, traced)
-            self._configure(template, calling, traced, lines)
+            template = self._template(calling, start)
+            self._configure(template, calling, lines)
             channel, greeting = self._fork(template, container)
         if container and start is not Start.FORKED:
             self._asks_in_its_import[place] = worker.has_asked_in_its_import
@@ -196,15 +196,15 @@ class Launcher:
             template.end()
         self._templates.clear()
 
-    def _template(self, calling: Calling, start: Start, traced: bool) -> Interpreter:
-        if (start, traced) not in self._templates:
+    def _template(self, calling: Calling, start: Start) -> Interpreter:
+        if start not in self._templates:
             self._keep(
-                self._start_interpreter(calling, traced=traced, imports=start is Start.FORKED), start, traced=traced
+                self._start_interpreter(calling, imports=start is Start.FORKED), start
             )
-        return self._templates[start, traced]
+        return self._templates[start]
 
-    def _keep(self, template: Interpreter, start: Start, *, traced: bool) -> None:
-        self._templates[start, traced] = template
+    def _keep(self, template: Interpreter, start: Start) -> None:
+        self._templates[start] = template
         self.host.spared.add(template.pid)
 
     def _fork(self, template: Interpreter, container: tuple[bytes, str] | None) -> tuple[Channel, Greeting]:
@@ -227,18 +227,17 @@ class Launcher:
             source["pickle"] = file.name
         return source
 
-    def _start_interpreter(self, calling: Calling, *, traced: bool, imports: bool) -> Interpreter:
+    def _start_interpreter(self, calling: Calling, *, imports: bool) -> Interpreter:
         """Starts an interpreter and installs its seccomp filters. With `imports`, it also imports the target."""
-        interpreter = self.spawner.launch(traced=traced)
+        interpreter = self.spawner.launch()
         try:
             # If the import starts threads, the filter that traces the lock comes first, so that they inherit it.
             filters_first = self.has_threads or not imports
-            if not (traced and filters_first):
-                self.spawner.guard(interpreter, traced=traced)
+            if not (self.host.can_trace and filters_first):
+                self.spawner.guard(interpreter)
             if imports and not filters_first:
                 self._import(interpreter, calling.late_imports)
-            if traced:
-                self.spawner.confine(interpreter, self._trace_filter())
+            self.spawner.confine(interpreter, self._trace_filter())
             if imports and filters_first:
                 self._import(interpreter, calling.late_imports)
         except BaseException:
@@ -259,7 +258,7 @@ class Launcher:
             raise StartError(self.host.shareable(facts["error"]), facts.get("missing"), facts.get("needs", ""))
         return facts
 
-    def _configure(self, interpreter: Interpreter, calling: Calling, traced: bool, lines: bool) -> None:
+    def _configure(self, interpreter: Interpreter, calling: Calling, lines: bool) -> None:
         if interpreter.setup == (calling, lines):
             return
         interpreter.setup, recipe = (calling, lines), calling.recipe
@@ -277,6 +276,6 @@ class Launcher:
             "lines": lines,
             "exits_quietly": calling.exits_quietly,
             "imports": calling.late_imports,
-            "untraced": not traced,
+            "untraced": not self.host.can_trace,
         }
         self.spawner.ask(interpreter, "configure", setup, interpreter in self._templates.values())

@@ -59,7 +59,7 @@ class Spawner:
         self.host, self.sandbox, self.service = host, host.sandbox, service
         self._environment, self._patience, self._package_parent = environment, patience, package_parent
 
-    def launch(self, *, traced: bool) -> Interpreter:
+    def launch(self) -> Interpreter:
         """If the tracer cannot attach to the new interpreter, the reason is stored in `host.denial`."""
         channel = Channel()
         gate, opener = os.pipe()
@@ -90,7 +90,7 @@ class Spawner:
             # Some builds of Python lack `resource.prlimit`. The call fails if the hard limit is lower already.
             ptrace.libc.prlimit(pid, limit, struct.pack("QQ", most, most), None)
         try:
-            if traced:
+            if self.host.can_trace:
                 self.host.tracer.seize(pid)
         except OSError as error:
             self.host.denial = f"ptrace: {error.strerror}"
@@ -102,35 +102,29 @@ class Spawner:
         if not self.host.denial:
             self.host.denial = self.ask(interpreter, "confine", program)
 
-    def can_do_without_tracer(self) -> bool:
-        """Returns whether this machine can confine a process to the sandbox without tracing the process."""
-        if self.host.why_unguarded is None:
-            probe = self.launch(traced=False)
-            self.guard(probe, traced=False)
-            probe.end()
-        return not self.host.why_unguarded
-
     def launch_without_a_tracer(self, *, has_private_paths: bool) -> Interpreter:
         host = self.host
-        host.guard.can_trace = False
+        self.sandbox.contents.knows_those_in_use = False
         if has_private_paths:
             raise UsageError(
                 f"--private needs tracing, which is denied here ({host.denial}). To mend that, {TRACING_HELP}."
             )
-        if not self.can_do_without_tracer() and not host.guard.files.allows(""):
+        self.guard(interpreter := self.launch())
+        if not host.why_unguarded:
+            return interpreter
+        interpreter.end()  # It may have the filter, although its calls cannot be examined.
+        if not host.guard.files.allows(""):
             raise UsageError(
                 "this machine gives lockfuzz no way to keep the target from changing your files and servers, so the"
                 f" target was not run ({host.denial}; {host.why_unguarded}). To mend that, {TRACING_HELP}."
                 " On a machine that you can throw away, --allow / runs it unguarded."
             )
-        interpreter = self.launch(traced=False)
-        self.guard(interpreter, traced=False)
-        return interpreter
+        return self.launch()
 
-    def guard(self, interpreter: Interpreter, *, traced: bool) -> None:
+    def guard(self, interpreter: Interpreter) -> None:
         """Installs a seccomp filter that lets the supervisor vet each system call that could reach outside the run."""
         host = self.host
-        if traced:
+        if host.can_trace:
             self.confine(interpreter, seccomp.guard_filter(traced=True, looks=host.guard.files.redirects_any_path))
         elif not host.why_unguarded:
             host.why_unguarded = self._listen_to(interpreter)

@@ -110,16 +110,11 @@ def _put_back(path: str, saved: _Saved) -> None:
         os.chmod(path, stat.S_IMODE(saved.mode))
 
 
-def walk(root: str, on_folder: Callable[[str], None] | None = None) -> dict[str, os.stat_result]:
-    """Returns the status of every path under `root`, with parents before children. Symlinks are never followed.
-
-    `on_folder` is called with each folder's path before the folder is listed.
-    """
+def walk(root: str) -> dict[str, os.stat_result]:
+    """Returns the status of every path under `root`, with parents before children. Symlinks are never followed."""
     found: dict[str, os.stat_result] = {}
     folders = [root]
     while folders:
-        if on_folder:
-            on_folder(folders[-1])
         with suppress(OSError), os.scandir(folders.pop()) as entries:
             for entry in entries:
                 status = found[entry.path] = entry.stat(follow_symlinks=False)

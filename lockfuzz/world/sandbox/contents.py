@@ -21,6 +21,7 @@ class Contents:
         self.baseline = Baseline(box)
         # The paths on which this schedule has made a system call. One that is in the baseline stays once it is used.
         self.in_use: set[str] = set()
+        self.knows_those_in_use = True  # False without a tracer.
         self._layout = "missing", False
         self._prepared: set[str] = set()
         self.remember()
@@ -57,13 +58,10 @@ class Contents:
             os.makedirs(f"{self._box}/home/{folder}", exist_ok=True)
         self.remember()
 
-    def listed(self, on_folder: Callable[[str], None] | None) -> list[tuple[str, os.stat_result]]:
-        """Returns the paths and statuses, without the folders and symlinks that were set up beforehand.
-
-        Without a tracer the files in use are unknown, so the caller passes `walk` an `on_folder`, and all is read.
-        """
-        is_large = len(self.baseline) > _MOST_LISTED and not on_folder
-        found = self._files_in_use() if is_large else walk(self._box, on_folder)
+    def listed(self) -> list[tuple[str, os.stat_result]]:
+        """Returns the paths and statuses, without the folders and symlinks that were set up beforehand."""
+        is_large = len(self.baseline) > _MOST_LISTED and self.knows_those_in_use
+        found = self._files_in_use() if is_large else walk(self._box)
         return [(path, status) for path, status in found.items() if not self._is_ours(path, status)]
 
     def _files_in_use(self) -> dict[str, os.stat_result]:

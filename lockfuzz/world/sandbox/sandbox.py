@@ -135,9 +135,9 @@ class Sandbox:
             text = text.replace(f"{self.box}/{name}", "~")
         return text.replace(self.box, "..")
 
-    def files(self, on_folder: Callable[[str], None] | None = None) -> list[tuple[str, os.stat_result]]:
+    def files(self) -> list[tuple[str, os.stat_result]]:
         """Returns the path and status of every file and folder that may belong to the lock."""
-        found = self.contents.listed(on_folder)
+        found = self.contents.listed()
         return [
             (path, status) for path, status in found if not (path in self.fixed_folders or self.is_only_a_log(path))
         ]

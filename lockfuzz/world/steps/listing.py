@@ -11,10 +11,9 @@ _KINDS = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFIFO: "pipe"}
 
 
 class Listing:
-    def __init__(self, host: Host, recorder: Recorder, *, traced: bool) -> None:
+    def __init__(self, host: Host, recorder: Recorder) -> None:
         self._host = host
         self._recorder = recorder
-        self._traced = traced
         self._files: tuple[File, ...] | None = None
 
     def forget(self) -> None:
@@ -22,7 +21,7 @@ class Listing:
 
     def after(self, syscalls: tuple[Syscall, ...]) -> tuple[File, ...]:
         if self._may_have_changed(syscalls) or self._files is None:
-            found = self._host.sandbox.files(None if self._traced else self._host.changes.watch)
+            found = self._host.sandbox.files()
             self._files = tuple(sorted((self._file(*each) for each in found), key=lambda file: (file.name, file.inode)))
         return self._files
 
@@ -31,8 +30,8 @@ class Listing:
         return File(name, self._recorder.label(status.st_ino), kind, not status.st_size)
 
     def _may_have_changed(self, syscalls: tuple[Syscall, ...]) -> bool:
-        if not self._traced:
-            return self._host.changes.happened()
+        if self._host.denial:
+            return True
         writes = [each for each in syscalls if each.writes]
         if self._files is None or any(each.name not in ("write", "truncate") for each in writes):
             return bool(writes)

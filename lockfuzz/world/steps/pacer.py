@@ -43,12 +43,12 @@ class Pacer:
     on_readable: Callable[[WorkerThread], None]
     on_hang: Callable[[Worker], None]
 
-    def __init__(self, scene: Scene, allowance: Allowance, *, traced: bool) -> None:
+    def __init__(self, scene: Scene, allowance: Allowance) -> None:
         self.host, self.service, self.tracer, self.recorder = scene.host, scene.service, scene.tracer, scene.recorder
         self._clock = scene.clock
         self.roster = Roster(scene)
-        self.traced = traced
-        self.watcher: Watcher = self.tracer if traced else self.host.observer
+        self.traced = scene.host.can_trace
+        self.watcher: Watcher = self.tracer if self.traced else self.host.observer
         self.allowance = allowance
         self.longest_run = 0.0  # The most processor time, in seconds, that workers took to come to rest.
         # The last state read from /proc for each thread. The thread that ran most recently comes last.

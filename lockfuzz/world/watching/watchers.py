@@ -1,4 +1,4 @@
-"""Follows the workers' threads: `Tracer` uses ptrace, and `Observer` is for when ptrace is denied or not needed."""
+"""Follows the workers' threads: `Tracer` uses ptrace, and `Observer` is for when ptrace is denied."""
 
 import ctypes
 import os
