@@ -126,7 +126,7 @@ def race(*operations: Routine, command: str | Sequence[str] | None = None, **key
 def _search(target: Lock | None, given: Options) -> Result:
     """Checks the target once for each of its entries in pyproject.toml, and merges the results."""
     plans = plan_checks(target, given, project())
-    folder = RunFolder(Path(given.reports), new_run(plans[0].settings.seed, "quick")) if given.reports else None
+    folder = RunFolder(Path(given["reports"]), new_run(plans[0].settings.seed, "quick")) if given["reports"] else None
     try:
         results = [note_unused_acceptances(run_check(plan), plan.settings) for plan in plans]
     except BaseException:

@@ -14,7 +14,7 @@ from lockfuzz.campaign.coverage import bounds_of, covered_by, notes_on
 from lockfuzz.campaign.findings import Findings
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.points import Points
-from lockfuzz.data.results import FLOOR, NOBODY_WON, Floor, Result
+from lockfuzz.data.results import FLOOR, NOBODY_WON, Exercised, Floor, Result
 from lockfuzz.data.settings import USUAL_SECONDS, Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
 from lockfuzz.oracle.model import model_of
@@ -132,8 +132,7 @@ class Campaign:
             seconds=round(self.budget.elapsed(), 2),
             exhausted=bool(covered),
             covered=covered,
-            learned=self._fixture.description,
-            version=self._fixture.version,
+            subject=self._fixture.subject,
             promises=tuple(sorted(self.promised)),
             tried=dict(sorted(counts.tried.items())),
             not_tried=self._choice.not_tried(tried, idle, has_stopped=self._stops_for_a_bug()),
@@ -143,14 +142,15 @@ class Campaign:
             survey=self.search.survey.summary(),
             sweep=self._floor(),
             spent=dict(counts.spent),
-            rules=dict(self.search.rules),
             blind_spots=spots,
-            wins=counts.wins,
-            refusals=counts.refusals,
-            overlaps=counts.overlaps,
             operations=self.executor.traits.operations if self.executor.traits.is_race else (),
-            pause_points=tuple(sorted(counts.pause_points)),
-            file_system=self._fixture.file_system,
+            exercised=Exercised(
+                wins=counts.wins,
+                refusals=counts.refusals,
+                overlaps=counts.overlaps,
+                pause_points=tuple(sorted(counts.pause_points)),
+                rules=dict(self.search.rules),
+            ),
             doubts=(*self._doubts, *undecided, *blind),
             notes=(*self._fixture.learned.notes, *notes_on(self, self.search, self._choice.usable)),
             fixed=tuple(self.findings.fixed),

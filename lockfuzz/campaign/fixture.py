@@ -5,13 +5,13 @@ import re
 import shlex
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib import metadata
 from typing import Any
 
 from lockfuzz.campaign.messages import Inbox
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import A_COMMAND, Finding, other_lock
 from lockfuzz.data.flags import flags_to_store, relative_to_folder
+from lockfuzz.data.results import Subject
 from lockfuzz.data.secrets import Secrets
 from lockfuzz.data.settings import Workspace
 from lockfuzz.data.target import Target
@@ -70,16 +70,15 @@ class Fixture:
                 setup = together(self.learned.setup, learned.setup)
                 self.executor = self._executor_of(launcher, setup, Beside(other, learned.setup))
             self._stack = stack.pop_all()
-        bundled = BUNDLED.get(target.source)
-        self.version = _version(bundled.distribution if bundled else "")
-        self.file_system = _file_system(sandbox.root)
+        self.subject = Subject(
+            learned=self._description(), version=_version(target), file_system=_file_system(sandbox.root)
+        )
 
     def close(self) -> None:
         self._stack.close()
 
-    @property
-    def description(self) -> str:
-        """A line for the user that says what was learned about the target and how it is called."""
+    def _description(self) -> str:
+        """Returns a line for the user that says what was learned about the target and how it is called."""
         bundled = BUNDLED.get(self.target.source)
         name = (bundled.source if bundled else self.target.source or self.target.name).rpartition(":")[2]
         text = self._host.secrets.mask(describe(self.learned.setup, name, waits=self.learned.waits))
@@ -230,9 +229,14 @@ def _with_absolute_scripts(target: Target, folder: str) -> Target:
     )
 
 
-def _version(distribution: str) -> str:
+def _version(target: Target) -> str:
+    bundled = BUNDLED.get(target.source)
+    if not (bundled and bundled.distribution):
+        return ""
+    from importlib import metadata  # It takes a while to import.
+
     try:
-        return metadata.version(distribution) if distribution else ""
+        return metadata.version(bundled.distribution)
     except metadata.PackageNotFoundError:
         return ""
 

@@ -39,9 +39,9 @@ def check(targets: list[str], given: Options, *, only_races: bool = False, verbo
     config = load_config()
     given = given.for_a_run(config.options, fresh_seed=secrets.randbelow(2**31))
     plans = _plans(targets, given, config, only_races=only_races)
-    reports, profile, seed = Path(given.reports or ""), given.profile or "", given.seed or 0
+    reports, profile, seed = Path(given["reports"]), given["profile"], given["seed"]
     memory = recall(reports, seed, with_examples=profile == "nightly")
-    folder = RunFolder(reports, replace(new_run(seed, profile, given.shard), examples_from=memory.examples_from))
+    folder = RunFolder(reports, replace(new_run(seed, profile, given["shard"]), examples_from=memory.examples_from))
     shards = "".join(f", shard {shard}" for shard in folder.run.shards)
     say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
     # The report first lists every target as "not tried", so that a run that is stopped early never looks like a pass.
@@ -70,15 +70,12 @@ def check(targets: list[str], given: Options, *, only_races: bool = False, verbo
 
 def _plans(targets: list[str], given: Options, config: Config, *, only_races: bool) -> list[Plan]:
     """Plans the checks of what the command line names or, if it names nothing, of the targets in pyproject.toml."""
-    plain = replace(given, command=None, driver=None)
+    plain = Options(given, command=None, driver=None)
     wanted: list[tuple[str | None, Options]] = [(name, plain) for name in dict.fromkeys(targets)]
-    programs = replace(plain, command=given.command), replace(plain, driver=given.driver)
-    wanted += [(None, options) for options in programs if options.program is not None]
-    if given.race:
-        wanted.append((None, given))
+    wanted += [(None, Options(plain, **{name: each})) for name, each in given.only("command", "driver", "race").items()]
     if wanted:
         return [plan for name, options in wanted for plan in plan_checks(name, options, config)]
-    if entries := [entry for entry in config.targets if entry.options.race or not only_races]:
+    if entries := [entry for entry in config.targets if "race" in entry.options or not only_races]:
         return [plan_entry(entry, given, config) for entry in entries]
     raise UsageError(
         "name an operation, as in `lockfuzz race app.py:update` or `lockfuzz race --command 'tool add {path}'`."

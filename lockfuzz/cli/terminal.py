@@ -72,9 +72,9 @@ class ProgressLine:
 
     def show(self, result: Result) -> None:
         target = printable(result.target)
-        if result.learned and not self._has_said_how:
+        if result.subject.learned and not self._has_said_how:
             self._has_said_how = True
-            say(f"{target}: {printable(result.learned)}")
+            say(f"{target}: {printable(result.subject.learned)}")
         if result.survey and not self._has_said_what_is_shared:
             self._has_said_what_is_shared = True
             say(shared_text(result.survey))

@@ -1,22 +1,22 @@
 """Declares every option that a user can set.
 
-Each option is declared once, as a field of `Options`. Its command-line flag, its key in pyproject.toml and the
-validation of its value are all derived from that declaration. Its keyword in Python is typed in `keywords.py`.
+Each option is declared once, as a row of `DECLARATIONS`. Its command-line flag, its key in pyproject.toml and the
+validation of its value are all derived from that row. Its keyword in Python is typed in `keywords.py`. Its value ends
+up in the field of the same name of a `Target`, a `Workspace` or the `Settings`, which also has its default.
 """
 
 import os
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any
 
 from lockfuzz.config import values
-from lockfuzz.data.finding import Accepted
 from lockfuzz.data.secrets import without_value
-from lockfuzz.data.settings import MOST_SECONDS, SEARCHES, Bounds
+from lockfuzz.data.settings import MOST_SECONDS, SEARCHES, Settings
 from lockfuzz.services import PROVIDERS
 
 PROFILES = {"quick": MOST_SECONDS, "nightly": 600.0}  # The default number of seconds for which a target is searched.
-QUICK_SEED = 0
 
 
 class Where(Flag):
@@ -39,11 +39,8 @@ class Declaration:
     key: str  # The key in pyproject.toml, if it differs from the flag's name.
 
 
-def _option(
-    kind: values.ValueKind, where: Where, help: str = "", *, key: str = "", default: object = None, **flag: str
-) -> Any:
-    declaration = Declaration(kind, where, kind.flag | flag | {"help": help}, key)
-    return field(default=default, metadata={"declaration": declaration})
+def _option(kind: values.ValueKind, where: Where, help: str = "", *, key: str = "", **flag: str) -> Declaration:
+    return Declaration(kind, where, kind.flag | flag | {"help": help}, key)
 
 
 _SEARCH = Where.LOCK_SEARCH | Where.RACE_SEARCH
@@ -54,203 +51,208 @@ _OF_A_LOCK = Where.LOCK | Where.TARGET
 _OF_A_RACE = Where.RACE | Where.TARGET
 _OF_EITHER = _OF_A_LOCK | _OF_A_RACE
 
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """Holds the options from one source, such as the command line. An option that was not given is None or empty."""
-
-    hazards: frozenset[str] | None = _option(
+DECLARATIONS = {
+    "hazards": _option(
         values.HAZARD_LIST,
         _SEARCH_OR_ANY_KEY,
         "the hazards to try; `lockfuzz list` shows them (default: all that apply)",
         metavar="A,B|none",
-    )
-    promise: frozenset[str] = _option(
+    ),
+    "promise": _option(
         values.HAZARD_LIST,
         _SEARCH_OR_ANY_KEY,
         "more hazards that the target must survive, so that a break under them is a bug",
         key="promises",
-        default=frozenset(),
-    )
-    no_promise: frozenset[str] = _option(
+    ),
+    "no_promise": _option(
         values.HAZARD_LIST,
         _SEARCH_OR_ANY_KEY,
         "hazards that the target need not survive, so that a break under them fails nothing",
         key="no-promises",
-        default=frozenset(),
-    )
-    accepted: tuple[Accepted, ...] = _option(values.ACCEPTED_LIST, Where.TABLE | Where.TARGET, default=())
-    budget: float | None = _option(
+    ),
+    "accepted": _option(values.ACCEPTED_LIST, Where.TABLE | Where.TARGET),
+    "budget": _option(
         values.SECONDS,
         _SEARCH_OR_ANY_KEY,
         "how long to search each target, including the time to shrink findings (default: until done; nightly: 600)",
-    )
-    schedules: int | None = _option(
+    ),
+    "schedules": _option(
         values.COUNT_OR_ZERO,
         _SEARCH_OR_ANY_KEY,
         "stop after this many real schedules beyond the floor, which is the bounds that a pass needs",
-    )
-    until_bug: bool | None = _option(
-        values.SWITCH, _SEARCH, "stop at each target's first bug, and try only promised hazards"
-    )
-    seed: int | None = _option(
+    ),
+    "until_bug": _option(values.SWITCH, _SEARCH, "stop at each target's first bug, and try only promised hazards"),
+    "seed": _option(
         values.WHOLE_NUMBER, _SEARCH_OR_TABLE, "the random seed; give an earlier run's seed to repeat its search"
-    )
-    profile: str | None = _option(
+    ),
+    "profile": _option(
         values.one_of(PROFILES),
         _SEARCH_OR_TABLE,
         "quick (the default) uses a fixed seed; nightly uses a fresh seed and a longer budget,"
         " and starts from the schedules that the last nightly run saved",
-    )
-    shard: tuple[int, int] | None = _option(
-        values.SHARD, _SEARCH, "run as machine I of N, where each machine searches different schedules"
-    )
-    jobs: int | None = _option(
-        values.COUNT, _SEARCH_OR_TABLE, "how many searches run in parallel (default: one for each core)"
-    )
-    search: str | None = _option(
+    ),
+    "shard": _option(values.SHARD, _SEARCH, "run as machine I of N, where each machine searches different schedules"),
+    "jobs": _option(values.COUNT, _SEARCH_OR_TABLE, "how many searches run in parallel (default: one for each core)"),
+    "search": _option(
         values.one_of(SEARCHES),
         _SEARCH,
         "what follows the floor: stateful (the default) mixes systematic and random schedules,"
         " machine runs only random ones, and exhaustive tries every schedule within --bounds",
-    )
-    bounds: Bounds | None = _option(  # noqa: RUF009 (`_option` returns a dataclass field.)
+    ),
+    "bounds": _option(
         values.BOUNDS,
         Where.LOCK_SEARCH,
         "the maximum size of a schedule in --search exhaustive (default: workers=3,calls=2,pauses=2,faults=1)",
-    )
-    reports: str | None = _option(
+    ),
+    "reports": _option(
         values.FOLDER, Where.REPORTS | Where.TABLE, "the folder that holds each run's report (default: reports)"
-    )
-    command: str | None = _option(
+    ),
+    "command": _option(
         values.COMMAND,
         _OF_A_LOCK,
         "a shell command that takes the lock on {path}, and runs {hold} while it holds the lock",
-    )
-    driver: str | None = _option(
+    ),
+    "driver": _option(
         values.COMMAND,
         _OF_A_LOCK,
         "a program that is given {path}, reads calls from its input, and makes them on a lock in any language;"
         " `lockfuzz init --language` writes such a program",
-    )
-    ready: str | None = _option(
+    ),
+    "ready": _option(
         values.PATTERN,
         _OF_A_LOCK,
         "for a --command without {hold}: the program holds the lock from when it prints a matching line until it ends",
-    )
-    call: str | None = _option(
+    ),
+    "call": _option(
         values.TEXT,
         _OF_A_LOCK,
         "a Python expression that makes the lock object, such as 'target(path, timeout=0)'",
         metavar="EXPRESSION",
-    )
-    acquire: str | None = _option(
+    ),
+    "acquire": _option(
         values.METHOD,
         _OF_A_LOCK,
         "the name of the method that acquires, or an expression such as 'lock.create(os.getpid())'",
-    )
-    release: str | None = _option(
+    ),
+    "release": _option(
         values.METHOD,
         _OF_A_LOCK,
         "the name of the method that releases, or an expression in which `handle` is what acquire returned;"
         " `exit` says that the lock is held until its process ends",
-    )
-    race: tuple[object, ...] | None = _option(values.ROUTINES, Where.TARGET)
-    prepare: object = _option(
+    ),
+    "race": _option(values.ROUTINES, Where.TARGET),
+    "prepare": _option(
         values.A_ROUTINE,
         _OF_EITHER,
         "a function or command that makes the files or data from which every schedule starts",
-    )
-    focus: tuple[str, ...] | None = _option(
-        values.GLOBS, Where.RACE_SEARCH | Where.TARGET, "pause and kill only at calls on these paths"
-    )
-    observe: object = _option(
+    ),
+    "focus": _option(values.GLOBS, Where.RACE_SEARCH | Where.TARGET, "pause and kill only at calls on these paths"),
+    "observe": _option(
         values.A_ROUTINE,
         _OF_A_RACE,
         "a function or command that returns or prints what the operations of a race left behind",
-    )
-    busy: str | None = _option(
+    ),
+    "busy": _option(
         values.REFUSALS,
         _OF_EITHER,
         "the exceptions with which a call says that it is busy, or None if a lock returns None for that",
-    )
-    lease: float | None = _option(values.SECONDS, _OF_A_LOCK, "the time after which the lock expires")
-    needs: str | None = _option(
+    ),
+    "lease": _option(values.SECONDS, _OF_A_LOCK, "the time after which the lock expires"),
+    "needs": _option(
         values.one_of(PROVIDERS),
         _OF_EITHER,
         "start a throwaway server of this kind, and give the target its URL instead of a path",
-    )
-    env: tuple[str, ...] | None = _option(
+    ),
+    "env": _option(
         values.ENVIRONMENT,
         _OF_EITHER,
         "set an environment variable in the workers; {path} in the value is the path or URL that the target is given",
-    )
-    setup: str | None = _option(
+    ),
+    "setup": _option(
         values.EXPRESSION,
         _OF_EITHER,
         "a Python expression to run once after the target is imported, such as 'django.setup()'",
-    )
-    argv: str | None = _option(values.WORDS, _OF_A_LOCK, "the command line that the workers show in /proc and sys.argv")
-    private: tuple[str, ...] | None = _option(
+    ),
+    "argv": _option(values.WORDS, _OF_A_LOCK, "the command line that the workers show in /proc and sys.argv"),
+    "private": _option(
         values.PATHS,
         _OF_EITHER | Where.TABLE,
         "hide this real path from the workers, which find an empty folder there, or no file",
-    )
-    allow: tuple[str, ...] | None = _option(
+    ),
+    "allow": _option(
         values.PATHS_OR_ADDRESSES,
         _OF_EITHER | Where.TABLE,
         "let the workers really use this path or server outside the sandbox; it must have no part in what is tested",
-    )
-    beside: object = _option(
+    ),
+    "beside": _option(
         values.A_LOCK,
         _OF_A_LOCK,
         "a second lock or command that some workers run on the same resource, to test an upgrade",
-    )
-    beside_path: str | None = _option(
+    ),
+    "beside_path": _option(
         values.FOLDER,
         _OF_A_LOCK,
         "a folder with another version of the lock, which some workers import instead, to test an upgrade",
-    )
-    dir: str | None = _option(
+    ),
+    "dir": _option(
         values.FOLDER,
         _DRIVE | Where.TABLE,
         "the folder in which to make the sandboxes, whose file system is thus tested (default: the temporary folder)",
-    )
-    dsn: str | None = _option(
+    ),
+    "dsn": _option(
         values.TEXT, _DRIVE, "the address of your own PostgreSQL server (default: start a throwaway server)"
-    )
-    pooler: bool | None = _option(
+    ),
+    "pooler": _option(
         values.SWITCH,
         _OF_EITHER | Where.TABLE,
         "put PgBouncer, in transaction mode, between the workers and PostgreSQL",
-    )
+    ),
+}
+
+
+class Options(dict[str, Any]):
+    """The options that one source, such as the command line, has given. Any other declared option reads as None."""
+
+    def __init__(self, given: Mapping[str, Any] = {}, /, **changes: Any) -> None:
+        super().__init__({name: value for name, value in {**given, **changes}.items() if value is not None})
+
+    def __missing__(self, name: str) -> None:
+        if name not in DECLARATIONS:
+            raise KeyError(name)
 
     @property
     def program(self) -> str | None:
-        return self.driver if self.command is None else self.command
+        program: str | None = self.get("command", self["driver"])
+        return program
+
+    def only(self, *names: str) -> "Options":
+        return Options({name: self[name] for name in names})
 
     def over(self, weaker: "Options") -> "Options":
         """Returns these options, filled in from `weaker`. Promises, acceptances and paths are merged from both."""
-        said = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
-        said["promise"] = (weaker.promise - self.no_promise) | self.promise
-        said["no_promise"] = (weaker.no_promise - self.promise) | self.no_promise
-        said["accepted"] = self.accepted + weaker.accepted
+        merged, nothing = Options(weaker, **self), frozenset[str]()
+        for name, opposite in (("promise", "no_promise"), ("no_promise", "promise")):
+            merged[name] = (weaker.get(name, nothing) - self.get(opposite, nothing)) | self.get(name, nothing)
+        merged["accepted"] = self.get("accepted", ()) + weaker.get("accepted", ())
         for name in ("private", "allow"):
-            said[name] = tuple(dict.fromkeys((*(getattr(weaker, name) or ()), *(getattr(self, name) or ())))) or None
-        if self.env:  # Reports hide a variable's value as NAME=***. If `weaker` sets that variable, its value is used.
-            elsewhere = {without_value(each): each for each in weaker.env or ()}
-            said["env"] = tuple(elsewhere.get(each, each) for each in self.env)
-        return replace(weaker, **said)
+            merged[name] = tuple(dict.fromkeys(weaker.get(name, ()) + self.get(name, ())))
+        if self["env"]:  # Reports hide a value as NAME=***. If `weaker` sets that variable, its value is used.
+            elsewhere = {without_value(each): each for each in weaker.get("env", ())}
+            merged["env"] = tuple(elsewhere.get(each, each) for each in self["env"])
+        return merged
 
     def for_a_run(self, project: "Options", fresh_seed: int, usual_reports: str = "reports") -> "Options":
         """Returns these options with the seed, the profile and the reports folder that a run's targets share."""
         options = self.over(project)
-        usual_seed = fresh_seed if options.profile == "nightly" else QUICK_SEED
-        seed = usual_seed if options.seed is None else options.seed
-        return replace(self, seed=seed, profile=options.profile or "quick", reports=options.reports or usual_reports)
+        usual_seed = fresh_seed if options["profile"] == "nightly" else Settings().seed
+        usual = {"seed": usual_seed, "profile": "quick", "reports": usual_reports}
+        return Options(self, **usual | options.only(*usual))
 
-
-DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Options)}
+    def with_absolute_paths(self, folder: str | os.PathLike[str]) -> "Options":
+        """Returns these options with each relative path in `private` and `allow` taken to start from `folder`."""
+        private = tuple(values.absolute(each, folder) for each in self.get("private", ()))
+        allow = (each if values.is_address(each) else values.absolute(each, folder) for each in self.get("allow", ()))
+        return Options(self, private=private, allow=tuple(allow))
 
 
 def declared_for(where: Where) -> dict[str, Declaration]:
@@ -259,12 +261,4 @@ def declared_for(where: Where) -> dict[str, Declaration]:
 
 def options_from(**given: Any) -> Options:
     """Validates the options that a caller gives. One that is None is left out."""
-    said = {name: DECLARATIONS[name].kind.check(name, value) for name, value in given.items() if value is not None}
-    return Options(**said)
-
-
-def with_absolute_paths(options: Options, folder: str | os.PathLike[str]) -> Options:
-    """Returns the options with each relative path in `private` and `allow` made absolute, starting from `folder`."""
-    private = tuple(values.absolute(each, folder) for each in options.private or ())
-    allow = tuple(each if values.is_address(each) else values.absolute(each, folder) for each in options.allow or ())
-    return replace(options, private=private or None, allow=allow or None)
+    return Options({name: DECLARATIONS[name].kind.check(name, value) for name, value in Options(given).items()})

@@ -9,16 +9,15 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lockfuzz.config.locate import command_target, is_a_command, locate
-from lockfuzz.config.options import PROFILES, QUICK_SEED, Options, with_absolute_paths
+from lockfuzz.config.options import PROFILES, Options
 from lockfuzz.config.pyproject import Config, TargetEntry
 from lockfuzz.config.races import operations_to_replay, race_target, with_race_options
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding, program_flag
 from lockfuzz.data.secrets import MASK, Secrets
-from lockfuzz.data.settings import Bounds, Plan, Settings, Workspace
+from lockfuzz.data.settings import Plan, Settings, Workspace
 from lockfuzz.data.target import CALL_FLAGS, TEXT_FLAGS, Target
 from lockfuzz.data.words import for_a_shell
 from lockfuzz.targets import BUNDLED
@@ -35,7 +34,7 @@ def plan_checks(what: object, given: Options, config: Config) -> list[Plan]:
 
     `what` is the lock or its name, or None if `given` has a command, a driver or a race.
     """
-    if sum(each is not None for each in (what, given.command, given.driver, given.race)) != 1:
+    if sum(each is not None for each in (what, given["command"], given["driver"], given["race"])) != 1:
         raise UsageError("give exactly one of a target, --command and --driver.")
     target = _target(what, given, config.roots)
     entries = [each for each in config.targets if _is_its_entry(each, target, config.roots)]
@@ -54,15 +53,15 @@ def plan_entry(entry: TargetEntry, given: Options, config: Config) -> Plan:
 
 
 def _target(what: object, options: Options, roots: Sequence[Path]) -> Target:
-    if options.race:
-        return race_target(options.race, roots)
+    if "race" in options:
+        return race_target(options["race"], roots)
     if options.program is None:
         return locate(what, roots)
-    return command_target(options.program, is_a_driver=options.command is None)
+    return command_target(options.program, is_a_driver="command" not in options)
 
 
 def _is_its_entry(entry: TargetEntry, target: Target, roots: Sequence[Path]) -> bool:
-    names = entry.options.race or ()
+    names = entry.options.get("race", ())
     if not (names or target.operations):
         return _is_same(entry.target, target, roots)
     pairs = zip(names, target.operations, strict=False)
@@ -83,47 +82,41 @@ def _masked(name: str, has_a_command: bool, env: Iterable[str] | None) -> str:
 
 
 def _plan(target: Target, given: Options, own: Options, config: Config) -> Plan:
-    options = with_absolute_paths(given, os.getcwd()).over(own.over(config.options))
+    options = given.with_absolute_paths(os.getcwd()).over(own.over(config.options))
     target = with_race_options(target, options, config.roots)
-    flags: dict[str, Any] = {name: getattr(options, name) or "" for name in CALL_FLAGS}
-    if target.command and any(flags.values()):
+    calling = options.only(*CALL_FLAGS)
+    if target.command and any(calling.values()):
         raise UsageError(
             f"--call, --acquire, --release and --busy are for Python targets, not for --{target.command_flag}."
         )
-    accepted = (each for each in options.accepted if not each.target or _is_same(each.target, target, config.roots))
+    accepted = (each for each in options["accepted"] if not each.target or _is_same(each.target, target, config.roots))
     settings = Settings(
-        hazards=options.hazards,
-        promise=options.promise,
-        no_promise=options.no_promise,
-        budget=options.budget or PROFILES[options.profile or "quick"],
-        ends_when_done=not options.budget and options.profile != "nightly",
-        schedules=options.schedules,
-        until_bug=bool(options.until_bug),
-        seed=QUICK_SEED if options.seed is None else options.seed,
-        search=options.search or "stateful",
-        bounds=options.bounds or Bounds(),
-        focus=options.focus or (),
+        **options.only(
+            "hazards", "promise", "no_promise", "schedules", "until_bug", "seed", "search", "bounds", "focus"
+        ),
+        budget=options["budget"] or PROFILES[options.get("profile", "quick")],
+        ends_when_done=not options["budget"] and options["profile"] != "nightly",
         accepted=tuple(accepted),
-        shard=options.shard[0] - 1 if options.shard else 0,
+        shard=options["shard"][0] - 1 if "shard" in options else 0,
     )
     workspace = _workspace(options, config.root)
-    jobs = options.jobs or len(os.sched_getaffinity(0))
-    target = _with_run_options(replace(target, **flags), options)
+    jobs = options["jobs"] or len(os.sched_getaffinity(0))
+    target = _with_run_options(replace(target, **calling), options)
     return Plan(_with_beside(target, options, config.roots), workspace, settings, jobs)
 
 
 def _workspace(options: Options, root: Path) -> Workspace:
     """Workers import whatever this process can, and from the working folder, the project's root and their `src`."""
-    if options.dir and not os.path.isdir(options.dir):
-        raise UsageError(f"the folder for sandboxes, {options.dir}, does not exist.")
+    folder = options["dir"]
+    if folder and not os.path.isdir(folder):
+        raise UsageError(f"the folder for sandboxes, {folder}, does not exist.")
     projects = [os.getcwd(), str(root)]
     entries = [*projects, *map(os.path.abspath, sys.path), *(f"{project}/src" for project in projects)]
     return Workspace(
-        folder=os.path.abspath(options.dir) if options.dir else "",
+        folder=os.path.abspath(folder) if folder else "",
         sys_path=tuple(dict.fromkeys(entries)),
         working_folder=os.getcwd(),
-        dsn=options.dsn or "",
-        pooler=bool(options.pooler),
+        **options.only("dsn", "pooler"),
     )
 
 
@@ -132,25 +125,20 @@ def _with_run_options(target: Target, options: Options) -> Target:
     if target.is_a_driver and (has_hold or not target.command.strip()):
         raise UsageError("--driver takes a program such as 'node lock.js {path}'. {hold} is for --command.")
     is_a_program = bool(target.command) and not (has_hold or target.is_a_driver)
-    if is_a_program and not options.ready:
+    if is_a_program and not options["ready"]:
         raise UsageError(
             "the command must run {hold} while it has the lock, as in 'flock -n {path} {hold}'."
             " Or give --ready with what it prints once it has it. A program that takes one call a line is a --driver."
         )
-    if "/" in (options.private or ()):
+    if "/" in options["private"]:
         raise UsageError("--private / would hide the target itself. Name the folder or the file that the lock uses.")
-    env = tuple(map(_unmasked, options.env or ()))
+    env = tuple(map(_unmasked, options.get("env", ())))
     return replace(
         target,
         name=_masked(target.name, _has_a_command(target), env),
-        private=options.private or (),
-        allow=options.allow or (),
-        lease=options.lease or 0,
-        needs=options.needs or "",
-        ready=options.ready if options.ready and is_a_program else "",
+        ready=options["ready"] if is_a_program else "",
         env=env,
-        setup=options.setup or "",
-        argv=options.argv or "",
+        **options.only("private", "allow", "lease", "needs", "setup", "argv"),
     )
 
 
@@ -172,22 +160,22 @@ def _with_beside(target: Target, options: Options, roots: Sequence[Path]) -> Tar
     Another version of the same lock is called with the target's own --call, --acquire, --release and --busy. A
     different lock gets none of those, so lockfuzz works out separately how to call it.
     """
-    given, folder = options.beside, ""
-    if options.beside_path:
-        candidates = (root / options.beside_path for root in (Path.cwd(), *roots))
+    given, folder = options["beside"], ""
+    if path := options["beside_path"]:
+        candidates = (root / path for root in (Path.cwd(), *roots))
         folder = next((os.path.abspath(each) for each in candidates if each.is_dir()), "")
         if not folder:
-            raise UsageError(f"the folder for --beside-path, {options.beside_path}, does not exist.")
+            raise UsageError(f"the folder for --beside-path, {path}, does not exist.")
     beside = target if folder else None
     if given is not None:
-        is_command = isinstance(given, str) and ("{hold}" in given or (bool(options.ready) and " " in given))
+        is_command = isinstance(given, str) and ("{hold}" in given or ("ready" in options and " " in given))
         is_a_driver = target.is_a_driver and not is_command and given not in BUNDLED and is_a_command(given)
         is_a_program = is_command or is_a_driver
         named = command_target(str(given), is_a_driver=is_a_driver) if is_a_program else locate(given, roots)
         other = _with_run_options(named, options)
         is_same_lock = (other.source, other.command, other.pickled) == (target.source, target.command, target.pickled)
         beside = target if is_same_lock else other
-    if options.ready and not any(each and each.ready for each in (target, beside)):
+    if options["ready"] and not any(each and each.ready for each in (target, beside)):
         raise UsageError("--ready is for a --command that has no {hold}.")
     if beside and folder and beside.command:
         raise UsageError("--beside-path is for a Python lock. Give the other version of a command with --beside.")
@@ -213,16 +201,16 @@ def plan_replay(finding: Finding, what: object, given: Options, config: Config) 
     A finding file may come from anyone, so no command or expression is taken from it. The caller or the configuration
     must give each of those again, or else this function raises `UsageError`.
     """
-    is_own_target = what is None and given.program is None and given.race is None
+    is_own_target = what is None and given.program is None and "race" not in given
     names = {
-        _masked(each.name, bool(each.options.program or each.options.race), each.options.env): each
+        _masked(each.name, bool(each.options.program or each.options["race"]), each.options["env"]): each
         for each in config.targets
     }
     entry = names.get(finding.target) if is_own_target else None
     if finding.operations and not entry:
-        again = given.race or [each for each in (what, given.command) if each is not None]
-        what, given = None, replace(given, command=None, race=operations_to_replay(finding, again))
-    elif given.race:
+        again = given["race"] or [each for each in (what, given["command"]) if each is not None]
+        what, given = None, Options(given, command=None, race=operations_to_replay(finding, again))
+    elif given["race"]:
         raise UsageError("this finding is about one lock. Give it with one --target, or with one --command.")
     elif is_own_target and not entry:
         flag = program_flag(finding) or "--target"

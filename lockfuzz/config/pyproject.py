@@ -1,13 +1,12 @@
 """Reads `[tool.lockfuzz]` from the nearest pyproject.toml."""
 
 import tomllib
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lockfuzz.config.locate import race_name
-from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, with_absolute_paths
+from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for
 from lockfuzz.config.values import FOLDER, Validator, list_in, read_table, table_in, text_in
 from lockfuzz.data.codec import normalized_key, read_bytes
 from lockfuzz.data.errors import UsageError
@@ -41,7 +40,7 @@ def load_config() -> Config:
 
 
 def reports_folder(given: str | None) -> str:
-    return given or load_config().options.reports or "reports"
+    return given or load_config().options["reports"] or "reports"
 
 
 def read_config(path: Path) -> Config:
@@ -56,15 +55,11 @@ def read_config(path: Path) -> Config:
         raise UsageError(f"{path} is not UTF-8 text (line {line}), as TOML must be. Save it as UTF-8.") from None
     except (UsageError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from None
-    folders: dict[str, Any] = {
-        name: str(path.parent / value)
-        for name, each in DECLARATIONS.items()
-        if each.kind is FOLDER and (value := getattr(options, name))
-    }
+    folders = {name: str(path.parent / value) for name, value in options.items() if DECLARATIONS[name].kind is FOLDER}
     targets = (
-        replace(each, options=with_absolute_paths(each.options, path.parent)) for each in others.get("targets", ())
+        replace(each, options=each.options.with_absolute_paths(path.parent)) for each in others.get("targets", ())
     )
-    return Config(path.parent, with_absolute_paths(replace(options, **folders), path.parent), tuple(targets))
+    return Config(path.parent, Options(options, **folders).with_absolute_paths(path.parent), tuple(targets))
 
 
 def _lockfuzz_table(project: dict[str, Any]) -> object:
@@ -86,24 +81,23 @@ def _options(table: dict[str, Any], where: Where, others: dict[str, Validator]) 
     names = {each.key or name.replace("_", "-"): name for name, each in declared_for(where).items()}
     kinds = {key: DECLARATIONS[name].kind for key, name in names.items()}
     said = read_table(table, {key: kind.from_config or kind.check for key, kind in kinds.items()} | others)
-    options = Options(**{names[key]: value for key, value in said.items() if key in names})
+    options = Options({names[key]: value for key, value in said.items() if key in names})
     return options, {key: value for key, value in said.items() if key not in names}
 
 
 def _targets(key: str, entries: object) -> tuple[TargetEntry, ...]:
     """Reads the `targets` list. Identical entries count once, and further entries for one target are numbered."""
-    counts: Counter[str] = Counter()
-    found = []
-    listed = [entries] if isinstance(entries, str) else list_in(key, entries)
-    for target, options in dict.fromkeys(map(_target, listed)):
-        counts[target] += 1
-        found.append(TargetEntry(target, options, target if counts[target] == 1 else f"{target} #{counts[target]}"))
+    found: list[TargetEntry] = []
+    for target, options in map(_target, [entries] if isinstance(entries, str) else list_in(key, entries)):
+        earlier = [each.options for each in found if each.target == target]
+        if options not in earlier:
+            found.append(TargetEntry(target, options, f"{target} #{len(earlier) + 1}" if earlier else target))
     return tuple(found)
 
 
 def _target(entry: object) -> tuple[str, Options]:
     table = {"target": entry} if isinstance(entry, str) else table_in("each of targets", entry)
     options, others = _options(table, Where.TARGET, {"target": text_in})
-    if sum(map(bool, (others.get("target"), options.command, options.driver, options.race))) != 1:
+    if sum(map(bool, (others.get("target"), *options.only("command", "driver", "race").values()))) != 1:
         raise UsageError("each of targets needs exactly one of the keys target, command, driver and race.")
-    return options.program or others.get("target") or race_name(options.race or ()), options
+    return options.program or others.get("target") or race_name(options["race"]), options

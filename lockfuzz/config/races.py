@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lockfuzz.config.locate import command_target, is_a_command, locate, race_name
 from lockfuzz.config.options import Options
@@ -23,12 +24,14 @@ def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -
     """Adds --prepare and --observe to the target, and refuses each option that is for the other kind of target."""
     names, kinds = (_ONLY_FOR_LOCKS, ("lock", "race")) if target.operations else (_ONLY_FOR_RACES, ("race", "lock"))
     for name in names:
-        if getattr(options, name) is not None:
+        if name in options:
             raise UsageError(f"--{name.replace('_', '-')} is for a {kinds[0]}, and not for a {kinds[1]}.")
-    if target.operations and options.search == "exhaustive":
+    if target.operations and options["search"] == "exhaustive":
         raise UsageError("--search exhaustive is for a lock, and not for a race.")
-    prepare, observe = (None if each is None else _routine(each, roots) for each in (options.prepare, options.observe))
-    return replace(target, prepare=prepare, observe=observe)
+    routines: dict[str, Any] = {
+        name: _routine(each, roots) for name, each in options.only("prepare", "observe").items()
+    }
+    return replace(target, **routines)
 
 
 def operations_to_replay(finding: Finding, given: Sequence[object]) -> tuple[object, ...]:

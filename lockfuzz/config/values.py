@@ -242,7 +242,7 @@ ENVIRONMENT = ValueKind(_environment, {"action": "append", "metavar": "NAME=VALU
 PATHS = ValueKind(_paths, {"action": "append", "metavar": "PATH"})
 GLOBS = ValueKind(_paths, {"action": "append", "metavar": "GLOB"})
 PATHS_OR_ADDRESSES = ValueKind(_paths_or_addresses, {"action": "append", "metavar": "PATH|HOST:PORT"})
-FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, text_in)
+FOLDER = ValueKind(_folder, {"metavar": "FOLDER"}, lambda name, value: text_in(name, value) or None)
 SECONDS = ValueKind(_seconds, {"type": float, "metavar": "SECONDS"})
 COUNT = ValueKind(_typed(_Count, "a whole number above 0"), {"type": int, "metavar": "N"})
 COUNT_OR_ZERO = ValueKind(

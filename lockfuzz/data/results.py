@@ -64,6 +64,11 @@ class Surveyed:
     places: int
     settled: int  # The places that were tried, or that the other operation cannot tell from one that was.
 
+    @property
+    def claim(self) -> "Claim":
+        """The least claim that covers the survey's schedules. It is a little wider, as each kill is at its pause."""
+        return Claim(pauses=1, faults=len(self.hazards) - 1, hazards=self.hazards, workers=2, calls=1)
+
     def __str__(self) -> str:
         kills = "crash" in self.hazards
         what = "is paused before a system call while the other runs" + ", or is killed there" * kills
@@ -118,6 +123,43 @@ def _joined(claims: Iterable[Claim]) -> tuple[Claim, ...]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Subject:
+    """Says what exactly was tested."""
+
+    learned: str = ""  # How the target is called.
+    version: str = ""  # Of a bundled lock's library.
+    file_system: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Exercised:
+    """Counts what happened in the real schedules, which shows whether they put the target to any test."""
+
+    wins: int = 0
+    refusals: int = 0
+    overlaps: int = 0  # Schedules that paused a racing operation, or a `work` that does its own locking.
+    pause_points: tuple[str, ...] = ()
+    rules: dict[str, int] = field(default_factory=dict)  # How often Hypothesis drew each rule of the machine.
+    # Summaries of version 0.3 have these two instead of `Result.claims`.
+    depth: int = 0
+    deeper: tuple[int, ...] = ()
+
+    @property
+    def met_contention(self) -> bool:
+        return bool(self.refusals or self.overlaps)
+
+    def __add__(self, other: "Exercised") -> "Exercised":
+        return replace(
+            self,
+            wins=self.wins + other.wins,
+            refusals=self.refusals + other.refusals,
+            overlaps=self.overlaps + other.overlaps,
+            pause_points=tuple(sorted({*self.pause_points, *other.pause_points})),
+            rules=dict(Counter(self.rules) + Counter(other.rules)),
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
     """Holds the result of checking one target: the verdict, the findings, and what was tried."""
 
@@ -128,8 +170,7 @@ class Result:
     seconds: float = 0.0
     exhausted: bool = False
     covered: str = ""  # What a finished exhaustive search has tried.
-    learned: str = ""
-    version: str = ""
+    subject: Subject = Subject()
     promises: tuple[str, ...] = ()
     tried: dict[str, int] = field(default_factory=dict)  # The number of schedules that used each hazard.
     not_tried: dict[str, str] = field(default_factory=dict)  # The reason, for each hazard that was asked for.
@@ -139,17 +180,9 @@ class Result:
     survey: Surveyed | None = None
     sweep: Floor | None = None  # None if the search has no floor, as a `LockMachine` has none.
     spent: dict[str, int] = field(default_factory=dict)  # Says why each of the `schedules` was run.
-    rules: dict[str, int] = field(default_factory=dict)  # How often Hypothesis drew each rule of the machine.
-    # Summaries of version 0.3 have these two instead of `claims`.
-    depth: int = 0
-    deeper: tuple[int, ...] = ()
+    exercised: Exercised = field(default_factory=Exercised)
     blind_spots: tuple[str, ...] = ()  # What the lock uses, and lockfuzz cannot pause, time or reset.
-    wins: int = 0
-    refusals: int = 0
-    overlaps: int = 0  # Schedules that paused a racing operation, or a `work` that does its own locking.
     operations: tuple[str, ...] = ()
-    pause_points: tuple[str, ...] = ()
-    file_system: str = ""
     doubts: tuple[str, ...] = ()  # Any one of these doubts makes a run without bugs inconclusive.
     notes: tuple[str, ...] = ()
     fixed: tuple[str, ...] = ()  # The names of earlier findings that no longer break the lock.
@@ -161,10 +194,6 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.verdict == "passed"
-
-    @property
-    def met_contention(self) -> bool:
-        return bool(self.refusals or self.overlaps)
 
     @property
     def bugs(self) -> tuple[Finding, ...]:
@@ -214,11 +243,11 @@ def reasons_to_doubt(result: Result) -> list[str]:
         return reasons
     if result.sweep and not result.sweep.is_complete:
         return [*reasons, _short_of_the_floor(result, result.sweep)]
-    if result.operations and not result.met_contention:
+    if result.operations and not result.exercised.met_contention:
         reasons.append("No two operations were ever under way at once.")
-    elif not result.wins:
+    elif not result.exercised.wins:
         reasons.append(NOBODY_WON)
-    elif not result.met_contention:
+    elif not result.exercised.met_contention:
         reasons.append("Nobody was ever refused or left waiting.")
     if promised := [name for name in result.not_tried if name in result.promises and name not in result.inapplicable]:
         reasons.append(f"Promised, but not tried: {', '.join(sorted(promised))}.")
@@ -254,8 +283,7 @@ def coverage(result: Result) -> list[str]:
         sentences.append(f"{sentence}{assumption * claim.forgets}.")
         assumption = ", on that assumption" if claim.forgets else assumption
     if survey := result.survey:
-        wanted = Claim(pauses=1, faults=len(survey.hazards) - 1, hazards=survey.hazards, workers=2, calls=1)
-        if not any(each.covers(wanted) for each in claims):
+        if not any(each.covers(survey.claim) for each in claims):
             sentences.append(str(survey).replace("breaks it", breaks))
         if untried := [each.name for each in survey.shared if not each.is_tried]:
             sentences.append(f"Shared, but not tried yet: {', '.join(untried)}. --focus goes straight to one.")

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import add
 
 from lockfuzz.data.finding import Finding, Key, name_of
 from lockfuzz.data.results import UNTIL_BUG, Floor, Result, Run, reasons_to_doubt, strongest
@@ -69,7 +71,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
     # The last reason counts. A job that another has stopped does not know that --until-bug was the cause.
     reasons = sorted((each for result in results for each in result.not_tried.items()), key=lambda e: e[1] == UNTIL_BUG)
     exhausted = all(result.exhausted for result in results)
-    first = max(results, key=lambda result: bool(result.learned))
+    first = max(results, key=lambda result: bool(result.subject.learned))
     merged = replace(
         first,
         schedules=sum(result.schedules for result in results),
@@ -81,10 +83,7 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         promises=tuple(sorted(union("promises"))),
         tried=dict(sorted(tried.items())),
         not_tried={name: why for name, why in reasons if name not in tried},
-        wins=sum(result.wins for result in results),
-        refusals=sum(result.refusals for result in results),
-        overlaps=sum(result.overlaps for result in results),
-        pause_points=tuple(sorted(union("pause_points"))),
+        exercised=reduce(add, (result.exercised for result in results)),
         doubts=union("doubts"),
         notes=union("notes"),
         fixed=tuple(name for name in union("fixed") if name not in map(name_of, found)),
@@ -95,7 +94,6 @@ def merge(results: Sequence[Result], *, side_by_side: bool = True) -> Result:
         survey=max(filter(None, (result.survey for result in results)), key=lambda each: each.settled, default=None),
         sweep=_joined_floor(results),
         spent=dict(sum((Counter(result.spent) for result in results), Counter())),
-        rules=dict(sum((Counter(result.rules) for result in results), Counter())),
         blind_spots=union("blind_spots"),
         findings=findings,
         _examples=union("_examples"),

@@ -70,13 +70,13 @@ def campaigns(
         try:
             chosen = [plan.settings.hazards for plan in _plans(config, path, target, given)]
         except UsageError:  # Collection goes on, and each test reports the error when it runs.
-            chosen = [given.hazards]
+            chosen = [given["hazards"]]
         names = {name for each in chosen for name in (_likely_hazards(target, given) if each is None else each)}
         return [EVERY_HAZARD, *sorted(names)]
 
-    name = race_name(given.race) if given.race else given.program
+    name = race_name(given["race"]) if given["race"] else given.program
 
-    @pytest.mark.lockfuzz(Secrets(given.env or ()).mask(name) if name else target_name(target))
+    @pytest.mark.lockfuzz(Secrets(given.get("env", ())).mask(name) if name else target_name(target))
     def test(request: pytest.FixtureRequest, hazard: str) -> None:
         try:
             problems = _run(request, target, given, hazard, Path(expected) if expected else None)
@@ -92,12 +92,12 @@ def campaigns(
 def _likely_hazards(target: object, given: Options) -> list[str]:
     """Guesses which hazards apply without loading the target. The `[all]` test tries any that the guess misses."""
     bundled = BUNDLED.get(target) if isinstance(target, str) else None
-    medium = medium_of(given.needs or getattr(bundled or target, "needs", ""))
-    is_command, has_beside = bool(given.command or given.race), bool(given.beside or given.beside_path)
-    traits = Traits(medium=medium, is_command=is_command, has_beside=has_beside, takes_path=not given.race)
-    traits = replace(traits, is_a_driver=bool(given.driver))
+    medium = medium_of(given["needs"] or getattr(bundled or target, "needs", ""))
+    is_command, has_beside = bool(given["command"] or given["race"]), bool(given["beside"] or given["beside_path"])
+    traits = Traits(medium=medium, is_command=is_command, has_beside=has_beside, takes_path=not given["race"])
+    traits = replace(traits, is_a_driver=bool(given["driver"]))
     fitting = (hazard for hazard in HAZARDS.values() if hazard.fits(traits))
-    return [hazard.name for hazard in fitting if not hazard.is_asked_for_by or hazard.name in given.promise]
+    return [hazard.name for hazard in fitting if not hazard.is_asked_for_by or hazard.name in given.get("promise", ())]
 
 
 def _plans(config: pytest.Config, path: Path, target: object, given: Options) -> list[Plan]:
@@ -109,11 +109,11 @@ def _for_hazard(request: pytest.FixtureRequest, plan: Plan, hazard: str) -> Plan
     """Gives one hazard's test its own seed, a time limit or a number of schedules, and what earlier runs found."""
     run = shared_run(request.config)
     session = run.options()
-    is_nightly = session.profile == "nightly"
+    is_nightly = session["profile"] == "nightly"
     has_a_floor = hazard == EVERY_HAZARD or not _is_every_hazard_test_selected(request)
     settings = replace(plan.settings, ends_when_done=False, has_a_floor=has_a_floor, budget_starts_at_the_floor=True)
-    if is_nightly or session.budget:
-        settings = replace(settings, budget=session.budget or _NIGHTLY_SECONDS, schedules=None)
+    if is_nightly or session["budget"]:
+        settings = replace(settings, budget=session["budget"] or _NIGHTLY_SECONDS, schedules=None)
     else:
         usual = _QUICK_SCHEDULES if has_a_floor else _QUICK_SCHEDULES_OF_A_HAZARD
         schedules = usual if settings.schedules is None else settings.schedules
@@ -136,7 +136,7 @@ def _run(request: pytest.FixtureRequest, target: object, given: Options, hazard:
     """Runs one hazard's search, stores its results for the report, and returns each reason why the test fails."""
     results, problems = [], []
     run = shared_run(request.config)
-    reports = from_here(Path(run.options().reports, run.name))
+    reports = from_here(Path(run.options()["reports"], run.name))
     for plan in _plans(request.config, request.path, target, given):
         if hazard == EVERY_HAZARD or plan.settings.hazards is None or hazard in plan.settings.hazards:
             expected = _expected_in(folder, plan.target.name) if folder else ()

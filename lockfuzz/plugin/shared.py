@@ -37,8 +37,8 @@ class SharedRun:
         """Returns pytest's --lockfuzz-* options, which are the same in every xdist worker, even a nightly's seed."""
         names = "profile", "seed", "budget", "shard", "reports"
         given = options_from(**{name: self.config.getoption(f"lockfuzz_{name}") for name in names})
-        if given.seed is None and (seed := self.config.getoption("--hypothesis-seed", None)) is not None:
-            given = replace(given, seed=int(seed) if seed.isdecimal() else zlib.crc32(seed.encode()))
+        if "seed" not in given and (seed := self.config.getoption("--hypothesis-seed", None)) is not None:
+            given["seed"] = int(seed) if seed.isdecimal() else zlib.crc32(seed.encode())
         usual_reports = str(self.config.rootpath / "reports")
         return given.for_a_run(self.project().options, self.session_data["fresh_seed"], usual_reports)
 
@@ -46,7 +46,7 @@ class SharedRun:
         """Loads the findings of earlier runs from their reports into `session_data`, which xdist workers are sent."""
         with suppress(UsageError):  # An invalid option is ignored here, because each test reports it when it runs.
             options = self.options()
-            memory = recall(Path(options.reports or ""), options.seed or 0, with_examples=options.profile == "nightly")
+            memory = recall(Path(options["reports"]), options["seed"], with_examples=options["profile"] == "nightly")
             self.session_data["memory"] = to_text(memory)
 
     @cached_property
@@ -72,11 +72,11 @@ class SharedRun:
         try:
             options, memory = self.options(), self.memory
             run = replace(
-                new_run(options.seed or 0, options.profile or "", options.shard),
+                new_run(options["seed"], options["profile"], options["shard"]),
                 examples_from=memory.examples_from,
                 targets=tuple(map(memory.label, merged)),
             )
-            folder = RunFolder(Path(options.reports or ""), run, self.name)
+            folder = RunFolder(Path(options["reports"]), run, self.name)
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False
@@ -88,7 +88,7 @@ class SharedRun:
 def statistics_of(test: str, carried: list[str]) -> str:
     """Stands in for Hypothesis's own statistics, which stay in the process that has run the campaign."""
     results = [from_text(Result, each) for each in carried]
-    rules = sum((Counter(each.rules) for each in results), Counter[str]())
+    rules = sum((Counter(each.exercised.rules) for each in results), Counter[str]())
     examples, runs = sum(each.spent.get(RANDOM, 0) for each in results), sum(each.schedules for each in results)
     lines = [
         f"  - {count(examples, 'example')} of {count(rules.total(), 'step')} in all, among {count(runs, 'real run')}"
@@ -98,7 +98,7 @@ def statistics_of(test: str, carried: list[str]) -> str:
 
 
 def _flags_for(options: Options) -> str:
-    flags = f"--lockfuzz-profile {options.profile} --lockfuzz-seed {options.seed}"
-    if options.shard:
-        flags += f" --lockfuzz-shard {options.shard[0]}/{options.shard[1]}"
-    return f"{flags} --lockfuzz-budget {options.budget:g}" if options.budget else flags
+    flags = f"--lockfuzz-profile {options['profile']} --lockfuzz-seed {options['seed']}"
+    if shard := options["shard"]:
+        flags += f" --lockfuzz-shard {shard[0]}/{shard[1]}"
+    return f"{flags} --lockfuzz-budget {options['budget']:g}" if "budget" in options else flags

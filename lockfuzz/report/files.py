@@ -20,6 +20,8 @@ from lockfuzz.trial.validate import check_finding
 
 # A summary has these fields for every target, even when they have their default values.
 ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
+# A summary has the fields of these parts of a result among those of the result itself.
+INLINED = ("subject", "exercised")
 # These fields of a finding only describe it to a reader. A replay does not need them.
 _ONLY_DESCRIBE = (
     "message",
@@ -141,6 +143,8 @@ def _entry(result: Result) -> dict[str, Any]:
     ]
     keep = (*ALWAYS_IN_A_RESULT, "blind_spots") if result.sweep else ALWAYS_IN_A_RESULT
     entry = encode(replace(result, findings=(), _examples=()), keep=keep)
+    for name in INLINED:
+        entry |= entry.pop(name, {})
     for name in "spent", "rules":
         if not entry[name]:
             del entry[name]
@@ -152,7 +156,8 @@ def read_run(folder: Path) -> Run:
     data = read_json(path, FORMAT)
     try:
         entries = data["targets"]
-        run = decode(Run, {**data, "targets": [{**entry, "findings": []} for entry in entries]})
+        nested = [{**entry, **dict.fromkeys(INLINED, entry), "findings": []} for entry in entries]
+        run = decode(Run, {**data, "targets": nested})
         if any(result.verdict not in EXIT_STATUS for result in run.targets):
             raise UsageError("a verdict is none of passed, failed and inconclusive")
         names = [[Path(each["file"]).name for each in entry["findings"]] for entry in entries]

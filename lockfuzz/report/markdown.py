@@ -88,7 +88,7 @@ def _row(result: Result, hazards: list[str]) -> list[str]:
     untried = [name for name, each in cells.items() if each.word in (matrix.NOT_TRIED, matrix.NOT_ASKED_FOR)]
     groups = ("; ".join(dict.fromkeys(bugs)), *map(", ".join, (limits, held, untried)))
     verdict = result.verdict + (f", {len(result.fixed)} fixed" if result.fixed else "")
-    name = result.target + f" (version {result.version})" * bool(result.version)
+    name = result.target + f" (version {result.subject.version})" * bool(result.subject.version)
     return [escaped(name), verdict, *(group or "-" for group in groups)]
 
 

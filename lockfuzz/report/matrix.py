@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lockfuzz.data.finding import Finding, severity, standing
-from lockfuzz.data.results import Claim, Result, Run
+from lockfuzz.data.results import Result, Run
 from lockfuzz.data.words import count, joined
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.pause import PAUSE
@@ -58,7 +58,7 @@ def cell(result: Result, hazard: str) -> Cell:
         return Cell(standing(findings[0]), findings=findings)
     bounds = _bounds(result, hazard)
     is_tried = result.tried.get(hazard) or (bounds and hazard == NO_HAZARD)
-    if is_tried and result.wins and result.met_contention:
+    if is_tried and result.exercised.wins and result.exercised.met_contention:
         return Cell(IN_DOUBT if result.verdict == "inconclusive" else HELD if bounds else SAMPLED, bounds)
     if is_tried:
         return Cell(NOT_TRIED, why_not="no two workers ever contended for the lock")
@@ -73,17 +73,18 @@ def cell(result: Result, hazard: str) -> Cell:
 
 def _bounds(result: Result, hazard: str) -> str:
     """Returns the widest bounds within which every schedule with this hazard was tried, if there are any."""
-    claims, survey = list(result.claims), result.survey
-    if survey and survey.settled == survey.places:
-        claims.append(Claim(pauses=1, hazards=(PAUSE,), workers=2, calls=1))
+    survey = result.survey
+    surveyed = [survey.claim] if survey and survey.settled == survey.places else []
+    claims = [*result.claims, *surveyed]
     if hazard != NO_HAZARD:
         claims = [
             each for each in claims if hazard in each.hazards and (each.pauses if hazard == PAUSE else each.faults)
         ]
     if not claims:
-        is_surveyed = survey and survey.settled == survey.places and hazard in survey.hazards
-        return "2 operations, 1 kill" if is_surveyed else "the given --bounds" * result.exhausted
+        return "the given --bounds" * result.exhausted
     claim = max(claims, key=lambda each: (not each.forgets, each.steps, each.workers, each.pauses))
+    if claim not in result.claims and hazard not in (NO_HAZARD, PAUSE):
+        return "2 operations, 1 kill"
     size = count(claim.workers, "operation") if claim.workers else count(claim.steps, "step")
     pauses = count(claim.pauses, "pause") if claim.pauses and hazard != NO_HAZARD else ""
     faults = count(claim.faults, "fault") if hazard not in (NO_HAZARD, PAUSE) else ""

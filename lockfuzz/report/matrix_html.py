@@ -85,7 +85,7 @@ def _hazard_meaning(hazard: str) -> str:
 def _row_heading(result: Result) -> Markup:
     link = tag("a", result.target, href=f"#target-{slug(result.target)}")
     fixed = f", {len(result.fixed)} fixed" if result.fixed else ""
-    version = tag("small", f"version {result.version}") if result.version else None
+    version = tag("small", f"version {result.subject.version}") if result.subject.version else None
     return tag("th", link, version, tag(f"small.verdict.{result.verdict}", result.verdict + fixed), scope="row")
 
 

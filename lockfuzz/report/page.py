@@ -86,13 +86,16 @@ def _cause(findings: list[Finding]) -> Content:
 
 
 def _exercised(result: Result) -> Content:
+    exercised = result.exercised
     facts = {
-        "How it is called": result.learned,
+        "How it is called": result.subject.learned,
         "Promises": ", ".join(result.promises) or "none",
         "Actions": f"{result.actions:,}",
-        "Acquires that won": f"{result.wins:,}",
-        "Refusals and waits": f"{result.refusals:,}",
-        "Pause points reached": f"{len(result.pause_points)}: {', '.join(result.pause_points)}".removesuffix(": "),
-        "File system": result.file_system,
+        "Acquires that won": f"{exercised.wins:,}",
+        "Refusals and waits": f"{exercised.refusals:,}",
+        "Pause points reached": f"{len(exercised.pause_points)}: {', '.join(exercised.pause_points)}".removesuffix(
+            ": "
+        ),
+        "File system": result.subject.file_system,
     }
     return tag("details", tag("summary", "What was exercised"), definitions(facts))
