@@ -207,7 +207,7 @@ def project(*roots: Path) -> Config:
 
 def serve_session(root: Path, reports: str | None, run: str) -> None:
     SESSION.update(root=str(root), reports=reports or "", run=run)
-    POOL.keeps = True  # The tests reuse one supervisor process.
+    POOL.keeps = True
 
 
 def end_session() -> None:

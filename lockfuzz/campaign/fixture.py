@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from lockfuzz.campaign.messages import Inbox
+from lockfuzz.campaign.messages import Caller
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import A_COMMAND, Finding, other_lock
 from lockfuzz.data.flags import flags_to_store, relative_to_folder
@@ -39,7 +39,7 @@ class Fixture:
     """One loaded target with all that its schedules need: a sandbox, a server if any, and an `Executor` to run them."""
 
     def __init__(
-        self, target: Target, workspace: Workspace, inbox: Inbox, patience: float, withheld: list[str]
+        self, target: Target, workspace: Workspace, caller: Caller, patience: float, withheld: list[str]
     ) -> None:
         """`patience` is how many seconds the import may take, and an operation that runs alone.
 
@@ -47,13 +47,13 @@ class Fixture:
         """
         self.target = target
         self.workspace = workspace
-        self.inbox = inbox
+        self.caller = caller
         self._timing = Timing()
         with ExitStack() as stack:
             secrets = Secrets(target.env)
             sandbox = Sandbox(workspace.folder, secrets.mask, is_for_a_race=bool(target.operations))
             stack.callback(sandbox.close)
-            self._host = Host(sandbox, inbox, target, secrets)
+            self._host = Host(sandbox, caller, target, secrets)
             stack.callback(self._host.close)
             self._stack, self._patience = stack, patience
             self._service: Service | None = None

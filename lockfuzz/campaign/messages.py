@@ -1,6 +1,7 @@
 """Defines the messages and errors that pass between a caller and its supervisor process."""
 
 import os
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,24 +31,30 @@ class Stopped(BaseException):
     """Raised in a supervisor when the caller has asked it to stop, or has gone."""
 
 
-class Inbox:
+class Caller:
     """The supervisor's end of the pipe. During a request, it carries only a `LockMachine`'s orders, or closes."""
 
     def __init__(self, connection: Any) -> None:
-        self.connection = connection
-        self.pending: list[Any] = []
+        self._connection = connection
+        self._pending: list[Any] = []
 
     def fileno(self) -> int:
-        return int(self.connection.fileno())
+        return int(self._connection.fileno())
+
+    def send(self, kind: str, value: object) -> None:
+        try:
+            self._connection.send_bytes(pickle.dumps((kind, value)))
+        except OSError:
+            raise Stopped from None
 
     def next_order(self) -> Any:
         """The first order may already have been queued while the target was loading."""
-        if not self.pending:
+        if not self._pending:
             self.hear()
-        return self.pending.pop(0)
+        return self._pending.pop(0)
 
     def hear(self) -> None:
         try:
-            self.pending.append(self.connection.recv())
+            self._pending.append(self._connection.recv())
         except (EOFError, OSError):
             raise Stopped from None

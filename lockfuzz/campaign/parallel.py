@@ -36,6 +36,8 @@ def run_check(
     patience = max(usual if settings.ends_when_done else settings.budget, _SHORTEST_PATIENCE)
     latest: dict[Supervisor, Result] = {}
     with ExitStack() as stack:
+        # A process with a second thread must not fork, so the supervisors start first.
+        supervisors = [stack.enter_context(POOL.lease()) for _ in range(job_count)]
         if job_count > 1:
             # The jobs share their runs through a temporary file, which has no name and so can never be left behind. The
             # supervisors open it through the /proc folder of a thread that has no more capabilities than they have,
@@ -45,8 +47,7 @@ def run_check(
             tid = keeper.submit(threading.get_native_id).result()
             file = stack.enter_context(tempfile.TemporaryFile())
             settings = replace(settings, shared_runs=f"/proc/{tid}/fd/{file.fileno()}", epoch=int(time.time()))
-        for number in range(job_count):
-            supervisor = stack.enter_context(POOL.lease())
+        for number, supervisor in enumerate(supervisors):
             seed = derived_seed(settings.seed, settings.shard, number)
             schedules = settings.schedules and math.ceil(settings.schedules / job_count)
             own = replace(settings, seed=seed, schedules=schedules, job=(number, job_count))

@@ -14,27 +14,32 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import multiprocess
-from multiprocess import resource_tracker
+from multiprocess import resource_tracker, util
 
 from lockfuzz.campaign.messages import Request, SupervisorLost
+from lockfuzz.campaign.supervisor import serve
 
 _SECONDS_TO_CLEAN_UP = 20
+_MOST_IDLE = 4
 _STARTING = threading.Lock()
 
 
 class Supervisor:
     """The caller's handle on one supervisor process, which carries out one request at a time."""
 
-    def __init__(self) -> None:
-        context = multiprocess.get_context("spawn")
+    def __init__(self, start_method: str) -> None:
+        context = multiprocess.get_context(start_method)
         self.connection, far_end = context.Pipe()
         self.is_working = False
-        self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
-        resource_tracker.ensure_running()
+        self._process = context.Process(target=serve, args=(far_end,), daemon=True)
+        # A forked supervisor that kept the caller's end of any pipe would keep that pipe from closing.
+        util.register_after_fork(self.connection, type(self.connection).close)
+        if start_method == "spawn":
+            resource_tracker.ensure_running()  # Starting it unblocks signals, so that must not happen below.
         # The main module is hidden while the process starts, so that `spawn` does not run the user's script again.
         with _STARTING:
             main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
             try:
                 self._process.start()
             finally:
@@ -81,19 +86,22 @@ class Supervisor:
 
 
 class Pool:
-    """Lends out supervisor processes. Each is shut down after use, except that one is kept if `keeps` is true."""
+    """Lends out supervisor processes. Each is shut down after use, except that a few are kept if `keeps` is true."""
 
     def __init__(self) -> None:
-        self.keeps = False  # A pytest session sets this to keep one idle supervisor for its next test.
+        self.keeps = False  # A pytest session sets this to keep idle supervisors for its next test.
+        # A fork saves importing lockfuzz again, but suits only a process that has no code or threads of the user's.
+        self.start_method = "spawn"
         self._idle: list[Supervisor] = []
 
     @contextmanager
     def lease(self) -> Iterator[Supervisor]:
-        supervisor = self._idle.pop() if self._idle else Supervisor()
+        supervisor = self._idle.pop() if self._idle else Supervisor(self.start_method)
         try:
             yield supervisor
         finally:
-            if self.keeps and not self._idle and not supervisor.is_working and not supervisor.connection.closed:
+            has_room = self.keeps and len(self._idle) < _MOST_IDLE
+            if has_room and not supervisor.is_working and not supervisor.connection.closed:
                 self._idle.append(supervisor)
             else:
                 supervisor.close()
@@ -105,9 +113,3 @@ class Pool:
 
 
 POOL = Pool()
-
-
-def _serve(connection: Any) -> None:
-    from lockfuzz.campaign.supervisor import RequestLoop
-
-    RequestLoop(connection).serve()

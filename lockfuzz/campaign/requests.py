@@ -27,7 +27,7 @@ def check(fixture: Fixture, report: Report, settings: Settings, began: float) ->
 
 def drive(fixture: Fixture, report: Callable[[Any], None], settings: Settings) -> Result:
     """Runs the steps that a user's Hypothesis state machine sends, until it finishes. Answers go to `report`."""
-    return Driven(fixture, settings).serve(fixture.inbox.next_order, report)
+    return Driven(fixture, settings).serve(fixture.caller.next_order, report)
 
 
 def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:

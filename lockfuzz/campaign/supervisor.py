@@ -2,75 +2,66 @@
 
 import gc
 import os
-import pickle
 import re
 import signal
 import traceback
-from contextlib import suppress
-from typing import Any
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, NoReturn
 
 from lockfuzz.campaign.fixture import Fixture
-from lockfuzz.campaign.messages import Inbox, Request, Stopped, SupervisorLost
+from lockfuzz.campaign.messages import Caller, Request, Stopped, SupervisorLost
 from lockfuzz.data.errors import CannotDrive, UsageError
 
 # The garbage collector runs only after this many allocations, because a search makes many small objects and few cycles.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
-class RequestLoop:
+def serve(connection: Any) -> NoReturn:
     """Carries out the caller's requests one at a time, until the caller closes the pipe or sends SIGTERM."""
+    os.setsid()  # A new session keeps Ctrl-C away from the supervisor. The caller handles it.
+    _keep_descriptors_to_ourselves()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    with suppress(Stopped), closing(_Session(Caller(connection))) as session:
+        signal.signal(signal.SIGHUP, _stop)
+        signal.signal(signal.SIGTERM, _stop)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        while True:
+            # Any other message was meant for an earlier request that has already ended, and is ignored.
+            if isinstance(request := session.caller.next_order(), Request):
+                session.caller.send(*session.do(request))
+    os._exit(0)  # The caller is waiting, and freeing every object of a search takes a while.
 
-    def __init__(self, connection: Any) -> None:
-        self.connection = connection
-        self.inbox = Inbox(connection)
+
+class _Session:
+    """Keeps a target loaded from one request to the next, if both of them allow that."""
+
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
         self.fixture: Fixture | None = None
 
-    def serve(self) -> None:
-        os.setsid()  # A new session keeps Ctrl-C away from the supervisor. The caller handles it.
-        _keep_descriptors_to_ourselves()
-        signal.signal(signal.SIGTERM, _stop)
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        try:
-            while True:
-                request = self.connection.recv()
-                self.inbox.pending.clear()
-                # Any other message was meant for an earlier request that has already ended, and is ignored.
-                if isinstance(request, Request):
-                    self._send(*self._do(request))
-        except (Stopped, EOFError, ConnectionError):
-            pass
-        finally:
-            self._close_fixture()
-
-    def _do(self, request: Request) -> tuple[str, object]:
+    def do(self, request: Request) -> tuple[str, object]:
         """Runs one request in the caller's environment. Returns "result" and its value, or "error" and an exception."""
         os.environ.clear()
         os.environ.update({name: value for name, value in request.environment.items() if not _selects_a_database(name)})
         loaded = self.fixture and (self.fixture.target, self.fixture.workspace)
         if not request.keep_fixture or loaded != (request.target, request.workspace):
-            self._close_fixture()
+            self.close()
         try:
             withheld = list(filter(_selects_a_database, request.environment))
             self.fixture = self.fixture or Fixture(
-                request.target, request.workspace, self.inbox, request.patience, withheld
+                request.target, request.workspace, self.caller, request.patience, withheld
             )
-            result = request.function(
-                self.fixture, lambda progress: self._send("progress", progress), *request.arguments
-            )
+            result = request.function(self.fixture, partial(self.caller.send, "progress"), *request.arguments)
         except Exception as error:
-            self._close_fixture()
+            self.close()
             return "error", _for_the_caller(error)
         if not request.keep_fixture:
-            self._close_fixture()
+            self.close()
         return "result", result
 
-    def _send(self, kind: str, value: object) -> None:
-        try:
-            self.connection.send_bytes(pickle.dumps((kind, value)))
-        except OSError:
-            raise Stopped from None
-
-    def _close_fixture(self) -> None:
+    def close(self) -> None:
         fixture, self.fixture = self.fixture, None
         if fixture:
             fixture.close()

@@ -1,17 +1,18 @@
 """Implements the `lockfuzz` command."""
 
+import gc
 import signal
-from collections.abc import Sequence
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status."""
+def main() -> int:
+    """Runs the command as the whole of a process, and returns the exit status. Other code calls `arguments.run`."""
     # Until there is something to clean up, Ctrl-C just ends the process. As an exception it would print a traceback.
-    before = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.disable()  # The imports make many objects that last for ever, and that no collection needs to look at.
+    from lockfuzz.campaign.pool import POOL
     from lockfuzz.cli.arguments import run
 
-    try:
-        return run(argv)
-    finally:
-        if argv is not None:
-            signal.signal(signal.SIGINT, before)
+    gc.freeze()
+    gc.enable()
+    POOL.start_method = "fork"
+    return run()

@@ -4,9 +4,11 @@ import argparse
 import io
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from lockfuzz.cli import commands
 from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import complain, open_closed_streams, say
 from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, options_from
@@ -50,11 +52,11 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="store_true", help="print the version")
-    commands = parser.add_subparsers(dest="name", metavar="COMMAND")
+    subcommands = parser.add_subparsers(dest="name", metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         # Flags cannot be abbreviated, because adding a flag could make the abbreviation in a user's script ambiguous.
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        return subcommands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     check = command("check", "search for a schedule (a sequence of calls, pauses and faults) that breaks a lock")
     check.add_argument(
@@ -153,16 +155,23 @@ def _options_of(arguments: argparse.Namespace) -> tuple[Options, str | None]:
     return options_from(**said, command=next(iter(arguments.commands), None)), next(iter(arguments.targets), None)
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    from lockfuzz.cli import commands
-
+@contextmanager
+def _signals_as_exceptions() -> Iterator[None]:
     def interrupt(number: int, _: object) -> None:
         raise _Interrupted(number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # If SIGHUP is ignored, as it is under nohup, it stays ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, interrupt)
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        for number, handler in before.items():
+            if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # Under nohup, SIGHUP stays ignored.
+                signal.signal(number, interrupt)
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     given, target = _options_of(arguments)
     match arguments.name:
         case "check":
@@ -205,7 +214,8 @@ def run(argv: Sequence[str] | None = None) -> int:
     try:
         if sys.platform != "linux":
             raise UsageError("only Linux is supported.")
-        return _run(arguments)
+        with _signals_as_exceptions():
+            return _run(arguments)
     except UsageError as error:
         complain(error)
         return 2

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 def printable(text: str) -> str:
     """Escapes every character that a terminal or an XML parser would act on, including line breaks."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
