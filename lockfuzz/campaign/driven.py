@@ -51,14 +51,25 @@ class Judgement:
     program: tuple[str, ...] = ()  # The calls of rules and of an invariant that show the finding, if there are any.
 
 
-class Driven:
-    """The machine, in another process, calls each public method except `serve` by sending the method's name."""
+def drive(fixture: Fixture, answer: Callable[[Any], None], settings: Settings) -> Result:
+    """Sends a `Briefing`, and then carries out the machine's orders until it sends "finish"."""
+    with ExitStack() as world:
+        driven = Driven(fixture, settings, world)
+        answer(driven.brief())
+        while (order := fixture.caller.receive())[0] != "finish":
+            answer(getattr(driven, order[0])(*order[1:]))
+        return driven.finish()
 
-    def __init__(self, fixture: Fixture, settings: Settings) -> None:
+
+class Driven:
+    """The machine, in another process, calls a method by sending its name and its arguments."""
+
+    def __init__(self, fixture: Fixture, settings: Settings, world: ExitStack) -> None:
+        """`world` is to hold the schedule that is under way."""
         settings = replace(settings, budget_starts_at_the_floor=True, has_a_floor=False, ends_when_done=False)
         self.campaign = Campaign(fixture, settings, time.monotonic(), lambda _: None)
         self.executor = fixture.executor
-        self._world = ExitStack()
+        self._world = world
         self._trial: Trial | None = None
         self._briefing: Briefing
 
@@ -148,13 +159,6 @@ class Driven:
         result = self.campaign.result()
         not_tried = result.not_tried if self.executor.host.denial else {}
         return with_verdict(replace(result, not_tried=not_tried, sweep=None))
-
-    def serve(self, receive: Callable[[], Any], answer: Callable[[Any], None]) -> Result:
-        """Carries out the machine's orders until it sends "finish", and then returns the result."""
-        with self._world:
-            while (order := receive())[0] != "finish":
-                answer(getattr(self, order[0])(*order[1:]))
-            return self.finish()
 
     @property
     def _under_way(self) -> Trial:

@@ -32,11 +32,10 @@ class Stopped(BaseException):
 
 
 class Caller:
-    """The supervisor's end of the pipe. During a request, it carries only a `LockMachine`'s orders, or closes."""
+    """The supervisor's end of the pipe. The caller sends nothing until its last message has been answered."""
 
     def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._pending: list[Any] = []
 
     def fileno(self) -> int:
         return int(self._connection.fileno())
@@ -47,14 +46,12 @@ class Caller:
         except OSError:
             raise Stopped from None
 
-    def next_order(self) -> Any:
-        """The first order may already have been queued while the target was loading."""
-        if not self._pending:
-            self.hear()
-        return self._pending.pop(0)
-
-    def hear(self) -> None:
+    def receive(self) -> Any:
         try:
-            self._pending.append(self._connection.recv())
+            return self._connection.recv()
         except (EOFError, OSError):
             raise Stopped from None
+
+    def hear(self) -> None:
+        """A pipe that becomes readable while the supervisor is at work has been closed."""
+        raise Stopped

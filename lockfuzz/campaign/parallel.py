@@ -70,9 +70,9 @@ def run_check(
 def run_request(function: Callable[..., Answer], plan: Plan, *arguments: object, keep_fixture: bool = False) -> Answer:
     """Has one supervisor load `plan.target` and call `function` with it, and returns the function's result."""
     with POOL.lease() as supervisor:
-        answer: Answer = supervisor.run(
-            Request(function, plan.target, plan.workspace, arguments, keep_fixture=keep_fixture)
-        )
+        supervisor.start(Request(function, plan.target, plan.workspace, arguments, keep_fixture=keep_fixture))
+        while supervisor.is_working:  # Only the last message is the result.
+            answer: Answer = supervisor.receive()
         return answer
 
 

@@ -69,14 +69,6 @@ class Supervisor:
             raise value
         return value
 
-    def run(self, request: Request) -> Any:
-        """Sends a request and returns its final result, ignoring any progress reports."""
-        self.start(request)
-        while True:
-            value = self.receive()
-            if not self.is_working:
-                return value
-
     def close(self) -> None:
         self.connection.close()
         self._process.join(_SECONDS_TO_CLEAN_UP)

@@ -3,8 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from lockfuzz.campaign import requests
-from lockfuzz.campaign.driven import Briefing, Judgement
+from lockfuzz.campaign.driven import Briefing, Judgement, drive
 from lockfuzz.campaign.messages import Request
 from lockfuzz.campaign.pool import POOL
 from lockfuzz.data.history import Action, Event
@@ -23,9 +22,9 @@ class Remote:
         self.run = run_name()  # The name of the folder for its report, which failures print before it exists.
         with ExitStack() as stack:
             self._supervisor = stack.enter_context(POOL.lease())
-            self._supervisor.start(Request(requests.drive, plan.target, plan.workspace, (plan.settings,)))
+            self._supervisor.start(Request(drive, plan.target, plan.workspace, (plan.settings,)))
             self.is_usable = True  # False once an order has ended in an error, or Ctrl-C has interrupted one.
-            self.briefing: Briefing = self.ask("brief")
+            self.briefing: Briefing = self._supervisor.receive()
             self._stack = stack.pop_all()
 
     def ask(self, *order: object) -> Any:

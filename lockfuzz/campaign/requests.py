@@ -5,10 +5,8 @@ Each takes a fixture (the loaded target) and a callback for progress reports, an
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from lockfuzz.campaign.campaign import Campaign
-from lockfuzz.campaign.driven import Driven
 from lockfuzz.campaign.fixture import Fixture
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.history import Action
@@ -23,11 +21,6 @@ Report = Callable[[Result], None]
 
 def check(fixture: Fixture, report: Report, settings: Settings, began: float) -> Result:
     return Campaign(fixture, settings, began, report).run()
-
-
-def drive(fixture: Fixture, report: Callable[[Any], None], settings: Settings) -> Result:
-    """Runs the steps that a user's Hypothesis state machine sends, until it finishes. Answers go to `report`."""
-    return Driven(fixture, settings).serve(fixture.caller.next_order, report)
 
 
 def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:

@@ -23,14 +23,13 @@ def serve(connection: Any) -> NoReturn:
     _keep_descriptors_to_ourselves()
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    with suppress(Stopped), closing(_Session(Caller(connection))) as session:
+    caller = Caller(connection)
+    with suppress(Stopped), closing(_Session(caller)) as session:
         signal.signal(signal.SIGHUP, _stop)
         signal.signal(signal.SIGTERM, _stop)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         while True:
-            # Any other message was meant for an earlier request that has already ended, and is ignored.
-            if isinstance(request := session.caller.next_order(), Request):
-                session.caller.send(*session.do(request))
+            caller.send(*session.do(caller.receive()))
     os._exit(0)  # The caller is waiting, and freeing every object of a search takes a while.
 
 
@@ -38,22 +37,22 @@ class _Session:
     """Keeps a target loaded from one request to the next, if both of them allow that."""
 
     def __init__(self, caller: Caller) -> None:
-        self.caller = caller
-        self.fixture: Fixture | None = None
+        self._caller = caller
+        self._fixture: Fixture | None = None
 
     def do(self, request: Request) -> tuple[str, object]:
         """Runs one request in the caller's environment. Returns "result" and its value, or "error" and an exception."""
         os.environ.clear()
         os.environ.update({name: value for name, value in request.environment.items() if not _selects_a_database(name)})
-        loaded = self.fixture and (self.fixture.target, self.fixture.workspace)
+        loaded = self._fixture and (self._fixture.target, self._fixture.workspace)
         if not request.keep_fixture or loaded != (request.target, request.workspace):
             self.close()
         try:
             withheld = list(filter(_selects_a_database, request.environment))
-            self.fixture = self.fixture or Fixture(
-                request.target, request.workspace, self.caller, request.patience, withheld
+            self._fixture = self._fixture or Fixture(
+                request.target, request.workspace, self._caller, request.patience, withheld
             )
-            result = request.function(self.fixture, partial(self.caller.send, "progress"), *request.arguments)
+            result = request.function(self._fixture, partial(self._caller.send, "progress"), *request.arguments)
         except Exception as error:
             self.close()
             return "error", _for_the_caller(error)
@@ -62,7 +61,7 @@ class _Session:
         return "result", result
 
     def close(self) -> None:
-        fixture, self.fixture = self.fixture, None
+        fixture, self._fixture = self._fixture, None
         if fixture:
             fixture.close()
 

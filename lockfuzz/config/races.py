@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from lockfuzz.config.locate import command_target, is_a_command, locate, race_name
-from lockfuzz.config.options import Options
+from lockfuzz.config.options import Options, Where, declared_for
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.finding import Finding
 from lockfuzz.data.target import Target
 from lockfuzz.data.words import count
 
-_ONLY_FOR_LOCKS = ("driver", "call", "acquire", "release", "ready", "lease", "argv", "beside", "beside_path", "bounds")
-_ONLY_FOR_RACES = ("observe", "focus")
+_FOR_LOCKS = declared_for(Where.LOCK | Where.LOCK_SEARCH).keys()
+_FOR_RACES = declared_for(Where.RACE | Where.RACE_SEARCH).keys()
 
 
 def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
@@ -22,10 +22,12 @@ def race_target(operations: Sequence[object], roots: Iterable[Path]) -> Target:
 
 def with_race_options(target: Target, options: Options, roots: Sequence[Path]) -> Target:
     """Adds --prepare and --observe to the target, and refuses each option that is for the other kind of target."""
-    names, kinds = (_ONLY_FOR_LOCKS, ("lock", "race")) if target.operations else (_ONLY_FOR_RACES, ("race", "lock"))
-    for name in names:
-        if name in options:
-            raise UsageError(f"--{name.replace('_', '-')} is for a {kinds[0]}, and not for a {kinds[1]}.")
+    if target.operations:
+        misplaced, why = _FOR_LOCKS - _FOR_RACES, "is for a lock, and not for a race"
+    else:
+        misplaced, why = _FOR_RACES - _FOR_LOCKS, "is for a race, and not for a lock"
+    if name := min(misplaced & options.keys(), default=""):
+        raise UsageError(f"--{name.replace('_', '-')} {why}.")
     if target.operations and options["search"] == "exhaustive":
         raise UsageError("--search exhaustive is for a lock, and not for a race.")
     routines: dict[str, Any] = {
