@@ -1,6 +1,7 @@
 """Defines the messages and errors that pass between a caller and its supervisor process."""
 
 import os
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,24 +31,27 @@ class Stopped(BaseException):
     """Raised in a supervisor when the caller has asked it to stop, or has gone."""
 
 
-class Inbox:
-    """The supervisor's end of the pipe. During a request, it carries only a `LockMachine`'s orders, or closes."""
+class Caller:
+    """The supervisor's end of the pipe. The caller sends nothing until its last message has been answered."""
 
     def __init__(self, connection: Any) -> None:
-        self.connection = connection
-        self.pending: list[Any] = []
+        self._connection = connection
 
     def fileno(self) -> int:
-        return int(self.connection.fileno())
+        return int(self._connection.fileno())
 
-    def next_order(self) -> Any:
-        """The first order may already have been queued while the target was loading."""
-        if not self.pending:
-            self.hear()
-        return self.pending.pop(0)
-
-    def hear(self) -> None:
+    def send(self, kind: str, value: object) -> None:
         try:
-            self.pending.append(self.connection.recv())
+            self._connection.send_bytes(pickle.dumps((kind, value)))
+        except OSError:
+            raise Stopped from None
+
+    def receive(self) -> Any:
+        try:
+            return self._connection.recv()
         except (EOFError, OSError):
             raise Stopped from None
+
+    def hear(self) -> None:
+        """A pipe that becomes readable while the supervisor is at work has been closed."""
+        raise Stopped
