@@ -230,7 +230,7 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
     folder = install(bug, version)
     if "{hold}" in bug.target:
         prefix = f"NODE_PATH={shlex.quote(str(folder / 'node_modules'))} " if bug.package else ""
-        return plan_check(None, replace(options, command=prefix + bug.target), Config())
+        return plan_check(None, Options(options, command=prefix + bug.target), Config())
     if bug.target == _MIGRATE:
         # node-pg-migrate exits with 1 both when its lock is taken and when it fails. This wrapper tells the two apart
         # by the message, and exits with 75 when the lock is taken.
@@ -238,22 +238,22 @@ def plan_for(bug: Bug, version: str, options: Options) -> Plan:
         command = (
             f'said=$({run} 2>&1) && exit; case $said in *"already running"*) exit 75;; esac; echo "$said" >&2; exit 1'
         )
-        options = replace(options, race=(command,), busy="75", needs="postgres", env=("DATABASE_URL={path}",))
+        options = Options(options, race=(command,), busy="75", needs="postgres", env=("DATABASE_URL={path}",))
         return plan_check(None, options, Config())
     if bug.target == _KNEX:
         first, latest, show = (f"{_KNEX} {word} {{path}}" for word in ("up", "latest", "show"))
-        options = replace(options, race=(latest,), prepare=first, observe=show, busy="75", needs="postgres")
-        return plan_check(None, replace(options, env=(f"NODE_PATH={folder / 'node_modules'}",)), Config())
+        options = Options(options, race=(latest,), prepare=first, observe=show, busy="75", needs="postgres")
+        return plan_check(None, Options(options, env=(f"NODE_PATH={folder / 'node_modules'}",)), Config())
     if bug.target in (_DOWNLOAD, _VIRTUALENV):
-        options = replace(options, race=(bug.target,), env=(f"PYTHONPATH={folder}",))
+        options = Options(options, race=(bug.target,), env=(f"PYTHONPATH={folder}",))
         if bug.target == _DOWNLOAD:
             index = package_index.address()
             command = f"{bug.target} -i http://{index}/simple --trusted-host 127.0.0.1"
-            options = replace(options, race=(command,), allow=(index,))
+            options = Options(options, race=(command,), allow=(index,))
         return plan_check(None, options, Config())
     if bug.invariant == "serializable":
         routines = {name: f"{bug.target}:{name}" for name in bug.routines.split()}
-        options = replace(options, race=(f"{bug.target}:operation",), **routines)
-    options = replace(options, beside=bug.beside or None, call=bug.call or None, lease=bug.lease)
-    plan = plan_check(None if options.race else bug.target, options, Config())
+        options = Options(options, race=(f"{bug.target}:operation",), **routines)
+    options = Options(options, beside=bug.beside or None, call=bug.call or None, lease=bug.lease)
+    plan = plan_check(None if options["race"] else bug.target, options, Config())
     return replace(plan, workspace=replace(plan.workspace, sys_path=(str(folder), *plan.workspace.sys_path)))

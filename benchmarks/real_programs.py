@@ -60,10 +60,10 @@ PROGRAMS = {
 def plan_for(name: str) -> Plan:
     requirement, options = PROGRAMS[name]
     folders = (str(install_from_pypi(requirement)),) if requirement else ()
-    options = replace(options, env=tuple(f"PYTHONPATH={folder}" for folder in folders) or None)
-    if "INDEX" in options.race[0]:
+    options = Options(options, env=tuple(f"PYTHONPATH={folder}" for folder in folders) or None)
+    if "INDEX" in options["race"][0]:
         index = package_index.address()
-        options = replace(options, race=(options.race[0].replace("INDEX", index),), allow=(index,))
+        options = Options(options, race=(options["race"][0].replace("INDEX", index),), allow=(index,))
     plan = plan_check(None, options, Config())
     return replace(plan, workspace=replace(plan.workspace, sys_path=(*folders, *plan.workspace.sys_path)))
 

@@ -9,12 +9,12 @@ lockfuzz's own reducer, which needs far fewer runs than Hypothesis's shrinker.
 """
 
 import gc
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from itertools import chain, cycle
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -53,6 +53,9 @@ _BATCHES = (_Batch(12, 6), _Batch(80, 9), _Batch(24, 6), _Batch(80, 9), _Batch(2
 _SHORT_BATCHES = (_Batch(8, 9), _Batch(12, 19))
 _BATCHES_BETWEEN_FULL_COLLECTIONS = 100
 _MOST_LIMITS = 4  # One walk uses at most this many of the hazards that are not promised.
+# Hypothesis parses every module that is not in site-packages for its constants. In a clone of lockfuzz, that takes
+# longer than a short search, so what it finds is kept with the bytecode. It needs no home for anything else.
+_HYPOTHESIS_HOME = Path(__file__).parent / "__pycache__" / "hypothesis"
 
 # Every setting is spelled out, because under CI Hypothesis's defaults would repeat the same examples in every run.
 _SETTINGS = settings(
@@ -84,8 +87,7 @@ class RandomWalks:
     def run(self, *, is_costly: bool) -> None:
         """The walks of a costly lock are short at first, because its systematic search needs the time."""
         search, random = self.search, Random(self.search.settings.seed)
-        if "HYPOTHESIS_STORAGE_DIRECTORY" not in os.environ:
-            configuration.set_hypothesis_home_dir(f"{search.executor.host.sandbox.scratch}/hypothesis")
+        configuration.set_hypothesis_home_dir(_HYPOTHESIS_HOME)
         for schedule in saved_schedules(search.settings.examples or (), search.hazards):
             if search.should_continue():
                 self.on_run(search.executor.run(schedule, still=True))

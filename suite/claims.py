@@ -118,7 +118,7 @@ def measure(target, count, **options):
     """Checks a target under its promised hazards, and then runs that many random schedules inside what it claims."""
     options = options_from(**{"schedules": 0, "budget": 300, "hazards": [], **options})
     plan = plan_check(target, options, Config())
-    return run_request(_measure, plan, replace(plan.settings, with_promised=not options.hazards), count)
+    return run_request(_measure, plan, replace(plan.settings, with_promised=not options["hazards"]), count)
 
 
 def _learn_from(fixture, report, schedules):

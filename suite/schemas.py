@@ -16,7 +16,7 @@ from lockfuzz.data.results import Run
 from lockfuzz.data.verdict import EXIT_STATUS
 from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.report.files import ALWAYS_IN_A_RESULT, FindingEntry, as_json
+from lockfuzz.report.files import ALWAYS_IN_A_RESULT, INLINED, FindingEntry, as_json
 from lockfuzz.trial.validate import MOST_STEPS
 
 FOLDER = Path(str(resources.files("lockfuzz.report")))
@@ -52,6 +52,9 @@ def summary_schema():
     schema, entry = _schema(Run, "lockfuzz run summary"), _schema(FindingEntry, "")
     schema["required"].append("targets")
     result = schema["$defs"]["Result"]
+    for name in INLINED:
+        del result["properties"][name]
+        result["properties"] |= schema["$defs"].pop(name.capitalize())["properties"]
     result["required"] += [*ALWAYS_IN_A_RESULT, "findings"]
     result["properties"]["verdict"] = {"enum": list(EXIT_STATUS)}
     result["properties"]["findings"]["items"] = {"$ref": "#/$defs/FindingEntry"}

@@ -10,7 +10,7 @@ import sys
 import pytest
 from helpers import SUITE, cli, command_line, denying, summary
 
-from lockfuzz.cli import main
+from lockfuzz.cli.arguments import run as run_command
 from lockfuzz.data.errors import UsageError
 from lockfuzz.world.kernel.requirements import check_machine
 
@@ -27,10 +27,9 @@ def lockfuzz(tmp_path, monkeypatch, capsys):
     The command runs in the test's own process, which is faster than starting a new one.
     """
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(*arguments):
-        status = main(list(map(str, arguments)))
+        status = run_command(list(map(str, arguments)))
         return status, "".join(capsys.readouterr())
 
     return run

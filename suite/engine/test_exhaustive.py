@@ -9,7 +9,7 @@ from requirements import needs_postgres
 
 import lockfuzz
 from lockfuzz.campaign.parallel import run_check
-from lockfuzz.config.options import options_from
+from lockfuzz.config.options import Options, options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import RESOURCES
@@ -26,7 +26,7 @@ def exhaust(target, hazards, bounds, jobs=1):
     options = options_from(
         hazards=hazards, no_promise=["pause", "crash", "reenter"], search="exhaustive", budget=1800, bounds=bounds
     )
-    return run_check(plan_check(target, replace(options, jobs=jobs), Config()), keep_fixture=True)
+    return run_check(plan_check(target, Options(options, jobs=jobs), Config()), keep_fixture=True)
 
 
 def case(target, found, workers, calls, *, quick=False):
@@ -144,7 +144,7 @@ def test_the_exhaustive_search_skips_no_state_or_pause_point_that_a_bug_needs(na
     """
     stuck = [lockfuzz.Accepted("frees-up", each, "another break") for each in (["errno"], ["errno", "pause"])]
     options = options_from(hazards=hazards, promise=hazards, accepted=stuck, bounds=bounds, until_bug=True, budget=300)
-    plan = plan_check(lock(name), replace(options, search="exhaustive"), Config())
+    plan = plan_check(lock(name), Options(options, search="exhaustive"), Config())
     # The floor is left out, since it would find the bug before the exhaustive search began.
     result = run_check(replace(plan, settings=replace(plan.settings, has_a_floor=False)))
     assert ("one-holder", *hazards) in keys(result)

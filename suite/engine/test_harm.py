@@ -211,7 +211,7 @@ def test_a_server_outside_the_run_is_not_reached(prefix, visits, tmp_path):
 def test_an_allowed_server_is_reached_and_waited_for(visits):
     result = check(lock("reaching:Phones"), allow=f"localhost:{os.environ['PORT']}", **FEW)
     assert result.passed, str(result)
-    assert "waits" not in result.learned
+    assert "waits" not in result.subject.learned
     assert set(visits) == {b"hello"}
 
 

@@ -16,7 +16,7 @@ from lockfuzz.strategies.saved import saved_schedules
 def test_walks_make_a_third_of_the_real_runs_after_the_floor():
     result = check("lease", schedules=90)
     assert 3 * result.spent[RANDOM] >= result.schedules - result.spent[FLOOR] >= 90
-    assert {"acquire", "release", "pause", "resume", "crash"} <= result.rules.keys()
+    assert {"acquire", "release", "pause", "resume", "crash"} <= result.exercised.rules.keys()
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(each, marks=pytest.mark.nightly) for each in range(1, 5))])

@@ -14,7 +14,7 @@ import pytest
 from helpers import SUITE, cli
 
 import lockfuzz
-from lockfuzz.cli import main
+from lockfuzz.cli.arguments import run as run_command
 
 DRIVING = "command call acquire release busy lease dsn pooler"
 CHOOSING = "hazards promise no_promise accepted schedules"
@@ -107,7 +107,7 @@ def test_results_still_have_their_released_attributes(name):
 @pytest.mark.parametrize("command", FLAGS)
 def test_each_released_command_still_has_its_flags(command, capsys):
     with pytest.raises(SystemExit) as ended:
-        main([*command.split(), "--help"])
+        run_command([*command.split(), "--help"])
     shown = {word.strip(",") for word in capsys.readouterr().out.split()}
     assert (ended.value.code, set(FLAGS[command].split()) - shown) == (0, set())
 

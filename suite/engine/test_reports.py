@@ -37,7 +37,9 @@ def hostile_run():
         replace(event, files=tuple(replace(file, name=HOSTILE) for file in event.files)) for event in finding.history
     )
     finding = replace(finding, target=HOSTILE, message=HOSTILE, labels=(HOSTILE,) * len(history), history=history)
-    hostile = replace(result, target=HOSTILE, learned=HOSTILE, notes=(HOSTILE,), findings=(finding,))
+    hostile = replace(
+        result, target=HOSTILE, subject=replace(result.subject, learned=HOSTILE), notes=(HOSTILE,), findings=(finding,)
+    )
     return replace(RUN, targets=(*RUN.targets, hostile))
 
 
@@ -115,7 +117,7 @@ def test_an_accepted_bug_is_neither_red_nor_new():
 PASSED = replace(
     RUN.targets[0],
     verdict="passed",
-    version="0.20",
+    subject=replace(RUN.targets[0].subject, version="0.20"),
     findings=(),
     promises=("clock", "crash", "pause"),
     tried={"none": 7, "pause": 90, "crash": 20, "fork": 3},

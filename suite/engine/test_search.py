@@ -110,14 +110,14 @@ def test_a_release_beside_a_contender_that_polls_is_no_deadlock():
 def test_a_token_that_forked_workers_would_share_from_the_import_causes_no_false_alarm():
     result = check(lock("awkward:OwnsByToken"), hazards=[], schedules=3)
     assert result.passed
-    assert "before the target's import" in result.learned
+    assert "before the target's import" in result.subject.learned
 
 
 @pytest.mark.parametrize("hazards", [[], ["pause"]], ids=["untraced", "traced"])
 def test_no_worker_inherits_what_another_worker_left_in_memory(hazards):
     result = check(lock("awkward:LeavesTraces"), hazards=hazards, schedules=5)
     assert result.verdict == "passed"
-    assert "each worker is" not in result.learned
+    assert "each worker is" not in result.subject.learned
 
 
 @pytest.mark.parametrize(("name", "hazards", "fewest"), [("RotatesItsFile", ["pause"], 16), ("WearsOut", [], 50)])

@@ -96,7 +96,7 @@ def test_parallel_jobs_do_not_collide_on_a_port_or_an_abstract_socket(kind, free
     monkeypatch.setenv("NAME", str(free_port) if kind == "port" else f"lockfuzz-test-{os.getpid()}")
     result = check(lock("rare_calls:Binds"), hazards=["pause", "crash"], jobs=2, schedules=40)
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
-    assert "bind" in result.pause_points
+    assert "bind" in result.exercised.pause_points
 
 
 @pytest.mark.parametrize("kind", ["port", "abstract"])
