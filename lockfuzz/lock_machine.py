@@ -198,7 +198,7 @@ class LockMachine(LockRules):
         if len(request) >= MESSAGE_BYTES // 2:
             raise UsageError(f"the arguments of {method}() are too large to send to a worker.")
         answer = self._remote.ask("invoke", worker, request)
-        if answer is None and (state.calls or state.stalled):
+        if answer is None and (state.calls or state.conditions.stalled):
             reject()  # The method is presumably blocked by a paused call or a stalled connection.
         if answer is None:
             raise AssertionError(f"The {method}() of {worker} waits for ever, or ends its process.")
@@ -261,7 +261,7 @@ class LockMachine(LockRules):
         if has_arguments:
             raise UsageError(f"self.call cannot give arguments to the lock's {action.kind}. Set `{action.kind}`.")
         self.walk.take(action)
-        return any(reply.status in ("held", "released", "worked") for _, reply in self.walk.state.ended)
+        return any(reply.status in ("held", "released", "worked") for _, reply in self.walk.state.step.ended)
 
 
 def _as_built_in_action(state: State, recipe: Recipe, worker: str, method: str) -> Action | None:

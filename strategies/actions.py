@@ -35,7 +35,7 @@ def ordinary_actions(state: State, workers: Sequence[str]) -> list[Action]:
     """Returns the possible actions that need no hazard: calls, waits, exits, and the ends of pauses and faults."""
     names = dict.fromkeys((*workers, *state.living))
     actions = [call for name in names for call in next_calls(state, name, RESOURCES[0])]
-    if state.had_a_fault_or_pause:  # A "probe" action is an acquire that first lets a dead holder's lease run out.
+    if state.past.had_a_fault_or_pause:  # A "probe" action is an acquire that first lets a dead holder's lease run out.
         actions += [replace(call, kind="probe") for call in actions if call.kind == "acquire"]
     if state.traits.has_second_resource and state.holds and not state.holds_on(RESOURCES[1]):
         actions += [Action("acquire", name, RESOURCES[1]) for name in names if not state.holds_or_calls(name)]

@@ -52,7 +52,7 @@ def conclude(trial: Trial, hazards: Collection[str], closings: Closings | None =
     jump = _jump_to_outlast(trial, hazards)
     # A worker cut off from its server or disk, or a fault during a pause, may leave the lock open only until the outage
     # or the pause ends. So another worker tries to acquire first.
-    if state.stalled or (state.any_paused and last.kind not in CALL_KINDS):
+    if state.conditions.stalled or (state.any_paused and last.kind not in CALL_KINDS):
         _challenge(state, take, jump)
         _ask_those_in_doubt(state, take)
     has_challenged = _let_all_end(state, take, jump=jump)
@@ -64,7 +64,7 @@ def conclude(trial: Trial, hazards: Collection[str], closings: Closings | None =
     replies = (reply for event in reversed(trial.history) for reply in event.replies if reply.worker == caller)
     has_left_cleanly = next((reply.status for reply in replies), "") == "released" and trial.hazards <= {PAUSE, CLOCK}
     rival = _contender(state, but=caller)
-    if state.cannot_lock:
+    if state.conditions.cannot_lock:
         take(Action("acquire", rival))
     probe_until_won(state, take, Action("probe", rival))
     if has_challenged and has_left_cleanly:
@@ -89,7 +89,7 @@ def probe_until_won(state: State, take: Take, contender: Action) -> None:
         if not state.is_open_to(probe) or state.call_of(probe):
             return
         for action in (probe, wait_for(probe)):
-            if take(action) and state.has_won:
+            if take(action) and state.step.has_won:
                 return
 
 
@@ -129,9 +129,9 @@ def _let_all_end(state: State, take: Take, *, challenges: int = TRIES, jump: Act
                 left = 0
         for hold in list(state.holds):
             if state.traits.has_work and not hold.works:
-                take(as_holder("work", hold))
+                take(as_holder("work", hold.by))
         failed.update(hold for hold in state.holds if hold.has_given_up and not state.call_of(hold.by))
-        releases = [as_holder("release", hold) for hold in state.holds if failed[hold] <= TRIES]
+        releases = [as_holder("release", hold.by) for hold in state.holds if failed[hold] <= TRIES]
         waits = [wait_for(call.action) for call in state.calls.values() if not call.was_waited_for]
         if not any(take(action) for action in (*releases, *waits)):
             break
@@ -142,9 +142,9 @@ def _challenge(state: State, take: Take, jump: Action | None) -> bool:
     """Has an idle worker try the lock, and again after any `jump`. Returns whether it won."""
     acquire = Action("acquire", _contender(state))
     _try_while_it_changes_files(state, take, acquire)
-    if not state.has_won and jump and take(jump):
+    if not state.step.has_won and jump and take(jump):
         _try_while_it_changes_files(state, take, acquire)
-    return state.has_won
+    return state.step.has_won
 
 
 def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> None:
@@ -159,7 +159,7 @@ def _try_while_it_changes_files(state: State, take: Take, acquire: Action) -> No
 def _ask_those_in_doubt(state: State, take: Take) -> None:
     for hold in list(state.holds):
         if hold.doubt and state.traits.has_held:
-            take(as_holder("check", hold))
+            take(as_holder("check", hold.by))
 
 
 def _contender(state: State, but: str = "") -> str:
@@ -182,6 +182,8 @@ def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
     time_may_matter = keeps_time(traits) or CLOCK in trial.hazards
     may_lose_it = (
-        traits.renews or bool(trial.state.stalled) or (has_had_a_fault and time_may_matter and not traits.lease_seconds)
+        traits.renews
+        or bool(trial.state.conditions.stalled)
+        or (has_had_a_fault and time_may_matter and not traits.lease_seconds)
     )
     return long_jump(traits) if CLOCK in hazards and may_lose_it else None

@@ -176,7 +176,7 @@ class Walk:
         """
         self._ordinary, self._choices = None, {}
         state = self.state
-        if not self._noted_step(action) or action.kind != "acquire" or action.pause or state.has_won:
+        if not self._noted_step(action) or action.kind != "acquire" or action.pause or state.step.has_won:
             return
         if not state.holds_on(action.resource) or action.shared:
             probe_until_won(state, self._noted_step, action)
@@ -205,7 +205,7 @@ class Walk:
 
     def _changed_calls(self, hazard: Hazard, worker: str, at: Point | None = None) -> Iterator[Choice]:
         state, paused = self.state, sum(bool(call.paused_at) for call in self.state.calls.values())
-        if (hazard.comes_after and not state.mount) or (hazard.name == PAUSE and paused >= _MOST_PAUSED and not at):
+        if hazard.name == PAUSE and paused >= _MOST_PAUSED and not at:
             return
         own = (each for (_, name), some in self._ordinary_actions().items() if name == worker for each in some)
         calls = [each for each in own if each.kind in CALL_KINDS]

@@ -14,6 +14,7 @@ from lockfuzz.data.history import Action, Event
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import calls
 from lockfuzz.hazards.base import ActionKind, Hazard
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.checker import Semantics
 from lockfuzz.oracle.state import State
 
@@ -42,8 +43,15 @@ def _hazards_in(action: Action) -> frozenset[str]:
 
 def _is_uneventful(state: State, event: Event) -> bool:
     """Returns whether the step was a single call with no fault and nothing else going on, as most steps are."""
-    call = state.started
-    if not call or call.kind == "beat" or call.is_nested or state.expired_now or state.calls or state.cannot_lock:
+    call = state.step.started
+    if (
+        not call
+        or call.kind == "beat"
+        or call.is_nested
+        or state.step.has_ended_a_lease
+        or state.calls
+        or state.conditions.cannot_lock
+    ):
         return False
     return len(event.replies) == 1 and not event.replies[0].faulted and not event.deaths
 
@@ -54,7 +62,7 @@ class _HazardSemantics:
     def mark(self, state: State, action: Action) -> None:
         action_kind = ACTION_KINDS[action.kind]
         if action_kind.is_a_fault:
-            state.had_a_fault = True
+            effects.note_a_fault(state)
         action_kind.mark(state, action)
 
     def used_in(self, state: State, event: Event) -> frozenset[str]:

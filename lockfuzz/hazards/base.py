@@ -47,7 +47,7 @@ class ActionKind:
         raise NotImplementedError
 
     def mark(self, state: State, action: Action) -> None:
-        """Records in the oracle's state any effect of the action that the step's replies and deaths do not show."""
+        """Tells the oracle, through `oracle.effects`, what the action means beyond its step's replies and deaths."""
 
     def label(self, action: Action) -> str:
         return self.words.format(action=action)
@@ -70,7 +70,6 @@ class Hazard:
     requires: ClassVar[tuple[str, ...]] = ()  # It can happen only together with these hazards.
     # If this names a hazard, it is tried only if the user asks for either one, or says that the lock must survive it.
     is_asked_for_by: ClassVar[str] = ""
-    comes_after: ClassVar[str] = ""  # It alters calls only once the schedule has used this hazard.
     drawn: ClassVar[tuple[str, ...]] = ("worker", "file", "how")  # The arguments of its rule in the state machine.
     at_points: ClassVar[bool] = False  # True if it acts at one particular system call within a call.
     sees_the_disk: ClassVar[bool] = False  # True if its effect depends on what has been synced, which the model lacks.

@@ -9,7 +9,7 @@ from lockfuzz.data.words import joined
 from lockfuzz.hazards.base import ActionKind
 from lockfuzz.oracle.invariants.base import LONG_WAIT
 from lockfuzz.oracle.model import model_of
-from lockfuzz.oracle.state import LOST, Hold, State
+from lockfuzz.oracle.state import LOST, State
 from lockfuzz.world.world import World
 
 # After a fault, this many extra seconds pass before each try to acquire. Many locks wait a moment before they clear
@@ -30,9 +30,8 @@ def _on_resource(verb: str, action: Action) -> str:
     return joined(" ", (verb, "shared" if action.shared else "", resource))
 
 
-def as_holder(kind: str, hold: Hold) -> Action:
-    """Returns a call of this kind by the worker, thread and lock object that own the hold."""
-    by = hold.by
+def as_holder(kind: str, by: Action) -> Action:
+    """Returns a call of this kind by the worker, thread and lock object that made the acquire `by`."""
     return _call(kind, by.worker, by.resource, by.thread, by.slot, by.shared, by.alias)
 
 
@@ -96,8 +95,10 @@ class Probe(Acquire):
         return is_plain and state.is_open_to(action) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if (state.had_a_fault_or_pause or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
-            world.pass_time(state.traits.seconds_to_expire + state.seconds_to_be_seen + GRACE, until_a_call_ends=True)
+        if (state.past.had_a_fault_or_pause or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
+            world.pass_time(
+                state.traits.seconds_to_expire + state.conditions.seconds_to_be_seen + GRACE, until_a_call_ends=True
+            )
         return super().perform(world, state, action)
 
 
@@ -113,8 +114,10 @@ class Wait(ActionKind):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.workers.thread(action.worker, action.thread))
-        lease = state.traits.seconds_to_expire if state.had_a_fault_or_pause else 0
-        seconds = LONG_WAIT + 1 + lease + state.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
+        lease = state.traits.seconds_to_expire if state.past.had_a_fault_or_pause else 0
+        seconds = (
+            LONG_WAIT + 1 + lease + state.conditions.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
+        )
         timeout = state.traits.timeout_seconds
         polls = (MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING) + world.pacer.allowance.sleeps
         world.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)
@@ -125,23 +128,22 @@ class Release(ActionKind):
     kind = "release"
     hows: ClassVar[tuple[str, ...]] = ("", BODY_RAISES)
 
-    def _hold(self, state: State, action: Action) -> Hold | None:
-        """Returns the hold that the action refers to: the caller's own, or else one that it inherited in a fork."""
+    def _acquire_of(self, state: State, action: Action) -> Action | None:
+        """Returns the acquire that the action refers to: the caller's own, or else one that it inherited in a fork."""
         if hold := state.hold_of(action):
-            return hold
+            return hold.by
         life = state.living.get(action.worker)
-        inherited = life.inherited if life and not action.thread else []
-        copies = (each for each in inherited if (each.by.resource, each.by.slot) == (action.resource, action.slot))
-        return next(copies, None)
+        inherited = life.inherited if life and not action.thread else ()
+        return next((by for by in inherited if (by.resource, by.slot) == (action.resource, action.slot)), None)
 
     def applies(self, state: State, action: Action) -> bool:
-        return not state.call_of(action) and self._hold(state, action) is not None
+        return not state.call_of(action) and self._acquire_of(state, action) is not None
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        hold = self._hold(state, action)
-        assert hold
-        if (action.shared, action.alias) != (hold.by.shared, hold.by.alias):
-            action = replace(action, shared=hold.by.shared, alias=hold.by.alias)
+        by = self._acquire_of(state, action)
+        assert by
+        if (action.shared, action.alias) != (by.shared, by.alias):
+            action = replace(action, shared=by.shared, alias=by.alias)
         world.call(self.kind, action)
         return action
 
@@ -191,13 +193,13 @@ class Look(ActionKind):
     needs_worker = False
 
     def applies(self, state: State, action: Action) -> bool:
-        return state.traits.has_observe and not (state.calls or state.stalled or state.journal.owed)
+        return state.traits.has_observe and not (state.calls or state.conditions.stalled or state.journal.owed)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         result, _, files = world.look()
         # No program can keep its data right while something outside overwrites it. So the result is discarded if the
         # user's `observe` code used a file that a hazard has corrupted, deleted or replaced.
-        if state.tampered.isdisjoint(files):
+        if state.conditions.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
             results = (result, *(world.look(without=each)[0] for each in temporaries))
             world.replies.results += [("", text) for text in results]
@@ -235,7 +237,7 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
     calls = _calls_as_a_holder(state, worker) if state.is_holding(worker) else []
     if (worker, 0) not in state.calls:
         if life and life.inherited:
-            calls += [replace(as_holder("release", hold), worker=worker) for hold in life.inherited]
+            calls += [replace(as_holder("release", by), worker=worker) for by in life.inherited]
         if not state.hold_of(_call("acquire", worker, resource)):
             calls += model_of(state.traits).entries(worker, resource)
     return calls
@@ -243,11 +245,11 @@ def next_calls(state: State, worker: str, resource: str) -> list[Action]:
 
 def _calls_as_a_holder(state: State, worker: str) -> list[Action]:
     holds = [hold for hold in state.holds if hold.by.worker == worker and not state.call_of(hold.by)]
-    calls = [as_holder("release", hold) for hold in holds]
+    calls = [as_holder("release", hold.by) for hold in holds]
     if state.traits.is_a_context:
         calls += [replace(release, how=BODY_RAISES) for release in calls]
     if state.traits.has_held:
-        calls += [as_holder("check", hold) for hold in holds]
+        calls += [as_holder("check", hold.by) for hold in holds]
     if state.traits.has_work:
-        calls += [as_holder("work", hold) for hold in holds if hold.works < MOST_WORKS and not hold.by.shared]
+        calls += [as_holder("work", hold.by) for hold in holds if hold.works < MOST_WORKS and not hold.by.shared]
     return calls

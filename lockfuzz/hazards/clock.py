@@ -7,7 +7,8 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import BACKGROUND, Action, Event, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
-from lockfuzz.oracle.state import State, sure_seconds
+from lockfuzz.oracle.state import State
+from lockfuzz.oracle.transitions import sure_seconds
 from lockfuzz.world.steps.waker import MOST_WAKES
 from lockfuzz.world.world import World
 
@@ -99,7 +100,7 @@ class ClockJump(Hazard):
 
     def is_used(self, state: State, event: Event) -> bool:
         """Returns whether the step was meant to let time pass, or a lease ran out in it, as can happen in a wait."""
-        return event.action.kind in ("clock", "beat") or state.expired_now
+        return event.action.kind in ("clock", "beat") or state.step.has_ended_a_lease
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:
         """If the action at `position` is a clock jump, yields the schedule with the previous jump merged into it."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -25,7 +26,7 @@ class Die(ActionKind):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.excuse_calls(action.worker)  # A signal handler may raise an exception in the worker's calls.
+        effects.excuse_calls(state, action.worker)  # A signal handler may raise an exception in the worker's calls.
 
     def label(self, action: Action) -> str:
         return "exit without releasing" if action.how == "exit" else action.how
@@ -42,8 +43,7 @@ class Crash(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        active = [name for name in state.living if state.holds_or_calls(name)]
-        if not active:
+        if not (active := state.active_workers):
             return []
         every_way = [Action("crash", name, how=how) for name in active for how in Die.hows]
         # The death of a worker that neither holds nor calls can matter only if a signal handler runs.

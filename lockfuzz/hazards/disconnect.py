@@ -3,6 +3,7 @@
 from lockfuzz.data.history import LOST_REPLY, LOST_REQUEST, OUTAGE, Action
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, FaultHazard, View
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -28,15 +29,14 @@ class Disrupt(ActionKind):
     is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
-        if action.worker in state.in_an_outage or action.how == _OUTAGE_ENDS:
-            return action.worker in state.in_an_outage and action.how == _OUTAGE_ENDS
+        stalled, has_an_outage = state.conditions.stalled, action.worker in state.conditions.in_an_outage
+        if has_an_outage or action.how == _OUTAGE_ENDS:
+            return has_an_outage and action.how == _OUTAGE_ENDS
         if action.how == "flow":
-            return action.worker in state.stalled
+            return action.worker in stalled
         if action.how == "restart":
-            return bool(state.living) and not state.stalled
-        return action.worker in state.living and not (
-            action.how in ("stall", OUTAGE) and action.worker in state.stalled
-        )
+            return bool(state.living) and not stalled
+        return action.worker in state.living and not (action.how in ("stall", OUTAGE) and action.worker in stalled)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if not world.service:
@@ -48,16 +48,14 @@ class Disrupt(ActionKind):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        if action.how in ("flow", "cut"):
-            state.stalled.discard(action.worker)
-        elif action.how == "stall":
-            state.stalled.add(action.worker)
-        elif action.how in (OUTAGE, _OUTAGE_ENDS):
-            state.set_outage(action.worker, lasts=action.how == OUTAGE)
+        if action.how in ("flow", "cut", _OUTAGE_ENDS):
+            effects.restore(state, action.worker)
+        elif action.how in ("stall", OUTAGE):
+            effects.stall(state, action.worker, fails_at_once=action.how == OUTAGE)
         for name in [action.worker] if action.worker else state.living:
-            state.excuse_worker(name)
+            effects.excuse_worker(state, name)
             if action.how not in ("stall", "flow"):
-                state.hinder_renewals(name)
+                effects.hinder_renewals(state, name)
 
     def label(self, action: Action) -> str:
         return _LABELS[action.how]
@@ -79,15 +77,15 @@ class Disconnect(FaultHazard):
             Action("disconnect", name, how=how) for name in state.living for how in state.traits.medium.session_faults
         ]
         # A restart can take as long as ten schedules, so it is tried only on a single holder, as the first fault.
-        if len(state.holds) == 1 and not state.had_a_fault_or_pause:
+        if len(state.holds) == 1 and not state.past.had_a_fault_or_pause:
             actions.append(Action("disconnect", how="restart"))
         return actions + self.endings(state)
 
     def endings(self, state: State) -> list[Action]:
         if not state.traits.medium.sessions:
             return []
-        hows = {name: _OUTAGE_ENDS if name in state.in_an_outage else "flow" for name in sorted(state.stalled)}
-        return [Action("disconnect", name, how=how) for name, how in hows.items()]
+        stalled, outages = sorted(state.conditions.stalled), state.conditions.in_an_outage
+        return [Action("disconnect", name, how=_OUTAGE_ENDS if name in outages else "flow") for name in stalled]
 
 
 HAZARD = Disconnect()

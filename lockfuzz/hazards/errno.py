@@ -7,6 +7,7 @@ support locks at all.
 from lockfuzz.data.errors import check_among
 from lockfuzz.data.history import OUTAGE, Action, Syscall
 from lockfuzz.hazards.base import ActionKind, FaultHazard, View
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import ERRNOS, EVERY_ERROR
 from lockfuzz.world.world import World
@@ -25,7 +26,7 @@ class NoLocks(ActionKind):
     is_a_setting = True
 
     def applies(self, state: State, action: Action) -> bool:
-        return not (state.living or state.dead or state.cannot_lock or state.mount)
+        return not (state.living or state.dead or state.conditions.cannot_lock or state.conditions.nfs_version)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         # A file system without flock (ENOSYS) may still have record locks. If its lock service is down (ENOLCK), it has
@@ -35,7 +36,7 @@ class NoLocks(ActionKind):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.cannot_lock = True
+        effects.refuse_kernel_locks(state)
 
 
 class Outage(ActionKind):
@@ -44,18 +45,22 @@ class Outage(ActionKind):
     kind = OUTAGE
     hows = ("begins", "ends")
     drawn = ("worker", "how")
+    is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
         if action.how == "ends":
-            return action.worker in state.in_an_outage
-        return action.worker in state.living and action.worker not in state.stalled
+            return action.worker in state.conditions.in_an_outage
+        return action.worker in state.living and action.worker not in state.conditions.stalled
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.set_outage(action.worker, lasts=action.how == "begins")
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.set_outage(action.worker, lasts=action.how == "begins")
+        if action.how == "begins":
+            effects.stall(state, action.worker, fails_at_once=True)
+        else:
+            effects.restore(state, action.worker)
 
     def label(self, action: Action) -> str:
         return "all its writes fail from here" if action.how == "begins" else "its writes work again"
@@ -75,13 +80,13 @@ class Errno(FaultHazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        outages = [Action(OUTAGE, name, how="begins") for name in state.living if state.holds_or_calls(name)]
+        outages = [Action(OUTAGE, name, how="begins") for name in state.active_workers]
         return [*(Action("no-locks", how=how) for how in NoLocks.hows), *outages, *self.endings(state)]
 
     def endings(self, state: State) -> list[Action]:
         if not state.traits.medium.files:
             return []
-        return [Action(OUTAGE, name, how="ends") for name in sorted(state.in_an_outage)]
+        return [Action(OUTAGE, name, how="ends") for name in sorted(state.conditions.in_an_outage)]
 
     def is_cause_of(self, injected: Syscall) -> bool:
         # A plain errno has no `fault`. An outage's failures belong here too, but a `connect` belongs to `disconnect`.

@@ -9,6 +9,7 @@ from operator import attrgetter
 from lockfuzz.data.history import Action, File
 from lockfuzz.data.words import ordinal
 from lockfuzz.hazards.base import ActionKind, Hazard
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -71,7 +72,7 @@ class Tamper(ActionKind):
         raise NotImplementedError
 
     def mark(self, state: State, action: Action) -> None:
-        state.tampered.add(action.file)
+        effects.tamper_with(state, action.file)
 
 
 class FileHazard(Hazard):

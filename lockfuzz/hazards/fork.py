@@ -2,7 +2,8 @@
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import ActionKind, InProcessHazard, View
-from lockfuzz.oracle.state import Life, State
+from lockfuzz.oracle import effects
+from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 
@@ -29,10 +30,7 @@ class ForkChild(ActionKind):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        held = [hold for hold in state.holds if hold.by.worker == action.worker and not hold.by.thread]
-        state.living[action.child] = Life(
-            state.living[action.worker].moved, may_raise=True, is_child=True, inherited=held
-        )
+        effects.fork(state, action.worker, action.child)
 
 
 class Fork(InProcessHazard):

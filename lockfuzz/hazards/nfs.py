@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import ActionKind, Hazard, View
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.storage.nfs.client import LONGEST_DELAY
 from lockfuzz.world.storage.nfs.mount import Mount, MountOptions
@@ -27,7 +28,7 @@ class MountTheFolder(ActionKind):
     is_a_setting = is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
-        return not (state.living or state.dead or state.mount or state.had_a_fault) and state.traits.medium.files
+        return not (state.living or state.dead or state.past.had_a_fault) and state.traits.medium.files
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.scene.close_the_storage()
@@ -39,8 +40,8 @@ class MountTheFolder(ActionKind):
         return MountOptions(int(action.how))
 
     def mark(self, state: State, action: Action) -> None:
-        state.mount, state.seconds_to_be_seen = f"{self.kind} {action.how}", LONGEST_DELAY
-        state.pids_mislead = True
+        effects.mount_nfs(state, self.options(action).version, LONGEST_DELAY)
+        effects.confuse_pids(state)
 
     def needs_in_words(self, hows: Sequence[str]) -> str:
         if len(hows) > 1:

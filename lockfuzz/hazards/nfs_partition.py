@@ -6,6 +6,7 @@ The server may then give that machine's kernel locks to a rival.
 from lockfuzz.data.history import Action
 from lockfuzz.hazards.base import ActionKind, View
 from lockfuzz.hazards.nfs import NfsFault
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.storage.nfs.mount import Mount
 from lockfuzz.world.world import World
@@ -20,7 +21,7 @@ class Partition(ActionKind):
     words = f"its machine is cut off for {_SECONDS} s"
 
     def applies(self, state: State, action: Action) -> bool:
-        return state.mount == "mount 4" and action.worker in state.living
+        return state.conditions.nfs_version == 4 and action.worker in state.living
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         storage, worker = world.scene.storage, world.workers.living[action.worker]
@@ -32,10 +33,8 @@ class Partition(ActionKind):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.excuse_worker(action.worker)
-        for hold in state.holds:
-            if hold.by.worker == action.worker:
-                hold.held_up_until = state.time + _SECONDS
+        effects.excuse_worker(state, action.worker)
+        effects.freeze(state, action.worker, _SECONDS)
 
 
 class Partitioned(NfsFault):
@@ -45,7 +44,7 @@ class Partitioned(NfsFault):
     drawn = ("worker",)
 
     def actions(self, view: View) -> list[Action]:
-        return [Action(Partition.kind, name) for name in view.state.living if view.state.holds_or_calls(name)]
+        return [Action(Partition.kind, name) for name in view.state.active_workers]
 
 
 HAZARD = Partitioned()

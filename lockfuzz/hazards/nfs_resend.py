@@ -4,16 +4,18 @@ The server runs the request, restarts before it has answered, and runs the reque
 second run fails because the first succeeded, as when a `mkdir` finds its own folder.
 """
 
-from lockfuzz.data.history import SENT_TWICE
-from lockfuzz.hazards.base import FaultHazard
-from lockfuzz.hazards.nfs import NFS, NfsFault
+from lockfuzz.data.history import SENT_TWICE, Action, Change
+from lockfuzz.hazards.base import FaultHazard, View
+from lockfuzz.hazards.nfs import NfsFault
 
 
 class SentTwice(NfsFault, FaultHazard):
     name = "nfs-resend"
     summary = "the NFS server runs a request twice, so that a mkdir, link, unlink or rename works but reports an error"
     errors = frozenset([SENT_TWICE])
-    comes_after = NFS
+
+    def changes(self, view: View, call: Action) -> list[Change]:
+        return super().changes(view, call) if view.state.conditions.nfs_version else []
 
 
 HAZARD = SentTwice()

@@ -6,6 +6,7 @@ import sys
 from lockfuzz.data.history import Action
 from lockfuzz.data.target import PROBES, Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.watching.watchers import Tracer
 from lockfuzz.world.world import World
@@ -31,14 +32,14 @@ class OtherUser(ActionKind):
     words = "now belongs to another user"
 
     def applies(self, state: State, action: Action) -> bool:
-        return action.worker in state.living and action.worker not in state.other_users
+        return action.worker in state.living and not state.living[action.worker].is_other_user
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         world.workers.living[action.worker].is_other_user = True
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.other_users.add(action.worker)
+        effects.change_user(state, action.worker)
 
 
 class Zombie(ActionKind):
@@ -52,7 +53,7 @@ class Zombie(ActionKind):
     is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
-        return action.worker in state.just_died and not state.calls and len(state.ended) <= 1
+        return action.worker in state.step.died and not state.calls and len(state.step.ended) <= 1
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         pids = world.pids
@@ -88,8 +89,8 @@ class PidProbe(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        active = [name for name in state.living if state.holds_or_calls(name)]
-        return [Action("other-user", name) for name in active] + [Action("zombie", name) for name in state.just_died]
+        others = [Action("other-user", name) for name in state.active_workers]
+        return others + [Action("zombie", name) for name in state.step.died]
 
 
 HAZARD = PidProbe()

@@ -11,6 +11,7 @@ from lockfuzz.data.history import POWER_LOSS, Action, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.hazards.pid_reuse import give_to_a_bystander
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.storage.ext4 import Disk
 from lockfuzz.world.world import World
@@ -29,7 +30,7 @@ class CutThePower(ActionKind):
     is_a_fault = True
 
     def applies(self, state: State, action: Action) -> bool:
-        return bool(state.living or state.dead) and not (state.mount or state.stalled)
+        return bool(state.living or state.dead) and not (state.conditions.nfs_version or state.conditions.stalled)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if not isinstance(disk := world.scene.storage, Disk):
@@ -40,12 +41,11 @@ class CutThePower(ActionKind):
         world.files_changed()
         # After a restart PIDs are given out anew, so each that the lock may have stored goes to an unrelated process.
         give_to_a_bystander(world, world.pids.all())
-        return replace(action, worker="", undone=min(action.undone, state.uncommitted))
+        return replace(action, worker="", undone=min(action.undone, state.sight.uncommitted))
 
     def mark(self, state: State, action: Action) -> None:
-        state.pids_mislead = True
-        if not state.traits.is_durable:
-            state.done.clear()
+        effects.confuse_pids(state)
+        effects.lose_unsynced_work(state)
 
 
 class PowerLoss(Hazard):
@@ -69,13 +69,13 @@ class PowerLoss(Hazard):
 
     def actions(self, view: View) -> list[Action]:
         state = view.state
-        depths = range(state.uncommitted + 1)
+        depths = range(state.sight.uncommitted + 1)
         cuts = [Action(POWER_LOSS, how=how, undone=undone) for undone in depths for how in CutThePower.hows]
-        if not state.unwritten:
+        if not state.sight.unwritten:
             # If all data is synced and no change to a name is undone, both kinds of power cut leave the same files.
             cuts.remove(Action(POWER_LOSS, how=_KEEPS_DATA))
-        if len(state.unwritten) > 1:
-            cuts += [Action(POWER_LOSS, how=_LOSES_DATA, file=name) for name in state.unwritten]
+        if len(state.sight.unwritten) > 1:
+            cuts += [Action(POWER_LOSS, how=_LOSES_DATA, file=name) for name in state.sight.unwritten]
         return cuts
 
     def simplifications(self, schedule: Schedule, position: int) -> Iterator[Schedule]:

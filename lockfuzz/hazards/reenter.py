@@ -28,10 +28,10 @@ class Reenter(Hazard):
         return [f"holds nested up to {_DEEPEST} deep"]
 
     def actions(self, view: View) -> list[Action]:
-        return [as_holder("acquire", hold) for hold in view.state.holds if hold.depth < _DEEPEST]
+        return [as_holder("acquire", hold.by) for hold in view.state.holds if hold.depth < _DEEPEST]
 
     def is_used(self, state: State, event: Event) -> bool:
-        return state.started is not None and state.started.is_nested
+        return state.step.started is not None and state.step.started.is_nested
 
     def removals(self, schedule: Schedule, used: Sequence[bool]) -> Iterator[Schedule]:
         """Drops the nested acquires, then their releases too, and then gives them to another worker instead."""

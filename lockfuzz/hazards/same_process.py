@@ -8,6 +8,7 @@ from lockfuzz.data.history import Action, Change
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards.base import ActionKind, InProcessHazard, View
 from lockfuzz.hazards.files import each_file, file_label, find_file
+from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
@@ -47,7 +48,7 @@ class ChangeDirectory(_WhileIdle):
         return action
 
     def mark(self, state: State, action: Action) -> None:
-        state.living[action.worker].moved = True
+        effects.change_directory(state, action.worker)
 
 
 class SameProcess(InProcessHazard):

@@ -6,7 +6,9 @@ from typing import Protocol
 
 from lockfuzz.data.history import RESOURCES, Action, Event, History, Schedule
 from lockfuzz.data.target import Traits
+from lockfuzz.oracle import transitions
 from lockfuzz.oracle.invariants import reported_as
+from lockfuzz.oracle.journal import Journal
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import State
 
@@ -56,7 +58,7 @@ class Case:
 class Checker:
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
         self.semantics = semantics
-        self.state = State(traits)
+        self.state = State(traits, Journal(traits.fates))
         self.history: list[Event] = []
         self.uses: list[frozenset[str]] = []
         self.hazards: frozenset[str] = frozenset()
@@ -66,9 +68,11 @@ class Checker:
     def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
         """`complete` adds slow details, such as kernel locks. It sees the new state, to tell if they are needed."""
         state, action = self.state, event.action
-        state.begin(action)
+        transitions.begin(state, action)
         self.semantics.mark(state, action)
-        state.finish(event)
+        transitions.finish(state, event)
+        if state.traits.is_race:
+            state.journal.add(event, {call.action.worker for call, _ in state.step.ended if call.excused})
         if complete:
             event = complete(event)
         used = self.semantics.used_in(state, event)

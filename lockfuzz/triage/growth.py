@@ -36,6 +36,6 @@ def is_bounded(executor: Executor, case: Case) -> bool:
 def _repeat(trial: Trial, cycle: Schedule) -> int:
     """Returns the worker's descriptors plus the sandbox's files after one cycle, or -1 if its last call is stuck."""
     event = [trial.step(action) for action in cycle][-1]
-    if event is None or not trial.state.ended:
+    if event is None or not trial.state.step.ended:
         return -1
-    return trial.state.ended[0][1].descriptors + len(event.files)
+    return trial.state.step.ended[0][1].descriptors + len(event.files)

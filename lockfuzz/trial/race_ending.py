@@ -43,7 +43,7 @@ def _run(trial: Trial, action: Action) -> bool:
         trial.step(Action(kind, action.worker, operation=action.operation))
         if not _let_all_end(trial):
             return False
-        if not any(reply.status == "busy" for _, reply in trial.state.ended):
+        if not any(reply.status == "busy" for _, reply in trial.state.step.ended):
             return True
     return False
 
@@ -60,6 +60,6 @@ def _let_all_end(trial: Trial) -> bool:
             return True
         worker, _ = next(iter(state.calls))
         trial.step(Action("wait", worker))
-        if not (state.ended or state.any_paused):
+        if not (state.step.ended or state.any_paused):
             break
     return False

@@ -10,11 +10,10 @@ from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.clock import long_jump
 from lockfuzz.hazards.pause import PAUSE
-from lockfuzz.oracle.state import CALL_KINDS
+from lockfuzz.oracle.state import CALL_KINDS, Sight
 from lockfuzz.strategies.explorer.judge import Offer
 from lockfuzz.strategies.explorer.runs import Move
 from lockfuzz.strategies.explorer.steps import Mode, Situation, Trigger, Walk
-from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Node
 
 # These actions count against a bound on a worker's calls. A holder's `work` has a bound of its own.
@@ -135,10 +134,11 @@ class Allowance:
         action = call.action if call else offer.action
         if (call and call.has_met_a_fault) or action.fault or action.kind not in CALL_KINDS.keys() - {"probe"}:
             return []
-        if (key := (node.request.outline, action.kind, action.thread, state.mount)) not in self._errors:
+        if (
+            key := (node.request.outline, action.kind, action.thread, state.conditions.nfs_version)
+        ) not in self._errors:
             view = View(state, (), [(Point(node.site.name), node.request)])
-            names = (name for name in self._failing if state.mount or not HAZARDS[name].comes_after)
-            faults = (each.get("fault") for name in names for each in HAZARDS[name].changes(view, action))
+            faults = (each.get("fault") for name in self._failing for each in HAZARDS[name].changes(view, action))
             self._errors[key] = [each.error for each in faults if each and each.at.syscall == node.site.name]
         return self._errors[key]
 

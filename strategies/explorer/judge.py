@@ -4,12 +4,10 @@ In memory the oracle only nominates. What it takes for a break is reported only 
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, cast
 
 from lockfuzz.data import history
 from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Death, Event, Point, Reply, Syscall
@@ -17,12 +15,12 @@ from lockfuzz.data.target import SIGNALS, Traits
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
 from lockfuzz.hazards.base import View
 from lockfuzz.hazards.calls import GRACE
+from lockfuzz.oracle import transitions
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.journal import Journal
 from lockfuzz.oracle.model import model_of
-from lockfuzz.oracle.state import CALL_KINDS, Call, Hold, State
+from lockfuzz.oracle.state import CALL_KINDS, Call, Hold, Sight, State, Step
 from lockfuzz.strategies.actions import changed_calls, keeps_time, next_actions, wait_for
-from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Fact, Unknown
 from lockfuzz.trial.verifier import Verifier
 from lockfuzz.world.time.clock import SECOND
@@ -30,24 +28,15 @@ from lockfuzz.world.time.clock import SECOND
 _MODELLED = frozenset((*CALL_KINDS, "resume", "wait", "exit", "crash", "clock"))
 WITH_A_TURN = _MODELLED - {"wait", "clock", "beat"}  # These actions begin with a turn of their own worker.
 _ANYWHERE = Point(history.ANY)
-_OF_A_HOLD = attrgetter(*Hold.__slots__)
-_OF_A_CALL = attrgetter(*(name for name in Call.__slots__ if name != "hold"))
 # For each turn of a step: the worker's slot, what it did, and when the turn began.
 Said = tuple[tuple[int, tuple[Fact, ...], int], ...]
 
 
-class _NoJournal(Journal):
-    """A race's results are compared by a real run, so in memory there is no need to prepare for that."""
+class _Unseen:
+    """Stands in for the sight of files that no real run has shown."""
 
-    def add(self, event: Event, excused: set[str]) -> None:
-        pass
-
-
-class _Unsighted(State):
-    def __getattribute__(self, name: str) -> Any:
-        if name in Sight._fields:
-            raise Unknown
-        return super().__getattribute__(name)
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Unknown
 
 
 class Ruling(NamedTuple):
@@ -77,12 +66,12 @@ class Offer:
             self.order = repr(replace(action, kind=told, worker=action.worker if traits.is_race else ""))
         # All that decides how much time passes before the worker's turn, and after it.
         self.before: Hashable = None
-        if kind == "probe" and (state.had_a_fault_or_pause or traits.is_race):
-            seconds = traits.seconds_to_expire + state.seconds_to_be_seen + GRACE
+        if kind == "probe" and (state.past.had_a_fault_or_pause or traits.is_race):
+            seconds = traits.seconds_to_expire + state.conditions.seconds_to_be_seen + GRACE
             self.before = ("probe", seconds) if all(map(state.may_be_broken, state.holds)) else None
         self.after: Hashable = None if self.order else (kind, action.seconds, action.thread)
         if kind == "wait":
-            self.after = self.after, state.had_a_fault_or_pause
+            self.after = self.after, state.past.had_a_fault_or_pause
         self.rulings: dict[tuple[Said, int, int], Ruling] = {}
 
     def ruling(self, said: Said, called_at: int, elapsed: int) -> Ruling:
@@ -95,20 +84,15 @@ class Judges:
     def __init__(self, traits: Traits, *, knows_the_dead: bool) -> None:
         self._all: dict[Hashable, Judge] = {}
         self._knows_the_dead = knows_the_dead
-        state, checks = State(traits), model_of(traits).new_checks()
-        state.journal = _NoJournal(frozenset())
+        state, checks = State(traits, Journal(frozenset())), model_of(traits).new_checks()
         # A leak shows in a count that grows over many steps. As state, that count would keep equal states apart.
         checks = [each for each in checks if not INVARIANTS[each[0]].is_growth]
         self.first = self.one_with(state, checks, Verifier(), ())
 
     def one_with(self, state: State, checks: list[Any], verifier: Verifier, log: tuple[Hashable, ...]) -> "Judge":
         self._drop_what_cannot_matter(state)
-        holds = [_OF_A_HOLD(hold) for hold in state.holds]
-        calls = [(_OF_A_CALL(call), call.hold and _OF_A_HOLD(call.hold)) for call in state.calls.values()]
-        living = sorted((name, repr(life)) for name, life in state.living.items())
-        rest = [_frozen(value) for name, value in vars(state).items() if name not in ("holds", "calls", "living")]
         counts = [tuple(getattr(check, "__dict__", {}).values()) for _, check in checks]
-        key = tuple(holds), tuple(calls), tuple(living), tuple(rest), tuple(counts), verifier.may_have_changed, log
+        key = state.value(), state.step.died, tuple(counts), verifier.may_have_changed, log
         if key not in self._all:
             self._all[key] = Judge(self, state, checks, verifier, log)
         return self._all[key]
@@ -128,34 +112,11 @@ class Judges:
             setattr(each, since, moved(getattr(each, since)))
         for call in state.calls.values():
             call.has_written &= bool(traits.lease_seconds)
-        state.last_change = max(round(state.last_change - now, 9), -traits.seconds_to_expire)
-        state.time = state.elapsed = 0.0
-        state.started, state.ended, state.entered, state.killed_calls, state.may_have_given_up = None, [], [], [], []
-        state.expired_now = state._has_worked_alone = state._was_held_up = False
-        state.had_a_pause &= not traits.is_race
-        state.has_refused_a_writer &= traits.has_shared
-        if self._knows_the_dead:
-            state.dead = state.dead[-1:]
-        else:
-            state.dead, state.just_died = [""] * bool(state.dead), []
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, Counter):
-        return frozenset(value.items())
-    return frozenset(value) if isinstance(value, set) else tuple(value) if isinstance(value, list) else value
-
-
-def _copy_of(state: State) -> State:
-    new = copy(state)
-    vars(new).update({name: copy(each) for name, each in vars(state).items() if isinstance(each, set | list | dict)})
-    holds = {hold: copy(hold) for hold in state.holds}
-    new.holds = list(holds.values())
-    new.calls = {key: copy(call) for key, call in state.calls.items()}
-    for call in new.calls.values():
-        call.hold = call.hold and (holds.get(call.hold) or copy(call.hold))
-    new.living = {name: copy(life) for name, life in state.living.items()}
-    return new
+        state.past.last_change = max(round(state.past.last_change - now, 9), -traits.seconds_to_expire)
+        state.time, state.step = 0.0, Step(died=state.step.died if self._knows_the_dead else ())
+        state.past.had_a_pause &= not traits.is_race
+        state.past.has_refused_a_writer &= traits.has_shared
+        state.dead = state.dead[-1:] if self._knows_the_dead else ("",) * bool(state.dead)
 
 
 def _slots(names: Iterable[str]) -> int:
@@ -201,10 +162,7 @@ class Judge:
 
     def _actions(self, hazards: frozenset[str], newcomer: str, sight: Sight | None) -> Iterator[tuple[Action, str]]:
         state = copy(self.state)
-        if sight:
-            state.files, state.uncommitted, state.unwritten = sight
-        else:
-            state.__class__ = _Unsighted
+        state.sight = sight or cast(Sight, _Unseen())
         traits, view = state.traits, View(state, (newcomer,))
         changers = sorted(name for name in hazards if HAZARDS[name].plain)
         for action, hazard in next_actions(state, view.workers, hazards):
@@ -222,18 +180,18 @@ class Judge:
     def without(self, slots: int) -> "Judge":
         """Returns the judge that has forgotten these idle workers."""
         if slots not in self._without:
-            state = _copy_of(self.state)
+            state = self.state.copy()
             state.living = {name: life for name, life in state.living.items() if not _slots(name) & slots}
-            state.dead = state.dead or [""]
+            state.dead = state.dead or ("",)
             self._without[slots] = self._judges.one_with(state, self._checks, self._verifier, self.log)
         return self._without[slots]
 
     def rule_on(self, action: Action, said: Said, called_at: int, elapsed: int) -> Ruling:
-        state, checks, verifier = _copy_of(self.state), [(c, copy(k)) for c, k in self._checks], copy(self._verifier)
-        state.begin(action)
+        state, checks, verifier = self.state.copy(), [(c, copy(k)) for c, k in self._checks], copy(self._verifier)
+        transitions.begin(state, action)
         SEMANTICS.mark(state, action)
         event = _event(state, action, said, called_at, elapsed)
-        state.finish(event)
+        transitions.finish(state, event)
         due = verifier.due(state, event) if state.traits.has_work else []
         verifier.may_have_changed &= state.traits.has_work
         broken = tuple(code for code, check in checks if any(check(state, event)))
@@ -242,10 +200,10 @@ class Judge:
             log += (action,) if action.kind not in ("resume", "wait") else ()
             ends = (each for each in event.replies if each.status != "paused")
             log += (*((each.worker, each.status, each.result, each.faulted) for each in ends), *event.deaths)
-        whole = [(reply.status, reply.descriptors) for call, reply in state.ended if call is state.started]
+        whole = [(reply.status, reply.descriptors) for call, reply in state.step.ended if call is state.step.started]
         is_idle_again = action.worker in self.state.living and action.worker in state.living
         load = whole[0] if whole and is_idle_again and not state.is_holding(action.worker) else None
-        to_verify = tuple((name, state.done[name], state.begun[name]) for name in due)
+        to_verify = tuple((name, *state.past.works_on(name)) for name in due)
         follow_up = _follow_up(state, action)
         return Ruling(self._judges.one_with(state, checks, verifier, log), broken, to_verify, follow_up, load)
 
@@ -253,11 +211,11 @@ class Judge:
 def _follow_up(state: State, action: Action) -> Action | None:
     if action.kind in ("acquire", "probe") and state.call_of(action) and state.is_open_to(action):
         step = wait_for(action)
-    elif refused := [call.action for call, reply in state.ended if reply.status == "busy"]:
+    elif refused := [call.action for call, reply in state.step.ended if reply.status == "busy"]:
         step = replace(refused[0], kind="probe", pause=None, fault=None)
     else:
         return None
-    is_needed = not (state.has_won or state.traits.is_race)
+    is_needed = not (state.step.has_won or state.traits.is_race)
     return step if is_needed and ACTION_KINDS[step.kind].applies(state, step) else None
 
 

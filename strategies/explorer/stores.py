@@ -8,12 +8,12 @@ Workers are told apart by their *slots*, which are small numbers. A set of slots
 """
 
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from lockfuzz.data.exchange import Request
-from lockfuzz.data.history import WORKERS, File
+from lockfuzz.data.history import WORKERS
+from lockfuzz.oracle.state import Sight
 from lockfuzz.strategies.explorer.model import Shared, step
 from lockfuzz.strategies.explorer.renaming import atoms_in, is_a_pid, maker_of
 
@@ -32,14 +32,6 @@ def mentions(atoms: Iterable[str], inodes: Iterable[int]) -> int:
     for number in inodes:
         slots |= 1 << number // INODES_OF_A_SLOT >> 1
     return slots
-
-
-class Sight(NamedTuple):
-    """What a real run has shown of a store, for the hazards that choose among its files."""
-
-    files: tuple[File, ...] = ()
-    uncommitted: int = 0
-    unwritten: tuple[str, ...] = ()
 
 
 class Store:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from lockfuzz.data.exchange import OK, WAITS, Answer, Request
 from lockfuzz.data.history import BACKGROUND, LINE, STORE, Action, Event, Reply, Syscall
 from lockfuzz.data.points import Points
+from lockfuzz.oracle.state import Sight
 from lockfuzz.strategies.explorer.judge import WITH_A_TURN
 from lockfuzz.strategies.explorer.steps import Mode, Phase
-from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.tree import Fact, Site
 from lockfuzz.world.record.trace import IS_WAITING, LOST, SLEEPS, Happening, How, Reading, Snapshot, TracedStep
 from lockfuzz.world.steps.workers import VERIFIER

@@ -39,6 +39,6 @@ def listed(holds: list[Hold]) -> str:
 def waited_in_vain(state: State, event: Event) -> Call | None:
     """Returns the call that this step waited for, if it had all the time it could need and still has not ended."""
     call = state.call_of(event.action) if event.action.kind == "wait" else None
-    if call is None or call.excused or state.ended or state.any_paused:
+    if call is None or call.excused or state.step.ended or state.any_paused:
         return None
-    return call if state.elapsed >= LONG_WAIT or not state.traits.virtual_time else None
+    return call if state.step.elapsed >= LONG_WAIT or not state.traits.virtual_time else None

@@ -8,24 +8,26 @@ from lockfuzz.oracle.state import LOST, Call, State
 
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
-    for call, reply in state.ended:
+    for call, reply in state.step.ended:
         if reply.status == "hung":
             yield f"{_called(call)} runs on without ending or sleeping."
         elif reply.status == "raised" and not (reply.faulted or call.excused):
             yield f"{_called(call)} raises {reply.detail}"
     for death in event.deaths:
-        if death.stray and death.worker not in state.may_have_given_up:
-            kinds = [each.kind for each in state.killed_calls if each.action.worker == death.worker]
+        if death.stray and death.worker not in state.step.may_have_given_up:
+            kinds = [each.kind for each in state.step.killed_calls if each.action.worker == death.worker]
             where = f"in its {kinds[0]}" if kinds else "between calls"
             output = f" Its output: {' | '.join(map(str.strip, death.output))}" if death.output else ""
             yield f"{death.worker} dies {where}, with status {death.status}.{output}"
     stuck = waited_in_vain(state, event)
-    if not stuck or state.cannot_lock or any(hold is not stuck.hold for hold in state.holds):
+    if not stuck or state.conditions.cannot_lock or any(hold is not stuck.hold for hold in state.holds):
         return
     if len(state.calls) == 1:
         if stuck.kind != "acquire" or stuck.hold:
             yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
-    elif stuck.kind == "release" and state.traits.virtual_time and not state.stalled and _nothing_moves(event):
+    elif (
+        stuck.kind == "release" and state.traits.virtual_time and not state.conditions.stalled and _nothing_moves(event)
+    ):
         yield f"{_called(stuck)} and a contender wait for each other."
 
 
@@ -42,8 +44,8 @@ def _called(call: Call) -> str:
 
 
 def _names_holder(state: State, event: Event) -> Iterator[str]:
-    for call, reply in state.ended:
-        if reply.names and not (call.overlapped or state.tampered or state.pids_mislead):
+    for call, reply in state.step.ended:
+        if reply.names and not (call.overlapped or state.conditions.tampered or state.conditions.pids_mislead):
             holds = state.holds_on(call.action.resource)
             if all(hold.by.worker != reply.names for hold in holds):
                 truth = f"the holder is {listed(holds)}" if holds else "nobody holds"
@@ -51,7 +53,7 @@ def _names_holder(state: State, event: Event) -> Iterator[str]:
 
 
 def _knows_loss(state: State, event: Event) -> Iterator[str]:
-    for call, reply in state.ended:
+    for call, reply in state.step.ended:
         hold = call.hold
         if reply.status == "yes" and call.after_loss and hold in state.holds and hold and hold.doubt:
             cause = "its session ended" if hold.doubt == LOST else "its lease ran out and another took over"

@@ -30,7 +30,7 @@ def _one_holder_per_inode(state: State, event: Event) -> Iterator[str]:
 def _new_overlaps(state: State) -> list[tuple[str, list[Hold]]]:
     if len(state.holds) < 2:
         return []
-    resources = dict.fromkeys(hold.by.resource for hold in state.entered)
+    resources = dict.fromkeys(hold.by.resource for hold in state.step.entered)
     return [(resource, holders) for resource in resources if (holders := state.overlap(resource))]
 
 

@@ -29,13 +29,18 @@ class _Growth:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action = event.action
-        if len(state.ended) != 1 or state.ended[0][0] is not state.started or event.deaths or _has_ctrl_c(event):
+        if (
+            len(state.step.ended) != 1
+            or state.step.ended[0][0] is not state.step.started
+            or event.deaths
+            or _has_ctrl_c(event)
+        ):
             self.caller = None
             return
         caller = action.worker, action.thread, action.slot, action.resource, action.alias
         if caller != self.caller:
             self.caller, self.samples = caller, []
-        call, reply = state.ended[0]
+        call, reply = state.step.ended[0]
         depth = sum(map(_depth, state.holds))
         what_happened = call.kind, action.shared, action.fault, reply.status, depth
         self.samples.append(_Sample(what_happened, reply.descriptors, len(event.files)))

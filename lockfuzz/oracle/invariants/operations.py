@@ -16,11 +16,11 @@ def _named(state: State, action: Action) -> str:
 
 def _clean_calls(state: State, event: Event) -> Iterator[str]:
     """An exception or a failing exit status is a result like any other, which `serializable` judges."""
-    for call, reply in state.ended:
+    for call, reply in state.step.ended:
         if reply.status == "hung":
             yield f"{_named(state, call.action)} runs on without ending or sleeping."
     strays = {death.worker: death.status for death in event.deaths if death.stray}
-    for call in state.killed_calls:
+    for call in state.step.killed_calls:
         if call.action.worker in strays:
             yield f"{_named(state, call.action)} dies with status {strays[call.action.worker]}."
 
@@ -32,13 +32,13 @@ class _FreesUp:
         self._refusals = 0
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
-        if state.stalled or state.cannot_lock:
+        if state.conditions.stalled or state.conditions.cannot_lock:
             return
         timeout = state.traits.timeout_seconds if state.traits.virtual_time else 0
-        if waited_in_vain(state, event) and state.elapsed >= timeout:
+        if waited_in_vain(state, event) and state.step.elapsed >= timeout:
             names = [_named(state, call.action) for call in state.calls.values()]
             yield f"{' and '.join(names)} {'wait' if names[1:] else 'waits'} for ever, with nothing else under way."
-        for call, reply in state.ended:
+        for call, reply in state.step.ended:
             is_refused_alone = reply.status == "busy" and not (reply.faulted or state.calls)
             if not is_refused_alone:
                 self._refusals = 0

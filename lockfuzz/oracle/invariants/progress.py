@@ -19,7 +19,11 @@ class _FailedTries:
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
         action, before = event.action, self.failed
-        if action.kind not in ("probe", "wait") or state.has_won or not state.is_open_to(_contender(state, action)):
+        if (
+            action.kind not in ("probe", "wait")
+            or state.step.has_won
+            or not state.is_open_to(_contender(state, action))
+        ):
             self.failed, self.worker = 0, ""
             return
         # A contender may remember its refusals, so another one starts anew. Only a search that has forgotten the first
@@ -27,11 +31,11 @@ class _FailedTries:
         if action.resource != self.resource or (self.worker != action.worker and self.worker in state.living):
             self.resource, self.failed, before = action.resource, 0, 0
         self.worker = action.worker
-        if state.had_a_fault_or_pause and state.time - state.last_change < state.traits.seconds_to_expire:
+        if state.past.had_a_fault_or_pause and state.time - state.past.last_change < state.traits.seconds_to_expire:
             return
         waited = waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold
-        refused = [call.action for call, reply in state.ended if reply.status == "busy"]
+        refused = [call.action for call, reply in state.step.ended if reply.status == "busy"]
         tries = sum(each.kind == "probe" and each.resource == action.resource for each in refused)
         self.failed += TRIES if in_vain else tries
         if before < TRIES <= self.failed:
@@ -40,7 +44,7 @@ class _FailedTries:
 
 def _contender(state: State, action: Action) -> Action:
     """Returns the action that started the current or just ended call on this thread, if there is one."""
-    calls = (*state.calls.values(), *(call for call, _ in state.ended))
+    calls = (*state.calls.values(), *(call for call, _ in state.step.ended))
     return next((each.action for each in calls if action.is_by(each.action)), action)
 
 
@@ -56,7 +60,7 @@ def _frees_up(state: State, resource: str, outcome: str) -> Iterator[str]:
 
 def _independent(state: State, resource: str, outcome: str) -> Iterator[str]:
     others = [hold for hold in state.holds if hold.is_sure]
-    if others and resource not in state.ever_won and not state.had_a_fault_or_pause:
+    if others and resource not in state.past.ever_won and not state.past.had_a_fault_or_pause:
         yield f"While {listed(others)} holds {others[0].by.resource}, a contender for {resource} {outcome}."
 
 

@@ -176,7 +176,7 @@ class AccessLog:
         for step, event in enumerate(history, 1):
             self._add(step, event)
             checker.add(event)
-            acquires |= {hold: self.current[hold.by.worker, hold.by.thread] for hold in checker.state.entered}
+            acquires |= {hold: self.current[hold.by.worker, hold.by.thread] for hold in checker.state.step.entered}
             self.renewals.append({hold.by.worker: hold.renewed for hold in checker.state.holds})
             self.holding.append({hold.by.worker for hold in checker.state.holds if hold.is_sure})
         self.holders = [acquires[hold] for hold in checker.state.holds if hold.is_sure]

@@ -10,7 +10,8 @@ from lockfuzz.data.history import AWAIT, LINE, LOOK, POWER_LOSS, STORE, Event
 from lockfuzz.data.words import duration, joined
 from lockfuzz.hazards import label_of
 from lockfuzz.oracle.invariants.exclusion import significant_locks
-from lockfuzz.oracle.state import CALL_KINDS, sure_seconds
+from lockfuzz.oracle.state import CALL_KINDS
+from lockfuzz.oracle.transitions import sure_seconds
 from lockfuzz.triage.why.accesses import Access, AccessLog, TracedCall
 from lockfuzz.triage.why.phrases import call_name, circumstances, does, ending
 from lockfuzz.triage.why.slicing import Slice
