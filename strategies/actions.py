@@ -63,7 +63,7 @@ def wait_for(call: Action) -> Action:
 
 def keeps_time(traits: Traits) -> bool:
     """Returns whether the age of what a holder left behind can matter to the lock."""
-    return bool(traits.seconds_to_expire) or WALL_CLOCK in traits.uses or not traits.medium.files
+    return bool(traits.lease.seconds_to_expire) or WALL_CLOCK in traits.uses or not traits.medium.files
 
 
 def _applicable(state: State, actions: Iterable[Action]) -> list[Action]:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lockfuzz.data.results import FLOOR, FURTHER, OTHER_HAZARDS, RANDOM
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.explorer.runs import Runner
 from lockfuzz.strategies.explorer.search import Search
@@ -35,7 +36,7 @@ class DefaultSearch:
         self.survey = Survey(search, self._finish)
         self.lanes = Lanes(search, self.runner, is_surveyed=self.survey.applies)
         self.rules: Counter[str] = Counter()  # How often Hypothesis has drawn each.
-        self.is_too_long_for_memory = self._traits.calls_alone > MOST_CALLS_IN_MEMORY
+        self.is_too_long_for_memory = model_of(self._traits).race.calls_alone > MOST_CALLS_IN_MEMORY
         self.is_out_of_memory = False
         self._megabytes = 0.0
         self._share, self._lane = FLOOR, self.lanes.main

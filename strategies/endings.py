@@ -34,7 +34,7 @@ def take_step(trial: Trial, action: Action) -> Event | None:
 def conclude(trial: Trial, hazards: Collection[str], closings: Closings | None = None) -> None:
     """The closing steps may jump the clock forward if that is among the `hazards`. They use no other hazard."""
     state, take = trial.state, partial(take_step, trial)
-    if state.traits.is_race:
+    if trial.model.is_judged_at_the_end:
         end_the_race(trial, lambda trial: bool(closings and closings.is_known(trial)))
         return
     last = trial.history[-1].action if trial.history else Action("")
@@ -182,8 +182,8 @@ def _jump_to_outlast(trial: Trial, hazards: Collection[str]) -> Action | None:
     has_had_a_fault = any(not HAZARDS[name].is_promised(traits) for name in trial.hazards)
     time_may_matter = keeps_time(traits) or CLOCK in trial.hazards
     may_lose_it = (
-        traits.renews
+        traits.lease.renews
         or bool(trial.state.conditions.stalled)
-        or (has_had_a_fault and time_may_matter and not traits.lease_seconds)
+        or (has_had_a_fault and time_may_matter and not traits.lease.seconds)
     )
     return long_jump(traits) if CLOCK in hazards and may_lose_it else None

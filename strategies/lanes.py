@@ -93,7 +93,7 @@ class Lanes:
     @property
     def cost(self) -> Cost:
         traits = self._search.executor.traits
-        meets_jumps = traits.seconds_to_expire or (CLOCK in self._modelled and keeps_time(traits))
+        meets_jumps = traits.lease.seconds_to_expire or (CLOCK in self._modelled and keeps_time(traits))
         return max(self.main.cost, Cost.KEEPS_TIME if meets_jumps else Cost.USUAL)
 
     @property

@@ -24,6 +24,7 @@ from hypothesis.stateful import initialize, precondition, rule, run_state_machin
 
 from lockfuzz.data.history import WORKERS
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, release_all, take_step
@@ -85,7 +86,7 @@ class RandomWalks:
         for schedule in saved_schedules(search.settings.examples or (), search.hazards):
             if search.should_continue():
                 self.on_run(search.executor.run(schedule, still=True))
-        has_long_walks = search.settings.has_a_floor and not search.executor.traits.is_race
+        has_long_walks = search.settings.has_a_floor and not model_of(search.executor.traits).is_judged_at_the_end
         for batch in chain(_SHORT_BATCHES * is_costly, cycle(_BATCHES if has_long_walks else _SHORT_BATCHES)):
             factory: Any = seed(random.getrandbits(64))(self._factory(batch))
             database = self.saved.of(batch.steps)

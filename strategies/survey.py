@@ -23,6 +23,7 @@ from lockfuzz.data.history import ANY, Action, Point, Syscall
 from lockfuzz.data.points import Points
 from lockfuzz.data.results import Surveyed
 from lockfuzz.hazards.pause import PAUSE, resumes
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.closings import Closings
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import take_step
@@ -105,10 +106,11 @@ class Survey:
         self._lines: list[_Line] = []
         self._tries: Counter[Hashable] = Counter()
         self._missed = self._runs = 0
-        self.applies = self._executor.traits.is_race and PAUSE in search.hazards & search.promised
+        model = model_of(self._executor.traits)
+        self.applies = model.is_one_call_each and PAUSE in search.hazards & search.promised
         self.is_over = not self.applies
         self._has_begun = self.varies = False
-        self._is_long = self._executor.traits.calls_alone > MOST_PLACES
+        self._is_long = model.race.calls_alone > MOST_PLACES
         self._turns = self._all_turns()
 
     @property

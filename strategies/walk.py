@@ -18,6 +18,7 @@ from lockfuzz.data.table import point_text
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
 from lockfuzz.strategies.endings import Take, probe_until_won
@@ -223,7 +224,7 @@ class Walk:
         traits = self.state.traits
         name = traits.operations[call.operation] if traits.operations else call.kind
         if call.kind == "probe":
-            return f"{name if traits.is_race else 'acquire'}, once any lease has run out"
+            return f"{name if model_of(traits).operations else 'acquire'}, once any lease has run out"
         if call.how == BODY_RAISES:
             return "release, after its body has raised"
         return f"{name} shared" if call.shared else name

@@ -57,7 +57,8 @@ class Recipe:
     reusable: bool = True  # One lock object serves many acquires. Otherwise each makes a new one.
     busy: tuple[str, ...] = ()  # An acquire that raises one of these exception classes counts as refused.
     none_is_busy: bool = False
-    path_is: str = "missing"  # What the lock expects at its path at the start: "missing", "file" or "folder".
+    # What the lock expects at its path at the start: "missing", "file" or "folder". A race expects nothing.
+    path_is: str = "missing"
     work: str = ""  # Changes the guarded data. If `release` is empty, it also takes and releases the lock.
 
     @property
@@ -88,13 +89,43 @@ class Fate:
 
 
 @dataclass(frozen=True, slots=True)
+class Race:
+    """What is known of a race, beyond the names of its operations."""
+
+    has_observe: bool = False
+    calls_alone: int = 0  # The most system calls in the sandbox that an operation has made with no rival.
+    fates: frozenset[Fate] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """How a hold expires. The defaults describe a lock that has no lease."""
+
+    seconds: float = 0.0  # With a second lock, the shorter of their leases.
+    is_declared: bool = False
+    renews: bool = False  # A holder keeps it alive without any further call.
+    longest: float = 0.0  # With a second lock, the longer of their leases. In a race, the longest that is waited out.
+
+    @property
+    def seconds_to_expire(self) -> float:
+        return max(self.seconds, self.longest)
+
+
+@dataclass(frozen=True, slots=True)
+class PythonCalls:
+    """What the acquire and release of a lock in Python were seen to run."""
+
+    is_async: bool = False
+    lines: tuple[tuple[str, int], ...] = ()  # For each kind of call, the number of Python lines that it runs.
+    awaits: tuple[tuple[str, int], ...] = ()  # Likewise, how often it waits for its event loop.
+
+
+@dataclass(frozen=True, slots=True)
 class Traits:
     """What a target declares about itself, or lockfuzz has observed."""
 
     reentrant: bool = False
-    lease_seconds: float = 0.0
-    lease_is_declared: bool = False
-    renews: bool = False  # A holder keeps its lease alive without any further call.
+    lease: Lease = Lease()
     has_background: bool = False  # A held lock has a thread or a task that acts between calls.
     uses: frozenset[str] = frozenset()  # What it was seen to ask the operating system.
     timeout_seconds: float = 0.0  # A call that waits for the lock gives up after this many seconds.
@@ -105,20 +136,14 @@ class Traits:
     is_durable: bool = False  # The changes of a `work` call that has returned must survive a power cut.
     # Workers run these instead of acquiring. A `work` method that does its own locking counts as the only one.
     operations: tuple[str, ...] = ()
-    is_race: bool = False
-    has_observe: bool = False
-    calls_alone: int = 0  # The most system calls in the sandbox that an operation of a race has made with no rival.
-    fates: frozenset[Fate] = frozenset()
+    race: Race | None = None  # None for a lock. `oracle.model` says what follows from that.
     process_wide: bool = False  # All threads and lock objects of a process count as one holder.
     takes_path: bool = True
     is_prepared_for_one: bool = False  # --prepare has made ready only the first resource.
     held_until_exit: bool = False  # Each process tries the lock once, and ends when it releases or is refused.
-    is_async: bool = False
     is_a_context: bool = False  # It is entered and exited as `with` or `async with` would do.
     has_beside: bool = False
-    longest_lease: float = 0.0  # With a second lock, the longer of their leases. `lease_seconds` is the shorter.
-    lines: tuple[tuple[str, int], ...] = ()  # For each kind of call, the number of Python lines that it runs.
-    awaits: tuple[tuple[str, int], ...] = ()  # Likewise, how often it waits for its event loop.
+    python: PythonCalls = PythonCalls()
     is_command: bool = False  # Each acquire or operation is a separate program.
     is_a_driver: bool = False  # Each worker is one driver program, which gets the lock's path when it starts.
     needs: str = ""  # A service, such as "redis".
@@ -138,7 +163,3 @@ class Traits:
     @property
     def has_second_resource(self) -> bool:
         return self.takes_path and not (self.held_until_exit or self.is_a_driver or self.is_prepared_for_one)
-
-    @property
-    def seconds_to_expire(self) -> float:
-        return max(self.lease_seconds, self.longest_lease)

@@ -81,7 +81,7 @@ def endings(state: State) -> list[Action]:
 
 def label_of(action: Action, traits: Traits) -> str:
     if traits.operations and action.kind in ("acquire", "probe", "work"):
-        return traits.operations[action.operation] if traits.is_race else ACTION_KINDS["work"].label(action)
+        return calls.on_resource(traits.operations[action.operation], action)
     return ACTION_KINDS[action.kind].label(action)
 
 

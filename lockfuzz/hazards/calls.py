@@ -25,7 +25,7 @@ MOST_WORKS = 2  # In one hold. Two calls are enough to show what the first leave
 _call = lru_cache(maxsize=4096)(Action)  # The same few actions come up at every step.
 
 
-def _on_resource(verb: str, action: Action) -> str:
+def on_resource(verb: str, action: Action) -> str:
     resource = "" if action.resource == RESOURCES[0] else action.resource
     return joined(" ", (verb, "shared" if action.shared else "", resource))
 
@@ -77,16 +77,19 @@ class Acquire(ActionKind):
         return replace(action, kind="work") if state.traits.operations and action.kind == "acquire" else action
 
     def label(self, action: Action) -> str:
-        label = _on_resource("acquire", action)
+        label = on_resource("acquire", action)
         return f"{label} via {action.alias}" if action.alias else label
 
 
-class Probe(Acquire):
-    """Makes an acquire that ought to succeed, in order to check that the lock can still be taken.
+def seconds_before_a_probe(state: State) -> float:
+    """Lets any lease run out, but only while nobody holds, so that the delay is no use of the `clock` hazard."""
+    if model_of(state.traits).may_need_time(state) and all(map(state.may_be_broken, state.holds)):
+        return state.traits.lease.seconds_to_expire + state.conditions.seconds_to_be_seen + GRACE
+    return 0.0
 
-    After a fault or a pause, and always under `lockfuzz race`, it first lets enough time pass for any lease to run out.
-    It does so only while nobody holds, so the delay does not count as a use of the `clock` hazard.
-    """
+
+class Probe(Acquire):
+    """Makes an acquire that ought to succeed, in order to check that the lock can still be taken."""
 
     kind = "probe"
 
@@ -95,10 +98,8 @@ class Probe(Acquire):
         return is_plain and state.is_open_to(action) and super().applies(state, action)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        if (state.past.had_a_fault_or_pause or state.traits.is_race) and all(map(state.may_be_broken, state.holds)):
-            world.pass_time(
-                state.traits.seconds_to_expire + state.conditions.seconds_to_be_seen + GRACE, until_a_call_ends=True
-            )
+        if seconds := seconds_before_a_probe(state):
+            world.pass_time(seconds, until_a_call_ends=True)
         return super().perform(world, state, action)
 
 
@@ -114,7 +115,7 @@ class Wait(ActionKind):
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.workers.thread(action.worker, action.thread))
-        lease = state.traits.seconds_to_expire if state.past.had_a_fault_or_pause else 0
+        lease = state.traits.lease.seconds_to_expire if state.past.had_a_fault_or_pause else 0
         seconds = (
             LONG_WAIT + 1 + lease + state.conditions.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         )
@@ -148,7 +149,7 @@ class Release(ActionKind):
         return action
 
     def label(self, action: Action) -> str:
-        return _on_resource("the with block raises; release" if action.how else "release", action)
+        return on_resource("the with block raises; release" if action.how else "release", action)
 
 
 class Check(Release):
@@ -161,7 +162,7 @@ class Check(Release):
         return state.traits.has_held and state.hold_of(action) is not None and not state.call_of(action)
 
     def label(self, action: Action) -> str:
-        return _on_resource("held()", action)
+        return on_resource("held()", action)
 
 
 class Work(Release):
@@ -182,7 +183,7 @@ class Work(Release):
         return super().perform(world, state, action)
 
     def label(self, action: Action) -> str:
-        return _on_resource("work", action)
+        return on_resource("work", action)
 
 
 class Look(ActionKind):
@@ -193,7 +194,8 @@ class Look(ActionKind):
     needs_worker = False
 
     def applies(self, state: State, action: Action) -> bool:
-        return state.traits.has_observe and not (state.calls or state.conditions.stalled or state.journal.owed)
+        has_observe = model_of(state.traits).race.has_observe
+        return has_observe and not (state.calls or state.conditions.stalled or state.journal.owed)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         result, _, files = world.look()

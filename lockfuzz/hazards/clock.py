@@ -25,12 +25,12 @@ CLOCK = "clock"
 
 def long_jump(traits: Traits) -> Action:
     """Returns an action that moves the clock by just over the lock's lease, or just over a minute if it has none."""
-    lease = traits.lease_seconds
+    lease = traits.lease.seconds
     return Action("clock", seconds=round(lease + SPARE_SECONDS, 3) if lease else JUMPS[1])
 
 
 def _jumps(traits: Traits) -> list[float]:
-    if not (lease := traits.lease_seconds):
+    if not (lease := traits.lease.seconds):
         return list(JUMPS)
     within = [_ALMOST * sure_seconds(lease), *(share * lease for share in _WITHIN_A_LEASE)]
     return within + [times * lease + SPARE_SECONDS for times in _PAST_A_LEASE]
@@ -79,7 +79,7 @@ class ClockJump(Hazard):
         return True  # Time passes for a server too, even if lockfuzz cannot move that server's clock.
 
     def is_promised(self, traits: Traits) -> bool:
-        return traits.lease_is_declared
+        return traits.lease.is_declared
 
     def bounds(self, traits: Traits) -> list[str]:
         jumps = f"jumps in time of up to {max(_jumps(traits)):,.0f} s"

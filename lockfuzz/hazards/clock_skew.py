@@ -42,7 +42,7 @@ class ClockSkew(Hazard):
         return WALL_CLOCK in traits.uses
 
     def actions(self, view: View) -> list[Action]:
-        state, lease = view.state, view.state.traits.lease_seconds
+        state, lease = view.state, view.state.traits.lease.seconds
         amounts = (lease + SPARE_SECONDS, JUMPS[-1]) if lease else JUMPS[1::2]
         names = [*state.living, *[name for name in view.workers if name not in state.living][:_NEWCOMERS]]
         return [Action("skew", name, how=how, seconds=each) for name in names for how in Skew.hows for each in amounts]

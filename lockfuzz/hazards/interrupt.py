@@ -21,8 +21,8 @@ class Interrupt(FaultHazard):
         if call.thread or call.kind not in ("acquire", "release", "work"):
             return []
         traits = view.state.traits
-        error = CANCEL if traits.is_async else CTRL_C
-        awaits = dict(traits.awaits).get(call.kind, 0)
+        error = CANCEL if traits.python.is_async else CTRL_C
+        awaits = dict(traits.python.awaits).get(call.kind, 0)
         at_awaits = [{"fault": Fault(Point(AWAIT, nth), CANCEL)} for nth in range(1, awaits + 1)]
         return [change for change in super().changes(view, call) if change["fault"].error == error] + at_awaits
 

@@ -13,7 +13,7 @@ from lockfuzz.oracle.state import State
 
 def _points(traits: Traits, kind: str) -> list[Point]:
     """Returns a pause point for each line of Python that a call of this kind was seen to run."""
-    return [Point(LINE, nth) for nth in range(1, dict(traits.lines).get(kind, 0) + 1)]
+    return [Point(LINE, nth) for nth in range(1, dict(traits.python.lines).get(kind, 0) + 1)]
 
 
 class Preempt(Hazard):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lockfuzz.data.target import Lease
 from lockfuzz.learning.steps import win
 from lockfuzz.trial.executor import Executor, Setup
 
@@ -19,14 +20,11 @@ def imports_from(executor: Executor, folder: str) -> bool:
 def together(first: Setup, second: Setup) -> Setup:
     """Returns the setup for running two locks on one resource: `first`, assuming only what is true of both locks."""
     ours, theirs = first.traits, second.traits
-    leases = [each for each in (ours.lease_seconds, theirs.lease_seconds) if each]
     traits = replace(
         ours,
         has_beside=True,
         reentrant=ours.reentrant and theirs.reentrant,
-        lease_seconds=min(leases, default=0.0),
-        longest_lease=max(leases, default=0.0),
-        renews=bool(leases) and all(each.renews for each in (ours, theirs) if each.lease_seconds),
+        lease=_of_both(ours.lease, theirs.lease),
         timeout_seconds=max(ours.timeout_seconds, theirs.timeout_seconds),
         capacity=max(ours.capacity, theirs.capacity),
         has_shared=ours.has_shared and theirs.has_shared,
@@ -43,3 +41,10 @@ def together(first: Setup, second: Setup) -> Setup:
     )
     needs_tracer = first.needs_tracer or second.needs_tracer
     return replace(first, traits=traits, needs_tracer=needs_tracer, can_win=first.can_win and second.can_win)
+
+
+def _of_both(ours: Lease, theirs: Lease) -> Lease:
+    if not (leases := [each for each in (ours, theirs) if each.seconds]):
+        return Lease()
+    seconds = [each.seconds for each in leases]
+    return Lease(min(seconds), ours.is_declared, all(each.renews for each in leases), longest=max(seconds))

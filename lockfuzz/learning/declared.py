@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.target import Medium, Target, Traits
+from lockfuzz.data.target import Lease, Medium, Target, Traits
 from lockfuzz.hazards import hazard_names
 from lockfuzz.services import PROVIDERS
 
@@ -42,9 +42,7 @@ def declared_traits(declared: dict[str, Any], methods: Container[str], target: T
     lease = target.lease or checked("lease_seconds", 0.0, is_duration, "a number of seconds")
     return Traits(
         reentrant=bool(checked("reentrant", False, declared.get("reentrant") in (True, False), "True or False")),
-        lease_seconds=lease,
-        lease_is_declared=bool(lease),
-        renews=declared.get("renews") is True,
+        lease=Lease(lease, is_declared=bool(lease), renews=declared.get("renews") is True),
         capacity=checked("capacity", 1, is_count, f"a whole number from 1 to {MOST_HOLDERS}"),
         is_durable=bool(checked("durable", False, declared.get("durable") in (True, False), "True or False")),
         has_shared="acquire_shared" in methods,

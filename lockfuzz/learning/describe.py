@@ -1,15 +1,16 @@
 """Describes what was learned about a target in one line, for the user."""
 
 from lockfuzz.data.words import joined
+from lockfuzz.oracle.model import model_of
 from lockfuzz.trial.executor import Setup
 from lockfuzz.world.launch.launcher import Start
 
 
 def describe(setup: Setup, name: str, *, waits: bool) -> str:
     recipe, traits = setup.calling.recipe, setup.traits
-    if traits.is_race:
+    if operations := model_of(traits).operations:
         refusal = f"a refusal is {' or '.join(recipe.busy)}" if recipe.busy else ""
-        return joined("; ", (f"each worker is a process that runs {' or '.join(traits.operations)}", refusal))
+        return joined("; ", (f"each worker is a process that runs {' or '.join(operations)}", refusal))
     busy = [kind.rpartition(".")[2] for kind in recipe.busy] or ["None" if recipe.none_is_busy else "False"]
     making = "" if recipe.call == "target" else f"lock = {recipe.call}"
     release = "" if traits.held_until_exit else recipe.release
@@ -25,8 +26,8 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (traits.held_until_exit, "held until its process ends"),
         (may_nest, "reentrant" if traits.reentrant else "not reentrant"),
         (traits.process_wide, "held by the whole process"),
-        (traits.lease_seconds > 0, f"a lease of {traits.lease_seconds:g} s"),
-        (traits.renews, "a holder renews it by itself"),
+        (traits.lease.seconds > 0, f"a lease of {traits.lease.seconds:g} s"),
+        (traits.lease.renews, "a holder renews it by itself"),
         (traits.has_background, "a holder acts between calls"),
         (traits.capacity > 1, f"{traits.capacity} holders at a time"),
         (traits.has_shared, "readers or one writer"),

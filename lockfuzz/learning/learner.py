@@ -96,13 +96,13 @@ class Learner:
             notes = self._learn_traits(best)
             self._learn_background()
         if best.grade > Grade.NEVER_WINS and self._base.can_trace:
-            self._assume(**inspect_calls(self.executor))
+            self._assume(python=inspect_calls(self.executor))
         if self.work:
             self._try_work()
         if self.target.is_a_driver and best.grade is Grade.WORKS:
             driver.try_each_call(self.executor)
         self._base.timing.calibrate(best.seconds)
-        keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
+        keeps_time = bool(best.waits or best.sleeps or self.traits.lease.seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
         needs_tracer |= bool(self.work or self.target.ready or self.target.argv or self.target.is_a_driver)
         needs_tracer |= self.traits.has_background
@@ -338,11 +338,11 @@ class Learner:
             others = replace(again, slot=1), replace(again, thread=1)
             if traits.is_in_python and all(counts_nested_holds(executor, other) for other in others):
                 self._assume(process_wide=True)
-        if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
+        if traits.lease.seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
             return []
         if attempt.is_an_adapter and not traits.is_command:
             return [f"A dead holder's lock frees after about {lease:g} s. If this is a lease, declare lease_seconds."]
-        self._assume(lease_seconds=lease)
+        self._assume(lease=replace(traits.lease, seconds=lease))
         return []
 
     def _learn_background(self) -> None:
@@ -351,8 +351,8 @@ class Learner:
             return
         self._assume(has_background=True)  # Without this, the action that wakes the thread would be skipped.
         self._assume(has_background=acts_between_calls(self.executor))
-        if self.traits.lease_seconds and self.traits.medium.clock and type(self._declared.get("renews")) is not bool:
-            self._assume(renews=outlasts_its_lease(self.executor))
+        if self.traits.lease.seconds and self.traits.medium.clock and type(self._declared.get("renews")) is not bool:
+            self._assume(lease=replace(self.traits.lease, renews=outlasts_its_lease(self.executor)))
 
     def _about_real_files(self) -> str:
         """A lock with a fixed path refuses every worker for as long as a real process on this machine holds it."""

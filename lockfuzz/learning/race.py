@@ -11,7 +11,7 @@ from pathlib import Path
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.history import LOOK, WORKERS, Action, Reply, Schedule
 from lockfuzz.data.secrets import Secrets
-from lockfuzz.data.target import Fate, Medium, Recipe, Target, Traits
+from lockfuzz.data.target import Lease, Medium, Race, Recipe, Target, Traits
 from lockfuzz.data.words import for_a_shell, joined, shortened
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.guess import Facts
@@ -51,23 +51,22 @@ class RaceLearner:
     ) -> None:
         """`withheld` names the variables of the user's shell that the workers do not get."""
         self._target, self._withheld, self._host, self._users_folder = target, withheld, executor.host, users_folder
+        self._race = Race(has_observe=target.observe is not None)
         traits = Traits(
             operations=_short_names([_name_of(each, executor.host.secrets) for each in target.operations]),
-            is_race=True,
-            has_observe=target.observe is not None,
+            race=self._race,
             is_command=True,
             takes_path=False,
             timeout_seconds=_LONGEST_WAIT,
-            longest_lease=_LONGEST_WAIT,
+            lease=Lease(longest=_LONGEST_WAIT),
             needs=target.needs,
             medium=executor.service.medium if executor.service else Medium(),
         )
         busy = tuple(filter(None, map(str.strip, target.busy.split(","))))
-        calling = Calling(Recipe("target", "", "", busy=busy), uses_random=True)
+        calling = Calling(Recipe("target", "", "", busy=busy, path_is=""), uses_random=True)
         start = Start.LATE if facts["has_threads"] else Start.FORKED
         self._executor = executor.with_setup(Setup(traits, calling, start))
-        self._fates: set[Fate] = set()
-        self._most_calls, self._exits_quietly = 0, True
+        self._exits_quietly = True
         self._late_imports: dict[str, None] = {}
         self._used = Allowance(0.0)  # The most that any run has needed.
         self._results: dict[Schedule, list[str]] = {}
@@ -85,12 +84,12 @@ class RaceLearner:
         setup = self._executor.setup
         # The process from which workers are forked imports these in advance.
         standard = tuple(name for name in self._late_imports if name.partition(".")[0] in sys.stdlib_module_names)
-        traits = replace(setup.traits, fates=frozenset(self._fates), calls_alone=self._most_calls)
+        traits = replace(setup.traits, race=self._race)
         calling = replace(setup.calling, late_imports=standard, exits_quietly=self._exits_quietly)
         setup = replace(setup, traits=traits, calling=calling)
         notes = () if self._target.observe else (_NOT_OBSERVED,)
         idle = "No operation uses a file or a server of the run, so none can meet another. Do they use {path}?"
-        doubts = () if self._most_calls or not self._executor.can_trace else (idle,)
+        doubts = () if self._race.calls_alone or not self._executor.can_trace else (idle,)
         executor = self._executor.with_setup(setup)
         self._learn_the_noise(executor, runs)
         return Learned(setup, False, notes, doubts), executor
@@ -113,10 +112,10 @@ class RaceLearner:
         raise self._usage_error(f"{name} fails when it runs alone.{after} It {failure}", missed)
 
     def _note_success(self, trial: Trial, actions: Schedule) -> None:
-        self._fates |= trial.state.journal.temporaries.fates
         calls = Counter(call.worker for event in trial.history for call in event.syscalls)
+        fates = self._race.fates | trial.state.journal.temporaries.fates
+        self._race = replace(self._race, calls_alone=max(self._race.calls_alone, *calls.values(), 0), fates=fates)
         self._exits_quietly &= all(call.nth for event in trial.history for call in event.syscalls)
-        self._most_calls = max(self._most_calls, *calls.values(), 0)
         if (imports := Path(self._host.sandbox.pipes, LATE_IMPORTS)).exists():
             self._late_imports |= dict.fromkeys(imports.read_text().split())
         self._results[actions] = [trial.result_of(action.worker) for action in actions]

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from lockfuzz.data.history import AWAIT, BACKGROUND, CANCEL, LINE, WORKERS, Action, Fault, Point
+from lockfuzz.data.target import PythonCalls
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.steps import finish, reply_to, win
 from lockfuzz.oracle.invariants.progress import TRIES
@@ -48,7 +48,7 @@ def measure_lease(executor: Executor) -> float:
     return high
 
 
-def inspect_calls(executor: Executor) -> dict[str, Any]:
+def inspect_calls(executor: Executor) -> PythonCalls:
     """Returns whether acquire and release are async, and how many lines and awaits each of them runs.
 
     The calls run in containers, so that the tracer also sees whether the lock reads its PID or host name, or checks
@@ -59,7 +59,7 @@ def inspect_calls(executor: Executor) -> dict[str, Any]:
         with executor.trial() as trial:
             for name in "AB":
                 trial.step(Action("acquire", name, container=_CONTAINER))
-        return {}
+        return PythonCalls()
     with executor.trial() as trial:
         for kind in ("acquire", "release"):
             call = Action(kind, "A", pause=_BEYOND_THE_LAST_LINE, fault=_BEYOND_THE_LAST_AWAIT, container=_CONTAINER)
@@ -71,7 +71,7 @@ def inspect_calls(executor: Executor) -> dict[str, Any]:
         win(trial, "A")
         trial.step(Action("crash", "A", how="SIGKILL"))
         trial.step(Action("acquire", "B", container=_CONTAINER))
-    return {"lines": tuple(lines.items()), "awaits": tuple(awaits.items()), "is_async": is_async}
+    return PythonCalls(is_async, tuple(lines.items()), tuple(awaits.items()))
 
 
 def acts_between_calls(executor: Executor) -> bool:
@@ -93,7 +93,7 @@ def outlasts_its_lease(executor: Executor) -> bool:
         margin = JUMPS[1] if traits.has_background else JUMPS[-1]
         # There are several jumps of at least one lease, because a thread that wakes very often may cut one short.
         for _ in range(_LEASES_TO_OUTLAST):
-            trial.step(Action("clock", seconds=traits.lease_seconds + margin / _LEASES_TO_OUTLAST))
+            trial.step(Action("clock", seconds=traits.lease.seconds + margin / _LEASES_TO_OUTLAST))
         return win(trial, rival).status in ("busy", "waiting")
 
 

@@ -8,7 +8,6 @@ from lockfuzz.data.history import RESOURCES, Action, Event, History, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle import transitions
 from lockfuzz.oracle.invariants import reported_as
-from lockfuzz.oracle.journal import Journal
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import State
 
@@ -58,12 +57,13 @@ class Case:
 class Checker:
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
         self.semantics = semantics
-        self.state = State(traits, Journal(traits.fates))
+        self.model = model_of(traits)
+        self.state = self.model.new_state()
         self.history: list[Event] = []
         self.uses: list[frozenset[str]] = []
         self.hazards: frozenset[str] = frozenset()
         self.cases: list[Case] = []
-        self._checks = model_of(traits).new_checks()
+        self._checks = self.model.new_checks()
 
     def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
         """`complete` adds slow details, such as kernel locks. It sees the new state, to tell if they are needed."""
@@ -71,8 +71,7 @@ class Checker:
         transitions.begin(state, action)
         self.semantics.mark(state, action)
         transitions.finish(state, event)
-        if state.traits.is_race:
-            state.journal.add(event, {call.action.worker for call, _ in state.step.ended if call.excused})
+        self.model.keep_the_journal(state, event)
         if complete:
             event = complete(event)
         used = self.semantics.used_in(state, event)
@@ -85,11 +84,10 @@ class Checker:
         return event
 
     def case_of(self, code: str, message: str) -> Case:
-        traits = self.state.traits
-        names = traits.operations if traits.is_race else ()
-        if not traits.takes_path:  # The lock never sees the resource's name, so that name would mean nothing to a user.
+        # If the lock never sees the resource's name, that name would mean nothing to a user.
+        if not self.state.traits.takes_path:
             message = message.replace(RESOURCES[0], self._name_of_the_lock())
-        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", names)
+        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", self.model.operations)
 
     def _name_of_the_lock(self) -> str:
         """Returns the key, row or advisory lock that the workers' requests name, if they name only one."""

@@ -204,7 +204,7 @@ class State(Struct, eq=False):
 
     def may_be_broken(self, hold: Hold) -> bool:
         """Returns whether a rival may take over the hold, because its lease has run out and will not be renewed."""
-        return hold.doubt == EXPIRED and (hold.has_given_up or not self.traits.renews)
+        return hold.doubt == EXPIRED and (hold.has_given_up or not self.traits.lease.renews)
 
     @property
     def any_paused(self) -> bool:

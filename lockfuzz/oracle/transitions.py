@@ -54,7 +54,7 @@ def finish(state: State, event: Event) -> None:
         _note_reply(state, reply, event)
     if event.deaths:
         _note_deaths(state, tuple(each.worker for each in event.deaths))
-    if state.traits.lease_seconds:
+    if state.traits.lease.seconds:
         for hold in state.holds:
             _expire(state, hold, state.time)
     if event.action.kind not in ("probe", "wait") or state.step.has_won:
@@ -135,8 +135,8 @@ def _renew(state: State, hold: Hold, began: float, written: float) -> None:
 
 
 def _expire(state: State, hold: Hold, time: float) -> None:
-    lease = state.traits.lease_seconds
-    has_an_excuse = not state.traits.renews or hold.has_given_up or hold.held_up_until >= hold.renewed
+    lease = state.traits.lease.seconds
+    has_an_excuse = not state.traits.lease.renews or hold.has_given_up or hold.held_up_until >= hold.renewed
     is_over = lease and time - hold.renewed > sure_seconds(lease)
     if is_over and has_an_excuse and hold.doubt in ("", RELEASE_FAILED):
         hold.doubt = EXPIRED
@@ -167,7 +167,7 @@ def _note_reply(state: State, reply: Reply, event: Event) -> None:
     elif reply.status in ("held", "yes"):
         if reply.status == "held":
             hold.depth += 1
-        if call.has_written and not state.traits.renews:
+        if call.has_written and not state.traits.lease.renews:
             _renew(state, hold, call.began, state.time)
         # The server has granted the lost lock again, so a new hold begins.
         if hold.doubt == LOST and reply.worker in event.granted:

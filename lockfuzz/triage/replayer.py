@@ -67,23 +67,21 @@ class Replayer:
         return replace(outcome, reason=outcome.reason + remark)
 
     def _obstacle(self) -> str:
-        needed = {*self.finding.hazards}
+        needed, model = {*self.finding.hazards}, model_of(self.executor.traits)
         needed |= {name for name, hazard in HAZARDS.items() if any(map(hazard.is_in, self.finding.schedule))}
         for name in sorted(needed):
             if HAZARDS[name].needs_tracer and not self.executor.can_trace:
                 return f"it needs {name}, and tracing is denied ({self.executor.host.denial})"
             if not HAZARDS[name].fits(self.executor.traits):
-                return f"it needs {name}, which does not apply to this kind of {model_of(self.executor.traits).noun}"
-        if any(action.kind == LOOK for action in self.finding.schedule) and not self.executor.traits.has_observe:
+                return f"it needs {name}, which does not apply to this kind of {model.noun}"
+        if any(action.kind == LOOK for action in self.finding.schedule) and not model.race.has_observe:
             return "it needs --observe"
         return ""
 
     def _run(self, schedule: Schedule, start: Start | None = None, *, detailed: bool = False) -> Trial:
         """Once a race is fixed, one operation may wait for another, so that its result comes after the last step."""
         trial = self.executor.run(schedule, start=start, detailed=detailed)
-        is_waiting = any(not call.paused_at for call in trial.state.calls.values())
-        is_unfinished = self.executor.traits.is_race and (is_waiting or trial.state.journal.owed)
-        if is_unfinished and not trial.first_case(self.codes):
+        if trial.model.has_results_to_come(trial.state) and not trial.first_case(self.codes):
             return self.executor.run(schedule, start=start, detailed=detailed, to_its_end=True)
         return trial
 
@@ -119,7 +117,7 @@ class Replayer:
                 changes = [replace(action, file=name) for name in self._files_if_gone(schedule, position)]
             elif action.pause and action.pause.syscall == LINE:
                 # Any edit of the lock's code can shift its lines.
-                count = dict(self.executor.traits.lines).get(CALL_KINDS.get(action.kind, ""), 0)
+                count = dict(self.executor.traits.python.lines).get(CALL_KINDS.get(action.kind, ""), 0)
                 changes = _moves(action, [(Point(LINE, nth), Request(LINE)) for nth in range(1, count + 1)])
             elif action.pause or action.fault:
                 changes = _moves(action, self._points_if_gone(schedule, position))

@@ -18,10 +18,10 @@ class Clocks:
     def begin_at(self, wall: int) -> None:
         self._epoch, self._size = self._epoch._replace(wall=wall), 0
 
-    def ticking(self, *, is_race: bool) -> Clock:
-        """Runs of the same racing operations have their results compared, so each starts at the same time of day."""
+    def ticking(self, *, is_compared: bool) -> Clock:
+        """Runs whose results are compared all start at the same time of day."""
         epoch = Epoch.now()
-        return Clock(self._host.shared_clock, epoch._replace(wall=self._epoch.wall) if is_race else epoch)
+        return Clock(self._host.shared_clock, epoch._replace(wall=self._epoch.wall) if is_compared else epoch)
 
     def still(self, *, is_prepared: bool) -> tuple[Clock, Trace] | None:
         """Returns a still clock and an empty trace, or None if the files that `prepare` makes differ between runs."""

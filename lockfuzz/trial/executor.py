@@ -13,6 +13,7 @@ from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
+from lockfuzz.oracle.model import model_of
 from lockfuzz.trial.clocks import Clocks
 from lockfuzz.trial.judge import Judge
 from lockfuzz.trial.race_ending import end_the_race
@@ -135,7 +136,7 @@ class Executor:
         finally:
             trial.world.close()
             self.timing.saw_schedule(time.monotonic() - began)
-        if judged and self.traits.is_race and not trial.has_hung:
+        if judged and trial.state.journal.steps and not trial.has_hung:
             is_fresh = start is Start.FRESH and not self.launcher.runs.programs
             self._judge.judge(trial, self.traits, thorough=detailed, is_fresh=is_fresh)
 
@@ -181,7 +182,8 @@ class Executor:
         standing = self._clocks.still(is_prepared=self.launcher.has_prepare) if may_stand else None
         if may_stand and not standing:
             self.setup = replace(self.setup, needs_ticks=True)
-        clock, trace = standing or (self._clocks.ticking(is_race=traits.is_race), Trace(None, 0) if still else None)
+        is_compared = model_of(traits).is_judged_at_the_end
+        clock, trace = standing or (self._clocks.ticking(is_compared=is_compared), Trace(None, 0) if still else None)
         # The threads of a template process run in real time, and must not advance the virtual clock by reading it.
         clock.sees_every_reading = self.launcher.has_threads or bool(self.beside and self.beside.launcher.has_threads)
         scene = Scene(self.host, self.service, clock, Trace(None, 0, is_whole=True) if whole else trace)
@@ -287,9 +289,9 @@ class Executor:
 
     def _reset_sandbox(self) -> None:
         contents, traits = self.host.sandbox.contents, self.traits
-        if not (self.launcher.has_prepare or traits.is_race):
+        if (path_is := self.setup.calling.recipe.path_is) and not self.launcher.has_prepare:
             chooses_its_own_path = traits.medium.files and not traits.takes_path
-            contents.lay_out(self.setup.calling.recipe.path_is, usual_folders=chooses_its_own_path)
+            contents.lay_out(path_is, usual_folders=chooses_its_own_path)
         contents.reset()
         self.host.guard.files.reset()
         if self.launcher.has_prepare:

@@ -13,7 +13,7 @@ from lockfuzz.world.world import World
 
 def seconds_to_expire(traits: Traits) -> float:
     """Returns how far a jump in time must get before it may be cut short."""
-    lease = traits.seconds_to_expire if traits.is_race else traits.lease_seconds
+    lease = traits.lease.seconds or traits.lease.longest
     return lease and lease + GRACE
 
 

@@ -49,7 +49,7 @@ class Follower(Stepper):
             except Unknown:
                 return
             self.done += 1
-            if self.memory.traits.is_race and self.done >= run.planned > 0 and not at.judge.calling:
+            if at.judge.log and self.done >= run.planned > 0 and not at.judge.calling:
                 self.tree.judged.add((at.store, at.judge.log))
                 return
             # A random schedule would add many hidden stores that the search never meets.
@@ -88,7 +88,7 @@ class Follower(Stepper):
         worker, child = (name and WORKERS[self.slots[name]] for name in (action.worker, action.child))
         # A forgotten worker has no mind any more, and a racing operation is told its worker's real name.
         is_forgotten = is_used and worker not in at.judge.state.living
-        if is_forgotten or (self.memory.traits.is_race and worker != action.worker):
+        if is_forgotten or (at.judge.model.tells_names and worker != action.worker):
             raise Unknown
         return replace(action, worker=worker, child=child)
 

@@ -14,10 +14,9 @@ from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Death,
 from lockfuzz.data.target import SIGNALS, Traits
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS, SEMANTICS
 from lockfuzz.hazards.base import View
-from lockfuzz.hazards.calls import GRACE
+from lockfuzz.hazards.calls import seconds_before_a_probe
 from lockfuzz.oracle import transitions
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.oracle.journal import Journal
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS, Call, Hold, Sight, State, Step
 from lockfuzz.strategies.actions import changed_calls, keeps_time, next_actions, wait_for
@@ -63,12 +62,9 @@ class Offer:
         self.order = ""
         if kind in WITH_A_TURN:
             told = traits.entry if CALL_KINDS.get(kind) == "acquire" else kind
-            self.order = repr(replace(action, kind=told, worker=action.worker if traits.is_race else ""))
+            self.order = repr(replace(action, kind=told, worker=action.worker if judge.model.tells_names else ""))
         # All that decides how much time passes before the worker's turn, and after it.
-        self.before: Hashable = None
-        if kind == "probe" and (state.past.had_a_fault_or_pause or traits.is_race):
-            seconds = traits.seconds_to_expire + state.conditions.seconds_to_be_seen + GRACE
-            self.before = ("probe", seconds) if all(map(state.may_be_broken, state.holds)) else None
+        self.before = seconds_before_a_probe(state) if kind == "probe" else 0.0
         self.after: Hashable = None if self.order else (kind, action.seconds, action.thread)
         if kind == "wait":
             self.after = self.after, state.past.had_a_fault_or_pause
@@ -84,10 +80,10 @@ class Judges:
     def __init__(self, traits: Traits, *, knows_the_dead: bool) -> None:
         self._all: dict[Hashable, Judge] = {}
         self._knows_the_dead = knows_the_dead
-        state, checks = State(traits, Journal(frozenset())), model_of(traits).new_checks()
+        self.model = model_of(traits)
         # A leak shows in a count that grows over many steps. As state, that count would keep equal states apart.
-        checks = [each for each in checks if not INVARIANTS[each[0]].is_growth]
-        self.first = self.one_with(state, checks, Verifier(), ())
+        checks = [each for each in self.model.new_checks() if not INVARIANTS[each[0]].is_growth]
+        self.first = self.one_with(self.model.new_state(), checks, Verifier(), ())
 
     def one_with(self, state: State, checks: list[Any], verifier: Verifier, log: tuple[Hashable, ...]) -> "Judge":
         self._drop_what_cannot_matter(state)
@@ -102,19 +98,19 @@ class Judges:
         traits, now = state.traits, state.time
 
         def moved(time: float) -> float:
-            return round(time - now, 9) if traits.lease_seconds else 0.0
+            return round(time - now, 9) if traits.lease.seconds else 0.0
 
         timed: set[Hold | Call] = {*state.holds, *state.calls.values()}
         for each in timed.union(call.hold for call in state.calls.values() if call.hold):
             since = "renewed" if isinstance(each, Hold) else "began"
-            is_held_up = traits.renews and each.held_up_until >= getattr(each, since)
+            is_held_up = traits.lease.renews and each.held_up_until >= getattr(each, since)
             each.held_up_until = moved(each.held_up_until) if is_held_up else -math.inf
             setattr(each, since, moved(getattr(each, since)))
         for call in state.calls.values():
-            call.has_written &= bool(traits.lease_seconds)
-        state.past.last_change = max(round(state.past.last_change - now, 9), -traits.seconds_to_expire)
+            call.has_written &= bool(traits.lease.seconds)
+        state.past.last_change = max(round(state.past.last_change - now, 9), -traits.lease.seconds_to_expire)
         state.time, state.step = 0.0, Step(died=state.step.died if self._knows_the_dead else ())
-        state.past.had_a_pause &= not traits.is_race
+        state.past.had_a_pause &= not self.model.is_judged_at_the_end
         state.past.has_refused_a_writer &= traits.has_shared
         state.dead = state.dead[-1:] if self._knows_the_dead else ("",) * bool(state.dead)
 
@@ -128,6 +124,7 @@ class Judge:
         self, judges: Judges, state: State, checks: list[Any], verifier: Verifier, log: tuple[Hashable, ...]
     ) -> None:
         self._judges, self.state, self._checks, self._verifier = judges, state, checks, verifier
+        self.model = judges.model
         self.log = log  # For a race, all that its serial orders are made from.
         self.idle = _slots(name for name in state.living if not state.holds_or_calls(name))
         self.calling = tuple(WORKERS.index(name) for name, _ in state.calls)  # The oldest call comes first.
@@ -167,7 +164,7 @@ class Judge:
         changers = sorted(name for name in hazards if HAZARDS[name].plain)
         for action, hazard in next_actions(state, view.workers, hazards):
             # Where no time passes before it, a probe is an acquire. With no handler, SIGTERM is SIGKILL.
-            if action.kind == "probe" and (traits.is_race or not keeps_time(traits)):
+            if action.kind == "probe" and (self.model.is_judged_at_the_end or not keeps_time(traits)):
                 continue
             if action.how == "SIGTERM" and SIGNALS not in traits.uses:
                 continue
@@ -195,16 +192,12 @@ class Judge:
         due = verifier.due(state, event) if state.traits.has_work else []
         verifier.may_have_changed &= state.traits.has_work
         broken = tuple(code for code, check in checks if any(check(state, event)))
-        log = self.log
-        if state.traits.is_race:
-            log += (action,) if action.kind not in ("resume", "wait") else ()
-            ends = (each for each in event.replies if each.status != "paused")
-            log += (*((each.worker, each.status, each.result, each.faulted) for each in ends), *event.deaths)
+        log = self.log + self.model.gist_of(event)
         whole = [(reply.status, reply.descriptors) for call, reply in state.step.ended if call is state.step.started]
         is_idle_again = action.worker in self.state.living and action.worker in state.living
         load = whole[0] if whole and is_idle_again and not state.is_holding(action.worker) else None
         to_verify = tuple((name, *state.past.works_on(name)) for name in due)
-        follow_up = _follow_up(state, action)
+        follow_up = None if state.step.has_won or self.model.is_judged_at_the_end else _follow_up(state, action)
         return Ruling(self._judges.one_with(state, checks, verifier, log), broken, to_verify, follow_up, load)
 
 
@@ -215,8 +208,7 @@ def _follow_up(state: State, action: Action) -> Action | None:
         step = replace(refused[0], kind="probe", pause=None, fault=None)
     else:
         return None
-    is_needed = not (state.step.has_won or state.traits.is_race)
-    return step if is_needed and ACTION_KINDS[step.kind].applies(state, step) else None
+    return step if ACTION_KINDS[step.kind].applies(state, step) else None
 
 
 def _event(state: State, action: Action, said: Said, called_at: int, elapsed: int) -> Event:

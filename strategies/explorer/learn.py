@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from lockfuzz.data.target import Traits
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.comparison import Corrected
 from lockfuzz.strategies.explorer.follower import Follower
@@ -21,7 +22,7 @@ _MOST_LESSONS = 20  # A target whose tokens still surprise after this many lesso
 class Knowledge:
     def __init__(self, traits: Traits) -> None:
         self.tree = Tree()
-        self.tree.are_alike = not traits.is_race
+        self.tree.are_alike = not model_of(traits).tells_names
         self.memory = Memory(traits, self.tree)
         self.lessons = 0  # Counts the times that all which was worked out in memory has become void.
         self.corrections = 0  # Counts those, and the times that only a part has.

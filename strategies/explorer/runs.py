@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule
+from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.closings import Closings
 from lockfuzz.strategies.context import SearchContext
@@ -116,7 +117,7 @@ class Runner:
                 probe_until_won(trial.state, partial(take_step, trial), schedule[-1])
             # What the model has is searched in memory, so there a run needs no contenders to bring damage to light.
             is_modelled = follower.at and follower.at.store.shared and hazards <= self.promised & MODELLED
-            if is_modelled and not trial.state.traits.is_race:
+            if is_modelled and not trial.model.is_judged_at_the_end:
                 release_all(trial)
             else:
                 allowed = hazards if hazards <= self.promised else self._search.hazards
@@ -135,8 +136,8 @@ class Runner:
     def is_known_to_hold(self, schedule: Schedule, code: str) -> bool:
         """Returns whether the schedule can be played in memory, and does not break the invariant there."""
         knowledge = self.knowledge
-        is_unsure = knowledge.tree.varies or self.may_need_ticks or code == LEAK or self._executor.traits.is_race
-        if not knowledge.latest or is_unsure:
+        needs_a_real_run = code == LEAK or model_of(self._executor.traits).is_judged_at_the_end
+        if not knowledge.latest or knowledge.tree.varies or self.may_need_ticks or needs_a_real_run:
             return False
         try:
             return code not in play(knowledge, schedule)

@@ -114,7 +114,7 @@ class Stepper:
             actor, named = self.minds.get(slot), bool(action.worker) << max(slot, 0) | bool(action.child) << newcomer
             self.store = self.stores.changed(self.store, (action, actor and actor.node), named)
         if offer.before:
-            self._follow_a_plan(offer, offer.before, Phase.BEFORE)
+            self._follow_a_plan(offer, ("probe", offer.before), Phase.BEFORE)
         called_at = self.store.now - self._began
         if offer.is_a_birth or action.child:
             self._give_birth(newcomer, action.container, action.beside, is_forked=bool(action.child))
@@ -193,7 +193,7 @@ class Stepper:
         """Returns how much time a step lets pass if nobody waits or sleeps."""
         if offer.action.kind == "wait":
             raise Unknown
-        return round((offer.before[1] if isinstance(offer.before, tuple) else offer.action.seconds) * SECOND)
+        return round((offer.before or offer.action.seconds) * SECOND)
 
     def _move(self, slot: int, cause: Hashable, phase: Phase) -> Stop:
         stop = self._turn(self.minds[slot], cause, phase)

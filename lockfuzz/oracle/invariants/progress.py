@@ -31,7 +31,10 @@ class _FailedTries:
         if action.resource != self.resource or (self.worker != action.worker and self.worker in state.living):
             self.resource, self.failed, before = action.resource, 0, 0
         self.worker = action.worker
-        if state.past.had_a_fault_or_pause and state.time - state.past.last_change < state.traits.seconds_to_expire:
+        if (
+            state.past.had_a_fault_or_pause
+            and state.time - state.past.last_change < state.traits.lease.seconds_to_expire
+        ):
             return
         waited = waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold

@@ -173,6 +173,7 @@ class AccessLog:
         files = (each.file for event in history for each in event.syscalls)
         self.databases = {_SQLITE_SUFFIX.sub("", file) for file in files if _SQLITE_SUFFIX.search(file)}
         checker, acquires = Checker(traits, SEMANTICS), dict[Hold, TracedCall]()
+        self.model = checker.model
         for step, event in enumerate(history, 1):
             self._add(step, event)
             checker.add(event)

@@ -35,7 +35,7 @@ def call_name(log: AccessLog, call: TracedCall) -> str:
         return f"{who}'s background thread"
     if call.kind == BETWEEN_CALLS:
         return f"{who}'s exit handler" if action.kind in ("exit", "crash") else who
-    if log.traits.is_race:
+    if log.model.is_one_call_each:
         return f"the next run of {who}" if call.is_a_rerun else who
     return f"{who}'s {'held()' if call.kind == 'check' else call.kind}"
 

@@ -235,7 +235,7 @@ class Slice:
             self._keep_an_answer(_last(each for each in given if not each.changes) or _first(given))
         if call.status == "raised" and not (call.reply and call.reply.faulted):
             failures = [each for each in answers if each.is_refused or each.database]
-            self._keep_an_answer(_last(each for each in failures if each.giver or not log.traits.is_race))
+            self._keep_an_answer(_last(failures))
         changes = [each for each in call.accesses if each.alters]
         names = {each.name for each in self._kept}
         marks = [each for each in changes if each.name in names or each.syscall.file in names]

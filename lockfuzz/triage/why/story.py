@@ -83,11 +83,11 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
             yield after(call, call.step, "makes no system call")
         if is_notable and (words := ending(call)):
             yield after(call, call.last_step or len(log.history), words)
-    if log.traits.lease_seconds and len(log.holders) > 1 and not kept.windows:
+    if log.traits.lease.seconds and len(log.holders) > 1 and not kept.windows:
         first, *_, last = log.holders
         age = log.history[-1].time - log.history[first.step - 1].time
         if age < 1 and first.worker != last.worker and not any(e.call.kind == "release" for e in accesses):
-            words = f"{first.worker} has only just taken a lease of {log.traits.lease_seconds:g} s"
+            words = f"{first.worker} has only just taken a lease of {log.traits.lease.seconds:g} s"
             yield _Clause(last.step, -0.5, log.history[-1].time, None, words)
     for step, event in enumerate(log.history, 1):
         before = log.history[step - 2].time if step > 1 else 0
@@ -112,7 +112,7 @@ def _happening(log: AccessLog, event: Event) -> str:
 def _finished(log: AccessLog, step: int) -> set[str]:
     """In a race, a worker's process ends after its operation, which is not worth telling."""
     latest = {each.worker: each for each in log.calls if each.kind == "work" and each.step <= step}
-    return {name for name, call in latest.items() if log.traits.is_race and call.reply}
+    return {name for name, call in latest.items() if log.model.is_one_call_each and call.reply}
 
 
 def _losses(event: Event, untold: set[str]) -> Iterator[str]:
@@ -194,7 +194,7 @@ def _about_kernel_locks(log: AccessLog, access: Access) -> str:
 
 def _with_time(kept: Slice, clauses: list[_Clause]) -> Iterator[_Clause]:
     """Adds a sentence wherever time passes between two clauses, if time can matter."""
-    lease, now = kept.log.traits.lease_seconds, clauses[0].time if clauses else 0
+    lease, now = kept.log.traits.lease.seconds, clauses[0].time if clauses else 0
     for clause in clauses:
         is_a_renewal = clause.call and clause.call.kind == "beat" and clause.time - now < lease
         if clause.time - now >= 1 and (lease or "clock" in kept.case.hazards) and not is_a_renewal:
@@ -205,12 +205,12 @@ def _with_time(kept: Slice, clauses: list[_Clause]) -> Iterator[_Clause]:
 
 
 def _about_leases(log: AccessLog, then: _Clause, since: float) -> str:
-    lease = log.traits.lease_seconds
+    lease = log.traits.lease.seconds
     earlier = log.renewals[max(0, then.step - 2)]
     renewed = {name: log.renewals[then.step - 1].get(name, time) for name, time in earlier.items()}
     for name, time in renewed.items():
         if lease and since - time < sure_seconds(lease) <= then.time - time:
-            return f", so {name}'s lease of {lease:g} s runs out" + " with no renewal" * log.traits.renews
+            return f", so {name}'s lease of {lease:g} s runs out" + " with no renewal" * log.traits.lease.renews
     for name, time in renewed.items():
         if lease and then.time - time < sure_seconds(lease):
             return f", and {name}'s lease of {lease:g} s has not run out"
