@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lockfuzz.data.history import Syscall
-from lockfuzz.trial.footprints import Access, Footprint, accesses_in
+from lockfuzz.trial.footprints import Access, Footprint, accesses_in, listing_with
 from lockfuzz.trial.trial import Trial
 from lockfuzz.world.sandbox.baseline import walk
 
@@ -69,7 +69,7 @@ def _files_of(trial: Trial) -> _Files:
     files, clock = _Files({}, {}), trial.world.clock
     listings = defaultdict[str, list[str]](list)
     for path, status in walk(trial.world.sandbox.box).items():
-        listings[f"{os.path.dirname(path)}/"].append(path)
+        listings[listing_with(path)].append(path)
         content: Hashable = None
         if stat.S_ISLNK(status.st_mode):
             content = os.readlink(path)

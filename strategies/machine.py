@@ -8,6 +8,7 @@ Hypothesis switches some rules off in each example (swarm testing), which lets t
 
 from collections.abc import Callable
 from functools import partial
+from inspect import Parameter, Signature
 from typing import Any
 
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from lockfuzz.data.history import WORKERS
 from lockfuzz.oracle.invariants import INVARIANTS
-from lockfuzz.strategies.walk import HAZARD_RULES, RULES, Walk
+from lockfuzz.strategies.walk import HAZARD_RULES, PAUSE_AGAIN, RULES, Walk
 
 # A choice is drawn as a number of a fixed range, which has a meaning in every state.
 _NUMBER = st.integers(0, 4095)
@@ -45,10 +46,34 @@ def _idle_worker(machine: "LockRules") -> st.SearchStrategy[str]:
 workers = st.runner().flatmap(_idle_worker)
 
 
+_Rule = Callable[..., None]
+_ABOUT = {
+    "acquire_other": "Acquires a second, unrelated resource.",
+    "held": "Asks a holder whether it still has the lock.",
+    "wait": "Lets time pass for a call that waits.",
+    "pause": 'Begins a call and pauses it, as in `how="acquire: before flock"`.',
+    PAUSE_AGAIN: "Lets a paused call make `after` more system calls.",
+}
+
+
 class LockRules(RuleBasedStateMachine):
     """Applies its rules to the `walk` that a subclass sets. A rule that is called when it cannot apply does nothing."""
 
     walk: Walk
+    # The end of this module adds these rules, and one for each other hazard.
+    acquire_shared: _Rule
+    acquire_other: _Rule
+    held: _Rule
+    release: _Rule
+    raise_in_the_body: _Rule
+    wait: _Rule
+    exit: _Rule
+    pause: _Rule
+    pause_again: _Rule
+    resume: _Rule
+    crash: _Rule
+    corrupt: _Rule
+    unlink: _Rule
 
     @classmethod
     def is_as_built_in(cls, name: str) -> bool:
@@ -67,80 +92,10 @@ class LockRules(RuleBasedStateMachine):
     def acquire(self, worker: str) -> None:
         self.make("acquire", worker=worker)
 
-    @precondition(can("acquire_shared"))
-    @rule(worker=possible("acquire_shared"))
-    def acquire_shared(self, worker: str) -> None:
-        self.make("acquire_shared", worker=worker)
-
-    @precondition(can("acquire_other"))
-    @rule(worker=possible("acquire_other"))
-    def acquire_other(self, worker: str) -> None:
-        """Acquires a second, unrelated resource."""
-        self.make("acquire_other", worker=worker)
-
     @precondition(can("work"))
     @rule(worker=possible("work"))
     def work(self, worker: str) -> None:
         self.make("work", worker=worker, operation=0)
-
-    @precondition(can("held"))
-    @rule(worker=possible("held"))
-    def held(self, worker: str) -> None:
-        """Asks a holder whether it still has the lock."""
-        self.make("held", worker=worker)
-
-    @precondition(can("release"))
-    @rule(worker=possible("release"))
-    def release(self, worker: str) -> None:
-        self.make("release", worker=worker)
-
-    @precondition(can("raise_in_the_body"))
-    @rule(worker=possible("raise_in_the_body"))
-    def raise_in_the_body(self, worker: str) -> None:
-        self.make("raise_in_the_body", worker=worker)
-
-    @precondition(can("wait"))
-    @rule(worker=possible("wait"))
-    def wait(self, worker: str) -> None:
-        """Lets time pass for a call that waits."""
-        self.make("wait", worker=worker)
-
-    @precondition(can("exit"))
-    @rule(worker=possible("exit"))
-    def exit(self, worker: str) -> None:
-        self.make("exit", worker=worker)
-
-    @precondition(can("pause"))
-    @rule(worker=possible("pause"), how=possible("pause", "how"))
-    def pause(self, worker: str, how: str) -> None:
-        """Begins a call and pauses it, as in `how="acquire: before flock"`."""
-        self.make("pause", worker=worker, how=how)
-
-    @precondition(can("pause_again"))
-    @rule(worker=possible("pause_again"), after=possible("pause_again", "after"))
-    def pause_again(self, worker: str, after: int) -> None:
-        """Lets a paused call make `after` more system calls."""
-        self.make("pause_again", worker=worker, after=after)
-
-    @precondition(can("resume"))
-    @rule(worker=possible("resume"))
-    def resume(self, worker: str) -> None:
-        self.make("resume", worker=worker)
-
-    @precondition(can("crash"))
-    @rule(worker=possible("crash"), how=possible("crash", "how"))
-    def crash(self, worker: str, how: str) -> None:
-        self.make("crash", worker=worker, how=how)
-
-    @precondition(can("corrupt"))
-    @rule(file=possible("corrupt", "file"), how=possible("corrupt", "how"))
-    def corrupt(self, file: str, how: str) -> None:
-        self.make("corrupt", file=file, how=how)
-
-    @precondition(can("unlink"))
-    @rule(file=possible("unlink", "file"), how=possible("unlink", "how"))
-    def unlink(self, file: str, how: str) -> None:
-        self.make("unlink", file=file, how=how)
 
     def is_broken(self, code: str) -> bool:
         """Returns whether the last step broke the named invariant in a way that should fail the Hypothesis example."""
@@ -163,6 +118,9 @@ def _add_rule(name: str, fields: tuple[str, ...]) -> None:
     def make(self: LockRules, *values: object, **named: object) -> None:
         self.make(name, **dict(zip(fields, values, strict=False)), **named)
 
+    # Hypothesis gives the rule this signature, so that a wrong argument is a TypeError.
+    vars(make)["__signature__"] = Signature([Parameter(n, Parameter.POSITIONAL_OR_KEYWORD) for n in ("self", *fields)])
+    make.__doc__ = _ABOUT.get(name)
     strategies: dict[str, Any] = {field: possible(name, field) for field in fields}
     _add(name, make, rule(**strategies), precondition(can(name)))
 
@@ -179,10 +137,11 @@ def _add_invariant(code: str) -> None:
     _add(code, check, invariant(), precondition(is_broken))
 
 
-# The other hazards get rules of the same form, so that a new hazard or invariant needs no line here.
-for _name, _hazard_rule in HAZARD_RULES.items():
+# A new hazard or invariant needs no line here.
+_ARGUMENTS = {PAUSE_AGAIN: ("worker", "after")} | {name: each.drawn for name, each in HAZARD_RULES.items()}
+for _name in RULES:
     if not hasattr(LockRules, _name):
-        _add_rule(_name, _hazard_rule.drawn)
+        _add_rule(_name, _ARGUMENTS.get(_name, ("worker",)))
 for _invariant in INVARIANTS.values():
     if _invariant.new_check:
         _add_invariant(_invariant.name)

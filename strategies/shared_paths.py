@@ -13,7 +13,7 @@ from lockfuzz.data.history import Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.data.results import SharedPath
 from lockfuzz.data.words import count, joined
-from lockfuzz.trial.footprints import changed_names, footprint_of
+from lockfuzz.trial.footprints import changed_names, footprint_of, listing_with
 from lockfuzz.world.record.trace import Happening, Trace
 from lockfuzz.world.steps.workers import VERIFIER
 
@@ -73,7 +73,7 @@ class SharedPaths:
 
     def group_of_names(self, *files: str) -> str:
         """Does the same for a call that has yet to change the files with these short names."""
-        names = (*files, *(f"{os.path.dirname(each) or '.'}/" for each in files if each))
+        names = (*files, *map(listing_with, filter(None, files)))
         return next(filter(None, map(self._groups.get, names)), "")
 
     def is_shared(self, file: str) -> bool:
@@ -133,7 +133,7 @@ def _uses_in(call: Syscall) -> Iterator[tuple[str, str]]:
         for path in reversed(names):
             is_removed = call.name in ("unlink", "rmdir") or (call.name == "rename" and path == names[0])
             yield path, "removed" if is_removed else "replaced" if call.name == "rename" else "written"
-            yield f"{os.path.dirname(path)}/", "removed from" if is_removed else "added to"
+            yield listing_with(path), "removed from" if is_removed else "added to"
     elif call.name not in _NO_USE:
         yield call.paths[1], "written" if call.writes else "read" if call.name == "read" else "looked for"
 

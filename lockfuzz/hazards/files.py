@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 from lockfuzz.data.history import Action, File
 from lockfuzz.data.words import ordinal
@@ -27,16 +28,22 @@ def file_label(action: Action) -> str:
     return f"the {ordinal(action.namesake + 1)} {action.file}" if action.namesake else action.file
 
 
-def find_file(world: World, action: Action) -> tuple[str, os.stat_result] | None:
-    """Returns the path and status of the sandbox's file that the action names, or None if there is none.
+class Found(NamedTuple):
+    path: str
+    status: os.stat_result
+    name: str  # As a history has it.
+
+
+def find_file(world: World, action: Action) -> Found | None:
+    """Returns the sandbox's file that the action names, or None if there is none.
 
     A random name changes from run to run. So if no name matches exactly, a file is accepted whose name differs from
     the action's only as much as two random names would.
     """
-    files = sorted(world.sandbox.files(), key=lambda file: world.recorder.label(file[1].st_ino))
-    named = [(world.sandbox.name_of(path), (path, status)) for path, status in files]
-    same = [file for name, file in named if name == action.file]
-    alike = (file for name, file in named if _differ_by_chance(name, action.file))
+    files = [Found(path, status, world.sandbox.name_of(path)) for path, status in world.sandbox.files()]
+    files.sort(key=lambda file: world.recorder.label(file.status.st_ino))
+    same = [file for file in files if file.name == action.file]
+    alike = (file for file in files if _differ_by_chance(file.name, action.file))
     return next(iter(same[action.namesake :]) if same else alike, None)
 
 
@@ -60,12 +67,12 @@ class Tamper(ActionKind):
             storage.sync_everything()
         found = find_file(world, action)
         try:
-            if not found or not self.tamper(world, action.how, *found):
+            if not found or not self.tamper(world, action.how, found.path, found.status):
                 return None
         except PermissionError:
             return None
         world.files_changed()
-        return replace(action, file=world.sandbox.name_of(found[0]))
+        return replace(action, file=found.name)
 
     def tamper(self, world: World, how: str, path: str, status: os.stat_result) -> bool:
         """Changes the file at `path`. Returns False if this kind of change cannot be made to that file."""

@@ -27,8 +27,8 @@ class Peek(_WhileIdle):
         found = find_file(world, action)
         if found is None:
             return None
-        world.workers.order(action.worker, "peek", found[0])
-        return replace(action, file=world.sandbox.name_of(found[0]))
+        world.workers.order(action.worker, "peek", found.path)
+        return replace(action, file=found.name)
 
     def label(self, action: Action) -> str:
         return f"open and close {file_label(action)}"

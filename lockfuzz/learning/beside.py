@@ -11,10 +11,7 @@ def imports_from(executor: Executor, folder: str) -> bool:
     """Returns whether a worker that has called the lock has imported from `folder`, or cannot be asked."""
     with executor.trial() as trial:
         win(trial, "A")
-        return (
-            "A" not in trial.state.idle_workers
-            or trial.world.workers.order("A", "has_imported_from", folder) is not False
-        )
+        return "A" not in trial.state.idle_workers or trial.ask("A", "has_imported_from", folder) is not False
 
 
 def together(first: Setup, second: Setup) -> Setup:

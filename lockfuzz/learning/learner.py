@@ -167,7 +167,7 @@ class Learner:
             return [replace(alone, call="target", work=call)]
         self._adopt(Recipe(call, path_is=path_is))
         with self.executor.trial() as trial:
-            answer = trial.world.workers.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
+            answer = trial.ask("A", "inspect", trial.world.address_of(RESOURCES[0]))
         if answer is None:
             self.tried.append(f"{call}{context}: did not return, or ended its process")
             raise self._cannot_drive()
@@ -209,7 +209,7 @@ class Learner:
         notes_imports = (start or self.setup.start) is Start.FORKED and not self.target.command
         with self.executor.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
-            modules = set((notes_imports and trial.world.workers.order("A", "modules")) or ())
+            modules = set((notes_imports and trial.ask("A", "modules")) or ())
             first = win(trial, holders[0])
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting") and not self.target.ready
@@ -288,14 +288,14 @@ class Learner:
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
         if refused.status == "raised" and self.target.busy:
-            names = trial.world.workers.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
+            names = trial.ask(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
             if names:
                 raise UsageError(f"--busy names {names[0]!r}, which is no exception. A refusal raises {refused.error}.")
 
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
         """Notes what the worker's calls have imported, so that the template can import it once for all workers."""
         if worker in trial.state.idle_workers:
-            names, calling = trial.world.workers.order(worker, "modules") or (), self.setup.calling
+            names, calling = trial.ask(worker, "modules") or (), self.setup.calling
             late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
             calling = replace(calling, late_imports=tuple(late), uses_random=calling.uses_random or "random" in names)
             self.setup = replace(self.setup, calling=calling)

@@ -18,7 +18,7 @@ def what_its_acquire_did(executor: Executor) -> list[str]:
         folder = Path(trial.world.sandbox.pipes)
         # Only a Python worker must be told to write its output to a file. A command or a driver does so already.
         if executor.traits.is_in_python:
-            trial.world.workers.order("A", "write_output_to", str(folder / "worker.stderr"))
+            trial.ask("A", "write_output_to", str(folder / "worker.stderr"))
         status = win(trial, "A").status
         lines = [f"With no rival, its acquire {_ending(trial, status)}."]
         syscalls = (each for event in reversed(trial.history) for each in reversed(event.syscalls))

@@ -154,7 +154,7 @@ class RaceLearner:
         names = [each for each in self._executor.setup.calling.recipe.busy if not re.fullmatch(_NO_CLASS, each)]
         if names and not all(each.command for each in self._target.operations):
             with self._executor.trial(judged=False) as trial:
-                names = trial.world.workers.order("A", "unknown_exceptions", names, tuple(self._late_imports)) or []
+                names = trial.ask("A", "unknown_exceptions", names, tuple(self._late_imports)) or []
         if names:
             raise UsageError(f"--busy names {names[0]!r}, which is neither an exit status nor a known exception.")
 

@@ -65,9 +65,9 @@ def inspect_calls(executor: Executor) -> PythonCalls:
             call = Action(kind, "A", pause=_BEYOND_THE_LAST_LINE, fault=_BEYOND_THE_LAST_AWAIT, container=_CONTAINER)
             finish(trial, call)
             if "A" in trial.state.idle_workers:
-                lines[kind] = trial.world.workers.order("A", "count_lines") or 0
-                awaits[kind] = trial.world.workers.order("A", "count_awaits") or 0
-                is_async |= bool(trial.world.workers.order("A", "is_async"))
+                lines[kind] = trial.ask("A", "count_lines") or 0
+                awaits[kind] = trial.ask("A", "count_awaits") or 0
+                is_async |= bool(trial.ask("A", "is_async"))
         win(trial, "A")
         trial.step(Action("crash", "A", how="SIGKILL"))
         trial.step(Action("acquire", "B", container=_CONTAINER))

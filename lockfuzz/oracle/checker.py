@@ -30,8 +30,9 @@ class Case:
     history: History
     uses: tuple[frozenset[str], ...]  # The hazards of each step.
     hazards: frozenset[str]
-    blind_spot: str = ""  # Something beyond lockfuzz's control, such as a mapped file, which may be the only cause.
+    leak: str = ""  # What piles up, if anything does.
     operations: tuple[str, ...] = ()
+    blind_spot: str = ""  # Something beyond lockfuzz's control, such as a mapped file, which may be the only cause.
     comparison: tuple[str, ...] = ()  # What a race's operations would have given in each serial order.
     blamed: tuple[str, int] = ("", 0)  # The worker whose result the message names, and the step that gave it.
     setting: str = ""  # A sentence on which variants of the first action, such as NFS 3 or 4, the violation needs.
@@ -79,15 +80,16 @@ class Checker:
         self.uses.append(used)
         self.hazards |= used
         for code, check in self._checks:
-            for message in check(state, event):
-                self.cases.append(self.case_of(code, message))
+            for found in check(state, event):
+                message, leak = (found, "") if isinstance(found, str) else found
+                self.cases.append(self.case_of(code, message, leak))
         return event
 
-    def case_of(self, code: str, message: str) -> Case:
+    def case_of(self, code: str, message: str, leak: str = "") -> Case:
         # If the lock never sees the resource's name, that name would mean nothing to a user.
         if not self.state.traits.takes_path:
             message = message.replace(RESOURCES[0], self._name_of_the_lock())
-        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", self.model.operations)
+        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, leak, self.model.operations)
 
     def _name_of_the_lock(self) -> str:
         """Returns the key, row or advisory lock that the workers' requests name, if they name only one."""

@@ -3,7 +3,6 @@
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
@@ -13,7 +12,7 @@ _REPEATS_WITHOUT_GROWTH = 4
 
 def is_bounded(executor: Executor, case: Case) -> bool:
     """Repeats the last call or pair of calls. If growth goes on, a lock may still clean up after a day has passed."""
-    if not INVARIANTS[case.code].is_growth:
+    if not case.leak:
         return False
     last, before_it = case.schedule[-1], case.schedule[-2]
     cycle = (last,) if last.kind == before_it.kind else (before_it, last)

@@ -7,11 +7,11 @@ which is to the system call that acts on out-of-date information. All the points
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lockfuzz.data.history import LINE, Action, History, Point
+from lockfuzz.data.history import LINE, Action, Event, History, Point
 from lockfuzz.data.table import point_text
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.checker import Case
@@ -54,42 +54,43 @@ class Location:
         return replace(self, window=self.window | sites)
 
 
+def _with_calls(history: History) -> Iterator[tuple[Event, dict[tuple[str, int], Action]]]:
+    """Yields each event with the action that began the latest call of each worker and thread."""
+    calls = {}
+    for event in history:
+        if event.action.kind in CALL_KINDS:
+            calls[event.action.worker, event.action.thread] = event.action
+        yield event, calls
+
+
+def _doing(case: Case, call: Action | None) -> str:
+    if not call:
+        return "a call"
+    if case.operations:
+        return case.operations[call.operation].replace(";", ",")
+    return "background" if call.kind == "beat" else CALL_KINDS[call.kind]
+
+
 def location_of(case: Case) -> Location:
-    sites, doing = set(), {}
-    named = partial(_named, history=case.history)
-    for position, event in enumerate(case.history):
-        action = event.action
-        if action.kind in CALL_KINDS:
-            doing[action.worker, action.thread] = "background" if action.kind == "beat" else CALL_KINDS[action.kind]
-            if case.operations:
-                doing[action.worker, action.thread] = _operation_at(case, position)
+    sites, named = set(), partial(_named, history=case.history)
+    for event, calls in _with_calls(case.history):
         for reply in event.replies:
             if reply.at:
-                sites.add(f"{doing[reply.worker, reply.thread]} paused before {named(reply.at)}")
-        for syscall in event.syscalls:
-            if syscall.has_its_own_fault:
-                call = doing.get((syscall.worker, syscall.thread), "a call")
-                sites.add(f"{call} failed at {named(Point(syscall.name, 1, syscall.file))}")
+                sites.add(f"{_doing(case, calls[reply.worker, reply.thread])} paused before {named(reply.at)}")
+        for each in event.syscalls:
+            if each.has_its_own_fault:
+                call = calls.get((each.worker, each.thread))
+                sites.add(f"{_doing(case, call)} failed at {named(Point(each.name, 1, each.file))}")
     return Location(frozenset(sites), frozenset(sites))
 
 
-def _operation_at(case: Case, position: int) -> str:
-    """Returns the name of the operation that the step at `position` begins or resumes."""
-    worker, actions = case.schedule[position].worker, reversed(case.schedule[: position + 1])
-    call = next(each for each in actions if each.worker == worker and each.kind in CALL_KINDS)
-    return case.operations[call.operation].replace(";", ",")
-
-
 def faults_in(history: History) -> Faults:
-    found, doing = set(), {}
-    for event in history:
-        action = event.action
-        if action.kind in CALL_KINDS:
-            doing[action.worker, action.thread] = CALL_KINDS[action.kind], action.shared
-        for each in event.syscalls:
-            if each.has_its_own_fault and (each.worker, each.thread) in doing:
-                found.add((*doing[each.worker, each.thread], each.name in _READING_CALLS))
-    return frozenset(found)
+    return frozenset(
+        (CALL_KINDS[call.kind], call.shared, each.name in _READING_CALLS)
+        for event, calls in _with_calls(history)
+        for each in event.syscalls
+        if each.has_its_own_fault and (call := calls.get((each.worker, each.thread)))
+    )
 
 
 def _has_a_random_name(file: str, history: History) -> bool:
@@ -130,7 +131,8 @@ def with_latest_pauses(executor: Executor, case: Case, has_time: Callable[[], bo
                 break
             case, window = moved, window | location_of(moved).window
             if case.operations:
-                doing = _operation_at(case, position)
+                *_, (event, calls) = _with_calls(case.history[: position + 1])
+                doing = _doing(case, calls[event.action.worker, event.action.thread])
                 window |= {f"{doing} paused before {_named(each, case.history)}" for each in passed}
     if case is not first:
         # Where file names differ in each run, points that name them break nothing, and the old points stay.

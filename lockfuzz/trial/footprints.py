@@ -87,13 +87,13 @@ def footprint_of(call: Syscall) -> tuple[tuple[Hashable, ...], tuple[Hashable, .
         return (), () if call.name == "fsync" else (_Locks(call.inode),)
     looks: tuple[Hashable, ...] = (call.inode,) * bool(call.inode)
     if request.path or call.name == "stat":  # An open file's count of links tells whether it still has its name.
-        looks += tuple(name for path in paths for name in _names_on_the_way(path))
+        looks += tuple(name for path in paths for name in names_on_the_way(path))
     if call.name in ("listdir", "rmdir", "rename"):
         looks += (f"{paths[0]}/", f"{paths[1]}/")
     if not call.writes or call.name in _KEEP_THE_NAMES:
         return looks, (call.inode,) * call.writes
     named = changed_names(call)
-    return looks, (call.inode, *named, *(f"{os.path.dirname(path)}/" for path in named))
+    return looks, (call.inode, *named, *map(listing_with, named))
 
 
 def changed_names(call: Syscall) -> tuple[str, ...]:
@@ -103,7 +103,12 @@ def changed_names(call: Syscall) -> tuple[str, ...]:
     return call.paths[:2] if call.name == "rename" else call.paths[1:2]
 
 
+def listing_with(path: str) -> str:
+    """Returns what stands for the list of names in the path's folder."""
+    return f"{os.path.dirname(path) or '.'}/"
+
+
 @lru_cache(maxsize=1024)
-def _names_on_the_way(path: str) -> tuple[str, ...]:
+def names_on_the_way(path: str) -> tuple[str, ...]:
     folder = os.path.dirname(path)
-    return (*_names_on_the_way(folder), path) if folder != path else ()
+    return (*names_on_the_way(folder), path) if folder != path else ()

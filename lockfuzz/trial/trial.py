@@ -1,6 +1,7 @@
 """Runs one schedule step by step, and checks the invariants after each step."""
 
 from dataclasses import replace
+from typing import Any
 
 from lockfuzz.data.history import Action, Event, Schedule
 from lockfuzz.data.target import Traits
@@ -30,6 +31,10 @@ class Trial(Checker):
     @property
     def schedule(self) -> Schedule:
         return tuple(event.action for event in self.history)
+
+    def ask(self, worker: str, *order: object) -> Any:
+        """Gives a worker an order that is no step of the schedule. Returns its answer, or None if it gives none."""
+        return self.world.workers.order(worker, *order)
 
     def result_of(self, worker: str) -> str:
         """Returns the latest result of a worker's operation. For no worker, that of `observe`."""

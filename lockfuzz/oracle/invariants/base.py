@@ -2,13 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lockfuzz.data.history import Action, Event
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.state import Call, Hold, State
 
-# Looks at the state after a step, and gives a message for each violation.
-Check = Callable[[State, Event], Iterable[str]]
+DESCRIPTORS, FILES = "descriptors", "files"
+
+
+class Leak(NamedTuple):
+    message: str
+    of: str  # DESCRIPTORS or FILES.
+
+
+# Looks at the state after a step, and gives a message for each violation. That of a leak comes with what piles up.
+Check = Callable[[State, Event], Iterable[str | Leak]]
 
 LONG_WAIT = 60.0  # Seconds after which a call is taken to wait for ever. Virtual time costs only the extra polls.
 

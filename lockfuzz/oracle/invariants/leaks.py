@@ -6,7 +6,7 @@ from itertools import pairwise
 from operator import attrgetter
 
 from lockfuzz.data.history import CTRL_C, Event
-from lockfuzz.oracle.invariants.base import Invariant
+from lockfuzz.oracle.invariants.base import DESCRIPTORS, FILES, Invariant, Leak
 from lockfuzz.oracle.state import State
 
 # With fewer rises in a row, a cache that is filling up would look like a leak. More would lengthen every finding.
@@ -27,7 +27,7 @@ class _Growth:
         self.caller: object = None
         self.samples: list[_Sample] = []
 
-    def __call__(self, state: State, event: Event) -> Iterator[str]:
+    def __call__(self, state: State, event: Event) -> Iterator[Leak]:
         action = event.action
         if (
             len(state.step.ended) != 1
@@ -48,10 +48,11 @@ class _Growth:
         needed = _GROWTHS + state.traits.capacity - 1
         if len(self.samples) <= needed:
             return
-        for measure, what in (("descriptors", f"{action.worker}'s descriptors"), ("files", "the folder's files")):
+        for measure, what in ((DESCRIPTORS, f"{action.worker}'s descriptors"), (FILES, "the folder's files")):
             if counts := self._grown(measure, needed):
                 self.samples = []
-                yield f"Each repeat of the call adds to {what}: {counts[-1] - counts[0]} more after {needed} repeats."
+                more = counts[-1] - counts[0]
+                yield Leak(f"Each repeat of the call adds to {what}: {more} more after {needed} repeats.", measure)
 
     def _grown(self, measure: str, needed: int) -> list[int]:
         """Returns the latest counts if they rose in each of `needed` repeats of a cycle with the same outcomes."""

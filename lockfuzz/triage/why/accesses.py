@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePosixPath
 
 from lockfuzz.data.history import BACKGROUND, STORE, Action, Event, History, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.oracle.state import CALL_KINDS, Hold
+from lockfuzz.trial.footprints import listing_with, names_on_the_way
 
 BETWEEN_CALLS, OUTSIDE = "between calls", "outside"  # The kinds of a `TracedCall` that is no call of the target.
 _TELL_NOTHING = ("write", "close", "dup", "fsync", "seek", "truncate", "utime", "chmod", "corrupt", STORE)
@@ -132,7 +132,7 @@ class Access:
             return frozenset([] if self.is_incidental else [_UNNAMED, call.subject or _NAMED])
         if self.is_on_a_lock:
             return frozenset([("taken" if call.error else "lock", call.inode or self.name), self.name])
-        folders = (str(each) for each in PurePosixPath(call.file).parents if each.name)
+        folders = names_on_the_way(os.path.dirname(call.file))
         return self.things | {*folders, *[f"{call.file}/"] * (call.name in ("listdir", "rmdir"))}
 
     @cached_property
@@ -147,7 +147,7 @@ class Access:
         if not (self.creates or self.removes):
             return frozenset([call.inode or call.file])
         names = {call.file, self.name} if self.removes else {self.name}
-        listings = (f"{os.path.dirname(name) or '.'}/" for name in names)
+        listings = map(listing_with, names)
         return frozenset([*names, *listings, *[call.inode] * bool(call.inode and (self.creates or self.destination))])
 
     @property

@@ -15,6 +15,7 @@ from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.pause import PAUSE
 from lockfuzz.oracle.checker import Case
 from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.oracle.invariants.base import DESCRIPTORS
 from lockfuzz.triage.places import location_of
 from lockfuzz.triage.why.accesses import OUTSIDE, Access, AccessLog, TracedCall
 from lockfuzz.triage.why.windows import Window
@@ -46,7 +47,7 @@ class Slice:
             if not (name == "crash" and any(each.is_fatal for each in self.windows)):
                 self._find_turns(twin, focus=None)
         self._keep_faults()
-        if INVARIANTS[case.code].is_growth:
+        if case.leak:
             self._keep_what_piles_up()
         # From the break backwards, a call plays a part if it has given an answer to a later one that does.
         for call in reversed(self.log.calls):
@@ -214,7 +215,7 @@ class Slice:
         unclosed -= Counter(each.name for each in done if each.syscall.name == "close")
         remaining = {file.inode for file in self.log.history[-1].files}
         earlier = [each for each in done if each.call in self.log.calls[1:-2]]
-        if "descriptors" in self.case.message:
+        if self.case.leak == DESCRIPTORS:
             self.leak = _last(each for each in earlier if each.syscall.name == "open" and unclosed[each.name] > 2)
         else:
             self.leak = _last(each for each in earlier if each.creates and each.syscall.inode in remaining)

@@ -9,6 +9,7 @@ from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import AWAIT, LINE, LOOK, POWER_LOSS, STORE, Event
 from lockfuzz.data.words import duration, joined
 from lockfuzz.hazards import label_of
+from lockfuzz.oracle.invariants.base import DESCRIPTORS
 from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.oracle.transitions import sure_seconds
@@ -158,7 +159,7 @@ def _remark(kept: Slice, access: Access) -> str:
     if rivals and access.alters and access.call.kind == "release" and not access.syscall.injected:
         return f" while {rivals[0]} holds"
     if access is kept.leak:
-        return f", which nothing {'closes' if 'descriptors' in kept.case.message else 'deletes'}"
+        return f", which nothing {'closes' if kept.case.leak == DESCRIPTORS else 'deletes'}"
     return _about_kernel_locks(kept.log, access) if access.is_on_a_lock and not access.syscall.truth else ""
 
 
