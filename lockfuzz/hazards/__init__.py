@@ -44,14 +44,9 @@ def _hazards_in(action: Action) -> frozenset[str]:
 def _is_uneventful(state: State, event: Event) -> bool:
     """Returns whether the step was a single call with no fault and nothing else going on, as most steps are."""
     call = state.step.started
-    if (
-        not call
-        or call.kind == "beat"
-        or call.is_nested
-        or state.step.has_ended_a_lease
-        or state.calls
-        or state.conditions.cannot_lock
-    ):
+    if not call or call.kind == "beat" or call.is_nested or state.calls:
+        return False
+    if state.step.has_ended_a_lease or state.conditions.cannot_lock:
         return False
     return len(event.replies) == 1 and not event.replies[0].faulted and not event.deaths
 

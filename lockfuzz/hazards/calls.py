@@ -116,9 +116,8 @@ class Wait(ActionKind):
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         sleep = world.pacer.next_wake(world.workers.thread(action.worker, action.thread))
         lease = state.traits.lease.seconds_to_expire if state.past.had_a_fault_or_pause else 0
-        seconds = (
-            LONG_WAIT + 1 + lease + state.conditions.seconds_to_be_seen + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
-        )
+        delays = lease + state.conditions.seconds_to_be_seen
+        seconds = LONG_WAIT + 1 + delays + _SLEEPS_IN_A_WAIT * min(sleep, _LONGEST_SLEEP)
         timeout = state.traits.timeout_seconds
         polls = (MOST_POLLS if timeout else _POLLS_BEFORE_SKIPPING) + world.pacer.allowance.sleeps
         world.pass_time(max(seconds, timeout + 1), until_a_call_ends=True, exact_polls=polls)

@@ -231,12 +231,8 @@ def _is_free(state: State, resource: str) -> bool:
 
 
 def _admits_a_reader(state: State, reader: Action) -> bool:
-    if (
-        state.past.had_a_fault
-        or state.past.has_refused_a_writer
-        or state.conditions.cannot_lock
-        or state.is_holding(reader.worker)
-    ):
+    past = state.past
+    if past.had_a_fault or past.has_refused_a_writer or state.conditions.cannot_lock or state.is_holding(reader.worker):
         return False
     only_readers_call = all(
         call.kind == "acquire" and call.action.shared and not call.paused_at for call in state.calls.values()

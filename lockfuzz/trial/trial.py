@@ -64,10 +64,8 @@ class Trial(Checker):
 
     def _complete(self, event: Event) -> Event:
         """Adds the kernel locks now held, and any error from `verify`. Both are slow, so only when they are needed."""
-        state = self.state
-        if self.with_locks or (
-            len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in state.step.entered)
-        ):
+        state, entered = self.state, self.state.step.entered
+        if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in entered)):
             event = replace(event, locks=self.world.kernel_locks())
         if self._verifier and (complaint := self._verifier.after(self.world, state, event)):
             event = replace(event, complaint=complaint)

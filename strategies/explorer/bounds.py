@@ -134,9 +134,8 @@ class Allowance:
         action = call.action if call else offer.action
         if (call and call.has_met_a_fault) or action.fault or action.kind not in CALL_KINDS.keys() - {"probe"}:
             return []
-        if (
-            key := (node.request.outline, action.kind, action.thread, state.conditions.nfs_version)
-        ) not in self._errors:
+        key = node.request.outline, action.kind, action.thread, state.conditions.nfs_version
+        if key not in self._errors:
             view = View(state, (), [(Point(node.site.name), node.request)])
             faults = (each.get("fault") for name in self._failing for each in HAZARDS[name].changes(view, action))
             self._errors[key] = [each.error for each in faults if each and each.at.syscall == node.site.name]

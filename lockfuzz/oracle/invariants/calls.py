@@ -19,15 +19,13 @@ def _clean_calls(state: State, event: Event) -> Iterator[str]:
             where = f"in its {kinds[0]}" if kinds else "between calls"
             output = f" Its output: {' | '.join(map(str.strip, death.output))}" if death.output else ""
             yield f"{death.worker} dies {where}, with status {death.status}.{output}"
-    stuck = waited_in_vain(state, event)
-    if not stuck or state.conditions.cannot_lock or any(hold is not stuck.hold for hold in state.holds):
+    stuck, conditions = waited_in_vain(state, event), state.conditions
+    if not stuck or conditions.cannot_lock or any(hold is not stuck.hold for hold in state.holds):
         return
     if len(state.calls) == 1:
         if stuck.kind != "acquire" or stuck.hold:
             yield f"{_called(stuck)} waits, though nobody else holds or is in a call."
-    elif (
-        stuck.kind == "release" and state.traits.virtual_time and not state.conditions.stalled and _nothing_moves(event)
-    ):
+    elif stuck.kind == "release" and state.traits.virtual_time and not conditions.stalled and _nothing_moves(event):
         yield f"{_called(stuck)} and a contender wait for each other."
 
 

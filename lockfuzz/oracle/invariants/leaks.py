@@ -28,19 +28,14 @@ class _Growth:
         self.samples: list[_Sample] = []
 
     def __call__(self, state: State, event: Event) -> Iterator[Leak]:
-        action = event.action
-        if (
-            len(state.step.ended) != 1
-            or state.step.ended[0][0] is not state.step.started
-            or event.deaths
-            or _has_ctrl_c(event)
-        ):
+        action, step = event.action, state.step
+        if len(step.ended) != 1 or step.ended[0][0] is not step.started or event.deaths or _has_ctrl_c(event):
             self.caller = None
             return
         caller = action.worker, action.thread, action.slot, action.resource, action.alias
         if caller != self.caller:
             self.caller, self.samples = caller, []
-        call, reply = state.step.ended[0]
+        call, reply = step.ended[0]
         depth = sum(map(_depth, state.holds))
         what_happened = call.kind, action.shared, action.fault, reply.status, depth
         self.samples.append(_Sample(what_happened, reply.descriptors, len(event.files)))

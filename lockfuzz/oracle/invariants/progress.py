@@ -18,12 +18,8 @@ class _FailedTries:
         self.failed = 0
 
     def __call__(self, state: State, event: Event) -> Iterator[str]:
-        action, before = event.action, self.failed
-        if (
-            action.kind not in ("probe", "wait")
-            or state.step.has_won
-            or not state.is_open_to(_contender(state, action))
-        ):
+        action, before, step, past = event.action, self.failed, state.step, state.past
+        if action.kind not in ("probe", "wait") or step.has_won or not state.is_open_to(_contender(state, action)):
             self.failed, self.worker = 0, ""
             return
         # A contender may remember its refusals, so another one starts anew. Only a search that has forgotten the first
@@ -31,14 +27,11 @@ class _FailedTries:
         if action.resource != self.resource or (self.worker != action.worker and self.worker in state.living):
             self.resource, self.failed, before = action.resource, 0, 0
         self.worker = action.worker
-        if (
-            state.past.had_a_fault_or_pause
-            and state.time - state.past.last_change < state.traits.lease.seconds_to_expire
-        ):
+        if past.had_a_fault_or_pause and state.time - past.last_change < state.traits.lease.seconds_to_expire:
             return
         waited = waited_in_vain(state, event)
         in_vain = waited is not None and waited.kind == "acquire" and not waited.hold
-        refused = [call.action for call, reply in state.step.ended if reply.status == "busy"]
+        refused = [call.action for call, reply in step.ended if reply.status == "busy"]
         tries = sum(each.kind == "probe" and each.resource == action.resource for each in refused)
         self.failed += TRIES if in_vain else tries
         if before < TRIES <= self.failed:
