@@ -26,6 +26,7 @@ from hypothesis.stateful import initialize, precondition, rule, run_state_machin
 from lockfuzz.data.history import WORKERS
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.oracle.invariants import INVARIANTS
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.actions import MOST_WORKERS, next_actions
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.endings import conclude, release_all, take_step
@@ -91,7 +92,7 @@ class RandomWalks:
         for schedule in saved_schedules(search.settings.examples or (), search.hazards):
             if search.should_continue():
                 self.on_run(search.executor.run(schedule, still=True))
-        has_long_walks = search.settings.has_a_floor and not search.executor.traits.is_race
+        has_long_walks = search.settings.has_a_floor and not model_of(search.executor.traits).is_judged_at_the_end
         batches = chain(_SHORT_BATCHES * is_costly, cycle(_BATCHES if has_long_walks else _SHORT_BATCHES))
         for number, batch in enumerate(batches):
             _collect_garbage(everywhere=not number % _BATCHES_BETWEEN_FULL_COLLECTIONS)

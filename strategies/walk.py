@@ -18,6 +18,7 @@ from lockfuzz.data.table import point_text
 from lockfuzz.hazards import ACTION_KINDS, HAZARDS
 from lockfuzz.hazards.base import Hazard, View
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS, State
 from lockfuzz.strategies.actions import actions_of, changed_calls, keeps_time, ordinary_actions
 from lockfuzz.strategies.endings import Take, probe_until_won
@@ -177,7 +178,7 @@ class Walk:
         """
         self._ordinary, self._by_hazard, self._choices = None, {}, {}
         state = self.state
-        if not self._noted_step(action) or action.kind != "acquire" or action.pause or state.has_won:
+        if not self._noted_step(action) or action.kind != "acquire" or action.pause or state.step.has_won:
             return
         if not state.holds_on(action.resource) or action.shared:
             probe_until_won(state, self._noted_step, action)
@@ -211,7 +212,7 @@ class Walk:
 
     def _changed_calls(self, hazard: Hazard, worker: str, at: Point | None = None) -> Iterator[Choice]:
         state, paused = self.state, sum(bool(call.paused_at) for call in self.state.calls.values())
-        if (hazard.comes_after and not state.mount) or (hazard.name == PAUSE and paused >= _MOST_PAUSED and not at):
+        if hazard.name == PAUSE and paused >= _MOST_PAUSED and not at:
             return
         own = (each for (_, name), some in self._ordinary_actions().items() if name == worker for each in some)
         calls = [each for each in own if each.kind in CALL_KINDS]
@@ -229,7 +230,7 @@ class Walk:
         traits = self.state.traits
         name = traits.operations[call.operation] if traits.operations else call.kind
         if call.kind == "probe":
-            return f"{name if traits.is_race else 'acquire'}, once any lease has run out"
+            return f"{name if model_of(traits).operations else 'acquire'}, once any lease has run out"
         if call.how == BODY_RAISES:
             return "release, after its body has raised"
         return f"{name} shared" if call.shared else name

@@ -96,13 +96,13 @@ class Learner:
             notes = self._learn_traits(best)
             self._learn_background()
         if best.grade > Grade.NEVER_WINS and self._base.can_trace:
-            self._assume(**inspect_calls(self.executor))
+            self._assume(python=inspect_calls(self.executor))
         if self.work:
             self._try_work()
         if self.target.is_a_driver and best.grade is Grade.WORKS:
             driver.try_each_call(self.executor)
         self._base.timing.calibrate(best.seconds)
-        keeps_time = bool(best.waits or best.sleeps or self.traits.lease_seconds or notes)
+        keeps_time = bool(best.waits or best.sleeps or self.traits.lease.seconds or notes)
         needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
         needs_tracer |= bool(self.work or self.target.ready or self.target.argv or self.target.is_a_driver)
         needs_tracer |= self.traits.has_background
@@ -167,7 +167,7 @@ class Learner:
             return [replace(alone, call="target", work=call)]
         self._adopt(Recipe(call, path_is=path_is))
         with self.executor.trial() as trial:
-            answer = trial.world.workers.order("A", "inspect", trial.world.address_of(RESOURCES[0]))
+            answer = trial.ask("A", "inspect", trial.world.address_of(RESOURCES[0]))
         if answer is None:
             self.tried.append(f"{call}{context}: did not return, or ended its process")
             raise self._cannot_drive()
@@ -209,7 +209,7 @@ class Learner:
         notes_imports = (start or self.setup.start) is Start.FORKED and not self.target.command
         with self.executor.trial(start=start) as trial:
             *holders, contender = WORKERS[: self.traits.capacity + 1]
-            modules = set((notes_imports and trial.world.workers.order("A", "modules")) or ())
+            modules = set((notes_imports and trial.ask("A", "modules")) or ())
             first = win(trial, holders[0])
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting") and not self.target.ready
@@ -288,14 +288,14 @@ class Learner:
 
     def _check_busy_names(self, trial: Trial, refused: Reply) -> None:
         if refused.status == "raised" and self.target.busy:
-            names = trial.world.workers.order(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
+            names = trial.ask(refused.worker, "unknown_exceptions", self.setup.calling.recipe.busy)
             if names:
                 raise UsageError(f"--busy names {names[0]!r}, which is no exception. A refusal raises {refused.error}.")
 
     def _note_imports(self, trial: Trial, worker: str, before: set[str]) -> None:
         """Notes what the worker's calls have imported, so that the template can import it once for all workers."""
         if worker in trial.state.idle_workers:
-            names, calling = trial.world.workers.order(worker, "modules") or (), self.setup.calling
+            names, calling = trial.ask(worker, "modules") or (), self.setup.calling
             late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
             calling = replace(calling, late_imports=tuple(late), uses_random=calling.uses_random or "random" in names)
             self.setup = replace(self.setup, calling=calling)
@@ -338,11 +338,11 @@ class Learner:
             others = replace(again, slot=1), replace(again, thread=1)
             if traits.is_in_python and all(counts_nested_holds(executor, other) for other in others):
                 self._assume(process_wide=True)
-        if traits.lease_seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
+        if traits.lease.seconds or not traits.medium.clock or not (lease := measure_lease(executor)):
             return []
         if attempt.is_an_adapter and not traits.is_command:
             return [f"A dead holder's lock frees after about {lease:g} s. If this is a lease, declare lease_seconds."]
-        self._assume(lease_seconds=lease)
+        self._assume(lease=replace(traits.lease, seconds=lease))
         return []
 
     def _learn_background(self) -> None:
@@ -351,8 +351,8 @@ class Learner:
             return
         self._assume(has_background=True)  # Without this, the action that wakes the thread would be skipped.
         self._assume(has_background=acts_between_calls(self.executor))
-        if self.traits.lease_seconds and self.traits.medium.clock and type(self._declared.get("renews")) is not bool:
-            self._assume(renews=outlasts_its_lease(self.executor))
+        if self.traits.lease.seconds and self.traits.medium.clock and type(self._declared.get("renews")) is not bool:
+            self._assume(lease=replace(self.traits.lease, renews=outlasts_its_lease(self.executor)))
 
     def _about_real_files(self) -> str:
         """A lock with a fixed path refuses every worker for as long as a real process on this machine holds it."""

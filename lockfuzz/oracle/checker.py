@@ -6,6 +6,7 @@ from typing import Protocol
 
 from lockfuzz.data.history import RESOURCES, Action, Event, History, Schedule
 from lockfuzz.data.target import Traits
+from lockfuzz.oracle import transitions
 from lockfuzz.oracle.invariants import reported_as
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import State
@@ -29,8 +30,9 @@ class Case:
     history: History
     uses: tuple[frozenset[str], ...]  # The hazards of each step.
     hazards: frozenset[str]
-    blind_spot: str = ""  # Something beyond lockfuzz's control, such as a mapped file, which may be the only cause.
+    leak: str = ""  # What piles up, if anything does.
     operations: tuple[str, ...] = ()
+    blind_spot: str = ""  # Something beyond lockfuzz's control, such as a mapped file, which may be the only cause.
     comparison: tuple[str, ...] = ()  # What a race's operations would have given in each serial order.
     blamed: tuple[str, int] = ("", 0)  # The worker whose result the message names, and the step that gave it.
     setting: str = ""  # A sentence on which variants of the first action, such as NFS 3 or 4, the violation needs.
@@ -56,19 +58,21 @@ class Case:
 class Checker:
     def __init__(self, traits: Traits, semantics: Semantics) -> None:
         self.semantics = semantics
-        self.state = State(traits)
+        self.model = model_of(traits)
+        self.state = self.model.new_state()
         self.history: list[Event] = []
         self.uses: list[frozenset[str]] = []
         self.hazards: frozenset[str] = frozenset()
         self.cases: list[Case] = []
-        self._checks = model_of(traits).new_checks()
+        self._checks = self.model.new_checks()
 
     def add(self, event: Event, complete: Callable[[Event], Event] | None = None) -> Event:
         """`complete` adds slow details, such as kernel locks. It sees the new state, to tell if they are needed."""
         state, action = self.state, event.action
-        state.begin(action)
+        transitions.begin(state, action)
         self.semantics.mark(state, action)
-        state.finish(event)
+        transitions.finish(state, event)
+        self.model.keep_the_journal(state, event)
         if complete:
             event = complete(event)
         used = self.semantics.used_in(state, event)
@@ -76,16 +80,16 @@ class Checker:
         self.uses.append(used)
         self.hazards |= used
         for code, check in self._checks:
-            for message in check(state, event):
-                self.cases.append(self.case_of(code, message))
+            for found in check(state, event):
+                message, leak = (found, "") if isinstance(found, str) else found
+                self.cases.append(self.case_of(code, message, leak))
         return event
 
-    def case_of(self, code: str, message: str) -> Case:
-        traits = self.state.traits
-        names = traits.operations if traits.is_race else ()
-        if not traits.takes_path:  # The lock never sees the resource's name, so that name would mean nothing to a user.
+    def case_of(self, code: str, message: str, leak: str = "") -> Case:
+        # If the lock never sees the resource's name, that name would mean nothing to a user.
+        if not self.state.traits.takes_path:
             message = message.replace(RESOURCES[0], self._name_of_the_lock())
-        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, "", names)
+        return Case(code, message, tuple(self.history), tuple(self.uses), self.hazards, leak, self.model.operations)
 
     def _name_of_the_lock(self) -> str:
         """Returns the key, row or advisory lock that the workers' requests name, if they name only one."""

@@ -3,7 +3,6 @@
 from lockfuzz.data.history import Action, Schedule
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.trial.executor import Executor
 from lockfuzz.trial.trial import Trial
 
@@ -13,7 +12,7 @@ _REPEATS_WITHOUT_GROWTH = 4
 
 def is_bounded(executor: Executor, case: Case) -> bool:
     """Repeats the last call or pair of calls. If growth goes on, a lock may still clean up after a day has passed."""
-    if not INVARIANTS[case.code].is_growth:
+    if not case.leak:
         return False
     last, before_it = case.schedule[-1], case.schedule[-2]
     cycle = (last,) if last.kind == before_it.kind else (before_it, last)
@@ -36,6 +35,6 @@ def is_bounded(executor: Executor, case: Case) -> bool:
 def _repeat(trial: Trial, cycle: Schedule) -> int:
     """Returns the worker's descriptors plus the sandbox's files after one cycle, or -1 if its last call is stuck."""
     event = [trial.step(action) for action in cycle][-1]
-    if event is None or not trial.state.ended:
+    if event is None or not trial.state.step.ended:
         return -1
-    return trial.state.ended[0][1].descriptors + len(event.files)
+    return trial.state.step.ended[0][1].descriptors + len(event.files)

@@ -1,6 +1,7 @@
 """Runs one schedule step by step, and checks the invariants after each step."""
 
 from dataclasses import replace
+from typing import Any
 
 from lockfuzz.data.history import Action, Event, Schedule
 from lockfuzz.data.target import Traits
@@ -13,7 +14,7 @@ from lockfuzz.world.world import World
 
 def seconds_to_expire(traits: Traits) -> float:
     """Returns how far a jump in time must get before it may be cut short."""
-    lease = traits.seconds_to_expire if traits.is_race else traits.lease_seconds
+    lease = traits.lease.seconds or traits.lease.longest
     return lease and lease + GRACE
 
 
@@ -30,6 +31,10 @@ class Trial(Checker):
     @property
     def schedule(self) -> Schedule:
         return tuple(event.action for event in self.history)
+
+    def ask(self, worker: str, *order: object) -> Any:
+        """Gives a worker an order that is no step of the schedule. Returns its answer, or None if it gives none."""
+        return self.world.workers.order(worker, *order)
 
     def result_of(self, worker: str) -> str:
         """Returns the latest result of a worker's operation. For no worker, that of `observe`."""
@@ -59,8 +64,8 @@ class Trial(Checker):
 
     def _complete(self, event: Event) -> Event:
         """Adds the kernel locks now held, and any error from `verify`. Both are slow, so only when they are needed."""
-        state = self.state
-        if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in state.entered)):
+        state, entered = self.state, self.state.step.entered
+        if self.with_locks or (len(state.holds) > 1 and any(state.overlap(hold.by.resource) for hold in entered)):
             event = replace(event, locks=self.world.kernel_locks())
         if self._verifier and (complaint := self._verifier.after(self.world, state, event)):
             event = replace(event, complaint=complaint)

@@ -2,13 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lockfuzz.data.history import Action, Event
 from lockfuzz.data.words import joined
 from lockfuzz.oracle.state import Call, Hold, State
 
-# Looks at the state after a step, and gives a message for each violation.
-Check = Callable[[State, Event], Iterable[str]]
+DESCRIPTORS, FILES = "descriptors", "files"
+
+
+class Leak(NamedTuple):
+    message: str
+    of: str  # DESCRIPTORS or FILES.
+
+
+# Looks at the state after a step, and gives a message for each violation. That of a leak comes with what piles up.
+Check = Callable[[State, Event], Iterable[str | Leak]]
 
 LONG_WAIT = 60.0  # Seconds after which a call is taken to wait for ever. Virtual time costs only the extra polls.
 
@@ -39,6 +48,6 @@ def listed(holds: list[Hold]) -> str:
 def waited_in_vain(state: State, event: Event) -> Call | None:
     """Returns the call that this step waited for, if it had all the time it could need and still has not ended."""
     call = state.call_of(event.action) if event.action.kind == "wait" else None
-    if call is None or call.excused or state.ended or state.any_paused:
+    if call is None or call.excused or state.step.ended or state.any_paused:
         return None
-    return call if state.elapsed >= LONG_WAIT or not state.traits.virtual_time else None
+    return call if state.step.elapsed >= LONG_WAIT or not state.traits.virtual_time else None

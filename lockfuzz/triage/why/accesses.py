@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePosixPath
 
 from lockfuzz.data.history import BACKGROUND, STORE, Action, Event, History, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import SEMANTICS
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.oracle.state import CALL_KINDS, Hold
+from lockfuzz.trial.footprints import listing_with, names_on_the_way
 
 BETWEEN_CALLS, OUTSIDE = "between calls", "outside"  # The kinds of a `TracedCall` that is no call of the target.
 _TELL_NOTHING = ("write", "close", "dup", "fsync", "seek", "truncate", "utime", "chmod", "corrupt", STORE)
@@ -132,7 +132,7 @@ class Access:
             return frozenset([] if self.is_incidental else [_UNNAMED, call.subject or _NAMED])
         if self.is_on_a_lock:
             return frozenset([("taken" if call.error else "lock", call.inode or self.name), self.name])
-        folders = (str(each) for each in PurePosixPath(call.file).parents if each.name)
+        folders = names_on_the_way(os.path.dirname(call.file))
         return self.things | {*folders, *[f"{call.file}/"] * (call.name in ("listdir", "rmdir"))}
 
     @cached_property
@@ -147,7 +147,7 @@ class Access:
         if not (self.creates or self.removes):
             return frozenset([call.inode or call.file])
         names = {call.file, self.name} if self.removes else {self.name}
-        listings = (f"{os.path.dirname(name) or '.'}/" for name in names)
+        listings = map(listing_with, names)
         return frozenset([*names, *listings, *[call.inode] * bool(call.inode and (self.creates or self.destination))])
 
     @property
@@ -173,10 +173,11 @@ class AccessLog:
         files = (each.file for event in history for each in event.syscalls)
         self.databases = {_SQLITE_SUFFIX.sub("", file) for file in files if _SQLITE_SUFFIX.search(file)}
         checker, acquires = Checker(traits, SEMANTICS), dict[Hold, TracedCall]()
+        self.model = checker.model
         for step, event in enumerate(history, 1):
             self._add(step, event)
             checker.add(event)
-            acquires |= {hold: self.current[hold.by.worker, hold.by.thread] for hold in checker.state.entered}
+            acquires |= {hold: self.current[hold.by.worker, hold.by.thread] for hold in checker.state.step.entered}
             self.renewals.append({hold.by.worker: hold.renewed for hold in checker.state.holds})
             self.holding.append({hold.by.worker for hold in checker.state.holds if hold.is_sure})
         self.holders = [acquires[hold] for hold in checker.state.holds if hold.is_sure]
