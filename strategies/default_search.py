@@ -141,6 +141,6 @@ class DefaultSearch:
         self._finish(trial)
 
     def _finish(self, trial: Trial) -> None:
-        self.runner.may_need_ticks |= bool(trial.cases) and not trial.world.clock.is_still
+        self.runner.may_need_ticks |= bool(trial.cases) and not trial.is_still
         self._paths.learn(trial)
         self._search.finished(trial, self._share)

@@ -5,6 +5,7 @@ The *floor* is what every pass has covered. The *standard* is where a check with
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -111,6 +112,7 @@ class Goals:
         self._traits, self._model, self._hazards = traits, model_of(traits), tuple(sorted(hazards))
         usual, with_another_hazard = _LADDERS[self._model.noun]
         self._ladder = usual if MODELLED.issuperset(self._hazards) else with_another_hazard
+        self._goal = cache(self._fitted)  # The floor is asked for before every step of a long random schedule.
 
     def floor(self, cost: Cost) -> list[Goal]:
         """Returns the goals that a pass needs. Those of a costly lock are the first of those of a usual one."""
@@ -140,7 +142,7 @@ class Goals:
         claim = self._goal(_Rung(0, bounds.pauses, bounds.faults)).claim
         return Goal(replace(claim, workers=bounds.workers, calls=claim.calls or bounds.calls))
 
-    def _goal(self, rung: _Rung) -> Goal:
+    def _fitted(self, rung: _Rung) -> Goal:
         usable = [name for name in self._hazards if not rung.only or name in (PAUSE, rung.only)]
         size = rung.size if rung.only in usable else rung.size_without_it or rung.size
         pauses, faults = rung.pauses * (PAUSE in usable), rung.faults * any(name != PAUSE for name in usable)

@@ -6,6 +6,7 @@ has a lane of its own, and further lanes combine them.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 
 from lockfuzz.data.results import FURTHER, OTHER_HAZARDS, Claim, strongest
 from lockfuzz.hazards import HAZARDS
@@ -80,11 +81,13 @@ class Lanes:
     def __init__(self, search: SearchContext, runner: Runner, *, is_surveyed: bool) -> None:
         self._search, self._runner, self._traits = search, runner, search.executor.traits
         self._claims: set[Goal] = set()
+        self._covered: set[Goal] = set()  # Those that have been found to lie within a claim.
         self._lessons = 0
         self._modelled = search.hazards & search.promised & MODELLED
         self._goals = MainGoals(Goals(self._traits, self._modelled), search.settings.job, is_surveyed=is_surveyed)
         self.main = Lane(runner, lambda: self._goals.in_order(lambda: self.cost), self._claims)
         self._others: dict[str, Lane] = {}
+        self._goals_of = cache(partial(Goals, self._traits))
 
     @property
     def claims(self) -> tuple[Claim, ...]:
@@ -107,6 +110,7 @@ class Lanes:
         if self._lessons != self._runner.knowledge.lessons:  # A lesson makes every claim void.
             self._lessons = self._runner.knowledge.lessons
             self._claims.clear()
+            self._covered.clear()
 
     def below_the_floor(self) -> list[Lane]:
         """Lists a lane once for each goal that it lacks."""
@@ -166,7 +170,9 @@ class Lanes:
 
     def _goals_with(self, name: str) -> Goals:
         needed = {each for one in name.split() for each in (one, *HAZARDS[one].requires)}
-        return Goals(self._traits, {*needed, *self._modelled} & self._search.hazards)
+        return self._goals_of((self._modelled | needed) & self._search.hazards)
 
     def _has(self, goal: Goal) -> bool:
-        return any(each.covers(goal) for each in self._claims)
+        if goal not in self._covered and any(each.covers(goal) for each in self._claims):
+            self._covered.add(goal)
+        return goal in self._covered

@@ -156,8 +156,7 @@ class _Example(LockRules):
             if (limits := sorted(search.hazards - search.promised)) and not batch.is_long:
                 hazards += dict.fromkeys(limits[pick % len(limits)] for pick in picks)
             workers = WORKERS[: count + search.executor.traits.capacity - 1]
-            is_quick = not any(HAZARDS[name].needs_tracer for name in search.hazards)
-            trial = self._trial = self._stack.enter_context(search.executor.trial(quick=is_quick, still=not ticks))
+            trial = self._trial = self._stack.enter_context(search.executor.trial(still=not ticks))
             self.walk = Walk(trial.state, partial(take_step, trial), workers, hazards, walks.paths)
             self.walk.pace = Pace(is_long=batch.is_long)
             # A setting, such as an NFS mount, can only be a schedule's first action, where a rule would seldom put it.

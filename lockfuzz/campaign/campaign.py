@@ -143,7 +143,7 @@ class Campaign:
             sweep=self._floor(),
             spent=dict(counts.spent),
             blind_spots=spots,
-            operations=self.executor.traits.operations if self.executor.traits.is_race else (),
+            operations=model_of(self.executor.traits).operations,
             exercised=Exercised(
                 wins=counts.wins,
                 refusals=counts.refusals,

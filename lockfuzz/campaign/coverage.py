@@ -8,6 +8,7 @@ from lockfuzz.data.words import count, shortened
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.hazards.calls import MOST_WORKS
 from lockfuzz.hazards.pause import PAUSE
+from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.actions import MOST_WORKERS
 from lockfuzz.strategies.context import SearchContext
 from lockfuzz.strategies.default_search import MOST_CALLS_IN_MEMORY, MOST_MEGABYTES, DefaultSearch
@@ -32,7 +33,7 @@ def covered_by(exhaustive: Search) -> str:
 
 def bounds_of(context: SearchContext, search: DefaultSearch) -> Iterator[str]:
     traits, counts, claims = context.executor.traits, context.counts, search.lanes.claims
-    if traits.has_second_resource and not traits.is_race:
+    if traits.has_second_resource:
         yield "1 resource, and one try at a second"
     points = context.executor.host.points
     if points.focus:
@@ -42,7 +43,7 @@ def bounds_of(context: SearchContext, search: DefaultSearch) -> Iterator[str]:
     if points.private and (claims or counts.spent[RANDOM]):
         yield f"no pause or kill inside {', '.join(points.private)}, in which nothing was seen to be shared"
     if counts.waits:
-        if not traits.is_race and context.settings.search != "exhaustive":
+        if not model_of(traits).is_one_call_each and context.settings.search != "exhaustive":
             yield f"{MOST_WAITING} calls waiting at once"
         yield f"a pause or fault in a waiting call's first {FIRST_TURNS} polls of a step, or its last"
     if search.runner.knowledge.latest and search.runner.knowledge.latest.start and WALL_CLOCK in traits.uses:
@@ -68,7 +69,7 @@ def notes_on(context: SearchContext, search: DefaultSearch, usable: frozenset[st
     if any(not hazards <= context.promised for hazards in executor.undecided):
         yield f"{UNDECIDED} That schedule uses a hazard that is not promised."
     if traits.operations and PAUSE not in usable:
-        calls = "Operations" if traits.is_race else "Calls of a work that locks for itself"
+        calls = "Operations" if model_of(traits).operations else "Calls of a work that locks for itself"
         yield f"{calls} can overlap only with the hazard pause."
     if search.is_too_long_for_memory:
         yield f"An operation makes over {MOST_CALLS_IN_MEMORY:,} system calls, so only random schedules go further."

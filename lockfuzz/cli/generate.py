@@ -204,8 +204,8 @@ def _declarations(traits: Traits) -> Iterator[str]:
         yield "reentrant = True"
     if traits.process_wide:
         yield 'holder_is = "process"'
-    if traits.lease_seconds:
-        yield f"lease_seconds = {traits.lease_seconds:g}"
+    if traits.lease.seconds:
+        yield f"lease_seconds = {traits.lease.seconds:g}"
     if traits.capacity > 1:
         yield f"capacity = {traits.capacity}"
     if traits.needs:

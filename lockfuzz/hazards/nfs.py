@@ -31,8 +31,7 @@ class MountTheFolder(ActionKind):
         return not (state.living or state.dead or state.past.had_a_fault) and state.traits.medium.files
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        world.scene.close_the_storage()
-        world.scene.use_storage(Mount(world.host, world.recorder, self.options(action)))
+        world.scene.use_storage(Mount(world.scene, self.options(action)))
         world.workers.are_machines = True
         return action
 

@@ -56,13 +56,9 @@ class Zombie(ActionKind):
         return action.worker in state.step.died and not state.calls and len(state.step.ended) <= 1
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        pids = world.pids
-        if not (freed := pids.left_by(action.worker)):
+        if not (freed := world.pids.left_by(action.worker)):
             return None
-        zombie = _make_a_zombie(world.scene.tracer)
-        pids.stand_ins |= dict.fromkeys(freed, zombie)
-        if freed[0] in pids.starts:
-            pids.starts[zombie] = pids.starts[freed[0]]
+        world.pids.leave_as_a_zombie(freed, _make_a_zombie(world.scene.tracer))
         return action
 
 

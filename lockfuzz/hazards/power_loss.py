@@ -58,7 +58,7 @@ class PowerLoss(Hazard):
     is_asked_for_by = POWER_LOSS
 
     def equip(self, world: World) -> None:
-        world.scene.use_storage(Disk(world.host, world.recorder))
+        world.scene.use_storage(Disk(world.scene))
 
     def bounds(self, traits: Traits) -> list[str]:
         return ["power cuts that lose the unsynced data of all files, of none, or of one"]

@@ -36,8 +36,7 @@ def together(first: Setup, second: Setup) -> Setup:
         is_a_driver=ours.is_a_driver or theirs.is_a_driver,
         is_a_context=ours.is_a_context or theirs.is_a_context,
     )
-    needs_tracer = first.needs_tracer or second.needs_tracer
-    return replace(first, traits=traits, needs_tracer=needs_tracer, can_win=first.can_win and second.can_win)
+    return replace(first, traits=traits, can_win=first.can_win and second.can_win)
 
 
 def _of_both(ours: Lease, theirs: Lease) -> Lease:

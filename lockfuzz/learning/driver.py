@@ -122,7 +122,7 @@ def _first_line(executor: Executor) -> dict[str, Any]:
 
 
 def _channel(trial: Trial, name: str) -> DriverChannel:
-    worker = next(each for each in reversed(trial.world.recorder.workers.values()) if each.name == name)
-    channel = worker.threads[0].channel
+    worker = trial.world.pids.latest_named(name)
+    channel = worker and worker.threads[0].channel
     assert isinstance(channel, DriverChannel)
     return channel

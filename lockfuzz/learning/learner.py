@@ -102,13 +102,9 @@ class Learner:
         if self.target.is_a_driver and best.grade is Grade.WORKS:
             driver.try_each_call(self.executor)
         self._base.timing.calibrate(best.seconds)
-        keeps_time = bool(best.waits or best.sleeps or self.traits.lease.seconds or notes)
-        needs_tracer = keeps_time or best.grade < Grade.WORKS or self._base.service is not None
-        needs_tracer |= bool(self.work or self.target.ready or self.target.argv or self.target.is_a_driver)
-        needs_tracer |= self.traits.has_background
         if not self.work and (unused := unused_work(self.facts)):
             notes.append(unused)
-        setup = replace(self.setup, needs_tracer=needs_tracer, can_win=best.grade is not Grade.NEVER_WINS)
+        setup = replace(self.setup, can_win=best.grade is not Grade.NEVER_WINS)
         return Learned(setup, best.waits, tuple(notes), tuple(self.doubts))
 
     def _choose(self) -> Attempt:

@@ -12,7 +12,6 @@ class Reason(Enum):
     """Each value completes a sentence that starts with the invariant."""
 
     FLAKY = "broke once, but not every time its schedule was run again."
-    UNTRACED = "broke once without the tracer, but not every time: with the tracer, its schedule does not break."
     NO_TIME = "broke in one more schedule, which the budget left no time to confirm. Raise --budget."
     NOT_REPLAYED = "is known from an earlier run, but the budget ended before it was replayed. Raise --budget."
     UNSURE_REPLAY = "is known from an earlier run, but its replay was inconclusive."

@@ -52,7 +52,7 @@ class Triage:
 
     def offer(self, trial: Trial) -> None:
         """A search must offer each schedule once, even one that breaks nothing, because each earns credit."""
-        for case in self._without_shortcuts(trial):
+        for case in self._on_a_ticking_clock(trial):
             self.consider(case)
         is_a_limit = not trial.hazards <= self._known.promised
         self._credit[is_a_limit] += _SHARE_OF_SCHEDULES
@@ -116,14 +116,8 @@ class Triage:
         self._known.add(replace(case, setting=setting), location or location_of(case), minimal=minimal)
         self._on_confirmed()
 
-    def _without_shortcuts(self, trial: Trial) -> list[Case]:
-        """Returns the trial's cases. If a new one showed on a still clock or with no tracer, it is run without that."""
-        if not self._executor.can_trace or all(self._known.has(case.key) for case in trial.cases):
-            return trial.cases
-        if trial.world.traced:
-            return self._executor.recheck(trial) if trial.world.clock.is_still else trial.cases
-        cases, only_untraced = self._executor.retrace(trial)
-        for case in only_untraced:
-            if not self._known.may_explain(case):
-                self.ledger.enter(case.key, Reason.UNTRACED)
-        return cases
+    def _on_a_ticking_clock(self, trial: Trial) -> list[Case]:
+        """Returns the trial's cases. If a new one showed on a still clock, the schedule is run again without that."""
+        if trial.is_still and not all(self._known.has(case.key) for case in trial.cases):
+            return self._executor.recheck(trial)
+        return trial.cases

@@ -11,7 +11,6 @@ from lockfuzz.data.history import Action, BlindSpot, History, Schedule
 from lockfuzz.data.target import Traits
 from lockfuzz.hazards import HAZARDS
 from lockfuzz.oracle.checker import Case
-from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.oracle.model import model_of
 from lockfuzz.trial.clocks import Clocks
@@ -45,7 +44,6 @@ class Setup:
     traits: Traits = field(default_factory=Traits)
     calling: Calling = field(default_factory=Calling)
     start: Start = Start.FORKED
-    needs_tracer: bool = True  # If true, even a schedule with no pause or fault must be traced.
     # True if the lock may behave differently on a clock that stands still between sleeps and jumps.
     needs_ticks: bool = False
     can_win: bool = True  # False if no acquire succeeded while lockfuzz learned how to call the target.
@@ -59,10 +57,10 @@ class Beside(NamedTuple):
 
 
 class Executor:
-    """May save time by forking workers after a single import of the target, or by running without the tracer.
+    """Saves time by forking workers after a single import of the target, and by letting the clock stand still.
 
-    It gives up such a shortcut only when a run shows that the shortcut changes what the lock does. No other code
-    changes its `setup`.
+    It gives up either shortcut only when a run shows that it changes what the lock does. No other code changes its
+    `setup`.
     """
 
     def __init__(
@@ -91,7 +89,7 @@ class Executor:
 
     @property
     def can_trace(self) -> bool:
-        return not self.host.denial
+        return self.host.can_trace
 
     @property
     def blind_spots(self) -> tuple[BlindSpot, ...]:
@@ -110,7 +108,6 @@ class Executor:
         *,
         start: Start | None = None,
         detailed: bool = False,
-        quick: bool = False,
         judged: bool = True,
         seeds: int = 0,
         still: bool = False,
@@ -119,14 +116,13 @@ class Executor:
     ) -> Iterator[Trial]:
         """Yields a `Trial` on which the caller runs one schedule step by step, and cleans up afterwards.
 
-        `detailed` adds source lines and kernel locks to the history. `quick` leaves the tracer out if the lock behaves
-        the same without it. With `judged`, the results of racing operations are checked afterwards against running the
-        operations one at a time. Each value of `seeds` gives the workers other random numbers. With `still`, the run
-        has a trace, and its clock stands still if the lock allows it and `ticks` is false. With `whole`, it has a
-        whole trace and a ticking clock.
+        `detailed` adds source lines and kernel locks to the history. With `judged`, the results of racing operations
+        are checked afterwards against running the operations one at a time. Each value of `seeds` gives the workers
+        other random numbers. With `still`, the run has a trace, and its clock stands still if the lock allows it and
+        `ticks` is false. With `whole`, it has a whole trace and a ticking clock.
         """
         began = time.monotonic()
-        trial = self._begin(start, seeds, detailed=detailed, quick=quick, still=still, ticks=ticks, whole=whole)
+        trial = self._begin(start, seeds, detailed=detailed, still=still, ticks=ticks, whole=whole)
         self.schedules += 1
         try:
             yield trial
@@ -163,16 +159,15 @@ class Executor:
         return results
 
     def _begin(
-        self, start: Start | None, seeds: int, *, detailed: bool, quick: bool, still: bool, ticks: bool, whole: bool
+        self, start: Start | None, seeds: int, *, detailed: bool, still: bool, ticks: bool, whole: bool
     ) -> Trial:
-        traits, setup = self.traits, self.setup
-        traced = self.can_trace and not (quick and self._can_do_without_tracer())
+        traits, setup, traced = self.traits, self.setup, self.can_trace
         lines = detailed and traced
 
         def start_worker(is_beside: bool, worker: Worker) -> tuple[AnyChannel, Greeting]:
             launcher, own = self.beside if is_beside and self.beside else (self.launcher, setup)
             number = worker.number + seeds * _SEEDS_FOR_A_RUN
-            return launcher.start_worker(own.calling, start or own.start, number, worker, traced=traced, lines=lines)
+            return launcher.start_worker(own.calling, start or own.start, number, worker, lines=lines)
 
         self._reset_sandbox()
         # A still clock starts at the same moment in every run, which soon is in the past. So it cannot serve a lock
@@ -191,7 +186,7 @@ class Executor:
         # Random bytes that repeat would be no secret, and no unique key, to a server of the user's own.
         first_seed = None if self.launcher.allows_a_server else seeds * _SEEDS_FOR_A_RUN
         births = Births(start_worker, first_seed, self.launcher.keeps_real_start)
-        world = World(scene, births, self.timing.allowance(in_full=detailed), traced=traced)
+        world = World(scene, births, self.timing.allowance(in_full=detailed))
         for name in self.may_use if traced else ():
             HAZARDS[name].equip(world)
         return Trial(world, traits if traced else replace(traits, virtual_time=False), with_locks=lines)
@@ -219,7 +214,6 @@ class Executor:
         until: str = "",
         start: Start | None = None,
         detailed: bool = False,
-        quick: bool = False,
         to_its_end: bool = False,
         still: bool = False,
     ) -> Trial:
@@ -228,7 +222,7 @@ class Executor:
             name for name, hazard in HAZARDS.items() if hazard.is_asked_for_by and any(map(hazard.is_in, schedule))
         }
         judged = until in ("", SERIALIZABLE)
-        with self.trial(start=start, detailed=detailed, quick=quick, judged=judged, still=still) as trial:
+        with self.trial(start=start, detailed=detailed, judged=judged, still=still) as trial:
             for action in schedule:
                 trial.step(action)
                 if until and trial.first_case([until]):
@@ -241,25 +235,6 @@ class Executor:
         self, schedule: Schedule, code: str, *, start: Start | None = None, detailed: bool = False
     ) -> Case | None:
         return self.run(schedule, until=code, start=start, detailed=detailed).first_case([code])
-
-    def retrace(self, untraced: Trial) -> tuple[list[Case], list[Case]]:
-        """Runs a schedule again with the tracer, after it has run without one.
-
-        Returns the violations of the traced run, and the violations that appear only without the tracer. If any
-        violation is missing from the traced run, all later schedules are traced.
-        """
-        traced = self.run(untraced.schedule)
-        codes = {case.code for case in traced.cases}
-        missing = [case for case in untraced.cases if case.code not in codes]
-        if not missing:
-            return traced.cases, []
-        self.setup = replace(self.setup, needs_tracer=True)
-        # The lack of a tracer can itself cause a violation: a worker may then not signal another or create files
-        # outside the sandbox, and a step may end before a sleeping call wakes.
-        if self.host.guard.has_needed_the_tracer:
-            return traced.cases, []
-        has_slept = any(reply.status == "waiting" for event in untraced.history for reply in event.replies)
-        return traced.cases, [case for case in missing if INVARIANTS[case.code].is_overlap or not has_slept]
 
     def blames_forking(self, case: Case) -> bool:
         """Returns whether the violation occurs only in workers that were forked after one shared import of the target.
@@ -277,15 +252,6 @@ class Executor:
         if self.beside:
             self.beside = self.beside._replace(setup=replace(self.beside.setup, start=start))
         return True
-
-    def _can_do_without_tracer(self) -> bool:
-        host = self.host
-        reaches_outside = (
-            host.guard.has_needed_the_tracer or host.guard.files.redirects_any_path or host.machine_wide_names
-        )
-        if self.setup.needs_tracer or reaches_outside or self.blind_spots:
-            return False
-        return self.launcher.spawner.can_do_without_tracer()
 
     def _reset_sandbox(self) -> None:
         contents, traits = self.host.sandbox.contents, self.traits

@@ -29,6 +29,10 @@ class Trial(Checker):
         self._verifier = Verifier() if traits.has_work else None
 
     @property
+    def is_still(self) -> bool:
+        return self.world.clock.is_still
+
+    @property
     def schedule(self) -> Schedule:
         return tuple(event.action for event in self.history)
 

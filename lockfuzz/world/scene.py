@@ -43,7 +43,8 @@ class Scene:
         self.blind_spots, self.uses = host.blind_spots, host.uses
         self.pids = Pids(clock)
         self.sockets = Sockets()
-        self.recorder = Recorder(host, clock, self.pids.workers, trace)
+        self.recorder = Recorder(clock, trace)
+        self.mapped: dict[int, Worker] = {}  # The first worker that mapped each file into memory, by the file's label.
         self.storage: Storage | None = None  # None for a local disk that never loses power.
         self.always_failing: dict[str, str] = {}  # The error that each system call of this name gives.
         self.shortage = ""  # Says which call first failed because the machine ran out of something.
@@ -54,6 +55,7 @@ class Scene:
         self.listings: dict[tuple[int, int], deque[bytes]] = {}
 
     def use_storage(self, storage: Storage) -> None:
+        self.close_the_storage()
         self.storage, self.recorder.on_record = storage, storage.note
 
     def close_the_storage(self) -> None:

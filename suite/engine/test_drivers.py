@@ -135,7 +135,7 @@ def test_a_drivers_pid_and_descriptors_are_followed_however_it_is_started(form):
 @slow
 def test_a_driver_renews_its_lease_in_the_background():
     run = run_schedule(None, acquire("A"), step("clock", seconds=100), acquire("B"), driver=driver("Renews"))
-    assert run.traits.renews
+    assert run.traits.lease.renews
     assert run.traits.has_background
     assert run.said[-1] == "B busy"
 

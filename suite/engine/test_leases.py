@@ -32,7 +32,7 @@ def test_a_lease_counts_from_the_start_of_its_call():
 @pytest.mark.parametrize(("name", "renews"), [("WritesItsExpiry", False), ("Renews", True), ("RenewsInATask", True)])
 def test_whether_a_lease_renews_in_the_background_is_learned(name, renews):
     run = run_schedule(lease(name), A, clock(100), B)
-    assert run.traits.renews == renews
+    assert run.traits.lease.renews == renews
     assert run.traits.has_background == renews
     assert (run.said[-1], run.broken) == ("B busy" if renews else "B held", [])
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockfuzz.data.history import Death, Event, KernelLock, Point, Reply, Syscall
-from lockfuzz.data.target import Traits
+from lockfuzz.data.target import Lease, Traits
 from lockfuzz.hazards import ACTION_KINDS, SEMANTICS
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.triage.reducer import Reducer
@@ -114,9 +114,9 @@ def test_frees_up_breaks_at_the_third_refusal_and_not_before():
 def test_a_lease_counts_from_the_last_write_and_must_be_breakable_after():
     beat = Syscall("A", "utime", "app.db.lock", "ok", time=20, writes=True)
     jump, later = Event(step("clock", seconds=40), 40), replace(B_HOLDS, time=40)
-    assert judged(A_HOLDS, jump, later, lease_seconds=30) == []
-    assert judged(A_HOLDS, replace(jump, syscalls=(beat,)), later, lease_seconds=30) == ["one-holder"]
-    assert judged(A_HOLDS, jump, *REFUSALS, lease_seconds=30) == ["frees-up"]
+    assert judged(A_HOLDS, jump, later, lease=Lease(30)) == []
+    assert judged(A_HOLDS, replace(jump, syscalls=(beat,)), later, lease=Lease(30)) == ["one-holder"]
+    assert judged(A_HOLDS, jump, *REFUSALS, lease=Lease(30)) == ["frees-up"]
 
 
 @pytest.mark.parametrize(("inode", "codes"), [(2, ["one-holder"]), (1, ["one-holder", "one-holder-per-inode"])])

@@ -11,11 +11,11 @@ from lockfuzz.data.constants import O_PATH
 from lockfuzz.data.exchange import OK, Answer, Request, Status
 from lockfuzz.data.history import Action, Point
 from lockfuzz.data.target import Traits
+from lockfuzz.oracle.state import Sight
 from lockfuzz.strategies.explorer import model
 from lockfuzz.strategies.explorer.learn import Knowledge
 from lockfuzz.strategies.explorer.renaming import Vocabulary
 from lockfuzz.strategies.explorer.steps import Mode, Phase
-from lockfuzz.strategies.explorer.stores import Sight
 from lockfuzz.strategies.explorer.turns import Item, RealStep, Run, Turn
 
 slow = pytest.mark.slow

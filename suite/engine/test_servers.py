@@ -88,7 +88,7 @@ class TestRedis:
 
     def test_a_thread_that_wakes_often_but_never_renews_does_not_keep_a_lease_from_ending(self):
         run = run_schedule(kept("OnlyTicks"), A, step("clock", seconds=12), B)
-        assert not run.traits.renews
+        assert not run.traits.lease.renews
         assert run.said[-1] == "B held"
         assert run.broken == []
 

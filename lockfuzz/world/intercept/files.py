@@ -173,7 +173,7 @@ def note_mapping(scene: Scene, task: Task, spec: Spec, arguments: Entry) -> None
     if not sqlite.is_a_database_or_its_index(file.path):
         label, name = scene.recorder.label(file.inode()), scene.sandbox.name_of(file.path)
         scene.blind_spots.note_a_possible_cause(name, task.tid)
-        if scene.recorder.mapped.setdefault(label, task.worker) is not task.worker:
+        if scene.mapped.setdefault(label, task.worker) is not task.worker:
             scene.blind_spots.note(MAPPED_FILE, name, task.tid)
 
 
@@ -310,7 +310,7 @@ def _on_the_real_file(scene: Scene, call: FileCall) -> Running:
     has_an_outage = task.worker and task.worker.has_an_outage and not scene.service
     if has_an_outage and needs_a_writable_disk(request, exists=status is not None):
         call.error = task.fail_with("EROFS", OUTAGE)
-    if recorder.mapped and recorder.mapped.get(recorder.label(call.inode), task.worker) is not task.worker:
+    if scene.mapped and scene.mapped.get(recorder.label(call.inode), task.worker) is not task.worker:
         scene.blind_spots.note(MAPPED_FILE, scene.sandbox.name_of(call.file.path), tid)
     if status and not (call.error or call.ruling) and (sure := _sure_result(clock, call, status, handle)) is not None:
         if sure:

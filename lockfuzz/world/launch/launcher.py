@@ -198,9 +198,7 @@ class Launcher:
 
     def _template(self, calling: Calling, start: Start) -> Interpreter:
         if start not in self._templates:
-            self._keep(
-                self._start_interpreter(calling, imports=start is Start.FORKED), start
-            )
+            self._keep(self._start_interpreter(calling, imports=start is Start.FORKED), start)
         return self._templates[start]
 
     def _keep(self, template: Interpreter, start: Start) -> None:

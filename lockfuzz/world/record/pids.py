@@ -26,9 +26,17 @@ class Pids:
     def all(self) -> list[int]:
         return [pid for worker in self.workers.values() for pid in (worker.pid, *worker.helpers)]
 
+    def latest_named(self, name: str) -> Worker | None:
+        return next((each for each in reversed(self.workers.values()) if each.name == name), None)
+
     def reuse(self, freed: list[int], bystander: int) -> None:
         self.note_start(bystander)
         self.stand_ins |= dict.fromkeys(freed, bystander)
+
+    def leave_as_a_zombie(self, freed: list[int], zombie: int) -> None:
+        self.stand_ins |= dict.fromkeys(freed, zombie)
+        if freed[0] in self.starts:
+            self.starts[zombie] = self.starts[freed[0]]
 
     def left_by(self, name: str) -> list[int]:
         """Returns the PIDs that the named worker's death has freed, unless they are already reused.

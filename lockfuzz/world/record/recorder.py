@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Hashable
 from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request, detail_text, outcome, result_text
 from lockfuzz.data.history import BACKGROUND, LOST_REPLY, LOST_REQUEST, SENT_TWICE, Point, Reply, Syscall, Whom
 from lockfuzz.worker import LINE_BYTES
-from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs, ptrace
 from lockfuzz.world.record.trace import LOST, MOST_BYTES, Happening, How, Reading, Shown, Trace
 from lockfuzz.world.state.tasks import SYSCALLS_BEFORE_SPINNING, OpenCall, Script, Site, Step, Task, Worker
@@ -19,13 +18,10 @@ _SPIN_SLEEP, _SYSCALLS_WHILE_SPINNING = SECOND // 100, 40
 
 
 class Recorder:
-    def __init__(self, host: Host, clock: Clock, workers: dict[int, Worker], trace: Trace | None) -> None:
-        self.sandbox = host.sandbox
+    def __init__(self, clock: Clock, trace: Trace | None) -> None:
         self.clock = clock
-        self.workers = workers
         self.trace = trace
         self.syscalls: list[Syscall] = []  # Those of the current step.
-        self.mapped: dict[int, Worker] = {}  # The first worker that mapped each file into memory, by the file's label.
         self.on_record: Callable[[Syscall], None] | None = None
         # If set, it is asked about each call that could be paused, with the worker and the short names of its files.
         self.wants_a_pause: Callable[[str, Request, str, str], bool] | None = None

@@ -19,9 +19,8 @@ from lockfuzz.data.constants import O_TMPFILE
 from lockfuzz.data.history import BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
-from lockfuzz.world.host import Host
-from lockfuzz.world.record.recorder import Recorder
 from lockfuzz.world.sandbox.baseline import remove, walk
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.storage.ext4_files import Edit, Ext4File, Ext4Files
 from lockfuzz.world.time.clock import SECOND
 
@@ -46,12 +45,12 @@ class _Change:
 
 
 class Disk:
-    def __init__(self, host: Host, recorder: Recorder) -> None:
-        self._blind_spots = host.blind_spots
-        self._recorder, self._clock, self._sandbox = recorder, recorder.clock, recorder.sandbox
+    def __init__(self, scene: Scene) -> None:
+        self._blind_spots, self._mapped = scene.blind_spots, scene.mapped
+        self._recorder, self._clock, self._sandbox = scene.recorder, scene.clock, scene.sandbox
         self._numbers = count(1)
         self._journal: list[_Change] = []
-        self._files = Ext4Files(recorder)
+        self._files = Ext4Files(scene)
         # What the current system call has made. Once that call is in the history, `note` makes it their cause.
         self._without_a_cause: list[_Change | Edit] = []
         self._lost: tuple[Syscall, ...] = ()
@@ -141,7 +140,7 @@ class Disk:
                 assert change.undo
                 change.undo()
         for path, status in walk(self._sandbox.box).items():
-            if self._recorder.mapped and self._recorder.label(status.st_ino) in self._recorder.mapped:
+            if self._mapped and self._recorder.label(status.st_ino) in self._mapped:
                 self._blind_spots.note(_MAPPED, self._sandbox.name_of(path))
             elif file := self._files.by_inode.get(status.st_ino):
                 loses_data = loses_data_of(self._sandbox.name_of(path))

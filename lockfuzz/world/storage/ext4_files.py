@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lockfuzz.data.history import Syscall
-from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.storage.real_file import RealFile
 
 _BLOCK = 4096
@@ -67,8 +67,8 @@ class Ext4File:
 
 
 class Ext4Files:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._clock, self._sandbox = recorder, recorder.clock, recorder.sandbox
+    def __init__(self, scene: Scene) -> None:
+        self._recorder, self._clock, self._sandbox = scene.recorder, scene.clock, scene.sandbox
         self.by_inode: dict[int, Ext4File] = {}  # The supervisor keeps each file open, so no inode is reused.
 
     def clear(self) -> None:

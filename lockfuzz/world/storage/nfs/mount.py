@@ -7,9 +7,8 @@ from typing import NamedTuple
 from lockfuzz.data.history import SENT_TWICE, SHORT_WRITE, BlindSpot, Event, Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
-from lockfuzz.world.host import Host
 from lockfuzz.world.kernel import procfs
-from lockfuzz.world.record.recorder import Recorder
+from lockfuzz.world.scene import Scene
 from lockfuzz.world.state.containers import PidNamespace
 from lockfuzz.world.state.tasks import Step, Worker
 from lockfuzz.world.storage.nfs.client import Client
@@ -33,9 +32,9 @@ class MountOptions(NamedTuple):
 
 
 class Mount:
-    def __init__(self, host: Host, recorder: Recorder, options: MountOptions) -> None:
-        self._host, self._recorder, self._options = host, recorder, options
-        self._server = Server(host.sandbox.box, recorder.clock, options.version)
+    def __init__(self, scene: Scene, options: MountOptions) -> None:
+        self._scene, self._options = scene, options
+        self._server = Server(scene.sandbox.box, scene.clock, options.version)
         self._clients: dict[PidNamespace | None, Client] = {}
         self._locks = LockManager(self._openers, has_locks=options.has_locks)
         # The first machine to use each file in a folder that machines do not share, such as /tmp.
@@ -61,7 +60,7 @@ class Mount:
 
     def note(self, syscall: Syscall) -> None:
         if syscall.name in ("bind", "watch", "mknod") and not syscall.error:
-            self._host.blind_spots.note(_ONLY_ON_ONE_MACHINE, syscall.file or syscall.other)
+            self._scene.blind_spots.note(_ONLY_ON_ONE_MACHINE, syscall.file or syscall.other)
 
     def end_a_step(self) -> None:
         self._locks.forget_the_closed()
@@ -69,8 +68,8 @@ class Mount:
             client.end_a_step()
 
     def complete(self, event: Event) -> None:
-        if self._recorder.mapped or any(file.name.endswith("-shm") for file in event.files):
-            self._host.blind_spots.note(_ONLY_ON_ONE_MACHINE, "a mapped file")
+        if self._scene.mapped or any(file.name.endswith("-shm") for file in event.files):
+            self._scene.blind_spots.note(_ONLY_ON_ONE_MACHINE, "a mapped file")
 
     def sync_everything(self) -> None:
         for client in self._clients.values():
@@ -78,20 +77,20 @@ class Mount:
                 client.send_writes(handle)
 
     def describe(self, sign: Sign) -> Description:
-        files = (self._server.look(path) for path, _ in sorted(self._host.sandbox.files()))
-        folder = self._server.look(self._host.sandbox.locks)
+        files = (self._server.look(path) for path, _ in sorted(self._scene.sandbox.files()))
+        folder = self._server.look(self._scene.sandbox.locks)
         versions = "".join(sign(each.handle_and_version) for each in (folder, *files) if each)
         return Description(f"nfs {self._options}", versions)
 
     def describe_machine(self, worker: str, sign: Sign) -> str:
-        owner = next((each for each in reversed(self._recorder.workers.values()) if each.name == worker), None)
+        owner = self._scene.pids.latest_named(worker)
         client = owner and self._clients.get(owner.container)
         if not client:
             return ""
         parts = [f"{client.is_cut_off:d}{len(client.lost_locks)}{len(client.unsent)}"]
         parts += [each.kind for each in self._locks.unknown_to_the_kernel if each.client is client]
         for folder in client.files.values():
-            names = {stable_name(self._host.sandbox.name_of(f"/{name}")): each for name, each in folder.names.items()}
+            names = {stable_name(self._scene.sandbox.name_of(f"/{name}")): each for name, each in folder.names.items()}
             if names:
                 parts.append(sign(folder.attributes.handle_and_version))
                 parts += sorted(
@@ -119,9 +118,9 @@ class Mount:
 
     def _note_a_local_file(self, call: FileCall, client: Client) -> None:
         """Each real machine has its own /tmp, so a lock file there would exclude no other machine."""
-        path, sandbox = call.file.path, self._host.sandbox
+        path, sandbox = call.file.path, self._scene.sandbox
         if path.startswith(sandbox.local_folders) and self._local_files.setdefault(path, client) is not client:
-            self._host.blind_spots.note(_IN_A_LOCAL_FOLDER, sandbox.name_of(path), call.task.tid)
+            self._scene.blind_spots.note(_IN_A_LOCAL_FOLDER, sandbox.name_of(path), call.task.tid)
 
     def _client_of(self, worker: Worker) -> Client:
         if worker.container not in self._clients:
@@ -129,13 +128,13 @@ class Mount:
         return self._clients[worker.container]
 
     def _processes_of(self, client: Client) -> set[int]:
-        workers = (each for each in self._recorder.workers.values() if self._clients.get(each.container) is client)
+        workers = (each for each in self._scene.pids.workers.values() if self._clients.get(each.container) is client)
         return {task.pid for worker in workers for task in worker.tasks.values()}
 
     def _openers(self, handle: Handle) -> Iterator[tuple[Client, int, int]]:
         for client in self._clients.values():
             for pid in sorted(self._processes_of(client)):
                 for descriptor, path in procfs.open_files(pid).items():
-                    file = self._host.sandbox.contains(path) and self._server.look(f"/proc/{pid}/fd/{descriptor}")
+                    file = self._scene.sandbox.contains(path) and self._server.look(f"/proc/{pid}/fd/{descriptor}")
                     if file and file.handle == handle:
                         yield client, pid, descriptor
