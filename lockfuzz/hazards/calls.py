@@ -197,12 +197,12 @@ class Look(ActionKind):
         return has_observe and not (state.calls or state.conditions.stalled or state.journal.owed)
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
-        result, _, files = world.look()
+        result, _, files = world.inspector.look()
         # No program can keep its data right while something outside overwrites it. So the result is discarded if the
         # user's `observe` code used a file that a hazard has corrupted, deleted or replaced.
         if state.conditions.tampered.isdisjoint(files):
             temporaries = state.journal.temporaries.among(state.files)
-            results = (result, *(world.look(without=each)[0] for each in temporaries))
+            results = (result, *(world.inspector.look(without=each)[0] for each in temporaries))
             world.replies.results += [("", text) for text in results]
         return action
 

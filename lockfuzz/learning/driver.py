@@ -19,7 +19,7 @@ from lockfuzz.trial.trial import Trial
 from lockfuzz.worker.shapes import DECLARED
 from lockfuzz.world.confinement.network import NO_SERVER
 from lockfuzz.world.launch.driver import DriverChannel
-from lockfuzz.world.world import NO_ANSWER_FROM_VERIFY
+from lockfuzz.world.steps.inspector import NO_ANSWER_FROM_VERIFY
 
 _CALLS = ("acquire", "release", "held", "acquire_shared", "release_shared", "work", "verify", "prepare")
 _NEEDS_ANOTHER = {"work": "verify", "verify": "work", "release_shared": "acquire_shared"}

@@ -120,7 +120,7 @@ class RaceLearner:
             self._late_imports |= dict.fromkeys(imports.read_text().split())
         self._results[actions] = [trial.result_of(action.worker) for action in actions]
         if self._target.observe:
-            self._looks[actions] = trial.world.look()[:2]
+            self._looks[actions] = trial.world.inspector.look()[:2]
         self._used = Allowance(*map(max, self._used, trial.world.pacer.used))  # type: ignore[arg-type]
 
     def _check_observe(self, runs: list[Schedule]) -> None:

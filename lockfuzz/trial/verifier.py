@@ -25,7 +25,7 @@ class Verifier:
     def after(self, world: World, state: State, event: Event) -> str:
         """Returns the error message of `verify`, or "". Data that is wrong stays wrong, so only the first counts."""
         for resource in self.due(state, event):
-            complaint, files = world.verify(resource, *state.past.works_on(resource))
+            complaint, files = world.inspector.verify(resource, *state.past.works_on(resource))
             # The error is ignored if a hazard has tampered with the files, because no lock can prevent that.
             if complaint and state.conditions.tampered.isdisjoint({resource, *files}):
                 self.has_complained = True

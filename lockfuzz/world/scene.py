@@ -54,6 +54,10 @@ class Scene:
         # The entries of a folder that a process has yet to be given, by its PID and file descriptor.
         self.listings: dict[tuple[int, int], deque[bytes]] = {}
 
+    def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
+        """Returns the path or the server address that a target is given for the resource."""
+        return self.service.address if self.service else self.sandbox.path_for(resource, alias, working_folder)
+
     def use_storage(self, storage: Storage) -> None:
         self.close_the_storage()
         self.storage, self.recorder.on_record = storage, storage.note

@@ -1,31 +1,25 @@
 """Runs the actions of one schedule on real workers in a fresh sandbox, and reports each step as an event."""
 
-import os
 import signal
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 from lockfuzz.data.errors import UsageError
-from lockfuzz.data.exchange import Request
 from lockfuzz.data.history import AWAIT, BODY_RAISES, LINE, Action, Event, KernelLock
 from lockfuzz.world.intercept.dispatch import intercept
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.record.trace import How
-from lockfuzz.world.sandbox.baseline import remove
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.state.tasks import OpenCall
 from lockfuzz.world.state.triggers import triggers_of
+from lockfuzz.world.steps.inspector import Inspector
 from lockfuzz.world.steps.listing import Listing
 from lockfuzz.world.steps.pacer import Allowance, Pacer
 from lockfuzz.world.steps.reaper import BUSY_THREAD
 from lockfuzz.world.steps.replies import Replies
 from lockfuzz.world.steps.waker import UntracedWaker, Waker
-from lockfuzz.world.steps.workers import VERIFIER, Births, Workers
+from lockfuzz.world.steps.workers import Births, Workers
 from lockfuzz.world.time.clock import SECOND
 
-NO_ANSWER_FROM_VERIFY = "verify did not return."
 _PATIENCE_WITH_A_BUSY_THREAD = 0.2  # With a thread that never rests, each step would otherwise take seconds.
 
 
@@ -36,7 +30,7 @@ class World:
         self.scene, self.traced = scene, scene.host.can_trace
         self.host, self.sandbox, self.service = scene.host, scene.sandbox, scene.service
         self.clock, self.pids, self.recorder = scene.clock, scene.pids, scene.recorder
-        self.trace = scene.recorder.trace
+        self.trace, self.address_of = scene.recorder.trace, scene.address_of
         if BUSY_THREAD in scene.blind_spots:
             allowance = Allowance(min(allowance.seconds, _PATIENCE_WITH_A_BUSY_THREAD))
         self.pacer = Pacer(scene, allowance)
@@ -45,6 +39,7 @@ class World:
         self.replies = Replies(scene)
         self.shareable = self.replies.shareable
         self.workers = Workers(scene, self.pacer, self.waker, self.replies, births)
+        self.inspector = Inspector(scene, self.workers, self.replies, self.files_changed)
         self._listing = Listing(self.host, self.recorder)
         self._called_at = 0.0
         self._observed_at = 0
@@ -102,47 +97,11 @@ class World:
         if worker := self.workers.living.get(name):
             worker.has_an_outage = lasts
 
-    def address_of(self, resource: str, alias: str = "", working_folder: str = "") -> str:
-        """Returns the path or the server address that a target is given for the resource."""
-        return self.service.address if self.service else self.sandbox.path_for(resource, alias, working_folder)
-
     def resume(self, action: Action) -> None:
         worker = self.workers.living[action.worker]
         if self.trace:
             self.trace.set_going(worker)
         self.roster.go_on(worker, action.thread, triggers_of(action))
-
-    def verify(self, resource: str, done: int, begun: int) -> tuple[str, set[str]]:
-        """Runs the target's `verify`, and returns its error message, if any, and the files that it used."""
-        complaint, files = self._run_unrecorded("verify", self.address_of(resource), done, begun)
-        return NO_ANSWER_FROM_VERIFY if complaint is None else self.shareable(complaint), files
-
-    def look(self, *, without: Collection[tuple[str, int]] = ()) -> tuple[str, str, set[str]]:
-        """Runs the user's `observe` function, which reads the state that racing operations have left.
-
-        Returns its whole result, its error message if it failed, and the files that it used. The files in `without`,
-        given by their names and inodes in the history, are hidden while it runs.
-        """
-        listed, name_of, label = self.sandbox.files() if without else [], self.sandbox.name_of, self.recorder.label
-        hidden = [path for path, status in listed if (name_of(path), label(status.st_ino)) in without]
-        with _moved_aside(hidden, self.sandbox.scratch):
-            answer, files = self._run_unrecorded("look", self.address_of(""))
-        if not answer:
-            return "does not end", "It did not return, although no operation was running.", files
-        return self.replies.read_result(answer[0], "--observe"), self.shareable(answer[1]), files
-
-    def _run_unrecorded(self, *order: object) -> tuple[Any, set[str]]:
-        """Gives an order to a new worker that is left out of the history. Returns its answer and the files it used."""
-        recorder, worker = self.recorder, self.workers.thread(VERIFIER).worker
-        answer = self.workers.order(VERIFIER, *order)
-        recorder.note(How.ASKS, worker, Request("verdict", flags=answer != ""))
-        self.workers.reaper.kill(worker, whole_family=True)
-        files = {each.file for each in recorder.syscalls if each.worker == VERIFIER}
-        recorder.syscalls = [each for each in recorder.syscalls if each.worker != VERIFIER]
-        del self.pids.workers[worker.pid]
-        self.replies.deaths = [each for each in self.replies.deaths if each.worker != VERIFIER]
-        self.files_changed()
-        return answer, files
 
     def files_changed(self) -> None:
         self._listing.forget()
@@ -192,17 +151,3 @@ class World:
     def end_a_step(self, action: Action, event: Event | None) -> None:
         if trace := self.recorder.trace:  # The recorder lets go of a trace that has grown too long.
             trace.end_a_step(action, event, self.clock.now, self.roster.present)
-
-
-@contextmanager
-def _moved_aside(paths: list[str], scratch: str) -> Iterator[None]:
-    moves = [(path, f"{scratch}/hidden-{number}") for number, path in enumerate(sorted(paths, reverse=True))]
-    for path, aside in moves:
-        os.rename(path, aside)
-    try:
-        yield
-    finally:
-        for path, aside in reversed(moves):
-            with suppress(OSError):
-                os.rename(aside, path)
-            remove(aside)
