@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import multiprocess
-from multiprocess import resource_tracker, util
+from multiprocess import resource_tracker
 
 from lockfuzz.campaign.messages import Request, SupervisorLost
 from lockfuzz.campaign.supervisor import serve
@@ -27,15 +27,13 @@ _STARTING = threading.Lock()
 class Supervisor:
     """The caller's handle on one supervisor process, which carries out one request at a time."""
 
-    def __init__(self, start_method: str) -> None:
-        context = multiprocess.get_context(start_method)
+    def __init__(self) -> None:
+        # A fork would show the user's command line in /proc, where a lock that looks for its rivals would find it.
+        context = multiprocess.get_context("spawn")
         self.connection, far_end = context.Pipe()
         self.is_working = False
         self._process = context.Process(target=serve, args=(far_end,), daemon=True)
-        # A forked supervisor that kept the caller's end of any pipe would keep that pipe from closing.
-        util.register_after_fork(self.connection, type(self.connection).close)
-        if start_method == "spawn":
-            resource_tracker.ensure_running()  # Starting it unblocks signals, so that must not happen below.
+        resource_tracker.ensure_running()  # Starting it unblocks signals, so that must not happen below.
         # The main module is hidden while the process starts, so that `spawn` does not run the user's script again.
         with _STARTING:
             main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
@@ -82,13 +80,11 @@ class Pool:
 
     def __init__(self) -> None:
         self.keeps = False  # A pytest session sets this to keep idle supervisors for its next test.
-        # A fork saves importing lockfuzz again, but suits only a process that has no code or threads of the user's.
-        self.start_method = "spawn"
         self._idle: list[Supervisor] = []
 
     @contextmanager
     def lease(self) -> Iterator[Supervisor]:
-        supervisor = self._idle.pop() if self._idle else Supervisor(self.start_method)
+        supervisor = self._idle.pop() if self._idle else Supervisor()
         try:
             yield supervisor
         finally:

@@ -9,10 +9,8 @@ def main() -> int:
     # Until there is something to clean up, Ctrl-C just ends the process. As an exception it would print a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.disable()  # The imports make many objects that last for ever, and that no collection needs to look at.
-    from lockfuzz.campaign.pool import POOL
     from lockfuzz.cli.arguments import run
 
     gc.freeze()
     gc.enable()
-    POOL.start_method = "fork"
     return run()
