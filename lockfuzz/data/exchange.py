@@ -41,6 +41,13 @@ RECORD_LOCK_COMMANDS = {
     OFD_SETLK: "F_OFD_SETLK",
     OFD_SETLKW: "F_OFD_SETLKW",
 }
+# The requests on a file, by what they do to it. Whether an `open` makes or changes one depends on its flags.
+ONLY_LOOK = frozenset(("stat", "access", "readlink"))
+MAKE_A_FILE = frozenset(("mkdir", "symlink", "mknod"))
+REMOVE_A_NAME = frozenset(("unlink", "rmdir", "rename"))
+CHANGE_NAMES = REMOVE_A_NAME | {"link"}  # Of a file that exists.
+CHANGE_CONTENT = frozenset(("write", "truncate", "allocate"))
+CHANGE_ATTRIBUTES = frozenset(("chmod", "chown", "utime", "setxattr", "removexattr"))
 SIGNALLING = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_send_signal")
 FCNTL_COMMANDS = RECORD_LOCK_COMMANDS | {SETLEASE: "F_SETLEASE", 1026: "F_NOTIFY"}
 

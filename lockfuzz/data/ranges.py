@@ -41,6 +41,12 @@ def bytes_of(span: Span, position: int, size: int) -> tuple[int, int]:
     return start, start + span.length - 1 if span.length else END
 
 
+def extent_in_proc(text: str) -> tuple[bool, int, int]:
+    """Reads an extent such as "WRITE 0 EOF". Returns whether the lock is exclusive, and its first and last byte."""
+    mode, first, last = text.split()
+    return mode == "WRITE", int(first), END if last == "EOF" else int(last)
+
+
 def span_of(is_exclusive: bool, first: int, last: int) -> Span:
     return Span(
         fcntl.F_WRLCK if is_exclusive else fcntl.F_RDLCK, os.SEEK_SET, first, 0 if last == END else last - first + 1

@@ -6,7 +6,7 @@ Each system call on a file in the sandbox is described by a `FileCall`, which a 
 import os
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from lockfuzz.data.constants import RWF_APPEND, RWF_DSYNC, RWF_SYNC
 from lockfuzz.data.exchange import Request
@@ -22,8 +22,6 @@ _WITH_A_POINTER_TO_THE_OFFSET = ("copy_file_range", "splice")
 _FLAGS_OF_ONE_WRITE = {RWF_DSYNC: os.O_DSYNC, RWF_SYNC: os.O_SYNC, RWF_APPEND: os.O_APPEND}
 
 Running = Generator[Step, int, int]  # Runs one system call and returns its result.
-# Gives each distinct value a short name, so that states which differ only in arbitrary identifiers are described alike.
-Sign = Callable[[object], str]
 
 
 @dataclass(slots=True)
@@ -77,13 +75,6 @@ class FileCall:
 Perform = Callable[[FileCall], Running]  # Makes the system call on the real file.
 
 
-class Description(NamedTuple):
-    """The state of a storage model as text, which a search uses to tell states apart."""
-
-    setting: str = ""  # The storage and its options. Two states that differ here never count as the same.
-    shared: str = ""  # What all workers share.
-
-
 class Storage(Protocol):
     """A model of a file system that behaves differently from a local disk with the power on."""
 
@@ -100,10 +91,5 @@ class Storage(Protocol):
 
     def sync_everything(self) -> None:
         """Writes out all pending changes. It is called on `sync`, and before anything but a worker changes a file."""
-
-    def describe(self, sign: Sign) -> Description: ...
-
-    def describe_machine(self, worker: str, sign: Sign) -> str:
-        """Describes the state that only this worker's machine has, such as its caches."""
 
     def close(self) -> None: ...

@@ -10,7 +10,6 @@ from lockfuzz.world.kernel import procfs
 from lockfuzz.world.record.trace import How
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.state.tasks import OpenCall
-from lockfuzz.world.state.triggers import triggers_of
 from lockfuzz.world.steps.inspector import Inspector
 from lockfuzz.world.steps.listing import Listing
 from lockfuzz.world.steps.pacer import Allowance, Pacer
@@ -71,7 +70,7 @@ class World:
             self.workers.start(action)
         worker_thread = self.workers.thread(action.worker, action.thread)
         path = self.address_of(action.resource, action.alias, worker_thread.worker.folder)
-        worker_thread.call = OpenCall(kind, triggers_of(action), spare_syscalls=self.pacer.allowance.syscalls)
+        worker_thread.call = OpenCall(kind, action.pause, action.fault, spare_syscalls=self.pacer.allowance.syscalls)
         now = self.clock.now
         self._called_at = now / SECOND if now > self._observed_at else 0.0
         self.roster.calling.append(worker_thread)
@@ -90,7 +89,8 @@ class World:
 
     def beat(self, action: Action) -> None:
         """Lets time pass until a background thread of the worker acts. The action's pause or fault applies to it."""
-        self.waker.pass_time_until_it_acts(self.workers.living[action.worker], OpenCall("beat", triggers_of(action)))
+        beat = OpenCall("beat", action.pause, action.fault)
+        self.waker.pass_time_until_it_acts(self.workers.living[action.worker], beat)
 
     def set_outage(self, name: str, *, lasts: bool) -> None:
         """During an outage a worker cannot connect to the server or, if there is none, write to the sandbox."""
@@ -101,7 +101,7 @@ class World:
         worker = self.workers.living[action.worker]
         if self.trace:
             self.trace.set_going(worker)
-        self.roster.go_on(worker, action.thread, triggers_of(action))
+        self.roster.go_on(worker, action)
 
     def files_changed(self) -> None:
         self._listing.forget()

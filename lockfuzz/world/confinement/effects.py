@@ -4,7 +4,17 @@ import os
 from enum import Enum
 
 from lockfuzz.data.constants import O_PATH, O_TMPFILE
-from lockfuzz.data.exchange import OFD_SETLK, OFD_SETLKW, SETLEASE, SETLK, SETLKW
+from lockfuzz.data.exchange import (
+    CHANGE_ATTRIBUTES,
+    CHANGE_CONTENT,
+    CHANGE_NAMES,
+    MAKE_A_FILE,
+    OFD_SETLK,
+    OFD_SETLKW,
+    SETLEASE,
+    SETLK,
+    SETLKW,
+)
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.kernel.syscalls import Spec, as_int
 from lockfuzz.world.state.tasks import Entry
@@ -19,7 +29,7 @@ _FLAGS_AT = {
     **dict.fromkeys(("fchownat", "execveat"), 4),
 }
 _SET_A_LOCK = (SETLK, SETLKW, OFD_SETLK, OFD_SETLKW, SETLEASE)
-_ACT_ON_THE_NAME = ("unlink", "rmdir", "mkdir", "mknod", "symlink", "rename", "readlink", "link")
+_ACT_ON_THE_NAME = MAKE_A_FILE | CHANGE_NAMES | {"readlink"}
 _NEVER_FOLLOW = ("lstat", "lchown", "lsetxattr", "lgetxattr", "llistxattr", "lremovexattr")
 
 
@@ -42,10 +52,8 @@ class SideEffect(Enum):
 
 # A call's effect on each of its files. `write` is not listed, because it was decided on when the file was opened.
 EFFECTS = {
-    **dict.fromkeys(("mkdir", "mknod", "symlink"), (SideEffect.CREATES,)),
-    **dict.fromkeys(
-        ("truncate", "allocate", "chmod", "chown", "utime", "setxattr", "removexattr"), (SideEffect.CHANGES,)
-    ),
+    **dict.fromkeys(MAKE_A_FILE, (SideEffect.CREATES,)),
+    **dict.fromkeys((CHANGE_CONTENT | CHANGE_ATTRIBUTES) - {"write"}, (SideEffect.CHANGES,)),
     **dict.fromkeys(("unlink", "rmdir"), (SideEffect.DELETES,)),
     "rename": (SideEffect.RENAMES, SideEffect.REPLACES),
     "link": (SideEffect.LINKS, SideEffect.CREATES),

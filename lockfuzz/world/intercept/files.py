@@ -10,7 +10,18 @@ from dataclasses import replace
 from functools import partial
 
 from lockfuzz.data.constants import O_TMPFILE
-from lockfuzz.data.exchange import KEPT, LARGEST_CONTENT, WAITS, Answer, Request
+from lockfuzz.data.exchange import (
+    CHANGE_ATTRIBUTES,
+    CHANGE_CONTENT,
+    CHANGE_NAMES,
+    KEPT,
+    LARGEST_CONTENT,
+    MAKE_A_FILE,
+    ONLY_LOOK,
+    WAITS,
+    Answer,
+    Request,
+)
 from lockfuzz.data.history import OUTAGE, SENT_TWICE, SHORT_WRITE, BlindSpot
 from lockfuzz.worker import AWAIT_MARKER, LINE_MARKER
 from lockfuzz.world.confinement.effects import IOCTL_WRITES, follows_last_link
@@ -37,12 +48,7 @@ from lockfuzz.world.state.tasks import Entry, OpenHandle, Script, Step, Task, ru
 from lockfuzz.world.time.clock import Clock
 
 _AT_EMPTY_PATH = 0x1000
-_CREATES = ("mkdir", "symlink", "mknod")
-_CHANGES_NAMES = ("unlink", "rmdir", "rename", "link")
-_CHANGES_CONTENT = ("write", "truncate", "allocate")
-_CHANGES_ATTRIBUTES = ("chmod", "chown", "setxattr", "removexattr")
 _STAMPED_THROUGH_LINKS = ("open", "link", "chown", "utime", "truncate", "chmod", "setxattr", "getxattr")
-_ONLY_LOOKS = ("stat", "readlink", "access")
 _REFUSALS = (-errno.EAGAIN, -errno.EACCES)
 _LOGGING = ("write", "close", "fsync", "seek", "dup")
 _CODE = (".py", ".pyc", ".so", ".js", ".mjs", ".cjs", ".rb", ".pm")
@@ -63,7 +69,7 @@ def file_call(scene: Scene, task: Task, spec: Spec, entry: Entry) -> Script | No
     files = [locate(tid, spec.files[0], arguments, {} if scene.storage else task.process.handles)]
     # Programs look at the folders above the sandbox just to resolve a path, as realpath does. For some locks those are
     # most of the system calls, so this check comes first.
-    if spec.name in _ONLY_LOOKS and files[0].path in sandbox.ancestors and not scene.guard.files.redirects_any_path:
+    if spec.name in ONLY_LOOK and files[0].path in sandbox.ancestors and not scene.guard.files.redirects_any_path:
         return None
     if spec.files[1:]:
         files.append(locate(tid, spec.files[1], arguments))
@@ -76,7 +82,7 @@ def file_call(scene: Scene, task: Task, spec: Spec, entry: Entry) -> Script | No
         return script_for(tid, ruling, arguments)
     if is_inside:
         return _on_a_sandbox_file(scene, task, spec, entry, files, ruling)
-    if path in sandbox.ancestors and spec.name in _ONLY_LOOKS:
+    if path in sandbox.ancestors and spec.name in ONLY_LOOK:
         return None
     if path in RANDOM_DEVICES and task.worker:
         task.worker.may_have_a_related_descriptor = True
@@ -113,7 +119,7 @@ def _on_a_sandbox_file(
     """A call that is no part of a lock stays out of the history."""
     sandbox, trace, arguments, file = scene.sandbox, scene.recorder.trace, entry[1:], files[0]
     # A look at one of the sandbox's own folders serves to resolve a path, unless it is a stat that follows symlinks.
-    is_a_look = spec.name in _ONLY_LOOKS and file.path in sandbox.fixed_folders and file.is_by_name and not ruling
+    is_a_look = spec.name in ONLY_LOOK and file.path in sandbox.fixed_folders and file.is_by_name and not ruling
     if is_a_look and not (spec.name == "stat" and follows_last_link(task.tid, spec, arguments) and trace):
         has_virtual_times = spec.name == "stat" and scene.clock.files.knows(file.inode())
         return _with_virtual_times(scene.clock, task, spec, arguments, file) if has_virtual_times else None
@@ -340,7 +346,7 @@ def _note_success(scene: Scene, call: FileCall, before: os.stat_result | None, r
     """Notes in `call` what was created or changed, updates the file's times, and notes any blind spot."""
     task, request, name, file = call.task, call.request, call.name, call.file
     tid, clock = task.tid, scene.clock
-    if name == "open" or name in _CREATES:
+    if name == "open" or name in MAKE_A_FILE:
         call.is_new = name != "open" or (request.creates and not call.inode) or request.opens_with(O_TMPFILE)
         if call.is_new or not before:
             call.status = Located(file.path, f"/proc/{tid}/fd/{result}" if name == "open" else file.path).status()
@@ -351,7 +357,7 @@ def _note_success(scene: Scene, call: FileCall, before: os.stat_result | None, r
         call.writes |= (after.st_uid, after.st_gid) != (before.st_uid, before.st_gid)
     elif name != "write" or result:
         call.writes |= call.is_buffered or _keep_times(clock, call)
-    if (call.is_new and not request.opens_with(O_TMPFILE)) or name in _CHANGES_NAMES:
+    if (call.is_new and not request.opens_with(O_TMPFILE)) or name in CHANGE_NAMES:
         # An open through a dangling symlink creates its file where the symlink leads.
         made = locate(tid, (0, None), (result,)).path if name == "open" else call.destination
         for path in {file.path, made} if name == "rename" else [made]:
@@ -423,11 +429,13 @@ def _keep_times(clock: Clock, call: FileCall) -> bool:
         return False
     if call.is_new:
         clock.files.created(inode)
-    elif name == "utime" and call.request.times != (KEPT, KEPT):
+    elif call.request.times == (KEPT, KEPT):
+        return False
+    elif name == "utime":
         clock.files.set_times(inode, call.request.times)
-    elif name in _CHANGES_CONTENT or call.request.empties:
+    elif name in CHANGE_CONTENT or call.request.empties:
         clock.files.modified(inode)
-    elif name in _CHANGES_NAMES or name in _CHANGES_ATTRIBUTES:
+    elif name in CHANGE_NAMES or name in CHANGE_ATTRIBUTES:
         clock.files.changed(inode)
     else:
         return False

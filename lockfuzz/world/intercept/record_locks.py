@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 
 from lockfuzz.data.exchange import OFD_SETLK, OFD_SETLKW, SETLK, SETLKW
-from lockfuzz.data.ranges import END, LockedRange, LockOwner, bytes_of, span_of, would_deadlock
+from lockfuzz.data.ranges import LockedRange, LockOwner, bytes_of, extent_in_proc, span_of, would_deadlock
 from lockfuzz.world.confinement.ruling import Ruling, run_as_ruled
 from lockfuzz.world.file_calls import FileCall, Running
 from lockfuzz.world.intercept.table import FLOCK_STRUCT
@@ -62,5 +62,4 @@ def _ranges_of(owner: LockOwner) -> Iterator[LockedRange]:
     assert isinstance(owner.process, int)
     for kind, inode, extent in procfs.locks(owner.process, owner.open_file):
         if kind == ("POSIX" if owner.open_file is None else "OFDLCK"):
-            mode, first, last = extent.split()
-            yield LockedRange(owner, inode, mode == "WRITE", int(first), END if last == "EOF" else int(last))
+            yield LockedRange(owner, inode, *extent_in_proc(extent))

@@ -9,7 +9,6 @@ from lockfuzz.world.record.recorder import Recorder
 from lockfuzz.world.record.trace import How, Shown
 from lockfuzz.world.service import ResumeStatement, ServerRequest
 from lockfuzz.world.state.tasks import Task
-from lockfuzz.world.state.triggers import PauseTrigger
 
 
 class StorePoints:
@@ -24,10 +23,10 @@ class StorePoints:
     @property
     def pause_at(self) -> int:
         """Returns n if the schedule pauses this request at its nth store, or else 0."""
-        trigger = self._call and self._call.triggers.get(PauseTrigger)
-        if not self._call or not trigger or trigger.at.syscall != STORE or trigger.at.file not in ("", self._command):
+        at = self._call and self._call.pause
+        if not self._call or not at or at.syscall != STORE or at.file not in ("", self._command):
             return 0
-        return max(0, trigger.at.nth - self._call.counts.get((STORE, trigger.at.file) if trigger.at.file else STORE, 0))
+        return max(0, at.nth - self._call.counts.get((STORE, at.file) if at.file else STORE, 0))
 
     def begin(self) -> None:
         """Is called once the request is in the history, so that its stores appear after it."""
@@ -50,7 +49,7 @@ class StorePoints:
                 let_go()
 
         if call and let_go and call is self._task.call:
-            del call.triggers[PauseTrigger]
+            call.pause = None
             self._recorder.note(How.PAUSES, self._task.worker, Request(STORE))
             call.paused_at, call.on_resuming = Point(STORE, call.counts[STORE, command], command), go_on
             call.line = self._recorder.line_of(self._task)

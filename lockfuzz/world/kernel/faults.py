@@ -4,7 +4,7 @@ The errnos are the resource and I/O errors that the call can really give for a f
 the state of a file or a process, as ENOENT, EEXIST, ESRCH or EBADF would, or EAGAIN from a request for a lock.
 """
 
-from lockfuzz.data.exchange import Request
+from lockfuzz.data.exchange import CHANGE_ATTRIBUTES, CHANGE_CONTENT, CHANGE_NAMES, MAKE_A_FILE, Request
 from lockfuzz.data.history import AWAIT, CANCEL, CTRL_C, LOST_REPLY, LOST_REQUEST, SENT_TWICE, SHORT_WRITE
 
 # Ctrl-C can be injected at these calls, where Python raises at once and before the call has had any effect. `close` is
@@ -14,10 +14,7 @@ _INTERRUPTIBLE = (
     *("open", "read", "write", "readlink", "listdir", "flock", "fcntl", "fsync", "truncate", "unlink", "rmdir"),
     *("mkdir", "mknod", "rename", "link", "symlink", "chmod", "utime", "allocate", "setxattr", "kill", "send"),
 )
-_CHANGE_A_FILE = (
-    *("write", "truncate", "allocate", "utime", "chmod", "chown", "setxattr", "removexattr"),
-    *("unlink", "rmdir", "rename", "link"),
-)
+_CHANGE_A_FILE = CHANGE_CONTENT | CHANGE_ATTRIBUTES | CHANGE_NAMES
 _NOT_IDEMPOTENT = ("mkdir", "symlink", "link", "unlink", "rmdir", "rename")
 _ERRORS = {
     "open": ("EMFILE",),
@@ -51,7 +48,7 @@ def needs_a_writable_disk(request: Request, *, exists: bool) -> bool:
     if request.name == "open":
         writes = not request.is_read_only or request.creates or request.empties
         return writes and not request.insists_on_creating if exists else request.creates
-    return request.name in _CHANGE_A_FILE or (request.name in ("mkdir", "mknod", "symlink") and not exists)
+    return request.name in _CHANGE_A_FILE or (request.name in MAKE_A_FILE and not exists)
 
 
 def errors_for(request: Request) -> tuple[str, ...]:

@@ -2,14 +2,26 @@
 
 import os
 from collections.abc import Callable, Generator, Hashable
+from signal import SIGINT
 
 from lockfuzz.data.exchange import NO_REQUEST, OK, Answer, Request, detail_text, outcome, result_text
-from lockfuzz.data.history import BACKGROUND, LOST_REPLY, LOST_REQUEST, SENT_TWICE, Point, Reply, Syscall, Whom
+from lockfuzz.data.history import (
+    BACKGROUND,
+    CANCEL,
+    CTRL_C,
+    LOST_REPLY,
+    LOST_REQUEST,
+    SENT_TWICE,
+    Point,
+    Reply,
+    Syscall,
+    Whom,
+)
 from lockfuzz.worker import LINE_BYTES
 from lockfuzz.world.kernel import procfs, ptrace
+from lockfuzz.world.kernel.faults import errors_for
 from lockfuzz.world.record.trace import LOST, MOST_BYTES, Happening, How, Reading, Shown, Trace
-from lockfuzz.world.state.tasks import SYSCALLS_BEFORE_SPINNING, OpenCall, Script, Site, Step, Task, Worker
-from lockfuzz.world.state.triggers import FIRING_ORDER, PauseTrigger
+from lockfuzz.world.state.tasks import SYSCALLS_BEFORE_SPINNING, OpenCall, Script, Step, Task, Worker
 from lockfuzz.world.time.clock import SECOND, Clock
 
 # A call that is in a busy loop is put to sleep for `_SPIN_SLEEP` nanoseconds after every `_SYSCALLS_WHILE_SPINNING`
@@ -94,21 +106,22 @@ class Recorder:
         nth = call.count(name, file)
         asks = self.wants_a_pause if not call.paused_at else None
         if asks and task.worker and asks(task.worker.name, request, file, shown.other):
-            call.triggers[PauseTrigger] = PauseTrigger(Point(name, nth))
-        if not call.triggers:
+            call.pause = Point(name, nth)
+        # The pause comes first, so that the action which resumes the call can still add a fault for this system call.
+        if call.pause and call.is_at(call.pause, name, file):
+            call.pause, call.paused_at = None, Point(name, call.counts[name, file], file)
+            call.line, task.paused_in = self.line_of(task), call
+            self.note(How.PAUSES, task.worker, request)
+            yield Step.PAUSE
+            task.paused_in = None
+        fault = call.fault
+        if not (can_fail and fault and call.is_at(fault.at, name, file) and fault.error in errors_for(request)):
             return nth, ""
-        error = ""
-        for kind in FIRING_ORDER:
-            trigger = call.triggers.get(kind)
-            if trigger and call.is_at(trigger.at, name, file) and trigger.can_fire(request if can_fail else NO_REQUEST):
-                del call.triggers[kind]
-                site = Site(Point(name, call.counts[name, file], file), self.line_of(task), task)
-                task.paused_in = call
-                if kind is PauseTrigger:
-                    self.note(How.PAUSES, task.worker, request)
-                error = (yield from trigger.fire(call, site)) or error
-                task.paused_in = None
-        return nth, error
+        call.fault = None
+        if fault.error in (CTRL_C, CANCEL):
+            return nth, (yield from _interrupt(task, call, fault.error))
+        call.faulted = True
+        return nth, fault.error
 
     def rest_if_spinning(self, task: Task, call: OpenCall) -> Script:
         """Renews a budget of system calls that is used up, or puts the thread to sleep if it is in a busy loop."""
@@ -204,3 +217,20 @@ class Recorder:
         # Threads that the lock itself has started keep their line in the second half of the worker's buffer.
         address = worker_thread.line_address + (0 if task.worker_thread else LINE_BYTES)
         return os.fsdecode(ptrace.read(task.tid, address, LINE_BYTES).partition(b"\0")[0])
+
+
+def _interrupt(task: Task, call: OpenCall, how: str) -> Generator[Step, int, str]:
+    """Sends SIGINT, whose handler raises KeyboardInterrupt or cancels an async call. Returns the error to inject."""
+    first = task.worker.threads[0] if task.worker else None
+    if not first or not first.task or first.call is not call or not procfs.heeds(first.task.tid, SIGINT):
+        return ""
+    if how == CTRL_C and task is not first.task:
+        return ""
+    call.faulted, task.fault = True, how
+    ptrace.send_signal(first.task.pid, first.task.tid, SIGINT, None)
+    # This is a helper thread of an async call. It waits here until the event loop has handled the cancellation.
+    if task is not first.task:
+        task.paused_in = call
+        yield Step.GIVE_WAY
+        task.paused_in = None
+    return "EINTR" if how == CTRL_C else ""

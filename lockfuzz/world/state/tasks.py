@@ -9,8 +9,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from lockfuzz.data.constants import O_PATH
-from lockfuzz.data.exchange import Request
-from lockfuzz.data.history import ANY, STORE, Point
+from lockfuzz.data.history import ANY, STORE, Fault, Point
 from lockfuzz.data.ranges import LockedRange
 from lockfuzz.world.kernel import ptrace
 from lockfuzz.world.state.channel import AnyChannel
@@ -48,26 +47,6 @@ def run_with(tid: int, index: int, value: int, arguments: Entry) -> Generator[St
     return result
 
 
-class Site(NamedTuple):
-    point: Point
-    line: str
-    task: "Task"
-
-
-@dataclass(frozen=True, slots=True)
-class Trigger:
-    """Something to do when a call reaches a given point, such as pausing it. The subclasses are in `triggers.py`."""
-
-    at: Point
-
-    def can_fire(self, request: Request) -> bool:
-        return True
-
-    def fire(self, call: "OpenCall", site: Site) -> Generator[Step, int, str]:
-        """Acts on the call, and returns the error to inject into the system call, or "" for none."""
-        raise NotImplementedError
-
-
 @dataclass(eq=False, slots=True)
 class OpenHandle:
     """An open file in the sandbox, with what would otherwise be read from /proc at each call on it."""
@@ -103,7 +82,8 @@ class OpenCall:
     """A call to the target, such as an acquire, that has begun and not yet ended."""
 
     kind: str
-    triggers: dict[type[Trigger], Trigger]  # The pauses and faults that have yet to fire.
+    pause: Point | None  # This and the fault are cleared when they strike.
+    fault: Fault | None
     ends_its_process: bool = False  # True for a release that works by exiting.
     faulted: bool = False
     paused_at: Point | None = None

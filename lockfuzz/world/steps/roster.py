@@ -1,9 +1,9 @@
 """Lists a schedule's workers and their calls under way, and sets going those that are paused or asleep."""
 
-from lockfuzz.data.history import ANY, BACKGROUND
+from lockfuzz.data.history import ANY, BACKGROUND, Action
 from lockfuzz.world.record.trace import How
 from lockfuzz.world.scene import Scene
-from lockfuzz.world.state.tasks import OpenCall, Step, Task, Timer, Trigger, Worker, WorkerThread
+from lockfuzz.world.state.tasks import OpenCall, Step, Task, Timer, Worker, WorkerThread
 
 
 class Roster:
@@ -35,11 +35,11 @@ class Roster:
         self.calling.remove(worker_thread)
         self.ended_calls += 1
 
-    def go_on(self, worker: Worker, thread: int, triggers: dict[type[Trigger], Trigger]) -> None:
+    def go_on(self, worker: Worker, resume: Action) -> None:
         """Resumes a paused call, which may be set to pause or fail again."""
-        call = worker.beat if thread == BACKGROUND else worker.threads[thread].call
+        call = worker.beat if resume.thread == BACKGROUND else worker.threads[resume.thread].call
         assert call
-        call.triggers |= triggers
+        call.pause, call.fault = resume.pause or call.pause, resume.fault or call.fault
         call.counts[ANY] = 0
         self.unpause(worker, call)
 

@@ -16,9 +16,9 @@ from functools import partial
 from itertools import count
 
 from lockfuzz.data.constants import O_TMPFILE
+from lockfuzz.data.exchange import CHANGE_CONTENT, REMOVE_A_NAME
 from lockfuzz.data.history import BlindSpot, Event, Syscall
-from lockfuzz.data.names import stable_name
-from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
+from lockfuzz.world.file_calls import FileCall, Perform, Running
 from lockfuzz.world.sandbox.baseline import remove, walk
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.storage.ext4_files import Edit, Ext4File, Ext4Files
@@ -26,9 +26,6 @@ from lockfuzz.world.time.clock import SECOND
 
 _COMMIT, _WRITE_BACK = 5 * SECOND, 35 * SECOND
 _RENAME_EXCHANGE = 2
-_CHANGES_CONTENT = ("write", "truncate", "allocate")
-# When the search compares two states of the disk, it looks at only this many of the latest uncommitted journal entries.
-_CHANGES_DESCRIBED = 3
 _MAPPED = BlindSpot("a mapped file under power-loss", advice="No system call shows what is written to it.")
 
 
@@ -59,11 +56,11 @@ class Disk:
         self.end_a_step()
         name, path, destination = call.name, call.file.path, call.destination
         file = None
-        if name in (*_CHANGES_CONTENT, "unlink") or call.request.empties:
+        if name in (*CHANGE_CONTENT, "unlink") or call.request.empties:
             follows = call.file.is_by_name and name != "unlink"
             file = self._files.track(os.path.realpath(path) if follows else call.file.handle)
         removed = destination if name == "rename" else path
-        put_back = self._files.make_restorer(removed) if name in ("unlink", "rmdir", "rename") else None
+        put_back = self._files.make_restorer(removed) if name in REMOVE_A_NAME else None
         old_size = file.real.size() if file else 0
         result = yield from perform(call)
         if result < 0:
@@ -112,14 +109,6 @@ class Disk:
     def sync_everything(self) -> None:
         self._files.clear()
         self._journal.clear()
-
-    def describe(self, sign: Sign) -> Description:
-        latest = (each.cause for each in self._undoable_changes()[-_CHANGES_DESCRIBED:])
-        changes = " ".join(f"{cause.name} {stable_name(cause.file)}" for cause in latest if cause)
-        return Description(shared=f"{changes}; {' '.join(map(stable_name, self._files.unwritten()))}")
-
-    def describe_machine(self, worker: str, sign: Sign) -> str:
-        return ""
 
     def close(self) -> None:
         self._files.clear()

@@ -7,11 +7,10 @@ lose its locks.
 
 import errno
 import fcntl
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lockfuzz.data.ranges import span_of
+from lockfuzz.data.ranges import END, extent_in_proc, span_of
 from lockfuzz.world.file_calls import FileCall, Perform, Running
 from lockfuzz.world.intercept.record_locks import requested_range
 from lockfuzz.world.intercept.table import FLOCK_STRUCT
@@ -31,7 +30,7 @@ class NfsLock(NamedTuple):
     owner: int  # A PID for a POSIX lock, and a descriptor for the other kinds.
     is_exclusive: bool
     first: int = 0
-    last: int = sys.maxsize
+    last: int = END
 
     @property
     def kind_and_extent(self) -> tuple[str, bool, int, int]:
@@ -142,9 +141,7 @@ def _request(call: FileCall, client: Client, file: Attributes) -> NfsLock:
 def _locks_on_descriptor(like: NfsLock, pid: int, descriptor: int) -> Iterator[NfsLock]:
     """/proc does not give a lock's client or handle, so those are copied from `like`."""
     for kind, _, extent in procfs.locks(pid, descriptor):
-        mode, first, last = extent.split()
-        owner, end = pid if kind == "POSIX" else descriptor, sys.maxsize if last == "EOF" else int(last)
-        yield NfsLock(like.client, like.handle, kind, owner, mode == "WRITE", int(first), end)
+        yield NfsLock(like.client, like.handle, kind, pid if kind == "POSIX" else descriptor, *extent_in_proc(extent))
 
 
 def _answer_getlk(call: FileCall, seen: list[NfsLock]) -> None:

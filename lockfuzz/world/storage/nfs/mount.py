@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockfuzz.data.history import SENT_TWICE, SHORT_WRITE, BlindSpot, Event, Syscall
-from lockfuzz.data.names import stable_name
-from lockfuzz.world.file_calls import Description, FileCall, Perform, Running, Sign
+from lockfuzz.world.file_calls import FileCall, Perform, Running
 from lockfuzz.world.kernel import procfs
 from lockfuzz.world.scene import Scene
 from lockfuzz.world.state.containers import PidNamespace
@@ -33,7 +32,7 @@ class MountOptions(NamedTuple):
 
 class Mount:
     def __init__(self, scene: Scene, options: MountOptions) -> None:
-        self._scene, self._options = scene, options
+        self._scene = scene
         self._server = Server(scene.sandbox.box, scene.clock, options.version)
         self._clients: dict[PidNamespace | None, Client] = {}
         self._locks = LockManager(self._openers, has_locks=options.has_locks)
@@ -75,29 +74,6 @@ class Mount:
         for client in self._clients.values():
             for handle in list(client.unsent):
                 client.send_writes(handle)
-
-    def describe(self, sign: Sign) -> Description:
-        files = (self._server.look(path) for path, _ in sorted(self._scene.sandbox.files()))
-        folder = self._server.look(self._scene.sandbox.locks)
-        versions = "".join(sign(each.handle_and_version) for each in (folder, *files) if each)
-        return Description(f"nfs {self._options}", versions)
-
-    def describe_machine(self, worker: str, sign: Sign) -> str:
-        owner = self._scene.pids.latest_named(worker)
-        client = owner and self._clients.get(owner.container)
-        if not client:
-            return ""
-        parts = [f"{client.is_cut_off:d}{len(client.lost_locks)}{len(client.unsent)}"]
-        parts += [each.kind for each in self._locks.unknown_to_the_kernel if each.client is client]
-        for folder in client.files.values():
-            names = {stable_name(self._scene.sandbox.name_of(f"/{name}")): each for name, each in folder.names.items()}
-            if names:
-                parts.append(sign(folder.attributes.handle_and_version))
-                parts += sorted(
-                    name + (sign(client.files[handle].attributes.handle_and_version) if handle else "")
-                    for name, handle in names.items()
-                )
-        return " ".join(parts)
 
     def close(self) -> None:
         for client in self._clients.values():

@@ -5,6 +5,7 @@ import os
 import stat
 
 from lockfuzz.data.constants import O_TMPFILE
+from lockfuzz.data.exchange import MAKE_A_FILE, ONLY_LOOK, REMOVE_A_NAME
 from lockfuzz.data.history import SENT_TWICE
 from lockfuzz.world.confinement.effects import follows_last_link
 from lockfuzz.world.confinement.ruling import on_another_path
@@ -14,9 +15,6 @@ from lockfuzz.world.state.paths import Located
 from lockfuzz.world.storage.nfs.client import CachedFile, Client
 from lockfuzz.world.storage.nfs.server import Handle
 
-_MAKE_A_NAME = ("mkdir", "symlink", "mknod")
-_REMOVE_A_NAME = ("unlink", "rmdir", "rename")
-_ONLY_LOOK = ("stat", "access", "readlink")
 _RENAME_NOREPLACE = 1
 _FORCE_SYNC = 0x2000  # AT_STATX_FORCE_SYNC, with which statx bypasses the cache and asks the server.
 
@@ -62,7 +60,7 @@ class NamedCall:
             return answer(call, -errno.EOPNOTSUPP, "NFS 3 has no extended attributes")
         if not all(path.startswith(self._server.root + "/") for path in (self._path, self._destination)):
             return (yield from self._perform(call))
-        if call.name in _MAKE_A_NAME or (call.name == "open" and call.request.insists_on_creating):
+        if call.name in MAKE_A_FILE or (call.name == "open" and call.request.insists_on_creating):
             return (yield from self._change_names())
         if call.request.creates and not self._has_a_cached_file():
             return (yield from self._change_names())
@@ -71,9 +69,9 @@ class NamedCall:
             return answer(call, -errno.ENOENT, "from its cache; on the server it is there")
         if handle is None:
             return (yield from self._perform(call))
-        if call.name in _REMOVE_A_NAME:
+        if call.name in REMOVE_A_NAME:
             return (yield from self._remove(handle))
-        if call.name in _ONLY_LOOK:
+        if call.name in ONLY_LOOK:
             return (yield from self._look(handle))
         return (yield from self._use(handle))
 
@@ -190,7 +188,7 @@ class NamedCall:
             client.look_up(self._path)
         if result >= 0 and call.error == SENT_TWICE:
             call.truth = "the server ran it twice, and the first time it worked"
-            ptrace.set_result(call.task.tid, result := -errno.ENOENT if call.name in _REMOVE_A_NAME else -errno.EEXIST)
+            ptrace.set_result(call.task.tid, result := -errno.ENOENT if call.name in REMOVE_A_NAME else -errno.EEXIST)
         return result
 
     def _unchanged(self, folder: str) -> CachedFile | None:

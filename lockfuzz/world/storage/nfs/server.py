@@ -1,20 +1,15 @@
 """Models the NFS server, whose files are the sandbox's real files."""
 
-import ctypes
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from lockfuzz.world.kernel.numbers import NUMBERS
-from lockfuzz.world.kernel.ptrace import MACHINE, libc
+from lockfuzz.world.kernel.stat import raw_stat, raw_statx
 from lockfuzz.world.sandbox.baseline import walk
 from lockfuzz.world.storage.real_file import RealFile
 from lockfuzz.world.time.clock import Clock
-
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BASIC_AND_BIRTH = -100, 0x100, 0xFFF
-_STAT_BYTES, _STATX_BYTES = 144 if MACHINE == "x86_64" else 128, 256
 
 
 class Handle(NamedTuple):
@@ -63,11 +58,9 @@ class Server:
 
     def answers_to_stat(self, path: str) -> tuple[bytes, bytes]:
         """Returns the bytes that stat, and those that statx, would put into a worker's buffer for this file."""
-        numbers, flags = NUMBERS[MACHINE], 0 if path.startswith("/proc/") else _AT_SYMLINK_NOFOLLOW
-        plain, extended = ctypes.create_string_buffer(_STAT_BYTES), ctypes.create_string_buffer(_STATX_BYTES)
-        libc.syscall(numbers["newfstatat"], _AT_FDCWD, os.fsencode(path), plain, flags)
-        libc.syscall(numbers["statx"], _AT_FDCWD, os.fsencode(path), flags, _STATX_BASIC_AND_BIRTH, extended)
-        return self.clock.files.restamp(plain.raw, statx=False), self.clock.files.restamp(extended.raw, statx=True)
+        follow, restamp = path.startswith("/proc/"), self.clock.files.restamp
+        plain, extended = raw_stat(path, follow=follow)[1], raw_statx(path, follow=follow)
+        return restamp(plain, statx=False), restamp(extended, statx=True)
 
     def is_stale(self, file: Attributes) -> bool:
         """A server of version 3 forgets a deleted file, and one of version 4 keeps it while it is open."""
