@@ -16,18 +16,11 @@ def _own(location: str, summary: str, needs: str = "") -> Bundled:
     return Bundled(f"{__name__}.{location}", summary, "", needs, needs)
 
 
-def _library(name: str, distribution: str, what: str) -> Bundled:
-    return Bundled(f"{__name__}.libraries:{name}", f"{what} from the {distribution} package", distribution, "libraries")
-
-
-def _postgres_library(name: str, distribution: str) -> Bundled:
-    source, summary = f"{__name__}.postgres_libraries:{name}", f"a PostgreSQL lock from the {distribution} package"
-    return Bundled(source, summary, distribution, "postgres-libraries", "postgres")
-
-
-def _redis_library(name: str, distribution: str, what: str) -> Bundled:
-    source, summary = f"{__name__}.redis_libraries:{name}", f"{what} from the {distribution} package, kept in Redis"
-    return Bundled(source, summary, distribution, "redis-libraries", "redis")
+def _library(name: str, distribution: str, what: str, needs: str = "") -> Bundled:
+    # Each extra has the module of the same name, which has the adapters for its libraries.
+    extra = f"{needs}-libraries" if needs else "libraries"
+    summary = f"{what} from the {distribution} package" + (", kept in Redis" if needs == "redis" else "")
+    return Bundled(f"{__name__}.{extra.replace('-', '_')}:{name}", summary, distribution, extra, needs)
 
 
 BUNDLED = {
@@ -55,12 +48,12 @@ BUNDLED = {
     "flufl-lock": _library("FluflLock", "flufl.lock", "Lock"),
     "pid": _library("PidFile", "pid", "PidFile"),
     "scheduler-lock": _own("scheduler:SchedulerLock", "leader election by a PostgreSQL advisory lock", "postgres"),
-    "sqlalchemy-dlock": _postgres_library("SadLock", "sqlalchemy-dlock"),
-    "pals": _postgres_library("PalsLock", "pals"),
+    "sqlalchemy-dlock": _library("SadLock", "sqlalchemy-dlock", "a PostgreSQL lock", "postgres"),
+    "pals": _library("PalsLock", "pals", "a PostgreSQL lock", "postgres"),
     "lease-row": _own("lease_row:LeaseRow", "a lease in a PostgreSQL row, with a fencing token", "postgres"),
-    "redis-py": _redis_library("RedisPyLock", "redis", "Lock"),
-    "python-redis-lock": _redis_library("PythonRedisLock", "python-redis-lock", "a self-renewing Lock"),
-    "pottery": _redis_library("PotteryRedlock", "pottery", "Redlock"),
+    "redis-py": _library("RedisPyLock", "redis", "Lock", "redis"),
+    "python-redis-lock": _library("PythonRedisLock", "python-redis-lock", "a self-renewing Lock", "redis"),
+    "pottery": _library("PotteryRedlock", "pottery", "Redlock", "redis"),
     "broken-one-holder": _own("broken:UnlinksOnRelease", "a flock that deletes its file on release"),
     "broken-one-holder-per-inode": _own("broken:Shared", "a flock that is shared where it should be exclusive"),
     "broken-last-release": _own("broken:Uncounted", "a reentrant lock that does not count nested acquires"),

@@ -206,9 +206,9 @@ class Counter(Flock):
             file.write(str(self.read(self.data) + 1))
         os.replace(self.data + ".new", self.data)
 
-    @staticmethod
-    def verify(path: str, done: int, begun: int) -> None:
-        count = Counter.read(path)
+    @classmethod
+    def verify(cls, path: str, done: int, begun: int) -> None:
+        count = cls.read(path)
         assert done <= count <= begun, f"the count is {count}, after {done} done and {begun} begun"
 
 

@@ -56,24 +56,7 @@ class AnchoredLease(Lease):
     """Adapts `lease_anchored.py`, which promises to survive every hazard of a local disk."""
 
     implementation: ClassVar[ModuleType] = lease_anchored
-    promises = frozenset(
-        (
-            "crash",
-            "corrupt",
-            "unlink",
-            "reenter",
-            "alias",
-            "pause",
-            "errno",
-            "clock",
-            "clock-skew",
-            "container",
-            "pid-probe",
-            "interrupt",
-            "preempt",
-            "fork",
-            "thread",
-            "same-process",
-            "pid-reuse",
-        )
+    promises = (
+        "crash, corrupt, unlink, reenter, alias, pause, errno, clock, clock-skew, container, pid-probe, interrupt,"
+        " preempt, fork, thread, same-process, pid-reuse"
     )

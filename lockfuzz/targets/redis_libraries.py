@@ -8,60 +8,43 @@ import redis
 NAME, SECONDS = "jobs", 30
 
 
-class RedisPyLock:
+class _Lease:
     needs = "redis"
     lease_seconds = SECONDS
-
-    def __init__(self, url: str) -> None:
-        self.lock: Any = redis.Redis.from_url(url).lock(NAME, timeout=SECONDS, blocking=False)
+    lock: Any
+    expired: type[Exception]  # What the library raises if the lease has expired before the release.
 
     def acquire(self) -> bool:
-        return bool(self.lock.acquire())
+        return bool(self.lock.acquire(blocking=False))
+
+    def release(self) -> None:
+        with suppress(self.expired):
+            self.lock.release()
+
+
+class RedisPyLock(_Lease):
+    def __init__(self, url: str) -> None:
+        self.lock = redis.Redis.from_url(url).lock(NAME, timeout=SECONDS)
+        self.expired = redis.exceptions.LockNotOwnedError
 
     def held(self) -> bool:
         return bool(self.lock.owned())
 
-    def release(self) -> None:
-        with suppress(redis.exceptions.LockNotOwnedError):  # The lease may have expired before the release.
-            self.lock.release()
 
-
-class PythonRedisLock:
-    needs = "redis"
-    lease_seconds = SECONDS
-
+class PythonRedisLock(_Lease):
     def __init__(self, url: str) -> None:
         import redis_lock
 
         self.lock = redis_lock.Lock(redis.Redis.from_url(url), NAME, expire=SECONDS, auto_renewal=True)
-
-    def acquire(self) -> bool:
-        return bool(self.lock.acquire(blocking=False))
-
-    def release(self) -> None:
-        import redis_lock
-
-        with suppress(redis_lock.NotAcquired):  # The lease may have expired before the release.
-            self.lock.release()
+        self.expired = redis_lock.NotAcquired
 
 
-class PotteryRedlock:
-    needs = "redis"
-    lease_seconds = SECONDS
-
+class PotteryRedlock(_Lease):
     def __init__(self, url: str) -> None:
         import pottery
 
         self.lock = pottery.Redlock(key=NAME, masters={redis.Redis.from_url(url)}, auto_release_time=SECONDS)
-
-    def acquire(self) -> bool:
-        return bool(self.lock.acquire(blocking=False))
+        self.expired = pottery.ReleaseUnlockedLock
 
     def held(self) -> bool:
         return bool(self.lock.locked())
-
-    def release(self) -> None:
-        import pottery
-
-        with suppress(pottery.ReleaseUnlockedLock):  # The lease may have expired before the release.
-            self.lock.release()

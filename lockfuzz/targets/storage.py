@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from typing import ClassVar
 
-from .broken import Flock
+from .broken import Counter, Flock
 
 
 class NfsLock(Flock):
@@ -36,13 +36,7 @@ class OnTheFolder(Flock):
         return False
 
 
-def _count(path: str) -> int:
-    with suppress(FileNotFoundError), open(path) as file:
-        return int(file.read())
-    return 0
-
-
-class UnsyncedCounter(Flock):
+class UnsyncedCounter(Counter):
     """Breaks `guarded-data` after a power cut, because it renames its new file before the content is on the disk."""
 
     promises: ClassVar[set[str]] = {"power-loss"}
@@ -51,20 +45,21 @@ class UnsyncedCounter(Flock):
         super().__init__(path)
         self.data = os.path.realpath(path)
 
+    @staticmethod
+    def read(path: str) -> int:
+        with suppress(FileNotFoundError), open(path) as file:
+            return int(file.read())  # This raises for an empty file, which is what a power cut can leave.
+        return 0
+
     def work(self) -> None:
         with open(self.data + ".new", "w") as file:
-            file.write(str(_count(self.data) + 1))
+            file.write(str(self.read(self.data) + 1))
             file.flush()
             self.sync(file.fileno())
         os.replace(self.data + ".new", self.data)
 
     def sync(self, descriptor: int) -> None:
         pass  # The missing sync is this class's bug. `DurableCounter` syncs the new file here.
-
-    @staticmethod
-    def verify(path: str, done: int, begun: int) -> None:
-        count = _count(path)
-        assert done <= count <= begun, f"the count is {count}, after {done} done and {begun} begun"
 
 
 class DurableCounter(UnsyncedCounter):
