@@ -4,14 +4,14 @@ import argparse
 import io
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from lockfuzz.cli import commands
 from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import complain, open_closed_streams, say
-from lockfuzz.config.options import DECLARATIONS, Options, Where, declared_for, options_from
+from lockfuzz.config.options import Where, declared_for
 from lockfuzz.data.errors import UsageError
 from lockfuzz.data.settings import SEARCHES
 
@@ -29,11 +29,6 @@ _IN_A_RACE: dict[str, dict[str, object]] = {
     },
     "busy": {"help": "the exceptions or exit statuses with which a call says that it is busy"},
 }
-
-
-class _Interrupted(KeyboardInterrupt):
-    def __init__(self, number: int) -> None:
-        self.status = 128 + number
 
 
 class _Parser(argparse.ArgumentParser):
@@ -54,11 +49,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="store_true", help="print the version")
     subcommands = parser.add_subparsers(dest="name", metavar="COMMAND")
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, work: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         # Flags cannot be abbreviated, because adding a flag could make the abbreviation in a user's script ambiguous.
-        return subcommands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own = subcommands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(work=work)
+        return own
 
-    check = command("check", "search for a schedule (a sequence of calls, pauses and faults) that breaks a lock")
+    check = command(
+        "check", commands.check, "search for a schedule (a sequence of calls, pauses and faults) that breaks a lock"
+    )
     check.add_argument(
         "targets",
         nargs="*",
@@ -69,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_flags(check.add_argument_group("what to search"), Where.LOCK_SEARCH)
     _add_flags(check.add_argument_group("how to run the lock"), Where.LOCK)
 
-    race = command("race", "run operations side by side, and search for results that they never give one at a time")
+    race = command(
+        "race", commands.check, "run operations side by side, and search for results that they never give one at a time"
+    )
     race.add_argument(
         "targets",
         nargs="*",
@@ -85,8 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_flags(group, Where.RACE)
 
-    replay = command("replay", "run a finding's schedule again")
-    export = command("export", "write a pytest file that fails for as long as a finding's schedule breaks the target")
+    replay = command("replay", commands.replay, "run a finding's schedule again")
+    export = command(
+        "export",
+        commands.export,
+        "write a pytest file that fails for as long as a finding's schedule breaks the target",
+    )
     for each in (replay, export):
         each.add_argument("finding", metavar="FINDING.json", help="a file from the findings folder of a run")
         each.add_argument(
@@ -102,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_flags(group, Where.LOCK | Where.RACE, but="command")
     replay.add_argument("-v", "--verbose", action="store_true", help="show each system call and its source line")
 
-    init = command("init", "write a file for you to edit, through which lockfuzz can call your lock")
+    init = command("init", commands.init, "write a file for you to edit, through which lockfuzz can call your lock")
     what = init.add_mutually_exclusive_group(required=True)
     what.add_argument("target", nargs="?", metavar="TARGET", help="write an adapter class for this Python lock")
     what.add_argument(
@@ -112,14 +117,14 @@ def _parser() -> argparse.ArgumentParser:
     for each in (export, init):
         each.add_argument("-o", "--output", metavar="FILE", help="the file to create")
 
-    merge = command("merge", "merge the reports of several --shard runs into one")
+    merge = command("merge", commands.merge, "merge the reports of several --shard runs into one")
     merge.add_argument(
         "folders",
         nargs="+",
         metavar="RUN",
         help="the folder of one run, or a reports folder, whose newest run is then used",
     )
-    prune = command("prune", "remove old runs from the reports folder")
+    prune = command("prune", commands.remove_old_runs, "remove old runs from the reports folder")
     prune.add_argument("--keep", type=int, required=True, metavar="N", help="how many of the newest runs to keep")
     for each in (check, race, merge):
         each.add_argument("-v", "--verbose", action="store_true", help="print every finding in full, limits too")
@@ -127,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
         _add_flags(each, Where.REPORTS)
     command(
         "list",
+        commands.list_all,
         "list the bundled locks, the hazards (faults that are tried) and the invariants (rules that are checked)",
     )
     return parser
@@ -144,21 +150,10 @@ def _add_flags(group: Any, where: Where, but: str = "") -> None:
             group.add_argument(f"--{name.replace('_', '-')}", **option.flag | changes.get(name, {}))
 
 
-def _options_of(arguments: argparse.Namespace) -> tuple[Options, str | None]:
-    """Returns the options, and the one --target of `replay` or `export`. Several targets or commands are a race."""
-    said = {name: value for name, value in vars(arguments).items() if name in DECLARATIONS}
-    if "commands" not in arguments:
-        return options_from(**said), None
-    operations = [*arguments.targets, *arguments.commands]
-    if arguments.name == "race" or len(operations) > 1:
-        return options_from(**said, race=operations or None), None
-    return options_from(**said, command=next(iter(arguments.commands), None)), next(iter(arguments.targets), None)
-
-
 @contextmanager
 def _signals_as_exceptions() -> Iterator[None]:
     def interrupt(number: int, _: object) -> None:
-        raise _Interrupted(number)
+        raise KeyboardInterrupt(number)
 
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
@@ -169,28 +164,6 @@ def _signals_as_exceptions() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    given, target = _options_of(arguments)
-    match arguments.name:
-        case "check":
-            return commands.check(arguments.targets, given, verbose=arguments.verbose)
-        case "race":
-            return commands.check([], given, only_races=True, verbose=arguments.verbose)
-        case "replay":
-            return commands.replay(arguments.finding, target, given, detailed=arguments.verbose)
-        case "export":
-            return commands.export(arguments.finding, target, given, arguments.output)
-        case "init" if arguments.language:
-            return commands.init_a_driver(arguments.language, arguments.output)
-        case "init":
-            return commands.init(arguments.target, given, arguments.output)
-        case "merge":
-            return commands.merge(arguments.folders, arguments.reports, verbose=arguments.verbose)
-        case "prune":
-            return commands.remove_old_runs(arguments.reports, arguments.keep)
-    return commands.list_all()
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -208,17 +181,17 @@ def run(argv: Sequence[str] | None = None) -> int:
         return 0
     if not arguments.name:
         parser.print_help(sys.stderr)
-        return 2
+        return commands.WRONG_USAGE
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if sys.platform != "linux":
             raise UsageError("only Linux is supported.")
         with _signals_as_exceptions():
-            return _run(arguments)
+            return int(arguments.work(arguments))
     except UsageError as error:
         complain(error)
-        return 2
+        return commands.WRONG_USAGE
     except KeyboardInterrupt as interruption:
         complain("interrupted.")
-        return getattr(interruption, "status", 128 + signal.SIGINT)
+        return 128 + int(interruption.args[0] if interruption.args else signal.SIGINT)

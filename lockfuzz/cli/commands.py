@@ -2,6 +2,7 @@
 
 import secrets
 import signal
+from argparse import Namespace
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +14,11 @@ from lockfuzz.cli.generate import adapter_source, regression_test_source
 from lockfuzz.cli.starters import STARTERS
 from lockfuzz.cli.terminal import ProgressLine, complain, say, show_result, width
 from lockfuzz.cli.withheld import Withheld
-from lockfuzz.config.options import Options
+from lockfuzz.config.options import DECLARATIONS, Options, options_from
 from lockfuzz.config.planning import plan_check, plan_checks, plan_entry
 from lockfuzz.config.pyproject import Config, load_config, reports_folder
 from lockfuzz.data.errors import CannotDrive, UsageError
+from lockfuzz.data.finding import Finding
 from lockfuzz.data.flags import flags_to_show
 from lockfuzz.data.results import Result, replay_text, verdict_text
 from lockfuzz.data.settings import Plan
@@ -34,24 +36,30 @@ from lockfuzz.targets import BUNDLED
 WRONG_USAGE = 2
 
 
-def check(targets: list[str], given: Options, *, only_races: bool = False, verbose: bool = False) -> int:
-    """A target that cannot be run is reported, and the remaining targets are still checked."""
-    config = load_config()
+def _options(arguments: Namespace, **more: object) -> Options:
+    return options_from(**{name: value for name, value in vars(arguments).items() if name in DECLARATIONS}, **more)
+
+
+def check(arguments: Namespace) -> int:
+    """Implements `check` and `race`. A target that cannot be run is reported, and the others are still checked."""
+    is_a_race = arguments.name == "race"
+    operations = [*arguments.targets, *arguments.commands] if is_a_race else []
+    given, config = _options(arguments, race=operations or None), load_config()
     given = given.for_a_run(config.options, fresh_seed=secrets.randbelow(2**31))
-    plans = _plans(targets, given, config, only_races=only_races)
+    plans = _plans([] if is_a_race else arguments.targets, given, config, only_races=is_a_race)
     reports, profile, seed = Path(given["reports"]), given["profile"], given["seed"]
     memory = recall(reports, seed, with_examples=profile == "nightly")
-    folder = RunFolder(reports, replace(new_run(seed, profile, given["shard"]), examples_from=memory.examples_from))
+    # The report first lists every target as "not tried", so that a run that is stopped early never looks like a pass.
+    untried = [not_tried(plan.target.name) for plan in plans]
+    folder = RunFolder(reports, new_run(seed, profile, given["shard"], memory.examples_from, untried))
     shards = "".join(f", shard {shard}" for shard in folder.run.shards)
     say(f"lockfuzz: seed {seed}, {profile} profile, {count(plans[0].jobs, 'job')}{shards}")
-    # The report first lists every target as "not tried", so that a run that is stopped early never looks like a pass.
-    folder.run = replace(folder.run, targets=tuple(not_tried(plan.target.name) for plan in plans))
     unusable = 0
     try:
         for plan in plans:
             settings = memory.into(plan.settings, plan.target.name, nightly=profile == "nightly")
             try:
-                _check_one(replace(plan, settings=settings), memory, folder, verbose=verbose)
+                _check_one(replace(plan, settings=settings), memory, folder, verbose=arguments.verbose)
             except UsageError as error:
                 complain(error)
                 unusable += 1
@@ -117,28 +125,42 @@ def _finish(folder: RunFolder) -> None:
         if result == not_tried(result.target):
             say(verdict_text(result), result.verdict)
     folder.finish()
-    say(f"\nReport: {folder.shown('index.html')}")
+    say(f"\nReport: {folder.page}")
 
 
-def replay(path: str, target: str | None, given: Options, *, detailed: bool) -> int:
-    outcome = replay_with(*prepare_replay(path, target, given))
-    text = replay_text(outcome, detailed=detailed, width=width())
+def _to_replay(arguments: Namespace) -> tuple[Finding, Plan]:
+    """Returns the finding of `replay` or `export`, and its plan. Several targets or commands are a race."""
+    operations = [*arguments.targets, *arguments.commands]
+    if len(operations) > 1:
+        return prepare_replay(arguments.finding, None, _options(arguments, race=operations))
+    given = _options(arguments, command=next(iter(arguments.commands), None))
+    return prepare_replay(arguments.finding, next(iter(arguments.targets), None), given)
+
+
+def replay(arguments: Namespace) -> int:
+    outcome = replay_with(*_to_replay(arguments))
+    text = replay_text(outcome, detailed=arguments.verbose, width=width())
     say(text, outcome.finding.kind if outcome.verdict == "failed" else "")
     return EXIT_STATUS[outcome.verdict]
 
 
-def export(path: str, target: str | None, given: Options, output: str | None) -> int:
-    finding, plan = prepare_replay(path, target, given)
+def export(arguments: Namespace) -> int:
+    finding, plan = _to_replay(arguments)
     name = "_".join((slug(finding.target), finding.invariant, *finding.hazards)).replace("-", "_").lower()
-    file = Path(output or f"test_{name}.py")
+    file = Path(arguments.output or f"test_{name}.py")
     withheld = Withheld(plan.target.env)
     source = regression_test_source(finding, plan, file, withheld)
     return _create(file, source, f"Run it with: pytest {file}", *withheld.instructions())
 
 
-def init(target: str, given: Options, output: str | None) -> int:
-    """Writes an adapter for a Python lock. If no way to call the lock works, writes a guess and returns status 2."""
-    plan, path = plan_check(target, given, load_config()), Path(output or "lockfuzz_adapter.py")
+def init(arguments: Namespace) -> int:
+    """Writes a driver or an adapter. If no way to call a Python lock works, writes a guess and returns status 2."""
+    target, given = arguments.target, _options(arguments)
+    if starter := STARTERS.get(arguments.language):
+        path = Path(arguments.output or starter.file)
+        advice = f"Put your lock in its calls. Check it with: {starter.commands(path)}"
+        return _create(path, starter.source(path), advice)
+    plan, path = plan_check(target, given, load_config()), Path(arguments.output or "lockfuzz_adapter.py")
     if target in BUNDLED:
         raise UsageError(f"{target} is bundled, and needs no adapter.")
     withheld = Withheld(plan.target.env)
@@ -154,12 +176,6 @@ def init(target: str, given: Options, output: str | None) -> int:
     return _create(path, source, f"Check it with: {check}", *withheld.instructions())
 
 
-def init_a_driver(language: str, output: str | None) -> int:
-    starter = STARTERS[language]
-    path = Path(output or starter.file)
-    return _create(path, starter.source(path), f"Put your lock in its calls. Check it with: {starter.commands(path)}")
-
-
 def _create(path: Path, source: str, *next_steps: str) -> int:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -171,26 +187,26 @@ def _create(path: Path, source: str, *next_steps: str) -> int:
     return 0
 
 
-def merge(folders: list[str], reports: str | None, *, verbose: bool) -> int:
-    run = merge_runs([Path(folder) for folder in folders])
-    folder = RunFolder(Path(reports_folder(reports)), run)
+def merge(arguments: Namespace) -> int:
+    run = merge_runs([Path(folder) for folder in arguments.folders])
+    folder = RunFolder(Path(reports_folder(arguments.reports)), run)
     try:
         folder.finish()
     finally:
         for result in run.targets:
-            show_result(result, folder, verbose=verbose)
-    say(f"\nReport: {folder.shown('index.html')}")
+            show_result(result, folder, verbose=arguments.verbose)
+    say(f"\nReport: {folder.page}")
     return EXIT_STATUS[verdict_of(run)]
 
 
-def remove_old_runs(reports: str | None, keep: int) -> int:
-    if keep < 1:
+def remove_old_runs(arguments: Namespace) -> int:
+    if arguments.keep < 1:
         raise UsageError("--keep must be at least 1.")
-    say(f"Removed {count(prune(Path(reports_folder(reports)), keep), 'run')}.")
+    say(f"Removed {count(prune(Path(reports_folder(arguments.reports)), arguments.keep), 'run')}.")
     return 0
 
 
-def list_all() -> int:
+def list_all(_: Namespace) -> int:
     def section(title: str, rows: dict[str, str]) -> str:
         return "\n".join([title, *(f"  {name:<29}{text}" for name, text in rows.items())])
 

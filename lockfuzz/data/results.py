@@ -140,7 +140,7 @@ class Exercised:
     overlaps: int = 0  # Schedules that paused a racing operation, or a `work` that does its own locking.
     pause_points: tuple[str, ...] = ()
     rules: dict[str, int] = field(default_factory=dict)  # How often Hypothesis drew each rule of the machine.
-    # Summaries of version 0.3 have these two instead of `Result.claims`.
+    # Summaries of earlier versions have these two instead of `Result.claims`.
     depth: int = 0
     deeper: tuple[int, ...] = ()
 

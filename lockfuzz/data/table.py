@@ -122,7 +122,9 @@ def _fault_text(injected: Syscall, error: str) -> str:
     if injected.name == AWAIT:
         return f"cancelled at its {ordinal(injected.nth)} await"
     failure = "is cut short" if (injected.name, error) == ("write", SHORT_WRITE) else f"fails with {injected.result}"
-    return f"{_called(injected.name, injected.file)} {_FAULTS.get(injected.fault, failure)}"
+    # A request to a server is shown with its command, as in "send SET".
+    call = f"send {injected.file}".strip() if injected.name == "send" else injected.name
+    return f"{call} {_FAULTS.get(injected.fault, failure)}"
 
 
 def _in_full(label: str, action: Action, elapsed: float) -> str:
@@ -160,11 +162,6 @@ def _said(reply: Reply) -> str:
     if reply.status == "raised":
         return f"raises {reply.error.rpartition('.')[2]}"
     return f"{reply.status}, names {reply.names}" if reply.names else reply.status
-
-
-def _called(name: str, file: str) -> str:
-    """Returns the name to show for a system call. A request to a server gets its command too, as in "send SET"."""
-    return f"{name} {file}".strip() if name == "send" else name
 
 
 def _died(death: Death) -> str:

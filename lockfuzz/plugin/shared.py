@@ -3,7 +3,6 @@
 import zlib
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -71,18 +70,15 @@ class SharedRun:
         lines = [verdict_text(result) for result in merged]
         try:
             options, memory = self.options(), self.memory
-            run = replace(
-                new_run(options["seed"], options["profile"], options["shard"]),
-                examples_from=memory.examples_from,
-                targets=tuple(map(memory.label, merged)),
-            )
+            labelled = map(memory.label, merged)
+            run = new_run(options["seed"], options["profile"], options["shard"], memory.examples_from, labelled)
             folder = RunFolder(Path(options["reports"]), run, self.name)
             folder.finish()
         except UsageError as error:
             return [*lines, f"No report was written: {error}"], False
         if has_campaigns:  # A LockMachine is repeated like any other Hypothesis test.
             lines.append(f"To repeat these campaigns: {_flags_for(options)}")
-        return [*lines, f"Report: {folder.shown('index.html')}"], True
+        return [*lines, f"Report: {folder.page}"], True
 
 
 def statistics_of(test: str, carried: list[str]) -> str:

@@ -22,21 +22,11 @@ from lockfuzz.trial.validate import check_finding
 ALWAYS_IN_A_RESULT = ("schedules", "actions", "seconds", "exhausted")
 # A summary has the fields of these parts of a result among those of the result itself.
 INLINED = ("subject", "exercised")
-# These fields of a finding only describe it to a reader. A replay does not need them.
-_ONLY_DESCRIBE = (
-    "message",
-    "evidence",
-    "why",
-    "fix",
-    "causes",
-    "status",
-    "minimal",
-    "labels",
-    "history",
-    "place",
-    "nth",
-    "comparison",
-)
+# A user may add keys to a finding. One that resembles a field which only describes the finding, as "Status" does, is
+# taken for such a key, and is not refused as a misspelling.
+_ONLY_DESCRIBE = re.compile("message|evidence|why|fix|causes|status|minimal|labels|history|place|nth|comparison")
+# The first release did not write these fields, so a key of that name with another type is the user's own too.
+_NEWER = {"place": str, "nth": int, "operations": list, "comparison": list, "causes": list}
 _LONGEST_NAME = 60
 _LONGEST_LINE = 240
 
@@ -91,23 +81,17 @@ def parse_finding(data: Mapping[str, Any], origin: object) -> Finding:
     try:
         if data.get("format") != FORMAT:
             raise UsageError(f"its format is {data.get('format')!r}, and this lockfuzz reads {FORMAT}")
-        # A key such as "Status" may be the user's own note. If a key resembles a field that only describes the finding,
-        # the key is ignored instead of being refused as a misspelling.
-        notes = [key for key in data if normalized_key(key) in _ONLY_DESCRIBE and key not in _ONLY_DESCRIBE]
-        finding = decode(Finding, {key: value for key, value in data.items() if key not in notes + _foreign(data)})
+        finding = decode(Finding, {key: value for key, value in data.items() if not _is_the_users(key, value)})
         check_finding(finding)
     except UsageError as error:
         raise UsageError(f"{origin} is not a valid finding: {str(error).rstrip('.')}.") from None
     return finding
 
 
-def _foreign(data: Mapping[str, Any]) -> list[str]:
-    """Returns the keys of a stored finding that are named like one of the newer fields, but hold another type.
-
-    The first release did not write these fields, so a user may have added such a key with another meaning.
-    """
-    kinds = {"place": str, "nth": int, "operations": list, "comparison": list, "causes": list}
-    return [key for key, kind in kinds.items() if key in data and type(data[key]) is not kind]
+def _is_the_users(key: str, value: object) -> bool:
+    if key in _NEWER:
+        return type(value) is not _NEWER[key]
+    return key != normalized_key(key) and bool(_ONLY_DESCRIBE.fullmatch(normalized_key(key)))
 
 
 def read_finding(path: Path) -> Finding:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -18,12 +19,20 @@ from lockfuzz.report.markdown import finding_markdown, run_markdown
 from lockfuzz.report.page import page_html
 
 
-def new_run(seed: int, profile: str, shard: tuple[int, int] | None = None) -> Run:
+def new_run(
+    seed: int,
+    profile: str,
+    shard: tuple[int, int] | None = None,
+    examples_from: str = "",
+    results: Iterable[Result] = (),
+) -> Run:
     return Run(
         seed=seed,
         profile=profile,
         shards=(f"{shard[0]}/{shard[1]}",) if shard else (),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
+        examples_from=examples_from,
+        targets=tuple(results),
         kernel=f"Linux {platform.release()} {platform.machine()}",
         python=platform.python_version(),
     )
@@ -48,11 +57,11 @@ class RunFolder:
                 f"{latest} is in the way: it should be a symlink to the latest run. Move it, or try --reports."
             )
 
-    def shown(self, name: str) -> str:
-        """Returns the path to print for a file of this run. The path uses `latest` if that link points to this run."""
+    @property
+    def page(self) -> str:
+        """The path to print for the run's HTML page. It goes through `latest` if that link points to this run."""
         latest = self.path.parent / "latest"
-        path = (latest if latest.resolve() == self.path.resolve() else self.path) / name
-        return from_here(path)
+        return from_here((latest if latest.resolve() == self.path.resolve() else self.path) / "index.html")
 
     def record(self, result: Result) -> None:
         """Replaces the target's earlier result, and writes nothing."""

@@ -8,30 +8,25 @@ from lockfuzz.report.files import slug
 from lockfuzz.report.markup import Markup, definitions, tag
 from lockfuzz.report.timeline import anchor, meaning_of
 
-# Each outcome has a sign of its own, for readers and printers without colour.
-SIGNS = {
-    "bug": "✕",
-    "accepted": "○",
-    "limit": "△",
-    matrix.HELD: "✓",
-    matrix.SAMPLED: "~",
-    matrix.IN_DOUBT: "!",
-    matrix.NOT_TRIED: "?",
-    matrix.NOT_ASKED_FOR: "·",
-    matrix.DOES_NOT_APPLY: "n/a",
+# Each outcome has a meaning, and a sign of its own for readers and printers without colour.
+_OUTCOMES = {
+    "bug": ("✕", "the lock breaks under hazards that it promises to survive, which fails the run"),
+    "accepted": ("○", "a bug that the configuration accepts with a reason, so it does not fail the run"),
+    "limit": (
+        "△",
+        "the lock breaks only under a hazard that it does not promise to survive, which does not fail the run",
+    ),
+    matrix.HELD: (
+        "✓",
+        "every schedule with that hazard was tried, up to the bounds in the cell, and no finding needs the hazard",
+    ),
+    matrix.SAMPLED: ("~", "no finding needs the hazard, but only some schedules with it were tried"),
+    matrix.IN_DOUBT: ("!", "no finding needs the hazard, but the verdict is inconclusive"),
+    matrix.NOT_TRIED: ("?", "the hazard was asked for but not tried, for the numbered reason above"),
+    matrix.NOT_ASKED_FOR: ("·", "the options of this run left the hazard out"),
+    matrix.DOES_NOT_APPLY: ("n/a", "the hazard cannot affect this lock"),
 }
-_MEANINGS = {
-    "bug": "the lock breaks under hazards that it promises to survive, which fails the run",
-    "accepted": "a bug that the configuration accepts with a reason, so it does not fail the run",
-    "limit": "the lock breaks only under a hazard that it does not promise to survive, which does not fail the run",
-    matrix.HELD: "every schedule with that hazard was tried, up to the bounds in the cell,"
-    " and no finding needs the hazard",
-    matrix.SAMPLED: "no finding needs the hazard, but only some schedules with it were tried",
-    matrix.IN_DOUBT: "no finding needs the hazard, but the verdict is inconclusive",
-    matrix.NOT_TRIED: "the hazard was asked for but not tried, for the numbered reason above",
-    matrix.NOT_ASKED_FOR: "the options of this run left the hazard out",
-    matrix.DOES_NOT_APPLY: "the hazard cannot affect this lock",
-}
+SIGNS = {word: sign for word, (sign, _) in _OUTCOMES.items()}
 _OTHER_WORDS = {
     "*": "these bounds assume that a process remembers nothing from one try to the next",
     "holds, may hold": "in a timeline, a worker holds from its acquire to its release. It only may hold once its"
@@ -70,7 +65,7 @@ def matrix_html(run: Run) -> Markup:
 def _legend(run: Run, hazards: list[str]) -> Markup:
     findings = sorted((finding for result in run.targets for finding in result.findings), key=severity)
     sections = {
-        "Labels": {f"{SIGNS[word]} {word}": meaning for word, meaning in _MEANINGS.items()} | _OTHER_WORDS,
+        "Labels": {f"{sign} {word}": meaning for word, (sign, meaning) in _OUTCOMES.items()} | _OTHER_WORDS,
         "Invariants that broke": {finding.invariant: meaning_of(finding.invariant) for finding in findings},
         "Hazards": {name: _hazard_meaning(name) for name in hazards},
     }

@@ -93,9 +93,7 @@ def _exercised(result: Result) -> Content:
         "Actions": f"{result.actions:,}",
         "Acquires that won": f"{exercised.wins:,}",
         "Refusals and waits": f"{exercised.refusals:,}",
-        "Pause points reached": f"{len(exercised.pause_points)}: {', '.join(exercised.pause_points)}".removesuffix(
-            ": "
-        ),
+        "Pause points reached": joined(": ", (str(len(exercised.pause_points)), ", ".join(exercised.pause_points))),
         "File system": result.subject.file_system,
     }
     return tag("details", tag("summary", "What was exercised"), definitions(facts))
