@@ -8,6 +8,7 @@ of these objects is changed once it is in a history. The classes that every step
 creating a frozen dataclass takes three times as long.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +37,11 @@ SHORT_WRITE = "short"
 SENT_TWICE = "sent-twice"  # An NFS server runs the request twice.
 
 WORKERS = tuple("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+
+
+def unused_name(taken: Container[str]) -> str:
+    """Returns the first worker's name that is not taken, or the last name if all are."""
+    return next((name for name in WORKERS if name not in taken), WORKERS[-1])
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from lockfuzz.data.exchange import Request
-from lockfuzz.data.history import WORKERS, Action, Change, Event, Fault, Point, Schedule, Syscall
+from lockfuzz.data.history import Action, Change, Event, Fault, Point, Schedule, Syscall, unused_name
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.state import State
 from lockfuzz.world.kernel.faults import errors_for
@@ -51,6 +51,10 @@ class ActionKind:
 
     def label(self, action: Action) -> str:
         return self.words.format(action=action)
+
+    def told(self, action: Action) -> str:
+        """Returns the action's words in a Why, where they follow the name of whoever acts."""
+        return self.label(action)
 
     def needs_in_words(self, hows: Sequence[str]) -> str:
         """Returns a sentence for the user, given exactly the variants with which a finding's schedule breaks."""
@@ -195,6 +199,4 @@ class FaultHazard(Hazard):
 
 
 def spare_worker(schedule: Schedule) -> str:
-    """Returns a worker name that the schedule does not use, or the last name if all are taken."""
-    taken = {name for action in schedule for name in (action.worker, action.child)}
-    return next((name for name in WORKERS if name not in taken), WORKERS[-1])
+    return unused_name({name for action in schedule for name in (action.worker, action.child)})

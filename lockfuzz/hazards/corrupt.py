@@ -6,9 +6,8 @@ import re
 import stat
 from collections.abc import Callable
 
-from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import View
-from lockfuzz.hazards.files import FileHazard, Tamper, content_of, each_file, file_label
+from lockfuzz.data.history import Action, File
+from lockfuzz.hazards.files import FileHazard, Tamper, content_of, file_label
 from lockfuzz.world.world import World
 
 
@@ -39,6 +38,9 @@ class Overwrite(Tamper):
     kind = "corrupt"
     hows = (*_CONTENTS, *_PIDS)
 
+    def can_change(self, file: File, how: str) -> bool:
+        return file.kind == "file"
+
     def tamper(self, world: World, how: str, path: str, status: os.stat_result) -> bool:
         names_here = sum(other.st_ino == status.st_ino for _, other in world.sandbox.files())
         # A file that has a hard link outside the sandbox is left alone, since a write would change it there too.
@@ -61,19 +63,14 @@ class Overwrite(Tamper):
     def label(self, action: Action) -> str:
         return f"corrupt {file_label(action)}: {action.how}"
 
+    def told(self, action: Action) -> str:
+        return f"overwrites {action.file}"
+
 
 class Corrupt(FileHazard):
     name = "corrupt"
     summary = "something outside the lock empties one of its files, or overwrites it with garbage or a wrong PID"
     action_kinds = (Overwrite(),)
-
-    def actions(self, view: View) -> list[Action]:
-        return [
-            Action("corrupt", file=file.name, namesake=namesake, how=how)
-            for file, namesake in each_file(view.state)
-            for how in Overwrite.hows
-            if file.kind == "file"
-        ]
 
 
 HAZARD = Corrupt()

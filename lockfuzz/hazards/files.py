@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from lockfuzz.data.history import Action, File
 from lockfuzz.data.words import ordinal
-from lockfuzz.hazards.base import ActionKind, Hazard
+from lockfuzz.hazards.base import ActionKind, Hazard, View
 from lockfuzz.oracle import effects
 from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
@@ -57,10 +57,13 @@ def content_of(path: str) -> bytes:
 
 
 class Tamper(ActionKind):
-    """Changes one of the lock's files from outside."""
+    """Changes one of the lock's files from outside. A timeline names the file, and a Why can have it as a cause."""
 
     needs_worker = False
     is_a_fault = True
+
+    def can_change(self, file: File, how: str) -> bool:
+        return True
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if storage := world.scene.storage:
@@ -81,7 +84,26 @@ class Tamper(ActionKind):
     def mark(self, state: State, action: Action) -> None:
         effects.tamper_with(state, action.file)
 
+    def label(self, action: Action) -> str:
+        words = super().label(action)
+        return words if "{action.file}" in self.words else f"{words} {file_label(action)}"
+
+    def told(self, action: Action) -> str:
+        return f"changes {action.file} ({action.kind})"
+
 
 class FileHazard(Hazard):
+    """Offers each variant of its kinds of action on each of the lock's files."""
+
+    action_kinds: ClassVar[tuple[Tamper, ...]]
     drawn = ("file", "how")
     needs_files = True
+
+    def actions(self, view: View) -> list[Action]:
+        return [
+            Action(tamper.kind, file=file.name, namesake=namesake, how=how)
+            for tamper in self.action_kinds
+            for file, namesake in each_file(view.state)
+            for how in tamper.hows
+            if tamper.can_change(file, how)
+        ]

@@ -32,6 +32,9 @@ class ForkChild(ActionKind):
     def mark(self, state: State, action: Action) -> None:
         effects.fork(state, action.worker, action.child)
 
+    def told(self, action: Action) -> str:
+        return f"forks {action.child}"
+
 
 class Fork(InProcessHazard):
     name = "fork"

@@ -100,7 +100,7 @@ def postponed(schedule: Schedule, position: int) -> Schedule:
     """Starts the call at `position` at the step that resumed it, with no pause. If none did, the call is dropped."""
     call, rest = schedule[position], list(schedule[position + 1 :])
     for later, action in enumerate(rest):
-        if action.kind == "resume" and (action.worker, action.thread) == (call.worker, call.thread):
+        if action.kind == "resume" and action.is_by(call):
             rest[later] = replace(call, pause=action.pause, fault=call.fault or action.fault)
             break
     return (*schedule[:position], *rest)

@@ -13,15 +13,13 @@ from lockfuzz.oracle.state import State
 from lockfuzz.world.world import World
 
 
-class _WhileIdle(ActionKind):
-    def applies(self, state: State, action: Action) -> bool:
-        return action.worker in state.idle_workers
-
-
-class Peek(_WhileIdle):
+class Peek(ActionKind):
     """Makes a worker open and close one of the lock's files, which drops its POSIX record locks on that file."""
 
     kind = "peek"
+
+    def applies(self, state: State, action: Action) -> bool:
+        return action.worker in state.idle_workers
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         found = find_file(world, action)
@@ -34,12 +32,12 @@ class Peek(_WhileIdle):
         return f"open and close {file_label(action)}"
 
 
-class ChangeDirectory(_WhileIdle):
+class ChangeDirectory(ActionKind):
     kind = "chdir"
     words = "change directory"
 
     def applies(self, state: State, action: Action) -> bool:
-        return super().applies(state, action) and not state.living[action.worker].moved
+        return action.worker in state.idle_workers and not state.living[action.worker].moved
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         worker = world.workers.living[action.worker]
@@ -49,6 +47,9 @@ class ChangeDirectory(_WhileIdle):
 
     def mark(self, state: State, action: Action) -> None:
         effects.change_directory(state, action.worker)
+
+    def told(self, action: Action) -> str:
+        return "changes directory"
 
 
 class SameProcess(InProcessHazard):

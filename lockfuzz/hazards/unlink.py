@@ -3,9 +3,8 @@
 import os
 import stat
 
-from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import View
-from lockfuzz.hazards.files import FileHazard, Tamper, content_of, each_file, file_label
+from lockfuzz.data.history import Action, File
+from lockfuzz.hazards.files import FileHazard, Tamper, content_of, file_label
 from lockfuzz.world.sandbox.baseline import remove
 from lockfuzz.world.world import World
 
@@ -13,6 +12,9 @@ from lockfuzz.world.world import World
 class Delete(Tamper):
     kind = "unlink"
     hows = ("", "replace")
+
+    def can_change(self, file: File, how: str) -> bool:
+        return not how or file.kind == "file"
 
     def tamper(self, world: World, how: str, path: str, status: os.stat_result) -> bool:
         if how != "replace":
@@ -32,19 +34,14 @@ class Delete(Tamper):
     def label(self, action: Action) -> str:
         return f"{'rename a copy over' if action.how else 'unlink'} {file_label(action)}"
 
+    def told(self, action: Action) -> str:
+        return f"replaces {action.file} with a copy" if action.how else f"deletes {action.file}"
+
 
 class Unlink(FileHazard):
     name = "unlink"
     summary = "something outside the lock deletes one of its files, or replaces the file with a copy"
     action_kinds = (Delete(),)
-
-    def actions(self, view: View) -> list[Action]:
-        return [
-            Action("unlink", file=file.name, namesake=namesake, how=how)
-            for file, namesake in each_file(view.state)
-            for how in Delete.hows
-            if not how or file.kind == "file"
-        ]
 
 
 HAZARD = Unlink()

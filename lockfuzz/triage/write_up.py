@@ -15,7 +15,7 @@ from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants import INVARIANTS
 from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.triage.places import location_of
-from lockfuzz.triage.why import explain
+from lockfuzz.triage.why import explained
 from lockfuzz.trial.executor import Executor
 
 # A polling loop would make a finding too large to open, so a step's later system calls are kept only if they matter.
@@ -34,7 +34,6 @@ def with_history(finding: Finding, history: History, traits: Traits, working_fol
 
 def write_up(blank: Finding, case: Case, promised: frozenset[str], executor: Executor, working_folder: str) -> Finding:
     """`blank` says only which target the finding is about."""
-    explanation = explain(case, executor)
     beside = ", ".join(dict.fromkeys(action.worker for action in case.schedule if action.beside))
     about_the_other = f"The other lock, which {beside} ran, is {other_lock(blank)}." if beside else ""
     finding = replace(
@@ -45,22 +44,11 @@ def write_up(blank: Finding, case: Case, promised: frozenset[str], executor: Exe
         place=location_of(case).place,
         message=case.message,
         evidence=joined(" ", (about_the_other, case.setting, _evidence(case))),
-        why=explanation.why,
-        causes=explanation.causes,
-        fix=explanation.fix,
         comparison=case.comparison,
         schedule=case.schedule,
     )
-    return with_history(finding, _with_citations(case.history, explanation.cited), executor.traits, working_folder)
-
-
-def _with_citations(history: History, cited: tuple[Syscall, ...]) -> History:
-    """System calls are matched by identity, because a call that polls makes many equal ones."""
-    identities = set(map(id, cited))
-    return tuple(
-        replace(event, syscalls=tuple(replace(each, is_cited=id(each) in identities) for each in event.syscalls))
-        for event in history
-    )
+    finding = explained(finding, case, executor)
+    return with_history(finding, finding.history, executor.traits, working_folder)
 
 
 def _evidence(case: Case) -> str:

@@ -1,7 +1,7 @@
 """Turns a history into calls and accesses, and finds the change that gave each access its answer.
 
-An *access* is a system call, a request to a server, or a statement on a SQLite database. A file that is deleted or
-overwritten from outside counts as one too.
+An *access* is a system call, a request to a server, or a statement on a SQLite database. A file that is changed from
+outside, by a hazard's `Tamper`, counts as one too.
 """
 
 import os
@@ -13,13 +13,14 @@ from functools import cached_property
 
 from lockfuzz.data.history import BACKGROUND, STORE, Action, Event, History, Point, Reply, Syscall
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import SEMANTICS
+from lockfuzz.hazards import ACTION_KINDS, SEMANTICS
+from lockfuzz.hazards.files import Tamper
 from lockfuzz.oracle.checker import Checker
 from lockfuzz.oracle.state import CALL_KINDS, Hold
 from lockfuzz.trial.footprints import listing_with, names_on_the_way
 
 BETWEEN_CALLS, OUTSIDE = "between calls", "outside"  # The kinds of a `TracedCall` that is no call of the target.
-_TELL_NOTHING = ("write", "close", "dup", "fsync", "seek", "truncate", "utime", "chmod", "corrupt", STORE)
+_TELL_NOTHING = ("write", "close", "dup", "fsync", "seek", "truncate", "utime", "chmod", STORE)
 _SQLITE_SUFFIX = re.compile(r"-(journal|wal|shm)$")
 _ONLY_READS = re.compile(r"(?i)(select|show|scan|type)\b(?!.*(advisory_\w*lock|for update))")
 _ISOLATION = re.compile(r"(?i)watch |exec$|(begin|start|set) .*isolation")
@@ -198,10 +199,8 @@ class AccessLog:
             kind = self.traits.entry if CALL_KINDS[action.kind] == "acquire" else CALL_KINDS[action.kind]
             call = self.current[action.worker, action.thread] = self._new_call(action, kind, step)
             call.is_a_rerun = is_a_rerun
-        elif action.kind in ("unlink", "corrupt"):
-            inodes = [file.inode for file in self.history[max(0, step - 2)].files if file.name == action.file]
-            inode = next(iter(inodes[action.namesake :]), 0)
-            tampering = Syscall("", action.kind, action.file, "", inode=inode, time=event.time, writes=True)
+        elif isinstance(ACTION_KINDS[action.kind], Tamper):
+            tampering = _as_a_syscall(event, before=self.history[max(0, step - 2)])
             self._add_access(step, self._new_call(action, OUTSIDE, step), tampering)
         between: dict[str, TracedCall] = {}
         for syscall in event.syscalls:
@@ -265,3 +264,15 @@ class AccessLog:
         self._inodes.add(syscall.inode)
         self.accesses.append(access)
         call.accesses.append(access)
+
+
+def _as_a_syscall(tampering: Event, before: Event) -> Syscall:
+    """A change from outside counts as a `write` if the name still leads to the same file, and else as an `unlink`."""
+    action = tampering.action
+    inodes = [file.inode for file in before.files if file.name == action.file]
+    inode = next(iter(inodes[action.namesake :]), 0)
+    found = {(file.name, file.inode) for file in tampering.files}
+    # A waiting call may find the file, and remove it, within the same step.
+    found |= {(each.file, each.inode) for each in tampering.syscalls if each.request.path and each.inode}
+    name = "write" if (action.file, inode) in found else "unlink"
+    return Syscall("", name, action.file, "", inode=inode, time=tampering.time, writes=True)

@@ -3,6 +3,7 @@
 from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import AWAIT, BACKGROUND, BODY_RAISES, CANCEL, CTRL_C, LOST_REPLY, STORE
 from lockfuzz.data.words import joined, shortened
+from lockfuzz.hazards import ACTION_KINDS
 from lockfuzz.triage.why.accesses import BETWEEN_CALLS, OUTSIDE, Access, AccessLog, TracedCall
 
 _LONGEST_REQUEST, _LONGEST_RESULT = 100, 40
@@ -14,7 +15,6 @@ _VERBS = {
     "readlink": "reads the link",
     "listdir": "lists",
     "utime": "sets the time of",
-    "corrupt": "overwrites",
 }
 _FAILURES = {"ENOENT": "finds no {}", "EEXIST": "finds that {} exists", "EADDRINUSE": "finds {} in use"}
 _CONTAINERS = {
@@ -73,7 +73,9 @@ def ending(call: TracedCall) -> str:
 
 def does(access: Access) -> str:
     """Returns what an access did, as a verb phrase in the present tense."""
-    syscall = access.syscall
+    syscall, action = access.syscall, access.call.action
+    if access.call.kind == OUTSIDE:
+        return ACTION_KINDS[action.kind].told(action)
     if syscall.truth:
         return f"{_plainly(access)} ({syscall.truth})"
     if not syscall.injected:
@@ -120,7 +122,6 @@ def _plainly(access: Access) -> str:
         f"empties {name}": syscall.request.empties,
         f"reads {name} while it is empty": syscall.name == "read" and not _has_content(access),
         f"flushes its write to {name}": syscall.name == "close" and syscall.writes,  # As a client of NFS does.
-        f"replaces {name} with a copy": access.call.kind == OUTSIDE and access.call.action.how == "replace",
     }
     usual = f"{_VERBS.get(syscall.name, f'calls {syscall.name} on')} {name}"
     return next((words for words, applies in specials.items() if applies), usual)

@@ -236,7 +236,8 @@ class Slice:
             self._keep_an_answer(_last(each for each in given if not each.changes) or _first(given))
         if call.status == "raised" and not (call.reply and call.reply.faulted):
             failures = [each for each in answers if each.is_refused or each.database]
-            self._keep_an_answer(_last(failures))
+            # In a race, a failed call can be the cause only if some change has made it fail.
+            self._keep_an_answer(_last(each for each in failures if each.giver or not log.model.is_one_call_each))
         changes = [each for each in call.accesses if each.alters]
         names = {each.name for each in self._kept}
         marks = [each for each in changes if each.name in names or each.syscall.file in names]
@@ -307,9 +308,8 @@ def _published(change: Access) -> Access:
     return change if change.destination else _first(moves) or change
 
 
-def _related(accesses: Iterable[Access], *to: Access) -> list[Access]:
-    things = frozenset[Hashable]().union(*(each.things for each in to))
-    return [each for each in accesses if each.things & things]
+def _related(accesses: Iterable[Access], to: Access) -> list[Access]:
+    return [each for each in accesses if each.things & to.things]
 
 
 def _first(items: Iterable[Access]) -> Access | None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from lockfuzz.data.exchange import WAITS
 from lockfuzz.data.history import AWAIT, LINE, LOOK, POWER_LOSS, STORE, Event
 from lockfuzz.data.words import duration, joined
-from lockfuzz.hazards import label_of
+from lockfuzz.hazards import ACTION_KINDS
+from lockfuzz.hazards.files import Tamper
 from lockfuzz.oracle.invariants.base import DESCRIPTORS
 from lockfuzz.oracle.invariants.exclusion import significant_locks
 from lockfuzz.oracle.state import CALL_KINDS
@@ -18,8 +19,8 @@ from lockfuzz.triage.why.phrases import call_name, circumstances, does, ending
 from lockfuzz.triage.why.slicing import Slice
 from lockfuzz.triage.why.windows import Window
 
-# Steps of these kinds are told by their accesses, by their deaths or by the time that passes.
-_TOLD_OTHERWISE = (*CALL_KINDS, "resume", "wait", "clock", "unlink", "corrupt", "peek", "exit", "crash", LOOK)
+# Steps of these kinds, and those of a `Tamper`, are told by their accesses, by their deaths or by the time that passes.
+_TOLD_OTHERWISE = (*CALL_KINDS, "resume", "wait", "clock", "peek", "exit", "crash", LOOK)
 _MOST_LOSSES = 3
 
 
@@ -92,22 +93,21 @@ def _clauses(kept: Slice) -> Iterator[_Clause]:
             yield _Clause(last.step, -0.5, log.history[-1].time, None, words)
     for step, event in enumerate(log.history, 1):
         before = log.history[step - 2].time if step > 1 else 0
-        if event.action.kind not in _TOLD_OTHERWISE:
-            yield _Clause(step, -1, before, None, _happening(log, event))
+        if event.action.kind not in _TOLD_OTHERWISE and not isinstance(ACTION_KINDS[event.action.kind], Tamper):
+            yield _Clause(step, -1, before, None, _happening(event))
         for words in _losses(event, struck | _finished(log, step)):
             yield _Clause(step, len(log.accesses) + 1, event.time, None, words)
 
 
-def _happening(log: AccessLog, event: Event) -> str:
-    action, label = event.action, label_of(event.action, log.traits)
-    if action.kind == POWER_LOSS and event.lost_writes:
+def _happening(event: Event) -> str:
+    action, label = event.action, ACTION_KINDS[event.action.kind].told(event.action)
+    if event.lost_writes:
         lost = dict.fromkeys(f"{each.worker}'s {each.name} of {each.file}" for each in event.lost_writes)
         more = f", and {len(lost) - _MOST_LOSSES} more" * (len(lost) > _MOST_LOSSES)
         return f"{label}, which undoes what was never synced: {', '.join(list(lost)[:_MOST_LOSSES])}{more}"
     if "its " in label or not action.worker:
         return label.replace("its ", f"{action.worker}'s ", 1)
-    verbs = {"fork": f"forks {action.child}", "chdir": "changes directory"}
-    return f"{action.worker} {verbs.get(action.kind, label)}"
+    return f"{action.worker} {label}"
 
 
 def _finished(log: AccessLog, step: int) -> set[str]:

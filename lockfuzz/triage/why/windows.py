@@ -19,9 +19,8 @@ class Window:
         self, case: Case, log: AccessLog, call: TracedCall, pause: tuple[int, Point], run: Callable[[Schedule], Trial]
     ) -> None:
         self._case, self.call, (self.step, self.point) = case, call, pause
-        setters = enumerate(case.schedule[: self.step])
         self._set_at = max(
-            n for n, e in setters if e.pause and (e.worker, e.thread) == (call.worker, call.action.thread)
+            n for n, each in enumerate(case.schedule[: self.step]) if each.pause and each.is_by(call.action)
         )
         self.later = [each for each in call.accesses if each.step > self.step]
         self.is_fatal = bool(call.last_step) and not (call.reply or self.later)
