@@ -53,9 +53,8 @@ class Pace:
         self._quiet, self._unmoved, self._has_news = 0, set(), True
 
     def allows(self, state: State, action: Action) -> bool:
-        return self.allows_everything or self._is_worth_drawing(state, action)
-
-    def _is_worth_drawing(self, state: State, action: Action) -> bool:
+        if self.allows_everything:
+            return True
         if action.kind == "acquire" and sum(not call.paused_at for call in state.calls.values()) >= _MOST_WAITING:
             return False
         if action.kind == "resume":

@@ -55,7 +55,7 @@ class Paths:
                 if each.name not in _FINDS_A_PATH:
                     self.used_files.add(each.file)
                 kind, look = kinds.get((each.worker, each.thread)), (each.name, each.error)
-                is_own = (each.worker, each.thread) == (action.worker, action.thread) and action.kind != "wait"
+                is_own = action.is_by(each) and action.kind != "wait"
                 # A waiting call may poll many times in one step, so only the first with each outcome is recorded.
                 if kind and each.nth and (is_own or look not in looks):
                     looks.add(look)

@@ -11,15 +11,18 @@ from dataclasses import replace
 from lockfuzz.campaign.budget import Budget
 from lockfuzz.campaign.choice import HazardChoice
 from lockfuzz.campaign.coverage import bounds_of, covered_by, notes_on
-from lockfuzz.campaign.findings import Findings
 from lockfuzz.campaign.fixture import Fixture
+from lockfuzz.data.finding import Finding
 from lockfuzz.data.points import Points
 from lockfuzz.data.results import FLOOR, NOBODY_WON, Exercised, Floor, Result
+from lockfuzz.data.secrets import without_value
 from lockfuzz.data.settings import USUAL_SECONDS, Settings
 from lockfuzz.data.verdict import shortest_of_each, with_verdict
 from lockfuzz.oracle.model import model_of
 from lockfuzz.strategies.counts import Counts
 from lockfuzz.strategies.default_search import DefaultSearch
+from lockfuzz.triage.known import Confirmed
+from lockfuzz.triage.triage import Triage
 from lockfuzz.trial.serial import UNDECIDED
 from lockfuzz.trial.trial import Trial
 
@@ -38,19 +41,13 @@ class Campaign:
         self._choice = HazardChoice(settings, self.executor.traits, self.executor.host.denial)
         self.executor.may_use, self.promised = self._choice.usable, self._choice.promised
         if settings.epoch:
-            self.executor.begin_at(settings.epoch)
+            self.executor.clocks.begin_at(settings.epoch)
         self.executor.host.points = Points(settings.focus)
         self.counts = Counts(self.executor.setup.calling)
         self.search = DefaultSearch(self)
-        self.findings = Findings(
-            fixture,
-            settings,
-            self._choice,
-            self.budget,
-            lambda: report(self.result()),
-            self.search.runner.is_known_to_hold,
-        )
-        self.triage = self.findings.triage
+        usable, holds = self._choice.usable, self.search.runner.is_known_to_hold
+        self.triage = Triage(self.executor, settings, usable, self.promised, self.budget.left, self._write_up, holds)
+        self._findings: dict[Confirmed, Finding] = {}
         self._doubts = list(fixture.learned.doubts)
         self._is_beyond_the_floor = False
         self._covered = ""  # By an exhaustive search that has finished.
@@ -65,7 +62,7 @@ class Campaign:
     def run(self) -> Result:
         self._report(self.result())
         learning = self.budget.elapsed()
-        self.findings.replay_earlier()
+        self._replay_earlier()
         if not self.executor.setup.can_win:
             self._doubts.insert(0, NOBODY_WON)
         elif not self.settings.has_a_floor or self.search.reach_the_floor():
@@ -94,7 +91,7 @@ class Campaign:
             if beyond_the_floor >= settings.schedules + extra:
                 return False
         if settings.ends_when_done and settings.search != "exhaustive":
-            is_enough = (search.has_the_floor and search.survey.is_over) or self.findings.known.fails
+            is_enough = (search.has_the_floor and search.survey.is_over) or self.triage.known.fails
             if self.budget.elapsed() > USUAL_SECONDS and is_enough:
                 return False
             if has_the_floor and settings.schedules is None and search.is_done:
@@ -123,7 +120,7 @@ class Campaign:
         idle = frozenset[str]()
         if self._is_beyond_the_floor:
             idle = self.search.lanes.inapplicable | (self._choice.usable - self.hazards)
-        tried = {*counts.tried, *(name for finding in self.findings.all for name in finding.hazards)}
+        tried = {*counts.tried, *(name for finding in self._findings.values() for name in finding.hazards)}
         result = Result(
             target=self._fixture.target.name,
             verdict="",
@@ -153,11 +150,29 @@ class Campaign:
             ),
             doubts=(*self._doubts, *undecided, *blind),
             notes=(*self._fixture.learned.notes, *notes_on(self, self.search, self._choice.usable)),
-            fixed=tuple(self.findings.fixed),
-            findings=shortest_of_each(self.findings.all),
+            fixed=tuple(self.triage.fixed),
+            findings=shortest_of_each(self._findings.values()),
             _examples=self._examples,
         )
         return with_verdict(self.triage.ledger.added_to(result))
+
+    def _replay_earlier(self) -> None:
+        way_of_driving = _way_of_driving(self._fixture.blank_finding())
+        for earlier in self.settings.earlier:
+            if not set(earlier.hazards) <= self._choice.usable or any(map(earlier.stands_for, self._findings.values())):
+                continue
+            # With other options, a replay that passed could be due to those, and not to a fix.
+            if _way_of_driving(earlier) == way_of_driving:
+                self.triage.replay(earlier)
+
+    def _write_up(self) -> None:
+        """Turns each newly confirmed case into a finding, and reports it at once."""
+        written, self._findings = self._findings, {}
+        for each in self.triage.known.confirmed:
+            finding = written.get(each) or self._fixture.write_up(each.case, self.promised)
+            reason = each.acceptance.reason if each.acceptance else ""
+            self._findings[each] = replace(finding, minimal=each.minimal, accepted=reason)
+        self._report(self.result())
 
     def _floor(self) -> Floor:
         done = self.counts.spent[FLOOR]
@@ -180,4 +195,10 @@ class Campaign:
             self._doubts.append(f"The exhaustive search did not finish.{advice}")
 
     def _stops_for_a_bug(self) -> bool:
-        return self.settings.until_bug and self.findings.known.fails
+        return self.settings.until_bug and self.triage.known.fails
+
+
+def _way_of_driving(finding: Finding) -> object:
+    """Returns the options of the run that made this finding, to tell whether two runs called the target alike."""
+    flags = zip(finding.flags[::2], finding.flags[1::2], strict=False)
+    return finding.pooler, finding.lease_seconds, [without_value(v) if f == "--env" else v for f, v in flags]

@@ -145,14 +145,14 @@ class Driven:
         trial = self._trial
         self._close()
         # After a confirmed bug, Hypothesis is shrinking its example, and confirming more violations would slow it down.
-        if trial and self.campaign.findings.known.fails:
+        if trial and self.campaign.triage.known.fails:
             self.campaign.counts.add(trial, RANDOM)
         elif trial:
             self.campaign.finished(trial, RANDOM)
 
     def finish(self) -> Result:
         self.end()
-        if not self.campaign.findings.known.fails:
+        if not self.campaign.triage.known.fails:
             self.campaign.triage.finish()
         # The user's Hypothesis settings decide how much is tried, so a missing floor or hazard leaves no doubt, unless
         # the hazard is missing because this machine does not allow tracing.

@@ -21,8 +21,10 @@ from lockfuzz.learning.declared import service_of
 from lockfuzz.learning.describe import describe
 from lockfuzz.learning.learner import Learned, Learner
 from lockfuzz.learning.race import RaceLearner, explained
+from lockfuzz.oracle.checker import Case
 from lockfuzz.services import PROVIDERS
 from lockfuzz.targets import BUNDLED
+from lockfuzz.triage.write_up import write_up
 from lockfuzz.trial.executor import Beside, Executor, Setup
 from lockfuzz.trial.timing import Timing
 from lockfuzz.world.host import Host
@@ -101,6 +103,9 @@ class Fixture:
             schedule=(),
         )
 
+    def write_up(self, case: Case, promised: frozenset[str]) -> Finding:
+        return write_up(self.blank_finding(), case, promised, self.executor, self.workspace.working_folder)
+
     def _executor_of(self, launcher: Launcher, setup: Setup, beside: Beside | None = None) -> Executor:
         return Executor(launcher, self._service, setup, self._timing, beside)
 
@@ -140,17 +145,18 @@ class Fixture:
             self._open_service(target.needs)
         sandbox.contents.lay_out("missing", usual_folders=True)
         launcher, facts = self._load(target, self.workspace.sys_path)
-        unlearned = self._executor_of(launcher, Setup())
         try:
             if target.prepare:
                 launcher.prepare_once(self._service, as_given=True)
         except StartError as error:
-            raise explained(f"cannot race {target.name}: {error}", target, unlearned, withheld) from None
+            raise explained(f"cannot race {target.name}: {error}", target, self._host, withheld) from None
         self._host.end_processes()
         sandbox.contents.remember()
         if self._service:
             self._service.remember()
-        learner = RaceLearner(unlearned, target, facts, withheld, self.workspace.working_folder)
+        learner = RaceLearner(
+            self._executor_of(launcher, Setup()), target, facts, withheld, self.workspace.working_folder
+        )
         self.learned, self.executor = learner.learn(self._patience)
 
     def _check_beside_path(self, other: Executor) -> None:

@@ -14,7 +14,7 @@ from lockfuzz.data.results import Replay, Result
 from lockfuzz.data.settings import Settings
 from lockfuzz.data.target import Recipe, Traits
 from lockfuzz.triage.replayer import Replayer
-from lockfuzz.triage.write_up import with_history, write_up
+from lockfuzz.triage.write_up import with_history
 
 Report = Callable[[Result], None]
 
@@ -25,11 +25,10 @@ def check(fixture: Fixture, report: Report, settings: Settings, began: float) ->
 
 def replay(fixture: Fixture, report: Report, finding: Finding) -> Replay:
     outcome = Replayer(fixture.executor, finding).run()
-    traits, folder = fixture.executor.traits, fixture.workspace.working_folder
     if outcome.case:
-        again = write_up(fixture.blank_finding(), outcome.case, frozenset(), fixture.executor, folder)
-        again = replace(again, kind=finding.kind)
+        again = replace(fixture.write_up(outcome.case, frozenset()), kind=finding.kind)
     else:
+        traits, folder = fixture.executor.traits, fixture.workspace.working_folder
         again = with_history(replace(finding, target=fixture.target.name), outcome.history, traits, folder)
     return Replay(verdict=outcome.verdict, reason=outcome.reason, finding=again)
 
@@ -38,5 +37,5 @@ def learn(fixture: Fixture, report: Report) -> tuple[Recipe, Traits, bool]:
     """Returns how to call the target, what kind of lock it is, and whether it is asynchronous."""
     with fixture.executor.trial() as trial:
         trial.step(Action("acquire", "A"))
-        is_async = trial.state.is_holding("A") and bool(trial.world.workers.order("A", "is_async"))
+        is_async = trial.state.is_holding("A") and bool(trial.ask("A", "is_async"))
     return fixture.executor.setup.calling.recipe, fixture.executor.traits, is_async

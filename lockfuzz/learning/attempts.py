@@ -40,7 +40,6 @@ class Attempt:
     waits: bool = False  # The contender waited while A held the lock.
     returns_true: bool = False  # A's successful acquire returned True.
     touches_files: bool = False
-    sleeps: bool = False
     seconds: float = 0.0  # Of real time.
     output: tuple[str, ...] = ()  # The last lines that a driver printed before it failed.
 

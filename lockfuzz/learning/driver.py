@@ -74,7 +74,9 @@ def try_each_call(executor: Executor) -> None:
 
 
 def checked(trial: Trial, attempt: Attempt) -> Attempt:
-    """Fails the attempt if the driver ended or gave an error, which is far likelier its mistake than the lock's."""
+    """Fails the attempt if a driver ended or gave an error, which is far likelier its mistake than the lock's."""
+    if not trial.state.traits.is_a_driver:
+        return attempt
     reply = attempt.last_reply
     _check_answered(trial, reply, "release" if attempt.last_call == "A's release" else "acquire")
     failed = [death.worker for event in trial.history for death in event.deaths]

@@ -35,10 +35,10 @@ from lockfuzz.worker.adapter import class_name
 from lockfuzz.worker.command import CannotRunCommand
 from lockfuzz.worker.extras import MISTAKE
 from lockfuzz.world.confinement.network import NO_SERVER
+from lockfuzz.world.host import Host
 from lockfuzz.world.launch.launcher import Start
 
 _MOST_TRIES_SHOWN = 10
-_SHORTEST_SLEEP = 0.0005  # In virtual seconds. A lock that only reads the clock moves it far less.
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Learner:
             if first.status != "held":
                 gave_up = first.status in ("busy", "waiting") and not self.target.ready
                 failure = Attempt(recipe, Grade.NEVER_WINS if gave_up else Grade.FAILS, "A's acquire", first)
-                return self._checked_as_a_driver(trial, failure)
+                return driver.checked(trial, failure)
             if notes_imports:
                 self._note_imports(trial, "A", modules)
             for holder in holders[1:]:
@@ -234,13 +234,9 @@ class Learner:
                     waits=second.status == "waiting",
                     returns_true=first.detail == "True",
                     touches_files=touches_files,
-                    sleeps=trial.state.time > _SHORTEST_SLEEP,
                 )
-                return self._checked_as_a_driver(trial, attempt)
+                return driver.checked(trial, attempt)
         return self._experiment(better, start)
-
-    def _checked_as_a_driver(self, trial: Trial, attempt: Attempt) -> Attempt:
-        return driver.checked(trial, attempt) if self.target.is_a_driver else attempt
 
     def _hand_over(self, trial: Trial, first: Reply, second: Reply) -> tuple[Grade, str, Reply]:
         """Has A release and the contender acquire. Returns the grade, the call that decided it, and its reply."""
@@ -369,10 +365,14 @@ class Learner:
             advice = "A driver answers acquire with yes, or with no if the lock is busy. It ends when its input does."
         elif not self.target.command:
             advice = "Say how with --call, --acquire, --release and --busy, or write an adapter with `lockfuzz init`."
-        if self._base.host.guard.network.has_missed_a_server:
-            advice = NO_SERVER
-        blind = [f"It uses {spot.name}. {spot.advice}".strip() for spot in self._base.blind_spots if spot.outlasts]
-        advice = joined("\n", (*(blind or [advice]), *self._base.host.blind_spots.denials(), self._about_real_files()))
+        advice = joined("\n", (*hints(self._base.host, otherwise=advice), self._about_real_files()))
         if not self.work and (unused := unused_work(self.facts)):
             advice = f"{unused} {advice}"
         return CannotDrive(f"cannot drive {self.target.name}. Tried:{self._base.host.shareable(tried)}", advice)
+
+
+def hints(host: Host, otherwise: str = "") -> list[str]:
+    """Says what a target that fails with no rival has missed or been denied. `otherwise` is for an unknown cause."""
+    causes = [NO_SERVER] if host.guard.network.has_missed_a_server else []
+    causes += [f"It uses {spot.name}. {spot.advice}".strip() for spot in host.blind_spots if spot.outlasts]
+    return [*(causes or filter(None, [otherwise])), *host.blind_spots.denials()]

@@ -15,14 +15,14 @@ from lockfuzz.data.target import Lease, Medium, Race, Recipe, Target, Traits
 from lockfuzz.data.words import for_a_shell, joined, shortened
 from lockfuzz.hazards.clock import JUMPS
 from lockfuzz.learning.guess import Facts
-from lockfuzz.learning.learner import Learned
+from lockfuzz.learning.learner import Learned, hints
 from lockfuzz.learning.steps import finish
 from lockfuzz.oracle import noise
 from lockfuzz.trial.executor import Executor, Setup
 from lockfuzz.trial.serial import Variation
 from lockfuzz.trial.trial import Trial
 from lockfuzz.worker import LATE_IMPORTS
-from lockfuzz.world.confinement.network import NO_SERVER
+from lockfuzz.world.host import Host
 from lockfuzz.world.launch.launcher import Calling, Start
 from lockfuzz.world.steps.pacer import Allowance
 
@@ -211,29 +211,25 @@ class RaceLearner:
             copy = for_a_shell("--prepare", for_a_shell("cp", "-R", f"{self._users_folder}/.", "."))
             fresh = f"Operations run in a fresh folder, and not in yours. To copy yours into it, pass {copy}"
             message += "\n" + joined(" ", (missed, fresh))
-        return explained(message, self._target, self._executor, self._withheld)
+        return explained(message, self._target, self._host, self._withheld)
 
 
-def explained(message: str, target: Target, executor: Executor, withheld: Collection[str]) -> UsageError:
+def explained(message: str, target: Target, host: Host, withheld: Collection[str]) -> UsageError:
     """Returns the error for code that fails with no rival, with hints about what the workers lack and the user has."""
-    host = executor.host
     message = host.masked(message)
     commands = " ".join(each.command for each in target.routines)
     given = {each.partition("=")[0] for each in target.env}
     named = {*_SHELL_VARIABLE.findall(commands), *(first or second for first, second in _UNSET.findall(message))}
     unset = sorted(name for name in named - given - {*withheld, *os.environ} if f"{name}=" not in commands)
-    hints = [f"The workers have no variable {name}. Export it, or pass --env {name}=VALUE." for name in unset]
+    advice = [f"The workers have no variable {name}. Export it, or pass --env {name}=VALUE." for name in unset]
     if kept_back := sorted(set(withheld) - given):
-        hints.append(
+        advice.append(
             f"The workers do not get your {', '.join(kept_back)}, which could lead to a real server. If it needs one,"
             f" pass --env {kept_back[0]}=VALUE. With --needs postgres, {{path}} there is a throwaway server's URL."
         )
     if "~" in message or "HOME" in message + commands:
-        hints.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
-    if host.guard.network.has_missed_a_server:
-        hints.append(NO_SERVER)
-    hints += [f"It uses {spot.name}. {spot.advice}".strip() for spot in executor.blind_spots if spot.outlasts]
-    return UsageError("\n".join([message, *hints, *host.blind_spots.denials()]))
+        advice.append("The workers' HOME is an empty folder. Fill it with --prepare, or pass --env HOME=FOLDER.")
+    return UsageError("\n".join([message, *advice, *hints(host)]))
 
 
 def _name_of(operation: Target, secrets: Secrets) -> str:

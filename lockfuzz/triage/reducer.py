@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, zip_longest
 
 from lockfuzz.data.history import BACKGROUND, RESOURCES, WORKERS, Action, Event, Fault, History, Point, Schedule
 from lockfuzz.hazards import ACTION_KINDS, CALL_CHANGERS, HAZARDS
@@ -72,7 +72,7 @@ class Reducer:
             if self.best is before and not self._try_each(_simpler(self.best.schedule)):
                 break
         # In a race, an operation that is run again keeps its worker's letter.
-        self._try(_renamed(self.best.history, keep_letters=bool(self.best.operations)), as_large=True)
+        self._try(_renamed(self.best.schedule, () if self.best.operations else self.best.history), as_large=True)
         self._try(with_named_files(self.best.history), as_large=True)
         return self.best
 
@@ -119,7 +119,7 @@ class Reducer:
             self.finished = False
             return False
         self._seen.add(schedule)
-        if _with_workers_in_order(schedule) in self._harmless or self._is_a_serial_run(schedule):
+        if _renamed(schedule) in self._harmless or self._is_a_serial_run(schedule):
             return False
         case = self._run(schedule)
         self._note_harmless(case.schedule[:-1] if case else schedule)
@@ -149,19 +149,12 @@ class Reducer:
     def _note_harmless(self, schedule: Schedule) -> None:
         """A race's results are checked only at the end of a schedule, and can depend on the workers' names."""
         if not self.best.operations:
-            schedule = _with_workers_in_order(schedule)
+            schedule = _renamed(schedule)
             self._harmless.update(schedule[:end] for end in range(1, min(len(schedule), _LONG_SCHEDULE) + 1))
 
 
 def _dropping(schedule: Schedule, *positions: int) -> Schedule:
     return tuple(action for position, action in enumerate(schedule) if position not in positions)
-
-
-def _with_workers_in_order(schedule: Schedule) -> Schedule:
-    """Makes schedules that differ only in their workers' letters equal."""
-    named = dict.fromkeys(name for action in schedule for name in (action.worker, action.child) if name)
-    names = dict(zip(named, WORKERS, strict=False)) | {"": ""}
-    return tuple(replace(action, worker=names[action.worker], child=names[action.child]) for action in schedule)
 
 
 def _is_plain_refusal(event: Event) -> bool:
@@ -217,18 +210,18 @@ def _on_first_resource(action: Action) -> Action:
     return replace(action, resource=RESOURCES[0], file=action.file.replace(second, first))
 
 
-def _renamed(history: History, *, keep_letters: bool) -> Schedule:
-    """Names the workers in order of appearance. Unless `keep_letters`, no process takes a dead worker's letter."""
-    letters, names, dead, schedule = iter(WORKERS), {"": ""}, set(), []
-    for event in history:
-        action = event.action
+def _renamed(schedule: Schedule, history: History = ()) -> Schedule:
+    """Names the workers in order of appearance. Given the `history`, no process takes a dead worker's letter."""
+    letters, names, dead, renamed = iter(WORKERS), {"": ""}, set(), []
+    for action, event in zip_longest(schedule, history):
         for name, is_born in ((action.worker, action.kind in ("acquire", "probe", "work")), (action.child, True)):
-            if name not in names or (name in dead and is_born and not keep_letters):
+            if name not in names or (name in dead and is_born):
                 names[name] = next(letters, name)
                 dead.discard(name)
-        schedule.append(replace(action, worker=names[action.worker], child=names[action.child]))
-        dead.update(death.worker for death in event.deaths)
-    return tuple(schedule)
+        renamed.append(replace(action, worker=names[action.worker], child=names[action.child]))
+        if event:
+            dead.update(death.worker for death in event.deaths)
+    return tuple(renamed)
 
 
 def with_named_files(history: History) -> Schedule:

@@ -16,6 +16,7 @@ class Clocks:
         self._size = 0  # How many files the sandbox had at that snapshot.
 
     def begin_at(self, wall: int) -> None:
+        """Sets the time of day, in seconds, at which a still clock starts. Jobs that share runs must agree on it."""
         self._epoch, self._size = self._epoch._replace(wall=wall), 0
 
     def ticking(self, *, is_compared: bool) -> Clock:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from lockfuzz.data.history import Action, BlindSpot, History, Schedule
 from lockfuzz.data.target import Traits
-from lockfuzz.hazards import HAZARDS
-from lockfuzz.oracle.checker import Case
+from lockfuzz.hazards import HAZARDS, SEMANTICS
+from lockfuzz.oracle.checker import Case, Checker
 from lockfuzz.oracle.invariants.operations import SERIALIZABLE
 from lockfuzz.oracle.model import model_of
+from lockfuzz.oracle.orders import TooManyOrders
 from lockfuzz.trial.clocks import Clocks
-from lockfuzz.trial.judge import Judge
+from lockfuzz.trial.comparison import NO_ORDER, compared
 from lockfuzz.trial.race_ending import end_the_race
 from lockfuzz.trial.serial import SerialRuns, Variation
 from lockfuzz.trial.timing import Timing
@@ -76,8 +77,7 @@ class Executor:
         self.warnings = Warnings(self.host.masked)
         # The hazards of each race that had too many serial orders to tell whether one of them gives its results.
         self.undecided: set[frozenset[str]] = set()
-        self._judge = Judge(self.serial, self.undecided, self.host.masked)
-        self._clocks = Clocks(self.host)
+        self.clocks = Clocks(self.host)
         self.may_use: frozenset[str] = frozenset()  # These hazards get to `equip` each traced schedule.
         self.setup = setup
 
@@ -94,10 +94,6 @@ class Executor:
     @property
     def blind_spots(self) -> tuple[BlindSpot, ...]:
         return tuple(self.host.blind_spots)
-
-    def begin_at(self, wall: int) -> None:
-        """Sets the time of day, in seconds, at which a still clock starts. Jobs that share runs must agree on it."""
-        self._clocks.begin_at(wall)
 
     def with_setup(self, setup: Setup) -> "Executor":
         return Executor(self.launcher, self.service, setup, self.timing)
@@ -133,16 +129,38 @@ class Executor:
             trial.world.close()
             self.timing.saw_schedule(time.monotonic() - began)
         if judged and trial.state.journal.steps and not trial.has_hung:
-            is_fresh = start is Start.FRESH and not self.launcher.runs.programs
-            self._judge.judge(trial, self.traits, thorough=detailed, is_fresh=is_fresh)
+            self._judge(trial, thorough=detailed, is_fresh=start is Start.FRESH and not self.launcher.runs.programs)
+
+    def _judge(self, trial: Trial, *, thorough: bool, is_fresh: bool) -> None:
+        """Adds a violation to a race whose results its operations give in no order when they run one at a time."""
+        journal = trial.state.journal
+        if journal.is_serial:
+            self.serial.add_serial_schedule(journal)
+        elif not self._may_be_serializable(trial, thorough=thorough, is_fresh=is_fresh):
+            case = trial.case_of(SERIALIZABLE, NO_ORDER)
+            if thorough:
+                alternatives = self.serial.alternatives(journal.steps, trial.state.time)
+                case = compared(case, alternatives, self.traits, self.host.masked)
+            trial.cases.append(replace(case, blind_spot=trial.blind_spot_under(case)))
 
     def is_serializable_after_all(self, case: Case) -> bool:
         """Returns whether a thorough search finds an order that gives a race's results, or cannot rule one out."""
-        return case.code == SERIALIZABLE and not self._judge.break_in(case.history, self.traits, thorough=True)
+        return case.code == SERIALIZABLE and not self.break_in(case.history, thorough=True)
 
-    def break_in(self, history: History) -> Case | None:
-        """Judges a race by the beginning of a history, which needs no run of its own."""
-        return self._judge.break_in(history, self.traits, thorough=False)
+    def break_in(self, history: History, *, thorough: bool = False) -> Case | None:
+        """Judges a race by a history, or by the beginning of one, which needs no run of its own."""
+        race = Checker(self.traits, SEMANTICS)
+        for event in history:
+            race.add(event)
+        is_sound = (race.state.journal.is_serial and not thorough) or self._may_be_serializable(race, thorough=thorough)
+        return None if is_sound else race.case_of(SERIALIZABLE, NO_ORDER)
+
+    def _may_be_serializable(self, race: Checker, *, thorough: bool, is_fresh: bool = False) -> bool:
+        try:
+            return self.serial.explain(race.state.journal.steps, race.state.time, thorough=thorough, is_fresh=is_fresh)
+        except TooManyOrders:
+            self.undecided.add(frozenset(race.hazards))
+            return True
 
     def _run_serially(self, actions: Schedule, variation: Variation) -> list[str]:
         """Runs the actions one at a time, each to its end, and returns the result of each."""
@@ -174,11 +192,11 @@ class Executor:
         # that sees the real time anywhere else: in an import, or in what `prepare` writes.
         sees_the_real_time = setup.start is not Start.FORKED or self.beside or self.launcher.keeps_real_start
         may_stand = still and traced and not (ticks or setup.needs_ticks or sees_the_real_time)
-        standing = self._clocks.still(is_prepared=self.launcher.has_prepare) if may_stand else None
+        standing = self.clocks.still(is_prepared=self.launcher.has_prepare) if may_stand else None
         if may_stand and not standing:
             self.setup = replace(self.setup, needs_ticks=True)
         is_compared = model_of(traits).is_judged_at_the_end
-        clock, trace = standing or (self._clocks.ticking(is_compared=is_compared), Trace(None, 0) if still else None)
+        clock, trace = standing or (self.clocks.ticking(is_compared=is_compared), Trace(None, 0) if still else None)
         # The threads of a template process run in real time, and must not advance the virtual clock by reading it.
         clock.sees_every_reading = self.launcher.has_threads or bool(self.beside and self.beside.launcher.has_threads)
         scene = Scene(self.host, self.service, clock, Trace(None, 0, is_whole=True) if whole else trace)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lockfuzz.data.history import LOOK, WORKERS, Action
+from lockfuzz.data.history import LOOK, WORKERS, Action, unused_name
 from lockfuzz.hazards import endings
 from lockfuzz.oracle.invariants.progress import TRIES
 from lockfuzz.trial.trial import Trial
@@ -28,13 +28,8 @@ def end_the_race(trial: Trial, is_known: Callable[[Trial], bool] = lambda trial:
 def close_the_race(trial: Trial) -> None:
     trial.step(Action(LOOK))
     for number in range(len(trial.state.traits.operations)):
-        if not _run_anew(trial, number):
+        if not _run(trial, Action("work", unused_name(trial.state.dead), operation=number)):
             break
-
-
-def _run_anew(trial: Trial, operation: int) -> bool:
-    worker = next((name for name in WORKERS if name not in trial.state.dead), WORKERS[-1])
-    return _run(trial, Action("work", worker, operation=operation))
 
 
 def _run(trial: Trial, action: Action) -> bool:

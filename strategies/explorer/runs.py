@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule
+from lockfuzz.data.history import WORKERS, Action, Fault, Point, Schedule, unused_name
 from lockfuzz.oracle.model import model_of
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.strategies.closings import Closings
@@ -173,9 +173,7 @@ class Runner:
 
 
 def _with_real_names(action: Action, follower: Follower, trial: Trial) -> Action:
-    state = trial.state
     names = {WORKERS[slot]: name for name, slot in follower.slots.items() if name in WORKERS}
-    unused = next((name for name in WORKERS if name not in (*state.living, *state.dead)), WORKERS[-1])
     assert follower.at
-    names[WORKERS[follower.at.newcomer]] = unused
+    names[WORKERS[follower.at.newcomer]] = unused_name({*trial.state.living, *trial.state.dead})
     return replace(action, worker=names.get(action.worker, ""), child=names.get(action.child, ""))
