@@ -7,14 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lockfuzz.data.exchange import Request
+from lockfuzz.data.exchange import ONLY_LOOK, Request
 from lockfuzz.data.history import Action, Point
 from lockfuzz.data.target import Traits
 from lockfuzz.oracle.state import CALL_KINDS
 from lockfuzz.trial.trial import Trial
 
 _MOST_POINTS = 150  # For each kind of call.
-_FINDS_A_PATH = ("stat", "access", "readlink")
 
 
 def kind_of(call: Action, traits: Traits) -> str:
@@ -52,7 +51,7 @@ class Paths:
                     likely = self.likely[kinds[action.worker, action.thread], bool(statuses & {"busy", "waiting"})]
                     likely.update(Point(each.name, each.nth) for each in own if each.name != "close")
             for each in event.syscalls:
-                if each.name not in _FINDS_A_PATH:
+                if each.name not in ONLY_LOOK:
                     self.used_files.add(each.file)
                 kind, look = kinds.get((each.worker, each.thread)), (each.name, each.error)
                 is_own = action.is_by(each) and action.kind != "wait"

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from lockfuzz.data.exchange import REMOVE_A_NAME
 from lockfuzz.data.history import Syscall
 from lockfuzz.data.names import stable_name
 from lockfuzz.data.results import SharedPath
@@ -21,7 +22,6 @@ _MOST_GROUPS = 12  # If more paths than this are shared, some folders stand for 
 _LOCKED, _LISTED, _SENT = "locked", "listed", "sent to the server"
 _LOOKS = ("read", "looked for", _LISTED)
 _EVERYTHING = "./"
-_REMOVE = ("unlink", "rmdir", "rename")
 _NO_USE = ("close", "dup", "fsync")
 
 
@@ -144,7 +144,7 @@ def _with_locks(entries: list[Happening], shared: set[str]) -> Iterator[tuple[Sy
     Those are kernel locks, and the shared files that it has made exclusively and will remove or rename.
     """
     calls = [entry.fact for entry in entries if isinstance(entry.fact, Syscall)]
-    removed = {(each.worker, each.paths[0]) for each in calls if each.writes and each.name in _REMOVE}
+    removed = {(each.worker, each.paths[0]) for each in calls if each.writes and each.name in REMOVE_A_NAME}
     openers: dict[tuple[str, int], int] = {}
     # A kernel lock is known by its handle. It is taken to end with the process that has opened its file.
     held = defaultdict[str, dict[int | str, str]](dict)
@@ -157,7 +157,7 @@ def _with_locks(entries: list[Happening], shared: set[str]) -> Iterator[tuple[Sy
             if request.takes_a_lock and not call.error:
                 own[request.handle] = call.file
             elif call.writes and call.paths:
-                own.pop(call.paths[0] if call.name in _REMOVE else "", None)
+                own.pop(call.paths[0] if call.name in REMOVE_A_NAME else "", None)
                 is_exclusive = request.insists_on_creating or call.name in ("mkdir", "link", "symlink")
                 if is_exclusive and call.paths[1] in shared and (entry.worker, call.paths[1]) in removed:
                     own[call.paths[1]] = call.other or call.file

@@ -289,7 +289,7 @@ class Learner:
         if worker in trial.state.idle_workers:
             names, calling = trial.ask(worker, "modules") or (), self.setup.calling
             late = dict.fromkeys((*calling.late_imports, *(name for name in names if name not in before)))
-            calling = replace(calling, late_imports=tuple(late), uses_random=calling.uses_random or "random" in names)
+            calling = replace(calling, late_imports=tuple(late))
             self.setup = replace(self.setup, calling=calling)
 
     def _learn_timeout(self, attempt: Attempt) -> Attempt:

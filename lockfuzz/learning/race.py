@@ -63,7 +63,7 @@ class RaceLearner:
             medium=executor.service.medium if executor.service else Medium(),
         )
         busy = tuple(filter(None, map(str.strip, target.busy.split(","))))
-        calling = Calling(Recipe("target", "", "", busy=busy, path_is=""), uses_random=True)
+        calling = Calling(Recipe("target", "", "", busy=busy, path_is=""))
         start = Start.LATE if facts["has_threads"] else Start.FORKED
         self._executor = executor.with_setup(Setup(traits, calling, start))
         self._exits_quietly = True

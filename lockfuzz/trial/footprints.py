@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from lockfuzz.data.exchange import CHANGE_ATTRIBUTES, CHANGE_CONTENT
 from lockfuzz.data.history import Syscall
 from lockfuzz.world.intercept.table import TELL_MORE
 from lockfuzz.world.record.trace import LOST, Happening, How, TracedStep
@@ -20,7 +21,7 @@ from lockfuzz.world.record.trace import LOST, Happening, How, TracedStep
 # numbers, for the contents of inodes. It may also have these, and a `_Locks` for an inode.
 _ALL_LOCKS, _TIME = "any kernel lock", "the time"
 ELSEWHERE = "servers, sockets and processes"
-_KEEP_THE_NAMES = frozenset(("write", "truncate", "allocate", "chmod", "chown", "utime", "setxattr", "removexattr"))
+_KEEP_THE_NAMES = CHANGE_CONTENT | CHANGE_ATTRIBUTES
 
 
 class _Locks(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lockfuzz.data.exchange import OK, WAITS, Answer, Request
+from lockfuzz.data.exchange import OK, ONLY_LOOK, WAITS, Answer, Request
 from lockfuzz.data.history import BACKGROUND, LINE, STORE, Action, Event, Reply, Syscall
 from lockfuzz.data.points import Points
 from lockfuzz.oracle.state import Sight
@@ -18,7 +18,7 @@ from lockfuzz.strategies.explorer.tree import Fact, Site
 from lockfuzz.world.record.trace import IS_WAITING, LOST, SLEEPS, Happening, How, Reading, Snapshot, TracedStep
 from lockfuzz.world.steps.workers import VERIFIER
 
-_LOOKS = frozenset(("stat", "access", "readlink", "listdir", "read", "seek", "share", "getxattr"))
+_LOOKS = ONLY_LOOK | {"listdir", "read", "seek", "share", "getxattr"}
 _REST, _GONE = Request("rest"), Request("gone")
 RETRIES = "retries"
 

@@ -37,7 +37,6 @@ class Calling:
     recipe: Recipe = field(default_factory=Recipe)
     busy_was_learned: bool = False  # The user did not say which exceptions mean that the lock is taken.
     late_imports: tuple[str, ...] = ()  # The modules that the target imports only when it is called.
-    uses_random: bool = False
     exits_quietly: bool = False  # Freeing a worker's objects at its exit was seen to make no system call.
 
 
@@ -186,8 +185,7 @@ class Launcher:
         if self.runs.a_driver:
             worker.folder = str(self._request["working_folder"])
             return DriverChannel(self.host, worker, channel), greeting
-        if calling.uses_random:
-            channel.send("seed", number)
+        channel.send("seed", number)
         return channel, greeting
 
     def close(self) -> None:
