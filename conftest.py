@@ -1,5 +1,6 @@
 """Chooses which of this project's tests run, and turns skipped tests into failures in CI."""
 
+import compileall
 import os
 
 import pytest
@@ -7,6 +8,13 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the engine's slow tests")
+
+
+def pytest_sessionstart(session):
+    """Updates the bytecode. Where Python may not write any, each process would compile its imports anew."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("lockfuzz", "strategies", "suite/locks"):
+            compileall.compile_dir(session.config.rootpath / folder, quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,8 +5,11 @@ Supervisor processes import this file too, in order to run the functions that ta
 
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from random import Random
+
+from helpers import stopping_at_the_floor
 
 from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.parallel import run_request
@@ -87,9 +90,11 @@ def _text(schedule):
     return ", ".join(f"{a.worker} {a.kind} {a.how or a.seconds or a.pause or ''}".strip() for a in schedule)
 
 
-def _measure(fixture, report, settings, schedules):
+def _measure(fixture, report, settings, schedules, is_brief):
     campaign = Campaign(fixture, settings, time.monotonic(), report)
-    result, executor, knowledge = campaign.run(), campaign.executor, campaign.search.runner.knowledge
+    with stopping_at_the_floor() if is_brief else nullcontext():
+        result = campaign.run()
+    executor, knowledge = campaign.executor, campaign.search.runner.knowledge
     tree, random, lengths = knowledge.tree, Random(settings.seed), defaultdict(lambda: 4)
     outcome = Outcome(result, campaign.search.lanes.cost.name, tree.are_alike, tree.wrong_answers)
     claims = [each for each in result.claims if each.steps and MODELLED.issuperset(each.hazards)]
@@ -114,11 +119,11 @@ def _measure(fixture, report, settings, schedules):
     return outcome
 
 
-def measure(target, count, **options):
+def measure(target, count, *, is_brief=False, **options):
     """Checks a target under its promised hazards, and then runs that many random schedules inside what it claims."""
     options = options_from(**{"schedules": 0, "budget": 300, "hazards": [], **options})
     plan = plan_check(target, options, Config())
-    return run_request(_measure, plan, replace(plan.settings, with_promised=not options.hazards), count)
+    return run_request(_measure, plan, replace(plan.settings, with_promised=not options.hazards), count, is_brief)
 
 
 def _learn_from(fixture, report, schedules):

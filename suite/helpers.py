@@ -1,23 +1,31 @@
 """Helpers that the tests share to write schedules, run them on real workers, and run the command line.
 
-Supervisor processes import this file too, in order to run `_run_schedule`.
+Supervisor processes import this file too, in order to run the functions that take a `fixture`.
 """
 
+import io
 import json
 import os
 import subprocess
 import sys
+import time
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
-import lockfuzz
+from lockfuzz import api
+from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.parallel import run_request
+from lockfuzz.cli import main
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import Action, Fault, Point
+from lockfuzz.strategies.goals import Goals
 from lockfuzz.triage.write_up import write_up
 
 SUITE = Path(__file__).parent
+NEW_PROCESS = ("/usr/bin/env",)  # A `prefix` for `cli` that only makes the command start afresh.
 # This script runs a command in which one system call always fails with EPERM, as it does in a locked-down container.
 _DENYING = """
 import os, platform, sys
@@ -111,7 +119,34 @@ def run_schedule(target, *schedule, quick=False, **options):
 
 def check(target, **options):
     """Runs `lockfuzz.check` until a count of schedules is reached, so that a slow machine tries the same schedules."""
-    return lockfuzz.check(target, **{"jobs": 1, "budget": 300, "schedules": 1500, **options})
+    return api.check(target, **{"jobs": 1, "budget": 300, "schedules": 1500, **options})
+
+
+def stopping_at_the_floor():
+    """Returns a context in which a campaign spends no spare runs on bounds above its floor."""
+    return patch("lockfuzz.strategies.lanes._CHEAP_RUNS", 0)
+
+
+def run_briefly(fixture, report, settings, bounds=()):
+    """Runs a campaign that stops at its floor. Any `bounds` take the place of that floor."""
+    with stopping_at_the_floor(), ExitStack() as stack:
+        if bounds:
+            stack.enter_context(patch.object(Goals, "floor", lambda goals, _: [goals._goal(*each) for each in bounds]))
+        return Campaign(fixture, settings, time.monotonic(), report).run()
+
+
+def check_within(target, *bounds, **options):
+    """Tries every schedule within each of the bounds, which are counts of steps, pauses and faults.
+
+    The result is a pass only if all those bounds were covered. With `schedules`, the usual searches follow.
+    """
+    plan = plan_check(target, options_from(**{"budget": 300, "schedules": 0, **options}), Config())
+    return run_request(run_briefly, plan, plan.settings, bounds)
+
+
+def check_floor(target, **options):
+    """Tries what a pass needs. `check` would go on for up to 300 runs, even with `schedules=0`."""
+    return check_within(target, **options)
 
 
 def keys(result):
@@ -123,20 +158,33 @@ def command_line(*arguments):
     return [sys.executable, "-m", "lockfuzz", *map(str, arguments)]
 
 
+def _run_here(arguments):
+    with patch("signal.signal"), redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
+        try:
+            status = main(arguments)
+        except SystemExit as ending:
+            status = ending.code
+    return subprocess.CompletedProcess(arguments, status, output.getvalue(), errors.getvalue())
+
+
 def cli(folder, *arguments, prefix=(), **environment):
     """Runs the `lockfuzz` command in a folder, and returns the completed process.
 
-    The test fails if the command prints a traceback, since Python then exits with 1, which is also the status for a
-    bug.
+    Without a `prefix`, the command runs in the test's own process, which saves a second or so. The test fails if the
+    command prints a traceback, since Python then exits with 1, which is also the status for a bug.
     """
-    done = subprocess.run(
-        [*prefix, *command_line(*arguments)],
-        cwd=folder,
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        stdin=subprocess.DEVNULL,
-    )
+    if prefix:
+        done = subprocess.run(
+            [*prefix, *command_line(*arguments)],
+            cwd=folder,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            stdin=subprocess.DEVNULL,
+        )
+    else:
+        with chdir(folder), patch.dict(os.environ, environment):
+            done = _run_here(list(map(str, arguments)))
     assert "Traceback" not in done.stdout + done.stderr, done.stdout + done.stderr
     return done
 

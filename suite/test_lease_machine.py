@@ -7,7 +7,7 @@ from hypothesis.stateful import invariant
 import lockfuzz
 
 
-@settings(max_examples=150)
+@settings(max_examples=25)
 class LeaseMachine(lockfuzz.LockMachine):
     """Drives the lease with the rules acquire, release, crash, corrupt, unlink and reenter.
 

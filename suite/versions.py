@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import acquire, check, keys, lock, run_schedule, step
+from helpers import acquire, check_within, keys, lock, run_schedule, step
 from hypothesis import seed, settings
 from hypothesis.stateful import invariant, rule
 
@@ -14,7 +14,7 @@ BRIEFLY = {"jobs": 1, "budget": 120, "schedules": 10, "until_bug": True}
 
 
 def test_the_random_search_passes_a_sound_lock():
-    result = check("lease-anchored", search="machine", hazards="pause,crash", schedules=20)
+    result = check_within("lease-anchored", (2, 1, 1), search="machine", hazards="pause,crash", schedules=20)
     assert result.passed, str(result)
 
 

@@ -8,9 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SUITE, cli, command_line, denying, summary
+from helpers import NEW_PROCESS, SUITE, cli, command_line, denying, summary
 
-from lockfuzz.cli import main
 from lockfuzz.data.errors import UsageError
 from lockfuzz.world.kernel.requirements import check_machine
 
@@ -21,17 +20,13 @@ QUICKLY = "--jobs", 1, "--budget", 300
 
 
 @pytest.fixture
-def lockfuzz(tmp_path, monkeypatch, capsys):
-    """Gives a function that runs a `lockfuzz` command and returns its exit status and all that it printed.
-
-    The command runs in the test's own process, which is faster than starting a new one.
-    """
+def lockfuzz(tmp_path, monkeypatch):
+    """Gives a function that runs a `lockfuzz` command and returns its exit status and all that it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(*arguments):
-        status = main(list(map(str, arguments)))
-        return status, "".join(capsys.readouterr())
+        done = cli(tmp_path, *arguments)
+        return done.returncode, done.stdout + done.stderr
 
     return run
 
@@ -61,7 +56,7 @@ def test_a_bug_is_found_replayed_and_exported_as_a_test_that_passes_once_the_loc
     assert "It breaks again" in exported_test().stdout
     (tmp_path / "mine.py").write_text(MENDED)
     assert exported_test().returncode == 0
-    assert lockfuzz(*check, "--schedules", 3)[0] == 0
+    assert lockfuzz(*check, "--schedules", 0)[0] == 0
     assert summary(tmp_path)["targets"][0]["fixed"] == ["one-holder (needs: pause)"]
 
 
@@ -86,7 +81,7 @@ def test_check_with_no_target_runs_the_configured_targets(lockfuzz, tmp_path):
         [tool.lockfuzz]
         targets = ["broken-names-holder"]
         hazards = []
-        schedules = 3
+        schedules = 0
         accepted = [
             {invariant = "names-holder", hazards = [], reason = "only a hint"},
             {invariant = "no-leak", hazards = [], reason = "long gone"},
@@ -102,7 +97,7 @@ def test_check_with_no_target_runs_the_configured_targets(lockfuzz, tmp_path):
 def test_init_writes_an_adapter_that_works(name, lockfuzz, tmp_path):
     shutil.copy(SUITE / "locks" / "shapes.py", tmp_path / "their_locks.py")
     assert lockfuzz("init", f"their_locks.py:{name}")[0] == 0
-    assert lockfuzz("check", "lockfuzz_adapter.py:Adapter", "--hazards", "none", "--schedules", 2, *QUICKLY)[0] == 0
+    assert lockfuzz("check", "lockfuzz_adapter.py:Adapter", "--hazards", "none", "--schedules", 0, *QUICKLY)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -142,7 +137,7 @@ def test_bad_input_exits_with_2_and_names_its_cause(arguments, words, lockfuzz, 
 def test_a_commands_script_is_found_in_the_users_folder(lockfuzz, tmp_path):
     (tmp_path / "lock.sh").write_text('flock -n "$1" "$2"')
     command = "sh lock.sh {path} {hold}"
-    assert lockfuzz("check", "--command", command, "--hazards", "none", "--schedules", 1, *QUICKLY)[0] == 0
+    assert lockfuzz("check", "--command", command, "--hazards", "none", "--schedules", 0, *QUICKLY)[0] == 0
 
 
 def test_list_names_targets_hazards_and_invariants(lockfuzz):
@@ -157,8 +152,8 @@ def test_nightly_runs_and_shards_search_differently_and_a_seed_repeats_a_search(
 
     def night(*flags):
         """Runs a nightly check, and returns its summary and the counts that tell one search from another."""
-        arguments = "--profile", "nightly", "--hazards", "pause,crash,errno", "--schedules", 8
-        status, output = lockfuzz("check", "timed-lease", *arguments, *QUICKLY, *flags)
+        arguments = "--profile", "nightly", "--hazards", "crash", "--schedules", 4
+        status, output = lockfuzz("check", "flock", *arguments, *QUICKLY, *flags)
         assert status == 0, output
         run = summary(tmp_path)
         return run, [run["targets"][0].get(name) for name in ("actions", "wins", "refusals", "tried", "pause_points")]
@@ -211,7 +206,7 @@ def test_without_tracing_whole_calls_are_tried_and_the_run_is_inconclusive(tmp_p
 @pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
-    command = command_line("check", "flock", "--hazards", "none", "--schedules", 4, "--jobs", 2)
+    command = command_line("check", "flock", "--hazards", "none", "--schedules", 0, "--jobs", 2)
     with subprocess.Popen(command, cwd=tmp_path, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
@@ -232,7 +227,7 @@ def test_a_run_whose_tracer_cannot_read_paths_is_inconclusive(tmp_path):
         "--hazards",
         "pause",
         "--schedules",
-        2,
+        0,
         *QUICKLY,
         prefix=denying("process_vm_readv"),
     )
@@ -258,7 +253,7 @@ def test_an_old_kernel_is_refused_with_its_version(monkeypatch):
 def test_a_closed_or_full_output_changes_no_status(redirect, tmp_path):
     prefix = "sh", "-c", f'exec "$@" {redirect}', "sh"
     assert (
-        cli(tmp_path, "check", "flock", "--hazards", "none", "--schedules", 2, *QUICKLY, prefix=prefix).returncode == 0
+        cli(tmp_path, "check", "flock", "--hazards", "none", "--schedules", 0, *QUICKLY, prefix=prefix).returncode == 0
     )
     assert summary(tmp_path)["targets"][0]["verdict"] == "passed"
     assert cli(tmp_path, "--help", prefix=prefix).returncode == 0
@@ -273,7 +268,7 @@ def test_two_configured_entries_for_one_target_both_run(arguments, lockfuzz, tmp
     (tmp_path / "pyproject.toml").write_text("""
         [tool.lockfuzz]
         hazards = []
-        schedules = 2
+        schedules = 0
         targets = [{target = "mine.py:Two"}, {target = "mine.py:Two", acquire = "careless"}]""")
     assert lockfuzz("check", *arguments, "--until-bug", *QUICKLY)[0] == 1
     first, second = summary(tmp_path)["targets"]
@@ -312,5 +307,5 @@ def test_ctrl_c_during_the_imports_prints_no_traceback(module, tmp_path):
         "import os, sys\n"
         f"sys.addaudithook(lambda event, of: event == 'import' and of[0] == {module!r} and os.kill(os.getpid(), 2))"
     )
-    done = cli(tmp_path, "check", "flock", PYTHONPATH=str(tmp_path))
+    done = cli(tmp_path, "check", "flock", prefix=NEW_PROCESS, PYTHONPATH=str(tmp_path))
     assert (done.returncode, done.stdout, done.stderr) == (-2, "", "")

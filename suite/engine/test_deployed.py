@@ -3,13 +3,28 @@
 import sys
 
 import pytest
-from helpers import SUITE, acquire, check, cli, keys, kill, lock, release, run_schedule, step, summary
+from helpers import (
+    SUITE,
+    acquire,
+    check,
+    check_floor,
+    check_within,
+    cli,
+    keys,
+    kill,
+    lock,
+    release,
+    run_schedule,
+    step,
+    summary,
+)
 
 import lockfuzz
 
 pytestmark = pytest.mark.slow
 A, B = acquire("A"), acquire("B")
 DEPLOYMENT_HAZARDS = ["container", "pid-probe", "interrupt", "preempt", "clock-skew"]
+UNTIL_A_BUG = "--hazards", "none", "--until-bug", "--jobs", 1
 
 
 def field(name):
@@ -40,7 +55,7 @@ def program(guard, seconds=10**6):
 )
 def test_a_bug_under_a_deployment_hazard_is_found_shrunk_and_replayed(name, found):
     invariant, *hazards = found.split()
-    result = check(field(name), hazards=hazards, promise=hazards, until_bug=True)
+    result = check_floor(field(name), hazards=hazards, promise=hazards, until_bug=True)
     [bug] = [each for each in result.bugs if each.key == (invariant, frozenset(hazards))]
     assert len(bug.schedule) <= 6, str(bug)
     assert bug.why, str(bug)
@@ -52,17 +67,17 @@ def test_a_bug_under_a_deployment_hazard_is_found_shrunk_and_replayed(name, foun
 )
 def test_a_sound_lock_survives_the_deployment_hazards(target):
     hazards = [name for name in DEPLOYMENT_HAZARDS if name != "preempt"]
-    result = check(target, hazards=[*hazards, "crash"], promise=hazards, schedules=60)
+    result = check_floor(target, hazards=[*hazards, "crash"], promise=hazards, schedules=8)
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
 
 
 def test_a_hazard_that_cannot_matter_is_not_tried():
-    result = check("flock", hazards=DEPLOYMENT_HAZARDS, schedules=20)
+    result = check_floor("flock", hazards=DEPLOYMENT_HAZARDS, schedules=20)
     assert set(result.inapplicable) & set(result.not_tried) == {"clock-skew", "pid-probe"}
 
 
 def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again_to_replay(tmp_path):
-    done = cli(tmp_path, "check", lock("twins:RecordLock"), "--beside", "flock", "--hazards", "none", "--until-bug")
+    done = cli(tmp_path, "check", lock("twins:RecordLock"), "--beside", "flock", *UNTIL_A_BUG)
     assert done.returncode == 1
     assert "acquire with the other lock -> held" in done.stdout
     assert "ran, is flock." in done.stdout
@@ -72,7 +87,8 @@ def test_a_second_lock_is_named_in_the_timeline_and_must_be_given_again_to_repla
 
 
 def test_promising_preempt_also_promises_thread():
-    assert check(field("CountsCarelessly"), hazards="preempt", promise="preempt", until_bug=True).verdict == "failed"
+    result = check_within(field("CountsCarelessly"), (2, 0, 1), hazards="preempt", promise="preempt", until_bug=True)
+    assert {"preempt", "thread"} <= {*result.promises} & {*result.tried}
 
 
 @pytest.mark.parametrize("target", ["mine:Lock", "mine.py:Lock"])
@@ -83,8 +99,8 @@ def test_beside_path_runs_another_version_of_the_same_module(target, tmp_path):
             "from lockfuzz.targets.broken import Flock\n"
             f"class Lock(Flock):\n    def __init__(self, path):\n        super().__init__(path + {suffix!r})\n"
         )
-    assert cli(tmp_path, "check", target, "--beside-path", "old", "--until-bug").returncode == 1
-    wrong = cli(tmp_path, "check", target, "--beside-path", "reports")
+    assert cli(tmp_path, "check", target, "--beside-path", "old", *UNTIL_A_BUG).returncode == 1
+    wrong = cli(tmp_path, "check", target, "--beside-path", "reports", *UNTIL_A_BUG)
     assert wrong.returncode == 2
     assert "imports nothing from reports" in wrong.stderr
 

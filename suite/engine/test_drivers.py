@@ -10,7 +10,9 @@ from helpers import (
     SUITE,
     acquire,
     check,
+    check_floor,
     cli,
+    command_line,
     denying,
     keys,
     kill,
@@ -75,7 +77,7 @@ def test_a_driver_that_breaks_the_protocol_is_refused_with_the_cause(program, me
 
 
 def test_a_silent_driver_is_wrong_usage(tmp_path):
-    done = cli(tmp_path, "check", "--driver", "echo starting >&2; cat")
+    done = cli(tmp_path, "check", "--driver", "echo starting >&2; cat", "--jobs", 1)
     assert done.returncode == 2
     assert "Its output:\n  starting" in done.stderr
 
@@ -150,7 +152,7 @@ def test_a_driver_that_dies_in_a_search_gives_a_finding_with_its_last_output():
 @pytest.mark.parametrize(("name", "found"), [("Counter", set()), ("CachesItsCounter", {("guarded-data",)})])
 @slow
 def test_a_driver_guards_data_that_it_has_prepared(name, found):
-    result = check(None, driver=driver(name), hazards="none", schedules=20)
+    result = check_floor(None, driver=driver(name), hazards="none", schedules=20, until_bug=True)
     assert keys(result) == found
     assert result.passed or "an update was lost" in str(result)
 
@@ -193,7 +195,7 @@ def test_without_a_tracer_a_drivers_whole_calls_are_still_tried(tmp_path):
 def test_a_configured_drivers_finding_is_replayed_and_exported(tmp_path):
     (tmp_path / "lock.sh").write_text(script(releasing='rm -f "$1"; echo yes').replace("{path}", '"$1"'))
     (tmp_path / "pyproject.toml").write_text('[tool.lockfuzz]\ntargets = [{driver = "sh lock.sh {path}"}]')
-    assert cli(tmp_path, "check", "--until-bug", "--budget", 300).returncode == 1
+    assert cli(tmp_path, "check", "--until-bug", "--hazards", "pause", "--jobs", 1).returncode == 1
     finding = f"reports/latest/{summary(tmp_path)['targets'][0]['findings'][0]['file']}"
     assert cli(tmp_path, "replay", finding).returncode == 1
 
@@ -211,7 +213,7 @@ def test_a_configured_drivers_finding_is_replayed_and_exported(tmp_path):
 def test_pytest_campaigns_and_a_machine_take_a_driver(tmp_path):
     source = f"""
 import lockfuzz
-test_sound = lockfuzz.campaigns(driver={script()!r}, hazards=["crash"], schedules=5)
+test_sound = lockfuzz.campaigns(driver={script()!r}, hazards=["crash"], schedules=1)
 class Machine(lockfuzz.LockMachine):
     driver, hazards = {driver("ReadersTakeNothing")!r}, ()
 TestMachine = Machine.TestCase
@@ -233,18 +235,30 @@ LANGUAGES = {
 
 
 @pytest.mark.parametrize("language", [pytest.param(name, marks=needs_program(LANGUAGES[name][0])) for name in STARTERS])
-@pytest.mark.parametrize("deletes", [False, True], ids=["sound", "deletes its file"])
 @slow
-def test_each_starter_passes_as_it_is_written_and_fails_once_its_release_deletes_the_file(language, deletes, tmp_path):
+def test_each_starter_passes_as_it_is_written_and_fails_once_its_release_deletes_the_file(
+    language, tmp_path, monkeypatch
+):
+    def run_the_advice(instead, flags=""):
+        """Runs the command that `init` has printed, which first builds the driver if its language needs that."""
+        line = said.partition("Check it with: ")[2].strip().replace("lockfuzz check", instead)
+        return subprocess.run(f"{line} {flags}", shell=True, capture_output=True, text=True)
+
+    monkeypatch.chdir(tmp_path)
     said = cli(tmp_path, "init", "--language", language, "-o", "my locks/Mine" + STARTERS[language].file).stdout
-    if deletes:
-        [file] = (tmp_path / "my locks").iterdir()
-        _, closing, deleting = LANGUAGES[language]
-        assert file.read_text().count(closing) == 1
-        file.write_text(file.read_text().replace(closing, deleting + closing))
-    line = said.partition("Check it with: ")[2].strip().replace("lockfuzz ", f"{sys.executable} -m lockfuzz ")
-    line += " --until-bug --schedules 3 --budget 600 --jobs 1"
-    done = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    [file] = (tmp_path / "my locks").iterdir()
+    sound, (_, closing, deleting) = file.read_text(), LANGUAGES[language]
+    assert sound.count(closing) == 1
+
+    file.write_text(sound.replace(closing, deleting + closing))
+    done = run_the_advice(shlex.join(command_line("check")), "--until-bug --schedules 3 --budget 600 --jobs 1")
     assert "Traceback" not in done.stderr, done.stderr
-    assert done.returncode == (1 if deletes else 0), done.stdout + done.stderr
-    assert ("BUG  one-holder" in done.stdout) == deletes
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "BUG  one-holder" in done.stdout
+
+    file.write_text(sound)
+    program = run_the_advice("printf '%s\\n'").stdout.splitlines()[-1]
+    [finding] = tmp_path.glob("reports/latest/findings/*one-holder*.json")
+    assert lockfuzz.replay(finding, driver=program).passed
+    result = check_floor(None, driver=program, until_bug=True)
+    assert result.passed, str(result)

@@ -12,7 +12,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from helpers import acquire, cli, command_line, keys, lock, run_schedule, summary
+from helpers import NEW_PROCESS, acquire, cli, command_line, keys, lock, run_schedule, summary
 from requirements import needs_postgres, needs_redis
 
 from lockfuzz.report.files import read_finding, read_run
@@ -143,7 +143,7 @@ def test_a_signal_at_a_random_moment_leaves_only_whole_findings(number, seed, tm
 def test_two_runs_at_once_in_one_folder_do_not_collide(tmp_path):
     def check(target):
         options = "--hazards", "unlink", "--schedules", 15, "--jobs", 1, "--budget", 300, "--dir", "."
-        return cli(tmp_path, "check", target, *options).returncode
+        return cli(tmp_path, "check", target, *options, prefix=NEW_PROCESS).returncode
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(check, ["flock", "lease"])) == [0, 0]

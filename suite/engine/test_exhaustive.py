@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from helpers import keys, lock
+from helpers import check_floor, keys, lock
 from requirements import needs_postgres
 
 import lockfuzz
@@ -97,7 +97,9 @@ BROKEN_LOCKS = [
 
 def test_a_race_is_found_only_within_large_enough_bounds_and_the_bounds_are_reported():
     def search(pauses):
-        options = options_from(hazards="pause", search="exhaustive", bounds=f"workers=3,calls=2,pauses={pauses}")
+        options = options_from(
+            jobs=1, hazards="pause", search="exhaustive", bounds=f"workers=3,calls=2,pauses={pauses}"
+        )
         plan = plan_check("broken-one-holder", options, Config())
         # The floor has a pause, whatever the bounds are.
         return run_check(replace(plan, settings=replace(plan.settings, has_a_floor=False)))
@@ -108,17 +110,8 @@ def test_a_race_is_found_only_within_large_enough_bounds_and_the_bounds_are_repo
     assert keys(search(pauses=1)) == {("one-holder", "pause")}
 
 
-@pytest.mark.parametrize(("target", "hazards", "bounds", "found"), [each for each in BROKEN_LOCKS if not each.marks])
-def test_several_jobs_find_what_one_finds(target, hazards, bounds, found):
-    alone, together = (exhaust(target, hazards, bounds, jobs) for jobs in (1, 3))
-    assert together.exhausted
-    assert together.verdict == alone.verdict
-    assert keys(together) == keys(alone)
-    assert found in keys(together)
-
-
 def test_an_exhaustive_search_that_is_cut_short_is_inconclusive():
-    options = options_from(search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300)
+    options = options_from(search="exhaustive", bounds="calls=6", schedules=2, hazards="pause", budget=300, jobs=1)
     result = run_check(plan_check("lease", options, Config()))
     assert not result.exhausted
     assert result.covered == ""
@@ -144,21 +137,23 @@ def test_the_exhaustive_search_skips_no_state_or_pause_point_that_a_bug_needs(na
     """
     stuck = [lockfuzz.Accepted("frees-up", each, "another break") for each in (["errno"], ["errno", "pause"])]
     options = options_from(hazards=hazards, promise=hazards, accepted=stuck, bounds=bounds, until_bug=True, budget=300)
-    plan = plan_check(lock(name), replace(options, search="exhaustive"), Config())
+    plan = plan_check(lock(name), replace(options, search="exhaustive", jobs=1), Config())
     # The floor is left out, since it would find the bug before the exhaustive search began.
     result = run_check(replace(plan, settings=replace(plan.settings, has_a_floor=False)))
     assert ("one-holder", *hazards) in keys(result)
 
 
 @pytest.mark.parametrize(("target", "hazards", "bounds", "found"), BROKEN_LOCKS)
-def test_the_exhaustive_search_finds_what_the_default_search_finds_within_its_bounds(target, hazards, bounds, found):
-    default = lockfuzz.check(
-        target, hazards=hazards, no_promise=["pause", "crash", "reenter"], schedules=25, jobs=1, budget=300
-    )
+def test_the_exhaustive_search_finds_what_the_default_search_finds_in_one_job_or_several(
+    target, hazards, bounds, found
+):
+    default = check_floor(target, hazards=hazards, no_promise=["pause", "crash", "reenter"], schedules=25)
     within = {(each.invariant, *each.hazards) for each in default.findings if is_within(each, bounds)}
     result = exhaust(target, hazards, bounds)
     assert result.exhausted
     assert {found, *within} <= keys(result)
+    together = exhaust(target, hazards, bounds, jobs=2)
+    assert (together.exhausted, together.verdict, keys(together)) == (True, result.verdict, keys(result))
 
 
 def is_within(finding, bounds):

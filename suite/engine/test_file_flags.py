@@ -31,7 +31,7 @@ def test_on_nfs_the_names_of_a_rename_are_checked_before_its_flag():
 
 @pytest.mark.slow
 def test_a_denied_pidfd_getfd_is_named_with_its_remedy(tmp_path):
-    flags = "--hazards", "crash", "--schedules", 1, "--jobs", 1
+    flags = "--hazards", "crash", "--schedules", 0, "--jobs", 1
     done = cli(tmp_path, "check", lock("limited_paths:SetsATimer"), *flags, prefix=denying("pidfd_getfd"))
     assert done.returncode == 3
     assert "--cap-add=SYS_PTRACE" in done.stdout

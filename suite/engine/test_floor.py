@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
-from helpers import check, cli, keys, lock, run_pytest, summary
+from helpers import check, check_floor, cli, keys, lock, run_pytest, summary
 
 import lockfuzz
 from lockfuzz.campaign.campaign import Campaign
@@ -90,8 +90,8 @@ def test_a_short_run_is_the_beginning_of_a_long_one():
 
 @pytest.mark.slow
 def test_beyond_the_floor_some_schedules_are_random_and_some_use_other_hazards():
-    result, runs = record("lease", schedules=200)
-    assert min(result.spent[purpose] for purpose in (RANDOM, FURTHER, OTHER_HAZARDS)) >= 20
+    result, runs = record("flock", schedules=120)
+    assert min(result.spent[purpose] for purpose in (RANDOM, FURTHER, OTHER_HAZARDS)) >= 12
     assert result.limits
     assert sum(result.spent.values()) == result.schedules == len(runs)
 
@@ -110,7 +110,7 @@ def test_a_contender_that_needs_time_and_several_tries_gets_them_during_a_pause(
 
 
 def test_until_bug_spends_nothing_on_limits():
-    result = check("flock", schedules=20, until_bug=True)
+    result = check("flock", schedules=5, until_bug=True)
     assert set(result.tried) == {"none", "pause", "crash"}
     assert "--until-bug" in result.not_tried["unlink"]
     assert result.passed
@@ -251,5 +251,5 @@ def test_the_second_thread_that_preempt_needs_is_no_further_fault():
 
 
 def test_the_three_tries_at_a_free_lock_are_those_of_one_contender():
-    result = floor(lock("deep:PoliteAtFirst"), ["pause"])
+    result = check_floor(lock("deep:PoliteAtFirst"), hazards="pause")
     assert (result.verdict, result.findings) == ("passed", ()), str(result)

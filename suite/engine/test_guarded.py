@@ -1,7 +1,7 @@
 """Tests guarded data: the `work` that a holder does on it, and the `verify` that checks it."""
 
 import pytest
-from helpers import acquire, check, keys, kill, lock, release, run_schedule, step
+from helpers import acquire, check, check_floor, keys, kill, lock, release, run_schedule, step
 
 import lockfuzz
 
@@ -66,7 +66,7 @@ def test_a_lost_update_is_found(name, search, found):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["LocksForItself", "RaisesWhenBusy", "Appends"])
 def test_sound_work_passes(name):
-    result = check(counter(name), hazards=["pause", "crash", "errno", "alias", "thread"], schedules=60)
+    result = check_floor(counter(name), hazards=["pause", "crash", "errno", "alias", "thread"], schedules=20)
     assert (result.verdict, result.bugs) == ("passed", ()), str(result)
 
 
@@ -80,6 +80,6 @@ def test_a_mistake_in_work_or_verify_is_refused_with_its_cause(name, words):
 
 
 def test_a_work_method_without_verify_is_not_called():
-    result = check(counter("HasNoVerify"), hazards=[], schedules=2)
+    result = check_floor(counter("HasNoVerify"), hazards=[])
     assert result.verdict == "passed"
     assert "It has work(), which is only called if" in str(result)

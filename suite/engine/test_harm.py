@@ -12,7 +12,20 @@ import threading
 from contextlib import suppress
 
 import pytest
-from helpers import SUITE, acquire, check, cli, denying, keys, lock, release, run_schedule, step
+from helpers import (
+    SUITE,
+    acquire,
+    check,
+    check_floor,
+    check_within,
+    cli,
+    denying,
+    keys,
+    lock,
+    release,
+    run_schedule,
+    step,
+)
 
 import lockfuzz
 from lockfuzz.world.confinement.effects import EFFECTS
@@ -21,7 +34,12 @@ from lockfuzz.world.kernel.syscalls import BY_NUMBER
 sys.path.append(str(SUITE / "locks"))
 import vandal
 
-FEW = {"hazards": [], "schedules": 2}
+BRIEFLY = "--hazards", "none", "--schedules", 0, "--jobs", 1
+
+
+def check_briefly(name, **options):
+    """Tries each schedule of three steps, which is enough for a hold, a refusal and a release."""
+    return check_within(lock(f"reaching:{name}"), (3, 0, 0), hazards=[], **options)
 
 
 @pytest.fixture
@@ -94,14 +112,14 @@ def test_a_schedule_that_runs_without_the_tracer_changes_nothing_outside_the_san
     assert state_of(precious) == before
 
 
+@pytest.mark.slow
 def test_without_seccomp_and_ptrace_no_target_runs_unless_everything_is_allowed(precious, tmp_path):
     before, prefix = state_of(precious), (*denying("seccomp"), *denying("ptrace"))
     done = cli(tmp_path, "check", lock("vandal:Vandal"), "--jobs", 1, prefix=prefix, WHEN="import")
     assert state_of(precious) == before
     assert done.returncode == 2
     assert "the target was not run" in done.stderr
-    flags = "--allow", "/", "--hazards", "none", "--schedules", 1, "--jobs", 1
-    assert cli(tmp_path, "check", "flock", *flags, prefix=prefix).returncode == 0
+    assert cli(tmp_path, "check", "flock", "--allow", "/", *BRIEFLY, prefix=prefix).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -122,9 +140,9 @@ def test_a_refusal_names_the_path_the_line_and_the_flags(name, attempt, line, ou
 
 def test_an_append_to_an_outside_file_is_dropped_unless_it_is_allowed(outside):
     (outside / "messages").write_text("old\n")
-    assert check(lock("reaching:Logs"), **FEW).passed
+    assert check_briefly("Logs").passed
     assert (outside / "messages").read_text() == "old\n"
-    assert check(lock("reaching:Logs"), allow=outside, **FEW).passed
+    assert check_briefly("Logs", allow=outside).passed
     assert (outside / "messages").read_text().startswith("old\ntrying\n")
 
 
@@ -137,16 +155,18 @@ def test_rotating_or_journalling_an_allowed_file_needs_its_whole_folder_allowed(
 
 
 @pytest.mark.parametrize("name", ["FixedFlock", "FixedClaims", "InAFixedFolder", "ShowsProgress"])
+@pytest.mark.slow
 def test_a_sound_lock_at_a_fixed_path_passes(name, outside):
-    result = check(lock(f"reaching:{name}"), hazards=["pause"], schedules=20)
+    result = check_floor(lock(f"reaching:{name}"), hazards=["pause"])
     assert result.passed, str(result)
     assert result.findings == ()
     assert list(outside.iterdir()) == []
 
 
 @pytest.mark.parametrize("name", ["FixedUnlinks", "FixedMarker", "ShowsProgressAndUnlinks"])
+@pytest.mark.slow
 def test_a_race_at_a_fixed_path_is_found_and_replays(name, outside):
-    result = check(lock(f"reaching:{name}"), hazards=["pause"], until_bug=True)
+    result = check_floor(lock(f"reaching:{name}"), hazards=["pause"], until_bug=True)
     assert keys(result) == {("one-holder", "pause")}
     assert lockfuzz.replay(result.bugs[0], lock(f"reaching:{name}")).verdict == "failed"
     assert list(outside.iterdir()) == []
@@ -174,7 +194,7 @@ def test_a_live_services_marker_is_named_and_private_hides_it(private, outside):
 
 def test_a_configured_private_path_is_relative_to_the_configuration_and_need_not_exist(tmp_path):
     (tmp_path / "sub").mkdir()
-    (tmp_path / "pyproject.toml").write_text("[tool.lockfuzz]\nprivate = ['run/app/']\nhazards = []\nschedules = 2")
+    (tmp_path / "pyproject.toml").write_text("[tool.lockfuzz]\nprivate = ['run/app/']\nhazards = []\nschedules = 0")
     done = cli(tmp_path / "sub", "check", lock("reaching:FixedFlock"), "--jobs", 1, OUTSIDE=f"{tmp_path}/run/app")
     assert done.returncode == 0, done.stdout + done.stderr
     assert not (tmp_path / "run").exists()
@@ -202,31 +222,31 @@ def visits(monkeypatch):
 
 @pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
 def test_a_server_outside_the_run_is_not_reached(prefix, visits, tmp_path):
-    done = cli(tmp_path, "check", lock("reaching:Phones"), "--hazards", "none", "--schedules", 2, prefix=prefix)
+    done = cli(tmp_path, "check", lock("reaching:Phones"), *BRIEFLY, prefix=prefix)
     assert visits == []
     assert done.returncode == 3
     assert f"--allow 127.0.0.1:{os.environ['PORT']}" in done.stdout
 
 
 def test_an_allowed_server_is_reached_and_waited_for(visits):
-    result = check(lock("reaching:Phones"), allow=f"localhost:{os.environ['PORT']}", **FEW)
+    result = check_briefly("Phones", allow=f"localhost:{os.environ['PORT']}")
     assert result.passed, str(result)
     assert "waits" not in result.learned
     assert set(visits) == {b"hello"}
 
 
 def test_a_server_that_the_lock_itself_starts_is_reached():
-    assert check(lock("reaching:TalksToItself"), **FEW).passed
+    assert check_briefly("TalksToItself").passed
 
 
 def test_a_datagram_to_a_server_outside_the_run_is_dropped(monkeypatch):
     with socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(("127.0.0.1", 0))
         monkeypatch.setenv("PORT", str(server.getsockname()[1]))
-        assert check(lock("reaching:Counts"), **FEW).passed
+        assert check_briefly("Counts").passed
         assert select.select([server], [], [], 0)[0] == []
 
 
 def test_learning_releases_nothing_that_it_has_not_taken(outside):
-    assert check(lock("reaching:make_handle"), allow=outside, **FEW).passed
+    assert check_briefly("make_handle", allow=outside).passed
     assert list(outside.iterdir()) == []

@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 import pytest
-from helpers import SUITE, cli, command_line, lock, run_pytest, summary
+from helpers import NEW_PROCESS, SUITE, cli, command_line, lock, run_pytest, summary
 from requirements import needs_postgres, needs_redis
 
 import lockfuzz
@@ -76,7 +76,7 @@ def test_the_printed_replay_command_works_and_the_stored_one_asks_for_the_masked
 def test_targets_that_were_not_reached_are_listed_as_inconclusive(tmp_path):
     os.mkfifo(tmp_path / "gate")
     (tmp_path / "slow.py").write_text(f"open({str(tmp_path / 'gate')!r}).read()\n")
-    command = command_line("check", "flock", "slow.py:Lock", "lease", "--hazards", "none", "--schedules", 1, *QUICKLY)
+    command = command_line("check", "flock", "slow.py:Lock", "lease", "--hazards", "none", "--schedules", 0, *QUICKLY)
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process, open(tmp_path / "gate", "w"):
         process.send_signal(signal.SIGTERM)
         assert b"INCONCLUSIVE  lease" in process.stdout.read()
@@ -91,10 +91,10 @@ def test_targets_that_were_not_reached_are_listed_as_inconclusive(tmp_path):
 def test_campaigns_that_pytest_did_not_reach_are_listed(workers, tmp_path):
     source = """
 import lockfuzz, pytest
-test_first = lockfuzz.campaigns("flock", hazards=[], schedules=1)
+test_first = lockfuzz.campaigns("flock", hazards=[], schedules=0)
 def test_stops():
     pytest.exit("enough")
-test_last = lockfuzz.campaigns("lease", hazards=[], schedules=1)
+test_last = lockfuzz.campaigns("lease", hazards=[], schedules=0)
 """
     run_pytest(tmp_path, source, "-n", workers)
     verdicts = {each["target"]: each["verdict"] for each in summary(tmp_path)["targets"]}
@@ -148,7 +148,18 @@ def test_a_finding_with_a_byte_that_is_not_utf_8_reaches_the_report_through_xdis
 def test_servers_start_whatever_the_temporary_folder_is_called(target, tmp_path):
     with tempfile.TemporaryDirectory(prefix='o\'n "x", ', dir="/tmp") as folder:
         os.chmod(folder, 0o755)
-        done = cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 1, *QUICKLY, TMPDIR=folder)
+        done = cli(
+            tmp_path,
+            "check",
+            target,
+            "--hazards",
+            "none",
+            "--schedules",
+            0,
+            *QUICKLY,
+            prefix=NEW_PROCESS,
+            TMPDIR=folder,
+        )
     assert done.returncode == 0, done.stderr
 
 

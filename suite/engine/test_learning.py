@@ -3,7 +3,7 @@
 import fcntl
 
 import pytest
-from helpers import acquire, lock, release, run_schedule, step
+from helpers import acquire, check_floor, lock, release, run_schedule, step
 
 import lockfuzz
 
@@ -148,7 +148,7 @@ def test_an_expression_sees_the_current_values_of_the_modules_globals(release):
 
 
 def test_an_exception_that_was_only_assumed_to_mean_busy_is_named_in_a_note():
-    result = lockfuzz.check(lock("subtle:RaisesTwoWays"), hazards=[], schedules=20, jobs=1, budget=300)
+    result = check_floor(lock("subtle:RaisesTwoWays"), hazards=[], schedules=20)
     assert [note.split()[0] for note in result.notes] == ["subtle.OutOfOrder"]
 
 

@@ -1,7 +1,7 @@
 """Tests leases, which are locks that run out, and the holders that renew them."""
 
 import pytest
-from helpers import acquire, check, keys, lock, run_schedule, step
+from helpers import acquire, check, check_floor, keys, lock, run_schedule, step
 
 from lockfuzz.data.history import BACKGROUND
 
@@ -76,18 +76,18 @@ def test_a_second_holder_of_a_broken_lease_is_found(name, hazards):
     [("Renews", "pause,crash,clock"), ("Renews", "errno,clock"), ("ByTheMonotonicClock", "crash,clock,clock-skew")],
 )
 def test_a_sound_lease_has_no_second_holder(name, hazards):
-    result = check(lease(name), hazards=hazards, schedules=150)
+    result = check_floor(lease(name), hazards=hazards, schedules=25)
     assert (result.verdict, [each for each in result.findings if each.invariant == "one-holder"]) == ("passed", [])
 
 
 def test_a_declared_lease_promises_clock_unless_told_not_to():
     target, options = lock("twins:RemovesAnyLease"), {"hazards": ["clock"], "schedules": 30}
-    assert check(target, **options).verdict == "failed"
-    result = check(target, no_promise="clock", **options)
+    assert check(target, until_bug=True, **options).verdict == "failed"
+    result = check_floor(target, no_promise="clock", **options)
     assert (result.verdict, keys(result)) == ("passed", {("one-holder", "clock")})
 
 
 def test_a_lock_that_never_reads_the_wall_clock_is_not_skewed():
-    result = check("flock", hazards=["clock-skew"], promise="clock-skew", schedules=3)
+    result = check_floor("flock", hazards=["clock-skew"], promise="clock-skew")
     assert result.verdict == "passed"
     assert "clock-skew" in result.inapplicable

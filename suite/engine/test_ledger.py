@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from helpers import acquire, check, cli, keys, lock, step, summary
+from helpers import acquire, check, check_floor, cli, keys, lock, step, summary
 
 import lockfuzz
 from lockfuzz.campaign.campaign import Campaign
@@ -87,7 +87,7 @@ def test_two_races_are_two_findings_and_each_can_be_accepted(tmp_path):
     def run(*places):
         entries = (f'{{invariant = "one-holder", hazards = ["pause"], reason = "known"{place}}}' for place in places)
         (tmp_path / "pyproject.toml").write_text(f"[tool.lockfuzz]\naccepted = [{', '.join(entries)}]")
-        flags = "--hazards", "pause", "--schedules", 30, "--jobs", 1, "--budget", 300
+        flags = "--hazards", "pause", "--schedules", 0, "--jobs", 1, "--budget", 300
         return cli(tmp_path, "check", lock("subtle:TwoRaces"), *flags).returncode
 
     assert run(f', place = "{CREATES}"') == 1
@@ -99,7 +99,7 @@ def test_two_races_are_two_findings_and_each_can_be_accepted(tmp_path):
 
 @pytest.mark.parametrize("name", ["TwoRacesWithADraft", "TwoRacesWithANumberedDraft"])
 def test_a_random_file_name_makes_no_new_place_and_hides_no_second_race(name):
-    result = check(lock(f"subtle:{name}"), hazards=["pause"], schedules=32)
+    result = check_floor(lock(f"subtle:{name}"), hazards=["pause"])
     assert {each.place for each in result.bugs} == {"acquire paused before rename of a new file", REMOVES}
 
 

@@ -1,7 +1,20 @@
 """Compares the model of NFS with a real kernel's recorded answers, and tests the verdicts that the model gives."""
 
 import pytest
-from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
+from helpers import (
+    acquire,
+    check,
+    check_floor,
+    check_within,
+    cli,
+    keys,
+    kill,
+    lock,
+    probes,
+    release,
+    run_schedule,
+    step,
+)
 from nfs import ours, recorded
 from nfs.scripts import RANDOM_SCRIPTS, SCRIPTS
 
@@ -56,8 +69,8 @@ def test_a_finding_shows_the_stale_answer_beside_the_truth():
 )
 @slow
 def test_the_search_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, found, needs):
-    options = {"hazards": "pause,nfs", "schedules": 1, "until_bug": True}
-    assert check(lock(f"on_storage:{target}"), **options).passed
+    options = {"hazards": "pause,nfs", "schedules": 0, "until_bug": True}
+    assert check_floor(lock(f"on_storage:{target}"), **options).passed
     bugs = check(lock(f"on_storage:{target}"), promise="nfs", **options).bugs
     [bug] = [each for each in bugs if (each.invariant, *each.hazards) == found]
     assert needs in " ".join(explanation(bug))
@@ -67,13 +80,15 @@ def test_the_search_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, fou
 @pytest.mark.parametrize("target", ["Exclusive", "PollsForARelease", "LinksAndCounts"])
 @slow
 def test_a_lock_that_lets_the_server_decide_passes_though_it_may_see_a_release_late(target):
-    result = check(lock(f"on_storage:{target}"), hazards="pause,nfs", promise="nfs", schedules=60)
+    """The first bounds hold the schedule that breaks `LooksUnderAGuard`."""
+    options = {"hazards": "pause,nfs", "promise": "nfs", "until_bug": True, "schedules": 4}
+    result = check_within(lock(f"on_storage:{target}"), (5, 0, 1), (3, 1, 1), **options)
     assert result.passed, str(result)
 
 
 @slow
 def test_promising_nfs_tries_its_rare_faults_without_promising_them():
-    result = check("flock", hazards="nfs", promise="nfs", schedules=150)
+    result = check_floor("flock", hazards="nfs", promise="nfs", schedules=80)
     assert result.passed
     assert keys(result) == {("one-holder", "nfs-nolock"), ("one-holder", "nfs", "nfs-partition")}
 
@@ -102,7 +117,7 @@ def test_a_dead_holders_kernel_lock_is_free_on_every_machine():
 )
 @slow
 def test_a_lock_that_cannot_reach_another_machine_is_inconclusive(target, reason):
-    result = check(lock(f"on_storage:{target}"), hazards="nfs", promise="nfs", schedules=1)
+    result = check_floor(lock(f"on_storage:{target}"), hazards="nfs", promise="nfs")
     assert result.verdict == "inconclusive"
     assert reason in str(result)
 
@@ -115,9 +130,10 @@ def test_a_copy_lands_at_the_offset_that_it_names():
 
 @slow
 def test_nfs_and_power_loss_are_tried_only_when_named_or_promised(tmp_path):
-    assert check("flock", schedules=1).tried.keys().isdisjoint(("nfs", "power-loss"))
-    assert not check("flock", schedules=1).not_tried.keys() & {"nfs", "nfs-nolock", "power-loss"}
-    assert "nfs" in check("nfs-lock", schedules=1).tried
+    result = check_floor("flock")
+    assert not {*result.tried, *result.not_tried} & {"nfs", "nfs-nolock", "power-loss"}
+    assert "unlink" in result.not_tried
+    assert "nfs" in check_within("nfs-lock", (2, 0, 1)).tried
     done = cli(tmp_path, "check", "flock", "--hazards", "nfs", "--search", "exhaustive")
     assert done.returncode == 2
     assert "cannot prove anything about nfs" in done.stderr

@@ -1,16 +1,16 @@
 """Checks that a search reaches every file and call of a lock, and that a verdict says what it left out."""
 
 import pytest
-from helpers import acquire, check, cli, keys, lock, run_schedule, step
+from helpers import acquire, check, check_floor, check_within, cli, keys, lock, run_schedule, step
 
 import lockfuzz
 
-QUICKLY = {"schedules": 1, "until_bug": True}
+QUICKLY = {"schedules": 0, "until_bug": True}
 
 
-@pytest.mark.parametrize("name", ["SortsLast", "InALargeTree", "HasANamesake"])
+@pytest.mark.parametrize("name", ["SortsLast", pytest.param("InALargeTree", marks=pytest.mark.slow), "HasANamesake"])
 def test_unlink_reaches_every_file_in_use(name):
-    result = check(lock(f"many_files:{name}"), hazards=["unlink"], promise=["unlink"], **QUICKLY)
+    result = check_within(lock(f"many_files:{name}"), (3, 0, 1), hazards=["unlink"], promise=["unlink"], **QUICKLY)
     assert ("one-holder", "unlink") in keys(result)
     assert lockfuzz.replay(result.bugs[0]).verdict == "failed"
 
@@ -41,22 +41,23 @@ def test_a_file_may_have_any_name(tmp_path, how):
 
 
 def test_reenter_is_promised_only_if_a_whole_nested_hold_works():
-    result = check(lock("many_files:NestsByAccident"), hazards=["reenter"], schedules=40)
+    result = check_floor(lock("many_files:NestsByAccident"), hazards=["reenter"], schedules=20)
     assert result.passed
     assert "reenter" not in result.promises
     assert any("reenter" in finding.hazards for finding in result.limits)
 
 
 def test_a_pass_gives_its_bounds_and_the_promises_that_were_left_out():
-    text = str(check("lease", hazards=["reenter"], schedules=1))
+    text = str(check_floor("lease", hazards=["reenter"], schedules=1))
     assert "Not tried: crash, pause, which this lock promises." in text
     assert "Bounds: 1 resource, and one try at a second; a clock that stands still between sleeps and jumps" in text
     assert "; in a random schedule, 4 workers, 2 waiting calls, 4 steps in a row that change nothing" in text
     assert "; holds nested up to 3 deep." in text
 
 
+@pytest.mark.slow
 def test_a_race_without_pauses_is_not_said_to_be_safe_from_kills(tmp_path):
-    done = cli(tmp_path, "race", "--command", "echo > {path}/x", "--hazards", "crash", "--schedules", 1, "--jobs", 1)
+    done = cli(tmp_path, "race", "--command", "echo > {path}/x", "--hazards", "crash", "--schedules", 0, "--jobs", 1)
     assert done.returncode == 3
     assert "Not tried: crash, because without the hazard pause, no fault can strike inside an operation." in done.stdout
 

@@ -11,11 +11,11 @@ import termios
 from pathlib import Path
 
 import pytest
-from helpers import SUITE, acquire, cli, command_line, denying, lock, run_pytest, run_schedule, step
+from helpers import NEW_PROCESS, SUITE, acquire, cli, command_line, denying, lock, run_pytest, run_schedule, step
 
-BRIEFLY = "--hazards", "none", "--schedules", 1, "--jobs", 1
+BRIEFLY = "--hazards", "none", "--schedules", 0, "--jobs", 1
 MEDDLER = SUITE / "locks" / "meddling.py"
-both_ways = pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
+both_ways = pytest.mark.parametrize("prefix", [NEW_PROCESS, denying("ptrace")], ids=["traced", "tracing denied"])
 
 
 def in_a_new_network(folder, command):
@@ -92,7 +92,7 @@ def test_parallel_jobs_work_for_a_root_that_may_not_trace_others_as_in_docker(tm
     prefix = "setpriv", "--bounding-set", "-sys_ptrace"
     if os.getuid() or not shutil.which("setpriv") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("this needs root and setpriv")
-    done = cli(tmp_path, "check", "flock", "--hazards", "crash", "--schedules", 2, "--jobs", 2, prefix=prefix)
+    done = cli(tmp_path, "check", "flock", "--hazards", "crash", "--schedules", 0, "--jobs", 2, prefix=prefix)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -114,6 +114,7 @@ def test_a_limit_is_an_expected_failure_and_the_options_of_hypothesis_apply(tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_bug_that_needs_only_a_pause_stops_at_all(tmp_path):
     source = f'import lockfuzz\ntest_lock = lockfuzz.campaigns("{lock("twins:ChecksThenCreates")}", schedules=1)'
     assert "FAILED test_mine.py::test_lock[all]" in run_pytest(tmp_path, source, "-x")

@@ -3,10 +3,11 @@
 import ast
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers import SUITE, cli
+from helpers import NEW_PROCESS, SUITE, cli
 from requirements import needs_program
 
 # The names that conda-forge's Python 3.11.0, which was compiled against glibc 2.12, lacks on any kernel.
@@ -22,15 +23,15 @@ LACKING = r"""(?x)
 """
 
 
+@cache
+def trees():
+    files = (path for folder in ("lockfuzz", "strategies") for path in Path(SUITE.parent, folder).rglob("*.py"))
+    return [(path.name, ast.parse(path.read_text())) for path in files]
+
+
 def nodes(kind):
     """Lists each syntax node of one kind in lockfuzz's source, as its file's name and its text."""
-    return [
-        (path.name, ast.unparse(node))
-        for folder in ("lockfuzz", "strategies")
-        for path in Path(SUITE.parent, folder).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, kind)
-    ]
+    return [(name, ast.unparse(node)) for name, tree in trees() for node in ast.walk(tree) if isinstance(node, kind)]
 
 
 def test_no_pattern_repeats_a_group_possessively():
@@ -53,8 +54,10 @@ for module in fcntl, os, resource, signal, time:
         if re.fullmatch({LACKING!r}, module.__name__ + "." + name):
             delattr(module, name)
 """)
-    options = "--hazards", "none", "--schedules", 2, "--jobs", 1, "--budget", 300
-    done = cli(tmp_path, "check", "--command", "flock -n {path} {hold}", *options, PYTHONPATH=str(tmp_path))
+    options = "--hazards", "none", "--schedules", 0, "--jobs", 1
+    done = cli(
+        tmp_path, "check", "--command", "flock -n {path} {hold}", *options, prefix=NEW_PROCESS, PYTHONPATH=str(tmp_path)
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 

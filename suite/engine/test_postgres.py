@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import acquire, keys, kill, lock, release, run_schedule, step
+from helpers import acquire, check_within, keys, kill, lock, release, run_schedule, step
 from requirements import needs_pgbouncer, needs_postgres, needs_program
 
 import lockfuzz
@@ -210,7 +210,7 @@ class TestOnAUsersServer:
         assert "ter2" not in str(raised.value)
 
     def test_the_servers_clock_is_a_blind_spot(self, own_server):
-        result = lockfuzz.check(lock("kept:TimesOut"), dsn=own_server.dsn, hazards=[], schedules=3, jobs=1, budget=300)
+        result = check_within(lock("kept:TimesOut"), (2, 0, 0), dsn=own_server.dsn, hazards=[])
         assert (result.verdict, result.findings) == ("inconclusive", ())
         assert result.blind_spots == ("the clock of a server given by --dsn",)
 

@@ -1,9 +1,8 @@
 """Tests what a power cut on ext4 can leave on the disk, and how locks fare after the restart."""
 
 import pytest
-from helpers import acquire, check, keys, lock, probes, release, run_schedule, step
+from helpers import acquire, check_floor, check_within, keys, lock, probes, release, run_schedule, step
 
-import lockfuzz
 from lockfuzz.data.finding import details
 
 slow = pytest.mark.slow
@@ -80,8 +79,8 @@ def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
 )
 @slow
 def test_the_search_tells_which_locks_survive_a_power_cut(target, invariant):
-    options = {"hazards": "pause,power-loss", "promise": "power-loss", "schedules": 20, "until_bug": True}
-    result = check(lock(f"on_storage:{target}"), **options)
+    options = {"hazards": "pause,power-loss", "promise": "power-loss", "schedules": 3, "until_bug": True}
+    result = check_within(lock(f"on_storage:{target}"), (3, 1, 1), (4, 0, 1), **options)
     assert keys(result) == ({(invariant, "power-loss")} if invariant else set()), str(result)
     assert result.verdict == ("failed" if invariant else "passed")
 
@@ -113,7 +112,7 @@ def test_sqlite_survives_a_cut_in_the_middle_of_a_commit(point):
 @pytest.mark.parametrize(("operation", "found"), [("add", {("serializable", "power-loss")}), ("add_and_sync", set())])
 @slow
 def test_a_race_may_lose_whole_operations_but_not_half_of_one(operation, found):
-    options = {"hazards": "pause,power-loss", "promise": "power-loss", "until_bug": True, "jobs": 1, "schedules": 10}
-    result = lockfuzz.race(lock(f"on_storage:{operation}"), observe=lock("on_storage:names"), budget=300, **options)
+    options = {"hazards": "pause,power-loss", "promise": "power-loss", "until_bug": True, "schedules": 3}
+    result = check_floor(None, race=lock(f"on_storage:{operation}"), observe=lock("on_storage:names"), **options)
     assert keys(result) == found, str(result)
     assert result.verdict == ("failed" if found else "passed")

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from claims import learn_from, measure
-from helpers import acquire, check, keys, lock, step
+from helpers import acquire, check, check_floor, keys, lock, step
 from requirements import needs_redis
 
 from lockfuzz.data.constants import O_PATH
@@ -32,11 +32,11 @@ def assert_predicted(outcome):
     "target",
     [
         "lease",
-        lock("repeating:Signed"),
         *(
             pytest.param(each, marks=slow)
             for each in (
                 "fenced-lease",
+                lock("repeating:Signed"),
                 lock("awkward:Blocking"),
                 lock("twins:RecordLock"),
                 lock("renewing:Renews"),
@@ -49,33 +49,34 @@ def assert_predicted(outcome):
     ids=lambda target: target.rpartition(":")[2],
 )
 def test_one_tree_predicts_every_worker(target):
-    outcome = measure(target, 30, no_promise="crash" if "Signed" in target else None)
+    outcome = measure(target, 30, is_brief=True, no_promise="crash" if "Signed" in target else None)
     assert_predicted(outcome)
     assert outcome.are_alike
 
 
 @slow
 def test_a_shell_that_hands_a_descriptor_to_its_children_is_predicted():
-    assert_predicted(measure(None, 15, command="exec 9>{path}; flock -n 9 && echo $$ >&9 && {hold}"))
+    assert_predicted(measure(None, 15, is_brief=True, command="exec 9>{path}; flock -n 9 && echo $$ >&9 && {hold}"))
 
 
 @slow
 def test_a_child_that_outlives_a_killed_driver_is_not_mispredicted():
     answer = "case $call in acquire) flock -n 9 && echo yes || echo no;; *) flock -u 9; echo yes;; esac"
     driver = f"exec 9>{{path}}; echo {{}}; while read call rest; do {answer}; done"
-    assert_predicted(measure(None, 15, driver=driver))
+    assert_predicted(measure(None, 15, is_brief=True, driver=driver))
 
 
+@slow
 def test_workers_that_act_on_their_random_numbers_are_told_apart():
-    outcome = measure(lock("repeating:BacksOff"), 15)
+    outcome = measure(lock("repeating:BacksOff"), 15, is_brief=True)
     assert_predicted(outcome)
     assert not outcome.are_alike
 
 
 def test_a_process_that_differs_by_itself_is_named_in_the_verdict():
     said = "did not always do the same"
-    assert said in str(check(lock("repeating:DiffersByItself"), hazards="pause", schedules=10))
-    assert said not in str(check(lock("repeating:Flocked"), hazards="pause", schedules=10))
+    assert said in str(check_floor(lock("repeating:DiffersByItself"), hazards="pause"))
+    assert said not in str(check_floor(lock("repeating:Flocked"), hazards="pause"))
 
 
 def test_tokens_repeat_between_runs_and_differ_between_workers_unless_a_fork_copies_them():
@@ -101,14 +102,15 @@ def test_large_contents_are_told_apart_by_their_digests():
 
 
 @needs_redis
+@slow
 def test_what_a_server_answers_is_remembered():
-    outcome = measure(lock("kept:Key"), 30)
+    outcome = measure(lock("kept:Key"), 30, is_brief=True)
     assert_predicted(outcome)
     assert outcome.cost == "HIDDEN"
 
 
 def test_a_break_that_needs_a_clock_to_stand_still_is_no_alarm():
-    result = check(lock("repeating:SignsWithTheTime"), hazards="pause", schedules=10)
+    result = check_floor(lock("repeating:SignsWithTheTime"), hazards="pause", schedules=10)
     assert (result.verdict, result.findings, result.unconfirmed) == ("passed", (), ())
 
 
@@ -123,7 +125,7 @@ def test_the_floor_has_a_bug_that_a_still_clock_would_hide():
 
 @pytest.mark.parametrize("name", ["WritesNoise", "WritesItsUptime", "OpensBesideAChild"])
 def test_a_lock_that_cannot_be_renamed_or_followed_is_no_trouble(name):
-    outcome = measure(lock(f"repeating:{name}"), 0, hazards="pause")
+    outcome = measure(lock(f"repeating:{name}"), 0, is_brief=True, hazards="pause")
     assert outcome.result.passed, str(outcome.result)
     assert not outcome.wrong_answers
     assert not outcome.result.notes or name == "OpensBesideAChild"

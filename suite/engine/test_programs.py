@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from helpers import check, cli, lock, run_pytest
+from helpers import check, check_floor, check_within, cli, lock, run_pytest
 from requirements import needs_postgres, needs_program
 
 import lockfuzz
@@ -11,6 +11,7 @@ import lockfuzz
 slow = pytest.mark.slow
 NAMES = lock("operations:names")
 MAKE_A_FOLDER = "test -d {path}/made || mkdir {path}/made"
+UNTIL_A_BUG = "--until-bug", "--jobs", 1
 
 
 def code(name):
@@ -19,12 +20,12 @@ def code(name):
 
 def race(*operations, **options):
     """Runs the floor, and nothing more."""
-    defaults = {"jobs": 1, "budget": 300, "schedules": 0, "hazards": "pause,crash"}
-    return lockfuzz.race(*map(code, operations), **defaults | options)
+    return check_floor(None, race=list(map(code, operations)), **{"hazards": "pause,crash"} | options)
 
 
 @pytest.mark.parametrize(
-    ("operation", "observe"), [("publish", None), ("enroll_and_then_tidy", NAMES), ("repair", None), ("commit", NAMES)]
+    ("operation", "observe"),
+    [("publish", None), ("enroll_and_then_tidy", NAMES), ("repair", None), pytest.param("commit", NAMES, marks=slow)],
 )
 def test_a_race_among_many_calls_is_found_in_a_few_runs(operation, observe):
     result = race(operation, observe=observe, busy="Busy", until_bug=True)
@@ -40,7 +41,7 @@ def test_private_work_costs_no_runs():
 
 
 def test_a_race_lists_what_is_shared_with_its_lock_and_its_line(tmp_path):
-    done = cli(tmp_path, "race", code("enroll_in_two_lists"), "--observe", code("both_lists"), "--until-bug")
+    done = cli(tmp_path, "race", code("enroll_in_two_lists"), "--observe", code("both_lists"), *UNTIL_A_BUG)
     rows = {line.split()[0]: line for line in (done.stdout + done.stderr).replace("Shared:", "").splitlines() if line}
     assert "only under safe/lock" in rows["safe/names"]
     assert "under no lock" in rows["racy/names"]
@@ -76,12 +77,12 @@ def test_a_healthy_operation_is_not_called_hung(operation):
 )
 def test_an_endless_operation_is_refused_with_the_name_of_the_limit(operation, limit):
     with pytest.raises(lockfuzz.UsageError, match=f"has not ended after {limit}"):
-        race(operation, budget=10)
+        lockfuzz.race(code(operation), budget=10, jobs=1)
 
 
 @needs_program("unshare")
 def test_a_denied_call_that_the_program_gets_over_withholds_no_finding():
-    result = race(command=f"unshare --user true; {MAKE_A_FOLDER}", until_bug=True)
+    result = check_floor(None, race=f"unshare --user true; {MAKE_A_FOLDER}", until_bug=True)
     assert result.verdict == "failed"
     assert "unshare was made to fail with EPERM" in str(result)
 
@@ -96,7 +97,7 @@ def test_a_warning_that_only_a_racing_operation_writes_is_a_note():
 def test_a_command_that_expects_the_project_is_shown_a_prepare_that_works(tmp_path):
     (project := tmp_path / "my project").mkdir()
     (project / "recipe.txt").write_text("flour")
-    arguments = "race", "--command", f"cat recipe.txt && {{ {MAKE_A_FOLDER}; }}", "--until-bug"
+    arguments = "race", "--command", f"cat recipe.txt && {{ {MAKE_A_FOLDER}; }}", *UNTIL_A_BUG
     refused = cli(project, *arguments)
     assert refused.returncode == 2
     assert "It needs recipe.txt, which is in your folder." in refused.stderr
@@ -109,8 +110,9 @@ def test_bytes_are_shown_as_bytes():
     assert r"b'\x00 [" in bug.message
 
 
+@slow
 def test_check_prepares_a_lock_and_so_do_its_replay_and_its_exported_test(tmp_path):
-    arguments = "check", code("NeedsATable"), "--hazards", "pause", "--until-bug", "--jobs", 1
+    arguments = "check", code("NeedsATable"), "--hazards", "pause", *UNTIL_A_BUG
     assert cli(tmp_path, *arguments).returncode == 2
     prepare = "--prepare", code("migrate")
     done = cli(tmp_path, *arguments, *prepare)
@@ -123,8 +125,8 @@ def test_check_prepares_a_lock_and_so_do_its_replay_and_its_exported_test(tmp_pa
 
 
 def test_check_prepares_a_command_with_a_command():
-    options = {"command": "flock -n {path}/inner/lock {hold}", "hazards": "pause", "schedules": 0}
-    assert check(None, prepare="mkdir -p {path}/inner", **options).passed
+    options = {"command": "flock -n {path}/inner/lock {hold}", "hazards": "pause"}
+    assert check_within(None, (3, 1, 0), prepare="mkdir -p {path}/inner", **options).passed
 
 
 @slow

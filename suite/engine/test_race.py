@@ -3,15 +3,13 @@
 import json
 import shlex
 import shutil
-import time
 from collections import Counter
 
 import pytest
-from helpers import SUITE, cli, kill, lock, run_pytest, run_schedule, step, summary
+from helpers import SUITE, check_floor, cli, kill, lock, run_briefly, run_pytest, run_schedule, step, summary
 from requirements import needs_postgres, needs_program, needs_redis
 
 import lockfuzz
-from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
@@ -36,6 +34,11 @@ def code(name):
 def race(*operations, prepare=None, observe=None, **options):
     defaults = {"jobs": 1, "budget": 300, "schedules": 15, "until_bug": True}
     return lockfuzz.race(*map(code, operations), prepare=code(prepare), observe=code(observe), **defaults | options)
+
+
+def race_briefly(*operations, prepare=None, observe=None, schedules=4, **options):
+    routines = {"race": list(map(code, operations)), "prepare": code(prepare), "observe": code(observe)}
+    return check_floor(None, schedules=schedules, until_bug=True, **routines, **options)
 
 
 def run(worker, **fields):
@@ -66,7 +69,7 @@ def run_race(operation, *schedule, observe=None, **options):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_race_is_found_and_replayed(operations, options, found):
-    [bug] = race(*operations.split(), **options).bugs
+    [bug] = race_briefly(*operations.split(), **options).bugs
     assert [bug.invariant, *bug.hazards] == found.split()
     again = lockfuzz.replay(bug, observe=code(options.get("observe")), busy=options.get("busy"))
     assert again.verdict == "failed"
@@ -91,7 +94,7 @@ def test_a_race_is_found_and_replayed(operations, options, found):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_sound_operations_pass(operations, options):
-    result = race(*operations.split(), **options)
+    result = race_briefly(*operations.split(), **options)
     assert result.passed, str(result)
     assert result.findings == ()
 
@@ -108,9 +111,9 @@ def test_sound_operations_pass(operations, options):
 )
 def test_a_lost_update_in_a_database_is_found_and_an_atomic_update_passes(suffix, needs):
     options = {"prepare": f"open{suffix or '_an_account'}", "observe": f"balance{suffix}", "needs": needs}
-    [bug] = race(f"deposit_from_memory{suffix}", **options).bugs
+    [bug] = race_briefly(f"deposit_from_memory{suffix}", **options).bugs
     assert bug.message == "observe returns 1, unlike in any serial order."
-    sound = race(f"deposit{suffix}", **options)
+    sound = race_briefly(f"deposit{suffix}", schedules=0, **options)
     assert sound.passed, str(sound)
 
 
@@ -230,7 +233,7 @@ def _count_serial_runs(fixture, report, settings):
         return run_serially(actions, variation)
 
     serial._run = count_and_run
-    return Campaign(fixture, settings, time.monotonic(), lambda _: None).run().verdict, list(runs.values())
+    return run_briefly(fixture, report, settings).verdict, list(runs.values())
 
 
 @slow
@@ -246,7 +249,7 @@ def test_each_serial_order_is_run_once():
 
 @slow
 def test_a_pass_says_what_it_did_not_compare():
-    notes = race("chatter", hazards="pause").notes
+    notes = race_briefly("chatter", hazards="pause", schedules=0).notes
     assert [note for note in notes if "With no --observe, only the operations' own results were compared" in note]
     assert [note for note in notes if "`chatter returns ('all of it', *, " in note]
 
@@ -323,7 +326,7 @@ def test_a_variable_that_the_workers_did_not_get_is_named(tmp_path):
 
 @slow
 def test_operations_that_share_nothing_are_inconclusive():
-    result = race("stays_at_home")
+    result = race_briefly("stays_at_home")
     assert result.verdict == "inconclusive"
     assert "Do they use {path}?" in str(result)
 
@@ -344,7 +347,7 @@ def test_prepare_runs_in_the_folder_of_the_operations():
 def test_a_large_tree_is_made_once_and_restored(tmp_path):
     (tally := tmp_path / "plantings").touch()
     options = {"prepare": "plant_a_forest", "allow": tally, "hazards": "pause"}
-    result = race("fell", env={"PLANTINGS": str(tally)}, **options)
+    result = race_briefly("fell", schedules=0, env={"PLANTINGS": str(tally)}, **options)
     assert result.passed, str(result)
     assert tally.read_text() == "x"
     with pytest.raises(lockfuzz.UsageError, match="more than 10,000 files or 200 MB"):
@@ -356,7 +359,7 @@ def test_a_large_tree_is_made_once_and_restored(tmp_path):
 def test_a_command_is_found_replayed_exported_and_mended(tmp_path):
     around = "--prepare", "echo 0 > {path}/n", "--observe", "cat {path}/n"
     done = cli(
-        tmp_path, "race", "--command", COUNT_IN_THE_SHELL, *around, "--hazards", "pause", "--until-bug", "--budget", 300
+        tmp_path, "race", "--command", COUNT_IN_THE_SHELL, *around, "--hazards", "pause", "--until-bug", "--jobs", 1
     )
     assert done.returncode == 1
     assert "in the program cat" in done.stdout
@@ -376,7 +379,7 @@ def test_a_command_is_found_replayed_exported_and_mended(tmp_path):
 def test_a_configured_race_is_found_and_its_exported_test_passes_once_it_is_mended(tmp_path):
     shutil.copy(SUITE / "locks/operations.py", tmp_path / "app.py")
     entry = '{ race = ["app.py:upload", "app.py:sweep"], observe = "app.py:missing_parts", hazards = ["pause"] }'
-    (tmp_path / "pyproject.toml").write_text(f'[tool.lockfuzz]\nbudget = 300\ntargets = ["flock", {entry}]')
+    (tmp_path / "pyproject.toml").write_text(f'[tool.lockfuzz]\njobs = 1\ntargets = ["flock", {entry}]')
     assert cli(tmp_path, "race", "--until-bug").returncode == 1
     [result] = summary(tmp_path)["targets"]
     assert result["operations"] == ["upload", "sweep"]
@@ -400,8 +403,8 @@ import os, lockfuzz
 def make(flags):
     return lambda path: os.path.exists(f"{path}/made") or os.close(os.open(f"{path}/made", flags)) or True
 
-test_careless = lockfuzz.campaigns(race=[make(os.O_CREAT | os.O_EXCL)], hazards="pause", schedules=5)
-test_careful = lockfuzz.campaigns(race=[make(os.O_CREAT)], hazards="pause", schedules=5)
+test_careless = lockfuzz.campaigns(race=[make(os.O_CREAT | os.O_EXCL)], hazards="pause", schedules=0)
+test_careful = lockfuzz.campaigns(race=[make(os.O_CREAT)], hazards="pause", schedules=0)
 """
     output = run_pytest(tmp_path, source, "-k", "all")
     assert "raises FileExistsError" in output

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from helpers import SUITE, check, cli, lock, summary
+from helpers import SUITE, check_floor, cli, lock, summary
 
 import lockfuzz
 from lockfuzz.data.results import FLOOR, RANDOM
@@ -13,8 +13,9 @@ from lockfuzz.report.memory import recall
 from lockfuzz.strategies.saved import saved_schedules
 
 
+@pytest.mark.slow
 def test_walks_make_a_third_of_the_real_runs_after_the_floor():
-    result = check("lease", schedules=90)
+    result = check_floor("lease", schedules=90)
     assert 3 * result.spent[RANDOM] >= result.schedules - result.spent[FLOOR] >= 90
     assert {"acquire", "release", "pause", "resume", "crash"} <= result.rules.keys()
 
@@ -23,7 +24,7 @@ def test_walks_make_a_third_of_the_real_runs_after_the_floor():
 @pytest.mark.slow
 def test_a_default_check_finds_a_lock_that_remembers_nine_holds(seed):
     target = lock("subtle:TiresAtTheTenth")
-    assert "if a process remembers nothing" in str(check(target, schedules=0, hazards="pause,crash"))
+    assert "if a process remembers nothing" in str(check_floor(target, hazards="pause,crash"))
     [bug] = lockfuzz.check(target, seed=seed, jobs=2).bugs
     assert (bug.invariant, bug.hazards) == ("one-holder", ())
 
@@ -31,7 +32,7 @@ def test_a_default_check_finds_a_lock_that_remembers_nine_holds(seed):
 @pytest.mark.slow
 def test_a_night_replays_the_examples_that_the_last_one_saved(tmp_path):
     def night(seed, reports):
-        flags = "--profile", "nightly", "--jobs", 1, "--hazards", "pause", "--schedules", 30, "--reports", reports
+        flags = "--profile", "nightly", "--jobs", 1, "--hazards", "pause", "--schedules", 12, "--reports", reports
         cli(tmp_path, "check", "flock", *flags, "--seed", seed)
         return summary(tmp_path, reports)["targets"][0]["rules"]
 

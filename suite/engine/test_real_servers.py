@@ -1,7 +1,7 @@
 """Checks that Redis and PostgreSQL behave through lockfuzz's relays as they do for a client that connects directly."""
 
 import pytest
-from helpers import acquire, check, kill, lock, probes, release, run_schedule, step
+from helpers import acquire, check, check_floor, check_within, kill, lock, probes, release, run_schedule, step
 from requirements import needs_postgres, needs_redis
 
 from lockfuzz.data.errors import UsageError
@@ -16,7 +16,7 @@ def real(name):
 
 
 def assert_passes(name, hazards):
-    result = check(real(name), hazards=hazards, promise=hazards, schedules=4)
+    result = check_floor(real(name), hazards=hazards, promise=hazards, schedules=2)
     assert result.passed, str(result)
 
 
@@ -33,7 +33,7 @@ class TestRedis:
         assert bug_of("TelnetThatLooksFirst", ["pause"]).place == "acquire paused before send SET"
 
     def test_bytes_that_are_no_command_are_a_blind_spot(self):
-        result = check(real("Stammers"), hazards=[], schedules=1)
+        result = check_floor(real("Stammers"), hazards=[])
         assert result.verdict == "inconclusive"
         assert "no command that lockfuzz can read (*x)" in str(result)
 
@@ -88,7 +88,8 @@ class TestPostgres:
 
     @pytest.mark.parametrize("name", ["NeedsASettingOfItsDatabase", "KnowsOnlyHostAndPort"])
     def test_a_lock_that_needs_a_database_setting_or_a_tcp_port_passes(self, name):
-        assert_passes(name, [])
+        result = check_within(real(name), (3, 0, 0), hazards=[])
+        assert result.passed, str(result)
 
     def test_the_port_lets_nobody_in_without_the_password(self):
         with pytest.raises(UsageError, match="OperationalError"):

@@ -4,7 +4,7 @@ import fcntl
 import os
 
 import pytest
-from helpers import acquire, check, cli, keys, kill, lock, probes, release, run_schedule, step
+from helpers import acquire, check, check_floor, cli, keys, kill, lock, probes, release, run_schedule, step
 
 from lockfuzz.data.exchange import Request, Span
 from lockfuzz.data.history import BACKGROUND
@@ -33,16 +33,16 @@ def real(name):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_sound_lock_passes_and_the_broken_one_fails(sound, broken, hazards, invariant):
-    passed = check(real(sound), hazards=hazards, promise=hazards, schedules=8)
+    passed = check_floor(real(sound), hazards=hazards, promise=hazards, schedules=3)
     assert passed.passed, str(passed)
-    failed = check(real(broken), hazards=hazards, promise=hazards, until_bug=True, schedules=8)
+    failed = check_floor(real(broken), hazards=hazards, promise=hazards, until_bug=True, schedules=3)
     assert [bug.invariant for bug in failed.bugs] == [invariant], str(failed)
 
 
 def test_a_containers_host_name_and_pid_already_apply_while_the_lock_is_imported():
-    options = {"hazards": ["container"], "promise": ["container"], "until_bug": True, "schedules": 2}
-    assert check(lock("named_at_import:SignsWithAToken"), **options).passed
-    assert ("one-holder", "container") in keys(check(lock("named_at_import:SignsWithItsImport"), **options))
+    options = {"hazards": ["container"], "promise": ["container"], "until_bug": True}
+    assert check_floor(lock("named_at_import:SignsWithAToken"), **options).passed
+    assert ("one-holder", "container") in keys(check_floor(lock("named_at_import:SignsWithItsImport"), **options))
 
 
 def test_a_paused_child_goes_on_once_its_parent_is_killed():
@@ -70,7 +70,7 @@ def test_no_error_is_injected_that_a_disk_cannot_give(asked, error):
 
 
 def test_a_lock_that_relies_on_its_unlock_survives_every_error():
-    result = check(real("KeepsItsDescriptor"), hazards=["errno"], promise=["errno"], schedules=8)
+    result = check_floor(real("KeepsItsDescriptor"), hazards=["errno"], promise=["errno"], schedules=8)
     assert result.passed, str(result)
 
 
@@ -101,7 +101,7 @@ def test_when_a_command_never_acquires_the_result_has_its_output():
 
 
 def test_a_break_that_may_come_from_a_blind_spot_is_shown_with_the_blind_spots_source_line(tmp_path):
-    done = cli(tmp_path, "check", real("MapsItsDeadline"), "--hazards", "clock", "--schedules", 1, "--budget", 300)
+    done = cli(tmp_path, "check", real("MapsItsDeadline"), "--hazards", "clock", "--schedules", 0, "--jobs", 1)
     assert done.returncode == 3
     reports = [(tmp_path / "reports/latest" / name).read_text() for name in ("index.html", "summary.md", "junit.xml")]
     for text in (done.stdout, *reports):
@@ -119,6 +119,6 @@ def test_f_getlk_gives_no_pid_for_a_holder_in_another_container():
 
 def test_a_folder_for_bytecode_is_no_blind_spot(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path / "cache"))
-    result = check(real("ImportsLate"), hazards=["pause"], schedules=2)
+    result = check_floor(real("ImportsLate"), hazards=["pause"])
     assert result.passed, str(result)
     assert not keys(result)

@@ -129,7 +129,7 @@ def test_the_released_configuration_keys_are_still_accepted(tmp_path):
 )
 @pytest.mark.slow
 def test_each_outcome_keeps_its_exit_status(target, status, tmp_path):
-    assert cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 3, "--jobs", 1).returncode == status
+    assert cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 0, "--jobs", 1).returncode == status
 
 
 def test_the_entry_points_and_pytest_options_are_still_installed(pytestconfig):

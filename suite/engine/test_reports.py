@@ -205,7 +205,7 @@ def test_the_page_of_a_real_race(tmp_path):
 @pytest.mark.slow
 def test_the_page_of_a_driver(tmp_path):
     driver = f"{sys.executable} -S {SUITE}/locks/driver.py Waits {{path}}"
-    page = real_page(tmp_path, "check", "--driver", driver, "--hazards", "unlink", "--schedules", 30, "--jobs", 1)
+    page = real_page(tmp_path, "check", "--driver", driver, "--hazards", "unlink", "--schedules", 10, "--jobs", 1)
     assert "limit one-holder" in cells_of(page)["unlink"]
     assert "--driver" in re.search(r'class="command">(.*?)<', page)[1]
 
@@ -221,6 +221,8 @@ def test_the_page_of_merged_shards_says_which_one_is_missing(tmp_path):
             "pause",
             "--schedules",
             0,
+            "--jobs",
+            1,
             "--shard",
             f"{shard}/3",
             "--reports",

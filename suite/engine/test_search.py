@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import check, keys, lock
+from helpers import check, check_floor, check_within, keys, lock
 
 import lockfuzz
 import lockfuzz.targets
@@ -72,17 +72,17 @@ def test_an_error_is_injected_at_a_system_call_that_only_another_hazard_reaches(
 
 
 def test_one_step_can_break_two_invariants():
-    result = check("broken-one-holder-per-inode", hazards=[], schedules=3)
+    result = check_within("broken-one-holder-per-inode", (2, 0, 0), hazards=[])
     assert keys(result) == {("one-holder",), ("one-holder-per-inode",)}
 
 
 def test_an_easy_limit_hides_no_bug():
-    result = check("broken-one-holder", hazards=["unlink", "pause"], schedules=40)
+    result = check_floor("broken-one-holder", hazards=["unlink", "pause"], schedules=20)
     assert {("limit", "unlink"), ("bug", "pause")} <= {(each.kind, *each.hazards) for each in result.findings}
 
 
 def test_unlinking_the_lease_file_gives_a_limit_of_three_steps():
-    result = check("lease", hazards=["unlink"], schedules=20)
+    result = check_floor("lease", hazards=["unlink"], schedules=20)
     assert (result.verdict, keys(result)) == ("passed", {("one-holder", "unlink")})
     assert [action.kind for action in result.limits[0].schedule] == ["acquire", "unlink", "acquire"]
 
@@ -98,24 +98,24 @@ def test_unlinking_the_lease_file_gives_a_limit_of_three_steps():
     ids=lambda target: target.rpartition(":")[2],
 )
 def test_a_sound_lock_passes(target):
-    result = check(target, hazards=["crash", "pause", "clock"], schedules=12)
+    result = check_floor(target, hazards=["crash", "pause", "clock"], schedules=4)
     assert (result.verdict, result.findings, result.not_tried) == ("passed", (), {}), str(result)
 
 
 def test_a_release_beside_a_contender_that_polls_is_no_deadlock():
-    result = check(lock("orders:PollsOutsideItsMutex"), hazards=["pause"], schedules=12)
+    result = check_floor(lock("orders:PollsOutsideItsMutex"), hazards=["pause"])
     assert result.passed, str(result)
 
 
 def test_a_token_that_forked_workers_would_share_from_the_import_causes_no_false_alarm():
-    result = check(lock("awkward:OwnsByToken"), hazards=[], schedules=3)
+    result = check_within(lock("awkward:OwnsByToken"), (4, 0, 0), hazards=[])
     assert result.passed
     assert "before the target's import" in result.learned
 
 
 @pytest.mark.parametrize("hazards", [[], ["pause"]], ids=["untraced", "traced"])
 def test_no_worker_inherits_what_another_worker_left_in_memory(hazards):
-    result = check(lock("awkward:LeavesTraces"), hazards=hazards, schedules=5)
+    result = check_floor(lock("awkward:LeavesTraces"), hazards=hazards, schedules=5)
     assert result.verdict == "passed"
     assert "each worker is" not in result.learned
 
@@ -129,7 +129,7 @@ def test_a_break_that_needs_a_long_history_is_one_schedule_that_replays(name, ha
 
 
 def test_a_slow_call_is_not_taken_for_a_hang():
-    result = check(lock("awkward:SlowToRefuse"), hazards=[], schedules=2)
+    result = check_within(lock("awkward:SlowToRefuse"), (2, 0, 0), hazards=[])
     assert (result.verdict, result.findings) == ("passed", ()), str(result)
 
 
@@ -147,7 +147,7 @@ def test_a_break_that_does_not_reproduce_is_inconclusive(tmp_path, monkeypatch):
 
 
 def test_a_lock_that_prints_and_reads_standard_input_passes():
-    assert check(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
+    assert check_floor(lock("awkward:Chatters"), hazards=["pause"], schedules=4).passed
 
 
 @pytest.mark.parametrize(("name", "words"), [("KillsItself", "dies in its acquire"), ("EatsMemory", "MemoryError")])
@@ -163,7 +163,7 @@ def test_a_waiting_flock_command_that_removes_its_file_has_two_holders():
 
 
 def test_a_plain_flock_command_passes():
-    assert check(None, command="flock -n {path} {hold}", hazards=["crash", "pause"], schedules=8).passed
+    assert check_floor(None, command="flock -n {path} {hold}", hazards=["crash", "pause"], schedules=3).passed
 
 
 def test_a_call_is_also_paused_after_an_injected_error():

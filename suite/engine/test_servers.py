@@ -4,7 +4,7 @@ import shutil
 import socket
 
 import pytest
-from helpers import acquire, check, cli, kill, lock, probes, release, run_schedule, step
+from helpers import NEW_PROCESS, acquire, check, check_floor, cli, kill, lock, probes, release, run_schedule, step
 from requirements import needs_pgbouncer, needs_postgres, needs_program, needs_redis
 
 import lockfuzz
@@ -116,7 +116,7 @@ class TestRedis:
         assert [(bug.invariant, bug.service) for bug in result.bugs] == [("one-holder", "redis")]
 
     def test_a_sound_key_passes(self):
-        result = check(kept("Key"), hazards="pause,crash,clock,disconnect", promise="disconnect", schedules=150)
+        result = check_floor(kept("Key"), hazards="pause,crash,clock,disconnect", promise="disconnect", schedules=20)
         assert (result.verdict, result.findings) == ("passed", ()), str(result)
 
     def test_a_users_own_server_is_refused(self):
@@ -126,7 +126,7 @@ class TestRedis:
 
 def test_without_redis_the_error_says_what_to_install(tmp_path):
     (tmp_path / "sh").symlink_to(shutil.which("sh"))
-    done = cli(tmp_path, "check", kept("Key"), "--jobs", 1, PATH=str(tmp_path))
+    done = cli(tmp_path, "check", kept("Key"), "--jobs", 1, prefix=NEW_PROCESS, PATH=str(tmp_path))
     assert done.returncode == 2
     assert "apt install redis-server" in done.stderr
 

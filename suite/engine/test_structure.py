@@ -15,7 +15,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
-from helpers import SUITE, acquire, cli, lock, release, run_schedule, summary
+from helpers import NEW_PROCESS, SUITE, acquire, cli, lock, release, run_schedule, summary
 
 import lockfuzz
 
@@ -32,8 +32,9 @@ def sources():
 
 def test_no_import_cycle_even_a_lazy_one():
     """This test is needed because `lint-imports` does not count a cycle through a package's own `__init__`."""
-    graph = {name: set() for name, _, _ in sources()}
-    for name, path, tree in sources():
+    modules = list(sources())
+    graph = {name: set() for name, _, _ in modules}
+    for name, path, tree in modules:
         package = name if path.stem == "__init__" else name.rpartition(".")[0]
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom):
@@ -57,18 +58,24 @@ def test_the_schemas_follow_from_the_code():
         assert path.read_text() == text, "Run: ./dev python suite/schemas.py"
 
 
+def test_the_architecture_page_shows_the_toy_hazard_as_it_is():
+    source = (SUITE / "locks/toy_hazard.py").read_text()
+    code = source[source.index("import ") :]
+    assert f"```python\n{code}```" in (SUITE.parent / "docs/architecture.md").read_text()
+
+
 @pytest.mark.parametrize("search", ["stateful", "exhaustive"])
 @pytest.mark.slow
 def test_adding_one_file_adds_a_hazard_that_is_searched_and_replayed(search, tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "lockfuzz")
     shutil.copy(SUITE / "locks/toy_hazard.py", copy / "hazards/restore.py")
     options = "--hazards", "restore", "--promise", "restore", "--search", search, "--until-bug", "--jobs", 1
-    assert cli(tmp_path, "check", lock("twins:TakesOverByAge"), *options, "--budget", 300).returncode == 1
+    assert cli(tmp_path, "check", lock("twins:TakesOverByAge"), *options, prefix=NEW_PROCESS).returncode == 1
     [entry] = summary(tmp_path)["targets"][0]["findings"]
     path = tmp_path / "reports/latest" / entry["file"]
     assert entry["hazards"] == ["restore"]
     assert [action["kind"] for action in json.loads(path.read_text())["schedule"]] == ["acquire", "backdate", "acquire"]
-    assert cli(tmp_path, "replay", path).returncode == 1
+    assert cli(tmp_path, "replay", path, prefix=NEW_PROCESS).returncode == 1
     with pytest.raises(lockfuzz.UsageError, match="unknown hazard 'restore'"):
         lockfuzz.replay(path)
 

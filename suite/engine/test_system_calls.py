@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from helpers import acquire, check, keys, lock, release, run_schedule, step
+from helpers import acquire, check, check_floor, keys, lock, release, run_schedule, step
 
 from lockfuzz.world.kernel.numbers import NUMBERS
 from lockfuzz.world.kernel.syscalls import BLIND, DENIED, HANDLED, HARMLESS
@@ -79,7 +79,7 @@ def test_a_race_between_rare_calls_is_found(name):
 
 def test_an_extended_attribute_does_not_outlast_its_schedule():
     assert [run_schedule(lock("rare_calls:SetsAnAttribute"), acquire("A")).said for _ in range(2)] == [["A held"]] * 2
-    assert check(lock("rare_calls:SetsAnAttribute"), hazards=["pause"], schedules=25).passed
+    assert check_floor(lock("rare_calls:SetsAnAttribute"), hazards=["pause"]).passed
 
 
 @pytest.fixture
@@ -130,7 +130,7 @@ def test_a_port_that_is_bound_outside_the_run_is_a_blind_spot(free_port, monkeyp
     ],
 )
 def test_a_blind_spot_is_named_and_no_verdict_rests_on_it(name, hazard, spot):
-    result = check(lock(f"rare_calls:{name}"), hazards=[hazard], schedules=12)
+    result = check_floor(lock(f"rare_calls:{name}"), hazards=[hazard], schedules=12)
     assert (result.verdict, result.findings, result.blind_spots) == ("inconclusive", (), (spot,)), str(result)
     assert spot in str(result)
 
@@ -148,14 +148,14 @@ def test_only_a_server_that_answers_is_a_blind_spot(listens, tmp_path, monkeypat
         if listens:
             server.bind(os.environ["SERVER"])
             server.listen(1000)
-        result = check(lock("rare_calls:AsksAServer"), hazards=[], schedules=2)
+        result = check_floor(lock("rare_calls:AsksAServer"), hazards=[])
     assert result.passed == (not listens)
     assert bool(result.blind_spots) == listens
 
 
 @pytest.mark.parametrize(("name", "found"), [("KeepsARing", set()), ("KeepsEverything", {("no-leak",)})])
 def test_a_bounded_number_of_files_is_no_leak_but_endless_growth_is(name, found):
-    assert keys(check(lock(f"rare_calls:{name}"), hazards=[], schedules=8, until_bug=True)) == found
+    assert keys(check_floor(lock(f"rare_calls:{name}"), hazards=[], schedules=8, until_bug=True)) == found
 
 
 def test_a_process_that_reuses_a_dead_holders_pid_has_a_different_start_time():

@@ -4,15 +4,13 @@ import re
 import subprocess
 import sys
 import threading
-import time
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from helpers import cli, kill, lock, run_schedule, step
+from helpers import cli, kill, lock, run_briefly, run_schedule, step
 
 import lockfuzz
-from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
@@ -161,12 +159,12 @@ def _search_without_confirming(fixture, report, settings):
         return explain(steps, seconds, thorough=False)
 
     explain, fixture.executor.serial.explain = fixture.executor.serial.explain, give_up
-    return Campaign(fixture, settings, time.monotonic(), lambda _: None).run()
+    return run_briefly(fixture, report, settings)
 
 
 @pytest.mark.slow
 def test_a_race_with_too_many_orders_is_inconclusive():
-    options = options_from(race=code("bump"), observe=code("count"), hazards="pause", schedules=1, budget=300)
+    options = options_from(race=code("bump"), observe=code("count"), hazards="pause", schedules=0, budget=300)
     plan = plan_check(None, options, Config())
     result = run_request(_search_without_confirming, plan, plan.settings)
     assert (result.verdict, result.findings) == ("inconclusive", ())

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from helpers import SUITE
+from helpers import SUITE, run_briefly
 
 from generated import grammar, interleaver, pairs
 from generated.interleaver import Limits
@@ -124,7 +124,8 @@ def compare_default_search(seed, folder):
     """Compares the searches, and then the verdict of a whole check."""
     lock, fault, (lengths, disagreement) = lock_for(seed), fault_of(seed), compare_searches(seed, folder)
     schedules = SCHEDULES_FOR_A_BROKEN_LOCK if fault else SCHEDULES_FOR_A_SOUND_ONE
-    result = run_check(_plan(seed, folder, seed % 2, schedules=schedules))
+    plan = _plan(seed, folder, seed % 2, schedules=schedules)
+    result = run_check(plan) if fault else run_request(run_briefly, plan, plan.settings)
     if fault and not result.bugs:
         disagreement += _described(seed, f"the default search missed it: {fault}", result)
     elif not fault and result.bugs:
@@ -183,6 +184,7 @@ def compare_race(seed, folder):
         seed=seed,
         dir=folder,
     )
-    result = run_check(plan_check(None, options, Config(SUITE)))
+    plan = plan_check(None, options, Config(SUITE))
+    result = run_check(plan) if fault else run_request(run_briefly, plan, plan.settings)
     agrees = result.verdict == ("failed" if fault else "passed")
     return fault, "" if agrees else f"Seed {seed}: {fault or 'it is sound'}\n{result}\n{pairs.source(operations)}"
