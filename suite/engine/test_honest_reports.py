@@ -134,7 +134,8 @@ def test_the_hint_to_repeat_a_session_has_the_shard_and_budget_and_is_only_for_c
 
 @pytest.mark.slow
 def test_a_finding_with_a_byte_that_is_not_utf_8_reaches_the_report_through_xdist(tmp_path):
-    source = f"import lockfuzz\ntest_it = lockfuzz.campaigns({lock('reaching:RaisesAStrayByte')!r}, hazards=[])"
+    target = lock("reaching:RaisesAStrayByte")
+    source = f"import lockfuzz\ntest_it = lockfuzz.campaigns({target!r}, hazards=[], schedules=0)"
     for _ in range(2):  # The second pytest session also sends the first session's finding to its xdist worker.
         output = run_pytest(tmp_path, source, "-n", "1")
         assert "1 failed" in output, output

@@ -80,9 +80,10 @@ def test_the_search_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, fou
 @pytest.mark.parametrize("target", ["Exclusive", "PollsForARelease", "LinksAndCounts"])
 @slow
 def test_a_lock_that_lets_the_server_decide_passes_though_it_may_see_a_release_late(target):
-    """The first bounds hold the schedule that breaks `LooksUnderAGuard`."""
-    options = {"hazards": "pause,nfs", "promise": "nfs", "until_bug": True, "schedules": 4}
-    result = check_within(lock(f"on_storage:{target}"), (5, 0, 1), (3, 1, 1), **options)
+    breaks_a_lock_that_only_looks = V4, acquire("A"), release("A"), acquire("B"), acquire("A")
+    assert run_schedule(lock(f"on_storage:{target}"), *breaks_a_lock_that_only_looks).broken == []
+    options = {"hazards": "pause,nfs", "promise": "nfs", "until_bug": True, "schedules": 2}
+    result = check_within(lock(f"on_storage:{target}"), (4, 0, 1), (3, 1, 1), **options)
     assert result.passed, str(result)
 
 

@@ -4,15 +4,34 @@ import pytest
 from helpers import acquire, check, check_floor, check_within, cli, keys, lock, run_schedule, step
 
 import lockfuzz
+from lockfuzz.campaign.parallel import run_request
+from lockfuzz.config.options import Options
+from lockfuzz.config.planning import plan_check
+from lockfuzz.config.pyproject import Config
+from lockfuzz.strategies.actions import next_actions
 
 QUICKLY = {"schedules": 0, "until_bug": True}
 
 
-@pytest.mark.parametrize("name", ["SortsLast", pytest.param("InALargeTree", marks=pytest.mark.slow), "HasANamesake"])
+@pytest.mark.parametrize("name", ["SortsLast", "HasANamesake", pytest.param("InALargeTree", marks=pytest.mark.nightly)])
 def test_unlink_reaches_every_file_in_use(name):
     result = check_within(lock(f"many_files:{name}"), (3, 0, 1), hazards=["unlink"], promise=["unlink"], **QUICKLY)
     assert ("one-holder", "unlink") in keys(result)
     assert lockfuzz.replay(result.bugs[0]).verdict == "failed"
+
+
+def _offers_to_a_holder(fixture, report):
+    with fixture.executor.trial() as trial:
+        trial.step(acquire("A"))
+        return [action for action, _ in next_actions(trial.state, ["B"], ["unlink"])]
+
+
+def test_unlink_is_offered_for_every_file_of_a_large_tree():
+    target, unlink = lock("many_files:InALargeTree"), step("unlink", file="app.db.lock")
+    offers = run_request(_offers_to_a_holder, plan_check(target, Options(), Config()))
+    assert unlink in offers
+    assert len({each.file for each in offers if each.file.startswith("app.db.row")}) == 150
+    assert run_schedule(target, acquire("A"), unlink, acquire("B")).broken == [("one-holder", "unlink")]
 
 
 def test_a_replaced_file_is_copied_whole(tmp_path):
@@ -57,7 +76,7 @@ def test_a_pass_gives_its_bounds_and_the_promises_that_were_left_out():
 
 @pytest.mark.slow
 def test_a_race_without_pauses_is_not_said_to_be_safe_from_kills(tmp_path):
-    done = cli(tmp_path, "race", "--command", "echo > {path}/x", "--hazards", "crash", "--schedules", 0, "--jobs", 1)
+    done = cli(tmp_path, "race", "--command", "echo > {path}/x", "--hazards", "crash", "--schedules", 1, "--jobs", 1)
     assert done.returncode == 3
     assert "Not tried: crash, because without the hazard pause, no fault can strike inside an operation." in done.stdout
 

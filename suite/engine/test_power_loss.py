@@ -1,9 +1,12 @@
 """Tests what a power cut on ext4 can leave on the disk, and how locks fare after the restart."""
 
+from itertools import count
+
 import pytest
 from helpers import acquire, check_floor, check_within, keys, lock, probes, release, run_schedule, step
 
 from lockfuzz.data.finding import details
+from lockfuzz.data.history import ANY
 
 slow = pytest.mark.slow
 WORK = step("work", "A")
@@ -79,10 +82,23 @@ def test_a_finding_names_the_lost_write_and_the_sync_that_would_have_kept_it():
 )
 @slow
 def test_the_search_tells_which_locks_survive_a_power_cut(target, invariant):
-    options = {"hazards": "pause,power-loss", "promise": "power-loss", "schedules": 3, "until_bug": True}
-    result = check_within(lock(f"on_storage:{target}"), (3, 1, 1), (4, 0, 1), **options)
+    options = {"hazards": "pause,power-loss", "promise": "power-loss", "until_bug": True}
+    result = check_within(lock(f"on_storage:{target}"), (2, 1, 1), (4, 0, 1), **options)
     assert keys(result) == ({(invariant, "power-loss")} if invariant else set()), str(result)
     assert result.verdict == ("failed" if invariant else "passed")
+
+
+@pytest.mark.parametrize("target", ["SyncsOnlyTheFile", "SyncsEverything", "WritesInPlace"])
+@slow
+def test_a_sound_counter_survives_a_cut_at_each_point_of_its_work(target):
+    for nth in count(1):
+        paused = step("work", "A", pause=f"{ANY}#{nth}")
+        for undone in range(3):
+            run = run_schedule(lock(f"on_storage:{target}"), acquire("A"), paused, cut(undone=undone), acquire("B"))
+            assert (run.said[-1], run.broken) == ("B held", [])
+        if run.said[1] != "A paused":
+            break
+    assert nth > 3
 
 
 @pytest.mark.parametrize(

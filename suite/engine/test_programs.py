@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from helpers import check, check_floor, check_within, cli, lock, run_pytest
+from helpers import check, check_floor, check_within, cli, lock, run_pytest, run_schedule, step
 from requirements import needs_postgres, needs_program
 
 import lockfuzz
@@ -62,9 +62,14 @@ def test_a_focus_that_matches_nothing_is_refused_with_what_is_shared():
 
 
 @slow
-@pytest.mark.parametrize("operation", ["compute", "unpack_thousands"])
-def test_a_healthy_operation_is_not_called_hung(operation):
-    result = race(operation, hazards="pause", budget=900)
+def test_an_operation_that_computes_for_long_is_not_called_hung():
+    run = run_schedule(None, step("work", "A"), race=code("compute"))
+    assert (run.said, run.broken) == (["A worked"], [])
+
+
+@slow
+def test_an_operation_with_thousands_of_files_is_not_called_hung():
+    result = race("unpack_thousands", hazards="pause", budget=900)
     assert result.passed, str(result)
 
 

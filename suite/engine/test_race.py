@@ -18,6 +18,7 @@ from lockfuzz.config.races import operations_to_replay
 from lockfuzz.data.finding import A_COMMAND, citations
 from lockfuzz.oracle import noise
 from lockfuzz.oracle.journal import SerialStep
+from lockfuzz.triage.write_up import write_up
 from lockfuzz.trial.serial import SerialRuns
 from lockfuzz.worker.results import canonical
 
@@ -69,7 +70,7 @@ def run_race(operation, *schedule, observe=None, **options):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_race_is_found_and_replayed(operations, options, found):
-    [bug] = race_briefly(*operations.split(), **options).bugs
+    [bug] = race(*operations.split(), **options).bugs
     assert [bug.invariant, *bug.hazards] == found.split()
     again = lockfuzz.replay(bug, observe=code(options.get("observe")), busy=options.get("busy"))
     assert again.verdict == "failed"
@@ -174,6 +175,20 @@ def test_a_slowed_serial_run_that_times_out_does_not_turn_a_difference_into_nois
 
     steps = [SerialStep(run("A"), 1, 1, 1, ("returns None",), False), SerialStep(LOOK, 2, 2, 2, ("returns 7",), False)]
     assert not SerialRuns(results).explain(steps, 5, thorough=True)
+
+
+def _write_up_a_look(fixture, report):
+    case = fixture.executor.run((LOOK,), detailed=True).case_of("serializable", "No order gives that.")
+    return write_up(fixture.blank_finding(), case, frozenset(), fixture.executor, "/")
+
+
+def test_a_finding_whose_schedule_has_no_call_is_written_up():
+    """A break shrinks to a lone look if the observer disagrees with itself."""
+    plan = plan_check(None, options_from(race=code("enroll"), observe=code("names")), Config())
+    finding = run_request(_write_up_a_look, plan)
+    assert finding.schedule == (LOOK,)
+    assert finding.causes
+    assert "No order gives that." in str(finding)
 
 
 def test_replay_takes_no_command_from_a_finding():

@@ -370,14 +370,6 @@ def test_a_fault_is_told_with_what_the_call_makes_of_it():
     assert "B gets EMFILE from open on hosts, empties it" in why
 
 
-def test_a_finding_whose_schedule_has_no_call_is_written_up():
-    """No operation runs. A power cut takes away a file that the observer sees in every serial order."""
-    schedule = step("power-loss", how="loses-data"), step("look")
-    routines = {"race": "touch made", "prepare": "touch $XDG_RUNTIME_DIR/kept", "observe": "ls . $XDG_RUNTIME_DIR"}
-    [finding] = run_schedule(None, *schedule, **routines).findings
-    assert finding.causes
-
-
 def test_findings_with_one_cause_are_shown_as_the_worst_of_them(tmp_path):
     target = "broken-one-holder-per-inode"
     done = cli(tmp_path, "check", target, "--hazards", "pause", "--jobs", 1, "--schedules", 0)
