@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
 
     Slow tests take seconds, and nightly tests take minutes. The nightly profile runs both kinds.
     """
+    # The longest tests are in test_bundled.py. If they came last, the other cores would have to wait for them.
+    items.sort(key=lambda item: item.path.name != "test_bundled.py")
     if config.getoption("lockfuzz_profile") != "nightly":
         marks = ("nightly",) if config.getoption("slow") else ("nightly", "slow")
         left_out = {item for item in items if any(map(item.get_closest_marker, marks))}

@@ -10,17 +10,19 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 from lockfuzz import api
 from lockfuzz.campaign.campaign import Campaign
 from lockfuzz.campaign.parallel import run_request
-from lockfuzz.cli import main
+from lockfuzz.cli.arguments import run as run_command
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.data.history import Action, Fault, Point
+from lockfuzz.data.settings import Bounds
 from lockfuzz.strategies.goals import Goals
 from lockfuzz.triage.write_up import write_up
 
@@ -127,11 +129,16 @@ def stopping_at_the_floor():
     return patch("lockfuzz.strategies.lanes._CHEAP_RUNS", 0)
 
 
+def _goal(goals, steps, pauses, faults):
+    goal = goals.within(Bounds(workers=0, calls=0, pauses=pauses, faults=faults))
+    return goal._replace(claim=replace(goal.claim, steps=steps))
+
+
 def run_briefly(fixture, report, settings, bounds=()):
     """Runs a campaign that stops at its floor. Any `bounds` take the place of that floor."""
     with stopping_at_the_floor(), ExitStack() as stack:
         if bounds:
-            stack.enter_context(patch.object(Goals, "floor", lambda goals, _: [goals._goal(*each) for each in bounds]))
+            stack.enter_context(patch.object(Goals, "floor", lambda goals, _: [_goal(goals, *each) for each in bounds]))
         return Campaign(fixture, settings, time.monotonic(), report).run()
 
 
@@ -161,7 +168,7 @@ def command_line(*arguments):
 def _run_here(arguments):
     with patch("signal.signal"), redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
         try:
-            status = main(arguments)
+            status = run_command(arguments)
         except SystemExit as ending:
             status = ending.code
     return subprocess.CompletedProcess(arguments, status, output.getvalue(), errors.getvalue())

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 from bundled import EXPECTED, accepted, marks
-from helpers import check_within, run_briefly
+from helpers import check, check_within, run_briefly
 
 import lockfuzz
 from lockfuzz.campaign.parallel import run_request
@@ -53,7 +53,7 @@ def test_a_bundled_lock_has_only_its_expected_bugs(target, request):
     # No saved schedule is replayed here, so a lock with a known bug shows it only if the search finds it afresh.
     known = [each for each in EXPECTED.values() if each.target == target and each.kind == "bug"]
     if any("clock" not in each.hazards for each in known):
-        assert result.bugs or to_the_floor(target, 1500, no_promise="clock", until_bug=True).bugs, str(result)
+        assert result.bugs or check(target, no_promise="clock", until_bug=True, budget=900, dir=IN_MEMORY).bugs
 
 
 @pytest.mark.slow

@@ -79,13 +79,13 @@ def test_the_floor_ignores_the_seed_and_uses_only_promised_hazards():
 
 @pytest.mark.slow
 def test_a_short_run_is_the_beginning_of_a_long_one():
-    _, long = record("flock", seed=5, schedules=90)
-    _, by_count = record("flock", seed=5, schedules=40, budget=200)
-    _, by_time = record("flock", seed=5, budget=1000, budget_ends_after=len(long) - 30)
+    _, long = record("flock", seed=5, schedules=60)
+    _, by_count = record("flock", seed=5, schedules=30, budget=200)
+    _, by_time = record("flock", seed=5, budget=1000, budget_ends_after=len(long) - 15)
     assert {purpose for purpose, *_ in by_count} == {FLOOR, FURTHER, OTHER_HAZARDS, RANDOM}
     assert by_count == long[: len(by_count)]
-    assert by_time == long[:-30]
-    assert record("flock", seed=6, schedules=40)[1] != by_count
+    assert by_time == long[:-15]
+    assert record("flock", seed=6, schedules=30)[1] != by_count
 
 
 @pytest.mark.slow

@@ -147,20 +147,12 @@ def test_a_finding_with_a_byte_that_is_not_utf_8_reaches_the_report_through_xdis
     "target", [pytest.param("scheduler-lock", marks=needs_postgres), pytest.param("redis-py", marks=needs_redis)]
 )
 def test_servers_start_whatever_the_temporary_folder_is_called(target, tmp_path):
+    schedule = [{"kind": "acquire", "worker": name} for name in "AB"]
+    finding = {"format": 1, "target": target, "invariant": "one-holder", "schedule": schedule}
+    (tmp_path / "finding.json").write_text(json.dumps(finding))
     with tempfile.TemporaryDirectory(prefix='o\'n "x", ', dir="/tmp") as folder:
         os.chmod(folder, 0o755)
-        done = cli(
-            tmp_path,
-            "check",
-            target,
-            "--hazards",
-            "none",
-            "--schedules",
-            0,
-            *QUICKLY,
-            prefix=NEW_PROCESS,
-            TMPDIR=folder,
-        )
+        done = cli(tmp_path, "replay", "finding.json", prefix=NEW_PROCESS, TMPDIR=folder)
     assert done.returncode == 0, done.stderr
 
 

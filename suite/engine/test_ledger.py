@@ -8,11 +8,11 @@ import time
 from dataclasses import replace
 
 import pytest
-from helpers import acquire, check, check_floor, cli, keys, lock, step, summary
+from helpers import acquire, check, check_floor, cli, keys, lock, run_briefly, step, summary
 
 import lockfuzz
 from lockfuzz.campaign.campaign import Campaign
-from lockfuzz.campaign.parallel import run_check, run_request
+from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
@@ -124,11 +124,11 @@ def test_a_break_that_shows_only_untraced_is_a_doubt():
 def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIDE", str(tmp_path / "tally"))
     plan = plan_check(
-        lock("subtle:BreaksEveryOtherTime"), options_from(allow=tmp_path, hazards=[], schedules=1, jobs=1), Config()
+        lock("subtle:BreaksEveryOtherTime"), options_from(allow=tmp_path, hazards=[], schedules=0, jobs=1), Config()
     )
     schedule, flags = (acquire("A"), acquire("B")), ("--allow", str(tmp_path))
     known = Finding(target=plan.target.name, invariant="clean-calls", schedule=schedule, flags=flags)
-    result = run_check(replace(plan, settings=replace(plan.settings, earlier=(known,))))
+    result = run_request(run_briefly, plan, replace(plan.settings, earlier=(known,)), [(1, 0, 0)])
     assert result.verdict == "inconclusive"
     assert result.fixed == ()
     assert "known from an earlier run" in str(result)

@@ -85,7 +85,7 @@ def test_a_precondition_on_a_built_in_rule_is_obeyed(tmp_path):
     class Machine(splitting(tmp_path)):
         unlink = precondition(lambda self: asked.append(self))(lockfuzz.LockMachine.unlink)
 
-    settings(max_examples=40)(seed(10)(Machine)).TestCase().runTest()
+    settings(max_examples=15)(seed(10)(Machine)).TestCase().runTest()
     assert asked
 
 

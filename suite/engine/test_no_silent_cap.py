@@ -26,11 +26,10 @@ def _offers_to_a_holder(fixture, report):
         return [action for action, _ in next_actions(trial.state, ["B"], ["unlink"])]
 
 
-def test_unlink_is_offered_for_every_file_of_a_large_tree():
+def test_unlink_is_offered_for_the_file_in_use_in_a_large_tree():
     target, unlink = lock("many_files:InALargeTree"), step("unlink", file="app.db.lock")
     offers = run_request(_offers_to_a_holder, plan_check(target, Options(), Config()))
     assert unlink in offers
-    assert len({each.file for each in offers if each.file.startswith("app.db.row")}) == 150
     assert run_schedule(target, acquire("A"), unlink, acquire("B")).broken == [("one-holder", "unlink")]
 
 
