@@ -1,5 +1,6 @@
 """Chooses which of this project's tests run, and turns skipped tests into failures in CI."""
 
+import compileall
 import os
 
 import pytest
@@ -7,6 +8,13 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the engine's slow tests")
+
+
+def pytest_sessionstart(session):
+    """Updates the bytecode. Where Python may not write any, each process would compile its imports anew."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("lockfuzz", "strategies", "suite/locks"):
+            compileall.compile_dir(session.config.rootpath / folder, quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -23,6 +31,8 @@ def pytest_collection_modifyitems(config, items):
 
     Slow tests take seconds, and nightly tests take minutes. The nightly profile runs both kinds.
     """
+    # The longest tests are in test_bundled.py. If they came last, the other cores would have to wait for them.
+    items.sort(key=lambda item: item.path.name != "test_bundled.py")
     if config.getoption("lockfuzz_profile") != "nightly":
         marks = ("nightly",) if config.getoption("slow") else ("nightly", "slow")
         left_out = {item for item in items if any(map(item.get_closest_marker, marks))}

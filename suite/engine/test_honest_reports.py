@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 import pytest
-from helpers import SUITE, cli, command_line, lock, run_pytest, summary
+from helpers import NEW_PROCESS, SUITE, cli, command_line, lock, run_pytest, summary
 from requirements import needs_postgres, needs_redis
 
 import lockfuzz
@@ -76,7 +76,7 @@ def test_the_printed_replay_command_works_and_the_stored_one_asks_for_the_masked
 def test_targets_that_were_not_reached_are_listed_as_inconclusive(tmp_path):
     os.mkfifo(tmp_path / "gate")
     (tmp_path / "slow.py").write_text(f"open({str(tmp_path / 'gate')!r}).read()\n")
-    command = command_line("check", "flock", "slow.py:Lock", "lease", "--hazards", "none", "--schedules", 1, *QUICKLY)
+    command = command_line("check", "flock", "slow.py:Lock", "lease", "--hazards", "none", "--schedules", 0, *QUICKLY)
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as process, open(tmp_path / "gate", "w"):
         process.send_signal(signal.SIGTERM)
         assert b"INCONCLUSIVE  lease" in process.stdout.read()
@@ -91,10 +91,10 @@ def test_targets_that_were_not_reached_are_listed_as_inconclusive(tmp_path):
 def test_campaigns_that_pytest_did_not_reach_are_listed(workers, tmp_path):
     source = """
 import lockfuzz, pytest
-test_first = lockfuzz.campaigns("flock", hazards=[], schedules=1)
+test_first = lockfuzz.campaigns("flock", hazards=[], schedules=0)
 def test_stops():
     pytest.exit("enough")
-test_last = lockfuzz.campaigns("lease", hazards=[], schedules=1)
+test_last = lockfuzz.campaigns("lease", hazards=[], schedules=0)
 """
     run_pytest(tmp_path, source, "-n", workers)
     verdicts = {each["target"]: each["verdict"] for each in summary(tmp_path)["targets"]}
@@ -134,7 +134,8 @@ def test_the_hint_to_repeat_a_session_has_the_shard_and_budget_and_is_only_for_c
 
 @pytest.mark.slow
 def test_a_finding_with_a_byte_that_is_not_utf_8_reaches_the_report_through_xdist(tmp_path):
-    source = f"import lockfuzz\ntest_it = lockfuzz.campaigns({lock('reaching:RaisesAStrayByte')!r}, hazards=[])"
+    target = lock("reaching:RaisesAStrayByte")
+    source = f"import lockfuzz\ntest_it = lockfuzz.campaigns({target!r}, hazards=[], schedules=0)"
     for _ in range(2):  # The second pytest session also sends the first session's finding to its xdist worker.
         output = run_pytest(tmp_path, source, "-n", "1")
         assert "1 failed" in output, output
@@ -146,9 +147,12 @@ def test_a_finding_with_a_byte_that_is_not_utf_8_reaches_the_report_through_xdis
     "target", [pytest.param("scheduler-lock", marks=needs_postgres), pytest.param("redis-py", marks=needs_redis)]
 )
 def test_servers_start_whatever_the_temporary_folder_is_called(target, tmp_path):
+    schedule = [{"kind": "acquire", "worker": name} for name in "AB"]
+    finding = {"format": 1, "target": target, "invariant": "one-holder", "schedule": schedule}
+    (tmp_path / "finding.json").write_text(json.dumps(finding))
     with tempfile.TemporaryDirectory(prefix='o\'n "x", ', dir="/tmp") as folder:
         os.chmod(folder, 0o755)
-        done = cli(tmp_path, "check", target, "--hazards", "none", "--schedules", 1, *QUICKLY, TMPDIR=folder)
+        done = cli(tmp_path, "replay", "finding.json", prefix=NEW_PROCESS, TMPDIR=folder)
     assert done.returncode == 0, done.stderr
 
 
