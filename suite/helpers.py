@@ -101,21 +101,21 @@ class ScheduleRun:
         return [", ".join(f"{reply.worker} {reply.status}" for reply in event.replies) for event in self.history]
 
 
-def _run_schedule(fixture, report, schedule, quick):
-    trial = fixture.executor.run(schedule, detailed=True, quick=quick)
+def _run_schedule(fixture, report, schedule):
+    trial = fixture.executor.run(schedule, detailed=True)
     blank, traits, folder = fixture.blank_finding(), fixture.executor.traits, fixture.workspace.working_folder
     findings = [write_up(blank, case, frozenset(), fixture.executor, folder) for case in trial.cases]
     return ScheduleRun(trial.history, findings, traits)
 
 
-def run_schedule(target, *schedule, quick=False, **options):
+def run_schedule(target, *schedule, **options):
     """Runs one schedule on real workers, and returns a `ScheduleRun`.
 
     A step that is impossible when its turn comes, such as `work` by a worker that holds nothing, is left out of the
-    history. With `quick`, the tracer is left out if the lock can run without it.
+    history.
     """
     return run_request(
-        _run_schedule, plan_check(target, options_from(**options), Config()), schedule, quick, keep_fixture=True
+        _run_schedule, plan_check(target, options_from(**options), Config()), schedule, keep_fixture=True
     )
 
 

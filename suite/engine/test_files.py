@@ -110,7 +110,7 @@ def test_a_damaged_finding_is_refused_or_can_be_shown(data, value):
         assert str(error).startswith("it is not a valid finding")
     else:
         assert finding.invariant in finding_markdown(finding)
-        assert finding.invariant in finding_html(finding, "folder")
+        assert finding.invariant in finding_html(finding)
 
 
 @pytest.mark.parametrize("flags", [["--command", "touch {path}.owned; {hold}"], ["--call", "__import__('os').abort()"]])

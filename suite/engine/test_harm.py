@@ -24,7 +24,6 @@ from helpers import (
     lock,
     release,
     run_schedule,
-    step,
 )
 
 import lockfuzz
@@ -91,7 +90,7 @@ def test_without_lockfuzz_each_of_the_vandals_calls_does_harm(precious, tmp_path
 
 
 @pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
-@pytest.mark.parametrize("when", ["import", "prepare", "acquire", "verify", "a command's child"])
+@pytest.mark.parametrize("when", ["import", "prepare", "acquire", "held", "verify", "a command's child"])
 def test_no_system_call_changes_a_folder_outside_the_sandbox(when, prefix, precious, tmp_path):
     before = state_of(precious)
     target = [lock("vandal:WithData" if when == "verify" else "vandal:Vandal")]
@@ -101,15 +100,6 @@ def test_no_system_call_changes_a_folder_outside_the_sandbox(when, prefix, preci
     assert state_of(precious) == before
     assert done.returncode == 2
     assert f"{precious}/open" in done.stderr
-
-
-def test_a_schedule_that_runs_without_the_tracer_changes_nothing_outside_the_sandbox(precious, monkeypatch):
-    monkeypatch.setenv("WHEN", "held")
-    before, target = state_of(precious), lock("vandal:Vandal")
-    assert run_schedule(target, acquire("A"), quick=True).history[0].syscalls == ()
-    with pytest.raises(lockfuzz.UsageError, match="outside the sandbox"):
-        run_schedule(target, acquire("A"), step("check", "A"), quick=True)
-    assert state_of(precious) == before
 
 
 @pytest.mark.slow

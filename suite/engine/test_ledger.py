@@ -35,7 +35,7 @@ def _offer_late(fixture, report, settings, early, late, seconds_left):
     for schedule in early:
         campaign.finished(fixture.executor.run(schedule), "random")
     trials = [fixture.executor.run(schedule) for schedule in late]
-    campaign.triage.examiner.time_left = lambda: seconds_left
+    campaign.triage.time_left = lambda: seconds_left
     for trial in trials:
         campaign.finished(trial, "random")
     campaign.triage.finish()
@@ -113,12 +113,6 @@ def test_one_race_is_one_finding_wherever_it_is_paused():
     assert [each.place for each in result.bugs if each.hazards == ("crash", "pause")] == [
         "acquire paused before unlink app.db.pid"
     ]
-
-
-def test_a_break_that_shows_only_untraced_is_a_doubt():
-    result = check(lock("subtle:BreaksOnlyUntraced"), hazards=[], schedules=12)
-    assert result.verdict == "inconclusive", str(result)
-    assert "without the tracer" in str(result), str(result)
 
 
 def test_a_known_bug_whose_replay_turns_flaky_is_a_doubt(tmp_path, monkeypatch):

@@ -113,9 +113,8 @@ def test_a_token_that_forked_workers_would_share_from_the_import_causes_no_false
     assert "before the target's import" in result.subject.learned
 
 
-@pytest.mark.parametrize("hazards", [[], ["pause"]], ids=["untraced", "traced"])
-def test_no_worker_inherits_what_another_worker_left_in_memory(hazards):
-    result = check_floor(lock("awkward:LeavesTraces"), hazards=hazards, schedules=5)
+def test_no_worker_inherits_what_another_worker_left_in_memory():
+    result = check_floor(lock("awkward:LeavesTraces"), hazards=["pause"], schedules=5)
     assert result.verdict == "passed"
     assert "each worker is" not in result.subject.learned
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import acquire, kill, lock, probes, release, run_schedule, step
+from helpers import acquire, cli, denying, kill, lock, probes, release, run_schedule, step
 
 from lockfuzz.world.kernel import procfs
 
@@ -114,12 +114,14 @@ def test_a_heartbeat_keeps_a_lease_unless_its_worker_is_paused():
     assert (paused.said[-1], paused.broken) == ("B held", [])
 
 
-def test_no_signal_reaches_a_process_outside_the_run(monkeypatch):
+@pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
+def test_no_signal_reaches_a_process_outside_the_run(prefix, tmp_path):
+    flags = "--hazards", "none", "--no-promise", "pause", "--schedules", 0, "--jobs", 1
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
-        monkeypatch.setenv("STRANGER", str(stranger.pid))
-        for quick in (True, False):
-            run = run_schedule(lock("awkward:SignalsAStranger"), acquire("A"), release("A"), quick=quick)
-            assert run.said[-1] == "A released"
+        done = cli(
+            tmp_path, "check", lock("awkward:SignalsAStranger"), *flags, prefix=prefix, STRANGER=str(stranger.pid)
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
     assert stranger.returncode == 0
 
 

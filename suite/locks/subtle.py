@@ -161,26 +161,6 @@ class Deadlocks(Flock):
             super().release()
 
 
-class BreaksOnlyUntraced(Flock):
-    """This lock admits a contender that was refused before, but only in a process that has no tracer.
-
-    So a violation that a search finds without the tracer cannot be reproduced with the tracer.
-    """
-
-    refused = False
-
-    def acquire(self):
-        with open("/proc/self/status") as status:
-            if self.refused and "TracerPid:\t0\n" in status.read():
-                return True
-        self.refused = not super().acquire()
-        return not self.refused
-
-    def release(self):
-        if self.descriptor >= 0:
-            super().release()
-
-
 class BreaksEveryOtherTime(Flock):
     """This lock raises at every other refusal, counted across schedules in a file that lockfuzz takes for a log."""
 

@@ -2,31 +2,23 @@
 
 import os
 
-from lockfuzz.data.history import Action
-from lockfuzz.hazards.base import ActionKind, Hazard
-from lockfuzz.hazards.files import find_file
+from lockfuzz.hazards.files import FileHazard, Tamper
 
 
-class Backdate(ActionKind):
+class Backdate(Tamper):
     kind = "backdate"
-    needs_worker = False
+    words = "give an old time to"
 
-    def perform(self, world, state, action):
-        found = find_file(world, action)
-        if found is None:
-            return None
-        os.utime(found[0], (0, 0))
-        world.clock.files.set_times(found[1].st_ino, (0, 0))
-        return action
+    def tamper(self, world, how, path, status):
+        os.utime(path, (0, 0), follow_symlinks=False)
+        world.clock.files.set_times(status.st_ino, (0, 0))  # Workers see virtual times.
+        return True
 
 
-class Restore(Hazard):
+class Restore(FileHazard):
     name = "restore"
     summary = "a restore from a backup gives a file an old time"
     action_kinds = (Backdate(),)
-
-    def actions(self, view):
-        return [Action("backdate", file=file.name) for file in view.state.files]
 
 
 HAZARD = Restore()
