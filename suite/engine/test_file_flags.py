@@ -6,6 +6,7 @@ import pytest
 from helpers import acquire, cli, denying, lock, release, run_schedule, step
 
 from lockfuzz.hazards.power_loss import HAZARD
+from lockfuzz.oracle.state import Sight
 
 
 def test_a_path_under_resolve_in_root_is_followed_to_the_file_that_the_kernel_opens():
@@ -61,5 +62,5 @@ def test_a_sync_keeps_only_what_ext4_waits_for(command, seconds, cut, left):
 
 
 def test_a_power_cut_is_tried_at_every_depth_of_the_journal():
-    view = SimpleNamespace(state=SimpleNamespace(uncommitted=20, unwritten=()))
+    view = SimpleNamespace(state=SimpleNamespace(sight=Sight(uncommitted=20)))
     assert {cut.undone for cut in HAZARD.actions(view)} == set(range(21))
