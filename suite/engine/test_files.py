@@ -103,7 +103,9 @@ def test_a_damaged_finding_is_refused_or_can_be_shown(data, value):
         if not (isinstance(part[key], dict | list) and part[key] and data.draw(st.integers(0, 3))):
             break
         part = part[key]
-    part[key] = value
+    # Most values have the wrong type, and only one of the right type gets as far as being shown.
+    keeps_its_type = isinstance(part[key], str | int) and data.draw(st.booleans())
+    part[key] = data.draw(st.from_type(type(part[key]))) if keeps_its_type else value
     try:
         finding = parse_finding(damaged, "it")
     except UsageError as error:
