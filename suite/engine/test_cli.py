@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import NEW_PROCESS, SUITE, cli, command_line, denying, summary
+from helpers import NEW_PROCESS, SUITE, check_within, cli, command_line, denying, summary
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.world.kernel.requirements import check_machine
@@ -97,7 +97,8 @@ def test_check_with_no_target_runs_the_configured_targets(lockfuzz, tmp_path):
 def test_init_writes_an_adapter_that_works(name, lockfuzz, tmp_path):
     shutil.copy(SUITE / "locks" / "shapes.py", tmp_path / "their_locks.py")
     assert lockfuzz("init", f"their_locks.py:{name}")[0] == 0
-    assert lockfuzz("check", "lockfuzz_adapter.py:Adapter", "--hazards", "none", "--schedules", 0, *QUICKLY)[0] == 0
+    result = check_within("lockfuzz_adapter.py:Adapter", (4, 0, 0), hazards=[])
+    assert result.passed, str(result)
 
 
 @pytest.mark.parametrize(

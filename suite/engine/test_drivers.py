@@ -261,6 +261,6 @@ def test_each_starter_passes_as_it_is_written_and_fails_once_its_release_deletes
     program = run_the_advice("printf '%s\\n'").stdout.splitlines()[-1]
     [finding] = tmp_path.glob("reports/latest/findings/*one-holder*.json")
     assert lockfuzz.replay(finding, driver=program).passed
-    bounds = [(2, 1, 1)] if language == "java" else []  # Each of its workers takes long to start.
+    bounds = [(2, 1, 1)] if language in ("java", "node") else []  # Their workers take long to start.
     result = check_within(None, *bounds, driver=program, until_bug=True)
     assert result.passed, str(result)

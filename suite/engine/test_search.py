@@ -103,8 +103,9 @@ def test_a_sound_lock_passes(target):
 
 
 def test_a_release_beside_a_contender_that_polls_is_no_deadlock():
-    result = check_floor(lock("orders:PollsOutsideItsMutex"), hazards=["pause"])
+    result = check_within(lock("orders:PollsOutsideItsMutex"), (4, 0, 0), (3, 1, 0), hazards=["pause"])
     assert result.passed, str(result)
+    assert check_within(lock("orders:PollsInsideItsMutex"), (4, 0, 0), hazards=[], until_bug=True).bugs
 
 
 def test_a_token_that_forked_workers_would_share_from_the_import_causes_no_false_alarm():
