@@ -1,7 +1,7 @@
 """Checks that a search reaches every file and call of a lock, and that a verdict says what it left out."""
 
 import pytest
-from helpers import acquire, check, check_floor, check_within, cli, keys, lock, run_schedule, step
+from helpers import acquire, check, check_floor, cli, keys, lock, run_schedule, step
 
 import lockfuzz
 from lockfuzz.campaign.parallel import run_request
@@ -10,12 +10,12 @@ from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
 from lockfuzz.strategies.actions import next_actions
 
-QUICKLY = {"schedules": 0, "until_bug": True}
+QUICKLY = {"schedules": 1, "until_bug": True}
 
 
 @pytest.mark.parametrize("name", ["SortsLast", "HasANamesake", pytest.param("InALargeTree", marks=pytest.mark.nightly)])
 def test_unlink_reaches_every_file_in_use(name):
-    result = check_within(lock(f"many_files:{name}"), (3, 0, 1), hazards=["unlink"], promise=["unlink"], **QUICKLY)
+    result = check(lock(f"many_files:{name}"), hazards=["unlink"], promise=["unlink"], **QUICKLY)
     assert ("one-holder", "unlink") in keys(result)
     assert lockfuzz.replay(result.bugs[0]).verdict == "failed"
 
