@@ -109,6 +109,7 @@ def test_a_contender_that_needs_time_and_several_tries_gets_them_during_a_pause(
     assert keys(result) == {("one-holder", "clock", "pause")}
 
 
+@pytest.mark.slow
 def test_until_bug_spends_nothing_on_limits():
     result = check("flock", schedules=5, until_bug=True)
     assert set(result.tried) == {"none", "pause", "crash"}

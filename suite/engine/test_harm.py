@@ -218,6 +218,7 @@ def test_a_server_outside_the_run_is_not_reached(prefix, visits, tmp_path):
     assert f"--allow 127.0.0.1:{os.environ['PORT']}" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_allowed_server_is_reached_and_waited_for(visits):
     result = check_briefly("Phones", allow=f"localhost:{os.environ['PORT']}")
     assert result.passed, str(result)
@@ -229,6 +230,7 @@ def test_a_server_that_the_lock_itself_starts_is_reached():
     assert check_briefly("TalksToItself").passed
 
 
+@pytest.mark.slow
 def test_a_datagram_to_a_server_outside_the_run_is_dropped(monkeypatch):
     with socket.socket(type=socket.SOCK_DGRAM) as server:
         server.bind(("127.0.0.1", 0))

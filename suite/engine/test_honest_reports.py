@@ -59,6 +59,7 @@ def test_ordinary_words_and_paths_are_not_masked():
     assert secrets.mask(text) == text
 
 
+@pytest.mark.slow
 def test_the_printed_replay_command_works_and_the_stored_one_asks_for_the_masked_value(tmp_path):
     done = cli(
         tmp_path, "check", lock("reaching:NeedsItsKey"), "--env", "LOCK_KEY=jobs", "--hazards", "pause", *QUICKLY

@@ -122,6 +122,7 @@ class LooksAtTheFifthTry(Flock):
         return (self.tries == 5 and os.access(self.path, os.X_OK)) or super().acquire()
 
 
+@pytest.mark.slow
 def test_a_program_can_pause_a_call_where_no_short_schedule_goes():
     class Machine(lockfuzz.LockMachine):
         target = LooksAtTheFifthTry

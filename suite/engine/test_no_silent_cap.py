@@ -53,6 +53,7 @@ def test_a_call_is_paused_however_many_system_calls_came_before():
 
 
 @pytest.mark.parametrize("how", [("--schedules", 5), ("--search", "exhaustive", "--bounds", "workers=2,calls=1")])
+@pytest.mark.slow
 def test_a_file_may_have_any_name(tmp_path, how):
     done = cli(tmp_path, "check", lock("many_files:OddlyNamed"), "--hazards", "pause", "--jobs", 1, *how)
     assert done.returncode == 0

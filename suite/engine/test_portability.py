@@ -34,6 +34,7 @@ def nodes(kind):
     return [(name, ast.unparse(node)) for name, tree in trees() for node in ast.walk(tree) if isinstance(node, kind)]
 
 
+@pytest.mark.slow
 def test_no_pattern_repeats_a_group_possessively():
     """Early Python 3.11 matches `(?:x)++` wrongly, and can loop for ever. The atomic group `(?>(?:x)+)` is safe."""
     assert [each for each in nodes(ast.Constant) if re.search(r"\)[*+?]\+", each[1])] == []

@@ -124,6 +124,7 @@ def test_the_floor_has_a_bug_that_a_still_clock_would_hide():
 
 
 @pytest.mark.parametrize("name", ["WritesNoise", "WritesItsUptime", "OpensBesideAChild"])
+@pytest.mark.slow
 def test_a_lock_that_cannot_be_renamed_or_followed_is_no_trouble(name):
     outcome = measure(lock(f"repeating:{name}"), 0, is_brief=True, hazards="pause")
     assert outcome.result.passed, str(outcome.result)

@@ -27,6 +27,7 @@ def race(*operations, **options):
     ("operation", "observe"),
     [("publish", None), ("enroll_and_then_tidy", NAMES), ("repair", None), pytest.param("commit", NAMES, marks=slow)],
 )
+@pytest.mark.slow
 def test_a_race_among_many_calls_is_found_in_a_few_runs(operation, observe):
     result = race(operation, observe=observe, busy="Busy", until_bug=True)
     assert [bug.invariant for bug in result.bugs] == ["serializable"]
@@ -48,6 +49,7 @@ def test_a_race_lists_what_is_shared_with_its_lock_and_its_line(tmp_path):
     assert "operations.py:" in rows["racy/names"]
 
 
+@pytest.mark.slow
 def test_focus_leaves_out_the_other_paths_and_a_pass_says_so():
     options = {"observe": code("both_lists"), "hazards": "pause"}
     result = race("enroll_in_two_lists", focus="safe/*", **options)

@@ -41,6 +41,7 @@ def test_a_night_replays_the_examples_that_the_last_one_saved(tmp_path):
     assert night(2, "fresh") == night(2, "fresh too") != night(2, "kept")
 
 
+@pytest.mark.slow
 def test_a_night_runs_the_schedules_that_format_1_saved(tmp_path):
     shutil.copytree(SUITE / "formats/1", tmp_path / "reports")
     saved = recall(tmp_path / "reports", 5, with_examples=True).examples["lease"]

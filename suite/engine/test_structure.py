@@ -30,6 +30,7 @@ def sources():
             yield ".".join(parts).removesuffix(".__init__"), path, ast.parse(path.read_text())
 
 
+@pytest.mark.slow
 def test_no_import_cycle_even_a_lazy_one():
     """This test is needed because `lint-imports` does not count a cycle through a package's own `__init__`."""
     modules = list(sources())

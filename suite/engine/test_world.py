@@ -115,6 +115,7 @@ def test_a_heartbeat_keeps_a_lease_unless_its_worker_is_paused():
 
 
 @pytest.mark.parametrize("prefix", [(), denying("ptrace")], ids=["traced", "tracing denied"])
+@pytest.mark.slow
 def test_no_signal_reaches_a_process_outside_the_run(prefix, tmp_path):
     flags = "--hazards", "none", "--no-promise", "pause", "--schedules", 0, "--jobs", 1
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as stranger:
