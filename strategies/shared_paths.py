@@ -132,7 +132,8 @@ def _uses_in(call: Syscall) -> Iterator[tuple[str, str]]:
     elif names := changed_names(call):
         for path in reversed(names):
             is_removed = call.name in ("unlink", "rmdir") or (call.name == "rename" and path == names[0])
-            yield path, "removed" if is_removed else "replaced" if call.name == "rename" else "written"
+            verb = "replaced" if call.name == "rename" else "written" if call.request.empties else "created"
+            yield path, "removed" if is_removed else verb
             yield listing_with(path), "removed from" if is_removed else "added to"
     elif call.name not in _NO_USE:
         yield call.paths[1], "written" if call.writes else "read" if call.name == "read" else "looked for"

@@ -82,7 +82,8 @@ class ClockJump(Hazard):
         return traits.lease.is_declared
 
     def bounds(self, traits: Traits) -> list[str]:
-        jumps = f"jumps in time of up to {max(_jumps(traits)):,.0f} s"
+        *shorter, longest = (f"{round(seconds, 3):,g}" for seconds in sorted(set(_jumps(traits))))
+        jumps = f"jumps in time of {', '.join(shorter)} or {longest} s"
         if not traits.has_background:
             return [jumps]
         return [f"{jumps}, cut short once threads have woken {MOST_WAKES} times and any lease has run out"]

@@ -27,7 +27,7 @@ def describe(setup: Setup, name: str, *, waits: bool) -> str:
         (may_nest, "reentrant" if traits.reentrant else "not reentrant"),
         (traits.process_wide, "held by the whole process"),
         (traits.lease.seconds > 0, f"a lease of {traits.lease.seconds:g} s"),
-        (traits.lease.renews, "a holder renews it by itself"),
+        (traits.lease.renews, "a living holder keeps it for longer"),
         (traits.has_background, "a holder acts between calls"),
         (traits.capacity > 1, f"{traits.capacity} holders at a time"),
         (traits.has_shared, "readers or one writer"),
