@@ -16,6 +16,7 @@ _LISTENS = re.compile(r"(?i)[PS]?SUBSCRIBE\b|CLIENT TRACKING\b|MONITOR\b")
 _HAS_NO_KEY = re.compile(
     r"SCRIPT|FUNCTION|CONFIG|INFO|ECHO|KEYS|SCAN|WAIT|FLUSH\w+|S?PUBLISH|[PS]?(UN)?SUBSCRIBE|XREAD\w*"
 )
+_MAY_NAME_A_COMMAND = re.compile(rb"[A-Z_]{3,24}")
 _GARBLED = BlindSpot("bytes to Redis that are no command that lockfuzz can read", outlasts=True)
 _SHOWN_OF_GARBLED_BYTES = 60
 
@@ -23,6 +24,7 @@ _SHOWN_OF_GARBLED_BYTES = 60
 class Commands:
     def __init__(self, server: RedisServer) -> None:
         self._server = server
+        self._known: dict[bytes, bool] = {}
         self.scripts: list[bytes] = []  # The Lua scripts that the target's `prepare` has sent.
         self.has_listeners = False  # Whether the server may send a client messages that it has not asked for.
 
@@ -35,7 +37,7 @@ class Commands:
             words, length = first_command(sent)
         except Garbled:
             return None
-        if not sent.startswith(b"*") and not (words and self._server.knows(words[0].upper())):
+        if not sent.startswith(b"*") and not (words and self._is_a_command(words[0].upper())):
             return None
         command, *rest = map(self._as_text, words or [b""])
         command = command.upper()
@@ -62,6 +64,11 @@ class Commands:
             if is_preparing:
                 self.scripts += _scripts_in(words)
         return commands
+
+    def _is_a_command(self, word: bytes) -> bool:
+        if word not in self._known and _MAY_NAME_A_COMMAND.fullmatch(word):
+            self._known[word] = bool(self._server.ask("COMMAND", "INFO", word)[0])
+        return self._known.get(word, False)
 
     def _as_text(self, sent: bytes | bytearray) -> str:
         return " ".join(self._server.host.shareable(sent.decode(errors="replace")).split())

@@ -5,12 +5,11 @@ import secrets
 import shutil
 import signal
 import socket
-from contextlib import suppress
 from typing import Any
 
 from lockfuzz.data.errors import UsageError
 from lockfuzz.services.process import ServerProcess, wait_until
-from lockfuzz.services.redis.protocol import Refusal, packed, read_reply
+from lockfuzz.services.redis.protocol import packed, read_reply
 from lockfuzz.services.timekeeper import ServerClock
 from lockfuzz.world.host import Host
 
@@ -18,7 +17,6 @@ MISSING = "Redis is not installed. Install redis-server or valkey-server (Debian
 _SECONDS_TO_ANSWER = 120
 _KEYS_AT_A_TIME = 1000
 _CLOSE_ENOUGH = 5 * 10**6  # Nanoseconds between the server's time and the workers'.
-_MAY_NAME_A_COMMAND = re.compile(rb"[A-Z_]{3,24}")
 
 
 def find_server() -> str | None:
@@ -35,11 +33,6 @@ class RedisServer(ServerProcess):
         self._clock = clock
         self._own = socket.socket(socket.AF_UNIX)
         self._replies = self._own.makefile("rb")
-        self._commands: dict[bytes, bool] = {}
-        self._restoring: list[bytes] = []  # The commands that recreate what the target's `prepare` left in the server.
-        self._emptying = [packed("FLUSHALL"), packed("SCRIPT", "FLUSH")]
-        self._settings: dict[bytes, bytes] = {}
-        self._users: dict[bytes, list[bytes]] = {}
 
     def start(self) -> None:
         # The settings go in a file because any user could read the password on a command line. The long
@@ -63,7 +56,7 @@ class RedisServer(ServerProcess):
         return connection
 
     def ask(self, *words: bytes | str | int) -> Any:
-        return self._ask_each([packed(*words)])[0]
+        return self.ask_each([packed(*words)])[0]
 
     def finish_what_it_was_sent(self) -> None:
         """Redis has one thread, so by its reply to a second PING it has answered all that arrived before the first."""
@@ -81,68 +74,22 @@ class RedisServer(ServerProcess):
 
     def expire_keys(self) -> None:
         """Scans all keys, since Redis's own expiry runs in real time, too late for a worker that listens for it."""
-        for number in self._databases():
+        for number in self.databases():
             self.ask("SELECT", number)
             cursor = None
             while cursor != b"0":
                 cursor = self.ask("SCAN", cursor or 0, "COUNT", _KEYS_AT_A_TIME)[0]
         self.ask("SELECT", 0)
 
-    def knows(self, command: bytes) -> bool:
-        if command not in self._commands and _MAY_NAME_A_COMMAND.fullmatch(command):
-            self._commands[command] = bool(self.ask("COMMAND", "INFO", command)[0])
-        return self._commands.get(command, False)
-
     def count_changes(self) -> int:
         found = re.search(rb"rdb_changes_since_last_save:(\d+)", self.ask("INFO", "persistence"))
         return int(found[1]) if found else 0
 
-    def remember(self, scripts: list[bytes]) -> None:
-        """Notes all that `restore` is to recreate. Redis cannot list its scripts, so the caller passes them."""
-        self._settings, self._users = self._read_settings(), self._read_users()
-        self._restoring = [packed("SCRIPT", "LOAD", script) for script in scripts]
-        with suppress(Refusal):  # Redis before 7.0 has no FUNCTION command.
-            libraries = [packed("FUNCTION", "RESTORE", self.ask("FUNCTION", "DUMP"))]
-            self._restoring += libraries if self.ask("FUNCTION", "LIST") else []
-            self._emptying.append(packed("FUNCTION", "FLUSH"))
-        for number in self._databases():
-            self.ask("SELECT", number)
-            self._restoring.append(packed("SELECT", number))
-            for key in self.ask("KEYS", "*"):
-                if value := self.ask("DUMP", key):
-                    self._restoring.append(packed("RESTORE", key, max(0, self.ask("PTTL", key)), value))
-            self._restoring.append(packed("SELECT", 0))
-        self.ask("SELECT", 0)
-
-    def empty(self) -> None:
-        self._ask_each(self._emptying)
-
-    def restore(self) -> None:
-        if self._settings:
-            for name, value in self._settings.items() - self._read_settings().items():
-                self.ask("CONFIG", "SET", name, value)
-            users = self._read_users()
-            for name in users.keys() - self._users.keys():
-                self.ask("ACL", "DELUSER", name)
-            for name, rules in self._users.items():
-                if users.get(name) != rules:
-                    self.ask("ACL", "SETUSER", name, "reset", *rules)
-        self._ask_each(self._emptying + self._restoring)
-
-    def _read_settings(self) -> dict[bytes, bytes]:
-        words = self.ask("CONFIG", "GET", "*")
-        return dict(zip(words[::2], words[1::2], strict=True))
-
-    def _read_users(self) -> dict[bytes, list[bytes]]:
-        with suppress(Refusal):  # Redis before 6.0 has no ACL command.
-            return {name: rules for _, name, *rules in map(bytes.split, self.ask("ACL", "LIST"))}
-        return {}
-
-    def _databases(self) -> list[bytes]:
+    def databases(self) -> list[bytes]:
         """Returns the numbers of the databases that have keys."""
         return re.findall(rb"db(\d+):", self.ask("INFO", "keyspace"))
 
-    def _ask_each(self, commands: list[bytes]) -> list[Any]:
+    def ask_each(self, commands: list[bytes]) -> list[Any]:
         self._own.sendall(b"".join(commands))
         return [read_reply(self._replies) for _ in commands]
 

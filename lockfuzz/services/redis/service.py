@@ -6,6 +6,7 @@ from lockfuzz.data.exchange import Answer
 from lockfuzz.data.target import Medium
 from lockfuzz.services.redis.relay import RedisRelay
 from lockfuzz.services.redis.server import RedisServer
+from lockfuzz.services.redis.snapshot import RedisSnapshot
 from lockfuzz.world.service import OnStore
 from lockfuzz.world.time.clock import Clock
 
@@ -13,6 +14,7 @@ from lockfuzz.world.time.clock import Clock
 class Redis:
     def __init__(self, server: RedisServer, relay: RedisRelay, medium: Medium) -> None:
         self._server, self._relay, self.medium = server, relay, medium
+        self._snapshot = RedisSnapshot(server)
         self.address = f"redis://:{server.password}@127.0.0.1:{relay.port}/0"
         self.environment: dict[str, str] = {}
         self.is_at, self.descriptors, self.pump = relay.is_at, relay.descriptors, relay.pump
@@ -32,13 +34,13 @@ class Redis:
 
     def remember(self) -> None:
         self._relay.drain()
-        self._server.remember(self._relay.commands.scripts)
+        self._snapshot.remember(self._relay.commands.scripts)
         self.reset()
 
     def begin(self, clock: Clock) -> None:
         self._relay.clock = clock
         self._server.set_time(clock.at(0, clock.now))
-        self._server.restore()
+        self._snapshot.restore()
 
     def reset(self) -> None:
         self._relay.reset()
@@ -93,7 +95,7 @@ class Redis:
             else:
                 relay.flow(link)
         if how == "restart":
-            self._server.empty()
+            self._snapshot.empty()
             self._lost, relay.heard = tuple(self._workers), {}
         self._server.finish_what_it_was_sent()
         return True
