@@ -5,6 +5,9 @@ either the relay or its server must ask for a password.
 
 It runs in the supervisor, so it must never block while it sends to a worker. The worker that would make room by
 reading may itself be waiting for the supervisor, which is its tracer.
+
+Each server's relay has its own faults, because the protocols differ. To lose a reply, Redis's cuts the link as soon as
+the reply begins. PostgreSQL's waits until the server owes nothing more, and then leaves the server to close its end.
 """
 
 import select

@@ -1,6 +1,7 @@
 """The two kinds of PostgreSQL server behind the relay: a throwaway one, and the user's own from --dsn.
 
-Both classes have the same methods. A user's server is never reset or restarted, and it runs in real time.
+A method that does not apply to one kind does nothing there, so that callers need not tell the two apart. A user's
+server is never reset or restarted, and it runs in real time. Only there are the workers' statements checked.
 """
 
 import os
