@@ -12,6 +12,7 @@ from lockfuzz.data.errors import UsageError
 from lockfuzz.data.table import syscall_text
 from lockfuzz.services.process import server_folder
 from lockfuzz.services.redis.server import RedisServer
+from lockfuzz.services.redis.snapshot import RedisSnapshot
 from lockfuzz.services.timekeeper import ServerClock
 
 pytestmark = pytest.mark.slow
@@ -117,12 +118,13 @@ def test_the_settings_users_scripts_and_other_databases_of_redis_are_restored():
             return ask("CONFIG GET maxmemory-policy", "ACL USERS", "SELECT 5", "KEYS *", "SELECT 0")
 
         ask("CONFIG SET maxmemory-policy volatile-ttl", "ACL SETUSER reader on nopass ~a* +get", "ACL SETUSER idle")
-        server.remember([])
+        snapshot = RedisSnapshot(server)
+        snapshot.remember([])
         before = state()
         ask("CONFIG SET maxmemory-policy allkeys-lru", "ACL SETUSER new", "ACL SETUSER reader +set", "ACL DELUSER idle")
         ask("SELECT 5", "SET key 1", "SELECT 0")
         script = server.ask("SCRIPT", "LOAD", "return 1")
-        server.restore()
+        snapshot.restore()
         assert state() == before
         assert server.ask("SCRIPT", "EXISTS", script) == [0]
         [reader] = [line for line in server.ask("ACL", "LIST") if b"reader" in line]
