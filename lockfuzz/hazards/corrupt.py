@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Callable
 
-from lockfuzz.data.history import Action, File
+from lockfuzz.data.history import Action
 from lockfuzz.hazards.files import FileHazard, Tamper, content_of, file_label
 from lockfuzz.world.world import World
 
@@ -37,9 +37,6 @@ _PIDS = {"pid-zero": 0, "pid-negative": -1, "pid-init": 1, "pid-unused": 2**22 +
 class Overwrite(Tamper):
     kind = "corrupt"
     hows = (*_CONTENTS, *_PIDS)
-
-    def can_change(self, file: File, how: str) -> bool:
-        return file.kind == "file"
 
     def tamper(self, world: World, how: str, path: str, status: os.stat_result) -> bool:
         names_here = sum(other.st_ino == status.st_ino for _, other in world.sandbox.files())

@@ -63,7 +63,7 @@ class Tamper(ActionKind):
     is_a_fault = True
 
     def can_change(self, file: File, how: str) -> bool:
-        return True
+        return file.kind == "file"
 
     def perform(self, world: World, state: State, action: Action) -> Action | None:
         if storage := world.scene.storage:
