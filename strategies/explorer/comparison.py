@@ -40,6 +40,9 @@ class Comparison:
         self._atoms = RealAtoms(tree.vocabulary)
         self._inodes: dict[int, int] = {}  # Maps the tracer's number for an inode to the model's.
         self._last_pid = 0
+        # True in a step that signals a whole program. A runtime such as Java's handles the signal in one thread while
+        # the others run on, so a difference there says nothing about random numbers or hidden inputs.
+        self.may_race = False
 
     def meet(self, cursor: Cursor, item: Item, witness: Witness) -> Node:
         """Compares what a worker asks at a node with what others asked there."""
@@ -127,6 +130,8 @@ class Comparison:
         assert node.request and node.witness
         if self._tree.are_alike and node.witness.seed != witness.seed:
             self._tree.vocabulary.learn_from(node.request, request)
+        if self.may_race:
+            raise Differs
         self.tell_apart(node.witness, witness)
         if not cursor.shared or node.request is UNSEEN:
             raise Differs

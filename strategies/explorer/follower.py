@@ -59,6 +59,7 @@ class Follower(Stepper):
         action = self._in_slots(at, step.action)
         self._step, self._left = step, {phase: deque((step.turns or {}).get(phase, ())) for phase in Phase}
         self._seeds |= step.seeds
+        self._comparison.may_race = action.how == "SIGTERM" and not self.memory.traits.is_in_python
         if not ACTION_KINDS[action.kind].applies(at.judge.state, action):
             raise Unknown
         offer = at.judge.offer(action)

@@ -11,6 +11,7 @@ as 32 hexadecimal digits. From then on, any new text of that shape is a token, u
 """
 
 import re
+import struct
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ _ALPHABETS = ("0-9", "0-9a-f", "0-9a-f-", "0-9A-Za-z_+-")  # Each includes those
 _WORD = re.compile(f"[{_ALPHABETS[-1]}]+")
 # A shorter text that differs is more likely a count, which must not be renamed.
 _SHORTEST_TOKEN = 4
+_LONGEST_RECORD = 256  # Longer data, such as a database's page, has many integers that may equal a PID by chance.
 _MOST_TOKENS = 32  # A request that differs in more places has random contents, which cannot be renamed.
 
 
@@ -149,12 +151,10 @@ class RealAtoms:
 
     def renamed(self, text: str) -> str:
         for real, character in self._characters.items():
-            if real not in text:
-                continue
             if not is_a_pid(character):
                 text = text.replace(real, character * len(real))
-            elif real in _NUMBER.findall(text):
-                text = _with_a_pid_replaced(text, real, character * len(real))
+            elif (renamed := _with_a_pid_replaced(text, real, character)) != text:
+                text = renamed
                 if not self._vocabulary.has_pids:
                     self._vocabulary.has_pids = True
                     raise Lesson
@@ -178,5 +178,11 @@ class RealAtoms:
         raise Lesson
 
 
-def _with_a_pid_replaced(text: str, pid: str, characters: str) -> str:
-    return _NUMBER.sub(lambda number: characters if number[0] == pid else number[0], text)
+def _with_a_pid_replaced(text: str, pid: str, character: str) -> str:
+    """Finds the PID as a decimal number, and in a short binary record as an aligned integer of either byte order."""
+    if pid in text:
+        text = _NUMBER.sub(lambda number: character * len(pid) if number[0] == pid else number[0], text)
+    if "\0" in text and len(text) <= _LONGEST_RECORD:
+        packed = {struct.pack(f"{order}i", int(pid)).decode("latin-1") for order in "<>"}
+        text = re.sub("(?s)....", lambda word: character * 4 if word[0] in packed else word[0], text)
+    return text

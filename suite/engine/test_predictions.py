@@ -54,6 +54,13 @@ def test_one_tree_predicts_every_worker(target):
     assert outcome.are_alike
 
 
+@pytest.mark.parametrize("name", ["PacksItsPid", "PacksItsPidAsJavaDoes"])
+def test_a_binary_pid_leaves_the_state_in_the_model(name):
+    outcome = measure(lock(f"repeating:{name}"), 10, is_brief=True, hazards="pause")
+    assert_predicted(outcome)
+    assert (outcome.cost, outcome.are_alike) == ("USUAL", True)
+
+
 @slow
 def test_a_shell_that_hands_a_descriptor_to_its_children_is_predicted():
     assert_predicted(measure(None, 15, is_brief=True, command="exec 9>{path}; flock -n 9 && echo $$ >&9 && {hold}"))
@@ -156,6 +163,18 @@ def test_an_answer_that_the_model_would_not_give_is_noticed():
     assert not knowledge.tree.wrong_answers
     assert not knowledge.add(run_of(removal, OK)).at.store.shared
     assert knowledge.tree.wrong_answers == {"unlink"}
+
+
+@pytest.mark.parametrize("is_a_driver", [False, True])
+def test_threads_that_race_at_a_signal_do_not_set_a_drivers_workers_apart(is_a_driver):
+    knowledge = Knowledge(Traits(is_a_driver=is_a_driver))
+    for seed, name in enumerate(("first", "second")):
+        run = run_of(Request("unlink", "/box/missing"), Answer("ENOENT"))
+        turn = Turn("A", "", 0, [Item(Request("mkdir", f"/box/{name}"), 0), Item(Request("rest"), 0)])
+        signal = RealStep(step("crash", "A", how="SIGTERM"), {Phase.OWN: [turn]}, dict.fromkeys(Phase, 0), {}, Sight())
+        run.steps = [run.steps[0]._replace(seeds={"A": seed}), signal]
+        knowledge.add(run)
+    assert knowledge.tree.are_alike == knowledge.tree.varies == is_a_driver
 
 
 def test_a_run_in_which_pids_gain_a_digit_is_learned_in_finite_time():

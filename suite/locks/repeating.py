@@ -102,6 +102,21 @@ class DiffersByItself(Flocked):
         return super().acquire()
 
 
+class PacksItsPid(Flocked):
+    """Sound. Its file has the last holder's PID as a binary integer, which the next holder reads."""
+
+    layout = "<i"
+
+    def release(self):
+        os.pread(self.descriptor, 16, 0)
+        os.pwrite(self.descriptor, struct.pack(self.layout, os.getpid()), 0)
+        super().release()
+
+
+class PacksItsPidAsJavaDoes(PacksItsPid):
+    layout = ">q"
+
+
 class WritesMuch(Flocked):
     def acquire(self):
         Path(self.path + ".data").write_bytes(bytes(10**6) + os.urandom(1))
