@@ -84,7 +84,8 @@ class DefaultSearch:
         return walks.saved.texts()
 
     def _next_for_the_floor(self) -> Lane | None:
-        lanes = self.lanes.below_the_floor() or ([] if self.is_too_long_for_memory else self.lanes.within_reach())
+        goes_further = self._search.settings.schedules != 0 and not self.is_too_long_for_memory
+        lanes = self.lanes.below_the_floor() or (self.lanes.within_reach() if goes_further else [])
         return lanes[0] if lanes else None
 
     def _may_go_on(self) -> bool:

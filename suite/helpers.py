@@ -152,7 +152,7 @@ def check_within(target, *bounds, **options):
 
 
 def check_floor(target, **options):
-    """Tries what a pass needs. `check` would go on for up to 300 runs, even with `schedules=0`."""
+    """Tries what a pass needs, and spends no spare runs on larger bounds before any `schedules`."""
     return check_within(target, **options)
 
 

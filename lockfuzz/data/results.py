@@ -256,7 +256,7 @@ def reasons_to_doubt(result: Result) -> list[str]:
 
 def _short_of_the_floor(result: Result, floor: Floor) -> str:
     reason = f"The run ended before it had the floor that a pass needs, after {count(floor.done, 'real schedule')}."
-    if floor.seconds_left and not result.blind_spots:
+    if floor.seconds_left and not (result.blind_spots or result.doubts):  # More time would not lift a doubt.
         reason += f" That would take about {floor.seconds_left:,.0f} s more: raise --budget."
     return reason
 

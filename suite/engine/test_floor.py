@@ -14,7 +14,8 @@ from lockfuzz.campaign.parallel import run_request
 from lockfuzz.config.options import options_from
 from lockfuzz.config.planning import plan_check
 from lockfuzz.config.pyproject import Config
-from lockfuzz.data.results import FLOOR, FURTHER, OTHER_HAZARDS, RANDOM, Claim
+from lockfuzz.data.results import FLOOR, FURTHER, OTHER_HAZARDS, RANDOM, Claim, Floor, Result
+from lockfuzz.data.verdict import with_doubt
 
 
 def _recorded(fixture, report, settings, budget_ends_after):
@@ -62,10 +63,23 @@ def floor(target, hazards, **options):
     ],
 )
 @pytest.mark.slow
-def test_the_floor_alone_finds_the_bug(target, found):
+def test_the_floor_and_its_spare_runs_find_the_bug(target, found):
     invariant, *hazards = found.split()
-    result = floor(lock(target) if ":" in target else target, hazards, until_bug=True)
+    result, _ = record(lock(target) if ":" in target else target, hazards=hazards, schedules=1, until_bug=True)
     assert keys(result) == {(invariant, *hazards)}
+    assert set(result.spent) == {FLOOR}
+
+
+def test_no_schedules_means_the_floor_and_nothing_more():
+    bare, usual = (record("timed-lease", hazards="pause", schedules=count)[0] for count in (0, 1))
+    assert bare.passed
+    assert bare.schedules < usual.spent[FLOOR]
+
+
+def test_more_time_is_not_advised_if_something_else_ended_the_run():
+    short = Result(target="lock", verdict="inconclusive", schedules=3, sweep=Floor(3, 9, 12.0))
+    assert "raise --budget" in str(short)
+    assert "--budget" not in str(with_doubt(short, "The run was interrupted."))
 
 
 @pytest.mark.slow

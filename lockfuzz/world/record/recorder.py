@@ -228,7 +228,7 @@ def _interrupt(task: Task, call: OpenCall, how: str) -> Generator[Step, int, str
         return ""
     call.faulted, task.fault = True, how
     ptrace.send_signal(first.task.pid, first.task.tid, SIGINT, None)
-    # This is a helper thread of an async call. It waits here until the event loop has handled the cancellation.
+    # A helper thread of an async call waits until the event loop has handled the cancellation.
     if task is not first.task:
         task.paused_in = call
         yield Step.GIVE_WAY
