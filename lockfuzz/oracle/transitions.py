@@ -49,7 +49,7 @@ def finish(state: State, event: Event) -> None:
         if syscall.injected:
             _note_fault(state, syscall)
         if syscall.writes:
-            _note_write(state, syscall)
+            _note_write(state, syscall, event)
     for reply in event.replies:
         _note_reply(state, reply, event)
     if event.deaths:
@@ -100,19 +100,28 @@ def _has_successor(state: State, action: Action) -> bool:
     return sum(each.is_sure and not (each.by.shared and action.shared) for each in rivals) >= state.traits.capacity
 
 
-def _note_write(state: State, syscall: Syscall) -> None:
+def _note_write(state: State, syscall: Syscall, event: Event) -> None:
     """A holder's write between calls, or from its background thread, renews its lease."""
     if state.is_holding(syscall.worker):
         state.past.last_change = syscall.time
     if syscall.nth and (call := state.calls.get((syscall.worker, syscall.thread))):
         call.has_written = True
-    if syscall.nth and syscall.thread != BACKGROUND:
+    is_in_a_call = syscall.nth and syscall.thread != BACKGROUND
+    if is_in_a_call or _may_be_half_done(state, syscall.worker, event):
         return
     # A file that is named after a resource, as `app.lock` is after `app.db`, renews only that resource's lease.
     named = [name for name in RESOURCES if name.partition(".")[0] in syscall.file] or RESOURCES
     for hold in state.holds:
         if hold.by.worker == syscall.worker and hold.by.resource in named:
             _renew(state, hold, syscall.since or syscall.time, syscall.time)
+
+
+def _may_be_half_done(state: State, worker: str, event: Event) -> bool:
+    """A background turn that meets a fault, or that does not end in this step, may have written only a draft."""
+    if not (turn := state.calls.get((worker, BACKGROUND))):
+        return False
+    has_ended = any(turn.action.is_by(reply) and reply.status == "rested" for reply in event.replies)
+    return not has_ended or turn.has_met_a_fault or any(e.injected and turn.action.is_by(e) for e in event.syscalls)
 
 
 def _note_fault(state: State, syscall: Syscall) -> None:

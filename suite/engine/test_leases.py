@@ -48,6 +48,23 @@ def test_a_lease_may_run_out_while_its_renewal_is_paused(name):
     assert (run.said[1], run.said[3], run.said[-1], run.broken) == ("A paused", "A rested", "B held", [])
 
 
+OUTAGE = step("outage", "A", how="begins")
+
+
+@pytest.mark.parametrize(
+    "renewal",
+    [
+        (beat(fail="write ENOSPC"), OUTAGE),
+        (beat(fail="rename ENOSPC"), OUTAGE),
+        (beat(pause="rename"), OUTAGE, step("resume", "A", thread=BACKGROUND)),
+    ],
+    ids=["write", "rename", "paused"],
+)
+def test_a_renewal_that_wrote_only_a_draft_does_not_lengthen_the_lease(renewal):
+    run = run_schedule(lease("Renews"), A, *renewal, clock(10), B)
+    assert (len(run.history), run.said[-1], run.broken) == (len(renewal) + 3, "B held", [])
+
+
 def test_a_renewal_that_waited_for_a_rivals_mutex_goes_on():
     schedule = A, acquire("B", pause="read"), clock(4), step("resume", "B"), clock(100), B
     run = run_schedule(lease("Renews"), *schedule)
