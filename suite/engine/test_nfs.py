@@ -69,9 +69,9 @@ def test_a_finding_shows_the_stale_answer_beside_the_truth():
 )
 @slow
 def test_the_search_breaks_a_lock_that_is_sound_only_on_a_local_disk(target, found, needs):
-    options = {"hazards": "pause,nfs", "schedules": 0, "until_bug": True}
+    options = {"hazards": "pause,nfs", "until_bug": True}
     assert check_floor(lock(f"on_storage:{target}"), **options).passed
-    bugs = check(lock(f"on_storage:{target}"), promise="nfs", **options).bugs
+    bugs = check(lock(f"on_storage:{target}"), promise="nfs", schedules=1, **options).bugs
     [bug] = [each for each in bugs if (each.invariant, *each.hazards) == found]
     assert needs in " ".join(explanation(bug))
     assert lockfuzz.replay(bug, lock(f"on_storage:{target}")).verdict == "failed"
